@@ -1,0 +1,47 @@
+# Builds the library, the daemon, the tools and the tests into $(BUILD).
+BUILD ?= build
+CFLAGS ?= -O2 -g
+CXXFLAGS ?= -O2 -g
+
+.DEFAULT_GOAL := all
+.DELETE_ON_ERROR:
+.SECONDARY:
+
+WARNINGS := -Wall -Wextra -Wshadow $(if $(WERROR),-Werror)
+SANITIZERS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
+INCLUDES = -D_GNU_SOURCE -I. -Ilibclient/include -isystem $(BUILD)/gen
+# Contracting a product and a sum would make results differ between back ends.
+ALL_CFLAGS = -std=c11 -fPIC -fvisibility=hidden -ffp-contract=off -pthread $(WARNINGS) $(SANITIZERS) $(CFLAGS)
+LINK = $(CC) -pthread $(SANITIZERS) $(LDFLAGS)
+
+sources = $(sort $(shell find $(1) -name '*.c' 2>/dev/null))
+objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
+
+PROTO_SOURCES := $(patsubst %.proto,$(BUILD)/gen/%.pb-c.c,$(wildcard proto/*.proto))
+PROTO_OBJECTS := $(patsubst $(BUILD)/gen/%.c,$(BUILD)/obj/%.o,$(PROTO_SOURCES))
+IPC_OBJECTS := $(call objects,$(call sources,ipc)) $(PROTO_OBJECTS)
+
+$(BUILD)/gen/%.pb-c.c: %.proto $(wildcard proto/*.proto)
+	@mkdir -p $(BUILD)/gen
+	protoc-c --c_out=$(BUILD)/gen $<
+
+$(BUILD)/obj/%.pb-c.o: $(BUILD)/gen/%.pb-c.c | $(PROTO_SOURCES)
+	@mkdir -p $(@D)
+	$(CC) $(INCLUDES) $(CPPFLAGS) $(ALL_CFLAGS) -c $< -o $@
+
+$(BUILD)/obj/%.o: %.c | $(PROTO_SOURCES)
+	@mkdir -p $(@D)
+	$(CC) $(INCLUDES) $(CPPFLAGS) $(ALL_CFLAGS) -MD -MP -c $< -o $@
+
+$(BUILD)/ipc.a: $(IPC_OBJECTS)
+	rm -f $@ && $(AR) rcs $@ $^
+
+# Each part adds what it builds to PRODUCTS, and its Criterion programs to TESTS.
+include $(wildcard kernels/build.mk libclient/build.mk daemon/build.mk tests/build.mk tests/bench/build.mk)
+-include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)
+
+.PHONY: all tests clean
+all: $(PRODUCTS)
+tests: all $(TESTS)
+clean:
+	rm -rf $(BUILD)

@@ -1,0 +1,87 @@
+/* The page that each rank of a communicator shares with the daemon, for diagnosis and failure reports. */
+#pragma once
+
+#include <assert.h>
+#include <stdint.h>
+
+#define STATUS_PAGE_VERSION 1
+#define STATUS_PAGE_BYTES 4096
+
+enum operation_kind {
+    OPERATION_NONE,
+    OPERATION_ALL_REDUCE,
+    OPERATION_ALL_REDUCE_BIAS,
+    OPERATION_REDUCE,
+    OPERATION_REDUCE_SCATTER,
+    OPERATION_ALL_GATHER,
+    OPERATION_BROADCAST,
+    OPERATION_GATHER,
+    OPERATION_SCATTER,
+    OPERATION_ALL_TO_ALL,
+    OPERATION_ALL_TO_ALL_V,
+    OPERATION_SEND,
+    OPERATION_RECV,
+    OPERATION_KIND_COUNT,
+};
+
+/* What all ranks must agree on for one operation. */
+struct signature {
+    uint64_t count; /* elements, as passed to the call */
+    uint32_t root;  /* the peer, for a send or a receive */
+    uint8_t kind;   /* enum operation_kind */
+    uint8_t type;   /* numbered as ncclDataType_t */
+    uint8_t op;     /* numbered as ncclRedOp_t; 5 is any pre-multiplied sum */
+    uint8_t reserved;
+};
+
+/* The error word is 0 while all is well, and then keeps a cause and the rank that it concerns. */
+enum failure_cause {
+    FAILURE_NONE,
+    FAILURE_ABORTED,  /* the rank called ncclCommAbort */
+    FAILURE_DIED,     /* the rank's process ended without destroying the communicator */
+    FAILURE_MISMATCH, /* the rank found that a peer made a different call */
+};
+
+#define FAILURE_WORD(cause, rank) ((uint64_t)(cause) << 32 | (uint32_t)(rank))
+#define FAILURE_CAUSE(word) ((enum failure_cause)((word) >> 32))
+#define FAILURE_RANK(word) ((uint32_t)(word))
+
+/* Aligned words are read and written whole, with atomic accesses. Each writer has its own cache lines. */
+struct status_page {
+    /* Written by the rank's API calls. */
+    uint32_t version;
+    uint32_t reserved0;
+    uint64_t enqueued; /* operations, not counting those captured into graphs */
+    uint64_t reserved1[6];
+
+    /* Written by the rank's executor. */
+    uint64_t completed; /* of `enqueued` */
+    uint64_t replayed;  /* operations completed from graphs */
+    uint64_t zero_copy; /* operations in which peers read a buffer of this rank in place */
+    uint64_t reserved2[5];
+
+    /* Written by the executor once a wait has gone on for long; `waiting.kind` is 0 again when it ends. */
+    struct signature waiting;
+    uint32_t waiting_for; /* a rank that has not answered */
+    uint32_t reserved3[11];
+
+    /* Written by the executor before it sets FAILURE_MISMATCH. */
+    struct signature mismatch_own;
+    struct signature mismatch_peer;
+    uint32_t mismatch_peer_rank;
+    uint32_t reserved4[7];
+
+    /* Written by whoever learns of a failure first: the rank, its executor or the daemon. Ends every wait. */
+    uint64_t error;
+    /*
+     * Written by the daemon: bit i is set once the i-th rank of this node is gone, and why is in
+     * `departures[i]`. That is no error yet, since the rank may have done its part: a wait fails if it needs
+     * such a rank.
+     */
+    uint64_t departed;
+    uint64_t reserved5[6];
+    uint8_t departures[64]; /* enum failure_cause; FAILURE_NONE for a rank that destroyed its communicator */
+};
+
+static_assert(sizeof(struct signature) == 16, "the layout is shared between releases");
+static_assert(sizeof(struct status_page) == 384, "the layout is shared between releases");

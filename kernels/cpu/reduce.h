@@ -1,0 +1,18 @@
+/* Element-wise reductions on the CPU, with the widest vector instructions that it has. */
+#pragma once
+
+#include "kernels/reduction.h"
+
+struct reduce_job {
+    enum element_type type;
+    enum reduce_op op;
+    size_t count;          /* elements */
+    unsigned source_count; /* 1 or more */
+    const void *const *sources;
+    const uint64_t *scalars;  /* REDUCE_PREMUL_SUM: one per source, the element's bits in the low bytes */
+    void *destination;        /* may be exactly one of the sources */
+    void *second_destination; /* gets the same values, or is NULL */
+};
+
+/* Pointers need only their element's alignment. No byte outside the buffers is touched. */
+void reduce_run(const struct reduce_job *job);

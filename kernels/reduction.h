@@ -1,0 +1,73 @@
+/*
+ * The element types and operators, and the arithmetic that every executor must reproduce bit for bit.
+ *
+ * Sources are combined one at a time, in order, starting from the first (not from an identity). Integers
+ * wrap. Doubles accumulate as doubles and every other float as fp32, rounded to nearest even once at the end.
+ * A product is never fused with a sum, and subnormals are kept. fp8 saturates: all but NaN becomes finite.
+ */
+#pragma once
+
+#include "kernels/portable.h"
+
+/* Numbered as ncclDataType_t. */
+enum element_type {
+    TYPE_I8,
+    TYPE_U8,
+    TYPE_I32,
+    TYPE_U32,
+    TYPE_I64,
+    TYPE_U64,
+    TYPE_F16,
+    TYPE_F32,
+    TYPE_F64,
+    TYPE_BF16,
+    TYPE_E4M3,
+    TYPE_E5M2,
+    TYPE_COUNT,
+};
+
+/* The first five are numbered as ncclRedOp_t. */
+enum reduce_op {
+    REDUCE_SUM,
+    REDUCE_PROD,
+    /* The later value wins only if it is strictly greater (or less), or if the earlier one is NaN. */
+    REDUCE_MAX,
+    REDUCE_MIN,
+    /*
+     * Integers divide the wrapped sum by the number of sources n, towards zero. Floats multiply each source
+     * by s = 1 / average_scale(n) and divide the sum by n * s. As s is a power of two, that is the plain sum
+     * over n, except that it cannot overflow.
+     */
+    REDUCE_AVG,
+    /* Each source is first multiplied, in the accumulator's type, by its own scalar of the element type. */
+    REDUCE_PREMUL_SUM,
+    REDUCE_OP_COUNT,
+};
+
+PORTABLE unsigned element_bytes(enum element_type type)
+{
+    switch (type) {
+    case TYPE_F16:
+    case TYPE_BF16:
+        return 2;
+    case TYPE_I32:
+    case TYPE_U32:
+    case TYPE_F32:
+        return 4;
+    case TYPE_I64:
+    case TYPE_U64:
+    case TYPE_F64:
+        return 8;
+    default:
+        return 1;
+    }
+}
+
+/* The least power of two that is not below `sources`. */
+PORTABLE unsigned average_scale(unsigned sources)
+{
+    unsigned scale = 1;
+    while (scale < sources)
+        scale *= 2;
+    return scale;
+}

@@ -1,0 +1,19 @@
+/* How the client reports a failure: once, where its cause is found. */
+#pragma once
+
+#include "nccl.h"
+
+/* Keeps the text for ncclGetLastError(), logs it as a warning, and returns `code`. */
+__attribute__((format(printf, 2, 3))) ncclResult_t error_set(ncclResult_t code, const char *format, ...);
+
+/* As error_set(ncclSystemError, ...), adding errno's text and, if a resource limit was hit, its name and
+ * value. */
+__attribute__((format(printf, 1, 2))) ncclResult_t error_from_errno(const char *format, ...);
+
+/* Passes on a failure that has been reported. Only for functions that hold nothing yet. */
+#define TRY(call)                                                                                            \
+    do {                                                                                                     \
+        ncclResult_t tried = (call);                                                                         \
+        if (tried != ncclSuccess)                                                                            \
+            return tried;                                                                                    \
+    } while (0)

@@ -1,0 +1,16 @@
+# Each folder of tests/ that holds *_test.c files is one Criterion program, $(BUILD)/tests/FOLDER.
+# A suite adds its own libraries and prerequisites in a suite.mk beside its sources.
+SUITES := $(sort $(notdir $(patsubst %/,%,$(dir $(wildcard tests/*/*_test.c)))))
+TESTS := $(SUITES:%=$(BUILD)/tests/%)
+
+$(BUILD)/support.a: $(call objects,$(call sources,tests/support))
+	rm -f $@ && $(AR) rcs $@ $^
+
+define suite_rule
+$(BUILD)/tests/$(1): $(call objects,$(call sources,tests/$(1))) $(BUILD)/support.a
+	@mkdir -p $$(@D)
+	$$(LINK) -o $$@ $$(filter %.o,$$^) -Wl,--start-group $$(filter %.a,$$^) -Wl,--end-group $$(SUITE_LIBS) \
+		-lcriterion -lm
+endef
+$(foreach suite,$(SUITES),$(eval $(call suite_rule,$(suite))))
+include $(wildcard tests/*/suite.mk)
