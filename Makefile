@@ -9,10 +9,12 @@ CXXFLAGS ?= -O2 -g
 
 WARNINGS := -Wall -Wextra -Wshadow $(if $(WERROR),-Werror)
 SANITIZERS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
-INCLUDES = -D_GNU_SOURCE -I. -Ilibclient/include -isystem $(BUILD)/gen
+INCLUDES = -D_GNU_SOURCE -DFERRY_BUILD -I. -Ilibclient/include -isystem $(BUILD)/gen
 # Contracting a product and a sum would make results differ between back ends.
 ALL_CFLAGS = -std=c11 -fPIC -fvisibility=hidden -ffp-contract=off -pthread $(WARNINGS) $(SANITIZERS) $(CFLAGS)
 LINK = $(CC) -pthread $(SANITIZERS) $(LDFLAGS)
+
+include scripts/backends.mk
 
 sources = $(sort $(shell find $(1) -name '*.c' 2>/dev/null))
 objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
@@ -42,6 +44,7 @@ include $(wildcard kernels/build.mk libclient/build.mk daemon/build.mk tests/bui
 
 .PHONY: all tests clean
 all: $(PRODUCTS)
+	@$(REPORT_BACKENDS)
 tests: all $(TESTS)
 clean:
 	rm -rf $(BUILD)

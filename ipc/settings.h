@@ -1,0 +1,57 @@
+/* Settings, read once from the environment and from NCCL's and RCCL's conf files. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+/* Each has one row, with its type, default and help, in settings_table.c. */
+enum setting {
+    SETTING_FERRY_BACKEND,
+    SETTING_FERRY_ERROR_GRACE,
+    SETTING_FERRY_PACKET_BYTES,
+    SETTING_FERRY_REQUIRE,
+    SETTING_FERRY_RUNTIME_DIR,
+    SETTING_NCCL_COMM_BLOCKING,
+    SETTING_NCCL_CONF_FILE,
+    SETTING_NCCL_CUMEM_ENABLE,
+    SETTING_NCCL_DEBUG,
+    SETTING_NCCL_DEBUG_FILE,
+    SETTING_NCCL_DEBUG_SUBSYS,
+    SETTING_NCCL_ELASTIC_BUFFER_REGISTER,
+    SETTING_NCCL_GRAPH_REGISTER,
+    SETTING_NCCL_HOSTID,
+    SETTING_NCCL_LOCAL_REGISTER,
+    SETTING_NCCL_MAX_CTAS,
+    SETTING_NCCL_MULTI_SEGMENT_REGISTER,
+    SETTING_NCCL_P2P_DISABLE,
+    SETTING_NCCL_WIN_ENABLE,
+    SETTING_COUNT,
+};
+
+/* Values of FERRY_BACKEND. */
+enum backend_choice { BACKEND_AUTO, BACKEND_HIP, BACKEND_CUDA, BACKEND_HOST };
+
+/* Bits of FERRY_REQUIRE. */
+enum requirement { REQUIRE_RDMA = 1 << 0, REQUIRE_GDR = 1 << 1, REQUIRE_P2P = 1 << 2 };
+
+/* Values of NCCL_DEBUG. */
+enum debug_level { DEBUG_NONE, DEBUG_VERSION, DEBUG_WARN, DEBUG_INFO, DEBUG_ABORT, DEBUG_TRACE };
+
+/* A switch as 0 or 1, a number, a size in bytes, a time in milliseconds, a choice's enum or a set's bits. A
+ * setting that is unset or bad gives its default, or 0 if it has none. */
+long long setting_int(enum setting setting);
+
+/* The value without blanks or quotes around it, or NULL if it is unset or empty. It is never freed. */
+const char *setting_text(enum setting setting);
+
+bool setting_is_set(enum setting setting);
+
+/* For init. Returns 0, or -EINVAL with a message that names the first bad setting. The first call also logs
+ * the settings in force and the names that are misspelt or ignored. */
+int settings_check(char *message, size_t size);
+
+/* Reads every setting again. For tests: work under way may see old and new values mixed. */
+void settings_reload(void);
+
+/* Reads one setting again. */
+void setting_reload(enum setting setting);
