@@ -22,5 +22,8 @@ __attribute__((format(printf, 2, 3))) void log_info(enum log_subsystem subsystem
 /* Written from NCCL_DEBUG=WARN up. */
 __attribute__((format(printf, 1, 2))) void log_warn(const char *format, ...);
 
-/* Written whatever NCCL_DEBUG says: only for the few warnings that the manual promises. */
+/* Written to stderr whatever NCCL_DEBUG says: only for the few warnings that the manual promises. */
 __attribute__((format(printf, 1, 2))) void log_always(const char *format, ...);
+
+/* Names the release, from NCCL_DEBUG=VERSION up. The first settings_check() calls it. */
+void log_version(void);

@@ -12,9 +12,9 @@
 #define FERRY_HIP_STREAMS 1
 #if __has_include(<hip/hip_runtime.h>)
 #include <hip/hip_runtime.h>
-#ifdef __cplusplus
-#include <hip/hip_fp16.h>
 #endif
+#if defined(__cplusplus) && __has_include(<hip/hip_fp16.h>)
+#include <hip/hip_fp16.h>
 #endif
 typedef struct ihipStream_t *hipStream_t;
 #define FERRY_STREAM hipStream_t

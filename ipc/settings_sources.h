@@ -1,0 +1,19 @@
+/* Walks the assignments in the environment and the conf files. */
+#pragma once
+
+struct assignment {
+    const char *name;
+    const char *value;  /* without blanks or quotes around it; NULL if the line has a name but no `=` */
+    const char *origin; /* "the environment", or "FILE:LINE" */
+};
+
+struct settings_visitor {
+    void (*assignment)(void *context, const struct assignment *assignment);
+    /* Optional. A conf file exists or was asked for by name, but gave the errno `error`: EILSEQ if it is not
+     * 8-bit text. */
+    void (*unreadable)(void *context, const char *path, int error);
+    void *context;
+};
+
+/* Visits the sources from the strongest to the weakest. What it passes lasts only for each call. */
+void settings_visit(const struct settings_visitor *visitor);

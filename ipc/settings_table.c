@@ -1,0 +1,87 @@
+/* Every setting's type, default and help. `make docs` writes docs/settings.md's table from here. */
+#include "ipc/settings_table.h"
+
+#include <limits.h>
+
+#include "ipc/log.h"
+
+/* clang-format off */
+#define WORD(text, number) {.word = (text), .value = (number)}
+#define ALIAS(text, number) {.word = (text), .value = (number), .unlisted = true}
+
+static const struct setting_word backends[] = {
+    WORD("auto", BACKEND_AUTO), WORD("hip", BACKEND_HIP), WORD("cuda", BACKEND_CUDA), WORD("host", BACKEND_HOST),
+    {0},
+};
+
+static const struct setting_word requirements[] = {
+    WORD("rdma", REQUIRE_RDMA), WORD("gdr", REQUIRE_GDR), WORD("p2p", REQUIRE_P2P), ALIAS("none", 0),
+    {0},
+};
+
+static const struct setting_word levels[] = {
+    WORD("NONE", DEBUG_NONE), WORD("VERSION", DEBUG_VERSION), WORD("WARN", DEBUG_WARN), WORD("INFO", DEBUG_INFO),
+    WORD("TRACE", DEBUG_TRACE), ALIAS("ABORT", DEBUG_ABORT), ALIAS("OFF", DEBUG_NONE), ALIAS("0", DEBUG_NONE),
+    ALIAS("ERROR", DEBUG_WARN), ALIAS("WARNING", DEBUG_WARN),
+    {0},
+};
+
+/* The aliases are NCCL's subsystems under which Ferry logs nothing. */
+static const struct setting_word subsystems[] = {
+    WORD("INIT", LOG_INIT), WORD("COLL", LOG_COLL), WORD("P2P", LOG_P2P), WORD("NET", LOG_NET),
+    WORD("ENV", LOG_ENV), WORD("ALLOC", LOG_ALLOC), WORD("REG", LOG_REG), WORD("ALL", -1),
+    ALIAS("ALLOC_HOST", 0), ALIAS("BOOTSTRAP", 0), ALIAS("CALL", 0), ALIAS("DESTROY", 0), ALIAS("GRAPH", 0),
+    ALIAS("NVLS", 0), ALIAS("PROFILE", 0), ALIAS("PROXY", 0), ALIAS("RAS", 0), ALIAS("SHM", 0),
+    ALIAS("TUNING", 0), ALIAS("VERBS", 0),
+    {0},
+};
+
+#define ROW(setting, kind, ...) [SETTING_##setting] = {.name = #setting, .type = SETTING_TYPE_##kind, __VA_ARGS__}
+
+const struct setting_row setting_rows[SETTING_COUNT] = {
+    ROW(FERRY_BACKEND, CHOICE, .words = backends, .fallback = "auto",
+        .help = "Where buffers live and collectives run. `auto` takes a GPU runtime that has a device, else `host`."),
+    ROW(FERRY_ERROR_GRACE, SECONDS, .max = 1000000, .fallback = "10",
+        .help = "How long a failed GPU operation waits for the application to read the error or abort, before "
+                "Ferry prints the cause and faults the stream."),
+    ROW(FERRY_PACKET_BYTES, SIZE, .max = 1 << 30,
+        .help = "The largest message that travels as flagged packets. Unset, each back end uses its tuned value."),
+    ROW(FERRY_REQUIRE, SET, .words = requirements,
+        .help = "Fast paths whose absence fails init instead of slowing the job: an RDMA NIC, GPUDirect, peer "
+                "access between GPUs."),
+    ROW(FERRY_RUNTIME_DIR, TEXT,
+        .help = "The folder of a private daemon. Unset, Ferry uses the system daemon if there is one, else a "
+                "private one in a folder of this user's."),
+    ROW(NCCL_COMM_BLOCKING, SWITCH,
+        .help = "Overrides `blocking` in every communicator's `ncclConfig_t`."),
+    ROW(NCCL_CONF_FILE, TEXT,
+        .help = "A conf file to read in place of `~/.nccl.conf` and `~/.rccl.conf`. Only the environment sets it."),
+    ROW(NCCL_CUMEM_ENABLE, SWITCH, .fallback = "1",
+        .help = "Whether Ferry uses the GPU runtime's virtual memory API. Windows need it on."),
+    ROW(NCCL_DEBUG, CHOICE, .words = levels, .fallback = "NONE", .lenient = true,
+        .help = "How much to log: the version, also the cause of each error, or also what NCCL_DEBUG_SUBSYS "
+                "selects. `TRACE` logs the same as `INFO`."),
+    ROW(NCCL_DEBUG_FILE, TEXT,
+        .help = "Where to log in place of stdout. `%h` stands for the host's name, `%p` for the process id and "
+                "`%%` for `%`."),
+    ROW(NCCL_DEBUG_SUBSYS, FILTER, .words = subsystems, .fallback = "INIT,ENV", .lenient = true,
+        .help = "What `NCCL_DEBUG=INFO` logs. NCCL's other subsystems are accepted and select nothing."),
+    ROW(NCCL_ELASTIC_BUFFER_REGISTER, SWITCH, .fallback = "1",
+        .help = "Whether a window may mix device and host-located segments."),
+    ROW(NCCL_GRAPH_REGISTER, SWITCH, .fallback = "1",
+        .help = "Whether buffers used during graph capture are registered for the life of the graph."),
+    ROW(NCCL_HOSTID, TEXT,
+        .help = "The node's identity. Processes with different values use different private daemons, as if on "
+                "different nodes."),
+    ROW(NCCL_LOCAL_REGISTER, SWITCH, .fallback = "1",
+        .help = "Whether buffers given to `ncclCommRegister` are shared with peers. Off, they are staged."),
+    ROW(NCCL_MAX_CTAS, NUMBER, .min = 1, .max = INT_MAX,
+        .help = "The most thread blocks in one rank's kernel. Overrides `maxCTAs` in `ncclConfig_t`."),
+    ROW(NCCL_MULTI_SEGMENT_REGISTER, SWITCH, .fallback = "1",
+        .help = "Whether a registered range may span several physical allocations. Off, such ranges are staged."),
+    ROW(NCCL_P2P_DISABLE, SWITCH, .fallback = "0",
+        .help = "Keeps GPUs from mapping each other's memory, so that data passes through pinned host memory."),
+    ROW(NCCL_WIN_ENABLE, SWITCH, .fallback = "1",
+        .help = "Whether windows are made. Off, `ncclCommWindowRegister` succeeds with a NULL window."),
+};
+/* clang-format on */
