@@ -43,6 +43,10 @@ bool device_alloc(size_t size, void **memory);
 /* Takes NULL. On a GPU this waits for every kernel of the process. */
 void device_free(void *memory);
 
+/* Host memory that the device copies to and from at full speed. Freeing takes NULL, and waits as above. */
+bool device_pinned_alloc(size_t size, void **memory);
+void device_pinned_free(void *memory);
+
 /* These have finished when they return. They wait for no stream from device_stream_create(). */
 bool device_upload(void *to, const void *from_host, size_t size);
 bool device_download(void *to_host, const void *from, size_t size);
