@@ -6,12 +6,14 @@ CXXFLAGS ?= -O2 -g
 .DEFAULT_GOAL := all
 .DELETE_ON_ERROR:
 .SECONDARY:
+.SUFFIXES:
 
 WARNINGS := -Wall -Wextra -Wshadow $(if $(WERROR),-Werror)
 SANITIZERS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
 INCLUDES = -D_GNU_SOURCE -DFERRY_BUILD -I. -Ilibclient/include -isystem $(BUILD)/gen
 # Contracting a product and a sum would make results differ between back ends.
 ALL_CFLAGS = -std=c11 -fPIC -fvisibility=hidden -ffp-contract=off -pthread $(WARNINGS) $(SANITIZERS) $(CFLAGS)
+ALL_CXXFLAGS = -std=c++17 -fPIC -fvisibility=hidden -pthread $(WARNINGS) $(SANITIZERS) $(CXXFLAGS)
 LINK = $(CC) -pthread $(SANITIZERS) $(LDFLAGS)
 
 include scripts/backends.mk
@@ -23,28 +25,48 @@ PROTO_SOURCES := $(patsubst %.proto,$(BUILD)/gen/%.pb-c.c,$(wildcard proto/*.pro
 PROTO_OBJECTS := $(patsubst $(BUILD)/gen/%.c,$(BUILD)/obj/%.o,$(PROTO_SOURCES))
 IPC_OBJECTS := $(call objects,$(call sources,ipc)) $(PROTO_OBJECTS)
 
+# $(BUILD)/stamp/NAME changes when the variable STAMP_NAME does, so that what depends on it is built again.
+STAMP_flags := $(CC) $(CXX) $(CPPFLAGS) $(CFLAGS) $(CXXFLAGS) $(LDFLAGS) $(SANITIZERS)
+STAMP_backends := $(BUILT_BACKENDS)
+$(BUILD)/stamp/%: FORCE
+	@mkdir -p $(@D)
+	@echo '$(subst ',,$(STAMP_$*))' > $@.new; if cmp -s $@.new $@; then rm $@.new; else mv $@.new $@; fi
+
 $(BUILD)/gen/%.pb-c.c: %.proto $(wildcard proto/*.proto)
 	@mkdir -p $(BUILD)/gen
 	protoc-c --c_out=$(BUILD)/gen $<
 
-$(BUILD)/obj/%.pb-c.o: $(BUILD)/gen/%.pb-c.c | $(PROTO_SOURCES)
+$(BUILD)/obj/%.pb-c.o: $(BUILD)/gen/%.pb-c.c $(BUILD)/stamp/flags | $(PROTO_SOURCES)
 	@mkdir -p $(@D)
 	$(CC) $(INCLUDES) $(CPPFLAGS) $(ALL_CFLAGS) -c $< -o $@
 
-$(BUILD)/obj/%.o: %.c | $(PROTO_SOURCES)
+$(BUILD)/obj/%.o: %.c $(BUILD)/stamp/flags | $(PROTO_SOURCES)
 	@mkdir -p $(@D)
 	$(CC) $(INCLUDES) $(CPPFLAGS) $(ALL_CFLAGS) -MD -MP -c $< -o $@
 
+$(BUILD)/obj/%.o: %.cpp $(BUILD)/stamp/flags
+	@mkdir -p $(@D)
+	$(CXX) $(INCLUDES) $(CPPFLAGS) $(ALL_CXXFLAGS) -MD -MP -c $< -o $@
+
 $(BUILD)/ipc.a: $(IPC_OBJECTS)
 	rm -f $@ && $(AR) rcs $@ $^
+
+# docs/settings.md as it should be: its own text up to the marker, and then the table of settings.
+$(BUILD)/gen/settings_table: $(call objects,scripts/settings_table.c ipc/settings_table.c ipc/settings_parse.c)
+	@mkdir -p $(@D)
+	$(LINK) -o $@ $^
+$(BUILD)/gen/settings.md: docs/settings.md $(BUILD)/gen/settings_table
+	{ sed '/^<!-- `make docs`/q' $< && $(BUILD)/gen/settings_table; } > $@
 
 # Each part adds what it builds to PRODUCTS, and its Criterion programs to TESTS.
 include $(wildcard kernels/build.mk libclient/build.mk daemon/build.mk tests/build.mk tests/bench/build.mk)
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)
 
-.PHONY: all tests clean
-all: $(PRODUCTS)
+.PHONY: all tests docs clean FORCE
+all: $(PRODUCTS) $(BUILD)/stamp/backends
 	@$(REPORT_BACKENDS)
 tests: all $(TESTS)
+docs: $(BUILD)/gen/settings.md
+	cp $< docs/settings.md
 clean:
 	rm -rf $(BUILD)

@@ -1,4 +1,4 @@
-/* The version of this release. The library's soname carries the first number. */
+/* The version of this release. */
 #pragma once
 
 #define FERRY_VERSION "0.1.0"

@@ -1,0 +1,110 @@
+/* The rest of NCCL's symbols, each refusing with a message. Were one missing, a program that maps NCCL beside
+ * Ferry, as PyTorch does, would call NCCL's with Ferry's handles. */
+#include "ipc/version.h"
+#include "libclient/error.h"
+
+static ncclResult_t refuse(const char *name)
+{
+    return error_set(ncclInvalidUsage, "%s: Ferry " FERRY_VERSION " does not offer this function", name);
+}
+
+/* Defines the symbol `name`. It reads no argument, so one parameter list serves every signature. */
+#define EXPORT(type, name)                                                                                   \
+    __attribute__((visibility("default"))) type unsupported_##name(void) __asm__(#name);                     \
+    type unsupported_##name(void)
+
+#define REFUSE_WITH(type, name, ...)                                                                         \
+    EXPORT(type, name)                                                                                       \
+    {                                                                                                        \
+        refuse(#name);                                                                                       \
+        return (type){__VA_ARGS__};                                                                          \
+    }
+
+#define REFUSE(name) REFUSE_WITH(ncclResult_t, name, ncclInvalidUsage)
+
+/* The layout of ncclTeam_t. A team of no ranks stands for failure. */
+struct team {
+    int ranks, rank, stride;
+};
+
+/* Registered buffers and windows. */
+REFUSE(ncclCommRegister)
+REFUSE(ncclCommDeregister)
+REFUSE(ncclCommWindowRegister)
+REFUSE(ncclCommWindowDeregister)
+REFUSE(ncclWinGetUserPtr)
+
+/* One-sided operations. */
+REFUSE(ncclPutSignal)
+REFUSE(ncclSignal)
+REFUSE(ncclWaitSignal)
+
+/* Changing a communicator's members. */
+REFUSE(ncclCommRevoke)
+REFUSE(ncclCommShrink)
+REFUSE(ncclCommGetUniqueId)
+REFUSE(ncclCommGrow)
+
+/* Suspending a communicator. */
+REFUSE(ncclCommSuspend)
+REFUSE(ncclCommResume)
+REFUSE(ncclCommMemStats)
+
+/* Simulation. The group stays open, for ncclGroupEnd(). */
+REFUSE(ncclGroupSimulateEnd)
+
+/* Reading settings. */
+REFUSE(ncclParamBind)
+REFUSE(ncclParamGet)
+REFUSE(ncclParamGetI8)
+REFUSE(ncclParamGetI16)
+REFUSE(ncclParamGetI32)
+REFUSE(ncclParamGetI64)
+REFUSE(ncclParamGetU8)
+REFUSE(ncclParamGetU16)
+REFUSE(ncclParamGetU32)
+REFUSE(ncclParamGetU64)
+REFUSE(ncclParamGetStr)
+REFUSE(ncclParamGetParameter)
+REFUSE(ncclParamGetAllParameterKeys)
+
+EXPORT(void, ncclParamDumpAll)
+{
+    refuse("ncclParamDumpAll");
+}
+
+/* The host's side of the device API. */
+REFUSE(ncclCommQueryProperties)
+REFUSE(ncclDevCommCreate)
+REFUSE(ncclDevCommDestroy)
+REFUSE(ncclGetLsaDevicePointer)
+REFUSE(ncclGetLsaMultimemDevicePointer)
+REFUSE(ncclGetMultimemDevicePointer)
+REFUSE(ncclGetPeerDevicePointer)
+REFUSE(ncclLsaBarrierCreateRequirement)
+REFUSE(ncclGinBarrierCreateRequirement)
+REFUSE(ncclGinInboxA2ACreateRequirement)
+REFUSE(ncclGinOutboxCreateRequirement)
+REFUSE(ncclLLA2ACreateRequirement)
+REFUSE_WITH(int, ncclLLA2ACalcSlots, 0)
+REFUSE_WITH(struct team, ncclTeamWorld, 0)
+REFUSE_WITH(struct team, ncclTeamLsa, 0)
+REFUSE_WITH(struct team, ncclTeamRail, 0)
+REFUSE_WITH(int, ncclTeamRankToWorld, -1)
+REFUSE_WITH(int, ncclTeamRankToLsa, -1)
+
+/* Added to NCCL after 2.30. */
+REFUSE(ncclAllGatherConfig)
+REFUSE(ncclAllReduceConfig)
+REFUSE(ncclAlltoAllConfig)
+REFUSE(ncclBroadcastConfig)
+REFUSE(ncclGatherConfig)
+REFUSE(ncclReduceConfig)
+REFUSE(ncclReduceScatterConfig)
+REFUSE(ncclScatterConfig)
+REFUSE(ncclSetEncryption)
+REFUSE(ncclGetCftDeviceLeInfo)
+REFUSE(ncclGetMultimemDeviceLeInfo)
+REFUSE(ncclGetPeerDeviceLeInfo)
+REFUSE_WITH(struct team, ncclTeamCft, 0)
+REFUSE_WITH(struct team, ncclTeamCftMultimem, 0)

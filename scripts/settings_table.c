@@ -1,0 +1,16 @@
+/* Prints the declared settings as the Markdown table of docs/settings.md. */
+#include "ipc/settings_table.h"
+
+#include <stdio.h>
+
+int main(void)
+{
+    puts("\n| Setting | Values | Default | Meaning |\n|---|---|---|---|");
+    for (const struct setting_row *row = setting_rows; row < setting_rows + SETTING_COUNT; row++) {
+        char values[256];
+        setting_describe(row, values, sizeof values);
+        printf("| `%s` | %s | %s | %s |\n", row->name, values, row->fallback ? row->fallback : "unset",
+               row->help);
+    }
+    return fflush(stdout) != 0;
+}
