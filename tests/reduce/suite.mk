@@ -1,0 +1,1 @@
+$(BUILD)/tests/reduce: $(call objects,$(wildcard kernels/cpu/reduce*.c))
