@@ -1,0 +1,30 @@
+# shellcheck shell=bash
+# Installs all that CI needs on Debian 12, and exports where it is. What Debian lacks comes from PyPI, into a
+# folder outside the tree. To use the same tools by hand: source scripts/common.sh, then this file.
+
+TOOLS=${XDG_CACHE_HOME:-${HOME:-/tmp}/.cache}/ferry-ci
+
+# wheels_unpack FOLDER REQUIREMENT...: the folder appears only once it is whole.
+wheels_unpack() {
+    [[ ! -d $1 ]] || return 0
+    rm -rf "$1.partial"
+    "$TOOLS/venv/bin/pip" install -q --no-deps --no-compile --only-binary :all: --target "$1.partial" "${@:2}" &&
+        mv "$1.partial" "$1"
+}
+
+packages_install "${TEST_PACKAGES[@]}" git ca-certificates clang-22 lld-22 llvm-22 clang-format-22 clang-tidy-22 \
+    shellcheck python3-venv libopenmpi-dev openmpi-bin
+
+[[ -x $TOOLS/venv/bin/pip ]] || /usr/bin/python3 -m venv "$TOOLS/venv"
+"$TOOLS/venv/bin/pip" install -q ruff==0.14.0 mypy==1.18.2
+export PATH=$TOOLS/venv/bin:$PATH
+
+# Debian's HIP headers are too old. Triton's wheel carries those of HIP 7.1.
+wheels_unpack "$TOOLS/triton-3.6.0" triton==3.6.0
+export HIP_INCLUDE=$TOOLS/triton-3.6.0/triton/backends/amd/include
+
+if [[ $(make -s backends | head -n 1) != *cuda* ]]; then
+    wheels_unpack "$TOOLS/cuda-13.0" nvidia-cuda-nvcc==13.0.88 nvidia-cuda-crt==13.0.88 nvidia-nvvm==13.0.88 \
+        nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85
+    export NVCC=$TOOLS/cuda-13.0/nvidia/cu13/bin/nvcc
+fi
