@@ -62,10 +62,11 @@ $(BUILD)/gen/settings.md: docs/settings.md $(BUILD)/gen/settings_table
 include $(wildcard kernels/build.mk libclient/build.mk daemon/build.mk tests/build.mk tests/bench/build.mk)
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)
 
-.PHONY: all tests docs clean FORCE
+.PHONY: all tests generated docs clean FORCE
 all: $(PRODUCTS) $(BUILD)/stamp/backends
 	@$(REPORT_BACKENDS)
 tests: all $(TESTS)
+generated: $(PROTO_SOURCES)
 docs: $(BUILD)/gen/settings.md
 	cp $< docs/settings.md
 clean:

@@ -23,7 +23,7 @@ export PATH=$TOOLS/venv/bin:$PATH
 wheels_unpack "$TOOLS/triton-3.6.0" triton==3.6.0
 export HIP_INCLUDE=$TOOLS/triton-3.6.0/triton/backends/amd/include
 
-if [[ $(make -s backends | head -n 1) != *cuda* ]]; then
+if [[ $(make -s backends BACKENDS=) == *"Left out cuda"* ]]; then
     wheels_unpack "$TOOLS/cuda-13.0" nvidia-cuda-nvcc==13.0.88 nvidia-cuda-crt==13.0.88 nvidia-nvvm==13.0.88 \
         nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85
     export NVCC=$TOOLS/cuda-13.0/nvidia/cu13/bin/nvcc
