@@ -1,0 +1,88 @@
+/*
+ * One rank's membership of a communicator, as its node's daemon knows it: meeting the other ranks, exchanging
+ * set-up data with them, and leaving.
+ *
+ * Any thread may make any call, and the first that needs the daemon finds or starts it. In a forked child,
+ * the parent's members can only be freed, which then has no effect outside the child.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "ipc/limits.h"
+#include "ipc/status_page.h"
+#include "nccl.h"
+
+struct member;
+
+/* What ferryctl shows of a rank. Any text may be NULL, and is cut at LIMIT_NAME_BYTES. */
+struct member_info {
+    const char *backend;
+    int device; /* the ordinal, or -1 */
+    const char *bus_id;
+    const char *name; /* of the communicator */
+};
+
+struct member_peer {
+    int pid;          /* as the daemon sees it: for messages only */
+    uint64_t process; /* random, and equal exactly for ranks of one process */
+    const char *host;
+};
+
+/* One rank's part in an exchange: at most LIMIT_SHARE_BYTES and LIMIT_FRAME_FDS. */
+struct share {
+    const void *data; /* aligned as by malloc() in a result */
+    size_t size;
+    const int *fds;
+    size_t fd_count;
+};
+
+/* Every rank's share. Ranks of one process get the same object, so that it holds each descriptor once. */
+struct exchange;
+
+/* Makes the id of a new communicator. The daemon then stays for as long as this process lives. */
+ncclResult_t unique_id_make(ncclUniqueId *id);
+
+/* Makes a member and its status page, without the daemon. */
+ncclResult_t member_new(struct member **member);
+
+/* Returns once all `nranks` have joined. Call it once; after a failure, only free the member. */
+ncclResult_t member_join(struct member *member, const ncclUniqueId *id, int rank, int nranks,
+                         const struct member_info *info);
+
+/*
+ * An all-gather through the daemon, matched by call order. The caller keeps its own descriptors. Fails with
+ * ncclRemoteError if a rank is gone.
+ */
+ncclResult_t member_exchange(struct member *member, const struct share *own, struct exchange **all);
+
+/* Its data and descriptors last until exchange_free(), which closes them: dup() any that must live longer. */
+const struct share *exchange_share(const struct exchange *all, int rank);
+void exchange_free(struct exchange *all);
+
+/*
+ * Makes the member's join or exchange, now or later, fail at once with ncclInvalidUsage. Peers learn nothing
+ * until member_free(), which must wait until that call has returned.
+ */
+void member_cancel(struct member *member);
+
+/* Leaves, telling peers whether by an abort. Waits for no peer and no daemon. */
+void member_free(struct member *member, bool aborted);
+
+/* The status page, from member_new() on: a shared mapping of STATUS_PAGE_BYTES. */
+struct status_page *member_status(const struct member *member);
+
+/* The same page, which member_free() will now leave mapped. The caller munmap()s it, after member_free(). */
+struct status_page *member_take_status(struct member *member);
+
+/* The rest need a successful join. What they return lasts as long as the member. */
+
+const struct member_peer *member_peer(const struct member *member, int rank);
+
+/* The communicator's id as ferryctl prints it: 16 hex digits, the same on all ranks, and no secret. */
+const char *member_comm_id(const struct member *member);
+
+/* The id that all ranks of `parent` get for the same `serial` and `colour`. Sends no message. */
+void member_child_id(const struct member *parent, uint64_t serial, int colour, ncclUniqueId *id);
