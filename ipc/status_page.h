@@ -40,6 +40,7 @@ enum failure_cause {
     FAILURE_ABORTED,  /* the rank called ncclCommAbort */
     FAILURE_DIED,     /* the rank's process ended without destroying the communicator */
     FAILURE_MISMATCH, /* the rank found that a peer made a different call */
+    FAILURE_LEFT,     /* the rank destroyed the communicator, and this one still needed it */
 };
 
 #define FAILURE_WORD(cause, rank) ((uint64_t)(cause) << 32 | (uint32_t)(rank))
@@ -50,8 +51,8 @@ enum failure_cause {
 struct status_page {
     /* Written by the rank's API calls. */
     uint32_t version;
-    uint32_t reserved0;
-    uint64_t enqueued; /* operations, not counting those captured into graphs */
+    uint32_t error_seen; /* the application has read the error or aborted, so a failed kernel may end */
+    uint64_t enqueued;   /* operations, not counting those captured into graphs */
     uint64_t reserved1[6];
 
     /* Written by the rank's executor. */

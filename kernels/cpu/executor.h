@@ -1,0 +1,34 @@
+/* Runs plans on CPU memory, as a step function that never waits, so that one thread can drive many ranks. */
+#pragma once
+
+#include "kernels/leg.h"
+
+/* Everything here must outlive the executor. */
+struct cpu_environment {
+    const struct arena_layout *layout; /* of one lane */
+    const struct plan *plans;
+    char *const *arenas;
+    struct status_page *status;
+    uint64_t *regions; /* the region table */
+    uint32_t rank;
+};
+
+enum cpu_progress { CPU_DONE, CPU_MOVED, CPU_STUCK, CPU_FAILED };
+
+struct cpu_executor;
+
+/* NULL if memory ran out. */
+struct cpu_executor *cpu_executor_new(const struct cpu_environment *environment);
+void cpu_executor_free(struct cpu_executor *executor);
+
+/* `works` is sorted into queues, and stays untouched until a step says CPU_DONE or CPU_FAILED. */
+void cpu_executor_start(struct cpu_executor *executor, const struct work *works, uint32_t count);
+
+/* Takes every queue as far as it can go. After CPU_FAILED, the status page has the error word. */
+enum cpu_progress cpu_executor_step(struct cpu_executor *executor);
+
+/* As a step, but if that is stuck, sleeps until a peer has news or the time is up. */
+enum cpu_progress cpu_executor_doze(struct cpu_executor *executor, long nanoseconds);
+
+/* Ends a doze from another thread. */
+void cpu_executor_wake(struct cpu_executor *executor);

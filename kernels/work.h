@@ -1,0 +1,40 @@
+/* One call on one rank, as the planner hands it to an executor. */
+#pragma once
+
+#include "ipc/region_table.h"
+#include "ipc/status_page.h"
+#include "kernels/portable.h"
+
+/* Counts and addresses must fit in a header word. */
+#define WORK_MAX_BYTES (1ull << 55)
+
+/*
+ * Each block of a buffer is cut into one span per lane. Lanes share nothing, and a GPU runs each in its own
+ * thread block. Everything from `signature` to `lanes` is the same on all ranks, but for the peer of a
+ * transfer.
+ *
+ * An executor takes an array of these, sorted into *queues*: the collectives, and the sends to and the
+ * receives from each peer. Queues advance independently, each in its own order.
+ */
+struct work {
+    const char *in;
+    char *out;
+    const char *bias;
+    uint64_t scalar;             /* REDUCE_PREMUL_SUM: its bits, or their address */
+    struct region_id regions[2]; /* that hold `in` and `out` */
+
+    struct signature signature; /* a send or a receive counts bytes */
+    uint64_t total;             /* bytes in all blocks; the last ones may be short or empty */
+    uint64_t stride;            /* bytes in a block */
+    uint64_t span;              /* bytes of a block that one lane serves */
+    uint32_t chunk;             /* bytes of a span in one iteration */
+    uint32_t direct_chunk;      /* replaces `chunk` once the headers show that nobody stages */
+    uint8_t plan;               /* its index in the communicator's library */
+    uint8_t lanes;
+
+    uint8_t scalar_is_address;
+    uint8_t first_block; /* the thread block that runs lane 0 of this queue */
+    uint32_t queue_end;  /* the index after this queue's last work */
+};
+
+static_assert(sizeof(struct work) == 104, "device code copies it in words");
