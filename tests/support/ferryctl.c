@@ -1,0 +1,54 @@
+/* Runs ferryctl and parses its JSON. */
+#include "tests/support/ferryctl.h"
+
+#include "tests/support/check.h"
+#include "tests/support/sandbox.h"
+
+enum { MAX_WORDS = 32 };
+
+struct command ferryctl_run(const char *const words[], const char *last_word)
+{
+    sandbox_open();
+    struct path program = build_path("bin/ferryctl");
+    const char *argv[MAX_WORDS + 3] = {program.text};
+    int count = 0;
+    for (; words[count]; count++) {
+        CHECK(count < MAX_WORDS);
+        argv[count + 1] = words[count];
+    }
+    argv[count + 1] = last_word;
+    return command_run(argv);
+}
+
+json_t *ferryctl_parse(const char *const words[])
+{
+    struct command command = ferryctl_run(words, "--json");
+    CHECKF(command.status == 0, "ferryctl %s gave status %d: %s", words[0], command.status, command.err);
+    json_error_t error;
+    json_t *json = json_loads(command.out, JSON_REJECT_DUPLICATES, &error);
+    CHECKF(json, "ferryctl %s printed bad JSON (%s): %s", words[0], error.text, command.out);
+    command_free(&command);
+    return json;
+}
+
+pid_t ferryctl_daemon_pid(void)
+{
+    json_t *status = ferryctl_json("status");
+    pid_t pid = (pid_t)json_member_integer(status, "pid");
+    json_decref(status);
+    return pid;
+}
+
+long long json_member_integer(const json_t *object, const char *key)
+{
+    const json_t *member = json_object_get(object, key);
+    CHECKF(json_is_integer(member), "no integer \"%s\" in %s", key, json_dumps(object, JSON_ENCODE_ANY));
+    return json_integer_value(member);
+}
+
+const char *json_member_string(const json_t *object, const char *key)
+{
+    const json_t *member = json_object_get(object, key);
+    CHECKF(json_is_string(member), "no string \"%s\" in %s", key, json_dumps(object, JSON_ENCODE_ANY));
+    return json_string_value(member);
+}

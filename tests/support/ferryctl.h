@@ -1,0 +1,22 @@
+/* Asks the test's daemon through the built ferryctl. A suite that uses this links with -ljansson. */
+#pragma once
+
+#include "tests/support/command.h"
+
+#include <jansson.h>
+#include <sys/types.h>
+
+/* ferryctl("comms", "--help") runs just that. */
+#define ferryctl(...) ferryctl_run((const char *const[]){__VA_ARGS__, NULL}, NULL)
+/* ferryctl_json("status") adds --json, and fails unless that succeeds and parses. The caller calls
+ * json_decref(). */
+#define ferryctl_json(...) ferryctl_parse((const char *const[]){__VA_ARGS__, NULL})
+
+struct command ferryctl_run(const char *const words[], const char *last_word);
+json_t *ferryctl_parse(const char *const words[]);
+
+pid_t ferryctl_daemon_pid(void);
+
+/* These fail, showing the object, unless it has such a member. */
+long long json_member_integer(const json_t *object, const char *key);
+const char *json_member_string(const json_t *object, const char *key);

@@ -1,0 +1,300 @@
+/* Forks ranks, lets them meet in shared memory, and turns their failures into the test's. */
+#include "tests/support/job.h"
+
+#include "tests/support/clock.h"
+#include "tests/support/process.h"
+#include "tests/support/sandbox.h"
+
+#include <limits.h>
+#include <linux/futex.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+struct member {
+    struct rank rank;
+    _Atomic pid_t pid;
+    atomic_bool returned;
+    atomic_bool doomed;
+    bool running; /* a child that the test has yet to reap */
+    unsigned barriers;
+    char note[256];
+};
+
+/* All of it is shared between the test and its ranks. */
+struct job {
+    struct job_options options;
+    pid_t test;
+    double deadline;
+    atomic_uint started;
+    atomic_uint arrivals;
+    atomic_uint events[JOB_EVENTS];
+    atomic_flag failing; /* taken by the one who writes `failure` */
+    atomic_bool failed;  /* set once it is written */
+    char failure[4096];
+    char broadcast[4096];
+    struct member members[JOB_MAX_RANKS];
+    _Alignas(64) char shared[JOB_SHARED_BYTES];
+};
+
+static struct member *first_of_process;
+static _Thread_local struct member *member_of_thread;
+
+static bool failure_record(struct member *member, const char *message)
+{
+    struct job *job = member->rank.job;
+    if (atomic_flag_test_and_set(&job->failing))
+        return false;
+    snprintf(job->failure, sizeof(job->failure), "rank %d of %d: %s", member->rank.index, member->rank.count,
+             message);
+    job->failed = true;
+    return true;
+}
+
+static void rank_fail(const char *message)
+{
+    /* Exiting while another thread writes the first failure would lose it. */
+    if (!failure_record(member_of_thread ? member_of_thread : first_of_process, message))
+        clock_sleep(1);
+    _exit(1);
+}
+
+static void job_end(struct job *job)
+{
+    for (int i = 0; i < job->options.ranks; i++)
+        if (job->members[i].running)
+            kill(job->members[i].pid, SIGKILL);
+    for (int i = 0; i < job->options.ranks; i++) {
+        if (job->members[i].running)
+            waitpid(job->members[i].pid, NULL, 0);
+        job->members[i].running = false;
+    }
+}
+
+__attribute__((noreturn)) static void job_fail(struct job *job, const char *cause)
+{
+    char notes[3072] = "";
+    job_end(job);
+    for (int i = 0; i < job->options.ranks; i++) {
+        const struct member *member = &job->members[i];
+        size_t used = strlen(notes);
+        if (member->returned || *member->note)
+            snprintf(notes + used, sizeof(notes) - used, "\n  rank %d: %s", i,
+                     member->returned ? "returned" : member->note);
+    }
+    FAIL("%s%s", cause, notes);
+}
+
+static void member_reap(struct member *member)
+{
+    int status = 0;
+    if (!member->running || waitpid(member->pid, &status, WNOHANG) != member->pid)
+        return;
+    member->running = false;
+    if (member->doomed || (status == 0 && member->returned))
+        return;
+    char cause[128];
+    if (WIFSIGNALED(status))
+        snprintf(cause, sizeof(cause), "died: %s", strsignal(WTERMSIG(status)));
+    else
+        snprintf(cause, sizeof(cause), "exited with status %d %s its function returned", WEXITSTATUS(status),
+                 member->returned ? "after" : "before");
+    failure_record(member, cause);
+}
+
+/* Returns whether any rank still runs. */
+static bool job_supervise(struct job *job)
+{
+    bool running = false;
+    for (int i = 0; i < job->options.ranks; i++) {
+        member_reap(&job->members[i]);
+        running |= job->members[i].running;
+    }
+    if (job->failed)
+        job_fail(job, job->failure);
+    if (running && clock_now() > job->deadline)
+        job_fail(job, "the job missed its deadline");
+    return running;
+}
+
+static void counter_wake(atomic_uint *counter)
+{
+    syscall(SYS_futex, counter, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+}
+
+static void counter_await(struct job *job, atomic_uint *counter, unsigned count)
+{
+    bool supervising = getpid() == job->test;
+    for (unsigned seen; (seen = *counter) < count;) {
+        if (supervising && !job_supervise(job) && *counter < count)
+            job_fail(job, "all ranks ended without posting the event that the test awaits");
+        syscall(SYS_futex, counter, FUTEX_WAIT, seen, supervising ? &(struct timespec){0, 5000000} : NULL,
+                NULL, 0);
+    }
+}
+
+static void *member_run(void *argument)
+{
+    struct member *member = member_of_thread = argument;
+    member->rank.job->options.body(&member->rank);
+    member->returned = true;
+    return NULL;
+}
+
+__attribute__((noreturn)) static void process_run(struct job *job, struct member *first, int count)
+{
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (getppid() != job->test)
+        _exit(1);
+    first_of_process = first;
+    check_redirect(rank_fail);
+    counter_await(job, &job->started, 1);
+    pthread_t threads[JOB_MAX_RANKS];
+    for (int i = 1; i < count; i++)
+        CHECK(!pthread_create(&threads[i], NULL, member_run, &first[i]));
+    member_run(first);
+    for (int i = 1; i < count; i++)
+        pthread_join(threads[i], NULL);
+    exit(0);
+}
+
+static void process_start(struct job *job, struct member *first, int count)
+{
+    pid_t pid = fork();
+    if (pid == 0)
+        process_run(job, first, count);
+    if (pid < 0)
+        job_fail(job, "cannot fork");
+    first->running = true;
+    for (int i = 0; i < count; i++)
+        first[i].pid = pid;
+}
+
+struct job *job_start(const struct job_options *options)
+{
+    CHECK(options->ranks >= 1 && options->ranks <= JOB_MAX_RANKS);
+    sandbox_open();
+    struct job *job = mmap(NULL, sizeof(*job), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK(job != MAP_FAILED);
+    job->options = *options;
+    job->test = getpid();
+    job->deadline = clock_now() + (options->seconds > 0 ? options->seconds : JOB_DEFAULT_SECONDS);
+    for (int i = 0; i < options->ranks; i++)
+        job->members[i].rank = (struct rank){job, i, options->ranks, options->argument};
+    fflush(NULL);
+    int per_process = options->threads ? options->ranks : 1;
+    for (int i = 0; i < options->ranks; i += per_process)
+        process_start(job, &job->members[i], per_process);
+    job->started = 1;
+    counter_wake(&job->started);
+    return job;
+}
+
+void job_wait(struct job *job)
+{
+    while (job_supervise(job))
+        clock_sleep(0.005);
+}
+
+void job_free(struct job *job)
+{
+    if (!job)
+        return;
+    job_end(job);
+    munmap(job, sizeof(*job));
+}
+
+void job_finish(struct job *job)
+{
+    job_wait(job);
+    job_free(job);
+}
+
+void job_run(int ranks, void (*body)(struct rank *rank), const void *argument)
+{
+    job_finish(job_start(&(struct job_options){.ranks = ranks, .body = body, .argument = argument}));
+}
+
+void *job_shared(struct job *job)
+{
+    return job->shared;
+}
+
+pid_t job_pid(struct job *job, int rank)
+{
+    CHECK(rank >= 0 && rank < job->options.ranks);
+    return job->members[rank].pid;
+}
+
+void job_post(struct job *job, int event)
+{
+    job->events[event]++;
+    counter_wake(&job->events[event]);
+}
+
+void job_await(struct job *job, int event, unsigned count)
+{
+    counter_await(job, &job->events[event], count);
+}
+
+unsigned job_posted(struct job *job, int event)
+{
+    return job->events[event];
+}
+
+void job_kill(struct job *job, int rank)
+{
+    pid_t pid = job_pid(job, rank);
+    job->members[rank].doomed = true;
+    CHECK(!kill(pid, SIGKILL));
+    CHECK_EVENTUALLY(!process_alive(pid), 30);
+}
+
+void job_stop(struct job *job, int rank)
+{
+    pid_t pid = job_pid(job, rank);
+    CHECK(!kill(pid, SIGSTOP));
+    CHECK_EVENTUALLY(process_state(pid) == 'T', 30);
+}
+
+void job_continue(struct job *job, int rank)
+{
+    CHECK(!kill(job_pid(job, rank), SIGCONT));
+}
+
+void rank_barrier(struct rank *rank)
+{
+    struct job *job = rank->job;
+    unsigned all = ++job->members[rank->index].barriers * (unsigned)rank->count;
+    if (++job->arrivals == all)
+        counter_wake(&job->arrivals);
+    counter_await(job, &job->arrivals, all);
+}
+
+void rank_broadcast(struct rank *rank, int root, void *data, size_t size)
+{
+    CHECK(size <= sizeof(rank->job->broadcast));
+    if (rank->index == root)
+        memcpy(rank->job->broadcast, data, size);
+    rank_barrier(rank);
+    memcpy(data, rank->job->broadcast, size);
+    rank_barrier(rank);
+}
+
+void rank_note(struct rank *rank, const char *format, ...)
+{
+    struct member *member = &rank->job->members[rank->index];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(member->note, sizeof(member->note), format, arguments);
+    va_end(arguments);
+}

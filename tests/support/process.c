@@ -1,0 +1,77 @@
+/* Reads /proc. */
+#include "tests/support/process.h"
+
+#include "tests/support/check.h"
+
+#include <dirent.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+char *file_read(const char *path)
+{
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return NULL;
+    char *text = NULL;
+    size_t capacity = 0;
+    if (getdelim(&text, &capacity, '\0', file) < 0) {
+        free(text);
+        text = strdup("");
+    }
+    fclose(file);
+    return text;
+}
+
+static char *proc_read(pid_t pid, const char *name)
+{
+    char path[64];
+    snprintf(path, sizeof(path), "/proc/%d/%s", pid, name);
+    return file_read(path);
+}
+
+static int entries_count(pid_t pid, const char *name)
+{
+    char path[64];
+    snprintf(path, sizeof(path), "/proc/%d/%s", pid, name);
+    DIR *folder = opendir(path);
+    CHECKF(folder, "cannot list %s", path);
+    int count = 0;
+    for (const struct dirent *entry; (entry = readdir(folder));)
+        count += entry->d_name[0] != '.';
+    closedir(folder);
+    return count;
+}
+
+struct process_usage process_usage(pid_t pid)
+{
+    /* Listing one's own descriptors takes one. */
+    struct process_usage usage = {.descriptors = entries_count(pid, "fd") - (pid == getpid()),
+                                  .threads = entries_count(pid, "task")};
+    char *maps = proc_read(pid, "maps"), *pages = proc_read(pid, "statm"), *rest = NULL;
+    CHECKF(maps && pages, "process %d is gone", pid);
+    for (const char *at = maps; (at = strchr(at, '\n')); at++)
+        usage.mappings++;
+    usage.virtual_bytes = strtoull(pages, &rest, 10) * (size_t)getpagesize();
+    usage.resident_bytes = strtoull(rest, NULL, 10) * (size_t)getpagesize();
+    free(maps);
+    free(pages);
+    return usage;
+}
+
+char process_state(pid_t pid)
+{
+    char *line = proc_read(pid, "stat"), state = 0;
+    const char *name_end = line ? strrchr(line, ')') : NULL;
+    if (name_end)
+        state = name_end[2];
+    free(line);
+    return state;
+}
+
+bool process_alive(pid_t pid)
+{
+    char state = process_state(pid);
+    return state && state != 'Z' && state != 'X';
+}

@@ -1,0 +1,26 @@
+/* What /proc says about a process. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <sys/types.h>
+
+struct process_usage {
+    int descriptors;
+    int mappings;
+    int threads;
+    size_t resident_bytes;
+    size_t virtual_bytes;
+};
+
+/* The process must be alive. It may be the caller. */
+struct process_usage process_usage(pid_t pid);
+
+/* The letter that ps shows, or 0 if there is no such process. */
+char process_state(pid_t pid);
+
+/* A zombie is not alive. */
+bool process_alive(pid_t pid);
+
+/* A whole file as a string, which the caller frees. NULL if it cannot be opened. */
+char *file_read(const char *path);

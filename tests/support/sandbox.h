@@ -1,0 +1,24 @@
+/* Where a test's files are: a folder of its own, and the build tree that it runs from. */
+#pragma once
+
+#include <limits.h>
+
+struct path {
+    char text[PATH_MAX];
+};
+
+/* Makes the folder, unless it exists, and points FERRY_RUNTIME_DIR at it. Fit to be a suite's `.init`;
+ * starting a job calls it too. However the test ends, the folder is then removed, which ends its private
+ * daemons. */
+void sandbox_open(void);
+
+/* Removes the folder now. */
+void sandbox_close(void);
+
+const char *sandbox_dir(void);
+
+/* As a temporary, sandbox_path("log").text lasts to the end of the statement. */
+struct path sandbox_path(const char *name);
+
+/* A file of the build tree, such as "bin/ferryd". */
+struct path build_path(const char *name);
