@@ -98,8 +98,11 @@ KERNEL_INLINE void job_reduce(const struct recipe *recipe, const struct reduce_j
         pass.divisor = (float)job->source_count * factor;
     }
     size_t vectors = ACCUMULATORS / recipe->parts, size = job->count * recipe->bytes, offset = 0;
-    /* A block of a single vector is left to the second loop, which halves the code for fp8. */
-    for (; vectors > 1 && size - offset >= vectors * VECTOR_BYTES; offset += vectors * VECTOR_BYTES)
+    /* The second loop can do it all. The first is faster but doubles the code, so only common kernels have
+     * it. */
+    bool unrolled =
+        vectors > 1 && (recipe->op == REDUCE_SUM || (recipe->op == REDUCE_AVG && recipe->average_float));
+    for (; unrolled && size - offset >= vectors * VECTOR_BYTES; offset += vectors * VECTOR_BYTES)
         block_reduce(recipe, &pass, offset, vectors, VECTOR_BYTES);
     for (; offset < size; offset += VECTOR_BYTES)
         block_reduce(recipe, &pass, offset, 1, size - offset < VECTOR_BYTES ? size - offset : VECTOR_BYTES);

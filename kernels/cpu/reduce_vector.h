@@ -223,24 +223,32 @@ VECTOR_INLINE void vector_store_some(vector value, size_t bytes, void *to);
 
 /* An instruction set that defines VECTOR_MASKED brings its own. */
 #ifndef VECTOR_MASKED
+static VECTOR_TARGET __attribute__((noinline)) vector vector_load_short(const void *from, size_t bytes)
+{
+    vector value = {0};
+    memcpy(&value, from, bytes);
+    return value;
+}
+
+static VECTOR_TARGET __attribute__((noinline)) void vector_store_short(vector value, size_t bytes, void *to)
+{
+    memcpy(to, &value, bytes);
+}
+
+typedef vector vector_unaligned __attribute__((aligned(1), may_alias));
+
 VECTOR_INLINE vector vector_load_some(const void *from, size_t bytes)
 {
-    vector whole, some = {0};
-    if (bytes == VECTOR_BYTES) {
-        memcpy(&whole, from, VECTOR_BYTES);
-        return whole;
-    }
-    memcpy(&some, from, bytes);
-    return some;
+    if (__builtin_expect(bytes == VECTOR_BYTES, 1))
+        return *(const vector_unaligned *)from;
+    return vector_load_short(from, bytes);
 }
 
 VECTOR_INLINE void vector_store_some(vector value, size_t bytes, void *to)
 {
-    if (bytes == VECTOR_BYTES) {
-        memcpy(to, &value, VECTOR_BYTES);
-        return;
-    }
-    vector some = value;
-    memcpy(to, &some, bytes);
+    if (__builtin_expect(bytes == VECTOR_BYTES, 1))
+        *(vector_unaligned *)to = value;
+    else
+        vector_store_short(value, bytes, to);
 }
 #endif

@@ -120,6 +120,7 @@ static uint64_t integer_combine(const struct reduce_job *job, uint64_t earlier, 
 
 static uint64_t integer_reduce(const struct reduce_job *job, size_t index)
 {
+    assert(job->source_count > 0);
     uint64_t total = 0;
     for (unsigned source = 0; source < job->source_count; source++) {
         uint64_t term = element_read(job->type, job->sources[source], index);
