@@ -7,7 +7,7 @@ $(BUILD)/support.a: $(call objects,$(call sources,tests/support))
 	rm -f $@ && $(AR) rcs $@ $^
 
 define suite_rule
-$(BUILD)/tests/$(1): $(call objects,$(call sources,tests/$(1))) $(BUILD)/support.a
+$(BUILD)/tests/$(1): $(call objects,$(call sources,tests/$(1)) tests/runner.c) $(BUILD)/support.a
 	@mkdir -p $$(@D)
 	$$(LINK) -o $$@ $$(filter %.o,$$^) -Wl,--start-group $$(filter %.a,$$^) -Wl,--end-group $$(SUITE_LIBS) \
 		-lcriterion -lm
