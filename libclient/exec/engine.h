@@ -1,0 +1,56 @@
+/* An engine runs one rank's works: on the calling thread for `host`, in kernels on a GPU. */
+#pragma once
+
+#include "libclient/plan/planner.h"
+#include "nccl.h"
+
+struct engine;
+struct device;
+
+/* All of it, and all that it points to, outlives the engine. */
+struct engine_setup {
+    struct device *device;
+    const struct planner *planner;
+    uint32_t rank;       /* within the node */
+    char *const *arenas; /* by rank, zeroed, as this rank's executor addresses them */
+    /* The engine keeps `enqueued` and `completed` up to date: each work of a batch counts as one. */
+    struct status_page *status;
+    uint64_t *regions; /* the region table */
+    /* The same two as the executor addresses them: pinned, on a GPU. */
+    void *device_status, *device_regions;
+};
+
+/* What one call, or one group, asks of one communicator. */
+struct batch {
+    struct engine *engine;
+    struct work *works; /* planned and sorted into queues, with `queue_end` set; an engine may change them */
+    uint32_t work_count;
+    void *const *streams; /* the distinct streams of the calls, one at least */
+    uint32_t stream_count;
+};
+
+struct engine_table {
+    /* Collective only in that it may load code: it waits for no peer. */
+    ncclResult_t (*open)(const struct engine_setup *setup, struct engine **engine);
+
+    /*
+     * Runs batches of distinct engines side by side; the caller lets one thread at a time use an engine. On
+     * `host` it returns when all have ended, and a batch that failed leaves the error word in its status page:
+     * that is for the caller to report. On a GPU it returns when all are enqueued.
+     */
+    ncclResult_t (*run)(struct batch *batches, size_t count);
+
+    /* Whether nothing that was run is still in flight, graphs aside. Any thread may ask. */
+    bool (*idle)(struct engine *engine);
+
+    /* Makes waits look at the status page, whose error word another thread has just set. */
+    void (*wake)(struct engine *engine);
+
+    /*
+     * Waits for nothing. Calls `released`, now or later and on any thread, once no kernel and no graph can touch
+     * what the setup names.
+     */
+    void (*close)(struct engine *engine, void (*released)(void *context), void *context);
+};
+
+extern const struct engine_table engine_host, engine_gpu;
