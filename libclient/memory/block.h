@@ -1,0 +1,41 @@
+/*
+ * Memory that the library allocates or pins for itself. Every call enters its device by itself, is safe
+ * during the application's captures, and works on `host` unless it says otherwise. Nothing that frees waits
+ * for a kernel; the caller knows that none of its own still uses the memory.
+ */
+#pragma once
+
+#include "libclient/runtime/runtime.h"
+#include "libclient/session/regions.h"
+
+enum block_place {
+    BLOCK_ON_DEVICE, /* coherent between GPUs while kernels run */
+    BLOCK_ON_HOST,   /* pinned, on a GPU: for ranks that cannot map each other's device memory */
+};
+
+/* Zeroed memory that other ranks can map, such as an arena. On `host` both places are the same. */
+struct block;
+
+ncclResult_t block_new(struct device *device, size_t size, enum block_place place, struct block **block);
+
+/* As its device addresses it. */
+void *block_address(const struct block *block);
+
+/*
+ * What a peer passes to mapping_open(), as one segment with `base` at block_address(). It is plain data but
+ * for `exported.fd`, which the caller closes unless it is -1.
+ */
+ncclResult_t block_export(const struct block *block, struct imported_segment *out);
+
+/* Takes NULL. Peers' mappings stay valid, those of this process too. */
+void block_free(struct block *block);
+
+/* Zeroed device memory that no other rank sees. Not for `host`. Freeing takes NULL, and the same size. */
+ncclResult_t private_alloc(struct device *device, size_t size, void **memory);
+void private_free(struct device *device, void *memory, size_t size);
+
+/* Lets the device's kernels reach a whole mmap()ed range, at `device_address`. On `host` that is `pages`. */
+ncclResult_t pages_pin(struct device *device, void *pages, size_t size, void **device_address);
+
+/* Takes over a range that was pinned: unpins it and munmap()s it, now or later. */
+void pages_release(struct device *device, void *pages, size_t size);

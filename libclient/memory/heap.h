@@ -1,0 +1,13 @@
+/* The memory behind ncclMemAlloc(). On `host`, small allocations share a segment. */
+#pragma once
+
+#include "libclient/runtime/runtime.h"
+
+/* Aligned to a page at least on `host`, and not zeroed. `size` is not 0. */
+ncclResult_t heap_alloc(struct device *device, size_t size, void **memory);
+
+/* Anything but a live allocation gives ncclInvalidArgument. */
+ncclResult_t heap_free(void *memory);
+
+/* Sets the process's one hook, which heap_free() calls with no lock held, just before the memory goes. */
+void heap_on_free(void (*hook)(void *memory, size_t size));

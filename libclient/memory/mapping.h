@@ -1,0 +1,31 @@
+/*
+ * Other ranks' segments, mapped for a device of this process. Mappings are counted and shared: segments that
+ * the device already has in that order cost no import. Those of this process are used where they are. No
+ * descriptor stays open.
+ */
+#pragma once
+
+#include "libclient/runtime/runtime.h"
+#include "libclient/session/regions.h"
+
+struct mapping;
+
+/*
+ * Maps segments that follow each other from `base` in their owner's process, and gives the device's address
+ * of the first. An export names its owner's process, and its descriptor stays the caller's.
+ *
+ * A failure here has a way round, so it is not reported: the result is NULL, and `failure` says why.
+ */
+struct mapping *mapping_open(struct device *device, uint64_t base, const struct imported_segment *segments,
+                             size_t count, void **address, char failure[LIMIT_REASON_BYTES]);
+
+/* Once per open, when nothing of this rank uses the memory any more. Takes NULL, and waits for no kernel. */
+void mapping_close(struct mapping *mapping);
+
+/* For tests and logs. */
+struct mapping_counts {
+    uint64_t imports; /* segments imported from other processes, ever */
+    uint64_t live;    /* mappings now, with those that await the reaper */
+};
+
+struct mapping_counts mapping_count(void);

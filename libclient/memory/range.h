@@ -1,0 +1,41 @@
+/* The application's memory, described as segments for registration. Safe during its captures. */
+#pragma once
+
+#include "libclient/runtime/runtime.h"
+#include "libclient/session/regions.h"
+
+/* It may be moved. It holds no descriptor and no reference to the memory. */
+struct memory_range {
+    struct device *device;
+    /* A static word for ferryctl: "vmm", "elastic", "ipc", "memfd", "pinned", "managed", "private", ... */
+    const char *kind;
+    char *unshareable; /* NULL, or why peers cannot map it: then the rest is zero */
+
+    /* Whole segments, which cover the range and may reach beyond it. A serial is never 0. */
+    uint64_t base;
+    struct region_segment *segments;
+    size_t segment_count;
+    size_t host_segments; /* how many of a GPU's segments are located in host memory */
+};
+
+/*
+ * Memory that cannot be shared, or is not mapped at all, is no failure. `size` is not 0. It seals a memfd of
+ * the application against shrinking. The registration switches are the caller's to apply.
+ */
+ncclResult_t memory_describe(struct device *device, const void *address, size_t size,
+                             struct memory_range *range);
+
+/* Takes a zeroed range, and leaves one. */
+void memory_range_clear(struct memory_range *range);
+
+/*
+ * Fits region_offer's export_segment, with a shareable range as its context. A failure is reported through
+ * error.h, so ncclGetLastError() gives the reason for staging.
+ */
+ncclResult_t memory_export(void *range, size_t index, struct segment_export *out);
+
+/*
+ * For the enqueue path: whether the segments under this part of the range are still the allocations that were
+ * described. About 100 ns a segment on a GPU. Always true on `host`, and for a range that cannot be shared.
+ */
+bool memory_unchanged(const struct memory_range *range, const void *address, size_t size);

@@ -1,0 +1,62 @@
+/*
+ * Puts off the runtime calls that wait for every running kernel and stall other threads' launches meanwhile:
+ * closing a legacy IPC handle, unpinning, freeing. Made beside a kernel that waits for a peer, they deadlock.
+ * The service thread makes them with launches locked out, once no watch is busy and no hold is left.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+/*
+ * Bracket a launch, from before it until a watch or a hold covers it. Launchers do not exclude each other,
+ * and may nest. Each call is one atomic operation unless jobs are running.
+ */
+void reaper_launch_begin(void);
+void reaper_launch_end(void);
+
+/* Its owner sets `busy` and `context`. */
+struct reaper_watch {
+    /*
+     * Whether eager work is in flight. It is called on any thread with launches locked out, so it must take
+     * no lock that is held around a call to the reaper.
+     */
+    bool (*busy)(void *context);
+    void *context;
+
+    struct reaper_watch *next;
+};
+
+void reaper_watch_add(struct reaper_watch *watch);
+/* `busy` is not running on return. */
+void reaper_watch_remove(struct reaper_watch *watch);
+
+/*
+ * A hold stands for kernels that can start without us, as from a graph. Take it inside a launch bracket. It
+ * may be given up from a callback of the runtime.
+ */
+void reaper_hold(void);
+void reaper_unhold(void);
+
+/* Its owner sets `run` and `bytes`, and embeds it in what is to be freed. */
+struct reaper_job {
+    /* May free the job and defer others. It must not launch, nor take a lock that is held around a launch. */
+    void (*run)(struct reaper_job *job);
+    size_t bytes; /* of memory that stays in use until then */
+
+    struct reaper_job *next;
+};
+
+/* Never waits, and never runs the job itself. */
+void reaper_defer(struct reaper_job *job);
+
+/*
+ * Runs the jobs on this thread if that is safe now, and tells whether none is left. It may wait for the
+ * application's own kernels, so it is for calls that allocate, and not for deregistering or aborting.
+ */
+bool reaper_drain(void);
+
+size_t reaper_deferred_bytes(void);
+
+/* Whether so much is deferred that new legacy IPC buffers should be staged. mapping_open() asks by itself. */
+bool reaper_full(void);

@@ -1,0 +1,73 @@
+/*
+ * Kernels, streams, events and graph capture, the same for HIP and CUDA. Not for `host`.
+ *
+ * A call that takes a device enters it by itself, in relaxed capture mode. The others are for the launch
+ * path: their caller has entered the device. Streams, events and graphs are the runtime's own handles.
+ */
+#pragma once
+
+#include "libclient/runtime/runtime.h"
+
+struct gpu_kernel {
+    void *function;
+    int max_threads;
+    int registers;
+    int shared_bytes; /* static */
+    int local_bytes;  /* stack or scratch, per thread */
+};
+
+/*
+ * Finds an `extern "C"` kernel in the device's row of gpu_images, which stays loaded for good. The kernel is
+ * loaded on return, so its first launch does not wait for others to end. The first lookup of a name may.
+ */
+ncclResult_t gpu_kernel_find(struct device *device, const char *name, struct gpu_kernel *kernel);
+
+/* How many blocks of that shape one multiprocessor holds at once. */
+ncclResult_t gpu_kernel_occupancy(struct device *device, const struct gpu_kernel *kernel, unsigned threads,
+                                  unsigned dynamic_shared_bytes, int *blocks);
+
+/* The kernel has one parameter, which is copied from `parameter` before this returns. */
+ncclResult_t gpu_launch(const struct gpu_kernel *kernel, unsigned blocks, unsigned threads,
+                        unsigned dynamic_shared_bytes, const void *parameter, void *stream);
+
+/* These two have finished when they return. They use a stream of their own, which waits for no other. */
+ncclResult_t gpu_fill(struct device *device, void *to, unsigned char byte, size_t size);
+/* Either side may be device or host memory. */
+ncclResult_t gpu_copy(struct device *device, void *to, const void *from, size_t size);
+
+ncclResult_t gpu_copy_async(void *to, const void *from, size_t size, void *stream);
+
+/* The stream does not wait for the legacy one. Freeing takes NULL and waits for nothing, as for events. */
+ncclResult_t gpu_stream_new(struct device *device, void **stream);
+void gpu_stream_free(struct device *device, void *stream);
+
+/* The event keeps no time. */
+ncclResult_t gpu_event_new(struct device *device, void **event);
+void gpu_event_free(struct device *device, void *event);
+
+/* False only while work before its latest record is in flight: after a fault, nothing is. */
+bool gpu_event_done(struct device *device, void *event);
+
+/* On a capturing stream these two only make edges within the capture. */
+ncclResult_t gpu_event_record(void *event, void *stream);
+ncclResult_t gpu_event_wait(void *event, void *stream);
+
+/* Only for a capturing stream: these add a node that records, or waits for, the event on every replay. */
+ncclResult_t gpu_event_record_external(void *event, void *stream);
+ncclResult_t gpu_event_wait_external(void *event, void *stream);
+
+struct gpu_capture {
+    bool active; /* if not, the rest is zero */
+    uint64_t id; /* never repeated in the process */
+    void *graph;
+};
+
+/* A capture that has been invalidated gives ncclInvalidUsage. */
+ncclResult_t gpu_capture_query(void *stream, struct gpu_capture *capture);
+
+/*
+ * Has `gone` called once the graph and all its instances are destroyed and their launches have ended. It runs
+ * on a thread of the runtime, where it must not block or call the runtime, so nothing in libclient/memory
+ * either but reaper_unhold(): hand such work to service_wake(). After a failure it is never called.
+ */
+ncclResult_t gpu_graph_watch(void *graph, void (*gone)(void *context), void *context);

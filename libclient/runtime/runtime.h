@@ -1,0 +1,64 @@
+/*
+ * The process's back end and its devices. Any thread may make any call. Failures are reported through
+ * error.h, and leave nothing behind for the application's hipGetLastError().
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "nccl.h"
+
+enum { DEVICE_UUID_BYTES = 16 };
+
+/* One per GPU, made on first use and never freed. `host` has a single one, which no call treats specially. */
+struct device {
+    bool is_gpu;
+    const char *backend; /* "hip", "cuda" or "host" */
+    int ordinal;         /* 0 on `host` */
+    char bus_id[32];     /* empty on `host` */
+    char arch[32];       /* such as "gfx942" or "sm_90"; "cpu" on `host` */
+    /* Equal exactly for the same GPU, whatever the process. Zeros on `host`. */
+    unsigned char uuid[DEVICE_UUID_BYTES];
+    int multiprocessors;
+    int warp_size;
+    int shared_bytes;   /* the most shared memory that one block may have */
+    int wall_clock_khz; /* of wall_clock64() on HIP, and of %globaltimer on CUDA */
+    bool vmm;           /* virtual memory that can be exported works, and NCCL_CUMEM_ENABLE allows it */
+};
+
+/* Chooses the back end by FERRY_BACKEND, once; a failure is reported on every call. It makes no context. */
+ncclResult_t runtime_open(void);
+
+/* These two call runtime_open(). */
+
+/* The calling thread's device: the first one, if it has chosen none. */
+ncclResult_t runtime_current_device(struct device **device);
+
+/* A bad ordinal gives ncclInvalidArgument. `host` takes any that is not negative. */
+ncclResult_t runtime_device(int ordinal, struct device **device);
+
+/* These need a successful runtime_open(). */
+
+bool runtime_is_gpu(void);
+int runtime_device_count(void);
+
+/* False if this process sees the GPU with that UUID, and `device` cannot address its memory. */
+bool device_may_reach(const struct device *device, const unsigned char uuid[DEVICE_UUID_BYTES]);
+
+/* What device_leave() restores. Scopes nest. */
+struct device_scope {
+    void *previous;
+    int capture_mode;
+    bool switched, relaxed;
+};
+
+/* Makes the device current on this thread: one query if it already is. After a failure, do not leave. */
+ncclResult_t device_enter(const struct device *device, struct device_scope *scope);
+
+/* As device_enter(), and lets the thread make calls that would otherwise break a capture in the process. */
+ncclResult_t device_enter_relaxed(const struct device *device, struct device_scope *scope);
+
+/* Restores the thread's device, or its lack of one, and its capture mode. */
+void device_leave(const struct device_scope *scope);
