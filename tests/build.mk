@@ -6,6 +6,10 @@ TESTS := $(SUITES:%=$(BUILD)/tests/%)
 $(BUILD)/support.a: $(call objects,$(call sources,tests/support))
 	rm -f $@ && $(AR) rcs $@ $^
 
+# For a suite that calls the library as an application does: what it needs built, and its SUITE_LIBS.
+FERRY_TREE := $(LIBFERRY) $(filter %/ferryd %/ferryctl,$(PRODUCTS))
+WITH_LIBFERRY = -L$(BUILD)/lib -lferry -Wl,-rpath,'$$ORIGIN/../lib' -ljansson
+
 define suite_rule
 $(BUILD)/tests/$(1): $(call objects,$(call sources,tests/$(1)) tests/runner.c) $(BUILD)/support.a
 	@mkdir -p $$(@D)

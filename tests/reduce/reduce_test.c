@@ -1,6 +1,6 @@
 /* Checks the reductions of every instruction set against a scalar reference and against known answers. */
 #include "kernels/cpu/reduce_isa.h"
-#include "tests/reduce/reference.h"
+#include "tests/support/reference.h"
 
 #include <criterion/criterion.h>
 #include <fenv.h>
@@ -109,11 +109,19 @@ static void output_check(const struct reduce_job *job, const uint64_t *want, con
     }
 }
 
+static uint64_t job_expect(const struct reduce_job *job, size_t index)
+{
+    uint64_t terms[MAX_SOURCES];
+    for (unsigned source = 0; source < job->source_count; source++)
+        terms[source] = element_read(job->type, job->sources[source], index);
+    return reference_reduce(job->type, job->op, job->source_count, terms, job->scalars);
+}
+
 static void job_check(const struct reduce_job *job)
 {
     uint64_t want[MAX_BYTES];
     for (size_t i = 0; i < job->count; i++)
-        want[i] = reference_reduce(job, i);
+        want[i] = job_expect(job, i);
     (odd_mode ? job_run_in_odd_mode : job_run_plain)(job);
     output_check(job, want, job->destination);
     if (job->second_destination)

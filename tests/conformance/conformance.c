@@ -1,0 +1,38 @@
+/* Starts jobs and draws cases. */
+#include "tests/conformance/conformance.h"
+
+#include "tests/support/reference.h"
+
+void processes_run(int ranks, void (*body)(struct rank *rank))
+{
+    job_finish(job_start(&(struct job_options){.ranks = ranks, .body = body, .seconds = JOB_SECONDS}));
+}
+
+struct test_case case_draw(struct random *random, int ranks, enum collective collective, unsigned type,
+                           unsigned op, size_t bytes)
+{
+    size_t element = element_format(type)->bytes;
+    struct test_case test = {collective, type, op, .count = (bytes + element - 1) / element};
+    test.root = (int)random_below(random, ranks);
+    test.peer = (int)random_below(random, ranks);
+    /* Where in place leaves the contents undefined, it checks little. */
+    test.in_place = random_below(random, collective < ALL_TO_ALL ? 2 : 8) == 0;
+    test.alignment = random_below(random, ALIGNMENTS);
+    test.data = case_reduces(&test) ? DATA_ORDINARY : DATA_ANY_BITS;
+    return test;
+}
+
+struct test_case case_draw_any(struct random *random, int ranks, size_t bytes)
+{
+    enum collective collective = random_below(random, COLLECTIVES);
+    unsigned type = random_below(random, ncclNumTypes);
+    unsigned op = random_below(random, OPERATORS);
+    return case_draw(random, ranks, collective, type, op, random_size(random, 1, bytes));
+}
+
+void context_exercise(struct context *context)
+{
+    case_check(context, &(struct test_case){ALL_REDUCE, ncclFloat32, .count = 7});
+    case_check(context, &(struct test_case){ALL_REDUCE, ncclInt32, .count = 150001});
+    case_check(context, &(struct test_case){SHIFT, ncclUint8, .count = 1001, .root = 1 % context->count});
+}

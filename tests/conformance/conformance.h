@@ -1,0 +1,37 @@
+/* What the conformance tests share. A process pays about a second for a GPU context, so one test runs many
+ * checks in one job, and a failure names its case. */
+#pragma once
+
+#include "tests/support/random.h"
+#include "tests/support/trial.h"
+
+#include <criterion/criterion.h>
+
+#define LENGTH(array) (sizeof(array) / sizeof *(array))
+#define KIB ((size_t)1024)
+#define MIB (1024 * KIB)
+
+#define SKIP_ON_HOST(reason)                                                                                 \
+    do {                                                                                                     \
+        if (device_probe() == DEVICE_HOST)                                                                   \
+            cr_skip_test(reason);                                                                            \
+    } while (0)
+
+/* Generous, for ranks that take turns on one GPU. The job's deadline comes first, as it can say more. */
+enum { JOB_SECONDS = 240, TEST_SECONDS = JOB_SECONDS + 10 };
+
+static inline bool on_gpu(void)
+{
+    return device_backend() != DEVICE_HOST;
+}
+
+void processes_run(int ranks, void (*body)(struct rank *rank));
+
+/* A case of about `bytes` a block, and at least one element. Placement, root and data are drawn. */
+struct test_case case_draw(struct random *random, int ranks, enum collective collective, unsigned type,
+                           unsigned op, size_t bytes);
+/* The same with the collective, type and operator drawn too, and up to `bytes`. */
+struct test_case case_draw_any(struct random *random, int ranks, size_t bytes);
+
+/* A small and a large AllReduce, and a send to the next rank. */
+void context_exercise(struct context *context);
