@@ -27,13 +27,6 @@ struct team {
     int ranks, rank, stride;
 };
 
-/* Registered buffers and windows. */
-REFUSE(ncclCommRegister)
-REFUSE(ncclCommDeregister)
-REFUSE(ncclCommWindowRegister)
-REFUSE(ncclCommWindowDeregister)
-REFUSE(ncclWinGetUserPtr)
-
 /* One-sided operations. */
 REFUSE(ncclPutSignal)
 REFUSE(ncclSignal)

@@ -46,7 +46,7 @@ void registry_launched(struct registry *registry);
 void registry_close(struct registry *registry);
 
 /*
- * Lets go of peers' memory, which no operation of this rank may read any more. It follows registry_close(), on
- * any thread, and waits for nothing. Takes NULL.
+ * Lets go of peers' memory, which no operation of this rank may read any more. It follows registry_close(),
+ * on any thread, and waits for nothing. Takes NULL.
  */
 void registry_free(struct registry *registry);

@@ -1,0 +1,100 @@
+/* Windows. Registering one is collective; the other calls are local. */
+#include "libclient/registry/window.h"
+
+#include <stdlib.h>
+
+#include "ipc/log.h"
+#include "ipc/settings.h"
+#include "libclient/api/register.h"
+#include "libclient/comm/group.h"
+#include "libclient/error.h"
+#include "libclient/registry/handles.h"
+
+struct window_call {
+    struct setup_call call;
+    void *buff;
+    size_t size;
+    int flags;
+    ncclWindow_t *win;
+};
+
+static ncclResult_t window_call_run(struct setup_call *call)
+{
+    const struct window_call *window = (struct window_call *)call;
+
+    return window_register(call->comm, window->buff, window->size, window->flags, window->win);
+}
+
+static void window_call_finish(struct setup_call *call, ncclResult_t result)
+{
+    (void)result;
+    free(call);
+}
+
+static const char *windows_switched_off_by(void)
+{
+    if (!setting_int(SETTING_NCCL_WIN_ENABLE))
+        return "NCCL_WIN_ENABLE";
+    return setting_int(SETTING_NCCL_CUMEM_ENABLE) ? NULL : "NCCL_CUMEM_ENABLE";
+}
+
+/* The arguments are checked as the call runs, so that peers hear of a bad one and do not wait for ever. */
+static ncclResult_t window_call_add(ncclComm_t comm, void *buff, size_t size, ncclWindow_t *win, int flags)
+{
+    const char *setting = windows_switched_off_by();
+
+    if (setting && !win)
+        return group_note(error_set(ncclInvalidArgument, "ncclCommWindowRegister: win is NULL"));
+    if (setting) {
+        log_info(LOG_REG | LOG_INIT, "rank %d makes no window of %p, since %s is 0", comm->rank, buff,
+                 setting);
+        return ncclSuccess;
+    }
+
+    struct window_call *window = malloc(sizeof(*window));
+    if (!window)
+        return group_note(error_from_errno("cannot allocate a window"));
+    *window = (struct window_call){
+        {.comm = comm, .run = window_call_run, .finish = window_call_finish}, buff, size, flags, win};
+    return group_add_setup(&window->call);
+}
+
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buff, size_t size, ncclWindow_t *win, int winFlags)
+{
+    if (win)
+        *win = NULL;
+    TRY(group_note(comm_hold_open(comm, __func__)));
+    ncclResult_t result = window_call_add(comm, buff, size, win, winFlags);
+    comm_release(comm);
+    return result;
+}
+
+ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t win)
+{
+    TRY(comm_hold_registry(comm, __func__));
+    ncclResult_t result = win ? handle_close(comm->registry, __func__, win, HANDLE_WINDOW) : ncclSuccess;
+    comm_release(comm);
+    return result;
+}
+
+static ncclResult_t window_own_base(ncclComm_t comm, ncclWindow_t win, void **base)
+{
+    struct window_part part = {0};
+
+    if (!base)
+        return error_set(ncclInvalidArgument, "ncclWinGetUserPtr: outUserPtr is NULL");
+    if (!win && !windows_switched_off_by())
+        return error_set(ncclInvalidArgument, "ncclWinGetUserPtr: win is NULL");
+    if (win)
+        TRY(handle_window_part(comm->registry, "ncclWinGetUserPtr", win, comm->local_rank, &part));
+    *base = part.base;
+    return ncclSuccess;
+}
+
+ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t win, void **outUserPtr)
+{
+    TRY(comm_hold_registry(comm, __func__));
+    ncclResult_t result = window_own_base(comm, win, outUserPtr);
+    comm_release(comm);
+    return result;
+}

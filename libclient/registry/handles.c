@@ -1,0 +1,144 @@
+/* Handles are serial numbers that are looked up, so that a stale or foreign one is never followed. */
+#include "libclient/registry/handles.h"
+
+#include <search.h>
+#include <stdlib.h>
+
+#include "ipc/settings.h"
+#include "libclient/error.h"
+#include "libclient/registry/imports.h"
+
+/* Values look like aligned pointers, for callers that keep flags in the low bits. */
+enum { HANDLE_STEP = 256 };
+
+static _Atomic uintptr_t handles_made;
+
+static int handle_compare(const void *a, const void *b)
+{
+    uintptr_t left = (uintptr_t)((const struct handle *)a)->value;
+    uintptr_t right = (uintptr_t)((const struct handle *)b)->value;
+    return (left > right) - (left < right);
+}
+
+ncclResult_t handle_new(struct registry *registry, struct region *region, struct handle **handle)
+{
+    uint32_t parts = region->purpose == REGION_WINDOW ? registry->setup.ranks : 0;
+    struct handle *made = calloc(1, sizeof(*made) + parts * sizeof(struct window_part));
+
+    if (made) {
+        made->value = (void *)(++handles_made * HANDLE_STEP);
+        made->region = region;
+        made->part_count = parts;
+    }
+    pthread_mutex_lock(&registry->lock);
+    bool listed = made && tsearch(made, &registry->handles, handle_compare);
+    if (listed)
+        region->handle = made;
+    else
+        region_release(registry, region);
+    pthread_mutex_unlock(&registry->lock);
+
+    if (!listed) {
+        free(made);
+        return error_set(ncclSystemError, "cannot allocate a registration: out of memory");
+    }
+    *handle = made;
+    return ncclSuccess;
+}
+
+/* Reports why, with ncclInvalidUsage, if it returns NULL. */
+static struct handle *handle_find(struct registry *registry, const char *call, const void *value,
+                                  enum handle_kind kind)
+{
+    static const char *const names[] = {[HANDLE_BUFFER] = "registered buffer", [HANDLE_WINDOW] = "window"};
+    struct handle key = {.value = (void *)value};
+    struct handle **listed = tfind(&key, &registry->handles, handle_compare);
+
+    if (!listed) {
+        error_set(ncclInvalidUsage, "%s: %p is no %s of this communicator, or has been deregistered", call,
+                  value, names[kind]);
+        return NULL;
+    }
+    enum handle_kind actual = (*listed)->part_count ? HANDLE_WINDOW : HANDLE_BUFFER;
+    if (actual != kind) {
+        error_set(ncclInvalidUsage, "%s: %p is a %s, not a %s", call, value, names[actual], names[kind]);
+        return NULL;
+    }
+    return *listed;
+}
+
+static void handle_let_go(struct registry *registry, struct handle *handle)
+{
+    struct region *region = handle->region;
+
+    if (!region)
+        return;
+    handle->region = NULL;
+    region->handle = NULL;
+    region_hide(registry, region);
+    region_release(registry, region);
+}
+
+ncclResult_t handle_close(struct registry *registry, const char *call, const void *value,
+                          enum handle_kind kind)
+{
+    pthread_mutex_lock(&registry->lock);
+    struct handle *handle = handle_find(registry, call, value, kind);
+    if (handle) {
+        tdelete(handle, &registry->handles, handle_compare);
+        handle_let_go(registry, handle);
+    }
+    pthread_mutex_unlock(&registry->lock);
+    if (!handle)
+        return ncclInvalidUsage;
+
+    for (uint32_t rank = 0; rank < handle->part_count; rank++)
+        import_release(registry, handle->parts[rank].import);
+    free(handle);
+    return ncclSuccess;
+}
+
+ncclResult_t handle_window_part(struct registry *registry, const char *call, const void *value, uint32_t rank,
+                                struct window_part *part)
+{
+    pthread_mutex_lock(&registry->lock);
+    const struct handle *handle = handle_find(registry, call, value, HANDLE_WINDOW);
+    if (handle)
+        *part = handle->parts[rank];
+    pthread_mutex_unlock(&registry->lock);
+    return handle ? ncclSuccess : ncclInvalidUsage;
+}
+
+static const char *buffer_switched_off(const struct region *region)
+{
+    if (!setting_int(SETTING_NCCL_LOCAL_REGISTER))
+        return "NCCL_LOCAL_REGISTER is 0";
+    if (region->range.segment_count > 1 && !setting_int(SETTING_NCCL_MULTI_SEGMENT_REGISTER))
+        return "it spans several segments, and NCCL_MULTI_SEGMENT_REGISTER is 0";
+    return NULL;
+}
+
+ncclResult_t buffer_register(struct registry *registry, const void *address, size_t size,
+                             enum region_purpose purpose, struct region **region)
+{
+    TRY(region_new(registry, address, size, purpose, region));
+    region_offer(registry, *region, buffer_switched_off(*region));
+    return ncclSuccess;
+}
+
+void region_expire(struct registry *registry, struct region *region)
+{
+    region_hide(registry, region);
+    if (region->handle && region->purpose == REGION_BUFFER)
+        handle_let_go(registry, region->handle);
+}
+
+void handles_free(struct registry *registry)
+{
+    while (registry->handles) {
+        struct handle *handle = *(struct handle **)registry->handles; /* a node begins with its key */
+        tdelete(handle, &registry->handles, handle_compare);
+        handle_let_go(registry, handle);
+        free(handle);
+    }
+}

@@ -1,0 +1,63 @@
+/*
+ * A region is a range of this rank's memory that the daemon knows of. Handles, graphs and the launch in the
+ * making *hold* it. When the last lets go it retires, and it is withdrawn from the peers once the operations
+ * that name it have ended.
+ */
+#pragma once
+
+#include "libclient/memory/range.h"
+#include "libclient/registry/intervals.h"
+#include "libclient/registry/state.h"
+
+struct region {
+    /* These do not change once region_offer() has returned. */
+    struct interval interval;
+    struct memory_range range;
+    enum region_purpose purpose;
+    struct region_id id; /* zero if there was no row to list it in */
+
+    uint32_t holds;
+    bool findable;
+    bool named;        /* by a work, ever */
+    uint64_t last_use; /* the status page's `enqueued` after the last launch that named it */
+    uint64_t capture;  /* the id, plus one, of the last to hold it */
+    struct handle *handle;
+
+    uint64_t answers; /* a bit for each local rank that has answered the offer */
+    bool failed;      /* not all peers have it mapped, or will */
+    char *failure;    /* why; see region_failure() */
+
+    bool bound;
+    struct region *next; /* among the bound, or the retired */
+};
+
+/* These two are called without the lock. */
+
+/* Describes a range that is not empty. The caller holds the result. */
+ncclResult_t region_new(struct registry *registry, const void *address, size_t size,
+                        enum region_purpose purpose, struct region **region);
+
+/* Offers the region to the peers, or lists it as staged if `staged` or anything else gives a reason to. */
+void region_offer(struct registry *registry, struct region *region, const char *staged);
+
+/* The handlers of the same names in struct region_handlers. */
+void region_linked(void *context, struct region_id id, int peer, uint64_t value, const char *failure);
+void region_refused(void *context, struct region_id id, const char *reason);
+
+/* The rest need the lock. */
+
+const char *region_failure(const struct region *region);
+
+/* A region in which operations may use all of [begin, end), or NULL. */
+struct region *region_find(const struct registry *registry, uint64_t begin, uint64_t end);
+
+/* Keeps later operations from finding it. */
+void region_hide(struct registry *registry, struct region *region);
+
+void region_release(struct registry *registry, struct region *region);
+
+/* Withdraws the retired regions that can be. Tells whether it is worth calling again. */
+bool region_withdraw_retired(struct registry *registry);
+
+/* For closing, once nothing holds any region. */
+void region_free_all(struct registry *registry);

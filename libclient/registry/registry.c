@@ -1,0 +1,124 @@
+/* Opens and closes registries, and does the chores that concern all of a process's. */
+#include <stdlib.h>
+
+#include "ipc/settings.h"
+#include "libclient/error.h"
+#include "libclient/memory/heap.h"
+#include "libclient/registry/captures.h"
+#include "libclient/registry/handles.h"
+#include "libclient/registry/imports.h"
+#include "libclient/session/service.h"
+
+/* Nothing announces the end of a kernel, so retired regions are polled for. */
+enum { RETIRED_POLL_MS = 5 };
+
+/* Taken before any registry's own lock. */
+static pthread_mutex_t registries_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct registry *registries;
+
+static const struct region_handlers handlers = {
+    .import = import_open, .drop = import_drop, .linked = region_linked, .refused = region_refused};
+
+static int registries_sweep(void)
+{
+    bool again = false;
+
+    pthread_mutex_lock(&registries_lock);
+    for (struct registry *registry = registries; registry; registry = registry->next) {
+        pthread_mutex_lock(&registry->lock);
+        captures_sweep(registry);
+        again |= region_withdraw_retired(registry);
+        pthread_mutex_unlock(&registry->lock);
+    }
+    pthread_mutex_unlock(&registries_lock);
+    return again ? RETIRED_POLL_MS : -1;
+}
+
+void registries_tend(void)
+{
+    static struct service_task task = {.run = registries_sweep};
+
+    (void)service_wake(&task); /* cannot fail once a member has joined */
+}
+
+/* A region overlaps the memory if it begins by its last byte and ends after its first. */
+static void registries_on_free(void *memory, size_t size)
+{
+    uint64_t first = (uintptr_t)memory, last = first + size - 1;
+
+    pthread_mutex_lock(&registries_lock);
+    for (struct registry *registry = registries; registry; registry = registry->next) {
+        pthread_mutex_lock(&registry->lock);
+        for (struct region *region; (region = region_find(registry, last, first + 1));)
+            region_expire(registry, region);
+        pthread_mutex_unlock(&registry->lock);
+    }
+    pthread_mutex_unlock(&registries_lock);
+}
+
+ncclResult_t registry_open(const struct registry_setup *setup, struct registry **registry)
+{
+    struct registry *made = malloc(sizeof(*made));
+
+    if (!made)
+        return error_from_errno("cannot allocate a registry");
+    *made = (struct registry){
+        .setup = *setup,
+        .watches_captures = setup->device->is_gpu && setup->ranks > 1 && !setup->no_peer_access &&
+                            setting_int(SETTING_NCCL_GRAPH_REGISTER) &&
+                            setting_int(SETTING_NCCL_LOCAL_REGISTER),
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .answered = PTHREAD_COND_INITIALIZER,
+    };
+    ncclResult_t result = regions_open(setup->member, setup->table_fd, &handlers, made);
+    if (result != ncclSuccess) {
+        regions_close(setup->member);
+        registry_free(made);
+        return result;
+    }
+
+    pthread_mutex_lock(&registries_lock);
+    if (!registries)
+        heap_on_free(registries_on_free);
+    made->next = registries;
+    registries = made;
+    pthread_mutex_unlock(&registries_lock);
+    *registry = made;
+    return ncclSuccess;
+}
+
+/* Nothing is withdrawn: an operation may be in flight, and peers learn from the daemon that this rank left.
+ */
+void registry_close(struct registry *registry)
+{
+    if (!registry)
+        return;
+
+    pthread_mutex_lock(&registries_lock);
+    struct registry **link = &registries;
+    while (*link != registry)
+        link = &(*link)->next;
+    *link = registry->next;
+    pthread_mutex_unlock(&registries_lock);
+
+    pthread_mutex_lock(&registry->lock);
+    registry->closing = true;
+    pthread_mutex_unlock(&registry->lock);
+    regions_close(registry->setup.member);
+
+    pthread_mutex_lock(&registry->lock);
+    handles_free(registry);
+    captures_sweep(registry);
+    region_free_all(registry);
+    pthread_mutex_unlock(&registry->lock);
+}
+
+void registry_free(struct registry *registry)
+{
+    if (!registry)
+        return;
+    imports_free(registry);
+    pthread_cond_destroy(&registry->answered);
+    pthread_mutex_destroy(&registry->lock);
+    free(registry);
+}

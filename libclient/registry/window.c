@@ -1,0 +1,151 @@
+/*
+ * Each rank offers its range and waits for the answers, which peers' service threads give whether or not
+ * those ranks have made the call yet. One exchange then tells everybody that all is mapped, and where.
+ */
+#include "libclient/registry/window.h"
+
+#include <time.h>
+
+#include "ipc/log.h"
+#include "ipc/settings.h"
+#include "libclient/error.h"
+#include "libclient/registry/handles.h"
+#include "libclient/registry/imports.h"
+
+#define CALL "ncclCommWindowRegister"
+
+enum { WINDOW_FLAGS = NCCL_WIN_COLL_SYMMETRIC | NCCL_WIN_STRICT_ORDERING, ERROR_POLL_NS = 20 * 1000 * 1000 };
+
+/* What a rank tells the others. Later releases may append to it. */
+struct window_notice {
+    uint64_t address, size;
+    struct region_id id; /* zero if peers have not mapped it */
+};
+
+static ncclResult_t arguments_check(const void *address, size_t size, int flags, const ncclWindow_t *window)
+{
+    if (!window)
+        return error_set(ncclInvalidArgument, CALL ": win is NULL");
+    if (!address)
+        return error_set(ncclInvalidArgument, CALL ": buff is NULL");
+    if (size == 0)
+        return error_set(ncclInvalidArgument, CALL ": size is 0");
+    if (flags & ~WINDOW_FLAGS)
+        return error_set(ncclInvalidArgument, CALL ": winFlags %#x has unknown bits", (unsigned)flags);
+    return ncclSuccess;
+}
+
+static ncclResult_t memory_check(const struct memory_range *range, const void *address)
+{
+    if (range->unshareable)
+        return error_set(ncclInvalidArgument, CALL ": peers cannot map buff %p: %s", address,
+                         range->unshareable);
+    if (range->host_segments && !setting_int(SETTING_NCCL_ELASTIC_BUFFER_REGISTER))
+        return error_set(ncclInvalidArgument,
+                         CALL ": buff %p has host-located segments, and NCCL_ELASTIC_BUFFER_REGISTER is 0",
+                         address);
+    return ncclSuccess;
+}
+
+/* Nothing signals the error word, hence the timeout. */
+static void answer_await(struct registry *registry)
+{
+    struct timespec until;
+
+    clock_gettime(CLOCK_MONOTONIC, &until);
+    until.tv_nsec += ERROR_POLL_NS;
+    until.tv_sec += until.tv_nsec / 1000000000;
+    until.tv_nsec %= 1000000000;
+    pthread_cond_clockwait(&registry->answered, &registry->lock, CLOCK_MONOTONIC, &until);
+}
+
+static ncclResult_t answers_await(struct ncclComm *comm, const struct region *region)
+{
+    struct registry *registry = comm->registry;
+    uint64_t peers = ~0ull >> (64 - comm->local_ranks) & ~(1ull << comm->local_rank);
+
+    pthread_mutex_lock(&registry->lock);
+    while (region->answers != peers && !region->failed && !registry_has_failed(registry))
+        answer_await(registry);
+    bool failed = region->failed, complete = region->answers == peers;
+    pthread_mutex_unlock(&registry->lock);
+
+    if (failed) {
+        bool rank_gone = __atomic_load_n(&comm->status->departed, __ATOMIC_ACQUIRE) != 0;
+        return error_set(rank_gone ? ncclRemoteError : ncclSystemError, CALL ": cannot share buff %p: %s",
+                         (void *)region->interval.begin, region_failure(region));
+    }
+    if (!complete)
+        return error_set(ncclRemoteError, CALL ": the communicator has failed or been aborted");
+    return ncclSuccess;
+}
+
+/* Leaves a handle to be closed, if it gets that far, also after a failure. */
+static ncclResult_t window_offer(struct ncclComm *comm, void *address, size_t size, struct handle **handle,
+                                 struct window_notice *notice)
+{
+    struct registry *registry = comm->registry;
+    struct region *region;
+
+    TRY(region_new(registry, address, size, REGION_WINDOW, &region));
+    TRY(handle_new(registry, region, handle));
+    TRY(memory_check(&region->range, address));
+    region_offer(registry, region, NULL);
+    *notice = (struct window_notice){.address = (uintptr_t)address, .size = size};
+    if (registry->setup.no_peer_access)
+        return ncclSuccess;
+    notice->id = region->id;
+    return answers_await(comm, region);
+}
+
+static void window_find_parts(struct ncclComm *comm, struct handle *handle, const struct exchange *all)
+{
+    for (uint32_t rank = 0; rank < handle->part_count; rank++) {
+        const struct window_notice *notice = exchange_share(all, comm->job_ranks[rank])->data;
+        struct window_part *part = &handle->parts[rank];
+
+        part->size = notice->size;
+        if (rank == comm->local_rank)
+            part->base = (char *)notice->address;
+        else if ((part->import = import_claim(comm->registry, (int)rank, notice->id)))
+            part->base = (char *)(notice->address + (uint64_t)part->import->shift);
+    }
+}
+
+static ncclResult_t window_agree(struct ncclComm *comm, ncclResult_t result, struct handle *handle,
+                                 const struct window_notice *notice)
+{
+    struct share own = {.data = notice, .size = sizeof(*notice)};
+    struct exchange *all;
+
+    imports_begin_claims(comm->registry);
+    result = comm_agree(comm, result, &own, &all);
+    if (result == ncclSuccess) {
+        window_find_parts(comm, handle, all);
+        exchange_free(all);
+    }
+    imports_end_claims(comm->registry);
+    return result;
+}
+
+ncclResult_t window_register(struct ncclComm *comm, void *address, size_t size, int flags,
+                             ncclWindow_t *window)
+{
+    struct window_notice notice = {0};
+    struct handle *handle = NULL;
+    ncclResult_t result = arguments_check(address, size, flags, window);
+
+    if (result == ncclSuccess)
+        result = window_offer(comm, address, size, &handle, &notice);
+    result = window_agree(comm, result, handle, &notice);
+    if (result != ncclSuccess) {
+        if (handle)
+            (void)handle_close(comm->registry, CALL, handle->value, HANDLE_WINDOW);
+        return result;
+    }
+    handle->flags = flags;
+    *window = handle->value;
+    log_info(LOG_REG, "rank %d has window %p at %p size %zu numSegments %zu (%s)", comm->rank, handle->value,
+             address, size, handle->region->range.segment_count, handle->region->range.kind);
+    return ncclSuccess;
+}
