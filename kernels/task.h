@@ -130,7 +130,7 @@ PORTABLE bool cursor_takes(const struct cursor *cursor, const struct task *task,
 PORTABLE const struct step *cursor_seek(struct cursor *cursor, const struct task *task)
 {
     for (;;) {
-        for (; cursor->step < task->plan.step_count; cursor->step++)
+        for (; cursor->step != task->plan.step_count; cursor->step++)
             if (cursor_takes(cursor, task, &task->plan.steps[cursor->step]))
                 return &task->plan.steps[cursor->step];
         if (cursor_in_last_iteration(cursor, task))

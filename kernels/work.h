@@ -33,8 +33,8 @@ struct work {
     uint8_t lanes;
 
     uint8_t scalar_is_address;
-    uint8_t first_block; /* the thread block that runs lane 0 of this queue */
-    uint32_t queue_end;  /* the index after this queue's last work */
+    uint8_t reserved;
+    uint32_t queue_end; /* the index after this queue's last work */
 };
 
 static_assert(sizeof(struct work) == 104, "device code copies it in words");

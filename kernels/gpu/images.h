@@ -1,13 +1,10 @@
 /* The code objects of the GPU executor, embedded when the library is built. */
 #pragma once
 
-#include <stddef.h>
-
 struct gpu_image {
     const char *backend; /* "cuda" or "hip" */
     const char *arch;    /* such as "gfx942"; empty if the image serves every device of its back end */
     const void *data;
-    size_t size;
 };
 
 /* Ends with a row of zeros. */

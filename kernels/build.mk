@@ -1,0 +1,25 @@
+# Compiles the GPU executor for each back end, into images that kernels/gpu/images.c embeds.
+HIP_ARCHS ?= gfx90a gfx942 gfx950 gfx1100 gfx1201
+# Other NVIDIA GPUs, from Turing on, compile the PTX when they first load it.
+CUDA_ARCHS ?= $(if $(HAVE_CUDA),$(filter 80 90 100 120,$(subst sm_,,$(shell $(NVCC) --list-gpu-code))))
+
+IMAGE_FOLDER := $(BUILD)/gen/images
+IMAGE_SOURCES := $(wildcard kernels/*.h kernels/gpu/*.cuh) kernels/gpu/launch.h ipc/status_page.h ipc/region_table.h
+HIP_IMAGES := $(if $(HAVE_HIP),$(HIP_ARCHS))
+IMAGES := $(if $(HAVE_CUDA),$(IMAGE_FOLDER)/cuda.image) $(HIP_IMAGES:%=$(IMAGE_FOLDER)/hip%.image)
+STAMP_images := $(IMAGES) $(CUDA_ARCHS)
+
+$(IMAGE_FOLDER)/cuda.image: kernels/gpu/executor.cu $(IMAGE_SOURCES) $(BUILD)/stamp/images
+	@mkdir -p $(@D)
+	$(NVCC) -fatbin -std=c++17 -I. -fmad=false --threads 0 $(if $(WERROR),-Werror all-warnings) \
+		$(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_75,code=sm_$(arch)) \
+		-gencode arch=compute_75,code=compute_75 $< -o $@
+
+$(IMAGE_FOLDER)/hip%.image: kernels/gpu/executor.cu $(IMAGE_SOURCES)
+	@mkdir -p $(@D)
+	$(HIP_CLANG) -x hip --cuda-device-only --no-gpu-bundle-output -nogpuinc -nogpulib --offload-arch=$* \
+		-std=c++17 -O3 -I. -DNDEBUG -ffp-contract=off $(WARNINGS) $< -o $@
+
+$(BUILD)/obj/kernels/gpu/images.o: $(IMAGES) $(BUILD)/stamp/images
+$(BUILD)/obj/kernels/gpu/images.o: private INCLUDES += -DGPU_IMAGE_FOLDER='"$(IMAGE_FOLDER)"' \
+	-DGPU_IMAGES='$(if $(HAVE_CUDA),IMAGE(cuda,)) $(foreach arch,$(HIP_IMAGES),IMAGE(hip,$(arch)))'

@@ -1,0 +1,25 @@
+/*
+ * The few primitives in which HIP and CUDA differ. Nothing above them knows the width of a wavefront.
+ *
+ *   device_add, device_swap_if    relaxed atomics among this GPU's blocks, which return the old value
+ *   word_load, word_store         relaxed, at system scope
+ *   poll_load, poll_acquire       together, an acquiring load at system scope
+ *   packets_load, packets_store   two such words side by side, each whole but in no order
+ *   vector_load, vector_store     plain accesses of 16 aligned bytes
+ *   KERNEL_END_RELEASES           other GPUs see what earlier kernels of the stream wrote, without a fence
+ */
+#pragma once
+
+#include "kernels/gpu/launch.h"
+
+struct Vector {
+    uint32_t words[4];
+};
+
+#ifdef __HIP__
+#include "kernels/gpu/platform_hip.cuh"
+#else
+#include "kernels/gpu/platform_cuda.cuh"
+#endif
+
+#define MEMBER static inline __attribute__((device, always_inline))

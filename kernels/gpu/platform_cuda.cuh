@@ -1,0 +1,134 @@
+/* The executor's primitives on NVIDIA GPUs. platform.cuh says what each must do. */
+#pragma once
+
+#define KERNEL(name, type)                                                                                   \
+    extern "C" __global__ void __launch_bounds__(GPU_THREADS, 1) name(const __grid_constant__ type passed)
+#define KERNEL_ARGUMENT(type) passed
+#define SHARED __shared__
+
+constexpr bool FP8_IS_FNUZ = false;
+constexpr bool KERNEL_END_RELEASES = true;
+
+PORTABLE uint32_t thread_index()
+{
+    return threadIdx.x;
+}
+
+PORTABLE uint32_t block_index()
+{
+    return blockIdx.x;
+}
+
+PORTABLE void block_sync()
+{
+    __syncthreads();
+}
+
+PORTABLE void shared_or(uint32_t *word, uint32_t bits)
+{
+    atomicOr(word, bits);
+}
+
+PORTABLE uint64_t device_add(uint64_t *word, uint64_t value)
+{
+    return atomicAdd((unsigned long long *)word, value);
+}
+
+PORTABLE uint64_t device_swap_if(uint64_t *word, uint64_t expected, uint64_t value)
+{
+    return atomicCAS((unsigned long long *)word, expected, value);
+}
+
+PORTABLE uint64_t word_load(const uint64_t *from)
+{
+    uint64_t word;
+    asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(word) : "l"(from) : "memory");
+    return word;
+}
+
+PORTABLE void word_store(uint64_t *to, uint64_t word)
+{
+    asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(to), "l"(word) : "memory");
+}
+
+PORTABLE void system_fence()
+{
+    asm volatile("fence.acq_rel.sys;" ::: "memory");
+}
+
+/* An acquiring load costs no more than a relaxed one here, while a fence costs a microsecond. */
+PORTABLE uint64_t poll_load(const uint64_t *from)
+{
+    uint64_t word;
+    asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(word) : "l"(from) : "memory");
+    return word;
+}
+
+PORTABLE void poll_acquire()
+{
+}
+
+PORTABLE Vector packets_load(const char *from)
+{
+    uint64_t low, high;
+    asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(low), "=l"(high) : "l"(from));
+    return {{(uint32_t)low, (uint32_t)(low >> 32), (uint32_t)high, (uint32_t)(high >> 32)}};
+}
+
+PORTABLE void packets_store(char *to, uint64_t low, uint64_t high)
+{
+    asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(to), "l"(low), "l"(high));
+}
+
+PORTABLE Vector vector_load(const char *from)
+{
+    Vector v;
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.words[0]), "=r"(v.words[1]), "=r"(v.words[2]), "=r"(v.words[3])
+                 : "l"(from));
+    return v;
+}
+
+PORTABLE void vector_store(char *to, const Vector &v)
+{
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.words[0]), "r"(v.words[1]),
+                 "r"(v.words[2]), "r"(v.words[3]));
+}
+
+template <typename T>
+PORTABLE T *global(const void *pointer)
+{
+    __builtin_assume(__isGlobal(pointer));
+    return (T *)pointer;
+}
+
+PORTABLE float half_decode(uint32_t bits)
+{
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((uint16_t)bits));
+    return value;
+}
+
+PORTABLE uint32_t half_encode(float value)
+{
+    uint16_t bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+
+PORTABLE uint64_t wall_clock()
+{
+    uint64_t nanoseconds;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+    return nanoseconds;
+}
+
+PORTABLE void nap()
+{
+    __nanosleep(10000);
+}
+
+PORTABLE void stream_fault()
+{
+    __trap();
+}
