@@ -94,6 +94,9 @@ static void pipelines_check(struct context *context, struct random *random)
             unsigned type = random_below(random, ncclNumTypes), op = random_below(random, OPERATORS);
             struct test_case test = case_draw(random, context->count, collective, type, op, bytes);
             test.in_place = in_place;
+            if (collective == SHIFT)
+                test.root = context->count - 1;
+            test.peer = (test.root + 1) % context->count;
             test.replays = on_gpu() && !whole_blocks && random_below(random, 3) == 0 ? 2 : 0;
             case_check(context, &test);
         }

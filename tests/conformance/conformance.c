@@ -36,3 +36,14 @@ void context_exercise(struct context *context)
     case_check(context, &(struct test_case){ALL_REDUCE, ncclInt32, .count = 150001});
     case_check(context, &(struct test_case){SHIFT, ncclUint8, .count = 1001, .root = 1 % context->count});
 }
+
+/* The memory goes back while it is still being copied, so trials that follow must be smaller. */
+void stream_delay(struct context *context, void *stream)
+{
+    if (!on_gpu())
+        return;
+    char *memory = context_take(context, 256 * MIB);
+    for (int i = 0; i < 8; i++)
+        CHECK_DEVICE(device_copy_async(memory, memory + 128 * MIB, 128 * MIB, stream));
+    context_give(context, memory);
+}

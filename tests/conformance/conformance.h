@@ -6,16 +6,21 @@
 #include "tests/support/trial.h"
 
 #include <criterion/criterion.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
 #define LENGTH(array) (sizeof(array) / sizeof *(array))
 #define KIB ((size_t)1024)
 #define MIB (1024 * KIB)
 
-#define SKIP_ON_HOST(reason)                                                                                 \
+#define SKIP_IF(condition, reason)                                                                           \
     do {                                                                                                     \
-        if (device_probe() == DEVICE_HOST)                                                                   \
+        if (condition)                                                                                       \
             cr_skip_test(reason);                                                                            \
     } while (0)
+#define SKIP_ON_HOST(reason) SKIP_IF(device_probe() == DEVICE_HOST, reason)
+#define SKIP_ON_GPU(reason) SKIP_IF(device_probe() != DEVICE_HOST, reason)
 
 /* Generous, for ranks that take turns on one GPU. The job's deadline comes first, as it can say more. */
 enum { JOB_SECONDS = 240, TEST_SECONDS = JOB_SECONDS + 10 };
@@ -35,3 +40,6 @@ struct test_case case_draw_any(struct random *random, int ranks, size_t bytes);
 
 /* A small and a large AllReduce, and a send to the next rank. */
 void context_exercise(struct context *context);
+
+/* On a GPU, keeps the stream busy for a moment, so that work which should wait for it would overtake it. */
+void stream_delay(struct context *context, void *stream);
