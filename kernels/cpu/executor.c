@@ -97,6 +97,11 @@ static uint64_t *mailbox_at(const struct queue *queue, uint32_t member)
                         mailbox_to_peers(&queue->task));
 }
 
+static const uint64_t *mailbox_of(const struct queue *queue, uint32_t member)
+{
+    return (uint64_t *)(queue->view.arenas[queue->task.rank] + mailbox_from(&queue->task, member));
+}
+
 static void team_tell(struct cpu_executor *executor, const struct queue *queue, enum mailbox_word index,
                       uint64_t word)
 {
@@ -228,7 +233,7 @@ static uint32_t mailboxes_read(struct queue *queue)
     for (uint32_t member = 0; member < task->size; member++) {
         if (member == task->me)
             continue;
-        const uint64_t *mailbox = (uint64_t *)(queue->view.arenas[task->rank] + mailbox_from(task, member));
+        const uint64_t *mailbox = mailbox_of(queue, member);
         uint64_t *copy = queue->mailboxes + (size_t)member * MAILBOX_WORDS;
         for (uint32_t index = MAILBOX_WORDS; index-- > 0;)
             copy[index] = __atomic_load_n(mailbox + index, __ATOMIC_ACQUIRE);
@@ -270,10 +275,13 @@ static enum cpu_progress step_take(struct cpu_executor *executor, struct queue *
         return CPU_MOVED;
     }
 
+    /* A member that gave up after its header sends no more packets, and may be long in leaving. */
     uint32_t rank = task_rank_of(&queue->task, queue->waiting_for);
-    if (executor->departed >> rank & 1)
-        return executor_fail(executor, failure_of_departure(executor->environment.status, rank));
-    return CPU_STUCK;
+    uint64_t failure =
+        __atomic_load_n(mailbox_of(queue, queue->waiting_for) + WORD_FAILURE, __ATOMIC_RELAXED);
+    if (!failure && (executor->departed >> rank & 1))
+        failure = failure_of_departure(executor->environment.status, rank);
+    return failure ? executor_fail(executor, failure) : CPU_STUCK;
 }
 
 static enum cpu_progress queue_advance(struct cpu_executor *executor, struct queue *queue)
@@ -281,8 +289,10 @@ static enum cpu_progress queue_advance(struct cpu_executor *executor, struct que
     enum cpu_progress progress = CPU_STUCK;
 
     while (queue->next < queue->end) {
-        if (!queue->running)
+        if (!queue->running) {
             task_begin(executor, queue);
+            progress = CPU_MOVED; /* its header may free another rank that this thread drives */
+        }
         for (const struct step *step; (step = cursor_seek(&queue->cursor, &queue->task));
              queue->cursor.step++) {
             enum cpu_progress taken = step_take(executor, queue, step);
