@@ -8,9 +8,9 @@ enum {
     KIB = 1024,
     MIB = 1024 * KIB,
 
-    /* The parts of an arena, which add up to 48 MiB at most. */
+    /* The parts of an arena. With the mailboxes, which take under 1 MiB, they add up to 48 MiB at most. */
     COLLECTIVE_INBOX_BUDGET = 8 * MIB,
-    COLLECTIVE_SLOT_BUDGET = 20 * MIB,
+    COLLECTIVE_SLOT_BUDGET = 19 * MIB,
     PAIR_INBOX_BUDGET = 4 * MIB,
     PAIR_SLOT_BUDGET = 16 * MIB,
     PAIR_LEAST_SLOT = 64 * KIB,
