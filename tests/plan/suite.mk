@@ -1,0 +1,1 @@
+$(BUILD)/tests/plan: $(call objects,$(wildcard libclient/plan/*.c kernels/cpu/*.c))
