@@ -1,0 +1,161 @@
+/* Runs batches on the calling thread, and decides how to wait when none of them can move. */
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <time.h>
+
+#include "kernels/cpu/executor.h"
+#include "libclient/error.h"
+#include "libclient/exec/engine.h"
+
+enum {
+    SPINS = 256,
+    SWITCH_NS = 1500,   /* a yield that takes longer has let another thread run */
+    YIELD_NS = 300000,  /* how long to go on yielding */
+    DOZE_NS = 20000000, /* the daemon writes the status page but cannot ring the doorbell */
+    NAP_NS = 200000,    /* a thread that drives several engines hears only one doorbell at a time */
+};
+
+struct engine {
+    struct cpu_executor *executor;
+    struct status_page *status;
+    atomic_bool running;
+    bool crowded; /* the core had other work at the last yield, so spinning would only hold a peer up */
+};
+
+/* One stretch without progress. */
+struct wait {
+    uint32_t rounds;
+    int64_t since, now;
+};
+
+static ncclResult_t host_open(const struct engine_setup *setup, struct engine **opened)
+{
+    struct engine *engine = calloc(1, sizeof *engine);
+    struct cpu_executor *executor = cpu_executor_new(&(struct cpu_environment){
+        .layout = &setup->planner->layout,
+        .plans = setup->planner->library.plans,
+        .arenas = setup->arenas,
+        .status = setup->status,
+        .regions = setup->regions,
+        .rank = setup->rank,
+    });
+    if (!engine || !executor) {
+        cpu_executor_free(executor);
+        free(engine);
+        return error_from_errno("cannot allocate an executor");
+    }
+    engine->executor = executor;
+    engine->status = setup->status;
+    *opened = engine;
+    return ncclSuccess;
+}
+
+static int64_t nanoseconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+static void spin_once(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
+/* Passes a little time awake, or returns false once it is better to sleep. */
+static bool wait_awake(struct wait *wait, struct engine *engine)
+{
+    if (!engine->crowded && !wait->since && wait->rounds++ < SPINS) {
+        spin_once();
+        return true;
+    }
+    if (wait->now - wait->since > YIELD_NS)
+        return false;
+
+    int64_t before = nanoseconds();
+    sched_yield();
+    wait->now = nanoseconds();
+    wait->since = wait->since ? wait->since : before;
+    engine->crowded = wait->now - before > SWITCH_NS;
+    return true;
+}
+
+static void counter_add(uint64_t *counter, uint64_t amount)
+{
+    __atomic_store_n(counter, __atomic_load_n(counter, __ATOMIC_RELAXED) + amount, __ATOMIC_RELEASE);
+}
+
+static void batch_start(const struct batch *batch)
+{
+    atomic_store_explicit(&batch->engine->running, true, memory_order_relaxed);
+    counter_add(&batch->engine->status->enqueued, batch->work_count);
+    cpu_executor_start(batch->engine->executor, batch->works, batch->work_count);
+}
+
+/* Returns whether the batch has ended. */
+static bool batch_note(const struct batch *batch, enum cpu_progress progress)
+{
+    if (progress == CPU_DONE)
+        counter_add(&batch->engine->status->completed, batch->work_count);
+    else if (progress != CPU_FAILED)
+        return false;
+    atomic_store_explicit(&batch->engine->running, false, memory_order_release);
+    return true;
+}
+
+static ncclResult_t host_run(struct batch *batches, size_t count)
+{
+    struct wait wait = {0};
+    size_t left = count;
+    bool sleepy = false;
+
+    for (size_t index = 0; index < count; index++)
+        batch_start(&batches[index]);
+    while (left > 0) {
+        bool moved = false;
+        for (struct batch *batch = batches; batch < batches + count; batch++) {
+            struct engine *engine = batch->engine;
+            if (!atomic_load_explicit(&engine->running, memory_order_relaxed))
+                continue;
+            enum cpu_progress progress =
+                sleepy && !moved ? cpu_executor_doze(engine->executor, left > 1 ? NAP_NS : DOZE_NS)
+                                 : cpu_executor_step(engine->executor);
+            moved |= progress != CPU_STUCK;
+            left -= batch_note(batch, progress);
+        }
+        if (moved)
+            wait = (struct wait){0};
+        sleepy = !moved && !wait_awake(&wait, batches->engine);
+    }
+    return ncclSuccess;
+}
+
+static bool host_idle(struct engine *engine)
+{
+    return !atomic_load_explicit(&engine->running, memory_order_acquire);
+}
+
+static void host_wake(struct engine *engine)
+{
+    cpu_executor_wake(engine->executor);
+}
+
+static void host_close(struct engine *engine, void (*released)(void *context), void *context)
+{
+    cpu_executor_free(engine->executor);
+    free(engine);
+    released(context);
+}
+
+const struct engine_table engine_host = {
+    .open = host_open,
+    .run = host_run,
+    .idle = host_idle,
+    .wake = host_wake,
+    .close = host_close,
+};
