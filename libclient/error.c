@@ -10,10 +10,26 @@
 
 #include "ipc/log.h"
 
-enum { ERROR_BYTES = 1024 };
-
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static char last_error[ERROR_BYTES];
+static _Thread_local char own_error[ERROR_BYTES];
+
+ncclResult_t error_repeat(ncclResult_t code, const char *text)
+{
+    size_t length = strnlen(text, ERROR_BYTES - 1);
+    memmove(own_error, text, length);
+    own_error[length] = '\0';
+
+    pthread_mutex_lock(&lock);
+    memcpy(last_error, own_error, length + 1);
+    pthread_mutex_unlock(&lock);
+    return code;
+}
+
+const char *error_text(void)
+{
+    return own_error;
+}
 
 ncclResult_t error_set(ncclResult_t code, const char *format, ...)
 {
@@ -24,9 +40,7 @@ ncclResult_t error_set(ncclResult_t code, const char *format, ...)
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
 
-    pthread_mutex_lock(&lock);
-    memcpy(last_error, text, strlen(text) + 1);
-    pthread_mutex_unlock(&lock);
+    error_repeat(code, text);
     log_warn("%s", text);
     errno = saved_errno;
     return code;

@@ -3,12 +3,20 @@
 
 #include "nccl.h"
 
+enum { ERROR_BYTES = 1024 };
+
 /* Keeps the text for ncclGetLastError(), logs it as a warning, and returns `code`. */
 __attribute__((format(printf, 2, 3))) ncclResult_t error_set(ncclResult_t code, const char *format, ...);
 
 /* As error_set(ncclSystemError, ...), adding errno's text and, if a resource limit was hit, its name and
  * value. */
 __attribute__((format(printf, 1, 2))) ncclResult_t error_from_errno(const char *format, ...);
+
+/* The text of this thread's latest failure. */
+const char *error_text(void);
+
+/* As error_set(), without logging: for a failure that was reported earlier, or on another thread. */
+ncclResult_t error_repeat(ncclResult_t code, const char *text);
 
 /* Passes on a failure that has been reported. Only for functions that hold nothing yet. */
 #define TRY(call)                                                                                            \

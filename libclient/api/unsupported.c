@@ -32,12 +32,6 @@ REFUSE(ncclPutSignal)
 REFUSE(ncclSignal)
 REFUSE(ncclWaitSignal)
 
-/* Changing a communicator's members. */
-REFUSE(ncclCommRevoke)
-REFUSE(ncclCommShrink)
-REFUSE(ncclCommGetUniqueId)
-REFUSE(ncclCommGrow)
-
 /* Suspending a communicator. */
 REFUSE(ncclCommSuspend)
 REFUSE(ncclCommResume)

@@ -9,24 +9,13 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+#include "libclient/comm/config.h"
+#include "libclient/comm/operators.h"
 #include "libclient/exec/engine.h"
 #include "libclient/session/member.h"
 
 struct registry;
 struct fabric;
-
-/* What Ferry uses of an ncclConfig_t, with the settings that override it applied. */
-struct comm_config {
-    bool blocking;
-    int max_blocks;
-    char name[LIMIT_NAME_BYTES];
-};
-
-/* The operators that ncclRedOpCreatePreMulSum() made. */
-struct operator_table {
-    struct scaled_sum *rows;
-    uint32_t count;
-};
 
 enum comm_phase {
     PHASE_FORMING, /* or failed to form: then only `member`, `status` and `config` can be relied on */
@@ -35,19 +24,29 @@ enum comm_phase {
     PHASE_FINALIZED, /* can only be queried and destroyed */
 };
 
+/* What it takes to give each child of a communicator an id of its own. */
+struct lineage {
+    uint64_t splits;
+    uint64_t *shrinks; /* a digest of the ranks that each excluded */
+    size_t shrink_count;
+    ncclUniqueId invitation; /* from ncclCommGetUniqueId(), or zeros */
+};
+
 struct ncclComm {
+    _Atomic uint32_t holds; /* the application's handle is one */
     uint64_t magic;
-    _Atomic uint32_t holds;
     _Atomic enum comm_phase phase;
     _Atomic uint32_t pending;     /* set-up calls that are running in the background */
     _Atomic ncclResult_t outcome; /* of the first of those that failed */
     char *outcome_text;
-    bool aborted;
+    atomic_bool disowned, aborted, failure_logged;
 
     int rank, ranks;                  /* within the job */
     uint32_t local_rank, local_ranks; /* within the node: what arenas, status pages and works count in */
     int job_ranks[LIMIT_LOCAL_RANKS]; /* by local rank */
     struct comm_config config;
+    int pid;              /* of the process that made it */
+    uint32_t gpu_sharers; /* ranks of this communicator, or of an ancestor, on this rank's GPU */
 
     struct device *device;
     struct member *member;
@@ -57,9 +56,6 @@ struct ncclComm {
     /* What kernels touch, which can outlive the communicator. */
     struct fabric *fabric;
     const struct planner *planner;
-    uint64_t *regions; /* the region table */
-    int regions_fd;
-    bool peer_access; /* ranks can map each other's device memory; always so on `host` */
 
     const struct engine_table *engines;
     struct engine *engine;
@@ -67,10 +63,17 @@ struct ncclComm {
 
     pthread_mutex_t lock; /* never held while waiting; guards the rest */
     struct operator_table operators;
-    uint64_t children;        /* splits so far */
     struct ncclComm *forming; /* the child that a split is waiting for */
+    struct lineage lineage;
     struct ncclComm *next_retired;
 };
+
+/* Makes a communicator that has yet to form. The caller's hold is that of the application's handle. */
+ncclResult_t comm_new(const struct comm_config *config, struct ncclComm **comm);
+
+/* Joins as `rank` of `ranks` on `device`, which are set, and sets everything up with the other ranks. If
+ * `result` is a failure that was reported on this thread, it joins only to tell them. */
+ncclResult_t comm_form(struct ncclComm *comm, const ncclUniqueId *id, ncclResult_t result);
 
 /*
  * Holds a communicator, in whatever state, for the API function `call`. Fails with ncclInvalidArgument if the
@@ -88,9 +91,33 @@ ncclResult_t comm_hold_open(struct ncclComm *comm, const char *call);
 void comm_retain(struct ncclComm *comm);
 void comm_release(struct ncclComm *comm);
 
+/* Gives up the hold of the application's handle, if that has not been done. */
+void comm_disown(struct ncclComm *comm);
+
+/* Ends the membership, so that no peer waits for this rank. */
+void comm_leave(struct ncclComm *comm, bool aborted);
+
+/* Makes its init, or any other wait for the daemon, fail from now on. */
+void comm_cancel(struct ncclComm *comm);
+
+/* Ends the operations in flight, and all later ones. Waits for nothing. */
+void comm_interrupt(struct ncclComm *comm);
+
+/* Waits until no eager operation is in flight, or one has failed. */
+void comm_drain(struct ncclComm *comm);
+
+/* Keeps the first failure of a call in the background, reported on this thread, for comm_state(). */
+void comm_note_outcome(struct ncclComm *comm, ncclResult_t result);
+
+/* Interrupts it for good, and forgets its failures: it can then be split, shrunk, grown and destroyed. */
+void comm_revoke(struct ncclComm *comm);
+
+/* What ncclCommGetAsyncError() gives. A failure is reported, and counts as seen by the application. */
+ncclResult_t comm_state(struct ncclComm *comm);
+
 /*
- * An exchange, as member_exchange(), that also spreads failure: it fails on every rank if any passes a `result`
- * other than ncclSuccess, which must have been reported on this thread. `own` and `all` may be NULL.
+ * An exchange, as member_exchange(), that also spreads failure: it fails on every rank if any passes a
+ * `result` other than ncclSuccess, which must have been reported on this thread. `own` and `all` may be NULL.
  */
 ncclResult_t comm_agree(struct ncclComm *comm, ncclResult_t result, const struct share *own,
                         struct exchange **all);

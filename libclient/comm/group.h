@@ -3,16 +3,18 @@
 
 #include "libclient/comm/comm.h"
 
-/* A call that waits for peers through the daemon, such as an init or a window's registration. Its maker embeds
- * it in whatever the call needs. */
+/* A call that waits for peers through the daemon, such as an init or a window's registration. Its maker
+ * embeds it in whatever the call needs. */
 struct setup_call {
-    /* Held for the call by the group. Calls with the same one run in order, and all others side by side. */
+    /* The group takes a hold of its own. Calls with the same one run in order, and all others side by side.
+     */
     struct ncclComm *comm;
 
     /* Runs on any thread, with any current device, unless the group or an earlier call on `comm` failed. */
     ncclResult_t (*run)(struct setup_call *call);
 
-    /* Always called, once and last, with the result of run() or the reason why it did not run. Frees `call`. */
+    /* Always called, once and last, with the result of run() or the reason why it did not run. Frees `call`.
+     */
     void (*finish)(struct setup_call *call, ncclResult_t result);
 
     /* On a non-blocking communicator it goes into the background even outside a group. */
@@ -29,10 +31,7 @@ bool group_is_open(void);
  */
 ncclResult_t group_add_setup(struct setup_call *call);
 
-/*
- * Runs a checked work, or adds it to the open group. Its signature names ranks of the job. Takes over the
- * caller's hold on `comm`.
- */
+/* Runs a checked work on a communicator that the caller holds, or adds it to the open group. */
 ncclResult_t group_add_work(struct ncclComm *comm, struct work *work, void *stream);
 
 /* Returns `result`. If that is a failure, the open group will run nothing and end with it. */

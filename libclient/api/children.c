@@ -1,0 +1,269 @@
+/* Making communicators from a parent: by splitting, shrinking and growing it. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "libclient/comm/birth.h"
+#include "libclient/comm/report.h"
+
+/* Keeps the serials of shrinks apart from those of splits. */
+#define SERIAL_OF_SHRINKS (1ull << 63)
+
+/* Holds a communicator that may have a child, and reads the child's config. */
+static ncclResult_t parent_hold(struct ncclComm *parent, const char *call, ncclComm_t *handle,
+                                const ncclConfig_t *given, struct comm_config *config)
+{
+    if (!handle)
+        return error_set(ncclInvalidArgument, "%s: newcomm is NULL", call);
+    *handle = NULL;
+    if (given)
+        TRY(config_read(given, call, config));
+    TRY(comm_hold_formed(parent, call));
+    if (!given)
+        *config = parent->config;
+    if (parent->phase != PHASE_FINALIZED)
+        return ncclSuccess;
+    comm_release(parent);
+    return error_set(ncclInvalidUsage, "%s: comm has been finalized", call);
+}
+
+struct ballot {
+    int colour, key;
+};
+
+static void split_count(const struct ncclComm *parent, const struct exchange *all, struct birth *birth)
+{
+    for (int rank = 0; rank < parent->ranks; rank++) {
+        const struct ballot *theirs = exchange_share(all, rank)->data;
+        if (theirs->colour != birth->colour)
+            continue;
+        birth->child->ranks++;
+        birth->child->rank += theirs->key < birth->key || (theirs->key == birth->key && rank < parent->rank);
+    }
+}
+
+/* Gathers every rank's `size` bytes. Another size comes from a rank that is making some other call. */
+static ncclResult_t parent_gather(struct ncclComm *parent, const char *call, const void *own, size_t size,
+                                  struct exchange **all)
+{
+    TRY(comm_agree(parent, ncclSuccess, &(struct share){.data = own, .size = size}, all));
+    for (int rank = 0; rank < parent->ranks; rank++) {
+        if (exchange_share(*all, rank)->size == size)
+            continue;
+        exchange_free(*all);
+        return error_set(ncclInvalidUsage, "%s: %s is making another collective call on this communicator",
+                         call, rank_label(parent, rank).text);
+    }
+    return ncclSuccess;
+}
+
+static ncclResult_t split_run(struct setup_call *call)
+{
+    struct birth *birth = (struct birth *)call;
+    struct ncclComm *parent = call->comm;
+    struct ballot own = {birth->colour, birth->key};
+    uint64_t serial = parent->lineage.splits++;
+    struct exchange *all;
+
+    TRY(parent_gather(parent, "ncclCommSplit", &own, sizeof own, &all));
+    if (birth->child)
+        split_count(parent, all, birth);
+    exchange_free(all);
+    if (!birth->child)
+        return ncclSuccess;
+    member_child_id(parent->member, serial, birth->colour, &birth->id);
+    return birth_run(call);
+}
+
+static ncclResult_t split_add(struct ncclComm *parent, int colour, int key, ncclComm_t *handle,
+                              const struct comm_config *config)
+{
+    struct birth *birth;
+
+    TRY(comm_state(parent));
+    TRY(birth_new(parent, colour == NCCL_SPLIT_NOCOLOR ? NULL : config, handle, &birth));
+    birth->colour = colour;
+    birth->key = key;
+    birth->call.run = split_run;
+    return group_add_setup(&birth->call);
+}
+
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *newcomm, ncclConfig_t *config)
+{
+    struct comm_config child_config;
+
+    TRY(group_note(parent_hold(comm, __func__, newcomm, config, &child_config)));
+    ncclResult_t result = split_add(comm, color, key, newcomm, &child_config);
+    comm_release(comm);
+    return group_note(result);
+}
+
+/* Who is left by a shrink. */
+struct remainder {
+    int rank, ranks;
+    uint64_t digest; /* of the excluded ranks, whatever their order */
+};
+
+/* The finalizer of SplitMix64. */
+static uint64_t bits_mix(uint64_t bits)
+{
+    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9ull;
+    bits = (bits ^ bits >> 27) * 0x94d049bb133111ebull;
+    return bits ^ bits >> 31;
+}
+
+static ncclResult_t remainder_find(const struct ncclComm *parent, const int *excluded, int count,
+                                   struct remainder *remainder)
+{
+    if (!excluded || count < 1)
+        return error_set(ncclInvalidArgument, "ncclCommShrink: excludeRanksList is NULL or empty");
+
+    *remainder = (struct remainder){parent->rank, parent->ranks - count, 0};
+    for (int index = 0; index < count; index++) {
+        int rank = excluded[index];
+        bool repeated = false;
+        for (int earlier = 0; earlier < index; earlier++)
+            repeated |= excluded[earlier] == rank;
+        if (rank < 0 || rank >= parent->ranks || rank == parent->rank || repeated)
+            return error_set(ncclInvalidArgument,
+                             "ncclCommShrink: excludeRanksList[%d] is %d; each must be one of the %d ranks, "
+                             "listed once, and not the caller",
+                             index, rank, parent->ranks);
+        remainder->rank -= rank < parent->rank;
+        remainder->digest += bits_mix((uint64_t)rank + 1);
+    }
+    return ncclSuccess;
+}
+
+/* Survivors cannot confer through the parent. But those of one shrink have made the same earlier shrinks that
+ * left out the same ranks, so that count and the digest name it. */
+static ncclResult_t shrink_name(struct ncclComm *parent, uint64_t digest, ncclUniqueId *id)
+{
+    struct lineage *lineage = &parent->lineage;
+    int earlier = 0;
+
+    pthread_mutex_lock(&parent->lock);
+    for (size_t index = 0; index < lineage->shrink_count; index++)
+        earlier += lineage->shrinks[index] == digest;
+    uint64_t *shrinks = reallocarray(lineage->shrinks, lineage->shrink_count + 1, sizeof *shrinks);
+    if (shrinks) {
+        lineage->shrinks = shrinks;
+        shrinks[lineage->shrink_count++] = digest;
+    }
+    pthread_mutex_unlock(&parent->lock);
+
+    if (!shrinks)
+        return error_from_errno("cannot allocate a communicator");
+    member_child_id(parent->member, SERIAL_OF_SHRINKS | digest, earlier, id);
+    return ncclSuccess;
+}
+
+static ncclResult_t shrink_add(struct ncclComm *parent, const int *excluded, int count, ncclComm_t *handle,
+                               const struct comm_config *config, int flags)
+{
+    struct remainder remainder = {0};
+    struct birth *birth;
+    ncclUniqueId id;
+
+    if (flags & ~NCCL_SHRINK_ABORT)
+        return error_set(ncclInvalidArgument, "ncclCommShrink: shrinkFlags %#x has an unknown bit", flags);
+    TRY(remainder_find(parent, excluded, count, &remainder));
+    if (flags || parent->outcome != ncclSuccess || __atomic_load_n(&parent->status->error, __ATOMIC_RELAXED))
+        comm_revoke(parent);
+
+    TRY(shrink_name(parent, remainder.digest, &id));
+    TRY(birth_new(parent, config, handle, &birth));
+    birth->id = id;
+    birth->child->rank = remainder.rank;
+    birth->child->ranks = remainder.ranks;
+    birth->call.run = birth_run;
+    return group_add_setup(&birth->call);
+}
+
+ncclResult_t ncclCommShrink(ncclComm_t comm, int *excludeRanksList, int excludeRanksCount,
+                            ncclComm_t *newcomm, ncclConfig_t *config, int shrinkFlags)
+{
+    struct comm_config child_config;
+
+    TRY(group_note(parent_hold(comm, __func__, newcomm, config, &child_config)));
+    ncclResult_t result =
+        shrink_add(comm, excludeRanksList, excludeRanksCount, newcomm, &child_config, shrinkFlags);
+    comm_release(comm);
+    return group_note(result);
+}
+
+ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId *uniqueId)
+{
+    if (!uniqueId)
+        return error_set(ncclInvalidArgument, "%s: uniqueId is NULL", __func__);
+    TRY(comm_hold_formed(comm, __func__));
+
+    ncclResult_t result = unique_id_make(uniqueId);
+    if (result == ncclSuccess) {
+        pthread_mutex_lock(&comm->lock);
+        comm->lineage.invitation = *uniqueId;
+        pthread_mutex_unlock(&comm->lock);
+    }
+    comm_release(comm);
+    return result;
+}
+
+static bool id_is_blank(const ncclUniqueId *id)
+{
+    static const ncclUniqueId blank;
+    return memcmp(id, &blank, sizeof blank) == 0;
+}
+
+/* Only the member that made the id need know it. */
+static ncclResult_t grow_run(struct setup_call *call)
+{
+    struct birth *birth = (struct birth *)call;
+    struct exchange *all;
+
+    TRY(parent_gather(call->comm, "ncclCommGrow", &birth->id, sizeof birth->id, &all));
+    for (int rank = call->comm->ranks - 1; rank >= 0; rank--)
+        if (!id_is_blank(exchange_share(all, rank)->data))
+            memcpy(&birth->id, exchange_share(all, rank)->data, sizeof birth->id);
+    exchange_free(all);
+    if (id_is_blank(&birth->id))
+        return error_set(ncclInvalidUsage, "ncclCommGrow: no member has an id from ncclCommGetUniqueId");
+    return birth_run(call);
+}
+
+static ncclResult_t grow_add(struct ncclComm *parent, int ranks, const ncclUniqueId *id, int rank,
+                             ncclComm_t *handle, const struct comm_config *config)
+{
+    struct birth *birth;
+
+    if (rank != -1)
+        return error_set(ncclInvalidArgument, "ncclCommGrow: rank is %d, and a member must pass -1", rank);
+    if (ranks <= parent->ranks)
+        return error_set(ncclInvalidArgument, "ncclCommGrow: nRanks is %d, and comm already has %d", ranks,
+                         parent->ranks);
+    TRY(comm_state(parent));
+    TRY(birth_new(parent, config, handle, &birth));
+
+    pthread_mutex_lock(&parent->lock);
+    birth->id = id ? *id : parent->lineage.invitation;
+    parent->lineage.invitation = (ncclUniqueId){0};
+    pthread_mutex_unlock(&parent->lock);
+    birth->child->rank = parent->rank;
+    birth->child->ranks = ranks;
+    birth->call.run = grow_run;
+    return group_add_setup(&birth->call);
+}
+
+ncclResult_t ncclCommGrow(ncclComm_t comm, int nRanks, const ncclUniqueId *uniqueId, int rank,
+                          ncclComm_t *newcomm, ncclConfig_t *config)
+{
+    struct comm_config child_config;
+
+    if (!comm && !uniqueId)
+        return group_note(error_set(ncclInvalidArgument, "%s: comm and uniqueId are both NULL", __func__));
+    if (!comm)
+        return ncclCommInitRankConfig(newcomm, nRanks, *uniqueId, rank, config);
+
+    TRY(group_note(parent_hold(comm, __func__, newcomm, config, &child_config)));
+    ncclResult_t result = grow_add(comm, nRanks, uniqueId, rank, newcomm, &child_config);
+    comm_release(comm);
+    return group_note(result);
+}

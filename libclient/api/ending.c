@@ -1,0 +1,135 @@
+/* Ending communicators. None of these calls waits for a peer, but for this rank's own operations to finish.
+ */
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "ipc/log.h"
+#include "libclient/comm/group.h"
+#include "libclient/comm/report.h"
+#include "libclient/error.h"
+
+enum { POLL_NS = 100000, ABORT_POLLS = 2000 };
+
+static void poll_pause(void)
+{
+    nanosleep(&(struct timespec){.tv_nsec = POLL_NS}, NULL);
+}
+
+static ncclResult_t finalize_run(struct setup_call *call)
+{
+    comm_drain(call->comm);
+    return failure_report(call->comm);
+}
+
+static void finalize_finish(struct setup_call *call, ncclResult_t result)
+{
+    (void)result;
+    free(call);
+}
+
+static ncclResult_t finalize_add(struct ncclComm *comm)
+{
+    if (comm->phase != PHASE_OPEN)
+        return error_set(ncclInvalidArgument, "ncclCommFinalize: comm has already been finalized or revoked");
+
+    struct setup_call *call = malloc(sizeof *call);
+    if (!call)
+        return error_from_errno("ncclCommFinalize: cannot allocate the call");
+    *call = (struct setup_call){
+        .comm = comm,
+        .run = finalize_run,
+        .finish = finalize_finish,
+        .always_background = !comm->engines->idle(comm->engine),
+    };
+    comm->phase = PHASE_FINALIZED;
+    return group_add_setup(call);
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm)
+{
+    if (!comm)
+        return ncclSuccess;
+    TRY(group_note(comm_hold_formed(comm, __func__)));
+    ncclResult_t result = finalize_add(comm);
+    comm_release(comm);
+    return group_note(result);
+}
+
+/* A failed kernel has to end now, so a failure that the application has not seen is returned. */
+static ncclResult_t destroy_drain(struct ncclComm *comm)
+{
+    while (comm->pending > 0 && comm->phase == PHASE_FINALIZED)
+        poll_pause();
+    if (comm->phase == PHASE_FORMING)
+        return ncclSuccess;
+    comm_drain(comm);
+    return __atomic_load_n(&comm->status->error_seen, __ATOMIC_RELAXED) ? ncclSuccess : failure_report(comm);
+}
+
+static ncclResult_t destroy(struct ncclComm *comm)
+{
+    if (comm->pending > 0 && comm->phase != PHASE_FINALIZED && comm->outcome == ncclSuccess)
+        return error_set(ncclInvalidArgument,
+                         "ncclCommDestroy: a call on comm is still in progress; wait for it, or abort");
+
+    ncclResult_t result = destroy_drain(comm);
+    log_info(LOG_INIT, "comm %p rank %d nranks %d - Destroy COMPLETE", (void *)comm, comm->rank, comm->ranks);
+    comm_disown(comm);
+    return result;
+}
+
+/* Other threads' calls end at once. They get a moment to let go, so that peers have been told on return. */
+static ncclResult_t abandon(struct ncclComm *comm)
+{
+    comm->aborted = true;
+    comm_cancel(comm);
+    comm_interrupt(comm);
+    comm_disown(comm);
+    for (int polls = 0; comm->holds > 1 && !group_is_open() && polls < ABORT_POLLS; polls++)
+        poll_pause();
+    log_info(LOG_INIT, "comm %p rank %d nranks %d - Abort COMPLETE", (void *)comm, comm->rank, comm->ranks);
+    return ncclSuccess;
+}
+
+/* A forked child shares its parent's status page and arenas, so its exit handlers must not touch them. */
+static ncclResult_t comm_end(struct ncclComm *comm, const char *call, ncclResult_t (*end)(struct ncclComm *))
+{
+    if (!comm)
+        return ncclSuccess;
+    TRY(comm_hold(comm, call));
+    if (comm->pid != getpid())
+        return ncclSuccess;
+
+    ncclResult_t result = end(comm);
+    comm_release(comm);
+    return result;
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm)
+{
+    return comm_end(comm, __func__, destroy);
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm)
+{
+    return comm_end(comm, __func__, abandon);
+}
+
+static ncclResult_t revoke_once(struct ncclComm *comm)
+{
+    if (comm->phase != PHASE_OPEN)
+        return error_set(ncclInvalidArgument, "ncclCommRevoke: comm %s",
+                         comm->phase == PHASE_FORMING ? "has not formed"
+                                                      : "has already been finalized or revoked");
+    comm_revoke(comm);
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int revokeFlags)
+{
+    if (comm && revokeFlags != NCCL_REVOKE_DEFAULT)
+        return error_set(ncclInvalidArgument, "%s: revokeFlags is %#x, and must be NCCL_REVOKE_DEFAULT",
+                         __func__, revokeFlags);
+    return comm_end(comm, __func__, revoke_once);
+}

@@ -1,0 +1,82 @@
+/* Making communicators from a unique id. */
+#include "libclient/comm/birth.h"
+#include "libclient/runtime/runtime.h"
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId)
+{
+    if (!uniqueId)
+        return error_set(ncclInvalidArgument, "%s: uniqueId is NULL", __func__);
+    TRY(settings_verify());
+    return unique_id_make(uniqueId);
+}
+
+static ncclResult_t init_rank(const char *call, ncclComm_t *comm, int nranks, const ncclUniqueId *id,
+                              int rank, const ncclConfig_t *given)
+{
+    struct comm_config config;
+
+    if (!comm)
+        return error_set(ncclInvalidArgument, "%s: comm is NULL", call);
+    *comm = NULL;
+    if (nranks < 1)
+        return error_set(ncclInvalidArgument, "%s: nranks is %d, and must be at least 1", call, nranks);
+    if (rank < 0 || rank >= nranks)
+        return error_set(ncclInvalidArgument, "%s: rank is %d, outside 0 to %d", call, rank, nranks - 1);
+    TRY(config_read(given, call, &config));
+    return birth_init(comm, nranks, id, rank, &config, NULL);
+}
+
+ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank)
+{
+    return group_note(init_rank(__func__, comm, nranks, &commId, rank, NULL));
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
+                                    ncclConfig_t *config)
+{
+    return group_note(init_rank(__func__, comm, nranks, &commId, rank, config));
+}
+
+/* NCCL takes several ids to spread the ranks' connections over them. Ranks join at their own daemon, so the
+ * first is enough. */
+ncclResult_t ncclCommInitRankScalable(ncclComm_t *newcomm, int nranks, int myrank, int nId,
+                                      ncclUniqueId *commIds, ncclConfig_t *config)
+{
+    if (!commIds)
+        return group_note(error_set(ncclInvalidArgument, "%s: commIds is NULL", __func__));
+    if (nId < 1 || nId > nranks)
+        return group_note(error_set(ncclInvalidArgument, "%s: nId is %d, outside 1 to nranks, which is %d",
+                                    __func__, nId, nranks));
+    return group_note(init_rank(__func__, newcomm, nranks, commIds, myrank, config));
+}
+
+static ncclResult_t init_each(ncclComm_t *comm, int ndev, const int *devlist)
+{
+    struct comm_config config;
+    struct device *device;
+    ncclUniqueId id;
+
+    TRY(config_read(NULL, "ncclCommInitAll", &config));
+    TRY(ncclGetUniqueId(&id));
+    for (int rank = 0; rank < ndev; rank++) {
+        TRY(runtime_device(devlist ? devlist[rank] : rank, &device));
+        TRY(birth_init(&comm[rank], ndev, &id, rank, &config, device));
+    }
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitAll(ncclComm_t *comm, int ndev, const int *devlist)
+{
+    if (!comm)
+        return group_note(error_set(ncclInvalidArgument, "%s: comm is NULL", __func__));
+    if (ndev < 0 || ndev > LIMIT_LOCAL_RANKS)
+        return group_note(error_set(ncclInvalidArgument, "%s: ndev is %d, outside 0 to %d", __func__, ndev,
+                                    LIMIT_LOCAL_RANKS));
+    for (int rank = 0; rank < ndev; rank++)
+        comm[rank] = NULL;
+
+    ncclGroupStart();
+    ncclResult_t added = group_note(init_each(comm, ndev, devlist));
+    ncclResult_t ended = ncclGroupEnd();
+    return added == ncclSuccess ? ended : added;
+}

@@ -1,0 +1,61 @@
+/* What the library and its communicators can be asked. */
+#include "libclient/comm/comm.h"
+#include "libclient/error.h"
+#include "libclient/runtime/runtime.h"
+
+static ncclResult_t output_check(const void *output, const char *call, const char *name)
+{
+    return output ? ncclSuccess : error_set(ncclInvalidArgument, "%s: %s is NULL", call, name);
+}
+
+ncclResult_t ncclGetVersion(int *version)
+{
+    TRY(output_check(version, __func__, "version"));
+    *version = NCCL_VERSION_CODE;
+    return ncclSuccess;
+}
+
+/* What is asked never changes once it has formed, so a call in the background is no obstacle. */
+static ncclResult_t query_hold(struct ncclComm *comm, const char *call, const void *output, const char *name)
+{
+    TRY(output_check(output, call, name));
+    TRY(comm_hold(comm, call));
+    if (comm->phase != PHASE_FORMING)
+        return ncclSuccess;
+    ncclResult_t result = comm_hold_formed(comm, call);
+    comm_release(comm);
+    return result;
+}
+
+ncclResult_t ncclCommCount(ncclComm_t comm, int *count)
+{
+    TRY(query_hold(comm, __func__, count, "count"));
+    *count = comm->ranks;
+    comm_release(comm);
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommUserRank(ncclComm_t comm, int *rank)
+{
+    TRY(query_hold(comm, __func__, rank, "rank"));
+    *rank = comm->rank;
+    comm_release(comm);
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommCuDevice(ncclComm_t comm, int *device)
+{
+    TRY(query_hold(comm, __func__, device, "device"));
+    *device = comm->device->ordinal;
+    comm_release(comm);
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError)
+{
+    TRY(output_check(asyncError, __func__, "asyncError"));
+    TRY(comm_hold(comm, __func__));
+    *asyncError = comm_state(comm);
+    comm_release(comm);
+    return ncclSuccess;
+}

@@ -1,0 +1,59 @@
+/* An exchange in which one rank's failure becomes every rank's. */
+#include <stdio.h>
+#include <string.h>
+
+#include "libclient/comm/report.h"
+#include "libclient/error.h"
+
+#define OBJECTION_MAGIC 0x9d3c6f1b7a52e481ull
+
+/* What a rank that has failed sends in place of its share. */
+struct objection {
+    uint64_t magic;
+    int32_t result;
+    char text[ERROR_BYTES];
+};
+
+static ncclResult_t objection_raise(struct ncclComm *comm, ncclResult_t result)
+{
+    struct objection objection;
+    struct exchange *all;
+
+    memset(&objection, 0, sizeof objection);
+    objection.magic = OBJECTION_MAGIC;
+    objection.result = result;
+    snprintf(objection.text, sizeof objection.text, "%s", error_text());
+    if (member_exchange(comm->member, &(struct share){.data = &objection, .size = sizeof objection}, &all) ==
+        ncclSuccess)
+        exchange_free(all);
+    return error_repeat(result, objection.text);
+}
+
+static ncclResult_t objections_hear(const struct ncclComm *comm, const struct exchange *all)
+{
+    for (int rank = 0; rank < comm->ranks; rank++) {
+        const struct share *share = exchange_share(all, rank);
+        const struct objection *objection = share->data;
+        if (share->size == sizeof *objection && objection->magic == OBJECTION_MAGIC)
+            return error_set((ncclResult_t)objection->result, "%s failed: %s", rank_label(comm, rank).text,
+                             objection->text);
+    }
+    return ncclSuccess;
+}
+
+ncclResult_t comm_agree(struct ncclComm *comm, ncclResult_t result, const struct share *own,
+                        struct exchange **all)
+{
+    static const struct share nothing;
+    struct exchange *exchange;
+
+    if (result != ncclSuccess)
+        return objection_raise(comm, result);
+    TRY(member_exchange(comm->member, own ? own : &nothing, &exchange));
+    result = objections_hear(comm, exchange);
+    if (result == ncclSuccess && all)
+        *all = exchange;
+    else
+        exchange_free(exchange);
+    return result;
+}

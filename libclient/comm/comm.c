@@ -1,0 +1,242 @@
+/* The life of a communicator: its holds, its state and its end. */
+#include "libclient/comm/comm.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "libclient/comm/fabric.h"
+#include "libclient/comm/report.h"
+#include "libclient/error.h"
+#include "libclient/registry/registry.h"
+
+#define COMM_MAGIC 0x6d6d6f6379726566ull
+
+enum { QUARANTINE = 256 };
+
+/* The structures are never freed, and are reused late. So a stale handle, or a call that races with an abort,
+ * finds one without holds and is refused. */
+static struct {
+    pthread_mutex_t lock;
+    struct ncclComm *oldest, *newest;
+    size_t count;
+} retired = {.lock = PTHREAD_MUTEX_INITIALIZER};
+
+static struct ncclComm *comm_allocate(void)
+{
+    struct ncclComm *comm = NULL;
+
+    pthread_mutex_lock(&retired.lock);
+    if (retired.count > QUARANTINE) {
+        comm = retired.oldest;
+        retired.oldest = comm->next_retired;
+        retired.count--;
+    }
+    pthread_mutex_unlock(&retired.lock);
+    return comm ? comm : malloc(sizeof *comm);
+}
+
+static void comm_retire(struct ncclComm *comm)
+{
+    pthread_mutex_lock(&retired.lock);
+    *(retired.count++ ? &retired.newest->next_retired : &retired.oldest) = comm;
+    retired.newest = comm;
+    pthread_mutex_unlock(&retired.lock);
+}
+
+void comm_leave(struct ncclComm *comm, bool aborted)
+{
+    pthread_mutex_lock(&comm->lock);
+    struct member *member = comm->member;
+    comm->member = NULL;
+    pthread_mutex_unlock(&comm->lock);
+
+    if (member) {
+        registry_close(comm->registry);
+        member_free(member, aborted);
+    }
+}
+
+static void comm_take_apart(struct ncclComm *comm)
+{
+    if (comm->engine)
+        comm_drain(comm);
+    comm_leave(comm, comm->aborted);
+    if (comm->engine)
+        comm->engines->close(comm->engine, fabric_free, comm->fabric);
+    else
+        fabric_free(comm->fabric);
+
+    free(comm->outcome_text);
+    free(comm->operators.rows);
+    free(comm->lineage.shrinks);
+    pthread_mutex_destroy(&comm->turn);
+    pthread_mutex_destroy(&comm->lock);
+    comm_retire(comm);
+}
+
+ncclResult_t comm_new(const struct comm_config *config, struct ncclComm **made)
+{
+    struct ncclComm *comm = comm_allocate();
+    if (!comm)
+        return error_from_errno("cannot allocate a communicator");
+
+    *comm = (struct ncclComm){
+        .magic = COMM_MAGIC,
+        .config = *config,
+        .pid = getpid(),
+        .turn = PTHREAD_MUTEX_INITIALIZER,
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+    };
+    ncclResult_t result = member_new(&comm->member);
+    if (result == ncclSuccess)
+        result = fabric_new(comm);
+    if (result != ncclSuccess) {
+        comm_take_apart(comm);
+        return result;
+    }
+    comm->holds = 1;
+    *made = comm;
+    return ncclSuccess;
+}
+
+ncclResult_t comm_hold(struct ncclComm *comm, const char *call)
+{
+    if (!comm)
+        return error_set(ncclInvalidArgument, "%s: comm is NULL", call);
+    if (comm->magic != COMM_MAGIC)
+        return error_set(ncclInvalidArgument, "%s: comm %p is not a communicator of Ferry's", call,
+                         (void *)comm);
+
+    uint32_t holds = atomic_load_explicit(&comm->holds, memory_order_relaxed);
+    while (holds > 0)
+        if (atomic_compare_exchange_weak(&comm->holds, &holds, holds + 1))
+            return ncclSuccess;
+    return error_set(ncclInvalidArgument, "%s: comm %p has been destroyed or aborted", call, (void *)comm);
+}
+
+void comm_retain(struct ncclComm *comm)
+{
+    atomic_fetch_add_explicit(&comm->holds, 1, memory_order_relaxed);
+}
+
+void comm_release(struct ncclComm *comm)
+{
+    if (atomic_fetch_sub(&comm->holds, 1) == 1)
+        comm_take_apart(comm);
+}
+
+void comm_disown(struct ncclComm *comm)
+{
+    if (!atomic_exchange(&comm->disowned, true))
+        comm_release(comm);
+}
+
+void comm_note_outcome(struct ncclComm *comm, ncclResult_t result)
+{
+    pthread_mutex_lock(&comm->lock);
+    if (result != ncclSuccess && comm->outcome == ncclSuccess) {
+        free(comm->outcome_text);
+        comm->outcome_text = strdup(error_text());
+        comm->outcome = result;
+    }
+    pthread_mutex_unlock(&comm->lock);
+}
+
+static ncclResult_t outcome_report(struct ncclComm *comm)
+{
+    pthread_mutex_lock(&comm->lock);
+    ncclResult_t outcome = comm->outcome;
+    if (outcome != ncclSuccess && comm->outcome_text)
+        error_repeat(outcome, comm->outcome_text);
+    pthread_mutex_unlock(&comm->lock);
+    return outcome;
+}
+
+static bool comm_is_busy(const struct ncclComm *comm)
+{
+    return comm->pending > 0 || comm->phase == PHASE_FORMING;
+}
+
+/* A call notes its outcome before it stops being pending, so they are read in the other order. */
+ncclResult_t comm_state(struct ncclComm *comm)
+{
+    bool busy = comm_is_busy(comm);
+
+    TRY(outcome_report(comm));
+    if (busy)
+        return ncclInProgress;
+    return comm->phase == PHASE_REVOKED ? ncclSuccess : failure_report(comm);
+}
+
+ncclResult_t comm_hold_formed(struct ncclComm *comm, const char *call)
+{
+    TRY(comm_hold(comm, call));
+    if (!comm_is_busy(comm))
+        return ncclSuccess;
+
+    ncclResult_t result = outcome_report(comm);
+    if (result == ncclSuccess)
+        result = error_set(ncclInvalidArgument,
+                           "%s: comm is not ready: end the group that makes it, and wait until "
+                           "ncclCommGetAsyncError no longer gives ncclInProgress",
+                           call);
+    comm_release(comm);
+    return result;
+}
+
+ncclResult_t comm_hold_open(struct ncclComm *comm, const char *call)
+{
+    TRY(comm_hold_formed(comm, call));
+    enum comm_phase phase = comm->phase;
+    if (phase == PHASE_OPEN && !__atomic_load_n(&comm->status->error, __ATOMIC_RELAXED))
+        return ncclSuccess;
+
+    ncclResult_t result = phase == PHASE_OPEN
+                              ? failure_report(comm)
+                              : error_set(ncclInvalidUsage, "%s: comm has been %s, and takes no more work",
+                                          call, phase == PHASE_REVOKED ? "revoked or shrunk" : "finalized");
+    comm_release(comm);
+    return result;
+}
+
+void comm_cancel(struct ncclComm *comm)
+{
+    pthread_mutex_lock(&comm->lock);
+    if (comm->member)
+        member_cancel(comm->member);
+    if (comm->forming)
+        comm_cancel(comm->forming);
+    pthread_mutex_unlock(&comm->lock);
+}
+
+void comm_interrupt(struct ncclComm *comm)
+{
+    uint64_t none = 0;
+
+    if (comm->phase == PHASE_FORMING)
+        return;
+    __atomic_store_n(&comm->status->error_seen, 1, __ATOMIC_RELAXED);
+    __atomic_compare_exchange_n(&comm->status->error, &none, FAILURE_WORD(FAILURE_ABORTED, comm->local_rank),
+                                false, __ATOMIC_SEQ_CST, __ATOMIC_RELAXED);
+    comm->engines->wake(comm->engine);
+}
+
+void comm_revoke(struct ncclComm *comm)
+{
+    comm->phase = PHASE_REVOKED;
+    comm->outcome = ncclSuccess;
+    comm_interrupt(comm);
+}
+
+void comm_drain(struct ncclComm *comm)
+{
+    struct timespec pause = {.tv_nsec = 10000};
+
+    while (!__atomic_load_n(&comm->status->error, __ATOMIC_RELAXED) && !comm->engines->idle(comm->engine)) {
+        nanosleep(&pause, NULL);
+        if (pause.tv_nsec < 1000000)
+            pause.tv_nsec *= 2;
+    }
+}

@@ -1,0 +1,16 @@
+/* What Ferry uses of an ncclConfig_t, with the settings that override it applied. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "ipc/limits.h"
+#include "nccl.h"
+
+struct comm_config {
+    bool blocking;
+    int max_blocks;
+    char name[LIMIT_NAME_BYTES];
+};
+
+/* Takes the structure of any release of NCCL, or NULL for the defaults. `call` is for messages. */
+ncclResult_t config_read(const ncclConfig_t *given, const char *call, struct comm_config *config);

@@ -1,0 +1,272 @@
+/* Makes and maps the arenas, in device memory if every rank can reach every other's, and else in host memory.
+ */
+#include "libclient/comm/fabric.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "ipc/log.h"
+#include "libclient/comm/report.h"
+#include "libclient/error.h"
+#include "libclient/memory/block.h"
+#include "libclient/memory/mapping.h"
+#include "libclient/registry/registry.h"
+
+/* A shared mapping that the executor needs too. */
+struct pages {
+    void *address;
+    size_t size;
+    void *device_address; /* once pinned */
+};
+
+struct fabric {
+    struct device *device;
+    struct planner planner;
+    struct pages status, regions;
+    int regions_fd;
+    struct registry *registry;
+
+    struct block *arena;
+    char *arenas[MAX_LOCAL_RANKS];
+    struct mapping *mappings[MAX_LOCAL_RANKS];
+    char no_peer_access[2 * LIMIT_REASON_BYTES]; /* why the arenas of a GPU are in host memory, or empty */
+};
+
+/* What a rank tells the others of its arena, beside the descriptor. */
+struct arena_offer {
+    bool exported;
+    uint64_t base;
+    unsigned char uuid[DEVICE_UUID_BYTES];
+    struct imported_segment segment;
+};
+
+/* What a rank found when it exported its arena and mapped the others. */
+struct probe {
+    char failure[LIMIT_REASON_BYTES + 64];
+};
+
+ncclResult_t fabric_new(struct ncclComm *comm)
+{
+    struct fabric *fabric = calloc(1, sizeof *fabric);
+    if (!fabric)
+        return error_from_errno("cannot allocate a communicator");
+
+    comm->fabric = fabric;
+    comm->status = member_take_status(comm->member);
+    fabric->status = (struct pages){.address = comm->status, .size = STATUS_PAGE_BYTES};
+    fabric->regions_fd = -1;
+    return ncclSuccess;
+}
+
+static void arenas_drop(struct fabric *fabric)
+{
+    for (uint32_t rank = 0; rank < fabric->planner.layout.ranks; rank++) {
+        mapping_close(fabric->mappings[rank]);
+        fabric->mappings[rank] = NULL;
+    }
+    block_free(fabric->arena);
+    fabric->arena = NULL;
+}
+
+static void pages_drop(struct device *device, const struct pages *pages)
+{
+    if (pages->device_address)
+        pages_release(device, pages->address, pages->size);
+    else if (pages->address)
+        munmap(pages->address, pages->size);
+}
+
+void fabric_free(void *opaque)
+{
+    struct fabric *fabric = opaque;
+    if (!fabric)
+        return;
+
+    registry_free(fabric->registry);
+    arenas_drop(fabric);
+    pages_drop(fabric->device, &fabric->status);
+    pages_drop(fabric->device, &fabric->regions);
+    if (fabric->regions_fd >= 0)
+        close(fabric->regions_fd);
+    free(fabric);
+}
+
+/* A failure to export is left in `probe`, as host memory may still work. */
+static ncclResult_t arena_make(struct ncclComm *comm, enum block_place place, struct arena_offer *offer,
+                               struct probe *probe)
+{
+    struct fabric *fabric = comm->fabric;
+
+    TRY(block_new(comm->device, fabric->planner.layout.bytes, place, &fabric->arena));
+    fabric->arenas[comm->local_rank] = block_address(fabric->arena);
+    if (comm->local_ranks == 1)
+        return ncclSuccess;
+
+    offer->base = (uintptr_t)block_address(fabric->arena);
+    memcpy(offer->uuid, comm->device->uuid, sizeof offer->uuid);
+    offer->exported = block_export(fabric->arena, &offer->segment) == ncclSuccess;
+    if (!offer->exported)
+        snprintf(probe->failure, sizeof probe->failure, "cannot share its memory: %.256s", error_text());
+    return ncclSuccess;
+}
+
+static void arena_map(struct ncclComm *comm, enum block_place place, uint32_t peer, const struct share *share,
+                      struct probe *probe)
+{
+    struct fabric *fabric = comm->fabric;
+    const struct arena_offer *offer = share->data;
+    struct imported_segment segment = offer->segment;
+    char failure[LIMIT_REASON_BYTES] = "their GPUs have no peer access";
+    void *address = NULL;
+
+    if (!offer->exported)
+        return;
+    segment.exported.fd = share->fd_count ? share->fds[0] : -1;
+    if (place == BLOCK_ON_HOST || device_may_reach(comm->device, offer->uuid))
+        fabric->mappings[peer] = mapping_open(comm->device, offer->base, &segment, 1, &address, failure);
+    fabric->arenas[peer] = address;
+    if (!fabric->mappings[peer])
+        snprintf(probe->failure, sizeof probe->failure, "cannot map the memory of rank %d: %s",
+                 comm->job_ranks[peer], failure);
+}
+
+static ncclResult_t arenas_probe(struct ncclComm *comm, enum block_place place, struct probe *probe)
+{
+    struct arena_offer offer;
+    struct exchange *all;
+
+    memset(&offer, 0, sizeof offer);
+    ncclResult_t result = arena_make(comm, place, &offer, probe);
+    struct share own = {&offer, sizeof offer, &offer.segment.exported.fd,
+                        offer.exported && offer.segment.exported.fd >= 0};
+    result = comm_agree(comm, result, &own, &all);
+    if (own.fd_count)
+        close(offer.segment.exported.fd);
+    TRY(result);
+
+    for (uint32_t peer = 0; peer < comm->local_ranks && !probe->failure[0]; peer++)
+        if (peer != comm->local_rank)
+            arena_map(comm, place, peer, exchange_share(all, comm->job_ranks[peer]), probe);
+    exchange_free(all);
+    return ncclSuccess;
+}
+
+/* Tries to put all arenas in `place`. If some rank cannot use them there, every rank gets the same
+ * `obstacle`. */
+static ncclResult_t arenas_place(struct ncclComm *comm, enum block_place place, char *obstacle, size_t size)
+{
+    struct probe probe = {""};
+    struct exchange *all;
+
+    TRY(arenas_probe(comm, place, &probe));
+    TRY(comm_agree(comm, ncclSuccess, &(struct share){.data = &probe, .size = sizeof probe}, &all));
+    for (uint32_t peer = 0; peer < comm->local_ranks && !obstacle[0]; peer++) {
+        const struct probe *theirs = exchange_share(all, comm->job_ranks[peer])->data;
+        if (theirs->failure[0])
+            snprintf(obstacle, size, "%s %s", rank_label(comm, comm->job_ranks[peer]).text, theirs->failure);
+    }
+    exchange_free(all);
+    return ncclSuccess;
+}
+
+static ncclResult_t arenas_place_on_host(struct ncclComm *comm)
+{
+    char obstacle[2 * LIMIT_REASON_BYTES] = "";
+
+    TRY(arenas_place(comm, BLOCK_ON_HOST, obstacle, sizeof obstacle));
+    return obstacle[0] ? error_set(ncclSystemError, "%s", obstacle) : ncclSuccess;
+}
+
+static ncclResult_t arenas_fall_back(struct ncclComm *comm, const struct access_policy *policy)
+{
+    static atomic_bool warned;
+    const char *reason = comm->fabric->no_peer_access;
+    const char *remedy = policy->forbidden_by >= 0
+                             ? "Unset it for full speed"
+                             : "For full speed, let every rank see all the node's GPUs, and in containers "
+                               "share the PID and IPC namespaces";
+
+    if (policy->required)
+        return error_set(ncclSystemError, "FERRY_REQUIRE asks for p2p, but %s", reason);
+    if (comm->local_rank == 0 && !atomic_exchange(&warned, true))
+        log_always("data between GPUs goes through host memory, because %s. %s.", reason, remedy);
+    arenas_drop(comm->fabric);
+    return arenas_place_on_host(comm);
+}
+
+ncclResult_t fabric_connect(struct ncclComm *comm, const struct tuning *tuning,
+                            const struct access_policy *policy)
+{
+    struct fabric *fabric = comm->fabric;
+
+    fabric->device = comm->device;
+    planner_init(&fabric->planner, tuning, comm->local_ranks);
+    comm->planner = &fabric->planner;
+    if (!comm->device->is_gpu)
+        return arenas_place_on_host(comm);
+
+    if (policy->forbidden_by >= 0 && comm->local_ranks > 1)
+        snprintf(fabric->no_peer_access, sizeof fabric->no_peer_access, "NCCL_P2P_DISABLE is set on rank %d",
+                 policy->forbidden_by);
+    else
+        TRY(arenas_place(comm, BLOCK_ON_DEVICE, fabric->no_peer_access, sizeof fabric->no_peer_access));
+    return fabric->no_peer_access[0] ? arenas_fall_back(comm, policy) : ncclSuccess;
+}
+
+static ncclResult_t region_table_make(struct fabric *fabric, uint32_t ranks)
+{
+    size_t size = REGION_TABLE_BYTES(ranks);
+    int fd = fabric->regions_fd = memfd_create("ferry-regions", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+
+    if (fd < 0 || ftruncate(fd, (off_t)size) < 0 || fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK) < 0)
+        return error_from_errno("cannot make a region table of %zu bytes", size);
+    void *table = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (table == MAP_FAILED)
+        return error_from_errno("cannot map a region table of %zu bytes", size);
+    fabric->regions = (struct pages){.address = table, .size = size};
+    return ncclSuccess;
+}
+
+static ncclResult_t pages_share(struct device *device, struct pages *pages)
+{
+    return pages_pin(device, pages->address, pages->size, &pages->device_address);
+}
+
+ncclResult_t fabric_start(struct ncclComm *comm)
+{
+    struct fabric *fabric = comm->fabric;
+
+    TRY(region_table_make(fabric, comm->local_ranks));
+    TRY(pages_share(comm->device, &fabric->status));
+    TRY(pages_share(comm->device, &fabric->regions));
+
+    struct registry_setup registry = {
+        .member = comm->member,
+        .device = comm->device,
+        .rank = comm->local_rank,
+        .ranks = comm->local_ranks,
+        .table = fabric->regions.address,
+        .table_fd = fabric->regions_fd,
+        .status = comm->status,
+        .no_peer_access = fabric->no_peer_access[0] ? fabric->no_peer_access : NULL,
+    };
+    TRY(registry_open(&registry, &fabric->registry));
+    comm->registry = fabric->registry;
+
+    struct engine_setup engine = {
+        .device = comm->device,
+        .planner = &fabric->planner,
+        .rank = comm->local_rank,
+        .arenas = fabric->arenas,
+        .status = comm->status,
+        .regions = fabric->regions.address,
+        .device_status = fabric->status.device_address,
+        .device_regions = fabric->regions.device_address,
+    };
+    comm->engines = comm->device->is_gpu ? &engine_gpu : &engine_host;
+    return comm->engines->open(&engine, &comm->engine);
+}

@@ -1,0 +1,24 @@
+/* The memory that a communicator's executor touches. It lasts until the engine has released it, which on a
+ * GPU can be after the communicator has gone. */
+#pragma once
+
+#include "libclient/comm/comm.h"
+
+/* Whether a GPU's ranks may, or must, map each other's device memory. All ranks have the same. */
+struct access_policy {
+    int forbidden_by; /* a rank with NCCL_P2P_DISABLE, or -1 */
+    bool required;
+};
+
+/* Sets `fabric` and `status` in a communicator that has its member. */
+ncclResult_t fabric_new(struct ncclComm *comm);
+
+/* Collective: gives every rank an arena, and maps them all. Sets `planner`. */
+ncclResult_t fabric_connect(struct ncclComm *comm, const struct tuning *tuning,
+                            const struct access_policy *policy);
+
+/* Opens the registry and the engine of a connected communicator. Waits for no peer. */
+ncclResult_t fabric_start(struct ncclComm *comm);
+
+/* Follows comm_leave(), and the engine's release. Takes NULL. */
+void fabric_free(void *fabric);

@@ -1,0 +1,224 @@
+/* Forms a communicator: the ranks meet, learn what each other has and wants, and settle on one tuning. */
+#include <stdio.h>
+#include <string.h>
+#include <time.h>
+
+#include "ipc/log.h"
+#include "ipc/settings.h"
+#include "libclient/comm/fabric.h"
+#include "libclient/comm/report.h"
+#include "libclient/error.h"
+#include "libclient/runtime/runtime.h"
+
+/* Ranks of different releases read `arena_version`, and the rest only if that is equal. */
+struct identity {
+    uint32_t arena_version;
+    char backend[8];
+    unsigned char uuid[DEVICE_UUID_BYTES];
+    uint32_t multiprocessors;
+    uint32_t gpu_sharers; /* in the parent */
+    bool forbids_peer_access, requires_peer_access;
+    struct tuning tuning;
+};
+
+static void identity_make(const struct ncclComm *comm, struct identity *own)
+{
+    const struct device *device = comm->device;
+
+    own->arena_version = ARENA_VERSION;
+    snprintf(own->backend, sizeof own->backend, "%s", device->backend);
+    memcpy(own->uuid, device->uuid, sizeof own->uuid);
+    own->multiprocessors = (uint32_t)device->multiprocessors;
+    own->gpu_sharers = comm->gpu_sharers;
+    own->forbids_peer_access = setting_int(SETTING_NCCL_P2P_DISABLE);
+    own->requires_peer_access = setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_P2P;
+
+    own->tuning = device->is_gpu ? tuning_gpu : tuning_cpu;
+    if (setting_is_set(SETTING_FERRY_PACKET_BYTES))
+        own->tuning.packet_bytes = (uint32_t)setting_int(SETTING_FERRY_PACKET_BYTES);
+    if (own->tuning.lanes > (uint32_t)comm->config.max_blocks)
+        own->tuning.lanes = (uint32_t)comm->config.max_blocks;
+}
+
+static const struct identity *identity_of(const struct exchange *all, int rank)
+{
+    return exchange_share(all, rank)->data;
+}
+
+static ncclResult_t identity_check(const struct ncclComm *comm, const struct exchange *all, int rank)
+{
+    const struct identity *own = identity_of(all, comm->rank), *theirs = identity_of(all, rank);
+
+    if (exchange_share(all, rank)->size != sizeof *own || theirs->arena_version != ARENA_VERSION)
+        return error_set(ncclInvalidUsage, "%s and %s run releases of Ferry that cannot work together",
+                         rank_label(comm, comm->rank).text, rank_label(comm, rank).text);
+    if (strcmp(theirs->backend, own->backend) != 0)
+        return error_set(ncclInvalidUsage, "%s uses the %s back end and %s uses %s; set FERRY_BACKEND alike",
+                         rank_label(comm, comm->rank).text, own->backend, rank_label(comm, rank).text,
+                         theirs->backend);
+    return ncclSuccess;
+}
+
+/* How many of the ranks below `limit` are on the GPU of `rank`. */
+static uint32_t sharers_below(const struct exchange *all, int rank, int limit)
+{
+    uint32_t count = 0;
+    for (int other = 0; other < limit; other++)
+        count += memcmp(identity_of(all, other)->uuid, identity_of(all, rank)->uuid, DEVICE_UUID_BYTES) == 0;
+    return count;
+}
+
+/* A child's kernels run beside those of its siblings, so the parent's crowd still counts. */
+static uint32_t sharers_of(const struct ncclComm *comm, const struct exchange *all, int rank)
+{
+    uint32_t here = sharers_below(all, rank, comm->ranks), before = identity_of(all, rank)->gpu_sharers;
+    return here > before ? here : before;
+}
+
+static void sharing_warn(const struct ncclComm *comm, const struct exchange *all)
+{
+    static atomic_bool warned;
+    uint32_t sharers = sharers_below(all, comm->rank, comm->ranks);
+    bool inherited = identity_of(all, comm->rank)->gpu_sharers > 1;
+
+    if (sharers > 1 && !inherited && sharers_below(all, comm->rank, comm->rank) == 0 &&
+        !atomic_exchange(&warned, true))
+        log_always("%u ranks share the GPU at %s. That works, but if it is not meant, have each rank select "
+                   "its own device before init.",
+                   sharers, comm->device->bus_id);
+}
+
+/* Every field of a tuning is a bound, so the least of each suits all. */
+static void tuning_lower(struct tuning *tuning, const struct tuning *other)
+{
+    uint32_t ours[sizeof *tuning / sizeof(uint32_t)], theirs[sizeof *tuning / sizeof(uint32_t)];
+
+    memcpy(ours, tuning, sizeof ours);
+    memcpy(theirs, other, sizeof theirs);
+    for (size_t index = 0; index < sizeof ours / sizeof *ours; index++)
+        if (theirs[index] < ours[index])
+            ours[index] = theirs[index];
+    memcpy(tuning, ours, sizeof ours);
+}
+
+/* The blocks of all ranks on a GPU must be resident at once, with room for a second communicator's. */
+static struct tuning tuning_of(const struct ncclComm *comm, const struct exchange *all, int rank)
+{
+    struct tuning tuning = identity_of(all, rank)->tuning;
+    uint32_t room = identity_of(all, rank)->multiprocessors / (2 * sharers_of(comm, all, rank));
+
+    if (room < tuning.lanes)
+        tuning.lanes = room ? room : 1;
+    return tuning;
+}
+
+static ncclResult_t identities_reconcile(struct ncclComm *comm, const struct exchange *all,
+                                         struct tuning *tuning, struct access_policy *policy)
+{
+    for (int rank = 0; rank < comm->ranks; rank++)
+        TRY(identity_check(comm, all, rank));
+
+    *tuning = tuning_of(comm, all, 0);
+    *policy = (struct access_policy){.forbidden_by = -1};
+    for (int rank = comm->ranks - 1; rank >= 0; rank--) {
+        struct tuning theirs = tuning_of(comm, all, rank);
+        tuning_lower(tuning, &theirs);
+        policy->required |= identity_of(all, rank)->requires_peer_access;
+        if (identity_of(all, rank)->forbids_peer_access)
+            policy->forbidden_by = rank;
+    }
+    comm->gpu_sharers = sharers_of(comm, all, comm->rank);
+    if (comm->device->is_gpu)
+        sharing_warn(comm, all);
+    return ncclSuccess;
+}
+
+/* An earlier failure outranks that of the join. */
+static ncclResult_t comm_join(struct ncclComm *comm, const ncclUniqueId *id, ncclResult_t earlier)
+{
+    const struct device *device = comm->device;
+    bool on_gpu = device && device->is_gpu;
+    struct member_info info = {
+        .backend = device ? device->backend : NULL,
+        .device = on_gpu ? device->ordinal : -1,
+        .bus_id = on_gpu ? device->bus_id : NULL,
+        .name = comm->config.name[0] ? comm->config.name : NULL,
+    };
+    char text[ERROR_BYTES];
+
+    snprintf(text, sizeof text, "%s", error_text());
+    ncclResult_t result = member_join(comm->member, id, comm->rank, comm->ranks, &info);
+    if (earlier == ncclSuccess)
+        return result;
+    error_repeat(earlier, text);
+    return result == ncclSuccess ? comm_agree(comm, earlier, NULL, NULL) : earlier;
+}
+
+/* Every rank of a job is on this node. */
+static ncclResult_t comm_place_ranks(struct ncclComm *comm)
+{
+    if (comm->ranks > MAX_LOCAL_RANKS)
+        return error_set(ncclInvalidUsage, "a communicator has at most %d ranks on a node, not %d",
+                         MAX_LOCAL_RANKS, comm->ranks);
+    comm->local_rank = (uint32_t)comm->rank;
+    comm->local_ranks = (uint32_t)comm->ranks;
+    for (int rank = 0; rank < comm->ranks; rank++)
+        comm->job_ranks[rank] = rank;
+    return ncclSuccess;
+}
+
+static ncclResult_t comm_set_up(struct ncclComm *comm)
+{
+    struct identity own;
+    struct exchange *all;
+    struct tuning tuning;
+    struct access_policy policy;
+
+    memset(&own, 0, sizeof own);
+    identity_make(comm, &own);
+    TRY(comm_agree(comm, ncclSuccess, &(struct share){.data = &own, .size = sizeof own}, &all));
+    ncclResult_t result = identities_reconcile(comm, all, &tuning, &policy);
+    exchange_free(all);
+    TRY(result);
+
+    TRY(fabric_connect(comm, &tuning, &policy));
+    return comm_agree(comm, fabric_start(comm), NULL, NULL);
+}
+
+static double milliseconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec * 1e3 + (double)now.tv_nsec / 1e6;
+}
+
+static void comm_log_formed(const struct ncclComm *comm, double joining, double setting_up)
+{
+    const struct device *device = comm->device;
+
+    log_info(LOG_INIT, "comm %p rank %d nranks %d commId %s backend %s device %d (%s%s%s) - Init COMPLETE",
+             (const void *)comm, comm->rank, comm->ranks, member_comm_id(comm->member), device->backend,
+             device->ordinal, device->arch, device->is_gpu ? " at " : "", device->bus_id);
+    log_info(LOG_INIT,
+             "comm %p lanes %u, arena %u KiB, packets up to %u bytes; joined in %.1f ms, set up in %.1f ms",
+             (const void *)comm, comm->planner->tuning.lanes, comm->planner->layout.bytes / 1024,
+             comm->planner->tuning.packet_bytes, joining, setting_up);
+}
+
+ncclResult_t comm_form(struct ncclComm *comm, const ncclUniqueId *id, ncclResult_t result)
+{
+    TRY(comm_place_ranks(comm));
+
+    double start = milliseconds();
+    result = comm_join(comm, id, result);
+    double joined = milliseconds();
+    if (result == ncclSuccess)
+        result = comm_set_up(comm);
+    if (result != ncclSuccess) {
+        comm_leave(comm, true);
+        return result;
+    }
+    comm_log_formed(comm, joined - start, milliseconds() - joined);
+    comm->phase = PHASE_OPEN;
+    return ncclSuccess;
+}

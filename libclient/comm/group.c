@@ -1,0 +1,129 @@
+/* Collects a thread's calls until its outermost ncclGroupEnd(). */
+#include "libclient/comm/group.h"
+
+#include <stdlib.h>
+
+#include "libclient/comm/launch.h"
+#include "libclient/comm/setup.h"
+#include "libclient/error.h"
+
+enum { FIRST_ROOM = 8 };
+
+/* All zero between groups, so a thread leaves nothing behind. */
+struct group {
+    unsigned depth;
+    ncclResult_t failure;
+    struct setup_call *first_setup, *last_setup;
+    bool blocking; /* some set-up call is on a blocking communicator */
+    struct order *orders;
+    size_t order_count;
+};
+
+static _Thread_local struct group open_group;
+
+bool group_is_open(void)
+{
+    return open_group.depth > 0;
+}
+
+ncclResult_t group_note(ncclResult_t result)
+{
+    if (result != ncclSuccess && result != ncclInProgress && group_is_open() &&
+        open_group.failure == ncclSuccess)
+        open_group.failure = result;
+    return result;
+}
+
+ncclResult_t group_add_setup(struct setup_call *call)
+{
+    struct group *group = &open_group;
+
+    comm_retain(call->comm);
+    call->next = NULL;
+    if (group->depth == 0)
+        return setups_run(call, call->always_background && !call->comm->config.blocking);
+
+    *(group->last_setup ? &group->last_setup->next : &group->first_setup) = call;
+    group->last_setup = call;
+    group->blocking |= call->comm->config.blocking;
+    return ncclSuccess;
+}
+
+static struct order *group_order_for(struct group *group, struct ncclComm *comm)
+{
+    for (size_t index = group->order_count; index-- > 0;)
+        if (group->orders[index].comm == comm)
+            return &group->orders[index];
+
+    struct order *orders = reallocarray(group->orders, group->order_count + 1, sizeof *orders);
+    if (!orders)
+        return NULL;
+    comm_retain(comm);
+    group->orders = orders;
+    orders[group->order_count] = (struct order){.comm = comm};
+    return &orders[group->order_count++];
+}
+
+static bool order_make_room(struct order *order)
+{
+    if (order->count < order->room)
+        return true;
+
+    uint32_t room = order->room ? 2 * order->room : FIRST_ROOM;
+    struct order_entry *entries = reallocarray(order->entries, room, sizeof *entries);
+    if (entries) {
+        order->entries = entries;
+        order->room = room;
+    }
+    return entries;
+}
+
+ncclResult_t group_add_work(struct ncclComm *comm, struct work *work, void *stream)
+{
+    struct group *group = &open_group;
+
+    if (group->depth == 0)
+        return launch_one(comm, work, stream);
+
+    struct order *order = group_order_for(group, comm);
+    if (!order || !order_make_room(order))
+        return group_note(error_from_errno("cannot add an operation to the group"));
+    order->entries[order->count++] = (struct order_entry){*work, stream};
+    return ncclSuccess;
+}
+
+/* Operations follow the set-up calls, so those go into the background only where there are none. */
+static ncclResult_t group_run(const struct group *group)
+{
+    if (group->failure != ncclSuccess) {
+        setups_discard(group->first_setup, group->failure);
+        return group->failure;
+    }
+    if (group->first_setup)
+        TRY(setups_run(group->first_setup, !group->blocking && group->order_count == 0));
+    return group->order_count ? launch_orders(group->orders, group->order_count) : ncclSuccess;
+}
+
+ncclResult_t ncclGroupStart(void)
+{
+    open_group.depth++;
+    return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd(void)
+{
+    if (open_group.depth == 0)
+        return error_set(ncclInvalidUsage, "ncclGroupEnd: this thread has no open group");
+    if (--open_group.depth > 0)
+        return ncclSuccess;
+
+    struct group group = open_group;
+    open_group = (struct group){0};
+    ncclResult_t result = group_run(&group);
+    for (size_t index = 0; index < group.order_count; index++) {
+        comm_release(group.orders[index].comm);
+        free(group.orders[index].entries);
+    }
+    free(group.orders);
+    return result;
+}

@@ -1,0 +1,205 @@
+/* Sorts a group's works into queues, finds their registered buffers, plans them and runs them. */
+#include "libclient/comm/launch.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "libclient/comm/report.h"
+#include "libclient/error.h"
+#include "libclient/registry/registry.h"
+#include "libclient/runtime/runtime.h"
+
+enum { NO_QUEUE = MAX_QUEUES };
+
+static bool is_to_self(const struct ncclComm *comm, const struct work *work, enum operation_kind kind)
+{
+    return work->signature.kind == kind && work->signature.root == comm->local_rank;
+}
+
+static ncclResult_t refuse_unpaired(const struct ncclComm *comm, const struct work *work)
+{
+    bool sends = work->signature.kind == OPERATION_SEND;
+    return error_set(ncclInvalidUsage, "rank %d has a %s itself, and no %s for it in the same group",
+                     comm->rank, sends ? "send to" : "receive from", sends ? "receive" : "send");
+}
+
+/* A GPU's registry needs its device current. */
+static ncclResult_t binding_begin(const struct ncclComm *comm, struct device_scope *scope)
+{
+    return comm->device->is_gpu ? device_enter(comm->device, scope) : ncclSuccess;
+}
+
+static void binding_end(const struct ncclComm *comm, const struct device_scope *scope)
+{
+    if (comm->device->is_gpu)
+        device_leave(scope);
+}
+
+static void work_prepare(struct ncclComm *comm, struct work *work, void *stream)
+{
+    registry_bind(comm->registry, work,
+                  signature_input_bytes(&work->signature, comm->local_ranks, comm->local_rank),
+                  signature_output_bytes(&work->signature, comm->local_ranks, comm->local_rank), stream);
+    planner_plan(comm->planner, comm->local_rank, work);
+}
+
+/* On a GPU the works have only been enqueued, and a failure of theirs is for a later call to report. */
+static ncclResult_t launch_outcome(struct ncclComm *comm)
+{
+    return comm->device->is_gpu ? ncclSuccess : failure_report(comm);
+}
+
+ncclResult_t launch_one(struct ncclComm *comm, struct work *work, void *stream)
+{
+    struct batch batch = {comm->engine, work, 1, &stream, 1};
+    struct device_scope scope;
+
+    if (is_to_self(comm, work, OPERATION_SEND) || is_to_self(comm, work, OPERATION_RECV))
+        return refuse_unpaired(comm, work);
+    TRY(binding_begin(comm, &scope));
+    work->queue_end = 1;
+
+    pthread_mutex_lock(&comm->turn);
+    work_prepare(comm, work, stream);
+    ncclResult_t result = comm->engines->run(&batch, 1);
+    registry_launched(comm->registry);
+    pthread_mutex_unlock(&comm->turn);
+
+    binding_end(comm, &scope);
+    return result == ncclSuccess ? launch_outcome(comm) : result;
+}
+
+static struct work *order_next_to_self(const struct order *order, enum operation_kind kind, uint32_t *index)
+{
+    while (*index < order->count) {
+        struct work *work = &order->entries[(*index)++].work;
+        if (is_to_self(order->comm, work, kind))
+            return work;
+    }
+    return NULL;
+}
+
+/* Gives each send to this rank itself the output of its receive, which then joins no queue. */
+static ncclResult_t order_pair(const struct order *order)
+{
+    for (uint32_t sends = 0, receives = 0;;) {
+        struct work *send = order_next_to_self(order, OPERATION_SEND, &sends);
+        struct work *receive = order_next_to_self(order, OPERATION_RECV, &receives);
+        if (!send && !receive)
+            return ncclSuccess;
+        if (!send || !receive)
+            return refuse_unpaired(order->comm, send ? send : receive);
+        if (send->signature.count != receive->signature.count)
+            return error_set(ncclInvalidUsage,
+                             "a send and its receive differ in size (count times datatype): rank %d sends "
+                             "itself %" PRIu64 " bytes, and receives %" PRIu64,
+                             order->comm->rank, send->signature.count, receive->signature.count);
+        send->out = receive->out;
+    }
+}
+
+/* Peers are taken by their distance round the ring, so that ranks do not all start on the same one. */
+static uint32_t queue_of(const struct ncclComm *comm, const struct work *work)
+{
+    uint32_t ranks = comm->local_ranks, me = comm->local_rank, peer = work->signature.root;
+
+    if (work->signature.kind == OPERATION_SEND)
+        return peer > me ? peer - me : peer + ranks - me;
+    if (work->signature.kind == OPERATION_RECV)
+        return peer == me ? NO_QUEUE : ranks + (me > peer ? me - peer : me + ranks - peer);
+    return 0;
+}
+
+static void batch_add_stream(struct batch *batch, void **streams, void *stream)
+{
+    for (uint32_t index = 0; index < batch->stream_count; index++)
+        if (streams[index] == stream)
+            return;
+    streams[batch->stream_count++] = stream;
+}
+
+/* A counting sort, which keeps each queue in call order. `works` and `streams` have room for every entry. */
+static ncclResult_t order_sort(const struct order *order, struct work *works, void **streams,
+                               struct batch *batch)
+{
+    struct ncclComm *comm = order->comm;
+    uint32_t places[MAX_QUEUES + 1] = {0}, ends[MAX_QUEUES];
+    struct device_scope scope;
+
+    *batch = (struct batch){.engine = comm->engine, .works = works, .streams = streams};
+    for (uint32_t index = 0; index < order->count; index++)
+        places[queue_of(comm, &order->entries[index].work)]++;
+    for (uint32_t queue = 0; queue < 2 * comm->local_ranks; queue++) {
+        ends[queue] = batch->work_count + places[queue];
+        places[queue] = batch->work_count;
+        batch->work_count = ends[queue];
+    }
+
+    TRY(binding_begin(comm, &scope));
+    for (const struct order_entry *entry = order->entries; entry < order->entries + order->count; entry++) {
+        uint32_t queue = queue_of(comm, &entry->work);
+        batch_add_stream(batch, streams, entry->stream);
+        if (queue == NO_QUEUE)
+            continue;
+        struct work *work = &works[places[queue]++];
+        *work = entry->work;
+        work->queue_end = ends[queue];
+        work_prepare(comm, work, entry->stream);
+    }
+    binding_end(comm, &scope);
+    return ncclSuccess;
+}
+
+/* Turns are taken by rising address, as another thread's group may want the same ones. */
+static void orders_take_turns(const struct order *orders, size_t count)
+{
+    uintptr_t last = 0;
+
+    for (size_t taken = 0; taken < count; taken++) {
+        struct ncclComm *next = NULL;
+        for (const struct order *order = orders; order < orders + count; order++)
+            if ((uintptr_t)order->comm > last && (!next || (uintptr_t)order->comm < (uintptr_t)next))
+                next = order->comm;
+        pthread_mutex_lock(&next->turn);
+        last = (uintptr_t)next;
+    }
+}
+
+/* `batches` is followed by room for `total` works and as many streams. */
+static ncclResult_t orders_run(const struct order *orders, size_t count, struct batch *batches, size_t total)
+{
+    struct work *works = (struct work *)(batches + count);
+    void **streams = (void **)(works + total);
+
+    for (size_t index = 0; index < count; index++) {
+        TRY(order_sort(&orders[index], works, streams, &batches[index]));
+        works += orders[index].count;
+        streams += orders[index].count;
+    }
+    return orders->comm->engines->run(batches, count);
+}
+
+ncclResult_t launch_orders(struct order *orders, size_t count)
+{
+    size_t total = 0;
+
+    for (size_t index = 0; index < count; index++) {
+        TRY(order_pair(&orders[index]));
+        total += orders[index].count;
+    }
+    struct batch *batches = malloc(count * sizeof *batches + total * (sizeof(struct work) + sizeof(void *)));
+    if (!batches)
+        return error_from_errno("cannot allocate a group of %zu operations", total);
+
+    orders_take_turns(orders, count);
+    ncclResult_t result = orders_run(orders, count, batches, total);
+    for (size_t index = 0; index < count; index++) {
+        registry_launched(orders[index].comm->registry);
+        pthread_mutex_unlock(&orders[index].comm->turn);
+    }
+    free(batches);
+
+    for (size_t index = 0; index < count && result == ncclSuccess; index++)
+        result = launch_outcome(orders[index].comm);
+    return result;
+}

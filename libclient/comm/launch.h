@@ -1,0 +1,24 @@
+/* Takes checked works to the engines. */
+#pragma once
+
+#include "libclient/comm/comm.h"
+
+struct order_entry {
+    struct work work;
+    void *stream;
+};
+
+/* What a group asks of one communicator, in call order. */
+struct order {
+    struct ncclComm *comm; /* held */
+    struct order_entry *entries;
+    uint32_t count, room;
+};
+
+/* Both return as the engine does, and report a failure that has shown by then. */
+
+/* Makes no allocation. */
+ncclResult_t launch_one(struct ncclComm *comm, struct work *work, void *stream);
+
+/* The orders are for distinct communicators. It changes their entries. */
+ncclResult_t launch_orders(struct order *orders, size_t count);

@@ -1,0 +1,126 @@
+/* The messages of failed operations. */
+#include "libclient/comm/report.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "kernels/reduction.h"
+#include "libclient/error.h"
+
+#define NAME_IN(names, index) ((index) < sizeof(names) / sizeof *(names) ? (names)[index] : "unknown")
+
+const char *operation_name(unsigned kind)
+{
+    static const char *const names[OPERATION_KIND_COUNT] = {
+        "none",   "AllReduce", "AllReduceWithBias", "Reduce",    "ReduceScatter", "AllGather", "Broadcast",
+        "Gather", "Scatter",   "AlltoAll",          "AlltoAllv", "Send",          "Recv",
+    };
+    return NAME_IN(names, kind);
+}
+
+const char *type_name(unsigned type)
+{
+    static const char *const names[TYPE_COUNT] = {
+        "int8",    "uint8",   "int32",   "uint32",   "int64",      "uint64",
+        "float16", "float32", "float64", "bfloat16", "float8e4m3", "float8e5m2",
+    };
+    return NAME_IN(names, type);
+}
+
+const char *operator_name(unsigned op)
+{
+    static const char *const names[REDUCE_OP_COUNT] = {"sum", "prod", "max", "min", "avg", "premulsum"};
+    return NAME_IN(names, op);
+}
+
+struct rank_label rank_label(const struct ncclComm *comm, int rank)
+{
+    const struct member_peer *peer = member_peer(comm->member, rank);
+    struct rank_label label;
+    snprintf(label.text, sizeof label.text, "rank %d (host %s, pid %d)", rank, peer->host, peer->pid);
+    return label;
+}
+
+static struct rank_label local_label(const struct ncclComm *comm, uint32_t local_rank)
+{
+    return rank_label(comm, comm->job_ranks[local_rank % comm->local_ranks]);
+}
+
+enum field { FIELD_COLLECTIVE, FIELD_COUNT, FIELD_TYPE, FIELD_OPERATOR, FIELD_ROOT };
+
+static enum field field_that_differs(const struct signature *a, const struct signature *b)
+{
+    if (a->kind != b->kind)
+        return FIELD_COLLECTIVE;
+    if (a->count != b->count)
+        return FIELD_COUNT;
+    if (a->type != b->type)
+        return FIELD_TYPE;
+    return a->op != b->op ? FIELD_OPERATOR : FIELD_ROOT;
+}
+
+static const char *field_value(enum field field, const struct signature *signature, char number[static 24])
+{
+    if (field == FIELD_COLLECTIVE)
+        return operation_name(signature->kind);
+    if (field == FIELD_TYPE)
+        return type_name(signature->type);
+    if (field == FIELD_OPERATOR)
+        return operator_name(signature->op);
+    snprintf(number, 24, "%" PRIu64, field == FIELD_COUNT ? signature->count : signature->root);
+    return number;
+}
+
+static void mismatch_describe(const struct ncclComm *comm, char text[static ERROR_BYTES])
+{
+    static const char *const fields[] = {"collective", "count", "datatype", "operator", "root"};
+    const struct signature *own = &comm->status->mismatch_own, *theirs = &comm->status->mismatch_peer;
+    struct rank_label me = local_label(comm, comm->local_rank);
+    struct rank_label peer = local_label(comm, comm->status->mismatch_peer_rank);
+
+    if (own->kind == OPERATION_SEND || own->kind == OPERATION_RECV) {
+        bool sends = own->kind == OPERATION_SEND;
+        snprintf(text, ERROR_BYTES,
+                 "a send and its receive differ in size (count times datatype): %s sends %" PRIu64
+                 " bytes, and %s receives %" PRIu64,
+                 sends ? me.text : peer.text, sends ? own->count : theirs->count, sends ? peer.text : me.text,
+                 sends ? theirs->count : own->count);
+        return;
+    }
+    enum field field = field_that_differs(own, theirs);
+    char numbers[2][24];
+    snprintf(text, ERROR_BYTES, "%s: ranks disagree on the %s: %s has %s, and %s has %s",
+             operation_name(own->kind), fields[field], me.text, field_value(field, own, numbers[0]),
+             peer.text, field_value(field, theirs, numbers[1]));
+}
+
+static void failure_describe(const struct ncclComm *comm, uint64_t word, char text[static ERROR_BYTES])
+{
+    static const char *const deeds[] = {
+        [FAILURE_NONE] = "failed",
+        [FAILURE_ABORTED] = "aborted the communicator",
+        [FAILURE_DIED] = "died, or exited without destroying the communicator",
+        [FAILURE_MISMATCH] = "found a mismatch between its call and a peer's, and reports the details",
+        [FAILURE_LEFT] = "destroyed the communicator while an operation still needed it",
+    };
+    if (word == FAILURE_WORD(FAILURE_MISMATCH, comm->local_rank))
+        mismatch_describe(comm, text);
+    else
+        snprintf(text, ERROR_BYTES, "%s %s", local_label(comm, FAILURE_RANK(word)).text,
+                 NAME_IN(deeds, (unsigned)FAILURE_CAUSE(word)));
+}
+
+ncclResult_t failure_report(struct ncclComm *comm)
+{
+    uint64_t word = __atomic_load_n(&comm->status->error, __ATOMIC_ACQUIRE);
+    if (!word)
+        return ncclSuccess;
+
+    char text[ERROR_BYTES];
+    failure_describe(comm, word, text);
+    __atomic_store_n(&comm->status->error_seen, 1, __ATOMIC_RELEASE);
+
+    ncclResult_t code = FAILURE_CAUSE(word) == FAILURE_MISMATCH ? ncclInvalidUsage : ncclRemoteError;
+    return atomic_exchange(&comm->failure_logged, true) ? error_repeat(code, text)
+                                                        : error_set(code, "%s", text);
+}

@@ -1,0 +1,19 @@
+/* Puts operations, ranks and the error word of a status page into words. */
+#pragma once
+
+#include "libclient/comm/comm.h"
+
+/* Such as "AllReduce", "float32" and "sum". */
+const char *operation_name(unsigned kind);
+const char *type_name(unsigned type);
+const char *operator_name(unsigned op);
+
+struct rank_label {
+    char text[LIMIT_NAME_BYTES + 48];
+};
+
+/* Such as "rank 2 (host b, pid 4711)", for a rank of the job. */
+struct rank_label rank_label(const struct ncclComm *comm, int rank);
+
+/* Reports the error word, if it is set, and lets a failed kernel end: the caller tells the application. */
+ncclResult_t failure_report(struct ncclComm *comm);

@@ -1,0 +1,184 @@
+/* Set-up calls wait for peers, which may be ranks of this same thread. So each communicator's calls form a
+ * chain, and each chain has a thread for as long as it runs. */
+#include "libclient/comm/setup.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "libclient/error.h"
+
+/* The chains that the caller waits for. */
+struct crew {
+    struct chain *chains;
+    _Atomic ncclResult_t result;
+    char text[ERROR_BYTES];
+};
+
+struct chain {
+    struct ncclComm *comm; /* held */
+    struct setup_call *calls, **end;
+    struct crew *crew;
+    pthread_t thread;
+    bool has_thread;
+    struct chain *next;
+};
+
+/* Once one has failed, the rest are only finished. */
+static ncclResult_t calls_run(struct setup_call *calls, ncclResult_t result)
+{
+    for (struct setup_call *call = calls, *next; call; call = next) {
+        struct ncclComm *comm = call->comm;
+        next = call->next;
+        if (result == ncclSuccess)
+            result = call->run(call);
+        call->finish(call, result);
+        comm_release(comm);
+    }
+    return result;
+}
+
+void setups_discard(struct setup_call *calls, ncclResult_t reason)
+{
+    calls_run(calls, reason);
+}
+
+static void chain_free(struct chain *chain)
+{
+    comm_release(chain->comm);
+    free(chain);
+}
+
+static struct chain *chain_for(struct chain **chains, struct ncclComm *comm)
+{
+    while (*chains && (*chains)->comm != comm)
+        chains = &(*chains)->next;
+    if (!*chains && (*chains = calloc(1, sizeof **chains))) {
+        comm_retain(comm);
+        (*chains)->comm = comm;
+        (*chains)->end = &(*chains)->calls;
+    }
+    return *chains;
+}
+
+/* Deals the calls out to chains, or on failure discards them. */
+static ncclResult_t chains_make(struct setup_call *calls, struct chain **made)
+{
+    struct chain *chains = NULL;
+
+    for (struct setup_call *call = calls; call; call = call->next) {
+        if (chain_for(&chains, call->comm))
+            continue;
+        setups_discard(calls, error_from_errno("cannot allocate a group"));
+        for (struct chain *next; chains; chains = next) {
+            next = chains->next;
+            chain_free(chains);
+        }
+        return ncclSystemError;
+    }
+    for (struct setup_call *call = calls, *next; call; call = next) {
+        struct chain *chain = chain_for(&chains, call->comm);
+        next = call->next;
+        call->next = NULL;
+        *chain->end = call;
+        chain->end = &call->next;
+    }
+    *made = chains;
+    return ncclSuccess;
+}
+
+/* The application's signals stay with its own threads. */
+static ncclResult_t thread_start(pthread_t *thread, void *(*run)(void *), struct chain *chain)
+{
+    sigset_t all, before;
+
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int error = pthread_create(thread, NULL, run, chain);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    errno = error;
+    return error ? error_from_errno("cannot start a thread to set a communicator up") : ncclSuccess;
+}
+
+/* The crew's other inits may be waiting for the rank that failed, so they are given up. */
+static void crew_note(struct crew *crew, ncclResult_t result)
+{
+    ncclResult_t none = ncclSuccess;
+
+    if (result == ncclSuccess || !atomic_compare_exchange_strong(&crew->result, &none, result))
+        return;
+    snprintf(crew->text, sizeof crew->text, "%s", error_text());
+    for (struct chain *chain = crew->chains; chain; chain = chain->next)
+        if (chain->comm->phase == PHASE_FORMING)
+            comm_cancel(chain->comm);
+}
+
+static void *chain_run_in_crew(void *opaque)
+{
+    struct chain *chain = opaque;
+    crew_note(chain->crew, calls_run(chain->calls, ncclSuccess));
+    return NULL;
+}
+
+/* The last chain runs on the calling thread. */
+static ncclResult_t chains_run(struct chain *chains)
+{
+    struct crew crew = {.chains = chains};
+
+    for (struct chain *chain = chains; chain; chain = chain->next) {
+        chain->crew = &crew;
+        if (!chain->next) {
+            chain_run_in_crew(chain);
+            break;
+        }
+        ncclResult_t result = thread_start(&chain->thread, chain_run_in_crew, chain);
+        chain->has_thread = result == ncclSuccess;
+        if (!chain->has_thread)
+            crew_note(&crew, calls_run(chain->calls, result));
+    }
+    for (struct chain *chain = chains; chain; chain = chain->next)
+        if (chain->has_thread)
+            pthread_join(chain->thread, NULL);
+    for (struct chain *next; chains; chains = next) {
+        next = chains->next;
+        chain_free(chains);
+    }
+    return crew.result == ncclSuccess ? ncclSuccess : error_repeat(crew.result, crew.text);
+}
+
+static void chain_settle(struct chain *chain, ncclResult_t result)
+{
+    comm_note_outcome(chain->comm, calls_run(chain->calls, result));
+    chain->comm->pending--;
+    chain_free(chain);
+}
+
+static void *chain_run_alone(void *chain)
+{
+    chain_settle(chain, ncclSuccess);
+    return NULL;
+}
+
+static ncclResult_t chains_detach(struct chain *chains)
+{
+    for (struct chain *chain = chains, *next; chain; chain = next) {
+        pthread_t thread;
+        next = chain->next;
+        chain->comm->pending++;
+        ncclResult_t result = thread_start(&thread, chain_run_alone, chain);
+        if (result == ncclSuccess)
+            pthread_detach(thread);
+        else
+            chain_settle(chain, result);
+    }
+    return ncclInProgress;
+}
+
+ncclResult_t setups_run(struct setup_call *calls, bool background)
+{
+    struct chain *chains;
+
+    TRY(chains_make(calls, &chains));
+    return background ? chains_detach(chains) : chains_run(chains);
+}
