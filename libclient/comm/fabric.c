@@ -16,6 +16,8 @@
 #include "libclient/memory/mapping.h"
 #include "libclient/registry/registry.h"
 
+#pragma weak engine_gpu
+
 /* A shared mapping that the executor needs too. */
 struct pages {
     void *address;
