@@ -10,4 +10,11 @@ enum {
     LIMIT_REASON_BYTES = 256, /* why a region is staged or an import failed */
     LIMIT_HANDLE_BYTES = 256,
     LIMIT_REGION_SEGMENTS = 512, /* an importer holds all their descriptors at once */
+
+    /* Of one client. */
+    LIMIT_CLIENT_RANKS = 4096,
+    LIMIT_CLIENT_REGIONS = 1 << 18,
+    LIMIT_CLIENT_SEGMENTS = 1 << 17,
+    LIMIT_CLIENT_SEGMENT_USES = 1 << 22, /* the segments of all its regions, added up */
+    LIMIT_CLIENT_UNREAD_BYTES = 8 << 20, /* of replies that it has not read */
 };

@@ -1,0 +1,76 @@
+/* Keeps segments' exports for the peers that will import them. */
+#include "daemon/cache.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static const char *segment_charge(struct account *account, bool has_descriptor)
+{
+    const char *refusal = account_charge(account, RESOURCE_SEGMENTS, 1);
+    if (!refusal && (refusal = account_charge(account, RESOURCE_CACHE_DESCRIPTORS, has_descriptor)))
+        account_refund(account, RESOURCE_SEGMENTS, 1);
+    return refusal;
+}
+
+const char *cache_serve_segment(struct client *client, const Ferry__Segment *message, struct frame_fds *fds)
+{
+    if (message->handle.len > LIMIT_HANDLE_BYTES || (!fds->lost && fds->count != !!message->has_descriptor))
+        return "a segment with a bad export";
+    if (table_find(&client->segments, message->serial))
+        return "a segment that is cached already";
+    const char *refusal =
+        fds->lost ? accounts_out_of_descriptors() : segment_charge(&client->account, fds->count);
+    if (refusal) {
+        free(client->segment_refusal);
+        client->segment_refusal = must_copy(refusal, LIMIT_REASON_BYTES);
+        return NULL;
+    }
+    struct segment *segment = must_alloc(sizeof *segment + message->handle.len);
+    *segment = (struct segment){.client = client,
+                                .references = 1,
+                                .serial = message->serial,
+                                .size = message->size,
+                                .fd = frame_take(fds, 0),
+                                .handle_size = message->handle.len};
+    if (segment->handle_size)
+        memcpy(segment->handle, message->handle.data, segment->handle_size);
+    must(table_add(&client->segments, segment->serial, segment));
+    return NULL;
+}
+
+struct segment *segment_get(struct client *client, uint64_t serial)
+{
+    struct segment *segment = table_find(&client->segments, serial);
+    if (segment)
+        segment->references++;
+    return segment;
+}
+
+void segment_put(struct segment *segment)
+{
+    if (--segment->references)
+        return;
+    account_refund(&segment->client->account, RESOURCE_SEGMENTS, 1);
+    account_refund(&segment->client->account, RESOURCE_CACHE_DESCRIPTORS, segment->fd >= 0);
+    if (segment->fd >= 0)
+        close(segment->fd);
+    free(segment);
+}
+
+const char *cache_serve_release(struct client *client, uint64_t serial)
+{
+    struct segment *segment = table_remove(&client->segments, serial);
+    if (segment)
+        segment_put(segment);
+    return NULL;
+}
+
+void cache_forget(struct client *client)
+{
+    struct segment *segment;
+    TABLE_EACH (&client->segments, segment)
+        segment_put(segment);
+    table_free(&client->segments);
+    free(client->segment_refusal);
+}

@@ -1,0 +1,162 @@
+/* Keeps communicators and their members, and reports departures. */
+#include "daemon/comm.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "daemon/exchange.h"
+#include "daemon/regions.h"
+#include "ipc/hash.h"
+
+enum { RETIRED_COMMS = 1024 };
+
+struct comm_list comms = TAILQ_HEAD_INITIALIZER(comms);
+struct member_list members = TAILQ_HEAD_INITIALIZER(members);
+
+static struct comm_list retired = TAILQ_HEAD_INITIALIZER(retired);
+static size_t retired_count;
+static struct table by_id;
+static uint64_t serials;
+
+/* The secret is part of the key, so that knowing an id from ferryctl is not enough to occupy it. */
+static uint64_t key_of(uint64_t id, const uint8_t *secret)
+{
+    return hash_bytes(hash_word((uintptr_t)&by_id, id), secret, PROTOCOL_SECRET_BYTES);
+}
+
+bool secrets_equal(const uint8_t *one, const uint8_t *other)
+{
+    unsigned difference = 0;
+    for (size_t i = 0; i < PROTOCOL_SECRET_BYTES; i++)
+        difference |= one[i] ^ other[i];
+    return !difference;
+}
+
+struct comm *comm_find(uint64_t id, const uint8_t *secret)
+{
+    return table_find(&by_id, key_of(id, secret));
+}
+
+static void comm_retire(struct comm *comm)
+{
+    TAILQ_INSERT_TAIL(&retired, comm, link);
+    retired_count++;
+}
+
+void comm_free(struct comm *comm)
+{
+    TAILQ_REMOVE(&retired, comm, link);
+    retired_count--;
+    table_remove(&by_id, key_of(comm->id, comm->secret));
+    free(comm->name);
+    free(comm->failure);
+    free(comm);
+}
+
+struct comm *comm_new(uint64_t id, const uint8_t *secret, uint32_t size)
+{
+    for (struct comm *oldest = TAILQ_FIRST(&retired), *next; retired_count >= RETIRED_COMMS; oldest = next) {
+        next = TAILQ_NEXT(oldest, link);
+        comm_free(oldest);
+    }
+    struct comm *comm = must_alloc(sizeof *comm + size * sizeof *comm->seats);
+    comm->id = id;
+    comm->size = size;
+    memcpy(comm->secret, secret, sizeof comm->secret);
+    must(table_add(&by_id, key_of(id, secret), comm));
+    comm_retire(comm);
+    return comm;
+}
+
+/* A reader that sees the bit must see the cause. */
+static void departure_write(const struct member *member, uint32_t rank)
+{
+    uint8_t cause = (uint8_t)member->comm->seats[rank].departure;
+    __atomic_store_n(&member->status->departures[rank], cause, __ATOMIC_RELAXED);
+    __atomic_fetch_or(&member->status->departed, (uint64_t)1 << rank, __ATOMIC_RELEASE);
+}
+
+static void comm_seat(struct comm *comm, struct member *member)
+{
+    const struct client *client = member->client;
+    comm->seats[member->rank] = (struct seat){.state = FERRY__RANK_REPORT__STATE__PRESENT,
+                                              .member = member,
+                                              .process = client->process,
+                                              .started = client->started,
+                                              .pid = client->pid};
+    if (comm->present++ == 0) {
+        TAILQ_REMOVE(&retired, comm, link);
+        retired_count--;
+        comm->serial = ++serials;
+        TAILQ_INSERT_TAIL(&comms, comm, link);
+    }
+    for (uint32_t rank = 0; rank < comm->size; rank++)
+        if (comm->seats[rank].state == FERRY__RANK_REPORT__STATE__GONE)
+            departure_write(member, rank);
+}
+
+struct member *member_new(struct client *client, struct comm *comm, const Ferry__Join *join,
+                          struct status_page *status)
+{
+    struct member *member = must_alloc(sizeof *member);
+    *member = (struct member){.serial = ++serials,
+                              .client = client,
+                              .number = join->member,
+                              .comm = comm,
+                              .rank = join->rank,
+                              .status = status,
+                              .backend = must_copy(join->backend, LIMIT_NAME_BYTES),
+                              .bus_id = must_copy(join->bus_id, LIMIT_NAME_BYTES),
+                              .device = join->device};
+    if (!comm->name && *join->name)
+        comm->name = must_copy(join->name, LIMIT_NAME_BYTES);
+    must(table_add(&client->members, member->number, member));
+    TAILQ_INSERT_TAIL(&members, member, link);
+    comm_seat(comm, member);
+    return member;
+}
+
+void member_free(struct member *member)
+{
+    struct comm *comm = member->comm;
+    exchange_forget(member);
+    regions_forget(member);
+    comm->seats[member->rank].member = NULL;
+    comm->seats[member->rank].state = FERRY__RANK_REPORT__STATE__AWAITED;
+    if (--comm->present == 0) {
+        TAILQ_REMOVE(&comms, comm, link);
+        comm_retire(comm);
+    }
+    TAILQ_REMOVE(&members, member, link);
+    table_remove(&member->client->members, member->number);
+    account_refund(&member->client->account, RESOURCE_RANKS, 1);
+    munmap(member->status, STATUS_PAGE_BYTES);
+    free(member->backend);
+    free(member->bus_id);
+    free(member);
+}
+
+void seat_vacate(struct comm *comm, uint32_t rank, enum failure_cause cause)
+{
+    struct seat *seat = &comm->seats[rank];
+    struct member *other;
+    seat->departure = cause;
+    COMM_EACH_MEMBER (comm, other)
+        if (other != seat->member)
+            departure_write(other, rank);
+    if (seat->member)
+        member_free(seat->member);
+    seat->state = FERRY__RANK_REPORT__STATE__GONE;
+    exchange_advance(comm);
+    regions_note_departure(comm, rank);
+}
+
+char *seat_describe_departure(const struct comm *comm, uint32_t rank)
+{
+    const struct seat *seat = &comm->seats[rank];
+    const char *deed = seat->departure == FAILURE_DIED      ? "died"
+                       : seat->departure == FAILURE_ABORTED ? "aborted"
+                                                            : "left";
+    return must_format("rank %u (host %s, pid %d) %s", rank, node.host, seat->pid, deed);
+}

@@ -1,0 +1,81 @@
+/* Communicators, and the ranks of this node that sit in them. */
+#pragma once
+
+#include "daemon/client.h"
+#include "ipc/status_page.h"
+
+/* A rank that is connected now. */
+struct member {
+    TAILQ_ENTRY(member) link;
+    uint64_t serial; /* ascending along `members` */
+    struct client *client;
+    uint64_t number; /* the client's */
+    struct comm *comm;
+    uint32_t rank;
+    struct status_page *status; /* which the client may change at any time */
+    char *backend, *bus_id;
+    int device;
+
+    struct share *share; /* while it is in an exchange */
+
+    struct table regions; /* by row */
+    uint32_t row_end;     /* no region has had a row from here on */
+    bool open;            /* it takes imports */
+    const uint64_t *region_table;
+};
+
+struct seat {
+    Ferry__RankReport__State state;
+    struct member *member; /* if present */
+    enum failure_cause departure;
+    uint64_t process, started;
+    int pid;
+};
+
+struct comm {
+    TAILQ_ENTRY(comm) link;
+    uint64_t serial; /* ascending along `comms` */
+    uint64_t id;
+    uint8_t secret[PROTOCOL_SECRET_BYTES], key[PROTOCOL_SECRET_BYTES];
+    char *name;
+
+    bool formed;
+    char *failure; /* why it will never form */
+    Ferry__Refusal__Kind failure_kind;
+    int64_t resumed; /* when this daemon learnt of it, if it formed under another */
+
+    uint64_t round; /* finished exchanges */
+    uint32_t size, present;
+    struct seat seats[];
+};
+
+/* Those that have a rank present, and their ranks. */
+extern TAILQ_HEAD(comm_list, comm) comms;
+extern TAILQ_HEAD(member_list, member) members;
+
+#define COMM_EACH_MEMBER(comm, each)                                                                         \
+    for (uint32_t each##_rank = 0; each##_rank < (comm)->size; each##_rank++)                                \
+        if (((each) = (comm)->seats[each##_rank].member))
+
+/* Also finds the most recent of those whose ranks have all left, so that their ids admit nobody. */
+struct comm *comm_find(uint64_t id, const uint8_t *secret);
+struct comm *comm_new(uint64_t id, const uint8_t *secret, uint32_t size);
+
+/* Takes one that has no rank present. */
+void comm_free(struct comm *comm);
+
+/* Compares in constant time. */
+bool secrets_equal(const uint8_t *one, const uint8_t *other);
+
+/* Puts a new rank, which has been charged for, in its empty seat. */
+struct member *member_new(struct client *client, struct comm *comm, const Ferry__Join *join,
+                          struct status_page *status);
+
+/* Empties the seat, and tells nobody. */
+void member_free(struct member *member);
+
+/* Marks a seat as gone, freeing its member if any, and tells the others. */
+void seat_vacate(struct comm *comm, uint32_t rank, enum failure_cause cause);
+
+/* Such as "rank 2 (host a, pid 4711) died". The caller frees it. */
+char *seat_describe_departure(const struct comm *comm, uint32_t rank);

@@ -1,0 +1,188 @@
+/* Collects every rank's share, and sends them all to each process. */
+#include "daemon/exchange.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+struct share {
+    struct member *member;
+    struct notice delivery; /* used by the first of a process's ranks that lacks the result */
+    uint32_t delivered;
+    bool complete; /* all shares are in */
+    bool received;
+    char *failure;
+    struct frame_fds fds;
+    size_t size;
+    uint8_t data[];
+};
+
+void exchange_forget(struct member *member)
+{
+    struct share *share = member->share;
+    if (!share)
+        return;
+    member->share = NULL;
+    notice_cancel(&share->delivery);
+    account_refund(&member->client->account, RESOURCE_DESCRIPTORS, share->fds.count);
+    frame_fds_close(&share->fds);
+    free(share->failure);
+    free(share);
+}
+
+static void exchange_finish(struct member *member)
+{
+    client_reply(member->client, NOTICE(EXCHANGED, exchanged, member->number));
+    exchange_forget(member);
+}
+
+static size_t recipients_list(const struct comm *comm, const struct client *client, uint64_t *numbers)
+{
+    size_t count = 0;
+    const struct member *member;
+    COMM_EACH_MEMBER (comm, member)
+        if (member->client == client && !member->share->received)
+            numbers[count++] = member->number;
+    return count;
+}
+
+/* Every seat has a share for as long as a delivery is queued: a departure ends the exchange. */
+static bool delivery_send(struct client *client, struct notice *notice)
+{
+    struct share *own = CONTAINER_OF(notice, struct share, delivery);
+    const struct comm *comm = own->member->comm;
+    for (; own->delivered < comm->size; own->delivered++) {
+        struct share *share = comm->seats[own->delivered].member->share;
+        uint64_t numbers[LIMIT_LOCAL_RANKS];
+        Ferry__Shared shared = FERRY__SHARED__INIT;
+        shared.rank = own->delivered;
+        shared.ranks = comm->size;
+        shared.data = (ProtobufCBinaryData){share->size, share->data};
+        shared.failure = share->failure;
+        shared.members = numbers;
+        shared.n_members = shared.rank + 1 == comm->size ? recipients_list(comm, client, numbers) : 0;
+        if (!client_send(client, NOTICE(SHARED, shared, &shared), share->fds.list, share->fds.count))
+            return false;
+    }
+    return true;
+}
+
+static void deliveries_post(struct comm *comm)
+{
+    struct member *member;
+    COMM_EACH_MEMBER (comm, member) {
+        uint64_t numbers[LIMIT_LOCAL_RANKS];
+        member->share->complete = true;
+        if (recipients_list(comm, member->client, numbers) && numbers[0] == member->number)
+            notice_post(&member->share->delivery, member->client, delivery_send);
+    }
+}
+
+/* A rank that has the result needs nothing more from the one that is gone. */
+static void exchange_break(struct comm *comm, uint32_t gone)
+{
+    char *text = seat_describe_departure(comm, gone);
+    struct member *member;
+    COMM_EACH_MEMBER (comm, member) {
+        if (member->share && member->share->received) {
+            exchange_finish(member);
+        } else if (member->share) {
+            client_refuse(member->client, member->number, FERRY__REFUSAL__KIND__REMOTE, text);
+            exchange_forget(member);
+        }
+    }
+    free(text);
+}
+
+/* The rank to blame: one that failed, rather than one that left because of that. Else the size. */
+static uint32_t departure_find(const struct comm *comm)
+{
+    uint32_t found = comm->size;
+    for (uint32_t rank = 0; rank < comm->size; rank++)
+        if (comm->seats[rank].state == FERRY__RANK_REPORT__STATE__GONE &&
+            (found == comm->size || comm->seats[rank].departure > comm->seats[found].departure))
+            found = rank;
+    return found;
+}
+
+static void round_end(struct comm *comm, uint64_t next)
+{
+    struct member *member;
+    comm->round = next;
+    COMM_EACH_MEMBER (comm, member)
+        if (member->share)
+            exchange_finish(member);
+}
+
+void exchange_advance(struct comm *comm)
+{
+    uint32_t gone = departure_find(comm), shared = 0, complete = 0, received = 0;
+    const struct member *member;
+    COMM_EACH_MEMBER (comm, member) {
+        shared += member->share != NULL;
+        complete += member->share && member->share->complete;
+        received += member->share && member->share->received;
+    }
+    if (gone < comm->size)
+        exchange_break(comm, gone);
+    else if (received == comm->size)
+        round_end(comm, comm->round + 1);
+    else if (shared == comm->size && !complete)
+        deliveries_post(comm);
+}
+
+void exchange_resume(struct comm *comm, uint64_t rounds)
+{
+    if (rounds > comm->round)
+        round_end(comm, rounds);
+}
+
+static struct share *share_new(struct member *member, const Ferry__Share *message, struct frame_fds *fds)
+{
+    struct share *share = must_alloc(sizeof *share + message->data.len);
+    share->member = member;
+    share->received = message->received;
+    share->size = message->data.len;
+    if (share->size)
+        memcpy(share->data, message->data.data, share->size);
+    const char *refusal = fds->lost
+                              ? accounts_out_of_descriptors()
+                              : account_charge(&member->client->account, RESOURCE_DESCRIPTORS, fds->count);
+    if (refusal) {
+        share->failure = must_copy(refusal, LIMIT_REASON_BYTES);
+    } else {
+        share->fds = *fds;
+        fds->count = 0;
+    }
+    return share;
+}
+
+const char *exchange_serve_share(struct client *client, const Ferry__Share *message, struct frame_fds *fds)
+{
+    struct member *member = table_find(&client->members, message->member);
+    if (!member) {
+        client_refuse(client, message->member, FERRY__REFUSAL__KIND__REMOTE,
+                      "this rank is no longer part of its communicator");
+        return NULL;
+    }
+    struct comm *comm = member->comm;
+    if (!comm->formed || member->share)
+        return "a share out of turn";
+    if (message->data.len > LIMIT_SHARE_BYTES)
+        return "a share of more than 16384 bytes";
+    member->share = share_new(member, message, fds);
+    if (message->round < comm->round && message->received)
+        exchange_finish(member);
+    else
+        exchange_advance(comm);
+    return NULL;
+}
+
+const char *exchange_serve_received(struct client *client, uint64_t number)
+{
+    struct member *member = table_find(&client->members, number);
+    if (member && member->share) {
+        member->share->received = true;
+        exchange_advance(member->comm);
+    }
+    return NULL;
+}

@@ -1,0 +1,15 @@
+/* The all-gather through which ranks swap set-up data and descriptors. */
+#pragma once
+
+#include "daemon/comm.h"
+
+const char *exchange_serve_share(struct client *client, const Ferry__Share *message, struct frame_fds *fds);
+const char *exchange_serve_received(struct client *client, uint64_t number);
+
+/* Takes the step, if any, that the state of the seats now allows. */
+void exchange_advance(struct comm *comm);
+
+/* Notes that a rank finished `rounds` exchanges under an earlier daemon. */
+void exchange_resume(struct comm *comm, uint64_t rounds);
+
+void exchange_forget(struct member *member);

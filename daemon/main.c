@@ -1,0 +1,194 @@
+/* ferryd's command line, start-up and exit. */
+#include <errno.h>
+#include <fcntl.h>
+#include <getopt.h>
+#include <linux/mempolicy.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "daemon/account.h"
+#include "daemon/daemon.h"
+#include "daemon/listener.h"
+#include "ipc/hash.h"
+#include "ipc/monotonic.h"
+#include "ipc/settings.h"
+#include "ipc/version.h"
+
+enum { EXIT_USAGE = 2 };
+
+static const char usage[] =
+    "Usage: ferryd [OPTION]...\n"
+    "Ferry's daemon for this node. The library starts a private one by itself.\n"
+    "\n"
+    "  --system       serve all users from " PLACE_SYSTEM_FOLDER ", and stay when idle\n"
+    "  --folder PATH  listen in this folder instead\n"
+    "  --name NAME    listen at NAME.sock, whatever NCCL_HOSTID and Slurm say\n"
+    "  --detach       return once a daemon has the folder, leaving it in the background\n"
+    "  --help, --version\n";
+
+struct options {
+    const char *folder, *name;
+    bool detach;
+};
+
+__attribute__((noreturn)) static void fail(int status, const char *text)
+{
+    fprintf(stderr, "ferryd: %s\n", text);
+    exit(status);
+}
+
+static struct options options_parse(int argc, char **argv)
+{
+    static const struct option known[] = {
+        {"system", no_argument, NULL, 's'},
+        {"folder", required_argument, NULL, 'f'},
+        {"name", required_argument, NULL, 'n'},
+        {"detach", no_argument, NULL, 'd'},
+        {"help", no_argument, NULL, 'h'},
+        {"version", no_argument, NULL, 'V'},
+        {0},
+    };
+    struct options options = {0};
+    for (int option; (option = getopt_long(argc, argv, "h", known, NULL)) != -1;) {
+        if (option == 's')
+            node.system = true;
+        else if (option == 'f')
+            options.folder = optarg;
+        else if (option == 'n')
+            options.name = optarg;
+        else if (option == 'd')
+            options.detach = true;
+        else if (option == 'h' || option == 'V')
+            exit(fputs(option == 'h' ? usage : "ferryd " FERRY_VERSION "\n", stdout) < 0);
+        else
+            fail(EXIT_USAGE, "`ferryd --help` lists the options");
+    }
+    if (optind < argc)
+        fail(EXIT_USAGE, "it takes no arguments; `ferryd --help` lists the options");
+    if (options.name &&
+        (!*options.name || strchr(options.name, '/') || strlen(options.name) >= PLACE_NAME_BYTES))
+        fail(EXIT_USAGE, "--name takes 1 to 71 bytes, none of them a slash");
+    return options;
+}
+
+static void place_choose(const struct options *options, struct place *place)
+{
+    char fault[PLACE_FAULT_BYTES];
+    *place = (struct place){.kind = PLACE_SYSTEM, .folder = PLACE_SYSTEM_FOLDER, .name = "ferryd"};
+    if (!node.system && !(options->folder && options->name) && place_find_private(place, fault) != 0)
+        fail(EXIT_FAILURE, fault);
+    if (options->name)
+        snprintf(place->name, sizeof place->name, "%s", options->name);
+    if (!options->folder) {
+        if (place_make(place, fault) != 0)
+            fail(EXIT_FAILURE, fault);
+    } else if (!realpath(options->folder, place->folder)) {
+        snprintf(fault, sizeof fault, "cannot use the folder %.512s: %m", options->folder);
+        fail(EXIT_FAILURE, fault);
+    } else {
+        place->kind = PLACE_CHOSEN;
+    }
+}
+
+/* The same for every daemon that holds this place until the machine restarts, and for no other. */
+static uint64_t identity_make(const struct place *place)
+{
+    char boot[64] = "";
+    FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
+    if (file) {
+        (void)!fgets(boot, sizeof boot, file);
+        fclose(file);
+    }
+    struct stat folder = {0};
+    stat(place->folder, &folder);
+    uint64_t hash = hash_bytes(hash_bytes(0, boot, strlen(boot)), place->name, strlen(place->name));
+    return node.system ? hash : hash_word(hash_word(hash, folder.st_dev), folder.st_ino);
+}
+
+static void node_describe(const struct place *place)
+{
+    const char *host = setting_text(SETTING_NCCL_HOSTID);
+    if (host)
+        snprintf(node.host, sizeof node.host, "%s", host);
+    else
+        gethostname(node.host, sizeof node.host - 1);
+    node.identity = identity_make(place);
+    node.started = monotonic_ms();
+}
+
+/* Sheds what came from the rank that started the daemon: its session, pipes, folder, CPUs and memory nodes.
+ */
+static void detach(const struct place *place)
+{
+    pid_t child = fork();
+    if (child < 0)
+        fail(EXIT_FAILURE, must_format("cannot fork: %m"));
+    if (child > 0)
+        _exit(EXIT_SUCCESS);
+    setsid();
+
+    char *path = must_format("%s/%s", place->folder, place_file(place, "log").text);
+    int null = open("/dev/null", O_RDWR);
+    int log = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_APPEND | O_NOFOLLOW | O_NONBLOCK, 0600);
+    dup2(null, STDIN_FILENO);
+    dup2(log < 0 ? null : log, STDOUT_FILENO);
+    dup2(STDOUT_FILENO, STDERR_FILENO);
+    close(null);
+    close(log);
+    free(path);
+    (void)!chdir("/");
+
+    cpu_set_t every[8];
+    memset(every, 0xff, sizeof every);
+    sched_setaffinity(0, sizeof every, every);
+    syscall(SYS_set_mempolicy, MPOL_DEFAULT, NULL, 0);
+}
+
+static void on_signal(int number, short what, void *argument)
+{
+    (void)number, (void)what, (void)argument;
+    event_base_loopbreak(node.events);
+}
+
+/* Clients are not closed one by one at the end, which would tell each that its peers had died. */
+static void serve(int socket)
+{
+    must((node.events = event_base_new()));
+    must(event_add(must_event(SIGTERM, EV_SIGNAL, on_signal, NULL), NULL) == 0);
+    must(event_add(must_event(SIGINT, EV_SIGNAL, on_signal, NULL), NULL) == 0);
+    signal(SIGPIPE, SIG_IGN);
+    listener_start(socket);
+    event_base_dispatch(node.events);
+    listener_release();
+}
+
+int main(int argc, char **argv)
+{
+    struct options options = options_parse(argc, argv);
+    if (options.detach)
+        closefrom(STDERR_FILENO + 1);
+    accounts_start();
+
+    struct place place;
+    char fault[PLACE_FAULT_BYTES];
+    place_choose(&options, &place);
+    int socket = listener_claim(&place, fault);
+    if (socket == -EWOULDBLOCK && options.detach)
+        return EXIT_SUCCESS;
+    if (socket == -EWOULDBLOCK)
+        snprintf(fault, sizeof fault, "another daemon already has %.512s/%s.sock", place.folder, place.name);
+    if (socket < 0)
+        fail(EXIT_FAILURE, fault);
+
+    node_describe(&place);
+    if (options.detach)
+        detach(&place);
+    serve(socket);
+    return EXIT_SUCCESS;
+}

@@ -1,0 +1,160 @@
+/* Builds one page of a report at a time, so that a long listing neither stalls the daemon nor fills its
+ * memory. */
+#include "daemon/report.h"
+
+#include <unistd.h>
+
+#include "daemon/comm.h"
+#include "daemon/regions.h"
+#include "ipc/monotonic.h"
+#include "ipc/region_table.h"
+
+enum { PAGE_BUFFERS = 120 };
+
+static_assert(PAGE_BUFFERS * (LIMIT_NAME_BYTES + LIMIT_REASON_BYTES + 128) < LIMIT_FRAME_BYTES,
+              "a page of buffers fits in a frame");
+static_assert(LIMIT_LOCAL_RANKS * (sizeof(struct status_page) + 3 * LIMIT_NAME_BYTES) < LIMIT_FRAME_BYTES,
+              "a communicator fits in a frame");
+
+static bool comm_is_shown(const struct comm *comm, const struct client *viewer, const Ferry__Query *query)
+{
+    const struct member *member;
+    COMM_EACH_MEMBER (comm, member)
+        if (client_sees(viewer, member->client) && (!query->has_pid || member->client->pid == query->pid))
+            return !query->has_comm || comm->id == query->comm;
+    return false;
+}
+
+static void status_report(struct client *viewer, const Ferry__Query *query)
+{
+    Ferry__StatusReport status = FERRY__STATUS_REPORT__INIT;
+    status.pid = getpid();
+    status.system = node.system;
+    status.uptime = (uint64_t)(monotonic_ms() - node.started) / 1000;
+    status.descriptor_limit = accounts_descriptor_limit();
+    const struct client *client;
+    LIST_FOREACH (client, &clients, link) {
+        const size_t *used = client->account.used;
+        if (client == viewer || !client_sees(viewer, client))
+            continue;
+        status.clients++;
+        status.ranks += used[RESOURCE_RANKS];
+        status.regions += used[RESOURCE_REGIONS];
+        status.segments += used[RESOURCE_SEGMENTS];
+        status.descriptors += used[RESOURCE_DESCRIPTORS] + used[RESOURCE_CACHE_DESCRIPTORS];
+    }
+    const struct comm *comm;
+    TAILQ_FOREACH (comm, &comms, link)
+        status.comms += comm_is_shown(comm, viewer, query);
+
+    Ferry__Report report = FERRY__REPORT__INIT;
+    report.status = &status;
+    client_reply(viewer, NOTICE(REPORT, report, &report));
+}
+
+static void status_copy(const struct status_page *page, struct status_page *copy)
+{
+    for (size_t at = 0; at < sizeof *copy; at += sizeof(uint64_t)) {
+        uint64_t word = __atomic_load_n((const uint64_t *)((const char *)page + at), __ATOMIC_RELAXED);
+        __builtin_memcpy((char *)copy + at, &word, sizeof word);
+    }
+}
+
+static void seat_describe(const struct seat *seat, Ferry__RankReport *rank, struct status_page *copy)
+{
+    const struct member *member = seat->member;
+    ferry__rank_report__init(rank);
+    rank->state = seat->state;
+    rank->pid = seat->pid;
+    rank->departure = seat->departure;
+    if (!member)
+        return;
+    status_copy(member->status, copy);
+    rank->has_uid = rank->has_device = rank->has_status = rank->has_exchanging = true;
+    rank->uid = member->client->account.uid;
+    rank->backend = member->backend;
+    rank->device = member->device;
+    rank->bus_id = member->bus_id;
+    rank->status = (ProtobufCBinaryData){sizeof *copy, (uint8_t *)copy};
+    rank->exchanging = member->share != NULL;
+}
+
+static void comm_report(struct client *viewer, const struct comm *comm)
+{
+    struct status_page pages[LIMIT_LOCAL_RANKS];
+    Ferry__RankReport ranks[LIMIT_LOCAL_RANKS], *list[LIMIT_LOCAL_RANKS];
+    for (uint32_t rank = 0; rank < comm->size; rank++) {
+        seat_describe(&comm->seats[rank], &ranks[rank], &pages[rank]);
+        list[rank] = &ranks[rank];
+    }
+    Ferry__CommReport row = FERRY__COMM_REPORT__INIT, *rows = &row;
+    row.id = comm->id;
+    row.name = comm->name ? comm->name : "";
+    row.formed = comm->formed;
+    row.n_ranks = comm->size;
+    row.ranks = list;
+    Ferry__Report report = FERRY__REPORT__INIT;
+    report.next = comm->serial + 1;
+    report.n_comms = 1;
+    report.comms = &rows;
+    client_reply(viewer, NOTICE(REPORT, report, &report));
+}
+
+static void comms_report(struct client *viewer, const Ferry__Query *query)
+{
+    const struct comm *comm;
+    TAILQ_FOREACH (comm, &comms, link)
+        if (comm->serial >= query->cursor && comm_is_shown(comm, viewer, query))
+            break;
+    if (comm)
+        comm_report(viewer, comm);
+    else
+        client_reply(viewer, NOTICE(REPORT, report, &(Ferry__Report)FERRY__REPORT__INIT));
+}
+
+static bool member_is_shown(const struct member *member, const struct client *viewer,
+                            const Ferry__Query *query)
+{
+    return client_sees(viewer, member->client) && (!query->has_pid || member->client->pid == query->pid) &&
+           (!query->has_comm || member->comm->id == query->comm);
+}
+
+/* The cursor counts rows through all members. */
+static void buffers_report(struct client *viewer, const Ferry__Query *query)
+{
+    Ferry__BufferReport rows[PAGE_BUFFERS], *list[PAGE_BUFFERS];
+    char reasons[PAGE_BUFFERS][LIMIT_REASON_BYTES];
+    Ferry__Report report = FERRY__REPORT__INIT;
+    report.buffers = list;
+    uint64_t first = query->cursor / REGION_TABLE_MAX_ROWS;
+    for (const struct member *member = TAILQ_FIRST(&members); member && !report.next;
+         member = TAILQ_NEXT(member, link)) {
+        if (member->serial < first || !member_is_shown(member, viewer, query))
+            continue;
+        uint32_t row = member->serial == first ? query->cursor % REGION_TABLE_MAX_ROWS : 0;
+        for (; row < member->row_end && !report.next; row++) {
+            size_t at = report.n_buffers;
+            list[at] = &rows[at];
+            if (region_describe(member, row, &rows[at], reasons[at]) && ++report.n_buffers == PAGE_BUFFERS)
+                report.next = member->serial * REGION_TABLE_MAX_ROWS + row + 1;
+        }
+    }
+    client_reply(viewer, NOTICE(REPORT, report, &report));
+}
+
+const char *report_serve(struct client *client, const Ferry__Query *query)
+{
+    switch (query->subject) {
+    case FERRY__QUERY__SUBJECT__STATUS:
+        status_report(client, query);
+        return NULL;
+    case FERRY__QUERY__SUBJECT__COMMS:
+        comms_report(client, query);
+        return NULL;
+    case FERRY__QUERY__SUBJECT__BUFFERS:
+        buffers_report(client, query);
+        return NULL;
+    default:
+        return "a query about an unknown subject";
+    }
+}

@@ -1,0 +1,76 @@
+/* Agrees on a version of the protocol, and dispatches. */
+#include "daemon/requests.h"
+
+#include <stdio.h>
+#include <sys/param.h>
+
+#include "daemon/cache.h"
+#include "daemon/exchange.h"
+#include "daemon/regions.h"
+#include "daemon/rendezvous.h"
+#include "daemon/report.h"
+#include "ipc/version.h"
+
+static const char *hello_serve(struct client *client, const Ferry__Hello *hello)
+{
+    static char mismatch[LIMIT_REASON_BYTES];
+    uint32_t version = MIN(hello->version, PROTOCOL_VERSION);
+    if (version < PROTOCOL_OLDEST || version < hello->oldest) {
+        snprintf(
+            mismatch, sizeof mismatch,
+            "the client (Ferry %.32s) speaks protocol versions %u to %u, and the daemon (Ferry %s) %d to "
+            "%d; upgrade the older",
+            hello->release, hello->oldest, hello->version, FERRY_VERSION, PROTOCOL_OLDEST, PROTOCOL_VERSION);
+        return mismatch;
+    }
+    client->version = version;
+    client->process = hello->process;
+
+    Ferry__Welcome welcome = FERRY__WELCOME__INIT;
+    welcome.version = version;
+    welcome.release = FERRY_VERSION;
+    welcome.node = node.identity;
+    welcome.host = node.host;
+    client_reply(client, NOTICE(WELCOME, welcome, &welcome));
+    return NULL;
+}
+
+const char *request_serve(struct client *client, const Ferry__Request *request, struct frame_fds *fds)
+{
+    if ((request->body_case == FERRY__REQUEST__BODY_HELLO) != !client->version)
+        return "hello must be the first request, and come once";
+    switch (request->body_case) {
+    case FERRY__REQUEST__BODY_HELLO:
+        return hello_serve(client, request->hello);
+    case FERRY__REQUEST__BODY_QUERY:
+        return report_serve(client, request->query);
+    case FERRY__REQUEST__BODY_JOIN:
+        return rendezvous_serve_join(client, request->join, fds);
+    case FERRY__REQUEST__BODY_LEAVE:
+        return rendezvous_serve_leave(client, request->leave);
+    case FERRY__REQUEST__BODY_SHARE:
+        return exchange_serve_share(client, request->share, fds);
+    case FERRY__REQUEST__BODY_RECEIVED:
+        return exchange_serve_received(client, request->received);
+    case FERRY__REQUEST__BODY_OPEN:
+        return regions_serve_open(client, request->open, fds);
+    case FERRY__REQUEST__BODY_SEGMENT:
+        return cache_serve_segment(client, request->segment, fds);
+    case FERRY__REQUEST__BODY_RELEASE:
+        return cache_serve_release(client, request->release);
+    case FERRY__REQUEST__BODY_ADD:
+        return regions_serve_add(client, request->add);
+    case FERRY__REQUEST__BODY_REMOVE:
+        return regions_serve_remove(client, request->remove);
+    case FERRY__REQUEST__BODY_ANSWER:
+        return regions_serve_answer(client, request->answer);
+    default:
+        return "a request of an unknown kind";
+    }
+}
+
+void requests_forget(struct client *client)
+{
+    rendezvous_forget(client);
+    cache_forget(client);
+}
