@@ -12,7 +12,7 @@
 
 enum { DEVICE_UUID_BYTES = 16 };
 
-/* One per GPU, made on first use and never freed. `host` has a single one, which no call treats specially. */
+/* One per GPU, never freed. `host` has a single one, which no call treats specially. */
 struct device {
     bool is_gpu;
     const char *backend; /* "hip", "cuda" or "host" */

@@ -1,0 +1,449 @@
+/* Binds the table of calls to CUDA's driver, on the primary contexts that CUDA's runtime also uses. */
+#include <cuda.h>
+#include <cudaTypedefs.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "libclient/runtime/calls.h"
+#include "libclient/runtime/library.h"
+
+_Static_assert(sizeof(CUipcMemHandle) == GPU_IPC_HANDLE_BYTES, "the size of a legacy handle");
+_Static_assert((int)CU_STREAM_CAPTURE_MODE_RELAXED == GPU_CAPTURE_RELAXED, "the relaxed mode");
+
+/* clang-format off */
+#define FUNCTIONS(X) \
+    X(cuInit) X(cuGetErrorName) X(cuGetErrorString) X(cuDeviceGetCount) X(cuDeviceGetAttribute) \
+    X(cuDeviceGetPCIBusId) X(cuDeviceGetUuid_v2) X(cuDeviceCanAccessPeer) X(cuDevicePrimaryCtxRetain) \
+    X(cuCtxGetCurrent) X(cuCtxSetCurrent) X(cuCtxGetDevice) X(cuCtxEnablePeerAccess) \
+    X(cuThreadExchangeStreamCaptureMode) X(cuModuleLoadData) X(cuModuleGetFunction) X(cuFuncGetAttribute) \
+    X(cuOccupancyMaxActiveBlocksPerMultiprocessor) X(cuLaunchKernel) X(cuStreamCreate) X(cuStreamDestroy) \
+    X(cuStreamSynchronize) X(cuStreamWaitEvent) X(cuMemsetD8Async) X(cuMemcpyAsync) X(cuEventCreate) \
+    X(cuEventDestroy) X(cuEventQuery) X(cuEventRecordWithFlags) X(cuUserObjectCreate) X(cuUserObjectRelease) \
+    X(cuGraphRetainUserObject) X(cuMemAlloc) X(cuMemFree) X(cuIpcGetMemHandle) X(cuIpcOpenMemHandle) \
+    X(cuIpcCloseMemHandle) X(cuMemHostRegister) X(cuMemHostUnregister) X(cuMemHostGetDevicePointer) \
+    X(cuMemGetAllocationGranularity) X(cuMemCreate) X(cuMemRetainAllocationHandle) X(cuMemRelease) \
+    X(cuMemExportToShareableHandle) X(cuMemImportFromShareableHandle) X(cuMemAddressReserve) \
+    X(cuMemAddressFree) X(cuMemMap) X(cuMemUnmap) X(cuMemSetAccess) X(cuMemGetAccess) \
+    X(cuMemGetAllocationPropertiesFromHandle) X(cuPointerGetAttribute) X(cuMemGetAddressRange)
+
+static struct {
+    FUNCTIONS(LIBRARY_FIELD)
+    /* By its version, because CUDA 13's header names one that drivers before 12.3 lack. */
+    PFN_cuStreamGetCaptureInfo_v11030 cuStreamGetCaptureInfo_v2;
+} api;
+
+static const struct library_symbol symbols[] = {FUNCTIONS(LIBRARY_ROW) LIBRARY_ROW(cuStreamGetCaptureInfo_v2) {0}};
+/* clang-format on */
+
+static bool settle(const char *call, CUresult code)
+{
+    const char *name = NULL, *text = NULL;
+    if (code == CUDA_SUCCESS)
+        return true;
+    api.cuGetErrorName(code, &name);
+    api.cuGetErrorString(code, &text);
+    return fault_set(ncclUnhandledCudaError, "%s: %s (%s, %d)", call, text ? text : "unknown error",
+                     name ? name : "no name", (int)code);
+}
+
+#define CALL(name, ...) settle(#name, api.name(__VA_ARGS__))
+
+static bool cuda_open(int *device_count)
+{
+    static const char *const files[] = {"libcuda.so.1", NULL};
+    return library_bind("libcuda.so", files, symbols) && CALL(cuInit, 0) &&
+           CALL(cuDeviceGetCount, device_count);
+}
+
+static int attribute(int ordinal, CUdevice_attribute which)
+{
+    int value = 0;
+    return api.cuDeviceGetAttribute(&value, which, ordinal) == CUDA_SUCCESS ? value : 0;
+}
+
+static bool describe(struct device *device)
+{
+    int ordinal = device->ordinal;
+    CUuuid uuid;
+    if (!CALL(cuDeviceGetUuid_v2, &uuid, ordinal) ||
+        !CALL(cuDeviceGetPCIBusId, device->bus_id, sizeof device->bus_id, ordinal))
+        return false;
+    memcpy(device->uuid, uuid.bytes, sizeof device->uuid);
+    snprintf(device->arch, sizeof device->arch, "sm_%d%d",
+             attribute(ordinal, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+             attribute(ordinal, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR));
+    device->multiprocessors = attribute(ordinal, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+    device->warp_size = attribute(ordinal, CU_DEVICE_ATTRIBUTE_WARP_SIZE);
+    device->shared_bytes = attribute(ordinal, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+    device->wall_clock_khz = 1000000;
+    device->vmm = attribute(ordinal, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) &&
+                  attribute(ordinal, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
+    return true;
+}
+
+static bool current(int *ordinal)
+{
+    CUcontext context = NULL;
+    *ordinal = 0;
+    return CALL(cuCtxGetCurrent, &context) && (!context || CALL(cuCtxGetDevice, ordinal));
+}
+
+/* It is retained for good, so threads that race here get the same one and lose nothing. */
+static bool primary_context(int ordinal, CUcontext *context)
+{
+    static _Atomic(CUcontext) contexts[GPU_MAX_DEVICES];
+    if ((*context = atomic_load(&contexts[ordinal])))
+        return true;
+    if (!CALL(cuDevicePrimaryCtxRetain, context, ordinal))
+        return false;
+    atomic_store(&contexts[ordinal], *context);
+    return true;
+}
+
+static bool enter(int ordinal, struct device_scope *scope)
+{
+    CUcontext wanted, previous = NULL;
+    if (!primary_context(ordinal, &wanted) || !CALL(cuCtxGetCurrent, &previous))
+        return false;
+    if (previous == wanted)
+        return true;
+    scope->previous = previous;
+    scope->switched = CALL(cuCtxSetCurrent, wanted);
+    return scope->switched;
+}
+
+static bool restore(void *previous)
+{
+    return CALL(cuCtxSetCurrent, previous);
+}
+
+static bool capture_mode_swap(int *mode)
+{
+    CUstreamCaptureMode swapped = (CUstreamCaptureMode)*mode;
+    if (!CALL(cuThreadExchangeStreamCaptureMode, &swapped))
+        return false;
+    *mode = (int)swapped;
+    return true;
+}
+
+static bool peer_query(int ordinal, int peer, int *reachable)
+{
+    return CALL(cuDeviceCanAccessPeer, reachable, ordinal, peer);
+}
+
+static bool peer_enable(int peer)
+{
+    CUcontext context;
+    if (!primary_context(peer, &context))
+        return false;
+    CUresult code = api.cuCtxEnablePeerAccess(context, 0);
+    return code == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED || settle("cuCtxEnablePeerAccess", code);
+}
+
+static bool module_load(const void *image, void **module)
+{
+    return CALL(cuModuleLoadData, (CUmodule *)module, image);
+}
+
+/* Under lazy loading, it is cuModuleGetFunction() that loads a kernel. */
+static bool kernel_find(void *module, const char *name, struct gpu_kernel *kernel)
+{
+    return CALL(cuModuleGetFunction, (CUfunction *)&kernel->function, module, name) &&
+           CALL(cuFuncGetAttribute, &kernel->max_threads, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
+                kernel->function) &&
+           CALL(cuFuncGetAttribute, &kernel->registers, CU_FUNC_ATTRIBUTE_NUM_REGS, kernel->function) &&
+           CALL(cuFuncGetAttribute, &kernel->shared_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
+                kernel->function) &&
+           CALL(cuFuncGetAttribute, &kernel->local_bytes, CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES,
+                kernel->function);
+}
+
+static bool occupancy(void *function, unsigned threads, unsigned shared_bytes, int *blocks)
+{
+    return CALL(cuOccupancyMaxActiveBlocksPerMultiprocessor, blocks, function, (int)threads, shared_bytes);
+}
+
+static bool launch(void *function, unsigned blocks, unsigned threads, unsigned shared_bytes,
+                   void **parameters, void *stream)
+{
+    return CALL(cuLaunchKernel, function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, parameters,
+                NULL);
+}
+
+static bool stream_new(void **stream)
+{
+    return CALL(cuStreamCreate, (CUstream *)stream, CU_STREAM_NON_BLOCKING);
+}
+
+static bool stream_free(void *stream)
+{
+    return CALL(cuStreamDestroy, stream);
+}
+
+static bool stream_wait(void *stream)
+{
+    return CALL(cuStreamSynchronize, stream);
+}
+
+static bool fill(void *to, unsigned char byte, size_t size, void *stream)
+{
+    return CALL(cuMemsetD8Async, (CUdeviceptr)to, byte, size, stream);
+}
+
+static bool copy(void *to, const void *from, size_t size, void *stream)
+{
+    return CALL(cuMemcpyAsync, (CUdeviceptr)to, (CUdeviceptr)from, size, stream);
+}
+
+static bool event_new(void **event)
+{
+    return CALL(cuEventCreate, (CUevent *)event, CU_EVENT_DISABLE_TIMING);
+}
+
+static bool event_free(void *event)
+{
+    return CALL(cuEventDestroy, event);
+}
+
+static bool event_pending(void *event)
+{
+    return api.cuEventQuery(event) == CUDA_ERROR_NOT_READY;
+}
+
+static bool event_record(void *event, void *stream, bool external)
+{
+    return CALL(cuEventRecordWithFlags, event, stream,
+                external ? CU_EVENT_RECORD_EXTERNAL : CU_EVENT_RECORD_DEFAULT);
+}
+
+static bool event_wait(void *event, void *stream, bool external)
+{
+    return CALL(cuStreamWaitEvent, stream, event, external ? CU_EVENT_WAIT_EXTERNAL : CU_EVENT_WAIT_DEFAULT);
+}
+
+static bool capture_query(void *stream, struct gpu_capture *capture, bool *invalidated)
+{
+    CUstreamCaptureStatus status;
+    if (!CALL(cuStreamGetCaptureInfo_v2, stream, &status, &capture->id, (CUgraph *)&capture->graph, NULL,
+              NULL))
+        return false;
+    capture->active = status == CU_STREAM_CAPTURE_STATUS_ACTIVE;
+    *invalidated = status == CU_STREAM_CAPTURE_STATUS_INVALIDATED;
+    return true;
+}
+
+static bool object_new(void (*destroy)(void *context), void *context, void **object)
+{
+    return CALL(cuUserObjectCreate, (CUuserObject *)object, context, destroy, 1,
+                CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
+}
+
+static bool object_attach(void *object, void *graph)
+{
+    return CALL(cuGraphRetainUserObject, graph, object, 1, 0);
+}
+
+static bool object_release(void *object)
+{
+    return CALL(cuUserObjectRelease, object, 1);
+}
+
+/* All device memory is coherent for accesses at system scope. */
+static bool legacy_alloc(size_t size, bool coherent, void **memory)
+{
+    CUdeviceptr address = 0;
+    (void)coherent;
+    bool done = CALL(cuMemAlloc, &address, size);
+    *memory = (void *)address;
+    return done;
+}
+
+static bool legacy_export(void *base, unsigned char handle[GPU_IPC_HANDLE_BYTES])
+{
+    return CALL(cuIpcGetMemHandle, (CUipcMemHandle *)handle, (CUdeviceptr)base);
+}
+
+static bool legacy_open(const unsigned char handle[GPU_IPC_HANDLE_BYTES], void **memory)
+{
+    CUdeviceptr address = 0;
+    bool done = CALL(cuIpcOpenMemHandle, &address, *(const CUipcMemHandle *)handle,
+                     CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+    *memory = (void *)address;
+    return done;
+}
+
+static bool host_pin(void *pages, size_t size)
+{
+    return CALL(cuMemHostRegister, pages, size, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP);
+}
+
+static bool host_address(void *pages, void **device_address)
+{
+    CUdeviceptr address = 0;
+    bool done = CALL(cuMemHostGetDevicePointer, &address, pages, 0);
+    *device_address = (void *)address;
+    return done;
+}
+
+static bool legacy_free(void *memory)
+{
+    return CALL(cuMemFree, (CUdeviceptr)memory);
+}
+
+static bool legacy_close(void *memory)
+{
+    return CALL(cuIpcCloseMemHandle, (CUdeviceptr)memory);
+}
+
+static bool host_unpin(void *pages)
+{
+    return CALL(cuMemHostUnregister, pages);
+}
+
+static CUmemAllocationProp vmm_properties(int ordinal)
+{
+    return (CUmemAllocationProp){
+        .type = CU_MEM_ALLOCATION_TYPE_PINNED,
+        .requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+        .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = ordinal},
+        .allocFlags.gpuDirectRDMACapable =
+            attribute(ordinal, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) != 0,
+    };
+}
+
+static bool vmm_granularity(int ordinal, size_t *bytes)
+{
+    CUmemAllocationProp properties = vmm_properties(ordinal);
+    return CALL(cuMemGetAllocationGranularity, bytes, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED);
+}
+
+static bool vmm_create(int ordinal, size_t size, bool coherent, gpu_handle *handle)
+{
+    CUmemAllocationProp properties = vmm_properties(ordinal);
+    (void)coherent;
+    return CALL(cuMemCreate, handle, size, &properties, 0);
+}
+
+static bool vmm_retain(void *address, gpu_handle *handle)
+{
+    return CALL(cuMemRetainAllocationHandle, handle, address);
+}
+
+static bool vmm_release(gpu_handle handle)
+{
+    return CALL(cuMemRelease, handle);
+}
+
+static bool vmm_export(gpu_handle handle, int *fd)
+{
+    return CALL(cuMemExportToShareableHandle, fd, handle, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+}
+
+static bool vmm_import(int fd, gpu_handle *handle)
+{
+    return CALL(cuMemImportFromShareableHandle, handle, (void *)(intptr_t)fd,
+                CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+}
+
+static bool vmm_reserve(size_t size, void **base)
+{
+    CUdeviceptr address = 0;
+    bool done = CALL(cuMemAddressReserve, &address, size, 0, 0, 0);
+    *base = (void *)address;
+    return done;
+}
+
+static bool vmm_unreserve(void *base, size_t size)
+{
+    return CALL(cuMemAddressFree, (CUdeviceptr)base, size);
+}
+
+static bool vmm_map(void *address, size_t size, gpu_handle handle)
+{
+    return CALL(cuMemMap, (CUdeviceptr)address, size, 0, handle, 0);
+}
+
+static bool vmm_unmap(void *address, size_t size)
+{
+    return CALL(cuMemUnmap, (CUdeviceptr)address, size);
+}
+
+static bool vmm_grant(void *address, size_t size, int ordinal)
+{
+    CUmemAccessDesc access = {.location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = ordinal},
+                              .flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    return CALL(cuMemSetAccess, (CUdeviceptr)address, size, &access, 1);
+}
+
+static bool vmm_granted(void *address, int ordinal)
+{
+    CUmemLocation location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = ordinal};
+    unsigned long long flags = 0;
+    return api.cuMemGetAccess(&flags, &location, (CUdeviceptr)address) == CUDA_SUCCESS &&
+           flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+}
+
+/* The driver writes as many bytes as the attribute has. */
+static bool pointer_attribute(const void *address, CUpointer_attribute which, uint64_t *value)
+{
+    *value = 0;
+    return CALL(cuPointerGetAttribute, value, which, (CUdeviceptr)address);
+}
+
+static bool buffer_id(const void *address, uint64_t *id)
+{
+    return pointer_attribute(address, CU_POINTER_ATTRIBUTE_BUFFER_ID, id);
+}
+
+/* cuMemGetAddressRange() gives no base for a segment that is located in host memory. */
+static bool inspect_vmm(void *address, gpu_handle handle, struct gpu_memory *memory)
+{
+    CUmemAllocationProp properties = {0};
+    uint64_t base, size;
+    if (!CALL(cuMemGetAllocationPropertiesFromHandle, &properties, handle) ||
+        !pointer_attribute(address, CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR, &base) ||
+        !pointer_attribute(address, CU_POINTER_ATTRIBUTE_MAPPING_SIZE, &size))
+        return false;
+    *memory = (struct gpu_memory){
+        .type = GPU_MEMORY_VMM,
+        .base = (void *)base,
+        .size = size,
+        .ordinal = properties.location.type == CU_MEM_LOCATION_TYPE_DEVICE ? properties.location.id : -1,
+        .exportable = properties.requestedHandleTypes & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+    };
+    return true;
+}
+
+static bool inspect_other(void *address, struct gpu_memory *memory)
+{
+    uint64_t type, managed, capable, ordinal;
+    CUdeviceptr base = 0;
+    if (!pointer_attribute(address, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, &type) ||
+        !pointer_attribute(address, CU_POINTER_ATTRIBUTE_IS_MANAGED, &managed))
+        return false;
+    if (managed || type == CU_MEMORYTYPE_HOST) {
+        memory->type = managed ? GPU_MEMORY_MANAGED : GPU_MEMORY_PINNED;
+        return true;
+    }
+    if (!pointer_attribute(address, CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, &capable) ||
+        !pointer_attribute(address, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, &ordinal) ||
+        (capable && !CALL(cuMemGetAddressRange, &base, &memory->size, (CUdeviceptr)address)))
+        return false;
+    memory->type = capable ? GPU_MEMORY_LEGACY : GPU_MEMORY_OTHER;
+    memory->base = (void *)base;
+    memory->ordinal = (int)ordinal;
+    return true;
+}
+
+static bool inspect(void *address, struct gpu_memory *memory)
+{
+    gpu_handle handle;
+    if (api.cuMemRetainAllocationHandle(&handle, address) != CUDA_SUCCESS)
+        return inspect_other(address, memory);
+    bool done = inspect_vmm(address, handle, memory);
+    api.cuMemRelease(handle);
+    return done;
+}
+
+const struct gpu_calls cuda_calls = {.name = "cuda", .open = cuda_open, GPU_CALLS_BY_NAME};

@@ -1,0 +1,207 @@
+/* Kernels, streams, events and graph capture, written once above the table of calls. */
+#include "libclient/runtime/gpu.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernels/gpu/images.h"
+#include "libclient/error.h"
+#include "libclient/runtime/calls.h"
+
+/* Loading a module may wait for running kernels, so it has a lock that copies do not need. */
+static pthread_mutex_t module_lock = PTHREAD_MUTEX_INITIALIZER, stream_lock = PTHREAD_MUTEX_INITIALIZER;
+static void *modules[GPU_MAX_DEVICES], *streams[GPU_MAX_DEVICES];
+
+static ncclResult_t outcome(bool succeeded, const char *action)
+{
+    return succeeded ? ncclSuccess : fault_report("%s", action);
+}
+
+static ncclResult_t leave_with(const struct device_scope *scope, bool succeeded, const char *action)
+{
+    ncclResult_t result = outcome(succeeded, action);
+    device_leave(scope);
+    return result;
+}
+
+static bool module_load(const struct device *device, void **module)
+{
+    for (const struct gpu_image *image = gpu_images; image->backend; image++)
+        if (strcmp(image->backend, device->backend) == 0 &&
+            (!image->arch[0] || strcmp(image->arch, device->arch) == 0))
+            return gpu_calls->module_load(image->data, module);
+    return fault_set(ncclSystemError, "this library was built with no kernels for %s", device->arch);
+}
+
+ncclResult_t gpu_kernel_find(struct device *device, const char *name, struct gpu_kernel *kernel)
+{
+    struct device_scope scope;
+    void **module = &modules[device->ordinal];
+    TRY(device_enter_relaxed(device, &scope));
+    pthread_mutex_lock(&module_lock);
+    bool found = (*module || module_load(device, module)) && gpu_calls->kernel_find(*module, name, kernel);
+    pthread_mutex_unlock(&module_lock);
+    device_leave(&scope);
+    return found ? ncclSuccess
+                 : fault_report("load the kernel %s on device %d (%s)", name, device->ordinal, device->arch);
+}
+
+ncclResult_t gpu_kernel_occupancy(struct device *device, const struct gpu_kernel *kernel, unsigned threads,
+                                  unsigned dynamic_shared_bytes, int *blocks)
+{
+    struct device_scope scope;
+    TRY(device_enter_relaxed(device, &scope));
+    return leave_with(&scope, gpu_calls->occupancy(kernel->function, threads, dynamic_shared_bytes, blocks),
+                      "find a kernel's occupancy");
+}
+
+ncclResult_t gpu_launch(const struct gpu_kernel *kernel, unsigned blocks, unsigned threads,
+                        unsigned dynamic_shared_bytes, const void *parameter, void *stream)
+{
+    void *parameters[] = {(void *)parameter};
+    if (gpu_calls->launch(kernel->function, blocks, threads, dynamic_shared_bytes, parameters, stream))
+        return ncclSuccess;
+    return fault_report("launch %u blocks of %u threads on stream %p", blocks, threads, stream);
+}
+
+static bool own_stream(const struct device *device, void **stream)
+{
+    void **slot = &streams[device->ordinal];
+    pthread_mutex_lock(&stream_lock);
+    bool ready = *slot || gpu_calls->stream_new(slot);
+    *stream = *slot;
+    pthread_mutex_unlock(&stream_lock);
+    return ready;
+}
+
+ncclResult_t gpu_fill(struct device *device, void *to, unsigned char byte, size_t size)
+{
+    struct device_scope scope;
+    void *stream;
+    TRY(device_enter_relaxed(device, &scope));
+    bool done = own_stream(device, &stream) && gpu_calls->fill(to, byte, size, stream) &&
+                gpu_calls->stream_wait(stream);
+    return leave_with(&scope, done, "fill device memory");
+}
+
+ncclResult_t gpu_copy(struct device *device, void *to, const void *from, size_t size)
+{
+    struct device_scope scope;
+    void *stream;
+    TRY(device_enter_relaxed(device, &scope));
+    bool done = own_stream(device, &stream) && gpu_calls->copy(to, from, size, stream) &&
+                gpu_calls->stream_wait(stream);
+    return leave_with(&scope, done, "copy memory");
+}
+
+ncclResult_t gpu_copy_async(void *to, const void *from, size_t size, void *stream)
+{
+    return outcome(gpu_calls->copy(to, from, size, stream), "copy memory");
+}
+
+static void handle_free(const struct device *device, bool (*destroy)(void *handle), void *handle)
+{
+    struct device_scope scope;
+    if (!handle || !device_visit(device, &scope))
+        return;
+    destroy(handle);
+    device_leave(&scope);
+}
+
+ncclResult_t gpu_stream_new(struct device *device, void **stream)
+{
+    struct device_scope scope;
+    TRY(device_enter_relaxed(device, &scope));
+    return leave_with(&scope, gpu_calls->stream_new(stream), "make a stream");
+}
+
+void gpu_stream_free(struct device *device, void *stream)
+{
+    handle_free(device, gpu_calls->stream_free, stream);
+}
+
+ncclResult_t gpu_event_new(struct device *device, void **event)
+{
+    struct device_scope scope;
+    TRY(device_enter_relaxed(device, &scope));
+    return leave_with(&scope, gpu_calls->event_new(event), "make an event");
+}
+
+void gpu_event_free(struct device *device, void *event)
+{
+    handle_free(device, gpu_calls->event_free, event);
+}
+
+bool gpu_event_done(struct device *device, void *event)
+{
+    struct device_scope scope;
+    if (!device_visit(device, &scope))
+        return true;
+    bool pending = gpu_calls->event_pending(event);
+    device_leave(&scope);
+    return !pending;
+}
+
+ncclResult_t gpu_event_record(void *event, void *stream)
+{
+    return outcome(gpu_calls->event_record(event, stream, false), "record an event");
+}
+
+ncclResult_t gpu_event_wait(void *event, void *stream)
+{
+    return outcome(gpu_calls->event_wait(event, stream, false), "make a stream wait for an event");
+}
+
+ncclResult_t gpu_event_record_external(void *event, void *stream)
+{
+    return outcome(gpu_calls->event_record(event, stream, true), "record an event in a graph");
+}
+
+ncclResult_t gpu_event_wait_external(void *event, void *stream)
+{
+    return outcome(gpu_calls->event_wait(event, stream, true), "make a graph wait for an event");
+}
+
+ncclResult_t gpu_capture_query(void *stream, struct gpu_capture *capture)
+{
+    struct gpu_capture found = {0};
+    bool invalidated = false;
+    if (!gpu_calls->capture_query(stream, &found, &invalidated))
+        return fault_report("ask whether stream %p is capturing", stream);
+    if (invalidated)
+        return error_set(ncclInvalidUsage, "an earlier error has invalidated the capture of stream %p",
+                         stream);
+    *capture = found.active ? found : (struct gpu_capture){0};
+    return ncclSuccess;
+}
+
+struct graph_watch {
+    void (*gone)(void *context); /* NULL unless the graph took the object */
+    void *context;
+};
+
+static void graph_watch_end(void *context)
+{
+    struct graph_watch *watch = context;
+    if (watch->gone)
+        watch->gone(watch->context);
+    free(watch);
+}
+
+ncclResult_t gpu_graph_watch(void *graph, void (*gone)(void *context), void *context)
+{
+    void *object;
+    struct graph_watch *watch = calloc(1, sizeof *watch);
+    if (!watch)
+        return error_from_errno("cannot watch a graph");
+    if (!gpu_calls->object_new(graph_watch_end, watch, &object)) {
+        free(watch);
+        return fault_report("watch a graph");
+    }
+    ncclResult_t result = outcome(gpu_calls->object_attach(object, graph), "watch a graph");
+    if (result == ncclSuccess)
+        *watch = (struct graph_watch){gone, context};
+    gpu_calls->object_release(object);
+    return result;
+}
