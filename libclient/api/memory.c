@@ -1,0 +1,21 @@
+/* ncclMemAlloc and ncclMemFree. Neither needs a daemon. */
+#include "libclient/error.h"
+#include "libclient/memory/heap.h"
+
+ncclResult_t ncclMemAlloc(void **ptr, size_t size)
+{
+    struct device *device;
+    if (!ptr)
+        return error_set(ncclInvalidArgument, "ncclMemAlloc: ptr is NULL");
+    if (size == 0) {
+        *ptr = NULL;
+        return ncclSuccess;
+    }
+    TRY(runtime_current_device(&device));
+    return heap_alloc(device, size, ptr);
+}
+
+ncclResult_t ncclMemFree(void *ptr)
+{
+    return ptr ? heap_free(ptr) : ncclSuccess;
+}

@@ -1,0 +1,286 @@
+/* The library's own memory: shared blocks, private device memory and pinned pages. */
+#include "libclient/memory/block.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "ipc/log.h"
+#include "libclient/error.h"
+#include "libclient/memory/reaper.h"
+#include "libclient/memory/segment.h"
+
+struct block {
+    struct reaper_job job; /* first, so that a job is its block */
+    struct block *next;
+    unsigned references; /* its owner's, and one for each mapping within this process */
+    struct device *device;
+    struct segment segment;
+    void *address;
+    bool pinned;
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct block *blocks;
+
+static void block_destroy(struct reaper_job *job)
+{
+    struct block *block = (struct block *)job;
+    struct device_scope scope;
+    bool freed = device_visit(block->device, &scope);
+    if (freed) {
+        freed =
+            (!block->pinned || gpu_calls->host_unpin(block->segment.base)) && segment_free(&block->segment);
+        device_leave(&scope);
+    }
+    if (!freed)
+        log_info(LOG_ALLOC, "could not free %zu bytes at %p: %s", block->segment.size, block->address,
+                 fault_text());
+    free(block);
+}
+
+static void block_dispose(struct block *block)
+{
+    if (block->segment.fd >= 0)
+        close(block->segment.fd);
+    block->segment.fd = -1;
+    block->job = (struct reaper_job){.run = block_destroy, .bytes = block->segment.size};
+    if (block->pinned || block->segment.type == SEGMENT_LEGACY)
+        reaper_defer(&block->job);
+    else
+        block_destroy(&block->job);
+}
+
+/* Leaves the segment without a base if it could not be made. */
+static bool block_allocate(struct block *block, size_t size, bool on_host, bool coherent)
+{
+    struct segment *segment = &block->segment;
+    if (!(on_host ? segment_new_file("ferry-arena", size, segment)
+                  : segment_new_device(block->device, size, coherent, segment)))
+        return false;
+    segment->serial = serial_next();
+    block->address = segment->base;
+    if (!on_host || !block->device->is_gpu)
+        return true;
+    block->pinned = gpu_calls->host_pin(segment->base, segment->size);
+    return block->pinned && gpu_calls->host_address(segment->base, &block->address);
+}
+
+static ncclResult_t block_fill(struct block *block, size_t size, bool on_host, bool coherent)
+{
+    struct device_scope scope;
+    TRY(device_enter_relaxed(block->device, &scope));
+    ncclResult_t result = ncclSuccess;
+    if (!block_allocate(block, size, on_host, coherent))
+        result = fault_report("allocate %zu bytes of %s memory", size, on_host ? "shared host" : "device");
+    else if (!on_host)
+        result = gpu_fill(block->device, block->address, 0, block->segment.size);
+    device_leave(&scope);
+    return result;
+}
+
+static ncclResult_t block_make(struct device *device, size_t size, bool on_host, bool coherent,
+                               struct block **out)
+{
+    struct block *block = malloc(sizeof *block);
+    if (!block)
+        return error_from_errno("cannot allocate a block");
+    *block = (struct block){.references = 1, .device = device};
+    ncclResult_t result = block_fill(block, size, on_host, coherent);
+    if (result != ncclSuccess) {
+        if (block->segment.base)
+            block_dispose(block);
+        else
+            free(block);
+        return result;
+    }
+    pthread_mutex_lock(&lock);
+    block->next = blocks;
+    blocks = block;
+    pthread_mutex_unlock(&lock);
+    *out = block;
+    return ncclSuccess;
+}
+
+ncclResult_t block_new(struct device *device, size_t size, enum block_place place, struct block **block)
+{
+    /* A process that makes communicators in a loop may never look idle to the service thread. */
+    reaper_drain();
+    return block_make(device, size, place == BLOCK_ON_HOST || !device->is_gpu, true, block);
+}
+
+void *block_address(const struct block *block)
+{
+    return block->address;
+}
+
+ncclResult_t block_export(const struct block *block, struct imported_segment *out)
+{
+    struct device_scope scope;
+    TRY(device_enter_relaxed(block->device, &scope));
+    bool exported = segment_export(&block->segment, true, &out->exported);
+    device_leave(&scope);
+    if (!exported)
+        return fault_report("export %zu bytes of shared memory", block->segment.size);
+    out->segment = (struct region_segment){block->segment.serial, block->segment.size};
+    return ncclSuccess;
+}
+
+void block_free(struct block *block)
+{
+    if (!block)
+        return;
+    pthread_mutex_lock(&lock);
+    bool last = --block->references == 0;
+    for (struct block **link = &blocks; last && *link; link = &(*link)->next)
+        if (*link == block) {
+            *link = block->next;
+            break;
+        }
+    pthread_mutex_unlock(&lock);
+    if (last)
+        block_dispose(block);
+}
+
+struct block *block_share(const struct device *device, uint64_t serial, void **address)
+{
+    pthread_mutex_lock(&lock);
+    struct block *block = blocks;
+    while (block && block->segment.serial != serial)
+        block = block->next;
+    if (block)
+        block->references++;
+    pthread_mutex_unlock(&lock);
+    if (!block) {
+        fault_set(ncclRemoteError, "its owner has freed it");
+        return NULL;
+    }
+    const struct segment *segment = &block->segment;
+    *address = segment->base;
+    if (block->pinned ? gpu_calls->host_address(segment->base, address)
+                      : segment_grant(device, segment->type, segment->base, segment->size, segment->device))
+        return block;
+    block_free(block);
+    return NULL;
+}
+
+/* Small private allocations are kept for reuse, since freeing them would have to wait. */
+enum { SPARE_MIN_BYTES = 512, SPARE_MAX_BYTES = 1 << 20 };
+
+static struct spare {
+    struct spare *next;
+    const struct device *device;
+    size_t size;
+    void *memory;
+} *spares;
+
+static size_t spare_size(size_t size)
+{
+    size_t rounded = SPARE_MIN_BYTES;
+    while (rounded < size)
+        rounded *= 2;
+    return rounded;
+}
+
+static void *spare_take(const struct device *device, size_t size)
+{
+    pthread_mutex_lock(&lock);
+    struct spare **link = &spares;
+    while (*link && ((*link)->device != device || (*link)->size != size))
+        link = &(*link)->next;
+    struct spare *spare = *link;
+    if (spare)
+        *link = spare->next;
+    pthread_mutex_unlock(&lock);
+    void *memory = spare ? spare->memory : NULL;
+    free(spare);
+    return memory;
+}
+
+static void spare_keep(const struct device *device, void *memory, size_t size)
+{
+    struct spare *spare = malloc(sizeof *spare);
+    if (!spare)
+        return;
+    pthread_mutex_lock(&lock);
+    *spare = (struct spare){spares, device, size, memory};
+    spares = spare;
+    pthread_mutex_unlock(&lock);
+}
+
+static ncclResult_t private_alloc_small(struct device *device, size_t size, void **out)
+{
+    struct device_scope scope;
+    TRY(device_enter_relaxed(device, &scope));
+    void *memory = spare_take(device, size);
+    ncclResult_t result = ncclSuccess;
+    if (!memory && !gpu_calls->legacy_alloc(size, false, &memory))
+        result = fault_report("allocate %zu bytes of device memory", size);
+    else if ((result = gpu_fill(device, memory, 0, size)) != ncclSuccess)
+        spare_keep(device, memory, size);
+    else
+        *out = memory;
+    device_leave(&scope);
+    return result;
+}
+
+ncclResult_t private_alloc(struct device *device, size_t size, void **memory)
+{
+    struct block *block = NULL;
+    if (size <= SPARE_MAX_BYTES)
+        return private_alloc_small(device, spare_size(size), memory);
+    ncclResult_t result = block_make(device, size, false, false, &block);
+    if (block)
+        *memory = block->address;
+    return result;
+}
+
+void private_free(struct device *device, void *memory, size_t size)
+{
+    if (!memory)
+        return;
+    if (size <= SPARE_MAX_BYTES) {
+        spare_keep(device, memory, spare_size(size));
+        return;
+    }
+    pthread_mutex_lock(&lock);
+    struct block *block = blocks;
+    while (block && block->address != memory)
+        block = block->next;
+    pthread_mutex_unlock(&lock);
+    block_free(block);
+}
+
+ncclResult_t pages_pin(struct device *device, void *pages, size_t size, void **device_address)
+{
+    struct device_scope scope;
+    void *address = pages;
+    TRY(device_enter_relaxed(device, &scope));
+    bool pinned =
+        !device->is_gpu || (gpu_calls->host_pin(pages, size) && gpu_calls->host_address(pages, &address));
+    device_leave(&scope);
+    if (!pinned)
+        return fault_report("pin %zu bytes of shared memory", size);
+    *device_address = address;
+    return ncclSuccess;
+}
+
+void pages_release(struct device *device, void *pages, size_t size)
+{
+    if (!device->is_gpu) {
+        munmap(pages, size);
+        return;
+    }
+    /* Without memory for the job, the pages can only stay as they are. */
+    struct block *block = malloc(sizeof *block);
+    if (!block)
+        return;
+    *block = (struct block){
+        .device = device,
+        .segment = {.type = SEGMENT_FILE, .base = pages, .size = size, .fd = -1},
+        .address = pages,
+        .pinned = true,
+    };
+    block_dispose(block);
+}

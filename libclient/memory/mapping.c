@@ -1,0 +1,384 @@
+/* Imports other ranks' segments, and keeps one counted mapping of each run of them per device. */
+#include "libclient/memory/mapping.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "libclient/memory/block.h"
+#include "libclient/memory/reaper.h"
+#include "libclient/memory/segment.h"
+
+enum { BUCKET_BITS = 14 };
+
+/* One segment of a mapping. A segment that is part of several runs has a piece in each. */
+struct piece {
+    struct piece *next; /* in its bucket */
+    struct mapping *mapping;
+    struct region_segment segment;
+    size_t offset;
+};
+
+struct mapping {
+    struct reaper_job job; /* first, so that a job is its mapping */
+    struct device *device;
+    uint64_t process;
+    enum segment_type type;
+    unsigned references;
+    bool deferred; /* the reaper has the job; the mapping can still be found and used */
+    bool pinned;
+    struct block *block; /* of this process, kept alive by the mapping */
+    char *base;          /* NULL until it is reserved, and for memory of this process */
+    char *address;       /* of `base`, for the device */
+    size_t size;
+    size_t count; /* pieces that are mapped */
+    struct piece pieces[];
+};
+
+/* `import_lock` keeps a handle from being opened twice, or while it is being closed. It is taken first. */
+static pthread_mutex_t import_lock = PTHREAD_MUTEX_INITIALIZER, lock = PTHREAD_MUTEX_INITIALIZER;
+static struct piece *buckets[1 << BUCKET_BITS];
+static struct mapping_counts counts;
+
+static struct segment_handle handle_of(const struct imported_segment *segment)
+{
+    struct segment_handle handle;
+    memcpy(&handle, segment->exported.handle, sizeof handle);
+    return handle;
+}
+
+static struct piece **bucket_of(uint64_t process, uint64_t serial)
+{
+    return &buckets[(process ^ serial) * 0x9e3779b97f4a7c15u >> (64 - BUCKET_BITS)];
+}
+
+static bool run_matches(const struct piece *first, const struct imported_segment *segments, size_t count)
+{
+    if (count > first->mapping->count - (size_t)(first - first->mapping->pieces))
+        return false;
+    for (size_t i = 0; i < count; i++)
+        if (first[i].segment.serial != segments[i].segment.serial ||
+            first[i].segment.size != segments[i].segment.size)
+            return false;
+    return true;
+}
+
+static struct mapping *cache_take(const struct device *device, const struct imported_segment *segments,
+                                  size_t count, void **address)
+{
+    uint64_t process = handle_of(segments).process;
+    struct mapping *found = NULL;
+    pthread_mutex_lock(&lock);
+    for (struct piece *piece = *bucket_of(process, segments->segment.serial); piece && !found;
+         piece = piece->next)
+        if (piece->mapping->device == device && piece->mapping->process == process &&
+            run_matches(piece, segments, count)) {
+            found = piece->mapping;
+            found->references++;
+            *address = found->address + piece->offset;
+        }
+    pthread_mutex_unlock(&lock);
+    return found;
+}
+
+static void cache_add(struct mapping *mapping)
+{
+    pthread_mutex_lock(&lock);
+    for (struct piece *piece = mapping->pieces; piece < mapping->pieces + mapping->count; piece++) {
+        struct piece **bucket = bucket_of(mapping->process, piece->segment.serial);
+        piece->next = *bucket;
+        *bucket = piece;
+    }
+    counts.imports += mapping->count;
+    counts.live++;
+    pthread_mutex_unlock(&lock);
+}
+
+/* Under `lock`. */
+static void cache_remove(struct mapping *mapping)
+{
+    for (struct piece *piece = mapping->pieces; piece < mapping->pieces + mapping->count; piece++) {
+        struct piece **link = bucket_of(mapping->process, piece->segment.serial);
+        while (*link != piece)
+            link = &(*link)->next;
+        *link = piece->next;
+    }
+    counts.live--;
+}
+
+static void mapping_unmap(const struct mapping *mapping)
+{
+    if (mapping->type == SEGMENT_LEGACY) {
+        gpu_calls->legacy_close(mapping->base);
+    } else if (mapping->type == SEGMENT_VMM) {
+        for (size_t i = 0; i < mapping->count; i++)
+            gpu_calls->vmm_unmap(mapping->base + mapping->pieces[i].offset, mapping->pieces[i].segment.size);
+        gpu_calls->vmm_unreserve(mapping->base, mapping->size);
+    } else if (!mapping->pinned || gpu_calls->host_unpin(mapping->base)) {
+        munmap(mapping->base, mapping->size);
+    }
+}
+
+static void mapping_destroy(struct mapping *mapping)
+{
+    struct device_scope scope;
+    if (mapping->base && device_visit(mapping->device, &scope)) {
+        mapping_unmap(mapping);
+        device_leave(&scope);
+    }
+    block_free(mapping->block);
+    free(mapping);
+}
+
+static void mapping_reap(struct reaper_job *job)
+{
+    struct mapping *mapping = (struct mapping *)job;
+    pthread_mutex_lock(&import_lock);
+    pthread_mutex_lock(&lock);
+    bool unused = mapping->references == 0;
+    mapping->deferred = false;
+    if (unused)
+        cache_remove(mapping);
+    pthread_mutex_unlock(&lock);
+    if (unused)
+        mapping_destroy(mapping);
+    pthread_mutex_unlock(&import_lock);
+}
+
+void mapping_close(struct mapping *mapping)
+{
+    if (!mapping)
+        return;
+    pthread_mutex_lock(&lock);
+    bool last = --mapping->references == 0 && !mapping->deferred;
+    bool blocks = mapping->base && (mapping->pinned || mapping->type == SEGMENT_LEGACY);
+    if (last && blocks)
+        mapping->deferred = true;
+    else if (last && mapping->base)
+        cache_remove(mapping);
+    pthread_mutex_unlock(&lock);
+    if (last && blocks)
+        reaper_defer(&mapping->job);
+    else if (last)
+        mapping_destroy(mapping);
+}
+
+static struct mapping *mapping_new(struct device *device, const struct imported_segment *segments,
+                                   size_t count)
+{
+    struct segment_handle handle = handle_of(segments);
+    struct mapping *mapping = malloc(sizeof *mapping + count * sizeof *mapping->pieces);
+    if (!mapping) {
+        fault_from_errno("malloc");
+        return NULL;
+    }
+    *mapping =
+        (struct mapping){.device = device, .process = handle.process, .type = handle.type, .references = 1};
+    for (size_t i = 0; i < count; i++) {
+        mapping->pieces[i] =
+            (struct piece){.mapping = mapping, .segment = segments[i].segment, .offset = mapping->size};
+        mapping->size += segments[i].segment.size;
+    }
+    mapping->job = (struct reaper_job){.run = mapping_reap, .bytes = mapping->size};
+    return mapping;
+}
+
+/* Touching a page beyond a file's end kills the process, so the file must be long enough for good. */
+static bool file_map(void *address, const struct imported_segment *segment)
+{
+    int fd = segment->exported.fd, seals = fcntl(fd, F_GET_SEALS);
+    uint64_t offset = handle_of(segment).offset, size = segment->segment.size;
+    struct stat file;
+    if (seals < 0 || !(seals & F_SEAL_SHRINK))
+        return fault_set(ncclInvalidArgument, "the segment is not a memfd sealed against shrinking");
+    if (fstat(fd, &file) != 0 || offset > (uint64_t)file.st_size ||
+        size > size_round_up((size_t)file.st_size, (size_t)getpagesize()) - offset)
+        return fault_set(ncclInvalidArgument, "the segment reaches beyond the end of its memfd");
+    return mmap(address, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, (off_t)offset) !=
+               MAP_FAILED ||
+           fault_from_errno("mmap");
+}
+
+static bool import_files(struct mapping *mapping, const struct imported_segment *segments, size_t count)
+{
+    void *address = mmap(NULL, mapping->size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (address == MAP_FAILED)
+        return fault_from_errno("mmap");
+    mapping->base = address;
+    for (; mapping->count < count; mapping->count++)
+        if (!file_map(mapping->base + mapping->pieces[mapping->count].offset, &segments[mapping->count]))
+            return false;
+    if (mapping->device->is_gpu) {
+        mapping->pinned = gpu_calls->host_pin(address, mapping->size);
+        if (!mapping->pinned || !gpu_calls->host_address(mapping->base, &address))
+            return false;
+    }
+    mapping->address = address;
+    return true;
+}
+
+static bool import_vmm(struct mapping *mapping, const struct imported_segment *segments, size_t count)
+{
+    void *base;
+    if (!mapping->device->vmm)
+        return fault_set(ncclSystemError,
+                         "this rank does not use VMM (NCCL_CUMEM_ENABLE=0, or an old runtime)");
+    if (!gpu_calls->vmm_reserve(mapping->size, &base))
+        return false;
+    mapping->address = mapping->base = base;
+    for (; mapping->count < count; mapping->count++) {
+        const struct piece *piece = &mapping->pieces[mapping->count];
+        gpu_handle handle;
+        if (!gpu_calls->vmm_import(segments[mapping->count].exported.fd, &handle) ||
+            !segment_map_vmm(mapping->device, mapping->base + piece->offset, piece->segment.size, handle))
+            return false;
+    }
+    return true;
+}
+
+static bool import_legacy(struct mapping *mapping, const struct imported_segment *segment)
+{
+    struct segment_handle handle = handle_of(segment);
+    void *base;
+    if (reaper_full())
+        return fault_set(
+            ncclSystemError,
+            "%zu MiB of memory cannot be released until no operation is in flight and no graph is alive",
+            reaper_deferred_bytes() >> 20);
+    if (!gpu_calls->legacy_open(handle.legacy, &base))
+        return false;
+    mapping->address = mapping->base = base;
+    mapping->count = 1;
+    return true;
+}
+
+static struct mapping *import_new(struct device *device, const struct imported_segment *segments,
+                                  size_t count)
+{
+    struct mapping *mapping = mapping_new(device, segments, count);
+    if (!mapping)
+        return NULL;
+    if (mapping->type == SEGMENT_FILE  ? import_files(mapping, segments, count)
+        : mapping->type == SEGMENT_VMM ? import_vmm(mapping, segments, count)
+                                       : import_legacy(mapping, segments)) {
+        cache_add(mapping);
+        return mapping;
+    }
+    if (!mapping->pinned) {
+        mapping_destroy(mapping);
+        return NULL;
+    }
+    /* Unpinning must wait. With no pieces, the cache cannot offer the mapping meanwhile. */
+    mapping->count = 0;
+    cache_add(mapping);
+    mapping_close(mapping);
+    return NULL;
+}
+
+static struct mapping *open_remote(struct device *device, const struct imported_segment *segments,
+                                   size_t count, void **address)
+{
+    pthread_mutex_lock(&import_lock);
+    struct mapping *mapping = cache_take(device, segments, count, address);
+    if (!mapping && (mapping = import_new(device, segments, count)))
+        *address = mapping->address;
+    pthread_mutex_unlock(&import_lock);
+    return mapping;
+}
+
+static bool grant_all(const struct mapping *mapping, char *base, const struct imported_segment *segments,
+                      size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        struct segment_handle handle = handle_of(&segments[i]);
+        const struct piece *piece = &mapping->pieces[i];
+        if (!segment_grant(mapping->device, mapping->type, base + piece->offset, piece->segment.size,
+                           handle.on_device ? device_by_uuid(handle.uuid) : NULL))
+            return false;
+    }
+    return true;
+}
+
+static struct mapping *open_own(struct device *device, char *base, const struct imported_segment *segments,
+                                size_t count, void **address)
+{
+    struct mapping *mapping = mapping_new(device, segments, count);
+    if (!mapping)
+        return NULL;
+    *address = base;
+    if (handle_of(segments).is_block
+            ? (mapping->block = block_share(device, segments->segment.serial, address)) != NULL
+            : grant_all(mapping, base, segments, count))
+        return mapping;
+    free(mapping);
+    return NULL;
+}
+
+static bool segments_check(const struct device *device, const struct imported_segment *segments, size_t count)
+{
+    if (count < 1 || count > LIMIT_REGION_SEGMENTS)
+        return fault_set(ncclInvalidArgument, "a range has 1 to %d segments, not %zu", LIMIT_REGION_SEGMENTS,
+                         count);
+    struct segment_handle first = handle_of(segments);
+    for (size_t i = 0; i < count; i++) {
+        struct segment_handle handle = handle_of(&segments[i]);
+        if (segments[i].exported.handle_size < sizeof handle || handle.version < 1 ||
+            handle.type < SEGMENT_FILE || handle.type > SEGMENT_LEGACY)
+            return fault_set(ncclInvalidArgument, "segment %zu has a handle that this release cannot read",
+                             i);
+        if (segments[i].segment.size - 1 >= 1ull << 48 || handle.type != first.type ||
+            handle.process != first.process || (handle.type == SEGMENT_LEGACY && count > 1))
+            return fault_set(ncclInvalidArgument, "segment %zu cannot be part of one range with the others",
+                             i);
+        if (handle.type != SEGMENT_FILE && !device->is_gpu)
+            return fault_set(ncclInvalidUsage, "it is GPU memory, and this rank's back end is host");
+        if (handle.on_device && !device_may_reach(device, handle.uuid))
+            return fault_set(ncclSystemError, "GPU %s has no peer access to the GPU that holds it",
+                             device->bus_id);
+    }
+    return true;
+}
+
+static struct mapping *open_any(struct device *device, uint64_t base, const struct imported_segment *segments,
+                                size_t count, void **address)
+{
+    struct segment_handle handle = handle_of(segments);
+    if (handle.process == process_token())
+        return open_own(device, (char *)base, segments, count, address);
+    struct mapping *mapping = open_remote(device, segments, count, address);
+    if (mapping || handle.type != SEGMENT_LEGACY || reaper_deferred_bytes() == 0)
+        return mapping;
+    /* A driver may refuse a handle while one for freed memory at the same address is still open. */
+    reaper_drain();
+    return open_remote(device, segments, count, address);
+}
+
+struct mapping *mapping_open(struct device *device, uint64_t base, const struct imported_segment *segments,
+                             size_t count, void **address, char failure[LIMIT_REASON_BYTES])
+{
+    struct mapping *mapping = NULL;
+    struct device_scope scope;
+    void *found = NULL;
+    if (segments_check(device, segments, count) && device_visit(device, &scope)) {
+        mapping = open_any(device, base, segments, count, &found);
+        device_leave(&scope);
+    }
+    if (mapping)
+        *address = found;
+    else
+        snprintf(failure, LIMIT_REASON_BYTES, "%s", fault_text());
+    return mapping;
+}
+
+struct mapping_counts mapping_count(void)
+{
+    pthread_mutex_lock(&lock);
+    struct mapping_counts result = counts;
+    pthread_mutex_unlock(&lock);
+    return result;
+}

@@ -1,0 +1,159 @@
+/* Walks the physical allocations under a range of the application's addresses. */
+#include "libclient/memory/range.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "libclient/error.h"
+#include "libclient/memory/segment.h"
+
+static const struct {
+    const char *kind, *why_unshareable;
+} gpu_types[] = {
+    [GPU_MEMORY_VMM] = {"vmm", NULL},
+    [GPU_MEMORY_LEGACY] = {"ipc", NULL},
+    [GPU_MEMORY_PINNED] = {"pinned", "other processes cannot map pinned host memory"},
+    [GPU_MEMORY_MANAGED] = {"managed", "other processes cannot map managed memory"},
+    [GPU_MEMORY_OTHER] = {"pool", "it has no IPC handle, like memory from a stream-ordered pool"},
+};
+
+static bool gpu_segment_find(const struct device *device, char *address, struct segment *segment,
+                             const char **kind)
+{
+    struct gpu_memory memory = {0};
+    uint64_t id;
+    *kind = "private";
+    if (!gpu_calls->buffer_id(address, &id))
+        return fault_set(ncclInvalidArgument, "the GPU runtime knows no memory at %p", (void *)address);
+    if (!gpu_calls->inspect(address, &memory))
+        return false;
+    *kind = gpu_types[memory.type].kind;
+    if (gpu_types[memory.type].why_unshareable)
+        return fault_set(ncclInvalidArgument, "%s", gpu_types[memory.type].why_unshareable);
+    if (memory.type == GPU_MEMORY_VMM && !device->vmm)
+        return fault_set(ncclInvalidUsage,
+                         "it is VMM memory, and NCCL_CUMEM_ENABLE=0 or the device cannot export it");
+    if (memory.type == GPU_MEMORY_VMM && !memory.exportable)
+        return fault_set(ncclInvalidArgument,
+                         "its VMM allocation was not made for export as a POSIX descriptor");
+    if ((uintptr_t)address - (uintptr_t)memory.base >= memory.size)
+        return fault_set(ncclInternalError, "the runtime places %p in %zu bytes at %p", (void *)address,
+                         memory.size, memory.base);
+    *segment = (struct segment){
+        .type = memory.type == GPU_MEMORY_VMM ? SEGMENT_VMM : SEGMENT_LEGACY,
+        .base = memory.base,
+        .size = memory.size,
+        .serial = SERIAL_OF_BUFFER(id),
+        .device = device_by_ordinal(memory.ordinal),
+        .fd = -1,
+    };
+    return true;
+}
+
+static bool segment_find(const struct device *device, char *address, struct segment *segment,
+                         const char **kind)
+{
+    if (device->is_gpu)
+        return gpu_segment_find(device, address, segment, kind);
+    *kind = "memfd";
+    return slab_find(address, segment) || user_file_find(address, segment, kind);
+}
+
+/* Fills in all but the list, which goes to `list`. */
+static bool range_walk(struct memory_range *range, uintptr_t at, size_t size, struct region_segment *list)
+{
+    struct segment segment = {0};
+    if (size == 0 || size > UINTPTR_MAX - at)
+        return fault_set(ncclInvalidArgument, "%zu bytes at %p are no range of addresses", size, (void *)at);
+    for (uintptr_t end = at + size; at < end; at = (uintptr_t)segment.base + segment.size) {
+        enum segment_type previous = segment.type;
+        const char *kind = NULL;
+        bool found = segment_find(range->device, (char *)at, &segment, &kind);
+        if (range->segment_count == 0 && kind)
+            range->kind = kind;
+        if (!found)
+            return false;
+        if (range->segment_count == 0)
+            range->base = (uintptr_t)segment.base;
+        else if (segment.type != previous || segment.type == SEGMENT_LEGACY || (uintptr_t)segment.base != at)
+            return fault_set(ncclInvalidArgument, "it runs past the end of its allocation, at %p",
+                             (void *)at);
+        if (range->segment_count == LIMIT_REGION_SEGMENTS)
+            return fault_set(ncclInvalidArgument, "it spans more than %d segments", LIMIT_REGION_SEGMENTS);
+        list[range->segment_count++] = (struct region_segment){segment.serial, segment.size};
+        range->host_segments += range->device->is_gpu && !segment.device;
+    }
+    if (range->host_segments > 0)
+        range->kind = "elastic";
+    return true;
+}
+
+ncclResult_t memory_describe(struct device *device, const void *address, size_t size,
+                             struct memory_range *range)
+{
+    struct region_segment list[LIMIT_REGION_SEGMENTS];
+    struct memory_range found = {.device = device, .kind = "private"};
+    struct device_scope scope;
+    TRY(device_enter_relaxed(device, &scope));
+    bool shareable = range_walk(&found, (uintptr_t)address, size, list);
+    device_leave(&scope);
+
+    size_t list_bytes = found.segment_count * sizeof *list;
+    if (!shareable || list_bytes == 0)
+        found =
+            (struct memory_range){.device = device, .kind = found.kind, .unshareable = strdup(fault_text())};
+    else if ((found.segments = malloc(list_bytes)))
+        memcpy(found.segments, list, list_bytes);
+    if (!found.segments && !found.unshareable)
+        return error_from_errno("cannot describe %zu bytes at %p", size, address);
+    *range = found;
+    return ncclSuccess;
+}
+
+void memory_range_clear(struct memory_range *range)
+{
+    free(range->unshareable);
+    free(range->segments);
+    *range = (struct memory_range){0};
+}
+
+ncclResult_t memory_export(void *context, size_t index, struct segment_export *out)
+{
+    const struct memory_range *range = context;
+    char *address = (char *)range->base;
+    for (size_t i = 0; i < index; i++)
+        address += range->segments[i].size;
+
+    struct device_scope scope;
+    struct segment segment = {0};
+    const char *kind;
+    TRY(device_enter_relaxed(range->device, &scope));
+    bool exported = segment_find(range->device, address, &segment, &kind) &&
+                    (segment.serial == range->segments[index].serial ||
+                     fault_set(ncclInvalidUsage, "it has been freed")) &&
+                    segment_export(&segment, false, out);
+    device_leave(&scope);
+    return exported ? ncclSuccess : fault_report("export the memory at %p", (void *)address);
+}
+
+static bool segments_unchanged(const struct memory_range *range, uint64_t first, uint64_t end)
+{
+    uint64_t at = range->base, id;
+    for (size_t i = 0; i < range->segment_count && at < end; at += range->segments[i++].size)
+        if (at + range->segments[i].size > first &&
+            (!gpu_calls->buffer_id((void *)at, &id) || SERIAL_OF_BUFFER(id) != range->segments[i].serial))
+            return false;
+    return true;
+}
+
+bool memory_unchanged(const struct memory_range *range, const void *address, size_t size)
+{
+    struct device_scope scope;
+    if (range->segment_count == 0 || !range->device->is_gpu)
+        return true;
+    if (device_enter(range->device, &scope) != ncclSuccess)
+        return false;
+    bool unchanged = segments_unchanged(range, (uintptr_t)address, (uintptr_t)address + size);
+    device_leave(&scope);
+    return unchanged;
+}

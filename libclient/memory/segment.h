@@ -1,0 +1,87 @@
+/* What the files of libclient/memory share: physical allocations, and their form between processes. */
+#pragma once
+
+#include <sys/types.h>
+
+#include "libclient/runtime/calls.h"
+#include "libclient/session/regions.h"
+
+#define SEGMENT_HANDLE_VERSION 1
+
+/* Serials have three sources, told apart by their top bits. */
+#define SERIAL_OF_BUFFER(id) ((uint64_t)(id) + 1)
+#define SERIAL_OF_FILE(hash) ((uint64_t)(hash) >> 2 | 1ull << 62)
+#define SERIAL_OF_OWN(count) ((uint64_t)(count) | 1ull << 63)
+
+enum segment_type {
+    SEGMENT_FILE = 1, /* part of a memfd, by descriptor */
+    SEGMENT_VMM,      /* by descriptor */
+    SEGMENT_LEGACY,   /* by IPC handle */
+};
+
+struct segment {
+    enum segment_type type;
+    char *base;
+    size_t size;
+    uint64_t serial;
+    const struct device *device; /* where it is located, or NULL for host memory */
+    int fd;                      /* of a file; not always the holder's to close */
+    uint64_t offset;             /* in the file */
+};
+
+/* The bytes of a segment_export, all written by the segment's owner. Later versions may only append. */
+struct segment_handle {
+    uint16_t version;
+    uint16_t type; /* enum segment_type */
+    uint16_t on_device;
+    uint16_t is_block; /* so ranks of the owner's process can keep it alive */
+    uint64_t process;
+    uint64_t offset;
+    unsigned char uuid[DEVICE_UUID_BYTES];
+    unsigned char legacy[GPU_IPC_HANDLE_BYTES];
+};
+
+_Static_assert(sizeof(struct segment_handle) == 104, "the layout of a segment's handle");
+
+/* Here too, false leaves a cause in fault.h, and the caller has entered a device in relaxed mode. */
+
+/* Random, and new in a forked child. */
+uint64_t process_token(void);
+
+uint64_t serial_next(void);
+
+/* Zeroed, sealed and mapped. The size is rounded up to pages. */
+bool segment_new_file(const char *name, size_t size, struct segment *segment);
+
+/* By VMM if the device has it. The size is rounded up, and the serial is left 0. */
+bool segment_new_device(const struct device *device, size_t size, bool coherent, struct segment *segment);
+
+/* Waits for running kernels if the segment is SEGMENT_LEGACY. */
+bool segment_free(const struct segment *segment);
+
+/* Maps a physical allocation into a reserved range, for a device. Consumes the handle, even on failure. */
+bool segment_map_vmm(const struct device *device, void *address, size_t size, gpu_handle handle);
+
+bool segment_export(const struct segment *segment, bool is_block, struct segment_export *out);
+
+/* Lets `device` use a segment of this process that is on the GPU `owner`, or in host memory if that is NULL.
+ */
+bool segment_grant(const struct device *device, enum segment_type type, void *base, size_t size,
+                   const struct device *owner);
+
+/* In block.c: takes a reference to a block of this process, for `device`. block_free() drops it. */
+struct block *block_share(const struct device *device, uint64_t serial, void **address);
+
+/* In slab.c: ncclMemAlloc() on `host`. The rest take any address within a slab. */
+bool slab_alloc(size_t size, void **memory);
+void slab_free(void *memory);
+/* The descriptor stays the slab's. */
+bool slab_find(const void *address, struct segment *segment);
+
+/* In user_file.c: the application's own mapping at an address on `host`. `kind` is set even on failure. */
+bool user_file_find(const void *address, struct segment *segment, const char **kind);
+
+static inline size_t size_round_up(size_t size, size_t unit)
+{
+    return (size + unit - 1) / unit * unit;
+}

@@ -1,0 +1,126 @@
+/*
+ * ncclMemAlloc() on `host`. A slab is one memfd cut into equal slots, whose size is a power of two. Each new
+ * slab of a size has as many slots as all before it, so descriptors and peers' mappings grow with the
+ * logarithm of the number of allocations. Rounding costs only addresses, since untouched pages do not exist.
+ */
+#include <pthread.h>
+#include <search.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "libclient/memory/segment.h"
+
+enum {
+    FIRST_SLAB_BYTES = 2 << 20,
+    LARGEST_SLAB_BYTES = 1 << 30,
+    LARGEST_SLOT_BYTES = 16 << 20, /* anything larger is a slab by itself */
+};
+
+struct slab {
+    struct segment segment; /* first, as the tree's key */
+    struct slab *next;
+    uint64_t process; /* a forked child shares the pages, so it must not hand out their slots */
+    size_t slot_bytes;
+    uint32_t slots, vacant;
+    uint32_t vacancies[];
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct slab *slabs;
+static void *tree;
+
+/* Segments that overlap are equal. */
+static int segment_compare(const void *left, const void *right)
+{
+    const struct segment *a = left, *b = right;
+    return ((uintptr_t)a->base >= (uintptr_t)b->base + b->size) -
+           ((uintptr_t)b->base >= (uintptr_t)a->base + a->size);
+}
+
+static struct slab *slab_at(const void *address)
+{
+    struct segment key = {.base = (char *)address, .size = 1};
+    struct slab **node = (struct slab **)tfind(&key, &tree, segment_compare);
+    return node ? *node : NULL;
+}
+
+static struct slab *slab_new(size_t slot_bytes, size_t bytes)
+{
+    uint32_t slots = (uint32_t)(bytes / slot_bytes);
+    struct segment segment;
+    if (!segment_new_file("ferry-heap", bytes, &segment))
+        return NULL;
+    struct slab *slab = malloc(sizeof *slab + slots * sizeof *slab->vacancies);
+    if (slab)
+        *slab = (struct slab){segment, slabs, process_token(), slot_bytes, slots, slots};
+    if (!slab || !tsearch(slab, &tree, segment_compare)) {
+        fault_from_errno("malloc");
+        segment_free(&segment);
+        free(slab);
+        return NULL;
+    }
+    for (uint32_t i = 0; i < slots; i++)
+        slab->vacancies[i] = slots - 1 - i;
+    return slabs = slab;
+}
+
+static struct slab *slab_with_room(size_t size)
+{
+    if (size > LARGEST_SLOT_BYTES)
+        return slab_new(size, size);
+    size_t slot_bytes = (size_t)getpagesize(), total = 0;
+    while (slot_bytes < size)
+        slot_bytes *= 2;
+    uint64_t process = process_token();
+    for (struct slab *slab = slabs; slab; slab = slab->next) {
+        if (slab->slot_bytes != slot_bytes || slab->process != process)
+            continue;
+        if (slab->vacant > 0)
+            return slab;
+        total += slab->segment.size;
+    }
+    if (total == 0)
+        total = slot_bytes > FIRST_SLAB_BYTES ? slot_bytes : FIRST_SLAB_BYTES;
+    return slab_new(slot_bytes, total < LARGEST_SLAB_BYTES ? total : LARGEST_SLAB_BYTES);
+}
+
+bool slab_alloc(size_t size, void **memory)
+{
+    pthread_mutex_lock(&lock);
+    struct slab *slab = slab_with_room(size);
+    if (slab)
+        *memory = slab->segment.base + slab->vacancies[--slab->vacant] * slab->slot_bytes;
+    pthread_mutex_unlock(&lock);
+    return slab != NULL;
+}
+
+void slab_free(void *memory)
+{
+    pthread_mutex_lock(&lock);
+    struct slab *slab = slab_at(memory), **link = &slabs;
+    if (slab)
+        slab->vacancies[slab->vacant++] =
+            (uint32_t)((size_t)((char *)memory - slab->segment.base) / slab->slot_bytes);
+    bool empty = slab && slab->vacant == slab->slots;
+    if (empty) {
+        tdelete(slab, &tree, segment_compare);
+        while (*link != slab)
+            link = &(*link)->next;
+        *link = slab->next;
+    }
+    pthread_mutex_unlock(&lock);
+    if (empty) {
+        segment_free(&slab->segment);
+        free(slab);
+    }
+}
+
+bool slab_find(const void *address, struct segment *segment)
+{
+    pthread_mutex_lock(&lock);
+    const struct slab *slab = slab_at(address);
+    if (slab)
+        *segment = slab->segment;
+    pthread_mutex_unlock(&lock);
+    return slab != NULL;
+}

@@ -1,0 +1,138 @@
+/* Finds the memfd behind a mapping that the application made, through /proc/self. */
+#include <dirent.h>
+#include <fcntl.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+#include <unistd.h>
+
+#include "libclient/memory/segment.h"
+
+enum { HINTS = 1024 };
+
+/* A line of /proc/self/maps. */
+struct area {
+    uint64_t start, end, offset, inode;
+    dev_t device;
+    bool shared, writable, memfd;
+};
+
+/* "start-end perms offset major:minor inode path", of which the first two have been read. */
+static void area_parse_rest(char *text, struct area *area)
+{
+    area->writable = strncmp(text, " rw", 3) == 0;
+    area->shared = text[4] == 's';
+    area->offset = strtoull(text + 5, &text, 16);
+    unsigned major = (unsigned)strtoul(text, &text, 16), minor = (unsigned)strtoul(text + 1, &text, 16);
+    area->device = makedev(major, minor);
+    area->inode = strtoull(text, &text, 10);
+    area->memfd = strncmp(text + strspn(text, " "), "/memfd:", 7) == 0;
+}
+
+static bool area_find(uint64_t address, struct area *area)
+{
+    FILE *maps = fopen("/proc/self/maps", "re");
+    char *line = NULL, *rest = NULL;
+    size_t capacity = 0;
+    if (!maps)
+        return fault_from_errno("opening /proc/self/maps");
+    while (area->end <= address && getline(&line, &capacity, maps) > 0) {
+        area->start = strtoull(line, &rest, 16);
+        area->end = strtoull(rest + 1, &rest, 16);
+    }
+    bool found = rest && area->start <= address && address < area->end;
+    if (found)
+        area_parse_rest(rest, area);
+    free(line);
+    fclose(maps);
+    return found || fault_set(ncclInvalidArgument, "nothing is mapped at %p", (void *)address);
+}
+
+static bool descriptor_fits(int fd, const struct area *area, struct stat *file)
+{
+    return fstat(fd, file) == 0 && file->st_ino == area->inode && file->st_dev == area->device &&
+           (fcntl(fd, F_GETFL) & O_ACCMODE) == O_RDWR;
+}
+
+static bool descriptor_find(const struct area *area, int *fd, struct stat *file)
+{
+    static atomic_int hints[HINTS];
+    atomic_int *hint = &hints[area->inode % HINTS];
+    bool found = descriptor_fits(*fd = atomic_load(hint), area, file);
+    if (found)
+        return true;
+    DIR *folder = opendir("/proc/self/fd");
+    if (!folder)
+        return fault_from_errno("opening /proc/self/fd");
+    for (const struct dirent *entry; !found && (entry = readdir(folder));)
+        found = entry->d_name[0] != '.' &&
+                descriptor_fits(*fd = (int)strtol(entry->d_name, NULL, 10), area, file);
+    closedir(folder);
+    if (!found)
+        return fault_set(ncclInvalidArgument, "its memfd is no longer open in this process");
+    atomic_store(hint, *fd);
+    return true;
+}
+
+static bool descriptor_seal(int fd)
+{
+    int seals = fcntl(fd, F_GET_SEALS);
+    if (seals < 0 || (!(seals & F_SEAL_SHRINK) && fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK) != 0))
+        return fault_set(ncclInvalidArgument, "its memfd cannot be sealed: make it with MFD_ALLOW_SEALING");
+    return true;
+}
+
+/*
+ * No other file has this inode while the daemon or a peer holds this one, so the serial can be computed and
+ * need not be remembered. The mixing is SplitMix64's.
+ */
+static uint64_t area_serial(const struct area *area)
+{
+    const uint64_t words[] = {area->device, area->inode, area->offset, area->end - area->start};
+    uint64_t hash = 0;
+    for (size_t i = 0; i < sizeof words / sizeof *words; i++) {
+        hash += words[i] + 0x9e3779b97f4a7c15u;
+        hash = (hash ^ hash >> 30) * 0xbf58476d1ce4e5b9u;
+        hash = (hash ^ hash >> 27) * 0x94d049bb133111ebu;
+        hash ^= hash >> 31;
+    }
+    return SERIAL_OF_FILE(hash);
+}
+
+bool user_file_find(const void *address, struct segment *segment, const char **kind)
+{
+    struct area area = {0};
+    struct stat file = {0};
+    int fd;
+    *kind = "private";
+    if (!area_find((uintptr_t)address, &area))
+        return false;
+    if (!area.shared)
+        return fault_set(ncclInvalidArgument, "it is private to this process: allocate it with ncclMemAlloc");
+    *kind = area.memfd ? "memfd" : "shared";
+    if (!area.memfd)
+        return fault_set(ncclInvalidArgument, "it is a shared mapping, but not of a memfd");
+    if (!area.writable)
+        return fault_set(ncclInvalidArgument, "it is not mapped for reading and writing");
+    if (!descriptor_find(&area, &fd, &file) || !descriptor_seal(fd))
+        return false;
+
+    /* A mapping may be longer than its file. */
+    uint64_t file_end = size_round_up((size_t)file.st_size, (size_t)getpagesize());
+    if (area.offset + ((uintptr_t)address - area.start) >= file_end)
+        return fault_set(ncclInvalidArgument, "it reaches beyond the end of its memfd");
+    if (area.end - area.start > file_end - area.offset)
+        area.end = area.start + file_end - area.offset;
+    *segment = (struct segment){
+        .type = SEGMENT_FILE,
+        .base = (char *)area.start,
+        .size = area.end - area.start,
+        .serial = area_serial(&area),
+        .fd = fd,
+        .offset = area.offset,
+    };
+    return true;
+}
