@@ -40,11 +40,16 @@ static void block_destroy(struct reaper_job *job)
     free(block);
 }
 
-static void block_dispose(struct block *block)
+static void block_close_file(struct block *block)
 {
     if (block->segment.fd >= 0)
         close(block->segment.fd);
     block->segment.fd = -1;
+}
+
+static void block_dispose(struct block *block)
+{
+    block_close_file(block);
     block->job = (struct reaper_job){.run = block_destroy, .bytes = block->segment.size};
     if (block->pinned || block->segment.type == SEGMENT_LEGACY)
         reaper_defer(&block->job);
@@ -115,7 +120,7 @@ void *block_address(const struct block *block)
     return block->address;
 }
 
-ncclResult_t block_export(const struct block *block, struct imported_segment *out)
+ncclResult_t block_export(struct block *block, struct imported_segment *out)
 {
     struct device_scope scope;
     TRY(device_enter_relaxed(block->device, &scope));
@@ -123,6 +128,7 @@ ncclResult_t block_export(const struct block *block, struct imported_segment *ou
     device_leave(&scope);
     if (!exported)
         return fault_report("export %zu bytes of shared memory", block->segment.size);
+    block_close_file(block);
     out->segment = (struct region_segment){block->segment.serial, block->segment.size};
     return ncclSuccess;
 }

@@ -23,9 +23,10 @@ void *block_address(const struct block *block);
 
 /*
  * What a peer passes to mapping_open(), as one segment with `base` at block_address(). It is plain data but
- * for `exported.fd`, which the caller closes unless it is -1.
+ * for `exported.fd`, which the caller closes unless it is -1. Call it once: the block then holds no
+ * descriptor.
  */
-ncclResult_t block_export(const struct block *block, struct imported_segment *out);
+ncclResult_t block_export(struct block *block, struct imported_segment *out);
 
 /* Takes NULL. Peers' mappings stay valid, those of this process too. */
 void block_free(struct block *block);
