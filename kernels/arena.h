@@ -37,9 +37,9 @@ enum mailbox_word {
     WORD_FAILURE,     /* the writer's error word, if it gave this operation up */
     WORD_SIGNALS,     /* how many it has sent on this channel */
     MAILBOX_WORDS,
-    HEADER_WORDS = WORD_FAILURE,
 };
 
+#define HEADER_WORDS WORD_FAILURE
 #define HEADER_TAG_SHIFT 56
 #define HEADER_VALUE(word) ((word) & ((1ull << HEADER_TAG_SHIFT) - 1))
 #define HEADER_STAGES (1ull << 32)

@@ -86,8 +86,8 @@ static void peers_wake(struct cpu_executor *executor)
 
 static void team_note_news(struct cpu_executor *executor, const struct task *task)
 {
-    uint64_t team =
-        task->family == FAMILY_COLLECTIVE ? ~0ull >> (64 - task->size) : 1ull << task->work.signature.root;
+    uint64_t node = task->size < 64 ? (1ull << task->size) - 1 : ~0ull;
+    uint64_t team = task->family == FAMILY_COLLECTIVE ? node : 1ull << task->work.signature.root;
     executor->have_news |= team & ~(1ull << task->rank);
 }
 
