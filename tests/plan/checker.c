@@ -1,7 +1,6 @@
 /* Plans each rank's calls, deals the tasks to thread blocks, and steps those in random order. */
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "tests/plan/model.h"
 #include "tests/support/check.h"
@@ -25,11 +24,6 @@ struct launch {
     uint32_t count;
 };
 
-void *checker_allocate(struct checker *checker, size_t bytes)
-{
-    return memset(obstack_alloc(&checker->pool, bytes), 0, bytes);
-}
-
 static size_t channels_in_all(const struct checker *checker)
 {
     return (size_t)checker->ranks * arena_channel_count(&checker->planner->layout);
@@ -47,9 +41,9 @@ struct checker *checker_new(const struct planner *planner, uint64_t stream)
                                 .next_address = ARENA_ADDRESS(ranks)};
     obstack_begin(&checker->pool, POOL_CHUNK_BYTES);
     memory_init(&checker->memory, &checker->pool, &checker->verdict);
-    checker->channels = checker_allocate(checker, channels_in_all(checker) * sizeof(void *));
-    checker->mailboxes = checker_allocate(checker, 2 * channels_in_all(checker) * sizeof(void *));
-    checker->arenas = checker_allocate(checker, sizeof(char *) * ranks * ranks);
+    checker->channels = pool_allocate(&checker->pool, channels_in_all(checker) * sizeof(void *));
+    checker->mailboxes = pool_allocate(&checker->pool, 2 * channels_in_all(checker) * sizeof(void *));
+    checker->arenas = pool_allocate(&checker->pool, sizeof(char *) * ranks * ranks);
     for (uint32_t index = 0; index < ranks * ranks; index++)
         checker->arenas[index] = (char *)VIEW_ADDRESS(index / ranks, ARENA_ADDRESS(index % ranks));
     return checker;
@@ -123,12 +117,12 @@ static void job_init(struct checker *checker, struct part *part, uint32_t rank, 
 
     struct channel **channel = &checker->channels[channel_index(checker, task, lane)];
     if (!*channel)
-        *channel = checker_allocate(checker, sizeof(**channel));
+        *channel = pool_allocate(&checker->pool, sizeof(**channel));
     job->channel = *channel;
     job->strand = lane;
     if (call->signature.kind == OPERATION_SEND)
         job->strand += MAX_LANES * (1 + call->sender * checker->ranks + call->signature.root);
-    job->mailboxes = checker_allocate(checker, (size_t)task->size * MAILBOX_BYTES);
+    job->mailboxes = pool_allocate(&checker->pool, (size_t)task->size * MAILBOX_BYTES);
     job->view = (struct team_view){checker->arenas + (size_t)rank * checker->ranks, job->mailboxes};
 }
 
@@ -141,7 +135,7 @@ static void launch_add(struct checker *checker, struct launch *launch, struct jo
     if (*block) {
         (*block)->last->next = job;
     } else {
-        launch->blocks[launch->count++] = *block = checker_allocate(checker, sizeof(**block));
+        launch->blocks[launch->count++] = *block = pool_allocate(&checker->pool, sizeof(**block));
         (*block)->first = job;
     }
     (*block)->last = job;
@@ -149,7 +143,7 @@ static void launch_add(struct checker *checker, struct launch *launch, struct jo
 
 static struct part *launch_add_call(struct checker *checker, struct launch *launch, const struct call *call)
 {
-    struct part *team = checker_allocate(checker, checker->ranks * sizeof(*team));
+    struct part *team = pool_allocate(&checker->pool, checker->ranks * sizeof(*team));
 
     for (uint32_t rank = 0; rank < checker->ranks; rank++) {
         struct part *part = &team[rank];
@@ -157,7 +151,7 @@ static struct part *launch_add_call(struct checker *checker, struct launch *laun
             continue;
         *part = (struct part){.call = call, .team = team};
         part_plan(checker, part, rank);
-        part->lanes = checker_allocate(checker, part->work.lanes * sizeof(struct job));
+        part->lanes = pool_allocate(&checker->pool, part->work.lanes * sizeof(struct job));
         for (uint32_t lane = 0; lane < part->work.lanes; lane++) {
             job_init(checker, part, rank, lane);
             launch_add(checker, launch, &part->lanes[lane]);
@@ -238,9 +232,9 @@ static void part_check(struct checker *checker, const struct part *part, uint32_
 static void calls_run(struct checker *checker, const struct call *calls, uint32_t count)
 {
     size_t table_bytes = channels_in_all(checker) * sizeof(void *);
-    struct launch launch = {.by_channel = checker_allocate(checker, table_bytes),
-                            .blocks = checker_allocate(checker, table_bytes)};
-    struct part **teams = checker_allocate(checker, count * sizeof(void *));
+    struct launch launch = {.by_channel = pool_allocate(&checker->pool, table_bytes),
+                            .blocks = pool_allocate(&checker->pool, table_bytes)};
+    struct part **teams = pool_allocate(&checker->pool, count * sizeof(void *));
 
     for (uint32_t rank = 0; rank < checker->ranks; rank++)
         launch.widths[rank] = (uint32_t)random_size(&checker->random, 1, MAX_LANES);
@@ -258,7 +252,7 @@ static void checker_explain(struct checker *checker)
     const struct job *job = checker->current;
     const struct task *task = &job->task;
     size_t size = 2 * sizeof(checker->verdict.reason);
-    char *text = checker_allocate(checker, size);
+    char *text = pool_allocate(&checker->pool, size);
 
     snprintf(text, size, "rank %u of %u, lane %u of %u, plan %u, iteration %u, step %u: %s (%s)", task->rank,
              checker->ranks, task->lane, task->work.lanes, task->work.plan, job->cursor.iteration,

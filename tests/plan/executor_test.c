@@ -76,6 +76,7 @@ static void buffers_make(struct buffers *buffers, const struct call *call, uint3
 
 static uint8_t *side_of(const struct buffers *buffers, int side)
 {
+    CHECK(buffers->bytes);
     return buffers->footprint.bytes[side] ? buffers->bytes + buffers->footprint.offsets[side] : NULL;
 }
 

@@ -3,6 +3,7 @@
 
 #include <inttypes.h>
 #include <search.h>
+#include <string.h>
 
 #include "kernels/task.h"
 
@@ -21,6 +22,12 @@ struct cell {
     const struct reading *readings; /* since then */
 };
 
+void *pool_allocate(struct obstack *pool, size_t bytes)
+{
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): how glibc's macro aligns */
+    return memset(obstack_alloc(pool, bytes), 0, bytes);
+}
+
 static int cell_compare(const void *left, const void *right)
 {
     const struct cell *a = left, *b = right;
@@ -29,7 +36,9 @@ static int cell_compare(const void *left, const void *right)
 
 static struct cell *cell_add(struct memory *memory, const struct cell *model)
 {
-    struct cell *cell = obstack_copy(memory->pool, model, sizeof(*model));
+    struct cell *cell = pool_allocate(memory->pool, sizeof(*cell));
+
+    *cell = *model;
     tsearch(cell, &memory->cells, cell_compare);
     return cell;
 }
@@ -68,7 +77,7 @@ static struct cell *cells_carve(struct memory *memory, uint64_t address, uint64_
 }
 
 #define FOR_CELLS(cell, memory, address, bytes)                                                              \
-    for (struct cell *cell = cells_carve(memory, address, bytes); (cell)->begin < (address) + (bytes);       \
+    for (struct cell * (cell) = cells_carve(memory, address, bytes); (cell)->begin < (address) + (bytes);    \
          (cell) = (cell)->next)
 
 void memory_init(struct memory *memory, struct obstack *pool, struct verdict *verdict)
@@ -127,8 +136,9 @@ void memory_read(struct memory *memory, const struct access *access, uint64_t ad
         if (cell->tag && cell->written.strand == access->stamp.strand)
             cell->written.time = 0;
         cell_check_order(memory, cell, access, &cell->written, "a read races with a write");
-        struct reading reading = {access->stamp, cell->readings};
-        cell->readings = obstack_copy(memory->pool, &reading, sizeof(reading));
+        struct reading *reading = pool_allocate(memory->pool, sizeof(*reading));
+        *reading = (struct reading){access->stamp, cell->readings};
+        cell->readings = reading;
     }
 }
 

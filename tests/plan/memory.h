@@ -31,6 +31,9 @@ struct memory {
     struct verdict *verdict;
 };
 
+/* Zeroed, and freed with the pool. */
+void *pool_allocate(struct obstack *pool, size_t bytes);
+
 void memory_init(struct memory *memory, struct obstack *pool, struct verdict *verdict);
 void memory_destroy(struct memory *memory);
 

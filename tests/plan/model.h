@@ -66,8 +66,6 @@ struct checker {
     struct mailbox **mailboxes; /* the same */
 };
 
-void *checker_allocate(struct checker *checker, size_t bytes);
-
 /* signalling.c */
 void job_begin(struct checker *checker, struct job *job);
 void job_signal(struct checker *checker, struct job *job);

@@ -338,10 +338,11 @@ static struct signature dissent_draw(const struct signature *signature, uint64_t
             dissent.kind = call_kinds[random_below(&chance, CALL_KINDS - 1)];
         dissent.op = kind_reduces(dissent.kind) ? dissent.op : 0;
         dissent.root = kind_has_root(dissent.kind) ? dissent.root : 0;
+    } else if (dissent.type == TYPE_U8 && random_below(&chance, 4) == 0) {
+        dissent.count += 1ull << 32;
     } else {
         while (dissent.count == signature->count)
-            dissent.count = random_below(&chance, 8) ? random_size(&chance, 0, most_bytes)
-                                                     : signature->count + (1ull << 32);
+            dissent.count = random_size(&chance, 0, most_bytes);
     }
     return dissent;
 }

@@ -27,7 +27,7 @@ static struct mailbox *mailbox_find(struct checker *checker, const struct job *j
         verdict_reject(&checker->verdict, FAULT_BOUNDS, "there is no mailbox at %u", offset);
     struct mailbox **mailbox = &checker->mailboxes[task_rank_of(&job->task, member) * count + index];
     if (!*mailbox) {
-        *mailbox = checker_allocate(checker, sizeof(**mailbox));
+        *mailbox = pool_allocate(&checker->pool, sizeof(**mailbox));
         (*mailbox)->strand = job->strand;
     }
     if ((*mailbox)->strand != job->strand)
@@ -63,7 +63,7 @@ static void clock_join(uint32_t *restrict clock, const uint32_t *restrict other)
 
 static struct message *message_new(struct checker *checker, struct job *job)
 {
-    struct message *message = checker_allocate(checker, sizeof(*message));
+    struct message *message = pool_allocate(&checker->pool, sizeof(*message));
 
     message->signals = job->cursor.signals;
     message->clocks = job->channel->clocks;
@@ -80,7 +80,7 @@ static uint32_t job_lend(struct checker *checker, const struct job *job, uint32_
 static void header_write(const struct job *job, uint32_t member, uint64_t *words)
 {
     const struct task *task = &job->task;
-    int64_t shift = ((int64_t)task_rank_of(task, member) - task->rank) * (1ll << VIEW_SHIFT);
+    int64_t shift = ((int64_t)task_rank_of(task, member) - task->rank) * (1LL << VIEW_SHIFT);
 
     for (uint32_t index = 0; index < HEADER_WORDS; index++)
         words[index] = header_word(task, index, job->cursor.lent, REGION_LINK(1, shift), task->work.scalar);
