@@ -14,7 +14,7 @@ static void comm_try(struct rank *rank, ncclComm_t comm, int index, int count)
     struct context context = context_adopt(rank, comm);
     CHECK_EQ(context.index, index);
     CHECK_EQ(context.count, count);
-    CHECK_EQ(context.device, current);
+    CHECK_EQ(context.device, on_gpu() ? current : 0);
     context_exercise(&context);
     context_close(&context);
 }
@@ -70,6 +70,36 @@ static void scalable_check(struct rank *rank)
     rank_note(rank, "in ncclCommInitRankScalable");
     CHECK_NCCL(ncclCommInitRankScalable(&comm, rank->count, rank->index, 2, ids, NULL));
     comm_try(rank, comm, rank->index, rank->count);
+}
+
+static void progress_await(ncclComm_t comm, ncclResult_t state)
+{
+    while (state == ncclInProgress) {
+        clock_sleep(0.001);
+        CHECK_NCCL(ncclCommGetAsyncError(comm, &state));
+    }
+    CHECK_NCCL(state);
+}
+
+/* Each rank's init returns before the next one's begins. */
+static void non_blocking_check(struct rank *rank)
+{
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    ncclUniqueId id = context_share_id(rank);
+    ncclComm_t comm = NULL;
+    ncclResult_t state = ncclSuccess;
+    config.blocking = 0;
+    for (int turn = 0; turn < rank->count; turn++) {
+        rank_note(rank, "making a non-blocking communicator, turn %d", turn);
+        if (turn == rank->index)
+            state = ncclCommInitRankConfig(&comm, rank->count, id, rank->index, &config);
+        rank_barrier(rank);
+    }
+    progress_await(comm, state);
+    struct context context = context_adopt(rank, comm);
+    context_exercise(&context);
+    progress_await(comm, ncclCommFinalize(comm));
+    context_close(&context);
 }
 
 /* Rank 0 is left out, and all others are split by parity, with falling keys. */
@@ -237,6 +267,7 @@ static void lives_check(struct rank *rank)
     listing_check(rank);
     configs_check(rank);
     scalable_check(rank);
+    non_blocking_check(rank);
     splits_check(rank);
     ending_check(rank, true);
     ending_check(rank, false);
