@@ -68,10 +68,14 @@ struct gpu_calls {
     bool (*event_free)(void *event);
     /* Cannot fail. */
     bool (*event_pending)(void *event);
-    bool (*event_record)(void *event, void *stream, bool external);
-    bool (*event_wait)(void *event, void *stream, bool external);
+    bool (*event_record)(void *event, void *stream);
+    bool (*event_wait)(void *event, void *stream);
 
     bool (*capture_query)(void *stream, struct gpu_capture *capture, bool *invalidated);
+    bool (*capture_tail)(void *stream, void **node);
+    bool (*capture_follow)(void *stream, void *node);
+    bool (*graph_add_event)(void *graph, void *event, bool records, void **node);
+    bool (*graph_link)(void *graph, void *from, void *to, bool linked);
     /* A user object starts with one reference, and the graph takes its own. */
     bool (*object_new)(void (*destroy)(void *context), void *context, void **object);
     bool (*object_attach)(void *object, void *graph);
@@ -117,14 +121,15 @@ struct gpu_calls {
     .stream_new = stream_new, .stream_free = stream_free, .stream_wait = stream_wait, .fill = fill,          \
     .copy = copy, .event_new = event_new, .event_free = event_free, .event_pending = event_pending,          \
     .event_record = event_record, .event_wait = event_wait, .capture_query = capture_query,                  \
-    .object_new = object_new, .object_attach = object_attach, .object_release = object_release,              \
-    .legacy_alloc = legacy_alloc, .legacy_export = legacy_export, .legacy_open = legacy_open,                \
-    .host_pin = host_pin, .host_address = host_address, .legacy_free = legacy_free,                          \
-    .legacy_close = legacy_close, .host_unpin = host_unpin, .vmm_granularity = vmm_granularity,              \
-    .vmm_create = vmm_create, .vmm_retain = vmm_retain, .vmm_release = vmm_release,                          \
-    .vmm_export = vmm_export, .vmm_import = vmm_import, .vmm_reserve = vmm_reserve,                          \
-    .vmm_unreserve = vmm_unreserve, .vmm_map = vmm_map, .vmm_unmap = vmm_unmap, .vmm_grant = vmm_grant,      \
-    .vmm_granted = vmm_granted, .buffer_id = buffer_id, .inspect = inspect
+    .capture_tail = capture_tail, .capture_follow = capture_follow, .graph_add_event = graph_add_event,      \
+    .graph_link = graph_link, .object_new = object_new, .object_attach = object_attach,                      \
+    .object_release = object_release, .legacy_alloc = legacy_alloc, .legacy_export = legacy_export,          \
+    .legacy_open = legacy_open, .host_pin = host_pin, .host_address = host_address,                          \
+    .legacy_free = legacy_free, .legacy_close = legacy_close, .host_unpin = host_unpin,                      \
+    .vmm_granularity = vmm_granularity, .vmm_create = vmm_create, .vmm_retain = vmm_retain,                  \
+    .vmm_release = vmm_release, .vmm_export = vmm_export, .vmm_import = vmm_import,                          \
+    .vmm_reserve = vmm_reserve, .vmm_unreserve = vmm_unreserve, .vmm_map = vmm_map, .vmm_unmap = vmm_unmap,  \
+    .vmm_grant = vmm_grant, .vmm_granted = vmm_granted, .buffer_id = buffer_id, .inspect = inspect
 
 extern const struct gpu_calls hip_calls, cuda_calls;
 

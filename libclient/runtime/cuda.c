@@ -19,21 +19,31 @@ _Static_assert((int)CU_STREAM_CAPTURE_MODE_RELAXED == GPU_CAPTURE_RELAXED, "the 
     X(cuThreadExchangeStreamCaptureMode) X(cuModuleLoadData) X(cuModuleGetFunction) X(cuFuncGetAttribute) \
     X(cuOccupancyMaxActiveBlocksPerMultiprocessor) X(cuLaunchKernel) X(cuStreamCreate) X(cuStreamDestroy) \
     X(cuStreamSynchronize) X(cuStreamWaitEvent) X(cuMemsetD8Async) X(cuMemcpyAsync) X(cuEventCreate) \
-    X(cuEventDestroy) X(cuEventQuery) X(cuEventRecordWithFlags) X(cuUserObjectCreate) X(cuUserObjectRelease) \
+    X(cuEventDestroy) X(cuEventQuery) X(cuEventRecord) X(cuUserObjectCreate) X(cuUserObjectRelease) \
     X(cuGraphRetainUserObject) X(cuMemAlloc) X(cuMemFree) X(cuIpcGetMemHandle) X(cuIpcOpenMemHandle) \
     X(cuIpcCloseMemHandle) X(cuMemHostRegister) X(cuMemHostUnregister) X(cuMemHostGetDevicePointer) \
     X(cuMemGetAllocationGranularity) X(cuMemCreate) X(cuMemRetainAllocationHandle) X(cuMemRelease) \
     X(cuMemExportToShareableHandle) X(cuMemImportFromShareableHandle) X(cuMemAddressReserve) \
     X(cuMemAddressFree) X(cuMemMap) X(cuMemUnmap) X(cuMemSetAccess) X(cuMemGetAccess) \
-    X(cuMemGetAllocationPropertiesFromHandle) X(cuPointerGetAttribute) X(cuMemGetAddressRange)
+    X(cuMemGetAllocationPropertiesFromHandle) X(cuPointerGetAttribute) X(cuMemGetAddressRange) \
+    X(cuGraphAddEventRecordNode) X(cuGraphAddEventWaitNode)
 
 static struct {
     FUNCTIONS(LIBRARY_FIELD)
-    /* By its version, because CUDA 13's header names one that drivers before 12.3 lack. */
+    /* By their versions, because CUDA 13's header names ones that drivers before 12.3 lack. */
     PFN_cuStreamGetCaptureInfo_v11030 cuStreamGetCaptureInfo_v2;
+    PFN_cuStreamUpdateCaptureDependencies_v11030 update_dependencies;
+    PFN_cuGraphAddDependencies_v10000 add_dependencies;
+    PFN_cuGraphRemoveDependencies_v10000 remove_dependencies;
 } api;
 
-static const struct library_symbol symbols[] = {FUNCTIONS(LIBRARY_ROW) LIBRARY_ROW(cuStreamGetCaptureInfo_v2) {0}};
+static const struct library_symbol symbols[] = {
+    FUNCTIONS(LIBRARY_ROW) LIBRARY_ROW(cuStreamGetCaptureInfo_v2)
+    {"cuStreamUpdateCaptureDependencies", (void *)&api.update_dependencies},
+    {"cuGraphAddDependencies", (void *)&api.add_dependencies},
+    {"cuGraphRemoveDependencies", (void *)&api.remove_dependencies},
+    {0},
+};
 /* clang-format on */
 
 static bool settle(const char *call, CUresult code)
@@ -211,15 +221,45 @@ static bool event_pending(void *event)
     return api.cuEventQuery(event) == CUDA_ERROR_NOT_READY;
 }
 
-static bool event_record(void *event, void *stream, bool external)
+static bool event_record(void *event, void *stream)
 {
-    return CALL(cuEventRecordWithFlags, event, stream,
-                external ? CU_EVENT_RECORD_EXTERNAL : CU_EVENT_RECORD_DEFAULT);
+    return CALL(cuEventRecord, event, stream);
 }
 
-static bool event_wait(void *event, void *stream, bool external)
+static bool event_wait(void *event, void *stream)
 {
-    return CALL(cuStreamWaitEvent, stream, event, external ? CU_EVENT_WAIT_EXTERNAL : CU_EVENT_WAIT_DEFAULT);
+    return CALL(cuStreamWaitEvent, stream, event, CU_EVENT_WAIT_DEFAULT);
+}
+
+static bool capture_tail(void *stream, void **node)
+{
+    CUstreamCaptureStatus status;
+    const CUgraphNode *nodes = NULL;
+    size_t count = 0;
+    if (!CALL(cuStreamGetCaptureInfo_v2, stream, &status, NULL, NULL, &nodes, &count))
+        return false;
+    *node = count ? nodes[0] : NULL;
+    return true;
+}
+
+static bool capture_follow(void *stream, void *node)
+{
+    return settle(
+        "cuStreamUpdateCaptureDependencies",
+        api.update_dependencies(stream, (CUgraphNode *)&node, 1, CU_STREAM_ADD_CAPTURE_DEPENDENCIES));
+}
+
+static bool graph_add_event(void *graph, void *event, bool records, void **node)
+{
+    return records ? CALL(cuGraphAddEventRecordNode, (CUgraphNode *)node, graph, NULL, 0, event)
+                   : CALL(cuGraphAddEventWaitNode, (CUgraphNode *)node, graph, NULL, 0, event);
+}
+
+static bool graph_link(void *graph, void *from, void *to, bool linked)
+{
+    CUgraphNode ends[] = {from, to};
+    return linked ? settle("cuGraphAddDependencies", api.add_dependencies(graph, ends, ends + 1, 1))
+                  : settle("cuGraphRemoveDependencies", api.remove_dependencies(graph, ends, ends + 1, 1));
 }
 
 static bool capture_query(void *stream, struct gpu_capture *capture, bool *invalidated)

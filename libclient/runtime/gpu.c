@@ -145,22 +145,32 @@ bool gpu_event_done(struct device *device, void *event)
 
 ncclResult_t gpu_event_record(void *event, void *stream)
 {
-    return outcome(gpu_calls->event_record(event, stream, false), "record an event");
+    return outcome(gpu_calls->event_record(event, stream), "record an event");
 }
 
 ncclResult_t gpu_event_wait(void *event, void *stream)
 {
-    return outcome(gpu_calls->event_wait(event, stream, false), "make a stream wait for an event");
+    return outcome(gpu_calls->event_wait(event, stream), "make a stream wait for an event");
 }
 
-ncclResult_t gpu_event_record_external(void *event, void *stream)
+ncclResult_t gpu_capture_tail(void *stream, void **node)
 {
-    return outcome(gpu_calls->event_record(event, stream, true), "record an event in a graph");
+    return outcome(gpu_calls->capture_tail(stream, node), "find a captured kernel");
 }
 
-ncclResult_t gpu_event_wait_external(void *event, void *stream)
+ncclResult_t gpu_capture_follow(void *stream, void *node)
 {
-    return outcome(gpu_calls->event_wait(event, stream, true), "make a graph wait for an event");
+    return outcome(gpu_calls->capture_follow(stream, node), "order a captured kernel");
+}
+
+ncclResult_t gpu_graph_add_event(void *graph, void *event, bool records, void **node)
+{
+    return outcome(gpu_calls->graph_add_event(graph, event, records, node), "add an event to a graph");
+}
+
+ncclResult_t gpu_graph_link(void *graph, void *from, void *to, bool linked)
+{
+    return outcome(gpu_calls->graph_link(graph, from, to, linked), "change an edge of a graph");
 }
 
 ncclResult_t gpu_capture_query(void *stream, struct gpu_capture *capture)

@@ -52,10 +52,6 @@ bool gpu_event_done(struct device *device, void *event);
 ncclResult_t gpu_event_record(void *event, void *stream);
 ncclResult_t gpu_event_wait(void *event, void *stream);
 
-/* Only for a capturing stream: these add a node that records, or waits for, the event on every replay. */
-ncclResult_t gpu_event_record_external(void *event, void *stream);
-ncclResult_t gpu_event_wait_external(void *event, void *stream);
-
 struct gpu_capture {
     bool active; /* if not, the rest is zero */
     uint64_t id; /* never repeated in the process */
@@ -64,6 +60,18 @@ struct gpu_capture {
 
 /* A capture that has been invalidated gives ncclInvalidUsage. */
 ncclResult_t gpu_capture_query(void *stream, struct gpu_capture *capture);
+
+/* The node of what was last captured on the stream. */
+ncclResult_t gpu_capture_tail(void *stream, void **node);
+
+/* Makes what is next captured on the stream follow `node` too. */
+ncclResult_t gpu_capture_follow(void *stream, void *node);
+
+/* Adds a node without edges that records, or waits for, the event on every replay. */
+ncclResult_t gpu_graph_add_event(void *graph, void *event, bool records, void **node);
+
+/* Adds or removes an edge. */
+ncclResult_t gpu_graph_link(void *graph, void *from, void *to, bool linked);
 
 /*
  * Has `gone` called once the graph and all its instances are destroyed and their launches have ended. It runs

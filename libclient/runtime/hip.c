@@ -32,7 +32,8 @@ enum {
     X(hipMemRetainAllocationHandle) X(hipMemRelease) X(hipMemExportToShareableHandle) \
     X(hipMemImportFromShareableHandle) X(hipMemAddressReserve) X(hipMemAddressFree) X(hipMemMap) X(hipMemUnmap) \
     X(hipMemSetAccess) X(hipMemGetAccess) X(hipMemGetAllocationPropertiesFromHandle) X(hipPointerGetAttribute) \
-    X(hipPointerGetAttributes) X(hipMemGetAddressRange)
+    X(hipPointerGetAttributes) X(hipMemGetAddressRange) X(hipGraphAddDependencies) \
+    X(hipGraphRemoveDependencies)
 
 static struct {
     FUNCTIONS(LIBRARY_FIELD)
@@ -210,29 +211,46 @@ static bool event_pending(void *event)
     return forget(api.hipEventQuery(event)) == hipErrorNotReady;
 }
 
-/* Early HIP 6 has no flags for external events, so the node is added to the captured graph directly. */
-static bool event_node_add(void *event, void *stream, bool records)
+static bool event_record(void *event, void *stream)
+{
+    return CALL(hipEventRecord, event, stream);
+}
+
+static bool event_wait(void *event, void *stream)
+{
+    return CALL(hipStreamWaitEvent, stream, event, 0);
+}
+
+static bool capture_tail(void *stream, void **node)
 {
     hipStreamCaptureStatus status;
     unsigned long long id;
-    hipGraph_t graph = NULL;
-    const hipGraphNode_t *before = NULL;
+    hipGraph_t graph;
+    const hipGraphNode_t *nodes = NULL;
     size_t count = 0;
-    hipGraphNode_t node;
-    return CALL(hipStreamGetCaptureInfo_v2, stream, &status, &id, &graph, &before, &count) &&
-           (records ? CALL(hipGraphAddEventRecordNode, &node, graph, before, count, event)
-                    : CALL(hipGraphAddEventWaitNode, &node, graph, before, count, event)) &&
-           CALL(hipStreamUpdateCaptureDependencies, stream, &node, 1, hipStreamSetCaptureDependencies);
+    if (!CALL(hipStreamGetCaptureInfo_v2, stream, &status, &id, &graph, &nodes, &count))
+        return false;
+    *node = count ? nodes[0] : NULL;
+    return true;
 }
 
-static bool event_record(void *event, void *stream, bool external)
+static bool capture_follow(void *stream, void *node)
 {
-    return external ? event_node_add(event, stream, true) : CALL(hipEventRecord, event, stream);
+    return CALL(hipStreamUpdateCaptureDependencies, stream, (hipGraphNode_t *)&node, 1,
+                hipStreamAddCaptureDependencies);
 }
 
-static bool event_wait(void *event, void *stream, bool external)
+static bool graph_add_event(void *graph, void *event, bool records, void **node)
 {
-    return external ? event_node_add(event, stream, false) : CALL(hipStreamWaitEvent, stream, event, 0);
+    return records ? CALL(hipGraphAddEventRecordNode, (hipGraphNode_t *)node, graph, NULL, 0, event)
+                   : CALL(hipGraphAddEventWaitNode, (hipGraphNode_t *)node, graph, NULL, 0, event);
+}
+
+static bool graph_link(void *graph, void *from, void *to, bool linked)
+{
+    hipGraphNode_t ends[] = {from, to};
+    return linked ? CALL(hipGraphAddDependencies, graph, ends, ends + 1, 1)
+                  : CALL(hipGraphRemoveDependencies, graph, ends, ends + 1, 1);
 }
 
 /* The legacy stream never captures, and some versions refuse to be asked about it. */

@@ -1,0 +1,167 @@
+/* Sets up what a communicator's kernels need, and takes it down once none can run any more. */
+#include "libclient/exec/gpu.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "ipc/settings.h"
+#include "libclient/error.h"
+#include "libclient/memory/block.h"
+#include "libclient/session/service.h"
+
+enum { CLOSED_POLL_MILLISECONDS = 5 };
+
+static pthread_mutex_t closed_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct engine *closed;
+
+static int closed_sweep(void);
+static struct service_task sweeper = {.run = closed_sweep};
+
+static void sweeper_wake(void)
+{
+    service_wake(&sweeper);
+}
+
+static bool engine_idle(struct engine *engine)
+{
+    return gpu_order_idle(&engine->order);
+}
+
+static bool engine_busy(void *engine)
+{
+    return !engine_idle(engine);
+}
+
+static void engine_free(struct engine *engine)
+{
+    reaper_watch_remove(&engine->watch);
+    gpu_order_close(&engine->order);
+    gpu_event_free(engine->device, engine->join);
+    gpu_stream_free(engine->device, engine->side_streams[0]);
+    gpu_stream_free(engine->device, engine->side_streams[1]);
+    private_free(engine->device, engine->memory, engine->memory_bytes);
+    if (engine->released)
+        engine->released(engine->released_context);
+    free(engine);
+}
+
+/* Takes the next part of the engine's device memory. */
+static void *memory_take(struct engine *engine, size_t bytes)
+{
+    uintptr_t part = (uintptr_t)engine->memory + engine->memory_bytes;
+
+    engine->memory_bytes += (bytes + 255) & ~(size_t)255;
+    return (void *)part;
+}
+
+/* Without `memory`, this only counts its bytes. */
+static void memory_divide(struct engine *engine)
+{
+    struct launch_context *context = &engine->launch.context;
+    uint32_t ranks = context->layout.ranks;
+
+    engine->memory_bytes = 0;
+    context->plans = memory_take(engine, sizeof(struct plan_library));
+    context->arenas = (char *const *)memory_take(engine, ranks * sizeof(char *));
+    context->counters = memory_take(engine, sizeof(struct gpu_counters));
+    context->channels =
+        memory_take(engine, arena_channel_count(&context->layout) * sizeof(struct channel_state));
+    context->links = memory_take(engine, REGION_TABLE_BYTES(ranks));
+    context->preloaded = memory_take(engine, LAUNCH_MAX_WORKS * sizeof(struct work));
+}
+
+static ncclResult_t engine_prepare(struct engine *engine, const struct engine_setup *setup)
+{
+    struct device *device = setup->device;
+    struct launch_context *context = &engine->launch.context;
+
+    *context = (struct launch_context){
+        .status = setup->device_status,
+        .regions = setup->device_regions,
+        .grace = (uint64_t)setting_int(SETTING_FERRY_ERROR_GRACE) * (uint64_t)device->wall_clock_khz,
+        .layout = setup->planner->layout,
+        .rank = setup->rank,
+    };
+    TRY(gpu_kernel_find(device, GPU_RUN_KERNEL, &engine->run));
+    TRY(gpu_kernel_find(device, GPU_PRELOAD_KERNEL, &engine->preload));
+    TRY(gpu_event_new(device, &engine->join));
+    memory_divide(engine);
+    TRY(private_alloc(device, engine->memory_bytes, &engine->memory));
+    memory_divide(engine);
+    TRY(gpu_copy(device, (void *)context->plans, &setup->planner->library, sizeof(struct plan_library)));
+    return gpu_copy(device, (void *)context->arenas, (const void *)setup->arenas,
+                    context->layout.ranks * sizeof(char *));
+}
+
+static ncclResult_t engine_open(const struct engine_setup *setup, struct engine **opened)
+{
+    struct engine *engine = calloc(1, sizeof(*engine));
+
+    if (!engine)
+        return error_from_errno("cannot make a GPU engine");
+    engine->device = setup->device;
+    engine->status = setup->status;
+    engine->watch = (struct reaper_watch){.busy = engine_busy, .context = engine};
+
+    ncclResult_t result = gpu_order_open(&engine->order, setup->device, sweeper_wake);
+    reaper_watch_add(&engine->watch);
+    if (result == ncclSuccess)
+        result = engine_prepare(engine, setup);
+    if (result == ncclSuccess)
+        *opened = engine;
+    else
+        engine_free(engine);
+    return result;
+}
+
+/* Kernels look at the status page by themselves. */
+static void engine_wake(struct engine *engine)
+{
+    (void)engine;
+}
+
+static void closed_push(struct engine *engine)
+{
+    pthread_mutex_lock(&closed_lock);
+    engine->next_closed = closed;
+    closed = engine;
+    pthread_mutex_unlock(&closed_lock);
+}
+
+/* The end of a graph wakes this. That of a kernel does not, so it polls. */
+static int closed_sweep(void)
+{
+    int delay = -1;
+
+    pthread_mutex_lock(&closed_lock);
+    struct engine *next = closed;
+    closed = NULL;
+    pthread_mutex_unlock(&closed_lock);
+
+    for (struct engine *engine; (engine = next);) {
+        next = engine->next_closed;
+        if (gpu_order_has_graphs(&engine->order)) {
+            closed_push(engine);
+        } else if (!engine_idle(engine)) {
+            closed_push(engine);
+            delay = CLOSED_POLL_MILLISECONDS;
+        } else {
+            engine_free(engine);
+        }
+    }
+    return delay;
+}
+
+static void engine_close(struct engine *engine, void (*released)(void *context), void *context)
+{
+    engine->released = released;
+    engine->released_context = context;
+    if (!gpu_order_has_graphs(&engine->order) && engine_idle(engine)) {
+        engine_free(engine);
+        return;
+    }
+    closed_push(engine);
+    sweeper_wake();
+}
+
+const struct engine_table engine_gpu = {engine_open, gpu_engine_run, engine_idle, engine_wake, engine_close};

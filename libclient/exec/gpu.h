@@ -1,0 +1,34 @@
+/* The GPU engine, as its set-up and its launcher share it. */
+#pragma once
+
+#include "kernels/gpu/launch.h"
+#include "libclient/exec/engine.h"
+#include "libclient/exec/gpu_order.h"
+#include "libclient/memory/reaper.h"
+
+struct engine {
+    struct device *device;
+    struct status_page *status;
+    struct gpu_kernel run, preload;
+    struct launch launch; /* its context is set once, and the rest for each launch */
+    void *memory;         /* on the device: all that the context names but the host's pages */
+    size_t memory_bytes;
+
+    struct gpu_order order;
+    struct reaper_watch watch;
+    void *join;            /* an event, for edges between the streams of one launch */
+    void *side_streams[2]; /* eager and captured, made on first use */
+
+    /* Of the launch under way. */
+    bool aside;
+    void *stream;
+    struct gpu_capture capture;
+
+    /* Once it is closed. */
+    void (*released)(void *context);
+    void *released_context;
+    struct engine *next_closed;
+};
+
+/* The `run` of engine_gpu. */
+ncclResult_t gpu_engine_run(struct batch *batches, size_t count);

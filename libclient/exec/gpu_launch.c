@@ -1,0 +1,181 @@
+/*
+ * Turns batches into kernel launches. The kernels of one group may wait for each other, so none may come to
+ * depend on another: first all gather what they depend on, then all are launched, then all are waited for.
+ */
+#include <string.h>
+
+#include "kernels/task.h"
+#include "libclient/error.h"
+#include "libclient/exec/gpu.h"
+
+static ncclResult_t stream_follow(const struct engine *engine, void *stream, void *leader)
+{
+    if (stream == leader)
+        return ncclSuccess;
+    TRY(gpu_event_record(engine->join, leader));
+    return gpu_event_wait(engine->join, stream);
+}
+
+/* One batch on each device runs on its caller's stream. Another's stream may be the same, or tied to it. */
+static void batches_choose_sides(const struct batch *batches, size_t count)
+{
+    for (const struct batch *batch = batches; batch < batches + count; batch++) {
+        const struct batch *first = batches;
+        while (first->engine->device != batch->engine->device)
+            first++;
+        batch->engine->aside = first != batch;
+    }
+}
+
+static ncclResult_t batch_choose_stream(const struct batch *batch)
+{
+    struct engine *engine = batch->engine;
+    void **side = &engine->side_streams[engine->capture.active];
+
+    if (engine->aside && !*side)
+        TRY(gpu_stream_new(engine->device, side));
+    engine->stream = engine->aside ? *side : batch->streams[0];
+    return ncclSuccess;
+}
+
+static ncclResult_t batch_check(const struct batch *batch)
+{
+    struct engine *engine = batch->engine;
+
+    if (batch->work_count > LAUNCH_MAX_WORKS)
+        return error_set(ncclInvalidUsage,
+                         "a group has %u operations on one communicator, and the limit is %d",
+                         batch->work_count, LAUNCH_MAX_WORKS);
+    TRY(gpu_capture_query(batch->streams[0], &engine->capture));
+    for (uint32_t index = 1; index < batch->stream_count; index++) {
+        struct gpu_capture other;
+        TRY(gpu_capture_query(batch->streams[index], &other));
+        if (other.active != engine->capture.active || other.id != engine->capture.id)
+            return error_set(ncclInvalidUsage,
+                             "a group uses streams %p and %p on one communicator, but they are not captured "
+                             "into the same graph",
+                             batch->streams[0], batch->streams[index]);
+    }
+    return batch_choose_stream(batch);
+}
+
+static ncclResult_t works_preload(const struct batch *batch)
+{
+    const struct engine *engine = batch->engine;
+    struct preload preload;
+
+    for (uint32_t first = 0; first < batch->work_count; first += PRELOAD_WORKS) {
+        preload.to = engine->launch.context.preloaded + first;
+        preload.count = least(batch->work_count - first, PRELOAD_WORKS);
+        memcpy(preload.works, batch->works + first, preload.count * sizeof(struct work));
+        TRY(gpu_launch(&engine->preload, 1, GPU_THREADS, 0, &preload, engine->stream));
+    }
+    return ncclSuccess;
+}
+
+static ncclResult_t batch_gather(const struct batch *batch)
+{
+    struct engine *engine = batch->engine;
+
+    for (uint32_t index = 0; index < batch->stream_count; index++)
+        TRY(stream_follow(engine, engine->stream, batch->streams[index]));
+    TRY(gpu_order_before(&engine->order, engine->stream, &engine->capture));
+    return batch->work_count > LAUNCH_INLINE_WORKS ? works_preload(batch) : ncclSuccess;
+}
+
+/* Deals the queues' lanes to the blocks in a circle, so that they share blocks only when they must. */
+static void launch_deal(struct launch *launch, const struct work *works, uint32_t count)
+{
+    uint32_t most = launch->context.layout.collective.lanes, dealt = 0;
+
+    launch->queue_count = 0;
+    for (uint32_t index = 0; index < count;) {
+        struct launch_queue queue = {(uint16_t)works[index].queue_end, (uint8_t)(dealt % most), 0};
+        for (; index < queue.end; index++)
+            if (works[index].lanes > queue.lanes)
+                queue.lanes = works[index].lanes;
+        launch->queues[launch->queue_count++] = queue;
+        dealt += queue.lanes;
+    }
+    launch->blocks = (uint16_t)least(dealt, most);
+}
+
+static ncclResult_t batch_launch(const struct batch *batch)
+{
+    struct engine *engine = batch->engine;
+    struct launch *launch = &engine->launch;
+    uint64_t *enqueued = &engine->status->enqueued, before = *enqueued;
+
+    launch_deal(launch, batch->works, batch->work_count);
+    launch->work_count = batch->work_count;
+    if (batch->work_count <= LAUNCH_INLINE_WORKS)
+        memcpy(launch->works, batch->works, batch->work_count * sizeof(struct work));
+    launch->completed = engine->capture.active ? 0 : before + batch->work_count;
+    if (launch->completed)
+        __atomic_store_n(enqueued, launch->completed, __ATOMIC_RELEASE);
+
+    ncclResult_t result = gpu_launch(&engine->run, launch->blocks, GPU_THREADS, 0, launch, engine->stream);
+    if (result != ncclSuccess)
+        __atomic_store_n(enqueued, before, __ATOMIC_RELEASE);
+    return result;
+}
+
+static ncclResult_t batch_mark(const struct batch *batch)
+{
+    return gpu_order_after(&batch->engine->order, batch->engine->stream, &batch->engine->capture);
+}
+
+static ncclResult_t batch_scatter(const struct batch *batch)
+{
+    for (uint32_t index = 0; index < batch->stream_count; index++)
+        TRY(stream_follow(batch->engine, batch->streams[index], batch->engine->stream));
+    return ncclSuccess;
+}
+
+typedef ncclResult_t stage_function(const struct batch *batch);
+
+/* Takes *count batches through a stage, and leaves in it how many passed. The first's device is current. */
+static ncclResult_t stage_run(stage_function *stage, const struct batch *batches, size_t *count)
+{
+    for (size_t index = 0; index < *count; index++) {
+        const struct device *device = batches[index].engine->device;
+        struct device_scope scope;
+        bool elsewhere = device != batches->engine->device;
+        ncclResult_t result = elsewhere ? device_enter(device, &scope) : ncclSuccess;
+
+        if (result == ncclSuccess) {
+            result = stage(batches + index);
+            if (elsewhere)
+                device_leave(&scope);
+        }
+        if (result != ncclSuccess) {
+            *count = index;
+            return result;
+        }
+    }
+    return ncclSuccess;
+}
+
+/* Kernels that were launched are marked even if a later one was not, as their memory must outlive them. */
+static ncclResult_t stages_run(const struct batch *batches, size_t count)
+{
+    batches_choose_sides(batches, count);
+    TRY(stage_run(batch_check, batches, &count));
+    TRY(stage_run(batch_gather, batches, &count));
+    ncclResult_t result = stage_run(batch_launch, batches, &count);
+    TRY(stage_run(batch_mark, batches, &count));
+    TRY(stage_run(batch_scatter, batches, &count));
+    return result;
+}
+
+ncclResult_t gpu_engine_run(struct batch *batches, size_t count)
+{
+    struct device_scope scope;
+
+    TRY(device_enter(batches->engine->device, &scope));
+    reaper_launch_begin();
+    ncclResult_t result = stages_run(batches, count);
+    reaper_launch_end();
+    device_leave(&scope);
+    return result;
+}

@@ -1,0 +1,116 @@
+/* Orders launches with an event, and with edges inside a graph. */
+#include "libclient/exec/gpu_order.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "libclient/error.h"
+#include "libclient/memory/reaper.h"
+
+struct ordered_graph {
+    struct ordered_graph *next;
+    uint64_t capture_id;
+    void *last;   /* the node that the next launch must follow */
+    void *record; /* the node that records the event, which follows `last` */
+    void (*notify)(void);
+    atomic_bool gone;
+};
+
+ncclResult_t gpu_order_open(struct gpu_order *order, struct device *device, void (*graph_gone)(void))
+{
+    *order = (struct gpu_order){.device = device, .graph_gone = graph_gone};
+    return gpu_event_new(device, &order->event);
+}
+
+void gpu_order_close(struct gpu_order *order)
+{
+    gpu_event_free(order->device, order->event);
+}
+
+bool gpu_order_idle(const struct gpu_order *order)
+{
+    return !order->event || gpu_event_done(order->device, order->event);
+}
+
+bool gpu_order_has_graphs(struct gpu_order *order)
+{
+    for (struct ordered_graph **link = &order->graphs; *link;) {
+        struct ordered_graph *graph = *link;
+        if (graph->gone) {
+            *link = graph->next;
+            free(graph);
+        } else {
+            link = &graph->next;
+        }
+    }
+    return order->graphs != NULL;
+}
+
+static void graph_end(void *context)
+{
+    struct ordered_graph *graph = context;
+    void (*notify)(void) = graph->notify;
+
+    graph->gone = true;
+    reaper_unhold();
+    notify();
+}
+
+static struct ordered_graph *graph_find(const struct gpu_order *order, const struct gpu_capture *capture)
+{
+    struct ordered_graph *graph = order->graphs;
+
+    while (graph && graph->capture_id != capture->id)
+        graph = graph->next;
+    return graph;
+}
+
+static ncclResult_t graph_add(struct gpu_order *order, const struct gpu_capture *capture)
+{
+    void *wait, *record;
+
+    TRY(gpu_graph_add_event(capture->graph, order->event, false, &wait));
+    TRY(gpu_graph_add_event(capture->graph, order->event, true, &record));
+    TRY(gpu_graph_link(capture->graph, wait, record, true));
+    gpu_order_has_graphs(order);
+
+    struct ordered_graph *graph = malloc(sizeof(*graph));
+    if (!graph)
+        return error_from_errno("cannot keep track of a graph");
+    *graph = (struct ordered_graph){order->graphs, capture->id, wait, record, order->graph_gone, false};
+    reaper_hold();
+    ncclResult_t result = gpu_graph_watch(capture->graph, graph_end, graph);
+    if (result == ncclSuccess) {
+        order->graphs = graph;
+    } else {
+        reaper_unhold();
+        free(graph);
+    }
+    return result;
+}
+
+ncclResult_t gpu_order_before(struct gpu_order *order, void *stream, const struct gpu_capture *capture)
+{
+    if (!capture->active)
+        return gpu_event_wait(order->event, stream);
+    if (!graph_find(order, capture))
+        TRY(graph_add(order, capture));
+
+    void *last = graph_find(order, capture)->last, *tail;
+    TRY(gpu_capture_tail(stream, &tail));
+    return tail == last ? ncclSuccess : gpu_capture_follow(stream, last);
+}
+
+/* The record stays off the stream's own chain, where each such node would delay the next kernel. */
+ncclResult_t gpu_order_after(struct gpu_order *order, void *stream, const struct gpu_capture *capture)
+{
+    if (!capture->active)
+        return gpu_event_record(order->event, stream);
+
+    struct ordered_graph *graph = graph_find(order, capture);
+    void *kernel, *previous = graph->last;
+    TRY(gpu_capture_tail(stream, &kernel));
+    TRY(gpu_graph_link(capture->graph, kernel, graph->record, true));
+    graph->last = kernel;
+    return gpu_graph_link(capture->graph, previous, graph->record, false);
+}

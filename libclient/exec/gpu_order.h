@@ -1,0 +1,28 @@
+/*
+ * Keeps one communicator's launches in call order across streams and graphs, through one event. An eager
+ * launch waits for it and records it. A graph does each once, in nodes beside its chain of launches.
+ */
+#pragma once
+
+#include "libclient/runtime/gpu.h"
+
+struct gpu_order {
+    struct device *device;
+    void *event;
+    struct ordered_graph *graphs; /* the newest first */
+    /* Called on a thread of the runtime, when a graph is gone. */
+    void (*graph_gone)(void);
+};
+
+ncclResult_t gpu_order_open(struct gpu_order *order, struct device *device, void (*graph_gone)(void));
+void gpu_order_close(struct gpu_order *order);
+
+/* These two go around each launch, inside the reaper's bracket and with the device entered. */
+ncclResult_t gpu_order_before(struct gpu_order *order, void *stream, const struct gpu_capture *capture);
+ncclResult_t gpu_order_after(struct gpu_order *order, void *stream, const struct gpu_capture *capture);
+
+/* Any thread may ask whether the latest launch has ended. */
+bool gpu_order_idle(const struct gpu_order *order);
+
+/* Whether a graph that holds a launch still exists. Not beside a launch. */
+bool gpu_order_has_graphs(struct gpu_order *order);
