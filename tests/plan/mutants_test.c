@@ -128,11 +128,12 @@ Test(mutants, any_target_block_wrong)
     each_step_mutate(mutate_target_block, 30);
 }
 
-Test(mutants, a_dropped_wait_is_a_race_in_every_schedule)
+Test(mutants, a_wait_before_its_signal_is_a_race)
 {
     struct plan *plan = plan_for(OPERATION_ALL_GATHER, LARGE);
 
-    step_drop(plan, plan->step_count - 1);
+    plan->steps[plan->step_count - 2].kind = STEP_WAIT;
+    plan->steps[plan->step_count - 1].kind = STEP_SIGNAL;
     CHECK_EQ(fault_when_staged(OPERATION_ALL_GATHER, LARGE), FAULT_RACE);
 }
 
