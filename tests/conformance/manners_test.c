@@ -97,6 +97,15 @@ static long long free_memory_measure(struct rank *rank)
     return (long long)bytes;
 }
 
+/* Borrows the buffers of a context with the same ranks, so that the test itself allocates none. */
+static void comm_exercise(ncclComm_t comm, struct context *lender)
+{
+    ncclComm_t own = lender->comm;
+    lender->comm = comm;
+    context_exercise(lender);
+    lender->comm = own;
+}
+
 /* Other programs may be using the GPU too, so the cost that counts is the median. */
 static void costs_check(struct context *first)
 {
@@ -108,9 +117,7 @@ static void costs_check(struct context *first)
     for (size_t i = 0; i < LENGTH(contexts); i++) {
         long long before = free_memory_measure(rank);
         contexts[i] = i % 2 ? context_open(rank) : context_split(first, 0, 0);
-        struct context lent = *first;
-        lent.comm = contexts[i].comm;
-        context_exercise(&lent);
+        comm_exercise(contexts[i].comm, first);
         long long taken = (before - free_memory_measure(rank)) / sharers;
         if (on_gpu() && taken > 64 * (long long)MIB) {
             excessive++;
@@ -128,9 +135,7 @@ static void cycles_run(struct context *first, int cycles)
 {
     for (int cycle = 0; cycle < cycles; cycle++) {
         struct context context = cycle % 2 ? context_open(first->rank) : context_split(first, 0, 0);
-        struct context lent = *first;
-        lent.comm = context.comm;
-        context_exercise(&lent);
+        comm_exercise(context.comm, first);
         rank_barrier(first->rank);
         if (cycle % 3 == 0) {
             CHECK_NCCL(ncclCommAbort(context.comm));
