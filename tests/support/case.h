@@ -27,8 +27,9 @@ enum collective {
     SHIFT,    /* each rank sends to the one `root` places on, round a ring, and receives, in one group */
     TRANSFER, /* `root` sends to `peer`, in no group unless they are the same; the rest do nothing */
     COLLECTIVES,
-    REDUCING_COLLECTIVES = ALL_GATHER,
 };
+
+#define REDUCING_COLLECTIVES ALL_GATHER
 
 /* The operators that follow nccl.h's. Each rank has a scalar of its own. */
 enum { PREMUL_HOST = ncclNumOps, PREMUL_DEVICE, OPERATORS };
