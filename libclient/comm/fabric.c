@@ -16,8 +16,6 @@
 #include "libclient/memory/mapping.h"
 #include "libclient/registry/registry.h"
 
-#pragma weak engine_gpu
-
 /* A shared mapping that the executor needs too. */
 struct pages {
     void *address;
