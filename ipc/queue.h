@@ -1,0 +1,62 @@
+/*
+ * The one network primitive: a ring in shared memory, into which CPUs and kernels write descriptors for the
+ * daemon to execute.
+ *
+ * A writer takes the next *ticket* from a counter of its own, waits until `ticket - completed < QUEUE_SLOTS`,
+ * fills slot `ticket % QUEUE_SLOTS`, and stores its `stamp` last, with release order. The daemon takes
+ * descriptors in ticket order.
+ *
+ * The descriptors of one queue to one peer take effect in order: a signal lands after its own data and after
+ * all earlier puts. None ever waits for the peer's process, only for its daemon.
+ *
+ * Memory is named by a *key*, which the rank that owns it chose, and an offset.
+ */
+#pragma once
+
+#include <assert.h>
+#include <stdint.h>
+
+#define QUEUE_VERSION 1
+#define QUEUE_SLOTS 1024
+#define QUEUE_STAMP(ticket) ((uint32_t)(ticket) | 0x80000000u)
+
+/* No key is 0. Every rank of a communicator that spans nodes has its network arena under this one. */
+#define KEY_ARENA 1
+
+enum descriptor_op {
+    DESCRIPTOR_PUT = 1,   /* complete once it has landed; `size` may be 0 */
+    DESCRIPTOR_PUT_VALUE, /* the same, of the low `size` bytes of `local_offset`: 4 or 8, aligned, and whole */
+    DESCRIPTOR_GET,       /* complete once it is visible here */
+    DESCRIPTOR_FLUSH,     /* complete once all earlier ones are; its signal is this rank's own */
+};
+
+struct descriptor {
+    uint64_t local_offset, remote_offset;
+    uint64_t size;
+    uint64_t signal_offset; /* of an aligned 64-bit word of the peer, to which `signal_add` is added */
+    uint64_t signal_add;
+    uint32_t local_key, remote_key;
+    uint32_t signal_key; /* 0 for no signal */
+    uint32_t peer;       /* a rank of the communicator, on any node */
+    uint8_t op;          /* enum descriptor_op */
+    uint8_t reserved[3];
+    uint32_t stamp;
+};
+
+struct queue_page {
+    /* Written by the rank, before it hands the queue over. */
+    uint32_t version;
+    uint32_t reserved1[15];
+
+    /* Written by the daemon. A failure also sets the error word of the rank's status page. */
+    uint64_t completed; /* every ticket below it; it stops at one that failed */
+    uint32_t dozing;    /* it looks only every millisecond, unless the doorbell rings */
+    uint32_t failure;   /* 0, or an errno value: then it executes nothing more */
+    uint64_t reserved2[6];
+
+    /* Written by the rank and its kernels. */
+    struct descriptor slots[QUEUE_SLOTS];
+};
+
+static_assert(sizeof(struct descriptor) == 64, "the layout is shared between releases");
+static_assert(sizeof(struct queue_page) == 128 + 64 * QUEUE_SLOTS, "the layout is shared between releases");
