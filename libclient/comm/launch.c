@@ -20,7 +20,7 @@ static ncclResult_t refuse_unpaired(const struct ncclComm *comm, const struct wo
 {
     bool sends = work->signature.kind == OPERATION_SEND;
     return error_set(ncclInvalidUsage, "rank %d has a %s itself, and no %s for it in the same group",
-                     comm->rank, sends ? "send to" : "receive from", sends ? "receive" : "send");
+                     comm->rank, sends ? "send to" : "recv from", sends ? "recv" : "send");
 }
 
 /* A GPU's registry needs its device current. */
