@@ -1,0 +1,1 @@
+$(BUILD)/tests/intervals: $(call objects,libclient/registry/intervals.c)
