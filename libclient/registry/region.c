@@ -150,14 +150,11 @@ static const char *region_share(struct registry *registry, struct region *region
     if (registry->setup.no_peer_access)
         return registry->setup.no_peer_access;
 
-    if (region->range.segment_count > LIMIT_REGION_SEGMENTS)
-        snprintf(text, LIMIT_REASON_BYTES, "it spans %zu segments, and the limit is %d",
-                 region->range.segment_count, LIMIT_REGION_SEGMENTS);
-    else if (!has_row)
+    if (!has_row)
         snprintf(text, LIMIT_REASON_BYTES, "the communicator's table of %u registrations is full",
                  REGION_TABLE_ROWS(registry->setup.ranks) - ROWS_FOR_STAGED);
     else if (region_announce(registry, region, NULL) != ncclSuccess)
-        snprintf(text, LIMIT_REASON_BYTES, "%s", ncclGetLastError(NULL));
+        snprintf(text, LIMIT_REASON_BYTES, "%s", error_text());
     else
         return NULL;
     return text;

@@ -8,6 +8,7 @@
 
 #include "ipc/log.h"
 #include "ipc/settings.h"
+#include "libclient/comm/report.h"
 #include "libclient/error.h"
 #include "libclient/registry/handles.h"
 #include "libclient/registry/imports.h"
@@ -70,14 +71,14 @@ static ncclResult_t answers_await(struct ncclComm *comm, const struct region *re
     bool failed = region->failed, complete = region->answers == peers;
     pthread_mutex_unlock(&registry->lock);
 
-    if (failed) {
-        bool rank_gone = __atomic_load_n(&comm->status->departed, __ATOMIC_ACQUIRE) != 0;
-        return error_set(rank_gone ? ncclRemoteError : ncclSystemError, CALL ": cannot share buff %p: %s",
-                         (void *)region->interval.begin, region_failure(region));
-    }
-    if (!complete)
-        return error_set(ncclRemoteError, CALL ": the communicator has failed or been aborted");
-    return ncclSuccess;
+    if (!failed)
+        return complete ? ncclSuccess : failure_report(comm);
+    uint64_t departed = __atomic_load_n(&comm->status->departed, __ATOMIC_ACQUIRE);
+    if (departed)
+        return error_set(ncclRemoteError, CALL ": %s is gone",
+                         rank_label(comm, comm->job_ranks[__builtin_ctzll(departed)]).text);
+    return error_set(ncclSystemError, CALL ": cannot share buff %p: %s", (void *)region->interval.begin,
+                     region_failure(region));
 }
 
 /* Leaves a handle to be closed, if it gets that far, also after a failure. */
