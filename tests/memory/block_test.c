@@ -1,0 +1,170 @@
+/* Shared blocks between processes and threads, and pinned pages. */
+#include <criterion/criterion.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "libclient/memory/reaper.h"
+#include "tests/memory/pair.h"
+#include "tests/support/clock.h"
+#include "tests/support/process.h"
+
+TestSuite(block, .timeout = 90);
+
+enum { BYTES = 3 * MIB + 100 };
+
+/* Both ranks offer a block. Each mapping must outlive the block that it maps. */
+static void blocks_swap(struct rank *rank, struct device *device, enum block_place place, size_t size)
+{
+    unsigned own = 1 + (unsigned)rank->index, other = 3 - own;
+    struct block *block;
+    char *address;
+    OK(block_new(device, size, place, &block));
+    pattern_check(block_address(block), size, 0);
+    parcel_send(rank, parcel_of_block(block));
+    struct parcel parcel = parcel_receive(rank);
+    struct mapping *mapping = parcel_map(device, &parcel, &address);
+    parcel_close(&parcel);
+
+    pattern_write(address, size, own);
+    rank_barrier(rank);
+    pattern_check(block_address(block), size, other);
+    block_free(block);
+    rank_barrier(rank);
+    pattern_check(address, size, own);
+    mapping_close(mapping);
+}
+
+static void both_places(struct rank *rank, struct device *device)
+{
+    rank_note(rank, "on the device");
+    blocks_swap(rank, device, BLOCK_ON_DEVICE, BYTES);
+    rank_note(rank, "in host memory");
+    blocks_swap(rank, device, BLOCK_ON_HOST, BYTES);
+    CHECK_EVENTUALLY(reaper_deferred_bytes() == 0 && mapping_count().live == 0, 10);
+}
+
+Test(block, is_shared_between_processes)
+{
+    pair_run(both_places, false);
+}
+
+Test(block, is_shared_between_threads)
+{
+    pair_run(both_places, true);
+}
+
+Test(block, is_shared_without_vmm)
+{
+    needs_gpu();
+    setenv("NCCL_CUMEM_ENABLE", "0", 1);
+    pair_run(both_places, false);
+    pair_run(both_places, true);
+}
+
+static void cycles_run(struct rank *rank, struct device *device, int count)
+{
+    for (int i = 0; i < count; i++)
+        blocks_swap(rank, device, i % 2 ? BLOCK_ON_HOST : BLOCK_ON_DEVICE, 4096);
+    CHECK_EVENTUALLY(reaper_deferred_bytes() == 0 && mapping_count().live == 0, 10);
+}
+
+static void cycles(struct rank *rank, struct device *device)
+{
+    cycles_run(rank, device, 10);
+    struct process_usage before = process_usage(getpid());
+    cycles_run(rank, device, 100);
+    struct process_usage after = process_usage(getpid());
+    CHECK_EQ(after.descriptors, before.descriptors);
+    CHECKF(after.mappings < before.mappings + 20, "%d mappings became %d", before.mappings, after.mappings);
+}
+
+Test(block, cycles_leave_nothing)
+{
+    pair_run(cycles, false);
+}
+
+static void no_descriptor(struct rank *rank, struct device *device)
+{
+    struct block *blocks[8];
+    int before = 0;
+    (void)rank;
+    for (int i = 0; i < 8; i++) {
+        OK(block_new(device, 4096, BLOCK_ON_HOST, &blocks[i]));
+        struct parcel parcel = parcel_of_block(blocks[i]);
+        parcel_close(&parcel);
+        if (i == 0)
+            before = process_usage(getpid()).descriptors;
+    }
+    CHECK_EQ(process_usage(getpid()).descriptors, before);
+    for (int i = 0; i < 8; i++)
+        block_free(blocks[i]);
+}
+
+Test(block, holds_no_descriptor_once_exported)
+{
+    solo_run(no_descriptor);
+}
+
+static void freed_first(struct rank *rank, struct device *device)
+{
+    char failure[LIMIT_REASON_BYTES];
+    struct block *block;
+    void *address;
+    (void)rank;
+    OK(block_new(device, 4096, BLOCK_ON_DEVICE, &block));
+    struct parcel parcel = parcel_of_block(block);
+    block_free(block);
+    CHECK(!mapping_open(device, parcel.base, parcel.segments, 1, &address, failure));
+    CHECK_CONTAINS(failure, "freed");
+    parcel_close(&parcel);
+}
+
+Test(block, of_this_process_is_refused_once_freed)
+{
+    solo_run(freed_first);
+}
+
+static void pages(struct rank *rank, struct device *device)
+{
+    int fd = memfd_create("pages", 0);
+    void *address;
+    (void)rank;
+    CHECK(fd >= 0 && ftruncate(fd, 65536) == 0);
+    char *mapped = mmap(NULL, 65536, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    CHECK(mapped != MAP_FAILED && close(fd) == 0);
+    OK(pages_pin(device, mapped, 65536, &address));
+    DEVICE_OK(device_memset(address, 7, 65536));
+    CHECK(mapped[0] == 7 && mapped[65535] == 7);
+
+    pages_release(device, mapped, 65536);
+    CHECK_EVENTUALLY(reaper_deferred_bytes() == 0, 10);
+    char *maps = file_read("/proc/self/maps");
+    CHECK(!strstr(maps, "/memfd:pages"));
+    free(maps);
+}
+
+Test(block, pages_are_pinned_and_then_unmapped)
+{
+    solo_run(pages);
+}
+
+static void private_memory(struct rank *rank, struct device *device)
+{
+    (void)rank;
+    for (size_t size = 100; size < 20 * MIB; size *= 50)
+        for (int round = 0; round < 2; round++) {
+            void *memory;
+            OK(private_alloc(device, size, &memory));
+            pattern_check(memory, size, 0);
+            pattern_write(memory, size, 5);
+            private_free(device, memory, size);
+        }
+}
+
+Test(block, private_memory_is_zeroed_when_reused)
+{
+    needs_gpu();
+    solo_run(private_memory);
+}

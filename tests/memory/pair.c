@@ -1,0 +1,203 @@
+/* Runs one or two ranks, and moves segments and patterns between them. */
+#include "tests/memory/pair.h"
+
+#include <criterion/criterion.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+struct pair {
+    void (*body)(struct rank *rank, struct device *device);
+    int sockets[2];
+};
+
+union rights {
+    struct cmsghdr header;
+    char bytes[CMSG_SPACE(PARCEL_SEGMENTS * sizeof(int))];
+};
+
+static void rank_main(struct rank *rank)
+{
+    const struct pair *pair = rank->argument;
+    struct device *device;
+    DEVICE_OK(device_open());
+    int ordinal = rank->index % device_count();
+    DEVICE_OK(device_set(ordinal));
+    OK(runtime_current_device(&device));
+    CHECK_EQ(device->ordinal, ordinal);
+    pair->body(rank, device);
+    CHECK_EQ(device_take_last_error(), 0);
+    rank_barrier(rank);
+}
+
+static void ranks_run(void (*body)(struct rank *rank, struct device *device), int ranks, bool threads)
+{
+    struct pair pair = {.body = body};
+    CHECK(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair.sockets) == 0);
+    job_finish(job_start(
+        &(struct job_options){.ranks = ranks, .body = rank_main, .argument = &pair, .threads = threads}));
+    close(pair.sockets[0]);
+    close(pair.sockets[1]);
+}
+
+void pair_run(void (*body)(struct rank *rank, struct device *device), bool threads)
+{
+    ranks_run(body, 2, threads);
+}
+
+void solo_run(void (*body)(struct rank *rank, struct device *device))
+{
+    ranks_run(body, 1, false);
+}
+
+struct parcel parcel_of_block(struct block *block)
+{
+    struct parcel parcel = {.base = (uintptr_t)block_address(block), .count = 1};
+    OK(block_export(block, parcel.segments));
+    return parcel;
+}
+
+struct parcel parcel_of_range(struct device *device, const void *address, size_t size)
+{
+    struct memory_range range;
+    OK(memory_describe(device, address, size, &range));
+    CHECKF(!range.unshareable, "%s memory cannot be shared: %s", range.kind, range.unshareable);
+    CHECK(range.segment_count <= PARCEL_SEGMENTS);
+    struct parcel parcel = {
+        .base = range.base, .offset = (uintptr_t)address - range.base, .count = range.segment_count};
+    for (size_t i = 0; i < parcel.count; i++) {
+        parcel.segments[i].segment = range.segments[i];
+        OK(memory_export(&range, i, &parcel.segments[i].exported));
+    }
+    memory_range_clear(&range);
+    return parcel;
+}
+
+static int socket_of(const struct rank *rank)
+{
+    return ((const struct pair *)rank->argument)->sockets[rank->index];
+}
+
+/* All of a parcel's segments have a descriptor, or none has. */
+void parcel_send(struct rank *rank, struct parcel parcel)
+{
+    union rights rights = {.bytes = {0}};
+    struct msghdr message = {.msg_iov = &(struct iovec){&parcel, sizeof parcel}, .msg_iovlen = 1};
+    if (parcel.segments[0].exported.fd >= 0) {
+        rights.header = (struct cmsghdr){.cmsg_len = CMSG_LEN(parcel.count * sizeof(int)),
+                                         .cmsg_level = SOL_SOCKET,
+                                         .cmsg_type = SCM_RIGHTS};
+        for (size_t i = 0; i < parcel.count; i++)
+            memcpy(rights.bytes + CMSG_LEN(i * sizeof(int)), &parcel.segments[i].exported.fd, sizeof(int));
+        message.msg_control = &rights;
+        message.msg_controllen = CMSG_SPACE(parcel.count * sizeof(int));
+    }
+    CHECK_EQ(sendmsg(socket_of(rank), &message, 0), sizeof parcel);
+    parcel_close(&parcel);
+}
+
+struct parcel parcel_receive(struct rank *rank)
+{
+    struct parcel parcel = {0};
+    union rights rights;
+    struct msghdr message = {.msg_iov = &(struct iovec){&parcel, sizeof parcel},
+                             .msg_iovlen = 1,
+                             .msg_control = &rights,
+                             .msg_controllen = sizeof rights};
+    CHECK_EQ(recvmsg(socket_of(rank), &message, 0), sizeof parcel);
+    for (size_t i = 0; i < parcel.count && message.msg_controllen > 0; i++)
+        memcpy(&parcel.segments[i].exported.fd, rights.bytes + CMSG_LEN(i * sizeof(int)), sizeof(int));
+    return parcel;
+}
+
+void parcel_close(const struct parcel *parcel)
+{
+    for (size_t i = 0; i < parcel->count; i++)
+        if (parcel->segments[i].exported.fd >= 0)
+            CHECK(close(parcel->segments[i].exported.fd) == 0);
+}
+
+struct mapping *parcel_map(struct device *device, const struct parcel *parcel, char **address)
+{
+    char failure[LIMIT_REASON_BYTES] = "";
+    void *base = NULL;
+    struct mapping *mapping =
+        mapping_open(device, parcel->base, parcel->segments, parcel->count, &base, failure);
+    CHECKF(mapping, "cannot map %zu segment(s): %s", parcel->count, failure);
+    *address = (char *)base + parcel->offset;
+    return mapping;
+}
+
+static unsigned char pattern_byte(size_t at, unsigned seed)
+{
+    return seed ? (unsigned char)((at + seed) * 0x9e3779b97f4a7c15u >> 56) : 0;
+}
+
+void pattern_write(void *memory, size_t size, unsigned seed)
+{
+    unsigned char *bytes = malloc(size);
+    CHECK(bytes);
+    for (size_t i = 0; i < size; i++)
+        bytes[i] = pattern_byte(i, seed);
+    DEVICE_OK(device_upload(memory, bytes, size));
+    free(bytes);
+}
+
+void pattern_check(const void *memory, size_t size, unsigned seed)
+{
+    unsigned char *bytes = malloc(size);
+    CHECK(bytes);
+    DEVICE_OK(device_download(bytes, memory, size));
+    for (size_t i = 0; i < size; i++)
+        CHECKF(bytes[i] == pattern_byte(i, seed), "byte %zu of %zu is %d, not %d (pattern %u)", i, size,
+               bytes[i], pattern_byte(i, seed), seed);
+    free(bytes);
+}
+
+uint64_t serial_at(struct device *device, const void *address)
+{
+    struct memory_range range;
+    OK(memory_describe(device, address, 1, &range));
+    CHECKF(!range.unshareable, "%s memory cannot be shared: %s", range.kind, range.unshareable);
+    uint64_t serial = range.segments[0].serial;
+    memory_range_clear(&range);
+    return serial;
+}
+
+void unshareable_check(struct device *device, const void *address, size_t size, const char *kind,
+                       const char *why)
+{
+    struct memory_range range;
+    OK(memory_describe(device, address, size, &range));
+    CHECKF(range.unshareable, "%s memory passes for shareable, although: %s", range.kind, why);
+    CHECK_CONTAINS(range.unshareable, why);
+    CHECK_CONTAINS(range.kind, kind);
+    CHECK_EQ(range.segment_count, 0);
+    CHECK(memory_unchanged(&range, address, size));
+    memory_range_clear(&range);
+}
+
+struct device_range segments_create(int count, unsigned host_mask)
+{
+    struct device_segment segments[PARCEL_SEGMENTS];
+    struct device_range range = {0};
+    size_t size;
+    DEVICE_OK(device_segment_granularity(&size));
+    for (int i = 0; i < count; i++)
+        segments[i] = (struct device_segment){size, host_mask >> i & 1};
+    DEVICE_OK(device_range_create(segments, count, &range));
+    return range;
+}
+
+void needs_gpu(void)
+{
+    if (device_probe() == DEVICE_HOST)
+        cr_skip_test("it needs a GPU back end");
+}
+
+void needs_host(void)
+{
+    if (device_probe() != DEVICE_HOST)
+        cr_skip_test("it is about the host back end's memory");
+}
