@@ -10,11 +10,12 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "ipc/hash.h"
 #include "libclient/memory/block.h"
 #include "libclient/memory/reaper.h"
 #include "libclient/memory/segment.h"
 
-enum { BUCKET_BITS = 14 };
+enum { BUCKETS = 1 << 14 };
 
 /* One segment of a mapping. A segment that is part of several runs has a piece in each. */
 struct piece {
@@ -42,7 +43,7 @@ struct mapping {
 
 /* `import_lock` keeps a handle from being opened twice, or while it is being closed. It is taken first. */
 static pthread_mutex_t import_lock = PTHREAD_MUTEX_INITIALIZER, lock = PTHREAD_MUTEX_INITIALIZER;
-static struct piece *buckets[1 << BUCKET_BITS];
+static struct piece *buckets[BUCKETS];
 static struct mapping_counts counts;
 
 static struct segment_handle handle_of(const struct imported_segment *segment)
@@ -54,7 +55,7 @@ static struct segment_handle handle_of(const struct imported_segment *segment)
 
 static struct piece **bucket_of(uint64_t process, uint64_t serial)
 {
-    return &buckets[(process ^ serial) * 0x9e3779b97f4a7c15u >> (64 - BUCKET_BITS)];
+    return &buckets[hash_word(process, serial) % BUCKETS];
 }
 
 static bool run_matches(const struct piece *first, const struct imported_segment *segments, size_t count)

@@ -9,6 +9,7 @@
 #include <sys/sysmacros.h>
 #include <unistd.h>
 
+#include "ipc/hash.h"
 #include "libclient/memory/segment.h"
 
 enum { HINTS = 1024 };
@@ -87,19 +88,12 @@ static bool descriptor_seal(int fd)
 
 /*
  * No other file has this inode while the daemon or a peer holds this one, so the serial can be computed and
- * need not be remembered. The mixing is SplitMix64's.
+ * need not be remembered.
  */
 static uint64_t area_serial(const struct area *area)
 {
-    const uint64_t words[] = {area->device, area->inode, area->offset, area->end - area->start};
-    uint64_t hash = 0;
-    for (size_t i = 0; i < sizeof words / sizeof *words; i++) {
-        hash += words[i] + 0x9e3779b97f4a7c15u;
-        hash = (hash ^ hash >> 30) * 0xbf58476d1ce4e5b9u;
-        hash = (hash ^ hash >> 27) * 0x94d049bb133111ebu;
-        hash ^= hash >> 31;
-    }
-    return SERIAL_OF_FILE(hash);
+    uint64_t file = hash_word(hash_word(0, area->device), area->inode);
+    return SERIAL_OF_FILE(hash_word(hash_word(file, area->offset), area->end - area->start));
 }
 
 bool user_file_find(const void *address, struct segment *segment, const char **kind)

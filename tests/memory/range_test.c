@@ -209,7 +209,7 @@ Test(range, a_legacy_mapping_is_reused_while_it_awaits_the_reaper)
 
 static void unshareable(struct rank *rank, struct device *device)
 {
-    void *memory = malloc(MIB);
+    void *memory = calloc(1, MIB);
     (void)rank;
     unshareable_check(device, memory, MIB, "private", device->is_gpu ? "knows no memory" : "ncclMemAlloc");
     unshareable_check(device, (void *)4096, 8, "private",
