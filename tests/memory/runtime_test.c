@@ -113,6 +113,19 @@ static void memory_use(struct device *device, void *memory)
 }
 
 /* The graph waits for one event, fills the buffer, and records another. */
+static void fill_capture(void *graph, void *stream, void *memory, void *before, void *after)
+{
+    void *wait, *fill, *record;
+    OK(gpu_graph_add_event(graph, before, false, &wait));
+    OK(gpu_graph_add_event(graph, after, true, &record));
+    OK(gpu_graph_link(graph, wait, record, true));
+    OK(gpu_capture_follow(stream, wait));
+    DEVICE_OK(device_memset_async(memory, 2, 256 * MIB, stream));
+    OK(gpu_capture_tail(stream, &fill));
+    OK(gpu_graph_link(graph, fill, record, true));
+    OK(gpu_graph_link(graph, wait, record, false));
+}
+
 static void capture(struct rank *rank, struct device *device)
 {
     static atomic_int gone;
@@ -133,9 +146,7 @@ static void capture(struct rank *rank, struct device *device)
     CHECK(info.active && info.graph);
     memory_use(device, memory);
     CHECK(gpu_event_done(device, before));
-    OK(gpu_event_wait_external(before, stream));
-    DEVICE_OK(device_memset_async(memory, 2, 256 * MIB, stream));
-    OK(gpu_event_record_external(after, stream));
+    fill_capture(info.graph, stream, memory, before, after);
     OK(gpu_graph_watch(info.graph, graph_gone, &gone));
     DEVICE_OK(device_capture_end(stream, &graph));
 
