@@ -352,7 +352,7 @@ static struct mapping *open_any(struct device *device, uint64_t base, const stru
     if (handle.process == process_token())
         return open_own(device, (char *)base, segments, count, address);
     struct mapping *mapping = open_remote(device, segments, count, address);
-    if (mapping || handle.type != SEGMENT_LEGACY || reaper_deferred_bytes() == 0)
+    if (mapping || handle.type != SEGMENT_LEGACY)
         return mapping;
     /* A driver may refuse a handle while one for freed memory at the same address is still open. */
     reaper_drain();

@@ -14,9 +14,10 @@
 #define SERIAL_OF_OWN(count) ((uint64_t)(count) | 1ull << 63)
 
 enum segment_type {
-    SEGMENT_FILE = 1, /* part of a memfd, by descriptor */
-    SEGMENT_VMM,      /* by descriptor */
-    SEGMENT_LEGACY,   /* by IPC handle */
+    SEGMENT_NONE,
+    SEGMENT_FILE,   /* part of a memfd, by descriptor */
+    SEGMENT_VMM,    /* by descriptor */
+    SEGMENT_LEGACY, /* by IPC handle */
 };
 
 struct segment {

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 #include <unistd.h>
@@ -21,6 +22,11 @@ struct area {
     bool shared, writable, memfd;
 };
 
+static bool path_is_memfd(const char *path)
+{
+    return strncmp(path, "/memfd:", strlen("/memfd:")) == 0;
+}
+
 /* "start-end perms offset major:minor inode path", of which the first two have been read. */
 static void area_parse_rest(char *text, struct area *area)
 {
@@ -30,16 +36,13 @@ static void area_parse_rest(char *text, struct area *area)
     unsigned major = (unsigned)strtoul(text, &text, 16), minor = (unsigned)strtoul(text + 1, &text, 16);
     area->device = makedev(major, minor);
     area->inode = strtoull(text, &text, 10);
-    area->memfd = strncmp(text + strspn(text, " "), "/memfd:", 7) == 0;
+    area->memfd = path_is_memfd(text + strspn(text, " "));
 }
 
-static bool area_find(uint64_t address, struct area *area)
+static bool area_scan(FILE *maps, uint64_t address, struct area *area)
 {
-    FILE *maps = fopen("/proc/self/maps", "re");
     char *line = NULL, *rest = NULL;
     size_t capacity = 0;
-    if (!maps)
-        return fault_from_errno("opening /proc/self/maps");
     while (area->end <= address && getline(&line, &capacity, maps) > 0) {
         area->start = strtoull(line, &rest, 16);
         area->end = strtoull(rest + 1, &rest, 16);
@@ -48,6 +51,40 @@ static bool area_find(uint64_t address, struct area *area)
     if (found)
         area_parse_rest(rest, area);
     free(line);
+    return found;
+}
+
+/* PROCMAP_QUERY, from Linux 6.11: its cost does not grow with the number of mappings, as a scan's does. */
+static bool area_query(FILE *maps, uint64_t address, struct area *area)
+{
+    enum { READ_WRITE = 3, SHARED = 8 };
+    char name[256] = "";
+    struct {
+        uint64_t size, query_flags, address, start, end, flags, page_size, offset, inode;
+        uint32_t major, minor, name_size, build_id_size;
+        uint64_t name, build_id;
+    } query = {.size = sizeof query, .address = address, .name_size = sizeof name, .name = (uintptr_t)name};
+    if (ioctl(fileno(maps), _IOWR('f', 17, query), &query) != 0)
+        return false;
+    *area = (struct area){
+        .start = query.start,
+        .end = query.end,
+        .offset = query.offset,
+        .inode = query.inode,
+        .device = makedev(query.major, query.minor),
+        .shared = query.flags & SHARED,
+        .writable = (query.flags & READ_WRITE) == READ_WRITE,
+        .memfd = path_is_memfd(name),
+    };
+    return true;
+}
+
+static bool area_find(uint64_t address, struct area *area)
+{
+    FILE *maps = fopen("/proc/self/maps", "re");
+    if (!maps)
+        return fault_from_errno("opening /proc/self/maps");
+    bool found = area_query(maps, address, area) || area_scan(maps, address, area);
     fclose(maps);
     return found || fault_set(ncclInvalidArgument, "nothing is mapped at %p", (void *)address);
 }

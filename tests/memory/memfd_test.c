@@ -1,6 +1,7 @@
 /* Mappings that the application made itself, on `host`. */
 #include <criterion/criterion.h>
 #include <fcntl.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -8,9 +9,11 @@
 
 TestSuite(memfd, .timeout = 60);
 
+static char file_name[250] = "application";
+
 static int file_new(unsigned flags, size_t size)
 {
-    int fd = memfd_create("application", flags);
+    int fd = memfd_create(file_name, flags);
     CHECK(fd >= 0 && ftruncate(fd, (off_t)size) == 0);
     return fd;
 }
@@ -84,5 +87,14 @@ static void replaced(struct rank *rank, struct device *device)
 Test(memfd, another_file_or_offset_is_another_segment)
 {
     needs_host();
+    pair_run(replaced, false);
+}
+
+/* The kernel's query has no room for this name, so the text of /proc/self/maps is read, as on old kernels. */
+Test(memfd, the_longest_name_changes_nothing)
+{
+    needs_host();
+    memset(file_name, 'n', sizeof file_name - 1);
+    solo_run(refusals);
     pair_run(replaced, false);
 }

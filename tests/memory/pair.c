@@ -134,21 +134,34 @@ static unsigned char pattern_byte(size_t at, unsigned seed)
     return seed ? (unsigned char)((at + seed) * 0x9e3779b97f4a7c15u >> 56) : 0;
 }
 
+/* One copy must not span segments in different places, and they meet at multiples of this. */
+static size_t piece_size(const char *address, size_t left)
+{
+    size_t room = 2 * MIB - (uintptr_t)address % (2 * MIB);
+    return left < room ? left : room;
+}
+
 void pattern_write(void *memory, size_t size, unsigned seed)
 {
     unsigned char *bytes = malloc(size);
     CHECK(bytes);
     for (size_t i = 0; i < size; i++)
         bytes[i] = pattern_byte(i, seed);
-    DEVICE_OK(device_upload(memory, bytes, size));
+    for (size_t at = 0, piece; at < size; at += piece) {
+        piece = piece_size((char *)memory + at, size - at);
+        DEVICE_OK(device_upload((char *)memory + at, bytes + at, piece));
+    }
     free(bytes);
 }
 
 void pattern_check(const void *memory, size_t size, unsigned seed)
 {
-    unsigned char *bytes = malloc(size);
+    unsigned char *bytes = calloc(1, size);
     CHECK(bytes);
-    DEVICE_OK(device_download(bytes, memory, size));
+    for (size_t at = 0, piece; at < size; at += piece) {
+        piece = piece_size((const char *)memory + at, size - at);
+        DEVICE_OK(device_download(bytes + at, (const char *)memory + at, piece));
+    }
     for (size_t i = 0; i < size; i++)
         CHECKF(bytes[i] == pattern_byte(i, seed), "byte %zu of %zu is %d, not %d (pattern %u)", i, size,
                bytes[i], pattern_byte(i, seed), seed);
