@@ -22,7 +22,7 @@ struct type {
     int precision; /* the bits of a float's significand; 0 for an integer */
 };
 
-enum { COLLECTIVES = 9, OPERATOR_MULSUM = ncclNumOps, OPERATORS };
+enum { COLLECTIVES = 9, OPERATOR_MULSUM = ncclNumOps, OPERATORS = ncclNumOps + 1 };
 
 extern const struct collective collectives[COLLECTIVES];
 extern const struct type types[ncclNumTypes];

@@ -285,9 +285,9 @@ static const struct flag {
     {'J', "output_file", .word = json_path_set},
 };
 
-/* What getopt_long() returns for a flag without a letter: FIRST_CODE plus its index, or one of the last two.
- */
-enum { FLAGS = sizeof(flags) / sizeof(*flags), FIRST_CODE = 256, JSON = FIRST_CODE + FLAGS, VERSION };
+/* The codes are what getopt_long() returns for flags without a letter. */
+enum { FLAGS = sizeof(flags) / sizeof(*flags) };
+enum { JSON = 256, VERSION, FIRST_CODE };
 
 static int flag_code(int index)
 {
