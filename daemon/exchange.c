@@ -58,6 +58,7 @@ static bool delivery_send(struct client *client, struct notice *notice)
         shared.ranks = comm->size;
         shared.data = (ProtobufCBinaryData){share->size, share->data};
         shared.failure = share->failure;
+        shared.descriptors = (uint32_t)share->fds.count;
         shared.members = numbers;
         shared.n_members = shared.rank + 1 == comm->size ? recipients_list(comm, client, numbers) : 0;
         if (!client_send(client, NOTICE(SHARED, shared, &shared), share->fds.list, share->fds.count))

@@ -1,0 +1,138 @@
+/* Finds ferryd beside the library, and starts it. */
+#include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
+#include <signal.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "libclient/session/session.h"
+
+static char **environment;
+
+/* The daemon is to hold nothing of the job's: neither its preloaded libraries nor its log. */
+void session_launch_prepare(void)
+{
+    size_t count = 0, kept = 0;
+    if (environment)
+        return;
+    while (environ && environ[count])
+        count++;
+    char **copy = calloc(count + 2, sizeof *copy);
+    if (!copy)
+        return;
+    copy[kept++] = "NCCL_DEBUG_FILE=";
+    for (size_t i = 0; i < count && environ[i]; i++)
+        if (strncmp(environ[i], "LD_PRELOAD=", 11) != 0 && strncmp(environ[i], "NCCL_DEBUG_FILE=", 16) != 0 &&
+            (copy[kept] = strdup(environ[i])))
+            kept++;
+    environment = copy;
+}
+
+/* The file that holds this code. dladdr() would give a name that may be relative, or a link from elsewhere.
+ */
+static int own_path(char path[PATH_MAX])
+{
+    FILE *maps = fopen("/proc/self/maps", "re");
+    if (!maps)
+        return -errno;
+    char *line = NULL, *rest;
+    size_t capacity = 0;
+    int result = -ENOENT;
+    while (result && getline(&line, &capacity, maps) > 0) {
+        uintptr_t start = strtoull(line, &rest, 16), end = strtoull(rest + 1, NULL, 16);
+        const char *name = strchr(line, '/');
+        if (name && start <= (uintptr_t)own_path && (uintptr_t)own_path < end) {
+            snprintf(path, PATH_MAX, "%s", name);
+            result = 0;
+        }
+    }
+    free(line);
+    fclose(maps);
+    return result;
+}
+
+/* The library is in lib/ or lib/ferry/, and the daemon in bin/. */
+static int daemon_path(char path[PATH_MAX])
+{
+    char own[PATH_MAX];
+    int result = own_path(own);
+    if (result)
+        return result;
+    char *folder = dirname(own);
+    if (strcmp(strrchr(folder, '/'), "/ferry") == 0)
+        folder = dirname(folder);
+    return snprintf(path, PATH_MAX, "%s/bin/ferryd", dirname(folder)) < PATH_MAX ? 0 : -ENAMETOOLONG;
+}
+
+static int daemon_spawn(const char *program, const struct place *place, int complaints, pid_t *child)
+{
+    const char *arguments[] = {program, "--detach", "--folder", place->folder, "--name", place->name, NULL};
+    posix_spawn_file_actions_t actions;
+    posix_spawnattr_t attributes;
+    sigset_t none, all;
+    sigemptyset(&none);
+    sigfillset(&all);
+    posix_spawnattr_init(&attributes);
+    posix_spawnattr_setflags(&attributes,
+                             POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF | POSIX_SPAWN_SETSID);
+    posix_spawnattr_setsigmask(&attributes, &none);
+    posix_spawnattr_setsigdefault(&attributes, &all);
+    posix_spawn_file_actions_init(&actions);
+    int error = posix_spawn_file_actions_adddup2(&actions, complaints, STDERR_FILENO);
+    for (int fd = STDIN_FILENO; fd <= STDOUT_FILENO && !error; fd++)
+        error = posix_spawn_file_actions_addopen(&actions, fd, "/dev/null", O_RDWR, 0);
+    if (!error)
+        error = posix_spawn(child, program, &actions, &attributes, (char **)arguments, environment);
+    posix_spawn_file_actions_destroy(&actions);
+    posix_spawnattr_destroy(&attributes);
+    return -error;
+}
+
+/* The application may reap the child first, or ignore SIGCHLD. Then only a complaint shows that it failed. */
+static int daemon_await(const char *program, pid_t child, int complaints, char *fault)
+{
+    int status = 0;
+    char said[512];
+    bool reaped = TEMP_FAILURE_RETRY(waitpid(child, &status, 0)) == child;
+    ssize_t length = read(complaints, said, sizeof said);
+    if (reaped ? status == 0 : length <= 0)
+        return 0;
+    if (length > 0)
+        snprintf(fault, PLACE_FAULT_BYTES, "cannot start the daemon: %.*s",
+                 (int)length - (said[length - 1] == '\n'), said);
+    else
+        snprintf(fault, PLACE_FAULT_BYTES, "cannot start the daemon: %.512s ended with %s %d", program,
+                 WIFSIGNALED(status) ? "signal" : "status",
+                 WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status));
+    return -ECHILD;
+}
+
+static int launch_fail(const char *program, int result, char *fault)
+{
+    errno = -result;
+    snprintf(fault, PLACE_FAULT_BYTES, "cannot start the daemon %.512s: %m%s", program,
+             result == -ENOENT ? "; keep bin/ beside the library's lib/" : "");
+    return result;
+}
+
+int session_launch(const struct place *place, char *fault)
+{
+    char program[PATH_MAX] = "ferryd";
+    int complaints[2], result = daemon_path(program);
+    if (result)
+        return launch_fail(program, result, fault);
+    if (pipe2(complaints, O_CLOEXEC | O_NONBLOCK) != 0)
+        return launch_fail(program, -errno, fault);
+    pid_t child = 0;
+    result = daemon_spawn(program, place, complaints[1], &child);
+    close(complaints[1]);
+    result =
+        result ? launch_fail(program, result, fault) : daemon_await(program, child, complaints[0], fault);
+    close(complaints[0]);
+    return result;
+}

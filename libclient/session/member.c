@@ -1,0 +1,312 @@
+/* Joins and leaves communicators, and announces their ranks again to a new daemon. */
+#include "libclient/session/member.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "ipc/log.h"
+#include "libclient/error.h"
+#include "libclient/session/session.h"
+
+static bool status_make(struct member *member)
+{
+    int fd = member->status_fd = memfd_create("ferry-status", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (fd < 0 || ftruncate(fd, STATUS_PAGE_BYTES) != 0 ||
+        fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0)
+        return false;
+    void *page = mmap(NULL, STATUS_PAGE_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (page == MAP_FAILED)
+        return false;
+    member->status = page;
+    member->status->version = STATUS_PAGE_VERSION;
+    return true;
+}
+
+static void status_free(struct member *member)
+{
+    if (member->status && !member->status_taken)
+        munmap(member->status, STATUS_PAGE_BYTES);
+    if (member->status_fd >= 0)
+        close(member->status_fd);
+    member->status = NULL;
+    member->status_fd = -1;
+}
+
+static void member_destroy(struct member *member)
+{
+    status_free(member);
+    free(member->peers);
+    free(member);
+}
+
+ncclResult_t member_new(struct member **member)
+{
+    session_prepare();
+    struct member *made = calloc(1, sizeof *made);
+    if (!made)
+        return error_from_errno("cannot allocate a rank");
+    made->forks = session.forks;
+    if (!status_make(made)) {
+        ncclResult_t result = error_from_errno("cannot make a status page");
+        member_destroy(made);
+        return result;
+    }
+    *member = made;
+    return ncclSuccess;
+}
+
+ncclResult_t member_check_own(const struct member *member)
+{
+    if (member->forks == session.forks)
+        return ncclSuccess;
+    return error_set(ncclInvalidUsage,
+                     "the communicator belongs to the process that this one was forked from");
+}
+
+/* A new daemon learns from its clients who was gone already. */
+static void departures_copy(struct member *member)
+{
+    uint64_t departed = __atomic_load_n(&member->status->departed, __ATOMIC_ACQUIRE);
+    for (uint32_t rank = 0; rank < member->ranks; rank++) {
+        member->peers[rank].gone = departed >> rank & 1;
+        if (member->peers[rank].gone)
+            member->peers[rank].departure = member->status->departures[rank];
+    }
+}
+
+static Ferry__Leave leave_of(const struct member *member)
+{
+    Ferry__Leave leave = FERRY__LEAVE__INIT;
+    leave.member = member->number;
+    leave.aborted = member->aborted;
+    return leave;
+}
+
+static Ferry__Join join_of(struct member *member)
+{
+    Ferry__Join join = FERRY__JOIN__INIT;
+    join.member = member->number;
+    join.node = member->id.node;
+    join.comm = member->id.comm;
+    join.secret = (ProtobufCBinaryData){sizeof member->id.secret, member->id.secret};
+    join.rank = member->rank;
+    join.ranks = member->ranks;
+    join.name = member->name;
+    join.backend = member->backend;
+    join.device = member->device;
+    join.bus_id = member->bus_id;
+    join.exchanges = member->exchanges;
+    return join;
+}
+
+static bool join_send(struct member *member)
+{
+    Ferry__Join join = join_of(member);
+    return session_send(REQUEST(JOIN, join, &join), &member->status_fd, 1);
+}
+
+static bool rejoin_send(struct member *member)
+{
+    Ferry__Peer peers[LIMIT_LOCAL_RANKS], *list[LIMIT_LOCAL_RANKS];
+    for (uint32_t rank = 0; rank < member->ranks; rank++) {
+        struct peer *known = &member->peers[rank];
+        Ferry__Peer *peer = list[rank] = &peers[rank];
+        ferry__peer__init(peer);
+        peer->process = known->shown.process;
+        peer->pid = known->shown.pid;
+        peer->started = known->started;
+        peer->host = known->host;
+        peer->has_departure = known->gone;
+        peer->departure = known->departure;
+    }
+    Ferry__Roster roster = FERRY__ROSTER__INIT;
+    roster.key = (ProtobufCBinaryData){sizeof member->key, member->key};
+    roster.n_peers = member->ranks;
+    roster.peers = list;
+    Ferry__Leave leave = leave_of(member);
+    Ferry__Join join = join_of(member);
+    join.roster = &roster;
+    join.leave = member->state == MEMBER_LEFT ? &leave : NULL;
+    return session_send(REQUEST(JOIN, join, &join), &member->status_fd, join.leave ? 0 : 1);
+}
+
+static bool member_announce(struct member *member)
+{
+    if (member->state == MEMBER_JOINING)
+        return member->answered || join_send(member);
+    if (member->state != MEMBER_JOINED)
+        return member->state != MEMBER_LEFT || rejoin_send(member);
+    departures_copy(member);
+    if (!rejoin_send(member))
+        return false;
+    exchange_announce(member);
+    regions_announce(member);
+    return true;
+}
+
+void members_announce(void)
+{
+    struct member *member;
+    TABLE_EACH (&session.members, member)
+        if (!member_announce(member))
+            log_warn("cannot announce rank %u of communicator %s to the daemon: %m", member->rank,
+                     member->comm_id);
+}
+
+void member_note_joined(const Ferry__Joined *joined)
+{
+    struct member *member = table_find(&session.members, joined->member);
+    const Ferry__Roster *roster = joined->roster;
+    if (!member || member->state != MEMBER_JOINING || roster->n_peers != member->ranks ||
+        roster->n_peers > LIMIT_LOCAL_RANKS || roster->key.len != sizeof member->key)
+        return;
+    memcpy(member->key, roster->key.data, sizeof member->key);
+    for (uint32_t rank = 0; rank < member->ranks; rank++) {
+        const Ferry__Peer *told = roster->peers[rank];
+        struct peer *peer = &member->peers[rank];
+        snprintf(peer->host, sizeof peer->host, "%s", told->host);
+        peer->shown = (struct member_peer){.pid = told->pid, .process = told->process, .host = peer->host};
+        peer->started = told->started;
+    }
+    member->state = MEMBER_JOINED;
+    member->answered = true;
+    pthread_cond_broadcast(&session.changed);
+}
+
+void member_note_refusal(const Ferry__Refusal *refusal)
+{
+    struct member *member = table_find(&session.members, refusal->member);
+    if (!member || member->state == MEMBER_FAILED || member->state == MEMBER_LEFT)
+        return;
+    if (member->state == MEMBER_JOINED && !member->share) {
+        log_warn("the daemon refused rank %u of communicator %s: %s", member->rank, member->comm_id,
+                 refusal->text);
+        return;
+    }
+    member->verdict = refusal->kind == FERRY__REFUSAL__KIND__USAGE    ? ncclInvalidUsage
+                      : refusal->kind == FERRY__REFUSAL__KIND__REMOTE ? ncclRemoteError
+                                                                      : ncclSystemError;
+    snprintf(member->refusal, sizeof member->refusal, "%s", refusal->text);
+    member->answered = true;
+    pthread_cond_broadcast(&session.changed);
+}
+
+void member_note_left(uint64_t number)
+{
+    const struct member *member = table_find(&session.members, number);
+    if (member && member->state == MEMBER_LEFT)
+        member_destroy(table_remove(&session.members, number));
+}
+
+static ncclResult_t join_await(struct member *member)
+{
+    uint64_t mark;
+    if (member->cancelled)
+        return session_wait(member, 0);
+    TRY(session_want(&mark));
+    if (!table_add(&session.members, session.numbers + 1, member))
+        return error_from_errno("cannot allocate a rank");
+    member->number = ++session.numbers;
+    member->state = MEMBER_JOINING;
+    if (!join_send(member))
+        return error_from_errno("cannot send the daemon a status page");
+    while (!member->answered)
+        TRY(session_wait(member, mark));
+    return member->state == MEMBER_JOINED ? ncclSuccess : error_set(member->verdict, "%s", member->refusal);
+}
+
+static void member_describe(struct member *member, const struct member_info *info)
+{
+    snprintf(member->comm_id, sizeof member->comm_id, "%016" PRIx64, member->id.comm);
+    snprintf(member->name, sizeof member->name, "%s", info->name ? info->name : "");
+    snprintf(member->backend, sizeof member->backend, "%s", info->backend ? info->backend : "");
+    snprintf(member->bus_id, sizeof member->bus_id, "%s", info->bus_id ? info->bus_id : "");
+    member->device = info->device;
+}
+
+ncclResult_t member_join(struct member *member, const ncclUniqueId *id, int rank, int nranks,
+                         const struct member_info *info)
+{
+    TRY(member_check_own(member));
+    if (rank < 0 || rank >= nranks)
+        return error_set(ncclInvalidArgument, "rank is %d, and must be from 0 to nranks - 1; nranks is %d",
+                         rank, nranks);
+    TRY(unique_id_read(id, &member->id));
+    if (!(member->peers =
+              calloc(nranks < LIMIT_LOCAL_RANKS ? (size_t)nranks : LIMIT_LOCAL_RANKS, sizeof *member->peers)))
+        return error_from_errno("cannot allocate a rank");
+    member->rank = (uint32_t)rank;
+    member->ranks = (uint32_t)nranks;
+    member_describe(member, info ? info : &(struct member_info){.device = -1});
+
+    pthread_mutex_lock(&session.lock);
+    ncclResult_t result = join_await(member);
+    if (result != ncclSuccess && member->state != MEMBER_JOINED)
+        member->state = MEMBER_FAILED;
+    pthread_mutex_unlock(&session.lock);
+    return result;
+}
+
+void member_cancel(struct member *member)
+{
+    pthread_mutex_lock(&session.lock);
+    member->cancelled = true;
+    pthread_cond_broadcast(&session.changed);
+    pthread_mutex_unlock(&session.lock);
+}
+
+static void member_leave(struct member *member)
+{
+    Ferry__Leave leave = leave_of(member);
+    session_send(REQUEST(LEAVE, leave, &leave), NULL, 0);
+    if (member->state == MEMBER_JOINED) {
+        departures_copy(member);
+        status_free(member);
+        member->state = MEMBER_LEFT;
+    } else {
+        member_destroy(table_remove(&session.members, member->number));
+    }
+}
+
+void member_free(struct member *member, bool aborted)
+{
+    if (!member)
+        return;
+    if (!member->number) {
+        member_destroy(member);
+    } else if (member->forks != session.forks) {
+        status_free(member);
+    } else {
+        regions_close(member);
+        pthread_mutex_lock(&session.lock);
+        member->aborted = aborted;
+        member_leave(member);
+        pthread_mutex_unlock(&session.lock);
+    }
+}
+
+struct status_page *member_status(const struct member *member)
+{
+    return member->status;
+}
+
+struct status_page *member_take_status(struct member *member)
+{
+    member->status_taken = true;
+    return member->status;
+}
+
+const struct member_peer *member_peer(const struct member *member, int rank)
+{
+    return &member->peers[rank].shown;
+}
+
+const char *member_comm_id(const struct member *member)
+{
+    return member->comm_id;
+}

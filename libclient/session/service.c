@@ -1,0 +1,141 @@
+/* The process's one service thread: it keeps the connection to the daemon, and runs deferred tasks. */
+#include "libclient/session/service.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <signal.h>
+#include <sys/eventfd.h>
+#include <sys/param.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include "ipc/monotonic.h"
+#include "libclient/error.h"
+#include "libclient/session/session.h"
+
+#define SESSION_INITIALIZER                                                                                  \
+    {.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER, .doorbell = -1}
+
+struct session session = SESSION_INITIALIZER;
+
+/* What a forked child inherited. It may be half changed, so it is neither used nor freed. */
+__attribute__((used)) static struct session inherited;
+
+/* No lock is taken before a fork, where it could be out of order with other layers' locks. */
+static void session_restart_in_child(void)
+{
+    if (session.process)
+        inherited = session;
+    for (struct service_task *task = session.tasks; task; task = task->next)
+        task->listed = false;
+    if (session.doorbell >= 0)
+        close(session.doorbell);
+    session_disown();
+    unsigned forks = session.forks + 1;
+    session = (struct session)SESSION_INITIALIZER;
+    session.forks = forks;
+}
+
+static void fork_handler_install(void)
+{
+    pthread_atfork(NULL, NULL, session_restart_in_child);
+}
+
+void session_prepare(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, fork_handler_install);
+}
+
+void session_ring(void)
+{
+    eventfd_write(session.doorbell, 1);
+}
+
+/* Runs those that are due, and returns when the next will be. */
+static int64_t tasks_run(void)
+{
+    int64_t next = NEVER;
+    for (struct service_task *task = session.tasks; task; task = task->next) {
+        if (task->due <= monotonic_ms()) {
+            task->due = NEVER;
+            pthread_mutex_unlock(&session.lock);
+            int delay = task->run();
+            pthread_mutex_lock(&session.lock);
+            if (delay >= 0 && task->due == NEVER)
+                task->due = monotonic_ms() + delay;
+        }
+        next = MIN(next, task->due);
+    }
+    return next;
+}
+
+static int timeout_until(int64_t due)
+{
+    int64_t left = due - monotonic_ms();
+    return due == NEVER ? -1 : (int)MAX(0, MIN(left, INT_MAX));
+}
+
+static void *service_run(void *argument)
+{
+    (void)argument;
+    pthread_setname_np(pthread_self(), "ferry");
+    for (;;) {
+        pthread_mutex_lock(&session.lock);
+        struct pollfd watched[2] = {{.fd = session.doorbell, .events = POLLIN}};
+        int64_t task_due = tasks_run(), connection_due = session_advance(&watched[1]);
+        pthread_mutex_unlock(&session.lock);
+
+        if (poll(watched, 2, timeout_until(MIN(task_due, connection_due))) <= 0)
+            continue;
+        if (watched[0].revents)
+            eventfd_read(watched[0].fd, &(eventfd_t){0});
+        if (watched[1].revents & ~POLLOUT)
+            session_receive();
+    }
+    return NULL;
+}
+
+static int thread_start(void)
+{
+    pthread_t thread;
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int error = pthread_create(&thread, NULL, service_run, NULL);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return error ? error : pthread_detach(thread);
+}
+
+ncclResult_t session_start(void)
+{
+    uint64_t process;
+    if (session.process)
+        return ncclSuccess;
+    if (getrandom(&process, sizeof process, 0) != sizeof process)
+        return error_from_errno("cannot get random bytes");
+    if (session.doorbell < 0 && (session.doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0)
+        return error_from_errno("cannot make an eventfd for the service thread");
+    if ((errno = thread_start()))
+        return error_from_errno("cannot start the service thread");
+    session.process = process | 1;
+    return ncclSuccess;
+}
+
+ncclResult_t service_wake(struct service_task *task)
+{
+    session_prepare();
+    pthread_mutex_lock(&session.lock);
+    ncclResult_t result = session_start();
+    if (result == ncclSuccess && (!task->listed || task->due)) {
+        task->due = 0;
+        if (!task->listed) {
+            task->next = session.tasks;
+            __atomic_store_n(&session.tasks, task, __ATOMIC_RELEASE);
+            task->listed = true;
+        }
+        session_ring();
+    }
+    pthread_mutex_unlock(&session.lock);
+    return result;
+}

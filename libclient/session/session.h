@@ -1,0 +1,174 @@
+/* What the files of the session layer share. Nothing outside this folder includes it. */
+#pragma once
+
+#include <pthread.h>
+
+#include "ipc/frame.h"
+#include "ipc/place.h"
+#include "ipc/protocol.h"
+#include "ipc/table.h"
+#include "libclient/session/regions.h"
+#include "libclient/session/service.h"
+
+#define NEVER INT64_MAX
+
+#define REQUEST(which, field, value)                                                                         \
+    (&(Ferry__Request){.base = PROTOBUF_C_MESSAGE_INIT(&ferry__request__descriptor),                         \
+                       .body_case = FERRY__REQUEST__BODY_##which,                                            \
+                       .field = (value)})
+
+/* What an ncclUniqueId holds. Numbers are little-endian. */
+struct unique_id {
+    char magic[7];
+    uint8_t version;
+    uint64_t node; /* the root daemon's identity */
+    uint64_t comm;
+    uint8_t secret[PROTOCOL_SECRET_BYTES];
+    uint8_t address[72]; /* for the root daemon's network address; zeros if it has none */
+};
+
+struct peer {
+    struct member_peer shown;
+    uint64_t started;
+    bool gone;
+    uint8_t departure;
+    char host[LIMIT_NAME_BYTES];
+};
+
+struct member {
+    unsigned forks;  /* session.forks when it was made */
+    uint64_t number; /* 0 until it joins */
+    /* One that has LEFT stays until a daemon confirms that, so that it can tell the next. */
+    enum { MEMBER_NEW, MEMBER_JOINING, MEMBER_JOINED, MEMBER_FAILED, MEMBER_LEFT } state;
+    bool cancelled, aborted;
+    struct status_page *status;
+    int status_fd;
+    bool status_taken;
+
+    struct unique_id id;
+    uint32_t rank, ranks;
+    int device;
+    char name[LIMIT_NAME_BYTES], backend[LIMIT_NAME_BYTES], bus_id[LIMIT_NAME_BYTES];
+    char comm_id[17];
+    uint8_t key[PROTOCOL_SECRET_BYTES];
+    struct peer *peers;
+
+    /* How the join or exchange under way ended. */
+    bool answered;
+    ncclResult_t verdict;
+    char refusal[2 * LIMIT_REASON_BYTES];
+
+    uint64_t exchanges;
+    const struct share *share; /* while in an exchange */
+    struct exchange *result;
+    bool out_of_step; /* it gave up an exchange */
+
+    const struct region_handlers *handlers; /* while its regions are open */
+    void *context;
+    bool opened;
+    bool handling; /* the service thread is in a handler, and alone may touch `imports` */
+    int table_fd;
+    struct table regions; /* by row */
+    struct table imports; /* by owner and row */
+};
+
+/* The lock guards this and every member. It is never held while waiting, or around a handler or a task. */
+extern struct session {
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    unsigned forks;
+    uint64_t process; /* 0 until the service thread runs */
+    int doorbell;
+    struct service_task *tasks;
+
+    bool connected; /* and greeted */
+    uint64_t epoch; /* counts greetings */
+    uint64_t node;
+    bool wanted; /* a call waits for a daemon */
+    bool kept;   /* an id has been made */
+
+    struct table members; /* by number */
+    uint64_t numbers;
+    struct table segments; /* by serial */
+} session;
+
+/* service.c */
+
+/* Has forked children start afresh. Call it before the first use of `session`. */
+void session_prepare(void);
+
+/* These need the lock. */
+ncclResult_t session_start(void);
+void session_ring(void);
+
+/* connection.c */
+
+/* These need the lock. */
+
+/* Has the service thread find or start a daemon, unless there is one. Sets *mark, for session_wait(). */
+ncclResult_t session_want(uint64_t *mark);
+
+/* Sleeps until something changes. Fails if since *mark a daemon could not be had, or `member` is cancelled.
+ */
+ncclResult_t session_wait(const struct member *member, uint64_t mark);
+
+/*
+ * Sends or queues a request, without waiting. With no daemon it does nothing, as the next will be told how
+ * things stand. The caller keeps its descriptors. Returns false, with errno set, if there is no room to
+ * queue.
+ */
+bool session_send(const Ferry__Request *request, const int *fds, size_t fd_count);
+
+/* Whether so much is queued that a caller who may wait should. */
+bool session_is_behind(void);
+
+/* For the service thread: connects and flushes, perhaps releasing the lock meanwhile. Returns when to call it
+ * again, and says what to poll. */
+struct pollfd;
+int64_t session_advance(struct pollfd *watch);
+
+/* For the service thread, without the lock. */
+void session_receive(void);
+
+/* For a forked child. */
+void session_disown(void);
+
+/* launch.c */
+
+/* Copies the environment for session_launch(), since the application may change it while that runs. */
+void session_launch_prepare(void);
+
+/* Returns 0 once some daemon holds the place, or a negative errno with a `fault` of PLACE_FAULT_BYTES. */
+int session_launch(const struct place *place, char *fault);
+
+/* unique_id.c */
+
+ncclResult_t unique_id_read(const ncclUniqueId *id, struct unique_id *fields);
+
+/* member.c, exchange.c and regions.c. The service thread calls these with the lock held. */
+
+void members_announce(void);
+void member_note_joined(const Ferry__Joined *joined);
+void member_note_refusal(const Ferry__Refusal *refusal);
+void member_note_left(uint64_t number);
+
+void exchange_announce(const struct member *member);
+void exchange_note_shared(const Ferry__Shared *shared, struct frame_fds *fds);
+void exchange_note_finished(uint64_t number);
+void exchange_discard_partial(void);
+
+void regions_announce(const struct member *member);
+
+/* Fails for a member of the process that this one was forked from. */
+ncclResult_t member_check_own(const struct member *member);
+
+/* imports.c. These take the lock themselves. */
+
+void imports_note_offer(const Ferry__Import *offer, struct frame_fds *fds);
+void imports_note_drop(const Ferry__RegionName *name);
+void imports_note_sweep(const Ferry__Sweep *sweep);
+void imports_note_link(const Ferry__Link *link, bool refused);
+void imports_discard_partial(void);
+
+/* Drops all of a member that no handler can reach any more. */
+void imports_drop_all(struct member *member, const struct region_handlers *handlers);
