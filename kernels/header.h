@@ -66,9 +66,14 @@ PORTABLE struct signature header_signature(const uint64_t *header)
     return signature;
 }
 
+PORTABLE uint64_t operation_header_tag(uint64_t operation)
+{
+    return (operation + 1) & 0xff;
+}
+
 PORTABLE uint64_t header_tag(const struct task *task)
 {
-    return (task->operation + 1) & 0xff;
+    return operation_header_tag(task->operation);
 }
 
 /* One word of this rank's header. `link` is the reader's link to the buffer that the word is about. */

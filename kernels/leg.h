@@ -24,14 +24,24 @@ struct team_view {
 };
 
 /* A tag comes round again after 2^31 operations, so the owner wipes each inbox twice as often. */
+PORTABLE uint32_t operation_packet_tag(uint64_t operation)
+{
+    return (uint32_t)operation | 0x80000000u;
+}
+
+PORTABLE bool operation_wipe_due(uint64_t operation)
+{
+    return ((uint32_t)(operation + 2) & 0x3fffffffu) < 2;
+}
+
 PORTABLE uint32_t packet_tag(const struct task *task)
 {
-    return (uint32_t)task->operation | 0x80000000u;
+    return operation_packet_tag(task->operation);
 }
 
 PORTABLE bool packet_wipe_due(const struct task *task)
 {
-    return ((uint32_t)(task->operation + 2) & 0x3fffffffu) < 2;
+    return operation_wipe_due(task->operation);
 }
 
 /* The offset of the inbox that `member` writes, in the arena of any other member. */

@@ -83,6 +83,7 @@ static ncclResult_t engine_prepare(struct engine *engine, const struct engine_se
         .rank = setup->rank,
     };
     TRY(gpu_kernel_find(device, GPU_RUN_KERNEL, &engine->run));
+    TRY(gpu_kernel_find(device, GPU_QUICK_KERNEL, &engine->quick));
     TRY(gpu_kernel_find(device, GPU_PRELOAD_KERNEL, &engine->preload));
     TRY(gpu_event_new(device, &engine->join));
     memory_divide(engine);
@@ -101,6 +102,8 @@ static ncclResult_t engine_open(const struct engine_setup *setup, struct engine 
         return error_from_errno("cannot make a GPU engine");
     engine->device = setup->device;
     engine->status = setup->status;
+    engine->plans = setup->planner->library.plans;
+    engine->arenas = setup->arenas;
     engine->watch = (struct reaper_watch){.busy = engine_busy, .context = engine};
 
     ncclResult_t result = gpu_order_open(&engine->order, setup->device, sweeper_wake);

@@ -1,7 +1,7 @@
 /* The GPU engine, as its set-up and its launcher share it. */
 #pragma once
 
-#include "kernels/gpu/launch.h"
+#include "kernels/gpu/quick.h"
 #include "libclient/exec/engine.h"
 #include "libclient/exec/gpu_order.h"
 #include "libclient/memory/reaper.h"
@@ -9,7 +9,10 @@
 struct engine {
     struct device *device;
     struct status_page *status;
-    struct gpu_kernel run, preload;
+    const struct plan *plans;
+    char *const *arenas;
+    struct gpu_kernel run, quick, preload;
+    struct quick_launch quick_launch;
     struct launch launch; /* its context is set once, and the rest for each launch */
     void *memory;         /* on the device: all that the context names but the host's pages */
     size_t memory_bytes;
@@ -29,6 +32,9 @@ struct engine {
     void *released_context;
     struct engine *next_closed;
 };
+
+/* Makes `quick_launch` the equivalent of `launch`, which has these works, if there is one. */
+bool gpu_quick_prepare(struct engine *engine, const struct work *works);
 
 /* The `run` of engine_gpu. */
 ncclResult_t gpu_engine_run(struct batch *batches, size_t count);

@@ -114,7 +114,9 @@ static ncclResult_t batch_launch(const struct batch *batch)
     if (launch->completed)
         __atomic_store_n(enqueued, launch->completed, __ATOMIC_RELEASE);
 
-    ncclResult_t result = gpu_launch(&engine->run, launch->blocks, GPU_THREADS, 0, launch, engine->stream);
+    bool quick = gpu_quick_prepare(engine, batch->works);
+    ncclResult_t result = gpu_launch(quick ? &engine->quick : &engine->run, launch->blocks, GPU_THREADS, 0,
+                                     quick ? (void *)&engine->quick_launch : launch, engine->stream);
     if (result != ncclSuccess)
         __atomic_store_n(enqueued, before, __ATOMIC_RELEASE);
     return result;
