@@ -20,12 +20,15 @@ $(BUILD)/gen/aliases.ld: $(CLIENT_OBJECTS) $(BUILD)/stamp/client
 	@mkdir -p $(@D)
 	nm -P $(CLIENT_OBJECTS) | awk '/^nccl[A-Za-z0-9]* T/ && !/Internal/ { print "p" $$1 " = " $$1 ";" }' > $@
 
+# Clang leaves a sanitizer's symbols for the program to define.
+NO_UNDEFINED := $(if $(SANITIZE),,-z defs)
+
 # -Bsymbolic keeps our own calls from reaching another NCCL in the process. nodelete keeps the code mapped for
 # the service thread and for the GPU runtime's callbacks.
 $(CLIENT_LIBRARIES): $(CLIENT_OBJECTS) $(BUILD)/gen/aliases.ld $(BUILD)/ipc.a libclient/exports.map
 	@mkdir -p $(@D)
 	$(LINK) -shared -o $@ -Wl,-soname,$(@F),--version-script,libclient/exports.map,-Bsymbolic \
-		-Wl,-z,nodelete,-z,relro,-z,now,-z,noexecstack,--as-needed \
+		-Wl,-z,nodelete,-z,relro,-z,now,-z,noexecstack,--as-needed $(NO_UNDEFINED) \
 		$(filter %.o,$^) $(BUILD)/gen/aliases.ld $(BUILD)/ipc.a -l:libprotobuf-c.a $(CXX_RUNTIME)
 
 $(BUILD)/lib/ferry/librccl.so.1: $(BUILD)/obj/libclient/api/comm_dump.o
