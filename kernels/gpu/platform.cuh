@@ -16,10 +16,12 @@ struct Vector {
     uint32_t words[4];
 };
 
-#ifdef __HIP__
+#ifdef GPU_PLATFORM /* a header that the build names */
+#include GPU_PLATFORM
+#elif defined(__HIP__)
 #include "kernels/gpu/platform_hip.cuh"
 #else
 #include "kernels/gpu/platform_cuda.cuh"
 #endif
 
-#define MEMBER static inline __attribute__((device, always_inline))
+#define MEMBER PORTABLE
