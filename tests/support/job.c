@@ -4,6 +4,7 @@
 #include "tests/support/clock.h"
 #include "tests/support/process.h"
 #include "tests/support/sandbox.h"
+#include "tests/support/wind_down.h"
 
 #include <limits.h>
 #include <linux/futex.h>
@@ -65,11 +66,26 @@ static void rank_fail(const char *message)
     /* Exiting while another thread writes the first failure would lose it. */
     if (!failure_record(member_of_thread ? member_of_thread : first_of_process, message))
         clock_sleep(1);
+    if (wind_down_needed())
+        wind_down(0);
     _exit(1);
+}
+
+static void job_wind_down(struct job *job)
+{
+    double deadline = clock_now() + 5;
+    for (int i = 0; i < job->options.ranks; i++)
+        if (job->members[i].running)
+            kill(job->members[i].pid, SIGTERM);
+    for (int i = 0; i < job->options.ranks; i++)
+        while (job->members[i].running && process_alive(job->members[i].pid) && clock_now() < deadline)
+            clock_sleep(0.01);
 }
 
 static void job_end(struct job *job)
 {
+    if (wind_down_needed())
+        job_wind_down(job);
     for (int i = 0; i < job->options.ranks; i++)
         if (job->members[i].running)
             kill(job->members[i].pid, SIGKILL);
@@ -157,6 +173,8 @@ __attribute__((noreturn)) static void process_run(struct job *job, struct member
         _exit(1);
     first_of_process = first;
     check_redirect(rank_fail);
+    if (wind_down_needed())
+        sigaction(SIGTERM, &(struct sigaction){.sa_handler = wind_down}, NULL);
     counter_await(job, &job->started, 1);
     pthread_t threads[JOB_MAX_RANKS];
     for (int i = 1; i < count; i++)
