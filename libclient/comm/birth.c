@@ -29,8 +29,10 @@ ncclResult_t birth_new(struct ncclComm *parent, const struct comm_config *config
                        struct birth **made)
 {
     struct birth *birth = calloc(1, sizeof *birth);
-    if (!birth)
-        return error_from_errno("cannot allocate a communicator");
+    if (!birth) {
+        error_from_errno("cannot allocate a communicator");
+        return ncclSystemError;
+    }
 
     ncclResult_t result = config ? comm_new(config, &birth->child) : ncclSuccess;
     if (result != ncclSuccess) {

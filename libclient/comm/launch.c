@@ -153,13 +153,13 @@ static ncclResult_t order_sort(const struct order *order, struct work *works, vo
 /* Turns are taken by rising address, as another thread's group may want the same ones. */
 static void orders_take_turns(const struct order *orders, size_t count)
 {
-    uintptr_t last = 0;
-
-    for (size_t taken = 0; taken < count; taken++) {
+    for (uintptr_t last = 0;;) {
         struct ncclComm *next = NULL;
         for (const struct order *order = orders; order < orders + count; order++)
             if ((uintptr_t)order->comm > last && (!next || (uintptr_t)order->comm < (uintptr_t)next))
                 next = order->comm;
+        if (!next)
+            return;
         pthread_mutex_lock(&next->turn);
         last = (uintptr_t)next;
     }
