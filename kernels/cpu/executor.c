@@ -11,6 +11,9 @@
 #include "kernels/cpu/move.h"
 #include "kernels/failure.h"
 
+/* Waking takes a fence, which waits for every store to a peer. It is put off past moves shorter than this. */
+enum { LONG_MOVE_BYTES = 8192 };
+
 struct queue {
     const struct work *next, *end;
     bool running; /* `task` is that of `next` */
@@ -235,6 +238,8 @@ static uint32_t mailboxes_read(struct queue *queue)
             continue;
         const uint64_t *mailbox = mailbox_of(queue, member);
         uint64_t *copy = queue->mailboxes + (size_t)member * MAILBOX_WORDS;
+        if (task->plan.packets)
+            __builtin_prefetch(queue->view.arenas[task->rank] + packet_inbox(task, member));
         for (uint32_t index = MAILBOX_WORDS; index-- > 0;)
             copy[index] = __atomic_load_n(mailbox + index, __ATOMIC_ACQUIRE);
         news |= header_judge_all(task, queue->cursor.signals, copy);
@@ -266,9 +271,10 @@ static enum cpu_progress step_take(struct cpu_executor *executor, struct queue *
         return step_wait(executor, queue);
     if (step->kind == STEP_SIGNAL) {
         team_tell(executor, queue, WORD_SIGNALS, ++queue->cursor.signals);
-        peers_wake(executor);
         return CPU_MOVED;
     }
+    if (queue->task.length >= LONG_MOVE_BYTES)
+        peers_wake(executor);
     if (cpu_move(&queue->task, &queue->cursor, &queue->view, step, executor->scratch, &queue->waiting_for)) {
         if (queue->task.plan.packets && step->publish != BUFFER_NONE)
             team_note_news(executor, &queue->task);

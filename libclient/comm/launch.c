@@ -3,13 +3,12 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "libclient/comm/report.h"
 #include "libclient/error.h"
 #include "libclient/registry/registry.h"
 #include "libclient/runtime/runtime.h"
-
-enum { NO_QUEUE = MAX_QUEUES };
 
 static bool is_to_self(const struct ncclComm *comm, const struct work *work, enum operation_kind kind)
 {
@@ -98,7 +97,8 @@ static ncclResult_t order_pair(const struct order *order)
     }
 }
 
-/* Peers are taken by their distance round the ring, so that ranks do not all start on the same one. */
+/* Peers are taken by their distance round the ring, so that ranks do not all start on the same one. The
+ * receives from this rank itself come last, and are no queue. */
 static uint32_t queue_of(const struct ncclComm *comm, const struct work *work)
 {
     uint32_t ranks = comm->local_ranks, me = comm->local_rank, peer = work->signature.root;
@@ -106,7 +106,7 @@ static uint32_t queue_of(const struct ncclComm *comm, const struct work *work)
     if (work->signature.kind == OPERATION_SEND)
         return peer > me ? peer - me : peer + ranks - me;
     if (work->signature.kind == OPERATION_RECV)
-        return peer == me ? NO_QUEUE : ranks + (me > peer ? me - peer : me + ranks - peer);
+        return ranks + (me > peer ? me - peer : me + ranks - peer);
     return 0;
 }
 
@@ -123,13 +123,14 @@ static ncclResult_t order_sort(const struct order *order, struct work *works, vo
                                struct batch *batch)
 {
     struct ncclComm *comm = order->comm;
-    uint32_t places[MAX_QUEUES + 1] = {0}, ends[MAX_QUEUES];
+    uint32_t queues = 2 * comm->local_ranks, places[MAX_QUEUES], ends[MAX_QUEUES];
     struct device_scope scope;
 
     *batch = (struct batch){.engine = comm->engine, .works = works, .streams = streams};
+    memset(places, 0, (queues + 1) * sizeof *places);
     for (uint32_t index = 0; index < order->count; index++)
         places[queue_of(comm, &order->entries[index].work)]++;
-    for (uint32_t queue = 0; queue < 2 * comm->local_ranks; queue++) {
+    for (uint32_t queue = 0; queue < queues; queue++) {
         ends[queue] = batch->work_count + places[queue];
         places[queue] = batch->work_count;
         batch->work_count = ends[queue];
@@ -139,7 +140,7 @@ static ncclResult_t order_sort(const struct order *order, struct work *works, vo
     for (const struct order_entry *entry = order->entries; entry < order->entries + order->count; entry++) {
         uint32_t queue = queue_of(comm, &entry->work);
         batch_add_stream(batch, streams, entry->stream);
-        if (queue == NO_QUEUE)
+        if (queue == queues)
             continue;
         struct work *work = &works[places[queue]++];
         *work = entry->work;
