@@ -1,0 +1,9 @@
+$(BUILD)/tests/benchmark: $(BUILD)/lib/ferry-bench/faulty.so | all
+$(BUILD)/tests/benchmark: private SUITE_LIBS = -ljansson
+
+# What it does not define is found in the copy of Ferry that it links. The null symbols make it look like a
+# library from before those calls.
+$(BUILD)/lib/ferry-bench/faulty.so: $(BUILD)/obj/tests/bench/faulty/library.o $(BUILD)/lib/ferry/libnccl.so.2
+	@mkdir -p $(@D)
+	$(LINK) -shared -o $@ $^ -Wl,-rpath,'$$ORIGIN/../ferry' \
+		-Wl,--defsym,ncclAlltoAll=0,--defsym,ncclGather=0,--defsym,ncclScatter=0
