@@ -120,7 +120,7 @@ static void everything_check(struct rank *rank)
     struct random random = random_open((uint64_t)-rank->count);
     matrix_check(&context, &random, 1, 64, 0);
     matrix_check(&context, &random, 65, 16 * KIB, 0);
-    matrix_check(&context, &random, 16 * KIB, on_gpu() ? MIB : 128 * KIB, 0);
+    matrix_check(&context, &random, 16 * KIB, MIB, 0);
     empty_check(&context, &random);
     for (enum data data = DATA_ANY_BITS; data < DATA_KINDS; data++)
         arithmetic_check(&context, &random, data, PATTERN_PERIOD * 4 + 3);
@@ -158,4 +158,27 @@ Test(collectives, match_the_reference_at_5_ranks)
 Test(collectives, match_the_reference_at_8_ranks)
 {
     processes_run(8, everything_check);
+}
+
+static void small_sizes_check(struct rank *rank)
+{
+    struct context context = context_open(rank);
+    struct random random = random_open(0);
+    matrix_check(&context, &random, 1, 128 * KIB, 0);
+    empty_check(&context, &random);
+    back_to_back_check(&context, &random);
+    context_close(&context);
+}
+
+Test(collectives, match_the_reference_without_packets)
+{
+    setenv("FERRY_PACKET_BYTES", "0", 1);
+    processes_run(4, small_sizes_check);
+}
+
+Test(collectives, match_the_reference_with_packets_that_fill_an_inbox)
+{
+    SKIP_ON_GPU("a GPU's packets are that large by default");
+    setenv("FERRY_PACKET_BYTES", "1M", 1);
+    processes_run(4, small_sizes_check);
 }

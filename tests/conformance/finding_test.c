@@ -150,6 +150,7 @@ Test(finding, a_bad_back_end_is_named)
 Test(finding, auto_takes_a_gpu_if_there_is_one_and_else_host)
 {
     setenv("FERRY_BACKEND", "auto", 1);
+    SKIP_IF(!gpu_asked_for && device_probe() != DEVICE_HOST, "a run on host leaves the GPU alone");
     processes_run(1, comm_try);
 }
 

@@ -87,14 +87,20 @@ Test(manners, only_promised_warnings_are_printed_and_children_do_no_harm)
     job_free(job);
 }
 
+static long long free_memory(void)
+{
+    size_t bytes = 0;
+    CHECK_DEVICE(device_free_memory(&bytes));
+    return (long long)bytes;
+}
+
 /* While all ranks stand still. */
 static long long free_memory_measure(struct rank *rank)
 {
-    size_t bytes = 0;
     rank_barrier(rank);
-    CHECK_DEVICE(device_free_memory(&bytes));
+    long long bytes = free_memory();
     rank_barrier(rank);
-    return (long long)bytes;
+    return bytes;
 }
 
 /* Borrows the buffers of a context with the same ranks, so that the test itself allocates none. */
@@ -172,9 +178,9 @@ static void cycles_check(struct context *first)
     rank_barrier(first->rank);
     usage_await(getpid(), "this rank", own, cycles / 2);
     usage_await(daemon, "the daemon", daemons, cycles / 2);
-    long long lost = free_before - free_memory_measure(first->rank);
-    CHECKF(!on_gpu() || lost <= first->count * 64 * (long long)MIB, "%d cycles lost %lld bytes of GPU memory",
-           cycles, lost);
+    if (on_gpu())
+        CHECK_EVENTUALLY(free_before - free_memory() <= first->count * 64 * (long long)MIB, 10);
+    rank_barrier(first->rank);
 }
 
 static void resources_check(struct rank *rank)

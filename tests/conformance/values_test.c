@@ -211,6 +211,8 @@ static void huge_check(struct rank *rank)
     struct context context = context_open(rank);
     void *buffer = NULL;
     CHECK_DEVICE(device_alloc(HUGE_COUNT, &buffer));
+    if (!on_gpu()) /* or page faults take most of the time */
+        madvise((void *)pages_round_up((uintptr_t)buffer), HUGE_COUNT - MIB, MADV_HUGEPAGE);
     huge_load(&context, buffer);
     rank_note(rank, "in AllReduce");
     CHECK_NCCL(ncclAllReduce(buffer, buffer, HUGE_COUNT, ncclUint8, ncclSum, context.comm, context.stream));
