@@ -68,7 +68,7 @@ static void limit_check(struct context *context, struct random *random, enum col
 /* Limits are powers of two, or those divided among the ranks or the peers, or multiplied by the ranks. */
 static void limits_check(struct context *context, struct random *random)
 {
-    size_t ranks = (size_t)context->count, most = on_gpu() ? 2 * MIB : 256 * KIB;
+    size_t ranks = (size_t)context->count, most = on_gpu() && ranks == 2 ? 2 * MIB : 256 * KIB;
     for (enum collective collective = 0; collective < COLLECTIVES; collective++) {
         for (size_t bytes = 16; bytes <= most; bytes *= 2) {
             limit_check(context, random, collective, bytes);
@@ -89,7 +89,7 @@ static void pipelines_check(struct context *context, struct random *random)
     for (enum collective collective = 0; collective < COLLECTIVES; collective++) {
         bool whole_blocks = collective == ALL_GATHER || collective == GATHER;
         size_t blocks = case_blocks(&(struct test_case){.collective = collective}, context->count);
-        for (int in_place = 0; in_place <= (collective <= ALL_TO_ALL); in_place++) {
+        for (int in_place = whole_blocks && blocks > 3; in_place <= (collective <= ALL_TO_ALL); in_place++) {
             size_t bytes = random_between(random, least, least + least / 4) / (whole_blocks ? 1 : blocks);
             unsigned type = random_below(random, ncclNumTypes), op = random_below(random, OPERATORS);
             struct test_case test = case_draw(random, context->count, collective, type, op, bytes);

@@ -168,15 +168,44 @@ Test(values, outside_a_buffer_are_never_read)
     processes_run(3, fences_check);
 }
 
-#define HUGE_COUNT (2048 * MIB + 3 * MIB + 5)
+/* A piece is whole pages but no power of two, so that an offset which wrapped at one finds other bytes. */
+#define PIECE (61 * 64 * KIB)
+#define HUGE_COUNT (2048 * MIB + 3 * PIECE + 5)
 
-/* A piece's length is prime, so that an offset which wrapped at a power of two finds other bytes. */
-enum { PIECE = 1048573 };
-
-static void piece_fill(unsigned char *piece, int rank_a, int rank_b)
+/* To spare host memory, all pieces that end below 2^31 are the same pages there. */
+static char *huge_new(void)
 {
-    for (size_t i = 0; i < PIECE; i++)
-        piece[i] = (unsigned char)(pattern_key(rank_a, i) + (rank_b < 0 ? 0 : pattern_key(rank_b, i)));
+    void *memory = NULL;
+    if (on_gpu()) {
+        CHECK_DEVICE(device_alloc(HUGE_COUNT, &memory));
+        return memory;
+    }
+    int protection = PROT_READ | PROT_WRITE, piece = memfd_create("piece", MFD_CLOEXEC);
+    memory = mmap(NULL, HUGE_COUNT, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    CHECK(memory != MAP_FAILED && piece >= 0 && !ftruncate(piece, PIECE));
+    for (char *at = memory; at + PIECE <= (char *)memory + 2048 * MIB; at += PIECE)
+        CHECK(mmap(at, PIECE, protection, MAP_SHARED | MAP_FIXED | MAP_POPULATE, piece, 0) == at);
+    close(piece);
+    return memory;
+}
+
+static void huge_free(char *memory)
+{
+    if (on_gpu())
+        device_free(memory);
+    else
+        munmap(memory, HUGE_COUNT);
+}
+
+/* The sum of the inputs of the ranks from `first` to `last`. */
+static const unsigned char *piece_sum(int first, int last)
+{
+    static unsigned char piece[PIECE];
+    memset(piece, 0, PIECE);
+    for (int rank = first; rank <= last; rank++)
+        for (size_t i = 0; i < PIECE; i++)
+            piece[i] += (unsigned char)pattern_key(random_mix(rank), i);
+    return piece;
 }
 
 static size_t piece_bytes(size_t offset)
@@ -184,18 +213,10 @@ static size_t piece_bytes(size_t offset)
     return HUGE_COUNT - offset < PIECE ? HUGE_COUNT - offset : PIECE;
 }
 
-static void huge_load(struct context *context, char *buffer)
+static void huge_verify(struct context *context, const char *buffer, const unsigned char *expected,
+                        const char *what)
 {
-    static unsigned char piece[PIECE];
-    piece_fill(piece, context->index, -1);
-    for (size_t offset = 0; offset < HUGE_COUNT; offset += PIECE)
-        context_upload(context, buffer + offset, piece, piece_bytes(offset));
-}
-
-static void huge_verify(struct context *context, const char *buffer, const char *what)
-{
-    static unsigned char expected[PIECE], got[PIECE];
-    piece_fill(expected, 0, 1);
+    static unsigned char got[PIECE];
     for (size_t offset = 0; offset < HUGE_COUNT; offset += PIECE) {
         context_download(context, got, buffer + offset, piece_bytes(offset));
         if (!memcmp(got, expected, piece_bytes(offset)))
@@ -209,31 +230,26 @@ static void huge_verify(struct context *context, const char *buffer, const char 
 static void huge_check(struct rank *rank)
 {
     struct context context = context_open(rank);
-    void *buffer = NULL;
-    CHECK_DEVICE(device_alloc(HUGE_COUNT, &buffer));
-    if (!on_gpu()) /* or page faults take most of the time */
-        madvise((void *)pages_round_up((uintptr_t)buffer), HUGE_COUNT - MIB, MADV_HUGEPAGE);
-    huge_load(&context, buffer);
+    char *in = huge_new(), *out = huge_new();
+    const unsigned char *own = piece_sum(rank->index, rank->index);
+    for (size_t offset = 0; offset < HUGE_COUNT; offset += PIECE)
+        context_upload(&context, in + offset, own, piece_bytes(offset));
     rank_note(rank, "in AllReduce");
-    CHECK_NCCL(ncclAllReduce(buffer, buffer, HUGE_COUNT, ncclUint8, ncclSum, context.comm, context.stream));
-    huge_verify(&context, buffer, "AllReduce");
+    CHECK_NCCL(ncclAllReduce(in, out, HUGE_COUNT, ncclUint8, ncclSum, context.comm, context.stream));
+    huge_verify(&context, out, piece_sum(0, 1), "AllReduce");
     rank_note(rank, "in Send or Recv");
     if (context.index == 0) {
-        CHECK_NCCL(ncclSend(buffer, HUGE_COUNT, ncclUint8, 1, context.comm, context.stream));
+        CHECK_NCCL(ncclSend(in, HUGE_COUNT, ncclUint8, 1, context.comm, context.stream));
     } else {
-        CHECK_DEVICE(device_memset_async(buffer, 0, HUGE_COUNT, context.stream));
-        CHECK_NCCL(ncclRecv(buffer, HUGE_COUNT, ncclUint8, 0, context.comm, context.stream));
-        huge_verify(&context, buffer, "Recv");
+        CHECK_NCCL(ncclRecv(out, HUGE_COUNT, ncclUint8, 0, context.comm, context.stream));
+        huge_verify(&context, out, piece_sum(0, 0), "Recv");
     }
     context_close(&context);
-    device_free(buffer);
+    huge_free(in);
+    huge_free(out);
 }
 
 Test(values, beyond_2_to_the_31_elements_are_reached)
 {
-    size_t available = 0;
-    if (device_probe() == DEVICE_HOST && device_open() && device_free_memory(&available) &&
-        available < 3 * HUGE_COUNT)
-        cr_skip_test("needs 6 GiB of free memory");
     processes_run(2, huge_check);
 }
