@@ -1,7 +1,11 @@
 # The daemon, and ferryctl.
 CTL_SOURCES := $(call sources,daemon/ctl)
-PRODUCTS += $(BUILD)/bin/ferryd
+PRODUCTS += $(BUILD)/bin/ferryd $(BUILD)/bin/ferryctl
 
 $(BUILD)/bin/ferryd: $(call objects,$(filter-out $(CTL_SOURCES),$(call sources,daemon))) $(BUILD)/ipc.a
 	@mkdir -p $(@D)
 	$(LINK) -o $@ $^ -levent_core -l:libprotobuf-c.a
+
+$(BUILD)/bin/ferryctl: $(call objects,$(CTL_SOURCES)) $(BUILD)/ipc.a
+	@mkdir -p $(@D)
+	$(LINK) -o $@ $^ -ljansson -l:libprotobuf-c.a

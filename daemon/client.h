@@ -64,8 +64,3 @@ void client_reply(struct client *client, const Ferry__Notice *message);
 void client_tell(struct client *client, const Ferry__Notice *message);
 
 void client_refuse(struct client *client, uint64_t member, Ferry__Refusal__Kind kind, const char *text);
-
-#define NOTICE(which, field, value)                                                                          \
-    (&(Ferry__Notice){.base = PROTOBUF_C_MESSAGE_INIT(&ferry__notice__descriptor),                           \
-                      .body_case = FERRY__NOTICE__BODY_##which,                                              \
-                      .field = (value)})

@@ -1,6 +1,7 @@
 /* The versions of the protocol between a client and its daemon, and the constants that both must share. */
 #pragma once
 
+#include "ipc/version.h"
 #include "proto/client.pb-c.h"
 
 enum {
@@ -14,3 +15,24 @@ enum {
      */
     PROTOCOL_DESCRIPTOR_WINDOW = 8,
 };
+
+/* A message with one body, which lasts to the end of the block. */
+#define REQUEST(which, field, value)                                                                         \
+    (&(Ferry__Request){.base = PROTOBUF_C_MESSAGE_INIT(&ferry__request__descriptor),                         \
+                       .body_case = FERRY__REQUEST__BODY_##which,                                            \
+                       .field = (value)})
+
+#define NOTICE(which, field, value)                                                                          \
+    (&(Ferry__Notice){.base = PROTOBUF_C_MESSAGE_INIT(&ferry__notice__descriptor),                           \
+                      .body_case = FERRY__NOTICE__BODY_##which,                                              \
+                      .field = (value)})
+
+static inline Ferry__Hello hello_of(uint64_t process)
+{
+    Ferry__Hello hello = FERRY__HELLO__INIT;
+    hello.version = PROTOCOL_VERSION;
+    hello.oldest = PROTOCOL_OLDEST;
+    hello.release = FERRY_VERSION;
+    hello.process = process;
+    return hello;
+}

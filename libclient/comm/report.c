@@ -4,34 +4,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "kernels/reduction.h"
 #include "libclient/error.h"
-
-#define NAME_IN(names, index) ((index) < sizeof(names) / sizeof *(names) ? (names)[index] : "unknown")
-
-const char *operation_name(unsigned kind)
-{
-    static const char *const names[OPERATION_KIND_COUNT] = {
-        "none",   "AllReduce", "AllReduceWithBias", "Reduce",    "ReduceScatter", "AllGather", "Broadcast",
-        "Gather", "Scatter",   "AlltoAll",          "AlltoAllv", "Send",          "Recv",
-    };
-    return NAME_IN(names, kind);
-}
-
-const char *type_name(unsigned type)
-{
-    static const char *const names[TYPE_COUNT] = {
-        "int8",    "uint8",   "int32",   "uint32",   "int64",      "uint64",
-        "float16", "float32", "float64", "bfloat16", "float8e4m3", "float8e5m2",
-    };
-    return NAME_IN(names, type);
-}
-
-const char *operator_name(unsigned op)
-{
-    static const char *const names[REDUCE_OP_COUNT] = {"sum", "prod", "max", "min", "avg", "premulsum"};
-    return NAME_IN(names, op);
-}
 
 struct rank_label rank_label(const struct ncclComm *comm, int rank)
 {

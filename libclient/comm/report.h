@@ -1,12 +1,8 @@
 /* Puts operations, ranks and the error word of a status page into words. */
 #pragma once
 
+#include "ipc/names.h"
 #include "libclient/comm/comm.h"
-
-/* Such as "AllReduce", "float32" and "sum". */
-const char *operation_name(unsigned kind);
-const char *type_name(unsigned type);
-const char *operator_name(unsigned op);
 
 struct rank_label {
     char text[LIMIT_NAME_BYTES + 48];

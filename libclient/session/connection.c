@@ -191,11 +191,7 @@ static void search_give_up(int error)
 
 static void hello_send(void)
 {
-    Ferry__Hello hello = FERRY__HELLO__INIT;
-    hello.version = PROTOCOL_VERSION;
-    hello.oldest = PROTOCOL_OLDEST;
-    hello.release = FERRY_VERSION;
-    hello.process = session.process;
+    Ferry__Hello hello = hello_of(session.process);
     frame_send(connection.socket, &REQUEST(HELLO, hello, &hello)->base, NULL, 0);
     snprintf(connection.fault, sizeof connection.fault,
              "the daemon at %.512s/%s.sock did not answer within %d s", connection.place.folder,

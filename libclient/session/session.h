@@ -12,11 +12,6 @@
 
 #define NEVER INT64_MAX
 
-#define REQUEST(which, field, value)                                                                         \
-    (&(Ferry__Request){.base = PROTOBUF_C_MESSAGE_INIT(&ferry__request__descriptor),                         \
-                       .body_case = FERRY__REQUEST__BODY_##which,                                            \
-                       .field = (value)})
-
 /* What an ncclUniqueId holds. Numbers are little-endian. */
 struct unique_id {
     char magic[7];

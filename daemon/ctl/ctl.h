@@ -1,0 +1,75 @@
+/* What the files of ferryctl share. A command makes JSON, and its table for people is drawn from that. */
+#pragma once
+
+#include <jansson.h>
+#include <stdbool.h>
+
+#include "ipc/place.h"
+#include "ipc/protocol.h"
+
+struct options {
+    bool json;
+    const char *socket; /* NULL for the daemon that the library would use */
+    Ferry__Query filter;
+};
+
+struct command {
+    const char *name, *help;
+    bool filters; /* takes --pid and --comm */
+    void (*run)(const struct options *options);
+};
+
+extern const struct command status_command, comms_command, buffers_command, settings_command;
+
+/* main.c */
+
+/* Prints the message, made safe for a terminal, and exits with status 1. */
+__attribute__((noreturn, format(printf, 1, 2))) void die(const char *format, ...);
+
+/* ask.c. Each of these exits if it fails. */
+
+struct daemon {
+    struct place place;
+    int socket;
+    const Ferry__Welcome *welcome;
+};
+
+/* The connection lasts until the program ends. */
+const struct daemon *daemon_reach(const struct options *options);
+
+/* Calls `take` with each page of the answer. */
+void daemon_ask(const struct options *options, Ferry__Query__Subject subject,
+                void (*take)(const Ferry__Report *report, void *context), void *context);
+
+/* output.c */
+
+/* A JSON string of any bytes: those that are not UTF-8 become U+FFFD. NULL gives null. */
+json_t *text_json(const char *text);
+__attribute__((format(printf, 1, 2))) json_t *text_format(const char *format, ...);
+
+/* Writes `text` with escapes for all that a terminal would not simply show. */
+void text_print(FILE *file, const char *text);
+
+struct column {
+    const char *key, *title;
+    bool number; /* aligned right */
+};
+
+/* Prints an array of objects under `columns`, of which the last has no key. */
+void table_print(const json_t *rows, const struct column *columns, const char *indent);
+
+/* Collects rows for a table, or with --json prints each at once as part of an array. */
+struct listing {
+    bool json;
+    size_t count;
+    json_t *rows;
+};
+
+/* Takes over `row`. */
+void listing_add(struct listing *listing, json_t *row);
+
+/* Ends the array or prints the table; or prints `if_empty` in place of a table without rows. */
+void listing_finish(struct listing *listing, const struct column *columns, const char *if_empty);
+
+/* Prints an object, as JSON or with a line for each member, and frees it. */
+void object_print(json_t *object, bool json);

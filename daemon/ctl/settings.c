@@ -1,0 +1,36 @@
+/* `ferryctl settings`: what a job started from this shell would use. It needs no daemon. */
+#include <unistd.h>
+
+#include "daemon/ctl/ctl.h"
+#include "ipc/settings_table.h"
+
+static const struct column columns[] = {
+    {"name", "NAME", false},
+    {"value", "VALUE", false},
+    {"default", "DEFAULT", false},
+    {"values", "TAKES", false},
+    {0},
+};
+
+static void settings_run(const struct options *options)
+{
+    struct listing listing = {.json = options->json};
+    for (enum setting setting = 0; setting < SETTING_COUNT; setting++) {
+        const struct setting_row *row = &setting_rows[setting];
+        char values[256];
+        setting_describe(row, values, sizeof values);
+        listing_add(&listing, json_pack("{ss so ss? ss ss}", "name", row->name, "value",
+                                        text_json(setting_text(setting)), "default", row->fallback, "values",
+                                        values, "help", row->help));
+    }
+    listing_finish(&listing, columns, "");
+
+    /* The check logs to stdout, which is to hold nothing but the listing. */
+    char fault[PLACE_FAULT_BYTES];
+    if (fflush(stdout) == 0 && dup2(STDERR_FILENO, STDOUT_FILENO) >= 0 &&
+        settings_check(fault, sizeof fault) != 0)
+        die("%s", fault);
+}
+
+const struct command settings_command = {"settings", "every setting, with its value here and its default",
+                                         false, settings_run};
