@@ -1,0 +1,274 @@
+/* The registration cache: offers, answers and drops, and what they cost. */
+#include "tests/daemon/sharer.h"
+
+#include <sys/resource.h>
+
+#define ID(row, generation) ((struct region_id){(uint32_t)(row), (uint32_t)(generation)})
+
+TestSuite(regions, .timeout = TEST_SECONDS, .init = sandbox_open);
+
+static struct sharer *sharer_start(struct rank *rank)
+{
+    struct sharer *sharer = sharer_join(rank);
+    sharer_open(sharer);
+    exchange_check(sharer->member, rank->index, rank->count, 0);
+    return sharer;
+}
+
+static void sharer_finish(struct rank *rank, struct sharer *sharer)
+{
+    rank_barrier(rank);
+    sharer_free(sharer);
+}
+
+static void share_all(struct rank *rank)
+{
+    struct sharer *sharer = sharer_start(rank);
+    uint64_t serial = 1000 * (uint64_t)(rank->index + 1);
+    int peers = rank->count - 1;
+    sharer->handles = rank->index == 1;
+    CHECK_OK(sharer_add(sharer, ID(0, 1), serial, LIMIT_REGION_SEGMENTS));
+    CHECK_OK(sharer_add(sharer, ID(1, 1), serial + 3, 9));
+    CHECK_OK(sharer_add(sharer, ID(REGION_TABLE_ROWS(rank->count) - 1, 7), serial, 1));
+    CHECK_EQ(sharer->exports, LIMIT_REGION_SEGMENTS);
+    CHECK_EVENTUALLY(sharer->links == 3 * peers && sharer->imports == 3 * peers, SOON);
+    rank_barrier(rank);
+
+    regions_remove(sharer->member, ID(0, 1));
+    regions_remove(sharer->member, ID(0, 1));
+    regions_remove(sharer->member, ID(1, 2));
+    CHECK_EVENTUALLY(sharer->drops == peers, SOON);
+    CHECK_EVENTUALLY(status_number("segments") == 10 * rank->count, SOON);
+    CHECK_EQ(status_number("buffers"), 2 * rank->count);
+    CHECK_EQ(sharer->failures, 0);
+    sharer_finish(rank, sharer);
+}
+
+Test(regions, each_segment_is_exported_once_and_reaches_every_peer)
+{
+    job_run(3, share_all, NULL);
+    job_finish(job_start(&(struct job_options){.ranks = 2, .body = share_all, .threads = true}));
+    CHECK_EVENTUALLY(status_number("segments") == 0, SOON);
+}
+
+static void two_comms(struct rank *rank)
+{
+    struct sharer *first = sharer_start(rank), *second = sharer_start(rank);
+    CHECK_OK(sharer_add(first, ID(0, 1), 5, 2));
+    CHECK_OK(sharer_add(second, ID(0, 1), 5, 2));
+    CHECK_EQ(first->exports + second->exports, 2);
+    sharer_free(first);
+    CHECK_OK(sharer_add(second, ID(1, 1), 6, 1));
+    CHECK_EQ(second->exports, 0);
+    CHECK_EVENTUALLY(second->links == 2, SOON);
+    sharer_finish(rank, second);
+}
+
+Test(regions, communicators_share_segments)
+{
+    job_run(2, two_comms, NULL);
+}
+
+static void failed_adds(struct rank *rank)
+{
+    struct sharer *sharer = sharer_start(rank);
+    CHECK_FAILS(sharer_add(sharer, ID(0, 1), SERIAL_BROKEN - 2, 3), ncclSystemError, "is broken");
+    CHECK_FAILS(sharer_add(sharer, ID(0, 1), 1, LIMIT_REGION_SEGMENTS + 1), ncclInvalidArgument, "513 segments");
+    CHECK_OK(sharer_add(sharer, ID(0, 1), 1, 1));
+    CHECK_EQ(sharer_add(sharer, ID(0, 2), 2, 1), ncclInternalError);
+    CHECK_EVENTUALLY(status_number("segments") == 1 && status_number("buffers") == 1, SOON);
+    sharer_free(sharer);
+}
+
+Test(regions, a_failed_offer_adds_nothing)
+{
+    job_run(1, failed_adds, NULL);
+}
+
+static void late_and_gone(struct rank *rank)
+{
+    struct sharer *sharer = sharer_join(rank);
+    if (rank->index == 0) {
+        sharer_open(sharer);
+        CHECK_OK(sharer_add(sharer, ID(4, 1), 1, 1));
+    }
+    exchange_check(sharer->member, rank->index, rank->count, 0);
+    if (rank->index == 0) {
+        CHECK_EVENTUALLY(sharer->links == 1 && sharer->failures == 1 && sharer->imports == 1, SOON);
+        job_kill(rank->job, 1);
+        CHECK_EVENTUALLY(sharer->failures == 2 && sharer->drops == 1, SOON);
+        CHECK_CONTAINS(sharer->last_reason, "has left");
+        CHECK_OK(sharer_add(sharer, ID(5, 1), 1, 1));
+        CHECK_EVENTUALLY(sharer->failures == 4, SOON);
+    } else if (rank->index == 1) {
+        sharer_open(sharer);
+        CHECK_OK(sharer_add(sharer, ID(0, 1), 1, 1));
+        job_await(rank->job, 0, 1);
+    }
+    sharer_free(sharer);
+}
+
+Test(regions, peers_that_open_late_leave_or_die_are_reported)
+{
+    job_run(3, late_and_gone, NULL);
+}
+
+static void churn(struct sharer *sharer, int first, int count)
+{
+    for (int cycle = first; cycle < first + count; cycle++) {
+        CHECK_OK(sharer_add(sharer, ID(cycle % 7, cycle + 1), (uint64_t)cycle + 1, 1));
+        regions_remove(sharer->member, ID(cycle % 7, cycle + 1));
+    }
+    CHECK_EVENTUALLY(status_number("segments") == 0, SOON);
+}
+
+static void usage_check(pid_t pid, struct process_usage before, int spare_descriptors)
+{
+    CHECK_EVENTUALLY(process_usage(pid).descriptors <= before.descriptors + spare_descriptors, SOON);
+#ifndef __SANITIZE_ADDRESS__ /* which keeps freed memory */
+    struct process_usage after = process_usage(pid);
+    CHECKF(after.mappings <= before.mappings + 2 && after.resident_bytes < before.resident_bytes + (768 << 10),
+           "pid %d grew from %d to %d mappings and from %zu to %zu bytes", pid, before.mappings, after.mappings,
+           before.resident_bytes, after.resident_bytes);
+#endif
+}
+
+static void cycles(struct rank *rank)
+{
+    struct sharer *sharer = sharer_start(rank);
+    pid_t daemon = ferryctl_daemon_pid();
+    churn(sharer, 0, 500);
+    rank_barrier(rank);
+    struct process_usage own = process_usage(getpid()), theirs = process_usage(daemon);
+    churn(sharer, 500, 10000);
+    exchange_check(sharer->member, rank->index, rank->count, 1);
+    CHECK_EQ(sharer->drops, sharer->imports);
+    usage_check(getpid(), own, 0);
+    usage_check(daemon, theirs, 0);
+    sharer_finish(rank, sharer);
+}
+
+Test(regions, ten_thousand_cycles_leave_everything_flat)
+{
+    job_run(2, cycles, NULL);
+}
+
+static void stopped_peer(struct rank *rank)
+{
+    struct sharer *sharer = sharer_start(rank);
+    if (rank->index == 0) {
+        pid_t daemon = ferryctl_daemon_pid();
+        job_stop(rank->job, 2);
+        churn(sharer, 0, 500);
+        struct process_usage theirs = process_usage(daemon);
+        churn(sharer, 500, 10000);
+        usage_check(daemon, theirs, 0);
+
+        exchange_check(join_alone(NULL), 0, 1, 0);
+        int links = sharer->links;
+        CHECK_OK(sharer_add(sharer, ID(9, 1), 1, 20));
+        CHECK_EVENTUALLY(sharer->links == links + 1, SOON);
+        job_continue(rank->job, 2);
+        CHECK_EVENTUALLY(sharer->links == links + 2, SOON);
+    }
+    rank_barrier(rank);
+    CHECK_EQ(sharer->imports - sharer->drops, rank->index != 0);
+    if (rank->index == 2)
+        CHECKF(sharer->imports < 20, "%d offers were kept for a stopped rank", sharer->imports);
+    sharer_finish(rank, sharer);
+}
+
+Test(regions, a_stopped_peer_holds_up_nobody_and_accumulates_nothing)
+{
+    job_run(3, stopped_peer, NULL);
+}
+
+static void many_live(struct rank *rank)
+{
+    enum { LIVE = 10000 };
+    descriptors_limit(1024, false);
+    struct sharer *sharer = sharer_start(rank);
+    for (int row = 0; rank->index == 0 && row < LIVE; row++)
+        CHECK_OK(sharer_add(sharer, ID(row, 1), (uint64_t)row + 1, 1));
+    CHECK_EVENTUALLY(rank->index ? sharer->imports == LIVE : sharer->links == 2 * LIVE, 3 * SOON);
+    if (rank->index == 0) {
+        json_t *rows = ferryctl_json("buffers");
+        CHECK_EQ(json_array_size(rows), LIVE);
+        for (size_t row = 0; row < LIVE; row++)
+            CHECK_EQ(strtoull(json_member_string(json_array_get(rows, row), "address"), NULL, 0), 4096 * (row + 1) + 8);
+        json_decref(rows);
+    }
+    sharer_finish(rank, sharer);
+}
+
+Test(regions, ten_thousand_live_under_a_soft_limit_of_1024)
+{
+    struct rlimit limit;
+    CHECK(!getrlimit(RLIMIT_NOFILE, &limit));
+    if (limit.rlim_max < 12000)
+        cr_skip_test("the daemon needs a hard limit of 12,000 descriptors");
+    job_run(3, many_live, NULL);
+}
+
+static void over_limit(struct rank *rank)
+{
+    descriptors_limit(128, true);
+    struct sharer *sharer = sharer_start(rank);
+    for (int row = 0; rank->index == 0 && row < 200; row++)
+        CHECK_OK(sharer_add(sharer, ID(row, 1), (uint64_t)row + 1, 1));
+    if (rank->index == 0) {
+        CHECK_EVENTUALLY(sharer->links + sharer->refusals == 200, SOON);
+        CHECK(sharer->links > 50 && sharer->refusals > 50);
+        CHECK_CONTAINS(sharer->last_reason, "RLIMIT_NOFILE is 128");
+        struct command table = ferryctl("buffers");
+        CHECK_CONTAINS(table.out, "RLIMIT_NOFILE is 128");
+        command_free(&table);
+    }
+    member_free(join_all(rank), false);
+    sharer_finish(rank, sharer);
+}
+
+Test(regions, a_full_daemon_names_its_limit_and_goes_on_serving)
+{
+    job_run(2, over_limit, NULL);
+}
+
+static void importer_short(struct rank *rank)
+{
+    struct sharer *sharer = sharer_start(rank);
+    if (rank->index == 1)
+        descriptors_limit(64, false);
+    rank_barrier(rank);
+    if (rank->index == 0) {
+        CHECK_OK(sharer_add(sharer, ID(0, 1), 1, 100));
+        CHECK_OK(sharer_add(sharer, ID(1, 1), 1, 20));
+        CHECK_EVENTUALLY(sharer->failures == 1 && sharer->links == 1, SOON);
+        CHECK_CONTAINS(sharer->last_reason, "RLIMIT_NOFILE is 64");
+    }
+    sharer_finish(rank, sharer);
+}
+
+Test(regions, an_importer_out_of_descriptors_says_so_and_goes_on)
+{
+    job_run(2, importer_short, NULL);
+}
+
+static void stopped_daemon(struct rank *rank)
+{
+    struct sharer *sharer = sharer_start(rank);
+    pid_t daemon = ferryctl_daemon_pid();
+    CHECK_OK(sharer_add(sharer, ID(0, 1), 1, 1));
+    CHECK(!kill(daemon, SIGSTOP));
+    for (int row = 1; row < 2000; row++)
+        CHECK_OK(sharer_add(sharer, ID(row, 1), 1, 1));
+    for (int row = 0; row < 2000; row++)
+        regions_remove(sharer->member, ID(row, 1));
+    sharer_free(sharer);
+    CHECK(!kill(daemon, SIGCONT));
+    CHECK_EVENTUALLY(status_number("ranks") == 0, SOON);
+}
+
+Test(regions, adding_removing_and_leaving_await_no_reply)
+{
+    job_run(1, stopped_daemon, NULL);
+}

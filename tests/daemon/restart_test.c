@@ -1,0 +1,155 @@
+/* A new daemon's state is rebuilt from its clients. */
+#include "tests/daemon/sharer.h"
+
+#include "tests/support/random.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+
+TestSuite(restart, .timeout = TEST_SECONDS, .init = sandbox_open);
+
+static void carry_on(struct rank *rank)
+{
+    ncclUniqueId unused = id_share(rank), used = id_share(rank);
+    struct member *member = NULL, *later = NULL;
+    CHECK_OK(join_try(&used, rank->index, rank->count, &member));
+    for (int round = 0; round < 2; round++) {
+        exchange_check(member, rank->index, rank->count, round);
+        if (rank->index == 0) {
+            daemon_end(ferryctl_daemon_pid(), round ? SIGTERM : SIGKILL);
+            CHECK_EVENTUALLY(status_number("ranks") == rank->count, SOON);
+            CHECK_FAILS(join_try(&used, 0, rank->count, NULL), ncclInvalidUsage, "already formed");
+        }
+    }
+    CHECK_OK(join_try(&unused, rank->index, rank->count, &later));
+    CHECK_EQ(member_status(member)->departed, 0);
+    exchange_check(member, rank->index, rank->count, 2);
+    member_free(later, false);
+    member_free(member, false);
+}
+
+Test(restart, communicators_reappear_and_ids_stay_good)
+{
+    job_run(3, carry_on, NULL);
+}
+
+/* Ends the daemon, and keeps any other from starting until the returned descriptor is closed. */
+static int outage_begin(void)
+{
+    pid_t daemon = ferryctl_daemon_pid();
+    struct path lock = sandbox_path("ferryd.lock"), other = sandbox_path("other.lock");
+    int fd = open(other.text, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    CHECK(fd >= 0 && !flock(fd, LOCK_EX) && !kill(daemon, SIGSTOP) && !rename(other.text, lock.text));
+    daemon_end(daemon, SIGKILL);
+    return fd;
+}
+
+enum { WATCHER, LEFT_BEFORE, DIES, ABORTS, STOPPED, ROLES };
+enum { EVENT_OUTAGE, EVENT_ACTED, EVENT_END };
+
+static void watch(struct rank *rank, struct member *member)
+{
+    CHECK_EQ(departure_await(member, LEFT_BEFORE), FAILURE_NONE);
+    job_stop(rank->job, STOPPED);
+    int outage = outage_begin();
+    job_kill(rank->job, DIES);
+    job_post(rank->job, EVENT_OUTAGE);
+    job_await(rank->job, EVENT_ACTED, 1);
+    CHECK(!close(outage));
+
+    CHECK_EQ(departure_await(member, DIES), FAILURE_DIED);
+    CHECK_EQ(departure_await(member, ABORTS), FAILURE_ABORTED);
+    clock_sleep(0.3);
+    CHECK_EQ(member_status(member)->departed, 1 << LEFT_BEFORE | 1 << DIES | 1 << ABORTS);
+    job_continue(rank->job, STOPPED);
+    job_post(rank->job, EVENT_END);
+    CHECK_EQ(departure_await(member, STOPPED), FAILURE_NONE);
+}
+
+static void meanwhile(struct rank *rank)
+{
+    struct member *member = join_all(rank);
+    rank_barrier(rank);
+    if (rank->index == WATCHER)
+        watch(rank, member);
+    else if (rank->index != LEFT_BEFORE)
+        job_await(rank->job, rank->index == ABORTS ? EVENT_OUTAGE : EVENT_END, 1);
+    if (rank->index == STOPPED) {
+        CHECK_EQ(departure_await(member, DIES), FAILURE_DIED);
+        CHECK_EQ(departure_await(member, ABORTS), FAILURE_ABORTED);
+    }
+    member_free(member, rank->index == ABORTS);
+    if (rank->index == ABORTS)
+        job_post(rank->job, EVENT_ACTED);
+    job_await(rank->job, EVENT_END, 1);
+}
+
+Test(restart, ranks_that_died_or_aborted_meanwhile_are_reported_and_a_stopped_one_is_not)
+{
+    job_run(ROLES, meanwhile, NULL);
+}
+
+static void keep_mappings(struct rank *rank)
+{
+    struct sharer *sharer = sharer_join(rank);
+    if (rank->index < 2)
+        sharer_open(sharer);
+    if (rank->index == 0) {
+        for (uint32_t row = 0; row < 2; row++)
+            CHECK_OK(sharer_add(sharer, (struct region_id){row, 1}, 1 + row, 1));
+        CHECK_EVENTUALLY(sharer->links == 2, SOON);
+        int outage = outage_begin();
+        regions_remove(sharer->member, (struct region_id){1, 1});
+        CHECK_OK(regions_add(sharer->member, &(struct region_offer){.id = {2, 1}, .kind = "heap", .staged = "private"}));
+        CHECK(!close(outage));
+        CHECK_OK(sharer_add(sharer, (struct region_id){3, 1}, 1, 1));
+        CHECK_EVENTUALLY(sharer->links == 4, SOON);
+    }
+    rank_barrier(rank);
+    if (rank->index == 0) {
+        CHECK_EVENTUALLY(sharer->links == 5 && sharer->failures == 1, SOON);
+        CHECK_CONTAINS(sharer->last_reason, "restarted");
+        CHECK_EQ(status_number("buffers"), 3);
+    } else if (rank->index == 1) {
+        CHECK_EVENTUALLY(sharer->imports == 3 && sharer->drops == 1, SOON);
+    } else {
+        sharer_open(sharer);
+    }
+    rank_barrier(rank);
+    sharer_free(sharer);
+}
+
+Test(restart, mappings_survive_and_those_of_removed_regions_are_dropped)
+{
+    job_run(3, keep_mappings, NULL);
+}
+
+static void work_until_told(struct rank *rank)
+{
+    for (uint32_t round = 1, done = 0; !done; round++) {
+        struct sharer *sharer = sharer_join(rank);
+        sharer_open(sharer);
+        for (uint32_t row = 0; row < 3; row++) {
+            CHECK_OK(sharer_add(sharer, (struct region_id){row, round}, 10 * round + row, 10));
+            exchange_check(sharer->member, rank->index, rank->count, (int)row);
+        }
+        CHECK_EVENTUALLY(sharer->links + sharer->failures >= 3 * (rank->count - 1), SOON);
+        sharer_free(sharer);
+        done = job_posted(rank->job, EVENT_END);
+        rank_broadcast(rank, 0, &done, sizeof(done));
+    }
+}
+
+Test(restart, no_join_exchange_or_offer_fails_when_the_daemon_is_killed_at_random)
+{
+    struct job *job = job_start(&(struct job_options){.ranks = 3, .body = work_until_told, .seconds = 100});
+    struct random random = random_open(0);
+    for (int kills = 0; kills < 40; kills++) {
+        long long daemon = -1;
+        CHECK_EVENTUALLY((daemon = status_number("pid")) > 0, SOON);
+        clock_sleep((double)random_below(&random, 20000) / 1e6);
+        daemon_end((pid_t)daemon, SIGKILL);
+    }
+    job_post(job, EVENT_END);
+    job_finish(job);
+}

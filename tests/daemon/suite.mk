@@ -1,0 +1,2 @@
+$(BUILD)/tests/daemon: $(call objects,$(call sources,libclient/session) libclient/error.c) $(BUILD)/ipc.a | $(FERRY_TREE)
+$(BUILD)/tests/daemon: private SUITE_LIBS = -ljansson -l:libprotobuf-c.a
