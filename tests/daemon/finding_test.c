@@ -43,7 +43,8 @@ static void start_from_busy_rank(struct rank *rank)
 {
     int ends[2];
     cpu_set_t before, one, theirs;
-    CHECK(!pipe(ends) && dup2(ends[1], STDIN_FILENO) == STDIN_FILENO && dup2(ends[1], STDOUT_FILENO) == STDOUT_FILENO);
+    CHECK(!pipe(ends) && dup2(ends[1], STDIN_FILENO) == STDIN_FILENO &&
+          dup2(ends[1], STDOUT_FILENO) == STDOUT_FILENO);
     CHECK(!sched_getaffinity(0, sizeof(before), &before));
     CPU_ZERO(&one);
     CPU_SET(sched_getcpu(), &one);
@@ -118,9 +119,12 @@ Test(finding, a_daemon_exits_when_its_folder_is_removed)
 static void own_daemon(struct rank *rank)
 {
     static const char *const settings[][2] = {
-        {"NCCL_HOSTID", NULL},  {"NCCL_HOSTID", "a"},
-        {"NCCL_HOSTID", "b"},   {"NCCL_HOSTID", "../../a b"},
-        {"SLURM_STEP_ID", "1"}, {"NCCL_HOSTID", "a-name-that-is-much-too-long-to-be-part-of-the-address-of-any-socket-at-all"},
+        {"NCCL_HOSTID", NULL},
+        {"NCCL_HOSTID", "a"},
+        {"NCCL_HOSTID", "b"},
+        {"NCCL_HOSTID", "../../a b"},
+        {"SLURM_STEP_ID", "1"},
+        {"NCCL_HOSTID", "a-name-that-is-much-too-long-to-be-part-of-the-address-of-any-socket-at-all"},
     };
     pid_t *daemons = job_shared(rank->job);
     setting_put("SLURM_JOB_ID", "77");

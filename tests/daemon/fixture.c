@@ -5,7 +5,9 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 
 ncclUniqueId id_share(struct rank *rank)
 {
@@ -26,7 +28,8 @@ struct member *member_make(void)
 ncclResult_t join_try(const ncclUniqueId *id, int rank, int nranks, struct member **joined)
 {
     struct member *member = member_make();
-    ncclResult_t result = member_join(member, id, rank, nranks, &(struct member_info){"host", -1, NULL, NULL});
+    ncclResult_t result =
+        member_join(member, id, rank, nranks, &(struct member_info){"host", -1, NULL, NULL});
     if (result == ncclSuccess && joined)
         *joined = member;
     else
@@ -110,6 +113,20 @@ pid_t daemon_start(const char *option)
     CHECKF(command.status == 0, "ferryd failed: %s", command.err);
     command_free(&command);
     return ferryctl_daemon_pid();
+}
+
+void users_prepare(void)
+{
+    if (geteuid() != 0)
+        cr_skip_test("only root can run ranks as other users");
+    CHECK(!chmod(sandbox_dir(), 0755));
+    daemon_start("--system");
+}
+
+/* A change of user clears both settings: one lets it read its own /proc, and one ends it with the test. */
+void user_become(uid_t uid)
+{
+    CHECK(!setresuid(uid, uid, uid) && !prctl(PR_SET_DUMPABLE, 1) && !prctl(PR_SET_PDEATHSIG, SIGKILL));
 }
 
 void descriptors_limit(unsigned soft, bool hard_too)

@@ -57,6 +57,12 @@ void daemon_end(pid_t daemon, int signal);
 /* Runs `ferryd --detach` with one more option, or NULL, and returns its pid. */
 pid_t daemon_start(const char *option);
 
+/* Starts a system daemon in the sandbox, and opens that to all. Skips the test unless it runs as root. */
+void users_prepare(void);
+
+/* For a rank. The uid need not exist. */
+void user_become(uid_t uid);
+
 void descriptors_limit(unsigned soft, bool hard_too);
 
 /* Changes the environment, which the library then reads again. NULL removes the name. */

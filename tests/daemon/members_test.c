@@ -81,7 +81,8 @@ static void meet_at_limit(struct rank *rank)
 
 Test(members, the_most_ranks_share_one_connection)
 {
-    job_finish(job_start(&(struct job_options){.ranks = LIMIT_LOCAL_RANKS, .body = meet_at_limit, .threads = true}));
+    job_finish(
+        job_start(&(struct job_options){.ranks = LIMIT_LOCAL_RANKS, .body = meet_at_limit, .threads = true}));
 }
 
 static void cycle(struct rank *rank)
@@ -173,7 +174,8 @@ static void disagree(struct rank *rank)
     ncclUniqueId twice = id_share(rank), sizes = id_share(rank);
     if (rank->index < 2) {
         CHECK_FAILS(join_try(&twice, 0, 3, NULL), ncclInvalidUsage, "rank 0 was taken twice");
-        CHECK_FAILS(join_try(&sizes, rank->index, 3 + rank->index, NULL), ncclInvalidUsage, "disagree on nranks");
+        CHECK_FAILS(join_try(&sizes, rank->index, 3 + rank->index, NULL), ncclInvalidUsage,
+                    "disagree on nranks");
     }
     rank_barrier(rank);
     if (rank->index == 2) {
@@ -225,7 +227,8 @@ static void cancel(struct rank *rank)
         CHECK(!pthread_join(threads[0], NULL) && !pthread_join(threads[1], NULL));
     } else {
         CHECK_EQ(departure_await(joined, 0), FAILURE_ABORTED);
-        CHECK_FAILS(member_join(joining, &id, 1, 2, NULL), ncclRemoteError, "aborted before all ranks had joined");
+        CHECK_FAILS(member_join(joining, &id, 1, 2, NULL), ncclRemoteError,
+                    "aborted before all ranks had joined");
     }
     member_free(joining, true);
     member_free(joined, true);

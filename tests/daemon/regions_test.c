@@ -73,7 +73,8 @@ static void failed_adds(struct rank *rank)
 {
     struct sharer *sharer = sharer_start(rank);
     CHECK_FAILS(sharer_add(sharer, ID(0, 1), SERIAL_BROKEN - 2, 3), ncclSystemError, "is broken");
-    CHECK_FAILS(sharer_add(sharer, ID(0, 1), 1, LIMIT_REGION_SEGMENTS + 1), ncclInvalidArgument, "513 segments");
+    CHECK_FAILS(sharer_add(sharer, ID(0, 1), 1, LIMIT_REGION_SEGMENTS + 1), ncclInvalidArgument,
+                "513 segments");
     CHECK_OK(sharer_add(sharer, ID(0, 1), 1, 1));
     CHECK_EQ(sharer_add(sharer, ID(0, 2), 2, 1), ncclInternalError);
     CHECK_EVENTUALLY(status_number("segments") == 1 && status_number("buffers") == 1, SOON);
@@ -127,9 +128,10 @@ static void usage_check(pid_t pid, struct process_usage before, int spare_descri
     CHECK_EVENTUALLY(process_usage(pid).descriptors <= before.descriptors + spare_descriptors, SOON);
 #ifndef __SANITIZE_ADDRESS__ /* which keeps freed memory */
     struct process_usage after = process_usage(pid);
-    CHECKF(after.mappings <= before.mappings + 2 && after.resident_bytes < before.resident_bytes + (768 << 10),
-           "pid %d grew from %d to %d mappings and from %zu to %zu bytes", pid, before.mappings, after.mappings,
-           before.resident_bytes, after.resident_bytes);
+    CHECKF(after.mappings <= before.mappings + 2 &&
+               after.resident_bytes < before.resident_bytes + (768 << 10),
+           "pid %d grew from %d to %d mappings and from %zu to %zu bytes", pid, before.mappings,
+           after.mappings, before.resident_bytes, after.resident_bytes);
 #endif
 }
 
@@ -195,7 +197,8 @@ static void many_live(struct rank *rank)
         json_t *rows = ferryctl_json("buffers");
         CHECK_EQ(json_array_size(rows), LIVE);
         for (size_t row = 0; row < LIVE; row++)
-            CHECK_EQ(strtoull(json_member_string(json_array_get(rows, row), "address"), NULL, 0), 4096 * (row + 1) + 8);
+            CHECK_EQ(strtoull(json_member_string(json_array_get(rows, row), "address"), NULL, 0),
+                     4096 * (row + 1) + 8);
         json_decref(rows);
     }
     sharer_finish(rank, sharer);
@@ -208,6 +211,30 @@ Test(regions, ten_thousand_live_under_a_soft_limit_of_1024)
     if (limit.rlim_max < 12000)
         cr_skip_test("the daemon needs a hard limit of 12,000 descriptors");
     job_run(3, many_live, NULL);
+}
+
+static void unprivileged(struct rank *rank)
+{
+    enum { LIVE = 1000 };
+    user_become(60001);
+    descriptors_limit(100, false);
+    struct sharer *sharer = sharer_start(rank);
+    if (rank->index == 0)
+        job_stop(rank->job, 2);
+    for (int row = 0; rank->index < 2 && row < LIVE; row++)
+        CHECK_OK(sharer_add(sharer, ID(row, 1), (uint64_t)row + 1, 1));
+    CHECK_EVENTUALLY(rank->index == 2 || sharer->links >= LIVE, SOON);
+    if (rank->index == 0)
+        job_continue(rank->job, 2);
+    CHECK_EVENTUALLY(rank->index == 2 || sharer->links == 2 * LIVE, SOON);
+    sharer_finish(rank, sharer);
+}
+
+/* The kernel limits the descriptors that a user has in flight, unless that is root. */
+Test(regions, a_user_stays_within_the_limit_on_descriptors_in_flight)
+{
+    users_prepare();
+    job_run(3, unprivileged, NULL);
 }
 
 static void over_limit(struct rank *rank)

@@ -20,6 +20,7 @@ static void carry_on(struct rank *rank)
             CHECK_EVENTUALLY(status_number("ranks") == rank->count, SOON);
             CHECK_FAILS(join_try(&used, 0, rank->count, NULL), ncclInvalidUsage, "already formed");
         }
+        rank_barrier(rank);
     }
     CHECK_OK(join_try(&unused, rank->index, rank->count, &later));
     CHECK_EQ(member_status(member)->departed, 0);
@@ -100,7 +101,8 @@ static void keep_mappings(struct rank *rank)
         CHECK_EVENTUALLY(sharer->links == 2, SOON);
         int outage = outage_begin();
         regions_remove(sharer->member, (struct region_id){1, 1});
-        CHECK_OK(regions_add(sharer->member, &(struct region_offer){.id = {2, 1}, .kind = "heap", .staged = "private"}));
+        CHECK_OK(regions_add(sharer->member,
+                             &(struct region_offer){.id = {2, 1}, .kind = "heap", .staged = "private"}));
         CHECK(!close(outage));
         CHECK_OK(sharer_add(sharer, (struct region_id){3, 1}, 1, 1));
         CHECK_EVENTUALLY(sharer->links == 4, SOON);

@@ -26,14 +26,16 @@ static void segments_check(const struct region_import *region)
         if (segment->exported.fd >= 0)
             CHECK_EQ(memfd_mark(segment->exported.fd), serial);
         else
-            CHECK(segment->exported.handle_size == LIMIT_HANDLE_BYTES && !memcmp(segment->exported.handle, &serial, 8));
+            CHECK(segment->exported.handle_size == LIMIT_HANDLE_BYTES &&
+                  !memcmp(segment->exported.handle, &serial, 8));
     }
 }
 
 static void on_import(void *context, const struct region_import *region, struct import_answer *answer)
 {
     struct sharer *sharer = context;
-    CHECK(region->owner != sharer->rank && !strcmp(region->kind, "memfd") && region->purpose == REGION_WINDOW);
+    CHECK(region->owner != sharer->rank && !strcmp(region->kind, "memfd") &&
+          region->purpose == REGION_WINDOW);
     CHECK_EQ(region->same_process, member_peer(sharer->member, region->owner)->pid == getpid());
     segments_check(region);
     if (sharer->failing) {
@@ -118,14 +120,15 @@ ncclResult_t sharer_add(struct sharer *sharer, struct region_id id, uint64_t ser
     struct region_segment segments[LIMIT_REGION_SEGMENTS + 1];
     for (size_t i = 0; i < count; i++)
         segments[i] = (struct region_segment){serial + i, SEGMENT_BYTES};
-    return regions_add(sharer->member, &(struct region_offer){.id = id,
-                                                              .purpose = REGION_WINDOW,
-                                                              .address = serial * SEGMENT_BYTES + 8,
-                                                              .size = count * SEGMENT_BYTES - 8,
-                                                              .kind = "memfd",
-                                                              .base = serial * SEGMENT_BYTES,
-                                                              .segments = segments,
-                                                              .segment_count = count,
-                                                              .export_segment = on_export,
-                                                              .context = &(struct export_job){sharer, serial}});
+    return regions_add(sharer->member,
+                       &(struct region_offer){.id = id,
+                                              .purpose = REGION_WINDOW,
+                                              .address = serial * SEGMENT_BYTES + 8,
+                                              .size = count * SEGMENT_BYTES - 8,
+                                              .kind = "memfd",
+                                              .base = serial * SEGMENT_BYTES,
+                                              .segments = segments,
+                                              .segment_count = count,
+                                              .export_segment = on_export,
+                                              .context = &(struct export_job){sharer, serial}});
 }

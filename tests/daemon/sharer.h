@@ -22,7 +22,8 @@ void sharer_open(struct sharer *sharer);
 /* Also checks that each import was dropped once. */
 void sharer_free(struct sharer *sharer);
 
-/* Offers a region of `count` segments with serials from `serial` up. Its address and size follow from them. */
+/* Offers a region of `count` segments with serials from `serial` up. Its address and size follow from them.
+ */
 ncclResult_t sharer_add(struct sharer *sharer, struct region_id id, uint64_t serial, size_t count);
 
 /* A segment with this serial cannot be exported. */

@@ -1,0 +1,245 @@
+/* Versions, bad input, limits and users. A client's mistake ends its own connection and nothing else. */
+#include "tests/daemon/wire.h"
+
+#include "libclient/session/regions.h"
+#include "tests/support/random.h"
+
+#include <errno.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+
+TestSuite(protocol, .timeout = TEST_SECONDS, .init = sandbox_open);
+
+static struct {
+    pid_t pid;
+    int bystander, descriptors;
+} watched;
+
+static const Ferry__Report *report_get(int socket, Ferry__Query__Subject subject)
+{
+    Ferry__Query query = FERRY__QUERY__INIT;
+    query.subject = subject;
+    wire_send(socket, REQUEST(QUERY, query, &query), -1);
+    return wire_expect(socket, FERRY__NOTICE__BODY_REPORT)->report;
+}
+
+static void watch_begin(void)
+{
+    watched.pid = daemon_start(NULL);
+    watched.bystander = wire_joined();
+    watched.descriptors = process_usage(watched.pid).descriptors;
+}
+
+/* The daemon still serves the bystander, holds nothing more than before, and has not complained. */
+static void watch_end(void)
+{
+    CHECK_EVENTUALLY(report_get(watched.bystander, FERRY__QUERY__SUBJECT__STATUS)->status->clients == 0,
+                     SOON);
+    CHECK_EQ(report_get(watched.bystander, FERRY__QUERY__SUBJECT__STATUS)->status->comms, 1);
+    CHECK(process_usage(watched.pid).descriptors <= watched.descriptors);
+    daemon_end(watched.pid, SIGTERM);
+    char *log = file_read(sandbox_path("ferryd.log").text);
+    CHECKF(log && !strstr(log, "Sanitizer"), "%s", log);
+    free(log);
+}
+
+static void refusal_check(int socket, const Ferry__Request *request, int fd, const char *text)
+{
+    wire_send(socket, request, fd);
+    wire_expect_end(socket, text);
+}
+
+Test(protocol, versions_are_agreed_first_and_a_refusal_names_both)
+{
+    watch_begin();
+    Ferry__Hello hello = hello_of(1);
+    hello.version = 99;
+    int socket = wire_open();
+    wire_send(socket, REQUEST(HELLO, hello, &hello), -1);
+    CHECK_EQ(wire_expect(socket, FERRY__NOTICE__BODY_WELCOME)->welcome->version, PROTOCOL_VERSION);
+    refusal_check(socket, REQUEST(HELLO, hello, &hello), -1, "come once");
+
+    hello.oldest = 98;
+    hello.release = "9.9";
+    refusal_check(wire_open(), REQUEST(HELLO, hello, &hello), -1,
+                  "(Ferry 9.9) speaks protocol versions 98 to 99, and the daemon (Ferry " FERRY_VERSION
+                  ") 1 to");
+    hello.version = hello.oldest = 0;
+    refusal_check(wire_open(), REQUEST(HELLO, hello, &hello), -1, "versions 0 to 0");
+    refusal_check(wire_open(), REQUEST(RELEASE, release, 1), -1, "hello must be the first");
+    watch_end();
+}
+
+Test(protocol, frames_that_are_cut_short_too_long_or_noise_end_the_connection)
+{
+    static uint8_t bytes[LIMIT_FRAME_BYTES + 1];
+    watch_begin();
+    int silent = wire_open(), fd = memfd_marked(8, 0);
+    Ferry__Join join = wire_join(0);
+    size_t size = ferry__request__pack(REQUEST(JOIN, join, &join), bytes);
+    for (size_t cut = 1; cut < size; cut++) {
+        int socket = wire_joined();
+        CHECK_EQ(frame_send_packed(socket, bytes, cut, &fd, 1), 0);
+        wire_expect_end(socket, "not a request");
+    }
+
+    int socket = wire_greet(NULL);
+    CHECK_EQ(send(socket, bytes, sizeof(bytes), 0), sizeof(bytes));
+    wire_expect_end(socket, "more than 65536 bytes");
+
+    struct random random = random_open(0);
+    for (int round = 0; round < 200; round++) {
+        random_fill(&random, bytes, size = random_size(&random, 1, LIMIT_FRAME_BYTES));
+        CHECK_EQ(frame_send_packed(socket = wire_joined(), bytes, size, &fd, 1), 0);
+        CHECK(!close(socket));
+    }
+    CHECK(!close(silent));
+    watch_end();
+}
+
+Test(protocol, bad_joins_and_shares_are_refused)
+{
+    static uint8_t data[LIMIT_SHARE_BYTES + 1];
+    watch_begin();
+    int page = memfd_marked(STATUS_PAGE_BYTES, 0);
+    Ferry__Join join = wire_join(0);
+    refusal_check(wire_greet(NULL), REQUEST(JOIN, join, &join), -1, "without a status page");
+    refusal_check(wire_joined(), REQUEST(JOIN, join, &join), page, "in use");
+    Ferry__Roster roster = FERRY__ROSTER__INIT;
+    join.roster = &roster;
+    refusal_check(wire_greet(NULL), REQUEST(JOIN, join, &join), page, "bad roster");
+    join.rank = 1;
+    refusal_check(wire_greet(NULL), REQUEST(JOIN, join, &join), page, "bad rank");
+
+    Ferry__Share share = FERRY__SHARE__INIT;
+    share.member = 1;
+    share.data = (ProtobufCBinaryData){sizeof(data), data};
+    refusal_check(wire_joined(), REQUEST(SHARE, share, &share), page, "more than 16384 bytes");
+    refusal_check(wire_joined(), REQUEST(RECEIPT, receipt, 1), page, "not sent");
+    watch_end();
+}
+
+Test(protocol, memory_that_could_shrink_is_not_mapped)
+{
+    watch_begin();
+    int unsealed = memfd_create("unsealed", MFD_CLOEXEC), ends[2];
+    CHECK(!ftruncate(unsealed, REGION_TABLE_MAX_BYTES) && !pipe(ends));
+    const int bad[] = {unsealed, memfd_marked(8, 0), ends[0]};
+    for (size_t i = 0; i < sizeof(bad) / sizeof(*bad); i++) {
+        uint64_t node;
+        int socket = wire_greet(&node);
+        Ferry__Join join = wire_join(node);
+        wire_send(socket, REQUEST(JOIN, join, &join), bad[i]);
+        CHECK_CONTAINS(wire_expect(socket, FERRY__NOTICE__BODY_REFUSAL)->refusal->text, "sealed");
+        CHECK(!close(socket));
+        refusal_check(wire_joined(), REQUEST(OPEN, open, 1), bad[i], "sealed");
+    }
+    watch_end();
+}
+
+Test(protocol, bad_regions_and_answers_are_refused)
+{
+    watch_begin();
+    Ferry__RegionName name = FERRY__REGION_NAME__INIT;
+    Ferry__Extent extent = FERRY__EXTENT__INIT;
+    Ferry__Region region = FERRY__REGION__INIT;
+    name.member = extent.segment_count = 1;
+    extent.kind = "";
+    region.name = &name;
+    region.extent = &extent;
+    region.n_serials = 1;
+    region.serials = &(uint64_t){7};
+    int socket = wire_joined();
+    wire_send(socket, REQUEST(ADD, add, &region), -1);
+    CHECK_CONTAINS(wire_expect(socket, FERRY__NOTICE__BODY_REFUSED)->refused->failure, "lacks");
+    refusal_check(socket, REQUEST(ADD, add, &region), -1, "not free");
+    extent.segment_count = 2;
+    refusal_check(wire_joined(), REQUEST(ADD, add, &region), -1, "number of segments");
+    name.row = UINT32_MAX;
+    refusal_check(wire_joined(), REQUEST(ADD, add, &region), -1, "not free");
+
+    Ferry__Link answer = FERRY__LINK__INIT;
+    answer.name = &name;
+    name.owner = 1;
+    refusal_check(wire_joined(), REQUEST(ANSWER, answer, &answer), -1, "does not exist");
+    Ferry__Segment segment = FERRY__SEGMENT__INIT;
+    segment.has_descriptor = true;
+    refusal_check(wire_joined(), REQUEST(SEGMENT, segment, &segment), -1, "bad export");
+    watch_end();
+}
+
+Test(protocol, a_client_that_never_reads_is_disconnected)
+{
+    watch_begin();
+    Ferry__Query query = FERRY__QUERY__INIT;
+    query.subject = FERRY__QUERY__SUBJECT__COMMS;
+    int socket = wire_greet(NULL), result = 0;
+    for (int sent = 0; !result; sent++) {
+        CHECK((size_t)sent < LIMIT_CLIENT_UNREAD_BYTES / sizeof(struct status_page));
+        result = frame_send(socket, &REQUEST(QUERY, query, &query)->base, NULL, 0);
+    }
+    CHECK(result == -EPIPE || result == -ECONNRESET);
+    watch_end();
+}
+
+Test(protocol, the_limit_on_ranks_is_named)
+{
+    watch_begin();
+    uint64_t node;
+    int socket = wire_greet(&node), page = memfd_marked(STATUS_PAGE_BYTES, 0);
+    for (uint64_t number = 1; number <= LIMIT_CLIENT_RANKS + 1; number++) {
+        Ferry__Join join = wire_join(node);
+        join.member = number;
+        wire_send(socket, REQUEST(JOIN, join, &join), page);
+        if (number <= LIMIT_CLIENT_RANKS)
+            wire_expect(socket, FERRY__NOTICE__BODY_JOINED);
+    }
+    CHECK_CONTAINS(wire_expect(socket, FERRY__NOTICE__BODY_REFUSAL)->refusal->text, "at most 4096 ranks");
+    CHECK(!close(socket));
+    watch_end();
+}
+
+static void own_jobs(struct rank *rank)
+{
+    if (rank->index)
+        user_become(60000 + (uid_t)rank->index);
+    struct member *member = join_alone(NULL);
+    int table = memfd_marked(REGION_TABLE_BYTES(1), 0);
+    CHECK_OK(regions_open(member, table, &(struct region_handlers){0}, NULL));
+    CHECK_OK(regions_add(member, &(struct region_offer){.id = {0, 1}, .staged = "for the test"}));
+    exchange_check(member, 0, 1, 0);
+    rank_barrier(rank);
+
+    int socket = wire_greet(NULL), visible = rank->index ? 1 : rank->count;
+    CHECK_EQ(report_get(socket, FERRY__QUERY__SUBJECT__STATUS)->status->comms, visible);
+    CHECK_EQ(report_get(socket, FERRY__QUERY__SUBJECT__STATUS)->status->regions, visible);
+    CHECK_EQ(report_get(socket, FERRY__QUERY__SUBJECT__BUFFERS)->n_buffers, visible);
+    if (rank->index) {
+        CHECK_EQ(report_get(socket, FERRY__QUERY__SUBJECT__BUFFERS)->buffers[0]->pid, getpid());
+        CHECK_EQ(report_get(socket, FERRY__QUERY__SUBJECT__COMMS)->comms[0]->ranks[0]->pid, getpid());
+    }
+    rank_barrier(rank);
+    member_free(member, false);
+}
+
+Test(protocol, users_see_their_own_jobs_and_root_sees_all)
+{
+    users_prepare();
+    job_run(3, own_jobs, NULL);
+}
+
+static void kept_out(struct rank *rank)
+{
+    (void)rank;
+    ncclUniqueId id;
+    user_become(60001);
+    CHECK_FAILS(unique_id_make(&id), ncclSystemError, "Permission denied");
+}
+
+Test(protocol, a_private_daemon_admits_no_other_user)
+{
+    users_prepare();
+    daemon_end(ferryctl_daemon_pid(), SIGTERM);
+    daemon_start(NULL);
+    job_run(1, kept_out, NULL);
+}

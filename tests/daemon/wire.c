@@ -1,0 +1,92 @@
+/* Sends requests and checks notices. */
+#include "tests/daemon/wire.h"
+
+#include "ipc/place.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+
+int wire_open(void)
+{
+    char fault[PLACE_FAULT_BYTES];
+    struct place place = {.kind = PLACE_CHOSEN, .name = "ferryd"};
+    snprintf(place.folder, sizeof(place.folder), "%s", sandbox_dir());
+    int socket = place_connect(&place, fault);
+    CHECKF(socket >= 0 && !fcntl(socket, F_SETFL, 0), "%s", fault);
+    return socket;
+}
+
+int wire_greet(uint64_t *node)
+{
+    int socket = wire_open();
+    Ferry__Hello hello = hello_of(1);
+    wire_send(socket, REQUEST(HELLO, hello, &hello), -1);
+    const Ferry__Welcome *welcome = wire_expect(socket, FERRY__NOTICE__BODY_WELCOME)->welcome;
+    if (node)
+        *node = welcome->node;
+    return socket;
+}
+
+void wire_send(int socket, const Ferry__Request *request, int fd)
+{
+    CHECK_EQ(frame_send(socket, &request->base, &fd, fd >= 0), 0);
+}
+
+static int wire_receive(int socket, const Ferry__Notice **notice)
+{
+    static uint8_t buffer[LIMIT_FRAME_BYTES];
+    static ProtobufCMessage *message;
+    static struct frame_fds fds;
+    if (message)
+        frame_free(message, &fds);
+    message = NULL;
+    CHECKF(poll(&(struct pollfd){.fd = socket, .events = POLLIN}, 1, SOON * 1000) == 1,
+           "the daemon is silent");
+    int result = frame_receive(socket, &ferry__notice__descriptor, buffer, &message, &fds);
+    *notice = (const Ferry__Notice *)message;
+    return result;
+}
+
+const Ferry__Notice *wire_expect(int socket, Ferry__Notice__BodyCase kind)
+{
+    const Ferry__Notice *notice;
+    int result = wire_receive(socket, &notice);
+    CHECKF(result == 0, "no notice came: %s", strerror(-result));
+    CHECKF(notice->body_case == kind, "notice %d came in place of %d: %s", notice->body_case, kind,
+           notice->body_case == FERRY__NOTICE__BODY_REFUSAL ? notice->refusal->text : "");
+    return notice;
+}
+
+void wire_expect_end(int socket, const char *text)
+{
+    const Ferry__Notice *notice = wire_expect(socket, FERRY__NOTICE__BODY_REFUSAL);
+    CHECK_EQ(notice->refusal->member, 0);
+    CHECK_CONTAINS(notice->refusal->text, text);
+    CHECK_EQ(wire_receive(socket, &notice), -EPIPE);
+    CHECK(!close(socket));
+}
+
+Ferry__Join wire_join(uint64_t node)
+{
+    static uint8_t secret[PROTOCOL_SECRET_BYTES];
+    static uint64_t comms;
+    Ferry__Join join = FERRY__JOIN__INIT;
+    join.member = join.ranks = 1;
+    join.node = node;
+    join.comm = ++comms;
+    join.secret = (ProtobufCBinaryData){sizeof(secret), secret};
+    join.name = join.backend = join.bus_id = "";
+    return join;
+}
+
+int wire_joined(void)
+{
+    uint64_t node;
+    int socket = wire_greet(&node), page = memfd_marked(STATUS_PAGE_BYTES, 0);
+    Ferry__Join join = wire_join(node);
+    wire_send(socket, REQUEST(JOIN, join, &join), page);
+    wire_expect(socket, FERRY__NOTICE__BODY_JOINED);
+    CHECK(!close(page));
+    return socket;
+}
