@@ -97,14 +97,12 @@ static int variable_number(const char *name, const char *otherwise, int most)
 
 static int version_read(void)
 {
-    const char *text = variable_text("STANDIN_VERSION", "7.12");
-    if (strcmp(text, "6.3") == 0)
-        return HIP_VERSION_OF(6, 3);
-    if (strcmp(text, "7.1") == 0)
-        return HIP_VERSION_OF(7, 1);
-    if (strcmp(text, "7.12") != 0)
-        standin_abort("STANDIN_VERSION must be 6.3, 7.1 or 7.12");
-    return HIP_VERSION_OF(7, 12);
+    char *end;
+    long major = strtol(variable_text("STANDIN_VERSION", "7.12"), &end, 10);
+    long minor = *end == '.' ? strtol(end + 1, &end, 10) : -1;
+    if (*end || major < 6 || major > 7 || minor < 0 || minor > 99)
+        standin_abort("STANDIN_VERSION must be a version of HIP 6 or 7, such as 6.3, 7.1 or 7.12");
+    return (int)HIP_VERSION_OF(major, minor);
 }
 
 /* The list of visible devices ends at the first that does not exist. */

@@ -75,6 +75,9 @@ hipError_t capture_add(hipStream_t stream, const struct action *action)
 
 void capture_record(hipEvent_t event, hipStream_t stream)
 {
+    if (machine.version < HIP_VERSION_OF(7, 0) && capture_active(&stream->captured) &&
+        !stream->captured.nodes.count && event->captured.nodes.count)
+        standin_abort("HIP 6 would leave event %p with the nodes of its earlier record", (void *)event);
     set_clear(&event->captured.nodes);
     place_merge(&event->captured, &stream->captured);
 }
@@ -88,6 +91,12 @@ hipError_t capture_wait(hipStream_t stream, hipEvent_t event)
         return capture_break(&event->captured, hipErrorStreamCaptureUnsupported);
     if (capture_active(&stream->captured) && stream->captured.id != event->captured.id)
         return capture_break(&stream->captured, hipErrorStreamCaptureMerge);
+    if (stream != capture_of(&event->captured)->origin) {
+        if (machine.version < HIP_VERSION_OF(7, 0) && capture_active(&stream->captured) &&
+            event->stream->parent == stream)
+            standin_abort("HIP 6 cannot end a capture in which two forked streams wait for each other");
+        stream->parent = event->stream;
+    }
     place_merge(&stream->captured, &event->captured);
     return hipSuccess;
 }
@@ -113,6 +122,7 @@ hipError_t hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode mode)
     *capture = (struct capture){
         .id = ++begun, .graph = graph_new(), .origin = stream, .mode = mode, .thread = &self};
     LIST_INSERT_HEAD(&captures, capture, link);
+    stream->parent = NULL;
     place_merge(&stream->captured, &(struct capture_place){.id = capture->id});
     return call_end(hipSuccess);
 }

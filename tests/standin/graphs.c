@@ -118,6 +118,14 @@ hipError_t hipGraphAddEventWaitNode(hipGraphNode_t *pGraphNode, hipGraph_t graph
     return call_end(hipSuccess);
 }
 
+hipError_t hipGraphAddEmptyNode(hipGraphNode_t *pGraphNode, hipGraph_t graph,
+                                const hipGraphNode_t *pDependencies, size_t numDependencies)
+{
+    BEGIN();
+    *pGraphNode = graph_add(graph, &(struct action){0}, pDependencies, numDependencies);
+    return call_end(hipSuccess);
+}
+
 static bool edge_fits(hipGraph_t graph, hipGraphNode_t from, hipGraphNode_t to)
 {
     return from && to && from != to && from->graph == graph && to->graph == graph;

@@ -1,5 +1,4 @@
 /* hipMalloc(), its IPC handles, and pinned host memory. Giving any of them back waits for all kernels. */
-#include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -12,6 +11,8 @@ struct ipc_handle {
     pid_t pid;
     int fd;
     ino_t inode;
+    off_t offset;
+    size_t size;
 };
 
 /* Takes the allocation's handle. */
@@ -19,7 +20,8 @@ static hipError_t allocation_map(allocation_t *allocation, enum mapping_kind kin
 {
     if (!allocation)
         return hipErrorOutOfMemory;
-    char *base = mmap(NULL, allocation->size, PROT_READ | PROT_WRITE, MAP_SHARED, allocation->fd, 0);
+    char *base =
+        mmap(NULL, allocation->size, PROT_READ | PROT_WRITE, MAP_SHARED, allocation->fd, allocation->offset);
     uint32_t granted = kind == MAPPING_HOST ? UINT32_MAX : 1u << self.device;
     if (base != MAP_FAILED)
         *memory = mapping_add((struct mapping){base, allocation->size, kind, self.device, granted,
@@ -100,7 +102,9 @@ hipError_t hipIpcGetMemHandle(hipIpcMemHandle_t *handle, void *devPtr)
     REQUIRE(mapping && mapping->kind == MAPPING_LEGACY && fstat(mapping->allocation->fd, &status) == 0,
             hipErrorInvalidValue);
     *handle = (hipIpcMemHandle_t){0};
-    memcpy(handle, &(struct ipc_handle){getpid(), mapping->allocation->fd, status.st_ino},
+    memcpy(handle,
+           &(struct ipc_handle){getpid(), mapping->allocation->fd, status.st_ino, mapping->allocation->offset,
+                                mapping->size},
            sizeof(struct ipc_handle));
     return call_end(hipSuccess);
 }
@@ -114,7 +118,7 @@ static allocation_t *handle_import(const struct ipc_handle *handle)
     snprintf(path, sizeof(path), "/proc/%d/fd/%d", handle->pid, handle->fd);
     if (stat(path, &status) != 0 || status.st_ino != handle->inode)
         return NULL;
-    return allocation_import(open(path, O_RDWR | O_CLOEXEC));
+    return allocation_import(allocation_open(path, handle->offset, handle->size));
 }
 
 hipError_t hipIpcOpenMemHandle(void **devPtr, hipIpcMemHandle_t handle, unsigned flags)

@@ -1,59 +1,96 @@
 /* Keeps the allocations and mappings, answers questions about addresses, and copies. */
 #include "tests/standin/memory.h"
 
+#include <fcntl.h>
 #include <search.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
-#define DEVICE_BYTES ((size_t)16 << 30)
+#define DEVICE_BYTES ((size_t)64 << 30)
+#define SLOT_BYTES ((size_t)1 << 32)
 #define FILE_NAME "standin-device:"
 
-enum { POISONED_BYTES = 16384, POISON = 0xa5 };
+enum { OWN_FILES = 256, POISONED_BYTES = 16384, POISON = 0xa5 };
 
 static void *mappings;
-static size_t used[MAX_DEVICES]; /* by this process, of each physical device */
+static size_t used[1 + MAX_DEVICES]; /* by this process, of the host and of each physical device */
 
-static allocation_t *allocation_adopt(int fd, size_t size, int physical)
+static struct pool {
+    int fd;
+    size_t slots; /* in use */
+} pools[1 + MAX_DEVICES];
+
+static allocation_t *allocation_adopt(int fd, off_t offset, size_t size, int physical)
 {
     allocation_t *allocation = allocate(sizeof(*allocation));
-    *allocation = (allocation_t){.fd = fd, .size = size, .physical = physical, .handles = 1};
+    *allocation =
+        (allocation_t){.fd = fd, .offset = offset, .size = size, .physical = physical, .handles = 1};
     counts.allocations++;
     return allocation;
 }
 
 /* The file's name tells an importer where it is. It starts with rubbish, as nothing promises zeros. */
-allocation_t *allocation_new(size_t size, int physical)
+static int file_new(size_t size, int physical)
 {
     char name[32], poison[POISONED_BYTES];
 
-    if (size > DEVICE_BYTES - (physical == ON_HOST ? 0 : used[physical]))
-        return NULL;
     snprintf(name, sizeof(name), FILE_NAME "%d", physical);
     int fd = memfd_create(name, MFD_CLOEXEC);
+    memset(poison, POISON, sizeof(poison));
+    if (fd >= 0 && (pwrite(fd, poison, sizeof(poison), 0) < 0 || ftruncate(fd, (off_t)size) != 0))
+        standin_abort("cannot size a memfd");
+    return fd;
+}
+
+/*
+ * Real allocations cost no descriptor, so beyond a few hundred they are slots of one file. Unlike the others,
+ * such a one loses its contents for importers too when its owner frees it.
+ */
+allocation_t *allocation_new(size_t size, int physical)
+{
+    static off_t slots;
+    bool pooled = counts.allocations >= OWN_FILES && size < SLOT_BYTES;
+    struct pool *pool = &pools[1 + physical];
+
+    if (size > DEVICE_BYTES - used[1 + physical])
+        return NULL;
+    if (pooled && !pool->slots)
+        pool->fd = file_new((size_t)1 << 62, physical);
+    int fd = pooled ? pool->fd : file_new(size, physical);
     if (fd < 0)
         return NULL;
-    if (write(fd, memset(poison, POISON, sizeof(poison)), sizeof(poison)) < 0 || ftruncate(fd, (off_t)size))
-        standin_abort("cannot size a memfd");
-    if (physical != ON_HOST)
-        used[physical] += size;
-    return allocation_adopt(fd, size, physical);
+    used[1 + physical] += size;
+    pool->slots += pooled;
+    return allocation_adopt(fd, pooled ? ++slots * (off_t)SLOT_BYTES : 0, size, physical);
+}
+
+/* A slot's descriptor is positioned at the end of its bytes. */
+int allocation_open(const char *path, off_t offset, size_t size)
+{
+    int fd = open(path, O_RDWR | O_CLOEXEC);
+    if (fd >= 0 && offset)
+        lseek(fd, offset + (off_t)size, SEEK_SET);
+    return fd;
 }
 
 allocation_t *allocation_import(int fd)
 {
     char path[32], target[64] = "";
+    struct stat file;
 
     snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
     const char *name = readlink(path, target, sizeof(target) - 1) > 0 ? strstr(target, FILE_NAME) : NULL;
-    if (!name) {
+    if (!name || fstat(fd, &file) != 0) {
         close(fd);
         return NULL;
     }
-    int physical = (int)strtol(name + strlen(FILE_NAME), NULL, 10);
-    allocation_t *allocation = allocation_adopt(fd, (size_t)lseek(fd, 0, SEEK_END), physical);
+    off_t end = lseek(fd, 0, SEEK_CUR), offset = end - end % (off_t)SLOT_BYTES;
+    allocation_t *allocation = allocation_adopt(fd, offset, (size_t)(offset ? end - offset : file.st_size),
+                                                (int)strtol(name + strlen(FILE_NAME), NULL, 10));
     allocation->imported = true;
     return allocation;
 }
@@ -63,13 +100,15 @@ void allocation_settle(allocation_t *allocation)
 {
     if (allocation->handles || (allocation->mappings && !allocation->imported))
         return;
-    if (allocation->fd >= 0)
+    if (allocation->offset && !allocation->imported && --pools[1 + allocation->physical].slots)
+        fallocate(allocation->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, allocation->offset, SLOT_BYTES);
+    else if (allocation->fd >= 0)
         close(allocation->fd);
     allocation->fd = -1;
     if (allocation->mappings)
         return;
-    if (!allocation->imported && allocation->physical != ON_HOST)
-        used[allocation->physical] -= allocation->size;
+    if (!allocation->imported)
+        used[1 + allocation->physical] -= allocation->size;
     free(allocation);
     counts.allocations--;
 }
@@ -130,7 +169,7 @@ hipError_t hipMemGetInfo(size_t *free, size_t *total)
 {
     BEGIN();
     *total = DEVICE_BYTES;
-    *free = DEVICE_BYTES - used[machine.physical[self.device]];
+    *free = DEVICE_BYTES - used[1 + machine.physical[self.device]];
     return call_end(hipSuccess);
 }
 

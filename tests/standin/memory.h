@@ -7,6 +7,7 @@ enum { ON_HOST = -1 };
 
 struct ihipMemGenericAllocationHandle {
     int fd;
+    off_t offset; /* not 0 in a pool */
     size_t size;
     int physical; /* its device, or ON_HOST */
     hipMemAllocationProp properties;
@@ -40,6 +41,8 @@ struct mapping {
  */
 allocation_t *allocation_new(size_t size, int physical);
 allocation_t *allocation_import(int fd);
+/* Opens the file at `path` as a descriptor that stands for that part of it. */
+int allocation_open(const char *path, off_t offset, size_t size);
 /* After a handle or a mapping has gone. */
 void allocation_settle(allocation_t *allocation);
 

@@ -81,20 +81,36 @@ hipError_t hipModuleOccupancyMaxActiveBlocksPerMultiprocessor(int *numBlocks, hi
     return call_end(hipSuccess);
 }
 
+/* From hip_ext.h, which is C++. The grid is in threads, and `stop` is tied to the kernel but to no stream. */
+STANDIN_API hipError_t hipExtModuleLaunchKernel(hipFunction_t f, uint32_t gridX, uint32_t gridY,
+                                                uint32_t gridZ, uint32_t blockX, uint32_t blockY,
+                                                uint32_t blockZ, size_t sharedBytes, hipStream_t stream,
+                                                void **parameters, void **extra, hipEvent_t start,
+                                                hipEvent_t stop, uint32_t flags)
+{
+    BEGIN();
+    if (gridY * gridZ * blockY * blockZ != 1 || sharedBytes || extra || start || flags)
+        standin_abort("only plain launches in one dimension, with no dynamic shared memory, are emulated");
+    stream = stream_resolve(stream);
+    REQUIRE(f && f->device == stream->device && f->device == self.device, hipErrorInvalidHandle);
+    REQUIRE(gridX && blockX && blockX <= BLOCK_MAX_THREADS && gridX % blockX == 0 &&
+                f->kernel->argument_bytes <= ARGUMENT_MOST_BYTES &&
+                !(stop && capture_active(&stream->captured)),
+            hipErrorInvalidValue);
+    struct action launch = {ACTION_KERNEL,  f->kernel, f->device,
+                            gridX / blockX, blockX,    .argument = *parameters};
+    STEP(stream_submit(stream, &launch));
+    if (stop)
+        task_assign(&event_resolve(stop)->last, stream->last);
+    return call_end(hipSuccess);
+}
+
 hipError_t hipModuleLaunchKernel(hipFunction_t f, unsigned gridDimX, unsigned gridDimY, unsigned gridDimZ,
                                  unsigned blockDimX, unsigned blockDimY, unsigned blockDimZ,
                                  unsigned sharedMemBytes, hipStream_t stream, void **kernelParams,
                                  void **extra)
 {
-    BEGIN();
-    if (gridDimY * gridDimZ * blockDimY * blockDimZ != 1 || sharedMemBytes || extra)
-        standin_abort("only launches in one dimension, with no dynamic shared memory, are emulated");
-    stream = stream_resolve(stream);
-    REQUIRE(f && f->device == stream->device && f->device == self.device, hipErrorInvalidHandle);
-    REQUIRE(gridDimX && blockDimX && blockDimX <= BLOCK_MAX_THREADS &&
-                f->kernel->argument_bytes <= ARGUMENT_MOST_BYTES,
-            hipErrorInvalidValue);
-    struct action launch = {ACTION_KERNEL, f->kernel, f->device,
-                            gridDimX,      blockDimX, .argument = *kernelParams};
-    return call_end(stream_submit(stream, &launch));
+    return hipExtModuleLaunchKernel(f, gridDimX * blockDimX, gridDimY * blockDimY, gridDimZ * blockDimZ,
+                                    blockDimX, blockDimY, blockDimZ, sharedMemBytes, stream, kernelParams,
+                                    extra, NULL, NULL, 0);
 }

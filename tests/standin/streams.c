@@ -67,10 +67,12 @@ hipError_t hipStreamCreateWithFlags(hipStream_t *stream, unsigned flags)
     return call_end(hipSuccess);
 }
 
+/* This waits for the stream's work, so an event that it recorded counts as complete from then on. */
 hipError_t hipStreamDestroy(hipStream_t stream)
 {
     BEGIN();
     REQUIRE(stream_resolve(stream) == stream, hipErrorInvalidHandle);
+    (void)task_await(stream->last);
     set_remove(&streams, stream);
     set_clear(&stream->captured.nodes);
     task_put(stream->last);
@@ -118,6 +120,12 @@ hipError_t hipDeviceSynchronize(void)
     return call_end(code);
 }
 
+/* HIP takes an event for captured if the stream that recorded it, however long ago, is capturing now. */
+static bool event_seems_captured(hipEvent_t event)
+{
+    return set_has(&streams, event->stream) && capture_active(&event->stream->captured);
+}
+
 hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags)
 {
     BEGIN();
@@ -125,6 +133,8 @@ hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned fla
     REQUIRE(!flags, hipErrorInvalidValue);
     if (capture_active(&event_resolve(event)->captured) || capture_active(&stream->captured))
         return call_end(capture_wait(stream, event));
+    REQUIRE(!event_seems_captured(event), hipErrorStreamCaptureIsolation);
+    REQUIRE(!event->stream || set_has(&streams, event->stream), hipSuccess);
     struct task *task = task_new(&(struct action){0});
     task_follow(task, event->last);
     stream_append(stream, task);
@@ -158,6 +168,7 @@ hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream)
     stream = stream_resolve(stream);
     REQUIRE(event_resolve(event)->device == stream->device, hipErrorInvalidHandle);
     capture_record(event, stream);
+    event->stream = stream;
     if (!capture_active(&stream->captured)) {
         stream_append(stream, task_new(&(struct action){0}));
         task_assign(&event->last, stream->last);
@@ -167,8 +178,10 @@ hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream)
 
 static hipError_t event_may_wait(hipEvent_t event)
 {
-    if (capture_active(&event_resolve(event)->captured))
-        return capture_break(&event->captured, hipErrorCapturedEvent);
+    if (event_resolve(event)->stream && !set_has(&streams, event->stream))
+        standin_abort("HIP would read the destroyed stream that recorded event %p", (void *)event);
+    if (event_seems_captured(event))
+        return capture_break(&event->stream->captured, hipErrorCapturedEvent);
     return capture_permits();
 }
 

@@ -1,5 +1,6 @@
 /* Virtual memory management, and what the versions before 7.12 lack or get wrong in it. */
 #include <fcntl.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
@@ -96,7 +97,9 @@ hipError_t hipMemExportToShareableHandle(void *shareableHandle, hipMemGenericAll
     REQUIRE(!flags && handleType == hipMemHandleTypePosixFileDescriptor &&
                 handle->properties.requestedHandleType == handleType,
             hipErrorInvalidValue);
-    int fd = fcntl(handle->fd, F_DUPFD_CLOEXEC, 0);
+    char path[32];
+    snprintf(path, sizeof(path), "/proc/self/fd/%d", handle->fd);
+    int fd = allocation_open(path, handle->offset, handle->size);
     REQUIRE(fd >= 0, hipErrorOutOfMemory);
     *(int *)shareableHandle = fd;
     return call_end(hipSuccess);
@@ -151,7 +154,8 @@ hipError_t hipMemMap(void *ptr, size_t size, size_t offset, hipMemGenericAllocat
     REQUIRE(!flags && !offset && handle && size == handle->size && reservation_find(ptr, size) &&
                 !mapping_find(ptr, size),
             hipErrorInvalidValue);
-    REQUIRE(mmap(ptr, size, PROT_NONE, MAP_SHARED | MAP_FIXED, handle->fd, 0) == ptr, hipErrorOutOfMemory);
+    REQUIRE(mmap(ptr, size, PROT_NONE, MAP_SHARED | MAP_FIXED, handle->fd, handle->offset) == ptr,
+            hipErrorOutOfMemory);
     mapping_add(
         (struct mapping){ptr, size, MAPPING_VMM, handle->properties.location.id, .allocation = handle});
     return call_end(hipSuccess);
@@ -168,9 +172,11 @@ static bool range_is_segments(const char *address, size_t size)
     return size && address == end;
 }
 
+/* Unlike CUDA's, this waits for running kernels. */
 hipError_t hipMemUnmap(void *ptr, size_t size)
 {
     BEGIN();
+    (void)tasks_drain(false);
     REQUIRE(range_is_segments(ptr, size), hipErrorInvalidValue);
     for (struct mapping *mapping; (mapping = mapping_find(ptr, size));)
         mapping_remove(mapping);

@@ -65,6 +65,7 @@ struct capture_place {
 struct ihipStream_t {
     int device;
     bool blocking, legacy;
+    hipStream_t parent; /* whose event it last waited for, in its capture */
     struct task *last;
     struct capture_place captured;
 };
@@ -72,6 +73,7 @@ struct ihipStream_t {
 struct ihipEvent_t {
     int device;
     bool timed;
+    hipStream_t stream; /* of its last hipEventRecord(), which may have been destroyed */
     struct task *last;
     struct capture_place captured;
 };
