@@ -10,10 +10,7 @@
 
 static ncclResult_t stream_follow(const struct engine *engine, void *stream, void *leader)
 {
-    if (stream == leader)
-        return ncclSuccess;
-    TRY(gpu_event_record(engine->join, leader));
-    return gpu_event_wait(engine->join, stream);
+    return stream == leader ? ncclSuccess : gpu_stream_follow(stream, leader, engine->join);
 }
 
 /* One batch on each device runs on its caller's stream. Another's stream may be the same, or tied to it. */
@@ -68,7 +65,7 @@ static ncclResult_t works_preload(const struct batch *batch)
         preload.to = engine->launch.context.preloaded + first;
         preload.count = least(batch->work_count - first, PRELOAD_WORKS);
         memcpy(preload.works, batch->works + first, preload.count * sizeof(struct work));
-        TRY(gpu_launch(&engine->preload, 1, GPU_THREADS, 0, &preload, engine->stream));
+        TRY(gpu_launch(&engine->preload, 1, GPU_THREADS, 0, &preload, engine->stream, NULL));
     }
     return ncclSuccess;
 }
@@ -116,7 +113,8 @@ static ncclResult_t batch_launch(const struct batch *batch)
 
     bool quick = gpu_quick_prepare(engine, batch->works);
     ncclResult_t result = gpu_launch(quick ? &engine->quick : &engine->run, launch->blocks, GPU_THREADS, 0,
-                                     quick ? (void *)&engine->quick_launch : launch, engine->stream);
+                                     quick ? (void *)&engine->quick_launch : launch, engine->stream,
+                                     engine->capture.active ? NULL : engine->order.event);
     if (result != ncclSuccess)
         __atomic_store_n(enqueued, before, __ATOMIC_RELEASE);
     return result;

@@ -105,7 +105,7 @@ ncclResult_t gpu_order_before(struct gpu_order *order, void *stream, const struc
 ncclResult_t gpu_order_after(struct gpu_order *order, void *stream, const struct gpu_capture *capture)
 {
     if (!capture->active)
-        return gpu_event_record(order->event, stream);
+        return ncclSuccess;
 
     struct ordered_graph *graph = graph_find(order, capture);
     void *kernel, *previous = graph->last;

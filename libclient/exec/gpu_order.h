@@ -17,7 +17,10 @@ struct gpu_order {
 ncclResult_t gpu_order_open(struct gpu_order *order, struct device *device, void (*graph_gone)(void));
 void gpu_order_close(struct gpu_order *order);
 
-/* These two go around each launch, inside the reaper's bracket and with the device entered. */
+/*
+ * These two go around each launch, inside the reaper's bracket and with the device entered. An eager launch
+ * records `event` by itself.
+ */
 ncclResult_t gpu_order_before(struct gpu_order *order, void *stream, const struct gpu_capture *capture);
 ncclResult_t gpu_order_after(struct gpu_order *order, void *stream, const struct gpu_capture *capture);
 

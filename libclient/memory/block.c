@@ -51,7 +51,7 @@ static void block_dispose(struct block *block)
 {
     block_close_file(block);
     block->job = (struct reaper_job){.run = block_destroy, .bytes = block->segment.size};
-    if (block->pinned || block->segment.type == SEGMENT_LEGACY)
+    if (block->pinned || segment_end_waits(block->segment.type))
         reaper_defer(&block->job);
     else
         block_destroy(&block->job);

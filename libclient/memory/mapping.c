@@ -157,7 +157,7 @@ void mapping_close(struct mapping *mapping)
         return;
     pthread_mutex_lock(&lock);
     bool last = --mapping->references == 0 && !mapping->deferred;
-    bool blocks = mapping->base && (mapping->pinned || mapping->type == SEGMENT_LEGACY);
+    bool blocks = mapping->base && (mapping->pinned || segment_end_waits(mapping->type));
     if (last && blocks)
         mapping->deferred = true;
     else if (last && mapping->base)
@@ -246,11 +246,6 @@ static bool import_legacy(struct mapping *mapping, const struct imported_segment
 {
     struct segment_handle handle = handle_of(segment);
     void *base;
-    if (reaper_full())
-        return fault_set(
-            ncclSystemError,
-            "%zu MiB of memory cannot be released until no operation is in flight and no graph is alive",
-            reaper_deferred_bytes() >> 20);
     if (!gpu_calls->legacy_open(handle.legacy, &base))
         return false;
     mapping->address = mapping->base = base;
@@ -261,6 +256,13 @@ static bool import_legacy(struct mapping *mapping, const struct imported_segment
 static struct mapping *import_new(struct device *device, const struct imported_segment *segments,
                                   size_t count)
 {
+    if (segment_end_waits(handle_of(segments).type) && reaper_full()) {
+        fault_set(
+            ncclSystemError,
+            "%zu MiB of memory cannot be released until no operation is in flight and no graph is alive",
+            reaper_deferred_bytes() >> 20);
+        return NULL;
+    }
     struct mapping *mapping = mapping_new(device, segments, count);
     if (!mapping)
         return NULL;

@@ -1,7 +1,8 @@
 /*
  * Puts off the runtime calls that wait for every running kernel and stall other threads' launches meanwhile:
- * closing a legacy IPC handle, unpinning, freeing. Made beside a kernel that waits for a peer, they deadlock.
- * The service thread makes them with launches locked out, once no watch is busy and no hold is left.
+ * closing a legacy IPC handle, unpinning, freeing, and on HIP unmapping. Made beside a kernel that waits for
+ * a peer, they deadlock. The service thread makes them with launches locked out, once no watch is busy and no
+ * hold is left.
  */
 #pragma once
 
@@ -58,5 +59,5 @@ bool reaper_drain(void);
 
 size_t reaper_deferred_bytes(void);
 
-/* Whether so much is deferred that new legacy IPC buffers should be staged. mapping_open() asks by itself. */
+/* Whether so much is deferred that buffers that add to it should be staged. mapping_open() asks by itself. */
 bool reaper_full(void);

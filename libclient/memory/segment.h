@@ -57,7 +57,12 @@ bool segment_new_file(const char *name, size_t size, struct segment *segment);
 /* By VMM if the device has it. The size is rounded up, and the serial is left 0. */
 bool segment_new_device(const struct device *device, size_t size, bool coherent, struct segment *segment);
 
-/* Waits for running kernels if the segment is SEGMENT_LEGACY. */
+/* Whether freeing or unmapping such a segment waits for running kernels. */
+static inline bool segment_end_waits(enum segment_type type)
+{
+    return type == SEGMENT_LEGACY || (type == SEGMENT_VMM && gpu_calls->unmap_waits);
+}
+
 bool segment_free(const struct segment *segment);
 
 /* Maps a physical allocation into a reserved range, for a device. Consumes the handle, even on failure. */

@@ -37,6 +37,7 @@ struct gpu_memory {
 
 struct gpu_calls {
     const char *name;
+    bool unmap_waits; /* whether vmm_unmap, too, waits for every running kernel */
 
     /* Loads and starts the runtime. */
     bool (*open)(int *device_count);
@@ -56,7 +57,7 @@ struct gpu_calls {
     bool (*kernel_find)(void *module, const char *name, struct gpu_kernel *kernel);
     bool (*occupancy)(void *function, unsigned threads, unsigned shared_bytes, int *blocks);
     bool (*launch)(void *function, unsigned blocks, unsigned threads, unsigned shared_bytes,
-                   void **parameters, void *stream);
+                   void **parameters, void *stream, void *event);
 
     bool (*stream_new)(void **stream);
     bool (*stream_free)(void *stream);
@@ -70,6 +71,7 @@ struct gpu_calls {
     bool (*event_pending)(void *event);
     bool (*event_record)(void *event, void *stream);
     bool (*event_wait)(void *event, void *stream);
+    bool (*stream_follow)(void *stream, void *leader, void *event);
 
     bool (*capture_query)(void *stream, struct gpu_capture *capture, bool *invalidated);
     bool (*capture_tail)(void *stream, void **node);
@@ -120,16 +122,17 @@ struct gpu_calls {
     .module_load = module_load, .kernel_find = kernel_find, .occupancy = occupancy, .launch = launch,        \
     .stream_new = stream_new, .stream_free = stream_free, .stream_wait = stream_wait, .fill = fill,          \
     .copy = copy, .event_new = event_new, .event_free = event_free, .event_pending = event_pending,          \
-    .event_record = event_record, .event_wait = event_wait, .capture_query = capture_query,                  \
-    .capture_tail = capture_tail, .capture_follow = capture_follow, .graph_add_event = graph_add_event,      \
-    .graph_link = graph_link, .object_new = object_new, .object_attach = object_attach,                      \
-    .object_release = object_release, .legacy_alloc = legacy_alloc, .legacy_export = legacy_export,          \
-    .legacy_open = legacy_open, .host_pin = host_pin, .host_address = host_address,                          \
-    .legacy_free = legacy_free, .legacy_close = legacy_close, .host_unpin = host_unpin,                      \
-    .vmm_granularity = vmm_granularity, .vmm_create = vmm_create, .vmm_retain = vmm_retain,                  \
-    .vmm_release = vmm_release, .vmm_export = vmm_export, .vmm_import = vmm_import,                          \
-    .vmm_reserve = vmm_reserve, .vmm_unreserve = vmm_unreserve, .vmm_map = vmm_map, .vmm_unmap = vmm_unmap,  \
-    .vmm_grant = vmm_grant, .vmm_granted = vmm_granted, .buffer_id = buffer_id, .inspect = inspect
+    .event_record = event_record, .event_wait = event_wait, .stream_follow = stream_follow,                  \
+    .capture_query = capture_query, .capture_tail = capture_tail, .capture_follow = capture_follow,          \
+    .graph_add_event = graph_add_event, .graph_link = graph_link, .object_new = object_new,                  \
+    .object_attach = object_attach, .object_release = object_release, .legacy_alloc = legacy_alloc,          \
+    .legacy_export = legacy_export, .legacy_open = legacy_open, .host_pin = host_pin,                        \
+    .host_address = host_address, .legacy_free = legacy_free, .legacy_close = legacy_close,                  \
+    .host_unpin = host_unpin, .vmm_granularity = vmm_granularity, .vmm_create = vmm_create,                  \
+    .vmm_retain = vmm_retain, .vmm_release = vmm_release, .vmm_export = vmm_export,                          \
+    .vmm_import = vmm_import, .vmm_reserve = vmm_reserve, .vmm_unreserve = vmm_unreserve,                    \
+    .vmm_map = vmm_map, .vmm_unmap = vmm_unmap, .vmm_grant = vmm_grant, .vmm_granted = vmm_granted,          \
+    .buffer_id = buffer_id, .inspect = inspect
 
 extern const struct gpu_calls hip_calls, cuda_calls;
 

@@ -175,10 +175,11 @@ static bool occupancy(void *function, unsigned threads, unsigned shared_bytes, i
 }
 
 static bool launch(void *function, unsigned blocks, unsigned threads, unsigned shared_bytes,
-                   void **parameters, void *stream)
+                   void **parameters, void *stream, void *event)
 {
     return CALL(cuLaunchKernel, function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, parameters,
-                NULL);
+                NULL) &&
+           (!event || CALL(cuEventRecord, event, stream));
 }
 
 static bool stream_new(void **stream)
@@ -229,6 +230,11 @@ static bool event_record(void *event, void *stream)
 static bool event_wait(void *event, void *stream)
 {
     return CALL(cuStreamWaitEvent, stream, event, CU_EVENT_WAIT_DEFAULT);
+}
+
+static bool stream_follow(void *stream, void *leader, void *event)
+{
+    return event_record(event, leader) && event_wait(event, stream);
 }
 
 static bool capture_tail(void *stream, void **node)

@@ -57,10 +57,10 @@ ncclResult_t gpu_kernel_occupancy(struct device *device, const struct gpu_kernel
 }
 
 ncclResult_t gpu_launch(const struct gpu_kernel *kernel, unsigned blocks, unsigned threads,
-                        unsigned dynamic_shared_bytes, const void *parameter, void *stream)
+                        unsigned dynamic_shared_bytes, const void *parameter, void *stream, void *event)
 {
     void *parameters[] = {(void *)parameter};
-    if (gpu_calls->launch(kernel->function, blocks, threads, dynamic_shared_bytes, parameters, stream))
+    if (gpu_calls->launch(kernel->function, blocks, threads, dynamic_shared_bytes, parameters, stream, event))
         return ncclSuccess;
     return fault_report("launch %u blocks of %u threads on stream %p", blocks, threads, stream);
 }
@@ -146,6 +146,11 @@ bool gpu_event_done(struct device *device, void *event)
 ncclResult_t gpu_event_record(void *event, void *stream)
 {
     return outcome(gpu_calls->event_record(event, stream), "record an event");
+}
+
+ncclResult_t gpu_stream_follow(void *stream, void *leader, void *event)
+{
+    return outcome(gpu_calls->stream_follow(stream, leader, event), "make a stream wait for another");
 }
 
 ncclResult_t gpu_event_wait(void *event, void *stream)

@@ -26,9 +26,13 @@ ncclResult_t gpu_kernel_find(struct device *device, const char *name, struct gpu
 ncclResult_t gpu_kernel_occupancy(struct device *device, const struct gpu_kernel *kernel, unsigned threads,
                                   unsigned dynamic_shared_bytes, int *blocks);
 
-/* The kernel has one parameter, which is copied from `parameter` before this returns. */
+/*
+ * The kernel has one parameter, which is copied from `parameter` before this returns. `event` is recorded
+ * after it, and is NULL in a capture. Only an event that is recorded in this way may be queried or waited for
+ * once the application has had its stream back.
+ */
 ncclResult_t gpu_launch(const struct gpu_kernel *kernel, unsigned blocks, unsigned threads,
-                        unsigned dynamic_shared_bytes, const void *parameter, void *stream);
+                        unsigned dynamic_shared_bytes, const void *parameter, void *stream, void *event);
 
 /* These two have finished when they return. They use a stream of their own, which waits for no other. */
 ncclResult_t gpu_fill(struct device *device, void *to, unsigned char byte, size_t size);
@@ -51,6 +55,9 @@ bool gpu_event_done(struct device *device, void *event);
 /* On a capturing stream these two only make edges within the capture. */
 ncclResult_t gpu_event_record(void *event, void *stream);
 ncclResult_t gpu_event_wait(void *event, void *stream);
+
+/* Makes `stream` wait for what `leader` has been given, in its capture if it has one. Overwrites `event`. */
+ncclResult_t gpu_stream_follow(void *stream, void *leader, void *event);
 
 struct gpu_capture {
     bool active; /* if not, the rest is zero */

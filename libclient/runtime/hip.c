@@ -1,4 +1,4 @@
-/* Binds the table of calls to HIP's runtime, version 6 or newer. */
+/* Binds the table of calls to HIP's runtime, version 6.2 or newer. */
 #include <hip/hip_runtime_api.h>
 #include <stdio.h>
 #include <string.h>
@@ -10,10 +10,18 @@ _Static_assert(sizeof(hipIpcMemHandle_t) == GPU_IPC_HANDLE_BYTES, "the size of a
 _Static_assert((int)hipStreamCaptureModeRelaxed == GPU_CAPTURE_RELAXED, "the relaxed mode");
 
 enum {
+    /* Before 6.2, a graph's user objects end with it even if an instance of it lives on. */
+    FIRST_VERSION = 6 * 10000000 + 2 * 100000,
     /* Before 7.12, VMM cannot be relied on: even asking whether memory is VMM may crash or free it. */
     FIRST_VERSION_WITH_VMM = 7 * 10000000 + 12 * 100000,
     ALLOCATION_UNCACHED = 0x40000000, /* hipMemAllocationTypeUncached, which HIP 6's headers lack */
 };
+
+/* From hip_ext.h, which only C++ can include. The grid is counted in threads. */
+hipError_t hipExtModuleLaunchKernel(hipFunction_t function, uint32_t grid_x, uint32_t grid_y, uint32_t grid_z,
+                                    uint32_t block_x, uint32_t block_y, uint32_t block_z, size_t shared_bytes,
+                                    hipStream_t stream, void **parameters, void **extra, hipEvent_t start,
+                                    hipEvent_t stop, uint32_t flags);
 
 /* clang-format off */
 #define FUNCTIONS(X) \
@@ -22,7 +30,7 @@ enum {
     X(hipDeviceGetPCIBusId) X(hipGetDevice) X(hipSetDevice) X(hipDeviceCanAccessPeer) \
     X(hipDeviceEnablePeerAccess) X(hipThreadExchangeStreamCaptureMode) X(hipModuleLoadData) \
     X(hipModuleGetFunction) X(hipFuncGetAttribute) X(hipModuleOccupancyMaxActiveBlocksPerMultiprocessor) \
-    X(hipModuleLaunchKernel) X(hipStreamCreateWithFlags) X(hipStreamDestroy) X(hipStreamSynchronize) \
+    X(hipExtModuleLaunchKernel) X(hipStreamCreateWithFlags) X(hipStreamDestroy) X(hipStreamSynchronize) \
     X(hipStreamWaitEvent) X(hipStreamGetCaptureInfo_v2) X(hipStreamUpdateCaptureDependencies) \
     X(hipMemsetD8Async) X(hipMemcpyAsync) X(hipEventCreateWithFlags) X(hipEventDestroy) X(hipEventQuery) \
     X(hipEventRecord) X(hipGraphAddEventRecordNode) X(hipGraphAddEventWaitNode) X(hipUserObjectCreate) \
@@ -33,7 +41,7 @@ enum {
     X(hipMemImportFromShareableHandle) X(hipMemAddressReserve) X(hipMemAddressFree) X(hipMemMap) X(hipMemUnmap) \
     X(hipMemSetAccess) X(hipMemGetAccess) X(hipMemGetAllocationPropertiesFromHandle) X(hipPointerGetAttribute) \
     X(hipPointerGetAttributes) X(hipMemGetAddressRange) X(hipGraphAddDependencies) \
-    X(hipGraphRemoveDependencies)
+    X(hipGraphRemoveDependencies) X(hipGraphAddEmptyNode)
 
 static struct {
     FUNCTIONS(LIBRARY_FIELD)
@@ -66,7 +74,10 @@ static bool hip_open(int *device_count)
     static const char *const files[] = {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so",
                                         "/opt/rocm/lib/libamdhip64.so", NULL};
     return library_bind("libamdhip64", files, symbols) && CALL(hipGetDeviceCount, device_count) &&
-           CALL(hipInit, 0) && CALL(hipRuntimeGetVersion, &version);
+           CALL(hipInit, 0) && CALL(hipRuntimeGetVersion, &version) &&
+           (version >= FIRST_VERSION ||
+            fault_set(ncclSystemError, "the HIP runtime is version %d.%d, and Ferry needs 6.2 or newer",
+                      version / 10000000, version / 100000 % 100));
 }
 
 static int attribute(int ordinal, hipDeviceAttribute_t which)
@@ -164,11 +175,16 @@ static bool occupancy(void *function, unsigned threads, unsigned shared_bytes, i
                 shared_bytes);
 }
 
+/*
+ * An event from hipEventRecord() refers to its stream for good. Querying it later reads that stream even if
+ * it has been destroyed, and invalidates any capture that has begun on it. A launch's own event has no
+ * stream.
+ */
 static bool launch(void *function, unsigned blocks, unsigned threads, unsigned shared_bytes,
-                   void **parameters, void *stream)
+                   void **parameters, void *stream, void *event)
 {
-    return CALL(hipModuleLaunchKernel, function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream,
-                parameters, NULL);
+    return CALL(hipExtModuleLaunchKernel, function, blocks * threads, 1, 1, threads, 1, 1, shared_bytes,
+                stream, parameters, NULL, NULL, event, 0);
 }
 
 static bool stream_new(void **stream)
@@ -221,17 +237,29 @@ static bool event_wait(void *event, void *stream)
     return CALL(hipStreamWaitEvent, stream, event, 0);
 }
 
-static bool capture_tail(void *stream, void **node)
-{
+struct capture_info {
     hipStreamCaptureStatus status;
     unsigned long long id;
     hipGraph_t graph;
-    const hipGraphNode_t *nodes = NULL;
-    size_t count = 0;
-    if (!CALL(hipStreamGetCaptureInfo_v2, stream, &status, &id, &graph, &nodes, &count))
-        return false;
-    *node = count ? nodes[0] : NULL;
-    return true;
+    const hipGraphNode_t *tail;
+    size_t tail_count;
+};
+
+/* The legacy stream never captures, and some versions refuse to be asked about it. */
+static bool capture_read(void *stream, struct capture_info *info)
+{
+    *info = (struct capture_info){.status = hipStreamCaptureStatusNone};
+    return !stream || stream == (void *)1 ||
+           CALL(hipStreamGetCaptureInfo_v2, stream, &info->status, &info->id, &info->graph, &info->tail,
+                &info->tail_count);
+}
+
+static bool capture_tail(void *stream, void **node)
+{
+    struct capture_info info;
+    bool done = capture_read(stream, &info);
+    *node = info.tail_count ? info.tail[0] : NULL;
+    return done;
 }
 
 static bool capture_follow(void *stream, void *node)
@@ -253,19 +281,34 @@ static bool graph_link(void *graph, void *from, void *to, bool linked)
                   : CALL(hipGraphRemoveDependencies, graph, ends, ends + 1, 1);
 }
 
-/* The legacy stream never captures, and some versions refuse to be asked about it. */
 static bool capture_query(void *stream, struct gpu_capture *capture, bool *invalidated)
 {
-    hipStreamCaptureStatus status = hipStreamCaptureStatusNone;
-    unsigned long long id = 0;
-    bool legacy = !stream || stream == (void *)1;
-    if (!legacy &&
-        !CALL(hipStreamGetCaptureInfo_v2, stream, &status, &id, (hipGraph_t *)&capture->graph, NULL, NULL))
+    struct capture_info info;
+    bool done = capture_read(stream, &info);
+    *capture = (struct gpu_capture){info.status == hipStreamCaptureStatusActive, info.id, info.graph};
+    *invalidated = info.status == hipStreamCaptureStatusInvalidated;
+    return done;
+}
+
+/*
+ * Events do badly in HIP 6's captures. Two forked streams that wait for each other make the end of the
+ * capture recurse for ever, and an event that is recorded before any node keeps the nodes of an earlier
+ * graph.
+ */
+static bool stream_follow(void *stream, void *leader, void *event)
+{
+    struct capture_info own, lead;
+    hipGraphNode_t first;
+    if (!capture_read(stream, &own) || !capture_read(leader, &lead))
         return false;
-    capture->id = id;
-    capture->active = status == hipStreamCaptureStatusActive;
-    *invalidated = status == hipStreamCaptureStatusInvalidated;
-    return true;
+    if (own.graph && own.graph == lead.graph)
+        return !lead.tail_count ||
+               CALL(hipStreamUpdateCaptureDependencies, stream, (hipGraphNode_t *)lead.tail, lead.tail_count,
+                    hipStreamAddCaptureDependencies);
+    if (lead.graph && !lead.tail_count &&
+        !(CALL(hipGraphAddEmptyNode, &first, lead.graph, NULL, 0) && capture_follow(leader, first)))
+        return false;
+    return event_record(event, leader) && event_wait(event, stream);
 }
 
 static bool object_new(void (*destroy)(void *context), void *context, void **object)
@@ -453,4 +496,4 @@ static bool inspect(void *address, struct gpu_memory *memory)
     return CALL(hipMemGetAddressRange, &memory->base, &memory->size, address);
 }
 
-const struct gpu_calls hip_calls = {.name = "hip", .open = hip_open, GPU_CALLS_BY_NAME};
+const struct gpu_calls hip_calls = {.name = "hip", .unmap_waits = true, .open = hip_open, GPU_CALLS_BY_NAME};
