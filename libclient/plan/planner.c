@@ -24,7 +24,7 @@ const struct tuning tuning_cpu = {
     .slot_bytes = 256 * KIB,
     .packet_bytes = 64,
     .direct_bytes = 16 * KIB,
-    .pair_direct_bytes = 16 * KIB,
+    .pair_direct_bytes = 128 * KIB,
     .lane_packet_bytes = 1,
     .lane_bytes = 1,
 };
