@@ -114,8 +114,7 @@ static void list_add(struct list *list, size_t item)
 {
     if (list->count == MAX_LIST)
         usage_fail("that makes more than %d sizes or other choices; take larger steps", MAX_LIST);
-    list->items = reallocarray(list->items, (size_t)list->count + 1, sizeof(item));
-    if (!list->items)
+    if (!list->items && !(list->items = malloc(MAX_LIST * sizeof(item))))
         usage_fail("out of memory");
     list->items[list->count++] = item;
 }
