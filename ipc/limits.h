@@ -10,6 +10,7 @@ enum {
     LIMIT_REASON_BYTES = 256, /* why a region is staged or an import failed */
     LIMIT_HANDLE_BYTES = 256,
     LIMIT_REGION_SEGMENTS = 512, /* an importer holds all their descriptors at once */
+    LIMIT_RANK_QUEUES = 128,
 
     /* Of one client. */
     LIMIT_CLIENT_RANKS = 4096,

@@ -9,6 +9,8 @@
  * The descriptors of one queue to one peer take effect in order: a signal lands after its own data and after
  * all earlier puts. None ever waits for the peer's process, only for its daemon.
  *
+ * A put or a signal to a rank that has destroyed its communicator completes without effect.
+ *
  * Memory is named by a *key*, which the rank that owns it chose, and an offset.
  */
 #pragma once
@@ -22,10 +24,27 @@
 
 /* No key is 0. Every rank of a communicator that spans nodes has its network arena under this one. */
 #define KEY_ARENA 1
+/* The buffers through which a rank serves memory that the daemon cannot reach. No descriptor may name it. */
+#define KEY_BOUNCE 2
+#define KEY_FIRST_FREE 16
+#define BOUNCE_BYTES (4 << 20)
+
+/* What a queue's memfd holds at least: a queue_page, rounded up to any size of page. */
+#define QUEUE_BYTES (128 << 10)
+
+/* Where several would do, the last is chosen. */
+enum transport_kind { TRANSPORT_LOCAL, TRANSPORT_TCP, TRANSPORT_VERBS, TRANSPORT_COUNT };
+
+enum memory_kind {
+    MEMORY_HOST,   /* memfds, which the daemon maps */
+    MEMORY_DMABUF, /* a GPU's, which a NIC may reach */
+    MEMORY_SERVED, /* any other: descriptors that name it do wait for its owner's service thread */
+};
 
 enum descriptor_op {
     DESCRIPTOR_PUT = 1,   /* complete once it has landed; `size` may be 0 */
-    DESCRIPTOR_PUT_VALUE, /* the same, of the low `size` bytes of `local_offset`: 4 or 8, aligned, and whole */
+    DESCRIPTOR_PUT_VALUE, /* the same, of the low `size` bytes of `local_offset`: 4 or 8, aligned, and whole
+                           */
     DESCRIPTOR_GET,       /* complete once it is visible here */
     DESCRIPTOR_FLUSH,     /* complete once all earlier ones are; its signal is this rank's own */
 };
@@ -50,9 +69,11 @@ struct queue_page {
 
     /* Written by the daemon. A failure also sets the error word of the rank's status page. */
     uint64_t completed; /* every ticket below it; it stops at one that failed */
-    uint32_t dozing;    /* it looks only every millisecond, unless the doorbell rings */
+    uint32_t dozing;    /* it looks only every millisecond, unless the doorbell rings; the ringer clears it */
     uint32_t failure;   /* 0, or an errno value: then it executes nothing more */
-    uint64_t reserved2[6];
+    uint64_t taken;     /* no ticket from here on has had any effect */
+    uint64_t blame;     /* with `failure`: the error word that goes with it */
+    uint64_t reserved2[4];
 
     /* Written by the rank and its kernels. */
     struct descriptor slots[QUEUE_SLOTS];

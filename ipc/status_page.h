@@ -41,6 +41,15 @@ enum failure_cause {
     FAILURE_DIED,     /* the rank's process ended without destroying the communicator */
     FAILURE_MISMATCH, /* the rank found that a peer made a different call */
     FAILURE_LEFT,     /* the rank destroyed the communicator, and this one still needed it */
+
+    /* From the network. With these the word holds a rank of the communicator, not an index on this node. */
+    FAILURE_PEER_ABORTED,
+    FAILURE_PEER_DIED,
+    FAILURE_PEER_LEFT,
+    FAILURE_UNREACHABLE, /* the link to the rank's node failed */
+    FAILURE_DAEMON_LOST, /* the rank's daemon ended, and with it the rank's queues */
+    FAILURE_DESCRIPTOR,  /* the rank wrote a bad descriptor */
+    FAILURE_UNSERVED,    /* the rank could not copy or add for a one-sided operation on its memory */
 };
 
 #define FAILURE_WORD(cause, rank) ((uint64_t)(cause) << 32 | (uint32_t)(rank))

@@ -24,7 +24,8 @@ struct region_segment {
 
 /* How a peer gets at a segment: a descriptor, bytes that mean nothing to this layer, or both. */
 struct segment_export {
-    int fd; /* or -1 */
+    int fd;          /* or -1 */
+    uint64_t offset; /* of the segment in a memfd or a dma-buf, for the daemon's network side */
     size_t handle_size;
     _Alignas(8) unsigned char handle[LIMIT_HANDLE_BYTES];
 };

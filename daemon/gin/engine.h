@@ -1,0 +1,22 @@
+/* The GIN engine, as the control thread sees it. A communicator's part is made when it is first needed. */
+#pragma once
+
+#include "daemon/comm.h"
+
+/* What daemon/peers tells it, of a communicator that has formed. */
+
+/* Takes over a socket that this node or `node` dialled. One that is early must wait until the forming. */
+void engine_connected(struct comm *comm, uint32_t node, uint32_t tag, int socket);
+
+/* A dial failed, or the node is silent or has lost its daemon. Fails what is in flight to it. */
+void engine_unreachable(struct comm *comm, uint32_t node, const char *why);
+
+/*
+ * A rank of another node is gone: by FAILURE_ABORTED, FAILURE_DIED, or FAILURE_NONE if it destroyed its
+ * communicator, by when its puts have landed. This settles descriptors that name the rank, and sets no other
+ * rank's error word.
+ */
+void engine_note_departure(struct comm *comm, uint32_t rank, enum failure_cause cause);
+
+/* For member_free(), before the status page goes. With the node's last rank, the links close. */
+void engine_forget(struct member *member, enum failure_cause cause);

@@ -1,0 +1,33 @@
+/* What the GIN engine needs of the daemon's dealings with other daemons. All of it is on the control thread.
+ */
+#pragma once
+
+#include "daemon/comm.h"
+
+struct layout {
+    uint32_t ranks, nodes;   /* of the whole communicator */
+    uint32_t node;           /* this one; every daemon numbers them alike */
+    const uint32_t *node_of; /* by rank, or NULL if there is one node */
+    uint64_t job;            /* equal for a communicator and its splits */
+    const char *interface;   /* through which its streams go, or empty */
+};
+
+/* Of a communicator that has formed. The caller copies what it keeps. */
+struct layout peers_layout(const struct comm *comm);
+
+/* A member's rank in the whole communicator. */
+uint32_t peers_rank(const struct member *member);
+
+/*
+ * Opens a TCP connection to a node's daemon, on which each proves to the other that it belongs to the
+ * communicator. Both then call engine_connected() with `tag`, having read nothing beyond the handshake. If
+ * that cannot be done in time, this end calls engine_unreachable(). Neither is called from within this
+ * function, nor once the communicator has no rank present.
+ */
+void peers_dial(struct comm *comm, uint32_t node, uint32_t tag);
+
+/*
+ * The link to a node failed although it still has ranks. The engine has set the error words of this node's
+ * ranks, and other nodes' ranks may be waiting for these.
+ */
+void peers_link_failed(struct comm *comm, uint32_t node, const char *why);
