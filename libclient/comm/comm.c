@@ -8,6 +8,7 @@
 
 #include "libclient/comm/fabric.h"
 #include "libclient/comm/report.h"
+#include "libclient/comm/unread.h"
 #include "libclient/error.h"
 #include "libclient/registry/registry.h"
 
@@ -47,6 +48,7 @@ static void comm_retire(struct ncclComm *comm)
 
 void comm_leave(struct ncclComm *comm, bool aborted)
 {
+    unread_forget(comm);
     pthread_mutex_lock(&comm->lock);
     struct member *member = comm->member;
     comm->member = NULL;

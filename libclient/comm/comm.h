@@ -61,6 +61,10 @@ struct ncclComm {
     struct engine *engine;
     pthread_mutex_t turn; /* held around each run of the engine, so on `host` while waiting for peers */
 
+    /* These two are unread.c's. */
+    struct ncclComm *next_watched;
+    int64_t unread_since;
+
     pthread_mutex_t lock; /* never held while waiting; guards the rest */
     struct operator_table operators;
     struct ncclComm *forming; /* the child that a split is waiting for */

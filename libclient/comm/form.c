@@ -7,6 +7,7 @@
 #include "ipc/settings.h"
 #include "libclient/comm/fabric.h"
 #include "libclient/comm/report.h"
+#include "libclient/comm/unread.h"
 #include "libclient/error.h"
 #include "libclient/runtime/runtime.h"
 
@@ -219,6 +220,7 @@ ncclResult_t comm_form(struct ncclComm *comm, const ncclUniqueId *id, ncclResult
         return result;
     }
     comm_log_formed(comm, joined - start, milliseconds() - joined);
+    unread_watch(comm);
     comm->phase = PHASE_OPEN;
     return ncclSuccess;
 }

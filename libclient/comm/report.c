@@ -67,7 +67,7 @@ static void mismatch_describe(const struct ncclComm *comm, char text[static ERRO
              peer.text, field_value(field, theirs, numbers[1]));
 }
 
-static void failure_describe(const struct ncclComm *comm, uint64_t word, char text[static ERROR_BYTES])
+void failure_describe(const struct ncclComm *comm, uint64_t word, char text[static ERROR_BYTES])
 {
     static const char *const deeds[] = {
         [FAILURE_NONE] = "failed",
