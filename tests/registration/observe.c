@@ -30,8 +30,8 @@ long long counter_total(const char *name)
     {
         json_array_foreach(json_object_get(comm, "ranks"), j, rank)
         {
-            if (json_integer_value(json_object_get(rank, "pid")) == getpid() && json_object_get(rank, name))
-                total += json_member_integer(rank, name);
+            if (json_integer_value(json_object_get(rank, "pid")) == getpid())
+                total += json_integer_value(json_object_get(rank, name)); /* null once the rank has left */
         }
     }
     json_decref(comms);
