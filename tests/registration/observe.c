@@ -6,6 +6,7 @@
 #include "tests/support/process.h"
 #include "tests/support/sandbox.h"
 
+#include <glob.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -70,6 +71,28 @@ static size_t listings_find(const void *address, const char *state, struct listi
     return count;
 }
 
+static bool service_thread_sleeps(void)
+{
+    glob_t threads;
+    bool sleeps = false;
+
+    if (glob("/proc/self/task/*/stat", 0, NULL, &threads) != 0)
+        return false;
+    for (size_t i = 0; i < threads.gl_pathc; i++) {
+        char *stat = file_read(threads.gl_pathv[i]);
+        sleeps |= stat && strstr(stat, " (ferry) S ");
+        free(stat);
+    }
+    globfree(&threads);
+    return sleeps;
+}
+
+/* The daemon lists a peer's answer as it passes it on. The library has it once its thread has gone idle. */
+static void answers_await(void)
+{
+    CHECK_EVENTUALLY(service_thread_sleeps(), SETTLE_SECONDS);
+}
+
 struct listing listing_await(const void *address, const char *state)
 {
     struct listing listing = {.state = "not listed"};
@@ -78,6 +101,7 @@ struct listing listing_await(const void *address, const char *state)
          clock_sleep(0.002))
         CHECKF(clock_now() < deadline, "%p is %s, not %s (kind \"%s\", reason \"%s\")", address,
                listing.state, state, listing.kind, listing.reason);
+    answers_await();
     return listing;
 }
 
@@ -90,6 +114,7 @@ void listings_await(const char *state, size_t count)
         CHECKF(clock_now() < deadline,
                "%zu registrations are %s, not %zu; one is %s (kind \"%s\", reason \"%s\")", found,
                state ? state : "listed", count, other.state, other.kind, other.reason);
+    answers_await();
 }
 
 void log_keep(void)

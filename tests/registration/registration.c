@@ -10,6 +10,8 @@ static void rank_main(struct rank *rank)
     struct context context = context_open(rank);
 
     ((const struct script *)rank->argument)->body(&context);
+    if (context.comm)
+        rank_barrier(rank); /* a rank that left early would show in the others' listings */
     context_close(&context);
 }
 
