@@ -103,12 +103,14 @@ static long long free_memory_measure(struct rank *rank)
     return bytes;
 }
 
-/* Borrows the buffers of a context with the same ranks, so that the test itself allocates none. */
+/* Borrows the buffers of a context with the same ranks, so that the test itself allocates none.
+ * They are small, as AddressSanitizer keeps a mapping for each large block that was freed. */
 static void comm_exercise(ncclComm_t comm, struct context *lender)
 {
     ncclComm_t own = lender->comm;
     lender->comm = comm;
-    context_exercise(lender);
+    case_check(lender, &(struct test_case){ALL_REDUCE, ncclFloat32, .count = 7});
+    case_check(lender, &(struct test_case){EXCHANGE, ncclUint8, .count = 20000});
     lender->comm = own;
 }
 
@@ -187,6 +189,7 @@ static void resources_check(struct rank *rank)
 {
     struct context first = context_open(rank);
     context_exercise(&first);
+    comm_exercise(first.comm, &first);
     costs_check(&first);
     cycles_check(&first);
     context_close(&first);
