@@ -67,6 +67,8 @@ static int output_verify(int rank)
     int sharing = 0, staging = 0;
     CHECK(text);
     for (const char *line = strtok_r(text, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest)) {
+        if (strstr(line, "was not suspended")) /* LeakSanitizer, in any forked process */
+            continue;
         if (strstr(line, "share the GPU"))
             CHECKF(sharing++ == 0, "rank %d was warned again: %s", rank, line);
         else
