@@ -95,7 +95,7 @@ static void automatic(struct context *context)
 {
     automatic_check(context, MEMORY_LIBRARY, ALL_REDUCE);
     automatic_check(context, MEMORY_PLAIN, ALL_TO_ALL);
-    automatic_check(context, MEMORY_SEGMENTS, SHIFT);
+    automatic_check(context, segments_are_shared() ? MEMORY_SEGMENTS : MEMORY_LIBRARY, SHIFT);
     outlived_handle_check(context);
     outlived_comm_check(context);
 }
@@ -103,6 +103,7 @@ static void automatic(struct context *context)
 Test(graphs, buffers_are_registered_for_the_life_of_the_graph)
 {
     SKIP_ON_HOST(NO_GRAPHS);
+    segments_are_shared();
     ranks_run(3, automatic);
 }
 

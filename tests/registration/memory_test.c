@@ -41,7 +41,7 @@ static struct listing kind_check(struct context *context, enum memory_kind kind,
 static void every_kind(struct context *context)
 {
     CHECK_EQ(kind_check(context, MEMORY_LIBRARY, true).segments, 1);
-    CHECK_EQ(kind_check(context, MEMORY_SEGMENTS, true).segments, 1);
+    kind_check(context, MEMORY_SEGMENTS, segments_are_shared());
     kind_check(context, MEMORY_PLAIN, device_backend() != DEVICE_HOST);
     CHECK_EQ(log_count("NET register", NULL) + log_count("NET reuse", NULL), 0);
     CHECK_EQ(device_take_last_error(), 0);
@@ -49,6 +49,7 @@ static void every_kind(struct context *context)
 
 Test(memory, every_kind)
 {
+    segments_are_shared();
     ranks_run(3, every_kind);
 }
 
@@ -112,6 +113,7 @@ static void several_segments(struct context *context)
 
 Test(memory, ranges_of_several_segments)
 {
+    SKIP_WITHOUT_SEGMENTS();
     ranks_run(2, several_segments);
 }
 
@@ -126,6 +128,7 @@ static void multi_segment_off(struct context *context)
 
 Test(memory, multi_segment_register_off)
 {
+    SKIP_WITHOUT_SEGMENTS();
     setenv("NCCL_MULTI_SEGMENT_REGISTER", "0", 1);
     ranks_run(2, multi_segment_off);
 }
@@ -181,6 +184,7 @@ static int addresses_reuse(struct context *context, enum memory_kind kind, bool 
         void *handle = buffer_register(context, &buffer);
         listing_await(buffer.base, "ready");
         listings_await("pending", 0);
+        rank_barrier(context->rank); /* a peer cannot close an old IPC handle while its kernel waits */
         CHECK(halves_lend(context, &buffer));
         if (deregisters)
             CHECK_NCCL(ncclCommDeregister(context->comm, handle));
@@ -200,7 +204,7 @@ static void reallocation(struct context *context)
     bool on_gpu = device_backend() != DEVICE_HOST;
     int repeats[2] = {0};
 
-    for (enum memory_kind kind = 0; kind < MEMORY_KINDS; kind++) {
+    for (enum memory_kind kind = 0; kind < (segments_are_shared() ? MEMORY_KINDS : MEMORY_SEGMENTS); kind++) {
         if (on_gpu || kind != MEMORY_PLAIN)
             repeats[true] += addresses_reuse(context, kind, true);
         if (on_gpu || kind == MEMORY_LIBRARY)
@@ -211,5 +215,6 @@ static void reallocation(struct context *context)
 
 Test(memory, an_address_that_comes_again_shows_new_data)
 {
+    segments_are_shared();
     ranks_run(2, reallocation);
 }

@@ -1,6 +1,8 @@
 /* Starts jobs, and makes buffers and cases. */
 #include "tests/registration/registration.h"
 
+#include <string.h>
+
 struct script {
     void (*body)(struct context *context);
 };
@@ -30,6 +32,32 @@ void ranks_run(int ranks, void (*body)(struct context *context))
 void threads_run(int ranks, void (*body)(struct context *context))
 {
     script_run(ranks, body, true);
+}
+
+static void vmm_probe(struct rank *rank)
+{
+    struct context context = context_open(rank);
+    struct buffer buffer = buffer_new(MEMORY_LIBRARY, 1);
+
+    buffer_register(&context, &buffer);
+    job_post(rank->job, strcmp(listing_await(buffer.base, "ready").kind, "vmm") == 0);
+    buffer_free(&buffer);
+    context_close(&context);
+}
+
+bool segments_are_shared(void)
+{
+    static int shared = -1;
+
+    if (shared < 0 && device_probe() == DEVICE_HIP) {
+        struct job *job = job_start(&(struct job_options){.ranks = 1, .body = vmm_probe});
+        job_wait(job);
+        shared = (int)job_posted(job, true);
+        job_free(job);
+    } else if (shared < 0) {
+        shared = true;
+    }
+    return shared;
 }
 
 void packets_shrink(void)

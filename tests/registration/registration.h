@@ -23,6 +23,15 @@ enum { RUN_SECONDS = 240, TEST_SECONDS = RUN_SECONDS + 10 };
 void ranks_run(int ranks, void (*body)(struct context *context));
 void threads_run(int ranks, void (*body)(struct context *context));
 
+/* False where the library does not trust the runtime's VMM. A test asks first, and its ranks may then too. */
+bool segments_are_shared(void);
+
+#define SKIP_WITHOUT_SEGMENTS()                                                                              \
+    do {                                                                                                     \
+        if (!segments_are_shared())                                                                          \
+            cr_skip_test("the library shares no VMM memory under this release of HIP");                      \
+    } while (0)
+
 /* Before a job: messages of a few KiB then take the path of large ones, on which buffers can be lent. */
 void packets_shrink(void);
 

@@ -26,7 +26,8 @@ static void buffer_use(struct context *context, const struct buffer *buffer)
 static void cycles_run(struct context *context, int count)
 {
     for (int cycle = 0; cycle < count; cycle++) {
-        struct buffer buffer = buffer_new(cycle % 4 == 3 ? MEMORY_SEGMENTS : MEMORY_LIBRARY, ROOM);
+        bool segments = cycle % 4 == 3 && segments_are_shared();
+        struct buffer buffer = buffer_new(segments ? MEMORY_SEGMENTS : MEMORY_LIBRARY, ROOM);
         if (cycle % 8 < 6) {
             void *handle = buffer_register(context, &buffer);
             buffer_use(context, &buffer);
@@ -45,13 +46,15 @@ static void cycles_run(struct context *context, int count)
 /* AddressSanitizer keeps freed memory aside and maps more, and finds leaks by itself. */
 static bool usage_is_flat(struct process_usage before, struct process_usage now)
 {
+    size_t for_driver = device_backend() == DEVICE_HOST ? 0 : 4 * MIB;
+
 #ifdef __SANITIZE_ADDRESS__
     now.resident_bytes = 0;
     now.mappings -= 64;
 #endif
     return now.descriptors <= before.descriptors + SPARE_DESCRIPTORS &&
            now.mappings <= before.mappings + SPARE_MAPPINGS &&
-           now.resident_bytes <= before.resident_bytes + SPARE_BYTES;
+           now.resident_bytes <= before.resident_bytes + SPARE_BYTES + for_driver;
 }
 
 static void usage_check_flat(const char *name, pid_t pid, struct process_usage before)
@@ -84,6 +87,7 @@ static void cycles(struct context *context)
 
 Test(scale, ten_thousand_cycles_leave_nothing_behind)
 {
+    segments_are_shared();
     ranks_run(2, cycles);
 }
 

@@ -64,11 +64,13 @@ static void collectives(struct context *context)
     collectives_check(context, MEMORY_LIBRARY);
     if (device_backend() != DEVICE_HOST)
         collectives_check(context, MEMORY_PLAIN);
-    segments_check(context, 0);
+    if (segments_are_shared())
+        segments_check(context, 0);
 }
 
 Test(windows, collectives_with_both_buffers_in_windows_one_or_neither)
 {
+    segments_are_shared();
     ranks_run(4, collectives);
 }
 
@@ -81,6 +83,7 @@ static void elastic(struct context *context)
 Test(windows, elastic)
 {
     SKIP_ON_HOST("all memory of the host back end is located on the host");
+    SKIP_WITHOUT_SEGMENTS();
     ranks_run(2, elastic);
 }
 
@@ -112,7 +115,7 @@ static void one_fails(struct context *context)
     refusal_check(context, &good, good.base, 0, 0, "size");
     refusal_check(context, &good, good.base, good.size, 1 << 20, "winFlags");
     refusal_check(context, &good, heap, MIB, 0, "cannot map");
-    if (device_backend() != DEVICE_HOST) {
+    if (device_backend() != DEVICE_HOST && segments_are_shared()) {
         struct buffer mixed = buffer_of_segments(2, MIB, 2);
         refusal_check(context, &good, mixed.base, mixed.size, 0, "NCCL_ELASTIC_BUFFER_REGISTER");
         buffer_free(&mixed);
@@ -125,6 +128,7 @@ static void one_fails(struct context *context)
 
 Test(windows, a_failure_on_one_rank_is_a_failure_on_all)
 {
+    segments_are_shared();
     setenv("NCCL_ELASTIC_BUFFER_REGISTER", "0", 1);
     ranks_run(3, one_fails);
 }
