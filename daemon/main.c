@@ -126,21 +126,22 @@ static void node_describe(const struct place *place)
  */
 static void detach(const struct place *place)
 {
-    pid_t child = fork();
+    int null = open("/dev/null", O_RDWR);
+    pid_t child = null < 0 ? -1 : fork();
     if (child < 0)
-        fail(EXIT_FAILURE, must_format("cannot fork: %m"));
+        fail(EXIT_FAILURE, must_format("cannot go into the background: %m"));
     if (child > 0)
         _exit(EXIT_SUCCESS);
     setsid();
 
     char *path = must_format("%s/%s", place->folder, place_file(place, "log").text);
-    int null = open("/dev/null", O_RDWR);
     int log = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_APPEND | O_NOFOLLOW | O_NONBLOCK, 0600);
     dup2(null, STDIN_FILENO);
     dup2(log < 0 ? null : log, STDOUT_FILENO);
     dup2(STDOUT_FILENO, STDERR_FILENO);
     close(null);
-    close(log);
+    if (log >= 0)
+        close(log);
     free(path);
     (void)!chdir("/");
 
@@ -160,8 +161,8 @@ static void on_signal(int number, short what, void *argument)
 static void serve(int socket)
 {
     must((node.events = event_base_new()));
-    must(event_add(must_event(SIGTERM, EV_SIGNAL, on_signal, NULL), NULL) == 0);
-    must(event_add(must_event(SIGINT, EV_SIGNAL, on_signal, NULL), NULL) == 0);
+    must(event_add(must_event(SIGTERM, EV_SIGNAL | EV_PERSIST, on_signal, NULL), NULL) == 0);
+    must(event_add(must_event(SIGINT, EV_SIGNAL | EV_PERSIST, on_signal, NULL), NULL) == 0);
     signal(SIGPIPE, SIG_IGN);
     listener_start(socket);
     event_base_dispatch(node.events);
