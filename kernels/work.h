@@ -8,6 +8,21 @@
 /* Counts and addresses must fit in a header word. */
 #define WORK_MAX_BYTES (1ull << 55)
 
+/* How a collective crosses nodes: see net/route.h. */
+struct route_choice {
+    uint32_t root_node;
+    uint8_t root_member; /* the root's rank within that node */
+    uint8_t rails;
+    uint8_t sliced;
+    uint8_t reserved;
+};
+
+/* A send to, or a receive from, another node: see net/courier.h. */
+struct remote_choice {
+    uint32_t key;  /* under which the daemon reaches the buffer, at offset `span`; or 0 */
+    uint32_t next; /* in the first work of a queue: that of its courier's next queue, plus one */
+};
+
 /*
  * Each block of a buffer is cut into one span per lane. Lanes share nothing, and a GPU runs each in its own
  * thread block. Everything from `signature` to `lanes` is the same on all ranks, but for the peer of a
@@ -24,7 +39,11 @@ struct work {
     struct region_id regions[2]; /* that hold `in` and `out` */
 
     struct signature signature; /* a send or a receive counts bytes */
-    uint64_t total;             /* bytes in all blocks; the last ones may be short or empty */
+    union {
+        uint64_t total; /* bytes in all blocks; the last ones may be short or empty */
+        struct route_choice route;
+        struct remote_choice remote;
+    };
     uint64_t stride;            /* bytes in a block */
     uint64_t span;              /* bytes of a block that one lane serves */
     uint32_t chunk;             /* bytes of a span in one iteration */
@@ -33,7 +52,7 @@ struct work {
     uint8_t lanes;
 
     uint8_t scalar_is_address;
-    uint8_t reserved;
+    uint8_t is_remote;  /* a transfer whose peer is on another node, and so named by its rank in the job */
     uint32_t queue_end; /* the index after this queue's last work */
 };
 
