@@ -3,14 +3,20 @@
 
 #include "kernels/leg.h"
 
+#define CPU_MAX_LANES 4
+
+struct port;
+
 /* Everything here must outlive the executor. */
 struct cpu_environment {
-    const struct arena_layout *layout; /* of one lane */
+    const struct arena_layout *layout; /* of one lane, but for the collectives that span nodes */
     const struct plan *plans;
     char *const *arenas;
     struct status_page *status;
     uint64_t *regions; /* the region table */
     uint32_t rank;
+    /* NULL on one node. The executor copies it, and supplies the counters and the transfers. */
+    const struct port *port;
 };
 
 enum cpu_progress { CPU_DONE, CPU_MOVED, CPU_STUCK, CPU_FAILED };
@@ -21,8 +27,8 @@ struct cpu_executor;
 struct cpu_executor *cpu_executor_new(const struct cpu_environment *environment);
 void cpu_executor_free(struct cpu_executor *executor);
 
-/* `works` is sorted into queues, and stays untouched until a step says CPU_DONE or CPU_FAILED. */
-void cpu_executor_start(struct cpu_executor *executor, const struct work *works, uint32_t count);
+/* `works` is sorted into queues, and is the executor's until a step says CPU_DONE or CPU_FAILED. */
+void cpu_executor_start(struct cpu_executor *executor, struct work *works, uint32_t count);
 
 /* Takes every queue as far as it can go. After CPU_FAILED, the status page has the error word. */
 enum cpu_progress cpu_executor_step(struct cpu_executor *executor);

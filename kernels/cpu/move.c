@@ -3,8 +3,6 @@
 
 #include <string.h>
 
-#include "kernels/cpu/reduce.h"
-
 static void packets_write(char *inbox, const char *data, uint32_t bytes, uint32_t tag)
 {
     uint64_t *packet = (uint64_t *)inbox;
@@ -35,43 +33,52 @@ static bool packets_read(const char *inbox, uint32_t bytes, uint32_t tag, char *
     return true;
 }
 
-static void legs_copy(const struct task *task, const struct leg *legs, uint32_t count)
+void cpu_copy(const struct leg *leg)
 {
-    for (const struct leg *leg = legs; leg < legs + count; leg++) {
+    if (leg->published)
+        memcpy(leg->published, leg->source, leg->bytes);
+    if (leg->target)
+        memmove(leg->target, leg->source, leg->bytes);
+}
+
+static void legs_copy(const struct task *task, struct leg *legs, uint32_t count)
+{
+    for (struct leg *leg = legs; leg < legs + count; leg++) {
         if (leg->bytes == 0)
             continue;
-        if (leg->published && task->plan.packets)
+        if (leg->published && task->plan.packets) {
             packets_write(leg->published, leg->source, leg->bytes, packet_tag(task));
-        else if (leg->published)
-            memcpy(leg->published, leg->source, leg->bytes);
-        if (leg->target)
-            memmove(leg->target, leg->source, leg->bytes);
+            leg->published = NULL;
+        }
+        cpu_copy(leg);
     }
+}
+
+void cpu_reduce(struct reduce_job job, const struct leg *legs, char *slot)
+{
+    const void *sources[MAX_LOCAL_RANKS];
+    uint64_t scalars[MAX_LOCAL_RANKS];
+
+    for (uint32_t index = 0; index < job.source_count; index++) {
+        sources[index] = legs[index].source;
+        scalars[index] = legs[index].scalar;
+    }
+    job.count = legs->bytes / element_bytes(job.type);
+    job.sources = sources;
+    job.scalars = scalars;
+    job.destination = legs->target ? legs->target : slot;
+    job.second_destination = legs->target ? slot : NULL;
+    reduce_run(&job);
 }
 
 static void legs_reduce(const struct task *task, enum reduce_op op, const struct leg *legs, uint32_t count)
 {
-    const void *sources[MAX_LOCAL_RANKS];
-    uint64_t scalars[MAX_LOCAL_RANKS];
     enum element_type type = (enum element_type)task->work.signature.type;
-    char *slot = task->plan.packets ? NULL : legs->published;
 
     if (legs->bytes == 0)
         return;
-    for (uint32_t index = 0; index < count; index++) {
-        sources[index] = legs[index].source;
-        scalars[index] = legs[index].scalar;
-    }
-    reduce_run(&(struct reduce_job){
-        .type = type,
-        .op = op,
-        .count = legs->bytes / element_bytes(type),
-        .source_count = count,
-        .sources = sources,
-        .scalars = scalars,
-        .destination = legs->target ? legs->target : slot,
-        .second_destination = legs->target ? slot : NULL,
-    });
+    cpu_reduce((struct reduce_job){.type = type, .op = op, .source_count = count}, legs,
+               task->plan.packets ? NULL : legs->published);
     for (uint32_t index = 0; task->plan.packets && index < count; index++)
         if (legs[index].published)
             packets_write(legs[index].published, legs->target, legs->bytes, packet_tag(task));

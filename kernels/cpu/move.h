@@ -1,7 +1,13 @@
 /* The moves of a plan, on the CPU. */
 #pragma once
 
+#include "kernels/cpu/reduce.h"
 #include "kernels/leg.h"
+
+void cpu_copy(const struct leg *leg);
+
+/* `job` has the type, the operator and the numbers of sources. The result also goes to `slot`, unless NULL. */
+void cpu_reduce(struct reduce_job job, const struct leg *legs, char *slot);
 
 /*
  * Takes a copy, reduce or add step. Returns false, having changed nothing, if packets from *missing have yet

@@ -30,9 +30,16 @@ struct recipe {
  */
 struct pass {
     struct reduce_job job;
+    unsigned terms;
+    float scale, divisor;
     vector factor;
-    float divisor;
 };
+
+KERNEL_INLINE vector factor_repeat(const struct recipe *recipe, float factor)
+{
+    return recipe->bytes == sizeof(double) ? (vector)((vector_f64){0} + (double)factor)
+                                           : (vector)((vector_f32){0} + factor);
+}
 
 /* Reads `vectors` vectors, each `bytes` long, from one source, as terms ready to be combined. */
 KERNEL_INLINE void terms_load(const struct recipe *recipe, const struct pass *pass, unsigned source,
@@ -43,6 +50,8 @@ KERNEL_INLINE void terms_load(const struct recipe *recipe, const struct pass *pa
     vector factor = pass->factor;
     if (recipe->op == REDUCE_PREMUL_SUM)
         factor = recipe->widen(vector_repeat(pass->job.scalars[source], recipe->bytes), 0);
+    else if (scaled && pass->job.population)
+        factor = factor_repeat(recipe, pass->scale * (float)(uint32_t)pass->job.scalars[source]);
 #pragma GCC unroll 4
     for (size_t i = 0; i < vectors * recipe->parts; i++) {
         vector packed = vector_load_some(from + i / recipe->parts * VECTOR_BYTES, bytes);
@@ -60,7 +69,7 @@ KERNEL_INLINE vector totals_finish(const struct recipe *recipe, const struct pas
         vector total = totals[part];
         if (recipe->op == REDUCE_AVG)
             total = recipe->average_float ? recipe->average_float(total, pass->divisor)
-                                          : recipe->average_integer(total, pass->job.source_count);
+                                          : recipe->average_integer(total, pass->terms);
         packed |= recipe->narrow(total, part);
     }
     return packed;
@@ -90,12 +99,11 @@ KERNEL_INLINE void block_reduce(const struct recipe *recipe, const struct pass *
 
 KERNEL_INLINE void job_reduce(const struct recipe *recipe, const struct reduce_job *job)
 {
-    struct pass pass = {.job = *job};
+    struct pass pass = {.job = *job, .terms = job->population ? job->population : job->source_count};
     if (recipe->op == REDUCE_AVG && recipe->average_float) {
-        float factor = 1.0F / (float)average_scale(job->source_count);
-        pass.factor = recipe->bytes == sizeof(double) ? (vector)((vector_f64){0} + (double)factor)
-                                                      : (vector)((vector_f32){0} + factor);
-        pass.divisor = (float)job->source_count * factor;
+        pass.scale = 1.0F / (float)average_scale(pass.terms);
+        pass.factor = factor_repeat(recipe, pass.scale);
+        pass.divisor = (float)pass.terms * pass.scale;
     }
     size_t vectors = ACCUMULATORS / recipe->parts, size = job->count * recipe->bytes, offset = 0;
     /* The second loop can do it all. The first is faster but doubles the code, so only common kernels have

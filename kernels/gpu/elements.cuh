@@ -30,20 +30,31 @@ FLOAT_FORMAT(E5M2, 8, (FP8_IS_FNUZ ? e5m2fnuz_decode : e5m2_decode),
 /* What a reduction does, whatever its type. */
 struct Reduction {
     uint32_t type, op, sources;
+    uint32_t population = 0; /* of a weighted average, whose weights are the sources' scalars */
 };
+
+PORTABLE uint32_t reduction_terms(const Reduction &reduction)
+{
+    return reduction.population ? reduction.population : reduction.sources;
+}
+
+PORTABLE float reduction_weigh(const Reduction &reduction, float scale, uint64_t scalar)
+{
+    return reduction.population ? scale * (float)(uint32_t)scalar : scale;
+}
 
 /* The factor of each source of an average, a sum or any other operator but the pre-multiplied sum. */
 PORTABLE float reduction_scale(const Reduction &reduction)
 {
     if (reduction.op != REDUCE_AVG)
         return 1;
-    return f32_decode(0x7f000000u - f32_encode((float)average_scale(reduction.sources)));
+    return f32_decode(0x7f000000u - f32_encode((float)average_scale(reduction_terms(reduction))));
 }
 
 /* What the scaled sum is divided by: 1 unless it is an average of other than a power of two. */
 PORTABLE float reduction_divisor(const Reduction &reduction)
 {
-    return reduction.op == REDUCE_AVG ? (float)reduction.sources * reduction_scale(reduction) : 1;
+    return reduction.op == REDUCE_AVG ? (float)reduction_terms(reduction) * reduction_scale(reduction) : 1;
 }
 
 template <typename Real>
@@ -93,7 +104,7 @@ template <typename Format>
 PORTABLE void floats_add(Totals &totals, const Reduction &reduction, Term term)
 {
     float scale = reduction.op == REDUCE_PREMUL_SUM ? Format::decode((uint32_t)term.scalar)
-                                                    : reduction_scale(reduction);
+                                                    : reduction_weigh(reduction, reduction_scale(reduction), term.scalar);
 #pragma unroll
     for (unsigned i = 0; i < 64 / Format::BITS; i++) {
         float value = Format::decode((uint32_t)(term.bits >> i * Format::BITS)) * scale;
@@ -138,7 +149,7 @@ PORTABLE Word integer_finish(Word total, const Reduction &reduction)
     if (reduction.op != REDUCE_AVG)
         return total;
     bool negative = type_is_signed(reduction.type) && total >> (BITS - 1);
-    Word quotient = ((negative ? -total : total) & MASK) / reduction.sources;
+    Word quotient = ((negative ? -total : total) & MASK) / reduction_terms(reduction);
     return (negative ? -quotient : quotient) & MASK;
 }
 
@@ -154,7 +165,7 @@ PORTABLE uint64_t integers_pack(const Totals &totals, const Reduction &reduction
 
 PORTABLE void double_add(Totals &totals, const Reduction &reduction, Term term)
 {
-    double scale = reduction.op == REDUCE_PREMUL_SUM ? f64_decode(term.scalar) : reduction_scale(reduction);
+    double scale = reduction.op == REDUCE_PREMUL_SUM ? f64_decode(term.scalar) : reduction_weigh(reduction, reduction_scale(reduction), term.scalar);
     double value = f64_decode(term.bits) * scale;
     totals.wide = f64_encode(term.first ? value : real_combine(reduction.op, f64_decode(totals.wide), value));
 }

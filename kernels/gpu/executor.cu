@@ -1,5 +1,6 @@
 /* The GPU executor's kernels, for CUDA and HIP: each block serves its lanes of a launch's queues by turns. */
 #include "kernels/gpu/lifetime.cuh"
+#include "kernels/gpu/network.cuh"
 #include "kernels/gpu/quick.cuh"
 
 /* Takes a queue as far as it goes. Returns whether it has ended, or given up. */
@@ -76,6 +77,36 @@ KERNEL(ferry_quick, struct quick_launch)
 
     bool done = quick_run(block, launch, launch.tasks[second], lane);
     block_close(block, launch, !done && !quick_resume(block, launch.tasks[second], lane));
+}
+
+/* A block serves up to three things by turns: its queues within the node, its lane and its courier. */
+KERNEL(ferry_network, struct network_launch)
+{
+    SHARED Shared shared;
+    SHARED NetworkShared network;
+    const struct network_launch &whole = KERNEL_ARGUMENT(struct network_launch);
+    const struct launch &launch = whole.launch;
+    const struct crossing &crossing = whole.crossing;
+    const struct work *works = launch.work_count <= LAUNCH_INLINE_WORKS ? launch.works : launch.context.preloaded;
+    Block block = {shared, launch.context, 0};
+    Crew crew = {block, network, whole.port, crossing.routed, false};
+    uint32_t unfinished = launch.queue_count, courier = launch.blocks - 1 - block_index();
+    bool routing = block_index() < crossing.lanes, carrying = courier < crossing.couriers;
+
+    replay_count(launch);
+    block_open(block);
+    if (carrying && thread_index() == 0)
+        courier_start(&network.courier, &whole.port, works, crossing.firsts[courier], courier, crossing.couriers);
+    for (bool starting = true; unfinished || routing || carrying; starting = false) {
+        block_sync();
+        if (carrying)
+            carrying = courier_visit(crew);
+        if (routing)
+            routing = lane_visit(crew, works, crossing.remote, !unfinished && !carrying);
+        if (unfinished)
+            unfinished = queues_visit(block, launch, starting, unfinished == 1 && !routing && !carrying);
+    }
+    block_close(block, launch, shared.failure);
 }
 
 KERNEL(ferry_preload, struct preload)

@@ -114,7 +114,7 @@ PORTABLE void sum_wide_from(const struct leg *legs, const Reduction &reduction)
                     break;
                 float scale = reduction.op == REDUCE_PREMUL_SUM
                                   ? Format::decode((uint32_t)legs[first + source].scalar)
-                                  : common_scale;
+                                  : reduction_weigh(reduction, common_scale, legs[first + source].scalar);
 #pragma unroll
                 for (uint32_t i = 0; i < DEPTH; i++)
                     sums_add(sums[i], vectors[source][i], scale);

@@ -1,0 +1,214 @@
+/* Takes the lanes of the collectives and one courier by turns, and does the moves and barriers that they need. */
+#include "kernels/cpu/network.h"
+
+#include <stdlib.h>
+
+#include "kernels/cpu/move.h"
+#include "kernels/cpu/team.h"
+#include "kernels/net/courier.h"
+#include "kernels/net/crossing.h"
+#include "kernels/net/lane.h"
+
+struct cpu_lane {
+    struct queue queue;
+    struct route_view view;
+    struct lane lane;
+};
+
+struct cpu_network {
+    struct port port;
+    struct port_counters counters;
+    uint64_t first_failure;
+    uint32_t lane_count;
+    struct cpu_lane lanes[CPU_MAX_LANES];
+    struct courier courier;
+};
+
+struct cpu_network *cpu_network_new(const struct port *port)
+{
+    struct cpu_network *network = calloc(1, sizeof(*network));
+    struct transfer *transfers = calloc(2 * (size_t)port->topology.ranks, sizeof(*transfers));
+
+    if (!network || !transfers) {
+        free(network);
+        free(transfers);
+        return NULL;
+    }
+    network->port = *port;
+    network->port.counters = &network->counters;
+    network->port.first_failure = &network->first_failure;
+    network->port.transfers = transfers;
+    return network;
+}
+
+void cpu_network_free(struct cpu_network *network)
+{
+    if (network)
+        free(network->port.transfers);
+    free(network);
+}
+
+uint32_t cpu_network_start(struct cpu_executor *executor, struct work *works, uint32_t count)
+{
+    struct cpu_network *network = executor->network;
+    struct crossing crossing;
+
+    crossing_divide(works, count, 1, &crossing);
+    network->lane_count = crossing.lanes;
+    for (uint32_t index = 0; index < crossing.lanes; index++) {
+        struct queue *queue = &network->lanes[index].queue;
+        queue->next = works + crossing.routed;
+        queue->end = works + crossing.remote;
+        queue->lane = index;
+        queue->running = false;
+    }
+    courier_start(&network->courier, &network->port, works, crossing.couriers ? crossing.firsts[0] : 0, 0, 1);
+    return crossing.routed;
+}
+
+/* Returns false if no work is left for this lane. */
+static bool lane_begin(struct cpu_executor *executor, struct cpu_lane *lane)
+{
+    const struct port *port = &executor->network->port;
+    struct queue *queue = &lane->queue;
+
+    while (queue->next < queue->end && queue->next->lanes <= queue->lane)
+        queue->next++;
+    if (queue->next == queue->end)
+        return false;
+    task_begin(executor, queue);
+    lane->view = (struct route_view){&queue->task, &port->topology, &port->layout, queue->view, port->pool};
+    lane_start(&lane->lane, port, &lane->view, queue->cursor);
+    return true;
+}
+
+static void lane_move(const struct cpu_lane *lane)
+{
+    const struct act *act = &lane->lane.act;
+    struct leg legs[MAX_LOCAL_RANKS];
+
+    for (uint32_t row = 0; row < act->rows; row++) {
+        legs[0] = route_leg(&lane->lane.route, &lane->view, row, 0);
+        if (legs->bytes == 0)
+            continue;
+        for (uint32_t source = 1; source < act->sources; source++)
+            legs[source] = route_leg(&lane->lane.route, &lane->view, row, source);
+        if (act->kind == ACT_COPY)
+            cpu_copy(legs);
+        else
+            cpu_reduce((struct reduce_job){.type = (enum element_type)lane->queue.task.work.signature.type,
+                                           .op = (enum reduce_op)act->op,
+                                           .source_count = act->sources,
+                                           .population = act->population},
+                       legs, legs->published);
+    }
+}
+
+static bool lane_meet(struct cpu_executor *executor, struct cpu_lane *lane)
+{
+    if (!lane->lane.signalled) {
+        lane->queue.cursor.signals = ++lane->lane.route.cursor.signals;
+        team_tell(executor, &lane->queue, WORD_SIGNALS, lane->queue.cursor.signals);
+        peers_wake(executor);
+        lane->lane.signalled = true;
+        lane->lane.misses = 0;
+    }
+    return !(mailboxes_read(&lane->queue) & (NEWS_MISSING | NEWS_MISMATCH | NEWS_GAVE_UP));
+}
+
+/* The first look in vain after a move is not inspected: the next step will be. */
+static enum cpu_progress lane_stall(struct cpu_network *network, struct cpu_lane *lane)
+{
+    struct notice notice;
+
+    if (lane->lane.misses == 0) {
+        lane->lane.misses = 1;
+        return CPU_MOVED;
+    }
+    if (!lane_is_lost(&lane->lane, &network->port, &lane->view, &notice, &lane->queue.waiting_for))
+        return CPU_STUCK;
+    notice_record(&notice, &network->port);
+    return CPU_FAILED;
+}
+
+static enum cpu_progress lane_run(struct cpu_executor *executor, struct cpu_lane *lane)
+{
+    while (lane->queue.running || lane_begin(executor, lane)) {
+        enum need need = lane_advance(&lane->lane, &executor->network->port, &lane->view, 1);
+        if (need == NEED_NOTHING) {
+            task_end(executor, &lane->queue);
+            continue;
+        }
+        if (need == NEED_MOVE)
+            lane_move(lane);
+        else if (need == NEED_TIME || !lane_meet(executor, lane))
+            return lane_stall(executor->network, lane);
+        lane_step_on(&lane->lane, &lane->view);
+    }
+    return CPU_DONE;
+}
+
+static enum cpu_progress courier_run(struct cpu_network *network)
+{
+    struct courier *courier = &network->courier;
+    struct notice notice;
+    enum need need;
+
+    while ((need = courier_advance(courier, &network->port)) == NEED_MOVE)
+        cpu_copy(&courier->leg);
+    if (need == NEED_NOTHING)
+        return CPU_DONE;
+    if (courier->misses == 0) {
+        courier->misses = 1;
+        return CPU_MOVED;
+    }
+    if (!courier_is_lost(courier, &network->port, &notice))
+        return CPU_STUCK;
+    notice_record(&notice, &network->port);
+    return CPU_FAILED;
+}
+
+enum cpu_progress cpu_network_step(struct cpu_executor *executor)
+{
+    struct cpu_network *network = executor->network;
+    uint64_t tickets = network->counters.tickets;
+    uint32_t outcomes = 0;
+
+    for (uint32_t index = 0; index < network->lane_count && !(outcomes >> CPU_FAILED & 1); index++)
+        outcomes |= 1u << lane_run(executor, &network->lanes[index]);
+    if (outcomes >> CPU_FAILED & 1)
+        return CPU_FAILED;
+    outcomes |= 1u << courier_run(network);
+    if (outcomes >> CPU_FAILED & 1)
+        return CPU_FAILED;
+    if (outcomes == 1u << CPU_DONE)
+        return CPU_DONE;
+    return (outcomes >> CPU_MOVED & 1) || tickets != network->counters.tickets ? CPU_MOVED : CPU_STUCK;
+}
+
+void cpu_network_give_up(struct cpu_executor *executor)
+{
+    struct cpu_network *network = executor->network;
+    struct notice notice = {0};
+
+    notice_of_status(&notice, &network->port, word_load(&network->port.status->error));
+    for (struct cpu_lane *lane = network->lanes; lane < network->lanes + network->lane_count; lane++) {
+        if (lane->queue.running || lane_begin(executor, lane)) {
+            lane_give_up(&network->port, &lane->view, &notice);
+            team_note_news(executor, &lane->queue.task);
+        }
+    }
+    network->lane_count = 0;
+    courier_give_up(&network->courier, &network->port, &notice);
+}
+
+void cpu_network_show_wait(const struct cpu_executor *executor)
+{
+    const struct cpu_network *network = executor->network;
+
+    if (network->courier.count)
+        courier_show_wait(&network->courier, &network->port);
+    for (const struct cpu_lane *lane = network->lanes; lane < network->lanes + network->lane_count; lane++)
+        if (lane->queue.running)
+            port_show_wait(&network->port, &lane->queue.task.work.signature, lane->queue.waiting_for);
+}

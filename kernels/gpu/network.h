@@ -1,0 +1,17 @@
+/* What the host passes to the kernel of a communicator that spans nodes. */
+#pragma once
+
+#include "kernels/gpu/launch.h"
+#include "kernels/net/crossing.h"
+#include "kernels/net/layout.h"
+
+#define GPU_NETWORK_KERNEL "ferry_network"
+
+/* Lane l of the collectives runs in block l, and the couriers in the last blocks. */
+struct network_launch {
+    struct launch launch; /* its queues are those within the node */
+    struct port port;
+    struct crossing crossing;
+};
+
+static_assert(sizeof(struct network_launch) <= 3840, "arguments are limited to 4 KiB");
