@@ -56,6 +56,10 @@ enum failure_cause {
 #define FAILURE_CAUSE(word) ((enum failure_cause)((word) >> 32))
 #define FAILURE_RANK(word) ((uint32_t)(word))
 
+/* A rank in this page counts within the node, unless it has this bit: then it is a rank of the communicator.
+ */
+#define RANK_OF_JOB 0x80000000u
+
 /* Aligned words are read and written whole, with atomic accesses. Each writer has its own cache lines. */
 struct status_page {
     /* Written by the rank's API calls. */
@@ -92,6 +96,15 @@ struct status_page {
     uint64_t reserved5[6];
     uint8_t departures[64]; /* enum failure_cause; FAILURE_NONE for a rank that destroyed its communicator */
 };
+
+/*
+ * The second half of the page is written by the daemon too, and says the same of the ranks of other nodes,
+ * once all that they sent has landed. It is 64-bit words, with two bits for each rank of the communicator.
+ */
+#define STATUS_REMOTE_DEPARTURES(status) ((uint64_t *)(status) + STATUS_PAGE_BYTES / 16)
+#define STATUS_MAX_RANKS (STATUS_PAGE_BYTES / 2 * 4)
+
+enum remote_departure { REMOTE_PRESENT, REMOTE_ABORTED, REMOTE_DIED, REMOTE_LEFT };
 
 static_assert(sizeof(struct signature) == 16, "the layout is shared between releases");
 static_assert(sizeof(struct status_page) == 384, "the layout is shared between releases");

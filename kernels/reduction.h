@@ -36,8 +36,8 @@ enum reduce_op {
     /*
      * Integers divide the wrapped sum by the number of sources n, towards zero. Floats multiply each source
      * by s = 1 / average_scale(n) and divide the sum by n * s. As s is a power of two, that is the plain sum
-     * over n, except that it cannot overflow. Across nodes a source may stand for w terms: n is then the sum of
-     * the weights, and a float source, which is their mean, is multiplied by w * s.
+     * over n, except that it cannot overflow. Across nodes a source may stand for w terms: n is then the sum
+     * of the weights, and a float source, which is their mean, is multiplied by w * s.
      */
     REDUCE_AVG,
     /* Each source is first multiplied, in the accumulator's type, by its own scalar of the element type. */

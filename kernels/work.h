@@ -44,11 +44,11 @@ struct work {
         struct route_choice route;
         struct remote_choice remote;
     };
-    uint64_t stride;            /* bytes in a block */
-    uint64_t span;              /* bytes of a block that one lane serves */
-    uint32_t chunk;             /* bytes of a span in one iteration */
-    uint32_t direct_chunk;      /* replaces `chunk` once the headers show that nobody stages */
-    uint8_t plan;               /* its index in the communicator's library */
+    uint64_t stride;       /* bytes in a block */
+    uint64_t span;         /* bytes of a block that one lane serves */
+    uint32_t chunk;        /* bytes of a span in one iteration */
+    uint32_t direct_chunk; /* replaces `chunk` once the headers show that nobody stages */
+    uint8_t plan;          /* its index in the communicator's library */
     uint8_t lanes;
 
     uint8_t scalar_is_address;

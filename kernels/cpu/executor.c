@@ -28,7 +28,7 @@ struct cpu_executor *cpu_executor_new(const struct cpu_environment *environment)
     executor->environment = *environment;
     executor->channels = calloc(arena_channel_count(layout), sizeof(struct channel_state));
     executor->scratch = malloc(1 + layout->ranks * inbox_bytes / PACKET_EXPANSION);
-    executor->network = environment->port ? cpu_network_new(environment->port) : NULL;
+    executor->network = environment->port ? cpu_network_new(environment) : NULL;
     if (!executor->channels || !executor->scratch || (environment->port && !executor->network)) {
         cpu_executor_free(executor);
         return NULL;
@@ -51,7 +51,8 @@ static void inboxes_wipe(const struct queue *queue)
     const struct task *task = &queue->task;
 
     for (uint32_t member = 0; member < task->size; member++)
-        memset(queue->view.arenas[task->rank] + packet_inbox(task, member), 0, packet_wipe_bytes(task, member));
+        memset(queue->view.arenas[task->rank] + packet_inbox(task, member), 0,
+               packet_wipe_bytes(task, member));
     __atomic_thread_fence(__ATOMIC_SEQ_CST);
 }
 

@@ -15,7 +15,8 @@ struct cpu_environment {
     struct status_page *status;
     uint64_t *regions; /* the region table */
     uint32_t rank;
-    /* NULL on one node. The executor copies it, and supplies the counters and the transfers. */
+    /* NULL on one node. The executor copies it, and supplies the status page, the counters and the transfers.
+     */
     const struct port *port;
 };
 

@@ -6,7 +6,8 @@
 
 void cpu_copy(const struct leg *leg);
 
-/* `job` has the type, the operator and the numbers of sources. The result also goes to `slot`, unless NULL. */
+/* `job` has the type, the operator and the numbers of sources. The result also goes to `slot`, unless NULL.
+ */
 void cpu_reduce(struct reduce_job job, const struct leg *legs, char *slot);
 
 /*

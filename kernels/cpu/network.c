@@ -1,4 +1,5 @@
-/* Takes the lanes of the collectives and one courier by turns, and does the moves and barriers that they need. */
+/* Takes the lanes of the collectives and one courier by turns, and does the moves and barriers that they
+ * need. */
 #include "kernels/cpu/network.h"
 
 #include <stdlib.h>
@@ -24,8 +25,9 @@ struct cpu_network {
     struct courier courier;
 };
 
-struct cpu_network *cpu_network_new(const struct port *port)
+struct cpu_network *cpu_network_new(const struct cpu_environment *environment)
 {
+    const struct port *port = environment->port;
     struct cpu_network *network = calloc(1, sizeof(*network));
     struct transfer *transfers = calloc(2 * (size_t)port->topology.ranks, sizeof(*transfers));
 
@@ -35,6 +37,7 @@ struct cpu_network *cpu_network_new(const struct port *port)
         return NULL;
     }
     network->port = *port;
+    network->port.status = environment->status;
     network->port.counters = &network->counters;
     network->port.first_failure = &network->first_failure;
     network->port.transfers = transfers;

@@ -6,7 +6,7 @@
 struct cpu_network;
 
 /* NULL if memory ran out. */
-struct cpu_network *cpu_network_new(const struct port *port);
+struct cpu_network *cpu_network_new(const struct cpu_environment *environment);
 void cpu_network_free(struct cpu_network *network);
 
 /* Takes the collectives and the remote transfers. Returns how many works come before them. */

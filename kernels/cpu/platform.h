@@ -1,4 +1,5 @@
-/* The primitives of kernels/gpu/platform.cuh that kernels/net uses, on a CPU, where one thread is the device. */
+/* The primitives of kernels/gpu/platform.cuh that kernels/net uses, on a CPU, where one thread is the device.
+ */
 #pragma once
 
 #include "kernels/portable.h"

@@ -9,8 +9,9 @@ struct reduce_job {
     size_t count;          /* elements */
     unsigned source_count; /* 1 or more */
     const void *const *sources;
-    const uint64_t *scalars;  /* REDUCE_PREMUL_SUM: one per source, the element's bits in the low bytes */
-    /* If not 0, an average is over this many terms, and each float source is the mean of `scalars[i]` of them. */
+    const uint64_t *scalars; /* REDUCE_PREMUL_SUM: one per source, the element's bits in the low bytes */
+    /* If not 0, an average is over this many terms, and each float source is the mean of `scalars[i]` of
+     * them. */
     unsigned population;
     void *destination;        /* may be exactly one of the sources */
     void *second_destination; /* gets the same values, or is NULL */

@@ -24,8 +24,8 @@ struct cpu_executor {
     struct cpu_environment environment;
     struct channel_state *channels;
     char *scratch;
-    uint64_t departed;  /* read before each look at the mailboxes */
-    uint64_t have_news; /* ranks that may be asleep over something that has now been written */
+    uint64_t departed;           /* read before each look at the mailboxes */
+    uint64_t have_news;          /* ranks that may be asleep over something that has now been written */
     struct cpu_network *network; /* NULL on one node */
     uint64_t mailboxes[CPU_MAX_LANES][MAX_LOCAL_RANKS * MAILBOX_WORDS];
     uint32_t queue_count;
@@ -73,8 +73,8 @@ static inline const uint64_t *mailbox_of(const struct queue *queue, uint32_t mem
     return (uint64_t *)(queue->view.arenas[queue->task.rank] + mailbox_from(&queue->task, member));
 }
 
-static inline void team_tell(struct cpu_executor *executor, const struct queue *queue, enum mailbox_word index,
-                      uint64_t word)
+static inline void team_tell(struct cpu_executor *executor, const struct queue *queue,
+                             enum mailbox_word index, uint64_t word)
 {
     for (uint32_t member = 0; member < queue->task.size; member++)
         if (member != queue->task.me)
@@ -83,8 +83,8 @@ static inline void team_tell(struct cpu_executor *executor, const struct queue *
 }
 
 /* Reads the team's links to `buffer`, and counts the use if all are there. Returns its BUFFER_BIT if so. */
-static inline uint32_t region_lend(const struct cpu_executor *executor, const struct task *task, uint32_t buffer,
-                            uint64_t *links)
+static inline uint32_t region_lend(const struct cpu_executor *executor, const struct task *task,
+                                   uint32_t buffer, uint64_t *links)
 {
     if (!header_may_lend(task, buffer))
         return 0;
@@ -138,7 +138,8 @@ static inline uint32_t header_send(struct cpu_executor *executor, struct queue *
     return lent;
 }
 
-static inline struct channel_state *queue_channel(const struct cpu_executor *executor, const struct queue *queue)
+static inline struct channel_state *queue_channel(const struct cpu_executor *executor,
+                                                  const struct queue *queue)
 {
     return &executor->channels[work_channel(queue->next, executor->environment.layout, queue->lane)];
 }
@@ -155,7 +156,8 @@ static inline void task_begin(struct cpu_executor *executor, struct queue *queue
     task->operation = channel->operations;
     task_place(task, &task->work, task->layout.ranks, environment->rank, queue->lane);
 
-    queue->mailboxes = task->family == FAMILY_COLLECTIVE ? executor->mailboxes[queue->lane] : queue->pair_mailboxes;
+    queue->mailboxes =
+        task->family == FAMILY_COLLECTIVE ? executor->mailboxes[queue->lane] : queue->pair_mailboxes;
     queue->view = (struct team_view){environment->arenas, queue->mailboxes};
     queue->cursor = cursor_start(task, channel->signals, header_send(executor, queue));
     queue->running = true;

@@ -103,8 +103,9 @@ struct Term {
 template <typename Format>
 PORTABLE void floats_add(Totals &totals, const Reduction &reduction, Term term)
 {
-    float scale = reduction.op == REDUCE_PREMUL_SUM ? Format::decode((uint32_t)term.scalar)
-                                                    : reduction_weigh(reduction, reduction_scale(reduction), term.scalar);
+    float scale = reduction.op == REDUCE_PREMUL_SUM
+                      ? Format::decode((uint32_t)term.scalar)
+                      : reduction_weigh(reduction, reduction_scale(reduction), term.scalar);
 #pragma unroll
     for (unsigned i = 0; i < 64 / Format::BITS; i++) {
         float value = Format::decode((uint32_t)(term.bits >> i * Format::BITS)) * scale;
@@ -165,7 +166,9 @@ PORTABLE uint64_t integers_pack(const Totals &totals, const Reduction &reduction
 
 PORTABLE void double_add(Totals &totals, const Reduction &reduction, Term term)
 {
-    double scale = reduction.op == REDUCE_PREMUL_SUM ? f64_decode(term.scalar) : reduction_weigh(reduction, reduction_scale(reduction), term.scalar);
+    double scale = reduction.op == REDUCE_PREMUL_SUM
+                       ? f64_decode(term.scalar)
+                       : reduction_weigh(reduction, reduction_scale(reduction), term.scalar);
     double value = f64_decode(term.bits) * scale;
     totals.wide = f64_encode(term.first ? value : real_combine(reduction.op, f64_decode(totals.wide), value));
 }

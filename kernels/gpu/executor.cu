@@ -87,7 +87,8 @@ KERNEL(ferry_network, struct network_launch)
     const struct network_launch &whole = KERNEL_ARGUMENT(struct network_launch);
     const struct launch &launch = whole.launch;
     const struct crossing &crossing = whole.crossing;
-    const struct work *works = launch.work_count <= LAUNCH_INLINE_WORKS ? launch.works : launch.context.preloaded;
+    const struct work *works =
+        launch.work_count <= LAUNCH_INLINE_WORKS ? launch.works : launch.context.preloaded;
     Block block = {shared, launch.context, 0};
     Crew crew = {block, network, whole.port, crossing.routed, false};
     uint32_t unfinished = launch.queue_count, courier = launch.blocks - 1 - block_index();
@@ -96,7 +97,8 @@ KERNEL(ferry_network, struct network_launch)
     replay_count(launch);
     block_open(block);
     if (carrying && thread_index() == 0)
-        courier_start(&network.courier, &whole.port, works, crossing.firsts[courier], courier, crossing.couriers);
+        courier_start(&network.courier, &whole.port, works, crossing.firsts[courier], courier,
+                      crossing.couriers);
     for (bool starting = true; unfinished || routing || carrying; starting = false) {
         block_sync();
         if (carrying)

@@ -33,7 +33,11 @@ struct Crew {
 PORTABLE struct route_view crew_view(const Crew &crew)
 {
     Shared &shared = crew.block.shared;
-    return {&shared.task, &crew.port.topology, &crew.port.layout, {shared.arenas, shared.mailboxes}, crew.port.pool};
+    return {&shared.task,
+            &crew.port.topology,
+            &crew.port.layout,
+            {shared.arenas, shared.mailboxes},
+            crew.port.pool};
 }
 
 /* Returns STEP_UNALIGNED and STEP_HAS_TAIL, as they apply to the leg. */
@@ -70,18 +74,21 @@ PORTABLE void lane_move(Crew &crew)
     for (uint32_t first = 0; first < rows; first += GPU_THREADS / sources) {
         uint32_t count = (uint32_t)least(rows - first, GPU_THREADS / sources), facts = 0;
         if (thread_index() < count * sources) {
-            struct leg leg = route_leg(&lane.route, &view, first + thread_index() / sources, thread_index() % sources);
+            struct leg leg =
+                route_leg(&lane.route, &view, first + thread_index() / sources, thread_index() % sources);
             legs[thread_index()] = leg;
             facts = leg_facts(leg);
         }
         facts = block_vote(crew.block, facts);
 
-        const Reduction reduction = {view.task->work.signature.type, lane.act.op, sources, lane.act.population};
+        const Reduction reduction = {view.task->work.signature.type, lane.act.op, sources,
+                                     lane.act.population};
 #pragma unroll 1
         for (uint32_t row = 0; row < (copies ? 1 : count); row++) {
             const struct leg *own = legs + row * sources;
             uint32_t longest = copies && count > 1 ? lane.route.block_bytes : own->bytes;
-            legs_move(crew.block, copies, {nullptr, own, copies ? count : sources, longest, false}, reduction, facts);
+            legs_move(crew.block, copies, {nullptr, own, copies ? count : sources, longest, false}, reduction,
+                      facts);
         }
         block_sync();
     }
@@ -196,7 +203,8 @@ PORTABLE Outcome lane_run(Crew &crew, bool alone)
         if (need == NEED_MOVE)
             lane_move(crew);
         else if (taken)
-            taken = !(team_poll(block, lane.route.cursor, polls) & (NEWS_MISSING | NEWS_MISMATCH | NEWS_GAVE_UP));
+            taken =
+                !(team_poll(block, lane.route.cursor, polls) & (NEWS_MISSING | NEWS_MISMATCH | NEWS_GAVE_UP));
         if (taken && thread_index() == 0)
             lane_step_on(&lane, &view);
         if (!taken && !alone)
@@ -210,7 +218,8 @@ PORTABLE bool lane_visit(Crew &crew, const struct work *works, uint32_t end, boo
     for (; crew.work != end; crew.work++, crew.running = false) {
         task_fetch(crew.block, works[crew.work], block_index());
         block_sync();
-        Outcome outcome = block_index() < crew.block.shared.task.work.lanes ? lane_run(crew, alone) : OUTCOME_DONE;
+        Outcome outcome =
+            block_index() < crew.block.shared.task.work.lanes ? lane_run(crew, alone) : OUTCOME_DONE;
         block_sync();
         if (outcome != OUTCOME_DONE)
             return outcome == OUTCOME_YIELDED;

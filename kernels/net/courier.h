@@ -31,13 +31,13 @@ enum transfer_stage {
 
 struct courier {
     const struct work *works;
-    uint32_t first;          /* of its ring of transfers, plus one; 0 once all have ended */
-    uint32_t last;           /* the one before that, plus one */
-    uint32_t count;          /* in the ring */
-    uint32_t slots;          /* a bit for each that it may use, in either direction */
+    uint32_t first; /* of its ring of transfers, plus one; 0 once all have ended */
+    uint32_t last;  /* the one before that, plus one */
+    uint32_t count; /* in the ring */
+    uint32_t slots; /* a bit for each that it may use, in either direction */
     uint32_t slots_granted;
-    uint32_t misses;         /* rounds in vain since it last moved */
-    struct leg leg;          /* that the executor must copy */
+    uint32_t misses; /* rounds in vain since it last moved */
+    struct leg leg;  /* that the executor must copy */
 };
 
 /* One visit to a transfer. */
@@ -64,9 +64,14 @@ PORTABLE struct errand errand_open(struct courier *courier, const struct port *p
     struct transfer *transfer = &port->transfers[index];
     const struct work *work = &courier->works[transfer->work];
     char *mailbox = port->arena + network_peer_mailbox(&port->layout, index / 2, index & 1);
-    struct errand errand = {
-        courier, port, transfer, work, (struct peer_mailbox *)mailbox, work->signature.count, index / 2,
-        (index & 1) != 0};
+    struct errand errand = {courier,
+                            port,
+                            transfer,
+                            work,
+                            (struct peer_mailbox *)mailbox,
+                            work->signature.count,
+                            index / 2,
+                            (index & 1) != 0};
     return errand;
 }
 
@@ -77,7 +82,8 @@ PORTABLE uint64_t errand_signal(const struct errand *errand, const uint64_t *wor
            (uint64_t)((const char *)word - (const char *)errand->mailbox);
 }
 
-PORTABLE enum errand_outcome errand_copy(const struct errand *errand, const char *from, char *to, uint64_t bytes)
+PORTABLE enum errand_outcome errand_copy(const struct errand *errand, const char *from, char *to,
+                                         uint64_t bytes)
 {
     struct leg leg = {from, to, NULL, 0, (uint32_t)bytes, 0};
 
@@ -179,7 +185,8 @@ PORTABLE bool errand_grant(const struct errand *errand)
         uint32_t slot = lowest_bit(unused);
         errand->courier->slots_granted |= 1u << slot;
         transfer->slots[place] = (uint8_t)slot;
-        grant = (uint64_t)layout->pool_key << GRANT_OFFSET_BITS | (layout->pool + network_slot(layout, true, slot));
+        grant = (uint64_t)layout->pool_key << GRANT_OFFSET_BITS |
+                (layout->pool + network_slot(layout, true, slot));
     }
     port_signal(errand->port, errand->peer, errand_signal(errand, &errand->mailbox->chunks[place]), grant);
     transfer->granted++;
@@ -210,7 +217,8 @@ PORTABLE enum errand_outcome errand_receive(const struct errand *errand)
                        errand->work->out + at, bytes);
 }
 
-/* Puts the next chunk; or all, from buffer to buffer. The receiver's buffer gets one signal, with the last. */
+/* Puts the next chunk; or all, from buffer to buffer. The receiver's buffer gets one signal, with the last.
+ */
 PORTABLE enum errand_outcome errand_post(const struct errand *errand)
 {
     const struct network_layout *layout = &errand->port->layout;
@@ -313,7 +321,8 @@ PORTABLE enum errand_outcome errand_run(const struct errand *errand)
     }
 }
 
-/* Gives courier `index` of `count` its share of the slots, and the queues chained from `first`, a work plus one. */
+/* Gives courier `index` of `count` its share of the slots, and the queues chained from `first`, a work plus
+ * one. */
 PORTABLE void courier_start(struct courier *courier, const struct port *port, const struct work *works,
                             uint32_t first, uint32_t index, uint32_t count)
 {
@@ -374,7 +383,8 @@ PORTABLE bool errand_awaits_peer(const struct errand *errand)
 
 PORTABLE void errand_inspect(const struct errand *errand, struct notice *notice)
 {
-    uint64_t departure = port_departure(errand->port, errand->peer), failure = word_load(&errand->mailbox->failure);
+    uint64_t departure = port_departure(errand->port, errand->peer),
+             failure = word_load(&errand->mailbox->failure);
 
     system_fence();
     uint64_t header = word_load(&errand->mailbox->headers[errand->transfer->turn]);
@@ -420,7 +430,8 @@ PORTABLE void courier_give_up(struct courier *courier, const struct port *port, 
         if (transfer->work != transfer->end && !transfer->told) {
             struct errand errand = errand_open(courier, port, courier->first - 1);
             if (port_can_tell(port, errand.peer))
-                port_signal(port, errand.peer, errand_signal(&errand, &errand.mailbox->failure), notice->failure);
+                port_signal(port, errand.peer, errand_signal(&errand, &errand.mailbox->failure),
+                            notice->failure);
             transfer->told = true;
         }
         courier->first = transfer->next;

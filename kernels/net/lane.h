@@ -33,7 +33,7 @@ PORTABLE void signature_unpack(uint64_t word, uint32_t ranks, struct signature *
     signature->op = word >> 8 & 7;
 }
 
-PORTABLE struct lane_mailbox *lane_mailbox(const struct port *port, const struct route_view *view)
+PORTABLE struct lane_mailbox *lane_signals(const struct port *port, const struct route_view *view)
 {
     return (struct lane_mailbox *)(port->arena + network_lane_mailbox(view->task->lane));
 }
@@ -69,7 +69,7 @@ PORTABLE bool lane_send(const struct lane *lane, const struct port *port, const 
         layout->pool + act->from,
         layout->pool + act->to,
         act->bytes,
-        port_offset(port, &lane_mailbox(port, view)->heard[lane->route.turn][act->sweep][act->round]),
+        port_offset(port, &lane_signals(port, view)->heard[lane->route.turn][act->sweep][act->round]),
         signature_pack(&view->task->work.signature, port->topology.ranks),
     };
 
@@ -82,7 +82,7 @@ PORTABLE bool lane_send(const struct lane *lane, const struct port *port, const 
 PORTABLE bool lane_hear(struct lane *lane, const struct port *port, const struct route_view *view,
                         uint32_t polls)
 {
-    uint64_t *signal = &lane_mailbox(port, view)->heard[lane->route.turn][lane->act.sweep][lane->act.round];
+    uint64_t *signal = &lane_signals(port, view)->heard[lane->route.turn][lane->act.sweep][lane->act.round];
     uint64_t word;
 
     do
@@ -113,7 +113,8 @@ PORTABLE enum need lane_advance(struct lane *lane, const struct port *port, cons
     return NEED_NOTHING;
 }
 
-/* Where `writer` leaves a notice for `reader` of its node. No route sends packets, so the inboxes are free. */
+/* Where `writer` leaves a notice for `reader` of its node. No route sends packets, so the inboxes are free.
+ */
 PORTABLE struct notice *lane_local_notice(const struct route_view *view, uint32_t writer, uint32_t reader)
 {
     const struct task *task = view->task;
@@ -125,15 +126,16 @@ PORTABLE struct notice *lane_local_notice(const struct route_view *view, uint32_
  * Unless the lane is at a barrier, one lies ahead, so every member is still needed. A cause that says more
  * replaces one that says less: a rank that found a mismatch may have left since.
  */
-PORTABLE void lane_inspect_node(const struct lane *lane, const struct port *port, const struct route_view *view,
-                                struct notice *notice, uint32_t *waiting_for)
+PORTABLE void lane_inspect_node(const struct lane *lane, const struct port *port,
+                                const struct route_view *view, struct notice *notice, uint32_t *waiting_for)
 {
     const struct task *task = view->task;
     uint64_t departed = word_load(&port->status->departed);
 
     system_fence();
     for (uint32_t member = 0; member < task->size; member++) {
-        const uint64_t *mailbox = (const uint64_t *)(view->team.arenas[task->me] + mailbox_from(task, member));
+        const uint64_t *mailbox =
+            (const uint64_t *)(view->team.arenas[task->me] + mailbox_from(task, member));
         if (member == task->me)
             continue;
         bool missing = word_load(mailbox + WORD_SIGNALS) < lane->route.cursor.signals;
@@ -157,13 +159,14 @@ PORTABLE void lane_inspect_node(const struct lane *lane, const struct port *port
 }
 
 /* A partner that orders its rounds otherwise may have spoken in one that this lane has yet to reach. */
-PORTABLE void lane_inspect_round(const struct lane *lane, const struct port *port, const struct route_view *view,
-                                 uint32_t round, struct notice *notice)
+PORTABLE void lane_inspect_round(const struct lane *lane, const struct port *port,
+                                 const struct route_view *view, uint32_t round, struct notice *notice)
 {
     const struct work *work = &view->task->work;
-    const struct lane_mailbox *mailbox = lane_mailbox(port, view);
+    const struct lane_mailbox *mailbox = lane_signals(port, view);
     uint32_t from = port->topology.rounds[round].from, last = work_scatters(work) && work_gathers(work);
-    uint64_t departure = port_departure(port, from), first = word_load(&mailbox->heard[lane->route.turn][0][round]);
+    uint64_t departure = port_departure(port, from),
+             first = word_load(&mailbox->heard[lane->route.turn][0][round]);
 
     if (route_on_rail(view) && first && first != signature_pack(&work->signature, port->topology.ranks)) {
         notice_of_mismatch(notice, port, RANK_OF_JOB | from);
@@ -180,7 +183,8 @@ PORTABLE void lane_inspect_round(const struct lane *lane, const struct port *por
     }
 }
 
-/* After looks in vain: fills in `notice` if the lane cannot end well, and otherwise says whom it waits for. */
+/* After looks in vain: fills in `notice` if the lane cannot end well, and otherwise says whom it waits for.
+ */
 PORTABLE bool lane_is_lost(const struct lane *lane, const struct port *port, const struct route_view *view,
                            struct notice *notice, uint32_t *waiting_for)
 {
@@ -189,7 +193,8 @@ PORTABLE bool lane_is_lost(const struct lane *lane, const struct port *port, con
     notice->failure = 0;
     *waiting_for = RANK_OF_JOB | port->topology.rounds[lane->act.round].from;
     lane_inspect_node(lane, port, view, notice, waiting_for);
-    for (uint32_t round = 0; round < port->topology.round_count && view->task->me < port->topology.rails; round++)
+    for (uint32_t round = 0; round < port->topology.round_count && view->task->me < port->topology.rails;
+         round++)
         if (FAILURE_CAUSE(notice->failure) != FAILURE_MISMATCH)
             lane_inspect_round(lane, port, view, round, notice);
     if (error)
@@ -201,7 +206,7 @@ PORTABLE bool lane_is_lost(const struct lane *lane, const struct port *port, con
 PORTABLE void lane_give_up(const struct port *port, const struct route_view *view, struct notice *notice)
 {
     const struct task *task = view->task;
-    struct lane_mailbox *mailbox = lane_mailbox(port, view);
+    struct lane_mailbox *mailbox = lane_signals(port, view);
 
     notice->operation = task->operation;
     for (uint32_t member = 0; member < task->size; member++) {

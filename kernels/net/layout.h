@@ -22,7 +22,8 @@
 /* In round k a rank sends to its own rail of the node 2^k further on. */
 struct round {
     uint32_t to, from;
-    /* For each of the two runs of blocks that route.h combines: the ranks summed up here, and in what comes. */
+    /* For each of the two runs of blocks that route.h combines: the ranks summed up here, and in what comes.
+     */
     uint32_t own_weights[2], incoming_weights[2];
 };
 
@@ -66,7 +67,7 @@ struct peer_mailbox {
 struct network_layout {
     uint32_t lanes;
     uint32_t area_bytes, slot_bytes, eager_bytes;
-    uint32_t staging_bytes;        /* of a slot of the node's arenas */
+    uint32_t staging_bytes;         /* of a slot of the node's arenas */
     uint32_t peer_mailboxes, eager; /* offsets in the arena */
     uint32_t pool_key, pool;        /* the pool is under this key, at this offset */
     uint32_t pool_bytes;
@@ -75,7 +76,7 @@ struct network_layout {
 /* What a rank remembers between operations. It lives where graphs can advance it, as does the next. */
 struct port_counters {
     uint64_t tickets;
-    uint64_t completed;                 /* as last seen in the queue */
+    uint64_t completed;                  /* as last seen in the queue */
     uint64_t slots_free[TRANSFER_SLOTS]; /* for sending: each is free once `completed` has reached this */
     uint8_t turns[MAX_LANES];
 };

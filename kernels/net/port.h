@@ -41,10 +41,12 @@ struct put {
     uint64_t value;  /* 0 for no signal */
 };
 
-/* Releases all that the block did before its last barrier. Returns the queue's `completed` once it has landed. */
+/* Releases all that the block did before its last barrier. Returns the queue's `completed` once it has
+ * landed. */
 PORTABLE uint64_t port_put(const struct port *port, const struct put *put)
 {
-    static_assert(offsetof(struct descriptor, local_key) == 40 && offsetof(struct descriptor, signal_key) == 48 &&
+    static_assert(offsetof(struct descriptor, local_key) == 40 &&
+                      offsetof(struct descriptor, signal_key) == 48 &&
                       offsetof(struct descriptor, op) == 56 && offsetof(struct descriptor, stamp) == 60,
                   "it is written in words");
     uint64_t ticket = device_add(&port->counters->tickets, 1);
@@ -81,13 +83,14 @@ PORTABLE void port_consume(uint64_t *signal)
     word_store(signal, 0);
 }
 
-/* The error word for a wait that needs `rank` of the job, or 0 if it is still there. Look again afterwards. */
+/* The error word for a wait that needs `rank` of the job, or 0 if it is still there. Look again afterwards.
+ */
 PORTABLE uint64_t port_departure(const struct port *port, uint32_t rank)
 {
-    uint32_t cause = status_remote_departure(port->status, rank);
+    uint32_t how = word_load(STATUS_REMOTE_DEPARTURES(port->status) + rank / 32) >> rank % 32 * 2 & 3;
 
     system_fence();
-    return cause ? FAILURE_WORD(cause, RANK_OF_JOB | rank) : 0;
+    return how ? FAILURE_WORD(FAILURE_PEER_ABORTED + how - REMOTE_ABORTED, rank) : 0;
 }
 
 /* For telling others of a failure, which is not worth waiting long for: the queue may have failed too. */
@@ -108,7 +111,10 @@ PORTABLE uint32_t port_job_rank(const struct port *port, uint32_t rank)
 
 PORTABLE void notice_of_failure(struct notice *notice, const struct port *port, uint64_t failure)
 {
-    notice->failure = FAILURE_WORD(FAILURE_CAUSE(failure), port_job_rank(port, FAILURE_RANK(failure)));
+    bool is_local = FAILURE_CAUSE(failure) < FAILURE_PEER_ABORTED;
+
+    notice->failure =
+        is_local ? FAILURE_WORD(FAILURE_CAUSE(failure), port_job_rank(port, FAILURE_RANK(failure))) : failure;
     notice->own.kind = OPERATION_NONE;
 }
 

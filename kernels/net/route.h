@@ -126,7 +126,8 @@ PORTABLE uint32_t route_blocks(const struct route_view *view, bool leaving)
     return by_node ? view->topology->nodes : 1;
 }
 
-/* How many of those are in the current group. A rank stages blocks for all rails, and a rail offers its own. */
+/* How many of those are in the current group. A rank stages blocks for all rails, and a rail offers its own.
+ */
 PORTABLE uint32_t route_group(const struct route *route, const struct route_view *view)
 {
     bool leaving = route->step >= ROUTE_OFFER;
@@ -148,7 +149,8 @@ PORTABLE uint32_t route_cuts(const struct route_view *view)
 PORTABLE void route_begin_pass(struct route *route, const struct route_view *view)
 {
     uint32_t cuts = route_cuts(view);
-    uint32_t bytes = (uint32_t)least(view->task->length - route->done, (uint64_t)cuts * view->task->work.chunk);
+    uint32_t bytes =
+        (uint32_t)least(view->task->length - route->done, (uint64_t)cuts * view->task->work.chunk);
 
     route->block_bytes = ((bytes + cuts - 1) / cuts + 15) & ~15u;
     route->step = ROUTE_STAGE;
@@ -202,7 +204,9 @@ PORTABLE void route_step_on(struct route *route, const struct route_view *view)
     switch (route->step) {
     case ROUTE_COLLECT:
         if (!route_repeat(route, ROUTE_STAGE, route_group(route, view), route_blocks(view, false)))
-            route->step = !route_on_rail(view) ? ROUTE_OFFER : work_scatters(work) ? ROUTE_SCATTER : ROUTE_GATHER;
+            route->step = !route_on_rail(view)  ? ROUTE_OFFER
+                          : work_scatters(work) ? ROUTE_SCATTER
+                                                : ROUTE_GATHER;
         break;
     case ROUTE_COMBINE_HIGH:
         if (!route_repeat(route, ROUTE_SCATTER, 1, rounds))
@@ -236,7 +240,8 @@ PORTABLE uint32_t route_incoming(const struct route *route, const struct route_v
 /* Blocks run from 1 to N, which is this node's. */
 PORTABLE uint32_t route_gathered(const struct route *route, const struct route_view *view, uint32_t block)
 {
-    return route_partial(route, view, 2 * view->topology->nodes * work_scatters(&view->task->work) + block - 1);
+    return route_partial(route, view,
+                         2 * view->topology->nodes * work_scatters(&view->task->work) + block - 1);
 }
 
 /* The scatter takes the long distances first, and the gather the short ones. */
@@ -269,7 +274,8 @@ PORTABLE void route_gather(const struct route *route, const struct route_view *v
     uint32_t blocks = (uint32_t)least(distance, nodes - distance);
 
     if (route_is(view, OPERATION_REDUCE)) {
-        blocks = past && ((nodes - past) & (2 * distance - 1)) == distance ? (uint32_t)least(distance, past) : 0;
+        blocks =
+            past && ((nodes - past) & (2 * distance - 1)) == distance ? (uint32_t)least(distance, past) : 0;
     } else if (route_is(view, OPERATION_BROADCAST) && !view->task->work.route.sliced) {
         blocks = past < distance && past + distance < nodes;
         distance = 0;
@@ -321,7 +327,8 @@ PORTABLE void route_collect(const struct route *route, const struct route_view *
     if (work_reduces(&task->work) && (task->size > 1 || signature->op == REDUCE_PREMUL_SUM)) {
         act->kind = ACT_REDUCE;
         act->sources = task->size;
-        act->op = signature->op == REDUCE_AVG && signature->type < TYPE_F16 ? (uint32_t)REDUCE_SUM : signature->op;
+        act->op =
+            signature->op == REDUCE_AVG && signature->type < TYPE_F16 ? (uint32_t)REDUCE_SUM : signature->op;
     }
 }
 

@@ -99,8 +99,9 @@ PORTABLE void route_collect_leg(const struct route *route, const struct route_vi
     else
         leg->source = route_slot(route, view, owner, false, task->me * group + row);
     leg->scalar = header[WORD_SCALAR_HIGH] << 32 | (uint32_t)header[WORD_SCALAR_LOW];
-    leg->target = view->pool + (work_scatters(&task->work) ? route_partial(route, view, block)
-                                                           : route_gathered(route, view, view->topology->nodes));
+    leg->target =
+        view->pool + (work_scatters(&task->work) ? route_partial(route, view, block)
+                                                 : route_gathered(route, view, view->topology->nodes));
 }
 
 PORTABLE void route_combine_leg(const struct route *route, const struct route_view *view, uint32_t source,
@@ -109,15 +110,16 @@ PORTABLE void route_combine_leg(const struct route *route, const struct route_vi
     const struct topology *topology = view->topology;
     const struct round *round = &topology->rounds[route_round(route, view)];
     uint32_t distance = 1u << route_round(route, view), high = route->step == ROUTE_COMBINE_HIGH;
-    uint32_t split = topology->nodes & (distance - 1), first = high ? split : 0, end = high ? distance : split;
+    uint32_t split = topology->nodes & (distance - 1), first = high ? split : 0,
+             end = high ? distance : split;
 
     if (route_is(view, OPERATION_BROADCAST)) {
         first = 0;
         end = (uint32_t)least(distance, topology->nodes - route_past_root(view));
         source = (route_past_root(view) & distance) != 0;
     }
-    leg->source =
-        view->pool + (source ? route_incoming(route, view, distance + first) : route_partial(route, view, first));
+    leg->source = view->pool + (source ? route_incoming(route, view, distance + first)
+                                       : route_partial(route, view, first));
     leg->target = view->pool + (distance == 1 && work_gathers(&view->task->work)
                                     ? route_gathered(route, view, topology->nodes)
                                     : route_partial(route, view, first));

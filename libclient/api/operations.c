@@ -4,6 +4,7 @@
 #include "libclient/comm/group.h"
 #include "libclient/comm/report.h"
 #include "libclient/error.h"
+#include "libclient/plan/network.h"
 
 /* The arguments of any of them. Those that a function lacks are 0. */
 struct call {
@@ -48,9 +49,9 @@ static ncclResult_t call_check_buffers(const struct call *call, const struct sig
     const struct ncclComm *comm = call->comm;
     const char *missing = NULL;
 
-    if (!call->in && signature_input_bytes(signature, comm->local_ranks, comm->local_rank))
+    if (!call->in && signature_input_bytes(signature, (uint32_t)comm->ranks, (uint32_t)comm->rank))
         missing = "sendbuff";
-    else if (!call->out && signature_output_bytes(signature, comm->local_ranks, comm->local_rank))
+    else if (!call->out && signature_output_bytes(signature, (uint32_t)comm->ranks, (uint32_t)comm->rank))
         missing = "recvbuff";
     else if (!call->bias && call->kind == OPERATION_ALL_REDUCE_BIAS && call->count)
         missing = "acc";
@@ -64,6 +65,47 @@ static void call_log(const struct call *call, const struct work *work)
              operation_name(call->kind), call->in, call->out, call->count, type_name(call->type),
              operator_name(work->signature.op), call->root, (void *)call->comm, call->comm->ranks,
              call->stream);
+}
+
+static ncclResult_t transfer_add(const struct call *call, struct work work)
+{
+    work.signature.count = call->count * element_bytes((enum element_type)call->type);
+    work.signature.type = TYPE_U8;
+    network_address(call->comm->network, &work);
+    return group_add_work(call->comm, &work, call->stream);
+}
+
+/* The empty collective finds a rank that is making another call. */
+static ncclResult_t blocks_add(const struct call *call, const struct work *whole)
+{
+    size_t bytes = call->count * element_bytes((enum element_type)call->type);
+    bool gathers = call->kind == OPERATION_GATHER, scatters = call->kind == OPERATION_SCATTER;
+    bool is_root = call->comm->rank == call->root;
+
+    TRY(group_add_work(call->comm, &(struct work){.signature = whole->signature}, call->stream));
+    for (uint32_t peer = 0; bytes && peer < (uint32_t)call->comm->ranks; peer++) {
+        bool to_root = peer == (uint32_t)call->root;
+        if (gathers ? to_root : !scatters || is_root)
+            TRY(transfer_add(call, (struct work){.in = whole->in + (gathers ? 0 : peer * bytes),
+                                                 .signature = {.root = peer, .kind = OPERATION_SEND}}));
+        if (scatters ? to_root : !gathers || is_root)
+            TRY(transfer_add(call, (struct work){.out = whole->out + (scatters ? 0 : peer * bytes),
+                                                 .signature = {.root = peer, .kind = OPERATION_RECV}}));
+    }
+    return ncclSuccess;
+}
+
+/* Across nodes, the blocks of a Gather, a Scatter or an AlltoAll go straight from rank to rank. */
+static ncclResult_t call_add_across(const struct call *call, struct work *work)
+{
+    if (call_is_transfer(call))
+        return transfer_add(call, *work);
+    if (call->kind < OPERATION_GATHER || call->kind > OPERATION_ALL_TO_ALL)
+        return group_add_work(call->comm, work, call->stream);
+
+    ncclGroupStart();
+    ncclResult_t added = group_note(blocks_add(call, work)), ended = ncclGroupEnd();
+    return added == ncclSuccess ? ended : added;
 }
 
 /* The communicator is held. */
@@ -87,7 +129,8 @@ static ncclResult_t call_add(const struct call *call)
 
     if (log_enabled(LOG_COLL | LOG_P2P))
         call_log(call, &work);
-    return group_add_work(call->comm, &work, call->stream);
+    return call->comm->network ? call_add_across(call, &work)
+                               : group_add_work(call->comm, &work, call->stream);
 }
 
 static ncclResult_t call_make(const struct call *call)

@@ -16,6 +16,7 @@
 
 struct registry;
 struct fabric;
+struct network_planner;
 
 enum comm_phase {
     PHASE_FORMING, /* or failed to form: then only `member`, `status` and `config` can be relied on */
@@ -56,6 +57,7 @@ struct ncclComm {
     /* What kernels touch, which can outlive the communicator. */
     struct fabric *fabric;
     const struct planner *planner;
+    const struct network_planner *network; /* NULL on one node */
 
     const struct engine_table *engines;
     struct engine *engine;

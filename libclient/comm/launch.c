@@ -7,12 +7,13 @@
 
 #include "libclient/comm/report.h"
 #include "libclient/error.h"
+#include "libclient/plan/network.h"
 #include "libclient/registry/registry.h"
 #include "libclient/runtime/runtime.h"
 
 static bool is_to_self(const struct ncclComm *comm, const struct work *work, enum operation_kind kind)
 {
-    return work->signature.kind == kind && work->signature.root == comm->local_rank;
+    return work->signature.kind == kind && work->signature.root == comm->local_rank && !work->is_remote;
 }
 
 static ncclResult_t refuse_unpaired(const struct ncclComm *comm, const struct work *work)
@@ -36,10 +37,14 @@ static void binding_end(const struct ncclComm *comm, const struct device_scope *
 
 static void work_prepare(struct ncclComm *comm, struct work *work, void *stream)
 {
-    registry_bind(comm->registry, work,
-                  signature_input_bytes(&work->signature, comm->local_ranks, comm->local_rank),
-                  signature_output_bytes(&work->signature, comm->local_ranks, comm->local_rank), stream);
-    planner_plan(comm->planner, comm->local_rank, work);
+    uint32_t ranks = (uint32_t)comm->ranks, rank = (uint32_t)comm->rank;
+
+    registry_bind(comm->registry, work, work->in ? signature_input_bytes(&work->signature, ranks, rank) : 0,
+                  work->out ? signature_output_bytes(&work->signature, ranks, rank) : 0, stream);
+    if (comm->network)
+        network_plan(comm->network, comm->planner, work);
+    else
+        planner_plan(comm->planner, rank, work);
 }
 
 /* On a GPU the works have only been enqueued, and a failure of theirs is for a later call to report. */
@@ -97,17 +102,29 @@ static ncclResult_t order_pair(const struct order *order)
     }
 }
 
-/* Peers are taken by their distance round the ring, so that ranks do not all start on the same one. The
- * receives from this rank itself come last, and are no queue. */
+static uint32_t queue_count(const struct ncclComm *comm)
+{
+    return 2 * comm->local_ranks + (comm->network ? 1 + 2 * (uint32_t)comm->ranks : 0);
+}
+
+/*
+ * Peers are taken by their distance round the ring, so that ranks do not all start on the same one. Across
+ * nodes the order is that of crossing.h. The receives from this rank itself come last, and are no queue.
+ */
 static uint32_t queue_of(const struct ncclComm *comm, const struct work *work)
 {
-    uint32_t ranks = comm->local_ranks, me = comm->local_rank, peer = work->signature.root;
+    uint32_t ranks = work->is_remote ? (uint32_t)comm->ranks : comm->local_ranks;
+    uint32_t me = work->is_remote ? (uint32_t)comm->rank : comm->local_rank, peer = work->signature.root;
+    bool receives = work->signature.kind == OPERATION_RECV;
 
-    if (work->signature.kind == OPERATION_SEND)
-        return peer > me ? peer - me : peer + ranks - me;
-    if (work->signature.kind == OPERATION_RECV)
-        return ranks + (me > peer ? me - peer : me + ranks - peer);
-    return 0;
+    if (!receives && work->signature.kind != OPERATION_SEND)
+        return comm->network ? 2 * ranks : 0;
+    if (receives && peer == me)
+        return queue_count(comm);
+
+    uint32_t from = receives ? peer : me, to = receives ? me : peer;
+    uint32_t distance = to > from ? to - from : to + ranks - from;
+    return work->is_remote ? 2 * comm->local_ranks + 2 * distance + receives : distance + receives * ranks;
 }
 
 static void batch_add_stream(struct batch *batch, void **streams, void *stream)
@@ -118,12 +135,13 @@ static void batch_add_stream(struct batch *batch, void **streams, void *stream)
     streams[batch->stream_count++] = stream;
 }
 
-/* A counting sort, which keeps each queue in call order. `works` and `streams` have room for every entry. */
+/* A counting sort, which keeps each queue in call order. `works` and `streams` have room for every entry,
+ * and `places` for two words for each queue and one more. */
 static ncclResult_t order_sort(const struct order *order, struct work *works, void **streams,
-                               struct batch *batch)
+                               uint32_t *places, struct batch *batch)
 {
     struct ncclComm *comm = order->comm;
-    uint32_t queues = 2 * comm->local_ranks, places[MAX_QUEUES], ends[MAX_QUEUES];
+    uint32_t queues = queue_count(comm), *ends = places + queues + 1;
     struct device_scope scope;
 
     *batch = (struct batch){.engine = comm->engine, .works = works, .streams = streams};
@@ -166,14 +184,15 @@ static void orders_take_turns(const struct order *orders, size_t count)
     }
 }
 
-/* `batches` is followed by room for `total` works and as many streams. */
+/* `batches` is followed by room for `total` works, as many streams, and the places of any one sort. */
 static ncclResult_t orders_run(const struct order *orders, size_t count, struct batch *batches, size_t total)
 {
     struct work *works = (struct work *)(batches + count);
     void **streams = (void **)(works + total);
+    uint32_t *places = (uint32_t *)(streams + total);
 
     for (size_t index = 0; index < count; index++) {
-        TRY(order_sort(&orders[index], works, streams, &batches[index]));
+        TRY(order_sort(&orders[index], works, streams, places, &batches[index]));
         works += orders[index].count;
         streams += orders[index].count;
     }
@@ -182,13 +201,16 @@ static ncclResult_t orders_run(const struct order *orders, size_t count, struct 
 
 ncclResult_t launch_orders(struct order *orders, size_t count)
 {
-    size_t total = 0;
+    size_t total = 0, queues = 0;
 
     for (size_t index = 0; index < count; index++) {
         TRY(order_pair(&orders[index]));
         total += orders[index].count;
+        if (queue_count(orders[index].comm) > queues)
+            queues = queue_count(orders[index].comm);
     }
-    struct batch *batches = malloc(count * sizeof *batches + total * (sizeof(struct work) + sizeof(void *)));
+    struct batch *batches = malloc(count * sizeof *batches + total * (sizeof(struct work) + sizeof(void *)) +
+                                   (2 * queues + 1) * sizeof(uint32_t));
     if (!batches)
         return error_from_errno("cannot allocate a group of %zu operations", total);
 

@@ -6,6 +6,8 @@
 
 struct engine;
 struct device;
+struct port;
+struct queue;
 
 /* All of it, and all that it points to, outlives the engine. */
 struct engine_setup {
@@ -18,6 +20,13 @@ struct engine_setup {
     uint64_t *regions; /* the region table */
     /* The same two as the executor addresses them: pinned, on a GPU. */
     void *device_status, *device_regions;
+
+    /*
+     * NULL on one node. The engine copies the port, in which it supplies the status page, the counters and
+     * the transfers, and on a GPU its own copy of the topology's tables.
+     */
+    const struct port *port;
+    struct queue *queue; /* which the port's page belongs to; only `run` uses it */
 };
 
 /* What one call, or one group, asks of one communicator. */
@@ -35,8 +44,8 @@ struct engine_table {
 
     /*
      * Runs batches of distinct engines side by side; the caller lets one thread at a time use an engine. On
-     * `host` it returns when all have ended, and a batch that failed leaves the error word in its status page:
-     * that is for the caller to report. On a GPU it returns when all are enqueued.
+     * `host` it returns when all have ended, and a batch that failed leaves the error word in its status
+     * page: that is for the caller to report. On a GPU it returns when all are enqueued.
      */
     ncclResult_t (*run)(struct batch *batches, size_t count);
 
@@ -47,8 +56,8 @@ struct engine_table {
     void (*wake)(struct engine *engine);
 
     /*
-     * Waits for nothing. Calls `released`, now or later and on any thread, once no kernel and no graph can touch
-     * what the setup names.
+     * Waits for nothing. Calls `released`, now or later and on any thread, once no kernel and no graph can
+     * touch what the setup names.
      */
     void (*close)(struct engine *engine, void (*released)(void *context), void *context);
 };

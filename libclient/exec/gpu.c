@@ -7,6 +7,7 @@
 #include "ipc/settings.h"
 #include "libclient/error.h"
 #include "libclient/memory/block.h"
+#include "libclient/plan/network.h"
 #include "libclient/session/service.h"
 
 enum { CLOSED_POLL_MILLISECONDS = 5 };
@@ -68,6 +69,16 @@ static void memory_divide(struct engine *engine)
         memory_take(engine, arena_channel_count(&context->layout) * sizeof(struct channel_state));
     context->links = memory_take(engine, REGION_TABLE_BYTES(ranks));
     context->preloaded = memory_take(engine, LAUNCH_MAX_WORKS * sizeof(struct work));
+    if (!engine->queue)
+        return;
+
+    struct port *port = &engine->network_launch.port;
+    port->status = context->status;
+    port->first_failure = (uint64_t *)((uintptr_t)context->counters + offsetof(struct gpu_counters, failure));
+    port->counters = memory_take(engine, sizeof(struct port_counters));
+    port->transfers = memory_take(engine, 2 * sizeof(struct transfer) * port->topology.ranks);
+    port->topology.starts = memory_take(engine, topology_table_bytes(&port->topology));
+    port->topology.members = port->topology.starts + port->topology.nodes + 1;
 }
 
 static ncclResult_t engine_prepare(struct engine *engine, const struct engine_setup *setup)
@@ -82,7 +93,9 @@ static ncclResult_t engine_prepare(struct engine *engine, const struct engine_se
         .layout = setup->planner->layout,
         .rank = setup->rank,
     };
-    TRY(gpu_kernel_find(device, GPU_RUN_KERNEL, &engine->run));
+    if (setup->port)
+        engine->network_launch.port = *setup->port;
+    TRY(gpu_kernel_find(device, setup->port ? GPU_NETWORK_KERNEL : GPU_RUN_KERNEL, &engine->run));
     TRY(gpu_kernel_find(device, GPU_QUICK_KERNEL, &engine->quick));
     TRY(gpu_kernel_find(device, GPU_PRELOAD_KERNEL, &engine->preload));
     TRY(gpu_event_new(device, &engine->join));
@@ -90,6 +103,9 @@ static ncclResult_t engine_prepare(struct engine *engine, const struct engine_se
     TRY(private_alloc(device, engine->memory_bytes, &engine->memory));
     memory_divide(engine);
     TRY(gpu_copy(device, (void *)context->plans, &setup->planner->library, sizeof(struct plan_library)));
+    if (setup->port)
+        TRY(gpu_copy(device, (void *)engine->network_launch.port.topology.starts,
+                     setup->port->topology.starts, topology_table_bytes(&setup->port->topology)));
     return gpu_copy(device, (void *)context->arenas, (const void *)setup->arenas,
                     context->layout.ranks * sizeof(char *));
 }
@@ -102,6 +118,7 @@ static ncclResult_t engine_open(const struct engine_setup *setup, struct engine 
         return error_from_errno("cannot make a GPU engine");
     engine->device = setup->device;
     engine->status = setup->status;
+    engine->queue = setup->queue;
     engine->plans = setup->planner->library.plans;
     engine->arenas = setup->arenas;
     engine->watch = (struct reaper_watch){.busy = engine_busy, .context = engine};

@@ -1,6 +1,7 @@
 /* The GPU engine, as its set-up and its launcher share it. */
 #pragma once
 
+#include "kernels/gpu/network.h"
 #include "kernels/gpu/quick.h"
 #include "libclient/exec/engine.h"
 #include "libclient/exec/gpu_order.h"
@@ -16,6 +17,10 @@ struct engine {
     struct launch launch; /* its context is set once, and the rest for each launch */
     void *memory;         /* on the device: all that the context names but the host's pages */
     size_t memory_bytes;
+
+    /* Only if the communicator spans nodes: then `run` is the network's kernel. */
+    struct queue *queue;
+    struct network_launch network_launch;
 
     struct gpu_order order;
     struct reaper_watch watch;

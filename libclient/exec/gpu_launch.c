@@ -70,6 +70,15 @@ static ncclResult_t works_preload(const struct batch *batch)
     return ncclSuccess;
 }
 
+/* Before the works are copied anywhere, since it chains some of them. */
+static void batch_divide(const struct batch *batch)
+{
+    struct engine *engine = batch->engine;
+
+    crossing_divide(batch->works, batch->work_count, engine->launch.context.layout.collective.lanes,
+                    &engine->network_launch.crossing);
+}
+
 static ncclResult_t batch_gather(const struct batch *batch)
 {
     struct engine *engine = batch->engine;
@@ -77,6 +86,8 @@ static ncclResult_t batch_gather(const struct batch *batch)
     for (uint32_t index = 0; index < batch->stream_count; index++)
         TRY(stream_follow(engine, engine->stream, batch->streams[index]));
     TRY(gpu_order_before(&engine->order, engine->stream, &engine->capture));
+    if (engine->queue)
+        batch_divide(batch);
     return batch->work_count > LAUNCH_INLINE_WORKS ? works_preload(batch) : ncclSuccess;
 }
 
@@ -97,13 +108,26 @@ static void launch_deal(struct launch *launch, const struct work *works, uint32_
     launch->blocks = (uint16_t)least(dealt, most);
 }
 
+/* Adds blocks for the lanes and the couriers. Returns the kernel's argument. */
+static void *launch_cross(struct engine *engine)
+{
+    struct network_launch *whole = &engine->network_launch;
+    struct launch *launch = &engine->launch;
+
+    launch->blocks = (uint16_t)least(launch->blocks + whole->crossing.lanes + whole->crossing.couriers,
+                                     launch->context.layout.collective.lanes);
+    whole->launch = *launch;
+    return whole;
+}
+
 static ncclResult_t batch_launch(const struct batch *batch)
 {
     struct engine *engine = batch->engine;
     struct launch *launch = &engine->launch;
     uint64_t *enqueued = &engine->status->enqueued, before = *enqueued;
 
-    launch_deal(launch, batch->works, batch->work_count);
+    launch_deal(launch, batch->works,
+                engine->queue ? engine->network_launch.crossing.routed : batch->work_count);
     launch->work_count = batch->work_count;
     if (batch->work_count <= LAUNCH_INLINE_WORKS)
         memcpy(launch->works, batch->works, batch->work_count * sizeof(struct work));
@@ -111,10 +135,11 @@ static ncclResult_t batch_launch(const struct batch *batch)
     if (launch->completed)
         __atomic_store_n(enqueued, launch->completed, __ATOMIC_RELEASE);
 
-    bool quick = gpu_quick_prepare(engine, batch->works);
-    ncclResult_t result = gpu_launch(quick ? &engine->quick : &engine->run, launch->blocks, GPU_THREADS, 0,
-                                     quick ? (void *)&engine->quick_launch : launch, engine->stream,
-                                     engine->capture.active ? NULL : engine->order.event);
+    bool quick = !engine->queue && gpu_quick_prepare(engine, batch->works);
+    void *argument = quick ? &engine->quick_launch : engine->queue ? launch_cross(engine) : launch;
+    ncclResult_t result =
+        gpu_launch(quick ? &engine->quick : &engine->run, launch->blocks, GPU_THREADS, 0, argument,
+                   engine->stream, engine->capture.active ? NULL : engine->order.event);
     if (result != ncclSuccess)
         __atomic_store_n(enqueued, before, __ATOMIC_RELEASE);
     return result;

@@ -13,12 +13,14 @@ enum {
     SWITCH_NS = 1500,   /* a yield that takes longer has let another thread run */
     YIELD_NS = 300000,  /* how long to go on yielding */
     DOZE_NS = 20000000, /* the daemon writes the status page but cannot ring the doorbell */
-    NAP_NS = 200000,    /* a thread that drives several engines hears only one doorbell at a time */
+    NAP_NS = 200000, /* a thread that drives several engines hears only one doorbell at a time, and none hears
+                        the network */
 };
 
 struct engine {
     struct cpu_executor *executor;
     struct status_page *status;
+    struct queue *queue; /* NULL on one node */
     atomic_bool running;
     bool crowded; /* the core had other work at the last yield, so spinning would only hold a peer up */
 };
@@ -39,6 +41,7 @@ static ncclResult_t host_open(const struct engine_setup *setup, struct engine **
         .status = setup->status,
         .regions = setup->regions,
         .rank = setup->rank,
+        .port = setup->port,
     });
     if (!engine || !executor) {
         cpu_executor_free(executor);
@@ -47,6 +50,7 @@ static ncclResult_t host_open(const struct engine_setup *setup, struct engine **
     }
     engine->executor = executor;
     engine->status = setup->status;
+    engine->queue = setup->queue;
     *opened = engine;
     return ncclSuccess;
 }
@@ -123,8 +127,9 @@ static ncclResult_t host_run(struct batch *batches, size_t count)
             if (!atomic_load_explicit(&engine->running, memory_order_relaxed))
                 continue;
             enum cpu_progress progress =
-                sleepy && !moved ? cpu_executor_doze(engine->executor, left > 1 ? NAP_NS : DOZE_NS)
-                                 : cpu_executor_step(engine->executor);
+                sleepy && !moved
+                    ? cpu_executor_doze(engine->executor, left > 1 || engine->queue ? NAP_NS : DOZE_NS)
+                    : cpu_executor_step(engine->executor);
             moved |= progress != CPU_STUCK;
             left -= batch_note(batch, progress);
         }

@@ -36,7 +36,8 @@ const struct network_tuning network_tuning_gpu = {
     .lane_bytes = 64 * KIB,
 };
 
-/* Until the nodes have been counted, `tables` holds each label's node, plus one, and then each node's size. */
+/* Until the nodes have been counted, `tables` holds each label's node, plus one, and then each node's size.
+ */
 bool seating_init(struct seating *seating, const uint32_t *labels, uint32_t ranks)
 {
     struct seat *seats = calloc(ranks, sizeof(*seats));
@@ -109,9 +110,10 @@ static void topology_init(struct topology *topology, const struct seating *seati
         struct round *round = &topology->rounds[topology->round_count++];
         if (seat.member >= topology->rails)
             continue;
-        round->to = topology_member(topology, topology_node_after(topology, seat.node, distance), seat.member);
-        round->from =
-            topology_member(topology, topology_node_after(topology, seat.node, nodes - distance), seat.member);
+        round->to =
+            topology_member(topology, topology_node_after(topology, seat.node, distance), seat.member);
+        round->from = topology_member(topology, topology_node_after(topology, seat.node, nodes - distance),
+                                      seat.member);
         round_weigh(round, topology, distance);
     }
 }
@@ -138,15 +140,17 @@ static void layout_init(struct network_planner *network)
         .pool_key = KEY_ARENA,
     };
     layout->eager = network_peer_mailbox(layout, ranks, false);
-    layout->pool = (network_eager(layout, ranks, false, 0) + POOL_ALIGNMENT - 1) / POOL_ALIGNMENT * POOL_ALIGNMENT;
+    layout->pool =
+        (network_eager(layout, ranks, false, 0) + POOL_ALIGNMENT - 1) / POOL_ALIGNMENT * POOL_ALIGNMENT;
     layout->pool_bytes = network_slot(layout, true, TRANSFER_SLOTS);
     network->arena_bytes = layout->pool + layout->pool_bytes;
 }
 
-/* A CPU takes lanes by turns to keep the network busy, which would gain a transfer within the node nothing. */
-void network_planner_init(struct network_planner *network, struct planner *planner, const struct tuning *tuning,
-                          const struct network_tuning *network_tuning, const struct seating *seating,
-                          uint32_t rank)
+/* A CPU takes lanes by turns to keep the network busy, which would gain a transfer within the node nothing.
+ */
+void network_planner_init(struct network_planner *network, struct planner *planner,
+                          const struct tuning *tuning, const struct network_tuning *network_tuning,
+                          const struct seating *seating, uint32_t rank)
 {
     struct tuning local = *tuning;
 

@@ -1,4 +1,5 @@
-/* Plans for a communicator that spans nodes: a pure function of a call's signature and of where the ranks are. */
+/* Plans for a communicator that spans nodes: a pure function of a call's signature and of where the ranks
+ * are. */
 #pragma once
 
 #include "kernels/net/layout.h"
@@ -49,9 +50,9 @@ struct network_planner {
 uint32_t network_node_limit(const struct network_tuning *tuning);
 
 /* Plans for `rank`, and makes `planner` that of its node. There are two nodes at least. */
-void network_planner_init(struct network_planner *network, struct planner *planner, const struct tuning *tuning,
-                          const struct network_tuning *network_tuning, const struct seating *seating,
-                          uint32_t rank);
+void network_planner_init(struct network_planner *network, struct planner *planner,
+                          const struct tuning *tuning, const struct network_tuning *network_tuning,
+                          const struct seating *seating, uint32_t rank);
 
 /* Names the peer of a transfer as executors do: by its place on this node, if it is here. */
 void network_address(const struct network_planner *network, struct work *work);

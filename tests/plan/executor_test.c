@@ -55,7 +55,7 @@ static void node_open(struct tuning tuning, uint32_t count)
         struct rank *rank = &ranks[index];
         arenas[index] = calloc(1, planner.layout.bytes);
         rank->executor = cpu_executor_new(&(struct cpu_environment){
-            &planner.layout, planner.library.plans, arenas, &rank->status, rank->regions, index});
+            &planner.layout, planner.library.plans, arenas, &rank->status, rank->regions, index, NULL});
         CHECK(arenas[index] && rank->executor);
         for (uint32_t word = 0; word < 2 * REGION_ROW_WORDS(count); word++)
             rank->regions[word] = word % REGION_ROW_WORDS(count) ? REGION_LINK(GENERATION, 0) : 0;
