@@ -5,9 +5,11 @@ enum {
     LIMIT_FRAME_BYTES = 65536,
     LIMIT_FRAME_FDS = 8,
     LIMIT_LOCAL_RANKS = 64, /* of one communicator: each has a bit in a status page's `departed` */
+    LIMIT_RANKS = 8192,     /* of one communicator: each has two bits in a status page */
     LIMIT_SHARE_BYTES = 16384,
-    LIMIT_NAME_BYTES = 128,   /* of a host, back end, device, communicator or kind of memory */
-    LIMIT_REASON_BYTES = 256, /* why a region is staged or an import failed */
+    LIMIT_EXCHANGE_BYTES = 16 << 20, /* all ranks' shares, when they cross nodes */
+    LIMIT_NAME_BYTES = 128,          /* of a host, back end, device, communicator or kind of memory */
+    LIMIT_REASON_BYTES = 256,        /* why a region is staged or an import failed */
     LIMIT_HANDLE_BYTES = 256,
     LIMIT_REGION_SEGMENTS = 512, /* an importer holds all their descriptors at once */
     LIMIT_RANK_QUEUES = 128,

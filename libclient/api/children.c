@@ -30,15 +30,19 @@ struct ballot {
     int colour, key;
 };
 
-static void split_count(const struct ncclComm *parent, const struct exchange *all, struct birth *birth)
+/* Returns the parent's lowest rank of this colour. */
+static int split_count(const struct ncclComm *parent, const struct exchange *all, struct birth *birth)
 {
+    int leader = parent->rank;
     for (int rank = 0; rank < parent->ranks; rank++) {
         const struct ballot *theirs = exchange_share(all, rank)->data;
         if (theirs->colour != birth->colour)
             continue;
+        leader = rank < leader ? rank : leader;
         birth->child->ranks++;
         birth->child->rank += theirs->key < birth->key || (theirs->key == birth->key && rank < parent->rank);
     }
+    return leader;
 }
 
 /* Gathers every rank's `size` bytes. Another size comes from a rank that is making some other call. */
@@ -65,12 +69,11 @@ static ncclResult_t split_run(struct setup_call *call)
     struct exchange *all;
 
     TRY(parent_gather(parent, "ncclCommSplit", &own, sizeof own, &all));
-    if (birth->child)
-        split_count(parent, all, birth);
+    int leader = birth->child ? split_count(parent, all, birth) : 0;
     exchange_free(all);
     if (!birth->child)
         return ncclSuccess;
-    member_child_id(parent->member, serial, birth->colour, &birth->id);
+    member_child_id(parent->member, serial, birth->colour, leader, &birth->id);
     return birth_run(call);
 }
 
@@ -101,7 +104,16 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *newc
 struct remainder {
     int rank, ranks;
     uint64_t digest; /* of the excluded ranks, whatever their order */
+    int leader;      /* the lowest that stays, as the parent counts */
 };
+
+static bool rank_is_listed(const int *ranks, int count, int rank)
+{
+    for (int index = 0; index < count; index++)
+        if (ranks[index] == rank)
+            return true;
+    return false;
+}
 
 /* The finalizer of SplitMix64. */
 static uint64_t bits_mix(uint64_t bits)
@@ -117,13 +129,11 @@ static ncclResult_t remainder_find(const struct ncclComm *parent, const int *exc
     if (!excluded || count < 1)
         return error_set(ncclInvalidArgument, "ncclCommShrink: excludeRanksList is NULL or empty");
 
-    *remainder = (struct remainder){parent->rank, parent->ranks - count, 0};
+    *remainder = (struct remainder){parent->rank, parent->ranks - count, 0, 0};
     for (int index = 0; index < count; index++) {
         int rank = excluded[index];
-        bool repeated = false;
-        for (int earlier = 0; earlier < index; earlier++)
-            repeated |= excluded[earlier] == rank;
-        if (rank < 0 || rank >= parent->ranks || rank == parent->rank || repeated)
+        if (rank < 0 || rank >= parent->ranks || rank == parent->rank ||
+            rank_is_listed(excluded, index, rank))
             return error_set(ncclInvalidArgument,
                              "ncclCommShrink: excludeRanksList[%d] is %d; each must be one of the %d ranks, "
                              "listed once, and not the caller",
@@ -131,13 +141,16 @@ static ncclResult_t remainder_find(const struct ncclComm *parent, const int *exc
         remainder->rank -= rank < parent->rank;
         remainder->digest += bits_mix((uint64_t)rank + 1);
     }
+    while (rank_is_listed(excluded, count, remainder->leader))
+        remainder->leader++;
     return ncclSuccess;
 }
 
 /* Survivors cannot confer through the parent. But those of one shrink have made the same earlier shrinks that
  * left out the same ranks, so that count and the digest name it. */
-static ncclResult_t shrink_name(struct ncclComm *parent, uint64_t digest, ncclUniqueId *id)
+static ncclResult_t shrink_name(struct ncclComm *parent, const struct remainder *remainder, ncclUniqueId *id)
 {
+    uint64_t digest = remainder->digest;
     struct lineage *lineage = &parent->lineage;
     int earlier = 0;
 
@@ -153,7 +166,7 @@ static ncclResult_t shrink_name(struct ncclComm *parent, uint64_t digest, ncclUn
 
     if (!shrinks)
         return error_from_errno("cannot allocate a communicator");
-    member_child_id(parent->member, SERIAL_OF_SHRINKS | digest, earlier, id);
+    member_child_id(parent->member, SERIAL_OF_SHRINKS | digest, earlier, remainder->leader, id);
     return ncclSuccess;
 }
 
@@ -170,7 +183,7 @@ static ncclResult_t shrink_add(struct ncclComm *parent, const int *excluded, int
     if (flags || parent->outcome != ncclSuccess || __atomic_load_n(&parent->status->error, __ATOMIC_RELAXED))
         comm_revoke(parent);
 
-    TRY(shrink_name(parent, remainder.digest, &id));
+    TRY(shrink_name(parent, &remainder, &id));
     TRY(birth_new(parent, config, handle, &birth));
     birth->id = id;
     birth->child->rank = remainder.rank;

@@ -170,3 +170,8 @@ ncclResult_t member_exchange(struct member *member, const struct share *own, str
         exchange_free(got);
     return result;
 }
+
+ncclResult_t member_exchange_local(struct member *member, const struct share *own, struct exchange **all)
+{
+    return member_exchange(member, own, all);
+}

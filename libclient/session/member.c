@@ -170,7 +170,8 @@ void member_note_joined(const Ferry__Joined *joined)
         const Ferry__Peer *told = roster->peers[rank];
         struct peer *peer = &member->peers[rank];
         snprintf(peer->host, sizeof peer->host, "%s", told->host);
-        peer->shown = (struct member_peer){.pid = told->pid, .process = told->process, .host = peer->host};
+        peer->shown = (struct member_peer){
+            .pid = told->pid, .process = told->process, .host = peer->host, .local_rank = (int)rank};
         peer->started = told->started;
     }
     member->state = MEMBER_JOINED;
@@ -304,6 +305,11 @@ struct status_page *member_take_status(struct member *member)
 const struct member_peer *member_peer(const struct member *member, int rank)
 {
     return &member->peers[rank].shown;
+}
+
+int member_nodes(const struct member *member)
+{
+    return member->peers[member->ranks - 1].shown.node + 1;
 }
 
 const char *member_comm_id(const struct member *member)

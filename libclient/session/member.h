@@ -2,6 +2,13 @@
  * One rank's membership of a communicator, as its node's daemon knows it: meeting the other ranks, exchanging
  * set-up data with them, and leaving.
  *
+ * A *local rank* counts within the node. Regions, the status page's `departed` and member_exchange_local()
+ * use local ranks, and all else the communicator's.
+ *
+ * When a rank of another node is gone, the daemon marks it in STATUS_REMOTE_DEPARTURES. When another node's
+ * daemon is lost or silent, or this node's is lost, the error word is set first, to FAILURE_DAEMON_LOST or
+ * FAILURE_UNREACHABLE with a rank of that node, and the ranks cut off are then marked as having died.
+ *
  * Any thread may make any call, and the first that needs the daemon finds or starts it. In a forked child,
  * the parent's members can only be freed, which then has no effect outside the child.
  */
@@ -29,6 +36,8 @@ struct member_peer {
     int pid;          /* as the daemon sees it: for messages only */
     uint64_t process; /* random, and equal exactly for ranks of one process */
     const char *host;
+    int node;       /* nodes are numbered from 0 in the order of their lowest ranks, alike on all ranks */
+    int local_rank; /* how many lower ranks its node has */
 };
 
 /* One rank's part in an exchange: at most LIMIT_SHARE_BYTES and LIMIT_FRAME_FDS. */
@@ -54,9 +63,13 @@ ncclResult_t member_join(struct member *member, const ncclUniqueId *id, int rank
 
 /*
  * An all-gather through the daemon, matched by call order. The caller keeps its own descriptors. Fails with
- * ncclRemoteError if a rank is gone.
+ * ncclRemoteError if a rank is gone. Shares of other nodes come without descriptors. Every node gets every
+ * share, so keep them small: across nodes, one may have LIMIT_EXCHANGE_BYTES / nranks bytes at most.
  */
 ncclResult_t member_exchange(struct member *member, const struct share *own, struct exchange **all);
+
+/* The same among this node's ranks, in the same call order. Its result is indexed by local rank. */
+ncclResult_t member_exchange_local(struct member *member, const struct share *own, struct exchange **all);
 
 /* Its data and descriptors last until exchange_free(), which closes them: dup() any that must live longer. */
 const struct share *exchange_share(const struct exchange *all, int rank);
@@ -80,9 +93,13 @@ struct status_page *member_take_status(struct member *member);
 /* The rest need a successful join. What they return lasts as long as the member. */
 
 const struct member_peer *member_peer(const struct member *member, int rank);
+int member_nodes(const struct member *member);
 
 /* The communicator's id as ferryctl prints it: 16 hex digits, the same on all ranks, and no secret. */
 const char *member_comm_id(const struct member *member);
 
-/* The id that all ranks of `parent` get for the same `serial` and `colour`. Sends no message. */
-void member_child_id(const struct member *parent, uint64_t serial, int colour, ncclUniqueId *id);
+/*
+ * The id that all ranks of `parent` get for the same arguments. `leader` is a rank of the parent that will
+ * join the child, whose ranks meet at its node. Sends no message.
+ */
+void member_child_id(const struct member *parent, uint64_t serial, int colour, int leader, ncclUniqueId *id);

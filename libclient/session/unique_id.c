@@ -56,8 +56,9 @@ ncclResult_t unique_id_read(const ncclUniqueId *id, struct unique_id *fields)
 
 /* The parent's id may have been logged, so a child's secret is the key that only the parent's ranks were
  * given. */
-void member_child_id(const struct member *parent, uint64_t serial, int colour, ncclUniqueId *id)
+void member_child_id(const struct member *parent, uint64_t serial, int colour, int leader, ncclUniqueId *id)
 {
+    (void)leader;
     struct unique_id fields = parent->id;
     fields.comm = hash_word(hash_word(hash_word(0, parent->id.comm), serial), (uint32_t)colour);
     memcpy(fields.secret, parent->key, sizeof fields.secret);

@@ -113,8 +113,8 @@ static void split(struct rank *rank)
 {
     struct member *parent = join_all(rank), *child = NULL;
     ncclUniqueId id, other;
-    member_child_id(parent, 1, rank->index % 2, &id);
-    member_child_id(parent, 2, rank->index % 2, &other);
+    member_child_id(parent, 1, rank->index % 2, rank->index % 2, &id);
+    member_child_id(parent, 2, rank->index % 2, rank->index % 2, &other);
     CHECK(memcmp(&id, &other, sizeof(id)) != 0);
     CHECK_OK(join_try(&id, rank->index / 2, 2, &child));
     CHECK_EQ(member_peer(child, 1)->pid, job_pid(rank->job, 2 + rank->index % 2));
