@@ -83,7 +83,7 @@ bool call_involves(const struct call *call, uint32_t rank)
 
 struct signature call_signature(const struct call *call, uint32_t rank)
 {
-    struct signature signature = call->dissenters >> rank & 1 ? call->dissent : call->signature;
+    struct signature signature = call->dissenters >> rank % 64 & 1 ? call->dissent : call->signature;
 
     if (signature.kind == OPERATION_SEND && rank != call->sender) {
         signature.kind = OPERATION_RECV;
@@ -101,7 +101,7 @@ static uint64_t extent_blocks(enum extent extent, uint32_t ranks, bool is_root)
 
 struct footprint call_footprint(const struct call *call, uint32_t ranks, uint32_t rank)
 {
-    const struct signature *signature = call->dissenters >> rank & 1 ? &call->dissent : &call->signature;
+    const struct signature *signature = call->dissenters >> rank % 64 & 1 ? &call->dissent : &call->signature;
     uint64_t block = block_bytes(signature);
     uint64_t in = block * extent_blocks(kinds[signature->kind].in, ranks, rank == signature->root);
     uint64_t out = block * extent_blocks(kinds[signature->kind].out, ranks, rank == signature->root);
@@ -112,7 +112,7 @@ struct footprint call_footprint(const struct call *call, uint32_t ranks, uint32_
         .offsets = {0, in + GUARD_BYTES, in + out + 2 * GUARD_BYTES},
         .bytes = {in, out, signature->kind == OPERATION_ALL_REDUCE_BIAS ? block : 0},
     };
-    if (in && out && (call->in_place >> rank & 1)) {
+    if (in && out && (call->in_place >> rank % 64 & 1)) {
         footprint.offsets[SIDE_IN] = in < out ? rank * block : 0;
         footprint.offsets[SIDE_OUT] = out < in ? rank * block : 0;
     }
