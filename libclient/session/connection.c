@@ -151,13 +151,16 @@ bool session_is_behind(void)
     return connection.parcels >= BEHIND_REQUESTS || connection.parcel_fds >= BEHIND_DESCRIPTORS;
 }
 
-/* After any failure the request is queued: if the daemon is gone, the service thread will find that out. */
+/* A sender may be the first to find the daemon gone. The service thread still reads to the end, and closes.
+ */
 bool session_send(const Ferry__Request *request, const int *fds, size_t fd_count)
 {
-    if (!session.connected ||
-        (!connection.first && frame_send(connection.socket, &request->base, fds, fd_count) == 0))
+    if (!session.connected)
         return true;
-    return outbox_push(request, fds, fd_count);
+    int result = connection.first ? -EAGAIN : frame_send(connection.socket, &request->base, fds, fd_count);
+    if (result == -EPIPE || result == -ECONNRESET)
+        session.connected = false;
+    return !result || !session.connected || outbox_push(request, fds, fd_count);
 }
 
 /* Connecting. */

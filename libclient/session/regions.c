@@ -100,6 +100,12 @@ static bool region_send(const struct member *member, struct held_region *region,
     return session_send(REQUEST(ADD, add, &message), NULL, 0);
 }
 
+static void removal_send(const struct member *member, struct region_id id)
+{
+    Ferry__RegionName name = name_of(member, id);
+    session_send(REQUEST(REMOVE, remove, &name), NULL, 0);
+}
+
 static bool open_send(const struct member *member)
 {
     return session_send(REQUEST(OPEN, open, member->number), &member->table_fd, 1);
@@ -199,22 +205,26 @@ static ncclResult_t segments_export(const struct member *member, const struct re
     }
 }
 
+/* If the send shows that the daemon is gone, a shared region starts again: the next must get its segments. */
 static ncclResult_t region_publish(struct member *member, struct held_region *region,
                                    const struct region_offer *offer)
 {
-    if (!offer->staged) {
+    if (!offer->staged)
         TRY(segments_hold(region, offer));
-        TRY(segments_export(member, offer));
-    }
-    if (!member->handlers || table_find(&member->regions, region->id.row))
-        return error_set(ncclInternalError, "row %u of rank %u's regions is closed or taken", region->id.row,
-                         member->rank);
-    if (!table_add(&member->regions, region->id.row, region))
-        return error_from_errno("cannot allocate a registration");
-    if (region_send(member, region, true))
+    do {
+        if (!offer->staged)
+            TRY(segments_export(member, offer));
+        if (!member->handlers || table_find(&member->regions, region->id.row))
+            return error_set(ncclInternalError, "row %u of rank %u's regions is closed or taken",
+                             region->id.row, member->rank);
+        if (!region_send(member, region, true))
+            return error_from_errno("cannot send the daemon a registration");
+    } while (!offer->staged && !session.connected);
+    if (table_add(&member->regions, region->id.row, region))
         return ncclSuccess;
-    table_remove(&member->regions, region->id.row);
-    return error_from_errno("cannot send the daemon a registration");
+    ncclResult_t result = error_from_errno("cannot allocate a registration");
+    removal_send(member, region->id);
+    return result;
 }
 
 ncclResult_t regions_add(struct member *member, const struct region_offer *offer)
@@ -245,8 +255,7 @@ void regions_remove(struct member *member, struct region_id id)
     pthread_mutex_lock(&session.lock);
     const struct held_region *region = table_find(&member->regions, id.row);
     if (region && region->id.generation == id.generation) {
-        Ferry__RegionName name = name_of(member, id);
-        session_send(REQUEST(REMOVE, remove, &name), NULL, 0);
+        removal_send(member, id);
         held_region_free(table_remove(&member->regions, id.row));
     }
     pthread_mutex_unlock(&session.lock);
