@@ -19,7 +19,7 @@ struct route_choice {
 
 /* A send to, or a receive from, another node: see net/courier.h. */
 struct remote_choice {
-    uint32_t key;  /* under which the daemon reaches the buffer, at offset `span`; or 0 */
+    uint32_t key;  /* under which the daemon reaches the buffer, at offset `span`: 31 bits, or 0 */
     uint32_t next; /* in the first work of a queue: that of its courier's next queue, plus one */
 };
 

@@ -14,9 +14,7 @@
 #include "kernels/leg.h"
 #include "kernels/net/port.h"
 
-/* A grant is a key above an offset. */
-#define GRANT_OFFSET_BITS 39
-#define GRANT_KEY_BITS 24
+/* A grant is a key above the low half of an offset. A high half that is not 0 goes ahead of it. */
 #define GRANT_IS_BUFFER (1ull << 63)
 
 enum transfer_stage {
@@ -180,13 +178,15 @@ PORTABLE bool errand_grant(const struct errand *errand)
     if (!port_has_room(errand->port))
         return false;
     if (key) {
-        grant = GRANT_IS_BUFFER | key << GRANT_OFFSET_BITS | errand->work->span;
+        grant = GRANT_IS_BUFFER | key << 32 | (uint32_t)errand->work->span;
+        if (errand->work->span >> 32)
+            port_signal(errand->port, errand->peer, errand_signal(errand, &errand->mailbox->high_offset),
+                        errand->work->span >> 32);
     } else {
         uint32_t slot = lowest_bit(unused);
         errand->courier->slots_granted |= 1u << slot;
         transfer->slots[place] = (uint8_t)slot;
-        grant = (uint64_t)layout->pool_key << GRANT_OFFSET_BITS |
-                (layout->pool + network_slot(layout, true, slot));
+        grant = (uint64_t)layout->pool_key << 32 | (layout->pool + network_slot(layout, true, slot));
     }
     port_signal(errand->port, errand->peer, errand_signal(errand, &errand->mailbox->chunks[place]), grant);
     transfer->granted++;
@@ -230,9 +230,9 @@ PORTABLE enum errand_outcome errand_post(const struct errand *errand)
     struct put put = {
         errand->peer,
         key ? key : layout->pool_key,
-        (uint32_t)(transfer->grant >> GRANT_OFFSET_BITS) & ((1u << GRANT_KEY_BITS) - 1),
+        (uint32_t)((transfer->grant & ~GRANT_IS_BUFFER) >> 32),
         key ? errand->work->span + transfer->moved : layout->pool + network_slot(layout, false, slot),
-        (transfer->grant & ((1ull << GRANT_OFFSET_BITS) - 1)) + (whole ? transfer->moved : 0),
+        (uint32_t)transfer->grant + (whole ? ((uint64_t)transfer->high_offset << 32) + transfer->moved : 0),
         bytes,
         errand_signal(errand, &errand->mailbox->chunks[whole ? 0 : errand_chunk(errand) % TRANSFER_WINDOW]),
         last || !whole};
@@ -274,6 +274,10 @@ PORTABLE enum errand_outcome errand_send(const struct errand *errand)
         if (!(transfer->grant = poll_load(word)))
             return ERRAND_STUCK;
         port_consume(word);
+        if (transfer->grant & GRANT_IS_BUFFER) {
+            transfer->high_offset = (uint32_t)word_load(&errand->mailbox->high_offset);
+            word_store(&errand->mailbox->high_offset, 0);
+        }
     }
     if (errand->work->remote.key) {
         transfer->stage = TRANSFER_POST;

@@ -59,8 +59,8 @@ struct lane_mailbox {
 struct peer_mailbox {
     uint64_t headers[2];              /* by turn: the size, plus one */
     uint64_t chunks[TRANSFER_WINDOW]; /* grants at the sender, arrivals at the receiver */
+    uint64_t high_offset;
     uint64_t failure;
-    uint64_t reserved;
 };
 
 /* The same on all ranks. */
@@ -86,6 +86,7 @@ struct transfer {
     uint64_t moved;
     uint64_t grant; /* of the receiver's own buffer, or 0 */
     uint64_t until; /* the sender's buffer is free once `completed` has reached this */
+    uint32_t high_offset;
     uint32_t work, end;
     uint32_t next;    /* the courier's next transfer, plus one */
     uint32_t granted; /* chunks */

@@ -19,11 +19,11 @@
 /* What the caller must do before it calls again. */
 enum need { NEED_NOTHING, NEED_TIME, NEED_MOVE, NEED_BARRIER };
 
-/* Every block may post once after it has found room. */
+/* Every block may post twice after it has found room. */
 PORTABLE bool port_has_room(const struct port *port)
 {
     struct port_counters *counters = port->counters;
-    uint64_t tickets = word_load(&counters->tickets) + MAX_LANES;
+    uint64_t tickets = word_load(&counters->tickets) + 2 * MAX_LANES;
 
     if (tickets <= word_load(&counters->completed) + QUEUE_SLOTS)
         return true;

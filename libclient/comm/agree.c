@@ -14,7 +14,13 @@ struct objection {
     char text[ERROR_BYTES];
 };
 
-static ncclResult_t objection_raise(struct ncclComm *comm, ncclResult_t result)
+static ncclResult_t shares_exchange(struct ncclComm *comm, bool local, const struct share *own,
+                                    struct exchange **all)
+{
+    return (local ? member_exchange_local : member_exchange)(comm->member, own, all);
+}
+
+static ncclResult_t objection_raise(struct ncclComm *comm, bool local, ncclResult_t result)
 {
     struct objection objection;
     struct exchange *all;
@@ -23,16 +29,17 @@ static ncclResult_t objection_raise(struct ncclComm *comm, ncclResult_t result)
     objection.magic = OBJECTION_MAGIC;
     objection.result = result;
     snprintf(objection.text, sizeof objection.text, "%s", error_text());
-    if (member_exchange(comm->member, &(struct share){.data = &objection, .size = sizeof objection}, &all) ==
+    if (shares_exchange(comm, local, &(struct share){.data = &objection, .size = sizeof objection}, &all) ==
         ncclSuccess)
         exchange_free(all);
     return error_repeat(result, objection.text);
 }
 
-static ncclResult_t objections_hear(const struct ncclComm *comm, const struct exchange *all)
+static ncclResult_t objections_hear(const struct ncclComm *comm, bool local, const struct exchange *all)
 {
-    for (int rank = 0; rank < comm->ranks; rank++) {
-        const struct share *share = exchange_share(all, rank);
+    for (int index = 0; index < (local ? (int)comm->local_ranks : comm->ranks); index++) {
+        int rank = local ? comm->job_ranks[index] : index;
+        const struct share *share = exchange_share(all, index);
         const struct objection *objection = share->data;
         if (share->size == sizeof *objection && objection->magic == OBJECTION_MAGIC)
             return error_set((ncclResult_t)objection->result, "%s failed: %s", rank_label(comm, rank).text,
@@ -41,19 +48,31 @@ static ncclResult_t objections_hear(const struct ncclComm *comm, const struct ex
     return ncclSuccess;
 }
 
-ncclResult_t comm_agree(struct ncclComm *comm, ncclResult_t result, const struct share *own,
-                        struct exchange **all)
+static ncclResult_t ranks_agree(struct ncclComm *comm, bool local, ncclResult_t result,
+                                const struct share *own, struct exchange **all)
 {
     static const struct share nothing;
     struct exchange *exchange;
 
     if (result != ncclSuccess)
-        return objection_raise(comm, result);
-    TRY(member_exchange(comm->member, own ? own : &nothing, &exchange));
-    result = objections_hear(comm, exchange);
+        return objection_raise(comm, local, result);
+    TRY(shares_exchange(comm, local, own ? own : &nothing, &exchange));
+    result = objections_hear(comm, local, exchange);
     if (result == ncclSuccess && all)
         *all = exchange;
     else
         exchange_free(exchange);
     return result;
+}
+
+ncclResult_t comm_agree(struct ncclComm *comm, ncclResult_t result, const struct share *own,
+                        struct exchange **all)
+{
+    return ranks_agree(comm, false, result, own, all);
+}
+
+ncclResult_t comm_agree_locally(struct ncclComm *comm, ncclResult_t result, const struct share *own,
+                                struct exchange **all)
+{
+    return ranks_agree(comm, true, result, own, all);
 }

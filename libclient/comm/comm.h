@@ -127,3 +127,7 @@ ncclResult_t comm_state(struct ncclComm *comm);
  */
 ncclResult_t comm_agree(struct ncclComm *comm, ncclResult_t result, const struct share *own,
                         struct exchange **all);
+
+/* The same within the node, as member_exchange_local(). */
+ncclResult_t comm_agree_locally(struct ncclComm *comm, ncclResult_t result, const struct share *own,
+                                struct exchange **all);

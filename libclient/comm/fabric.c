@@ -2,26 +2,18 @@
  */
 #include "libclient/comm/fabric.h"
 
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include "ipc/log.h"
+#include "libclient/comm/pages.h"
 #include "libclient/comm/report.h"
 #include "libclient/error.h"
 #include "libclient/memory/block.h"
 #include "libclient/memory/mapping.h"
 #include "libclient/registry/registry.h"
-
-/* A shared mapping that the executor needs too. */
-struct pages {
-    void *address;
-    size_t size;
-    void *device_address; /* once pinned */
-};
 
 struct fabric {
     struct device *device;
@@ -70,14 +62,6 @@ static void arenas_drop(struct fabric *fabric)
     }
     block_free(fabric->arena);
     fabric->arena = NULL;
-}
-
-static void pages_drop(struct device *device, const struct pages *pages)
-{
-    if (pages->device_address)
-        pages_release(device, pages->address, pages->size);
-    else if (pages->address)
-        munmap(pages->address, pages->size);
 }
 
 void fabric_free(void *opaque)
@@ -143,14 +127,14 @@ static ncclResult_t arenas_probe(struct ncclComm *comm, enum block_place place, 
     ncclResult_t result = arena_make(comm, place, &offer, probe);
     struct share own = {&offer, sizeof offer, &offer.segment.exported.fd,
                         offer.exported && offer.segment.exported.fd >= 0};
-    result = comm_agree(comm, result, &own, &all);
+    result = comm_agree_locally(comm, result, &own, &all);
     if (own.fd_count)
         close(offer.segment.exported.fd);
     TRY(result);
 
     for (uint32_t peer = 0; peer < comm->local_ranks && !probe->failure[0]; peer++)
         if (peer != comm->local_rank)
-            arena_map(comm, place, peer, exchange_share(all, comm->job_ranks[peer]), probe);
+            arena_map(comm, place, peer, exchange_share(all, (int)peer), probe);
     exchange_free(all);
     return ncclSuccess;
 }
@@ -163,9 +147,9 @@ static ncclResult_t arenas_place(struct ncclComm *comm, enum block_place place, 
     struct exchange *all;
 
     TRY(arenas_probe(comm, place, &probe));
-    TRY(comm_agree(comm, ncclSuccess, &(struct share){.data = &probe, .size = sizeof probe}, &all));
+    TRY(comm_agree_locally(comm, ncclSuccess, &(struct share){.data = &probe, .size = sizeof probe}, &all));
     for (uint32_t peer = 0; peer < comm->local_ranks && !obstacle[0]; peer++) {
-        const struct probe *theirs = exchange_share(all, comm->job_ranks[peer])->data;
+        const struct probe *theirs = exchange_share(all, (int)peer)->data;
         if (theirs->failure[0])
             snprintf(obstacle, size, "%s %s", rank_label(comm, comm->job_ranks[peer]).text, theirs->failure);
     }
@@ -217,30 +201,12 @@ ncclResult_t fabric_connect(struct ncclComm *comm, const struct tuning *tuning,
     return fabric->no_peer_access[0] ? arenas_fall_back(comm, policy) : ncclSuccess;
 }
 
-static ncclResult_t region_table_make(struct fabric *fabric, uint32_t ranks)
-{
-    size_t size = REGION_TABLE_BYTES(ranks);
-    int fd = fabric->regions_fd = memfd_create("ferry-regions", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-
-    if (fd < 0 || ftruncate(fd, (off_t)size) < 0 || fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK) < 0)
-        return error_from_errno("cannot make a region table of %zu bytes", size);
-    void *table = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    if (table == MAP_FAILED)
-        return error_from_errno("cannot map a region table of %zu bytes", size);
-    fabric->regions = (struct pages){.address = table, .size = size};
-    return ncclSuccess;
-}
-
-static ncclResult_t pages_share(struct device *device, struct pages *pages)
-{
-    return pages_pin(device, pages->address, pages->size, &pages->device_address);
-}
-
 ncclResult_t fabric_start(struct ncclComm *comm)
 {
     struct fabric *fabric = comm->fabric;
 
-    TRY(region_table_make(fabric, comm->local_ranks));
+    TRY(pages_make(&fabric->regions, "ferry-regions", REGION_TABLE_BYTES(comm->local_ranks),
+                   &fabric->regions_fd));
     TRY(pages_share(comm->device, &fabric->status));
     TRY(pages_share(comm->device, &fabric->regions));
 

@@ -155,17 +155,15 @@ static ncclResult_t comm_join(struct ncclComm *comm, const ncclUniqueId *id, ncc
     return result == ncclSuccess ? comm_agree(comm, earlier, NULL, NULL) : earlier;
 }
 
-/* Every rank of a job is on this node. */
-static ncclResult_t comm_place_ranks(struct ncclComm *comm)
+static void comm_place_ranks(struct ncclComm *comm)
 {
-    if (comm->ranks > MAX_LOCAL_RANKS)
-        return error_set(ncclInvalidUsage, "a communicator has at most %d ranks on a node, not %d",
-                         MAX_LOCAL_RANKS, comm->ranks);
-    comm->local_rank = (uint32_t)comm->rank;
-    comm->local_ranks = (uint32_t)comm->ranks;
+    const struct member_peer *own = member_peer(comm->member, comm->rank);
+
+    static_assert(LIMIT_LOCAL_RANKS == MAX_LOCAL_RANKS, "the daemon admits no more than an arena serves");
+    comm->local_rank = (uint32_t)own->local_rank;
     for (int rank = 0; rank < comm->ranks; rank++)
-        comm->job_ranks[rank] = rank;
-    return ncclSuccess;
+        if (member_peer(comm->member, rank)->node == own->node)
+            comm->job_ranks[comm->local_ranks++] = rank;
 }
 
 static ncclResult_t comm_set_up(struct ncclComm *comm)
@@ -175,6 +173,7 @@ static ncclResult_t comm_set_up(struct ncclComm *comm)
     struct tuning tuning;
     struct access_policy policy;
 
+    comm_place_ranks(comm);
     memset(&own, 0, sizeof own);
     identity_make(comm, &own);
     TRY(comm_agree(comm, ncclSuccess, &(struct share){.data = &own, .size = sizeof own}, &all));
@@ -182,8 +181,8 @@ static ncclResult_t comm_set_up(struct ncclComm *comm)
     exchange_free(all);
     TRY(result);
 
-    TRY(fabric_connect(comm, &tuning, &policy));
-    return comm_agree(comm, fabric_start(comm), NULL, NULL);
+    result = fabric_connect(comm, &tuning, &policy);
+    return comm_agree(comm, result == ncclSuccess ? fabric_start(comm) : result, NULL, NULL);
 }
 
 static double milliseconds(void)
@@ -208,8 +207,6 @@ static void comm_log_formed(const struct ncclComm *comm, double joining, double 
 
 ncclResult_t comm_form(struct ncclComm *comm, const ncclUniqueId *id, ncclResult_t result)
 {
-    TRY(comm_place_ranks(comm));
-
     double start = milliseconds();
     result = comm_join(comm, id, result);
     double joined = milliseconds();

@@ -14,9 +14,11 @@ struct rank_label rank_label(const struct ncclComm *comm, int rank)
     return label;
 }
 
-static struct rank_label local_label(const struct ncclComm *comm, uint32_t local_rank)
+/* `rank` is as a status page holds it. */
+static struct rank_label status_label(const struct ncclComm *comm, uint32_t rank)
 {
-    return rank_label(comm, comm->job_ranks[local_rank % comm->local_ranks]);
+    return rank_label(comm, rank & RANK_OF_JOB ? (int)(rank & ~RANK_OF_JOB) % comm->ranks
+                                               : comm->job_ranks[rank % comm->local_ranks]);
 }
 
 enum field { FIELD_COLLECTIVE, FIELD_COUNT, FIELD_TYPE, FIELD_OPERATOR, FIELD_ROOT };
@@ -44,12 +46,12 @@ static const char *field_value(enum field field, const struct signature *signatu
     return number;
 }
 
-static void mismatch_describe(const struct ncclComm *comm, char text[static ERROR_BYTES])
+static void mismatch_describe(const struct ncclComm *comm, uint32_t finder, char text[static ERROR_BYTES])
 {
     static const char *const fields[] = {"collective", "count", "datatype", "operator", "root"};
     const struct signature *own = &comm->status->mismatch_own, *theirs = &comm->status->mismatch_peer;
-    struct rank_label me = local_label(comm, comm->local_rank);
-    struct rank_label peer = local_label(comm, comm->status->mismatch_peer_rank);
+    struct rank_label me = status_label(comm, finder);
+    struct rank_label peer = status_label(comm, comm->status->mismatch_peer_rank);
 
     if (own->kind == OPERATION_SEND || own->kind == OPERATION_RECV) {
         bool sends = own->kind == OPERATION_SEND;
@@ -75,12 +77,22 @@ void failure_describe(const struct ncclComm *comm, uint64_t word, char text[stat
         [FAILURE_DIED] = "died, or exited without destroying the communicator",
         [FAILURE_MISMATCH] = "found a mismatch between its call and a peer's, and reports the details",
         [FAILURE_LEFT] = "destroyed the communicator while an operation still needed it",
+        [FAILURE_UNREACHABLE] = "cannot be reached: the link to its node failed",
+        [FAILURE_DAEMON_LOST] = "lost its daemon",
+        [FAILURE_DESCRIPTOR] = "gave its daemon a bad descriptor",
+        [FAILURE_UNSERVED] = "could not serve a one-sided operation on its memory",
     };
-    if (word == FAILURE_WORD(FAILURE_MISMATCH, comm->local_rank))
-        mismatch_describe(comm, text);
+    uint32_t cause = FAILURE_CAUSE(word),
+             rank = FAILURE_RANK(word) | (cause >= FAILURE_PEER_ABORTED ? RANK_OF_JOB : 0);
+
+    if (cause >= FAILURE_PEER_ABORTED && cause <= FAILURE_PEER_LEFT)
+        cause = cause == FAILURE_PEER_LEFT ? FAILURE_LEFT : cause - FAILURE_PEER_ABORTED + FAILURE_ABORTED;
+    /* Across nodes the details travel with the failure, and name a rank of the job. */
+    if (cause == FAILURE_MISMATCH &&
+        (rank == comm->local_rank || (comm->status->mismatch_peer_rank & RANK_OF_JOB)))
+        mismatch_describe(comm, rank, text);
     else
-        snprintf(text, ERROR_BYTES, "%s %s", local_label(comm, FAILURE_RANK(word)).text,
-                 NAME_IN(deeds, (unsigned)FAILURE_CAUSE(word)));
+        snprintf(text, ERROR_BYTES, "%s %s", status_label(comm, rank).text, NAME_IN(deeds, cause));
 }
 
 ncclResult_t failure_report(struct ncclComm *comm)
