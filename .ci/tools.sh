@@ -12,12 +12,26 @@ wheels_unpack() {
         mv "$1.partial" "$1"
 }
 
+# kernel_unpack FOLDER: Debian's kernel, for the guests of tests/vm. It is not installed on this machine.
+kernel_unpack() {
+    [[ ! -d $1 ]] || return 0
+    rm -rf "$1.partial"
+    mkdir -p "$1.partial"
+    local package
+    package=$(apt-cache depends linux-image-amd64 | awk '/Depends: linux-image/ { print $2 }')
+    (cd "$1.partial" && apt-get -qq -o APT::Sandbox::User="$(id -un)" download "$package" &&
+        dpkg-deb -x ./*.deb . && rm ./*.deb) && mv "$1.partial" "$1"
+}
+
 packages_install "${TEST_PACKAGES[@]}" git ca-certificates clang-22 lld-22 llvm-22 clang-format-22 clang-tidy-22 \
-    shellcheck python3-venv libopenmpi-dev openmpi-bin
+    shellcheck python3-venv libopenmpi-dev openmpi-bin qemu-system-x86 busybox-static iproute2
 
 [[ -x $TOOLS/venv/bin/pip ]] || /usr/bin/python3 -m venv "$TOOLS/venv"
 "$TOOLS/venv/bin/pip" install -q ruff==0.14.0 mypy==1.18.2
 export PATH=$TOOLS/venv/bin:$PATH
+
+kernel_unpack "$TOOLS/kernel"
+export GUEST_KERNEL=$TOOLS/kernel
 
 # Debian's HIP headers are too old. Triton's wheel carries those of HIP 7.1.
 wheels_unpack "$TOOLS/triton-3.6.0" triton==3.6.0

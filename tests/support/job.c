@@ -2,10 +2,12 @@
 #include "tests/support/job.h"
 
 #include "tests/support/clock.h"
+#include "tests/support/machine.h"
 #include "tests/support/process.h"
 #include "tests/support/sandbox.h"
 #include "tests/support/wind_down.h"
 
+#include <errno.h>
 #include <limits.h>
 #include <linux/futex.h>
 #include <pthread.h>
@@ -26,17 +28,14 @@ struct member {
     _Atomic pid_t pid;
     atomic_bool returned;
     atomic_bool doomed;
-    bool running; /* a child that the test has yet to reap */
+    atomic_bool running; /* a child that the test has yet to reap */
     unsigned barriers;
     char note[256];
 };
 
-/* All of it is shared between the test and its ranks. */
-struct job {
-    struct job_options options;
-    pid_t test;
-    double deadline;
-    atomic_uint started;
+/* Shared between the test and its ranks, on all machines. A member's pointers and pid are its machine's. */
+struct board {
+    atomic_uint started; /* machines */
     atomic_uint arrivals;
     atomic_uint events[JOB_EVENTS];
     atomic_flag failing; /* taken by the one who writes `failure` */
@@ -47,17 +46,47 @@ struct job {
     _Alignas(64) char shared[JOB_SHARED_BYTES];
 };
 
+struct job {
+    struct job_options options;
+    pid_t test;
+    double deadline;
+    struct board *board;
+};
+
 static struct member *first_of_process;
 static _Thread_local struct member *member_of_thread;
 
+int job_node(const struct job *job, int rank)
+{
+    const struct job_options *options = &job->options;
+    return options->node_of ? options->node_of[rank] : rank * options->nodes / options->ranks;
+}
+
+bool job_is_here(const struct job *job, int rank)
+{
+    return job_node(job, rank) % machine_count() == machine_index();
+}
+
+void node_enter(int node)
+{
+    char name[32];
+    snprintf(name, sizeof(name), "node%d", node);
+    CHECK(!setenv("NCCL_HOSTID", name, 1) && !setenv("NCCL_SOCKET_IFNAME", "lo", 0));
+}
+
+static bool child_runs(const struct job *job, int rank)
+{
+    return job_is_here(job, rank) && job->board->members[rank].running;
+}
+
 static bool failure_record(struct member *member, const char *message)
 {
-    struct job *job = member->rank.job;
-    if (atomic_flag_test_and_set(&job->failing))
+    struct board *board = member->rank.job->board;
+    if (atomic_flag_test_and_set(&board->failing))
         return false;
-    snprintf(job->failure, sizeof(job->failure), "rank %d of %d: %s", member->rank.index, member->rank.count,
-             message);
-    job->failed = true;
+    snprintf(board->failure, sizeof(board->failure), "rank %d of %d: %s", member->rank.index,
+             member->rank.count, message);
+    board->failed = true;
     return true;
 }
 
@@ -75,10 +104,10 @@ static void job_wind_down(struct job *job)
 {
     double deadline = clock_now() + 5;
     for (int i = 0; i < job->options.ranks; i++)
-        if (job->members[i].running)
-            kill(job->members[i].pid, SIGTERM);
+        if (child_runs(job, i))
+            kill(job->board->members[i].pid, SIGTERM);
     for (int i = 0; i < job->options.ranks; i++)
-        while (job->members[i].running && process_alive(job->members[i].pid) && clock_now() < deadline)
+        while (child_runs(job, i) && process_alive(job->board->members[i].pid) && clock_now() < deadline)
             clock_sleep(0.01);
 }
 
@@ -87,21 +116,26 @@ static void job_end(struct job *job)
     if (wind_down_needed())
         job_wind_down(job);
     for (int i = 0; i < job->options.ranks; i++)
-        if (job->members[i].running)
-            kill(job->members[i].pid, SIGKILL);
+        if (child_runs(job, i))
+            kill(job->board->members[i].pid, SIGKILL);
     for (int i = 0; i < job->options.ranks; i++) {
-        if (job->members[i].running)
-            waitpid(job->members[i].pid, NULL, 0);
-        job->members[i].running = false;
+        if (!child_runs(job, i))
+            continue;
+        waitpid(job->board->members[i].pid, NULL, 0);
+        job->board->members[i].running = false;
     }
 }
 
 __attribute__((noreturn)) static void job_fail(struct job *job, const char *cause)
 {
     char notes[3072] = "";
+    if (!atomic_flag_test_and_set(&job->board->failing)) {
+        snprintf(job->board->failure, sizeof(job->board->failure), "%s", cause);
+        job->board->failed = true;
+    }
     job_end(job);
     for (int i = 0; i < job->options.ranks; i++) {
-        const struct member *member = &job->members[i];
+        const struct member *member = &job->board->members[i];
         size_t used = strlen(notes);
         if (member->returned || *member->note)
             snprintf(notes + used, sizeof(notes) - used, "\n  rank %d: %s", i,
@@ -110,14 +144,8 @@ __attribute__((noreturn)) static void job_fail(struct job *job, const char *caus
     FAIL("%s%s", cause, notes);
 }
 
-static void member_reap(struct member *member)
+static void member_blame(struct member *member, int status)
 {
-    int status = 0;
-    if (!member->running || waitpid(member->pid, &status, WNOHANG) != member->pid)
-        return;
-    member->running = false;
-    if (member->doomed || (status == 0 && member->returned))
-        return;
     char cause[128];
     if (WIFSIGNALED(status))
         snprintf(cause, sizeof(cause), "died: %s", strsignal(WTERMSIG(status)));
@@ -127,16 +155,29 @@ static void member_reap(struct member *member)
     failure_record(member, cause);
 }
 
+static void member_reap(struct member *member)
+{
+    int status = 0;
+    if (member->doomed)
+        kill(member->pid, SIGKILL);
+    if (waitpid(member->pid, &status, WNOHANG) != member->pid)
+        return;
+    if (!member->doomed && (status != 0 || !member->returned))
+        member_blame(member, status);
+    member->running = false;
+}
+
 /* Returns whether any rank still runs. */
 static bool job_supervise(struct job *job)
 {
-    bool running = false;
+    bool running = job->board->started < (unsigned)machine_count();
     for (int i = 0; i < job->options.ranks; i++) {
-        member_reap(&job->members[i]);
-        running |= job->members[i].running;
+        if (child_runs(job, i))
+            member_reap(&job->board->members[i]);
+        running |= job->board->members[i].running;
     }
-    if (job->failed)
-        job_fail(job, job->failure);
+    if (job->board->failed)
+        job_fail(job, job->board->failure);
     if (running && clock_now() > job->deadline)
         job_fail(job, "the job missed its deadline");
     return running;
@@ -149,12 +190,12 @@ static void counter_wake(atomic_uint *counter)
 
 static void counter_await(struct job *job, atomic_uint *counter, unsigned count)
 {
-    bool supervising = getpid() == job->test;
+    bool supervising = getpid() == job->test, polling = supervising || machine_count() > 1;
     for (unsigned seen; (seen = *counter) < count;) {
         if (supervising && !job_supervise(job) && *counter < count)
             job_fail(job, "all ranks ended without posting the event that the test awaits");
-        syscall(SYS_futex, counter, FUTEX_WAIT, seen, supervising ? &(struct timespec){0, 5000000} : NULL,
-                NULL, 0);
+        syscall(SYS_futex, counter, FUTEX_WAIT, seen, polling ? &(struct timespec){0, 5000000} : NULL, NULL,
+                0);
     }
 }
 
@@ -175,7 +216,9 @@ __attribute__((noreturn)) static void process_run(struct job *job, struct member
     check_redirect(rank_fail);
     if (wind_down_needed())
         sigaction(SIGTERM, &(struct sigaction){.sa_handler = wind_down}, NULL);
-    counter_await(job, &job->started, 1);
+    if (job->options.nodes || job->options.node_of)
+        node_enter(job_node(job, first->rank.index));
+    counter_await(job, &job->board->started, (unsigned)machine_count());
     pthread_t threads[JOB_MAX_RANKS];
     for (int i = 1; i < count; i++)
         CHECK(!pthread_create(&threads[i], NULL, member_run, &first[i]));
@@ -200,20 +243,24 @@ static void process_start(struct job *job, struct member *first, int count)
 struct job *job_start(const struct job_options *options)
 {
     CHECK(options->ranks >= 1 && options->ranks <= JOB_MAX_RANKS);
+    CHECKF(!options->threads || !(options->nodes || options->node_of), "a process is on one node");
     sandbox_open();
-    struct job *job = mmap(NULL, sizeof(*job), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    machine_barrier();
+    struct job *job = mmap(NULL, sizeof(*job), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     CHECK(job != MAP_FAILED);
-    job->options = *options;
-    job->test = getpid();
-    job->deadline = clock_now() + (options->seconds > 0 ? options->seconds : JOB_DEFAULT_SECONDS);
+    double seconds = options->seconds > 0 ? options->seconds : JOB_DEFAULT_SECONDS;
+    *job = (struct job){*options, getpid(), clock_now() + seconds, machine_share(sizeof(struct board))};
+    struct member *members = job->board->members;
     for (int i = 0; i < options->ranks; i++)
-        job->members[i].rank = (struct rank){job, i, options->ranks, options->argument};
+        if (job_is_here(job, i))
+            members[i].rank = (struct rank){job, i, options->ranks, options->argument};
     fflush(NULL);
     int per_process = options->threads ? options->ranks : 1;
     for (int i = 0; i < options->ranks; i += per_process)
-        process_start(job, &job->members[i], per_process);
-    job->started = 1;
-    counter_wake(&job->started);
+        if (job_is_here(job, i))
+            process_start(job, &members[i], per_process);
+    job->board->started++;
+    counter_wake(&job->board->started);
     return job;
 }
 
@@ -228,6 +275,7 @@ void job_free(struct job *job)
     if (!job)
         return;
     job_end(job);
+    munmap(job->board, sizeof(*job->board));
     munmap(job, sizeof(*job));
 }
 
@@ -242,38 +290,53 @@ void job_run(int ranks, void (*body)(struct rank *rank), const void *argument)
     job_finish(job_start(&(struct job_options){.ranks = ranks, .body = body, .argument = argument}));
 }
 
+void job_run_on(int nodes, int ranks, void (*body)(struct rank *rank), const void *argument)
+{
+    job_finish(
+        job_start(&(struct job_options){.ranks = ranks, .nodes = nodes, .body = body, .argument = argument}));
+}
+
 void *job_shared(struct job *job)
 {
-    return job->shared;
+    return job->board->shared;
 }
 
 pid_t job_pid(struct job *job, int rank)
 {
     CHECK(rank >= 0 && rank < job->options.ranks);
-    return job->members[rank].pid;
+    CHECKF(job_is_here(job, rank), "rank %d is on the other machine", rank);
+    return job->board->members[rank].pid;
 }
 
 void job_post(struct job *job, int event)
 {
-    job->events[event]++;
-    counter_wake(&job->events[event]);
+    if (getpid() == job->test && machine_index() > 0)
+        return;
+    job->board->events[event]++;
+    counter_wake(&job->board->events[event]);
 }
 
 void job_await(struct job *job, int event, unsigned count)
 {
-    counter_await(job, &job->events[event], count);
+    counter_await(job, &job->board->events[event], count);
 }
 
 unsigned job_posted(struct job *job, int event)
 {
-    return job->events[event];
+    return job->board->events[event];
 }
 
 void job_kill(struct job *job, int rank)
 {
-    pid_t pid = job_pid(job, rank);
-    job->members[rank].doomed = true;
-    CHECK(!kill(pid, SIGKILL));
+    CHECK(rank >= 0 && rank < job->options.ranks);
+    struct member *member = &job->board->members[rank];
+    member->doomed = true;
+    if (!job_is_here(job, rank)) {
+        CHECK_EVENTUALLY(!member->running, 30);
+        return;
+    }
+    pid_t pid = member->pid;
+    CHECK(!kill(pid, SIGKILL) || errno == ESRCH);
     CHECK_EVENTUALLY(!process_alive(pid), 30);
 }
 
@@ -292,25 +355,25 @@ void job_continue(struct job *job, int rank)
 void rank_barrier(struct rank *rank)
 {
     struct job *job = rank->job;
-    unsigned all = ++job->members[rank->index].barriers * (unsigned)rank->count;
-    if (++job->arrivals == all)
-        counter_wake(&job->arrivals);
-    counter_await(job, &job->arrivals, all);
+    unsigned all = ++job->board->members[rank->index].barriers * (unsigned)rank->count;
+    if (++job->board->arrivals == all)
+        counter_wake(&job->board->arrivals);
+    counter_await(job, &job->board->arrivals, all);
 }
 
 void rank_broadcast(struct rank *rank, int root, void *data, size_t size)
 {
-    CHECK(size <= sizeof(rank->job->broadcast));
+    CHECK(size <= sizeof(rank->job->board->broadcast));
     if (rank->index == root)
-        memcpy(rank->job->broadcast, data, size);
+        memcpy(rank->job->board->broadcast, data, size);
     rank_barrier(rank);
-    memcpy(data, rank->job->broadcast, size);
+    memcpy(data, rank->job->board->broadcast, size);
     rank_barrier(rank);
 }
 
 void rank_note(struct rank *rank, const char *format, ...)
 {
-    struct member *member = &rank->job->members[rank->index];
+    struct member *member = &rank->job->board->members[rank->index];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(member->note, sizeof(member->note), format, arguments);

@@ -2,7 +2,11 @@
  * crashes or misses the deadline fails the test and ends the rest; none outlives the test.
  *
  * Ranks inherit the test's memory and environment, so the test itself should call neither the library nor a
- * GPU runtime. */
+ * GPU runtime.
+ *
+ * Nodes are emulated by NCCL_HOSTID, over loopback unless NCCL_SOCKET_IFNAME is set. In two guests
+ * (machine.h), each runs the test, and the ranks of every second node. Only pids do not cross between them.
+ */
 #pragma once
 
 #include "tests/support/check.h"
@@ -26,13 +30,16 @@ struct job_options {
     int ranks;
     void (*body)(struct rank *rank);
     const void *argument;
-    double seconds; /* the deadline; 0 for JOB_DEFAULT_SECONDS */
-    bool threads;   /* all ranks are threads of one process */
+    double seconds;     /* the deadline; 0 for JOB_DEFAULT_SECONDS */
+    bool threads;       /* all ranks are threads of one process */
+    int nodes;          /* ranks are dealt to this many in blocks; 0 leaves NCCL_HOSTID alone */
+    const int *node_of; /* or else each rank's node, from 0 */
 };
 
 /* For the test. */
 
 void job_run(int ranks, void (*body)(struct rank *rank), const void *argument);
+void job_run_on(int nodes, int ranks, void (*body)(struct rank *rank), const void *argument);
 struct job *job_start(const struct job_options *options);
 /* Waits for all ranks to return. The shared page can be read afterwards, until job_free(). */
 void job_wait(struct job *job);
@@ -46,6 +53,11 @@ void job_finish(struct job *job);
 /* JOB_SHARED_BYTES that start as zeros. */
 void *job_shared(struct job *job);
 pid_t job_pid(struct job *job, int rank);
+int job_node(const struct job *job, int rank);
+/* Whether the rank runs on this machine, as it must for job_pid(), job_stop() and job_continue(). */
+bool job_is_here(const struct job *job, int rank);
+/* Points this process, and so its ferryctl, at a node's daemon. Ranks start on their own. */
+void node_enter(int node);
 
 /* An event is a counter, numbered below JOB_EVENTS. Posting adds one; awaiting returns once it has reached
  * `count`. Both order memory. */
