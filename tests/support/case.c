@@ -156,7 +156,8 @@ static void block_fill(const struct view *view, uint64_t key, struct span span, 
     pattern_repeat(type, span.count, start);
 }
 
-static void output_reduce(const struct view *view, int block, void *elements)
+/* Fills in `bounds` instead of `elements`, unless it is NULL. */
+static void output_reduce(const struct view *view, int block, void *elements, struct bounds *bounds)
 {
     const struct test_case *test = view->test;
     unsigned op = test->op < ncclNumOps ? test->op : REFERENCE_PREMUL_SUM;
@@ -168,14 +169,24 @@ static void output_reduce(const struct view *view, int block, void *elements)
     for (size_t i = 0; i < test->count && i < PATTERN_PERIOD; i++) {
         for (int rank = 0; rank < view->ranks; rank++)
             terms[rank] = view_element(view, keys[rank], i);
-        uint64_t result = reference_reduce(test->type, op, (unsigned)view->ranks, terms, scalars);
-        if (view_uses(view, SIDE_BIAS)) {
-            uint64_t pair[] = {result, view_element(view, view_key(view, SIDE_BIAS, view->rank, 0), i)};
-            result = reference_reduce(test->type, ncclSum, 2, pair, NULL);
+        uint64_t pair[] = {reference_reduce(test->type, op, (unsigned)view->ranks, terms, scalars),
+                           view_element(view, view_key(view, SIDE_BIAS, view->rank, 0), i)};
+        bool biased = view_uses(view, SIDE_BIAS);
+        if (bounds) {
+            bounds[i] = reference_bound(test->type, op, (unsigned)view->ranks, terms, scalars);
+            bounds[i] = biased ? bounds_add(test->type, bounds[i], pair[1]) : bounds[i];
+        } else {
+            element_write(test->type, biased ? reference_reduce(test->type, ncclSum, 2, pair, NULL) : pair[0],
+                          i, elements);
         }
-        element_write(test->type, result, i, elements);
     }
-    pattern_repeat(test->type, test->count, elements);
+    if (!bounds)
+        pattern_repeat(test->type, test->count, elements);
+}
+
+void view_bound(const struct view *view, struct bounds *bounds)
+{
+    output_reduce(view, case_has_blocks(view->test, SIDE_INPUT) ? view->rank : 0, NULL, bounds);
 }
 
 static void output_fill(const struct view *view, void *elements)
@@ -183,7 +194,7 @@ static void output_fill(const struct view *view, void *elements)
     const struct test_case *test = view->test;
     int mine = case_has_blocks(test, SIDE_INPUT) ? view->rank : 0;
     if (case_reduces(test)) {
-        output_reduce(view, mine, elements);
+        output_reduce(view, mine, elements, NULL);
         return;
     }
     int source =

@@ -107,3 +107,7 @@ uint64_t view_scalar(const struct view *view, int rank);
 
 /* Writes what the buffer holds before the call or, for the output, after it. Gaps are left alone. */
 void view_fill(const struct view *view, enum side side, void *elements);
+
+/* For a float reduction across nodes: where each of the output's first PATTERN_PERIOD elements may lie. */
+struct bounds;
+void view_bound(const struct view *view, struct bounds *bounds);

@@ -51,6 +51,7 @@ struct job {
     pid_t test;
     double deadline;
     struct board *board;
+    int layout[JOB_MAX_RANKS]; /* from TEST_NODES */
 };
 
 static struct member *first_of_process;
@@ -60,6 +61,14 @@ int job_node(const struct job *job, int rank)
 {
     const struct job_options *options = &job->options;
     return options->node_of ? options->node_of[rank] : rank * options->nodes / options->ranks;
+}
+
+bool job_spans_nodes(const struct job *job)
+{
+    for (int rank = 1; rank < job->options.ranks; rank++)
+        if (job_node(job, rank) != job_node(job, 0))
+            return true;
+    return false;
 }
 
 bool job_is_here(const struct job *job, int rank)
@@ -240,6 +249,19 @@ static void process_start(struct job *job, struct member *first, int count)
         first[i].pid = pid;
 }
 
+/* The test's own ferryctl then asks the daemon of rank 0. */
+static void job_take_layout(struct job *job)
+{
+    const char *digits = getenv("TEST_NODES");
+    if (!digits || !*digits || job->options.nodes || job->options.node_of || job->options.threads)
+        return;
+    CHECKF(digits[strspn(digits, "0123456789")] == '\0', "TEST_NODES is \"%s\", not digits", digits);
+    for (int rank = 0; rank < job->options.ranks; rank++)
+        job->layout[rank] = digits[(size_t)rank % strlen(digits)] - '0';
+    job->options.node_of = job->layout;
+    node_enter(job->layout[0]);
+}
+
 struct job *job_start(const struct job_options *options)
 {
     CHECK(options->ranks >= 1 && options->ranks <= JOB_MAX_RANKS);
@@ -249,7 +271,8 @@ struct job *job_start(const struct job_options *options)
     struct job *job = mmap(NULL, sizeof(*job), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     CHECK(job != MAP_FAILED);
     double seconds = options->seconds > 0 ? options->seconds : JOB_DEFAULT_SECONDS;
-    *job = (struct job){*options, getpid(), clock_now() + seconds, machine_share(sizeof(struct board))};
+    *job = (struct job){*options, getpid(), clock_now() + seconds, machine_share(sizeof(struct board)), {0}};
+    job_take_layout(job);
     struct member *members = job->board->members;
     for (int i = 0; i < options->ranks; i++)
         if (job_is_here(job, i))

@@ -6,6 +6,8 @@
  *
  * Nodes are emulated by NCCL_HOSTID, over loopback unless NCCL_SOCKET_IFNAME is set. In two guests
  * (machine.h), each runs the test, and the ranks of every second node. Only pids do not cross between them.
+ * A job of processes that names no nodes takes them from TEST_NODES: a digit for each rank, repeated as
+ * needed.
  */
 #pragma once
 
@@ -54,6 +56,7 @@ void job_finish(struct job *job);
 void *job_shared(struct job *job);
 pid_t job_pid(struct job *job, int rank);
 int job_node(const struct job *job, int rank);
+bool job_spans_nodes(const struct job *job);
 /* Whether the rank runs on this machine, as it must for job_pid(), job_stop() and job_continue(). */
 bool job_is_here(const struct job *job, int rank);
 /* Points this process, and so its ferryctl, at a node's daemon. Ranks start on their own. */

@@ -175,3 +175,74 @@ uint64_t reference_reduce(unsigned type, unsigned op, unsigned count, const uint
     assert(count > 0);
     return (element_is_float(type) ? float_reduce : integer_reduce)(type, op, count, terms, scalars);
 }
+
+/* The greatest relative error of this many roundings. */
+static long double rounding_error(unsigned type, unsigned roundings)
+{
+    return powl(1 + ldexpl(1, -1 - (int)formats[type].mantissa), roundings) - 1;
+}
+
+static long double type_largest(unsigned type)
+{
+    return element_decode(type, formats[type].largest);
+}
+
+/* A narrow type accumulates in fp32, so it is rounded only once for each level of the tree. */
+static struct bounds sum_bound(unsigned type, unsigned op, unsigned count, const uint64_t *terms,
+                               const uint64_t *scalars)
+{
+    unsigned roundings = formats[type].bytes < 4 ? 34 - (unsigned)__builtin_clz(count) : 3 * count;
+    long double sum = 0, size = 0, tiny = element_decode(type, 1);
+
+    for (unsigned i = 0; i < count; i++) {
+        long double term = element_decode(type, terms[i]);
+        term *= op == REFERENCE_PREMUL_SUM ? element_decode(type, scalars[i]) : 1;
+        sum += term;
+        size += fabsl(term);
+    }
+    long double error = size * rounding_error(type, roundings);
+    if (op != ncclAvg)
+        return (struct bounds){sum - error - count * tiny, sum + error + count * tiny,
+                               !(size + error <= type_largest(type))};
+    error = error / count + roundings * tiny / (formats[type].bytes < 4 ? 2 : 1);
+    return (struct bounds){sum / count - error, sum / count + error, !isfinite(size)};
+}
+
+static struct bounds product_bound(unsigned type, unsigned count, const uint64_t *terms)
+{
+    long double product = 1, most = 1, error = rounding_error(type, count);
+
+    for (unsigned i = 0; i < count; i++) {
+        product *= element_decode(type, terms[i]);
+        most *= fmaxl(1, fabs(element_decode(type, terms[i])));
+    }
+    most *= 1 + error;
+    error = fabsl(product) * error + most * count * element_decode(type, 1);
+    return (struct bounds){product - error, product + error, !(most <= type_largest(type)) || isnan(product)};
+}
+
+struct bounds reference_bound(unsigned type, unsigned op, unsigned count, const uint64_t *terms,
+                              const uint64_t *scalars)
+{
+    if (op == ncclProd)
+        return product_bound(type, count, terms);
+    if (op != ncclMax && op != ncclMin)
+        return sum_bound(type, op, count, terms, scalars);
+    double value = element_decode(type, float_reduce(type, op, count, terms, scalars));
+    return (struct bounds){value, value, false};
+}
+
+struct bounds bounds_add(unsigned type, struct bounds bounds, uint64_t addend)
+{
+    long double low = bounds.low + element_decode(type, addend),
+                high = bounds.high + element_decode(type, addend);
+    long double size = fmaxl(fabsl(low), fabsl(high)), error = size * rounding_error(type, 1);
+
+    return (struct bounds){low - error, high + error, bounds.any || !(size + error <= type_largest(type))};
+}
+
+bool bounds_hold(unsigned type, struct bounds bounds, uint64_t bits)
+{
+    double value = element_decode(type, bits);
+    return bounds.any || (value >= bounds.low && value <= bounds.high);
+}

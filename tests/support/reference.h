@@ -36,3 +36,18 @@ bool element_same(unsigned type, uint64_t a, uint64_t b);
 /* Only a pre-multiplied sum reads `scalars`. */
 uint64_t reference_reduce(unsigned type, unsigned op, unsigned count, const uint64_t *terms,
                           const uint64_t *scalars);
+
+/*
+ * Where a float result may lie if its terms are combined in any balanced order, with each partial result
+ * rounded to the type. It may be anything, NaN too, if some order overflows or a term is not finite.
+ */
+struct bounds {
+    long double low, high;
+    bool any;
+};
+
+struct bounds reference_bound(unsigned type, unsigned op, unsigned count, const uint64_t *terms,
+                              const uint64_t *scalars);
+/* The same once `addend` has been added to the result. */
+struct bounds bounds_add(unsigned type, struct bounds bounds, uint64_t addend);
+bool bounds_hold(unsigned type, struct bounds bounds, uint64_t bits);

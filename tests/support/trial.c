@@ -26,6 +26,7 @@ struct trial {
     uint64_t number;
     unsigned round;
     struct area areas[SIDES];
+    const struct bounds *bounds; /* while a float reduction across nodes is verified */
 };
 
 static enum side trial_home(const struct trial *trial, enum side side)
@@ -289,6 +290,9 @@ static void piece_compare(const struct trial *trial, enum side side, size_t offs
             continue;
         bool excused =
             !case_is_defined(test) || (case_reduces(test) && element_same(test->type, got, expected));
+        size_t index = (offset + i * trial->element - trial_offset(trial, SIDE_OUTPUT)) / trial->element;
+        excused =
+            excused || (trial->bounds && bounds_hold(test->type, trial->bounds[index % PATTERN_PERIOD], got));
         if (!excused || !trial_writes(trial, side, offset + i * trial->element))
             trial_fail(trial, side, offset + i * trial->element, got, expected);
     }
@@ -312,13 +316,20 @@ static void area_verify(const struct trial *trial, enum side side)
 void trial_verify(struct trial *trial)
 {
     char *image = trial->areas[trial_home(trial, SIDE_OUTPUT)].image;
+    struct bounds bounds[PATTERN_PERIOD];
     trial_note(trial, "awaiting");
+    if (job_spans_nodes(trial->context->rank->job) && case_reduces(&trial->test) &&
+        element_is_float(trial->test.type)) {
+        view_bound(&trial->view, bounds);
+        trial->bounds = bounds;
+    }
     if (view_uses(&trial->view, SIDE_OUTPUT))
         view_fill(&trial->view, SIDE_OUTPUT, image + trial_offset(trial, SIDE_OUTPUT));
     context_wait(trial->context);
     for (enum side side = 0; side < SIDES; side++)
         if (trial->areas[side].memory)
             area_verify(trial, side);
+    trial->bounds = NULL;
 }
 
 void trial_finish(struct trial *trial)

@@ -1,0 +1,312 @@
+/* The CPU executor across nodes, on real memory, under schedules that real daemons would seldom give. */
+#include <criterion/criterion.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "tests/plan/call.h"
+#include "tests/plan/cluster.h"
+#include "tests/plan/layouts.h"
+#include "tests/support/check.h"
+
+enum { ROUTED_KINDS = 6, GROUP_CALLS = 4, MOST_RANKS = 64, MEMORY_BYTES = 64 << 20 };
+
+static struct seating seating;
+static struct cluster *cluster;
+static struct random chance;
+static uint8_t *memory;
+static size_t memory_used;
+
+static void job_close(void)
+{
+    cluster_free(cluster);
+    seating_clear(&seating);
+    free(memory);
+    cluster = NULL;
+    memory = NULL;
+}
+
+TestSuite(cluster, .fini = job_close, .timeout = 240);
+
+static void job_open(uint64_t stream, uint32_t nodes, uint32_t fewest, uint32_t most)
+{
+    job_close();
+    chance = random_open(stream);
+    seating_draw(&chance, nodes, fewest, most, true, &seating);
+    uint32_t lanes = (uint32_t)random_between(&chance, 1, CPU_MAX_LANES);
+    cluster = cluster_new(&seating, network_tuning_shrunken(&seating, lanes, 2), &chance);
+    memory = malloc(MEMORY_BYTES);
+    memory_used = 0;
+    CHECK(memory);
+}
+
+static uint8_t *bytes_draw(size_t size)
+{
+    CHECK(memory_used + size <= MEMORY_BYTES);
+    random_fill(&chance, memory + memory_used, size);
+    memory_used += size;
+    return memory + memory_used - size;
+}
+
+static void group_finish(void)
+{
+    cluster_run(cluster);
+    for (uint32_t rank = 0; rank < seating.ranks; rank++)
+        CHECKF(cluster_progress(cluster, rank) == CPU_DONE, "rank %u of %u on %u nodes did not finish", rank,
+               seating.ranks, seating.nodes);
+}
+
+/* A call's buffers on every rank, as they are and as they must end up. */
+struct outing {
+    struct call call;
+    uint8_t *buffers[MOST_RANKS], *expected[MOST_RANKS];
+};
+
+/* Bytes wrap, so any order gives the same sum. Each rank's scalar is its number. */
+static uint8_t outing_byte(const struct outing *outing, struct origin origin, uint64_t at)
+{
+    const struct call *call = &outing->call;
+    uint8_t sum = 0;
+
+    for (uint32_t rank = origin.first; rank < origin.first + origin.count; rank++) {
+        uint64_t in = call_footprint(call, seating.ranks, rank).offsets[SIDE_IN];
+        sum += outing->buffers[rank][in + origin.position + at] *
+               (call->signature.op == REDUCE_PREMUL_SUM ? rank : 1);
+    }
+    return call->signature.op == REDUCE_AVG ? sum / seating.ranks : sum;
+}
+
+static void outing_expect(struct outing *outing, uint32_t rank)
+{
+    struct footprint footprint = call_footprint(&outing->call, seating.ranks, rank);
+    uint64_t block = outing->call.signature.count;
+    uint8_t *expected = outing->expected[rank] = bytes_draw(footprint.total);
+
+    memcpy(expected, outing->buffers[rank], footprint.total);
+    for (uint64_t at = 0; at < footprint.bytes[SIDE_OUT]; at++)
+        expected[footprint.offsets[SIDE_OUT] + at] =
+            outing_byte(outing, call_origin(&outing->call, seating.ranks, rank, (uint32_t)(at / block)),
+                        at % block) +
+            (footprint.bytes[SIDE_BIAS] ? expected[footprint.offsets[SIDE_BIAS] + at] : 0);
+}
+
+static void outing_add(struct outing *outing, uint64_t absent)
+{
+    for (uint32_t rank = 0; rank < seating.ranks; rank++) {
+        struct footprint footprint = call_footprint(&outing->call, seating.ranks, rank);
+        char *buffer = (char *)(outing->buffers[rank] = bytes_draw(footprint.total));
+        if (!(absent >> rank & 1))
+            cluster_add(cluster, rank,
+                        (struct work){.in = buffer + footprint.offsets[SIDE_IN],
+                                      .out = buffer + footprint.offsets[SIDE_OUT],
+                                      .bias = buffer + footprint.offsets[SIDE_BIAS],
+                                      .scalar = rank,
+                                      .signature = call_signature(&outing->call, rank)},
+                        outing->call.registered[SIDE_IN] >> rank & 1);
+    }
+}
+
+static struct call call_of_bytes(uint64_t most)
+{
+    static const uint8_t operators[] = {REDUCE_SUM, REDUCE_AVG, REDUCE_PREMUL_SUM};
+    struct call call = call_draw(&chance, seating.ranks, call_kinds[random_below(&chance, ROUTED_KINDS)], 1);
+    bool by_rank =
+        call.signature.kind == OPERATION_REDUCE_SCATTER || call.signature.kind == OPERATION_ALL_GATHER;
+
+    call.signature.type = TYPE_U8;
+    call.signature.count = random_size(&chance, 1, by_rank ? most / seating.ranks + 40 : most) - 1;
+    if (kind_reduces(call.signature.kind))
+        call.signature.op = operators[random_below(&chance, 3)];
+    return call;
+}
+
+static void collectives_check(void)
+{
+    struct outing outings[GROUP_CALLS];
+
+    for (struct outing *outing = outings; outing < outings + GROUP_CALLS; outing++) {
+        outing->call = call_of_bytes(3000);
+        outing_add(outing, 0);
+        for (uint32_t rank = 0; rank < seating.ranks; rank++)
+            outing_expect(outing, rank);
+    }
+    group_finish();
+    for (const struct outing *outing = outings; outing < outings + GROUP_CALLS; outing++)
+        for (uint32_t rank = 0; rank < seating.ranks; rank++)
+            CHECKF(memcmp(outing->buffers[rank], outing->expected[rank],
+                          call_footprint(&outing->call, seating.ranks, rank).total) == 0,
+                   "rank %u of %u on %u nodes is wrong after %s", rank, seating.ranks, seating.nodes,
+                   call_describe(&outing->call));
+}
+
+Test(cluster, collectives_of_any_length_on_any_layout)
+{
+    for (uint32_t round = 0; round < 60; round++) {
+        job_open(round, 2 + round % 11, 1 + round % 3, 1 + round % 3 + round % 2 * 2);
+        for (int group = 0; group < 3; group++)
+            collectives_check();
+    }
+}
+
+struct parcel {
+    uint8_t *in, *out;
+    uint64_t bytes;
+};
+
+static void transfer_add(uint32_t rank, uint8_t kind, uint32_t peer, uint8_t *buffer, uint64_t bytes)
+{
+    struct work work = {.in = kind == OPERATION_SEND ? (char *)buffer : NULL,
+                        .out = kind == OPERATION_RECV ? (char *)buffer : NULL,
+                        .signature = {bytes, peer, kind, TYPE_U8, 0, 0}};
+    cluster_add(cluster, rank, work, random_below(&chance, 3) == 0);
+}
+
+static struct parcel parcel_add(uint32_t from, uint32_t to, uint64_t most)
+{
+    uint64_t bytes = random_size(&chance, 1, most) - 1;
+    struct parcel parcel = {bytes_draw(bytes + 1), bytes_draw(bytes + 1), bytes};
+
+    parcel.out[bytes] = (uint8_t)~parcel.in[bytes];
+    transfer_add(from, OPERATION_SEND, to, parcel.in, bytes);
+    transfer_add(to, OPERATION_RECV, from, parcel.out, bytes);
+    return parcel;
+}
+
+static void parcels_check(const struct parcel *parcels, size_t count)
+{
+    for (const struct parcel *parcel = parcels; parcel < parcels + count; parcel++) {
+        CHECK(memcmp(parcel->in, parcel->out, parcel->bytes) == 0);
+        CHECK(parcel->in[parcel->bytes] != parcel->out[parcel->bytes]);
+    }
+}
+
+Test(cluster, transfers_beside_collectives)
+{
+    struct parcel parcels[300];
+
+    for (uint32_t round = 0; round < 30; round++) {
+        job_open(round, 2 + round % 5, 1, 3);
+        for (int group = 0; group < 3; group++) {
+            for (size_t index = 0; index < 300; index++) {
+                uint32_t from = (uint32_t)random_below(&chance, seating.ranks);
+                uint32_t to =
+                    (uint32_t)(from + random_between(&chance, 1, seating.ranks - 1)) % seating.ranks;
+                parcels[index] = parcel_add(from, to, 1500);
+            }
+            collectives_check();
+            parcels_check(parcels, 300);
+        }
+        CHECK(cluster_direct_bytes(cluster) > 0);
+    }
+}
+
+/* More than there are slots in the pool, or in the queue. One peer comes late, and holds nobody else up. */
+Test(cluster, one_rank_with_a_thousand_peers)
+{
+    enum { PEERS = 1100 };
+    static struct parcel parcels[2 * PEERS];
+
+    job_open(1, PEERS + 2, 1, 1);
+    uint8_t *late = bytes_draw(2000);
+    transfer_add(0, OPERATION_RECV, 1, late, 1000);
+    for (size_t index = 0; index < PEERS; index++) {
+        parcels[2 * index] = parcel_add(0, (uint32_t)index + 2, 1000);
+        parcels[2 * index + 1] = parcel_add((uint32_t)index + 2, 0, 1000);
+    }
+    cluster_run(cluster);
+    parcels_check(parcels, 2 * PEERS);
+    CHECK_EQ(cluster_progress(cluster, 0), CPU_STUCK);
+    transfer_add(1, OPERATION_SEND, 0, late + 1000, 1000);
+    group_finish();
+    CHECK(memcmp(late, late + 1000, 1000) == 0);
+}
+
+static void mismatch_check(const struct call *call, uint32_t rank)
+{
+    const struct status_page *status = cluster_status(cluster, rank);
+    uint32_t finder = FAILURE_RANK(status->error) ^ RANK_OF_JOB,
+             peer = status->mismatch_peer_rank ^ RANK_OF_JOB;
+
+    CHECKF(cluster_progress(cluster, rank) == CPU_FAILED && FAILURE_CAUSE(status->error) == FAILURE_MISMATCH,
+           "rank %u of %u on %u nodes misses the dissent from %s", rank, seating.ranks, seating.nodes,
+           call_describe(call));
+    CHECK(finder < seating.ranks && peer < seating.ranks);
+    struct signature own = call_signature(call, finder), theirs = call_signature(call, peer);
+    CHECK(memcmp(&own, &theirs, sizeof(own)) != 0);
+    CHECK(memcmp(&own, &status->mismatch_own, sizeof(own)) == 0);
+    CHECK(memcmp(&theirs, &status->mismatch_peer, sizeof(own)) == 0);
+}
+
+/* The dissenters are one rank, or whole nodes, so that no node can tell by itself. */
+Test(cluster, every_rank_learns_which_two_calls_differ)
+{
+    for (uint32_t round = 0; round < 400; round++) {
+        job_open(round, 2 + round % 12, 1, 1 + round % 3);
+        struct outing outing = {.call = call_of_bytes(3000)};
+        do
+            outing.call.dissent = call_of_bytes(3000).signature;
+        while (memcmp(&outing.call.dissent, &outing.call.signature, sizeof(struct signature)) == 0);
+
+        uint64_t nodes = random_between(&chance, 1, (1u << seating.nodes) - 2);
+        for (uint32_t rank = 0; rank < seating.ranks; rank++)
+            outing.call.dissenters |= (nodes >> seating.seats[rank].node & 1) << rank;
+        if (round % 4 == 0)
+            outing.call.dissenters = 1ull << random_below(&chance, seating.ranks);
+        outing.call.in_place = 0;
+        outing_add(&outing, 0);
+        cluster_run(cluster);
+        for (uint32_t rank = 0; rank < seating.ranks; rank++)
+            mismatch_check(&outing.call, rank);
+    }
+}
+
+Test(cluster, both_ends_learn_of_unequal_sizes)
+{
+    static const uint64_t sizes[][2] = {{0, 1}, {8, 16}, {16, 900}, {900, 16}, {900, 901}};
+
+    for (uint32_t index = 0; index < 5; index++) {
+        job_open(index, 2, 1, 1);
+        transfer_add(0, OPERATION_SEND, 1, bytes_draw(1000), sizes[index][0]);
+        transfer_add(1, OPERATION_RECV, 0, bytes_draw(1000), sizes[index][1]);
+        cluster_run(cluster);
+        for (uint32_t rank = 0; rank < 2; rank++) {
+            const struct status_page *status = cluster_status(cluster, rank);
+            CHECK_EQ(status->error, FAILURE_WORD(FAILURE_MISMATCH, RANK_OF_JOB | rank));
+            CHECK_EQ(status->mismatch_own.count, sizes[index][rank]);
+            CHECK_EQ(status->mismatch_peer.count, sizes[index][!rank]);
+        }
+    }
+}
+
+Test(cluster, a_death_reaches_every_rank_that_needs_the_dead)
+{
+    for (uint32_t round = 0; round < 200; round++) {
+        job_open(round, 2 + round % 12, 1, 1 + round % 4);
+        uint32_t victim = (uint32_t)random_below(&chance, seating.ranks);
+        struct outing outing = {.call = call_of_bytes(3000)};
+        outing_add(&outing, 1ull << victim);
+        cluster_run(cluster);
+        for (uint32_t rank = 0; rank < seating.ranks; rank++)
+            CHECK(rank == victim || cluster_progress(cluster, rank) == CPU_STUCK);
+
+        cluster_kill(cluster, victim);
+        cluster_run(cluster);
+        for (uint32_t rank = 0; rank < seating.ranks; rank++) {
+            uint64_t error = cluster_status(cluster, rank)->error;
+            CHECK(rank == victim || error == FAILURE_WORD(FAILURE_PEER_DIED, victim) ||
+                  error == FAILURE_WORD(FAILURE_DIED, RANK_OF_JOB | victim));
+        }
+    }
+}
+
+Test(cluster, a_death_spares_those_that_do_not)
+{
+    job_open(0, 3, 1, 1);
+    cluster_kill(cluster, 2);
+    struct parcel parcel = parcel_add(0, 1, 1000);
+    group_finish();
+    parcels_check(&parcel, 1);
+
+    transfer_add(0, OPERATION_RECV, 2, bytes_draw(8), 8);
+    cluster_run(cluster);
+    CHECK_EQ(cluster_status(cluster, 0)->error, FAILURE_WORD(FAILURE_PEER_DIED, 2));
+}
