@@ -26,6 +26,13 @@ PORTABLE bool header_may_lend(const struct task *task, uint32_t buffer)
            (task_published(task) & BUFFER_BIT(buffer));
 }
 
+/* The BUFFER_BITs for which it is. */
+PORTABLE uint32_t header_lendable(const struct task *task)
+{
+    return (header_may_lend(task, BUFFER_IN) ? BUFFER_BIT(BUFFER_IN) : 0) |
+           (header_may_lend(task, BUFFER_OUT) ? BUFFER_BIT(BUFFER_OUT) : 0);
+}
+
 /* The index, in the region table, of the use counter of `buffer`. Rank i's link is 1 + i words further. */
 PORTABLE uint32_t header_region_row(const struct task *task, uint32_t buffer)
 {

@@ -6,12 +6,12 @@
 
 /*
  * One source of a move. A copy takes each leg to its own destinations. A reduction takes all legs to the
- * destinations that they have in common, but for packets, where each leg has its own `published`.
+ * destinations that they have in common, but for packets and pushes, where each leg has its own `published`.
  */
 struct leg {
     const char *source;
     char *target;    /* or NULL */
-    char *published; /* a staging slot, a peer's inbox, or NULL */
+    char *published; /* a staging slot, a peer's inbox or output, or NULL */
     uint64_t scalar; /* of the source's owner */
     uint32_t bytes;
     uint32_t from_packets;
@@ -201,7 +201,10 @@ PORTABLE struct leg leg_resolve(const struct task *task, const struct cursor *cu
     if (step->target != BUFFER_NONE)
         leg.target = task->work.out + leg_block(task, step->target_block, each) * task->work.stride +
                      task->begin + done;
-    leg.published = leg_published(task, cursor, view, step->publish, each, block);
+    if (step->publish == BUFFER_OUT && cursor_pushes(cursor, task) && each != task->me)
+        leg.published = (char *)(HEADER_VALUE(view->mailboxes[each * MAILBOX_WORDS + WORD_OUT]) + offset);
+    else
+        leg.published = leg_published(task, cursor, view, step->publish, each, block);
     leg.from_packets = task->plan.packets && owner != task->me;
 
     if (step->kind == STEP_REDUCE) {

@@ -4,9 +4,9 @@
  * A team of ranks runs the same plan. Buffers are seen as equal blocks, and the steps are looped over chunks
  * of those blocks: in iteration i a step works on chunk i - lag, so the stages of an algorithm overlap.
  *
- * Ranks only ever write their own buffers. A rank makes data readable by *publishing* it under a buffer's
- * name, and a peer reads it by naming that rank as the owner of its source. What that costs is settled at run
- * time:
+ * Unless a plan pushes, ranks write only their own buffers. A rank makes data readable by *publishing* it
+ * under a buffer's name, and a peer reads it by naming that rank as the owner of its source. What that costs
+ * is settled at run time:
  *
  *   lent     the owner's buffer is mapped by its peers, which read it in place; publishing does nothing
  *   staged   publishing copies it to the owner's staging slot, where it is readable between the next two
@@ -85,7 +85,8 @@ struct plan {
     uint8_t published[2];   /* BUFFER_BITs that peers read: of other ranks, and of the root */
     uint8_t stages_blocks;  /* a staging slot holds a chunk of every block, not of one */
     uint8_t clobbers_input; /* in place, it overwrites input that peers have yet to read */
-    uint8_t reserved[12];
+    uint8_t pushes; /* if nobody stages, results go straight to all outputs, in place of the last stage */
+    uint8_t reserved[11];
     struct step steps[PLAN_MAX_STEPS];
 };
 

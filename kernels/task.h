@@ -109,17 +109,32 @@ PORTABLE bool cursor_has_chunk(const struct cursor *cursor, const struct task *t
     return index == 0 || (uint64_t)index * cursor->chunk < task->length;
 }
 
+PORTABLE bool cursor_pushes(const struct cursor *cursor, const struct task *task)
+{
+    return task->plan.pushes && cursor->news && !(cursor->news & NEWS_STAGES);
+}
+
+PORTABLE uint32_t cursor_depth(const struct cursor *cursor, const struct task *task)
+{
+    return task->plan.depth - cursor_pushes(cursor, task);
+}
+
+PORTABLE bool task_runs(const struct task *task, const struct step *step)
+{
+    return step->runs_on == SET_ALL || (step->runs_on == SET_ROOT) == (task->me == task->root);
+}
+
 PORTABLE bool cursor_in_last_iteration(const struct cursor *cursor, const struct task *task)
 {
-    uint32_t next = cursor->iteration + 1;
-    return next > task->plan.depth && !cursor_has_chunk(cursor, task, next - task->plan.depth);
+    uint32_t next = cursor->iteration + 1, depth = cursor_depth(cursor, task);
+    return next > depth && !cursor_has_chunk(cursor, task, next - depth);
 }
 
 PORTABLE bool cursor_takes(const struct cursor *cursor, const struct task *task, const struct step *step)
 {
     if (step->when == WHEN_GUARDING)
         return (cursor->news & NEWS_LENDS) || !cursor_in_last_iteration(cursor, task);
-    if (step->runs_on != SET_ALL && (step->runs_on == SET_ROOT) != (task->me == task->root))
+    if (!task_runs(task, step) || step->lag > cursor_depth(cursor, task))
         return false;
     if (step->target == BUFFER_NONE && (cursor->lent & BUFFER_BIT(step->publish)))
         return false;

@@ -1,7 +1,8 @@
 /* The GPU executor's kernels, for CUDA and HIP: each block serves its lanes of a launch's queues by turns. */
 #include "kernels/gpu/lifetime.cuh"
 #include "kernels/gpu/network.cuh"
-#include "kernels/gpu/quick.cuh"
+#include "kernels/gpu/quick_barriers.cuh"
+#include "kernels/gpu/quick_packets.cuh"
 
 /* Takes a queue as far as it goes. Returns whether it has ended, or given up. */
 PORTABLE bool queue_advance(Block &block, const struct launch &launch, Bookmark &at, uint32_t end,
@@ -72,11 +73,11 @@ KERNEL(ferry_quick, struct quick_launch)
     const struct quick_launch &launch = KERNEL_ARGUMENT(struct quick_launch);
     uint32_t first_lanes = launch.tasks[0].work.lanes;
     bool second = block_index() >= first_lanes;
-    uint32_t lane = block_index() - (second ? first_lanes : 0);
     Block block = {shared, launch.context, 0};
+    Quick quick = {block, launch, launch.tasks[second], block_index() - (second ? first_lanes : 0), 0, {}};
 
-    bool done = quick_run(block, launch, launch.tasks[second], lane);
-    block_close(block, launch, !done && !quick_resume(block, launch.tasks[second], lane));
+    bool done = quick.task.packets ? quick_packets_run(quick) : quick_barriers_run(quick);
+    block_close(block, launch, !done && !quick_hand_over(quick));
 }
 
 /* A block serves up to three things by turns: its queues within the node, its lane and its courier. */

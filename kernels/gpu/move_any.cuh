@@ -14,11 +14,12 @@ constexpr uint32_t ITEMS_AHEAD = 8;
 constexpr uint32_t PACKET_PATIENCE = 4096; /* polls between looks at the status page */
 
 struct Move {
-    const struct step *step;
+    const struct step *step; /* needed only with packets */
     const struct leg *legs;
     uint32_t count;
-    uint32_t longest; /* no leg has more bytes to move */
-    bool tails;       /* whole vectors have been moved already */
+    uint32_t longest;    /* no leg has more bytes to move */
+    bool tails;          /* whole vectors have been moved already */
+    bool to_all = false; /* the legs of a reduction each publish to a place of their own */
 };
 
 struct Item {
@@ -124,9 +125,9 @@ PORTABLE void unit_publish(const struct leg &leg, uint32_t at, uint64_t bits, bo
         unit_store(leg.published + at, leg.bytes - at, bits);
 }
 
-PORTABLE void move_any(Block &block, const Move &move, const Reduction &reduction)
+PORTABLE void move_any(Block &block, bool copies, const Move &move, const Reduction &reduction)
 {
-    const bool packets = block.shared.task.plan.packets, copies = move.step->kind == STEP_COPY;
+    const bool packets = block.shared.task.plan.packets;
     const uint32_t tag = packet_tag(&block.shared.task);
     Totals totals = {};
     Item item = {0, thread_index() * UNIT_BYTES};
@@ -163,9 +164,8 @@ PORTABLE void move_any(Block &block, const Move &move, const Reduction &reductio
                     continue;
                 bits = totals_pack(totals, reduction);
             }
-            bool to_all = packets && !copies && move.step->publish != BUFFER_NONE;
 #pragma unroll 1
-            for (uint32_t reader = to_all ? 0 : item.leg; reader <= item.leg; reader++)
+            for (uint32_t reader = move.to_all && !copies ? 0 : item.leg; reader <= item.leg; reader++)
                 unit_publish(move.legs[reader], at, bits, packets, tag);
             if (leg.target)
                 unit_store(leg.target + at, leg.bytes - at, bits);

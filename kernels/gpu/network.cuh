@@ -40,28 +40,6 @@ PORTABLE struct route_view crew_view(const Crew &crew)
             crew.port.pool};
 }
 
-/* Returns STEP_UNALIGNED and STEP_HAS_TAIL, as they apply to the leg. */
-PORTABLE uint32_t leg_facts(const struct leg &leg)
-{
-    return (((uintptr_t)leg.source | (uintptr_t)leg.target) % VECTOR_BYTES ? STEP_UNALIGNED : 0) |
-           (leg.bytes % VECTOR_BYTES ? STEP_HAS_TAIL : 0);
-}
-
-/* The block's task must be one without packets. */
-PORTABLE void legs_move(Block &block, bool copies, Move move, const Reduction &reduction, uint32_t facts)
-{
-    struct step step = {};
-    bool wide = !(facts & STEP_UNALIGNED);
-
-    step.kind = copies ? STEP_COPY : STEP_REDUCE;
-    if (wide && copies)
-        copy_wide(move.legs, move.count, move.longest);
-    else if (wide)
-        wide = sum_wide(move.legs, reduction);
-    if (!wide || (facts & STEP_HAS_TAIL))
-        move_any(block, {&step, move.legs, move.count, wide ? VECTOR_BYTES : move.longest, wide}, reduction);
-}
-
 /* A thread resolves one leg of as many rows as there are threads for. Copies then go all at once. */
 PORTABLE void lane_move(Crew &crew)
 {

@@ -56,6 +56,11 @@ PORTABLE void system_fence()
     asm volatile("fence.acq_rel.sys;" ::: "memory");
 }
 
+PORTABLE void total_fence()
+{
+    asm volatile("fence.sc.sys;" ::: "memory");
+}
+
 /* An acquiring load costs no more than a relaxed one here, while a fence costs a microsecond. */
 PORTABLE uint64_t poll_load(const uint64_t *from)
 {
@@ -83,7 +88,7 @@ PORTABLE void packets_store(char *to, uint64_t low, uint64_t high)
 PORTABLE Vector vector_load(const char *from)
 {
     Vector v;
-    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(v.words[0]), "=r"(v.words[1]), "=r"(v.words[2]), "=r"(v.words[3])
                  : "l"(from));
     return v;
@@ -92,6 +97,12 @@ PORTABLE Vector vector_load(const char *from)
 PORTABLE void vector_store(char *to, const Vector &v)
 {
     asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.words[0]), "r"(v.words[1]),
+                 "r"(v.words[2]), "r"(v.words[3]));
+}
+
+PORTABLE void vector_store_last(char *to, const Vector &v)
+{
+    asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.words[0]), "r"(v.words[1]),
                  "r"(v.words[2]), "r"(v.words[3]));
 }
 

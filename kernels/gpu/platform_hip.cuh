@@ -70,6 +70,11 @@ PORTABLE void system_fence()
     __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "");
 }
 
+PORTABLE void total_fence()
+{
+    __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "");
+}
+
 /* Acquiring invalidates caches that other kernels share, so it is done once and not on every poll. */
 PORTABLE uint64_t poll_load(const uint64_t *from)
 {
@@ -104,6 +109,11 @@ PORTABLE Vector vector_load(const char *from)
 PORTABLE void vector_store(char *to, const Vector &v)
 {
     *global<native_vector>(to) = native_vector{v.words[0], v.words[1], v.words[2], v.words[3]};
+}
+
+PORTABLE void vector_store_last(char *to, const Vector &v)
+{
+    vector_store(to, v);
 }
 
 PORTABLE float half_decode(uint32_t bits)

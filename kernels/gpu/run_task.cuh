@@ -1,13 +1,8 @@
 /* Runs one task in one block, an iteration at a time. */
 #pragma once
 
-#include "kernels/gpu/move_any.cuh"
-#include "kernels/gpu/move_wide.cuh"
+#include "kernels/gpu/move.cuh"
 #include "kernels/gpu/team.cuh"
-
-/* Each of these is a bit for step 0, shifted left for later steps. */
-constexpr uint32_t STEP_TAKEN = 1, STEP_UNALIGNED = 1 << PLAN_MAX_STEPS,
-                   STEP_HAS_TAIL = 1 << 2 * PLAN_MAX_STEPS;
 
 template <typename T>
 PORTABLE void group_copy(T &to, const T &from)
@@ -60,10 +55,7 @@ PORTABLE uint32_t iteration_resolve(Block &block, const struct cursor &cursor)
                 break;
             struct leg leg = leg_resolve(task, &cursor, &view, &step, adds ? at / 2 : 0, adds ? at % 2 : at);
             shared.legs[index * MAX_LOCAL_RANKS + at] = leg;
-            if (((uintptr_t)leg.source | (uintptr_t)leg.target) % VECTOR_BYTES)
-                facts |= STEP_UNALIGNED << index;
-            if (leg.bytes % VECTOR_BYTES)
-                facts |= STEP_HAS_TAIL << index;
+            facts |= (task->plan.packets ? STEP_UNALIGNED : leg_facts(leg)) << index;
         }
     }
     return block_vote(block, facts);
@@ -79,16 +71,11 @@ PORTABLE void step_move(Block &block, const struct cursor &cursor, uint32_t fact
         (uint32_t)least(cursor.chunk, task->length - (uint64_t)(cursor.iteration - step->lag) * cursor.chunk);
     const Reduction reduction = {task->work.signature.type, step_op(task, step), count};
     const struct leg *legs = block.shared.legs + cursor.step * MAX_LOCAL_RANKS;
+    bool to_all = step->publish != BUFFER_NONE && (task->plan.packets || cursor_pushes(&cursor, task));
 
-    for (uint32_t move = 0; move < moves; move++, legs += count) {
-        bool wide = !task->plan.packets && !(facts & STEP_UNALIGNED);
-        if (wide && step->kind == STEP_COPY)
-            copy_wide(legs, count, longest);
-        else if (wide)
-            wide = sum_wide(legs, reduction);
-        if (!wide || (facts & STEP_HAS_TAIL))
-            move_any(block, {step, legs, count, wide ? VECTOR_BYTES : longest, wide}, reduction);
-    }
+    for (uint32_t move = 0; move < moves; move++, legs += count)
+        legs_move(block, step->kind == STEP_COPY, {step, legs, count, longest, false, to_all}, reduction,
+                  facts);
 }
 
 /* A task that resumes is at a wait. */
@@ -110,7 +97,8 @@ PORTABLE Outcome task_advance(Block &block, Bookmark &at, bool alone)
                 continue;
             const struct step *step = &task->plan.steps[cursor.step];
             if (step->kind == STEP_SIGNAL) {
-                team_tell(block, WORD_SIGNALS, ++cursor.signals, releasing);
+                team_tell(block, WORD_SIGNALS, ++cursor.signals, releasing,
+                          task->plan.pushes && cursor.lent && cursor.iteration == 0);
             } else if (step->kind == STEP_WAIT) {
                 Outcome outcome = team_wait(block, cursor, alone, at.misses);
                 if (outcome != OUTCOME_DONE)
@@ -160,10 +148,14 @@ PORTABLE Outcome task_run(Block &block, Bookmark &at, bool alone)
             block_sync();
         outcome = task_advance(block, at, alone);
     }
-    if (outcome == OUTCOME_FAILED)
-        team_tell(block, WORD_FAILURE, block.shared.failure, true);
+    if (outcome == OUTCOME_FAILED) {
+        team_tell(block, WORD_FAILURE, block.shared.failure, true, true);
+        if (task->plan.pushes && at.cursor.lent)
+            team_await_pushes(block);
+    }
     if (outcome != OUTCOME_DONE)
         return outcome;
+    at.cursor.lent = 0;
     if (packet_wipe_due(task))
         inboxes_wipe(block);
     if (thread_index() == 0)

@@ -23,47 +23,57 @@ PORTABLE bool thread_serves_peer(const struct task *task)
     return thread_member() < task->size && thread_member() != task->me;
 }
 
-/* The link through which this thread's member reads `buffer`: from the device's copy if it is there. */
-PORTABLE uint64_t link_find(const Block &block, uint32_t buffer)
+/* The buffer whose address a word of the header carries, or BUFFER_NONE. */
+PORTABLE uint32_t word_buffer(uint32_t index)
 {
-    const struct task *task = &block.shared.task;
-    uint32_t index = header_region_row(task, buffer) + 1 + task_rank_of(task, thread_member());
-    uint64_t link = word_load(block.context.links + index);
+    return index == WORD_IN ? BUFFER_IN : index == WORD_OUT ? BUFFER_OUT : BUFFER_NONE;
+}
 
-    if (!header_region_owns(task, buffer, link)) {
-        link = word_load(block.context.regions + index);
-        if (header_region_owns(task, buffer, link))
-            word_store(block.context.links + index, link);
+PORTABLE bool link_is_current(struct region_id region, uint64_t link)
+{
+    return REGION_WORD_GENERATION(link) == region.generation;
+}
+
+/* The link through which `rank` reaches a region: from the device's copy if it is there. */
+PORTABLE uint64_t link_find(const struct launch_context &context, struct region_id region, uint32_t rank)
+{
+    uint32_t index = region.row * REGION_ROW_WORDS(context.layout.ranks) + 1 + rank;
+    uint64_t link = word_load(context.links + index);
+
+    if (!link_is_current(region, link)) {
+        link = word_load(context.regions + index);
+        if (link_is_current(region, link))
+            word_store(context.links + index, link);
     }
     return link;
 }
 
 /* Counts in device memory and copies to the host, as not every bus has atomics. */
-PORTABLE void region_count_use(const Block &block, uint32_t buffer)
+PORTABLE void region_count_use(const struct launch_context &context, struct region_id region)
 {
-    const struct task *task = &block.shared.task;
-    uint32_t row = header_region_row(task, buffer);
-    uint64_t seen = word_load(block.context.links + row), expected, used;
+    uint32_t row = region.row * REGION_ROW_WORDS(context.layout.ranks);
+    uint64_t seen = word_load(context.links + row), expected, used;
 
     do {
         expected = seen;
-        used = header_region_used(task, buffer, expected);
-        seen = device_swap_if(block.context.links + row, expected, used);
+        used =
+            REGION_USES(region.generation, (link_is_current(region, seen) ? REGION_USES_COUNT(seen) : 0) + 1);
+        seen = device_swap_if(context.links + row, expected, used);
     } while (seen != expected);
-    word_store(block.context.regions + row, used);
+    word_store(context.regions + row, used);
 }
 
-/* By threads of the last groups, which have the least else to do. */
-PORTABLE void lending_count(const Block &block, uint32_t lent)
+/* For lane 0, by threads of the last groups, which have the least else to do. */
+PORTABLE void lending_count(const struct launch_context &context, const struct work &work, uint32_t lent)
 {
     uint32_t from_end = GPU_THREADS - 1 - thread_index(), buffer = from_end / GROUP_THREADS;
 
-    if (!lent || block.shared.task.lane != 0 || from_end % GROUP_THREADS != 0)
+    if (!lent || from_end % GROUP_THREADS != 0)
         return;
     if (buffer == BUFFER_NONE)
-        word_store(&block.context.status->zero_copy, device_add(&block.context.counters->zero_copy, 1) + 1);
+        word_store(&context.status->zero_copy, device_add(&context.counters->zero_copy, 1) + 1);
     else if (lent & BUFFER_BIT(buffer))
-        region_count_use(block, buffer);
+        region_count_use(context, work.regions[buffer - BUFFER_IN]);
 }
 
 PORTABLE uint64_t task_scalar(const struct task *task)
@@ -86,13 +96,13 @@ PORTABLE uint32_t header_send(Block &block, bool resuming)
     uint64_t link = 0;
 
     if (!resuming && !task->plan.packets)
-        lent = (header_may_lend(task, BUFFER_IN) ? BUFFER_BIT(BUFFER_IN) : 0) |
-               (header_may_lend(task, BUFFER_OUT) ? BUFFER_BIT(BUFFER_OUT) : 0);
+        lent = header_lendable(task);
     if (lent) {
-        uint32_t buffer = thread_word() == WORD_IN ? BUFFER_IN : thread_word() == WORD_OUT ? BUFFER_OUT : 0;
+        uint32_t buffer = word_buffer(thread_word());
         bool looks = thread_serves_peer(task) && (lent & BUFFER_BIT(buffer));
         if (looks)
-            link = link_find(block, buffer);
+            link = link_find(block.context, task->work.regions[buffer - BUFFER_IN],
+                             task_rank_of(task, thread_member()));
         lent &= ~block_vote(block, looks && !header_region_owns(task, buffer, link) ? BUFFER_BIT(buffer) : 0);
     }
     if (thread_member() < task->size && thread_word() < HEADER_WORDS) {
@@ -102,22 +112,52 @@ PORTABLE uint32_t header_send(Block &block, bool resuming)
         else if (!resuming)
             word_store(block_mailbox_to(block, thread_member()) + thread_word(), word);
     }
-    lending_count(block, lent);
+    if (task->lane == 0)
+        lending_count(block.context, task->work, lent);
     return lent;
 }
 
-/* Follows all that the block has done. `releasing` also makes what it wrote visible to the team. */
-PORTABLE void team_tell(Block &block, enum mailbox_word index, uint64_t word, bool releasing)
+/*
+ * `releasing` makes what the block wrote visible first. `marking` makes the word visible before this thread's
+ * next load, which is of the peer's WORD_FAILURE or WORD_SIGNALS: see team_await_pushes().
+ */
+PORTABLE void word_tell(uint64_t *to, uint64_t word, bool releasing, bool marking)
 {
-    const struct task *task = &block.shared.task;
+    if (releasing)
+        system_fence();
+    word_store(to, word);
+    if (marking)
+        total_fence();
+}
 
+/* Follows all that the block has done. */
+PORTABLE void team_tell(Block &block, enum mailbox_word index, uint64_t word, bool releasing,
+                        bool marking = false)
+{
     block_sync();
-    if (thread_index() < task->size && thread_index() != task->me) {
-        uint64_t *mailbox = block_mailbox_to(block, thread_index());
-        if (releasing)
-            system_fence();
-        word_store(mailbox + index, word);
+    if (thread_serves_peer(&block.shared.task) && thread_word() == WORD_FAILURE)
+        word_tell(block_mailbox_to(block, thread_member()) + index, word, releasing, marking);
+}
+
+/*
+ * After this rank has told of its failure, waits until no peer can write its output any more. A peer sends
+ * its first signal, reads WORD_FAILURE, pushes, and signals again. With a total fence on both sides, either
+ * it sees the failure or this sees its first signal. The bound is for a peer whose process ends meanwhile.
+ */
+PORTABLE void team_await_pushes(Block &block)
+{
+    constexpr uint32_t MOST_NAPS = 100000;
+    const volatile struct status_page *status = block.context.status;
+
+    if (thread_serves_peer(&block.shared.task) && thread_word() == WORD_FAILURE) {
+        const uint64_t *mailbox = block_mailbox_from(block, thread_member());
+        for (uint32_t naps = 0;
+             naps < MOST_NAPS && word_load(mailbox + WORD_SIGNALS) == block.shared.signals + 1 &&
+             !word_load(mailbox + WORD_FAILURE) && status->departures[thread_member()] != FAILURE_DIED;
+             naps++)
+            nap();
     }
+    block_sync();
 }
 
 /* Reads the team's mailboxes, each word up to `polls` times, and returns their news. */

@@ -6,7 +6,7 @@
 
 struct algorithm_moves {
     enum plan_blocks blocks;
-    bool clobbers_input;
+    bool clobbers_input, pushes;
     struct step moves[MAX_MOVES]; /* by rising lag, up to the first one without a source */
 };
 
@@ -27,6 +27,12 @@ struct algorithm_moves {
  * connected ranks).
  */
 // clang-format off
+#define ALL_REDUCE_SLICES { \
+    {OFFER(OTHERS, EACH)}, \
+    {REDUCE(1), FROM(IN, EACH, ME), TO(ME), .publish = BUFFER_OUT}, \
+    {COPY(2, OTHERS), FROM(OUT, EACH, EACH), TO(EACH)}, \
+}
+
 static const struct algorithm_moves algorithms[ALGORITHM_COUNT] = {
     [ALGORITHM_LOCAL_COPY] = {.moves = {
         {COPY(0, ME), FROM(IN, ME, NONE), TO(NONE)},
@@ -38,11 +44,8 @@ static const struct algorithm_moves algorithms[ALGORITHM_COUNT] = {
         {OFFER(OTHERS, NONE)},
         {REDUCE(1), FROM(IN, EACH, NONE), TO(NONE)},
     }},
-    [ALGORITHM_ALL_REDUCE_SLICED] = {.blocks = BLOCKS_SLICES, .moves = {
-        {OFFER(OTHERS, EACH)},
-        {REDUCE(1), FROM(IN, EACH, ME), TO(ME), .publish = BUFFER_OUT},
-        {COPY(2, OTHERS), FROM(OUT, EACH, EACH), TO(EACH)},
-    }},
+    [ALGORITHM_ALL_REDUCE_SLICED] = {.blocks = BLOCKS_SLICES, .moves = ALL_REDUCE_SLICES},
+    [ALGORITHM_ALL_REDUCE_PUSHED] = {.blocks = BLOCKS_SLICES, .pushes = true, .moves = ALL_REDUCE_SLICES},
     [ALGORITHM_ALL_REDUCE_BIAS] = {.blocks = BLOCKS_SLICES, .moves = {
         {OFFER(OTHERS, EACH)},
         {REDUCE(1), FROM(IN, EACH, ME), .publish = BUFFER_TEMP},
@@ -145,6 +148,7 @@ void plan_library_build(struct plan_library *library)
 
         plans[0] = (struct plan){.blocks = algorithm->blocks, .clobbers_input = algorithm->clobbers_input};
         plans[1] = plans[0];
+        plans[0].pushes = algorithm->pushes;
         plan_build_with_barriers(&plans[0], algorithm->moves);
         plan_build_with_packets(&plans[1], algorithm->moves);
     }

@@ -31,11 +31,12 @@ const struct tuning tuning_cpu = {
 
 const struct tuning tuning_gpu = {
     .lanes = MAX_LANES,
-    .inbox_bytes = 64 * KIB,
+    .inbox_bytes = 8 * KIB,
     .slot_bytes = 256 * KIB,
-    .packet_bytes = 256 * KIB,
+    .packet_bytes = 128 * KIB,
     .direct_bytes = 256 * KIB,
-    .pair_direct_bytes = 2 * MIB,
+    .pair_direct_bytes = 512 * KIB,
+    .pushes = 1,
     .lane_packet_bytes = 2 * KIB,
     .lane_bytes = 8 * KIB,
 };
@@ -94,7 +95,9 @@ void planner_init(struct planner *planner, const struct tuning *tuning, uint32_t
         shape_place(&layout->collective, layout, tuning, 1, 0, MIB);
         return;
     }
-    layout->pair.lanes = clamp_lanes(PAIR_SLOT_BUDGET / ((ranks - 1) * 2 * PAIR_LEAST_SLOT), tuning->lanes);
+    /* With half the lanes each, a send and a receive need not share blocks. */
+    layout->pair.lanes =
+        clamp_lanes(PAIR_SLOT_BUDGET / ((ranks - 1) * 2 * PAIR_LEAST_SLOT), (tuning->lanes + 1) / 2);
     shape_place(&layout->collective, layout, tuning, 1, COLLECTIVE_INBOX_BUDGET, COLLECTIVE_SLOT_BUDGET);
     shape_place(&layout->pair, layout, tuning, ranks - 1, PAIR_INBOX_BUDGET, PAIR_SLOT_BUDGET);
 }
@@ -156,7 +159,9 @@ static enum algorithm algorithm_choose(const struct planner *planner, uint32_t r
     case OPERATION_ALL_REDUCE:
         if (ranks == 2)
             direct = bytes <= planner->tuning.pair_direct_bytes;
-        return direct ? ALGORITHM_ALL_REDUCE_DIRECT : ALGORITHM_ALL_REDUCE_SLICED;
+        if (direct)
+            return ALGORITHM_ALL_REDUCE_DIRECT;
+        return planner->tuning.pushes ? ALGORITHM_ALL_REDUCE_PUSHED : ALGORITHM_ALL_REDUCE_SLICED;
     case OPERATION_REDUCE:
         return direct ? ALGORITHM_REDUCE_DIRECT : ALGORITHM_REDUCE_SLICED;
     case OPERATION_BROADCAST:
@@ -217,7 +222,7 @@ static void work_fit_slots(struct work *work, const struct planner *planner, con
 
     work_cut_lanes(work, planner->tuning.lane_bytes, shape->lanes);
     work->chunk = plan->depth == 0 ? LARGEST_CHUNK : room;
-    work->direct_chunk = plan->depth <= 1 ? LARGEST_CHUNK : room;
+    work->direct_chunk = plan->depth - plan->pushes <= 1 ? LARGEST_CHUNK : room;
 }
 
 static bool work_buffers_overlap(const struct work *work, uint32_t ranks, uint32_t rank)

@@ -14,6 +14,7 @@ struct tuning {
     uint32_t packet_bytes;      /* the most that a rank sends to one peer as packets */
     uint32_t direct_bytes;      /* the most that a rank reads from its peers to spare a second exchange */
     uint32_t pair_direct_bytes; /* the same for an AllReduce of two ranks, where it costs no extra traffic */
+    uint32_t pushes; /* 1 for an executor that no signal can stop between a check and a write to a peer */
     uint32_t lane_packet_bytes; /* a further lane is worth it for each this many bytes of packets, */
     uint32_t lane_bytes;        /* or of a block */
 };

@@ -171,12 +171,12 @@ static void place_write(struct checker *checker, const struct job *job, struct p
                  place.polled ? packet_tag(&job->task) : 0);
 }
 
-/* The places that the legs write. Those of a reduction agree on them, but for inboxes. */
+/* The places that the legs write. Those of a reduction agree on them, but for inboxes and pushes. */
 static uint32_t legs_destinations(struct checker *checker, const struct job *job, const struct leg *legs,
                                   const uint32_t *readers, uint32_t count, struct place *places)
 {
     uint64_t target = address_of(job, legs->target), slot = address_of(job, legs->published);
-    bool packets = job->task.plan.packets;
+    bool packets = job->task.plan.packets, pushes = cursor_pushes(&job->cursor, &job->task);
     uint32_t found = 0;
 
     if (legs->target) {
@@ -184,7 +184,7 @@ static uint32_t legs_destinations(struct checker *checker, const struct job *job
             place_reject(checker, "the output", target, legs->bytes);
         places[found++] = (struct place){target, false};
     }
-    if (legs->published && !packets) {
+    if (legs->published && !packets && !pushes) {
         if (!slots_hold(job, job->task.rank, slot, legs->bytes))
             place_reject(checker, "a slot of its own", slot, legs->bytes);
         places[found++] = (struct place){slot, false};
@@ -192,8 +192,16 @@ static uint32_t legs_destinations(struct checker *checker, const struct job *job
     }
     for (const struct leg *leg = legs; leg < legs + count; leg++) {
         if (leg->bytes != legs->bytes || leg->target != legs->target ||
-            (!packets && leg->published != legs->published))
+            (!packets && !pushes && leg->published != legs->published))
             verdict_reject(&checker->verdict, FAULT_BOUNDS, "the legs of a reduction disagree");
+        if (pushes && leg->published) {
+            uint32_t reader = readers[leg - legs];
+            uint64_t address = address_of(job, leg->published);
+            if (!part_holds(&job->part->team[reader], SIDE_OUT, address, leg->bytes) ||
+                !job_borrow(checker, job, reader, address, leg->bytes))
+                place_reject(checker, "an output that it may write", address, leg->bytes);
+            places[found++] = (struct place){address, false};
+        }
         if (packets && leg->published)
             places[found++] = place_in_inbox(checker, job, readers[leg - legs],
                                              address_of(job, leg->published), leg->bytes);

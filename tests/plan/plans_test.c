@@ -244,7 +244,7 @@ Test(plans, sequences_reuse_channels)
 {
     uint64_t never_chosen = PLAN_BIT(LOCAL_COPY, true) | PLAN_BIT(LOCAL_REDUCE, true) |
                             PLAN_BIT(ALL_REDUCE_BIAS, true) | PLAN_BIT(REDUCE_SLICED, true) |
-                            PLAN_BIT(BROADCAST_SLICED, true);
+                            PLAN_BIT(BROADCAST_SLICED, true) | PLAN_BIT(ALL_REDUCE_PUSHED, true);
 
     for (uint32_t ranks = 1; ranks <= 9; ranks++) {
         int launches = 200 / (int)(ranks * ranks) + 3;

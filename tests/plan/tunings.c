@@ -23,6 +23,7 @@ struct tuning tuning_shrunken(uint32_t ranks, uint32_t lanes)
         .packet_bytes = 64,
         .direct_bytes = 16 * ranks * (ranks - 1),
         .pair_direct_bytes = 48,
+        .pushes = lanes == 3,
         .lane_packet_bytes = 16,
         .lane_bytes = 48,
     };

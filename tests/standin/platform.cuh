@@ -103,6 +103,11 @@ PORTABLE void system_fence()
     __atomic_thread_fence(__ATOMIC_ACQ_REL);
 }
 
+PORTABLE void total_fence()
+{
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+}
+
 PORTABLE uint64_t poll_load(const uint64_t *from)
 {
     return word_load(from);
@@ -137,6 +142,11 @@ PORTABLE Vector vector_load(const char *from)
 PORTABLE void vector_store(char *to, const Vector &v)
 {
     *global<Vector>(to) = v;
+}
+
+PORTABLE void vector_store_last(char *to, const Vector &v)
+{
+    vector_store(to, v);
 }
 
 PORTABLE float half_decode(uint32_t bits)
