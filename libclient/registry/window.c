@@ -113,14 +113,14 @@ static void window_find_parts(struct ncclComm *comm, struct handle *handle, cons
     }
 }
 
-static ncclResult_t window_agree(struct ncclComm *comm, ncclResult_t result, struct handle *handle,
+static ncclResult_t window_agree(struct ncclComm *comm, struct handle *handle,
                                  const struct window_notice *notice)
 {
     struct share own = {.data = notice, .size = sizeof(*notice)};
     struct exchange *all;
 
     imports_begin_claims(comm->registry);
-    result = comm_agree(comm, result, &own, &all);
+    ncclResult_t result = comm_agree(comm, ncclSuccess, &own, &all);
     if (result == ncclSuccess) {
         window_find_parts(comm, handle, all);
         exchange_free(all);
@@ -138,7 +138,10 @@ ncclResult_t window_register(struct ncclComm *comm, void *address, size_t size, 
 
     if (result == ncclSuccess)
         result = window_offer(comm, address, size, &handle, &notice);
-    result = window_agree(comm, result, handle, &notice);
+    if (result == ncclSuccess)
+        result = window_agree(comm, handle, &notice);
+    else
+        (void)comm_agree(comm, result, NULL, NULL);
     if (result != ncclSuccess) {
         if (handle)
             (void)handle_close(comm->registry, CALL, handle->value, HANDLE_WINDOW);
