@@ -21,7 +21,8 @@ static void script_run(int ranks, void (*body)(struct context *context), bool th
 {
     struct script script = {body};
 
-    job_finish(job_start(&(struct job_options){ranks, rank_main, &script, RUN_SECONDS, threads}));
+    job_finish(job_start(&(struct job_options){
+        .ranks = ranks, .body = rank_main, .argument = &script, .seconds = RUN_SECONDS, .threads = threads}));
 }
 
 void ranks_run(int ranks, void (*body)(struct context *context))
