@@ -263,8 +263,12 @@ ncclResult_t pages_pin(struct device *device, void *pages, size_t size, void **d
     struct device_scope scope;
     void *address = pages;
     TRY(device_enter_relaxed(device, &scope));
-    bool pinned =
-        !device->is_gpu || (gpu_calls->host_pin(pages, size) && gpu_calls->host_address(pages, &address));
+    bool pinned = !device->is_gpu || gpu_calls->host_pin(pages, size);
+    /* The caller unmaps the pages after a failure, so this cannot be left to the reaper. */
+    if (pinned && device->is_gpu && !gpu_calls->host_address(pages, &address)) {
+        gpu_calls->host_unpin(pages);
+        pinned = false;
+    }
     device_leave(&scope);
     if (!pinned)
         return fault_report("pin %zu bytes of shared memory", size);
