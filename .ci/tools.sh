@@ -37,6 +37,14 @@ export GUEST_KERNEL=$TOOLS/kernel
 wheels_unpack "$TOOLS/triton-3.6.0" triton==3.6.0
 export HIP_INCLUDE=$TOOLS/triton-3.6.0/triton/backends/amd/include
 
+# AMD's own runtime, for tests/amd. Only conda-forge has one that is new enough.
+if [[ ! -e $TOOLS/hip-6.3.3/lib/libamdhip64.so.6 ]] && command -v micromamba >/dev/null; then
+    micromamba create -q -y -p "$TOOLS/hip-6.3.3" -c conda-forge hip-runtime-amd=6.3.3
+fi
+if [[ -e $TOOLS/hip-6.3.3/lib/libamdhip64.so.6 ]]; then
+    export TEST_HIP_RUNTIME=$TOOLS/hip-6.3.3/lib/libamdhip64.so.6
+fi
+
 if [[ $(make -s backends BACKENDS=) == *"Left out cuda"* ]]; then
     wheels_unpack "$TOOLS/cuda-13.0" nvidia-cuda-nvcc==13.0.88 nvidia-cuda-crt==13.0.88 nvidia-nvvm==13.0.88 \
         nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85

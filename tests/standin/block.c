@@ -14,7 +14,7 @@
 enum {
     STACK_BYTES = 32768 + 5 * 64, /* the odd lines spread the stacks' tops over the cache */
     SAVED_REGISTERS = 6,
-    BARRIERS_BEFORE_REST = 24,
+    BARRIERS_BEFORE_REST = 12,
     YIELDS_BEFORE_SLEEP = 4,
     SLEEP_STEP_NANOSECONDS = 10000,
     SLEEP_MOST_NANOSECONDS = 500000,

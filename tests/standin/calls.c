@@ -137,7 +137,7 @@ static bool call_undoes(const char *name)
     for (size_t i = 0; i < sizeof(verbs) / sizeof(*verbs); i++)
         if (strstr(name, verbs[i]))
             return true;
-    return false;
+    return strcmp(name, "hipGetDevice") == 0;
 }
 
 static bool call_must_fail(const char *name)

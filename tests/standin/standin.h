@@ -23,7 +23,7 @@ STANDIN_API uint64_t standin_calls(const char *call);
 
 /*
  * Has one call fail with hipErrorUnknown: the next of that name, or of any name for NULL, after `skipped`
- * have passed. Without a name it spares calls that only give something back or restore a thread's state.
+ * have passed. Without a name it spares calls that only give something back or concern a thread's state.
  */
 STANDIN_API void standin_fail(const char *call, unsigned skipped);
 

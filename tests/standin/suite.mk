@@ -19,4 +19,6 @@ $(BUILD)/tests/standin/libamdhip64.so.7: $(STANDIN_OBJECTS) $(STANDIN_KERNELS:%.
 	@mkdir -p $(@D)
 	$(LINK) -shared -o $@ -Wl,-soname,$(@F),-Bsymbolic,-z,nodelete,-z,now $^
 
-tests: $(STANDIN)
+.PHONY: standin
+standin: $(STANDIN)
+tests: standin

@@ -1,0 +1,59 @@
+/* Loads the stand-in, and asks it what a process holds. */
+#include "tests/amd/amd.h"
+
+#include "tests/support/clock.h"
+#include "tests/support/sandbox.h"
+
+#include <dlfcn.h>
+#include <string.h>
+
+struct standin standin;
+
+void hip_require(void)
+{
+    if (!HAVE_HIP)
+        cr_skip_test("the hip back end was not built");
+}
+
+/* The library and device.h both prefer a runtime that the process already has. */
+void standin_use(const char *version)
+{
+    hip_require();
+#ifndef __x86_64__
+    cr_skip_test("the stand-in for HIP runs only on x86-64");
+#endif
+    void *library = dlopen(build_path("tests/standin/libamdhip64.so.7").text, RTLD_NOW);
+    CHECKF(library, "%s", dlerror());
+    standin = (struct standin){dlsym(library, "standin_count"), dlsym(library, "standin_calls"),
+                               dlsym(library, "standin_fail"), dlsym(library, "standin_fail_end")};
+    setenv("FERRY_BACKEND", "hip", 1);
+    setenv("STANDIN_VERSION", version, 1);
+    unsetenv("HIP_VISIBLE_DEVICES");
+}
+
+void counts_await(struct standin_counts expected, const char *after)
+{
+    for (double deadline = clock_now() + SETTLE_SECONDS;; clock_sleep(0.002)) {
+        struct standin_counts now = standin.count();
+        if (memcmp(&now, &expected, sizeof(now)) == 0)
+            return;
+        CHECKF(
+            clock_now() < deadline,
+            "after %s: %+d allocations, %+d mappings, %+d reservations, %+d streams, %+d events, %+d graphs, "
+            "%+d user objects",
+            after, now.allocations - expected.allocations, now.mappings - expected.mappings,
+            now.reservations - expected.reservations, now.streams - expected.streams,
+            now.events - expected.events, now.graphs - expected.graphs,
+            now.user_objects - expected.user_objects);
+    }
+}
+
+void context_exercise(struct context *context)
+{
+    for (unsigned replays = 0; replays <= 2; replays += 2) {
+        case_check(context, &(struct test_case){ALL_REDUCE, ncclFloat32, .count = 7, .replays = replays});
+        case_check(context, &(struct test_case){ALL_REDUCE, ncclFloat32,
+                                                .count = large_bytes() / sizeof(float), .replays = replays});
+    }
+    case_check(context, &(struct test_case){SHIFT, ncclUint8, .count = 1001, .root = 1});
+}
