@@ -15,6 +15,7 @@ static const struct {
     const char *what;
 } limits[RESOURCE_COUNT] = {
     [RESOURCE_RANKS] = {LIMIT_CLIENT_RANKS, "ranks"},
+    [RESOURCE_QUEUES] = {LIMIT_CLIENT_QUEUES, "network queues"},
     [RESOURCE_REGIONS] = {LIMIT_CLIENT_REGIONS, "registrations"},
     [RESOURCE_SEGMENTS] = {LIMIT_CLIENT_SEGMENTS, "registered segments"},
     [RESOURCE_SEGMENT_USES] = {LIMIT_CLIENT_SEGMENT_USES, "segments over all its registrations"},

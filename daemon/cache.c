@@ -5,6 +5,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "daemon/gin/engine.h"
+
 static const char *segment_charge(struct account *account, bool has_descriptor)
 {
     const char *refusal = account_charge(account, RESOURCE_SEGMENTS, 1);
@@ -32,6 +34,7 @@ const char *cache_serve_segment(struct client *client, const Ferry__Segment *mes
                                 .serial = message->serial,
                                 .size = message->size,
                                 .fd = frame_take(fds, 0),
+                                .offset = message->offset,
                                 .handle_size = message->handle.len};
     if (segment->handle_size)
         memcpy(segment->handle, message->handle.data, segment->handle_size);
@@ -55,6 +58,7 @@ void segment_put(struct segment *segment)
     account_refund(&segment->client->account, RESOURCE_CACHE_DESCRIPTORS, segment->fd >= 0);
     if (segment->fd >= 0)
         close(segment->fd);
+    mapping_put(segment->mapping);
     free(segment);
 }
 

@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 
 #include "daemon/exchange.h"
+#include "daemon/gin/engine.h"
 #include "daemon/regions.h"
 #include "ipc/hash.h"
 
@@ -120,6 +121,7 @@ struct member *member_new(struct client *client, struct comm *comm, const Ferry_
 void member_free(struct member *member)
 {
     struct comm *comm = member->comm;
+    engine_forget(member, comm->seats[member->rank].departure);
     exchange_forget(member);
     regions_forget(member);
     comm->seats[member->rank].member = NULL;

@@ -60,18 +60,24 @@ void event_arm(struct event *event, int milliseconds)
 }
 
 /* A hole in huge pages raises SIGBUS when the pool is empty. */
-void *sealed_map(int fd, size_t size, bool writable)
+void *sealed_map_at(int fd, uint64_t offset, size_t size, bool writable)
 {
     struct stat status;
     struct statfs kind;
     int seals = fcntl(fd, F_GET_SEALS);
     if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(fd, &status) != 0 || (size_t)status.st_size < size ||
+        (size_t)status.st_size - size < offset ||
         (fstatfs(fd, &kind) == 0 && kind.f_type == HUGETLBFS_MAGIC)) {
         errno = EINVAL;
         return NULL;
     }
-    void *memory = mmap(NULL, size, PROT_READ | (writable ? PROT_WRITE : 0), MAP_SHARED, fd, 0);
+    void *memory = mmap(NULL, size, PROT_READ | (writable ? PROT_WRITE : 0), MAP_SHARED, fd, (off_t)offset);
     return memory == MAP_FAILED ? NULL : memory;
+}
+
+void *sealed_map(int fd, size_t size, bool writable)
+{
+    return sealed_map_at(fd, 0, size, writable);
 }
 
 /* Field `number` of /proc/PID/stat, counted as in proc(5), given the parenthesis that ends field 2. */

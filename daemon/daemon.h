@@ -34,6 +34,7 @@ void event_arm(struct event *event, int milliseconds);
 
 /* Maps a client's memfd, which must be unable to fault. Returns NULL with errno EINVAL if it could. */
 void *sealed_map(int fd, size_t size, bool writable);
+void *sealed_map_at(int fd, uint64_t offset, size_t size, bool writable);
 
 /* When a process started, in clock ticks since boot, or 0 if it has ended or cannot be seen. */
 uint64_t process_started(int pid);

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "daemon/comm.h"
+#include "daemon/gin/engine.h"
 #include "daemon/regions.h"
 #include "ipc/monotonic.h"
 #include "ipc/region_table.h"
@@ -142,6 +143,15 @@ static void buffers_report(struct client *viewer, const Ferry__Query *query)
     client_reply(viewer, NOTICE(REPORT, report, &report));
 }
 
+static void queues_report(struct client *viewer, const Ferry__Query *query)
+{
+    const struct member *member;
+    TAILQ_FOREACH (member, &members, link)
+        if (member->serial >= query->cursor && member_is_shown(member, viewer, query))
+            break;
+    engine_report_queues(viewer, member);
+}
+
 const char *report_serve(struct client *client, const Ferry__Query *query)
 {
     switch (query->subject) {
@@ -153,6 +163,12 @@ const char *report_serve(struct client *client, const Ferry__Query *query)
         return NULL;
     case FERRY__QUERY__SUBJECT__BUFFERS:
         buffers_report(client, query);
+        return NULL;
+    case FERRY__QUERY__SUBJECT__NICS:
+        engine_report_nics(client, query->cursor);
+        return NULL;
+    case FERRY__QUERY__SUBJECT__QUEUES:
+        queues_report(client, query);
         return NULL;
     default:
         return "a query about an unknown subject";

@@ -6,6 +6,7 @@
 
 #include "daemon/cache.h"
 #include "daemon/exchange.h"
+#include "daemon/gin/engine.h"
 #include "daemon/regions.h"
 #include "daemon/rendezvous.h"
 #include "daemon/report.h"
@@ -64,6 +65,8 @@ const char *request_serve(struct client *client, const Ferry__Request *request, 
         return regions_serve_remove(client, request->remove);
     case FERRY__REQUEST__BODY_ANSWER:
         return regions_serve_answer(client, request->answer);
+    case FERRY__REQUEST__BODY_NETWORK:
+        return engine_serve(client, request->network, fds);
     default:
         return "a request of an unknown kind";
     }

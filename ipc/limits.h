@@ -16,7 +16,8 @@ enum {
 
     /* Of one client. */
     LIMIT_CLIENT_RANKS = 4096,
-    LIMIT_CLIENT_REGIONS = 1 << 18,
+    LIMIT_CLIENT_QUEUES = 4096,
+    LIMIT_CLIENT_REGIONS = 1 << 18, /* and network keys */
     LIMIT_CLIENT_SEGMENTS = 1 << 17,
     LIMIT_CLIENT_SEGMENT_USES = 1 << 22, /* the segments of all its regions, added up */
     LIMIT_CLIENT_UNREAD_BYTES = 8 << 20, /* of replies that it has not read */

@@ -1,5 +1,7 @@
-/* The words for what a signature holds. */
+/* The words for what signatures, error words and queues hold. */
 #include "ipc/names.h"
+
+#include <errno.h>
 
 #include "ipc/status_page.h"
 
@@ -25,4 +27,54 @@ const char *operator_name(unsigned op)
 {
     static const char *const names[] = {"sum", "prod", "max", "min", "avg", "premulsum"};
     return NAME_IN(names, op);
+}
+
+const char *transport_name(unsigned kind)
+{
+    static const char *const names[] = {"local", "tcp", "verbs"};
+    return NAME_IN(names, kind);
+}
+
+const char *failure_deed(unsigned cause)
+{
+    static const char aborted[] = "aborted the communicator",
+                      died[] = "died, or exited without destroying the communicator",
+                      left[] = "destroyed the communicator while an operation still needed it";
+    static const char *const deeds[] = {
+        [FAILURE_NONE] = "failed",
+        [FAILURE_ABORTED] = aborted,
+        [FAILURE_DIED] = died,
+        [FAILURE_MISMATCH] = "found a mismatch between its call and a peer's, and reports the details",
+        [FAILURE_LEFT] = left,
+        [FAILURE_PEER_ABORTED] = aborted,
+        [FAILURE_PEER_DIED] = died,
+        [FAILURE_PEER_LEFT] = left,
+        [FAILURE_UNREACHABLE] = "cannot be reached: the link to its node failed, or its daemon ended",
+        [FAILURE_DAEMON_LOST] = "lost its daemon, and with it the network",
+        [FAILURE_DESCRIPTOR] = "asked for a one-sided operation on a rank, key or range that does not exist",
+        [FAILURE_UNSERVED] = "could not copy or add for a one-sided operation on its memory",
+    };
+    return NAME_IN(deeds, cause);
+}
+
+const char *queue_failure_text(unsigned failure)
+{
+    switch (failure) {
+    case EINVAL:
+        return "a descriptor has a bad operation, rank, key or size";
+    case ENOENT:
+        return "a descriptor names memory that is not registered";
+    case ERANGE:
+        return "a descriptor's range is outside its memory, or its word is not aligned";
+    case ESRCH:
+        return "a peer is gone";
+    case EHOSTUNREACH:
+        return "a link failed";
+    case EIO:
+        return "a rank could not serve its memory";
+    case ECONNRESET:
+        return "the daemon was lost";
+    default:
+        return "unknown";
+    }
 }

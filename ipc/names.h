@@ -1,4 +1,4 @@
-/* Puts the numbers of a signature into words, for messages and for ferryctl. */
+/* Puts the numbers of shared layouts into words, for messages and for ferryctl. */
 #pragma once
 
 #define NAME_IN(names, index) ((index) < sizeof(names) / sizeof *(names) ? (names)[index] : "unknown")
@@ -7,3 +7,12 @@
 const char *operation_name(unsigned kind);
 const char *type_name(unsigned type);
 const char *operator_name(unsigned op);
+
+/* "local", "tcp" or "verbs". */
+const char *transport_name(unsigned kind);
+
+/* What the rank that an error word names did or suffered, in words that can follow "rank 2". */
+const char *failure_deed(unsigned cause);
+
+/* For a queue's `failure`. */
+const char *queue_failure_text(unsigned failure);

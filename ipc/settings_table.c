@@ -46,12 +46,21 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
                 "Ferry prints the cause and faults the stream."),
     ROW(FERRY_PACKET_BYTES, SIZE, .max = 1 << 30,
         .help = "The largest message that travels as flagged packets. Unset, each back end uses its tuned value."),
+    ROW(FERRY_POLL_TIME, SECONDS, .max = 1000, .fallback = "0.002",
+        .help = "How long the daemon's data threads poll after their last work, if no other thread wants the CPU."),
+    ROW(FERRY_PROGRESS_THREADS, NUMBER, .min = 1, .max = 64,
+        .help = "The most threads over which the daemon spreads communicators. Unset, one for 8 CPUs, from 1 to 4."),
     ROW(FERRY_REQUIRE, SET, .words = requirements,
         .help = "Fast paths whose absence fails init instead of slowing the job: an RDMA NIC, GPUDirect, peer "
                 "access between GPUs."),
     ROW(FERRY_RUNTIME_DIR, TEXT,
         .help = "The folder of a private daemon. Unset, Ferry uses the system daemon if there is one, else a "
                 "private one in a folder of this user's."),
+    ROW(FERRY_TCP_STRIPES, NUMBER, .max = 16,
+        .help = "Extra TCP streams per link, over which large transfers are split. Each has two threads in the "
+                "daemon, shared by all links. Unset, one for 6 CPUs, up to 4."),
+    ROW(FERRY_TCP_STRIPE_BYTES, SIZE, .min = 1, .max = 1 << 30, .fallback = "128K",
+        .help = "The smallest transfer that is split over those streams."),
     ROW(NCCL_COMM_BLOCKING, SWITCH,
         .help = "Overrides `blocking` in every communicator's `ncclConfig_t`."),
     ROW(NCCL_CONF_FILE, TEXT,

@@ -19,7 +19,8 @@ struct command {
     void (*run)(const struct options *options);
 };
 
-extern const struct command status_command, comms_command, buffers_command, settings_command;
+extern const struct command status_command, comms_command, buffers_command, nics_command, queues_command,
+    settings_command;
 
 /* main.c */
 

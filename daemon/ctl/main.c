@@ -11,8 +11,13 @@
 
 enum { EXIT_USAGE = 2 };
 
-static const struct command *const commands[] = {&status_command, &comms_command, &buffers_command,
-                                                 &settings_command, NULL};
+static const struct command *const commands[] = {&status_command,
+                                                 &comms_command,
+                                                 &buffers_command,
+                                                 &nics_command,
+                                                 &queues_command,
+                                                 &settings_command,
+                                                 NULL};
 
 __attribute__((format(printf, 1, 0))) static void complain(const char *format, va_list arguments)
 {
@@ -49,8 +54,8 @@ static void help_print(void)
         printf("  %-14s %s\n", (*command)->name, (*command)->help);
     puts("\nOptions:\n"
          "  --json         print JSON\n"
-         "  --pid PID      comms, buffers: only those of this process\n"
-         "  --comm ID      comms, buffers: only those of this communicator\n"
+         "  --pid PID      comms, buffers, queues: only those of this process\n"
+         "  --comm ID      comms, buffers, queues: only those of this communicator\n"
          "  --socket PATH  ask this daemon, not the one that FERRY_RUNTIME_DIR and NCCL_HOSTID select\n"
          "  --help, --version");
 }

@@ -20,3 +20,15 @@ void engine_note_departure(struct comm *comm, uint32_t rank, enum failure_cause 
 
 /* For member_free(), before the status page goes. With the node's last rank, the links close. */
 void engine_forget(struct member *member, enum failure_cause cause);
+
+/* What the rest of the daemon calls. */
+
+const char *engine_serve(struct client *client, const Ferry__NetworkCall *message, struct frame_fds *fds);
+
+/* Each sends one page of a report. A member's queues are one, and NULL gives the last. */
+void engine_report_nics(struct client *viewer, uint64_t cursor);
+void engine_report_queues(struct client *viewer, const struct member *member);
+
+/* Drops a segment's reference to its mapping, if any. */
+struct mapping;
+void mapping_put(struct mapping *mapping);

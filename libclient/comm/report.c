@@ -71,28 +71,15 @@ static void mismatch_describe(const struct ncclComm *comm, uint32_t finder, char
 
 void failure_describe(const struct ncclComm *comm, uint64_t word, char text[static ERROR_BYTES])
 {
-    static const char *const deeds[] = {
-        [FAILURE_NONE] = "failed",
-        [FAILURE_ABORTED] = "aborted the communicator",
-        [FAILURE_DIED] = "died, or exited without destroying the communicator",
-        [FAILURE_MISMATCH] = "found a mismatch between its call and a peer's, and reports the details",
-        [FAILURE_LEFT] = "destroyed the communicator while an operation still needed it",
-        [FAILURE_UNREACHABLE] = "cannot be reached: the link to its node failed",
-        [FAILURE_DAEMON_LOST] = "lost its daemon",
-        [FAILURE_DESCRIPTOR] = "gave its daemon a bad descriptor",
-        [FAILURE_UNSERVED] = "could not serve a one-sided operation on its memory",
-    };
     uint32_t cause = FAILURE_CAUSE(word),
              rank = FAILURE_RANK(word) | (cause >= FAILURE_PEER_ABORTED ? RANK_OF_JOB : 0);
 
-    if (cause >= FAILURE_PEER_ABORTED && cause <= FAILURE_PEER_LEFT)
-        cause = cause == FAILURE_PEER_LEFT ? FAILURE_LEFT : cause - FAILURE_PEER_ABORTED + FAILURE_ABORTED;
     /* Across nodes the details travel with the failure, and name a rank of the job. */
     if (cause == FAILURE_MISMATCH &&
         (rank == comm->local_rank || (comm->status->mismatch_peer_rank & RANK_OF_JOB)))
         mismatch_describe(comm, rank, text);
     else
-        snprintf(text, ERROR_BYTES, "%s %s", status_label(comm, rank).text, NAME_IN(deeds, cause));
+        snprintf(text, ERROR_BYTES, "%s %s", status_label(comm, rank).text, failure_deed(cause));
 }
 
 ncclResult_t failure_report(struct ncclComm *comm)

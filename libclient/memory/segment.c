@@ -141,7 +141,7 @@ bool segment_export(const struct segment *segment, bool is_block, struct segment
         return false;
     if (segment->type == SEGMENT_LEGACY && !gpu_calls->legacy_export(segment->base, handle.legacy))
         return false;
-    *out = (struct segment_export){.fd = fd, .handle_size = sizeof handle};
+    *out = (struct segment_export){.fd = fd, .offset = segment->offset, .handle_size = sizeof handle};
     memcpy(out->handle, &handle, sizeof handle);
     return true;
 }

@@ -175,6 +175,7 @@ static void connection_close(void)
         outbox_pop();
     exchange_discard_partial();
     imports_discard_partial();
+    networks_note_loss();
     session.connected = false;
     connection.unreceipted = 0;
     connection.retry_at = monotonic_ms() + RETRY_MS;
@@ -324,6 +325,8 @@ static void notice_dispatch_locked(const Ferry__Notice *notice, struct frame_fds
         exchange_note_shared(notice->shared, fds);
     else if (notice->body_case == FERRY__NOTICE__BODY_EXCHANGED)
         exchange_note_finished(notice->exchanged);
+    else if (notice->body_case == FERRY__NOTICE__BODY_NETWORK)
+        network_note_reply(notice->network);
 }
 
 static void notice_dispatch(const Ferry__Notice *notice, struct frame_fds *fds)

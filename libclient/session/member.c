@@ -11,6 +11,7 @@
 
 #include "ipc/log.h"
 #include "libclient/error.h"
+#include "libclient/session/network.h"
 #include "libclient/session/session.h"
 
 static bool status_make(struct member *member)
@@ -146,6 +147,7 @@ static bool member_announce(struct member *member)
         return false;
     exchange_announce(member);
     regions_announce(member);
+    network_announce(member);
     return true;
 }
 
@@ -283,6 +285,7 @@ void member_free(struct member *member, bool aborted)
     } else if (member->forks != session.forks) {
         status_free(member);
     } else {
+        network_close(member, aborted);
         regions_close(member);
         pthread_mutex_lock(&session.lock);
         member->aborted = aborted;

@@ -23,6 +23,9 @@ struct network_info {
  */
 ncclResult_t network_probe(struct member *member, int traffic_class, uint32_t *transports);
 
+/* Why the probe left out a transport that this release has, or "". */
+const char *network_probe_remark(const struct member *member);
+
 /*
  * Starts a joined member's part, once. `transports` is the AND of all ranks' probes; on one node it is
  * ignored, and no probe is needed.

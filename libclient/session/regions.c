@@ -1,5 +1,4 @@
-/* The owner's side of the registration cache: which regions a rank has, and which segments the daemon holds.
- */
+/* The owner's side of the registration cache: which regions a rank has. */
 #include "libclient/session/regions.h"
 
 #include <fcntl.h>
@@ -10,12 +9,6 @@
 #include "ipc/log.h"
 #include "libclient/error.h"
 #include "libclient/session/session.h"
-
-struct held_segment {
-    uint64_t serial;
-    size_t uses;
-    uint64_t epoch; /* of the connection over which it was exported, or 0 */
-};
 
 /* Followed in memory by its texts. */
 struct held_region {
@@ -51,31 +44,8 @@ static struct held_region *held_region_new(const struct region_offer *offer)
 
 static void held_region_free(struct held_region *region)
 {
-    for (size_t i = 0; i < region->held; i++) {
-        struct held_segment *segment = table_find(&session.segments, region->serials[i]);
-        if (--segment->uses)
-            continue;
-        if (segment->epoch == session.epoch)
-            session_send(REQUEST(RELEASE, release, segment->serial), NULL, 0);
-        free(table_remove(&session.segments, segment->serial));
-    }
+    segments_release(region->serials, region->held);
     free(region);
-}
-
-static ncclResult_t segments_hold(struct held_region *region, const struct region_offer *offer)
-{
-    for (; region->held < offer->segment_count; region->held++) {
-        uint64_t serial = region->serials[region->held] = offer->segments[region->held].serial;
-        struct held_segment *segment = table_find(&session.segments, serial);
-        if (!segment &&
-            (!(segment = calloc(1, sizeof *segment)) || !table_add(&session.segments, serial, segment))) {
-            free(segment);
-            return error_from_errno("cannot allocate a registration");
-        }
-        segment->serial = serial;
-        segment->uses++;
-    }
-    return ncclSuccess;
 }
 
 static Ferry__RegionName name_of(const struct member *member, struct region_id id)
@@ -147,73 +117,15 @@ ncclResult_t regions_open(struct member *member, int table_fd, const struct regi
     return result;
 }
 
-static ncclResult_t room_await(const struct member *member)
-{
-    uint64_t mark;
-    TRY(session_want(&mark));
-    while (!session.connected || session_is_behind())
-        TRY(session_wait(member, mark));
-    return ncclSuccess;
-}
-
-static ncclResult_t segment_send(struct held_segment *segment, uint64_t size, struct segment_export *exported)
-{
-    if (!session.connected || segment->epoch == session.epoch)
-        return ncclSuccess;
-    Ferry__Segment message = FERRY__SEGMENT__INIT;
-    message.serial = segment->serial;
-    message.size = size;
-    message.handle = (ProtobufCBinaryData){exported->handle_size, exported->handle};
-    message.has_descriptor = exported->fd >= 0;
-    if (!session_send(REQUEST(SEGMENT, segment, &message), &exported->fd, message.has_descriptor))
-        return error_from_errno("cannot send the daemon a segment");
-    segment->epoch = session.epoch;
-    return ncclSuccess;
-}
-
-/* Releases the lock meanwhile, so another thread may get there first, or the daemon may be replaced. */
-static ncclResult_t segment_export(struct held_segment *segment, const struct region_offer *offer,
-                                   size_t index)
-{
-    struct segment_export exported = {.fd = -1};
-    pthread_mutex_unlock(&session.lock);
-    ncclResult_t result = offer->export_segment(offer->context, index, &exported);
-    pthread_mutex_lock(&session.lock);
-    if (result == ncclSuccess)
-        result = segment_send(segment, offer->segments[index].size, &exported);
-    if (exported.fd >= 0)
-        close(exported.fd);
-    return result;
-}
-
-/* Returns with a connection whose daemon has been sent every segment. */
-static ncclResult_t segments_export(const struct member *member, const struct region_offer *offer)
-{
-    uint64_t epoch = 0;
-    for (size_t index = 0;;) {
-        TRY(room_await(member));
-        if (epoch != session.epoch)
-            index = 0;
-        epoch = session.epoch;
-        if (index == offer->segment_count)
-            return ncclSuccess;
-        struct held_segment *segment = table_find(&session.segments, offer->segments[index].serial);
-        if (segment->epoch == epoch)
-            index++;
-        else
-            TRY(segment_export(segment, offer, index));
-    }
-}
-
 /* If the send shows that the daemon is gone, a shared region starts again: the next must get its segments. */
 static ncclResult_t region_publish(struct member *member, struct held_region *region,
                                    const struct region_offer *offer)
 {
     if (!offer->staged)
-        TRY(segments_hold(region, offer));
+        TRY(segments_hold(offer, region->serials, &region->held));
     do {
         if (!offer->staged)
-            TRY(segments_export(member, offer));
+            TRY(segments_export(member, offer, false));
         if (!member->handlers || table_find(&member->regions, region->id.row))
             return error_set(ncclInternalError, "row %u of rank %u's regions is closed or taken",
                              region->id.row, member->rank);

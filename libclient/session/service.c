@@ -14,7 +14,7 @@
 #include "libclient/session/session.h"
 
 #define SESSION_INITIALIZER                                                                                  \
-    {.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER, .doorbell = -1}
+    {.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER, .doorbell = -1, .lines = -1}
 
 struct session session = SESSION_INITIALIZER;
 
@@ -30,6 +30,8 @@ static void session_restart_in_child(void)
         task->listed = false;
     if (session.doorbell >= 0)
         close(session.doorbell);
+    if (session.lines >= 0)
+        close(session.lines);
     session_disown();
     unsigned forks = session.forks + 1;
     session = (struct session)SESSION_INITIALIZER;
@@ -82,16 +84,19 @@ static void *service_run(void *argument)
     pthread_setname_np(pthread_self(), "ferry");
     for (;;) {
         pthread_mutex_lock(&session.lock);
-        struct pollfd watched[2] = {{.fd = session.doorbell, .events = POLLIN}};
+        struct pollfd watched[3] = {{.fd = session.doorbell, .events = POLLIN}};
         int64_t task_due = tasks_run(), connection_due = session_advance(&watched[1]);
+        watched[2] = (struct pollfd){.fd = session.lines, .events = POLLIN};
         pthread_mutex_unlock(&session.lock);
 
-        if (poll(watched, 2, timeout_until(MIN(task_due, connection_due))) <= 0)
+        if (poll(watched, 3, timeout_until(MIN(task_due, connection_due))) <= 0)
             continue;
         if (watched[0].revents)
             eventfd_read(watched[0].fd, &(eventfd_t){0});
         if (watched[1].revents & ~POLLOUT)
             session_receive();
+        if (watched[2].revents)
+            networks_serve();
     }
     return NULL;
 }

@@ -65,6 +65,10 @@ struct member {
     int table_fd;
     struct table regions; /* by row */
     struct table imports; /* by owner and row */
+
+    struct network *network; /* while it is open */
+    int traffic_class;       /* plus 1; 0 for none */
+    char probe_remark[LIMIT_REASON_BYTES];
 };
 
 /* The lock guards this and every member. It is never held while waiting, or around a handler or a task. */
@@ -85,6 +89,10 @@ extern struct session {
     struct table members; /* by number */
     uint64_t numbers;
     struct table segments; /* by serial */
+
+    int lines;             /* an epoll set of the networks' lines, or -1 */
+    struct reply *replies; /* that their calls await */
+    uint64_t calls;
 } session;
 
 /* service.c */
@@ -156,6 +164,25 @@ void regions_announce(const struct member *member);
 
 /* Fails for a member of the process that this one was forked from. */
 ncclResult_t member_check_own(const struct member *member);
+
+/* segments.c. These need the lock. */
+
+/* Counts a use of each of the offer's segments, and lists them. *held says how many, also after a failure. */
+ncclResult_t segments_hold(const struct region_offer *offer, uint64_t *serials, size_t *held);
+void segments_release(const uint64_t *serials, size_t count);
+
+/* Returns with a connection whose daemon has been sent each held segment. Releases the lock meanwhile. */
+ncclResult_t segments_export(const struct member *member, const struct region_offer *offer, bool keep);
+
+/* Sends a new daemon segments that were exported with `keep`. */
+bool segments_announce(const uint64_t *serials, size_t count);
+
+/* network.c and network_keys.c, for the service thread. Only the last takes the lock itself. */
+
+void network_note_reply(const Ferry__NetworkReply *message);
+void networks_note_loss(void);
+void network_announce(struct member *member);
+void networks_serve(void);
 
 /* imports.c. These take the lock themselves. */
 

@@ -1,0 +1,244 @@
+/* Serves what ranks ask of the engine: ports, queues and keys. */
+#include <sys/mman.h>
+#include <sys/socket.h>
+
+#include "daemon/gin/engine.h"
+#include "daemon/gin/queue.h"
+#include "daemon/peers/streams.h"
+
+/* One request and its reply. */
+struct call {
+    struct member *member;
+    struct account *account;
+    struct mesh *mesh;
+    struct endpoint *endpoint; /* which only this thread opens and closes */
+    struct frame_fds *fds;
+    Ferry__NetworkReply reply;
+    Ferry__NicReport nic;
+    char fault[LIMIT_REASON_BYTES];
+};
+
+/* The functions that serve a call return NULL, or why it is refused. */
+
+static struct berth *berth_for(struct call *call, enum transport_kind kind, const Ferry__PortWish *wish)
+{
+    const struct member *member = call->member;
+    struct layout layout = peers_layout(member->comm);
+    struct port_request request = {.job = (uint64_t)call->account->uid << 32 | (uint32_t)layout.job,
+                                   .bus_id = member->bus_id,
+                                   .interface = layout.interface,
+                                   .traffic_class = wish->traffic_class,
+                                   .settings = wish->settings,
+                                   .setting_count = wish->n_settings};
+    for (uint32_t rank = 0; rank < peers_rank(member); rank++)
+        request.local_rank += call->mesh->node_of[rank] == layout.node;
+    return berth_open(kind, &request, call->fault);
+}
+
+/* The reply's `remark` says why the best transport cannot be had. */
+static const char *probe_serve(struct call *call, const Ferry__PortWish *wish)
+{
+    call->reply.has_transports = true;
+    for (enum transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
+        struct berth *berth = transports[kind] ? berth_for(call, kind, wish) : NULL;
+        call->reply.transports |= (uint32_t)(berth != NULL) << kind;
+        berth_put(berth);
+    }
+    call->reply.remark = call->fault;
+    return NULL;
+}
+
+static bool socket_is_line(int fd)
+{
+    int domain = 0, type = 0;
+    getsockopt(fd, SOL_SOCKET, SO_DOMAIN, &domain, &(socklen_t){sizeof domain});
+    getsockopt(fd, SOL_SOCKET, SO_TYPE, &type, &(socklen_t){sizeof type});
+    return domain == AF_UNIX && type == SOCK_SEQPACKET;
+}
+
+static enum transport_kind transport_choose(const struct mesh *mesh, uint32_t offered)
+{
+    enum transport_kind kind = mesh->net.nodes > 1 ? TRANSPORT_COUNT - 1 : TRANSPORT_LOCAL;
+    while (kind != TRANSPORT_LOCAL && !(transports[kind] && offered >> kind & 1))
+        kind--;
+    return kind;
+}
+
+static const char *open_serve(struct call *call, const Ferry__NetworkOpen *open)
+{
+    struct mesh *mesh = call->mesh;
+    uint32_t rank = peers_rank(call->member);
+    enum transport_kind kind = transport_choose(mesh, open->transports);
+    if (call->endpoint || mesh->gone[rank])
+        return "the rank has opened its network before";
+    if (kind == TRANSPORT_LOCAL && mesh->net.nodes > 1)
+        return "the ranks have no transport in common";
+    if (call->fds->count != 1 || !socket_is_line(call->fds->list[0]))
+        return "its line is not a SOCK_SEQPACKET socket";
+    struct berth *berth = berth_for(call, kind, open->wish);
+    const char *refusal = berth ? account_charge(call->account, RESOURCE_DESCRIPTORS, 1) : call->fault;
+    if (!refusal && (refusal = mesh_start(mesh, kind, berth, call->account->uid)))
+        account_refund(call->account, RESOURCE_DESCRIPTORS, 1);
+    if (refusal) {
+        berth_put(berth);
+        return refusal;
+    }
+    mesh_lock(mesh);
+    endpoint_open(mesh, rank, berth, call->member->status, frame_take(call->fds, 0))->resuming =
+        open->resuming;
+    mesh_unlock(mesh);
+    call->nic = nic_describe(&berth->port->nic, kind);
+    call->reply.nic = &call->nic;
+    return NULL;
+}
+
+static const char *queue_admit(struct call *call, const Ferry__QueueOpen *open, struct queue_page *page)
+{
+    if (queue_find(call->endpoint, open->number))
+        return "the queue's number is in use";
+    if (queues_count(call->endpoint) >= 2 * LIMIT_RANK_QUEUES)
+        return "too many of the rank's closed queues still have work in flight";
+    const char *refusal = account_charge(call->account, RESOURCE_QUEUES, 1);
+    if (!refusal)
+        queue_new(call->endpoint, open->number, page, open->polled);
+    return refusal;
+}
+
+static const char *queue_open_serve(struct call *call, const Ferry__QueueOpen *open)
+{
+    if (open->number >= LIMIT_RANK_QUEUES)
+        return "a rank may have at most 128 queues";
+    struct queue_page *page =
+        call->fds->count == 1 ? sealed_map(call->fds->list[0], QUEUE_BYTES, true) : NULL;
+    if (!page)
+        return "the daemon cannot map the queue, which must be a memfd of 128 KiB sealed against shrinking";
+    const char *refusal = "the queue's layout is of a later release than the daemon";
+    mesh_lock(call->mesh);
+    if (__atomic_load_n(&page->version, __ATOMIC_RELAXED) == QUEUE_VERSION)
+        refusal = queue_admit(call, open, page);
+    mesh_unlock(call->mesh);
+    if (refusal)
+        munmap(page, QUEUE_BYTES);
+    return refusal;
+}
+
+static void queue_close_serve(struct call *call, uint32_t number)
+{
+    struct queue *queue = queue_find(call->endpoint, number);
+    if (queue) {
+        queue_close(queue);
+        account_refund(call->account, RESOURCE_QUEUES, 1);
+    }
+}
+
+static const char *key_judge(const struct endpoint *endpoint, const Ferry__KeyAdd *add)
+{
+    if (!add->key || table_find(&endpoint->keys, add->key))
+        return "the key is 0 or in use";
+    if (add->kind > MEMORY_SERVED || !add->size || add->n_serials > LIMIT_REGION_SEGMENTS)
+        return "the memory is empty, of an unknown kind, or in more than 512 segments";
+    if (add->key == KEY_BOUNCE && (add->kind != MEMORY_HOST || add->size != BOUNCE_BYTES || add->address % 8))
+        return "the bounce buffers are not 4 MiB of aligned host memory";
+    if (add->kind != MEMORY_HOST && !table_find(&endpoint->keys, KEY_BOUNCE))
+        return "the rank has added no bounce buffers";
+    return NULL;
+}
+
+void key_refund(struct account *account, const struct memory *memory)
+{
+    account_refund(account, RESOURCE_REGIONS, 1);
+    account_refund(account, RESOURCE_SEGMENT_USES, memory->charged_uses);
+}
+
+static const char *key_charge(struct account *account, size_t segments)
+{
+    const char *refusal = account_charge(account, RESOURCE_REGIONS, 1);
+    if (!refusal && (refusal = account_charge(account, RESOURCE_SEGMENT_USES, segments)))
+        account_refund(account, RESOURCE_REGIONS, 1);
+    return refusal;
+}
+
+/* Only this thread changes the table of keys, so it may read it without the lock. */
+static const char *key_add_serve(struct call *call, const Ferry__KeyAdd *add)
+{
+    struct endpoint *endpoint = call->endpoint;
+    const char *refusal = key_judge(endpoint, add);
+    if (refusal || (refusal = key_charge(call->account, add->n_serials)))
+        return refusal;
+    struct memory *memory = memory_new(call->member->client, endpoint->berth, add, call->fault);
+    if (!memory) {
+        key_refund(call->account, &(struct memory){.charged_uses = (uint32_t)add->n_serials});
+        return call->fault;
+    }
+    memory->rank = endpoint->rank;
+    memory->charged_uses = (uint32_t)add->n_serials;
+    call->reply.remark = call->fault;
+    mesh_lock(call->mesh);
+    memory->loan = ++call->mesh->serials;
+    must(table_add(&endpoint->keys, memory->key, memory));
+    mesh_unlock(call->mesh);
+    return NULL;
+}
+
+static void key_remove_serve(struct call *call, uint32_t key)
+{
+    struct memory *memory = key == KEY_BOUNCE ? NULL : table_remove(&call->endpoint->keys, key);
+    if (!memory)
+        return;
+    key_refund(call->account, memory);
+    loans_revoke(call->mesh, memory);
+    memory_put(memory);
+}
+
+static const char *change_serve(struct call *call, const Ferry__NetworkCall *message)
+{
+    const char *refusal = NULL;
+    mesh_lock(call->mesh);
+    if (message->body_case == FERRY__NETWORK_CALL__BODY_RESUMED)
+        call->endpoint->resuming = false;
+    else if (message->body_case == FERRY__NETWORK_CALL__BODY_CLOSE)
+        mesh_leave(call->mesh, call->member, message->close ? FAILURE_ABORTED : FAILURE_NONE);
+    else if (message->body_case == FERRY__NETWORK_CALL__BODY_QUEUE_CLOSE)
+        queue_close_serve(call, message->queue_close);
+    else if (message->body_case == FERRY__NETWORK_CALL__BODY_KEY_REMOVE)
+        key_remove_serve(call, message->key_remove);
+    else
+        refusal = "the daemon does not know this call";
+    mesh_unlock(call->mesh);
+    return refusal;
+}
+
+static const char *call_serve(struct call *call, const Ferry__NetworkCall *message)
+{
+    if (!call->member || !call->member->comm->formed)
+        return "the daemon does not know this rank";
+    if (call->fds->lost)
+        return accounts_out_of_descriptors();
+    call->mesh = mesh_get(call->member->comm);
+    call->endpoint = endpoint_find(call->mesh, peers_rank(call->member));
+    if (message->body_case == FERRY__NETWORK_CALL__BODY_PROBE)
+        return probe_serve(call, message->probe);
+    if (message->body_case == FERRY__NETWORK_CALL__BODY_OPEN)
+        return open_serve(call, message->open);
+    if (!call->endpoint)
+        return "the rank's network is not open";
+    if (message->body_case == FERRY__NETWORK_CALL__BODY_QUEUE_OPEN)
+        return queue_open_serve(call, message->queue_open);
+    if (message->body_case == FERRY__NETWORK_CALL__BODY_KEY_ADD)
+        return key_add_serve(call, message->key_add);
+    return change_serve(call, message);
+}
+
+const char *engine_serve(struct client *client, const Ferry__NetworkCall *message, struct frame_fds *fds)
+{
+    struct call call = {.member = table_find(&client->members, message->member),
+                        .account = &client->account,
+                        .fds = fds,
+                        .reply = FERRY__NETWORK_REPLY__INIT};
+    call.reply.member = message->member;
+    call.reply.call = message->call;
+    call.reply.failure = (char *)call_serve(&call, message);
+    if (message->call || call.reply.failure)
+        client_reply(client, NOTICE(NETWORK, network, &call.reply));
+    return NULL;
+}

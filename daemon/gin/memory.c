@@ -1,0 +1,208 @@
+/* Maps segments and pins them for NICs, each once however many keys name it. */
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/param.h>
+#include <unistd.h>
+
+#include "daemon/cache.h"
+#include "daemon/gin/engine.h"
+#include "daemon/gin/mesh.h"
+
+/* It may outlive its segment, and its client. */
+struct mapping {
+    size_t references;
+    char *address; /* NULL for a dma-buf */
+    size_t size;
+    LIST_HEAD(, pin) pins;
+};
+
+struct pin {
+    LIST_ENTRY(pin) link;
+    size_t references;
+    struct berth *berth;
+    uint64_t start, end; /* in the segment */
+    struct net_region *region;
+};
+
+#define FAULT(...) (snprintf(fault, LIMIT_REASON_BYTES, __VA_ARGS__), false)
+
+struct berth *berth_open(enum transport_kind kind, const struct port_request *request, char *fault)
+{
+    struct port *port = transports[kind]->port_open(request, fault);
+    if (!port)
+        return NULL;
+    struct berth *berth = must_alloc(sizeof *berth);
+    *berth = (struct berth){transports[kind], port, traffic_get(port->nic.name), 1};
+    return berth;
+}
+
+void berth_put(struct berth *berth)
+{
+    if (!berth || --berth->references)
+        return;
+    berth->transport->port_close(berth->port);
+    free(berth);
+}
+
+void mapping_put(struct mapping *mapping)
+{
+    if (!mapping || --mapping->references)
+        return;
+    if (mapping->address)
+        munmap(mapping->address, mapping->size);
+    free(mapping);
+}
+
+static bool mapping_make(struct segment *segment, enum memory_kind kind, char *fault)
+{
+    char *address = NULL;
+    if (kind == MEMORY_HOST && !(address = sealed_map_at(segment->fd, segment->offset, segment->size, true)))
+        return errno == EINVAL ? FAULT("a segment is not whole pages of a memfd that is sealed against "
+                                       "shrinking and has no huge pages")
+                               : FAULT("the daemon cannot map a segment: %m");
+    segment->mapping = must_alloc(sizeof *segment->mapping);
+    *segment->mapping = (struct mapping){.references = 1, .address = address, .size = segment->size};
+    return true;
+}
+
+/* Host memory is pinned only where a key covers it, and a GPU's segment is resident anyway. */
+static struct pin *pin_get(const struct segment *segment, struct berth *berth, uint64_t start, uint64_t end,
+                           char *fault)
+{
+    struct mapping *mapping = segment->mapping;
+    struct pin *pin;
+    LIST_FOREACH (pin, &mapping->pins, link) {
+        if (pin->berth->port->domain == berth->port->domain && pin->start <= start && end <= pin->end) {
+            pin->references++;
+            return pin;
+        }
+    }
+    uint64_t page = (uint64_t)getpagesize();
+    start = mapping->address ? start / page * page : 0;
+    end = mapping->address ? roundup(end, page) : segment->size;
+    struct region_request request = {.address = mapping->address ? mapping->address + start : NULL,
+                                     .fd = mapping->address ? -1 : segment->fd,
+                                     .offset = segment->offset + start,
+                                     .size = end - start};
+    struct net_region *region = berth->transport->region_open(berth->port, &request, fault);
+    if (!region)
+        return NULL;
+    pin = must_alloc(sizeof *pin);
+    *pin = (struct pin){.references = 1, .berth = berth, .start = start, .end = end, .region = region};
+    berth->references++;
+    LIST_INSERT_HEAD(&mapping->pins, pin, link);
+    return pin;
+}
+
+static void pin_put(struct pin *pin)
+{
+    if (!pin || --pin->references)
+        return;
+    LIST_REMOVE(pin, link);
+    pin->berth->transport->region_close(pin->region);
+    berth_put(pin->berth);
+    free(pin);
+}
+
+/* `piece` has its start and size, and lies `skip` bytes into the segment. */
+static bool piece_fill(struct piece *piece, struct segment *segment, uint64_t skip, enum memory_kind kind,
+                       struct berth *berth, char *fault)
+{
+    if (!segment->mapping && !mapping_make(segment, kind, fault))
+        return false;
+    if (!segment->mapping->address != (kind == MEMORY_DMABUF))
+        return FAULT("a segment was added before as another kind of memory");
+    piece->mapping = segment->mapping;
+    piece->mapping->references++;
+    piece->host = piece->mapping->address ? piece->mapping->address + skip : NULL;
+    if (!berth->transport->region_open)
+        return piece->host || FAULT("the %s transport cannot reach a dma-buf", berth->transport->name);
+    if (!(piece->pin = pin_get(segment, berth, skip, skip + piece->size, fault)))
+        return false;
+    piece->region = piece->pin->region;
+    piece->address = piece->region->base + skip - piece->pin->start;
+    return true;
+}
+
+static bool pieces_fill(struct memory *memory, struct client *client, struct berth *berth,
+                        const Ferry__KeyAdd *add, char *fault)
+{
+    uint64_t skip = add->address - add->start, filled = 0;
+    for (size_t i = 0; i < add->n_serials && filled < memory->size; i++) {
+        struct segment *segment = table_find(&client->segments, add->serials[i]);
+        if (!segment || segment->fd < 0)
+            return FAULT("%s", !segment && client->segment_refusal ? client->segment_refusal
+                                                                   : "the daemon lacks one of its segments");
+        if (add->start % 8 || segment->size % 8)
+            return FAULT("a segment is not aligned");
+        if (skip >= segment->size) {
+            skip -= segment->size;
+            continue;
+        }
+        struct piece *piece = &memory->pieces[memory->piece_count++];
+        *piece = (struct piece){.start = filled, .size = MIN(segment->size - skip, memory->size - filled)};
+        if (!piece_fill(piece, segment, skip, memory->kind, berth, fault))
+            return false;
+        filled += piece->size;
+        skip = 0;
+    }
+    return filled == memory->size || FAULT("its segments do not cover the range");
+}
+
+static void pieces_clear(struct memory *memory)
+{
+    for (uint32_t i = 0; i < memory->piece_count; i++) {
+        pin_put(memory->pieces[i].pin);
+        mapping_put(memory->pieces[i].mapping);
+    }
+    memory->piece_count = 0;
+}
+
+struct memory *memory_new(struct client *client, struct berth *berth, const Ferry__KeyAdd *add, char *fault)
+{
+    struct memory *memory = must_alloc(sizeof *memory + (add->n_serials + 1) * sizeof *memory->pieces);
+    *memory = (struct memory){
+        .references = 1, .key = add->key, .size = add->size, .skew = add->address % 8, .kind = add->kind};
+    if (memory->kind != MEMORY_SERVED && pieces_fill(memory, client, berth, add, fault))
+        return memory;
+    pieces_clear(memory);
+    if (memory->kind == MEMORY_HOST) {
+        free(memory);
+        return NULL;
+    }
+    memory->kind = MEMORY_SERVED;
+    memory->pieces[memory->piece_count++] = (struct piece){.size = memory->size};
+    return memory;
+}
+
+static void memory_free(void *argument)
+{
+    pieces_clear(argument);
+    free(argument);
+}
+
+void memory_put(struct memory *memory)
+{
+    if (memory && !--memory->references)
+        control_defer(memory_free, memory);
+}
+
+const struct piece *memory_piece(const struct memory *memory, uint64_t offset)
+{
+    const struct piece *piece = memory->pieces;
+    for (uint32_t count = memory->piece_count; count > 1; count -= count / 2)
+        if (piece[count / 2].start <= offset)
+            piece += count / 2;
+    return piece;
+}
+
+void *memory_reach(const struct memory *memory, uint64_t offset, uint64_t size)
+{
+    if (memory->kind != MEMORY_HOST || offset >= memory->size)
+        return NULL;
+    const struct piece *piece = memory_piece(memory, offset);
+    return size <= piece->size - (offset - piece->start) ? piece->host + (offset - piece->start) : NULL;
+}

@@ -1,0 +1,341 @@
+/* The lives of meshes and endpoints, and what passes between them and the control thread. */
+#include "daemon/gin/mesh.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/param.h>
+#include <unistd.h>
+
+#include "daemon/gin/engine.h"
+#include "daemon/gin/queue.h"
+#include "daemon/peers/streams.h"
+
+struct early_stream {
+    SLIST_ENTRY(early_stream) link;
+    uint32_t node, tag;
+    int socket;
+};
+
+/* By their communicators' addresses. */
+static struct table meshes;
+
+struct mesh *mesh_find(const struct comm *comm)
+{
+    return table_find(&meshes, (uintptr_t)comm);
+}
+
+struct mesh *mesh_get(struct comm *comm)
+{
+    struct mesh *mesh = mesh_find(comm);
+    if (mesh)
+        return mesh;
+    struct layout layout = peers_layout(comm);
+    mesh = must_alloc(sizeof *mesh);
+    *mesh = (struct mesh){.net = {.node = layout.node, .nodes = layout.nodes},
+                          .references = 1,
+                          .comm = comm,
+                          .resumed = comm->resumed,
+                          .ranks = layout.ranks,
+                          .node_of = must_alloc(layout.ranks * sizeof *mesh->node_of),
+                          .gone = must_alloc(layout.ranks),
+                          .links = must_alloc(layout.nodes * sizeof(struct link *))};
+    if (layout.node_of)
+        memcpy(mesh->node_of, layout.node_of, layout.ranks * sizeof *mesh->node_of);
+    TAILQ_INIT(&mesh->queues);
+    must(table_add(&meshes, (uintptr_t)comm, mesh));
+    return mesh;
+}
+
+static void mesh_put(struct mesh *mesh)
+{
+    if (!__atomic_sub_fetch(&mesh->references, 1, __ATOMIC_ACQ_REL))
+        free(mesh);
+}
+
+void mesh_lock(struct mesh *mesh)
+{
+    if (mesh->net.worker)
+        worker_lock(mesh->net.worker);
+}
+
+void mesh_unlock(struct mesh *mesh)
+{
+    if (mesh->net.worker)
+        worker_unlock(mesh->net.worker);
+}
+
+/* The worker's turns. What the queues post or say is sent in the same turn. */
+
+static enum pace mesh_turn(struct duty *duty)
+{
+    struct mesh *mesh = CONTAINER_OF(duty, struct mesh, duty);
+    enum pace queues = queues_turn(mesh);
+    bool moved = mesh->transport->progress(&mesh->net);
+    enum pace links = links_turn(mesh);
+    return moved ? PACE_BUSY : MAX(queues, links);
+}
+
+static enum pace mesh_doze(struct duty *duty, bool dozing)
+{
+    struct mesh *mesh = CONTAINER_OF(duty, struct mesh, duty);
+    enum pace pace = queues_doze(mesh, dozing);
+    if (dozing && mesh->transport->doze && !mesh->transport->doze(&mesh->net))
+        return PACE_BUSY;
+    return LIST_EMPTY(&mesh->due) ? pace : MAX(pace, PACE_WAITING);
+}
+
+/* Streams. */
+
+struct peers_call {
+    struct mesh *mesh;
+    uint32_t node, tag;
+    char *failure; /* or NULL for a dial */
+};
+
+static void peers_call_run(void *argument)
+{
+    struct peers_call *call = argument;
+    if (call->mesh->comm && call->failure)
+        peers_link_failed(call->mesh->comm, call->node, call->failure);
+    else if (call->mesh->comm)
+        peers_dial(call->mesh->comm, call->node, call->tag);
+    mesh_put(call->mesh);
+    free(call->failure);
+    free(call);
+}
+
+static void peers_defer(struct peers_call asked)
+{
+    struct peers_call *call = must_alloc(sizeof *call);
+    *call = asked;
+    __atomic_fetch_add(&call->mesh->references, 1, __ATOMIC_RELAXED);
+    control_defer(peers_call_run, call);
+}
+
+void mesh_dial(struct mesh *mesh, uint32_t node_index, uint32_t tag)
+{
+    peers_defer((struct peers_call){mesh, node_index, tag, NULL});
+}
+
+void mesh_report(struct mesh *mesh, uint32_t node_index, const char *why)
+{
+    peers_defer((struct peers_call){mesh, node_index, 0, must_copy(why, LIMIT_REASON_BYTES)});
+}
+
+static bool node_is_other(const struct mesh *mesh, uint32_t node_index)
+{
+    return node_index < mesh->net.nodes && node_index != mesh->net.node;
+}
+
+void engine_connected(struct comm *comm, uint32_t node_index, uint32_t tag, int socket)
+{
+    struct mesh *mesh = comm->present ? mesh_get(comm) : NULL;
+    if (!mesh || !node_is_other(mesh, node_index) || tag >= TAG_END ||
+        mesh->early_count >= (size_t)mesh->net.nodes * TAG_END) {
+        close(socket);
+    } else if (!mesh->transport) {
+        struct early_stream *early = must_alloc(sizeof *early);
+        *early = (struct early_stream){.node = node_index, .tag = tag, .socket = socket};
+        SLIST_INSERT_HEAD(&mesh->early, early, link);
+        mesh->early_count++;
+    } else {
+        mesh_lock(mesh);
+        link_adopt(link_get(mesh, node_index, false), tag, socket);
+        mesh_unlock(mesh);
+    }
+}
+
+/* Hands them to their links, or closes them. A node dials at most one wire, so their order does not matter.
+ */
+static void early_streams_clear(struct mesh *mesh)
+{
+    for (struct early_stream *early; (early = SLIST_FIRST(&mesh->early)); free(early)) {
+        SLIST_REMOVE_HEAD(&mesh->early, link);
+        if (mesh->transport)
+            link_adopt(link_get(mesh, early->node, false), early->tag, early->socket);
+        else
+            close(early->socket);
+    }
+    mesh->early_count = 0;
+}
+
+void engine_unreachable(struct comm *comm, uint32_t node_index, const char *why)
+{
+    struct mesh *mesh = mesh_find(comm);
+    if (!mesh || !mesh->transport || !node_is_other(mesh, node_index))
+        return;
+    mesh_lock(mesh);
+    link_fail(&link_get(mesh, node_index, false)->net, "%s", why);
+    mesh_unlock(mesh);
+}
+
+const char *mesh_start(struct mesh *mesh, enum transport_kind kind, struct berth *berth, unsigned user)
+{
+    static char fault[LIMIT_REASON_BYTES];
+    if (mesh->transport)
+        return mesh->kind == kind ? NULL : "another rank of this node chose another transport";
+    struct worker *worker = mesh->net.worker = worker_choose();
+    if (!worker) {
+        snprintf(fault, sizeof fault, "the daemon cannot start a progress thread: %m");
+        return fault;
+    }
+    worker_lock(worker);
+    if (!transports[kind]->mesh_open || transports[kind]->mesh_open(&mesh->net, berth->port, fault)) {
+        mesh->kind = kind;
+        mesh->transport = transports[kind];
+        mesh->duty = (struct duty){.user = user, .turn = mesh_turn, .doze = mesh_doze};
+        worker_add(worker, &mesh->duty);
+        early_streams_clear(mesh);
+    }
+    worker_unlock(worker);
+    return mesh->transport ? NULL : fault;
+}
+
+/* Endpoints. */
+
+struct endpoint *endpoint_find(const struct mesh *mesh, uint32_t rank)
+{
+    struct endpoint *endpoint = table_find(&mesh->endpoints, rank);
+    return endpoint && endpoint->status ? endpoint : NULL;
+}
+
+struct port *mesh_port(struct net_mesh *net, uint32_t rank)
+{
+    const struct endpoint *endpoint = table_find(&mesh_of(net)->endpoints, rank);
+    return endpoint ? endpoint->berth->port : NULL;
+}
+
+struct endpoint *endpoint_open(struct mesh *mesh, uint32_t rank, struct berth *berth,
+                               struct status_page *status, int line)
+{
+    struct endpoint *endpoint = must_alloc(sizeof *endpoint);
+    *endpoint = (struct endpoint){.mesh = mesh,
+                                  .rank = rank,
+                                  .berth = berth,
+                                  .status = status,
+                                  .line = {.ready = errands_on_line, .fd = line}};
+    TAILQ_INIT(&endpoint->waiting[0]);
+    TAILQ_INIT(&endpoint->waiting[1]);
+    must(table_add(&mesh->endpoints, rank, endpoint));
+    worker_watch(mesh->net.worker, &endpoint->line, EPOLLIN);
+    return endpoint;
+}
+
+void endpoint_raise(struct endpoint *endpoint, uint64_t word)
+{
+    if (endpoint->status)
+        __atomic_compare_exchange_n(&endpoint->status->error, &(uint64_t){0}, word, false, __ATOMIC_RELEASE,
+                                    __ATOMIC_RELAXED);
+}
+
+static void endpoint_close(struct endpoint *endpoint, struct account *account)
+{
+    struct queue *queue;
+    struct memory *memory;
+    TAILQ_FOREACH (queue, &endpoint->mesh->queues, entry) {
+        if (queue->endpoint == endpoint && queue->page) {
+            queue_close(queue);
+            account_refund(account, RESOURCE_QUEUES, 1);
+        }
+    }
+    TABLE_EACH (&endpoint->keys, memory) {
+        key_refund(account, memory);
+        memory_put(memory);
+    }
+    table_free(&endpoint->keys);
+    errands_clear_endpoint(endpoint);
+    worker_watch(endpoint->mesh->net.worker, &endpoint->line, 0);
+    close(endpoint->line.fd);
+    account_refund(account, RESOURCE_DESCRIPTORS, 1);
+    endpoint->status = NULL;
+}
+
+static uint8_t gone_of(enum failure_cause cause)
+{
+    return cause == FAILURE_NONE      ? FAILURE_PEER_LEFT
+           : cause == FAILURE_ABORTED ? FAILURE_PEER_ABORTED
+                                      : FAILURE_PEER_DIED;
+}
+
+/* After an abort nobody may write the rank's buffers, so a link that could is closed before this returns. */
+void mesh_leave(struct mesh *mesh, struct member *member, enum failure_cause cause)
+{
+    uint32_t rank = peers_rank(member);
+    if (mesh->gone[rank])
+        return;
+    struct endpoint *endpoint = endpoint_find(mesh, rank);
+    mesh->gone[rank] = gone_of(cause);
+    for (uint32_t i = 0; i < mesh->net.nodes; i++) {
+        struct link *link = mesh->links[i];
+        if (!link || link->state != LINK_OPEN)
+            continue;
+        link_tell_gone(link, rank);
+        if (cause == FAILURE_ABORTED && !link_is_local(link) &&
+            (loans_expose(link, rank) || queues_expose(link, endpoint))) {
+            link->blame = FAILURE_WORD(FAILURE_PEER_ABORTED, rank);
+            link_break(link);
+        }
+    }
+    if (endpoint)
+        endpoint_close(endpoint, &member->client->account);
+}
+
+void engine_note_departure(struct comm *comm, uint32_t rank, enum failure_cause cause)
+{
+    struct mesh *mesh = comm->present ? mesh_get(comm) : NULL;
+    if (!mesh || rank >= mesh->ranks || mesh->node_of[rank] == mesh->net.node)
+        return;
+    mesh_lock(mesh);
+    if (!mesh->gone[rank])
+        mesh->gone[rank] = gone_of(cause);
+    mesh_unlock(mesh);
+}
+
+static void mesh_stop(struct mesh *mesh)
+{
+    for (uint32_t i = 0; i < mesh->net.nodes; i++)
+        if (mesh->links[i])
+            link_break(mesh->links[i]);
+    while (!TAILQ_EMPTY(&mesh->queues))
+        queue_free(TAILQ_FIRST(&mesh->queues));
+    for (uint32_t i = 0; i < mesh->net.nodes; i++)
+        link_free(mesh->links[i]);
+    if (mesh->transport->mesh_close)
+        mesh->transport->mesh_close(&mesh->net);
+    worker_remove(mesh->net.worker, &mesh->duty);
+}
+
+static void mesh_end(struct mesh *mesh)
+{
+    struct endpoint *endpoint;
+    early_streams_clear(mesh);
+    TABLE_EACH (&mesh->endpoints, endpoint) {
+        berth_put(endpoint->berth);
+        free(endpoint);
+    }
+    table_free(&mesh->endpoints);
+    table_remove(&meshes, (uintptr_t)mesh->comm);
+    mesh->comm = NULL;
+    free(mesh->node_of);
+    free(mesh->gone);
+    free(mesh->links);
+    mesh_put(mesh);
+}
+
+void engine_forget(struct member *member, enum failure_cause cause)
+{
+    struct comm *comm = member->comm;
+    struct mesh *mesh = comm->formed ? mesh_get(comm) : mesh_find(comm);
+    if (!mesh)
+        return;
+    mesh_lock(mesh);
+    mesh_leave(mesh, member, cause);
+    if (comm->present == 1 && mesh->transport)
+        mesh_stop(mesh);
+    mesh_unlock(mesh);
+    if (comm->present == 1)
+        mesh_end(mesh);
+}

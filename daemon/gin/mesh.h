@@ -1,0 +1,250 @@
+/*
+ * What the files of the engine share. All that hangs from a mesh is guarded by its worker's lock.
+ *
+ *   mesh       a communicator on this node
+ *   endpoint   one of its ranks here, with its queues and the memory under its keys
+ *   link       the way to one node, this one included, with the memory lent to it and borrowed from it
+ */
+#pragma once
+
+#include "daemon/comm.h"
+#include "daemon/net/transport.h"
+#include "ipc/errand.h"
+#include "proto/network.pb-c.h"
+
+/* Memory. */
+
+/* A port and its transport. Only the control thread counts references. */
+struct berth {
+    const struct transport *transport;
+    struct port *port;
+    struct traffic *traffic;
+    size_t references;
+};
+
+/* The part of a key that lies in one segment. */
+struct piece {
+    uint64_t start, size; /* as descriptors count */
+    char *host;
+    struct net_region *region;
+    uint64_t address; /* as the region counts */
+    struct mapping *mapping;
+    struct pin *pin;
+};
+
+struct memory {
+    size_t references; /* its key, the links that borrowed it, and what is in flight */
+    uint32_t rank, key;
+    uint64_t loan; /* never reused in the mesh */
+    uint64_t size;
+    uint32_t skew; /* the owner's address, modulo 8 */
+    enum memory_kind kind;
+    uint32_t charged_uses, piece_count;
+    struct piece pieces[];
+};
+
+struct remote_piece {
+    uint64_t start, size, address;
+    uint8_t token[TOKEN_BYTES];
+};
+
+/* What is known of a peer's key. */
+struct remote {
+    size_t references; /* the link's table, and what is in flight */
+    struct link *link;
+    uint32_t rank, key;
+    enum { REMOTE_ASKED, REMOTE_EARLY, REMOTE_MISSING, REMOTE_LENT } state;
+    int64_t answered;
+    uint64_t loan, size;
+    uint32_t skew;
+    enum memory_kind kind;
+    uint32_t piece_count;
+    struct remote_piece *pieces;
+};
+
+/* Links. */
+
+struct wire {
+    struct watch watch;
+    struct link *link; /* NULL while it has no socket */
+    struct evbuffer *input;
+};
+
+struct link {
+    struct net_link net;
+    struct mesh *mesh;
+    const struct transport *transport;
+    /* A broken one waits a moment for news that explains it, and is then judged. */
+    enum { LINK_OPEN, LINK_FAILING, LINK_BROKEN, LINK_JUDGED } state;
+    int64_t broke;
+    char *why;
+    uint64_t blame; /* an error word */
+
+    /* Both ends may dial at once. Each writes to its first wire, and reads both. */
+    struct wire wires[2];
+    struct evbuffer *output;
+    LIST_ENTRY(link) due; /* while it needs a turn */
+    bool is_due;
+
+    struct table lent;     /* memory, by loan */
+    struct table borrowed; /* remotes, by rank and key */
+    struct table errands;  /* that the other end runs here, by id */
+};
+
+/* Endpoints. */
+
+struct endpoint {
+    struct mesh *mesh;
+    uint32_t rank;
+    struct berth *berth;
+    struct status_page *status; /* NULL once it is closed */
+    bool resuming;
+    struct table keys;
+    struct watch line;
+    struct errand *slots[BOUNCE_SLOTS];
+    TAILQ_HEAD(, errand) waiting[2]; /* for a slot: others' errands, and its own */
+};
+
+struct mesh {
+    struct net_mesh net;
+    struct duty duty;
+    size_t references; /* its communicator, and chores for the control thread; atomic */
+    struct comm *comm; /* the control thread's; NULL once it has no rank here */
+    bool resumed;
+
+    uint32_t ranks;
+    uint32_t *node_of;
+    uint8_t *gone; /* by rank: 0, or the FAILURE_PEER_ cause */
+    uint64_t serials;
+
+    enum transport_kind kind;
+    const struct transport *transport; /* NULL until a rank opens */
+    struct link **links;               /* by node, made on first use */
+    LIST_HEAD(, link) due;
+    struct table endpoints; /* by rank; closed ones stay */
+    TAILQ_HEAD(, queue) queues;
+    SLIST_HEAD(, early_stream) early; /* that came before any rank opened */
+    size_t early_count;
+};
+
+static inline struct mesh *mesh_of(struct net_mesh *net)
+{
+    return CONTAINER_OF(net, struct mesh, net);
+}
+
+/* mesh.c */
+
+/* For the control thread: the communicator's, made if need be. */
+struct mesh *mesh_get(struct comm *comm);
+struct mesh *mesh_find(const struct comm *comm);
+
+/* For the control thread. Returns NULL, or why the transport cannot start. */
+const char *mesh_start(struct mesh *mesh, enum transport_kind kind, struct berth *berth, unsigned user);
+
+void mesh_lock(struct mesh *mesh);
+void mesh_unlock(struct mesh *mesh);
+
+/* These have the control thread call peers_dial() and peers_link_failed(). */
+void mesh_dial(struct mesh *mesh, uint32_t node, uint32_t tag);
+void mesh_report(struct mesh *mesh, uint32_t node, const char *why);
+
+/* Returns NULL if the rank has not opened, or has closed. */
+struct endpoint *endpoint_find(const struct mesh *mesh, uint32_t rank);
+struct endpoint *endpoint_open(struct mesh *mesh, uint32_t rank, struct berth *berth,
+                               struct status_page *status, int line);
+void endpoint_raise(struct endpoint *endpoint, uint64_t word);
+
+/* For the control thread, with the lock: closes the member's endpoint, if any, and tells peers. */
+void mesh_leave(struct mesh *mesh, struct member *member, enum failure_cause cause);
+
+/* calls.c */
+
+void key_refund(struct account *account, const struct memory *memory);
+
+/* memory.c. All but the last three are for the control thread. */
+
+struct berth *berth_open(enum transport_kind kind, const struct port_request *request, char *fault);
+void berth_put(struct berth *berth);
+
+/* Returns NULL with a `fault`, or leaves there why a dma-buf has become MEMORY_SERVED. */
+struct memory *memory_new(struct client *client, struct berth *berth, const Ferry__KeyAdd *add, char *fault);
+
+void memory_put(struct memory *memory);
+const struct piece *memory_piece(const struct memory *memory, uint64_t offset);
+
+/* NULL unless the range is host memory in one piece. */
+void *memory_reach(const struct memory *memory, uint64_t offset, uint64_t size);
+
+/* link.c */
+
+enum { TAG_WIRE, TAG_TRANSPORT, TAG_END = TAG_TRANSPORT + 64 };
+
+#define LINK_MESSAGE(which, field, value)                                                                    \
+    (&(Ferry__LinkMessage){.base = PROTOBUF_C_MESSAGE_INIT(&ferry__link_message__descriptor),                \
+                           .body_case = FERRY__LINK_MESSAGE__BODY_##which,                                   \
+                           .field = (value)})
+
+/* Opens it if need be, which with `dial` starts a connection. */
+struct link *link_get(struct mesh *mesh, uint32_t node, bool dial);
+void link_adopt(struct link *link, uint32_t tag, int socket);
+void link_send(struct link *link, const Ferry__LinkMessage *message);
+
+/* Takes one message, which is untrusted. Returns NULL, or how it breaks the protocol. */
+const char *link_hear(struct link *link, const uint8_t *data, size_t size);
+
+/* Tells the other end that a rank of this node is gone. */
+void link_tell_gone(struct link *link, uint32_t rank);
+
+/* Closes it now. It must not be called from its transport. */
+void link_break(struct link *link);
+void link_free(struct link *link);
+enum pace links_turn(struct mesh *mesh);
+
+static inline bool link_is_local(const struct link *link)
+{
+    return link->net.node == link->mesh->net.node;
+}
+
+/* Whether the link's transport can move the memory's bytes, with no help from its owner. */
+static inline bool link_reaches(const struct link *link, const struct memory *memory)
+{
+    return memory->kind == MEMORY_HOST || (memory->kind == MEMORY_DMABUF && !link_is_local(link));
+}
+
+/* loans.c */
+
+/* The key, in any state: a peer is asked if need be. It lasts for this turn, unless a reference is taken. */
+struct remote *remote_find(struct link *link, uint32_t rank, uint32_t key);
+void remote_put(struct remote *remote);
+void remote_forget(struct remote *remote);
+struct far remote_locate(const struct remote *remote, uint64_t offset, uint64_t *room);
+
+const char *loans_hear_ask(struct link *link, const Ferry__KeyName *name);
+const char *loans_hear_loan(struct link *link, const Ferry__Loan *loan);
+void loans_hear_revoke(struct link *link, const Ferry__KeyName *name);
+void loans_hear_released(struct link *link, uint64_t loan);
+void loans_note_gone(struct link *link, uint32_t rank);
+
+/* Whether the link may reach memory of the rank's application. */
+bool loans_expose(const struct link *link, uint32_t rank);
+void loans_revoke(struct mesh *mesh, const struct memory *memory);
+void loans_clear(struct link *link);
+
+/* errands.c */
+
+const char *errands_hear(struct link *link, const Ferry__Errand *message);
+void errands_on_line(struct watch *watch, uint32_t events);
+void errands_clear_link(struct link *link);
+void errands_clear_endpoint(struct endpoint *endpoint);
+
+/* traffic.c */
+
+/* Bytes that went through one NIC. Workers add to them atomically, and they are never freed. */
+struct traffic {
+    struct traffic *next;
+    char *nic;
+    uint64_t put_bytes, get_bytes;
+};
+
+struct traffic *traffic_get(const char *nic);
+Ferry__NicReport nic_describe(struct nic *nic, enum transport_kind kind);

@@ -1,0 +1,286 @@
+/* Opens and closes a member's network, makes its calls to the daemon, and outlives a daemon where it can. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "ipc/log.h"
+#include "ipc/monotonic.h"
+#include "ipc/settings_table.h"
+#include "libclient/error.h"
+#include "libclient/session/network_state.h"
+
+enum {
+    DRAIN_MS = 10000, /* only a descriptor that a stopped rank must serve takes so long */
+    ABORT_MS = 500,   /* in case the daemon is stopped */
+    NAP_US = 100,
+    SETTING_BYTES = 512,
+};
+
+bool network_tell(const struct member *member, Ferry__NetworkCall *call, int fd)
+{
+    call->member = member->number;
+    return session_send(REQUEST(NETWORK, network, call), &fd, fd >= 0);
+}
+
+ncclResult_t network_await(const struct member *member, bool opening)
+{
+    uint64_t mark;
+    TRY(session_want(&mark));
+    for (;;) {
+        if (member->state != MEMBER_JOINED || opening == (member->network != NULL))
+            return error_set(ncclInternalError, "the network of rank %u is %s", member->rank,
+                             member->network ? "open already" : "not open");
+        if (member->network && member->network->lost)
+            return error_set(ncclRemoteError, "rank %u lost its daemon, and with it the network",
+                             member->rank);
+        if (session.connected)
+            return ncclSuccess;
+        TRY(session_wait(member, mark));
+    }
+}
+
+static bool reply_expect(const struct member *member, Ferry__NetworkCall *call, int fd, struct reply *reply)
+{
+    *reply = (struct reply){.next = session.replies, .call = call->call = ++session.calls};
+    session.replies = reply;
+    return network_tell(member, call, fd);
+}
+
+static void reply_forget(const struct reply *reply)
+{
+    struct reply **at = &session.replies;
+    while (*at != reply)
+        at = &(*at)->next;
+    *at = reply->next;
+}
+
+static bool reply_is_due(const struct reply *reply, uint64_t epoch)
+{
+    return !reply->arrived && session.connected && session.epoch == epoch;
+}
+
+ncclResult_t network_ask(struct member *member, Ferry__NetworkCall *call, int fd, const char *deed,
+                         struct reply *reply)
+{
+    uint64_t epoch = session.epoch, mark;
+    TRY(session_want(&mark));
+    ncclResult_t result =
+        reply_expect(member, call, fd, reply) ? ncclSuccess : error_from_errno("cannot %s", deed);
+    while (result == ncclSuccess && reply_is_due(reply, epoch))
+        result = session_wait(member, mark);
+    reply_forget(reply);
+    call->call = 0;
+    reply->arrived = reply->arrived && session.epoch == epoch;
+    return reply->refused ? error_set(ncclSystemError, "cannot %s: %s", deed, reply->text) : result;
+}
+
+static void network_lose(struct member *member)
+{
+    uint64_t word = FAILURE_WORD(FAILURE_DAEMON_LOST, member->rank);
+    member->network->lost = true;
+    __atomic_compare_exchange_n(&member->status->error, &(uint64_t){0}, word, false, __ATOMIC_RELEASE,
+                                __ATOMIC_RELAXED);
+    queues_fail(member->network, word);
+}
+
+static void info_read(const Ferry__NicReport *nic, struct network_info *info)
+{
+    info->transport = nic->transport;
+    info->reaches_gpu = nic->reaches_gpu;
+    info->megabits = nic->megabits;
+    snprintf(info->nic, sizeof info->nic, "%s", nic->name);
+    snprintf(info->provider, sizeof info->provider, "%s", nic->provider);
+}
+
+/* Of the calls that want no reply, only those that resume a network can be refused while it is open. */
+void network_note_reply(const Ferry__NetworkReply *message)
+{
+    struct member *member = table_find(&session.members, message->member);
+    if (!message->call && member && member->network && !member->network->lost) {
+        log_warn("the new daemon refused the network of rank %u: %s", member->rank, message->failure);
+        network_lose(member);
+    }
+    struct reply *reply = session.replies;
+    while (reply && reply->call != message->call)
+        reply = reply->next;
+    if (!reply)
+        return;
+    reply->arrived = true;
+    reply->refused = message->failure;
+    reply->transports = message->transports;
+    if (message->failure || message->remark)
+        snprintf(reply->text, sizeof reply->text, "%s",
+                 message->failure ? message->failure : message->remark);
+    if (message->nic)
+        info_read(message->nic, &reply->info);
+    pthread_cond_broadcast(&session.changed);
+}
+
+/* Opening. */
+
+struct wish {
+    Ferry__PortWish message;
+    char *list[SETTING_COUNT];
+    char texts[8192];
+};
+
+static void wish_make(const struct member *member, struct wish *wish)
+{
+    ferry__port_wish__init(&wish->message);
+    wish->message.traffic_class = member->traffic_class - 1;
+    wish->message.settings = wish->list;
+    char *at = wish->texts;
+    for (enum setting setting = 0; setting < SETTING_COUNT; setting++) {
+        const char *name = setting_rows[setting].name;
+        if ((strncmp(name, "NCCL_IB_", 8) != 0 && strncmp(name, "FERRY_TCP_", 10) != 0) ||
+            !setting_is_set(setting) || at + SETTING_BYTES > wish->texts + sizeof wish->texts)
+            continue;
+        snprintf(at, SETTING_BYTES, "%s=%s", name, setting_text(setting));
+        wish->list[wish->message.n_settings++] = at;
+        at += strlen(at) + 1;
+    }
+}
+
+static ncclResult_t probe_ask(struct member *member, struct reply *reply)
+{
+    struct wish wish;
+    wish_make(member, &wish);
+    do {
+        TRY(network_await(member, true));
+        TRY(network_ask(member, NETWORK_CALL(PROBE, probe, &wish.message), -1, "probe the network", reply));
+    } while (!reply->arrived);
+    memcpy(member->probe_remark, reply->text, sizeof member->probe_remark);
+    return ncclSuccess;
+}
+
+ncclResult_t network_probe(struct member *member, int traffic_class, uint32_t *transports)
+{
+    struct reply reply;
+    TRY(member_check_own(member));
+    pthread_mutex_lock(&session.lock);
+    member->traffic_class = traffic_class < 0 ? 0 : traffic_class % 65536 + 1;
+    ncclResult_t result = probe_ask(member, &reply);
+    pthread_mutex_unlock(&session.lock);
+    if (result == ncclSuccess)
+        *transports = reply.transports;
+    return result;
+}
+
+const char *network_probe_remark(const struct member *member)
+{
+    return member->probe_remark;
+}
+
+static ncclResult_t open_ask(struct member *member, struct network *network, uint32_t transports)
+{
+    struct wish wish;
+    wish_make(member, &wish);
+    Ferry__NetworkOpen open = FERRY__NETWORK_OPEN__INIT;
+    open.transports = transports;
+    open.wish = &wish.message;
+    for (struct reply reply = {0}; !reply.arrived || !session.connected; network->info = reply.info) {
+        TRY(network_await(member, true));
+        int line = line_open(member, network);
+        if (line < 0)
+            return error_from_errno("cannot make a socket for the network's doorbell");
+        ncclResult_t result =
+            network_ask(member, NETWORK_CALL(OPEN, open, &open), line, "open the network", &reply);
+        close(line);
+        TRY(result);
+    }
+    return ncclSuccess;
+}
+
+ncclResult_t network_open(struct member *member, uint32_t transports, struct network_info *info)
+{
+    TRY(member_check_own(member));
+    struct network *network = calloc(1, sizeof *network);
+    if (!network)
+        return error_from_errno("cannot allocate a rank's network");
+    network->line = -1;
+    pthread_mutex_lock(&session.lock);
+    ncclResult_t result = open_ask(member, network, transports);
+    if (result == ncclSuccess) {
+        member->network = network;
+        *info = network->info;
+    } else {
+        line_close(network);
+        free(network);
+    }
+    pthread_mutex_unlock(&session.lock);
+    return result;
+}
+
+/* Losing the daemon. */
+
+void networks_note_loss(void)
+{
+    struct member *member;
+    TABLE_EACH (&session.members, member)
+        if (member->network && member->network->info.transport != TRANSPORT_LOCAL)
+            network_lose(member);
+    pthread_cond_broadcast(&session.changed);
+}
+
+void network_announce(struct member *member)
+{
+    if (!member->network || member->network->lost)
+        return;
+    Ferry__PortWish wish = FERRY__PORT_WISH__INIT;
+    Ferry__NetworkOpen open = FERRY__NETWORK_OPEN__INIT;
+    open.wish = &wish;
+    open.resuming = true;
+    int line = line_open(member, member->network);
+    if (line < 0 || !network_tell(member, NETWORK_CALL(OPEN, open, &open), line) || !keys_announce(member) ||
+        !network_tell(member, NETWORK_CALL(RESUMED, resumed, true), -1) || !queues_announce(member)) {
+        log_warn("cannot announce the network of rank %u to the daemon: %m", member->rank);
+        network_lose(member);
+    }
+    if (line >= 0)
+        close(line);
+}
+
+/* Closing. */
+
+static void nap(void)
+{
+    pthread_mutex_unlock(&session.lock);
+    usleep(NAP_US);
+    pthread_mutex_lock(&session.lock);
+}
+
+/* An abort returns only once the daemon writes the rank's memory no more. */
+static void close_tell(struct member *member, bool aborted)
+{
+    struct reply reply;
+    int64_t deadline = monotonic_ms() + ABORT_MS;
+    uint64_t epoch = session.epoch;
+    bool sent = reply_expect(member, NETWORK_CALL(CLOSE, close, aborted), -1, &reply);
+    while (aborted && sent && reply_is_due(&reply, epoch) && monotonic_ms() < deadline)
+        nap();
+    reply_forget(&reply);
+}
+
+void network_close(struct member *member, bool aborted)
+{
+    if (member->forks != session.forks)
+        return;
+    pthread_mutex_lock(&session.lock);
+    struct network *network = member->network;
+    if (network) {
+        int64_t deadline = monotonic_ms() + DRAIN_MS;
+        while (!aborted && !queues_are_drained(network) && monotonic_ms() < deadline)
+            nap();
+        member->network = NULL;
+        if (!network->lost)
+            close_tell(member, aborted);
+        while (network->serving)
+            pthread_cond_wait(&session.changed, &session.lock);
+        line_close(network);
+        queues_free(network);
+        keys_free(network);
+        free(network);
+    }
+    pthread_mutex_unlock(&session.lock);
+}

@@ -1,0 +1,242 @@
+/* A rank's keys, and the orders that its service thread serves for those that the daemon cannot reach. */
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "ipc/errand.h"
+#include "ipc/hash.h"
+#include "ipc/log.h"
+#include "libclient/error.h"
+#include "libclient/session/network_state.h"
+
+static bool cpu_copy(void *context, void *to, const void *from, size_t size)
+{
+    (void)context;
+    memcpy(to, from, size);
+    return true;
+}
+
+static bool cpu_add(void *context, uint64_t *word, uint64_t value)
+{
+    (void)context;
+    __atomic_fetch_add(word, value, __ATOMIC_RELEASE);
+    return true;
+}
+
+const struct network_server network_cpu_server = {cpu_copy, cpu_add, NULL};
+
+/* Keys. */
+
+static void key_free(struct key *key)
+{
+    segments_release(key->serials, key->message.n_serials);
+    free(key);
+}
+
+/* A dma-buf is a second export of its segment, so it has a serial of its own, in a range that no other has.
+ */
+static uint64_t serial_of(enum memory_kind kind, uint64_t serial)
+{
+    return kind == MEMORY_DMABUF ? hash_word(0, serial) | 3ull << 62 : serial;
+}
+
+static ncclResult_t key_ask(struct member *member, struct key *key, const struct network_offer *offer)
+{
+    struct region_segment segments[LIMIT_REGION_SEGMENTS];
+    struct region_offer shared = {.segments = segments,
+                                  .segment_count =
+                                      key->message.kind == MEMORY_SERVED ? 0 : offer->segment_count,
+                                  .export_segment = offer->export_segment,
+                                  .context = offer->context};
+    for (size_t i = 0; i < shared.segment_count; i++)
+        segments[i] = (struct region_segment){serial_of(offer->kind, offer->segments[i].serial),
+                                              offer->segments[i].size};
+    TRY(segments_hold(&shared, key->serials, &key->message.n_serials));
+    struct reply reply = {0};
+    while (!reply.arrived) {
+        TRY(segments_export(member, &shared, member->network->info.transport == TRANSPORT_LOCAL));
+        TRY(network_await(member, false));
+        TRY(network_ask(member, NETWORK_CALL(KEY_ADD, key_add, &key->message), -1,
+                        "register memory for the network", &reply));
+    }
+    if (*reply.text)
+        log_warn("the NIC cannot reach %p, so its bytes will pass through host memory: %s", offer->address,
+                 reply.text);
+    key->granted = true;
+    return ncclSuccess;
+}
+
+/* The key is listed first, since orders for it can come before the reply. */
+static ncclResult_t key_enlist(struct member *member, const struct network_offer *offer)
+{
+    TRY(network_await(member, false));
+    struct network *network = member->network;
+    if (table_find(&network->keys, offer->key))
+        return error_set(ncclInternalError, "key %u of rank %u is in use", offer->key, member->rank);
+    size_t count = offer->kind == MEMORY_SERVED ? 0 : offer->segment_count;
+    struct key *key = calloc(1, sizeof *key + count * sizeof *key->serials);
+    if (!key || !table_add(&network->keys, offer->key, key)) {
+        free(key);
+        return error_from_errno("cannot allocate a registration");
+    }
+    ferry__key_add__init(&key->message);
+    key->message.key = offer->key;
+    key->message.kind =
+        offer->kind == MEMORY_DMABUF && !network->info.reaches_gpu ? MEMORY_SERVED : offer->kind;
+    key->message.address = (uintptr_t)offer->address;
+    key->message.size = offer->size;
+    key->message.start = offer->base;
+    key->message.serials = key->serials;
+    key->address = offer->address;
+    key->server = offer->kind == MEMORY_HOST ? network_cpu_server : offer->server;
+    ncclResult_t result = key_ask(member, key, offer);
+    if (result != ncclSuccess)
+        key_free(table_remove(&network->keys, offer->key));
+    return result;
+}
+
+ncclResult_t network_add(struct member *member, const struct network_offer *offer)
+{
+    TRY(member_check_own(member));
+    if (offer->kind != MEMORY_SERVED && offer->segment_count > LIMIT_REGION_SEGMENTS)
+        return error_set(ncclInvalidArgument,
+                         "the range spans %zu segments, and a shared one may span 1 to %d",
+                         offer->segment_count, LIMIT_REGION_SEGMENTS);
+    if (offer->kind != MEMORY_HOST && (!offer->server.copy || !offer->server.add))
+        return error_set(ncclInternalError, "key %u of rank %u has nothing to serve it", offer->key,
+                         member->rank);
+    pthread_mutex_lock(&session.lock);
+    ncclResult_t result = key_enlist(member, offer);
+    pthread_mutex_unlock(&session.lock);
+    return result;
+}
+
+void network_remove(struct member *member, uint32_t key)
+{
+    if (member->forks != session.forks)
+        return;
+    pthread_mutex_lock(&session.lock);
+    struct network *network = member->network;
+    struct key *removed = network && key > KEY_BOUNCE ? table_remove(&network->keys, key) : NULL;
+    if (removed) {
+        if (!network->lost)
+            network_tell(member, NETWORK_CALL(KEY_REMOVE, key_remove, key), -1);
+        key_free(removed);
+        while (network->serving == key && !pthread_equal(network->server, pthread_self()))
+            pthread_cond_wait(&session.changed, &session.lock);
+    }
+    pthread_mutex_unlock(&session.lock);
+}
+
+static bool key_announce(const struct member *member, struct key *key)
+{
+    return !key || !key->granted ||
+           (segments_announce(key->serials, key->message.n_serials) &&
+            network_tell(member, NETWORK_CALL(KEY_ADD, key_add, &key->message), -1));
+}
+
+bool keys_announce(const struct member *member)
+{
+    struct key *key, *bounce = table_find(&member->network->keys, KEY_BOUNCE);
+    bool sent = key_announce(member, bounce);
+    TABLE_EACH (&member->network->keys, key)
+        sent = sent && (key == bounce || key_announce(member, key));
+    return sent;
+}
+
+void keys_free(struct network *network)
+{
+    struct key *key;
+    TABLE_EACH (&network->keys, key)
+        key_free(key);
+    table_free(&network->keys);
+}
+
+/* Lines. */
+
+static void line_ignore(const struct network *network)
+{
+    epoll_ctl(session.lines, EPOLL_CTL_DEL, network->line, NULL);
+}
+
+/* Ringers use the descriptor without the lock, so its number never changes. */
+int line_open(const struct member *member, struct network *network)
+{
+    int pair[2];
+    if (session.lines < 0 && (session.lines = epoll_create1(EPOLL_CLOEXEC)) >= 0)
+        session_ring();
+    if (session.lines < 0 || socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair) != 0)
+        return -1;
+    if (network->line < 0) {
+        network->line = pair[0];
+    } else {
+        line_ignore(network);
+        dup3(pair[0], network->line, O_CLOEXEC);
+        close(pair[0]);
+    }
+    if (epoll_ctl(session.lines, EPOLL_CTL_ADD, network->line,
+                  &(struct epoll_event){EPOLLIN | EPOLLET, {.u64 = member->number}}) == 0)
+        return pair[1];
+    close(pair[1]);
+    return -1;
+}
+
+void line_close(struct network *network)
+{
+    if (network->line < 0)
+        return;
+    line_ignore(network);
+    close(network->line);
+}
+
+/* Releases the lock meanwhile. */
+static bool order_run(struct network *network, const struct order *order)
+{
+    const struct key *key = table_find(&network->keys, order->key),
+                     *bounce = table_find(&network->keys, KEY_BOUNCE);
+    uint64_t size = order->op == ORDER_ADD ? 8 : order->amount;
+    if (!key || !bounce || order->slot >= BOUNCE_SLOTS || size > BOUNCE_SLOT_BYTES ||
+        size > key->message.size || order->offset > key->message.size - size)
+        return false;
+    struct network_server server = key->server;
+    char *own = key->address + order->offset,
+         *slot = bounce->address + (size_t)order->slot * BOUNCE_SLOT_BYTES;
+    network->serving = order->key;
+    network->server = pthread_self();
+    pthread_mutex_unlock(&session.lock);
+    bool done = order->op == ORDER_FETCH ? server.copy(server.context, slot, own, size)
+                : order->op == ORDER_STORE
+                    ? server.copy(server.context, own, slot, size)
+                    : (uintptr_t)own % 8 == 0 && server.add(server.context, (uint64_t *)own, order->amount);
+    pthread_mutex_lock(&session.lock);
+    network->serving = 0;
+    pthread_cond_broadcast(&session.changed);
+    return done;
+}
+
+/* Events are edges, so that a line whose daemon has gone is quiet. One that had an order is armed again. */
+static void line_serve(uint64_t number)
+{
+    const struct member *member = table_find(&session.members, number);
+    struct network *network = member ? member->network : NULL;
+    struct order order;
+    if (!network || recv(network->line, &order, sizeof order, MSG_DONTWAIT) != sizeof order)
+        return;
+    order.done = order_run(network, &order);
+    send(network->line, &order, sizeof order, MSG_DONTWAIT | MSG_NOSIGNAL);
+    epoll_ctl(session.lines, EPOLL_CTL_MOD, network->line,
+              &(struct epoll_event){EPOLLIN | EPOLLET, {.u64 = number}});
+}
+
+void networks_serve(void)
+{
+    struct epoll_event events[16];
+    pthread_mutex_lock(&session.lock);
+    int count = epoll_wait(session.lines, events, 16, 0);
+    for (int i = 0; i < count; i++)
+        line_serve(events[i].data.u64);
+    pthread_mutex_unlock(&session.lock);
+}

@@ -1,0 +1,178 @@
+/* A rank's side of its queues. */
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "ipc/names.h"
+#include "libclient/error.h"
+#include "libclient/session/network_state.h"
+
+static bool page_make(struct queue *queue)
+{
+    int fd = queue->fd = memfd_create("ferry-queue", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (fd < 0 || ftruncate(fd, QUEUE_BYTES) != 0 ||
+        fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0)
+        return false;
+    queue->page = mmap(NULL, QUEUE_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    return queue->own_page = queue->page != MAP_FAILED;
+}
+
+static void queue_free(struct queue *queue)
+{
+    if (queue->own_page)
+        munmap(queue->page, QUEUE_BYTES);
+    if (queue->fd >= 0)
+        close(queue->fd);
+    free(queue);
+}
+
+static Ferry__QueueOpen open_of(const struct queue *queue)
+{
+    Ferry__QueueOpen open = FERRY__QUEUE_OPEN__INIT;
+    open.number = queue->number;
+    open.polled = queue->polled;
+    return open;
+}
+
+static ncclResult_t queue_ask(struct queue *queue)
+{
+    Ferry__QueueOpen open = open_of(queue);
+    for (struct reply reply = {0}; !reply.arrived;) {
+        TRY(network_await(queue->member, false));
+        TRY(network_ask(queue->member, NETWORK_CALL(QUEUE_OPEN, queue_open, &open), queue->fd, "open a queue",
+                        &reply));
+    }
+    queue->granted = true;
+    return ncclSuccess;
+}
+
+static ncclResult_t queue_enlist(struct queue *queue)
+{
+    TRY(network_await(queue->member, false));
+    struct network *network = queue->member->network;
+    while (queue->number < LIMIT_RANK_QUEUES && network->queues[queue->number])
+        queue->number++;
+    if (queue->number == LIMIT_RANK_QUEUES)
+        return error_set(ncclInvalidUsage, "a rank may have at most %d queues", LIMIT_RANK_QUEUES);
+    queue->line = network->line;
+    network->queues[queue->number] = queue;
+    ncclResult_t result = queue_ask(queue);
+    if (result != ncclSuccess)
+        network->queues[queue->number] = NULL;
+    return result;
+}
+
+ncclResult_t queue_open(struct member *member, int fd, struct queue_page *page, bool polled,
+                        struct queue **queue)
+{
+    TRY(member_check_own(member));
+    struct queue *made = malloc(sizeof *made);
+    if (!made)
+        return error_from_errno("cannot allocate a queue");
+    *made = (struct queue){.member = member, .page = page, .polled = polled};
+    ncclResult_t result;
+    if (page ? (made->fd = fcntl(fd, F_DUPFD_CLOEXEC, 0)) < 0 : !page_make(made)) {
+        result = error_from_errno("cannot make a queue");
+    } else {
+        made->page->version = QUEUE_VERSION;
+        pthread_mutex_lock(&session.lock);
+        result = queue_enlist(made);
+        pthread_mutex_unlock(&session.lock);
+    }
+    if (result == ncclSuccess)
+        *queue = made;
+    else
+        queue_free(made);
+    return result;
+}
+
+struct queue_page *queue_page(const struct queue *queue)
+{
+    return queue->page;
+}
+
+/* Either the exchange sees the daemon's doze, or the daemon sees what was written before it. */
+void queue_ring(struct queue *queue)
+{
+    if (__atomic_exchange_n(&queue->page->dozing, 0, __ATOMIC_SEQ_CST))
+        send(queue->line, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+void queue_close(struct queue *queue)
+{
+    if (!queue || queue->member->forks != session.forks)
+        return;
+    struct member *member = queue->member;
+    pthread_mutex_lock(&session.lock);
+    member->network->queues[queue->number] = NULL;
+    if (!member->network->lost)
+        network_tell(member, NETWORK_CALL(QUEUE_CLOSE, queue_close, queue->number), -1);
+    pthread_mutex_unlock(&session.lock);
+    queue_free(queue);
+}
+
+ncclResult_t queue_report(const struct queue *queue)
+{
+    uint32_t failure = __atomic_load_n(&queue->page->failure, __ATOMIC_ACQUIRE);
+    if (!failure)
+        return ncclSuccess;
+    uint64_t blame = queue->page->blame;
+    if (FAILURE_CAUSE(blame) == FAILURE_DESCRIPTOR)
+        return error_set(ncclInvalidArgument, "a one-sided operation of rank %u failed: %s",
+                         queue->member->rank, queue_failure_text(failure));
+    int rank = (int)(FAILURE_RANK(blame) % queue->member->ranks);
+    const struct member_peer *peer = member_peer(queue->member, rank);
+    return error_set(ncclRemoteError, "rank %d (host %s, pid %d) %s", rank, peer->host, peer->pid,
+                     failure_deed(FAILURE_CAUSE(blame)));
+}
+
+bool queues_announce(const struct member *member)
+{
+    for (int number = 0; number < LIMIT_RANK_QUEUES; number++) {
+        const struct queue *queue = member->network->queues[number];
+        if (!queue || !queue->granted)
+            continue;
+        Ferry__QueueOpen open = open_of(queue);
+        if (!network_tell(member, NETWORK_CALL(QUEUE_OPEN, queue_open, &open), queue->fd))
+            return false;
+    }
+    return true;
+}
+
+void queues_fail(struct network *network, uint64_t word)
+{
+    for (int number = 0; number < LIMIT_RANK_QUEUES; number++) {
+        struct queue_page *page = network->queues[number] ? network->queues[number]->page : NULL;
+        if (page && !__atomic_load_n(&page->failure, __ATOMIC_RELAXED)) {
+            __atomic_store_n(&page->blame, word, __ATOMIC_RELAXED);
+            __atomic_store_n(&page->failure, ECONNRESET, __ATOMIC_RELEASE);
+        }
+    }
+}
+
+bool queues_are_drained(struct network *network)
+{
+    bool drained = true;
+    for (int number = 0; number < LIMIT_RANK_QUEUES; number++) {
+        struct queue *queue = network->queues[number];
+        if (!queue || __atomic_load_n(&queue->page->failure, __ATOMIC_RELAXED))
+            continue;
+        uint64_t next = __atomic_load_n(&queue->page->completed, __ATOMIC_ACQUIRE);
+        uint32_t stamp = __atomic_load_n(&queue->page->slots[next % QUEUE_SLOTS].stamp, __ATOMIC_RELAXED);
+        if (stamp == QUEUE_STAMP(next)) {
+            queue_ring(queue);
+            drained = false;
+        }
+    }
+    return drained;
+}
+
+void queues_free(struct network *network)
+{
+    for (int number = 0; number < LIMIT_RANK_QUEUES; number++)
+        if (network->queues[number])
+            queue_free(network->queues[number]);
+}
