@@ -78,6 +78,7 @@ ncclResult_t config_read(const ncclConfig_t *given, const char *call, struct com
         full.maxCTAs = (int)setting_int(SETTING_NCCL_MAX_CTAS);
     config->blocking = full.blocking != 0;
     config->max_blocks = full.maxCTAs == NCCL_CONFIG_UNDEF_INT ? INT_MAX : full.maxCTAs;
+    config->traffic_class = full.trafficClass;
     snprintf(config->name, sizeof config->name, "%s", full.commName ? full.commName : "");
     return ncclSuccess;
 }

@@ -10,6 +10,7 @@
 #include "ipc/log.h"
 #include "libclient/comm/pages.h"
 #include "libclient/comm/report.h"
+#include "libclient/comm/span.h"
 #include "libclient/error.h"
 #include "libclient/memory/block.h"
 #include "libclient/memory/mapping.h"
@@ -21,6 +22,7 @@ struct fabric {
     struct pages status, regions;
     int regions_fd;
     struct registry *registry;
+    struct span *span; /* NULL on one node */
 
     struct block *arena;
     char *arenas[MAX_LOCAL_RANKS];
@@ -72,6 +74,7 @@ void fabric_free(void *opaque)
 
     registry_free(fabric->registry);
     arenas_drop(fabric);
+    span_free(fabric->span);
     pages_drop(fabric->device, &fabric->status);
     pages_drop(fabric->device, &fabric->regions);
     if (fabric->regions_fd >= 0)
@@ -188,7 +191,10 @@ ncclResult_t fabric_connect(struct ncclComm *comm, const struct tuning *tuning,
     struct fabric *fabric = comm->fabric;
 
     fabric->device = comm->device;
-    planner_init(&fabric->planner, tuning, comm->local_ranks);
+    if (member_nodes(comm->member) == 1)
+        planner_init(&fabric->planner, tuning, comm->local_ranks);
+    else
+        TRY(comm_agree_locally(comm, span_new(comm, tuning, &fabric->planner, &fabric->span), NULL, NULL));
     comm->planner = &fabric->planner;
     if (!comm->device->is_gpu)
         return arenas_place_on_host(comm);
@@ -201,7 +207,7 @@ ncclResult_t fabric_connect(struct ncclComm *comm, const struct tuning *tuning,
     return fabric->no_peer_access[0] ? arenas_fall_back(comm, policy) : ncclSuccess;
 }
 
-ncclResult_t fabric_start(struct ncclComm *comm)
+ncclResult_t fabric_start(struct ncclComm *comm, const struct access_policy *policy)
 {
     struct fabric *fabric = comm->fabric;
 
@@ -209,19 +215,6 @@ ncclResult_t fabric_start(struct ncclComm *comm)
                    &fabric->regions_fd));
     TRY(pages_share(comm->device, &fabric->status));
     TRY(pages_share(comm->device, &fabric->regions));
-
-    struct registry_setup registry = {
-        .member = comm->member,
-        .device = comm->device,
-        .rank = comm->local_rank,
-        .ranks = comm->local_ranks,
-        .table = fabric->regions.address,
-        .table_fd = fabric->regions_fd,
-        .status = comm->status,
-        .no_peer_access = fabric->no_peer_access[0] ? fabric->no_peer_access : NULL,
-    };
-    TRY(registry_open(&registry, &fabric->registry));
-    comm->registry = fabric->registry;
 
     struct engine_setup engine = {
         .device = comm->device,
@@ -233,6 +226,23 @@ ncclResult_t fabric_start(struct ncclComm *comm)
         .device_status = fabric->status.device_address,
         .device_regions = fabric->regions.device_address,
     };
+    if (fabric->span)
+        TRY(span_connect(fabric->span, comm, policy->transports, &engine));
+
+    struct registry_setup registry = {
+        .member = comm->member,
+        .device = comm->device,
+        .rank = comm->local_rank,
+        .ranks = comm->local_ranks,
+        .table = fabric->regions.address,
+        .table_fd = fabric->regions_fd,
+        .status = comm->status,
+        .no_peer_access = fabric->no_peer_access[0] ? fabric->no_peer_access : NULL,
+        .network = fabric->span ? span_info(fabric->span) : NULL,
+    };
+    TRY(registry_open(&registry, &fabric->registry));
+    comm->registry = fabric->registry;
+
     comm->engines = comm->device->is_gpu ? &engine_gpu : &engine_host;
     return comm->engines->open(&engine, &comm->engine);
 }

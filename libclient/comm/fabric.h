@@ -4,21 +4,22 @@
 
 #include "libclient/comm/comm.h"
 
-/* Whether a GPU's ranks may, or must, map each other's device memory. All ranks have the same. */
+/* How ranks reach each other: first, whether GPUs may or must map each other's memory. All have the same. */
 struct access_policy {
     int forbidden_by; /* a rank with NCCL_P2P_DISABLE, or -1 */
     bool required;
+    uint32_t transports; /* between nodes: a bit for each that every rank has */
 };
 
 /* Sets `fabric` and `status` in a communicator that has its member. */
 ncclResult_t fabric_new(struct ncclComm *comm);
 
-/* Collective: gives every rank an arena, and maps them all. Sets `planner`. */
+/* Collective within the node: gives every rank an arena, and maps them all. Sets `planner` and `network`. */
 ncclResult_t fabric_connect(struct ncclComm *comm, const struct tuning *tuning,
                             const struct access_policy *policy);
 
-/* Opens the registry and the engine of a connected communicator. Waits for no peer. */
-ncclResult_t fabric_start(struct ncclComm *comm);
+/* Opens the network, the registry and the engine of a connected communicator. Waits for no peer. */
+ncclResult_t fabric_start(struct ncclComm *comm, const struct access_policy *policy);
 
 /* Follows comm_leave(), and the engine's release. Takes NULL. */
 void fabric_free(void *fabric);

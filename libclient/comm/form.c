@@ -10,6 +10,7 @@
 #include "libclient/comm/unread.h"
 #include "libclient/error.h"
 #include "libclient/runtime/runtime.h"
+#include "libclient/session/network.h"
 
 /* Ranks of different releases read `arena_version`, and the rest only if that is equal. */
 struct identity {
@@ -19,6 +20,7 @@ struct identity {
     uint32_t multiprocessors;
     uint32_t gpu_sharers; /* in the parent */
     bool forbids_peer_access, requires_peer_access;
+    uint32_t transports;
     struct tuning tuning;
 };
 
@@ -120,10 +122,11 @@ static ncclResult_t identities_reconcile(struct ncclComm *comm, const struct exc
         TRY(identity_check(comm, all, rank));
 
     *tuning = tuning_of(comm, all, 0);
-    *policy = (struct access_policy){.forbidden_by = -1};
+    *policy = (struct access_policy){.forbidden_by = -1, .transports = UINT32_MAX};
     for (int rank = comm->ranks - 1; rank >= 0; rank--) {
         struct tuning theirs = tuning_of(comm, all, rank);
         tuning_lower(tuning, &theirs);
+        policy->transports &= identity_of(all, rank)->transports;
         policy->required |= identity_of(all, rank)->requires_peer_access;
         if (identity_of(all, rank)->forbids_peer_access)
             policy->forbidden_by = rank;
@@ -176,13 +179,16 @@ static ncclResult_t comm_set_up(struct ncclComm *comm)
     comm_place_ranks(comm);
     memset(&own, 0, sizeof own);
     identity_make(comm, &own);
-    TRY(comm_agree(comm, ncclSuccess, &(struct share){.data = &own, .size = sizeof own}, &all));
-    ncclResult_t result = identities_reconcile(comm, all, &tuning, &policy);
+    ncclResult_t result = ncclSuccess;
+    if (member_nodes(comm->member) > 1)
+        result = network_probe(comm->member, comm->config.traffic_class, &own.transports);
+    TRY(comm_agree(comm, result, &(struct share){.data = &own, .size = sizeof own}, &all));
+    result = identities_reconcile(comm, all, &tuning, &policy);
     exchange_free(all);
     TRY(result);
 
     result = fabric_connect(comm, &tuning, &policy);
-    return comm_agree(comm, result == ncclSuccess ? fabric_start(comm) : result, NULL, NULL);
+    return comm_agree(comm, result == ncclSuccess ? fabric_start(comm, &policy) : result, NULL, NULL);
 }
 
 static double milliseconds(void)

@@ -7,6 +7,7 @@
 #include "kernels/task.h"
 #include "libclient/error.h"
 #include "libclient/exec/gpu.h"
+#include "libclient/session/network.h"
 
 static ncclResult_t stream_follow(const struct engine *engine, void *stream, void *leader)
 {
@@ -142,6 +143,8 @@ static ncclResult_t batch_launch(const struct batch *batch)
                    engine->stream, engine->capture.active ? NULL : engine->order.event);
     if (result != ncclSuccess)
         __atomic_store_n(enqueued, before, __ATOMIC_RELEASE);
+    else if (engine->queue && !engine->capture.active)
+        queue_ring(engine->queue);
     return result;
 }
 

@@ -7,6 +7,7 @@
 #include "kernels/cpu/executor.h"
 #include "libclient/error.h"
 #include "libclient/exec/engine.h"
+#include "libclient/session/network.h"
 
 enum {
     SPINS = 256,
@@ -130,6 +131,8 @@ static ncclResult_t host_run(struct batch *batches, size_t count)
                 sleepy && !moved
                     ? cpu_executor_doze(engine->executor, left > 1 || engine->queue ? NAP_NS : DOZE_NS)
                     : cpu_executor_step(engine->executor);
+            if (engine->queue && progress != CPU_STUCK)
+                queue_ring(engine->queue);
             moved |= progress != CPU_STUCK;
             left -= batch_note(batch, progress);
         }

@@ -3,8 +3,10 @@
 #include <inttypes.h>
 
 #include "ipc/log.h"
+#include "kernels/task.h"
 #include "libclient/registry/captures.h"
 #include "libclient/registry/handles.h"
+#include "libclient/registry/reach.h"
 
 /* Holds the region until registry_launched(). Needs the lock. */
 static void launch_hold(struct registry *registry, struct region *region)
@@ -62,17 +64,24 @@ static struct region *launch_register(struct registry *registry, const void *add
     return region;
 }
 
-static struct region_id buffer_bind(struct registry *registry, const void *address, uint64_t size,
+static void reuse_log(const struct registry *registry, const struct region *region, const char *side,
+                      const void *address, uint64_t size)
+{
+    log_info(LOG_REG, "rank %u %s reuse buffer %p size %" PRIu64 " numSegments %zu", registry->setup.rank, side,
+             address, size, segments_spanned(&region->range, (uintptr_t)address, (uintptr_t)address + size));
+}
+
+static struct region_id buffer_bind(struct registry *registry, struct work *work, const void *address, uint64_t size,
                                     struct capture *capture)
 {
     if (size == 0)
         return (struct region_id){0};
 
     struct region *region = launch_find(registry, address, size);
-    if (region && log_enabled(LOG_REG))
-        log_info(LOG_REG, "rank %u IPC reuse buffer %p size %" PRIu64 " numSegments %zu",
-                 registry->setup.rank, address, size,
-                 segments_spanned(&region->range, (uintptr_t)address, (uintptr_t)address + size));
+    if (region && region->offered && !work->is_remote && log_enabled(LOG_REG))
+        reuse_log(registry, region, "IPC", address, size);
+    if (region && region->key && (work->is_remote || work_family(work) == FAMILY_COLLECTIVE) && log_enabled(LOG_REG))
+        reuse_log(registry, region, "NET", address, size);
     if (!region && capture && registry->watches_captures)
         region = launch_register(registry, address, size);
 
@@ -82,7 +91,11 @@ static struct region_id buffer_bind(struct registry *registry, const void *addre
         held = capture_hold(capture, region);
         pthread_mutex_unlock(&registry->lock);
     }
-    return held ? region->id : (struct region_id){0};
+    if (held && work->is_remote && reach_is_direct(registry)) {
+        work->remote.key = region->key;
+        work->span = (uintptr_t)address - region->interval.begin;
+    }
+    return held && region->offered ? region->id : (struct region_id){0};
 }
 
 void registry_bind(struct registry *registry, struct work *work, uint64_t in_bytes, uint64_t out_bytes,
@@ -95,8 +108,8 @@ void registry_bind(struct registry *registry, struct work *work, uint64_t in_byt
         return;
     if (!capture_of_stream(registry, stream, &capture) || (!capture && !registry->findable_count))
         return;
-    work->regions[0] = buffer_bind(registry, work->in, in_bytes, capture);
-    work->regions[1] = buffer_bind(registry, work->out, out_bytes, capture);
+    work->regions[0] = buffer_bind(registry, work, work->in, in_bytes, capture);
+    work->regions[1] = buffer_bind(registry, work, work->out, out_bytes, capture);
 }
 
 void registry_launched(struct registry *registry)

@@ -8,6 +8,7 @@
 
 #include "ipc/log.h"
 #include "libclient/error.h"
+#include "libclient/registry/reach.h"
 
 /* Rows that only staged regions take, so that ferryctl can still say that the table is full. */
 enum { ROWS_FOR_STAGED = 256 };
@@ -162,9 +163,6 @@ static const char *region_share(struct registry *registry, struct region *region
 
 static void region_show(struct registry *registry, struct region *region)
 {
-    log_info(LOG_REG, "rank %u IPC register buffer %#" PRIx64 " size %" PRIu64 " numSegments %zu (%s, %s)",
-             registry->setup.rank, region->interval.begin, region_size(region), region->range.segment_count,
-             purposes[region->purpose], region->range.kind);
     region->interval.serial = ++registry->regions_made;
     intervals_insert(&registry->findable, &region->interval);
     region->findable = true;
@@ -179,15 +177,22 @@ void region_offer(struct registry *registry, struct region *region, const char *
     bool has_row = row_take(registry, region);
     pthread_mutex_unlock(&registry->lock);
 
+    if (registry->setup.network)
+        reach_open(registry, region, staged);
     if (!staged)
         staged = region_share(registry, region, has_row, text);
     if (staged && region->id.generation)
         (void)region_announce(registry, region, staged);
 
     pthread_mutex_lock(&registry->lock);
+    region->offered = !staged && registry->setup.ranks > 1;
     if (staged)
         region_fail(registry, region, staged);
-    else if (registry->setup.ranks > 1)
+    if (region->offered)
+    log_info(LOG_REG, "rank %u IPC register buffer %#" PRIx64 " size %" PRIu64 " numSegments %zu (%s, %s)",
+             registry->setup.rank, region->interval.begin, region_size(region), region->range.segment_count,
+             purposes[region->purpose], region->range.kind);
+    if (region->offered || region->key)
         region_show(registry, region);
     pthread_mutex_unlock(&registry->lock);
 }
@@ -260,6 +265,7 @@ static bool region_is_idle(const struct registry *registry, const struct region 
 
 static void region_withdraw(struct registry *registry, struct region *region)
 {
+    reach_close(registry, region);
     if (region->id.generation) {
         regions_remove(registry->setup.member, region->id);
         row_return(registry, region->id.row);
@@ -300,6 +306,7 @@ void region_free_all(struct registry *registry)
 {
     for (struct region *region; (region = registry->retired);) {
         registry->retired = region->next;
+        reach_close(registry, region);
         region_free(region);
     }
     free(registry->rows);

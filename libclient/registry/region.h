@@ -15,6 +15,8 @@ struct region {
     struct memory_range range;
     enum region_purpose purpose;
     struct region_id id; /* zero if there was no row to list it in */
+    bool offered;        /* to the ranks of the node */
+    uint32_t key;        /* under which the daemon has it, or 0 */
 
     uint32_t holds;
     bool findable;

@@ -12,6 +12,7 @@
 #include "libclient/session/member.h"
 
 struct device;
+struct network_info;
 struct registry;
 
 /* What it points to must last until registry_close(), and `device` until registry_free(). */
@@ -23,6 +24,7 @@ struct registry_setup {
     int table_fd;         /* stays the caller's */
     struct status_page *status;
     const char *no_peer_access; /* NULL, or why local ranks cannot map each other's device memory */
+    const struct network_info *network; /* NULL on one node */
 };
 
 /* Waits for no peer. */
@@ -31,7 +33,8 @@ ncclResult_t registry_open(const struct registry_setup *setup, struct registry *
 /*
  * Sets `work->regions` to those that hold its input and output, of which a length may be 0, and keeps them
  * until registry_launched(). If `stream` is being captured, they are kept for the life of the graph, and a
- * buffer that is in no region is registered. Whatever goes wrong, the buffer is merely staged.
+ * buffer that is in no region is registered. Whatever goes wrong, the buffer is merely staged. A
+ * transfer with another node also gets the key of its buffer, if the daemon reaches that.
  *
  * Only the thread that may use the engine calls it, with the device current on a GPU. It returns at once if
  * nothing is registered and nothing can be captured.

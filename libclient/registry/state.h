@@ -26,6 +26,7 @@ struct registry {
     struct interval *findable;
     _Atomic size_t findable_count; /* read without the lock */
     uint64_t regions_made;
+    _Atomic uint32_t keys_made;
     struct region *retired; /* nothing holds them, but operations that name them may be in flight */
     struct capture *captures;
 

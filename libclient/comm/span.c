@@ -1,0 +1,126 @@
+/* Finds where the ranks are, and makes the memory that a rank shares with its daemon. */
+#include "libclient/comm/span.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "ipc/log.h"
+#include "libclient/comm/pages.h"
+#include "libclient/error.h"
+#include "libclient/memory/segment.h"
+
+struct span {
+    struct device *device;
+    struct seating seating;
+    struct network_planner planner;
+    struct network_info info;
+    struct pages arena, queue;
+    struct port port;
+};
+
+static ncclResult_t seating_find(const struct ncclComm *comm, struct seating *seating)
+{
+    uint32_t *nodes = calloc((size_t)comm->ranks, sizeof(*nodes));
+
+    for (int rank = 0; nodes && rank < comm->ranks; rank++)
+        nodes[rank] = (uint32_t)member_peer(comm->member, rank)->node;
+    bool made = nodes && seating_init(seating, nodes, (uint32_t)comm->ranks);
+    free(nodes);
+    return made ? ncclSuccess : error_from_errno("cannot allocate a table of %d ranks", comm->ranks);
+}
+
+ncclResult_t span_new(struct ncclComm *comm, const struct tuning *tuning, struct planner *planner,
+                      struct span **made)
+{
+    struct network_tuning network = comm->device->is_gpu ? network_tuning_gpu : network_tuning_cpu;
+    struct span *span = *made = calloc(1, sizeof(*span));
+
+    if (!span)
+        return error_from_errno("cannot allocate a communicator");
+    if (comm->ranks > STATUS_MAX_RANKS)
+        return error_set(ncclInvalidUsage, "a communicator has at most %d ranks, not %d", STATUS_MAX_RANKS,
+                         comm->ranks);
+    span->device = comm->device;
+    TRY(seating_find(comm, &span->seating));
+    if (comm->device->is_gpu && tuning->lanes < network.lanes)
+        network.lanes = tuning->lanes;
+    network_planner_init(&span->planner, planner, tuning, &network, &span->seating, (uint32_t)comm->rank);
+    comm->network = &span->planner;
+    return ncclSuccess;
+}
+
+static ncclResult_t arena_export(void *context, size_t index, struct segment_export *out)
+{
+    (void)index;
+    out->fd = fcntl(*(const int *)context, F_DUPFD_CLOEXEC, 0);
+    return out->fd < 0 ? error_from_errno("cannot share the network arena") : ncclSuccess;
+}
+
+static ncclResult_t arena_open(struct span *span, struct member *member)
+{
+    struct pages *arena = &span->arena;
+    int fd;
+
+    TRY(pages_make(arena, "ferry-network", span->planner.arena_bytes, &fd));
+    ncclResult_t result = network_add(member, &(struct network_offer){
+                                                  .key = KEY_ARENA,
+                                                  .kind = MEMORY_HOST,
+                                                  .address = arena->address,
+                                                  .size = arena->size,
+                                                  .base = (uintptr_t)arena->address,
+                                                  .segments = &(struct region_segment){serial_next(), arena->size},
+                                                  .segment_count = 1,
+                                                  .export_segment = arena_export,
+                                                  .context = &fd,
+                                              });
+    close(fd);
+    return result == ncclSuccess ? pages_share(span->device, arena) : result;
+}
+
+static ncclResult_t queue_make(struct span *span, struct member *member, struct queue **queue)
+{
+    int fd;
+
+    TRY(pages_make(&span->queue, "ferry-queue", QUEUE_BYTES, &fd));
+    ncclResult_t result = queue_open(member, fd, span->queue.address, span->device->is_gpu, queue);
+    close(fd);
+    return result == ncclSuccess ? pages_share(span->device, &span->queue) : result;
+}
+
+ncclResult_t span_connect(struct span *span, struct ncclComm *comm, uint32_t transports,
+                          struct engine_setup *engine)
+{
+    const struct topology *topology = &span->planner.topology;
+
+    TRY(network_open(comm->member, transports, &span->info));
+    TRY(arena_open(span, comm->member));
+    TRY(queue_make(span, comm->member, &engine->queue));
+    span->port = (struct port){
+        .topology = *topology,
+        .layout = span->planner.layout,
+        .queue = span->queue.device_address,
+        .arena = span->arena.device_address,
+        .pool = (char *)span->arena.device_address + span->planner.layout.pool,
+    };
+    engine->port = &span->port;
+    log_info(LOG_INIT | LOG_NET, "comm %p rank %d is on node %u of %u, with %u rails; %s on %s, arena %zu KiB",
+             (void *)comm, comm->rank, topology->node, topology->nodes, topology->rails,
+             span->info.transport == TRANSPORT_VERBS ? "verbs" : "TCP", span->info.nic, span->arena.size / 1024);
+    return ncclSuccess;
+}
+
+const struct network_info *span_info(const struct span *span)
+{
+    return &span->info;
+}
+
+void span_free(struct span *span)
+{
+    if (!span)
+        return;
+    pages_drop(span->device, &span->arena);
+    pages_drop(span->device, &span->queue);
+    seating_clear(&span->seating);
+    free(span);
+}

@@ -1,0 +1,24 @@
+/* What a communicator that spans nodes has beyond one that does not. It belongs to the fabric. */
+#pragma once
+
+#include "libclient/comm/comm.h"
+#include "libclient/plan/network.h"
+#include "libclient/session/network.h"
+
+struct span;
+
+/*
+ * Plans for a joined communicator, and makes `planner` that of its node. `lanes` is the most that a GPU has
+ * room for. Sets `network` in the communicator, and *span even on failure.
+ */
+ncclResult_t span_new(struct ncclComm *comm, const struct tuning *tuning, struct planner *planner,
+                      struct span **span);
+
+/* Opens the network, and gives the daemon the arena and the queue. Sets what `engine` needs of them. */
+ncclResult_t span_connect(struct span *span, struct ncclComm *comm, uint32_t transports,
+                          struct engine_setup *engine);
+
+const struct network_info *span_info(const struct span *span);
+
+/* Follows comm_leave(), and the engine's release. Takes NULL. */
+void span_free(struct span *span);
