@@ -63,17 +63,18 @@ static ncclResult_t arena_open(struct span *span, struct member *member)
     int fd;
 
     TRY(pages_make(arena, "ferry-network", span->planner.arena_bytes, &fd));
-    ncclResult_t result = network_add(member, &(struct network_offer){
-                                                  .key = KEY_ARENA,
-                                                  .kind = MEMORY_HOST,
-                                                  .address = arena->address,
-                                                  .size = arena->size,
-                                                  .base = (uintptr_t)arena->address,
-                                                  .segments = &(struct region_segment){serial_next(), arena->size},
-                                                  .segment_count = 1,
-                                                  .export_segment = arena_export,
-                                                  .context = &fd,
-                                              });
+    ncclResult_t result =
+        network_add(member, &(struct network_offer){
+                                .key = KEY_ARENA,
+                                .kind = MEMORY_HOST,
+                                .address = arena->address,
+                                .size = arena->size,
+                                .base = (uintptr_t)arena->address,
+                                .segments = &(struct region_segment){serial_next(), arena->size},
+                                .segment_count = 1,
+                                .export_segment = arena_export,
+                                .context = &fd,
+                            });
     close(fd);
     return result == ncclSuccess ? pages_share(span->device, arena) : result;
 }
@@ -104,9 +105,10 @@ ncclResult_t span_connect(struct span *span, struct ncclComm *comm, uint32_t tra
         .pool = (char *)span->arena.device_address + span->planner.layout.pool,
     };
     engine->port = &span->port;
-    log_info(LOG_INIT | LOG_NET, "comm %p rank %d is on node %u of %u, with %u rails; %s on %s, arena %zu KiB",
-             (void *)comm, comm->rank, topology->node, topology->nodes, topology->rails,
-             span->info.transport == TRANSPORT_VERBS ? "verbs" : "TCP", span->info.nic, span->arena.size / 1024);
+    log_info(
+        LOG_INIT | LOG_NET, "comm %p rank %d is on node %u of %u, with %u rails; %s on %s, arena %zu KiB",
+        (void *)comm, comm->rank, topology->node, topology->nodes, topology->rails,
+        span->info.transport == TRANSPORT_VERBS ? "verbs" : "TCP", span->info.nic, span->arena.size / 1024);
     return ncclSuccess;
 }
 

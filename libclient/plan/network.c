@@ -178,7 +178,8 @@ void network_address(const struct network_planner *network, struct work *work)
 
 static uint32_t share_count(uint64_t bytes, uint32_t each, uint32_t most)
 {
-    return bytes < each ? 1 : (uint32_t)least(bytes / each, most);
+    uint32_t shares = (uint32_t)least(bytes / each, most);
+    return shares > 1 ? shares : 1;
 }
 
 /* Two nodes exchange as much directly as in slices, and in one round. */

@@ -67,12 +67,13 @@ static struct region *launch_register(struct registry *registry, const void *add
 static void reuse_log(const struct registry *registry, const struct region *region, const char *side,
                       const void *address, uint64_t size)
 {
-    log_info(LOG_REG, "rank %u %s reuse buffer %p size %" PRIu64 " numSegments %zu", registry->setup.rank, side,
-             address, size, segments_spanned(&region->range, (uintptr_t)address, (uintptr_t)address + size));
+    log_info(LOG_REG, "rank %u %s reuse buffer %p size %" PRIu64 " numSegments %zu", registry->setup.rank,
+             side, address, size,
+             segments_spanned(&region->range, (uintptr_t)address, (uintptr_t)address + size));
 }
 
-static struct region_id buffer_bind(struct registry *registry, struct work *work, const void *address, uint64_t size,
-                                    struct capture *capture)
+static struct region_id buffer_bind(struct registry *registry, struct work *work, const void *address,
+                                    uint64_t size, struct capture *capture)
 {
     if (size == 0)
         return (struct region_id){0};
@@ -80,7 +81,8 @@ static struct region_id buffer_bind(struct registry *registry, struct work *work
     struct region *region = launch_find(registry, address, size);
     if (region && region->offered && !work->is_remote && log_enabled(LOG_REG))
         reuse_log(registry, region, "IPC", address, size);
-    if (region && region->key && (work->is_remote || work_family(work) == FAMILY_COLLECTIVE) && log_enabled(LOG_REG))
+    if (region && region->key && (work->is_remote || work_family(work) == FAMILY_COLLECTIVE) &&
+        log_enabled(LOG_REG))
         reuse_log(registry, region, "NET", address, size);
     if (!region && capture && registry->watches_captures)
         region = launch_register(registry, address, size);

@@ -36,8 +36,8 @@ void reach_open(struct registry *registry, struct region *region, const char *st
     if (!staged && reach_add(registry, region, key) != ncclSuccess)
         staged = error_text();
     if (staged) {
-        log_info(LOG_REG, "rank %u failed to NET register %#" PRIx64 " size %" PRIu64 ": %s", registry->setup.rank,
-                 address, size, staged);
+        log_info(LOG_REG, "rank %u failed to NET register %#" PRIx64 " size %" PRIu64 ": %s",
+                 registry->setup.rank, address, size, staged);
         return;
     }
     region->key = key;

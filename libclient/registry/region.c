@@ -189,9 +189,10 @@ void region_offer(struct registry *registry, struct region *region, const char *
     if (staged)
         region_fail(registry, region, staged);
     if (region->offered)
-    log_info(LOG_REG, "rank %u IPC register buffer %#" PRIx64 " size %" PRIu64 " numSegments %zu (%s, %s)",
-             registry->setup.rank, region->interval.begin, region_size(region), region->range.segment_count,
-             purposes[region->purpose], region->range.kind);
+        log_info(LOG_REG,
+                 "rank %u IPC register buffer %#" PRIx64 " size %" PRIu64 " numSegments %zu (%s, %s)",
+                 registry->setup.rank, region->interval.begin, region_size(region),
+                 region->range.segment_count, purposes[region->purpose], region->range.kind);
     if (region->offered || region->key)
         region_show(registry, region);
     pthread_mutex_unlock(&registry->lock);

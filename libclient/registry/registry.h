@@ -23,7 +23,7 @@ struct registry_setup {
     uint64_t *table;      /* REGION_TABLE_BYTES(ranks), zeroed */
     int table_fd;         /* stays the caller's */
     struct status_page *status;
-    const char *no_peer_access; /* NULL, or why local ranks cannot map each other's device memory */
+    const char *no_peer_access;         /* NULL, or why local ranks cannot map each other's device memory */
     const struct network_info *network; /* NULL on one node */
 };
 

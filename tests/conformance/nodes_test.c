@@ -85,7 +85,8 @@ static void bits_check(struct context *context, const struct test_case *test)
 
     rank_broadcast(context->rank, 0, &first, sizeof(first));
     CHECKF(digest == first, "%s gives other bits than on rank 0", case_name(test).text);
-    CHECKF(result_digest(context, trial) == digest, "%s gives other bits the second time", case_name(test).text);
+    CHECKF(result_digest(context, trial) == digest, "%s gives other bits the second time",
+           case_name(test).text);
     trial_close(trial);
 }
 
@@ -94,7 +95,8 @@ static void mean_check(struct context *context, unsigned type, uint64_t bits, si
 {
     size_t bytes = count * element_format(type)->bytes;
     char *values = malloc(bytes), *memory = context_take(context, bytes);
-    double expected = element_decode(type, bits), slack = element_format(type)->bytes < 4 ? 0 : expected * 1e-6;
+    double expected = element_decode(type, bits),
+           slack = element_format(type)->bytes < 4 ? 0 : expected * 1e-6;
 
     CHECK(values);
     for (size_t index = 0; index < count; index++)
@@ -104,7 +106,8 @@ static void mean_check(struct context *context, unsigned type, uint64_t bits, si
     context_download(context, values, memory, bytes);
     for (size_t index = 0; index < count; index++) {
         double mean = element_decode(type, element_read(type, values, index));
-        CHECKF(fabs(mean - expected) <= slack, "the mean of %g in %s is %g", expected, element_format(type)->name, mean);
+        CHECKF(fabs(mean - expected) <= slack, "the mean of %g in %s is %g", expected,
+               element_format(type)->name, mean);
     }
     context_give(context, memory);
     free(values);
@@ -119,7 +122,8 @@ static void numbers_check(struct rank *rank)
         for (unsigned op = 0; op < OPERATORS; op++)
             bits_check(&context, &(struct test_case){ALL_REDUCE, type, op, counts[(type + op) % 2]});
         for (size_t index = 0; index < 2; index++) {
-            bits_check(&context, &(struct test_case){ALL_REDUCE, type, ncclAvg, counts[index], .data = DATA_HUGE});
+            bits_check(&context,
+                       &(struct test_case){ALL_REDUCE, type, ncclAvg, counts[index], .data = DATA_HUGE});
             if (element_is_float(type))
                 mean_check(&context, type, element_format(type)->largest, counts[index]);
             if (element_is_float(type) && element_format(type)->bytes < 4)
@@ -200,5 +204,6 @@ static void crowd_check(struct rank *rank)
 Test(nodes, sixty_four_of_them_reduce)
 {
     SKIP_ON_GPU("64 processes on one GPU would take turns for minutes");
-    job_finish(job_start(&(struct job_options){.ranks = 64, .nodes = 64, .body = crowd_check, .seconds = JOB_SECONDS}));
+    job_finish(job_start(
+        &(struct job_options){.ranks = 64, .nodes = 64, .body = crowd_check, .seconds = JOB_SECONDS}));
 }

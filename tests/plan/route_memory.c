@@ -214,6 +214,8 @@ void model_move(struct job_model *model, const struct act *act)
         legs[0] = route_leg(&actor->route, &actor->view, row, 0);
         for (uint32_t source = 1; source < act->sources; source++)
             legs[source] = route_leg(&actor->route, &actor->view, row, source);
+        if (legs->bytes && !legs->source)
+            REJECT(BOUNDS, "a leg has no source");
         if (act->rows > 1 && legs->bytes > actor->route.block_bytes)
             REJECT(BOUNDS, "one of several rows is longer than a block");
         for (uint32_t at = 0; at < legs->bytes; at += GRAIN) {

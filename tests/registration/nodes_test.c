@@ -9,7 +9,8 @@ enum { RANKS = 4, BYTES = 300 << 10, ROUNDS = 10 };
 
 static void nodes_run(void (*body)(struct rank *rank))
 {
-    job_finish(job_start(&(struct job_options){.ranks = RANKS, .nodes = 2, .body = body, .seconds = RUN_SECONDS}));
+    job_finish(
+        job_start(&(struct job_options){.ranks = RANKS, .nodes = 2, .body = body, .seconds = RUN_SECONDS}));
 }
 
 enum layout { SEPARATE, VIEWS, UNREGISTERED, LAYOUTS };
@@ -20,7 +21,8 @@ static void message_make(int round, int from, int to, void *bytes)
     random_fill(&random, bytes, BYTES);
 }
 
-/* Buffer 2p is sent to rank p, and buffer 2p + 1 is received from it. All are new, and first used together. */
+/* Buffer 2p is sent to rank p, and buffer 2p + 1 is received from it. All are new, and first used together.
+ */
 static void round_check(struct context *context, int round, enum layout layout)
 {
     static char got[BYTES], expected[BYTES];
@@ -28,15 +30,18 @@ static void round_check(struct context *context, int round, enum layout layout)
     void *handles[2 * RANKS + 1] = {[2 * RANKS] = layout == VIEWS ? buffer_register(context, &pool) : NULL};
 
     for (size_t index = 0; index < 2 * RANKS; index++) {
-        buffers[index] = layout == SEPARATE ? buffer_new(MEMORY_LIBRARY, BYTES) : buffer_view(&pool, index * BYTES, BYTES);
+        buffers[index] =
+            layout == SEPARATE ? buffer_new(MEMORY_LIBRARY, BYTES) : buffer_view(&pool, index * BYTES, BYTES);
         handles[index] = layout == SEPARATE ? buffer_register(context, &buffers[index]) : NULL;
         message_make(round + (int)index % 2, context->index, (int)index / 2, expected);
         context_upload(context, buffers[index].base, expected, BYTES);
     }
     CHECK_NCCL(ncclGroupStart());
     for (size_t peer = 0; peer < RANKS; peer++) {
-        CHECK_NCCL(ncclSend(buffers[2 * peer].base, BYTES, ncclUint8, (int)peer, context->comm, context->stream));
-        CHECK_NCCL(ncclRecv(buffers[2 * peer + 1].base, BYTES, ncclUint8, (int)peer, context->comm, context->stream));
+        CHECK_NCCL(
+            ncclSend(buffers[2 * peer].base, BYTES, ncclUint8, (int)peer, context->comm, context->stream));
+        CHECK_NCCL(ncclRecv(buffers[2 * peer + 1].base, BYTES, ncclUint8, (int)peer, context->comm,
+                            context->stream));
     }
     CHECK_NCCL(ncclGroupEnd());
     for (size_t index = 0; index <= 2 * RANKS; index++)
@@ -73,16 +78,19 @@ Test(nodes, fresh_buffers_for_each_peer_in_one_group)
 static void mixes(struct rank *rank)
 {
     struct context context = context_open(rank);
-    struct buffer buffer = buffer_of_segments(4, 2 * MIB, 0), in = buffer_half(&buffer, 0), out = buffer_half(&buffer, 1);
+    struct buffer buffer = buffer_of_segments(4, 2 * MIB, 0), in = buffer_half(&buffer, 0),
+                  out = buffer_half(&buffer, 1);
     void *handle = buffer_register(&context, &buffer);
 
     for (int mix = 0; mix < 4; mix++) {
-        struct test_case test = case_between(ALL_TO_ALL, 900 * KIB, (mix + rank->index / 2) & 1 ? &in : NULL, mix & 2 ? &out : NULL);
+        struct test_case test = case_between(ALL_TO_ALL, 900 * KIB, (mix + rank->index / 2) & 1 ? &in : NULL,
+                                             mix & 2 ? &out : NULL);
         test.alignment = RAGGED;
         test.replays = 2;
         case_check(&context, &test);
     }
-    CHECK(log_count("NET register userbuff", "numSegments 4") == 1 && log_count("NET reuse buffer", "numSegments 2") > 0);
+    CHECK(log_count("NET register userbuff", "numSegments 4") == 1 &&
+          log_count("NET reuse buffer", "numSegments 2") > 0);
     CHECK_NCCL(ncclCommDeregister(context.comm, handle));
     context_close(&context);
     buffer_free(&buffer);
