@@ -120,7 +120,7 @@ static void numbers_check(struct rank *rank)
     for (unsigned type = 0; type < ncclNumTypes; type++) {
         size_t counts[] = {101, 80 * KIB / element_format(type)->bytes + 1};
         for (unsigned op = 0; op < OPERATORS; op++)
-            bits_check(&context, &(struct test_case){ALL_REDUCE, type, op, counts[(type + op) % 2]});
+            bits_check(&context, &(struct test_case){ALL_REDUCE, type, op, .count = counts[(type + op) % 2]});
         for (size_t index = 0; index < 2; index++) {
             bits_check(&context,
                        &(struct test_case){ALL_REDUCE, type, ncclAvg, counts[index], .data = DATA_HUGE});
