@@ -44,6 +44,9 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
     ROW(FERRY_ERROR_GRACE, SECONDS, .max = 1000000, .fallback = "10",
         .help = "How long a failed GPU operation waits for the application to read the error or abort, before "
                 "Ferry prints the cause and faults the stream."),
+    ROW(FERRY_IB_FLUSH_HOST, SWITCH, .fallback = "0",
+        .help = "Flushes RDMA to host memory as it does to a GPU's, for NICs that are forced into relaxed PCIe "
+                "ordering."),
     ROW(FERRY_PACKET_BYTES, SIZE, .max = 1 << 30,
         .help = "The largest message that travels as flagged packets. Unset, each back end uses its tuned value."),
     ROW(FERRY_POLL_TIME, SECONDS, .max = 1000, .fallback = "0.002",
@@ -82,6 +85,24 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
     ROW(NCCL_HOSTID, TEXT,
         .help = "The node's identity. Processes with different values use different private daemons, as if on "
                 "different nodes."),
+    ROW(NCCL_IB_DISABLE, SWITCH, .fallback = "0",
+        .help = "Uses TCP between nodes even where there are RDMA NICs."),
+    ROW(NCCL_IB_GID_INDEX, NUMBER, .min = -1, .max = 255, .fallback = "-1",
+        .help = "The entry of a port's GID table to send from. With -1, the most routable RoCE v2 entry."),
+    ROW(NCCL_IB_HCA, TEXT,
+        .help = "The RDMA NICs to use: prefixes of their names, each with an optional `:PORT`, between commas. A "
+                "leading `^` excludes them, and `=` asks for whole names."),
+    ROW(NCCL_IB_QPS_PER_CONNECTION, NUMBER, .min = 1, .max = 128, .fallback = "1",
+        .help = "The queue pairs between two RDMA NICs, over which large transfers are striped."),
+    ROW(NCCL_IB_RETRY_CNT, NUMBER, .max = INT_MAX, .fallback = "7",
+        .help = "How often an RDMA NIC sends a packet again before the link fails. More than 7 counts as 7."),
+    ROW(NCCL_IB_SL, NUMBER, .min = -1, .max = 15, .fallback = "-1",
+        .help = "The service level of RDMA traffic. With -1, the config's `trafficClass` on InfiniBand, else 0."),
+    ROW(NCCL_IB_TC, NUMBER, .min = -1, .max = 255, .fallback = "-1",
+        .help = "The traffic class of RDMA packets. With -1, the config's `trafficClass` on RoCE, else 0."),
+    ROW(NCCL_IB_TIMEOUT, NUMBER, .max = INT_MAX, .fallback = "20",
+        .help = "An RDMA NIC waits for an acknowledgement for 4.096 microseconds times 2 to this power. With 0 or "
+                "more than 31, for ever."),
     ROW(NCCL_LOCAL_REGISTER, SWITCH, .fallback = "1",
         .help = "Whether buffers given to `ncclCommRegister` are shared with peers. Off, they are staged."),
     ROW(NCCL_MAX_CTAS, NUMBER, .min = 1, .max = INT_MAX,

@@ -1,4 +1,5 @@
 /* Serves what ranks ask of the engine: ports, queues and keys. */
+#include <errno.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 
@@ -42,6 +43,8 @@ static const char *probe_serve(struct call *call, const Ferry__PortWish *wish)
     for (enum transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
         struct berth *berth = transports[kind] ? berth_for(call, kind, wish) : NULL;
         call->reply.transports |= (uint32_t)(berth != NULL) << kind;
+        call->reply.has_lack = !berth;
+        call->reply.lack = (uint32_t)errno;
         berth_put(berth);
     }
     call->reply.remark = call->fault;

@@ -200,7 +200,8 @@ struct link *link_get(struct mesh *mesh, uint32_t node_index, bool dial)
     struct link *link = mesh->links[node_index] = must_alloc(sizeof *link);
     *link = (struct link){.net = {.mesh = &mesh->net, .node = node_index}, .mesh = mesh};
     must((link->output = evbuffer_new()));
-    link->transport = link_is_local(link) ? &transport_local : mesh->transport;
+    link->transport =
+        link_is_local(link) && !mesh->transport->adds_within_node ? &transport_local : mesh->transport;
     if (dial && !link_is_local(link))
         mesh_dial(mesh, node_index, TAG_WIRE);
     for (uint32_t rank = 0; rank < mesh->ranks; rank++)

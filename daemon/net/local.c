@@ -1,6 +1,5 @@
 /* The transport within a node: the worker copies between its mappings of the two ranks' memory. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "daemon/daemon.h"
 #include "daemon/net/landing.h"
@@ -24,22 +23,10 @@ static bool local_progress(struct net_mesh *mesh)
     return false;
 }
 
-static bool bytes_move(struct net_link *link, const struct transfer *transfer)
-{
-    void *far = link_reach(link, transfer->far.loan, transfer->far.offset, transfer->size, NULL);
-    if (!far || transfer->kind == TRANSFER_VALUE)
-        return value_land(far, transfer->value, transfer->size);
-    if (transfer->kind == TRANSFER_READ)
-        memmove(transfer->near, far, transfer->size);
-    else
-        memmove(far, transfer->near, transfer->size);
-    return true;
-}
-
 static void local_post(struct net_link *link, struct transfer *transfer)
 {
     const struct far *signal = &transfer->signal;
-    if ((transfer->size && !bytes_move(link, transfer)) ||
+    if ((transfer->size && !bytes_land(link, transfer)) ||
         (transfer->signals &&
          !signal_land(link_reach(link, signal->loan, signal->offset, 8, NULL), transfer->signal_add)))
         link_fail(link, "memory that was lent within the node is not there");

@@ -6,6 +6,7 @@
 const struct transport *const transports[TRANSPORT_COUNT] = {
     [TRANSPORT_LOCAL] = &transport_local,
     [TRANSPORT_TCP] = &transport_tcp,
+    [TRANSPORT_VERBS] = &transport_verbs,
 };
 
 const char *port_setting(const struct port_request *request, const char *name)

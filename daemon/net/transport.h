@@ -46,7 +46,7 @@ struct port_request {
     uint32_t local_rank;   /* to spread ranks over equally near NICs */
     const char *interface; /* through which the communicator's streams go */
     int traffic_class;     /* of its config, or negative */
-    /* NAME=VALUE for each NCCL_IB_* and FERRY_TCP_* setting that the rank has set. */
+    /* NAME=VALUE for each NCCL_IB_*, FERRY_IB_* and FERRY_TCP_* setting that the rank has set. */
     char *const *settings;
     size_t setting_count;
 };
@@ -97,7 +97,7 @@ struct transfer {
     uint64_t value;        /* for TRANSFER_VALUE, whose 4 or 8 aligned bytes must land whole */
     struct far far;
 
-    /* Never with a read. The word is in host memory, where `local` adds to it with the CPU's atomics. */
+    /* Never with a read. The word is in host memory. */
     bool signals;
     struct far signal;
     uint64_t signal_add;
@@ -124,10 +124,16 @@ struct net_link {
 struct transport {
     const char *name;
 
+    /* Its adds are not atomic with the CPU's, so it also serves the link of a node to itself. */
+    bool adds_within_node;
+
     /* Optional. Returns how many it put in `nics`. */
     size_t (*nics)(struct nic *nics, size_t most);
 
-    /* Also called, and undone, to probe. A port outlives the regions opened on it, and its meshes. */
+    /*
+     * Also called, and undone, to probe. A port outlives the regions opened on it, and its meshes. A failure
+     * sets errno: ENODEV if no NIC is there or wanted, ENXIO if the rank's filter matches none.
+     */
     struct port *(*port_open)(const struct port_request *request, char *fault);
     void (*port_close)(struct port *port);
 
@@ -161,7 +167,7 @@ struct transport {
 
 extern const struct transport transport_local, transport_tcp, transport_verbs;
 
-/* By enum transport_kind; NULL for one that is not built. */
+/* By enum transport_kind. */
 extern const struct transport *const transports[TRANSPORT_COUNT];
 
 /* What a transport may call, under the worker's lock. None of these calls back into it. */

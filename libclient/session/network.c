@@ -109,6 +109,7 @@ void network_note_reply(const Ferry__NetworkReply *message)
     reply->arrived = true;
     reply->refused = message->failure;
     reply->transports = message->transports;
+    reply->lack = (int)message->lack;
     if (message->failure || message->remark)
         snprintf(reply->text, sizeof reply->text, "%s",
                  message->failure ? message->failure : message->remark);
@@ -133,7 +134,8 @@ static void wish_make(const struct member *member, struct wish *wish)
     char *at = wish->texts;
     for (enum setting setting = 0; setting < SETTING_COUNT; setting++) {
         const char *name = setting_rows[setting].name;
-        if ((strncmp(name, "NCCL_IB_", 8) != 0 && strncmp(name, "FERRY_TCP_", 10) != 0) ||
+        if ((strncmp(name, "NCCL_IB_", 8) != 0 && strncmp(name, "FERRY_IB_", 9) != 0 &&
+             strncmp(name, "FERRY_TCP_", 10) != 0) ||
             !setting_is_set(setting) || at + SETTING_BYTES > wish->texts + sizeof wish->texts)
             continue;
         snprintf(at, SETTING_BYTES, "%s=%s", name, setting_text(setting));
@@ -151,6 +153,7 @@ static ncclResult_t probe_ask(struct member *member, struct reply *reply)
         TRY(network_ask(member, NETWORK_CALL(PROBE, probe, &wish.message), -1, "probe the network", reply));
     } while (!reply->arrived);
     memcpy(member->probe_remark, reply->text, sizeof member->probe_remark);
+    member->probe_lack = reply->lack;
     return ncclSuccess;
 }
 
@@ -167,8 +170,9 @@ ncclResult_t network_probe(struct member *member, int traffic_class, uint32_t *t
     return result;
 }
 
-const char *network_probe_remark(const struct member *member)
+const char *network_probe_remark(const struct member *member, int *lack)
 {
+    *lack = member->probe_lack;
     return member->probe_remark;
 }
 

@@ -23,8 +23,9 @@ struct network_info {
  */
 ncclResult_t network_probe(struct member *member, int traffic_class, uint32_t *transports);
 
-/* Why the probe left out a transport that this release has, or "". */
-const char *network_probe_remark(const struct member *member);
+/* Why the probe left out RDMA. `lack` is 0 if it did not; ENODEV if no NIC is there or wanted; ENXIO if
+ * NCCL_IB_HCA matches none; or another errno value. */
+const char *network_probe_remark(const struct member *member, int *lack);
 
 /*
  * Starts a joined member's part, once. `transports` is the AND of all ranks' probes; on one node it is

@@ -9,6 +9,7 @@
 #include "ipc/errand.h"
 #include "ipc/hash.h"
 #include "ipc/log.h"
+#include "ipc/settings.h"
 #include "libclient/error.h"
 #include "libclient/session/network_state.h"
 
@@ -43,6 +44,23 @@ static uint64_t serial_of(enum memory_kind kind, uint64_t serial)
     return kind == MEMORY_DMABUF ? hash_word(0, serial) | 3ull << 62 : serial;
 }
 
+/* The NIC has refused a dma-buf, so the daemon has added the key as MEMORY_SERVED. */
+static ncclResult_t refusal_judge(struct member *member, const struct network_offer *offer, const char *why)
+{
+    static bool warned;
+    if (setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_GDR) {
+        network_tell(member, NETWORK_CALL(KEY_REMOVE, key_remove, offer->key), -1);
+        return error_set(ncclSystemError, "FERRY_REQUIRE asks for gdr, but the NIC cannot reach %p: %s",
+                         offer->address, why);
+    }
+    (warned ? log_warn : log_always)(
+        "the NIC cannot reach %p, so its bytes go through host memory: %s. Check that the GPU's driver "
+        "allows peer-to-peer dma-bufs.",
+        offer->address, why);
+    warned = true;
+    return ncclSuccess;
+}
+
 static ncclResult_t key_ask(struct member *member, struct key *key, const struct network_offer *offer)
 {
     struct region_segment segments[LIMIT_REGION_SEGMENTS];
@@ -63,8 +81,7 @@ static ncclResult_t key_ask(struct member *member, struct key *key, const struct
                         "register memory for the network", &reply));
     }
     if (*reply.text)
-        log_warn("the NIC cannot reach %p, so its bytes will pass through host memory: %s", offer->address,
-                 reply.text);
+        TRY(refusal_judge(member, offer, reply.text));
     key->granted = true;
     return ncclSuccess;
 }

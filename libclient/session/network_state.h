@@ -43,6 +43,7 @@ struct reply {
     bool arrived, refused;
     char text[LIMIT_REASON_BYTES]; /* the refusal, or a remark */
     uint32_t transports;
+    int lack;
     struct network_info info;
 };
 

@@ -69,6 +69,7 @@ struct member {
     struct network *network; /* while it is open */
     int traffic_class;       /* plus 1; 0 for none */
     char probe_remark[LIMIT_REASON_BYTES];
+    int probe_lack;
 };
 
 /* The lock guards this and every member. It is never held while waiting, or around a handler or a task. */

@@ -80,7 +80,8 @@ void node_enter(int node)
 {
     char name[32];
     snprintf(name, sizeof(name), "node%d", node);
-    CHECK(!setenv("NCCL_HOSTID", name, 1) && !setenv("NCCL_SOCKET_IFNAME", "lo", 0));
+    CHECK(!setenv("NCCL_HOSTID", name, 1) && !setenv("NCCL_SOCKET_IFNAME", "lo", 0) &&
+          !setenv("NCCL_IB_DISABLE", "1", 0));
 }
 
 static bool child_runs(const struct job *job, int rank)

@@ -4,10 +4,10 @@
  * Ranks inherit the test's memory and environment, so the test itself should call neither the library nor a
  * GPU runtime.
  *
- * Nodes are emulated by NCCL_HOSTID, over loopback unless NCCL_SOCKET_IFNAME is set. In two guests
- * (machine.h), each runs the test, and the ranks of every second node. Only pids do not cross between them.
- * A job of processes that names no nodes takes them from TEST_NODES: a digit for each rank, repeated as
- * needed.
+ * Nodes are emulated by NCCL_HOSTID, over loopback unless NCCL_SOCKET_IFNAME or NCCL_IB_DISABLE is set. In
+ * two guests (machine.h), each runs the test, and the ranks of every second node. Only pids do not cross
+ * between them. A job of processes that names no nodes takes them from TEST_NODES: a digit for each rank,
+ * repeated as needed.
  */
 #pragma once
 

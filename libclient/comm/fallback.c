@@ -1,0 +1,54 @@
+/* Explains a slow path between nodes. A node without RDMA has nothing to fall back from, and stays quiet. */
+#include "libclient/comm/fallback.h"
+
+#include <errno.h>
+#include <stdatomic.h>
+
+#include "ipc/log.h"
+#include "ipc/settings.h"
+#include "libclient/error.h"
+
+ncclResult_t fallback_check_filter(const struct member *member)
+{
+    int lack;
+    const char *remark = network_probe_remark(member, &lack);
+    return lack == ENXIO ? error_set(ncclInvalidUsage, "%s", remark) : ncclSuccess;
+}
+
+static ncclResult_t tcp_explain(const struct member *member)
+{
+    static atomic_bool warned;
+    int lack;
+    const char *remark = network_probe_remark(member, &lack);
+    const char *reason =
+        lack ? remark
+             : "another rank can use no RDMA NIC: run `ferryctl nics` on each node, and give all "
+               "ranks the same NCCL_IB_ settings";
+
+    if (setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_RDMA)
+        return error_set(ncclSystemError, "FERRY_REQUIRE asks for rdma, but %s", reason);
+    if (lack != ENODEV && !atomic_exchange(&warned, true))
+        log_always("data between nodes goes over TCP, because %s.", reason);
+    return ncclSuccess;
+}
+
+static ncclResult_t staging_explain(const struct network_info *info)
+{
+    static atomic_bool warned;
+    bool rdma = info->transport == TRANSPORT_VERBS;
+    const char *reason =
+        rdma ? "takes no dma-bufs, which need Linux 5.12 and a NIC driver that supports them" : "carries TCP";
+
+    if (setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_GDR)
+        return error_set(ncclSystemError, "FERRY_REQUIRE asks for gdr, but %s %s", info->nic, reason);
+    if (rdma && !atomic_exchange(&warned, true))
+        log_always("data between nodes goes through host memory, because %s %s.", info->nic, reason);
+    return ncclSuccess;
+}
+
+ncclResult_t fallback_check(const struct member *member, const struct network_info *info, bool on_gpu)
+{
+    if (info->transport == TRANSPORT_TCP)
+        TRY(tcp_explain(member));
+    return on_gpu && !info->reaches_gpu ? staging_explain(info) : ncclSuccess;
+}
