@@ -6,6 +6,7 @@
 #include "ipc/log.h"
 #include "ipc/settings.h"
 #include "libclient/comm/fabric.h"
+#include "libclient/comm/fallback.h"
 #include "libclient/comm/report.h"
 #include "libclient/comm/unread.h"
 #include "libclient/error.h"
@@ -182,6 +183,8 @@ static ncclResult_t comm_set_up(struct ncclComm *comm)
     ncclResult_t result = ncclSuccess;
     if (member_nodes(comm->member) > 1)
         result = network_probe(comm->member, comm->config.traffic_class, &own.transports);
+    if (result == ncclSuccess)
+        result = fallback_check_filter(comm->member);
     TRY(comm_agree(comm, result, &(struct share){.data = &own, .size = sizeof own}, &all));
     result = identities_reconcile(comm, all, &tuning, &policy);
     exchange_free(all);

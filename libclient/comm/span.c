@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "ipc/log.h"
+#include "libclient/comm/fallback.h"
 #include "libclient/comm/pages.h"
 #include "libclient/error.h"
 #include "libclient/memory/segment.h"
@@ -95,6 +96,7 @@ ncclResult_t span_connect(struct span *span, struct ncclComm *comm, uint32_t tra
     const struct topology *topology = &span->planner.topology;
 
     TRY(network_open(comm->member, transports, &span->info));
+    TRY(fallback_check(comm->member, &span->info, comm->device->is_gpu));
     TRY(arena_open(span, comm->member));
     TRY(queue_make(span, comm->member, &engine->queue));
     span->port = (struct port){
