@@ -31,9 +31,19 @@ PORTABLE uint32_t block_index()
     return __builtin_amdgcn_workgroup_id_x();
 }
 
+/* Waits for this wavefront's accesses and cache operations. On later architectures the fences do. */
+PORTABLE void accesses_drain()
+{
+#ifdef __GFX9__
+    asm volatile("s_waitcnt vmcnt(0)" ::: "memory");
+#endif
+}
+
+/* One thread may then release what the whole block has written, to other GPUs too. */
 PORTABLE void block_sync()
 {
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+    accesses_drain();
     __builtin_amdgcn_s_barrier();
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
@@ -65,14 +75,18 @@ PORTABLE void word_store(uint64_t *to, uint64_t word)
     __hip_atomic_store(global<uint64_t>(to), word, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
 }
 
+/* Up to version 22, clang may drop the wait for the write-back of L2 with which a release ends. */
 PORTABLE void system_fence()
 {
-    __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "");
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
+    accesses_drain();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
 }
 
+/* On these GPUs the two kinds of fence are the same instructions. */
 PORTABLE void total_fence()
 {
-    __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "");
+    system_fence();
 }
 
 /* Acquiring invalidates caches that other kernels share, so it is done once and not on every poll. */
