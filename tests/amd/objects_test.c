@@ -97,6 +97,46 @@ Test(objects, use_no_scratch_and_fit_their_lds)
     CHECK(checked > 0);
 }
 
+/* Before the next access to memory. These are gfx9's encodings. */
+static bool wait_follows(const uint32_t *word, const uint32_t *end)
+{
+    enum { FLAT = 0x37, MUBUF = 0x38 };
+
+    for (; word < end && *word >> 26 != FLAT && *word >> 26 != MUBUF; word++)
+        if ((*word & 0xffffc00f) == 0xbf8c0000) /* s_waitcnt vmcnt(0) */
+            return true;
+    return false;
+}
+
+/* Returns how many there are. */
+static int write_backs_check(const struct gpu_image *image)
+{
+    const Elf64_Ehdr *header = image->data;
+    const Elf64_Shdr *sections = (const Elf64_Shdr *)((const char *)header + header->e_shoff);
+    int count = 0;
+
+    for (const Elf64_Shdr *section = sections; section < sections + header->e_shnum; section++) {
+        const uint32_t *code = (const uint32_t *)((const char *)header + section->sh_offset);
+        const uint32_t *end = section->sh_flags & SHF_EXECINSTR ? code + section->sh_size / 4 : code;
+        for (const uint32_t *word = code; end - word > 1; word++) {
+            if ((word[0] & 0xffff3fff) != 0xe0a00000 || word[1]) /* buffer_wbl2 */
+                continue;
+            CHECKF(wait_follows(word + 2, end), "for %s, nothing waits for the buffer_wbl2 at %#lx",
+                   image->arch, section->sh_addr + 4 * (word - code));
+            count++;
+        }
+    }
+    return count;
+}
+
+/* Some compilers drop that wait from a release fence, and a flag can then overtake its data. */
+Test(objects, wait_for_each_write_back_of_the_l2_cache)
+{
+    for (const struct gpu_image *image = gpu_images; image->backend; image++)
+        if (strncmp(image->arch, "gfx9", 4) == 0)
+            CHECKF(write_backs_check(image) > 0, "the code for %s never writes its cache back", image->arch);
+}
+
 Test(objects, that_use_scratch_are_found_out)
 {
     struct kernel kernels[MAX_KERNELS];
