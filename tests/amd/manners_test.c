@@ -5,7 +5,7 @@
 
 TestSuite(manners, .timeout = TEST_SECONDS);
 
-enum { EVENT_GO, INVALID_DEVICE = 101 };
+enum { EVENT_GO = 0, INVALID_DEVICE = 101 };
 
 static const struct test_case small = {ALL_REDUCE, ncclFloat32, .count = 7};
 

@@ -139,7 +139,7 @@ Test(objects, wait_for_each_write_back_of_the_l2_cache)
 
 Test(objects, that_use_scratch_are_found_out)
 {
-    struct kernel kernels[MAX_KERNELS];
+    struct kernel kernels[MAX_KERNELS] = {0};
     int file = open(build_path("tests/amd-scratch.image").text, O_RDONLY | O_CLOEXEC);
     CHECK(file >= 0);
     const char *image = mmap(NULL, (size_t)lseek(file, 0, SEEK_END), PROT_READ, MAP_PRIVATE, file, 0);

@@ -62,7 +62,7 @@ static uint32_t random_next(struct fibers *fibers)
 /* From any thread, up or down: either of two threads is as likely to come first. */
 static void turns_deal(struct fibers *fibers)
 {
-    uint32_t count = fibers->order->threads, thread = random_next(fibers) % count;
+    uint32_t count = fibers->order->threads, thread = (uint32_t)((uint64_t)random_next(fibers) * count >> 31);
     uint32_t step = random_next(fibers) % 2 ? 1 : count - 1;
 
     for (uint32_t turn = 0; turn < count; turn++) {

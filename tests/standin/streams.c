@@ -71,7 +71,8 @@ hipError_t hipStreamCreateWithFlags(hipStream_t *stream, unsigned flags)
 hipError_t hipStreamDestroy(hipStream_t stream)
 {
     BEGIN();
-    REQUIRE(stream_resolve(stream) == stream, hipErrorInvalidHandle);
+    REQUIRE(stream && stream != hipStreamLegacy && stream != hipStreamPerThread, hipErrorInvalidHandle);
+    stream = stream_resolve(stream);
     (void)task_await(stream->last);
     set_remove(&streams, stream);
     set_clear(&stream->captured.nodes);
