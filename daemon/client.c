@@ -9,7 +9,7 @@
 
 #include "daemon/listener.h"
 #include "daemon/requests.h"
-#include "ipc/log.h"
+#include "daemon/service.h"
 
 enum {
     FRAMES_PER_TURN = 64, /* before other clients are served */
@@ -157,11 +157,11 @@ static void on_writable(int socket, short what, void *argument)
 }
 
 /* Says why the connection ends, if the socket has room. */
-static void socket_refuse(int socket, int pid, const char *why)
+static void socket_refuse(int socket, uid_t uid, int pid, const char *why)
 {
     Ferry__Refusal refusal = refusal_of(0, FERRY__REFUSAL__KIND__SYSTEM, why);
     frame_send(socket, &NOTICE(REFUSAL, refusal, &refusal)->base, NULL, 0);
-    log_warn("disconnecting pid %d: %s", pid, why);
+    service_warn("disconnect", uid, pid, "disconnecting pid %d: %s", pid, why);
 }
 
 static void client_close(struct client *client)
@@ -214,7 +214,7 @@ static int client_read(struct client *client)
     else if (client->overflowed)
         fault = "more than 8 MiB of replies left unread";
     if (fault)
-        socket_refuse(client->socket, client->pid, fault);
+        socket_refuse(client->socket, client->account.uid, client->pid, fault);
     return fault ? -EPROTO : result;
 }
 
@@ -259,7 +259,7 @@ void client_open(int socket)
     struct account account = {.uid = peer.uid};
     const char *refusal = account_charge(&account, RESOURCE_DESCRIPTORS, CLIENT_DESCRIPTORS);
     if (refusal) {
-        socket_refuse(socket, peer.pid, refusal);
+        socket_refuse(socket, peer.uid, peer.pid, refusal);
         close(socket);
         return;
     }

@@ -23,6 +23,7 @@ static struct {
 } claim;
 
 static struct event *accepting, *resuming, *idle, *watching;
+static bool retiring;
 
 static int claim_fail(char *fault, const char *action, const char *suffix)
 {
@@ -115,10 +116,18 @@ static void on_connection(int socket, short what, void *argument)
 
 void listener_note_clients(bool any)
 {
-    if (any || node.system)
+    if (!any && retiring)
+        event_base_loopbreak(node.events);
+    else if (any || node.system)
         event_del(idle);
     else
         event_arm(idle, IDLE_MS);
+}
+
+void listener_retire(void)
+{
+    retiring = true;
+    listener_note_clients(!LIST_EMPTY(&clients));
 }
 
 void listener_start(int socket)

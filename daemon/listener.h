@@ -18,5 +18,8 @@ void listener_release(void);
 /* Accepts clients on a listening, non-blocking socket, claimed or not. */
 void listener_start(int socket);
 
+/* Ends the loop as soon as there is no client. */
+void listener_retire(void);
+
 /* Says whether there are clients now. A private daemon that has none for long ends its loop. */
 void listener_note_clients(bool any);

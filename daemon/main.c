@@ -15,6 +15,7 @@
 #include "daemon/account.h"
 #include "daemon/daemon.h"
 #include "daemon/listener.h"
+#include "daemon/service.h"
 #include "ipc/hash.h"
 #include "ipc/monotonic.h"
 #include "ipc/settings.h"
@@ -96,7 +97,10 @@ static void place_choose(const struct options *options, struct place *place)
     }
 }
 
-/* The same for every daemon that holds this place until the machine restarts, and for no other. */
+/*
+ * The same for every daemon that holds this place until the machine restarts, and for no other. The system's
+ * folder may be made anew, and pods have one each under the same path, so there the network tells them apart.
+ */
 static uint64_t identity_make(const struct place *place)
 {
     char boot[64] = "";
@@ -105,10 +109,12 @@ static uint64_t identity_make(const struct place *place)
         (void)!fgets(boot, sizeof boot, file);
         fclose(file);
     }
-    struct stat folder = {0};
-    stat(place->folder, &folder);
+    struct stat home = {0};
+    stat(node.system ? "/proc/self/ns/net" : place->folder, &home);
     uint64_t hash = hash_bytes(hash_bytes(0, boot, strlen(boot)), place->name, strlen(place->name));
-    return node.system ? hash : hash_word(hash_word(hash, folder.st_dev), folder.st_ino);
+    if (node.system)
+        hash = hash_bytes(hash, place->folder, strlen(place->folder));
+    return hash_word(hash_word(hash, home.st_dev), home.st_ino);
 }
 
 static void node_describe(const struct place *place)
@@ -157,15 +163,25 @@ static void on_signal(int number, short what, void *argument)
     event_base_loopbreak(node.events);
 }
 
+static void on_hangup(int number, short what, void *argument)
+{
+    (void)number, (void)what, (void)argument;
+    service_status("Ferry " FERRY_VERSION " is serving, and will restart once it has no client");
+    listener_retire();
+}
+
 /* Clients are not closed one by one at the end, which would tell each that its peers had died. */
 static void serve(int socket)
 {
     must((node.events = event_base_new()));
     must(event_add(must_event(SIGTERM, EV_SIGNAL | EV_PERSIST, on_signal, NULL), NULL) == 0);
     must(event_add(must_event(SIGINT, EV_SIGNAL | EV_PERSIST, on_signal, NULL), NULL) == 0);
+    must(event_add(must_event(SIGHUP, EV_SIGNAL | EV_PERSIST, on_hangup, NULL), NULL) == 0);
     signal(SIGPIPE, SIG_IGN);
     listener_start(socket);
+    service_ready();
     event_base_dispatch(node.events);
+    service_stopping();
     listener_release();
 }
 
@@ -174,12 +190,22 @@ int main(int argc, char **argv)
     struct options options = options_parse(argc, argv);
     if (options.detach)
         closefrom(STDERR_FILENO + 1);
+    else
+        service_log_start();
+
+    /* A private daemon's settings are those of the rank that started it, which reports bad ones itself. */
+    char fault[PLACE_FAULT_BYTES];
+    if (node.system && settings_check(fault, sizeof fault) != 0)
+        fail(EXIT_FAILURE, fault);
     accounts_start();
 
     struct place place;
-    char fault[PLACE_FAULT_BYTES];
     place_choose(&options, &place);
-    int socket = listener_claim(&place, fault);
+    int socket = node.system ? service_socket() : -ENOENT;
+    if (socket == -EINVAL)
+        fail(EXIT_FAILURE, "systemd must pass one socket, made with ListenSequentialPacket=");
+    if (socket == -ENOENT)
+        socket = listener_claim(&place, fault);
     if (socket == -EWOULDBLOCK && options.detach)
         return EXIT_SUCCESS;
     if (socket == -EWOULDBLOCK)

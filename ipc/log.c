@@ -31,6 +31,8 @@ static struct {
     int fd;
 } file = {.lock = PTHREAD_MUTEX_INITIALIZER, .fd = -1};
 
+static void (*diverted)(bool warning, const char *text);
+
 /* Text that does not fit is cut, leaving a byte for the newline. */
 __attribute__((format(printf, 2, 0))) static void line_add_list(struct line *line, const char *format,
                                                                 va_list arguments)
@@ -140,13 +142,20 @@ __attribute__((format(printf, 3, 0))) static void log_list(enum debug_level leve
 {
     int saved_errno = errno;
     struct line line = {0};
-    line_start(&line, level);
+    if (!diverted)
+        line_start(&line, level);
     errno = saved_errno;
     line_add_list(&line, format, arguments);
-    bool in_file = file_write(&line);
-    if (always || !in_file)
+    if (diverted)
+        diverted(level == DEBUG_WARN, line.text);
+    else if (!file_write(&line) || always)
         line_write(&line, always ? STDERR_FILENO : STDOUT_FILENO);
     errno = saved_errno;
+}
+
+void log_divert(void (*sink)(bool warning, const char *text))
+{
+    diverted = sink;
 }
 
 bool log_enabled(enum log_subsystem subsystem)

@@ -25,5 +25,8 @@ __attribute__((format(printf, 1, 2))) void log_warn(const char *format, ...);
 /* Written to stderr whatever NCCL_DEBUG says: only for the few warnings that the manual promises. */
 __attribute__((format(printf, 1, 2))) void log_always(const char *format, ...);
 
+/* Hands later lines to `sink`, without their prefix. Call it before any thread starts. */
+void log_divert(void (*sink)(bool warning, const char *text));
+
 /* Names the release, from NCCL_DEBUG=VERSION up. The first settings_check() calls it. */
 void log_version(void);
