@@ -1,29 +1,62 @@
-/* Counts resources against the limits of one client and of the whole daemon. */
+/* Counts resources against the limits of one client, of its user, and of the whole daemon. */
 #include "daemon/account.h"
 
 #include <stdio.h>
 #include <sys/param.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
-#include "ipc/limits.h"
+#include "daemon/daemon.h"
+#include "daemon/service.h"
+#include "ipc/monotonic.h"
+#include "ipc/settings_table.h"
+#include "ipc/table.h"
 
-/* For the daemon's own files, and for the frame that it is reading. */
-enum { SPARE_DESCRIPTORS = 24 };
-
-static const struct {
-    size_t most;
-    const char *what;
-} limits[RESOURCE_COUNT] = {
-    [RESOURCE_RANKS] = {LIMIT_CLIENT_RANKS, "ranks"},
-    [RESOURCE_QUEUES] = {LIMIT_CLIENT_QUEUES, "network queues"},
-    [RESOURCE_REGIONS] = {LIMIT_CLIENT_REGIONS, "registrations"},
-    [RESOURCE_SEGMENTS] = {LIMIT_CLIENT_SEGMENTS, "registered segments"},
-    [RESOURCE_SEGMENT_USES] = {LIMIT_CLIENT_SEGMENT_USES, "segments over all its registrations"},
-    [RESOURCE_UNREAD_BYTES] = {LIMIT_CLIENT_UNREAD_BYTES, "bytes of unread replies"},
+enum {
+    SPARE_DESCRIPTORS = 24, /* for the daemon's own files, and for the frame that it is reading */
+    QUIET_MS = 10000,       /* between two log lines about one limit of one user */
+    PROCESSES_WORTH = 8,    /* a user's limit where no setting gives one */
+    FIXED = SETTING_COUNT,
 };
 
+static const struct {
+    const char *name, *what;
+    size_t process_most; /* 0 for no limit */
+    int user_setting;
+} kinds[RESOURCE_CACHE_DESCRIPTORS] = {
+    [RESOURCE_CONNECTIONS] = {"connections", "connections", 0, SETTING_FERRY_USER_CONNECTIONS},
+    [RESOURCE_RANKS] = {"ranks", "ranks", LIMIT_CLIENT_RANKS, SETTING_FERRY_USER_RANKS},
+    [RESOURCE_QUEUES] = {"queues", "network queues", LIMIT_CLIENT_QUEUES, SETTING_FERRY_USER_QUEUES},
+    [RESOURCE_REGIONS] = {"registrations", "registrations", LIMIT_CLIENT_REGIONS,
+                          SETTING_FERRY_USER_REGISTRATIONS},
+    [RESOURCE_SEGMENTS] = {"segments", "registered segments", LIMIT_CLIENT_SEGMENTS, FIXED},
+    [RESOURCE_SEGMENT_USES] = {"segment_uses", "segments over all its registrations",
+                               LIMIT_CLIENT_SEGMENT_USES, FIXED},
+    [RESOURCE_UNREAD_BYTES] = {"unread_bytes", "bytes of unread replies", LIMIT_CLIENT_UNREAD_BYTES, FIXED},
+    [RESOURCE_MAPPINGS] = {"mappings", "segments mapped for the network", 0, SETTING_FERRY_USER_MAPPINGS},
+    [RESOURCE_PINNED_BYTES] = {"pinned_bytes", "bytes pinned for the network", 0,
+                               SETTING_FERRY_USER_PINNED_BYTES},
+    [RESOURCE_DESCRIPTORS] = {"descriptors", "descriptors", 0, SETTING_FERRY_USER_DESCRIPTORS},
+};
+
+struct user_list users = STAILQ_HEAD_INITIALIZER(users);
+
+static struct table by_uid;
+static size_t user_most[RESOURCE_CACHE_DESCRIPTORS];
 static size_t descriptors, descriptor_limit;
 static char refusal[LIMIT_REASON_BYTES];
+
+static size_t user_most_choose(enum resource resource)
+{
+    int setting = kinds[resource].user_setting;
+    if (setting == FIXED)
+        return PROCESSES_WORTH * kinds[resource].process_most;
+    if (resource == RESOURCE_DESCRIPTORS && !setting_is_set(setting))
+        return descriptor_limit / 2;
+    if (resource == RESOURCE_PINNED_BYTES && !setting_is_set(setting))
+        return (size_t)sysconf(_SC_PHYS_PAGES) / 2 * (size_t)getpagesize();
+    return (size_t)setting_int(setting);
+}
 
 void accounts_start(void)
 {
@@ -32,6 +65,8 @@ void accounts_start(void)
     if (setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max}) == 0)
         limit.rlim_cur = limit.rlim_max;
     descriptor_limit = limit.rlim_cur;
+    for (enum resource resource = 0; resource < RESOURCE_CACHE_DESCRIPTORS; resource++)
+        user_most[resource] = user_most_choose(resource);
 }
 
 size_t accounts_descriptor_limit(void)
@@ -42,23 +77,81 @@ size_t accounts_descriptor_limit(void)
 const char *accounts_out_of_descriptors(void)
 {
     snprintf(refusal, sizeof refusal,
-             "the daemon is out of descriptors (its RLIMIT_NOFILE is %zu; `ulimit -Hn` raises it)",
-             descriptor_limit);
+             "the daemon is out of descriptors (its RLIMIT_NOFILE is %zu; %s raises it)", descriptor_limit,
+             node.system ? "LimitNOFILE= in its unit" : "`ulimit -Hn`");
     return refusal;
+}
+
+struct account account_open(uid_t uid)
+{
+    struct user *user = table_find(&by_uid, uid);
+    if (!user) {
+        user = must_alloc(sizeof *user);
+        user->uid = uid;
+        must(table_add(&by_uid, uid, user));
+        STAILQ_INSERT_TAIL(&users, user, link);
+    }
+    return (struct account){.uid = uid, .user = user};
+}
+
+const char *resource_name(enum resource resource)
+{
+    return kinds[resource].name;
+}
+
+size_t user_limit(const struct user *user, enum resource resource)
+{
+    return node.system && user->uid != 0 ? user_most[resource] : SIZE_MAX;
+}
+
+static const char *user_refuse(struct user *user, enum resource resource)
+{
+    int setting = kinds[resource].user_setting;
+    snprintf(refusal, sizeof refusal, "user %u may have at most %zu %s on host %.64s (%s%s)", user->uid,
+             user_most[resource], kinds[resource].what, node.host,
+             setting == FIXED ? "a fixed limit" : "the daemon's ",
+             setting == FIXED ? "" : setting_rows[setting].name);
+    struct usage *usage = &user->usage[resource];
+    if (!usage->refusals++ || monotonic_ms() - usage->logged >= QUIET_MS) {
+        usage->logged = monotonic_ms();
+        service_warn("quota", user->uid, 0, "%s", refusal);
+    }
+    return refusal;
+}
+
+/* Of `limit` descriptors, how many may be in use after this charge. */
+static size_t room_for(enum resource resource, size_t limit)
+{
+    return resource == RESOURCE_CACHE_DESCRIPTORS ? limit - MIN(limit / 8, 2048) : limit;
+}
+
+static enum resource kind_of(enum resource resource)
+{
+    return MIN(resource, RESOURCE_DESCRIPTORS);
 }
 
 const char *account_charge(struct account *account, enum resource resource, size_t amount)
 {
-    if (resource >= RESOURCE_DESCRIPTORS) {
-        size_t kept = resource == RESOURCE_CACHE_DESCRIPTORS ? MIN(descriptor_limit / 8, 2048) : 0;
-        if (amount && descriptors + amount + kept + SPARE_DESCRIPTORS > descriptor_limit)
-            return accounts_out_of_descriptors();
-        descriptors += amount;
-    } else if (account->used[resource] + amount > limits[resource].most) {
-        snprintf(refusal, sizeof refusal, "a process may have at most %zu %s", limits[resource].most,
-                 limits[resource].what);
+    enum resource kind = kind_of(resource);
+    struct user *user = account->user;
+    size_t most = kinds[kind].process_most;
+    if (!amount)
+        return NULL;
+    if (most && account->used[resource] + amount > most) {
+        snprintf(refusal, sizeof refusal, "a process may have at most %zu %s", most, kinds[kind].what);
         return refusal;
     }
+    size_t total;
+    if (user && (__builtin_add_overflow(user->usage[kind].used, amount, &total) ||
+                 total > room_for(resource, user_limit(user, kind))))
+        return user_refuse(user, kind);
+    if (kind == RESOURCE_DESCRIPTORS) {
+        if (descriptors + amount + SPARE_DESCRIPTORS > room_for(resource, descriptor_limit))
+            return accounts_out_of_descriptors();
+        descriptors += amount;
+    }
+    if (user)
+        user->usage[kind].used += amount;
     account->used[resource] += amount;
     return NULL;
 }
@@ -66,6 +159,14 @@ const char *account_charge(struct account *account, enum resource resource, size
 void account_refund(struct account *account, enum resource resource, size_t amount)
 {
     account->used[resource] -= amount;
-    if (resource >= RESOURCE_DESCRIPTORS)
+    if (account->user)
+        account->user->usage[kind_of(resource)].used -= amount;
+    if (kind_of(resource) == RESOURCE_DESCRIPTORS)
         descriptors -= amount;
+}
+
+void account_close(struct account *account)
+{
+    for (enum resource resource = 0; resource < RESOURCE_COUNT; resource++)
+        account_refund(account, resource, account->used[resource]);
 }

@@ -1,29 +1,59 @@
-/* What each client has the daemon hold. Every resource is charged here before it is granted. */
+/* What each client and each user has the daemon hold. Every resource is charged here before it is granted. */
 #pragma once
 
 #include <stddef.h>
+#include <stdint.h>
+#include <sys/queue.h>
 #include <sys/types.h>
 
 enum resource {
+    RESOURCE_CONNECTIONS,
     RESOURCE_RANKS,
     RESOURCE_QUEUES,
     RESOURCE_REGIONS,
     RESOURCE_SEGMENTS,
     RESOURCE_SEGMENT_USES,
     RESOURCE_UNREAD_BYTES,
+    RESOURCE_MAPPINGS,
+    RESOURCE_PINNED_BYTES,      /* of host memory that is mapped for the network, whatever the transport */
     RESOURCE_DESCRIPTORS,       /* of connections and exchanges */
     RESOURCE_CACHE_DESCRIPTORS, /* of segments, which leave room for the others */
     RESOURCE_COUNT,
 };
 
+/* It lasts as long as the daemon. Both kinds of descriptor count as the first. */
+struct user {
+    STAILQ_ENTRY(user) link;
+    uid_t uid;
+    struct usage {
+        size_t used;
+        uint64_t refusals;
+        int64_t logged;
+    } usage[RESOURCE_CACHE_DESCRIPTORS];
+};
+
+extern STAILQ_HEAD(user_list, user) users;
+
+/* All zeros is an account of the daemon's own. */
 struct account {
     uid_t uid;
+    struct user *user;
     size_t used[RESOURCE_COUNT];
 };
 
-/* Raises the soft limit on descriptors to the hard one. */
+/* Raises the soft limit on descriptors to the hard one, and reads the limits of users. */
 void accounts_start(void);
 size_t accounts_descriptor_limit(void);
+
+/* These take a resource that a user has a `usage` of. Root, and any user of a private daemon, gets SIZE_MAX.
+ */
+size_t user_limit(const struct user *user, enum resource resource);
+const char *resource_name(enum resource resource);
+
+struct account account_open(uid_t uid);
+
+/* Refunds all that is still charged. */
+void account_close(struct account *account);
 
 /* Returns NULL, or charges nothing and names the limit in a text that lasts until the next call. */
 const char *account_charge(struct account *account, enum resource resource, size_t amount);

@@ -179,6 +179,7 @@ static void client_close(struct client *client)
     }
     close(client->socket);
     account_refund(&client->account, RESOURCE_DESCRIPTORS, CLIENT_DESCRIPTORS);
+    account_refund(&client->account, RESOURCE_CONNECTIONS, 1);
     LIST_REMOVE(client, link);
     free(client);
     listener_note_clients(!LIST_EMPTY(&clients));
@@ -212,7 +213,7 @@ static int client_read(struct client *client)
     else if (result == -EBADMSG)
         fault = "a frame that is not a request";
     else if (client->overflowed)
-        fault = "more than 8 MiB of replies left unread";
+        fault = "more than 8 MiB of replies left unread, or 64 MiB by its user";
     if (fault)
         socket_refuse(client->socket, client->account.uid, client->pid, fault);
     return fault ? -EPROTO : result;
@@ -256,9 +257,10 @@ void client_open(int socket)
 {
     struct ucred peer = {.uid = (uid_t)-1};
     getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer});
-    struct account account = {.uid = peer.uid};
-    const char *refusal = account_charge(&account, RESOURCE_DESCRIPTORS, CLIENT_DESCRIPTORS);
-    if (refusal) {
+    struct account account = account_open(peer.uid);
+    const char *refusal = account_charge(&account, RESOURCE_CONNECTIONS, 1);
+    if (refusal || (refusal = account_charge(&account, RESOURCE_DESCRIPTORS, CLIENT_DESCRIPTORS))) {
+        account_close(&account);
         socket_refuse(socket, peer.uid, peer.pid, refusal);
         close(socket);
         return;

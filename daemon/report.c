@@ -2,6 +2,7 @@
  * memory. */
 #include "daemon/report.h"
 
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "daemon/comm.h"
@@ -33,6 +34,10 @@ static void status_report(struct client *viewer, const Ferry__Query *query)
     status.system = node.system;
     status.uptime = (uint64_t)(monotonic_ms() - node.started) / 1000;
     status.descriptor_limit = accounts_descriptor_limit();
+    struct rlimit locked;
+    if ((status.has_locked_limit =
+             getrlimit(RLIMIT_MEMLOCK, &locked) == 0 && locked.rlim_cur != RLIM_INFINITY))
+        status.locked_limit = locked.rlim_cur;
     const struct client *client;
     LIST_FOREACH (client, &clients, link) {
         const size_t *used = client->account.used;
@@ -152,6 +157,31 @@ static void queues_report(struct client *viewer, const Ferry__Query *query)
     engine_report_queues(viewer, member);
 }
 
+/* A page is one user, and the cursor counts users. */
+static void users_report(struct client *viewer, const Ferry__Query *query)
+{
+    Ferry__UsageReport rows[RESOURCE_CACHE_DESCRIPTORS], *list[RESOURCE_CACHE_DESCRIPTORS];
+    Ferry__Report report = FERRY__REPORT__INIT;
+    report.usages = list;
+    const struct user *user;
+    uint64_t count = 0;
+    STAILQ_FOREACH (user, &users, link)
+        if ((viewer->account.uid == 0 || viewer->account.user == user) && count++ == query->cursor)
+            break;
+    for (enum resource resource = 0; user && resource < RESOURCE_CACHE_DESCRIPTORS; resource++) {
+        Ferry__UsageReport *row = list[report.n_usages++] = &rows[resource];
+        ferry__usage_report__init(row);
+        row->uid = user->uid;
+        row->resource = (char *)resource_name(resource);
+        row->used = user->usage[resource].used;
+        row->limit = user_limit(user, resource);
+        row->has_limit = row->limit != SIZE_MAX;
+        row->refusals = user->usage[resource].refusals;
+        report.next = count;
+    }
+    client_reply(viewer, NOTICE(REPORT, report, &report));
+}
+
 const char *report_serve(struct client *client, const Ferry__Query *query)
 {
     switch (query->subject) {
@@ -169,6 +199,9 @@ const char *report_serve(struct client *client, const Ferry__Query *query)
         return NULL;
     case FERRY__QUERY__SUBJECT__QUEUES:
         queues_report(client, query);
+        return NULL;
+    case FERRY__QUERY__SUBJECT__USERS:
+        users_report(client, query);
         return NULL;
     default:
         return "a query about an unknown subject";

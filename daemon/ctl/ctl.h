@@ -20,7 +20,7 @@ struct command {
 };
 
 extern const struct command status_command, comms_command, buffers_command, nics_command, queues_command,
-    settings_command;
+    users_command, settings_command;
 
 /* main.c */
 

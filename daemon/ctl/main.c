@@ -11,13 +11,9 @@
 
 enum { EXIT_USAGE = 2 };
 
-static const struct command *const commands[] = {&status_command,
-                                                 &comms_command,
-                                                 &buffers_command,
-                                                 &nics_command,
-                                                 &queues_command,
-                                                 &settings_command,
-                                                 NULL};
+static const struct command *const commands[] = {
+    &status_command, &comms_command, &buffers_command,  &nics_command,
+    &queues_command, &users_command, &settings_command, NULL};
 
 __attribute__((format(printf, 1, 0))) static void complain(const char *format, va_list arguments)
 {

@@ -16,6 +16,7 @@ struct mapping {
     size_t references;
     char *address; /* NULL for a dma-buf */
     size_t size;
+    struct account account;
     LIST_HEAD(, pin) pins;
 };
 
@@ -53,18 +54,34 @@ void mapping_put(struct mapping *mapping)
         return;
     if (mapping->address)
         munmap(mapping->address, mapping->size);
+    account_close(&mapping->account);
     free(mapping);
+}
+
+/* Pins of one segment share its pages, so its size bounds what they all lock. */
+static bool host_map(const struct segment *segment, struct account *account, char **address, char *fault)
+{
+    const char *refusal = account_charge(account, RESOURCE_MAPPINGS, 1);
+    if (refusal || (refusal = account_charge(account, RESOURCE_PINNED_BYTES, segment->size)))
+        return FAULT("%s", refusal);
+    if ((*address = sealed_map_at(segment->fd, segment->offset, segment->size, true)))
+        return true;
+    return errno == EINVAL ? FAULT("a segment is not whole pages of a memfd that is sealed against "
+                                   "shrinking and has no huge pages")
+                           : FAULT("the daemon cannot map a segment: %m");
 }
 
 static bool mapping_make(struct segment *segment, enum memory_kind kind, char *fault)
 {
     char *address = NULL;
-    if (kind == MEMORY_HOST && !(address = sealed_map_at(segment->fd, segment->offset, segment->size, true)))
-        return errno == EINVAL ? FAULT("a segment is not whole pages of a memfd that is sealed against "
-                                       "shrinking and has no huge pages")
-                               : FAULT("the daemon cannot map a segment: %m");
+    struct account account = account_open(segment->client->account.uid);
+    if (kind == MEMORY_HOST && !host_map(segment, &account, &address, fault)) {
+        account_close(&account);
+        return false;
+    }
     segment->mapping = must_alloc(sizeof *segment->mapping);
-    *segment->mapping = (struct mapping){.references = 1, .address = address, .size = segment->size};
+    *segment->mapping =
+        (struct mapping){.references = 1, .address = address, .size = segment->size, .account = account};
     return true;
 }
 

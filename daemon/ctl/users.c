@@ -1,0 +1,31 @@
+/* `ferryctl users`: what each user has the daemon hold, beside the limits. */
+#include "daemon/ctl/ctl.h"
+
+static const struct column columns[] = {
+    {"uid", "UID", true},     {"resource", "RESOURCE", false}, {"used", "USED", true},
+    {"limit", "LIMIT", true}, {"refusals", "REFUSALS", true},  {0},
+};
+
+static void users_take(const Ferry__Report *report, void *listing)
+{
+    for (size_t i = 0; i < report->n_usages; i++) {
+        const Ferry__UsageReport *usage = report->usages[i];
+        /* clang-format off */
+        listing_add(listing, json_pack("{sI so sI so sI}",
+            "uid", (json_int_t)usage->uid,
+            "resource", text_json(usage->resource),
+            "used", (json_int_t)usage->used,
+            "limit", usage->has_limit ? json_integer((json_int_t)usage->limit) : json_null(),
+            "refusals", (json_int_t)usage->refusals));
+        /* clang-format on */
+    }
+}
+
+static void users_run(const struct options *options)
+{
+    struct listing listing = {.json = options->json};
+    daemon_ask(options, FERRY__QUERY__SUBJECT__USERS, users_take, &listing);
+    listing_finish(&listing, columns, "No users.");
+}
+
+const struct command users_command = {"users", "what each user holds, and the limits", false, users_run};
