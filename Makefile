@@ -60,6 +60,7 @@ $(BUILD)/gen/settings.md: docs/settings.md $(BUILD)/gen/settings_table
 
 # Each part adds what it builds to PRODUCTS, and its Criterion programs to TESTS.
 include $(wildcard kernels/build.mk libclient/build.mk daemon/build.mk tests/build.mk tests/bench/build.mk)
+include scripts/packaging/install.mk
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)
 
 .PHONY: all tests generated docs clean FORCE

@@ -20,6 +20,14 @@ $(BUILD)/gen/aliases.ld: $(CLIENT_OBJECTS) $(BUILD)/stamp/client
 	@mkdir -p $(@D)
 	nm -P $(CLIENT_OBJECTS) | awk '/^nccl[A-Za-z0-9]* T/ && !/Internal/ { print "p" $$1 " = " $$1 ";" }' > $@
 
+$(BUILD)/gen/libferry.map: libclient/libferry.map
+	@mkdir -p $(@D)
+	sed -E '/Internal|Plugin/!s/nccl\w+;/& p&/' $< > $@
+
+EXPORTS := libclient/exports.map
+$(LIBFERRY).1: $(BUILD)/gen/libferry.map
+$(LIBFERRY).1: private EXPORTS := $(BUILD)/gen/libferry.map
+
 # Clang leaves a sanitizer's symbols for the program to define.
 NO_UNDEFINED := $(if $(SANITIZE),,-z defs)
 
@@ -27,7 +35,7 @@ NO_UNDEFINED := $(if $(SANITIZE),,-z defs)
 # the service thread and for the GPU runtime's callbacks.
 $(CLIENT_LIBRARIES): $(CLIENT_OBJECTS) $(BUILD)/gen/aliases.ld $(BUILD)/ipc.a libclient/exports.map
 	@mkdir -p $(@D)
-	$(LINK) -shared -o $@ -Wl,-soname,$(@F),--version-script,libclient/exports.map,-Bsymbolic \
+	$(LINK) -shared -o $@ -Wl,-soname,$(@F),--version-script,$(EXPORTS),-Bsymbolic \
 		-Wl,-z,nodelete,-z,relro,-z,now,-z,noexecstack,--as-needed $(NO_UNDEFINED) \
 		$(filter %.o,$^) $(BUILD)/gen/aliases.ld $(BUILD)/ipc.a -l:libprotobuf-c.a $(CXX_RUNTIME)
 

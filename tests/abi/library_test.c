@@ -78,9 +78,20 @@ Test(library, exports_nothing_else)
         cr_assert(command_run("nm -D --defined-only -P %s", form->path), "%s", command_output);
         for (char *line = strtok(command_output, "\n"); line; line = strtok(NULL, "\n"))
             cr_expect(starts_with(line, "nccl") || starts_with(line, "pnccl") ||
-                          starts_with(line, DUMP_SYMBOL),
+                          starts_with(line, DUMP_SYMBOL) || (form == forms && starts_with(line, "FERRY_")),
                       "%s: %s", form->path, line);
     }
+}
+
+Test(library, only_libferry_has_versions_and_its_list_is_whole)
+{
+    cr_assert(command_run("nm -D --defined-only -j %s %s | grep -c @; true", forms[1].path, forms[2].path));
+    cr_expect_str_eq(command_output, "0\n");
+    cr_assert(
+        command_run("{ nm -D --defined-only -j %s | sed -n 's/@@FERRY_.*//p'; nm -D --defined-only -j %s; }"
+                    " | sort | uniq -u",
+                    forms[0].path, forms[1].path));
+    cr_expect_str_empty(command_output, "libclient/libferry.map lacks:\n%s", command_output);
 }
 
 Test(library, own_calls_cannot_be_interposed)
