@@ -31,6 +31,7 @@ struct client {
     struct table members;  /* by the client's numbers */
     struct table segments; /* by serial */
     char *segment_refusal; /* why the latest that was refused is not cached */
+    struct survey *survey;
 
     int socket, pidfd;
     struct event *readable, *writable, *ended;

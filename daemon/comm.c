@@ -7,8 +7,10 @@
 
 #include "daemon/exchange.h"
 #include "daemon/gin/engine.h"
+#include "daemon/peers/cluster.h"
+#include "daemon/peers/proof.h"
+#include "daemon/peers/streams.h"
 #include "daemon/regions.h"
-#include "ipc/hash.h"
 
 enum { RETIRED_COMMS = 1024 };
 
@@ -17,26 +19,12 @@ struct member_list members = TAILQ_HEAD_INITIALIZER(members);
 
 static struct comm_list retired = TAILQ_HEAD_INITIALIZER(retired);
 static size_t retired_count;
-static struct table by_id;
+static struct table by_alias;
 static uint64_t serials;
 
-/* The secret is part of the key, so that knowing an id from ferryctl is not enough to occupy it. */
-static uint64_t key_of(uint64_t id, const uint8_t *secret)
+struct comm *comm_find(uint64_t alias)
 {
-    return hash_bytes(hash_word((uintptr_t)&by_id, id), secret, PROTOCOL_SECRET_BYTES);
-}
-
-bool secrets_equal(const uint8_t *one, const uint8_t *other)
-{
-    unsigned difference = 0;
-    for (size_t i = 0; i < PROTOCOL_SECRET_BYTES; i++)
-        difference |= one[i] ^ other[i];
-    return !difference;
-}
-
-struct comm *comm_find(uint64_t id, const uint8_t *secret)
-{
-    return table_find(&by_id, key_of(id, secret));
+    return table_find(&by_alias, alias);
 }
 
 static void comm_retire(struct comm *comm)
@@ -49,23 +37,26 @@ void comm_free(struct comm *comm)
 {
     TAILQ_REMOVE(&retired, comm, link);
     retired_count--;
-    table_remove(&by_id, key_of(comm->id, comm->secret));
+    table_remove(&by_alias, comm->alias);
+    cluster_free(comm->cluster);
     free(comm->name);
     free(comm->failure);
     free(comm);
 }
 
-struct comm *comm_new(uint64_t id, const uint8_t *secret, uint32_t size)
+struct comm *comm_new(uint64_t id, const uint8_t *secret)
 {
-    for (struct comm *oldest = TAILQ_FIRST(&retired), *next; retired_count >= RETIRED_COMMS; oldest = next) {
+    for (struct comm *oldest = TAILQ_FIRST(&retired), *next; oldest && retired_count >= RETIRED_COMMS;
+         oldest = next) {
         next = TAILQ_NEXT(oldest, link);
-        comm_free(oldest);
+        if (!oldest->meeting && !oldest->petition)
+            comm_free(oldest);
     }
-    struct comm *comm = must_alloc(sizeof *comm + size * sizeof *comm->seats);
+    struct comm *comm = must_alloc(sizeof *comm);
     comm->id = id;
-    comm->size = size;
+    comm->alias = alias_of(id, secret);
     memcpy(comm->secret, secret, sizeof comm->secret);
-    must(table_add(&by_id, key_of(id, secret), comm));
+    must(table_add(&by_alias, comm->alias, comm));
     comm_retire(comm);
     return comm;
 }
@@ -78,10 +69,12 @@ static void departure_write(const struct member *member, uint32_t rank)
     __atomic_fetch_or(&member->status->departed, (uint64_t)1 << rank, __ATOMIC_RELEASE);
 }
 
-static void comm_seat(struct comm *comm, struct member *member)
+static void comm_seat(struct comm *comm, struct member *member, uint32_t job_rank)
 {
     const struct client *client = member->client;
-    comm->seats[member->rank] = (struct seat){.state = FERRY__RANK_REPORT__STATE__PRESENT,
+    comm->size += member->rank == comm->size;
+    comm->seats[member->rank] = (struct seat){.rank = job_rank,
+                                              .state = FERRY__RANK_REPORT__STATE__PRESENT,
                                               .member = member,
                                               .process = client->process,
                                               .started = client->started,
@@ -95,9 +88,11 @@ static void comm_seat(struct comm *comm, struct member *member)
     for (uint32_t rank = 0; rank < comm->size; rank++)
         if (comm->seats[rank].state == FERRY__RANK_REPORT__STATE__GONE)
             departure_write(member, rank);
+    if (comm->cluster)
+        cluster_brief(comm->cluster, member);
 }
 
-struct member *member_new(struct client *client, struct comm *comm, const Ferry__Join *join,
+struct member *member_new(struct client *client, struct comm *comm, uint32_t seat, const Ferry__Join *join,
                           struct status_page *status)
 {
     struct member *member = must_alloc(sizeof *member);
@@ -105,7 +100,7 @@ struct member *member_new(struct client *client, struct comm *comm, const Ferry_
                               .client = client,
                               .number = join->member,
                               .comm = comm,
-                              .rank = join->rank,
+                              .rank = seat,
                               .status = status,
                               .backend = must_copy(join->backend, LIMIT_NAME_BYTES),
                               .bus_id = must_copy(join->bus_id, LIMIT_NAME_BYTES),
@@ -114,7 +109,7 @@ struct member *member_new(struct client *client, struct comm *comm, const Ferry_
         comm->name = must_copy(join->name, LIMIT_NAME_BYTES);
     must(table_add(&client->members, member->number, member));
     TAILQ_INSERT_TAIL(&members, member, link);
-    comm_seat(comm, member);
+    comm_seat(comm, member, join->rank);
     return member;
 }
 
@@ -129,6 +124,7 @@ void member_free(struct member *member)
     if (--comm->present == 0) {
         TAILQ_REMOVE(&comms, comm, link);
         comm_retire(comm);
+        peers_hang_up(comm);
     }
     TAILQ_REMOVE(&members, member, link);
     table_remove(&member->client->members, member->number);
@@ -150,6 +146,8 @@ void seat_vacate(struct comm *comm, uint32_t rank, enum failure_cause cause)
     if (seat->member)
         member_free(seat->member);
     seat->state = FERRY__RANK_REPORT__STATE__GONE;
+    if (comm->cluster)
+        cluster_note_departure(comm->cluster, seat->rank, cause);
     exchange_advance(comm);
     regions_note_departure(comm, rank);
 }
@@ -160,5 +158,5 @@ char *seat_describe_departure(const struct comm *comm, uint32_t rank)
     const char *deed = seat->departure == FAILURE_DIED      ? "died"
                        : seat->departure == FAILURE_ABORTED ? "aborted"
                                                             : "left";
-    return must_format("rank %u (host %s, pid %d) %s", rank, node.host, seat->pid, deed);
+    return must_format("rank %u (host %s, pid %d) %s", seat->rank, node.host, seat->pid, deed);
 }

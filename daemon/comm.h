@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/client.h"
+#include "daemon/peers/door.h"
 #include "ipc/status_page.h"
 
 /* A rank that is connected now. */
@@ -11,7 +12,7 @@ struct member {
     struct client *client;
     uint64_t number; /* the client's */
     struct comm *comm;
-    uint32_t rank;
+    uint32_t rank;              /* within this node: the index of its seat */
     struct status_page *status; /* which the client may change at any time */
     char *backend, *bus_id;
     int device;
@@ -25,6 +26,7 @@ struct member {
 };
 
 struct seat {
+    uint32_t rank; /* in the communicator */
     Ferry__RankReport__State state;
     struct member *member; /* if present */
     enum failure_cause departure;
@@ -35,7 +37,8 @@ struct seat {
 struct comm {
     TAILQ_ENTRY(comm) link;
     uint64_t serial; /* ascending along `comms` */
-    uint64_t id;
+    uint64_t id, alias;
+    uint64_t job;
     uint8_t secret[PROTOCOL_SECRET_BYTES], key[PROTOCOL_SECRET_BYTES];
     char *name;
 
@@ -44,9 +47,19 @@ struct comm {
     Ferry__Refusal__Kind failure_kind;
     int64_t resumed; /* when this daemon learnt of it, if it formed under another */
 
+    bool is_root;
+    struct reach reach;
+    struct meeting *meeting;   /* at the root, while it forms */
+    struct petition *petition; /* elsewhere, while it forms */
+    struct cluster *cluster;   /* once it has formed over several nodes, and while this one has a part */
+    LIST_HEAD(, dial) dials;
+
     uint64_t round; /* finished exchanges */
+    uint32_t ranks; /* on all nodes; 0 until the first has joined */
+
+    /* This node's: in the order of joining until it forms, and then of rank. */
     uint32_t size, present;
-    struct seat seats[];
+    struct seat seats[LIMIT_LOCAL_RANKS];
 };
 
 /* Those that have a rank present, and their ranks. */
@@ -58,17 +71,14 @@ extern TAILQ_HEAD(member_list, member) members;
         if (((each) = (comm)->seats[each##_rank].member))
 
 /* Also finds the most recent of those whose ranks have all left, so that their ids admit nobody. */
-struct comm *comm_find(uint64_t id, const uint8_t *secret);
-struct comm *comm_new(uint64_t id, const uint8_t *secret, uint32_t size);
+struct comm *comm_find(uint64_t alias);
+struct comm *comm_new(uint64_t id, const uint8_t *secret);
 
 /* Takes one that has no rank present. */
 void comm_free(struct comm *comm);
 
-/* Compares in constant time. */
-bool secrets_equal(const uint8_t *one, const uint8_t *other);
-
-/* Puts a new rank, which has been charged for, in its empty seat. */
-struct member *member_new(struct client *client, struct comm *comm, const Ferry__Join *join,
+/* Puts a new rank, which has been charged for, in an empty seat or the next. */
+struct member *member_new(struct client *client, struct comm *comm, uint32_t seat, const Ferry__Join *join,
                           struct status_page *status);
 
 /* Empties the seat, and tells nobody. */

@@ -14,7 +14,8 @@ extern struct node {
     struct event_base *events;
     uint64_t identity;
     char host[LIMIT_NAME_BYTES];
-    bool system; /* serves all users, and stays when idle */
+    bool system;   /* serves all users, and stays when idle */
+    uint16_t port; /* for other daemons, if it is the system's */
     int64_t started;
 } node;
 

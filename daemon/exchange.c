@@ -4,11 +4,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "daemon/peers/gather.h"
+
 struct share {
     struct member *member;
-    struct notice delivery; /* used by the first of a process's ranks that lacks the result */
-    uint32_t delivered;
-    bool complete; /* all shares are in */
+    struct notice delivery;       /* used by the first of a process's ranks that lacks the result */
+    uint32_t gathered, delivered; /* how far that is, in the communicator's ranks and in this node's */
+    bool crosses;                 /* nodes */
+    bool complete;                /* all shares are in */
     bool received;
     char *failure;
     struct frame_fds fds;
@@ -45,17 +48,37 @@ static size_t recipients_list(const struct comm *comm, const struct client *clie
     return count;
 }
 
+static bool gathered_send(struct client *client, struct share *own)
+{
+    const struct comm *comm = own->member->comm;
+    while (own->crosses && own->gathered < comm->ranks) {
+        struct piece piece = gather_piece(comm->cluster, own->gathered);
+        Ferry__Gathered gathered = FERRY__GATHERED__INIT;
+        gathered.ranks = comm->ranks;
+        gathered.n_parts = piece.count;
+        gathered.parts = piece.parts;
+        if (!client_send(client, NOTICE(GATHERED, gathered, &gathered), NULL, 0))
+            return false;
+        own->gathered = piece.end;
+    }
+    return true;
+}
+
 /* Every seat has a share for as long as a delivery is queued: a departure ends the exchange. */
 static bool delivery_send(struct client *client, struct notice *notice)
 {
     struct share *own = CONTAINER_OF(notice, struct share, delivery);
     const struct comm *comm = own->member->comm;
+    if (!gathered_send(client, own))
+        return false;
     for (; own->delivered < comm->size; own->delivered++) {
         struct share *share = comm->seats[own->delivered].member->share;
         uint64_t numbers[LIMIT_LOCAL_RANKS];
         Ferry__Shared shared = FERRY__SHARED__INIT;
         shared.rank = own->delivered;
         shared.ranks = comm->size;
+        shared.has_place = own->crosses;
+        shared.place = comm->seats[own->delivered].rank;
         shared.data = (ProtobufCBinaryData){share->size, share->data};
         shared.failure = share->failure;
         shared.descriptors = (uint32_t)share->fds.count;
@@ -79,19 +102,19 @@ static void deliveries_post(struct comm *comm)
 }
 
 /* A rank that has the result needs nothing more from the one that is gone. */
-static void exchange_break(struct comm *comm, uint32_t gone)
+static void exchange_break(struct comm *comm, Ferry__Refusal__Kind kind, const char *text)
 {
-    char *text = seat_describe_departure(comm, gone);
     struct member *member;
+    if (comm->cluster)
+        gather_release(comm->cluster);
     COMM_EACH_MEMBER (comm, member) {
         if (member->share && member->share->received) {
             exchange_finish(member);
         } else if (member->share) {
-            client_refuse(member->client, member->number, FERRY__REFUSAL__KIND__REMOTE, text);
+            client_refuse(member->client, member->number, kind, text);
             exchange_forget(member);
         }
     }
-    free(text);
 }
 
 /* The rank to blame: one that failed, rather than one that left because of that. Else the size. */
@@ -109,25 +132,60 @@ static void round_end(struct comm *comm, uint64_t next)
 {
     struct member *member;
     comm->round = next;
+    if (comm->cluster)
+        gather_release(comm->cluster);
     COMM_EACH_MEMBER (comm, member)
         if (member->share)
             exchange_finish(member);
 }
 
+/* A rank of this node may have left because of a failure on another. */
+static void departure_blame(struct comm *comm, uint32_t gone)
+{
+    const struct cluster *cluster = comm->cluster;
+    if (cluster && cluster->blame && cluster->blamed > comm->seats[gone].departure) {
+        exchange_break(comm, FERRY__REFUSAL__KIND__REMOTE, cluster->blame);
+        return;
+    }
+    char *text = seat_describe_departure(comm, gone);
+    exchange_break(comm, FERRY__REFUSAL__KIND__REMOTE, text);
+    free(text);
+}
+
+/* Returns whether the other nodes' shares are here too. */
+static bool shares_cross(struct comm *comm)
+{
+    ProtobufCBinaryData shares[LIMIT_LOCAL_RANKS];
+    const struct member *member;
+    COMM_EACH_MEMBER (comm, member)
+        shares[member->rank] = (ProtobufCBinaryData){member->share->size, member->share->data};
+    if (!gather_is_complete(comm->cluster))
+        gather_contribute(comm->cluster, shares);
+    return gather_is_complete(comm->cluster);
+}
+
 void exchange_advance(struct comm *comm)
 {
-    uint32_t gone = departure_find(comm), shared = 0, complete = 0, received = 0;
+    uint32_t gone = departure_find(comm), shared = 0, crossing = 0, complete = 0, received = 0;
     const struct member *member;
     COMM_EACH_MEMBER (comm, member) {
         shared += member->share != NULL;
+        crossing += member->share && member->share->crosses;
         complete += member->share && member->share->complete;
         received += member->share && member->share->received;
     }
     if (gone < comm->size)
-        exchange_break(comm, gone);
+        departure_blame(comm, gone);
     else if (received == comm->size)
         round_end(comm, comm->round + 1);
-    else if (shared == comm->size && !complete)
+    else if (crossing && comm->cluster->blame && !gather_is_complete(comm->cluster))
+        exchange_break(comm, FERRY__REFUSAL__KIND__REMOTE, comm->cluster->blame);
+    else if (shared < comm->size || complete)
+        return;
+    else if (crossing && crossing < shared)
+        exchange_break(comm, FERRY__REFUSAL__KIND__USAGE,
+                       "this node's ranks are making different collective calls on the communicator");
+    else if (!crossing || shares_cross(comm))
         deliveries_post(comm);
 }
 
@@ -141,6 +199,7 @@ static struct share *share_new(struct member *member, const Ferry__Share *messag
 {
     struct share *share = must_alloc(sizeof *share + message->data.len);
     share->member = member;
+    share->crosses = member->comm->cluster && !message->local;
     share->received = message->received;
     share->size = message->data.len;
     if (share->size)
@@ -170,6 +229,8 @@ const char *exchange_serve_share(struct client *client, const Ferry__Share *mess
         return "a share out of turn";
     if (message->data.len > LIMIT_SHARE_BYTES)
         return "a share of more than 16384 bytes";
+    if (comm->cluster && !message->local && message->data.len > gather_share_limit(comm))
+        return "a share that is too large to cross nodes";
     member->share = share_new(member, message, fds);
     if (message->round < comm->round && message->received)
         exchange_finish(member);

@@ -23,6 +23,7 @@ static struct {
 } claim;
 
 static struct event *accepting, *resuming, *idle, *watching;
+static size_t holds;
 static bool retiring;
 
 static int claim_fail(char *fault, const char *action, const char *suffix)
@@ -118,7 +119,7 @@ void listener_note_clients(bool any)
 {
     if (!any && retiring)
         event_base_loopbreak(node.events);
-    else if (any || node.system)
+    else if (any || holds || node.system)
         event_del(idle);
     else
         event_arm(idle, IDLE_MS);
@@ -127,6 +128,12 @@ void listener_note_clients(bool any)
 void listener_retire(void)
 {
     retiring = true;
+    listener_note_clients(!LIST_EMPTY(&clients));
+}
+
+void listener_hold(bool held)
+{
+    holds = held ? holds + 1 : holds - 1;
     listener_note_clients(!LIST_EMPTY(&clients));
 }
 

@@ -23,3 +23,6 @@ void listener_retire(void);
 
 /* Says whether there are clients now. A private daemon that has none for long ends its loop. */
 void listener_note_clients(bool any);
+
+/* Counts, up or down, the other reasons to stay. */
+void listener_hold(bool held);

@@ -15,6 +15,7 @@
 #include "daemon/account.h"
 #include "daemon/daemon.h"
 #include "daemon/listener.h"
+#include "daemon/peers/door.h"
 #include "daemon/service.h"
 #include "ipc/hash.h"
 #include "ipc/monotonic.h"
@@ -28,6 +29,7 @@ static const char usage[] =
     "Ferry's daemon for this node. The library starts a private one by itself.\n"
     "\n"
     "  --system       serve all users from " PLACE_SYSTEM_FOLDER ", and stay when idle\n"
+    "  --port PORT    with --system, listen for other daemons at this port, not 28470\n"
     "  --folder PATH  listen in this folder instead\n"
     "  --name NAME    listen at NAME.sock, whatever NCCL_HOSTID and Slurm say\n"
     "  --detach       return once a daemon has the folder, leaving it in the background\n"
@@ -44,21 +46,29 @@ __attribute__((noreturn)) static void fail(int status, const char *text)
     exit(status);
 }
 
+static uint16_t port_parse(const char *text)
+{
+    char *end;
+    long port = strtol(text, &end, 10);
+    if (*end || port < 1 || port > UINT16_MAX)
+        fail(EXIT_USAGE, "--port takes a number from 1 to 65535");
+    return (uint16_t)port;
+}
+
 static struct options options_parse(int argc, char **argv)
 {
     static const struct option known[] = {
-        {"system", no_argument, NULL, 's'},
-        {"folder", required_argument, NULL, 'f'},
-        {"name", required_argument, NULL, 'n'},
-        {"detach", no_argument, NULL, 'd'},
-        {"help", no_argument, NULL, 'h'},
-        {"version", no_argument, NULL, 'V'},
-        {0},
+        {"system", no_argument, NULL, 's'},       {"port", required_argument, NULL, 'p'},
+        {"folder", required_argument, NULL, 'f'}, {"name", required_argument, NULL, 'n'},
+        {"detach", no_argument, NULL, 'd'},       {"help", no_argument, NULL, 'h'},
+        {"version", no_argument, NULL, 'V'},      {0},
     };
     struct options options = {0};
     for (int option; (option = getopt_long(argc, argv, "h", known, NULL)) != -1;) {
         if (option == 's')
             node.system = true;
+        else if (option == 'p')
+            node.port = port_parse(optarg);
         else if (option == 'f')
             options.folder = optarg;
         else if (option == 'n')
@@ -75,6 +85,9 @@ static struct options options_parse(int argc, char **argv)
     if (options.name &&
         (!*options.name || strchr(options.name, '/') || strlen(options.name) >= PLACE_NAME_BYTES))
         fail(EXIT_USAGE, "--name takes 1 to 71 bytes, none of them a slash");
+    if (node.port && !node.system)
+        fail(EXIT_USAGE, "--port needs --system; a private daemon listens within its jobs' FERRY_PORT_RANGE");
+    node.port = node.port ? node.port : SYSTEM_PORT;
     return options;
 }
 

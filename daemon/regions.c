@@ -357,7 +357,7 @@ bool region_describe(const struct member *member, uint32_t row, Ferry__BufferRep
         return false;
     ferry__buffer_report__init(report);
     report->pid = member->client->pid;
-    report->rank = member->rank;
+    report->rank = member->comm->seats[member->rank].rank;
     report->comm = member->comm->id;
     report->purpose = region->extent.purpose;
     report->address = region->extent.address;
@@ -373,7 +373,8 @@ bool region_describe(const struct member *member, uint32_t row, Ferry__BufferRep
         } else if (link->state != LINK_FAILED) {
             report->pending |= (uint64_t)(rank != member->rank) << rank;
         } else if (!report->reason) {
-            snprintf(reason, LIMIT_REASON_BYTES, "rank %u: %.230s", rank, link->failure);
+            snprintf(reason, LIMIT_REASON_BYTES, "rank %u: %.230s", member->comm->seats[rank].rank,
+                     link->failure);
             report->reason = reason;
         }
     }

@@ -5,10 +5,13 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/random.h>
 
 #include "daemon/comm.h"
 #include "daemon/exchange.h"
+#include "daemon/peers/cluster.h"
+#include "daemon/peers/meeting.h"
+#include "daemon/peers/proof.h"
+#include "ipc/hash.h"
 #include "ipc/monotonic.h"
 
 enum {
@@ -25,7 +28,7 @@ struct verdict {
 #define REFUSE(kind, ...) ((struct verdict){FERRY__REFUSAL__KIND__##kind, must_format(__VA_ARGS__)})
 #define ADMIT ((struct verdict){0})
 
-static const char id_is_spent[] = "this unique id's communicator has already formed; each needs a new id";
+const char id_is_spent[] = "this unique id's communicator has already formed; each needs a new id";
 
 static void member_welcome(const struct member *member)
 {
@@ -38,6 +41,8 @@ static void member_welcome(const struct member *member)
         peers[rank].pid = comm->seats[rank].pid;
         peers[rank].started = comm->seats[rank].started;
         peers[rank].host = node.host;
+        peers[rank].has_rank = true;
+        peers[rank].rank = comm->seats[rank].rank;
     }
     Ferry__Roster roster = FERRY__ROSTER__INIT;
     roster.key = (ProtobufCBinaryData){sizeof comm->key, comm->key};
@@ -49,25 +54,96 @@ static void member_welcome(const struct member *member)
     client_reply(member->client, NOTICE(JOINED, joined, &joined));
 }
 
-static void comm_form(struct comm *comm)
+static void directory_send(const struct member *member, Ferry__Site *const *sites, size_t count)
 {
-    struct member *member;
-    must(getrandom(comm->key, sizeof comm->key, 0) == sizeof comm->key);
-    comm->formed = true;
-    COMM_EACH_MEMBER (comm, member)
-        member_welcome(member);
+    Ferry__Directory directory = FERRY__DIRECTORY__INIT;
+    directory.member = member->number;
+    do {
+        directory.sites = (Ferry__Site **)sites;
+        directory.n_sites = count ? sites_fitting(sites, count) : 0;
+        client_reply(member->client, NOTICE(DIRECTORY, directory, &directory));
+        count -= directory.n_sites;
+    } while (count && (sites += directory.n_sites));
 }
 
-/* Fails the ranks that wait, and those that are yet to come: none of them could ever finish. */
-static void comm_fail(struct comm *comm, struct verdict verdict)
+void rendezvous_note_spanning(const struct member *member)
+{
+    directory_send(member, NULL, 0);
+}
+
+/* Gives the communicator its seats for good. A waiting rank that is not among them came too late. */
+static void comm_reseat(struct comm *comm, struct seat *seats, uint32_t size)
 {
     struct member *member;
-    comm->failure = verdict.text;
-    comm->failure_kind = verdict.kind;
     COMM_EACH_MEMBER (comm, member) {
-        client_refuse(member->client, member->number, verdict.kind, verdict.text);
+        const struct seat *now = &comm->seats[member->rank];
+        uint32_t at = 0;
+        while (at < size && (seats[at].rank != now->rank || seats[at].process != now->process))
+            at++;
+        if (at < size) {
+            seats[at] = *now;
+        } else {
+            client_refuse(member->client, member->number, FERRY__REFUSAL__KIND__USAGE, id_is_spent);
+            member_free(member);
+        }
+    }
+    comm->size = size;
+    for (uint32_t at = 0; at < size; at++) {
+        comm->seats[at] = seats[at];
+        if (seats[at].member)
+            seats[at].member->rank = at;
+    }
+    comm->formed = true;
+}
+
+/* The count, if this node has no rank. */
+static uint32_t site_find_own(const struct comm *comm, Ferry__Site *const *sites, size_t count)
+{
+    for (uint32_t index = 0; comm->size && index < count; index++)
+        for (size_t at = 0; at < sites[index]->n_seats; at++)
+            if (sites[index]->seats[at]->rank == comm->seats[0].rank)
+                return index;
+    return (uint32_t)count;
+}
+
+void rendezvous_form(struct comm *comm, Ferry__Site *const *sites, size_t count, const uint8_t *salt)
+{
+    struct seat seats[LIMIT_LOCAL_RANKS];
+    uint32_t own = site_find_own(comm, sites, count), size = own < count ? (uint32_t)sites[own]->n_seats : 0;
+    for (uint32_t at = 0; at < size; at++) {
+        const Ferry__Seat *seat = sites[own]->seats[at];
+        seats[at] = (struct seat){.rank = seat->rank, .process = seat->process, .pid = seat->pid};
+    }
+    comm_reseat(comm, seats, size);
+    proof_make(comm->secret, LABEL_KEY, salt, PROTOCOL_SECRET_BYTES, comm->key);
+    if (size && count > 1)
+        cluster_start(comm, sites, count, own);
+    const struct member *member;
+    COMM_EACH_MEMBER (comm, member) {
+        if (count > 1)
+            directory_send(member, sites, count);
+        member_welcome(member);
+    }
+    handshakes_resume(comm->alias);
+}
+
+void rendezvous_fail(struct comm *comm, Ferry__Refusal__Kind kind, char *text)
+{
+    struct member *member;
+    comm->failure = text;
+    comm->failure_kind = kind;
+    COMM_EACH_MEMBER (comm, member) {
+        client_refuse(member->client, member->number, kind, text);
         member_free(member);
     }
+    meeting_end(comm);
+    petition_end(comm);
+    handshakes_resume(comm->alias);
+}
+
+static void comm_fail(struct comm *comm, struct verdict verdict)
+{
+    rendezvous_fail(comm, verdict.kind, verdict.text);
 }
 
 /* Ranks that come back after a restart. */
@@ -103,23 +179,41 @@ static void absences_watch(void)
         event_arm(timer, ABSENCE_CHECK_MS);
 }
 
-/* Ranks may be waiting here because the last daemon ended before it had told them all. */
-static void roster_adopt(struct comm *comm, const Ferry__Roster *roster)
+static uint32_t peer_rank(const Ferry__Roster *roster, uint32_t at)
 {
-    comm->formed = true;
+    return roster->peers[at]->has_rank ? roster->peers[at]->rank : at;
+}
+
+static bool roster_is_sound(const Ferry__Roster *roster, uint32_t ranks)
+{
+    if (roster->key.len != PROTOCOL_SECRET_BYTES || !roster->n_peers || roster->n_peers > LIMIT_LOCAL_RANKS)
+        return false;
+    for (uint32_t at = 0; at < roster->n_peers; at++)
+        if (peer_rank(roster, at) >= ranks || (at && peer_rank(roster, at) <= peer_rank(roster, at - 1)))
+            return false;
+    return true;
+}
+
+/* Ranks may be waiting here because the last daemon ended before it had told them all. */
+static void roster_adopt(struct comm *comm, const Ferry__Join *join)
+{
+    const Ferry__Roster *roster = join->roster;
+    struct seat seats[LIMIT_LOCAL_RANKS];
+    for (uint32_t at = 0; at < roster->n_peers; at++) {
+        const Ferry__Peer *peer = roster->peers[at];
+        seats[at] = (struct seat){.rank = peer_rank(roster, at),
+                                  .process = peer->process,
+                                  .pid = peer->pid,
+                                  .started = peer->started};
+    }
+    comm_reseat(comm, seats, (uint32_t)roster->n_peers);
+    meeting_end(comm);
+    petition_end(comm);
+    comm->ranks = join->ranks;
     comm->resumed = monotonic_ms();
     memcpy(comm->key, roster->key.data, sizeof comm->key);
-    for (uint32_t rank = 0; rank < comm->size; rank++) {
-        const Ferry__Peer *peer = roster->peers[rank];
-        struct seat *seat = &comm->seats[rank];
-        if (seat->member && seat->process != peer->process) {
-            client_refuse(seat->member->client, seat->member->number, FERRY__REFUSAL__KIND__USAGE,
-                          id_is_spent);
-            member_free(seat->member);
-        }
-        if (!seat->member)
-            *seat = (struct seat){.process = peer->process, .pid = peer->pid, .started = peer->started};
-    }
+    if (comm->size < comm->ranks)
+        cluster_start_severed(comm);
     struct member *member;
     COMM_EACH_MEMBER (comm, member)
         member_welcome(member);
@@ -138,30 +232,51 @@ static void roster_merge(struct comm *comm, const Ferry__Join *join)
 
 /* Joining. */
 
-static struct comm *comm_for(const Ferry__Join *join)
+/* NULL if another communicator has the alias, which takes a damaged id and much luck. */
+static struct comm *comm_get(uint64_t id, const uint8_t *secret)
 {
-    struct comm *comm = comm_find(join->comm, join->secret.data);
-    if (comm && !comm->formed && join->roster && (comm->failure || comm->size != join->ranks)) {
+    struct comm *comm = comm_find(alias_of(id, secret));
+    if (!comm)
+        return comm_new(id, secret);
+    return comm->id == id && secrets_equal(comm->secret, secret) ? comm : NULL;
+}
+
+static struct comm *comm_for(const struct client *client, const Ferry__Join *join)
+{
+    struct comm *comm = comm_get(join->comm, join->secret.data);
+    if (comm && !comm->formed && join->roster &&
+        (comm->failure || (comm->ranks && comm->ranks != join->ranks))) {
         if (!comm->failure)
             comm_fail(comm, REFUSE(USAGE, "%s", id_is_spent));
         comm_free(comm);
-        comm = NULL;
+        comm = comm_new(join->comm, join->secret.data);
     }
-    if (!comm)
-        comm = comm_new(join->comm, join->secret.data, join->ranks);
-    if (comm->id != join->comm || !secrets_equal(comm->secret, join->secret.data))
-        return NULL;
-    if (!comm->formed && join->roster)
-        roster_adopt(comm, join->roster);
+    if (!comm || comm->formed)
+        return comm;
+    if (!comm->size)
+        comm->job = hash_word(join->has_job ? join->job : join->comm, client->account.uid);
+    if (join->roster)
+        roster_adopt(comm, join);
     return comm;
+}
+
+/* The size, if the rank has none. */
+static uint32_t seat_find(const struct comm *comm, uint32_t rank)
+{
+    uint32_t at = 0;
+    while (at < comm->size && comm->seats[at].rank != rank)
+        at++;
+    return at;
 }
 
 static struct verdict formed_judge(const struct comm *comm, const struct client *client,
                                    const Ferry__Join *join)
 {
-    const struct seat *seat = comm->size == join->ranks ? &comm->seats[join->rank] : NULL;
+    uint32_t at = seat_find(comm, join->rank);
+    const struct seat *seat = comm->ranks == join->ranks && at < comm->size ? &comm->seats[at] : NULL;
     if (seat && seat->state == FERRY__RANK_REPORT__STATE__AWAITED && seat->process == client->process &&
-        (!join->roster || secrets_equal(comm->key, join->roster->key.data)))
+        (!join->roster ||
+         (join->roster->n_peers == comm->size && secrets_equal(comm->key, join->roster->key.data))))
         return ADMIT;
     if (join->roster)
         return REFUSE(REMOTE, "the other ranks have been told that rank %u is gone", join->rank);
@@ -172,17 +287,52 @@ static struct verdict forming_judge(struct comm *comm, const struct client *clie
 {
     struct member *other;
     COMM_EACH_MEMBER (comm, other) {
-        if (comm->size != join->ranks)
+        uint32_t rank = comm->seats[other->rank].rank;
+        if (comm->ranks != join->ranks)
             comm_fail(
                 comm,
                 REFUSE(USAGE,
                        "ranks disagree on nranks: rank %u (pid %d) says %u, and rank %u (pid %d) says %u",
-                       other->rank, other->client->pid, comm->size, join->rank, client->pid, join->ranks));
-        else if (other->rank == join->rank)
+                       rank, other->client->pid, comm->ranks, join->rank, client->pid, join->ranks));
+        else if (rank == join->rank)
             comm_fail(comm, REFUSE(USAGE, "rank %u was taken twice, by pid %d and by pid %d", join->rank,
                                    other->client->pid, client->pid));
     }
+    if (!comm->failure && comm->size == LIMIT_LOCAL_RANKS)
+        comm_fail(comm,
+                  REFUSE(USAGE, "a communicator may have at most %d ranks on one node", LIMIT_LOCAL_RANKS));
     return comm->failure ? (struct verdict){comm->failure_kind, must_format("%s", comm->failure)} : ADMIT;
+}
+
+/*
+ * The node's first rank chooses its address. A root that cannot listen still serves a job on one node, and
+ * one that cannot be called by others still calls its root, so that they learn of the failure.
+ */
+static struct verdict reach_arrange(struct comm *comm, const Ferry__Join *join)
+{
+    struct address root = address_read(join->root);
+    bool is_root = join->node == node.identity, misused;
+    if (is_root && (!root.family || !join->wishes))
+        return ADMIT;
+    if (!root.family || !join->wishes)
+        return REFUSE(USAGE,
+                      "the unique id was made on another node, or under another NCCL_HOSTID, "
+                      "FERRY_RUNTIME_DIR or Slurm step, by a daemon that could not listen on the network; "
+                      "with NCCL_DEBUG=WARN, ncclGetUniqueId says why");
+    struct reach reach;
+    char *fault = door_open(join->wishes, is_root ? root : (struct address){0}, &reach, &misused);
+    if (!comm->size && (!fault || !comm->reach.address.family))
+        comm->reach = reach;
+    if (is_root && !comm->is_root) {
+        comm->is_root = true;
+        handshakes_resume(comm->alias);
+    }
+    if (!is_root)
+        petition_open(comm, join);
+    if (fault && (misused || !is_root))
+        return (struct verdict){misused ? FERRY__REFUSAL__KIND__USAGE : FERRY__REFUSAL__KIND__SYSTEM, fault};
+    free(fault);
+    return ADMIT;
 }
 
 static struct verdict status_map(struct client *client, const struct frame_fds *fds,
@@ -205,20 +355,24 @@ static struct verdict seat_take(struct comm *comm, struct client *client, const 
                                 const struct frame_fds *fds)
 {
     struct status_page *status = NULL;
-    struct verdict verdict = status_map(client, fds, &status);
+    struct verdict verdict = comm->formed ? ADMIT : reach_arrange(comm, join);
+    if (!verdict.text)
+        verdict = status_map(client, fds, &status);
     if (verdict.text) {
         if (!comm->formed)
             comm_fail(comm, REFUSE(REMOTE, "rank %u (host %s, pid %d) could not join: %s", join->rank,
                                    node.host, client->pid, verdict.text));
         return verdict;
     }
-    struct member *member = member_new(client, comm, join, status);
+    struct member *member = member_new(client, comm, seat_find(comm, join->rank), join, status);
     if (join->roster)
         roster_merge(comm, join);
     else if (comm->formed)
         member_welcome(member);
-    else if (comm->present == comm->size)
-        comm_form(comm);
+    else if (comm->petition)
+        petition_add(member);
+    else
+        meeting_attend(member, join->ranks);
     return ADMIT;
 }
 
@@ -229,15 +383,10 @@ static enum failure_cause leave_cause(const Ferry__Leave *leave)
 
 static struct verdict join_judge(struct client *client, const Ferry__Join *join, const struct frame_fds *fds)
 {
-    if (join->node != node.identity && !join->roster)
-        return REFUSE(
-            USAGE,
-            "the unique id was made on another node, or under another NCCL_HOSTID, FERRY_RUNTIME_DIR or "
-            "Slurm step; this release joins only ranks that share one daemon");
-    if (join->ranks > LIMIT_LOCAL_RANKS)
-        return REFUSE(USAGE, "nranks is %u, and a communicator may have at most %d ranks on one node",
-                      join->ranks, LIMIT_LOCAL_RANKS);
-    struct comm *comm = comm_for(join);
+    if (join->ranks > LIMIT_RANKS)
+        return REFUSE(USAGE, "nranks is %u, and a communicator may have at most %d ranks", join->ranks,
+                      LIMIT_RANKS);
+    struct comm *comm = comm_for(client, join);
     if (!comm)
         return REFUSE(USAGE, "the unique id is damaged");
     struct verdict verdict =
@@ -247,7 +396,7 @@ static struct verdict join_judge(struct client *client, const Ferry__Join *join,
     if (!join->leave)
         return seat_take(comm, client, join, fds);
     roster_merge(comm, join);
-    seat_vacate(comm, join->rank, leave_cause(join->leave));
+    seat_vacate(comm, seat_find(comm, join->rank), leave_cause(join->leave));
     return ADMIT;
 }
 
@@ -258,7 +407,7 @@ const char *rendezvous_serve_join(struct client *client, const Ferry__Join *join
         return "a join with a member number that is in use";
     if (join->rank >= join->ranks || join->secret.len != PROTOCOL_SECRET_BYTES)
         return "a join with a bad rank or secret";
-    if (roster ? roster->key.len != PROTOCOL_SECRET_BYTES || roster->n_peers != join->ranks : !!join->leave)
+    if (roster ? !roster_is_sound(roster, join->ranks) : !!join->leave)
         return "a join with a bad roster";
     if (!join->leave && !fds->lost && fds->count != 1)
         return "a join without a status page";
@@ -269,6 +418,27 @@ const char *rendezvous_serve_join(struct client *client, const Ferry__Join *join
     else if (verdict.text)
         client_refuse(client, join->member, verdict.kind, verdict.text);
     free(verdict.text);
+    return NULL;
+}
+
+const char *rendezvous_serve_invite(struct client *client, const Ferry__Invite *invite)
+{
+    if (invite->secret.len != PROTOCOL_SECRET_BYTES)
+        return "an invitation with a bad secret";
+    struct reach reach;
+    bool misused;
+    Ferry__Invited invited = FERRY__INVITED__INIT;
+    invited.comm = invite->comm;
+    invited.failure = door_open(invite->wishes, (struct address){0}, &reach, &misused);
+    invited.misused = misused;
+    invited.address = (ProtobufCBinaryData){sizeof reach.address, (uint8_t *)&reach.address};
+    struct comm *comm = invited.failure ? NULL : comm_get(invite->comm, invite->secret.data);
+    if (comm && !comm->ranks) {
+        comm->is_root = true;
+        comm->reach = reach;
+    }
+    client_reply(client, NOTICE(INVITED, invited, &invited));
+    free(invited.failure);
     return NULL;
 }
 

@@ -7,6 +7,8 @@
 
 #include "daemon/comm.h"
 #include "daemon/gin/engine.h"
+#include "daemon/peers/handshake.h"
+#include "daemon/peers/survey.h"
 #include "daemon/regions.h"
 #include "ipc/monotonic.h"
 #include "ipc/region_table.h"
@@ -27,6 +29,27 @@ static bool comm_is_shown(const struct comm *comm, const struct client *viewer, 
     return false;
 }
 
+/* It lasts until the next call. */
+static Ferry__PeersReport *peers_describe(void)
+{
+    static Ferry__PeersReport peers;
+    static struct address_text texts[MOST_DOORS];
+    static char *list[MOST_DOORS];
+    ferry__peers_report__init(&peers);
+    peers.n_addresses = doors_list(texts);
+    peers.addresses = list;
+    for (size_t at = 0; at < peers.n_addresses; at++)
+        list[at] = texts[at].text;
+    peers.dialled = traffic.dialled;
+    peers.admitted = traffic.admitted;
+    peers.open = traffic.open;
+    peers.messages = traffic.sent;
+    peers.bytes = traffic.sent_bytes;
+    peers.n_dropped = DROP_COUNT;
+    peers.dropped = traffic.dropped;
+    return &peers;
+}
+
 static void status_report(struct client *viewer, const Ferry__Query *query)
 {
     Ferry__StatusReport status = FERRY__STATUS_REPORT__INIT;
@@ -38,6 +61,7 @@ static void status_report(struct client *viewer, const Ferry__Query *query)
     if ((status.has_locked_limit =
              getrlimit(RLIMIT_MEMLOCK, &locked) == 0 && locked.rlim_cur != RLIM_INFINITY))
         status.locked_limit = locked.rlim_cur;
+    status.peers = peers_describe();
     const struct client *client;
     LIST_FOREACH (client, &clients, link) {
         const size_t *used = client->account.used;
@@ -66,15 +90,35 @@ static void status_copy(const struct status_page *page, struct status_page *copy
     }
 }
 
-static void seat_describe(const struct seat *seat, Ferry__RankReport *rank, struct status_page *copy)
+void outline_start(struct outline *outline, const struct comm *comm, const char *host)
 {
-    const struct member *member = seat->member;
-    ferry__rank_report__init(rank);
-    rank->state = seat->state;
-    rank->pid = seat->pid;
-    rank->departure = seat->departure;
-    if (!member)
-        return;
+    Ferry__CommReport *row = &outline->row;
+    ferry__comm_report__init(row);
+    row->id = comm->id;
+    row->name = comm->name ? comm->name : "";
+    row->formed = comm->formed;
+    row->ranks = outline->list;
+    row->has_size = row->has_rootless = true;
+    row->size = comm->ranks;
+    row->host = (char *)host;
+    row->rootless = comm->petition != NULL;
+}
+
+Ferry__RankReport *outline_add(struct outline *outline, uint32_t rank, int pid,
+                               Ferry__RankReport__State state)
+{
+    size_t at = outline->row.n_ranks++;
+    Ferry__RankReport *report = outline->list[at] = &outline->ranks[at];
+    ferry__rank_report__init(report);
+    report->has_rank = true;
+    report->rank = rank;
+    report->pid = pid;
+    report->state = state;
+    return report;
+}
+
+static void member_describe(const struct member *member, Ferry__RankReport *rank, struct status_page *copy)
+{
     status_copy(member->status, copy);
     rank->has_uid = rank->has_device = rank->has_status = rank->has_exchanging = true;
     rank->uid = member->client->account.uid;
@@ -85,25 +129,33 @@ static void seat_describe(const struct seat *seat, Ferry__RankReport *rank, stru
     rank->exchanging = member->share != NULL;
 }
 
+void outline_own(struct outline *outline, const struct comm *comm)
+{
+    outline_start(outline, comm, node.host);
+    for (uint32_t at = 0; at < comm->size; at++) {
+        const struct seat *seat = &comm->seats[at];
+        Ferry__RankReport *rank = outline_add(outline, seat->rank, seat->pid, seat->state);
+        rank->departure = seat->departure;
+        if (seat->member)
+            member_describe(seat->member, rank, &outline->pages[at]);
+    }
+}
+
+void report_send_piece(struct client *viewer, Ferry__CommReport *row)
+{
+    Ferry__Report report = FERRY__REPORT__INIT;
+    report.has_more = report.more = true;
+    report.n_comms = 1;
+    report.comms = &row;
+    client_reply(viewer, NOTICE(REPORT, report, &report));
+}
+
 static void comm_report(struct client *viewer, const struct comm *comm)
 {
-    struct status_page pages[LIMIT_LOCAL_RANKS];
-    Ferry__RankReport ranks[LIMIT_LOCAL_RANKS], *list[LIMIT_LOCAL_RANKS];
-    for (uint32_t rank = 0; rank < comm->size; rank++) {
-        seat_describe(&comm->seats[rank], &ranks[rank], &pages[rank]);
-        list[rank] = &ranks[rank];
-    }
-    Ferry__CommReport row = FERRY__COMM_REPORT__INIT, *rows = &row;
-    row.id = comm->id;
-    row.name = comm->name ? comm->name : "";
-    row.formed = comm->formed;
-    row.n_ranks = comm->size;
-    row.ranks = list;
-    Ferry__Report report = FERRY__REPORT__INIT;
-    report.next = comm->serial + 1;
-    report.n_comms = 1;
-    report.comms = &rows;
-    client_reply(viewer, NOTICE(REPORT, report, &report));
+    struct outline outline;
+    outline_own(&outline, comm);
+    report_send_piece(viewer, &outline.row);
+    survey_start(viewer, comm, comm->serial + 1);
 }
 
 static void comms_report(struct client *viewer, const Ferry__Query *query)
@@ -184,6 +236,8 @@ static void users_report(struct client *viewer, const Ferry__Query *query)
 
 const char *report_serve(struct client *client, const Ferry__Query *query)
 {
+    if (survey_is_running(client))
+        return "a query before the last was answered";
     switch (query->subject) {
     case FERRY__QUERY__SUBJECT__STATUS:
         status_report(client, query);

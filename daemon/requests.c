@@ -7,6 +7,7 @@
 #include "daemon/cache.h"
 #include "daemon/exchange.h"
 #include "daemon/gin/engine.h"
+#include "daemon/peers/survey.h"
 #include "daemon/regions.h"
 #include "daemon/rendezvous.h"
 #include "daemon/report.h"
@@ -45,6 +46,8 @@ const char *request_serve(struct client *client, const Ferry__Request *request, 
         return hello_serve(client, request->hello);
     case FERRY__REQUEST__BODY_QUERY:
         return report_serve(client, request->query);
+    case FERRY__REQUEST__BODY_INVITE:
+        return rendezvous_serve_invite(client, request->invite);
     case FERRY__REQUEST__BODY_JOIN:
         return rendezvous_serve_join(client, request->join, fds);
     case FERRY__REQUEST__BODY_LEAVE:
@@ -74,6 +77,7 @@ const char *request_serve(struct client *client, const Ferry__Request *request, 
 
 void requests_forget(struct client *client)
 {
+    survey_forget(client);
     rendezvous_forget(client);
     cache_forget(client);
 }

@@ -5,7 +5,7 @@
 #include "proto/client.pb-c.h"
 
 enum {
-    PROTOCOL_VERSION = 1,
+    PROTOCOL_VERSION = 2,
     PROTOCOL_OLDEST = 1,
     PROTOCOL_SECRET_BYTES = 32,
     /*

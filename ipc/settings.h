@@ -7,11 +7,14 @@
 /* Each has one row, with its type, default and help, in settings_table.c. */
 enum setting {
     SETTING_FERRY_BACKEND,
+    SETTING_FERRY_CONNECT_TIMEOUT,
     SETTING_FERRY_ERROR_GRACE,
     SETTING_FERRY_IB_FLUSH_HOST,
     SETTING_FERRY_PACKET_BYTES,
     SETTING_FERRY_POLL_TIME,
     SETTING_FERRY_PROGRESS_THREADS,
+    SETTING_FERRY_PEER_TIMEOUT,
+    SETTING_FERRY_PORT_RANGE,
     SETTING_FERRY_REQUIRE,
     SETTING_FERRY_RUNTIME_DIR,
     SETTING_FERRY_TCP_STRIPES,
@@ -44,6 +47,8 @@ enum setting {
     SETTING_NCCL_MAX_CTAS,
     SETTING_NCCL_MULTI_SEGMENT_REGISTER,
     SETTING_NCCL_P2P_DISABLE,
+    SETTING_NCCL_SOCKET_FAMILY,
+    SETTING_NCCL_SOCKET_IFNAME,
     SETTING_NCCL_WIN_ENABLE,
     SETTING_COUNT,
 };
@@ -57,7 +62,8 @@ enum requirement { REQUIRE_RDMA = 1 << 0, REQUIRE_GDR = 1 << 1, REQUIRE_P2P = 1 
 /* Values of NCCL_DEBUG. */
 enum debug_level { DEBUG_NONE, DEBUG_VERSION, DEBUG_WARN, DEBUG_INFO, DEBUG_ABORT, DEBUG_TRACE };
 
-/* A switch as 0 or 1, a number, a size in bytes, a time in milliseconds, a choice's enum or a set's bits. A
+/* A switch as 0 or 1, a number, a size in bytes, a time in milliseconds, a choice's enum, a set's bits,
+ * or a range of ports as first << 16 | last. A
  * setting that is unset or bad gives its default, or 0 if it has none. */
 long long setting_int(enum setting setting);
 

@@ -111,6 +111,16 @@ static bool seconds_parse(const struct setting_row *row, const char *text, long 
     return true;
 }
 
+static bool ports_parse(const char *text, long long *value)
+{
+    char *end;
+    long first = strtol(text, &end, 10), last = *end == '-' ? strtol(end + 1, &end, 10) : first;
+    if (*end || first < 1 || first > last || last > 65535)
+        return false;
+    *value = (long long)first << 16 | last;
+    return true;
+}
+
 bool setting_parse(const struct setting_row *row, const char *text, long long *value)
 {
     switch (row->type) {
@@ -124,6 +134,8 @@ bool setting_parse(const struct setting_row *row, const char *text, long long *v
         return whole_parse(size_units, text, row->min, row->max, value);
     case SETTING_TYPE_SECONDS:
         return seconds_parse(row, text, value);
+    case SETTING_TYPE_PORTS:
+        return ports_parse(text, value);
     case SETTING_TYPE_CHOICE:
         return word_parse(row->words, text, strlen(text), value);
     case SETTING_TYPE_SET:
@@ -164,6 +176,9 @@ void setting_describe(const struct setting_row *row, char *text, size_t size)
         break;
     case SETTING_TYPE_SECONDS:
         snprintf(text, size, "seconds from %lld to %lld, such as 30 or 0.5", row->min, row->max);
+        break;
+    case SETTING_TYPE_PORTS:
+        snprintf(text, size, "a port or a range of ports, such as 40000-40099");
         break;
     case SETTING_TYPE_CHOICE:
         words_list("one of ", row->words, "", text, size);

@@ -19,6 +19,11 @@ static const struct setting_word requirements[] = {
     {0},
 };
 
+static const struct setting_word families[] = {
+    WORD("AF_INET", 4), WORD("AF_INET6", 6),
+    {0},
+};
+
 static const struct setting_word levels[] = {
     WORD("NONE", DEBUG_NONE), WORD("VERSION", DEBUG_VERSION), WORD("WARN", DEBUG_WARN), WORD("INFO", DEBUG_INFO),
     WORD("TRACE", DEBUG_TRACE), ALIAS("ABORT", DEBUG_ABORT), ALIAS("OFF", DEBUG_NONE), ALIAS("0", DEBUG_NONE),
@@ -41,6 +46,8 @@ static const struct setting_word subsystems[] = {
 const struct setting_row setting_rows[SETTING_COUNT] = {
     ROW(FERRY_BACKEND, CHOICE, .words = backends, .fallback = "auto",
         .help = "Where buffers live and collectives run. `auto` takes a GPU runtime that has a device, else `host`."),
+    ROW(FERRY_CONNECT_TIMEOUT, SECONDS, .max = 1000000, .fallback = "30",
+        .help = "How long init tries to reach the daemon that made the unique id."),
     ROW(FERRY_ERROR_GRACE, SECONDS, .max = 1000000, .fallback = "10",
         .help = "How long a failed GPU operation waits for the application to read the error or abort, before "
                 "Ferry prints the cause and faults the stream."),
@@ -53,6 +60,10 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
         .help = "How long the daemon's data threads poll after their last work, if no other thread wants the CPU."),
     ROW(FERRY_PROGRESS_THREADS, NUMBER, .min = 1, .max = 64,
         .help = "The most threads over which the daemon spreads communicators. Unset, one for 8 CPUs, from 1 to 4."),
+    ROW(FERRY_PEER_TIMEOUT, SECONDS, .max = 1000000, .fallback = "10",
+        .help = "How long another node's daemon may be silent before the communicator fails."),
+    ROW(FERRY_PORT_RANGE, PORTS,
+        .help = "The TCP ports at which a private daemon may listen for other nodes. Unset, the kernel chooses one."),
     ROW(FERRY_REQUIRE, SET, .words = requirements,
         .help = "Fast paths whose absence fails init instead of slowing the job: an RDMA NIC, GPUDirect, peer "
                 "access between GPUs."),
@@ -125,6 +136,11 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
         .help = "Whether a registered range may span several physical allocations. Off, such ranges are staged."),
     ROW(NCCL_P2P_DISABLE, SWITCH, .fallback = "0",
         .help = "Keeps GPUs from mapping each other's memory, so that data passes through pinned host memory."),
+    ROW(NCCL_SOCKET_FAMILY, CHOICE, .words = families, .lenient = true,
+        .help = "Whether daemons talk over IPv4 or IPv6. Unset, IPv4 is preferred."),
+    ROW(NCCL_SOCKET_IFNAME, TEXT,
+        .help = "The network interfaces that daemons may use: a list of prefixes, or after `=` of whole names. A "
+                "leading `^` lists those not to use."),
     ROW(NCCL_WIN_ENABLE, SWITCH, .fallback = "1",
         .help = "Whether windows are made. Off, `ncclCommWindowRegister` succeeds with a NULL window."),
 };

@@ -9,6 +9,7 @@ enum setting_type {
     SETTING_TYPE_NUMBER,
     SETTING_TYPE_SIZE,
     SETTING_TYPE_SECONDS,
+    SETTING_TYPE_PORTS,
     SETTING_TYPE_CHOICE,
     SETTING_TYPE_SET,
     SETTING_TYPE_FILTER, /* a set, or after ^ its complement */

@@ -35,13 +35,15 @@ __attribute__((noreturn)) static void absence_explain(const char *fault)
     die("%s; the library starts one when a job needs it", fault);
 }
 
-/* The daemon may have refused and closed before the request was sent, so its answer is read in any case. */
+/* The daemon may have refused and closed before the request was sent, so its answer is read in any case.
+ * Without a request, it reads the next part of an answer. */
 static Ferry__Notice *request_make(const Ferry__Request *request, Ferry__Notice__BodyCase expected)
 {
     static uint8_t buffer[LIMIT_FRAME_BYTES];
     static ProtobufCMessage *message;
     struct frame_fds fds;
-    frame_send(reached.socket, &request->base, NULL, 0);
+    if (request)
+        frame_send(reached.socket, &request->base, NULL, 0);
     if (poll(&(struct pollfd){.fd = reached.socket, .events = POLLIN}, 1, PATIENCE_SECONDS * 1000) == 0)
         die("the daemon at %s/%s.sock did not answer within %d s", reached.place.folder, reached.place.name,
             PATIENCE_SECONDS);
@@ -88,10 +90,13 @@ void daemon_ask(const struct options *options, Ferry__Query__Subject subject,
     Ferry__Query query = options->filter;
     query.subject = subject;
     daemon_reach(options);
+    bool more = false;
     do {
-        Ferry__Notice *notice = request_make(REQUEST(QUERY, query, &query), FERRY__NOTICE__BODY_REPORT);
+        Ferry__Notice *notice =
+            request_make(more ? NULL : REQUEST(QUERY, query, &query), FERRY__NOTICE__BODY_REPORT);
         take(notice->report, context);
+        more = notice->report->more;
         query.cursor = notice->report->next;
         ferry__notice__free_unpacked(notice, NULL);
-    } while (query.cursor);
+    } while (more || query.cursor);
 }

@@ -3,6 +3,29 @@
 
 #include "daemon/ctl/ctl.h"
 
+static void count_add(json_t *object, const char *key, uint64_t count)
+{
+    json_object_set_new(object, key, json_integer((json_int_t)count));
+}
+
+static void peers_add(json_t *object, const Ferry__PeersReport *peers)
+{
+    static const char *const drops[] = {"dropped_silent", "dropped_cut_short", "dropped_malformed",
+                                        "dropped_unknown", "dropped_unproven"};
+    char addresses[4096] = "";
+    for (size_t i = 0, used = 0; i < peers->n_addresses && used < sizeof addresses; i++)
+        used += (size_t)snprintf(addresses + used, sizeof addresses - used, "%s%s", i ? ", " : "",
+                                 peers->addresses[i]);
+    json_object_set_new(object, "listening", text_json(*addresses ? addresses : NULL));
+    count_add(object, "peer_connections", peers->open);
+    count_add(object, "peer_dialled", peers->dialled);
+    count_add(object, "peer_admitted", peers->admitted);
+    count_add(object, "peer_messages_sent", peers->messages);
+    count_add(object, "peer_bytes_sent", peers->bytes);
+    for (size_t i = 0; i < peers->n_dropped && i < sizeof drops / sizeof *drops; i++)
+        count_add(object, drops[i], peers->dropped[i]);
+}
+
 static void status_take(const Ferry__Report *report, void *context)
 {
     const struct options *options = context;
@@ -11,7 +34,7 @@ static void status_take(const Ferry__Report *report, void *context)
     if (!status)
         die("the daemon gave no status");
     /* clang-format off */
-    object_print(json_pack("{si so si ss so so so sI sI sI sI sI sI sI sI}",
+    json_t *object = json_pack("{si so si ss so so so sI sI sI sI sI sI sI sI}",
         "pid", status->pid,
         "version", text_json(daemon->welcome->release),
         "protocol", (int)daemon->welcome->version,
@@ -26,8 +49,11 @@ static void status_take(const Ferry__Report *report, void *context)
         "buffers", (json_int_t)status->regions,
         "segments", (json_int_t)status->segments,
         "descriptors", (json_int_t)status->descriptors,
-        "descriptor_limit", (json_int_t)status->descriptor_limit), options->json);
+        "descriptor_limit", (json_int_t)status->descriptor_limit);
     /* clang-format on */
+    if (status->peers)
+        peers_add(object, status->peers);
+    object_print(object, options->json);
 }
 
 static void status_run(const struct options *options)

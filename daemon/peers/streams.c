@@ -1,26 +1,76 @@
-/* Tells the engine of communicators, all of which have one node. */
+/* Opens the GIN engine's connections. */
 #include "daemon/peers/streams.h"
 
-#include "ipc/log.h"
+#include <stdlib.h>
+
+#include "daemon/gin/engine.h"
+#include "daemon/peers/cluster.h"
+
+struct dial {
+    LIST_ENTRY(dial) link;
+    struct comm *comm;
+    struct handshake *handshake;
+    uint32_t node, tag;
+};
 
 struct layout peers_layout(const struct comm *comm)
 {
-    return (struct layout){.ranks = comm->size, .nodes = 1, .job = comm->id, .interface = ""};
+    const struct cluster *cluster = comm->cluster;
+    return (struct layout){.ranks = comm->ranks,
+                           .nodes = cluster ? cluster->nodes : 1,
+                           .node = cluster ? cluster->node : 0,
+                           .node_of = cluster ? cluster->node_of : NULL,
+                           .job = comm->job,
+                           .interface = cluster ? comm->reach.interface : ""};
 }
 
 uint32_t peers_rank(const struct member *member)
 {
-    return member->rank;
+    return member->comm->seats[member->rank].rank;
 }
 
-void peers_dial(struct comm *comm, uint32_t other, uint32_t tag)
+static void on_dialled(void *context, const struct outcome *outcome)
 {
-    (void)tag;
-    peers_link_failed(comm, other, "there is no such node");
+    struct dial dial = *(struct dial *)context;
+    LIST_REMOVE((struct dial *)context, link);
+    free(context);
+    if (outcome->socket >= 0) {
+        engine_connected(dial.comm, dial.node, dial.tag, outcome->socket);
+        return;
+    }
+    const struct site *site = &dial.comm->cluster->sites[dial.node];
+    char *why = must_format("cannot connect to %s: %s", address_text(site->address).text, outcome->why);
+    engine_unreachable(dial.comm, dial.node, why);
+    free(why);
 }
 
-void peers_link_failed(struct comm *comm, uint32_t other, const char *why)
+void peers_dial(struct comm *comm, uint32_t callee, uint32_t tag)
 {
-    (void)comm;
-    log_warn("the link to node %u failed: %s", other, why);
+    if (!comm->present)
+        return;
+    struct summons summons = cluster_summons(comm->cluster, callee, FERRY__GREETING__PURPOSE__STREAM);
+    summons.tag = tag;
+    struct dial *dial = must_alloc(sizeof *dial);
+    *dial = (struct dial){.comm = comm, .node = callee, .tag = tag};
+    dial->handshake = handshake_dial(&summons, on_dialled, dial);
+    LIST_INSERT_HEAD(&comm->dials, dial, link);
+}
+
+void peers_hang_up(struct comm *comm)
+{
+    for (struct dial *dial = LIST_FIRST(&comm->dials), *next; dial; dial = next) {
+        next = LIST_NEXT(dial, link);
+        handshake_cancel(dial->handshake);
+        free(dial);
+    }
+    LIST_INIT(&comm->dials);
+}
+
+void peers_link_failed(struct comm *comm, uint32_t failed, const char *why)
+{
+    (void)why;
+    struct cluster *cluster = comm->cluster;
+    for (uint32_t rank = 0; cluster && rank < comm->ranks; rank++)
+        if (cluster->node_of[rank] == failed && !cluster->gone[rank])
+            cluster_note_unreachable(cluster, rank);
 }

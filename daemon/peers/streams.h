@@ -31,3 +31,6 @@ void peers_dial(struct comm *comm, uint32_t node, uint32_t tag);
  * ranks, and other nodes' ranks may be waiting for these.
  */
 void peers_link_failed(struct comm *comm, uint32_t node, const char *why);
+
+/* Gives up the dials under way. For when the communicator's last rank goes. */
+void peers_hang_up(struct comm *comm);

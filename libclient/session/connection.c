@@ -176,6 +176,7 @@ static void connection_close(void)
     exchange_discard_partial();
     imports_discard_partial();
     networks_note_loss();
+    members_note_loss();
     session.connected = false;
     connection.unreceipted = 0;
     connection.retry_at = monotonic_ms() + RETRY_MS;
@@ -276,6 +277,7 @@ static void welcome_note(const Ferry__Welcome *welcome)
     session.connected = true;
     session.wanted = false;
     session.epoch++;
+    session.version = welcome->version;
     session.node = welcome->node;
     connection.began = connection.launch_at = 0;
     members_announce();
@@ -308,7 +310,7 @@ static void receipt_note(const Ferry__Notice *notice)
 static void notice_dispatch_locked(const Ferry__Notice *notice, struct frame_fds *fds)
 {
     receipt_note(notice);
-    if (notice->body_case != FERRY__NOTICE__BODY_SHARED)
+    if (notice->body_case != FERRY__NOTICE__BODY_SHARED && notice->body_case != FERRY__NOTICE__BODY_GATHERED)
         exchange_discard_partial();
     if (notice->body_case != FERRY__NOTICE__BODY_OFFER)
         imports_discard_partial();
@@ -317,6 +319,12 @@ static void notice_dispatch_locked(const Ferry__Notice *notice, struct frame_fds
         welcome_note(notice->welcome);
     else if (notice->body_case == FERRY__NOTICE__BODY_REFUSAL)
         refusal_note(notice->refusal);
+    else if (notice->body_case == FERRY__NOTICE__BODY_INVITED)
+        unique_id_note_invited(notice->invited);
+    else if (notice->body_case == FERRY__NOTICE__BODY_DIRECTORY)
+        directory_note(notice->directory);
+    else if (notice->body_case == FERRY__NOTICE__BODY_GATHERED)
+        exchange_note_gathered(notice->gathered);
     else if (notice->body_case == FERRY__NOTICE__BODY_JOINED)
         member_note_joined(notice->joined);
     else if (notice->body_case == FERRY__NOTICE__BODY_LEFT)

@@ -4,19 +4,19 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "libclient/error.h"
 #include "libclient/session/session.h"
 
 struct exchange {
     atomic_uint references;
-    uint32_t size, filled;
-    int error; /* why this process could not take all of it */
+    uint32_t size;
+    uint32_t gathered, neighbours; /* how many shares have come from all nodes, and how many from this one */
+    int error;                     /* why this process could not take all of it */
     char failure[LIMIT_REASON_BYTES];
-    struct {
-        struct share share;
-        struct frame_fds fds;
-    } ranks[];
+    struct frame_fds fds[LIMIT_LOCAL_RANKS];
+    struct share shares[];
 };
 
 /* The result that is arriving. It belongs to the service thread of the process that has made `forks` forks.
@@ -28,17 +28,17 @@ static struct {
 
 const struct share *exchange_share(const struct exchange *all, int rank)
 {
-    return &all->ranks[rank].share;
+    return &all->shares[rank];
 }
 
 void exchange_free(struct exchange *all)
 {
     if (!all || atomic_fetch_sub(&all->references, 1) != 1)
         return;
-    for (uint32_t rank = 0; rank < all->filled; rank++) {
-        free((void *)all->ranks[rank].share.data);
-        frame_fds_close(&all->ranks[rank].fds);
-    }
+    for (uint32_t rank = 0; rank < all->size; rank++)
+        free((void *)all->shares[rank].data);
+    for (uint32_t rank = 0; rank < all->neighbours; rank++)
+        frame_fds_close(&all->fds[rank]);
     free(all);
 }
 
@@ -50,19 +50,51 @@ void exchange_discard_partial(void)
     partial.forks = session.forks;
 }
 
+static void result_start(uint32_t size)
+{
+    exchange_discard_partial();
+    struct exchange *all = partial.result = calloc(1, sizeof *all + size * sizeof *all->shares);
+    if (all) {
+        atomic_init(&all->references, 1);
+        all->size = size;
+    }
+}
+
+static void result_copy(struct exchange *all, uint32_t rank, ProtobufCBinaryData given)
+{
+    void *data = malloc(given.len + 1);
+    if (!data)
+        all->error = ENOMEM;
+    else if (given.len)
+        memcpy(data, given.data, given.len);
+    all->shares[rank] = (struct share){.data = data, .size = given.len};
+}
+
 static void result_add(struct exchange *all, const Ferry__Shared *shared, struct frame_fds *fds)
 {
-    void *data = malloc(shared->data.len + 1);
-    if (data && shared->data.len)
-        memcpy(data, shared->data.data, shared->data.len);
-    if (!data || fds->lost)
-        all->error = data ? EMFILE : ENOMEM;
+    uint32_t rank = shared->has_place ? shared->place : shared->rank;
+    if (shared->rank != all->neighbours || shared->rank >= LIMIT_LOCAL_RANKS || rank >= all->size)
+        return;
+    if (!all->shares[rank].data)
+        result_copy(all, rank, shared->data);
+    if (fds->lost)
+        all->error = EMFILE;
     if (shared->failure)
         snprintf(all->failure, sizeof all->failure, "%s", shared->failure);
-    uint32_t rank = all->filled++;
-    all->ranks[rank].fds = *fds;
-    all->ranks[rank].share = (struct share){data, shared->data.len, all->ranks[rank].fds.list, fds->count};
+    all->fds[all->neighbours++] = *fds;
+    all->shares[rank].fds = all->fds[shared->rank].list;
+    all->shares[rank].fd_count = fds->count;
     fds->count = 0;
+}
+
+void exchange_note_gathered(const Ferry__Gathered *gathered)
+{
+    if (gathered->n_parts && gathered->parts[0]->rank == 0)
+        result_start(gathered->ranks);
+    struct exchange *all = partial.result;
+    for (size_t i = 0; all && i < gathered->n_parts; i++)
+        if (gathered->parts[i]->rank == all->gathered && all->gathered < all->size)
+            result_copy(all, all->gathered++, gathered->parts[i]->data);
 }
 
 /* Also a rank that could not take the result says that it has, or its peers would wait for ever. */
@@ -80,19 +112,15 @@ static void result_give(struct exchange *all, uint64_t number)
 
 void exchange_note_shared(const Ferry__Shared *shared, struct frame_fds *fds)
 {
-    if (shared->rank == 0) {
-        exchange_discard_partial();
-        struct exchange *all = calloc(1, sizeof *all + shared->ranks * sizeof *all->ranks);
-        if ((partial.result = all)) {
-            atomic_init(&all->references, 1);
-            all->size = shared->ranks;
-        }
-    }
+    if (shared->rank == 0 && !shared->has_place)
+        result_start(shared->ranks);
     struct exchange *all = partial.result;
-    if (all && all->filled == shared->rank && all->filled < all->size)
+    if (all)
         result_add(all, shared, fds);
+    bool whole =
+        all && all->neighbours == shared->ranks && (!shared->has_place || all->gathered == all->size);
     for (size_t i = 0; i < shared->n_members; i++)
-        result_give(all && all->filled == all->size ? all : NULL, shared->members[i]);
+        result_give(whole ? all : NULL, shared->members[i]);
     if (shared->n_members)
         exchange_discard_partial();
 }
@@ -113,6 +141,7 @@ static bool share_send(const struct member *member)
     share.member = member->number;
     share.round = member->exchanges;
     share.data = (ProtobufCBinaryData){member->share->size, (uint8_t *)member->share->data};
+    share.has_local = share.local = member->shares_locally;
     share.received = member->result != NULL;
     return session_send(REQUEST(SHARE, share, &share), member->share->fds, member->share->fd_count);
 }
@@ -142,19 +171,23 @@ static ncclResult_t exchange_await(struct member *member)
     return ncclSuccess;
 }
 
-ncclResult_t member_exchange(struct member *member, const struct share *own, struct exchange **all)
+static ncclResult_t exchange_run(struct member *member, bool locally, const struct share *own,
+                                 struct exchange **all)
 {
     TRY(member_check_own(member));
-    if (own->size > LIMIT_SHARE_BYTES || own->fd_count > LIMIT_FRAME_FDS)
+    size_t most =
+        locally ? LIMIT_SHARE_BYTES : MIN((uint32_t)LIMIT_SHARE_BYTES, LIMIT_EXCHANGE_BYTES / member->ranks);
+    if (own->size > most || own->fd_count > LIMIT_FRAME_FDS)
         return error_set(ncclInternalError,
-                         "a share of %zu bytes and %zu descriptors is over the limits of %d and %d",
-                         own->size, own->fd_count, LIMIT_SHARE_BYTES, LIMIT_FRAME_FDS);
+                         "a share of %zu bytes and %zu descriptors is over the limits of %zu and %d",
+                         own->size, own->fd_count, most, LIMIT_FRAME_FDS);
     if (member->out_of_step)
         return error_set(ncclInvalidUsage, "rank %u gave up an earlier collective call on this communicator",
                          member->rank);
 
     pthread_mutex_lock(&session.lock);
     member->share = own;
+    member->shares_locally = locally;
     member->answered = false;
     member->verdict = ncclSuccess;
     ncclResult_t result = exchange_await(member);
@@ -171,7 +204,12 @@ ncclResult_t member_exchange(struct member *member, const struct share *own, str
     return result;
 }
 
+ncclResult_t member_exchange(struct member *member, const struct share *own, struct exchange **all)
+{
+    return exchange_run(member, false, own, all);
+}
+
 ncclResult_t member_exchange_local(struct member *member, const struct share *own, struct exchange **all)
 {
-    return member_exchange(member, own, all);
+    return exchange_run(member, true, own, all);
 }

@@ -91,7 +91,7 @@ static void handler_import(const struct visit *visit, const Ferry__Import *offer
                            struct import_answer *answer)
 {
     const Ferry__Extent *extent = offer->extent;
-    uint64_t process = visit->member->peers[offer->name->owner].shown.process;
+    uint64_t process = visit->member->peers[visit->member->neighbours[offer->name->owner].rank].process;
     struct region_import region = {.owner = (int)offer->name->owner,
                                    .process = process,
                                    .same_process = process == session.process,
@@ -155,7 +155,7 @@ void imports_note_offer(const Ferry__Import *offer, struct frame_fds *fds)
     struct import_answer answer = {0};
     struct visit visit;
     if (visit_begin(offer->name->member, &visit)) {
-        if (offer->name->owner < visit.member->ranks)
+        if (offer->name->owner < visit.member->local_ranks)
             offer_take(&visit, offer, &answer);
         visit_end(&visit);
     } else {

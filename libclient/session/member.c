@@ -42,6 +42,7 @@ static void member_destroy(struct member *member)
 {
     status_free(member);
     free(member->peers);
+    free(member->sites);
     free(member);
 }
 
@@ -73,10 +74,10 @@ ncclResult_t member_check_own(const struct member *member)
 static void departures_copy(struct member *member)
 {
     uint64_t departed = __atomic_load_n(&member->status->departed, __ATOMIC_ACQUIRE);
-    for (uint32_t rank = 0; rank < member->ranks; rank++) {
-        member->peers[rank].gone = departed >> rank & 1;
-        if (member->peers[rank].gone)
-            member->peers[rank].departure = member->status->departures[rank];
+    for (uint32_t rank = 0; rank < member->local_ranks; rank++) {
+        member->neighbours[rank].gone = departed >> rank & 1;
+        if (member->neighbours[rank].gone)
+            member->neighbours[rank].departure = member->status->departures[rank];
     }
 }
 
@@ -101,33 +102,42 @@ static Ferry__Join join_of(struct member *member)
     join.backend = member->backend;
     join.device = member->device;
     join.bus_id = member->bus_id;
+    join.has_job = join.has_derived = join.derived = member->id.ancestor != 0;
+    join.job = member->id.ancestor;
     join.exchanges = member->exchanges;
     return join;
 }
 
 static bool join_send(struct member *member)
 {
+    Ferry__Wishes wishes = wishes_read();
     Ferry__Join join = join_of(member);
+    join.wishes = &wishes;
+    join.has_root = true;
+    join.root = (ProtobufCBinaryData){sizeof member->id.address, (uint8_t *)&member->id.address};
     return session_send(REQUEST(JOIN, join, &join), &member->status_fd, 1);
 }
 
 static bool rejoin_send(struct member *member)
 {
     Ferry__Peer peers[LIMIT_LOCAL_RANKS], *list[LIMIT_LOCAL_RANKS];
-    for (uint32_t rank = 0; rank < member->ranks; rank++) {
-        struct peer *known = &member->peers[rank];
+    for (uint32_t rank = 0; rank < member->local_ranks; rank++) {
+        const struct neighbour *known = &member->neighbours[rank];
+        const struct member_peer *shown = &member->peers[known->rank];
         Ferry__Peer *peer = list[rank] = &peers[rank];
         ferry__peer__init(peer);
-        peer->process = known->shown.process;
-        peer->pid = known->shown.pid;
+        peer->process = shown->process;
+        peer->pid = shown->pid;
         peer->started = known->started;
-        peer->host = known->host;
+        peer->host = (char *)shown->host;
+        peer->has_rank = true;
+        peer->rank = known->rank;
         peer->has_departure = known->gone;
         peer->departure = known->departure;
     }
     Ferry__Roster roster = FERRY__ROSTER__INIT;
     roster.key = (ProtobufCBinaryData){sizeof member->key, member->key};
-    roster.n_peers = member->ranks;
+    roster.n_peers = member->local_ranks;
     roster.peers = list;
     Ferry__Leave leave = leave_of(member);
     Ferry__Join join = join_of(member);
@@ -160,22 +170,37 @@ void members_announce(void)
                      member->comm_id);
 }
 
+void member_refuse(struct member *member, ncclResult_t verdict, const char *text)
+{
+    member->verdict = verdict;
+    snprintf(member->refusal, sizeof member->refusal, "%s", text);
+    member->answered = true;
+    pthread_cond_broadcast(&session.changed);
+}
+
+/* The other nodes give up on this one at once, so what crosses nodes cannot go on under a new daemon. */
+void members_note_loss(void)
+{
+    struct member *member;
+    TABLE_EACH (&session.members, member) {
+        if (member->state == MEMBER_JOINING && member->spans && !member->answered)
+            member_refuse(member, ncclRemoteError, "this node's daemon was lost before all ranks had joined");
+        if (member->state == MEMBER_JOINED && member->nodes > 1)
+            __atomic_compare_exchange_n(&member->status->error, &(uint64_t){0},
+                                        FAILURE_WORD(FAILURE_DAEMON_LOST, member->rank), false,
+                                        __ATOMIC_RELEASE, __ATOMIC_RELAXED);
+    }
+}
+
 void member_note_joined(const Ferry__Joined *joined)
 {
     struct member *member = table_find(&session.members, joined->member);
     const Ferry__Roster *roster = joined->roster;
-    if (!member || member->state != MEMBER_JOINING || roster->n_peers != member->ranks ||
-        roster->n_peers > LIMIT_LOCAL_RANKS || roster->key.len != sizeof member->key)
+    if (!member || member->state != MEMBER_JOINING || member->answered ||
+        roster->n_peers > LIMIT_LOCAL_RANKS || roster->key.len != sizeof member->key ||
+        !directory_finish(member, roster))
         return;
     memcpy(member->key, roster->key.data, sizeof member->key);
-    for (uint32_t rank = 0; rank < member->ranks; rank++) {
-        const Ferry__Peer *told = roster->peers[rank];
-        struct peer *peer = &member->peers[rank];
-        snprintf(peer->host, sizeof peer->host, "%s", told->host);
-        peer->shown = (struct member_peer){
-            .pid = told->pid, .process = told->process, .host = peer->host, .local_rank = (int)rank};
-        peer->started = told->started;
-    }
     member->state = MEMBER_JOINED;
     member->answered = true;
     pthread_cond_broadcast(&session.changed);
@@ -191,12 +216,11 @@ void member_note_refusal(const Ferry__Refusal *refusal)
                  refusal->text);
         return;
     }
-    member->verdict = refusal->kind == FERRY__REFUSAL__KIND__USAGE    ? ncclInvalidUsage
-                      : refusal->kind == FERRY__REFUSAL__KIND__REMOTE ? ncclRemoteError
-                                                                      : ncclSystemError;
-    snprintf(member->refusal, sizeof member->refusal, "%s", refusal->text);
-    member->answered = true;
-    pthread_cond_broadcast(&session.changed);
+    member_refuse(member,
+                  refusal->kind == FERRY__REFUSAL__KIND__USAGE    ? ncclInvalidUsage
+                  : refusal->kind == FERRY__REFUSAL__KIND__REMOTE ? ncclRemoteError
+                                                                  : ncclSystemError,
+                  refusal->text);
 }
 
 void member_note_left(uint64_t number)
@@ -240,8 +264,7 @@ ncclResult_t member_join(struct member *member, const ncclUniqueId *id, int rank
         return error_set(ncclInvalidArgument, "rank is %d, and must be from 0 to nranks - 1; nranks is %d",
                          rank, nranks);
     TRY(unique_id_read(id, &member->id));
-    if (!(member->peers =
-              calloc(nranks < LIMIT_LOCAL_RANKS ? (size_t)nranks : LIMIT_LOCAL_RANKS, sizeof *member->peers)))
+    if (!(member->peers = calloc(nranks < LIMIT_RANKS ? (size_t)nranks : LIMIT_RANKS, sizeof *member->peers)))
         return error_from_errno("cannot allocate a rank");
     member->rank = (uint32_t)rank;
     member->ranks = (uint32_t)nranks;
@@ -307,12 +330,12 @@ struct status_page *member_take_status(struct member *member)
 
 const struct member_peer *member_peer(const struct member *member, int rank)
 {
-    return &member->peers[rank].shown;
+    return &member->peers[rank];
 }
 
 int member_nodes(const struct member *member)
 {
-    return member->peers[member->ranks - 1].shown.node + 1;
+    return (int)member->nodes;
 }
 
 const char *member_comm_id(const struct member *member)

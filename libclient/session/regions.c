@@ -52,7 +52,7 @@ static Ferry__RegionName name_of(const struct member *member, struct region_id i
 {
     Ferry__RegionName name = FERRY__REGION_NAME__INIT;
     name.member = member->number;
-    name.owner = member->rank;
+    name.owner = member->local_rank;
     name.row = id.row;
     name.generation = id.generation;
     return name;
@@ -142,7 +142,7 @@ static ncclResult_t region_publish(struct member *member, struct held_region *re
 ncclResult_t regions_add(struct member *member, const struct region_offer *offer)
 {
     TRY(member_check_own(member));
-    if (offer->id.row >= REGION_TABLE_ROWS(member->ranks))
+    if (offer->id.row >= REGION_TABLE_ROWS(member->local_ranks))
         return error_set(ncclInternalError, "row %u is outside the table of registered buffers",
                          offer->id.row);
     if (!offer->staged && (!offer->segment_count || offer->segment_count > LIMIT_REGION_SEGMENTS))

@@ -58,7 +58,7 @@ struct imported_segment {
 
 /* A peer's region. All of it, descriptors included, lasts only until import() returns. */
 struct region_import {
-    int owner; /* the rank */
+    int owner; /* its local rank */
     uint64_t
         process; /* the owner's, as in member_peer: with a serial, it names a segment on the whole node */
     bool same_process; /* the owner is a rank of this process */

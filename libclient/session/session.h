@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 
+#include "ipc/address.h"
 #include "ipc/frame.h"
 #include "ipc/place.h"
 #include "ipc/protocol.h"
@@ -19,14 +20,24 @@ struct unique_id {
     uint64_t node; /* the root daemon's identity */
     uint64_t comm;
     uint8_t secret[PROTOCOL_SECRET_BYTES];
-    uint8_t address[72]; /* for the root daemon's network address; zeros if it has none */
+    struct address address; /* the root daemon's, if it has one */
+    uint8_t reserved1[4];
+    uint64_t ancestor; /* of a child: the `comm` of its first ancestor */
+    uint8_t reserved2[40];
 };
 
-struct peer {
-    struct member_peer shown;
+/* A rank of this node. */
+struct neighbour {
+    uint32_t rank;
     uint64_t started;
     bool gone;
     uint8_t departure;
+};
+
+/* A node. */
+struct site {
+    uint64_t identity;
+    struct address address;
     char host[LIMIT_NAME_BYTES];
 };
 
@@ -46,7 +57,13 @@ struct member {
     char name[LIMIT_NAME_BYTES], backend[LIMIT_NAME_BYTES], bus_id[LIMIT_NAME_BYTES];
     char comm_id[17];
     uint8_t key[PROTOCOL_SECRET_BYTES];
-    struct peer *peers;
+
+    bool spans; /* other daemons take part in its join */
+    struct member_peer *peers;
+    struct site *sites;
+    uint32_t nodes;
+    struct neighbour neighbours[LIMIT_LOCAL_RANKS];
+    uint32_t local_rank, local_ranks;
 
     /* How the join or exchange under way ended. */
     bool answered;
@@ -55,6 +72,7 @@ struct member {
 
     uint64_t exchanges;
     const struct share *share; /* while in an exchange */
+    bool shares_locally;
     struct exchange *result;
     bool out_of_step; /* it gave up an exchange */
 
@@ -83,11 +101,13 @@ extern struct session {
 
     bool connected; /* and greeted */
     uint64_t epoch; /* counts greetings */
+    uint32_t version;
     uint64_t node;
     bool wanted; /* a call waits for a daemon */
     bool kept;   /* an id has been made */
 
-    struct table members; /* by number */
+    struct table invitations; /* that await the daemon's answer, by the id's `comm` */
+    struct table members;     /* by number */
     uint64_t numbers;
     struct table segments; /* by serial */
 
@@ -148,15 +168,29 @@ int session_launch(const struct place *place, char *fault);
 /* unique_id.c */
 
 ncclResult_t unique_id_read(const ncclUniqueId *id, struct unique_id *fields);
+void unique_id_note_invited(const Ferry__Invited *invited);
+Ferry__Wishes wishes_read(void);
+
+/* directory.c. These need the lock. */
+
+void directory_note(const Ferry__Directory *directory);
+
+/* Completes a member's knowledge of its peers, or refuses it and returns false. */
+bool directory_finish(struct member *member, const Ferry__Roster *roster);
 
 /* member.c, exchange.c and regions.c. The service thread calls these with the lock held. */
 
 void members_announce(void);
+void members_note_loss(void);
+
+/* Ends the join or exchange under way. */
+void member_refuse(struct member *member, ncclResult_t verdict, const char *text);
 void member_note_joined(const Ferry__Joined *joined);
 void member_note_refusal(const Ferry__Refusal *refusal);
 void member_note_left(uint64_t number);
 
 void exchange_announce(const struct member *member);
+void exchange_note_gathered(const Ferry__Gathered *gathered);
 void exchange_note_shared(const Ferry__Shared *shared, struct frame_fds *fds);
 void exchange_note_finished(uint64_t number);
 void exchange_discard_partial(void);

@@ -138,7 +138,7 @@ static void bad_ids(struct rank *rank)
 
     id = id_share(rank);
     CHECK_FAILS(join_try(&id, 2, 2, NULL), ncclInvalidArgument, "rank is 2");
-    CHECK_FAILS(join_try(&id, 0, 1 << 30, NULL), ncclInvalidUsage, "at most 64 ranks");
+    CHECK_FAILS(join_try(&id, 0, 1 << 30, NULL), ncclInvalidUsage, "at most 8192 ranks");
     id.internal[7]++;
     CHECK_FAILS(join_try(&id, 0, 1, NULL), ncclInvalidArgument, "has version 2");
     id.internal[7]--;
@@ -154,19 +154,6 @@ static void bad_ids(struct rank *rank)
 Test(members, bad_and_spent_ids_are_refused)
 {
     job_run(1, bad_ids, NULL);
-}
-
-static void other_node(struct rank *rank)
-{
-    setting_put("NCCL_HOSTID", rank->index ? "b" : "a");
-    ncclUniqueId id = id_share(rank);
-    if (rank->index)
-        CHECK_FAILS(join_try(&id, 1, 2, NULL), ncclInvalidUsage, "made on another node");
-}
-
-Test(members, an_id_from_another_node_is_refused)
-{
-    job_run(2, other_node, NULL);
 }
 
 static void disagree(struct rank *rank)

@@ -66,6 +66,7 @@ void sandbox_open(void)
     CHECKF(mkdtemp(folder), "cannot make %s: %s", folder, strerror(errno));
     janitor_start();
     CHECK(!setenv("FERRY_RUNTIME_DIR", folder, 1));
+    CHECK(!setenv("NCCL_SOCKET_IFNAME", "lo", 0));
 }
 
 void sandbox_close(void)

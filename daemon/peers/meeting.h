@@ -1,0 +1,45 @@
+/*
+ * Where a communicator's ranks meet. Each daemon tells the root of its ranks as they join, and the root sends
+ * each the roll once all have. The connections then close: the root need have no rank, and has no more to do.
+ */
+#pragma once
+
+#include "daemon/comm.h"
+#include "daemon/peers/channel.h"
+
+/* The root's side, in meeting.c. */
+
+/* A rank of the root's own node has joined, saying that there are `ranks`. The communicator may form or fail
+ * from within. */
+void meeting_attend(struct member *member, uint32_t ranks);
+
+/* Takes over a caller's socket. */
+void meeting_admit(struct comm *comm, const Ferry__Greeting *greeting, int socket);
+
+/* Tells the other nodes of the communicator's `failure`, if any, and ends the meeting. */
+void meeting_end(struct comm *comm);
+
+/* The other nodes that have ranks waiting, one a call from a NULL cursor. */
+const Ferry__Site *meeting_next_site(const struct comm *comm, const void **cursor);
+
+/* The side of another node, in petition.c. */
+
+/* Calls the root, unless that has been done. */
+void petition_open(struct comm *comm, const Ferry__Join *join);
+void petition_add(const struct member *member);
+
+/* As meeting_end(). */
+void petition_end(struct comm *comm);
+
+/* For both. */
+
+/* A member as the root is told of it. It points into itself, and into the communicator. */
+struct arrival {
+    Ferry__Arrival message;
+    Ferry__Site site;
+    Ferry__Seat seat, *seats;
+};
+void arrival_describe(const struct member *member, struct arrival *arrival);
+
+/* Sends the communicator's `failure`, if any, and closes. */
+void channel_dismiss(struct channel *channel, const struct comm *comm);

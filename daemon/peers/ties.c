@@ -1,0 +1,232 @@
+/* Keeps a communicator's daemons connected while nodes leave and fail. */
+#include "daemon/peers/ties.h"
+
+#include <stdlib.h>
+#include <sys/param.h>
+
+#include "daemon/peers/gather.h"
+
+enum {
+    ROLL_CALL_MS = 500, /* after which a hub calls the nodes that have not called it */
+    WIDENING = 8,       /* of the search for a hub after each silent one, since a whole rack may be */
+};
+
+static_assert(LIMIT_RANKS * 3 < WIRE_PIECE_BYTES, "all departures fit in one frame");
+
+struct tie {
+    LIST_ENTRY(tie) link;
+    struct ties *ties;
+    struct channel *channel;
+    uint32_t node;
+};
+
+/* Two nodes that call each other at once have two ties. Whatever is heard twice counts once. */
+struct ties {
+    struct cluster *cluster;
+    LIST_HEAD(, tie) list;
+    struct event *settling, *roll_call;
+    bool hub;
+    uint32_t width; /* how many nodes to call at once when there is no hub */
+    uint32_t told;  /* departures */
+    bool told_unreachable;
+};
+
+static void tie_free(struct tie *tie)
+{
+    tie->ties->cluster->sites[tie->node].ties--;
+    LIST_REMOVE(tie, link);
+    free(tie);
+}
+
+static void tie_close(struct tie *tie, bool abruptly)
+{
+    channel_close(tie->channel, abruptly);
+    tie_free(tie);
+}
+
+void ties_stir(struct ties *ties)
+{
+    event_active(ties->settling, EV_TIMEOUT, 0);
+}
+
+void ties_send(struct ties *ties, const struct bundle *bundle)
+{
+    const struct tie *tie;
+    LIST_FOREACH (tie, &ties->list, link)
+        channel_send_bundle(tie->channel, bundle);
+}
+
+/* A node that has been given up may still be talking, and believes that it is the others who are lost. */
+static const char *on_heard(void *owner, Ferry__Dispatch *message)
+{
+    const struct tie *tie = owner;
+    struct cluster *cluster = tie->ties->cluster;
+    if (cluster->sites[tie->node].lost)
+        return NULL;
+    if (message->body_case == FERRY__DISPATCH__BODY_DEPARTURES)
+        return cluster_hear(cluster, message->departures);
+    if (message->body_case == FERRY__DISPATCH__BODY_PARTS)
+        return gather_hear(cluster, message->parts);
+    return "it sent a message out of turn";
+}
+
+static void on_lost(void *owner, const struct loss *loss)
+{
+    struct tie *tie = owner;
+    struct ties *ties = tie->ties;
+    struct cluster *cluster = ties->cluster;
+    uint32_t other = tie->node;
+    tie_free(tie);
+    if (loss->silent && other < cluster->node)
+        ties->width = MIN(ties->width * WIDENING, cluster->nodes);
+    if (!cluster->sites[other].ties)
+        cluster_lose(cluster, other, loss->why, loss->silent);
+    ties_stir(ties);
+}
+
+static const struct channel_handlers handlers = {on_heard, on_lost};
+
+/* Returns whether there is any news from departure `first` on. */
+static bool news_pack(const struct cluster *cluster, uint32_t first, bool unreachable, struct bundle *bundle)
+{
+    uint32_t causes[LIMIT_RANKS];
+    Ferry__Departures news = FERRY__DEPARTURES__INIT;
+    news.n_ranks = news.n_causes = cluster->departure_count - first;
+    news.ranks = cluster->departures + first;
+    news.causes = causes;
+    news.has_unreachable = unreachable && cluster->unreachable;
+    news.unreachable = cluster->unreachable - 1;
+    if (!news.n_ranks && !news.has_unreachable)
+        return false;
+    for (size_t at = 0; at < news.n_ranks; at++)
+        causes[at] = cluster->gone[news.ranks[at]];
+    bundle_add(bundle, DISPATCH(DEPARTURES, departures, &news));
+    return true;
+}
+
+/* Without a caller's greeting and socket, it calls. */
+static void tie_open(struct ties *ties, uint32_t other, const Ferry__Greeting *greeting, int socket)
+{
+    struct cluster *cluster = ties->cluster;
+    struct summons summons = cluster_summons(cluster, other, FERRY__GREETING__PURPOSE__TIE);
+    struct tie *tie = must_alloc(sizeof *tie);
+    *tie = (struct tie){.ties = ties, .node = other};
+    tie->channel = greeting ? channel_adopt(socket, greeting, summons.reach.peer_ms, &handlers, tie)
+                            : channel_dial(&summons, &handlers, tie);
+    LIST_INSERT_HEAD(&ties->list, tie, link);
+    cluster->sites[other].ties++;
+
+    struct bundle bundle = {0};
+    if (news_pack(cluster, 0, true, &bundle))
+        channel_send_bundle(tie->channel, &bundle);
+    bundle_free(&bundle);
+}
+
+static void on_roll_call(int fd, short what, void *argument)
+{
+    (void)fd, (void)what;
+    struct ties *ties = argument;
+    const struct cluster *cluster = ties->cluster;
+    for (uint32_t other = cluster->node + 1; other < cluster->nodes; other++)
+        if (cluster->sites[other].live && !cluster->sites[other].ties)
+            tie_open(ties, other, NULL, -1);
+}
+
+static void hub_seek(struct ties *ties)
+{
+    const struct cluster *cluster = ties->cluster;
+    uint32_t called = 0;
+    for (uint32_t other = 0; other < cluster->node; other++)
+        if (cluster->sites[other].ties && !cluster->sites[other].lost)
+            return;
+    for (uint32_t other = 0; other < cluster->node && called < ties->width; other++) {
+        if (cluster->sites[other].live) {
+            tie_open(ties, other, NULL, -1);
+            called++;
+        }
+    }
+    if ((ties->hub = !called))
+        event_arm(ties->roll_call, ROLL_CALL_MS);
+}
+
+static void news_spread(struct ties *ties)
+{
+    const struct cluster *cluster = ties->cluster;
+    struct bundle bundle = {0};
+    if (!cluster->severed && news_pack(cluster, ties->told, !ties->told_unreachable, &bundle))
+        ties_send(ties, &bundle);
+    bundle_free(&bundle);
+    ties->told = cluster->departure_count;
+    ties->told_unreachable = cluster->unreachable;
+}
+
+static void on_settle(int fd, short what, void *argument)
+{
+    (void)fd, (void)what;
+    struct ties *ties = argument;
+    struct cluster *cluster = ties->cluster;
+    news_spread(ties);
+    if (!ties->hub)
+        hub_seek(ties);
+    for (struct tie *tie = LIST_FIRST(&ties->list), *next; tie; tie = next) {
+        next = LIST_NEXT(tie, link);
+        if (cluster->sites[tie->node].lost)
+            tie_close(tie, !channel_is_connected(tie->channel));
+    }
+    if (!cluster->sites[cluster->node].live &&
+        (!ties->hub || cluster->departure_count == cluster->comm->ranks))
+        cluster_free(cluster);
+}
+
+struct ties *ties_new(struct cluster *cluster)
+{
+    struct ties *ties = must_alloc(sizeof *ties);
+    *ties = (struct ties){.cluster = cluster,
+                          .settling = must_event(-1, 0, on_settle, ties),
+                          .roll_call = must_event(-1, 0, on_roll_call, ties),
+                          .width = 1};
+    return ties;
+}
+
+void ties_start(struct ties *ties)
+{
+    hub_seek(ties);
+}
+
+void ties_free(struct ties *ties)
+{
+    for (struct tie *tie = LIST_FIRST(&ties->list), *next; tie; tie = next) {
+        next = LIST_NEXT(tie, link);
+        tie_close(tie, false);
+    }
+    event_free(ties->settling);
+    event_free(ties->roll_call);
+    free(ties);
+}
+
+/* The caller missed the news that this node's ranks have gone, because the hub failed just then. */
+static void farewell_repeat(const struct comm *comm, const Ferry__Greeting *greeting, int socket)
+{
+    uint32_t ranks[LIMIT_LOCAL_RANKS], causes[LIMIT_LOCAL_RANKS];
+    Ferry__Departures news = FERRY__DEPARTURES__INIT;
+    news.n_ranks = news.n_causes = comm->size;
+    news.ranks = ranks;
+    news.causes = causes;
+    for (uint32_t seat = 0; seat < comm->size; seat++) {
+        ranks[seat] = comm->seats[seat].rank;
+        causes[seat] = cause_abroad(comm->seats[seat].departure);
+    }
+    struct channel *channel = channel_adopt(socket, greeting, comm->reach.peer_ms, NULL, NULL);
+    channel_send(channel, DISPATCH(DEPARTURES, departures, &news));
+    channel_close(channel, false);
+}
+
+void ties_admit(struct comm *comm, const Ferry__Greeting *greeting, int socket)
+{
+    if (comm->cluster) {
+        tie_open(comm->cluster->ties, greeting->node, greeting, socket);
+        ties_stir(comm->cluster->ties);
+    } else {
+        farewell_repeat(comm, greeting, socket);
+    }
+}

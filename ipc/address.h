@@ -1,0 +1,14 @@
+/* Where a daemon listens for other daemons, as unique ids and messages hold it. */
+#pragma once
+
+#include <assert.h>
+#include <stdint.h>
+
+struct address {
+    uint8_t family; /* 4 or 6, or 0 for no address */
+    uint8_t reserved;
+    uint16_t port; /* in network order */
+    uint8_t ip[16];
+};
+
+static_assert(sizeof(struct address) == 20, "the layout is shared between releases");
