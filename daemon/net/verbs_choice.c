@@ -146,7 +146,7 @@ size_t candidate_choose(const char *sysfs, const struct candidate *candidates, s
         if (candidates[i].megabits > fastest->megabits)
             fastest = &candidates[i];
 
-    size_t equals[count], equal_count = 0;
+    size_t equals[MOST_CANDIDATES], equal_count = 0;
     uint64_t least = UINT64_MAX;
     for (size_t i = 0; i < count; i++) {
         uint64_t cost = (uint64_t)distance_measure(sysfs, gpu, candidates[i].device) << 32 |

@@ -13,6 +13,8 @@ bool hca_filter_admits(const char *filter, const char *device, unsigned port);
 const struct ibv_gid_entry *gid_choose(const struct ibv_gid_entry *table, size_t count, unsigned port,
                                        int wanted);
 
+enum { MOST_CANDIDATES = 256 };
+
 struct candidate {
     const char *device;
     uint32_t megabits;

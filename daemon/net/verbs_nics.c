@@ -12,8 +12,6 @@
 #include "ipc/log.h"
 #include "ipc/monotonic.h"
 
-enum { MOST_CANDIDATES = 256 };
-
 /* In the order of their names, which is alike on like nodes. */
 static TAILQ_HEAD(, jack) jacks = TAILQ_HEAD_INITIALIZER(jacks);
 
@@ -171,7 +169,7 @@ static bool gid_read(const struct jack *jack, int wanted, struct jack_state *sta
 static const char *jack_inspect(const struct jack *jack, int gid_index, struct jack_state *state)
 {
     const struct device *device = jack->device;
-    *state = (struct jack_state){0};
+    memset(state, 0, sizeof *state);
     if (ibv_query_port(device->context, jack->number, &state->attributes) != 0)
         return "does not answer: see the kernel's log";
     if (state->attributes.state != IBV_PORT_ACTIVE)

@@ -29,6 +29,7 @@ static struct ibv_qp *pair_open(const struct verbs_port *port, struct ibv_cq *cq
     };
     struct ibv_qp_attr start = {
         .qp_state = IBV_QPS_INIT,
+        .path_mtu = port->state.attributes.active_mtu,
         .port_num = domain->jack->number,
         .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC,
     };
@@ -127,6 +128,7 @@ static int pair_join(const struct pairs *pairs, struct ibv_qp *pair, const Ferry
                                   .min_rnr_timer = 12};
     struct ibv_qp_attr send = {
         .qp_state = IBV_QPS_RTS,
+        .path_mtu = receive.path_mtu,
         .timeout = port->timeout,
         .retry_cnt = port->retries,
         .sq_psn = pair->qp_num & SEQUENCE_MASK,
