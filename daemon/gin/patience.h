@@ -12,15 +12,17 @@
 struct patience {
     int64_t worked;  /* when it last did */
     unsigned delays; /* yields since then during which another thread ran */
+    int64_t crowded; /* until when it sleeps without polling first */
 };
 
 static inline void patience_renew(struct patience *patience, int64_t now)
 {
-    *patience = (struct patience){.worked = now};
+    patience->worked = now;
+    patience->delays = 0;
 }
 
-/* After FERRY_POLL_TIME without work, or sooner if others want the CPU. */
-bool patience_is_spent(const struct patience *patience, int64_t now);
+/* After FERRY_POLL_TIME without work, or sooner if others want the CPU and the thread would be `woken`. */
+bool patience_is_spent(const struct patience *patience, int64_t now, bool woken);
 
 /* Offers the CPU to others, between two looks for work. */
 void patience_yield(struct patience *patience);

@@ -17,9 +17,9 @@
 enum {
     MOST_WORKERS = 64,
     EVENTS_PER_TURN = 64,
-    /* Queues that nobody rings for are looked at every millisecond, and less often after a long silence. */
-    LONG_SILENCE_MS = 1000,
-    SILENT_PERIOD_MS = 4,
+    /* Queues that nobody rings for are looked at every millisecond, or 1% of the time since the last work. */
+    SILENCE_PER_PERIOD = 100,
+    LONGEST_PERIOD_MS = 10,
 };
 
 struct worker {
@@ -113,8 +113,8 @@ static void worker_doze(struct worker *worker, int64_t worked)
 {
     __atomic_store_n(&worker->dozing, true, __ATOMIC_SEQ_CST);
     for (enum pace pace; (pace = duties_doze(worker, true)) != PACE_BUSY;) {
-        bool silent = pace == PACE_POLLED && worker->now - worked > LONG_SILENCE_MS * NS_PER_MS;
-        int timeout = pace == PACE_ASLEEP ? -1 : silent ? SILENT_PERIOD_MS : 1;
+        int64_t period = MIN((worker->now - worked) / NS_PER_MS / SILENCE_PER_PERIOD, LONGEST_PERIOD_MS);
+        int timeout = pace == PACE_ASLEEP ? -1 : pace == PACE_POLLED ? (int)MAX(period, 1) : 1;
         pthread_mutex_unlock(&worker->lock);
         int count = epoll_wait(worker->poll, &(struct epoll_event){0}, 1, timeout);
         pthread_mutex_lock(&worker->lock);
@@ -135,14 +135,16 @@ static void *worker_run(void *argument)
         pthread_mutex_lock(&worker->lock);
         worker->now = monotonic_ns();
         bool heard = watches_run(worker);
-        bool busy = duties_run(worker) == PACE_BUSY || heard;
+        enum pace pace = duties_run(worker);
+        bool busy = pace == PACE_BUSY || heard;
         if (busy)
             patience_renew(&patience, worker->now);
-        else if (patience_is_spent(&patience, worker->now))
+        bool dozes = !busy && patience_is_spent(&patience, worker->now, pace != PACE_POLLED);
+        if (dozes)
             worker_doze(worker, patience.worked);
         pthread_mutex_unlock(&worker->lock);
 
-        if (!busy)
+        if (!busy && !dozes)
             patience_yield(&patience);
         while (__atomic_load_n(&worker->wanted, __ATOMIC_RELAXED))
             sched_yield();

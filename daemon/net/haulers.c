@@ -80,7 +80,7 @@ static void *hauler_run(void *argument)
             busy |= lane_has_work(lane) && lane_turn(lane);
         if (busy)
             patience_renew(&patience, monotonic_ns());
-        if (!busy && patience_is_spent(&patience, monotonic_ns())) {
+        if (!busy && patience_is_spent(&patience, monotonic_ns(), true)) {
             hauler_doze(hauler);
             continue;
         }
