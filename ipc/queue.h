@@ -26,7 +26,11 @@
 #define KEY_ARENA 1
 /* The buffers through which a rank serves memory that the daemon cannot reach. No descriptor may name it. */
 #define KEY_BOUNCE 2
+/* The words that count ncclSignal's signals from other nodes, one for each rank. */
+#define KEY_SIGNALS 3
 #define KEY_FIRST_FREE 16
+/* Of a communicator's nth window, or a GIN group's nth registration: the same on every rank. */
+#define KEY_ONE_SIDED(n) ((uint32_t)(n) | 0x80000000u)
 #define BOUNCE_BYTES (4 << 20)
 
 /* What a queue's memfd holds at least: a queue_page, rounded up to any size of page. */

@@ -2,6 +2,7 @@
  * The layout of an arena: the memory that a rank shares with the other ranks of its node.
  *
  *   doorbell   CPU only: where its owner sleeps
+ *   signals    written by one peer each: how often it has called ncclSignal or ncclPutSignal for the owner
  *   mailboxes  written by one peer each: its header and its signals
  *   inboxes    written by one peer each: packets
  *   slots      written by the owner, read by peers: staging
@@ -45,6 +46,7 @@ enum mailbox_word {
 #define HEADER_STAGES (1ull << 32)
 #define MAILBOX_BYTES (MAILBOX_WORDS * 8)
 #define ARENA_DOORBELL_BYTES 128
+#define ARENA_MAILBOXES (ARENA_DOORBELL_BYTES + MAX_LOCAL_RANKS * 8)
 
 /* A packet is 4 bytes of data below a 4-byte tag, written as one word. */
 #define PACKET_EXPANSION 2
@@ -83,11 +85,16 @@ PORTABLE const struct channel_shape *arena_shape(const struct arena_layout *layo
     return family == FAMILY_COLLECTIVE ? &layout->collective : &layout->pair;
 }
 
+PORTABLE uint32_t arena_signal(uint32_t writer)
+{
+    return ARENA_DOORBELL_BYTES + writer * 8;
+}
+
 /* `family` is as the arena's owner sees it. */
 PORTABLE uint32_t arena_mailbox(const struct arena_layout *layout, uint32_t family, uint32_t lane,
                                 uint32_t writer, uint32_t turn)
 {
-    return ARENA_DOORBELL_BYTES + (arena_channel(layout, family, lane, writer) * 2 + turn) * MAILBOX_BYTES;
+    return ARENA_MAILBOXES + (arena_channel(layout, family, lane, writer) * 2 + turn) * MAILBOX_BYTES;
 }
 
 PORTABLE uint32_t arena_inbox(const struct arena_layout *layout, uint32_t family, uint32_t lane,

@@ -140,8 +140,8 @@ static const char *key_judge(const struct endpoint *endpoint, const Ferry__KeyAd
         return "the key is 0 or in use";
     if (add->kind > MEMORY_SERVED || !add->size || add->n_serials > LIMIT_REGION_SEGMENTS)
         return "the memory is empty, of an unknown kind, or in more than 512 segments";
-    if (add->key == KEY_BOUNCE && (add->kind != MEMORY_HOST || add->size != BOUNCE_BYTES || add->address % 8))
-        return "the bounce buffers are not 4 MiB of aligned host memory";
+    if (add->key == KEY_BOUNCE && (add->kind != MEMORY_HOST || add->size < BOUNCE_BYTES || add->address % 8))
+        return "the bounce buffers are not at least 4 MiB of aligned host memory";
     if (add->kind != MEMORY_HOST && !table_find(&endpoint->keys, KEY_BOUNCE))
         return "the rank has added no bounce buffers";
     return NULL;

@@ -105,7 +105,7 @@ static bool bounce_borrow(struct queue *queue)
     struct remote *bounce = remote_find(queue->link, queue->descriptor.peer, KEY_BOUNCE);
     if (bounce->state == REMOTE_ASKED || bounce->state == REMOTE_EARLY)
         return false;
-    if (bounce->state != REMOTE_LENT || bounce->kind != MEMORY_HOST || bounce->size != BOUNCE_BYTES)
+    if (bounce->state != REMOTE_LENT || bounce->kind != MEMORY_HOST || bounce->size < BOUNCE_BYTES)
         return detour_fail(queue, queue->descriptor.peer);
     bounce->references++;
     queue->detour.bounce = bounce;

@@ -1,6 +1,7 @@
 /* The GPU executor's kernels, for CUDA and HIP: each block serves its lanes of a launch's queues by turns. */
 #include "kernels/gpu/lifetime.cuh"
 #include "kernels/gpu/network.cuh"
+#include "kernels/gpu/one_sided.cuh"
 #include "kernels/gpu/quick_barriers.cuh"
 #include "kernels/gpu/quick_packets.cuh"
 

@@ -33,14 +33,19 @@ PORTABLE void replay_count(const Launch &launch)
 }
 
 /* A failed operation must not look complete, so the kernel stays until the application knows. */
+PORTABLE void failure_linger(const struct launch_context &context)
+{
+    const volatile struct status_page *status = context.status;
+
+    for (uint64_t start = wall_clock(); !status->error_seen; nap())
+        if (wall_clock() - start > context.grace)
+            stream_fault();
+}
+
 PORTABLE void failure_hold(const Block &block)
 {
-    const volatile struct status_page *status = block.context.status;
-
     failure_record(block, block.shared.failure, nullptr);
-    for (uint64_t start = wall_clock(); !status->error_seen; nap())
-        if (wall_clock() - start > block.context.grace)
-            stream_fault();
+    failure_linger(block.context);
 }
 
 /* For one thread. The last block to end an eager launch tells the host. */

@@ -85,12 +85,17 @@ PORTABLE void port_consume(uint64_t *signal)
 
 /* The error word for a wait that needs `rank` of the job, or 0 if it is still there. Look again afterwards.
  */
-PORTABLE uint64_t port_departure(const struct port *port, uint32_t rank)
+PORTABLE uint64_t remote_departure(const struct status_page *status, uint32_t rank)
 {
-    uint32_t how = word_load(STATUS_REMOTE_DEPARTURES(port->status) + rank / 32) >> rank % 32 * 2 & 3;
+    uint32_t how = word_load(STATUS_REMOTE_DEPARTURES(status) + rank / 32) >> rank % 32 * 2 & 3;
 
     system_fence();
     return how ? FAILURE_WORD(FAILURE_PEER_ABORTED + how - REMOTE_ABORTED, rank) : 0;
+}
+
+PORTABLE uint64_t port_departure(const struct port *port, uint32_t rank)
+{
+    return remote_departure(port->status, rank);
 }
 
 /* For telling others of a failure, which is not worth waiting long for: the queue may have failed too. */

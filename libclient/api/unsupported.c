@@ -27,11 +27,6 @@ struct team {
     int ranks, rank, stride;
 };
 
-/* One-sided operations. */
-REFUSE(ncclPutSignal)
-REFUSE(ncclSignal)
-REFUSE(ncclWaitSignal)
-
 /* Suspending a communicator. */
 REFUSE(ncclCommSuspend)
 REFUSE(ncclCommResume)

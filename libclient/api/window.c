@@ -72,7 +72,7 @@ ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buff, size_t size, nc
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t win)
 {
     TRY(comm_hold_registry(comm, __func__));
-    ncclResult_t result = win ? handle_close(comm->registry, __func__, win, HANDLE_WINDOW) : ncclSuccess;
+    ncclResult_t result = win ? window_deregister(comm, __func__, win) : ncclSuccess;
     comm_release(comm);
     return result;
 }

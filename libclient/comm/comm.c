@@ -10,7 +10,9 @@
 #include "libclient/comm/report.h"
 #include "libclient/comm/unread.h"
 #include "libclient/error.h"
+#include "libclient/gin/gin.h"
 #include "libclient/registry/registry.h"
+#include "libclient/session/network.h"
 
 #define COMM_MAGIC 0x6d6d6f6379726566ull
 
@@ -55,6 +57,8 @@ void comm_leave(struct ncclComm *comm, bool aborted)
     pthread_mutex_unlock(&comm->lock);
 
     if (member) {
+        network_close(member, aborted); /* first, or a late put would find its key gone, and fail */
+        gin_close(comm->gin);
         registry_close(comm->registry);
         member_free(member, aborted);
     }

@@ -16,6 +16,7 @@
 
 struct registry;
 struct fabric;
+struct gin;
 struct network_planner;
 
 enum comm_phase {
@@ -53,6 +54,7 @@ struct ncclComm {
     struct member *member;
     struct status_page *status;
     struct registry *registry;
+    struct gin *gin;
 
     /* What kernels touch, which can outlive the communicator. */
     struct fabric *fabric;
@@ -80,6 +82,9 @@ ncclResult_t comm_new(const struct comm_config *config, struct ncclComm **comm);
 /* Joins as `rank` of `ranks` on `device`, which are set, and sets everything up with the other ranks. If
  * `result` is a failure that was reported on this thread, it joins only to tell them. */
 ncclResult_t comm_form(struct ncclComm *comm, const ncclUniqueId *id, ncclResult_t result);
+
+/* Its first step alone: enough for comm_agree() and for reporting failures. */
+ncclResult_t comm_meet(struct ncclComm *comm, const ncclUniqueId *id, ncclResult_t result);
 
 /*
  * Holds a communicator, in whatever state, for the API function `call`. Fails with ncclInvalidArgument if the

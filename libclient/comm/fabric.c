@@ -12,6 +12,7 @@
 #include "libclient/comm/report.h"
 #include "libclient/comm/span.h"
 #include "libclient/error.h"
+#include "libclient/gin/gin.h"
 #include "libclient/memory/block.h"
 #include "libclient/memory/mapping.h"
 #include "libclient/registry/registry.h"
@@ -22,6 +23,7 @@ struct fabric {
     struct pages status, regions;
     int regions_fd;
     struct registry *registry;
+    struct gin *gin;
     struct span *span; /* NULL on one node */
 
     struct block *arena;
@@ -73,6 +75,7 @@ void fabric_free(void *opaque)
         return;
 
     registry_free(fabric->registry);
+    gin_free(fabric->gin);
     arenas_drop(fabric);
     span_free(fabric->span);
     pages_drop(fabric->device, &fabric->status);
@@ -242,6 +245,16 @@ ncclResult_t fabric_start(struct ncclComm *comm, const struct access_policy *pol
     };
     TRY(registry_open(&registry, &fabric->registry));
     comm->registry = fabric->registry;
+
+    struct gin_setup gin = {
+        .arenas = fabric->arenas,
+        .device_status = fabric->status.device_address,
+        .peer_access = !registry.no_peer_access,
+        .reaches_gpu = registry.network && registry.network->reaches_gpu,
+        .off_by = policy->gin_off_by,
+    };
+    TRY(gin_open(comm, &gin, &fabric->gin));
+    comm->gin = fabric->gin;
 
     comm->engines = comm->device->is_gpu ? &engine_gpu : &engine_host;
     return comm->engines->open(&engine, &comm->engine);

@@ -8,6 +8,7 @@
 struct access_policy {
     int forbidden_by; /* a rank with NCCL_P2P_DISABLE, or -1 */
     bool required;
+    int gin_off_by;      /* a rank whose settings turn GIN off, or -1 */
     uint32_t transports; /* between nodes: a bit for each that every rank has */
 };
 

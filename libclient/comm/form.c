@@ -10,6 +10,7 @@
 #include "libclient/comm/report.h"
 #include "libclient/comm/unread.h"
 #include "libclient/error.h"
+#include "libclient/gin/switches.h"
 #include "libclient/runtime/runtime.h"
 #include "libclient/session/network.h"
 
@@ -20,7 +21,7 @@ struct identity {
     unsigned char uuid[DEVICE_UUID_BYTES];
     uint32_t multiprocessors;
     uint32_t gpu_sharers; /* in the parent */
-    bool forbids_peer_access, requires_peer_access;
+    bool forbids_peer_access, requires_peer_access, forbids_gin;
     uint32_t transports;
     struct tuning tuning;
 };
@@ -36,6 +37,7 @@ static void identity_make(const struct ncclComm *comm, struct identity *own)
     own->gpu_sharers = comm->gpu_sharers;
     own->forbids_peer_access = setting_int(SETTING_NCCL_P2P_DISABLE);
     own->requires_peer_access = setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_P2P;
+    own->forbids_gin = gin_switched_off();
 
     own->tuning = device->is_gpu ? tuning_gpu : tuning_cpu;
     if (setting_is_set(SETTING_FERRY_PACKET_BYTES))
@@ -123,7 +125,7 @@ static ncclResult_t identities_reconcile(struct ncclComm *comm, const struct exc
         TRY(identity_check(comm, all, rank));
 
     *tuning = tuning_of(comm, all, 0);
-    *policy = (struct access_policy){.forbidden_by = -1, .transports = UINT32_MAX};
+    *policy = (struct access_policy){.forbidden_by = -1, .gin_off_by = -1, .transports = UINT32_MAX};
     for (int rank = comm->ranks - 1; rank >= 0; rank--) {
         struct tuning theirs = tuning_of(comm, all, rank);
         tuning_lower(tuning, &theirs);
@@ -131,6 +133,8 @@ static ncclResult_t identities_reconcile(struct ncclComm *comm, const struct exc
         policy->required |= identity_of(all, rank)->requires_peer_access;
         if (identity_of(all, rank)->forbids_peer_access)
             policy->forbidden_by = rank;
+        if (identity_of(all, rank)->forbids_gin)
+            policy->gin_off_by = rank;
     }
     comm->gpu_sharers = sharers_of(comm, all, comm->rank);
     if (comm->device->is_gpu)
@@ -170,6 +174,13 @@ static void comm_place_ranks(struct ncclComm *comm)
             comm->job_ranks[comm->local_ranks++] = rank;
 }
 
+ncclResult_t comm_meet(struct ncclComm *comm, const ncclUniqueId *id, ncclResult_t result)
+{
+    TRY(comm_join(comm, id, result));
+    comm_place_ranks(comm);
+    return ncclSuccess;
+}
+
 static ncclResult_t comm_set_up(struct ncclComm *comm)
 {
     struct identity own;
@@ -177,7 +188,6 @@ static ncclResult_t comm_set_up(struct ncclComm *comm)
     struct tuning tuning;
     struct access_policy policy;
 
-    comm_place_ranks(comm);
     memset(&own, 0, sizeof own);
     identity_make(comm, &own);
     ncclResult_t result = ncclSuccess;
@@ -217,7 +227,7 @@ static void comm_log_formed(const struct ncclComm *comm, double joining, double 
 ncclResult_t comm_form(struct ncclComm *comm, const ncclUniqueId *id, ncclResult_t result)
 {
     double start = milliseconds();
-    result = comm_join(comm, id, result);
+    result = comm_meet(comm, id, result);
     double joined = milliseconds();
     if (result == ncclSuccess)
         result = comm_set_up(comm);

@@ -6,6 +6,7 @@
 #include "libclient/comm/launch.h"
 #include "libclient/comm/setup.h"
 #include "libclient/error.h"
+#include "libclient/gin/gin.h"
 
 enum { FIRST_ROOM = 8 };
 
@@ -17,6 +18,8 @@ struct group {
     bool blocking; /* some set-up call is on a blocking communicator */
     struct order *orders;
     size_t order_count;
+    struct rma_call *one_sided; /* each holds its communicator */
+    size_t one_sided_count, one_sided_room;
 };
 
 static _Thread_local struct group open_group;
@@ -92,6 +95,36 @@ ncclResult_t group_add_work(struct ncclComm *comm, struct work *work, void *stre
     return ncclSuccess;
 }
 
+static bool one_sided_make_room(struct group *group)
+{
+    if (group->one_sided_count < group->one_sided_room)
+        return true;
+
+    size_t room = 2 * group->one_sided_room + FIRST_ROOM;
+    struct rma_call *calls = reallocarray(group->one_sided, room, sizeof *calls);
+    if (calls) {
+        group->one_sided = calls;
+        group->one_sided_room = room;
+    }
+    return calls;
+}
+
+ncclResult_t group_add_one_sided(struct rma_call *call)
+{
+    struct group *group = &open_group;
+
+    if (group->depth > 0 && one_sided_make_room(group)) {
+        comm_retain(call->comm);
+        group->one_sided[group->one_sided_count++] = *call;
+        return ncclSuccess;
+    }
+    ncclResult_t result = group->depth == 0
+                              ? gin_run(call, 1)
+                              : group_note(error_from_errno("cannot add an operation to the group"));
+    gin_release(call);
+    return result;
+}
+
 /* Operations follow the set-up calls, so those go into the background only where there are none. */
 static ncclResult_t group_run(const struct group *group)
 {
@@ -100,7 +133,10 @@ static ncclResult_t group_run(const struct group *group)
         return group->failure;
     }
     if (group->first_setup)
-        TRY(setups_run(group->first_setup, !group->blocking && group->order_count == 0));
+        TRY(setups_run(group->first_setup,
+                       !group->blocking && group->order_count + group->one_sided_count == 0));
+    if (group->one_sided_count)
+        TRY(gin_run(group->one_sided, group->one_sided_count));
     return group->order_count ? launch_orders(group->orders, group->order_count) : ncclSuccess;
 }
 
@@ -125,5 +161,10 @@ ncclResult_t ncclGroupEnd(void)
         free(group.orders[index].entries);
     }
     free(group.orders);
+    for (size_t index = 0; index < group.one_sided_count; index++) {
+        gin_release(&group.one_sided[index]);
+        comm_release(group.one_sided[index].comm);
+    }
+    free(group.one_sided);
     return result;
 }

@@ -34,5 +34,9 @@ ncclResult_t group_add_setup(struct setup_call *call);
 /* Runs a checked work on a communicator that the caller holds, or adds it to the open group. */
 ncclResult_t group_add_work(struct ncclComm *comm, struct work *work, void *stream);
 
+/* The same for a one-sided call, whose windows it lets go of. A group runs these before its works. */
+struct rma_call;
+ncclResult_t group_add_one_sided(struct rma_call *call);
+
 /* Returns `result`. If that is a failure, the open group will run nothing and end with it. */
 ncclResult_t group_note(ncclResult_t result);

@@ -55,7 +55,7 @@ static ncclResult_t launch_outcome(struct ncclComm *comm)
 
 ncclResult_t launch_one(struct ncclComm *comm, struct work *work, void *stream)
 {
-    struct batch batch = {comm->engine, work, 1, &stream, 1};
+    struct batch batch = {comm->engine, work, 1, &stream, 1, NULL};
     struct device_scope scope;
 
     if (is_to_self(comm, work, OPERATION_SEND) || is_to_self(comm, work, OPERATION_RECV))
@@ -125,14 +125,6 @@ static uint32_t queue_of(const struct ncclComm *comm, const struct work *work)
     uint32_t from = receives ? peer : me, to = receives ? me : peer;
     uint32_t distance = to > from ? to - from : to + ranks - from;
     return work->is_remote ? 2 * comm->local_ranks + 2 * distance + receives : distance + receives * ranks;
-}
-
-static void batch_add_stream(struct batch *batch, void **streams, void *stream)
-{
-    for (uint32_t index = 0; index < batch->stream_count; index++)
-        if (streams[index] == stream)
-            return;
-    streams[batch->stream_count++] = stream;
 }
 
 /* A counting sort, which keeps each queue in call order. `works` and `streams` have room for every entry,

@@ -7,6 +7,7 @@
 
 #include "libclient/error.h"
 #include "libclient/memory/block.h"
+#include "libclient/memory/segment.h"
 
 /* A multiple of every size of page. */
 enum { GRANULE = 64 << 10 };
@@ -33,6 +34,62 @@ ncclResult_t pages_make(struct pages *pages, const char *name, size_t size, int 
 ncclResult_t pages_share(struct device *device, struct pages *pages)
 {
     return pages_pin(device, pages->address, pages->size, &pages->device_address);
+}
+
+static ncclResult_t pages_export(void *context, size_t index, struct segment_export *out)
+{
+    (void)index;
+    out->fd = fcntl(*(const int *)context, F_DUPFD_CLOEXEC, 0);
+    return out->fd < 0 ? error_from_errno("cannot share memory with the daemon") : ncclSuccess;
+}
+
+/* Closes the descriptor, and passes the pages on or drops them. */
+static ncclResult_t pages_settle(ncclResult_t result, struct device *device, const struct pages *made, int fd,
+                                 struct pages *pages)
+{
+    close(fd);
+    if (result == ncclSuccess)
+        *pages = *made;
+    else
+        pages_drop(device, made);
+    return result;
+}
+
+ncclResult_t pages_open_key(struct member *member, struct device *device, uint32_t key, const char *name,
+                            size_t size, struct pages *pages)
+{
+    struct pages made = {0};
+    int fd = -1;
+
+    TRY(pages_make(&made, name, size, &fd));
+    struct network_offer offer = {
+        .key = key,
+        .kind = MEMORY_HOST,
+        .address = made.address,
+        .size = made.size,
+        .base = (uintptr_t)made.address,
+        .segments = &(struct region_segment){serial_next(), made.size},
+        .segment_count = 1,
+        .export_segment = pages_export,
+        .context = &fd,
+    };
+    ncclResult_t result = pages_share(device, &made);
+    if (result == ncclSuccess)
+        result = network_add(member, &offer);
+    return pages_settle(result, device, &made, fd, pages);
+}
+
+ncclResult_t pages_open_queue(struct member *member, struct device *device, struct pages *pages,
+                              struct queue **queue)
+{
+    struct pages made = {0};
+    int fd = -1;
+
+    TRY(pages_make(&made, "ferry-queue", QUEUE_BYTES, &fd));
+    ncclResult_t result = pages_share(device, &made);
+    if (result == ncclSuccess)
+        result = queue_open(member, fd, made.address, device->is_gpu, queue);
+    return pages_settle(result, device, &made, fd, pages);
 }
 
 void pages_drop(struct device *device, const struct pages *pages)

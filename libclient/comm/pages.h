@@ -2,6 +2,7 @@
 #pragma once
 
 #include "libclient/runtime/runtime.h"
+#include "libclient/session/network.h"
 
 struct pages {
     void *address;
@@ -14,6 +15,12 @@ ncclResult_t pages_make(struct pages *pages, const char *name, size_t size, int 
 
 /* Lets the device's executor reach them. */
 ncclResult_t pages_share(struct device *device, struct pages *pages);
+
+/* These two make pages, share them, and give them to a member's network. Only success sets *pages. */
+ncclResult_t pages_open_key(struct member *member, struct device *device, uint32_t key, const char *name,
+                            size_t size, struct pages *pages);
+ncclResult_t pages_open_queue(struct member *member, struct device *device, struct pages *pages,
+                              struct queue **queue);
 
 /* Takes zeroed pages too. */
 void pages_drop(struct device *device, const struct pages *pages);

@@ -1,15 +1,12 @@
 /* Finds where the ranks are, and makes the memory that a rank shares with its daemon. */
 #include "libclient/comm/span.h"
 
-#include <fcntl.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "ipc/log.h"
 #include "libclient/comm/fallback.h"
 #include "libclient/comm/pages.h"
 #include "libclient/error.h"
-#include "libclient/memory/segment.h"
 
 struct span {
     struct device *device;
@@ -51,45 +48,6 @@ ncclResult_t span_new(struct ncclComm *comm, const struct tuning *tuning, struct
     return ncclSuccess;
 }
 
-static ncclResult_t arena_export(void *context, size_t index, struct segment_export *out)
-{
-    (void)index;
-    out->fd = fcntl(*(const int *)context, F_DUPFD_CLOEXEC, 0);
-    return out->fd < 0 ? error_from_errno("cannot share the network arena") : ncclSuccess;
-}
-
-static ncclResult_t arena_open(struct span *span, struct member *member)
-{
-    struct pages *arena = &span->arena;
-    int fd;
-
-    TRY(pages_make(arena, "ferry-network", span->planner.arena_bytes, &fd));
-    ncclResult_t result =
-        network_add(member, &(struct network_offer){
-                                .key = KEY_ARENA,
-                                .kind = MEMORY_HOST,
-                                .address = arena->address,
-                                .size = arena->size,
-                                .base = (uintptr_t)arena->address,
-                                .segments = &(struct region_segment){serial_next(), arena->size},
-                                .segment_count = 1,
-                                .export_segment = arena_export,
-                                .context = &fd,
-                            });
-    close(fd);
-    return result == ncclSuccess ? pages_share(span->device, arena) : result;
-}
-
-static ncclResult_t queue_make(struct span *span, struct member *member, struct queue **queue)
-{
-    int fd;
-
-    TRY(pages_make(&span->queue, "ferry-queue", QUEUE_BYTES, &fd));
-    ncclResult_t result = queue_open(member, fd, span->queue.address, span->device->is_gpu, queue);
-    close(fd);
-    return result == ncclSuccess ? pages_share(span->device, &span->queue) : result;
-}
-
 ncclResult_t span_connect(struct span *span, struct ncclComm *comm, uint32_t transports,
                           struct engine_setup *engine)
 {
@@ -97,8 +55,9 @@ ncclResult_t span_connect(struct span *span, struct ncclComm *comm, uint32_t tra
 
     TRY(network_open(comm->member, transports, &span->info));
     TRY(fallback_check(comm->member, &span->info, comm->device->is_gpu));
-    TRY(arena_open(span, comm->member));
-    TRY(queue_make(span, comm->member, &engine->queue));
+    TRY(pages_open_key(comm->member, span->device, KEY_ARENA, "ferry-network", span->planner.arena_bytes,
+                       &span->arena));
+    TRY(pages_open_queue(comm->member, span->device, &span->queue, &engine->queue));
     span->port = (struct port){
         .topology = *topology,
         .layout = span->planner.layout,

@@ -36,7 +36,17 @@ struct batch {
     uint32_t work_count;
     void *const *streams; /* the distinct streams of the calls, one at least */
     uint32_t stream_count;
+    void *own_calls; /* for gpu_engine_run_with(), in place of works */
 };
+
+/* `streams` is the batch's own array, with room for one more. */
+static inline void batch_add_stream(struct batch *batch, void **streams, void *stream)
+{
+    for (uint32_t index = 0; index < batch->stream_count; index++)
+        if (streams[index] == stream)
+            return;
+    streams[batch->stream_count++] = stream;
+}
 
 struct engine_table {
     /* Collective only in that it may load code: it waits for no peer. */

@@ -43,3 +43,9 @@ bool gpu_quick_prepare(struct engine *engine, const struct work *works);
 
 /* The `run` of engine_gpu. */
 ncclResult_t gpu_engine_run(struct batch *batches, size_t count);
+
+typedef ncclResult_t stage_function(const struct batch *batch);
+
+/* The same order, for kernels of the caller's. `launch` puts them on the engine's `stream`, and unless its
+ * `capture` is active has them record `order.event`. */
+ncclResult_t gpu_engine_run_with(struct batch *batches, size_t count, stage_function *launch);

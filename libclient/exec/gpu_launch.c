@@ -160,8 +160,6 @@ static ncclResult_t batch_scatter(const struct batch *batch)
     return ncclSuccess;
 }
 
-typedef ncclResult_t stage_function(const struct batch *batch);
-
 /* Takes *count batches through a stage, and leaves in it how many passed. The first's device is current. */
 static ncclResult_t stage_run(stage_function *stage, const struct batch *batches, size_t *count)
 {
@@ -185,25 +183,30 @@ static ncclResult_t stage_run(stage_function *stage, const struct batch *batches
 }
 
 /* Kernels that were launched are marked even if a later one was not, as their memory must outlive them. */
-static ncclResult_t stages_run(const struct batch *batches, size_t count)
+static ncclResult_t stages_run(const struct batch *batches, size_t count, stage_function *launch)
 {
     batches_choose_sides(batches, count);
     TRY(stage_run(batch_check, batches, &count));
     TRY(stage_run(batch_gather, batches, &count));
-    ncclResult_t result = stage_run(batch_launch, batches, &count);
+    ncclResult_t result = stage_run(launch, batches, &count);
     TRY(stage_run(batch_mark, batches, &count));
     TRY(stage_run(batch_scatter, batches, &count));
     return result;
 }
 
-ncclResult_t gpu_engine_run(struct batch *batches, size_t count)
+ncclResult_t gpu_engine_run_with(struct batch *batches, size_t count, stage_function *launch)
 {
     struct device_scope scope;
 
     TRY(device_enter(batches->engine->device, &scope));
     reaper_launch_begin();
-    ncclResult_t result = stages_run(batches, count);
+    ncclResult_t result = stages_run(batches, count, launch);
     reaper_launch_end();
     device_leave(&scope);
     return result;
+}
+
+ncclResult_t gpu_engine_run(struct batch *batches, size_t count)
+{
+    return gpu_engine_run_with(batches, count, batch_launch);
 }

@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "libclient/error.h"
 #include "libclient/memory/segment.h"
@@ -117,9 +118,21 @@ void memory_range_clear(struct memory_range *range)
     *range = (struct memory_range){0};
 }
 
-ncclResult_t memory_export(void *context, size_t index, struct segment_export *out)
+static bool segment_export_dmabuf(const struct segment *segment, struct segment_export *out)
 {
-    const struct memory_range *range = context;
+    size_t page = (size_t)getpagesize(), lead = (uintptr_t)segment->base % page;
+    uint64_t offset;
+    int fd;
+    if (!gpu_calls->dmabuf_export(segment->base - lead, size_round_up(lead + segment->size, page), &fd,
+                                  &offset))
+        return false;
+    *out = (struct segment_export){.fd = fd, .offset = offset + lead};
+    return true;
+}
+
+static ncclResult_t range_export(const struct memory_range *range, size_t index, bool as_dmabuf,
+                                 struct segment_export *out)
+{
     char *address = (char *)range->base;
     for (size_t i = 0; i < index; i++)
         address += range->segments[i].size;
@@ -131,9 +144,19 @@ ncclResult_t memory_export(void *context, size_t index, struct segment_export *o
     bool exported = segment_find(range->device, address, &segment, &kind) &&
                     (segment.serial == range->segments[index].serial ||
                      fault_set(ncclInvalidUsage, "it has been freed")) &&
-                    segment_export(&segment, false, out);
+                    (as_dmabuf ? segment_export_dmabuf(&segment, out) : segment_export(&segment, false, out));
     device_leave(&scope);
     return exported ? ncclSuccess : fault_report("export the memory at %p", (void *)address);
+}
+
+ncclResult_t memory_export(void *range, size_t index, struct segment_export *out)
+{
+    return range_export(range, index, false, out);
+}
+
+ncclResult_t memory_export_dmabuf(void *range, size_t index, struct segment_export *out)
+{
+    return range_export(range, index, true, out);
 }
 
 static bool segments_unchanged(const struct memory_range *range, uint64_t first, uint64_t end)

@@ -34,6 +34,9 @@ void memory_range_clear(struct memory_range *range);
  */
 ncclResult_t memory_export(void *range, size_t index, struct segment_export *out);
 
+/* The same for a network offer of MEMORY_DMABUF, with a range that lies wholly on a GPU. */
+ncclResult_t memory_export_dmabuf(void *range, size_t index, struct segment_export *out);
+
 /*
  * For the enqueue path: whether the segments under this part of the range are still the allocations that were
  * described. About 100 ns a segment on a GPU. Always true on `host`, and for a range that cannot be shared.

@@ -90,7 +90,7 @@ void planner_init(struct planner *planner, const struct tuning *tuning, uint32_t
 
     *layout =
         (struct arena_layout){.ranks = ranks, .collective.lanes = tuning->lanes, .pair.lanes = tuning->lanes};
-    layout->bytes = ARENA_DOORBELL_BYTES + arena_channel_count(layout) * 2 * MAILBOX_BYTES;
+    layout->bytes = ARENA_MAILBOXES + arena_channel_count(layout) * 2 * MAILBOX_BYTES;
     if (ranks == 1) {
         shape_place(&layout->collective, layout, tuning, 1, 0, MIB);
         return;

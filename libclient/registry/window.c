@@ -10,6 +10,7 @@
 #include "ipc/settings.h"
 #include "libclient/comm/report.h"
 #include "libclient/error.h"
+#include "libclient/gin/gin.h"
 #include "libclient/registry/handles.h"
 #include "libclient/registry/imports.h"
 
@@ -113,7 +114,12 @@ static void window_find_parts(struct ncclComm *comm, struct handle *handle, cons
     }
 }
 
-static ncclResult_t window_agree(struct ncclComm *comm, struct handle *handle,
+static uint64_t part_size(const void *all, int rank)
+{
+    return ((const struct window_notice *)exchange_share(all, rank)->data)->size;
+}
+
+static ncclResult_t window_agree(struct ncclComm *comm, struct handle *handle, struct gin_window *target,
                                  const struct window_notice *notice)
 {
     struct share own = {.data = notice, .size = sizeof(*notice)};
@@ -123,6 +129,7 @@ static ncclResult_t window_agree(struct ncclComm *comm, struct handle *handle,
     ncclResult_t result = comm_agree(comm, ncclSuccess, &own, &all);
     if (result == ncclSuccess) {
         window_find_parts(comm, handle, all);
+        gin_window_start(target, handle, part_size, all);
         exchange_free(all);
     }
     imports_end_claims(comm->registry);
@@ -134,22 +141,33 @@ ncclResult_t window_register(struct ncclComm *comm, void *address, size_t size, 
 {
     struct window_notice notice = {0};
     struct handle *handle = NULL;
+    struct gin_window *target = NULL;
+    uint32_t key = gin_next_key(comm->gin);
     ncclResult_t result = arguments_check(address, size, flags, window);
 
     if (result == ncclSuccess)
         result = window_offer(comm, address, size, &handle, &notice);
     if (result == ncclSuccess)
-        result = window_agree(comm, handle, &notice);
+        result = gin_window_open(comm->gin, handle, key, &target);
+    if (result == ncclSuccess)
+        result = window_agree(comm, handle, target, &notice);
     else
         (void)comm_agree(comm, result, NULL, NULL);
     if (result != ncclSuccess) {
         if (handle)
-            (void)handle_close(comm->registry, CALL, handle->value, HANDLE_WINDOW);
+            (void)window_deregister(comm, CALL, handle->value);
         return result;
     }
     handle->flags = flags;
     *window = handle->value;
     log_info(LOG_REG, "rank %d has window %p at %p size %zu numSegments %zu (%s)", comm->rank, handle->value,
              address, size, handle->region->range.segment_count, handle->region->range.kind);
+    return ncclSuccess;
+}
+
+ncclResult_t window_deregister(struct ncclComm *comm, const char *call, ncclWindow_t window)
+{
+    TRY(handle_close(comm->registry, call, window, HANDLE_WINDOW));
+    gin_window_close(comm->gin, window);
     return ncclSuccess;
 }

@@ -13,6 +13,7 @@ enum {
     GPU_MAX_DEVICES = 128,
     GPU_IPC_HANDLE_BYTES = 64,
     GPU_CAPTURE_RELAXED = 2,
+    GPU_PRIORITY_URGENT = -100, /* a runtime takes the nearest that it has */
 };
 
 /* Of a physical allocation. */
@@ -59,7 +60,8 @@ struct gpu_calls {
     bool (*launch)(void *function, unsigned blocks, unsigned threads, unsigned shared_bytes,
                    void **parameters, void *stream, void *event);
 
-    bool (*stream_new)(void **stream);
+    /* An `urgent` stream has the highest priority, and so shares no hardware queue with ordinary ones. */
+    bool (*stream_new)(bool urgent, void **stream);
     bool (*stream_free)(void *stream);
     bool (*stream_wait)(void *stream);
     bool (*fill)(void *to, unsigned char byte, size_t size, void *stream);
@@ -109,6 +111,9 @@ struct gpu_calls {
     /* Cannot fail. */
     bool (*vmm_granted)(void *address, int ordinal);
 
+    /* Of whole pages of device memory, which lie at *offset in the dma-buf. */
+    bool (*dmabuf_export)(void *pages, size_t size, int *fd, uint64_t *offset);
+
     /* An id is never used for another allocation of the process. */
     bool (*buffer_id)(const void *address, uint64_t *id);
     /* For an address that has a buffer id. */
@@ -132,7 +137,7 @@ struct gpu_calls {
     .vmm_retain = vmm_retain, .vmm_release = vmm_release, .vmm_export = vmm_export,                          \
     .vmm_import = vmm_import, .vmm_reserve = vmm_reserve, .vmm_unreserve = vmm_unreserve,                    \
     .vmm_map = vmm_map, .vmm_unmap = vmm_unmap, .vmm_grant = vmm_grant, .vmm_granted = vmm_granted,          \
-    .buffer_id = buffer_id, .inspect = inspect
+    .dmabuf_export = dmabuf_export, .buffer_id = buffer_id, .inspect = inspect
 
 extern const struct gpu_calls hip_calls, cuda_calls;
 

@@ -17,7 +17,7 @@ _Static_assert((int)CU_STREAM_CAPTURE_MODE_RELAXED == GPU_CAPTURE_RELAXED, "the 
     X(cuDeviceGetPCIBusId) X(cuDeviceGetUuid_v2) X(cuDeviceCanAccessPeer) X(cuDevicePrimaryCtxRetain) \
     X(cuCtxGetCurrent) X(cuCtxSetCurrent) X(cuCtxGetDevice) X(cuCtxEnablePeerAccess) \
     X(cuThreadExchangeStreamCaptureMode) X(cuModuleLoadData) X(cuModuleGetFunction) X(cuFuncGetAttribute) \
-    X(cuOccupancyMaxActiveBlocksPerMultiprocessor) X(cuLaunchKernel) X(cuStreamCreate) X(cuStreamDestroy) \
+    X(cuOccupancyMaxActiveBlocksPerMultiprocessor) X(cuLaunchKernel) X(cuStreamDestroy) \
     X(cuStreamSynchronize) X(cuStreamWaitEvent) X(cuMemsetD8Async) X(cuMemcpyAsync) X(cuEventCreate) \
     X(cuEventDestroy) X(cuEventQuery) X(cuEventRecord) X(cuUserObjectCreate) X(cuUserObjectRelease) \
     X(cuGraphRetainUserObject) X(cuMemAlloc) X(cuMemFree) X(cuIpcGetMemHandle) X(cuIpcOpenMemHandle) \
@@ -26,7 +26,8 @@ _Static_assert((int)CU_STREAM_CAPTURE_MODE_RELAXED == GPU_CAPTURE_RELAXED, "the 
     X(cuMemExportToShareableHandle) X(cuMemImportFromShareableHandle) X(cuMemAddressReserve) \
     X(cuMemAddressFree) X(cuMemMap) X(cuMemUnmap) X(cuMemSetAccess) X(cuMemGetAccess) \
     X(cuMemGetAllocationPropertiesFromHandle) X(cuPointerGetAttribute) X(cuMemGetAddressRange) \
-    X(cuGraphAddEventRecordNode) X(cuGraphAddEventWaitNode)
+    X(cuGraphAddEventRecordNode) X(cuGraphAddEventWaitNode) X(cuStreamCreateWithPriority) \
+    X(cuMemGetHandleForAddressRange)
 
 static struct {
     FUNCTIONS(LIBRARY_FIELD)
@@ -182,9 +183,10 @@ static bool launch(void *function, unsigned blocks, unsigned threads, unsigned s
            (!event || CALL(cuEventRecord, event, stream));
 }
 
-static bool stream_new(void **stream)
+static bool stream_new(bool urgent, void **stream)
 {
-    return CALL(cuStreamCreate, (CUstream *)stream, CU_STREAM_NON_BLOCKING);
+    return CALL(cuStreamCreateWithPriority, (CUstream *)stream, CU_STREAM_NON_BLOCKING,
+                urgent ? GPU_PRIORITY_URGENT : 0);
 }
 
 static bool stream_free(void *stream)
@@ -390,6 +392,13 @@ static bool vmm_import(int fd, gpu_handle *handle)
 {
     return CALL(cuMemImportFromShareableHandle, handle, (void *)(intptr_t)fd,
                 CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+}
+
+static bool dmabuf_export(void *pages, size_t size, int *fd, uint64_t *offset)
+{
+    *offset = 0;
+    return CALL(cuMemGetHandleForAddressRange, fd, (CUdeviceptr)pages, size,
+                CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0);
 }
 
 static bool vmm_reserve(size_t size, void **base)

@@ -69,7 +69,7 @@ static bool own_stream(const struct device *device, void **stream)
 {
     void **slot = &streams[device->ordinal];
     pthread_mutex_lock(&stream_lock);
-    bool ready = *slot || gpu_calls->stream_new(slot);
+    bool ready = *slot || gpu_calls->stream_new(true, slot);
     *stream = *slot;
     pthread_mutex_unlock(&stream_lock);
     return ready;
@@ -113,7 +113,7 @@ ncclResult_t gpu_stream_new(struct device *device, void **stream)
 {
     struct device_scope scope;
     TRY(device_enter_relaxed(device, &scope));
-    return leave_with(&scope, gpu_calls->stream_new(stream), "make a stream");
+    return leave_with(&scope, gpu_calls->stream_new(false, stream), "make a stream");
 }
 
 void gpu_stream_free(struct device *device, void *stream)

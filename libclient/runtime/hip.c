@@ -30,7 +30,7 @@ hipError_t hipExtModuleLaunchKernel(hipFunction_t function, uint32_t grid_x, uin
     X(hipDeviceGetPCIBusId) X(hipGetDevice) X(hipSetDevice) X(hipDeviceCanAccessPeer) \
     X(hipDeviceEnablePeerAccess) X(hipThreadExchangeStreamCaptureMode) X(hipModuleLoadData) \
     X(hipModuleGetFunction) X(hipFuncGetAttribute) X(hipModuleOccupancyMaxActiveBlocksPerMultiprocessor) \
-    X(hipExtModuleLaunchKernel) X(hipStreamCreateWithFlags) X(hipStreamDestroy) X(hipStreamSynchronize) \
+    X(hipExtModuleLaunchKernel) X(hipStreamCreateWithPriority) X(hipStreamDestroy) X(hipStreamSynchronize) \
     X(hipStreamWaitEvent) X(hipStreamGetCaptureInfo_v2) X(hipStreamUpdateCaptureDependencies) \
     X(hipMemsetD8Async) X(hipMemcpyAsync) X(hipEventCreateWithFlags) X(hipEventDestroy) X(hipEventQuery) \
     X(hipEventRecord) X(hipGraphAddEventRecordNode) X(hipGraphAddEventWaitNode) X(hipUserObjectCreate) \
@@ -187,9 +187,10 @@ static bool launch(void *function, unsigned blocks, unsigned threads, unsigned s
                 stream, parameters, NULL, NULL, event, 0);
 }
 
-static bool stream_new(void **stream)
+static bool stream_new(bool urgent, void **stream)
 {
-    return CALL(hipStreamCreateWithFlags, (hipStream_t *)stream, hipStreamNonBlocking);
+    return CALL(hipStreamCreateWithPriority, (hipStream_t *)stream, hipStreamNonBlocking,
+                urgent ? GPU_PRIORITY_URGENT : 0);
 }
 
 static bool stream_free(void *stream)
@@ -411,6 +412,17 @@ static bool vmm_release(gpu_handle handle)
 static bool vmm_export(gpu_handle handle, int *fd)
 {
     return CALL(hipMemExportToShareableHandle, fd, (void *)handle, hipMemHandleTypePosixFileDescriptor, 0);
+}
+
+/* HIP's own export cannot be relied on before 7.12, so this asks the HSA runtime beneath it. */
+static bool dmabuf_export(void *pages, size_t size, int *fd, uint64_t *offset)
+{
+    int (*export)(const void *, size_t, int *, uint64_t *) = NULL;
+    const struct library_symbol wanted[] = {{"hsa_amd_portable_export_dmabuf", (void *)&export}, {0}};
+    if (!library_bind("libhsa-runtime64", (const char *const[]){"libhsa-runtime64.so.1", NULL}, wanted))
+        return false;
+    int status = export(pages, size, fd, offset);
+    return status == 0 || fault_set(ncclUnhandledCudaError, "%s: status %#x", wanted->name, (unsigned)status);
 }
 
 /* The versions whose VMM is used take the descriptor's value. HIP 6 took its address. */

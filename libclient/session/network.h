@@ -109,8 +109,8 @@ struct network_offer {
  * Peers may name the key once this returns. A descriptor that names a key which is not there is a bad one,
  * except that it waits for a peer's KEY_ARENA to be added.
  *
- * Before any memory other than MEMORY_HOST, add BOUNCE_BYTES of MEMORY_HOST, best pinned, as KEY_BOUNCE.
- * That and KEY_ARENA stay until network_close().
+ * Before any memory other than MEMORY_HOST, add at least BOUNCE_BYTES of MEMORY_HOST, best pinned, as
+ * KEY_BOUNCE. That and KEY_ARENA stay until network_close().
  */
 ncclResult_t network_add(struct member *member, const struct network_offer *offer);
 

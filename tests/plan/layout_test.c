@@ -51,7 +51,7 @@ static void walk_shape(struct walk *walk, uint32_t family, uint32_t readers)
 static void layout_check(struct tuning tuning, uint32_t ranks)
 {
     static struct planner planner;
-    struct walk walk = {&planner.layout, ARENA_DOORBELL_BYTES};
+    struct walk walk = {&planner.layout, ARENA_MAILBOXES};
 
     planner_init(&planner, &tuning, ranks);
     for (uint32_t family = 0; family < FAMILY_COUNT; family++)

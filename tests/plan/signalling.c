@@ -21,7 +21,7 @@ static struct mailbox *mailbox_find(struct checker *checker, const struct job *j
                                     uint32_t offset)
 {
     size_t count = 2 * (size_t)arena_channel_count(&job->task.layout);
-    size_t index = (offset - ARENA_DOORBELL_BYTES) / MAILBOX_BYTES;
+    size_t index = (offset - ARENA_MAILBOXES) / MAILBOX_BYTES;
 
     if (index >= count)
         verdict_reject(&checker->verdict, FAULT_BOUNDS, "there is no mailbox at %u", offset);

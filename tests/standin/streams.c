@@ -67,6 +67,12 @@ hipError_t hipStreamCreateWithFlags(hipStream_t *stream, unsigned flags)
     return call_end(hipSuccess);
 }
 
+hipError_t hipStreamCreateWithPriority(hipStream_t *stream, unsigned flags, int priority)
+{
+    (void)priority;
+    return hipStreamCreateWithFlags(stream, flags);
+}
+
 /* This waits for the stream's work, so an event that it recorded counts as complete from then on. */
 hipError_t hipStreamDestroy(hipStream_t stream)
 {

@@ -1,0 +1,78 @@
+/*
+ * What a communicator needs for ncclPutSignal, ncclSignal and ncclWaitSignal.
+ *
+ * Within a node they use the mappings that windows have anyway. So the network comes into it, and windows get
+ * keys, only if the communicator spans nodes or its GPUs cannot map each other's memory.
+ */
+#pragma once
+
+#include "kernels/one_sided.h"
+#include "libclient/comm/comm.h"
+
+struct gin;
+struct gin_window;
+struct handle;
+
+/* What it points to lasts until gin_free(). */
+struct gin_setup {
+    char *const *arenas; /* by local rank, as the executor addresses them */
+    void *device_status;
+    bool peer_access;
+    bool reaches_gpu; /* as network_open() said, if the communicator spans nodes */
+    int off_by;       /* a rank whose settings turn GIN off, or -1 */
+};
+
+/* Follows the opening of the registry, and of the network if the communicator spans nodes. It may set
+ * *gin on failure too. */
+ncclResult_t gin_open(struct ncclComm *comm, const struct gin_setup *setup, struct gin **gin);
+
+/* Ends all use of the communicator and its registry. It follows network_close(), and takes NULL. */
+void gin_close(struct gin *gin);
+
+/* Frees what kernels touch, once none can run any more. Takes NULL. */
+void gin_free(struct gin *gin);
+
+/* Windows, as the registry makes them. */
+
+/* Every rank calls it once for each registration, also one that fails. */
+uint32_t gin_next_key(struct gin *gin);
+
+/* Leaves a window to be closed, if it gets that far, also after a failure. */
+ncclResult_t gin_window_open(struct gin *gin, const struct handle *handle, uint32_t key,
+                             struct gin_window **window);
+
+/* Once all ranks have registered. `size_of` gives the size of each rank's part. */
+void gin_window_start(struct gin_window *window, const struct handle *handle,
+                      uint64_t (*size_of)(const void *context, int rank), const void *context);
+
+/* Calls that were made before still run. It ignores what is no window. */
+void gin_window_close(struct gin *gin, const void *value);
+
+/* Calls. */
+
+/* A checked call. It holds its windows, but not its communicator. */
+struct rma_call {
+    struct rma_op op;
+    struct ncclComm *comm;
+    void *stream;
+    struct gin_window *windows[2]; /* or NULL */
+    size_t serial;                 /* for gin_run() */
+};
+
+struct rma_put {
+    const char *name; /* of the API function */
+    const void *source;
+    uint64_t bytes;
+    const void *window;
+    uint64_t offset;
+};
+
+/* These fill in a call that has its communicator, and a peer that is one of its ranks. */
+ncclResult_t gin_resolve_put(struct rma_call *call, const struct rma_put *put);
+ncclResult_t gin_resolve_wait(struct rma_call *call, uint64_t signals);
+
+/* Runs each communicator's calls in order, and the communicators side by side. It may reorder the array. */
+ncclResult_t gin_run(struct rma_call *calls, size_t count);
+
+/* Lets go of a call's windows, whether or not it ran. */
+void gin_release(const struct rma_call *call);

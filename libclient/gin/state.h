@@ -1,0 +1,61 @@
+/* What the files behind gin.h share. */
+#pragma once
+
+#include "ipc/table.h"
+#include "libclient/gin/exposure.h"
+#include "libclient/gin/gin.h"
+#include "libclient/registry/intervals.h"
+#include "libclient/runtime/gpu.h"
+
+struct gin {
+    struct ncclComm *comm;
+    struct gin_setup setup;
+    struct exposer exposer;
+    bool networked;       /* some peer is reached through the daemon */
+    bool network_is_open; /* on one node, not before the first window */
+    struct pages signals; /* of the peers on other nodes */
+    struct gpu_kernel kernel;
+
+    /* Made on first use, by the thread that has the communicator's turn. */
+    struct rma_counters *counters; /* in the executor's memory */
+    size_t counter_bytes;
+    struct pages queue_pages;
+    struct queue *queue;
+
+    /* These are windows.c's. */
+    uint32_t registrations;
+    struct table windows; /* by the application's handle */
+    struct interval *sources;
+};
+
+struct rma_counters {
+    struct ferry_tickets tickets;
+    struct rma_tally tallies[];
+};
+
+/* One communicator's part of gin_run(). */
+struct rma_batch {
+    struct gin *gin;
+    const struct rma_call *next, *end;
+    bool failed; /* on `host`, where the error word then says why */
+};
+
+/* Fills a round with the next of a batch's calls, of which there is one at least. */
+void round_take(struct rma_round *round, struct rma_batch *batch);
+
+/* The caller has the turn of each communicator, and each has what its calls need. */
+ncclResult_t batches_run_on_host(struct rma_batch *batches, size_t count);
+ncclResult_t batches_run_on_gpu(struct rma_batch *batches, size_t count);
+
+/* Makes the exposer ready for use. */
+ncclResult_t gin_open_network(struct gin *gin);
+
+/* windows.c */
+
+/* Sets the memory of a call's op, which has its peer and its kind, and holds the windows. */
+ncclResult_t windows_resolve(struct rma_call *call, const struct rma_put *put);
+
+/* Keeps a window for the life of the graph that is being captured. */
+ncclResult_t window_capture(struct gin_window *window, const struct gpu_capture *capture);
+
+void windows_close(struct gin *gin);

@@ -1,0 +1,393 @@
+/* ncclGinPlugin_v13, and those of its calls that set things up and take them down. */
+#include "libclient/gin/table.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "ipc/log.h"
+#include "libclient/comm/birth.h"
+#include "libclient/comm/fallback.h"
+#include "libclient/comm/report.h"
+#include "libclient/gin/switches.h"
+
+static_assert(sizeof(ncclUniqueId) <= NCCL_GIN_HANDLE_MAXSIZE, "a handle holds an id");
+
+/* Values of mhandle look like aligned pointers, and none is given out twice. */
+enum { HANDLE_STEP = 256 };
+
+/* A ctx and a listenComm stand for nothing, so all are this. */
+static char token;
+
+static ncclResult_t gin_init(void **ctx, uint64_t commId, ncclDebugLogger_t logFunction)
+{
+    (void)commId;
+    (void)logFunction;
+    REQUIRE_ARGUMENT("init", ctx);
+    TRY(settings_verify());
+    if (gin_switched_off())
+        return error_set(ncclInvalidUsage, "GIN is off: %s", gin_switched_off());
+    TRY(runtime_open());
+    *ctx = &token;
+    return ncclSuccess;
+}
+
+/* The daemon gives each rank its NIC, so there is nothing to choose from. */
+static ncclResult_t gin_devices(int *ndev)
+{
+    REQUIRE_ARGUMENT("devices", ndev);
+    *ndev = gin_switched_off() ? 0 : 1;
+    return ncclSuccess;
+}
+
+static ncclResult_t device_check(const char *call, int dev)
+{
+    if (gin_switched_off())
+        return error_set(ncclInvalidUsage, "%s: GIN is off: %s", call, gin_switched_off());
+    return dev == 0 ? ncclSuccess
+                    : error_set(ncclInvalidArgument, "%s: dev is %d, and the only one is 0", call, dev);
+}
+
+static ncclResult_t gin_properties(int dev, ncclNetProperties_v12_t *props)
+{
+    static char name[] = "ferry";
+
+    REQUIRE_ARGUMENT("getProperties", props);
+    TRY(device_check("getProperties", dev));
+    TRY(runtime_open());
+    *props = (ncclNetProperties_v12_t){
+        .name = name,
+        .ptrSupport = NCCL_PTR_HOST | (runtime_is_gpu() ? NCCL_PTR_CUDA | NCCL_PTR_DMABUF : 0),
+        .maxComms = LIMIT_CLIENT_RANKS,
+        .maxRecvs = 1,
+        .netDeviceType = NCCL_NET_DEVICE_GIN_PROXY,
+        .vProps = {.ndevs = 1},
+        .maxP2pBytes = SIZE_MAX / 2,
+        .maxCollBytes = SIZE_MAX / 2,
+        .maxMultiRequestSize = 1,
+        .railId = -1,
+        .planeId = -1,
+    };
+    return ncclSuccess;
+}
+
+static ncclResult_t gin_listen(void *ctx, int dev, void *handle, void **listenComm)
+{
+    (void)ctx;
+    REQUIRE_ARGUMENT("listen", handle);
+    REQUIRE_ARGUMENT("listen", listenComm);
+    TRY(device_check("listen", dev));
+    TRY(ncclGetUniqueId(handle));
+    *listenComm = &token;
+    return ncclSuccess;
+}
+
+static ncclResult_t gin_close_token(void *object)
+{
+    (void)object;
+    return ncclSuccess;
+}
+
+/* Groups. */
+
+static void group_free(struct gin_group *group)
+{
+    struct gin_region *region;
+
+    network_close(group->comm->member, group->comm->aborted);
+    TABLE_EACH (&group->regions, region) {
+        exposure_close(region->exposure);
+        free(region);
+    }
+    table_free(&group->regions);
+    exposer_clear(&group->exposer);
+    comm_disown(group->comm);
+    pthread_mutex_destroy(&group->lock);
+    free(group);
+}
+
+/* The transports that every rank has. */
+static ncclResult_t transports_agree(struct ncclComm *comm, uint32_t *transports)
+{
+    uint32_t own = 0;
+    struct exchange *all;
+
+    ncclResult_t result = network_probe(comm->member, comm->config.traffic_class, &own);
+    if (result == ncclSuccess)
+        result = fallback_check_filter(comm->member);
+    TRY(comm_agree(comm, result, &(struct share){.data = &own, .size = sizeof own}, &all));
+    for (int rank = 0; rank < comm->ranks; rank++)
+        own &= *(const uint32_t *)exchange_share(all, rank)->data;
+    exchange_free(all);
+    *transports = own;
+    return ncclSuccess;
+}
+
+static ncclResult_t group_form(struct gin_group *group, const ncclUniqueId *id)
+{
+    struct ncclComm *comm = group->comm;
+    struct network_info info = {0};
+    uint32_t transports = 0;
+
+    TRY(comm_meet(comm, id, runtime_current_device(&comm->device)));
+    if (member_nodes(comm->member) > 1)
+        TRY(transports_agree(comm, &transports));
+    ncclResult_t result = network_open(comm->member, transports, &info);
+    if (result == ncclSuccess && info.transport != TRANSPORT_LOCAL)
+        result = fallback_check(comm->member, &info, comm->device->is_gpu);
+    TRY(comm_agree(comm, result, NULL, NULL));
+    group->exposer = (struct exposer){comm->member, comm->device, info.reaches_gpu, {0}};
+    log_info(LOG_INIT | LOG_NET, "GIN: rank %d of %d is connected, commId %s", comm->rank, comm->ranks,
+             member_comm_id(comm->member));
+    return ncclSuccess;
+}
+
+static ncclResult_t gin_connect(void *ctx, void *handles[], int nranks, int rank, void *listenComm,
+                                void **collComm)
+{
+    struct comm_config config;
+    struct ncclComm *comm;
+
+    (void)ctx;
+    REQUIRE_ARGUMENT("connect", collComm);
+    REQUIRE_ARGUMENT("connect", listenComm);
+    REQUIRE_ARGUMENT("connect", handles);
+    if (rank < 0 || rank >= nranks)
+        return error_set(ncclInvalidArgument, "connect: rank is %d, and nranks is %d", rank, nranks);
+    REQUIRE_ARGUMENT("connect", handles[0]);
+    TRY(config_read(NULL, "connect", &config));
+    strcpy(config.name, "gin");
+    TRY(comm_new(&config, &comm));
+    comm->rank = rank;
+    comm->ranks = nranks;
+
+    struct gin_group *group = calloc(1, sizeof *group);
+    if (!group) {
+        comm_disown(comm);
+        return error_set(ncclSystemError, "connect: out of memory");
+    }
+    group->comm = comm;
+    pthread_mutex_init(&group->lock, NULL);
+    ncclResult_t result = group_form(group, handles[0]);
+    comm->aborted = result != ncclSuccess;
+    if (result == ncclSuccess)
+        *collComm = group;
+    else
+        group_free(group);
+    return result;
+}
+
+static ncclResult_t gin_close_group(void *collComm)
+{
+    if (collComm)
+        group_free(collComm);
+    return ncclSuccess;
+}
+
+/* Contexts. */
+
+static ncclResult_t lane_open(struct gin_group *group, struct gin_lane **opened)
+{
+    struct queue *queue;
+
+    TRY(queue_open(group->comm->member, -1, NULL, false, &queue));
+    pthread_mutex_lock(&group->lock);
+    struct gin_lane *lane = group->lanes;
+    while (lane->queue) /* a member has no more queues than there are lanes */
+        lane++;
+    *lane = (struct gin_lane){
+        .queue = queue,
+        .writer = {(uint64_t *)queue_page(queue), &lane->tickets, &group->comm->status->error},
+    };
+    pthread_mutex_unlock(&group->lock);
+    *opened = lane;
+    return ncclSuccess;
+}
+
+static ncclResult_t gin_destroy_contexts(void *ginCtx)
+{
+    struct gin_contexts *contexts = ginCtx;
+
+    for (int index = 0; contexts && index < contexts->count; index++) {
+        struct queue *queue = contexts->lanes[index]->queue;
+        pthread_mutex_lock(&contexts->group->lock);
+        contexts->lanes[index]->queue = NULL;
+        pthread_mutex_unlock(&contexts->group->lock);
+        queue_close(queue);
+    }
+    free(contexts);
+    return ncclSuccess;
+}
+
+static ncclResult_t gin_create_contexts(void *collComm, ncclGinConfig_v13_t *config, void **ginCtx,
+                                        ncclNetDeviceHandle_v11_t **devHandle)
+{
+    REQUIRE_ARGUMENT("createContext", collComm);
+    REQUIRE_ARGUMENT("createContext", config);
+    REQUIRE_ARGUMENT("createContext", ginCtx);
+    if (config->nContexts < 1 || config->nContexts > LIMIT_RANK_QUEUES)
+        return error_set(ncclInvalidArgument, "createContext: nContexts is %d, outside 1 to %d",
+                         config->nContexts, LIMIT_RANK_QUEUES);
+
+    struct gin_contexts *contexts =
+        calloc(1, sizeof *contexts + config->nContexts * sizeof(struct gin_lane *));
+    if (!contexts)
+        return error_from_errno("createContext: cannot allocate the contexts");
+    contexts->group = collComm;
+    contexts->device_handle.netDeviceType = NCCL_NET_DEVICE_GIN_PROXY;
+    for (; contexts->count < config->nContexts; contexts->count++) {
+        ncclResult_t result = lane_open(collComm, &contexts->lanes[contexts->count]);
+        if (result != ncclSuccess) {
+            gin_destroy_contexts(contexts);
+            return result;
+        }
+    }
+    *ginCtx = contexts;
+    if (devHandle)
+        *devHandle = &contexts->device_handle;
+    return ncclSuccess;
+}
+
+/* Regions. */
+
+struct registration {
+    const char *call;
+    void *data;
+    size_t size;
+    int type;
+    struct given_dmabuf dmabuf;
+    void **mhandle;
+};
+
+static ncclResult_t registration_check(const struct registration *asked)
+{
+    const void *data = asked->data, *mhandle = asked->mhandle;
+
+    REQUIRE_ARGUMENT(asked->call, mhandle);
+    REQUIRE_ARGUMENT(asked->call, data);
+    if (asked->size == 0)
+        return error_set(ncclInvalidArgument, "%s: size is 0", asked->call);
+    if (asked->type != NCCL_PTR_HOST && asked->type != NCCL_PTR_CUDA)
+        return error_set(ncclInvalidArgument, "%s: type is %d, neither NCCL_PTR_HOST nor NCCL_PTR_CUDA",
+                         asked->call, asked->type);
+    return ncclSuccess;
+}
+
+static void region_drop(struct gin_group *group, uintptr_t handle, bool *found)
+{
+    pthread_mutex_lock(&group->lock);
+    struct gin_region *region = table_remove(&group->regions, handle);
+    pthread_mutex_unlock(&group->lock);
+    *found = region;
+    if (region)
+        exposure_close(region->exposure);
+    free(region);
+}
+
+/* Leaves the region listed, if it gets that far, also after a failure. */
+static ncclResult_t region_make(struct gin_group *group, const struct registration *asked, uintptr_t handle,
+                                struct gin_region **made)
+{
+    uint32_t key = KEY_ONE_SIDED(++group->registrations);
+
+    TRY(registration_check(asked));
+    struct gin_region *region =
+        calloc(1, sizeof *region + (size_t)group->comm->ranks * sizeof *region->extents);
+    pthread_mutex_lock(&group->lock);
+    bool listed = region && table_add(&group->regions, handle, region);
+    pthread_mutex_unlock(&group->lock);
+    if (!listed) {
+        free(region);
+        return error_set(ncclSystemError, "%s: out of memory", asked->call);
+    }
+    region->key = key;
+    *made = region;
+    return exposure_open(&group->exposer, key, asked->data, asked->size,
+                         asked->dmabuf.fd >= 0 ? &asked->dmabuf : NULL, &region->exposure);
+}
+
+/* Arguments are checked on the way, so that peers hear of a bad one and do not wait for ever. */
+static ncclResult_t region_register(struct gin_group *collComm, const struct registration *asked,
+                                    void **ginHandle)
+{
+    static _Atomic uintptr_t handles_made;
+    struct gin_extent own = {asked->size, (uintptr_t)asked->data % sizeof(uint64_t) == 0};
+    uintptr_t handle = ++handles_made * HANDLE_STEP;
+    struct gin_region *region = NULL;
+    struct exchange *all;
+    bool found;
+
+    REQUIRE_ARGUMENT(asked->call, collComm);
+    ncclResult_t result = region_make(collComm, asked, handle, &region);
+    result = comm_agree(collComm->comm, result, &(struct share){.data = &own, .size = sizeof own}, &all);
+    if (result != ncclSuccess) {
+        region_drop(collComm, handle, &found);
+        return result;
+    }
+    for (int rank = 0; rank < collComm->comm->ranks; rank++)
+        memcpy(&region->extents[rank], exchange_share(all, rank)->data, sizeof own);
+    exchange_free(all);
+    *asked->mhandle = (void *)handle;
+    if (ginHandle)
+        *ginHandle = (void *)handle;
+    return ncclSuccess;
+}
+
+static ncclResult_t gin_register(void *collComm, void *data, size_t size, int type, uint64_t mrFlags,
+                                 void **mhandle, void **ginHandle)
+{
+    (void)mrFlags;
+    return region_register(collComm, &(struct registration){"regMrSym", data, size, type, {-1, 0}, mhandle},
+                           ginHandle);
+}
+
+static ncclResult_t gin_register_dmabuf(void *collComm, void *data, size_t size, int type, uint64_t offset,
+                                        int fd, uint64_t mrFlags, void **mhandle, void **ginHandle)
+{
+    (void)mrFlags;
+    return region_register(collComm,
+                           &(struct registration){"regMrSymDmaBuf", data, size, type, {fd, offset}, mhandle},
+                           ginHandle);
+}
+
+static ncclResult_t gin_deregister(void *collComm, void *mhandle)
+{
+    bool found = true;
+
+    REQUIRE_ARGUMENT("deregMrSym", collComm);
+    if (mhandle)
+        region_drop(collComm, (uintptr_t)mhandle, &found);
+    return found
+               ? ncclSuccess
+               : error_set(ncclInvalidUsage, "deregMrSym: %p is not registered with this collComm", mhandle);
+}
+
+/* The daemon makes the progress. */
+static ncclResult_t gin_progress(void *ginCtx)
+{
+    REQUIRE_ARGUMENT("ginProgress", ginCtx);
+    return ncclSuccess;
+}
+
+const ncclGin_v13_t ncclGinPlugin_v13 = {
+    .name = "Ferry",
+    .init = gin_init,
+    .devices = gin_devices,
+    .getProperties = gin_properties,
+    .listen = gin_listen,
+    .connect = gin_connect,
+    .createContext = gin_create_contexts,
+    .regMrSym = gin_register,
+    .regMrSymDmaBuf = gin_register_dmabuf,
+    .deregMrSym = gin_deregister,
+    .destroyContext = gin_destroy_contexts,
+    .closeColl = gin_close_group,
+    .closeListen = gin_close_token,
+    .iput = gin_put,
+    .iputSignal = gin_put_signal,
+    .iget = gin_get,
+    .iflush = gin_flush,
+    .test = gin_test,
+    .ginProgress = gin_progress,
+    .queryLastError = gin_query_error,
+    .finalize = gin_close_token,
+};

@@ -1,0 +1,189 @@
+/* The operations of ncclGinPlugin_v13: each is checked here, since a bad descriptor fails the whole group. */
+#include <inttypes.h>
+
+#include "libclient/comm/report.h"
+#include "libclient/gin/patience.h"
+#include "libclient/gin/table.h"
+
+static_assert(FERRY_QUEUE_COMPLETED * 8 == offsetof(struct queue_page, completed) &&
+                  FERRY_QUEUE_FIRST_SLOT * 8 == offsetof(struct queue_page, slots) &&
+                  FERRY_QUEUE_SLOT_WORDS * 8 == sizeof(struct descriptor) &&
+                  FERRY_QUEUE_SLOTS == QUEUE_SLOTS && (int)FERRY_PUT == DESCRIPTOR_PUT &&
+                  (int)FERRY_PUT_VALUE == DESCRIPTOR_PUT_VALUE && (int)FERRY_GET == DESCRIPTOR_GET &&
+                  (int)FERRY_FLUSH == DESCRIPTOR_FLUSH,
+              "ferry_queue.h restates ipc/queue.h");
+
+/* A request owns nothing: it is a lane, and how many of its tickets must have completed. */
+#define REQUEST(lane, count) ((void *)(uintptr_t)((count) * LIMIT_RANK_QUEUES + (uint64_t)(lane)))
+#define REQUEST_LANE(request) ((uintptr_t)(request) % LIMIT_RANK_QUEUES)
+#define REQUEST_COUNT(request) ((uintptr_t)(request) / LIMIT_RANK_QUEUES)
+
+/* An offset in a registration, and the name of its handle in the table's signature. */
+struct place {
+    const char *name;
+    void *mhandle;
+    uint64_t offset;
+};
+
+struct operation {
+    const char *call;
+    enum ferry_op op;
+    int context;
+    uint32_t rank;
+    size_t size;
+    struct place local, remote, signal; /* without a name where the call has none */
+    uint64_t add;
+};
+
+static ncclResult_t place_find(const struct gin_group *group, const char *call, const struct place *place,
+                               uint32_t rank, uint64_t size, const struct gin_region **found)
+{
+    const struct gin_region *region = table_find(&group->regions, (uintptr_t)place->mhandle);
+
+    if (!region)
+        return error_set(ncclInvalidArgument, "%s: %s %p is not registered with this collComm", call,
+                         place->name, place->mhandle);
+    uint64_t room = region->extents[rank].size;
+    if (size > room || place->offset > room - size)
+        return error_set(ncclInvalidArgument,
+                         "%s: %" PRIu64 " bytes at offset %" PRIu64 " lie outside %s, which has %" PRIu64
+                         " on rank %u",
+                         call, size, place->offset, place->name, room, rank);
+    *found = region;
+    return ncclSuccess;
+}
+
+/* Needs the lock. */
+static ncclResult_t operation_resolve(const struct gin_group *group, const struct operation *operation,
+                                      struct ferry_descriptor *descriptor)
+{
+    const struct gin_region *region = NULL;
+    const char *call = operation->call;
+
+    if (operation->size) {
+        TRY(place_find(group, call, &operation->local, (uint32_t)group->comm->rank, operation->size,
+                       &region));
+        descriptor->local_key = region->key;
+        TRY(place_find(group, call, &operation->remote, operation->rank, operation->size, &region));
+        descriptor->remote_key = region->key;
+    }
+    if (!operation->signal.name)
+        return ncclSuccess;
+    TRY(place_find(group, call, &operation->signal, operation->rank, sizeof(uint64_t), &region));
+    if (operation->signal.offset % sizeof(uint64_t) || !region->extents[operation->rank].holds_signals)
+        return error_set(ncclInvalidArgument,
+                         "%s: signalOff is %" PRIu64 "; it and the registered address must be aligned to 8",
+                         call, operation->signal.offset);
+    descriptor->signal_key = region->key;
+    return ncclSuccess;
+}
+
+/* The lane's own failure says more than the error word. */
+static ncclResult_t lane_report(struct gin_group *group, const struct gin_lane *lane)
+{
+    TRY(queue_report(lane->queue));
+    return failure_report(group->comm);
+}
+
+/* A ticket that is given up leaves a gap, but the group has failed by then. */
+static ncclResult_t lane_post(struct gin_group *group, struct gin_lane *lane,
+                              const struct ferry_descriptor *descriptor, void **request)
+{
+    TRY(lane_report(group, lane));
+    uint64_t ticket = ferry_queue_take(&lane->writer);
+    for (unsigned rounds = 0; !ferry_queue_has_room(&lane->writer, ticket); patience_spend(&rounds))
+        TRY(lane_report(group, lane));
+    ferry_queue_write(&lane->writer, ticket, descriptor);
+    queue_ring(lane->queue);
+    *request = REQUEST(lane - group->lanes, ticket + 1);
+    return ncclSuccess;
+}
+
+static ncclResult_t operation_post(struct gin_contexts *ginCtx, const struct operation *operation,
+                                   void **request)
+{
+    struct ferry_descriptor descriptor = {
+        .local_offset = operation->local.offset,
+        .remote_offset = operation->remote.offset,
+        .size = operation->size,
+        .signal_offset = operation->signal.offset,
+        .signal_add = operation->add,
+        .peer = operation->rank,
+        .op = operation->op,
+    };
+
+    REQUIRE_ARGUMENT(operation->call, ginCtx);
+    REQUIRE_ARGUMENT(operation->call, request);
+    struct gin_group *group = ginCtx->group;
+    if (operation->context < 0 || operation->context >= ginCtx->count)
+        return error_set(ncclInvalidArgument, "%s: context is %d, outside 0 to %d", operation->call,
+                         operation->context, ginCtx->count - 1);
+    if (operation->rank >= (uint32_t)group->comm->ranks)
+        return error_set(ncclInvalidArgument, "%s: rank is %u, outside 0 to %d", operation->call,
+                         operation->rank, group->comm->ranks - 1);
+
+    pthread_mutex_lock(&group->lock);
+    ncclResult_t result = operation_resolve(group, operation, &descriptor);
+    pthread_mutex_unlock(&group->lock);
+    TRY(result);
+    return lane_post(group, ginCtx->lanes[operation->context], &descriptor, request);
+}
+
+/* These take the arguments of the function that they are used in. */
+#define PLACE(side) {#side "Mhandle", side##Mhandle, side##Off}
+#define POST(name, kind, ...)                                                                                \
+    operation_post(ginCtx, &(struct operation){name, kind, context, rank, __VA_ARGS__}, request)
+
+ncclResult_t gin_put(void *ginCtx, int context, uint64_t srcOff, void *srcMhandle, size_t size,
+                     uint64_t dstOff, void *dstMhandle, uint32_t rank, void **request)
+{
+    return POST("iput", FERRY_PUT, .size = size, .local = PLACE(src), .remote = PLACE(dst));
+}
+
+ncclResult_t gin_put_signal(void *ginCtx, int context, uint64_t srcOff, void *srcMhandle, size_t size,
+                            uint64_t dstOff, void *dstMhandle, uint32_t rank, uint64_t signalOff,
+                            void *signalMhandle, uint64_t signalValue, uint32_t signalOp, void **request)
+{
+    if (signalOp != NCCL_GIN_SIGNAL_OP_INC && signalOp != NCCL_GIN_SIGNAL_OP_ADD)
+        return error_set(ncclInvalidArgument, "iputSignal: signalOp is %u, neither INC (1) nor ADD (2)",
+                         signalOp);
+    return POST("iputSignal", FERRY_PUT, .size = size, .local = PLACE(src), .remote = PLACE(dst),
+                .signal = PLACE(signal), .add = signalOp == NCCL_GIN_SIGNAL_OP_INC ? 1 : signalValue);
+}
+
+ncclResult_t gin_get(void *ginCtx, int context, uint64_t remoteOff, void *remoteMhandle, size_t size,
+                     uint64_t localOff, void *localMhandle, uint32_t rank, void **request)
+{
+    return POST("iget", FERRY_GET, .size = size, .local = PLACE(local), .remote = PLACE(remote));
+}
+
+/* It covers all of the context's memory and peers. */
+ncclResult_t gin_flush(void *ginCtx, int context, void *mhandle, uint32_t rank, void **request)
+{
+    (void)mhandle;
+    return POST("iflush", FERRY_FLUSH, .size = 0);
+}
+
+ncclResult_t gin_test(void *collComm, void *request, int *done)
+{
+    struct gin_group *group = collComm;
+
+    REQUIRE_ARGUMENT("test", collComm);
+    REQUIRE_ARGUMENT("test", request);
+    REQUIRE_ARGUMENT("test", done);
+    const struct gin_lane *lane = &group->lanes[REQUEST_LANE(request)];
+    if (!lane->queue || REQUEST_COUNT(request) > ferry_queue_taken(&lane->writer))
+        return error_set(ncclInvalidArgument, "test: %p is no request of this collComm", request);
+    *done = ferry_queue_has_completed(&lane->writer, REQUEST_COUNT(request));
+    return *done ? ncclSuccess : lane_report(group, lane);
+}
+
+ncclResult_t gin_query_error(void *ginCtx, bool *hasError)
+{
+    const struct gin_contexts *contexts = ginCtx;
+
+    REQUIRE_ARGUMENT("queryLastError", ginCtx);
+    REQUIRE_ARGUMENT("queryLastError", hasError);
+    *hasError = failure_report(contexts->group->comm) != ncclSuccess;
+    return ncclSuccess;
+}

@@ -1,0 +1,2 @@
+$(BUILD)/tests/gin: | $(FERRY_TREE)
+$(BUILD)/tests/gin: private SUITE_LIBS = $(WITH_LIBFERRY)
