@@ -78,8 +78,9 @@ Test(nodes, fresh_buffers_for_each_peer_in_one_group)
 static void mixes(struct rank *rank)
 {
     struct context context = context_open(rank);
-    struct buffer buffer = buffer_of_segments(4, 2 * MIB, 0), in = buffer_half(&buffer, 0),
-                  out = buffer_half(&buffer, 1);
+    struct buffer buffer = buffer_of_segments(6, 2 * MIB, 0);
+    struct buffer in = buffer_view(&buffer, 1536 * KIB, 4 * MIB),
+                  out = buffer_view(&buffer, 7680 * KIB, 4 * MIB);
     void *handle = buffer_register(&context, &buffer);
 
     for (int mix = 0; mix < 4; mix++) {
@@ -89,7 +90,7 @@ static void mixes(struct rank *rank)
         test.replays = 2;
         case_check(&context, &test);
     }
-    CHECK(log_count("NET register userbuff", "numSegments 4") == 1 &&
+    CHECK(log_count("NET register userbuff", "numSegments 6") == 1 &&
           log_count("NET reuse buffer", "numSegments 2") > 0);
     CHECK_NCCL(ncclCommDeregister(context.comm, handle));
     context_close(&context);
