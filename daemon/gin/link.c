@@ -56,7 +56,7 @@ void link_send(struct link *link, const Ferry__LinkMessage *message)
         return;
     uint32_t size = (uint32_t)ferry__link_message__get_packed_size(message), prefix = htole32(size);
     struct evbuffer_iovec space;
-    must(evbuffer_reserve_space(link->output, sizeof prefix + size, &space, 1) == 1);
+    must(evbuffer_reserve_space(link->output, (ssize_t)(sizeof prefix + size), &space, 1) == 1);
     memcpy(space.iov_base, &prefix, sizeof prefix);
     space.iov_len =
         sizeof prefix + ferry__link_message__pack(message, (uint8_t *)space.iov_base + sizeof prefix);

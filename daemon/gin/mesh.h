@@ -177,7 +177,7 @@ void *memory_reach(const struct memory *memory, uint64_t offset, uint64_t size);
 
 /* link.c */
 
-enum { TAG_WIRE, TAG_TRANSPORT, TAG_END = TAG_TRANSPORT + 64 };
+enum { TAG_WIRE = 0, TAG_TRANSPORT = 1, TAG_END = TAG_TRANSPORT + 64 };
 
 #define LINK_MESSAGE(which, field, value)                                                                    \
     (&(Ferry__LinkMessage){.base = PROTOBUF_C_MESSAGE_INIT(&ferry__link_message__descriptor),                \

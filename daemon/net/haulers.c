@@ -33,9 +33,11 @@ static bool lane_turn(struct lane *lane)
 {
     struct haul *haul = &lane->hauls[lane->finished % LANE_HAULS];
     size_t most = MIN(haul->left, BYTES_PER_TURN);
+    /* NOLINTBEGIN(clang-analyzer-unix.BlockInCriticalSection): it does not wait. */
     ssize_t size = !most         ? 0
                    : lane->sends ? send(lane->socket, haul->at, most, MSG_DONTWAIT | MSG_NOSIGNAL)
                                  : recv(lane->socket, haul->at, most, MSG_DONTWAIT);
+    /* NOLINTEND(clang-analyzer-unix.BlockInCriticalSection) */
     if (size < 0 && errno == EAGAIN)
         return false;
     if (most && size <= 0) {

@@ -240,6 +240,7 @@ static void line_serve(uint64_t number)
     const struct member *member = table_find(&session.members, number);
     struct network *network = member ? member->network : NULL;
     struct order order;
+    /* NOLINTNEXTLINE(clang-analyzer-unix.BlockInCriticalSection): it does not wait. */
     if (!network || recv(network->line, &order, sizeof order, MSG_DONTWAIT) != sizeof order)
         return;
     order.done = order_run(network, &order);

@@ -1,0 +1,163 @@
+/* Bad descriptors and bad offers are refused, touch nothing, and harm only their own queue. */
+#include "tests/engine/party.h"
+
+#include <errno.h>
+#include <sys/mman.h>
+
+TestSuite(guards, .timeout = TEST_SECONDS);
+
+enum { SEGMENT = 8192, SKIP = 4100, SIZE = 8000 };
+
+#define PUT(...) {.op = DESCRIPTOR_PUT, .local_key = KEY_DATA, .remote_key = KEY_DATA, __VA_ARGS__}
+#define VALUE(...) {.op = DESCRIPTOR_PUT_VALUE, .remote_key = KEY_DATA, __VA_ARGS__}
+
+/* KEY_DATA is SIZE bytes at an address that is 4 modulo 8. The peer is added to each. */
+static const struct {
+    struct descriptor descriptor;
+    int failure;
+} bad[] = {
+    {{.op = 0}, EINVAL},
+    {{.op = DESCRIPTOR_FLUSH + 1}, EINVAL},
+    {PUT(.size = 8, .peer = 2), EINVAL},
+    {PUT(.size = 8, .signal_key = KEY_BOUNCE), EINVAL},
+    {{.op = DESCRIPTOR_GET, .size = 8, .remote_key = KEY_DATA}, EINVAL},
+    {{.op = DESCRIPTOR_PUT, .size = 8, .local_key = KEY_DATA, .remote_key = KEY_BOUNCE}, EINVAL},
+    {VALUE(.size = 2), EINVAL},
+    {{.op = DESCRIPTOR_PUT, .size = 8, .local_key = KEY_SPARE, .remote_key = KEY_DATA}, ENOENT},
+    {{.op = DESCRIPTOR_PUT, .size = 8, .local_key = KEY_DATA, .remote_key = KEY_SPARE}, ENOENT},
+    {PUT(.size = 8, .signal_key = KEY_SPARE), ENOENT},
+    {PUT(.size = SIZE + 1), ERANGE},
+    {PUT(.size = SIZE, .remote_offset = 1, .signal_key = KEY_ARENA, .signal_add = 1), ERANGE},
+    {PUT(.size = SIZE, .local_offset = 1), ERANGE},
+    {PUT(.size = 16, .remote_offset = UINT64_MAX - 7), ERANGE},
+    {PUT(.size = UINT64_MAX, .local_offset = 2, .remote_offset = 2), ERANGE},
+    {PUT(.size = 8, .signal_key = KEY_ARENA, .signal_offset = 4), ERANGE},
+    {PUT(.size = 8, .signal_key = KEY_ARENA, .signal_offset = 65536), ERANGE},
+    {PUT(.size = 8, .signal_key = KEY_DATA, .signal_offset = 8, .signal_add = 1), ERANGE},
+    {VALUE(.size = 8, .remote_offset = 8), ERANGE},
+    {{.op = DESCRIPTOR_FLUSH, .signal_key = KEY_ARENA, .signal_offset = 65536}, ERANGE},
+};
+
+static void bad_try(struct party *party, size_t index)
+{
+    struct writer writer;
+    struct descriptor descriptor = bad[index].descriptor;
+    descriptor.peer += 1;
+    rank_note(party->rank, "descriptor %zu", index);
+    writer_open(&writer, party->member, false);
+    writer_write(&writer, signal_of(1, 1));
+    writer_write(&writer, descriptor);
+    writer_post(&writer, signal_of(1, 2));
+    CHECK_EQ(writer_settle(&writer), bad[index].failure);
+    CHECK_EQ(writer.page->completed, 1);
+    CHECK_EQ(party_error(party), FAILURE_WORD(FAILURE_DESCRIPTOR, 0));
+    CHECK_FAILS(queue_report(writer.queue), ncclInvalidArgument, "descriptor");
+    queue_close(writer.queue);
+}
+
+static void bad_body(struct rank *rank)
+{
+    struct party *party = party_open(rank);
+    struct area area;
+    area_make(&area, MEMORY_HOST, SEGMENT, 2);
+    struct network_offer offer = area_offer(&area, KEY_DATA, SKIP, SIZE);
+    CHECK_OK(network_add(party->member, &offer));
+    rank_barrier(rank);
+    if (rank->index == 0) {
+        bytes_fill(area.bytes + SKIP, SIZE, 1);
+        for (size_t i = 0; i < sizeof bad / sizeof *bad; i++)
+            bad_try(party, i);
+    }
+    rank_barrier(rank);
+    if (rank->index == 1) {
+        poison_check(area.bytes, area.size);
+        CHECK(!party->signals[0] && party->signals[1] == sizeof bad / sizeof *bad && !party->signals[2]);
+        writer_post(&party->writer, get_of(0, 0, 0, SIZE));
+        CHECK_EQ(writer_settle(&party->writer), 0);
+        poison_check(area.bytes, SKIP);
+        bytes_check(area.bytes + SKIP, SIZE, 1);
+        poison_check(area.bytes + SKIP + SIZE, area.size - SKIP - SIZE);
+        CHECK_EQ(party_error(party), 0);
+    } else {
+        writer_post(&party->writer, signal_of(1, 3));
+        CHECK_EQ(writer_settle(&party->writer), 0);
+    }
+    rank_barrier(rank);
+    party_close(party, false);
+    area_free(&area);
+}
+
+TEST_EVERYWHERE(guards, refuse_bad_descriptors, 2, bad_body)
+
+static void offer_refuse(struct party *party, struct network_offer offer, const char *why)
+{
+    CHECK_FAILS(network_add(party->member, &offer), ncclSystemError, why);
+}
+
+static void offers_body(struct rank *rank)
+{
+    struct party *party = party_open(rank);
+    struct area area, unsealed;
+    area_make(&area, MEMORY_HOST, SEGMENT, 2);
+    offer_refuse(party, area_offer(&area, 0, 0, SEGMENT), "the key is 0");
+    offer_refuse(party, area_offer(&area, KEY_DATA, 0, 0), "empty");
+    offer_refuse(party, area_offer(&area, KEY_DATA, 1, area.size), "do not cover");
+    area.segments[1].size *= 2;
+    offer_refuse(party, area_offer(&area, KEY_DATA, 0, area.size), "sealed against shrinking");
+    area.segments[1].size /= 2;
+
+    area_make(&unsealed, MEMORY_HOST, SEGMENT, 1);
+    close(unsealed.fd);
+    unsealed.fd = memfd_create("unsealed", MFD_CLOEXEC);
+    CHECK_EQ(ftruncate(unsealed.fd, SEGMENT), 0);
+    offer_refuse(party, area_offer(&unsealed, KEY_DATA, 0, SEGMENT), "sealed against shrinking");
+    struct queue *queue;
+    CHECK_FAILS(queue_open(party->member, unsealed.fd, (void *)unsealed.bytes, false, &queue),
+                ncclSystemError, "sealed against shrinking");
+
+    area_add(party, &area, KEY_DATA);
+    for (int i = 1; i < LIMIT_RANK_QUEUES; i++)
+        CHECK_OK(queue_open(party->member, -1, NULL, false, &queue));
+    CHECK_FAILS(queue_open(party->member, -1, NULL, false, &queue), ncclInvalidUsage, "at most 128 queues");
+    writer_post(&party->writer, put_of(0, 0, SEGMENT, SEGMENT));
+    party_finish(party);
+    area_free(&area);
+    area_free(&unsealed);
+}
+
+Test(guards, refuse_bad_offers)
+{
+    run_local(1, offers_body, NULL);
+}
+
+static bool copy_refuse(void *context, void *to, const void *from, size_t size)
+{
+    (void)context, (void)to, (void)from, (void)size;
+    return false;
+}
+
+static void unserved_body(struct rank *rank)
+{
+    struct party *party = party_open(rank);
+    struct area area;
+    area_make(&area, MEMORY_SERVED, SEGMENT, 1);
+    struct network_offer offer = area_offer(&area, KEY_DATA, 0, SEGMENT);
+    if (rank->index == 1)
+        offer.server.copy = copy_refuse;
+    CHECK_OK(network_add(party->member, &offer));
+    rank_barrier(rank);
+    /* More often than there are slots, each of which must come free. */
+    for (int i = 0; i < 10; i++) {
+        struct writer writer;
+        writer_open(&writer, party->member, false);
+        writer_post(&writer, signalling(put_of(!rank->index, 0, 0, SEGMENT), 0));
+        CHECK_EQ(writer_settle(&writer), EIO);
+        CHECK_FAILS(queue_report(writer.queue), ncclRemoteError, "rank 1 (");
+    }
+    rank_barrier(rank);
+    CHECK_EQ(party->signals[0], 0);
+    party_close(party, false);
+    area_free(&area);
+}
+
+TEST_EVERYWHERE(guards, report_a_copy_that_failed, 2, unserved_body)

@@ -1,0 +1,312 @@
+/* Keys, ranks and daemons that go while descriptors name them. */
+#include "tests/engine/party.h"
+
+#include <errno.h>
+
+TestSuite(lives, .timeout = TEST_SECONDS);
+
+enum { BIG = 16 * MIB, EVENT_GONE = 0 };
+
+/* memfd_marked() gives its files one name, which the engine's other mappings lack. */
+static int areas_mapped(pid_t daemon)
+{
+    char path[64];
+    int count = 0;
+    snprintf(path, sizeof path, "/proc/%d/maps", daemon);
+    char *maps = file_read(path);
+    for (const char *at = maps; (at = strstr(at, "/memfd:")); at++)
+        count += strncmp(at, "/memfd:ferry-", 13) != 0;
+    free(maps);
+    return count;
+}
+
+static void keys_body(struct rank *rank)
+{
+    enum { KEYS = 1000 };
+    struct party *party = party_open(rank);
+    pid_t daemon = ferryctl_daemon_pid();
+    struct area area;
+    area_make(&area, MEMORY_HOST, 65536, 1);
+    rank_barrier(rank);
+    int before = areas_mapped(daemon);
+    rank_barrier(rank);
+    for (uint32_t i = 0; i < KEYS; i++) {
+        struct network_offer offer = area_offer(&area, KEY_DATA + i, 8ul * i, 8);
+        CHECK_OK(network_add(party->member, &offer));
+    }
+    rank_barrier(rank);
+    CHECK_EQ(area.exports, 1);
+    CHECK_EQ(areas_mapped(daemon) - before, job_spans_nodes(rank->job) ? 1 : 2);
+    struct descriptor value = {.op = DESCRIPTOR_PUT_VALUE, .peer = !rank->index, .size = 8};
+    for (value.local_offset = 0; value.local_offset < KEYS; value.local_offset++) {
+        value.remote_key = KEY_DATA + (uint32_t)value.local_offset;
+        writer_post(&party->writer, value);
+    }
+    CHECK_EQ(writer_settle(&party->writer), 0);
+    rank_barrier(rank);
+    for (uint32_t i = 0; i < KEYS; i++) {
+        CHECK_EQ(((uint64_t *)area.bytes)[i], i);
+        network_remove(party->member, KEY_DATA + i);
+    }
+    CHECK_EVENTUALLY(areas_mapped(daemon) == before, SOON);
+    rank_barrier(rank);
+    writer_post(&party->writer, value);
+    CHECK_EQ(writer_settle(&party->writer), ENOENT);
+    rank_barrier(rank);
+    party_close(party, false);
+    area_free(&area);
+}
+
+TEST_EVERYWHERE(lives, keys_share_a_mapping_until_the_last_goes, 2, keys_body)
+
+/* Both sides remove their keys once the first bytes of a long put have landed. */
+static void retire_body(struct rank *rank)
+{
+    struct party *party = party_open(rank);
+    struct area area;
+    area_make(&area, MEMORY_HOST, BIG, 1);
+    area_add(party, &area, KEY_DATA);
+    if (rank->index == 0)
+        bytes_fill(area.bytes, BIG, 3);
+    rank_barrier(rank);
+    if (rank->index == 0)
+        writer_post(&party->writer, signalling(put_of(1, 0, 0, BIG), 0));
+    while (!job_posted(rank->job, EVENT_GONE) && rank->index == 1)
+        if (((volatile uint64_t *)area.bytes)[0] != 0x0101010101010101ull * POISON)
+            job_post(rank->job, EVENT_GONE);
+    job_await(rank->job, EVENT_GONE, 1);
+    network_remove(party->member, KEY_DATA);
+    if (rank->index == 1) {
+        word_await(&party->signals[0], 1);
+        bytes_check(area.bytes, BIG, 3);
+    }
+    party_finish(party);
+    area_free(&area);
+}
+
+TEST_EVERYWHERE(lives, a_key_outlasts_what_is_in_flight, 2, retire_body)
+
+static void last_put_body(struct rank *rank)
+{
+    struct party *party = party_open(rank);
+    struct area area;
+    area_make(&area, MEMORY_HOST, BIG, 1);
+    area_add(party, &area, KEY_DATA);
+    if (rank->index == 0)
+        bytes_fill(area.bytes, BIG, 4);
+    rank_barrier(rank);
+    if (rank->index == 0) {
+        writer_write(&party->writer, signalling(put_of(1, 0, 0, BIG), 0));
+        party_close(party, false);
+        job_post(rank->job, EVENT_GONE);
+    } else {
+        job_await(rank->job, EVENT_GONE, 1);
+        CHECK_EQ(party->signals[0], 1);
+        bytes_check(area.bytes, BIG, 4);
+        writer_post(&party->writer, signalling(put_of(0, 0, 0, 8), 0));
+        CHECK_EQ(writer_settle(&party->writer), 0);
+        CHECK_EQ(party_error(party), 0);
+        writer_post(&party->writer, get_of(0, 0, 0, 8));
+        CHECK_EQ(writer_settle(&party->writer), ESRCH);
+        CHECK_EQ(party_error(party), FAILURE_WORD(FAILURE_PEER_LEFT, 0));
+        party_close(party, false);
+    }
+    area_free(&area);
+}
+
+TEST_EVERYWHERE(lives, a_rank_that_leaves_delivers_its_last_put, 2, last_put_body)
+
+static void arena_body(struct rank *rank)
+{
+    struct party party = {.rank = rank, .member = join_all(rank)};
+    if (rank->index == 1) {
+        job_await(rank->job, 0, 1);
+        clock_sleep(0.05);
+    }
+    CHECK_OK(network_open(party.member, 1 << TRANSPORT_TCP, &party.info));
+    writer_open(&party.writer, party.member, false);
+    writer_post(&party.writer, signal_of(!rank->index, 0));
+    job_post(rank->job, 0);
+    area_make(&party.arena, MEMORY_HOST, 65536, 1);
+    party.signals = memset(party.arena.bytes, 0, 8);
+    area_add(&party, &party.arena, KEY_ARENA);
+    word_await(party.signals, 1);
+    CHECK_EQ(writer_settle(&party.writer), 0);
+    member_free(party.member, false);
+    area_free(&party.arena);
+}
+
+TEST_EVERYWHERE(lives, a_signal_waits_for_a_late_arena, 2, arena_body)
+
+/* Rank 0 puts without end, until the last rank goes in the way that the argument says. */
+static void loss_body(struct rank *rank)
+{
+    enum failure_cause cause = *(const enum failure_cause *)rank->argument;
+    int victim = rank->count - 1;
+    struct party *party = party_open(rank);
+    struct area area;
+    area_make(&area, MEMORY_HOST, 4ul * MIB, 1);
+    area_add(party, &area, KEY_DATA);
+    if (rank->index == 0)
+        bytes_fill(area.bytes, area.size, 5);
+    rank_barrier(rank);
+    if (rank->index == victim) {
+        word_await(&party->signals[0], 2);
+        if (cause == FAILURE_PEER_DIED)
+            job_kill(rank->job, victim);
+        party_close(party, true);
+        memset(area.bytes, POISON, area.size);
+        job_await(rank->job, EVENT_GONE, 1);
+        poison_check(area.bytes, area.size);
+    } else if (rank->index == 0) {
+        do {
+            for (int i = 0; i < 8; i++)
+                writer_post(&party->writer, signalling(put_of(victim, 0, 0, area.size), 0));
+        } while (!writer_settle(&party->writer));
+        CHECK_EQ(party->writer.page->blame, FAILURE_WORD(cause, victim));
+        CHECK_FAILS(queue_report(party->writer.queue), ncclRemoteError,
+                    cause == FAILURE_PEER_DIED ? "died" : "aborted");
+        CHECK(party_error(party));
+        job_post(rank->job, EVENT_GONE);
+    }
+    job_await(rank->job, EVENT_GONE, 1);
+    if (rank->index != victim)
+        party_close(party, false);
+    area_free(&area);
+}
+
+Test(lives, nothing_is_written_after_an_abort)
+{
+    enum failure_cause cause = FAILURE_PEER_ABORTED;
+    run_local(2, loss_body, &cause);
+    run_tcp(2, loss_body, &cause);
+    run_striped(4, loss_body, &cause);
+}
+
+Test(lives, a_put_to_a_dead_rank_fails)
+{
+    enum failure_cause cause = FAILURE_PEER_DIED;
+    run_local(2, loss_body, &cause);
+    run_tcp(4, loss_body, &cause);
+    run_striped(2, loss_body, &cause);
+}
+
+static void restart_local_body(struct rank *rank)
+{
+    struct party *party = party_open(rank);
+    struct area area;
+    area_make(&area, rank->index ? MEMORY_SERVED : MEMORY_HOST, 65536, 2);
+    area_add(party, &area, KEY_DATA);
+    for (unsigned round = 1; round <= 3; round++) {
+        bytes_fill(area.bytes, 65536, round + 10 * (unsigned)rank->index);
+        rank_barrier(rank);
+        if (round > 1 && rank->index == 0)
+            daemon_end(ferryctl_daemon_pid(), SIGKILL);
+        rank_barrier(rank);
+        writer_post(&party->writer, signalling(put_of(!rank->index, 0, 65536, 65536), 0));
+        CHECK_EQ(writer_settle(&party->writer), 0);
+        rank_barrier(rank);
+        CHECK_EQ(party->signals[0], round);
+        bytes_check(area.bytes + 65536, 65536, round + 10 * !rank->index);
+    }
+    party_finish(party);
+    area_free(&area);
+}
+
+Test(lives, queues_within_a_node_outlive_the_daemon)
+{
+    run_local(2, restart_local_body, NULL);
+}
+
+/* Rank 0 has nothing in flight when rank 1's daemon dies, and must still be told. */
+static void restart_across_body(struct rank *rank)
+{
+    struct party *party = party_open(rank);
+    writer_post(&party->writer, signal_of(!rank->index, 0));
+    CHECK_EQ(writer_settle(&party->writer), 0);
+    rank_barrier(rank);
+    if (rank->index == 1)
+        daemon_end(ferryctl_daemon_pid(), SIGKILL);
+    CHECK_EVENTUALLY(party_error(party), SOON);
+    CHECK_EQ(FAILURE_RANK(party_error(party)), 1);
+    writer_post(&party->writer, get_of(!rank->index, 0, 0, 8));
+    CHECK(writer_settle(&party->writer));
+    CHECK_FAILS(queue_report(party->writer.queue), ncclRemoteError, "rank 1 (");
+    rank_barrier(rank);
+    CHECK_EQ(party->signals[0], 1);
+    party_close(party, true);
+}
+
+TEST_ACROSS(lives, a_lost_daemon_fails_both_ends, 2, restart_across_body)
+
+static void churn_round(struct rank *rank, bool aborted)
+{
+    struct party *party = party_open(rank);
+    struct area area;
+    area_make(&area, rank->index % 2 ? MEMORY_SERVED : MEMORY_HOST, MIB, 1);
+    area_add(party, &area, KEY_DATA);
+    rank_barrier(rank);
+    for (int peer = 0; peer < rank->count; peer++)
+        writer_post(&party->writer, signalling(put_of(peer, 0, MIB / 2, MIB / 2), 0));
+    party_close(party, aborted);
+    area_free(&area);
+    rank_barrier(rank);
+}
+
+static void churn_body(struct rank *rank)
+{
+    churn_round(rank, false);
+    pid_t daemon = ferryctl_daemon_pid();
+    CHECK_EVENTUALLY(areas_mapped(daemon) == 0, SOON);
+    /* Threads that a daemon has not needed yet each bring a descriptor or two. */
+    int descriptors = process_usage(daemon).descriptors + 8;
+    rank_barrier(rank);
+    for (int round = 0; round < 12; round++)
+        churn_round(rank, round % 2 && rank->index % 2 == round / 2 % 2);
+    CHECK_EVENTUALLY(areas_mapped(daemon) == 0 && process_usage(daemon).descriptors <= descriptors, SOON);
+    rank_barrier(rank);
+}
+
+TEST_EVERYWHERE(lives, closing_at_any_moment_leaves_nothing, 4, churn_body)
+
+static void listing_check(const json_t *queue, bool across)
+{
+    CHECK_EQ(json_member_integer(queue, "completed"), 2);
+    CHECK_EQ(json_member_integer(queue, "in_flight"), 0);
+    CHECK_EQ(json_member_integer(queue, "put_bytes"), across ? 1000 : 0);
+    CHECK_EQ(json_member_integer(queue, "get_bytes"), across ? 24 : 0);
+    CHECK_EQ(json_member_integer(queue, "local_bytes"), across ? 0 : 1024);
+    CHECK_EQ(json_member_integer(queue, "signals"), 1);
+    CHECK_CONTAINS(json_member_string(queue, "transport"), across ? "tcp" : "local");
+
+    json_t *nics = ferryctl_json("nics"), *nic, *loopback = NULL;
+    size_t index;
+    json_array_foreach(nics, index, nic) if (strcmp(json_member_string(nic, "name"), "lo") == 0) loopback =
+        nic;
+    CHECK_EQ(json_member_integer(loopback, "put_bytes"), across ? 1000 : 0);
+    CHECK_CONTAINS(json_member_string(loopback, "provider"), "tcp");
+    json_decref(nics);
+}
+
+static void listing_body(struct rank *rank)
+{
+    struct party *party = party_open(rank);
+    struct area area;
+    char pid[16];
+    area_make(&area, MEMORY_HOST, 65536, 1);
+    area_add(party, &area, KEY_DATA);
+    rank_barrier(rank);
+    writer_post(&party->writer, signalling(put_of(!rank->index, 0, 4096, 1000), 0));
+    writer_post(&party->writer, get_of(!rank->index, 0, 8192, 24));
+    CHECK_EQ(writer_settle(&party->writer), 0);
+    snprintf(pid, sizeof pid, "%d", getpid());
+    json_t *queues = ferryctl_json("queues", "--pid", pid);
+    CHECK_EQ(json_array_size(queues), 1);
+    CHECK_EQ(json_member_integer(json_array_get(queues, 0), "rank"), rank->index);
+    listing_check(json_array_get(queues, 0), job_spans_nodes(rank->job));
+    json_decref(queues);
+    party_finish(party);
+    area_free(&area);
+}
+
+TEST_EVERYWHERE(lives, ferryctl_counts_the_traffic, 2, listing_body)

@@ -1,0 +1,214 @@
+/* Sets ranks up for the engine's tests. */
+#include "tests/engine/party.h"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/mman.h>
+
+void run_local(int ranks, void (*body)(struct rank *rank), const void *argument)
+{
+    job_run_on(1, ranks, body, argument);
+}
+
+void run_tcp(int ranks, void (*body)(struct rank *rank), const void *argument)
+{
+    setenv("FERRY_TCP_STRIPES", "0", 1);
+    job_run_on(2, ranks, body, argument);
+}
+
+void run_striped(int ranks, void (*body)(struct rank *rank), const void *argument)
+{
+    setenv("FERRY_TCP_STRIPES", "3", 1);
+    setenv("FERRY_TCP_STRIPE_BYTES", "4K", 1);
+    job_run_on(2, ranks, body, argument);
+}
+
+struct party *party_open(struct rank *rank)
+{
+    struct party *party = calloc(1, sizeof *party);
+    party->rank = rank;
+    party->member = join_all(rank);
+    CHECK_OK(network_open(party->member, 1 << TRANSPORT_TCP, &party->info));
+    CHECK_EQ(party->info.transport, job_spans_nodes(rank->job) ? TRANSPORT_TCP : TRANSPORT_LOCAL);
+    writer_open(&party->writer, party->member, false);
+    area_make(&party->arena, MEMORY_HOST, 65536, 1);
+    party->signals = memset(party->arena.bytes, 0, party->arena.size);
+    area_add(party, &party->arena, KEY_ARENA);
+    area_make(&party->bounce, MEMORY_HOST, BOUNCE_BYTES, 1);
+    area_add(party, &party->bounce, KEY_BOUNCE);
+    return party;
+}
+
+void party_close(struct party *party, bool aborted)
+{
+    member_free(party->member, aborted);
+    area_free(&party->arena);
+    area_free(&party->bounce);
+    free(party);
+}
+
+void party_finish(struct party *party)
+{
+    CHECK_EQ(writer_settle(&party->writer), 0);
+    rank_barrier(party->rank);
+    CHECK_EQ(party_error(party), 0);
+    party_close(party, false);
+}
+
+uint64_t party_error(const struct party *party)
+{
+    return __atomic_load_n(&member_status(party->member)->error, __ATOMIC_ACQUIRE);
+}
+
+void area_make(struct area *area, enum memory_kind kind, size_t segment_size, size_t segment_count)
+{
+    static uint64_t serials;
+    *area = (struct area){.kind = kind, .size = segment_size * segment_count, .fd = -1};
+    if (kind == MEMORY_SERVED) {
+        area->bytes = malloc(area->size);
+    } else {
+        area->fd = memfd_marked(area->size, 0);
+        area->bytes = mmap(NULL, area->size, PROT_READ | PROT_WRITE, MAP_SHARED, area->fd, 0);
+        CHECK(area->bytes != MAP_FAILED);
+        for (; area->segment_count < segment_count; area->segment_count++)
+            area->segments[area->segment_count] = (struct region_segment){++serials, segment_size};
+    }
+    memset(area->bytes, POISON, area->size);
+}
+
+void area_free(struct area *area)
+{
+    if (area->kind == MEMORY_SERVED) {
+        free(area->bytes);
+    } else {
+        munmap(area->bytes, area->size);
+        close(area->fd);
+    }
+}
+
+static ncclResult_t area_export(void *context, size_t index, struct segment_export *out)
+{
+    struct area *area = context;
+    area->exports++;
+    out->fd = fcntl(area->fd, F_DUPFD_CLOEXEC, 0);
+    out->offset = index * area->segments[0].size;
+    return ncclSuccess;
+}
+
+struct network_offer area_offer(struct area *area, uint32_t key, size_t offset, size_t size)
+{
+    return (struct network_offer){.key = key,
+                                  .kind = area->kind,
+                                  .address = area->bytes + offset,
+                                  .size = size,
+                                  .base = (uintptr_t)area->bytes,
+                                  .segments = area->segments,
+                                  .segment_count = area->segment_count,
+                                  .export_segment = area_export,
+                                  .context = area,
+                                  .server = network_cpu_server};
+}
+
+void area_add(struct party *party, struct area *area, uint32_t key)
+{
+    struct network_offer offer = area_offer(area, key, 0, area->size);
+    CHECK_OK(network_add(party->member, &offer));
+}
+
+static unsigned char byte_at(size_t at, unsigned seed)
+{
+    return (unsigned char)(((uint32_t)at + seed * 977) * 2654435761u >> 24);
+}
+
+void bytes_fill(unsigned char *bytes, size_t size, unsigned seed)
+{
+    for (size_t at = 0; at < size; at++)
+        bytes[at] = byte_at(at, seed);
+}
+
+/* From the end, which a signal that comes too soon is the most likely to precede. */
+void bytes_check(const unsigned char *bytes, size_t size, unsigned seed)
+{
+    for (size_t at = size; at-- > 0;)
+        CHECKF(bytes[at] == byte_at(at, seed), "byte %zu of %zu is %#x, not %#x", at, size, bytes[at],
+               byte_at(at, seed));
+}
+
+void poison_check(const unsigned char *bytes, size_t size)
+{
+    for (size_t at = 0; at < size; at++)
+        CHECKF(bytes[at] == POISON, "byte %zu of %zu was written", at, size);
+}
+
+void writer_open(struct writer *writer, struct member *member, bool polled)
+{
+    *writer = (struct writer){0};
+    CHECK_OK(queue_open(member, -1, NULL, polled, &writer->queue));
+    writer->page = queue_page(writer->queue);
+}
+
+static uint32_t completion_await(const struct writer *writer, uint64_t tickets)
+{
+    while (__atomic_load_n(&writer->page->completed, __ATOMIC_ACQUIRE) < tickets &&
+           !__atomic_load_n(&writer->page->failure, __ATOMIC_ACQUIRE))
+        sched_yield();
+    return __atomic_load_n(&writer->page->failure, __ATOMIC_ACQUIRE);
+}
+
+void writer_write(struct writer *writer, struct descriptor descriptor)
+{
+    if (writer->tickets >= QUEUE_SLOTS)
+        CHECK_EQ(completion_await(writer, writer->tickets - QUEUE_SLOTS + 1), 0);
+    struct descriptor *slot = &writer->page->slots[writer->tickets % QUEUE_SLOTS];
+    memcpy(slot, &descriptor, offsetof(struct descriptor, stamp));
+    __atomic_store_n(&slot->stamp, QUEUE_STAMP(writer->tickets), __ATOMIC_RELEASE);
+    writer->tickets++;
+}
+
+void writer_post(struct writer *writer, struct descriptor descriptor)
+{
+    writer_write(writer, descriptor);
+    queue_ring(writer->queue);
+}
+
+uint32_t writer_settle(struct writer *writer)
+{
+    return completion_await(writer, writer->tickets);
+}
+
+struct descriptor put_of(int peer, uint64_t from, uint64_t to, uint64_t size)
+{
+    return (struct descriptor){.op = DESCRIPTOR_PUT,
+                               .peer = (uint32_t)peer,
+                               .local_key = KEY_DATA,
+                               .remote_key = KEY_DATA,
+                               .local_offset = from,
+                               .remote_offset = to,
+                               .size = size};
+}
+
+struct descriptor get_of(int peer, uint64_t from, uint64_t to, uint64_t size)
+{
+    struct descriptor descriptor = put_of(peer, to, from, size);
+    descriptor.op = DESCRIPTOR_GET;
+    return descriptor;
+}
+
+struct descriptor signal_of(int peer, int word)
+{
+    return signalling(put_of(peer, 0, 0, 0), word);
+}
+
+struct descriptor signalling(struct descriptor descriptor, int word)
+{
+    descriptor.signal_key = KEY_ARENA;
+    descriptor.signal_offset = (uint64_t)word * 8;
+    descriptor.signal_add = 1;
+    return descriptor;
+}
+
+void word_await(const uint64_t *word, uint64_t least)
+{
+    while (__atomic_load_n(word, __ATOMIC_ACQUIRE) < least)
+        sched_yield();
+}

@@ -1,0 +1,95 @@
+/* A rank that writes descriptors by hand, through the session layer. */
+#pragma once
+
+#include "libclient/session/network.h"
+#include "tests/daemon/fixture.h"
+
+enum { KEY_DATA = KEY_FIRST_FREE, KEY_OTHER, KEY_SPARE };
+enum { POISON = 0xA5, MIB = 1 << 20 };
+
+/* Memory of one rank: adjacent segments of one memfd, or with MEMORY_SERVED plain malloc. */
+struct area {
+    enum memory_kind kind;
+    unsigned char *bytes;
+    size_t size;
+    int fd;
+    size_t segment_count;
+    struct region_segment segments[8];
+    int exports;
+};
+
+struct writer {
+    struct queue *queue;
+    struct queue_page *page;
+    uint64_t tickets;
+};
+
+struct party {
+    struct rank *rank;
+    struct member *member;
+    struct network_info info;
+    struct writer writer;
+    struct area arena, bounce;
+    uint64_t *signals; /* the arena's words */
+};
+
+/* Each runs a job, on one node, on two, and on two with every transfer of 4 KiB and more in three stripes. */
+void run_local(int ranks, void (*body)(struct rank *rank), const void *argument);
+void run_tcp(int ranks, void (*body)(struct rank *rank), const void *argument);
+void run_striped(int ranks, void (*body)(struct rank *rank), const void *argument);
+
+#define TEST_ACROSS(suite, name, ranks, body)                                                                \
+    Test(suite, name##_tcp)                                                                                  \
+    {                                                                                                        \
+        run_tcp(ranks, body, NULL);                                                                          \
+    }                                                                                                        \
+    Test(suite, name##_striped)                                                                              \
+    {                                                                                                        \
+        run_striped(ranks, body, NULL);                                                                      \
+    }
+
+#define TEST_EVERYWHERE(suite, name, ranks, body)                                                            \
+    TEST_ACROSS(suite, name, ranks, body)                                                                    \
+    Test(suite, name##_local)                                                                                \
+    {                                                                                                        \
+        run_local(ranks, body, NULL);                                                                        \
+    }
+
+/* Collective: joins, and opens the network with one queue, an arena of zeros and bounce buffers. */
+struct party *party_open(struct rank *rank);
+void party_close(struct party *party, bool aborted);
+
+/* Collective: closes once all have come here, and checks that no error was raised. */
+void party_finish(struct party *party);
+
+uint64_t party_error(const struct party *party);
+
+/* It starts as POISON. Each segment is whole pages. */
+void area_make(struct area *area, enum memory_kind kind, size_t segment_size, size_t segment_count);
+void area_free(struct area *area);
+struct network_offer area_offer(struct area *area, uint32_t key, size_t offset, size_t size);
+void area_add(struct party *party, struct area *area, uint32_t key);
+
+/* Bytes that differ by `seed` and position. */
+void bytes_fill(unsigned char *bytes, size_t size, unsigned seed);
+void bytes_check(const unsigned char *bytes, size_t size, unsigned seed);
+void poison_check(const unsigned char *bytes, size_t size);
+
+void writer_open(struct writer *writer, struct member *member, bool polled);
+
+/* Writes a descriptor, waiting for room, and does not ring. */
+void writer_write(struct writer *writer, struct descriptor descriptor);
+void writer_post(struct writer *writer, struct descriptor descriptor);
+
+/* Waits until all have completed, or the queue fails. Returns its `failure`. */
+uint32_t writer_settle(struct writer *writer);
+
+/* A put from and to KEY_DATA; a get; and a put of nothing. */
+struct descriptor put_of(int peer, uint64_t from, uint64_t to, uint64_t size);
+struct descriptor get_of(int peer, uint64_t from, uint64_t to, uint64_t size);
+struct descriptor signal_of(int peer, int word);
+
+/* Makes it add 1 to a word of the peer's arena. */
+struct descriptor signalling(struct descriptor descriptor, int word);
+
+void word_await(const uint64_t *word, uint64_t least);
