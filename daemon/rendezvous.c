@@ -308,7 +308,7 @@ static struct verdict forming_judge(struct comm *comm, const struct client *clie
  * The node's first rank chooses its address. A root that cannot listen still serves a job on one node, and
  * one that cannot be called by others still calls its root, so that they learn of the failure.
  */
-static struct verdict reach_arrange(struct comm *comm, const Ferry__Join *join)
+static struct verdict reach_arrange(struct comm *comm, const struct client *client, const Ferry__Join *join)
 {
     struct address root = address_read(join->root);
     bool is_root = join->node == node.identity, misused;
@@ -320,7 +320,8 @@ static struct verdict reach_arrange(struct comm *comm, const Ferry__Join *join)
                       "FERRY_RUNTIME_DIR or Slurm step, by a daemon that could not listen on the network; "
                       "with NCCL_DEBUG=WARN, ncclGetUniqueId says why");
     struct reach reach;
-    char *fault = door_open(join->wishes, is_root ? root : (struct address){0}, &reach, &misused);
+    char *fault =
+        door_open(join->wishes, client->account.uid, is_root ? root : (struct address){0}, &reach, &misused);
     if (!comm->size && (!fault || !comm->reach.address.family))
         comm->reach = reach;
     if (is_root && !comm->is_root) {
@@ -355,7 +356,7 @@ static struct verdict seat_take(struct comm *comm, struct client *client, const 
                                 const struct frame_fds *fds)
 {
     struct status_page *status = NULL;
-    struct verdict verdict = comm->formed ? ADMIT : reach_arrange(comm, join);
+    struct verdict verdict = comm->formed ? ADMIT : reach_arrange(comm, client, join);
     if (!verdict.text)
         verdict = status_map(client, fds, &status);
     if (verdict.text) {
@@ -429,7 +430,7 @@ const char *rendezvous_serve_invite(struct client *client, const Ferry__Invite *
     bool misused;
     Ferry__Invited invited = FERRY__INVITED__INIT;
     invited.comm = invite->comm;
-    invited.failure = door_open(invite->wishes, (struct address){0}, &reach, &misused);
+    invited.failure = door_open(invite->wishes, client->account.uid, (struct address){0}, &reach, &misused);
     invited.misused = misused;
     invited.address = (ProtobufCBinaryData){sizeof reach.address, (uint8_t *)&reach.address};
     struct comm *comm = invited.failure ? NULL : comm_get(invite->comm, invite->secret.data);

@@ -20,8 +20,8 @@ static void peers_add(json_t *object, const Ferry__PeersReport *peers)
     count_add(object, "peer_connections", peers->open);
     count_add(object, "peer_dialled", peers->dialled);
     count_add(object, "peer_admitted", peers->admitted);
-    count_add(object, "peer_messages_sent", peers->messages);
-    count_add(object, "peer_bytes_sent", peers->bytes);
+    count_add(object, "peer_messages", peers->messages);
+    count_add(object, "peer_bytes", peers->bytes);
     for (size_t i = 0; i < peers->n_dropped && i < sizeof drops / sizeof *drops; i++)
         count_add(object, drops[i], peers->dropped[i]);
 }

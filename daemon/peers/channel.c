@@ -11,7 +11,7 @@
 
 #include "daemon/daemon.h"
 
-enum { BEATS_PER_PATIENCE = 4, LEAST_BEAT_MS = 25, TURN_BYTES = 256 << 10 };
+enum { FAREWELL_MS = 10000, BEATS_PER_PATIENCE = 4, LEAST_BEAT_MS = 25, TURN_BYTES = 256 << 10 };
 
 struct channel {
     const struct channel_handlers *handlers; /* NULL once it is closed */
@@ -19,7 +19,7 @@ struct channel {
     struct handshake *handshake;
     struct bufferevent *stream; /* after the handshake */
     struct evbuffer *early;     /* what was sent before that */
-    bool charged;
+    struct account account;
     int patience_ms;
     struct event *heartbeat, *end;
     const char *failure; /* for `end` */
@@ -30,8 +30,7 @@ static void channel_free(struct channel *channel)
     handshake_cancel(channel->handshake);
     if (channel->stream)
         bufferevent_free(channel->stream);
-    if (channel->charged)
-        traffic_refund();
+    traffic_refund(&channel->account);
     evbuffer_free(channel->early);
     event_free(channel->heartbeat);
     event_free(channel->end);
@@ -121,7 +120,7 @@ void channel_close(struct channel *channel, bool abruptly)
         return;
     channel->handlers = NULL;
     event_del(channel->heartbeat);
-    event_arm(channel->end, abruptly ? 0 : channel->patience_ms);
+    event_arm(channel->end, abruptly ? 0 : FAREWELL_MS);
     if (channel->stream)
         on_written(channel->stream, channel);
 }
@@ -185,13 +184,15 @@ static void on_trouble(struct bufferevent *stream, short what, void *argument)
 
 /* Opening. */
 
-static struct channel *channel_new(int patience_ms, const struct channel_handlers *handlers, void *owner)
+static struct channel *channel_new(const struct reach *reach, const struct channel_handlers *handlers,
+                                   void *owner)
 {
     struct channel *channel = must_alloc(sizeof *channel);
     *channel = (struct channel){.handlers = handlers,
                                 .owner = owner,
                                 .early = evbuffer_new(),
-                                .patience_ms = patience_ms,
+                                .account = account_open(reach->uid),
+                                .patience_ms = reach->peer_ms,
                                 .heartbeat = must_event(-1, EV_PERSIST, on_heartbeat, channel),
                                 .end = must_event(-1, 0, on_end, channel)};
     must(channel->early);
@@ -211,8 +212,9 @@ static void channel_start(struct channel *channel, int socket, uint32_t their_pa
     if (channel->handlers)
         event_arm(channel->heartbeat,
                   (int)MAX(their_patience_ms / BEATS_PER_PATIENCE, (uint32_t)LEAST_BEAT_MS));
-    if (!(channel->charged = !traffic_charge())) {
-        channel->failure = "this daemon is out of descriptors";
+    if (traffic_charge(&channel->account)) {
+        channel->failure =
+            "this daemon, or the job's user, is out of descriptors (RLIMIT_NOFILE, FERRY_USER_DESCRIPTORS)";
         event_arm(channel->end, 0);
     }
 }
@@ -230,15 +232,15 @@ static void on_dialled(void *context, const struct outcome *outcome)
 struct channel *channel_dial(const struct summons *summons, const struct channel_handlers *handlers,
                              void *owner)
 {
-    struct channel *channel = channel_new(summons->reach.peer_ms, handlers, owner);
+    struct channel *channel = channel_new(&summons->reach, handlers, owner);
     channel->handshake = handshake_dial(summons, on_dialled, channel);
     return channel;
 }
 
-struct channel *channel_adopt(int socket, const Ferry__Greeting *greeting, int patience_ms,
+struct channel *channel_adopt(int socket, const Ferry__Greeting *greeting, const struct reach *reach,
                               const struct channel_handlers *handlers, void *owner)
 {
-    struct channel *channel = channel_new(patience_ms, handlers, owner);
+    struct channel *channel = channel_new(reach, handlers, owner);
     channel_start(channel, socket, greeting->patience);
     return channel;
 }

@@ -27,7 +27,7 @@ struct channel *channel_dial(const struct summons *summons, const struct channel
                              void *owner);
 
 /* Takes over an admitted socket. Without handlers, it is for sending a few messages and closing. */
-struct channel *channel_adopt(int socket, const Ferry__Greeting *greeting, int patience_ms,
+struct channel *channel_adopt(int socket, const Ferry__Greeting *greeting, const struct reach *reach,
                               const struct channel_handlers *handlers, void *owner);
 
 bool channel_is_connected(const struct channel *channel);

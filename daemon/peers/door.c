@@ -249,10 +249,12 @@ static int timeout_read(uint32_t milliseconds)
     return (int)MAX(MIN(milliseconds, (uint32_t)INT32_MAX), (uint32_t)LEAST_TIMEOUT_MS);
 }
 
-char *door_open(const Ferry__Wishes *wishes, struct address former, struct reach *reach, bool *misused)
+char *door_open(const Ferry__Wishes *wishes, uid_t uid, struct address former, struct reach *reach,
+                bool *misused)
 {
     *misused = false;
-    *reach = (struct reach){.connect_ms = timeout_read(wishes->connect_timeout),
+    *reach = (struct reach){.uid = uid,
+                            .connect_ms = timeout_read(wishes->connect_timeout),
                             .peer_ms = timeout_read(wishes->peer_timeout)};
     char *fault = interface_choose(wishes, former, reach, misused);
     return fault ? fault : port_choose(wishes, former, reach);

@@ -12,6 +12,7 @@ enum { SYSTEM_PORT = 28470, MOST_DOORS = 64 };
 
 /* A communicator's way to other nodes. */
 struct reach {
+    uid_t uid;              /* who is charged for its connections */
     struct address address; /* none, if the daemon could not listen */
     char interface[IF_NAMESIZE];
     int connect_ms, peer_ms; /* FERRY_CONNECT_TIMEOUT and FERRY_PEER_TIMEOUT */
@@ -21,7 +22,8 @@ struct reach {
  * Listens on the one address that a client's settings choose, and at `former` if they allow it. Returns NULL,
  * or a text for the caller to free, with whether the settings are to blame. A door stays open.
  */
-char *door_open(const Ferry__Wishes *wishes, struct address former, struct reach *reach, bool *misused);
+char *door_open(const Ferry__Wishes *wishes, uid_t uid, struct address former, struct reach *reach,
+                bool *misused);
 
 /* Such as "10.0.0.1 port 28470". */
 struct address_text {

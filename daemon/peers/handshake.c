@@ -10,7 +10,6 @@
 #include <sys/queue.h>
 #include <unistd.h>
 
-#include "daemon/account.h"
 #include "daemon/daemon.h"
 #include "daemon/peers/gate.h"
 #include "daemon/peers/proof.h"
@@ -32,6 +31,7 @@ enum stage { STAGE_RESTING, STAGE_CONNECTING, STAGE_GREETING, STAGE_PARKED, STAG
 struct handshake {
     enum stage stage; /* what it waits for */
     int socket;
+    struct account account; /* charged between a caller's tries too; a stranger is the daemon's own */
     struct event *step, *deadline;
     uint8_t secret[PROTOCOL_SECRET_BYTES];
     uint8_t frame[FRAME_BYTES], transcript[2 * FRAME_BYTES];
@@ -51,21 +51,22 @@ struct handshake {
 
 struct traffic traffic;
 
-static struct account account;
 static TAILQ_HEAD(, handshake) strangers = TAILQ_HEAD_INITIALIZER(strangers);
 static size_t stranger_count;
 
-const char *traffic_charge(void)
+const char *traffic_charge(struct account *account)
 {
-    const char *refusal = account_charge(&account, RESOURCE_DESCRIPTORS, 1);
+    if (account->used[RESOURCE_DESCRIPTORS])
+        return NULL;
+    const char *refusal = account_charge(account, RESOURCE_DESCRIPTORS, 1);
     traffic.open += !refusal;
     return refusal;
 }
 
-void traffic_refund(void)
+void traffic_refund(struct account *account)
 {
-    account_refund(&account, RESOURCE_DESCRIPTORS, 1);
-    traffic.open--;
+    traffic.open -= account->used[RESOURCE_DESCRIPTORS];
+    account_close(account);
 }
 
 /* What both ends do. */
@@ -107,15 +108,16 @@ static int socket_release(struct handshake *handshake)
     int socket = handshake->socket;
     event_del(handshake->step);
     handshake->socket = -1;
-    if (socket >= 0)
-        traffic_refund();
+    traffic_refund(&handshake->account);
     return socket;
 }
 
 static void socket_close(struct handshake *handshake)
 {
+    event_del(handshake->step);
     if (handshake->socket >= 0)
-        close(socket_release(handshake));
+        close(handshake->socket);
+    handshake->socket = -1;
 }
 
 void handshake_cancel(struct handshake *handshake)
@@ -127,6 +129,7 @@ void handshake_cancel(struct handshake *handshake)
         stranger_count--;
     }
     socket_close(handshake);
+    traffic_refund(&handshake->account);
     event_free(handshake->step);
     event_free(handshake->deadline);
     wire_free(handshake->greeting);
@@ -214,11 +217,9 @@ static void call_connect(struct handshake *call)
 {
     struct sockaddr_storage name;
     socklen_t size = address_name(call->summons.address, call->summons.reach.interface, &name);
-    const char *refusal = traffic_charge();
+    const char *refusal = traffic_charge(&call->account);
     int fd = refusal ? -1 : socket(name.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (fd < 0) {
-        if (!refusal)
-            traffic_refund();
         call_fail(call, false, refusal ? refusal : strerror(errno));
         return;
     }
@@ -304,6 +305,7 @@ struct handshake *handshake_dial(const struct summons *summons,
                                  void (*done)(void *context, const struct outcome *outcome), void *context)
 {
     struct handshake *call = handshake_new(summons->timeout_ms);
+    call->account = account_open(summons->reach.uid);
     call->done = done;
     call->context = context;
     call->summons = *summons;
@@ -401,15 +403,13 @@ void handshake_answer(int socket)
 {
     if (stranger_count >= MIN(MOST_STRANGERS, accounts_descriptor_limit() / 4))
         stranger_drop(TAILQ_FIRST(&strangers), DROP_SILENT);
-    if (traffic_charge()) {
-        close(socket);
-        return;
-    }
     struct handshake *stranger = handshake_new(ANSWER_MS);
     TAILQ_INSERT_TAIL(&strangers, stranger, link);
     stranger_count++;
     socket_adopt(stranger, socket);
     stage_enter(stranger, STAGE_GREETING, EV_READ | EV_PERSIST, 0);
+    if (traffic_charge(&stranger->account))
+        handshake_cancel(stranger);
 }
 
 void handshakes_resume(uint64_t alias)

@@ -1,6 +1,7 @@
 /* Opens TCP connections on which both daemons have proven that they know a secret, without sending it. */
 #pragma once
 
+#include "daemon/account.h"
 #include "daemon/peers/door.h"
 #include "daemon/peers/wire.h"
 
@@ -52,6 +53,6 @@ extern struct traffic {
     uint64_t sent, sent_bytes;                       /* messages, but for handshakes */
 } traffic;
 
-/* Charges the daemon for a connection that it keeps. Returns NULL, or why it cannot. */
-const char *traffic_charge(void);
-void traffic_refund(void);
+/* Charges an account for its one connection, unless that has been done. Returns NULL, or why it cannot. */
+const char *traffic_charge(struct account *account);
+void traffic_refund(struct account *account);

@@ -243,25 +243,29 @@ static const char *on_heard(void *owner, Ferry__Dispatch *message)
 static void on_lost(void *owner, const struct loss *loss)
 {
     struct guest *guest = owner;
+    struct comm *comm = guest->comm;
     guest->channel = NULL;
-    if (guest->site.n_seats)
+    if (guest->site.n_seats) {
         rendezvous_fail(
-            guest->comm, FERRY__REFUSAL__KIND__REMOTE,
+            comm, FERRY__REFUSAL__KIND__REMOTE,
             must_format("rank %u (host %s, pid %d) lost its daemon before all ranks had joined: %s",
                         guest->seats->rank, guest->site.host, guest->seats->pid, loss->why));
-    else
-        guest_free(guest);
+        return;
+    }
+    guest_free(guest);
+    if (LIST_EMPTY(&comm->meeting->guests))
+        meeting_end(comm);
 }
 
 void meeting_admit(struct comm *comm, const Ferry__Greeting *greeting, int socket)
 {
     static const struct channel_handlers handlers = {on_heard, on_lost};
     if (comm->formed || comm->failure) {
-        channel_dismiss(channel_adopt(socket, greeting, comm->reach.peer_ms, NULL, NULL), comm);
+        channel_dismiss(channel_adopt(socket, greeting, &comm->reach, NULL, NULL), comm);
         return;
     }
     struct guest *guest = guest_new(comm);
-    guest->channel = channel_adopt(socket, greeting, comm->reach.peer_ms, &handlers, guest);
+    guest->channel = channel_adopt(socket, greeting, &comm->reach, &handlers, guest);
     if (comm->meeting->spans)
         return;
     comm->meeting->spans = true;

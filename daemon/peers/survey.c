@@ -167,7 +167,7 @@ void survey_answer(const struct comm *comm, const Ferry__Greeting *greeting, int
 {
     struct outline outline;
     outline_own(&outline, comm);
-    struct channel *channel = channel_adopt(socket, greeting, SURVEY_MS, NULL, NULL);
+    struct channel *channel = channel_adopt(socket, greeting, &comm->reach, NULL, NULL);
     channel_send(channel, DISPATCH(REPORT, report, &outline.row));
     channel_close(channel, false);
 }

@@ -79,7 +79,7 @@ static void on_lost(void *owner, const struct loss *loss)
     tie_free(tie);
     if (loss->silent && other < cluster->node)
         ties->width = MIN(ties->width * WIDENING, cluster->nodes);
-    if (!cluster->sites[other].ties)
+    if (loss->connected || !cluster->sites[other].ties)
         cluster_lose(cluster, other, loss->why, loss->silent);
     ties_stir(ties);
 }
@@ -111,7 +111,7 @@ static void tie_open(struct ties *ties, uint32_t other, const Ferry__Greeting *g
     struct summons summons = cluster_summons(cluster, other, FERRY__GREETING__PURPOSE__TIE);
     struct tie *tie = must_alloc(sizeof *tie);
     *tie = (struct tie){.ties = ties, .node = other};
-    tie->channel = greeting ? channel_adopt(socket, greeting, summons.reach.peer_ms, &handlers, tie)
+    tie->channel = greeting ? channel_adopt(socket, greeting, &summons.reach, &handlers, tie)
                             : channel_dial(&summons, &handlers, tie);
     LIST_INSERT_HEAD(&ties->list, tie, link);
     cluster->sites[other].ties++;
@@ -216,7 +216,7 @@ static void farewell_repeat(const struct comm *comm, const Ferry__Greeting *gree
         ranks[seat] = comm->seats[seat].rank;
         causes[seat] = cause_abroad(comm->seats[seat].departure);
     }
-    struct channel *channel = channel_adopt(socket, greeting, comm->reach.peer_ms, NULL, NULL);
+    struct channel *channel = channel_adopt(socket, greeting, &comm->reach, NULL, NULL);
     channel_send(channel, DISPATCH(DEPARTURES, departures, &news));
     channel_close(channel, false);
 }

@@ -79,7 +79,7 @@ static void crowd(struct rank *rank)
         exchange_check(member, rank->index, rank->count, round);
     if (rank->index == rank->count - 1) {
         /* One arrival and three shares; the shares twice if node 0 called while this node did. */
-        long long messages = status_number("peer_messages_sent");
+        long long messages = status_number("peer_messages");
         CHECKF(messages >= 4 && messages <= 7, "%lld messages", messages);
         member_free(member, true);
         return;

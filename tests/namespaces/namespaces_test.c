@@ -1,0 +1,129 @@
+/* Two nodes in network namespaces of their own, which a veth pair joins and which end with their processes.
+ */
+#include "nccl.h"
+#include "tests/support/clock.h"
+#include "tests/support/ferryctl.h"
+#include "tests/support/job.h"
+
+#include <criterion/criterion.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define CHECK_OK(call) CHECKF((call) == ncclSuccess, "%s: %s", #call, ncclGetLastError(NULL))
+#define IP(...) ip_run((const char *const[]){"ip", __VA_ARGS__, NULL})
+
+struct setup {
+    const char *addresses[2];
+    const char *interfaces, *family; /* the settings, or NULL */
+};
+
+static void privilege_require(void)
+{
+    struct command probe =
+        command_run((const char *const[]){"sh", "-c", "unshare --net ip link add type veth", NULL});
+    int status = probe.status;
+    command_free(&probe);
+    if (status != 0)
+        cr_skip_test("making a network namespace with a veth pair takes root and iproute2");
+}
+
+TestSuite(namespaces, .init = privilege_require, .timeout = 120);
+
+static void ip_run(const char *const argv[])
+{
+    struct command command = command_run(argv);
+    CHECKF(command.status == 0, "ip %s %s: %s", argv[1], argv[2], command.err);
+    command_free(&command);
+}
+
+static bool wire_is_up(void)
+{
+    struct command command = command_run((const char *const[]){"ip", "link", "show", "wire", NULL});
+    bool up = strstr(command.out, "state UP");
+    command_free(&command);
+    return up;
+}
+
+static void variable_put(const char *name, const char *value)
+{
+    CHECK(!(value ? setenv(name, value, 1) : unsetenv(name)));
+}
+
+/* Each has `lo`, and `wire` to the other. */
+static void network_make(struct rank *rank, const struct setup *setup)
+{
+    const char *address = setup->addresses[rank->index];
+    char peer[16];
+    CHECKF(!unshare(CLONE_NEWNET), "cannot make a network namespace: %m");
+    rank_barrier(rank);
+    snprintf(peer, sizeof(peer), "%d", job_pid(rank->job, 1));
+    if (rank->index == 0)
+        IP("link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", peer);
+    rank_barrier(rank);
+    if (strchr(address, ':')) {
+        IP("link", "set", "wire", "addrgenmode", "none");
+        IP("address", "add", address, "dev", "wire", "nodad");
+    } else {
+        IP("address", "add", address, "dev", "wire");
+    }
+    IP("link", "set", "lo", "up");
+    IP("link", "set", "wire", "up");
+    CHECK_EVENTUALLY(wire_is_up(), 20);
+    variable_put("NCCL_SOCKET_IFNAME", setup->interfaces);
+    variable_put("NCCL_SOCKET_FAMILY", setup->family);
+    variable_put("FERRY_BACKEND", "host");
+    variable_put("FERRY_PEER_TIMEOUT", "2");
+    rank_barrier(rank);
+}
+
+static void listening_check(const char *address)
+{
+    char expected[64];
+    snprintf(expected, sizeof(expected), "%.*s port ", (int)strcspn(address, "/"), address);
+    json_t *status = ferryctl_json("status");
+    CHECK_CONTAINS(json_member_string(status, "listening"), expected);
+    CHECK(!strchr(json_member_string(status, "listening"), ','));
+    json_decref(status);
+}
+
+static void reduce(struct rank *rank)
+{
+    enum { COUNT = 1 << 20 };
+    static int data[COUNT];
+    const struct setup *setup = rank->argument;
+    ncclUniqueId id;
+    ncclComm_t comm;
+    network_make(rank, setup);
+    if (rank->index == 0)
+        CHECK_OK(ncclGetUniqueId(&id));
+    rank_broadcast(rank, 0, &id, sizeof(id));
+    CHECK_OK(ncclCommInitRank(&comm, 2, id, rank->index));
+    listening_check(setup->addresses[rank->index]);
+
+    for (int at = 0; at < COUNT; at++)
+        data[at] = at * (rank->index + 1);
+    CHECK_OK(ncclAllReduce(data, data, COUNT, ncclInt32, ncclSum, comm, NULL));
+    for (int at = 0; at < COUNT; at++)
+        CHECK_EQ(data[at], 3 * at);
+
+    /* The cable is pulled. */
+    rank_barrier(rank);
+    if (rank->index == 0)
+        IP("link", "set", "wire", "down");
+    rank_barrier(rank);
+    CHECK_EQ(ncclAllReduce(data, data, COUNT, ncclInt32, ncclSum, comm, NULL), ncclRemoteError);
+    CHECK_CONTAINS(ncclGetLastError(NULL), rank->index ? "rank 0 (host node0" : "rank 1 (host node1");
+    CHECK_OK(ncclCommAbort(comm));
+}
+
+Test(namespaces, reduce_over_the_default_interface_until_it_goes_down)
+{
+    job_run_on(2, 2, reduce, &(struct setup){{"192.0.2.1/24", "192.0.2.2/24"}, NULL, NULL});
+}
+
+Test(namespaces, and_over_link_local_ipv6_chosen_by_exclusion)
+{
+    job_run_on(2, 2, reduce, &(struct setup){{"fe80::1/64", "fe80::2/64"}, "^=lo", "AF_INET6"});
+}
