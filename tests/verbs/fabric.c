@@ -1,6 +1,7 @@
 /* Asks ferryctl and the kernel what the verbs transport has done. */
 #include "tests/verbs/fabric.h"
 
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -61,15 +62,15 @@ json_t *nic_row(const char *name)
     return found;
 }
 
+/* What the kernel lists as a pid is the thread that made the resource. */
 int resources_count(const char *kind)
 {
-    char mark[32];
-    snprintf(mark, sizeof mark, " pid %d ", ferryctl_daemon_pid());
+    pid_t daemon = ferryctl_daemon_pid();
     struct command listing = command_run((const char *const[]){"rdma", "resource", "show", kind, NULL});
     CHECKF(listing.status == 0, "rdma gave status %d: %s", listing.status, listing.err);
     int count = 0;
-    for (const char *at = listing.out; (at = strstr(at, mark)); at++)
-        count++;
+    for (const char *at = listing.out; (at = strstr(at, " pid ")); at++)
+        count += tgkill(daemon, (pid_t)strtol(at + strlen(" pid "), NULL, 10), 0) == 0;
     command_free(&listing);
     return count;
 }
