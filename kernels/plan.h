@@ -17,7 +17,7 @@
 
 #include "kernels/portable.h"
 
-#define PLAN_MAX_STEPS 9
+#define PLAN_MAX_STEPS 6
 
 enum step_kind {
     STEP_COPY,   /* for each rank of `over`: source to target */
@@ -86,7 +86,7 @@ struct plan {
     uint8_t stages_blocks;  /* a staging slot holds a chunk of every block, not of one */
     uint8_t clobbers_input; /* in place, it overwrites input that peers have yet to read */
     uint8_t pushes; /* if nobody stages, results go straight to all outputs, in place of the last stage */
-    uint8_t reserved[11];
+    uint8_t reserved[47];
     struct step steps[PLAN_MAX_STEPS];
 };
 

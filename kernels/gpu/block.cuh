@@ -14,6 +14,7 @@ static_assert(GPU_THREADS >= MAX_LOCAL_RANKS * MAILBOX_WORDS, "each word of each
 struct Bookmark {
     struct cursor cursor;
     uint32_t work;   /* its index */
+    uint32_t round;  /* how many lanes of that work the block has done */
     uint32_t misses; /* polls in vain since its task began or moved; 0 if none has begun */
 };
 
@@ -28,7 +29,7 @@ struct Shared {
     uint64_t mailboxes[MAX_LOCAL_RANKS * MAILBOX_WORDS];
     /* A row for each step. An addition has twice the legs, and runs on into the row of the signal after it.
      */
-    struct leg legs[PLAN_MAX_STEPS * MAX_LOCAL_RANKS];
+    struct leg legs[GPU_THREADS + 8];
     Bookmark bookmarks[MAX_QUEUES];
 };
 

@@ -5,22 +5,29 @@
 #include "kernels/gpu/quick_barriers.cuh"
 #include "kernels/gpu/quick_packets.cuh"
 
-/* Takes a queue as far as it goes. Returns whether it has ended, or given up. */
+/*
+ * Takes a queue as far as it goes. Returns whether it has ended, or given up. A block with several lanes of a
+ * work takes them in rising order, so the first unfinished lane is running on every rank, whatever its grid.
+ */
 PORTABLE bool queue_advance(Block &block, const struct launch &launch, Bookmark &at, uint32_t end,
-                            uint32_t lane, bool alone)
+                            uint32_t first_lane, bool alone)
 {
-    for (; at.work != end; at.work++) {
+    while (at.work != end) {
+        uint32_t lane = first_lane + at.round * launch.blocks;
         if (launch.work_count <= LAUNCH_INLINE_WORKS)
             task_fetch(block, launch.works[at.work], lane);
         else
             task_fetch(block, block.context.preloaded[at.work], lane);
         block_sync();
-        Outcome outcome = lane < block.shared.task.work.lanes ? task_run(block, at, alone) : OUTCOME_DONE;
+        uint32_t lanes = block.shared.task.work.lanes;
+        Outcome outcome = lane < lanes ? task_run(block, at, alone) : OUTCOME_DONE;
         block_sync();
         if (outcome == OUTCOME_YIELDED)
             return false;
         if (outcome == OUTCOME_FAILED)
             break;
+        at.round = lane + launch.blocks < lanes ? at.round + 1 : 0;
+        at.work += at.round == 0;
     }
     at.work = end;
     return true;
@@ -38,7 +45,7 @@ PORTABLE uint32_t queues_visit(Block &block, const struct launch &launch, bool s
         if (lane >= queue.lanes)
             continue;
 
-        Bookmark at = {{}, first, 0};
+        Bookmark at = {{}, first, 0, 0};
         if (!starting)
             at = block.shared.bookmarks[index];
         if (at.work == queue.end)
@@ -71,13 +78,15 @@ KERNEL(ferry_run, struct launch)
 KERNEL(ferry_quick, struct quick_launch)
 {
     SHARED Shared shared;
+    SHARED struct quick_leg legs[QUICK_MAX_MOVES * QUICK_MAX_MEMBERS];
     const struct quick_launch &launch = KERNEL_ARGUMENT(struct quick_launch);
+    argument_prefetch(launch);
     uint32_t first_lanes = launch.tasks[0].work.lanes;
     bool second = block_index() >= first_lanes;
     Block block = {shared, launch.context, 0};
     Quick quick = {block, launch, launch.tasks[second], block_index() - (second ? first_lanes : 0), 0, {}};
 
-    bool done = quick.task.packets ? quick_packets_run(quick) : quick_barriers_run(quick);
+    bool done = quick.task.packets ? quick_packets_run(quick) : quick_barriers_run(quick, legs);
     block_close(block, launch, !done && !quick_hand_over(quick));
 }
 

@@ -20,7 +20,7 @@ struct gpu_counters {
     uint64_t finished_blocks; /* of the eager launch that is running */
 };
 
-/* Lane l of a queue runs in block (first_block + l) modulo the grid, which is never smaller than `lanes`. */
+/* Lane l of a queue runs in block (first_block + l) modulo the grid. */
 struct launch_queue {
     uint16_t end; /* the index after its last work */
     uint8_t first_block;

@@ -7,12 +7,14 @@
 /* Each of these is a bit for step 0, shifted left for later steps. */
 constexpr uint32_t STEP_TAKEN = 1, STEP_UNALIGNED = 1 << PLAN_MAX_STEPS,
                    STEP_HAS_TAIL = 1 << 2 * PLAN_MAX_STEPS;
+constexpr uint32_t STEP_TARGETS = 1 << 3 * PLAN_MAX_STEPS, STEP_PUBLISHES = 1 << 4 * PLAN_MAX_STEPS;
 
-/* Returns STEP_UNALIGNED and STEP_HAS_TAIL, as they apply to the leg. */
+/* Returns those that apply to the leg, but for STEP_TAKEN. */
 PORTABLE uint32_t leg_facts(const struct leg &leg)
 {
     uintptr_t addresses = (uintptr_t)leg.source | (uintptr_t)leg.target | (uintptr_t)leg.published;
-    return (addresses % VECTOR_BYTES ? STEP_UNALIGNED : 0) | (leg.bytes % VECTOR_BYTES ? STEP_HAS_TAIL : 0);
+    return (addresses % VECTOR_BYTES ? STEP_UNALIGNED : 0) | (leg.bytes % VECTOR_BYTES ? STEP_HAS_TAIL : 0) |
+           (leg.target ? STEP_TARGETS : 0) | (leg.published ? STEP_PUBLISHES : 0);
 }
 
 /* `facts` are those of all legs. Legs that are packets count as unaligned. */
@@ -20,9 +22,11 @@ PORTABLE void legs_move(Block &block, bool copies, Move move, const Reduction &r
 {
     bool wide = !(facts & STEP_UNALIGNED);
 
-    if (wide && copies)
-        copy_wide(move.legs, move.count, move.longest);
-    else if (wide)
+    if (wide && copies && (facts & STEP_PUBLISHES))
+        copy_wide<true>(move.legs, move.count, move.longest);
+    if (wide && copies && (facts & STEP_TARGETS))
+        copy_wide<false>(move.legs, move.count, move.longest);
+    if (wide && !copies)
         wide = sum_wide(move.legs, reduction, move.to_all);
     if (wide && !(facts & STEP_HAS_TAIL))
         return;

@@ -16,60 +16,59 @@ PORTABLE uint32_t whole_vectors(uint32_t bytes)
     return bytes & ~(VECTOR_BYTES - 1);
 }
 
-PORTABLE void vector_deliver(char *target, char *published, uint32_t at, const Vector &vector)
-{
-    if (published)
-        vector_store(published + at, vector);
-    if (target)
-        vector_store_last(target + at, vector);
-}
-
 /* The block moves this much of a leg with one load a thread. */
 constexpr uint32_t ROW_BYTES = GPU_THREADS * VECTOR_BYTES;
 
-/* Loads from LEGS legs at a time, and as many rows from each as that leaves room for. */
-template <uint32_t LEGS>
-PORTABLE void copy_wide_from(const struct leg *legs, uint32_t count, uint32_t longest)
+/*
+ * Loads from LEGS legs at a time, and as many rows from each as that leaves room for. What is STAGING will be
+ * read again soon, and should stay in the cache in place of its source.
+ */
+template <uint32_t LEGS, bool STAGING>
+PORTABLE void copy_rows(const struct leg *legs, uint32_t count, uint32_t longest)
 {
     constexpr uint32_t DEPTH = WIDE_LOADS / LEGS;
-    uint32_t ends[LEGS];
+    const char *sources[LEGS];
+    char *targets[LEGS];
+    int32_t ends[LEGS];
+    Vector vectors[WIDE_LOADS] = {};
 
 #pragma unroll
-    for (uint32_t leg = 0; leg < LEGS; leg++)
-        ends[leg] = leg < count ? whole_vectors(legs[leg].bytes) : 0;
+    for (uint32_t i = 0; i < LEGS; i++) {
+        sources[i] = legs[i].source;
+        targets[i] = STAGING ? legs[i].published : legs[i].target;
+        ends[i] = i < count && targets[i] ? (int32_t)whole_vectors(legs[i].bytes) : 0;
+    }
 #pragma unroll 1
     for (uint32_t at = thread_index() * VECTOR_BYTES; at < longest; at += DEPTH * ROW_BYTES) {
-        Vector vectors[WIDE_LOADS] = {};
 #pragma unroll
         for (uint32_t i = 0; i < WIDE_LOADS; i++) {
-            const struct leg &leg = legs[i / DEPTH];
-            uint32_t offset = at + i % DEPTH * ROW_BYTES;
-            if (offset < ends[i / DEPTH])
-                vectors[i] = vector_load(leg.source + offset);
+            const char *from = sources[i / DEPTH] + at + i % DEPTH * ROW_BYTES;
+            if ((int32_t)(at + i % DEPTH * ROW_BYTES) < ends[i / DEPTH])
+                vectors[i] = STAGING ? vector_load_last(from) : vector_load(from);
         }
 #pragma unroll
         for (uint32_t i = 0; i < WIDE_LOADS; i++) {
-            const struct leg &leg = legs[i / DEPTH];
-            uint32_t offset = at + i % DEPTH * ROW_BYTES;
-            if (offset < ends[i / DEPTH])
-                vector_deliver(leg.target, leg.published, offset, vectors[i]);
+            char *to = targets[i / DEPTH] + at + i % DEPTH * ROW_BYTES;
+            if ((int32_t)(at + i % DEPTH * ROW_BYTES) < ends[i / DEPTH])
+                STAGING ? vector_store(to, vectors[i]) : vector_store_last(to, vectors[i]);
         }
     }
 }
 
-/* No leg has more than `longest` bytes. */
+/* No leg has more than `longest` bytes. This reads, and ignores, legs past `count` up to a multiple of 8. */
+template <bool STAGING>
 PORTABLE void copy_wide(const struct leg *legs, uint32_t count, uint32_t longest)
 {
     if (count == 1)
-        copy_wide_from<1>(legs, count, longest);
+        copy_rows<1, STAGING>(legs, count, longest);
     else if (count == 2)
-        copy_wide_from<2>(legs, count, longest);
+        copy_rows<2, STAGING>(legs, count, longest);
     else if (count <= 4)
-        copy_wide_from<4>(legs, count, longest);
+        copy_rows<4, STAGING>(legs, count, longest);
     else
 #pragma unroll 1
         for (uint32_t first = 0; first < count; first += 8)
-            copy_wide_from<8>(legs + first, count - first, longest);
+            copy_rows<8, STAGING>(legs + first, count - first, longest);
 }
 
 /* The sums of the elements of one vector. They start from negative zero, which adds nothing to any value. */
@@ -111,11 +110,55 @@ PORTABLE Vector sums_pack(Sums<Format> sums, float divisor)
     return vector;
 }
 
-/* Loads from SOURCES legs at a time, and as many vectors from each as that leaves room for. */
+/* Up to SOURCES legs with one scale, whose addresses stay in registers. */
 template <typename Format, uint32_t SOURCES>
-PORTABLE void sum_wide_from(const struct leg *legs, const Reduction &reduction, bool to_all)
+PORTABLE void sum_few(const struct leg *legs, const Reduction &reduction, bool to_all)
 {
     constexpr uint32_t DEPTH = WIDE_LOADS / SOURCES;
+    uint32_t bytes = whole_vectors(legs->bytes);
+    float scale = reduction_scale(reduction), divisor = reduction_divisor(reduction);
+    const char *sources[SOURCES];
+    char *published[SOURCES], *target = legs->target;
+    Vector vectors[DEPTH][SOURCES] = {};
+
+#pragma unroll
+    for (uint32_t i = 0; i < SOURCES; i++) {
+        sources[i] = legs[i].source;
+        published[i] = i < (to_all ? reduction.sources : 1) ? legs[i].published : nullptr;
+    }
+#pragma unroll 1
+    for (uint32_t at = thread_index() * VECTOR_BYTES; at < bytes; at += DEPTH * ROW_BYTES) {
+#pragma unroll
+        for (uint32_t i = 0; i < WIDE_LOADS; i++)
+            if (i % SOURCES < reduction.sources && at + i / SOURCES * ROW_BYTES < bytes)
+                vectors[i / SOURCES][i % SOURCES] =
+                    vector_load(sources[i % SOURCES] + at + i / SOURCES * ROW_BYTES);
+#pragma unroll
+        for (uint32_t row = 0; row < DEPTH; row++) {
+            if (at + row * ROW_BYTES >= bytes)
+                break;
+            Sums<Format> sums;
+            sums_clear(sums);
+#pragma unroll
+            for (uint32_t i = 0; i < SOURCES; i++)
+                if (i <= SOURCES / 2 || i < reduction.sources)
+                    sums_add(sums, vectors[row][i], scale);
+            Vector sum = sums_pack(sums, divisor);
+            if (target)
+                vector_store_last(target + at + row * ROW_BYTES, sum);
+#pragma unroll
+            for (char *each : published)
+                if (each)
+                    vector_store(each + at + row * ROW_BYTES, sum);
+        }
+    }
+}
+
+/* Any number of legs, each with its own scale. */
+template <typename Format>
+PORTABLE void sum_many(const struct leg *legs, const Reduction &reduction, bool to_all)
+{
+    constexpr uint32_t SOURCES = 2, DEPTH = WIDE_LOADS / SOURCES;
     uint32_t bytes = whole_vectors(legs->bytes);
     float common_scale = reduction_scale(reduction), divisor = reduction_divisor(reduction);
 
@@ -134,9 +177,7 @@ PORTABLE void sum_wide_from(const struct leg *legs, const Reduction &reduction, 
                     vectors[source][i % DEPTH] = vector_load(legs[first + source].source + offset);
             }
 #pragma unroll
-            for (uint32_t source = 0; source < SOURCES; source++) {
-                if (first + source >= reduction.sources)
-                    break;
+            for (uint32_t source = 0; source < SOURCES && first + source < reduction.sources; source++) {
                 float scale = reduction.op == REDUCE_PREMUL_SUM
                                   ? Format::decode((uint32_t)legs[first + source].scalar)
                                   : reduction_weigh(reduction, common_scale, legs[first + source].scalar);
@@ -145,20 +186,15 @@ PORTABLE void sum_wide_from(const struct leg *legs, const Reduction &reduction, 
                     sums_add(sums[i], vectors[source][i], scale);
             }
         }
-        Vector results[DEPTH];
 #pragma unroll
-        for (uint32_t i = 0; i < DEPTH; i++) {
-            results[i] = sums_pack(sums[i], divisor);
-            if (at + i * ROW_BYTES < bytes)
-                vector_deliver(legs->target, legs->published, at + i * ROW_BYTES, results[i]);
-        }
-#pragma unroll SOURCES
-        for (uint32_t leg = 1; leg < (to_all ? reduction.sources : 0); leg++) {
-            char *published = legs[leg].published;
-#pragma unroll
-            for (uint32_t i = 0; i < DEPTH; i++)
-                if (published && at + i * ROW_BYTES < bytes)
-                    vector_store(published + at + i * ROW_BYTES, results[i]);
+        for (uint32_t row = 0; row < DEPTH && at + row * ROW_BYTES < bytes; row++) {
+            Vector sum = sums_pack(sums[row], divisor);
+            if (legs->target)
+                vector_store_last(legs->target + at + row * ROW_BYTES, sum);
+#pragma unroll 1
+            for (uint32_t leg = 0; leg < (to_all ? reduction.sources : 1); leg++)
+                if (legs[leg].published)
+                    vector_store(legs[leg].published + at + row * ROW_BYTES, sum);
         }
     }
 }
@@ -166,12 +202,15 @@ PORTABLE void sum_wide_from(const struct leg *legs, const Reduction &reduction, 
 template <typename Format>
 PORTABLE void sum_wide_of(const struct leg *legs, const Reduction &reduction, bool to_all)
 {
-    if (reduction.sources <= 2)
-        sum_wide_from<Format, 2>(legs, reduction, to_all);
+    if (reduction.op == REDUCE_PREMUL_SUM || reduction.population || reduction.sources < 2 ||
+        reduction.sources > 8)
+        sum_many<Format>(legs, reduction, to_all);
+    else if (reduction.sources == 2)
+        sum_few<Format, 2>(legs, reduction, to_all);
     else if (reduction.sources <= 4)
-        sum_wide_from<Format, 4>(legs, reduction, to_all);
+        sum_few<Format, 4>(legs, reduction, to_all);
     else
-        sum_wide_from<Format, 8>(legs, reduction, to_all);
+        sum_few<Format, 8>(legs, reduction, to_all);
 }
 
 /* Returns false, having done nothing, for other types and operators. */

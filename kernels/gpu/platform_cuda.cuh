@@ -56,11 +56,6 @@ PORTABLE void system_fence()
     asm volatile("fence.acq_rel.sys;" ::: "memory");
 }
 
-PORTABLE void total_fence()
-{
-    asm volatile("fence.sc.sys;" ::: "memory");
-}
-
 /* An acquiring load costs no more than a relaxed one here, while a fence costs a microsecond. */
 PORTABLE uint64_t poll_load(const uint64_t *from)
 {
@@ -89,6 +84,15 @@ PORTABLE Vector vector_load(const char *from)
 {
     Vector v;
     asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.words[0]), "=r"(v.words[1]), "=r"(v.words[2]), "=r"(v.words[3])
+                 : "l"(from));
+    return v;
+}
+
+PORTABLE Vector vector_load_last(const char *from)
+{
+    Vector v;
+    asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(v.words[0]), "=r"(v.words[1]), "=r"(v.words[2]), "=r"(v.words[3])
                  : "l"(from));
     return v;
@@ -125,6 +129,13 @@ PORTABLE uint32_t half_encode(float value)
     uint16_t bits;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
     return bits;
+}
+
+/* The assembler drops whatever has no effect, so the value decides on a sleep of no length. */
+PORTABLE void value_keep(uint32_t value)
+{
+    if (value == 0x9e3779b9)
+        __nanosleep(0);
 }
 
 PORTABLE uint64_t wall_clock()

@@ -83,12 +83,6 @@ PORTABLE void system_fence()
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
 }
 
-/* On these GPUs the two kinds of fence are the same instructions. */
-PORTABLE void total_fence()
-{
-    system_fence();
-}
-
 /* Acquiring invalidates caches that other kernels share, so it is done once and not on every poll. */
 PORTABLE uint64_t poll_load(const uint64_t *from)
 {
@@ -125,6 +119,11 @@ PORTABLE void vector_store(char *to, const Vector &v)
     *global<native_vector>(to) = native_vector{v.words[0], v.words[1], v.words[2], v.words[3]};
 }
 
+PORTABLE Vector vector_load_last(const char *from)
+{
+    return vector_load(from);
+}
+
 PORTABLE void vector_store_last(char *to, const Vector &v)
 {
     vector_store(to, v);
@@ -138,6 +137,11 @@ PORTABLE float half_decode(uint32_t bits)
 PORTABLE uint32_t half_encode(float value)
 {
     return __builtin_bit_cast(uint16_t, (_Float16)value);
+}
+
+PORTABLE void value_keep(uint32_t value)
+{
+    asm volatile("" ::"v"(value));
 }
 
 PORTABLE uint64_t wall_clock()

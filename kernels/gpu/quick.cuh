@@ -57,7 +57,7 @@ PORTABLE void quick_close(const Quick &quick)
 PORTABLE bool quick_hand_over(Quick &quick)
 {
     Block &block = quick.block;
-    Bookmark at = {quick.cursor, 0, 1};
+    Bookmark at = {quick.cursor, 0, 0, 1};
 
     block_sync();
     block.ballot = 0;

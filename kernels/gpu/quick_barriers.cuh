@@ -105,15 +105,15 @@ PORTABLE struct leg quick_leg_resolve(const Quick &quick, const struct quick_leg
 }
 
 /* Makes the iteration's moves. Returns whether peers will read what they wrote. */
-PORTABLE bool quick_carry(Quick &quick, const struct quick_leg &own, uint64_t begin, uint64_t length)
+PORTABLE bool quick_carry(Quick &quick, const struct quick_leg *kept, uint64_t begin, uint64_t length)
 {
     const struct quick_task &task = quick.task;
     struct leg *legs = quick.block.shared.legs;
     uint32_t index = thread_index() - GROUP_THREADS, facts = 0;
     bool pushes = quick_pushes(quick), publishing = false;
 
-    if (own.block_bytes) {
-        const struct leg leg = legs[index] = quick_leg_resolve(quick, own, begin, length);
+    if (index < task.move_count * QUICK_MAX_MEMBERS) {
+        const struct leg leg = legs[index] = quick_leg_resolve(quick, kept[index], begin, length);
         facts = (leg.bytes ? STEP_TAKEN | leg_facts(leg) : 0) << index / QUICK_MAX_MEMBERS;
     }
     facts = block_vote(quick.block, facts);
@@ -132,18 +132,17 @@ PORTABLE bool quick_carry(Quick &quick, const struct quick_leg &own, uint64_t be
 }
 
 /* Returns whether the task is done. If not, it is at a wait, or it is not to start. */
-PORTABLE bool quick_barriers_run(Quick &quick)
+PORTABLE bool quick_barriers_run(Quick &quick, struct quick_leg *kept)
 {
     const struct quick_task &task = quick.task;
     struct cursor &cursor = quick.cursor;
     Block &block = quick.block;
     bool failed = quick_open(quick);
     Post post = post_open(quick);
-    struct quick_leg own = {};
 
     uint32_t index = thread_index() - GROUP_THREADS;
     if (index < task.move_count * QUICK_MAX_MEMBERS)
-        own = task.legs[index];
+        kept[index] = task.legs[index];
     if (thread_index() == 0) {
         block.shared.task.plan.packets = false;
         block.shared.task.operation = 0;
@@ -168,7 +167,8 @@ PORTABLE bool quick_barriers_run(Quick &quick)
     uint32_t own_news = (cursor.lent ? NEWS_LENDS : 0) | (task.published & ~cursor.lent ? NEWS_STAGES : 0);
     for (;; cursor.iteration++) {
         bool first = cursor.iteration == 0, moving = !first || (own_news & NEWS_STAGES);
-        bool releasing = (moving && quick_carry(quick, own, begin, length)) || (first && !KERNEL_END_RELEASES);
+        bool releasing =
+            (moving && quick_carry(quick, kept, begin, length)) || (first && !KERNEL_END_RELEASES);
         uint32_t next = cursor.iteration + 1, depth = task.depth - quick_pushes(quick);
         bool last = next > depth && (uint64_t)(next - depth) * cursor.chunk >= length;
         if (last && !(cursor.news & NEWS_LENDS))
@@ -177,9 +177,13 @@ PORTABLE bool quick_barriers_run(Quick &quick)
         if (moving)
             block_sync();
         cursor.signals++;
-        if (post.to && thread_word() == WORD_FAILURE)
-            word_tell(post.to + (WORD_SIGNALS - WORD_FAILURE), cursor.signals, releasing,
-                      first && task.pushes && cursor.lent);
+        if (post.to && thread_word() == WORD_SIGNALS) {
+            if (releasing)
+                system_fence();
+            word_store(post.to, cursor.signals);
+        }
+        if (first && task.pushes)
+            block_sync(); /* WORD_FAILURE is read after the signal: see team_await_pushes() */
         uint32_t news = block_vote(block, post.from ? post_await(quick, post) : 0) | own_news;
         if (news & NEWS_MISSING)
             return false;

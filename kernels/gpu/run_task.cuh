@@ -97,8 +97,8 @@ PORTABLE Outcome task_advance(Block &block, Bookmark &at, bool alone)
                 continue;
             const struct step *step = &task->plan.steps[cursor.step];
             if (step->kind == STEP_SIGNAL) {
-                team_tell(block, WORD_SIGNALS, ++cursor.signals, releasing,
-                          task->plan.pushes && cursor.lent && cursor.iteration == 0);
+                team_tell(block, WORD_SIGNALS, ++cursor.signals, releasing);
+                block_sync(); /* WORD_FAILURE is read after the signal: see team_await_pushes() */
             } else if (step->kind == STEP_WAIT) {
                 Outcome outcome = team_wait(block, cursor, alone, at.misses);
                 if (outcome != OUTCOME_DONE)
@@ -149,7 +149,7 @@ PORTABLE Outcome task_run(Block &block, Bookmark &at, bool alone)
         outcome = task_advance(block, at, alone);
     }
     if (outcome == OUTCOME_FAILED) {
-        team_tell(block, WORD_FAILURE, block.shared.failure, true, true);
+        team_tell(block, WORD_FAILURE, block.shared.failure, true);
         if (task->plan.pushes && at.cursor.lent)
             team_await_pushes(block);
     }

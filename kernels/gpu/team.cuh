@@ -117,45 +117,41 @@ PORTABLE uint32_t header_send(Block &block, bool resuming)
     return lent;
 }
 
-/*
- * `releasing` makes what the block wrote visible first. `marking` makes the word visible before this thread's
- * next load, which is of the peer's WORD_FAILURE or WORD_SIGNALS: see team_await_pushes().
- */
-PORTABLE void word_tell(uint64_t *to, uint64_t word, bool releasing, bool marking)
+/* Follows all that the block has done. `releasing` also makes what it wrote visible to the team. */
+PORTABLE void team_tell(Block &block, enum mailbox_word index, uint64_t word, bool releasing)
 {
-    if (releasing)
-        system_fence();
-    word_store(to, word);
-    if (marking)
-        total_fence();
-}
+    const struct task *task = &block.shared.task;
 
-/* Follows all that the block has done. */
-PORTABLE void team_tell(Block &block, enum mailbox_word index, uint64_t word, bool releasing,
-                        bool marking = false)
-{
     block_sync();
-    if (thread_serves_peer(&block.shared.task) && thread_word() == WORD_FAILURE)
-        word_tell(block_mailbox_to(block, thread_member()) + index, word, releasing, marking);
+    if (thread_index() < task->size && thread_index() != task->me) {
+        uint64_t *mailbox = block_mailbox_to(block, thread_index());
+        if (releasing)
+            system_fence();
+        word_store(mailbox + index, word);
+    }
 }
 
 /*
  * After this rank has told of its failure, waits until no peer can write its output any more. A peer sends
- * its first signal, reads WORD_FAILURE, pushes, and signals again. With a total fence on both sides, either
- * it sees the failure or this sees its first signal. The bound is for a peer whose process ends meanwhile.
+ * its first signal, reads WORD_FAILURE, pushes, and signals again: either it sees the failure, or its first
+ * signal is on its way. Allowing that a millisecond to arrive spares every operation a fence of up to 2.5 us.
+ * The longer bound is for a peer whose process ends meanwhile.
  */
 PORTABLE void team_await_pushes(Block &block)
 {
-    constexpr uint32_t MOST_NAPS = 100000;
+    constexpr uint32_t LEAST_NAPS = 500, MOST_NAPS = 100000;
     const volatile struct status_page *status = block.context.status;
+    uint32_t peer = thread_index();
 
-    if (thread_serves_peer(&block.shared.task) && thread_word() == WORD_FAILURE) {
-        const uint64_t *mailbox = block_mailbox_from(block, thread_member());
-        for (uint32_t naps = 0;
-             naps < MOST_NAPS && word_load(mailbox + WORD_SIGNALS) == block.shared.signals + 1 &&
-             !word_load(mailbox + WORD_FAILURE) && status->departures[thread_member()] != FAILURE_DIED;
-             naps++)
-            nap();
+    if (peer < block.shared.task.size && peer != block.shared.task.me) {
+        const uint64_t *mailbox = block_mailbox_from(block, peer);
+        system_fence();
+        for (uint32_t naps = 0; naps < MOST_NAPS; naps++, nap()) {
+            uint64_t signals = word_load(mailbox + WORD_SIGNALS), before = block.shared.signals;
+            if (signals > before + 1 || (signals <= before && naps >= LEAST_NAPS) ||
+                word_load(mailbox + WORD_FAILURE) || status->departures[peer] == FAILURE_DIED)
+                break;
+        }
     }
     block_sync();
 }

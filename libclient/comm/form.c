@@ -111,10 +111,10 @@ static void tuning_lower(struct tuning *tuning, const struct tuning *other)
 static struct tuning tuning_of(const struct ncclComm *comm, const struct exchange *all, int rank)
 {
     struct tuning tuning = identity_of(all, rank)->tuning;
-    uint32_t room = identity_of(all, rank)->multiprocessors / (2 * sharers_of(comm, all, rank));
 
-    if (room < tuning.lanes)
-        tuning.lanes = room ? room : 1;
+    tuning.room = identity_of(all, rank)->multiprocessors / sharers_of(comm, all, rank);
+    if (tuning.room / 2 < tuning.lanes)
+        tuning.lanes = tuning.room > 1 ? tuning.room / 2 : 1;
     return tuning;
 }
 

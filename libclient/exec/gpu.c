@@ -36,6 +36,7 @@ static bool engine_busy(void *engine)
 static void engine_free(struct engine *engine)
 {
     reaper_watch_remove(&engine->watch);
+    gpu_share_remove(&engine->share);
     gpu_order_close(&engine->order);
     gpu_event_free(engine->device, engine->join);
     gpu_stream_free(engine->device, engine->side_streams[0]);
@@ -121,6 +122,11 @@ static ncclResult_t engine_open(const struct engine_setup *setup, struct engine 
     engine->queue = setup->queue;
     engine->plans = setup->planner->library.plans;
     engine->arenas = setup->arenas;
+    engine->share = (struct gpu_share){.device = setup->device,
+                                       .status = setup->status,
+                                       .team = setup->arenas[0],
+                                       .room = setup->planner->tuning.room};
+    gpu_share_add(&engine->share);
     engine->watch = (struct reaper_watch){.busy = engine_busy, .context = engine};
 
     ncclResult_t result = gpu_order_open(&engine->order, setup->device, sweeper_wake);

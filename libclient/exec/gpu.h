@@ -5,6 +5,7 @@
 #include "kernels/gpu/quick.h"
 #include "libclient/exec/engine.h"
 #include "libclient/exec/gpu_order.h"
+#include "libclient/exec/gpu_share.h"
 #include "libclient/memory/reaper.h"
 
 struct engine {
@@ -23,6 +24,7 @@ struct engine {
     struct network_launch network_launch;
 
     struct gpu_order order;
+    struct gpu_share share;
     struct reaper_watch watch;
     void *join;            /* an event, for edges between the streams of one launch */
     void *side_streams[2]; /* eager and captured, made on first use */

@@ -93,9 +93,9 @@ static ncclResult_t batch_gather(const struct batch *batch)
 }
 
 /* Deals the queues' lanes to the blocks in a circle, so that they share blocks only when they must. */
-static void launch_deal(struct launch *launch, const struct work *works, uint32_t count)
+static void launch_deal(struct launch *launch, const struct work *works, uint32_t count, uint32_t most)
 {
-    uint32_t most = launch->context.layout.collective.lanes, dealt = 0;
+    uint32_t dealt = 0;
 
     launch->queue_count = 0;
     for (uint32_t index = 0; index < count;) {
@@ -126,15 +126,22 @@ static ncclResult_t batch_launch(const struct batch *batch)
     struct engine *engine = batch->engine;
     struct launch *launch = &engine->launch;
     uint64_t *enqueued = &engine->status->enqueued, before = *enqueued;
+    uint32_t lanes = launch->context.layout.collective.lanes;
 
     launch_deal(launch, batch->works,
-                engine->queue ? engine->network_launch.crossing.routed : batch->work_count);
+                engine->queue ? engine->network_launch.crossing.routed : batch->work_count, lanes);
+    /* The network's kernel needs a block for each lane. */
+    uint32_t blocks = gpu_share_claim(&engine->share, engine->queue ? lanes : launch->blocks, engine->stream,
+                                      &engine->capture);
+    if (!engine->queue && blocks < launch->blocks)
+        launch_deal(launch, batch->works, batch->work_count, blocks);
     launch->work_count = batch->work_count;
     if (batch->work_count <= LAUNCH_INLINE_WORKS)
         memcpy(launch->works, batch->works, batch->work_count * sizeof(struct work));
     launch->completed = engine->capture.active ? 0 : before + batch->work_count;
     if (launch->completed)
         __atomic_store_n(enqueued, launch->completed, __ATOMIC_RELEASE);
+    gpu_share_launched(&engine->share);
 
     bool quick = !engine->queue && gpu_quick_prepare(engine, batch->works);
     void *argument = quick ? &engine->quick_launch : engine->queue ? launch_cross(engine) : launch;

@@ -9,6 +9,7 @@
 /* What suits an executor. The ranks of a communicator must all use the same. */
 struct tuning {
     uint32_t lanes;
+    uint32_t room;              /* the multiprocessors of its GPU that a rank has to itself */
     uint32_t inbox_bytes;       /* at most, for one peer and lane */
     uint32_t slot_bytes;        /* at most, for one lane */
     uint32_t packet_bytes;      /* the most that a rank sends to one peer as packets */

@@ -103,11 +103,6 @@ PORTABLE void system_fence()
     __atomic_thread_fence(__ATOMIC_ACQ_REL);
 }
 
-PORTABLE void total_fence()
-{
-    __atomic_thread_fence(__ATOMIC_SEQ_CST);
-}
-
 PORTABLE uint64_t poll_load(const uint64_t *from)
 {
     return word_load(from);
@@ -144,6 +139,11 @@ PORTABLE void vector_store(char *to, const Vector &v)
     *global<Vector>(to) = v;
 }
 
+PORTABLE Vector vector_load_last(const char *from)
+{
+    return vector_load(from);
+}
+
 PORTABLE void vector_store_last(char *to, const Vector &v)
 {
     vector_store(to, v);
@@ -157,6 +157,11 @@ PORTABLE float half_decode(uint32_t bits)
 PORTABLE uint32_t half_encode(float value)
 {
     return f16_encode(value);
+}
+
+PORTABLE void value_keep(uint32_t value)
+{
+    (void)value;
 }
 
 PORTABLE uint64_t wall_clock()

@@ -272,6 +272,9 @@ struct job *job_start(const struct job_options *options)
     struct job *job = mmap(NULL, sizeof(*job), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     CHECK(job != MAP_FAILED);
     double seconds = options->seconds > 0 ? options->seconds : JOB_DEFAULT_SECONDS;
+    const char *limit = getenv("TEST_JOB_SECONDS");
+    if (limit)
+        seconds = strtod(limit, NULL);
     *job = (struct job){*options, getpid(), clock_now() + seconds, machine_share(sizeof(struct board)), {0}};
     job_take_layout(job);
     struct member *members = job->board->members;

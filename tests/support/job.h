@@ -32,7 +32,7 @@ struct job_options {
     int ranks;
     void (*body)(struct rank *rank);
     const void *argument;
-    double seconds;     /* the deadline; 0 for JOB_DEFAULT_SECONDS */
+    double seconds;     /* the deadline; 0 for JOB_DEFAULT_SECONDS. TEST_JOB_SECONDS overrides it. */
     bool threads;       /* all ranks are threads of one process */
     int nodes;          /* ranks are dealt to this many in blocks; 0 leaves NCCL_HOSTID alone */
     const int *node_of; /* or else each rank's node, from 0 */
