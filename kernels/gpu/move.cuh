@@ -18,16 +18,17 @@ PORTABLE uint32_t leg_facts(const struct leg &leg)
 }
 
 /* `facts` are those of all legs. Legs that are packets count as unaligned. */
+template <bool TIGHT = false>
 PORTABLE void legs_move(Block &block, bool copies, Move move, const Reduction &reduction, uint32_t facts)
 {
     bool wide = !(facts & STEP_UNALIGNED);
 
     if (wide && copies && (facts & STEP_PUBLISHES))
-        copy_wide<true>(move.legs, move.count, move.longest);
+        copy_wide<true, TIGHT>(move.legs, move.count, move.longest);
     if (wide && copies && (facts & STEP_TARGETS))
-        copy_wide<false>(move.legs, move.count, move.longest);
+        copy_wide<false, TIGHT>(move.legs, move.count, move.longest);
     if (wide && !copies)
-        wide = sum_wide(move.legs, reduction, move.to_all);
+        wide = sum_wide<TIGHT>(move.legs, reduction, move.to_all);
     if (wide && !(facts & STEP_HAS_TAIL))
         return;
     move.longest = wide ? VECTOR_BYTES : move.longest;

@@ -2,6 +2,9 @@
  * The moves that carry the bulk of the data: aligned copies, and sums of the floats that training uses. Every
  * thread keeps eight 16-byte loads in flight, spread over the peers. The last bytes of a leg that do not fill
  * a vector are left to move_any().
+ *
+ * TIGHT asks for a loop fitted to the number of legs, which must then be 2 to 8 in a sum, with no scalars.
+ * That is a tenth faster and several times the code, so only quick launches have it.
  */
 #pragma once
 
@@ -56,19 +59,19 @@ PORTABLE void copy_rows(const struct leg *legs, uint32_t count, uint32_t longest
 }
 
 /* No leg has more than `longest` bytes. This reads, and ignores, legs past `count` up to a multiple of 8. */
-template <bool STAGING>
+template <bool STAGING, bool TIGHT>
 PORTABLE void copy_wide(const struct leg *legs, uint32_t count, uint32_t longest)
 {
     if (count == 1)
         copy_rows<1, STAGING>(legs, count, longest);
-    else if (count == 2)
+    else if (TIGHT && count == 2)
         copy_rows<2, STAGING>(legs, count, longest);
-    else if (count <= 4)
+    else if (TIGHT && count <= 4)
         copy_rows<4, STAGING>(legs, count, longest);
     else
 #pragma unroll 1
-        for (uint32_t first = 0; first < count; first += 8)
-            copy_rows<8, STAGING>(legs + first, count - first, longest);
+        for (uint32_t first = 0; first < count; first += TIGHT ? 8 : 2)
+            copy_rows<TIGHT ? 8 : 2, STAGING>(legs + first, count - first, longest);
 }
 
 /* The sums of the elements of one vector. They start from negative zero, which adds nothing to any value. */
@@ -199,11 +202,10 @@ PORTABLE void sum_many(const struct leg *legs, const Reduction &reduction, bool 
     }
 }
 
-template <typename Format>
+template <typename Format, bool TIGHT>
 PORTABLE void sum_wide_of(const struct leg *legs, const Reduction &reduction, bool to_all)
 {
-    if (reduction.op == REDUCE_PREMUL_SUM || reduction.population || reduction.sources < 2 ||
-        reduction.sources > 8)
+    if (!TIGHT)
         sum_many<Format>(legs, reduction, to_all);
     else if (reduction.sources == 2)
         sum_few<Format, 2>(legs, reduction, to_all);
@@ -214,16 +216,17 @@ PORTABLE void sum_wide_of(const struct leg *legs, const Reduction &reduction, bo
 }
 
 /* Returns false, having done nothing, for other types and operators. */
+template <bool TIGHT>
 PORTABLE bool sum_wide(const struct leg *legs, const Reduction &reduction, bool to_all)
 {
     if (reduction.op != REDUCE_SUM && reduction.op != REDUCE_AVG && reduction.op != REDUCE_PREMUL_SUM)
         return false;
     if (reduction.type == TYPE_F32)
-        sum_wide_of<F32>(legs, reduction, to_all);
+        sum_wide_of<F32, TIGHT>(legs, reduction, to_all);
     else if (reduction.type == TYPE_BF16)
-        sum_wide_of<BF16>(legs, reduction, to_all);
+        sum_wide_of<BF16, TIGHT>(legs, reduction, to_all);
     else if (reduction.type == TYPE_F16)
-        sum_wide_of<F16>(legs, reduction, to_all);
+        sum_wide_of<F16, TIGHT>(legs, reduction, to_all);
     else
         return false;
     return true;

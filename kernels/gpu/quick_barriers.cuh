@@ -124,8 +124,8 @@ PORTABLE bool quick_carry(Quick &quick, const struct quick_leg *kept, uint64_t b
         if (!(facts & STEP_TAKEN))
             continue;
         const Reduction reduction = {task.work.signature.type, task.work.signature.op, move.legs};
-        legs_move(quick.block, !move.reduces, {nullptr, legs, move.legs, longest, false, pushes}, reduction,
-                  facts);
+        legs_move<true>(quick.block, !move.reduces, {nullptr, legs, move.legs, longest, false, pushes},
+                        reduction, facts);
         publishing |= move.publishes;
     }
     return publishing;

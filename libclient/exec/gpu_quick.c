@@ -88,7 +88,7 @@ static void barriers_add_step(struct quick_task *quick, const struct task *task,
 
 static bool barriers_resolve(struct quick_task *quick, const struct task *task, const struct team_view *view)
 {
-    if (task->plan.depth == 0)
+    if (task->size == 1)
         return false;
     quick->box_bytes = arena_shape(&task->layout, task->family)->slot_bytes;
     quick->depth = task->plan.depth;
