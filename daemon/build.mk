@@ -9,3 +9,6 @@ $(BUILD)/bin/ferryd: $(call objects,$(filter-out $(CTL_SOURCES),$(call sources,d
 $(BUILD)/bin/ferryctl: $(call objects,$(CTL_SOURCES)) $(BUILD)/ipc.a
 	@mkdir -p $(@D)
 	$(LINK) -o $@ $^ -ljansson -l:libprotobuf-c.a
+
+$(call objects,$(wildcard daemon/ctl/doctor*.c)): $(BUILD)/stamp/backends
+$(call objects,$(wildcard daemon/ctl/doctor*.c)): private INCLUDES += -DBUILT_BACKENDS='"$(BUILT_BACKENDS)"'

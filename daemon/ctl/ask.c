@@ -35,68 +35,82 @@ __attribute__((noreturn)) static void absence_explain(const char *fault)
     die("%s; the library starts one when a job needs it", fault);
 }
 
-/* The daemon may have refused and closed before the request was sent, so its answer is read in any case.
- * Without a request, it reads the next part of an answer. */
-static Ferry__Notice *request_make(const Ferry__Request *request, Ferry__Notice__BodyCase expected)
+#define FAULT(...) (snprintf(fault, PLACE_FAULT_BYTES, __VA_ARGS__), NULL)
+
+/* The daemon may have refused and closed before a request was sent, so its answer is read in any case. */
+static Ferry__Notice *answer_await(Ferry__Notice__BodyCase expected, char *fault)
 {
     static uint8_t buffer[LIMIT_FRAME_BYTES];
     static ProtobufCMessage *message;
     struct frame_fds fds;
-    if (request)
-        frame_send(reached.socket, &request->base, NULL, 0);
     if (poll(&(struct pollfd){.fd = reached.socket, .events = POLLIN}, 1, PATIENCE_SECONDS * 1000) == 0)
-        die("the daemon at %s/%s.sock did not answer within %d s", reached.place.folder, reached.place.name,
-            PATIENCE_SECONDS);
+        return FAULT("the daemon at %.512s/%s.sock did not answer within %d s", reached.place.folder,
+                     reached.place.name, PATIENCE_SECONDS);
     int result = frame_receive(reached.socket, &ferry__notice__descriptor, buffer, &message, &fds);
     if (result)
-        die("the daemon did not answer: %s",
-            result == -EPIPE ? "it closed the connection" : strerror(-result));
+        return FAULT("the daemon did not answer: %s",
+                     result == -EPIPE ? "it closed the connection" : strerror(-result));
     frame_fds_close(&fds);
     Ferry__Notice *notice = (Ferry__Notice *)message;
     if (notice->body_case == FERRY__NOTICE__BODY_REFUSAL)
-        die("the daemon refused: %s", notice->refusal->text);
+        return FAULT("the daemon refused: %.512s", notice->refusal->text);
     if (notice->body_case != expected)
-        die("the daemon gave an answer that this release does not know");
+        return FAULT("the daemon gave an answer that this release does not know");
     return notice;
+}
+
+int daemon_try(const struct options *options, const struct daemon **daemon, char *fault)
+{
+    static Ferry__Notice *greeting;
+    *daemon = &reached;
+    if (greeting)
+        return 0;
+    if (options->socket)
+        place_from_path(options->socket, &reached.place);
+    else if (place_find(&reached.place, fault) != 0)
+        return -EINVAL;
+    if ((reached.socket = place_connect(&reached.place, fault)) < 0)
+        return reached.socket;
+
+    Ferry__Hello hello = hello_of(0);
+    frame_send(reached.socket, &REQUEST(HELLO, hello, &hello)->base, NULL, 0);
+    if (!(greeting = answer_await(FERRY__NOTICE__BODY_WELCOME, fault)))
+        return -EPROTO;
+    reached.welcome = greeting->welcome;
+    return 0;
 }
 
 const struct daemon *daemon_reach(const struct options *options)
 {
-    static Ferry__Notice *greeting;
     char fault[PLACE_FAULT_BYTES];
-    if (greeting)
-        return &reached;
-    if (options->socket)
-        place_from_path(options->socket, &reached.place);
-    else if (place_find(&reached.place, fault) != 0)
-        die("%s", fault);
-    reached.socket = place_connect(&reached.place, fault);
-    if (reached.socket == -ENOENT)
+    const struct daemon *daemon;
+    int result = daemon_try(options, &daemon, fault);
+    if (result == -ENOENT)
         die("no daemon is running: %s", fault);
-    if (reached.socket == -ECONNREFUSED)
+    if (result == -ECONNREFUSED)
         absence_explain(fault);
-    if (reached.socket < 0)
+    if (result)
         die("%s", fault);
-
-    Ferry__Hello hello = hello_of(0);
-    greeting = request_make(REQUEST(HELLO, hello, &hello), FERRY__NOTICE__BODY_WELCOME);
-    reached.welcome = greeting->welcome;
-    return &reached;
+    return daemon;
 }
 
+/* The daemon makes the next page while this one is taken. */
 void daemon_ask(const struct options *options, Ferry__Query__Subject subject,
                 void (*take)(const Ferry__Report *report, void *context), void *context)
 {
+    char fault[PLACE_FAULT_BYTES];
     Ferry__Query query = options->filter;
     query.subject = subject;
-    daemon_reach(options);
-    bool more = false;
-    do {
-        Ferry__Notice *notice =
-            request_make(more ? NULL : REQUEST(QUERY, query, &query), FERRY__NOTICE__BODY_REPORT);
-        take(notice->report, context);
-        more = notice->report->more;
+    frame_send(daemon_reach(options)->socket, &REQUEST(QUERY, query, &query)->base, NULL, 0);
+    for (bool more = true; more;) {
+        Ferry__Notice *notice = answer_await(FERRY__NOTICE__BODY_REPORT, fault);
+        if (!notice)
+            die("%s", fault);
         query.cursor = notice->report->next;
+        more = notice->report->more || query.cursor;
+        if (!notice->report->more && query.cursor)
+            frame_send(reached.socket, &REQUEST(QUERY, query, &query)->base, NULL, 0);
+        take(notice->report, context);
         ferry__notice__free_unpacked(notice, NULL);
-    } while (more || query.cursor);
+    }
 }

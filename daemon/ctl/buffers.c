@@ -63,4 +63,4 @@ static void buffers_run(const struct options *options)
 }
 
 const struct command buffers_command = {"buffers", "registered buffers and windows, and why any is staged",
-                                        true, buffers_run};
+                                        TAKES_FILTERS, buffers_run};

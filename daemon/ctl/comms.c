@@ -176,4 +176,5 @@ static void comms_run(const struct options *options)
     listing_finish(&view.listing, columns, "No communicators.");
 }
 
-const struct command comms_command = {"comms", "communicators, and what each rank is doing", true, comms_run};
+const struct command comms_command = {"comms", "communicators, and what each rank is doing", TAKES_FILTERS,
+                                      comms_run};

@@ -7,33 +7,60 @@
 #include "ipc/place.h"
 #include "ipc/protocol.h"
 
+enum form { FORM_UNKNOWN, FORM_NCCL, FORM_RCCL };
+
 struct options {
     bool json;
     const char *socket; /* NULL for the daemon that the library would use */
     Ferry__Query filter;
+    int64_t interval_ms, timeout_ms; /* the latter is negative for none */
+    uint64_t count;                  /* 0 for no end */
+    enum form form;
+    char **words; /* a program and its arguments */
+};
+
+enum trait {
+    TAKES_FILTERS = 1 << 0, /* --pid, --comm */
+    TAKES_PACE = 1 << 1,    /* --interval, --count */
+    TAKES_TIMEOUT = 1 << 2,
+    TAKES_PROGRAM = 1 << 3, /* --as, and further words */
+    TEXT_ONLY = 1 << 4,     /* no --json */
 };
 
 struct command {
     const char *name, *help;
-    bool filters; /* takes --pid and --comm */
+    unsigned traits;
     void (*run)(const struct options *options);
 };
 
 extern const struct command status_command, comms_command, buffers_command, nics_command, queues_command,
-    users_command, settings_command;
+    users_command, doctor_command, run_command, settings_command;
 
 /* main.c */
 
 /* Prints the message, made safe for a terminal, and exits with status 1. */
 __attribute__((noreturn, format(printf, 1, 2))) void die(const char *format, ...);
 
-/* ask.c. Each of these exits if it fails. */
+/* run.c */
+
+/* The library under NCCL's or RCCL's name, beside this program. Returns whether it can be read. */
+bool form_find(enum form form, char path[PATH_MAX]);
+
+/* settings.c */
+
+/* `fault` has PLACE_FAULT_BYTES. */
+bool settings_are_good(char *fault);
+
+/* ask.c. Each of these but the first exits if it fails. */
 
 struct daemon {
     struct place place;
     int socket;
     const Ferry__Welcome *welcome;
 };
+
+/* Returns 0 or a negative errno with a `fault`. Even then `*daemon` has the place that was tried. */
+int daemon_try(const struct options *options, const struct daemon **daemon, char *fault);
 
 /* The connection lasts until the program ends. */
 const struct daemon *daemon_reach(const struct options *options);

@@ -12,8 +12,9 @@
 enum { EXIT_USAGE = 2 };
 
 static const struct command *const commands[] = {
-    &status_command, &comms_command, &buffers_command,  &nics_command,
-    &queues_command, &users_command, &settings_command, NULL};
+    &status_command, &comms_command,  &buffers_command,  &nics_command, &queues_command,
+    &users_command,  &doctor_command, &settings_command, &run_command,  NULL,
+};
 
 __attribute__((format(printf, 1, 0))) static void complain(const char *format, va_list arguments)
 {
@@ -45,7 +46,9 @@ __attribute__((noreturn, format(printf, 1, 2))) static void misuse(const char *f
 
 static void help_print(void)
 {
-    puts("Usage: ferryctl COMMAND [OPTION]...\nShows what this node's Ferry daemon knows.\n\nCommands:");
+    puts("Usage: ferryctl COMMAND [OPTION]...\n"
+         "       ferryctl run [--as FORM] -- PROGRAM [ARGUMENT]...\n"
+         "Shows what this node's Ferry daemon knows.\n\nCommands:");
     for (const struct command *const *command = commands; *command; command++)
         printf("  %-14s %s\n", (*command)->name, (*command)->help);
     puts("\nOptions:\n"
@@ -53,6 +56,10 @@ static void help_print(void)
          "  --pid PID      comms, buffers, queues: only those of this process\n"
          "  --comm ID      comms, buffers, queues: only those of this communicator\n"
          "  --socket PATH  ask this daemon, not the one that FERRY_RUNTIME_DIR and NCCL_HOSTID select\n"
+         "  --interval S   top: seconds between views (default 1)\n"
+         "  --count N      top: end after this many views\n"
+         "  --timeout S    drain: fail after this many seconds\n"
+         "  --as FORM      run: preload the nccl or the rccl form, whatever the program needs\n"
          "  --help, --version");
 }
 
@@ -64,6 +71,15 @@ static uint64_t number_parse(const char *text, int base, uint64_t most, const ch
     if (!isxdigit((unsigned char)*text) || *end || errno || number > most)
         misuse("%s, not `%s`", complaint, text);
     return number;
+}
+
+static int64_t seconds_parse(const char *text, double least, const char *complaint)
+{
+    char *end;
+    double seconds = strtod(text, &end);
+    if (end == text || *end || !(seconds >= least && seconds <= 1e9))
+        misuse("%s, not `%s`", complaint, text);
+    return (int64_t)(seconds * 1000 + 0.5);
 }
 
 static void option_take(struct options *options, int option, const char *word)
@@ -83,6 +99,21 @@ static void option_take(struct options *options, int option, const char *word)
         break;
     case 's':
         options->socket = optarg;
+        break;
+    case 'i':
+        options->interval_ms = seconds_parse(optarg, 0.01, "--interval takes seconds from 0.01 up");
+        break;
+    case 't':
+        options->timeout_ms = seconds_parse(optarg, 0, "--timeout takes seconds");
+        break;
+    case 'n':
+        if (!(options->count = number_parse(optarg, 10, UINT64_MAX, "--count takes a number")))
+            misuse("--count takes a number from 1 up");
+        break;
+    case 'a':
+        if (strcmp(optarg, "nccl") != 0 && strcmp(optarg, "rccl") != 0)
+            misuse("--as takes nccl or rccl, not `%s`", optarg);
+        options->form = *optarg == 'n' ? FORM_NCCL : FORM_RCCL;
         break;
     case 'h':
         help_print();
@@ -107,6 +138,27 @@ static const struct command *command_find(const char *name)
     misuse("unknown command `%s`", name);
 }
 
+static void options_check(const struct options *options, const struct command *command)
+{
+    unsigned traits = command->traits;
+    if (*options->words && !(traits & TAKES_PROGRAM))
+        misuse("unexpected argument `%s`", *options->words);
+    if (!*options->words && traits & TAKES_PROGRAM)
+        misuse("`%s` needs a program", command->name);
+    if ((options->filter.has_pid || options->filter.has_comm) && !(traits & TAKES_FILTERS))
+        misuse("`%s` takes neither --pid nor --comm", command->name);
+    if ((options->interval_ms || options->count) && !(traits & TAKES_PACE))
+        misuse("`%s` takes neither --interval nor --count", command->name);
+    if (options->timeout_ms >= 0 && !(traits & TAKES_TIMEOUT))
+        misuse("`%s` does not take --timeout", command->name);
+    if (options->form && !(traits & TAKES_PROGRAM))
+        misuse("`%s` does not take --as", command->name);
+    if (options->json && traits & TEXT_ONLY)
+        misuse("`%s` does not take --json", command->name);
+    if (options->socket && traits & TAKES_PROGRAM)
+        misuse("`%s` does not take --socket; FERRY_RUNTIME_DIR chooses a job's daemon", command->name);
+}
+
 int main(int argc, char **argv)
 {
     static const struct option known[] = {
@@ -114,20 +166,33 @@ int main(int argc, char **argv)
         {"pid", required_argument, NULL, 'p'},
         {"comm", required_argument, NULL, 'c'},
         {"socket", required_argument, NULL, 's'},
+        {"interval", required_argument, NULL, 'i'},
+        {"count", required_argument, NULL, 'n'},
+        {"timeout", required_argument, NULL, 't'},
+        {"as", required_argument, NULL, 'a'},
         {"help", no_argument, NULL, 'h'},
         {"version", no_argument, NULL, 'V'},
         {0},
     };
-    struct options options = {.filter = FERRY__QUERY__INIT};
-    for (int option; (option = getopt_long(argc, argv, ":h", known, NULL)) != -1;)
-        option_take(&options, option, argv[optind - 1]);
-    if (optind == argc)
+    struct options options = {.filter = FERRY__QUERY__INIT, .timeout_ms = -1};
+    const struct command *command = NULL;
+    /* Options end at the second word, so that those of a program to run are left to it. */
+    for (int option; (option = getopt_long(argc, argv, "-:h", known, NULL)) != -1;) {
+        if (option == 1 && command) {
+            optind--;
+            break;
+        }
+        if (option == 1)
+            command = command_find(optarg);
+        else
+            option_take(&options, option, argv[optind - 1]);
+    }
+    if (!command && optind == argc)
         misuse("no command was given");
-    const struct command *command = command_find(argv[optind]);
-    if (optind + 1 < argc)
-        misuse("unexpected argument `%s`", argv[optind + 1]);
-    if (!command->filters && (options.filter.has_pid || options.filter.has_comm))
-        misuse("`%s` takes neither --pid nor --comm", command->name);
+    if (!command)
+        command = command_find(argv[optind++]);
+    options.words = argv + optind;
+    options_check(&options, command);
 
     command->run(&options);
     if (fflush(stdout) != 0 || ferror(stdout))

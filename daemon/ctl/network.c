@@ -91,6 +91,6 @@ static void queues_run(const struct options *options)
     listing_finish(&listing, queue_columns, "No queues.");
 }
 
-const struct command nics_command = {"nics", "NICs, their providers and their traffic", false, nics_run};
-const struct command queues_command = {"queues", "each rank's network queues and their traffic", true,
-                                       queues_run};
+const struct command nics_command = {"nics", "NICs, their providers and their traffic", 0, nics_run};
+const struct command queues_command = {"queues", "each rank's network queues and their traffic",
+                                       TAKES_FILTERS, queues_run};

@@ -12,6 +12,18 @@ static const struct column columns[] = {
     {0},
 };
 
+/* The check logs to stdout, which is to hold nothing but the listing. */
+bool settings_are_good(char *fault)
+{
+    fflush(stdout);
+    int output = dup(STDOUT_FILENO);
+    dup2(STDERR_FILENO, STDOUT_FILENO);
+    bool good = settings_check(fault, PLACE_FAULT_BYTES) == 0;
+    dup2(output, STDOUT_FILENO);
+    close(output);
+    return good;
+}
+
 static void settings_run(const struct options *options)
 {
     struct listing listing = {.json = options->json};
@@ -25,12 +37,10 @@ static void settings_run(const struct options *options)
     }
     listing_finish(&listing, columns, "");
 
-    /* The check logs to stdout, which is to hold nothing but the listing. */
     char fault[PLACE_FAULT_BYTES];
-    if (fflush(stdout) == 0 && dup2(STDERR_FILENO, STDOUT_FILENO) >= 0 &&
-        settings_check(fault, sizeof fault) != 0)
+    if (!settings_are_good(fault))
         die("%s", fault);
 }
 
-const struct command settings_command = {"settings", "every setting, with its value here and its default",
-                                         false, settings_run};
+const struct command settings_command = {"settings", "every setting, with its value here and its default", 0,
+                                         settings_run};

@@ -61,4 +61,4 @@ static void status_run(const struct options *options)
     daemon_ask(options, FERRY__QUERY__SUBJECT__STATUS, status_take, (void *)options);
 }
 
-const struct command status_command = {"status", "the daemon, and how much it holds", false, status_run};
+const struct command status_command = {"status", "the daemon, and how much it holds", 0, status_run};

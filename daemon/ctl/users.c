@@ -28,4 +28,4 @@ static void users_run(const struct options *options)
     listing_finish(&listing, columns, "No users.");
 }
 
-const struct command users_command = {"users", "what each user holds, and the limits", false, users_run};
+const struct command users_command = {"users", "what each user holds, and the limits", 0, users_run};
