@@ -2,11 +2,13 @@
  * memory. */
 #include "daemon/report.h"
 
+#include <sys/param.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
 #include "daemon/comm.h"
 #include "daemon/gin/engine.h"
+#include "daemon/peers/cluster.h"
 #include "daemon/peers/handshake.h"
 #include "daemon/peers/survey.h"
 #include "daemon/regions.h"
@@ -209,6 +211,55 @@ static void queues_report(struct client *viewer, const Ferry__Query *query)
     engine_report_queues(viewer, member);
 }
 
+static bool comm_crosses(const struct comm *comm)
+{
+    const struct cluster *cluster = comm->cluster;
+    if (!cluster || cluster->severed)
+        return !comm->formed;
+    for (uint32_t site = 0; site < cluster->nodes; site++)
+        if (site != cluster->node && cluster->sites[site].live)
+            return true;
+    return false;
+}
+
+static Ferry__ActivityReport activity_describe(const struct comm *comm)
+{
+    Ferry__ActivityReport row = FERRY__ACTIVITY_REPORT__INIT;
+    row.comm = comm->id;
+    row.name = comm->name ? comm->name : "";
+    row.ranks = comm->ranks;
+    row.crosses = comm_crosses(comm);
+    const struct member *member;
+    COMM_EACH_MEMBER (comm, member) {
+        struct status_page page;
+        status_copy(member->status, &page);
+        if (!row.local_ranks++) {
+            row.uid = member->client->account.uid;
+            row.pid = member->client->pid;
+        }
+        row.failed |= page.error != 0;
+        row.operations = MAX(row.operations, page.completed + page.replayed);
+        row.zero_copy = MAX(row.zero_copy, page.zero_copy);
+    }
+    return row;
+}
+
+static void activities_report(struct client *viewer, const Ferry__Query *query)
+{
+    Ferry__ActivityReport rows[PAGE_BUFFERS], *list[PAGE_BUFFERS];
+    Ferry__Report report = FERRY__REPORT__INIT;
+    report.activities = list;
+    for (const struct comm *comm = TAILQ_FIRST(&comms); comm && !report.next; comm = TAILQ_NEXT(comm, link)) {
+        if (comm->serial < query->cursor || !comm_is_shown(comm, viewer, query))
+            continue;
+        rows[report.n_activities] = activity_describe(comm);
+        list[report.n_activities] = &rows[report.n_activities];
+        if (++report.n_activities == PAGE_BUFFERS)
+            report.next = comm->serial + 1;
+    }
+    client_reply(viewer, NOTICE(REPORT, report, &report));
+}
+
 /* A page is one user, and the cursor counts users. */
 static void users_report(struct client *viewer, const Ferry__Query *query)
 {
@@ -253,6 +304,9 @@ const char *report_serve(struct client *client, const Ferry__Query *query)
         return NULL;
     case FERRY__QUERY__SUBJECT__QUEUES:
         queues_report(client, query);
+        return NULL;
+    case FERRY__QUERY__SUBJECT__ACTIVITY:
+        activities_report(client, query);
         return NULL;
     case FERRY__QUERY__SUBJECT__USERS:
         users_report(client, query);

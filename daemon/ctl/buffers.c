@@ -1,5 +1,6 @@
 /* `ferryctl buffers`: the registration cache. */
 #include <inttypes.h>
+#include <string.h>
 
 #include "daemon/ctl/ctl.h"
 #include "ipc/names.h"
@@ -49,17 +50,43 @@ static json_t *buffer_describe(const Ferry__BufferReport *buffer)
     /* clang-format on */
 }
 
+static bool buffers_are_alike(const Ferry__BufferReport *one, const Ferry__BufferReport *other)
+{
+    return one->pid == other->pid && one->rank == other->rank && one->comm == other->comm &&
+           one->purpose == other->purpose && one->mapped == other->mapped && one->pending == other->pending &&
+           strcmp(one->kind, other->kind) == 0 && !one->reason == !other->reason &&
+           (!one->reason || strcmp(one->reason, other->reason) == 0);
+}
+
+/* Most rows differ from the last only in these, and changing it is several times as fast as making one. */
+static void row_change(json_t *row, const Ferry__BufferReport *buffer)
+{
+    json_object_set_new_nocheck(row, "address", text_format("0x%" PRIx64, buffer->address));
+    json_integer_set(json_object_get(row, "size"), (json_int_t)buffer->size);
+    json_integer_set(json_object_get(row, "segments"), buffer->segments);
+    json_integer_set(json_object_get(row, "uses"), (json_int_t)buffer->uses);
+}
+
 static void buffers_take(const Ferry__Report *report, void *listing)
 {
-    for (size_t i = 0; i < report->n_buffers; i++)
-        listing_add(listing, buffer_describe(report->buffers[i]));
+    json_t *row = NULL;
+    for (size_t i = 0; i < report->n_buffers; i++) {
+        if (i && buffers_are_alike(report->buffers[i - 1], report->buffers[i])) {
+            row_change(row, report->buffers[i]);
+        } else {
+            json_decref(row);
+            row = buffer_describe(report->buffers[i]);
+        }
+        listing_add(listing, json_incref(row));
+    }
+    json_decref(row);
 }
 
 static void buffers_run(const struct options *options)
 {
-    struct listing listing = {.json = options->json};
+    struct listing listing = {.json = options->json, .columns = columns};
     daemon_ask(options, FERRY__QUERY__SUBJECT__BUFFERS, buffers_take, &listing);
-    listing_finish(&listing, columns, "No registered buffers.");
+    listing_finish(&listing, "No registered buffers.");
 }
 
 const struct command buffers_command = {"buffers", "registered buffers and windows, and why any is staged",

@@ -173,7 +173,7 @@ static void comms_run(const struct options *options)
 {
     struct view view = {.listing.json = options->json};
     daemon_ask(options, FERRY__QUERY__SUBJECT__COMMS, comms_take, &view);
-    listing_finish(&view.listing, columns, "No communicators.");
+    listing_finish(&view.listing, "No communicators.");
 }
 
 const struct command comms_command = {"comms", "communicators, and what each rank is doing", TAKES_FILTERS,

@@ -7,6 +7,9 @@
 #include "ipc/place.h"
 #include "ipc/protocol.h"
 
+#define OBJECT_EACH(object, at)                                                                              \
+    for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at))
+
 enum form { FORM_UNKNOWN, FORM_NCCL, FORM_RCCL };
 
 struct options {
@@ -34,12 +37,28 @@ struct command {
 };
 
 extern const struct command status_command, comms_command, buffers_command, nics_command, queues_command,
-    users_command, doctor_command, run_command, settings_command;
+    users_command, top_command, metrics_command, doctor_command, drain_command, run_command, settings_command;
 
 /* main.c */
 
 /* Prints the message, made safe for a terminal, and exits with status 1. */
 __attribute__((noreturn, format(printf, 1, 2))) void die(const char *format, ...);
+
+/* sample.c */
+
+/*
+ * The counters of this moment, for top and metrics: an object whose `comms` and `nics` are objects of
+ * rows, by id and by name.
+ */
+json_t *sample_take(const struct options *options);
+
+/* Just the `comms`, without their traffic. */
+json_t *activities_get(const struct options *options);
+
+/* status.c and users.c: what their commands print. */
+
+json_t *status_get(const struct options *options);
+json_t *usages_get(const struct options *options);
 
 /* run.c */
 
@@ -71,6 +90,11 @@ void daemon_ask(const struct options *options, Ferry__Query__Subject subject,
 
 /* output.c */
 
+enum { MOST_COLUMNS = 16, CELL_BYTES = 2048 };
+
+/* Copies what fits of `text` as UTF-8, perhaps with escapes. Returns how many characters that makes. */
+size_t text_clean(const char *text, bool escape, char clean[CELL_BYTES]);
+
 /* A JSON string of any bytes: those that are not UTF-8 become U+FFFD. NULL gives null. */
 json_t *text_json(const char *text);
 __attribute__((format(printf, 1, 2))) json_t *text_format(const char *format, ...);
@@ -89,15 +113,19 @@ void table_print(const json_t *rows, const struct column *columns, const char *i
 /* Collects rows for a table, or with --json prints each at once as part of an array. */
 struct listing {
     bool json;
+    const struct column *columns;
     size_t count;
-    json_t *rows;
+
+    FILE *cells;
+    char *text;
+    size_t size, widths[MOST_COLUMNS];
 };
 
 /* Takes over `row`. */
 void listing_add(struct listing *listing, json_t *row);
 
 /* Ends the array or prints the table; or prints `if_empty` in place of a table without rows. */
-void listing_finish(struct listing *listing, const struct column *columns, const char *if_empty);
+void listing_finish(struct listing *listing, const char *if_empty);
 
 /* Prints an object, as JSON or with a line for each member, and frees it. */
 void object_print(json_t *object, bool json);

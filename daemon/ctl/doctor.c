@@ -198,7 +198,7 @@ static void doctor_run(const struct options *options)
         nics_check(options, &devices);
     }
     if (options->json)
-        listing_finish(&seen.listing, NULL, "");
+        listing_finish(&seen.listing, "");
     if (seen.failed)
         exit(EXIT_FAILURE);
 }

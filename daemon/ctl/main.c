@@ -12,8 +12,19 @@
 enum { EXIT_USAGE = 2 };
 
 static const struct command *const commands[] = {
-    &status_command, &comms_command,  &buffers_command,  &nics_command, &queues_command,
-    &users_command,  &doctor_command, &settings_command, &run_command,  NULL,
+    &status_command,
+    &comms_command,
+    &buffers_command,
+    &nics_command,
+    &queues_command,
+    &users_command,
+    &top_command,
+    &metrics_command,
+    &doctor_command,
+    &drain_command,
+    &settings_command,
+    &run_command,
+    NULL,
 };
 
 __attribute__((format(printf, 1, 0))) static void complain(const char *format, va_list arguments)

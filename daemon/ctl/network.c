@@ -79,16 +79,16 @@ static void queues_take(const Ferry__Report *report, void *listing)
 
 static void nics_run(const struct options *options)
 {
-    struct listing listing = {.json = options->json};
+    struct listing listing = {.json = options->json, .columns = nic_columns};
     daemon_ask(options, FERRY__QUERY__SUBJECT__NICS, nics_take, &listing);
-    listing_finish(&listing, nic_columns, "No NICs.");
+    listing_finish(&listing, "No NICs.");
 }
 
 static void queues_run(const struct options *options)
 {
-    struct listing listing = {.json = options->json};
+    struct listing listing = {.json = options->json, .columns = queue_columns};
     daemon_ask(options, FERRY__QUERY__SUBJECT__QUEUES, queues_take, &listing);
-    listing_finish(&listing, queue_columns, "No queues.");
+    listing_finish(&listing, "No queues.");
 }
 
 const struct command nics_command = {"nics", "NICs, their providers and their traffic", 0, nics_run};

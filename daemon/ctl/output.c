@@ -6,8 +6,6 @@
 
 #include "daemon/ctl/ctl.h"
 
-enum { MOST_COLUMNS = 16, CELL_BYTES = 2048 };
-
 /* Returns the length of the well-formed UTF-8 sequence at `at` (RFC 3629), or 0 if there is none. */
 static size_t utf8_decode(const unsigned char *at, uint32_t *point)
 {
@@ -30,10 +28,11 @@ static bool point_is_hidden(uint32_t point)
            (point >= 0x2060 && point < 0x2070);
 }
 
-/* Copies what fits of `text` as UTF-8, perhaps with escapes. Returns how many characters that makes. */
-static size_t text_clean(const char *text, bool escape, char clean[CELL_BYTES])
+size_t text_clean(const char *text, bool escape, char clean[CELL_BYTES])
 {
     size_t used = 0, characters = 0;
+    for (; *text >= ' ' && *text < 0x7f && used + 8 < CELL_BYTES; characters++)
+        clean[used++] = *text++;
     while (*text && used + 8 < CELL_BYTES) {
         uint32_t point;
         size_t length = utf8_decode((const unsigned char *)text, &point);
@@ -105,37 +104,70 @@ static size_t cell_format(const json_t *value, char cell[CELL_BYTES])
     return text_clean(json_string_length(value) ? json_string_value(value) : "-", true, cell);
 }
 
-/* With no row, prints the titles. */
-static void row_print(const json_t *row, const struct column *columns, const size_t *widths,
-                      const char *indent)
+/* Tables keep their cells as text, each after its width, since a hundred thousand objects take too long. */
+
+static void cell_keep(struct listing *listing, size_t column, const char *cell, size_t width)
 {
-    fputs(indent, stdout);
-    for (size_t i = 0; columns[i].key; i++) {
-        char cell[CELL_BYTES];
-        size_t width = row ? cell_format(json_object_get(row, columns[i].key), cell)
-                           : text_clean(columns[i].title, true, cell);
-        int pad = (int)(widths[i] - width);
-        printf("%*s%s", columns[i].number ? pad : 0, "", cell);
-        if (columns[i + 1].key)
-            printf("%*s", columns[i].number ? 2 : pad + 2, "");
+    fwrite_unlocked(&(uint16_t){(uint16_t)width}, sizeof(uint16_t), 1, listing->cells);
+    fwrite_unlocked(cell, strlen(cell) + 1, 1, listing->cells);
+    listing->widths[column] = MAX(listing->widths[column], width);
+}
+
+static void row_keep(struct listing *listing, const json_t *row)
+{
+    const struct column *columns = listing->columns;
+    char cell[CELL_BYTES];
+    if (!listing->cells) {
+        if (!(listing->cells = open_memstream(&listing->text, &listing->size)))
+            die("out of memory");
+        for (size_t i = 0; columns[i].key; i++)
+            cell_keep(listing, i, columns[i].title, strlen(columns[i].title));
     }
-    putchar('\n');
+    for (size_t i = 0; columns[i].key; i++)
+        cell_keep(listing, i, cell, cell_format(json_object_get(row, columns[i].key), cell));
+}
+
+static void blanks_print(size_t count)
+{
+    while (count--)
+        putchar_unlocked(' ');
+}
+
+/* Returns where the next row starts. */
+static const char *row_print(const struct listing *listing, const char *at)
+{
+    const struct column *columns = listing->columns;
+    for (size_t i = 0; columns[i].key; i++, at += strlen(at) + 1) {
+        uint16_t width;
+        memcpy(&width, at, sizeof width);
+        at += sizeof width;
+        size_t pad = listing->widths[i] - width;
+        blanks_print(columns[i].number ? pad : 0);
+        fputs_unlocked(at, stdout);
+        if (columns[i + 1].key)
+            blanks_print(columns[i].number ? 2 : pad + 2);
+    }
+    putchar_unlocked('\n');
+    return at;
+}
+
+static void rows_print(struct listing *listing, const char *indent)
+{
+    if (!listing->cells)
+        return;
+    if (ferror(listing->cells) || fclose(listing->cells) != 0)
+        die("out of memory");
+    for (const char *at = listing->text; at < listing->text + listing->size; at = row_print(listing, at))
+        fputs_unlocked(indent, stdout);
+    free(listing->text);
 }
 
 void table_print(const json_t *rows, const struct column *columns, const char *indent)
 {
-    size_t widths[MOST_COLUMNS] = {0};
-    char cell[CELL_BYTES];
-    for (size_t i = 0; columns[i].key; i++) {
-        widths[i] = strlen(columns[i].title);
-        for (size_t at = 0; at < json_array_size(rows); at++) {
-            size_t width = cell_format(json_object_get(json_array_get(rows, at), columns[i].key), cell);
-            widths[i] = MAX(widths[i], width);
-        }
-    }
-    row_print(NULL, columns, widths, indent);
+    struct listing listing = {.columns = columns};
     for (size_t at = 0; at < json_array_size(rows); at++)
-        row_print(json_array_get(rows, at), columns, widths, indent);
+        row_keep(&listing, json_array_get(rows, at));
+    rows_print(&listing, indent);
 }
 
 /* Only ASCII, since JSON may end up on a terminal too. */
@@ -154,22 +186,21 @@ void listing_add(struct listing *listing, json_t *row)
     if (listing->json) {
         fputs(listing->count ? ",\n" : "[\n", stdout);
         json_print(row);
-    } else if (json_array_append_new(listing->rows ? listing->rows : (listing->rows = json_array()), row) !=
-               0) {
-        die("out of memory");
+    } else {
+        row_keep(listing, row);
+        json_decref(row);
     }
     listing->count++;
 }
 
-void listing_finish(struct listing *listing, const struct column *columns, const char *if_empty)
+void listing_finish(struct listing *listing, const char *if_empty)
 {
     if (listing->json)
         puts(listing->count ? "\n]" : "[]");
     else if (!listing->count)
         puts(if_empty);
-    else if (listing->rows)
-        table_print(listing->rows, columns, "");
-    json_decref(listing->rows);
+    else
+        rows_print(listing, "");
 }
 
 void object_print(json_t *object, bool json)
@@ -179,7 +210,7 @@ void object_print(json_t *object, bool json)
         putchar('\n');
         return;
     }
-    for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at)) {
+    OBJECT_EACH (object, at) {
         char cell[CELL_BYTES];
         cell_format(json_object_iter_value(at), cell);
         printf("%-18s%s\n", json_object_iter_key(at), cell);

@@ -26,7 +26,7 @@ bool settings_are_good(char *fault)
 
 static void settings_run(const struct options *options)
 {
-    struct listing listing = {.json = options->json};
+    struct listing listing = {.json = options->json, .columns = columns};
     for (enum setting setting = 0; setting < SETTING_COUNT; setting++) {
         const struct setting_row *row = &setting_rows[setting];
         char values[256];
@@ -35,7 +35,7 @@ static void settings_run(const struct options *options)
                                         text_json(setting_text(setting)), "default", row->fallback, "values",
                                         values, "help", row->help));
     }
-    listing_finish(&listing, columns, "");
+    listing_finish(&listing, "");
 
     char fault[PLACE_FAULT_BYTES];
     if (!settings_are_good(fault))

@@ -26,10 +26,15 @@ static void peers_add(json_t *object, const Ferry__PeersReport *peers)
         count_add(object, drops[i], peers->dropped[i]);
 }
 
+struct inquiry {
+    const struct daemon *daemon;
+    json_t *answer;
+};
+
 static void status_take(const Ferry__Report *report, void *context)
 {
-    const struct options *options = context;
-    const struct daemon *daemon = daemon_reach(options);
+    struct inquiry *inquiry = context;
+    const struct daemon *daemon = inquiry->daemon;
     const Ferry__StatusReport *status = report->status;
     if (!status)
         die("the daemon gave no status");
@@ -53,12 +58,19 @@ static void status_take(const Ferry__Report *report, void *context)
     /* clang-format on */
     if (status->peers)
         peers_add(object, status->peers);
-    object_print(object, options->json);
+    inquiry->answer = object;
+}
+
+json_t *status_get(const struct options *options)
+{
+    struct inquiry inquiry = {.daemon = daemon_reach(options)};
+    daemon_ask(options, FERRY__QUERY__SUBJECT__STATUS, status_take, &inquiry);
+    return inquiry.answer;
 }
 
 static void status_run(const struct options *options)
 {
-    daemon_ask(options, FERRY__QUERY__SUBJECT__STATUS, status_take, (void *)options);
+    object_print(status_get(options), options->json);
 }
 
 const struct command status_command = {"status", "the daemon, and how much it holds", 0, status_run};

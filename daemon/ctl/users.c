@@ -6,12 +6,12 @@ static const struct column columns[] = {
     {"limit", "LIMIT", true}, {"refusals", "REFUSALS", true},  {0},
 };
 
-static void users_take(const Ferry__Report *report, void *listing)
+static void users_take(const Ferry__Report *report, void *rows)
 {
     for (size_t i = 0; i < report->n_usages; i++) {
         const Ferry__UsageReport *usage = report->usages[i];
         /* clang-format off */
-        listing_add(listing, json_pack("{sI so sI so sI}",
+        json_array_append_new(rows, json_pack("{sI so sI so sI}",
             "uid", (json_int_t)usage->uid,
             "resource", text_json(usage->resource),
             "used", (json_int_t)usage->used,
@@ -21,11 +21,21 @@ static void users_take(const Ferry__Report *report, void *listing)
     }
 }
 
+json_t *usages_get(const struct options *options)
+{
+    json_t *rows = json_array();
+    daemon_ask(options, FERRY__QUERY__SUBJECT__USERS, users_take, rows);
+    return rows;
+}
+
 static void users_run(const struct options *options)
 {
-    struct listing listing = {.json = options->json};
-    daemon_ask(options, FERRY__QUERY__SUBJECT__USERS, users_take, &listing);
-    listing_finish(&listing, columns, "No users.");
+    struct listing listing = {.json = options->json, .columns = columns};
+    json_t *rows = usages_get(options);
+    for (size_t at = 0; at < json_array_size(rows); at++)
+        listing_add(&listing, json_incref(json_array_get(rows, at)));
+    json_decref(rows);
+    listing_finish(&listing, "No users.");
 }
 
 const struct command users_command = {"users", "what each user holds, and the limits", 0, users_run};

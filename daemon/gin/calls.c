@@ -1,5 +1,6 @@
 /* Serves what ranks ask of the engine: ports, queues and keys. */
 #include <errno.h>
+#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 
@@ -115,10 +116,15 @@ static const char *queue_open_serve(struct call *call, const Ferry__QueueOpen *o
         call->fds->count == 1 ? sealed_map(call->fds->list[0], QUEUE_BYTES, true) : NULL;
     if (!page)
         return "the daemon cannot map the queue, which must be a memfd of 128 KiB sealed against shrinking";
-    const char *refusal = "the queue's layout is of a later release than the daemon";
+    const char *refusal = call->fault;
+    uint32_t version = __atomic_load_n(&page->version, __ATOMIC_RELAXED);
     mesh_lock(call->mesh);
-    if (__atomic_load_n(&page->version, __ATOMIC_RELAXED) == QUEUE_VERSION)
+    if (version == QUEUE_VERSION)
         refusal = queue_admit(call, open, page);
+    else
+        snprintf(call->fault, sizeof call->fault,
+                 "the queue's layout has version %u, and the daemon (Ferry %s) reads %d; upgrade the daemon",
+                 version, FERRY_VERSION, QUEUE_VERSION);
     mesh_unlock(call->mesh);
     if (refusal)
         munmap(page, QUEUE_BYTES);

@@ -8,6 +8,13 @@ $(BUILD)/bin/ferry-bench: $(call objects,$(wildcard tests/bench/*.c tests/suppor
 $(BUILD)/obj/tests/bench/main.o: $(BUILD)/stamp/backends
 $(BUILD)/obj/tests/bench/main.o: private INCLUDES += -DBUILT_BACKENDS='"$(subst $() ,$(comma),$(BUILT_BACKENDS))"'
 
+# How one daemon copes with many clients and registrations.
+PRODUCTS += $(BUILD)/bench/daemon-scale
+
+$(BUILD)/bench/daemon-scale: $(call objects,tests/bench/scale/daemon_scale.c) $(BUILD)/client.a $(BUILD)/ipc.a
+	@mkdir -p $(@D)
+	$(LINK) -o $@ $^ -l:libprotobuf-c.a
+
 MPICC ?= mpicc
 MPI_INCLUDE := $(firstword $(shell $(MPICC) --showme:incdirs 2>/dev/null))
 ifneq ($(wildcard $(MPI_INCLUDE)/mpi.h),)
