@@ -7,6 +7,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "daemon/gin/engine.h"
 #include "daemon/listener.h"
 #include "daemon/requests.h"
 #include "daemon/service.h"
@@ -14,6 +15,7 @@
 enum {
     FRAMES_PER_TURN = 64, /* before other clients are served */
     RETRY_MS = 5,
+    LINGER_MS = 300,
     CLIENT_DESCRIPTORS = 2,
 };
 
@@ -185,6 +187,24 @@ static void client_close(struct client *client)
     listener_note_clients(!LIST_EMPTY(&clients));
 }
 
+/* An operation can end before its last message has landed. If its process ends too, that is still delivered.
+ */
+static void on_gone(int socket, short what, void *argument)
+{
+    (void)socket, (void)what;
+    struct client *client = argument;
+    if (client->lingered_ms >= LINGER_MS || !engine_is_sending(client)) {
+        client_close(client);
+        return;
+    }
+    if (client->ended)
+        event_del(client->ended);
+    event_del(client->readable);
+    event_assign(client->readable, node.events, -1, 0, on_gone, client);
+    event_arm(client->readable, RETRY_MS);
+    client->lingered_ms += RETRY_MS;
+}
+
 static const char *receipt_take(struct client *client, uint32_t count)
 {
     if (count > client->unreceipted)
@@ -226,7 +246,7 @@ static void on_readable(int socket, short what, void *argument)
     for (int turn = 0; turn < FRAMES_PER_TURN && result == 0; turn++)
         result = client_read(argument);
     if (result && result != -EAGAIN)
-        client_close(argument);
+        on_gone(socket, what, argument);
 }
 
 /* A forked child may still hold the socket. What the process sent before it ended counts. */
@@ -237,7 +257,7 @@ static void on_ended(int pidfd, short what, void *argument)
     shutdown(client->socket, SHUT_RD);
     while (client_read(client) == 0)
         ;
-    client_close(client);
+    on_gone(pidfd, what, client);
 }
 
 /* A process that is outside the daemon's PID namespace has no pidfd here, and ends when its socket does. */

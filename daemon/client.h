@@ -39,6 +39,7 @@ struct client {
     size_t unreceipted; /* descriptors */
     bool blocked;       /* waits for `writable` */
     bool overflowed;
+    int lingered_ms; /* since its connection ended */
 };
 
 LIST_HEAD(client_list, client);

@@ -23,6 +23,9 @@ void engine_forget(struct member *member, enum failure_cause cause);
 
 /* What the rest of the daemon calls. */
 
+/* Whether a descriptor of one of its ranks that span nodes has yet to complete, and still may. */
+bool engine_is_sending(const struct client *client);
+
 const char *engine_serve(struct client *client, const Ferry__NetworkCall *message, struct frame_fds *fds);
 
 /* Each sends one page of a report. A member's queues are one, and NULL gives the last. */

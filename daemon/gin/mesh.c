@@ -294,6 +294,22 @@ void engine_note_departure(struct comm *comm, uint32_t rank, enum failure_cause 
     mesh_unlock(mesh);
 }
 
+bool engine_is_sending(const struct client *client)
+{
+    bool sending = false;
+    struct member *member;
+    TABLE_EACH (&client->members, member) {
+        struct mesh *mesh = mesh_find(member->comm);
+        if (sending || !mesh || mesh->net.nodes == 1)
+            continue;
+        mesh_lock(mesh);
+        const struct endpoint *endpoint = endpoint_find(mesh, peers_rank(member));
+        sending = endpoint && queues_are_sending(endpoint);
+        mesh_unlock(mesh);
+    }
+    return sending;
+}
+
 static void mesh_stop(struct mesh *mesh)
 {
     for (uint32_t i = 0; i < mesh->net.nodes; i++)

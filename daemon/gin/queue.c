@@ -249,6 +249,16 @@ static enum pace queue_pace(const struct queue *queue)
     return queue->polled && !queue->failure ? PACE_POLLED : PACE_ASLEEP;
 }
 
+bool queues_are_sending(const struct endpoint *endpoint)
+{
+    const struct queue *queue;
+    TAILQ_FOREACH (queue, &endpoint->mesh->queues, entry)
+        if (queue->endpoint == endpoint && !queue->failure &&
+            (queue_pace(queue) == PACE_WAITING || descriptor_is_written(queue)))
+            return true;
+    return false;
+}
+
 enum pace queues_turn(struct mesh *mesh)
 {
     enum pace pace = PACE_ASLEEP;

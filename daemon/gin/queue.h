@@ -86,6 +86,7 @@ struct queue *queue_find(const struct endpoint *endpoint, uint32_t number);
 
 /* Closed ones that are still there count too. */
 size_t queues_count(const struct endpoint *endpoint);
+bool queues_are_sending(const struct endpoint *endpoint);
 void queue_close(struct queue *queue);
 
 /* For the mesh's end, once its links are broken. */
