@@ -28,6 +28,8 @@
 #define KEY_BOUNCE 2
 /* The words that count ncclSignal's signals from other nodes, one for each rank. */
 #define KEY_SIGNALS 3
+/* Where the collectives and transfers between nodes are staged. */
+#define KEY_POOL 4
 #define KEY_FIRST_FREE 16
 /* Of a communicator's nth window, or a GIN group's nth registration: the same on every rank. */
 #define KEY_ONE_SIDED(n) ((uint32_t)(n) | 0x80000000u)

@@ -186,7 +186,7 @@ PORTABLE bool errand_grant(const struct errand *errand)
         uint32_t slot = lowest_bit(unused);
         errand->courier->slots_granted |= 1u << slot;
         transfer->slots[place] = (uint8_t)slot;
-        grant = (uint64_t)layout->pool_key << 32 | (layout->pool + network_slot(layout, true, slot));
+        grant = (uint64_t)KEY_POOL << 32 | network_slot(layout, true, slot);
     }
     port_signal(errand->port, errand->peer, errand_signal(errand, &errand->mailbox->chunks[place]), grant);
     transfer->granted++;
@@ -229,9 +229,9 @@ PORTABLE enum errand_outcome errand_post(const struct errand *errand)
     bool last = transfer->moved + bytes == errand->bytes;
     struct put put = {
         errand->peer,
-        key ? key : layout->pool_key,
+        key ? key : KEY_POOL,
         (uint32_t)((transfer->grant & ~GRANT_IS_BUFFER) >> 32),
-        key ? errand->work->span + transfer->moved : layout->pool + network_slot(layout, false, slot),
+        key ? errand->work->span + transfer->moved : network_slot(layout, false, slot),
         (uint32_t)transfer->grant + (whole ? ((uint64_t)transfer->high_offset << 32) + transfer->moved : 0),
         bytes,
         errand_signal(errand, &errand->mailbox->chunks[whole ? 0 : errand_chunk(errand) % TRANSFER_WINDOW]),

@@ -61,13 +61,12 @@ PORTABLE void lane_step_on(struct lane *lane, const struct route_view *view)
 PORTABLE bool lane_send(const struct lane *lane, const struct port *port, const struct route_view *view)
 {
     const struct act *act = &lane->act;
-    const struct network_layout *layout = &port->layout;
     struct put put = {
         port->topology.rounds[act->round].to,
-        layout->pool_key,
-        layout->pool_key,
-        layout->pool + act->from,
-        layout->pool + act->to,
+        KEY_POOL,
+        KEY_POOL,
+        act->from,
+        act->to,
         act->bytes,
         port_offset(port, &lane_signals(port, view)->heard[lane->route.turn][act->sweep][act->round]),
         signature_pack(&view->task->work.signature, port->topology.ranks),

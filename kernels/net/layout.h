@@ -5,7 +5,9 @@
  *   lane mailboxes   signals of the collectives, and notices of failure
  *   peer mailboxes   signals of the transfers with each rank of the job
  *   eager buffers    small transfers; a fixed budget, divided among the ranks
- *   pool             two areas for each lane of the collectives, then the slots of large transfers
+ *
+ * The *pool* has a key of its own, as it may be in device memory: two areas for each lane of the collectives,
+ * then the slots of large transfers.
  *
  * A signal word is 0 until its one sender adds a value to it. Its reader sets it to 0 again, before it sends
  * whatever allows the next use.
@@ -69,8 +71,6 @@ struct network_layout {
     uint32_t area_bytes, slot_bytes, eager_bytes;
     uint32_t staging_bytes;         /* of a slot of the node's arenas */
     uint32_t peer_mailboxes, eager; /* offsets in the arena */
-    uint32_t pool_key, pool;        /* the pool is under this key, at this offset */
-    uint32_t pool_bytes;
 };
 
 /* What a rank remembers between operations. It lives where graphs can advance it, as does the next. */

@@ -60,6 +60,7 @@ void comm_leave(struct ncclComm *comm, bool aborted)
         network_close(member, aborted); /* first, or a late put would find its key gone, and fail */
         gin_close(comm->gin);
         registry_close(comm->registry);
+        fabric_close(comm->fabric);
         member_free(member, aborted);
     }
 }

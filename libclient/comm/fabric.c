@@ -68,6 +68,12 @@ static void arenas_drop(struct fabric *fabric)
     fabric->arena = NULL;
 }
 
+void fabric_close(struct fabric *fabric)
+{
+    if (fabric)
+        span_close(fabric->span);
+}
+
 void fabric_free(void *opaque)
 {
     struct fabric *fabric = opaque;
@@ -232,6 +238,18 @@ ncclResult_t fabric_start(struct ncclComm *comm, const struct access_policy *pol
     if (fabric->span)
         TRY(span_connect(fabric->span, comm, policy->transports, &engine));
 
+    struct gin_setup gin = {
+        .arenas = fabric->arenas,
+        .device_status = fabric->status.device_address,
+        .peer_access = !fabric->no_peer_access[0],
+        .reaches_gpu = fabric->span && span_info(fabric->span)->reaches_gpu,
+        .off_by = policy->gin_off_by,
+    };
+    TRY(gin_open(comm, &gin, &fabric->gin));
+    comm->gin = fabric->gin;
+    if (fabric->span)
+        TRY(span_open_pool(fabric->span, gin_exposer(fabric->gin)));
+
     struct registry_setup registry = {
         .member = comm->member,
         .device = comm->device,
@@ -241,20 +259,10 @@ ncclResult_t fabric_start(struct ncclComm *comm, const struct access_policy *pol
         .table_fd = fabric->regions_fd,
         .status = comm->status,
         .no_peer_access = fabric->no_peer_access[0] ? fabric->no_peer_access : NULL,
-        .network = fabric->span ? span_info(fabric->span) : NULL,
+        .exposer = fabric->span ? gin_exposer(fabric->gin) : NULL,
     };
     TRY(registry_open(&registry, &fabric->registry));
     comm->registry = fabric->registry;
-
-    struct gin_setup gin = {
-        .arenas = fabric->arenas,
-        .device_status = fabric->status.device_address,
-        .peer_access = !registry.no_peer_access,
-        .reaches_gpu = registry.network && registry.network->reaches_gpu,
-        .off_by = policy->gin_off_by,
-    };
-    TRY(gin_open(comm, &gin, &fabric->gin));
-    comm->gin = fabric->gin;
 
     comm->engines = comm->device->is_gpu ? &engine_gpu : &engine_host;
     return comm->engines->open(&engine, &comm->engine);

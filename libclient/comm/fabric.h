@@ -22,5 +22,8 @@ ncclResult_t fabric_connect(struct ncclComm *comm, const struct tuning *tuning,
 /* Opens the network, the registry and the engine of a connected communicator. Waits for no peer. */
 ncclResult_t fabric_start(struct ncclComm *comm, const struct access_policy *policy);
 
+/* Ends its use of the member, whose network has been closed. Takes NULL. */
+void fabric_close(struct fabric *fabric);
+
 /* Follows comm_leave(), and the engine's release. Takes NULL. */
 void fabric_free(void *fabric);

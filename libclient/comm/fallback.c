@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <stdatomic.h>
+#include <stdio.h>
 
 #include "ipc/log.h"
 #include "ipc/settings.h"
@@ -51,4 +52,19 @@ ncclResult_t fallback_check(const struct member *member, const struct network_in
     if (info->transport == TRANSPORT_TCP)
         TRY(tcp_explain(member));
     return on_gpu && !info->reaches_gpu ? staging_explain(info) : ncclSuccess;
+}
+
+ncclResult_t fallback_check_dmabuf(void)
+{
+    static atomic_bool warned;
+    char reason[ERROR_BYTES];
+
+    snprintf(reason, sizeof reason, "%s", error_text());
+    if (setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_GDR)
+        return error_set(ncclSystemError, "FERRY_REQUIRE asks for gdr, but: %s", reason);
+    if (!atomic_exchange(&warned, true))
+        log_always("data between nodes goes through host memory: %s. For full speed, use a GPU driver that "
+                   "exports dma-bufs.",
+                   reason);
+    return ncclSuccess;
 }

@@ -7,13 +7,17 @@
 #include "libclient/comm/fallback.h"
 #include "libclient/comm/pages.h"
 #include "libclient/error.h"
+#include "libclient/gin/exposure.h"
+#include "libclient/memory/block.h"
 
 struct span {
     struct device *device;
     struct seating seating;
     struct network_planner planner;
     struct network_info info;
-    struct pages arena, queue;
+    struct pages arena, queue, host_pool;
+    struct block *device_pool;
+    struct exposure *exposure; /* of that */
     struct port port;
 };
 
@@ -63,14 +67,44 @@ ncclResult_t span_connect(struct span *span, struct ncclComm *comm, uint32_t tra
         .layout = span->planner.layout,
         .queue = span->queue.device_address,
         .arena = span->arena.device_address,
-        .pool = (char *)span->arena.device_address + span->planner.layout.pool,
     };
     engine->port = &span->port;
-    log_info(
-        LOG_INIT | LOG_NET, "comm %p rank %d is on node %u of %u, with %u rails; %s on %s, arena %zu KiB",
-        (void *)comm, comm->rank, topology->node, topology->nodes, topology->rails,
-        span->info.transport == TRANSPORT_VERBS ? "verbs" : "TCP", span->info.nic, span->arena.size / 1024);
+    log_info(LOG_INIT | LOG_NET,
+             "comm %p rank %d is on node %u of %u, with %u rails; %s on %s, arena %zu KiB", (void *)comm,
+             comm->rank, topology->node, topology->nodes, topology->rails,
+             span->info.transport == TRANSPORT_VERBS ? "verbs" : "TCP", span->info.nic,
+             (span->arena.size + span->planner.pool_bytes) / 1024);
     return ncclSuccess;
+}
+
+static ncclResult_t pool_open_on_device(struct span *span, struct exposer *exposer)
+{
+    size_t bytes = span->planner.pool_bytes;
+
+    TRY(block_new(span->device, bytes, BLOCK_ON_DEVICE, &span->device_pool));
+    span->port.pool = block_address(span->device_pool);
+    return exposure_open_dmabuf(exposer, KEY_POOL, span->port.pool, bytes, &span->exposure);
+}
+
+ncclResult_t span_open_pool(struct span *span, struct exposer *exposer)
+{
+    if (span->device->is_gpu && span->info.reaches_gpu) {
+        if (pool_open_on_device(span, exposer) == ncclSuccess)
+            return ncclSuccess;
+        TRY(fallback_check_dmabuf());
+        block_free(span->device_pool);
+        span->device_pool = NULL;
+    }
+    TRY(pages_open_key(exposer->member, span->device, KEY_POOL, "ferry-pool", span->planner.pool_bytes,
+                       &span->host_pool));
+    span->port.pool = span->host_pool.device_address;
+    return ncclSuccess;
+}
+
+void span_close(struct span *span)
+{
+    if (span)
+        exposure_close(span->exposure);
 }
 
 const struct network_info *span_info(const struct span *span)
@@ -84,6 +118,8 @@ void span_free(struct span *span)
         return;
     pages_drop(span->device, &span->arena);
     pages_drop(span->device, &span->queue);
+    pages_drop(span->device, &span->host_pool);
+    block_free(span->device_pool);
     seating_clear(&span->seating);
     free(span);
 }

@@ -5,6 +5,7 @@
 #include "libclient/plan/network.h"
 #include "libclient/session/network.h"
 
+struct exposer;
 struct span;
 
 /*
@@ -18,7 +19,13 @@ ncclResult_t span_new(struct ncclComm *comm, const struct tuning *tuning, struct
 ncclResult_t span_connect(struct span *span, struct ncclComm *comm, uint32_t transports,
                           struct engine_setup *engine);
 
+/* Completes that with the pool: in device memory if the NIC reaches it, and else in pinned host memory. */
+ncclResult_t span_open_pool(struct span *span, struct exposer *exposer);
+
 const struct network_info *span_info(const struct span *span);
+
+/* As fabric_close(). Takes NULL. */
+void span_close(struct span *span);
 
 /* Follows comm_leave(), and the engine's release. Takes NULL. */
 void span_free(struct span *span);

@@ -2,6 +2,7 @@
 #include "libclient/gin/exposure.h"
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,6 +21,7 @@ struct exposure {
     char *address;
     size_t size;
     struct memory_range range;
+    enum memory_kind kind;
 };
 
 /* The service thread has a pinned word of its own, after the slots. */
@@ -69,10 +71,15 @@ static bool served_add(void *context, uint64_t *word, uint64_t value)
 
 static ncclResult_t exposer_prepare(struct exposer *exposer)
 {
-    if (exposer->bounce.address)
-        return ncclSuccess;
-    return pages_open_key(exposer->member, exposer->device, KEY_BOUNCE, "ferry-bounce",
-                          BOUNCE_BYTES + sizeof(uint64_t), &exposer->bounce);
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    ncclResult_t result = ncclSuccess;
+
+    pthread_mutex_lock(&lock);
+    if (!exposer->bounce.address)
+        result = pages_open_key(exposer->member, exposer->device, KEY_BOUNCE, "ferry-bounce",
+                                BOUNCE_BYTES + sizeof(uint64_t), &exposer->bounce);
+    pthread_mutex_unlock(&lock);
+    return result;
 }
 
 void exposer_clear(struct exposer *exposer)
@@ -131,6 +138,7 @@ static ncclResult_t exposure_add(struct exposure *exposure, enum memory_kind kin
     if (kind != MEMORY_HOST)
         TRY(exposer_prepare(exposure->exposer));
     TRY(network_add(exposure->exposer->member, &offer));
+    exposure->kind = kind;
     log_info(LOG_REG | LOG_NET, "key %#x is %p size %zu (%s), %s", exposure->key, (void *)exposure->address,
              exposure->size, exposure->range.kind,
              kind == MEMORY_HOST     ? "mapped by the daemon"
@@ -160,7 +168,7 @@ static ncclResult_t exposure_add_gpu(struct exposure *exposure, const struct giv
     if (result == ncclSuccess || (setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_GDR))
         return result;
     if (!atomic_exchange(&warned, true))
-        log_always("one-sided operations on %p go through host memory: %s. For full speed, use memory from "
+        log_always("transfers between nodes take %p through host memory: %s. For full speed, use memory from "
                    "ncclMemAlloc and a driver that exports dma-bufs.",
                    (void *)exposure->address, error_text());
     return exposure_add(exposure, MEMORY_SERVED);
@@ -193,8 +201,15 @@ static ncclResult_t exposure_start(struct exposure *exposure, const struct given
     return on_host ? exposure_add_host(exposure) : exposure_add_gpu(exposure, given);
 }
 
-ncclResult_t exposure_open(struct exposer *exposer, uint32_t key, void *address, size_t size,
-                           const struct given_dmabuf *dmabuf, struct exposure **opened)
+static ncclResult_t exposure_start_dmabuf(struct exposure *exposure, const struct given_dmabuf *given)
+{
+    TRY(memory_describe(exposure->exposer->device, exposure->address, exposure->size, &exposure->range));
+    return exposure_add_dmabuf(exposure, given);
+}
+
+static ncclResult_t exposure_make(ncclResult_t (*start)(struct exposure *, const struct given_dmabuf *),
+                                  struct exposer *exposer, uint32_t key, void *address, size_t size,
+                                  const struct given_dmabuf *dmabuf, struct exposure **opened)
 {
     if (size > UINTPTR_MAX - (uintptr_t)address)
         return error_set(ncclInvalidArgument, "%zu bytes at %p are no range of addresses", size, address);
@@ -204,12 +219,29 @@ ncclResult_t exposure_open(struct exposer *exposer, uint32_t key, void *address,
         return error_from_errno("cannot allocate a registration");
     *exposure = (struct exposure){.exposer = exposer, .key = key, .address = address, .size = size};
 
-    ncclResult_t result = exposure_start(exposure, dmabuf);
+    ncclResult_t result = start(exposure, dmabuf);
     if (result == ncclSuccess)
         *opened = exposure;
     else
         exposure_close(exposure);
     return result;
+}
+
+ncclResult_t exposure_open(struct exposer *exposer, uint32_t key, void *address, size_t size,
+                           const struct given_dmabuf *dmabuf, struct exposure **opened)
+{
+    return exposure_make(exposure_start, exposer, key, address, size, dmabuf, opened);
+}
+
+ncclResult_t exposure_open_dmabuf(struct exposer *exposer, uint32_t key, void *address, size_t size,
+                                  struct exposure **opened)
+{
+    return exposure_make(exposure_start_dmabuf, exposer, key, address, size, NULL, opened);
+}
+
+bool exposure_is_direct(const struct exposure *exposure)
+{
+    return exposure->kind != MEMORY_SERVED;
 }
 
 void exposure_close(struct exposure *exposure)

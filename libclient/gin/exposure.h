@@ -21,9 +21,16 @@ struct given_dmabuf {
 
 struct exposure;
 
-/* Adds `key` to the network. One thread at a time may call it for an exposer. `dmabuf` may be NULL. */
+/* Adds `key` to the network. `dmabuf` may be NULL. */
 ncclResult_t exposure_open(struct exposer *exposer, uint32_t key, void *address, size_t size,
                            const struct given_dmabuf *dmabuf, struct exposure **exposure);
+
+/* The same for memory of a GPU, but it fails if that has no dma-buf. */
+ncclResult_t exposure_open_dmabuf(struct exposer *exposer, uint32_t key, void *address, size_t size,
+                                  struct exposure **exposure);
+
+/* Whether it was offered for the daemon or the NIC to reach, rather than for this process to serve. */
+bool exposure_is_direct(const struct exposure *exposure);
 
 /* Takes NULL. It comes before member_free(). */
 void exposure_close(struct exposure *exposure);

@@ -44,6 +44,11 @@ ncclResult_t gin_open_network(struct gin *gin)
     return ncclSuccess;
 }
 
+struct exposer *gin_exposer(struct gin *gin)
+{
+    return &gin->exposer;
+}
+
 void gin_close(struct gin *gin)
 {
     if (gin)

@@ -22,9 +22,12 @@ struct gin_setup {
     int off_by;       /* a rank whose settings turn GIN off, or -1 */
 };
 
-/* Follows the opening of the registry, and of the network if the communicator spans nodes. It may set
+/* Follows the opening of the network, if the communicator spans nodes. It may set
  * *gin on failure too. */
 ncclResult_t gin_open(struct ncclComm *comm, const struct gin_setup *setup, struct gin **gin);
+
+/* On a communicator that spans nodes, registered buffers and the pool get their keys from it too. */
+struct exposer *gin_exposer(struct gin *gin);
 
 /* Ends all use of the communicator and its registry. It follows network_close(), and takes NULL. */
 void gin_close(struct gin *gin);

@@ -3,20 +3,22 @@
 
 #include <stdlib.h>
 
-#include "ipc/queue.h"
 #include "kernels/net/route.h"
 
 enum {
     KIB = 1024,
     MIB = 1024 * KIB,
     EAGER_BUDGET = 2 * MIB,
+    AREA_BYTES = 512 * KIB,
     LEAST_BLOCK = 16,
-    POOL_ALIGNMENT = 4 * KIB,
 };
+
+static_assert(AREA_BYTES >= LEAST_BLOCK * (3 * STATUS_MAX_RANKS + 1),
+              "an area has three blocks for each node");
 
 const struct network_tuning network_tuning_cpu = {
     .lanes = 4,
-    .area_bytes = 512 * KIB,
+    .area_bytes = AREA_BYTES,
     .staging_bytes = 256 * KIB,
     .slot_bytes = 128 * KIB,
     .eager_bytes = 64 * KIB,
@@ -27,7 +29,7 @@ const struct network_tuning network_tuning_cpu = {
 
 const struct network_tuning network_tuning_gpu = {
     .lanes = 8,
-    .area_bytes = 512 * KIB,
+    .area_bytes = AREA_BYTES,
     .staging_bytes = 512 * KIB,
     .slot_bytes = 128 * KIB,
     .eager_bytes = 64 * KIB,
@@ -68,11 +70,6 @@ void seating_clear(struct seating *seating)
     free(seating->seats);
     free(seating->tables);
     *seating = (struct seating){0};
-}
-
-uint32_t network_node_limit(const struct network_tuning *tuning)
-{
-    return (tuning->area_bytes / LEAST_BLOCK - 1) / 3;
 }
 
 /* Before the round of a distance, block j sums up the nodes an even multiple of it back, as far as N - j. */
@@ -137,13 +134,10 @@ static void layout_init(struct network_planner *network)
         .eager_bytes = (uint32_t)cut_down(least(tuning->eager_bytes, EAGER_BUDGET / (4 * ranks))),
         .staging_bytes = tuning->staging_bytes,
         .peer_mailboxes = network_lane_mailbox(tuning->lanes),
-        .pool_key = KEY_ARENA,
     };
     layout->eager = network_peer_mailbox(layout, ranks, false);
-    layout->pool =
-        (network_eager(layout, ranks, false, 0) + POOL_ALIGNMENT - 1) / POOL_ALIGNMENT * POOL_ALIGNMENT;
-    layout->pool_bytes = network_slot(layout, true, TRANSFER_SLOTS);
-    network->arena_bytes = layout->pool + layout->pool_bytes;
+    network->arena_bytes = network_eager(layout, ranks, false, 0);
+    network->pool_bytes = network_slot(layout, true, TRANSFER_SLOTS);
 }
 
 /* A CPU takes lanes by turns to keep the network busy, which would gain a transfer within the node nothing.

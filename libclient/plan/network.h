@@ -43,11 +43,8 @@ struct network_planner {
     const struct seating *seating;
     struct topology topology;
     struct network_layout layout;
-    uint32_t arena_bytes;
+    uint32_t arena_bytes, pool_bytes;
 };
-
-/* The most nodes that a tuning can serve. */
-uint32_t network_node_limit(const struct network_tuning *tuning);
 
 /* Plans for `rank`, and makes `planner` that of its node. There are two nodes at least. */
 void network_planner_init(struct network_planner *network, struct planner *planner,

@@ -6,7 +6,6 @@
 #include "kernels/task.h"
 #include "libclient/registry/captures.h"
 #include "libclient/registry/handles.h"
-#include "libclient/registry/reach.h"
 
 /* Holds the region until registry_launched(). Needs the lock. */
 static void launch_hold(struct registry *registry, struct region *region)
@@ -81,7 +80,7 @@ static struct region_id buffer_bind(struct registry *registry, struct work *work
     struct region *region = launch_find(registry, address, size);
     if (region && region->offered && !work->is_remote && log_enabled(LOG_REG))
         reuse_log(registry, region, "IPC", address, size);
-    if (region && region->key && (work->is_remote || work_family(work) == FAMILY_COLLECTIVE) &&
+    if (region && region->exposure && (work->is_remote || work_family(work) == FAMILY_COLLECTIVE) &&
         log_enabled(LOG_REG))
         reuse_log(registry, region, "NET", address, size);
     if (!region && capture && registry->watches_captures)
@@ -93,7 +92,7 @@ static struct region_id buffer_bind(struct registry *registry, struct work *work
         held = capture_hold(capture, region);
         pthread_mutex_unlock(&registry->lock);
     }
-    if (held && work->is_remote && reach_is_direct(registry)) {
+    if (held && work->is_remote) {
         work->remote.key = region->key;
         work->span = (uintptr_t)address - region->interval.begin;
     }

@@ -8,10 +8,13 @@
 
 #include "ipc/log.h"
 #include "libclient/error.h"
-#include "libclient/registry/reach.h"
+#include "libclient/gin/exposure.h"
 
 /* Rows that only staged regions take, so that ferryctl can still say that the table is full. */
 enum { ROWS_FOR_STAGED = 256 };
+
+/* Regions have the upper half of the keys that fit in a grant. */
+#define KEY_OF_REGION 0x40000000u
 
 struct row {
     struct region *region;
@@ -161,6 +164,28 @@ static const char *region_share(struct registry *registry, struct region *region
     return text;
 }
 
+/* A GPU's kernels copy through the pool faster than the service thread would, so they name no served key. */
+static void region_expose(struct registry *registry, struct region *region, const char *staged)
+{
+    uint32_t key = KEY_OF_REGION | registry->keys_made++ % KEY_OF_REGION;
+    uint64_t address = region->interval.begin, size = region_size(region);
+
+    staged = staged ? staged : region->range.unshareable;
+    if (!staged && exposure_open(registry->setup.exposer, key, (void *)address, size, NULL,
+                                 &region->exposure) != ncclSuccess)
+        staged = error_text();
+    if (staged) {
+        log_info(LOG_REG, "rank %u failed to NET register %#" PRIx64 " size %" PRIu64 " (%s): %s",
+                 registry->setup.rank, address, size, purposes[region->purpose], staged);
+        return;
+    }
+    region->key = exposure_is_direct(region->exposure) ? key : 0;
+    log_info(LOG_REG,
+             "rank %u NET register userbuff %#" PRIx64 " size %" PRIu64 " numSegments %zu (%s, %s, %s)",
+             registry->setup.rank, address, size, region->range.segment_count, purposes[region->purpose],
+             region->range.kind, region->key ? "reached in place" : "copied through host memory");
+}
+
 static void region_show(struct registry *registry, struct region *region)
 {
     region->interval.serial = ++registry->regions_made;
@@ -177,8 +202,8 @@ void region_offer(struct registry *registry, struct region *region, const char *
     bool has_row = row_take(registry, region);
     pthread_mutex_unlock(&registry->lock);
 
-    if (registry->setup.network)
-        reach_open(registry, region, staged);
+    if (registry->setup.exposer)
+        region_expose(registry, region, staged);
     if (!staged)
         staged = region_share(registry, region, has_row, text);
     if (staged && region->id.generation)
@@ -193,7 +218,7 @@ void region_offer(struct registry *registry, struct region *region, const char *
                  "rank %u IPC register buffer %#" PRIx64 " size %" PRIu64 " numSegments %zu (%s, %s)",
                  registry->setup.rank, region->interval.begin, region_size(region),
                  region->range.segment_count, purposes[region->purpose], region->range.kind);
-    if (region->offered || region->key)
+    if (region->offered || region->exposure)
         region_show(registry, region);
     pthread_mutex_unlock(&registry->lock);
 }
@@ -266,7 +291,7 @@ static bool region_is_idle(const struct registry *registry, const struct region 
 
 static void region_withdraw(struct registry *registry, struct region *region)
 {
-    reach_close(registry, region);
+    exposure_close(region->exposure);
     if (region->id.generation) {
         regions_remove(registry->setup.member, region->id);
         row_return(registry, region->id.row);
@@ -307,7 +332,7 @@ void region_free_all(struct registry *registry)
 {
     for (struct region *region; (region = registry->retired);) {
         registry->retired = region->next;
-        reach_close(registry, region);
+        exposure_close(region->exposure);
         region_free(region);
     }
     free(registry->rows);

@@ -14,9 +14,10 @@ struct region {
     struct interval interval;
     struct memory_range range;
     enum region_purpose purpose;
-    struct region_id id; /* zero if there was no row to list it in */
-    bool offered;        /* to the ranks of the node */
-    uint32_t key;        /* under which the daemon has it, or 0 */
+    struct region_id id;       /* zero if there was no row to list it in */
+    bool offered;              /* to the ranks of the node */
+    struct exposure *exposure; /* once the daemon's network side has it */
+    uint32_t key; /* for transfers to name; 0 if staging is faster than the way that the daemon has */
 
     uint32_t holds;
     bool findable;

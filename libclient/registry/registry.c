@@ -65,7 +65,7 @@ ncclResult_t registry_open(const struct registry_setup *setup, struct registry *
     *made = (struct registry){
         .setup = *setup,
         .watches_captures =
-            setup->device->is_gpu && (setup->network || (setup->ranks > 1 && !setup->no_peer_access)) &&
+            setup->device->is_gpu && (setup->exposer || (setup->ranks > 1 && !setup->no_peer_access)) &&
             setting_int(SETTING_NCCL_GRAPH_REGISTER) && setting_int(SETTING_NCCL_LOCAL_REGISTER),
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .answered = PTHREAD_COND_INITIALIZER,

@@ -12,7 +12,7 @@
 #include "libclient/session/member.h"
 
 struct device;
-struct network_info;
+struct exposer;
 struct registry;
 
 /* What it points to must last until registry_close(), and `device` until registry_free(). */
@@ -23,8 +23,8 @@ struct registry_setup {
     uint64_t *table;      /* REGION_TABLE_BYTES(ranks), zeroed */
     int table_fd;         /* stays the caller's */
     struct status_page *status;
-    const char *no_peer_access;         /* NULL, or why local ranks cannot map each other's device memory */
-    const struct network_info *network; /* NULL on one node */
+    const char *no_peer_access; /* NULL, or why local ranks cannot map each other's device memory */
+    struct exposer *exposer;    /* NULL on one node */
 };
 
 /* Waits for no peer. */

@@ -112,6 +112,8 @@ static void loss_verify(struct context *context, const struct test_case *test, i
     error_names("rank", lost);
     error_names("pid", job_pid(context->rank->job, lost));
     CHECK(!gethostname(host, sizeof(host) - 1));
+    if (getenv("NCCL_HOSTID"))
+        snprintf(host, sizeof(host), "node%d", job_node(context->rank->job, lost));
     CHECK_CONTAINS(ncclGetLastError(NULL), host);
     failure_verify(context, trial, ncclRemoteError);
 }

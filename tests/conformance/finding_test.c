@@ -18,6 +18,7 @@ static void host_choose(void)
     gpu_asked_for = device_probe() != DEVICE_HOST;
     setenv("FERRY_BACKEND", "host", 1);
     unsetenv("NCCL_HOSTID");
+    unsetenv("TEST_NODES");
     unsetenv("SLURM_JOB_ID");
     unsetenv("SLURM_STEP_ID");
     sandbox_open();

@@ -120,6 +120,7 @@ static void fixed_answers_check(struct rank *rank)
 
 Test(values, are_as_the_contract_says_at_every_size)
 {
+    unsetenv("TEST_NODES"); /* the contract fixes the order and the rounding only within a node */
     processes_run(3, fixed_answers_check);
 }
 

@@ -14,7 +14,7 @@ struct resident {
     struct planner planner;
     struct cpu_executor *executor;
     char *arenas[MAX_LOCAL_RANKS];
-    char *arena;
+    char *arena, *pool;
     struct status_page *status;
     struct queue_page *queue;
     bool executed[QUEUE_SLOTS];
@@ -48,6 +48,7 @@ static void resident_init(struct cluster *cluster, uint32_t rank, const struct n
     network_planner_init(&resident->network, &resident->planner, &local, tuning, cluster->seating, rank);
     resident->arenas[cluster->seating->seats[rank].member] = zeros_new(resident->planner.layout.bytes);
     resident->arena = zeros_new(resident->network.arena_bytes);
+    resident->pool = zeros_new(resident->network.pool_bytes);
     resident->status = zeros_new(STATUS_PAGE_BYTES);
     resident->queue = zeros_new(sizeof(struct queue_page));
     resident->works = malloc(MOST_WORKS * sizeof(struct work));
@@ -63,7 +64,7 @@ static void resident_start(struct cluster *cluster, uint32_t rank)
                         .layout = network->layout,
                         .queue = resident->queue,
                         .arena = resident->arena,
-                        .pool = resident->arena + network->layout.pool};
+                        .pool = resident->pool};
 
     for (uint32_t member = 0; member < resident->planner.layout.ranks; member++)
         resident->arenas[member] =
@@ -95,6 +96,7 @@ void cluster_free(struct cluster *cluster)
         cpu_executor_free(resident->executor);
         free(resident->arenas[cluster->seating->seats[rank].member]);
         free(resident->arena);
+        free(resident->pool);
         free(resident->status);
         free(resident->queue);
         free(resident->works);
@@ -146,8 +148,9 @@ static char *key_resolve(const struct resident *resident, uint32_t key, uint64_t
 {
     if (key == CLUSTER_KEY_ANYWHERE)
         return (char *)offset;
-    CHECK(key == KEY_ARENA && offset + size <= resident->network.arena_bytes);
-    return resident->arena + offset;
+    CHECK(key == KEY_ARENA || key == KEY_POOL);
+    CHECK(offset + size <= (key == KEY_POOL ? resident->network.pool_bytes : resident->network.arena_bytes));
+    return (key == KEY_POOL ? resident->pool : resident->arena) + offset;
 }
 
 static void descriptor_execute(struct cluster *cluster, const struct resident *from,
