@@ -145,6 +145,8 @@ void seat_vacate(struct comm *comm, uint32_t rank, enum failure_cause cause)
             departure_write(other, rank);
     if (seat->member)
         member_free(seat->member);
+    else if (comm->resumed)
+        engine_note_departure(comm, seat->rank, cause);
     seat->state = FERRY__RANK_REPORT__STATE__GONE;
     if (comm->cluster)
         cluster_note_departure(comm->cluster, seat->rank, cause);

@@ -75,6 +75,8 @@ static const char *open_serve(struct call *call, const Ferry__NetworkOpen *open)
     enum transport_kind kind = transport_choose(mesh, open->transports);
     if (call->endpoint || mesh->gone[rank])
         return "the rank has opened its network before";
+    if (mesh->net.nodes == 1 && mesh->ranks > call->member->comm->size)
+        return "the communicator's other nodes were lost with an earlier daemon";
     if (kind == TRANSPORT_LOCAL && mesh->net.nodes > 1)
         return "the ranks have no transport in common";
     if (call->fds->count != 1 || !socket_is_line(call->fds->list[0]))

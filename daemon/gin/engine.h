@@ -12,7 +12,7 @@ void engine_connected(struct comm *comm, uint32_t node, uint32_t tag, int socket
 void engine_unreachable(struct comm *comm, uint32_t node, const char *why);
 
 /*
- * A rank of another node is gone: by FAILURE_ABORTED, FAILURE_DIED, or FAILURE_NONE if it destroyed its
+ * A rank that is not connected here is gone: by FAILURE_ABORTED, FAILURE_DIED, or FAILURE_NONE if it destroyed its
  * communicator, by when its puts have landed. This settles descriptors that name the rank, and sets no other
  * rank's error word.
  */

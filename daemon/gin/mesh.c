@@ -27,6 +27,13 @@ struct mesh *mesh_find(const struct comm *comm)
     return table_find(&meshes, (uintptr_t)comm);
 }
 
+static uint8_t gone_of(enum failure_cause cause)
+{
+    return cause == FAILURE_NONE      ? FAILURE_PEER_LEFT
+           : cause == FAILURE_ABORTED ? FAILURE_PEER_ABORTED
+                                      : FAILURE_PEER_DIED;
+}
+
 struct mesh *mesh_get(struct comm *comm)
 {
     struct mesh *mesh = mesh_find(comm);
@@ -44,6 +51,9 @@ struct mesh *mesh_get(struct comm *comm)
                           .links = must_alloc(layout.nodes * sizeof(struct link *))};
     if (layout.node_of)
         memcpy(mesh->node_of, layout.node_of, layout.ranks * sizeof *mesh->node_of);
+    for (const struct seat *seat = comm->seats; seat < comm->seats + comm->size; seat++)
+        if (seat->state == FERRY__RANK_REPORT__STATE__GONE)
+            mesh->gone[seat->rank] = gone_of(seat->departure);
     TAILQ_INIT(&mesh->queues);
     must(table_add(&meshes, (uintptr_t)comm, mesh));
     return mesh;
@@ -253,13 +263,6 @@ static void endpoint_close(struct endpoint *endpoint, struct account *account)
     endpoint->status = NULL;
 }
 
-static uint8_t gone_of(enum failure_cause cause)
-{
-    return cause == FAILURE_NONE      ? FAILURE_PEER_LEFT
-           : cause == FAILURE_ABORTED ? FAILURE_PEER_ABORTED
-                                      : FAILURE_PEER_DIED;
-}
-
 /* After an abort nobody may write the rank's buffers, so a link that could is closed before this returns. */
 void mesh_leave(struct mesh *mesh, struct member *member, enum failure_cause cause)
 {
@@ -286,7 +289,7 @@ void mesh_leave(struct mesh *mesh, struct member *member, enum failure_cause cau
 void engine_note_departure(struct comm *comm, uint32_t rank, enum failure_cause cause)
 {
     struct mesh *mesh = comm->present ? mesh_get(comm) : NULL;
-    if (!mesh || rank >= mesh->ranks || mesh->node_of[rank] == mesh->net.node)
+    if (!mesh || rank >= mesh->ranks)
         return;
     mesh_lock(mesh);
     if (!mesh->gone[rank])
@@ -344,7 +347,7 @@ static void mesh_end(struct mesh *mesh)
 void engine_forget(struct member *member, enum failure_cause cause)
 {
     struct comm *comm = member->comm;
-    struct mesh *mesh = comm->formed ? mesh_get(comm) : mesh_find(comm);
+    struct mesh *mesh = mesh_find(comm);
     if (!mesh)
         return;
     mesh_lock(mesh);

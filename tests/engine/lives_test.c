@@ -218,6 +218,34 @@ Test(lives, queues_within_a_node_outlive_the_daemon)
     run_local(2, restart_local_body, NULL);
 }
 
+/* The new daemon hears of rank 1 only from rank 0, and finds out by itself about rank 2. */
+static void restart_alone_body(struct rank *rank)
+{
+    struct party *party = party_open(rank);
+    rank_barrier(rank);
+    if (rank->index == 1)
+        party_close(party, false);
+    if (rank->index == 2)
+        job_await(rank->job, EVENT_GONE, 1);
+    if (rank->index != 0)
+        return;
+    departure_await(party->member, 1);
+    job_stop(rank->job, 2);
+    daemon_end(ferryctl_daemon_pid(), SIGKILL);
+    writer_post(&party->writer, signal_of(1, 0));
+    CHECK_EQ(writer_settle(&party->writer), 0);
+    job_kill(rank->job, 2);
+    writer_post(&party->writer, (struct descriptor){.op = DESCRIPTOR_PUT, .peer = 2, .signal_key = KEY_DATA});
+    CHECK_EQ(writer_settle(&party->writer), ESRCH);
+    CHECK_EQ(party_error(party), FAILURE_WORD(FAILURE_PEER_DIED, 2));
+    party_close(party, false);
+}
+
+Test(lives, a_new_daemon_knows_who_is_gone)
+{
+    run_local(3, restart_alone_body, NULL);
+}
+
 /* Rank 0 has nothing in flight when rank 1's daemon dies, and must still be told. */
 static void restart_across_body(struct rank *rank)
 {

@@ -102,6 +102,17 @@ static void order_body(struct rank *rank)
 
 TEST_EVERYWHERE(moves, take_effect_in_order, 2, order_body)
 
+Test(moves, cross_ipv6)
+{
+    char *addresses = file_read("/proc/net/if_inet6");
+    bool there = addresses && strstr(addresses, " lo\n");
+    free(addresses);
+    if (!there)
+        cr_skip_test("the loopback interface has no IPv6 address");
+    setenv("NCCL_SOCKET_FAMILY", "AF_INET6", 1);
+    run_striped(2, order_body, NULL);
+}
+
 /* More than a ring holds, and on one link more gets than it takes at once. */
 static void flood_body(struct rank *rank)
 {
