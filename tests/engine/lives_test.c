@@ -275,7 +275,8 @@ static void churn_round(struct rank *rank, bool aborted)
     area_add(party, &area, KEY_DATA);
     rank_barrier(rank);
     for (int peer = 0; peer < rank->count; peer++)
-        writer_post(&party->writer, signalling(put_of(peer, 0, MIB / 2, MIB / 2), 0));
+        writer_post(&party->writer,
+                    signalling(put_of(peer, 0, (1 + (uint64_t)rank->index) * MIB / 8, MIB / 8), 0));
     party_close(party, aborted);
     area_free(&area);
     rank_barrier(rank);
