@@ -80,7 +80,6 @@ KERNEL(ferry_quick, struct quick_launch)
     SHARED Shared shared;
     SHARED struct quick_leg legs[QUICK_MAX_MOVES * QUICK_MAX_MEMBERS];
     const struct quick_launch &launch = KERNEL_ARGUMENT(struct quick_launch);
-    argument_prefetch(launch);
     uint32_t first_lanes = launch.tasks[0].work.lanes;
     bool second = block_index() >= first_lanes;
     Block block = {shared, launch.context, 0};

@@ -3,22 +3,6 @@
 
 #include "kernels/gpu/run_task.cuh"
 
-/* Arguments are read through a cache that starts cold. Here the threads miss all of its lines at once. */
-template <typename Launch>
-PORTABLE void argument_prefetch(const Launch &launch)
-{
-    constexpr uint32_t LINE = 64, SPREAD = 32, READERS = GPU_THREADS / SPREAD;
-    uint32_t words = 0;
-
-#pragma unroll
-    for (uint32_t first = 0; first < sizeof(launch); first += READERS * LINE) {
-        uint32_t at = first + thread_index() / SPREAD * LINE;
-        if (at < sizeof(launch))
-            words |= ((const uint32_t *)&launch)[at / 4];
-    }
-    value_keep(words);
-}
-
 /* The barrier after the first fetch covers this too. */
 PORTABLE void block_open(Block &block)
 {

@@ -7,7 +7,6 @@
  *   packets_load, packets_store   two such words side by side, each whole but in no order
  *   vector_load, vector_store     plain accesses of 16 aligned bytes
  *   vector_*_last                 the same, of data that this kernel is done with: caches may drop it first
- *   value_keep                    makes the compiler keep the loads that gave a value
  *   KERNEL_END_RELEASES           other GPUs see what earlier kernels of the stream wrote, without a fence
  */
 #pragma once

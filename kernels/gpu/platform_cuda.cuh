@@ -131,13 +131,6 @@ PORTABLE uint32_t half_encode(float value)
     return bits;
 }
 
-/* The assembler drops whatever has no effect, so the value decides on a sleep of no length. */
-PORTABLE void value_keep(uint32_t value)
-{
-    if (value == 0x9e3779b9)
-        __nanosleep(0);
-}
-
 PORTABLE uint64_t wall_clock()
 {
     uint64_t nanoseconds;

@@ -139,11 +139,6 @@ PORTABLE uint32_t half_encode(float value)
     return __builtin_bit_cast(uint16_t, (_Float16)value);
 }
 
-PORTABLE void value_keep(uint32_t value)
-{
-    asm volatile("" ::"v"(value));
-}
-
 PORTABLE uint64_t wall_clock()
 {
 #ifdef __GFX9__

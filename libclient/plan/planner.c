@@ -15,6 +15,8 @@ enum {
     PAIR_SLOT_BUDGET = 16 * MIB,
     PAIR_LEAST_SLOT = 64 * KIB,
 
+    /* Beyond this, the three stages of a GPU's AllReduce push each other out of its cache. */
+    PUSHING_CHUNK = 64 * KIB,
     LARGEST_CHUNK = 1024 * MIB,
 };
 
@@ -34,8 +36,8 @@ const struct tuning tuning_gpu = {
     .inbox_bytes = 8 * KIB,
     .slot_bytes = 256 * KIB,
     .packet_bytes = 128 * KIB,
-    .direct_bytes = 256 * KIB,
-    .pair_direct_bytes = 512 * KIB,
+    .direct_bytes = 1 * MIB,
+    .pair_direct_bytes = 1 * MIB,
     .pushes = 1,
     .lane_packet_bytes = 2 * KIB,
     .lane_bytes = 8 * KIB,
@@ -220,6 +222,8 @@ static void work_fit_slots(struct work *work, const struct planner *planner, con
 {
     uint32_t room = (uint32_t)cut_down(shape->slot_bytes / (plan->stages_blocks ? planner->layout.ranks : 1));
 
+    if (plan->pushes && room > PUSHING_CHUNK)
+        room = PUSHING_CHUNK;
     work_cut_lanes(work, planner->tuning.lane_bytes, shape->lanes);
     work->chunk = plan->depth == 0 ? LARGEST_CHUNK : room;
     work->direct_chunk = plan->depth - plan->pushes <= 1 ? LARGEST_CHUNK : room;

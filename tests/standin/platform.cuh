@@ -159,11 +159,6 @@ PORTABLE uint32_t half_encode(float value)
     return f16_encode(value);
 }
 
-PORTABLE void value_keep(uint32_t value)
-{
-    (void)value;
-}
-
 PORTABLE uint64_t wall_clock()
 {
     timespec now;
