@@ -123,7 +123,7 @@ static void arena_body(struct rank *rank)
         job_await(rank->job, 0, 1);
         clock_sleep(0.05);
     }
-    CHECK_OK(network_open(party.member, 1 << TRANSPORT_TCP, &party.info));
+    CHECK_OK(network_open(party.member, 1 << party_transport(), &party.info));
     writer_open(&party.writer, party.member, false);
     writer_post(&party.writer, signal_of(!rank->index, 0));
     job_post(rank->job, 0);

@@ -20,7 +20,14 @@ void run_striped(int ranks, void (*body)(struct rank *rank), const void *argumen
 {
     setenv("FERRY_TCP_STRIPES", "3", 1);
     setenv("FERRY_TCP_STRIPE_BYTES", "4K", 1);
+    setenv("NCCL_IB_QPS_PER_CONNECTION", "3", 1);
+    setenv("FERRY_IB_FLUSH_HOST", "1", 1);
     job_run_on(2, ranks, body, argument);
+}
+
+enum transport_kind party_transport(void)
+{
+    return nodes_use_rdma() ? TRANSPORT_VERBS : TRANSPORT_TCP;
 }
 
 struct party *party_open(struct rank *rank)
@@ -28,8 +35,8 @@ struct party *party_open(struct rank *rank)
     struct party *party = calloc(1, sizeof *party);
     party->rank = rank;
     party->member = join_all(rank);
-    CHECK_OK(network_open(party->member, 1 << TRANSPORT_TCP, &party->info));
-    CHECK_EQ(party->info.transport, job_spans_nodes(rank->job) ? TRANSPORT_TCP : TRANSPORT_LOCAL);
+    CHECK_OK(network_open(party->member, 1 << party_transport(), &party->info));
+    CHECK_EQ(party->info.transport, job_spans_nodes(rank->job) ? party_transport() : TRANSPORT_LOCAL);
     writer_open(&party->writer, party->member, false);
     area_make(&party->arena, MEMORY_HOST, 65536, 1);
     party->signals = memset(party->arena.bytes, 0, party->arena.size);

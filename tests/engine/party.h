@@ -55,6 +55,9 @@ void run_striped(int ranks, void (*body)(struct rank *rank), const void *argumen
         run_local(ranks, body, NULL);                                                                        \
     }
 
+/* Between nodes. The tests that are named for TCP run over verbs too. */
+enum transport_kind party_transport(void);
+
 /* Collective: joins, and opens the network with one queue, an arena of zeros and bounce buffers. */
 struct party *party_open(struct rank *rank);
 void party_close(struct party *party, bool aborted);

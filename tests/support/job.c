@@ -84,6 +84,12 @@ void node_enter(int node)
           !setenv("NCCL_IB_DISABLE", "1", 0));
 }
 
+bool nodes_use_rdma(void)
+{
+    const char *disabled = getenv("NCCL_IB_DISABLE");
+    return disabled && strcmp(disabled, "0") == 0;
+}
+
 static bool child_runs(const struct job *job, int rank)
 {
     return job_is_here(job, rank) && job->board->members[rank].running;

@@ -61,6 +61,8 @@ bool job_spans_nodes(const struct job *job);
 bool job_is_here(const struct job *job, int rank);
 /* Points this process, and so its ferryctl, at a node's daemon. Ranks start on their own. */
 void node_enter(int node);
+/* Whether NCCL_IB_DISABLE=0 has nodes talk over RDMA NICs, as tests/vm/verbs does. */
+bool nodes_use_rdma(void);
 
 /* An event is a counter, numbered below JOB_EVENTS. Posting adds one; awaiting returns once it has reached
  * `count`. Both order memory. */

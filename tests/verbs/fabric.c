@@ -11,8 +11,7 @@
 
 void fabric_require(void)
 {
-    const char *disabled = getenv("NCCL_IB_DISABLE");
-    if (!disabled || strcmp(disabled, "0") != 0)
+    if (!nodes_use_rdma())
         cr_skip_test("it needs RDMA NICs: see tests/vm/verbs");
     sandbox_open();
     unsetenv("FERRY_REQUIRE");
