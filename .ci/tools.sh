@@ -24,7 +24,7 @@ kernel_unpack() {
 }
 
 packages_install "${TEST_PACKAGES[@]}" git ca-certificates clang-22 lld-22 llvm-22 clang-format-22 clang-tidy-22 \
-    shellcheck python3-venv libopenmpi-dev openmpi-bin qemu-system-x86 busybox-static
+    shellcheck python3-venv libopenmpi-dev openmpi-bin qemu-system-x86 busybox-static systemd
 
 [[ -x $TOOLS/venv/bin/pip ]] || /usr/bin/python3 -m venv "$TOOLS/venv"
 "$TOOLS/venv/bin/pip" install -q ruff==0.14.0 mypy==1.18.2

@@ -5,7 +5,6 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 
@@ -121,12 +120,6 @@ void users_prepare(void)
         cr_skip_test("only root can run ranks as other users");
     CHECK(!chmod(sandbox_dir(), 0755));
     daemon_start("--system");
-}
-
-/* A change of user clears both settings: one lets it read its own /proc, and one ends it with the test. */
-void user_become(uid_t uid)
-{
-    CHECK(!setresuid(uid, uid, uid) && !prctl(PR_SET_DUMPABLE, 1) && !prctl(PR_SET_PDEATHSIG, SIGKILL));
 }
 
 void descriptors_limit(unsigned soft, bool hard_too)

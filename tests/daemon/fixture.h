@@ -60,9 +60,6 @@ pid_t daemon_start(const char *option);
 /* Starts a system daemon in the sandbox, and opens that to all. Skips the test unless it runs as root. */
 void users_prepare(void);
 
-/* For a rank. The uid need not exist. */
-void user_become(uid_t uid);
-
 void descriptors_limit(unsigned soft, bool hard_too);
 
 /* Changes the environment, which the library then reads again. NULL removes the name. */

@@ -4,9 +4,11 @@
 #include "tests/support/check.h"
 
 #include <dirent.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 char *file_read(const char *path)
@@ -74,4 +76,10 @@ bool process_alive(pid_t pid)
 {
     char state = process_state(pid);
     return state && state != 'Z' && state != 'X';
+}
+
+/* A change of user clears both settings: one lets it read its own /proc, and one ends it with the test. */
+void user_become(uid_t uid)
+{
+    CHECK(!setresuid(uid, uid, uid) && !prctl(PR_SET_DUMPABLE, 1) && !prctl(PR_SET_PDEATHSIG, SIGKILL));
 }

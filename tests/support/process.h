@@ -24,3 +24,6 @@ bool process_alive(pid_t pid);
 
 /* A whole file as a string, which the caller frees. NULL if it cannot be opened. */
 char *file_read(const char *path);
+
+/* For a rank. The uid need not exist. */
+void user_become(uid_t uid);
