@@ -9,6 +9,7 @@
 #include "libclient/comm/fallback.h"
 #include "libclient/comm/report.h"
 #include "libclient/gin/switches.h"
+#include "libclient/memory/reaper.h"
 
 static_assert(sizeof(ncclUniqueId) <= NCCL_GIN_HANDLE_MAXSIZE, "a handle holds an id");
 
@@ -99,6 +100,8 @@ static void group_free(struct gin_group *group)
         free(region);
     }
     table_free(&group->regions);
+    if (group->exposer.device && group->exposer.device->is_gpu)
+        reaper_unhold();
     exposer_clear(&group->exposer);
     comm_disown(group->comm);
     pthread_mutex_destroy(&group->lock);
@@ -136,6 +139,13 @@ static ncclResult_t group_form(struct gin_group *group, const ncclUniqueId *id)
         result = fallback_check(comm->member, &info, comm->device->is_gpu);
     TRY(comm_agree(comm, result, NULL, NULL));
     group->exposer = (struct exposer){comm->member, comm->device, info.reaches_gpu, {0}};
+    /* The application's kernels may wait for what the service thread serves, so that must not wait for them.
+     */
+    if (comm->device->is_gpu) {
+        reaper_launch_begin();
+        reaper_hold();
+        reaper_launch_end();
+    }
     log_info(LOG_INIT | LOG_NET, "GIN: rank %d of %d is connected, commId %s", comm->rank, comm->ranks,
              member_comm_id(comm->member));
     return ncclSuccess;

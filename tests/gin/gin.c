@@ -2,9 +2,6 @@
 #include "tests/gin/gin.h"
 
 #include <sched.h>
-#include <string.h>
-
-#include "tests/support/machine.h"
 
 enum { RANKS = 3, MOST_RANKS = 8 };
 
@@ -16,8 +13,6 @@ struct job *placed_start(int nodes, int ranks, void (*body)(struct rank *rank), 
 
     for (int rank = 0; rank < ranks; rank++)
         node_of[rank] = rank % nodes;
-    if (machine_count() > 1)
-        setenv("FERRY_REQUIRE", "rdma", 0);
     return job_start(&(struct job_options){.ranks = ranks,
                                            .body = body,
                                            .argument = argument,

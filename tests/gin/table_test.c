@@ -1,6 +1,7 @@
 /* Puts, gets, signals and flushes through ncclGinPlugin_v13. Rank r's sources hold the data of key r. */
 #include "tests/gin/gin.h"
 
+#include <pthread.h>
 #include <sched.h>
 
 #include "tests/support/machine.h"
@@ -294,3 +295,39 @@ static void lifetimes(struct party *party)
 }
 
 TEST_PLACED(table, groups_come_and_go, party_run, 1, lifetimes)
+
+enum { SHARED_SIGNALS = 900 };
+
+struct sharing {
+    struct party *party;
+    const struct area *signals;
+};
+
+static void *signals_send(void *argument)
+{
+    const struct sharing *sharing = argument;
+
+    for (int index = 0; index < SHARED_SIGNALS; index++) {
+        void *request = signal_only(sharing->party, 0, index % sharing->party->count, sharing->signals, 0, 0,
+                                    NCCL_GIN_SIGNAL_OP_INC);
+        if (index == SHARED_SIGNALS - 1)
+            party_wait(sharing->party, request);
+    }
+    return NULL;
+}
+
+static void threads(struct party *party)
+{
+    struct area signals = party_area(party, MEMORY_MEMFD, 8, BLANK);
+    struct sharing sharing = {party, &signals};
+    pthread_t senders[3];
+
+    for (size_t index = 0; index < COUNT(senders); index++)
+        CHECK(pthread_create(&senders[index], NULL, signals_send, &sharing) == 0);
+    for (size_t index = 0; index < COUNT(senders); index++)
+        CHECK(pthread_join(senders[index], NULL) == 0);
+    area_expect_add(&signals, 0, COUNT(senders) * SHARED_SIGNALS);
+    party_retire(party, &signals);
+}
+
+TEST_PLACED(table, threads_share_a_context, party_run, 1, threads)
