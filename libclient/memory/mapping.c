@@ -351,7 +351,8 @@ static struct mapping *open_any(struct device *device, uint64_t base, const stru
                                 size_t count, void **address)
 {
     struct segment_handle handle = handle_of(segments);
-    if (handle.process == process_token())
+    /* The application may unmap its file after a failure, while another thread's rank still reads it. */
+    if (handle.process == process_token() && (handle.is_block || handle.type != SEGMENT_FILE))
         return open_own(device, (char *)base, segments, count, address);
     struct mapping *mapping = open_remote(device, segments, count, address);
     if (mapping || handle.type != SEGMENT_LEGACY)

@@ -1,7 +1,7 @@
 /*
  * Other ranks' segments, mapped for a device of this process. Mappings are counted and shared: segments that
- * the device already has in that order cost no import. Those of this process are used where they are. No
- * descriptor stays open.
+ * the device already has in that order cost no import. This process's blocks and GPU memory are used where
+ * they are. No descriptor stays open.
  */
 #pragma once
 
@@ -24,7 +24,7 @@ void mapping_close(struct mapping *mapping);
 
 /* For tests and logs. */
 struct mapping_counts {
-    uint64_t imports; /* segments imported from other processes, ever */
+    uint64_t imports; /* segments imported, ever */
     uint64_t live;    /* mappings now, with those that await the reaper */
 };
 

@@ -83,15 +83,43 @@ Test(range, every_kind_is_shared_between_processes)
     pair_run(every_kind, false);
 }
 
-static void every_kind_in_place(struct rank *rank, struct device *device)
+static void every_kind_of_thread(struct rank *rank, struct device *device)
 {
     every_kind(rank, device);
-    CHECK_EQ(mapping_count().imports, 0);
+    CHECK(!device->is_gpu || mapping_count().imports == 0);
 }
 
-Test(range, every_kind_is_used_in_place_between_threads)
+Test(range, every_kind_is_shared_between_threads)
 {
-    pair_run(every_kind_in_place, true);
+    pair_run(every_kind_of_thread, true);
+}
+
+/* A rank whose operation has failed may free its buffer while a peer is still copying from it. */
+static void freed_under_peer(struct rank *rank, struct device *device)
+{
+    char *memory;
+    if (rank->index == OWNER) {
+        OK(ncclMemAlloc((void **)&memory, 20 * MIB));
+        pattern_write(memory, 4096, 5);
+        parcel_send(rank, parcel_of_range(device, memory, 4096));
+        rank_barrier(rank);
+        OK(ncclMemFree(memory));
+        rank_barrier(rank);
+        return;
+    }
+    struct parcel parcel = parcel_receive(rank);
+    struct mapping *mapping = parcel_map(device, &parcel, &memory);
+    parcel_close(&parcel);
+    rank_barrier(rank);
+    rank_barrier(rank);
+    pattern_check(memory, 4096, 5);
+    mapping_close(mapping);
+}
+
+Test(range, host_memory_stays_readable_for_a_thread_that_has_mapped_it)
+{
+    needs_host();
+    pair_run(freed_under_peer, true);
 }
 
 static void one_import_peer(struct rank *rank, struct device *device, size_t count)
