@@ -253,8 +253,9 @@ ncclResult_t fabric_start(struct ncclComm *comm, const struct access_policy *pol
     struct registry_setup registry = {
         .member = comm->member,
         .device = comm->device,
-        .rank = comm->local_rank,
+        .job_rank = comm->rank,
         .ranks = comm->local_ranks,
+        .job_ranks = comm->job_ranks,
         .table = fabric->regions.address,
         .table_fd = fabric->regions_fd,
         .status = comm->status,

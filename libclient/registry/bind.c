@@ -32,8 +32,8 @@ static struct region *launch_find(struct registry *registry, const void *address
 
         if (!region || memory_unchanged(&region->range, address, size))
             return region;
-        log_info(LOG_REG, "rank %u drops the registration at %#" PRIx64 ", whose memory has been freed",
-                 registry->setup.rank, region->interval.begin);
+        log_info(LOG_REG, "rank %d drops the registration at %#" PRIx64 ", whose memory has been freed",
+                 registry->setup.job_rank, region->interval.begin);
     }
 }
 
@@ -66,7 +66,7 @@ static struct region *launch_register(struct registry *registry, const void *add
 static void reuse_log(const struct registry *registry, const struct region *region, const char *side,
                       const void *address, uint64_t size)
 {
-    log_info(LOG_REG, "rank %u %s reuse buffer %p size %" PRIu64 " numSegments %zu", registry->setup.rank,
+    log_info(LOG_REG, "rank %d %s reuse buffer %p size %" PRIu64 " numSegments %zu", registry->setup.job_rank,
              side, address, size,
              segments_spanned(&region->range, (uintptr_t)address, (uintptr_t)address + size));
 }

@@ -116,8 +116,8 @@ static void region_fail(struct registry *registry, struct region *region, const 
         return;
     region->failed = true;
     region->failure = strdup(reason);
-    log_info(LOG_REG, "rank %u failed to IPC register %#" PRIx64 " size %" PRIu64 " (%s): %s",
-             registry->setup.rank, region->interval.begin, region_size(region), purposes[region->purpose],
+    log_info(LOG_REG, "rank %d failed to IPC register %#" PRIx64 " size %" PRIu64 " (%s): %s",
+             registry->setup.job_rank, region->interval.begin, region_size(region), purposes[region->purpose],
              reason);
 }
 
@@ -175,14 +175,14 @@ static void region_expose(struct registry *registry, struct region *region, cons
                                  &region->exposure) != ncclSuccess)
         staged = error_text();
     if (staged) {
-        log_info(LOG_REG, "rank %u failed to NET register %#" PRIx64 " size %" PRIu64 " (%s): %s",
-                 registry->setup.rank, address, size, purposes[region->purpose], staged);
+        log_info(LOG_REG, "rank %d failed to NET register %#" PRIx64 " size %" PRIu64 " (%s): %s",
+                 registry->setup.job_rank, address, size, purposes[region->purpose], staged);
         return;
     }
     region->key = exposure_is_direct(region->exposure) ? key : 0;
     log_info(LOG_REG,
-             "rank %u NET register userbuff %#" PRIx64 " size %" PRIu64 " numSegments %zu (%s, %s, %s)",
-             registry->setup.rank, address, size, region->range.segment_count, purposes[region->purpose],
+             "rank %d NET register userbuff %#" PRIx64 " size %" PRIu64 " numSegments %zu (%s, %s, %s)",
+             registry->setup.job_rank, address, size, region->range.segment_count, purposes[region->purpose],
              region->range.kind, region->key ? "reached in place" : "copied through host memory");
 }
 
@@ -215,8 +215,8 @@ void region_offer(struct registry *registry, struct region *region, const char *
         region_fail(registry, region, staged);
     if (region->offered)
         log_info(LOG_REG,
-                 "rank %u IPC register buffer %#" PRIx64 " size %" PRIu64 " numSegments %zu (%s, %s)",
-                 registry->setup.rank, region->interval.begin, region_size(region),
+                 "rank %d IPC register buffer %#" PRIx64 " size %" PRIu64 " numSegments %zu (%s, %s)",
+                 registry->setup.job_rank, region->interval.begin, region_size(region),
                  region->range.segment_count, purposes[region->purpose], region->range.kind);
     if (region->offered || region->exposure)
         region_show(registry, region);
@@ -233,7 +233,8 @@ static void region_note_answer(struct registry *registry, struct region *region,
         __atomic_store_n(row + 1 + peer, REGION_LINK(region->id.generation, value), __ATOMIC_RELEASE);
     } else if (!(region->answers >> peer & 1)) {
         char reason[LIMIT_REASON_BYTES + 32];
-        snprintf(reason, sizeof(reason), "rank %d cannot map it: %s", peer, failure);
+        snprintf(reason, sizeof(reason), "rank %d cannot map it: %s", registry->setup.job_ranks[peer],
+                 failure);
         region_fail(registry, region, reason);
     }
     region->answers |= 1ull << peer;

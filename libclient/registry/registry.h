@@ -19,7 +19,9 @@ struct registry;
 struct registry_setup {
     struct member *member; /* joined */
     struct device *device;
-    uint32_t rank, ranks; /* within the node */
+    int job_rank;
+    uint32_t ranks;       /* within the node */
+    const int *job_ranks; /* of those; valid until the registry is closed */
     uint64_t *table;      /* REGION_TABLE_BYTES(ranks), zeroed */
     int table_fd;         /* stays the caller's */
     struct status_page *status;

@@ -1,6 +1,7 @@
 /* Registered buffers and windows on two nodes of two ranks. */
 #include "tests/registration/registration.h"
 
+#include <stdio.h>
 #include <string.h>
 
 TestSuite(nodes, .timeout = TEST_SECONDS, .init = log_keep);
@@ -111,7 +112,9 @@ static void switched_off(struct rank *rank)
     struct test_case test = case_between(ALL_TO_ALL, BYTES, &buffer, NULL);
 
     case_check(&context, &test);
-    CHECK_EQ(log_count("failed to NET register", "NCCL_LOCAL_REGISTER"), 1);
+    char failed[64];
+    snprintf(failed, sizeof(failed), "rank %d failed to NET register", rank->index);
+    CHECK_EQ(log_count(failed, "NCCL_LOCAL_REGISTER"), 1);
     CHECK_EQ(log_count("NET register userbuff", NULL) + log_count("NET reuse buffer", NULL), 0);
     CHECK_NCCL(ncclCommDeregister(context.comm, handle));
     context_close(&context);
