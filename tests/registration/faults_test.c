@@ -48,7 +48,7 @@ static void stopped_peer(struct context *context)
 
 Test(faults, registering_returns_while_a_peer_is_stopped)
 {
-    ranks_run(3, stopped_peer);
+    neighbours_run(3, stopped_peer);
 }
 
 /* Rank 0 sends to rank 1 from a buffer that rank 2, which is stopped, has not mapped. */
@@ -78,7 +78,7 @@ static void stopped_bystander(struct context *context)
 
 Test(faults, a_buffer_is_used_before_all_have_mapped_it)
 {
-    ranks_run(3, stopped_bystander);
+    neighbours_run(3, stopped_bystander);
 }
 
 static bool comm_has_failed(ncclComm_t comm)

@@ -104,7 +104,7 @@ Test(graphs, buffers_are_registered_for_the_life_of_the_graph)
 {
     SKIP_ON_HOST(NO_GRAPHS);
     segments_are_shared();
-    ranks_run(3, automatic);
+    neighbours_run(3, automatic);
 }
 
 static void switched_off(struct context *context)
@@ -121,5 +121,5 @@ Test(graphs, graph_register_off)
 {
     SKIP_ON_HOST(NO_GRAPHS);
     setenv("NCCL_GRAPH_REGISTER", "0", 1);
-    ranks_run(2, switched_off);
+    neighbours_run(2, switched_off);
 }

@@ -124,7 +124,7 @@ static void awkward_times(struct context *context)
 
 Test(handles, deregistering_with_work_in_flight)
 {
-    ranks_run(3, awkward_times);
+    neighbours_run(3, awkward_times);
 }
 
 static void comm_settle(ncclComm_t comm, ncclResult_t result)

@@ -50,7 +50,7 @@ static void every_kind(struct context *context)
 Test(memory, every_kind)
 {
     segments_are_shared();
-    ranks_run(3, every_kind);
+    neighbours_run(3, every_kind);
 }
 
 static void mapping_check(struct context *context, unsigned memfd_flags, int map_flags, bool stays_open)
@@ -164,7 +164,7 @@ Test(memory, without_peer_access)
 {
     SKIP_ON_HOST("ranks on the host back end always reach each other's memory");
     setenv("NCCL_P2P_DISABLE", "1", 1);
-    ranks_run(2, without_peer_access);
+    neighbours_run(2, without_peer_access);
 }
 
 /* Each round has new data, so old pages would show. Returns how often the address was the one before. */

@@ -30,6 +30,12 @@ void ranks_run(int ranks, void (*body)(struct context *context))
     script_run(ranks, body, false);
 }
 
+void neighbours_run(int ranks, void (*body)(struct context *context))
+{
+    unsetenv("TEST_NODES");
+    ranks_run(ranks, body);
+}
+
 void threads_run(int ranks, void (*body)(struct context *context))
 {
     script_run(ranks, body, true);

@@ -21,6 +21,8 @@ enum { RUN_SECONDS = 240, TEST_SECONDS = RUN_SECONDS + 10 };
 
 /* Runs `body` in that many processes, each with its rank of one communicator. */
 void ranks_run(int ranks, void (*body)(struct context *context));
+/* The same whatever TEST_NODES says, for a test that counts on every rank mapping every other's buffers. */
+void neighbours_run(int ranks, void (*body)(struct context *context));
 void threads_run(int ranks, void (*body)(struct context *context));
 
 /* False where the library does not trust the runtime's VMM. A test asks first, and its ranks may then too. */

@@ -88,7 +88,7 @@ static void cycles(struct context *context)
 Test(scale, ten_thousand_cycles_leave_nothing_behind)
 {
     segments_are_shared();
-    ranks_run(2, cycles);
+    neighbours_run(2, cycles);
 }
 
 /* On a GPU, ncclMemAlloc() takes 2 MiB at least, so it makes just more segments than there are descriptors.
@@ -126,7 +126,7 @@ Test(scale, ten_thousand_live_under_a_limit_of_1024_descriptors)
     CHECK_EQ(getrlimit(RLIMIT_NOFILE, &limit), 0);
     limit.rlim_cur = 1024;
     CHECK_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
-    ranks_run(2, live);
+    neighbours_run(2, live);
 }
 
 static void full_table(struct context *context)
@@ -154,5 +154,5 @@ static void full_table(struct context *context)
 
 Test(scale, beyond_a_full_table_buffers_are_staged)
 {
-    ranks_run(2, full_table);
+    neighbours_run(2, full_table);
 }

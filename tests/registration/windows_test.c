@@ -71,7 +71,7 @@ static void collectives(struct context *context)
 Test(windows, collectives_with_both_buffers_in_windows_one_or_neither)
 {
     segments_are_shared();
-    ranks_run(4, collectives);
+    neighbours_run(4, collectives);
 }
 
 static void elastic(struct context *context)
@@ -84,7 +84,7 @@ Test(windows, elastic)
 {
     SKIP_ON_HOST("all memory of the host back end is located on the host");
     SKIP_WITHOUT_SEGMENTS();
-    ranks_run(2, elastic);
+    neighbours_run(2, elastic);
 }
 
 /* Only the last rank is at fault, and gets `result` with `cause`. */
@@ -130,7 +130,7 @@ Test(windows, a_failure_on_one_rank_is_a_failure_on_all)
 {
     segments_are_shared();
     setenv("NCCL_ELASTIC_BUFFER_REGISTER", "0", 1);
-    ranks_run(3, one_fails);
+    neighbours_run(3, one_fails);
 }
 
 static long long daemon_segments(void)

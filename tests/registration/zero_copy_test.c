@@ -104,7 +104,7 @@ Test(zero_copy, every_call_in_any_mix_at_2_ranks)
 
 Test(zero_copy, every_call_in_any_mix_at_5_ranks)
 {
-    ranks_run(5, any_mix);
+    neighbours_run(5, any_mix);
 }
 
 static void output_alone(struct context *context)
@@ -159,7 +159,7 @@ static void views(struct context *context)
 
 Test(zero_copy, views_overlaps_and_repeats)
 {
-    ranks_run(3, views);
+    neighbours_run(3, views);
 }
 
 static void as_thread(struct context *context)
