@@ -70,6 +70,9 @@ static void limits_check(struct context *context, struct random *random)
 {
     size_t ranks = (size_t)context->count, most = on_gpu() && ranks == 2 ? 2 * MIB : 256 * KIB;
     for (enum collective collective = 0; collective < COLLECTIVES; collective++) {
+        if (on_gpu() && ranks > 2 &&
+            (collective == ALL_REDUCE || collective == REDUCE || collective == BROADCAST))
+            limit_check(context, random, collective, MIB / (ranks - 1));
         for (size_t bytes = 16; bytes <= most; bytes *= 2) {
             limit_check(context, random, collective, bytes);
             if (ranks > 2 && (bytes == 16 * KIB || bytes == 256 * KIB)) {

@@ -121,6 +121,48 @@ Test(faults, deregistering_on_a_failed_communicator)
     ranks_run(2, dead_peer);
 }
 
+/* Rank 0 gives up an AllReduce that rank 2 then enters, to find every header there and every buffer lent. */
+static void late_writer(struct context *context)
+{
+    enum { BYTES = 2 << 20, EVENT_GAVE_UP = 0 };
+    static unsigned char seen[BYTES];
+    struct buffer buffer = buffer_new(MEMORY_LIBRARY, BYTES);
+    ncclResult_t error = ncclSuccess;
+
+    buffer_window(context, &buffer);
+    CHECK_DEVICE(device_memset(buffer.base, 1, BYTES));
+    rank_barrier(context->rank);
+    if (context->index == 2)
+        job_await(context->rank->job, EVENT_GAVE_UP, 1);
+    error =
+        ncclAllReduce(buffer.base, buffer.base, BYTES, ncclUint8, ncclSum, context->comm, context->stream);
+    CHECK(error == ncclSuccess || context->index == 2);
+    if (context->index == 0)
+        clock_sleep(0.3);
+    else
+        CHECK_EVENTUALLY(comm_has_failed(context->comm), SETTLE_SECONDS);
+    if (context->index == 0)
+        CHECK_NCCL(ncclCommRevoke(context->comm, 0));
+    CHECK_DEVICE(device_stream_synchronize(context->stream));
+    CHECK_DEVICE(device_memset(buffer.base, 7, BYTES));
+    if (context->index == 0)
+        job_post(context->rank->job, EVENT_GAVE_UP);
+    rank_barrier(context->rank);
+
+    CHECK_DEVICE(device_download(seen, buffer.base, BYTES));
+    for (size_t i = 0; i < BYTES; i++)
+        CHECKF(seen[i] == 7, "byte %zu became %d after the operation had failed", i, seen[i]);
+    CHECK_NCCL(ncclCommAbort(context->comm));
+    context->comm = NULL;
+    buffer_free(&buffer);
+}
+
+Test(faults, no_peer_writes_the_output_of_a_rank_that_gave_up)
+{
+    SKIP_ON_HOST("only a GPU's AllReduce writes its peers' outputs");
+    ranks_run(3, late_writer);
+}
+
 static void *window_expect_failure(void *argument)
 {
     const struct context *context = argument;
