@@ -178,14 +178,14 @@ void exchange_advance(struct comm *comm)
         departure_blame(comm, gone);
     else if (received == comm->size)
         round_end(comm, comm->round + 1);
-    else if (crossing && comm->cluster->blame && !gather_is_complete(comm->cluster))
+    else if (comm->cluster && crossing && comm->cluster->blame && !gather_is_complete(comm->cluster))
         exchange_break(comm, FERRY__REFUSAL__KIND__REMOTE, comm->cluster->blame);
     else if (shared < comm->size || complete)
         return;
     else if (crossing && crossing < shared)
         exchange_break(comm, FERRY__REFUSAL__KIND__USAGE,
                        "this node's ranks are making different collective calls on the communicator");
-    else if (!crossing || shares_cross(comm))
+    else if (!comm->cluster || !crossing || shares_cross(comm))
         deliveries_post(comm);
 }
 

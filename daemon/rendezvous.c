@@ -312,6 +312,8 @@ static struct verdict reach_arrange(struct comm *comm, const struct client *clie
 {
     struct address root = address_read(join->root);
     bool is_root = join->node == node.identity, misused;
+    if (is_root ? comm->petition != NULL : comm->is_root || comm->meeting)
+        return REFUSE(USAGE, "the unique id is damaged: this node's ranks disagree on its root");
     if (is_root && (!root.family || !join->wishes))
         return ADMIT;
     if (!root.family || !join->wishes)

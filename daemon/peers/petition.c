@@ -97,7 +97,7 @@ static void on_lost(void *owner, const struct loss *loss)
 void petition_open(struct comm *comm, const Ferry__Join *join)
 {
     static const struct channel_handlers handlers = {on_heard, on_lost};
-    if (comm->petition || comm->meeting)
+    if (comm->petition)
         return;
     comm->ranks = join->ranks;
     struct summons summons = {.purpose = FERRY__GREETING__PURPOSE__MEET,

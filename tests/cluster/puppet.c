@@ -26,6 +26,7 @@ void puppet_connect(struct puppet *puppet, const struct unique_id *id, Ferry__Gr
     struct sockaddr_in name = {AF_INET, id->address.port, {htonl(INADDR_LOOPBACK)}, {0}};
     *puppet =
         (struct puppet){socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), FERRY__GREETING__INIT, {7}, {0}, 0};
+    CHECK(puppet->socket >= 0);
     CHECK(id->address.family == 4 && memcmp(id->address.ip, &name.sin_addr, 4) == 0);
     CHECKF(!connect(puppet->socket, (struct sockaddr *)&name, sizeof(name)), "cannot connect: %m");
     CHECK(!setsockopt(puppet->socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)));

@@ -123,6 +123,21 @@ Test(strangers, silent_ones_keep_nobody_out)
     job_run_on(2, 2, crowd, NULL);
 }
 
+static void misdirect(struct rank *rank)
+{
+    ncclUniqueId id = id_share(rank);
+    struct unique_id fields = id_fields(&id);
+    fields.node += (uint64_t)rank->index;
+    memcpy(&id, &fields, sizeof(id));
+    CHECK_FAILS(join_try(&id, rank->index, 2, NULL), rank->index ? ncclInvalidUsage : ncclRemoteError,
+                "disagree on its root");
+}
+
+Test(strangers, a_daemon_does_not_call_itself_for_a_damaged_id)
+{
+    job_run(2, misdirect, NULL);
+}
+
 static void misbehave(struct rank *rank)
 {
     (void)rank;
