@@ -1,6 +1,7 @@
 /* Keeps a communicator's daemons connected while nodes leave and fail. */
 #include "daemon/peers/ties.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/param.h>
 
@@ -8,7 +9,8 @@
 
 enum {
     ROLL_CALL_MS = 500, /* after which a hub calls the nodes that have not called it */
-    WIDENING = 8,       /* of the search for a hub after each silent one, since a whole rack may be */
+    DOUBT_MS = 400,
+    WIDENING = 8, /* of the search for a hub after each silent one, since a whole rack may be */
 };
 
 static_assert(LIMIT_RANKS * 3 < WIRE_PIECE_BYTES, "all departures fit in one frame");
@@ -20,10 +22,22 @@ struct tie {
     uint32_t node;
 };
 
+/*
+ * A node whose daemon has ended. Its ranks may have left first, with the news lost in a change of hubs, as
+ * when a scheduler ends one node's processes after another's. So other nodes get a moment to say so.
+ */
+struct doubt {
+    struct ties *ties;
+    uint32_t node;
+    struct event *verdict;
+    char why[LIMIT_REASON_BYTES];
+};
+
 /* Two nodes that call each other at once have two ties. Whatever is heard twice counts once. */
 struct ties {
     struct cluster *cluster;
     LIST_HEAD(, tie) list;
+    struct table doubts; /* by node */
     struct event *settling, *roll_call;
     bool hub;
     uint32_t width; /* how many nodes to call at once when there is no hub */
@@ -70,6 +84,37 @@ static const char *on_heard(void *owner, Ferry__Dispatch *message)
     return "it sent a message out of turn";
 }
 
+static void doubt_free(struct doubt *doubt)
+{
+    event_free(doubt->verdict);
+    free(doubt);
+}
+
+static void on_verdict(int fd, short what, void *argument)
+{
+    (void)fd, (void)what;
+    struct doubt *doubt = argument;
+    table_remove(&doubt->ties->doubts, doubt->node);
+    cluster_lose(doubt->ties->cluster, doubt->node, doubt->why, false);
+    doubt_free(doubt);
+}
+
+/* Whether the node has ranks, as far as is known, and its daemon may answer. */
+static bool node_is_worth_a_call(const struct ties *ties, uint32_t other)
+{
+    return ties->cluster->sites[other].live && !table_find(&ties->doubts, other);
+}
+
+static void doubt_raise(struct ties *ties, uint32_t other, const char *why)
+{
+    struct doubt *doubt = must_alloc(sizeof *doubt);
+    *doubt = (struct doubt){.ties = ties, .node = other, .verdict = must_event(-1, 0, on_verdict, doubt)};
+    snprintf(doubt->why, sizeof doubt->why, "%s", why);
+    must(table_add(&ties->doubts, other, doubt));
+    event_arm(doubt->verdict, DOUBT_MS);
+}
+
+/* A node tells its hub of its own ranks directly, so the hub need not doubt. */
 static void on_lost(void *owner, const struct loss *loss)
 {
     struct tie *tie = owner;
@@ -79,9 +124,13 @@ static void on_lost(void *owner, const struct loss *loss)
     tie_free(tie);
     if (loss->silent && other < cluster->node)
         ties->width = MIN(ties->width * WIDENING, cluster->nodes);
-    if (loss->connected || !cluster->sites[other].ties)
-        cluster_lose(cluster, other, loss->why, loss->silent);
     ties_stir(ties);
+    if (!node_is_worth_a_call(ties, other) || (!loss->connected && cluster->sites[other].ties))
+        return;
+    if (loss->silent || (loss->connected && other > cluster->node))
+        cluster_lose(cluster, other, loss->why, loss->silent);
+    else
+        doubt_raise(ties, other, loss->why);
 }
 
 static const struct channel_handlers handlers = {on_heard, on_lost};
@@ -128,7 +177,7 @@ static void on_roll_call(int fd, short what, void *argument)
     struct ties *ties = argument;
     const struct cluster *cluster = ties->cluster;
     for (uint32_t other = cluster->node + 1; other < cluster->nodes; other++)
-        if (cluster->sites[other].live && !cluster->sites[other].ties)
+        if (node_is_worth_a_call(ties, other) && !cluster->sites[other].ties)
             tie_open(ties, other, NULL, -1);
 }
 
@@ -140,7 +189,7 @@ static void hub_seek(struct ties *ties)
         if (cluster->sites[other].ties && !cluster->sites[other].lost)
             return;
     for (uint32_t other = 0; other < cluster->node && called < ties->width; other++) {
-        if (cluster->sites[other].live) {
+        if (node_is_worth_a_call(ties, other)) {
             tie_open(ties, other, NULL, -1);
             called++;
         }
@@ -199,6 +248,10 @@ void ties_free(struct ties *ties)
         next = LIST_NEXT(tie, link);
         tie_close(tie, false);
     }
+    struct doubt *doubt;
+    TABLE_EACH (&ties->doubts, doubt)
+        doubt_free(doubt);
+    table_free(&ties->doubts);
     event_free(ties->settling);
     event_free(ties->roll_call);
     free(ties);

@@ -86,15 +86,49 @@ static void succeed(struct rank *rank)
         CHECK_EQ(error_word(member), 0);
         job_post(rank->job, earlier);
     }
-    if (rank->index > 0)
+    if (rank->index > 0) {
+        job_await(rank->job, rank->index - 1, (unsigned)(rank->count - rank->index));
         daemon_end(daemons[rank->index - 1], SIGKILL);
+    }
     member_free(member, false);
-    job_await(rank->job, rank->index, (unsigned)(rank->count - 1 - rank->index));
 }
 
 Test(failures, the_next_node_takes_over_from_a_hub_that_has_left)
 {
     job_run_on(5, 5, succeed, NULL);
+}
+
+/* Node 3 sleeps while hubs 0 and 1 come and go, and then finds node 1's port closed. */
+static void oversleep(struct rank *rank)
+{
+    struct member *member = join_all(rank);
+    exchange_check(member, rank->index, rank->count, 0);
+    const pid_t *daemons = daemons_share(rank);
+    if (rank->index == 3)
+        daemon_stop(daemons[3]);
+    rank_barrier(rank);
+    for (int hub = 0; hub < 2; hub++) {
+        if (rank->index == hub) {
+            member_free(member, false);
+            member = NULL;
+        } else if (rank->index == 2) {
+            CHECK_EQ(remote_await(member, hub), REMOTE_LEFT);
+            daemon_end(daemons[hub], SIGKILL);
+        }
+        rank_barrier(rank);
+    }
+    if (rank->index == 3) {
+        CHECK(!kill(daemons[3], SIGCONT));
+        CHECK_EQ(remote_await(member, 1), REMOTE_LEFT);
+        CHECK_EQ(error_word(member), 0);
+    }
+    rank_barrier(rank);
+    member_free(member, false);
+}
+
+Test(failures, a_node_that_missed_a_farewell_hears_of_it_from_the_next_hub)
+{
+    job_run_on(4, 4, oversleep, NULL);
 }
 
 static void survivors_go_on(struct rank *rank, struct member *parent, int excluded)
