@@ -23,6 +23,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+enum { GUEST_SLOWNESS = 4 };
+
 struct member {
     struct rank rank;
     _Atomic pid_t pid;
@@ -278,6 +280,8 @@ struct job *job_start(const struct job_options *options)
     struct job *job = mmap(NULL, sizeof(*job), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     CHECK(job != MAP_FAILED);
     double seconds = options->seconds > 0 ? options->seconds : JOB_DEFAULT_SECONDS;
+    if (machine_count() > 1)
+        seconds *= GUEST_SLOWNESS;
     const char *limit = getenv("TEST_JOB_SECONDS");
     if (limit)
         seconds = strtod(limit, NULL);
