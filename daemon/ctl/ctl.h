@@ -8,7 +8,7 @@
 #include "ipc/protocol.h"
 
 #define OBJECT_EACH(object, at)                                                                              \
-    for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at))
+    for (void *(at) = json_object_iter(object); (at); (at) = json_object_iter_next(object, at))
 
 enum form { FORM_UNKNOWN, FORM_NCCL, FORM_RCCL };
 

@@ -17,6 +17,8 @@ bool settings_are_good(char *fault)
 {
     fflush(stdout);
     int output = dup(STDOUT_FILENO);
+    if (output < 0)
+        die("cannot write the output: %m");
     dup2(STDERR_FILENO, STDOUT_FILENO);
     bool good = settings_check(fault, PLACE_FAULT_BYTES) == 0;
     dup2(output, STDOUT_FILENO);

@@ -5,7 +5,8 @@
 
 TestSuite(ctl, .timeout = TEST_SECONDS, .init = service_open);
 
-enum { EVENT_RUNNING, EVENT_STOP, COUNT = 16384 };
+enum { COUNT = 16384 };
+enum { EVENT_RUNNING, EVENT_STOP };
 
 static void reduce_until_stopped(struct rank *rank)
 {
