@@ -11,6 +11,10 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/common_interface_defs.h>
+#endif
+
 char *file_read(const char *path)
 {
     FILE *file = fopen(path, "re");
@@ -81,5 +85,9 @@ bool process_alive(pid_t pid)
 /* A change of user clears both settings: one lets it read its own /proc, and one ends it with the test. */
 void user_become(uid_t uid)
 {
+#ifdef __SANITIZE_ADDRESS__
+    /* The new user cannot write where the reports go. */
+    __sanitizer_set_report_path("stderr");
+#endif
     CHECK(!setresuid(uid, uid, uid) && !prctl(PR_SET_DUMPABLE, 1) && !prctl(PR_SET_PDEATHSIG, SIGKILL));
 }
