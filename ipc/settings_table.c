@@ -132,6 +132,9 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
     ROW(NCCL_IB_TIMEOUT, NUMBER, .max = INT_MAX, .fallback = "20",
         .help = "An RDMA NIC waits for an acknowledgement for 4.096 microseconds times 2 to this power. With 0 or "
                 "more than 31, for ever."),
+    ROW(NCCL_L1_SHARED_MEMORY_CARVEOUT, NUMBER, .fallback = "0", .min = -1, .max = 100,
+        .help = "On NVIDIA GPUs, the percentage of L1 that Ferry's kernels prefer as shared memory. 0 and -1 leave it "
+                "to the driver."),
     ROW(NCCL_LOCAL_REGISTER, SWITCH, .fallback = "1",
         .help = "Whether buffers given to `ncclCommRegister` are shared with peers. Off, they are staged."),
     ROW(NCCL_MAX_CTAS, NUMBER, .min = 1, .max = INT_MAX,

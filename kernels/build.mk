@@ -8,18 +8,22 @@ IMAGE_SOURCES := $(wildcard kernels/*.h kernels/net/*.h kernels/include/*/*.h ke
 HIP_IMAGES := $(if $(HAVE_HIP),$(HIP_ARCHS))
 IMAGES := $(if $(HAVE_CUDA),$(IMAGE_FOLDER)/cuda.image) $(HIP_IMAGES:%=$(IMAGE_FOLDER)/hip%.image)
 STAMP_images := $(IMAGES) $(CUDA_ARCHS)
+IMAGE_LIST = $(if $(HAVE_CUDA),IMAGE(cuda,)) $(foreach arch,$(HIP_IMAGES),IMAGE(hip,$(arch)))
+
+COMPILE_CUDA_IMAGE = $(NVCC) -fatbin -std=c++17 -I. -fmad=false --threads 0 $(if $(WERROR),-Werror all-warnings) \
+	$(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_75,code=sm_$(arch)) \
+	-gencode arch=compute_75,code=compute_75
+COMPILE_HIP_IMAGE = $(HIP_CLANG) -x hip --cuda-device-only --no-gpu-bundle-output -nogpuinc -nogpulib \
+	-std=c++17 -O3 -I. -DNDEBUG -ffp-contract=off $(WARNINGS)
 
 $(IMAGE_FOLDER)/cuda.image: kernels/gpu/executor.cu $(IMAGE_SOURCES) $(BUILD)/stamp/images
 	@mkdir -p $(@D)
-	$(NVCC) -fatbin -std=c++17 -I. -fmad=false --threads 0 $(if $(WERROR),-Werror all-warnings) \
-		$(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_75,code=sm_$(arch)) \
-		-gencode arch=compute_75,code=compute_75 $< -o $@
+	$(COMPILE_CUDA_IMAGE) $< -o $@
 
 $(IMAGE_FOLDER)/hip%.image: kernels/gpu/executor.cu $(IMAGE_SOURCES)
 	@mkdir -p $(@D)
-	$(HIP_CLANG) -x hip --cuda-device-only --no-gpu-bundle-output -nogpuinc -nogpulib --offload-arch=$* \
-		-std=c++17 -O3 -I. -DNDEBUG -ffp-contract=off $(WARNINGS) $< -o $@
+	$(COMPILE_HIP_IMAGE) --offload-arch=$* $< -o $@
 
 $(BUILD)/obj/kernels/gpu/images.o: $(IMAGES) $(BUILD)/stamp/images
 $(BUILD)/obj/kernels/gpu/images.o: private INCLUDES += -DGPU_IMAGE_FOLDER='"$(IMAGE_FOLDER)"' \
-	-DGPU_IMAGES='$(if $(HAVE_CUDA),IMAGE(cuda,)) $(foreach arch,$(HIP_IMAGES),IMAGE(hip,$(arch)))'
+	-DGPU_IMAGES='$(IMAGE_LIST)'

@@ -11,7 +11,7 @@
 #include "libclient/comm/unread.h"
 #include "libclient/error.h"
 #include "libclient/gin/switches.h"
-#include "libclient/runtime/runtime.h"
+#include "libclient/runtime/gpu.h"
 #include "libclient/session/network.h"
 
 /* Ranks of different releases read `arena_version`, and the rest only if that is equal. */
@@ -222,6 +222,8 @@ static void comm_log_formed(const struct ncclComm *comm, double joining, double 
              "comm %p lanes %u, arena %u KiB, packets up to %u bytes; joined in %.1f ms, set up in %.1f ms",
              (const void *)comm, comm->planner->tuning.lanes, comm->planner->layout.bytes / 1024,
              comm->planner->tuning.packet_bytes, joining, setting_up);
+    if (device->is_gpu)
+        gpu_kernels_log(device);
 }
 
 ncclResult_t comm_form(struct ncclComm *comm, const ncclUniqueId *id, ncclResult_t result)

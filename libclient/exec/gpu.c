@@ -96,9 +96,9 @@ static ncclResult_t engine_prepare(struct engine *engine, const struct engine_se
     };
     if (setup->port)
         engine->network_launch.port = *setup->port;
-    TRY(gpu_kernel_find(device, setup->port ? GPU_NETWORK_KERNEL : GPU_RUN_KERNEL, &engine->run));
-    TRY(gpu_kernel_find(device, GPU_QUICK_KERNEL, &engine->quick));
-    TRY(gpu_kernel_find(device, GPU_PRELOAD_KERNEL, &engine->preload));
+    TRY(gpu_kernel_find(device, setup->port ? GPU_NETWORK_KERNEL : GPU_RUN_KERNEL, 0, &engine->run));
+    TRY(gpu_kernel_find(device, GPU_QUICK_KERNEL, 0, &engine->quick));
+    TRY(gpu_kernel_find(device, GPU_PRELOAD_KERNEL, 0, &engine->preload));
     TRY(gpu_event_new(device, &engine->join));
     memory_divide(engine);
     TRY(private_alloc(device, engine->memory_bytes, &engine->memory));

@@ -66,7 +66,7 @@ static ncclResult_t works_preload(const struct batch *batch)
         preload.to = engine->launch.context.preloaded + first;
         preload.count = least(batch->work_count - first, PRELOAD_WORKS);
         memcpy(preload.works, batch->works + first, preload.count * sizeof(struct work));
-        TRY(gpu_launch(&engine->preload, 1, GPU_THREADS, 0, &preload, engine->stream, NULL));
+        TRY(gpu_launch(&engine->preload, 1, GPU_THREADS, &preload, engine->stream, NULL));
     }
     return ncclSuccess;
 }
@@ -146,7 +146,7 @@ static ncclResult_t batch_launch(const struct batch *batch)
     bool quick = !engine->queue && gpu_quick_prepare(engine, batch->works);
     void *argument = quick ? &engine->quick_launch : engine->queue ? launch_cross(engine) : launch;
     ncclResult_t result =
-        gpu_launch(quick ? &engine->quick : &engine->run, launch->blocks, GPU_THREADS, 0, argument,
+        gpu_launch(quick ? &engine->quick : &engine->run, launch->blocks, GPU_THREADS, argument,
                    engine->stream, engine->capture.active ? NULL : engine->order.event);
     if (result != ncclSuccess)
         __atomic_store_n(enqueued, before, __ATOMIC_RELEASE);

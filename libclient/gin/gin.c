@@ -27,7 +27,7 @@ ncclResult_t gin_open(struct ncclComm *comm, const struct gin_setup *setup, stru
     };
     *opened = gin;
     if (comm->device->is_gpu)
-        TRY(gpu_kernel_find(comm->device, RMA_KERNEL, &gin->kernel));
+        TRY(gpu_kernel_find(comm->device, RMA_KERNEL, 0, &gin->kernel));
     if (!comm_spans_nodes(comm) || setup->off_by >= 0)
         return ncclSuccess;
     return pages_open_key(comm->member, comm->device, KEY_SIGNALS, "ferry-signals",

@@ -56,6 +56,8 @@ struct gpu_calls {
 
     bool (*module_load)(const void *image, void **module);
     bool (*kernel_find)(void *module, const char *name, struct gpu_kernel *kernel);
+    /* Allows its dynamic size. `carveout` is the percentage of L1 to prefer as shared memory, or 0. */
+    bool (*kernel_configure)(const struct gpu_kernel *kernel, int carveout);
     bool (*occupancy)(void *function, unsigned threads, unsigned shared_bytes, int *blocks);
     bool (*launch)(void *function, unsigned blocks, unsigned threads, unsigned shared_bytes,
                    void **parameters, void *stream, void *event);
@@ -124,7 +126,7 @@ struct gpu_calls {
 #define GPU_CALLS_BY_NAME                                                                                    \
     .describe = describe, .current = current, .enter = enter, .restore = restore,                            \
     .capture_mode_swap = capture_mode_swap, .peer_query = peer_query, .peer_enable = peer_enable,            \
-    .module_load = module_load, .kernel_find = kernel_find, .occupancy = occupancy, .launch = launch,        \
+    .module_load = module_load, .kernel_find = kernel_find, .kernel_configure = kernel_configure, .occupancy = occupancy, .launch = launch,        \
     .stream_new = stream_new, .stream_free = stream_free, .stream_wait = stream_wait, .fill = fill,          \
     .copy = copy, .event_new = event_new, .event_free = event_free, .event_pending = event_pending,          \
     .event_record = event_record, .event_wait = event_wait, .stream_follow = stream_follow,                  \

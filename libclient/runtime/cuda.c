@@ -27,7 +27,7 @@ _Static_assert((int)CU_STREAM_CAPTURE_MODE_RELAXED == GPU_CAPTURE_RELAXED, "the 
     X(cuMemAddressFree) X(cuMemMap) X(cuMemUnmap) X(cuMemSetAccess) X(cuMemGetAccess) \
     X(cuMemGetAllocationPropertiesFromHandle) X(cuPointerGetAttribute) X(cuMemGetAddressRange) \
     X(cuGraphAddEventRecordNode) X(cuGraphAddEventWaitNode) X(cuStreamCreateWithPriority) \
-    X(cuMemGetHandleForAddressRange)
+    X(cuMemGetHandleForAddressRange) X(cuFuncSetAttribute)
 
 static struct {
     FUNCTIONS(LIBRARY_FIELD)
@@ -168,6 +168,13 @@ static bool kernel_find(void *module, const char *name, struct gpu_kernel *kerne
                 kernel->function) &&
            CALL(cuFuncGetAttribute, &kernel->local_bytes, CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES,
                 kernel->function);
+}
+
+static bool kernel_configure(const struct gpu_kernel *kernel, int carveout)
+{
+    return (!kernel->dynamic_bytes || CALL(cuFuncSetAttribute, kernel->function,
+                                           CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, (int)kernel->dynamic_bytes)) &&
+           (!carveout || CALL(cuFuncSetAttribute, kernel->function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, carveout));
 }
 
 static bool occupancy(void *function, unsigned threads, unsigned shared_bytes, int *blocks)

@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "ipc/log.h"
+#include "ipc/settings.h"
 #include "kernels/gpu/images.h"
 #include "libclient/error.h"
 #include "libclient/runtime/calls.h"
@@ -12,6 +14,12 @@
 /* Loading a module may wait for running kernels, so it has a lock that copies do not need. */
 static pthread_mutex_t module_lock = PTHREAD_MUTEX_INITIALIZER, stream_lock = PTHREAD_MUTEX_INITIALIZER;
 static void *modules[GPU_MAX_DEVICES], *streams[GPU_MAX_DEVICES];
+
+/* In bytes, under `module_lock`. */
+static struct peak {
+    int stack;
+    long long shared;
+} peaks[GPU_MAX_DEVICES];
 
 static ncclResult_t outcome(bool succeeded, const char *action)
 {
@@ -34,33 +42,64 @@ static bool module_load(const struct device *device, void **module)
     return fault_set(ncclSystemError, "this library was built with no kernels for %s", device->arch);
 }
 
-ncclResult_t gpu_kernel_find(struct device *device, const char *name, struct gpu_kernel *kernel)
+/* The budget is what the runtime reports, so an architecture need not be known. If it reports none, any fits. */
+static bool kernel_admit(const struct device *device, const struct gpu_kernel *kernel)
+{
+    struct peak *peak = &peaks[device->ordinal];
+    long long shared = (long long)kernel->shared_bytes + kernel->dynamic_bytes;
+
+    if (device->shared_bytes > 0 && shared > device->shared_bytes)
+        return fault_set(ncclSystemError,
+                         "it needs %lld bytes of shared memory, %d static and %u dynamic, and the device has %d",
+                         shared, kernel->shared_bytes, kernel->dynamic_bytes, device->shared_bytes);
+    if (peak->stack < kernel->local_bytes)
+        peak->stack = kernel->local_bytes;
+    if (peak->shared < shared)
+        peak->shared = shared;
+    return gpu_calls->kernel_configure(kernel, (int)setting_int(SETTING_NCCL_L1_SHARED_MEMORY_CARVEOUT));
+}
+
+ncclResult_t gpu_kernel_find(struct device *device, const char *name, unsigned dynamic_bytes,
+                             struct gpu_kernel *kernel)
 {
     struct device_scope scope;
+    struct gpu_kernel found = {.dynamic_bytes = dynamic_bytes};
     void **module = &modules[device->ordinal];
     TRY(device_enter_relaxed(device, &scope));
     pthread_mutex_lock(&module_lock);
-    bool found = (*module || module_load(device, module)) && gpu_calls->kernel_find(*module, name, kernel);
+    bool ready = (*module || module_load(device, module)) && gpu_calls->kernel_find(*module, name, &found) &&
+                 kernel_admit(device, &found);
     pthread_mutex_unlock(&module_lock);
     device_leave(&scope);
-    return found ? ncclSuccess
-                 : fault_report("load the kernel %s on device %d (%s)", name, device->ordinal, device->arch);
+    if (!ready)
+        return fault_report("load the kernel %s on device %d (%s)", name, device->ordinal, device->arch);
+    *kernel = found;
+    return ncclSuccess;
+}
+
+void gpu_kernels_log(const struct device *device)
+{
+    pthread_mutex_lock(&module_lock);
+    struct peak peak = peaks[device->ordinal];
+    pthread_mutex_unlock(&module_lock);
+    log_info(LOG_INIT, "device %d: kernels use at most %d bytes of stack a thread, and %lld of %d bytes of shared memory",
+             device->ordinal, peak.stack, peak.shared, device->shared_bytes);
 }
 
 ncclResult_t gpu_kernel_occupancy(struct device *device, const struct gpu_kernel *kernel, unsigned threads,
-                                  unsigned dynamic_shared_bytes, int *blocks)
+                                  int *blocks)
 {
     struct device_scope scope;
     TRY(device_enter_relaxed(device, &scope));
-    return leave_with(&scope, gpu_calls->occupancy(kernel->function, threads, dynamic_shared_bytes, blocks),
+    return leave_with(&scope, gpu_calls->occupancy(kernel->function, threads, kernel->dynamic_bytes, blocks),
                       "find a kernel's occupancy");
 }
 
 ncclResult_t gpu_launch(const struct gpu_kernel *kernel, unsigned blocks, unsigned threads,
-                        unsigned dynamic_shared_bytes, const void *parameter, void *stream, void *event)
+                        const void *parameter, void *stream, void *event)
 {
     void *parameters[] = {(void *)parameter};
-    if (gpu_calls->launch(kernel->function, blocks, threads, dynamic_shared_bytes, parameters, stream, event))
+    if (gpu_calls->launch(kernel->function, blocks, threads, kernel->dynamic_bytes, parameters, stream, event))
         return ncclSuccess;
     return fault_report("launch %u blocks of %u threads on stream %p", blocks, threads, stream);
 }

@@ -12,19 +12,26 @@ struct gpu_kernel {
     void *function;
     int max_threads;
     int registers;
-    int shared_bytes; /* static */
-    int local_bytes;  /* stack or scratch, per thread */
+    int shared_bytes;       /* static */
+    unsigned dynamic_bytes; /* of shared memory, for every launch */
+    int local_bytes;        /* stack or scratch, per thread */
 };
 
 /*
  * Finds an `extern "C"` kernel in the device's row of gpu_images, which stays loaded for good. The kernel is
  * loaded on return, so its first launch does not wait for others to end. The first lookup of a name may.
+ *
+ * Gives ncclSystemError if its static shared memory and `dynamic_bytes` together are more than the device has.
  */
-ncclResult_t gpu_kernel_find(struct device *device, const char *name, struct gpu_kernel *kernel);
+ncclResult_t gpu_kernel_find(struct device *device, const char *name, unsigned dynamic_bytes,
+                             struct gpu_kernel *kernel);
+
+/* Logs the largest use of stack and of shared memory among the kernels found so far. */
+void gpu_kernels_log(const struct device *device);
 
 /* How many blocks of that shape one multiprocessor holds at once. */
 ncclResult_t gpu_kernel_occupancy(struct device *device, const struct gpu_kernel *kernel, unsigned threads,
-                                  unsigned dynamic_shared_bytes, int *blocks);
+                                  int *blocks);
 
 /*
  * The kernel has one parameter, which is copied from `parameter` before this returns. `event` is recorded
@@ -32,7 +39,7 @@ ncclResult_t gpu_kernel_occupancy(struct device *device, const struct gpu_kernel
  * once the application has had its stream back.
  */
 ncclResult_t gpu_launch(const struct gpu_kernel *kernel, unsigned blocks, unsigned threads,
-                        unsigned dynamic_shared_bytes, const void *parameter, void *stream, void *event);
+                        const void *parameter, void *stream, void *event);
 
 /* These two have finished when they return. They use a stream of their own, which waits for no other. */
 ncclResult_t gpu_fill(struct device *device, void *to, unsigned char byte, size_t size);

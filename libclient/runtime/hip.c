@@ -169,6 +169,13 @@ static bool kernel_find(void *module, const char *name, struct gpu_kernel *kerne
                 kernel->function);
 }
 
+/* Any launch may have all of LDS, which is no part of a cache. */
+static bool kernel_configure(const struct gpu_kernel *kernel, int carveout)
+{
+    (void)kernel, (void)carveout;
+    return true;
+}
+
 static bool occupancy(void *function, unsigned threads, unsigned shared_bytes, int *blocks)
 {
     return CALL(hipModuleOccupancyMaxActiveBlocksPerMultiprocessor, blocks, function, (int)threads,

@@ -55,7 +55,7 @@ static void facts(struct rank *rank, struct device *device)
            device->wall_clock_khz);
 
     struct gpu_kernel kernel;
-    CHECK(gpu_kernel_find(device, "no_such_kernel", &kernel) != ncclSuccess);
+    CHECK(gpu_kernel_find(device, "no_such_kernel", 0, &kernel) != ncclSuccess);
     CHECK_CONTAINS(ncclGetLastError(NULL), "ModuleGetFunction");
 }
 

@@ -36,6 +36,7 @@ struct fibers {
 
     void *shared;
     size_t shared_bytes;
+    char dynamic[BLOCK_SHARED_BYTES] __attribute__((aligned(64)));
     char stacks[BLOCK_MAX_THREADS][STACK_BYTES] __attribute__((aligned(64)));
 };
 
@@ -222,6 +223,7 @@ void block_run(struct fibers **kept, const struct block_order *order)
     struct fibers *fibers = *kept ? *kept : (*kept = fibers_new());
 
     memset(fibers->shared, POISON, fibers->shared_bytes);
+    memset(fibers->dynamic, POISON, order->dynamic_bytes);
     emulated_block = &fibers->block;
     fibers->order = order;
     fibers->random = order->seed;
@@ -233,6 +235,6 @@ void block_run(struct fibers **kept, const struct block_order *order)
         fibers->saved[thread] = (void *)(top - 2 - SAVED_REGISTERS);
     }
     turns_deal(fibers);
-    fibers->block = (struct emulated_block){.thread = fibers->turns[0], .index = order->index};
+    fibers->block = (struct emulated_block){.thread = fibers->turns[0], .index = order->index, .threads = order->threads, .blocks = order->blocks, .dynamic_bytes = order->dynamic_bytes, .dynamic = fibers->dynamic};
     stack_switch(&fibers->home, fibers->saved[fibers->block.thread]);
 }

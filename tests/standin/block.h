@@ -10,7 +10,7 @@
 extern "C" {
 #endif
 
-enum { BLOCK_MAX_THREADS = 1024, BLOCK_KNOWN_RANGES = 16, BLOCK_LOADS_PER_TURN = 16 };
+enum { BLOCK_MAX_THREADS = 1024, BLOCK_KNOWN_RANGES = 16, BLOCK_LOADS_PER_TURN = 16, BLOCK_SHARED_BYTES = 65536 };
 
 struct emulated_kernel {
     const char *name;
@@ -24,11 +24,16 @@ struct address_range {
 
 /* What the primitives in platform.cuh use without a call. */
 struct emulated_block {
-    uint32_t thread, index;
+    uint32_t thread, index, threads, blocks;
+    uint32_t dynamic_bytes; /* of shared memory */
+    char *dynamic;
     uint32_t loads; /* of flags, by the running thread, since it last stored or was switched to */
     bool stored;    /* in this round of turns */
     struct address_range known[BLOCK_KNOWN_RANGES]; /* that the device may access, latest first */
 };
+
+/* A program with kernels of its own uses these too. */
+#pragma GCC visibility push(default)
 
 /* The running block is the one of this CPU thread. */
 extern __thread struct emulated_block *emulated_block;
@@ -40,6 +45,11 @@ __attribute__((noreturn)) void block_trap(void);
 /* Aborts unless the device may make this access. Otherwise its range is now the first that is known. */
 void block_check(uintptr_t address, size_t size, size_t alignment);
 void kernel_register(const struct emulated_kernel *kernel);
+/* As hipLaunchKernel(), for a kernel that is in no module. Returns a hipError_t. */
+int kernel_launch(const struct emulated_kernel *kernel, uint32_t blocks, uint32_t threads, void *stream,
+                  void *argument);
+
+#pragma GCC visibility pop
 
 __attribute__((noreturn, format(printf, 1, 2))) void standin_abort(const char *format, ...);
 
@@ -51,6 +61,7 @@ struct block_order {
     int device;
     uint32_t index, threads;
     uint64_t seed;
+    uint32_t blocks, dynamic_bytes;
 };
 
 /* A CPU thread's fibers, kept between blocks. Freeing takes NULL. */

@@ -9,6 +9,9 @@ enum { MAX_KERNELS = 64, MAX_MODULES = 256 };
 struct ihipModuleSymbol_t {
     const struct emulated_kernel *kernel;
     int device;
+    struct kernel_needs {
+        uint32_t shared_bytes, stack_bytes;
+    } needs; /* as a kernel's descriptor begins */
 };
 
 struct ihipModule_t {
@@ -25,7 +28,7 @@ void kernel_register(const struct emulated_kernel *kernel)
     if (kernel_count == MAX_KERNELS)
         standin_abort("there are more than %d kernels", MAX_KERNELS);
     for (int device = 0; device < MAX_DEVICES; device++)
-        functions[kernel_count][device] = (struct ihipModuleSymbol_t){kernel, device};
+        functions[kernel_count][device] = (struct ihipModuleSymbol_t){.kernel = kernel, .device = device};
     kernel_count++;
 }
 
@@ -50,6 +53,25 @@ hipError_t hipModuleLoadData(hipModule_t *module, const void *image)
     return call_end(hipSuccess);
 }
 
+static struct kernel_needs needs_read(const Elf64_Ehdr *image, const char *name)
+{
+    const char *bytes = (const char *)image;
+    const Elf64_Shdr *sections = (const void *)(bytes + image->e_shoff);
+    size_t length = strlen(name);
+
+    for (const Elf64_Shdr *table = sections; table < sections + image->e_shnum; table++) {
+        const Elf64_Sym *symbols = (const void *)(bytes + table->sh_offset);
+        for (size_t i = 0; table->sh_type == SHT_DYNSYM && i < table->sh_size / sizeof(*symbols); i++) {
+            const char *symbol = bytes + sections[table->sh_link].sh_offset + symbols[i].st_name;
+            if (strncmp(symbol, name, length) != 0 || strcmp(symbol + length, ".kd") != 0)
+                continue;
+            const Elf64_Shdr *home = &sections[symbols[i].st_shndx];
+            return *(const struct kernel_needs *)(bytes + home->sh_offset + symbols[i].st_value - home->sh_addr);
+        }
+    }
+    standin_abort("the code object has no descriptor for %s", name);
+}
+
 hipError_t hipModuleGetFunction(hipFunction_t *function, hipModule_t module, const char *kname)
 {
     size_t row = 0;
@@ -61,6 +83,7 @@ hipError_t hipModuleGetFunction(hipFunction_t *function, hipModule_t module, con
     if (row == kernel_count)
         standin_abort("%s is not emulated: add its file to STANDIN_KERNELS in tests/standin/suite.mk", kname);
     *function = &functions[row][module->device];
+    (*function)->needs = needs_read(module->image, kname);
     return call_end(hipSuccess);
 }
 
@@ -68,7 +91,10 @@ hipError_t hipFuncGetAttribute(int *value, hipFunction_attribute attrib, hipFunc
 {
     BEGIN();
     REQUIRE(hfunc, hipErrorInvalidHandle);
-    *value = attrib == HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? BLOCK_MAX_THREADS : 0;
+    *value = attrib == HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? BLOCK_MAX_THREADS
+             : attrib == HIP_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES   ? (int)hfunc->needs.shared_bytes
+             : attrib == HIP_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES    ? (int)hfunc->needs.stack_bytes
+                                                                : 0;
     return call_end(hipSuccess);
 }
 
@@ -89,16 +115,16 @@ STANDIN_API hipError_t hipExtModuleLaunchKernel(hipFunction_t f, uint32_t gridX,
                                                 hipEvent_t stop, uint32_t flags)
 {
     BEGIN();
-    if (gridY * gridZ * blockY * blockZ != 1 || sharedBytes || extra || start || flags)
-        standin_abort("only plain launches in one dimension, with no dynamic shared memory, are emulated");
+    if (gridY * gridZ * blockY * blockZ != 1 || extra || start || flags)
+        standin_abort("only plain launches in one dimension are emulated");
     stream = stream_resolve(stream);
     REQUIRE(f && f->device == stream->device && f->device == self.device, hipErrorInvalidHandle);
     REQUIRE(gridX && blockX && blockX <= BLOCK_MAX_THREADS && gridX % blockX == 0 &&
-                f->kernel->argument_bytes <= ARGUMENT_MOST_BYTES &&
+                f->kernel->argument_bytes <= ARGUMENT_MOST_BYTES && f->needs.shared_bytes + sharedBytes <= SHARED_BYTES &&
                 !(stop && capture_active(&stream->captured)),
             hipErrorInvalidValue);
     struct action launch = {ACTION_KERNEL,  f->kernel, f->device,
-                            gridX / blockX, blockX,    .argument = *parameters};
+                            gridX / blockX, blockX,    (uint32_t)sharedBytes, .argument = *parameters};
     STEP(stream_submit(stream, &launch));
     if (stop)
         task_assign(&event_resolve(stop)->last, stream->last);
@@ -113,4 +139,12 @@ hipError_t hipModuleLaunchKernel(hipFunction_t f, unsigned gridDimX, unsigned gr
     return hipExtModuleLaunchKernel(f, gridDimX * blockDimX, gridDimY * blockDimY, gridDimZ * blockDimZ,
                                     blockDimX, blockDimY, blockDimZ, sharedMemBytes, stream, kernelParams,
                                     extra, NULL, NULL, 0);
+}
+
+int kernel_launch(const struct emulated_kernel *kernel, uint32_t blocks, uint32_t threads, void *stream,
+                  void *argument)
+{
+    struct ihipModuleSymbol_t function = {.kernel = kernel, .device = self.device};
+
+    return (int)hipModuleLaunchKernel(&function, blocks, 1, 1, threads, 1, 1, 0, stream, &argument, NULL);
 }

@@ -15,7 +15,7 @@
 
 #define HIP_VERSION_OF(major, minor) ((major) * 10000000 + (minor) * 100000)
 
-enum { MAX_DEVICES = 16, SHARED_BYTES = 65536, WALL_CLOCK_KHZ = 1000000 };
+enum { MAX_DEVICES = 16, SHARED_BYTES = BLOCK_SHARED_BYTES, WALL_CLOCK_KHZ = 1000000 };
 
 struct machine {
     int version;

@@ -2,7 +2,7 @@
 HAVE_STANDIN := $(and $(HAVE_HIP),$(filter x86_64-%,$(shell $(CC) -dumpmachine)))
 STANDIN := $(if $(HAVE_STANDIN),$(BUILD)/tests/standin/libamdhip64.so.7)
 # Each KERNEL() in these files can be launched by its name.
-STANDIN_KERNELS := kernels/gpu/executor.cu
+STANDIN_KERNELS := kernels/gpu/executor.cu tests/budget/kernels.cu
 
 STANDIN_OBJECTS := $(call objects,$(call sources,tests/standin))
 $(STANDIN_OBJECTS): private INCLUDES += -D__HIP_PLATFORM_AMD__ -isystem $(HIP_INCLUDE)

@@ -12,7 +12,7 @@ struct action {
     enum action_kind kind;
     const struct emulated_kernel *kernel;
     int device;
-    uint32_t blocks, threads;
+    uint32_t blocks, threads, dynamic_bytes;
     void *argument; /* a task or a node has its own copy */
     void *to;
     const void *from;
