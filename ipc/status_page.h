@@ -72,7 +72,8 @@ struct status_page {
     uint64_t completed; /* of `enqueued` */
     uint64_t replayed;  /* operations completed from graphs */
     uint64_t zero_copy; /* operations in which peers read a buffer of this rank in place */
-    uint64_t reserved2[5];
+    uint64_t held;      /* a kernel of the application's has found a failure, and waits for `error_seen` */
+    uint64_t reserved2[4];
 
     /* Written by the executor once a wait has gone on for long; `waiting.kind` is 0 again when it ends. */
     struct signature waiting;

@@ -7,9 +7,13 @@ LIBFERRY := $(BUILD)/lib/libferry.so
 CLIENT_LIBRARIES := $(LIBFERRY).1 $(BUILD)/lib/ferry/libnccl.so.2 $(BUILD)/lib/ferry/librccl.so.1
 CLIENT_LINKS := $(basename $(CLIENT_LIBRARIES))
 PUBLIC_HEADERS := $(patsubst libclient/%,$(BUILD)/%,$(shell find libclient/include -name '*.h'))
+PUBLIC_HEADERS += $(patsubst kernels/%,$(BUILD)/%,$(shell find kernels/include -name '*.h'))
 PRODUCTS += $(CLIENT_LIBRARIES) $(CLIENT_LINKS) $(PUBLIC_HEADERS)
 
 $(BUILD)/include/%: libclient/include/%
+	install -D -m 644 $< $@
+
+$(BUILD)/include/%: kernels/include/%
 	install -D -m 644 $< $@
 
 $(BUILD)/client.a: $(CLIENT_OBJECTS) $(BUILD)/stamp/client

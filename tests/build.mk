@@ -17,4 +17,5 @@ $(BUILD)/tests/$(1): $(call objects,$(call sources,tests/$(1)) tests/runner.c) $
 		-lcriterion -lm
 endef
 $(foreach suite,$(SUITES),$(eval $(call suite_rule,$(suite))))
-include $(wildcard tests/*/suite.mk)
+# The stand-in's comes first, since others use what it defines.
+include tests/standin/suite.mk $(filter-out tests/standin/%,$(wildcard tests/*/suite.mk))

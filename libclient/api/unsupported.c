@@ -55,25 +55,11 @@ EXPORT(void, ncclParamDumpAll)
     refuse("ncclParamDumpAll");
 }
 
-/* The host's side of the device API. */
-REFUSE(ncclCommQueryProperties)
-REFUSE(ncclDevCommCreate)
-REFUSE(ncclDevCommDestroy)
-REFUSE(ncclGetLsaDevicePointer)
-REFUSE(ncclGetLsaMultimemDevicePointer)
-REFUSE(ncclGetMultimemDevicePointer)
-REFUSE(ncclGetPeerDevicePointer)
-REFUSE(ncclLsaBarrierCreateRequirement)
-REFUSE(ncclGinBarrierCreateRequirement)
+/* The device API's all-to-all helpers. */
 REFUSE(ncclGinInboxA2ACreateRequirement)
 REFUSE(ncclGinOutboxCreateRequirement)
 REFUSE(ncclLLA2ACreateRequirement)
 REFUSE_WITH(int, ncclLLA2ACalcSlots, 0)
-REFUSE_WITH(struct team, ncclTeamWorld, 0)
-REFUSE_WITH(struct team, ncclTeamLsa, 0)
-REFUSE_WITH(struct team, ncclTeamRail, 0)
-REFUSE_WITH(int, ncclTeamRankToWorld, -1)
-REFUSE_WITH(int, ncclTeamRankToLsa, -1)
 
 /* Added to NCCL after 2.30. */
 REFUSE(ncclAllGatherConfig)

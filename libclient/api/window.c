@@ -31,7 +31,7 @@ static void window_call_finish(struct setup_call *call, ncclResult_t result)
     free(call);
 }
 
-static const char *windows_switched_off_by(void)
+const char *windows_switched_off_by(void)
 {
     if (!setting_int(SETTING_NCCL_WIN_ENABLE))
         return "NCCL_WIN_ENABLE";

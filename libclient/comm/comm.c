@@ -9,6 +9,7 @@
 #include "libclient/comm/fabric.h"
 #include "libclient/comm/report.h"
 #include "libclient/comm/unread.h"
+#include "libclient/devcomm/devcomm.h"
 #include "libclient/error.h"
 #include "libclient/gin/gin.h"
 #include "libclient/registry/registry.h"
@@ -70,6 +71,7 @@ static void comm_take_apart(struct ncclComm *comm)
     if (comm->engine)
         comm_drain(comm);
     comm_leave(comm, comm->aborted);
+    devcomms_close(comm);
     if (comm->engine)
         comm->engines->close(comm->engine, fabric_free, comm->fabric);
     else

@@ -14,6 +14,7 @@
 #include "libclient/exec/engine.h"
 #include "libclient/session/member.h"
 
+struct devcomm;
 struct registry;
 struct fabric;
 struct gin;
@@ -46,6 +47,7 @@ struct ncclComm {
     int rank, ranks;                  /* within the job */
     uint32_t local_rank, local_ranks; /* within the node: what arenas, status pages and works count in */
     int job_ranks[LIMIT_LOCAL_RANKS]; /* by local rank */
+    int lsa_size; /* every block of so many ranks is on one node, and can map each other's memory */
     struct comm_config config;
     int pid;              /* of the process that made it */
     uint32_t gpu_sharers; /* ranks of this communicator, or of an ancestor, on this rank's GPU */
@@ -73,6 +75,7 @@ struct ncclComm {
     struct operator_table operators;
     struct ncclComm *forming; /* the child that a split is waiting for */
     struct lineage lineage;
+    struct devcomm *devcomms;
     struct ncclComm *next_retired;
 };
 

@@ -18,6 +18,7 @@
 #include "libclient/registry/registry.h"
 
 struct fabric {
+    _Atomic uint32_t retained;
     struct device *device;
     struct planner planner;
     struct pages status, regions;
@@ -74,10 +75,26 @@ void fabric_close(struct fabric *fabric)
         span_close(fabric->span);
 }
 
+bool fabric_has_peer_access(const struct fabric *fabric)
+{
+    return !fabric->no_peer_access[0];
+}
+
+void *fabric_device_status(const struct fabric *fabric)
+{
+    return fabric->status.device_address;
+}
+
+struct fabric *fabric_retain(struct fabric *fabric)
+{
+    fabric->retained++;
+    return fabric;
+}
+
 void fabric_free(void *opaque)
 {
     struct fabric *fabric = opaque;
-    if (!fabric)
+    if (!fabric || fabric->retained-- > 0)
         return;
 
     registry_free(fabric->registry);

@@ -25,5 +25,13 @@ ncclResult_t fabric_start(struct ncclComm *comm, const struct access_policy *pol
 /* Ends its use of the member, whose network has been closed. Takes NULL. */
 void fabric_close(struct fabric *fabric);
 
+bool fabric_has_peer_access(const struct fabric *fabric);
+
+/* The status page, as the device addresses it. */
+void *fabric_device_status(const struct fabric *fabric);
+
+/* Has it take one more fabric_free() to go. */
+struct fabric *fabric_retain(struct fabric *fabric);
+
 /* Follows comm_leave(), and the engine's release. Takes NULL. */
 void fabric_free(void *fabric);

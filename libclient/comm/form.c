@@ -181,6 +181,36 @@ ncclResult_t comm_meet(struct ncclComm *comm, const ncclUniqueId *id, ncclResult
     return ncclSuccess;
 }
 
+/* The greatest common divisor of the runs of consecutive ranks that can map each other's memory. */
+static int lsa_size_of(const struct ncclComm *comm, const struct exchange *peer_access)
+{
+    int size = comm->ranks;
+
+    for (int rank = 1; rank < comm->ranks; rank++) {
+        if (member_peer(comm->member, rank)->node == member_peer(comm->member, rank - 1)->node &&
+            *(const bool *)exchange_share(peer_access, rank)->data)
+            continue;
+        for (int other = rank, rest; other; size = other, other = rest)
+            rest = size % other;
+    }
+    return size;
+}
+
+static ncclResult_t comm_start(struct ncclComm *comm, const struct tuning *tuning,
+                               const struct access_policy *policy)
+{
+    struct exchange *all;
+    ncclResult_t result = fabric_connect(comm, tuning, policy);
+    bool peer_access = fabric_has_peer_access(comm->fabric);
+
+    if (result == ncclSuccess)
+        result = fabric_start(comm, policy);
+    TRY(comm_agree(comm, result, &(struct share){.data = &peer_access, .size = sizeof peer_access}, &all));
+    comm->lsa_size = lsa_size_of(comm, all);
+    exchange_free(all);
+    return ncclSuccess;
+}
+
 static ncclResult_t comm_set_up(struct ncclComm *comm)
 {
     struct identity own;
@@ -199,9 +229,7 @@ static ncclResult_t comm_set_up(struct ncclComm *comm)
     result = identities_reconcile(comm, all, &tuning, &policy);
     exchange_free(all);
     TRY(result);
-
-    result = fabric_connect(comm, &tuning, &policy);
-    return comm_agree(comm, result == ncclSuccess ? fabric_start(comm, &policy) : result, NULL, NULL);
+    return comm_start(comm, &tuning, &policy);
 }
 
 static double milliseconds(void)

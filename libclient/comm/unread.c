@@ -18,7 +18,7 @@ static bool comm_warn(struct ncclComm *comm, int64_t grace)
 {
     uint64_t word = __atomic_load_n(&comm->status->error, __ATOMIC_ACQUIRE);
     if (!word || __atomic_load_n(&comm->status->error_seen, __ATOMIC_RELAXED) ||
-        comm->engines->idle(comm->engine))
+        (comm->engines->idle(comm->engine) && !__atomic_load_n(&comm->status->held, __ATOMIC_RELAXED)))
         return false;
     if (!comm->unread_since)
         comm->unread_since = monotonic_ms();

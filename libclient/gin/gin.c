@@ -49,6 +49,23 @@ struct exposer *gin_exposer(struct gin *gin)
     return &gin->exposer;
 }
 
+bool gin_is_on(const struct gin *gin)
+{
+    return gin->setup.off_by < 0;
+}
+
+ncclResult_t gin_serve_kernels(struct gin *gin)
+{
+    if (!gin_is_on(gin))
+        return error_set(ncclInvalidUsage,
+                         "ncclDevCommCreate: reqs needs GIN, and %s has turned that off by NCCL_GIN_ENABLE "
+                         "or NCCL_GIN_TYPE",
+                         rank_label(gin->comm, gin->setup.off_by).text);
+    TRY(gin_open_network(gin));
+    gin->serves_kernels = true;
+    return windows_expose(gin);
+}
+
 void gin_close(struct gin *gin)
 {
     if (gin)

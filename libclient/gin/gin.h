@@ -35,6 +35,12 @@ void gin_close(struct gin *gin);
 /* Frees what kernels touch, once none can run any more. Takes NULL. */
 void gin_free(struct gin *gin);
 
+/* Whether every rank's settings allow applications the network. */
+bool gin_is_on(const struct gin *gin);
+
+/* From now on descriptors may name every window, as those of the application's kernels do for any peer. */
+ncclResult_t gin_serve_kernels(struct gin *gin);
+
 /* Windows, as the registry makes them. */
 
 /* Every rank calls it once for each registration, also one that fails. */

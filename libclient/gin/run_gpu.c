@@ -28,8 +28,8 @@ static ncclResult_t round_launch(struct engine *engine, struct rma_batch *calls)
         launch.completed = before + launch.work_count;
         __atomic_store_n(enqueued, launch.completed, __ATOMIC_RELEASE);
     }
-    ncclResult_t result = gpu_launch(&calls->gin->kernel, launch.blocks, GPU_THREADS, &launch,
-                                     engine->stream, engine->capture.active ? NULL : engine->order.event);
+    ncclResult_t result = gpu_launch(&calls->gin->kernel, launch.blocks, GPU_THREADS, &launch, engine->stream,
+                                     engine->capture.active ? NULL : engine->order.event);
     if (result != ncclSuccess)
         __atomic_store_n(enqueued, before, __ATOMIC_RELEASE);
     return result;

@@ -11,7 +11,8 @@ struct gin {
     struct ncclComm *comm;
     struct gin_setup setup;
     struct exposer exposer;
-    bool networked;       /* some peer is reached through the daemon */
+    bool networked; /* some peer is reached through the daemon */
+    bool serves_kernels;
     bool network_is_open; /* on one node, not before the first window */
     struct pages signals; /* of the peers on other nodes */
     struct gpu_kernel kernel;
@@ -57,5 +58,8 @@ ncclResult_t windows_resolve(struct rma_call *call, const struct rma_put *put);
 
 /* Keeps a window for the life of the graph that is being captured. */
 ncclResult_t window_capture(struct gin_window *window, const struct gpu_capture *capture);
+
+/* Exposes those that were made without need of it. */
+ncclResult_t windows_expose(struct gin *gin);
 
 void windows_close(struct gin *gin);

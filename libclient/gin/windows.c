@@ -107,6 +107,14 @@ uint32_t gin_next_key(struct gin *gin)
     return KEY_ONE_SIDED(++gin->registrations);
 }
 
+static ncclResult_t window_expose(struct gin_window *window)
+{
+    const struct interval *range = &window->interval;
+
+    return exposure_open(&window->gin->exposer, window->key, (void *)range->begin, range->end - range->begin,
+                         NULL, &window->exposure);
+}
+
 ncclResult_t gin_window_open(struct gin *gin, const struct handle *handle, uint32_t key,
                              struct gin_window **opened)
 {
@@ -129,11 +137,38 @@ ncclResult_t gin_window_open(struct gin *gin, const struct handle *handle, uint3
     window->key = key;
     window->sizes = sizes;
     *opened = window;
-    if (!gin->networked || gin->setup.off_by >= 0)
+    if (!(gin->networked || gin->serves_kernels) || gin->setup.off_by >= 0)
         return ncclSuccess;
     TRY(gin_open_network(gin));
-    return exposure_open(&gin->exposer, key, (void *)range->begin, range->end - range->begin, NULL,
-                         &window->exposure);
+    return window_expose(window);
+}
+
+/* The daemon is asked without the lock, so each is held meanwhile. */
+ncclResult_t windows_expose(struct gin *gin)
+{
+    ncclResult_t result = ncclSuccess;
+    struct gin_window *window;
+    size_t count = 0;
+
+    pthread_mutex_lock(&lock);
+    struct gin_window **hidden = (struct gin_window **)calloc(gin->windows.count + 1, sizeof *hidden);
+    TABLE_EACH (&gin->windows, window)
+        if (hidden && !window->exposure) {
+            window->holds++;
+            hidden[count++] = window;
+        }
+    pthread_mutex_unlock(&lock);
+    if (!hidden)
+        return error_set(ncclSystemError, "cannot list the windows: out of memory");
+
+    for (size_t index = 0; index < count; index++) {
+        if (result == ncclSuccess)
+            result = window_expose(hidden[index]);
+        hidden[index]->holds--;
+    }
+    free((void *)hidden);
+    (void)service_wake(&sweeper);
+    return result;
 }
 
 void gin_window_start(struct gin_window *window, const struct handle *handle,

@@ -258,6 +258,18 @@ void private_free(struct device *device, void *memory, size_t size)
     block_free(block);
 }
 
+/* Freeing waits for them all, and unlike synchronising the device it breaks no other thread's capture. */
+void kernels_outwait(struct device *device)
+{
+    struct device_scope scope;
+    void *memory;
+    if (!device_visit(device, &scope))
+        return;
+    if (gpu_calls->legacy_alloc(SPARE_MIN_BYTES, false, &memory))
+        gpu_calls->legacy_free(memory);
+    device_leave(&scope);
+}
+
 ncclResult_t pages_pin(struct device *device, void *pages, size_t size, void **device_address)
 {
     struct device_scope scope;

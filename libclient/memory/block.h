@@ -35,6 +35,9 @@ void block_free(struct block *block);
 ncclResult_t private_alloc(struct device *device, size_t size, void **memory);
 void private_free(struct device *device, void *memory, size_t size);
 
+/* For a reaper's job: returns once the device's running kernels have ended, the application's too. */
+void kernels_outwait(struct device *device);
+
 /* Lets the device's kernels reach a whole mmap()ed range, at `device_address`. On `host` that is `pages`. */
 ncclResult_t pages_pin(struct device *device, void *pages, size_t size, void **device_address);
 

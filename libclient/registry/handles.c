@@ -7,6 +7,7 @@
 #include "ipc/settings.h"
 #include "libclient/error.h"
 #include "libclient/registry/imports.h"
+#include "libclient/registry/records.h"
 
 /* Values look like aligned pointers, for callers that keep flags in the low bits. */
 enum { HANDLE_STEP = 256 };
@@ -20,30 +21,42 @@ static int handle_compare(const void *a, const void *b)
     return (left > right) - (left < right);
 }
 
-ncclResult_t handle_new(struct registry *registry, struct region *region, struct handle **handle)
+static ncclResult_t handle_allocate(struct registry *registry, struct region *region, struct handle **handle)
 {
     uint32_t parts = region->purpose == REGION_WINDOW ? registry->setup.ranks : 0;
-    struct handle *made = calloc(1, sizeof(*made) + parts * sizeof(struct window_part));
+    struct handle *made = *handle = calloc(1, sizeof(*made) + parts * sizeof(struct window_part));
 
-    if (made) {
-        made->value = (void *)(++handles_made * HANDLE_STEP);
-        made->region = region;
-        made->part_count = parts;
-    }
+    if (!made)
+        return error_from_errno("cannot allocate a registration");
+    made->value = (void *)(++handles_made * HANDLE_STEP);
+    made->region = region;
+    made->part_count = parts;
+    if (!parts)
+        return ncclSuccess;
+    TRY(record_new(registry->setup.device, made->value, &made->record));
+    made->value = made->record->value;
+    return ncclSuccess;
+}
+
+ncclResult_t handle_new(struct registry *registry, struct region *region, struct handle **handle)
+{
+    struct handle *made;
+    ncclResult_t result = handle_allocate(registry, region, &made);
+
     pthread_mutex_lock(&registry->lock);
-    bool listed = made && tsearch(made, &registry->handles, handle_compare);
-    if (listed)
-        region->handle = made;
+    if (result == ncclSuccess && !tsearch(made, &registry->handles, handle_compare))
+        result = error_set(ncclSystemError, "cannot allocate a registration: out of memory");
+    if (result == ncclSuccess)
+        *handle = region->handle = made;
     else
         region_release(registry, region);
     pthread_mutex_unlock(&registry->lock);
 
-    if (!listed) {
+    if (result != ncclSuccess && made) {
+        record_free(made->record);
         free(made);
-        return error_set(ncclSystemError, "cannot allocate a registration: out of memory");
     }
-    *handle = made;
-    return ncclSuccess;
+    return result;
 }
 
 /* Reports why, with ncclInvalidUsage, if it returns NULL. */
@@ -94,6 +107,7 @@ ncclResult_t handle_close(struct registry *registry, const char *call, const voi
 
     for (uint32_t rank = 0; rank < handle->part_count; rank++)
         import_release(registry, handle->parts[rank].import);
+    record_free(handle->record);
     free(handle);
     return ncclSuccess;
 }
@@ -139,6 +153,11 @@ void handles_free(struct registry *registry)
         struct handle *handle = *(struct handle **)registry->handles; /* a node begins with its key */
         tdelete(handle, &registry->handles, handle_compare);
         handle_let_go(registry, handle);
+        if (handle->record) {
+            record_hide(handle->record);
+            handle->record->next = registry->records;
+            registry->records = handle->record;
+        }
         free(handle);
     }
 }

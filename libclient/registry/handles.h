@@ -17,6 +17,7 @@ struct handle {
 
     /* The rest is for windows. */
     int flags;
+    struct record *record;
     uint32_t part_count;
     struct window_part parts[];
 };
@@ -45,5 +46,5 @@ ncclResult_t buffer_register(struct registry *registry, const void *address, siz
 /* The region's memory is gone: nothing finds it any more, and a buffer's handle lets go of it. */
 void region_expire(struct registry *registry, struct region *region);
 
-/* For closing. Windows' imports are left to imports_free(). */
+/* For closing. Windows' imports and records are left to registry_free(). */
 void handles_free(struct registry *registry);

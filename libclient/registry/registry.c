@@ -7,6 +7,7 @@
 #include "libclient/registry/captures.h"
 #include "libclient/registry/handles.h"
 #include "libclient/registry/imports.h"
+#include "libclient/registry/records.h"
 #include "libclient/session/service.h"
 
 /* Nothing announces the end of a kernel, so retired regions are polled for. */
@@ -118,6 +119,10 @@ void registry_free(struct registry *registry)
     if (!registry)
         return;
     imports_free(registry);
+    for (struct record *record; (record = registry->records);) {
+        registry->records = record->next;
+        record_free(record);
+    }
     pthread_cond_destroy(&registry->answered);
     pthread_mutex_destroy(&registry->lock);
     free(registry);

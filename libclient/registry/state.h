@@ -35,6 +35,7 @@ struct registry {
     bool claiming;          /* a window is being made, and may yet claim an import that has been dropped */
     struct import *dropped; /* meanwhile */
     bool closing;
+    struct record *records; /* of the windows that it had then */
 };
 
 /* Has the service thread look at retired regions and finished graphs. It neither blocks nor locks. */

@@ -1,6 +1,7 @@
 /*
  * Each rank offers its range and waits for the answers, which peers' service threads give whether or not
- * those ranks have made the call yet. One exchange then tells everybody that all is mapped, and where.
+ * those ranks have made the call yet. One exchange then tells everybody that all is mapped, and where, and
+ * a second that every rank has told its kernels.
  */
 #include "libclient/registry/window.h"
 
@@ -13,6 +14,7 @@
 #include "libclient/gin/gin.h"
 #include "libclient/registry/handles.h"
 #include "libclient/registry/imports.h"
+#include "libclient/registry/records.h"
 
 #define CALL "ncclCommWindowRegister"
 
@@ -136,6 +138,23 @@ static ncclResult_t window_agree(struct ncclComm *comm, struct handle *handle, s
     return result;
 }
 
+/* A block of consecutive ranks on one node has consecutive local ranks too. */
+static ncclResult_t window_publish(struct ncclComm *comm, const struct handle *handle, uint32_t key)
+{
+    struct record *record = handle->record;
+    int lsa_rank = comm->rank % comm->lsa_size;
+    const struct window_part *team = &handle->parts[comm->local_rank - (uint32_t)lsa_rank];
+
+    record->ranks = comm->ranks;
+    record->contents = (struct ncclWindow_vidmem){team[lsa_rank].base, key, lsa_rank, comm->lsa_size,
+                                                  .lsaFirst = comm->rank - lsa_rank};
+    for (int rank = 0; rank < comm->lsa_size; rank++) {
+        record->contents.lsaBases[rank] = team[rank].base;
+        record->sizes[rank] = team[rank].size;
+    }
+    return comm_agree(comm, record_publish(record), NULL, NULL);
+}
+
 ncclResult_t window_register(struct ncclComm *comm, void *address, size_t size, int flags,
                              ncclWindow_t *window)
 {
@@ -153,6 +172,8 @@ ncclResult_t window_register(struct ncclComm *comm, void *address, size_t size, 
         result = window_agree(comm, handle, target, &notice);
     else
         (void)comm_agree(comm, result, NULL, NULL);
+    if (result == ncclSuccess)
+        result = window_publish(comm, handle, key);
     if (result != ncclSuccess) {
         if (handle)
             (void)window_deregister(comm, CALL, handle->value);

@@ -10,7 +10,6 @@
 #include "libclient/runtime/gpu.h"
 
 enum {
-    GPU_MAX_DEVICES = 128,
     GPU_IPC_HANDLE_BYTES = 64,
     GPU_CAPTURE_RELAXED = 2,
     GPU_PRIORITY_URGENT = -100, /* a runtime takes the nearest that it has */
@@ -126,20 +125,21 @@ struct gpu_calls {
 #define GPU_CALLS_BY_NAME                                                                                    \
     .describe = describe, .current = current, .enter = enter, .restore = restore,                            \
     .capture_mode_swap = capture_mode_swap, .peer_query = peer_query, .peer_enable = peer_enable,            \
-    .module_load = module_load, .kernel_find = kernel_find, .kernel_configure = kernel_configure, .occupancy = occupancy, .launch = launch,        \
-    .stream_new = stream_new, .stream_free = stream_free, .stream_wait = stream_wait, .fill = fill,          \
-    .copy = copy, .event_new = event_new, .event_free = event_free, .event_pending = event_pending,          \
-    .event_record = event_record, .event_wait = event_wait, .stream_follow = stream_follow,                  \
-    .capture_query = capture_query, .capture_tail = capture_tail, .capture_follow = capture_follow,          \
-    .graph_add_event = graph_add_event, .graph_link = graph_link, .object_new = object_new,                  \
-    .object_attach = object_attach, .object_release = object_release, .legacy_alloc = legacy_alloc,          \
-    .legacy_export = legacy_export, .legacy_open = legacy_open, .host_pin = host_pin,                        \
-    .host_address = host_address, .legacy_free = legacy_free, .legacy_close = legacy_close,                  \
-    .host_unpin = host_unpin, .vmm_granularity = vmm_granularity, .vmm_create = vmm_create,                  \
-    .vmm_retain = vmm_retain, .vmm_release = vmm_release, .vmm_export = vmm_export,                          \
-    .vmm_import = vmm_import, .vmm_reserve = vmm_reserve, .vmm_unreserve = vmm_unreserve,                    \
-    .vmm_map = vmm_map, .vmm_unmap = vmm_unmap, .vmm_grant = vmm_grant, .vmm_granted = vmm_granted,          \
-    .dmabuf_export = dmabuf_export, .buffer_id = buffer_id, .inspect = inspect
+    .module_load = module_load, .kernel_find = kernel_find, .kernel_configure = kernel_configure,            \
+    .occupancy = occupancy, .launch = launch, .stream_new = stream_new, .stream_free = stream_free,          \
+    .stream_wait = stream_wait, .fill = fill, .copy = copy, .event_new = event_new,                          \
+    .event_free = event_free, .event_pending = event_pending, .event_record = event_record,                  \
+    .event_wait = event_wait, .stream_follow = stream_follow, .capture_query = capture_query,                \
+    .capture_tail = capture_tail, .capture_follow = capture_follow, .graph_add_event = graph_add_event,      \
+    .graph_link = graph_link, .object_new = object_new, .object_attach = object_attach,                      \
+    .object_release = object_release, .legacy_alloc = legacy_alloc, .legacy_export = legacy_export,          \
+    .legacy_open = legacy_open, .host_pin = host_pin, .host_address = host_address,                          \
+    .legacy_free = legacy_free, .legacy_close = legacy_close, .host_unpin = host_unpin,                      \
+    .vmm_granularity = vmm_granularity, .vmm_create = vmm_create, .vmm_retain = vmm_retain,                  \
+    .vmm_release = vmm_release, .vmm_export = vmm_export, .vmm_import = vmm_import,                          \
+    .vmm_reserve = vmm_reserve, .vmm_unreserve = vmm_unreserve, .vmm_map = vmm_map, .vmm_unmap = vmm_unmap,  \
+    .vmm_grant = vmm_grant, .vmm_granted = vmm_granted, .dmabuf_export = dmabuf_export,                      \
+    .buffer_id = buffer_id, .inspect = inspect
 
 extern const struct gpu_calls hip_calls, cuda_calls;
 

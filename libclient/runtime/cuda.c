@@ -172,9 +172,11 @@ static bool kernel_find(void *module, const char *name, struct gpu_kernel *kerne
 
 static bool kernel_configure(const struct gpu_kernel *kernel, int carveout)
 {
-    return (!kernel->dynamic_bytes || CALL(cuFuncSetAttribute, kernel->function,
-                                           CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, (int)kernel->dynamic_bytes)) &&
-           (!carveout || CALL(cuFuncSetAttribute, kernel->function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, carveout));
+    return (!kernel->dynamic_bytes ||
+            CALL(cuFuncSetAttribute, kernel->function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                 (int)kernel->dynamic_bytes)) &&
+           (!carveout || CALL(cuFuncSetAttribute, kernel->function,
+                              CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, carveout));
 }
 
 static bool occupancy(void *function, unsigned threads, unsigned shared_bytes, int *blocks)

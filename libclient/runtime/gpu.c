@@ -42,16 +42,18 @@ static bool module_load(const struct device *device, void **module)
     return fault_set(ncclSystemError, "this library was built with no kernels for %s", device->arch);
 }
 
-/* The budget is what the runtime reports, so an architecture need not be known. If it reports none, any fits. */
+/* The budget is what the runtime reports, so an architecture need not be known. If it reports none, any fits.
+ */
 static bool kernel_admit(const struct device *device, const struct gpu_kernel *kernel)
 {
     struct peak *peak = &peaks[device->ordinal];
     long long shared = (long long)kernel->shared_bytes + kernel->dynamic_bytes;
 
     if (device->shared_bytes > 0 && shared > device->shared_bytes)
-        return fault_set(ncclSystemError,
-                         "it needs %lld bytes of shared memory, %d static and %u dynamic, and the device has %d",
-                         shared, kernel->shared_bytes, kernel->dynamic_bytes, device->shared_bytes);
+        return fault_set(
+            ncclSystemError,
+            "it needs %lld bytes of shared memory, %d static and %u dynamic, and the device has %d", shared,
+            kernel->shared_bytes, kernel->dynamic_bytes, device->shared_bytes);
     if (peak->stack < kernel->local_bytes)
         peak->stack = kernel->local_bytes;
     if (peak->shared < shared)
@@ -82,8 +84,10 @@ void gpu_kernels_log(const struct device *device)
     pthread_mutex_lock(&module_lock);
     struct peak peak = peaks[device->ordinal];
     pthread_mutex_unlock(&module_lock);
-    log_info(LOG_INIT, "device %d: kernels use at most %d bytes of stack a thread, and %lld of %d bytes of shared memory",
-             device->ordinal, peak.stack, peak.shared, device->shared_bytes);
+    log_info(
+        LOG_INIT,
+        "device %d: kernels use at most %d bytes of stack a thread, and %lld of %d bytes of shared memory",
+        device->ordinal, peak.stack, peak.shared, device->shared_bytes);
 }
 
 ncclResult_t gpu_kernel_occupancy(struct device *device, const struct gpu_kernel *kernel, unsigned threads,
@@ -99,7 +103,8 @@ ncclResult_t gpu_launch(const struct gpu_kernel *kernel, unsigned blocks, unsign
                         const void *parameter, void *stream, void *event)
 {
     void *parameters[] = {(void *)parameter};
-    if (gpu_calls->launch(kernel->function, blocks, threads, kernel->dynamic_bytes, parameters, stream, event))
+    if (gpu_calls->launch(kernel->function, blocks, threads, kernel->dynamic_bytes, parameters, stream,
+                          event))
         return ncclSuccess;
     return fault_report("launch %u blocks of %u threads on stream %p", blocks, threads, stream);
 }

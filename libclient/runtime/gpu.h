@@ -21,7 +21,8 @@ struct gpu_kernel {
  * Finds an `extern "C"` kernel in the device's row of gpu_images, which stays loaded for good. The kernel is
  * loaded on return, so its first launch does not wait for others to end. The first lookup of a name may.
  *
- * Gives ncclSystemError if its static shared memory and `dynamic_bytes` together are more than the device has.
+ * Gives ncclSystemError if its static shared memory and `dynamic_bytes` together are more than the device
+ * has.
  */
 ncclResult_t gpu_kernel_find(struct device *device, const char *name, unsigned dynamic_bytes,
                              struct gpu_kernel *kernel);

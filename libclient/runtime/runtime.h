@@ -10,7 +10,7 @@
 
 #include "nccl.h"
 
-enum { DEVICE_UUID_BYTES = 16 };
+enum { DEVICE_UUID_BYTES = 16, GPU_MAX_DEVICES = 128 };
 
 /* One per GPU, never freed. `host` has a single one, which no call treats specially. */
 struct device {

@@ -1,4 +1,5 @@
-/* The check of kernels against shared memory: on the GPU that FERRY_BACKEND names, or else on the HIP stand-in. */
+/* The check of kernels against shared memory: on the GPU that FERRY_BACKEND names, or else on the HIP
+ * stand-in. */
 #include <criterion/criterion.h>
 #include <dlfcn.h>
 #include <stdio.h>
@@ -11,28 +12,14 @@
 #include "tests/budget/kernels.h"
 #include "tests/standin/standin.h"
 #include "tests/support/command.h"
+#include "tests/support/gpu.h"
 #include "tests/support/job.h"
 #include "tests/support/sandbox.h"
 
 #define OK(call) CHECKF((call) == ncclSuccess, "%s: %s", #call, ncclGetLastError(NULL))
 #define KIB 1024u
 
-static void *standin;
-
-static void backend_choose(void)
-{
-    const char *backend = getenv("FERRY_BACKEND");
-
-    sandbox_open();
-    if (backend && (strcmp(backend, "hip") == 0 || strcmp(backend, "cuda") == 0))
-        return;
-    standin = dlopen(build_path("tests/standin/libamdhip64.so.7").text, RTLD_NOW);
-    if (!standin)
-        cr_skip_test("there is no GPU, and the stand-in for HIP was not built");
-    setenv("FERRY_BACKEND", "hip", 1);
-}
-
-TestSuite(budget, .init = backend_choose, .timeout = 60);
+TestSuite(budget, .init = gpu_require, .timeout = 60);
 
 static struct device *device_first(void)
 {
@@ -76,7 +63,8 @@ static void kernel_check(const struct gpu_kernel *kernel, unsigned static_bytes,
 static void own_sizes(struct rank *rank)
 {
     struct gpu_kernel none = kernel_find("budget_small", 0), some = kernel_find("budget_middling", 16 * KIB);
-    struct gpu_kernel much = kernel_find("budget_greedy", 48 * KIB), large = kernel_find("budget_large", 16 * KIB);
+    struct gpu_kernel much = kernel_find("budget_greedy", 48 * KIB),
+                      large = kernel_find("budget_large", 16 * KIB);
 
     (void)rank;
     kernel_check(&much, SMALL_STATIC_BYTES, 48 * KIB);
@@ -116,7 +104,8 @@ static void too_much(struct rank *rank)
 
     (void)rank;
     CHECK_EQ(gpu_kernel_find(device, "budget_large", over, &kernel), ncclSystemError);
-    snprintf(figures, sizeof figures, "%d bytes of shared memory, %d static and %u dynamic, and the device has %d",
+    snprintf(figures, sizeof figures,
+             "%d bytes of shared memory, %d static and %u dynamic, and the device has %d",
              device->shared_bytes + 4, LARGE_STATIC_BYTES, over, device->shared_bytes);
     CHECK_CONTAINS(ncclGetLastError(NULL), figures);
     CHECK_CONTAINS(ncclGetLastError(NULL), "budget_large");
@@ -151,8 +140,8 @@ Test(budget, an_unknown_architecture_or_budget_is_no_error)
 
 static void failed_query(struct rank *rank)
 {
-    __typeof__(standin_fail) *fail = dlsym(standin, "standin_fail");
-    __typeof__(standin_calls) *calls = dlsym(standin, "standin_calls");
+    __typeof__(standin_fail) *fail = dlsym(gpu_standin(), "standin_fail");
+    __typeof__(standin_calls) *calls = dlsym(gpu_standin(), "standin_calls");
     struct gpu_kernel kernel = kernel_find("budget_small", 0), unneeded;
 
     (void)rank;
@@ -166,7 +155,7 @@ static void failed_query(struct rank *rank)
 
 Test(budget, only_needed_kernels_are_queried_and_a_failed_query_spoils_no_other)
 {
-    if (!standin)
+    if (!gpu_standin())
         cr_skip_test("only the stand-in for HIP can make a query fail");
     job_run(1, failed_query, NULL);
 }
@@ -181,8 +170,9 @@ static void peaks_logged(struct rank *rank)
     kernel_find("budget_large", 16 * KIB);
     kernel_find("budget_small", 0);
     gpu_kernels_log(device_first());
-    snprintf(expected, sizeof expected, "at most %d bytes of stack a thread, and %u of %d bytes of shared memory",
-             deep.local_bytes, LARGE_STATIC_BYTES + 16 * KIB, device_first()->shared_bytes);
+    snprintf(expected, sizeof expected,
+             "at most %d bytes of stack a thread, and %u of %d bytes of shared memory", deep.local_bytes,
+             LARGE_STATIC_BYTES + 16 * KIB, device_first()->shared_bytes);
     struct command log = command_run((const char *[]){"cat", sandbox_path("log").text, NULL});
     CHECK_CONTAINS(log.out, expected);
     command_free(&log);

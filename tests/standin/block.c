@@ -235,6 +235,11 @@ void block_run(struct fibers **kept, const struct block_order *order)
         fibers->saved[thread] = (void *)(top - 2 - SAVED_REGISTERS);
     }
     turns_deal(fibers);
-    fibers->block = (struct emulated_block){.thread = fibers->turns[0], .index = order->index, .threads = order->threads, .blocks = order->blocks, .dynamic_bytes = order->dynamic_bytes, .dynamic = fibers->dynamic};
+    fibers->block = (struct emulated_block){.thread = fibers->turns[0],
+                                            .index = order->index,
+                                            .threads = order->threads,
+                                            .blocks = order->blocks,
+                                            .dynamic_bytes = order->dynamic_bytes,
+                                            .dynamic = fibers->dynamic};
     stack_switch(&fibers->home, fibers->saved[fibers->block.thread]);
 }

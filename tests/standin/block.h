@@ -10,7 +10,12 @@
 extern "C" {
 #endif
 
-enum { BLOCK_MAX_THREADS = 1024, BLOCK_KNOWN_RANGES = 16, BLOCK_LOADS_PER_TURN = 16, BLOCK_SHARED_BYTES = 65536 };
+enum {
+    BLOCK_MAX_THREADS = 1024,
+    BLOCK_KNOWN_RANGES = 16,
+    BLOCK_LOADS_PER_TURN = 16,
+    BLOCK_SHARED_BYTES = 65536
+};
 
 struct emulated_kernel {
     const char *name;

@@ -66,7 +66,8 @@ static struct kernel_needs needs_read(const Elf64_Ehdr *image, const char *name)
             if (strncmp(symbol, name, length) != 0 || strcmp(symbol + length, ".kd") != 0)
                 continue;
             const Elf64_Shdr *home = &sections[symbols[i].st_shndx];
-            return *(const struct kernel_needs *)(bytes + home->sh_offset + symbols[i].st_value - home->sh_addr);
+            return *(const struct kernel_needs *)(bytes + home->sh_offset + symbols[i].st_value -
+                                                  home->sh_addr);
         }
     }
     standin_abort("the code object has no descriptor for %s", name);
@@ -120,11 +121,13 @@ STANDIN_API hipError_t hipExtModuleLaunchKernel(hipFunction_t f, uint32_t gridX,
     stream = stream_resolve(stream);
     REQUIRE(f && f->device == stream->device && f->device == self.device, hipErrorInvalidHandle);
     REQUIRE(gridX && blockX && blockX <= BLOCK_MAX_THREADS && gridX % blockX == 0 &&
-                f->kernel->argument_bytes <= ARGUMENT_MOST_BYTES && f->needs.shared_bytes + sharedBytes <= SHARED_BYTES &&
+                f->kernel->argument_bytes <= ARGUMENT_MOST_BYTES &&
+                f->needs.shared_bytes + sharedBytes <= SHARED_BYTES &&
                 !(stop && capture_active(&stream->captured)),
             hipErrorInvalidValue);
-    struct action launch = {ACTION_KERNEL,  f->kernel, f->device,
-                            gridX / blockX, blockX,    (uint32_t)sharedBytes, .argument = *parameters};
+    struct action launch = {ACTION_KERNEL,          f->kernel, f->device,
+                            gridX / blockX,         blockX,    (uint32_t)sharedBytes,
+                            .argument = *parameters};
     STEP(stream_submit(stream, &launch));
     if (stop)
         task_assign(&event_resolve(stop)->last, stream->last);

@@ -1,0 +1,2 @@
+/* Programs that want only teams and windows include this by NCCL's name for it. */
+#include "../ptr.h"

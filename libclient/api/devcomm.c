@@ -1,0 +1,148 @@
+/* Making and destroying device communicators, and what a communicator offers to kernels. */
+#include "libclient/devcomm/devcomm.h"
+
+#include <stdlib.h>
+
+#include "libclient/api/register.h"
+#include "libclient/comm/group.h"
+#include "libclient/error.h"
+#include "libclient/gin/gin.h"
+#include "libclient/runtime/runtime.h"
+
+/* Up to this version the structure ended with `multimemSupport`, and a GIN type that may stay 0. */
+#define LAST_VERSION_WITH_FEW_PROPERTIES NCCL_VERSION(2, 29, 3)
+
+static ncclResult_t properties_fill(const struct ncclComm *comm, ncclCommProperties_t *props)
+{
+    if (!props)
+        return error_set(ncclInvalidArgument, "ncclCommQueryProperties: props is NULL");
+    bool few = props->version <= LAST_VERSION_WITH_FEW_PROPERTIES;
+    if (props->magic != NCCL_API_MAGIC ||
+        props->size < (few ? offsetof(ncclCommProperties_t, ginType) : sizeof *props))
+        return error_set(
+            ncclInvalidUsage,
+            "ncclCommQueryProperties: props does not come from NCCL_COMM_PROPERTIES_INITIALIZER");
+
+    props->rank = comm->rank;
+    props->nRanks = comm->ranks;
+    props->cudaDev = props->nvmlDev = comm->device->ordinal;
+    props->deviceApiSupport = comm->device->is_gpu && !windows_switched_off_by();
+    props->multimemSupport = false;
+    if (few)
+        return ncclSuccess;
+    props->ginType = props->railedGinType = gin_is_on(comm->gin) ? NCCL_GIN_TYPE_PROXY : NCCL_GIN_TYPE_NONE;
+    props->nLsaTeams = comm->ranks / comm->lsa_size;
+    props->hostRmaSupport = !windows_switched_off_by() && (gin_is_on(comm->gin) || props->nLsaTeams == 1);
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommQueryProperties(ncclComm_t comm, ncclCommProperties_t *props)
+{
+    TRY(comm_hold_registry(comm, __func__));
+    ncclResult_t result = properties_fill(comm, props);
+    comm_release(comm);
+    return result;
+}
+
+struct create_call {
+    struct setup_call call;
+    struct demand demand;
+    struct ncclDevComm view, *out;
+};
+
+static ncclResult_t create_run(struct setup_call *call)
+{
+    struct create_call *create = (struct create_call *)call;
+
+    TRY(devcomm_create(call->comm, &create->demand, &create->view));
+    *create->out = create->view;
+    return ncclSuccess;
+}
+
+static void create_finish(struct setup_call *call, ncclResult_t result)
+{
+    (void)result;
+    free(call);
+}
+
+static ncclResult_t create_check(const struct ncclComm *comm, const ncclDevCommRequirements_t *reqs,
+                                 const ncclDevComm_t *out)
+{
+    if (!reqs || !out)
+        return error_set(ncclInvalidArgument, "ncclDevCommCreate: %s is NULL", reqs ? "outDevComm" : "reqs");
+    TRY(requirements_check(reqs));
+    if (windows_switched_off_by())
+        return error_set(ncclInvalidUsage, "ncclDevCommCreate: kernels need windows, and %s is 0",
+                         windows_switched_off_by());
+    if (!comm->device->is_gpu)
+        return error_set(ncclInvalidUsage, "ncclDevCommCreate: the host back end runs no kernels");
+    return ncclSuccess;
+}
+
+/* The requirements are read at once, since they need not last until a group ends. */
+static ncclResult_t create_add(struct ncclComm *comm, const ncclDevCommRequirements_t *reqs,
+                               ncclDevComm_t *out)
+{
+    struct create_call made = {
+        .call = {.comm = comm, .run = create_run, .finish = create_finish},
+        .view = {.rank = comm->rank,
+                 .nRanks = comm->ranks,
+                 .lsaRank = comm->rank % comm->lsa_size,
+                 .lsaSize = comm->lsa_size},
+        .out = out,
+    };
+
+    TRY(group_note(create_check(comm, reqs, out)));
+    TRY(group_note(requirements_lay_out(reqs, &made.view, &made.demand)));
+    struct create_call *create = malloc(sizeof *create);
+    if (!create)
+        return group_note(error_from_errno("cannot allocate a device communicator"));
+    *create = made;
+    return group_add_setup(&create->call);
+}
+
+ncclResult_t ncclDevCommCreate(ncclComm_t comm, const ncclDevCommRequirements_t *reqs,
+                               ncclDevComm_t *outDevComm)
+{
+    TRY(group_note(comm_hold_open(comm, __func__)));
+    ncclResult_t result = create_add(comm, reqs, outDevComm);
+    comm_release(comm);
+    return result;
+}
+
+ncclResult_t ncclDevCommDestroy(ncclComm_t comm, const ncclDevComm_t *devComm)
+{
+    TRY(comm_hold_registry(comm, __func__));
+    ncclResult_t result = devComm ? devcomm_destroy(comm, devComm)
+                                  : error_set(ncclInvalidArgument, "%s: devComm is NULL", __func__);
+    comm_release(comm);
+    return result;
+}
+
+static ncclResult_t barriers_check(const char *call, ncclTeam_t team, int count, const void *handle,
+                                   const void *requirement)
+{
+    if (!handle || !requirement)
+        return error_set(ncclInvalidArgument, "%s: %s is NULL", call, handle ? "outReq" : "outHandle");
+    if (team.nRanks < 1 || team.nRanks > LIMIT_RANKS)
+        return error_set(ncclInvalidArgument, "%s: team has %d ranks", call, team.nRanks);
+    return count < 0 ? error_set(ncclInvalidArgument, "%s: nBarriers is %d", call, count) : ncclSuccess;
+}
+
+ncclResult_t ncclLsaBarrierCreateRequirement(ncclTeam_t team, int nBarriers,
+                                             ncclLsaBarrierHandle_t *outHandle,
+                                             ncclDevResourceRequirements_t *outReq)
+{
+    TRY(barriers_check(__func__, team, nBarriers, outHandle, outReq));
+    *outReq = lsa_barrier_requirement(team.nRanks, nBarriers, outHandle);
+    return ncclSuccess;
+}
+
+ncclResult_t ncclGinBarrierCreateRequirement(ncclComm_t comm, ncclTeam_t team, int nBarriers,
+                                             ncclGinBarrierHandle_t *outHandle,
+                                             ncclDevResourceRequirements_t *outReq)
+{
+    (void)comm;
+    TRY(barriers_check(__func__, team, nBarriers, outHandle, outReq));
+    return gin_barrier_requirement(team.nRanks, nBarriers, outHandle, outReq);
+}

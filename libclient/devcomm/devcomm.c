@@ -1,0 +1,274 @@
+/*
+ * The library does not see the kernels that use a device communicator. So a live one holds the reaper, and
+ * its memory is freed by the reaper. A destroyed one stays listed until the daemon has emptied its queues.
+ */
+#include "libclient/devcomm/devcomm.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ipc/log.h"
+#include "ipc/settings.h"
+#include "libclient/comm/fabric.h"
+#include "libclient/comm/pages.h"
+#include "libclient/comm/report.h"
+#include "libclient/gin/gin.h"
+#include "libclient/memory/block.h"
+#include "libclient/memory/reaper.h"
+#include "libclient/registry/window.h"
+#include "libclient/runtime/gpu.h"
+#include "libclient/session/network.h"
+
+#define STATUS_WORD(field) (offsetof(struct status_page, field) / sizeof(uint64_t))
+
+static_assert(offsetof(struct status_page, error_seen) == FERRY_STATUS_ERROR_SEEN * 8 + 4 &&
+                  STATUS_WORD(held) == FERRY_STATUS_HELD && STATUS_WORD(error) == FERRY_STATUS_ERROR &&
+                  STATUS_WORD(departed) == FERRY_STATUS_DEPARTED &&
+                  STATUS_WORD(departures) == FERRY_STATUS_DEPARTURES &&
+                  STATUS_PAGE_BYTES / 16 == FERRY_STATUS_REMOTE_DEPARTURES &&
+                  (int)FAILURE_LEFT == FERRY_FAILURE_LEFT && (int)REMOTE_LEFT == FERRY_REMOTE_LEFT &&
+                  FAILURE_LEFT + REMOTE_ABORTED == FAILURE_PEER_ABORTED &&
+                  FAILURE_LEFT + REMOTE_DIED == FAILURE_PEER_DIED &&
+                  FAILURE_LEFT + REMOTE_LEFT == FAILURE_PEER_LEFT &&
+                  (int)LIMIT_LOCAL_RANKS == FERRY_NODE_RANKS,
+              "ferry_layout.h restates ipc/status_page.h");
+static_assert(sizeof(struct ncclDevComm) == 128 && sizeof(struct ncclWindow_vidmem) == 536 &&
+                  sizeof(struct ferry_device_state) == 648,
+              "these layouts are compiled into applications");
+
+struct devcomm {
+    struct reaper_job job; /* first, so that a job is its device communicator */
+    struct devcomm *next;
+    struct device *device;
+    bool alive;
+    struct fabric *fabric; /* kept, if the communicator ended first */
+
+    struct block *resources;
+    ncclWindow_t window; /* on them */
+    void *state;
+    size_t state_bytes;
+
+    uint32_t key;
+    struct pages words;
+    uint32_t context_count;
+    struct {
+        struct pages pages;
+        struct queue *queue;
+    } contexts[FERRY_GIN_CONTEXTS];
+};
+
+/* Ending. */
+
+static void devcomm_free(struct reaper_job *job)
+{
+    struct devcomm *devcomm = (struct devcomm *)job;
+    struct device *device = devcomm->device;
+
+    if (devcomm->fabric)
+        kernels_outwait(device);
+    for (uint32_t index = 0; index < devcomm->context_count; index++)
+        pages_drop(device, &devcomm->contexts[index].pages);
+    pages_drop(device, &devcomm->words);
+    private_free(device, devcomm->state, devcomm->state_bytes);
+    block_free(devcomm->resources);
+    fabric_free(devcomm->fabric);
+    free(devcomm);
+}
+
+/* A peer of this process may still be storing into its barriers, but that peer's own holds the reaper. */
+static void devcomm_retire(struct ncclComm *comm, struct devcomm *devcomm)
+{
+    for (uint32_t index = 0; index < devcomm->context_count; index++)
+        queue_close(devcomm->contexts[index].queue);
+    if (devcomm->words.address)
+        network_remove(comm->member, devcomm->key);
+    if (devcomm->window)
+        (void)window_deregister(comm, "ncclDevCommDestroy", devcomm->window);
+    reaper_defer(&devcomm->job);
+}
+
+/* A kernel may end before its last signals have gone, and peers are waiting for those. */
+static bool devcomm_is_sending(const struct devcomm *devcomm)
+{
+    for (uint32_t index = 0; index < devcomm->context_count; index++) {
+        const struct queue_page *page = devcomm->contexts[index].pages.address;
+        uint64_t ticket = __atomic_load_n(&page->completed, __ATOMIC_ACQUIRE);
+        if (__atomic_load_n(&page->slots[ticket % QUEUE_SLOTS].stamp, __ATOMIC_ACQUIRE) ==
+                QUEUE_STAMP(ticket) &&
+            !__atomic_load_n(&page->failure, __ATOMIC_RELAXED))
+            return true;
+    }
+    return false;
+}
+
+static struct devcomm *devcomms_take_finished(struct ncclComm *comm)
+{
+    struct devcomm **link = &comm->devcomms;
+
+    pthread_mutex_lock(&comm->lock);
+    while (*link && ((*link)->alive || devcomm_is_sending(*link)))
+        link = &(*link)->next;
+    struct devcomm *finished = *link;
+    if (finished)
+        *link = finished->next;
+    pthread_mutex_unlock(&comm->lock);
+    return finished;
+}
+
+static void devcomms_sweep(struct ncclComm *comm)
+{
+    for (struct devcomm *finished; (finished = devcomms_take_finished(comm));)
+        devcomm_retire(comm, finished);
+}
+
+ncclResult_t devcomm_destroy(struct ncclComm *comm, const struct ncclDevComm *view)
+{
+    pthread_mutex_lock(&comm->lock);
+    struct devcomm *devcomm = comm->devcomms;
+    while (devcomm && !(devcomm->alive && devcomm->window == view->resourceWindow))
+        devcomm = devcomm->next;
+    if (devcomm)
+        devcomm->alive = false;
+    pthread_mutex_unlock(&comm->lock);
+    if (!devcomm)
+        return error_set(
+            ncclInvalidUsage,
+            "ncclDevCommDestroy: devComm was not made on this communicator, or has been destroyed");
+    devcomms_sweep(comm);
+    reaper_unhold();
+    return ncclSuccess;
+}
+
+/* Queues, keys and windows have gone with the member. */
+void devcomms_close(struct ncclComm *comm)
+{
+    for (struct devcomm *devcomm; (devcomm = comm->devcomms);) {
+        bool alive = devcomm->alive;
+        comm->devcomms = devcomm->next;
+        if (alive)
+            devcomm->fabric = fabric_retain(comm->fabric);
+        reaper_defer(&devcomm->job);
+        if (alive)
+            reaper_unhold();
+    }
+}
+
+/* Making. */
+
+static size_t demand_resource_bytes(const struct demand *demand)
+{
+    return demand->resource_bytes ? demand->resource_bytes : FERRY_RESOURCE_UNIT;
+}
+
+static ncclResult_t contexts_open(struct ncclComm *comm, const struct demand *demand, struct devcomm *devcomm)
+{
+    size_t words = demand->contexts * FERRY_CONTEXT_WORDS(demand->signals, demand->counters);
+
+    TRY(gin_serve_kernels(comm->gin));
+    TRY(pages_open_key(comm->member, comm->device, devcomm->key, "ferry-signals", words * sizeof(uint64_t),
+                       &devcomm->words));
+    for (uint32_t index = 0; index < demand->contexts; index++) {
+        TRY(pages_open_queue(comm->member, comm->device, &devcomm->contexts[index].pages,
+                             &devcomm->contexts[index].queue));
+        devcomm->context_count++;
+    }
+    return ncclSuccess;
+}
+
+static ncclResult_t devcomm_prepare(struct ncclComm *comm, const struct demand *demand,
+                                    struct devcomm *devcomm)
+{
+    struct ferry_device_state state = {0};
+
+    TRY(block_new(comm->device, demand_resource_bytes(demand), BLOCK_ON_DEVICE, &devcomm->resources));
+    if (demand->contexts)
+        TRY(contexts_open(comm, demand, devcomm));
+
+    memcpy(state.nodeRanks, comm->job_ranks, sizeof state.nodeRanks);
+    for (uint32_t index = 0; index < devcomm->context_count; index++)
+        state.queues[index].page = devcomm->contexts[index].pages.device_address;
+    devcomm->state_bytes = sizeof state + demand->contexts * demand->signals * sizeof(uint64_t);
+    TRY(private_alloc(comm->device, devcomm->state_bytes, &devcomm->state));
+    return gpu_copy(comm->device, devcomm->state, &state, sizeof state);
+}
+
+#define DEMAND_FORMAT                                                                                        \
+    "%" PRIu64 " bytes of barriers and buffers, %" PRIu64 " signals, %" PRIu64 " counters and %" PRIu64      \
+    " contexts"
+#define DEMAND_FIGURES(demand)                                                                               \
+    (demand)->resource_bytes, (demand)->signals, (demand)->counters, (demand)->contexts
+
+static ncclResult_t demands_agree(struct ncclComm *comm, ncclResult_t result, const struct demand *own)
+{
+    struct exchange *all;
+
+    TRY(comm_agree(comm, result, &(struct share){.data = own, .size = sizeof *own}, &all));
+    const struct demand *first = exchange_share(all, 0)->data;
+    for (int rank = 1; rank < comm->ranks && result == ncclSuccess; rank++) {
+        const struct demand *theirs = exchange_share(all, rank)->data;
+        if (memcmp(first, theirs, sizeof *first) != 0)
+            result =
+                error_set(ncclInvalidUsage,
+                          "ncclDevCommCreate: ranks disagree on the requirements: %s needs " DEMAND_FORMAT
+                          ", and %s needs " DEMAND_FORMAT,
+                          rank_label(comm, 0).text, DEMAND_FIGURES(first), rank_label(comm, rank).text,
+                          DEMAND_FIGURES(theirs));
+    }
+    exchange_free(all);
+    return result;
+}
+
+static void view_complete(const struct ncclComm *comm, const struct demand *demand,
+                          const struct devcomm *devcomm, struct ncclDevComm *view)
+{
+    view->magic = FERRY_DEVICE_MAGIC;
+    view->version = NCCL_VERSION_CODE;
+    view->resourceWindow = devcomm->window;
+    view->ginSignalCount = (int)demand->signals;
+    view->ginCounterCount = (int)demand->counters;
+    view->ginContextCount = devcomm->context_count;
+    view->ferryKey = devcomm->key;
+    view->ferryWords = devcomm->words.device_address;
+    view->ferryState = devcomm->state;
+    view->ferryStatus = fabric_device_status(comm->fabric);
+    view->ferryGrace =
+        (uint64_t)setting_int(SETTING_FERRY_ERROR_GRACE) * (uint64_t)comm->device->wall_clock_khz;
+}
+
+static void devcomm_enliven(struct ncclComm *comm, struct devcomm *devcomm)
+{
+    reaper_launch_begin();
+    reaper_hold();
+    reaper_launch_end();
+    pthread_mutex_lock(&comm->lock);
+    devcomm->alive = true;
+    devcomm->next = comm->devcomms;
+    comm->devcomms = devcomm;
+    pthread_mutex_unlock(&comm->lock);
+}
+
+ncclResult_t devcomm_create(struct ncclComm *comm, const struct demand *demand, struct ncclDevComm *view)
+{
+    uint32_t key = gin_next_key(comm->gin);
+    struct devcomm *devcomm = malloc(sizeof *devcomm);
+
+    if (!devcomm)
+        return comm_agree(comm, error_from_errno("cannot allocate a device communicator"), NULL, NULL);
+    *devcomm = (struct devcomm){.job.run = devcomm_free, .device = comm->device, .key = key};
+    devcomms_sweep(comm);
+
+    ncclResult_t result = demands_agree(comm, devcomm_prepare(comm, demand, devcomm), demand);
+    if (result == ncclSuccess)
+        result = window_register(comm, block_address(devcomm->resources), demand_resource_bytes(demand), 0,
+                                 &devcomm->window);
+    if (result != ncclSuccess) {
+        devcomm_retire(comm, devcomm);
+        return result;
+    }
+    view_complete(comm, demand, devcomm, view);
+    devcomm_enliven(comm, devcomm);
+    log_info(LOG_INIT, "comm %p rank %d has a device communicator with an LSA team of %d, " DEMAND_FORMAT,
+             (void *)comm, comm->rank, comm->lsa_size, DEMAND_FIGURES(demand));
+    return ncclSuccess;
+}

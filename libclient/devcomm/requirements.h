@@ -1,0 +1,23 @@
+/* Turns an application's requirements into the layout of a device communicator. */
+#pragma once
+
+#include "kernels/include/nccl_device/core.h"
+
+/* Ranks compare theirs. */
+struct demand {
+    uint64_t resource_bytes;
+    uint64_t signals, counters; /* of each context */
+    uint64_t contexts;          /* 0 without GIN */
+};
+
+/* Fails with ncclInvalidUsage unless they come from Ferry's own initializer. */
+ncclResult_t requirements_check(const ncclDevCommRequirements_t *reqs);
+
+/* `view` has its ranks, and gets its barriers' handles. The requirements' own outputs are set too. */
+ncclResult_t requirements_lay_out(const ncclDevCommRequirements_t *reqs, struct ncclDevComm *view,
+                                  struct demand *demand);
+
+/* For a count that is not negative, and a team that has ranks. */
+ncclDevResourceRequirements_t lsa_barrier_requirement(int ranks, int count, ncclLsaBarrierHandle_t *handle);
+ncclResult_t gin_barrier_requirement(int ranks, int count, ncclGinBarrierHandle_t *handle,
+                                     ncclDevResourceRequirements_t *requirement);

@@ -1,0 +1,30 @@
+/* The library and device.h both prefer a runtime that the process already has. */
+#include "tests/support/gpu.h"
+
+#include "tests/support/sandbox.h"
+
+#include <criterion/criterion.h>
+#include <dlfcn.h>
+#include <stdlib.h>
+#include <string.h>
+
+static void *standin;
+
+void gpu_require(void)
+{
+    const char *backend = getenv("FERRY_BACKEND");
+
+    sandbox_open();
+    if (backend && (strcmp(backend, "hip") == 0 || strcmp(backend, "cuda") == 0))
+        return;
+    standin = dlopen(build_path("tests/standin/libamdhip64.so.7").text, RTLD_NOW);
+    if (!standin)
+        cr_skip_test("no GPU was asked for, and the stand-in for HIP was not built");
+    setenv("FERRY_BACKEND", "hip", 1);
+    unsetenv("HIP_VISIBLE_DEVICES");
+}
+
+void *gpu_standin(void)
+{
+    return standin;
+}
