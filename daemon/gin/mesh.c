@@ -273,7 +273,7 @@ void mesh_leave(struct mesh *mesh, struct member *member, enum failure_cause cau
     mesh->gone[rank] = gone_of(cause);
     for (uint32_t i = 0; i < mesh->net.nodes; i++) {
         struct link *link = mesh->links[i];
-        if (!link || link->state != LINK_OPEN)
+        if (!link || link->state >= LINK_BROKEN)
             continue;
         link_tell_gone(link, rank);
         if (cause == FAILURE_ABORTED && !link_is_local(link) &&
