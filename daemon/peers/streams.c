@@ -1,7 +1,10 @@
 /* Opens the GIN engine's connections. */
 #include "daemon/peers/streams.h"
 
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <stdlib.h>
+#include <sys/socket.h>
 
 #include "daemon/gin/engine.h"
 #include "daemon/peers/cluster.h"
@@ -29,13 +32,20 @@ uint32_t peers_rank(const struct member *member)
     return member->comm->seats[member->rank].rank;
 }
 
+/* Heartbeats go only to the hub, so they do not show that the way between two nodes is cut. */
+void peers_admit(struct comm *comm, uint32_t other, uint32_t tag, int socket)
+{
+    setsockopt(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, &comm->reach.peer_ms, sizeof comm->reach.peer_ms);
+    engine_connected(comm, other, tag, socket);
+}
+
 static void on_dialled(void *context, const struct outcome *outcome)
 {
     struct dial dial = *(struct dial *)context;
     LIST_REMOVE((struct dial *)context, link);
     free(context);
     if (outcome->socket >= 0) {
-        engine_connected(dial.comm, dial.node, dial.tag, outcome->socket);
+        peers_admit(dial.comm, dial.node, dial.tag, outcome->socket);
         return;
     }
     const struct site *site = &dial.comm->cluster->sites[dial.node];

@@ -26,6 +26,9 @@ uint32_t peers_rank(const struct member *member);
  */
 void peers_dial(struct comm *comm, uint32_t node, uint32_t tag);
 
+/* Gives the engine such a connection, at either end. */
+void peers_admit(struct comm *comm, uint32_t node, uint32_t tag, int socket);
+
 /*
  * The link to a node failed although it still has ranks. The engine has set the error words of this node's
  * ranks, and other nodes' ranks may be waiting for these.

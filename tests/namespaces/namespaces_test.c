@@ -17,6 +17,7 @@
 struct setup {
     const char *addresses[2];
     const char *interfaces, *family; /* the settings, or NULL */
+    bool spares_hub;                 /* the cut lets heartbeats through */
 };
 
 static void privilege_require(void)
@@ -75,6 +76,7 @@ static void network_make(struct rank *rank, const struct setup *setup)
     variable_put("NCCL_SOCKET_FAMILY", setup->family);
     variable_put("FERRY_BACKEND", "host");
     variable_put("FERRY_PEER_TIMEOUT", "2");
+    variable_put("FERRY_PORT_RANGE", rank->index ? "20001" : "20000");
     rank_barrier(rank);
 }
 
@@ -108,22 +110,32 @@ static void reduce(struct rank *rank)
     for (int at = 0; at < COUNT; at++)
         CHECK_EQ(data[at], 3 * at);
 
-    /* The cable is pulled. */
+    /* The cable is pulled, or only node 1's port is cut off, which node 0 has dialled for data. */
     rank_barrier(rank);
-    if (rank->index == 0)
+    if (rank->index == 0 && setup->spares_hub)
+        IP("rule", "add", "dport", "20001", "blackhole");
+    else if (rank->index == 0)
         IP("link", "set", "wire", "down");
     rank_barrier(rank);
     CHECK_EQ(ncclAllReduce(data, data, COUNT, ncclInt32, ncclSum, comm, NULL), ncclRemoteError);
-    CHECK_CONTAINS(ncclGetLastError(NULL), rank->index ? "rank 0 (host node0" : "rank 1 (host node1");
+    if (setup->spares_hub)
+        CHECK_CONTAINS(ncclGetLastError(NULL), "(host node");
+    else
+        CHECK_CONTAINS(ncclGetLastError(NULL), rank->index ? "rank 0 (host node0" : "rank 1 (host node1");
     CHECK_OK(ncclCommAbort(comm));
 }
 
 Test(namespaces, reduce_over_the_default_interface_until_it_goes_down)
 {
-    job_run_on(2, 2, reduce, &(struct setup){{"192.0.2.1/24", "192.0.2.2/24"}, NULL, NULL});
+    job_run_on(2, 2, reduce, &(struct setup){{"192.0.2.1/24", "192.0.2.2/24"}, NULL, NULL, false});
 }
 
 Test(namespaces, and_over_link_local_ipv6_chosen_by_exclusion)
 {
-    job_run_on(2, 2, reduce, &(struct setup){{"fe80::1/64", "fe80::2/64"}, "^=lo", "AF_INET6"});
+    job_run_on(2, 2, reduce, &(struct setup){{"fe80::1/64", "fe80::2/64"}, "^=lo", "AF_INET6", false});
+}
+
+Test(namespaces, a_cut_that_heartbeats_survive_fails_the_operation)
+{
+    job_run_on(2, 2, reduce, &(struct setup){{"192.0.2.1/24", "192.0.2.2/24"}, NULL, NULL, true});
 }
