@@ -10,7 +10,7 @@ IMAGES := $(if $(HAVE_CUDA),$(IMAGE_FOLDER)/cuda.image) $(HIP_IMAGES:%=$(IMAGE_F
 STAMP_images := $(IMAGES) $(CUDA_ARCHS)
 IMAGE_LIST = $(if $(HAVE_CUDA),IMAGE(cuda,)) $(foreach arch,$(HIP_IMAGES),IMAGE(hip,$(arch)))
 
-CUDA_CODES = $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_75,code=sm_$(arch)) \
+CUDA_CODES = $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_80,code=sm_$(arch)) \
 	-gencode arch=compute_75,code=compute_75
 COMPILE_CUDA_IMAGE = $(NVCC) -fatbin -std=c++17 -I. -fmad=false --threads 0 $(if $(WERROR),-Werror all-warnings) $(CUDA_CODES)
 COMPILE_HIP_IMAGE = $(HIP_CLANG) -x hip --cuda-device-only --no-gpu-bundle-output -nogpuinc -nogpulib \

@@ -98,6 +98,34 @@ PORTABLE void sums_add(Sums<Format> &sums, const Vector &vector, float scale)
             Format::decode(vector.words[i / sums.PER_WORD] >> i % sums.PER_WORD * Format::BITS) * scale;
 }
 
+/* The same bits with one operation, for a scale of 1/8 or more: a 16-bit float's product with that is exact.
+ */
+template <typename Format>
+PORTABLE void sums_add_few(Sums<Format> &sums, const Vector &vector, float scale)
+{
+    if (Format::BITS == 32)
+        return sums_add(sums, vector, scale);
+#pragma unroll
+    for (uint32_t i = 0; i < sums.COUNT; i++)
+        sums.values[i] =
+            __builtin_fmaf(Format::decode(vector.words[i / 2] >> i % 2 * 16), scale, sums.values[i]);
+}
+
+PORTABLE uint32_t word_encode(F32, const float *values)
+{
+    return f32_encode(values[0]);
+}
+
+PORTABLE uint32_t word_encode(F16, const float *values)
+{
+    return half_encode(values[0]) | half_encode(values[1]) << 16;
+}
+
+PORTABLE uint32_t word_encode(BF16, const float *values)
+{
+    return bf16_pair_encode(values[0], values[1]);
+}
+
 template <typename Format>
 PORTABLE Vector sums_pack(Sums<Format> sums, float divisor)
 {
@@ -108,8 +136,8 @@ PORTABLE Vector sums_pack(Sums<Format> sums, float divisor)
             value /= divisor;
     }
 #pragma unroll
-    for (uint32_t i = 0; i < sums.COUNT; i++)
-        vector.words[i / sums.PER_WORD] |= Format::encode(sums.values[i]) << i % sums.PER_WORD * Format::BITS;
+    for (uint32_t i = 0; i < 4; i++)
+        vector.words[i] = word_encode(Format(), sums.values + i * sums.PER_WORD);
     return vector;
 }
 
@@ -145,7 +173,7 @@ PORTABLE void sum_few(const struct leg *legs, const Reduction &reduction, bool t
 #pragma unroll
             for (uint32_t i = 0; i < SOURCES; i++)
                 if (i <= SOURCES / 2 || i < reduction.sources)
-                    sums_add(sums, vectors[row][i], scale);
+                    sums_add_few(sums, vectors[row][i], scale);
             Vector sum = sums_pack(sums, divisor);
             if (target)
                 vector_store_last(target + at + row * ROW_BYTES, sum);

@@ -12,6 +12,7 @@
 #pragma once
 
 #include "kernels/gpu/launch.h"
+#include "kernels/minifloat.h"
 
 struct Vector {
     uint32_t words[4];

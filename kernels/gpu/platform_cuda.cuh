@@ -131,6 +131,17 @@ PORTABLE uint32_t half_encode(float value)
     return bits;
 }
 
+PORTABLE uint32_t bf16_pair_encode(float low, float high)
+{
+#if __CUDA_ARCH__ >= 800
+    uint32_t bits;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
+#else
+    return bf16_encode(low) | bf16_encode(high) << 16;
+#endif
+}
+
 PORTABLE uint64_t wall_clock()
 {
     uint64_t nanoseconds;

@@ -139,6 +139,11 @@ PORTABLE uint32_t half_encode(float value)
     return __builtin_bit_cast(uint16_t, (_Float16)value);
 }
 
+PORTABLE uint32_t bf16_pair_encode(float low, float high)
+{
+    return bf16_encode(low) | bf16_encode(high) << 16;
+}
+
 PORTABLE uint64_t wall_clock()
 {
 #ifdef __GFX9__

@@ -1,4 +1,5 @@
 /* ferry-bench: times and checks collectives, beside other libraries. docs/ferry-bench.md is its manual. */
+#include "tests/bench/idle.h"
 #include "tests/bench/launch.h"
 #include "tests/bench/report.h"
 #include "tests/bench/setup.h"
@@ -64,6 +65,8 @@ int main(int argc, char **argv)
         wrong += sweep_run(stream);
         if (options.registration)
             setup_time_registration();
+        if (options.idle)
+            idle_time();
     }
     report_summary(wrong);
     report_close();

@@ -18,8 +18,9 @@ static const char usage[] =
     "usage: ferry-bench WHAT[,WHAT...] [OPTION...]\n"
     "\n"
     "Times and checks collectives. WHAT is all_reduce, all_gather, reduce_scatter, alltoall, sendrecv,\n"
-    "broadcast, reduce, gather, scatter, or all of those; init, for the cost of a communicator; or\n"
-    "register, for the cost of registering. A LIST is separated by commas. Sizes take K, M and G.\n"
+    "broadcast, reduce, gather, scatter, or all of those; init, for the cost of a communicator; register,\n"
+    "for that of registering; or idle, for that of the daemon.\n"
+    "A LIST is separated by commas. Sizes take K, M and G.\n"
     "\n"
     "      --ranks N             fork N ranks (2, unless under mpirun, srun or torchrun)\n"
     "      --nodes N             deal forked ranks to N emulated nodes\n"
@@ -151,6 +152,8 @@ static void subject_add(__attribute__((unused)) const char *flag, const char *wo
 {
     if (!strcmp(word, "init"))
         options.init = true;
+    else if (!strcmp(word, "idle"))
+        options.idle = true;
     else if (!strcmp(word, "register"))
         options.registration = true;
     else
@@ -374,7 +377,7 @@ static void sizes_complete(void)
 void options_parse(int argc, char **argv)
 {
     flags_parse(argc, argv);
-    if (!options.collectives.count && !options.init && !options.registration)
+    if (!options.collectives.count && !options.init && !options.registration && !options.idle)
         usage_fail("name what to time, such as all_reduce; see --help");
     if (options.graph_launches && options.blocking)
         usage_fail("-z 1 waits for each call, which a graph (-G) cannot do");

@@ -27,7 +27,7 @@ struct library_choice {
 struct options {
     /* What to run. All but `roots` and `sizes` hold indices into a table, or values of an enum. */
     struct list collectives, types, operators, roots, memories, places, sizes;
-    bool init, registration;
+    bool init, registration, idle;
     size_t registration_bytes;
     struct library_choice libraries[MAX_LIBRARIES];
     int library_count;

@@ -248,7 +248,8 @@ void report_figures(const char *mode, const struct figure *figures, int count)
     for (int i = 0; team.rank == 0 && i < options.library_count; i++) {
         json_t *row = json_pack("{ss}", "name", mode);
         for (int j = 0; j < count; j++)
-            json_object_set_new(row, figures[j].key, json_real(figures[j].values[i]));
+            json_object_set_new(row, figures[j].key,
+                                isnan(figures[j].values[i]) ? json_null() : json_real(figures[j].values[i]));
         json_write(row, &libraries[i]);
     }
 }

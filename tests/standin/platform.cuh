@@ -159,6 +159,11 @@ PORTABLE uint32_t half_encode(float value)
     return f16_encode(value);
 }
 
+PORTABLE uint32_t bf16_pair_encode(float low, float high)
+{
+    return bf16_encode(low) | bf16_encode(high) << 16;
+}
+
 PORTABLE uint64_t wall_clock()
 {
     timespec now;

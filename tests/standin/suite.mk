@@ -17,7 +17,7 @@ $(BUILD)/obj/emulated/%.o: %.cu $(BUILD)/stamp/flags
 
 $(BUILD)/tests/standin/libamdhip64.so.7: $(STANDIN_OBJECTS) $(STANDIN_KERNELS:%.cu=$(BUILD)/obj/emulated/%.o)
 	@mkdir -p $(@D)
-	$(LINK) -shared -o $@ -Wl,-soname,$(@F),-Bsymbolic,-z,nodelete,-z,now $^
+	$(LINK) -shared -o $@ -Wl,-soname,$(@F),-Bsymbolic,-z,nodelete,-z,now $^ -lm
 
 .PHONY: standin
 standin: $(STANDIN)
