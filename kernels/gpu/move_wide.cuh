@@ -103,12 +103,12 @@ PORTABLE void sums_add(Sums<Format> &sums, const Vector &vector, float scale)
 template <typename Format>
 PORTABLE void sums_add_few(Sums<Format> &sums, const Vector &vector, float scale)
 {
-    if (Format::BITS == 32)
-        return sums_add(sums, vector, scale);
 #pragma unroll
-    for (uint32_t i = 0; i < sums.COUNT; i++)
-        sums.values[i] =
-            __builtin_fmaf(Format::decode(vector.words[i / 2] >> i % 2 * 16), scale, sums.values[i]);
+    for (uint32_t i = 0; i < sums.COUNT; i++) {
+        float value = Format::decode(vector.words[i / sums.PER_WORD] >> i % sums.PER_WORD * Format::BITS);
+        float &sum = sums.values[i];
+        sum = Format::BITS == 16 ? __builtin_fmaf(value, scale, sum) : sum + value * scale;
+    }
 }
 
 PORTABLE uint32_t word_encode(F32, const float *values)
