@@ -5,29 +5,51 @@
 #include "tests/bench/team.h"
 #include "tests/support/clock.h"
 
+#include <fcntl.h>
+#include <jansson.h>
+#include <limits.h>
 #include <math.h>
+#include <spawn.h>
 #include <string.h>
-#include <sys/socket.h>
-#include <sys/un.h>
+#include <sys/wait.h>
 #include <time.h>
+#include <unistd.h>
 
-enum { SETTLE_SECONDS = 2, IDLE_SECONDS = 4, MOST_DESCRIPTORS = 4096 };
+enum { SETTLE_SECONDS = 2, IDLE_SECONDS = 4 };
 
-/* The daemon is at the other end of one of this process's sockets. */
+/* What the ferryctl beside this program says of this rank's daemon, or NULL. */
+static json_t *daemon_status(void)
+{
+    char path[PATH_MAX] = "", *arguments[] = {path, "status", "--json", NULL};
+    posix_spawn_file_actions_t actions;
+    int ends[2];
+    pid_t child;
+
+    if (readlink("/proc/self/exe", path, sizeof(path) - sizeof("/ferryctl")) < 0 || pipe2(ends, O_CLOEXEC))
+        return NULL;
+    memcpy(strrchr(path, '/'), "/ferryctl", sizeof("/ferryctl"));
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_adddup2(&actions, ends[1], STDOUT_FILENO);
+    bool started = !posix_spawn(&child, path, &actions, NULL, arguments, environ);
+    posix_spawn_file_actions_destroy(&actions);
+    close(ends[1]);
+    json_t *status = json_loadfd(ends[0], 0, NULL);
+    close(ends[0]);
+    if (started)
+        waitpid(child, NULL, 0);
+    return status;
+}
+
 static clockid_t daemon_clock(void)
 {
-    for (int fd = 0; fd < MOST_DESCRIPTORS; fd++) {
-        struct sockaddr_un address = {0};
-        struct ucred peer;
-        socklen_t address_size = sizeof(address) - 1, peer_size = sizeof(peer);
-        clockid_t clock;
-        if (!getpeername(fd, (struct sockaddr *)&address, &address_size) && address.sun_family == AF_UNIX &&
-            strstr(address.sun_path, "ferryd") &&
-            !getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &peer_size) && peer.pid > 1 &&
-            !clock_getcpuclockid(peer.pid, &clock))
-            return clock;
-    }
-    team_fail("idle needs a private daemon in this PID namespace");
+    json_t *status = daemon_status();
+    pid_t pid = (pid_t)json_integer_value(json_object_get(status, "pid"));
+    clockid_t clock;
+
+    json_decref(status);
+    if (pid <= 0 || clock_getcpuclockid(pid, &clock))
+        team_fail("idle needs ferryctl beside ferry-bench, and a daemon in this PID namespace");
+    return clock;
 }
 
 static double clock_read(clockid_t clock)
