@@ -90,15 +90,20 @@ static ncclResult_t gin_close_token(void *object)
 
 /* Groups. */
 
+static void region_free(struct gin_region *region)
+{
+    if (region)
+        exposure_close(region->exposure);
+    free(region);
+}
+
 static void group_free(struct gin_group *group)
 {
     struct gin_region *region;
 
     network_close(group->comm->member, group->comm->aborted);
-    TABLE_EACH (&group->regions, region) {
-        exposure_close(region->exposure);
-        free(region);
-    }
+    TABLE_EACH (&group->regions, region)
+        region_free(region);
     table_free(&group->regions);
     if (group->exposer.device && group->exposer.device->is_gpu)
         reaper_unhold();
@@ -282,60 +287,69 @@ static ncclResult_t registration_check(const struct registration *asked)
     return ncclSuccess;
 }
 
-static void region_drop(struct gin_group *group, uintptr_t handle, bool *found)
+/* Returns whether there was one. */
+static bool region_drop(struct gin_group *group, uintptr_t handle)
 {
     pthread_mutex_lock(&group->lock);
     struct gin_region *region = table_remove(&group->regions, handle);
     pthread_mutex_unlock(&group->lock);
-    *found = region;
-    if (region)
-        exposure_close(region->exposure);
-    free(region);
+    bool found = region;
+    region_free(region);
+    return found;
 }
 
-/* Leaves the region listed, if it gets that far, also after a failure. */
-static ncclResult_t region_make(struct gin_group *group, const struct registration *asked, uintptr_t handle,
-                                struct gin_region **made)
+/* NULL if memory is short. */
+static struct gin_region *region_new(struct gin_group *group, uintptr_t handle, uint32_t key)
 {
-    uint32_t key = KEY_ONE_SIDED(++group->registrations);
-
-    TRY(registration_check(asked));
     struct gin_region *region =
         calloc(1, sizeof *region + (size_t)group->comm->ranks * sizeof *region->extents);
-    pthread_mutex_lock(&group->lock);
-    bool listed = region && table_add(&group->regions, handle, region);
-    pthread_mutex_unlock(&group->lock);
-    if (!listed) {
-        free(region);
-        return error_set(ncclSystemError, "%s: out of memory", asked->call);
-    }
+
+    if (!region)
+        return NULL;
     region->key = key;
-    *made = region;
-    return exposure_open(&group->exposer, key, asked->data, asked->size,
-                         asked->dmabuf.fd >= 0 ? &asked->dmabuf : NULL, &region->exposure);
+    pthread_mutex_lock(&group->lock);
+    bool listed = table_add(&group->regions, handle, region);
+    pthread_mutex_unlock(&group->lock);
+    if (listed)
+        return region;
+    free(region);
+    return NULL;
 }
 
 /* Arguments are checked on the way, so that peers hear of a bad one and do not wait for ever. */
+static ncclResult_t region_share(struct gin_group *group, struct gin_region *region,
+                                 const struct registration *asked)
+{
+    struct gin_extent own = {asked->size, (uintptr_t)asked->data % sizeof(uint64_t) == 0};
+    struct exchange *all;
+
+    ncclResult_t result = registration_check(asked);
+    if (result == ncclSuccess)
+        result = exposure_open(&group->exposer, region->key, asked->data, asked->size,
+                               asked->dmabuf.fd >= 0 ? &asked->dmabuf : NULL, &region->exposure);
+    TRY(comm_agree(group->comm, result, &(struct share){.data = &own, .size = sizeof own}, &all));
+    for (int rank = 0; rank < group->comm->ranks; rank++)
+        memcpy(&region->extents[rank], exchange_share(all, rank)->data, sizeof own);
+    exchange_free(all);
+    return ncclSuccess;
+}
+
 static ncclResult_t region_register(struct gin_group *collComm, const struct registration *asked,
                                     void **ginHandle)
 {
     static _Atomic uintptr_t handles_made;
-    struct gin_extent own = {asked->size, (uintptr_t)asked->data % sizeof(uint64_t) == 0};
     uintptr_t handle = ++handles_made * HANDLE_STEP;
-    struct gin_region *region = NULL;
-    struct exchange *all;
-    bool found;
 
     REQUIRE_ARGUMENT(asked->call, collComm);
-    ncclResult_t result = region_make(collComm, asked, handle, &region);
-    result = comm_agree(collComm->comm, result, &(struct share){.data = &own, .size = sizeof own}, &all);
+    struct gin_region *region = region_new(collComm, handle, KEY_ONE_SIDED(++collComm->registrations));
+    if (!region)
+        return comm_agree(collComm->comm, error_set(ncclSystemError, "%s: out of memory", asked->call), NULL,
+                          NULL);
+    ncclResult_t result = region_share(collComm, region, asked);
     if (result != ncclSuccess) {
-        region_drop(collComm, handle, &found);
+        region_drop(collComm, handle);
         return result;
     }
-    for (int rank = 0; rank < collComm->comm->ranks; rank++)
-        memcpy(&region->extents[rank], exchange_share(all, rank)->data, sizeof own);
-    exchange_free(all);
     *asked->mhandle = (void *)handle;
     if (ginHandle)
         *ginHandle = (void *)handle;
@@ -361,14 +375,10 @@ static ncclResult_t gin_register_dmabuf(void *collComm, void *data, size_t size,
 
 static ncclResult_t gin_deregister(void *collComm, void *mhandle)
 {
-    bool found = true;
-
     REQUIRE_ARGUMENT("deregMrSym", collComm);
-    if (mhandle)
-        region_drop(collComm, (uintptr_t)mhandle, &found);
-    return found
-               ? ncclSuccess
-               : error_set(ncclInvalidUsage, "deregMrSym: %p is not registered with this collComm", mhandle);
+    if (mhandle && !region_drop(collComm, (uintptr_t)mhandle))
+        return error_set(ncclInvalidUsage, "deregMrSym: %p is not registered with this collComm", mhandle);
+    return ncclSuccess;
 }
 
 /* The daemon makes the progress. */

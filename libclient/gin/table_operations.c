@@ -35,46 +35,42 @@ struct operation {
     uint64_t add;
 };
 
-static ncclResult_t place_find(const struct gin_group *group, const char *call, const struct place *place,
-                               uint32_t rank, uint64_t size, const struct gin_region **found)
+/* Needs the lock. Gives the key of a place on `rank` that has room for `size` bytes. */
+static ncclResult_t place_resolve(const struct gin_group *group, const struct operation *operation,
+                                  const struct place *place, uint32_t rank, uint64_t size, uint32_t *key)
 {
     const struct gin_region *region = table_find(&group->regions, (uintptr_t)place->mhandle);
 
     if (!region)
-        return error_set(ncclInvalidArgument, "%s: %s %p is not registered with this collComm", call,
-                         place->name, place->mhandle);
+        return error_set(ncclInvalidArgument, "%s: %s %p is not registered with this collComm",
+                         operation->call, place->name, place->mhandle);
     uint64_t room = region->extents[rank].size;
     if (size > room || place->offset > room - size)
         return error_set(ncclInvalidArgument,
                          "%s: %" PRIu64 " bytes at offset %" PRIu64 " lie outside %s, which has %" PRIu64
                          " on rank %u",
-                         call, size, place->offset, place->name, room, rank);
-    *found = region;
+                         operation->call, size, place->offset, place->name, room, rank);
+    if (place == &operation->signal && (place->offset % size || !region->extents[rank].holds_signals))
+        return error_set(ncclInvalidArgument,
+                         "%s: signalOff is %" PRIu64 "; it and the registered address must be aligned to 8",
+                         operation->call, place->offset);
+    *key = region->key;
     return ncclSuccess;
 }
 
-/* Needs the lock. */
 static ncclResult_t operation_resolve(const struct gin_group *group, const struct operation *operation,
                                       struct ferry_descriptor *descriptor)
 {
-    const struct gin_region *region = NULL;
-    const char *call = operation->call;
+    uint32_t own = (uint32_t)group->comm->rank, peer = operation->rank;
 
     if (operation->size) {
-        TRY(place_find(group, call, &operation->local, (uint32_t)group->comm->rank, operation->size,
-                       &region));
-        descriptor->local_key = region->key;
-        TRY(place_find(group, call, &operation->remote, operation->rank, operation->size, &region));
-        descriptor->remote_key = region->key;
+        TRY(place_resolve(group, operation, &operation->local, own, operation->size, &descriptor->local_key));
+        TRY(place_resolve(group, operation, &operation->remote, peer, operation->size,
+                          &descriptor->remote_key));
     }
-    if (!operation->signal.name)
-        return ncclSuccess;
-    TRY(place_find(group, call, &operation->signal, operation->rank, sizeof(uint64_t), &region));
-    if (operation->signal.offset % sizeof(uint64_t) || !region->extents[operation->rank].holds_signals)
-        return error_set(ncclInvalidArgument,
-                         "%s: signalOff is %" PRIu64 "; it and the registered address must be aligned to 8",
-                         call, operation->signal.offset);
-    descriptor->signal_key = region->key;
+    if (operation->signal.name)
+        TRY(place_resolve(group, operation, &operation->signal, peer, sizeof(uint64_t),
+                          &descriptor->signal_key));
     return ncclSuccess;
 }
 
