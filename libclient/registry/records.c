@@ -10,57 +10,69 @@
 #include "libclient/memory/block.h"
 #include "libclient/runtime/gpu.h"
 
-enum { SLOT_BYTES = 768, SLAB_SLOTS = 170 };
+enum { SLOT_BYTES = 768, SLAB_BYTES = 170 * SLOT_BYTES };
 #define ONE_USE ((uintptr_t)1 << FERRY_WINDOW_ADDRESS_BITS)
 
 static_assert(sizeof(struct ncclWindow_vidmem) <= SLOT_BYTES, "a record fits its slot");
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+/* `taking` comes first and guards the fresh slots. It is held around an allocation, so deregistering avoids
+ * it. */
+static pthread_mutex_t taking = PTHREAD_MUTEX_INITIALIZER, lock = PTHREAD_MUTEX_INITIALIZER;
 static struct table published;
 static struct pool {
     struct record *oldest, *newest;
     char *fresh, *end; /* of the latest slab */
 } pools[GPU_MAX_DEVICES];
 
-/* Needs the lock. It gives NULL if there is no slot without a new slab. */
+/* Needs `taking`. Nothing else takes a slot, so the pool still has one afterwards. */
+static ncclResult_t pool_stock(struct device *device, struct pool *pool)
+{
+    void *slab;
+
+    pthread_mutex_lock(&lock);
+    bool stocked = pool->fresh != pool->end || pool->oldest;
+    pthread_mutex_unlock(&lock);
+    if (stocked)
+        return ncclSuccess;
+    TRY(private_alloc(device, SLAB_BYTES, &slab));
+    pool->fresh = slab;
+    pool->end = pool->fresh + SLAB_BYTES;
+    return ncclSuccess;
+}
+
 static void *slot_take(struct pool *pool)
 {
-    struct record *spent = pool->oldest;
-    uintptr_t value = 0;
-
     if (pool->fresh != pool->end) {
-        value = (uintptr_t)pool->fresh + ONE_USE;
         pool->fresh += SLOT_BYTES;
-    } else if (spent) {
-        value = (uintptr_t)spent->value + ONE_USE;
-        pool->oldest = spent->next;
-        free(spent);
+        return (void *)((uintptr_t)pool->fresh - SLOT_BYTES + ONE_USE);
     }
+    pthread_mutex_lock(&lock);
+    struct record *spent = pool->oldest;
+    pool->oldest = spent->next;
+    pthread_mutex_unlock(&lock);
+    uintptr_t value = (uintptr_t)spent->value + ONE_USE;
+    free(spent);
     return (void *)value;
 }
 
-/* Threads that race for a new slab wait for each other, but not under the lock that deregistering takes. */
+/* Without `value` it only makes sure that there is a slot. */
 static ncclResult_t slot_new(struct device *device, void **value)
 {
-    static pthread_mutex_t growing = PTHREAD_MUTEX_INITIALIZER;
     struct pool *pool = &pools[device->ordinal];
-    ncclResult_t result = ncclSuccess;
 
-    pthread_mutex_lock(&growing);
-    for (void *slab = NULL; result == ncclSuccess;
-         result = private_alloc(device, SLAB_SLOTS * SLOT_BYTES, &slab)) {
-        pthread_mutex_lock(&lock);
-        if (slab) {
-            pool->fresh = slab;
-            pool->end = pool->fresh + SLAB_SLOTS * SLOT_BYTES;
-        }
+    if (!device->is_gpu)
+        return ncclSuccess;
+    pthread_mutex_lock(&taking);
+    ncclResult_t result = pool_stock(device, pool);
+    if (result == ncclSuccess && value)
         *value = slot_take(pool);
-        pthread_mutex_unlock(&lock);
-        if (*value)
-            break;
-    }
-    pthread_mutex_unlock(&growing);
+    pthread_mutex_unlock(&taking);
     return result;
+}
+
+ncclResult_t records_prepare(struct device *device)
+{
+    return slot_new(device, NULL);
 }
 
 ncclResult_t record_new(struct device *device, void *serial, struct record **record)
@@ -70,7 +82,7 @@ ncclResult_t record_new(struct device *device, void *serial, struct record **rec
     if (!made)
         return error_from_errno("cannot allocate a window");
     *made = (struct record){.value = serial, .device = device};
-    ncclResult_t result = device->is_gpu ? slot_new(device, &made->value) : ncclSuccess;
+    ncclResult_t result = slot_new(device, &made->value);
     if (result == ncclSuccess)
         *record = made;
     else

@@ -18,6 +18,9 @@ struct record {
     struct record *next; /* its owner's, until record_free() */
 };
 
+/* Sets device memory aside for the first windows. It stays for the life of the process. */
+ncclResult_t records_prepare(struct device *device);
+
 /* `serial` is its value on `host`. */
 ncclResult_t record_new(struct device *device, void *serial, struct record **record);
 

@@ -59,6 +59,7 @@ static void registries_on_free(void *memory, size_t size)
 
 ncclResult_t registry_open(const struct registry_setup *setup, struct registry **registry)
 {
+    TRY(records_prepare(setup->device));
     struct registry *made = malloc(sizeof(*made));
 
     if (!made)
