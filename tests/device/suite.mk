@@ -31,12 +31,16 @@ $(BUILD)/examples/$(1)/%.s: %.cu $(DEVICE_NEEDS)
 endef
 $(foreach arch,$(DEVICE_HIP_ARCHS),$(eval $(call device_assembly_rule,$(arch))))
 
-$(BUILD)/examples/emulated/%: %.cu $(DEVICE_NEEDS) tests/standin/include/hip/hip_runtime.h tests/standin/block.h \
-		| $(LIBFERRY) $(STANDIN)
+$(BUILD)/obj/examples/%.o: %.cu $(DEVICE_NEEDS) tests/standin/include/hip/hip_runtime.h tests/standin/block.h \
+		$(BUILD)/stamp/flags
 	@mkdir -p $(@D)
 	$(CXX) $(DEVICE_FLAGS) -D__HIP_PLATFORM_AMD__ -DPATIENCE_SECONDS=25 -Itests/standin/include -isystem $(HIP_INCLUDE) \
-		$(WARNINGS) -Wno-attributes $(SANITIZERS) -fcf-protection=none --param asan-stack=0 -x c++ $< -x none -o $@ \
-		$(STANDIN) -L$(BUILD)/lib -lferry -Wl,-rpath,'$$ORIGIN/../../lib:$$ORIGIN/../../tests/standin'
+		$(WARNINGS) -Wno-attributes $(SANITIZERS) $(STANDIN_FIBER_FLAGS) -x c++ -c $< -o $@
+
+$(BUILD)/examples/emulated/%: $(BUILD)/obj/examples/%.o | $(LIBFERRY) $(STANDIN)
+	@mkdir -p $(@D)
+	$(CXX) $(SANITIZERS) $(LDFLAGS) -o $@ $< $(STANDIN) -L$(BUILD)/lib -lferry \
+		-Wl,-rpath,'$$ORIGIN/../../lib:$$ORIGIN/../../tests/standin'
 
 .PHONY: examples
 examples: $(DEVICE_PROGRAMS) $(DEVICE_ASSEMBLY)
