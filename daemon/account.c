@@ -104,6 +104,18 @@ size_t user_limit(const struct user *user, enum resource resource)
     return node.system && user->uid != 0 ? user_most[resource] : SIZE_MAX;
 }
 
+bool account_may_log(uid_t uid)
+{
+    enum { LINES_A_SECOND = 10 };
+    struct user *user = account_open(uid).user;
+
+    if (monotonic_ms() - user->lines_since >= 1000) {
+        user->lines_since = monotonic_ms();
+        user->lines = 0;
+    }
+    return ++user->lines <= LINES_A_SECOND;
+}
+
 static const char *user_refuse(struct user *user, enum resource resource)
 {
     int setting = kinds[resource].user_setting;

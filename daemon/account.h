@@ -1,6 +1,7 @@
 /* What each client and each user has the daemon hold. Every resource is charged here before it is granted. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <sys/queue.h>
@@ -25,6 +26,8 @@ enum resource {
 struct user {
     STAILQ_ENTRY(user) link;
     uid_t uid;
+    int64_t lines_since; /* of the log, about its clients */
+    unsigned lines;
     struct usage {
         size_t used;
         uint64_t refusals;
@@ -51,6 +54,10 @@ size_t user_limit(const struct user *user, enum resource resource);
 const char *resource_name(enum resource resource);
 
 struct account account_open(uid_t uid);
+
+/* Rations the lines that a user causes, since the journal drops all of a service's once there are too many.
+ */
+bool account_may_log(uid_t uid);
 
 /* Refunds all that is still charged. */
 void account_close(struct account *account);

@@ -163,7 +163,8 @@ static void socket_refuse(int socket, uid_t uid, int pid, const char *why)
 {
     Ferry__Refusal refusal = refusal_of(0, FERRY__REFUSAL__KIND__SYSTEM, why);
     frame_send(socket, &NOTICE(REFUSAL, refusal, &refusal)->base, NULL, 0);
-    service_warn("disconnect", uid, pid, "disconnecting pid %d: %s", pid, why);
+    if (!node.system || account_may_log(uid))
+        service_warn("disconnect", uid, pid, "disconnecting pid %d: %s", pid, why);
 }
 
 static void client_close(struct client *client)

@@ -23,6 +23,9 @@ static const char *hello_serve(struct client *client, const Ferry__Hello *hello)
             "the client (Ferry %.32s) speaks protocol versions %u to %u, and the daemon (Ferry %s) %d to "
             "%d; upgrade the older",
             hello->release, hello->oldest, hello->version, FERRY_VERSION, PROTOCOL_OLDEST, PROTOCOL_VERSION);
+        for (char *at = mismatch; *at; at++)
+            if (*at < ' ' || *at > '~')
+                *at = '?';
         return mismatch;
     }
     client->version = version;

@@ -1,6 +1,8 @@
 /* Several users on one daemon. One at a limit gets an error that names it, while another's job goes on. */
 #include "tests/service/service.h"
 
+#include "libclient/session/session.h"
+
 TestSuite(users, .timeout = TEST_SECONDS, .init = service_open);
 
 enum { GREEDY = 60001, MODEST = 60002, BUFFER_BYTES = 4096 };
@@ -64,6 +66,47 @@ static void beside_run(const char *settings, int ranks, void (*greedy)(struct ra
     job_post(modest, EVENT_STOP);
     job_finish(modest);
     CHECK_EVENTUALLY(!shell_succeeds("ferryctl users | grep -E '^ *6000[12] +[a-z_]+ +[1-9]'"), SOON);
+}
+
+/* The last rank is another user's. It has the whole id but for one bit of the secret, and asks for rank 1
+ * first. */
+static void seat_contest(struct rank *rank)
+{
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    ncclResult_t state = ncclSuccess;
+    ncclComm_t comm = NULL;
+    ncclUniqueId id;
+
+    user_become(rank->index == 2 ? GREEDY : MODEST);
+    if (rank->index == 0)
+        CHECK_NCCL(ncclGetUniqueId(&id));
+    rank_broadcast(rank, 0, &id, sizeof(id));
+    if (rank->index == 2) {
+        id.internal[offsetof(struct unique_id, secret)] ^= 1;
+        config.blocking = 0;
+        CHECK(ncclCommInitRankConfig(&comm, 2, id, 1, &config) != ncclSuccess);
+        clock_sleep(0.5);
+        job_post(rank->job, EVENT_RUNNING);
+        job_await(rank->job, EVENT_STOP, 2);
+        CHECK(ncclCommGetAsyncError(comm, &state) != ncclSuccess || state != ncclSuccess);
+        CHECK_NCCL(ncclCommAbort(comm));
+        return;
+    }
+    if (rank->index == 1)
+        job_await(rank->job, EVENT_RUNNING, 1);
+    int users[2] = {(int)geteuid(), (int)geteuid()};
+    CHECK_NCCL(ncclCommInitRank(&comm, 2, id, rank->index));
+    CHECK_NCCL(ncclAllGather(users + rank->index, users, 1, ncclInt32, comm, NULL));
+    CHECK_EQ(users[1 - rank->index], MODEST);
+    CHECK_NCCL(ncclCommDestroy(comm));
+    job_post(rank->job, EVENT_STOP);
+}
+
+Test(users, nobody_joins_a_job_without_its_secret)
+{
+    root_require();
+    system_daemon_start("");
+    job_run(3, seat_contest, NULL);
 }
 
 static void connections_take(struct rank *rank)
