@@ -12,9 +12,9 @@ void engine_connected(struct comm *comm, uint32_t node, uint32_t tag, int socket
 void engine_unreachable(struct comm *comm, uint32_t node, const char *why);
 
 /*
- * A rank that is not connected here is gone: by FAILURE_ABORTED, FAILURE_DIED, or FAILURE_NONE if it destroyed its
- * communicator, by when its puts have landed. This settles descriptors that name the rank, and sets no other
- * rank's error word.
+ * A rank that is not connected here is gone: by FAILURE_ABORTED, FAILURE_DIED, or FAILURE_NONE if it
+ * destroyed its communicator, by when its puts have landed. This settles descriptors that name the rank, and
+ * sets no other rank's error word.
  */
 void engine_note_departure(struct comm *comm, uint32_t rank, enum failure_cause cause);
 

@@ -68,7 +68,8 @@ Test(upgrade, the_library_names_both_releases_when_it_cannot_be_served)
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     snprintf(address.sun_path, sizeof address.sun_path, "%s/ferryd.sock", sandbox_dir());
     int listener = socket(AF_UNIX, SOCK_SEQPACKET, 0);
-    CHECK(listener >= 0 && !bind(listener, (struct sockaddr *)&address, sizeof address) && !listen(listener, 1));
+    CHECK(listener >= 0 && !bind(listener, (struct sockaddr *)&address, sizeof address) &&
+          !listen(listener, 1));
     struct job *job = job_start(&(struct job_options){.ranks = 1, .body = id_make});
     Ferry__Welcome welcome = FERRY__WELCOME__INIT;
     welcome.version = 99;
