@@ -10,8 +10,10 @@ $(BUILD)/support.a: $(call objects,$(call sources,tests/support))
 FERRY_TREE := $(LIBFERRY) $(filter %/ferryd %/ferryctl,$(PRODUCTS))
 WITH_LIBFERRY = -L$(BUILD)/lib -lferry -Wl,-rpath,'$$ORIGIN/../lib' -ljansson
 
+RUNNER := $(if $(filter thread,$(SANITIZE)),tests/driver.c,tests/runner.c)
+
 define suite_rule
-$(BUILD)/tests/$(1): $(call objects,$(call sources,tests/$(1)) tests/runner.c) $(BUILD)/support.a
+$(BUILD)/tests/$(1): $(call objects,$(call sources,tests/$(1)) $(RUNNER)) $(BUILD)/support.a
 	@mkdir -p $$(@D)
 	$$(LINK) -o $$@ $$(filter %.o,$$^) -Wl,--start-group $$(filter %.a,$$^) -Wl,--end-group $$(SUITE_LIBS) \
 		-lcriterion -lm
