@@ -50,7 +50,7 @@ static struct connection {
 
 void session_disown(void)
 {
-    __attribute__((used)) static struct parcel *inherited;
+    __attribute__((used, unused)) static struct parcel *inherited;
     if (connection.first)
         inherited = connection.first;
     if (connection.socket >= 0)
