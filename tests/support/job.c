@@ -410,9 +410,12 @@ void rank_broadcast(struct rank *rank, int root, void *data, size_t size)
 
 void rank_note(struct rank *rank, const char *format, ...)
 {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* a rank may have several threads */
     struct member *member = &rank->job->board->members[rank->index];
     va_list arguments;
     va_start(arguments, format);
+    pthread_mutex_lock(&lock);
     vsnprintf(member->note, sizeof(member->note), format, arguments);
+    pthread_mutex_unlock(&lock);
     va_end(arguments);
 }
