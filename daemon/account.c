@@ -157,15 +157,20 @@ const char *account_charge(struct account *account, enum resource resource, size
     if (user && (__builtin_add_overflow(user->usage[kind].used, amount, &total) ||
                  total > room_for(resource, user_limit(user, kind))))
         return user_refuse(user, kind);
-    if (kind == RESOURCE_DESCRIPTORS) {
-        if (descriptors + amount + SPARE_DESCRIPTORS > room_for(resource, descriptor_limit))
-            return accounts_out_of_descriptors();
-        descriptors += amount;
-    }
-    if (user)
-        user->usage[kind].used += amount;
-    account->used[resource] += amount;
+    if (kind == RESOURCE_DESCRIPTORS &&
+        descriptors + amount + SPARE_DESCRIPTORS > room_for(resource, descriptor_limit))
+        return accounts_out_of_descriptors();
+    account_impose(account, resource, amount);
     return NULL;
+}
+
+void account_impose(struct account *account, enum resource resource, size_t amount)
+{
+    account->used[resource] += amount;
+    if (account->user)
+        account->user->usage[kind_of(resource)].used += amount;
+    if (kind_of(resource) == RESOURCE_DESCRIPTORS)
+        descriptors += amount;
 }
 
 void account_refund(struct account *account, enum resource resource, size_t amount)

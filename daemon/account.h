@@ -64,6 +64,9 @@ void account_close(struct account *account);
 
 /* Returns NULL, or charges nothing and names the limit in a text that lasts until the next call. */
 const char *account_charge(struct account *account, enum resource resource, size_t amount);
+
+/* Charges for what the daemon holds already, even past a limit. */
+void account_impose(struct account *account, enum resource resource, size_t amount);
 void account_refund(struct account *account, enum resource resource, size_t amount);
 
 /* The text for descriptors that the daemon had no room to receive. It lasts as account_charge()'s does. */

@@ -3,7 +3,6 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "daemon/gin/engine.h"
 
@@ -56,8 +55,7 @@ void segment_put(struct segment *segment)
         return;
     account_refund(&segment->client->account, RESOURCE_SEGMENTS, 1);
     account_refund(&segment->client->account, RESOURCE_CACHE_DESCRIPTORS, segment->fd >= 0);
-    if (segment->fd >= 0)
-        close(segment->fd);
+    aside_close(segment->client->aside, segment->fd);
     mapping_put(segment->mapping);
     free(segment);
 }

@@ -180,12 +180,29 @@ static void client_close(struct client *client)
         event_free(client->ended);
         close(client->pidfd);
     }
-    close(client->socket);
+    aside_hang_up(client->aside, client->socket);
+    aside_abandon(client->aside);
     account_refund(&client->account, RESOURCE_DESCRIPTORS, CLIENT_DESCRIPTORS);
-    account_refund(&client->account, RESOURCE_CONNECTIONS, 1);
     LIST_REMOVE(client, link);
     free(client);
     listener_note_clients(!LIST_EMPTY(&clients));
+}
+
+static void readable_assign(struct client *client, short what, event_callback_fn callback)
+{
+    event_del(client->readable);
+    event_assign(client->readable, node.events, what ? client->socket : -1, what, callback, client);
+    if (what)
+        must(event_add(client->readable, NULL) == 0);
+}
+
+static void client_linger(struct client *client, event_callback_fn then)
+{
+    if (client->ended)
+        event_del(client->ended);
+    readable_assign(client, 0, then);
+    event_arm(client->readable, RETRY_MS);
+    client->lingered_ms += RETRY_MS;
 }
 
 /* An operation can end before its last message has landed. If its process ends too, that is still delivered.
@@ -194,16 +211,56 @@ static void on_gone(int socket, short what, void *argument)
 {
     (void)socket, (void)what;
     struct client *client = argument;
-    if (client->lingered_ms >= LINGER_MS || !engine_is_sending(client)) {
+    if (client->lingered_ms >= LINGER_MS || !engine_is_sending(client))
         client_close(client);
-        return;
-    }
-    if (client->ended)
-        event_del(client->ended);
-    event_del(client->readable);
-    event_assign(client->readable, node.events, -1, 0, on_gone, client);
-    event_arm(client->readable, RETRY_MS);
-    client->lingered_ms += RETRY_MS;
+    else
+        client_linger(client, on_gone);
+}
+
+struct wait {
+    void (*work)(void *argument);
+    void (*done)(struct client *client, void *argument);
+    void *argument;
+};
+
+static void on_readable(int socket, short what, void *argument);
+static void on_ended(int pidfd, short what, void *argument);
+
+static void wait_work(void *argument)
+{
+    const struct wait *wait = argument;
+    if (wait->work)
+        wait->work(wait->argument);
+}
+
+static void wait_end(void *owner, void *argument)
+{
+    struct client *client = owner;
+    struct wait *wait = argument;
+    if (client && !--client->awaited && !client->lingered_ms)
+        readable_assign(client, EV_READ | EV_PERSIST, on_readable);
+    if (wait->done)
+        wait->done(client, wait->argument);
+    free(wait);
+}
+
+void client_await(struct client *client, void (*work)(void *argument),
+                  void (*done)(struct client *client, void *argument), void *argument)
+{
+    struct wait *wait = must_alloc(sizeof *wait);
+    *wait = (struct wait){work, done, argument};
+    client->awaited++;
+    readable_assign(client, EV_CLOSED, on_ended);
+    aside_run(client->aside, wait_work, wait_end, wait);
+}
+
+bool client_close_fds(struct client *client, struct frame_fds *fds)
+{
+    bool closed = true;
+    for (size_t i = 0; i < fds->count; i++)
+        closed &= aside_close(client->aside, fds->list[i]);
+    fds->count = 0;
+    return closed;
 }
 
 static const char *receipt_take(struct client *client, uint32_t count)
@@ -215,6 +272,24 @@ static const char *receipt_take(struct client *client, uint32_t count)
     return NULL;
 }
 
+static void skip_work(void *socket)
+{
+    frame_skip((int)(intptr_t)socket);
+}
+
+/* Descriptors that the daemon has no room for are closed by whichever thread takes their frame. */
+static const char *frame_serve(struct client *client, const Ferry__Request *request, struct frame_fds *fds)
+{
+    if (fds->lost && fds->count == LIMIT_FRAME_FDS)
+        return "a frame with more than 8 descriptors";
+    if (fds->lost)
+        client_await(client, skip_work, NULL, (void *)(intptr_t)client->socket);
+    else
+        frame_skip(client->socket);
+    return request->body_case == FERRY__REQUEST__BODY_RECEIPT ? receipt_take(client, request->receipt)
+                                                              : request_serve(client, request, fds);
+}
+
 /* Serves one frame. Returns 0, -EAGAIN if there is none, or another errno if the connection must end. */
 static int client_read(struct client *client)
 {
@@ -222,13 +297,16 @@ static int client_read(struct client *client)
     ProtobufCMessage *message;
     struct frame_fds fds;
     const char *fault = NULL;
-    int result = frame_receive(client->socket, &ferry__request__descriptor, buffer, &message, &fds);
+    if (client->awaited)
+        return -EAGAIN;
+    int result = frame_peek(client->socket, &ferry__request__descriptor, buffer, &message, &fds);
     if (result == 0) {
-        const Ferry__Request *request = (const Ferry__Request *)message;
-        fault = request->body_case == FERRY__REQUEST__BODY_RECEIPT ? receipt_take(client, request->receipt)
-                                                                   : request_serve(client, request, &fds);
-        frame_free(message, &fds);
+        fault = frame_serve(client, (const Ferry__Request *)message, &fds);
+        protobuf_c_message_free_unpacked(message, NULL);
     }
+    /* No limit has counted these, so the client may send no more until they are closed. */
+    if (!client_close_fds(client, &fds))
+        client_await(client, NULL, NULL, NULL);
     if (result == -EMSGSIZE)
         fault = "a frame of more than 65536 bytes";
     else if (result == -EBADMSG)
@@ -256,9 +334,13 @@ static void on_ended(int pidfd, short what, void *argument)
     (void)pidfd, (void)what;
     struct client *client = argument;
     shutdown(client->socket, SHUT_RD);
-    while (client_read(client) == 0)
+    int result;
+    while ((result = client_read(client)) == 0)
         ;
-    on_gone(pidfd, what, client);
+    if (result == -EAGAIN && client->lingered_ms < LINGER_MS)
+        client_linger(client, on_ended);
+    else
+        on_gone(pidfd, what, client);
 }
 
 /* A process that is outside the daemon's PID namespace has no pidfd here, and ends when its socket does. */
@@ -274,21 +356,35 @@ static void client_watch(struct client *client)
     }
 }
 
+/* Processes that the daemon cannot see all have pid 0. */
+static const char *process_judge(int pid)
+{
+    size_t connections = 0;
+    const struct client *client;
+    LIST_FOREACH (client, &clients, link)
+        connections += pid && client->pid == pid;
+    return connections < LIMIT_PROCESS_CONNECTIONS ? NULL : "a process may have at most 256 connections";
+}
+
+/* A connection counts against its user until all that the client left has been closed. */
 void client_open(int socket)
 {
     struct ucred peer = {.uid = (uid_t)-1};
     getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer});
-    struct account account = account_open(peer.uid);
-    const char *refusal = account_charge(&account, RESOURCE_CONNECTIONS, 1);
-    if (refusal || (refusal = account_charge(&account, RESOURCE_DESCRIPTORS, CLIENT_DESCRIPTORS))) {
-        account_close(&account);
+    struct account account = account_open(peer.uid), connection = account;
+    const char *refusal = process_judge(peer.pid);
+    if (refusal || (refusal = account_charge(&connection, RESOURCE_CONNECTIONS, 1)) ||
+        (refusal = account_charge(&account, RESOURCE_DESCRIPTORS, CLIENT_DESCRIPTORS))) {
+        struct aside *aside = aside_open(NULL, connection);
         socket_refuse(socket, peer.uid, peer.pid, refusal);
-        close(socket);
+        aside_hang_up(aside, socket);
+        aside_abandon(aside);
         return;
     }
     struct client *client = must_alloc(sizeof *client);
     *client = (struct client){
         .account = account, .pid = peer.pid, .started = process_started(peer.pid), .socket = socket};
+    client->aside = aside_open(client, connection);
     TAILQ_INIT(&client->notices);
     LIST_INSERT_HEAD(&clients, client, link);
     client_watch(client);

@@ -3,7 +3,7 @@
 
 #include <sys/queue.h>
 
-#include "daemon/account.h"
+#include "daemon/aside.h"
 #include "daemon/daemon.h"
 #include "ipc/frame.h"
 #include "ipc/protocol.h"
@@ -33,6 +33,9 @@ struct client {
     char *segment_refusal; /* why the latest that was refused is not cached */
     struct survey *survey;
 
+    struct aside *aside;
+    unsigned awaited; /* tasks aside, until whose end it is not read */
+
     int socket, pidfd;
     struct event *readable, *writable, *ended;
     TAILQ_HEAD(, notice) notices;
@@ -50,6 +53,13 @@ void client_open(int socket);
 
 /* Whether `viewer` may see what belongs to `owner`. */
 bool client_sees(const struct client *viewer, const struct client *owner);
+
+/* Like aside_run(), and takes no request from the client until `done`, whose owner is the client or NULL. */
+void client_await(struct client *client, void (*work)(void *argument),
+                  void (*done)(struct client *client, void *argument), void *argument);
+
+/* Closes, aside, the descriptors that were not taken. Returns whether that is done. */
+bool client_close_fds(struct client *client, struct frame_fds *fds);
 
 /* Queues the notice behind all others. If it was queued already, it loses its place. */
 void notice_post(struct notice *notice, struct client *client,

@@ -53,18 +53,19 @@ static void fds_collect(struct msghdr *packet, struct frame_fds *fds)
     }
 }
 
-int frame_receive(int socket, const ProtobufCMessageDescriptor *type, uint8_t *buffer,
-                  ProtobufCMessage **message, struct frame_fds *fds)
+static int frame_read(int socket, int flags, const ProtobufCMessageDescriptor *type, uint8_t *buffer,
+                      ProtobufCMessage **message, struct frame_fds *fds)
 {
+    *fds = (struct frame_fds){0};
     union control control;
     struct msghdr packet = {.msg_iov = &(struct iovec){buffer, LIMIT_FRAME_BYTES},
                             .msg_iovlen = 1,
                             .msg_control = &control,
                             .msg_controllen = sizeof control};
-    ssize_t size = TEMP_FAILURE_RETRY(recvmsg(socket, &packet, MSG_CMSG_CLOEXEC));
+    ssize_t size = TEMP_FAILURE_RETRY(recvmsg(socket, &packet, flags | MSG_CMSG_CLOEXEC));
     /* A peer that closed with input unread causes one ECONNRESET, ahead of the frames that it had sent. */
     if (size < 0 && errno == ECONNRESET)
-        size = TEMP_FAILURE_RETRY(recvmsg(socket, &packet, MSG_CMSG_CLOEXEC));
+        size = TEMP_FAILURE_RETRY(recvmsg(socket, &packet, flags | MSG_CMSG_CLOEXEC));
     if (size < 0)
         return -errno;
 
@@ -72,9 +73,28 @@ int frame_receive(int socket, const ProtobufCMessageDescriptor *type, uint8_t *b
     int result = size == 0 ? -EPIPE : packet.msg_flags & MSG_TRUNC ? -EMSGSIZE : 0;
     if (!result && !(*message = protobuf_c_message_unpack(type, NULL, (size_t)size, buffer)))
         result = -EBADMSG;
+    return result;
+}
+
+int frame_receive(int socket, const ProtobufCMessageDescriptor *type, uint8_t *buffer,
+                  ProtobufCMessage **message, struct frame_fds *fds)
+{
+    int result = frame_read(socket, 0, type, buffer, message, fds);
     if (result)
         frame_fds_close(fds);
     return result;
+}
+
+int frame_peek(int socket, const ProtobufCMessageDescriptor *type, uint8_t *buffer, ProtobufCMessage **message,
+               struct frame_fds *fds)
+{
+    return frame_read(socket, MSG_PEEK, type, buffer, message, fds);
+}
+
+void frame_skip(int socket)
+{
+    if (recv(socket, NULL, 0, MSG_DONTWAIT) < 0 && errno == ECONNRESET)
+        recv(socket, NULL, 0, MSG_DONTWAIT);
 }
 
 int frame_take(struct frame_fds *fds, size_t index)

@@ -26,6 +26,14 @@ int frame_send_packed(int socket, const void *data, size_t size, const int *fds,
 int frame_receive(int socket, const ProtobufCMessageDescriptor *type, uint8_t *buffer,
                   ProtobufCMessage **message, struct frame_fds *fds);
 
+/*
+ * The same for a peer that is not trusted: it closes no descriptor, not even after a failure, and the frame
+ * stays in the socket until frame_skip(). That closes those that were `lost`.
+ */
+int frame_peek(int socket, const ProtobufCMessageDescriptor *type, uint8_t *buffer, ProtobufCMessage **message,
+               struct frame_fds *fds);
+void frame_skip(int socket);
+
 /* Makes a descriptor the caller's. Returns -1 if the frame has no such. */
 int frame_take(struct frame_fds *fds, size_t index);
 

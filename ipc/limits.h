@@ -15,6 +15,7 @@ enum {
     LIMIT_RANK_QUEUES = 128,
 
     /* Of one client. */
+    LIMIT_PROCESS_CONNECTIONS = 256,
     LIMIT_CLIENT_RANKS = 4096,
     LIMIT_CLIENT_QUEUES = 4096,
     LIMIT_CLIENT_REGIONS = 1 << 18, /* and network keys */

@@ -1,6 +1,7 @@
 /* Serves what ranks ask of the engine: ports, queues and keys. */
 #include <errno.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 
@@ -18,6 +19,8 @@ struct call {
     Ferry__NetworkReply reply;
     Ferry__NicReport nic;
     char fault[LIMIT_REASON_BYTES];
+    struct memory *memory; /* of a key that is being added */
+    bool put_off;          /* a copy of the call will reply */
 };
 
 /* The functions that serve a call return NULL, or why it is refused. */
@@ -57,7 +60,8 @@ static bool socket_is_line(int fd)
     int domain = 0, type = 0;
     getsockopt(fd, SOL_SOCKET, SO_DOMAIN, &domain, &(socklen_t){sizeof domain});
     getsockopt(fd, SOL_SOCKET, SO_TYPE, &type, &(socklen_t){sizeof type});
-    return domain == AF_UNIX && type == SOCK_SEQPACKET;
+    return domain == AF_UNIX && type == SOCK_SEQPACKET &&
+           getpeername(fd, &(struct sockaddr){0}, &(socklen_t){sizeof(struct sockaddr)}) == 0;
 }
 
 static enum transport_kind transport_choose(const struct mesh *mesh, uint32_t offered)
@@ -80,7 +84,7 @@ static const char *open_serve(struct call *call, const Ferry__NetworkOpen *open)
     if (kind == TRANSPORT_LOCAL && mesh->net.nodes > 1)
         return "the ranks have no transport in common";
     if (call->fds->count != 1 || !socket_is_line(call->fds->list[0]))
-        return "its line is not a SOCK_SEQPACKET socket";
+        return "its line is not a connected SOCK_SEQPACKET socket";
     struct berth *berth = berth_for(call, kind, open->wish);
     const char *refusal = berth ? account_charge(call->account, RESOURCE_DESCRIPTORS, 1) : call->fault;
     if (!refusal && (refusal = mesh_start(mesh, kind, berth, call->account->uid)))
@@ -169,25 +173,64 @@ static const char *key_charge(struct account *account, size_t segments)
     return refusal;
 }
 
-/* Only this thread changes the table of keys, so it may read it without the lock. */
-static const char *key_add_serve(struct call *call, const Ferry__KeyAdd *add)
+static const char *key_enter(struct call *call)
 {
-    struct endpoint *endpoint = call->endpoint;
-    const char *refusal = key_judge(endpoint, add);
-    if (refusal || (refusal = key_charge(call->account, add->n_serials)))
-        return refusal;
-    struct memory *memory = memory_new(call->member->client, endpoint->berth, add, call->fault);
-    if (!memory) {
-        key_refund(call->account, &(struct memory){.charged_uses = (uint32_t)add->n_serials});
+    struct memory *memory = call->memory;
+    if (!memory_finish(memory, call->fault))
         return call->fault;
+    const char *refusal = key_charge(call->account, memory->charged_uses);
+    if (refusal) {
+        memory_put(memory);
+        return refusal;
     }
-    memory->rank = endpoint->rank;
-    memory->charged_uses = (uint32_t)add->n_serials;
     call->reply.remark = call->fault;
     mesh_lock(call->mesh);
     memory->loan = ++call->mesh->serials;
-    must(table_add(&endpoint->keys, memory->key, memory));
+    must(table_add(&call->endpoint->keys, memory->key, memory));
     mesh_unlock(call->mesh);
+    return NULL;
+}
+
+static void call_answer(struct client *client, struct call *call, const char *refusal)
+{
+    call->reply.failure = (char *)refusal;
+    if (call->reply.call || refusal)
+        client_reply(client, NOTICE(NETWORK, network, &call->reply));
+}
+
+static void pinning_run(void *argument)
+{
+    struct call *call = argument;
+    memory_pin(call->memory, call->fault);
+}
+
+/* Only a client's own requests end its ranks and keys, and none has been read meanwhile. */
+static void pinning_end(struct client *client, void *argument)
+{
+    struct call *call = argument;
+    if (client)
+        call_answer(client, call, key_enter(call));
+    else
+        memory_put(call->memory);
+    free(call);
+}
+
+/* Only this thread changes the table of keys, so it may read it without the lock. */
+static const char *key_add_serve(struct call *call, const Ferry__KeyAdd *add)
+{
+    struct client *client = call->member->client;
+    const char *refusal = key_judge(call->endpoint, add);
+    if (refusal)
+        return refusal;
+    call->memory = memory_new(client, call->endpoint->berth, add, call->fault);
+    call->memory->rank = call->endpoint->rank;
+    call->memory->charged_uses = (uint32_t)add->n_serials;
+    if (!memory_lacks_pins(call->memory))
+        return key_enter(call);
+    struct call *copy = must_alloc(sizeof *copy);
+    *copy = *call;
+    call->put_off = true;
+    client_await(client, pinning_run, pinning_end, copy);
     return NULL;
 }
 
@@ -248,8 +291,8 @@ const char *engine_serve(struct client *client, const Ferry__NetworkCall *messag
                         .reply = FERRY__NETWORK_REPLY__INIT};
     call.reply.member = message->member;
     call.reply.call = message->call;
-    call.reply.failure = (char *)call_serve(&call, message);
-    if (message->call || call.reply.failure)
-        client_reply(client, NOTICE(NETWORK, network, &call.reply));
+    const char *refusal = call_serve(&call, message);
+    if (!call.put_off)
+        call_answer(client, &call, refusal);
     return NULL;
 }

@@ -129,13 +129,22 @@ const char *errands_hear(struct link *link, const Ferry__Errand *message)
     return NULL;
 }
 
+/* Taking a packet would close its descriptors here, so one that has any ends the line and stays in it. */
+static ssize_t line_receive(int line, struct order *order)
+{
+    struct msghdr packet = {0};
+    if (recvmsg(line, &packet, MSG_PEEK | MSG_DONTWAIT) < 0)
+        return -1;
+    return packet.msg_flags & MSG_CTRUNC ? 0 : recv(line, order, sizeof *order, MSG_DONTWAIT);
+}
+
 void errands_on_line(struct watch *watch, uint32_t events)
 {
     (void)events;
     struct endpoint *endpoint = CONTAINER_OF(watch, struct endpoint, line);
     for (int turn = 0; turn < PACKETS_PER_TURN; turn++) {
         struct order order;
-        ssize_t size = recv(watch->fd, &order, sizeof order, MSG_DONTWAIT);
+        ssize_t size = line_receive(watch->fd, &order);
         if (size == 0 || (size < 0 && errno != EAGAIN))
             worker_watch(endpoint->mesh->net.worker, watch, 0);
         if (size != sizeof order)

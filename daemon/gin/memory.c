@@ -17,6 +17,7 @@ struct mapping {
     char *address; /* NULL for a dma-buf */
     size_t size;
     struct account account;
+    struct aside *aside;
     LIST_HEAD(, pin) pins;
 };
 
@@ -25,7 +26,9 @@ struct pin {
     size_t references;
     struct berth *berth;
     uint64_t start, end; /* in the segment */
-    struct net_region *region;
+    struct mapping *mapping;
+    struct region_request request;
+    struct net_region *region; /* NULL until memory_pin() */
 };
 
 #define FAULT(...) (snprintf(fault, LIMIT_REASON_BYTES, __VA_ARGS__), false)
@@ -48,14 +51,33 @@ void berth_put(struct berth *berth)
     free(berth);
 }
 
+/* In steps, since other threads cannot map anything during one. */
+static void mapping_unmap(void *argument)
+{
+    const struct mapping *mapping = argument;
+    for (size_t at = 0; mapping->address && at < mapping->size; at += ASIDE_QUICK_BYTES)
+        munmap(mapping->address + at, MIN(mapping->size - at, (size_t)ASIDE_QUICK_BYTES));
+}
+
+static void mapping_free(void *owner, void *argument)
+{
+    (void)owner;
+    struct mapping *mapping = argument;
+    account_close(&mapping->account);
+    aside_put(mapping->aside);
+    free(mapping);
+}
+
 void mapping_put(struct mapping *mapping)
 {
     if (!mapping || --mapping->references)
         return;
-    if (mapping->address)
-        munmap(mapping->address, mapping->size);
-    account_close(&mapping->account);
-    free(mapping);
+    if (mapping->address && mapping->size > ASIDE_QUICK_BYTES) {
+        aside_run(mapping->aside, mapping_unmap, mapping_free, mapping);
+    } else {
+        mapping_unmap(mapping);
+        mapping_free(NULL, mapping);
+    }
 }
 
 /* Pins of one segment share its pages, so its size bounds what they all lock. */
@@ -80,14 +102,16 @@ static bool mapping_make(struct segment *segment, enum memory_kind kind, char *f
         return false;
     }
     segment->mapping = must_alloc(sizeof *segment->mapping);
-    *segment->mapping =
-        (struct mapping){.references = 1, .address = address, .size = segment->size, .account = account};
+    *segment->mapping = (struct mapping){.references = 1,
+                                         .address = address,
+                                         .size = segment->size,
+                                         .account = account,
+                                         .aside = aside_get(segment->client->aside)};
     return true;
 }
 
 /* Host memory is pinned only where a key covers it, and a GPU's segment is resident anyway. */
-static struct pin *pin_get(const struct segment *segment, struct berth *berth, uint64_t start, uint64_t end,
-                           char *fault)
+static struct pin *pin_get(const struct segment *segment, struct berth *berth, uint64_t start, uint64_t end)
 {
     struct mapping *mapping = segment->mapping;
     struct pin *pin;
@@ -104,14 +128,28 @@ static struct pin *pin_get(const struct segment *segment, struct berth *berth, u
                                      .fd = mapping->address ? -1 : segment->fd,
                                      .offset = segment->offset + start,
                                      .size = end - start};
-    struct net_region *region = berth->transport->region_open(berth->port, &request, fault);
-    if (!region)
-        return NULL;
     pin = must_alloc(sizeof *pin);
-    *pin = (struct pin){.references = 1, .berth = berth, .start = start, .end = end, .region = region};
+    *pin = (struct pin){.references = 1, .berth = berth, .start = start, .end = end, .mapping = mapping, .request = request};
     berth->references++;
+    mapping->references++;
     LIST_INSERT_HEAD(&mapping->pins, pin, link);
     return pin;
+}
+
+static void pin_close(void *argument)
+{
+    const struct pin *pin = argument;
+    if (pin->region)
+        pin->berth->transport->region_close(pin->region);
+}
+
+static void pin_free(void *owner, void *argument)
+{
+    (void)owner;
+    struct pin *pin = argument;
+    berth_put(pin->berth);
+    mapping_put(pin->mapping);
+    free(pin);
 }
 
 static void pin_put(struct pin *pin)
@@ -119,9 +157,7 @@ static void pin_put(struct pin *pin)
     if (!pin || --pin->references)
         return;
     LIST_REMOVE(pin, link);
-    pin->berth->transport->region_close(pin->region);
-    berth_put(pin->berth);
-    free(pin);
+    aside_run(pin->mapping->aside, pin_close, pin_free, pin);
 }
 
 /* `piece` has its start and size, and lies `skip` bytes into the segment. */
@@ -137,10 +173,8 @@ static bool piece_fill(struct piece *piece, struct segment *segment, uint64_t sk
     piece->host = piece->mapping->address ? piece->mapping->address + skip : NULL;
     if (!berth->transport->region_open)
         return piece->host || FAULT("the %s transport cannot reach a dma-buf", berth->transport->name);
-    if (!(piece->pin = pin_get(segment, berth, skip, skip + piece->size, fault)))
-        return false;
-    piece->region = piece->pin->region;
-    piece->address = piece->region->base + skip - piece->pin->start;
+    piece->pin = pin_get(segment, berth, skip, skip + piece->size);
+    piece->address = skip - piece->pin->start; /* until the region is there */
     return true;
 }
 
@@ -183,16 +217,51 @@ struct memory *memory_new(struct client *client, struct berth *berth, const Ferr
     struct memory *memory = must_alloc(sizeof *memory + (add->n_serials + 1) * sizeof *memory->pieces);
     *memory = (struct memory){
         .references = 1, .key = add->key, .size = add->size, .skew = add->address % 8, .kind = add->kind};
-    if (memory->kind != MEMORY_SERVED && pieces_fill(memory, client, berth, add, fault))
-        return memory;
+    if (memory->kind != MEMORY_SERVED && !pieces_fill(memory, client, berth, add, fault))
+        pieces_clear(memory);
+    return memory;
+}
+
+bool memory_lacks_pins(const struct memory *memory)
+{
+    for (uint32_t i = 0; i < memory->piece_count; i++)
+        if (memory->pieces[i].pin && !memory->pieces[i].pin->region)
+            return true;
+    return false;
+}
+
+void memory_pin(struct memory *memory, char *fault)
+{
+    for (uint32_t i = 0; i < memory->piece_count; i++) {
+        struct pin *pin = memory->pieces[i].pin;
+        if (!pin->region &&
+            !(pin->region = pin->berth->transport->region_open(pin->berth->port, &pin->request, fault)))
+            return;
+    }
+}
+
+static void pieces_place(struct memory *memory)
+{
+    for (struct piece *piece = memory->pieces; piece < memory->pieces + memory->piece_count; piece++) {
+        piece->region = piece->pin ? piece->pin->region : NULL;
+        piece->address += piece->region ? piece->region->base : 0;
+    }
+}
+
+bool memory_finish(struct memory *memory, const char *fault)
+{
+    if (memory->kind != MEMORY_SERVED && !*fault) {
+        pieces_place(memory);
+        return true;
+    }
     pieces_clear(memory);
     if (memory->kind == MEMORY_HOST) {
         free(memory);
-        return NULL;
+        return false;
     }
     memory->kind = MEMORY_SERVED;
     memory->pieces[memory->piece_count++] = (struct piece){.size = memory->size};
-    return memory;
+    return true;
 }
 
 static void memory_free(void *argument)

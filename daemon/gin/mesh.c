@@ -241,8 +241,9 @@ void endpoint_raise(struct endpoint *endpoint, uint64_t word)
                                     __ATOMIC_RELAXED);
 }
 
-static void endpoint_close(struct endpoint *endpoint, struct account *account)
+static void endpoint_close(struct endpoint *endpoint, struct client *client)
 {
+    struct account *account = &client->account;
     struct queue *queue;
     struct memory *memory;
     TAILQ_FOREACH (queue, &endpoint->mesh->queues, entry) {
@@ -258,7 +259,7 @@ static void endpoint_close(struct endpoint *endpoint, struct account *account)
     table_free(&endpoint->keys);
     errands_clear_endpoint(endpoint);
     worker_watch(endpoint->mesh->net.worker, &endpoint->line, 0);
-    close(endpoint->line.fd);
+    aside_hang_up(client->aside, endpoint->line.fd);
     account_refund(account, RESOURCE_DESCRIPTORS, 1);
     endpoint->status = NULL;
 }
@@ -283,7 +284,7 @@ void mesh_leave(struct mesh *mesh, struct member *member, enum failure_cause cau
         }
     }
     if (endpoint)
-        endpoint_close(endpoint, &member->client->account);
+        endpoint_close(endpoint, member->client);
 }
 
 void engine_note_departure(struct comm *comm, uint32_t rank, enum failure_cause cause)

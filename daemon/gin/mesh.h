@@ -166,8 +166,15 @@ void key_refund(struct account *account, const struct memory *memory);
 struct berth *berth_open(enum transport_kind kind, const struct port_request *request, char *fault);
 void berth_put(struct berth *berth);
 
-/* Returns NULL with a `fault`, or leaves there why a dma-buf has become MEMORY_SERVED. */
+/*
+ * Memory is made in three steps, which share a `fault` that starts empty. Pinning is slow, so it is done aside
+ * while the client waits. The last step frees the memory and returns false, or leaves in `fault` why a dma-buf
+ * has become MEMORY_SERVED.
+ */
 struct memory *memory_new(struct client *client, struct berth *berth, const Ferry__KeyAdd *add, char *fault);
+bool memory_lacks_pins(const struct memory *memory);
+void memory_pin(struct memory *memory, char *fault);
+bool memory_finish(struct memory *memory, const char *fault);
 
 void memory_put(struct memory *memory);
 const struct piece *memory_piece(const struct memory *memory, uint64_t offset);

@@ -214,7 +214,7 @@ static void on_chores(int bell, short what, void *argument)
     }
 }
 
-static bool chores_start(void)
+bool chores_start(void)
 {
     if (chores.bell < 0 && (chores.bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) >= 0)
         must(event_add(must_event(chores.bell, EV_READ | EV_PERSIST, on_chores, NULL), NULL) == 0);

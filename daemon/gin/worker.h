@@ -54,5 +54,8 @@ void worker_unlock(struct worker *worker);
 void worker_add(struct worker *worker, struct duty *duty);
 void worker_remove(struct worker *worker, struct duty *duty);
 
+/* For the control thread, before any control_defer(). Returns false with errno. */
+bool chores_start(void);
+
 /* Has the control thread call `run` soon, in the order asked. Any thread may ask. */
 void control_defer(void (*run)(void *argument), void *argument);

@@ -94,6 +94,21 @@ static void vector_add(struct msghdr *message, void *bytes, size_t size, size_t 
     *skip -= size < *skip ? size : *skip;
 }
 
+/* Only answers that wait for a hauler are kept, so a peer that stops reading its stripes piles up no others. */
+static struct parcels *parcel_destination(struct tcp_link *link, struct parcel *parcel)
+{
+    enum frame_op op = parcel->frame.op;
+    if (op == FRAME_READ)
+        return &link->reads;
+    if (op != FRAME_RECEIPT && op != FRAME_ANSWER)
+        return &link->writes;
+    if (parcel->hauls)
+        return &link->answers;
+    link_unreach(parcel->hold);
+    parcel->hold = NULL;
+    return &link->spare;
+}
+
 static void parcels_note_sent(struct tcp_link *link, size_t size)
 {
     link->sent_bytes += size;
@@ -103,14 +118,10 @@ static void parcels_note_sent(struct tcp_link *link, size_t size)
             return;
         link->sent_bytes -= sizeof parcel->frame + parcel_bytes(parcel);
         STAILQ_REMOVE_HEAD(&link->unsent, link);
-        enum frame_op op = parcel->frame.op;
-        struct parcels *next = op == FRAME_RECEIPT  ? &link->spare
-                               : op == FRAME_READ   ? &link->reads
-                               : op == FRAME_ANSWER ? &link->answers
-                                                    : &link->writes;
+        struct parcels *next = parcel_destination(link, parcel);
         STAILQ_INSERT_TAIL(next, parcel, link);
         link->writes_sent += next == &link->writes;
-        link->answers_out -= op == FRAME_ANSWER;
+        link->answers_out -= parcel->frame.op == FRAME_ANSWER;
     }
 }
 
