@@ -10,7 +10,7 @@ $(BUILD)/support.a: $(call objects,$(call sources,tests/support))
 FERRY_TREE := $(LIBFERRY) $(filter %/ferryd %/ferryctl,$(PRODUCTS))
 WITH_LIBFERRY = -L$(BUILD)/lib -lferry -Wl,-rpath,'$$ORIGIN/../lib' -ljansson
 
-RUNNER := $(if $(filter thread,$(SANITIZE)),tests/driver.c,tests/runner.c)
+RUNNER := $(if $(filter thread,$(SANITIZE)),tests/races/driver.c,tests/runner.c)
 
 define suite_rule
 $(BUILD)/tests/$(1): $(call objects,$(call sources,tests/$(1)) $(RUNNER)) $(BUILD)/support.a

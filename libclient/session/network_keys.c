@@ -13,21 +13,21 @@
 #include "libclient/error.h"
 #include "libclient/session/network_state.h"
 
-static bool cpu_copy(void *context, void *to, const void *from, size_t size)
+static bool served_copy(void *context, void *to, const void *from, size_t size)
 {
     (void)context;
     memcpy(to, from, size);
     return true;
 }
 
-static bool cpu_add(void *context, uint64_t *word, uint64_t value)
+static bool served_add(void *context, uint64_t *word, uint64_t value)
 {
     (void)context;
     __atomic_fetch_add(word, value, __ATOMIC_RELEASE);
     return true;
 }
 
-const struct network_server network_cpu_server = {cpu_copy, cpu_add, NULL};
+const struct network_server network_cpu_server = {served_copy, served_add, NULL};
 
 /* Keys. */
 
