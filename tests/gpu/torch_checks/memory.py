@@ -1,0 +1,99 @@
+"""Cases for the kinds of memory that PyTorch's allocator hands to a collective."""
+
+import ctypes
+import functools
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .operations import graph_check
+from .rank import Rank, expect, expect_equal, ferryctl_await
+from .training import case_ddp
+
+POOL_ELEMENTS = 2**22  # enough for a segment of its own
+
+
+def case_expandable_segments(rank: Rank) -> None:
+    """A graph's buffers span several pieces of a segment, which then shrinks and grows at the same address."""
+    rank.need_gpu()
+    for size in 2**22, 2**23 + 1:
+        graph_check(rank, size)
+        kinds = {segment["is_expandable"] for segment in torch.cuda.memory_snapshot()}
+        expect(True in kinds, "PyTorch made no expandable segment")
+        torch.cuda.empty_cache()
+    case_ddp(rank)
+
+
+@functools.cache
+def nccl_allocator() -> tuple[object, ...]:
+    """An allocator over ncclMemAlloc, and the callbacks that it needs alive.
+
+    PyTorch offers its own, `mem_allocator`, only on GPUs that have multicast.
+    """
+    library = ctypes.CDLL(os.environ["LD_PRELOAD"])
+
+    @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p)
+    def allocate(size: int, _device: int, _stream: int) -> int | None:
+        pointer = ctypes.c_void_p()
+        library.ncclMemAlloc(ctypes.byref(pointer), ctypes.c_size_t(size))
+        return pointer.value
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p)
+    def free(pointer: int, _size: int, _device: int, _stream: int) -> None:
+        library.ncclMemFree(ctypes.c_void_p(pointer))
+
+    addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in (allocate, free)]
+    return torch._C._cuda_customAllocator(*addresses), allocate, free
+
+
+def registrations_await(tensors: list[torch.Tensor], purpose: str, least_uses: int) -> None:
+    def covers(row: dict[str, Any], tensor: torch.Tensor) -> bool:
+        inside = 0 <= tensor.data_ptr() - int(row["address"], 16) < row["size"]
+        return inside and (row["purpose"], row["state"]) == (purpose, "ready") and row["uses"] >= least_uses
+
+    ferryctl_await(
+        "buffers",
+        lambda rows: all(any(covers(row, tensor) for row in rows) for tensor in tensors),
+        f"a ready {purpose}, lent {least_uses} times, at each of {[hex(t.data_ptr()) for t in tensors]}",
+    )
+
+
+def pool_use(rank: Rank, pool: torch.cuda.MemPool, purpose: str) -> None:
+    """One segment exists when the pool is registered, and the allocator's hook registers the other."""
+    backend = dist.group.WORLD._get_backend(rank.device)
+    with torch.cuda.use_mem_pool(pool):
+        early = torch.empty(POOL_ELEMENTS, device=rank.device)
+    backend.register_mem_pool(pool, purpose == "window")
+    with torch.cuda.use_mem_pool(pool):
+        late = torch.empty(POOL_ELEMENTS * rank.count, device=rank.device)
+    registrations_await([early, late], purpose, least_uses=0)
+    rank.meet()
+
+    ranks = range(rank.count)
+    early.copy_(rank.data(rank.index, len(early)))
+    dist.all_gather_into_tensor(late, early)
+    expect_equal(late, torch.cat([rank.data(peer, len(early)) for peer in ranks]), "all_gather")
+    late.copy_(rank.data(rank.index, len(late)))
+    dist.all_reduce(late)
+    expect_equal(late, rank.total(ranks, len(late)), "all_reduce")
+    registrations_await([early, late], purpose, least_uses=1)
+
+    backend.deregister_mem_pool(pool)
+    ferryctl_await("buffers", lambda rows: all(row["purpose"] != purpose for row in rows), "them gone")
+
+
+def case_pool_buffers(rank: Rank) -> None:
+    rank.need_gpu()
+    pool_use(rank, torch.cuda.MemPool(nccl_allocator()[0]), "buffer")
+
+
+def case_pool_windows(rank: Rank) -> None:
+    rank.need_gpu()
+    pool_use(rank, torch.cuda.MemPool(nccl_allocator()[0]), "window")
+
+
+def case_pool_cuda_malloc(rank: Rank) -> None:
+    rank.need_gpu()
+    pool_use(rank, torch.cuda.MemPool(), "buffer")
