@@ -30,6 +30,9 @@ static void finalize_finish(struct setup_call *call, ncclResult_t result)
 
 static ncclResult_t finalize_add(struct ncclComm *comm)
 {
+    /* NCCL's shrink does not revoke, so PyTorch finalizes the parent. Its operations have been ended. */
+    if (comm->phase == PHASE_REVOKED && comm->lineage.shrink_count > 0)
+        return ncclSuccess;
     if (comm->phase != PHASE_OPEN)
         return error_set(ncclInvalidArgument, "ncclCommFinalize: comm has already been finalized or revoked");
 

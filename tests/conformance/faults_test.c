@@ -204,6 +204,16 @@ static void sleeper_check(struct context *context)
     CHECK(!stopper || !pthread_join(waker, NULL));
 }
 
+static void shrink_check(struct context *failed, int lost)
+{
+    ncclComm_t comm = NULL;
+    CHECK_NCCL(ncclCommShrink(failed->comm, &lost, 1, &comm, NULL, NCCL_SHRINK_ABORT));
+    struct context survivors = context_adopt(failed->rank, comm);
+    CHECK_EQ(survivors.count, failed->count - 1);
+    context_exercise(&survivors);
+    context_close(&survivors);
+}
+
 /* The second communicator finds the rank dead already. */
 static void death_check(struct context *first, struct context *second, unsigned round)
 {
@@ -217,6 +227,7 @@ static void death_check(struct context *first, struct context *second, unsigned 
     loss_verify(second, &(struct test_case)FLOATS(TRANSFER, 4, .root = 2, .peer = rank->index), 2);
     context_exercise(&survivors);
     context_close(&survivors);
+    shrink_check(first, 2);
 }
 
 static void losses_check(struct rank *rank)

@@ -80,6 +80,7 @@ static void replacement_check(struct rank *rank, int flags)
         ncclResult_t result = ncclAllGather(NULL, NULL, 0, ncclInt8, world.comm, world.stream);
         CHECK_REFUSED(result ? result : state_await(world.comm, ncclSuccess), ncclRemoteError, "rank 1");
         CHECK_NCCL(ncclCommShrink(world.comm, &lost, 1, &survivors, NULL, flags));
+        CHECK_NCCL(ncclCommFinalize(world.comm));
         work_refuse(&world);
     }
     if (rank->index == 2)
