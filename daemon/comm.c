@@ -11,6 +11,7 @@
 #include "daemon/peers/proof.h"
 #include "daemon/peers/streams.h"
 #include "daemon/regions.h"
+#include "ipc/monotonic.h"
 
 enum { RETIRED_COMMS = 1024 };
 
@@ -102,6 +103,7 @@ struct member *member_new(struct client *client, struct comm *comm, uint32_t sea
                               .comm = comm,
                               .rank = seat,
                               .status = status,
+                              .since = monotonic_ms(),
                               .backend = must_copy(join->backend, LIMIT_NAME_BYTES),
                               .bus_id = must_copy(join->bus_id, LIMIT_NAME_BYTES),
                               .device = join->device};

@@ -18,6 +18,7 @@ struct member {
     int device;
 
     struct share *share; /* while it is in an exchange */
+    int64_t since;       /* when it joined, or entered its latest exchange */
 
     struct table regions; /* by row */
     uint32_t row_end;     /* no region has had a row from here on */

@@ -88,19 +88,34 @@ static uint64_t stat_field(const char *at, int number)
     return at ? strtoull(at, NULL, 10) : 0;
 }
 
+enum { STAT_BYTES = 1024 };
+
+/* Returns the parenthesis that ends field 2, or NULL. */
+static const char *stat_read(int pid, char text[STAT_BYTES])
+{
+    snprintf(text, STAT_BYTES, "/proc/%d/stat", pid);
+    int fd = open(text, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return NULL;
+    ssize_t length = read(fd, text, STAT_BYTES - 1);
+    close(fd);
+    text[length > 0 ? length : 0] = '\0';
+    return strrchr(text, ')');
+}
+
 uint64_t process_started(int pid)
 {
     enum { FIELD_THREADS = 20, FIELD_START = 22 };
-    char text[1024];
-    snprintf(text, sizeof text, "/proc/%d/stat", pid);
-    int fd = open(text, O_RDONLY | O_CLOEXEC);
-    if (fd < 0)
-        return 0;
-    ssize_t length = read(fd, text, sizeof text - 1);
-    close(fd);
-    text[length > 0 ? length : 0] = '\0';
-    const char *name_end = strrchr(text, ')');
+    char text[STAT_BYTES];
+    const char *name_end = stat_read(pid, text);
     if (!name_end || (strncmp(name_end, ") Z", 3) == 0 && stat_field(name_end, FIELD_THREADS) <= 1))
         return 0;
     return stat_field(name_end, FIELD_START);
+}
+
+bool process_is_stopped(int pid)
+{
+    char text[STAT_BYTES];
+    const char *name_end = stat_read(pid, text);
+    return name_end && (strncmp(name_end, ") T", 3) == 0 || strncmp(name_end, ") t", 3) == 0);
 }

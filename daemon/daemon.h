@@ -39,3 +39,6 @@ void *sealed_map_at(int fd, uint64_t offset, size_t size, bool writable);
 
 /* When a process started, in clock ticks since boot, or 0 if it has ended or cannot be seen. */
 uint64_t process_started(int pid);
+
+/* By a signal or a debugger. False if it cannot be seen. */
+bool process_is_stopped(int pid);

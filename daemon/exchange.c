@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "daemon/peers/gather.h"
+#include "ipc/monotonic.h"
 
 struct share {
     struct member *member;
@@ -189,6 +190,17 @@ void exchange_advance(struct comm *comm)
         deliveries_post(comm);
 }
 
+uint32_t exchange_awaited(const struct member *member)
+{
+    const struct comm *comm = member->comm;
+    for (uint32_t at = 0; at < comm->size; at++) {
+        const struct share *share = comm->seats[at].member ? comm->seats[at].member->share : NULL;
+        if (!share || (share->complete && !share->received))
+            return at;
+    }
+    return comm->size;
+}
+
 void exchange_resume(struct comm *comm, uint64_t rounds)
 {
     if (rounds > comm->round)
@@ -232,6 +244,7 @@ const char *exchange_serve_share(struct client *client, const Ferry__Share *mess
     if (comm->cluster && !message->local && message->data.len > gather_share_limit(comm))
         return "a share that is too large to cross nodes";
     member->share = share_new(member, message, fds);
+    member->since = monotonic_ms();
     if (message->round < comm->round && message->received)
         exchange_finish(member);
     else

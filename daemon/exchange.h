@@ -12,4 +12,7 @@ void exchange_advance(struct comm *comm);
 /* Notes that a rank finished `rounds` exchanges under an earlier daemon. */
 void exchange_resume(struct comm *comm, uint64_t rounds);
 
+/* A rank of this node, counted there, that the exchange of `member` still needs. Else the node's size. */
+uint32_t exchange_awaited(const struct member *member);
+
 void exchange_forget(struct member *member);

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "daemon/comm.h"
+#include "daemon/exchange.h"
 #include "daemon/gin/engine.h"
 #include "daemon/peers/cluster.h"
 #include "daemon/peers/handshake.h"
@@ -129,6 +130,18 @@ static void member_describe(const struct member *member, Ferry__RankReport *rank
     rank->bus_id = member->bus_id;
     rank->status = (ProtobufCBinaryData){sizeof *copy, (uint8_t *)copy};
     rank->exchanging = member->share != NULL;
+    if ((rank->has_waited = member->share || !member->comm->formed))
+        rank->waited = (uint64_t)(monotonic_ms() - member->since);
+    rank->awaits = member->share ? exchange_awaited(member) : member->comm->size;
+    rank->has_awaits = rank->awaits < member->comm->size;
+}
+
+/* A rank that is stopped cannot come back to a new daemon, and by now its pid may be another's. */
+static bool seat_is_stopped(const struct seat *seat)
+{
+    if (seat->state == FERRY__RANK_REPORT__STATE__GONE || !process_is_stopped(seat->pid))
+        return false;
+    return seat->member || process_started(seat->pid) == seat->started;
 }
 
 void outline_own(struct outline *outline, const struct comm *comm)
@@ -138,6 +151,8 @@ void outline_own(struct outline *outline, const struct comm *comm)
         const struct seat *seat = &comm->seats[at];
         Ferry__RankReport *rank = outline_add(outline, seat->rank, seat->pid, seat->state);
         rank->departure = seat->departure;
+        rank->has_stopped = true;
+        rank->stopped = seat_is_stopped(seat);
         if (seat->member)
             member_describe(seat->member, rank, &outline->pages[at]);
     }

@@ -26,12 +26,12 @@ enum operation_kind {
 
 /* What all ranks must agree on for one operation. */
 struct signature {
-    uint64_t count; /* elements, as passed to the call */
-    uint32_t root;  /* the peer, for a send or a receive */
-    uint8_t kind;   /* enum operation_kind */
-    uint8_t type;   /* numbered as ncclDataType_t */
-    uint8_t op;     /* numbered as ncclRedOp_t; 5 is any pre-multiplied sum */
-    uint8_t reserved;
+    uint64_t count;  /* elements, as passed to the call */
+    uint32_t root;   /* the peer, for a send or a receive */
+    uint8_t kind;    /* enum operation_kind */
+    uint8_t type;    /* numbered as ncclDataType_t */
+    uint8_t op;      /* numbered as ncclRedOp_t; 5 is any pre-multiplied sum */
+    uint8_t grouped; /* with other calls on its communicator; only for diagnosis, so ranks may differ */
 };
 
 /* The error word is 0 while all is well, and then keeps a cause and the rank that it concerns. */
@@ -60,6 +60,24 @@ enum failure_cause {
  */
 #define RANK_OF_JOB 0x80000000u
 
+/*
+ * A long wait, in one word, since several blocks may write theirs at once: an operation's kind or
+ * WAIT_FOR_SIGNAL, whether it is grouped, a rank that has not answered, and the ticks that have passed.
+ */
+#define WAIT_FOR_SIGNAL 0x80u
+#define WAIT_WHAT(kind, grouped, rank)                                                                       \
+    ((uint32_t)(kind) | (uint32_t)(grouped) << 8 | (uint32_t)(rank) >> 31 << 9 | (0x3fffu & (rank)) << 10)
+#define WAIT_WORD(what, ticks) ((uint64_t)(ticks) >> 16 << 24 | (what))
+#define WAIT_KIND(word) ((uint8_t)(word))
+#define WAIT_GROUPED(word) ((word) >> 8 & 1)
+#define WAIT_RANK(word) ((uint32_t)((word) >> 9 & 1) << 31 | (uint32_t)((word) >> 10 & 0x3fff))
+#define WAIT_TICKS(word) ((word) >> 24 << 16)
+
+enum wait_slot { WAIT_NUMBERED, WAIT_OTHER, WAIT_SLOTS };
+
+/* The calls for which ranks wait for each other through the daemon. */
+enum setup_kind { SETUP_OTHER, SETUP_WINDOW, SETUP_DEVICE_COMM };
+
 /* Aligned words are read and written whole, with atomic accesses. Each writer has its own cache lines. */
 struct status_page {
     /* Written by the rank's API calls. */
@@ -77,8 +95,12 @@ struct status_page {
 
     /* Written by the executor once a wait has gone on for long; `waiting.kind` is 0 again when it ends. */
     struct signature waiting;
-    uint32_t waiting_for; /* a rank that has not answered */
-    uint32_t reserved3[11];
+    uint32_t waiting_for;       /* a rank that has not answered */
+    uint32_t clock_khz;         /* set at init: the rate of the ticks in `waits`, or 0 if they are not kept */
+    uint64_t waits[WAIT_SLOTS]; /* a WAIT_WORD, or 0 */
+    uint64_t collective;        /* that WAIT_NUMBERED is in, counting from 1 and with those of graphs */
+    uint32_t setup;             /* enum setup_kind; written by the API call itself */
+    uint32_t reserved3[3];
 
     /* Written by the executor before it sets FAILURE_MISMATCH. */
     struct signature mismatch_own;

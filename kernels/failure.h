@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/header.h"
+#include "kernels/vigil.h"
 
 /* The error word for a wait that needs `rank`, which has left the communicator. */
 PORTABLE uint64_t failure_of_departure(const volatile struct status_page *status, uint32_t rank)
@@ -44,15 +45,6 @@ PORTABLE uint64_t failure_find(const struct task *task, const struct cursor *cur
     return failure;
 }
 
-PORTABLE void signature_store(volatile struct signature *to, const struct signature *from)
-{
-    to->count = from->count;
-    to->root = from->root;
-    to->type = from->type;
-    to->op = from->op;
-    to->kind = from->kind;
-}
-
 /* Leaves what the error message needs. The caller then sets the error word, after a fence. */
 PORTABLE void failure_describe(const struct task *task, const uint64_t *mailboxes, uint32_t culprit,
                                volatile struct status_page *status)
@@ -62,11 +54,4 @@ PORTABLE void failure_describe(const struct task *task, const uint64_t *mailboxe
     signature_store(&status->mismatch_own, &task->work.signature);
     signature_store(&status->mismatch_peer, &theirs);
     status->mismatch_peer_rank = task_rank_of(task, culprit);
-}
-
-/* Shows an operator what a long wait is for. */
-PORTABLE void status_show_wait(const struct task *task, uint32_t member, volatile struct status_page *status)
-{
-    status->waiting_for = task_rank_of(task, member);
-    signature_store(&status->waiting, &task->work.signature);
 }

@@ -1,16 +1,30 @@
-/* `ferryctl comms`: each rank's progress, from its status page. */
+/* `ferryctl comms`: each rank's progress, from its status page, and who holds a communicator up. */
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 
 #include "daemon/ctl/ctl.h"
+#include "daemon/ctl/sighting.h"
 #include "ipc/names.h"
-#include "ipc/status_page.h"
+
+enum { PATIENCE_MS = 1000 };
 
 /* A communicator comes a node at a time. */
+struct sheet {
+    struct sheet *next;
+    uint64_t id;
+    json_t *comm, *ranks;
+    json_t *hosts; /* keeps the names that the scene points to */
+    struct scene scene;
+};
+
 struct view {
     struct listing listing;
-    json_t *comm, *ranks;
+    int64_t patience_ms;
+    struct sheet *current;
+    /* From the first that has a long wait on, all are kept to the end: one may explain another. */
+    struct sheet *kept, **kept_end;
 };
 
 static const struct column columns[] = {
@@ -48,19 +62,15 @@ static const char *state_name(const Ferry__CommReport *comm, const Ferry__RankRe
     return comm->formed ? "active" : "joining";
 }
 
-/* A status page counts ranks within its node, unless it says otherwise. */
-static uint32_t rank_resolve(const Ferry__CommReport *comm, uint32_t rank)
-{
-    return rank < comm->n_ranks ? comm->ranks[rank]->rank : rank & ~RANK_OF_JOB;
-}
-
 static json_t *wait_describe(const Ferry__CommReport *comm, const Ferry__RankReport *rank,
-                             const struct status_page *page)
+                             const struct status_page *page, const struct wait *wait)
 {
     const struct signature *waiting = &page->waiting;
     if (waiting->kind)
         return text_format("rank %u in %s of %" PRIu64 " %s", rank_resolve(comm, page->waiting_for),
                            operation_name(waiting->kind), waiting->count, type_name(waiting->type));
+    if (wait->sort == SORT_SIGNAL)
+        return text_format("rank %u in %s", wait->peer, wait_name(wait));
     return text_json(rank->exchanging ? "all ranks, in set-up" : NULL);
 }
 
@@ -82,8 +92,7 @@ static json_t *error_describe(const Ferry__CommReport *comm, uint64_t word)
     };
     if (!word)
         return json_null();
-    uint32_t rank = FAILURE_RANK(word) | (FAILURE_CAUSE(word) >= FAILURE_PEER_ABORTED ? RANK_OF_JOB : 0);
-    return text_format("rank %u %s", rank_resolve(comm, rank), NAME_IN(deeds, (unsigned)FAILURE_CAUSE(word)));
+    return text_format("rank %u %s", error_rank(comm, word), NAME_IN(deeds, (unsigned)FAILURE_CAUSE(word)));
 }
 
 /* Every rank has every member. What is not known is null. */
@@ -92,14 +101,18 @@ static json_t *number_if(bool known, uint64_t number)
     return known ? json_integer((json_int_t)number) : json_null();
 }
 
-static json_t *rank_describe(const Ferry__CommReport *comm, const Ferry__RankReport *rank)
+static json_t *seconds_if(bool known, int64_t ms)
 {
-    struct status_page page = {0};
-    bool present = rank->has_status && rank->status.len;
-    if (present)
-        memcpy(&page, rank->status.data, MIN(rank->status.len, sizeof page));
+    return known ? json_integer(ms / 1000) : json_null();
+}
+
+static json_t *rank_describe(const Ferry__CommReport *comm, const Ferry__RankReport *rank,
+                             const struct wait *wait)
+{
+    struct status_page page;
+    bool present = page_read(rank, &page), signalled = wait->sort == SORT_SIGNAL;
     /* clang-format off */
-    return json_pack("{si so so so ss so so so so so so so so so so}",
+    return json_pack("{si so so so ss so so so so so so so so so so so so}",
         "rank", (int)rank->rank,
         "pid", number_if(rank->pid, (uint64_t)rank->pid),
         "uid", number_if(rank->has_uid, rank->uid),
@@ -112,34 +125,152 @@ static json_t *rank_describe(const Ferry__CommReport *comm, const Ferry__RankRep
         "completed", number_if(present, page.completed),
         "replayed", number_if(present, page.replayed),
         "zero_copy", number_if(present, page.zero_copy),
-        "waiting", wait_describe(comm, rank, &page),
-        "waiting_for", number_if(page.waiting.kind, rank_resolve(comm, page.waiting_for)),
-        "error", error_describe(comm, page.error));
+        "waiting", wait_describe(comm, rank, &page, wait),
+        "waiting_for", number_if(page.waiting.kind || signalled,
+                                 page.waiting.kind ? rank_resolve(comm, page.waiting_for) : wait->peer),
+        "error", error_describe(comm, page.error),
+        "stopped", rank->has_stopped && rank->pid ? json_boolean(rank->stopped) : json_null(),
+        "waited_seconds", seconds_if(wait->sort != SORT_NONE && (present || wait->ms), wait->ms));
     /* clang-format on */
 }
 
-static void comm_print(const json_t *comm, bool first)
+/* Diagnoses. */
+
+static bool sheet_has_long_wait(const struct sheet *sheet)
 {
-    const json_t *ranks = json_object_get(comm, "ranks");
-    const char *name = json_string_value(json_object_get(comm, "name"));
-    bool forming = strcmp(json_string_value(json_object_get(comm, "state")), "forming") == 0;
-    printf("%s%s  %zu rank%s%s%s", first ? "" : "\n", json_string_value(json_object_get(comm, "comm")),
-           json_array_size(ranks), json_array_size(ranks) == 1 ? "" : "s", forming ? ", forming" : "",
-           name && *name ? "  " : "");
-    text_print(stdout, name ? name : "");
-    putchar('\n');
-    table_print(ranks, columns, "  ");
+    for (uint32_t rank = 0; rank < sheet->scene.size; rank++)
+        if (rank_is_held(&sheet->scene, rank))
+            return true;
+    return false;
 }
 
-static void comm_start(const Ferry__CommReport *comm, struct view *view)
+/* A rank that looks idle is often stuck in another communicator. Pid 0 is any that the daemon cannot see. */
+static void culprit_seek(const struct view *view, const struct sheet *own, uint32_t culprit,
+                         struct sentence *sentence)
+{
+    const struct sighting *sought = &own->scene.ranks[culprit];
+    for (const struct sheet *sheet = view->kept; sheet && sought->pid && sought->host; sheet = sheet->next) {
+        for (uint32_t rank = 0; sheet != own && rank < sheet->scene.size; rank++) {
+            const struct sighting *found = &sheet->scene.ranks[rank];
+            if (found->pid == sought->pid && rank_is_held(&sheet->scene, rank) && found->host &&
+                strcmp(found->host, sought->host) == 0) {
+                sentence_add_elsewhere(sentence, culprit, &found->wait, sheet->id);
+                return;
+            }
+        }
+    }
+}
+
+static json_t *sheet_diagnose(const struct view *view, const struct sheet *sheet)
+{
+    static struct diagnosis diagnosis;
+    diagnosis_make(&sheet->scene, &diagnosis);
+    struct sentence sentence = diagnosis_sentence(&sheet->scene, &diagnosis);
+    if (diagnosis.verdict == VERDICT_STRAGGLER)
+        culprit_seek(view, sheet, diagnosis.culprits[0], &sentence);
+
+    json_t *culprits = json_array();
+    for (uint32_t at = 0; at < diagnosis.culprit_count; at++)
+        json_array_append_new(culprits, json_integer(diagnosis.culprits[at]));
+    /* clang-format off */
+    return json_pack("{ss so so so so si so}",
+        "verdict", verdict_name(diagnosis.verdict),
+        "sentence", text_json(sentence.text),
+        "culprits", culprits,
+        "operation", text_json(wait_name(&diagnosis.wait)),
+        "number", number_if(diagnosis.wait.number, diagnosis.wait.number),
+        "waiters", (int)diagnosis.waiters,
+        "waited_seconds", seconds_if(diagnosis.waiters, diagnosis.longest_ms));
+    /* clang-format on */
+}
+
+/* Sheets. */
+
+static void sheet_print(const struct sheet *sheet, bool first)
+{
+    const char *name = json_string_value(json_object_get(sheet->comm, "name"));
+    const struct scene *scene = &sheet->scene;
+    printf("%s%016" PRIx64 "  %u rank%s%s%s", first ? "" : "\n", sheet->id, scene->size,
+           scene->size == 1 ? "" : "s", scene->formed ? "" : ", forming", name && *name ? "  " : "");
+    text_print(stdout, name ? name : "");
+    putchar('\n');
+    for (uint32_t rank = 0; rank < scene->size; rank++)
+        if (scene->ranks[rank].stopped)
+            json_object_set_new(json_array_get(sheet->ranks, rank), "state", json_string("stopped"));
+    table_print(sheet->ranks, columns, "  ");
+    fputs("  ", stdout);
+    text_print(stdout,
+               json_string_value(json_object_get(json_object_get(sheet->comm, "diagnosis"), "sentence")));
+    putchar('\n');
+}
+
+static void sheet_show(struct view *view, const struct sheet *sheet)
+{
+    json_object_set_new(sheet->comm, "diagnosis", sheet_diagnose(view, sheet));
+    if (view->listing.json)
+        listing_add(&view->listing, json_incref(sheet->comm));
+    else
+        sheet_print(sheet, view->listing.count++ == 0);
+}
+
+static void sheet_free(struct sheet *sheet)
+{
+    json_decref(sheet->comm);
+    json_decref(sheet->hosts);
+    free(sheet->scene.ranks);
+    free(sheet);
+}
+
+static void sheet_note(struct sheet *sheet, const Ferry__CommReport *comm, const Ferry__RankReport *rank,
+                       const char *host)
+{
+    struct sighting *sighting = &sheet->scene.ranks[rank->rank];
+    *sighting = sighting_read(comm, rank, host);
+    json_array_set_new(sheet->ranks, rank->rank, rank_describe(comm, rank, &sighting->wait));
+}
+
+/* Describes the ranks of which nothing is known, as far as `comm` can tell. */
+static void sheet_note_missing(struct sheet *sheet, const Ferry__CommReport *comm)
 {
     Ferry__RankReport nobody = FERRY__RANK_REPORT__INIT;
-    view->ranks = json_array();
-    for (nobody.rank = 0; nobody.rank < comm->size; nobody.rank++)
-        json_array_append_new(view->ranks, rank_describe(comm, &nobody));
-    view->comm = json_pack("{so so ss si so}", "comm", text_format("%016" PRIx64, comm->id), "name",
-                           text_json(comm->name), "state", comm->formed ? "formed" : "forming", "nranks",
-                           (int)comm->size, "ranks", view->ranks);
+    for (nobody.rank = 0; nobody.rank < sheet->scene.size; nobody.rank++)
+        if (sheet->scene.ranks[nobody.rank].presence == PRESENCE_UNKNOWN)
+            sheet_note(sheet, comm, &nobody, NULL);
+}
+
+static struct sheet *sheet_new(const Ferry__CommReport *comm, int64_t patience_ms)
+{
+    uint32_t size = MIN(comm->size, LIMIT_RANKS);
+    struct sheet *sheet = malloc(sizeof *sheet);
+    struct sighting *sightings = calloc(size + 1, sizeof *sightings);
+    if (!sheet || !sightings)
+        die("out of memory");
+    *sheet = (struct sheet){.id = comm->id,
+                            .ranks = json_array(),
+                            .hosts = json_array(),
+                            .scene = {size, comm->formed, patience_ms, sightings}};
+    for (uint32_t rank = 0; rank < size; rank++)
+        json_array_append_new(sheet->ranks, json_null());
+    sheet_note_missing(sheet, comm);
+    sheet->comm = json_pack("{so so ss si so}", "comm", text_format("%016" PRIx64, comm->id), "name",
+                            text_json(comm->name), "state", comm->formed ? "formed" : "forming", "nranks",
+                            (int)size, "ranks", sheet->ranks);
+    return sheet;
+}
+
+/* The root's list has this node's ranks too, with less about them. Once it has ended, the rest are absent. */
+static void sheet_add(struct sheet *sheet, const Ferry__CommReport *comm)
+{
+    json_t *host = text_json(comm->host);
+    json_array_append_new(sheet->hosts, host);
+    for (size_t at = 0; at < comm->n_ranks; at++) {
+        uint32_t rank = comm->ranks[at]->rank;
+        if (rank < sheet->scene.size &&
+            !(comm->partial && sheet->scene.ranks[rank].presence == PRESENCE_HERE))
+            sheet_note(sheet, comm, comm->ranks[at], json_string_value(host));
+    }
+    if (!comm->formed && !comm->rootless && !comm->partial)
+        sheet_note_missing(sheet, comm);
 }
 
 /* A daemon of the first protocol version sends all ranks at once, in order. */
@@ -147,10 +278,9 @@ static void piece_take(Ferry__CommReport *comm, struct view *view)
 {
     for (uint32_t at = 0; !comm->has_size && at < comm->n_ranks; at++)
         comm->ranks[at]->rank = comm->size++;
-    if (!view->comm)
-        comm_start(comm, view);
-    for (size_t at = 0; at < comm->n_ranks; at++)
-        json_array_set_new(view->ranks, comm->ranks[at]->rank, rank_describe(comm, comm->ranks[at]));
+    if (!view->current)
+        view->current = sheet_new(comm, view->patience_ms);
+    sheet_add(view->current, comm);
 }
 
 static void comms_take(const Ferry__Report *report, void *context)
@@ -158,23 +288,34 @@ static void comms_take(const Ferry__Report *report, void *context)
     struct view *view = context;
     for (size_t i = 0; i < report->n_comms; i++)
         piece_take(report->comms[i], view);
-    if (report->more || !view->comm)
+    struct sheet *sheet = view->current;
+    if (report->more || !sheet)
         return;
-    if (view->listing.json) {
-        listing_add(&view->listing, view->comm);
+    view->current = NULL;
+    if (view->kept || sheet_has_long_wait(sheet)) {
+        *view->kept_end = sheet;
+        view->kept_end = &sheet->next;
     } else {
-        comm_print(view->comm, view->listing.count++ == 0);
-        json_decref(view->comm);
+        sheet_show(view, sheet);
+        sheet_free(sheet);
     }
-    view->comm = NULL;
 }
 
 static void comms_run(const struct options *options)
 {
-    struct view view = {.listing.json = options->json};
+    struct view view = {.listing.json = options->json,
+                        .patience_ms = options->patience_ms < 0 ? PATIENCE_MS : options->patience_ms,
+                        .kept_end = &view.kept};
     daemon_ask(options, FERRY__QUERY__SUBJECT__COMMS, comms_take, &view);
+    for (const struct sheet *sheet = view.kept; sheet; sheet = sheet->next)
+        sheet_show(&view, sheet);
+    for (struct sheet *sheet = view.kept, *next; sheet; sheet = next) {
+        next = sheet->next;
+        sheet_free(sheet);
+    }
     listing_finish(&view.listing, "No communicators.");
 }
 
-const struct command comms_command = {"comms", "communicators, and what each rank is doing", TAKES_FILTERS,
-                                      comms_run};
+const struct command comms_command = {"comms",
+                                      "communicators, what each rank is doing, and who holds them up",
+                                      TAKES_FILTERS | TAKES_PATIENCE, comms_run};

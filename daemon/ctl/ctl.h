@@ -17,6 +17,7 @@ struct options {
     const char *socket; /* NULL for the daemon that the library would use */
     Ferry__Query filter;
     int64_t interval_ms, timeout_ms; /* the latter is negative for none */
+    int64_t patience_ms;             /* negative for the default */
     uint64_t count;                  /* 0 for no end */
     enum form form;
     char **words; /* a program and its arguments */
@@ -28,6 +29,7 @@ enum trait {
     TAKES_TIMEOUT = 1 << 2,
     TAKES_PROGRAM = 1 << 3, /* --as, and further words */
     TEXT_ONLY = 1 << 4,     /* no --json */
+    TAKES_PATIENCE = 1 << 5,
 };
 
 struct command {

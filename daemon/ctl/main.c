@@ -67,6 +67,7 @@ static void help_print(void)
          "  --pid PID      comms, buffers, queues: only those of this process\n"
          "  --comm ID      comms, buffers, queues: only those of this communicator\n"
          "  --socket PATH  ask this daemon, not the one that FERRY_RUNTIME_DIR and NCCL_HOSTID select\n"
+         "  --patience S   comms: blame nobody for a wait that is shorter (default 1)\n"
          "  --interval S   top: seconds between views (default 1)\n"
          "  --count N      top: end after this many views\n"
          "  --timeout S    drain: fail after this many seconds\n"
@@ -117,6 +118,9 @@ static void option_take(struct options *options, int option, const char *word)
     case 't':
         options->timeout_ms = seconds_parse(optarg, 0, "--timeout takes seconds");
         break;
+    case 'w':
+        options->patience_ms = seconds_parse(optarg, 0, "--patience takes seconds");
+        break;
     case 'n':
         if (!(options->count = number_parse(optarg, 10, UINT64_MAX, "--count takes a number")))
             misuse("--count takes a number from 1 up");
@@ -162,6 +166,8 @@ static void options_check(const struct options *options, const struct command *c
         misuse("`%s` takes neither --interval nor --count", command->name);
     if (options->timeout_ms >= 0 && !(traits & TAKES_TIMEOUT))
         misuse("`%s` does not take --timeout", command->name);
+    if (options->patience_ms >= 0 && !(traits & TAKES_PATIENCE))
+        misuse("`%s` does not take --patience", command->name);
     if (options->form && !(traits & TAKES_PROGRAM))
         misuse("`%s` does not take --as", command->name);
     if (options->json && traits & TEXT_ONLY)
@@ -173,19 +179,14 @@ static void options_check(const struct options *options, const struct command *c
 int main(int argc, char **argv)
 {
     static const struct option known[] = {
-        {"json", no_argument, NULL, 'j'},
-        {"pid", required_argument, NULL, 'p'},
-        {"comm", required_argument, NULL, 'c'},
-        {"socket", required_argument, NULL, 's'},
-        {"interval", required_argument, NULL, 'i'},
-        {"count", required_argument, NULL, 'n'},
-        {"timeout", required_argument, NULL, 't'},
-        {"as", required_argument, NULL, 'a'},
-        {"help", no_argument, NULL, 'h'},
-        {"version", no_argument, NULL, 'V'},
-        {0},
+        {"json", no_argument, NULL, 'j'},           {"pid", required_argument, NULL, 'p'},
+        {"comm", required_argument, NULL, 'c'},     {"socket", required_argument, NULL, 's'},
+        {"interval", required_argument, NULL, 'i'}, {"count", required_argument, NULL, 'n'},
+        {"timeout", required_argument, NULL, 't'},  {"patience", required_argument, NULL, 'w'},
+        {"as", required_argument, NULL, 'a'},       {"help", no_argument, NULL, 'h'},
+        {"version", no_argument, NULL, 'V'},        {0},
     };
-    struct options options = {.filter = FERRY__QUERY__INIT, .timeout_ms = -1};
+    struct options options = {.filter = FERRY__QUERY__INIT, .timeout_ms = -1, .patience_ms = -1};
     const struct command *command = NULL;
     /* Options end at the second word, so that those of a program to run are left to it. */
     for (int option; (option = getopt_long(argc, argv, "-:h", known, NULL)) != -1;) {

@@ -26,6 +26,8 @@ static struct comm *comm_meant(const Ferry__Greeting *greeting, Ferry__Challenge
         return NULL;
     if (greeting->purpose == FERRY__GREETING__PURPOSE__MEET)
         return comm->is_root ? comm : NULL;
+    if (greeting->purpose == FERRY__GREETING__PURPOSE__CENSUS)
+        return comm->meeting ? comm : NULL;
     if (!comm->formed && !comm->failure)
         *rebuff = FERRY__CHALLENGE__REBUFF__EARLY;
     return comm->formed && caller_is_peer(comm, greeting) ? comm : NULL;
@@ -37,7 +39,9 @@ const uint8_t *gate_ask(const Ferry__Greeting *greeting, int *patience_ms, Ferry
     if (!comm)
         return NULL;
     *patience_ms = comm->reach.peer_ms;
-    return greeting->purpose == FERRY__GREETING__PURPOSE__MEET ? comm->secret : comm->key;
+    bool forming = greeting->purpose == FERRY__GREETING__PURPOSE__MEET ||
+                   greeting->purpose == FERRY__GREETING__PURPOSE__CENSUS;
+    return forming ? comm->secret : comm->key;
 }
 
 void gate_admit(const Ferry__Greeting *greeting, int socket)
@@ -47,7 +51,8 @@ void gate_admit(const Ferry__Greeting *greeting, int socket)
         meeting_admit(comm, greeting, socket);
     else if (comm && greeting->purpose == FERRY__GREETING__PURPOSE__TIE)
         ties_admit(comm, greeting, socket);
-    else if (comm && greeting->purpose == FERRY__GREETING__PURPOSE__SURVEY)
+    else if (comm && (greeting->purpose == FERRY__GREETING__PURPOSE__SURVEY ||
+                      greeting->purpose == FERRY__GREETING__PURPOSE__CENSUS))
         survey_answer(comm, greeting, socket);
     else if (comm && greeting->purpose == FERRY__GREETING__PURPOSE__STREAM && comm->present)
         peers_admit(comm, greeting->node, greeting->tag, socket);

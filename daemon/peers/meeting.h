@@ -28,6 +28,9 @@ const Ferry__Site *meeting_next_site(const struct comm *comm, const void **curso
 void petition_open(struct comm *comm, const Ferry__Join *join);
 void petition_add(const struct member *member);
 
+/* How to ask the root who else has joined. */
+struct summons petition_census(const struct comm *comm);
+
 /* As meeting_end(). */
 void petition_end(struct comm *comm);
 

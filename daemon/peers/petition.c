@@ -7,7 +7,7 @@
 
 struct petition {
     struct channel *channel;
-    struct address root;
+    struct summons summons;
     Ferry__Site **sites; /* of the roll so far */
     size_t count;
 };
@@ -75,7 +75,7 @@ static const char *on_heard(void *owner, Ferry__Dispatch *message)
 static void on_lost(void *owner, const struct loss *loss)
 {
     struct comm *comm = owner;
-    struct address_text root = address_text(comm->petition->root);
+    struct address_text root = address_text(comm->petition->summons.address);
     comm->petition->channel = NULL;
     if (loss->connected)
         rendezvous_fail(comm, FERRY__REFUSAL__KIND__REMOTE,
@@ -109,9 +109,17 @@ void petition_open(struct comm *comm, const Ferry__Join *join)
                               .insist = join->derived ? INSIST_ALWAYS : INSIST_A_WHILE};
     memcpy(summons.secret, comm->secret, sizeof summons.secret);
     struct petition *petition = comm->petition = must_alloc(sizeof *petition);
-    petition->root = summons.address;
+    petition->summons = summons;
     petition->sites = must_alloc(comm->ranks * sizeof(Ferry__Site *));
     petition->channel = channel_dial(&summons, &handlers, comm);
+}
+
+struct summons petition_census(const struct comm *comm)
+{
+    struct summons summons = comm->petition->summons;
+    summons.purpose = FERRY__GREETING__PURPOSE__CENSUS;
+    summons.insist = INSIST_NEVER;
+    return summons;
 }
 
 void petition_add(const struct member *member)

@@ -61,7 +61,8 @@ static const char *on_heard(void *owner, Ferry__Dispatch *message)
         ferry__dispatch__get_packed_size(message) > WIRE_PIECE_BYTES)
         return "it sent something other than a report";
     report_send_piece(question->survey->viewer, message->report);
-    question_settle(question);
+    if (!message->report->partial)
+        question_settle(question);
     return NULL;
 }
 
@@ -79,10 +80,11 @@ static void on_deadline(int fd, short what, void *argument)
     survey_finish(argument);
 }
 
-static void question_ask(struct survey *survey, const struct cluster *cluster, uint32_t callee)
+static void question_ask(struct survey *survey, struct summons summons)
 {
     static const struct channel_handlers handlers = {on_heard, on_lost};
-    struct summons summons = cluster_summons(cluster, callee, FERRY__GREETING__PURPOSE__SURVEY);
+    if (table_find(&survey->silent, summons.callee))
+        return;
     summons.timeout_ms = summons.reach.peer_ms = 2 * SURVEY_MS;
     struct question *question = must_alloc(sizeof *question);
     *question = (struct question){.survey = survey, .identity = summons.callee};
@@ -110,15 +112,20 @@ static void site_recall(struct client *viewer, const struct cluster *cluster, ui
     report_send_piece(viewer, &outline.row);
 }
 
+static void guest_outline(struct outline *outline, const struct comm *comm, const Ferry__Site *site)
+{
+    outline_start(outline, comm, site->host);
+    outline->row.has_partial = outline->row.partial = true;
+    for (size_t at = 0; at < site->n_seats; at++)
+        outline_add(outline, site->seats[at]->rank, site->seats[at]->pid, FERRY__RANK_REPORT__STATE__PRESENT);
+}
+
 static void guests_recall(struct client *viewer, const struct comm *comm)
 {
     const void *cursor = NULL;
     for (const Ferry__Site *site; (site = meeting_next_site(comm, &cursor));) {
         struct outline outline;
-        outline_start(&outline, comm, site->host);
-        for (size_t at = 0; at < site->n_seats; at++)
-            outline_add(&outline, site->seats[at]->rank, site->seats[at]->pid,
-                        FERRY__RANK_REPORT__STATE__PRESENT);
+        guest_outline(&outline, comm, site);
         report_send_piece(viewer, &outline.row);
     }
 }
@@ -133,12 +140,14 @@ void survey_start(struct client *viewer, const struct comm *comm, uint64_t next)
     }
     survey->next = next;
     guests_recall(viewer, comm);
+    if (comm->petition)
+        question_ask(survey, petition_census(comm));
     for (uint32_t site = 0; cluster && site < cluster->nodes; site++) {
         if (site == cluster->node)
             continue;
         site_recall(viewer, cluster, site);
-        if (cluster->sites[site].live && !table_find(&survey->silent, cluster->sites[site].identity))
-            question_ask(survey, cluster, site);
+        if (cluster->sites[site].live)
+            question_ask(survey, cluster_summons(cluster, site, FERRY__GREETING__PURPOSE__SURVEY));
     }
     if (LIST_EMPTY(&survey->questions))
         survey_finish(survey);
@@ -166,8 +175,13 @@ void survey_forget(struct client *viewer)
 void survey_answer(const struct comm *comm, const Ferry__Greeting *greeting, int socket)
 {
     struct outline outline;
-    outline_own(&outline, comm);
     struct channel *channel = channel_adopt(socket, greeting, &comm->reach, NULL, NULL);
+    const void *cursor = NULL;
+    for (const Ferry__Site *site; (site = meeting_next_site(comm, &cursor));) {
+        guest_outline(&outline, comm, site);
+        channel_send(channel, DISPATCH(REPORT, report, &outline.row));
+    }
+    outline_own(&outline, comm);
     channel_send(channel, DISPATCH(REPORT, report, &outline.row));
     channel_close(channel, false);
 }

@@ -9,5 +9,5 @@ void survey_start(struct client *viewer, const struct comm *comm, uint64_t next)
 bool survey_is_running(const struct client *viewer);
 void survey_forget(struct client *viewer);
 
-/* Takes over a caller's socket. */
+/* Takes over a caller's socket. The root of a communicator that is forming also tells of the other nodes. */
 void survey_answer(const struct comm *comm, const Ferry__Greeting *greeting, int socket);

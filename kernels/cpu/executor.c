@@ -8,6 +8,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "ipc/monotonic.h"
 #include "kernels/cpu/move.h"
 #include "kernels/cpu/network.h"
 #include "kernels/cpu/team.h"
@@ -26,6 +27,7 @@ struct cpu_executor *cpu_executor_new(const struct cpu_environment *environment)
     if (!executor)
         return NULL;
     executor->environment = *environment;
+    environment->status->clock_khz = 1000000;
     executor->channels = calloc(arena_channel_count(layout), sizeof(struct channel_state));
     executor->scratch = malloc(1 + layout->ranks * inbox_bytes / PACKET_EXPANSION);
     executor->network = environment->port ? cpu_network_new(environment) : NULL;
@@ -175,31 +177,34 @@ enum cpu_progress cpu_executor_step(struct cpu_executor *executor)
         unfinished |= advanced != CPU_DONE;
     }
     peers_wake(executor);
+    if (progress != CPU_STUCK || !unfinished)
+        vigil_end(&executor->vigil, status);
     return unfinished || progress == CPU_FAILED ? progress : CPU_DONE;
 }
 
-static void executor_show_wait(const struct cpu_executor *executor)
+static void executor_show_wait(struct cpu_executor *executor)
 {
+    uint64_t now = (uint64_t)monotonic_ns();
+
     for (const struct queue *queue = executor->queues; queue < executor->queues + executor->queue_count;
          queue++)
         if (queue->running)
-            status_show_wait(&queue->task, queue->waiting_for, executor->environment.status);
+            vigil_show_task(&executor->vigil, executor->environment.status, &queue->task,
+                            task_rank_of(&queue->task, queue->waiting_for), now);
+    if (executor->network)
+        cpu_network_show_wait(executor, now);
 }
 
 enum cpu_progress cpu_executor_doze(struct cpu_executor *executor, long nanoseconds)
 {
     uint32_t *doorbell = doorbell_of(executor, executor->environment.rank);
-    volatile struct status_page *status = executor->environment.status;
 
     __atomic_store_n(doorbell, 1, __ATOMIC_RELAXED);
     __atomic_thread_fence(__ATOMIC_SEQ_CST);
     enum cpu_progress progress = cpu_executor_step(executor);
     if (progress == CPU_STUCK) {
         executor_show_wait(executor);
-        if (executor->network)
-            cpu_network_show_wait(executor);
         syscall(SYS_futex, doorbell, FUTEX_WAIT, 1, &(struct timespec){.tv_nsec = nanoseconds}, NULL, 0);
-        status->waiting.kind = OPERATION_NONE;
     }
     __atomic_store_n(doorbell, 0, __ATOMIC_RELAXED);
     return progress;

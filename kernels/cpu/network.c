@@ -205,13 +205,14 @@ void cpu_network_give_up(struct cpu_executor *executor)
     courier_give_up(&network->courier, &network->port, &notice);
 }
 
-void cpu_network_show_wait(const struct cpu_executor *executor)
+void cpu_network_show_wait(struct cpu_executor *executor, uint64_t now)
 {
     const struct cpu_network *network = executor->network;
 
     if (network->courier.count)
-        courier_show_wait(&network->courier, &network->port);
+        courier_show_wait(&network->courier, &network->port, &executor->vigil, now);
     for (const struct cpu_lane *lane = network->lanes; lane < network->lanes + network->lane_count; lane++)
         if (lane->queue.running)
-            port_show_wait(&network->port, &lane->queue.task.work.signature, lane->queue.waiting_for);
+            vigil_show_task(&executor->vigil, network->port.status, &lane->queue.task,
+                            lane->queue.waiting_for, now);
 }

@@ -18,4 +18,4 @@ enum cpu_progress cpu_network_step(struct cpu_executor *executor);
 /* Tells the peers of all unfinished works what the error word says. */
 void cpu_network_give_up(struct cpu_executor *executor);
 
-void cpu_network_show_wait(const struct cpu_executor *executor);
+void cpu_network_show_wait(struct cpu_executor *executor, uint64_t now);

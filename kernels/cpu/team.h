@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "kernels/cpu/executor.h"
+#include "kernels/vigil.h"
 
 struct queue {
     const struct work *next, *end;
@@ -27,6 +28,7 @@ struct cpu_executor {
     uint64_t departed;           /* read before each look at the mailboxes */
     uint64_t have_news;          /* ranks that may be asleep over something that has now been written */
     struct cpu_network *network; /* NULL on one node */
+    struct vigil vigil;
     uint64_t mailboxes[CPU_MAX_LANES][MAX_LOCAL_RANKS * MAILBOX_WORDS];
     uint32_t queue_count;
     struct queue queues[];

@@ -3,6 +3,7 @@
 
 #include "kernels/gpu/platform.cuh"
 #include "kernels/leg.h"
+#include "kernels/vigil.h"
 
 /* A block is this many groups of threads, each of which can serve every member of a team at once. */
 constexpr uint32_t GROUP_THREADS = MAX_LOCAL_RANKS;
@@ -24,7 +25,7 @@ struct Shared {
     uint64_t failure;  /* an error word, once a task of this block has failed */
     uint64_t departed; /* read before the last look at the mailboxes */
     uint32_t votes[3];
-    bool showing; /* the status page says what this block waits for */
+    struct vigil vigil;
     char *arenas[MAX_LOCAL_RANKS];
     uint64_t mailboxes[MAX_LOCAL_RANKS * MAILBOX_WORDS];
     /* A row for each step. An addition has twice the legs, and runs on into the row of the signal after it.

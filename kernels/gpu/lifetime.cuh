@@ -18,7 +18,7 @@ PORTABLE void block_open(Block &block)
         shared.failure = word_load(&context.counters->failure);
         shared.departed = 0;
         shared.votes[0] = shared.votes[1] = shared.votes[2] = 0;
-        shared.showing = false;
+        shared.vigil.shown = 0;
     }
 }
 

@@ -76,10 +76,7 @@ PORTABLE void lane_move(Crew &crew)
 
 PORTABLE void wait_hide(Crew &crew)
 {
-    if (crew.block.shared.showing) {
-        ((volatile struct status_page *)crew.port.status)->waiting.kind = OPERATION_NONE;
-        crew.block.shared.showing = false;
-    }
+    vigil_end(&crew.block.shared.vigil, crew.port.status);
 }
 
 PORTABLE void crew_fail(Crew &crew)
@@ -93,12 +90,10 @@ PORTABLE void lane_inspect(Crew &crew, const struct route_view &view)
     uint32_t waiting_for;
 
     crew.shared.lane.misses = 1;
-    if (lane_is_lost(&crew.shared.lane, &crew.port, &view, &crew.shared.notice, &waiting_for)) {
+    if (lane_is_lost(&crew.shared.lane, &crew.port, &view, &crew.shared.notice, &waiting_for))
         crew_fail(crew);
-    } else if (view.task->lane == 0) {
-        port_show_wait(&crew.port, &view.task->work.signature, waiting_for);
-        crew.block.shared.showing = true;
-    }
+    else
+        vigil_show_task(&crew.block.shared.vigil, crew.port.status, view.task, waiting_for, wall_clock());
 }
 
 /* `polls` is how often the block looks before it gives up its turn. */
@@ -139,8 +134,7 @@ PORTABLE uint32_t courier_steer(Crew &crew)
         notice_of_status(&crew.shared.notice, &crew.port, crew.block.shared.failure);
     } else if (courier.misses >= NETWORK_PATIENCE) {
         courier.misses = 1;
-        courier_show_wait(&courier, &crew.port);
-        crew.block.shared.showing = true;
+        courier_show_wait(&courier, &crew.port, &crew.block.shared.vigil, wall_clock());
         if (courier_is_lost(&courier, &crew.port, &crew.shared.notice))
             crew_fail(crew);
     }

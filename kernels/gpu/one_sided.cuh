@@ -7,6 +7,7 @@
 
 constexpr uint32_t RMA_TILE_VECTORS = RMA_TILE_BYTES / GPU_THREADS / sizeof(Vector);
 constexpr uint32_t RMA_POLLS_PER_LOOK = 64; /* at the status page, which is across the bus */
+constexpr uint32_t RMA_POLLS_PER_SHOW = 2048;
 
 template <typename Unit>
 PORTABLE void units_copy(char *to, const char *from, uint32_t bytes)
@@ -89,12 +90,17 @@ PORTABLE bool round_is_last(const struct rma_launch &launch)
 PORTABLE uint64_t round_finish(const struct rma_launch &launch)
 {
     struct rma_cursor cursor = {};
+    struct vigil vigil = {};
     uint64_t failure = word_load(&launch.context.counters->failure), departed;
 
-    for (uint32_t polls = 1; !failure && !rma_advance(&launch.round, &cursor); polls++)
+    for (uint32_t polls = 1; !failure && !rma_advance(&launch.round, &cursor); polls++) {
         if (polls % RMA_POLLS_PER_LOOK == 0)
             failure = rma_failure(&launch.round, cursor.ended, launch.round.count, launch.context.status,
                                   &departed);
+        if (polls % RMA_POLLS_PER_SHOW == 0)
+            rma_show_wait(&launch.round, &cursor, &vigil, launch.context.status, wall_clock());
+    }
+    vigil_end(&vigil, launch.context.status);
     return failure;
 }
 

@@ -204,10 +204,8 @@ PORTABLE bool team_is_lost(Block &block, const struct cursor &cursor)
             failure_record(block, failure, &culprit);
         else
             failure = word_load(&status->error);
-        if (shared.task.lane == 0) {
-            status_show_wait(&shared.task, culprit, status);
-            shared.showing = true;
-        }
+        vigil_show_task(&shared.vigil, status, &shared.task, task_rank_of(&shared.task, culprit),
+                        wall_clock());
         shared.failure = failure;
         shared.departed = word_load(&status->departed);
         system_fence();
@@ -233,9 +231,7 @@ PORTABLE Outcome team_wait(Block &block, struct cursor &cursor, bool alone, uint
             return OUTCOME_YIELDED;
     }
     misses = 0;
-    if (thread_index() == 0 && block.shared.showing) {
-        ((volatile struct status_page *)block.context.status)->waiting.kind = OPERATION_NONE;
-        block.shared.showing = false;
-    }
+    if (thread_index() == 0)
+        vigil_end(&block.shared.vigil, block.context.status);
     return OUTCOME_DONE;
 }

@@ -420,10 +420,14 @@ PORTABLE bool courier_is_lost(struct courier *courier, const struct port *port, 
     return notice->failure != 0;
 }
 
-PORTABLE void courier_show_wait(const struct courier *courier, const struct port *port)
+PORTABLE void courier_show_wait(const struct courier *courier, const struct port *port, struct vigil *vigil,
+                                uint64_t now)
 {
     const struct signature *signature = &courier->works[port->transfers[courier->first - 1].work].signature;
-    port_show_wait(port, signature, RANK_OF_JOB | signature->root);
+    uint32_t rank = RANK_OF_JOB | signature->root;
+
+    status_show_call(port->status, signature, rank);
+    vigil_show(vigil, port->status, WAIT_OTHER, WAIT_WHAT(signature->kind, signature->grouped, rank), now);
 }
 
 /* Tells each peer that has a transfer left, once: the word is added to. */

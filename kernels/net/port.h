@@ -180,12 +180,3 @@ PORTABLE void notice_record(const struct notice *notice, const struct port *port
     system_fence();
     word_store(&status->error, notice->failure);
 }
-
-/* Shows an operator what a long wait is for. */
-PORTABLE void port_show_wait(const struct port *port, const struct signature *signature, uint32_t rank)
-{
-    volatile struct status_page *status = port->status;
-
-    status->waiting_for = rank;
-    signature_store(&status->waiting, signature);
-}

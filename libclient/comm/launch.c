@@ -155,6 +155,7 @@ static ncclResult_t order_sort(const struct order *order, struct work *works, vo
         struct work *work = &works[places[queue]++];
         *work = entry->work;
         work->queue_end = ends[queue];
+        work->signature.grouped = order->count > 1;
         work_prepare(comm, work, entry->stream);
     }
     binding_end(comm, &scope);

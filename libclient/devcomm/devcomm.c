@@ -203,7 +203,10 @@ static ncclResult_t demands_agree(struct ncclComm *comm, ncclResult_t result, co
 {
     struct exchange *all;
 
-    TRY(comm_agree(comm, result, &(struct share){.data = own, .size = sizeof *own}, &all));
+    comm->status->setup = SETUP_DEVICE_COMM;
+    result = comm_agree(comm, result, &(struct share){.data = own, .size = sizeof *own}, &all);
+    comm->status->setup = SETUP_OTHER;
+    TRY(result);
     const struct demand *first = exchange_share(all, 0)->data;
     for (int rank = 1; rank < comm->ranks && result == ncclSuccess; rank++) {
         const struct demand *theirs = exchange_share(all, rank)->data;

@@ -94,6 +94,7 @@ static ncclResult_t engine_prepare(struct engine *engine, const struct engine_se
         .layout = setup->planner->layout,
         .rank = setup->rank,
     };
+    setup->status->clock_khz = (uint32_t)device->wall_clock_khz;
     if (setup->port)
         engine->network_launch.port = *setup->port;
     TRY(gpu_kernel_find(device, setup->port ? GPU_NETWORK_KERNEL : GPU_RUN_KERNEL, 0, &engine->run));

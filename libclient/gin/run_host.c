@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "ipc/monotonic.h"
 #include "kernels/one_sided_round.h"
 #include "libclient/error.h"
 #include "libclient/gin/patience.h"
@@ -12,6 +13,7 @@ enum { SLICE_BYTES = 1 << 20 }; /* of a copy, between looks at the status page *
 struct runner {
     struct rma_round round; /* with no ops, if none is under way */
     struct rma_cursor cursor;
+    struct vigil vigil;
     bool ended;
 };
 
@@ -59,6 +61,10 @@ static bool runner_step(struct runner *runner, struct rma_batch *batch)
         device_swap_if(&status->error, 0, failure);
         runner->ended = batch->failed = true;
     }
+    if (done || failure)
+        vigil_end(&runner->vigil, status);
+    else
+        rma_show_wait(round, &runner->cursor, &runner->vigil, status, (uint64_t)monotonic_ns());
     return done;
 }
 

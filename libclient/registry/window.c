@@ -168,12 +168,14 @@ ncclResult_t window_register(struct ncclComm *comm, void *address, size_t size, 
         result = window_offer(comm, address, size, &handle, &notice);
     if (result == ncclSuccess)
         result = gin_window_open(comm->gin, handle, key, &target);
+    comm->status->setup = SETUP_WINDOW;
     if (result == ncclSuccess)
         result = window_agree(comm, handle, target, &notice);
     else
         (void)comm_agree(comm, result, NULL, NULL);
     if (result == ncclSuccess)
         result = window_publish(comm, handle, key);
+    comm->status->setup = SETUP_OTHER;
     if (result != ncclSuccess) {
         if (handle)
             (void)window_deregister(comm, CALL, handle->value);

@@ -15,10 +15,11 @@ _ferryctl() {
     done
     case ${COMP_WORDS[COMP_CWORD - 1]}:${command:-} in
     --socket:*) compopt -o default && return ;;
-    --pid:* | --comm:* | --timeout:* | --interval:* | --count:*) return ;;
+    --pid:* | --comm:* | --timeout:* | --patience:* | --interval:* | --count:*) return ;;
     --as:*) choices="nccl rccl" ;;
     *:) choices="$commands --help --version" ;;
-    *:comms | *:buffers | *:queues) choices="--json --socket --pid --comm" ;;
+    *:comms) choices="--json --socket --pid --comm --patience" ;;
+    *:buffers | *:queues) choices="--json --socket --pid --comm" ;;
     *:top) choices="--json --socket --interval --count" ;;
     *:drain) choices="--socket --timeout" ;;
     *:metrics) choices="--socket" ;;

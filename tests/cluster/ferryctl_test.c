@@ -112,11 +112,8 @@ static void missing(struct rank *rank)
     struct member *member = NULL;
     ncclUniqueId unused, id = id_share(rank);
     CHECK_OK(unique_id_make(&unused));
-    if (rank->index == 1)
-        CHECK_EVENTUALLY(state_is(2, "joining") && state_is(0, "joining") && state_is(3, "absent"), SOON);
-    if (rank->index == 3)
-        CHECK_EVENTUALLY(state_is(2, "joining") && state_is(0, "unknown"), SOON);
     if (rank->index % 2) {
+        CHECK_EVENTUALLY(state_is(2, "joining") && state_is(0, "joining") && state_is(3, "absent"), SOON);
         job_post(rank->job, 0);
         job_await(rank->job, 0, 2);
     }
@@ -124,7 +121,7 @@ static void missing(struct rank *rank)
     member_free(member, false);
 }
 
-Test(ferryctl, the_root_knows_who_has_yet_to_join)
+Test(ferryctl, every_node_knows_who_has_yet_to_join)
 {
     job_run_on(2, 4, missing, NULL);
 }

@@ -1,0 +1,64 @@
+/* Shows an operator what a long wait is for, and how long it has lasted. */
+#pragma once
+
+#include "kernels/task.h"
+
+/* One stretch without progress, of a thread or a block. */
+struct vigil {
+    uint64_t since;
+    uint32_t shown; /* a bit for each of the status page's `waits` that it has written; 0 while all moves */
+};
+
+PORTABLE void signature_store(volatile struct signature *to, const struct signature *from)
+{
+    to->count = from->count;
+    to->root = from->root;
+    to->type = from->type;
+    to->op = from->op;
+    to->kind = from->kind;
+}
+
+/* `what` is a WAIT_WHAT(), and `now` is on the clock of the page's `clock_khz`. */
+PORTABLE void vigil_show(struct vigil *vigil, volatile struct status_page *status, enum wait_slot slot,
+                         uint64_t what, uint64_t now)
+{
+    if (!vigil->shown)
+        vigil->since = now;
+    vigil->shown |= 1u << slot;
+    status->waits[slot] = WAIT_WORD(what, now > vigil->since ? now - vigil->since : 0);
+}
+
+PORTABLE void status_show_call(volatile struct status_page *status, const struct signature *signature,
+                               uint32_t rank)
+{
+    status->waiting_for = rank;
+    signature_store(&status->waiting, signature);
+}
+
+/* Only lane 0 takes part in every collective, so only its count is the collective's number. */
+PORTABLE void vigil_show_task(struct vigil *vigil, volatile struct status_page *status,
+                              const struct task *task, uint32_t rank, uint64_t now)
+{
+    const struct signature *signature = &task->work.signature;
+    bool numbered = task->lane == 0 && task->family == FAMILY_COLLECTIVE;
+
+    if (task->lane == 0)
+        status_show_call(status, signature, rank);
+    if (numbered)
+        status->collective = task->operation + 1;
+    vigil_show(vigil, status, numbered ? WAIT_NUMBERED : WAIT_OTHER,
+               WAIT_WHAT(signature->kind, signature->grouped, rank), now);
+}
+
+/* Writes nothing unless something was shown. Another block that still waits shows that again in a moment. */
+PORTABLE void vigil_end(struct vigil *vigil, volatile struct status_page *status)
+{
+    if (!vigil->shown)
+        return;
+    status->waiting.kind = OPERATION_NONE;
+    if (vigil->shown >> WAIT_NUMBERED & 1)
+        status->waits[WAIT_NUMBERED] = 0;
+    if (vigil->shown >> WAIT_OTHER & 1)
+        status->waits[WAIT_OTHER] = 0;
+    vigil->shown = 0;
+}
