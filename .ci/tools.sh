@@ -30,6 +30,11 @@ packages_install "${TEST_PACKAGES[@]}" git ca-certificates clang-22 lld-22 llvm-
 "$TOOLS/venv/bin/pip" install -q ruff==0.14.0 mypy==1.18.2
 export PATH=$TOOLS/venv/bin:$PATH
 
+# NVIDIA's headers, for tests/abi. Their wheel is large, so it comes beside the other downloads.
+wheels_unpack "$TOOLS/nccl-2.30.7" nvidia-nccl-cu13==2.30.7 &
+nccl_download=$!
+export TEST_NCCL_INCLUDE=$TOOLS/nccl-2.30.7/nvidia/nccl/include
+
 kernel_unpack "$TOOLS/kernel"
 export GUEST_KERNEL=$TOOLS/kernel
 
@@ -50,3 +55,5 @@ if [[ $(make -s backends BACKENDS=) == *"Left out cuda"* ]]; then
         nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85
     export NVCC=$TOOLS/cuda-13.0/nvidia/cu13/bin/nvcc
 fi
+
+wait "$nccl_download"

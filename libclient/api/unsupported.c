@@ -32,29 +32,6 @@ REFUSE(ncclCommSuspend)
 REFUSE(ncclCommResume)
 REFUSE(ncclCommMemStats)
 
-/* Simulation. The group stays open, for ncclGroupEnd(). */
-REFUSE(ncclGroupSimulateEnd)
-
-/* Reading settings. */
-REFUSE(ncclParamBind)
-REFUSE(ncclParamGet)
-REFUSE(ncclParamGetI8)
-REFUSE(ncclParamGetI16)
-REFUSE(ncclParamGetI32)
-REFUSE(ncclParamGetI64)
-REFUSE(ncclParamGetU8)
-REFUSE(ncclParamGetU16)
-REFUSE(ncclParamGetU32)
-REFUSE(ncclParamGetU64)
-REFUSE(ncclParamGetStr)
-REFUSE(ncclParamGetParameter)
-REFUSE(ncclParamGetAllParameterKeys)
-
-EXPORT(void, ncclParamDumpAll)
-{
-    refuse("ncclParamDumpAll");
-}
-
 /* The device API's all-to-all helpers. */
 REFUSE(ncclGinInboxA2ACreateRequirement)
 REFUSE(ncclGinOutboxCreateRequirement)

@@ -195,7 +195,7 @@ ncclResult_t comm_hold_formed(struct ncclComm *comm, const char *call)
     return result;
 }
 
-ncclResult_t comm_hold_open(struct ncclComm *comm, const char *call)
+ncclResult_t comm_hold_sound(struct ncclComm *comm, const char *call)
 {
     TRY(comm_hold_formed(comm, call));
     enum comm_phase phase = comm->phase;
@@ -207,6 +207,22 @@ ncclResult_t comm_hold_open(struct ncclComm *comm, const char *call)
                               : error_set(ncclInvalidUsage, "%s: comm has been %s, and takes no more work",
                                           call, phase == PHASE_REVOKED ? "revoked or shrunk" : "finalized");
     comm_release(comm);
+    return result;
+}
+
+ncclResult_t comm_check_awake(const struct ncclComm *comm, const char *call)
+{
+    if (!comm->suspended)
+        return ncclSuccess;
+    return error_set(ncclInvalidUsage, "%s: comm is suspended, and takes no work until ncclCommResume", call);
+}
+
+ncclResult_t comm_hold_open(struct ncclComm *comm, const char *call)
+{
+    TRY(comm_hold_sound(comm, call));
+    ncclResult_t result = comm_check_awake(comm, call);
+    if (result != ncclSuccess)
+        comm_release(comm);
     return result;
 }
 

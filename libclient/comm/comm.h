@@ -43,6 +43,7 @@ struct ncclComm {
     _Atomic ncclResult_t outcome; /* of the first of those that failed */
     char *outcome_text;
     atomic_bool disowned, aborted, failure_logged;
+    atomic_bool suspended; /* it becomes true only under `turn` */
 
     int rank, ranks;                  /* within the job */
     uint32_t local_rank, local_ranks; /* within the node: what arenas, status pages and works count in */
@@ -98,8 +99,14 @@ ncclResult_t comm_hold(struct ncclComm *comm, const char *call);
 /* The same, but also fails unless init has succeeded and no set-up call is running in the background. */
 ncclResult_t comm_hold_formed(struct ncclComm *comm, const char *call);
 
-/* The same, but also fails unless it can run operations: it has not failed, nor been revoked or finalized. */
+/* The same, but also fails if it has failed, or been revoked or finalized. */
+ncclResult_t comm_hold_sound(struct ncclComm *comm, const char *call);
+
+/* The same, but also fails while it is suspended: it can run operations. */
 ncclResult_t comm_hold_open(struct ncclComm *comm, const char *call);
+
+/* That last check alone. A launch repeats it once it has the turn. */
+ncclResult_t comm_check_awake(const struct ncclComm *comm, const char *call);
 
 /* One more hold on a communicator that the caller holds. */
 void comm_retain(struct ncclComm *comm);

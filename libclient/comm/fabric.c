@@ -27,9 +27,7 @@ struct fabric {
     struct gin *gin;
     struct span *span; /* NULL on one node */
 
-    struct block *arena;
-    char *arenas[MAX_LOCAL_RANKS];
-    struct mapping *mappings[MAX_LOCAL_RANKS];
+    struct arenas arenas;
     char no_peer_access[2 * LIMIT_REASON_BYTES]; /* why the arenas of a GPU are in host memory, or empty */
 };
 
@@ -62,17 +60,27 @@ ncclResult_t fabric_new(struct ncclComm *comm)
 static void arenas_drop(struct fabric *fabric)
 {
     for (uint32_t rank = 0; rank < fabric->planner.layout.ranks; rank++) {
-        mapping_close(fabric->mappings[rank]);
-        fabric->mappings[rank] = NULL;
+        mapping_close(fabric->arenas.mappings[rank]);
+        fabric->arenas.mappings[rank] = NULL;
     }
-    block_free(fabric->arena);
-    fabric->arena = NULL;
+    block_free(fabric->arenas.own);
+    fabric->arenas.own = NULL;
 }
 
 void fabric_close(struct fabric *fabric)
 {
     if (fabric)
         span_close(fabric->span);
+}
+
+struct arenas *fabric_arenas(struct fabric *fabric)
+{
+    return &fabric->arenas;
+}
+
+const struct span *fabric_span(const struct fabric *fabric)
+{
+    return fabric->span;
 }
 
 bool fabric_has_peer_access(const struct fabric *fabric)
@@ -100,6 +108,7 @@ void fabric_free(void *opaque)
     registry_free(fabric->registry);
     gin_free(fabric->gin);
     arenas_drop(fabric);
+    free(fabric->arenas.saved_head);
     span_free(fabric->span);
     pages_drop(fabric->device, &fabric->status);
     pages_drop(fabric->device, &fabric->regions);
@@ -114,14 +123,14 @@ static ncclResult_t arena_make(struct ncclComm *comm, enum block_place place, st
 {
     struct fabric *fabric = comm->fabric;
 
-    TRY(block_new(comm->device, fabric->planner.layout.bytes, place, &fabric->arena));
-    fabric->arenas[comm->local_rank] = block_address(fabric->arena);
+    TRY(block_new(comm->device, fabric->planner.layout.bytes, place, &fabric->arenas.own));
+    fabric->arenas.addresses[comm->local_rank] = block_address(fabric->arenas.own);
     if (comm->local_ranks == 1)
         return ncclSuccess;
 
-    offer->base = (uintptr_t)block_address(fabric->arena);
+    offer->base = (uintptr_t)block_address(fabric->arenas.own);
     memcpy(offer->uuid, comm->device->uuid, sizeof offer->uuid);
-    offer->exported = block_export(fabric->arena, &offer->segment) == ncclSuccess;
+    offer->exported = block_export(fabric->arenas.own, &offer->segment) == ncclSuccess;
     if (!offer->exported)
         snprintf(probe->failure, sizeof probe->failure, "cannot share its memory: %.256s", error_text());
     return ncclSuccess;
@@ -140,9 +149,10 @@ static void arena_map(struct ncclComm *comm, enum block_place place, uint32_t pe
         return;
     segment.exported.fd = share->fd_count ? share->fds[0] : -1;
     if (place == BLOCK_ON_HOST || device_may_reach(comm->device, offer->uuid))
-        fabric->mappings[peer] = mapping_open(comm->device, offer->base, &segment, 1, &address, failure);
-    fabric->arenas[peer] = address;
-    if (!fabric->mappings[peer])
+        fabric->arenas.mappings[peer] =
+            mapping_open(comm->device, offer->base, &segment, 1, &address, failure);
+    fabric->arenas.addresses[peer] = address;
+    if (!fabric->arenas.mappings[peer])
         snprintf(probe->failure, sizeof probe->failure, "cannot map the memory of rank %d: %s",
                  comm->job_ranks[peer], failure);
 }
@@ -246,7 +256,7 @@ ncclResult_t fabric_start(struct ncclComm *comm, const struct access_policy *pol
         .device = comm->device,
         .planner = &fabric->planner,
         .rank = comm->local_rank,
-        .arenas = fabric->arenas,
+        .arenas = fabric->arenas.addresses,
         .status = comm->status,
         .regions = fabric->regions.address,
         .device_status = fabric->status.device_address,
@@ -256,7 +266,7 @@ ncclResult_t fabric_start(struct ncclComm *comm, const struct access_policy *pol
         TRY(span_connect(fabric->span, comm, policy->transports, &engine));
 
     struct gin_setup gin = {
-        .arenas = fabric->arenas,
+        .arenas = fabric->arenas.addresses,
         .device_status = fabric->status.device_address,
         .peer_access = !fabric->no_peer_access[0],
         .reaches_gpu = fabric->span && span_info(fabric->span)->reaches_gpu,

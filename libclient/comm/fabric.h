@@ -12,6 +12,14 @@ struct access_policy {
     uint32_t transports; /* between nodes: a bit for each that every rank has */
 };
 
+/* The arenas of a node, as one rank has them. */
+struct arenas {
+    struct block *own;
+    char *addresses[MAX_LOCAL_RANKS];
+    struct mapping *mappings[MAX_LOCAL_RANKS]; /* NULL for its own */
+    void *saved_head;                          /* suspension.c's */
+};
+
 /* Sets `fabric` and `status` in a communicator that has its member. */
 ncclResult_t fabric_new(struct ncclComm *comm);
 
@@ -24,6 +32,11 @@ ncclResult_t fabric_start(struct ncclComm *comm, const struct access_policy *pol
 
 /* Ends its use of the member, whose network has been closed. Takes NULL. */
 void fabric_close(struct fabric *fabric);
+
+struct arenas *fabric_arenas(struct fabric *fabric);
+
+/* NULL on one node. */
+const struct span *fabric_span(const struct fabric *fabric);
 
 bool fabric_has_peer_access(const struct fabric *fabric);
 

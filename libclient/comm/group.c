@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "libclient/comm/estimate.h"
 #include "libclient/comm/launch.h"
 #include "libclient/comm/setup.h"
 #include "libclient/error.h"
@@ -126,18 +127,64 @@ ncclResult_t group_add_one_sided(struct rma_call *call)
 }
 
 /* Operations follow the set-up calls, so those go into the background only where there are none. */
-static ncclResult_t group_run(const struct group *group)
+static ncclResult_t group_set_up(const struct group *group)
 {
     if (group->failure != ncclSuccess) {
         setups_discard(group->first_setup, group->failure);
         return group->failure;
     }
-    if (group->first_setup)
-        TRY(setups_run(group->first_setup,
-                       !group->blocking && group->order_count + group->one_sided_count == 0));
+    if (!group->first_setup)
+        return ncclSuccess;
+    return setups_run(group->first_setup,
+                      !group->blocking && group->order_count + group->one_sided_count == 0);
+}
+
+static ncclResult_t group_run(const struct group *group)
+{
+    TRY(group_set_up(group));
     if (group->one_sided_count)
         TRY(gin_run(group->one_sided, group->one_sided_count));
     return group->order_count ? launch_orders(group->orders, group->order_count) : ncclSuccess;
+}
+
+/* Set-up calls do run, since the application holds their handles. */
+static ncclResult_t group_simulate(const struct group *group, ncclSimInfo_t *simulation)
+{
+    ncclResult_t result = group_set_up(group);
+
+    if (result == ncclSuccess || result == ncclInProgress)
+        simulation->estimatedTime = (float)(estimate_one_sided(group->one_sided, group->one_sided_count) +
+                                            estimate_orders(group->orders, group->order_count));
+    return result;
+}
+
+static void group_clear(const struct group *group)
+{
+    for (size_t index = 0; index < group->order_count; index++) {
+        comm_release(group->orders[index].comm);
+        free(group->orders[index].entries);
+    }
+    free(group->orders);
+    for (size_t index = 0; index < group->one_sided_count; index++) {
+        gin_release(&group->one_sided[index]);
+        comm_release(group->one_sided[index].comm);
+    }
+    free(group->one_sided);
+}
+
+/* Runs the group, unless there is a `simulation` to fill in. */
+static ncclResult_t group_end(const char *call, ncclSimInfo_t *simulation)
+{
+    if (open_group.depth == 0)
+        return error_set(ncclInvalidUsage, "%s: this thread has no open group", call);
+    if (--open_group.depth > 0)
+        return ncclSuccess;
+
+    struct group group = open_group;
+    open_group = (struct group){0};
+    ncclResult_t result = simulation ? group_simulate(&group, simulation) : group_run(&group);
+    group_clear(&group);
+    return result;
 }
 
 ncclResult_t ncclGroupStart(void)
@@ -148,23 +195,25 @@ ncclResult_t ncclGroupStart(void)
 
 ncclResult_t ncclGroupEnd(void)
 {
-    if (open_group.depth == 0)
-        return error_set(ncclInvalidUsage, "ncclGroupEnd: this thread has no open group");
-    if (--open_group.depth > 0)
-        return ncclSuccess;
+    return group_end(__func__, NULL);
+}
 
-    struct group group = open_group;
-    open_group = (struct group){0};
-    ncclResult_t result = group_run(&group);
-    for (size_t index = 0; index < group.order_count; index++) {
-        comm_release(group.orders[index].comm);
-        free(group.orders[index].entries);
-    }
-    free(group.orders);
-    for (size_t index = 0; index < group.one_sided_count; index++) {
-        gin_release(&group.one_sided[index]);
-        comm_release(group.one_sided[index].comm);
-    }
-    free(group.one_sided);
-    return result;
+static ncclResult_t simulation_check(const ncclSimInfo_t *simulation)
+{
+    static const ncclSimInfo_t fresh = NCCL_SIM_INFO_INITIALIZER;
+
+    if (!simulation)
+        return error_set(ncclInvalidArgument, "ncclGroupSimulateEnd: simInfo is NULL");
+    if (simulation->size < sizeof fresh || simulation->magic != fresh.magic)
+        return error_set(ncclInvalidArgument,
+                         "ncclGroupSimulateEnd: simInfo did not start as NCCL_SIM_INFO_INITIALIZER");
+    return ncclSuccess;
+}
+
+/* A bad argument fails the group, which ends all the same. */
+ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *simInfo)
+{
+    ncclResult_t checked = group_note(simulation_check(simInfo)), ended = group_end(__func__, simInfo);
+
+    return checked == ncclSuccess ? ended : checked;
 }

@@ -112,6 +112,21 @@ const struct network_info *span_info(const struct span *span)
     return &span->info;
 }
 
+size_t span_device_bytes(const struct span *span)
+{
+    if (!span)
+        return 0;
+    if (span->device->is_gpu)
+        return span->device_pool ? block_device_bytes(span->device_pool) : 0;
+    return span->arena.size + span->queue.size + span->host_pool.size;
+}
+
+struct pages span_loose_pool(const struct span *span)
+{
+    bool loose = span && !span->device->is_gpu && span->info.transport != TRANSPORT_VERBS;
+    return loose ? span->host_pool : (struct pages){0};
+}
+
 void span_free(struct span *span)
 {
     if (!span)

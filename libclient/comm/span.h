@@ -2,6 +2,7 @@
 #pragma once
 
 #include "libclient/comm/comm.h"
+#include "libclient/comm/pages.h"
 #include "libclient/plan/network.h"
 #include "libclient/session/network.h"
 
@@ -23,6 +24,12 @@ ncclResult_t span_connect(struct span *span, struct ncclComm *comm, uint32_t tra
 ncclResult_t span_open_pool(struct span *span, struct exposer *exposer);
 
 const struct network_info *span_info(const struct span *span);
+
+/* What it has where the executor runs: on a GPU, that leaves pinned pages out. Takes NULL. */
+size_t span_device_bytes(const struct span *span);
+
+/* The pool if neither a GPU nor a NIC has pinned it, and else no pages. Takes NULL. */
+struct pages span_loose_pool(const struct span *span);
 
 /* As fabric_close(). Takes NULL. */
 void span_close(struct span *span);

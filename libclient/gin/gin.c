@@ -155,10 +155,17 @@ static ncclResult_t counters_make(struct gin *gin)
     return ncclSuccess;
 }
 
+size_t gin_device_bytes(const struct gin *gin)
+{
+    const void *counters = __atomic_load_n(&gin->counters, __ATOMIC_ACQUIRE);
+    return counters ? private_bytes(counters, gin->counter_bytes) : 0;
+}
+
 static ncclResult_t batch_prepare(const struct rma_batch *batch)
 {
     struct gin *gin = batch->gin;
 
+    TRY(comm_check_awake(gin->comm, "a one-sided call"));
     if (!gin->counters)
         TRY(counters_make(gin));
     for (const struct rma_call *call = batch->next; call < batch->end && !gin->queue; call++)

@@ -35,6 +35,9 @@ void gin_close(struct gin *gin);
 /* Frees what kernels touch, once none can run any more. Takes NULL. */
 void gin_free(struct gin *gin);
 
+/* What it has allocated on a GPU. Not for `host`. */
+size_t gin_device_bytes(const struct gin *gin);
+
 /* Whether every rank's settings allow applications the network. */
 bool gin_is_on(const struct gin *gin);
 

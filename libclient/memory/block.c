@@ -133,6 +133,47 @@ ncclResult_t block_export(struct block *block, struct imported_segment *out)
     return ncclSuccess;
 }
 
+size_t block_device_bytes(const struct block *block)
+{
+    return block->pinned ? 0 : block->segment.size;
+}
+
+bool block_can_vacate(const struct block *block)
+{
+    return block->segment.type == SEGMENT_VMM;
+}
+
+ncclResult_t block_vacate(struct block *block)
+{
+    struct device_scope scope;
+    if (!block_can_vacate(block))
+        return ncclSuccess;
+    TRY(device_enter_relaxed(block->device, &scope));
+    bool vacated = segment_vacate(&block->segment);
+    device_leave(&scope);
+    return vacated ? ncclSuccess : fault_report("give %zu bytes of device memory back", block->segment.size);
+}
+
+ncclResult_t block_refill(struct block *block)
+{
+    struct device_scope scope;
+    if (!block_can_vacate(block))
+        return ncclSuccess;
+    reaper_drain();
+    TRY(device_enter_relaxed(block->device, &scope));
+    bool filled = segment_refill(&block->segment, true);
+    device_leave(&scope);
+    return filled ? gpu_fill(block->device, block->address, 0, block->segment.size)
+                  : fault_report("allocate %zu bytes of device memory", block->segment.size);
+}
+
+bool block_regrant(const struct block *block, const struct device *device)
+{
+    const struct segment *segment = &block->segment;
+    return !block_can_vacate(block) ||
+           segment_grant(device, segment->type, segment->base, segment->size, segment->device);
+}
+
 void block_free(struct block *block)
 {
     if (!block)
@@ -242,6 +283,16 @@ ncclResult_t private_alloc(struct device *device, size_t size, void **memory)
     return result;
 }
 
+static struct block *block_at(const void *address)
+{
+    pthread_mutex_lock(&lock);
+    struct block *block = blocks;
+    while (block && block->address != address)
+        block = block->next;
+    pthread_mutex_unlock(&lock);
+    return block;
+}
+
 void private_free(struct device *device, void *memory, size_t size)
 {
     if (!memory)
@@ -250,12 +301,12 @@ void private_free(struct device *device, void *memory, size_t size)
         spare_keep(device, memory, spare_size(size));
         return;
     }
-    pthread_mutex_lock(&lock);
-    struct block *block = blocks;
-    while (block && block->address != memory)
-        block = block->next;
-    pthread_mutex_unlock(&lock);
-    block_free(block);
+    block_free(block_at(memory));
+}
+
+size_t private_bytes(const void *memory, size_t size)
+{
+    return size <= SPARE_MAX_BYTES ? spare_size(size) : block_device_bytes(block_at(memory));
 }
 
 /* Freeing waits for them all, and unlike synchronising the device it breaks no other thread's capture. */

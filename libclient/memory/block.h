@@ -23,10 +23,23 @@ void *block_address(const struct block *block);
 
 /*
  * What a peer passes to mapping_open(), as one segment with `base` at block_address(). It is plain data but
- * for `exported.fd`, which the caller closes unless it is -1. Call it once: the block then holds no
- * descriptor.
+ * for `exported.fd`, which the caller closes unless it is -1. Call it once, and once after each
+ * block_refill(): the block then holds no descriptor.
  */
 ncclResult_t block_export(struct block *block, struct imported_segment *out);
+
+/* What it takes of its device's memory: nothing, if that is a GPU and the block is on the host. */
+size_t block_device_bytes(const struct block *block);
+
+/* Whether it can give its memory up and keep its address, as only VMM can. The next two ignore other blocks.
+ */
+bool block_can_vacate(const struct block *block);
+
+/* Where unmapping waits for running kernels, so does this. */
+ncclResult_t block_vacate(struct block *block);
+
+/* Leaves it zeroed. */
+ncclResult_t block_refill(struct block *block);
 
 /* Takes NULL. Peers' mappings stay valid, those of this process too. */
 void block_free(struct block *block);
@@ -34,6 +47,9 @@ void block_free(struct block *block);
 /* Zeroed device memory that no other rank sees. Not for `host`. Freeing takes NULL, and the same size. */
 ncclResult_t private_alloc(struct device *device, size_t size, void **memory);
 void private_free(struct device *device, void *memory, size_t size);
+
+/* What such an allocation really takes. */
+size_t private_bytes(const void *memory, size_t size);
 
 /* For a reaper's job: returns once the device's running kernels have ended, the application's too. */
 void kernels_outwait(struct device *device);

@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "ipc/hash.h"
+#include "libclient/error.h"
 #include "libclient/memory/block.h"
 #include "libclient/memory/reaper.h"
 #include "libclient/memory/segment.h"
@@ -33,6 +34,7 @@ struct mapping {
     unsigned references;
     bool deferred; /* the reaper has the job; the mapping can still be found and used */
     bool pinned;
+    bool vacant;         /* its addresses have no memory behind them; under `import_lock` */
     struct block *block; /* of this process, kept alive by the mapping */
     char *base;          /* NULL until it is reserved, and for memory of this process */
     char *address;       /* of `base`, for the device */
@@ -117,7 +119,7 @@ static void mapping_unmap(const struct mapping *mapping)
     if (mapping->type == SEGMENT_LEGACY) {
         gpu_calls->legacy_close(mapping->base);
     } else if (mapping->type == SEGMENT_VMM) {
-        for (size_t i = 0; i < mapping->count; i++)
+        for (size_t i = 0; i < mapping->count && !mapping->vacant; i++)
             gpu_calls->vmm_unmap(mapping->base + mapping->pieces[i].offset, mapping->pieces[i].segment.size);
         gpu_calls->vmm_unreserve(mapping->base, mapping->size);
     } else if (!mapping->pinned || gpu_calls->host_unpin(mapping->base)) {
@@ -377,6 +379,41 @@ struct mapping *mapping_open(struct device *device, uint64_t base, const struct 
     else
         snprintf(failure, LIMIT_REASON_BYTES, "%s", fault_text());
     return mapping;
+}
+
+/* Ranks of this process on one device share the mapping, so the first of them does the work. */
+ncclResult_t mapping_vacate(struct mapping *mapping)
+{
+    struct device_scope scope;
+    if (!mapping || mapping->type != SEGMENT_VMM || mapping->block)
+        return ncclSuccess;
+    TRY(device_enter_relaxed(mapping->device, &scope));
+    pthread_mutex_lock(&import_lock);
+    bool vacant = mapping->vacant = mapping->vacant || gpu_calls->vmm_unmap(mapping->base, mapping->size);
+    pthread_mutex_unlock(&import_lock);
+    device_leave(&scope);
+    return vacant ? ncclSuccess : fault_report("unmap %zu bytes of a peer's memory", mapping->size);
+}
+
+static bool import_again(struct mapping *mapping, int fd)
+{
+    gpu_handle handle;
+    if (mapping->vacant && gpu_calls->vmm_import(fd, &handle))
+        mapping->vacant = !segment_map_vmm(mapping->device, mapping->base, mapping->size, handle);
+    return !mapping->vacant;
+}
+
+ncclResult_t mapping_refill(struct mapping *mapping, int fd)
+{
+    struct device_scope scope;
+    if (!mapping || mapping->type != SEGMENT_VMM)
+        return ncclSuccess;
+    TRY(device_enter_relaxed(mapping->device, &scope));
+    pthread_mutex_lock(&import_lock);
+    bool filled = mapping->block ? block_regrant(mapping->block, mapping->device) : import_again(mapping, fd);
+    pthread_mutex_unlock(&import_lock);
+    device_leave(&scope);
+    return filled ? ncclSuccess : fault_report("map %zu bytes of a peer's memory again", mapping->size);
 }
 
 struct mapping_counts mapping_count(void)

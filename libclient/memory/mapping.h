@@ -22,6 +22,13 @@ struct mapping *mapping_open(struct device *device, uint64_t base, const struct 
 /* Once per open, when nothing of this rank uses the memory any more. Takes NULL, and waits for no kernel. */
 void mapping_close(struct mapping *mapping);
 
+/*
+ * For the mapping of a block, these follow block_vacate() and block_refill(), and wait as they do. `fd` is
+ * that of the block's new export. They take NULL, and report their failures.
+ */
+ncclResult_t mapping_vacate(struct mapping *mapping);
+ncclResult_t mapping_refill(struct mapping *mapping, int fd);
+
 /* For tests and logs. */
 struct mapping_counts {
     uint64_t imports; /* segments imported, ever */

@@ -47,9 +47,9 @@ void reaper_watch_remove(struct reaper_watch *watch)
     pthread_mutex_unlock(&watch_lock);
 }
 
-static bool anything_busy(void)
+static bool watches_busy(void)
 {
-    bool busy = atomic_load(&holds) > 0;
+    bool busy = false;
     pthread_mutex_lock(&watch_lock);
     for (struct reaper_watch *watch = watches; watch && !busy; watch = watch->next)
         busy = watch->busy(watch->context);
@@ -81,10 +81,25 @@ static void jobs_run(void)
     }
 }
 
+bool reaper_quiet_begin(void)
+{
+    if (pthread_rwlock_trywrlock(&launch_lock) != 0)
+        return false;
+    bool quiet = !watches_busy();
+    if (!quiet)
+        reaper_quiet_end();
+    return quiet;
+}
+
+void reaper_quiet_end(void)
+{
+    pthread_rwlock_unlock(&launch_lock);
+}
+
 bool reaper_drain(void)
 {
     if (atomic_load(&job_count) > 0 && pthread_rwlock_trywrlock(&launch_lock) == 0) {
-        if (!anything_busy())
+        if (atomic_load(&holds) == 0 && !watches_busy())
             jobs_run();
         pthread_rwlock_unlock(&launch_lock);
     }

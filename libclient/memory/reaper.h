@@ -57,6 +57,13 @@ void reaper_defer(struct reaper_job *job);
  */
 bool reaper_drain(void);
 
+/*
+ * For a caller that cannot put such a call off: locks launches out if no watch is busy, and tells whether it
+ * did. Holds do not count, so the application must launch no graph that waits for a peer meanwhile.
+ */
+bool reaper_quiet_begin(void);
+void reaper_quiet_end(void);
+
 size_t reaper_deferred_bytes(void);
 
 /* Whether so much is deferred that buffers that add to it should be staged. mapping_open() asks by itself. */

@@ -70,13 +70,18 @@ bool segment_map_vmm(const struct device *device, void *address, size_t size, gp
     return granted;
 }
 
-static bool vmm_alloc(const struct device *device, size_t size, bool coherent, void **base)
+static bool vmm_fill(const struct device *device, void *base, size_t size, bool coherent)
 {
     gpu_handle handle;
+    return gpu_calls->vmm_create(device->ordinal, size, coherent, &handle) &&
+           segment_map_vmm(device, base, size, handle);
+}
+
+static bool vmm_alloc(const struct device *device, size_t size, bool coherent, void **base)
+{
     if (!gpu_calls->vmm_reserve(size, base))
         return false;
-    if (gpu_calls->vmm_create(device->ordinal, size, coherent, &handle) &&
-        segment_map_vmm(device, *base, size, handle))
+    if (vmm_fill(device, *base, size, coherent))
         return true;
     gpu_calls->vmm_unreserve(*base, size);
     return false;
@@ -105,11 +110,23 @@ bool segment_free(const struct segment *segment)
     if (segment->type == SEGMENT_LEGACY)
         return gpu_calls->legacy_free(segment->base);
     if (segment->type == SEGMENT_VMM)
-        return gpu_calls->vmm_unmap(segment->base, segment->size) &&
+        return (segment->vacant || gpu_calls->vmm_unmap(segment->base, segment->size)) &&
                gpu_calls->vmm_unreserve(segment->base, segment->size);
     if (segment->fd >= 0)
         close(segment->fd);
     return munmap(segment->base, segment->size) == 0 || fault_from_errno("munmap");
+}
+
+bool segment_vacate(struct segment *segment)
+{
+    segment->vacant = segment->vacant || gpu_calls->vmm_unmap(segment->base, segment->size);
+    return segment->vacant;
+}
+
+bool segment_refill(struct segment *segment, bool coherent)
+{
+    segment->vacant = segment->vacant && !vmm_fill(segment->device, segment->base, segment->size, coherent);
+    return !segment->vacant;
 }
 
 static bool export_vmm(void *base, int *fd)

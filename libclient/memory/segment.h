@@ -28,6 +28,7 @@ struct segment {
     const struct device *device; /* where it is located, or NULL for host memory */
     int fd;                      /* of a file; not always the holder's to close */
     uint64_t offset;             /* in the file */
+    bool vacant;                 /* VMM addresses that have no memory behind them */
 };
 
 /* The bytes of a segment_export, all written by the segment's owner. Later versions may only append. */
@@ -65,6 +66,10 @@ static inline bool segment_end_waits(enum segment_type type)
 
 bool segment_free(const struct segment *segment);
 
+/* For VMM: these give its memory up and keep its addresses, and put new memory there. */
+bool segment_vacate(struct segment *segment);
+bool segment_refill(struct segment *segment, bool coherent);
+
 /* Maps a physical allocation into a reserved range, for a device. Consumes the handle, even on failure. */
 bool segment_map_vmm(const struct device *device, void *address, size_t size, gpu_handle handle);
 
@@ -77,6 +82,9 @@ bool segment_grant(const struct device *device, enum segment_type type, void *ba
 
 /* In block.c: takes a reference to a block of this process, for `device`. block_free() drops it. */
 struct block *block_share(const struct device *device, uint64_t serial, void **address);
+
+/* Lets `device` use a block that it shares once more, after block_refill(). */
+bool block_regrant(const struct block *block, const struct device *device);
 
 /* In slab.c: ncclMemAlloc() on `host`. The rest take any address within a slab. */
 bool slab_alloc(size_t size, void **memory);
