@@ -27,11 +27,6 @@ struct team {
     int ranks, rank, stride;
 };
 
-/* Suspending a communicator. */
-REFUSE(ncclCommSuspend)
-REFUSE(ncclCommResume)
-REFUSE(ncclCommMemStats)
-
 /* The device API's all-to-all helpers. */
 REFUSE(ncclGinInboxA2ACreateRequirement)
 REFUSE(ncclGinOutboxCreateRequirement)

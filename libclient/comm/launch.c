@@ -64,8 +64,11 @@ ncclResult_t launch_one(struct ncclComm *comm, struct work *work, void *stream)
     work->queue_end = 1;
 
     pthread_mutex_lock(&comm->turn);
-    work_prepare(comm, work, stream);
-    ncclResult_t result = comm->engines->run(&batch, 1);
+    ncclResult_t result = comm_check_awake(comm, operation_name(work->signature.kind));
+    if (result == ncclSuccess) {
+        work_prepare(comm, work, stream);
+        result = comm->engines->run(&batch, 1);
+    }
     registry_launched(comm->registry);
     pthread_mutex_unlock(&comm->turn);
 
@@ -185,6 +188,7 @@ static ncclResult_t orders_run(const struct order *orders, size_t count, struct 
     uint32_t *places = (uint32_t *)(streams + total);
 
     for (size_t index = 0; index < count; index++) {
+        TRY(comm_check_awake(orders[index].comm, "ncclGroupEnd"));
         TRY(order_sort(&orders[index], works, streams, places, &batches[index]));
         works += orders[index].count;
         streams += orders[index].count;

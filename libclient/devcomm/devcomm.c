@@ -141,6 +141,17 @@ ncclResult_t devcomm_destroy(struct ncclComm *comm, const struct ncclDevComm *vi
 }
 
 /* Queues, keys and windows have gone with the member. */
+size_t devcomms_device_bytes(struct ncclComm *comm)
+{
+    size_t bytes = 0;
+
+    pthread_mutex_lock(&comm->lock);
+    for (const struct devcomm *devcomm = comm->devcomms; devcomm; devcomm = devcomm->next)
+        bytes += block_device_bytes(devcomm->resources) + private_bytes(devcomm->state, devcomm->state_bytes);
+    pthread_mutex_unlock(&comm->lock);
+    return bytes;
+}
+
 void devcomms_close(struct ncclComm *comm)
 {
     for (struct devcomm *devcomm; (devcomm = comm->devcomms);) {

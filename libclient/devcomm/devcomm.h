@@ -10,5 +10,8 @@ ncclResult_t devcomm_create(struct ncclComm *comm, const struct demand *demand, 
 /* Waits for nothing. Fails with ncclInvalidUsage unless `view` is a live one of this communicator. */
 ncclResult_t devcomm_destroy(struct ncclComm *comm, const struct ncclDevComm *view);
 
+/* What they have allocated on the GPU. */
+size_t devcomms_device_bytes(struct ncclComm *comm);
+
 /* Follows comm_leave(). Kernels may still be using those that are alive, which then keep the fabric. */
 void devcomms_close(struct ncclComm *comm);

@@ -70,6 +70,9 @@ struct engine_table {
      * touch what the setup names.
      */
     void (*close)(struct engine *engine, void (*released)(void *context), void *context);
+
+    /* What it has allocated on its GPU. `host` has no such function. */
+    size_t (*device_bytes)(const struct engine *engine);
 };
 
 extern const struct engine_table engine_host, engine_gpu;

@@ -191,4 +191,16 @@ static void engine_close(struct engine *engine, void (*released)(void *context),
     sweeper_wake();
 }
 
-const struct engine_table engine_gpu = {engine_open, gpu_engine_run, engine_idle, engine_wake, engine_close};
+static size_t engine_device_bytes(const struct engine *engine)
+{
+    return private_bytes(engine->memory, engine->memory_bytes);
+}
+
+const struct engine_table engine_gpu = {
+    .open = engine_open,
+    .run = gpu_engine_run,
+    .idle = engine_idle,
+    .wake = engine_wake,
+    .close = engine_close,
+    .device_bytes = engine_device_bytes,
+};

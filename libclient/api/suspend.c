@@ -1,0 +1,80 @@
+/* Suspending and resuming, which are collective, and the figures that go with them. */
+#include <stdlib.h>
+
+#include "libclient/comm/group.h"
+#include "libclient/comm/suspension.h"
+#include "libclient/error.h"
+
+static ncclResult_t suspend_run(struct setup_call *call)
+{
+    return comm_suspend(call->comm);
+}
+
+static ncclResult_t resume_run(struct setup_call *call)
+{
+    return comm_resume(call->comm);
+}
+
+static void call_finish(struct setup_call *call, ncclResult_t result)
+{
+    (void)result;
+    free(call);
+}
+
+static ncclResult_t call_add(struct ncclComm *comm, const char *name,
+                             ncclResult_t (*run)(struct setup_call *))
+{
+    struct setup_call *call = malloc(sizeof *call);
+
+    if (!call)
+        return group_note(error_from_errno("%s: cannot allocate the call", name));
+    *call = (struct setup_call){.comm = comm, .run = run, .finish = call_finish, .always_background = true};
+    return group_add_setup(call);
+}
+
+ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags)
+{
+    if (flags & ~NCCL_SUSPEND_MEM)
+        return group_note(error_set(
+            ncclInvalidArgument, "%s: flags is %#x, and the only flag is NCCL_SUSPEND_MEM", __func__, flags));
+    TRY(group_note(comm_hold_sound(comm, __func__)));
+    ncclResult_t result = flags ? call_add(comm, __func__, suspend_run) : ncclSuccess;
+    comm_release(comm);
+    return result;
+}
+
+ncclResult_t ncclCommResume(ncclComm_t comm)
+{
+    TRY(group_note(comm_hold_sound(comm, __func__)));
+    ncclResult_t result = call_add(comm, __func__, resume_run);
+    comm_release(comm);
+    return result;
+}
+
+static uint64_t stat_read(struct ncclComm *comm, ncclCommMemStat_t stat)
+{
+    struct footprint footprint = comm_footprint(comm);
+
+    switch (stat) {
+    case ncclStatGpuMemSuspend:
+        return footprint.suspendable;
+    case ncclStatGpuMemSuspended:
+        return comm->suspended;
+    case ncclStatGpuMemPersist:
+        return footprint.total - footprint.suspendable;
+    default:
+        return footprint.total;
+    }
+}
+
+ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t stat, uint64_t *value)
+{
+    if (!value)
+        return error_set(ncclInvalidArgument, "%s: value is NULL", __func__);
+    if ((unsigned)stat > ncclStatGpuMemTotal)
+        return error_set(ncclInvalidArgument, "%s: stat %d is no ncclCommMemStat_t", __func__, (int)stat);
+    TRY(comm_hold_formed(comm, __func__));
+    *value = stat_read(comm, stat);
+    comm_release(comm);
+    return ncclSuccess;
+}

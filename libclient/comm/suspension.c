@@ -1,0 +1,221 @@
+/*
+ * Between operations, only an arena's *head* holds anything: the signals and the mailboxes. Zeros are a valid
+ * state of the rest, and of the pool.
+ *
+ * On `host` that rest is cut out of its memfd, which frees it for every process that maps it. On a GPU the
+ * head is copied aside, and every rank unmaps all arenas but keeps their addresses, which graphs contain.
+ */
+#include "libclient/comm/suspension.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "ipc/log.h"
+#include "libclient/comm/fabric.h"
+#include "libclient/comm/report.h"
+#include "libclient/comm/span.h"
+#include "libclient/devcomm/devcomm.h"
+#include "libclient/gin/gin.h"
+#include "libclient/memory/block.h"
+#include "libclient/memory/mapping.h"
+#include "libclient/memory/reaper.h"
+#include "libclient/memory/segment.h"
+
+enum { QUIET_POLL_NS = 200000, CALL_NAME_BYTES = 24 };
+
+static size_t head_bytes(const struct ncclComm *comm)
+{
+    return size_round_up(comm->planner->layout.collective.inboxes, (size_t)getpagesize());
+}
+
+/* On `host`. */
+static struct pages arena_body(const struct ncclComm *comm)
+{
+    const struct block *block = fabric_arenas(comm->fabric)->own;
+    size_t head = head_bytes(comm);
+
+    return (struct pages){.address = (char *)block_address(block) + head,
+                          .size = block_device_bytes(block) - head};
+}
+
+static ncclResult_t pages_empty(struct pages pages)
+{
+    if (pages.size && madvise(pages.address, pages.size, MADV_REMOVE) != 0)
+        return error_from_errno("cannot give %zu bytes of shared memory back", pages.size);
+    return ncclSuccess;
+}
+
+static ncclResult_t head_save(struct ncclComm *comm, struct arenas *arenas)
+{
+    if (arenas->saved_head || !block_can_vacate(arenas->own))
+        return ncclSuccess;
+
+    void *head = malloc(head_bytes(comm));
+    if (!head)
+        return error_from_errno("cannot allocate a copy of the mailboxes");
+    ncclResult_t result = gpu_copy(comm->device, head, block_address(arenas->own), head_bytes(comm));
+    if (result == ncclSuccess)
+        arenas->saved_head = head;
+    else
+        free(head);
+    return result;
+}
+
+static ncclResult_t arenas_unmap(struct ncclComm *comm, struct arenas *arenas)
+{
+    for (uint32_t peer = 0; peer < comm->local_ranks; peer++)
+        TRY(mapping_vacate(arenas->mappings[peer]));
+    return block_vacate(arenas->own);
+}
+
+/* Where unmapping waits for running kernels, it is put off until none of the library's is in flight. */
+static ncclResult_t arenas_vacate(struct ncclComm *comm)
+{
+    struct arenas *arenas = fabric_arenas(comm->fabric);
+
+    TRY(head_save(comm, arenas));
+    if (!block_can_vacate(arenas->own) || !segment_end_waits(SEGMENT_VMM))
+        return arenas_unmap(comm, arenas);
+    while (!reaper_quiet_begin()) {
+        TRY(failure_report(comm));
+        nanosleep(&(struct timespec){.tv_nsec = QUIET_POLL_NS}, NULL);
+    }
+    ncclResult_t result = arenas_unmap(comm, arenas);
+    reaper_quiet_end();
+    return result;
+}
+
+static ncclResult_t memory_release(struct ncclComm *comm)
+{
+    if (comm->device->is_gpu)
+        return arenas_vacate(comm);
+    TRY(pages_empty(arena_body(comm)));
+    return pages_empty(span_loose_pool(fabric_span(comm->fabric)));
+}
+
+/* A barrier that also finds a rank which is making another call. */
+static ncclResult_t ranks_meet(struct ncclComm *comm, ncclResult_t result, const char *call)
+{
+    char name[CALL_NAME_BYTES] = "";
+    struct exchange *all;
+
+    strncpy(name, call, sizeof name - 1);
+    TRY(comm_agree(comm, result, &(struct share){.data = name, .size = sizeof name}, &all));
+    for (int rank = 0; rank < comm->ranks && result == ncclSuccess; rank++) {
+        const struct share *theirs = exchange_share(all, rank);
+        if (theirs->size != sizeof name || memcmp(theirs->data, name, sizeof name) != 0)
+            result = error_set(ncclInvalidUsage, "%s: %s is making another collective call", call,
+                               rank_label(comm, rank).text);
+    }
+    exchange_free(all);
+    return result;
+}
+
+/* A launch that began before the flag was set has been enqueued once the turn is free. */
+static ncclResult_t work_stop(struct ncclComm *comm)
+{
+    pthread_mutex_lock(&comm->turn);
+    comm->suspended = true;
+    pthread_mutex_unlock(&comm->turn);
+    comm_drain(comm);
+
+    ncclResult_t result = ranks_meet(comm, failure_report(comm), "ncclCommSuspend");
+    comm->suspended = result == ncclSuccess;
+    return result;
+}
+
+/* A GPU frees an arena only when its last mapping has gone, which the closing agreement waits for. */
+ncclResult_t comm_suspend(struct ncclComm *comm)
+{
+    if (comm->suspended)
+        return error_set(ncclInvalidUsage, "ncclCommSuspend: comm is suspended already");
+    TRY(work_stop(comm));
+    TRY(comm_agree(comm, memory_release(comm), NULL, NULL));
+    log_info(LOG_INIT | LOG_ALLOC, "comm %p rank %d is suspended, and has given back %zu KiB", (void *)comm,
+             comm->rank, (size_t)comm_footprint(comm).suspendable / 1024);
+    return ncclSuccess;
+}
+
+/* Leaves *fd alone unless peers have something to import. */
+static ncclResult_t arena_restore(struct ncclComm *comm, struct arenas *arenas, int *fd)
+{
+    struct imported_segment segment;
+
+    if (!arenas->saved_head)
+        return ncclSuccess;
+    TRY(block_refill(arenas->own));
+    TRY(gpu_copy(comm->device, block_address(arenas->own), arenas->saved_head, head_bytes(comm)));
+    if (comm->local_ranks == 1)
+        return ncclSuccess;
+    TRY(block_export(arenas->own, &segment));
+    *fd = segment.exported.fd;
+    return ncclSuccess;
+}
+
+static ncclResult_t arenas_refill(struct ncclComm *comm)
+{
+    struct arenas *arenas = fabric_arenas(comm->fabric);
+    struct exchange *all;
+    int fd = -1;
+
+    ncclResult_t result = arena_restore(comm, arenas, &fd);
+    result = comm_agree_locally(comm, result, &(struct share){.fds = &fd, .fd_count = fd >= 0}, &all);
+    if (fd >= 0)
+        close(fd);
+    TRY(result);
+    for (uint32_t peer = 0; peer < comm->local_ranks && result == ncclSuccess; peer++) {
+        const struct share *theirs = exchange_share(all, (int)peer);
+        result = mapping_refill(arenas->mappings[peer], theirs->fd_count ? theirs->fds[0] : -1);
+    }
+    exchange_free(all);
+    return result;
+}
+
+/* After an abort, other ranks of this process may have resumed, and be using this rank's arena. */
+static ncclResult_t resume_undo(struct ncclComm *comm, ncclResult_t result)
+{
+    char text[ERROR_BYTES] = "";
+
+    strncpy(text, error_text(), sizeof text - 1);
+    if (!comm->aborted)
+        (void)memory_release(comm);
+    return error_repeat(result, text);
+}
+
+/* On `host`, pages come back as they are touched. */
+ncclResult_t comm_resume(struct ncclComm *comm)
+{
+    struct arenas *arenas = fabric_arenas(comm->fabric);
+
+    if (!comm->suspended)
+        return error_set(ncclInvalidUsage, "ncclCommResume: comm is not suspended");
+    TRY(ranks_meet(comm, ncclSuccess, "ncclCommResume"));
+    ncclResult_t result = comm_agree(comm, arenas_refill(comm), NULL, NULL);
+    if (result != ncclSuccess)
+        return resume_undo(comm, result);
+
+    free(arenas->saved_head);
+    arenas->saved_head = NULL;
+    comm->suspended = false;
+    log_info(LOG_INIT | LOG_ALLOC, "comm %p rank %d has resumed", (void *)comm, comm->rank);
+    return ncclSuccess;
+}
+
+struct footprint comm_footprint(struct ncclComm *comm)
+{
+    const struct block *arena = fabric_arenas(comm->fabric)->own;
+    const struct span *span = fabric_span(comm->fabric);
+    struct footprint footprint = {.total = block_device_bytes(arena) + span_device_bytes(span)};
+
+    if (comm->device->is_gpu) {
+        footprint.total += comm->engines->device_bytes(comm->engine) + gin_device_bytes(comm->gin) +
+                           devcomms_device_bytes(comm);
+        footprint.suspendable = block_can_vacate(arena) ? block_device_bytes(arena) : 0;
+    } else {
+        footprint.suspendable = arena_body(comm).size + span_loose_pool(span).size;
+    }
+    return footprint;
+}

@@ -1,0 +1,15 @@
+/* Gives a communicator's large memory back, and takes it again at the same addresses. */
+#pragma once
+
+#include "libclient/comm/comm.h"
+
+/* Both are collective. After a failure, `suspended` says how the communicator stands. */
+ncclResult_t comm_suspend(struct ncclComm *comm);
+ncclResult_t comm_resume(struct ncclComm *comm);
+
+/* The memory that a communicator has where its executor runs, in bytes. Suspending does not change them. */
+struct footprint {
+    uint64_t total, suspendable;
+};
+
+struct footprint comm_footprint(struct ncclComm *comm);
