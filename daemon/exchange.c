@@ -28,7 +28,7 @@ void exchange_forget(struct member *member)
     member->share = NULL;
     notice_cancel(&share->delivery);
     account_refund(&member->client->account, RESOURCE_DESCRIPTORS, share->fds.count);
-    frame_fds_close(&share->fds);
+    client_close_fds(member->client, &share->fds);
     free(share->failure);
     free(share);
 }
@@ -242,7 +242,7 @@ const char *exchange_serve_share(struct client *client, const Ferry__Share *mess
     if (message->data.len > LIMIT_SHARE_BYTES)
         return "a share of more than 16384 bytes";
     if (comm->cluster && !message->local && message->data.len > gather_share_limit(comm))
-        return "a share that is too large to cross nodes";
+        return "a share that is too large to cross nodes, where all together may have 16 MiB";
     member->share = share_new(member, message, fds);
     member->since = monotonic_ms();
     if (message->round < comm->round && message->received)

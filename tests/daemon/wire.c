@@ -10,8 +10,9 @@
 int wire_open(void)
 {
     char fault[PLACE_FAULT_BYTES];
-    struct place place = {.kind = PLACE_CHOSEN, .name = "ferryd"};
-    snprintf(place.folder, sizeof(place.folder), "%s", sandbox_dir());
+    struct place place;
+    sandbox_open();
+    CHECKF(!place_find_private(&place, fault), "%s", fault);
     int socket = place_connect(&place, fault);
     CHECKF(socket >= 0 && !fcntl(socket, F_SETFL, 0), "%s", fault);
     return socket;
@@ -48,11 +49,17 @@ static int wire_receive(int socket, const Ferry__Notice **notice)
     return result;
 }
 
-const Ferry__Notice *wire_expect(int socket, Ferry__Notice__BodyCase kind)
+const Ferry__Notice *wire_next(int socket)
 {
     const Ferry__Notice *notice;
     int result = wire_receive(socket, &notice);
     CHECKF(result == 0, "no notice came: %s", strerror(-result));
+    return notice;
+}
+
+const Ferry__Notice *wire_expect(int socket, Ferry__Notice__BodyCase kind)
+{
+    const Ferry__Notice *notice = wire_next(socket);
     CHECKF(notice->body_case == kind, "notice %d came in place of %d: %s", notice->body_case, kind,
            notice->body_case == FERRY__NOTICE__BODY_REFUSAL ? notice->refusal->text : "");
     return notice;
