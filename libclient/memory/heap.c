@@ -1,7 +1,6 @@
 /* Keeps the live allocations of ncclMemAlloc(): slots of slabs on `host`, and whole segments on a GPU. */
 #include "libclient/memory/heap.h"
 
-#include <pthread.h>
 #include <search.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -18,7 +17,6 @@ struct allocation {
     struct device *device;
 };
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static void *tree;
 static void (*_Atomic free_hook)(void *memory, size_t size);
 
@@ -75,9 +73,9 @@ ncclResult_t heap_alloc(struct device *device, size_t size, void **memory)
     struct allocation *allocation = malloc(sizeof *allocation);
     if (allocation)
         *allocation = taken;
-    pthread_mutex_lock(&lock);
+    heap_lock();
     bool listed = allocation && tsearch(allocation, &tree, allocation_compare);
-    pthread_mutex_unlock(&lock);
+    heap_unlock();
     if (!listed) {
         ncclResult_t result = error_from_errno("cannot keep track of an allocation");
         memory_return(&taken);
@@ -92,11 +90,11 @@ ncclResult_t heap_alloc(struct device *device, size_t size, void **memory)
 ncclResult_t heap_free(void *memory)
 {
     struct allocation key = {.segment.base = memory};
-    pthread_mutex_lock(&lock);
+    heap_lock();
     struct allocation **node = (struct allocation **)tfind(&key, &tree, allocation_compare);
     struct allocation *allocation = node ? *node : NULL;
     tdelete(&key, &tree, allocation_compare);
-    pthread_mutex_unlock(&lock);
+    heap_unlock();
     if (!allocation)
         return error_set(ncclInvalidArgument,
                          "ncclMemFree: ptr %p is not from ncclMemAlloc, or has been freed", memory);

@@ -12,18 +12,36 @@
 /* The runtimes carve smaller allocations out of shared pages, all of which an IPC handle would expose. */
 enum { LEGACY_GRANULARITY = 2 << 20 };
 
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+static void fork_handlers_install(void)
+{
+    pthread_atfork(heap_lock, heap_unlock, heap_unlock);
+}
+
+void heap_lock(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, fork_handlers_install);
+    pthread_mutex_lock(&lock);
+}
+
+void heap_unlock(void)
+{
+    pthread_mutex_unlock(&lock);
+}
+
 uint64_t process_token(void)
 {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static pid_t owner;
     static uint64_t token;
     pid_t self = getpid();
-    pthread_mutex_lock(&lock);
+    heap_lock();
     while (owner != self)
         if (getrandom(&token, sizeof token, 0) == sizeof token)
             owner = self;
     uint64_t result = token;
-    pthread_mutex_unlock(&lock);
+    heap_unlock();
     return result;
 }
 

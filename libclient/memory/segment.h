@@ -47,6 +47,13 @@ _Static_assert(sizeof(struct segment_handle) == 104, "the layout of a segment's 
 
 /* Here too, false leaves a cause in fault.h, and the caller has entered a device in relaxed mode. */
 
+/*
+ * Guards the heap, its slabs and the token. A fork waits for it, so that the child finds them whole and can
+ * allocate and free. No other lock is taken under it.
+ */
+void heap_lock(void);
+void heap_unlock(void);
+
 /* Random, and new in a forked child. */
 uint64_t process_token(void);
 

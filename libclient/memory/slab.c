@@ -3,7 +3,6 @@
  * slab of a size has as many slots as all before it, so descriptors and peers' mappings grow with the
  * logarithm of the number of allocations. Rounding costs only addresses, since untouched pages do not exist.
  */
-#include <pthread.h>
 #include <search.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -25,7 +24,6 @@ struct slab {
     uint32_t vacancies[];
 };
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct slab *slabs;
 static void *tree;
 
@@ -44,7 +42,7 @@ static struct slab *slab_at(const void *address)
     return node ? *node : NULL;
 }
 
-static struct slab *slab_new(size_t slot_bytes, size_t bytes)
+static struct slab *slab_new(uint64_t process, size_t slot_bytes, size_t bytes)
 {
     uint32_t slots = (uint32_t)(bytes / slot_bytes);
     struct segment segment;
@@ -52,7 +50,7 @@ static struct slab *slab_new(size_t slot_bytes, size_t bytes)
         return NULL;
     struct slab *slab = malloc(sizeof *slab + slots * sizeof *slab->vacancies);
     if (slab)
-        *slab = (struct slab){segment, slabs, process_token(), slot_bytes, slots, slots};
+        *slab = (struct slab){segment, slabs, process, slot_bytes, slots, slots};
     if (!slab || !tsearch(slab, &tree, segment_compare)) {
         fault_from_errno("malloc");
         segment_free(&segment);
@@ -64,14 +62,13 @@ static struct slab *slab_new(size_t slot_bytes, size_t bytes)
     return slabs = slab;
 }
 
-static struct slab *slab_with_room(size_t size)
+static struct slab *slab_with_room(uint64_t process, size_t size)
 {
     if (size > LARGEST_SLOT_BYTES)
-        return slab_new(size, size);
+        return slab_new(process, size, size);
     size_t slot_bytes = (size_t)getpagesize(), total = 0;
     while (slot_bytes < size)
         slot_bytes *= 2;
-    uint64_t process = process_token();
     for (struct slab *slab = slabs; slab; slab = slab->next) {
         if (slab->slot_bytes != slot_bytes || slab->process != process)
             continue;
@@ -81,22 +78,23 @@ static struct slab *slab_with_room(size_t size)
     }
     if (total == 0)
         total = slot_bytes > FIRST_SLAB_BYTES ? slot_bytes : FIRST_SLAB_BYTES;
-    return slab_new(slot_bytes, total < LARGEST_SLAB_BYTES ? total : LARGEST_SLAB_BYTES);
+    return slab_new(process, slot_bytes, total < LARGEST_SLAB_BYTES ? total : LARGEST_SLAB_BYTES);
 }
 
 bool slab_alloc(size_t size, void **memory)
 {
-    pthread_mutex_lock(&lock);
-    struct slab *slab = slab_with_room(size);
+    uint64_t process = process_token();
+    heap_lock();
+    struct slab *slab = slab_with_room(process, size);
     if (slab)
         *memory = slab->segment.base + slab->vacancies[--slab->vacant] * slab->slot_bytes;
-    pthread_mutex_unlock(&lock);
+    heap_unlock();
     return slab != NULL;
 }
 
 void slab_free(void *memory)
 {
-    pthread_mutex_lock(&lock);
+    heap_lock();
     struct slab *slab = slab_at(memory), **link = &slabs;
     if (slab)
         slab->vacancies[slab->vacant++] =
@@ -108,7 +106,7 @@ void slab_free(void *memory)
             link = &(*link)->next;
         *link = slab->next;
     }
-    pthread_mutex_unlock(&lock);
+    heap_unlock();
     if (empty) {
         segment_free(&slab->segment);
         free(slab);
@@ -117,10 +115,10 @@ void slab_free(void *memory)
 
 bool slab_find(const void *address, struct segment *segment)
 {
-    pthread_mutex_lock(&lock);
+    heap_lock();
     const struct slab *slab = slab_at(address);
     if (slab)
         *segment = slab->segment;
-    pthread_mutex_unlock(&lock);
+    heap_unlock();
     return slab != NULL;
 }

@@ -57,8 +57,24 @@ static void registries_on_free(void *memory, size_t size)
     pthread_mutex_unlock(&registries_lock);
 }
 
+/* A forked child leaves its parent's registries alone. Their locks may be held by threads that it lacks. */
+static void registries_disown(void)
+{
+    registries_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    registries = NULL;
+}
+
+static void hooks_install(void)
+{
+    pthread_atfork(NULL, NULL, registries_disown);
+    heap_on_free(registries_on_free);
+}
+
 ncclResult_t registry_open(const struct registry_setup *setup, struct registry **registry)
 {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+    pthread_once(&once, hooks_install);
     TRY(records_prepare(setup->device));
     struct registry *made = malloc(sizeof(*made));
 
@@ -80,8 +96,6 @@ ncclResult_t registry_open(const struct registry_setup *setup, struct registry *
     }
 
     pthread_mutex_lock(&registries_lock);
-    if (!registries)
-        heap_on_free(registries_on_free);
     made->next = registries;
     registries = made;
     pthread_mutex_unlock(&registries_lock);
