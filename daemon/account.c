@@ -33,9 +33,13 @@ static const struct {
     [RESOURCE_SEGMENT_USES] = {"segment_uses", "segments over all its registrations",
                                LIMIT_CLIENT_SEGMENT_USES, FIXED},
     [RESOURCE_UNREAD_BYTES] = {"unread_bytes", "bytes of unread replies", LIMIT_CLIENT_UNREAD_BYTES, FIXED},
-    [RESOURCE_MAPPINGS] = {"mappings", "segments mapped for the network", 0, SETTING_FERRY_USER_MAPPINGS},
-    [RESOURCE_PINNED_BYTES] = {"pinned_bytes", "bytes pinned for the network", 0,
+    [RESOURCE_MAPPINGS] = {"mappings", "segments mapped for the network", LIMIT_CLIENT_MAPPINGS,
+                           SETTING_FERRY_USER_MAPPINGS},
+    [RESOURCE_PINNED_BYTES] = {"pinned_bytes", "bytes pinned for the network", LIMIT_CLIENT_MAPPED_BYTES,
                                SETTING_FERRY_USER_PINNED_BYTES},
+    [RESOURCE_NIC_REGIONS] = {"nic_regions", "memory regions on NICs", 0, SETTING_FERRY_USER_NIC_REGIONS},
+    [RESOURCE_QUEUE_PAIRS] = {"queue_pairs", "RDMA queue pairs", 0, SETTING_FERRY_USER_QUEUE_PAIRS},
+    [RESOURCE_LOANS] = {"loans", "segments lent and borrowed for the network", LIMIT_COMM_LOANS, FIXED},
     [RESOURCE_DESCRIPTORS] = {"descriptors", "descriptors", 0, SETTING_FERRY_USER_DESCRIPTORS},
 };
 
@@ -44,7 +48,7 @@ struct user_list users = STAILQ_HEAD_INITIALIZER(users);
 static struct table by_uid;
 static size_t user_most[RESOURCE_CACHE_DESCRIPTORS];
 static size_t descriptors, descriptor_limit;
-static char refusal[LIMIT_REASON_BYTES];
+static _Thread_local char refusal[LIMIT_REASON_BYTES];
 
 static size_t user_most_choose(enum resource resource)
 {
@@ -149,8 +153,9 @@ const char *account_charge(struct account *account, enum resource resource, size
     size_t most = kinds[kind].process_most;
     if (!amount)
         return NULL;
-    if (most && account->used[resource] + amount > most) {
-        snprintf(refusal, sizeof refusal, "a process may have at most %zu %s", most, kinds[kind].what);
+    if (most && (amount > most || account->used[resource] + amount > most)) {
+        snprintf(refusal, sizeof refusal, "a %s may have at most %zu %s",
+                 kind == RESOURCE_LOANS ? "communicator's node" : "process", most, kinds[kind].what);
         return refusal;
     }
     size_t total;

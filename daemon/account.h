@@ -16,7 +16,11 @@ enum resource {
     RESOURCE_SEGMENT_USES,
     RESOURCE_UNREAD_BYTES,
     RESOURCE_MAPPINGS,
-    RESOURCE_PINNED_BYTES,      /* of host memory that is mapped for the network, whatever the transport */
+    RESOURCE_PINNED_BYTES, /* of host memory that is mapped for the network, whatever the transport */
+    RESOURCE_NIC_REGIONS,
+    RESOURCE_QUEUE_PAIRS, /* progress threads charge for these two, each under the lock that guards its
+                             account */
+    RESOURCE_LOANS,
     RESOURCE_DESCRIPTORS,       /* of connections and exchanges */
     RESOURCE_CACHE_DESCRIPTORS, /* of segments, which leave room for the others */
     RESOURCE_COUNT,
@@ -29,9 +33,9 @@ struct user {
     int64_t lines_since; /* of the log, about its clients */
     unsigned lines;
     struct usage {
-        size_t used;
-        uint64_t refusals;
-        int64_t logged;
+        _Atomic size_t used;
+        _Atomic uint64_t refusals;
+        _Atomic int64_t logged;
     } usage[RESOURCE_CACHE_DESCRIPTORS];
 };
 
@@ -62,7 +66,7 @@ bool account_may_log(uid_t uid);
 /* Refunds all that is still charged. */
 void account_close(struct account *account);
 
-/* Returns NULL, or charges nothing and names the limit in a text that lasts until the next call. */
+/* Returns NULL, or charges nothing and names the limit in a text that lasts until the thread's next call. */
 const char *account_charge(struct account *account, enum resource resource, size_t amount);
 
 /* Charges for what the daemon holds already, even past a limit. */

@@ -124,6 +124,11 @@ struct aside *aside_open(void *owner, struct account account)
     return aside;
 }
 
+struct account *aside_account(struct aside *aside)
+{
+    return &aside->account;
+}
+
 struct aside *aside_get(struct aside *aside)
 {
     aside->references++;

@@ -18,6 +18,9 @@ struct aside *aside_open(void *owner, struct account account);
 /* Drops the owner's reference. From then on, waits that a signal can end are cut short. */
 void aside_abandon(struct aside *aside);
 
+/* For what may outlive the owner. */
+struct account *aside_account(struct aside *aside);
+
 struct aside *aside_get(struct aside *aside);
 void aside_put(struct aside *aside);
 

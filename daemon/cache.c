@@ -16,7 +16,9 @@ static const char *segment_charge(struct account *account, bool has_descriptor)
 
 const char *cache_serve_segment(struct client *client, const Ferry__Segment *message, struct frame_fds *fds)
 {
-    if (message->handle.len > LIMIT_HANDLE_BYTES || (!fds->lost && fds->count != !!message->has_descriptor))
+    if (message->handle.len > LIMIT_HANDLE_BYTES)
+        return "a segment whose handle has more than 256 bytes";
+    if (!fds->lost && fds->count != !!message->has_descriptor)
         return "a segment with a bad export";
     if (table_find(&client->segments, message->serial))
         return "a segment that is cached already";

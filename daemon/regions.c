@@ -255,10 +255,10 @@ const char *regions_serve_add(struct client *client, const Ferry__Region *messag
     uint32_t row = message->name->row, count = message->extent->segment_count;
     if (!member->comm->formed || row >= REGION_TABLE_ROWS(member->comm->size) ||
         table_find(&member->regions, row))
-        return "a region in a row that is not free";
+        return "a region in a row that is not free, or beyond its table of at most 32768";
     if (!message->staged &&
         (!count || count > LIMIT_REGION_SEGMENTS || (message->n_serials && message->n_serials != count)))
-        return "a region with a bad number of segments";
+        return "a region with a bad number of segments (1 to 512, with a serial for each)";
 
     const char *refusal = account_charge(&client->account, RESOURCE_REGIONS, 1);
     if (!refusal) {

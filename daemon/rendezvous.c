@@ -411,7 +411,7 @@ const char *rendezvous_serve_join(struct client *client, const Ferry__Join *join
     if (join->rank >= join->ranks || join->secret.len != PROTOCOL_SECRET_BYTES)
         return "a join with a bad rank or secret";
     if (roster ? !roster_is_sound(roster, join->ranks) : !!join->leave)
-        return "a join with a bad roster";
+        return "a join with a bad roster (1 to 64 ranks, in order)";
     if (!join->leave && !fds->lost && fds->count != 1)
         return "a join without a status page";
 

@@ -85,8 +85,8 @@ int frame_receive(int socket, const ProtobufCMessageDescriptor *type, uint8_t *b
     return result;
 }
 
-int frame_peek(int socket, const ProtobufCMessageDescriptor *type, uint8_t *buffer, ProtobufCMessage **message,
-               struct frame_fds *fds)
+int frame_peek(int socket, const ProtobufCMessageDescriptor *type, uint8_t *buffer,
+               ProtobufCMessage **message, struct frame_fds *fds)
 {
     return frame_read(socket, MSG_PEEK, type, buffer, message, fds);
 }

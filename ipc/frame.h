@@ -30,8 +30,8 @@ int frame_receive(int socket, const ProtobufCMessageDescriptor *type, uint8_t *b
  * The same for a peer that is not trusted: it closes no descriptor, not even after a failure, and the frame
  * stays in the socket until frame_skip(). That closes those that were `lost`.
  */
-int frame_peek(int socket, const ProtobufCMessageDescriptor *type, uint8_t *buffer, ProtobufCMessage **message,
-               struct frame_fds *fds);
+int frame_peek(int socket, const ProtobufCMessageDescriptor *type, uint8_t *buffer,
+               ProtobufCMessage **message, struct frame_fds *fds);
 void frame_skip(int socket);
 
 /* Makes a descriptor the caller's. Returns -1 if the frame has no such. */

@@ -1,4 +1,4 @@
-/* The bounds on what a client may ask of the daemon. They may grow between releases, and never shrink. */
+/* The bounds on what a client or another daemon may ask. They may grow between releases, and never shrink. */
 #pragma once
 
 enum {
@@ -13,6 +13,9 @@ enum {
     LIMIT_HANDLE_BYTES = 256,
     LIMIT_REGION_SEGMENTS = 512, /* an importer holds all their descriptors at once */
     LIMIT_RANK_QUEUES = 128,
+    LIMIT_RANK_BUSY_QUEUES = 256, /* with those that are closed and still have work in flight */
+    LIMIT_PORT_SETTINGS = 64,
+    LIMIT_SETTING_BYTES = 512,
 
     /* Of one client. */
     LIMIT_PROCESS_CONNECTIONS = 256,
@@ -22,4 +25,27 @@ enum {
     LIMIT_CLIENT_SEGMENTS = 1 << 17,
     LIMIT_CLIENT_SEGMENT_USES = 1 << 22, /* the segments of all its regions, added up */
     LIMIT_CLIENT_UNREAD_BYTES = 8 << 20, /* of replies that it has not read */
+    LIMIT_CLIENT_MAPPINGS = 1 << 15,     /* half of the kernel's default vm.max_map_count */
+
+    /* Of one communicator on one node, and of its dealings with one other node. */
+    LIMIT_COMM_LOANS = 1 << 21, /* segments of keys, lent and borrowed */
+    LIMIT_LINK_STREAMS = 19,    /* a wire from each end, and TCP's stream with its stripes */
+    LIMIT_LINK_READS = 1024,    /* unanswered */
+    LIMIT_LINK_ERRANDS = 4 * LIMIT_LOCAL_RANKS * LIMIT_RANK_QUEUES,
+    LIMIT_LINK_UNREAD_BYTES = 32 << 20,
+    LIMIT_LINK_CONNECTIONS = 32 * 32, /* over RDMA: from each of one node's NICs to each of another's */
+    LIMIT_CONNECTION_PAIRS = 128,     /* as in NCCL */
+    LIMIT_CHANNEL_UNREAD_BYTES = 3 * LIMIT_EXCHANGE_BYTES,
+    LIMIT_SITE_BYTES = 512, /* of a node's description, and for each of its ranks: */
+    LIMIT_SEAT_BYTES = 64,
+
+    /* Of one user. */
+    LIMIT_IDLE_COMMS = 1024, /* without a rank on this node */
+
+    /* Of the daemon. */
+    LIMIT_ADDRESSES = 64,   /* at which it listens */
+    LIMIT_STRANGERS = 2048, /* callers that have yet to prove themselves */
 };
+
+/* An eighth of the daemon's address space. */
+#define LIMIT_CLIENT_MAPPED_BYTES (1ull << 44)

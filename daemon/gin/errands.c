@@ -7,7 +7,6 @@
 
 enum {
     POOL_SLOTS = BOUNCE_SLOTS / 2,
-    MOST_ERRANDS = 4 * LIMIT_LOCAL_RANKS * LIMIT_RANK_QUEUES, /* of one link */
     PACKETS_PER_TURN = 32,
 };
 
@@ -88,8 +87,8 @@ static void errand_cancel(struct errand *errand)
 /* The rank checks each order against its own table of keys. */
 static const char *errand_begin(struct link *link, const Ferry__Errand *message)
 {
-    if (link->errands.count >= MOST_ERRANDS)
-        return "too many errands at once";
+    if (link->errands.count >= LIMIT_LINK_ERRANDS)
+        return "more than 32768 errands at once";
     struct endpoint *endpoint = endpoint_find(link->mesh, message->name->rank);
     if (!endpoint || message->step == FERRY__ERRAND__STEP__STORE) {
         outcome_send(link, message->id, false, 0);

@@ -16,8 +16,7 @@ struct mapping {
     size_t references;
     char *address; /* NULL for a dma-buf */
     size_t size;
-    struct account account;
-    struct aside *aside;
+    struct aside *aside; /* whose account pays */
     LIST_HEAD(, pin) pins;
 };
 
@@ -51,6 +50,21 @@ void berth_put(struct berth *berth)
     free(berth);
 }
 
+/* Pins of one segment share its pages, so its size bounds what they all lock. */
+static const char *host_charge(struct account *account, size_t size)
+{
+    const char *refusal = account_charge(account, RESOURCE_MAPPINGS, 1);
+    if (!refusal && (refusal = account_charge(account, RESOURCE_PINNED_BYTES, size)))
+        account_refund(account, RESOURCE_MAPPINGS, 1);
+    return refusal;
+}
+
+static void host_refund(struct account *account, size_t size)
+{
+    account_refund(account, RESOURCE_MAPPINGS, 1);
+    account_refund(account, RESOURCE_PINNED_BYTES, size);
+}
+
 /* In steps, since other threads cannot map anything during one. */
 static void mapping_unmap(void *argument)
 {
@@ -63,7 +77,8 @@ static void mapping_free(void *owner, void *argument)
 {
     (void)owner;
     struct mapping *mapping = argument;
-    account_close(&mapping->account);
+    if (mapping->address)
+        host_refund(aside_account(mapping->aside), mapping->size);
     aside_put(mapping->aside);
     free(mapping);
 }
@@ -80,14 +95,15 @@ void mapping_put(struct mapping *mapping)
     }
 }
 
-/* Pins of one segment share its pages, so its size bounds what they all lock. */
-static bool host_map(const struct segment *segment, struct account *account, char **address, char *fault)
+static bool host_map(const struct segment *segment, char **address, char *fault)
 {
-    const char *refusal = account_charge(account, RESOURCE_MAPPINGS, 1);
-    if (refusal || (refusal = account_charge(account, RESOURCE_PINNED_BYTES, segment->size)))
+    struct account *account = aside_account(segment->client->aside);
+    const char *refusal = host_charge(account, segment->size);
+    if (refusal)
         return FAULT("%s", refusal);
     if ((*address = sealed_map_at(segment->fd, segment->offset, segment->size, true)))
         return true;
+    host_refund(account, segment->size);
     return errno == EINVAL ? FAULT("a segment is not whole pages of a memfd that is sealed against "
                                    "shrinking and has no huge pages")
                            : FAULT("the daemon cannot map a segment: %m");
@@ -96,22 +112,19 @@ static bool host_map(const struct segment *segment, struct account *account, cha
 static bool mapping_make(struct segment *segment, enum memory_kind kind, char *fault)
 {
     char *address = NULL;
-    struct account account = account_open(segment->client->account.uid);
-    if (kind == MEMORY_HOST && !host_map(segment, &account, &address, fault)) {
-        account_close(&account);
+    if (kind == MEMORY_HOST && !host_map(segment, &address, fault))
         return false;
-    }
     segment->mapping = must_alloc(sizeof *segment->mapping);
     *segment->mapping = (struct mapping){.references = 1,
                                          .address = address,
                                          .size = segment->size,
-                                         .account = account,
                                          .aside = aside_get(segment->client->aside)};
     return true;
 }
 
 /* Host memory is pinned only where a key covers it, and a GPU's segment is resident anyway. */
-static struct pin *pin_get(const struct segment *segment, struct berth *berth, uint64_t start, uint64_t end)
+static struct pin *pin_get(const struct segment *segment, struct berth *berth, uint64_t start, uint64_t end,
+                           char *fault)
 {
     struct mapping *mapping = segment->mapping;
     struct pin *pin;
@@ -121,6 +134,11 @@ static struct pin *pin_get(const struct segment *segment, struct berth *berth, u
             return pin;
         }
     }
+    const char *refusal = account_charge(aside_account(mapping->aside), RESOURCE_NIC_REGIONS, 1);
+    if (refusal) {
+        snprintf(fault, LIMIT_REASON_BYTES, "%s", refusal);
+        return NULL;
+    }
     uint64_t page = (uint64_t)getpagesize();
     start = mapping->address ? start / page * page : 0;
     end = mapping->address ? roundup(end, page) : segment->size;
@@ -129,7 +147,8 @@ static struct pin *pin_get(const struct segment *segment, struct berth *berth, u
                                      .offset = segment->offset + start,
                                      .size = end - start};
     pin = must_alloc(sizeof *pin);
-    *pin = (struct pin){.references = 1, .berth = berth, .start = start, .end = end, .mapping = mapping, .request = request};
+    *pin = (struct pin){
+        .references = 1, .berth = berth, .start = start, .end = end, .mapping = mapping, .request = request};
     berth->references++;
     mapping->references++;
     LIST_INSERT_HEAD(&mapping->pins, pin, link);
@@ -147,6 +166,7 @@ static void pin_free(void *owner, void *argument)
 {
     (void)owner;
     struct pin *pin = argument;
+    account_refund(aside_account(pin->mapping->aside), RESOURCE_NIC_REGIONS, 1);
     berth_put(pin->berth);
     mapping_put(pin->mapping);
     free(pin);
@@ -173,7 +193,8 @@ static bool piece_fill(struct piece *piece, struct segment *segment, uint64_t sk
     piece->host = piece->mapping->address ? piece->mapping->address + skip : NULL;
     if (!berth->transport->region_open)
         return piece->host || FAULT("the %s transport cannot reach a dma-buf", berth->transport->name);
-    piece->pin = pin_get(segment, berth, skip, skip + piece->size);
+    if (!(piece->pin = pin_get(segment, berth, skip, skip + piece->size, fault)))
+        return false;
     piece->address = skip - piece->pin->start; /* until the region is there */
     return true;
 }

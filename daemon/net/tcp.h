@@ -13,9 +13,11 @@
 
 enum {
     TCP_VERSION = 1,
-    TCP_MOST_READS = 1024,  /* unanswered, on one link */
+    TCP_MOST_READS = LIMIT_LINK_READS,
     TCP_AHEAD_BYTES = 8192, /* read along with a frame, and so copied once more */
 };
+
+static_assert(3 + MOST_STRIPES <= LIMIT_LINK_STREAMS, "a link has room for all its streams");
 
 enum frame_op { FRAME_RECEIPT = 1, FRAME_WRITE, FRAME_VALUE, FRAME_READ, FRAME_ANSWER };
 

@@ -18,7 +18,7 @@ static const char *frame_judge(const struct tcp_link *link, const struct frame *
     bool carries = frame->op == FRAME_WRITE || frame->op == FRAME_ANSWER;
     if (frame->op < FRAME_RECEIPT || frame->op > FRAME_ANSWER || frame->size > TRANSFER_MOST_BYTES ||
         (frame->signals && frame->op != FRAME_WRITE && frame->op != FRAME_VALUE))
-        return "a frame of a bad kind or size";
+        return "a frame of a bad kind or size (at most 4 MiB)";
     if (frame->striped && (!carries || !frame->size || !link->stripe_count))
         return "stripes where there can be none";
     if (frame->landed < link->writes_landed || frame->landed > link->writes_sent)
@@ -30,7 +30,7 @@ static const char *read_serve(struct tcp_link *link, const struct frame *frame)
 {
     struct memory *hold;
     if (link->answers_out >= TCP_MOST_READS)
-        return "too many reads at once";
+        return "more than 1024 reads at once";
     char *bytes = link_reach(link->net, frame->loan, frame->offset, frame->size, &hold);
     if (!bytes)
         return "a read of memory that was not lent to it";

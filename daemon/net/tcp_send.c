@@ -94,7 +94,8 @@ static void vector_add(struct msghdr *message, void *bytes, size_t size, size_t 
     *skip -= size < *skip ? size : *skip;
 }
 
-/* Only answers that wait for a hauler are kept, so a peer that stops reading its stripes piles up no others. */
+/* Only answers that wait for a hauler are kept, so a peer that stops reading its stripes piles up no others.
+ */
 static struct parcels *parcel_destination(struct tcp_link *link, struct parcel *parcel)
 {
     enum frame_op op = parcel->frame.op;

@@ -10,9 +10,9 @@
  *   mesh     one communicator on this node
  *   link     a mesh's connection to one other node; it opens at both ends when either first needs it
  *
- * Calls on NICs and ports come from the control thread, while progress threads run. Calls on regions come from
- * a thread for each client, and may take long. Calls on a mesh and its links, and their watches, come one at a
- * time under its worker's lock, and must not wait.
+ * Calls on NICs and ports come from the control thread, while progress threads run. Calls on regions come
+ * from a thread for each client, and may take long. Calls on a mesh and its links, and their watches, come
+ * one at a time under its worker's lock, and must not wait.
  */
 #pragma once
 

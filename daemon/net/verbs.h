@@ -16,7 +16,7 @@
 #include "proto/verbs.pb-c.h"
 
 enum {
-    MOST_PAIRS = 128, /* of a connection, as in NCCL */
+    MOST_PAIRS = LIMIT_CONNECTION_PAIRS,
     SEND_DEPTH = 256, /* work requests in flight on all of them together */
 };
 
@@ -138,6 +138,7 @@ struct connection {
         CONNECTION_FAILED
     } state;
     struct pairs pairs;
+    uint32_t charged; /* queue pairs */
     struct ibv_cq *cq;
     bool armed;
 

@@ -22,7 +22,7 @@ struct channel {
     struct account account;
     int patience_ms;
     struct event *heartbeat, *end;
-    const char *failure; /* for `end` */
+    char *failure; /* for `end` */
 };
 
 static void channel_free(struct channel *channel)
@@ -34,6 +34,7 @@ static void channel_free(struct channel *channel)
     evbuffer_free(channel->early);
     event_free(channel->heartbeat);
     event_free(channel->end);
+    free(channel->failure);
     free(channel);
 }
 
@@ -51,7 +52,17 @@ static void on_end(int fd, short what, void *argument)
 {
     (void)fd, (void)what;
     struct channel *channel = argument;
-    channel_lose(channel, channel->failure, false);
+    char *why = channel->failure;
+    channel->failure = NULL;
+    channel_lose(channel, why, false);
+    free(why);
+}
+
+static void channel_doom(struct channel *channel, const char *why)
+{
+    if (!channel->failure)
+        channel->failure = must_copy(why, LIMIT_REASON_BYTES);
+    event_arm(channel->end, 0);
 }
 
 /* Sending. */
@@ -71,10 +82,17 @@ static size_t frame_append(struct evbuffer *buffer, const Ferry__Dispatch *messa
     return size;
 }
 
+static void backlog_judge(struct channel *channel)
+{
+    if (evbuffer_get_length(channel_output(channel)) > LIMIT_CHANNEL_UNREAD_BYTES)
+        channel_doom(channel, "it has left more than 48 MiB of messages unread");
+}
+
 void channel_send(struct channel *channel, const Ferry__Dispatch *message)
 {
     traffic.sent++;
     traffic.sent_bytes += frame_append(channel_output(channel), message);
+    backlog_judge(channel);
 }
 
 void bundle_add(struct bundle *bundle, const Ferry__Dispatch *message)
@@ -96,6 +114,7 @@ void channel_send_bundle(struct channel *channel, const struct bundle *bundle)
     traffic.sent += bundle->count;
     traffic.sent_bytes += evbuffer_get_length(bundle->frames);
     must(evbuffer_add_buffer_reference(channel_output(channel), bundle->frames) == 0);
+    backlog_judge(channel);
 }
 
 static void on_heartbeat(int fd, short what, void *argument)
@@ -120,7 +139,7 @@ void channel_close(struct channel *channel, bool abruptly)
         return;
     channel->handlers = NULL;
     event_del(channel->heartbeat);
-    event_arm(channel->end, abruptly ? 0 : FAREWELL_MS);
+    event_arm(channel->end, abruptly || channel->failure ? 0 : FAREWELL_MS);
     if (channel->stream)
         on_written(channel->stream, channel);
 }
@@ -212,11 +231,9 @@ static void channel_start(struct channel *channel, int socket, uint32_t their_pa
     if (channel->handlers)
         event_arm(channel->heartbeat,
                   (int)MAX(their_patience_ms / BEATS_PER_PATIENCE, (uint32_t)LEAST_BEAT_MS));
-    if (traffic_charge(&channel->account)) {
-        channel->failure =
-            "this daemon, or the job's user, is out of descriptors (RLIMIT_NOFILE, FERRY_USER_DESCRIPTORS)";
-        event_arm(channel->end, 0);
-    }
+    const char *refusal = traffic_charge(&channel->account);
+    if (refusal)
+        channel_doom(channel, refusal);
 }
 
 static void on_dialled(void *context, const struct outcome *outcome)

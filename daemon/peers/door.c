@@ -239,6 +239,9 @@ static char *port_choose(const Ferry__Wishes *wishes, struct address former, str
         ports_take(reach, first, last))
         return NULL;
     reach->address = (struct address){0};
+    if (door_count == LIMIT_ADDRESSES)
+        return must_format("the daemon of host %s may listen at no more than %d addresses and ports",
+                           node.host, LIMIT_ADDRESSES);
     return must_format("the daemon of host %s cannot listen on %s at any port from %u to %u (%s): %m",
                        node.host, reach->interface, first, last ? last : UINT16_MAX,
                        node.system ? "ferryd --port" : "FERRY_PORT_RANGE");

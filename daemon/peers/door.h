@@ -6,9 +6,10 @@
 #include <stdbool.h>
 
 #include "ipc/address.h"
+#include "ipc/limits.h"
 #include "ipc/protocol.h"
 
-enum { SYSTEM_PORT = 28470, MOST_DOORS = 64 };
+enum { SYSTEM_PORT = 28470, MOST_DOORS = LIMIT_ADDRESSES };
 
 /* A communicator's way to other nodes. */
 struct reach {

@@ -20,7 +20,6 @@ enum {
     PARK_MS = 250,
     FIRST_RETRY_MS = 5,
     LAST_RETRY_MS = 250,
-    MOST_STRANGERS = 2048,
     FRAME_BYTES = WIRE_HEADER_BYTES + WIRE_HANDSHAKE_BYTES,
 };
 
@@ -220,7 +219,9 @@ static void call_connect(struct handshake *call)
     const char *refusal = traffic_charge(&call->account);
     int fd = refusal ? -1 : socket(name.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (fd < 0) {
-        call_fail(call, false, refusal ? refusal : strerror(errno));
+        refusal = refusal || errno != EMFILE ? refusal : accounts_out_of_descriptors();
+        call_end(call, (struct outcome){
+                           .socket = -1, .why = refusal ? refusal : strerror(errno), .refused = refusal});
         return;
     }
     socket_adopt(call, fd);
@@ -401,7 +402,7 @@ static void stranger_read(struct handshake *stranger)
  */
 void handshake_answer(int socket)
 {
-    if (stranger_count >= MIN(MOST_STRANGERS, accounts_descriptor_limit() / 4))
+    if (stranger_count >= MIN(LIMIT_STRANGERS, accounts_descriptor_limit() / 4))
         stranger_drop(TAILQ_FIRST(&strangers), DROP_SILENT);
     struct handshake *stranger = handshake_new(ANSWER_MS);
     TAILQ_INSERT_TAIL(&strangers, stranger, link);

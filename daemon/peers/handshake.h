@@ -26,7 +26,8 @@ struct outcome {
     int socket;      /* the callback's, non-blocking and read up to the end of the handshake; or -1 */
     int patience_ms; /* the other end's */
     const char *why;
-    bool silent; /* the time ran out */
+    bool silent;  /* the time ran out */
+    bool refused; /* by a limit of this daemon's */
 };
 
 struct handshake;

@@ -33,13 +33,15 @@ static bool name_is_sound(const char *name)
     return !name || strlen(name) < LIMIT_NAME_BYTES;
 }
 
+/* A site is kept as it came, with any fields that this release does not know. */
 static bool site_is_sound(const Ferry__Site *site, size_t most)
 {
     for (size_t i = 0; i < site->n_seats; i++)
         if (site->seats[i]->rank >= LIMIT_RANKS)
             return false;
     return site->n_seats && site->n_seats <= most && name_is_sound(site->host) &&
-           site->address.len == sizeof(struct address);
+           site->address.len == sizeof(struct address) &&
+           ferry__site__get_packed_size(site) <= LIMIT_SITE_BYTES + site->n_seats * LIMIT_SEAT_BYTES;
 }
 
 static bool arrival_is_sound(const Ferry__Arrival *arrival)

@@ -1,0 +1,106 @@
+/* Builds requests, and reads their replies. */
+#include "tests/guards/requests.h"
+
+#include <sys/socket.h>
+
+void requests_settle(int socket)
+{
+    Ferry__Leave leave = FERRY__LEAVE__INIT;
+    wire_send(socket, REQUEST(LEAVE, leave, &leave), -1);
+    wire_expect(socket, FERRY__NOTICE__BODY_LEFT);
+}
+
+void packet_send(int socket, const void *bytes, size_t size, int fd, size_t count)
+{
+    struct cmsghdr *header = calloc(1, CMSG_SPACE(count * sizeof fd));
+    *header = (struct cmsghdr){CMSG_LEN(count * sizeof fd), SOL_SOCKET, SCM_RIGHTS};
+    for (size_t i = 0; i < count; i++)
+        memcpy(CMSG_DATA(header) + i * sizeof fd, &fd, sizeof fd);
+    struct msghdr packet = {.msg_iov = &(struct iovec){(void *)bytes, size},
+                            .msg_iovlen = 1,
+                            .msg_control = header,
+                            .msg_controllen = CMSG_SPACE(count * sizeof fd)};
+    CHECK_EQ(sendmsg(socket, &packet, MSG_NOSIGNAL), size);
+    free(header);
+}
+
+Ferry__Wishes wishes_of(unsigned port)
+{
+    Ferry__Wishes wishes = FERRY__WISHES__INIT;
+    wishes.interfaces = "=lo";
+    wishes.family = 4;
+    wishes.first_port = wishes.last_port = port;
+    wishes.connect_timeout = wishes.peer_timeout = TEST_SECONDS * 1000;
+    return wishes;
+}
+
+const Ferry__Invited *invite_ask(int socket, uint64_t comm, unsigned port)
+{
+    static uint8_t secret[PROTOCOL_SECRET_BYTES];
+    Ferry__Wishes wishes = wishes_of(port);
+    Ferry__Invite invite = FERRY__INVITE__INIT;
+    invite.comm = comm;
+    invite.secret = (ProtobufCBinaryData){sizeof secret, secret};
+    invite.wishes = &wishes;
+    wire_send(socket, REQUEST(INVITE, invite, &invite), -1);
+    return wire_expect(socket, FERRY__NOTICE__BODY_INVITED)->invited;
+}
+
+void segment_send(int socket, uint64_t serial, uint64_t size, int fd)
+{
+    Ferry__Segment segment = FERRY__SEGMENT__INIT;
+    segment.serial = serial;
+    segment.size = size;
+    segment.has_descriptor = fd >= 0;
+    wire_send(socket, REQUEST(SEGMENT, segment, &segment), fd);
+}
+
+const char *call_ask(int socket, Ferry__NetworkCall *call, int fd)
+{
+    call->member = call->member ? call->member : 1;
+    call->call = 1;
+    wire_send(socket, REQUEST(NETWORK, network, call), fd);
+    const char *failure = wire_expect(socket, FERRY__NOTICE__BODY_NETWORK)->network->failure;
+    return failure ? failure : "";
+}
+
+int line_ask(int socket, uint64_t member)
+{
+    int ends[2];
+    Ferry__PortWish wish = FERRY__PORT_WISH__INIT;
+    Ferry__NetworkOpen open = FERRY__NETWORK_OPEN__INIT;
+    open.transports = 1 << TRANSPORT_TCP;
+    open.wish = &wish;
+    Ferry__NetworkCall *call = NETWORK_CALL(OPEN, open, &open);
+    call->member = member;
+    CHECK(!socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends));
+    const char *refusal = call_ask(socket, call, ends[1]);
+    CHECKF(!*refusal && !close(ends[1]), "%s", refusal);
+    return ends[0];
+}
+
+Ferry__KeyAdd key_of(uint32_t key, uint64_t serial, uint64_t segment_size, size_t count)
+{
+    static uint64_t serials[LIMIT_REGION_SEGMENTS + 1];
+    Ferry__KeyAdd add = FERRY__KEY_ADD__INIT;
+    add.key = key;
+    add.size = segment_size * count;
+    add.serials = serials;
+    while (add.n_serials < count)
+        serials[add.n_serials++] = serial;
+    return add;
+}
+
+int queue_memfd(void)
+{
+    return memfd_marked(QUEUE_BYTES, QUEUE_VERSION);
+}
+
+const char *queue_ask(int socket, uint64_t member, uint32_t number, int fd)
+{
+    Ferry__QueueOpen open = FERRY__QUEUE_OPEN__INIT;
+    open.number = number;
+    Ferry__NetworkCall *call = NETWORK_CALL(QUEUE_OPEN, queue_open, &open);
+    call->member = member;
+    return call_ask(socket, call, fd);
+}

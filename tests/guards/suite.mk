@@ -1,0 +1,10 @@
+# Faulty clients use the session layer or the bare protocol, and the jobs beside them the library.
+$(BUILD)/tests/guards: $(call objects,$(call sources,libclient/session) libclient/error.c daemon/peers/wire.c \
+	tests/daemon/fixture.c tests/daemon/wire.c tests/engine/party.c tests/cluster/nodes.c tests/cluster/puppet.c) \
+	$(BUILD)/ipc.a | $(FERRY_TREE) $(BUILD)/helpers/gated-ferryd
+$(BUILD)/tests/guards: private SUITE_LIBS = $(WITH_LIBFERRY) -lcrypto -l:libprotobuf-c.a
+
+$(BUILD)/helpers/gated-ferryd: $(call objects,$(filter-out daemon/ctl/%,$(call sources,daemon)) \
+	tests/gated/transport.c) $(BUILD)/ipc.a
+	@mkdir -p $(@D)
+	$(LINK) -o $@ $^ -Wl,--wrap=transport_tcp -levent_core -lcrypto -lsystemd -libverbs -l:libprotobuf-c.a
