@@ -17,7 +17,10 @@ struct arenas {
     struct block *own;
     char *addresses[MAX_LOCAL_RANKS];
     struct mapping *mappings[MAX_LOCAL_RANKS]; /* NULL for its own */
-    void *saved_head;                          /* suspension.c's */
+
+    /* These two are suspension.c's. */
+    void *saved_head;
+    bool released;
 };
 
 /* Sets `fabric` and `status` in a communicator that has its member. */

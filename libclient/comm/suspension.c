@@ -88,12 +88,21 @@ static ncclResult_t arenas_vacate(struct ncclComm *comm)
     return result;
 }
 
+/* After a failure it can be called again, and goes on where it stopped. */
 static ncclResult_t memory_release(struct ncclComm *comm)
 {
-    if (comm->device->is_gpu)
-        return arenas_vacate(comm);
-    TRY(pages_empty(arena_body(comm)));
-    return pages_empty(span_loose_pool(fabric_span(comm->fabric)));
+    struct arenas *arenas = fabric_arenas(comm->fabric);
+
+    if (arenas->released)
+        return ncclSuccess;
+    if (comm->device->is_gpu) {
+        TRY(arenas_vacate(comm));
+    } else {
+        TRY(pages_empty(arena_body(comm)));
+        TRY(pages_empty(span_loose_pool(fabric_span(comm->fabric))));
+    }
+    arenas->released = true;
+    return ncclSuccess;
 }
 
 /* A barrier that also finds a rank which is making another call. */
@@ -185,14 +194,16 @@ static ncclResult_t resume_undo(struct ncclComm *comm, ncclResult_t result)
     return error_repeat(result, text);
 }
 
-/* On `host`, pages come back as they are touched. */
+/* No rank may still have an old arena mapped, so a release that failed is completed first. On `host`, pages
+ * come back as they are touched. */
 ncclResult_t comm_resume(struct ncclComm *comm)
 {
     struct arenas *arenas = fabric_arenas(comm->fabric);
 
     if (!comm->suspended)
         return error_set(ncclInvalidUsage, "ncclCommResume: comm is not suspended");
-    TRY(ranks_meet(comm, ncclSuccess, "ncclCommResume"));
+    TRY(ranks_meet(comm, memory_release(comm), "ncclCommResume"));
+    arenas->released = false;
     ncclResult_t result = comm_agree(comm, arenas_refill(comm), NULL, NULL);
     if (result != ncclSuccess)
         return resume_undo(comm, result);

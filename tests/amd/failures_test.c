@@ -161,6 +161,35 @@ static void captured_attempt(struct attempt *attempt)
     launch_attempt(attempt, true);
 }
 
+/* Wherever it fails, all ranks agree on how the communicator stands, and it can be resumed. */
+static void suspend_attempt(struct attempt *attempt)
+{
+    ncclComm_t comm = attempt->context->comm;
+
+    attempt_begin(attempt);
+    ncclResult_t result = ncclCommSuspend(comm, NCCL_SUSPEND_MEM);
+    CHECK_EQ(attempt_end(attempt, result), result == ncclSuccess);
+    CHECK_NCCL(ncclCommResume(comm));
+    case_check(attempt->context, &small);
+}
+
+/* One that fails holds no more memory than before. */
+static void resume_attempt(struct attempt *attempt)
+{
+    ncclComm_t comm = attempt->context->comm;
+
+    CHECK_NCCL(ncclCommSuspend(comm, NCCL_SUSPEND_MEM));
+    struct standin_counts suspended = standin.count();
+    attempt_begin(attempt);
+    ncclResult_t result = ncclCommResume(comm);
+    CHECK_EQ(attempt_end(attempt, result), result == ncclSuccess);
+    if (result != ncclSuccess) {
+        counts_await(suspended, attempt->failed);
+        CHECK_NCCL(ncclCommResume(comm));
+    }
+    case_check(attempt->context, &small);
+}
+
 static void sweeps_run(struct context *context)
 {
     sweep(context, init_attempt, 10);
@@ -182,6 +211,18 @@ Test(failures, with_vmm)
     packets_shrink();
     standin_use("7.12");
     ranks_run(2, sweeps_run);
+}
+
+static void suspension_sweeps(struct context *context)
+{
+    sweep(context, suspend_attempt, 1);
+    sweep(context, resume_attempt, 8);
+}
+
+Test(failures, around_a_suspension)
+{
+    standin_use("7.12");
+    ranks_run(2, suspension_sweeps);
 }
 
 static void init_sweep(struct context *context)

@@ -54,7 +54,7 @@ static int64_t memory_used_by_all(struct rank *rank)
     return bytes;
 }
 
-/* Windows need VMM to be allowed, and the arenas need it to be there. */
+/* On a GPU they must be in its own memory, and made by VMM. */
 static bool arenas_can_go(void)
 {
     const char *version = getenv("STANDIN_VERSION"), *no_peers = getenv("NCCL_P2P_DISABLE");
@@ -84,7 +84,8 @@ static void cycle_check(struct context *context)
 
     CHECK_NCCL(ncclCommResume(comm));
     CHECK_EQ(stat_of(comm, ncclStatGpuMemSuspended), 0);
-    CHECK(!on_gpu() || !suspendable || memory_used_by_all(context->rank) - during >= suspendable);
+    int64_t after = memory_used_by_all(context->rank);
+    CHECK(!on_gpu() || !suspendable || after - during >= suspendable);
 }
 
 static void cycles_check(struct rank *rank)
