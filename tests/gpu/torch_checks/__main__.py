@@ -81,8 +81,9 @@ def setup_make(arguments: argparse.Namespace, folder: Path) -> Setup:
         "LD_PRELOAD": "" if arguments.gloo else str(library),
         "FERRY_BACKEND": "hip" if hip else "cuda",
         "FERRY_RUNTIME_DIR": str(folder),
+        "TEST_LIBRARY": "Ferry",
     }
-    nccl = {"LD_PRELOAD": arguments.nccl, "NCCL_MULTI_RANK_GPU_ENABLE": "1"}
+    nccl = {"LD_PRELOAD": arguments.nccl, "NCCL_MULTI_RANK_GPU_ENABLE": "1", "TEST_LIBRARY": "NCCL"}
     deadline = time.monotonic() + arguments.timeout
     return Setup(folder, build / "bin/ferryctl", ferry, nccl, arguments.gloo, deadline)
 
@@ -90,7 +91,7 @@ def setup_make(arguments: argparse.Namespace, folder: Path) -> Setup:
 def ranks_show(name: str, ranks: list[Account]) -> None:
     """The rank that failed first has the cause, and the others mostly its echo."""
     order = sorted(enumerate(ranks), key=lambda pair: pair[1].facts.get("failed", 0))
-    for place, (rank, account) in enumerate(order):
+    for place, (rank, account) in enumerate([] if is_untouched(ranks) else order):
         print(f"--- {name}, rank {rank}: {str(account.facts)[:SHOWN_COLUMNS]}")
         lines = [line for line in account.text().splitlines() if not re.match(r"\s*$|frame #|step \d", line)]
         for line in lines[-(SHOWN_LINES // 5 if place else SHOWN_LINES) :]:

@@ -60,3 +60,5 @@ def case_shrink_abort(rank: Rank) -> None:
     if rank.index < rank.count - 1:
         last_rank_drop(rank, dist.distributed_c10d.SHRINK_ABORT)
     rank.meet()
+    if rank.index == rank.count - 1:
+        dist.distributed_c10d._abort_process_group()

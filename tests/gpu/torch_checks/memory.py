@@ -82,6 +82,7 @@ def pool_use(rank: Rank, pool: torch.cuda.MemPool, purpose: str) -> None:
 
     backend.deregister_mem_pool(pool)
     ferryctl_await("buffers", lambda rows: all(row["purpose"] != purpose for row in rows), "them gone")
+    del early, late  # before their pool
 
 
 def case_pool_buffers(rank: Rank) -> None:

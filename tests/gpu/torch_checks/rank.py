@@ -29,7 +29,7 @@ class Rank:
     def __init__(self, folder: Path, on_gpu: bool) -> None:
         self.index, self.count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self.folder, self.on_gpu = folder, on_gpu
-        self.on_ferry = on_gpu and "NCCL_MULTI_RANK_GPU_ENABLE" not in os.environ
+        self.on_ferry = on_gpu and os.environ["TEST_LIBRARY"] == "Ferry"
         self.device = torch.device("cpu")
         if on_gpu:
             self.device = torch.device("cuda", self.index % torch.cuda.device_count())

@@ -24,6 +24,8 @@ def statuses_check(ranks: list[Account]) -> None:
     for account in ranks:
         if account.facts.get("status") == "skipped":
             raise Skipped(account.facts["note"])
+    if any(account.facts.get("overdue") for account in ranks):
+        raise Failure("it took too long, and was aborted")
     if any(account.facts.get("status") != "passed" for account in ranks):
         raise Failure("not every rank passed")
     if any(account.facts.get("exit") for account in ranks):
