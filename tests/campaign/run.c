@@ -1,0 +1,87 @@
+/* Starts the ranks, undoes a stop or a cut in time, and has the daemons audited. */
+#include "tests/campaign/run.h"
+
+#include "tests/campaign/actor.h"
+#include "tests/campaign/audit.h"
+#include "tests/campaign/wiring.h"
+#include "tests/support/clock.h"
+#include "tests/support/machine.h"
+#include "tests/support/process.h"
+#include "tests/support/sandbox.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { RUN_SECONDS = 90 };
+
+static void variable_put(const char *name, double value)
+{
+    char text[32];
+    snprintf(text, sizeof(text), "%.15g", value);
+    CHECK(!setenv(name, text, 1));
+}
+
+/* Guests are too slow for short timeouts, and there it is the NIC that notices a cut. */
+static void settings_put(const struct script *script)
+{
+    variable_put("TEST_SEED", (double)script->seed);
+    variable_put("FERRY_TCP_STRIPES", script->striped ? 2 : 0);
+    variable_put("NCCL_IB_TIMEOUT", 17);
+    variable_put("NCCL_IB_RETRY_CNT", 4);
+    if (machine_count() == 1) {
+        variable_put("FERRY_PEER_TIMEOUT", PEER_SECONDS);
+        variable_put("FERRY_CONNECT_TIMEOUT", CONNECT_SECONDS);
+    }
+}
+
+static void fault_undo(struct job *job, const struct stage *stage)
+{
+    const struct script *script = stage->script;
+
+    if (script->fault == FAULT_STOP)
+        CHECK_EVENTUALLY(process_state(job_pid(job, script->victim)) == 'T', RUN_SECONDS);
+    if (script->duration > 0)
+        clock_sleep(script->duration);
+    else
+        job_await(job, EVENT_SETTLED, living_count(script));
+    if (script->fault == FAULT_STOP)
+        job_continue(job, script->victim);
+    else if (stage->wiring)
+        wiring_heal(stage->wiring);
+}
+
+void run_conduct(const struct script *script, struct findings *findings)
+{
+    struct wiring wiring;
+    struct stage stage = {script, script->fault == FAULT_CUT ? &wiring : NULL};
+
+    sandbox_open();
+    settings_put(script);
+    if (stage.wiring)
+        wiring = wiring_open(script);
+    struct job *job = job_start(&(struct job_options){.ranks = script->ranks,
+                                                      .node_of = script->node_of,
+                                                      .body = actor_run,
+                                                      .argument = &stage,
+                                                      .seconds = RUN_SECONDS});
+    job_await(job, EVENT_STRUCK, 1);
+    if (job_is_here(job, script->victim))
+        fault_undo(job, &stage);
+    job_await(job, EVENT_SETTLED, living_count(script));
+    machine_barrier();
+    job_post(job, EVENT_HEALED);
+
+    job_await(job, EVENT_IDLE, living_count(script));
+    audit_idle(job, script);
+    machine_barrier();
+    job_post(job, EVENT_AUDITED);
+    job_wait(job);
+    audit_deserted(job, script);
+
+    memcpy(findings, &((struct board *)job_shared(job))->findings, sizeof(*findings));
+    job_free(job);
+    if (stage.wiring)
+        wiring_close(&wiring);
+    sandbox_close();
+}

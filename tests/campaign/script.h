@@ -1,0 +1,80 @@
+/* All that a seed decides: the ranks and their nodes, the calls that they make, the fault and the recovery.
+ */
+#pragma once
+
+#include "tests/support/case.h"
+
+enum { MOST_RANKS = 6, MOST_NODES = 3, MOST_STEPS = 32, MOST_BLOCK_BYTES = 512 << 10 };
+
+/* FERRY_PEER_TIMEOUT and FERRY_CONNECT_TIMEOUT, outside the guests. */
+#define PEER_SECONDS 2.0
+#define CONNECT_SECONDS 4.0
+
+enum fault { FAULT_KILL, FAULT_STOP, FAULT_ABORT, FAULT_DAEMON, FAULT_CUT, FAULTS };
+
+/* No script aims at the last. */
+enum phase { PHASE_INIT, PHASE_SPLIT, PHASE_REGISTER, PHASE_OPERATE, PHASE_TEAR_DOWN, PHASE_BETWEEN, PHASES };
+
+enum step_kind {
+    STEP_INIT,
+    STEP_SPLIT,
+    STEP_REGISTER,
+    STEP_DEREGISTER,
+    STEP_WINDOW,
+    STEP_UNWINDOW,
+    STEP_OPERATE,
+    STEP_FINALIZE,
+    STEP_DESTROY,
+    STEP_KINDS,
+};
+
+/* A rank's communicators: that of all ranks, and the child of its colour. */
+enum circle { WORLD, CHILD, CIRCLES };
+
+/* Where an operation's buffer lies, whether or not that is registered at the time. */
+enum store { STORE_PLAIN, STORE_BUFFER, STORE_WINDOW, STORES };
+
+struct step {
+    enum step_kind kind;
+    enum circle circle;
+    struct test_case test; /* whose root and peer wrap round in a child */
+    enum store stores[MOST_RANKS][2];
+};
+
+enum recovery {
+    RECOVERY_RESTART, /* abort at once, and meet again under a new id */
+    RECOVERY_SHRINK,
+    RECOVERY_SHRINK_ABORT,
+    RECOVERY_REVOKE, /* and then shrink */
+    RECOVERY_GROW,   /* shrink, and take back the ranks that were left out but live */
+    RECOVERIES,
+};
+
+struct script {
+    uint64_t seed;
+    int ranks, nodes;
+    int node_of[MOST_RANKS], colours[MOST_RANKS];
+    bool blocking, striped;
+    int step_count;
+    struct step steps[MOST_STEPS];
+
+    enum fault fault;
+    int victim;      /* a rank; it is its node that loses the daemon or the link */
+    int trigger;     /* the step from whose call, on the victim, the delay counts */
+    double delay;    /* in seconds */
+    double duration; /* of a stop, or of a cut; 0 for a cut that lasts until every rank has ended */
+    enum recovery recovery;
+};
+
+extern const char *const fault_names[FAULTS], *const phase_names[PHASES], *const step_names[STEP_KINDS];
+
+/* With `nodes` 0, the seed chooses their number too. */
+struct script script_draw(uint64_t seed, int nodes);
+
+enum phase step_phase(const struct step *step);
+
+/* One line. */
+struct script_name {
+    char text[256];
+};
+struct script_name script_name(const struct script *script);

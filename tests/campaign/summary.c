@@ -1,0 +1,99 @@
+/* Prints where the faults landed, how long errors and aborts took, and what was checked. */
+#include "tests/campaign/summary.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+static void landings_print(const struct outcome *outcomes, size_t count)
+{
+    int runs[FAULTS][PHASES] = {0};
+
+    for (const struct outcome *each = outcomes; each < outcomes + count; each++)
+        runs[each->fault][each->findings.phase] += each->state == OUTCOME_CLEAN;
+    fprintf(stderr, "%-22s", "Clean runs, struck in");
+    for (enum phase phase = 0; phase < PHASES; phase++)
+        fprintf(stderr, "%10s", phase_names[phase]);
+    for (enum fault fault = 0; fault < FAULTS; fault++) {
+        fprintf(stderr, "\n  %-20s", fault_names[fault]);
+        for (enum phase phase = 0; phase < PHASES; phase++)
+            fprintf(stderr, "%10d", runs[fault][phase]);
+    }
+    fputc('\n', stderr);
+}
+
+struct sample {
+    double milliseconds;
+    uint64_t seed;
+};
+
+static int samples_compare(const void *one, const void *other)
+{
+    double a = ((const struct sample *)one)->milliseconds, b = ((const struct sample *)other)->milliseconds;
+    return (a > b) - (a < b);
+}
+
+/* Where a watchdog ended a wait, the errors of the other ranks time that watchdog. */
+static const double *times_of(const struct outcome *outcome, enum fault fault)
+{
+    const struct findings *findings = &outcome->findings;
+
+    if (outcome->state != OUTCOME_CLEAN)
+        return NULL;
+    if (fault == FAULTS)
+        return findings->aborts;
+    return outcome->fault == fault && !findings->unheard && !findings->stranded ? findings->errors : NULL;
+}
+
+/* Of the errors after one fault, or with FAULTS of all aborts. */
+static void times_print(const struct outcome *outcomes, size_t count, enum fault fault)
+{
+    struct sample *samples = calloc(count * MOST_RANKS, sizeof(*samples));
+    size_t taken = 0, slow = 0;
+
+    CHECK(samples);
+    for (const struct outcome *each = outcomes; each < outcomes + count; each++) {
+        const double *times = times_of(each, fault);
+        for (int rank = 0; times && rank < MOST_RANKS; rank++) {
+            if (times[rank] > 0)
+                samples[taken++] = (struct sample){times[rank] * 1e3, each->seed};
+            slow += times[rank] > 1;
+        }
+    }
+    qsort(samples, taken, sizeof(*samples), samples_compare);
+    if (taken)
+        fprintf(stderr, "  %s%-*s%10zu%10zu%10.1f%10.1f%10.1f%10" PRIu64 "\n",
+                fault == FAULTS ? "" : "error after ", fault == FAULTS ? 20 : 8,
+                fault == FAULTS ? "ncclCommAbort" : fault_names[fault], taken, slow,
+                samples[taken / 2].milliseconds, samples[taken * 99 / 100].milliseconds,
+                samples[taken - 1].milliseconds, samples[taken - 1].seed);
+    free(samples);
+}
+
+static void checks_print(const struct outcome *outcomes, size_t count)
+{
+    struct findings total = {0};
+
+    for (const struct outcome *each = outcomes; each < outcomes + count; each++) {
+        total.results += each->findings.results;
+        total.poisonings += each->findings.poisonings;
+        total.shrinks += each->findings.shrinks;
+        total.grows += each->findings.grows;
+        total.unheard += each->findings.unheard;
+        total.stranded += each->findings.stranded;
+    }
+    fprintf(stderr,
+            "Checked %d results, the buffers of %d failed operations, %d shrinks and %d grows.\n"
+            "Watchdogs aborted %d inits that a rank never joined, and revoked %d waits for a survivor.\n",
+            total.results, total.poisonings, total.shrinks, total.grows, total.unheard, total.stranded);
+}
+
+void summary_print(const struct outcome *outcomes, size_t count)
+{
+    landings_print(outcomes, count);
+    fprintf(stderr, "%-22s%10s%10s%10s%10s%10s%10s\n", "Milliseconds for", "ranks", "over 1 s", "median",
+            "99%", "most", "its seed");
+    for (enum fault fault = 0; fault <= FAULTS; fault++)
+        times_print(outcomes, count, fault);
+    checks_print(outcomes, count);
+}

@@ -1,0 +1,14 @@
+/* Totals the runs of a campaign. */
+#pragma once
+
+#include "tests/campaign/board.h"
+
+struct outcome {
+    enum { OUTCOME_FAILED, OUTCOME_SKIPPED, OUTCOME_CLEAN } state;
+    uint64_t seed;
+    enum fault fault;
+    struct findings findings;
+};
+
+/* Of the clean ones, to stderr. */
+void summary_print(const struct outcome *outcomes, size_t count);

@@ -1,0 +1,152 @@
+/* Makes the namespaces with iproute2, and switches the victim's port with an ioctl. */
+#include "tests/campaign/wiring.h"
+
+#include "tests/support/clock.h"
+#include "tests/support/command.h"
+#include "tests/support/machine.h"
+
+#include <fcntl.h>
+#include <net/if.h>
+#include <sched.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+enum { CARRIER_SECONDS = 30 };
+
+bool wiring_is_possible(void)
+{
+    struct command probe = command_run((const char *const[]){
+        "unshare", "--net", "sh", "-c", "ip link add type veth && ip link add type bridge", NULL});
+    bool possible = probe.status == 0;
+    command_free(&probe);
+    return possible;
+}
+
+__attribute__((format(printf, 1, 2))) static void ip_run(const char *format, ...)
+{
+    char lines[512];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(lines, sizeof(lines), format, arguments);
+    va_end(arguments);
+    struct command command =
+        command_run((const char *const[]){"sh", "-c", "echo \"$0\" | ip -batch -", lines, NULL});
+    CHECKF(command.status == 0, "ip failed on \"%s\": %s", lines, command.err);
+    command_free(&command);
+}
+
+static int room_here(void)
+{
+    int room = open("/proc/thread-self/ns/net", O_RDONLY | O_CLOEXEC);
+    CHECK(room >= 0);
+    return room;
+}
+
+static int room_make(void)
+{
+    CHECKF(!unshare(CLONE_NEWNET), "cannot make a network namespace: %m");
+    return room_here();
+}
+
+static int socket_make(void)
+{
+    int made = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    CHECK(made >= 0);
+    return made;
+}
+
+static struct ifreq interface_read(int socket, const char *name)
+{
+    struct ifreq request = {0};
+    memcpy(request.ifr_name, name, strlen(name));
+    CHECK(!ioctl(socket, SIOCGIFFLAGS, &request));
+    return request;
+}
+
+static void carrier_await(const char *name)
+{
+    int socket = socket_make();
+    CHECK_EVENTUALLY(interface_read(socket, name).ifr_flags & IFF_RUNNING, CARRIER_SECONDS);
+    close(socket);
+}
+
+/* A neighbour that was asked for during the cut would be asked for again only a second later. */
+static void carriers_await(const struct wiring *wiring, bool flush)
+{
+    int home = room_here();
+    for (int node = 0; node < wiring->nodes; node++) {
+        char port[16];
+        snprintf(port, sizeof(port), "port%d", node);
+        carrier_await(port);
+        wiring_enter(wiring, node);
+        carrier_await("wire");
+        if (flush)
+            ip_run("neighbour flush dev wire");
+        CHECK(!setns(home, CLONE_NEWNET));
+    }
+    close(home);
+}
+
+static void rooms_join(struct wiring *wiring)
+{
+    int hall = room_make();
+    ip_run("link add hall type bridge\nlink set hall up");
+    for (int node = 0; node < wiring->nodes; node++) {
+        wiring->rooms[node] = room_make();
+        ip_run("link add wire type veth peer name port%d netns /proc/%d/fd/%d\n"
+               "address add 192.0.2.%d/24 dev wire\nlink set lo up\nlink set wire up",
+               node, getpid(), hall, node + 1);
+        CHECK(!setns(hall, CLONE_NEWNET));
+        ip_run("link set port%d master hall up", node);
+    }
+    close(hall);
+    carriers_await(wiring, false);
+    CHECK(!setenv("NCCL_SOCKET_IFNAME", "wire", 1));
+}
+
+struct wiring wiring_open(const struct script *script)
+{
+    struct wiring wiring = {.port = "eth1"};
+    if (machine_count() == 1) {
+        wiring.nodes = script->nodes;
+        snprintf(wiring.port, sizeof(wiring.port), "port%d", script->node_of[script->victim]);
+        rooms_join(&wiring);
+    }
+    wiring.socket = socket_make();
+    return wiring;
+}
+
+void wiring_close(const struct wiring *wiring)
+{
+    for (int node = 0; node < wiring->nodes; node++)
+        close(wiring->rooms[node]);
+    close(wiring->socket);
+}
+
+void wiring_enter(const struct wiring *wiring, int node)
+{
+    CHECK(node >= wiring->nodes || !setns(wiring->rooms[node], CLONE_NEWNET));
+}
+
+static void port_switch(const struct wiring *wiring, bool up)
+{
+    struct ifreq request = interface_read(wiring->socket, wiring->port);
+    request.ifr_flags = (short)(up ? request.ifr_flags | IFF_UP : request.ifr_flags & ~IFF_UP);
+    CHECK(!ioctl(wiring->socket, SIOCSIFFLAGS, &request));
+}
+
+void wiring_cut(const struct wiring *wiring)
+{
+    port_switch(wiring, false);
+}
+
+void wiring_heal(const struct wiring *wiring)
+{
+    port_switch(wiring, true);
+    carrier_await(wiring->port);
+    carriers_await(wiring, true);
+}
