@@ -145,10 +145,12 @@ void seat_vacate(struct comm *comm, uint32_t rank, enum failure_cause cause)
     COMM_EACH_MEMBER (comm, other)
         if (other != seat->member)
             departure_write(other, rank);
-    if (seat->member)
+    if (seat->member) {
+        horizon_note_departure(seat->member, cause);
         member_free(seat->member);
-    else if (comm->resumed)
+    } else if (comm->resumed) {
         engine_note_departure(comm, seat->rank, cause);
+    }
     seat->state = FERRY__RANK_REPORT__STATE__GONE;
     if (comm->cluster)
         cluster_note_departure(comm->cluster, seat->rank, cause);

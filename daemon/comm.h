@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/client.h"
+#include "daemon/horizon.h"
 #include "daemon/peers/door.h"
 #include "ipc/status_page.h"
 
@@ -54,6 +55,8 @@ struct comm {
     struct petition *petition; /* elsewhere, while it forms */
     struct cluster *cluster;   /* once it has formed over several nodes, and while this one has a part */
     LIST_HEAD(, dial) dials;
+
+    struct horizon horizon;
 
     uint64_t round; /* finished exchanges */
     uint32_t ranks; /* on all nodes; 0 until the first has joined */

@@ -82,9 +82,10 @@ enum setup_kind { SETUP_OTHER, SETUP_WINDOW, SETUP_DEVICE_COMM };
 struct status_page {
     /* Written by the rank's API calls. */
     uint32_t version;
-    uint32_t error_seen; /* the application has read the error or aborted, so a failed kernel may end */
-    uint64_t enqueued;   /* operations, not counting those captured into graphs */
-    uint64_t reserved1[6];
+    uint32_t error_seen;  /* the application has read the error or aborted, so a failed kernel may end */
+    uint64_t enqueued;    /* operations, not counting those captured into graphs */
+    uint64_t collectives; /* called or captured, plus one; 0 if they are not counted */
+    uint64_t reserved1[5];
 
     /* Written by the rank's executor. */
     uint64_t completed; /* of `enqueued` */

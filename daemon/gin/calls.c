@@ -256,8 +256,12 @@ static const char *change_serve(struct call *call, const Ferry__NetworkCall *mes
         queue_close_serve(call, message->queue_close);
     else if (message->body_case == FERRY__NETWORK_CALL__BODY_KEY_REMOVE)
         key_remove_serve(call, message->key_remove);
-    else
+    else if (message->body_case != FERRY__NETWORK_CALL__BODY_FENCE)
         refusal = "the daemon does not know this call";
+    else if (blame_is_sound(call->mesh, message->fence))
+        fence_raise(call->endpoint, message->fence);
+    else
+        refusal = "the error word has a bad cause or rank";
     mesh_unlock(call->mesh);
     return refusal;
 }

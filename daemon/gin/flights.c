@@ -171,12 +171,21 @@ void queues_note_break(struct link *link)
     }
 }
 
-bool queues_expose(const struct link *link, const struct endpoint *endpoint)
+static bool queue_exposes(const struct queue *queue, const struct link *link)
+{
+    for (uint32_t at = queue->first; at != queue->end; at++) {
+        const struct flight *flight = &queue->flights[at % QUEUE_FLIGHTS];
+        if (flight->link == link && flight->named.near && memory_is_exposed(flight->named.near))
+            return true;
+    }
+    return queue->link == link && queue->named.near && memory_is_exposed(queue->named.near);
+}
+
+bool queues_expose(const struct link *link, uint32_t rank)
 {
     const struct queue *queue;
     TAILQ_FOREACH (queue, &link->mesh->queues, entry)
-        for (uint32_t at = queue->first; queue->endpoint == endpoint && at != queue->end; at++)
-            if (queue->flying_reads && queue->flights[at % QUEUE_FLIGHTS].link == link)
-                return true;
+        if (queue->endpoint->rank == rank && queue_exposes(queue, link))
+            return true;
     return false;
 }

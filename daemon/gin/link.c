@@ -111,6 +111,15 @@ static const char *gone_hear(struct link *link, const Ferry__RankGone *gone)
     return NULL;
 }
 
+static const char *blame_hear(struct link *link, uint64_t word)
+{
+    if (!blame_is_sound(link->mesh, word))
+        return "a bad error word";
+    link->blame = link->blame ? link->blame : word;
+    link_fail(&link->net, "an operation of one of its ranks has failed");
+    return NULL;
+}
+
 /* A later release may send kinds that this one lacks, but only ones that can be ignored. */
 static const char *message_serve(struct link *link, const Ferry__LinkMessage *message)
 {
@@ -127,6 +136,8 @@ static const char *message_serve(struct link *link, const Ferry__LinkMessage *me
         return NULL;
     case FERRY__LINK_MESSAGE__BODY_GONE:
         return gone_hear(link, message->gone);
+    case FERRY__LINK_MESSAGE__BODY_BLAME:
+        return blame_hear(link, message->blame);
     case FERRY__LINK_MESSAGE__BODY_ERRAND:
         return errands_hear(link, message->errand);
     case FERRY__LINK_MESSAGE__BODY_OUTCOME:
@@ -282,9 +293,11 @@ static void link_judge(struct link *link)
         else if (mesh->gone[rank] == FAILURE_PEER_ABORTED && !link->blame)
             link->blame = FAILURE_WORD(FAILURE_PEER_ABORTED, rank);
     }
+    /* Ranks that find a mismatch by themselves can say more. */
+    if (survivor < mesh->ranks && (!link->blame || FAILURE_CAUSE(link->blame) == FAILURE_MISMATCH) &&
+        worker_now(mesh->net.worker) - link->broke < GRACE_MS * NS_PER_MS)
+        return;
     if (survivor < mesh->ranks && !link->blame) {
-        if (worker_now(mesh->net.worker) - link->broke < GRACE_MS * NS_PER_MS)
-            return;
         link->blame = FAILURE_WORD(FAILURE_UNREACHABLE, survivor);
         log_warn("the link to the node of rank %u failed: %s", survivor, link->why);
         mesh_report(mesh, link->net.node, link->why);

@@ -166,6 +166,8 @@ const char *loans_hear_ask(struct link *link, const Ferry__KeyName *name)
         link_send(link, LINK_MESSAGE(LOAN, loan, &loan));
         return NULL;
     }
+    if (fence_bars(link, endpoint, memory))
+        return NULL;
     if (!table_find(&link->lent, memory->loan)) {
         must(table_add(&link->lent, memory->loan, memory));
         memory->references++;
@@ -193,7 +195,7 @@ bool loans_expose(const struct link *link, uint32_t rank)
 {
     const struct memory *memory;
     TABLE_EACH (&link->lent, memory)
-        if (memory->rank == rank && memory->key >= KEY_FIRST_FREE && memory->kind != MEMORY_SERVED)
+        if (memory->rank == rank && memory_is_exposed(memory))
             return true;
     return false;
 }

@@ -264,7 +264,7 @@ static void endpoint_close(struct endpoint *endpoint, struct client *client)
     endpoint->status = NULL;
 }
 
-/* After an abort nobody may write the rank's buffers, so a link that could is closed before this returns. */
+/* After an abort nobody may touch the rank's buffers, so a link that could is closed before this returns. */
 void mesh_leave(struct mesh *mesh, struct member *member, enum failure_cause cause)
 {
     uint32_t rank = peers_rank(member);
@@ -277,8 +277,7 @@ void mesh_leave(struct mesh *mesh, struct member *member, enum failure_cause cau
         if (!link || link->state >= LINK_BROKEN)
             continue;
         link_tell_gone(link, rank);
-        if (cause == FAILURE_ABORTED && !link_is_local(link) &&
-            (loans_expose(link, rank) || queues_expose(link, endpoint))) {
+        if (cause == FAILURE_ABORTED && link_exposes(link, rank)) {
             link->blame = FAILURE_WORD(FAILURE_PEER_ABORTED, rank);
             link_break(link);
         }

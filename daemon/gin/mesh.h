@@ -99,6 +99,7 @@ struct endpoint {
     struct berth *berth;
     struct status_page *status; /* NULL once it is closed */
     bool resuming;
+    uint64_t fence; /* 0, or the error word with which the rank took its buffers back */
     struct table keys;
     struct watch line;
     struct errand *slots[BOUNCE_SLOTS];
@@ -167,9 +168,9 @@ struct berth *berth_open(enum transport_kind kind, const struct port_request *re
 void berth_put(struct berth *berth);
 
 /*
- * Memory is made in three steps, which share a `fault` that starts empty. Pinning is slow, so it is done aside
- * while the client waits. The last step frees the memory and returns false, or leaves in `fault` why a dma-buf
- * has become MEMORY_SERVED.
+ * Memory is made in three steps, which share a `fault` that starts empty. Pinning is slow, so it is done
+ * aside while the client waits. The last step frees the memory and returns false, or leaves in `fault` why a
+ * dma-buf has become MEMORY_SERVED.
  */
 struct memory *memory_new(struct client *client, struct berth *berth, const Ferry__KeyAdd *add, char *fault);
 bool memory_lacks_pins(const struct memory *memory);
@@ -181,6 +182,12 @@ const struct piece *memory_piece(const struct memory *memory, uint64_t offset);
 
 /* NULL unless the range is host memory in one piece. */
 void *memory_reach(const struct memory *memory, uint64_t offset, uint64_t size);
+
+/* Whether it is the application's, and a transport may touch it without the rank's help. */
+static inline bool memory_is_exposed(const struct memory *memory)
+{
+    return memory->key >= KEY_FIRST_FREE && memory->kind != MEMORY_SERVED;
+}
 
 /* link.c */
 
@@ -236,6 +243,21 @@ void loans_note_gone(struct link *link, uint32_t rank);
 bool loans_expose(const struct link *link, uint32_t rank);
 void loans_revoke(struct mesh *mesh, const struct memory *memory);
 void loans_clear(struct link *link);
+
+/* fence.c */
+
+/* Whether the link leads to another node, and may read or write the buffers of the rank's application. */
+bool link_exposes(const struct link *link, uint32_t rank);
+
+/* Whether an error word from a rank or a peer is one that the ranks of any node can read. */
+bool blame_is_sound(const struct mesh *mesh, uint64_t word);
+
+/* It must not be called from a transport. */
+void fence_raise(struct endpoint *endpoint, uint64_t word);
+
+/* Fails the link, if the endpoint's fence keeps it from that memory of the endpoint's, or with NULL from any.
+ */
+bool fence_bars(struct link *link, const struct endpoint *endpoint, const struct memory *memory);
 
 /* errands.c */
 

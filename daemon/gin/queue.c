@@ -150,6 +150,8 @@ static bool descriptor_resolve(struct queue *queue)
     struct operands named = {0};
     if (descriptor->local_key && !(named.near = table_find(&queue->endpoint->keys, descriptor->local_key)))
         return descriptor_refuse(queue, ENOENT);
+    if (named.near && fence_bars(queue->link, queue->endpoint, named.near))
+        return false;
     if (descriptor->remote_key)
         named.far = remote_find(queue->link, descriptor->peer, descriptor->remote_key);
     if (descriptor->signal_key)

@@ -118,8 +118,8 @@ bool move_is_posted(const struct move *move);
 bool flights_retire(struct queue *queue);
 void queues_note_break(struct link *link);
 
-/* Whether the link may still write into the rank's memory, for a get. */
-bool queues_expose(const struct link *link, const struct endpoint *endpoint);
+/* Whether the link has yet to finish a put from the buffers of the rank's application, or a get into them. */
+bool queues_expose(const struct link *link, uint32_t rank);
 
 /* detour.c */
 

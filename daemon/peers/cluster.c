@@ -234,6 +234,12 @@ void cluster_note_unreachable(struct cluster *cluster, uint32_t rank)
     ties_stir(cluster->ties);
 }
 
+static bool departure_word_is_sound(uint64_t word, uint32_t ranks)
+{
+    return FAILURE_CAUSE(word) >= FAILURE_PEER_ABORTED && FAILURE_CAUSE(word) <= FAILURE_PEER_LEFT &&
+           FAILURE_RANK(word) < ranks;
+}
+
 const char *cluster_hear(struct cluster *cluster, const Ferry__Departures *departures)
 {
     uint32_t ranks = cluster->comm->ranks;
@@ -249,6 +255,8 @@ const char *cluster_hear(struct cluster *cluster, const Ferry__Departures *depar
         else if (!cluster->severed)
             cluster_sever(cluster, FAILURE_UNREACHABLE, "they had given it up as silent");
     }
+    if (departures->has_horizon && departure_word_is_sound(departures->horizon_word, ranks))
+        horizon_lower(cluster->comm, departures->horizon, departures->horizon_word);
     if (departures->has_unreachable && departures->unreachable < ranks)
         cluster_note_unreachable(cluster, departures->unreachable);
     exchange_advance(cluster->comm);

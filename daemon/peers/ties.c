@@ -145,6 +145,9 @@ static bool news_pack(const struct cluster *cluster, uint32_t first, bool unreac
     news.causes = causes;
     news.has_unreachable = unreachable && cluster->unreachable;
     news.unreachable = cluster->unreachable - 1;
+    news.has_horizon = news.has_horizon_word = cluster->comm->horizon.word != 0;
+    news.horizon = cluster->comm->horizon.last;
+    news.horizon_word = cluster->comm->horizon.word;
     if (!news.n_ranks && !news.has_unreachable)
         return false;
     for (size_t at = 0; at < news.n_ranks; at++)

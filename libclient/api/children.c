@@ -36,8 +36,10 @@ static int split_count(const struct ncclComm *parent, const struct exchange *all
     int leader = parent->rank;
     for (int rank = 0; rank < parent->ranks; rank++) {
         const struct ballot *theirs = exchange_share(all, rank)->data;
-        if (theirs->colour != birth->colour)
+        if (theirs->colour != birth->colour) {
+            kin_exclude(&birth->kin, rank);
             continue;
+        }
         leader = rank < leader ? rank : leader;
         birth->child->ranks++;
         birth->child->rank += theirs->key < birth->key || (theirs->key == birth->key && rank < parent->rank);
@@ -86,6 +88,7 @@ static ncclResult_t split_add(struct ncclComm *parent, int colour, int key, nccl
     TRY(birth_new(parent, colour == NCCL_SPLIT_NOCOLOR ? NULL : config, handle, &birth));
     birth->colour = colour;
     birth->key = key;
+    birth->kin.conferred = true;
     birth->call.run = split_run;
     return group_add_setup(&birth->call);
 }
@@ -185,6 +188,8 @@ static ncclResult_t shrink_add(struct ncclComm *parent, const int *excluded, int
 
     TRY(shrink_name(parent, &remainder, &id));
     TRY(birth_new(parent, config, handle, &birth));
+    for (int index = 0; index < count; index++)
+        kin_exclude(&birth->kin, excluded[index]);
     birth->id = id;
     birth->child->rank = remainder.rank;
     birth->child->ranks = remainder.ranks;
@@ -261,6 +266,7 @@ static ncclResult_t grow_add(struct ncclComm *parent, int ranks, const ncclUniqu
     pthread_mutex_unlock(&parent->lock);
     birth->child->rank = parent->rank;
     birth->child->ranks = ranks;
+    birth->kin.conferred = true;
     birth->call.run = grow_run;
     return group_add_setup(&birth->call);
 }

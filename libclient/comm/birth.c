@@ -69,8 +69,11 @@ ncclResult_t birth_run(struct setup_call *call)
 
     if (birth->failure != ncclSuccess)
         error_repeat(birth->failure, birth->failure_text);
-    if (parent)
+    if (parent) {
+        birth->kin.parent = parent;
+        member_watch(birth->child->member, kin_check, &birth->kin);
         parent_await(parent, birth->child);
+    }
     ncclResult_t result = comm_form(birth->child, &birth->id, birth->failure);
     if (parent)
         parent_await(parent, NULL);

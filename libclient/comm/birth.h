@@ -2,6 +2,7 @@
 #pragma once
 
 #include "libclient/comm/group.h"
+#include "libclient/comm/kin.h"
 #include "libclient/error.h"
 
 struct birth {
@@ -10,6 +11,7 @@ struct birth {
     ncclComm_t *handle;
     ncclUniqueId id;
     int colour, key;
+    struct kin kin;
 
     /* What went wrong on the calling thread, for the peers to hear. */
     ncclResult_t failure;
@@ -23,7 +25,7 @@ struct birth {
 ncclResult_t birth_new(struct ncclComm *parent, const struct comm_config *config, ncclComm_t *handle,
                        struct birth **birth);
 
-/* A `run` for a birth whose id is set, as are its child's `rank` and `ranks`. */
+/* A `run` for a birth whose id is set, as are its `kin` and its child's `rank` and `ranks`. */
 ncclResult_t birth_run(struct setup_call *call);
 
 /* An init on `device`, or on the thread's current one if that is NULL. The arguments have been checked. */

@@ -153,8 +153,13 @@ void comm_note_outcome(struct ncclComm *comm, ncclResult_t result)
     pthread_mutex_unlock(&comm->lock);
 }
 
+/* The call that failed in the background left it to this one to acknowledge the error word. */
 static ncclResult_t outcome_report(struct ncclComm *comm)
 {
+    if (comm->outcome == ncclSuccess)
+        return ncclSuccess;
+    if (comm->phase != PHASE_FORMING)
+        failure_acknowledge(comm);
     pthread_mutex_lock(&comm->lock);
     ncclResult_t outcome = comm->outcome;
     if (outcome != ncclSuccess && comm->outcome_text)
@@ -242,10 +247,10 @@ void comm_interrupt(struct ncclComm *comm)
 
     if (comm->phase == PHASE_FORMING)
         return;
-    __atomic_store_n(&comm->status->error_seen, 1, __ATOMIC_RELAXED);
     __atomic_compare_exchange_n(&comm->status->error, &none, FAILURE_WORD(FAILURE_ABORTED, comm->local_rank),
                                 false, __ATOMIC_SEQ_CST, __ATOMIC_RELAXED);
     comm->engines->wake(comm->engine);
+    failure_acknowledge(comm);
 }
 
 void comm_revoke(struct ncclComm *comm)

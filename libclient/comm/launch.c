@@ -35,10 +35,20 @@ static void binding_end(const struct ncclComm *comm, const struct device_scope *
         device_leave(scope);
 }
 
+/* For the daemon to know, should this rank be lost, which collectives it had no part in. */
+static void work_count(struct status_page *status, const struct work *work)
+{
+    uint64_t count = __atomic_load_n(&status->collectives, __ATOMIC_RELAXED);
+    bool is_transfer = work->signature.kind == OPERATION_SEND || work->signature.kind == OPERATION_RECV;
+
+    __atomic_store_n(&status->collectives, count + !count + !is_transfer, __ATOMIC_RELAXED);
+}
+
 static void work_prepare(struct ncclComm *comm, struct work *work, void *stream)
 {
     uint32_t ranks = (uint32_t)comm->ranks, rank = (uint32_t)comm->rank;
 
+    work_count(comm->status, work);
     registry_bind(comm->registry, work, work->in ? signature_input_bytes(&work->signature, ranks, rank) : 0,
                   work->out ? signature_output_bytes(&work->signature, ranks, rank) : 0, stream);
     if (comm->network)

@@ -5,6 +5,10 @@
 #include <stdio.h>
 
 #include "libclient/error.h"
+#include "libclient/registry/registry.h"
+#include "libclient/session/network.h"
+
+static _Thread_local bool withholding;
 
 struct rank_label rank_label(const struct ncclComm *comm, int rank)
 {
@@ -15,10 +19,15 @@ struct rank_label rank_label(const struct ncclComm *comm, int rank)
 }
 
 /* `rank` is as a status page holds it. */
+static int status_rank(const struct ncclComm *comm, uint32_t rank)
+{
+    return rank & RANK_OF_JOB ? (int)(rank & ~RANK_OF_JOB) % comm->ranks
+                              : comm->job_ranks[rank % comm->local_ranks];
+}
+
 static struct rank_label status_label(const struct ncclComm *comm, uint32_t rank)
 {
-    return rank_label(comm, rank & RANK_OF_JOB ? (int)(rank & ~RANK_OF_JOB) % comm->ranks
-                                               : comm->job_ranks[rank % comm->local_ranks]);
+    return rank_label(comm, status_rank(comm, rank));
 }
 
 enum field { FIELD_COLLECTIVE, FIELD_COUNT, FIELD_TYPE, FIELD_OPERATOR, FIELD_ROOT };
@@ -82,6 +91,46 @@ void failure_describe(const struct ncclComm *comm, uint64_t word, char text[stat
         snprintf(text, ERROR_BYTES, "%s %s", status_label(comm, rank).text, failure_deed(cause));
 }
 
+enum failure_cause failure_cause_abroad(enum failure_cause cause)
+{
+    return cause == FAILURE_ABORTED ? FAILURE_PEER_ABORTED
+           : cause == FAILURE_DIED  ? FAILURE_PEER_DIED
+                                    : FAILURE_PEER_LEFT;
+}
+
+/* The same error word, as a rank of any node reads it. */
+static uint64_t word_abroad(const struct ncclComm *comm, uint64_t word)
+{
+    enum failure_cause cause = FAILURE_CAUSE(word);
+    if (cause >= FAILURE_PEER_ABORTED)
+        return word;
+
+    uint32_t rank = (uint32_t)status_rank(comm, FAILURE_RANK(word));
+    return cause == FAILURE_MISMATCH ? FAILURE_WORD(cause, RANK_OF_JOB | rank)
+                                     : FAILURE_WORD(failure_cause_abroad(cause), rank);
+}
+
+void failure_fence(struct ncclComm *comm, bool waits)
+{
+    uint64_t word = __atomic_load_n(&comm->status->error, __ATOMIC_ACQUIRE);
+    if (word && registry_is_lending(comm->registry))
+        network_fence(comm->member, word_abroad(comm, word), waits);
+}
+
+void failure_acknowledge(struct ncclComm *comm)
+{
+    if (!__atomic_load_n(&comm->status->error, __ATOMIC_ACQUIRE) ||
+        __atomic_load_n(&comm->status->error_seen, __ATOMIC_ACQUIRE))
+        return;
+    failure_fence(comm, true);
+    __atomic_store_n(&comm->status->error_seen, 1, __ATOMIC_RELEASE);
+}
+
+void failures_withhold(void)
+{
+    withholding = true;
+}
+
 ncclResult_t failure_report(struct ncclComm *comm)
 {
     uint64_t word = __atomic_load_n(&comm->status->error, __ATOMIC_ACQUIRE);
@@ -90,7 +139,8 @@ ncclResult_t failure_report(struct ncclComm *comm)
 
     char text[ERROR_BYTES];
     failure_describe(comm, word, text);
-    __atomic_store_n(&comm->status->error_seen, 1, __ATOMIC_RELEASE);
+    if (!withholding)
+        failure_acknowledge(comm);
 
     ncclResult_t code = FAILURE_CAUSE(word) == FAILURE_MISMATCH ? ncclInvalidUsage : ncclRemoteError;
     return atomic_exchange(&comm->failure_logged, true) ? error_repeat(code, text)

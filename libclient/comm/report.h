@@ -14,5 +14,17 @@ struct rank_label rank_label(const struct ncclComm *comm, int rank);
 
 void failure_describe(const struct ncclComm *comm, uint64_t word, char text[static ERROR_BYTES]);
 
-/* Reports the error word, if it is set, and lets a failed kernel end: the caller tells the application. */
+/* The FAILURE_PEER_ cause that says the same as a departure within the node. */
+enum failure_cause failure_cause_abroad(enum failure_cause cause);
+
+/* If the error word is set, takes the buffers of unfinished operations back from the network. */
+void failure_fence(struct ncclComm *comm, bool waits);
+
+/* Does that too, and lets a failed kernel end: the application is about to know, and to use them again. */
+void failure_acknowledge(struct ncclComm *comm);
+
+/* Reports the error word, if it is set, and acknowledges it: the caller tells the application. */
 ncclResult_t failure_report(struct ncclComm *comm);
+
+/* For a thread in the background, whose reports the application sees only later: they acknowledge nothing. */
+void failures_withhold(void);

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "libclient/comm/report.h"
 #include "libclient/error.h"
 
 /* The chains that the caller waits for. */
@@ -156,6 +157,7 @@ static void chain_settle(struct chain *chain, ncclResult_t result)
 
 static void *chain_run_alone(void *chain)
 {
+    failures_withhold();
     chain_settle(chain, ncclSuccess);
     return NULL;
 }

@@ -26,6 +26,7 @@ static bool comm_warn(struct ncclComm *comm, int64_t grace)
         return false;
 
     char text[ERROR_BYTES];
+    failure_fence(comm, false);
     failure_describe(comm, word, text);
     log_always(
         "an operation of rank %d has failed: %s. Its stream is faulted after FERRY_ERROR_GRACE, unless "

@@ -96,6 +96,11 @@ static struct region_id buffer_bind(struct registry *registry, struct work *work
         work->remote.key = region->key;
         work->span = (uintptr_t)address - region->interval.begin;
     }
+    if (held && work->is_remote && region->key) {
+        registry->lends = true;
+        registry->graph_lends |= capture != NULL;
+        registry->lent_until = UINT64_MAX;
+    }
     return held && region->offered ? region->id : (struct region_id){0};
 }
 
@@ -119,6 +124,9 @@ void registry_launched(struct registry *registry)
         return;
 
     uint64_t enqueued = __atomic_load_n(&registry->setup.status->enqueued, __ATOMIC_RELAXED);
+    if (registry->lends && !registry->graph_lends)
+        registry->lent_until = enqueued;
+    registry->lends = false;
     pthread_mutex_lock(&registry->lock);
     for (struct region *region; (region = registry->bound);) {
         registry->bound = region->next;
@@ -127,4 +135,10 @@ void registry_launched(struct registry *registry)
         region_release(registry, region);
     }
     pthread_mutex_unlock(&registry->lock);
+}
+
+bool registry_is_lending(const struct registry *registry)
+{
+    return registry &&
+           registry->lent_until > __atomic_load_n(&registry->setup.status->completed, __ATOMIC_ACQUIRE);
 }

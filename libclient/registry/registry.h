@@ -47,6 +47,9 @@ void registry_bind(struct registry *registry, struct work *work, uint64_t in_byt
 /* Follows the last registry_bind() of a launch, once the status page counts its works or it has failed. */
 void registry_launched(struct registry *registry);
 
+/* Whether an operation that has not completed may have the network read or write its buffer. Takes NULL. */
+bool registry_is_lending(const struct registry *registry);
+
 /* Ends all use of the member, the table and the status page, and makes every handle stale. Takes NULL. */
 void registry_close(struct registry *registry);
 

@@ -14,6 +14,12 @@ struct registry {
 
     /* Belongs to the thread that may use the engine: the regions that the launch in the making names. */
     struct region *bound;
+    bool lends;       /* one of them to the network */
+    bool graph_lends; /* a launch that was captured did */
+
+    /* The network may touch a buffer until so many operations have completed; for good, if a graph lent it.
+     */
+    _Atomic uint64_t lent_until;
 
     /* Guards the rest, and the regions. The service thread takes it, so no driver call is made under it. */
     pthread_mutex_t lock;

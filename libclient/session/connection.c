@@ -17,6 +17,7 @@
 enum {
     PATIENCE_MS = 20000, /* for a daemon to appear and greet */
     RETRY_MS = 5,
+    CHECK_MS = 50,
     RELAUNCH_MS = 200,
     REST_MS = 1000, /* after giving up, when no call waits */
     BEHIND_REQUESTS = 4096,
@@ -86,7 +87,14 @@ ncclResult_t session_wait(const struct member *member, uint64_t mark)
         return error_from_errno("cannot reach the daemon");
     if (connection.failures != mark)
         return error_set(ncclSystemError, "%s", connection.failure);
-    pthread_cond_wait(&session.changed, &session.lock);
+    if (!member || !member->check) {
+        pthread_cond_wait(&session.changed, &session.lock);
+        return ncclSuccess;
+    }
+    TRY(member->check(member->check_context));
+    int64_t until = monotonic_ms() + CHECK_MS;
+    pthread_cond_clockwait(&session.changed, &session.lock, CLOCK_MONOTONIC,
+                           &(struct timespec){until / 1000, until % 1000 * 1000000});
     return ncclSuccess;
 }
 

@@ -230,10 +230,17 @@ void member_note_left(uint64_t number)
         member_destroy(table_remove(&session.members, number));
 }
 
+void member_watch(struct member *member, ncclResult_t (*check)(void *context), void *context)
+{
+    member->check = check;
+    member->check_context = context;
+}
+
+/* A rank that has been aborted already still joins, if it can at once, so that the others hear of that. */
 static ncclResult_t join_await(struct member *member)
 {
     uint64_t mark;
-    if (member->cancelled)
+    if (member->cancelled && !session.connected)
         return session_wait(member, 0);
     TRY(session_want(&mark));
     if (!table_add(&session.members, session.numbers + 1, member))
@@ -244,6 +251,9 @@ static ncclResult_t join_await(struct member *member)
         return error_from_errno("cannot send the daemon a status page");
     while (!member->answered)
         TRY(session_wait(member, mark));
+    /* The rank that the daemon names may have given up for a cause that says more. */
+    if (member->verdict == ncclRemoteError && member->check)
+        TRY(member->check(member->check_context));
     return member->state == MEMBER_JOINED ? ncclSuccess : error_set(member->verdict, "%s", member->refusal);
 }
 
@@ -272,6 +282,7 @@ ncclResult_t member_join(struct member *member, const ncclUniqueId *id, int rank
 
     pthread_mutex_lock(&session.lock);
     ncclResult_t result = join_await(member);
+    member->check = NULL;
     if (result != ncclSuccess && member->state != MEMBER_JOINED)
         member->state = MEMBER_FAILED;
     pthread_mutex_unlock(&session.lock);

@@ -57,6 +57,12 @@ ncclResult_t unique_id_make(ncclUniqueId *id);
 /* Makes a member and its status page, without the daemon. */
 ncclResult_t member_new(struct member **member);
 
+/*
+ * Has the member's join call `check` every few milliseconds, and fail when that does, having reported why. It
+ * must neither wait nor call this layer, but for member_peer().
+ */
+void member_watch(struct member *member, ncclResult_t (*check)(void *context), void *context);
+
 /* Returns once all `nranks` have joined. Call it once; after a failure, only free the member. */
 ncclResult_t member_join(struct member *member, const ncclUniqueId *id, int rank, int nranks,
                          const struct member_info *info);

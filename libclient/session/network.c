@@ -13,6 +13,7 @@
 enum {
     DRAIN_MS = 10000, /* only a descriptor that a stopped rank must serve takes so long */
     ABORT_MS = 500,   /* in case the daemon is stopped */
+    DETAILS_MS = 100,
     NAP_US = 100,
     SETTING_BYTES = 512,
 };
@@ -254,16 +255,41 @@ static void nap(void)
     pthread_mutex_lock(&session.lock);
 }
 
-/* An abort returns only once the daemon writes the rank's memory no more. */
-static void close_tell(struct member *member, bool aborted)
+static void drain_await(struct network *network, int milliseconds)
+{
+    int64_t deadline = monotonic_ms() + milliseconds;
+    while (monotonic_ms() < deadline && !queues_are_drained(network))
+        nap();
+}
+
+/* For a call that takes the rank's memory from the daemon. One that has failed to answer is not waited for.
+ */
+static void withdrawal_tell(const struct member *member, struct network *network, Ferry__NetworkCall *call,
+                            bool waits)
 {
     struct reply reply;
     int64_t deadline = monotonic_ms() + ABORT_MS;
     uint64_t epoch = session.epoch;
-    bool sent = reply_expect(member, NETWORK_CALL(CLOSE, close, aborted), -1, &reply);
-    while (aborted && sent && reply_is_due(&reply, epoch) && monotonic_ms() < deadline)
+    bool sent = reply_expect(member, call, -1, &reply);
+    while (waits && sent && !network->is_mute && reply_is_due(&reply, epoch)) {
         nap();
+        network->is_mute |= !reply.arrived && monotonic_ms() >= deadline;
+    }
     reply_forget(&reply);
+}
+
+/* The details of a mismatch are in the queue, and may have to cross a link that the fence closes. */
+void network_fence(struct member *member, uint64_t word, bool waits)
+{
+    if (member->forks != session.forks)
+        return;
+    pthread_mutex_lock(&session.lock);
+    struct network *network = member->network;
+    if (network && waits && FAILURE_CAUSE(word) == FAILURE_MISMATCH)
+        drain_await(network, DETAILS_MS);
+    if (network && !network->lost)
+        withdrawal_tell(member, network, NETWORK_CALL(FENCE, fence, word), waits);
+    pthread_mutex_unlock(&session.lock);
 }
 
 void network_close(struct member *member, bool aborted)
@@ -273,12 +299,10 @@ void network_close(struct member *member, bool aborted)
     pthread_mutex_lock(&session.lock);
     struct network *network = member->network;
     if (network) {
-        int64_t deadline = monotonic_ms() + DRAIN_MS;
-        while (!aborted && !queues_are_drained(network) && monotonic_ms() < deadline)
-            nap();
+        drain_await(network, aborted ? 0 : DRAIN_MS);
         member->network = NULL;
         if (!network->lost)
-            close_tell(member, aborted);
+            withdrawal_tell(member, network, NETWORK_CALL(CLOSE, close, aborted), aborted);
         while (network->serving)
             pthread_cond_wait(&session.changed, &session.lock);
         line_close(network);

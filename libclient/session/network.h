@@ -40,6 +40,13 @@ ncclResult_t network_open(struct member *member, uint32_t transports, struct net
  */
 void network_close(struct member *member, bool aborted);
 
+/*
+ * Has the daemon touch the application's memory no more, for any other node. Links that might are closed, and
+ * the ranks at their ends get `word`, which must name a rank of the job. If it `waits`, which the service
+ * thread cannot, that has been done on return, unless the daemon is stopped.
+ */
+void network_fence(struct member *member, uint64_t word, bool waits);
+
 /* Queues. A member may have LIMIT_RANK_QUEUES, and each is ordered by itself. */
 
 struct queue;

@@ -123,7 +123,7 @@ ncclResult_t queue_report(const struct queue *queue)
     if (FAILURE_CAUSE(blame) == FAILURE_DESCRIPTOR)
         return error_set(ncclInvalidArgument, "a one-sided operation of rank %u failed: %s",
                          queue->member->rank, queue_failure_text(failure));
-    int rank = (int)(FAILURE_RANK(blame) % queue->member->ranks);
+    int rank = (int)((FAILURE_RANK(blame) & ~RANK_OF_JOB) % queue->member->ranks);
     const struct member_peer *peer = member_peer(queue->member, rank);
     return error_set(ncclRemoteError, "rank %d (host %s, pid %d) %s", rank, peer->host, peer->pid,
                      failure_deed(FAILURE_CAUSE(blame)));

@@ -28,7 +28,8 @@ struct key {
 
 struct network {
     struct network_info info;
-    bool lost; /* with its daemon, as only one within a node can be resumed */
+    bool lost;    /* with its daemon, as only one within a node can be resumed */
+    bool is_mute; /* its daemon did not answer a fence in time */
     int line;
     struct queue *queues[LIMIT_RANK_QUEUES];
     struct table keys;

@@ -58,6 +58,9 @@ struct member {
     char comm_id[17];
     uint8_t key[PROTOCOL_SECRET_BYTES];
 
+    ncclResult_t (*check)(void *context); /* see member_watch(); NULL once the join is over */
+    void *check_context;
+
     bool spans; /* other daemons take part in its join */
     struct member_peer *peers;
     struct site *sites;

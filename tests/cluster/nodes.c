@@ -2,9 +2,6 @@
 #include "tests/cluster/nodes.h"
 
 #include <netinet/in.h>
-#include <poll.h>
-#include <sys/syscall.h>
-#include <sys/wait.h>
 
 enum remote_departure remote_departure(const struct member *member, int rank)
 {
@@ -43,26 +40,6 @@ const pid_t *daemons_share(struct rank *rank)
     daemons[rank->index] = ferryctl_daemon_pid();
     rank_barrier(rank);
     return daemons;
-}
-
-void daemon_stop(pid_t daemon)
-{
-    int own = (int)syscall(SYS_pidfd_open, getpid(), 0), stopped = (int)syscall(SYS_pidfd_open, daemon, 0);
-    CHECK(own >= 0 && stopped >= 0);
-    pid_t child = fork();
-    CHECK(child >= 0);
-    if (child == 0 && fork() == 0) {
-        setsid();
-        poll(&(struct pollfd){.fd = own, .events = POLLIN}, 1, -1);
-        syscall(SYS_pidfd_send_signal, stopped, SIGCONT, NULL, 0);
-    }
-    if (child == 0)
-        _exit(0);
-    waitpid(child, NULL, 0);
-    close(own);
-    close(stopped);
-    CHECK(!kill(daemon, SIGSTOP));
-    CHECK_EVENTUALLY(process_state(daemon) == 'T', SOON);
 }
 
 int daemon_port(void)

@@ -16,10 +16,6 @@ ncclResult_t exchange_try(struct member *member);
 /* The pids of each rank's daemon, which last for the job. Collective. */
 const pid_t *daemons_share(struct rank *rank);
 
-/* Stops a daemon. Unlike a rank, it would outlive a failed test in that state, so a guard continues it then.
- */
-void daemon_stop(pid_t daemon);
-
 /* The port at which this node's daemon listens, if it is one. */
 int daemon_port(void);
 

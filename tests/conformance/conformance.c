@@ -1,6 +1,7 @@
 /* Starts jobs and draws cases. */
 #include "tests/conformance/conformance.h"
 
+#include "tests/support/clock.h"
 #include "tests/support/reference.h"
 
 void processes_run(int ranks, void (*body)(struct rank *rank))
@@ -46,4 +47,12 @@ void stream_delay(struct context *context, void *stream)
     for (int i = 0; i < 8; i++)
         CHECK_DEVICE(device_copy_async(memory, memory + 128 * MIB, 128 * MIB, stream));
     context_give(context, memory);
+}
+
+ncclResult_t outcome_await(struct context *context, ncclResult_t result)
+{
+    for (double deadline = clock_now() + 30; on_gpu() && !result && clock_now() < deadline;
+         clock_sleep(0.001))
+        CHECK_NCCL(ncclCommGetAsyncError(context->comm, &result));
+    return result;
 }

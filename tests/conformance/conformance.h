@@ -43,3 +43,6 @@ void context_exercise(struct context *context);
 
 /* On a GPU, keeps the stream busy for a moment, so that work which should wait for it would overtake it. */
 void stream_delay(struct context *context, void *stream);
+
+/* A call fails by itself on host. On a GPU it may succeed, and then its communicator fails. */
+ncclResult_t outcome_await(struct context *context, ncclResult_t result);

@@ -13,15 +13,6 @@ TestSuite(faults, .timeout = TEST_SECONDS);
 
 enum { EVENT_CALLING, EVENT_LEFT, EVENT_STOPPED };
 
-/* A call fails by itself on host. On a GPU it may succeed, and then its communicator fails. */
-static ncclResult_t outcome_await(struct context *context, ncclResult_t result)
-{
-    for (double deadline = clock_now() + 30; on_gpu() && !result && clock_now() < deadline;
-         clock_sleep(0.001))
-        CHECK_NCCL(ncclCommGetAsyncError(context->comm, &result));
-    return result;
-}
-
 static void error_names(const char *word, int number)
 {
     char text[64];
@@ -248,6 +239,97 @@ static void losses_check(struct rank *rank)
 Test(faults, a_rank_that_aborts_or_dies_is_named_and_a_slow_one_is_not)
 {
     processes_run(3, losses_check);
+}
+
+/* Rank 1 waits for rank 0, which makes no call until rank 1 has heard that rank 2 is gone. */
+static void straggler_check(struct rank *rank, unsigned round, bool dies)
+{
+    struct context context = context_open(rank);
+    const struct test_case test = FLOATS(ALL_REDUCE, MIB);
+
+    case_check(&context, &(struct test_case)FLOATS(SHIFT, 4, .root = 1));
+    rank_barrier(rank);
+    if (rank->index == 1) {
+        loss_verify(&context, &test, 2);
+        job_post(rank->job, EVENT_LEFT);
+    } else if (rank->index == 2 && dies) {
+        struct trial *trial = trial_open(&context, &test);
+        job_post(rank->job, EVENT_CALLING);
+        trial_enqueue(trial);
+        pause();
+    } else if (rank->index == 2) {
+        job_post(rank->job, EVENT_CALLING);
+    } else {
+        waiters_await(rank, round);
+        if (dies)
+            job_kill(rank->job, 2);
+        job_await(rank->job, EVENT_LEFT, round);
+    }
+    context_abort(&context);
+}
+
+static void stragglers_check(struct rank *rank)
+{
+    straggler_check(rank, 1, false);
+    straggler_check(rank, 2, true);
+}
+
+Test(faults, a_slow_rank_does_not_hold_up_the_news_of_a_lost_one)
+{
+    processes_run(3, stragglers_check);
+}
+
+static bool stream_is_idle(void *stream)
+{
+    bool idle = false;
+    CHECK_DEVICE(device_stream_query(stream, &idle));
+    return idle;
+}
+
+/* The kernel of rank 0 fails while its application is not looking, and must stay until that does. */
+static void lingerer_check(struct rank *rank, unsigned round, bool finalizes)
+{
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    ncclComm_t comm = NULL, alone = NULL;
+    ncclResult_t state = ncclInProgress;
+
+    config.blocking = !finalizes;
+    context_choose_device(rank->index);
+    ncclCommInitRankConfig(&comm, 2, context_share_id(rank), rank->index, &config);
+    CHECK_EVENTUALLY(!ncclCommGetAsyncError(comm, &state) && state == ncclSuccess, JOB_SECONDS);
+    struct context context = context_adopt(rank, comm);
+    if (rank->index == 1) {
+        job_await(rank->job, EVENT_CALLING, round);
+        context_abort(&context);
+        job_post(rank->job, EVENT_LEFT);
+        return;
+    }
+
+    CHECK_NCCL(ncclAllGather(NULL, NULL, 0, ncclInt8, comm, context.stream));
+    CHECK(!finalizes || ncclCommFinalize(comm) == ncclInProgress);
+    job_post(rank->job, EVENT_CALLING);
+    job_await(rank->job, EVENT_LEFT, round);
+    clock_sleep(0.2);
+    CHECKF(!stream_is_idle(context.stream), "a failed operation looked complete");
+    if (finalizes)
+        CHECK_EVENTUALLY(!ncclCommGetAsyncError(comm, &state) && state == ncclRemoteError, JOB_SECONDS);
+    else
+        CHECK_NCCL(ncclCommShrink(comm, &(int){1}, 1, &alone, NULL, NCCL_SHRINK_ABORT));
+    CHECK_DEVICE(device_stream_synchronize(context.stream));
+    CHECK_NCCL(ncclCommDestroy(alone));
+    context_abort(&context);
+}
+
+static void lingerers_check(struct rank *rank)
+{
+    lingerer_check(rank, 1, true);
+    lingerer_check(rank, 2, false);
+}
+
+Test(faults, a_failed_kernel_outlasts_a_finalize_in_the_background_but_not_a_shrink)
+{
+    SKIP_ON_HOST("on host a call returns its error");
+    processes_run(2, lingerers_check);
 }
 
 static void unread_check(struct rank *rank)

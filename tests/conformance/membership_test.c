@@ -143,6 +143,56 @@ Test(membership, changes_by_shrinking_revoking_growing_and_aborting)
     processes_run(4, changes_check);
 }
 
+/* Rank 2 aborts in place of its part in a shrink, so the child's daemons never hear of it. */
+static void deserter_check(struct rank *rank)
+{
+    struct context world = context_open(rank);
+    ncclComm_t child = NULL;
+
+    rank_barrier(rank);
+    if (rank->index < 2) {
+        CHECK_REFUSED(ncclCommShrink(world.comm, &(int){3}, 1, &child, NULL, NCCL_SHRINK_DEFAULT),
+                      ncclRemoteError, NULL);
+        CHECK(child == NULL);
+        job_post(rank->job, 0);
+    }
+    if (rank->index != 2)
+        job_await(rank->job, 0, 2);
+    CHECK_NCCL(ncclCommAbort(world.comm));
+    world.comm = NULL;
+    context_close(&world);
+}
+
+/* The abort may come before the thread in the background has joined. */
+static void early_abort_check(struct rank *rank)
+{
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    ncclUniqueId id = context_share_id(rank);
+    ncclComm_t comm = NULL;
+
+    config.blocking = rank->index != 0;
+    if (rank->index == 0) {
+        CHECK_EQ(ncclCommInitRankConfig(&comm, rank->count, id, 0, &config), ncclInProgress);
+        CHECK_NCCL(ncclCommAbort(comm));
+    }
+    rank_barrier(rank);
+    if (rank->index != 0)
+        CHECK_REFUSED(ncclCommInitRankConfig(&comm, rank->count, id, rank->index, &config), ncclRemoteError,
+                      "rank 0");
+}
+
+static void desertions_check(struct rank *rank)
+{
+    deserter_check(rank);
+    for (int round = 0; round < 10; round++)
+        early_abort_check(rank);
+}
+
+Test(membership, nobody_waits_for_a_rank_that_aborted_before_it_joined)
+{
+    processes_run(4, desertions_check);
+}
+
 static void bad_setting_check(struct rank *rank)
 {
     ncclComm_t comm = NULL;

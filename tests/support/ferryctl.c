@@ -1,8 +1,15 @@
-/* Runs ferryctl and parses its JSON. */
+/* Runs ferryctl and parses its JSON, and stops the daemon that it finds. */
 #include "tests/support/ferryctl.h"
 
-#include "tests/support/check.h"
+#include "tests/support/clock.h"
+#include "tests/support/process.h"
 #include "tests/support/sandbox.h"
+
+#include <poll.h>
+#include <signal.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 enum { MAX_WORDS = 32 };
 
@@ -37,6 +44,26 @@ pid_t ferryctl_daemon_pid(void)
     pid_t pid = (pid_t)json_member_integer(status, "pid");
     json_decref(status);
     return pid;
+}
+
+void daemon_stop(pid_t daemon)
+{
+    int own = (int)syscall(SYS_pidfd_open, getpid(), 0), stopped = (int)syscall(SYS_pidfd_open, daemon, 0);
+    CHECK(own >= 0 && stopped >= 0);
+    pid_t child = fork();
+    CHECK(child >= 0);
+    if (child == 0 && fork() == 0) {
+        setsid();
+        poll(&(struct pollfd){.fd = own, .events = POLLIN}, 1, -1);
+        syscall(SYS_pidfd_send_signal, stopped, SIGCONT, NULL, 0);
+    }
+    if (child == 0)
+        _exit(0);
+    waitpid(child, NULL, 0);
+    close(own);
+    close(stopped);
+    CHECK(!kill(daemon, SIGSTOP));
+    CHECK_EVENTUALLY(process_state(daemon) == 'T', 30);
 }
 
 long long json_member_integer(const json_t *object, const char *key)

@@ -17,6 +17,10 @@ json_t *ferryctl_parse(const char *const words[]);
 
 pid_t ferryctl_daemon_pid(void);
 
+/* Stops a daemon. Unlike a rank, it would outlive a failed test in that state, so a guard continues it then.
+ */
+void daemon_stop(pid_t daemon);
+
 /* These fail, showing the object, unless it has such a member. */
 long long json_member_integer(const json_t *object, const char *key);
 const char *json_member_string(const json_t *object, const char *key);

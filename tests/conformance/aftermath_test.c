@@ -1,0 +1,247 @@
+/* What a failure across nodes leaves of a rank's buffers and communicators, and aborts that get no help. */
+#include "tests/conformance/conformance.h"
+
+#include "tests/support/clock.h"
+#include "tests/support/ferryctl.h"
+#include "tests/support/process.h"
+
+#include <pthread.h>
+#include <signal.h>
+
+TestSuite(aftermath, .timeout = TEST_SECONDS);
+
+enum { DATA = 1, POISON = 7 };
+enum { EVENT_CALLING, EVENT_STOPPED, EVENT_POISONED };
+
+/* More than a connection's buffers hold. */
+#define BYTES (32 * MIB)
+
+/* For a rank to get as far as it can by itself. If it is slower, the test only checks less. */
+#define SETTLE_SECONDS 0.3
+
+/* Ranks 0 and 2 share a node. */
+static void trio_run(void (*body)(struct rank *rank), const void *argument)
+{
+    job_finish(job_start(&(struct job_options){.ranks = 3,
+                                               .node_of = (const int[]){0, 1, 0},
+                                               .body = body,
+                                               .argument = argument,
+                                               .seconds = JOB_SECONDS}));
+}
+
+static char *buffer_open(const struct context *context)
+{
+    void *buffer, *handle;
+    CHECK_NCCL(ncclMemAlloc(&buffer, BYTES));
+    CHECK_NCCL(ncclCommRegister(context->comm, buffer, BYTES, &handle));
+    return buffer;
+}
+
+static void buffer_expect(const char *buffer, int byte)
+{
+    for (size_t at = 0; at < BYTES; at++)
+        CHECKF(buffer[at] == byte, "byte %zu is %d, not %d", at, buffer[at], byte);
+}
+
+static ncclResult_t transfer(const struct context *context, char *buffer, int sender)
+{
+    int peer = 1 - context->index;
+    return context->index == sender ? ncclSend(buffer, BYTES, ncclInt8, peer, context->comm, NULL)
+                                    : ncclRecv(buffer, BYTES, ncclInt8, peer, context->comm, NULL);
+}
+
+static void context_abort(struct context *context)
+{
+    CHECK_NCCL(ncclCommAbort(context->comm));
+    context->comm = NULL;
+}
+
+/* A transfer between ranks 0 and 1, which rank 0 gives up half done. Rank 2 sets the scene. */
+struct scene {
+    int sender;
+    bool is_warm; /* the other node has reached rank 0's buffer before */
+    bool revokes; /* rank 0 does, and otherwise it finds that rank 2 has aborted */
+};
+
+static void *revoke_on_cue(void *argument)
+{
+    const struct context *context = argument;
+    job_await(context->rank->job, EVENT_STOPPED, 2);
+    CHECK_NCCL(ncclCommRevoke(context->comm, NCCL_REVOKE_DEFAULT));
+    return NULL;
+}
+
+static void quitter_play(struct context *context, const struct scene *scene, char *buffer)
+{
+    pthread_t revoker;
+    char byte;
+
+    CHECK(!scene->revokes || !pthread_create(&revoker, NULL, revoke_on_cue, context));
+    CHECK_NCCL(ncclGroupStart());
+    CHECK_NCCL(transfer(context, buffer, scene->sender));
+    CHECK_NCCL(ncclRecv(&byte, 1, ncclInt8, 2, context->comm, NULL));
+    CHECK_REFUSED(ncclGroupEnd(), ncclRemoteError, scene->revokes ? "rank 0" : "rank 2");
+    memset(buffer, POISON, BYTES);
+    job_post(context->rank->job, EVENT_POISONED);
+    CHECK(!scene->revokes || !pthread_join(revoker, NULL));
+}
+
+/* The sender is stopped before it has the grant. If that is rank 0, it goes on once the other node is. */
+static void director_play(struct context *context, const struct scene *scene, pid_t daemon)
+{
+    struct job *job = context->rank->job;
+
+    job_await(job, EVENT_CALLING, 1);
+    clock_sleep(SETTLE_SECONDS);
+    job_stop(job, scene->sender);
+    job_post(job, EVENT_STOPPED);
+    clock_sleep(SETTLE_SECONDS);
+    if (scene->sender == 0) {
+        daemon_stop(daemon);
+        job_continue(job, 0);
+        clock_sleep(SETTLE_SECONDS);
+    }
+    if (scene->revokes)
+        job_post(job, EVENT_STOPPED);
+    else
+        context_abort(context);
+    job_await(job, EVENT_POISONED, 1);
+    CHECK(!kill(scene->sender == 0 ? daemon : job_pid(job, 1), SIGCONT));
+}
+
+static void scene_play(struct rank *rank)
+{
+    const struct scene *scene = rank->argument;
+    struct context context = context_open(rank);
+    char *buffer = buffer_open(&context);
+    pid_t daemon = ferryctl_daemon_pid();
+
+    rank_broadcast(rank, 1, &daemon, sizeof(daemon));
+    if (scene->is_warm && rank->index < 2)
+        CHECK_NCCL(transfer(&context, buffer, scene->sender));
+    if (rank->index == scene->sender) {
+        memset(buffer, DATA, BYTES);
+        job_post(rank->job, EVENT_CALLING);
+    } else if (rank->index < 2) {
+        job_await(rank->job, EVENT_STOPPED, 1);
+    }
+
+    if (rank->index == 0)
+        quitter_play(&context, scene, buffer);
+    else if (rank->index == 2)
+        director_play(&context, scene, daemon);
+    else if (transfer(&context, buffer, scene->sender) == ncclSuccess)
+        buffer_expect(buffer, DATA);
+    else
+        CHECK_CONTAINS(ncclGetLastError(NULL), scene->revokes ? "rank 0" : "rank 2");
+    rank_barrier(rank);
+    if (rank->index == 0)
+        buffer_expect(buffer, POISON);
+    context_abort(&context);
+    CHECK_NCCL(ncclMemFree(buffer));
+    context_close(&context);
+}
+
+#define SKIP_ON_GPU_FOR_SCENES() SKIP_ON_GPU("stopping a process does not stop its kernels")
+
+Test(aftermath, a_receive_that_failed_is_not_written_any_more)
+{
+    SKIP_ON_GPU_FOR_SCENES();
+    trio_run(scene_play, &(struct scene){.sender = 1});
+}
+
+Test(aftermath, nor_is_one_that_was_revoked)
+{
+    SKIP_ON_GPU_FOR_SCENES();
+    trio_run(scene_play, &(struct scene){.sender = 1, .is_warm = true, .revokes = true});
+}
+
+Test(aftermath, a_send_that_failed_does_not_deliver_what_its_buffer_holds_later)
+{
+    SKIP_ON_GPU_FOR_SCENES();
+    trio_run(scene_play, &(struct scene){.sender = 0, .is_warm = true});
+}
+
+static void mismatch_check(struct rank *rank)
+{
+    struct context context = context_open(rank);
+    char *buffer = buffer_open(&context), *out = buffer + BYTES / 2;
+    size_t count = MIB + (rank->index == 2);
+
+    CHECK_NCCL(ncclAlltoAll(buffer, out, MIB, ncclInt8, context.comm, context.stream));
+    context_wait(&context);
+    rank_barrier(rank);
+    ncclResult_t result = ncclAlltoAll(buffer, out, count, ncclInt8, context.comm, context.stream);
+    CHECK_REFUSED(outcome_await(&context, result), ncclInvalidUsage, "1048577");
+    rank_barrier(rank);
+    context_abort(&context);
+    context_close(&context);
+    CHECK_NCCL(ncclMemFree(buffer));
+}
+
+Test(aftermath, a_mismatch_keeps_its_details_when_buffers_are_taken_back)
+{
+    trio_run(mismatch_check, NULL);
+}
+
+static void restart_check(struct rank *rank)
+{
+    struct context world = context_open(rank),
+                   local = context_split(&world, job_node(rank->job, rank->index), 0);
+    pid_t daemon = ferryctl_daemon_pid();
+
+    context_exercise(&world);
+    rank_barrier(rank);
+    if (rank->index == 0) {
+        CHECK(!kill(daemon, SIGKILL));
+        CHECK_EVENTUALLY(!process_alive(daemon), JOB_SECONDS);
+    }
+    rank_barrier(rank);
+    ncclResult_t result = ncclAllGather(NULL, NULL, 0, ncclInt8, world.comm, world.stream);
+    CHECK_REFUSED(outcome_await(&world, result), ncclRemoteError, "daemon");
+    rank_barrier(rank);
+    context_abort(&world);
+    context_close(&world);
+    context_exercise(&local);
+    context_close(&local);
+
+    world = context_open(rank);
+    context_exercise(&world);
+    context_close(&world);
+}
+
+Test(aftermath, a_lost_daemon_fails_only_communicators_that_span_nodes)
+{
+    trio_run(restart_check, NULL);
+}
+
+static void lonely_abort_check(struct rank *rank)
+{
+    struct context context = context_open(rank);
+    pid_t daemon = ferryctl_daemon_pid();
+
+    context_exercise(&context);
+    rank_barrier(rank);
+    if (rank->index == 0) {
+        job_stop(rank->job, 1);
+        job_stop(rank->job, 2);
+        daemon_stop(daemon);
+        context_abort(&context);
+        CHECK(!kill(daemon, SIGCONT));
+        job_continue(rank->job, 1);
+        job_continue(rank->job, 2);
+    }
+    rank_barrier(rank);
+    if (rank->index != 0) {
+        ncclResult_t result = ncclAllGather(NULL, NULL, 0, ncclInt8, context.comm, context.stream);
+        CHECK_REFUSED(outcome_await(&context, result), ncclRemoteError, "rank 0");
+    }
+    rank_barrier(rank);
+    context_abort(&context);
+    context_close(&context);
+}
+
+Test(aftermath, an_abort_returns_while_every_peer_and_the_daemon_are_stopped)
+{
+    trio_run(lonely_abort_check, NULL);
+}
