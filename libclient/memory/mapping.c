@@ -296,29 +296,18 @@ static struct mapping *open_remote(struct device *device, const struct imported_
     return mapping;
 }
 
-static bool grant_all(const struct mapping *mapping, char *base, const struct imported_segment *segments,
-                      size_t count)
-{
-    for (size_t i = 0; i < count; i++) {
-        struct segment_handle handle = handle_of(&segments[i]);
-        const struct piece *piece = &mapping->pieces[i];
-        if (!segment_grant(mapping->device, mapping->type, base + piece->offset, piece->segment.size,
-                           handle.on_device ? device_by_uuid(handle.uuid) : NULL))
-            return false;
-    }
-    return true;
-}
-
+/* A block or a legacy allocation, each of which is one segment. */
 static struct mapping *open_own(struct device *device, char *base, const struct imported_segment *segments,
                                 size_t count, void **address)
 {
+    struct segment_handle handle = handle_of(segments);
     struct mapping *mapping = mapping_new(device, segments, count);
     if (!mapping)
         return NULL;
     *address = base;
-    if (handle_of(segments).is_block
-            ? (mapping->block = block_share(device, segments->segment.serial, address)) != NULL
-            : grant_all(mapping, base, segments, count))
+    if (handle.is_block ? (mapping->block = block_share(device, segments->segment.serial, address)) != NULL
+                        : segment_grant(device, mapping->type, base, mapping->size,
+                                        handle.on_device ? device_by_uuid(handle.uuid) : NULL))
         return mapping;
     free(mapping);
     return NULL;
@@ -353,8 +342,9 @@ static struct mapping *open_any(struct device *device, uint64_t base, const stru
                                 size_t count, void **address)
 {
     struct segment_handle handle = handle_of(segments);
-    /* The application may unmap its file after a failure, while another thread's rank still reads it. */
-    if (handle.process == process_token() && (handle.is_block || handle.type != SEGMENT_FILE))
+    /* After a failure the application may unmap its memory while another thread's rank still reads it, so
+     * that rank gets a mapping of its own. A process cannot open its own legacy handles. */
+    if (handle.process == process_token() && (handle.is_block || handle.type == SEGMENT_LEGACY))
         return open_own(device, (char *)base, segments, count, address);
     struct mapping *mapping = open_remote(device, segments, count, address);
     if (mapping || handle.type != SEGMENT_LEGACY)

@@ -1,7 +1,7 @@
 /*
  * Other ranks' segments, mapped for a device of this process. Mappings are counted and shared: segments that
- * the device already has in that order cost no import. This process's blocks and GPU memory are used where
- * they are. No descriptor stays open.
+ * the device already has in that order cost no import. This process's blocks and legacy memory are used
+ * where they are. No descriptor stays open.
  */
 #pragma once
 

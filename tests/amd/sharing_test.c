@@ -79,7 +79,7 @@ static void threads_check(struct context *context)
     context_exercise(context);
     buffer_check(context, buffer_large(context, MEMORY_LIBRARY), "ready");
     buffer_check(context, buffer_large(context, MEMORY_PLAIN), "ready");
-    CHECK_EQ(standin.calls("hipIpcOpenMemHandle") + standin.calls("hipMemImportFromShareableHandle"), 0);
+    CHECK_EQ(standin.calls("hipIpcOpenMemHandle"), 0);
     CHECK(standin.calls("hipDeviceEnablePeerAccess") >= 2);
 }
 

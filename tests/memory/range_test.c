@@ -86,7 +86,7 @@ Test(range, every_kind_is_shared_between_processes)
 static void every_kind_of_thread(struct rank *rank, struct device *device)
 {
     every_kind(rank, device);
-    CHECK(!device->is_gpu || mapping_count().imports == 0);
+    CHECK(shares_segments(device) || mapping_count().imports == 0);
 }
 
 Test(range, every_kind_is_shared_between_threads)

@@ -1,6 +1,7 @@
 /* Registration beside ranks that are stopped or dead, and without a daemon. These must run without MPS. */
 #include "tests/registration/registration.h"
 
+#include "kernels/include/nccl_device.h"
 #include "tests/support/clock.h"
 #include "tests/support/ferryctl.h"
 #include "tests/support/process.h"
@@ -161,6 +162,34 @@ Test(faults, no_peer_writes_the_output_of_a_rank_that_gave_up)
 {
     SKIP_ON_HOST("only a GPU's AllReduce writes its peers' outputs");
     ranks_run(3, late_writer);
+}
+
+/* Rank 1 reads as a kernel would that had yet to notice the abort. */
+static void freed_under_thread(struct context *context)
+{
+    struct buffer buffer = buffer_new(MEMORY_LIBRARY, 20 * MIB);
+    ncclWindow_t window = buffer_window(context, &buffer);
+    unsigned char seen = 0;
+    void *lent;
+
+    CHECK_DEVICE(device_memset(buffer.base, 40 + context->index, 1));
+    CHECK_NCCL(ncclGetPeerDevicePointer(window, 0, 0, &lent));
+    for (int turn = 0; turn < 2; turn++) {
+        rank_barrier(context->rank);
+        if (turn != context->index)
+            continue;
+        CHECK_DEVICE(device_download(&seen, lent, 1));
+        CHECK_EQ(seen, 40);
+        CHECK_NCCL(ncclCommAbort(context->comm));
+        context->comm = NULL;
+        buffer_free(&buffer);
+    }
+}
+
+Test(faults, a_rank_of_the_same_process_can_read_what_an_aborted_one_has_freed)
+{
+    SKIP_WITHOUT_SEGMENTS();
+    threads_run(2, freed_under_thread);
 }
 
 static void *window_expect_failure(void *argument)
