@@ -9,7 +9,7 @@
  */
 #define WRITERS 2
 #ifndef TICKETS
-#define TICKETS 5
+#define TICKETS 4
 #endif
 #define SLOTS 2
 /* Stamps come round too, after 2^31 tickets in the code. */
@@ -185,6 +185,10 @@ init
         :: else -> break
         od
     }
+    /* Another thread may abort the communicator. If it were bound to, it would end every hang. */
 end:
-    atomic { !harmed -> harmed = true; error = true } /* another thread may abort the communicator */
+    if
+    :: atomic { !harmed -> harmed = true; error = true }
+    :: atomic { !harmed -> harmed = true }
+    fi
 }

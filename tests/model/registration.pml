@@ -369,6 +369,8 @@ init
     :: atomic { !harmed -> harm(0) }
     :: atomic { !harmed -> harm(1) }
 #endif
-    :: timeout -> assert(completed[0] + completed[1] < 2 * OPERATIONS || !(mapped[0] | mapped[1]))
+    :: true -> /* no fault comes to end a hang */
+        timeout;
+        assert(completed[0] + completed[1] < 2 * OPERATIONS || !(mapped[0] | mapped[1]))
     fi
 }
