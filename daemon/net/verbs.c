@@ -104,11 +104,23 @@ static struct port *verbs_port_open(const struct port_request *request, char *fa
     return &port->port;
 }
 
-static void verbs_port_close(struct port *port)
+void port_hold(const struct verbs_port *port)
 {
-    struct verbs_port *own = CONTAINER_OF(port, struct verbs_port, port);
+    __atomic_fetch_add(&((struct verbs_port *)port)->holds, 1, __ATOMIC_RELAXED);
+}
+
+void port_put(const struct verbs_port *port)
+{
+    struct verbs_port *own = (struct verbs_port *)port;
+    if (__atomic_fetch_sub(&own->holds, 1, __ATOMIC_ACQ_REL))
+        return;
     domain_put(own->domain);
     free(own);
+}
+
+static void verbs_port_close(struct port *port)
+{
+    port_put(CONTAINER_OF(port, struct verbs_port, port));
 }
 
 /* No region has relaxed ordering, with which a signal could pass its data. */

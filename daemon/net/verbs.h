@@ -64,6 +64,7 @@ struct verbs_port {
     uint8_t traffic_class, service_level, timeout, retries;
     uint32_t pairs;
     bool flushes_host;
+    unsigned holds; /* beside its owner's; atomic */
 };
 
 struct verbs_region {
@@ -76,6 +77,11 @@ struct token {
     uint32_t key, jack;
     uint32_t on_gpu;
 };
+
+/* verbs.c. Any thread may hold a port that is open, but only the control thread may be the last to let go. */
+
+void port_hold(const struct verbs_port *port);
+void port_put(const struct verbs_port *port);
 
 /* verbs_nics.c, for the control thread but for the last. */
 
@@ -103,7 +109,8 @@ struct pairs {
     struct worker *worker;
     pthread_t thread;
     bool joining;
-    bool cancelled, ended; /* atomic */
+    bool cancelled, ended; /* atomic; see pairs_abandon() */
+    void (*abandoned)(void *pairs);
     int error;
 };
 
@@ -111,6 +118,9 @@ struct pairs {
 bool pairs_open(struct pairs *pairs, const struct verbs_port *port, uint32_t count, struct ibv_cq *cq,
                 char *fault);
 void pairs_close(struct pairs *pairs);
+
+/* Calls `then` to close them: now, or if their thread is still at work, later on the control thread. */
+void pairs_abandon(struct pairs *pairs, void (*then)(void *pairs));
 
 /* Sends their numbers and address, in a message that has its other fields set. */
 void pairs_tell(const struct pairs *pairs, struct net_link *link, Ferry__VerbsMessage *message);
@@ -140,6 +150,7 @@ struct connection {
     struct pairs pairs;
     uint32_t charged; /* queue pairs */
     struct ibv_cq *cq;
+    struct bell *bell; /* of `cq`, and held */
     bool armed;
 
     /* Transfers in the order posted. The cursors are the first that each stage has yet to take, or NULL. */

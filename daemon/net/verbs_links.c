@@ -16,6 +16,7 @@ struct bell {
     SLIST_ENTRY(bell) link;
     struct watch watch;
     struct ibv_comp_channel *channel;
+    unsigned holds; /* beside its mesh's; atomic */
 };
 
 struct verbs_mesh {
@@ -35,13 +36,20 @@ bool verbs_mesh_open(struct net_mesh *mesh, struct port *port, char *fault)
     return true;
 }
 
+static void bell_put(struct bell *bell)
+{
+    if (!bell || __atomic_fetch_sub(&bell->holds, 1, __ATOMIC_ACQ_REL))
+        return;
+    ibv_destroy_comp_channel(bell->channel);
+    free(bell);
+}
+
 void verbs_mesh_close(struct net_mesh *mesh)
 {
     struct verbs_mesh *state = mesh->state;
-    for (struct bell *bell; (bell = SLIST_FIRST(&state->bells)); free(bell)) {
+    for (struct bell *bell; (bell = SLIST_FIRST(&state->bells)); bell_put(bell)) {
         SLIST_REMOVE_HEAD(&state->bells, link);
         worker_watch(mesh->worker, &bell->watch, 0);
-        ibv_destroy_comp_channel(bell->channel);
     }
     free(state);
 }
@@ -58,13 +66,13 @@ static void on_bell(struct watch *watch, uint32_t events)
     }
 }
 
-static struct ibv_comp_channel *channel_get(struct net_mesh *mesh, struct ibv_context *context)
+static struct bell *bell_find(struct net_mesh *mesh, struct ibv_context *context)
 {
     struct verbs_mesh *state = mesh->state;
     struct bell *bell;
     SLIST_FOREACH(bell, &state->bells, link)
     if (bell->channel->context == context)
-        return bell->channel;
+        return bell;
     struct ibv_comp_channel *channel = ibv_create_comp_channel(context);
     if (!channel)
         return NULL;
@@ -73,7 +81,7 @@ static struct ibv_comp_channel *channel_get(struct net_mesh *mesh, struct ibv_co
     *bell = (struct bell){.watch = {.ready = on_bell, .fd = channel->fd}, .channel = channel};
     SLIST_INSERT_HEAD(&state->bells, bell, link);
     worker_watch(mesh->worker, &bell->watch, EPOLLIN);
-    return channel;
+    return bell;
 }
 
 /* Connections. */
@@ -105,21 +113,33 @@ void connection_fail(struct connection *connection, const char *fault)
     link_fail(connection->link, "%s", fault);
 }
 
+/* Its link and its mesh may be gone. */
+static void connection_end(void *pairs)
+{
+    struct connection *connection = CONTAINER_OF(pairs, struct connection, pairs);
+    pairs_close(pairs);
+    if (connection->cq)
+        ibv_destroy_cq(connection->cq);
+    bell_put(connection->bell);
+    port_put(connection->port);
+    free(connection);
+}
+
 static void connection_free(struct connection *connection)
 {
     connection_activate(connection, false);
-    pairs_close(&connection->pairs);
-    if (connection->cq)
-        ibv_destroy_cq(connection->cq);
-    free(connection);
+    port_hold(connection->port);
+    pairs_abandon(&connection->pairs, connection_end);
 }
 
 static bool connection_offer(struct connection *connection, uint32_t rank, char *fault)
 {
     const struct verbs_port *port = connection->port;
     struct ibv_context *context = port->domain->jack->device->context;
-    struct ibv_comp_channel *channel = channel_get(connection->link->mesh, context);
-    if (!channel || !(connection->cq = ibv_create_cq(context, SEND_DEPTH, connection, channel, 0)))
+    struct bell *bell = connection->bell = bell_find(connection->link->mesh, context);
+    if (bell)
+        __atomic_fetch_add(&bell->holds, 1, __ATOMIC_RELAXED);
+    if (!bell || !(connection->cq = ibv_create_cq(context, SEND_DEPTH, connection, bell->channel, 0)))
         return verbs_fault(fault, port->domain->jack, "make a completion queue");
     uint32_t count = link_loops_back(connection->link) ? 1 : port->pairs;
     if (!pairs_open(&connection->pairs, port, count, connection->cq, fault))

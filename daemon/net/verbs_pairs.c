@@ -56,9 +56,20 @@ bool pairs_open(struct pairs *pairs, const struct verbs_port *port, uint32_t cou
     return true;
 }
 
+/*
+ * The thread may be in the kernel for a second more, which a worker must not wait out. Both it and this set
+ * `ended`, and the second to do so goes on. No work has been posted to pairs that are still being joined.
+ */
+void pairs_abandon(struct pairs *pairs, void (*then)(void *pairs))
+{
+    pairs->abandoned = then;
+    __atomic_store_n(&pairs->cancelled, true, __ATOMIC_RELAXED);
+    if (!pairs->joining || __atomic_exchange_n(&pairs->ended, true, __ATOMIC_SEQ_CST))
+        then(pairs);
+}
+
 void pairs_close(struct pairs *pairs)
 {
-    __atomic_store_n(&pairs->cancelled, true, __ATOMIC_RELAXED);
     if (pairs->joining)
         pthread_join(pairs->thread, NULL);
     for (uint32_t i = 0; i < pairs->count; i++)
@@ -156,8 +167,10 @@ static void *pairs_join_run(void *argument)
         pairs->error = pair_join(pairs, pairs->list[i], far, far->pairs[i]);
     if (pairs->loop && !pairs->error)
         pairs->error = pair_join(pairs, pairs->loop, &near, pairs->loop->qp_num);
-    __atomic_store_n(&pairs->ended, true, __ATOMIC_SEQ_CST);
-    worker_wake(pairs->worker);
+    if (__atomic_exchange_n(&pairs->ended, true, __ATOMIC_SEQ_CST))
+        control_defer(pairs->abandoned, pairs);
+    else
+        worker_wake(pairs->worker);
     return NULL;
 }
 

@@ -1,0 +1,16 @@
+/* What the files under test refer to, and call neither before a join has ended nor to close a link. */
+#include <stdlib.h>
+
+#define UNREACHED(name)                                                                                      \
+    void name(void)                                                                                          \
+    {                                                                                                        \
+        abort();                                                                                             \
+    }
+
+UNREACHED(link_fail)
+UNREACHED(link_tell)
+UNREACHED(token_read)
+UNREACHED(transfers_add)
+UNREACHED(transfers_advance)
+UNREACHED(verbs_fault)
+UNREACHED(worker_watch)
