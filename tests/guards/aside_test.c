@@ -25,7 +25,7 @@ static int lingerer_make(void)
     static char bytes[65536];
     struct sockaddr_in name = {AF_INET, htons((uint16_t)port), {htonl(INADDR_LOOPBACK)}, {0}};
     int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    CHECK(!setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &(int){sizeof bytes}, sizeof(int)));
+    CHECK(fd >= 0 && !setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &(int){sizeof bytes}, sizeof(int)));
     CHECK(!connect(fd, (struct sockaddr *)&name, sizeof name));
     while (send(fd, bytes, sizeof bytes, MSG_DONTWAIT) > 0)
         ;
@@ -226,8 +226,10 @@ static void pinner_die(struct rank *rank)
     struct party *party = party_open(rank);
     int gate = rank->index == 1 ? gate_shut() : -1;
     rank_barrier(rank);
-    if (rank->index == 0)
+    if (gate < 0) {
         pinning_run(party);
+        FAIL("the memory was pinned while the gate was shut");
+    }
     arrivals_await(gate, 1);
     job_kill(rank->job, 0);
     CHECK_EQ(remote_await(party->member, 0), REMOTE_DIED);
