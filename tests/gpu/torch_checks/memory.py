@@ -16,7 +16,7 @@ POOL_ELEMENTS = 2**22  # enough for a segment of its own
 
 
 def case_expandable_segments(rank: Rank) -> None:
-    """A graph's buffers span several pieces of a segment, which then shrinks and grows at the same address."""
+    """A graph's buffers span several pieces of a segment, which then shrinks and grows again."""
     rank.need_gpu()
     for size in 2**22, 2**23 + 1:
         graph_check(rank, size)
