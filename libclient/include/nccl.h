@@ -260,7 +260,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm);
 /* Ends this rank's work, but keeps the communicator to be split, shrunk or destroyed. */
 ncclResult_t ncclCommRevoke(ncclComm_t comm, int revokeFlags);
 
-/* Gives an idle communicator's memory up, and takes it back. */
+/* Collective. They give the communicator's staging memory up, and take it back. It runs nothing between. */
 ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags);
 ncclResult_t ncclCommResume(ncclComm_t comm);
 
@@ -373,7 +373,7 @@ ncclResult_t ncclWaitSignal(int nDesc, ncclWaitSignalDesc_t *signalDescs, ncclCo
 ncclResult_t ncclGroupStart(void);
 ncclResult_t ncclGroupEnd(void);
 
-/* Ends a group by estimating its time instead of running it. */
+/* Ends a group by estimating its time, in microseconds, instead of running it. */
 ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *simInfo);
 
 /* ---- Reading settings ---- */

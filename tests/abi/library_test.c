@@ -166,3 +166,26 @@ Test(library, rccl_dumps_a_communicator, .init = daemon_choose, .fini = daemon_e
     for (int rank = 0; rank < 2; rank++)
         cr_expect_eq(FUNCTION(library, ncclCommDestroy)(comms[rank]), ncclSuccess);
 }
+
+/* The collectives that only a ROCm build of PyTorch calls, through the library that it loads. */
+Test(library, rccl_runs_its_all_to_alls, .init = daemon_choose, .fini = daemon_end)
+{
+    static const size_t counts[2][2] = {{1, 2}, {2, 0}}, places[2][2] = {{2, 0}, {0, 2}};
+    int in[2][3] = {{1, 2, 3}, {4, 5, 6}}, even[2][2] = {0}, uneven[2][3] = {0};
+    void *library = library_open(&forms[2]);
+    ncclComm_t comms[2];
+
+    cr_assert_eq(FUNCTION(library, ncclCommInitAll)(comms, 2, (int[]){0, 0}), ncclSuccess);
+    FUNCTION(library, ncclGroupStart)();
+    for (int rank = 0; rank < 2; rank++) {
+        FUNCTION(library, ncclAllToAll)(in[rank], even[rank], 1, ncclInt, comms[rank], NULL);
+        FUNCTION(library, ncclAllToAllv)(in[rank], counts[rank], places[rank], uneven[rank], counts[rank],
+                                         places[rank], ncclInt, comms[rank], NULL);
+    }
+    cr_assert_eq(FUNCTION(library, ncclGroupEnd)(), ncclSuccess, "%s",
+                 FUNCTION(library, ncclGetLastError)(NULL));
+    cr_expect_arr_eq(even, ((int[2][2]){{1, 4}, {2, 5}}), sizeof even);
+    cr_expect_arr_eq(uneven, ((int[2][3]){{4, 5, 3}, {1, 2, 0}}), sizeof uneven);
+    for (int rank = 0; rank < 2; rank++)
+        cr_expect_eq(FUNCTION(library, ncclCommDestroy)(comms[rank]), ncclSuccess);
+}

@@ -9,6 +9,7 @@
 #define RCCL_GATHER_SCATTER 1
 #define RCCL_ALLTOALLV 1
 #define RCCL_ALLREDUCE_WITH_BIAS 1
+#define RCCL_SUSPEND_RESUME 1
 
 /* Away from AMD's platform a HIP stream is a CUDA stream, as in HIP's own headers. */
 #if !defined(FERRY_BUILD) && !defined(FERRY_HIP_STREAMS)
