@@ -8,7 +8,8 @@
 
 TestSuite(suspend, .timeout = TEST_SECONDS);
 
-enum { EVENT_CALLING, WINDOW_BYTES = 4096 };
+enum { EVENT_CALLING };
+enum { WINDOW_BYTES = 4096 };
 
 static uint64_t stat_of(ncclComm_t comm, ncclCommMemStat_t stat)
 {
