@@ -8,6 +8,7 @@
 
 #include "daemon/comm.h"
 #include "daemon/exchange.h"
+#include "daemon/farewell.h"
 #include "daemon/peers/cluster.h"
 #include "daemon/peers/meeting.h"
 #include "daemon/peers/proof.h"
@@ -462,9 +463,10 @@ static void member_depart(struct member *member, enum failure_cause cause)
 const char *rendezvous_serve_leave(struct client *client, const Ferry__Leave *leave)
 {
     struct member *member = table_find(&client->members, leave->member);
+    const struct comm *aborted = member && leave->aborted ? member->comm : NULL;
     if (member)
         member_depart(member, leave_cause(leave));
-    client_reply(client, NOTICE(LEFT, left, leave->member));
+    farewell_give(client, leave->member, aborted);
     return NULL;
 }
 
@@ -474,4 +476,5 @@ void rendezvous_forget(struct client *client)
     for (struct member *member; (member = table_next(&client->members, &(struct table_cursor){0}));)
         member_depart(member, FAILURE_DIED);
     table_free(&client->members);
+    farewells_forget(client);
 }

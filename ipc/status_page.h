@@ -82,10 +82,11 @@ enum setup_kind { SETUP_OTHER, SETUP_WINDOW, SETUP_DEVICE_COMM };
 struct status_page {
     /* Written by the rank's API calls. */
     uint32_t version;
-    uint32_t error_seen;  /* the application has read the error or aborted, so a failed kernel may end */
-    uint64_t enqueued;    /* operations, not counting those captured into graphs */
-    uint64_t collectives; /* called or captured, plus one; 0 if they are not counted */
-    uint64_t reserved1[5];
+    uint32_t error_seen;   /* the application has read the error or aborted, so a failed kernel may end */
+    uint64_t enqueued;     /* operations, not counting those captured into graphs */
+    uint64_t collectives;  /* called or captured, plus one; 0 if they are not counted */
+    uint64_t copies_until; /* it may be putting into neighbours' windows while `completed` is less */
+    uint64_t reserved1[4];
 
     /* Written by the rank's executor. */
     uint64_t completed; /* of `enqueued` */

@@ -16,6 +16,17 @@ static uint32_t round_blocks(const struct rma_round *round, uint32_t most)
     return tiles > most ? most : tiles ? (uint32_t)tiles : 1;
 }
 
+/* For the daemon, when a neighbour aborts. A graph may be replayed at any time. */
+static void copies_note(struct status_page *status, const struct rma_launch *launch)
+{
+    const struct rma_round *round = &launch->round;
+    uint64_t until = launch->completed ? launch->completed : UINT64_MAX;
+
+    for (const struct rma_op *op = round->ops; op < round->ops + round->count; op++)
+        if (op->kind == RMA_COPY && op->amount && status->copies_until < until)
+            __atomic_store_n(&status->copies_until, until, __ATOMIC_SEQ_CST);
+}
+
 static ncclResult_t round_launch(struct engine *engine, struct rma_batch *calls)
 {
     struct rma_launch launch = {.context = engine->launch.context};
@@ -28,6 +39,7 @@ static ncclResult_t round_launch(struct engine *engine, struct rma_batch *calls)
         launch.completed = before + launch.work_count;
         __atomic_store_n(enqueued, launch.completed, __ATOMIC_RELEASE);
     }
+    copies_note(engine->status, &launch);
     ncclResult_t result = gpu_launch(&calls->gin->kernel, launch.blocks, GPU_THREADS, &launch, engine->stream,
                                      engine->capture.active ? NULL : engine->order.event);
     if (result != ncclSuccess)

@@ -46,7 +46,10 @@ static bool runner_step(struct runner *runner, struct rma_batch *batch)
     if (!round->count) {
         round_take(round, batch);
         __atomic_fetch_add(&status->enqueued, round->count, __ATOMIC_RELEASE);
+        __atomic_store_n(&status->copies_until, UINT64_MAX, __ATOMIC_RELAXED);
+        system_fence();
         failure = round_copy(round, status);
+        __atomic_store_n(&status->copies_until, 0, __ATOMIC_RELEASE);
     }
     bool done = !failure && rma_advance(round, &runner->cursor);
     if (runner->cursor.landing && runner->cursor.started != started)

@@ -10,9 +10,12 @@
 #include <unistd.h>
 
 #include "ipc/log.h"
+#include "ipc/monotonic.h"
 #include "libclient/error.h"
 #include "libclient/session/network.h"
 #include "libclient/session/session.h"
+
+enum { FAREWELL_MS = 300 }; /* in case the daemon is stopped */
 
 static bool status_make(struct member *member)
 {
@@ -228,6 +231,7 @@ void member_note_left(uint64_t number)
     const struct member *member = table_find(&session.members, number);
     if (member && member->state == MEMBER_LEFT)
         member_destroy(table_remove(&session.members, number));
+    pthread_cond_broadcast(&session.changed);
 }
 
 void member_watch(struct member *member, ncclResult_t (*check)(void *context), void *context)
@@ -310,6 +314,16 @@ static void member_leave(struct member *member)
     }
 }
 
+/* The daemon confirms an abort once no neighbour writes the rank's windows any more. */
+static void farewell_await(uint64_t number)
+{
+    int64_t until = monotonic_ms() + FAREWELL_MS;
+    struct timespec deadline = {until / 1000, until % 1000 * 1000000};
+    while (session.connected && table_find(&session.members, number) &&
+           !pthread_cond_clockwait(&session.changed, &session.lock, CLOCK_MONOTONIC, &deadline))
+        ;
+}
+
 void member_free(struct member *member, bool aborted)
 {
     if (!member)
@@ -322,8 +336,12 @@ void member_free(struct member *member, bool aborted)
         network_close(member, aborted);
         regions_close(member);
         pthread_mutex_lock(&session.lock);
+        uint64_t number = member->number;
+        bool has_neighbours = member->local_ranks > 1;
         member->aborted = aborted;
         member_leave(member);
+        if (aborted && has_neighbours)
+            farewell_await(number);
         pthread_mutex_unlock(&session.lock);
     }
 }

@@ -87,7 +87,7 @@ void exchange_free(struct exchange *all);
  */
 void member_cancel(struct member *member);
 
-/* Leaves, telling peers whether by an abort. Waits for no peer and no daemon. */
+/* Leaves, telling peers whether by an abort. Only an abort waits, and briefly, for the daemon. */
 void member_free(struct member *member, bool aborted);
 
 /* The status page, from member_new() on: a shared mapping of STATUS_PAGE_BYTES. */

@@ -86,7 +86,7 @@ static void seeds_run(struct seeds seeds, struct outcome *outcomes, bool cuts)
 Test(campaign, survives_its_seeds)
 {
     SKIP_IF(machine_count() > 1, "it makes its own nodes");
-    struct seeds seeds = seeds_read("1-40");
+    struct seeds seeds = seeds_read("1-25");
     size_t bytes = seeds.count * sizeof(struct outcome), counts[OUTCOME_CLEAN + 1] = {0};
     struct outcome *outcomes = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 

@@ -93,6 +93,48 @@ static void late_put(struct rank *rank)
 TEST_PLACED(faults, a_put_to_a_rank_that_left_has_no_effect, pair_run, late_put, LEAVES)
 TEST_PLACED(faults, a_put_to_a_rank_that_aborted_fails, pair_run, late_put, ABORTS)
 
+/* Rank 1 aborts under a hail of puts, and at once uses its window for something else. */
+static void hailed(struct rank *rank)
+{
+    enum { ROUNDS = 8, POISON = 7 };
+    static unsigned char seen[256 * KIB];
+
+    for (unsigned round = 1; round <= ROUNDS; round++) {
+        struct context context = context_open(rank);
+        struct area area = window_area(&context, MEMORY_LIBRARY, sizeof(seen), (uint64_t)rank->index);
+        bool waited_in_vain = false;
+
+        if (rank->index == 0) {
+            ncclResult_t result = ncclSuccess;
+            for (bool first = true; !result; first = false) {
+                result = window_put(&context, &area, 0, area.size, 1, &area, 0);
+                for (bool idle = false; !result && !idle; ncclCommGetAsyncError(context.comm, &result))
+                    CHECK_DEVICE(device_stream_query(context.stream, &idle));
+                if (first)
+                    job_post(rank->job, WAITING);
+            }
+            failure_expect(&context, result, "rank 1");
+        } else {
+            job_await(rank->job, WAITING, round);
+            double start = clock_now();
+            context_end(&context, ABORTS);
+            waited_in_vain = device_backend() == DEVICE_HOST && clock_now() - start > 0.24;
+            CHECK_DEVICE(device_memset(area.base, POISON, area.size));
+        }
+        rank_barrier(rank);
+        CHECK_DEVICE(device_download(seen, area.base, area.size));
+        for (size_t at = 0; rank->index == 1 && !waited_in_vain && at < area.size; at++)
+            CHECKF(seen[at] == POISON, "byte %zu was written after the abort", at);
+        context_close(&context);
+        area_free(&area);
+    }
+}
+
+Test(faults, no_put_of_a_neighbour_lands_after_an_abort)
+{
+    pair_run(1, hailed, ABORTS);
+}
+
 static void *abort_soon(void *comm)
 {
     clock_sleep(0.2);
