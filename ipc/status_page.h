@@ -62,9 +62,10 @@ enum failure_cause {
 
 /*
  * A long wait, in one word, since several blocks may write theirs at once: an operation's kind or
- * WAIT_FOR_SIGNAL, whether it is grouped, a rank that has not answered, and the ticks that have passed.
+ * WAIT_FOR_*, whether it is grouped, a rank that has not answered, and the ticks that have passed.
  */
 #define WAIT_FOR_SIGNAL 0x80u
+#define WAIT_FOR_MAPPING 0x81u
 #define WAIT_WHAT(kind, grouped, rank)                                                                       \
     ((uint32_t)(kind) | (uint32_t)(grouped) << 8 | (uint32_t)(rank) >> 31 << 9 | (0x3fffu & (rank)) << 10)
 #define WAIT_WORD(what, ticks) ((uint64_t)(ticks) >> 16 << 24 | (what))
@@ -101,8 +102,11 @@ struct status_page {
     uint32_t clock_khz;         /* set at init: the rate of the ticks in `waits`, or 0 if they are not kept */
     uint64_t waits[WAIT_SLOTS]; /* a WAIT_WORD, or 0 */
     uint64_t collective;        /* that WAIT_NUMBERED is in, counting from 1 and with those of graphs */
-    uint32_t setup;             /* enum setup_kind; written by the API call itself */
-    uint32_t reserved3[3];
+
+    /* Written by a set-up call. */
+    uint32_t setup; /* enum setup_kind */
+    uint32_t reserved3;
+    uint64_t mapping; /* a WAIT_WORD in nanoseconds, while a rank has yet to map this one's window; or 0 */
 
     /* Written by the executor before it sets FAILURE_MISMATCH. */
     struct signature mismatch_own;

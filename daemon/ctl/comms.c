@@ -62,6 +62,11 @@ static const char *state_name(const Ferry__CommReport *comm, const Ferry__RankRe
     return comm->formed ? "active" : "joining";
 }
 
+static bool wait_names_peer(const struct wait *wait)
+{
+    return wait->sort != SORT_NONE && wait->peer != NO_RANK;
+}
+
 static json_t *wait_describe(const Ferry__CommReport *comm, const Ferry__RankReport *rank,
                              const struct status_page *page, const struct wait *wait)
 {
@@ -69,9 +74,9 @@ static json_t *wait_describe(const Ferry__CommReport *comm, const Ferry__RankRep
     if (waiting->kind)
         return text_format("rank %u in %s of %" PRIu64 " %s", rank_resolve(comm, page->waiting_for),
                            operation_name(waiting->kind), waiting->count, type_name(waiting->type));
-    if (wait->sort == SORT_SIGNAL)
-        return text_format("rank %u in %s", wait->peer, wait_name(wait));
-    return text_json(rank->exchanging ? "all ranks, in set-up" : NULL);
+    if (rank->exchanging)
+        return text_json("all ranks, in set-up");
+    return wait_names_peer(wait) ? text_format("rank %u in %s", wait->peer, wait_name(wait)) : json_null();
 }
 
 static json_t *error_describe(const Ferry__CommReport *comm, uint64_t word)
@@ -110,7 +115,7 @@ static json_t *rank_describe(const Ferry__CommReport *comm, const Ferry__RankRep
                              const struct wait *wait)
 {
     struct status_page page;
-    bool present = page_read(rank, &page), signalled = wait->sort == SORT_SIGNAL;
+    bool present = page_read(rank, &page);
     /* clang-format off */
     return json_pack("{si so so so ss so so so so so so so so so so so so}",
         "rank", (int)rank->rank,
@@ -126,7 +131,7 @@ static json_t *rank_describe(const Ferry__CommReport *comm, const Ferry__RankRep
         "replayed", number_if(present, page.replayed),
         "zero_copy", number_if(present, page.zero_copy),
         "waiting", wait_describe(comm, rank, &page, wait),
-        "waiting_for", number_if(page.waiting.kind || signalled,
+        "waiting_for", number_if(page.waiting.kind || wait_names_peer(wait),
                                  page.waiting.kind ? rank_resolve(comm, page.waiting_for) : wait->peer),
         "error", error_describe(comm, page.error),
         "stopped", rank->has_stopped && rank->pid ? json_boolean(rank->stopped) : json_null(),

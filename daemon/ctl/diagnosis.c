@@ -125,7 +125,7 @@ static void chains_trace(struct inquiry *inquiry)
     const struct scene *scene = inquiry->scene;
     inquiry->outside_setup = setup_find_missing(scene);
     for (uint32_t rank = 0; rank < scene->size; rank++)
-        inquiry->ends[rank].rank = UNTRACED;
+        inquiry->ends[rank] = (struct end){UNTRACED, NO_RANK};
     for (uint32_t first = 0; first < scene->size; first++) {
         if (!rank_is_held(scene, first))
             continue;

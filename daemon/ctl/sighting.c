@@ -54,20 +54,29 @@ static struct wait executor_wait_read(const Ferry__CommReport *comm, const struc
                          .ms = (int64_t)(WAIT_TICKS(word) / page->clock_khz)};
 }
 
+static struct wait setup_wait_read(const Ferry__CommReport *comm, const Ferry__RankReport *rank,
+                                   const struct status_page *page)
+{
+    int64_t ms = (int64_t)(rank->waited & INT64_MAX);
+    if (!comm->formed && rank->state == FERRY__RANK_REPORT__STATE__PRESENT)
+        return (struct wait){.sort = SORT_JOIN, .peer = NO_RANK, .ms = ms};
+    if (page->mapping)
+        return (struct wait){.sort = SORT_SETUP,
+                             .kind = SETUP_WINDOW,
+                             .peer = rank_resolve(comm, WAIT_RANK(page->mapping)),
+                             .ms = (int64_t)(WAIT_TICKS(page->mapping) / 1000000)};
+    return (struct wait){.sort = rank->exchanging ? SORT_SETUP : SORT_NONE,
+                         .kind = page->setup,
+                         .peer = rank->has_awaits ? rank_resolve(comm, rank->awaits) : NO_RANK,
+                         .ms = ms};
+}
+
 /* A rank's thread may be in a set-up call while its kernel waits too. The longer wait says more. */
 static struct wait wait_read(const Ferry__CommReport *comm, const Ferry__RankReport *rank,
                              const struct status_page *page)
 {
-    struct wait wait = executor_wait_read(comm, page);
-    int64_t ms = (int64_t)(rank->waited & INT64_MAX);
-    if (!comm->formed && rank->state == FERRY__RANK_REPORT__STATE__PRESENT)
-        return (struct wait){.sort = SORT_JOIN, .peer = NO_RANK, .ms = ms};
-    if (!rank->exchanging || wait.ms > ms)
-        return wait;
-    return (struct wait){.sort = SORT_SETUP,
-                         .kind = page->setup,
-                         .peer = rank->has_awaits ? rank_resolve(comm, rank->awaits) : NO_RANK,
-                         .ms = ms};
+    struct wait running = executor_wait_read(comm, page), setting_up = setup_wait_read(comm, rank, page);
+    return setting_up.sort == SORT_NONE || running.ms > setting_up.ms ? running : setting_up;
 }
 
 /* Only the rank that found a mismatch has its details, unless they came over the network. */

@@ -8,6 +8,7 @@
 #include <time.h>
 
 #include "ipc/log.h"
+#include "ipc/monotonic.h"
 #include "ipc/settings.h"
 #include "libclient/comm/report.h"
 #include "libclient/error.h"
@@ -63,14 +64,25 @@ static void answer_await(struct registry *registry)
     pthread_cond_clockwait(&registry->answered, &registry->lock, CLOCK_MONOTONIC, &until);
 }
 
+/* For an operator: a peer that is stopped does not answer. */
+static void answers_show_wait(struct ncclComm *comm, uint64_t missing, int64_t since)
+{
+    uint32_t what = WAIT_WHAT(WAIT_FOR_MAPPING, false, __builtin_ctzll(missing));
+    __atomic_store_n(&comm->status->mapping, WAIT_WORD(what, monotonic_ns() - since), __ATOMIC_RELAXED);
+}
+
 static ncclResult_t answers_await(struct ncclComm *comm, const struct region *region)
 {
     struct registry *registry = comm->registry;
     uint64_t peers = ~0ull >> (64 - comm->local_ranks) & ~(1ull << comm->local_rank);
+    int64_t since = monotonic_ns();
 
     pthread_mutex_lock(&registry->lock);
-    while (region->answers != peers && !region->failed && !registry_has_failed(registry))
+    while (region->answers != peers && !region->failed && !registry_has_failed(registry)) {
+        answers_show_wait(comm, peers ^ region->answers, since);
         answer_await(registry);
+    }
+    __atomic_store_n(&comm->status->mapping, 0, __ATOMIC_RELAXED);
     bool failed = region->failed, complete = region->answers == peers;
     pthread_mutex_unlock(&registry->lock);
 

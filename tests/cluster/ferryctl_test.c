@@ -81,6 +81,9 @@ static void silent(struct rank *rank)
         for (size_t comm = 0; comm < COMMS; comm++) {
             row_check(rank, row_of(comms, comm, 0), 3, "silent");
             CHECK(json_is_null(json_object_get(row_of(comms, comm, 0), "enqueued")));
+            CHECK_CONTAINS(
+                json_member_string(json_object_get(json_array_get(comms, comm), "diagnosis"), "sentence"),
+                "the daemon of node node0 does not answer, and 1 rank cannot be seen");
             row_check(rank, row_of(comms, comm, 1), 3, "active");
             CHECK_EQ(json_member_integer(row_of(comms, comm, 1), "enqueued"), comm);
         }
