@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 
@@ -25,6 +26,14 @@ struct call {
 
 /* The functions that serve a call return NULL, or why it is refused. */
 
+static const char *wish_judge(const Ferry__PortWish *wish)
+{
+    for (size_t i = 0; i < wish->n_settings; i++)
+        if (i == LIMIT_PORT_SETTINGS || strlen(wish->settings[i]) >= LIMIT_SETTING_BYTES)
+            return "a rank may pass at most 64 settings, of 511 bytes each";
+    return NULL;
+}
+
 static struct berth *berth_for(struct call *call, enum transport_kind kind, const Ferry__PortWish *wish)
 {
     const struct member *member = call->member;
@@ -43,6 +52,8 @@ static struct berth *berth_for(struct call *call, enum transport_kind kind, cons
 /* The reply's `remark` says why the best transport cannot be had. */
 static const char *probe_serve(struct call *call, const Ferry__PortWish *wish)
 {
+    if (wish_judge(wish))
+        return wish_judge(wish);
     call->reply.has_transports = true;
     for (enum transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
         struct berth *berth = transports[kind] ? berth_for(call, kind, wish) : NULL;
@@ -85,6 +96,8 @@ static const char *open_serve(struct call *call, const Ferry__NetworkOpen *open)
         return "the ranks have no transport in common";
     if (call->fds->count != 1 || !socket_is_line(call->fds->list[0]))
         return "its line is not a connected SOCK_SEQPACKET socket";
+    if (wish_judge(open->wish))
+        return wish_judge(open->wish);
     struct berth *berth = berth_for(call, kind, open->wish);
     const char *refusal = berth ? account_charge(call->account, RESOURCE_DESCRIPTORS, 1) : call->fault;
     if (!refusal && (refusal = mesh_start(mesh, kind, berth, call->account->uid)))
@@ -106,8 +119,8 @@ static const char *queue_admit(struct call *call, const Ferry__QueueOpen *open, 
 {
     if (queue_find(call->endpoint, open->number))
         return "the queue's number is in use";
-    if (queues_count(call->endpoint) >= 2 * LIMIT_RANK_QUEUES)
-        return "too many of the rank's closed queues still have work in flight";
+    if (queues_count(call->endpoint) >= LIMIT_RANK_BUSY_QUEUES)
+        return "a rank may have at most 256 queues, counting closed ones that still have work in flight";
     const char *refusal = account_charge(call->account, RESOURCE_QUEUES, 1);
     if (!refusal)
         queue_new(call->endpoint, open->number, page, open->polled);

@@ -8,6 +8,9 @@
 /* Takes over a socket that this node or `node` dialled. One that is early must wait until the forming. */
 void engine_connected(struct comm *comm, uint32_t node, uint32_t tag, int socket);
 
+/* This daemon had no room for a socket to the node. Fails the link, naming the limit. */
+void engine_refused(struct comm *comm, uint32_t node, const char *refusal);
+
 /* A dial failed, or the node is silent or has lost its daemon. Fails what is in flight to it. */
 void engine_unreachable(struct comm *comm, uint32_t node, const char *why);
 

@@ -15,10 +15,10 @@
 #include "daemon/gin/patience.h"
 #include "daemon/gin/queue.h"
 #include "ipc/log.h"
+#include "ipc/status_remark.h"
 
 enum {
     MESSAGE_BYTES = 65536,
-    UNSENT_BYTES = 32 << 20,
     /* News that a node's ranks have left can come after its streams have closed. */
     GRACE_MS = 300,
 };
@@ -48,6 +48,15 @@ void link_fail(struct net_link *net, const char *format, ...)
     link_schedule(link);
 }
 
+void link_refuse(struct net_link *net, const char *refusal)
+{
+    struct endpoint *endpoint;
+    TABLE_EACH (&link_of(net)->mesh->endpoints, endpoint)
+        if (endpoint->status)
+            status_remark_write(endpoint->status, refusal);
+    link_fail(net, "%s", refusal);
+}
+
 /* Sending. */
 
 void link_send(struct link *link, const Ferry__LinkMessage *message)
@@ -62,8 +71,8 @@ void link_send(struct link *link, const Ferry__LinkMessage *message)
         sizeof prefix + ferry__link_message__pack(message, (uint8_t *)space.iov_base + sizeof prefix);
     evbuffer_commit_space(link->output, &space, 1);
     link_schedule(link);
-    if (!link_is_local(link) && evbuffer_get_length(link->output) > UNSENT_BYTES)
-        link_fail(&link->net, "it has left %d MiB of messages unread", UNSENT_BYTES >> 20);
+    if (!link_is_local(link) && evbuffer_get_length(link->output) > LIMIT_LINK_UNREAD_BYTES)
+        link_fail(&link->net, "it has left %d MiB of messages unread", LIMIT_LINK_UNREAD_BYTES >> 20);
 }
 
 void link_tell(struct net_link *net, const void *message, size_t size)
@@ -144,7 +153,7 @@ static const char *message_serve(struct link *link, const Ferry__LinkMessage *me
         return detour_hear(link, message->outcome);
     case FERRY__LINK_MESSAGE__BODY_TRANSPORT:
         if (!link->transport->heard || message->transport.len > TRANSPORT_MESSAGE_BYTES)
-            return "a message for another transport";
+            return "a message for another transport, or of more than 4096 bytes";
         if (link->state == LINK_OPEN)
             link->transport->heard(&link->net, message->transport.data, message->transport.len);
         return NULL;

@@ -5,6 +5,7 @@
  */
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "daemon/gin/mesh.h"
 
@@ -26,7 +27,17 @@ static Ferry__KeyName name_make(uint32_t rank, uint32_t key)
     return name;
 }
 
-/* The borrower. */
+/* Past the limit the link fails, and so soon gives all back. */
+static void loans_charge(struct link *link, size_t segments)
+{
+    const char *refusal = account_charge(&link->mesh->net.account, RESOURCE_LOANS, segments);
+    if (!refusal)
+        return;
+    link_refuse(&link->net, refusal);
+    account_impose(&link->mesh->net.account, RESOURCE_LOANS, segments);
+}
+
+/* The borrower. A key counts as one segment until it is known to have more. */
 
 static void remote_ask(struct remote *remote)
 {
@@ -42,6 +53,7 @@ struct remote *remote_find(struct link *link, uint32_t rank, uint32_t key)
         remote = must_alloc(sizeof *remote);
         *remote = (struct remote){.references = 1, .link = link, .rank = rank, .key = key};
         must(table_add(&link->borrowed, name_key(rank, key), remote));
+        loans_charge(link, 1);
         remote_ask(remote);
     } else if ((remote->state == REMOTE_EARLY || remote->state == REMOTE_MISSING) &&
                worker_now(link->mesh->net.worker) - remote->answered >
@@ -57,6 +69,7 @@ void remote_put(struct remote *remote)
         return;
     if (remote->state == REMOTE_LENT)
         link_send(remote->link, LINK_MESSAGE(RELEASED, released, remote->loan));
+    account_refund(&remote->link->mesh->net.account, RESOURCE_LOANS, MAX(remote->piece_count, 1u));
     free(remote->pieces);
     free(remote);
 }
@@ -79,7 +92,7 @@ struct far remote_locate(const struct remote *remote, uint64_t offset, uint64_t 
 static const char *remote_fill(struct remote *remote, const Ferry__Loan *loan)
 {
     if (!loan->n_pieces || loan->n_pieces > LIMIT_REGION_SEGMENTS || loan->kind > MEMORY_SERVED)
-        return "a loan of a bad shape";
+        return "a loan of a bad shape, or of more than 512 segments";
     remote->pieces = must_alloc(loan->n_pieces * sizeof *remote->pieces);
     for (size_t i = 0; i < loan->n_pieces; i++) {
         const Ferry__LoanPiece *told = loan->pieces[i];
@@ -92,6 +105,7 @@ static const char *remote_fill(struct remote *remote, const Ferry__Loan *loan)
             memcpy(piece->token, told->token.data, told->token.len);
     }
     remote->piece_count = (uint32_t)loan->n_pieces;
+    loans_charge(remote->link, remote->piece_count - 1);
     remote->loan = loan->loan;
     remote->kind = loan->kind;
     remote->skew = loan->skew % 8;
@@ -171,14 +185,22 @@ const char *loans_hear_ask(struct link *link, const Ferry__KeyName *name)
     if (!table_find(&link->lent, memory->loan)) {
         must(table_add(&link->lent, memory->loan, memory));
         memory->references++;
+        loans_charge(link, memory->piece_count);
     }
     loan_send(link, &loan, memory);
     return NULL;
 }
 
+static void loan_end(struct link *link, struct memory *memory)
+{
+    if (memory)
+        account_refund(&link->mesh->net.account, RESOURCE_LOANS, memory->piece_count);
+    memory_put(memory);
+}
+
 void loans_hear_released(struct link *link, uint64_t loan)
 {
-    memory_put(table_remove(&link->lent, loan));
+    loan_end(link, table_remove(&link->lent, loan));
 }
 
 void loans_revoke(struct mesh *mesh, const struct memory *memory)
@@ -205,7 +227,7 @@ void loans_clear(struct link *link)
     struct memory *memory;
     struct remote *remote;
     TABLE_EACH (&link->lent, memory)
-        memory_put(memory);
+        loan_end(link, memory);
     TABLE_EACH (&link->borrowed, remote)
         remote_put(remote);
     table_free(&link->lent);

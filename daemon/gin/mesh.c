@@ -34,6 +34,14 @@ static uint8_t gone_of(enum failure_cause cause)
                                       : FAILURE_PEER_DIED;
 }
 
+static struct account account_for(const struct comm *comm)
+{
+    const struct member *member;
+    COMM_EACH_MEMBER (comm, member)
+        return account_open(member->client->account.uid);
+    return (struct account){0};
+}
+
 struct mesh *mesh_get(struct comm *comm)
 {
     struct mesh *mesh = mesh_find(comm);
@@ -41,13 +49,14 @@ struct mesh *mesh_get(struct comm *comm)
         return mesh;
     struct layout layout = peers_layout(comm);
     mesh = must_alloc(sizeof *mesh);
-    *mesh = (struct mesh){.net = {.node = layout.node, .nodes = layout.nodes},
+    *mesh = (struct mesh){.net = {.node = layout.node, .nodes = layout.nodes, .account = account_for(comm)},
                           .references = 1,
                           .comm = comm,
                           .resumed = comm->resumed,
                           .ranks = layout.ranks,
                           .node_of = must_alloc(layout.ranks * sizeof *mesh->node_of),
                           .gone = must_alloc(layout.ranks),
+                          .streams = must_alloc(layout.nodes),
                           .links = must_alloc(layout.nodes * sizeof(struct link *))};
     if (layout.node_of)
         memcpy(mesh->node_of, layout.node_of, layout.ranks * sizeof *mesh->node_of);
@@ -140,17 +149,38 @@ static bool node_is_other(const struct mesh *mesh, uint32_t node_index)
     return node_index < mesh->net.nodes && node_index != mesh->net.node;
 }
 
+void engine_refused(struct comm *comm, uint32_t node_index, const char *refusal)
+{
+    struct mesh *mesh = mesh_get(comm);
+    if (!mesh->transport) {
+        mesh->refusal = mesh->refusal ? mesh->refusal : must_copy(refusal, LIMIT_REASON_BYTES);
+        return;
+    }
+    mesh_lock(mesh);
+    link_refuse(&link_get(mesh, node_index, false)->net, refusal);
+    mesh_unlock(mesh);
+}
+
+static bool stream_charge(struct mesh *mesh, uint32_t node_index)
+{
+    const char *refusal = mesh->streams[node_index] < LIMIT_LINK_STREAMS
+                              ? account_charge(&mesh->net.account, RESOURCE_DESCRIPTORS, 1)
+                              : "a link may have at most 19 connections";
+    if (refusal)
+        engine_refused(mesh->comm, node_index, refusal);
+    mesh->streams[node_index] += !refusal;
+    return !refusal;
+}
+
 void engine_connected(struct comm *comm, uint32_t node_index, uint32_t tag, int socket)
 {
     struct mesh *mesh = comm->present ? mesh_get(comm) : NULL;
-    if (!mesh || !node_is_other(mesh, node_index) || tag >= TAG_END ||
-        mesh->early_count >= (size_t)mesh->net.nodes * TAG_END) {
+    if (!mesh || !node_is_other(mesh, node_index) || tag >= TAG_END || !stream_charge(mesh, node_index)) {
         close(socket);
     } else if (!mesh->transport) {
         struct early_stream *early = must_alloc(sizeof *early);
         *early = (struct early_stream){.node = node_index, .tag = tag, .socket = socket};
         SLIST_INSERT_HEAD(&mesh->early, early, link);
-        mesh->early_count++;
     } else {
         mesh_lock(mesh);
         link_adopt(link_get(mesh, node_index, false), tag, socket);
@@ -169,7 +199,6 @@ static void early_streams_clear(struct mesh *mesh)
         else
             close(early->socket);
     }
-    mesh->early_count = 0;
 }
 
 void engine_unreachable(struct comm *comm, uint32_t node_index, const char *why)
@@ -185,6 +214,8 @@ void engine_unreachable(struct comm *comm, uint32_t node_index, const char *why)
 const char *mesh_start(struct mesh *mesh, enum transport_kind kind, struct berth *berth, unsigned user)
 {
     static char fault[LIMIT_REASON_BYTES];
+    if (mesh->refusal)
+        return mesh->refusal;
     if (mesh->transport)
         return mesh->kind == kind ? NULL : "another rank of this node chose another transport";
     struct worker *worker = mesh->net.worker = worker_choose();
@@ -340,6 +371,9 @@ static void mesh_end(struct mesh *mesh)
     mesh->comm = NULL;
     free(mesh->node_of);
     free(mesh->gone);
+    free(mesh->streams);
+    free(mesh->refusal);
+    account_close(&mesh->net.account);
     free(mesh->links);
     mesh_put(mesh);
 }

@@ -125,7 +125,8 @@ struct mesh {
     struct table endpoints; /* by rank; closed ones stay */
     TAILQ_HEAD(, queue) queues;
     SLIST_HEAD(, early_stream) early; /* that came before any rank opened */
-    size_t early_count;
+    uint8_t *streams; /* by node: how many have been charged for, which is until the mesh ends */
+    char *refusal;    /* of one that came early */
 };
 
 static inline struct mesh *mesh_of(struct net_mesh *net)

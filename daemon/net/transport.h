@@ -20,6 +20,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "daemon/account.h"
 #include "daemon/gin/worker.h"
 #include "ipc/limits.h"
 #include "ipc/queue.h"
@@ -112,7 +113,8 @@ struct transfer {
 struct net_mesh {
     struct worker *worker;
     uint32_t node, nodes;
-    void *state; /* the transport's */
+    struct account account; /* of its first rank's user */
+    void *state;            /* the transport's */
 };
 
 struct net_link {
@@ -178,6 +180,9 @@ void transfer_done(struct transfer *transfer);
 
 /* The engine closes the link after this turn, and fails what needed it. */
 __attribute__((format(printf, 2, 3))) void link_fail(struct net_link *link, const char *format, ...);
+
+/* The same for a limit of this daemon's, which the errors of this node's ranks then name. */
+void link_refuse(struct net_link *link, const char *refusal);
 
 /* Sends at most TRANSPORT_MESSAGE_BYTES to the other end's heard(), over an authenticated stream. */
 void link_tell(struct net_link *link, const void *message, size_t size);

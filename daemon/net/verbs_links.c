@@ -8,9 +8,6 @@
 #include "daemon/net/verbs.h"
 #include "ipc/log.h"
 
-/* From each of one node's NICs to each of another's. */
-enum { MOST_ACCEPTED = 32 * 32 };
-
 /* Wakes the worker for the completions of one device. */
 struct bell {
     SLIST_ENTRY(bell) link;
@@ -125,23 +122,41 @@ static void connection_end(void *pairs)
     free(connection);
 }
 
+static bool connection_charge(struct connection *connection, uint32_t pairs, char *fault)
+{
+    const char *refusal = account_charge(&connection->link->mesh->account, RESOURCE_QUEUE_PAIRS, pairs);
+    if (!refusal) {
+        connection->charged = pairs;
+        return true;
+    }
+    snprintf(fault, LIMIT_REASON_BYTES, "%s", refusal);
+    if (connection->responds)
+        refusal_tell(connection->link, connection->id, fault);
+    link_refuse(connection->link, fault);
+    return false;
+}
+
 static void connection_free(struct connection *connection)
 {
     connection_activate(connection, false);
+    account_refund(&connection->link->mesh->account, RESOURCE_QUEUE_PAIRS, connection->charged);
     port_hold(connection->port);
     pairs_abandon(&connection->pairs, connection_end);
 }
 
+/* The pair that it may need for flushes counts, and stands for its completion queue too. */
 static bool connection_offer(struct connection *connection, uint32_t rank, char *fault)
 {
     const struct verbs_port *port = connection->port;
     struct ibv_context *context = port->domain->jack->device->context;
+    uint32_t count = link_loops_back(connection->link) ? 1 : port->pairs;
+    if (!connection_charge(connection, count + 1, fault))
+        return false;
     struct bell *bell = connection->bell = bell_find(connection->link->mesh, context);
     if (bell)
         __atomic_fetch_add(&bell->holds, 1, __ATOMIC_RELAXED);
     if (!bell || !(connection->cq = ibv_create_cq(context, SEND_DEPTH, connection, bell->channel, 0)))
         return verbs_fault(fault, port->domain->jack, "make a completion queue");
-    uint32_t count = link_loops_back(connection->link) ? 1 : port->pairs;
     if (!pairs_open(&connection->pairs, port, count, connection->cq, fault))
         return false;
     Ferry__VerbsMessage offer = FERRY__VERBS_MESSAGE__INIT;
@@ -246,15 +261,18 @@ static bool offer_hear(struct net_link *link, Ferry__VerbsMessage *offer)
     struct verbs_link *state = link->state;
     const struct verbs_port *port = port_of(mesh_port(link->mesh, offer->rank));
     if (!port || !offer->end || !offer->end->n_pairs || offer->end->n_pairs > MOST_PAIRS ||
-        state->responding_count++ >= MOST_ACCEPTED) {
-        link_fail(link, "it made a bad offer of queue pairs, or too many");
+        state->responding_count++ >= LIMIT_LINK_CONNECTIONS) {
+        link_fail(link, "it made a bad offer, one of more than %d queue pairs, or more than %d offers",
+                  MOST_PAIRS, LIMIT_LINK_CONNECTIONS);
         return false;
     }
     struct connection *connection = must_alloc(sizeof *connection);
     *connection = (struct connection){.link = link, .port = port, .id = offer->connection, .responds = true};
     LIST_INSERT_HEAD(&state->responding, connection, of_link);
     char fault[LIMIT_REASON_BYTES];
-    if (!pairs_open(&connection->pairs, port, (uint32_t)offer->end->n_pairs, NULL, fault)) {
+    uint32_t count = (uint32_t)offer->end->n_pairs;
+    if (!connection_charge(connection, count, fault) ||
+        !pairs_open(&connection->pairs, port, count, NULL, fault)) {
         connection_fail(connection, fault);
         return false;
     }

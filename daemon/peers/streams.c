@@ -48,6 +48,10 @@ static void on_dialled(void *context, const struct outcome *outcome)
         peers_admit(dial.comm, dial.node, dial.tag, outcome->socket);
         return;
     }
+    if (outcome->refused) {
+        engine_refused(dial.comm, dial.node, outcome->why);
+        return;
+    }
     const struct site *site = &dial.comm->cluster->sites[dial.node];
     char *why = must_format("cannot connect to %s: %s", address_text(site->address).text, outcome->why);
     engine_unreachable(dial.comm, dial.node, why);

@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "ipc/status_remark.h"
 #include "libclient/error.h"
 #include "libclient/registry/registry.h"
 #include "libclient/session/network.h"
@@ -87,6 +88,9 @@ void failure_describe(const struct ncclComm *comm, uint64_t word, char text[stat
     if (cause == FAILURE_MISMATCH &&
         (rank == comm->local_rank || (comm->status->mismatch_peer_rank & RANK_OF_JOB)))
         mismatch_describe(comm, rank, text);
+    else if (cause == FAILURE_UNREACHABLE && *status_remark(comm->status))
+        snprintf(text, ERROR_BYTES, "%s %s: %.255s", status_label(comm, rank).text, failure_deed(cause),
+                 status_remark(comm->status));
     else
         snprintf(text, ERROR_BYTES, "%s %s", status_label(comm, rank).text, failure_deed(cause));
 }

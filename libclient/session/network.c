@@ -15,7 +15,6 @@ enum {
     ABORT_MS = 500,   /* in case the daemon is stopped */
     DETAILS_MS = 100,
     NAP_US = 100,
-    SETTING_BYTES = 512,
 };
 
 bool network_tell(const struct member *member, Ferry__NetworkCall *call, int fd)
@@ -137,9 +136,9 @@ static void wish_make(const struct member *member, struct wish *wish)
         const char *name = setting_rows[setting].name;
         if ((strncmp(name, "NCCL_IB_", 8) != 0 && strncmp(name, "FERRY_IB_", 9) != 0 &&
              strncmp(name, "FERRY_TCP_", 10) != 0) ||
-            !setting_is_set(setting) || at + SETTING_BYTES > wish->texts + sizeof wish->texts)
+            !setting_is_set(setting) || at + LIMIT_SETTING_BYTES > wish->texts + sizeof wish->texts)
             continue;
-        snprintf(at, SETTING_BYTES, "%s=%s", name, setting_text(setting));
+        snprintf(at, LIMIT_SETTING_BYTES, "%s=%s", name, setting_text(setting));
         wish->list[wish->message.n_settings++] = at;
         at += strlen(at) + 1;
     }

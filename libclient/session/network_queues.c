@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "ipc/names.h"
+#include "ipc/status_remark.h"
 #include "libclient/error.h"
 #include "libclient/session/network_state.h"
 
@@ -125,8 +126,10 @@ ncclResult_t queue_report(const struct queue *queue)
                          queue->member->rank, queue_failure_text(failure));
     int rank = (int)((FAILURE_RANK(blame) & ~RANK_OF_JOB) % queue->member->ranks);
     const struct member_peer *peer = member_peer(queue->member, rank);
-    return error_set(ncclRemoteError, "rank %d (host %s, pid %d) %s", rank, peer->host, peer->pid,
-                     failure_deed(FAILURE_CAUSE(blame)));
+    const char *remark =
+        FAILURE_CAUSE(blame) == FAILURE_UNREACHABLE ? status_remark(queue->member->status) : "";
+    return error_set(ncclRemoteError, "rank %d (host %s, pid %d) %s%s%.255s", rank, peer->host, peer->pid,
+                     failure_deed(FAILURE_CAUSE(blame)), *remark ? ": " : "", remark);
 }
 
 bool queues_announce(const struct member *member)

@@ -7,8 +7,6 @@
         abort();                                                                                             \
     }
 
-UNREACHED(link_fail)
-UNREACHED(link_tell)
 UNREACHED(token_read)
 UNREACHED(transfers_add)
 UNREACHED(transfers_advance)

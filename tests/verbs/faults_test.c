@@ -11,6 +11,7 @@
 #include "tests/support/clock.h"
 #include "tests/support/process.h"
 #include "tests/support/sandbox.h"
+#include "tests/support/system_daemon.h"
 #include "tests/verbs/fabric.h"
 
 TestSuite(faults, .timeout = TEST_SECONDS, .init = fabric_require);
@@ -89,6 +90,30 @@ static void locked_limit_check(struct rank *rank)
 Test(faults, running_out_of_locked_memory_names_the_limit)
 {
     nodes_run(2, locked_limit_check, &(struct refusal){ncclSystemError, "(RLIMIT_MEMLOCK) is 256 KiB"});
+}
+
+/* Init or the first collective needs them. */
+static void pairs_limit_check(struct rank *rank)
+{
+    ncclComm_t comm = NULL;
+    int value = 1;
+    user_become(60001);
+    ncclResult_t result = ncclCommInitRank(&comm, rank->count, context_share_id(rank), rank->index);
+    if (result == ncclSuccess)
+        result = ncclAllReduce(&value, &value, 1, ncclInt32, ncclSum, comm, NULL);
+    CHECK_EQ(result, ncclRemoteError);
+    if (rank->index == 0)
+        CHECK_CONTAINS(ncclGetLastError(NULL), "user 60001 may have at most 0 RDMA queue pairs");
+    rank_barrier(rank);
+    CHECK_NCCL(ncclCommAbort(comm));
+}
+
+Test(faults, a_users_queue_pairs_are_limited)
+{
+    SKIP_UNLESS_IN_GUESTS();
+    setenv("FERRY_USER_QUEUE_PAIRS", machine_index() ? "100" : "0", 1);
+    system_daemon_run("bin/ferryd", machine_index(), 28470);
+    nodes_run(2, pairs_limit_check, NULL);
 }
 
 static void interface_set(const char *state)

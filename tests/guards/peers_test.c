@@ -1,0 +1,333 @@
+/* Each limit on a daemon that knows a job's secret is reached. Past it only that job fails, with the value.
+ */
+#include "tests/guards/bystander.h"
+
+#include "daemon/net/tcp.h"
+#include "ipc/status_remark.h"
+#include "tests/guards/impostor.h"
+
+#include <sys/socket.h>
+
+enum { PAGE = 4096, KEY_DATA = KEY_FIRST_FREE };
+
+static pid_t daemon_pid;
+static struct impostor impostor;
+static int wire, stream, line;
+
+static void peers_open(void)
+{
+    guards_open();
+    setting_put("NCCL_DEBUG", "WARN");
+    daemon_pid = daemon_start(NULL);
+}
+
+/* The daemon still takes new jobs. */
+static void peers_close(void)
+{
+    requests_settle(wire_joined());
+    CHECK_EQ(ferryctl_daemon_pid(), daemon_pid);
+}
+
+TestSuite(peers, .timeout = TEST_SECONDS, .init = peers_open);
+
+static bool log_has(const char *text)
+{
+    char *log = file_read(sandbox_path("ferryd.log").text);
+    bool has = strstr(log, text);
+    free(log);
+    return has;
+}
+
+static void failure_await(const char *text)
+{
+    CHECK_EVENTUALLY(FAILURE_CAUSE(__atomic_load_n(&impostor.status->error, __ATOMIC_ACQUIRE)), SOON);
+    CHECK_EVENTUALLY(log_has(text), SOON);
+    peers_close();
+}
+
+static int stream_open(uint32_t tag)
+{
+    return impostor_call(&impostor, FERRY__GREETING__PURPOSE__STREAM, tag).socket;
+}
+
+/* The stripes are never read. */
+static void link_open(uint32_t stripes)
+{
+    uint32_t hello[] = {TCP_VERSION, stripes};
+    impostor_form(&impostor, 2);
+    line = line_ask(impostor.client, 1);
+    wire = stream_open(TAG_WIRE);
+    link_message_send(
+        wire, LINK_MESSAGE(TRANSPORT, transport, ((ProtobufCBinaryData){sizeof hello, (void *)hello})));
+    stream = stream_open(TAG_TRANSPORT);
+    for (uint32_t stripe = 1; stripe <= stripes; stripe++)
+        stream_open(TAG_TRANSPORT + stripe);
+}
+
+static Ferry__KeyName name_of(uint32_t rank, uint32_t key)
+{
+    Ferry__KeyName name = FERRY__KEY_NAME__INIT;
+    name.rank = rank;
+    name.key = key;
+    return name;
+}
+
+static bool ask_send(uint32_t key)
+{
+    Ferry__KeyName name = name_of(1, key);
+    return link_message_send(wire, LINK_MESSAGE(ASK, ask, &name));
+}
+
+/* The link is open, and all that was sent on its wire before has been heard. */
+static uint64_t loan_ask(uint32_t key)
+{
+    ask_send(key);
+    const Ferry__LinkMessage *message;
+    while ((message = link_message_receive(wire))->body_case != FERRY__LINK_MESSAGE__BODY_LOAN)
+        ;
+    return message->loan->loan;
+}
+
+static void key_add(uint32_t key, uint64_t segment_size, size_t segments)
+{
+    static bool cached;
+    if (!cached)
+        segment_send(impostor.client, 1, segment_size, memfd_marked(segment_size, 0));
+    cached = true;
+    Ferry__KeyAdd add = key_of(key, 1, segment_size, segments);
+    CHECK(!*call_ask(impostor.client, NETWORK_CALL(KEY_ADD, key_add, &add), -1));
+}
+
+static void reads_send(uint64_t loan, uint32_t size, size_t count)
+{
+    struct frame frames[LIMIT_LINK_READS];
+    for (size_t i = 0; i < count; i++)
+        frames[i] = (struct frame){.op = FRAME_READ, .size = size, .loan = loan};
+    CHECK_EQ(send(stream, frames, count * sizeof *frames, MSG_NOSIGNAL), count * sizeof *frames);
+}
+
+static void answers_read(size_t bytes)
+{
+    static char answers[LIMIT_LINK_READS * (sizeof(struct frame) + 8)];
+    CHECK_EQ(recv(stream, answers, bytes, MSG_WAITALL), bytes);
+}
+
+Test(peers, answers_do_not_pile_up_behind_a_stripe_that_is_never_read)
+{
+    enum { STUCK = 16, ROUNDS = 200 };
+    link_open(1);
+    key_add(KEY_DATA, TRANSFER_MOST_BYTES, 1);
+    uint64_t loan = loan_ask(KEY_DATA);
+    reads_send(loan, TRANSFER_MOST_BYTES, STUCK);
+    answers_read(STUCK * sizeof(struct frame));
+    struct process_usage before = process_usage(daemon_pid);
+    for (int round = 0; round < ROUNDS; round++) {
+        reads_send(loan, 8, LIMIT_LINK_READS);
+        answers_read(LIMIT_LINK_READS * (sizeof(struct frame) + 8));
+    }
+    growth_check(daemon_pid, before, ROUNDS * LIMIT_LINK_READS * sizeof(struct parcel) / 3);
+    peers_close();
+}
+
+/* The sockets' buffers take the first few answers. */
+Test(peers, unanswered_reads)
+{
+    link_open(0);
+    key_add(KEY_DATA, TRANSFER_MOST_BYTES, 1);
+    uint64_t loan = loan_ask(KEY_DATA);
+    reads_send(loan, TRANSFER_MOST_BYTES, LIMIT_LINK_READS);
+    answers_read(1);
+    loan_ask(KEY_DATA);
+    reads_send(loan, TRANSFER_MOST_BYTES, 32);
+    failure_await("more than 1024 reads");
+}
+
+Test(peers, the_size_of_a_transfer)
+{
+    link_open(0);
+    key_add(KEY_DATA, 2 * TRANSFER_MOST_BYTES, 1);
+    reads_send(loan_ask(KEY_DATA), TRANSFER_MOST_BYTES + 1, 1);
+    failure_await("at most 4 MiB");
+}
+
+Test(peers, the_size_of_a_message)
+{
+    link_open(0);
+    CHECK_EQ(send(wire, &(uint32_t){LIMIT_FRAME_BYTES + 1}, 4, MSG_NOSIGNAL), 4);
+    failure_await("more than 65536 bytes");
+}
+
+static void errand_send(uint64_t id)
+{
+    Ferry__KeyName name = name_of(1, KEY_DATA);
+    Ferry__Errand errand = FERRY__ERRAND__INIT;
+    errand.id = id;
+    errand.name = &name;
+    link_message_send(wire, LINK_MESSAGE(ERRAND, errand, &errand));
+}
+
+Test(peers, errands)
+{
+    link_open(0);
+    for (uint64_t id = 1; id <= LIMIT_LINK_ERRANDS; id++)
+        errand_send(id);
+    loan_ask(KEY_DATA);
+    errand_send(0);
+    failure_await("more than 32768 errands");
+}
+
+Test(peers, answers_left_unread_on_a_wire)
+{
+    enum { LOAN_BYTES = 9 * LIMIT_REGION_SEGMENTS + 32 };
+    link_open(0);
+    key_add(KEY_DATA, PAGE, LIMIT_REGION_SEGMENTS);
+    int asks = LIMIT_LINK_UNREAD_BYTES / LOAN_BYTES;
+    for (int count = 0; count < asks; count++)
+        ask_send(KEY_DATA);
+    for (int count = 0; count < asks; count++)
+        CHECK(link_message_receive(wire)->loan);
+    for (int count = 0; count < 2 * asks && ask_send(KEY_DATA); count++)
+        ;
+    failure_await("32 MiB of messages unread");
+}
+
+/* The rank removes each key, and so pays for none, while the other end never lets go of them. */
+Test(peers, loans_that_are_never_returned)
+{
+    link_open(0);
+    for (int count = 0; count < LIMIT_COMM_LOANS / LIMIT_REGION_SEGMENTS; count++) {
+        key_add(KEY_DATA, PAGE, LIMIT_REGION_SEGMENTS);
+        CHECK(loan_ask(KEY_DATA));
+        CHECK(!*call_ask(impostor.client, NETWORK_CALL(KEY_REMOVE, key_remove, KEY_DATA), -1));
+    }
+    key_add(KEY_DATA, PAGE, 1);
+    CHECK(!*status_remark(impostor.status));
+    ask_send(KEY_DATA);
+    failure_await("at most 2097152 segments lent");
+    CHECK_CONTAINS(status_remark(impostor.status), "at most 2097152 segments lent");
+}
+
+/* Each queue has a put on its way that is never confirmed. */
+Test(peers, closed_queues_with_work_in_flight)
+{
+    link_open(0);
+    Ferry__KeyName name = name_of(0, KEY_DATA);
+    Ferry__LoanPiece piece = FERRY__LOAN_PIECE__INIT, *pieces = &piece;
+    Ferry__Loan loan = FERRY__LOAN__INIT;
+    piece.size = 8;
+    loan.name = &name;
+    loan.n_pieces = 1;
+    loan.pieces = &pieces;
+    for (int count = 0; count < LIMIT_RANK_BUSY_QUEUES; count++) {
+        struct descriptor put = {
+            .op = DESCRIPTOR_PUT_VALUE, .size = 8, .remote_key = KEY_DATA, .stamp = QUEUE_STAMP(0)};
+        int queue = queue_memfd();
+        CHECK_EQ(pwrite(queue, &put, sizeof put, offsetof(struct queue_page, slots)), sizeof put);
+        CHECK(!*queue_ask(impostor.client, 1, 0, queue) && !close(queue));
+        if (count == 0)
+            CHECK(link_message_receive(wire)->ask &&
+                  link_message_send(wire, LINK_MESSAGE(LOAN, loan, &loan)));
+        answers_read(sizeof(struct frame));
+        CHECK(!*call_ask(impostor.client, NETWORK_CALL(QUEUE_CLOSE, queue_close, 0), -1));
+    }
+    CHECK_CONTAINS(queue_ask(impostor.client, 1, 0, queue_memfd()), "at most 256 queues");
+    peers_close();
+}
+
+Test(peers, connections_of_a_link)
+{
+    link_open(MOST_STRIPES);
+    stream_open(TAG_WIRE);
+    loan_ask(KEY_DATA);
+    stream_open(TAG_WIRE);
+    failure_await("at most 19 connections");
+}
+
+static void share_send(size_t size, uint64_t round)
+{
+    static uint8_t data[LIMIT_SHARE_BYTES];
+    Ferry__Share share = FERRY__SHARE__INIT;
+    share.member = 1;
+    share.round = round;
+    share.data = (ProtobufCBinaryData){size, data};
+    wire_send(impostor.client, REQUEST(SHARE, share, &share), -1);
+}
+
+Test(peers, all_shares_of_an_exchange)
+{
+    enum { RANKS = 2048, MOST = LIMIT_EXCHANGE_BYTES / RANKS };
+    impostor_form(&impostor, RANKS);
+    share_send(MOST, 0);
+    requests_settle(impostor.client);
+    impostor_form(&impostor, RANKS);
+    share_send(MOST + 1, 0);
+    wire_expect_end(impostor.client, "16 MiB");
+    peers_close();
+}
+
+/* The hub sends its share, and reads none. Returns whether the exchange succeeded. */
+static bool round_try(const struct puppet *tie, uint64_t round)
+{
+    uint8_t frame[64];
+    Ferry__Part part = FERRY__PART__INIT, *list = &part;
+    Ferry__Parts parts = FERRY__PARTS__INIT;
+    parts.round = round;
+    parts.n_parts = 1;
+    parts.parts = &list;
+    share_send(LIMIT_SHARE_BYTES, round);
+    send(tie->socket, frame, wire_pack(&DISPATCH(PARTS, parts, &parts)->base, frame), MSG_NOSIGNAL);
+    if (wire_next(impostor.client)->body_case != FERRY__NOTICE__BODY_GATHERED)
+        return false;
+    wire_expect(impostor.client, FERRY__NOTICE__BODY_SHARED);
+    wire_send(impostor.client, REQUEST(RECEIVED, received, 1), -1);
+    return wire_next(impostor.client)->body_case == FERRY__NOTICE__BODY_EXCHANGED;
+}
+
+Test(peers, shares_left_unread_by_the_hub)
+{
+    enum { ROUNDS = LIMIT_CHANNEL_UNREAD_BYTES / (LIMIT_SHARE_BYTES + 32) };
+    impostor_form(&impostor, 2);
+    struct puppet tie = impostor_call(&impostor, FERRY__GREETING__PURPOSE__TIE, 0);
+    uint64_t round = 0;
+    while (round < 2 * ROUNDS && round_try(&tie, round))
+        round++;
+    CHECK(round >= ROUNDS && round < 2 * ROUNDS);
+    failure_await("more than 48 MiB of messages unread");
+}
+
+/* With a field that this release does not know. */
+static void padded_arrival_send(const struct puppet *puppet, size_t site_bytes)
+{
+    static uint8_t padding[1024];
+    ProtobufCMessageUnknownField unknown = {100, PROTOBUF_C_WIRE_TYPE_LENGTH_PREFIXED, 0, padding};
+    Ferry__Seat seat = FERRY__SEAT__INIT, *seats = &seat;
+    Ferry__Site site = FERRY__SITE__INIT;
+    Ferry__Arrival arrival = FERRY__ARRIVAL__INIT;
+    site.base.n_unknown_fields = 1;
+    site.base.unknown_fields = &unknown;
+    site.host = "impostor";
+    site.address = (ProtobufCBinaryData){sizeof impostor.id.address, (uint8_t *)&impostor.id.address};
+    site.n_seats = 1;
+    site.seats = &seats;
+    unknown.len = site_bytes - ferry__site__get_packed_size(&site);
+    padding[0] = (uint8_t)(unknown.len - 2) | 0x80;
+    padding[1] = (uint8_t)((unknown.len - 2) >> 7);
+    arrival.ranks = 1;
+    arrival.site = &site;
+    puppet_send(puppet, &DISPATCH(ARRIVAL, arrival, &arrival)->base);
+}
+
+Test(peers, the_description_of_a_node)
+{
+    struct puppet puppet;
+    impostor_meet(&impostor, &puppet, 100);
+    padded_arrival_send(&puppet, LIMIT_SITE_BYTES + LIMIT_SEAT_BYTES);
+    Ferry__Dispatch *roll = puppet_receive(&puppet);
+    CHECK(roll && roll->body_case == FERRY__DISPATCH__BODY_ROLL);
+    wire_free(roll);
+    impostor_meet(&impostor, &puppet, 101);
+    padded_arrival_send(&puppet, LIMIT_SITE_BYTES + LIMIT_SEAT_BYTES + 1);
+    CHECK(!puppet_receive(&puppet));
+    CHECK_EQ(status_number("dropped_malformed"), 1);
+    peers_close();
+}
