@@ -13,14 +13,16 @@
 #include "daemon/regions.h"
 #include "ipc/monotonic.h"
 
-enum { RETIRED_COMMS = 1024 };
+/* One user's communicators without a rank here, the oldest first. */
+struct retired {
+    struct comm_list list;
+    size_t count;
+};
 
 struct comm_list comms = TAILQ_HEAD_INITIALIZER(comms);
 struct member_list members = TAILQ_HEAD_INITIALIZER(members);
 
-static struct comm_list retired = TAILQ_HEAD_INITIALIZER(retired);
-static size_t retired_count;
-static struct table by_alias;
+static struct table by_alias, retired_by_uid;
 static uint64_t serials;
 
 struct comm *comm_find(uint64_t alias)
@@ -28,16 +30,32 @@ struct comm *comm_find(uint64_t alias)
     return table_find(&by_alias, alias);
 }
 
+static struct retired *retired_get(uid_t uid)
+{
+    struct retired *retired = table_find(&retired_by_uid, uid);
+    if (!retired) {
+        retired = must_alloc(sizeof *retired);
+        TAILQ_INIT(&retired->list);
+        must(table_add(&retired_by_uid, uid, retired));
+    }
+    return retired;
+}
+
 static void comm_retire(struct comm *comm)
 {
-    TAILQ_INSERT_TAIL(&retired, comm, link);
-    retired_count++;
+    TAILQ_INSERT_TAIL(&comm->retired->list, comm, link);
+    comm->retired->count++;
+}
+
+static void comm_unretire(struct comm *comm)
+{
+    TAILQ_REMOVE(&comm->retired->list, comm, link);
+    comm->retired->count--;
 }
 
 void comm_free(struct comm *comm)
 {
-    TAILQ_REMOVE(&retired, comm, link);
-    retired_count--;
+    comm_unretire(comm);
     table_remove(&by_alias, comm->alias);
     cluster_free(comm->cluster);
     free(comm->name);
@@ -45,16 +63,18 @@ void comm_free(struct comm *comm)
     free(comm);
 }
 
-struct comm *comm_new(uint64_t id, const uint8_t *secret)
+struct comm *comm_new(uint64_t id, const uint8_t *secret, uid_t uid)
 {
-    for (struct comm *oldest = TAILQ_FIRST(&retired), *next; oldest && retired_count >= RETIRED_COMMS;
-         oldest = next) {
+    struct retired *retired = retired_get(uid);
+    for (struct comm *oldest = TAILQ_FIRST(&retired->list), *next;
+         oldest && retired->count >= LIMIT_IDLE_COMMS; oldest = next) {
         next = TAILQ_NEXT(oldest, link);
         if (!oldest->meeting && !oldest->petition)
             comm_free(oldest);
     }
     struct comm *comm = must_alloc(sizeof *comm);
     comm->id = id;
+    comm->retired = retired;
     comm->alias = alias_of(id, secret);
     memcpy(comm->secret, secret, sizeof comm->secret);
     must(table_add(&by_alias, comm->alias, comm));
@@ -81,8 +101,7 @@ static void comm_seat(struct comm *comm, struct member *member, uint32_t job_ran
                                               .started = client->started,
                                               .pid = client->pid};
     if (comm->present++ == 0) {
-        TAILQ_REMOVE(&retired, comm, link);
-        retired_count--;
+        comm_unretire(comm);
         comm->serial = ++serials;
         TAILQ_INSERT_TAIL(&comms, comm, link);
     }

@@ -43,6 +43,7 @@ struct comm {
     uint64_t job;
     uint8_t secret[PROTOCOL_SECRET_BYTES], key[PROTOCOL_SECRET_BYTES];
     char *name;
+    struct retired *retired; /* of the user who first named it */
 
     bool formed;
     char *failure; /* why it will never form */
@@ -76,7 +77,7 @@ extern TAILQ_HEAD(member_list, member) members;
 
 /* Also finds the most recent of those whose ranks have all left, so that their ids admit nobody. */
 struct comm *comm_find(uint64_t alias);
-struct comm *comm_new(uint64_t id, const uint8_t *secret);
+struct comm *comm_new(uint64_t id, const uint8_t *secret, uid_t uid);
 
 /* Takes one that has no rank present. */
 void comm_free(struct comm *comm);

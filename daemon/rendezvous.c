@@ -234,23 +234,23 @@ static void roster_merge(struct comm *comm, const Ferry__Join *join)
 /* Joining. */
 
 /* NULL if another communicator has the alias, which takes a damaged id and much luck. */
-static struct comm *comm_get(uint64_t id, const uint8_t *secret)
+static struct comm *comm_get(const struct client *client, uint64_t id, const uint8_t *secret)
 {
     struct comm *comm = comm_find(alias_of(id, secret));
     if (!comm)
-        return comm_new(id, secret);
+        return comm_new(id, secret, client->account.uid);
     return comm->id == id && secrets_equal(comm->secret, secret) ? comm : NULL;
 }
 
 static struct comm *comm_for(const struct client *client, const Ferry__Join *join)
 {
-    struct comm *comm = comm_get(join->comm, join->secret.data);
+    struct comm *comm = comm_get(client, join->comm, join->secret.data);
     if (comm && !comm->formed && join->roster &&
         (comm->failure || (comm->ranks && comm->ranks != join->ranks))) {
         if (!comm->failure)
             comm_fail(comm, REFUSE(USAGE, "%s", id_is_spent));
         comm_free(comm);
-        comm = comm_new(join->comm, join->secret.data);
+        comm = comm_new(join->comm, join->secret.data, client->account.uid);
     }
     if (!comm || comm->formed)
         return comm;
@@ -436,7 +436,7 @@ const char *rendezvous_serve_invite(struct client *client, const Ferry__Invite *
     invited.failure = door_open(invite->wishes, client->account.uid, (struct address){0}, &reach, &misused);
     invited.misused = misused;
     invited.address = (ProtobufCBinaryData){sizeof reach.address, (uint8_t *)&reach.address};
-    struct comm *comm = invited.failure ? NULL : comm_get(invite->comm, invite->secret.data);
+    struct comm *comm = invited.failure ? NULL : comm_get(client, invite->comm, invite->secret.data);
     if (comm && !comm->ranks) {
         comm->is_root = true;
         comm->reach = reach;
