@@ -120,6 +120,8 @@ static bool step_take(struct actor *actor, const struct step *step)
     struct trial *trial = step->kind == STEP_OPERATE ? trial_prepare(actor, step) : NULL;
 
     rank_note(actor->rank, "in step %d (%s)", actor->step, step_names[step->kind]);
+    if (step->lag > 0 && step->laggard == actor->rank->index)
+        clock_sleep(step->lag);
     context->comm = actor->comms[step->circle];
     actor->called_at = clock_now();
     if (actor->step == actor->script->trigger)

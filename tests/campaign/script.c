@@ -114,6 +114,15 @@ static void moment_draw(struct script *script, struct random *random, enum phase
         script->duration = seconds_draw(random, 0.01, 2 * PEER_SECONDS);
 }
 
+/* A late rank keeps the others in the middle of their calls. */
+static void lags_draw(struct script *script, struct random *random)
+{
+    for (struct step *step = script->steps; step < script->steps + script->step_count; step++) {
+        step->laggard = draw(random, script->ranks);
+        step->lag = draw(random, 3) == 0 ? seconds_draw(random, 1e-4, 2e-2) : 0;
+    }
+}
+
 /* Any five seeds in a row have every fault. */
 struct script script_draw(uint64_t seed, int nodes)
 {
@@ -130,6 +139,10 @@ struct script script_draw(uint64_t seed, int nodes)
     script.victim = draw(&random, script.ranks);
     moment_draw(&script, &random, phase);
     script.recovery = draw(&random, 3) == 0 ? RECOVERY_RESTART : 1 + draw(&random, RECOVERIES - 1);
+    lags_draw(&script, &random);
+    script.far_node = -1;
+    if (script.fault == FAULT_CUT && script.nodes == 3 && draw(&random, 2))
+        script.far_node = (script.node_of[script.victim] + 1 + draw(&random, 2)) % 3;
     return script;
 }
 
@@ -143,9 +156,9 @@ struct script_name script_name(const struct script *script)
     for (int rank = 0; rank < script->ranks; rank++)
         layout[rank] = (char)('0' + script->node_of[rank]);
     snprintf(name.text, sizeof(name.text),
-             "nodes %s, %sblocking; %s of rank %d, %.0f us into step %d (%s), for %.2f s; then %s", layout,
-             script->blocking ? "" : "non-", fault_names[script->fault], script->victim, script->delay * 1e6,
-             script->trigger, step_names[script->steps[script->trigger].kind], script->duration,
-             recoveries[script->recovery]);
+             "nodes %s, %sblocking; %s%s of rank %d, %.0f us into step %d (%s), for %.2f s; then %s", layout,
+             script->blocking ? "" : "non-", script->far_node < 0 ? "" : "partial ",
+             fault_names[script->fault], script->victim, script->delay * 1e6, script->trigger,
+             step_names[script->steps[script->trigger].kind], script->duration, recoveries[script->recovery]);
     return name;
 }

@@ -39,6 +39,8 @@ struct step {
     enum circle circle;
     struct test_case test; /* whose root and peer wrap round in a child */
     enum store stores[MOST_RANKS][2];
+    int laggard; /* a rank that makes the call late, by `lag` seconds */
+    double lag;
 };
 
 enum recovery {
@@ -63,6 +65,7 @@ struct script {
     int trigger;     /* the step from whose call, on the victim, the delay counts */
     double delay;    /* in seconds */
     double duration; /* of a stop, or of a cut; 0 for a cut that lasts until every rank has ended */
+    int far_node;    /* the only one that a cut parts the victim from, or -1 for all */
     enum recovery recovery;
 };
 

@@ -1,4 +1,4 @@
-/* Makes the namespaces with iproute2, and switches the victim's port with an ioctl. */
+/* Makes the namespaces with iproute2, and makes and heals a cut with an ioctl. */
 #include "tests/campaign/wiring.h"
 
 #include "tests/support/clock.h"
@@ -7,6 +7,8 @@
 
 #include <fcntl.h>
 #include <net/if.h>
+#include <net/route.h>
+#include <netinet/in.h>
 #include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -16,6 +18,8 @@
 #include <unistd.h>
 
 enum { CARRIER_SECONDS = 30 };
+
+#define FIRST_ADDRESS 0xc0000201u /* 192.0.2.1 */
 
 bool wiring_is_possible(void)
 {
@@ -110,13 +114,18 @@ static void rooms_join(struct wiring *wiring)
 
 struct wiring wiring_open(const struct script *script)
 {
-    struct wiring wiring = {.port = "eth1"};
+    struct wiring wiring = {.port = "eth1", .far_node = script->far_node};
     if (machine_count() == 1) {
         wiring.nodes = script->nodes;
         snprintf(wiring.port, sizeof(wiring.port), "port%d", script->node_of[script->victim]);
         rooms_join(&wiring);
     }
+    int home = room_here();
+    if (wiring.far_node >= 0)
+        wiring_enter(&wiring, script->node_of[script->victim]);
     wiring.socket = socket_make();
+    CHECK(!setns(home, CLONE_NEWNET));
+    close(home);
     return wiring;
 }
 
@@ -139,14 +148,29 @@ static void port_switch(const struct wiring *wiring, bool up)
     CHECK(!ioctl(wiring->socket, SIOCSIFFLAGS, &request));
 }
 
+/* A route that refuses the far node's address, so that no answer reaches it either. */
+static void barrier_switch(const struct wiring *wiring, unsigned long request)
+{
+    struct sockaddr_in far = {AF_INET, .sin_addr.s_addr = htonl(FIRST_ADDRESS + (uint32_t)wiring->far_node)};
+    struct rtentry route = {.rt_flags = RTF_UP | RTF_HOST | RTF_REJECT};
+    memcpy(&route.rt_dst, &far, sizeof(far));
+    CHECK(!ioctl(wiring->socket, request, &route));
+}
+
 void wiring_cut(const struct wiring *wiring)
 {
-    port_switch(wiring, false);
+    if (wiring->far_node >= 0)
+        barrier_switch(wiring, SIOCADDRT);
+    else
+        port_switch(wiring, false);
 }
 
 void wiring_heal(const struct wiring *wiring)
 {
-    port_switch(wiring, true);
+    if (wiring->far_node >= 0)
+        barrier_switch(wiring, SIOCDELRT);
+    else
+        port_switch(wiring, true);
     carrier_await(wiring->port);
     carriers_await(wiring, true);
 }

@@ -7,7 +7,8 @@
 struct wiring {
     int nodes;             /* that have a namespace */
     int rooms[MOST_NODES]; /* descriptors of those */
-    int socket;            /* in the namespace of `port` */
+    int socket;            /* in the namespace of `port`, or for a partial cut in the victim's */
+    int far_node;          /* as in the script */
     char port[16];         /* the interface that joins the victim's node to the others */
 };
 
