@@ -11,6 +11,8 @@ FERRY_TREE := $(LIBFERRY) $(filter %/ferryd %/ferryctl,$(PRODUCTS))
 WITH_LIBFERRY = -L$(BUILD)/lib -lferry -Wl,-rpath,'$$ORIGIN/../lib' -ljansson
 
 RUNNER := $(if $(filter thread,$(SANITIZE)),tests/races/driver.c,tests/runner.c)
+# Compiled in every build, so that warnings and the linter reach it.
+tests: $(call objects,tests/races/driver.c)
 
 define suite_rule
 $(BUILD)/tests/$(1): $(call objects,$(call sources,tests/$(1)) $(RUNNER)) $(BUILD)/support.a
