@@ -178,8 +178,11 @@ static void resume_attempt(struct attempt *attempt)
 {
     ncclComm_t comm = attempt->context->comm;
 
+    int allocations = standin.count().allocations;
     CHECK_NCCL(ncclCommSuspend(comm, NCCL_SUSPEND_MEM));
     struct standin_counts suspended = standin.count();
+    CHECK_EQ(allocations - suspended.allocations,
+             attempt->context->count); /* its own arena, and its peers' */
     attempt_begin(attempt);
     ncclResult_t result = ncclCommResume(comm);
     CHECK_EQ(attempt_end(attempt, result), result == ncclSuccess);
