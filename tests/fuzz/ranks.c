@@ -1,0 +1,265 @@
+/* What ranks ask of the daemon, but for the network. */
+#include "tests/fuzz/ranks.h"
+
+#include <unistd.h>
+
+#include "daemon/daemon.h"
+#include "ipc/address.h"
+#include "ipc/region_table.h"
+#include "ipc/status_page.h"
+
+enum { ROWS = 4, SERIALS = 4, FIRST_SERIAL = 100, CROWD_COMM = 9 };
+
+struct rank players[MOST_PLAYERS], bystander;
+size_t player_count;
+const uint8_t player_secret[PROTOCOL_SECRET_BYTES] = "known to the script";
+
+static const uint8_t bystander_secret[PROTOCOL_SECRET_BYTES] = "but no script is told this one";
+static const struct address root_address = {.family = 4, .port = 1, .ip = {127, 0, 0, 1}};
+
+#define WISHES MESSAGE(Wishes, wishes, .connect_timeout = 30000, .peer_timeout = 10000)
+
+void player_add(unsigned process, uint64_t comm, uint64_t root, uint32_t rank, uint32_t ranks)
+{
+    players[player_count] =
+        (struct rank){&processes[process], comm, root, rank, ranks, .member = player_count + 1};
+    player_count++;
+}
+
+struct rank *player_pick(void)
+{
+    return &players[script_below((unsigned)player_count)];
+}
+
+uint64_t failure_pick(uint32_t ranks)
+{
+    enum failure_cause cause = FAILURE_PEER_ABORTED + script_below(8);
+    return FAILURE_WORD(cause, script_below(ranks));
+}
+
+void players_each(void (*act)(struct rank *rank))
+{
+    bool paused = script_pause(true);
+    for (size_t at = 0; at < player_count; at++) {
+        act(&players[at]);
+        world_settle();
+    }
+    script_pause(paused);
+}
+
+static void join_send(struct rank *rank, Ferry__Roster *roster, Ferry__Leave *leave)
+{
+    if (!rank->status)
+        rank->status = memfd_make(STATUS_PAGE_BYTES);
+    Ferry__Join *join = MESSAGE(Join, join, .member = rank->member, .node = rank->root, .comm = rank->comm,
+                                .secret = rank == &bystander ? BYTES(bystander_secret) : BYTES(player_secret),
+                                .rank = rank->rank, .ranks = rank->ranks, .name = "name", .backend = "host",
+                                .roster = roster, .exchanges = rank->round, .leave = leave, .wishes = WISHES,
+                                .has_root = true, .root = BYTES(root_address));
+    request_send(rank->process, REQUEST(JOIN, join, join), leave ? -1 : rank->status);
+}
+
+void rank_join(struct rank *rank)
+{
+    join_send(rank, NULL, NULL);
+}
+
+void rank_open(struct rank *rank)
+{
+    int table = memfd_make(REGION_TABLE_BYTES(rank->ranks));
+    request_send(rank->process, REQUEST(OPEN, open, rank->member), table);
+    close(table);
+}
+
+static void rank_share(struct rank *rank)
+{
+    Ferry__Share *share =
+        MESSAGE(Share, share, .member = rank->member, .round = rank->round++, .data = BYTES(rank->rank));
+    request_send(rank->process, REQUEST(SHARE, share, share),
+                 rank->status && rank->rank % 2 ? rank->status : -1);
+}
+
+void ranks_start(void)
+{
+    player_count = 0;
+    bystander = (struct rank){&processes[PROCESSES], 1, node.identity, 0, 1, .member = 1};
+    script_pause(true);
+    rank_join(&bystander);
+    script_pause(false);
+    world_settle();
+}
+
+static void rank_end(struct rank *rank)
+{
+    rank_unequip(rank);
+    if (rank->status)
+        close(rank->status);
+}
+
+static void bystander_check(void)
+{
+    struct status_page page;
+    uint64_t notices = reached.notices;
+    CHECK(bystander.process->end.open);
+    reached.notices = 0;
+    script_start(NULL, 0);
+    rank_share(&bystander);
+    for (size_t at = 0; at < PROCESSES; at++)
+        processes[at].mood = MOOD_DEAF;
+    world_settle();
+    CHECK(reached.notices >> FERRY__NOTICE__BODY_EXCHANGED & 1);
+    reached.notices = notices;
+    CHECK(pread(bystander.status, &page, sizeof page, 0) == sizeof page && !page.error && !page.departed);
+    rank_check_memory(&bystander, true);
+}
+
+void ranks_end(void)
+{
+    bystander_check();
+    rank_end(&bystander);
+    for (size_t at = 0; at < player_count; at++)
+        rank_end(&players[at]);
+    for (size_t at = 0; at < COUNT(processes); at++) {
+        process_drop(&processes[at]);
+        processes[at].mood = MOOD_HONEST;
+    }
+}
+
+/* Steps. */
+
+void player_invite(void)
+{
+    const struct rank *rank = player_pick();
+    Ferry__Invite *invite =
+        MESSAGE(Invite, invite, .comm = rank->comm, .secret = BYTES(player_secret), .wishes = WISHES);
+    request_send(rank->process, REQUEST(INVITE, invite, invite), -1);
+}
+
+void player_join(void)
+{
+    rank_join(player_pick());
+}
+
+/* As after a restart of the daemon. */
+void player_rejoin(void)
+{
+    struct rank *rank = player_pick();
+    Ferry__Peer peers[MOST_PLAYERS], *list[MOST_PLAYERS];
+    Ferry__Roster *roster = MESSAGE(Roster, roster, .key = BYTES(player_secret), .peers = list);
+    for (const struct rank *peer = players; peer < players + player_count; peer++) {
+        int pid = 1 + (int)(peer->process - processes);
+        list[roster->n_peers] = &peers[roster->n_peers];
+        peers[roster->n_peers] = *MESSAGE(Peer, peer, .process = (uint64_t)pid, .pid = pid,
+                                          .started = pid < 3, .has_rank = true, .rank = peer->rank);
+        roster->n_peers += peer->comm == rank->comm;
+    }
+    join_send(rank, roster, script_dares() ? MESSAGE(Leave, leave, .member = rank->member) : NULL);
+}
+
+void player_leave(void)
+{
+    const struct rank *rank = player_pick();
+    Ferry__Leave *leave = MESSAGE(Leave, leave, .member = rank->member, .aborted = script_below(2));
+    request_send(rank->process, REQUEST(LEAVE, leave, leave), -1);
+}
+
+/* About as many ranks as a node may have. */
+void player_crowd(void)
+{
+    struct rank rank = {player_pick()->process, CROWD_COMM, node.identity, .ranks = LIMIT_LOCAL_RANKS};
+    rank.ranks += script_below(2);
+    bool paused = script_pause(true);
+    for (; rank.rank < rank.ranks; rank.rank++) {
+        rank.member = MOST_PLAYERS + 1 + rank.rank;
+        rank_join(&rank);
+    }
+    script_pause(paused);
+    close(rank.status);
+}
+
+void player_share(void)
+{
+    rank_share(player_pick());
+}
+
+void players_share(void)
+{
+    players_each(rank_share);
+}
+
+void player_receive(void)
+{
+    const struct rank *rank = player_pick();
+    request_send(rank->process, REQUEST(RECEIVED, received, rank->member), -1);
+}
+
+void player_open(void)
+{
+    rank_open(player_pick());
+}
+
+void player_query(void)
+{
+    struct process *process = &processes[script_below(PROCESSES)];
+    process->subject = script_below(8);
+    request_send(process, REQUEST(QUERY, query, MESSAGE(Query, query, .subject = process->subject)), -1);
+}
+
+void player_segment(void)
+{
+    const struct rank *rank = player_pick();
+    int fd = memfd_make(8192);
+    Ferry__Segment *segment = MESSAGE(Segment, segment, .serial = FIRST_SERIAL + script_below(SERIALS),
+                                      .size = 8192, .handle = BYTES(rank->member), .has_descriptor = true);
+    request_send(rank->process, REQUEST(SEGMENT, segment, segment), fd);
+    close(fd);
+}
+
+void player_release(void)
+{
+    const struct rank *rank = player_pick();
+    request_send(rank->process, REQUEST(RELEASE, release, FIRST_SERIAL + script_below(SERIALS)), -1);
+}
+
+static Ferry__RegionName region_pick(const struct rank *rank)
+{
+    return *MESSAGE(RegionName, region_name, .member = rank->member, .owner = rank->rank,
+                    .row = script_below(ROWS), .generation = 1);
+}
+
+void player_add_region(void)
+{
+    const struct rank *rank = player_pick();
+    Ferry__RegionName name = region_pick(rank);
+    uint64_t serials[32];
+    uint32_t count = 1 + script_below(COUNT(serials));
+    for (uint32_t at = 0; at < count; at++)
+        serials[at] = FIRST_SERIAL + (at == 1);
+    Ferry__Region *region =
+        MESSAGE(Region, region, .name = &name, .n_serials = count, .serials = serials,
+                .extent = MESSAGE(Extent, extent, .size = 8192, .kind = "memfd", .segment_count = count));
+    request_send(rank->process, REQUEST(ADD, add, region), -1);
+}
+
+void player_remove_region(void)
+{
+    const struct rank *rank = player_pick();
+    Ferry__RegionName name = region_pick(rank);
+    request_send(rank->process, REQUEST(REMOVE, remove, &name), -1);
+}
+
+void player_answer(void)
+{
+    const struct rank *rank = player_pick();
+    Ferry__RegionName name = region_pick(rank);
+    name.owner = script_below(4);
+    request_send(rank->process, REQUEST(ANSWER, answer, MESSAGE(Link, link, .name = &name)), -1);
+}
+
+void player_scribble(void)
+{
+    const struct rank *rank = player_pick();
+    off_t at = (off_t)script_below(sizeof(struct status_page) / 4) * 4;
+    uint64_t word = script_number();
+    CHECK(!rank->status || pwrite(rank->status, &word, sizeof word, at) == sizeof word);
+}
