@@ -110,7 +110,7 @@ Test(campaign, survives_its_seeds)
 Test(campaign, and_over_rdma_between_guests)
 {
     SKIP_IF(machine_count() < 2 || !nodes_use_rdma(), "it needs the NICs of two guests: see tests/vm/verbs");
-    struct seeds seeds = seeds_read("5");
+    struct seeds seeds = seeds_read("90");
 
     for (uint64_t seed = seeds.first; seed < seeds.first + seeds.count; seed++) {
         struct script script = script_draw(seed, 2);
