@@ -17,6 +17,8 @@
 /* A grant is a key above the low half of an offset. A high half that is not 0 goes ahead of it. */
 #define GRANT_IS_BUFFER (1ull << 63)
 
+#define HEARSAY_MILLISECONDS 250
+
 enum transfer_stage {
     TRANSFER_BEGIN,
     TRANSFER_ANNOUNCE,
@@ -385,6 +387,14 @@ PORTABLE bool errand_awaits_peer(const struct errand *errand)
            !word_load(&errand->mailbox->chunks[errand_chunk(errand) % TRANSFER_WINDOW]);
 }
 
+/* A peer's word of a mismatch has no details. This rank's lanes and other transfers get a moment to find
+ * some. */
+PORTABLE bool failure_is_hearsay(const volatile struct status_page *status, uint64_t failure)
+{
+    return FAILURE_CAUSE(failure) == FAILURE_MISMATCH &&
+           WAIT_TICKS(status->waits[WAIT_OTHER]) < (uint64_t)status->clock_khz * HEARSAY_MILLISECONDS;
+}
+
 PORTABLE void errand_inspect(const struct errand *errand, struct notice *notice)
 {
     uint64_t departure = port_departure(errand->port, errand->peer),
@@ -396,7 +406,8 @@ PORTABLE void errand_inspect(const struct errand *errand, struct notice *notice)
         notice_of_mismatch(notice, errand->port, RANK_OF_JOB | errand->peer);
         notice->own = notice->peer = errand->work->signature;
         notice->peer.count = header - 1;
-    } else if ((failure || departure) && errand_awaits_peer(errand)) {
+    } else if ((failure || departure) && errand_awaits_peer(errand) &&
+               !failure_is_hearsay(errand->port->status, failure)) {
         notice_of_failure(notice, errand->port, failure ? failure : departure);
     }
 }
