@@ -30,7 +30,8 @@ static void descriptors_inspect(pid_t daemon, int most_sockets, bool deserted, s
 
     CHECKF(folder, "the daemon has gone");
     for (const struct dirent *entry; (entry = readdir(folder));) {
-        ssize_t length = readlinkat(dirfd(folder), entry->d_name, target, sizeof(target) - 1);
+        snprintf(path, sizeof(path), "/proc/%d/fd/%.16s", daemon, entry->d_name);
+        ssize_t length = readlink(path, target, sizeof(target) - 1);
         target[length > 0 ? length : 0] = '\0';
         sockets += strstr(target, "socket:") != NULL;
         if (strstr(target, "memfd:") || strstr(target, "dmabuf") || (deserted && strstr(target, "pidfd")))

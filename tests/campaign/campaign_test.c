@@ -21,7 +21,7 @@ struct seeds {
 
 static struct seeds seeds_read(const char *otherwise)
 {
-    const char *text = getenv("CAMPAIGN_SEEDS") ? getenv("CAMPAIGN_SEEDS") : otherwise;
+    const char *given = getenv("CAMPAIGN_SEEDS"), *text = given ? given : otherwise;
     char *end;
     uint64_t first = strtoull(text, &end, 10), last = *end == '-' ? strtoull(end + 1, &end, 10) : first;
 

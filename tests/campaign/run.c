@@ -29,10 +29,8 @@ static void settings_put(const struct script *script)
     variable_put("FERRY_TCP_STRIPES", script->striped ? 2 : 0);
     variable_put("NCCL_IB_TIMEOUT", 17);
     variable_put("NCCL_IB_RETRY_CNT", 4);
-    if (machine_count() == 1) {
-        variable_put("FERRY_PEER_TIMEOUT", PEER_SECONDS);
-        variable_put("FERRY_CONNECT_TIMEOUT", CONNECT_SECONDS);
-    }
+    variable_put("FERRY_PEER_TIMEOUT", machine_count() == 1 ? PEER_SECONDS : RUN_SECONDS);
+    variable_put("FERRY_CONNECT_TIMEOUT", machine_count() == 1 ? CONNECT_SECONDS : RUN_SECONDS);
 }
 
 static void fault_undo(struct job *job, const struct stage *stage)
