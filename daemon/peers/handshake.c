@@ -263,7 +263,9 @@ static void call_rebuffed(struct handshake *call, Ferry__Challenge__Rebuff rebuf
     if (rebuff == FERRY__CHALLENGE__REBUFF__UNKNOWN && call->summons.insist == INSIST_ALWAYS)
         event_arm(call->deadline, call->summons.timeout_ms + PARK_MS + LAST_RETRY_MS);
     if (rebuff == FERRY__CHALLENGE__REBUFF__UNKNOWN)
-        call_fail(call, insists, "the daemon there does not know the communicator, or has been restarted");
+        call_fail(call, insists,
+                  "the daemon there does not know the communicator: it was restarted, or its ranks gave up "
+                  "as it formed");
     else if (rebuff == FERRY__CHALLENGE__REBUFF__EARLY)
         call_fail(call, true, "the communicator has not formed there");
     else if (rebuff == FERRY__CHALLENGE__REBUFF__NOT_ME)

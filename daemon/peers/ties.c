@@ -8,7 +8,7 @@
 #include "daemon/peers/gather.h"
 
 enum {
-    ROLL_CALL_MS = 500, /* after which a hub calls the nodes that have not called it */
+    ROLL_CALL_MS = 300, /* after which a hub calls the nodes that have not called it */
     DOUBT_MS = 400,
     WIDENING = 8, /* of the search for a hub after each silent one, since a whole rack may be */
 };
