@@ -14,6 +14,8 @@
 /* Each run has a deadline of its own. */
 TestSuite(campaign, .timeout = 24 * 3600);
 
+enum { GUEST_SLOWNESS = 40 };
+
 struct seeds {
     uint64_t first;
     size_t count;
@@ -115,6 +117,7 @@ Test(campaign, and_over_rdma_between_guests)
     for (uint64_t seed = seeds.first; seed < seeds.first + seeds.count; seed++) {
         struct script script = script_draw(seed, 2);
         struct findings findings;
+        script.delay *= GUEST_SLOWNESS;
         fprintf(stderr, "Seed %" PRIu64 ": %s\n", seed, script_name(&script).text);
         run_conduct(&script, &findings);
         fprintf(stderr, "It struck in: %s. Checked %d results, and the buffers of %d failed operations.\n",
