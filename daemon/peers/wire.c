@@ -96,7 +96,7 @@ static bool dispatch_is_sound(const Ferry__Dispatch *dispatch)
     case FERRY__DISPATCH__BODY_ROLL:
         return roll_is_sound(dispatch->roll);
     case FERRY__DISPATCH__BODY_REFUSAL:
-        return strlen(dispatch->refusal->text) < 8 * LIMIT_REASON_BYTES;
+        return strlen(dispatch->refusal->text) < LIMIT_REFUSAL_BYTES;
     case FERRY__DISPATCH__BODY_PARTS:
         return parts_are_sound(dispatch->parts);
     case FERRY__DISPATCH__BODY_DEPARTURES:

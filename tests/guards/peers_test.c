@@ -152,9 +152,27 @@ Test(peers, the_size_of_a_transfer)
 
 Test(peers, the_size_of_a_message)
 {
+    /* Its length, and then one field of a kind that this release ignores. */
+    static uint8_t longest[4 + LIMIT_FRAME_BYTES] = {0, 0, 1, 0, 15 << 3 | 2, 0xfc, 0xff, 0x03};
     link_open(0);
+    CHECK_EQ(send(wire, longest, sizeof longest, MSG_NOSIGNAL), sizeof longest);
+    loan_ask(KEY_DATA);
     CHECK_EQ(send(wire, &(uint32_t){LIMIT_FRAME_BYTES + 1}, 4, MSG_NOSIGNAL), 4);
     failure_await("more than 65536 bytes");
+}
+
+Test(peers, the_size_of_a_transports_message)
+{
+    static uint32_t hello[TRANSPORT_MESSAGE_BYTES / 4 + 1] = {TCP_VERSION};
+    Ferry__LinkMessage *message =
+        LINK_MESSAGE(TRANSPORT, transport, ((ProtobufCBinaryData){TRANSPORT_MESSAGE_BYTES, (void *)hello}));
+    impostor_form(&impostor, 2);
+    line_ask(impostor.client, 1);
+    link_message_send(wire = stream_open(TAG_WIRE), message);
+    loan_ask(KEY_DATA);
+    message->transport.len++;
+    link_message_send(wire, message);
+    failure_await("more than 4096 bytes");
 }
 
 static void errand_send(uint64_t id)
@@ -296,7 +314,7 @@ Test(peers, shares_left_unread_by_the_hub)
 }
 
 /* With a field that this release does not know. */
-static void padded_arrival_send(const struct puppet *puppet, size_t site_bytes)
+static void padded_arrival_send(const struct puppet *puppet, size_t site_bytes, size_t host_bytes)
 {
     static uint8_t padding[1024];
     ProtobufCMessageUnknownField unknown = {100, PROTOBUF_C_WIRE_TYPE_LENGTH_PREFIXED, 0, padding};
@@ -305,7 +323,7 @@ static void padded_arrival_send(const struct puppet *puppet, size_t site_bytes)
     Ferry__Arrival arrival = FERRY__ARRIVAL__INIT;
     site.base.n_unknown_fields = 1;
     site.base.unknown_fields = &unknown;
-    site.host = "impostor";
+    site.host = memset((char[LIMIT_NAME_BYTES + 1]){0}, 'x', host_bytes);
     site.address = (ProtobufCBinaryData){sizeof impostor.id.address, (uint8_t *)&impostor.id.address};
     site.n_seats = 1;
     site.seats = &seats;
@@ -317,17 +335,38 @@ static void padded_arrival_send(const struct puppet *puppet, size_t site_bytes)
     puppet_send(puppet, &DISPATCH(ARRIVAL, arrival, &arrival)->base);
 }
 
-Test(peers, the_description_of_a_node)
+static bool arrival_is_taken(uint64_t comm, size_t site_bytes, size_t host_bytes)
 {
     struct puppet puppet;
-    impostor_meet(&impostor, &puppet, 100);
-    padded_arrival_send(&puppet, LIMIT_SITE_BYTES + LIMIT_SEAT_BYTES);
-    Ferry__Dispatch *roll = puppet_receive(&puppet);
-    CHECK(roll && roll->body_case == FERRY__DISPATCH__BODY_ROLL);
-    wire_free(roll);
-    impostor_meet(&impostor, &puppet, 101);
-    padded_arrival_send(&puppet, LIMIT_SITE_BYTES + LIMIT_SEAT_BYTES + 1);
-    CHECK(!puppet_receive(&puppet));
-    CHECK_EQ(status_number("dropped_malformed"), 1);
+    impostor_meet(&impostor, &puppet, comm);
+    padded_arrival_send(&puppet, site_bytes, host_bytes);
+    Ferry__Dispatch *answer = puppet_receive(&puppet);
+    bool taken = answer && answer->body_case == FERRY__DISPATCH__BODY_ROLL;
+    wire_free(answer);
+    return taken;
+}
+
+Test(peers, the_description_of_a_node)
+{
+    enum { MOST = LIMIT_SITE_BYTES + LIMIT_SEAT_BYTES };
+    CHECK(arrival_is_taken(100, MOST, LIMIT_NAME_BYTES - 1));
+    CHECK(!arrival_is_taken(101, MOST + 1, LIMIT_NAME_BYTES - 1));
+    CHECK(!arrival_is_taken(102, MOST, LIMIT_NAME_BYTES));
+    CHECK_EQ(status_number("dropped_malformed"), 2);
+    peers_close();
+}
+
+Test(peers, the_text_of_a_refusal)
+{
+    static char text[LIMIT_REFUSAL_BYTES + 1];
+    Ferry__Refusal refusal = FERRY__REFUSAL__INIT;
+    for (int excess = 0; excess < 2; excess++) {
+        struct puppet puppet;
+        refusal.text = memset(text, 'x', LIMIT_REFUSAL_BYTES - 1 + (size_t)excess);
+        impostor_meet(&impostor, &puppet, 100 + (uint64_t)excess);
+        puppet_send(&puppet, &DISPATCH(REFUSAL, refusal, &refusal)->base);
+        wire_free(puppet_receive(&puppet));
+        CHECK_EQ(status_number("dropped_malformed"), excess);
+    }
     peers_close();
 }
