@@ -291,6 +291,15 @@ void network_fence(struct member *member, uint64_t word, bool waits)
     pthread_mutex_unlock(&session.lock);
 }
 
+/* An abort drops what is queued, but for the news of a mismatch: other nodes would hear only of the abort. */
+static int drain_limit(const struct member *member, bool aborted)
+{
+    uint64_t word = __atomic_load_n(&member->status->error, __ATOMIC_RELAXED);
+    if (!aborted)
+        return DRAIN_MS;
+    return FAILURE_CAUSE(word) == FAILURE_MISMATCH && !member->network->is_mute ? DETAILS_MS : 0;
+}
+
 void network_close(struct member *member, bool aborted)
 {
     if (member->forks != session.forks)
@@ -298,7 +307,7 @@ void network_close(struct member *member, bool aborted)
     pthread_mutex_lock(&session.lock);
     struct network *network = member->network;
     if (network) {
-        drain_await(network, aborted ? 0 : DRAIN_MS);
+        drain_await(network, drain_limit(member, aborted));
         member->network = NULL;
         if (!network->lost)
             withdrawal_tell(member, network, NETWORK_CALL(CLOSE, close, aborted), aborted);

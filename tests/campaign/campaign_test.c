@@ -98,13 +98,14 @@ Test(campaign, survives_its_seeds)
         fprintf(stderr, "Seed %" PRIu64 ": %s\n", current.seed, script_name(&current).text);
     }
     seeds_run(seeds, outcomes, wiring_is_possible());
-    summary_print(outcomes, seeds.count);
+    bool prompt = summary_print(outcomes, seeds.count);
     for (size_t index = 0; index < seeds.count; index++)
         counts[outcomes[index].state]++;
     munmap(outcomes, bytes);
     fprintf(stderr, "%zu runs were clean, %zu failed and %zu were skipped.\n", counts[OUTCOME_CLEAN],
             counts[OUTCOME_FAILED], counts[OUTCOME_SKIPPED]);
     CHECKF(!counts[OUTCOME_FAILED], "%zu runs failed", counts[OUTCOME_FAILED]);
+    CHECKF(prompt, "most aborts, or most errors after a fault other than a cut, took over 1 s");
     SKIP_IF(counts[OUTCOME_SKIPPED], "the other runs were clean, but cutting links takes root and iproute2");
 }
 

@@ -5,6 +5,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+/* A busy machine can hold up all the ranks of one run. */
+enum { FEWEST_TIMES = MOST_RANKS + 2 };
+
 static void landings_print(const struct outcome *outcomes, size_t count)
 {
     int runs[FAULTS][PHASES] = {0};
@@ -45,8 +48,8 @@ static const double *times_of(const struct outcome *outcome, enum fault fault)
     return outcome->fault == fault && !findings->unheard && !findings->stranded ? findings->errors : NULL;
 }
 
-/* Of the errors after one fault, or with FAULTS of all aborts. */
-static void times_print(const struct outcome *outcomes, size_t count, enum fault fault)
+/* Of the errors after one fault, or with FAULTS of all aborts. Returns whether most took over 1 s. */
+static bool times_print(const struct outcome *outcomes, size_t count, enum fault fault)
 {
     struct sample *samples = calloc(count * MOST_RANKS, sizeof(*samples));
     size_t taken = 0, slow = 0;
@@ -68,6 +71,7 @@ static void times_print(const struct outcome *outcomes, size_t count, enum fault
                 samples[taken / 2].milliseconds, samples[taken * 99 / 100].milliseconds,
                 samples[taken - 1].milliseconds, samples[taken - 1].seed);
     free(samples);
+    return taken >= FEWEST_TIMES && slow > taken / 2;
 }
 
 static void checks_print(const struct outcome *outcomes, size_t count)
@@ -88,12 +92,16 @@ static void checks_print(const struct outcome *outcomes, size_t count)
             total.results, total.poisonings, total.shrinks, total.grows, total.unheard, total.stranded);
 }
 
-void summary_print(const struct outcome *outcomes, size_t count)
+bool summary_print(const struct outcome *outcomes, size_t count)
 {
+    bool prompt = true;
+
     landings_print(outcomes, count);
     fprintf(stderr, "%-22s%10s%10s%10s%10s%10s%10s\n", "Milliseconds for", "ranks", "over 1 s", "median",
             "99%", "most", "its seed");
     for (enum fault fault = 0; fault <= FAULTS; fault++)
-        times_print(outcomes, count, fault);
+        if (times_print(outcomes, count, fault) && fault != FAULT_CUT)
+            prompt = false;
     checks_print(outcomes, count);
+    return prompt;
 }

@@ -10,5 +10,5 @@ struct outcome {
     struct findings findings;
 };
 
-/* Of the clean ones, to stderr. */
-void summary_print(const struct outcome *outcomes, size_t count);
+/* Of the clean ones, to stderr. Returns whether each median that is promised within 1 s was. */
+bool summary_print(const struct outcome *outcomes, size_t count);

@@ -19,6 +19,9 @@ enum { EVENT_CALLING, EVENT_STOPPED, EVENT_POISONED };
 /* For a rank to get as far as it can by itself. If it is slower, the test only checks less. */
 #define SETTLE_SECONDS 0.3
 
+/* The promise is 1 s. The rest is for a busy machine. */
+#define ABORT_SECONDS 5
+
 /* Ranks 0 and 2 share a node. */
 static void trio_run(void (*body)(struct rank *rank), const void *argument)
 {
@@ -184,6 +187,33 @@ Test(aftermath, a_mismatch_keeps_its_details_when_buffers_are_taken_back)
     trio_run(mismatch_check, NULL);
 }
 
+/* Not every node hears the last one directly. The news has 0.1 s to leave, so a busy machine may lose some. */
+static void hasty_abort_check(struct rank *rank)
+{
+    enum { ROUNDS = 9 };
+    int told = 0;
+
+    for (int round = 0; round < ROUNDS; round++) {
+        struct context context = context_open(rank);
+        ncclDataType_t type = rank->index == 3 ? ncclInt32 : ncclFloat32;
+        rank_barrier(rank);
+        ncclResult_t result = ncclAllGather(NULL, NULL, 0, type, context.comm, context.stream);
+        result = outcome_await(&context, result);
+        context_abort(&context);
+        context_close(&context);
+        CHECK(result == ncclInvalidUsage || result == ncclRemoteError);
+        told += result == ncclInvalidUsage;
+    }
+    CHECKF(told > ROUNDS / 2, "only %d of %d mismatches were reported as such", told, ROUNDS);
+}
+
+Test(aftermath, a_mismatch_is_passed_on_by_ranks_that_abort_at_once)
+{
+    SKIP_ON_GPU("ranks that share a GPU may take longer to hear than the abort waits");
+    job_finish(job_start(
+        &(struct job_options){.ranks = 4, .nodes = 4, .body = hasty_abort_check, .seconds = JOB_SECONDS}));
+}
+
 static void restart_check(struct rank *rank)
 {
     struct context world = context_open(rank),
@@ -226,7 +256,9 @@ static void lonely_abort_check(struct rank *rank)
         job_stop(rank->job, 1);
         job_stop(rank->job, 2);
         daemon_stop(daemon);
+        double start = clock_now();
         context_abort(&context);
+        CHECKF(clock_now() - start < ABORT_SECONDS, "the abort took %.1f s", clock_now() - start);
         CHECK(!kill(daemon, SIGCONT));
         job_continue(rank->job, 1);
         job_continue(rank->job, 2);
