@@ -243,7 +243,10 @@ static void say_network(struct sentence *sentence, const struct scene *scene,
 
 static void say_call(struct sentence *sentence, const struct signature *call, const struct signature *other)
 {
-    say(sentence, "%s of %" PRIu64 " %s", operation_name(call->kind), call->count, type_name(call->type));
+    say(sentence, "%s of ", operation_name(call->kind));
+    if (call->kind != OPERATION_ALL_TO_ALL_V) /* whose counts differ by peer */
+        say(sentence, "%" PRIu64 " ", call->count);
+    say(sentence, "%s", type_name(call->type));
     if (call->op != other->op)
         say(sentence, " with %s", operator_name(call->op));
     if (call->root != other->root)

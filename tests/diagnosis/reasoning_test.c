@@ -258,6 +258,9 @@ Test(reasoning, a_failure_is_put_down_to_its_first_cause)
         FAILURE_MISMATCH, 2, 1, {8, 0, OPERATION_BROADCAST, 7, 0, 0}, {8, 1, OPERATION_BROADCAST, 7, 0, 0}};
     SAYS("failed", "the communicator has failed: rank 2 on node b, pid 102, called Broadcast of 8 float32 "
                    "with root 0, but rank 1 called Broadcast of 8 float32 with root 1");
+    ranks[2].failure.theirs = (struct signature){.kind = OPERATION_ALL_TO_ALL_V, .type = 7};
+    SAYS("failed", "the communicator has failed: rank 2 on node b, pid 102, called Broadcast of 8 float32, "
+                   "but rank 1 called AlltoAllv of float32");
 }
 
 Test(reasoning, the_sentence_stays_short_at_4096_ranks)
