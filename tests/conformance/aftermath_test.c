@@ -187,7 +187,7 @@ Test(aftermath, a_mismatch_keeps_its_details_when_buffers_are_taken_back)
     trio_run(mismatch_check, NULL);
 }
 
-/* Not every node hears the last one directly. The news has 0.1 s to leave, so a busy machine may lose some. */
+/* Not every node hears the last one directly. The news has 0.1 s to leave, so a busy machine loses some. */
 static void hasty_abort_check(struct rank *rank)
 {
     enum { ROUNDS = 9 };
