@@ -32,6 +32,15 @@ static bool comm_is_shown(const struct comm *comm, const struct client *viewer, 
     return false;
 }
 
+/* A communicator leaves the list with its last member. One that stayed would be nobody's to see. */
+static bool comm_has_leaked(const struct comm *comm)
+{
+    const struct member *member;
+    COMM_EACH_MEMBER (comm, member)
+        return false;
+    return true;
+}
+
 /* It lasts until the next call. */
 static Ferry__PeersReport *peers_describe(void)
 {
@@ -78,7 +87,7 @@ static void status_report(struct client *viewer, const Ferry__Query *query)
     }
     const struct comm *comm;
     TAILQ_FOREACH (comm, &comms, link)
-        status.comms += comm_is_shown(comm, viewer, query);
+        status.comms += comm_is_shown(comm, viewer, query) || comm_has_leaked(comm);
 
     Ferry__Report report = FERRY__REPORT__INIT;
     report.status = &status;
