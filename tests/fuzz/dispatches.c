@@ -124,7 +124,7 @@ void node_depart(void)
     uint32_t rank = script_below(nodes.count * NODE_RANKS), cause = FAILURE_PEER_ABORTED + script_below(5);
     Ferry__Departures *departures =
         MESSAGE(Departures, departures, .n_ranks = 1, .ranks = &rank, .n_causes = 1, .causes = &cause);
-    departures->has_horizon = departures->has_horizon_word = rank % 2;
+    departures->has_horizon = departures->has_horizon_word = rank % 2 == 1;
     departures->horizon_word = FAILURE_WORD(cause, rank);
     peer_send(peer, &DISPATCH(DEPARTURES, departures, departures)->base);
 }
