@@ -1,7 +1,7 @@
 /* Reductions with AVX2 and F16C. */
 #if defined(__x86_64__)
 #define VECTOR_BYTES 32
-#define VECTOR_TARGET __attribute__((target("avx2,f16c")))
+#define VECTOR_TARGET __attribute__((target("avx2,f16c,prfchw")))
 
 #include "kernels/cpu/reduce_kernels.h"
 

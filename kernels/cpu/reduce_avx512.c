@@ -1,7 +1,7 @@
 /* Reductions with AVX-512 F, BW and DQ. */
 #if defined(__x86_64__)
 #define VECTOR_BYTES 64
-#define VECTOR_TARGET __attribute__((target("avx512f,avx512bw,avx512dq")))
+#define VECTOR_TARGET __attribute__((target("avx512f,avx512bw,avx512dq,prfchw")))
 #define VECTOR_MASKED
 
 #include "kernels/cpu/reduce_kernels.h"

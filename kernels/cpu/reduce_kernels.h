@@ -10,6 +10,9 @@
 #define KERNEL_INLINE VECTOR_INLINE __attribute__((always_inline))
 #define ACCUMULATORS 4
 
+/* The hardware's own prefetch stops at each page, and is slow to claim lines that another core holds. */
+enum { CACHE_LINE = 64, PREFETCH_DISTANCE = 2048, PREFETCH_LEAST_JOB = 256 * 1024 };
+
 VECTOR_INLINE vector widen_f16(vector packed, unsigned part);
 VECTOR_INLINE vector narrow_f16(vector wide, unsigned part);
 
@@ -97,6 +100,15 @@ KERNEL_INLINE void block_reduce(const struct recipe *recipe, const struct pass *
     }
 }
 
+KERNEL_INLINE void block_prefetch(const struct reduce_job *job, size_t offset, size_t bytes)
+{
+    for (size_t line = 0; line < bytes; line += CACHE_LINE) {
+        for (unsigned source = 0; source < job->source_count; source++)
+            __builtin_prefetch((const char *)job->sources[source] + offset + line, 0, 2);
+        __builtin_prefetch((char *)job->destination + offset + line, 1);
+    }
+}
+
 KERNEL_INLINE void job_reduce(const struct recipe *recipe, const struct reduce_job *job)
 {
     struct pass pass = {.job = *job, .terms = job->population ? job->population : job->source_count};
@@ -110,8 +122,11 @@ KERNEL_INLINE void job_reduce(const struct recipe *recipe, const struct reduce_j
      * it. */
     bool unrolled =
         vectors > 1 && (recipe->op == REDUCE_SUM || (recipe->op == REDUCE_AVG && recipe->average_float));
-    for (; unrolled && size - offset >= vectors * VECTOR_BYTES; offset += vectors * VECTOR_BYTES)
+    for (; unrolled && size - offset >= vectors * VECTOR_BYTES; offset += vectors * VECTOR_BYTES) {
+        if (size >= PREFETCH_LEAST_JOB && size - offset >= PREFETCH_DISTANCE + vectors * VECTOR_BYTES)
+            block_prefetch(&pass.job, offset + PREFETCH_DISTANCE, vectors * VECTOR_BYTES);
         block_reduce(recipe, &pass, offset, vectors, VECTOR_BYTES);
+    }
     for (; offset < size; offset += VECTOR_BYTES)
         block_reduce(recipe, &pass, offset, 1, size - offset < VECTOR_BYTES ? size - offset : VECTOR_BYTES);
 }
