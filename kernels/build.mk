@@ -7,12 +7,13 @@ IMAGE_FOLDER := $(BUILD)/gen/images
 IMAGE_SOURCES := $(wildcard kernels/*.h kernels/net/*.h kernels/include/*/*.h kernels/gpu/*.h kernels/gpu/*.cuh) ipc/queue.h ipc/status_page.h ipc/region_table.h
 HIP_IMAGES := $(if $(HAVE_HIP),$(HIP_ARCHS))
 IMAGES := $(if $(HAVE_CUDA),$(IMAGE_FOLDER)/cuda.image) $(HIP_IMAGES:%=$(IMAGE_FOLDER)/hip%.image)
-STAMP_images := $(IMAGES) $(CUDA_ARCHS)
+STAMP_images := $(IMAGES) $(CUDA_ARCHS) $(GPU_PROFILE)
 IMAGE_LIST = $(if $(HAVE_CUDA),IMAGE(cuda,)) $(foreach arch,$(HIP_IMAGES),IMAGE(hip,$(arch)))
 
 CUDA_CODES = $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_80,code=sm_$(arch)) \
 	-gencode arch=compute_75,code=compute_75
-COMPILE_CUDA_IMAGE = $(NVCC) -fatbin -std=c++17 -I. -fmad=false --threads 0 $(if $(WERROR),-Werror all-warnings) $(CUDA_CODES)
+COMPILE_CUDA_IMAGE = $(NVCC) -fatbin -std=c++17 -I. -fmad=false --threads 0 $(if $(WERROR),-Werror all-warnings) $(CUDA_CODES) \
+	$(if $(GPU_PROFILE),-DGPU_PROFILE)
 COMPILE_HIP_IMAGE = $(HIP_CLANG) -x hip --cuda-device-only --no-gpu-bundle-output -nogpuinc -nogpulib \
 	-std=c++17 -O3 -I. -DNDEBUG -ffp-contract=off $(WARNINGS)
 

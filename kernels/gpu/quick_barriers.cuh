@@ -4,10 +4,13 @@
  */
 #pragma once
 
+#include "kernels/gpu/profile.cuh"
 #include "kernels/gpu/quick.cuh"
 
 constexpr uint32_t QUICK_BARRIER_PATIENCE = 16384; /* polls */
+constexpr uint32_t NEWS_SHIFT = 27;                /* in a vote that also gathers the facts of legs */
 
+static_assert(STEP_PUBLISHES << QUICK_MAX_MOVES <= 1u << NEWS_SHIFT, "the facts lie below the news");
 static_assert(QUICK_MAX_MEMBERS * MAILBOX_WORDS <= GROUP_THREADS, "the first group serves the mailboxes");
 
 /* A thread's word of a peer's mailbox here, and of this rank's there. Both are NULL if it serves none. */
@@ -68,7 +71,8 @@ PORTABLE uint32_t post_await(const Quick &quick, const Post &post)
         return NEWS_MISSING;
     if (index == WORD_SIGNALS)
         poll_acquire();
-    quick.block.shared.mailboxes[thread_index()] = HEADER_VALUE(word);
+    if (quick.cursor.iteration == 0)
+        quick.block.shared.mailboxes[thread_index()] = HEADER_VALUE(word);
     if (post.buffer && HEADER_VALUE(word))
         return NEWS_LENDS;
     return index == WORD_SCALAR_HIGH && (word & HEADER_STAGES) ? NEWS_STAGES : 0;
@@ -79,18 +83,18 @@ PORTABLE bool quick_pushes(const Quick &quick)
     return quick.task.pushes && quick.cursor.news && !(quick.cursor.news & NEWS_STAGES);
 }
 
-/* What leg_resolve() gives in this iteration, for a lane that has `length` bytes from `begin` on. */
-PORTABLE struct leg quick_leg_resolve(const Quick &quick, const struct quick_leg &own, uint64_t begin,
-                                      uint64_t length)
+/* What leg_resolve() gives in that iteration, for a lane that has `length` bytes from `begin` on. */
+PORTABLE struct leg quick_leg_resolve(const Quick &quick, const struct quick_leg &own, uint32_t iteration,
+                                      uint64_t begin, uint64_t length)
 {
     const struct cursor &cursor = quick.cursor;
     const uint64_t *addresses = quick.block.shared.mailboxes;
-    uint64_t done = (uint64_t)(cursor.iteration - own.lag) * cursor.chunk, at = begin + done;
+    uint64_t done = (uint64_t)(iteration - own.lag) * cursor.chunk, at = begin + done;
     uint64_t end = least(begin + length, own.block_bytes);
     uint32_t slots = quick.lane * 2, turn = (uint32_t)cursor.signals & 1;
     struct leg leg = {};
 
-    if (cursor.iteration < own.lag || own.lag > quick.task.depth - quick_pushes(quick) || at >= end)
+    if (iteration < own.lag || own.lag > quick.task.depth - quick_pushes(quick) || at >= end)
         return leg;
     uint64_t lent = own.source_word ? addresses[own.source_word] : 0;
     leg.source = lent ? (const char *)(lent + own.block_offset + at)
@@ -104,29 +108,49 @@ PORTABLE struct leg quick_leg_resolve(const Quick &quick, const struct quick_leg
     return leg;
 }
 
-/* Makes the iteration's moves. Returns whether peers will read what they wrote. */
-PORTABLE bool quick_carry(Quick &quick, const struct quick_leg *kept, uint64_t begin, uint64_t length)
+/* Resolves this thread's leg, if it has one, and returns its facts. */
+PORTABLE uint32_t quick_resolve(const Quick &quick, const struct quick_leg *kept, uint32_t iteration,
+                                uint64_t begin, uint64_t length)
+{
+    uint32_t index = thread_index() - GROUP_THREADS;
+
+    if (index >= quick.task.move_count * QUICK_MAX_MEMBERS)
+        return 0;
+    const struct leg leg = quick.block.shared.legs[index] =
+        quick_leg_resolve(quick, kept[index], iteration, begin, length);
+    return (leg.bytes ? STEP_TAKEN | leg_facts(leg) : 0) << index / QUICK_MAX_MEMBERS;
+}
+
+PORTABLE bool thread_signals(const Post &post)
+{
+    return post.to && thread_word() == WORD_SIGNALS;
+}
+
+/* Makes the iteration's moves. Returns whether they wrote something for peers that is yet to be released. */
+PORTABLE bool quick_carry(Quick &quick, const Post &post, uint32_t facts, uint64_t length)
 {
     const struct quick_task &task = quick.task;
     struct leg *legs = quick.block.shared.legs;
-    uint32_t index = thread_index() - GROUP_THREADS, facts = 0;
+    uint32_t longest = (uint32_t)least(quick.cursor.chunk, length);
     bool pushes = quick_pushes(quick), publishing = false;
 
-    if (index < task.move_count * QUICK_MAX_MEMBERS) {
-        const struct leg leg = legs[index] = quick_leg_resolve(quick, kept[index], begin, length);
-        facts = (leg.bytes ? STEP_TAKEN | leg_facts(leg) : 0) << index / QUICK_MAX_MEMBERS;
-    }
-    facts = block_vote(quick.block, facts);
-    uint32_t longest = (uint32_t)least(quick.cursor.chunk, length);
 #pragma unroll 1
-    for (index = 0; index < task.move_count; index++, facts >>= 1, legs += QUICK_MAX_MEMBERS) {
+    for (uint32_t index = 0; index < task.move_count; index++, facts >>= 1, legs += QUICK_MAX_MEMBERS) {
         const struct quick_move move = task.moves[index];
         if (!(facts & STEP_TAKEN))
             continue;
+        /* Here the fence overlaps with the rest of the block's move, and does not wait for its stores. */
+        if (publishing && !move.publishes) {
+            block_sync();
+            if (thread_signals(post))
+                system_fence();
+            profile_note(PHASE_FENCE);
+        }
         const Reduction reduction = {task.work.signature.type, task.work.signature.op, move.legs};
         legs_move<true>(quick.block, !move.reduces, {nullptr, legs, move.legs, longest, false, pushes},
                         reduction, facts);
-        publishing |= move.publishes;
+        publishing = move.publishes;
+        profile_note(PHASE_MOVE + index);
     }
     return publishing;
 }
@@ -137,6 +161,7 @@ PORTABLE bool quick_barriers_run(Quick &quick, struct quick_leg *kept)
     const struct quick_task &task = quick.task;
     struct cursor &cursor = quick.cursor;
     Block &block = quick.block;
+    profile_start();
     bool failed = quick_open(quick);
     Post post = post_open(quick);
 
@@ -165,10 +190,15 @@ PORTABLE bool quick_barriers_run(Quick &quick, struct quick_leg *kept)
     uint64_t begin = least(quick.lane * task.work.span, task.work.stride);
     uint64_t length = least(task.work.span, task.work.stride - begin);
     uint32_t own_news = (cursor.lent ? NEWS_LENDS : 0) | (task.published & ~cursor.lent ? NEWS_STAGES : 0);
-    for (;; cursor.iteration++) {
+    profile_note(PHASE_ENTRY);
+    for (uint32_t facts = 0;; cursor.iteration++) {
         bool first = cursor.iteration == 0, moving = !first || (own_news & NEWS_STAGES);
+        /* Once the headers have been heard, legs are resolved during the wait before their iteration. */
+        if (moving && cursor.iteration < 2)
+            facts = block_vote(block, quick_resolve(quick, kept, cursor.iteration, begin, length));
+        profile_note(PHASE_RESOLVE);
         bool releasing =
-            (moving && quick_carry(quick, kept, begin, length)) || (first && !KERNEL_END_RELEASES);
+            (moving && quick_carry(quick, post, facts, length)) || (first && !KERNEL_END_RELEASES);
         uint32_t next = cursor.iteration + 1, depth = task.depth - quick_pushes(quick);
         bool last = next > depth && (uint64_t)(next - depth) * cursor.chunk >= length;
         if (last && !(cursor.news & NEWS_LENDS))
@@ -176,15 +206,21 @@ PORTABLE bool quick_barriers_run(Quick &quick, struct quick_leg *kept)
 
         if (moving)
             block_sync();
+        profile_note(PHASE_MOVE + task.move_count - 1);
         cursor.signals++;
-        if (post.to && thread_word() == WORD_SIGNALS) {
+        if (thread_signals(post)) {
             if (releasing)
                 system_fence();
             word_store(post.to, cursor.signals);
         }
+        profile_note(PHASE_FENCE);
         if (first && task.pushes)
             block_sync(); /* WORD_FAILURE is read after the signal: see team_await_pushes() */
-        uint32_t news = block_vote(block, post.from ? post_await(quick, post) : 0) | own_news;
+        uint32_t ahead = first || last ? 0 : quick_resolve(quick, kept, next, begin, length);
+        uint32_t votes = block_vote(block, post.from ? post_await(quick, post) << NEWS_SHIFT : ahead);
+        uint32_t news = votes >> NEWS_SHIFT | own_news;
+        facts = votes & ((1u << NEWS_SHIFT) - 1);
+        profile_note(PHASE_WAIT);
         if (news & NEWS_MISSING)
             return false;
         if (last)
@@ -194,5 +230,6 @@ PORTABLE bool quick_barriers_run(Quick &quick, struct quick_leg *kept)
             cursor.chunk = task.work.direct_chunk;
     }
     quick_close(quick);
+    profile_print(quick);
     return true;
 }
