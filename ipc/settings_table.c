@@ -72,8 +72,8 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
                 "private one in a folder of this user's."),
     ROW(FERRY_TCP_STRIPES, NUMBER, .max = 16,
         .help = "Extra TCP streams per link, over which large transfers are split. Each has two threads in the "
-                "daemon, shared by all links. Unset, one for 6 CPUs, up to 4."),
-    ROW(FERRY_TCP_STRIPE_BYTES, SIZE, .min = 1, .max = 1 << 30, .fallback = "128K",
+                "daemon, shared by all links. Unset, one for 5 CPUs, up to 4."),
+    ROW(FERRY_TCP_STRIPE_BYTES, SIZE, .min = 1, .max = 1 << 30, .fallback = "64K",
         .help = "The smallest transfer that is split over those streams."),
     ROW(FERRY_USER_CONNECTIONS, NUMBER, .max = INT_MAX, .fallback = "1024",
         .help = "For the system daemon: the most processes of one user that may be connected."),
@@ -143,6 +143,9 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
         .help = "Whether buffers given to `ncclCommRegister` are shared with peers. Off, they are staged."),
     ROW(NCCL_MAX_CTAS, NUMBER, .min = 1, .max = INT_MAX,
         .help = "The most thread blocks in one rank's kernel. Overrides `maxCTAs` in `ncclConfig_t`."),
+    ROW(NCCL_MIN_CTAS, NUMBER, .min = 1, .max = INT_MAX,
+        .help = "The thread blocks that a large operation gets even if they are more than half of those vacant. "
+                "Overrides `minCTAs` in `ncclConfig_t`."),
     ROW(NCCL_MULTI_SEGMENT_REGISTER, SWITCH, .fallback = "1",
         .help = "Whether a registered range may span several physical allocations. Off, such ranges are staged."),
     ROW(NCCL_P2P_DISABLE, SWITCH, .fallback = "0",

@@ -40,7 +40,7 @@ static struct port *tcp_port_open(const struct port_request *request, char *faul
     (void)fault;
     struct tcp_port *port = must_alloc(sizeof *port);
     interface_describe(request->interface, &port->port.nic);
-    port->stripes = wish_read(request, SETTING_FERRY_TCP_STRIPES, MIN(cpu_count() / 6, 4));
+    port->stripes = wish_read(request, SETTING_FERRY_TCP_STRIPES, MIN(cpu_count() / 5, 4));
     port->stripe_bytes = wish_read(request, SETTING_FERRY_TCP_STRIPE_BYTES, 0);
     return &port->port;
 }

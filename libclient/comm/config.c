@@ -76,7 +76,10 @@ ncclResult_t config_read(const ncclConfig_t *given, const char *call, struct com
         full.blocking = (int)setting_int(SETTING_NCCL_COMM_BLOCKING);
     if (setting_int(SETTING_NCCL_MAX_CTAS) > 0)
         full.maxCTAs = (int)setting_int(SETTING_NCCL_MAX_CTAS);
+    if (setting_int(SETTING_NCCL_MIN_CTAS) > 0)
+        full.minCTAs = (int)setting_int(SETTING_NCCL_MIN_CTAS);
     config->blocking = full.blocking != 0;
+    config->min_blocks = full.minCTAs == NCCL_CONFIG_UNDEF_INT ? 1 : full.minCTAs;
     config->max_blocks = full.maxCTAs == NCCL_CONFIG_UNDEF_INT ? INT_MAX : full.maxCTAs;
     config->traffic_class = full.trafficClass;
     snprintf(config->name, sizeof config->name, "%s", full.commName ? full.commName : "");

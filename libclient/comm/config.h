@@ -8,7 +8,7 @@
 
 struct comm_config {
     bool blocking;
-    int max_blocks;
+    int min_blocks, max_blocks;
     int traffic_class; /* negative for the default */
     char name[LIMIT_NAME_BYTES];
 };

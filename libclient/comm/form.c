@@ -1,6 +1,7 @@
 /* Forms a communicator: the ranks meet, learn what each other has and wants, and settle on one tuning. */
 #include <stdio.h>
 #include <string.h>
+#include <sys/param.h>
 #include <time.h>
 
 #include "ipc/log.h"
@@ -10,9 +11,13 @@
 #include "libclient/comm/report.h"
 #include "libclient/comm/unread.h"
 #include "libclient/error.h"
+#include "libclient/exec/gpu_share.h"
 #include "libclient/gin/switches.h"
 #include "libclient/runtime/gpu.h"
 #include "libclient/session/network.h"
+
+/* A GPU's cache holds this much staging beside the buffers that pass through it. */
+enum { CACHED_SLOT_BYTES = 16 << 20 };
 
 /* Ranks of different releases read `arena_version`, and the rest only if that is equal. */
 struct identity {
@@ -40,6 +45,7 @@ static void identity_make(const struct ncclComm *comm, struct identity *own)
     own->forbids_gin = gin_switched_off();
 
     own->tuning = device->is_gpu ? tuning_gpu : tuning_cpu;
+    own->tuning.min_blocks = (uint32_t)comm->config.min_blocks;
     if (setting_is_set(SETTING_FERRY_PACKET_BYTES))
         own->tuning.packet_bytes = (uint32_t)setting_int(SETTING_FERRY_PACKET_BYTES);
     if (own->tuning.lanes > (uint32_t)comm->config.max_blocks)
@@ -107,14 +113,20 @@ static void tuning_lower(struct tuning *tuning, const struct tuning *other)
     memcpy(tuning, ours, sizeof ours);
 }
 
-/* The blocks of all ranks on a GPU must be resident at once, with room for a second communicator's. */
+/*
+ * Ranks on one GPU divide its multiprocessors and its cache. Their blocks must all be resident at once, and
+ * leave room for a second communicator's unless more were asked for.
+ */
 static struct tuning tuning_of(const struct ncclComm *comm, const struct exchange *all, int rank)
 {
-    struct tuning tuning = identity_of(all, rank)->tuning;
+    const struct identity *identity = identity_of(all, rank);
+    struct tuning tuning = identity->tuning;
+    uint32_t sharers = sharers_of(comm, all, rank);
 
-    tuning.room = identity_of(all, rank)->multiprocessors / sharers_of(comm, all, rank);
-    if (tuning.room / 2 < tuning.lanes)
-        tuning.lanes = tuning.room > 1 ? tuning.room / 2 : 1;
+    tuning.room = identity->multiprocessors / sharers;
+    tuning.lanes = MIN(tuning.lanes, gpu_share_blocks(tuning.room, tuning.min_blocks));
+    if (comm->device->is_gpu)
+        tuning.slot_bytes = MIN(tuning.slot_bytes, CACHED_SLOT_BYTES / (2 * tuning.lanes * sharers));
     return tuning;
 }
 

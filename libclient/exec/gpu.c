@@ -126,7 +126,8 @@ static ncclResult_t engine_open(const struct engine_setup *setup, struct engine 
     engine->share = (struct gpu_share){.device = setup->device,
                                        .status = setup->status,
                                        .team = setup->arenas[0],
-                                       .room = setup->planner->tuning.room};
+                                       .room = setup->planner->tuning.room,
+                                       .min_blocks = setup->planner->tuning.min_blocks};
     gpu_share_add(&engine->share);
     engine->watch = (struct reaper_watch){.busy = engine_busy, .context = engine};
 

@@ -2,9 +2,16 @@
 #include "libclient/exec/gpu_share.h"
 
 #include <pthread.h>
+#include <sys/param.h>
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct gpu_share *shares;
+
+uint32_t gpu_share_blocks(uint32_t vacant, uint32_t asked)
+{
+    uint32_t blocks = MAX(vacant / 2, MIN(asked, vacant));
+    return blocks ? blocks : 1;
+}
 
 void gpu_share_add(struct gpu_share *share)
 {
@@ -44,7 +51,7 @@ uint32_t gpu_share_claim(struct gpu_share *share, uint32_t wanted, void *stream,
     for (struct gpu_share *other = shares; other; other = other->next)
         if (other->device == share->device && other->team != share->team && other->stream != stream)
             taken += share_in_use(other, capture_id);
-    uint32_t most = share->room > taken + 1 ? (share->room - taken) / 2 : 1;
+    uint32_t most = gpu_share_blocks(share->room - MIN(taken, share->room), share->min_blocks);
     uint32_t blocks = wanted < most ? wanted : most, earlier = share_in_use(share, capture_id);
     share->blocks = blocks > earlier ? blocks : earlier;
     share->capture_id = capture_id;

@@ -154,7 +154,7 @@ void network_planner_init(struct network_planner *network, struct planner *plann
     layout_init(network);
 
     local.lanes = network_tuning->lanes;
-    local.slot_bytes = network_tuning->staging_bytes;
+    local.slot_bytes = local.pair_slot_bytes = network_tuning->staging_bytes;
     planner_init(planner, &local, topology_node_size(&network->topology, network->topology.node));
     planner->layout.pair.lanes = (uint32_t)least(planner->layout.pair.lanes, tuning->lanes);
 }

@@ -24,6 +24,7 @@ const struct tuning tuning_cpu = {
     .lanes = 1,
     .inbox_bytes = 64 * KIB,
     .slot_bytes = 256 * KIB,
+    .pair_slot_bytes = 256 * KIB,
     .packet_bytes = 64,
     .direct_bytes = 16 * KIB,
     .pair_direct_bytes = 128 * KIB,
@@ -35,6 +36,7 @@ const struct tuning tuning_gpu = {
     .lanes = MAX_LANES,
     .inbox_bytes = 8 * KIB,
     .slot_bytes = 256 * KIB,
+    .pair_slot_bytes = 256 * KIB,
     .packet_bytes = 128 * KIB,
     .direct_bytes = 1 * MIB,
     .pair_direct_bytes = 1 * MIB,
@@ -75,9 +77,10 @@ static void shape_place(struct channel_shape *shape, struct arena_layout *layout
 {
     uint32_t inboxes = shape->lanes * layout->ranks * 2;
     uint32_t slots = shape->lanes * readers * 2;
+    uint32_t slot_bytes = shape == &layout->pair ? tuning->pair_slot_bytes : tuning->slot_bytes;
 
     shape->inbox_bytes = (uint32_t)cut_down(least(tuning->inbox_bytes, inbox_budget / inboxes));
-    shape->slot_bytes = (uint32_t)cut_down(least(tuning->slot_bytes, slot_budget / slots));
+    shape->slot_bytes = (uint32_t)cut_down(least(slot_bytes, slot_budget / slots));
     shape->inboxes = layout->bytes;
     shape->slots = shape->inboxes + inboxes * shape->inbox_bytes;
     layout->bytes = shape->slots + slots * shape->slot_bytes;

@@ -10,8 +10,10 @@
 struct tuning {
     uint32_t lanes;
     uint32_t room;              /* the multiprocessors of its GPU that a rank has to itself */
+    uint32_t min_blocks;        /* how many of them the application wants it to take */
     uint32_t inbox_bytes;       /* at most, for one peer and lane */
-    uint32_t slot_bytes;        /* at most, for one lane */
+    uint32_t slot_bytes;        /* at most, for one lane of a collective, */
+    uint32_t pair_slot_bytes;   /* and of a transfer */
     uint32_t packet_bytes;      /* the most that a rank sends to one peer as packets */
     uint32_t direct_bytes;      /* the most that a rank reads from its peers to spare a second exchange */
     uint32_t pair_direct_bytes; /* the same for an AllReduce of two ranks, where it costs no extra traffic */

@@ -72,7 +72,7 @@ Test(layout, parts_are_apart_and_within_48_mib)
         for (uint32_t lanes = 1; lanes <= MAX_LANES; lanes++) {
             struct tuning greedy = tuning_with_lanes(lanes);
             layout_check(greedy, ranks);
-            greedy.inbox_bytes = greedy.slot_bytes = UINT32_MAX;
+            greedy.inbox_bytes = greedy.slot_bytes = greedy.pair_slot_bytes = UINT32_MAX;
             layout_check(greedy, ranks);
         }
     }

@@ -20,6 +20,7 @@ struct tuning tuning_shrunken(uint32_t ranks, uint32_t lanes)
         .lanes = lanes,
         .inbox_bytes = 128,
         .slot_bytes = 32 * ranks,
+        .pair_slot_bytes = 32 * ranks,
         .packet_bytes = 64,
         .direct_bytes = 16 * ranks * (ranks - 1),
         .pair_direct_bytes = 48,
