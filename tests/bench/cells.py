@@ -1,0 +1,43 @@
+"""Arranges the records of ferry-bench as cells, each with Ferry's time and its peers'."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+Record = dict[str, Any]
+
+AIM_OVER_PEER, AIM_OVER_FLOOR = 1.2, 1.15
+
+
+@dataclass
+class Cell:
+    floor: float | None = None
+    times: dict[str, float] = field(default_factory=dict)  # by library, Ferry first
+
+    def ratio(self) -> float | None:
+        ours, *peers = self.times.values()
+        return peers[0] / ours if peers else None
+
+    def meets_aim(self) -> bool:
+        ours, ratio = next(iter(self.times.values())), self.ratio()
+        return ratio is None or ratio >= AIM_OVER_PEER or ours <= AIM_OVER_FLOOR * (self.floor or 0)
+
+
+def size_text(size: int) -> str:
+    unit, name = next(
+        pair for pair in ((1 << 20, "MiB"), (1 << 10, "KiB"), (1, "B")) if size >= pair[0] * 0.9
+    )
+    return f"{round(size / unit)} {name}"
+
+
+def rows_of(records: list[Record]) -> dict[tuple[str, ...], dict[str, Cell]]:
+    """By call, type and kind of buffer, and then by size."""
+    rows: dict[tuple[str, ...], dict[str, Cell]] = defaultdict(lambda: defaultdict(Cell))
+    for record in records:
+        for place in ("out_of_place", "in_place"):
+            if record[place] and record[place]["time_us"] is not None:
+                name = record["name"] + (", in place" if place == "in_place" else "")
+                cell = rows[name, record["type"], record["buffers"]][size_text(record["size"])]
+                cell.floor = record["floor_us"]
+                cell.times[record["library"]] = record[place]["time_us"]
+    return rows
