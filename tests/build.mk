@@ -6,6 +6,9 @@ TESTS := $(SUITES:%=$(BUILD)/tests/%)
 $(BUILD)/support.a: $(call objects,$(call sources,tests/support))
 	rm -f $@ && $(AR) rcs $@ $^
 
+# The reference would take most of a sanitized suite's time, and touches only the test's own copies.
+$(call objects,$(addprefix tests/support/,case.c pattern.c reference.c)): private ALL_CFLAGS += -fno-sanitize=all -O2
+
 # For a suite that calls the library as an application does: what it needs built, and its SUITE_LIBS.
 FERRY_TREE := $(LIBFERRY) $(filter %/ferryd %/ferryctl,$(PRODUCTS))
 WITH_LIBFERRY = -L$(BUILD)/lib -lferry -Wl,-rpath,'$$ORIGIN/../lib' -ljansson

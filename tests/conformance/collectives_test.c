@@ -3,6 +3,7 @@
  */
 #include "tests/conformance/conformance.h"
 
+#include "tests/support/brief.h"
 #include "tests/support/reference.h"
 
 TestSuite(collectives, .timeout = TEST_SECONDS);
@@ -23,7 +24,8 @@ static void matrix_check(struct context *context, struct random *random, size_t 
                 size_t bytes = (random_size(random, low, high) + blocks - 1) / blocks;
                 struct test_case test = case_draw(random, context->count, collective, type, op, bytes);
                 test.replays = replays;
-                case_check(context, &test);
+                if (!is_brief() || random_below(random, 4) == 0)
+                    case_check(context, &test);
             }
         }
     }
@@ -88,7 +90,7 @@ static void limits_check(struct context *context, struct random *random)
 /* Enough for three chunks, so that each staging slot is used again. */
 static void pipelines_check(struct context *context, struct random *random)
 {
-    size_t least = on_gpu() ? 20 * MIB : 700 * KIB;
+    size_t least = !on_gpu() ? 700 * KIB : is_brief() ? 3 * MIB : 20 * MIB;
     for (enum collective collective = 0; collective < COLLECTIVES; collective++) {
         bool whole_blocks = collective == ALL_GATHER || collective == GATHER;
         size_t blocks = case_blocks(&(struct test_case){.collective = collective}, context->count);

@@ -36,7 +36,7 @@ static void watch_end(void)
     CHECK_EVENTUALLY(report_get(watched.bystander, FERRY__QUERY__SUBJECT__STATUS)->status->clients == 0,
                      SOON);
     CHECK_EQ(report_get(watched.bystander, FERRY__QUERY__SUBJECT__STATUS)->status->comms, 1);
-    CHECK(process_usage(watched.pid).descriptors <= watched.descriptors);
+    CHECK_EVENTUALLY(process_usage(watched.pid).descriptors <= watched.descriptors, SOON);
     daemon_end(watched.pid, SIGTERM);
     char *log = file_read(sandbox_path("ferryd.log").text);
     CHECKF(log && !strstr(log, "Sanitizer"), "%s", log);

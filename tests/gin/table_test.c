@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <sched.h>
 
+#include "tests/support/brief.h"
 #include "tests/support/machine.h"
 #include "tests/support/pattern.h"
 
@@ -245,11 +246,10 @@ static void count_in(struct party *party, enum memory_kind kind, int signal_coun
     party_retire(party, &signals);
 }
 
-/* A guest's service thread is slow. */
 static void counting(struct party *party)
 {
-    count_in(party, MEMORY_MEMFD, 10000);
-    count_in(party, MEMORY_PLAIN, machine_count() > 1 ? 500 : 10000);
+    count_in(party, MEMORY_MEMFD, rounds_of(10000));
+    count_in(party, MEMORY_PLAIN, rounds_of(10000));
 }
 
 TEST_PLACED(table, ten_thousand_signals_on_one_context, party_run, 1, counting)

@@ -4,6 +4,7 @@
 #include "kernels/reduction.h"
 #include "tests/plan/checker.h"
 #include "tests/plan/tunings.h"
+#include "tests/support/brief.h"
 #include "tests/support/check.h"
 
 #define LENGTH(array) (sizeof(array) / sizeof *(array))
@@ -121,7 +122,7 @@ Test(plans, gpu_at_every_boundary)
 {
     static const uint32_t lanes[] = {1, 5, 8, 16, MAX_LANES};
 
-    for (uint32_t ranks = 1; ranks <= 9; ranks++)
+    for (uint32_t ranks = 1; ranks <= (is_brief() ? 4 : 9); ranks++)
         for (size_t index = 0; index < LENGTH(lanes); index++)
             pass_all_boundaries(tuning_with_lanes(lanes[index]), ranks, 64 * MIB);
 }
@@ -136,7 +137,7 @@ Test(plans, gpu_with_no_packets_or_all_that_fit)
 
 Test(plans, gpu_with_many_ranks)
 {
-    pass_all_boundaries(tuning_with_lanes(8), 16, 8 * MIB);
+    pass_all_boundaries(tuning_with_lanes(8), 16, is_brief() ? KIB : 8 * MIB);
     planner_use(tuning_gpu, 64);
     for (int kind = 0; kind < CALL_KINDS; kind++)
         pass_one(call_kinds[kind], 3001);
@@ -217,7 +218,7 @@ Test(plans, blocks_above_4_gib)
 
         /* Slots as large as they can be keep the iterations few. */
         struct tuning tuning = tuning_cpu;
-        tuning.slot_bytes = UINT32_MAX;
+        tuning.slot_bytes = tuning.pair_slot_bytes = UINT32_MAX;
         planner_use(tuning, 3);
         call.signature.type = call_kinds[kind] == OPERATION_SEND ? TYPE_U8 : TYPE_F32;
         pass(&call, 1);

@@ -5,6 +5,7 @@
 #include "kernels/net/route.h"
 #include "tests/plan/layouts.h"
 #include "tests/plan/route_checker.h"
+#include "tests/support/brief.h"
 #include "tests/support/check.h"
 
 enum { ROUTED_KINDS = 6, KIB = 1024 };
@@ -51,7 +52,7 @@ Test(routes, every_number_of_nodes)
 {
     struct random random = random_open(1);
 
-    for (uint32_t nodes = 2; nodes <= 70; nodes++) {
+    for (uint32_t nodes = 2; nodes <= 70; nodes += is_brief() ? 11 : 1) {
         for (uint32_t most = 1; most <= 3; most += 2) {
             seating_drop();
             seating_draw(&random, nodes, 1, most, most > 1, &seating);
@@ -64,7 +65,7 @@ Test(routes, equal_and_unequal_nodes_in_any_order)
 {
     struct random random = random_open(2);
 
-    for (int round = 0; round < 150; round++) {
+    for (int round = 0; round < rounds_of(150); round++) {
         uint32_t fewest = (uint32_t)random_size(&random, 1, 8);
         uint32_t most = round % 2 ? fewest : (uint32_t)random_between(&random, fewest, 9);
         seating_drop();
@@ -106,6 +107,8 @@ Test(routes, five_hundred_and_twelve_nodes_of_eight)
     struct random random = random_open(5);
     struct call calls[ROUTED_KINDS];
 
+    if (is_brief())
+        cr_skip_test("TEST_BRIEF is set");
     seating_draw(&random, 512, 8, 8, true, &seating);
     struct network_tuning tuning = network_tuning_shrunken(&seating, 1, 1);
     tuning.rail_bytes = 512 * 16;

@@ -2,6 +2,7 @@
  * hangs. */
 #include "tests/registration/registration.h"
 
+#include "tests/support/brief.h"
 #include "tests/support/clock.h"
 
 #include <string.h>
@@ -118,7 +119,7 @@ static void exchanges(struct context *context)
     for (int round = 0; round < 20; round++)
         round_run(context, UNREGISTERED, &random);
     CHECK_EQ(counter_total("zero_copy"), 0);
-    for (int round = 0; round < 1000; round++)
+    for (int round = 0; round < rounds_of(1000); round++)
         round_run(context, round % separate_every ? CARVED : SEPARATE, &random);
     __atomic_add_fetch(lent, counter_total("zero_copy"), __ATOMIC_RELAXED);
     for (int round = 0; round < 20; round++)

@@ -1,6 +1,8 @@
 /* Registered buffers and windows on two nodes of two ranks. */
 #include "tests/registration/registration.h"
 
+#include "tests/support/brief.h"
+
 #include <stdio.h>
 #include <string.h>
 
@@ -60,11 +62,12 @@ static void round_check(struct context *context, int round, enum layout layout)
 static void exchanges(struct rank *rank)
 {
     struct context context = context_open(rank);
+    int rounds = rounds_of(ROUNDS);
 
-    for (int round = 0; round < LAYOUTS * ROUNDS; round++)
+    for (int round = 0; round < LAYOUTS * rounds; round++)
         round_check(&context, round, round % LAYOUTS);
-    CHECK_EQ(log_count("NET register userbuff", "numSegments 1"), ROUNDS * (2 * RANKS + 1));
-    CHECK_EQ(log_count("NET reuse buffer", "numSegments 1"), ROUNDS * 2 * 4);
+    CHECK_EQ(log_count("NET register userbuff", "numSegments 1"), rounds * (2 * RANKS + 1));
+    CHECK_EQ(log_count("NET reuse buffer", "numSegments 1"), rounds * 2 * 4);
     CHECK_EQ(log_count("failed to NET register", NULL), 0);
     listings_await(NULL, 0);
     context_close(&context);

@@ -1,6 +1,7 @@
 /* Many registrations, one after the other and at once. */
 #include "tests/registration/registration.h"
 
+#include "tests/support/brief.h"
 #include "tests/support/clock.h"
 #include "tests/support/ferryctl.h"
 #include "tests/support/process.h"
@@ -76,8 +77,8 @@ static void cycles(struct context *context)
     struct process_usage rank_before = process_usage(getpid()), daemon_before = process_usage(daemon);
     CHECK_DEVICE(device_free_memory(&free_before));
     rank_barrier(context->rank);
-    cycles_run(context, COUNT);
-    CHECK(counter_total("zero_copy") >= COUNT / 4);
+    cycles_run(context, rounds_of(COUNT));
+    CHECK(counter_total("zero_copy") >= rounds_of(COUNT) / 4);
     usage_check_flat("the rank", getpid(), rank_before);
     usage_check_flat("the daemon", daemon, daemon_before);
     if (device_backend() != DEVICE_HOST)

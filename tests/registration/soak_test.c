@@ -1,6 +1,8 @@
 /* AlltoAll and AlltoAllv in turn on registered buffers, on one communicator and on two. */
 #include "tests/registration/registration.h"
 
+#include "tests/support/brief.h"
+
 TestSuite(soak, .timeout = TEST_SECONDS);
 
 enum { ROUNDS = 100, CALLS = 2 };
@@ -49,13 +51,13 @@ static void lanes_enqueue(struct lane *lanes, int count, int call, bool grouped)
 /* Making and checking data costs many times what moving it does, so large rounds run in unchecked bursts. */
 static void size_soak(struct context *contexts[2], bool grouped, size_t bytes)
 {
-    int count = contexts[1] ? 2 : 1, burst = bytes > MIB ? ROUNDS / 2 : 2;
+    int count = contexts[1] ? 2 : 1, rounds = rounds_of(ROUNDS), burst = bytes > MIB ? rounds / 2 : 2;
     long long before = counter_total("zero_copy");
     struct lane lanes[2];
 
     for (int i = 0; i < count; i++)
         lane_open(&lanes[i], contexts[i], bytes);
-    for (int round = 0; round < ROUNDS; round += burst) {
+    for (int round = 0; round < rounds; round += burst) {
         for (int i = 0; round > 0 && i < count * CALLS; i++)
             trial_reload(lanes[i / CALLS].trials[i % CALLS]);
         for (int turn = 0; turn < burst; turn++)

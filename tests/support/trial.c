@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 enum { GUARD_BYTES = 256, POISON = 0xa5, PIECE_BYTES = 1 << 20 };
 
@@ -278,23 +279,49 @@ __attribute__((noreturn)) static void trial_fail(const struct trial *trial, enum
          expected, values, POISON);
 }
 
+/*
+ * How many bytes at the end of this part of the output need no look of their own. What a reduction may give
+ * repeats, so a result that repeats is right if its first period is.
+ */
+static size_t output_unchecked(const struct trial *trial, const char *got, size_t bytes)
+{
+    size_t period = PATTERN_PERIOD * trial->element;
+    if (!case_is_defined(&trial->test))
+        return bytes;
+    bool repeats =
+        case_reduces(&trial->test) && bytes > period && memcmp(got, got + period, bytes - period) == 0;
+    return repeats ? bytes - period : 0;
+}
+
+static void element_compare(const struct trial *trial, enum side side, size_t offset, uint64_t got)
+{
+    const struct test_case *test = &trial->test;
+    uint64_t expected = element_read(test->type, trial->areas[side].image + offset, 0);
+    if (got == expected)
+        return;
+    size_t index = (offset - trial_offset(trial, SIDE_OUTPUT)) / trial->element;
+    bool excused = (case_reduces(test) && element_same(test->type, got, expected)) ||
+                   (trial->bounds && bounds_hold(test->type, trial->bounds[index % PATTERN_PERIOD], got));
+    if (!excused || !trial_writes(trial, side, offset))
+        trial_fail(trial, side, offset, got, expected);
+}
+
 /* Looks for a difference that matters in a piece that has some. */
 static void piece_compare(const struct trial *trial, enum side side, size_t offset, const char *piece,
                           size_t bytes)
 {
-    const struct test_case *test = &trial->test;
-    const char *image = trial->areas[side].image + offset;
-    for (size_t i = 0; i < bytes / trial->element; i++) {
-        uint64_t got = element_read(test->type, piece, i), expected = element_read(test->type, image, i);
-        if (got == expected)
-            continue;
-        bool excused =
-            !case_is_defined(test) || (case_reduces(test) && element_same(test->type, got, expected));
-        size_t index = (offset + i * trial->element - trial_offset(trial, SIDE_OUTPUT)) / trial->element;
-        excused =
-            excused || (trial->bounds && bounds_hold(test->type, trial->bounds[index % PATTERN_PERIOD], got));
-        if (!excused || !trial_writes(trial, side, offset + i * trial->element))
-            trial_fail(trial, side, offset + i * trial->element, got, expected);
+    size_t from = bytes, to = bytes;
+    if (trial_writes(trial, side, trial_offset(trial, SIDE_OUTPUT))) {
+        size_t start = trial_offset(trial, SIDE_OUTPUT), end = start + trial_bytes(trial, SIDE_OUTPUT);
+        from = MIN(MAX(start, offset) - offset, bytes);
+        to = MIN(MAX(end, offset) - offset, bytes);
+    }
+    size_t skipped = output_unchecked(trial, piece + from, to - from);
+    for (size_t at = 0; at < bytes; at += trial->element) {
+        if (at == to - skipped)
+            at = to;
+        if (at < bytes)
+            element_compare(trial, side, offset + at, element_read(trial->test.type, piece + at, 0));
     }
 }
 
