@@ -7,7 +7,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { POISON = 0x5e };
+enum { POISON = 0x5e, RETURN_SECONDS = 5 };
+
+static bool step_joins(const struct actor *actor)
+{
+    const struct step *step = &actor->script->steps[actor->step];
+    return step->kind == STEP_INIT || step->kind == STEP_SPLIT;
+}
 
 static bool text_names(const struct actor *actor, const char *text, int rank)
 {
@@ -33,7 +39,7 @@ static bool circle_spans_nodes(const struct actor *actor, enum circle circle)
 static bool network_explains(const struct actor *actor, ncclResult_t result, const char *text)
 {
     const struct step *step = &actor->script->steps[actor->step];
-    bool joins = step->kind == STEP_INIT || step->kind == STEP_SPLIT;
+    bool joins = step_joins(actor);
 
     if (!circle_spans_nodes(actor, joins ? WORLD : step->circle))
         return false;
@@ -55,12 +61,21 @@ static bool fault_explains(const struct actor *actor, ncclResult_t result, const
     return script->fault != FAULT_STOP && network_explains(actor, result, text);
 }
 
+/* A rank whose init or split fails leaves the new communicator before its call returns. */
+static bool seat_gives_up(const struct actor *actor, const struct seat *seat)
+{
+    double deadline = clock_now() + (step_joins(actor) ? RETURN_SECONDS : 0);
+
+    while (!seat->leaving && !seat->quit_step && clock_now() < deadline)
+        clock_sleep(0.001);
+    return seat->leaving || seat->quit_step;
+}
+
 /* A survivor that has given up is itself a rank that aborted, or left. */
 static bool survivor_explains(const struct actor *actor, ncclResult_t result, const char *text)
 {
     for (int rank = 0; rank < actor->rank->count; rank++) {
-        const struct seat *seat = &actor->board->seats[rank];
-        if ((seat->leaving || seat->quit_step) && text_names(actor, text, rank))
+        if (text_names(actor, text, rank) && seat_gives_up(actor, &actor->board->seats[rank]))
             return result == ncclRemoteError && !strstr(text, "died");
     }
     return false;
