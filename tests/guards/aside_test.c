@@ -188,8 +188,9 @@ static void pins_wait(struct rank *rank)
     struct party *party = party_open(rank);
     struct area area;
     pthread_t thread;
+    bool keeps_gate = rank->index == 0;
     int gate = -1;
-    if (rank->index == 0) {
+    if (keeps_gate) {
         gate = gate_shut();
         CHECK(!pthread_create(&thread, NULL, pinning_run, party));
         arrivals_await(gate, 1);
@@ -206,7 +207,7 @@ static void pins_wait(struct rank *rank)
         bytes_check(area.bytes, MIB, 1);
     }
     rank_barrier(rank);
-    if (rank->index == 0) {
+    if (keeps_gate) {
         CHECK(!flock(gate, LOCK_EX));
         network_remove(party->member, KEY_DATA);
         arrivals_await(gate, 2);
