@@ -1,4 +1,7 @@
-/* Which limit of the daemon broke a rank's link: a text in its status page, written before the error word. */
+/*
+ * Why a rank's link was closed: a limit of the daemon, or the details of another node's mismatch. It is a
+ * text in the rank's status page, written before the error word.
+ */
 #pragma once
 
 #include <stdbool.h>

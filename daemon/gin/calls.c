@@ -272,7 +272,7 @@ static const char *change_serve(struct call *call, const Ferry__NetworkCall *mes
     else if (message->body_case != FERRY__NETWORK_CALL__BODY_FENCE)
         refusal = "the daemon does not know this call";
     else if (blame_is_sound(call->mesh, message->fence))
-        fence_raise(call->endpoint, message->fence);
+        fence_raise(call->endpoint, message->fence, message->details);
     else
         refusal = "the error word has a bad cause or rank";
     mesh_unlock(call->mesh);

@@ -21,16 +21,20 @@ bool fence_bars(struct link *link, const struct endpoint *endpoint, const struct
 {
     if (!endpoint->fence || link_is_local(link) || (memory && !memory_is_exposed(memory)))
         return false;
-    link_send(link, LINK_MESSAGE(BLAME, blame, endpoint->fence));
+    Ferry__LinkMessage *blame = LINK_MESSAGE(BLAME, blame, endpoint->fence);
+    blame->details = endpoint->details;
+    link_send(link, blame);
     link_fail(&link->net, "an operation of rank %u has failed", endpoint->rank);
     link->blame = link->blame ? link->blame : endpoint->fence;
     return true;
 }
 
-void fence_raise(struct endpoint *endpoint, uint64_t word)
+void fence_raise(struct endpoint *endpoint, uint64_t word, const char *details)
 {
     struct mesh *mesh = endpoint->mesh;
     endpoint->fence = word;
+    if (details && !endpoint->details)
+        endpoint->details = must_copy(details, LIMIT_REASON_BYTES);
     for (uint32_t node_index = 0; node_index < mesh->net.nodes; node_index++) {
         struct link *link = mesh->links[node_index];
         if (link && link->state < LINK_BROKEN && link_exposes(link, endpoint->rank) &&

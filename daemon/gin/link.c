@@ -48,12 +48,17 @@ void link_fail(struct net_link *net, const char *format, ...)
     link_schedule(link);
 }
 
-void link_refuse(struct net_link *net, const char *refusal)
+static void ranks_tell(const struct mesh *mesh, const char *remark)
 {
     struct endpoint *endpoint;
-    TABLE_EACH (&link_of(net)->mesh->endpoints, endpoint)
+    TABLE_EACH (&mesh->endpoints, endpoint)
         if (endpoint->status)
-            status_remark_write(endpoint->status, refusal);
+            status_remark_write(endpoint->status, remark);
+}
+
+void link_refuse(struct net_link *net, const char *refusal)
+{
+    ranks_tell(link_of(net)->mesh, refusal);
     link_fail(net, "%s", refusal);
 }
 
@@ -120,10 +125,12 @@ static const char *gone_hear(struct link *link, const Ferry__RankGone *gone)
     return NULL;
 }
 
-static const char *blame_hear(struct link *link, uint64_t word)
+static const char *blame_hear(struct link *link, uint64_t word, const char *details)
 {
     if (!blame_is_sound(link->mesh, word))
         return "a bad error word";
+    if (details && FAILURE_CAUSE(word) == FAILURE_MISMATCH)
+        ranks_tell(link->mesh, details);
     link->blame = link->blame ? link->blame : word;
     link_fail(&link->net, "an operation of one of its ranks has failed");
     return NULL;
@@ -146,7 +153,7 @@ static const char *message_serve(struct link *link, const Ferry__LinkMessage *me
     case FERRY__LINK_MESSAGE__BODY_GONE:
         return gone_hear(link, message->gone);
     case FERRY__LINK_MESSAGE__BODY_BLAME:
-        return blame_hear(link, message->blame);
+        return blame_hear(link, message->blame, message->details);
     case FERRY__LINK_MESSAGE__BODY_ERRAND:
         return errands_hear(link, message->errand);
     case FERRY__LINK_MESSAGE__BODY_OUTCOME:

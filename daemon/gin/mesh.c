@@ -364,6 +364,7 @@ static void mesh_end(struct mesh *mesh)
     early_streams_clear(mesh);
     TABLE_EACH (&mesh->endpoints, endpoint) {
         berth_put(endpoint->berth);
+        free(endpoint->details);
         free(endpoint);
     }
     table_free(&mesh->endpoints);

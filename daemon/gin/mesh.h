@@ -100,6 +100,7 @@ struct endpoint {
     struct status_page *status; /* NULL once it is closed */
     bool resuming;
     uint64_t fence; /* 0, or the error word with which the rank took its buffers back */
+    char *details;  /* NULL, or what it said of that error */
     struct table keys;
     struct watch line;
     struct errand *slots[BOUNCE_SLOTS];
@@ -254,7 +255,7 @@ bool link_exposes(const struct link *link, uint32_t rank);
 bool blame_is_sound(const struct mesh *mesh, uint64_t word);
 
 /* It must not be called from a transport. */
-void fence_raise(struct endpoint *endpoint, uint64_t word);
+void fence_raise(struct endpoint *endpoint, uint64_t word, const char *details);
 
 /* Fails the link, if the endpoint's fence keeps it from that memory of the endpoint's, or with NULL from any.
  */

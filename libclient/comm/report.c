@@ -79,16 +79,21 @@ static void mismatch_describe(const struct ncclComm *comm, uint32_t finder, char
              peer.text, field_value(field, theirs, numbers[1]));
 }
 
+/* Across nodes the details travel with the failure, and name a rank of the job. */
+static bool mismatch_is_known(const struct ncclComm *comm, uint64_t word)
+{
+    return FAILURE_CAUSE(word) == FAILURE_MISMATCH &&
+           (FAILURE_RANK(word) == comm->local_rank || (comm->status->mismatch_peer_rank & RANK_OF_JOB));
+}
+
 void failure_describe(const struct ncclComm *comm, uint64_t word, char text[static ERROR_BYTES])
 {
     uint32_t cause = FAILURE_CAUSE(word),
              rank = FAILURE_RANK(word) | (cause >= FAILURE_PEER_ABORTED ? RANK_OF_JOB : 0);
 
-    /* Across nodes the details travel with the failure, and name a rank of the job. */
-    if (cause == FAILURE_MISMATCH &&
-        (rank == comm->local_rank || (comm->status->mismatch_peer_rank & RANK_OF_JOB)))
+    if (mismatch_is_known(comm, word))
         mismatch_describe(comm, rank, text);
-    else if (cause == FAILURE_UNREACHABLE && *status_remark(comm->status))
+    else if ((cause == FAILURE_UNREACHABLE || cause == FAILURE_MISMATCH) && *status_remark(comm->status))
         snprintf(text, ERROR_BYTES, "%s %s: %.255s", status_label(comm, rank).text, failure_deed(cause),
                  status_remark(comm->status));
     else
@@ -117,8 +122,16 @@ static uint64_t word_abroad(const struct ncclComm *comm, uint64_t word)
 void failure_fence(struct ncclComm *comm, bool waits)
 {
     uint64_t word = __atomic_load_n(&comm->status->error, __ATOMIC_ACQUIRE);
-    if (word && registry_is_lending(comm->registry))
-        network_fence(comm->member, word_abroad(comm, word), waits);
+    if (!word || !registry_is_lending(comm->registry))
+        return;
+
+    char text[ERROR_BYTES];
+    const char *details = FAILURE_CAUSE(word) == FAILURE_MISMATCH ? status_remark(comm->status) : "";
+    if (mismatch_is_known(comm, word)) {
+        mismatch_describe(comm, FAILURE_RANK(word), text);
+        details = text;
+    }
+    network_fence(comm->member, word_abroad(comm, word), *details ? details : NULL, waits);
 }
 
 void failure_acknowledge(struct ncclComm *comm)

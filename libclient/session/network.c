@@ -278,8 +278,10 @@ static void withdrawal_tell(const struct member *member, struct network *network
 }
 
 /* The details of a mismatch are in the queue, and may have to cross a link that the fence closes. */
-void network_fence(struct member *member, uint64_t word, bool waits)
+void network_fence(struct member *member, uint64_t word, const char *details, bool waits)
 {
+    Ferry__NetworkCall *call = NETWORK_CALL(FENCE, fence, word);
+    call->details = (char *)details;
     if (member->forks != session.forks)
         return;
     pthread_mutex_lock(&session.lock);
@@ -287,7 +289,7 @@ void network_fence(struct member *member, uint64_t word, bool waits)
     if (network && waits && FAILURE_CAUSE(word) == FAILURE_MISMATCH)
         drain_await(network, DETAILS_MS);
     if (network && !network->lost)
-        withdrawal_tell(member, network, NETWORK_CALL(FENCE, fence, word), waits);
+        withdrawal_tell(member, network, call, waits);
     pthread_mutex_unlock(&session.lock);
 }
 

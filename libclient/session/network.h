@@ -42,10 +42,11 @@ void network_close(struct member *member, bool aborted);
 
 /*
  * Has the daemon touch the application's memory no more, for any other node. Links that might are closed, and
- * the ranks at their ends get `word`, which must name a rank of the job. If it `waits`, which the service
- * thread cannot, that has been done on return, unless the daemon is stopped.
+ * the ranks at their ends get `word`, which must name a rank of the job, and its `details`, which may be
+ * NULL. If it `waits`, which the service thread cannot, that has been done on return, unless the daemon is
+ * stopped.
  */
-void network_fence(struct member *member, uint64_t word, bool waits);
+void network_fence(struct member *member, uint64_t word, const char *details, bool waits);
 
 /* Queues. A member may have LIMIT_RANK_QUEUES, and each is ordered by itself. */
 

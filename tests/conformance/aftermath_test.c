@@ -170,11 +170,16 @@ static void mismatch_check(struct rank *rank)
     struct context context = context_open(rank);
     char *buffer = buffer_open(&context), *out = buffer + BYTES / 2;
     size_t count = MIB + (rank->index == 2);
+    bool is_absent = rank->argument && rank->index == *(const int *)rank->argument;
+    ncclResult_t result = ncclSuccess;
 
     CHECK_NCCL(ncclAlltoAll(buffer, out, MIB, ncclInt8, context.comm, context.stream));
     context_wait(&context);
     rank_barrier(rank);
-    ncclResult_t result = ncclAlltoAll(buffer, out, count, ncclInt8, context.comm, context.stream);
+    if (is_absent)
+        CHECK_EVENTUALLY(ncclCommGetAsyncError(context.comm, &result) || result, JOB_SECONDS);
+    else
+        result = ncclAlltoAll(buffer, out, count, ncclInt8, context.comm, context.stream);
     CHECK_REFUSED(outcome_await(&context, result), ncclInvalidUsage, "1048577");
     rank_barrier(rank);
     context_abort(&context);
@@ -185,6 +190,11 @@ static void mismatch_check(struct rank *rank)
 Test(aftermath, a_mismatch_keeps_its_details_when_buffers_are_taken_back)
 {
     trio_run(mismatch_check, NULL);
+}
+
+Test(aftermath, and_they_reach_a_rank_whose_link_closes_before_it_calls)
+{
+    trio_run(mismatch_check, &(int){1});
 }
 
 /* Not every node hears the last one directly. The news has 0.1 s to leave, so a busy machine loses some. */

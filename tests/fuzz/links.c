@@ -210,7 +210,9 @@ void node_blame(void)
 {
     uint32_t index = node_pick();
     uint64_t word = failure_pick(nodes.count * NODE_RANKS);
-    SEND(index, BLAME, blame, word);
+    Ferry__LinkMessage *blame = LINK_MESSAGE(BLAME, blame, word);
+    blame->details = word & 1 ? "ranks disagree" : NULL;
+    peer_send(stream_find(index, TAG_WIRE), &blame->base);
 }
 
 void node_hello(void)

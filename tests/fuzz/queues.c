@@ -276,7 +276,10 @@ void player_fence(void)
 {
     const struct rank *rank = player_pick();
     uint64_t word = failure_pick(rank->ranks);
-    CALL(rank, FENCE, fence, word, -1);
+    Ferry__NetworkCall *call = MESSAGE(NetworkCall, network_call, .member = rank->member, .call = 1,
+                                       .body_case = FERRY__NETWORK_CALL__BODY_FENCE, .fence = word,
+                                       .details = word & 1 ? "ranks disagree" : NULL);
+    request_send(rank->process, REQUEST(NETWORK, network, call), -1);
 }
 
 void player_queue_open(void)
