@@ -58,15 +58,20 @@ static void inboxes_wipe(const struct queue *queue)
     __atomic_thread_fence(__ATOMIC_SEQ_CST);
 }
 
+/* A peer may be waiting for a task that has not begun, too. */
 static enum cpu_progress executor_fail(struct cpu_executor *executor, uint64_t failure)
 {
     uint64_t none = 0;
 
     __atomic_compare_exchange_n(&executor->environment.status->error, &none, failure, false, __ATOMIC_RELEASE,
                                 __ATOMIC_RELAXED);
-    for (uint32_t index = 0; index < executor->queue_count; index++)
-        if (executor->queues[index].running)
-            team_tell(executor, &executor->queues[index], WORD_FAILURE, failure);
+    for (struct queue *queue = executor->queues; queue < executor->queues + executor->queue_count; queue++) {
+        if (queue->next == queue->end)
+            continue;
+        if (!queue->running)
+            task_begin(executor, queue);
+        team_tell(executor, queue, WORD_FAILURE, failure);
+    }
     if (executor->network)
         cpu_network_give_up(executor);
     executor->queue_count = 0;

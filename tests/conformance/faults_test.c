@@ -279,6 +279,51 @@ Test(faults, a_slow_rank_does_not_hold_up_the_news_of_a_lost_one)
     processes_run(3, stragglers_check);
 }
 
+/* Rank 1 keeps its communicator, so only its own word can end the wait of the other survivor. */
+static void onlooker_check(struct rank *rank, int lost)
+{
+    struct context context = context_open(rank);
+    char *buffer;
+
+    CHECK_NCCL(ncclMemAlloc((void **)&buffer, 2 * MIB));
+    rank_barrier(rank);
+    if (rank->index == lost)
+        context_abort(&context);
+    rank_barrier(rank);
+    if (rank->index == 1) {
+        CHECK_NCCL(ncclGroupStart());
+        CHECK_NCCL(ncclSend(buffer, MIB, ncclInt8, lost, context.comm, context.stream));
+        CHECK_NCCL(ncclRecv(buffer + MIB, MIB, ncclInt8, 2 - lost, context.comm, context.stream));
+        CHECK_REFUSED(outcome_await(&context, ncclGroupEnd()), ncclRemoteError, "aborted");
+        CHECK_DEVICE(device_stream_synchronize(context.stream));
+    }
+    rank_barrier(rank);
+    if (rank->index == 2 - lost) {
+        ncclResult_t result = ncclSend(buffer, MIB, ncclInt8, 1, context.comm, context.stream);
+        for (bool idle = false; !result && !idle; clock_sleep(0.001)) {
+            CHECK_DEVICE(device_stream_query(context.stream, &idle));
+            CHECK_NCCL(ncclCommGetAsyncError(context.comm, &result));
+        }
+        if (result)
+            CHECK_REFUSED(result, ncclRemoteError, "aborted");
+    }
+    rank_barrier(rank);
+    if (rank->index != lost)
+        context_abort(&context);
+    CHECK_NCCL(ncclMemFree(buffer));
+}
+
+static void onlookers_check(struct rank *rank)
+{
+    onlooker_check(rank, 0);
+    onlooker_check(rank, 2);
+}
+
+Test(faults, a_group_that_fails_at_once_ends_the_waits_for_all_its_transfers)
+{
+    processes_run(3, onlookers_check);
+}
+
 static bool stream_is_idle(void *stream)
 {
     bool idle = false;
