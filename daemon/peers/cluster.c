@@ -231,7 +231,9 @@ void cluster_note_unreachable(struct cluster *cluster, uint32_t rank)
         return;
     cluster->unreachable = rank + 1;
     cluster_fail(cluster, FAILURE_UNREACHABLE, rank);
+    blame_assign(cluster, rank, FAILURE_UNREACHABLE, NULL);
     ties_stir(cluster->ties);
+    exchange_advance(cluster->comm);
 }
 
 static bool departure_word_is_sound(uint64_t word, uint32_t ranks)

@@ -26,7 +26,7 @@ struct cluster {
     uint32_t *departures, departure_count; /* ranks, in the order that this node learnt of them */
     uint32_t unreachable;                  /* plus 1: a rank to which a data link has failed */
     uint64_t error;                        /* for the error words of this node's ranks */
-    char *blame;                           /* the gravest departure from another node, in words */
+    char *blame;                           /* the gravest loss on another node, in words */
     enum failure_cause blamed;
     bool severed; /* the other nodes count this one as lost */
 

@@ -271,6 +271,19 @@ static void share_send(size_t size, uint64_t round)
     wire_send(impostor.client, REQUEST(SHARE, share, &share), -1);
 }
 
+/* The other node is not known to be gone, but its ranks have failed and will never bring their shares. */
+Test(peers, a_failed_link_ends_an_exchange)
+{
+    link_open(0);
+    share_send(1, 0);
+    requests_settle(impostor.client);
+    close(wire);
+    const char *text = wire_expect(impostor.client, FERRY__NOTICE__BODY_REFUSAL)->refusal->text;
+    CHECK_CONTAINS(text, "rank 0 ");
+    CHECK_CONTAINS(text, "cannot be reached");
+    peers_close();
+}
+
 Test(peers, all_shares_of_an_exchange)
 {
     enum { RANKS = 2048, MOST = LIMIT_EXCHANGE_BYTES / RANKS };
