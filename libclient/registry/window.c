@@ -114,6 +114,20 @@ static ncclResult_t window_offer(struct ncclComm *comm, void *address, size_t si
     return answers_await(comm, region);
 }
 
+/* An offer that a restart of the daemon has spoilt is made again, since a window cannot be staged. */
+static ncclResult_t window_share(struct ncclComm *comm, void *address, size_t size, struct handle **handle,
+                                 struct window_notice *notice)
+{
+    for (;;) {
+        uint64_t epoch = regions_epoch();
+        ncclResult_t result = window_offer(comm, address, size, handle, notice);
+        if (result != ncclSystemError || !*handle || epoch == regions_epoch())
+            return result;
+        TRY(handle_close(comm->registry, CALL, (*handle)->value, HANDLE_WINDOW));
+        *handle = NULL;
+    }
+}
+
 static void window_find_parts(struct ncclComm *comm, struct handle *handle, const struct exchange *all)
 {
     for (uint32_t rank = 0; rank < handle->part_count; rank++) {
@@ -177,7 +191,7 @@ ncclResult_t window_register(struct ncclComm *comm, void *address, size_t size, 
     ncclResult_t result = arguments_check(address, size, flags, window);
 
     if (result == ncclSuccess)
-        result = window_offer(comm, address, size, &handle, &notice);
+        result = window_share(comm, address, size, &handle, &notice);
     if (result == ncclSuccess)
         result = gin_window_open(comm->gin, handle, key, &target);
     comm->status->setup = SETUP_WINDOW;

@@ -160,6 +160,14 @@ ncclResult_t regions_add(struct member *member, const struct region_offer *offer
     return result;
 }
 
+uint64_t regions_epoch(void)
+{
+    pthread_mutex_lock(&session.lock);
+    uint64_t epoch = session.epoch;
+    pthread_mutex_unlock(&session.lock);
+    return epoch;
+}
+
 void regions_remove(struct member *member, struct region_id id)
 {
     if (member->forks != session.forks)

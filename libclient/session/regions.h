@@ -118,6 +118,9 @@ ncclResult_t regions_open(struct member *member, int table_fd, const struct regi
  */
 ncclResult_t regions_add(struct member *member, const struct region_offer *offer);
 
+/* Changes when a new daemon has been reached, which lacks the segments of the offers made before. */
+uint64_t regions_epoch(void);
+
 /* Withdraws a region that no operation names any more. Never waits, needs no daemon, and ignores a stale id.
  */
 void regions_remove(struct member *member, struct region_id id);

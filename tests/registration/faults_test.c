@@ -269,3 +269,30 @@ Test(faults, deregistering_without_a_daemon)
 {
     ranks_run(2, lost_daemon);
 }
+
+/* For rank 0's offer to be sent. If that is slower, the test only checks less. */
+#define OFFER_SECONDS 0.3
+
+static void offer_lost(struct context *context)
+{
+    struct buffer buffer = buffer_new(MEMORY_LIBRARY, large_room(context));
+    struct test_case test = case_between(ALL_GATHER, large_bytes(), &buffer, NULL);
+    pid_t daemon = ferryctl_daemon_pid();
+
+    daemon_signal(context, daemon, SIGSTOP);
+    if (context->index == 1) {
+        clock_sleep(OFFER_SECONDS);
+        CHECK_EQ(kill(daemon, SIGKILL), 0);
+    }
+    ncclWindow_t window = buffer_window(context, &buffer);
+    listings_await("ready", 1);
+    CHECK(case_lends(context, &test));
+    CHECK_NCCL(ncclCommWindowDeregister(context->comm, window));
+    rank_barrier(context->rank);
+    buffer_free(&buffer);
+}
+
+Test(faults, a_window_is_made_though_the_daemon_dies_with_its_offer)
+{
+    neighbours_run(2, offer_lost);
+}
