@@ -54,7 +54,14 @@ static void mappings_inspect(pid_t daemon, struct leftover *leftover)
     free(maps);
 }
 
-static struct leftover daemon_inspect(int clients, pid_t *daemon)
+/* A restarted daemon may have taken a new port before a rank asked for the one in its id. */
+static int ports_count(const char *listening, bool restarted)
+{
+    const char *first = listening ? strstr(listening, " port ") : NULL;
+    return !first ? 0 : 1 + (restarted && strstr(first + 1, " port "));
+}
+
+static struct leftover daemon_inspect(int clients, bool restarted, pid_t *daemon)
 {
     static const char *const counts[] = {"comms", "ranks", "buffers", "segments", "peer_connections"};
     json_t *status = ferryctl_json("status");
@@ -67,7 +74,7 @@ static struct leftover daemon_inspect(int clients, pid_t *daemon)
     /* ferryctl is one. */
     if (json_member_integer(status, "clients") > clients + 1)
         NOTE(&leftover, "%lld clients", json_member_integer(status, "clients"));
-    int listeners = 1 + json_is_string(json_object_get(status, "listening"));
+    int listeners = 1 + ports_count(json_string_value(json_object_get(status, "listening")), restarted);
     json_decref(status);
 
     /* A queue is a mapping, and a link is sockets. */
@@ -94,7 +101,7 @@ static void node_audit(int node, int clients, pid_t original)
     if (!original)
         CHECK_EVENTUALLY(daemon_answers(), AUDIT_SECONDS);
     for (double pause = 0.005;; pause *= pause < 0.5 ? 2 : 1) {
-        struct leftover leftover = daemon_inspect(clients, &daemon);
+        struct leftover leftover = daemon_inspect(clients, !original, &daemon);
         if (!*leftover.text)
             break;
         CHECKF(clock_now() < deadline, "the daemon of node %d still has %s", node, leftover.text);
