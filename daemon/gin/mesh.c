@@ -111,7 +111,7 @@ static enum pace mesh_doze(struct duty *duty, bool dozing)
 struct peers_call {
     struct mesh *mesh;
     uint32_t node, tag;
-    char *failure; /* or NULL for a dial */
+    uint64_t failure; /* an error word, or 0 for a dial */
 };
 
 static void peers_call_run(void *argument)
@@ -122,7 +122,6 @@ static void peers_call_run(void *argument)
     else if (call->mesh->comm)
         peers_dial(call->mesh->comm, call->node, call->tag);
     mesh_put(call->mesh);
-    free(call->failure);
     free(call);
 }
 
@@ -136,12 +135,12 @@ static void peers_defer(struct peers_call asked)
 
 void mesh_dial(struct mesh *mesh, uint32_t node_index, uint32_t tag)
 {
-    peers_defer((struct peers_call){mesh, node_index, tag, NULL});
+    peers_defer((struct peers_call){mesh, node_index, tag, 0});
 }
 
-void mesh_report(struct mesh *mesh, uint32_t node_index, const char *why)
+void mesh_report(struct mesh *mesh, uint32_t node_index, uint64_t word)
 {
-    peers_defer((struct peers_call){mesh, node_index, 0, must_copy(why, LIMIT_REASON_BYTES)});
+    peers_defer((struct peers_call){mesh, node_index, 0, word});
 }
 
 static bool node_is_other(const struct mesh *mesh, uint32_t node_index)

@@ -149,7 +149,7 @@ void mesh_unlock(struct mesh *mesh);
 
 /* These have the control thread call peers_dial() and peers_link_failed(). */
 void mesh_dial(struct mesh *mesh, uint32_t node, uint32_t tag);
-void mesh_report(struct mesh *mesh, uint32_t node, const char *why);
+void mesh_report(struct mesh *mesh, uint32_t node, uint64_t word);
 
 /* Returns NULL if the rank has not opened, or has closed. */
 struct endpoint *endpoint_find(const struct mesh *mesh, uint32_t rank);

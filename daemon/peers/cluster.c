@@ -225,13 +225,16 @@ void cluster_start_severed(struct comm *comm)
     cluster_sever(cluster, FAILURE_DAEMON_LOST, "its daemon was restarted");
 }
 
-void cluster_note_unreachable(struct cluster *cluster, uint32_t rank)
+/* Other causes stay with the link's ends. The word of a mismatch would keep other ranks from its details. */
+void cluster_note_breach(struct cluster *cluster, uint64_t word)
 {
-    if (cluster->unreachable)
+    uint32_t cause = FAILURE_CAUSE(word), rank = FAILURE_RANK(word);
+    if (cluster->breach || cause < FAILURE_PEER_ABORTED || cause > FAILURE_UNREACHABLE ||
+        rank >= cluster->comm->ranks)
         return;
-    cluster->unreachable = rank + 1;
-    cluster_fail(cluster, FAILURE_UNREACHABLE, rank);
-    blame_assign(cluster, rank, FAILURE_UNREACHABLE, NULL);
+    cluster->breach = word;
+    cluster_fail(cluster, cause, rank);
+    blame_assign(cluster, rank, cause, NULL);
     ties_stir(cluster->ties);
     exchange_advance(cluster->comm);
 }
@@ -259,8 +262,8 @@ const char *cluster_hear(struct cluster *cluster, const Ferry__Departures *depar
     }
     if (departures->has_horizon && departure_word_is_sound(departures->horizon_word, ranks))
         horizon_lower(cluster->comm, departures->horizon, departures->horizon_word);
-    if (departures->has_unreachable && departures->unreachable < ranks)
-        cluster_note_unreachable(cluster, departures->unreachable);
+    if (departures->has_breach)
+        cluster_note_breach(cluster, departures->breach);
     exchange_advance(cluster->comm);
     return NULL;
 }

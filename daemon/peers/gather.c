@@ -124,7 +124,7 @@ const char *gather_hear(struct cluster *cluster, const Ferry__Parts *parts)
 {
     struct comm *comm = cluster->comm;
     struct gather *gather = cluster->gather;
-    if (cluster->departure_count || cluster->unreachable || parts->round < gather->round)
+    if (cluster->departure_count || cluster->breach || parts->round < gather->round)
         return NULL;
     if (parts->round > gather->round)
         return "it sent shares out of turn";

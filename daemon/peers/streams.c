@@ -80,11 +80,8 @@ void peers_hang_up(struct comm *comm)
     LIST_INIT(&comm->dials);
 }
 
-void peers_link_failed(struct comm *comm, uint32_t failed, const char *why)
+void peers_link_failed(struct comm *comm, uint32_t failed, uint64_t word)
 {
-    (void)why;
-    struct cluster *cluster = comm->cluster;
-    for (uint32_t rank = 0; cluster && rank < comm->ranks; rank++)
-        if (cluster->node_of[rank] == failed && !cluster->gone[rank])
-            cluster_note_unreachable(cluster, rank);
+    if (comm->cluster && failed < comm->cluster->nodes && comm->cluster->sites[failed].live)
+        cluster_note_breach(comm->cluster, word);
 }

@@ -42,7 +42,7 @@ struct ties {
     bool hub;
     uint32_t width; /* how many nodes to call at once when there is no hub */
     uint32_t told;  /* departures */
-    bool told_unreachable;
+    bool told_breach;
 };
 
 static void tie_free(struct tie *tie)
@@ -136,19 +136,19 @@ static void on_lost(void *owner, const struct loss *loss)
 static const struct channel_handlers handlers = {on_heard, on_lost};
 
 /* Returns whether there is any news from departure `first` on. */
-static bool news_pack(const struct cluster *cluster, uint32_t first, bool unreachable, struct bundle *bundle)
+static bool news_pack(const struct cluster *cluster, uint32_t first, bool breach, struct bundle *bundle)
 {
     uint32_t causes[LIMIT_RANKS];
     Ferry__Departures news = FERRY__DEPARTURES__INIT;
     news.n_ranks = news.n_causes = cluster->departure_count - first;
     news.ranks = cluster->departures + first;
     news.causes = causes;
-    news.has_unreachable = unreachable && cluster->unreachable;
-    news.unreachable = cluster->unreachable - 1;
+    news.has_breach = breach && cluster->breach;
+    news.breach = cluster->breach;
     news.has_horizon = news.has_horizon_word = cluster->comm->horizon.word != 0;
     news.horizon = cluster->comm->horizon.last;
     news.horizon_word = cluster->comm->horizon.word;
-    if (!news.n_ranks && !news.has_unreachable)
+    if (!news.n_ranks && !news.has_breach)
         return false;
     for (size_t at = 0; at < news.n_ranks; at++)
         causes[at] = cluster->gone[news.ranks[at]];
@@ -205,11 +205,11 @@ static void news_spread(struct ties *ties)
 {
     const struct cluster *cluster = ties->cluster;
     struct bundle bundle = {0};
-    if (!cluster->severed && news_pack(cluster, ties->told, !ties->told_unreachable, &bundle))
+    if (!cluster->severed && news_pack(cluster, ties->told, !ties->told_breach, &bundle))
         ties_send(ties, &bundle);
     bundle_free(&bundle);
     ties->told = cluster->departure_count;
-    ties->told_unreachable = cluster->unreachable;
+    ties->told_breach = cluster->breach;
 }
 
 static void on_settle(int fd, short what, void *argument)

@@ -197,6 +197,37 @@ Test(aftermath, and_they_reach_a_rank_whose_link_closes_before_it_calls)
     trio_run(mismatch_check, &(int){1});
 }
 
+/* Rank 0's abort closes the link to rank 2, which so fails before the send that rank 3 is waiting for. */
+static void third_node_check(struct rank *rank)
+{
+    struct context context = context_open(rank);
+    char *buffer = buffer_open(&context);
+
+    if (rank->index == 0)
+        CHECK_NCCL(ncclRecv(buffer, MIB, ncclInt8, 2, context.comm, context.stream));
+    if (rank->index == 2)
+        CHECK_NCCL(ncclSend(buffer, MIB, ncclInt8, 0, context.comm, context.stream));
+    context_wait(&context);
+    rank_barrier(rank);
+    if (rank->index == 0)
+        context_abort(&context);
+    if (rank->index == 3) {
+        ncclResult_t result = ncclRecv(buffer, MIB, ncclInt8, 2, context.comm, context.stream);
+        CHECK_REFUSED(outcome_await(&context, result), ncclRemoteError, "rank 0 ");
+    }
+    rank_barrier(rank);
+    if (rank->index != 0)
+        context_abort(&context);
+    context_close(&context);
+    CHECK_NCCL(ncclMemFree(buffer));
+}
+
+Test(aftermath, a_link_closed_by_an_abort_ends_the_waits_of_a_third_node)
+{
+    job_finish(job_start(&(struct job_options){
+        .ranks = 4, .node_of = (const int[]){0, 0, 1, 2}, .body = third_node_check, .seconds = JOB_SECONDS}));
+}
+
 /* Not every node hears the last one directly. The news has 0.1 s to leave, so a busy machine loses some. */
 static void hasty_abort_check(struct rank *rank)
 {
