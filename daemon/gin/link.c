@@ -296,19 +296,6 @@ void link_free(struct link *link)
     free(link);
 }
 
-/* Ranks that fail so cannot tell those of third nodes, which may be waiting for them. */
-static void ranks_fail(const struct link *link)
-{
-    struct endpoint *endpoint;
-    bool any = false;
-    TABLE_EACH (&link->mesh->endpoints, endpoint) {
-        any |= endpoint->status != NULL;
-        endpoint_raise(endpoint, link->blame);
-    }
-    if (any)
-        mesh_report(link->mesh, link->net.node, link->blame);
-}
-
 /* Finds whom to blame. Ranks here that wait for the other node must fail too, if it still has ranks. */
 static void link_judge(struct link *link)
 {
@@ -331,8 +318,10 @@ static void link_judge(struct link *link)
         log_warn("the link to the node of rank %u failed: %s", survivor, link->why);
     }
     link->state = LINK_JUDGED;
-    if (survivor < mesh->ranks)
-        ranks_fail(link);
+    struct endpoint *endpoint;
+    TABLE_EACH (&mesh->endpoints, endpoint)
+        if (survivor < mesh->ranks)
+            endpoint_raise(endpoint, link->blame);
 }
 
 static enum pace link_turn(struct link *link)

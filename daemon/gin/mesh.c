@@ -118,7 +118,7 @@ static void peers_call_run(void *argument)
 {
     struct peers_call *call = argument;
     if (call->mesh->comm && call->failure)
-        peers_link_failed(call->mesh->comm, call->node, call->failure);
+        peers_note_breach(call->mesh->comm, call->failure);
     else if (call->mesh->comm)
         peers_dial(call->mesh->comm, call->node, call->tag);
     mesh_put(call->mesh);
@@ -136,11 +136,6 @@ static void peers_defer(struct peers_call asked)
 void mesh_dial(struct mesh *mesh, uint32_t node_index, uint32_t tag)
 {
     peers_defer((struct peers_call){mesh, node_index, tag, 0});
-}
-
-void mesh_report(struct mesh *mesh, uint32_t node_index, uint64_t word)
-{
-    peers_defer((struct peers_call){mesh, node_index, 0, word});
 }
 
 static bool node_is_other(const struct mesh *mesh, uint32_t node_index)
@@ -264,11 +259,14 @@ struct endpoint *endpoint_open(struct mesh *mesh, uint32_t rank, struct berth *b
     return endpoint;
 }
 
+/* The rank has lost its link or its queue, and so cannot itself tell the ranks that are waiting for it. */
 void endpoint_raise(struct endpoint *endpoint, uint64_t word)
 {
-    if (endpoint->status)
-        __atomic_compare_exchange_n(&endpoint->status->error, &(uint64_t){0}, word, false, __ATOMIC_RELEASE,
-                                    __ATOMIC_RELAXED);
+    if (!endpoint->status || !word)
+        return;
+    __atomic_compare_exchange_n(&endpoint->status->error, &(uint64_t){0}, word, false, __ATOMIC_RELEASE,
+                                __ATOMIC_RELAXED);
+    peers_defer((struct peers_call){.mesh = endpoint->mesh, .failure = word});
 }
 
 static void endpoint_close(struct endpoint *endpoint, struct client *client)

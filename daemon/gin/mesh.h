@@ -147,9 +147,8 @@ const char *mesh_start(struct mesh *mesh, enum transport_kind kind, struct berth
 void mesh_lock(struct mesh *mesh);
 void mesh_unlock(struct mesh *mesh);
 
-/* These have the control thread call peers_dial() and peers_link_failed(). */
+/* Has the control thread call peers_dial(). */
 void mesh_dial(struct mesh *mesh, uint32_t node, uint32_t tag);
-void mesh_report(struct mesh *mesh, uint32_t node, uint64_t word);
 
 /* Returns NULL if the rank has not opened, or has closed. */
 struct endpoint *endpoint_find(const struct mesh *mesh, uint32_t rank);

@@ -225,7 +225,7 @@ void cluster_start_severed(struct comm *comm)
     cluster_sever(cluster, FAILURE_DAEMON_LOST, "its daemon was restarted");
 }
 
-/* Other causes stay with the link's ends. The word of a mismatch would keep other ranks from its details. */
+/* Other causes stay where they are. The word of a mismatch would keep other ranks from its details. */
 void cluster_note_breach(struct cluster *cluster, uint64_t word)
 {
     uint32_t cause = FAILURE_CAUSE(word), rank = FAILURE_RANK(word);

@@ -24,7 +24,7 @@ struct cluster {
     uint8_t *gone; /* 0, or an enum failure_cause from FAILURE_PEER_ABORTED on */
 
     uint32_t *departures, departure_count; /* ranks, in the order that this node learnt of them */
-    uint64_t breach;                       /* 0, or the error word with which a data link has ended */
+    uint64_t breach;                       /* 0, or the error word with which a link or a queue ended */
     uint64_t error;                        /* for the error words of this node's ranks */
     char *blame;                           /* the gravest loss on another node, in words */
     enum failure_cause blamed;
@@ -58,7 +58,7 @@ const char *cluster_hear(struct cluster *cluster, const Ferry__Departures *depar
 /* Gives up a node, unless all its ranks are gone. */
 void cluster_lose(struct cluster *cluster, uint32_t lost, const char *why, bool silent);
 
-/* Some data link has failed, or was closed over a lost rank, which fails the communicator on all nodes. */
+/* A link or a queue has ended over a lost rank or node, which fails the communicator on all nodes. */
 void cluster_note_breach(struct cluster *cluster, uint64_t word);
 
 struct summons cluster_summons(const struct cluster *cluster, uint32_t callee,

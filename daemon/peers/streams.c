@@ -80,8 +80,8 @@ void peers_hang_up(struct comm *comm)
     LIST_INIT(&comm->dials);
 }
 
-void peers_link_failed(struct comm *comm, uint32_t failed, uint64_t word)
+void peers_note_breach(struct comm *comm, uint64_t word)
 {
-    if (comm->cluster && failed < comm->cluster->nodes && comm->cluster->sites[failed].live)
+    if (comm->cluster)
         cluster_note_breach(comm->cluster, word);
 }

@@ -29,11 +29,8 @@ void peers_dial(struct comm *comm, uint32_t node, uint32_t tag);
 /* Gives the engine such a connection, at either end. */
 void peers_admit(struct comm *comm, uint32_t node, uint32_t tag, int socket);
 
-/*
- * The link to a node has ended with ranks left at both ends. The engine has set the error words of this
- * node's ranks, and other nodes' ranks may be waiting for these.
- */
-void peers_link_failed(struct comm *comm, uint32_t node, uint64_t word);
+/* The engine has set the error word of a rank here, and other ranks may be waiting for that one. */
+void peers_note_breach(struct comm *comm, uint64_t word);
 
 /* Gives up the dials under way. For when the communicator's last rank goes. */
 void peers_hang_up(struct comm *comm);

@@ -228,6 +228,38 @@ Test(aftermath, a_link_closed_by_an_abort_ends_the_waits_of_a_third_node)
         .ranks = 4, .node_of = (const int[]){0, 0, 1, 2}, .body = third_node_check, .seconds = JOB_SECONDS}));
 }
 
+/* A put to the aborted rank 0 stops rank 1's queue before the send that rank 2 is waiting for. */
+static void stopped_queue_check(struct rank *rank)
+{
+    struct context context = context_open(rank);
+    char *buffer = buffer_open(&context);
+    ncclWindow_t window;
+
+    CHECK_NCCL(ncclCommWindowRegister(context.comm, buffer, MIB, &window, 0));
+    rank_barrier(rank);
+    if (rank->index == 0)
+        context_abort(&context);
+    rank_barrier(rank);
+    ncclResult_t result = ncclSuccess;
+    for (; rank->index == 1 && !result; clock_sleep(0.01))
+        result = ncclPutSignal(buffer, MIB, ncclInt8, 0, window, 0, 0, 0, 0, context.comm, context.stream);
+    if (rank->index == 2)
+        result = ncclRecv(buffer, MIB, ncclInt8, 1, context.comm, context.stream);
+    if (rank->index != 0)
+        CHECK_REFUSED(outcome_await(&context, result), ncclRemoteError, "rank 0 ");
+    rank_barrier(rank);
+    if (rank->index != 0)
+        context_abort(&context);
+    context_close(&context);
+    CHECK_NCCL(ncclMemFree(buffer));
+}
+
+Test(aftermath, so_does_a_queue_that_an_abort_has_stopped)
+{
+    job_finish(job_start(
+        &(struct job_options){.ranks = 3, .nodes = 3, .body = stopped_queue_check, .seconds = JOB_SECONDS}));
+}
+
 /* Not every node hears the last one directly. The news has 0.1 s to leave, so a busy machine loses some. */
 static void hasty_abort_check(struct rank *rank)
 {
