@@ -165,6 +165,16 @@ Test(aftermath, a_send_that_failed_does_not_deliver_what_its_buffer_holds_later)
     trio_run(scene_play, &(struct scene){.sender = 0, .is_warm = true});
 }
 
+/* Only once all ranks have their errors, since an abort would end a wait too. */
+static void survivors_abort(struct context *context, char *buffer)
+{
+    rank_barrier(context->rank);
+    if (context->comm)
+        context_abort(context);
+    context_close(context);
+    CHECK_NCCL(ncclMemFree(buffer));
+}
+
 static void mismatch_check(struct rank *rank)
 {
     struct context context = context_open(rank);
@@ -181,10 +191,7 @@ static void mismatch_check(struct rank *rank)
     else
         result = ncclAlltoAll(buffer, out, count, ncclInt8, context.comm, context.stream);
     CHECK_REFUSED(outcome_await(&context, result), ncclInvalidUsage, "1048577");
-    rank_barrier(rank);
-    context_abort(&context);
-    context_close(&context);
-    CHECK_NCCL(ncclMemFree(buffer));
+    survivors_abort(&context, buffer);
 }
 
 Test(aftermath, a_mismatch_keeps_its_details_when_buffers_are_taken_back)
@@ -215,11 +222,7 @@ static void third_node_check(struct rank *rank)
         ncclResult_t result = ncclRecv(buffer, MIB, ncclInt8, 2, context.comm, context.stream);
         CHECK_REFUSED(outcome_await(&context, result), ncclRemoteError, "rank 0 ");
     }
-    rank_barrier(rank);
-    if (rank->index != 0)
-        context_abort(&context);
-    context_close(&context);
-    CHECK_NCCL(ncclMemFree(buffer));
+    survivors_abort(&context, buffer);
 }
 
 Test(aftermath, a_link_closed_by_an_abort_ends_the_waits_of_a_third_node)
@@ -247,11 +250,7 @@ static void stopped_queue_check(struct rank *rank)
         result = ncclRecv(buffer, MIB, ncclInt8, 1, context.comm, context.stream);
     if (rank->index != 0)
         CHECK_REFUSED(outcome_await(&context, result), ncclRemoteError, "rank 0 ");
-    rank_barrier(rank);
-    if (rank->index != 0)
-        context_abort(&context);
-    context_close(&context);
-    CHECK_NCCL(ncclMemFree(buffer));
+    survivors_abort(&context, buffer);
 }
 
 Test(aftermath, so_does_a_queue_that_an_abort_has_stopped)

@@ -300,10 +300,8 @@ static void onlooker_check(struct rank *rank, int lost)
     rank_barrier(rank);
     if (rank->index == 2 - lost) {
         ncclResult_t result = ncclSend(buffer, MIB, ncclInt8, 1, context.comm, context.stream);
-        for (bool idle = false; !result && !idle; clock_sleep(0.001)) {
-            CHECK_DEVICE(device_stream_query(context.stream, &idle));
-            CHECK_NCCL(ncclCommGetAsyncError(context.comm, &result));
-        }
+        if (!result)
+            result = context_settle(&context, context.stream);
         if (result)
             CHECK_REFUSED(result, ncclRemoteError, "aborted");
     }

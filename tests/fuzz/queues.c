@@ -37,12 +37,13 @@ static const struct key {
 uint32_t tcp_stripes;
 bool pinning;
 
+/* The value may be followed by other fields of the call. */
+#define CALL_OF(rank, which, field, ...)                                                                     \
+    REQUEST(NETWORK, network,                                                                                \
+            MESSAGE(NetworkCall, network_call, .member = (rank)->member, .call = 1,                          \
+                    .body_case = FERRY__NETWORK_CALL__BODY_##which, .field = __VA_ARGS__))
 #define CALL(rank, which, field, value, fd)                                                                  \
-    request_send((rank)->process,                                                                            \
-                 REQUEST(NETWORK, network,                                                                   \
-                         MESSAGE(NetworkCall, network_call, .member = (rank)->member, .call = 1,             \
-                                 .body_case = FERRY__NETWORK_CALL__BODY_##which, .field = (value))),         \
-                 fd)
+    request_send((rank)->process, CALL_OF(rank, which, field, (value)), fd)
 
 /* Memory. */
 
@@ -276,10 +277,8 @@ void player_fence(void)
 {
     const struct rank *rank = player_pick();
     uint64_t word = failure_pick(rank->ranks);
-    Ferry__NetworkCall *call = MESSAGE(NetworkCall, network_call, .member = rank->member, .call = 1,
-                                       .body_case = FERRY__NETWORK_CALL__BODY_FENCE, .fence = word,
-                                       .details = word & 1 ? "ranks disagree" : NULL);
-    request_send(rank->process, REQUEST(NETWORK, network, call), -1);
+    request_send(rank->process,
+                 CALL_OF(rank, FENCE, fence, word, .details = word & 1 ? "ranks disagree" : NULL), -1);
 }
 
 void player_queue_open(void)

@@ -100,18 +100,22 @@ void context_close(struct context *context)
     *context = (struct context){0};
 }
 
-void context_wait_stream(struct context *context, void *stream)
+ncclResult_t context_settle(struct context *context, void *stream)
 {
     CHECK_DEVICE(device_set(context->device));
-    for (bool idle = false; !idle;) {
+    for (bool idle = false;; sched_yield()) {
         ncclResult_t async_error = ncclSuccess;
         CHECK_DEVICE(device_stream_query(stream, &idle));
         if (context->comm)
             CHECK_NCCL(ncclCommGetAsyncError(context->comm, &async_error));
-        CHECK_NCCL(async_error);
-        if (!idle)
-            sched_yield();
+        if (async_error || idle)
+            return async_error;
     }
+}
+
+void context_wait_stream(struct context *context, void *stream)
+{
+    CHECK_NCCL(context_settle(context, stream));
 }
 
 void context_wait(struct context *context)

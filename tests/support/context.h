@@ -43,6 +43,9 @@ void context_close(struct context *context);
 void context_wait(struct context *context);
 void context_wait_stream(struct context *context, void *stream);
 
+/* The same, but it returns the communicator's error. */
+ncclResult_t context_settle(struct context *context, void *stream);
+
 /* Device memory, aligned to 256 bytes, that is kept for reuse until the context closes: on a GPU, freeing
  * waits for every kernel of the process. Giving back takes NULL. */
 void *context_take(struct context *context, size_t bytes);
