@@ -153,7 +153,7 @@ PORTABLE void route_begin_pass(struct route *route, const struct route_view *vie
         (uint32_t)least(view->task->length - route->done, (uint64_t)cuts * view->task->work.chunk);
 
     route->block_bytes = ((bytes + cuts - 1) / cuts + 15) & ~15u;
-    route->step = ROUTE_STAGE;
+    route->step = view->task->size == 1 ? ROUTE_COLLECT : ROUTE_STAGE;
     route->index = route->heard = 0;
 }
 
@@ -195,7 +195,10 @@ PORTABLE bool route_repeat(struct route *route, uint32_t first, uint32_t advance
     return true;
 }
 
-/* Follows each act. The route has ended once its step is ROUTE_END. */
+/*
+ * Follows each act. The route has ended once its step is ROUTE_END. Even an empty step takes a GPU half a
+ * microsecond, so a rank that is alone on its node skips those that serve others.
+ */
 PORTABLE void route_step_on(struct route *route, const struct route_view *view)
 {
     const struct work *work = &view->task->work;
@@ -215,6 +218,12 @@ PORTABLE void route_step_on(struct route *route, const struct route_view *view)
     case ROUTE_GATHERED:
         if (!route_repeat(route, ROUTE_GATHER, 1, rounds))
             route->step = ROUTE_OFFER;
+        break;
+    case ROUTE_OFFER:
+        if (view->task->size == 1 && !route_is(view, OPERATION_ALL_REDUCE_BIAS))
+            route_end_pass(route, view);
+        else
+            route->step = ROUTE_LEAVE;
         break;
     case ROUTE_DELIVER:
         if (!route_repeat(route, ROUTE_OFFER, route_group(route, view), route_blocks(view, true)))
