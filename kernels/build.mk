@@ -10,7 +10,7 @@ IMAGES := $(if $(HAVE_CUDA),$(IMAGE_FOLDER)/cuda.image) $(HIP_IMAGES:%=$(IMAGE_F
 STAMP_images := $(IMAGES) $(CUDA_ARCHS) $(GPU_PROFILE)
 IMAGE_LIST = $(if $(HAVE_CUDA),IMAGE(cuda,)) $(foreach arch,$(HIP_IMAGES),IMAGE(hip,$(arch)))
 
-CUDA_CODES = $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_80,code=sm_$(arch)) \
+CUDA_CODES = $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(if $(filter 8%,$(arch)),80,90),code=sm_$(arch)) \
 	-gencode arch=compute_75,code=compute_75
 COMPILE_CUDA_IMAGE = $(NVCC) -fatbin -std=c++17 -I. -fmad=false --threads 0 $(if $(WERROR),-Werror all-warnings) $(CUDA_CODES) \
 	$(if $(GPU_PROFILE),-DGPU_PROFILE)

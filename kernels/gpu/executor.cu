@@ -63,6 +63,7 @@ KERNEL(ferry_run, struct launch)
     const struct launch &launch = KERNEL_ARGUMENT(struct launch);
     Block block = {shared, launch.context, 0};
 
+    predecessor_await();
     replay_count(launch);
     block_open(block);
     uint32_t unfinished = launch.queue_count;
@@ -78,14 +79,16 @@ KERNEL(ferry_run, struct launch)
 KERNEL(ferry_quick, struct quick_launch)
 {
     SHARED Shared shared;
-    SHARED struct quick_leg legs[QUICK_MAX_MOVES * QUICK_MAX_MEMBERS];
+    SHARED QuickShared kept;
     const struct quick_launch &launch = KERNEL_ARGUMENT(struct quick_launch);
     uint32_t first_lanes = launch.tasks[0].work.lanes;
     bool second = block_index() >= first_lanes;
     Block block = {shared, launch.context, 0};
     Quick quick = {block, launch, launch.tasks[second], block_index() - (second ? first_lanes : 0), 0, {}};
 
-    bool done = quick.task.packets ? quick_packets_run(quick) : quick_barriers_run(quick, legs);
+    if (thread_index() == 0)
+        shared.votes[0] = shared.votes[1] = shared.votes[2] = 0;
+    bool done = quick.task.packets ? quick_packets_run(quick) : quick_barriers_run(quick, kept);
     block_close(block, launch, !done && !quick_hand_over(quick));
 }
 
@@ -104,6 +107,7 @@ KERNEL(ferry_network, struct network_launch)
     uint32_t unfinished = launch.queue_count, courier = launch.blocks - 1 - block_index();
     bool routing = block_index() < crossing.lanes, carrying = courier < crossing.couriers;
 
+    predecessor_await();
     replay_count(launch);
     block_open(block);
     if (carrying && thread_index() == 0)

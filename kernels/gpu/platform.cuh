@@ -7,6 +7,9 @@
  *   packets_load, packets_store   two such words side by side, each whole but in no order
  *   vector_load, vector_store     plain accesses of 16 aligned bytes
  *   vector_*_last                 the same, of data that this kernel is done with: caches may drop it first
+ *   vectors_prefetch              may start to bring one or more whole vectors into this GPU's cache
+ *   predecessor_await             in a kernel that starts early, waits until the one before it has ended
+ *   successor_admit               once all blocks have called it, the next kernel may start early
  *   KERNEL_END_RELEASES           other GPUs see what earlier kernels of the stream wrote, without a fence
  */
 #pragma once

@@ -24,6 +24,20 @@ PORTABLE void block_sync()
     __syncthreads();
 }
 
+PORTABLE void predecessor_await()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+PORTABLE void successor_admit()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 PORTABLE void shared_or(uint32_t *word, uint32_t bits)
 {
     atomicOr(word, bits);
@@ -108,6 +122,13 @@ PORTABLE void vector_store_last(char *to, const Vector &v)
 {
     asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.words[0]), "r"(v.words[1]),
                  "r"(v.words[2]), "r"(v.words[3]));
+}
+
+PORTABLE void vectors_prefetch([[maybe_unused]] const char *from, [[maybe_unused]] uint32_t bytes)
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
 }
 
 template <typename T>

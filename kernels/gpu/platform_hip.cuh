@@ -48,6 +48,14 @@ PORTABLE void block_sync()
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
+PORTABLE void predecessor_await()
+{
+}
+
+PORTABLE void successor_admit()
+{
+}
+
 PORTABLE void shared_or(uint32_t *word, uint32_t bits)
 {
     __hip_atomic_fetch_or(word, bits, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
@@ -127,6 +135,10 @@ PORTABLE Vector vector_load_last(const char *from)
 PORTABLE void vector_store_last(char *to, const Vector &v)
 {
     vector_store(to, v);
+}
+
+PORTABLE void vectors_prefetch(const char *, uint32_t)
+{
 }
 
 PORTABLE float half_decode(uint32_t bits)

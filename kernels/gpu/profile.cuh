@@ -1,6 +1,7 @@
 /*
- * Where the time of a quick task with barriers goes. In a CUDA build with GPU_PROFILE=1, the thread of rank 0
- * and lane 0 that signals rank 1 times each phase, and prints them for every eighth operation.
+ * Where the time of a quick task with barriers goes. In a CUDA build with GPU_PROFILE=1, a thread of rank 0
+ * and lane 0 that moves data times each phase, and prints them for every eighth operation. The fence counts
+ * where it outlasts that thread's moves, and as part of the wait where no move follows it.
  */
 #pragma once
 
@@ -23,7 +24,7 @@ __shared__ uint32_t phase_cycles[PHASE_COUNT], phase_began;
 
 PORTABLE bool thread_profiles()
 {
-    return thread_index() == MAILBOX_WORDS + WORD_SIGNALS;
+    return thread_index() == GROUP_THREADS;
 }
 
 PORTABLE void profile_start()

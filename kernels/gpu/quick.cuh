@@ -19,15 +19,15 @@ PORTABLE struct channel_state *quick_channel(const Quick &quick)
     return quick.task.channel + quick.lane * quick.task.ranks;
 }
 
-/* Starts the loads that all else waits for. Returns whether an earlier task has failed. */
+/*
+ * Starts the loads that all else waits for. Returns whether an earlier task has failed. The kernel may have
+ * started early, so before this it touches only its arguments and shared memory.
+ */
 PORTABLE bool quick_open(Quick &quick)
 {
-    Shared &shared = quick.block.shared;
-
+    predecessor_await();
     quick.operation = *global<uint64_t>(&quick_channel(quick)->operations);
     quick.cursor.signals = *global<uint64_t>(&quick_channel(quick)->signals);
-    if (thread_index() == 0)
-        shared.votes[0] = shared.votes[1] = shared.votes[2] = 0;
     return *global<uint64_t>(&quick.block.context.counters->failure);
 }
 

@@ -34,7 +34,8 @@ struct quick_leg {
     uint8_t push_word;   /* the same for the output of the leg's member, if the plan pushes */
     uint8_t publish;     /* enum plan_buffer */
     uint8_t lag;
-    uint8_t reserved[3];
+    uint8_t if_lent; /* the offer does this leg's work too, unless the input is lent */
+    uint8_t reserved[2];
 };
 
 struct quick_move {

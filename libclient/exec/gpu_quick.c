@@ -86,6 +86,27 @@ static void barriers_add_step(struct quick_task *quick, const struct task *task,
         (struct quick_move){count, step->kind == STEP_REDUCE, step->publish != BUFFER_NONE, 0};
 }
 
+/* A rank that stages its input, and copies it to its own output too, does both with one reading. */
+static void barriers_join_own_copy(struct quick_task *quick)
+{
+    struct quick_leg *offer = quick->legs, *copies = quick->legs + QUICK_MAX_MEMBERS;
+    struct quick_move *move = &quick->moves[1];
+
+    if (quick->move_count != 2 || quick->moves[0].legs != 1 || move->reduces)
+        return;
+    for (struct quick_leg *own = copies; own < copies + move->legs; own++) {
+        if (own->from_slot || own->source != offer->source)
+            continue;
+        offer->target = own->target;
+        own->if_lent = true;
+        if (!quick->lendable) {
+            *own = copies[--move->legs];
+            copies[move->legs] = (struct quick_leg){0};
+        }
+        return;
+    }
+}
+
 static bool barriers_resolve(struct quick_task *quick, const struct task *task, const struct team_view *view)
 {
     if (task->size == 1)
@@ -107,6 +128,7 @@ static bool barriers_resolve(struct quick_task *quick, const struct task *task, 
             return false;
         barriers_add_step(quick, task, view, step);
     }
+    barriers_join_own_copy(quick);
     return true;
 }
 

@@ -58,8 +58,8 @@ struct gpu_calls {
     /* Allows its dynamic size. `carveout` is the percentage of L1 to prefer as shared memory, or 0. */
     bool (*kernel_configure)(const struct gpu_kernel *kernel, int carveout);
     bool (*occupancy)(void *function, unsigned threads, unsigned shared_bytes, int *blocks);
-    bool (*launch)(void *function, unsigned blocks, unsigned threads, unsigned shared_bytes,
-                   void **parameters, void *stream, void *event);
+    bool (*launch)(const struct gpu_kernel *kernel, unsigned blocks, unsigned threads, void **parameters,
+                   void *stream, void *event);
 
     /* An `urgent` stream has the highest priority, and so shares no hardware queue with ordinary ones. */
     bool (*stream_new)(bool urgent, void **stream);

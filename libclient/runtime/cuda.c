@@ -17,7 +17,7 @@ _Static_assert((int)CU_STREAM_CAPTURE_MODE_RELAXED == GPU_CAPTURE_RELAXED, "the 
     X(cuDeviceGetPCIBusId) X(cuDeviceGetUuid_v2) X(cuDeviceCanAccessPeer) X(cuDevicePrimaryCtxRetain) \
     X(cuCtxGetCurrent) X(cuCtxSetCurrent) X(cuCtxGetDevice) X(cuCtxEnablePeerAccess) \
     X(cuThreadExchangeStreamCaptureMode) X(cuModuleLoadData) X(cuModuleGetFunction) X(cuFuncGetAttribute) \
-    X(cuOccupancyMaxActiveBlocksPerMultiprocessor) X(cuLaunchKernel) X(cuStreamDestroy) \
+    X(cuOccupancyMaxActiveBlocksPerMultiprocessor) X(cuLaunchKernelEx) X(cuStreamDestroy) \
     X(cuStreamSynchronize) X(cuStreamWaitEvent) X(cuMemsetD8Async) X(cuMemcpyAsync) X(cuEventCreate) \
     X(cuEventDestroy) X(cuEventQuery) X(cuEventRecord) X(cuUserObjectCreate) X(cuUserObjectRelease) \
     X(cuGraphRetainUserObject) X(cuMemAlloc) X(cuMemFree) X(cuIpcGetMemHandle) X(cuIpcOpenMemHandle) \
@@ -27,7 +27,7 @@ _Static_assert((int)CU_STREAM_CAPTURE_MODE_RELAXED == GPU_CAPTURE_RELAXED, "the 
     X(cuMemAddressFree) X(cuMemMap) X(cuMemUnmap) X(cuMemSetAccess) X(cuMemGetAccess) \
     X(cuMemGetAllocationPropertiesFromHandle) X(cuPointerGetAttribute) X(cuMemGetAddressRange) \
     X(cuGraphAddEventRecordNode) X(cuGraphAddEventWaitNode) X(cuStreamCreateWithPriority) \
-    X(cuMemGetHandleForAddressRange) X(cuFuncSetAttribute)
+    X(cuMemGetHandleForAddressRange) X(cuFuncSetAttribute) X(cuDriverGetVersion)
 
 static struct {
     FUNCTIONS(LIBRARY_FIELD)
@@ -157,6 +157,17 @@ static bool module_load(const void *image, void **module)
     return CALL(cuModuleLoadData, (CUmodule *)module, image);
 }
 
+/* Code for GPUs before Hopper cannot wait for its predecessor, and drivers before 12.3 cannot capture it. */
+static bool kernel_ask_early(struct gpu_kernel *kernel)
+{
+    int code, driver;
+    if (!CALL(cuFuncGetAttribute, &code, CU_FUNC_ATTRIBUTE_PTX_VERSION, kernel->function) ||
+        !CALL(cuDriverGetVersion, &driver))
+        return false;
+    kernel->can_start_early = code >= 90 && driver >= 12030;
+    return true;
+}
+
 /* Under lazy loading, it is cuModuleGetFunction() that loads a kernel. */
 static bool kernel_find(void *module, const char *name, struct gpu_kernel *kernel)
 {
@@ -167,7 +178,8 @@ static bool kernel_find(void *module, const char *name, struct gpu_kernel *kerne
            CALL(cuFuncGetAttribute, &kernel->shared_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
                 kernel->function) &&
            CALL(cuFuncGetAttribute, &kernel->local_bytes, CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES,
-                kernel->function);
+                kernel->function) &&
+           kernel_ask_early(kernel);
 }
 
 static bool kernel_configure(const struct gpu_kernel *kernel, int carveout)
@@ -184,11 +196,14 @@ static bool occupancy(void *function, unsigned threads, unsigned shared_bytes, i
     return CALL(cuOccupancyMaxActiveBlocksPerMultiprocessor, blocks, function, (int)threads, shared_bytes);
 }
 
-static bool launch(void *function, unsigned blocks, unsigned threads, unsigned shared_bytes,
-                   void **parameters, void *stream, void *event)
+static bool launch(const struct gpu_kernel *kernel, unsigned blocks, unsigned threads, void **parameters,
+                   void *stream, void *event)
 {
-    return CALL(cuLaunchKernel, function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, parameters,
-                NULL) &&
+    CUlaunchAttribute early = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                               .value.programmaticStreamSerializationAllowed = 1};
+    CUlaunchConfig config = {
+        blocks, 1, 1, threads, 1, 1, kernel->dynamic_bytes, stream, &early, kernel->starts_early};
+    return CALL(cuLaunchKernelEx, &config, kernel->function, parameters, NULL) &&
            (!event || CALL(cuEventRecord, event, stream));
 }
 

@@ -103,8 +103,7 @@ ncclResult_t gpu_launch(const struct gpu_kernel *kernel, unsigned blocks, unsign
                         const void *parameter, void *stream, void *event)
 {
     void *parameters[] = {(void *)parameter};
-    if (gpu_calls->launch(kernel->function, blocks, threads, kernel->dynamic_bytes, parameters, stream,
-                          event))
+    if (gpu_calls->launch(kernel, blocks, threads, parameters, stream, event))
         return ncclSuccess;
     return fault_report("launch %u blocks of %u threads on stream %p", blocks, threads, stream);
 }

@@ -15,6 +15,8 @@ struct gpu_kernel {
     int shared_bytes;       /* static */
     unsigned dynamic_bytes; /* of shared memory, for every launch */
     int local_bytes;        /* stack or scratch, per thread */
+    bool can_start_early;   /* while the kernel before it in the stream is ending */
+    bool starts_early;      /* its finder may set this, if the kernel calls predecessor_await() */
 };
 
 /*

@@ -187,11 +187,11 @@ static bool occupancy(void *function, unsigned threads, unsigned shared_bytes, i
  * it has been destroyed, and invalidates any capture that has begun on it. A launch's own event has no
  * stream.
  */
-static bool launch(void *function, unsigned blocks, unsigned threads, unsigned shared_bytes,
-                   void **parameters, void *stream, void *event)
+static bool launch(const struct gpu_kernel *kernel, unsigned blocks, unsigned threads, void **parameters,
+                   void *stream, void *event)
 {
-    return CALL(hipExtModuleLaunchKernel, function, blocks * threads, 1, 1, threads, 1, 1, shared_bytes,
-                stream, parameters, NULL, NULL, event, 0);
+    return CALL(hipExtModuleLaunchKernel, kernel->function, blocks * threads, 1, 1, threads, 1, 1,
+                kernel->dynamic_bytes, stream, parameters, NULL, NULL, event, 0);
 }
 
 static bool stream_new(bool urgent, void **stream)

@@ -70,6 +70,14 @@ PORTABLE void block_sync(int line = __builtin_LINE())
     block_barrier(line);
 }
 
+PORTABLE void predecessor_await()
+{
+}
+
+PORTABLE void successor_admit()
+{
+}
+
 PORTABLE void shared_or(uint32_t *word, uint32_t bits)
 {
     *word |= bits;
@@ -147,6 +155,12 @@ PORTABLE Vector vector_load_last(const char *from)
 PORTABLE void vector_store_last(char *to, const Vector &v)
 {
     vector_store(to, v);
+}
+
+PORTABLE void vectors_prefetch(const char *from, uint32_t bytes)
+{
+    checked<Vector>(from);
+    checked<Vector>(from + bytes - sizeof(Vector));
 }
 
 PORTABLE float half_decode(uint32_t bits)

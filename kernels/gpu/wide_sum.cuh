@@ -1,78 +1,8 @@
-/*
- * The moves that carry the bulk of the data: aligned copies, and sums of the floats that training uses. Every
- * thread keeps eight 16-byte loads in flight, spread over the peers. The last bytes of a leg that do not fill
- * a vector are left to move_any().
- *
- * TIGHT asks for a loop fitted to the number of legs, which must then be 2 to 8 in a sum, with no scalars.
- * That is a tenth faster and several times the code, so only quick launches have it.
- */
+/* Sums of aligned legs, in the floats that training uses. */
 #pragma once
 
-#include "kernels/gpu/block.cuh"
 #include "kernels/gpu/elements.cuh"
-
-constexpr uint32_t WIDE_LOADS = 8;
-constexpr uint32_t VECTOR_BYTES = sizeof(Vector);
-
-PORTABLE uint32_t whole_vectors(uint32_t bytes)
-{
-    return bytes & ~(VECTOR_BYTES - 1);
-}
-
-/* The block moves this much of a leg with one load a thread. */
-constexpr uint32_t ROW_BYTES = GPU_THREADS * VECTOR_BYTES;
-
-/*
- * Loads from LEGS legs at a time, and as many rows from each as that leaves room for. What is STAGING will be
- * read again soon, and should stay in the cache in place of its source.
- */
-template <uint32_t LEGS, bool STAGING>
-PORTABLE void copy_rows(const struct leg *legs, uint32_t count, uint32_t longest)
-{
-    constexpr uint32_t DEPTH = WIDE_LOADS / LEGS;
-    const char *sources[LEGS];
-    char *targets[LEGS];
-    int32_t ends[LEGS];
-    Vector vectors[WIDE_LOADS] = {};
-
-#pragma unroll
-    for (uint32_t i = 0; i < LEGS; i++) {
-        sources[i] = legs[i].source;
-        targets[i] = STAGING ? legs[i].published : legs[i].target;
-        ends[i] = i < count && targets[i] ? (int32_t)whole_vectors(legs[i].bytes) : 0;
-    }
-#pragma unroll 1
-    for (uint32_t at = thread_index() * VECTOR_BYTES; at < longest; at += DEPTH * ROW_BYTES) {
-#pragma unroll
-        for (uint32_t i = 0; i < WIDE_LOADS; i++) {
-            const char *from = sources[i / DEPTH] + at + i % DEPTH * ROW_BYTES;
-            if ((int32_t)(at + i % DEPTH * ROW_BYTES) < ends[i / DEPTH])
-                vectors[i] = STAGING ? vector_load_last(from) : vector_load(from);
-        }
-#pragma unroll
-        for (uint32_t i = 0; i < WIDE_LOADS; i++) {
-            char *to = targets[i / DEPTH] + at + i % DEPTH * ROW_BYTES;
-            if ((int32_t)(at + i % DEPTH * ROW_BYTES) < ends[i / DEPTH])
-                STAGING ? vector_store(to, vectors[i]) : vector_store_last(to, vectors[i]);
-        }
-    }
-}
-
-/* No leg has more than `longest` bytes. This reads, and ignores, legs past `count` up to a multiple of 8. */
-template <bool STAGING, bool TIGHT>
-PORTABLE void copy_wide(const struct leg *legs, uint32_t count, uint32_t longest)
-{
-    if (count == 1)
-        copy_rows<1, STAGING>(legs, count, longest);
-    else if (TIGHT && count == 2)
-        copy_rows<2, STAGING>(legs, count, longest);
-    else if (TIGHT && count <= 4)
-        copy_rows<4, STAGING>(legs, count, longest);
-    else
-#pragma unroll 1
-        for (uint32_t first = 0; first < count; first += TIGHT ? 8 : 2)
-            copy_rows<TIGHT ? 8 : 2, STAGING>(legs + first, count - first, longest);
-}
+#include "kernels/gpu/wide.cuh"
 
 /* The sums of the elements of one vector. They start from negative zero, which adds nothing to any value. */
 template <typename Format>
@@ -141,32 +71,31 @@ PORTABLE Vector sums_pack(Sums<Format> sums, float divisor)
     return vector;
 }
 
-/* Up to SOURCES legs with one scale, whose addresses stay in registers. */
+/* Up to SOURCES legs with one scale and no divisor, whose addresses stay in registers. */
 template <typename Format, uint32_t SOURCES>
 PORTABLE void sum_few(const struct leg *legs, const Reduction &reduction, bool to_all)
 {
-    constexpr uint32_t DEPTH = WIDE_LOADS / SOURCES;
-    uint32_t bytes = whole_vectors(legs->bytes);
-    float scale = reduction_scale(reduction), divisor = reduction_divisor(reduction);
+    constexpr uint32_t ROW = Movers<false>::ROW, DEPTH = (TIGHT_LOADS + SOURCES - 1) / SOURCES;
+    uint32_t bytes = whole_vectors(legs->bytes), readers = to_all ? reduction.sources : !!legs->published;
+    float scale = reduction_scale(reduction);
     const char *sources[SOURCES];
-    char *published[SOURCES], *target = legs->target;
+    char *target = legs->target;
     Vector vectors[DEPTH][SOURCES] = {};
 
 #pragma unroll
-    for (uint32_t i = 0; i < SOURCES; i++) {
+    for (uint32_t i = 0; i < SOURCES; i++)
         sources[i] = legs[i].source;
-        published[i] = i < (to_all ? reduction.sources : 1) ? legs[i].published : nullptr;
-    }
 #pragma unroll 1
-    for (uint32_t at = thread_index() * VECTOR_BYTES; at < bytes; at += DEPTH * ROW_BYTES) {
+    for (uint32_t at = Movers<false>::my_start(); at < bytes; at += DEPTH * ROW) {
 #pragma unroll
-        for (uint32_t i = 0; i < WIDE_LOADS; i++)
-            if (i % SOURCES < reduction.sources && at + i / SOURCES * ROW_BYTES < bytes)
+        for (uint32_t i = 0; i < DEPTH * SOURCES; i++)
+            if ((i % SOURCES <= SOURCES / 2 || i % SOURCES < reduction.sources) &&
+                i / SOURCES * ROW < bytes - at)
                 vectors[i / SOURCES][i % SOURCES] =
-                    vector_load(sources[i % SOURCES] + at + i / SOURCES * ROW_BYTES);
+                    vector_load(sources[i % SOURCES] + at + i / SOURCES * ROW);
 #pragma unroll
         for (uint32_t row = 0; row < DEPTH; row++) {
-            if (at + row * ROW_BYTES >= bytes)
+            if (row * ROW >= bytes - at)
                 break;
             Sums<Format> sums;
             sums_clear(sums);
@@ -174,13 +103,17 @@ PORTABLE void sum_few(const struct leg *legs, const Reduction &reduction, bool t
             for (uint32_t i = 0; i < SOURCES; i++)
                 if (i <= SOURCES / 2 || i < reduction.sources)
                     sums_add_few(sums, vectors[row][i], scale);
-            Vector sum = sums_pack(sums, divisor);
+            vectors[row][0] = sums_pack(sums, 1);
             if (target)
-                vector_store_last(target + at + row * ROW_BYTES, sum);
+                vector_store_last(target + at + row * ROW, vectors[row][0]);
+        }
+#pragma unroll 1
+        for (uint32_t reader = 0; reader < readers; reader++) {
+            char *published = legs[reader].published;
 #pragma unroll
-            for (char *each : published)
-                if (each)
-                    vector_store(each + at + row * ROW_BYTES, sum);
+            for (uint32_t row = 0; row < DEPTH; row++)
+                if (published && row * ROW < bytes - at)
+                    vector_store(published + at + row * ROW, vectors[row][0]);
         }
     }
 }
@@ -189,11 +122,11 @@ PORTABLE void sum_few(const struct leg *legs, const Reduction &reduction, bool t
 template <typename Format>
 PORTABLE void sum_many(const struct leg *legs, const Reduction &reduction, bool to_all)
 {
-    constexpr uint32_t SOURCES = 2, DEPTH = WIDE_LOADS / SOURCES;
+    constexpr uint32_t ROW = Movers<true>::ROW, SOURCES = 2, DEPTH = WIDE_LOADS / SOURCES;
     uint32_t bytes = whole_vectors(legs->bytes);
     float common_scale = reduction_scale(reduction), divisor = reduction_divisor(reduction);
 
-    for (uint32_t at = thread_index() * VECTOR_BYTES; at < bytes; at += DEPTH * ROW_BYTES) {
+    for (uint32_t at = thread_index() * VECTOR_BYTES; at < bytes; at += DEPTH * ROW) {
         Sums<Format> sums[DEPTH];
 #pragma unroll
         for (Sums<Format> &each : sums)
@@ -203,7 +136,7 @@ PORTABLE void sum_many(const struct leg *legs, const Reduction &reduction, bool 
             Vector vectors[SOURCES][DEPTH] = {};
 #pragma unroll
             for (uint32_t i = 0; i < WIDE_LOADS; i++) {
-                uint32_t source = i / DEPTH, offset = at + i % DEPTH * ROW_BYTES;
+                uint32_t source = i / DEPTH, offset = at + i % DEPTH * ROW;
                 if (first + source < reduction.sources && offset < bytes)
                     vectors[source][i % DEPTH] = vector_load(legs[first + source].source + offset);
             }
@@ -218,14 +151,14 @@ PORTABLE void sum_many(const struct leg *legs, const Reduction &reduction, bool 
             }
         }
 #pragma unroll
-        for (uint32_t row = 0; row < DEPTH && at + row * ROW_BYTES < bytes; row++) {
+        for (uint32_t row = 0; row < DEPTH && at + row * ROW < bytes; row++) {
             Vector sum = sums_pack(sums[row], divisor);
             if (legs->target)
-                vector_store_last(legs->target + at + row * ROW_BYTES, sum);
+                vector_store_last(legs->target + at + row * ROW, sum);
 #pragma unroll 1
             for (uint32_t leg = 0; leg < (to_all ? reduction.sources : 1); leg++)
                 if (legs[leg].published)
-                    vector_store(legs[leg].published + at + row * ROW_BYTES, sum);
+                    vector_store(legs[leg].published + at + row * ROW, sum);
         }
     }
 }
@@ -233,8 +166,12 @@ PORTABLE void sum_many(const struct leg *legs, const Reduction &reduction, bool 
 template <typename Format, bool TIGHT>
 PORTABLE void sum_wide_of(const struct leg *legs, const Reduction &reduction, bool to_all)
 {
-    if (!TIGHT)
+    bool divides = reduction.op == REDUCE_AVG && (reduction.sources & (reduction.sources - 1));
+
+    if (!TIGHT || divides)
         sum_many<Format>(legs, reduction, to_all);
+    else if (!Movers<false>::include_me())
+        return;
     else if (reduction.sources == 2)
         sum_few<Format, 2>(legs, reduction, to_all);
     else if (reduction.sources <= 4)
