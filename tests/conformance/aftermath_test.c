@@ -194,6 +194,9 @@ static void mismatch_check(struct rank *rank)
     survivors_abort(&context, buffer);
 }
 
+#define SKIP_ON_GPU_FOR_CLOSED_LINKS()                                                                       \
+    SKIP_ON_GPU("TCP stages its buffers, so no link closes to take them back")
+
 Test(aftermath, a_mismatch_keeps_its_details_when_buffers_are_taken_back)
 {
     trio_run(mismatch_check, NULL);
@@ -201,6 +204,7 @@ Test(aftermath, a_mismatch_keeps_its_details_when_buffers_are_taken_back)
 
 Test(aftermath, and_they_reach_a_rank_whose_link_closes_before_it_calls)
 {
+    SKIP_ON_GPU_FOR_CLOSED_LINKS();
     trio_run(mismatch_check, &(int){1});
 }
 
@@ -227,6 +231,7 @@ static void third_node_check(struct rank *rank)
 
 Test(aftermath, a_link_closed_by_an_abort_ends_the_waits_of_a_third_node)
 {
+    SKIP_ON_GPU_FOR_CLOSED_LINKS();
     job_finish(job_start(&(struct job_options){
         .ranks = 4, .node_of = (const int[]){0, 0, 1, 2}, .body = third_node_check, .seconds = JOB_SECONDS}));
 }
