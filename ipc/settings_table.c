@@ -48,6 +48,9 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
         .help = "Where buffers live and collectives run. `auto` takes a GPU runtime that has a device, else `host`."),
     ROW(FERRY_CONNECT_TIMEOUT, SECONDS, .max = 1000000, .fallback = "30",
         .help = "How long init tries to reach the daemon that made the unique id."),
+    ROW(FERRY_EARLY_LAUNCH, SWITCH, .fallback = "1",
+        .help = "On NVIDIA GPUs from Hopper on, whether the kernels of collectives and transfers are programmatic "
+                "dependent launches. In a captured graph those have edges that carry data."),
     ROW(FERRY_ERROR_GRACE, SECONDS, .max = 1000000, .fallback = "10",
         .help = "How long a failed GPU operation waits for the application to read the error or abort, before "
                 "Ferry prints the cause and faults the stream."),

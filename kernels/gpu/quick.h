@@ -24,7 +24,7 @@ struct quick_packets {
     char *taken_to;
 };
 
-/* One leg of a plan with barriers, as if no buffer were lent. */
+/* One leg of a plan with barriers. Its addresses are those for when no buffer is lent. */
 struct quick_leg {
     const char *source;
     char *target, *published;

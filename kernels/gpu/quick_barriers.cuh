@@ -107,12 +107,12 @@ PORTABLE bool quick_barriers_run(Quick &quick, QuickShared &kept)
         bool last = next > depth && (uint64_t)(next - depth) * cursor.chunk >= kept.length;
         if (last)
             successor_admit();
-        if (last && !(cursor.news & NEWS_LENDS))
-            break;
-
         if (moving)
             block_sync();
         profile_note(PHASE_FENCE);
+        if (last && !(cursor.news & NEWS_LENDS))
+            break;
+
         cursor.signals++;
         if (thread_signals(quick)) {
             if (releasing)

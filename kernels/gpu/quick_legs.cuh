@@ -68,7 +68,8 @@ PORTABLE uint32_t quick_resolve(const Quick &quick, const struct quick_leg *kept
     uint32_t facts = leg.bytes ? STEP_TAKEN | leg_facts(leg) : 0;
 
     /* Later legs are resolved during a wait, in which memory would be idle. */
-    if (iteration >= 2 && !own.from_slot && leg.bytes >= VECTOR_BYTES && !(facts & STEP_UNALIGNED))
+    bool prefetches = iteration >= 2 && (quick.cursor.news & NEWS_STAGES) && !own.from_slot;
+    if (prefetches && leg.bytes >= VECTOR_BYTES && !(facts & STEP_UNALIGNED))
         vectors_prefetch(leg.source, whole_vectors(leg.bytes));
     return facts << thread_leg() / QUICK_MAX_MEMBERS;
 }

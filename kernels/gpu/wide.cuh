@@ -3,9 +3,10 @@
  * of 16 bytes in flight, spread over the peers. The last bytes of a leg that do not fill a vector are left to
  * move_any().
  *
- * TIGHT asks for a loop fitted to the number of legs, which must then be 2 to 8 in a sum, with no scalars.
+ * TIGHT asks for a loop fitted to the number of legs, at most 8, and in a sum at least 2, with no scalars.
  * That is faster and several times the code, so only quick launches have it. Their fence runs beside the move
- * that follows the staging, so the first group takes no part in sums and in copies to the output.
+ * that follows the staging, so the first group takes no part in their sums, nor in their copies to the output
+ * alone.
  */
 #pragma once
 

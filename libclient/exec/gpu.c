@@ -100,8 +100,8 @@ static ncclResult_t engine_prepare(struct engine *engine, const struct engine_se
     TRY(gpu_kernel_find(device, setup->port ? GPU_NETWORK_KERNEL : GPU_RUN_KERNEL, 0, &engine->run));
     TRY(gpu_kernel_find(device, GPU_QUICK_KERNEL, 0, &engine->quick));
     TRY(gpu_kernel_find(device, GPU_PRELOAD_KERNEL, 0, &engine->preload));
-    engine->run.starts_early = engine->run.can_start_early;
-    engine->quick.starts_early = engine->quick.can_start_early;
+    engine->run.starts_early = engine->quick.starts_early =
+        engine->run.can_start_early && setting_int(SETTING_FERRY_EARLY_LAUNCH);
     TRY(gpu_event_new(device, &engine->join));
     memory_divide(engine);
     TRY(private_alloc(device, engine->memory_bytes, &engine->memory));

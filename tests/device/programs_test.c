@@ -7,6 +7,7 @@
 #include <criterion/criterion.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 /* Either argument may be NULL, and so may `says`, which it must print. */
@@ -62,6 +63,16 @@ SCENARIO(kernels, operations_to_itself, "calls", "operations", "a")
 SCENARIO(kernels, operations_on_one_node, "calls", "operations", "aa")
 SCENARIO(kernels, operations_on_two_nodes, "calls", "operations", "aab")
 SCENARIO(kernels, device_communicators_come_and_go, "calls", "churn", "ab")
+
+Test(kernels, a_collective_waits_for_a_producer_that_lets_it_start_early)
+{
+    if (gpu_standin() || strcmp(getenv("FERRY_BACKEND"), "cuda") != 0)
+        cr_skip_test("only NVIDIA GPUs start a kernel before its predecessor has ended");
+    program_check("producer", "late_writes", "aa", NULL);
+    program_check("producer", "late_writes", "ab", NULL);
+    setenv("FERRY_EARLY_LAUNCH", "0", 1);
+    program_check("producer", "late_writes", "aa", NULL);
+}
 
 Test(kernels, without_peer_access_gin_serves_the_node)
 {

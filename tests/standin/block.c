@@ -240,6 +240,7 @@ void block_run(struct fibers **kept, const struct block_order *order)
                                             .threads = order->threads,
                                             .blocks = order->blocks,
                                             .dynamic_bytes = order->dynamic_bytes,
-                                            .dynamic = fibers->dynamic};
+                                            .dynamic = fibers->dynamic,
+                                            .late_signals = order->late_signals};
     stack_switch(&fibers->home, fibers->saved[fibers->block.thread]);
 }

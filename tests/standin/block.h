@@ -14,6 +14,7 @@ enum {
     BLOCK_MAX_THREADS = 1024,
     BLOCK_KNOWN_RANGES = 16,
     BLOCK_LOADS_PER_TURN = 16,
+    BLOCK_LATE_POLLS = 20000, /* more than a quick kernel makes before it gives up on one peer */
     BLOCK_SHARED_BYTES = 65536
 };
 
@@ -33,7 +34,8 @@ struct emulated_block {
     uint32_t dynamic_bytes; /* of shared memory */
     char *dynamic;
     uint32_t loads; /* of flags, by the running thread, since it last stored or was switched to */
-    bool stored;    /* in this round of turns */
+    uint32_t late_signals, late_polls; /* STANDIN_LATE_SIGNALS, and how often one has been held back */
+    bool stored;                       /* in this round of turns */
     struct address_range known[BLOCK_KNOWN_RANGES]; /* that the device may access, latest first */
 };
 
@@ -66,7 +68,7 @@ struct block_order {
     int device;
     uint32_t index, threads;
     uint64_t seed;
-    uint32_t blocks, dynamic_bytes;
+    uint32_t blocks, dynamic_bytes, late_signals;
 };
 
 /* A CPU thread's fibers, kept between blocks. Freeing takes NULL. */

@@ -126,6 +126,7 @@ static void machine_read(void)
         .arch = variable_text("STANDIN_ARCH", "gfx90a"),
         .broken = variable_text("STANDIN_BROKEN", ""),
         .seed = (uint64_t)variable_number("STANDIN_SEED", "1", INT32_MAX),
+        .late_signals = (uint32_t)variable_number("STANDIN_LATE_SIGNALS", "0", INT32_MAX),
     };
     devices_choose(variable_number("STANDIN_DEVICES", "2", MAX_DEVICES));
 }

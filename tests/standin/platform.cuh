@@ -111,9 +111,16 @@ PORTABLE void system_fence()
     __atomic_thread_fence(__ATOMIC_ACQ_REL);
 }
 
+/* Of the words that are polled within a node, only counts of signals are small. */
 PORTABLE uint64_t poll_load(const uint64_t *from)
 {
-    return word_load(from);
+    uint64_t word = word_load(from);
+    uint32_t late = emulated_block->late_signals;
+
+    if (!late || !word || word >> 32 || word % late || emulated_block->late_polls == BLOCK_LATE_POLLS)
+        return word;
+    emulated_block->late_polls++;
+    return word - 1;
 }
 
 PORTABLE void poll_acquire()

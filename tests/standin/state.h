@@ -26,6 +26,7 @@ struct machine {
     const char *arch;
     const char *broken; /* a call that always fails */
     uint64_t seed;
+    uint32_t late_signals;
 };
 
 struct thread {

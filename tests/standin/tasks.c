@@ -56,9 +56,9 @@ static void job_run(const struct job *job, struct fibers **fibers)
     }
     const struct action *action = &job->task->action;
     if (action->kind == ACTION_KERNEL)
-        block_run(fibers,
-                  &(struct block_order){action->kernel, action->argument, action->device, job->part,
-                                        action->threads, job->seed, action->blocks, action->dynamic_bytes});
+        block_run(fibers, &(struct block_order){action->kernel, action->argument, action->device, job->part,
+                                                action->threads, job->seed, action->blocks,
+                                                action->dynamic_bytes, machine.late_signals});
     else if (action->kind == ACTION_COPY)
         memmove(action->to, action->from, action->size);
     else
