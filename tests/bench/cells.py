@@ -7,11 +7,25 @@ from typing import Any
 Record = dict[str, Any]
 
 AIM_OVER_PEER, AIM_OVER_FLOOR = 1.2, 1.15
+SMALL_BYTES = 64 << 10  # a small call has fewer
+
+
+def aim_of(record: Record) -> tuple[float, float]:
+    """How many times as fast as its peer a cell should be, or else within how many times the copy floor."""
+    small = record["size"] < SMALL_BYTES
+    if record["emulated_nodes"]:
+        return 1.5, 0
+    if record["backend"] == "host":
+        return 1 if small or record["buffers"] == "plain" else 3, 0
+    if small and not record["graph"]:
+        return 2, 0
+    return AIM_OVER_PEER, AIM_OVER_FLOOR
 
 
 @dataclass
 class Cell:
     floor: float | None = None
+    aim: tuple[float, float] = (0, 0)
     times: dict[str, float] = field(default_factory=dict)  # by library, Ferry first
 
     def ratio(self) -> float | None:
@@ -20,7 +34,8 @@ class Cell:
 
     def meets_aim(self) -> bool:
         ours, ratio = next(iter(self.times.values())), self.ratio()
-        return ratio is None or ratio >= AIM_OVER_PEER or ours <= AIM_OVER_FLOOR * (self.floor or 0)
+        over_peer, over_floor = self.aim
+        return ratio is None or ratio >= over_peer or ours <= over_floor * (self.floor or 0)
 
 
 def size_text(size: int) -> str:
@@ -38,6 +53,6 @@ def rows_of(records: list[Record]) -> dict[tuple[str, ...], dict[str, Cell]]:
             if record[place] and record[place]["time_us"] is not None:
                 name = record["name"] + (", in place" if place == "in_place" else "")
                 cell = rows[name, record["type"], record["buffers"]][size_text(record["size"])]
-                cell.floor = record["floor_us"]
+                cell.floor, cell.aim = record["floor_us"], aim_of(record)
                 cell.times[record["library"]] = record[place]["time_us"]
     return rows
