@@ -66,7 +66,9 @@ SCENARIO(kernels, device_communicators_come_and_go, "calls", "churn", "ab")
 
 Test(kernels, a_collective_waits_for_a_producer_that_lets_it_start_early)
 {
-    if (gpu_standin() || strcmp(getenv("FERRY_BACKEND"), "cuda") != 0)
+    const char *backend = getenv("FERRY_BACKEND");
+
+    if (!backend || strcmp(backend, "cuda") != 0)
         cr_skip_test("only NVIDIA GPUs start a kernel before its predecessor has ended");
     program_check("producer", "late_writes", "aa", NULL);
     program_check("producer", "late_writes", "ab", NULL);
