@@ -93,7 +93,6 @@ PORTABLE bool quick_barriers_run(Quick &quick, QuickShared &kept)
     if (!quick_enter(quick, kept))
         return false;
     profile_note(PHASE_ENTRY);
-    cursor.news = 0;
     for (uint32_t facts = 0;; cursor.iteration++) {
         bool first = cursor.iteration == 0, stages = task.published & ~cursor.lent;
         bool moving = !first || stages;

@@ -108,6 +108,11 @@ PORTABLE bool route_is(const struct route_view *view, enum operation_kind kind)
     return view->task->work.signature.kind == kind;
 }
 
+PORTABLE bool route_adds_bias(const struct route_view *view)
+{
+    return route_is(view, OPERATION_ALL_REDUCE_BIAS);
+}
+
 PORTABLE bool route_on_rail(const struct route_view *view)
 {
     return view->task->me < view->task->work.route.rails;
@@ -220,7 +225,7 @@ PORTABLE void route_step_on(struct route *route, const struct route_view *view)
             route->step = ROUTE_OFFER;
         break;
     case ROUTE_OFFER:
-        if (view->task->size == 1 && !route_is(view, OPERATION_ALL_REDUCE_BIAS))
+        if (view->task->size == 1 && !route_adds_bias(view))
             route_end_pass(route, view);
         else
             route->step = ROUTE_LEAVE;
@@ -339,11 +344,6 @@ PORTABLE void route_collect(const struct route *route, const struct route_view *
         act->op =
             signature->op == REDUCE_AVG && signature->type < TYPE_F16 ? (uint32_t)REDUCE_SUM : signature->op;
     }
-}
-
-PORTABLE bool route_adds_bias(const struct route_view *view)
-{
-    return route_is(view, OPERATION_ALL_REDUCE_BIAS);
 }
 
 PORTABLE bool route_offers_total(const struct route_view *view)
