@@ -108,6 +108,7 @@ KERNEL(ferry_network, struct network_launch)
     bool routing = block_index() < crossing.lanes, carrying = courier < crossing.couriers;
 
     predecessor_await();
+    profile_start();
     replay_count(launch);
     block_open(block);
     if (carrying && thread_index() == 0)

@@ -58,6 +58,7 @@ PORTABLE void lane_move(Crew &crew)
             facts = leg_facts(leg);
         }
         facts = block_vote(crew.block, facts);
+        profile_note(PHASE_RESOLVE);
 
         const Reduction reduction = {view.task->work.signature.type, lane.act.op, sources,
                                      lane.act.population};
@@ -69,6 +70,7 @@ PORTABLE void lane_move(Crew &crew)
                       facts);
         }
         block_sync();
+        profile_note(PHASE_MOVE + (lane.route.step >= ROUTE_SCATTER) + (lane.route.step >= ROUTE_OFFER));
     }
 }
 
@@ -164,8 +166,12 @@ PORTABLE Outcome lane_run(Crew &crew, bool alone)
         lane_start(&lane, &crew.port, &view, cursor_start(view.task, block.shared.signals, lent));
     crew.running = true;
     block_sync();
+    profile_note(PHASE_ENTRY);
     for (;;) {
         uint32_t need = block_vote(block, thread_index() == 0 ? lane_steer(crew, polls) : 0);
+        profile_note(PHASE_RESOLVE);
+        if (need == NEED_NOTHING)
+            profile_print(WITNESS_STEERING, view.task->work, view.task->operation, lane.route.cursor.lent);
         if (need == NEED_NOTHING || need == VOTE_FAILED)
             return need == NEED_NOTHING ? OUTCOME_DONE : OUTCOME_FAILED;
         if (need == VOTE_SIGNAL)
@@ -177,6 +183,8 @@ PORTABLE Outcome lane_run(Crew &crew, bool alone)
         else if (taken)
             taken =
                 !(team_poll(block, lane.route.cursor, polls) & (NEWS_MISSING | NEWS_MISMATCH | NEWS_GAVE_UP));
+        if (need == VOTE_SIGNAL || need == NEED_BARRIER)
+            profile_note(PHASE_WAIT);
         if (taken && thread_index() == 0)
             lane_step_on(&lane, &view);
         if (!taken && !alone)

@@ -1,13 +1,14 @@
 /* A quick task with barriers: its iterations, each of them moves, a signal and a wait. */
 #pragma once
 
-#include "kernels/gpu/profile.cuh"
 #include "kernels/gpu/quick_legs.cuh"
 #include "kernels/gpu/quick_post.cuh"
+#include "kernels/profile.h"
 
 constexpr uint32_t NEWS_SHIFT = 27; /* in a vote that also gathers the facts of legs */
 
 static_assert(STEP_PUBLISHES << QUICK_MAX_MOVES <= 1u << NEWS_SHIFT, "the facts lie below the news");
+static_assert(QUICK_MAX_MOVES <= PROFILE_MOVES, "each move has a phase");
 
 /* The moves need the registers. What spilled from them would be lost from the cache at every wait. */
 struct QuickShared {
@@ -140,6 +141,6 @@ PORTABLE bool quick_barriers_run(Quick &quick, QuickShared &kept)
     }
     quick.operation = kept.operation;
     quick_close(quick);
-    profile_print(quick);
+    profile_print(WITNESS_MOVING, task.work, quick.operation, cursor.lent);
     return true;
 }

@@ -9,6 +9,7 @@
 
 #include "kernels/net/port.h"
 #include "kernels/net/route_leg.h"
+#include "kernels/profile.h"
 
 struct lane {
     struct route route;
@@ -75,6 +76,7 @@ PORTABLE bool lane_send(const struct lane *lane, const struct port *port, const 
     if (!port_has_room(port))
         return false;
     port_put(port, &put);
+    profile_note(PHASE_FENCE);
     return true;
 }
 
@@ -87,6 +89,7 @@ PORTABLE bool lane_hear(struct lane *lane, const struct port *port, const struct
     do
         word = poll_load(signal);
     while (!word && --polls);
+    profile_note(PHASE_WAIT);
     if (word != signature_pack(&view->task->work.signature, port->topology.ranks))
         return false;
     port_consume(signal);
@@ -100,6 +103,7 @@ PORTABLE enum need lane_advance(struct lane *lane, const struct port *port, cons
 {
     for (; lane->route.step != ROUTE_END; lane_step_on(lane, view)) {
         lane->act = route_act(&lane->route, view);
+        profile_note(PHASE_RESOLVE);
         if (lane->act.kind == ACT_COPY || lane->act.kind == ACT_REDUCE)
             return NEED_MOVE;
         if (lane->act.kind == ACT_BARRIER)
