@@ -4,6 +4,7 @@
 #include "kernels/gpu/one_sided.cuh"
 #include "kernels/gpu/quick_barriers.cuh"
 #include "kernels/gpu/quick_packets.cuh"
+#include "kernels/gpu/quick_route.cuh"
 
 /*
  * Takes a queue as far as it goes. Returns whether it has ended, or given up. A block with several lanes of a
@@ -124,6 +125,24 @@ KERNEL(ferry_network, struct network_launch)
             unfinished = queues_visit(block, launch, starting, unfinished == 1 && !routing && !carrying);
     }
     block_close(block, launch, shared.failure);
+}
+
+KERNEL(ferry_quick_route, struct quick_route)
+{
+    SHARED Shared shared;
+    SHARED NetworkShared network;
+    const struct quick_route &quick = KERNEL_ARGUMENT(struct quick_route);
+    Block block = {shared, quick.context, 0};
+    Crew crew = {block, network, quick.port, 0, false};
+
+    predecessor_await();
+    profile_start();
+    replay_count(quick);
+    block_open(block);
+    uint32_t taken = quick_route_run(block, quick);
+    if (taken < quick.cue_count)
+        quick_route_hand_over(crew, quick.work, quick.cues[taken]);
+    block_close(block, quick, shared.failure);
 }
 
 KERNEL(ferry_preload, struct preload)

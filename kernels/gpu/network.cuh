@@ -40,6 +40,12 @@ PORTABLE struct route_view crew_view(const Crew &crew)
             crew.port.pool};
 }
 
+/* Moves are into the pool, within it, or out of it. */
+PORTABLE uint32_t step_phase(uint32_t step)
+{
+    return PHASE_MOVE + (step >= ROUTE_SCATTER) + (step >= ROUTE_OFFER);
+}
+
 /* A thread resolves one leg of as many rows as there are threads for. Copies then go all at once. */
 PORTABLE void lane_move(Crew &crew)
 {
@@ -70,7 +76,7 @@ PORTABLE void lane_move(Crew &crew)
                       facts);
         }
         block_sync();
-        profile_note(PHASE_MOVE + (lane.route.step >= ROUTE_SCATTER) + (lane.route.step >= ROUTE_OFFER));
+        profile_note(step_phase(lane.route.step));
     }
 }
 

@@ -34,9 +34,9 @@ PORTABLE void signature_unpack(uint64_t word, uint32_t ranks, struct signature *
     signature->op = word >> 8 & 7;
 }
 
-PORTABLE struct lane_mailbox *lane_signals(const struct port *port, const struct route_view *view)
+PORTABLE struct lane_mailbox *lane_signals(const struct port *port, uint32_t lane)
 {
-    return (struct lane_mailbox *)(port->arena + network_lane_mailbox(view->task->lane));
+    return (struct lane_mailbox *)(port->arena + network_lane_mailbox(lane));
 }
 
 PORTABLE uint32_t lane_heard_bit(uint32_t sweep, uint32_t round)
@@ -59,9 +59,16 @@ PORTABLE void lane_step_on(struct lane *lane, const struct route_view *view)
     lane->signalled = lane->misses = 0;
 }
 
-PORTABLE bool lane_send(const struct lane *lane, const struct port *port, const struct route_view *view)
+/* The word through which the message of `act` is heard. */
+PORTABLE uint64_t *message_signal(const struct port *port, const struct act *act, uint32_t lane,
+                                  uint32_t turn)
 {
-    const struct act *act = &lane->act;
+    return &lane_signals(port, lane)->heard[turn][act->sweep][act->round];
+}
+
+PORTABLE bool message_send(const struct port *port, const struct act *act, const uint64_t *signal,
+                           uint64_t signature)
+{
     struct put put = {
         port->topology.rounds[act->round].to,
         KEY_POOL,
@@ -69,8 +76,8 @@ PORTABLE bool lane_send(const struct lane *lane, const struct port *port, const 
         act->from,
         act->to,
         act->bytes,
-        port_offset(port, &lane_signals(port, view)->heard[lane->route.turn][act->sweep][act->round]),
-        signature_pack(&view->task->work.signature, port->topology.ranks),
+        port_offset(port, signal),
+        signature,
     };
 
     if (!port_has_room(port))
@@ -80,20 +87,33 @@ PORTABLE bool lane_send(const struct lane *lane, const struct port *port, const 
     return true;
 }
 
-PORTABLE bool lane_hear(struct lane *lane, const struct port *port, const struct route_view *view,
-                        uint32_t polls)
+PORTABLE bool message_hear(uint64_t *signal, uint64_t signature, uint32_t polls)
 {
-    uint64_t *signal = &lane_signals(port, view)->heard[lane->route.turn][lane->act.sweep][lane->act.round];
     uint64_t word;
 
     do
         word = poll_load(signal);
     while (!word && --polls);
     profile_note(PHASE_WAIT);
-    if (word != signature_pack(&view->task->work.signature, port->topology.ranks))
+    if (word != signature)
         return false;
     port_consume(signal);
-    lane->route.heard |= lane_heard_bit(lane->act.sweep, lane->act.round);
+    return true;
+}
+
+/* Sends the message of the lane's act, or looks for it up to `polls` times. Returns whether that is done. */
+PORTABLE bool lane_converse(struct lane *lane, const struct port *port, const struct route_view *view,
+                            uint32_t polls)
+{
+    const struct act *act = &lane->act;
+    uint64_t *signal = message_signal(port, act, view->task->lane, lane->route.turn);
+    uint64_t signature = signature_pack(&view->task->work.signature, port->topology.ranks);
+
+    if (act->kind == ACT_SEND)
+        return message_send(port, act, signal, signature);
+    if (!message_hear(signal, signature, polls))
+        return false;
+    lane->route.heard |= lane_heard_bit(act->sweep, act->round);
     return true;
 }
 
@@ -108,8 +128,7 @@ PORTABLE enum need lane_advance(struct lane *lane, const struct port *port, cons
             return NEED_MOVE;
         if (lane->act.kind == ACT_BARRIER)
             return NEED_BARRIER;
-        if (lane->act.kind == ACT_SEND ? !lane_send(lane, port, view)
-                                       : lane->act.kind == ACT_AWAIT && !lane_hear(lane, port, view, polls))
+        if (lane->act.kind != ACT_NONE && !lane_converse(lane, port, view, polls))
             return NEED_TIME;
     }
     port->counters->turns[view->task->lane] = (uint8_t)lane->route.turn;
@@ -166,7 +185,7 @@ PORTABLE void lane_inspect_round(const struct lane *lane, const struct port *por
                                  const struct route_view *view, uint32_t round, struct notice *notice)
 {
     const struct work *work = &view->task->work;
-    const struct lane_mailbox *mailbox = lane_signals(port, view);
+    const struct lane_mailbox *mailbox = lane_signals(port, view->task->lane);
     uint32_t from = port->topology.rounds[round].from, last = work_scatters(work) && work_gathers(work);
     uint64_t departure = port_departure(port, from),
              first = word_load(&mailbox->heard[lane->route.turn][0][round]);
@@ -209,7 +228,7 @@ PORTABLE bool lane_is_lost(const struct lane *lane, const struct port *port, con
 PORTABLE void lane_give_up(const struct port *port, const struct route_view *view, struct notice *notice)
 {
     const struct task *task = view->task;
-    struct lane_mailbox *mailbox = lane_signals(port, view);
+    struct lane_mailbox *mailbox = lane_signals(port, view->task->lane);
 
     notice->operation = task->operation;
     for (uint32_t member = 0; member < task->size; member++) {

@@ -95,10 +95,12 @@ static ncclResult_t engine_prepare(struct engine *engine, const struct engine_se
         .rank = setup->rank,
     };
     setup->status->clock_khz = (uint32_t)device->wall_clock_khz;
-    if (setup->port)
+    if (setup->port) {
         engine->network_launch.port = *setup->port;
+        engine->topology = setup->port->topology;
+    }
     TRY(gpu_kernel_find(device, setup->port ? GPU_NETWORK_KERNEL : GPU_RUN_KERNEL, 0, &engine->run));
-    TRY(gpu_kernel_find(device, GPU_QUICK_KERNEL, 0, &engine->quick));
+    TRY(gpu_kernel_find(device, setup->port ? GPU_QUICK_ROUTE_KERNEL : GPU_QUICK_KERNEL, 0, &engine->quick));
     TRY(gpu_kernel_find(device, GPU_PRELOAD_KERNEL, 0, &engine->preload));
     engine->run.starts_early = engine->quick.starts_early =
         engine->run.can_start_early && setting_int(SETTING_FERRY_EARLY_LAUNCH);

@@ -3,6 +3,7 @@
 
 #include "kernels/gpu/network.h"
 #include "kernels/gpu/quick.h"
+#include "kernels/gpu/quick_route.h"
 #include "libclient/exec/engine.h"
 #include "libclient/exec/gpu_order.h"
 #include "libclient/exec/gpu_share.h"
@@ -19,9 +20,11 @@ struct engine {
     void *memory;         /* on the device: all that the context names but the host's pages */
     size_t memory_bytes;
 
-    /* Only if the communicator spans nodes: then `run` is the network's kernel. */
+    /* Only if the communicator spans nodes: then `run` and `quick` are the network's kernels. */
     struct queue *queue;
     struct network_launch network_launch;
+    struct quick_route quick_route;
+    struct topology topology; /* with the host's tables */
 
     struct gpu_order order;
     struct gpu_share share;
@@ -42,6 +45,9 @@ struct engine {
 
 /* Makes `quick_launch` the equivalent of `launch`, which has these works, if there is one. */
 bool gpu_quick_prepare(struct engine *engine, const struct work *works);
+
+/* The same for `quick_route`, in a communicator that spans nodes. */
+bool gpu_quick_route_prepare(struct engine *engine, const struct work *works);
 
 /* The `run` of engine_gpu. */
 ncclResult_t gpu_engine_run(struct batch *batches, size_t count);

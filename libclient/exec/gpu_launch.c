@@ -109,16 +109,32 @@ static void launch_deal(struct launch *launch, const struct work *works, uint32_
     launch->blocks = (uint16_t)least(dealt, most);
 }
 
-/* Adds blocks for the lanes and the couriers. Returns the kernel's argument. */
-static void *launch_cross(struct engine *engine)
+static ncclResult_t kernel_launch(const struct engine *engine, const struct gpu_kernel *kernel,
+                                  void *argument)
+{
+    return gpu_launch(kernel, engine->launch.blocks, GPU_THREADS, argument, engine->stream,
+                      engine->capture.active ? NULL : engine->order.event);
+}
+
+static ncclResult_t launch_within(struct engine *engine, const struct work *works)
+{
+    if (gpu_quick_prepare(engine, works))
+        return kernel_launch(engine, &engine->quick, &engine->quick_launch);
+    return kernel_launch(engine, &engine->run, &engine->launch);
+}
+
+/* Adds blocks for the lanes and the couriers. */
+static ncclResult_t launch_across(struct engine *engine, const struct work *works)
 {
     struct network_launch *whole = &engine->network_launch;
     struct launch *launch = &engine->launch;
 
     launch->blocks = (uint16_t)least(launch->blocks + whole->crossing.lanes + whole->crossing.couriers,
                                      launch->context.layout.collective.lanes);
+    if (gpu_quick_route_prepare(engine, works))
+        return kernel_launch(engine, &engine->quick, &engine->quick_route);
     whole->launch = *launch;
-    return whole;
+    return kernel_launch(engine, &engine->run, whole);
 }
 
 static ncclResult_t batch_launch(const struct batch *batch)
@@ -143,11 +159,8 @@ static ncclResult_t batch_launch(const struct batch *batch)
         __atomic_store_n(enqueued, launch->completed, __ATOMIC_RELEASE);
     gpu_share_launched(&engine->share);
 
-    bool quick = !engine->queue && gpu_quick_prepare(engine, batch->works);
-    void *argument = quick ? &engine->quick_launch : engine->queue ? launch_cross(engine) : launch;
     ncclResult_t result =
-        gpu_launch(quick ? &engine->quick : &engine->run, launch->blocks, GPU_THREADS, argument,
-                   engine->stream, engine->capture.active ? NULL : engine->order.event);
+        engine->queue ? launch_across(engine, batch->works) : launch_within(engine, batch->works);
     if (result != ncclSuccess)
         __atomic_store_n(enqueued, before, __ATOMIC_RELEASE);
     else if (engine->queue && !engine->capture.active)

@@ -61,6 +61,41 @@ Test(nodes, every_call_on_unequal_nodes_in_any_order)
     layout_run("1020102", everything_check, 3 * MIB);
 }
 
+/* On a GPU, the late rank finds its messages at once, and the others stop in different rounds. */
+static void latecomers_check(struct rank *rank)
+{
+    static const struct test_case tests[] = {
+        {ALL_REDUCE, ncclFloat32, ncclAvg, .count = 256},
+        {ALL_REDUCE, ncclInt64, ncclMax, .count = 1, .in_place = true},
+        {ALL_REDUCE_WITH_BIAS, ncclBfloat16, .count = 1001},
+        {REDUCE_SCATTER, ncclFloat16, ncclAvg, .count = 1024},
+        {ALL_GATHER, ncclUint8, .count = 9001},
+        {REDUCE, ncclInt32, ncclAvg, .count = 100, .root = 1},
+        {BROADCAST, ncclUint8, .count = 40 * KIB, .root = 1},
+    };
+    struct context context = context_open(rank);
+
+    for (int late = 0; late < rank->count; late++) {
+        for (size_t index = 0; index < LENGTH(tests); index++) {
+            struct trial *trial = trial_open(&context, &tests[index]);
+            rank_barrier(rank);
+            if (rank->index == late)
+                clock_sleep(0.01);
+            trial_enqueue(trial);
+            trial_verify(trial);
+            trial_close(trial);
+        }
+    }
+    context_close(&context);
+}
+
+Test(nodes, alone_on_them_ranks_are_late_in_turn)
+{
+    layout_run("01", latecomers_check, 0);
+    layout_run("012", latecomers_check, 0);
+    layout_run("0121", latecomers_check, 0);
+}
+
 /* Returns a digest of the result. */
 static uint64_t result_digest(struct context *context, struct trial *trial)
 {
