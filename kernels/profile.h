@@ -6,13 +6,13 @@
 
 #include "kernels/work.h"
 
-#define PROFILE_MOVES 3
-
 enum phase {
     PHASE_ENTRY,
     PHASE_RESOLVE,
     PHASE_MOVE,
-    PHASE_FENCE = PHASE_MOVE + PROFILE_MOVES,
+    PHASE_SECOND_MOVE,
+    PHASE_THIRD_MOVE,
+    PHASE_FENCE,
     PHASE_WAIT,
     PHASE_COUNT,
 };

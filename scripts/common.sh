@@ -7,7 +7,7 @@ export BUILD
 BUILD_PACKAGES=(make gcc g++ binutils libc6-dev pkg-config protobuf-c-compiler libprotobuf-c-dev libevent-dev
     libjansson-dev libssl-dev libsystemd-dev libibverbs-dev)
 # shellcheck disable=SC2034
-TEST_PACKAGES=("${BUILD_PACKAGES[@]}" libcriterion-dev ibverbs-providers iproute2 cmake dpkg-dev)
+TEST_PACKAGES=("${BUILD_PACKAGES[@]}" libcriterion-dev ibverbs-providers iproute2 cmake dpkg-dev python3)
 
 die() {
     echo "$0: $*" >&2

@@ -8,7 +8,7 @@
 constexpr uint32_t NEWS_SHIFT = 27; /* in a vote that also gathers the facts of legs */
 
 static_assert(STEP_PUBLISHES << QUICK_MAX_MOVES <= 1u << NEWS_SHIFT, "the facts lie below the news");
-static_assert(QUICK_MAX_MOVES <= PROFILE_MOVES, "each move has a phase");
+static_assert(PHASE_MOVE + QUICK_MAX_MOVES <= PHASE_FENCE, "each move has a phase");
 
 /* The moves need the registers. What spilled from them would be lost from the cache at every wait. */
 struct QuickShared {

@@ -1,5 +1,10 @@
-$(BUILD)/tests/benchmark: $(BUILD)/lib/ferry-bench/faulty.so | all
+TABLE_SCRIPTS := $(addprefix $(BUILD)/lib/ferry-bench/,report phases cells.py)
+
+$(BUILD)/tests/benchmark: $(BUILD)/lib/ferry-bench/faulty.so | all $(TABLE_SCRIPTS)
 $(BUILD)/tests/benchmark: private SUITE_LIBS = -ljansson
+
+$(TABLE_SCRIPTS): $(BUILD)/lib/ferry-bench/%: tests/bench/%
+	install -D $< $@
 
 # What it does not define is found in the copy of Ferry that it links. The null symbols make it look like a
 # library from before those calls.
