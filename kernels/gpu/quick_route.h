@@ -20,7 +20,7 @@ struct cue {
     uint8_t first_leg, legs;
 };
 
-/* The first fields are as in `struct launch`. Addresses and offsets in the pool are those of turn 0. */
+/* Fields mean what they do in `struct launch`. Addresses and offsets in the pool are those of turn 0. */
 struct quick_route {
     uint64_t completed;
     uint32_t work_count;
@@ -32,3 +32,5 @@ struct quick_route {
     struct cue cues[QUICK_ROUTE_CUES];
     struct leg legs[QUICK_ROUTE_LEGS];
 };
+
+static_assert(sizeof(struct quick_route) <= 3840, "arguments are limited to 4 KiB");

@@ -72,6 +72,9 @@ static void latecomers_check(struct rank *rank)
         {ALL_GATHER, ncclUint8, .count = 9001},
         {REDUCE, ncclInt32, ncclAvg, .count = 100, .root = 1},
         {BROADCAST, ncclUint8, .count = 40 * KIB, .root = 1},
+        {ALL_REDUCE, ncclFloat32, PREMUL_DEVICE, .count = 100},
+        {ALL_REDUCE, ncclInt32, .count = 6001, .alignment = RAGGED},
+        {ALL_TO_ALL, ncclUint8, .count = 100},
     };
     struct context context = context_open(rank);
 
@@ -241,4 +244,65 @@ Test(nodes, sixty_four_of_them_reduce)
     SKIP_ON_GPU("64 processes on one GPU would take turns for minutes");
     job_finish(job_start(
         &(struct job_options){.ranks = 64, .nodes = 64, .body = crowd_check, .seconds = JOB_SECONDS}));
+}
+
+/* Rank 0 hears rank 2 at once, and still waits for the second message of rank 1 when rank 2 has left. */
+static void heard_check(struct rank *rank)
+{
+    enum { EVENT_CALLED, EVENT_LEFT };
+    const struct test_case test = {ALL_REDUCE, ncclInt32, .count = 4};
+    struct context context = context_open(rank);
+
+    case_check(&context, &test);
+    struct trial *trial = trial_open(&context, &test);
+    rank_barrier(rank);
+    if (rank->index == 0) {
+        job_await(rank->job, EVENT_CALLED, 2);
+        clock_sleep(0.1);
+        job_stop(rank->job, 1);
+    }
+    trial_enqueue(trial);
+    job_post(rank->job, EVENT_CALLED);
+    if (rank->index == 0) {
+        job_await(rank->job, EVENT_LEFT, 1);
+        clock_sleep(0.2);
+        job_continue(rank->job, 1);
+    }
+    trial_verify(trial);
+    trial_close(trial);
+    context_close(&context);
+    job_post(rank->job, EVENT_LEFT);
+}
+
+Test(nodes, alone_a_rank_that_was_heard_may_leave)
+{
+    SKIP_ON_HOST("on host a call returns only when it is done");
+    layout_run("012", heard_check, 0);
+}
+
+/* Rank 0 learns of the mismatch only from a notice, which it ignores if it has counted fewer operations. */
+static void count_check(struct rank *rank)
+{
+    struct test_case test = {ALL_REDUCE, ncclInt32, .count = 4};
+    struct context context = context_open(rank);
+
+    for (int round = 0; round < 4; round++) {
+        if (rank->index == 0)
+            clock_sleep(0.05);
+        case_check(&context, &test);
+    }
+    test.count += rank->index == 1;
+    struct trial *trial = trial_open(&context, &test);
+    CHECK_REFUSED(outcome_await(&context, trial_call(trial, context.stream)), ncclInvalidUsage, "count");
+    CHECK_DEVICE(device_stream_synchronize(context.stream));
+    trial_close(trial);
+    rank_barrier(rank);
+    CHECK_NCCL(ncclCommAbort(context.comm));
+    context.comm = NULL;
+    context_close(&context);
+}
+
+Test(nodes, alone_a_late_rank_hears_of_a_mismatch)
+{
+    layout_run("0123", count_check, 0);
 }

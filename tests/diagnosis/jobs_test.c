@@ -270,6 +270,9 @@ static void replays_run(int nodes)
         cr_skip_test("the host back end has no graphs");
     job_open(nodes, replay, NULL);
     sentence_await("straggler", "%s has not entered AllReduce #3; 3 ranks have waited *s", who(1));
+    json_t *comm = comm_get("0");
+    CHECK_EQ(json_member_integer(json_array_get(json_object_get(comm, "ranks"), 1), "replayed"), 2);
+    json_decref(comm);
     cue_give();
     job_close();
 }
@@ -487,4 +490,14 @@ Test(jobs, a_hosts_name_stays_text)
     job_continue(job, 0);
     cue_give();
     job_finish(job);
+}
+
+Test(jobs, alone_stragglers)
+{
+    stragglers_run(RANKS);
+}
+
+Test(jobs, alone_replays)
+{
+    replays_run(RANKS);
 }

@@ -151,16 +151,21 @@ static bool call_must_fail(const char *name)
     return true;
 }
 
-hipError_t call_begin(const char *name)
+void tally_add(const char *name)
 {
     size_t row = 0;
-    pthread_mutex_lock(&lock);
-    if (!machine.version)
-        machine_read();
     while (tallies[row].name && tallies[row].name != name)
         row++;
     tallies[row].name = name;
     tallies[row].count++;
+}
+
+hipError_t call_begin(const char *name)
+{
+    pthread_mutex_lock(&lock);
+    if (!machine.version)
+        machine_read();
+    tally_add(name);
     if (!machine.device_count)
         return hipErrorNoDevice;
     return call_must_fail(name) ? hipErrorUnknown : hipSuccess;

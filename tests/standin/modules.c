@@ -129,6 +129,7 @@ STANDIN_API hipError_t hipExtModuleLaunchKernel(hipFunction_t f, uint32_t gridX,
                             gridX / blockX,         blockX,    (uint32_t)sharedBytes,
                             .argument = *parameters};
     STEP(stream_submit(stream, &launch));
+    tally_add(f->kernel->name);
     if (stop)
         task_assign(&event_resolve(stop)->last, stream->last);
     return call_end(hipSuccess);

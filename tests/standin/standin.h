@@ -18,7 +18,7 @@ struct standin_counts {
 
 STANDIN_API struct standin_counts standin_count(void);
 
-/* How often the process has made a call. */
+/* How often the process has made a call, or launched a kernel of that name. */
 STANDIN_API uint64_t standin_calls(const char *call);
 
 /*

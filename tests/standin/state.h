@@ -47,6 +47,9 @@ extern pthread_mutex_t lock;
 hipError_t call_begin(const char *name);
 hipError_t call_end(hipError_t code);
 
+/* Counts for standin_calls(), under the lock. `name` must last, and always have one address. */
+void tally_add(const char *name);
+
 #define REQUIRE(condition, code)                                                                             \
     do {                                                                                                     \
         if (!(condition))                                                                                    \
