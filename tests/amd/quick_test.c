@@ -1,4 +1,4 @@
-/* The ways through a quick kernel that depend on timing elsewhere, forced on the stand-in. */
+/* Which calls take a quick kernel, and the ways through one that only the stand-in can force. */
 #include "tests/amd/amd.h"
 
 TestSuite(quick, .timeout = TEST_SECONDS);
@@ -58,22 +58,20 @@ Test(quick, a_registered_input_that_no_peer_has_mapped_is_staged)
     ranks_run(2, unmapped);
 }
 
-static void choices_check(struct rank *rank)
+static void choices_check(struct context *context)
 {
-    struct context context = context_open(rank);
     uint64_t quick = standin.calls("ferry_quick_route"), other = standin.calls("ferry_network");
 
-    case_check(&context, &(struct test_case){ALL_REDUCE, ncclFloat32, .count = 256});
-    case_check(&context, &(struct test_case){ALL_GATHER, ncclUint8, .count = 1000});
-    case_check(&context, &(struct test_case){ALL_REDUCE, ncclFloat32, .count = 64 * KIB});
+    case_check(context, &(struct test_case){ALL_REDUCE, ncclFloat32, .count = 256});
+    case_check(context, &(struct test_case){ALL_GATHER, ncclUint8, .count = 1000});
+    case_check(context, &(struct test_case){ALL_REDUCE, ncclFloat32, .count = 64 * KIB});
     CHECK_EQ(standin.calls("ferry_quick_route") - quick, 2);
     CHECK_EQ(standin.calls("ferry_network") - other, 1);
-    context_close(&context);
 }
 
 Test(quick, small_collectives_across_nodes_take_quick_routes)
 {
     standin_use("7.12");
-    job_finish(job_start(
-        &(struct job_options){.ranks = 2, .nodes = 2, .body = choices_check, .seconds = RUN_SECONDS}));
+    setenv("TEST_NODES", "01", 1);
+    ranks_run(2, choices_check);
 }

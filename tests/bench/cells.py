@@ -56,3 +56,8 @@ def rows_of(records: list[Record]) -> dict[tuple[str, ...], dict[str, Cell]]:
                 cell.floor, cell.aim = record["floor_us"], aim_of(record)
                 cell.times[record["library"]] = record[place]["time_us"]
     return rows
+
+
+def table_print(heads: list[str], rows: list[list[str]]) -> None:
+    for row in [heads, ["---"] * len(heads), *rows]:
+        print("| " + " | ".join(row) + " |")
