@@ -1,6 +1,6 @@
 /*
  * A *quick route*: one collective across nodes, of one lane and one pass, by a rank that is alone on its
- * node. The host has worked out its acts and addresses, which would take a GPU longer than the network takes.
+ * node. The host has worked out its acts and addresses, which would take a GPU about as long as the network.
  * The messages are a lane's, so each rank may run either, and a lane takes over whenever a wait goes badly.
  */
 #pragma once
