@@ -44,8 +44,12 @@ static const struct setting_word subsystems[] = {
 #define ROW(setting, kind, ...) [SETTING_##setting] = {.name = #setting, .type = SETTING_TYPE_##kind, __VA_ARGS__}
 
 const struct setting_row setting_rows[SETTING_COUNT] = {
+    ROW(FERRY_ALLOW_SIZE_MISMATCH, SWITCH, .fallback = "0",
+        .help = "Lets a send and its receive differ in size. The shorter of the two is moved, and the rest is lost."),
     ROW(FERRY_BACKEND, CHOICE, .words = backends, .fallback = "auto",
         .help = "Where buffers live and collectives run. `auto` takes a GPU runtime that has a device, else `host`."),
+    ROW(FERRY_COMM_SECRET, TEXT,
+        .help = "With `NCCL_COMM_ID`, a text that all ranks share and that a rank must know to join."),
     ROW(FERRY_CONNECT_TIMEOUT, SECONDS, .max = 1000000, .fallback = "30",
         .help = "How long init tries to reach the daemon that made the unique id."),
     ROW(FERRY_EARLY_LAUNCH, SWITCH, .fallback = "1",
@@ -98,6 +102,8 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
         .help = "For the system daemon: the most registered buffers, windows and network keys of one user."),
     ROW(NCCL_COMM_BLOCKING, SWITCH,
         .help = "Overrides `blocking` in every communicator's `ncclConfig_t`."),
+    ROW(NCCL_COMM_ID, TEXT,
+        .help = "The `HOST:PORT` of rank 0's node. Every rank can then call `ncclGetUniqueId` itself."),
     ROW(NCCL_CONF_FILE, TEXT,
         .help = "A conf file to read in place of `~/.nccl.conf` and `~/.rccl.conf`. Only the environment sets it."),
     ROW(NCCL_CUMEM_ENABLE, SWITCH, .fallback = "1",
