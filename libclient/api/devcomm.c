@@ -4,9 +4,10 @@
 #include <stdlib.h>
 
 #include "libclient/api/register.h"
-#include "libclient/comm/group.h"
+#include "libclient/comm/setup.h"
 #include "libclient/error.h"
 #include "libclient/gin/gin.h"
+#include "libclient/registry/window.h"
 #include "libclient/runtime/runtime.h"
 
 /* Up to this version the structure ended with `multimemSupport`, and a GIN type that may stay 0. */
@@ -26,13 +27,13 @@ static ncclResult_t properties_fill(const struct ncclComm *comm, ncclCommPropert
     props->rank = comm->rank;
     props->nRanks = comm->ranks;
     props->cudaDev = props->nvmlDev = comm->device->ordinal;
-    props->deviceApiSupport = comm->device->is_gpu && !windows_switched_off_by();
+    props->deviceApiSupport = comm->device->is_gpu && !comm->windows_off[0];
     props->multimemSupport = false;
     if (few)
         return ncclSuccess;
     props->ginType = props->railedGinType = gin_is_on(comm->gin) ? NCCL_GIN_TYPE_PROXY : NCCL_GIN_TYPE_NONE;
     props->nLsaTeams = comm->ranks / comm->lsa_size;
-    props->hostRmaSupport = !windows_switched_off_by() && (gin_is_on(comm->gin) || props->nLsaTeams == 1);
+    props->hostRmaSupport = !comm->windows_off[0] && (gin_is_on(comm->gin) || props->nLsaTeams == 1);
     return ncclSuccess;
 }
 
@@ -71,9 +72,9 @@ static ncclResult_t create_check(const struct ncclComm *comm, const ncclDevCommR
     if (!reqs || !out)
         return error_set(ncclInvalidArgument, "ncclDevCommCreate: %s is NULL", reqs ? "outDevComm" : "reqs");
     TRY(requirements_check(reqs));
-    if (windows_switched_off_by())
-        return error_set(ncclInvalidUsage, "ncclDevCommCreate: kernels need windows, and %s is 0",
-                         windows_switched_off_by());
+    if (comm->windows_off[0])
+        return error_set(ncclInvalidUsage, "ncclDevCommCreate: kernels need windows, and %s",
+                         comm->windows_off);
     if (!comm->device->is_gpu)
         return error_set(ncclInvalidUsage, "ncclDevCommCreate: the host back end runs no kernels");
     return ncclSuccess;
@@ -84,7 +85,7 @@ static ncclResult_t create_add(struct ncclComm *comm, const ncclDevCommRequireme
                                ncclDevComm_t *out)
 {
     struct create_call made = {
-        .call = {.comm = comm, .run = create_run, .finish = create_finish},
+        .call = {.comm = comm, .run = create_run, .finish = create_finish, .refuse = window_refuse},
         .view = {.rank = comm->rank,
                  .nRanks = comm->ranks,
                  .lsaRank = comm->rank % comm->lsa_size,
@@ -92,8 +93,15 @@ static ncclResult_t create_add(struct ncclComm *comm, const ncclDevCommRequireme
         .out = out,
     };
 
-    TRY(group_note(create_check(comm, reqs, out)));
-    TRY(group_note(requirements_lay_out(reqs, &made.view, &made.demand)));
+    ncclResult_t result = create_check(comm, reqs, out);
+    /* Then every rank fails by itself. */
+    if (comm->windows_off[0] || !comm->device->is_gpu)
+        return group_note(result);
+    if (result == ncclSuccess)
+        result = requirements_lay_out(reqs, &made.view, &made.demand);
+    if (result != ncclSuccess)
+        return setup_add_refusal(&made.call, result);
+
     struct create_call *create = malloc(sizeof *create);
     if (!create)
         return group_note(error_from_errno("cannot allocate a device communicator"));

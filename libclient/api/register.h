@@ -5,6 +5,3 @@
 
 /* Holds a communicator whose init has succeeded, even if it has failed since or is busy in the background. */
 ncclResult_t comm_hold_registry(struct ncclComm *comm, const char *call);
-
-/* NULL, or the setting that is 0. */
-const char *windows_switched_off_by(void);

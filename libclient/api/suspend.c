@@ -1,13 +1,18 @@
 /* Suspending and resuming, which are collective, and the figures that go with them. */
 #include <stdlib.h>
 
-#include "libclient/comm/group.h"
+#include "libclient/comm/setup.h"
 #include "libclient/comm/suspension.h"
 #include "libclient/error.h"
 
 static ncclResult_t suspend_run(struct setup_call *call)
 {
     return comm_suspend(call->comm);
+}
+
+static ncclResult_t suspend_nothing_run(struct setup_call *call)
+{
+    return comm_suspend_nothing(call->comm);
 }
 
 static ncclResult_t resume_run(struct setup_call *call)
@@ -21,24 +26,35 @@ static void call_finish(struct setup_call *call, ncclResult_t result)
     free(call);
 }
 
-static ncclResult_t call_add(struct ncclComm *comm, const char *name,
-                             ncclResult_t (*run)(struct setup_call *))
+static ncclResult_t call_refuse(struct ncclComm *comm, ncclResult_t result)
 {
-    struct setup_call *call = malloc(sizeof *call);
+    return comm_agree(comm, result, NULL, NULL);
+}
 
+static ncclResult_t call_add(struct ncclComm *comm, const char *name,
+                             ncclResult_t (*run)(struct setup_call *), ncclResult_t checked)
+{
+    struct setup_call made = {
+        .comm = comm, .run = run, .finish = call_finish, .refuse = call_refuse, .always_background = true};
+
+    if (checked != ncclSuccess)
+        return setup_add_refusal(&made, checked);
+    struct setup_call *call = malloc(sizeof *call);
     if (!call)
         return group_note(error_from_errno("%s: cannot allocate the call", name));
-    *call = (struct setup_call){.comm = comm, .run = run, .finish = call_finish, .always_background = true};
+    *call = made;
     return group_add_setup(call);
 }
 
 ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags)
 {
-    if (flags & ~NCCL_SUSPEND_MEM)
-        return group_note(error_set(
-            ncclInvalidArgument, "%s: flags is %#x, and the only flag is NCCL_SUSPEND_MEM", __func__, flags));
+    ncclResult_t result = ncclSuccess;
+
     TRY(group_note(comm_hold_sound(comm, __func__)));
-    ncclResult_t result = flags ? call_add(comm, __func__, suspend_run) : ncclSuccess;
+    if (flags & ~NCCL_SUSPEND_MEM)
+        result = error_set(ncclInvalidArgument, "%s: flags is %#x, and the only flag is NCCL_SUSPEND_MEM",
+                           __func__, flags);
+    result = call_add(comm, __func__, flags ? suspend_run : suspend_nothing_run, result);
     comm_release(comm);
     return result;
 }
@@ -46,7 +62,7 @@ ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags)
 ncclResult_t ncclCommResume(ncclComm_t comm)
 {
     TRY(group_note(comm_hold_sound(comm, __func__)));
-    ncclResult_t result = call_add(comm, __func__, resume_run);
+    ncclResult_t result = call_add(comm, __func__, resume_run, ncclSuccess);
     comm_release(comm);
     return result;
 }

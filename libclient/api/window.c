@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 #include "ipc/log.h"
-#include "ipc/settings.h"
 #include "libclient/api/register.h"
 #include "libclient/comm/group.h"
 #include "libclient/error.h"
@@ -31,23 +30,14 @@ static void window_call_finish(struct setup_call *call, ncclResult_t result)
     free(call);
 }
 
-const char *windows_switched_off_by(void)
-{
-    if (!setting_int(SETTING_NCCL_WIN_ENABLE))
-        return "NCCL_WIN_ENABLE";
-    return setting_int(SETTING_NCCL_CUMEM_ENABLE) ? NULL : "NCCL_CUMEM_ENABLE";
-}
-
 /* The arguments are checked as the call runs, so that peers hear of a bad one and do not wait for ever. */
 static ncclResult_t window_call_add(ncclComm_t comm, void *buff, size_t size, ncclWindow_t *win, int flags)
 {
-    const char *setting = windows_switched_off_by();
-
-    if (setting && !win)
+    if (comm->windows_off[0] && !win)
         return group_note(error_set(ncclInvalidArgument, "ncclCommWindowRegister: win is NULL"));
-    if (setting) {
-        log_info(LOG_REG | LOG_INIT, "rank %d makes no window of %p, since %s is 0", comm->rank, buff,
-                 setting);
+    if (comm->windows_off[0]) {
+        log_info(LOG_REG | LOG_INIT, "rank %d makes no window of %p, since %s", comm->rank, buff,
+                 comm->windows_off);
         return ncclSuccess;
     }
 
@@ -55,7 +45,11 @@ static ncclResult_t window_call_add(ncclComm_t comm, void *buff, size_t size, nc
     if (!window)
         return group_note(error_from_errno("cannot allocate a window"));
     *window = (struct window_call){
-        {.comm = comm, .run = window_call_run, .finish = window_call_finish}, buff, size, flags, win};
+        {.comm = comm, .run = window_call_run, .finish = window_call_finish, .refuse = window_refuse},
+        buff,
+        size,
+        flags,
+        win};
     return group_add_setup(&window->call);
 }
 
@@ -83,7 +77,7 @@ static ncclResult_t window_own_base(ncclComm_t comm, ncclWindow_t win, void **ba
 
     if (!base)
         return error_set(ncclInvalidArgument, "ncclWinGetUserPtr: outUserPtr is NULL");
-    if (!win && !windows_switched_off_by())
+    if (!win && !comm->windows_off[0])
         return error_set(ncclInvalidArgument, "ncclWinGetUserPtr: win is NULL");
     if (win)
         TRY(handle_window_part(comm->registry, "ncclWinGetUserPtr", win, comm->local_rank, &part));

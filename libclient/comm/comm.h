@@ -48,7 +48,8 @@ struct ncclComm {
     int rank, ranks;                  /* within the job */
     uint32_t local_rank, local_ranks; /* within the node: what arenas, status pages and works count in */
     int job_ranks[LIMIT_LOCAL_RANKS]; /* by local rank */
-    int lsa_size; /* every block of so many ranks is on one node, and can map each other's memory */
+    int lsa_size;         /* every block of so many ranks is on one node, and can map each other's memory */
+    char windows_off[64]; /* empty, or which rank's setting turns windows off for all */
     struct comm_config config;
     int pid;              /* of the process that made it */
     uint32_t gpu_sharers; /* ranks of this communicator, or of an ancestor, on this rank's GPU */

@@ -13,6 +13,7 @@
 #include "libclient/error.h"
 #include "libclient/exec/gpu_share.h"
 #include "libclient/gin/switches.h"
+#include "libclient/registry/window.h"
 #include "libclient/runtime/gpu.h"
 #include "libclient/session/network.h"
 
@@ -27,6 +28,7 @@ struct identity {
     uint32_t multiprocessors;
     uint32_t gpu_sharers; /* in the parent */
     bool forbids_peer_access, requires_peer_access, forbids_gin;
+    char windows_off_by[24]; /* a setting's name, or empty */
     uint32_t transports;
     struct tuning tuning;
 };
@@ -43,6 +45,8 @@ static void identity_make(const struct ncclComm *comm, struct identity *own)
     own->forbids_peer_access = setting_int(SETTING_NCCL_P2P_DISABLE);
     own->requires_peer_access = setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_P2P;
     own->forbids_gin = gin_switched_off();
+    if (windows_switched_off_by())
+        snprintf(own->windows_off_by, sizeof own->windows_off_by, "%s", windows_switched_off_by());
 
     own->tuning = device->is_gpu ? tuning_gpu : tuning_cpu;
     own->tuning.min_blocks = (uint32_t)comm->config.min_blocks;
@@ -147,6 +151,9 @@ static ncclResult_t identities_reconcile(struct ncclComm *comm, const struct exc
             policy->forbidden_by = rank;
         if (identity_of(all, rank)->forbids_gin)
             policy->gin_off_by = rank;
+        if (identity_of(all, rank)->windows_off_by[0])
+            snprintf(comm->windows_off, sizeof comm->windows_off, "%s is 0 on rank %d",
+                     identity_of(all, rank)->windows_off_by, rank);
     }
     comm->gpu_sharers = sharers_of(comm, all, comm->rank);
     if (comm->device->is_gpu)

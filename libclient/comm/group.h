@@ -17,6 +17,9 @@ struct setup_call {
      */
     void (*finish)(struct setup_call *call, ncclResult_t result);
 
+    /* NULL, or how a rank that cannot make the call fails its peers' calls. It returns `result`. */
+    ncclResult_t (*refuse)(struct ncclComm *comm, ncclResult_t result);
+
     /* On a non-blocking communicator it goes into the background even outside a group. */
     bool always_background;
 

@@ -40,11 +40,6 @@ static ncclResult_t calls_run(struct setup_call *calls, ncclResult_t result)
     return result;
 }
 
-void setups_discard(struct setup_call *calls, ncclResult_t reason)
-{
-    calls_run(calls, reason);
-}
-
 static void chain_free(struct chain *chain)
 {
     comm_release(chain->comm);
@@ -71,7 +66,7 @@ static ncclResult_t chains_make(struct setup_call *calls, struct chain **made)
     for (struct setup_call *call = calls; call; call = call->next) {
         if (chain_for(&chains, call->comm))
             continue;
-        setups_discard(calls, error_from_errno("cannot allocate a group"));
+        calls_run(calls, error_from_errno("cannot allocate a group"));
         for (struct chain *next; chains; chains = next) {
             next = chains->next;
             chain_free(chains);
@@ -183,4 +178,81 @@ ncclResult_t setups_run(struct setup_call *calls, bool background)
 
     TRY(chains_make(calls, &chains));
     return background ? chains_detach(chains) : chains_run(chains);
+}
+
+struct refusal {
+    struct setup_call call;
+    ncclResult_t result;
+    char text[ERROR_BYTES];
+};
+
+static ncclResult_t refusal_run(struct setup_call *call)
+{
+    const struct refusal *refusal = (struct refusal *)call;
+
+    return call->refuse(call->comm, error_repeat(refusal->result, refusal->text));
+}
+
+static void refusal_finish(struct setup_call *call, ncclResult_t result)
+{
+    (void)result;
+    free(call);
+}
+
+/* `result` has been reported on this thread. NULL if memory has run out. */
+static struct setup_call *refusal_new(const struct setup_call *model, ncclResult_t result)
+{
+    struct refusal *refusal = malloc(sizeof *refusal);
+
+    if (!refusal)
+        return NULL;
+    *refusal = (struct refusal){.call = *model, .result = result};
+    refusal->call.run = refusal_run;
+    refusal->call.finish = refusal_finish;
+    snprintf(refusal->text, sizeof refusal->text, "%s", error_text());
+    return &refusal->call;
+}
+
+ncclResult_t setup_add_refusal(const struct setup_call *model, ncclResult_t result)
+{
+    struct setup_call *refusal = refusal_new(model, result);
+
+    return refusal ? group_add_setup(refusal) : group_note(result);
+}
+
+/*
+ * Peers wait in a communicator's first call, and skip the rest once that fails. A peer in this process may
+ * belong to this thread, whose failed group may lack its call, so a refusal would wait for ever.
+ */
+static bool call_needs_refusal(const struct setup_call *calls, const struct setup_call *call)
+{
+    const struct ncclComm *comm = call->comm;
+
+    while (calls->comm != comm)
+        calls = calls->next;
+    if (calls != call || !call->refuse)
+        return false;
+    for (int rank = 0; rank < comm->ranks; rank++)
+        if (rank != comm->rank &&
+            member_peer(comm->member, rank)->process == member_peer(comm->member, comm->rank)->process)
+            return false;
+    return true;
+}
+
+void setups_discard(struct setup_call *calls, ncclResult_t reason)
+{
+    struct setup_call *refusals = NULL, *refusal;
+    bool blocking = false;
+
+    for (struct setup_call *call = calls; call; call = call->next) {
+        if (!call_needs_refusal(calls, call) || !(refusal = refusal_new(call, reason)))
+            continue;
+        comm_retain(call->comm);
+        blocking |= call->comm->config.blocking;
+        refusal->next = refusals;
+        refusals = refusal;
+    }
+    calls_run(calls, reason);
+    if (refusals)
+        (void)setups_run(refusals, !blocking);
 }

@@ -8,4 +8,8 @@
 /* Gives ncclInProgress, if they went into the `background`, and else the first failure. */
 ncclResult_t setups_run(struct setup_call *calls, bool background);
 
+/* For a group that has failed. Peers are told where a call has a `refuse`, so that they do not wait. */
 void setups_discard(struct setup_call *calls, ncclResult_t reason);
+
+/* In place of `model`, whose arguments were bad, adds a call that fails on every rank with `result`. */
+ncclResult_t setup_add_refusal(const struct setup_call *model, ncclResult_t result);

@@ -116,8 +116,9 @@ static ncclResult_t ranks_meet(struct ncclComm *comm, ncclResult_t result, const
     for (int rank = 0; rank < comm->ranks && result == ncclSuccess; rank++) {
         const struct share *theirs = exchange_share(all, rank);
         if (theirs->size != sizeof name || memcmp(theirs->data, name, sizeof name) != 0)
-            result = error_set(ncclInvalidUsage, "%s: %s is making another collective call", call,
-                               rank_label(comm, rank).text);
+            result =
+                error_set(ncclInvalidUsage, "%s: %s is making another collective call, or passes other flags",
+                          call, rank_label(comm, rank).text);
     }
     exchange_free(all);
     return result;
@@ -146,6 +147,11 @@ ncclResult_t comm_suspend(struct ncclComm *comm)
     log_info(LOG_INIT | LOG_ALLOC, "comm %p rank %d is suspended, and has given back %zu KiB", (void *)comm,
              comm->rank, (size_t)comm_footprint(comm).suspendable / 1024);
     return ncclSuccess;
+}
+
+ncclResult_t comm_suspend_nothing(struct ncclComm *comm)
+{
+    return ranks_meet(comm, ncclSuccess, "ncclCommSuspend(0)");
 }
 
 /* Leaves *fd alone unless peers have something to import. */

@@ -7,6 +7,9 @@
 ncclResult_t comm_suspend(struct ncclComm *comm);
 ncclResult_t comm_resume(struct ncclComm *comm);
 
+/* ncclCommSuspend() without flags. It only finds out whether another rank passed some. */
+ncclResult_t comm_suspend_nothing(struct ncclComm *comm);
+
 /* The memory that a communicator has where its executor runs, in bytes. Suspending does not change them. */
 struct footprint {
     uint64_t total, suspendable;

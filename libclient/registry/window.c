@@ -27,6 +27,13 @@ struct window_notice {
     struct region_id id; /* zero if peers have not mapped it */
 };
 
+const char *windows_switched_off_by(void)
+{
+    if (!setting_int(SETTING_NCCL_WIN_ENABLE))
+        return "NCCL_WIN_ENABLE";
+    return setting_int(SETTING_NCCL_CUMEM_ENABLE) ? NULL : "NCCL_CUMEM_ENABLE";
+}
+
 static ncclResult_t arguments_check(const void *address, size_t size, int flags, const ncclWindow_t *window)
 {
     if (!window)
@@ -212,6 +219,13 @@ ncclResult_t window_register(struct ncclComm *comm, void *address, size_t size, 
     log_info(LOG_REG, "rank %d has window %p at %p size %zu numSegments %zu (%s)", comm->rank, handle->value,
              address, size, handle->region->range.segment_count, handle->region->range.kind);
     return ncclSuccess;
+}
+
+/* The peers have taken a key, and all ranks must count alike. */
+ncclResult_t window_refuse(struct ncclComm *comm, ncclResult_t result)
+{
+    (void)gin_next_key(comm->gin);
+    return comm_agree(comm, result, NULL, NULL);
 }
 
 ncclResult_t window_deregister(struct ncclComm *comm, const char *call, ncclWindow_t window)

@@ -265,6 +265,24 @@ Test(suspend, refuses_work_but_can_be_split_and_destroyed)
     processes_run(2, refusals_check);
 }
 
+static void flags_differ(struct rank *rank)
+{
+    struct context context = context_open(rank);
+
+    CHECK_REFUSED(ncclCommSuspend(context.comm, rank->index ? 2 : NCCL_SUSPEND_MEM), ncclInvalidArgument,
+                  "flags");
+    CHECK_REFUSED(ncclCommSuspend(context.comm, rank->index ? 0 : NCCL_SUSPEND_MEM), ncclInvalidUsage,
+                  "other flags");
+    CHECK_EQ(stat_of(context.comm, ncclStatGpuMemSuspended), 0);
+    context_exercise(&context);
+    context_close(&context);
+}
+
+Test(suspend, fails_on_every_rank_if_one_has_other_flags)
+{
+    processes_run(2, flags_differ);
+}
+
 static void settled_await(ncclComm_t comm)
 {
     ncclResult_t state = ncclInProgress;

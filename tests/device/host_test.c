@@ -191,6 +191,9 @@ static void bad_requirements(struct rank *rank)
     CHECK_REQUIREMENT_REFUSED(resourceRequirementsList, &crooked, ncclInvalidArgument, "bufferAlign");
     CHECK_REQUIREMENT_REFUSED(resourceRequirementsList, &huge, ncclInvalidArgument, "bufferSize");
     CHECK_REQUIREMENT_REFUSED(ginSignalCount, rank->index, ncclInvalidUsage, "disagree");
+    CHECK_REQUIREMENT_REFUSED(barrierCount, -rank->index, ncclInvalidArgument, "barrierCount");
+    CHECK_REFUSED(ncclDevCommCreate(context.comm, rank->index ? &requirements : NULL, &view),
+                  ncclInvalidArgument, "reqs");
 
     requirements.ginSignalCount = 1;
     CHECK_NCCL(ncclDevCommCreate(context.comm, &requirements, &view));

@@ -279,3 +279,62 @@ Test(windows, cumem_enable_off)
     setenv("NCCL_CUMEM_ENABLE", "0", 1);
     ranks_run(2, switched_off);
 }
+
+static void off_on_last_rank(struct rank *rank)
+{
+    ncclWindow_t window = (ncclWindow_t)rank;
+
+    if (rank->index == 1)
+        setenv("NCCL_WIN_ENABLE", "0", 1);
+    struct context context = context_open(rank);
+    struct buffer buffer = buffer_new(MEMORY_LIBRARY, 2 * large_room(&context));
+
+    CHECK_NCCL(ncclCommWindowRegister(context.comm, buffer.base, buffer.size, &window, 0));
+    CHECK(!window);
+    CHECK_EQ(log_count("no window", "NCCL_WIN_ENABLE is 0 on rank 1"), 1);
+    window_check_base(context.comm, window, NULL);
+    CHECK(!halves_lend(&context, &buffer));
+    buffer_free(&buffer);
+    context_close(&context);
+}
+
+Test(windows, a_switch_on_one_rank_turns_them_off_on_all)
+{
+    job_run(2, off_on_last_rank, NULL);
+    job_run_on(2, 2, off_on_last_rank, NULL);
+}
+
+/* The put shows that the ranks still agree on the keys of windows. */
+static void group_fails_on_last_rank(struct rank *rank)
+{
+    struct context context = context_open(rank);
+    struct buffer buffer = buffer_new(MEMORY_LIBRARY, 8 * KIB);
+    ncclWindow_t windows[2];
+    int peer = 1 - rank->index, received = -1;
+
+    CHECK_NCCL(ncclGroupStart());
+    for (int i = 0; i < 2; i++)
+        CHECK_NCCL(ncclCommWindowRegister(context.comm, buffer.base, buffer.size, &windows[i], 0));
+    if (rank->index == 1)
+        CHECK_EQ(ncclBcast(buffer.base, 1, ncclInt8, 7, context.comm, context.stream), ncclInvalidArgument);
+    CHECK_REFUSED(ncclGroupEnd(), ncclInvalidArgument, "root");
+    CHECK(!windows[0] && !windows[1]);
+
+    windows[0] = buffer_window(&context, &buffer);
+    context_upload(&context, buffer.base, &rank->index, sizeof(int));
+    CHECK_NCCL(ncclPutSignal(buffer.base, 1, ncclInt32, peer, windows[0], 4 * KIB, 0, 0, 0, context.comm,
+                             context.stream));
+    CHECK_NCCL(
+        ncclWaitSignal(1, &(ncclWaitSignalDesc_t){.opCnt = 1, .peer = peer}, context.comm, context.stream));
+    context_download(&context, &received, buffer.base + 4 * KIB, sizeof received);
+    CHECK_EQ(received, peer);
+    rank_barrier(rank);
+    context_close(&context);
+    buffer_free(&buffer);
+}
+
+Test(windows, a_group_that_fails_on_one_rank_fails_its_peers_windows)
+{
+    job_run(2, group_fails_on_last_rank, NULL);
+    job_run_on(2, 2, group_fails_on_last_rank, NULL);
+}
