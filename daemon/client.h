@@ -26,7 +26,7 @@ struct client {
     int pid;
     uint64_t started; /* see process_started() */
     uint64_t process;
-    uint32_t version; /* 0 until it has said hello */
+    bool greeted; /* it has said hello */
 
     struct table members;  /* by the client's numbers */
     struct table segments; /* by serial */

@@ -42,7 +42,6 @@ static void member_welcome(const struct member *member)
         peers[rank].pid = comm->seats[rank].pid;
         peers[rank].started = comm->seats[rank].started;
         peers[rank].host = node.host;
-        peers[rank].has_rank = true;
         peers[rank].rank = comm->seats[rank].rank;
     }
     Ferry__Roster roster = FERRY__ROSTER__INIT;
@@ -180,17 +179,13 @@ static void absences_watch(void)
         event_arm(timer, ABSENCE_CHECK_MS);
 }
 
-static uint32_t peer_rank(const Ferry__Roster *roster, uint32_t at)
-{
-    return roster->peers[at]->has_rank ? roster->peers[at]->rank : at;
-}
-
 static bool roster_is_sound(const Ferry__Roster *roster, uint32_t ranks)
 {
     if (roster->key.len != PROTOCOL_SECRET_BYTES || !roster->n_peers || roster->n_peers > LIMIT_LOCAL_RANKS)
         return false;
     for (uint32_t at = 0; at < roster->n_peers; at++)
-        if (peer_rank(roster, at) >= ranks || (at && peer_rank(roster, at) <= peer_rank(roster, at - 1)))
+        if (roster->peers[at]->rank >= ranks ||
+            (at && roster->peers[at]->rank <= roster->peers[at - 1]->rank))
             return false;
     return true;
 }
@@ -202,10 +197,8 @@ static void roster_adopt(struct comm *comm, const Ferry__Join *join)
     struct seat seats[LIMIT_LOCAL_RANKS];
     for (uint32_t at = 0; at < roster->n_peers; at++) {
         const Ferry__Peer *peer = roster->peers[at];
-        seats[at] = (struct seat){.rank = peer_rank(roster, at),
-                                  .process = peer->process,
-                                  .pid = peer->pid,
-                                  .started = peer->started};
+        seats[at] = (struct seat){
+            .rank = peer->rank, .process = peer->process, .pid = peer->pid, .started = peer->started};
     }
     comm_reseat(comm, seats, (uint32_t)roster->n_peers);
     meeting_end(comm);

@@ -1,8 +1,7 @@
-/* Agrees on a version of the protocol, and dispatches. */
+/* Checks a client's version of the protocol, and dispatches. */
 #include "daemon/requests.h"
 
 #include <stdio.h>
-#include <sys/param.h>
 
 #include "daemon/cache.h"
 #include "daemon/exchange.h"
@@ -16,23 +15,19 @@
 static const char *hello_serve(struct client *client, const Ferry__Hello *hello)
 {
     static char mismatch[LIMIT_REASON_BYTES];
-    uint32_t version = MIN(hello->version, PROTOCOL_VERSION);
-    if (version < PROTOCOL_OLDEST || version < hello->oldest) {
-        snprintf(
-            mismatch, sizeof mismatch,
-            "the client (Ferry %.32s) speaks protocol versions %u to %u, and the daemon (Ferry %s) %d to "
-            "%d; upgrade the older",
-            hello->release, hello->oldest, hello->version, FERRY_VERSION, PROTOCOL_OLDEST, PROTOCOL_VERSION);
+    if (hello->version != PROTOCOL_VERSION) {
+        snprintf(mismatch, sizeof mismatch,
+                 "the client (Ferry %.32s) speaks protocol version %u, and the daemon (Ferry %s) version %d",
+                 hello->release, hello->version, FERRY_VERSION, PROTOCOL_VERSION);
         for (char *at = mismatch; *at; at++)
             if (*at < ' ' || *at > '~')
                 *at = '?';
         return mismatch;
     }
-    client->version = version;
+    client->greeted = true;
     client->process = hello->process;
 
     Ferry__Welcome welcome = FERRY__WELCOME__INIT;
-    welcome.version = version;
     welcome.release = FERRY_VERSION;
     welcome.node = node.identity;
     welcome.host = node.host;
@@ -42,7 +37,7 @@ static const char *hello_serve(struct client *client, const Ferry__Hello *hello)
 
 const char *request_serve(struct client *client, const Ferry__Request *request, struct frame_fds *fds)
 {
-    if ((request->body_case == FERRY__REQUEST__BODY_HELLO) != !client->version)
+    if ((request->body_case == FERRY__REQUEST__BODY_HELLO) == client->greeted)
         return "hello must be the first request, and come once";
     switch (request->body_case) {
     case FERRY__REQUEST__BODY_HELLO:

@@ -1,12 +1,10 @@
-/* The versions of the protocol between a client and its daemon, and the constants that both must share. */
+/* The constants and helpers of the protocol between a client and its daemon. */
 #pragma once
 
 #include "ipc/version.h"
 #include "proto/client.pb-c.h"
 
 enum {
-    PROTOCOL_VERSION = 2,
-    PROTOCOL_OLDEST = 1,
     PROTOCOL_SECRET_BYTES = 32,
     /*
      * The daemon sends no more descriptors while this many await a receipt, and a client sends one for half
@@ -31,7 +29,6 @@ static inline Ferry__Hello hello_of(uint64_t process)
 {
     Ferry__Hello hello = FERRY__HELLO__INIT;
     hello.version = PROTOCOL_VERSION;
-    hello.oldest = PROTOCOL_OLDEST;
     hello.release = FERRY_VERSION;
     hello.process = process;
     return hello;

@@ -3,5 +3,8 @@
 
 #define FERRY_VERSION "0.1.0"
 
+/* Of the messages and shared layouts between a client and its daemon. It is part of the socket's name. */
+#define PROTOCOL_VERSION 3
+
 /* The release of NCCL whose API it offers, as in nccl.h. */
 #define FERRY_NCCL_VERSION "2.30.7"

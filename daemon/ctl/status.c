@@ -42,7 +42,7 @@ static void status_take(const Ferry__Report *report, void *context)
     json_t *object = json_pack("{si so si ss so so so sI sI sI sI sI sI sI sI}",
         "pid", status->pid,
         "version", text_json(daemon->welcome->release),
-        "protocol", (int)daemon->welcome->version,
+        "protocol", PROTOCOL_VERSION,
         "mode", status->system ? "system" : "private",
         "socket", text_format("%s/%s.sock", daemon->place.folder, daemon->place.name),
         "host", text_json(daemon->welcome->host),

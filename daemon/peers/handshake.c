@@ -244,8 +244,7 @@ static void call_greet(struct handshake *call)
     uint8_t nonce[PROTOCOL_SECRET_BYTES];
     secret_draw(nonce);
     Ferry__Greeting greeting = FERRY__GREETING__INIT;
-    greeting.version = PEER_VERSION;
-    greeting.oldest = PEER_OLDEST;
+    greeting.version = greeting.oldest = PEER_VERSION;
     greeting.purpose = summons->purpose;
     greeting.callee = summons->callee;
     greeting.alias = summons->alias;
@@ -268,16 +267,23 @@ static void call_rebuffed(struct handshake *call, Ferry__Challenge__Rebuff rebuf
                   "as it formed");
     else if (rebuff == FERRY__CHALLENGE__REBUFF__EARLY)
         call_fail(call, true, "the communicator has not formed there");
-    else if (rebuff == FERRY__CHALLENGE__REBUFF__NOT_ME)
-        call_fail(call, insists, "another daemon has that address");
     else
-        call_fail(call, false, "the daemon there speaks no version of the protocol that this one does");
+        call_fail(call, insists, "another daemon has that address");
 }
 
 static void call_challenged(struct handshake *call, const Ferry__Challenge *challenge)
 {
-    if (challenge->has_rebuff || challenge->version < PEER_OLDEST || challenge->version > PEER_VERSION) {
-        call_rebuffed(call, challenge->has_rebuff ? challenge->rebuff : FERRY__CHALLENGE__REBUFF__VERSION);
+    if (challenge->version != PEER_VERSION) {
+        char why[LIMIT_REASON_BYTES];
+        snprintf(why, sizeof why,
+                 "the daemon there speaks version %u of the network protocol, and this one version %d; use "
+                 "one release of Ferry on all nodes of a job",
+                 challenge->version, PEER_VERSION);
+        call_fail(call, false, why);
+        return;
+    }
+    if (challenge->has_rebuff) {
+        call_rebuffed(call, challenge->rebuff);
         return;
     }
     call->patience_ms = (int)MIN(challenge->patience, (uint32_t)INT32_MAX);
@@ -331,8 +337,8 @@ static const uint8_t *stranger_judge(const Ferry__Greeting *greeting, Ferry__Cha
 {
     int patience_ms = 0;
     const uint8_t *secret = NULL;
-    challenge->version = MIN(greeting->version, (uint32_t)PEER_VERSION);
-    if (challenge->version < PEER_OLDEST || challenge->version < greeting->oldest)
+    challenge->version = PEER_VERSION;
+    if (greeting->version != PEER_VERSION)
         challenge->rebuff = FERRY__CHALLENGE__REBUFF__VERSION;
     else if (greeting->callee != node.identity)
         challenge->rebuff = FERRY__CHALLENGE__REBUFF__NOT_ME;

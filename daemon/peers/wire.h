@@ -10,8 +10,7 @@
 #include "proto/peer.pb-c.h"
 
 enum {
-    PEER_VERSION = 1,
-    PEER_OLDEST = 1,
+    PEER_VERSION = 2,
     WIRE_HEADER_BYTES = 4,
     WIRE_HANDSHAKE_BYTES = 256, /* of a message before both proofs; later ones have LIMIT_FRAME_BYTES */
     WIRE_PIECE_BYTES = LIMIT_FRAME_BYTES - 1024, /* of the items in one piece of a long list */

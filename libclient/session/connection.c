@@ -10,7 +10,6 @@
 
 #include "ipc/log.h"
 #include "ipc/monotonic.h"
-#include "ipc/version.h"
 #include "libclient/error.h"
 #include "libclient/session/session.h"
 
@@ -272,20 +271,12 @@ int64_t session_advance(struct pollfd *watch)
 
 static void welcome_note(const Ferry__Welcome *welcome)
 {
-    if (welcome->version < PROTOCOL_OLDEST || welcome->version > PROTOCOL_VERSION) {
-        snprintf(
-            connection.fault, sizeof connection.fault,
-            "the daemon (Ferry %.32s) chose protocol version %u, and this library (Ferry %s) speaks %d to %d",
-            welcome->release, welcome->version, FERRY_VERSION, PROTOCOL_OLDEST, PROTOCOL_VERSION);
-        search_give_up(EPROTO);
-        return;
-    }
     log_info(LOG_INIT, "%s the daemon at %s/%s.sock", session.epoch ? "reconnected to" : "connected to",
              connection.place.folder, connection.place.name);
     session.connected = true;
     session.wanted = false;
     session.epoch++;
-    session.version = welcome->version;
+    session.version = PROTOCOL_VERSION;
     session.node = welcome->node;
     connection.began = connection.launch_at = 0;
     members_announce();

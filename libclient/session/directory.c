@@ -74,8 +74,7 @@ bool directory_finish(struct member *member, const Ferry__Roster *roster)
         member->peers[rank].host = member->sites[member->peers[rank].node].host;
     for (uint32_t at = 0; at < roster->n_peers; at++) {
         const Ferry__Peer *told = roster->peers[at];
-        member->neighbours[at] =
-            (struct neighbour){.rank = told->has_rank ? told->rank : at, .started = told->started};
+        member->neighbours[at] = (struct neighbour){.rank = told->rank, .started = told->started};
     }
     member->local_ranks = (uint32_t)roster->n_peers;
     member->local_rank = (uint32_t)member->peers[member->rank].local_rank;

@@ -133,7 +133,6 @@ static bool rejoin_send(struct member *member)
         peer->pid = shown->pid;
         peer->started = known->started;
         peer->host = (char *)shown->host;
-        peer->has_rank = true;
         peer->rank = known->rank;
         peer->has_departure = known->gone;
         peer->departure = known->departure;

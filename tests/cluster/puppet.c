@@ -35,7 +35,7 @@ void puppet_connect(struct puppet *puppet, const struct unique_id *id, Ferry__Gr
     Ferry__Greeting *greeting = &puppet->greeting;
     digest_make(id->secret, LABEL_ALIAS, &id->comm, sizeof(id->comm), alias);
     memcpy(&greeting->alias, alias, sizeof(greeting->alias));
-    greeting->version = greeting->oldest = 1;
+    greeting->version = greeting->oldest = PEER_VERSION;
     greeting->purpose = purpose;
     greeting->callee = id->node;
     greeting->nonce = (ProtobufCBinaryData){sizeof(puppet->nonce), puppet->nonce};

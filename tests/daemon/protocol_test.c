@@ -49,23 +49,18 @@ static void refusal_check(int socket, const Ferry__Request *request, int fd, con
     wire_expect_end(socket, text);
 }
 
-Test(protocol, versions_are_agreed_first_and_a_refusal_names_both)
+Test(protocol, the_version_is_checked_first_and_a_refusal_names_both)
 {
     watch_begin();
     Ferry__Hello hello = hello_of(1);
-    hello.version = 99;
-    int socket = wire_open();
-    wire_send(socket, REQUEST(HELLO, hello, &hello), -1);
-    CHECK_EQ(wire_expect(socket, FERRY__NOTICE__BODY_WELCOME)->welcome->version, PROTOCOL_VERSION);
-    refusal_check(socket, REQUEST(HELLO, hello, &hello), -1, "come once");
+    refusal_check(wire_greet(NULL), REQUEST(HELLO, hello, &hello), -1, "come once");
 
-    hello.oldest = 98;
+    hello.version = 99;
     hello.release = "9.9";
     refusal_check(wire_open(), REQUEST(HELLO, hello, &hello), -1,
-                  "(Ferry 9.9) speaks protocol versions 98 to 99, and the daemon (Ferry " FERRY_VERSION
-                  ") 1 to");
-    hello.version = hello.oldest = 0;
-    refusal_check(wire_open(), REQUEST(HELLO, hello, &hello), -1, "versions 0 to 0");
+                  "(Ferry 9.9) speaks protocol version 99, and the daemon (Ferry " FERRY_VERSION ") version");
+    hello.version = PROTOCOL_VERSION - 1;
+    refusal_check(wire_open(), REQUEST(HELLO, hello, &hello), -1, "speaks protocol version");
     refusal_check(wire_open(), REQUEST(RELEASE, release, 1), -1, "hello must be the first");
     watch_end();
 }

@@ -198,7 +198,7 @@ void peer_call(Ferry__Greeting__Purpose purpose, uint32_t index, uint32_t tag)
     peer->calls = true;
     peer->stage = PEER_CHALLENGE;
     peer->node = index;
-    peer_send(peer, &MESSAGE(Greeting, greeting, .version = PEER_VERSION, .oldest = PEER_OLDEST,
+    peer_send(peer, &MESSAGE(Greeting, greeting, .version = PEER_VERSION, .oldest = PEER_VERSION,
                              .purpose = purpose, .callee = node.identity, .alias = alias,
                              .nonce = BYTES(nonce), .node = index, .tag = tag, .patience = PATIENCE_MS)
                          ->base);

@@ -150,7 +150,7 @@ void player_rejoin(void)
         int pid = 1 + (int)(peer->process - processes);
         list[roster->n_peers] = &peers[roster->n_peers];
         peers[roster->n_peers] = *MESSAGE(Peer, peer, .process = (uint64_t)pid, .pid = pid,
-                                          .started = pid < 3, .has_rank = true, .rank = peer->rank);
+                                          .started = pid < 3, .rank = peer->rank);
         roster->n_peers += peer->comm == rank->comm;
     }
     join_send(rank, roster, script_dares() ? MESSAGE(Leave, leave, .member = rank->member) : NULL);
