@@ -1,4 +1,10 @@
-/* Settings, read once from the environment and from NCCL's and RCCL's conf files. */
+/*
+ * Settings, from the environment and from NCCL's and RCCL's conf files.
+ *
+ * As in NCCL, a setting is fixed by its first use, unless its row says otherwise. Until then it follows the
+ * environment, which set-up calls read again on the application's thread. A use reads no variable and takes
+ * no lock, so any thread may make one, also on the path of a collective.
+ */
 #pragma once
 
 #include <stdbool.h>
@@ -43,20 +49,31 @@ enum setting {
     SETTING_NCCL_GIN_TYPE,
     SETTING_NCCL_GRAPH_REGISTER,
     SETTING_NCCL_HOSTID,
+    SETTING_NCCL_IB_ADDR_FAMILY,
+    SETTING_NCCL_IB_ADDR_RANGE,
     SETTING_NCCL_IB_DISABLE,
     SETTING_NCCL_IB_GID_INDEX,
     SETTING_NCCL_IB_HCA,
+    SETTING_NCCL_IB_PKEY,
     SETTING_NCCL_IB_QPS_PER_CONNECTION,
     SETTING_NCCL_IB_RETRY_CNT,
+    SETTING_NCCL_IB_ROCE_VERSION_NUM,
     SETTING_NCCL_IB_SL,
     SETTING_NCCL_IB_TC,
     SETTING_NCCL_IB_TIMEOUT,
     SETTING_NCCL_L1_SHARED_MEMORY_CARVEOUT,
     SETTING_NCCL_LOCAL_REGISTER,
     SETTING_NCCL_MAX_CTAS,
+    SETTING_NCCL_MAX_NCHANNELS,
+    SETTING_NCCL_MAX_NRINGS,
     SETTING_NCCL_MIN_CTAS,
+    SETTING_NCCL_MIN_NCHANNELS,
+    SETTING_NCCL_MIN_NRINGS,
     SETTING_NCCL_MULTI_SEGMENT_REGISTER,
+    SETTING_NCCL_NET,
+    SETTING_NCCL_NET_GDR_LEVEL,
     SETTING_NCCL_P2P_DISABLE,
+    SETTING_NCCL_P2P_LEVEL,
     SETTING_NCCL_SOCKET_FAMILY,
     SETTING_NCCL_SOCKET_IFNAME,
     SETTING_NCCL_WIN_ENABLE,
@@ -69,6 +86,9 @@ enum backend_choice { BACKEND_AUTO, BACKEND_HIP, BACKEND_CUDA, BACKEND_HOST };
 /* Bits of FERRY_REQUIRE. */
 enum requirement { REQUIRE_RDMA = 1 << 0, REQUIRE_GDR = 1 << 1, REQUIRE_P2P = 1 << 2 };
 
+/* Values of NCCL_P2P_LEVEL and NCCL_NET_GDR_LEVEL, beside SETTING_WORD_IGNORED. */
+enum path_level { PATH_LEVEL_NONE, PATH_LEVEL_ANY };
+
 /* Values of NCCL_DEBUG. */
 enum debug_level { DEBUG_NONE, DEBUG_VERSION, DEBUG_WARN, DEBUG_INFO, DEBUG_ABORT, DEBUG_TRACE };
 
@@ -77,13 +97,25 @@ enum debug_level { DEBUG_NONE, DEBUG_VERSION, DEBUG_WARN, DEBUG_INFO, DEBUG_ABOR
  * setting that is unset or bad gives its default, or 0 if it has none. */
 long long setting_int(enum setting setting);
 
-/* The value without blanks or quotes around it, or NULL if it is unset or empty. It is never freed. */
+/* The value without blanks or quotes around it, or NULL if it is unset, empty or ignored. It is never freed.
+ */
 const char *setting_text(enum setting setting);
 
 bool setting_is_set(enum setting setting);
 
-/* For init. Returns 0, or -EINVAL with a message that names the first bad setting. The first call also logs
- * the settings in force and the names that are misspelt or ignored. */
+/* These four read the environment, so they are for the application's thread. */
+
+/* Lets the settings that are not yet fixed follow the environment. */
+void settings_refresh(void);
+
+/* The same for one that is first needed after init. Once it is fixed, this costs one load. */
+void setting_refresh(enum setting setting);
+
+/* Refreshes, and fixes the settings that are read until the first init. */
+void settings_note_init(void);
+
+/* Refreshes, and logs what it has not logged before: the settings in force, and those that are loose,
+ * misspelt or ignored. Returns 0, or -EINVAL with a message that names the first bad setting. */
 int settings_check(char *message, size_t size);
 
 /* Reads every setting again. For tests: work under way may see old and new values mixed. */

@@ -1,10 +1,24 @@
 /* Turns a setting's text into a number, and says in words what text it takes. */
+#include <errno.h>
 #include <locale.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "ipc/settings_table.h"
+
+int setting_find(const char *name)
+{
+    for (int setting = 0; setting < SETTING_COUNT; setting++)
+        if (strcmp(setting_rows[setting].name, name) == 0)
+            return setting;
+    return -1;
+}
+
+bool setting_is_ferrys(const struct setting_row *row)
+{
+    return strncmp(row->name, "FERRY_", 6) == 0;
+}
 
 static const struct setting_word switches[] = {
     {.word = "true", .value = 1},
@@ -125,7 +139,7 @@ bool setting_parse(const struct setting_row *row, const char *text, long long *v
 {
     switch (row->type) {
     case SETTING_TYPE_TEXT:
-        return true;
+        return !row->accepts || row->accepts(text);
     case SETTING_TYPE_SWITCH:
         return switch_parse(text, value);
     case SETTING_TYPE_NUMBER:
@@ -146,6 +160,29 @@ bool setting_parse(const struct setting_row *row, const char *text, long long *v
     return false;
 }
 
+/* NCCL takes the number that starts the text, in C's notation, and 0 if there is none. */
+bool setting_parse_as_nccl(const struct setting_row *row, const char *text, long long *value)
+{
+    bool is_switch = row->type == SETTING_TYPE_SWITCH;
+    if (!is_switch && row->type != SETTING_TYPE_NUMBER)
+        return false;
+    errno = 0;
+    long long number = strtoll(text, NULL, 0), max = is_switch ? 1 : row->max;
+    if (errno == ERANGE)
+        return false;
+
+    if (number >= row->min && number <= max)
+        *value = number;
+    else if (row->excess == SETTING_EXCESS_IGNORED ||
+             (row->excess == SETTING_EXCESS_CHANNELS && number == -2))
+        return false;
+    else if (row->excess == SETTING_EXCESS_MASKED)
+        *value = number & max;
+    else
+        *value = is_switch || number > max ? max : row->min;
+    return true;
+}
+
 static void words_list(const char *before, const struct setting_word *words, const char *after, char *text,
                        size_t size)
 {
@@ -163,7 +200,7 @@ void setting_describe(const struct setting_row *row, char *text, size_t size)
 {
     switch (row->type) {
     case SETTING_TYPE_TEXT:
-        snprintf(text, size, "text");
+        snprintf(text, size, "%s", row->takes ? row->takes : "text");
         break;
     case SETTING_TYPE_SWITCH:
         snprintf(text, size, "0 or 1");

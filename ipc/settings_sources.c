@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #define BLANKS " \t\r\n"
+#define ENVIRONMENT "the environment"
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
 
 static char *blanks_skip(char *text)
@@ -130,24 +131,31 @@ static void folder_visit(const struct settings_visitor *visitor, const char *fol
     }
 }
 
-static void environment_visit(const struct settings_visitor *visitor)
+void settings_visit_environment(const struct settings_visitor *visitor)
 {
     for (char **entry = environ; entry && *entry; entry++) {
         char *name = strdup(*entry);
         char *sign = name ? strchr(name, '=') : NULL;
         if (sign) {
             *sign = '\0';
-            struct assignment assignment = {name, value_clean(sign + 1), "the environment"};
+            struct assignment assignment = {name, value_clean(sign + 1), ENVIRONMENT};
             visitor->assignment(visitor->context, &assignment);
         }
         free(name);
     }
 }
 
-void settings_visit(const struct settings_visitor *visitor)
+void settings_visit_variable(const struct settings_visitor *visitor, const char *name)
 {
-    environment_visit(visitor);
+    const char *text = getenv(name);
+    char *copy = text ? strdup(text) : NULL;
+    if (copy)
+        visitor->assignment(visitor->context, &(struct assignment){name, value_clean(copy), ENVIRONMENT});
+    free(copy);
+}
 
+void settings_visit_files(const struct settings_visitor *visitor)
+{
     const char *named = secure_getenv("NCCL_CONF_FILE");
     char copy[PATH_MAX];
     snprintf(copy, sizeof copy, "%s", named ? named : "");

@@ -15,5 +15,12 @@ struct settings_visitor {
     void *context;
 };
 
-/* Visits the sources from the strongest to the weakest. What it passes lasts only for each call. */
-void settings_visit(const struct settings_visitor *visitor);
+/* What these pass to the visitor lasts only for each call. */
+
+void settings_visit_environment(const struct settings_visitor *visitor);
+
+/* One variable of the environment, if it is there. */
+void settings_visit_variable(const struct settings_visitor *visitor, const char *name);
+
+/* The conf files, from the strongest to the weakest. */
+void settings_visit_files(const struct settings_visitor *visitor);

@@ -2,8 +2,33 @@
 #include "ipc/settings_table.h"
 
 #include <limits.h>
+#include <net/if.h>
+#include <string.h>
 
 #include "ipc/log.h"
+#include "ipc/subnet.h"
+
+/* NCCL ignores a filter of one character, and one that lists nothing. A letter that starts a name is kept. */
+static bool interfaces_are_listed(const char *filter)
+{
+    if (!filter[strspn(filter, "^=,:")])
+        return false;
+    if (filter[1])
+        return true;
+    bool found = false;
+    struct if_nameindex *all = if_nameindex();
+    for (const struct if_nameindex *each = all; each && each->if_name; each++)
+        found |= *each->if_name == *filter;
+    if (all)
+        if_freenameindex(all);
+    return found;
+}
+
+static bool subnet_is_valid(const char *text)
+{
+    struct subnet subnet;
+    return subnet_parse(text, &subnet);
+}
 
 /* clang-format off */
 #define WORD(text, number) {.word = (text), .value = (number)}
@@ -21,6 +46,17 @@ static const struct setting_word requirements[] = {
 
 static const struct setting_word families[] = {
     WORD("AF_INET", 4), WORD("AF_INET6", 6),
+    {0},
+};
+
+/* The numbers are NCCL's older spellings. */
+static const struct setting_word paths[] = {
+    WORD("LOC", PATH_LEVEL_NONE), WORD("SYS", PATH_LEVEL_ANY),
+    ALIAS("0", PATH_LEVEL_NONE), ALIAS("4", PATH_LEVEL_ANY), ALIAS("5", PATH_LEVEL_ANY),
+    ALIAS("NVL", SETTING_WORD_IGNORED), ALIAS("NVB", SETTING_WORD_IGNORED), ALIAS("C2C", SETTING_WORD_IGNORED),
+    ALIAS("XGMI", SETTING_WORD_IGNORED), ALIAS("PIX", SETTING_WORD_IGNORED), ALIAS("PXB", SETTING_WORD_IGNORED),
+    ALIAS("P2C", SETTING_WORD_IGNORED), ALIAS("PXN", SETTING_WORD_IGNORED), ALIAS("PHB", SETTING_WORD_IGNORED),
+    ALIAS("1", SETTING_WORD_IGNORED), ALIAS("2", SETTING_WORD_IGNORED), ALIAS("3", SETTING_WORD_IGNORED),
     {0},
 };
 
@@ -48,9 +84,9 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
         .help = "Lets a send and its receive differ in size. The shorter of the two is moved, and the rest is lost."),
     ROW(FERRY_BACKEND, CHOICE, .words = backends, .fallback = "auto",
         .help = "Where buffers live and collectives run. `auto` takes a GPU runtime that has a device, else `host`."),
-    ROW(FERRY_COMM_SECRET, TEXT,
+    ROW(FERRY_COMM_SECRET, TEXT, .reading = SETTING_READ_ALWAYS, .secret = true,
         .help = "With `NCCL_COMM_ID`, a text that all ranks share and that a rank must know to join."),
-    ROW(FERRY_CONNECT_TIMEOUT, SECONDS, .max = 1000000, .fallback = "30",
+    ROW(FERRY_CONNECT_TIMEOUT, SECONDS, .reading = SETTING_READ_UNTIL_INIT, .max = 1000000, .fallback = "30",
         .help = "How long init tries to reach the daemon that made the unique id."),
     ROW(FERRY_EARLY_LAUNCH, SWITCH, .fallback = "1",
         .help = "On NVIDIA GPUs from Hopper on, whether the kernels of collectives and transfers are programmatic "
@@ -67,9 +103,9 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
         .help = "How long the daemon's data threads poll after their last work, if no other thread wants the CPU."),
     ROW(FERRY_PROGRESS_THREADS, NUMBER, .min = 1, .max = 64,
         .help = "The most threads over which the daemon spreads communicators. Unset, one for 8 CPUs, from 1 to 4."),
-    ROW(FERRY_PEER_TIMEOUT, SECONDS, .max = 1000000, .fallback = "10",
+    ROW(FERRY_PEER_TIMEOUT, SECONDS, .reading = SETTING_READ_UNTIL_INIT, .max = 1000000, .fallback = "10",
         .help = "How long another node's daemon may be silent before the communicator fails."),
-    ROW(FERRY_PORT_RANGE, PORTS,
+    ROW(FERRY_PORT_RANGE, PORTS, .reading = SETTING_READ_UNTIL_INIT,
         .help = "The TCP ports at which a private daemon may listen for other nodes. Unset, the kernel chooses one."),
     ROW(FERRY_REQUIRE, SET, .words = requirements,
         .help = "Fast paths whose absence fails init instead of slowing the job: an RDMA NIC, GPUDirect, peer "
@@ -100,68 +136,95 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
         .help = "For the system daemon: the most ranks of one user, added up over all communicators."),
     ROW(FERRY_USER_REGISTRATIONS, NUMBER, .max = INT_MAX, .fallback = "1048576",
         .help = "For the system daemon: the most registered buffers, windows and network keys of one user."),
-    ROW(NCCL_COMM_BLOCKING, SWITCH,
+    ROW(NCCL_COMM_BLOCKING, SWITCH, .excess = SETTING_EXCESS_IGNORED,
         .help = "Overrides `blocking` in every communicator's `ncclConfig_t`."),
-    ROW(NCCL_COMM_ID, TEXT,
+    ROW(NCCL_COMM_ID, TEXT, .reading = SETTING_READ_ALWAYS,
         .help = "The `HOST:PORT` of rank 0's node. Every rank can then call `ncclGetUniqueId` itself."),
     ROW(NCCL_CONF_FILE, TEXT,
         .help = "A conf file to read in place of `~/.nccl.conf` and `~/.rccl.conf`. Only the environment sets it."),
     ROW(NCCL_CUMEM_ENABLE, SWITCH, .fallback = "1",
         .help = "Whether Ferry uses the GPU runtime's virtual memory API. Windows need it on."),
-    ROW(NCCL_DEBUG, CHOICE, .words = levels, .fallback = "NONE", .lenient = true,
+    ROW(NCCL_DEBUG, CHOICE, .words = levels, .fallback = "NONE",
         .help = "How much to log: the version, also the cause of each error, or also what NCCL_DEBUG_SUBSYS "
                 "selects. `TRACE` logs the same as `INFO`."),
     ROW(NCCL_DEBUG_FILE, TEXT,
         .help = "Where to log in place of stdout. `%h` stands for the host's name, `%p` for the process id and "
                 "`%%` for `%`."),
-    ROW(NCCL_DEBUG_SUBSYS, FILTER, .words = subsystems, .fallback = "INIT,ENV", .lenient = true,
+    ROW(NCCL_DEBUG_SUBSYS, FILTER, .words = subsystems, .fallback = "INIT,ENV",
         .help = "What `NCCL_DEBUG=INFO` logs. NCCL's other subsystems are accepted and select nothing."),
     ROW(NCCL_ELASTIC_BUFFER_REGISTER, SWITCH, .fallback = "1",
         .help = "Whether a window may mix device and host-located segments."),
     ROW(NCCL_GIN_ENABLE, SWITCH, .fallback = "1",
         .help = "Whether applications may use the network for one-sided operations. Collectives use it regardless."),
-    ROW(NCCL_GIN_TYPE, NUMBER, .fallback = "-1", .min = -1, .max = INT_MAX,
+    ROW(NCCL_GIN_TYPE, NUMBER, .fallback = "-1", .min = -1, .max = INT_MAX, .excess = SETTING_EXCESS_MASKED,
         .help = "The kind of GIN: -1 for any, or 2 for proxy, which is Ferry's. Other values turn GIN off."),
     ROW(NCCL_GRAPH_REGISTER, SWITCH, .fallback = "1",
         .help = "Whether buffers used during graph capture are registered for the life of the graph."),
     ROW(NCCL_HOSTID, TEXT,
         .help = "The node's identity. Processes with different values use different private daemons, as if on "
                 "different nodes."),
+    ROW(NCCL_IB_ADDR_FAMILY, CHOICE, .words = families, .fallback = "AF_INET",
+        .help = "The kind of address that a RoCE port prefers to send from."),
+    ROW(NCCL_IB_ADDR_RANGE, TEXT, .accepts = subnet_is_valid, .takes = "a subnet, such as 10.1.0.0/16 or fd02::/16",
+        .help = "The addresses that a RoCE port prefers to send from."),
     ROW(NCCL_IB_DISABLE, SWITCH, .fallback = "0",
         .help = "Uses TCP between nodes even where there are RDMA NICs."),
     ROW(NCCL_IB_GID_INDEX, NUMBER, .min = -1, .max = 255, .fallback = "-1",
-        .help = "The entry of a port's GID table to send from. With -1, the most routable RoCE v2 entry."),
+        .help = "The entry of a port's GID table to send from. With -1, or on InfiniBand if there is no such "
+                "entry, Ferry chooses."),
     ROW(NCCL_IB_HCA, TEXT,
         .help = "The RDMA NICs to use: prefixes of their names, each with an optional `:PORT`, between commas. A "
                 "leading `^` excludes them, and `=` asks for whole names."),
+    ROW(NCCL_IB_PKEY, NUMBER, .max = 65535, .fallback = "0", .excess = SETTING_EXCESS_MASKED,
+        .help = "The entry of a port's table of partition keys that RDMA traffic uses."),
     ROW(NCCL_IB_QPS_PER_CONNECTION, NUMBER, .min = 1, .max = 128, .fallback = "1",
         .help = "The queue pairs between two RDMA NICs, over which large transfers are striped."),
-    ROW(NCCL_IB_RETRY_CNT, NUMBER, .max = INT_MAX, .fallback = "7",
+    ROW(NCCL_IB_RETRY_CNT, NUMBER, .max = INT_MAX, .fallback = "7", .excess = SETTING_EXCESS_MASKED,
         .help = "How often an RDMA NIC sends a packet again before the link fails. More than 7 counts as 7."),
-    ROW(NCCL_IB_SL, NUMBER, .min = -1, .max = 15, .fallback = "-1",
+    ROW(NCCL_IB_ROCE_VERSION_NUM, NUMBER, .min = 1, .max = 2, .fallback = "2", .excess = SETTING_EXCESS_IGNORED,
+        .help = "The version of RoCE that a port prefers."),
+    ROW(NCCL_IB_SL, NUMBER, .min = -1, .max = 15, .fallback = "-1", .excess = SETTING_EXCESS_MASKED,
         .help = "The service level of RDMA traffic. With -1, the config's `trafficClass` on InfiniBand, else 0."),
-    ROW(NCCL_IB_TC, NUMBER, .min = -1, .max = 255, .fallback = "-1",
+    ROW(NCCL_IB_TC, NUMBER, .min = -1, .max = 255, .fallback = "-1", .excess = SETTING_EXCESS_MASKED,
         .help = "The traffic class of RDMA packets. With -1, the config's `trafficClass` on RoCE, else 0."),
-    ROW(NCCL_IB_TIMEOUT, NUMBER, .max = INT_MAX, .fallback = "20",
+    ROW(NCCL_IB_TIMEOUT, NUMBER, .max = INT_MAX, .fallback = "20", .excess = SETTING_EXCESS_MASKED,
         .help = "An RDMA NIC waits for an acknowledgement for 4.096 microseconds times 2 to this power. With 0 or "
                 "more than 31, for ever."),
     ROW(NCCL_L1_SHARED_MEMORY_CARVEOUT, NUMBER, .fallback = "0", .min = -1, .max = 100,
+        .excess = SETTING_EXCESS_IGNORED,
         .help = "On NVIDIA GPUs, the percentage of L1 that Ferry's kernels prefer as shared memory. 0 and -1 leave it "
                 "to the driver."),
     ROW(NCCL_LOCAL_REGISTER, SWITCH, .fallback = "1",
         .help = "Whether buffers given to `ncclCommRegister` are shared with peers. Off, they are staged."),
-    ROW(NCCL_MAX_CTAS, NUMBER, .min = 1, .max = INT_MAX,
+    ROW(NCCL_MAX_CTAS, NUMBER, .min = 1, .max = INT_MAX, .excess = SETTING_EXCESS_IGNORED,
         .help = "The most thread blocks in one rank's kernel. Overrides `maxCTAs` in `ncclConfig_t`."),
-    ROW(NCCL_MIN_CTAS, NUMBER, .min = 1, .max = INT_MAX,
+    ROW(NCCL_MAX_NCHANNELS, NUMBER, .min = 1, .max = INT_MAX, .excess = SETTING_EXCESS_CHANNELS,
+        .help = "Another bound on a kernel's thread blocks. The lower of this and `maxCTAs` holds."),
+    ROW(NCCL_MAX_NRINGS, NUMBER, .min = 1, .max = INT_MAX, .excess = SETTING_EXCESS_CHANNELS,
+        .help = "The older name of `NCCL_MAX_NCHANNELS`, which overrides it."),
+    ROW(NCCL_MIN_CTAS, NUMBER, .min = 1, .max = INT_MAX, .excess = SETTING_EXCESS_IGNORED,
         .help = "The thread blocks that a large operation gets even if they are more than half of those vacant. "
                 "Overrides `minCTAs` in `ncclConfig_t`."),
+    ROW(NCCL_MIN_NCHANNELS, NUMBER, .max = INT_MAX, .excess = SETTING_EXCESS_CHANNELS,
+        .help = "Acts as `minCTAs` does, and the higher of the two holds. It outranks every maximum."),
+    ROW(NCCL_MIN_NRINGS, NUMBER, .max = INT_MAX, .excess = SETTING_EXCESS_CHANNELS,
+        .help = "The older name of `NCCL_MIN_NCHANNELS`, which overrides it."),
     ROW(NCCL_MULTI_SEGMENT_REGISTER, SWITCH, .fallback = "1",
         .help = "Whether a registered range may span several physical allocations. Off, such ranges are staged."),
-    ROW(NCCL_P2P_DISABLE, SWITCH, .fallback = "0",
+    ROW(NCCL_NET, TEXT, .reading = SETTING_READ_ALWAYS,
+        .help = "The network that a communicator must use, or fail: `Socket` for TCP, or `IB` for RDMA. Overrides "
+                "`netName` in `ncclConfig_t`."),
+    ROW(NCCL_NET_GDR_LEVEL, CHOICE, .words = paths, .fallback = "SYS",
+        .help = "`LOC` or 0 keeps NICs from reaching GPU memory, so that data passes through host memory. NCCL's "
+                "levels in between are ignored."),
+    ROW(NCCL_P2P_DISABLE, SWITCH, .fallback = "0", .excess = SETTING_EXCESS_IGNORED,
         .help = "Keeps GPUs from mapping each other's memory, so that data passes through pinned host memory."),
-    ROW(NCCL_SOCKET_FAMILY, CHOICE, .words = families, .lenient = true,
+    ROW(NCCL_P2P_LEVEL, CHOICE, .words = paths, .fallback = "SYS",
+        .help = "`LOC` or 0 acts as `NCCL_P2P_DISABLE=1`. NCCL's levels in between are ignored."),
+    ROW(NCCL_SOCKET_FAMILY, CHOICE, .reading = SETTING_READ_UNTIL_INIT, .words = families,
         .help = "Whether daemons talk over IPv4 or IPv6. Unset, IPv4 is preferred."),
-    ROW(NCCL_SOCKET_IFNAME, TEXT,
+    ROW(NCCL_SOCKET_IFNAME, TEXT, .reading = SETTING_READ_UNTIL_INIT, .accepts = interfaces_are_listed,
+        .takes = "names of interfaces, such as eth0,ib",
         .help = "The network interfaces that daemons may use: a list of prefixes, or after `=` of whole names. A "
                 "leading `^` lists those not to use."),
     ROW(NCCL_WIN_ENABLE, SWITCH, .fallback = "1",

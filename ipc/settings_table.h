@@ -15,6 +15,24 @@ enum setting_type {
     SETTING_TYPE_FILTER, /* a set, or after ^ its complement */
 };
 
+/* Until when a change in the environment is seen. */
+enum setting_reading {
+    SETTING_READ_UNTIL_USE,
+    SETTING_READ_UNTIL_INIT, /* ncclGetUniqueId uses it, and the first init may still see another value */
+    SETTING_READ_ALWAYS,     /* by each call that makes an id or a communicator */
+};
+
+/* What NCCL makes of a number outside the range of an NCCL_ setting. */
+enum setting_excess {
+    SETTING_EXCESS_CLAMPED, /* for a switch, on */
+    SETTING_EXCESS_IGNORED,
+    SETTING_EXCESS_MASKED,   /* by `max`, as the field that it is stored in does */
+    SETTING_EXCESS_CHANNELS, /* clamped, but -2 means unset */
+};
+
+/* The value of a choice's word that NCCL acts on and Ferry does not. It is reported as ignored. */
+enum { SETTING_WORD_IGNORED = -1 };
+
 struct setting_word {
     const char *word;
     long long value;
@@ -24,18 +42,31 @@ struct setting_word {
 struct setting_row {
     const char *name;
     enum setting_type type;
-    bool lenient;         /* a bad value is a warning: jobs that run with it under NCCL must still run */
-    const char *fallback; /* the default as one would type it, or NULL */
-    long long min, max;   /* of a number or size, or of seconds */
-    const struct setting_word *words; /* of a choice, set or filter; the last has no word */
+    enum setting_reading reading;
+    enum setting_excess excess;
+    bool secret;                       /* its value is never logged or displayed */
+    const char *fallback;              /* the default as one would type it, or NULL */
+    long long min, max;                /* of a number or size, or of seconds */
+    const struct setting_word *words;  /* of a choice, set or filter; the last has no word */
+    bool (*accepts)(const char *text); /* of text; NULL for any */
+    const char *takes;                 /* what that accepts, in words that can follow "use" */
     const char *help;
 };
 
 extern const struct setting_row setting_rows[SETTING_COUNT];
 
+/* The setting of that name, or -1. */
+int setting_find(const char *name);
+
+/* A bad value of a FERRY_ setting is an error. Of any other it is a warning, since NCCL gets past it. */
+bool setting_is_ferrys(const struct setting_row *row);
+
 /* Returns whether all of `text` is valid. A set or filter with an unknown word still gives the bits of the
  * others; any other bad text leaves `value` alone. */
 bool setting_parse(const struct setting_row *row, const char *text, long long *value);
+
+/* Reads text that is not valid as NCCL does. Returns false, and leaves `value` alone, if NCCL ignores it. */
+bool setting_parse_as_nccl(const struct setting_row *row, const char *text, long long *value);
 
 /* Says what values the setting takes, in words that can follow "use". */
 void setting_describe(const struct setting_row *row, char *text, size_t size);

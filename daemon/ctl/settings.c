@@ -2,7 +2,7 @@
 #include <unistd.h>
 
 #include "daemon/ctl/ctl.h"
-#include "ipc/settings_table.h"
+#include "ipc/settings_value.h"
 
 static const struct column columns[] = {
     {"name", "NAME", false},
@@ -31,10 +31,11 @@ static void settings_run(const struct options *options)
     struct listing listing = {.json = options->json, .columns = columns};
     for (enum setting setting = 0; setting < SETTING_COUNT; setting++) {
         const struct setting_row *row = &setting_rows[setting];
+        const char *typed = setting_shown(setting, setting_peek(setting)->typed);
         char values[256];
         setting_describe(row, values, sizeof values);
         listing_add(&listing, json_pack("{ss so ss? ss ss}", "name", row->name, "value",
-                                        text_json(setting_text(setting)), "default", row->fallback, "values",
+                                        text_json(*typed ? typed : NULL), "default", row->fallback, "values",
                                         values, "help", row->help));
     }
     listing_finish(&listing, "");

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "ipc/settings_table.h"
+#include "ipc/settings_value.h"
 #include "libclient/error.h"
 
 static ncclResult_t pointer_check(const void *pointer, const char *call, const char *name)
@@ -14,12 +14,11 @@ static ncclResult_t pointer_check(const void *pointer, const char *call, const c
 static ncclResult_t key_find(const char *call, const char *key, enum setting *found)
 {
     TRY(pointer_check(key, call, "key"));
-    for (enum setting setting = 0; setting < SETTING_COUNT; setting++)
-        if (strcmp(setting_rows[setting].name, key) == 0) {
-            *found = setting;
-            return ncclSuccess;
-        }
-    return error_set(ncclInvalidArgument, "%s: key %.100s is not a setting of Ferry's", call, key);
+    int setting = setting_find(key);
+    if (setting < 0)
+        return error_set(ncclInvalidArgument, "%s: key %.100s is not a setting of Ferry's", call, key);
+    *found = (enum setting)setting;
+    return ncclSuccess;
 }
 
 static ncclResult_t handle_find(const char *call, ncclParamHandle_t handle, const void *out,
@@ -38,17 +37,19 @@ static bool is_text(enum setting setting)
     return setting_rows[setting].type == SETTING_TYPE_TEXT;
 }
 
-/* What is in force, as one would type it: a value that is bad as a whole gives way to the default. */
+/* Looking at a setting is no use of it, so the program can still change it. */
+static const struct setting_value *value_in_force(enum setting setting)
+{
+    setting_refresh(setting);
+    return setting_peek(setting);
+}
+
+/* As one would type it. */
 static const char *text_in_force(enum setting setting)
 {
-    const struct setting_row *row = &setting_rows[setting];
-    const char *text = setting_text(setting);
-    long long number = setting_int(setting);
-    bool partly_used = row->type == SETTING_TYPE_SET || row->type == SETTING_TYPE_FILTER;
+    const char *text = value_in_force(setting)->text, *fallback = setting_rows[setting].fallback;
 
-    if (text && (partly_used || setting_parse(row, text, &number)))
-        return text;
-    return row->fallback ? row->fallback : "";
+    return text ? setting_shown(setting, text) : fallback ? fallback : "";
 }
 
 ncclResult_t ncclParamBind(ncclParamHandle_t *out, const char *key)
@@ -76,7 +77,7 @@ static ncclResult_t integer_get(const char *call, ncclParamHandle_t handle, cons
     const struct setting_row *row = &setting_rows[setting];
     if (is_text(setting))
         return error_set(ncclInvalidArgument, "%s: %s is text; use ncclParamGetStr", call, row->name);
-    *value = setting_int(setting);
+    *value = value_in_force(setting)->number;
     bool negative = *value < 0 && row->type != SETTING_TYPE_FILTER;
     if (negative ? *value < type.least : (uint64_t)*value > type.most)
         return error_set(ncclInvalidArgument, "%s: %s is %lld, which that type cannot hold", call, row->name,
@@ -135,7 +136,7 @@ ncclResult_t ncclParamGet(ncclParamHandle_t h, void *out, int maxLen, int *len)
     TRY(handle_find(__func__, h, out, &setting));
     TRY(pointer_check(len, __func__, "len"));
     const char *text = text_in_force(setting);
-    int64_t number = setting_int(setting);
+    int64_t number = value_in_force(setting)->number;
     switch (setting_rows[setting].type) {
     case SETTING_TYPE_TEXT:
         return bytes_give(text, strlen(text) + 1, out, maxLen, len);

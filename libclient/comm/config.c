@@ -1,9 +1,12 @@
 /* Reads and checks an ncclConfig_t. */
 #include "libclient/comm/config.h"
 
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/param.h>
 
+#include "ipc/log.h"
 #include "ipc/settings.h"
 #include "libclient/error.h"
 
@@ -60,6 +63,42 @@ static ncclResult_t config_check(const ncclConfig_t *full, const char *call)
     return ncclSuccess;
 }
 
+static int setting_or(enum setting setting, int otherwise)
+{
+    return setting_is_set(setting) ? (int)setting_int(setting) : otherwise;
+}
+
+/* NCCL's order: maxCTAs bounds minCTAs; the two maxima bound the channels; then the two minima raise them. */
+static void blocks_bound(const ncclConfig_t *full, struct comm_config *config)
+{
+    static atomic_bool warned;
+    int min_ctas =
+        setting_or(SETTING_NCCL_MIN_CTAS, full->minCTAs == NCCL_CONFIG_UNDEF_INT ? 1 : full->minCTAs);
+    int max_ctas =
+        setting_or(SETTING_NCCL_MAX_CTAS, full->maxCTAs == NCCL_CONFIG_UNDEF_INT ? INT_MAX : full->maxCTAs);
+    int min_channels = setting_or(SETTING_NCCL_MIN_NCHANNELS, setting_or(SETTING_NCCL_MIN_NRINGS, 0));
+    int max_channels = setting_or(SETTING_NCCL_MAX_NCHANNELS, setting_or(SETTING_NCCL_MAX_NRINGS, INT_MAX));
+    int least = MAX(min_ctas, min_channels), most = MIN(max_ctas, max_channels);
+
+    config->min_blocks = MAX(MIN(min_ctas, max_ctas), min_channels);
+    config->max_blocks = MAX(most, config->min_blocks);
+    if (least > most && !atomic_exchange(&warned, true))
+        log_always("%s is %d, above %s of %d; %d counts for both",
+                   least == min_channels ? "NCCL_MIN_NCHANNELS" : "minCTAs (NCCL_MIN_CTAS)", least,
+                   most == max_channels ? "NCCL_MAX_NCHANNELS" : "maxCTAs (NCCL_MAX_CTAS)", most,
+                   config->max_blocks);
+}
+
+static void network_override(struct comm_config *config)
+{
+    const char *name = setting_text(SETTING_NCCL_NET);
+
+    if (!name)
+        return;
+    snprintf(config->network, sizeof config->network, "%s", name);
+    config->network_source = "NCCL_NET";
+}
+
 ncclResult_t config_read(const ncclConfig_t *given, const char *call, struct comm_config *config)
 {
     ncclConfig_t full = NCCL_CONFIG_INITIALIZER;
@@ -72,16 +111,20 @@ ncclResult_t config_read(const ncclConfig_t *given, const char *call, struct com
     }
     TRY(config_check(&full, call));
 
-    if (setting_is_set(SETTING_NCCL_COMM_BLOCKING))
-        full.blocking = (int)setting_int(SETTING_NCCL_COMM_BLOCKING);
-    if (setting_int(SETTING_NCCL_MAX_CTAS) > 0)
-        full.maxCTAs = (int)setting_int(SETTING_NCCL_MAX_CTAS);
-    if (setting_int(SETTING_NCCL_MIN_CTAS) > 0)
-        full.minCTAs = (int)setting_int(SETTING_NCCL_MIN_CTAS);
-    config->blocking = full.blocking != 0;
-    config->min_blocks = full.minCTAs == NCCL_CONFIG_UNDEF_INT ? 1 : full.minCTAs;
-    config->max_blocks = full.maxCTAs == NCCL_CONFIG_UNDEF_INT ? INT_MAX : full.maxCTAs;
+    settings_note_init();
+    config->blocking = setting_or(SETTING_NCCL_COMM_BLOCKING, full.blocking) != 0;
+    blocks_bound(&full, config);
     config->traffic_class = full.trafficClass;
     snprintf(config->name, sizeof config->name, "%s", full.commName ? full.commName : "");
+    snprintf(config->network, sizeof config->network, "%s", full.netName ? full.netName : "");
+    config->network_source = "config.netName";
+    network_override(config);
     return ncclSuccess;
+}
+
+void config_inherit(const struct comm_config *parent, struct comm_config *config)
+{
+    settings_refresh();
+    *config = *parent;
+    network_override(config);
 }

@@ -11,7 +11,12 @@ struct comm_config {
     int min_blocks, max_blocks;
     int traffic_class; /* negative for the default */
     char name[LIMIT_NAME_BYTES];
+    char network[LIMIT_NAME_BYTES]; /* the one that is asked for; empty for any */
+    const char *network_source;     /* what asked for it, for messages */
 };
 
 /* Takes the structure of any release of NCCL, or NULL for the defaults. `call` is for messages. */
 ncclResult_t config_read(const ncclConfig_t *given, const char *call, struct comm_config *config);
+
+/* For a child that is given no config. */
+void config_inherit(const struct comm_config *parent, struct comm_config *config);

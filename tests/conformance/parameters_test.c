@@ -10,7 +10,7 @@ static void settings_choose(void)
     setenv("NCCL_DEBUG_SUBSYS", "ALL", 1);
     setenv("NCCL_IB_HCA", "mlx5_1:2", 1);
     setenv("NCCL_MAX_CTAS", "300", 1);
-    setenv("NCCL_IB_SL", "high", 1);
+    setenv("NCCL_IB_SL", "99999999999999999999", 1);
     setenv("NCCL_WIN_ENABLE", "0", 1);
     unsetenv("NCCL_IB_TIMEOUT");
     unsetenv("NCCL_DEBUG_FILE");
@@ -75,6 +75,27 @@ Test(parameters, text_is_what_is_in_force)
     ncclResetDebugInit();
     CHECK_NCCL(ncclParamGetI32(level, &value));
     CHECK_EQ(value, 2);
+}
+
+Test(parameters, a_loose_value_is_given_as_it_counts)
+{
+    setenv("NCCL_IB_TC", "41;", 1);
+    cr_expect_str_eq(text_of("NCCL_IB_TC"), "41");
+}
+
+Test(parameters, the_secret_is_hidden)
+{
+    const char *text = NULL;
+    char raw[32];
+    int length;
+
+    cr_expect_str_eq(text_of("FERRY_COMM_SECRET"), "");
+    setenv("FERRY_COMM_SECRET", "sesame", 1);
+    cr_expect_str_eq(text_of("FERRY_COMM_SECRET"), "(hidden)");
+    CHECK_NCCL(ncclParamGetStr(handle_of("FERRY_COMM_SECRET"), &text));
+    cr_expect_str_eq(text, "(hidden)");
+    CHECK_NCCL(ncclParamGet(handle_of("FERRY_COMM_SECRET"), raw, sizeof raw, &length));
+    cr_expect_str_eq(raw, "(hidden)");
 }
 
 static int raw_length(const char *key, void *out, int room)

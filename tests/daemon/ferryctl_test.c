@@ -64,7 +64,17 @@ Test(ctl, settings_come_from_the_table_and_a_bad_one_fails)
     member_check(json_array_get(rows, SETTING_NCCL_WIN_ENABLE), "default", "\"1\"");
     CHECK_EQ(rows_count(rows), SETTING_COUNT);
     setenv("NCCL_MAX_CTAS", "many", 1);
-    outcome_check(ferryctl("settings"), 1, "NCCL_MAX_CTAS=many");
+    outcome_check(ferryctl("settings"), 0, "many");
+    setenv("FERRY_PACKET_BYTES", "many", 1);
+    outcome_check(ferryctl("settings"), 1, "FERRY_PACKET_BYTES=many");
+}
+
+Test(ctl, settings_hide_the_secret)
+{
+    setenv("FERRY_COMM_SECRET", "sesame", 1);
+    json_t *rows = ferryctl_json("settings");
+    member_check(json_array_get(rows, SETTING_FERRY_COMM_SECRET), "value", "\"(hidden)\"");
+    json_decref(rows);
 }
 
 static void comms_check(struct rank *rank, const struct member *member)

@@ -65,9 +65,9 @@ Test(settings, bad_values_are_named)
         {"FERRY_PACKET_BYTES", "64X", "64K"},
         {"FERRY_PACKET_BYTES", "0.5", "bytes"},
         {"FERRY_PACKET_BYTES", "99999999999999999999G", "1073741824"},
-        {"NCCL_MAX_CTAS", "0", "from 1"},
-        {"NCCL_MAX_CTAS", "8 16", "whole number"},
-        {"NCCL_P2P_DISABLE", "maybe", "0 or 1"},
+        {"FERRY_PROGRESS_THREADS", "0", "from 1"},
+        {"FERRY_PROGRESS_THREADS", "8 16", "whole number"},
+        {"FERRY_EARLY_LAUNCH", "maybe", "0 or 1"},
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         variable_set(cases[i][0], cases[i][1]);
@@ -165,6 +165,154 @@ Test(settings, bad_log_level_only_warns)
     variable_set("NCCL_DEBUG", "loud");
     cr_expect_str_empty(settings_complaint());
     expect_has(file_get("err"), "NCCL_DEBUG=loud");
+}
+
+Test(settings, loose_values_get_one_warning_and_count_as_in_nccl)
+{
+    static const struct {
+        enum setting setting;
+        const char *typed, *counts_as; /* NULL if it is ignored */
+    } cases[] = {
+        {SETTING_NCCL_P2P_DISABLE, "NVL", "0"},
+        {SETTING_NCCL_P2P_DISABLE, "1;", "1"},
+        {SETTING_NCCL_P2P_DISABLE, "2x", NULL},
+        {SETTING_NCCL_WIN_ENABLE, "enabled", "0"},
+        {SETTING_NCCL_IB_DISABLE, "2x", "1"},
+        {SETTING_NCCL_COMM_BLOCKING, "7up", NULL},
+        {SETTING_NCCL_MAX_CTAS, "0", NULL},
+        {SETTING_NCCL_MAX_CTAS, "8 16", "8"},
+        {SETTING_NCCL_MAX_CTAS, "2.5", "2"},
+        {SETTING_NCCL_MIN_CTAS, "-1", NULL},
+        {SETTING_NCCL_MAX_NCHANNELS, "0", "1"},
+        {SETTING_NCCL_MAX_NCHANNELS, "-2", NULL},
+        {SETTING_NCCL_MIN_NRINGS, "-1", "0"},
+        {SETTING_NCCL_IB_GID_INDEX, "0x3,", "3"},
+        {SETTING_NCCL_IB_GID_INDEX, "-5", "-1"},
+        {SETTING_NCCL_IB_TIMEOUT, "022s", "18"},
+        {SETTING_NCCL_IB_TIMEOUT, "99999999999999999999", NULL},
+        {SETTING_NCCL_IB_RETRY_CNT, "-1", "2147483647"},
+        {SETTING_NCCL_IB_QPS_PER_CONNECTION, "256", "128"},
+        {SETTING_NCCL_IB_SL, "19", "3"},
+        {SETTING_NCCL_IB_TC, "362", "106"},
+        {SETTING_NCCL_IB_ADDR_RANGE, "10.0.0.0/33", NULL},
+        {SETTING_NCCL_GIN_TYPE, "proxy", "0"},
+        {SETTING_NCCL_L1_SHARED_MEMORY_CARVEOUT, "101", NULL},
+        {SETTING_NCCL_SOCKET_FAMILY, "ipv4", NULL},
+        {SETTING_NCCL_SOCKET_IFNAME, "1", NULL},
+        {SETTING_NCCL_SOCKET_IFNAME, "=,", NULL},
+    };
+    output_capture();
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        const struct setting_row *row = &setting_rows[cases[i].setting];
+        const char *text = cases[i].counts_as ? cases[i].counts_as : row->fallback;
+        size_t before = strlen(file_get("err"));
+        variable_set(row->name, cases[i].typed);
+        for (int check = 0; check < 2; check++)
+            cr_expect_str_empty(settings_complaint());
+        cr_expect_eq(setting_is_set(cases[i].setting), cases[i].counts_as != NULL, "%s", cases[i].typed);
+        cr_expect_eq(setting_int(cases[i].setting), text ? strtoll(text, NULL, 10) : 0, "%s", cases[i].typed);
+
+        const char *warnings = file_get("err") + before;
+        expect_has(warnings, row->name);
+        expect_has(warnings, cases[i].counts_as ? "counts as" : "is ignored");
+        cr_expect_eq(strchr(warnings, '\n'), strrchr(warnings, '\n'), "%s", warnings);
+        variable_set(row->name, "");
+    }
+}
+
+Test(settings, no_value_of_an_nccl_setting_fails_init)
+{
+    static const char *const texts[] = {"?", "-7", "1e99", "nan", "4294967296000", "${UNSET}"};
+    output_capture();
+    for (int setting = 0; setting < SETTING_COUNT; setting++) {
+        const struct setting_row *row = &setting_rows[setting];
+        for (size_t i = 0; !setting_is_ferrys(row) && i < sizeof texts / sizeof *texts; i++) {
+            variable_set(row->name, texts[i]);
+            cr_expect_str_empty(settings_complaint());
+            long long number = setting_int(setting);
+            if (row->type == SETTING_TYPE_NUMBER && setting_is_set(setting))
+                cr_expect(number >= row->min && number <= row->max, "%s=%s", row->name, texts[i]);
+        }
+        unsetenv(row->name);
+    }
+}
+
+Test(settings, an_nccl_line_without_a_sign_is_skipped)
+{
+    output_capture();
+    file_put(".nccl.conf", "NCCL_MAX_CTAS 4\nNCCL_MAX_CTAS=8\n");
+    cr_expect_str_empty(settings_complaint());
+    cr_expect_eq(setting_int(SETTING_NCCL_MAX_CTAS), 8);
+    expect_has(file_get("err"), ".nccl.conf:1 has no `=`");
+}
+
+Test(settings, warn_lists_what_is_ignored_on_one_line)
+{
+    output_capture();
+    file_put(".nccl.conf", "NCCL_ALGO=Tree\nRCCL_MSCCL_ENABLE=0\nNCCL_IB_TC=41\n");
+    variable_set("NCCL_ALGO", "Ring");
+    variable_set("NCCL_P2P_LEVEL", "NVL");
+    variable_set("NCCL_DEBUG", "WARN");
+    for (int check = 0; check < 2; check++)
+        cr_expect_str_empty(settings_complaint());
+    const char *line = strstr(file_get("out"), "these settings are ignored");
+    cr_assert(line);
+    cr_expect_str_eq(line, "these settings are ignored: NCCL_P2P_LEVEL, NCCL_ALGO, RCCL_MSCCL_ENABLE\n");
+
+    setenv("NCCL_PROTO", "LL", 1);
+    cr_expect_str_empty(settings_complaint());
+    expect_has(file_get("out"), "ignored: NCCL_PROTO\n");
+    cr_expect_str_empty(file_get("err"));
+}
+
+Test(settings, the_secret_is_not_logged)
+{
+    output_capture();
+    file_put(".nccl.conf", "FERRY_COMM_SECRT=sesame\n");
+    variable_set("NCCL_DEBUG", "INFO");
+    variable_set("FERRY_COMM_SECRET", "sesame");
+    cr_expect_str_empty(settings_complaint());
+    cr_expect_str_eq(setting_text(SETTING_FERRY_COMM_SECRET), "sesame");
+    expect_has(file_get("out"), "FERRY_COMM_SECRET set by the environment to (hidden)");
+    expect_lacks(file_get("out"), "sesame");
+    expect_lacks(file_get("err"), "sesame");
+}
+
+Test(settings, the_first_use_fixes_a_setting)
+{
+    file_put(".nccl.conf", "NCCL_MAX_CTAS=2\nNCCL_MIN_CTAS=1\n");
+    setenv("NCCL_MIN_CTAS", "7", 1);
+    cr_expect_str_empty(settings_complaint());
+    setenv("NCCL_MAX_CTAS", "3", 1);
+    unsetenv("NCCL_MIN_CTAS");
+    settings_refresh();
+    cr_expect_eq(setting_int(SETTING_NCCL_MAX_CTAS), 3);
+    cr_expect_eq(setting_int(SETTING_NCCL_MIN_CTAS), 1);
+    setenv("NCCL_MAX_CTAS", "4", 1);
+    settings_refresh();
+    cr_expect_eq(setting_int(SETTING_NCCL_MAX_CTAS), 3);
+}
+
+Test(settings, some_are_read_until_init_and_some_always)
+{
+    static const char *const texts[] = {"first", "second", "third"};
+    for (int i = 0; i < 3; i++) {
+        setenv("NCCL_SOCKET_IFNAME", texts[i], 1);
+        setenv("NCCL_COMM_ID", texts[i], 1);
+        (i ? settings_note_init : settings_refresh)();
+        cr_expect_str_eq(setting_text(SETTING_NCCL_SOCKET_IFNAME), texts[i ? 1 : 0]);
+        cr_expect_str_eq(setting_text(SETTING_NCCL_COMM_ID), texts[i]);
+    }
+}
+
+Test(settings, a_bad_value_can_be_corrected)
+{
+    setenv("FERRY_ERROR_GRACE", "soon", 1);
+    expect_has(settings_complaint(), "FERRY_ERROR_GRACE");
+    cr_expect_eq(setting_int(SETTING_FERRY_ERROR_GRACE), 10000);
+    setenv("FERRY_ERROR_GRACE", "2", 1);
+    cr_expect_str_empty(settings_complaint());
+    cr_expect_eq(setting_int(SETTING_FERRY_ERROR_GRACE), 2000);
 }
 
 static void *hostid_read(void *unused)
