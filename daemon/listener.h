@@ -1,24 +1,15 @@
-/* The daemon's socket, and the rules for when the daemon exits. */
+/* The accepting of clients, and the rules for when the daemon exits. */
 #pragma once
 
 #include <stdbool.h>
 
-#include "ipc/place.h"
-
-/*
- * Takes the place's lock for life and binds its socket, which other users may reach only if it is the
- * system's. Returns the socket, -EWOULDBLOCK if another daemon has the place, or another errno with a
- * `fault`.
- */
-int listener_claim(const struct place *place, char *fault);
-
-/* Removes the claimed socket's file, if any. */
-void listener_release(void);
-
-/* Accepts clients on a listening, non-blocking socket, claimed or not. */
+/* Accepts clients on a listening, non-blocking socket. */
 void listener_start(int socket);
 
-/* Ends the loop as soon as there is no client. */
+/* If the daemon's files are removed, makes them again for the clients that it has, and retires. */
+void listener_watch_files(void);
+
+/* Ends the loop as soon as there is no client and no other reason to stay. */
 void listener_retire(void);
 
 /* Says whether there are clients now. A private daemon that has none for long ends its loop. */

@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/signalfd.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -16,6 +17,7 @@
 #include "daemon/daemon.h"
 #include "daemon/listener.h"
 #include "daemon/peers/door.h"
+#include "daemon/runtime_files.h"
 #include "daemon/service.h"
 #include "ipc/hash.h"
 #include "ipc/monotonic.h"
@@ -31,7 +33,7 @@ static const char usage[] =
     "  --system       serve all users from " PLACE_SYSTEM_FOLDER ", and stay when idle\n"
     "  --port PORT    with --system, listen for other daemons at this port, not 28470\n"
     "  --folder PATH  listen in this folder instead\n"
-    "  --name NAME    listen at NAME.sock, whatever NCCL_HOSTID and Slurm say\n"
+    "  --name NAME    listen at NAME" PROTOCOL_SUFFIX ".sock, whatever NCCL_HOSTID and Slurm say\n"
     "  --detach       return once a daemon has the folder, leaving it in the background\n"
     "  --help, --version\n";
 
@@ -124,7 +126,8 @@ static uint64_t identity_make(const struct place *place)
     }
     struct stat home = {0};
     stat(node.system ? "/proc/self/ns/net" : place->folder, &home);
-    uint64_t hash = hash_bytes(hash_bytes(0, boot, strlen(boot)), place->name, strlen(place->name));
+    struct place_file socket = place_file(place, "sock");
+    uint64_t hash = hash_bytes(hash_bytes(0, boot, strlen(boot)), socket.text, strlen(socket.text));
     if (node.system)
         hash = hash_bytes(hash, place->folder, strlen(place->folder));
     return hash_word(hash_word(hash, home.st_dev), home.st_ino);
@@ -143,7 +146,7 @@ static void node_describe(const struct place *place)
 
 /* Sheds what came from the rank that started the daemon: its session, pipes, folder, CPUs and memory nodes.
  */
-static void detach(const struct place *place)
+static void detach(void)
 {
     int null = open("/dev/null", O_RDWR);
     pid_t child = null < 0 ? -1 : fork();
@@ -153,15 +156,10 @@ static void detach(const struct place *place)
         _exit(EXIT_SUCCESS);
     setsid();
 
-    char *path = must_format("%s/%s", place->folder, place_file(place, "log").text);
-    int log = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_APPEND | O_NOFOLLOW | O_NONBLOCK, 0600);
-    dup2(null, STDIN_FILENO);
-    dup2(log < 0 ? null : log, STDOUT_FILENO);
-    dup2(STDOUT_FILENO, STDERR_FILENO);
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        dup2(null, fd);
     close(null);
-    if (log >= 0)
-        close(log);
-    free(path);
+    runtime_files_open_log();
     (void)!chdir("/");
 
     cpu_set_t every[8];
@@ -170,37 +168,64 @@ static void detach(const struct place *place)
     syscall(SYS_set_mempolicy, MPOL_DEFAULT, NULL, 0);
 }
 
-static void on_signal(int number, short what, void *argument)
+/*
+ * A scheduler warns a job by signalling each of its processes, a private daemon among them, and the job then
+ * needs its daemon for a last checkpoint. So that daemon takes every signal that would end it, but for
+ * faults. The library starts it with all signals blocked.
+ */
+static sigset_t signals_block(void)
 {
-    (void)number, (void)what, (void)argument;
-    event_base_loopbreak(node.events);
+    static const int system[] = {SIGHUP, SIGINT, SIGTERM};
+    static const int warnings[] = {SIGQUIT, SIGUSR1,   SIGUSR2, SIGALRM, SIGSTKFLT, SIGXCPU,
+                                   SIGXFSZ, SIGVTALRM, SIGPROF, SIGIO,   SIGPWR};
+    sigset_t set;
+    sigemptyset(&set);
+    for (size_t i = 0; i < sizeof system / sizeof *system; i++)
+        sigaddset(&set, system[i]);
+    for (size_t i = 0; !node.system && i < sizeof warnings / sizeof *warnings; i++)
+        sigaddset(&set, warnings[i]);
+    for (int number = SIGRTMIN; !node.system && number <= SIGRTMAX; number++)
+        sigaddset(&set, number);
+    signal(SIGPIPE, SIG_IGN);
+    sigprocmask(SIG_SETMASK, &set, NULL);
+    return set;
 }
 
-static void on_hangup(int number, short what, void *argument)
+static void on_signal(int fd, short what, void *argument)
 {
-    (void)number, (void)what, (void)argument;
+    (void)what, (void)argument;
+    struct signalfd_siginfo received;
+    if (read(fd, &received, sizeof received) != sizeof received)
+        return;
+    if (node.system && received.ssi_signo != SIGHUP) {
+        event_base_loopbreak(node.events);
+        return;
+    }
     service_status("Ferry " FERRY_VERSION " is serving, and will restart once it has no client");
     listener_retire();
 }
 
 /* Clients are not closed one by one at the end, which would tell each that its peers had died. */
-static void serve(int socket)
+static void serve(int socket, bool has_files, const sigset_t *signals)
 {
     must((node.events = event_base_new()));
-    must(event_add(must_event(SIGTERM, EV_SIGNAL | EV_PERSIST, on_signal, NULL), NULL) == 0);
-    must(event_add(must_event(SIGINT, EV_SIGNAL | EV_PERSIST, on_signal, NULL), NULL) == 0);
-    must(event_add(must_event(SIGHUP, EV_SIGNAL | EV_PERSIST, on_hangup, NULL), NULL) == 0);
-    signal(SIGPIPE, SIG_IGN);
+    int signalled = signalfd(-1, signals, SFD_CLOEXEC | SFD_NONBLOCK);
+    if (signalled < 0)
+        fail(EXIT_FAILURE, must_format("cannot make a descriptor for signals: %m"));
+    must(event_add(must_event(signalled, EV_READ | EV_PERSIST, on_signal, NULL), NULL) == 0);
     listener_start(socket);
+    if (has_files)
+        listener_watch_files();
     service_ready();
     event_base_dispatch(node.events);
     service_stopping();
-    listener_release();
+    runtime_files_remove();
 }
 
 int main(int argc, char **argv)
 {
     struct options options = options_parse(argc, argv);
+    sigset_t signals = signals_block();
     if (options.detach)
         closefrom(STDERR_FILENO + 1);
     else
@@ -217,18 +242,20 @@ int main(int argc, char **argv)
     int socket = node.system ? service_socket() : -ENOENT;
     if (socket == -EINVAL)
         fail(EXIT_FAILURE, "systemd must pass one socket, made with ListenSequentialPacket=");
-    if (socket == -ENOENT)
-        socket = listener_claim(&place, fault);
+    bool has_files = socket == -ENOENT;
+    if (has_files)
+        socket = runtime_files_create(&place, fault);
     if (socket == -EWOULDBLOCK && options.detach)
         return EXIT_SUCCESS;
     if (socket == -EWOULDBLOCK)
-        snprintf(fault, sizeof fault, "another daemon already has %.512s/%s.sock", place.folder, place.name);
+        snprintf(fault, sizeof fault, "another daemon already has %.512s/%s", place.folder,
+                 place_file(&place, "sock").text);
     if (socket < 0)
         fail(EXIT_FAILURE, fault);
 
     node_describe(&place);
     if (options.detach)
-        detach(&place);
-    serve(socket);
+        detach();
+    serve(socket, has_files, &signals);
     return EXIT_SUCCESS;
 }

@@ -1,8 +1,10 @@
 /* Chooses a daemon's folder and name, and connects to it. */
 #include "ipc/place.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <glob.h>
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -14,6 +16,8 @@
 
 #include "ipc/hash.h"
 #include "ipc/settings.h"
+
+enum { RESTORE_LOOKS = 200, RESTORE_LOOK_US = 10000 };
 
 __attribute__((format(printf, 3, 4))) static int fault_set(char *fault, int error, const char *format, ...)
 {
@@ -51,6 +55,60 @@ static void name_choose(char *name)
     }
 }
 
+/*
+ * The default folder. Any user may take a name in /tmp, so there is a series of them: ferry-UID, ferry-UID.1
+ * and so on. Only the user and root can make a folder that is the user's alone, and the last such is in use.
+ * It is the last because an earlier name may become free, and be made, while a job runs in a later one.
+ */
+
+static void default_name(unsigned number, char *path)
+{
+    snprintf(path, PATH_MAX, number ? "/tmp/ferry-%u.%u" : "/tmp/ferry-%u", geteuid(), number);
+}
+
+static bool is_private_folder(const struct stat *status)
+{
+    return S_ISDIR(status->st_mode) && status->st_uid == geteuid() && !(status->st_mode & 077);
+}
+
+/* Returns whether the folder exists. If not, `path` is the first name that is free. */
+static bool default_find(char *path)
+{
+    struct stat status;
+    long last = -1;
+    unsigned first_free = 0;
+    for (; default_name(first_free, path), lstat(path, &status) == 0; first_free++)
+        last = is_private_folder(&status) ? first_free : last;
+
+    char prefix[32];
+    size_t length = (size_t)snprintf(prefix, sizeof prefix, "ferry-%u.", geteuid());
+    DIR *tmp = opendir("/tmp");
+    for (const struct dirent *entry; tmp && (entry = readdir(tmp));) {
+        if (strncmp(entry->d_name, prefix, length) != 0)
+            continue;
+        unsigned number = (unsigned)strtoul(entry->d_name + length, NULL, 10);
+        default_name(number, path);
+        if (number > last && lstat(path, &status) == 0 && is_private_folder(&status))
+            last = number;
+    }
+    if (tmp)
+        closedir(tmp);
+    default_name(last < 0 ? first_free : (unsigned)last, path);
+    return last >= 0;
+}
+
+/* Looks again after mkdir(), since another process of this user, or another user, may have been faster. */
+static int default_make(char *path)
+{
+    for (bool made = false; !default_find(path);) {
+        if (made)
+            return EPERM;
+        if (!(made = mkdir(path, 0700) == 0) && errno != EEXIST)
+            return errno;
+    }
+    return 0;
+}
+
 /* The default is under neither XDG_RUNTIME_DIR nor TMPDIR: launchers give those different values by rank. */
 int place_find_private(struct place *place, char *fault)
 {
@@ -59,7 +117,7 @@ int place_find_private(struct place *place, char *fault)
     place->kind = chosen ? PLACE_CHOSEN : PLACE_DEFAULT;
     name_choose(place->name);
     if (!chosen)
-        snprintf(place->folder, PATH_MAX, "/tmp/ferry-%u", geteuid());
+        default_find(place->folder);
     else if (*chosen != '/' && !getcwd(here, sizeof here))
         return fault_set(fault, errno,
                          "FERRY_RUNTIME_DIR is relative, and the current folder is unknown: %m");
@@ -70,17 +128,35 @@ int place_find_private(struct place *place, char *fault)
 
 int place_find(struct place *place, char *fault)
 {
-    if (setting_is_set(SETTING_FERRY_RUNTIME_DIR) || access(PLACE_SYSTEM_FOLDER "/ferryd.sock", F_OK) != 0)
+    if (setting_is_set(SETTING_FERRY_RUNTIME_DIR) ||
+        access(PLACE_SYSTEM_FOLDER "/ferryd" PROTOCOL_SUFFIX ".sock", F_OK) != 0)
         return place_find_private(place, fault);
     *place = (struct place){.kind = PLACE_SYSTEM, .folder = PLACE_SYSTEM_FOLDER, .name = "ferryd"};
     return 0;
 }
 
-int place_make(const struct place *place, char *fault)
+bool place_find_other_version(char path[static PATH_MAX])
 {
-    if (mkdir(place->folder, place->kind == PLACE_SYSTEM ? 0755 : 0700) == 0 || errno == EEXIST)
+    glob_t found = {0};
+    *path = '\0';
+    glob(PLACE_SYSTEM_FOLDER "/ferryd{.v*,}.sock", GLOB_BRACE, NULL, &found);
+    for (size_t i = 0; i < found.gl_pathc && !*path; i++)
+        if (!strstr(found.gl_pathv[i], PROTOCOL_SUFFIX ".sock"))
+            snprintf(path, PATH_MAX, "%s", found.gl_pathv[i]);
+    globfree(&found);
+    return *path;
+}
+
+int place_make(struct place *place, char *fault)
+{
+    int error = 0;
+    if (place->kind == PLACE_DEFAULT)
+        error = default_make(place->folder);
+    else if (mkdir(place->folder, place->kind == PLACE_SYSTEM ? 0755 : 0700) != 0 && errno != EEXIST)
+        error = errno;
+    if (!error)
         return 0;
-    return fault_set(fault, errno, "cannot make the daemon's folder %.512s: %m; FERRY_RUNTIME_DIR chooses it",
+    return fault_set(fault, error, "cannot make the daemon's folder %.512s: %m; FERRY_RUNTIME_DIR chooses it",
                      place->folder);
 }
 
@@ -91,11 +167,9 @@ int place_open(const struct place *place, char *fault)
     if (folder < 0)
         return fault_set(fault, errno, "cannot open the daemon's folder %.512s: %m", place->folder);
     struct stat status;
-    if (in_tmp && (fstat(folder, &status) != 0 || status.st_uid != geteuid() || (status.st_mode & 077))) {
+    if (in_tmp && (fstat(folder, &status) != 0 || !is_private_folder(&status))) {
         close(folder);
-        return fault_set(fault, EPERM,
-                         "the daemon's folder %.512s is not for this user alone; remove it, or set "
-                         "FERRY_RUNTIME_DIR",
+        return fault_set(fault, EPERM, "the daemon's folder %.512s is not for this user alone",
                          place->folder);
     }
     return folder;
@@ -104,14 +178,15 @@ int place_open(const struct place *place, char *fault)
 struct place_file place_file(const struct place *place, const char *suffix)
 {
     struct place_file file;
-    snprintf(file.text, sizeof file.text, "%s.%s", place->name, suffix);
+    snprintf(file.text, sizeof file.text, "%s" PROTOCOL_SUFFIX ".%s", place->name, suffix);
     return file;
 }
 
 struct sockaddr_un place_address(const struct place *place, int folder)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
-    snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d/%s.sock", folder, place->name);
+    snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d/%s", folder,
+             place_file(place, "sock").text);
     return address;
 }
 
@@ -130,14 +205,14 @@ static int socket_connect(int socket, const struct place *place, int folder, cha
     struct sockaddr_un address = place_address(place, folder);
     if (connect(socket, (struct sockaddr *)&address, sizeof address) != 0) {
         if (errno == ENOENT || errno == ECONNREFUSED)
-            return fault_set(fault, ECONNREFUSED, "no daemon listens at %.512s/%s.sock", place->folder,
-                             place->name);
-        return fault_set(fault, errno, "cannot connect to %.512s/%s.sock: %m", place->folder, place->name);
+            return fault_set(fault, ECONNREFUSED, "no daemon listens at %.512s/%s", place->folder,
+                             place_file(place, "sock").text);
+        return fault_set(fault, errno, "cannot connect to %.512s/%s: %m", place->folder,
+                         place_file(place, "sock").text);
     }
     if (!listener_trusted(socket, folder))
-        return fault_set(fault, EPERM,
-                         "%.512s/%s.sock belongs to another user's program; set FERRY_RUNTIME_DIR",
-                         place->folder, place->name);
+        return fault_set(fault, EPERM, "%.512s/%s belongs to another user's program; set FERRY_RUNTIME_DIR",
+                         place->folder, place_file(place, "sock").text);
     return 0;
 }
 
@@ -153,4 +228,39 @@ int place_connect(const struct place *place, char *fault)
     if (result && fd >= 0)
         close(fd);
     return result ? result : fd;
+}
+
+/*
+ * The mark is a shared lock on one byte of "/", which no clean-up removes and each container has for itself.
+ * Any user can take that lock, so it is only ever a reason for a short wait.
+ */
+static struct flock mark_of(const struct place *place, short type)
+{
+    struct place_file file = place_file(place, "sock");
+    uint64_t hash = hash_bytes(geteuid(), file.text, strlen(file.text));
+    if (place->kind != PLACE_DEFAULT)
+        hash = hash_bytes(hash, place->folder, strlen(place->folder));
+    return (struct flock){.l_type = type, .l_whence = SEEK_SET, .l_start = (off_t)(hash >> 2), .l_len = 1};
+}
+
+void place_mark(const struct place *place)
+{
+    struct flock mark = mark_of(place, F_RDLCK);
+    fcntl(open("/", O_RDONLY | O_CLOEXEC), F_OFD_SETLK, &mark);
+}
+
+void place_await_restore(const struct place *place)
+{
+    char path[PATH_MAX + sizeof(struct place_file)];
+    snprintf(path, sizeof path, "%s/%s", place->folder, place_file(place, "sock").text);
+    int root = open("/", O_RDONLY | O_CLOEXEC);
+    if (root < 0)
+        return;
+    for (int look = 0; look < RESTORE_LOOKS && access(path, F_OK) != 0; look++) {
+        struct flock mark = mark_of(place, F_WRLCK);
+        if (fcntl(root, F_OFD_GETLK, &mark) != 0 || mark.l_type == F_UNLCK)
+            break;
+        usleep(RESTORE_LOOK_US);
+    }
+    close(root);
 }

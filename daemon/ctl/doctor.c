@@ -90,8 +90,8 @@ static bool daemon_check(const struct options *options)
     const struct daemon *daemon;
     int result = daemon_try(options, &daemon, fault);
     if (result == 0 && strcmp(daemon->welcome->release, FERRY_VERSION) == 0)
-        finding("daemon", VERDICT_OK, NULL, "Ferry %s answers at %s/%s.sock", FERRY_VERSION,
-                daemon->place.folder, daemon->place.name);
+        finding("daemon", VERDICT_OK, NULL, "Ferry %s answers at %s/%s", FERRY_VERSION, daemon->place.folder,
+                place_file(&daemon->place, "sock").text);
     else if (result == 0)
         finding("daemon", VERDICT_WARNING,
                 "after an upgrade, wait until it has no client, or `ferryctl drain` and restart it",
@@ -103,6 +103,10 @@ static bool daemon_check(const struct options *options)
     else
         finding("daemon", VERDICT_ERROR,
                 "see its log: `journalctl -u ferryd`, or the .log file beside its socket", "%s", fault);
+    char other[PATH_MAX];
+    if (daemon->place.kind == PLACE_DEFAULT && place_find_other_version(other))
+        finding("daemon", VERDICT_WARNING, "run a system daemon of this release beside it (operating.md)",
+                "the system daemon at %s speaks another version of the protocol", other);
     if (result == 0)
         daemon_ask(options, FERRY__QUERY__SUBJECT__STATUS, status_take, NULL);
     return result == 0;

@@ -60,6 +60,19 @@ void session_disown(void)
 
 /* Waiting. */
 
+static void other_version_warn(void)
+{
+    static bool warned;
+    char other[PATH_MAX];
+    if (connection.place.kind != PLACE_DEFAULT || warned || !place_find_other_version(other))
+        return;
+    warned = true;
+    log_always(
+        "the system daemon at %s does not speak this library's protocol, version %d, so the job uses a "
+        "private daemon. Ferry's operating.md says how to run system daemons of both versions.",
+        other, PROTOCOL_VERSION);
+}
+
 /* Ranks that have met stay with their place, even if the system's socket is missing for a moment. */
 ncclResult_t session_want(uint64_t *mark)
 {
@@ -70,6 +83,7 @@ ncclResult_t session_want(uint64_t *mark)
     if ((!session.members.count && place_find(&connection.place, fault) != 0) ||
         (connection.place.kind != PLACE_SYSTEM && place_make(&connection.place, fault) != 0))
         return error_set(ncclSystemError, "%s", fault);
+    other_version_warn();
     session_launch_prepare();
     TRY(session_start());
     session.wanted = true;
@@ -205,21 +219,28 @@ static void hello_send(void)
 {
     Ferry__Hello hello = hello_of(session.process);
     frame_send(connection.socket, &REQUEST(HELLO, hello, &hello)->base, NULL, 0);
-    snprintf(connection.fault, sizeof connection.fault,
-             "the daemon at %.512s/%s.sock did not answer within %d s", connection.place.folder,
-             connection.place.name, PATIENCE_MS / 1000);
+    snprintf(connection.fault, sizeof connection.fault, "the daemon at %.512s/%s did not answer within %d s",
+             connection.place.folder, place_file(&connection.place, "sock").text, PATIENCE_MS / 1000);
 }
 
-/* Racing ranks each start a daemon. All but the one that gets the lock exit at once. */
+/*
+ * Racing ranks each start a daemon. All but the one that gets the lock exit at once. A start fails if the
+ * folder is removed under it, so only a second failure counts.
+ */
 static int daemon_launch(void)
 {
     struct place place = connection.place;
-    pthread_mutex_unlock(&session.lock);
     char fault[PLACE_FAULT_BYTES];
-    int result = session_launch(&place, fault);
+    int result = -1;
+    pthread_mutex_unlock(&session.lock);
+    for (int tries = 0; tries < 2 && result; tries++)
+        if (!(result = place_make(&place, fault)))
+            result = session_launch(&place, fault);
     pthread_mutex_lock(&session.lock);
     if (result)
         memcpy(connection.fault, fault, sizeof fault);
+    if (place.kind == PLACE_DEFAULT && connection.place.kind == PLACE_DEFAULT)
+        memcpy(connection.place.folder, place.folder, sizeof place.folder);
     connection.retry_at = 0;
     connection.launch_at = monotonic_ms() + RELAUNCH_MS;
     return result;
@@ -227,16 +248,17 @@ static int daemon_launch(void)
 
 static void search_try(int64_t now)
 {
-    bool system = connection.place.kind == PLACE_SYSTEM;
     int result = place_connect(&connection.place, connection.fault);
+    bool taken = connection.place.kind == PLACE_DEFAULT && (result == -EPERM || result == -ENOTDIR);
+    bool absent = result == -ECONNREFUSED || result == -ENOENT || taken;
     connection.retry_at = now + RETRY_MS;
     if (result >= 0) {
         connection.socket = result;
         hello_send();
-    } else if (result == -ECONNREFUSED && !system && now >= connection.launch_at) {
+    } else if (absent && connection.place.kind != PLACE_SYSTEM && now >= connection.launch_at) {
         if ((result = daemon_launch()))
             search_give_up(-result);
-    } else if (result != -ECONNREFUSED && result != -EAGAIN && !(system && result == -ENOENT)) {
+    } else if (!absent && result != -EAGAIN) {
         search_give_up(-result);
     }
 }
@@ -271,8 +293,8 @@ int64_t session_advance(struct pollfd *watch)
 
 static void welcome_note(const Ferry__Welcome *welcome)
 {
-    log_info(LOG_INIT, "%s the daemon at %s/%s.sock", session.epoch ? "reconnected to" : "connected to",
-             connection.place.folder, connection.place.name);
+    log_info(LOG_INIT, "%s the daemon at %s/%s", session.epoch ? "reconnected to" : "connected to",
+             connection.place.folder, place_file(&connection.place, "sock").text);
     session.connected = true;
     session.wanted = false;
     session.epoch++;

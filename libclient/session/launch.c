@@ -71,16 +71,18 @@ static int daemon_path(char path[PATH_MAX])
 
 static int daemon_spawn(const char *program, const struct place *place, int complaints, pid_t *child)
 {
-    const char *arguments[] = {program, "--detach", "--folder", place->folder, "--name", place->name, NULL};
+    /* The daemon finds the default folder itself, as it must again after a clean-up. */
+    const char *folder_option = place->kind == PLACE_DEFAULT ? NULL : "--folder";
+    const char *arguments[] = {program,       "--detach",    "--name", place->name,
+                               folder_option, place->folder, NULL};
     posix_spawn_file_actions_t actions;
     posix_spawnattr_t attributes;
-    sigset_t none, all;
-    sigemptyset(&none);
+    sigset_t all;
     sigfillset(&all);
     posix_spawnattr_init(&attributes);
     posix_spawnattr_setflags(&attributes,
                              POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF | POSIX_SPAWN_SETSID);
-    posix_spawnattr_setsigmask(&attributes, &none);
+    posix_spawnattr_setsigmask(&attributes, &all); /* until it is ready for a scheduler's signals */
     posix_spawnattr_setsigdefault(&attributes, &all);
     posix_spawn_file_actions_init(&actions);
     int error = posix_spawn_file_actions_adddup2(&actions, complaints, STDERR_FILENO);

@@ -3,6 +3,7 @@
 PREFIX ?= /usr/local
 SYSCONFDIR ?= $(if $(filter /usr /usr/,$(PREFIX)),/etc,$(PREFIX)/etc)
 VERSION := $(shell sed -n 's/^.define FERRY_VERSION "\(.*\)"/\1/p' ipc/version.h)
+PROTOCOL := $(shell sed -n 's/^.define PROTOCOL_VERSION //p' ipc/version.h)
 ROOT = $(DESTDIR)$(PREFIX)
 
 # Each is SOURCE:TARGET, with the target under the prefix. A source named *.in has its @WORDS@ filled in.
@@ -15,11 +16,14 @@ INSTALLED_TEXTS = \
 	scripts/packaging/ferryctl.bash:share/bash-completion/completions/ferryctl \
 	docs/man/ferryctl.1.in:share/man/man1/ferryctl.1 \
 	docs/man/ferryd.8.in:share/man/man8/ferryd.8 \
-	systemd/ferryd.socket:lib/systemd/system/ferryd.socket \
-	systemd/ferryd.service.in:lib/systemd/system/ferryd.service \
+	$(foreach unit,ferryd ferryd@,$(foreach kind,socket service, \
+		systemd/ferryd.$(kind).in:lib/systemd/system/$(unit).$(kind))) \
 	systemd/ferry.sysusers:lib/sysusers.d/ferry.conf
 INSTALLED_PROGRAMS = $(filter $(BUILD)/bin/%,$(PRODUCTS)) $(CLIENT_LIBRARIES)
-FILL = sed 's|@PREFIX@|$(PREFIX)|g; s|@SYSCONFDIR@|$(SYSCONFDIR)|g; s|@VERSION@|$(VERSION)|g'
+FILL = sed -e 's|@PREFIX@|$(PREFIX)|g; s|@SYSCONFDIR@|$(SYSCONFDIR)|g; s|@VERSION@|$(VERSION)|g'
+# ferryd@NAME runs a daemon of another version, kept under /opt/ferry/NAME, at the socket NAME.sock.
+FILL_OWN = $(FILL) -e 's|@UNIT@|ferryd|; s|@SOCKET@|ferryd.v$(PROTOCOL)|; s|@COMMAND@|$(PREFIX)/bin/ferryd --system|'
+FILL_OTHER = $(FILL) -e 's|@UNIT@|ferryd@%i|; s|@SOCKET@|%i|; s|@COMMAND@|/opt/ferry/%i/bin/ferryd --system --port 28471|'
 
 .PHONY: install install-built uninstall
 install: all
@@ -32,7 +36,10 @@ install-built:
 	@set -e; for link in $(CLIENT_LINKS:$(BUILD)/%=%); do cp -Pf $(BUILD)/$$link '$(ROOT)'/$$link; done
 	@set -e; for pair in $(INSTALLED_TEXTS); do \
 		install -D -m 644 $${pair%:*} '$(ROOT)'/$${pair#*:}; \
-		case $$pair in *.in:*) $(FILL) -i '$(ROOT)'/$${pair#*:};; esac; \
+		case $$pair in \
+		*.in:*@.*) $(FILL_OTHER) -i '$(ROOT)'/$${pair#*:};; \
+		*.in:*) $(FILL_OWN) -i '$(ROOT)'/$${pair#*:};; \
+		esac; \
 	done
 	@test -e '$(DESTDIR)$(SYSCONFDIR)/ferry/ferryd.conf' || \
 		install -D -m 644 systemd/ferryd.conf '$(DESTDIR)$(SYSCONFDIR)/ferry/ferryd.conf'

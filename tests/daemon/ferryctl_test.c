@@ -43,7 +43,7 @@ Test(ctl, mistakes_are_named_and_no_daemon_is_started)
     outcome_check(ferryctl("buffers", "--comm", "12z"), 2, "not `12z`");
     outcome_check(ferryctl("status", "--socket", "x"), 1, ".sock file");
     outcome_check(ferryctl("status"), 1, "no daemon listens at");
-    CHECK(access(sandbox_path("ferryd.lock").text, F_OK) != 0);
+    CHECK(access(sandbox_path("ferryd" PROTOCOL_SUFFIX ".lock").text, F_OK) != 0);
 }
 
 Test(ctl, an_idle_daemon_has_empty_listings)

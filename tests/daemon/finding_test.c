@@ -1,4 +1,4 @@
-/* Finding and starting a private daemon, and when it exits. */
+/* Finding and starting a private daemon, and its exit when idle. */
 #include "tests/daemon/fixture.h"
 
 #include "ipc/place.h"
@@ -35,7 +35,7 @@ Test(finding, racing_ranks_share_one_daemon)
 Test(finding, a_stale_socket_is_replaced)
 {
     daemon_end(daemon_start(NULL), SIGKILL);
-    CHECK(!access(sandbox_path("ferryd.sock").text, F_OK));
+    CHECK(!access(sandbox_path("ferryd" PROTOCOL_SUFFIX ".sock").text, F_OK));
     job_run(4, race, NULL);
 }
 
@@ -93,27 +93,10 @@ Test(finding, a_daemon_exits_10_s_after_its_last_client_and_an_unused_id_keeps_i
     pid_t idle = ferryctl_daemon_pid();
     CHECK_EVENTUALLY(!process_alive(idle), 10 + SOON);
     CHECK(clock_now() - before > 9.9);
-    CHECK(access(sandbox_path("ferryd.sock").text, F_OK) != 0);
+    CHECK(access(sandbox_path("ferryd" PROTOCOL_SUFFIX ".sock").text, F_OK) != 0);
     CHECK(process_alive(kept));
     job_post(holder, 1);
     job_finish(holder);
-}
-
-static void remove_folder(struct rank *rank)
-{
-    struct path folder = sandbox_path("");
-    struct member *member = join_all(rank);
-    pid_t daemon = ferryctl_daemon_pid();
-    sandbox_close();
-    CHECK_EVENTUALLY(!process_alive(daemon), 5);
-    clock_sleep(0.1);
-    CHECKF(access(folder.text, F_OK) != 0, "the rank made the folder again");
-    member_free(member, false);
-}
-
-Test(finding, a_daemon_exits_when_its_folder_is_removed)
-{
-    job_run(1, remove_folder, NULL);
 }
 
 static void own_daemon(struct rank *rank)
@@ -144,8 +127,15 @@ Test(finding, each_host_id_and_slurm_step_has_its_own_daemon)
     CHECK_EQ(command.status, 1);
     CHECK_CONTAINS(command.err, "--socket chooses another");
     command_free(&command);
-    command = ferryctl("status", "--socket", sandbox_path("ferryd+host=a+step=77.0.sock").text);
+    command =
+        ferryctl("status", "--socket", sandbox_path("ferryd+host=a+step=77.0" PROTOCOL_SUFFIX ".sock").text);
     CHECK_CONTAINS(command.out, "host              a\n");
+    command_free(&command);
+    command = ferryctl("status", "--socket", sandbox_path("ferryd+host=b+step=77.0.sock").text);
+    CHECK_CONTAINS(command.out, "host              b\n");
+    command_free(&command);
+    command = ferryctl("status", "--socket", sandbox_path("ferryd.v99.sock").text);
+    CHECK_CONTAINS(command.err, "another version of the protocol");
     command_free(&command);
 }
 
@@ -168,9 +158,9 @@ static void bad_folders(struct rank *rank)
     CHECK_FAILS(unique_id_make(&id), ncclSystemError, "missing/folder: No such file or directory");
 
     setting_put("FERRY_RUNTIME_DIR", sandbox_dir());
-    CHECK(!mkdir(sandbox_path("ferryd.lock").text, 0700));
-    CHECK_FAILS(unique_id_make(&id), ncclSystemError, "ferryd.lock: Is a directory");
-    CHECK(!rmdir(sandbox_path("ferryd.lock").text));
+    CHECK(!mkdir(sandbox_path("ferryd" PROTOCOL_SUFFIX ".lock").text, 0700));
+    CHECK_FAILS(unique_id_make(&id), ncclSystemError, "ferryd" PROTOCOL_SUFFIX ".lock: Is a directory");
+    CHECK(!rmdir(sandbox_path("ferryd" PROTOCOL_SUFFIX ".lock").text));
     CHECK_OK(unique_id_make(&id));
 }
 
@@ -200,5 +190,5 @@ Test(finding, a_second_daemon_leaves_the_first_alone)
     CHECK_CONTAINS(command.err, "another daemon already has");
     command_free(&command);
     daemon_end(first, SIGTERM);
-    CHECK(access(sandbox_path("ferryd.sock").text, F_OK) != 0);
+    CHECK(access(sandbox_path("ferryd" PROTOCOL_SUFFIX ".sock").text, F_OK) != 0);
 }

@@ -37,8 +37,9 @@ static void watch_end(void)
                      SOON);
     CHECK_EQ(report_get(watched.bystander, FERRY__QUERY__SUBJECT__STATUS)->status->comms, 1);
     CHECK_EVENTUALLY(process_usage(watched.pid).descriptors <= watched.descriptors, SOON);
+    CHECK(!close(watched.bystander));
     daemon_end(watched.pid, SIGTERM);
-    char *log = file_read(sandbox_path("ferryd.log").text);
+    char *log = file_read(sandbox_path("ferryd" PROTOCOL_SUFFIX ".log").text);
     CHECKF(log && !strstr(log, "Sanitizer"), "%s", log);
     free(log);
 }

@@ -16,7 +16,7 @@ static void carry_on(struct rank *rank)
     for (int round = 0; round < 2; round++) {
         exchange_check(member, rank->index, rank->count, round);
         if (rank->index == 0) {
-            daemon_end(ferryctl_daemon_pid(), round ? SIGTERM : SIGKILL);
+            daemon_end(ferryctl_daemon_pid(), SIGKILL);
             CHECK_EVENTUALLY(status_number("ranks") == rank->count, SOON);
             CHECK_FAILS(join_try(&used, 0, rank->count, NULL), ncclInvalidUsage, "already formed");
         }
@@ -38,7 +38,7 @@ Test(restart, communicators_reappear_and_ids_stay_good)
 static int outage_begin(void)
 {
     pid_t daemon = ferryctl_daemon_pid();
-    struct path lock = sandbox_path("ferryd.lock"), other = sandbox_path("other.lock");
+    struct path lock = sandbox_path("ferryd" PROTOCOL_SUFFIX ".lock"), other = sandbox_path("other.lock");
     int fd = open(other.text, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
     CHECK(fd >= 0 && !flock(fd, LOCK_EX) && !kill(daemon, SIGSTOP) && !rename(other.text, lock.text));
     daemon_end(daemon, SIGKILL);

@@ -76,13 +76,15 @@ Test(limits, ranks_of_a_communicator_and_of_its_node)
 
 Test(limits, peers_of_a_roster)
 {
-    Ferry__Peer peer = FERRY__PEER__INIT, *peers[LIMIT_LOCAL_RANKS + 1];
+    Ferry__Peer list[LIMIT_LOCAL_RANKS + 1], *peers[LIMIT_LOCAL_RANKS + 1];
     Ferry__Roster roster = FERRY__ROSTER__INIT;
     Ferry__Join join = wire_join(node);
-    peer.process = 1;
-    peer.host = "";
-    for (size_t at = 0; at <= LIMIT_LOCAL_RANKS; at++)
-        peers[at] = &peer;
+    for (uint32_t at = 0; at <= LIMIT_LOCAL_RANKS; at++) {
+        ferry__peer__init(peers[at] = &list[at]);
+        list[at].process = 1;
+        list[at].host = "";
+        list[at].rank = at;
+    }
     roster.key = join.secret;
     roster.peers = peers;
     join.roster = &roster;

@@ -32,7 +32,7 @@ TestSuite(peers, .timeout = TEST_SECONDS, .init = peers_open);
 
 static bool log_has(const char *text)
 {
-    char *log = file_read(sandbox_path("ferryd.log").text);
+    char *log = file_read(sandbox_path("ferryd" PROTOCOL_SUFFIX ".log").text);
     bool has = strstr(log, text);
     free(log);
     return has;

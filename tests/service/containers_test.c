@@ -61,6 +61,12 @@ Test(containers, a_daemon_in_its_own_pid_namespace_reports_a_death)
     CHECK_CONTAINS(shell(0, "cat output0"), "died");
 }
 
+Test(containers, another_user_who_takes_the_default_folders_name_blocks_no_job)
+{
+    shell(0, "cp \"$SOURCES/tests/service/squatter\" . && for kind in folder file link; do " CONTAINER
+             " \"$PWD\" ./squatter $kind || exit; done");
+}
+
 /* Returns the pid of the pod's first process, its daemon. */
 static long pod_start(int pod, const char *settings)
 {

@@ -111,7 +111,7 @@ Test(ctl, drain_waits_for_a_job_across_nodes_and_not_for_one_within)
 Test(ctl, doctor_names_faults_with_their_remedies_and_starts_no_daemon)
 {
     CHECK_CONTAINS(shell(0, "ferryctl doctor"), "a job starts a private one");
-    CHECK(access("ferryd.lock", F_OK) != 0);
+    CHECK(access("ferryd" PROTOCOL_SUFFIX ".lock", F_OK) != 0);
     CHECK_CONTAINS(shell(1, "FERRY_BACKEND=abacus ferryctl doctor"), "FERRY_BACKEND=abacus");
     CHECK_CONTAINS(shell(1, "ferryctl doctor --socket absent.sock"), "no daemon listens");
     CHECK_CONTAINS(shell(0, "ulimit -n 512; ferryctl doctor"), "-> raise `ulimit -Hn`");

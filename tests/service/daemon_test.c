@@ -38,7 +38,7 @@ static void id_hold(struct rank *rank)
 
 Test(daemon, takes_a_passed_socket_feeds_the_watchdog_and_reloads_only_when_idle)
 {
-    int listener = listener_make("ferryd.sock", SOCK_SEQPACKET);
+    int listener = listener_make("ferryd" PROTOCOL_SUFFIX ".sock", SOCK_SEQPACKET);
     shell_start("cat <&%d >notices", listener_make("notify", SOCK_DGRAM));
     struct job *job = job_start(&(struct job_options){.ranks = 1, .body = id_hold});
     pid_t daemon = activated_start(listener);
@@ -62,7 +62,7 @@ Test(daemon, takes_a_passed_socket_feeds_the_watchdog_and_reloads_only_when_idle
 
 Test(daemon, refuses_a_socket_of_the_wrong_type)
 {
-    CHECK_EQ(shell_wait(activated_start(listener_make("ferryd.sock", SOCK_STREAM))), 1);
+    CHECK_EQ(shell_wait(activated_start(listener_make("ferryd" PROTOCOL_SUFFIX ".sock", SOCK_STREAM))), 1);
     CHECK_CONTAINS(shell(0, "cat error"), "ListenSequentialPacket=");
 }
 

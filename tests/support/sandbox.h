@@ -3,6 +3,8 @@
 
 #include <limits.h>
 
+#include "ipc/version.h"
+
 struct path {
     char text[PATH_MAX];
 };

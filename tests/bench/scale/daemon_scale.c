@@ -21,6 +21,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "ipc/version.h"
 #include "libclient/session/regions.h"
 #include "tests/support/clock.h"
 
@@ -200,9 +201,9 @@ static void folder_remove(void)
     if (getpid() != parent) {
         kill(parent, SIGUSR1);
     } else if (chdir(folder) == 0) {
-        unlink("ferryd.sock");
-        unlink("ferryd.lock");
-        unlink("ferryd.log");
+        unlink("ferryd" PROTOCOL_SUFFIX ".sock");
+        unlink("ferryd" PROTOCOL_SUFFIX ".lock");
+        unlink("ferryd" PROTOCOL_SUFFIX ".log");
         rmdir(folder);
     }
 }
