@@ -88,6 +88,11 @@ Test(install, nothing_is_shadowed_settings_are_kept_and_uninstall_removes_the_re
 Test(install, the_units_are_valid_and_score_2_or_better)
 {
     program_require("systemd-analyze");
+    shell(
+        0,
+        "cd prefix/lib/systemd/system && grep '=/run/ferry/ferryd" PROTOCOL_SUFFIX ".sock$' ferryd.socket && "
+        "grep '=/run/ferry/%%i.sock$' ferryd@.socket && grep '^Requires=ferryd@%%i.socket' ferryd@.service");
+    shell(0, "sed -i \"s|=/opt/ferry/%%i/|=$PWD/prefix/|\" prefix/lib/systemd/system/ferryd@.service");
     cr_assert_str_empty(
         shell(0, "systemd-analyze verify --man=no --recursive-errors=no prefix/lib/systemd/system/*"));
     shell(0,
