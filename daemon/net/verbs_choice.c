@@ -8,14 +8,15 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* An entry reads NAME[:PORT[:RAIL[:PLANE]]], and the last two mean nothing here. */
+/* An entry reads NAME[:PORT[:RAIL[:PLANE]]], and the last two mean nothing here. Port -1 is any. */
 static bool entry_matches(const char *entry, bool exact, const char *device, unsigned port)
 {
     size_t length = strcspn(entry, ":,");
     if (strncmp(entry, device, length) != 0 || (exact && device[length]))
         return false;
     const char *number = entry + length + (entry[length] == ':');
-    return !strcspn(number, ":,") || strtoul(number, NULL, 10) == port;
+    long wanted = strcspn(number, ":,") ? strtol(number, NULL, 10) : -1;
+    return wanted == -1 || wanted == port;
 }
 
 bool hca_filter_admits(const char *filter, const char *device, unsigned port)
@@ -34,27 +35,36 @@ bool hca_filter_admits(const char *filter, const char *device, unsigned port)
     return excludes || empty;
 }
 
-/* InfiniBand's entries are all alike, so its first is chosen. */
-static int gid_merit(const struct ibv_gid_entry *entry)
+/* In falling weight: the range, the version of RoCE, a routable address, and its family. InfiniBand's entries
+ * are all alike, so its first is chosen. */
+static int gid_merit(const struct ibv_gid_entry *entry, const struct gid_preference *preference)
 {
     struct in6_addr address;
     memcpy(&address, entry->gid.raw, sizeof address);
-    if (entry->gid_type != IBV_GID_TYPE_ROCE_V2)
+    if (entry->gid_type == IBV_GID_TYPE_IB)
         return 0;
-    if (IN6_IS_ADDR_V4MAPPED(&address))
-        return address.s6_addr[12] == 169 && address.s6_addr[13] == 254 ? 1 : 3;
-    return IN6_IS_ADDR_LINKLOCAL(&address) ? 1 : 2;
+    bool is_four = IN6_IS_ADDR_V4MAPPED(&address);
+    bool routable =
+        is_four ? address.s6_addr[12] != 169 || address.s6_addr[13] != 254 : !IN6_IS_ADDR_LINKLOCAL(&address);
+    return 8 * subnet_contains(&preference->range, address.s6_addr) +
+           4 * ((entry->gid_type == IBV_GID_TYPE_ROCE_V1) == preference->roce_v1) + 2 * routable +
+           (routable && is_four != preference->ipv6);
 }
 
+/* NCCL ignores the index on InfiniBand, so scripts that serve both fabrics name one that is not there. */
 const struct ibv_gid_entry *gid_choose(const struct ibv_gid_entry *table, size_t count, unsigned port,
-                                       int wanted)
+                                       const struct gid_preference *preference)
 {
     const struct ibv_gid_entry *best = NULL;
-    for (const struct ibv_gid_entry *entry = table; entry < table + count; entry++)
-        if (entry->port_num == port && (wanted < 0 || entry->gid_index == (unsigned)wanted) &&
-            (!best || gid_merit(entry) > gid_merit(best)))
+    for (const struct ibv_gid_entry *entry = table; entry < table + count; entry++) {
+        if (entry->port_num != port)
+            continue;
+        if (preference->index >= 0 && entry->gid_index == (unsigned)preference->index)
+            return entry;
+        if (!best || gid_merit(entry, preference) > gid_merit(best, preference))
             best = entry;
-    return best;
+    }
+    return best && (preference->index < 0 || best->gid_type == IBV_GID_TYPE_IB) ? best : NULL;
 }
 
 /* Distance. A device's real path lists the bridges above it: /sys/devices/pci0000:00/0000:00:01.1/... */

@@ -6,12 +6,20 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "ipc/subnet.h"
+
 /* Whether NCCL_IB_HCA, which may be NULL, lets a job use a device's port. */
 bool hca_filter_admits(const char *filter, const char *device, unsigned port);
 
-/* The port's entry with the index `wanted`, or if that is negative the most routable one. NULL if none. */
+struct gid_preference {
+    int index;           /* negative for the best by the rest */
+    struct subnet range; /* zeros for any */
+    bool ipv6, roce_v1;
+};
+
+/* The port's entry that suits best, or NULL if it has none, or on RoCE none with that index. */
 const struct ibv_gid_entry *gid_choose(const struct ibv_gid_entry *table, size_t count, unsigned port,
-                                       int wanted);
+                                       const struct gid_preference *preference);
 
 enum { MOST_CANDIDATES = 256 };
 

@@ -152,7 +152,7 @@ static void devices_scan(void)
 
 /* Describing and choosing. */
 
-static bool gid_read(const struct jack *jack, int wanted, struct jack_state *state)
+static bool gid_read(const struct jack *jack, const struct gid_preference *wanted, struct jack_state *state)
 {
     size_t most = (size_t)state->attributes.gid_tbl_len * jack->device->limits.phys_port_cnt + 1;
     struct ibv_gid_entry *table = must_alloc(most * sizeof *table);
@@ -166,7 +166,8 @@ static bool gid_read(const struct jack *jack, int wanted, struct jack_state *sta
 }
 
 /* Returns NULL, or what keeps ranks from using it, in words that follow its name. */
-static const char *jack_inspect(const struct jack *jack, int gid_index, struct jack_state *state)
+static const char *jack_inspect(const struct jack *jack, const struct gid_preference *gid,
+                                struct jack_state *state)
 {
     const struct device *device = jack->device;
     memset(state, 0, sizeof *state);
@@ -174,9 +175,9 @@ static const char *jack_inspect(const struct jack *jack, int gid_index, struct j
         return "does not answer: see the kernel's log";
     if (state->attributes.state != IBV_PORT_ACTIVE)
         return "is down: check its cable, its interface and the subnet manager";
-    if (!gid_read(jack, gid_index, state))
-        return gid_index < 0 ? "has no GID: give its interface an address"
-                             : "has no GID at NCCL_IB_GID_INDEX: unset that, or see `ibv_devinfo -v`";
+    if (!gid_read(jack, gid, state))
+        return gid->index < 0 ? "has no GID: give its interface an address"
+                              : "has no GID at NCCL_IB_GID_INDEX: unset that, or see `ibv_devinfo -v`";
     if (device->context->device->transport_type != IBV_TRANSPORT_IB ||
         device->limits.atomic_cap == IBV_ATOMIC_NONE)
         return "lacks reliable connections with atomics: set NCCL_IB_DISABLE=1";
@@ -214,7 +215,7 @@ size_t jacks_describe(struct nic *nics, size_t most)
         if (jack->device->dead || count == most)
             continue;
         struct jack_state state;
-        jack_inspect(jack, -1, &state);
+        jack_inspect(jack, &(struct gid_preference){.index = -1}, &state);
         jack_describe(jack, &state, &nics[count++]);
     }
     return count;
@@ -251,6 +252,7 @@ struct jack *jack_choose(const struct port_request *request, int gid_index, stru
                          char *fault)
 {
     const char *filter = port_setting(request, "NCCL_IB_HCA");
+    struct gid_preference gid = {.index = gid_index};
     struct jack *usable[MOST_CANDIDATES], *jack;
     struct candidate candidates[MOST_CANDIDATES];
     static struct jack_state states[MOST_CANDIDATES];
@@ -261,7 +263,7 @@ struct jack *jack_choose(const struct port_request *request, int gid_index, stru
         if (jack->device->dead || count == MOST_CANDIDATES ||
             !hca_filter_admits(filter, jack->device->name, jack->number))
             continue;
-        const char *flaw = jack_inspect(jack, gid_index, &states[count]);
+        const char *flaw = jack_inspect(jack, &gid, &states[count]);
         if (flaw && !*fault)
             snprintf(fault, LIMIT_REASON_BYTES, "%s %s", jack->name, flaw);
         if (flaw)

@@ -19,7 +19,7 @@ static ncclResult_t parent_hold(struct ncclComm *parent, const char *call, ncclC
         TRY(config_read(given, call, config));
     TRY(comm_hold_formed(parent, call));
     if (!given)
-        *config = parent->config;
+        config_inherit(&parent->config, config);
     if (parent->phase != PHASE_FINALIZED)
         return ncclSuccess;
     comm_release(parent);

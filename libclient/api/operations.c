@@ -5,6 +5,7 @@
 #include "libclient/comm/report.h"
 #include "libclient/error.h"
 #include "libclient/plan/network.h"
+#include "libclient/runtime/runtime.h"
 
 /* The arguments of any of them. Those that a function lacks are 0. */
 struct call {
@@ -44,18 +45,30 @@ static ncclResult_t call_check_values(const struct call *call)
     return ncclSuccess;
 }
 
+static ncclResult_t buffer_check(const struct call *call, const void *buffer, const char *name)
+{
+    if (!buffer)
+        return error_set(ncclInvalidArgument, "%s: %s is NULL", call->name, name);
+    if (runtime_cannot_reach(buffer))
+        return error_set(
+            ncclInvalidArgument,
+            "%s: %s %p is not host memory, and Ferry runs on its host back end; for device memory, "
+            "set FERRY_BACKEND to hip or cuda",
+            call->name, name, buffer);
+    return ncclSuccess;
+}
+
 static ncclResult_t call_check_buffers(const struct call *call, const struct signature *signature)
 {
     const struct ncclComm *comm = call->comm;
-    const char *missing = NULL;
 
-    if (!call->in && signature_input_bytes(signature, (uint32_t)comm->ranks, (uint32_t)comm->rank))
-        missing = "sendbuff";
-    else if (!call->out && signature_output_bytes(signature, (uint32_t)comm->ranks, (uint32_t)comm->rank))
-        missing = "recvbuff";
-    else if (!call->bias && call->kind == OPERATION_ALL_REDUCE_BIAS && call->count)
-        missing = "acc";
-    return missing ? error_set(ncclInvalidArgument, "%s: %s is NULL", call->name, missing) : ncclSuccess;
+    if (signature_input_bytes(signature, (uint32_t)comm->ranks, (uint32_t)comm->rank))
+        TRY(buffer_check(call, call->in, "sendbuff"));
+    if (signature_output_bytes(signature, (uint32_t)comm->ranks, (uint32_t)comm->rank))
+        TRY(buffer_check(call, call->out, "recvbuff"));
+    if (call->kind == OPERATION_ALL_REDUCE_BIAS && call->count)
+        TRY(buffer_check(call, call->bias, "acc"));
+    return ncclSuccess;
 }
 
 static void call_log(const struct call *call, const struct work *work)

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "ipc/log.h"
+#include "ipc/settings.h"
 #include "libclient/api/register.h"
 #include "libclient/comm/group.h"
 #include "libclient/error.h"
@@ -41,6 +42,7 @@ static ncclResult_t window_call_add(ncclComm_t comm, void *buff, size_t size, nc
         return ncclSuccess;
     }
 
+    setting_refresh(SETTING_NCCL_ELASTIC_BUFFER_REGISTER);
     struct window_call *window = malloc(sizeof(*window));
     if (!window)
         return group_note(error_from_errno("cannot allocate a window"));

@@ -236,8 +236,8 @@ ncclResult_t fabric_connect(struct ncclComm *comm, const struct tuning *tuning,
         return arenas_place_on_host(comm);
 
     if (policy->forbidden_by >= 0 && comm->local_ranks > 1)
-        snprintf(fabric->no_peer_access, sizeof fabric->no_peer_access, "NCCL_P2P_DISABLE is set on rank %d",
-                 policy->forbidden_by);
+        snprintf(fabric->no_peer_access, sizeof fabric->no_peer_access,
+                 "NCCL_P2P_DISABLE is set on rank %d, or NCCL_P2P_LEVEL is LOC", policy->forbidden_by);
     else
         TRY(arenas_place(comm, BLOCK_ON_DEVICE, fabric->no_peer_access, sizeof fabric->no_peer_access));
     return fabric->no_peer_access[0] ? arenas_fall_back(comm, policy) : ncclSuccess;

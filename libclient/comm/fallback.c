@@ -7,26 +7,26 @@
 
 #include "ipc/log.h"
 #include "ipc/settings.h"
+#include "libclient/comm/transport_choice.h"
 #include "libclient/error.h"
+#include "libclient/runtime/runtime.h"
 
-ncclResult_t fallback_check_filter(const struct member *member)
-{
-    int lack;
-    const char *remark = network_probe_remark(member, &lack);
-    return lack == ENXIO ? error_set(ncclInvalidUsage, "%s", remark) : ncclSuccess;
-}
-
-static ncclResult_t tcp_explain(const struct member *member)
+static ncclResult_t tcp_explain(const struct ncclComm *comm)
 {
     static atomic_bool warned;
     int lack;
-    const char *remark = network_probe_remark(member, &lack);
+    const char *remark = network_probe_remark(comm->member, &lack);
     const char *reason =
         lack ? remark
              : "another rank can use no RDMA NIC: run `ferryctl nics` on each node, and give all "
-               "ranks the same NCCL_IB_ settings";
+               "ranks the same NCCL_NET and NCCL_IB_ settings";
+    bool required = setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_RDMA;
 
-    if (setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_RDMA)
+    if (transport_demanded(&comm->config) == DEMAND_TCP)
+        return required ? error_set(ncclInvalidUsage, "FERRY_REQUIRE asks for rdma, but %s is %s",
+                                    comm->config.network_source, comm->config.network)
+                        : ncclSuccess;
+    if (required)
         return error_set(ncclSystemError, "FERRY_REQUIRE asks for rdma, but %s", reason);
     if (lack != ENODEV && !atomic_exchange(&warned, true))
         log_always("data between nodes goes over TCP, because %s.", reason);
@@ -47,11 +47,18 @@ static ncclResult_t staging_explain(const struct network_info *info)
     return ncclSuccess;
 }
 
-ncclResult_t fallback_check(const struct member *member, const struct network_info *info, bool on_gpu)
+ncclResult_t fallback_check(const struct ncclComm *comm, struct network_info *info)
 {
     if (info->transport == TRANSPORT_TCP)
-        TRY(tcp_explain(member));
-    return on_gpu && !info->reaches_gpu ? staging_explain(info) : ncclSuccess;
+        TRY(tcp_explain(comm));
+    if (!comm->device->is_gpu)
+        return ncclSuccess;
+    if (setting_int(SETTING_NCCL_NET_GDR_LEVEL) != PATH_LEVEL_NONE)
+        return info->reaches_gpu ? ncclSuccess : staging_explain(info);
+    info->reaches_gpu = false;
+    if (setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_GDR)
+        return error_set(ncclInvalidUsage, "FERRY_REQUIRE asks for gdr, but NCCL_NET_GDR_LEVEL forbids it");
+    return ncclSuccess;
 }
 
 ncclResult_t fallback_check_dmabuf(void)

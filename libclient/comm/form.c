@@ -7,15 +7,14 @@
 #include "ipc/log.h"
 #include "ipc/settings.h"
 #include "libclient/comm/fabric.h"
-#include "libclient/comm/fallback.h"
 #include "libclient/comm/report.h"
+#include "libclient/comm/transport_choice.h"
 #include "libclient/comm/unread.h"
 #include "libclient/error.h"
 #include "libclient/exec/gpu_share.h"
 #include "libclient/gin/switches.h"
 #include "libclient/registry/window.h"
 #include "libclient/runtime/gpu.h"
-#include "libclient/session/network.h"
 
 /* A GPU's cache holds this much staging beside the buffers that pass through it. */
 enum { CACHED_SLOT_BYTES = 16 << 20 };
@@ -29,7 +28,7 @@ struct identity {
     uint32_t gpu_sharers; /* in the parent */
     bool forbids_peer_access, requires_peer_access, forbids_gin;
     char windows_off_by[24]; /* a setting's name, or empty */
-    uint32_t transports;
+    struct transport_offer network;
     struct tuning tuning;
 };
 
@@ -42,7 +41,8 @@ static void identity_make(const struct ncclComm *comm, struct identity *own)
     memcpy(own->uuid, device->uuid, sizeof own->uuid);
     own->multiprocessors = (uint32_t)device->multiprocessors;
     own->gpu_sharers = comm->gpu_sharers;
-    own->forbids_peer_access = setting_int(SETTING_NCCL_P2P_DISABLE);
+    own->forbids_peer_access =
+        setting_int(SETTING_NCCL_P2P_DISABLE) || setting_int(SETTING_NCCL_P2P_LEVEL) == PATH_LEVEL_NONE;
     own->requires_peer_access = setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_P2P;
     own->forbids_gin = gin_switched_off();
     if (windows_switched_off_by())
@@ -141,11 +141,11 @@ static ncclResult_t identities_reconcile(struct ncclComm *comm, const struct exc
         TRY(identity_check(comm, all, rank));
 
     *tuning = tuning_of(comm, all, 0);
-    *policy = (struct access_policy){.forbidden_by = -1, .gin_off_by = -1, .transports = UINT32_MAX};
+    *policy = (struct access_policy){.forbidden_by = -1, .gin_off_by = -1};
+    TRY(transport_offers_reconcile(comm, all, offsetof(struct identity, network), &policy->transports));
     for (int rank = comm->ranks - 1; rank >= 0; rank--) {
         struct tuning theirs = tuning_of(comm, all, rank);
         tuning_lower(tuning, &theirs);
-        policy->transports &= identity_of(all, rank)->transports;
         policy->required |= identity_of(all, rank)->requires_peer_access;
         if (identity_of(all, rank)->forbids_peer_access)
             policy->forbidden_by = rank;
@@ -239,11 +239,7 @@ static ncclResult_t comm_set_up(struct ncclComm *comm)
 
     memset(&own, 0, sizeof own);
     identity_make(comm, &own);
-    ncclResult_t result = ncclSuccess;
-    if (member_nodes(comm->member) > 1)
-        result = network_probe(comm->member, comm->config.traffic_class, &own.transports);
-    if (result == ncclSuccess)
-        result = fallback_check_filter(comm->member);
+    ncclResult_t result = transport_offer_make(comm, &own.network);
     TRY(comm_agree(comm, result, &(struct share){.data = &own, .size = sizeof own}, &all));
     result = identities_reconcile(comm, all, &tuning, &policy);
     exchange_free(all);
@@ -269,6 +265,9 @@ static void comm_log_formed(const struct ncclComm *comm, double joining, double 
              "comm %p lanes %u, arena %u KiB, packets up to %u bytes; joined in %.1f ms, set up in %.1f ms",
              (const void *)comm, comm->planner->tuning.lanes, comm->planner->layout.bytes / 1024,
              comm->planner->tuning.packet_bytes, joining, setting_up);
+    if (comm->config.min_blocks > 1 || comm->config.max_blocks < INT_MAX)
+        log_info(LOG_INIT, "comm %p asks for from %d to %d thread blocks", (const void *)comm,
+                 comm->config.min_blocks, comm->config.max_blocks);
     if (device->is_gpu)
         gpu_kernels_log(device);
 }

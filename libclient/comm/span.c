@@ -58,7 +58,7 @@ ncclResult_t span_connect(struct span *span, struct ncclComm *comm, uint32_t tra
     const struct topology *topology = &span->planner.topology;
 
     TRY(network_open(comm->member, transports, &span->info));
-    TRY(fallback_check(comm->member, &span->info, comm->device->is_gpu));
+    TRY(fallback_check(comm, &span->info));
     TRY(pages_open_key(comm->member, span->device, KEY_ARENA, "ferry-network", span->planner.arena_bytes,
                        &span->arena));
     TRY(pages_open_queue(comm->member, span->device, &span->queue, &engine->queue));

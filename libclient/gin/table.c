@@ -8,6 +8,7 @@
 #include "libclient/comm/birth.h"
 #include "libclient/comm/fallback.h"
 #include "libclient/comm/report.h"
+#include "libclient/comm/transport_choice.h"
 #include "libclient/gin/switches.h"
 #include "libclient/memory/reaper.h"
 
@@ -116,18 +117,14 @@ static void group_free(struct gin_group *group)
 /* The transports that every rank has. */
 static ncclResult_t transports_agree(struct ncclComm *comm, uint32_t *transports)
 {
-    uint32_t own = 0;
+    struct transport_offer own = {0};
     struct exchange *all;
 
-    ncclResult_t result = network_probe(comm->member, comm->config.traffic_class, &own);
-    if (result == ncclSuccess)
-        result = fallback_check_filter(comm->member);
+    ncclResult_t result = transport_offer_make(comm, &own);
     TRY(comm_agree(comm, result, &(struct share){.data = &own, .size = sizeof own}, &all));
-    for (int rank = 0; rank < comm->ranks; rank++)
-        own &= *(const uint32_t *)exchange_share(all, rank)->data;
+    result = transport_offers_reconcile(comm, all, 0, transports);
     exchange_free(all);
-    *transports = own;
-    return ncclSuccess;
+    return result;
 }
 
 static ncclResult_t group_form(struct gin_group *group, const ncclUniqueId *id)
@@ -137,11 +134,10 @@ static ncclResult_t group_form(struct gin_group *group, const ncclUniqueId *id)
     uint32_t transports = 0;
 
     TRY(comm_meet(comm, id, runtime_current_device(&comm->device)));
-    if (member_nodes(comm->member) > 1)
-        TRY(transports_agree(comm, &transports));
+    TRY(transports_agree(comm, &transports));
     ncclResult_t result = network_open(comm->member, transports, &info);
     if (result == ncclSuccess && info.transport != TRANSPORT_LOCAL)
-        result = fallback_check(comm->member, &info, comm->device->is_gpu);
+        result = fallback_check(comm, &info);
     TRY(comm_agree(comm, result, NULL, NULL));
     group->exposer = (struct exposer){comm->member, comm->device, info.reaches_gpu, {0}};
     /* The application's kernels may wait for what the service thread serves, so that must not wait for them.

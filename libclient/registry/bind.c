@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "ipc/log.h"
+#include "ipc/settings.h"
 #include "kernels/task.h"
 #include "libclient/registry/captures.h"
 #include "libclient/registry/handles.h"
@@ -71,6 +72,16 @@ static void reuse_log(const struct registry *registry, const struct region *regi
              segments_spanned(&region->range, (uintptr_t)address, (uintptr_t)address + size));
 }
 
+/* Only the process's first capture reads the environment. */
+static bool captures_register(void)
+{
+    setting_refresh(SETTING_NCCL_GRAPH_REGISTER);
+    if (!setting_int(SETTING_NCCL_GRAPH_REGISTER))
+        return false;
+    setting_refresh(SETTING_NCCL_LOCAL_REGISTER);
+    return setting_int(SETTING_NCCL_LOCAL_REGISTER);
+}
+
 static struct region_id buffer_bind(struct registry *registry, struct work *work, const void *address,
                                     uint64_t size, struct capture *capture)
 {
@@ -83,7 +94,7 @@ static struct region_id buffer_bind(struct registry *registry, struct work *work
     if (region && region->exposure && (work->is_remote || work_family(work) == FAMILY_COLLECTIVE) &&
         log_enabled(LOG_REG))
         reuse_log(registry, region, "NET", address, size);
-    if (!region && capture && registry->watches_captures)
+    if (!region && capture && registry->watches_captures && captures_register())
         region = launch_register(registry, address, size);
 
     bool held = region != NULL;

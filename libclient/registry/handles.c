@@ -125,8 +125,11 @@ ncclResult_t handle_window_part(struct registry *registry, const char *call, con
 
 static const char *buffer_switched_off(const struct region *region)
 {
+    setting_refresh(SETTING_NCCL_LOCAL_REGISTER);
     if (!setting_int(SETTING_NCCL_LOCAL_REGISTER))
         return "NCCL_LOCAL_REGISTER is 0";
+    if (region->range.segment_count > 1)
+        setting_refresh(SETTING_NCCL_MULTI_SEGMENT_REGISTER);
     if (region->range.segment_count > 1 && !setting_int(SETTING_NCCL_MULTI_SEGMENT_REGISTER))
         return "it spans several segments, and NCCL_MULTI_SEGMENT_REGISTER is 0";
     return NULL;

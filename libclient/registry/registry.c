@@ -1,7 +1,6 @@
 /* Opens and closes registries, and does the chores that concern all of a process's. */
 #include <stdlib.h>
 
-#include "ipc/settings.h"
 #include "libclient/error.h"
 #include "libclient/memory/heap.h"
 #include "libclient/registry/captures.h"
@@ -83,8 +82,7 @@ ncclResult_t registry_open(const struct registry_setup *setup, struct registry *
     *made = (struct registry){
         .setup = *setup,
         .watches_captures =
-            setup->device->is_gpu && (setup->exposer || (setup->ranks > 1 && !setup->no_peer_access)) &&
-            setting_int(SETTING_NCCL_GRAPH_REGISTER) && setting_int(SETTING_NCCL_LOCAL_REGISTER),
+            setup->device->is_gpu && (setup->exposer || (setup->ranks > 1 && !setup->no_peer_access)),
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .answered = PTHREAD_COND_INITIALIZER,
     };

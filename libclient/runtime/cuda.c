@@ -62,9 +62,7 @@ static bool settle(const char *call, CUresult code)
 
 static bool cuda_open(int *device_count)
 {
-    static const char *const files[] = {"libcuda.so.1", NULL};
-    return library_bind("libcuda.so", files, symbols) && CALL(cuInit, 0) &&
-           CALL(cuDeviceGetCount, device_count);
+    return library_bind(&library_cuda, symbols) && CALL(cuInit, 0) && CALL(cuDeviceGetCount, device_count);
 }
 
 static int attribute(int ordinal, CUdevice_attribute which)

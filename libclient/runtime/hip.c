@@ -71,10 +71,8 @@ static bool settle(const char *call, hipError_t code)
 
 static bool hip_open(int *device_count)
 {
-    static const char *const files[] = {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so",
-                                        "/opt/rocm/lib/libamdhip64.so", NULL};
-    return library_bind("libamdhip64", files, symbols) && CALL(hipGetDeviceCount, device_count) &&
-           CALL(hipInit, 0) && CALL(hipRuntimeGetVersion, &version) &&
+    return library_bind(&library_hip, symbols) && CALL(hipGetDeviceCount, device_count) && CALL(hipInit, 0) &&
+           CALL(hipRuntimeGetVersion, &version) &&
            (version >= FIRST_VERSION ||
             fault_set(ncclSystemError, "the HIP runtime is version %d.%d, and Ferry needs 6.2 or newer",
                       version / 10000000, version / 100000 % 100));
@@ -426,7 +424,8 @@ static bool dmabuf_export(void *pages, size_t size, int *fd, uint64_t *offset)
 {
     int (*export)(const void *, size_t, int *, uint64_t *) = NULL;
     const struct library_symbol wanted[] = {{"hsa_amd_portable_export_dmabuf", (void *)&export}, {0}};
-    if (!library_bind("libhsa-runtime64", (const char *const[]){"libhsa-runtime64.so.1", NULL}, wanted))
+    if (!library_bind(&(struct gpu_library){.stem = "libhsa-runtime64", .files = {"libhsa-runtime64.so.1"}},
+                      wanted))
         return false;
     int status = export(pages, size, fd, offset);
     return status == 0 || fault_set(ncclUnhandledCudaError, "%s: status %#x", wanted->name, (unsigned)status);

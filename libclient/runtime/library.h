@@ -16,8 +16,23 @@ struct library_symbol {
 #define LIBRARY_FIELD(name) __typeof__(name) *(name);
 #define LIBRARY_ROW(name) {LIBRARY_TEXT(name), (void *)&api.name},
 
-/*
- * Takes the library of the process whose file name starts with `stem`, else the first of `files` that loads.
- * Both lists end with zeros. A failure is left in fault.h.
- */
-bool library_bind(const char *stem, const char *const *files, const struct library_symbol *symbols);
+/* A runtime is the library of the process whose file name starts with `stem`, else the first of `files` that
+ * loads. The rest name its functions, and may be NULL. */
+struct gpu_library {
+    const char *stem;
+    const char *files[5];
+    const char *init, *count, *forget;
+};
+
+extern const struct gpu_library library_hip, library_cuda;
+
+bool library_is_loaded(const struct gpu_library *library);
+
+/* The list ends with zeros. A failure is left in fault.h. */
+bool library_bind(const struct gpu_library *library, const struct library_symbol *symbols);
+
+enum gpu_presence { GPU_NO_RUNTIME, GPU_NO_DEVICE, GPU_RUNTIME_FAILS, GPU_PRESENT };
+
+/* Needs no binding, so it works for a back end that was not built. `detail` is the number of devices, or the
+ * runtime's error. */
+enum gpu_presence library_find_gpus(const struct gpu_library *library, int *detail);

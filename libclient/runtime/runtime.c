@@ -1,32 +1,46 @@
 /* Chooses the back end, and keeps its devices. */
 #include "libclient/runtime/runtime.h"
 
+#include <errno.h>
+#include <linux/futex.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "ipc/limits.h"
 #include "ipc/log.h"
 #include "ipc/settings.h"
 #include "libclient/error.h"
 #include "libclient/runtime/calls.h"
+#include "libclient/runtime/library.h"
 
 /* In the order in which `auto` tries them. */
 static const struct binding {
     enum backend_choice choice;
     const char *name;
+    const struct gpu_library *library;
     const struct gpu_calls *calls; /* NULL if it was not built */
 } bindings[] = {
-    {BACKEND_HIP, "hip", HIP_CALLS},
-    {BACKEND_CUDA, "cuda", CUDA_CALLS},
+    {BACKEND_HIP, "hip", &library_hip, HIP_CALLS},
+    {BACKEND_CUDA, "cuda", &library_cuda, CUDA_CALLS},
 };
+
+enum { BINDING_COUNT = sizeof bindings / sizeof *bindings };
 
 const struct gpu_calls *gpu_calls;
 
 static struct device devices[GPU_MAX_DEVICES];
 static int device_count;
 static ncclResult_t open_result;
-static char open_failure[2 * LIMIT_REASON_BYTES];
+static char open_failure[ERROR_BYTES];
+static atomic_bool chosen;
+
+/* On `host`: the runtimes that are known to have no device, and whether the process has loaded another. */
+static bool lacks_devices[BINDING_COUNT];
+static atomic_bool beside_gpu_runtime;
 
 static bool binding_open(const struct gpu_calls *calls)
 {
@@ -49,25 +63,70 @@ static bool binding_open(const struct gpu_calls *calls)
     return true;
 }
 
+/* After binding_open() has failed. Returns whether the runtime has a GPU, or may have, and so says why. */
+static bool failure_matters(size_t index)
+{
+    const struct binding *binding = &bindings[index];
+    char cause[2 * LIMIT_REASON_BYTES];
+    int detail = 0;
+
+    snprintf(cause, sizeof cause, "%s", fault_text());
+    log_info(LOG_INIT, "not using the %s back end: %s", binding->name, cause);
+    enum gpu_presence presence = library_find_gpus(binding->library, &detail);
+    lacks_devices[index] = presence == GPU_NO_DEVICE;
+    if (presence == GPU_NO_RUNTIME || presence == GPU_NO_DEVICE)
+        return false;
+    snprintf(open_failure, sizeof open_failure,
+             presence == GPU_PRESENT ? "%s has %d GPU(s), but Ferry cannot use its %s back end: %s. %s"
+                                     : "%s fails with error %d, and Ferry cannot use its %s back end: %s. %s",
+             binding->library->stem, detail, binding->name, cause,
+             binding->calls ? "If all buffers are host memory, set FERRY_BACKEND=host"
+                            : "Build it (`make backends` says what is missing), or if all buffers are host "
+                              "memory, set FERRY_BACKEND=host");
+    return true;
+}
+
+/*
+ * The application's buffers come from a runtime that it has loaded, so such a one is tried first, and no
+ * other stands in for it. `host` is left only if there is no GPU, as it would crash on device memory.
+ */
+static ncclResult_t backend_find(void)
+{
+    bool loaded[BINDING_COUNT];
+
+    for (size_t i = 0; i < BINDING_COUNT; i++)
+        loaded[i] = library_is_loaded(bindings[i].library);
+    for (int pass = 0; pass < 2; pass++) {
+        bool failed = false;
+        for (size_t i = 0; i < BINDING_COUNT; i++) {
+            if (loaded[i] != (pass == 0))
+                continue;
+            if (binding_open(bindings[i].calls))
+                return ncclSuccess;
+            failed |= failure_matters(i);
+        }
+        if (failed)
+            return ncclSystemError;
+    }
+    return ncclSuccess;
+}
+
 static void backend_choose(void)
 {
-    if (settings_check(open_failure, sizeof open_failure) != 0) {
-        open_result = ncclInvalidArgument;
-        return;
-    }
     enum backend_choice choice = (enum backend_choice)setting_int(SETTING_FERRY_BACKEND);
-    for (size_t i = 0; i < sizeof bindings / sizeof *bindings && !gpu_calls; i++) {
-        const struct binding *binding = &bindings[i];
-        if ((choice != BACKEND_AUTO && choice != binding->choice) || binding_open(binding->calls))
-            continue;
-        if (choice != BACKEND_AUTO) {
+
+    chosen = true;
+    if (choice == BACKEND_AUTO)
+        open_result = backend_find();
+    for (const struct binding *binding = bindings; binding < bindings + BINDING_COUNT; binding++) {
+        if (choice == binding->choice && !binding_open(binding->calls)) {
             snprintf(open_failure, sizeof open_failure, "cannot use FERRY_BACKEND=%s: %s", binding->name,
                      fault_text());
             open_result = ncclSystemError;
-            return;
         }
-        log_info(LOG_INIT, "not using the %s back end: %s", binding->name, fault_text());
     }
+    if (open_result != ncclSuccess)
+        return;
     if (!gpu_calls) {
         devices[0] = (struct device){.backend = "host", .arch = "cpu"};
         device_count = 1;
@@ -78,8 +137,28 @@ static void backend_choose(void)
 ncclResult_t runtime_open(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
+    char message[ERROR_BYTES];
+
+    if (!chosen && settings_check(message, sizeof message) != 0)
+        return error_set(ncclInvalidArgument, "%s", message);
     pthread_once(&once, backend_choose);
-    return open_result == ncclSuccess ? ncclSuccess : error_set(open_result, "%s", open_failure);
+    if (open_result != ncclSuccess)
+        return error_set(open_result, "%s", open_failure);
+    for (size_t i = 0; !gpu_calls && !beside_gpu_runtime && i < BINDING_COUNT; i++)
+        if (!lacks_devices[i] && library_is_loaded(bindings[i].library))
+            beside_gpu_runtime = true;
+    return ncclSuccess;
+}
+
+/* To requeue no waiters, the kernel only reads the word, as the CPU would, and reports a fault. */
+bool runtime_cannot_reach(const void *buffer)
+{
+    static uint32_t other;
+
+    return atomic_load_explicit(&beside_gpu_runtime, memory_order_relaxed) &&
+           syscall(SYS_futex, (uintptr_t)buffer & ~(uintptr_t)3, FUTEX_CMP_REQUEUE_PRIVATE, 0, 0L, &other,
+                   0) < 0 &&
+           errno == EFAULT;
 }
 
 bool runtime_is_gpu(void)

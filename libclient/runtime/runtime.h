@@ -44,6 +44,10 @@ ncclResult_t runtime_device(int ordinal, struct device **device);
 bool runtime_is_gpu(void);
 int runtime_device_count(void);
 
+/* Whether the back end is `host` and the buffer is out of the CPU's reach, as device memory is. It looks,
+ * with one system call, only in a process that has loaded a GPU runtime. */
+bool runtime_cannot_reach(const void *buffer);
+
 /* False if this process sees the GPU with that UUID, and `device` cannot address its memory. */
 bool device_may_reach(const struct device *device, const unsigned char uuid[DEVICE_UUID_BYTES]);
 

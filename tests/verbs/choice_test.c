@@ -33,6 +33,7 @@ Test(choice, the_filter_has_nccls_syntax)
         {"mlx5_0:1,mlx5_1:2", "mlx5_1", 1, false},
         {"mlx5_0:,ionic", "mlx5_0", 2, true},
         {"mlx5_0:1:3:0", "mlx5_0", 1, true},
+        {"mlx5_0:-1", "mlx5_0", 2, true},
         {"mlx5_0::3", "mlx5_0", 2, true},
         {"^mlx5_1", "mlx5_10", 1, false},
         {"^mlx5_1", "mlx5_2", 1, true},
@@ -59,8 +60,38 @@ static struct ibv_gid_entry entry_make(unsigned port, unsigned index, enum ibv_g
 
 static int index_choose(const struct ibv_gid_entry *table, size_t count, unsigned port, int wanted)
 {
-    const struct ibv_gid_entry *entry = gid_choose(table, count, port, wanted);
+    const struct ibv_gid_entry *entry =
+        gid_choose(table, count, port, &(struct gid_preference){.index = wanted});
     return entry ? (int)entry->gid_index : -1;
+}
+
+Test(choice, the_gid_follows_the_family_range_and_version)
+{
+    struct ibv_gid_entry table[] = {
+        entry_make(1, 0, IBV_GID_TYPE_ROCE_V2, "fe80::1"),
+        entry_make(1, 1, IBV_GID_TYPE_ROCE_V1, "::ffff:192.0.2.1"),
+        entry_make(1, 2, IBV_GID_TYPE_ROCE_V2, "::ffff:192.0.2.1"),
+        entry_make(1, 3, IBV_GID_TYPE_ROCE_V2, "::ffff:192.0.2.129"),
+        entry_make(1, 4, IBV_GID_TYPE_ROCE_V2, "2001:db8::1"),
+        entry_make(1, 5, IBV_GID_TYPE_ROCE_V2, "fd02::1"),
+    };
+    static const struct {
+        const char *range;
+        bool ipv6, roce_v1;
+        unsigned index;
+    } cases[] = {
+        {"::/0", true, false, 4},
+        {"fd02::/16", true, false, 5},
+        {"::/0", false, true, 1},
+        {"192.0.2.128/25", false, false, 3},
+        {"192.0.2.129/32", false, false, 3},
+        {"10.0.0.0/8", false, false, 2},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        struct gid_preference wanted = {.index = -1, .ipv6 = cases[i].ipv6, .roce_v1 = cases[i].roce_v1};
+        CHECK(subnet_parse(cases[i].range, &wanted.range));
+        cr_expect_eq(gid_choose(table, COUNT(table), 1, &wanted)->gid_index, cases[i].index, "case %zu", i);
+    }
 }
 
 Test(choice, the_gid_is_the_most_routable_unless_one_is_named)
@@ -82,7 +113,8 @@ Test(choice, the_gid_is_the_most_routable_unless_one_is_named)
     CHECK_EQ(index_choose(table, COUNT(table), 2, -1), 0);
     CHECK_EQ(index_choose(table, COUNT(table), 1, 6), 6);
     CHECK_EQ(index_choose(table, COUNT(table), 1, 4), -1);
-    CHECK_EQ(index_choose(table, COUNT(table), 2, 3), -1);
+    CHECK_EQ(index_choose(table, COUNT(table), 2, 1), 1);
+    CHECK_EQ(index_choose(table, COUNT(table), 2, 3), 0);
 }
 
 /* A made-up sysfs. */

@@ -33,9 +33,31 @@ static void refusal_check(struct rank *rank)
 Test(faults, a_filter_that_matches_nothing_lists_what_exists)
 {
     setenv("NCCL_IB_HCA", "=rxe", 1);
+    setenv("NCCL_NET", "IB", 1);
     nodes_run(2, refusal_check,
               &(struct refusal){ncclInvalidUsage,
                                 machine_count() > 1 ? "this node has rxe0:1 rxe1:1" : "this node has"});
+}
+
+static void demands_check(struct rank *rank)
+{
+    static const char *const names[] = {"IB", "rocm-ib", "Socket"};
+    for (int i = 0; i < 3; i++) {
+        setenv("NCCL_NET", names[i], 1);
+        struct context context = context_open(rank);
+        context_reduce(&context);
+        queues_check(i < 2 ? "verbs" : "tcp");
+        context_close(&context);
+    }
+    ncclComm_t comm;
+    setenv("NCCL_NET", rank->index ? "Socket" : "IB", 1);
+    CHECK_REFUSED(ncclCommInitRank(&comm, rank->count, context_share_id(rank), rank->index), ncclInvalidUsage,
+                  "asks for Socket");
+}
+
+Test(faults, each_communicator_gets_the_network_that_is_asked_for)
+{
+    nodes_run(2, demands_check, NULL);
 }
 
 /* Rank 0 has turned RDMA off on purpose, rank 1 names a GID that is not there, and rank 2 could have had it.

@@ -1,0 +1,24 @@
+/* Which transports a communicator may use: those that every rank has, and that NCCL_NET or netName allows. */
+#pragma once
+
+#include "libclient/comm/comm.h"
+
+enum transport_demand { DEMAND_NONE, DEMAND_TCP, DEMAND_RDMA, DEMAND_UNKNOWN };
+
+enum transport_demand transport_demanded(const struct comm_config *config);
+
+/* What a rank tells the others. */
+struct transport_offer {
+    uint32_t transports; /* a bit for each transport_kind */
+    uint32_t demand;
+};
+
+/* For a joined rank. As in NCCL, it fails if the network that is asked for is not there, also on one node. */
+ncclResult_t transport_offer_make(struct ncclComm *comm, struct transport_offer *offer);
+
+/*
+ * Gives the transports for network_open(), or fails alike on every rank. Each share of `all` has an offer
+ * `offset` bytes into it.
+ */
+ncclResult_t transport_offers_reconcile(const struct ncclComm *comm, const struct exchange *all,
+                                        size_t offset, uint32_t *transports);
