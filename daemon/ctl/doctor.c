@@ -50,7 +50,7 @@ static void settings_examine(void)
 {
     char fault[PLACE_FAULT_BYTES];
     if (settings_are_good(fault))
-        finding("settings", VERDICT_OK, NULL, "all values are valid");
+        finding("settings", VERDICT_OK, NULL, "no value would fail init");
     else
         finding("settings", VERDICT_ERROR, "correct it; `ferryctl settings` lists what each takes", "%s",
                 fault);

@@ -30,4 +30,6 @@ Test(blocks, are_half_of_a_ranks_room_unless_it_asks_for_more)
     lanes_expect("5", "32", "lanes 5,");
     lanes_expect("32", "32", "lanes 6,");
     lanes_expect("32", "4", "lanes 4,");
+    setenv("NCCL_MAX_NCHANNELS", "2", 1);
+    lanes_expect("1", "32", "lanes 2,");
 }
