@@ -121,7 +121,12 @@ static void nodes_audit(struct job *job, const struct script *script, bool deser
             resident = script->node_of[rank] == node ? rank : resident;
         }
         bool killed = script->fault == FAULT_DAEMON && script->node_of[script->victim] == node;
-        if (job_is_here(job, resident) && (clients || !deserted))
+        bool retires = script->trouble == TROUBLE_CLEAN_UP || script->trouble == TROUBLE_SIGNALS;
+        if (retires && deserted && clients)
+            CHECK_EVENTUALLY(!process_alive(board->seats[resident].daemon), 5);
+        else if (retires && !clients)
+            continue;
+        else if (job_is_here(job, resident) && (clients || !deserted))
             node_audit(node, deserted ? 0 : clients, killed ? 0 : board->seats[resident].daemon);
     }
 }

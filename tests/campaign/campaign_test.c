@@ -73,6 +73,7 @@ static void seeds_run(struct seeds seeds, struct outcome *outcomes, bool cuts)
         current = script_draw(seeds.first + index, 0);
         outcomes[index].seed = current.seed;
         outcomes[index].fault = current.fault;
+        outcomes[index].trouble = current.trouble;
         if (current.fault == FAULT_CUT && !cuts) {
             outcomes[index].state = OUTCOME_SKIPPED;
             continue;

@@ -9,6 +9,7 @@
 #include "tests/support/process.h"
 #include "tests/support/sandbox.h"
 
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -31,6 +32,22 @@ static void settings_put(const struct script *script)
     variable_put("NCCL_IB_RETRY_CNT", 4);
     variable_put("FERRY_PEER_TIMEOUT", machine_count() == 1 ? PEER_SECONDS : RUN_SECONDS);
     variable_put("FERRY_CONNECT_TIMEOUT", machine_count() == 1 ? CONNECT_SECONDS : RUN_SECONDS);
+}
+
+/* The victim has stopped its daemon itself. That lasts for longer than an error may take. */
+static void trouble_bring(struct job *job, const struct script *script)
+{
+    const struct seat *seats = ((const struct board *)job_shared(job))->seats;
+
+    if (script->trouble == TROUBLE_STOP) {
+        clock_sleep(2);
+        CHECK(!kill(seats[script->victim].daemon, SIGCONT));
+    }
+    if (script->trouble == TROUBLE_CLEAN_UP)
+        sandbox_clean_up();
+    for (int rank = 0; script->trouble == TROUBLE_SIGNALS && rank < script->ranks; rank++)
+        if (rank_lives(script, rank))
+            CHECK(!kill(seats[rank].daemon, SIGUSR1) && !kill(seats[rank].daemon, SIGTERM));
 }
 
 static void fault_undo(struct job *job, const struct stage *stage)
@@ -64,6 +81,7 @@ void run_conduct(const struct script *script, struct findings *findings)
                                                       .argument = &stage,
                                                       .seconds = RUN_SECONDS});
     job_await(job, EVENT_STRUCK, 1);
+    trouble_bring(job, script);
     if (job_is_here(job, script->victim))
         fault_undo(job, &stage);
     job_await(job, EVENT_SETTLED, living_count(script));

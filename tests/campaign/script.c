@@ -123,6 +123,16 @@ static void lags_draw(struct script *script, struct random *random)
     }
 }
 
+/* Other nodes would take a stopped daemon's node for lost, so that one is alone. */
+static enum trouble trouble_choose(const struct script *script, int nodes)
+{
+    enum trouble trouble = script->seed / FAULTS % TROUBLES;
+    bool spares_daemons = script->fault == FAULT_STOP || script->fault == FAULT_ABORT;
+    if (nodes || !(script->fault == FAULT_KILL || (spares_daemons && trouble != TROUBLE_STOP)))
+        return TROUBLE_NONE;
+    return trouble;
+}
+
 /* Any five seeds in a row have every fault. */
 struct script script_draw(uint64_t seed, int nodes)
 {
@@ -132,7 +142,8 @@ struct script script_draw(uint64_t seed, int nodes)
     struct script script = {.seed = seed, .fault = seed % FAULTS};
     enum phase phase = aims[draw(&random, LENGTH(aims))];
 
-    layout_draw(&script, &random, nodes);
+    script.trouble = trouble_choose(&script, nodes);
+    layout_draw(&script, &random, script.trouble == TROUBLE_STOP ? 1 : nodes);
     script.blocking = draw(&random, 2);
     script.striped = draw(&random, 4) == 0;
     steps_draw(&script, &random, phase == PHASE_SPLIT || draw(&random, 3) == 0);
@@ -148,6 +159,8 @@ struct script script_draw(uint64_t seed, int nodes)
 
 struct script_name script_name(const struct script *script)
 {
+    static const char *const troubles[TROUBLES] = {"", ", daemon stopped", ", folder removed",
+                                                   ", daemons signalled"};
     static const char *const recoveries[RECOVERIES] = {"restart", "shrink", "shrink with abort",
                                                        "revoke and shrink", "shrink and grow"};
     char layout[MOST_RANKS + 1] = "";
@@ -156,9 +169,10 @@ struct script_name script_name(const struct script *script)
     for (int rank = 0; rank < script->ranks; rank++)
         layout[rank] = (char)('0' + script->node_of[rank]);
     snprintf(name.text, sizeof(name.text),
-             "nodes %s, %sblocking; %s%s of rank %d, %.0f us into step %d (%s), for %.2f s; then %s", layout,
-             script->blocking ? "" : "non-", script->far_node < 0 ? "" : "partial ",
+             "nodes %s, %sblocking; %s%s of rank %d, %.0f us into step %d (%s), for %.2f s%s; then %s",
+             layout, script->blocking ? "" : "non-", script->far_node < 0 ? "" : "partial ",
              fault_names[script->fault], script->victim, script->delay * 1e6, script->trigger,
-             step_names[script->steps[script->trigger].kind], script->duration, recoveries[script->recovery]);
+             step_names[script->steps[script->trigger].kind], script->duration, troubles[script->trouble],
+             recoveries[script->recovery]);
     return name;
 }

@@ -12,6 +12,9 @@ enum { MOST_RANKS = 6, MOST_NODES = 3, MOST_STEPS = 32, MOST_BLOCK_BYTES = 512 <
 
 enum fault { FAULT_KILL, FAULT_STOP, FAULT_ABORT, FAULT_DAEMON, FAULT_CUT, FAULTS };
 
+/* What also happens to the daemons, at the fault. It must change nothing for the ranks. */
+enum trouble { TROUBLE_NONE, TROUBLE_STOP, TROUBLE_CLEAN_UP, TROUBLE_SIGNALS, TROUBLES };
+
 /* No script aims at the last. */
 enum phase { PHASE_INIT, PHASE_SPLIT, PHASE_REGISTER, PHASE_OPERATE, PHASE_TEAR_DOWN, PHASE_BETWEEN, PHASES };
 
@@ -61,6 +64,7 @@ struct script {
     struct step steps[MOST_STEPS];
 
     enum fault fault;
+    enum trouble trouble;
     int victim;      /* a rank; it is its node that loses the daemon or the link */
     int trigger;     /* the step from whose call, on the victim, the delay counts */
     double delay;    /* in seconds */

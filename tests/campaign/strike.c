@@ -15,6 +15,7 @@ static void fault_bring(struct actor *actor)
 {
     switch (actor->script->fault) {
     case FAULT_KILL:
+        CHECK(actor->script->trouble != TROUBLE_STOP || !kill(actor->seat->daemon, SIGSTOP));
         actor->seat->quit_step = actor->step + 1;
         job_post(actor->rank->job, EVENT_STRUCK);
         job_kill(actor->rank->job, actor->rank->index);

@@ -37,7 +37,7 @@ static int samples_compare(const void *one, const void *other)
 }
 
 /* Where a watchdog ended a wait, the errors of the other ranks time that watchdog. */
-static const double *times_of(const struct outcome *outcome, enum fault fault)
+static const double *times_of(const struct outcome *outcome, enum fault fault, bool daemon_stopped)
 {
     const struct findings *findings = &outcome->findings;
 
@@ -45,18 +45,21 @@ static const double *times_of(const struct outcome *outcome, enum fault fault)
         return NULL;
     if (fault == FAULTS)
         return findings->aborts;
+    if (daemon_stopped != (outcome->trouble == TROUBLE_STOP))
+        return NULL;
     return outcome->fault == fault && !findings->unheard && !findings->stranded ? findings->errors : NULL;
 }
 
 /* Of the errors after one fault, or with FAULTS of all aborts. Returns whether most took over 1 s. */
-static bool times_print(const struct outcome *outcomes, size_t count, enum fault fault)
+static bool times_print(const struct outcome *outcomes, size_t count, enum fault fault, bool daemon_stopped)
 {
     struct sample *samples = calloc(count * MOST_RANKS, sizeof(*samples));
     size_t taken = 0, slow = 0;
+    const char *label = fault == FAULTS ? "ncclCommAbort" : daemon_stopped ? "kill, daemon stopped" : NULL;
 
     CHECK(samples);
     for (const struct outcome *each = outcomes; each < outcomes + count; each++) {
-        const double *times = times_of(each, fault);
+        const double *times = times_of(each, fault, daemon_stopped);
         for (int rank = 0; times && rank < MOST_RANKS; rank++) {
             if (times[rank] > 0)
                 samples[taken++] = (struct sample){times[rank] * 1e3, each->seed};
@@ -65,9 +68,8 @@ static bool times_print(const struct outcome *outcomes, size_t count, enum fault
     }
     qsort(samples, taken, sizeof(*samples), samples_compare);
     if (taken)
-        fprintf(stderr, "  %s%-*s%10zu%10zu%10.1f%10.1f%10.1f%10" PRIu64 "\n",
-                fault == FAULTS ? "" : "error after ", fault == FAULTS ? 20 : 8,
-                fault == FAULTS ? "ncclCommAbort" : fault_names[fault], taken, slow,
+        fprintf(stderr, "  %s%-*s%10zu%10zu%10.1f%10.1f%10.1f%10" PRIu64 "\n", label ? "" : "error after ",
+                label ? 20 : 8, label ? label : fault_names[fault], taken, slow,
                 samples[taken / 2].milliseconds, samples[taken * 99 / 100].milliseconds,
                 samples[taken - 1].milliseconds, samples[taken - 1].seed);
     free(samples);
@@ -100,8 +102,10 @@ bool summary_print(const struct outcome *outcomes, size_t count)
     fprintf(stderr, "%-22s%10s%10s%10s%10s%10s%10s\n", "Milliseconds for", "ranks", "over 1 s", "median",
             "99%", "most", "its seed");
     for (enum fault fault = 0; fault <= FAULTS; fault++)
-        if (times_print(outcomes, count, fault) && fault != FAULT_CUT)
+        if (times_print(outcomes, count, fault, false) && fault != FAULT_CUT)
             prompt = false;
+    if (times_print(outcomes, count, FAULT_KILL, true))
+        prompt = false;
     checks_print(outcomes, count);
     return prompt;
 }

@@ -7,6 +7,7 @@ struct outcome {
     enum { OUTCOME_FAILED, OUTCOME_SKIPPED, OUTCOME_CLEAN } state;
     uint64_t seed;
     enum fault fault;
+    enum trouble trouble;
     struct findings findings;
 };
 

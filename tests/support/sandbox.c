@@ -75,6 +75,11 @@ void sandbox_close(void)
     *folder = '\0';
 }
 
+void sandbox_clean_up(void)
+{
+    nftw(folder, entry_remove, 16, FTW_DEPTH | FTW_PHYS);
+}
+
 const char *sandbox_dir(void)
 {
     sandbox_open();

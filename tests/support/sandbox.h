@@ -10,12 +10,15 @@ struct path {
 };
 
 /* Makes the folder, unless it exists, and points FERRY_RUNTIME_DIR at it. Fit to be a suite's `.init`;
- * starting a job calls it too. However the test ends, the folder is then removed, which ends its private
- * daemons. */
+ * starting a job calls it too. However the test ends, the folder is then removed, which ends its daemons
+ * once they have no client. */
 void sandbox_open(void);
 
 /* Removes the folder now. */
 void sandbox_close(void);
+
+/* The same, as a clean-up of /tmp would: the test goes on, and its daemons make the folder again. */
+void sandbox_clean_up(void);
 
 const char *sandbox_dir(void);
 
