@@ -163,6 +163,21 @@ static void settings_report(void)
         log_warn("these settings are ignored: %s", ignored.list);
 }
 
+static void lock_take(void)
+{
+    pthread_mutex_lock(&lock);
+}
+
+static void lock_give(void)
+{
+    pthread_mutex_unlock(&lock);
+}
+
+static void fork_prepare(void)
+{
+    pthread_atfork(lock_take, lock_give, lock_give);
+}
+
 void settings_report_reset(void)
 {
     pthread_mutex_lock(&lock);
@@ -174,6 +189,9 @@ void settings_report_reset(void)
 
 int settings_check(char *message, size_t size)
 {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+    pthread_once(&once, fork_prepare);
     settings_refresh();
     pthread_mutex_lock(&lock);
     settings_report();

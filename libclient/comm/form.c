@@ -239,6 +239,7 @@ static ncclResult_t comm_set_up(struct ncclComm *comm)
 
     memset(&own, 0, sizeof own);
     identity_make(comm, &own);
+    runtime_note_libraries();
     ncclResult_t result = transport_offer_make(comm, &own.network);
     TRY(comm_agree(comm, result, &(struct share){.data = &own, .size = sizeof own}, &all));
     result = identities_reconcile(comm, all, &tuning, &policy);

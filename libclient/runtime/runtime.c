@@ -142,12 +142,14 @@ ncclResult_t runtime_open(void)
     if (!chosen && settings_check(message, sizeof message) != 0)
         return error_set(ncclInvalidArgument, "%s", message);
     pthread_once(&once, backend_choose);
-    if (open_result != ncclSuccess)
-        return error_set(open_result, "%s", open_failure);
+    return open_result == ncclSuccess ? ncclSuccess : error_set(open_result, "%s", open_failure);
+}
+
+void runtime_note_libraries(void)
+{
     for (size_t i = 0; !gpu_calls && !beside_gpu_runtime && i < BINDING_COUNT; i++)
         if (!lacks_devices[i] && library_is_loaded(bindings[i].library))
             beside_gpu_runtime = true;
-    return ncclSuccess;
 }
 
 /* To requeue no waiters, the kernel only reads the word, as the CPU would, and reports a fault. */

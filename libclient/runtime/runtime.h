@@ -44,8 +44,12 @@ ncclResult_t runtime_device(int ordinal, struct device **device);
 bool runtime_is_gpu(void);
 int runtime_device_count(void);
 
+/* For init: on `host`, notes whether the process has loaded a GPU runtime. It takes the loader's lock, which
+ * a forked child may find held, so calls that such a child makes must not do it. */
+void runtime_note_libraries(void);
+
 /* Whether the back end is `host` and the buffer is out of the CPU's reach, as device memory is. It looks,
- * with one system call, only in a process that has loaded a GPU runtime. */
+ * with one system call, only if a GPU runtime has been noted. */
 bool runtime_cannot_reach(const void *buffer);
 
 /* False if this process sees the GPU with that UUID, and `device` cannot address its memory. */
