@@ -12,6 +12,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "ipc/fork.h"
 #include "ipc/settings.h"
 #include "ipc/version.h"
 
@@ -25,11 +26,14 @@ struct line {
 /* The file that NCCL_DEBUG_FILE names. It is opened again in a forked child, and when the setting is reread.
  */
 static struct {
-    pthread_mutex_t lock;
     const char *pattern;
     pid_t pid;
     int fd;
-} file = {.lock = PTHREAD_MUTEX_INITIALIZER, .fd = -1};
+} file = {.fd = -1};
+
+static pthread_mutex_t file_lock = PTHREAD_MUTEX_INITIALIZER, time_lock = PTHREAD_MUTEX_INITIALIZER;
+FORK_RESET(file_lock);
+FORK_RESET(time_lock);
 
 static void (*diverted)(bool warning, const char *text);
 
@@ -56,13 +60,22 @@ static void line_add_host(struct line *line)
     line_add(line, "%.*s", (int)strcspn(host, "./"), host);
 }
 
+/* These calls take a lock of the C library's. A child that was forked during one must do without them. */
 static void line_add_time(struct line *line)
 {
+    static volatile bool converting;
     char text[32];
     struct tm fields;
     time_t now = time(NULL);
-    if (localtime_r(&now, &fields) && strftime(text, sizeof text, "%F %T", &fields))
-        line_add(line, "[%s] ", text);
+    fork_resets_install();
+    pthread_mutex_lock(&time_lock);
+    if (!converting) {
+        converting = true;
+        if (localtime_r(&now, &fields) && strftime(text, sizeof text, "%F %T", &fields))
+            line_add(line, "[%s] ", text);
+        converting = false;
+    }
+    pthread_mutex_unlock(&time_lock);
 }
 
 /* People search logs for "NCCL INFO" and "NCCL WARN". */
@@ -120,7 +133,8 @@ static bool file_write(struct line *line)
 {
     const char *pattern =
         setting_int(SETTING_NCCL_DEBUG) >= DEBUG_WARN ? setting_text(SETTING_NCCL_DEBUG_FILE) : NULL;
-    pthread_mutex_lock(&file.lock);
+    fork_resets_install();
+    pthread_mutex_lock(&file_lock);
     if (file.pattern != pattern || file.pid != getpid()) {
         int fd = pattern ? file_open(pattern) : -1;
         /* A forked child may have put the number to another use. */
@@ -133,7 +147,7 @@ static bool file_write(struct line *line)
     bool is_open = file.fd >= 0;
     if (is_open)
         line_write(line, file.fd);
-    pthread_mutex_unlock(&file.lock);
+    pthread_mutex_unlock(&file_lock);
     return is_open;
 }
 

@@ -8,9 +8,11 @@
 #include <string.h>
 #include <sys/resource.h>
 
+#include "ipc/fork.h"
 #include "ipc/log.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+FORK_RESET(lock);
 static char last_error[ERROR_BYTES];
 static _Thread_local char own_error[ERROR_BYTES];
 
@@ -20,6 +22,7 @@ ncclResult_t error_repeat(ncclResult_t code, const char *text)
     memmove(own_error, text, length);
     own_error[length] = '\0';
 
+    fork_resets_install();
     pthread_mutex_lock(&lock);
     memcpy(last_error, own_error, length + 1);
     pthread_mutex_unlock(&lock);
@@ -92,6 +95,7 @@ const char *ncclGetLastError(ncclComm_t comm)
 {
     static _Thread_local char copy[ERROR_BYTES];
     (void)comm;
+    fork_resets_install();
     pthread_mutex_lock(&lock);
     memcpy(copy, last_error, sizeof copy);
     pthread_mutex_unlock(&lock);

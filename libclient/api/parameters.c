@@ -163,17 +163,21 @@ ncclResult_t ncclParamGetParameter(const char *key, const char **value, int *val
     return ncclSuccess;
 }
 
+static const char *keys[SETTING_COUNT];
+
+static void keys_list(void)
+{
+    for (enum setting setting = 0; setting < SETTING_COUNT; setting++)
+        keys[setting] = setting_rows[setting].name;
+}
+
 ncclResult_t ncclParamGetAllParameterKeys(const char ***table, int *tableLen)
 {
-    static const char *keys[SETTING_COUNT];
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
 
     TRY(pointer_check((const void *)table, __func__, "table"));
     TRY(pointer_check(tableLen, __func__, "tableLen"));
-    pthread_mutex_lock(&lock);
-    for (enum setting setting = 0; setting < SETTING_COUNT && !keys[setting]; setting++)
-        keys[setting] = setting_rows[setting].name;
-    pthread_mutex_unlock(&lock);
+    pthread_once(&once, keys_list);
     *table = keys;
     *tableLen = SETTING_COUNT;
     return ncclSuccess;

@@ -1,6 +1,7 @@
 /* A kernel that finds a failure wakes nobody, so this looks at each error word eight times in a grace. */
 #include "libclient/comm/unread.h"
 
+#include "ipc/fork.h"
 #include "ipc/log.h"
 #include "ipc/monotonic.h"
 #include "ipc/settings.h"
@@ -12,6 +13,8 @@ enum { LEAST_PERIOD_MILLISECONDS = 10 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct ncclComm *watched;
+FORK_RESET(lock);
+FORK_RESET(watched);
 
 /* A fault may end the process, so this speaks once half of the grace has passed. Returns whether it has. */
 static bool comm_warn(struct ncclComm *comm, int64_t grace)

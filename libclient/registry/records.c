@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#include "ipc/fork.h"
 #include "ipc/table.h"
 #include "libclient/error.h"
 #include "libclient/memory/block.h"
@@ -23,6 +24,10 @@ static struct pool {
     struct record *oldest, *newest;
     char *fresh, *end; /* of the latest slab */
 } pools[GPU_MAX_DEVICES];
+FORK_RESET(taking);
+FORK_RESET(lock);
+FORK_RESET(published);
+FORK_RESET(pools);
 
 /* Needs `taking`. Nothing else takes a slot, so the pool still has one afterwards. */
 static ncclResult_t pool_stock(struct device *device, struct pool *pool)

@@ -1,0 +1,23 @@
+/*
+ * A forked child has none of its parent's other threads, so a global lock that one of them held would stay
+ * locked, and what it guards may be half changed. Locks are not taken before a fork: some are held while
+ * waiting for the daemon or the GPU driver, and fork() must not wait for those.
+ */
+#pragma once
+
+#include <stddef.h>
+
+struct fork_reset {
+    void *address;
+    size_t size;
+};
+
+/* Has a static variable zeroed in a forked child. A zeroed lock is unlocked. */
+#define FORK_RESET(variable)                                                                                 \
+    __attribute__((used, section("ferry_fork_resets"),                                                       \
+                   aligned(sizeof(void *)))) static struct fork_reset variable##_fork_reset = {              \
+        (void *)&(variable), sizeof(variable)}
+
+/* Makes FORK_RESET take effect, since the library runs nothing at load time. Call it before the first lock.
+ */
+void fork_resets_install(void);
