@@ -9,6 +9,7 @@
 
 #include "libclient/comm/report.h"
 #include "libclient/error.h"
+#include "libclient/runtime/exit.h"
 
 /* The chains that the caller waits for. */
 struct crew {
@@ -152,6 +153,7 @@ static void chain_settle(struct chain *chain, ncclResult_t result)
 
 static void *chain_run_alone(void *chain)
 {
+    exit_guard_adopt_thread();
     failures_withhold();
     chain_settle(chain, ncclSuccess);
     return NULL;

@@ -15,6 +15,7 @@
 #include "ipc/settings.h"
 #include "libclient/error.h"
 #include "libclient/runtime/calls.h"
+#include "libclient/runtime/exit.h"
 #include "libclient/runtime/library.h"
 
 /* In the order in which `auto` tries them. */
@@ -60,6 +61,7 @@ static bool binding_open(const struct gpu_calls *calls)
     }
     device_count = count;
     gpu_calls = calls;
+    exit_guard_install();
     return true;
 }
 
@@ -212,15 +214,23 @@ bool device_may_reach(const struct device *device, const unsigned char uuid[DEVI
     int reachable = 0;
     if (!peer || memcmp(device->uuid, uuid, DEVICE_UUID_BYTES) == 0)
         return true;
-    return gpu_calls->peer_query(device->ordinal, peer->ordinal, &reachable) && reachable;
+    if (!exit_guard_enter())
+        return false;
+    bool answered = gpu_calls->peer_query(device->ordinal, peer->ordinal, &reachable);
+    exit_guard_leave();
+    return answered && reachable;
 }
 
 ncclResult_t device_enter(const struct device *device, struct device_scope *scope)
 {
     *scope = (struct device_scope){0};
-    if (device->is_gpu && !gpu_calls->enter(device->ordinal, scope))
-        return fault_report("use device %d", device->ordinal);
-    return ncclSuccess;
+    if (!device->is_gpu)
+        return ncclSuccess;
+    scope->guarded = exit_guard_enter();
+    if (scope->guarded && gpu_calls->enter(device->ordinal, scope))
+        return ncclSuccess;
+    device_leave(scope);
+    return fault_report("use device %d", device->ordinal);
 }
 
 /* The mode is relaxed first, since entering a device for the first time makes its context. */
@@ -229,6 +239,8 @@ bool device_visit(const struct device *device, struct device_scope *scope)
     *scope = (struct device_scope){.capture_mode = GPU_CAPTURE_RELAXED};
     if (!device->is_gpu)
         return true;
+    if (!(scope->guarded = exit_guard_enter()))
+        return false;
     scope->relaxed = gpu_calls->capture_mode_swap(&scope->capture_mode);
     if (!gpu_calls->enter(device->ordinal, scope)) {
         device_leave(scope);
@@ -252,4 +264,6 @@ void device_leave(const struct device_scope *scope)
         gpu_calls->capture_mode_swap(&mode);
     if (scope->switched)
         gpu_calls->restore(scope->previous);
+    if (scope->guarded)
+        exit_guard_leave();
 }

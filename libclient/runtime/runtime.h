@@ -59,7 +59,7 @@ bool device_may_reach(const struct device *device, const unsigned char uuid[DEVI
 struct device_scope {
     void *previous;
     int capture_mode;
-    bool switched, relaxed;
+    bool switched, relaxed, guarded;
 };
 
 /* Makes the device current on this thread: one query if it already is. After a failure, do not leave. */

@@ -11,6 +11,7 @@
 
 #include "ipc/monotonic.h"
 #include "libclient/error.h"
+#include "libclient/runtime/exit.h"
 #include "libclient/session/session.h"
 
 #define SESSION_INITIALIZER                                                                                  \
@@ -82,6 +83,7 @@ static void *service_run(void *argument)
 {
     (void)argument;
     pthread_setname_np(pthread_self(), "ferry");
+    exit_guard_adopt_thread();
     for (;;) {
         pthread_mutex_lock(&session.lock);
         struct pollfd watched[3] = {{.fd = session.doorbell, .events = POLLIN}};
