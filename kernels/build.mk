@@ -14,14 +14,15 @@ CUDA_CODES = $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(if $(filter 8%
 	-gencode arch=compute_75,code=compute_75
 COMPILE_CUDA_IMAGE = $(NVCC) -fatbin -std=c++17 -I. -fmad=false --threads 0 $(if $(WERROR),-Werror all-warnings) $(CUDA_CODES) \
 	$(if $(GPU_PROFILE),-DGPU_PROFILE)
+# HIP 6.2 reads no code object after version 5.
 COMPILE_HIP_IMAGE = $(HIP_CLANG) -x hip --cuda-device-only --no-gpu-bundle-output -nogpuinc -nogpulib \
-	-std=c++17 -O3 -I. -DNDEBUG -ffp-contract=off $(WARNINGS)
+	-mcode-object-version=5 -std=c++17 -O3 -I. -DNDEBUG -ffp-contract=off $(WARNINGS)
 
 $(IMAGE_FOLDER)/cuda.image: kernels/gpu/executor.cu $(IMAGE_SOURCES) $(BUILD)/stamp/images
 	@mkdir -p $(@D)
 	$(COMPILE_CUDA_IMAGE) $< -o $@
 
-$(IMAGE_FOLDER)/hip%.image: kernels/gpu/executor.cu $(IMAGE_SOURCES)
+$(IMAGE_FOLDER)/hip%.image: kernels/gpu/executor.cu $(IMAGE_SOURCES) kernels/build.mk
 	@mkdir -p $(@D)
 	$(COMPILE_HIP_IMAGE) --offload-arch=$* $< -o $@
 

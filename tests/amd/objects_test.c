@@ -97,6 +97,15 @@ Test(objects, use_no_scratch_and_fit_their_lds)
     CHECK(checked > 0);
 }
 
+Test(objects, are_of_a_version_that_hip_6_2_reads)
+{
+    enum { CODE_OBJECT_V5 = 3 };
+
+    for (const struct gpu_image *image = gpu_images; image->backend; image++)
+        if (strcmp(image->backend, "hip") == 0)
+            CHECK_EQ(((const Elf64_Ehdr *)image->data)->e_ident[EI_ABIVERSION], CODE_OBJECT_V5);
+}
+
 /* Before the next access to memory. These are gfx9's encodings. */
 static bool wait_follows(const uint32_t *word, const uint32_t *end)
 {
