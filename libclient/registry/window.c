@@ -29,9 +29,7 @@ struct window_notice {
 
 const char *windows_switched_off_by(void)
 {
-    if (!setting_int(SETTING_NCCL_WIN_ENABLE))
-        return "NCCL_WIN_ENABLE";
-    return setting_int(SETTING_NCCL_CUMEM_ENABLE) ? NULL : "NCCL_CUMEM_ENABLE";
+    return setting_int(SETTING_NCCL_WIN_ENABLE) ? NULL : "NCCL_WIN_ENABLE";
 }
 
 static ncclResult_t arguments_check(const void *address, size_t size, int flags, const ncclWindow_t *window)

@@ -232,7 +232,6 @@ static void switched_off(struct rank *rank)
 Test(creation, settings_switch_it_off)
 {
     job_run(2, switched_off, "NCCL_WIN_ENABLE");
-    job_run(2, switched_off, "NCCL_CUMEM_ENABLE");
     job_run(2, switched_off, "NCCL_GIN_ENABLE");
 }
 

@@ -256,7 +256,7 @@ static void switched_off(struct context *context)
     CHECK_NCCL(
         ncclCommWindowRegister(context->comm, buffer.base, buffer.size, &window, NCCL_WIN_COLL_SYMMETRIC));
     CHECK(!window);
-    CHECK_EQ(log_count("no window", getenv("NCCL_WIN_ENABLE") ? "NCCL_WIN_ENABLE" : "NCCL_CUMEM_ENABLE"), 1);
+    CHECK_EQ(log_count("no window", "NCCL_WIN_ENABLE"), 1);
     window_check_base(context->comm, window, NULL);
     CHECK_REFUSED(ncclDevCommCreate(context->comm, requirements, device_comm), ncclInvalidUsage, NULL);
     CHECK(!halves_lend(context, &buffer));
@@ -274,10 +274,22 @@ Test(windows, win_enable_off)
     ranks_run(2, switched_off);
 }
 
-Test(windows, cumem_enable_off)
+static void without_vmm(struct context *context)
+{
+    struct buffer buffer = buffer_new(MEMORY_LIBRARY, 2 * large_room(context));
+    ncclWindow_t window = buffer_window(context, &buffer);
+
+    window_check_base(context->comm, window, buffer.base);
+    CHECK(halves_lend(context, &buffer));
+    CHECK_NCCL(ncclCommWindowDeregister(context->comm, window));
+    rank_barrier(context->rank);
+    buffer_free(&buffer);
+}
+
+Test(windows, work_with_cumem_enable_off)
 {
     setenv("NCCL_CUMEM_ENABLE", "0", 1);
-    ranks_run(2, switched_off);
+    neighbours_run(2, without_vmm);
 }
 
 static void off_on_last_rank(struct rank *rank)
