@@ -7,7 +7,6 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "daemon/gin/engine.h"
 #include "daemon/listener.h"
 #include "daemon/requests.h"
 #include "daemon/service.h"
@@ -205,18 +204,6 @@ static void client_linger(struct client *client, event_callback_fn then)
     client->lingered_ms += RETRY_MS;
 }
 
-/* An operation can end before its last message has landed. If its process ends too, that is still delivered.
- */
-static void on_gone(int socket, short what, void *argument)
-{
-    (void)socket, (void)what;
-    struct client *client = argument;
-    if (client->lingered_ms >= LINGER_MS || !engine_is_sending(client))
-        client_close(client);
-    else
-        client_linger(client, on_gone);
-}
-
 struct wait {
     void (*work)(void *argument);
     void (*done)(struct client *client, void *argument);
@@ -325,7 +312,7 @@ static void on_readable(int socket, short what, void *argument)
     for (int turn = 0; turn < FRAMES_PER_TURN && result == 0; turn++)
         result = client_read(argument);
     if (result && result != -EAGAIN)
-        on_gone(socket, what, argument);
+        client_close(argument);
 }
 
 /* A forked child may still hold the socket. What the process sent before it ended counts. */
@@ -340,7 +327,7 @@ static void on_ended(int pidfd, short what, void *argument)
     if (result == -EAGAIN && client->lingered_ms < LINGER_MS)
         client_linger(client, on_ended);
     else
-        on_gone(pidfd, what, client);
+        client_close(client);
 }
 
 /* A process that is outside the daemon's PID namespace has no pidfd here, and ends when its socket does. */

@@ -69,7 +69,7 @@ struct comm *comm_new(uint64_t id, const uint8_t *secret, uid_t uid)
     for (struct comm *oldest = TAILQ_FIRST(&retired->list), *next;
          oldest && retired->count >= LIMIT_IDLE_COMMS; oldest = next) {
         next = TAILQ_NEXT(oldest, link);
-        if (!oldest->meeting && !oldest->petition)
+        if (!oldest->meeting && !oldest->petition && !engine_serves(oldest))
             comm_free(oldest);
     }
     struct comm *comm = must_alloc(sizeof *comm);

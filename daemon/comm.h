@@ -4,6 +4,7 @@
 #include "daemon/client.h"
 #include "daemon/horizon.h"
 #include "daemon/peers/door.h"
+#include "ipc/monotonic.h"
 #include "ipc/status_page.h"
 
 /* A rank that is connected now. */
@@ -48,7 +49,8 @@ struct comm {
     bool formed;
     char *failure; /* why it will never form */
     Ferry__Refusal__Kind failure_kind;
-    int64_t resumed; /* when this daemon learnt of it, if it formed under another */
+    bool resumed;             /* it formed under another daemon */
+    struct stopwatch absence; /* of its ranks that have not come back since */
 
     bool is_root;
     struct reach reach;

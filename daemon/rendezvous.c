@@ -148,10 +148,10 @@ static void comm_fail(struct comm *comm, struct verdict verdict)
 
 /* Ranks that come back after a restart. */
 
-static bool seat_is_dead(const struct comm *comm, const struct seat *seat)
+static bool seat_is_dead(struct comm *comm, const struct seat *seat)
 {
     return seat->started ? process_started(seat->pid) != seat->started
-                         : monotonic_ms() - comm->resumed > UNSEEN_ABSENCE_MS;
+                         : stopwatch_read(&comm->absence) > UNSEEN_ABSENCE_MS;
 }
 
 /* A rank that has not come back may only be stopped, so what counts is whether its process lives. */
@@ -204,7 +204,7 @@ static void roster_adopt(struct comm *comm, const Ferry__Join *join)
     meeting_end(comm);
     petition_end(comm);
     comm->ranks = join->ranks;
-    comm->resumed = monotonic_ms();
+    comm->resumed = true;
     memcpy(comm->key, roster->key.data, sizeof comm->key);
     if (comm->size < comm->ranks)
         cluster_start_severed(comm);

@@ -9,6 +9,9 @@
  * The descriptors of one queue to one peer take effect in order: a signal lands after its own data and after
  * all earlier puts. None ever waits for the peer's process, only for its daemon.
  *
+ * What a rank has written is still executed after it has left, up to the first descriptor that needs the rank
+ * or names memory that its application has got back.
+ *
  * A put or a signal to a rank that has destroyed its communicator completes without effect.
  *
  * Memory is named by a *key*, which the rank that owns it chose, and an offset.
@@ -31,8 +34,12 @@
 /* Where the collectives and transfers between nodes are staged. */
 #define KEY_POOL 4
 #define KEY_FIRST_FREE 16
+/* Of a registered buffer, which a peer names only once a receive has granted it. */
+#define KEY_OF_REGION 0x40000000u
 /* Of a communicator's nth window, or a GIN group's nth registration: the same on every rank. */
 #define KEY_ONE_SIDED(n) ((uint32_t)(n) | 0x80000000u)
+/* Whether a key is of the application's memory, and peers may name it at any time. */
+#define KEY_IS_WINDOW(key) ((key) >= KEY_FIRST_FREE && (key) / KEY_OF_REGION != 1)
 #define BOUNCE_BYTES (4 << 20)
 
 /* What a queue's memfd holds at least: a queue_page, rounded up to any size of page. */

@@ -103,8 +103,9 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
         .help = "How long the daemon's data threads poll after their last work, if no other thread wants the CPU."),
     ROW(FERRY_PROGRESS_THREADS, NUMBER, .min = 1, .max = 64,
         .help = "The most threads over which the daemon spreads communicators. Unset, one for 8 CPUs, from 1 to 4."),
-    ROW(FERRY_PEER_TIMEOUT, SECONDS, .reading = SETTING_READ_UNTIL_INIT, .max = 1000000, .fallback = "10",
-        .help = "How long another node's daemon may be silent before the communicator fails."),
+    ROW(FERRY_PEER_TIMEOUT, SECONDS, .reading = SETTING_READ_UNTIL_INIT, .max = 1000000, .fallback = "120",
+        .help = "How long another node may be silent before the communicator fails. The job is warned after 10 s, or "
+                "half of this if that is less."),
     ROW(FERRY_PORT_RANGE, PORTS, .reading = SETTING_READ_UNTIL_INIT,
         .help = "The TCP ports at which a private daemon may listen for other nodes. Unset, the kernel chooses one."),
     ROW(FERRY_REQUIRE, SET, .words = requirements,
@@ -187,9 +188,9 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
         .help = "The service level of RDMA traffic. With -1, the config's `trafficClass` on InfiniBand, else 0."),
     ROW(NCCL_IB_TC, NUMBER, .min = -1, .max = 255, .fallback = "-1", .excess = SETTING_EXCESS_MASKED,
         .help = "The traffic class of RDMA packets. With -1, the config's `trafficClass` on RoCE, else 0."),
-    ROW(NCCL_IB_TIMEOUT, NUMBER, .max = INT_MAX, .fallback = "20", .excess = SETTING_EXCESS_MASKED,
+    ROW(NCCL_IB_TIMEOUT, NUMBER, .max = INT_MAX, .excess = SETTING_EXCESS_MASKED,
         .help = "An RDMA NIC waits for an acknowledgement for 4.096 microseconds times 2 to this power. With 0 or "
-                "more than 31, for ever."),
+                "more than 31, for ever. Unset, the least from 20 up whose retries outlast FERRY_PEER_TIMEOUT."),
     ROW(NCCL_L1_SHARED_MEMORY_CARVEOUT, NUMBER, .fallback = "0", .min = -1, .max = 100,
         .excess = SETTING_EXCESS_IGNORED,
         .help = "On NVIDIA GPUs, the percentage of L1 that Ferry's kernels prefer as shared memory. 0 and -1 leave it "

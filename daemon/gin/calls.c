@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 #include <sys/socket.h>
 
+#include "daemon/cache.h"
 #include "daemon/gin/engine.h"
 #include "daemon/gin/queue.h"
 #include "daemon/peers/streams.h"
@@ -41,6 +42,7 @@ static struct berth *berth_for(struct call *call, enum transport_kind kind, cons
     struct port_request request = {.job = (uint64_t)call->account->uid << 32 | (uint32_t)layout.job,
                                    .bus_id = member->bus_id,
                                    .interface = layout.interface,
+                                   .timeout_ms = layout.timeout_ms,
                                    .traffic_class = wish->traffic_class,
                                    .settings = wish->settings,
                                    .setting_count = wish->n_settings};
@@ -228,6 +230,17 @@ static void pinning_end(struct client *client, void *argument)
     free(call);
 }
 
+/* No peer imports the library's network memory, so its mapping is enough. Each rank has several such keys. */
+static void segment_close_file(struct client *client, const Ferry__KeyAdd *add)
+{
+    struct segment *segment = add->n_serials == 1 ? table_find(&client->segments, add->serials[0]) : NULL;
+    if (!segment || segment->size != add->size || segment->references > 1)
+        return;
+    account_refund(&client->account, RESOURCE_CACHE_DESCRIPTORS, 1);
+    aside_close(client->aside, segment->fd);
+    segment->fd = -1;
+}
+
 /* Only this thread changes the table of keys, so it may read it without the lock. */
 static const char *key_add_serve(struct call *call, const Ferry__KeyAdd *add)
 {
@@ -238,6 +251,8 @@ static const char *key_add_serve(struct call *call, const Ferry__KeyAdd *add)
     call->memory = memory_new(client, call->endpoint->berth, add, call->fault);
     call->memory->rank = call->endpoint->rank;
     call->memory->charged_uses = (uint32_t)add->n_serials;
+    if (add->key < KEY_FIRST_FREE && add->kind == MEMORY_HOST && !*call->fault)
+        segment_close_file(client, add);
     if (!memory_lacks_pins(call->memory))
         return key_enter(call);
     struct call *copy = must_alloc(sizeof *copy);

@@ -21,13 +21,16 @@ void engine_unreachable(struct comm *comm, uint32_t node, const char *why);
  */
 void engine_note_departure(struct comm *comm, uint32_t rank, enum failure_cause cause);
 
-/* For member_free(), before the status page goes. With the node's last rank, the links close. */
+/* For member_free(), before the status page goes. The links close soon after the last rank. */
 void engine_forget(struct member *member, enum failure_cause cause);
 
-/* What the rest of the daemon calls. */
+/* Whether a rank of this node that has left has messages yet to land. peers_note_delivered() follows. */
+bool engine_is_delivering(const struct comm *comm, uint32_t rank);
 
-/* Whether a descriptor of one of its ranks that span nodes has yet to complete, and still may. */
-bool engine_is_sending(const struct client *client);
+/* Whether the communicator has a rank here, or one that is delivering. */
+bool engine_serves(const struct comm *comm);
+
+/* What the rest of the daemon calls. */
 
 const char *engine_serve(struct client *client, const Ferry__NetworkCall *message, struct frame_fds *fds);
 

@@ -1,13 +1,10 @@
 /*
- * Gives a rank its buffers back when an operation that had lent them has failed. A NIC cannot be told to skip
- * a transfer, so a link that may touch them is closed, and the ranks at both ends get the rank's error.
+ * Gives a rank its buffers back when it aborts, or an operation that had lent them has failed. A transfer
+ * cannot be skipped, so a link that touches them is closed, and the ranks at both ends get the rank's error.
+ * Where the daemon moves the bytes itself, that can wait until a transfer names them. A NIC asks nobody, so
+ * there a link that merely may touch them is closed at once.
  */
 #include "daemon/gin/queue.h"
-
-bool link_exposes(const struct link *link, uint32_t rank)
-{
-    return !link_is_local(link) && (loans_expose(link, rank) || queues_expose(link, rank));
-}
 
 bool blame_is_sound(const struct mesh *mesh, uint64_t word)
 {
@@ -29,16 +26,42 @@ bool fence_bars(struct link *link, const struct endpoint *endpoint, const struct
     return true;
 }
 
-void fence_raise(struct endpoint *endpoint, uint64_t word, const char *details)
+static bool link_exposes(const struct link *link, uint32_t rank, bool granted)
 {
-    struct mesh *mesh = endpoint->mesh;
-    endpoint->fence = word;
-    if (details && !endpoint->details)
-        endpoint->details = must_copy(details, LIMIT_REASON_BYTES);
+    const struct memory *memory;
+    TABLE_EACH (&link->lent, memory) {
+        bool may_be_named = granted || KEY_IS_WINDOW(memory->key);
+        if (memory->rank == rank && memory_is_exposed(memory) &&
+            (link->transport->bypasses_daemon ? may_be_named : memory->reached))
+            return true;
+    }
+    return queues_expose(link, rank);
+}
+
+/* Peers name a registered buffer only while a receive has `granted` it, and a window at any time. */
+static void links_close(const struct endpoint *endpoint, bool granted)
+{
+    const struct mesh *mesh = endpoint->mesh;
     for (uint32_t node_index = 0; node_index < mesh->net.nodes; node_index++) {
         struct link *link = mesh->links[node_index];
-        if (link && link->state < LINK_BROKEN && link_exposes(link, endpoint->rank) &&
+        if (link && link->state < LINK_BROKEN && link_exposes(link, endpoint->rank, granted) &&
             fence_bars(link, endpoint, NULL))
             link_break(link);
     }
+}
+
+void fence_raise(struct endpoint *endpoint, uint64_t word, const char *details)
+{
+    endpoint->fence = word;
+    if (details && !endpoint->details)
+        endpoint->details = must_copy(details, LIMIT_REASON_BYTES);
+    links_close(endpoint, true);
+}
+
+/* A rank that had a transfer under way on a registered buffer has raised its fence before. */
+void fence_abort(struct endpoint *endpoint)
+{
+    if (!endpoint->fence)
+        endpoint->fence = FAILURE_WORD(FAILURE_PEER_ABORTED, endpoint->rank);
+    links_close(endpoint, false);
 }

@@ -14,6 +14,7 @@
 
 #include "daemon/gin/patience.h"
 #include "daemon/gin/queue.h"
+#include "daemon/net/sockets.h"
 #include "ipc/log.h"
 #include "ipc/status_remark.h"
 
@@ -256,6 +257,16 @@ void link_adopt(struct link *link, uint32_t tag, int socket)
 }
 
 /* Closing. */
+
+/* A socket that is closed with input unread is reset, and drops what it has yet to deliver. */
+bool link_is_flushed(struct link *link)
+{
+    const struct wire *wire = &link->wires[0];
+    if (link->state != LINK_OPEN || !wire->link)
+        return true;
+    return !evbuffer_get_length(link->output) && socket_is_flushed(wire->watch.fd) &&
+           (!link->transport->is_flushed || link->transport->is_flushed(&link->net));
+}
 
 static void wire_close(struct wire *wire)
 {

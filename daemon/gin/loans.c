@@ -213,15 +213,6 @@ void loans_revoke(struct mesh *mesh, const struct memory *memory)
     }
 }
 
-bool loans_expose(const struct link *link, uint32_t rank)
-{
-    const struct memory *memory;
-    TABLE_EACH (&link->lent, memory)
-        if (memory->rank == rank && memory_is_exposed(memory))
-            return true;
-    return false;
-}
-
 void loans_clear(struct link *link)
 {
     struct memory *memory;
@@ -236,10 +227,15 @@ void loans_clear(struct link *link)
 
 void *link_reach(struct net_link *net, uint64_t loan, uint64_t offset, uint64_t size, struct memory **hold)
 {
-    struct memory *memory = table_find(&CONTAINER_OF(net, struct link, net)->lent, loan);
+    struct link *link = CONTAINER_OF(net, struct link, net);
+    struct memory *memory = table_find(&link->lent, loan);
+    if (memory && memory_is_exposed(memory) &&
+        fence_bars(link, table_find(&link->mesh->endpoints, memory->rank), memory))
+        return NULL;
     void *address = memory ? memory_reach(memory, offset, size) : NULL;
     if (address && hold) {
         memory->references++;
+        memory->reached++;
         *hold = memory;
     }
     return address;
@@ -247,5 +243,7 @@ void *link_reach(struct net_link *net, uint64_t loan, uint64_t offset, uint64_t 
 
 void link_unreach(struct memory *hold)
 {
+    if (hold)
+        hold->reached--;
     memory_put(hold);
 }

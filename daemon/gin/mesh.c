@@ -11,6 +11,7 @@
 
 #include "daemon/gin/engine.h"
 #include "daemon/gin/queue.h"
+#include "daemon/peers/silence.h"
 #include "daemon/peers/streams.h"
 
 struct early_stream {
@@ -27,7 +28,7 @@ struct mesh *mesh_find(const struct comm *comm)
     return table_find(&meshes, (uintptr_t)comm);
 }
 
-static uint8_t gone_of(enum failure_cause cause)
+uint8_t gone_of(enum failure_cause cause)
 {
     return cause == FAILURE_NONE      ? FAILURE_PEER_LEFT
            : cause == FAILURE_ABORTED ? FAILURE_PEER_ABORTED
@@ -53,6 +54,7 @@ struct mesh *mesh_get(struct comm *comm)
                           .references = 1,
                           .comm = comm,
                           .resumed = comm->resumed,
+                          .timeout_ms = layout.timeout_ms,
                           .ranks = layout.ranks,
                           .node_of = must_alloc(layout.ranks * sizeof *mesh->node_of),
                           .gone = must_alloc(layout.ranks),
@@ -93,6 +95,7 @@ static enum pace mesh_turn(struct duty *duty)
     struct mesh *mesh = CONTAINER_OF(duty, struct mesh, duty);
     enum pace queues = queues_turn(mesh);
     bool moved = mesh->transport->progress(&mesh->net);
+    silence_check(mesh);
     enum pace links = links_turn(mesh);
     return moved ? PACE_BUSY : MAX(queues, links);
 }
@@ -110,15 +113,18 @@ static enum pace mesh_doze(struct duty *duty, bool dozing)
 
 struct peers_call {
     struct mesh *mesh;
+    enum { PEERS_DIAL, PEERS_WARN, PEERS_FAIL } kind;
     uint32_t node, tag;
-    uint64_t failure; /* an error word, or 0 for a dial */
+    uint64_t failure; /* an error word */
 };
 
 static void peers_call_run(void *argument)
 {
     struct peers_call *call = argument;
-    if (call->mesh->comm && call->failure)
+    if (call->mesh->comm && call->kind == PEERS_FAIL)
         peers_note_breach(call->mesh->comm, call->failure);
+    else if (call->mesh->comm && call->kind == PEERS_WARN)
+        silence_warn(call->mesh->comm, call->node);
     else if (call->mesh->comm)
         peers_dial(call->mesh->comm, call->node, call->tag);
     mesh_put(call->mesh);
@@ -135,7 +141,12 @@ static void peers_defer(struct peers_call asked)
 
 void mesh_dial(struct mesh *mesh, uint32_t node_index, uint32_t tag)
 {
-    peers_defer((struct peers_call){mesh, node_index, tag, 0});
+    peers_defer((struct peers_call){mesh, PEERS_DIAL, node_index, tag, 0});
+}
+
+void mesh_warn(struct mesh *mesh, uint32_t node_index)
+{
+    peers_defer((struct peers_call){.mesh = mesh, .kind = PEERS_WARN, .node = node_index});
 }
 
 static bool node_is_other(const struct mesh *mesh, uint32_t node_index)
@@ -168,7 +179,7 @@ static bool stream_charge(struct mesh *mesh, uint32_t node_index)
 
 void engine_connected(struct comm *comm, uint32_t node_index, uint32_t tag, int socket)
 {
-    struct mesh *mesh = comm->present ? mesh_get(comm) : NULL;
+    struct mesh *mesh = engine_serves(comm) ? mesh_get(comm) : NULL;
     if (!mesh || !node_is_other(mesh, node_index) || tag >= TAG_END || !stream_charge(mesh, node_index)) {
         close(socket);
     } else if (!mesh->transport) {
@@ -266,57 +277,12 @@ void endpoint_raise(struct endpoint *endpoint, uint64_t word)
         return;
     __atomic_compare_exchange_n(&endpoint->status->error, &(uint64_t){0}, word, false, __ATOMIC_RELEASE,
                                 __ATOMIC_RELAXED);
-    peers_defer((struct peers_call){.mesh = endpoint->mesh, .failure = word});
-}
-
-static void endpoint_close(struct endpoint *endpoint, struct client *client)
-{
-    struct account *account = &client->account;
-    struct queue *queue;
-    struct memory *memory;
-    TAILQ_FOREACH (queue, &endpoint->mesh->queues, entry) {
-        if (queue->endpoint == endpoint && queue->page) {
-            queue_close(queue);
-            account_refund(account, RESOURCE_QUEUES, 1);
-        }
-    }
-    TABLE_EACH (&endpoint->keys, memory) {
-        key_refund(account, memory);
-        memory_put(memory);
-    }
-    table_free(&endpoint->keys);
-    errands_clear_endpoint(endpoint);
-    worker_watch(endpoint->mesh->net.worker, &endpoint->line, 0);
-    aside_hang_up(client->aside, endpoint->line.fd);
-    account_refund(account, RESOURCE_DESCRIPTORS, 1);
-    endpoint->status = NULL;
-}
-
-/* After an abort nobody may touch the rank's buffers, so a link that could is closed before this returns. */
-void mesh_leave(struct mesh *mesh, struct member *member, enum failure_cause cause)
-{
-    uint32_t rank = peers_rank(member);
-    if (mesh->gone[rank])
-        return;
-    struct endpoint *endpoint = endpoint_find(mesh, rank);
-    mesh->gone[rank] = gone_of(cause);
-    for (uint32_t i = 0; i < mesh->net.nodes; i++) {
-        struct link *link = mesh->links[i];
-        if (!link || link->state >= LINK_BROKEN)
-            continue;
-        link_tell_gone(link, rank);
-        if (cause == FAILURE_ABORTED && link_exposes(link, rank)) {
-            link->blame = FAILURE_WORD(FAILURE_PEER_ABORTED, rank);
-            link_break(link);
-        }
-    }
-    if (endpoint)
-        endpoint_close(endpoint, member->client);
+    peers_defer((struct peers_call){.mesh = endpoint->mesh, .kind = PEERS_FAIL, .failure = word});
 }
 
 void engine_note_departure(struct comm *comm, uint32_t rank, enum failure_cause cause)
 {
-    struct mesh *mesh = comm->present ? mesh_get(comm) : NULL;
+    struct mesh *mesh = engine_serves(comm) ? mesh_get(comm) : NULL;
     if (!mesh || rank >= mesh->ranks)
         return;
     mesh_lock(mesh);
@@ -325,20 +291,11 @@ void engine_note_departure(struct comm *comm, uint32_t rank, enum failure_cause 
     mesh_unlock(mesh);
 }
 
-bool engine_is_sending(const struct client *client)
+void mesh_detach(struct mesh *mesh)
 {
-    bool sending = false;
-    struct member *member;
-    TABLE_EACH (&client->members, member) {
-        struct mesh *mesh = mesh_find(member->comm);
-        if (sending || !mesh || mesh->net.nodes == 1)
-            continue;
-        mesh_lock(mesh);
-        const struct endpoint *endpoint = endpoint_find(mesh, peers_rank(member));
-        sending = endpoint && queues_are_sending(endpoint);
-        mesh_unlock(mesh);
-    }
-    return sending;
+    if (mesh->comm)
+        table_remove(&meshes, (uintptr_t)mesh->comm);
+    mesh->comm = NULL;
 }
 
 static void mesh_stop(struct mesh *mesh)
@@ -355,9 +312,13 @@ static void mesh_stop(struct mesh *mesh)
     worker_remove(mesh->net.worker, &mesh->duty);
 }
 
-static void mesh_end(struct mesh *mesh)
+void mesh_end(struct mesh *mesh)
 {
     struct endpoint *endpoint;
+    mesh_lock(mesh);
+    if (mesh->transport)
+        mesh_stop(mesh);
+    mesh_unlock(mesh);
     early_streams_clear(mesh);
     TABLE_EACH (&mesh->endpoints, endpoint) {
         berth_put(endpoint->berth);
@@ -365,8 +326,6 @@ static void mesh_end(struct mesh *mesh)
         free(endpoint);
     }
     table_free(&mesh->endpoints);
-    table_remove(&meshes, (uintptr_t)mesh->comm);
-    mesh->comm = NULL;
     free(mesh->node_of);
     free(mesh->gone);
     free(mesh->streams);
@@ -374,19 +333,4 @@ static void mesh_end(struct mesh *mesh)
     account_close(&mesh->net.account);
     free(mesh->links);
     mesh_put(mesh);
-}
-
-void engine_forget(struct member *member, enum failure_cause cause)
-{
-    struct comm *comm = member->comm;
-    struct mesh *mesh = mesh_find(comm);
-    if (!mesh)
-        return;
-    mesh_lock(mesh);
-    mesh_leave(mesh, member, cause);
-    if (comm->present == 1 && mesh->transport)
-        mesh_stop(mesh);
-    mesh_unlock(mesh);
-    if (comm->present == 1)
-        mesh_end(mesh);
 }

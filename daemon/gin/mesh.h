@@ -10,6 +10,7 @@
 #include "daemon/comm.h"
 #include "daemon/net/transport.h"
 #include "ipc/errand.h"
+#include "ipc/monotonic.h"
 #include "proto/network.pb-c.h"
 
 /* Memory. */
@@ -34,6 +35,7 @@ struct piece {
 
 struct memory {
     size_t references; /* its key, the links that borrowed it, and what is in flight */
+    size_t reached;    /* transfers of peers that a transport is in the middle of */
     uint32_t rank, key;
     uint64_t loan; /* never reused in the mesh */
     uint64_t size;
@@ -99,8 +101,10 @@ struct endpoint {
     struct berth *berth;
     struct status_page *status; /* NULL once it is closed */
     bool resuming;
-    uint64_t fence; /* 0, or the error word with which the rank took its buffers back */
-    char *details;  /* NULL, or what it said of that error */
+    bool delivering;       /* it is closed, and its queues are not */
+    int64_t deliver_until; /* or 0 */
+    uint64_t fence;        /* 0, or the error word with which the rank took its buffers back */
+    char *details;         /* NULL, or what it said of that error */
     struct table keys;
     struct watch line;
     struct errand *slots[BOUNCE_SLOTS];
@@ -111,8 +115,10 @@ struct mesh {
     struct net_mesh net;
     struct duty duty;
     size_t references; /* its communicator, and chores for the control thread; atomic */
-    struct comm *comm; /* the control thread's; NULL once it has no rank here */
+    struct comm *comm; /* the control thread's; NULL once nothing is left but to close the links */
     bool resumed;
+    int timeout_ms;  /* FERRY_PEER_TIMEOUT */
+    int64_t checked; /* for silence */
 
     uint32_t ranks;
     uint32_t *node_of;
@@ -128,6 +134,11 @@ struct mesh {
     SLIST_HEAD(, early_stream) early; /* that came before any rank opened */
     uint8_t *streams; /* by node: how many have been charged for, which is until the mesh ends */
     char *refusal;    /* of one that came early */
+
+    /* leave.c's, on the control thread. */
+    uint32_t delivering; /* endpoints */
+    struct event *leave_timer;
+    struct stopwatch flushing;
 };
 
 static inline struct mesh *mesh_of(struct net_mesh *net)
@@ -144,17 +155,29 @@ struct mesh *mesh_find(const struct comm *comm);
 /* For the control thread. Returns NULL, or why the transport cannot start. */
 const char *mesh_start(struct mesh *mesh, enum transport_kind kind, struct berth *berth, unsigned user);
 
+/* For the control thread, without the lock. A mesh parts from its communicator first, and may end later. */
+void mesh_detach(struct mesh *mesh);
+void mesh_end(struct mesh *mesh);
+
+/* The value for `gone` of a rank that left its own node with that cause. */
+uint8_t gone_of(enum failure_cause cause);
+
 void mesh_lock(struct mesh *mesh);
 void mesh_unlock(struct mesh *mesh);
 
 /* Has the control thread call peers_dial(). */
 void mesh_dial(struct mesh *mesh, uint32_t node, uint32_t tag);
 
+/* Has it call silence_warn(). */
+void mesh_warn(struct mesh *mesh, uint32_t node);
+
 /* Returns NULL if the rank has not opened, or has closed. */
 struct endpoint *endpoint_find(const struct mesh *mesh, uint32_t rank);
 struct endpoint *endpoint_open(struct mesh *mesh, uint32_t rank, struct berth *berth,
                                struct status_page *status, int line);
 void endpoint_raise(struct endpoint *endpoint, uint64_t word);
+
+/* leave.c */
 
 /* For the control thread, with the lock: closes the member's endpoint, if any, and tells peers. */
 void mesh_leave(struct mesh *mesh, struct member *member, enum failure_cause cause);
@@ -210,6 +233,9 @@ const char *link_hear(struct link *link, const uint8_t *data, size_t size);
 /* Tells the other end that a rank of this node is gone. */
 void link_tell_gone(struct link *link, uint32_t rank);
 
+/* Whether closing it would lose nothing that the other end is still to read. */
+bool link_is_flushed(struct link *link);
+
 /* Closes it now. It must not be called from its transport. */
 void link_break(struct link *link);
 void link_free(struct link *link);
@@ -239,26 +265,26 @@ const char *loans_hear_loan(struct link *link, const Ferry__Loan *loan);
 void loans_hear_revoke(struct link *link, const Ferry__KeyName *name);
 void loans_hear_released(struct link *link, uint64_t loan);
 void loans_note_gone(struct link *link, uint32_t rank);
-
-/* Whether the link may reach memory of the rank's application. */
-bool loans_expose(const struct link *link, uint32_t rank);
 void loans_revoke(struct mesh *mesh, const struct memory *memory);
 void loans_clear(struct link *link);
 
 /* fence.c */
 
-/* Whether the link leads to another node, and may read or write the buffers of the rank's application. */
-bool link_exposes(const struct link *link, uint32_t rank);
-
 /* Whether an error word from a rank or a peer is one that the ranks of any node can read. */
 bool blame_is_sound(const struct mesh *mesh, uint64_t word);
 
-/* It must not be called from a transport. */
+/* These must not be called from a transport. */
 void fence_raise(struct endpoint *endpoint, uint64_t word, const char *details);
+void fence_abort(struct endpoint *endpoint);
 
 /* Fails the link, if the endpoint's fence keeps it from that memory of the endpoint's, or with NULL from any.
  */
 bool fence_bars(struct link *link, const struct endpoint *endpoint, const struct memory *memory);
+
+/* silence.c */
+
+/* For every turn. */
+void silence_check(struct mesh *mesh);
 
 /* errands.c */
 

@@ -47,6 +47,8 @@ size_t queues_count(const struct endpoint *endpoint)
 
 void queue_close(struct queue *queue)
 {
+    if (queue->page && queue->orphaned)
+        account_refund(&queue->endpoint->mesh->net.account, RESOURCE_QUEUES, 1);
     if (queue->page)
         munmap(queue->page, QUEUE_BYTES);
     queue->page = NULL;
@@ -107,6 +109,8 @@ static bool descriptor_take(struct queue *queue)
 {
     if (!descriptor_is_written(queue))
         return false;
+    if (queue->orphaned && queue->taken >= queue->last)
+        return descriptor_refuse(queue, ECANCELED);
     struct mesh *mesh = queue->endpoint->mesh;
     queue->descriptor = *(const volatile struct descriptor *)&queue->page->slots[queue->taken % QUEUE_SLOTS];
     if (!descriptor_normalize(&queue->descriptor, queue->endpoint->rank, mesh->ranks))
@@ -120,6 +124,8 @@ static bool descriptor_take(struct queue *queue)
 /* Returns whether the answer is there. */
 static bool remote_is_lent(struct queue *queue, struct remote *remote)
 {
+    if (remote && remote->state == REMOTE_EARLY && queue->orphaned)
+        return descriptor_refuse(queue, ENOENT);
     if (!remote || remote->state != REMOTE_MISSING)
         return !remote || remote->state == REMOTE_LENT;
     remote_forget(remote);
@@ -208,6 +214,8 @@ static bool descriptor_advance(struct queue *queue)
         return fate == FATE_DROP && descriptor_finish(queue);
     if (queue->phase == QUEUE_RESOLVING)
         return descriptor_resolve(queue);
+    if (queue->phase == QUEUE_DETOURING && queue->orphaned)
+        return descriptor_refuse(queue, ECANCELED);
     if (queue->phase == QUEUE_DETOURING)
         return detour_advance(queue, &finished) && (!finished || descriptor_finish(queue));
     if (descriptor->op == DESCRIPTOR_FLUSH)
@@ -251,12 +259,31 @@ static enum pace queue_pace(const struct queue *queue)
     return queue->polled && !queue->failure ? PACE_POLLED : PACE_ASLEEP;
 }
 
-bool queues_are_sending(const struct endpoint *endpoint)
+static bool queue_has_work(const struct queue *queue)
+{
+    return !queue_is_grounded(queue) ||
+           (!queue->failure && (queue->phase != QUEUE_EMPTY || descriptor_is_written(queue)));
+}
+
+void queue_orphan(struct queue *queue, bool lives)
+{
+    struct mesh *mesh = queue->endpoint->mesh;
+    if (lives && queue->named.near && queue->named.near->key >= KEY_FIRST_FREE)
+        queue_fail(queue, ECANCELED, 0);
+    if (mesh->net.nodes == 1 || !queue_has_work(queue)) {
+        queue_close(queue);
+        return;
+    }
+    queue->orphaned = true;
+    queue->last = queue->completed + QUEUE_SLOTS;
+    account_impose(&mesh->net.account, RESOURCE_QUEUES, 1);
+}
+
+bool queues_are_open(const struct endpoint *endpoint)
 {
     const struct queue *queue;
     TAILQ_FOREACH (queue, &endpoint->mesh->queues, entry)
-        if (queue->endpoint == endpoint && !queue->failure &&
-            (queue_pace(queue) == PACE_WAITING || descriptor_is_written(queue)))
+        if (queue->endpoint == endpoint && queue->page)
             return true;
     return false;
 }
@@ -268,6 +295,8 @@ enum pace queues_turn(struct mesh *mesh)
         next = TAILQ_NEXT(queue, entry);
         enum pace own = queue_turn(queue) ? PACE_BUSY : queue_pace(queue);
         pace = MAX(pace, own);
+        if (queue->orphaned && !queue_has_work(queue))
+            queue_close(queue);
         if (!queue->page && queue_is_grounded(queue))
             queue_free(queue);
     }

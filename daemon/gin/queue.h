@@ -51,6 +51,8 @@ struct queue {
     uint32_t number;
     bool polled;
     uint64_t taken, completed;
+    bool orphaned; /* its rank has left */
+    uint64_t last; /* then: no later ticket can have been written by that time */
 
     /* A failure is shown once the descriptors before it have completed. */
     int failure;
@@ -64,6 +66,13 @@ struct queue {
     struct operands named;
     struct move move;
     struct detour detour;
+
+    /* What it waited for at the last silence_check(), and for how long nothing has come. */
+    struct {
+        const struct link *link;
+        uint32_t first;
+        int64_t ms;
+    } silence;
 
     uint64_t put_bytes, get_bytes, local_bytes, signals;
     uint64_t allowance; /* of bytes, for this turn */
@@ -86,8 +95,14 @@ struct queue *queue_find(const struct endpoint *endpoint, uint32_t number);
 
 /* Closed ones that are still there count too. */
 size_t queues_count(const struct endpoint *endpoint);
-bool queues_are_sending(const struct endpoint *endpoint);
+bool queues_are_open(const struct endpoint *endpoint);
 void queue_close(struct queue *queue);
+
+/*
+ * For a rank that leaves. The queue closes once it is empty, or has come to a descriptor that needs the rank.
+ * If its process `lives`, that includes any on the application's memory.
+ */
+void queue_orphan(struct queue *queue, bool lives);
 
 /* For the mesh's end, once its links are broken. */
 void queue_free(struct queue *queue);
@@ -134,5 +149,6 @@ const char *detour_hear(struct link *link, const Ferry__Outcome *outcome);
 /* The library's own messages to a rank that is gone are dropped: it finds out by waiting for that rank. */
 static inline bool descriptor_is_expendable(const struct descriptor *descriptor)
 {
-    return descriptor->remote_key <= KEY_ARENA && descriptor->signal_key <= KEY_ARENA;
+    return (descriptor->remote_key <= KEY_ARENA || descriptor->remote_key == KEY_POOL) &&
+           descriptor->signal_key <= KEY_ARENA;
 }

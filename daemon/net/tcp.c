@@ -11,6 +11,7 @@
 #include "daemon/daemon.h"
 #include "daemon/gin/patience.h"
 #include "daemon/net/interfaces.h"
+#include "daemon/net/sockets.h"
 #include "ipc/settings_table.h"
 
 enum { STRIPE_ALIGNMENT = 4096 };
@@ -109,7 +110,8 @@ static bool stripes_check(struct tcp_link *link)
 {
     for (uint32_t i = 0; i < 2 * link->stripe_count; i++)
         if (lane_error(lane_of(link, i / 2, i % 2)))
-            tcp_fail(link, "a stripe failed:", strerrordesc_np(lane_error(lane_of(link, i / 2, i % 2))));
+            link_fail(link->net, "a stripe failed: %s",
+                      strerrordesc_np(lane_error(lane_of(link, i / 2, i % 2))));
     return tcp_awaits_stripes(link) ||
            (link->stripe_count && stripes_finished(link, true) != link->stripes[0]->out.posted);
 }
@@ -176,6 +178,23 @@ static void tcp_post(struct net_link *net, struct transfer *transfer)
     *link->backlog_end = transfer;
     link->backlog_end = &transfer->next;
     tcp_activate(link);
+}
+
+static uint32_t tcp_idle_ms(struct net_link *net)
+{
+    const struct tcp_link *link = net->state;
+    uint32_t least = link->ready ? socket_idle_ms(link->stream.fd) : UINT32_MAX;
+    for (uint32_t i = 0; link->ready && i < link->stripe_count; i++) {
+        uint32_t idle = socket_idle_ms(link->stripes[i]->socket);
+        least = MIN(least, idle);
+    }
+    return least;
+}
+
+static bool tcp_is_flushed(struct net_link *net)
+{
+    const struct tcp_link *link = net->state;
+    return !link->ready || (link->landed == link->landed_told && socket_is_flushed(link->stream.fd));
 }
 
 /* Opening and closing. */
@@ -246,12 +265,17 @@ static void tcp_connected(struct net_link *net, uint32_t stream, int socket)
     link_try_start(link);
 }
 
-/* A last receipt lets the other end complete what has landed. */
+/* Another connection's end may have overtaken the last receipt. One from here lets the other end complete
+ * too. */
 static void tcp_link_close(struct net_link *net)
 {
     struct tcp_link *link = net->state;
     link->backlog = NULL;
     link->receipt_due = 0;
+    if (link->ready) {
+        tcp_receive(link, true);
+        tcp_settle(link);
+    }
     if (link->ready && !link->failed && STAILQ_EMPTY(&link->unsent))
         tcp_send(link);
     for (uint32_t i = 0; i < MOST_STRIPES; i++) {
@@ -286,6 +310,8 @@ const struct transport transport_tcp = {
     .link_open = tcp_link_open,
     .link_close = tcp_link_close,
     .post = tcp_post,
+    .idle_ms = tcp_idle_ms,
+    .is_flushed = tcp_is_flushed,
     .heard = tcp_heard,
     .connected = tcp_connected,
 };

@@ -60,7 +60,8 @@ struct tcp_link {
     struct net_link *net;
     struct tcp_mesh *mesh;
     LIST_ENTRY(tcp_link) link;
-    bool is_active, failed;
+    bool is_active;
+    bool failed; /* nothing more may be read */
 
     struct watch stream;
     bool agreed, ready; /* on the number of stripes; and all streams are there */

@@ -159,7 +159,7 @@ bool tcp_send(struct tcp_link *link)
     size_t total = parcels_gather(link, &message);
     ssize_t size = sendmsg(link->stream.fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
     if (size < 0 && errno != EAGAIN)
-        tcp_fail(link, "cannot send:", strerrordesc_np(errno));
+        link_fail(link->net, "cannot send: %m");
     link->blocked = size != (ssize_t)total;
     if (size > 0)
         parcels_note_sent(link, (size_t)size);

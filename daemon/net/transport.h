@@ -48,6 +48,7 @@ struct port_request {
     uint32_t local_rank;   /* to spread ranks over equally near NICs */
     const char *interface; /* through which the communicator's streams go */
     int traffic_class;     /* of its config, or negative */
+    int timeout_ms;        /* FERRY_PEER_TIMEOUT: an outage that is shorter must not fail a link */
     /* NAME=VALUE for each NCCL_IB_*, FERRY_IB_* and FERRY_TCP_* setting that the rank has set. */
     char *const *settings;
     size_t setting_count;
@@ -130,6 +131,9 @@ struct transport {
     /* Its adds are not atomic with the CPU's, so it also serves the link of a node to itself. */
     bool adds_within_node;
 
+    /* Peers' transfers land without a call of link_reach(). */
+    bool bypasses_daemon;
+
     /* Optional. Returns how many it put in `nics`. */
     size_t (*nics)(struct nic *nics, size_t most);
 
@@ -154,12 +158,18 @@ struct transport {
     /* Optional. Sees to it that a watch fires when there is work. Returns false if there is some already. */
     bool (*doze)(struct net_mesh *mesh);
 
-    /* Optional. Closing drops the link's transfers unreported, and no memory is touched through it after. */
+    /* Optional. Closing drops the link's unfinished transfers, and no memory is touched through it after. */
     void (*link_open)(struct net_link *link);
     void (*link_close)(struct net_link *link);
 
     /* Takes any number, also before the link is ready. A queue has at most 256 in flight. */
     void (*post)(struct net_link *link, struct transfer *transfer);
+
+    /* Optional. Since anything came from the other end. Without it, only a finished transfer counts. */
+    uint32_t (*idle_ms)(struct net_link *link);
+
+    /* Optional. Whether the other end has been told of all that has landed here. */
+    bool (*is_flushed)(struct net_link *link);
 
     /* Optional. What the other end passed to link_tell(): in order, aligned to 8, and untrusted. */
     void (*heard)(struct net_link *link, const void *message, size_t size);
@@ -192,7 +202,8 @@ void link_dial(struct net_link *link, uint32_t stream);
 
 /*
  * Checks a peer's `struct far` against what was lent to it. Returns NULL unless it is `size` bytes of host
- * memory. They stay mapped until link_unreach(), which takes `*hold`; pass NULL for use within this call.
+ * memory that their rank has not taken back. They stay mapped until link_unreach(), which takes `*hold`; pass
+ * NULL for use within this call.
  */
 struct memory;
 void *link_reach(struct net_link *link, uint64_t loan, uint64_t offset, uint64_t size, struct memory **hold);

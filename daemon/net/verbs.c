@@ -67,19 +67,32 @@ static int request_number(const struct port_request *request, enum setting setti
     return (int)value;
 }
 
+/* NCCL's default, raised until the last retry comes after the longest outage that the job is to survive. */
+static int timeout_choose(int outage_ms, int retries)
+{
+    int timeout = 20;
+    while (retries && timeout < 31 && (INT64_C(4096) << timeout) * retries < outage_ms * INT64_C(1000000))
+        timeout++;
+    return timeout;
+}
+
 /* The config's class is a service level on InfiniBand, and the IP header's traffic class on RoCE. */
 static void port_tune(struct verbs_port *port, const struct port_request *request)
 {
     bool ethernet = port->state.attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
     int class = request_number(request, SETTING_NCCL_IB_TC),
         level = request_number(request, SETTING_NCCL_IB_SL);
+    int retries = MIN(request_number(request, SETTING_NCCL_IB_RETRY_CNT), 7);
     int timeout = request_number(request, SETTING_NCCL_IB_TIMEOUT);
-    int retries = request_number(request, SETTING_NCCL_IB_RETRY_CNT);
     int configured = MAX(request->traffic_class, 0);
     port->traffic_class = (uint8_t)(class >= 0 ? class : ethernet ? configured : 0);
     port->service_level = (uint8_t)(level >= 0 ? level : ethernet ? 0 : configured % 16);
-    port->timeout = (uint8_t)(timeout < 32 ? timeout : 0);
-    port->retries = (uint8_t)MIN(retries, 7);
+    port->timeout = (uint8_t)(timeout < 0    ? timeout_choose(request->timeout_ms, retries)
+                              : timeout < 32 ? timeout
+                                             : 0);
+    port->retries = (uint8_t)retries;
+    /* A little less than the link has, so that the error can name the route. */
+    port->route_seconds = request->timeout_ms / 1000 * 7 / 8;
     port->pairs = (uint32_t)request_number(request, SETTING_NCCL_IB_QPS_PER_CONNECTION);
     port->flushes_host = request_number(request, SETTING_FERRY_IB_FLUSH_HOST);
 }
@@ -158,6 +171,7 @@ static void verbs_region_close(struct net_region *net)
 const struct transport transport_verbs = {
     .name = "verbs",
     .adds_within_node = true,
+    .bypasses_daemon = true,
     .nics = jacks_describe,
     .port_open = verbs_port_open,
     .port_close = verbs_port_close,

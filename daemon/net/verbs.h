@@ -63,6 +63,7 @@ struct verbs_port {
     struct jack_state state;
     uint8_t traffic_class, service_level, timeout, retries;
     uint32_t pairs;
+    int route_seconds; /* for which a connection looks for the next hop */
     bool flushes_host;
     unsigned holds; /* beside its owner's; atomic */
 };

@@ -4,13 +4,14 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
+#include <unistd.h>
 
 #include "daemon/daemon.h"
 #include "daemon/net/verbs.h"
 
 enum {
     MOST_FETCHES = 16,
-    ROUTE_TRIES = 5, /* the kernel gives each a second to find the next hop */
+    LEAST_ROUTE_TRIES = 5,
     SEQUENCE_MASK = (1 << 24) - 1,
 };
 
@@ -124,6 +125,18 @@ static struct ibv_ah_attr path_make(const struct verbs_port *port, const Ferry__
     return path;
 }
 
+/* Whether an outage may explain the error. The kernel times out after a second, and so the rest take one too.
+ */
+static bool route_may_return(const struct verbs_port *port, int error)
+{
+    if (error == ETIMEDOUT)
+        return true;
+    if (!error || !__atomic_load_n(&port->domain->jack->down_since, __ATOMIC_RELAXED))
+        return false;
+    sleep(1);
+    return true;
+}
+
 /* Returns an errno value. */
 static int pair_join(const struct pairs *pairs, struct ibv_qp *pair, const Ferry__VerbsEnd *far,
                      uint32_t number)
@@ -146,12 +159,12 @@ static int pair_join(const struct pairs *pairs, struct ibv_qp *pair, const Ferry
         .max_rd_atomic =
             (uint8_t)MIN(far->fetches, (uint32_t)port->domain->jack->device->limits.max_qp_init_rd_atom),
     };
-    int error = ETIMEDOUT;
-    for (int i = 0;
-         i < ROUTE_TRIES && error == ETIMEDOUT && !__atomic_load_n(&pairs->cancelled, __ATOMIC_RELAXED); i++)
+    int error, tries = MAX(port->route_seconds, LEAST_ROUTE_TRIES);
+    do
         error = ibv_modify_qp(pair, &receive,
                               IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
                                   IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+    while (--tries && route_may_return(port, error) && !__atomic_load_n(&pairs->cancelled, __ATOMIC_RELAXED));
     if (error)
         return error;
     return ibv_modify_qp(pair, &send,

@@ -10,8 +10,12 @@
 #include <unistd.h>
 
 #include "daemon/daemon.h"
+#include "daemon/listener.h"
+#include "daemon/net/sockets.h"
+#include "daemon/peers/silence.h"
+#include "daemon/timeout.h"
 
-enum { FAREWELL_MS = 10000, BEATS_PER_PATIENCE = 4, LEAST_BEAT_MS = 25, TURN_BYTES = 256 << 10 };
+enum { FAREWELL_MS = 10000, BEATS_PER_WARNING = 4, LEAST_BEAT_MS = 25, TURN_BYTES = 256 << 10 };
 
 struct channel {
     const struct channel_handlers *handlers; /* NULL once it is closed */
@@ -23,7 +27,23 @@ struct channel {
     int patience_ms;
     struct event *heartbeat, *end;
     char *failure; /* for `end` */
+    struct timeout *silence, *warning;
+    void (*warn)(void *owner);
+    bool holds_daemon;
 };
+
+static void daemon_hold(struct channel *channel, bool held)
+{
+    if (channel->holds_daemon != held)
+        listener_hold(held);
+    channel->holds_daemon = held;
+}
+
+static bool channel_is_flushed(const struct channel *channel)
+{
+    return !channel->stream || (!evbuffer_get_length(bufferevent_get_output(channel->stream)) &&
+                                socket_is_flushed(bufferevent_getfd(channel->stream)));
+}
 
 static void channel_free(struct channel *channel)
 {
@@ -34,6 +54,9 @@ static void channel_free(struct channel *channel)
     evbuffer_free(channel->early);
     event_free(channel->heartbeat);
     event_free(channel->end);
+    timeout_free(channel->silence);
+    timeout_free(channel->warning);
+    daemon_hold(channel, false);
     free(channel->failure);
     free(channel);
 }
@@ -48,11 +71,16 @@ static void channel_lose(struct channel *channel, const char *why, bool silent)
         handlers->lost(owner, &loss);
 }
 
+/* A closed channel stays while an outage holds up its last messages, until `silence` runs out. */
 static void on_end(int fd, short what, void *argument)
 {
     (void)fd, (void)what;
     struct channel *channel = argument;
     char *why = channel->failure;
+    if (!why && channel->holds_daemon && !channel_is_flushed(channel)) {
+        event_arm(channel->end, FAREWELL_MS);
+        return;
+    }
     channel->failure = NULL;
     channel_lose(channel, why, false);
     free(why);
@@ -120,6 +148,8 @@ void channel_send_bundle(struct channel *channel, const struct bundle *bundle)
 static void on_heartbeat(int fd, short what, void *argument)
 {
     (void)fd, (void)what;
+    if (channel_is_flushed(argument))
+        daemon_hold(argument, false);
     if (!evbuffer_get_length(channel_output(argument)))
         frame_append(channel_output(argument), &(Ferry__Dispatch)FERRY__DISPATCH__INIT);
 }
@@ -133,12 +163,18 @@ static void on_written(struct bufferevent *stream, void *argument)
         shutdown(bufferevent_getfd(stream), SHUT_WR);
 }
 
+void channel_deliver(struct channel *channel)
+{
+    daemon_hold(channel, channel->stream);
+}
+
 void channel_close(struct channel *channel, bool abruptly)
 {
     if (!channel)
         return;
     channel->handlers = NULL;
     event_del(channel->heartbeat);
+    daemon_hold(channel, channel->stream && !abruptly);
     event_arm(channel->end, abruptly || channel->failure ? 0 : FAREWELL_MS);
     if (channel->stream)
         on_written(channel->stream, channel);
@@ -170,10 +206,40 @@ static const char *frame_take(struct channel *channel, struct evbuffer *input, b
     return fault;
 }
 
+static void silence_restart(struct channel *channel)
+{
+    timeout_start(channel->silence, channel->patience_ms);
+    if (channel->warn)
+        timeout_start(channel->warning, silence_warning_ms(channel->patience_ms));
+}
+
+static void on_warning(void *argument)
+{
+    const struct channel *channel = argument;
+    if (channel->handlers)
+        channel->warn(channel->owner);
+}
+
+void channel_warn_of_silence(struct channel *channel, void (*warn)(void *owner))
+{
+    channel->warn = warn;
+    timeout_start(channel->warning, silence_warning_ms(channel->patience_ms));
+}
+
+static void on_silence(void *argument)
+{
+    struct channel *channel = argument;
+    char why[LIMIT_REASON_BYTES];
+    snprintf(why, sizeof why, "it was silent for %g s (FERRY_PEER_TIMEOUT)", channel->patience_ms / 1e3);
+    channel_lose(channel, why, true);
+}
+
 static void on_readable(struct bufferevent *stream, void *argument)
 {
     struct channel *channel = argument;
     struct evbuffer *input = bufferevent_get_input(stream);
+    if (channel->handlers)
+        silence_restart(channel);
     for (bool more = true; more && channel->handlers;) {
         const char *fault = frame_take(channel, input, &more);
         if (fault) {
@@ -190,15 +256,10 @@ static void on_readable(struct bufferevent *stream, void *argument)
 static void on_trouble(struct bufferevent *stream, short what, void *argument)
 {
     (void)stream;
-    struct channel *channel = argument;
-    char why[LIMIT_REASON_BYTES];
-    if (what & BEV_EVENT_WRITING && !(what & BEV_EVENT_TIMEOUT))
-        return;
-    if (what & BEV_EVENT_TIMEOUT)
-        snprintf(why, sizeof why, "it was silent for %g s (FERRY_PEER_TIMEOUT)", channel->patience_ms / 1e3);
-    else
-        snprintf(why, sizeof why, "%s", what & BEV_EVENT_EOF ? "it closed the connection" : strerror(errno));
-    channel_lose(channel, why, what & BEV_EVENT_TIMEOUT);
+    bool closed = what & BEV_EVENT_EOF;
+    if (!(what & BEV_EVENT_WRITING))
+        channel_lose(argument, closed ? "it closed the connection" : strerror(errno),
+                     !closed && errno != ECONNRESET && errno != EPIPE);
 }
 
 /* Opening. */
@@ -213,24 +274,25 @@ static struct channel *channel_new(const struct reach *reach, const struct chann
                                 .account = account_open(reach->uid),
                                 .patience_ms = reach->peer_ms,
                                 .heartbeat = must_event(-1, EV_PERSIST, on_heartbeat, channel),
-                                .end = must_event(-1, 0, on_end, channel)};
+                                .end = must_event(-1, 0, on_end, channel),
+                                .silence = timeout_new(on_silence, channel),
+                                .warning = timeout_new(on_warning, channel)};
     must(channel->early);
     return channel;
 }
 
 static void channel_start(struct channel *channel, int socket, uint32_t their_patience_ms)
 {
-    struct timeval patience = {channel->patience_ms / 1000, channel->patience_ms % 1000 * 1000L};
+    int beat_ms = silence_warning_ms((int)MIN(their_patience_ms, (uint32_t)INT32_MAX)) / BEATS_PER_WARNING;
     struct bufferevent *stream = bufferevent_socket_new(node.events, socket, BEV_OPT_CLOSE_ON_FREE);
     must((channel->stream = stream));
     bufferevent_setcb(stream, on_readable, on_written, on_trouble, channel);
-    bufferevent_set_timeouts(stream, &patience, &patience);
     bufferevent_set_max_single_write(stream, TURN_BYTES);
     must(bufferevent_enable(stream, EV_READ | EV_WRITE) == 0);
     must(bufferevent_write_buffer(stream, channel->early) == 0);
+    silence_restart(channel);
     if (channel->handlers)
-        event_arm(channel->heartbeat,
-                  (int)MAX(their_patience_ms / BEATS_PER_PATIENCE, (uint32_t)LEAST_BEAT_MS));
+        event_arm(channel->heartbeat, MAX(beat_ms, LEAST_BEAT_MS));
     const char *refusal = traffic_charge(&channel->account);
     if (refusal)
         channel_doom(channel, refusal);

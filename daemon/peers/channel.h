@@ -33,6 +33,12 @@ struct channel *channel_adopt(int socket, const Ferry__Greeting *greeting, const
 bool channel_is_connected(const struct channel *channel);
 void channel_send(struct channel *channel, const Ferry__Dispatch *message);
 
+/* Calls `warn` each time that the other end has been silent for silence_warning_ms(). */
+void channel_warn_of_silence(struct channel *channel, void (*warn)(void *owner));
+
+/* Keeps the daemon from exiting until what has been sent has arrived, or the channel is lost. */
+void channel_deliver(struct channel *channel);
+
 /* Gives the channel up. What was sent is still delivered, unless `abruptly`. Takes NULL. */
 void channel_close(struct channel *channel, bool abruptly);
 

@@ -79,6 +79,31 @@ struct summons cluster_summons(const struct cluster *cluster, uint32_t callee,
     return summons;
 }
 
+static bool comm_spans_for(const struct comm *comm, uid_t uid)
+{
+    return comm->cluster && !comm->cluster->error && comm->reach.uid == uid;
+}
+
+bool clusters_use_address(uid_t uid, struct address address)
+{
+    const struct comm *comm;
+    TAILQ_FOREACH (comm, &comms, link)
+        if (comm_spans_for(comm, uid) && comm->reach.address.family == address.family &&
+            memcmp(comm->reach.address.ip, address.ip, sizeof address.ip) == 0)
+            return true;
+    return false;
+}
+
+bool clusters_reach_daemon(uid_t uid, uint64_t identity)
+{
+    const struct comm *comm;
+    TAILQ_FOREACH (comm, &comms, link)
+        for (uint32_t index = 0; comm_spans_for(comm, uid) && index < comm->cluster->nodes; index++)
+            if (comm->cluster->sites[index].identity == identity && comm->cluster->sites[index].live)
+                return true;
+    return false;
+}
+
 /* Status pages. */
 
 static void error_write(const struct member *member, uint64_t word)
@@ -143,7 +168,7 @@ static void departure_record(struct cluster *cluster, uint32_t rank, enum failur
 
 void cluster_note_departure(struct cluster *cluster, uint32_t rank, enum failure_cause cause)
 {
-    if (!cluster->gone[rank])
+    if (!cluster->gone[rank] && !engine_is_delivering(cluster->comm, rank))
         departure_record(cluster, rank, cause_abroad(cause));
 }
 
@@ -181,9 +206,9 @@ static void departure_take(struct cluster *cluster, uint32_t rank, enum failure_
         cluster_fail(cluster, cause, rank);
     COMM_EACH_MEMBER (comm, member)
         departure_write(member, rank, cause);
-    if (comm->present && first)
+    if (engine_serves(comm) && first)
         engine_unreachable(comm, cluster->node_of[rank], why ? why : "another node has lost touch with it");
-    else if (comm->present && !cut_off)
+    else if (engine_serves(comm) && !cut_off)
         engine_note_departure(comm, rank, cause_at_home(cause));
 }
 

@@ -46,7 +46,7 @@ void cluster_free(struct cluster *cluster);
 /* Tells a rank that is seated late what the others were told. */
 void cluster_brief(const struct cluster *cluster, const struct member *member);
 
-/* A rank of this node is gone. */
+/* A rank of this node is gone. Other nodes are not told while its messages have yet to land. */
 void cluster_note_departure(struct cluster *cluster, uint32_t rank, enum failure_cause cause);
 
 /* As other nodes are told it. */
@@ -60,6 +60,10 @@ void cluster_lose(struct cluster *cluster, uint32_t lost, const char *why, bool 
 
 /* A link or a queue has ended over a lost rank or node, which fails the communicator on all nodes. */
 void cluster_note_breach(struct cluster *cluster, uint64_t word);
+
+/* Whether a sound communicator of that user spans nodes from this address, or has ranks under that daemon. */
+bool clusters_use_address(uid_t uid, struct address address);
+bool clusters_reach_daemon(uid_t uid, uint64_t identity);
 
 struct summons cluster_summons(const struct cluster *cluster, uint32_t callee,
                                Ferry__Greeting__Purpose purpose);

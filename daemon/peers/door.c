@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "daemon/daemon.h"
+#include "daemon/peers/cluster.h"
 #include "daemon/peers/handshake.h"
 
 enum { ACCEPTS_PER_TURN = 64, ACCEPT_PAUSE_MS = 100, LEAST_TIMEOUT_MS = 100 };
@@ -89,17 +90,20 @@ static bool filter_admits(const char *filter, const char *name)
     return excludes;
 }
 
-static struct address interface_address(const struct ifaddrs *interface)
+/* One that is down still counts while a job is waiting for it to come back. */
+static struct address interface_address(const struct ifaddrs *interface, uid_t uid)
 {
-    return interface->ifa_flags & IFF_RUNNING ? address_of(interface->ifa_addr) : (struct address){0};
+    struct address address = address_of(interface->ifa_addr);
+    return interface->ifa_flags & IFF_RUNNING || clusters_use_address(uid, address) ? address
+                                                                                    : (struct address){0};
 }
 
 /* The lowest is best. Negative for an address that is not allowed. */
 static int interface_grade(const struct ifaddrs *interface, const Ferry__Wishes *wishes,
-                           struct address former)
+                           struct address former, uid_t uid)
 {
     static const char *const order[] = {"ib", "^docker,lo,virbr", "docker", "lo", "virbr"};
-    struct address address = interface_address(interface);
+    struct address address = interface_address(interface, uid);
     if (!address.family || (wishes->family && wishes->family != address.family) ||
         (wishes->interfaces && !filter_admits(wishes->interfaces, interface->ifa_name)))
         return -1;
@@ -111,13 +115,13 @@ static int interface_grade(const struct ifaddrs *interface, const Ferry__Wishes 
     return 1 + 3 * kind + (address.family == 6) + address_is_link_local(address);
 }
 
-static char *interfaces_miss(const struct ifaddrs *all, const Ferry__Wishes *wishes)
+static char *interfaces_miss(const struct ifaddrs *all, const Ferry__Wishes *wishes, uid_t uid)
 {
     char list[LIMIT_REASON_BYTES] = "";
     for (size_t used = 0; all && used < sizeof list; all = all->ifa_next)
-        if (interface_address(all).family)
+        if (interface_address(all, uid).family)
             used += (size_t)snprintf(list + used, sizeof list - used, "%s%s (IPv%d)", used ? ", " : "",
-                                     all->ifa_name, interface_address(all).family);
+                                     all->ifa_name, interface_address(all, uid).family);
     return must_format("no network interface of host %s matches NCCL_SOCKET_IFNAME=%.64s and "
                        "NCCL_SOCKET_FAMILY=%s; it has %s",
                        node.host, wishes->interfaces ? wishes->interfaces : "(unset)",
@@ -135,14 +139,14 @@ static char *interface_choose(const Ferry__Wishes *wishes, struct address former
         return must_format("the daemon of host %s cannot list the network interfaces: %m", node.host);
     int best = -1;
     for (const struct ifaddrs *each = all; each; each = each->ifa_next) {
-        int grade = interface_grade(each, wishes, former);
+        int grade = interface_grade(each, wishes, former, reach->uid);
         if (grade < 0 || (best >= 0 && grade >= best))
             continue;
         best = grade;
-        reach->address = interface_address(each);
+        reach->address = interface_address(each, reach->uid);
         snprintf(reach->interface, sizeof reach->interface, "%s", each->ifa_name);
     }
-    char *fault = best < 0 ? interfaces_miss(all, wishes) : NULL;
+    char *fault = best < 0 ? interfaces_miss(all, wishes, reach->uid) : NULL;
     *misused = fault && (wishes->interfaces || wishes->family);
     freeifaddrs(all);
     return fault;

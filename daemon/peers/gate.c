@@ -4,8 +4,8 @@
 
 #include <unistd.h>
 
+#include "daemon/gin/engine.h"
 #include "daemon/peers/meeting.h"
-#include "daemon/peers/streams.h"
 #include "daemon/peers/survey.h"
 #include "daemon/peers/ties.h"
 
@@ -54,8 +54,8 @@ void gate_admit(const Ferry__Greeting *greeting, int socket)
     else if (comm && (greeting->purpose == FERRY__GREETING__PURPOSE__SURVEY ||
                       greeting->purpose == FERRY__GREETING__PURPOSE__CENSUS))
         survey_answer(comm, greeting, socket);
-    else if (comm && greeting->purpose == FERRY__GREETING__PURPOSE__STREAM && comm->present)
-        peers_admit(comm, greeting->node, greeting->tag, socket);
+    else if (comm && greeting->purpose == FERRY__GREETING__PURPOSE__STREAM && engine_serves(comm))
+        engine_connected(comm, greeting->node, greeting->tag, socket);
     else
         close(socket);
 }

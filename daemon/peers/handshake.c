@@ -11,8 +11,10 @@
 #include <unistd.h>
 
 #include "daemon/daemon.h"
+#include "daemon/net/sockets.h"
 #include "daemon/peers/gate.h"
 #include "daemon/peers/proof.h"
+#include "daemon/timeout.h"
 #include "ipc/log.h"
 
 enum {
@@ -31,7 +33,8 @@ struct handshake {
     enum stage stage; /* what it waits for */
     int socket;
     struct account account; /* charged between a caller's tries too; a stranger is the daemon's own */
-    struct event *step, *deadline;
+    struct event *step;
+    struct timeout *deadline;
     uint8_t secret[PROTOCOL_SECRET_BYTES];
     uint8_t frame[FRAME_BYTES], transcript[2 * FRAME_BYTES];
     size_t received, transcribed;
@@ -71,15 +74,15 @@ void traffic_refund(struct account *account)
 /* What both ends do. */
 
 static void on_step(int socket, short what, void *argument);
-static void on_deadline(int fd, short what, void *argument);
+static void on_deadline(void *argument);
 
 static struct handshake *handshake_new(int timeout_ms)
 {
     struct handshake *handshake = must_alloc(sizeof *handshake);
     handshake->socket = -1;
     handshake->step = must_event(-1, 0, on_step, handshake);
-    handshake->deadline = must_event(-1, 0, on_deadline, handshake);
-    event_arm(handshake->deadline, timeout_ms);
+    handshake->deadline = timeout_new(on_deadline, handshake);
+    timeout_start(handshake->deadline, timeout_ms);
     return handshake;
 }
 
@@ -106,6 +109,7 @@ static int socket_release(struct handshake *handshake)
 {
     int socket = handshake->socket;
     event_del(handshake->step);
+    socket_end_probes(socket);
     handshake->socket = -1;
     traffic_refund(&handshake->account);
     return socket;
@@ -130,7 +134,7 @@ void handshake_cancel(struct handshake *handshake)
     socket_close(handshake);
     traffic_refund(&handshake->account);
     event_free(handshake->step);
-    event_free(handshake->deadline);
+    timeout_free(handshake->deadline);
     wire_free(handshake->greeting);
     free(handshake);
 }
@@ -212,6 +216,12 @@ static void call_fail(struct handshake *call, bool again, const char *why)
     call->rest_ms = MIN(2 * call->rest_ms, LAST_RETRY_MS);
 }
 
+/* Only a closed port is an answer. Any other error may be an outage, as of this node's own interface. */
+static void call_note_error(struct handshake *call, int error)
+{
+    call_fail(call, call->summons.insist != INSIST_NEVER || error != ECONNREFUSED, strerror(error));
+}
+
 static void call_connect(struct handshake *call)
 {
     struct sockaddr_storage name;
@@ -225,11 +235,13 @@ static void call_connect(struct handshake *call)
         return;
     }
     socket_adopt(call, fd);
+    socket_limit_backoff(fd, call->summons.reach.peer_ms);
+    socket_start_probes(fd, call->summons.reach.peer_ms);
     traffic.dialled++;
     if (connect(fd, (struct sockaddr *)&name, size) == 0 || errno == EINPROGRESS)
         stage_enter(call, STAGE_CONNECTING, EV_WRITE, 0);
     else
-        call_fail(call, call->summons.insist != INSIST_NEVER, strerror(errno));
+        call_note_error(call, errno);
 }
 
 static void call_greet(struct handshake *call)
@@ -238,7 +250,7 @@ static void call_greet(struct handshake *call)
     int error = 0;
     getsockopt(call->socket, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error});
     if (error) {
-        call_fail(call, summons->insist != INSIST_NEVER || error != ECONNREFUSED, strerror(error));
+        call_note_error(call, error);
         return;
     }
     uint8_t nonce[PROTOCOL_SECRET_BYTES];
@@ -260,7 +272,7 @@ static void call_rebuffed(struct handshake *call, Ferry__Challenge__Rebuff rebuf
 {
     bool insists = call->summons.insist != INSIST_NEVER;
     if (rebuff == FERRY__CHALLENGE__REBUFF__UNKNOWN && call->summons.insist == INSIST_ALWAYS)
-        event_arm(call->deadline, call->summons.timeout_ms + PARK_MS + LAST_RETRY_MS);
+        timeout_start(call->deadline, call->summons.timeout_ms + PARK_MS + LAST_RETRY_MS);
     if (rebuff == FERRY__CHALLENGE__REBUFF__UNKNOWN)
         call_fail(call, insists,
                   "the daemon there does not know the communicator: it was restarted, or its ranks gave up "
@@ -366,6 +378,7 @@ static void stranger_challenge(struct handshake *stranger)
     challenge.nonce = (ProtobufCBinaryData){sizeof nonce, nonce};
     message_send(stranger, &challenge.base);
     if (secret) {
+        socket_limit_backoff(stranger->socket, (int)challenge.patience);
         memcpy(stranger->secret, secret, sizeof stranger->secret);
         stage_enter(stranger, STAGE_PROOF, EV_READ | EV_PERSIST, 0);
     } else if (early) {
@@ -445,9 +458,8 @@ static void on_step(int socket, short what, void *argument)
         stranger_read(handshake);
 }
 
-static void on_deadline(int fd, short what, void *argument)
+static void on_deadline(void *argument)
 {
-    (void)fd, (void)what;
     struct handshake *handshake = argument;
     if (handshake->done)
         call_end(handshake, (struct outcome){.socket = -1, .why = handshake->why, .silent = true});

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "daemon/peers/cluster.h"
 #include "daemon/peers/meeting.h"
 #include "daemon/rendezvous.h"
 
@@ -76,6 +77,7 @@ static void on_lost(void *owner, const struct loss *loss)
 {
     struct comm *comm = owner;
     struct address_text root = address_text(comm->petition->summons.address);
+    int timeout_ms = comm->petition->summons.timeout_ms;
     comm->petition->channel = NULL;
     if (loss->connected)
         rendezvous_fail(comm, FERRY__REFUSAL__KIND__REMOTE,
@@ -85,9 +87,11 @@ static void on_lost(void *owner, const struct loss *loss)
         rendezvous_fail(
             comm, FERRY__REFUSAL__KIND__SYSTEM,
             must_format("host %s cannot reach the root daemon at %s within %g s "
-                        "(FERRY_CONNECT_TIMEOUT): %s; check NCCL_SOCKET_IFNAME, FERRY_PORT_RANGE and "
+                        "(%s): %s; check NCCL_SOCKET_IFNAME, FERRY_PORT_RANGE and "
                         "firewalls",
-                        node.host, root.text, comm->reach.connect_ms / 1e3, loss->why));
+                        node.host, root.text, timeout_ms / 1e3,
+                        timeout_ms == comm->reach.connect_ms ? "FERRY_CONNECT_TIMEOUT" : "FERRY_PEER_TIMEOUT",
+                        loss->why));
     else
         rendezvous_fail(
             comm, FERRY__REFUSAL__KIND__SYSTEM,
@@ -107,6 +111,9 @@ void petition_open(struct comm *comm, const Ferry__Join *join)
                               .reach = comm->reach,
                               .timeout_ms = comm->reach.connect_ms,
                               .insist = join->derived ? INSIST_ALWAYS : INSIST_A_WHILE};
+    /* A root that the job has reached before is not misconfigured, so this can only be an outage. */
+    if (comm->reach.peer_ms > summons.timeout_ms && clusters_reach_daemon(comm->reach.uid, join->node))
+        summons.timeout_ms = comm->reach.peer_ms;
     memcpy(summons.secret, comm->secret, sizeof summons.secret);
     struct petition *petition = comm->petition = must_alloc(sizeof *petition);
     petition->summons = summons;

@@ -1,10 +1,7 @@
 /* Opens the GIN engine's connections. */
 #include "daemon/peers/streams.h"
 
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <stdlib.h>
-#include <sys/socket.h>
 
 #include "daemon/gin/engine.h"
 #include "daemon/peers/cluster.h"
@@ -24,6 +21,7 @@ struct layout peers_layout(const struct comm *comm)
                            .node = cluster ? cluster->node : 0,
                            .node_of = cluster ? cluster->node_of : NULL,
                            .job = comm->job,
+                           .timeout_ms = comm->reach.peer_ms,
                            .interface = cluster ? comm->reach.interface : ""};
 }
 
@@ -32,20 +30,13 @@ uint32_t peers_rank(const struct member *member)
     return member->comm->seats[member->rank].rank;
 }
 
-/* Heartbeats go only to the hub, so they do not show that the way between two nodes is cut. */
-void peers_admit(struct comm *comm, uint32_t other, uint32_t tag, int socket)
-{
-    setsockopt(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, &comm->reach.peer_ms, sizeof comm->reach.peer_ms);
-    engine_connected(comm, other, tag, socket);
-}
-
 static void on_dialled(void *context, const struct outcome *outcome)
 {
     struct dial dial = *(struct dial *)context;
     LIST_REMOVE((struct dial *)context, link);
     free(context);
     if (outcome->socket >= 0) {
-        peers_admit(dial.comm, dial.node, dial.tag, outcome->socket);
+        engine_connected(dial.comm, dial.node, dial.tag, outcome->socket);
         return;
     }
     if (outcome->refused) {
@@ -60,7 +51,7 @@ static void on_dialled(void *context, const struct outcome *outcome)
 
 void peers_dial(struct comm *comm, uint32_t callee, uint32_t tag)
 {
-    if (!comm->present)
+    if (!engine_serves(comm))
         return;
     struct summons summons = cluster_summons(comm->cluster, callee, FERRY__GREETING__PURPOSE__STREAM);
     summons.tag = tag;
@@ -72,12 +63,22 @@ void peers_dial(struct comm *comm, uint32_t callee, uint32_t tag)
 
 void peers_hang_up(struct comm *comm)
 {
+    if (engine_serves(comm))
+        return;
     for (struct dial *dial = LIST_FIRST(&comm->dials), *next; dial; dial = next) {
         next = LIST_NEXT(dial, link);
         handshake_cancel(dial->handshake);
         free(dial);
     }
     LIST_INIT(&comm->dials);
+}
+
+void peers_note_delivered(struct comm *comm, uint32_t rank)
+{
+    for (const struct seat *seat = comm->seats; seat < comm->seats + comm->size; seat++)
+        if (seat->rank == rank && seat->state == FERRY__RANK_REPORT__STATE__GONE)
+            cluster_note_departure(comm->cluster, rank, seat->departure);
+    peers_hang_up(comm);
 }
 
 void peers_note_breach(struct comm *comm, uint64_t word)

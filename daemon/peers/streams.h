@@ -9,6 +9,7 @@ struct layout {
     uint32_t node;           /* this one; every daemon numbers them alike */
     const uint32_t *node_of; /* by rank, or NULL if there is one node */
     uint64_t job;            /* equal for a communicator and its splits */
+    int timeout_ms;          /* FERRY_PEER_TIMEOUT, if there are other nodes */
     const char *interface;   /* through which its streams go, or empty */
 };
 
@@ -22,15 +23,15 @@ uint32_t peers_rank(const struct member *member);
  * Opens a TCP connection to a node's daemon, on which each proves to the other that it belongs to the
  * communicator. Both then call engine_connected() with `tag`, having read nothing beyond the handshake. If
  * that cannot be done in time, this end calls engine_unreachable(). Neither is called from within this
- * function, nor once the communicator has no rank present.
+ * function, nor once engine_serves() is false.
  */
 void peers_dial(struct comm *comm, uint32_t node, uint32_t tag);
-
-/* Gives the engine such a connection, at either end. */
-void peers_admit(struct comm *comm, uint32_t node, uint32_t tag, int socket);
 
 /* The engine has set the error word of a rank here, and other ranks may be waiting for that one. */
 void peers_note_breach(struct comm *comm, uint64_t word);
 
-/* Gives up the dials under way. For when the communicator's last rank goes. */
+/* engine_is_delivering() has become false for the rank. */
+void peers_note_delivered(struct comm *comm, uint32_t rank);
+
+/* Gives up the dials under way, unless engine_serves() the communicator. */
 void peers_hang_up(struct comm *comm);

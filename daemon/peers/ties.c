@@ -6,6 +6,8 @@
 #include <sys/param.h>
 
 #include "daemon/peers/gather.h"
+#include "daemon/peers/silence.h"
+#include "daemon/timeout.h"
 
 enum {
     ROLL_CALL_MS = 300, /* after which a hub calls the nodes that have not called it */
@@ -29,7 +31,7 @@ struct tie {
 struct doubt {
     struct ties *ties;
     uint32_t node;
-    struct event *verdict;
+    struct timeout *verdict;
     char why[LIMIT_REASON_BYTES];
 };
 
@@ -86,13 +88,12 @@ static const char *on_heard(void *owner, Ferry__Dispatch *message)
 
 static void doubt_free(struct doubt *doubt)
 {
-    event_free(doubt->verdict);
+    timeout_free(doubt->verdict);
     free(doubt);
 }
 
-static void on_verdict(int fd, short what, void *argument)
+static void on_verdict(void *argument)
 {
-    (void)fd, (void)what;
     struct doubt *doubt = argument;
     table_remove(&doubt->ties->doubts, doubt->node);
     cluster_lose(doubt->ties->cluster, doubt->node, doubt->why, false);
@@ -108,10 +109,10 @@ static bool node_is_worth_a_call(const struct ties *ties, uint32_t other)
 static void doubt_raise(struct ties *ties, uint32_t other, const char *why)
 {
     struct doubt *doubt = must_alloc(sizeof *doubt);
-    *doubt = (struct doubt){.ties = ties, .node = other, .verdict = must_event(-1, 0, on_verdict, doubt)};
+    *doubt = (struct doubt){.ties = ties, .node = other, .verdict = timeout_new(on_verdict, doubt)};
     snprintf(doubt->why, sizeof doubt->why, "%s", why);
     must(table_add(&ties->doubts, other, doubt));
-    event_arm(doubt->verdict, DOUBT_MS);
+    timeout_start(doubt->verdict, DOUBT_MS);
 }
 
 /* A node tells its hub of its own ranks directly, so the hub need not doubt. */
@@ -131,6 +132,12 @@ static void on_lost(void *owner, const struct loss *loss)
         cluster_lose(cluster, other, loss->why, loss->silent);
     else
         doubt_raise(ties, other, loss->why);
+}
+
+static void on_silent(void *owner)
+{
+    const struct tie *tie = owner;
+    silence_warn(tie->ties->cluster->comm, tie->node);
 }
 
 static const struct channel_handlers handlers = {on_heard, on_lost};
@@ -165,6 +172,7 @@ static void tie_open(struct ties *ties, uint32_t other, const Ferry__Greeting *g
     *tie = (struct tie){.ties = ties, .node = other};
     tie->channel = greeting ? channel_adopt(socket, greeting, &summons.reach, &handlers, tie)
                             : channel_dial(&summons, &handlers, tie);
+    channel_warn_of_silence(tie->channel, on_silent);
     LIST_INSERT_HEAD(&ties->list, tie, link);
     cluster->sites[other].ties++;
 
@@ -224,6 +232,8 @@ static void on_settle(int fd, short what, void *argument)
         next = LIST_NEXT(tie, link);
         if (cluster->sites[tie->node].lost)
             tie_close(tie, !channel_is_connected(tie->channel));
+        else if (!cluster->sites[cluster->node].live)
+            channel_deliver(tie->channel);
     }
     if (!cluster->sites[cluster->node].live &&
         (!ties->hub || cluster->departure_count == cluster->comm->ranks))

@@ -8,8 +8,9 @@
 #include "libclient/comm/group.h"
 #include "libclient/comm/report.h"
 #include "libclient/error.h"
+#include "libclient/runtime/runtime.h"
 
-enum { POLL_NS = 100000, ABORT_POLLS = 2000 };
+enum { POLL_NS = 100000, ABORT_POLLS = 2000, OWN_HOLDS = 2 /* the handle's, and the call's */ };
 
 static void poll_pause(void)
 {
@@ -85,12 +86,21 @@ static ncclResult_t destroy(struct ncclComm *comm)
 /* Other threads' calls end at once. They get a moment to let go, so that peers have been told on return. */
 static ncclResult_t abandon(struct ncclComm *comm)
 {
+    /* A graph's buffers count as lent for good. Taking them back for nothing would cut other ranks' links. */
+    comm->aborted_idle = comm->phase != PHASE_FORMING && comm->device->is_gpu && comm->holds == OWN_HOLDS &&
+                         !__atomic_load_n(&comm->status->error, __ATOMIC_ACQUIRE) &&
+                         comm->engines->idle(comm->engine);
     comm->aborted = true;
     comm_cancel(comm);
     comm_interrupt(comm);
     comm_disown(comm);
     for (int polls = 0; comm->holds > 1 && !group_is_open() && polls < ABORT_POLLS; polls++)
         poll_pause();
+    /* On `host` it is such a call that writes the buffers, and it needs no peer to end now. */
+    while (comm->phase != PHASE_FORMING && !comm->device->is_gpu && !comm->engines->idle(comm->engine))
+        poll_pause();
+    if (comm->phase != PHASE_FORMING)
+        failure_acknowledge(comm);
     log_info(LOG_INIT, "comm %p rank %d nranks %d - Abort COMPLETE", (void *)comm, comm->rank, comm->ranks);
     return ncclSuccess;
 }

@@ -43,7 +43,8 @@ struct ncclComm {
     _Atomic ncclResult_t outcome; /* of the first of those that failed */
     char *outcome_text;
     atomic_bool disowned, aborted, failure_logged;
-    atomic_bool suspended; /* it becomes true only under `turn` */
+    atomic_bool aborted_idle; /* nothing was running on its GPU then */
+    atomic_bool suspended;    /* it becomes true only under `turn` */
 
     int rank, ranks;                  /* within the job */
     uint32_t local_rank, local_ranks; /* within the node: what arenas, status pages and works count in */

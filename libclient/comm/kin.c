@@ -1,9 +1,12 @@
 /* Judges what the departures from a parent mean for a child that has yet to form. */
 #include "libclient/comm/kin.h"
 
-#include "ipc/monotonic.h"
+#include <sys/param.h>
+
 #include "ipc/settings.h"
 #include "libclient/comm/report.h"
+
+enum { SPLIT_DOUBT_MS = 10000 };
 
 /* One of the FAILURE_PEER_ causes, or FAILURE_NONE while the rank is there. */
 static enum failure_cause departure_of(const struct ncclComm *comm, int rank)
@@ -28,8 +31,9 @@ static ncclResult_t absence_report(const struct ncclComm *parent, int rank, enum
 
 /*
  * A rank cannot have made the child while this one is still joining, so one that is gone has failed to. Two
- * cases are in doubt, and get FERRY_PEER_TIMEOUT: a rank that was only cut off from the parent may still
- * come, and a stranger's failure may or may not have ended the call of a rank that is needed.
+ * cases are in doubt. A rank that was only cut off from the parent may still come, and gets
+ * FERRY_PEER_TIMEOUT. In a split, a stranger's failure may or may not have ended the call of a rank that is
+ * needed; all have entered the call by then, so that wait is short.
  */
 ncclResult_t kin_check(void *opaque)
 {
@@ -53,8 +57,8 @@ ncclResult_t kin_check(void *opaque)
     }
     if (!doubt)
         return ncclSuccess;
-    kin->doubted = kin->doubted ? kin->doubted : monotonic_ms();
-    return monotonic_ms() - kin->doubted < setting_int(SETTING_FERRY_PEER_TIMEOUT)
-               ? ncclSuccess
-               : absence_report(parent, doubted, doubt);
+    int64_t limit = setting_int(SETTING_FERRY_PEER_TIMEOUT);
+    if (stopwatch_read(&kin->doubt) < (kin->conferred ? MIN(limit, SPLIT_DOUBT_MS) : limit))
+        return ncclSuccess;
+    return absence_report(parent, doubted, doubt);
 }

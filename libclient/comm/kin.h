@@ -4,13 +4,14 @@
  */
 #pragma once
 
+#include "ipc/monotonic.h"
 #include "libclient/comm/comm.h"
 
 struct kin {
     const struct ncclComm *parent;
     uint64_t strangers[LIMIT_RANKS / 64]; /* a bit for each rank of the parent that is not in the child */
     bool conferred;                       /* all ranks of the parent had to meet first */
-    int64_t doubted;                      /* since when, or 0 */
+    struct stopwatch doubt;
 };
 
 static inline void kin_exclude(struct kin *kin, int rank)

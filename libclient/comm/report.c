@@ -122,7 +122,7 @@ static uint64_t word_abroad(const struct ncclComm *comm, uint64_t word)
 void failure_fence(struct ncclComm *comm, bool waits)
 {
     uint64_t word = __atomic_load_n(&comm->status->error, __ATOMIC_ACQUIRE);
-    if (!word || !registry_is_lending(comm->registry))
+    if (!word || comm->aborted_idle || !registry_is_lending(comm->registry))
         return;
 
     char text[ERROR_BYTES];
@@ -134,10 +134,10 @@ void failure_fence(struct ncclComm *comm, bool waits)
     network_fence(comm->member, word_abroad(comm, word), *details ? details : NULL, waits);
 }
 
+/* It fences each time, since an operation may have begun just as another thread revoked or aborted. */
 void failure_acknowledge(struct ncclComm *comm)
 {
-    if (!__atomic_load_n(&comm->status->error, __ATOMIC_ACQUIRE) ||
-        __atomic_load_n(&comm->status->error_seen, __ATOMIC_ACQUIRE))
+    if (!__atomic_load_n(&comm->status->error, __ATOMIC_ACQUIRE))
         return;
     failure_fence(comm, true);
     __atomic_store_n(&comm->status->error_seen, 1, __ATOMIC_RELEASE);

@@ -14,7 +14,6 @@
 enum { ROWS_FOR_STAGED = 256 };
 
 /* Regions have the upper half of the keys that fit in a grant. */
-#define KEY_OF_REGION 0x40000000u
 
 struct row {
     struct region *region;

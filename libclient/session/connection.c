@@ -35,7 +35,7 @@ struct parcel {
 static struct connection {
     int socket;
     struct place place;
-    int64_t began; /* the search under way, or 0 */
+    struct stopwatch search; /* the one under way, or zeros */
     int64_t retry_at, launch_at;
     char fault[PLACE_FAULT_BYTES]; /* why the latest try failed */
 
@@ -209,7 +209,7 @@ static void search_give_up(int error)
     memcpy(connection.failure, connection.fault, sizeof connection.failure);
     connection.failure_errno = error;
     connection.failures++;
-    connection.began = 0;
+    connection.search = (struct stopwatch){0};
     connection.retry_at = monotonic_ms() + REST_MS;
     session.wanted = false;
     pthread_cond_broadcast(&session.changed);
@@ -266,17 +266,17 @@ static void search_try(int64_t now)
 static int64_t search_advance(void)
 {
     int64_t now = monotonic_ms();
-    if (connection.began && now >= connection.began + PATIENCE_MS)
+    if (connection.search.read_at && stopwatch_read(&connection.search) >= PATIENCE_MS)
         search_give_up(ETIMEDOUT);
     if (connection.socket < 0 && !session.wanted && !session.kept && !session.members.count) {
-        connection.began = 0;
+        connection.search = (struct stopwatch){0};
         return NEVER;
     }
     if (connection.socket < 0 && now >= connection.retry_at) {
-        connection.began = connection.began ? connection.began : now;
+        stopwatch_read(&connection.search);
         search_try(now);
     }
-    return connection.socket < 0 ? connection.retry_at : connection.began + PATIENCE_MS;
+    return connection.socket < 0 ? connection.retry_at : now + CHECK_MS;
 }
 
 int64_t session_advance(struct pollfd *watch)
@@ -300,7 +300,8 @@ static void welcome_note(const Ferry__Welcome *welcome)
     session.epoch++;
     session.version = PROTOCOL_VERSION;
     session.node = welcome->node;
-    connection.began = connection.launch_at = 0;
+    connection.search = (struct stopwatch){0};
+    connection.launch_at = 0;
     members_announce();
     pthread_cond_broadcast(&session.changed);
 }
@@ -366,6 +367,8 @@ static void notice_dispatch(const Ferry__Notice *notice, struct frame_fds *fds)
 
     if (notice->body_case == FERRY__NOTICE__BODY_OFFER)
         imports_note_offer(notice->offer, fds);
+    else if (notice->body_case == FERRY__NOTICE__BODY_WARNING)
+        log_always("%s", notice->warning);
     else if (notice->body_case == FERRY__NOTICE__BODY_DROP)
         imports_note_drop(notice->drop);
     else if (notice->body_case == FERRY__NOTICE__BODY_SWEEP)

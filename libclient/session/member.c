@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "ipc/log.h"
@@ -49,9 +50,18 @@ static void member_destroy(struct member *member)
     free(member);
 }
 
+/* Each rank holds a few, and the usual soft limit is meant for programs that never ask for more. */
+static void descriptor_limit_raise(void)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur < limit.rlim_max)
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
+}
+
 ncclResult_t member_new(struct member **member)
 {
     session_prepare();
+    descriptor_limit_raise();
     struct member *made = calloc(1, sizeof *made);
     if (!made)
         return error_from_errno("cannot allocate a rank");

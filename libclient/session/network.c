@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 #include "ipc/log.h"
@@ -11,9 +12,9 @@
 #include "libclient/session/network_state.h"
 
 enum {
-    DRAIN_MS = 10000, /* only a descriptor that a stopped rank must serve takes so long */
-    ABORT_MS = 500,   /* in case the daemon is stopped */
-    DETAILS_MS = 100,
+    LEAST_DRAIN_MS = 10000,
+    ABORT_DRAIN_MS = 100,
+    WINDOWS_MS = 500, /* for a daemon that is stopped, if only windows are at stake */
     NAP_US = 100,
 };
 
@@ -254,30 +255,37 @@ static void nap(void)
     pthread_mutex_lock(&session.lock);
 }
 
-static void drain_await(struct network *network, int milliseconds)
+static void drain_await(struct network *network, int64_t milliseconds)
 {
-    int64_t deadline = monotonic_ms() + milliseconds;
-    while (monotonic_ms() < deadline && !queues_are_drained(network))
+    struct stopwatch watch = {0};
+    while (!queues_are_drained(network) && stopwatch_read(&watch) < milliseconds)
         nap();
 }
 
-/* For a call that takes the rank's memory from the daemon. One that has failed to answer is not waited for.
+/*
+ * A fence may close a link, and the daemon may end with the job. So the last messages of finished operations,
+ * and the details of a mismatch, get a moment to land first.
  */
-static void withdrawal_tell(const struct member *member, struct network *network, Ferry__NetworkCall *call,
-                            bool waits)
+static void drain_briefly(struct network *network)
+{
+    if (!network->drained && network->info.transport != TRANSPORT_LOCAL)
+        drain_await(network, ABORT_DRAIN_MS);
+    network->drained = true;
+}
+
+/* For a call that takes the rank's memory from the daemon. Returns whether that has answered. */
+static bool withdrawal_tell(const struct member *member, Ferry__NetworkCall *call, int64_t milliseconds)
 {
     struct reply reply;
-    int64_t deadline = monotonic_ms() + ABORT_MS;
+    struct stopwatch watch = {0};
     uint64_t epoch = session.epoch;
     bool sent = reply_expect(member, call, -1, &reply);
-    while (waits && sent && !network->is_mute && reply_is_due(&reply, epoch)) {
+    while (sent && reply_is_due(&reply, epoch) && stopwatch_read(&watch) < milliseconds)
         nap();
-        network->is_mute |= !reply.arrived && monotonic_ms() >= deadline;
-    }
     reply_forget(&reply);
+    return reply.arrived;
 }
 
-/* The details of a mismatch are in the queue, and may have to cross a link that the fence closes. */
 void network_fence(struct member *member, uint64_t word, const char *details, bool waits)
 {
     Ferry__NetworkCall *call = NETWORK_CALL(FENCE, fence, word);
@@ -286,22 +294,15 @@ void network_fence(struct member *member, uint64_t word, const char *details, bo
         return;
     pthread_mutex_lock(&session.lock);
     struct network *network = member->network;
-    if (network && waits && FAILURE_CAUSE(word) == FAILURE_MISMATCH)
-        drain_await(network, DETAILS_MS);
-    if (network && !network->lost)
-        withdrawal_tell(member, network, call, waits);
+    if (network && waits)
+        drain_briefly(network);
+    if (network && !network->lost && !network->fenced && withdrawal_tell(member, call, waits ? NEVER : 0))
+        network->fenced = true;
     pthread_mutex_unlock(&session.lock);
 }
 
-/* An abort drops what is queued, but for the news of a mismatch: other nodes would hear only of the abort. */
-static int drain_limit(const struct member *member, bool aborted)
-{
-    uint64_t word = __atomic_load_n(&member->status->error, __ATOMIC_RELAXED);
-    if (!aborted)
-        return DRAIN_MS;
-    return FAILURE_CAUSE(word) == FAILURE_MISMATCH && !member->network->is_mute ? DETAILS_MS : 0;
-}
-
+/* An outage may hold descriptors up for FERRY_PEER_TIMEOUT, and a stopped rank that must serve them for ever.
+ */
 void network_close(struct member *member, bool aborted)
 {
     if (member->forks != session.forks)
@@ -309,10 +310,14 @@ void network_close(struct member *member, bool aborted)
     pthread_mutex_lock(&session.lock);
     struct network *network = member->network;
     if (network) {
-        drain_await(network, drain_limit(member, aborted));
+        if (aborted)
+            drain_briefly(network);
+        else
+            drain_await(network, MAX(setting_int(SETTING_FERRY_PEER_TIMEOUT), LEAST_DRAIN_MS));
         member->network = NULL;
         if (!network->lost)
-            withdrawal_tell(member, network, NETWORK_CALL(CLOSE, close, aborted), aborted);
+            withdrawal_tell(member, NETWORK_CALL(CLOSE, close, aborted),
+                            aborted && network->has_windows ? WINDOWS_MS : 0);
         while (network->serving)
             pthread_cond_wait(&session.changed, &session.lock);
         line_close(network);

@@ -34,17 +34,18 @@ const char *network_probe_remark(const struct member *member, int *lack);
 ncclResult_t network_open(struct member *member, uint32_t transports, struct network_info *info);
 
 /*
- * Closes the member's queues and removes its keys. Unless `aborted`, it first lets the daemon finish the
- * descriptors that have been written. From then on puts and signals to this rank complete without effect, or
- * fail if it aborted, and no callback runs. member_free() also closes, and it is harmless if not open.
+ * Closes the member's queues and removes its keys. Unless `aborted`, it first waits for the daemon to finish
+ * the descriptors that have been written; if it is, the daemon goes on with those on the library's memory.
+ * From then on puts and signals to this rank complete without effect, or fail if it aborted, and no callback
+ * runs. member_free() also closes, and it is harmless if not open.
  */
 void network_close(struct member *member, bool aborted);
 
 /*
- * Has the daemon touch the application's memory no more, for any other node. Links that might are closed, and
+ * Has the daemon touch the application's memory no more, for any other node. Links that would are closed, and
  * the ranks at their ends get `word`, which must name a rank of the job, and its `details`, which may be
- * NULL. If it `waits`, which the service thread cannot, that has been done on return, unless the daemon is
- * stopped.
+ * NULL. If it `waits`, which the service thread cannot, that has been done on return, however long the
+ * daemon takes.
  */
 void network_fence(struct member *member, uint64_t word, const char *details, bool waits);
 

@@ -108,6 +108,7 @@ static ncclResult_t key_enlist(struct member *member, const struct network_offer
     key->message.start = offer->base;
     key->message.serials = key->serials;
     key->address = offer->address;
+    network->has_windows |= KEY_IS_WINDOW(offer->key);
     key->server = offer->kind == MEMORY_HOST ? network_cpu_server : offer->server;
     ncclResult_t result = key_ask(member, key, offer);
     if (result != ncclSuccess)

@@ -47,6 +47,11 @@ static ncclResult_t queue_ask(struct queue *queue)
                         &reply));
     }
     queue->granted = true;
+    /* Only a queue within a node is handed to a later daemon. */
+    if (queue->member->network->info.transport != TRANSPORT_LOCAL) {
+        close(queue->fd);
+        queue->fd = -1;
+    }
     return ncclSuccess;
 }
 

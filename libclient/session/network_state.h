@@ -28,8 +28,10 @@ struct key {
 
 struct network {
     struct network_info info;
-    bool lost;    /* with its daemon, as only one within a node can be resumed */
-    bool is_mute; /* its daemon did not answer a fence in time */
+    bool lost;        /* with its daemon, as only one within a node can be resumed */
+    bool fenced;      /* the daemon has confirmed that */
+    bool drained;     /* a fence or an abort has given the queues their moment */
+    bool has_windows; /* or has had: keys that peers may name at any time */
     int line;
     struct queue *queues[LIMIT_RANK_QUEUES];
     struct table keys;

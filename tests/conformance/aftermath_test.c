@@ -180,35 +180,30 @@ static void mismatch_check(struct rank *rank)
     struct context context = context_open(rank);
     char *buffer = buffer_open(&context), *out = buffer + BYTES / 2;
     size_t count = MIB + (rank->index == 2);
-    bool is_absent = rank->argument && rank->index == *(const int *)rank->argument;
-    ncclResult_t result = ncclSuccess;
+    bool is_late = rank->argument && rank->index == *(const int *)rank->argument;
 
     CHECK_NCCL(ncclAlltoAll(buffer, out, MIB, ncclInt8, context.comm, context.stream));
     context_wait(&context);
     rank_barrier(rank);
-    if (is_absent)
-        CHECK_EVENTUALLY(ncclCommGetAsyncError(context.comm, &result) || result, JOB_SECONDS);
-    else
-        result = ncclAlltoAll(buffer, out, count, ncclInt8, context.comm, context.stream);
+    if (is_late)
+        job_await(rank->job, EVENT_POISONED, 2);
+    ncclResult_t result = ncclAlltoAll(buffer, out, count, ncclInt8, context.comm, context.stream);
     CHECK_REFUSED(outcome_await(&context, result), ncclInvalidUsage, "1048577");
+    job_post(rank->job, EVENT_POISONED);
     survivors_abort(&context, buffer);
 }
-
-#define SKIP_ON_GPU_FOR_CLOSED_LINKS()                                                                       \
-    SKIP_ON_GPU("TCP stages its buffers, so no link closes to take them back")
 
 Test(aftermath, a_mismatch_keeps_its_details_when_buffers_are_taken_back)
 {
     trio_run(mismatch_check, NULL);
 }
 
-Test(aftermath, and_they_reach_a_rank_whose_link_closes_before_it_calls)
+Test(aftermath, and_they_reach_a_rank_that_calls_only_afterwards)
 {
-    SKIP_ON_GPU_FOR_CLOSED_LINKS();
     trio_run(mismatch_check, &(int){1});
 }
 
-/* Rank 0's abort closes the link to rank 2, which so fails before the send that rank 3 is waiting for. */
+/* Rank 0 has finished with the buffer that it lent, so its abort leaves the link between the nodes alone. */
 static void third_node_check(struct rank *rank)
 {
     struct context context = context_open(rank);
@@ -222,16 +217,19 @@ static void third_node_check(struct rank *rank)
     rank_barrier(rank);
     if (rank->index == 0)
         context_abort(&context);
-    if (rank->index == 3) {
-        ncclResult_t result = ncclRecv(buffer, MIB, ncclInt8, 2, context.comm, context.stream);
-        CHECK_REFUSED(outcome_await(&context, result), ncclRemoteError, "rank 0 ");
-    }
+    rank_barrier(rank);
+    clock_sleep(SETTLE_SECONDS);
+    if (rank->index == 1 || rank->index == 3)
+        CHECK_NCCL(ncclRecv(buffer, MIB, ncclInt8, 2, context.comm, context.stream));
+    for (int peer = 1; rank->index == 2 && peer <= 3; peer += 2)
+        CHECK_NCCL(ncclSend(buffer, MIB, ncclInt8, peer, context.comm, context.stream));
+    if (context.comm)
+        context_wait(&context);
     survivors_abort(&context, buffer);
 }
 
-Test(aftermath, a_link_closed_by_an_abort_ends_the_waits_of_a_third_node)
+Test(aftermath, an_abort_after_a_registered_transfer_fails_no_other_rank)
 {
-    SKIP_ON_GPU_FOR_CLOSED_LINKS();
     job_finish(job_start(&(struct job_options){
         .ranks = 4, .node_of = (const int[]){0, 0, 1, 2}, .body = third_node_check, .seconds = JOB_SECONDS}));
 }
@@ -258,7 +256,7 @@ static void stopped_queue_check(struct rank *rank)
     survivors_abort(&context, buffer);
 }
 
-Test(aftermath, so_does_a_queue_that_an_abort_has_stopped)
+Test(aftermath, a_queue_that_an_abort_has_stopped_ends_the_waits_of_a_third_node)
 {
     job_finish(job_start(
         &(struct job_options){.ranks = 3, .nodes = 3, .body = stopped_queue_check, .seconds = JOB_SECONDS}));

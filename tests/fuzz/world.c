@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "daemon/comm.h"
+#include "daemon/gin/engine.h"
 #include "daemon/gin/patience.h"
 #include "daemon/gin/worker.h"
 #include "daemon/listener.h"
@@ -184,9 +185,24 @@ void world_start(const uint8_t *data, size_t size)
     before.mapped_bytes = fakes.mapped_bytes;
 }
 
+/* Queues and links outlive their ranks until the other end has read all, which the script's end may never do.
+ */
+static bool links_remain(void)
+{
+    for (size_t at = 0; at < alias_count; at++)
+        if (comm_find(aliases[at]) && engine_serves(comm_find(aliases[at])))
+            return true;
+    const struct user *user;
+    STAILQ_FOREACH (user, &users, link)
+        if (user->usage[RESOURCE_DESCRIPTORS].used)
+            return true;
+    return false;
+}
+
 static void daemon_wind_down(void)
 {
-    for (int round = 0; round < 100 && (round < 2 || !LIST_EMPTY(&clients) || traffic.open); round++) {
+    for (int round = 0; round < 200 && (round < 2 || !LIST_EMPTY(&clients) || traffic.open || links_remain());
+         round++) {
         daemon_run();
         fakes.now_ns += 11000 * NS_PER_MS;
     }

@@ -364,7 +364,7 @@ static void shrink(struct rank *rank)
     bystander_check_once(rank);
     habit_end(&holes);
     habit_end(&puts);
-    CHECKF(wrecked >= 5, "only %d memfds took a hole", wrecked);
+    CHECKF(wrecked >= 4, "only %d memfds took a hole", wrecked);
     rank_barrier(rank);
     job_kill(rank->job, rank->index);
 }

@@ -1,18 +1,14 @@
-/* Two nodes in network namespaces of their own, which a veth pair joins and which end with their processes.
- */
+/* Jobs that choose their interface, and lose it for good. */
 #include "nccl.h"
-#include "tests/support/clock.h"
+#include "tests/namespaces/wire.h"
 #include "tests/support/ferryctl.h"
-#include "tests/support/job.h"
 
 #include <criterion/criterion.h>
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define CHECK_OK(call) CHECKF((call) == ncclSuccess, "%s: %s", #call, ncclGetLastError(NULL))
-#define IP(...) ip_run((const char *const[]){"ip", __VA_ARGS__, NULL})
 
 struct setup {
     const char *addresses[2];
@@ -20,64 +16,20 @@ struct setup {
     bool spares_hub;                 /* the cut lets heartbeats through */
 };
 
-static void privilege_require(void)
-{
-    struct command probe =
-        command_run((const char *const[]){"sh", "-c", "unshare --net ip link add type veth", NULL});
-    int status = probe.status;
-    command_free(&probe);
-    if (status != 0)
-        cr_skip_test("making a network namespace with a veth pair takes root and iproute2");
-}
-
-TestSuite(namespaces, .init = privilege_require, .timeout = 120);
-
-static void ip_run(const char *const argv[])
-{
-    struct command command = command_run(argv);
-    CHECKF(command.status == 0, "ip %s %s: %s", argv[1], argv[2], command.err);
-    command_free(&command);
-}
-
-static bool wire_is_up(void)
-{
-    struct command command = command_run((const char *const[]){"ip", "link", "show", "wire", NULL});
-    bool up = strstr(command.out, "state UP");
-    command_free(&command);
-    return up;
-}
+TestSuite(namespaces, .init = wire_require, .timeout = 120);
 
 static void variable_put(const char *name, const char *value)
 {
     CHECK(!(value ? setenv(name, value, 1) : unsetenv(name)));
 }
 
-/* Each has `lo`, and `wire` to the other. */
 static void network_make(struct rank *rank, const struct setup *setup)
 {
-    const char *address = setup->addresses[rank->index];
-    char peer[16];
-    CHECKF(!unshare(CLONE_NEWNET), "cannot make a network namespace: %m");
-    rank_barrier(rank);
-    snprintf(peer, sizeof(peer), "%d", job_pid(rank->job, 1));
-    if (rank->index == 0)
-        IP("link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", peer);
-    rank_barrier(rank);
-    if (strchr(address, ':')) {
-        IP("link", "set", "wire", "addrgenmode", "none");
-        IP("address", "add", address, "dev", "wire", "nodad");
-    } else {
-        IP("address", "add", address, "dev", "wire");
-    }
-    IP("link", "set", "lo", "up");
-    IP("link", "set", "wire", "up");
-    CHECK_EVENTUALLY(wire_is_up(), 20);
+    wire_make(rank, setup->addresses[rank->index]);
     variable_put("NCCL_SOCKET_IFNAME", setup->interfaces);
     variable_put("NCCL_SOCKET_FAMILY", setup->family);
-    variable_put("FERRY_BACKEND", "host");
     variable_put("FERRY_PEER_TIMEOUT", "2");
     variable_put("FERRY_PORT_RANGE", rank->index ? "20001" : "20000");
-    rank_barrier(rank);
 }
 
 static void listening_check(const char *address)

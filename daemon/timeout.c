@@ -1,0 +1,55 @@
+/* Waits in steps, each of which counts the same however late it ends. So a suspension costs one step. */
+#include "daemon/timeout.h"
+
+#include <stdlib.h>
+#include <sys/param.h>
+
+#include "daemon/daemon.h"
+
+enum { STEPS = 16 };
+
+struct timeout {
+    struct event *step;
+    int step_ms, left_ms;
+    void (*expired)(void *argument);
+    void *argument;
+};
+
+static void step_arm(struct timeout *timeout)
+{
+    int milliseconds = MIN(timeout->step_ms, timeout->left_ms);
+    timeout->left_ms -= milliseconds;
+    event_arm(timeout->step, milliseconds);
+}
+
+static void on_step(int fd, short what, void *argument)
+{
+    (void)fd, (void)what;
+    struct timeout *timeout = argument;
+    if (timeout->left_ms)
+        step_arm(timeout);
+    else
+        timeout->expired(timeout->argument);
+}
+
+struct timeout *timeout_new(void (*expired)(void *argument), void *argument)
+{
+    struct timeout *timeout = must_alloc(sizeof *timeout);
+    *timeout = (struct timeout){
+        .step = must_event(-1, 0, on_step, timeout), .expired = expired, .argument = argument};
+    return timeout;
+}
+
+void timeout_free(struct timeout *timeout)
+{
+    if (timeout)
+        event_free(timeout->step);
+    free(timeout);
+}
+
+void timeout_start(struct timeout *timeout, int milliseconds)
+{
+    timeout->left_ms = milliseconds;
+    timeout->step_ms = milliseconds / STEPS + 1;
+    step_arm(timeout);
+}

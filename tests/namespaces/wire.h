@@ -1,0 +1,16 @@
+/* Two nodes in network namespaces of their own, which a veth pair joins and which end with their processes.
+ */
+#pragma once
+
+#include "tests/support/job.h"
+
+#define IP(...) tool_run((const char *const[]){"ip", __VA_ARGS__, NULL})
+
+/* Skips the test unless it may make them. */
+void wire_require(void);
+
+/* Collective over a job of two ranks. Each gets `lo`, and `wire` to the other with that address and prefix.
+ */
+void wire_make(struct rank *rank, const char *address);
+
+void tool_run(const char *const argv[]);
