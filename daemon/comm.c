@@ -12,6 +12,7 @@
 #include "daemon/peers/streams.h"
 #include "daemon/regions.h"
 #include "ipc/monotonic.h"
+#include "ipc/status_departure.h"
 
 /* One user's communicators without a rank here, the oldest first. */
 struct retired {
@@ -82,14 +83,6 @@ struct comm *comm_new(uint64_t id, const uint8_t *secret, uid_t uid)
     return comm;
 }
 
-/* A reader that sees the bit must see the cause. */
-static void departure_write(const struct member *member, uint32_t rank)
-{
-    uint8_t cause = (uint8_t)member->comm->seats[rank].departure;
-    __atomic_store_n(&member->status->departures[rank], cause, __ATOMIC_RELAXED);
-    __atomic_fetch_or(&member->status->departed, (uint64_t)1 << rank, __ATOMIC_RELEASE);
-}
-
 static void comm_seat(struct comm *comm, struct member *member, uint32_t job_rank)
 {
     const struct client *client = member->client;
@@ -107,7 +100,7 @@ static void comm_seat(struct comm *comm, struct member *member, uint32_t job_ran
     }
     for (uint32_t rank = 0; rank < comm->size; rank++)
         if (comm->seats[rank].state == FERRY__RANK_REPORT__STATE__GONE)
-            departure_write(member, rank);
+            status_mark_departed(member->status, rank, comm->seats[rank].departure);
     if (comm->cluster)
         cluster_brief(comm->cluster, member);
 }
@@ -163,7 +156,7 @@ void seat_vacate(struct comm *comm, uint32_t rank, enum failure_cause cause)
     seat->departure = cause;
     COMM_EACH_MEMBER (comm, other)
         if (other != seat->member)
-            departure_write(other, rank);
+            status_mark_departed(other->status, rank, cause);
     if (seat->member) {
         horizon_note_departure(seat->member, cause);
         member_free(seat->member);

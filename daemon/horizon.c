@@ -1,12 +1,11 @@
 /* Ends the waits of collectives that can no longer complete. */
 #include "daemon/horizon.h"
 
-#include <sys/param.h>
-
 #include "daemon/comm.h"
 #include "daemon/peers/cluster.h"
 #include "daemon/peers/streams.h"
 #include "ipc/monotonic.h"
+#include "ipc/status_departure.h"
 
 enum {
     LOOK_MS = 100,
@@ -15,18 +14,12 @@ enum {
     GRACE_MS = 400,
 };
 
-static uint64_t counter_read(const uint64_t *counter)
-{
-    return __atomic_load_n(counter, __ATOMIC_ACQUIRE);
-}
-
 static void waits_end(const struct comm *comm)
 {
     const struct member *member;
     COMM_EACH_MEMBER (comm, member) {
         struct status_page *status = member->status;
-        if (counter_read(&status->collective) > comm->horizon.last &&
-            counter_read(&status->waits[WAIT_NUMBERED]))
+        if (status_waits_after(status, comm->horizon.last))
             __atomic_compare_exchange_n(&status->error, &(uint64_t){0}, comm->horizon.word, false,
                                         __ATOMIC_RELEASE, __ATOMIC_RELAXED);
     }
@@ -62,18 +55,9 @@ void horizon_lower(struct comm *comm, uint64_t last, uint64_t word)
         event_arm(timer, LOOK_MS);
 }
 
-/* Never too low for a rank that finished all that it had called. Of any other, no part can be counted on. */
-static uint64_t collectives_finished(const struct status_page *status)
-{
-    uint64_t enqueued = counter_read(&status->enqueued), collectives = counter_read(&status->collectives);
-    if (counter_read(&status->completed) < enqueued)
-        return 0;
-    return (collectives ? MIN(collectives - 1, enqueued) : enqueued) + counter_read(&status->replayed);
-}
-
 void horizon_note_departure(const struct member *member, enum failure_cause cause)
 {
     if (member->comm->formed)
-        horizon_lower(member->comm, collectives_finished(member->status),
+        horizon_lower(member->comm, status_last_finished(member->status),
                       FAILURE_WORD(cause_abroad(cause), peers_rank(member)));
 }

@@ -148,13 +148,27 @@ static void comm_fail(struct comm *comm, struct verdict verdict)
 
 /* Ranks that come back after a restart. */
 
-static bool seat_is_dead(struct comm *comm, const struct seat *seat)
+/*
+ * A rank that has not come back may only be stopped. From their first exchange on, its neighbours know
+ * whether it is gone, and say so in their status pages. Before that there is only its pid, which may mean
+ * nothing here.
+ */
+static bool seat_is_gone(struct comm *comm, uint32_t rank, enum failure_cause *cause)
 {
+    const struct seat *seat = &comm->seats[rank];
+    const struct member *member;
+    *cause = FAILURE_DIED;
+    COMM_EACH_MEMBER (comm, member) {
+        if (!(__atomic_load_n(&member->status->departed, __ATOMIC_ACQUIRE) >> rank & 1))
+            continue;
+        uint8_t told = __atomic_load_n(&member->status->departures[rank], __ATOMIC_RELAXED);
+        *cause = told < FAILURE_DIED ? told : FAILURE_DIED;
+        return true;
+    }
     return seat->started ? process_started(seat->pid) != seat->started
                          : stopwatch_read(&comm->absence) > UNSEEN_ABSENCE_MS;
 }
 
-/* A rank that has not come back may only be stopped, so what counts is whether its process lives. */
 static void absences_check(int fd, short what, void *argument)
 {
     (void)fd, (void)what;
@@ -163,8 +177,9 @@ static void absences_check(int fd, short what, void *argument)
         for (uint32_t rank = 0; comm->formed && rank < comm->size; rank++) {
             if (comm->seats[rank].state != FERRY__RANK_REPORT__STATE__AWAITED)
                 continue;
-            if (seat_is_dead(comm, &comm->seats[rank]))
-                seat_vacate(comm, rank, FAILURE_DIED);
+            enum failure_cause cause;
+            if (seat_is_gone(comm, rank, &cause))
+                seat_vacate(comm, rank, cause);
             else
                 event_arm(argument, ABSENCE_CHECK_MS);
         }

@@ -7,6 +7,7 @@
 #include <string.h>
 #include <sys/param.h>
 
+#include "ipc/fork.h"
 #include "ipc/log.h"
 #include "ipc/settings_sources.h"
 #include "ipc/settings_value.h"
@@ -20,6 +21,7 @@ struct ignored {
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+FORK_RESET(lock);
 static bool files_reported;
 static struct name {
     struct name *next;
@@ -165,6 +167,7 @@ static void settings_report(void)
 
 static void lock_take(void)
 {
+    fork_resets_install();
     pthread_mutex_lock(&lock);
 }
 
@@ -180,6 +183,7 @@ static void fork_prepare(void)
 
 void settings_report_reset(void)
 {
+    fork_resets_install();
     pthread_mutex_lock(&lock);
     files_reported = false;
     for (struct name *name; (name = reported_names); free(name))
@@ -193,6 +197,7 @@ int settings_check(char *message, size_t size)
 
     pthread_once(&once, fork_prepare);
     settings_refresh();
+    fork_resets_install();
     pthread_mutex_lock(&lock);
     settings_report();
     pthread_mutex_unlock(&lock);

@@ -105,7 +105,7 @@ struct status_page {
 
     /* Written by a set-up call. */
     uint32_t setup; /* enum setup_kind */
-    uint32_t reserved3;
+    uint32_t left;  /* 0, and once the rank has left 1 plus its entry in `departures`; local ranks read it */
     uint64_t mapping; /* a WAIT_WORD in nanoseconds, while a rank has yet to map this one's window; or 0 */
 
     /* Written by the executor before it sets FAILURE_MISMATCH. */
@@ -117,9 +117,9 @@ struct status_page {
     /* Written by whoever learns of a failure first: the rank, its executor or the daemon. Ends every wait. */
     uint64_t error;
     /*
-     * Written by the daemon: bit i is set once the i-th rank of this node is gone, and why is in
-     * `departures[i]`. That is no error yet, since the rank may have done its part: a wait fails if it needs
-     * such a rank.
+     * Written by the daemon, or the rank's monitor thread: bit i is set once the i-th rank of this node is
+     * gone, and why is in `departures[i]`. That is no error yet, since the rank may have done its part: a
+     * wait fails if it needs such a rank.
      */
     uint64_t departed;
     uint64_t reserved5[6];

@@ -6,6 +6,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "ipc/fork.h"
 #include "libclient/comm/fabric.h"
 #include "libclient/comm/report.h"
 #include "libclient/comm/unread.h"
@@ -26,6 +27,7 @@ static struct {
     struct ncclComm *oldest, *newest;
     size_t count;
 } retired = {.lock = PTHREAD_MUTEX_INITIALIZER};
+FORK_RESET(retired);
 
 static struct ncclComm *comm_allocate(void)
 {

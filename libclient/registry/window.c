@@ -83,7 +83,8 @@ static ncclResult_t answers_await(struct ncclComm *comm, const struct region *re
     int64_t since = monotonic_ns();
 
     pthread_mutex_lock(&registry->lock);
-    while (region->answers != peers && !region->failed && !registry_has_failed(registry)) {
+    while (region->answers != peers && !region->failed && !registry_has_failed(registry) &&
+           !__atomic_load_n(&comm->status->departed, __ATOMIC_ACQUIRE)) {
         answers_show_wait(comm, peers ^ region->answers, since);
         answer_await(registry);
     }
@@ -91,12 +92,14 @@ static ncclResult_t answers_await(struct ncclComm *comm, const struct region *re
     bool failed = region->failed, complete = region->answers == peers;
     pthread_mutex_unlock(&registry->lock);
 
-    if (!failed)
+    if (!failed && (complete || registry_has_failed(registry)))
         return complete ? ncclSuccess : failure_report(comm);
     uint64_t departed = __atomic_load_n(&comm->status->departed, __ATOMIC_ACQUIRE);
-    if (departed)
-        return error_set(ncclRemoteError, CALL ": %s is gone",
-                         rank_label(comm, comm->job_ranks[__builtin_ctzll(departed)]).text);
+    if (departed) {
+        int gone = __builtin_ctzll(departed);
+        return error_set(ncclRemoteError, CALL ": %s %s", rank_label(comm, comm->job_ranks[gone]).text,
+                         failure_deed(failure_cause_abroad(comm->status->departures[gone])));
+    }
     return error_set(ncclSystemError, CALL ": cannot share buff %p: %s", (void *)region->interval.begin,
                      region_failure(region));
 }
@@ -195,18 +198,18 @@ ncclResult_t window_register(struct ncclComm *comm, void *address, size_t size, 
     uint32_t key = gin_next_key(comm->gin);
     ncclResult_t result = arguments_check(address, size, flags, window);
 
+    __atomic_store_n(&comm->status->setup, SETUP_WINDOW, __ATOMIC_RELAXED);
     if (result == ncclSuccess)
         result = window_share(comm, address, size, &handle, &notice);
     if (result == ncclSuccess)
         result = gin_window_open(comm->gin, handle, key, &target);
-    comm->status->setup = SETUP_WINDOW;
     if (result == ncclSuccess)
         result = window_agree(comm, handle, target, &notice);
     else
         (void)comm_agree(comm, result, NULL, NULL);
     if (result == ncclSuccess)
         result = window_publish(comm, handle, key);
-    comm->status->setup = SETUP_OTHER;
+    __atomic_store_n(&comm->status->setup, SETUP_OTHER, __ATOMIC_RELAXED);
     if (result != ncclSuccess) {
         if (handle)
             (void)window_deregister(comm, CALL, handle->value);

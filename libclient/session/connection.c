@@ -96,6 +96,8 @@ ncclResult_t session_wait(const struct member *member, uint64_t mark)
 {
     if (member && member->cancelled)
         return error_set(ncclInvalidUsage, "the communicator was aborted while rank %u waited", member->rank);
+    if (member)
+        TRY(liveness_check_setup(member));
     if (connection.failures != mark && (errno = connection.failure_errno) == EMFILE)
         return error_from_errno("cannot reach the daemon");
     if (connection.failures != mark)
@@ -298,8 +300,9 @@ static void welcome_note(const Ferry__Welcome *welcome)
     session.connected = true;
     session.wanted = false;
     session.epoch++;
-    session.version = PROTOCOL_VERSION;
     session.node = welcome->node;
+    if (!table_find(&session.own_nodes, session.node))
+        table_add(&session.own_nodes, session.node, &session);
     connection.search = (struct stopwatch){0};
     connection.launch_at = 0;
     members_announce();

@@ -155,12 +155,16 @@ void exchange_announce(const struct member *member)
 static ncclResult_t exchange_await(struct member *member)
 {
     uint64_t mark;
-    if (member->cancelled)
+    if (member->cancelled || liveness_ends_setup(member))
         return session_wait(member, 0);
+    if (member->out_of_step)
+        return error_set(ncclInvalidUsage, "rank %u gave up an earlier collective call on this communicator",
+                         member->rank);
     TRY(session_want(&mark));
     if (!share_send(member))
         return error_from_errno("cannot send the daemon descriptors for the other ranks");
-    while (!member->answered)
+    /* A rank that has the result needs nothing more from one that is gone. */
+    while (!member->answered && !(member->result && liveness_ends_setup(member)))
         TRY(session_wait(member, mark));
     if (member->verdict != ncclSuccess)
         return error_set(member->verdict, "%s", member->refusal);
@@ -181,9 +185,6 @@ static ncclResult_t exchange_run(struct member *member, bool locally, const stru
         return error_set(ncclInternalError,
                          "a share of %zu bytes and %zu descriptors is over the limits of %zu and %d",
                          own->size, own->fd_count, most, LIMIT_FRAME_FDS);
-    if (member->out_of_step)
-        return error_set(ncclInvalidUsage, "rank %u gave up an earlier collective call on this communicator",
-                         member->rank);
 
     pthread_mutex_lock(&session.lock);
     member->share = own;

@@ -106,7 +106,8 @@ static Ferry__Join join_of(struct member *member)
 {
     Ferry__Join join = FERRY__JOIN__INIT;
     join.member = member->number;
-    join.node = member->id.node;
+    /* A daemon that starts in a folder which was made anew has another identity than the one before. */
+    join.node = table_find(&session.own_nodes, member->id.node) ? session.node : member->id.node;
     join.comm = member->id.comm;
     join.secret = (ProtobufCBinaryData){sizeof member->id.secret, member->id.secret};
     join.rank = member->rank;
@@ -315,6 +316,7 @@ static void member_leave(struct member *member)
     Ferry__Leave leave = leave_of(member);
     session_send(REQUEST(LEAVE, leave, &leave), NULL, 0);
     if (member->state == MEMBER_JOINED) {
+        liveness_leave(member);
         departures_copy(member);
         status_free(member);
         member->state = MEMBER_LEFT;

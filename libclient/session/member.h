@@ -77,6 +77,15 @@ ncclResult_t member_exchange(struct member *member, const struct share *own, str
 /* The same among this node's ranks, in the same call order. Its result is indexed by local rank. */
 ncclResult_t member_exchange_local(struct member *member, const struct share *own, struct exchange **all);
 
+/*
+ * With these two, a rank learns that another of its node is gone even if the daemon cannot say so. The first
+ * gives descriptors, which stay the member's, for its share of an exchange; it sets *count only if it needs
+ * any. The second takes the result of that exchange.
+ */
+enum { LIVENESS_FDS = 2 };
+ncclResult_t member_share_liveness(const struct member *member, int fds[LIVENESS_FDS], size_t *count);
+ncclResult_t member_monitor_neighbours(struct member *member, const struct exchange *all);
+
 /* Its data and descriptors last until exchange_free(), which closes them: dup() any that must live longer. */
 const struct share *exchange_share(const struct exchange *all, int rank);
 void exchange_free(struct exchange *all);

@@ -9,6 +9,7 @@
 #include <sys/random.h>
 #include <unistd.h>
 
+#include "ipc/fork.h"
 #include "ipc/monotonic.h"
 #include "libclient/error.h"
 #include "libclient/runtime/exit.h"
@@ -16,6 +17,8 @@
 
 #define SESSION_INITIALIZER                                                                                  \
     {.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER, .doorbell = -1, .lines = -1}
+
+enum { RETRY_MS = 10 }; /* while the process can have no descriptors */
 
 struct session session = SESSION_INITIALIZER;
 
@@ -41,6 +44,7 @@ static void session_restart_in_child(void)
 
 static void fork_handler_install(void)
 {
+    fork_resets_install();
     pthread_atfork(NULL, NULL, session_restart_in_child);
 }
 
@@ -79,6 +83,17 @@ static int timeout_until(int64_t due)
     return due == NEVER ? -1 : (int)MAX(0, MIN(left, INT_MAX));
 }
 
+/* The application may close descriptors that are not its own. Their numbers must then not be used again. */
+static void closed_descriptors_replace(const struct pollfd *doorbell, const struct pollfd *lines)
+{
+    pthread_mutex_lock(&session.lock);
+    if (lines->revents & POLLNVAL)
+        session.lines = -1;
+    if (doorbell->revents & POLLNVAL || session.doorbell < 0)
+        session.doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    pthread_mutex_unlock(&session.lock);
+}
+
 static void *service_run(void *argument)
 {
     (void)argument;
@@ -91,14 +106,17 @@ static void *service_run(void *argument)
         watched[2] = (struct pollfd){.fd = session.lines, .events = POLLIN};
         pthread_mutex_unlock(&session.lock);
 
-        if (poll(watched, 3, timeout_until(MIN(task_due, connection_due))) <= 0)
-            continue;
-        if (watched[0].revents)
+        int timeout = watched[0].fd < 0 ? RETRY_MS : timeout_until(MIN(task_due, connection_due));
+        if (poll(watched, 3, timeout) < 0)
+            usleep(RETRY_MS * 1000);
+        if (watched[0].revents & POLLIN)
             eventfd_read(watched[0].fd, &(eventfd_t){0});
         if (watched[1].revents & ~POLLOUT)
             session_receive();
-        if (watched[2].revents)
+        if (watched[2].revents & POLLIN)
             networks_serve();
+        if (watched[0].fd < 0 || (watched[0].revents | watched[2].revents) & POLLNVAL)
+            closed_descriptors_replace(&watched[0], &watched[2]);
     }
     return NULL;
 }

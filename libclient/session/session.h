@@ -32,6 +32,11 @@ struct neighbour {
     uint64_t started;
     bool gone;
     uint8_t departure;
+
+    /* For liveness.c. */
+    const struct status_page *status; /* the rank's own, or NULL */
+    int gone_polls;                   /* since it was found gone, up to a limit */
+    enum failure_cause cause;
 };
 
 /* A node. */
@@ -67,6 +72,7 @@ struct member {
     uint32_t nodes;
     struct neighbour neighbours[LIMIT_LOCAL_RANKS];
     uint32_t local_rank, local_ranks;
+    int wait_polls, setup_polls; /* for liveness.c: how long it has waited while a neighbour was gone */
 
     /* How the join or exchange under way ended. */
     bool answered;
@@ -104,10 +110,10 @@ extern struct session {
 
     bool connected; /* and greeted */
     uint64_t epoch; /* counts greetings */
-    uint32_t version;
     uint64_t node;
-    bool wanted; /* a call waits for a daemon */
-    bool kept;   /* an id has been made */
+    struct table own_nodes; /* the identities that this process's daemons have had */
+    bool wanted;            /* a call waits for a daemon */
+    bool kept;              /* an id has been made */
 
     struct table invitations; /* that await the daemon's answer, by the id's `comm` */
     struct table members;     /* by number */
@@ -202,6 +208,17 @@ void regions_announce(const struct member *member);
 
 /* Fails for a member of the process that this one was forked from. */
 ncclResult_t member_check_own(const struct member *member);
+
+/* liveness.c. These need the lock. */
+
+/* Whether the member is in a collective set-up call, a neighbour is gone, and the daemon has not answered. */
+bool liveness_ends_setup(const struct member *member);
+
+/* Fails if so, naming the neighbour. */
+ncclResult_t liveness_check_setup(const struct member *member);
+
+/* Shows the neighbours that a joined member has left, and stops monitoring them. */
+void liveness_leave(struct member *member);
 
 /* segments.c. These need the lock. */
 

@@ -57,12 +57,12 @@ static bool invite_send(struct unique_id *fields)
     return session_send(REQUEST(INVITE, invite, &invite), NULL, 0);
 }
 
-/* Asks each daemon that greets meanwhile. One of the first version serves only its own node, unasked. */
+/* Asks each daemon that greets meanwhile. */
 static ncclResult_t invitation_await(struct invitation *invitation)
 {
     uint64_t mark, asked = 0;
     TRY(session_want(&mark));
-    while (!invitation->answered && !(session.connected && session.version < 2)) {
+    while (!invitation->answered) {
         if (!session.connected)
             TRY(session_want(&(uint64_t){0}));
         if (session.connected && asked != session.epoch && !invite_send(invitation->fields))

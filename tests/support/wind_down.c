@@ -25,6 +25,8 @@ void wind_down(int signal)
         size += (size_t)got;
     for (const char *name = maps; (name = strstr(name + 1, "memfd:ferry-status"));) {
         const char *line = memrchr(maps, '\n', (size_t)(name - maps));
+        if (strchr(line ? line : maps, ' ')[2] != 'w')
+            continue; /* a neighbour's */
         volatile struct status_page *status = (struct status_page *)strtoull(line ? line : maps, NULL, 16);
         status->error = FAILURE_WORD(FAILURE_ABORTED, 0);
         status->error_seen = 1;

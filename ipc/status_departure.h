@@ -1,0 +1,35 @@
+/* How a rank's departure reaches the status pages of the others. The daemon and the client both do this. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "ipc/status_page.h"
+
+/* A reader that sees the bit must see the cause. */
+static inline void status_mark_departed(struct status_page *page, uint32_t local_rank,
+                                        enum failure_cause cause)
+{
+    __atomic_store_n(&page->departures[local_rank], (uint8_t)cause, __ATOMIC_RELAXED);
+    __atomic_fetch_or(&page->departed, (uint64_t)1 << local_rank, __ATOMIC_RELEASE);
+}
+
+/*
+ * The last collective that a rank which is gone can have finished. Never too low for a rank that finished all
+ * that it had called. Of any other, no part can be counted on.
+ */
+static inline uint64_t status_last_finished(const struct status_page *page)
+{
+    uint64_t enqueued = __atomic_load_n(&page->enqueued, __ATOMIC_ACQUIRE);
+    uint64_t collectives = __atomic_load_n(&page->collectives, __ATOMIC_ACQUIRE);
+    if (__atomic_load_n(&page->completed, __ATOMIC_ACQUIRE) < enqueued)
+        return 0;
+    return (collectives && collectives - 1 < enqueued ? collectives - 1 : enqueued) +
+           __atomic_load_n(&page->replayed, __ATOMIC_ACQUIRE);
+}
+
+/* Whether the rank's executor has waited for long in a collective after `last`. */
+static inline bool status_waits_after(const struct status_page *page, uint64_t last)
+{
+    return __atomic_load_n(&page->collective, __ATOMIC_ACQUIRE) > last &&
+           __atomic_load_n(&page->waits[WAIT_NUMBERED], __ATOMIC_ACQUIRE);
+}

@@ -1,0 +1,319 @@
+/*
+ * Finds out that a rank of this node is gone when the daemon does not say so: it may be stopped or dead, or
+ * this process may have lost its socket. That takes no descriptor, no file and no pid.
+ *
+ * Each process has a shared *process page* with a robust futex that the monitor thread owns. The kernel sets
+ * FUTEX_OWNER_DIED in it when the process ends or calls exec, and not when it is stopped. Forked children do
+ * not inherit it. Local ranks map each other's process pages and status pages, and the monitor polls them.
+ *
+ * The daemon knows more: which messages have yet to land, and what failed on other nodes. So the monitor lets
+ * it go first. It is not the service thread, which can block in the GPU driver or while it starts a daemon.
+ */
+#include <errno.h>
+#include <linux/futex.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/param.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "ipc/status_departure.h"
+#include "libclient/error.h"
+#include "libclient/session/session.h"
+
+/* Delays count polls, so time for which this process was stopped does not count against the daemon. */
+enum {
+    POLL_US = 100000,
+    DEPARTURE_POLLS = 4,  /* from seeing that a rank is gone until that is in the status page */
+    COLLECTIVE_POLLS = 6, /* until collectives that it cannot have finished may be ended */
+    WAIT_POLLS = 2,       /* that such a collective has then waited */
+    SETUP_POLLS = 4,      /* that a set-up call has waited while a rank was gone */
+};
+
+struct process_page {
+    uint32_t futex;
+};
+
+/* Another process's page, or this one's, for all ranks that have mapped it. */
+struct process {
+    const struct process_page *page;
+    size_t references;
+};
+
+static struct monitor {
+    int fd;                    /* of `page` */
+    struct process_page *page; /* NULL until the thread has been started */
+    bool owns_futex;
+    pthread_cond_t changed;
+    struct table processes; /* by member_peer.process */
+} monitor = {.changed = PTHREAD_COND_INITIALIZER};
+
+static void monitor_restart_in_child(void)
+{
+    __attribute__((used, unused)) static struct table inherited;
+    if (!monitor.page)
+        return;
+    inherited = monitor.processes;
+    close(monitor.fd);
+    munmap(monitor.page, sizeof *monitor.page);
+    monitor = (struct monitor){.changed = PTHREAD_COND_INITIALIZER};
+}
+
+/* Polling. */
+
+/* A child communicator has the pages of its parent's processes before it has exchanged its own. */
+static bool neighbour_is_gone(const struct member *member, uint32_t local_rank, enum failure_cause *cause)
+{
+    const struct neighbour *neighbour = &member->neighbours[local_rank];
+    if (__atomic_load_n(&member->status->departed, __ATOMIC_ACQUIRE) >> local_rank & 1) {
+        *cause = __atomic_load_n(&member->status->departures[local_rank], __ATOMIC_RELAXED);
+        return true;
+    }
+    /* In this order, so that a rank that left before it exited has not died. */
+    const struct process *process = table_find(&monitor.processes, member->peers[neighbour->rank].process);
+    bool exited = process && (__atomic_load_n(&process->page->futex, __ATOMIC_ACQUIRE) & FUTEX_OWNER_DIED);
+    uint32_t left = neighbour->status ? __atomic_load_n(&neighbour->status->left, __ATOMIC_ACQUIRE) : 0;
+    *cause = left ? (enum failure_cause)(left - 1) : FAILURE_DIED;
+    return left || exited;
+}
+
+static uint64_t error_word_of(const struct neighbour *neighbour)
+{
+    return FAILURE_WORD(neighbour->cause == FAILURE_DIED      ? FAILURE_PEER_DIED
+                        : neighbour->cause == FAILURE_ABORTED ? FAILURE_PEER_ABORTED
+                                                              : FAILURE_PEER_LEFT,
+                        neighbour->rank);
+}
+
+/* A rank that died rather than one that aborted, and that rather than one that left. NULL if none is gone. */
+static const struct neighbour *neighbour_to_blame(const struct member *member)
+{
+    const struct neighbour *blamed = NULL;
+    for (uint32_t at = 0; at < member->local_ranks; at++) {
+        const struct neighbour *neighbour = &member->neighbours[at];
+        if (neighbour->gone_polls && (!blamed || neighbour->cause > blamed->cause))
+            blamed = neighbour;
+    }
+    return blamed;
+}
+
+static bool member_is_setting_up(const struct member *member, const struct neighbour *blamed)
+{
+    /* Outside an exchange, a rank that has left may just have finished the call sooner. */
+    return member->share ||
+           (blamed->cause != FAILURE_NONE && __atomic_load_n(&member->status->setup, __ATOMIC_RELAXED));
+}
+
+static void member_poll(struct member *member)
+{
+    struct status_page *status = member->status;
+    uint64_t last = UINT64_MAX;
+    for (uint32_t at = 0; at < member->local_ranks; at++) {
+        struct neighbour *neighbour = &member->neighbours[at];
+        if (at == member->local_rank || !neighbour_is_gone(member, at, &neighbour->cause))
+            continue;
+        neighbour->gone_polls = MIN(neighbour->gone_polls + 1, (int)COLLECTIVE_POLLS);
+        if (neighbour->gone_polls == DEPARTURE_POLLS)
+            status_mark_departed(status, at, neighbour->cause);
+        if (neighbour->gone_polls == COLLECTIVE_POLLS && neighbour->status)
+            last = MIN(last, status_last_finished(neighbour->status));
+    }
+    const struct neighbour *blamed = neighbour_to_blame(member);
+    if (!blamed)
+        return;
+
+    /* An executor looks only at the ranks that its present step needs, and that may be a slow one. */
+    member->wait_polls = status_waits_after(status, last) ? MIN(member->wait_polls + 1, (int)WAIT_POLLS) : 0;
+    if (member->wait_polls == WAIT_POLLS)
+        __atomic_compare_exchange_n(&status->error, &(uint64_t){0}, error_word_of(blamed), false,
+                                    __ATOMIC_RELEASE, __ATOMIC_RELAXED);
+
+    if (member->setup_polls == SETUP_POLLS)
+        return;
+    member->setup_polls = member_is_setting_up(member, blamed) ? member->setup_polls + 1 : 0;
+    if (member->setup_polls == SETUP_POLLS)
+        pthread_cond_broadcast(&session.changed);
+}
+
+bool liveness_ends_setup(const struct member *member)
+{
+    return member->setup_polls == SETUP_POLLS && member_is_setting_up(member, neighbour_to_blame(member));
+}
+
+ncclResult_t liveness_check_setup(const struct member *member)
+{
+    if (!liveness_ends_setup(member))
+        return ncclSuccess;
+    const struct neighbour *blamed = neighbour_to_blame(member);
+    const struct member_peer *peer = &member->peers[blamed->rank];
+    return error_set(ncclRemoteError, "rank %u (host %s, pid %d) %s", blamed->rank, peer->host, peer->pid,
+                     blamed->cause == FAILURE_DIED      ? "died"
+                     : blamed->cause == FAILURE_ABORTED ? "aborted"
+                                                        : "left");
+}
+
+/* The list replaces the C library's for this thread, which locks no robust mutex. */
+static void futex_own(struct process_page *page)
+{
+    static struct robust_list entry;
+    static struct robust_list_head head;
+    entry.next = &head.list;
+    head = (struct robust_list_head){.list = {&entry},
+                                     .futex_offset = (long)((uintptr_t)&page->futex - (uintptr_t)&entry)};
+    page->futex = (uint32_t)gettid();
+    syscall(SYS_set_robust_list, &head, sizeof head);
+}
+
+/* It must run until the process ends, or peers take the process for dead. */
+static void *monitor_run(void *page)
+{
+    pthread_setname_np(pthread_self(), "ferry-monitor");
+    futex_own(page);
+    pthread_mutex_lock(&session.lock);
+    monitor.owns_futex = true;
+    pthread_cond_broadcast(&monitor.changed);
+    for (;;) {
+        while (!monitor.processes.count)
+            pthread_cond_wait(&monitor.changed, &session.lock);
+        struct member *member;
+        TABLE_EACH (&session.members, member)
+            if (member->state == MEMBER_JOINED)
+                member_poll(member);
+        pthread_mutex_unlock(&session.lock);
+        usleep(POLL_US);
+        pthread_mutex_lock(&session.lock);
+    }
+    return NULL;
+}
+
+/* Setting up. */
+
+static int thread_start(void *page)
+{
+    pthread_t thread;
+    pthread_attr_t attributes;
+    sigset_t all;
+    sigfillset(&all);
+    pthread_attr_init(&attributes);
+    int error = pthread_attr_setsigmask_np(&attributes, &all);
+    if (!error)
+        error = pthread_create(&thread, &attributes, monitor_run, page);
+    pthread_attr_destroy(&attributes);
+    return error ? error : pthread_detach(thread);
+}
+
+static ncclResult_t monitor_start(void)
+{
+    static bool handles_forks;
+    if (!handles_forks)
+        handles_forks = pthread_atfork(NULL, NULL, monitor_restart_in_child) == 0;
+    void *page = MAP_FAILED;
+    int fd = memfd_create("ferry-process", MFD_CLOEXEC);
+    if (fd >= 0 && ftruncate(fd, sizeof *monitor.page) == 0)
+        page = mmap(NULL, sizeof *monitor.page, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (page != MAP_FAILED && (errno = thread_start(page)) == 0) {
+        monitor.fd = fd;
+        monitor.page = page;
+        return ncclSuccess;
+    }
+    ncclResult_t result = error_from_errno("cannot start the thread that monitors this node's ranks");
+    if (page != MAP_FAILED)
+        munmap(page, sizeof *monitor.page);
+    if (fd >= 0)
+        close(fd);
+    return result;
+}
+
+ncclResult_t member_share_liveness(const struct member *member, int fds[LIVENESS_FDS], size_t *count)
+{
+    if (member->local_ranks == 1)
+        return ncclSuccess;
+    pthread_mutex_lock(&session.lock);
+    ncclResult_t result = monitor.page ? ncclSuccess : monitor_start();
+    while (result == ncclSuccess && !monitor.owns_futex)
+        pthread_cond_wait(&monitor.changed, &session.lock);
+    if (result == ncclSuccess) {
+        fds[0] = monitor.fd;
+        fds[1] = member->status_fd;
+        *count = LIVENESS_FDS;
+    }
+    pthread_mutex_unlock(&session.lock);
+    return result;
+}
+
+static void *page_map(int fd, size_t size)
+{
+    void *page = mmap(NULL, size, PROT_READ, MAP_SHARED, fd, 0);
+    if (page == MAP_FAILED)
+        return NULL;
+    madvise(page, size, MADV_DONTFORK);
+    return page;
+}
+
+static bool process_hold(uint64_t id, int fd)
+{
+    struct process *process = table_find(&monitor.processes, id);
+    if (!process) {
+        struct process_page *page = page_map(fd, sizeof *page);
+        if (!page)
+            return false;
+        if (!(process = calloc(1, sizeof *process)) || !table_add(&monitor.processes, id, process)) {
+            munmap(page, sizeof *page);
+            free(process);
+            return false;
+        }
+        process->page = page;
+    }
+    process->references++;
+    return true;
+}
+
+static ncclResult_t neighbour_map(const struct member *member, struct neighbour *neighbour,
+                                  const struct share *share)
+{
+    if (share->fd_count != LIVENESS_FDS)
+        return error_set(ncclInternalError, "rank %u shared no status page", neighbour->rank);
+    struct status_page *status = page_map(share->fds[1], STATUS_PAGE_BYTES);
+    if (status && process_hold(member->peers[neighbour->rank].process, share->fds[0])) {
+        neighbour->status = status;
+        return ncclSuccess;
+    }
+    ncclResult_t result = error_from_errno("cannot map the status page of rank %u", neighbour->rank);
+    if (status)
+        munmap(status, STATUS_PAGE_BYTES);
+    return result;
+}
+
+ncclResult_t member_monitor_neighbours(struct member *member, const struct exchange *all)
+{
+    ncclResult_t result = ncclSuccess;
+    pthread_mutex_lock(&session.lock);
+    for (uint32_t at = 0; at < member->local_ranks && result == ncclSuccess; at++) {
+        struct neighbour *neighbour = &member->neighbours[at];
+        if (at != member->local_rank)
+            result = neighbour_map(member, neighbour, exchange_share(all, (int)neighbour->rank));
+    }
+    pthread_cond_broadcast(&monitor.changed);
+    pthread_mutex_unlock(&session.lock);
+    return result;
+}
+
+void liveness_leave(struct member *member)
+{
+    __atomic_store_n(&member->status->left, 1 + (member->aborted ? FAILURE_ABORTED : FAILURE_NONE),
+                     __ATOMIC_RELEASE);
+    for (uint32_t at = 0; at < member->local_ranks; at++) {
+        struct neighbour *neighbour = &member->neighbours[at];
+        if (!neighbour->status)
+            continue;
+        munmap((void *)neighbour->status, STATUS_PAGE_BYTES);
+        neighbour->status = NULL;
+        uint64_t id = member->peers[neighbour->rank].process;
+        struct process *process = table_find(&monitor.processes, id);
+        if (--process->references)
+            continue;
+        munmap((void *)process->page, sizeof *process->page);
+        free(table_remove(&monitor.processes, id));
+    }
+}
