@@ -30,7 +30,10 @@ static void settings_put(const struct script *script)
     variable_put("FERRY_TCP_STRIPES", script->striped ? 2 : 0);
     variable_put("NCCL_IB_TIMEOUT", 17);
     variable_put("NCCL_IB_RETRY_CNT", 4);
-    variable_put("FERRY_PEER_TIMEOUT", machine_count() == 1 ? PEER_SECONDS : RUN_SECONDS);
+    bool patient = script->brief || (script->fault == FAULT_ABORT && script->trouble == TROUBLE_STOP);
+    variable_put("FERRY_PEER_TIMEOUT", machine_count() > 1 ? RUN_SECONDS
+                                       : patient           ? PATIENT_SECONDS
+                                                           : PEER_SECONDS);
     variable_put("FERRY_CONNECT_TIMEOUT", machine_count() == 1 ? CONNECT_SECONDS : RUN_SECONDS);
 }
 
@@ -39,7 +42,7 @@ static void trouble_bring(struct job *job, const struct script *script)
 {
     const struct seat *seats = ((const struct board *)job_shared(job))->seats;
 
-    if (script->trouble == TROUBLE_STOP) {
+    if (script->trouble == TROUBLE_STOP && !script_suspends(script)) {
         clock_sleep(2);
         CHECK(!kill(seats[script->victim].daemon, SIGCONT));
     }
@@ -50,17 +53,30 @@ static void trouble_bring(struct job *job, const struct script *script)
             CHECK(!kill(seats[rank].daemon, SIGUSR1) && !kill(seats[rank].daemon, SIGTERM));
 }
 
+/* One after another, as a scheduler does. */
+static void processes_signal(struct job *job, const struct script *script, int signal)
+{
+    const struct seat *seats = ((const struct board *)job_shared(job))->seats;
+
+    for (int rank = 0; rank < script->ranks; rank++, clock_sleep(0.02))
+        CHECK(!kill(seats[rank].pid, signal) && !kill(seats[rank].daemon, signal));
+}
+
 static void fault_undo(struct job *job, const struct stage *stage)
 {
     const struct script *script = stage->script;
 
     if (script->fault == FAULT_STOP)
         CHECK_EVENTUALLY(process_state(job_pid(job, script->victim)) == 'T', RUN_SECONDS);
+    if (script_suspends(script))
+        processes_signal(job, script, SIGSTOP);
     if (script->duration > 0)
         clock_sleep(script->duration);
     else
         job_await(job, EVENT_SETTLED, living_count(script));
-    if (script->fault == FAULT_STOP)
+    if (script_suspends(script))
+        processes_signal(job, script, SIGCONT);
+    else if (script->fault == FAULT_STOP)
         job_continue(job, script->victim);
     else if (stage->wiring)
         wiring_heal(stage->wiring);

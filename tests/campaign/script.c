@@ -112,6 +112,10 @@ static void moment_draw(struct script *script, struct random *random, enum phase
     script->delay = seconds_draw(random, range[0], range[1]);
     if (script->fault == FAULT_STOP || (script->fault == FAULT_CUT && draw(random, 3) == 0))
         script->duration = seconds_draw(random, 0.01, 2 * PEER_SECONDS);
+    if (script->brief)
+        script->duration = seconds_draw(random, 0.2, BRIEF_SECONDS);
+    if (script_suspends(script))
+        script->duration = 1.5 * PEER_SECONDS;
 }
 
 /* A late rank keeps the others in the middle of their calls. */
@@ -123,14 +127,10 @@ static void lags_draw(struct script *script, struct random *random)
     }
 }
 
-/* Other nodes would take a stopped daemon's node for lost, so that one is alone. */
 static enum trouble trouble_choose(const struct script *script, int nodes)
 {
-    enum trouble trouble = script->seed / FAULTS % TROUBLES;
-    bool spares_daemons = script->fault == FAULT_STOP || script->fault == FAULT_ABORT;
-    if (nodes || !(script->fault == FAULT_KILL || (spares_daemons && trouble != TROUBLE_STOP)))
-        return TROUBLE_NONE;
-    return trouble;
+    bool spares_daemons = script->fault != FAULT_DAEMON && script->fault != FAULT_CUT;
+    return nodes || !spares_daemons ? TROUBLE_NONE : script->seed / FAULTS % TROUBLES;
 }
 
 /* Any five seeds in a row have every fault. */
@@ -143,7 +143,11 @@ struct script script_draw(uint64_t seed, int nodes)
     enum phase phase = aims[draw(&random, LENGTH(aims))];
 
     script.trouble = trouble_choose(&script, nodes);
-    layout_draw(&script, &random, script.trouble == TROUBLE_STOP ? 1 : nodes);
+    script.brief = !nodes && script.fault == FAULT_CUT && seed / FAULTS % 2;
+    if (script.brief && phase == PHASE_INIT)
+        phase = PHASE_SPLIT; /* a job's first init needs a working interface */
+    /* Only a rank's own node can report its death while its daemon is stopped. */
+    layout_draw(&script, &random, script.trouble == TROUBLE_STOP && script.fault == FAULT_KILL ? 1 : nodes);
     script.blocking = draw(&random, 2);
     script.striped = draw(&random, 4) == 0;
     steps_draw(&script, &random, phase == PHASE_SPLIT || draw(&random, 3) == 0);
@@ -169,10 +173,10 @@ struct script_name script_name(const struct script *script)
     for (int rank = 0; rank < script->ranks; rank++)
         layout[rank] = (char)('0' + script->node_of[rank]);
     snprintf(name.text, sizeof(name.text),
-             "nodes %s, %sblocking; %s%s of rank %d, %.0f us into step %d (%s), for %.2f s%s; then %s",
+             "nodes %s, %sblocking; %s%s%s of rank %d, %.0f us into step %d (%s), for %.2f s%s; then %s",
              layout, script->blocking ? "" : "non-", script->far_node < 0 ? "" : "partial ",
-             fault_names[script->fault], script->victim, script->delay * 1e6, script->trigger,
-             step_names[script->steps[script->trigger].kind], script->duration, troubles[script->trouble],
-             recoveries[script->recovery]);
+             script->brief ? "brief " : "", fault_names[script->fault], script->victim, script->delay * 1e6,
+             script->trigger, step_names[script->steps[script->trigger].kind], script->duration,
+             troubles[script->trouble], recoveries[script->recovery]);
     return name;
 }

@@ -10,6 +10,10 @@ enum { MOST_RANKS = 6, MOST_NODES = 3, MOST_STEPS = 32, MOST_BLOCK_BYTES = 512 <
 #define PEER_SECONDS 2.0
 #define CONNECT_SECONDS 4.0
 
+/* FERRY_PEER_TIMEOUT where a node is silent for up to BRIEF_SECONDS, and must not be given up. */
+#define PATIENT_SECONDS 10.0
+#define BRIEF_SECONDS 3.0
+
 enum fault { FAULT_KILL, FAULT_STOP, FAULT_ABORT, FAULT_DAEMON, FAULT_CUT, FAULTS };
 
 /* What also happens to the daemons, at the fault. It must change nothing for the ranks. */
@@ -69,6 +73,7 @@ struct script {
     int trigger;     /* the step from whose call, on the victim, the delay counts */
     double delay;    /* in seconds */
     double duration; /* of a stop, or of a cut; 0 for a cut that lasts until every rank has ended */
+    bool brief;      /* the cut is shorter than the timeout, so it must cause no error */
     int far_node;    /* the only one that a cut parts the victim from, or -1 for all */
     enum recovery recovery;
 };
@@ -77,6 +82,12 @@ extern const char *const fault_names[FAULTS], *const phase_names[PHASES], *const
 
 /* With `nodes` 0, the seed chooses their number too. */
 struct script script_draw(uint64_t seed, int nodes);
+
+/* Whether all its processes are stopped, ranks and daemons. */
+static inline bool script_suspends(const struct script *script)
+{
+    return script->fault == FAULT_STOP && script->trouble == TROUBLE_STOP;
+}
 
 enum phase step_phase(const struct step *step);
 

@@ -25,6 +25,7 @@ static void fault_bring(struct actor *actor)
         kill(getpid(), SIGSTOP);
         return;
     case FAULT_ABORT:
+        CHECK(actor->script->trouble != TROUBLE_STOP || !kill(actor->seat->daemon, SIGSTOP));
         sem_post(&actor->alarm);
         break;
     case FAULT_DAEMON:

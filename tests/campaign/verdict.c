@@ -58,7 +58,7 @@ static bool fault_explains(const struct actor *actor, ncclResult_t result, const
     if (script->fault == FAULT_KILL || script->fault == FAULT_ABORT)
         return result == ncclRemoteError && text_names(actor, text, script->victim) &&
                strstr(text, script->fault == FAULT_KILL ? "died" : "aborted");
-    return script->fault != FAULT_STOP && network_explains(actor, result, text);
+    return script->fault != FAULT_STOP && !script->brief && network_explains(actor, result, text);
 }
 
 /* A rank whose init or split fails leaves the new communicator before its call returns. */
