@@ -16,7 +16,7 @@ enum {
     LIMIT_RANK_QUEUES = 128,
     LIMIT_RANK_BUSY_QUEUES = 256, /* with those that are closed and still have work in flight */
     LIMIT_PORT_SETTINGS = 64,
-    LIMIT_SETTING_BYTES = 512,
+    LIMIT_SETTING_BYTES = 1000,
 
     /* Of one client. */
     LIMIT_PROCESS_CONNECTIONS = 256,

@@ -31,7 +31,7 @@ static const char *wish_judge(const Ferry__PortWish *wish)
 {
     for (size_t i = 0; i < wish->n_settings; i++)
         if (i == LIMIT_PORT_SETTINGS || strlen(wish->settings[i]) >= LIMIT_SETTING_BYTES)
-            return "a rank may pass at most 64 settings, of 511 bytes each";
+            return "a rank may pass at most 64 settings, of 999 bytes each";
     return NULL;
 }
 

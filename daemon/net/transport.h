@@ -24,6 +24,7 @@
 #include "daemon/gin/worker.h"
 #include "ipc/limits.h"
 #include "ipc/queue.h"
+#include "ipc/settings.h"
 
 enum {
     TOKEN_BYTES = 32,
@@ -56,6 +57,9 @@ struct port_request {
 
 /* The value of one of those, or NULL. */
 const char *port_setting(const struct port_request *request, const char *name);
+
+/* The same as a number: its default if it is not there, or else -1. */
+int port_number(const struct port_request *request, enum setting setting);
 
 /* A transport's own port starts with this. */
 struct port {

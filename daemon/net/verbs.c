@@ -11,7 +11,6 @@
 
 #include "daemon/daemon.h"
 #include "ipc/log.h"
-#include "ipc/settings_table.h"
 
 /* Peers know a region by its offset in its file, plus this. They learn none of the daemon's addresses, and
  * regions that overlap in memory overlap in their addresses too. */
@@ -56,17 +55,6 @@ static struct domain *domain_get(struct jack *jack, uint64_t job, char *fault)
     return NULL;
 }
 
-/* A rank has checked its settings, so a bad value here can simply count as unset. */
-static int request_number(const struct port_request *request, enum setting setting)
-{
-    const struct setting_row *row = &setting_rows[setting];
-    const char *text = port_setting(request, row->name);
-    long long value = -1;
-    if (!(text && setting_parse(row, text, &value)) && row->fallback)
-        setting_parse(row, row->fallback, &value);
-    return (int)value;
-}
-
 /* NCCL's default, raised until the last retry comes after the longest outage that the job is to survive. */
 static int timeout_choose(int outage_ms, int retries)
 {
@@ -80,10 +68,9 @@ static int timeout_choose(int outage_ms, int retries)
 static void port_tune(struct verbs_port *port, const struct port_request *request)
 {
     bool ethernet = port->state.attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
-    int class = request_number(request, SETTING_NCCL_IB_TC),
-        level = request_number(request, SETTING_NCCL_IB_SL);
-    int retries = MIN(request_number(request, SETTING_NCCL_IB_RETRY_CNT), 7);
-    int timeout = request_number(request, SETTING_NCCL_IB_TIMEOUT);
+    int class = port_number(request, SETTING_NCCL_IB_TC), level = port_number(request, SETTING_NCCL_IB_SL);
+    int retries = MIN(port_number(request, SETTING_NCCL_IB_RETRY_CNT), 7);
+    int timeout = port_number(request, SETTING_NCCL_IB_TIMEOUT);
     int configured = MAX(request->traffic_class, 0);
     port->traffic_class = (uint8_t)(class >= 0 ? class : ethernet ? configured : 0);
     port->service_level = (uint8_t)(level >= 0 ? level : ethernet ? 0 : configured % 16);
@@ -93,20 +80,20 @@ static void port_tune(struct verbs_port *port, const struct port_request *reques
     port->retries = (uint8_t)retries;
     /* A little less than the link has, so that the error can name the route. */
     port->route_seconds = request->timeout_ms / 1000 * 7 / 8;
-    port->pairs = (uint32_t)request_number(request, SETTING_NCCL_IB_QPS_PER_CONNECTION);
-    port->flushes_host = request_number(request, SETTING_FERRY_IB_FLUSH_HOST);
+    port->pairs = (uint32_t)port_number(request, SETTING_NCCL_IB_QPS_PER_CONNECTION);
+    port->pkey_index = (uint16_t)port_number(request, SETTING_NCCL_IB_PKEY);
+    port->flushes_host = port_number(request, SETTING_FERRY_IB_FLUSH_HOST);
 }
 
 static struct port *verbs_port_open(const struct port_request *request, char *fault)
 {
-    if (request_number(request, SETTING_NCCL_IB_DISABLE)) {
+    if (port_number(request, SETTING_NCCL_IB_DISABLE)) {
         snprintf(fault, LIMIT_REASON_BYTES, "NCCL_IB_DISABLE is set");
         errno = ENODEV;
         return NULL;
     }
     struct jack_state state;
-    struct jack *jack =
-        jack_choose(request, request_number(request, SETTING_NCCL_IB_GID_INDEX), &state, fault);
+    struct jack *jack = jack_choose(request, &state, fault);
     struct domain *domain = jack ? domain_get(jack, request->job, fault) : NULL;
     if (!domain)
         return NULL;

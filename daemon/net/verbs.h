@@ -64,6 +64,7 @@ struct verbs_port {
     uint8_t traffic_class, service_level, timeout, retries;
     uint32_t pairs;
     int route_seconds; /* for which a connection looks for the next hop */
+    uint16_t pkey_index;
     bool flushes_host;
     unsigned holds; /* beside its owner's; atomic */
 };
@@ -89,8 +90,7 @@ void port_put(const struct verbs_port *port);
 size_t jacks_describe(struct nic *nics, size_t most);
 
 /* Returns NULL with a `fault`, and errno as port_open() gives it. */
-struct jack *jack_choose(const struct port_request *request, int gid_index, struct jack_state *state,
-                         char *fault);
+struct jack *jack_choose(const struct port_request *request, struct jack_state *state, char *fault);
 void jack_describe(const struct jack *jack, const struct jack_state *state, struct nic *nic);
 
 /* Says that `deed` failed with errno, and names the limit that may be behind it. Returns false. */

@@ -248,11 +248,21 @@ static void lack_explain(const char *filter, char *fault)
     errno = error;
 }
 
-struct jack *jack_choose(const struct port_request *request, int gid_index, struct jack_state *state,
-                         char *fault)
+static struct gid_preference preference_read(const struct port_request *request)
+{
+    struct gid_preference gid = {.index = port_number(request, SETTING_NCCL_IB_GID_INDEX),
+                                 .ipv6 = port_number(request, SETTING_NCCL_IB_ADDR_FAMILY) == 6,
+                                 .roce_v1 = port_number(request, SETTING_NCCL_IB_ROCE_VERSION_NUM) == 1};
+    const char *range = port_setting(request, "NCCL_IB_ADDR_RANGE");
+    if (range)
+        subnet_parse(range, &gid.range);
+    return gid;
+}
+
+struct jack *jack_choose(const struct port_request *request, struct jack_state *state, char *fault)
 {
     const char *filter = port_setting(request, "NCCL_IB_HCA");
-    struct gid_preference gid = {.index = gid_index};
+    struct gid_preference gid = preference_read(request);
     struct jack *usable[MOST_CANDIDATES], *jack;
     struct candidate candidates[MOST_CANDIDATES];
     static struct jack_state states[MOST_CANDIDATES];

@@ -31,6 +31,7 @@ static struct ibv_qp *pair_open(const struct verbs_port *port, struct ibv_cq *cq
     struct ibv_qp_attr start = {
         .qp_state = IBV_QPS_INIT,
         .path_mtu = port->state.attributes.active_mtu,
+        .pkey_index = port->pkey_index,
         .port_num = domain->jack->number,
         .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC,
     };

@@ -14,7 +14,7 @@
 
 static char **environment;
 
-/* The daemon is to hold nothing of the job's: neither its preloaded libraries nor its log. */
+/* The daemon is to hold nothing of the job's: not its preloaded libraries, its log or its secret. */
 void session_launch_prepare(void)
 {
     size_t count = 0, kept = 0;
@@ -28,7 +28,7 @@ void session_launch_prepare(void)
     copy[kept++] = "NCCL_DEBUG_FILE=";
     for (size_t i = 0; i < count && environ[i]; i++)
         if (strncmp(environ[i], "LD_PRELOAD=", 11) != 0 && strncmp(environ[i], "NCCL_DEBUG_FILE=", 16) != 0 &&
-            (copy[kept] = strdup(environ[i])))
+            strncmp(environ[i], "FERRY_COMM_SECRET=", 18) != 0 && (copy[kept] = strdup(environ[i])))
             kept++;
     environment = copy;
 }

@@ -137,9 +137,10 @@ static void wish_make(const struct member *member, struct wish *wish)
         const char *name = setting_rows[setting].name;
         if ((strncmp(name, "NCCL_IB_", 8) != 0 && strncmp(name, "FERRY_IB_", 9) != 0 &&
              strncmp(name, "FERRY_TCP_", 10) != 0) ||
-            !setting_is_set(setting) || at + LIMIT_SETTING_BYTES > wish->texts + sizeof wish->texts)
+            !setting_is_set(setting) || at + LIMIT_SETTING_BYTES >= wish->texts + sizeof wish->texts)
             continue;
-        snprintf(at, LIMIT_SETTING_BYTES, "%s=%s", name, setting_text(setting));
+        /* One that is too long stays so, for the daemon to refuse: a cut list would name other NICs. */
+        snprintf(at, LIMIT_SETTING_BYTES + 1, "%s=%s", name, setting_text(setting));
         wish->list[wish->message.n_settings++] = at;
         at += strlen(at) + 1;
     }

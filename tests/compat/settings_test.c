@@ -109,6 +109,23 @@ Test(settings, of_published_job_scripts_start)
         job_run_on(2, 2, script_check, &scripts[i]);
 }
 
+static void long_list_check(struct rank *rank)
+{
+    char list[2048] = "";
+    ncclComm_t comm;
+
+    while (strlen(list) + 16 < sizeof list)
+        snprintf(list + strlen(list), sizeof list - strlen(list), "no_such_nic:1,");
+    setenv("NCCL_IB_HCA", list, 1);
+    CHECK(comm_init(rank, &comm, NULL) != ncclSuccess);
+    CHECK_CONTAINS(ncclGetLastError(NULL), "999 bytes");
+}
+
+Test(settings, a_list_of_nics_is_never_cut)
+{
+    job_run_on(2, 2, long_list_check, NULL);
+}
+
 struct bounds {
     const char *assignments;
     int max_ctas; /* of the config, or 0 */

@@ -237,7 +237,7 @@ Test(limits, settings_of_a_port)
     CHECK_CONTAINS(call_ask(socket, probe, -1), "at most 64 settings");
     wish.n_settings--;
     text_of(LIMIT_SETTING_BYTES);
-    CHECK_CONTAINS(call_ask(socket, probe, -1), "511 bytes");
+    CHECK_CONTAINS(call_ask(socket, probe, -1), "999 bytes");
 }
 
 /* The key's number is also its segment's, which the daemon keeps only as a mapping. */
