@@ -36,6 +36,7 @@ const char *cache_serve_segment(struct client *client, const Ferry__Segment *mes
                                 .size = message->size,
                                 .fd = frame_take(fds, 0),
                                 .offset = message->offset,
+                                .slot_size = message->slot_size,
                                 .handle_size = message->handle.len};
     if (segment->handle_size)
         memcpy(segment->handle, message->handle.data, segment->handle_size);

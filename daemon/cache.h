@@ -9,6 +9,7 @@ struct segment {
     uint64_t serial, size;
     int fd;                  /* or -1 */
     uint64_t offset;         /* in its file */
+    uint64_t slot_size;      /* 0, or that of its separate allocations */
     struct mapping *mapping; /* once the network has used it */
     size_t handle_size;
     uint8_t handle[];

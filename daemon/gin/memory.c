@@ -11,12 +11,20 @@
 #include "daemon/gin/engine.h"
 #include "daemon/gin/mesh.h"
 
-/* It may outlive its segment, and its client. */
+/* A quarter of the kernel's default vm.max_map_count. Further slots are served by their owners. */
+enum { MOST_SLOT_MAPPINGS = 1 << 14 };
+
+static size_t slot_mappings;
+
+/* Of a segment, or of one slot of it. It may outlive its segment, and its client. */
 struct mapping {
     size_t references;
-    char *address; /* NULL for a dma-buf */
+    char *address; /* NULL for a dma-buf, and for a segment that has slots */
     size_t size;
-    struct aside *aside; /* whose account pays */
+    uint64_t start;        /* in the segment */
+    struct mapping *whole; /* which a slot's holds */
+    struct table slots;    /* the mappings of those in use, by their start plus one */
+    struct aside *aside;   /* whose account pays */
     LIST_HEAD(, pin) pins;
 };
 
@@ -24,7 +32,7 @@ struct pin {
     LIST_ENTRY(pin) link;
     size_t references;
     struct berth *berth;
-    uint64_t start, end; /* in the segment */
+    uint64_t start, end; /* in the mapping */
     struct mapping *mapping;
     struct region_request request;
     struct net_region *region; /* NULL until memory_pin() */
@@ -80,6 +88,9 @@ static void mapping_free(void *owner, void *argument)
     if (mapping->address)
         host_refund(aside_account(mapping->aside), mapping->size);
     aside_put(mapping->aside);
+    slot_mappings -= mapping->whole != NULL;
+    mapping_put(mapping->whole);
+    table_free(&mapping->slots);
     free(mapping);
 }
 
@@ -87,6 +98,8 @@ void mapping_put(struct mapping *mapping)
 {
     if (!mapping || --mapping->references)
         return;
+    if (mapping->whole)
+        table_remove(&mapping->whole->slots, mapping->start + 1);
     if (mapping->address && mapping->size > ASIDE_QUICK_BYTES) {
         aside_run(mapping->aside, mapping_unmap, mapping_free, mapping);
     } else {
@@ -95,38 +108,77 @@ void mapping_put(struct mapping *mapping)
     }
 }
 
-static bool host_map(const struct segment *segment, char **address, char *fault)
+static bool host_map(const struct segment *segment, uint64_t start, size_t size, char **address, char *fault)
 {
     struct account *account = aside_account(segment->client->aside);
-    const char *refusal = host_charge(account, segment->size);
+    const char *refusal = host_charge(account, size);
     if (refusal)
         return FAULT("%s", refusal);
-    if ((*address = sealed_map_at(segment->fd, segment->offset, segment->size, true)))
+    if ((*address = sealed_map_at(segment->fd, segment->offset + start, size, true)))
         return true;
-    host_refund(account, segment->size);
+    host_refund(account, size);
     return errno == EINVAL ? FAULT("a segment is not whole pages of a memfd that is sealed against "
                                    "shrinking and has no huge pages")
                            : FAULT("the daemon cannot map a segment: %m");
 }
 
-static bool mapping_make(struct segment *segment, enum memory_kind kind, char *fault)
+static struct mapping *mapping_new(const struct segment *segment, uint64_t start, size_t size, bool on_host,
+                                   char *fault)
 {
     char *address = NULL;
-    if (kind == MEMORY_HOST && !host_map(segment, &address, fault))
+    if (on_host && !host_map(segment, start, size, &address, fault))
+        return NULL;
+    struct mapping *mapping = must_alloc(sizeof *mapping);
+    *mapping = (struct mapping){.references = 1,
+                                .address = address,
+                                .size = size,
+                                .start = start,
+                                .aside = aside_get(segment->client->aside)};
+    return mapping;
+}
+
+/* Gives a piece that lies `skip` bytes into the segment the mapping of its slot. */
+static bool piece_map_slot(struct piece *piece, const struct segment *segment, uint64_t skip, char *fault)
+{
+    struct mapping *whole = segment->mapping;
+    uint64_t size = segment->slot_size, start = skip - skip % size;
+    if (size > segment->size - start || piece->size > size - (skip - start))
+        return FAULT("the range does not lie in one slot of its segment");
+    if ((piece->mapping = table_find(&whole->slots, start + 1))) {
+        piece->mapping->references++;
+        return true;
+    }
+    if (slot_mappings == MOST_SLOT_MAPPINGS)
+        return FAULT("the daemon has mapped %d small buffers already", MOST_SLOT_MAPPINGS);
+    if (!(piece->mapping = mapping_new(segment, start, size, true, fault)))
         return false;
-    segment->mapping = must_alloc(sizeof *segment->mapping);
-    *segment->mapping = (struct mapping){.references = 1,
-                                         .address = address,
-                                         .size = segment->size,
-                                         .aside = aside_get(segment->client->aside)};
+    piece->mapping->whole = whole;
+    whole->references++;
+    slot_mappings++;
+    must(table_add(&whole->slots, start + 1, piece->mapping));
+    return true;
+}
+
+static bool piece_map(struct piece *piece, struct segment *segment, uint64_t skip, enum memory_kind kind,
+                      char *fault)
+{
+    bool on_host = kind == MEMORY_HOST, by_slot = on_host && segment->slot_size;
+    if (!segment->mapping &&
+        !(segment->mapping = mapping_new(segment, 0, segment->size, on_host && !by_slot, fault)))
+        return false;
+    if (by_slot)
+        return piece_map_slot(piece, segment, skip, fault);
+    if (!segment->mapping->address != (kind == MEMORY_DMABUF))
+        return FAULT("a segment was added before as another kind of memory");
+    piece->mapping = segment->mapping;
+    piece->mapping->references++;
     return true;
 }
 
 /* Host memory is pinned only where a key covers it, and a GPU's segment is resident anyway. */
-static struct pin *pin_get(const struct segment *segment, struct berth *berth, uint64_t start, uint64_t end,
-                           char *fault)
+static struct pin *pin_get(const struct segment *segment, struct mapping *mapping, struct berth *berth,
+                           uint64_t start, uint64_t end, char *fault)
 {
-    struct mapping *mapping = segment->mapping;
     struct pin *pin;
     LIST_FOREACH (pin, &mapping->pins, link) {
         if (pin->berth->port->domain == berth->port->domain && pin->start <= start && end <= pin->end) {
@@ -144,7 +196,7 @@ static struct pin *pin_get(const struct segment *segment, struct berth *berth, u
     end = mapping->address ? roundup(end, page) : segment->size;
     struct region_request request = {.address = mapping->address ? mapping->address + start : NULL,
                                      .fd = mapping->address ? -1 : segment->fd,
-                                     .offset = segment->offset + start,
+                                     .offset = segment->offset + mapping->start + start,
                                      .size = end - start};
     pin = must_alloc(sizeof *pin);
     *pin = (struct pin){
@@ -184,16 +236,13 @@ static void pin_put(struct pin *pin)
 static bool piece_fill(struct piece *piece, struct segment *segment, uint64_t skip, enum memory_kind kind,
                        struct berth *berth, char *fault)
 {
-    if (!segment->mapping && !mapping_make(segment, kind, fault))
+    if (!piece_map(piece, segment, skip, kind, fault))
         return false;
-    if (!segment->mapping->address != (kind == MEMORY_DMABUF))
-        return FAULT("a segment was added before as another kind of memory");
-    piece->mapping = segment->mapping;
-    piece->mapping->references++;
+    skip -= piece->mapping->start;
     piece->host = piece->mapping->address ? piece->mapping->address + skip : NULL;
     if (!berth->transport->region_open)
         return piece->host || FAULT("the %s transport cannot reach a dma-buf", berth->transport->name);
-    if (!(piece->pin = pin_get(segment, berth, skip, skip + piece->size, fault)))
+    if (!(piece->pin = pin_get(segment, piece->mapping, berth, skip, skip + piece->size, fault)))
         return false;
     piece->address = skip - piece->pin->start; /* until the region is there */
     return true;

@@ -244,6 +244,12 @@ bool exposure_is_direct(const struct exposure *exposure)
     return exposure->kind != MEMORY_SERVED;
 }
 
+/* What is served is copied by address. */
+bool exposure_is_current(const struct exposure *exposure, const void *address, size_t size)
+{
+    return !exposure || !exposure_is_direct(exposure) || memory_unchanged(&exposure->range, address, size);
+}
+
 void exposure_close(struct exposure *exposure)
 {
     if (!exposure)

@@ -32,6 +32,9 @@ ncclResult_t exposure_open_dmabuf(struct exposer *exposer, uint32_t key, void *a
 /* Whether it was offered for the daemon or the NIC to reach, rather than for this process to serve. */
 bool exposure_is_direct(const struct exposure *exposure);
 
+/* Whether the key still reaches the pages that this part of its range has now. Takes NULL. */
+bool exposure_is_current(const struct exposure *exposure, const void *address, size_t size);
+
 /* Takes NULL. It comes before member_free(). */
 void exposure_close(struct exposure *exposure);
 

@@ -24,6 +24,7 @@ struct gin_window {
     _Atomic uint32_t holds;
     bool retired;
     bool started;
+    bool is_source;    /* it is among the gin's sources */
     uint64_t last_use; /* the status page's `enqueued` when a call or the handle last let go */
     uint64_t capture;  /* the id, plus one, of the last to hold it */
     struct gin_window *next;
@@ -91,11 +92,18 @@ static void window_note_use(struct gin_window *window)
     window->last_use = __atomic_load_n(&window->gin->comm->status->enqueued, __ATOMIC_ACQUIRE);
 }
 
+/* Needs the lock. */
+static void window_hide(struct gin_window *window)
+{
+    if (window->is_source)
+        intervals_remove(&window->gin->sources, &window->interval);
+    window->is_source = false;
+}
+
 /* Needs the lock, and the window out of its table. */
 static void window_retire(struct gin_window *window)
 {
-    if (window->started)
-        intervals_remove(&window->gin->sources, &window->interval);
+    window_hide(window);
     window_note_use(window);
     window->retired = true;
     window->next = retired;
@@ -185,7 +193,7 @@ void gin_window_start(struct gin_window *window, const struct handle *handle,
             import_claim(comm->registry, import->owner, import->id);
     }
     pthread_mutex_lock(&lock);
-    window->started = true;
+    window->started = window->is_source = true;
     intervals_insert(&window->gin->sources, &window->interval);
     pthread_mutex_unlock(&lock);
 }
@@ -241,8 +249,9 @@ static ncclResult_t windows_find(struct rma_call *call, const struct rma_put *pu
         source = (struct gin_window *)intervals_cover(gin->sources, first, first + put->bytes);
     if (!source)
         return error_set(ncclInvalidArgument,
-                         "%s: the %" PRIu64 " bytes at localbuff %p do not lie in one window", put->name,
-                         put->bytes, put->source);
+                         "%s: the %" PRIu64 " bytes at localbuff %p do not lie in one window, or their "
+                                            "memory has been replaced since it was registered",
+                         put->name, put->bytes, put->source);
 
     op->amount = put->bytes;
     op->from_key = source->key;
@@ -256,12 +265,24 @@ static ncclResult_t windows_find(struct rma_call *call, const struct rma_put *pu
     return ncclSuccess;
 }
 
+/* The daemon would send a window's old pages, so one whose memory has been replaced is no source any more. */
 ncclResult_t windows_resolve(struct rma_call *call, const struct rma_put *put)
 {
-    pthread_mutex_lock(&lock);
-    ncclResult_t result = windows_find(call, put);
-    pthread_mutex_unlock(&lock);
-    return result;
+    for (struct gin_window *stale = NULL;; stale = call->windows[0]) {
+        if (stale) {
+            pthread_mutex_lock(&lock);
+            window_hide(stale);
+            pthread_mutex_unlock(&lock);
+            gin_release(call);
+            call->windows[0] = call->windows[1] = NULL;
+        }
+        pthread_mutex_lock(&lock);
+        ncclResult_t result = windows_find(call, put);
+        pthread_mutex_unlock(&lock);
+        if (result != ncclSuccess || !call->windows[0] || call->op.kind == RMA_COPY ||
+            exposure_is_current(call->windows[0]->exposure, put->source, put->bytes))
+            return result;
+    }
 }
 
 void gin_release(const struct rma_call *call)

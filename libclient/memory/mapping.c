@@ -15,6 +15,7 @@
 #include "libclient/memory/block.h"
 #include "libclient/memory/reaper.h"
 #include "libclient/memory/segment.h"
+#include "libclient/memory/slot_map.h"
 
 enum { BUCKETS = 1 << 14 };
 
@@ -34,10 +35,11 @@ struct mapping {
     unsigned references;
     bool deferred; /* the reaper has the job; the mapping can still be found and used */
     bool pinned;
-    bool vacant;         /* its addresses have no memory behind them; under `import_lock` */
-    struct block *block; /* of this process, kept alive by the mapping */
-    char *base;          /* NULL until it is reserved, and for memory of this process */
-    char *address;       /* of `base`, for the device */
+    bool vacant;            /* its addresses have no memory behind them; under `import_lock` */
+    struct slot_map *slots; /* of a slab */
+    struct block *block;    /* of this process, kept alive by the mapping */
+    char *base;             /* NULL until it is reserved, and for memory of this process */
+    char *address;          /* of `base`, for the device */
     size_t size;
     size_t count; /* pieces that are mapped */
     struct piece pieces[];
@@ -135,6 +137,7 @@ static void mapping_destroy(struct mapping *mapping)
         device_leave(&scope);
     }
     block_free(mapping->block);
+    slot_map_free(mapping->slots);
     free(mapping);
 }
 
@@ -192,7 +195,7 @@ static struct mapping *mapping_new(struct device *device, const struct imported_
 }
 
 /* Touching a page beyond a file's end kills the process, so the file must be long enough for good. */
-static bool file_map(void *address, const struct imported_segment *segment)
+static bool file_map(struct mapping *mapping, char *address, const struct imported_segment *segment)
 {
     int fd = segment->exported.fd, seals = fcntl(fd, F_GET_SEALS);
     uint64_t offset = handle_of(segment).offset, size = segment->segment.size;
@@ -202,6 +205,8 @@ static bool file_map(void *address, const struct imported_segment *segment)
     if (fstat(fd, &file) != 0 || offset > (uint64_t)file.st_size ||
         size > size_round_up((size_t)file.st_size, (size_t)getpagesize()) - offset)
         return fault_set(ncclInvalidArgument, "the segment reaches beyond the end of its memfd");
+    if (handle_of(segment).slot_size)
+        return (mapping->slots = slot_map_new(address, size, handle_of(segment).slot_size)) != NULL;
     return mmap(address, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, (off_t)offset) !=
                MAP_FAILED ||
            fault_from_errno("mmap");
@@ -214,7 +219,8 @@ static bool import_files(struct mapping *mapping, const struct imported_segment 
         return fault_from_errno("mmap");
     mapping->base = address;
     for (; mapping->count < count; mapping->count++)
-        if (!file_map(mapping->base + mapping->pieces[mapping->count].offset, &segments[mapping->count]))
+        if (!file_map(mapping, mapping->base + mapping->pieces[mapping->count].offset,
+                      &segments[mapping->count]))
             return false;
     if (mapping->device->is_gpu) {
         mapping->pinned = gpu_calls->host_pin(address, mapping->size);
@@ -326,7 +332,8 @@ static bool segments_check(const struct device *device, const struct imported_se
             return fault_set(ncclInvalidArgument, "segment %zu has a handle that this release cannot read",
                              i);
         if (segments[i].segment.size - 1 >= 1ull << 48 || handle.type != first.type ||
-            handle.process != first.process || (handle.type == SEGMENT_LEGACY && count > 1))
+            handle.process != first.process ||
+            ((handle.type == SEGMENT_LEGACY || handle.slot_size) && count > 1))
             return fault_set(ncclInvalidArgument, "segment %zu cannot be part of one range with the others",
                              i);
         if (handle.type != SEGMENT_FILE && !device->is_gpu)
@@ -369,6 +376,21 @@ struct mapping *mapping_open(struct device *device, uint64_t base, const struct 
     else
         snprintf(failure, LIMIT_REASON_BYTES, "%s", fault_text());
     return mapping;
+}
+
+bool mapping_add_slot(struct mapping *mapping, const struct imported_segment *segment, uint64_t offset,
+                      char failure[LIMIT_REASON_BYTES])
+{
+    if (!mapping->slots || slot_map_add(mapping->slots, offset, segment->exported.fd))
+        return true;
+    snprintf(failure, LIMIT_REASON_BYTES, "%s", fault_text());
+    return false;
+}
+
+void mapping_remove_slot(struct mapping *mapping, uint64_t offset)
+{
+    if (mapping->slots)
+        slot_map_remove(mapping->slots, offset);
 }
 
 /* Ranks of this process on one device share the mapping, so the first of them does the work. */

@@ -19,6 +19,14 @@ struct mapping;
 struct mapping *mapping_open(struct device *device, uint64_t base, const struct imported_segment *segments,
                              size_t count, void **address, char failure[LIMIT_REASON_BYTES]);
 
+/*
+ * Of a slab on `host`, mapping_open() maps no pages. These map and unmap the allocation at `offset` in it,
+ * count its uses, and ignore other mappings. `segment` is as given to mapping_open().
+ */
+bool mapping_add_slot(struct mapping *mapping, const struct imported_segment *segment, uint64_t offset,
+                      char failure[LIMIT_REASON_BYTES]);
+void mapping_remove_slot(struct mapping *mapping, uint64_t offset);
+
 /* Once per open, when nothing of this rank uses the memory any more. Takes NULL, and waits for no kernel. */
 void mapping_close(struct mapping *mapping);
 

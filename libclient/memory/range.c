@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 #include "libclient/error.h"
@@ -60,8 +61,9 @@ static bool segment_find(const struct device *device, char *address, struct segm
     return slab_find(address, segment) || user_file_find(address, segment, kind);
 }
 
-/* Fills in all but the list, which goes to `list`. */
-static bool range_walk(struct memory_range *range, uintptr_t at, size_t size, struct region_segment *list)
+/* Fills in all but the two lists. */
+static bool range_walk(struct memory_range *range, uintptr_t at, size_t size, struct region_segment *list,
+                       uint64_t *identities)
 {
     struct segment segment = {0};
     if (size == 0 || size > UINTPTR_MAX - at)
@@ -74,6 +76,10 @@ static bool range_walk(struct memory_range *range, uintptr_t at, size_t size, st
             range->kind = kind;
         if (!found)
             return false;
+        if (segment.slot_size &&
+            (range->segment_count > 0 ||
+             (at - (uintptr_t)segment.base) % segment.slot_size + size > segment.slot_size))
+            return fault_set(ncclInvalidArgument, "it runs past the end of its allocation");
         if (range->segment_count == 0)
             range->base = (uintptr_t)segment.base;
         else if (segment.type != previous || segment.type == SEGMENT_LEGACY || (uintptr_t)segment.base != at)
@@ -81,6 +87,7 @@ static bool range_walk(struct memory_range *range, uintptr_t at, size_t size, st
                              (void *)at);
         if (range->segment_count == LIMIT_REGION_SEGMENTS)
             return fault_set(ncclInvalidArgument, "it spans more than %d segments", LIMIT_REGION_SEGMENTS);
+        identities[range->segment_count] = segment.identity;
         list[range->segment_count++] = (struct region_segment){segment.serial, segment.size};
         range->host_segments += range->device->is_gpu && !segment.device;
     }
@@ -89,24 +96,44 @@ static bool range_walk(struct memory_range *range, uintptr_t at, size_t size, st
     return true;
 }
 
+/* False if memory has run out. */
+static bool range_keep_lists(struct memory_range *range, const struct region_segment *list,
+                             const uint64_t *identities)
+{
+    size_t count = range->segment_count;
+    bool has_user_file = false;
+    for (size_t i = 0; i < count; i++)
+        has_user_file |= identities[i] != 0;
+    if (!(range->segments = calloc(count, sizeof *list)) ||
+        (has_user_file && !(range->identities = calloc(count, sizeof *identities))))
+        return false;
+    memcpy(range->segments, list, count * sizeof *list);
+    if (has_user_file)
+        memcpy(range->identities, identities, count * sizeof *identities);
+    return true;
+}
+
 ncclResult_t memory_describe(struct device *device, const void *address, size_t size,
                              struct memory_range *range)
 {
     struct region_segment list[LIMIT_REGION_SEGMENTS];
+    uint64_t identities[LIMIT_REGION_SEGMENTS];
     struct memory_range found = {.device = device, .kind = "private"};
     struct device_scope scope;
     TRY(device_enter_relaxed(device, &scope));
-    bool shareable = range_walk(&found, (uintptr_t)address, size, list);
+    bool shareable = range_walk(&found, (uintptr_t)address, size, list, identities);
     device_leave(&scope);
 
-    size_t list_bytes = found.segment_count * sizeof *list;
-    if (!shareable || list_bytes == 0)
+    shareable = shareable && found.segment_count > 0;
+    if (!shareable)
         found =
             (struct memory_range){.device = device, .kind = found.kind, .unshareable = strdup(fault_text())};
-    else if ((found.segments = malloc(list_bytes)))
-        memcpy(found.segments, list, list_bytes);
-    if (!found.segments && !found.unshareable)
+    if (shareable ? !range_keep_lists(&found, list, identities) : !found.unshareable) {
+        free(found.segments);
         return error_from_errno("cannot describe %zu bytes at %p", size, address);
+    }
+    if (shareable && !device->is_gpu)
+        slab_mark_shared(address);
     *range = found;
     return ncclSuccess;
 }
@@ -115,6 +142,7 @@ void memory_range_clear(struct memory_range *range)
 {
     free(range->unshareable);
     free(range->segments);
+    free(range->identities);
     *range = (struct memory_range){0};
 }
 
@@ -159,20 +187,35 @@ ncclResult_t memory_export_dmabuf(void *range, size_t index, struct segment_expo
     return range_export(range, index, true, out);
 }
 
+/* [begin, end) is the part of the segment that matters. */
+static bool segment_unchanged(const struct memory_range *range, size_t index, uint64_t begin, uint64_t end)
+{
+    uint64_t serial = range->segments[index].serial, id;
+    struct segment slab;
+    if (range->device->is_gpu)
+        return gpu_calls->buffer_id((void *)begin, &id) && SERIAL_OF_BUFFER(id) == serial;
+    if (range->identities && range->identities[index])
+        return user_file_unchanged(range->identities[index], begin, end);
+    return slab_find((void *)begin, &slab) && slab.serial == serial;
+}
+
+/* A GPU's segment is replaced only as a whole, so its first byte tells. */
 static bool segments_unchanged(const struct memory_range *range, uint64_t first, uint64_t end)
 {
-    uint64_t at = range->base, id;
-    for (size_t i = 0; i < range->segment_count && at < end; at += range->segments[i++].size)
-        if (at + range->segments[i].size > first &&
-            (!gpu_calls->buffer_id((void *)at, &id) || SERIAL_OF_BUFFER(id) != range->segments[i].serial))
+    uint64_t at = range->base;
+    for (size_t i = 0; i < range->segment_count && at < end; at += range->segments[i++].size) {
+        uint64_t next = at + range->segments[i].size;
+        if (next > first &&
+            !segment_unchanged(range, i, range->device->is_gpu ? at : MAX(at, first), MIN(next, end)))
             return false;
+    }
     return true;
 }
 
 bool memory_unchanged(const struct memory_range *range, const void *address, size_t size)
 {
     struct device_scope scope;
-    if (range->segment_count == 0 || !range->device->is_gpu)
+    if (range->segment_count == 0)
         return true;
     if (device_enter(range->device, &scope) != ncclSuccess)
         return false;

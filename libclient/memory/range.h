@@ -16,6 +16,7 @@ struct memory_range {
     struct region_segment *segments;
     size_t segment_count;
     size_t host_segments; /* how many of a GPU's segments are located in host memory */
+    uint64_t *identities; /* on `host`, by segment; NULL if all are ncclMemAlloc()'s */
 };
 
 /*
@@ -39,6 +40,7 @@ ncclResult_t memory_export_dmabuf(void *range, size_t index, struct segment_expo
 
 /*
  * For the enqueue path: whether the segments under this part of the range are still the allocations that were
- * described. About 100 ns a segment on a GPU. Always true on `host`, and for a range that cannot be shared.
+ * described. About 100 ns a segment on a GPU, and a look at /proc/self/maps for the application's own memfd.
+ * Always true for a range that cannot be shared.
  */
 bool memory_unchanged(const struct memory_range *range, const void *address, size_t size);

@@ -167,6 +167,7 @@ bool segment_export(const struct segment *segment, bool is_block, struct segment
         .is_block = is_block,
         .process = process_token(),
         .offset = segment->offset,
+        .slot_size = segment->slot_size,
     };
     if (segment->device)
         memcpy(handle.uuid, segment->device->uuid, sizeof handle.uuid);
@@ -176,7 +177,8 @@ bool segment_export(const struct segment *segment, bool is_block, struct segment
         return false;
     if (segment->type == SEGMENT_LEGACY && !gpu_calls->legacy_export(segment->base, handle.legacy))
         return false;
-    *out = (struct segment_export){.fd = fd, .offset = segment->offset, .handle_size = sizeof handle};
+    *out = (struct segment_export){
+        .fd = fd, .offset = segment->offset, .slot_size = segment->slot_size, .handle_size = sizeof handle};
     memcpy(out->handle, &handle, sizeof handle);
     return true;
 }

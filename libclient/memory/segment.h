@@ -28,7 +28,9 @@ struct segment {
     const struct device *device; /* where it is located, or NULL for host memory */
     int fd;                      /* of a file; not always the holder's to close */
     uint64_t offset;             /* in the file */
-    bool vacant;                 /* VMM addresses that have no memory behind them */
+    size_t slot_size;            /* 0, or a slab's: each slot is an allocation, and is mapped by itself */
+    uint64_t identity; /* of the application's own mapping on `host`, or 0: see user_file_unchanged() */
+    bool vacant;       /* VMM addresses that have no memory behind them */
 };
 
 /* The bytes of a segment_export, all written by the segment's owner. Later versions may only append. */
@@ -41,9 +43,10 @@ struct segment_handle {
     uint64_t offset;
     unsigned char uuid[DEVICE_UUID_BYTES];
     unsigned char legacy[GPU_IPC_HANDLE_BYTES];
+    uint64_t slot_size;
 };
 
-_Static_assert(sizeof(struct segment_handle) == 104, "the layout of a segment's handle");
+_Static_assert(sizeof(struct segment_handle) == 112, "the layout of a segment's handle");
 
 /* Here too, false leaves a cause in fault.h, and the caller has entered a device in relaxed mode. */
 
@@ -98,9 +101,13 @@ bool slab_alloc(size_t size, void **memory);
 void slab_free(void *memory);
 /* The descriptor stays the slab's. */
 bool slab_find(const void *address, struct segment *segment);
+/* Notes that other processes may map the slot, which is then never handed out again. */
+void slab_mark_shared(const void *address);
 
 /* In user_file.c: the application's own mapping at an address on `host`. `kind` is set even on failure. */
 bool user_file_find(const void *address, struct segment *segment, const char **kind);
+/* Whether all of [begin, end) still shows the pages of the segment that had this identity. */
+bool user_file_unchanged(uint64_t identity, uint64_t begin, uint64_t end);
 
 static inline size_t size_round_up(size_t size, size_t unit)
 {

@@ -2,9 +2,13 @@
  * ncclMemAlloc() on `host`. A slab is one memfd cut into equal slots, whose size is a power of two. Each new
  * slab of a size has as many slots as all before it, so descriptors and peers' mappings grow with the
  * logarithm of the number of allocations. Rounding costs only addresses, since untouched pages do not exist.
+ *
+ * Peers and the daemon map only the slots that are registered. They unmap them some time after the owner has
+ * freed them, so such a slot is never used again.
  */
 #include <search.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include "libclient/memory/segment.h"
@@ -20,7 +24,8 @@ struct slab {
     struct slab *next;
     uint64_t process; /* a forked child shares the pages, so it must not hand out their slots */
     size_t slot_bytes;
-    uint32_t slots, vacant;
+    uint32_t live, vacant;
+    bool *shared; /* by slot; it follows the vacancies */
     uint32_t vacancies[];
 };
 
@@ -48,9 +53,11 @@ static struct slab *slab_new(uint64_t process, size_t slot_bytes, size_t bytes)
     struct segment segment;
     if (!segment_new_file("ferry-heap", bytes, &segment))
         return NULL;
-    struct slab *slab = malloc(sizeof *slab + slots * sizeof *slab->vacancies);
+    struct slab *slab = calloc(1, sizeof *slab + slots * (sizeof *slab->vacancies + sizeof *slab->shared));
+    segment.slot_size = slots > 1 ? slot_bytes : 0;
     if (slab)
-        *slab = (struct slab){segment, slabs, process, slot_bytes, slots, slots};
+        *slab =
+            (struct slab){segment, slabs, process, slot_bytes, 0, slots, (bool *)(slab->vacancies + slots)};
     if (!slab || !tsearch(slab, &tree, segment_compare)) {
         fault_from_errno("malloc");
         segment_free(&segment);
@@ -86,20 +93,39 @@ bool slab_alloc(size_t size, void **memory)
     uint64_t process = process_token();
     heap_lock();
     struct slab *slab = slab_with_room(process, size);
-    if (slab)
+    if (slab) {
         *memory = slab->segment.base + slab->vacancies[--slab->vacant] * slab->slot_bytes;
+        slab->live++;
+    }
     heap_unlock();
     return slab != NULL;
 }
 
+static uint32_t slot_at(const struct slab *slab, const void *address)
+{
+    return (uint32_t)((size_t)((const char *)address - slab->segment.base) / slab->slot_bytes);
+}
+
+/* Cutting the pages out of the file frees them in every process. A forked child leaves its parent's alone. */
+static void slot_empty(void *memory)
+{
+    uint64_t process = process_token();
+    heap_lock();
+    const struct slab *slab = slab_at(memory);
+    size_t bytes = slab && slab->process == process ? slab->slot_bytes : 0;
+    heap_unlock();
+    if (bytes)
+        (void)madvise(memory, bytes, MADV_REMOVE);
+}
+
 void slab_free(void *memory)
 {
+    slot_empty(memory);
     heap_lock();
     struct slab *slab = slab_at(memory), **link = &slabs;
-    if (slab)
-        slab->vacancies[slab->vacant++] =
-            (uint32_t)((size_t)((char *)memory - slab->segment.base) / slab->slot_bytes);
-    bool empty = slab && slab->vacant == slab->slots;
+    if (slab && !slab->shared[slot_at(slab, memory)])
+        slab->vacancies[slab->vacant++] = slot_at(slab, memory);
+    bool empty = slab && --slab->live == 0;
     if (empty) {
         tdelete(slab, &tree, segment_compare);
         while (*link != slab)
@@ -121,4 +147,13 @@ bool slab_find(const void *address, struct segment *segment)
         *segment = slab->segment;
     heap_unlock();
     return slab != NULL;
+}
+
+void slab_mark_shared(const void *address)
+{
+    heap_lock();
+    struct slab *slab = slab_at(address);
+    if (slab && slab->segment.slot_size)
+        slab->shared[slot_at(slab, address)] = true;
+    heap_unlock();
 }

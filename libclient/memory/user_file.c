@@ -133,6 +133,25 @@ static uint64_t area_serial(const struct area *area)
     return SERIAL_OF_FILE(hash_word(hash_word(file, area->offset), area->end - area->start));
 }
 
+/* The same for every part of a mapping, however the kernel has split or merged it since. Never 0. */
+static uint64_t area_identity(const struct area *area)
+{
+    return hash_word(hash_word(hash_word(0, area->device), area->inode), area->offset - area->start) | 1;
+}
+
+bool user_file_unchanged(uint64_t identity, uint64_t begin, uint64_t end)
+{
+    FILE *maps = fopen("/proc/self/maps", "re");
+    if (!maps)
+        return false;
+    struct area area = {0};
+    while (begin < end && (area_query(maps, begin, &area) || area_scan(maps, begin, &area)) && area.shared &&
+           area_identity(&area) == identity)
+        begin = area.end;
+    fclose(maps);
+    return begin >= end;
+}
+
 bool user_file_find(const void *address, struct segment *segment, const char **kind)
 {
     struct area area = {0};
@@ -164,6 +183,7 @@ bool user_file_find(const void *address, struct segment *segment, const char **k
         .serial = area_serial(&area),
         .fd = fd,
         .offset = area.offset,
+        .identity = area_identity(&area),
     };
     return true;
 }

@@ -17,9 +17,13 @@ static int import_compare(const void *a, const void *b)
     return (import_key(a) > import_key(b)) - (import_key(a) < import_key(b));
 }
 
-static void import_free(void *import)
+static void import_free(void *opaque)
 {
-    mapping_close(((struct import *)import)->mapping);
+    struct import *import = opaque;
+
+    if (import->has_slot)
+        mapping_remove_slot(import->mapping, import->offset);
+    mapping_close(import->mapping);
     free(import);
 }
 
@@ -30,7 +34,10 @@ static bool import_map(struct registry *registry, struct import *import, const s
 
     import->mapping = mapping_open(registry->setup.device, region->base, region->segments,
                                    region->segment_count, &address, failure);
-    if (!import->mapping)
+    import->offset = region->address - region->base;
+    import->has_slot =
+        import->mapping && mapping_add_slot(import->mapping, region->segments, import->offset, failure);
+    if (!import->has_slot)
         return false;
     import->shift = (int64_t)((uintptr_t)address - region->base);
     if (REGION_LINK_SHIFT(REGION_LINK(0, import->shift)) != import->shift) {

@@ -8,7 +8,9 @@ struct import {
     int owner;
     struct region_id id;
     struct mapping *mapping;
-    int64_t shift; /* this rank's address of any byte minus the owner's */
+    bool has_slot;
+    uint64_t offset; /* of the region in its first segment */
+    int64_t shift;   /* this rank's address of any byte minus the owner's */
     uint32_t holds;
     struct import *next; /* among the dropped */
 };

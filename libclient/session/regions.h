@@ -26,6 +26,8 @@ struct region_segment {
 struct segment_export {
     int fd;          /* or -1 */
     uint64_t offset; /* of the segment in a memfd or a dma-buf, for the daemon's network side */
+    uint64_t
+        slot_size; /* 0, or that of its separate allocations, of which the daemon maps only those in use */
     size_t handle_size;
     _Alignas(8) unsigned char handle[LIMIT_HANDLE_BYTES];
 };

@@ -69,6 +69,8 @@ static bool segment_send(struct held_segment *segment, struct segment_export *ex
     message.has_descriptor = exported->fd >= 0;
     message.has_offset = exported->offset != 0;
     message.offset = exported->offset;
+    message.has_slot_size = exported->slot_size != 0;
+    message.slot_size = exported->slot_size;
     if (!session_send(REQUEST(SEGMENT, segment, &message), &exported->fd, message.has_descriptor))
         return false;
     segment->epoch = session.epoch;

@@ -1,6 +1,7 @@
 /* ncclMemAlloc and ncclMemFree. */
 #include <criterion/criterion.h>
 #include <fcntl.h>
+#include <string.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -80,6 +81,39 @@ Test(heap, thousands_live_under_the_usual_descriptor_limit)
     solo_run(many);
 }
 
+static size_t resident_mib(void)
+{
+    return process_usage(getpid()).resident_bytes / MIB;
+}
+
+/* What stays keeps every slab alive. */
+static void sparse(struct rank *rank, struct device *device)
+{
+    static const size_t sizes[] = {4096, 100000, 4 * (size_t)MIB};
+    static void *memory[16384];
+    (void)rank, (void)device;
+    for (size_t which = 0; which < 3; which++) {
+        size_t count = 64 * (size_t)MIB / sizes[which], before = resident_mib();
+        for (size_t i = 0; i < count; i++) {
+            OK(ncclMemAlloc(&memory[i], sizes[which]));
+            memset(memory[i], 1, sizes[which]);
+        }
+        CHECK(resident_mib() >= before + 60);
+        for (size_t i = 0; i < count; i++)
+            if (i & (i + 1))
+                OK(ncclMemFree(memory[i]));
+        CHECK(resident_mib() <= before + 30);
+        for (size_t i = 1; i <= count; i *= 2)
+            CHECK_EQ(((char *)memory[i - 1])[sizes[which] - 1], 1);
+    }
+}
+
+Test(heap, freed_memory_goes_back_to_the_system)
+{
+    needs_host();
+    solo_run(sparse);
+}
+
 static void exhausted(struct rank *rank, struct device *device)
 {
     void *memory;
@@ -105,14 +139,16 @@ static void forked(struct rank *rank, struct device *device)
     int status;
     (void)rank, (void)device;
     OK(ncclMemAlloc((void **)&first, 8));
+    *first = 7;
     pid_t child = fork();
     OK(ncclMemAlloc((void **)&second, 8));
     if (child == 0) {
         *second = 1;
-        _exit(0);
+        _exit(ncclMemFree(first));
     }
     CHECK(waitpid(child, &status, 0) == child && status == 0);
     CHECK_EQ(*second, 0);
+    CHECK_EQ(*first, 7);
 }
 
 Test(heap, a_forked_child_allocates_apart_from_its_parent)

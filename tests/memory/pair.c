@@ -124,7 +124,8 @@ struct mapping *parcel_map(struct device *device, const struct parcel *parcel, c
     void *base = NULL;
     struct mapping *mapping =
         mapping_open(device, parcel->base, parcel->segments, parcel->count, &base, failure);
-    CHECKF(mapping, "cannot map %zu segment(s): %s", parcel->count, failure);
+    CHECKF(mapping && mapping_add_slot(mapping, parcel->segments, parcel->offset, failure),
+           "cannot map %zu segment(s): %s", parcel->count, failure);
     *address = (char *)base + parcel->offset;
     return mapping;
 }

@@ -198,17 +198,14 @@ static int addresses_reuse(struct context *context, enum memory_kind kind, bool 
     return repeats;
 }
 
-/* On `host` only ncclMemFree() can tell that a buffer which is still registered is gone. */
 static void reallocation(struct context *context)
 {
     bool on_gpu = device_backend() != DEVICE_HOST;
     int repeats[2] = {0};
 
     for (enum memory_kind kind = 0; kind < (segments_are_shared() ? MEMORY_KINDS : MEMORY_SEGMENTS); kind++) {
-        if (on_gpu || kind != MEMORY_PLAIN)
-            repeats[true] += addresses_reuse(context, kind, true);
-        if (on_gpu || kind == MEMORY_LIBRARY)
-            repeats[false] += addresses_reuse(context, kind, false);
+        for (int deregisters = 0; deregisters < 2 && (on_gpu || kind != MEMORY_PLAIN); deregisters++)
+            repeats[deregisters] += addresses_reuse(context, kind, deregisters);
     }
     CHECKF(repeats[false] && repeats[true], "no address came again, so nothing was tested");
 }

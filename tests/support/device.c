@@ -344,6 +344,19 @@ bool device_range_create(const struct device_segment *segments, int count, struc
     return true;
 }
 
+bool device_range_replace(struct device_range *range, int index)
+{
+    struct device_range fresh = {0};
+    char *address = range->base;
+    for (int i = 0; i < index; i++)
+        address += range->sizes[i];
+    if (!CALL(unmap, address, range->sizes[index]) || !CALL(segment_release, range->handles[index]) ||
+        !range_append(&fresh, &(struct device_segment){.size = range->sizes[index]}, address))
+        return false;
+    range->handles[index] = fresh.handles[0];
+    return true;
+}
+
 void device_range_free(struct device_range *range)
 {
     char *address = range->base;

@@ -101,5 +101,7 @@ struct device_range {
 bool device_segment_granularity(size_t *bytes);
 /* The range is readable and writable from the current device. */
 bool device_range_create(const struct device_segment *segments, int count, struct device_range *range);
+/* Gives one segment new pages at the same address, located on the current device. */
+bool device_range_replace(struct device_range *range, int index);
 /* Takes a zeroed range, and leaves one. */
 void device_range_free(struct device_range *range);
