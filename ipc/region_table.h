@@ -9,8 +9,8 @@
  *   word 1 + i  written by the rank's control plane: REGION_LINK(), once the i-th rank of the node has mapped
  * it
  *
- * A GPU keeps a copy of each link that it has found set. So clearing a link stops nothing that names the
- * region: peers keep their mappings until every such operation has ended and every such graph is gone.
+ * A GPU keeps a copy of each link that it has found set. So a link is cleared in both places, and peers keep
+ * their mappings until every operation that may have seen it has ended.
  */
 #pragma once
 

@@ -8,6 +8,7 @@
 #include "libclient/comm/group.h"
 #include "libclient/comm/report.h"
 #include "libclient/error.h"
+#include "libclient/memory/reaper.h"
 #include "libclient/runtime/runtime.h"
 
 enum { POLL_NS = 100000, ABORT_POLLS = 2000, OWN_HOLDS = 2 /* the handle's, and the call's */ };
@@ -116,6 +117,8 @@ static ncclResult_t comm_end(struct ncclComm *comm, const char *call, ncclResult
 
     ncclResult_t result = end(comm);
     comm_release(comm);
+    if (end == destroy)
+        reaper_drain_with_device();
     return result;
 }
 

@@ -288,6 +288,7 @@ ncclResult_t fabric_start(struct ncclComm *comm, const struct access_policy *pol
         .status = comm->status,
         .no_peer_access = fabric->no_peer_access[0] ? fabric->no_peer_access : NULL,
         .exposer = fabric->span ? gin_exposer(fabric->gin) : NULL,
+        .engine = &comm->engine,
     };
     TRY(registry_open(&registry, &fabric->registry));
     comm->registry = fabric->registry;

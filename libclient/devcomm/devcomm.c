@@ -136,7 +136,7 @@ ncclResult_t devcomm_destroy(struct ncclComm *comm, const struct ncclDevComm *vi
             ncclInvalidUsage,
             "ncclDevCommDestroy: devComm was not made on this communicator, or has been destroyed");
     devcomms_sweep(comm);
-    reaper_unhold();
+    reaper_count(REAPER_DEVICE_COMMS, -1);
     return ncclSuccess;
 }
 
@@ -161,7 +161,7 @@ void devcomms_close(struct ncclComm *comm)
             devcomm->fabric = fabric_retain(comm->fabric);
         reaper_defer(&devcomm->job);
         if (alive)
-            reaper_unhold();
+            reaper_count(REAPER_DEVICE_COMMS, -1);
     }
 }
 
@@ -252,9 +252,7 @@ static void view_complete(const struct ncclComm *comm, const struct demand *dema
 
 static void devcomm_enliven(struct ncclComm *comm, struct devcomm *devcomm)
 {
-    reaper_launch_begin();
-    reaper_hold();
-    reaper_launch_end();
+    reaper_count(REAPER_DEVICE_COMMS, 1);
     pthread_mutex_lock(&comm->lock);
     devcomm->alive = true;
     devcomm->next = comm->devcomms;
@@ -271,6 +269,7 @@ ncclResult_t devcomm_create(struct ncclComm *comm, const struct demand *demand, 
         return comm_agree(comm, error_from_errno("cannot allocate a device communicator"), NULL, NULL);
     *devcomm = (struct devcomm){.job.run = devcomm_free, .device = comm->device, .key = key};
     devcomms_sweep(comm);
+    reaper_drain_with_device();
 
     ncclResult_t result = demands_agree(comm, devcomm_prepare(comm, demand, devcomm), demand);
     if (result == ncclSuccess)

@@ -201,6 +201,15 @@ static size_t engine_device_bytes(const struct engine *engine)
     return private_bytes(engine->memory, engine->memory_bytes);
 }
 
+ncclResult_t gpu_engine_copy_links(struct engine *engine, uint32_t row, const uint64_t *links)
+{
+    const struct launch_context *context = &engine->launch.context;
+    uint32_t ranks = context->layout.ranks;
+
+    return gpu_copy(engine->device, context->links + (size_t)row * REGION_ROW_WORDS(ranks) + 1, links,
+                    ranks * sizeof *links);
+}
+
 const struct engine_table engine_gpu = {
     .open = engine_open,
     .run = gpu_engine_run,

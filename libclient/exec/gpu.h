@@ -49,6 +49,9 @@ bool gpu_quick_prepare(struct engine *engine, const struct work *works);
 /* The same for `quick_route`, in a communicator that spans nodes. */
 bool gpu_quick_route_prepare(struct engine *engine, const struct work *works);
 
+/* Replaces the GPU's copy of the links in one row of the region table. Any thread may call it. */
+ncclResult_t gpu_engine_copy_links(struct engine *engine, uint32_t row, const uint64_t *links);
+
 /* The `run` of engine_gpu. */
 ncclResult_t gpu_engine_run(struct batch *batches, size_t count);
 

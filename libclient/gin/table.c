@@ -106,8 +106,10 @@ static void group_free(struct gin_group *group)
     TABLE_EACH (&group->regions, region)
         region_free(region);
     table_free(&group->regions);
-    if (group->exposer.device && group->exposer.device->is_gpu)
-        reaper_unhold();
+    if (group->exposer.device && group->exposer.device->is_gpu) {
+        reaper_count(REAPER_DEVICE_COMMS, -1);
+        reaper_count(REAPER_SERVED, -1);
+    }
     exposer_clear(&group->exposer);
     comm_disown(group->comm);
     pthread_mutex_destroy(&group->lock);
@@ -143,9 +145,8 @@ static ncclResult_t group_form(struct gin_group *group, const ncclUniqueId *id)
     /* The application's kernels may wait for what the service thread serves, so that must not wait for them.
      */
     if (comm->device->is_gpu) {
-        reaper_launch_begin();
-        reaper_hold();
-        reaper_launch_end();
+        reaper_count(REAPER_SERVED, 1);
+        reaper_count(REAPER_DEVICE_COMMS, 1);
     }
     log_info(LOG_INIT | LOG_NET, "GIN: rank %d of %d is connected, commId %s", comm->rank, comm->ranks,
              member_comm_id(comm->member));

@@ -8,6 +8,7 @@
 
 #include "libclient/error.h"
 #include "libclient/gin/state.h"
+#include "libclient/memory/reaper.h"
 #include "libclient/registry/handles.h"
 #include "libclient/registry/imports.h"
 #include "libclient/session/service.h"
@@ -42,6 +43,8 @@ static void window_empty(struct gin_window *window, bool closing)
 
     if (!gin)
         return;
+    if (window->exposure)
+        reaper_count(REAPER_SERVED, -1);
     exposure_close(window->exposure);
     for (uint32_t rank = 0; rank < gin->comm->local_ranks && !closing; rank++)
         import_release(gin->comm->registry, window->parts[rank].import);
@@ -119,8 +122,10 @@ static ncclResult_t window_expose(struct gin_window *window)
 {
     const struct interval *range = &window->interval;
 
-    return exposure_open(&window->gin->exposer, window->key, (void *)range->begin, range->end - range->begin,
-                         NULL, &window->exposure);
+    TRY(exposure_open(&window->gin->exposer, window->key, (void *)range->begin, range->end - range->begin,
+                      NULL, &window->exposure));
+    reaper_count(REAPER_SERVED, 1); /* a dma-buf is served too, within the node */
+    return ncclSuccess;
 }
 
 ncclResult_t gin_window_open(struct gin *gin, const struct handle *handle, uint32_t key,
@@ -250,7 +255,7 @@ static ncclResult_t windows_find(struct rma_call *call, const struct rma_put *pu
     if (!source)
         return error_set(ncclInvalidArgument,
                          "%s: the %" PRIu64 " bytes at localbuff %p do not lie in one window, or their "
-                                            "memory has been replaced since it was registered",
+                         "memory has been replaced since it was registered",
                          put->name, put->bytes, put->source);
 
     op->amount = put->bytes;

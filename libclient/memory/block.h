@@ -51,7 +51,8 @@ void private_free(struct device *device, void *memory, size_t size);
 /* What such an allocation really takes. */
 size_t private_bytes(const void *memory, size_t size);
 
-/* For a reaper's job: returns once the device's running kernels have ended, the application's too. */
+/* For a caller that may wait so: returns once the device's running kernels have ended, the application's too.
+ */
 void kernels_outwait(struct device *device);
 
 /* Lets the device's kernels reach a whole mmap()ed range, at `device_address`. On `host` that is `pages`. */

@@ -7,6 +7,7 @@
 
 #include "ipc/log.h"
 #include "libclient/error.h"
+#include "libclient/memory/block.h"
 #include "libclient/memory/reaper.h"
 #include "libclient/memory/segment.h"
 
@@ -20,11 +21,21 @@ struct allocation {
 static void *tree;
 static void (*_Atomic free_hook)(void *memory, size_t size);
 
+/* Allocations that overlap are equal. */
 static int allocation_compare(const void *left, const void *right)
 {
-    uintptr_t a = (uintptr_t)((const struct allocation *)left)->segment.base;
-    uintptr_t b = (uintptr_t)((const struct allocation *)right)->segment.base;
-    return (a > b) - (a < b);
+    const struct segment *a = &((const struct allocation *)left)->segment,
+                         *b = &((const struct allocation *)right)->segment;
+    return ((uintptr_t)a->base >= (uintptr_t)b->base + b->size) -
+           ((uintptr_t)b->base >= (uintptr_t)a->base + a->size);
+}
+
+/* Needs the lock. */
+static struct allocation *allocation_at(const void *address)
+{
+    struct allocation key = {.segment = {.base = (char *)address, .size = 1}};
+    struct allocation **node = (struct allocation **)tfind(&key, &tree, allocation_compare);
+    return node ? *node : NULL;
 }
 
 static bool memory_take(struct allocation *allocation, size_t size)
@@ -37,16 +48,16 @@ static bool memory_take(struct allocation *allocation, size_t size)
     if (!device_visit(allocation->device, &scope))
         return false;
     bool taken = segment_new_device(allocation->device, size, false, &allocation->segment);
-    if (!taken && reaper_deferred_bytes() > 0 && reaper_drain())
+    if (!taken && reaper_deferred_bytes() > 0) {
+        reaper_drain();
+        reaper_drain_with_device();
         taken = segment_new_device(allocation->device, size, false, &allocation->segment);
+    }
     device_leave(&scope);
     return taken;
 }
 
-/*
- * Legacy memory is freed at once, waiting as hipFree() does. Left to the reaper, it would stay in use for as
- * long as any graph lives.
- */
+/* Memory is freed at once, even where that waits as hipFree() does. */
 static bool memory_return(const struct allocation *allocation)
 {
     struct device_scope scope;
@@ -89,22 +100,42 @@ ncclResult_t heap_alloc(struct device *device, size_t size, void **memory)
 
 ncclResult_t heap_free(void *memory)
 {
-    struct allocation key = {.segment.base = memory};
     heap_lock();
-    struct allocation **node = (struct allocation **)tfind(&key, &tree, allocation_compare);
-    struct allocation *allocation = node ? *node : NULL;
-    tdelete(&key, &tree, allocation_compare);
+    struct allocation *allocation = allocation_at(memory);
+    if (allocation && allocation->segment.base == memory)
+        tdelete(allocation, &tree, allocation_compare);
+    else
+        allocation = NULL;
     heap_unlock();
     if (!allocation)
         return error_set(ncclInvalidArgument,
                          "ncclMemFree: ptr %p is not from ncclMemAlloc, or has been freed", memory);
 
+    /* Where freeing waits for kernels, the application may count on that, and the hook must follow them too.
+     */
+    bool waits = segment_end_waits(allocation->segment.type);
+    if (waits)
+        kernels_outwait(allocation->device);
     void (*hook)(void *, size_t) = atomic_load(&free_hook);
     if (hook)
         hook(memory, allocation->segment.size);
     bool freed = memory_return(allocation);
     free(allocation);
-    return freed ? ncclSuccess : fault_report("free the memory at %p", memory);
+    if (!freed)
+        return fault_report("free the memory at %p", memory);
+    if (waits)
+        reaper_drain_with_device();
+    return ncclSuccess;
+}
+
+bool heap_holds(const void *address, size_t size)
+{
+    heap_lock();
+    const struct allocation *allocation = allocation_at(address);
+    bool holds = allocation && size <= allocation->segment.size -
+                                           (size_t)((const char *)address - allocation->segment.base);
+    heap_unlock();
+    return holds;
 }
 
 void heap_on_free(void (*hook)(void *memory, size_t size))

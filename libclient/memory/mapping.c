@@ -265,10 +265,8 @@ static struct mapping *import_new(struct device *device, const struct imported_s
                                   size_t count)
 {
     if (segment_end_waits(handle_of(segments).type) && reaper_full()) {
-        fault_set(
-            ncclSystemError,
-            "%zu MiB of memory cannot be released until no operation is in flight and no graph is alive",
-            reaper_deferred_bytes() >> 20);
+        fault_set(ncclSystemError, "%zu MiB of memory cannot be released while kernels may be running",
+                  reaper_deferred_bytes() >> 20);
         return NULL;
     }
     struct mapping *mapping = mapping_new(device, segments, count);

@@ -89,6 +89,7 @@ static bool range_walk(struct memory_range *range, uintptr_t at, size_t size, st
             return fault_set(ncclInvalidArgument, "it spans more than %d segments", LIMIT_REGION_SEGMENTS);
         identities[range->segment_count] = segment.identity;
         list[range->segment_count++] = (struct region_segment){segment.serial, segment.size};
+        range->unmap_waits = segment_end_waits(segment.type);
         range->host_segments += range->device->is_gpu && !segment.device;
     }
     if (range->host_segments > 0)

@@ -16,6 +16,7 @@ struct memory_range {
     struct region_segment *segments;
     size_t segment_count;
     size_t host_segments; /* how many of a GPU's segments are located in host memory */
+    bool unmap_waits;     /* a peer that unmaps it waits for all its kernels */
     uint64_t *identities; /* on `host`, by segment; NULL if all are ncclMemAlloc()'s */
 };
 

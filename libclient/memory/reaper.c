@@ -16,7 +16,22 @@ static pthread_mutex_t watch_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct reaper_watch *watches;
 
 static _Atomic(struct reaper_job *) jobs; /* newest first */
-static atomic_size_t job_count, deferred_bytes, holds;
+static struct reaper_job *ready;          /* oldest first; under the write lock */
+static atomic_size_t job_count, deferred_bytes, holds, watch_count;
+static atomic_int counts[REAPER_COUNTS];
+
+/* The address of `thread_mark` in the thread that took all the holds, or NULL if several did. */
+static _Thread_local char thread_mark;
+static _Atomic(const char *) holder;
+
+static int reap(void);
+static struct service_task task = {.run = reap};
+
+static void reaper_wake(void)
+{
+    if (atomic_load(&job_count) > 0)
+        service_wake(&task);
+}
 
 void reaper_launch_begin(void)
 {
@@ -33,6 +48,7 @@ void reaper_watch_add(struct reaper_watch *watch)
     pthread_mutex_lock(&watch_lock);
     watch->next = watches;
     watches = watch;
+    watch_count++;
     pthread_mutex_unlock(&watch_lock);
 }
 
@@ -42,9 +58,12 @@ void reaper_watch_remove(struct reaper_watch *watch)
     struct reaper_watch **link = &watches;
     while (*link && *link != watch)
         link = &(*link)->next;
-    if (*link)
+    if (*link) {
         *link = watch->next;
+        watch_count--;
+    }
     pthread_mutex_unlock(&watch_lock);
+    reaper_wake();
 }
 
 static bool watches_busy(void)
@@ -68,17 +87,49 @@ static struct reaper_job *jobs_take_oldest_first(void)
     return oldest;
 }
 
-static void jobs_run(void)
+/* A replay may start at any time, so each job looks again. */
+static bool jobs_run(bool (*allowed)(void))
 {
-    struct reaper_job *next;
-    for (struct reaper_job *job = jobs_take_oldest_first(); job;
-         job = next ? next : jobs_take_oldest_first()) {
-        size_t bytes = job->bytes;
-        next = job->next;
-        job->run(job);
-        atomic_fetch_sub(&deferred_bytes, bytes);
-        atomic_fetch_sub(&job_count, 1);
+    if (atomic_load(&job_count) > 0 && allowed() && pthread_rwlock_trywrlock(&launch_lock) == 0) {
+        while ((ready || (ready = jobs_take_oldest_first())) && allowed() && !watches_busy()) {
+            struct reaper_job *job = ready;
+            size_t bytes = job->bytes;
+            ready = job->next;
+            job->run(job);
+            atomic_fetch_sub(&deferred_bytes, bytes);
+            atomic_fetch_sub(&job_count, 1);
+        }
+        pthread_rwlock_unlock(&launch_lock);
     }
+    return atomic_load(&job_count) == 0;
+}
+
+/* One rank's launches run in call order, so a replay that slips in before a job ends without a later one. */
+static bool replays_need_nothing(void)
+{
+    return watch_count == 1 && !counts[REAPER_SERVED];
+}
+
+static bool allowed_anywhere(void)
+{
+    return !counts[REAPER_DEVICE_COMMS] && (!holds || replays_need_nothing());
+}
+
+/* Another thread's rank may replay at any moment, and would wait for this thread's. */
+static bool replays_are_own(void)
+{
+    return !holds || !counts[REAPER_CO_RANKS] || holder == &thread_mark;
+}
+
+static bool allowed_before_launch(void)
+{
+    return !allowed_anywhere() && !counts[REAPER_DEVICE_COMMS] && replays_are_own();
+}
+
+static bool allowed_with_device(void)
+{
+    return !allowed_anywhere() && replays_are_own() &&
+           (!counts[REAPER_DEVICE_COMMS] || (!counts[REAPER_SERVED] && !counts[REAPER_CO_RANKS]));
 }
 
 bool reaper_quiet_begin(void)
@@ -98,31 +149,53 @@ void reaper_quiet_end(void)
 
 bool reaper_drain(void)
 {
-    if (atomic_load(&job_count) > 0 && pthread_rwlock_trywrlock(&launch_lock) == 0) {
-        if (atomic_load(&holds) == 0 && !watches_busy())
-            jobs_run();
-        pthread_rwlock_unlock(&launch_lock);
-    }
-    return atomic_load(&job_count) == 0;
+    return jobs_run(allowed_anywhere);
 }
 
-/* A graph may live for days, so holds are not polled: the last one to end wakes the task. */
+void reaper_drain_before_launch(void)
+{
+    jobs_run(allowed_before_launch);
+}
+
+void reaper_drain_with_device(void)
+{
+    jobs_run(allowed_with_device);
+}
+
+/* A graph may live for days, so only busy watches are polled. Other obstacles wake the task as they go. */
 static int reap(void)
 {
-    return atomic_load(&holds) > 0 || reaper_drain() ? -1 : POLL_MILLISECONDS;
+    return !allowed_anywhere() || reaper_drain() ? -1 : POLL_MILLISECONDS;
 }
-
-static struct service_task task = {.run = reap};
 
 void reaper_hold(void)
 {
-    atomic_fetch_add(&holds, 1);
+    pthread_mutex_lock(&watch_lock);
+    holder = holds == 0 || holder == &thread_mark ? &thread_mark : NULL;
+    holds++;
+    pthread_mutex_unlock(&watch_lock);
 }
 
 void reaper_unhold(void)
 {
-    if (atomic_fetch_sub(&holds, 1) == 1 && atomic_load(&job_count) > 0)
-        service_wake(&task);
+    if (atomic_fetch_sub(&holds, 1) == 1)
+        reaper_wake();
+}
+
+void reaper_count(enum reaper_count which, int change)
+{
+    counts[which] += change;
+    if (change < 0) {
+        reaper_wake();
+    } else if (which == REAPER_DEVICE_COMMS) {
+        reaper_launch_begin();
+        reaper_launch_end();
+    }
+}
+
+bool reaper_has_device_comms(void)
+{
+    return counts[REAPER_DEVICE_COMMS] > 0;
 }
 
 /* If no service thread can be started, the job waits for the next wake or drain. */

@@ -1,8 +1,16 @@
 /*
  * Puts off the runtime calls that wait for every running kernel and stall other threads' launches meanwhile:
  * closing a legacy IPC handle, unpinning, freeing, and on HIP unmapping. Made beside a kernel that waits for
- * a peer, they deadlock. The service thread makes them with launches locked out, once no watch is busy and no
- * hold is left.
+ * a peer, they deadlock, if that peer needs a later launch of this process or its service thread. So they are
+ * made with launches locked out, once no watch is busy.
+ *
+ * Graphs and the application's own kernels start without the library, and cannot be locked out:
+ *
+ *   while there is           jobs run
+ *   neither                  on the service thread
+ *   a graph                  there too, if no replay can need either: see replays_need_nothing();
+ *                            else before an eager launch, and as in the next row
+ *   a device communicator    in calls that wait for the device in NCCL too
  */
 #pragma once
 
@@ -33,11 +41,23 @@ void reaper_watch_add(struct reaper_watch *watch);
 void reaper_watch_remove(struct reaper_watch *watch);
 
 /*
- * A hold stands for kernels that can start without us, as from a graph. Take it inside a launch bracket. It
- * may be given up from a callback of the runtime.
+ * A hold stands for a graph, whose replays make a watch busy. Take it inside a launch bracket. It may be
+ * given up from a callback of the runtime.
  */
 void reaper_hold(void);
 void reaper_unhold(void);
+
+enum reaper_count {
+    REAPER_DEVICE_COMMS, /* and users of the GIN table: their kernels make no watch busy */
+    REAPER_SERVED,       /* memory for which one-sided operations need the service thread */
+    REAPER_CO_RANKS,     /* ranks whose communicator has another rank in this process */
+    REAPER_COUNTS,
+};
+
+/* `change` is 1 or -1. It waits for jobs that are running only when it adds a device communicator. */
+void reaper_count(enum reaper_count which, int change);
+
+bool reaper_has_device_comms(void);
 
 /* Its owner sets `run` and `bytes`, and embeds it in what is to be freed. */
 struct reaper_job {
@@ -56,6 +76,14 @@ void reaper_defer(struct reaper_job *job);
  * application's own kernels, so it is for calls that allocate, and not for deregistering or aborting.
  */
 bool reaper_drain(void);
+
+/*
+ * The same on the application's thread, which starts no kernel meanwhile, so graphs are no obstacle. They do
+ * nothing while the service thread can run the jobs. Only the second may wait for a device communicator's
+ * kernel.
+ */
+void reaper_drain_before_launch(void);
+void reaper_drain_with_device(void);
 
 /*
  * For a caller that cannot put such a call off: locks launches out if no watch is busy, and tells whether it

@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "libclient/exec/gpu.h"
 #include "libclient/runtime/gpu.h"
 
 struct capture {
@@ -77,8 +78,98 @@ bool capture_hold(struct capture *capture, struct region *region)
     return true;
 }
 
+/* The list takes a hold of its own. */
+static void region_revoke(struct registry *registry, struct region *region, struct region **revoked)
+{
+    if (region->revoked)
+        return;
+    region->revoked = true;
+    region->holds++;
+    region->next_revoked = *revoked;
+    *revoked = region;
+    region_hide(registry, region);
+    for (uint32_t rank = 0; region->offered && rank < registry->setup.ranks; rank++)
+        __atomic_store_n(region_row(registry, region) + 1 + rank, 0, __ATOMIC_RELEASE);
+}
+
+void captures_revoke(struct registry *registry, const struct region *region, uint64_t begin, uint64_t end,
+                     struct region **revoked)
+{
+    for (struct capture *capture = registry->captures; capture; capture = capture->next) {
+        for (size_t index = capture->count; index-- > 0;) {
+            struct region *held = capture->regions[index];
+            if (held != region && (held->interval.end <= begin || end <= held->interval.begin))
+                continue;
+            region_revoke(registry, held, revoked);
+            capture->regions[index] = capture->regions[--capture->count];
+            region_release(registry, held);
+        }
+    }
+}
+
+static void revoked_add(struct registry *registry, struct region *list)
+{
+    pthread_mutex_lock(&registry->lock);
+    for (struct region *region; (region = list);) {
+        list = region->next_revoked;
+        region->next_revoked = registry->revoked;
+        registry->revoked = region;
+    }
+    pthread_mutex_unlock(&registry->lock);
+}
+
+/* A GPU that cannot be written to replays nothing either. */
+static void revoked_tell_gpu(const struct registry *registry, const struct region *list)
+{
+    for (; list; list = list->next_revoked)
+        if (list->offered)
+            (void)gpu_engine_copy_links(*registry->setup.engine, list->id.row,
+                                        region_row(registry, list) + 1);
+}
+
+static void revoked_release(struct registry *registry, struct region *list)
+{
+    for (struct region *region; (region = list);) {
+        list = region->next_revoked;
+        region_release(registry, region);
+    }
+}
+
+void revoked_finish(struct registry *registry, struct region *revoked)
+{
+    if (!revoked)
+        return;
+    revoked_tell_gpu(registry, revoked);
+    revoked_add(registry, revoked);
+    registries_tend();
+}
+
+/* A replay that was running may have copied a link once more, so the GPU is told again before peers unmap. */
+bool revoked_sweep(struct registry *registry)
+{
+    pthread_mutex_lock(&registry->lock);
+    struct region *list = registry->revoked;
+    registry->revoked = NULL;
+    pthread_mutex_unlock(&registry->lock);
+    if (!list)
+        return false;
+    if (!engine_gpu.idle(*registry->setup.engine)) {
+        revoked_add(registry, list);
+        return true;
+    }
+    revoked_tell_gpu(registry, list);
+    pthread_mutex_lock(&registry->lock);
+    revoked_release(registry, list);
+    pthread_mutex_unlock(&registry->lock);
+    return false;
+}
+
 void captures_sweep(struct registry *registry)
 {
+    if (registry->closing) {
+        revoked_release(registry, registry->revoked);
+        registry->revoked = NULL;
+    }
     for (struct capture **link = &registry->captures; *link;) {
         struct capture *capture = *link;
         if (!registry->closing && !capture->abandoned) {

@@ -6,6 +6,9 @@
 
 #include "ipc/settings.h"
 #include "libclient/error.h"
+#include "libclient/memory/heap.h"
+#include "libclient/memory/reaper.h"
+#include "libclient/registry/captures.h"
 #include "libclient/registry/imports.h"
 #include "libclient/registry/records.h"
 
@@ -97,11 +100,15 @@ ncclResult_t handle_close(struct registry *registry, const char *call, const voi
 {
     pthread_mutex_lock(&registry->lock);
     struct handle *handle = handle_find(registry, call, value, kind);
+    struct region *revoked = NULL;
     if (handle) {
         tdelete(handle, &registry->handles, handle_compare);
+        if (handle->region && handle->region->graphs_need_handle)
+            captures_revoke(registry, handle->region, 0, 0, &revoked);
         handle_let_go(registry, handle);
     }
     pthread_mutex_unlock(&registry->lock);
+    revoked_finish(registry, revoked);
     if (!handle)
         return ncclInvalidUsage;
 
@@ -132,6 +139,10 @@ static const char *buffer_switched_off(const struct region *region)
         setting_refresh(SETTING_NCCL_MULTI_SEGMENT_REGISTER);
     if (region->range.segment_count > 1 && !setting_int(SETTING_NCCL_MULTI_SEGMENT_REGISTER))
         return "it spans several segments, and NCCL_MULTI_SEGMENT_REGISTER is 0";
+    /* ncclMemFree() waits for kernels in any case, and then unmaps what peers have freed. */
+    if (region->range.unmap_waits && reaper_has_device_comms() &&
+        !heap_holds((void *)region->interval.begin, region->interval.end - region->interval.begin))
+        return "peers could not unmap it while a device communicator lives: allocate it with ncclMemAlloc";
     return NULL;
 }
 

@@ -189,6 +189,10 @@ static void region_show(struct registry *registry, struct region *region)
 {
     region->interval.serial = ++registry->regions_made;
     intervals_insert(&registry->findable, &region->interval);
+    region->window_interval = (struct interval){
+        .begin = region->interval.begin, .end = region->interval.end, .serial = region->interval.serial};
+    if (region->purpose == REGION_WINDOW)
+        intervals_insert(&registry->findable_windows, &region->window_interval);
     region->findable = true;
     registry->findable_count++;
 }
@@ -222,11 +226,16 @@ void region_offer(struct registry *registry, struct region *region, const char *
     pthread_mutex_unlock(&registry->lock);
 }
 
-/* A link that is set stays so: that peer keeps its mapping for as long as it lives. */
+uint64_t *region_row(const struct registry *registry, const struct region *region)
+{
+    return registry->setup.table + (size_t)region->id.row * REGION_ROW_WORDS(registry->setup.ranks);
+}
+
+/* A peer's failure clears no link: it keeps its mapping for as long as it lives. */
 static void region_note_answer(struct registry *registry, struct region *region, int peer, uint64_t value,
                                const char *failure)
 {
-    uint64_t *row = registry->setup.table + (size_t)region->id.row * REGION_ROW_WORDS(registry->setup.ranks);
+    uint64_t *row = region_row(registry, region);
 
     if (!failure) {
         __atomic_store_n(row + 1 + peer, REGION_LINK(region->id.generation, value), __ATOMIC_RELEASE);
@@ -245,7 +254,7 @@ void region_linked(void *context, struct region_id id, int peer, uint64_t value,
 
     pthread_mutex_lock(&registry->lock);
     struct region *region = region_by_id(registry, id);
-    if (region)
+    if (region && !region->revoked)
         region_note_answer(registry, region, peer, value, failure);
     pthread_mutex_unlock(&registry->lock);
     pthread_cond_broadcast(&registry->answered);
@@ -271,11 +280,20 @@ struct region *region_find(const struct registry *registry, uint64_t begin, uint
     return (struct region *)intervals_cover(registry->findable, begin, end);
 }
 
+struct region *region_find_window(const struct registry *registry, uint64_t begin, uint64_t end)
+{
+    struct interval *found = intervals_cover(registry->findable_windows, begin, end);
+
+    return found ? (struct region *)((char *)found - offsetof(struct region, window_interval)) : NULL;
+}
+
 void region_hide(struct registry *registry, struct region *region)
 {
     if (!region->findable)
         return;
     intervals_remove(&registry->findable, &region->interval);
+    if (region->purpose == REGION_WINDOW)
+        intervals_remove(&registry->findable_windows, &region->window_interval);
     region->findable = false;
     registry->findable_count--;
 }

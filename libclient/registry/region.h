@@ -12,6 +12,7 @@
 struct region {
     /* These do not change once region_offer() has returned. */
     struct interval interval;
+    struct interval window_interval; /* the same, to be found among the windows */
     struct memory_range range;
     enum region_purpose purpose;
     struct region_id id;       /* zero if there was no row to list it in */
@@ -25,6 +26,9 @@ struct region {
     uint64_t last_use; /* the status page's `enqueued` after the last launch that named it */
     uint64_t capture;  /* the id, plus one, of the last to hold it */
     struct handle *handle;
+    bool graphs_need_handle; /* a graph names it only because it is a window */
+    bool revoked;            /* its links are cleared for good */
+    struct region *next_revoked;
 
     uint64_t answers; /* a bit for each local rank that has answered the offer */
     bool failed;      /* not all peers have it mapped, or will */
@@ -53,6 +57,12 @@ const char *region_failure(const struct region *region);
 
 /* A region in which operations may use all of [begin, end), or NULL. */
 struct region *region_find(const struct registry *registry, uint64_t begin, uint64_t end);
+
+/* The same among the windows. */
+struct region *region_find_window(const struct registry *registry, uint64_t begin, uint64_t end);
+
+/* Its row of the table. */
+uint64_t *region_row(const struct registry *registry, const struct region *region);
 
 /* Keeps later operations from finding it. */
 void region_hide(struct registry *registry, struct region *region);

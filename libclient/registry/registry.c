@@ -3,6 +3,7 @@
 
 #include "libclient/error.h"
 #include "libclient/memory/heap.h"
+#include "libclient/memory/reaper.h"
 #include "libclient/registry/captures.h"
 #include "libclient/registry/handles.h"
 #include "libclient/registry/imports.h"
@@ -25,6 +26,7 @@ static int registries_sweep(void)
 
     pthread_mutex_lock(&registries_lock);
     for (struct registry *registry = registries; registry; registry = registry->next) {
+        again |= revoked_sweep(registry);
         pthread_mutex_lock(&registry->lock);
         captures_sweep(registry);
         again |= region_withdraw_retired(registry);
@@ -48,10 +50,13 @@ static void registries_on_free(void *memory, size_t size)
 
     pthread_mutex_lock(&registries_lock);
     for (struct registry *registry = registries; registry; registry = registry->next) {
+        struct region *revoked = NULL;
         pthread_mutex_lock(&registry->lock);
         for (struct region *region; (region = region_find(registry, last, first + 1));)
             region_expire(registry, region);
+        captures_revoke(registry, NULL, first, first + size, &revoked);
         pthread_mutex_unlock(&registry->lock);
+        revoked_finish(registry, revoked);
     }
     pthread_mutex_unlock(&registries_lock);
 }
@@ -69,6 +74,16 @@ static void hooks_install(void)
     heap_on_free(registries_on_free);
 }
 
+static bool setup_has_co_rank(const struct registry_setup *setup)
+{
+    uint64_t process = member_peer(setup->member, setup->job_rank)->process;
+    uint32_t count = 0;
+
+    for (uint32_t rank = 0; rank < setup->ranks; rank++)
+        count += member_peer(setup->member, setup->job_ranks[rank])->process == process;
+    return count > 1;
+}
+
 ncclResult_t registry_open(const struct registry_setup *setup, struct registry **registry)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
@@ -83,9 +98,12 @@ ncclResult_t registry_open(const struct registry_setup *setup, struct registry *
         .setup = *setup,
         .watches_captures =
             setup->device->is_gpu && (setup->exposer || (setup->ranks > 1 && !setup->no_peer_access)),
+        .has_co_rank = setup_has_co_rank(setup),
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .answered = PTHREAD_COND_INITIALIZER,
     };
+    if (made->has_co_rank)
+        reaper_count(REAPER_CO_RANKS, 1);
     ncclResult_t result = regions_open(setup->member, setup->table_fd, &handlers, made);
     if (result != ncclSuccess) {
         regions_close(setup->member);
@@ -131,6 +149,8 @@ void registry_free(struct registry *registry)
 {
     if (!registry)
         return;
+    if (registry->has_co_rank)
+        reaper_count(REAPER_CO_RANKS, -1);
     imports_free(registry);
     for (struct record *record; (record = registry->records);) {
         registry->records = record->next;

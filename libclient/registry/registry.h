@@ -12,6 +12,7 @@
 #include "libclient/session/member.h"
 
 struct device;
+struct engine;
 struct exposer;
 struct registry;
 
@@ -25,8 +26,9 @@ struct registry_setup {
     uint64_t *table;      /* REGION_TABLE_BYTES(ranks), zeroed */
     int table_fd;         /* stays the caller's */
     struct status_page *status;
-    const char *no_peer_access; /* NULL, or why local ranks cannot map each other's device memory */
-    struct exposer *exposer;    /* NULL on one node */
+    const char *no_peer_access;   /* NULL, or why local ranks cannot map each other's device memory */
+    struct exposer *exposer;      /* NULL on one node */
+    struct engine *const *engine; /* set before the first launch */
 };
 
 /* Waits for no peer. */
@@ -34,9 +36,9 @@ ncclResult_t registry_open(const struct registry_setup *setup, struct registry *
 
 /*
  * Sets `work->regions` to those that hold its input and output, of which a length may be 0, and keeps them
- * until registry_launched(). If `stream` is being captured, they are kept for the life of the graph, and a
- * buffer that is in no region is registered. Whatever goes wrong, the buffer is merely staged. A
- * transfer with another node also gets the key of its buffer, if the daemon reaches that.
+ * until registry_launched(). If `stream` is being captured, only windows and ncclMemAlloc()'s memory count.
+ * They are kept for the graph, and the latter is registered if need be. Whatever goes wrong, the buffer is
+ * merely staged. An eager transfer with another node also gets its buffer's key, if the daemon reaches that.
  *
  * Only the thread that may use the engine calls it, with the device current on a GPU. It returns at once if
  * nothing is registered and nothing can be captured.

@@ -11,14 +11,13 @@ struct registry {
     struct registry_setup setup;
     struct registry *next; /* of the process */
     bool watches_captures;
+    bool has_co_rank; /* another rank of the communicator is in this process */
 
     /* Belongs to the thread that may use the engine: the regions that the launch in the making names. */
     struct region *bound;
-    bool lends;       /* one of them to the network */
-    bool graph_lends; /* a launch that was captured did */
+    bool lends; /* one of them to the network */
 
-    /* The network may touch a buffer until so many operations have completed; for good, if a graph lent it.
-     */
+    /* The network may touch a buffer until so many operations have completed. */
     _Atomic uint64_t lent_until;
 
     /* Guards the rest, and the regions. The service thread takes it, so no driver call is made under it. */
@@ -29,12 +28,13 @@ struct registry {
     uint32_t row_count, row_capacity, rows_taken;
     uint32_t first_free_row; /* plus one */
 
-    struct interval *findable;
+    struct interval *findable, *findable_windows;
     _Atomic size_t findable_count; /* read without the lock */
     uint64_t regions_made;
     _Atomic uint32_t keys_made;
     struct region *retired; /* nothing holds them, but operations that name them may be in flight */
     struct capture *captures;
+    struct region *revoked; /* graphs have let go of them, but a replay may still be running */
 
     void *handles; /* trees of tsearch() */
     void *imports;

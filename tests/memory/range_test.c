@@ -94,7 +94,7 @@ Test(range, every_kind_is_shared_between_threads)
     pair_run(every_kind_of_thread, true);
 }
 
-/* A rank whose operation has failed may free its buffer while a peer is still copying from it. */
+/* A rank whose operation has failed may free its buffer while a peer is still copying. That reads zeros. */
 static void freed_under_peer(struct rank *rank, struct device *device)
 {
     char *memory;
@@ -112,7 +112,7 @@ static void freed_under_peer(struct rank *rank, struct device *device)
     parcel_close(&parcel);
     rank_barrier(rank);
     rank_barrier(rank);
-    pattern_check(memory, 4096, 5);
+    pattern_check(memory, 4096, 0);
     mapping_close(mapping);
 }
 

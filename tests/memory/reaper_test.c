@@ -82,6 +82,54 @@ Test(reaper, forgets_a_removed_watch)
     deferred_until(watch_remove);
 }
 
+static void job_defer(void)
+{
+    static struct reaper_job job = {.run = job_count};
+    runs = 0;
+    reaper_defer(&job);
+    clock_sleep(0.05);
+}
+
+static void *launch_elsewhere(void *unused)
+{
+    reaper_drain_before_launch();
+    return unused;
+}
+
+Test(reaper, runs_beside_graphs_only_where_no_replay_can_wait_for_it)
+{
+    static struct reaper_watch second = {.busy = flight_busy, .context = &in_flight};
+    pthread_t thread;
+    reaper_watch_add(&watch);
+    reaper_hold();
+    job_defer();
+    CHECK_EVENTUALLY(reaper_drain() && runs == 1, 10);
+
+    reaper_watch_add(&second);
+    reaper_count(REAPER_CO_RANKS, 1);
+    job_defer();
+    CHECK(pthread_create(&thread, NULL, launch_elsewhere, NULL) == 0 && pthread_join(thread, NULL) == 0);
+    in_flight = true;
+    reaper_drain_before_launch();
+    CHECK_EQ(runs, 0);
+    in_flight = false;
+    reaper_drain_before_launch();
+    CHECK_EQ(runs, 1);
+}
+
+Test(reaper, runs_beside_a_device_communicator_only_in_calls_that_may_wait)
+{
+    reaper_count(REAPER_DEVICE_COMMS, 1);
+    reaper_count(REAPER_SERVED, 1);
+    job_defer();
+    reaper_drain_with_device();
+    reaper_count(REAPER_SERVED, -1);
+    reaper_drain_before_launch();
+    CHECK(!reaper_drain() && runs == 0);
+    reaper_drain_with_device();
+    CHECK_EQ(runs, 1);
+}
+
 static void *launcher(void *unused)
 {
     while (!stop) {

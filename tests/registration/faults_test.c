@@ -179,7 +179,7 @@ static void freed_under_thread(struct context *context)
         if (turn != context->index)
             continue;
         CHECK_DEVICE(device_download(&seen, lent, 1));
-        CHECK_EQ(seen, 40);
+        CHECK_EQ(seen, turn && device_backend() == DEVICE_HOST ? 0 : 40); /* `host` has freed the pages */
         CHECK_NCCL(ncclCommAbort(context->comm));
         context->comm = NULL;
         buffer_free(&buffer);

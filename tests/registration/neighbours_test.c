@@ -125,6 +125,7 @@ static void thousands(struct rank *rank)
     CHECK(process_usage(getpid()).mappings < 2000);
     for (int i = 0; i < COUNT; i += COUNT / 10) {
         struct test_case test = case_between(SHIFT, ROOM / 2, &buffers[i], &buffers[i + 1]);
+        test.root = 1;
         case_check(&context, &test);
     }
     rank_barrier(rank);

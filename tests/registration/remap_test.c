@@ -19,6 +19,7 @@ static void halves_check(struct context *context, const struct buffer *buffer)
 
     for (int which = 0; which < 2; which++) {
         struct test_case test = case_between(which ? ALL_REDUCE : SHIFT, in.size - 16 * KIB, &in, &out);
+        test.root = 1;
         case_check(context, &test);
     }
 }

@@ -48,6 +48,65 @@ def nccl_allocator() -> tuple[object, ...]:
     return torch._C._cuda_customAllocator(*addresses), allocate, free
 
 
+def replay_check(rank: Rank, graph: torch.cuda.CUDAGraph, tensor: torch.Tensor, salt: int) -> None:
+    tensor.copy_(rank.data(rank.index, len(tensor), salt))
+    graph.replay()
+    expect_equal(tensor, rank.total(range(rank.count), len(tensor), salt), f"all_reduce in replay {salt}")
+
+
+def all_reduce_capture(rank: Rank, tensor: torch.Tensor) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        dist.all_reduce(tensor)
+    ferryctl_await("buffers", lambda rows: all(row["state"] != "pending" for row in rows), "all mapped")
+    rank.meet()
+    return graph
+
+
+def case_graph_after_remap(rank: Rank) -> None:
+    """Emptying the cache unmaps an expandable segment's pages, and the next tensor gets new ones there."""
+    rank.need_gpu()
+    torch.cuda.empty_cache()
+    with torch.cuda.stream(torch.cuda.Stream()):  # which has segments of its own
+        anchor = torch.empty(POOL_ELEMENTS, device=rank.device)
+        tensor = torch.empty(8 * POOL_ELEMENTS, device=rank.device)
+        address, graph = tensor.data_ptr(), all_reduce_capture(rank, tensor)
+        replay_check(rank, graph, tensor, 1)
+        del tensor
+        torch.cuda.empty_cache()
+        tensor = torch.empty(8 * POOL_ELEMENTS, device=rank.device)
+        expect(tensor.data_ptr() == address, "the address did not come again, so nothing was tested")
+        replay_check(rank, graph, tensor, 2)
+        del anchor
+
+
+def free_bytes(rank: Rank) -> int:
+    torch.cuda.empty_cache()
+    rank.meet()
+    free = int(torch.cuda.mem_get_info()[0])
+    rank.meet()
+    return free
+
+
+def case_graph_memory(rank: Rank) -> None:
+    """Deleted graphs give their memory back while another graph lives."""
+    rank.need_gpu()
+    small = rank.poison(POOL_ELEMENTS)
+    lasting = all_reduce_capture(rank, small)
+    gains = []
+    for _ in range(3):
+        large = rank.poison(2**26)
+        graph = all_reduce_capture(rank, large)
+        graph.replay()
+        rank.synchronize()
+        before = free_bytes(rank)
+        del graph, large
+        gains.append((free_bytes(rank) - before) >> 20)
+    # The median, since other sets allocate on the same GPU.
+    expect(sorted(gains)[1] > 128, f"deleting graphs of 256 MiB gave back {gains} MiB")
+    replay_check(rank, lasting, small, 1)
+
+
 def registrations_await(tensors: list[torch.Tensor], purpose: str, least_uses: int) -> None:
     def covers(row: dict[str, Any], tensor: torch.Tensor) -> bool:
         inside = 0 <= tensor.data_ptr() - int(row["address"], 16) < row["size"]

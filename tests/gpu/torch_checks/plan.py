@@ -31,13 +31,14 @@ CHECKS = (
     Set(
         "groups",
         ("subgroups", "batch_isend_irecv", "all_to_all_single", "coalescing", "graph", "time_estimator")
-        + ("pool_buffers", "pool_windows", "pool_cuda_malloc", "abort", "shrink", "shrink_abort"),
+        + ("graph_memory", "pool_buffers", "pool_windows", "pool_cuda_malloc")
+        + ("abort", "shrink", "shrink_abort"),
         CROWDED,
     ),
     Set("models", ("ddp", "fsdp2"), CROWDED),
     Set(
         "expandable",
-        ("expandable_segments", "tensor_parallel"),
+        ("expandable_segments", "graph_after_remap", "tensor_parallel"),
         CROWDED | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"},
     ),
     Set("Ferry", ("example",), CROWDED, ranks=2),
