@@ -10,15 +10,15 @@ enum { STEPS = 16 };
 
 struct timeout {
     struct event *step;
-    int step_ms, left_ms;
+    int64_t step_ms, passed_ms, total_ms; /* the step under way counts as passed */
     void (*expired)(void *argument);
     void *argument;
 };
 
 static void step_arm(struct timeout *timeout)
 {
-    int milliseconds = MIN(timeout->step_ms, timeout->left_ms);
-    timeout->left_ms -= milliseconds;
+    int milliseconds = (int)MIN(timeout->step_ms, timeout->total_ms - timeout->passed_ms);
+    timeout->passed_ms += milliseconds;
     event_arm(timeout->step, milliseconds);
 }
 
@@ -26,7 +26,7 @@ static void on_step(int fd, short what, void *argument)
 {
     (void)fd, (void)what;
     struct timeout *timeout = argument;
-    if (timeout->left_ms)
+    if (timeout->passed_ms < timeout->total_ms)
         step_arm(timeout);
     else
         timeout->expired(timeout->argument);
@@ -49,7 +49,13 @@ void timeout_free(struct timeout *timeout)
 
 void timeout_start(struct timeout *timeout, int milliseconds)
 {
-    timeout->left_ms = milliseconds;
+    timeout->passed_ms = 0;
+    timeout->total_ms = milliseconds;
     timeout->step_ms = milliseconds / STEPS + 1;
     step_arm(timeout);
+}
+
+void timeout_extend(struct timeout *timeout, int percent)
+{
+    timeout->total_ms = MAX(timeout->total_ms, timeout->passed_ms * (100 + percent) / 100);
 }

@@ -8,3 +8,6 @@ void timeout_free(struct timeout *timeout);
 
 /* Also restarts one that is running. */
 void timeout_start(struct timeout *timeout, int milliseconds);
+
+/* Lets a running one go on for at least `percent` of the time that has passed. */
+void timeout_extend(struct timeout *timeout, int percent);

@@ -189,9 +189,9 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
         .help = "The service level of RDMA traffic. With -1, the config's `trafficClass` on InfiniBand, else 0."),
     ROW(NCCL_IB_TC, NUMBER, .min = -1, .max = 255, .fallback = "-1", .excess = SETTING_EXCESS_MASKED,
         .help = "The traffic class of RDMA packets. With -1, the config's `trafficClass` on RoCE, else 0."),
-    ROW(NCCL_IB_TIMEOUT, NUMBER, .max = INT_MAX, .excess = SETTING_EXCESS_MASKED,
+    ROW(NCCL_IB_TIMEOUT, NUMBER, .max = INT_MAX, .fallback = "22", .excess = SETTING_EXCESS_MASKED,
         .help = "An RDMA NIC waits for an acknowledgement for 4.096 microseconds times 2 to this power. With 0 or "
-                "more than 31, for ever. Unset, the least from 20 up whose retries outlast FERRY_PEER_TIMEOUT."),
+                "more than 31, for ever. Unset, it follows FERRY_PEER_TIMEOUT, so that the retries last as long."),
     ROW(NCCL_L1_SHARED_MEMORY_CARVEOUT, NUMBER, .fallback = "0", .min = -1, .max = 100,
         .excess = SETTING_EXCESS_IGNORED,
         .help = "On NVIDIA GPUs, the percentage of L1 that Ferry's kernels prefer as shared memory. 0 and -1 leave it "

@@ -11,6 +11,9 @@ void engine_connected(struct comm *comm, uint32_t node, uint32_t tag, int socket
 /* This daemon had no room for a socket to the node. Fails the link, naming the limit. */
 void engine_refused(struct comm *comm, uint32_t node, const char *refusal);
 
+/* A silent node has answered a new call, so the queues that wait for it get the time that TCP may need. */
+void engine_extend_timeouts(struct comm *comm, uint32_t node);
+
 /* A dial failed, or the node is silent or has lost its daemon. Fails what is in flight to it. */
 void engine_unreachable(struct comm *comm, uint32_t node, const char *why);
 

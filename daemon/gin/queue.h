@@ -71,7 +71,7 @@ struct queue {
     struct {
         const struct link *link;
         uint32_t first;
-        int64_t ms;
+        int64_t ms, extended_ms;
     } silence;
 
     uint64_t put_bytes, get_bytes, local_bytes, signals;

@@ -6,6 +6,7 @@
 
 #include <sys/param.h>
 
+#include "daemon/gin/engine.h"
 #include "daemon/gin/patience.h"
 #include "daemon/gin/queue.h"
 #include "daemon/net/sockets.h"
@@ -38,12 +39,12 @@ static void queue_check(struct queue *queue, int period_ms, int64_t elapsed_ms)
     queue->silence.link = link;
     queue->silence.first = queue->first;
     if (!stalled || link_idle_ms(link, !queue_is_grounded(queue)) <= elapsed_ms + period_ms) {
-        queue->silence.ms = 0;
+        queue->silence.ms = queue->silence.extended_ms = 0;
         return;
     }
     int64_t before = queue->silence.ms, warning_ms = silence_warning_ms(mesh->timeout_ms);
     queue->silence.ms += period_ms;
-    if (queue->silence.ms >= mesh->timeout_ms)
+    if (queue->silence.ms >= MAX(mesh->timeout_ms, queue->silence.extended_ms))
         link_fail(&link->net, "it was silent for %g s (FERRY_PEER_TIMEOUT)", mesh->timeout_ms / 1e3);
     else if (before < warning_ms && queue->silence.ms >= warning_ms)
         mesh_warn(mesh, link->net.node);
@@ -60,4 +61,17 @@ void silence_check(struct mesh *mesh)
     TAILQ_FOREACH (queue, &mesh->queues, entry)
         queue_check(queue, period_ms, (now - mesh->checked) / NS_PER_MS);
     mesh->checked = now;
+}
+
+void engine_extend_timeouts(struct comm *comm, uint32_t node_index)
+{
+    struct mesh *mesh = mesh_find(comm);
+    struct queue *queue;
+    if (!mesh)
+        return;
+    mesh_lock(mesh);
+    TAILQ_FOREACH (queue, &mesh->queues, entry)
+        if (queue->silence.link && queue->silence.link->net.node == node_index)
+            queue->silence.extended_ms = queue->silence.ms * (100 + SILENCE_RECOVERY_PERCENT) / 100;
+    mesh_unlock(mesh);
 }

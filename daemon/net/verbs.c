@@ -70,13 +70,12 @@ static void port_tune(struct verbs_port *port, const struct port_request *reques
     bool ethernet = port->state.attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
     int class = port_number(request, SETTING_NCCL_IB_TC), level = port_number(request, SETTING_NCCL_IB_SL);
     int retries = MIN(port_number(request, SETTING_NCCL_IB_RETRY_CNT), 7);
-    int timeout = port_number(request, SETTING_NCCL_IB_TIMEOUT);
+    int timeout = port_setting(request, "NCCL_IB_TIMEOUT") ? port_number(request, SETTING_NCCL_IB_TIMEOUT)
+                                                           : timeout_choose(request->timeout_ms, retries);
     int configured = MAX(request->traffic_class, 0);
     port->traffic_class = (uint8_t)(class >= 0 ? class : ethernet ? configured : 0);
     port->service_level = (uint8_t)(level >= 0 ? level : ethernet ? 0 : configured % 16);
-    port->timeout = (uint8_t)(timeout < 0    ? timeout_choose(request->timeout_ms, retries)
-                              : timeout < 32 ? timeout
-                                             : 0);
+    port->timeout = (uint8_t)(timeout < 32 ? timeout : 0);
     port->retries = (uint8_t)retries;
     /* A little less than the link has, so that the error can name the route. */
     port->route_seconds = request->timeout_ms / 1000 * 7 / 8;

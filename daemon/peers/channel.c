@@ -226,6 +226,11 @@ void channel_warn_of_silence(struct channel *channel, void (*warn)(void *owner))
     timeout_start(channel->warning, silence_warning_ms(channel->patience_ms));
 }
 
+void channel_extend_timeout(struct channel *channel)
+{
+    timeout_extend(channel->silence, SILENCE_RECOVERY_PERCENT);
+}
+
 static void on_silence(void *argument)
 {
     struct channel *channel = argument;

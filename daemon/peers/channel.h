@@ -36,6 +36,9 @@ void channel_send(struct channel *channel, const Ferry__Dispatch *message);
 /* Calls `warn` each time that the other end has been silent for silence_warning_ms(). */
 void channel_warn_of_silence(struct channel *channel, void (*warn)(void *owner));
 
+/* Gives a silent connection the time to recover from an outage that has ended. */
+void channel_extend_timeout(struct channel *channel);
+
 /* Keeps the daemon from exiting until what has been sent has arrived, or the channel is lost. */
 void channel_deliver(struct channel *channel);
 

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "daemon/peers/cluster.h"
+#include "daemon/peers/streams.h"
 #include "ipc/hash.h"
 #include "ipc/monotonic.h"
 
@@ -27,7 +28,7 @@ static bool warning_is_due(const struct client *client, const struct site *site,
     return true;
 }
 
-void silence_warn(const struct comm *comm, uint32_t silent_node)
+void silence_warn(struct comm *comm, uint32_t silent_node)
 {
     const struct cluster *cluster = comm->cluster;
     if (!cluster || !cluster->sites[silent_node].live)
@@ -46,4 +47,5 @@ void silence_warn(const struct comm *comm, uint32_t silent_node)
         if (warning_is_due(member->client, site, QUIET_WARNING_TIMES * warning_ms))
             client_reply(member->client, NOTICE(WARNING, warning, text));
     free(text);
+    peers_probe(comm, silent_node);
 }

@@ -2,9 +2,14 @@
 #include "daemon/peers/streams.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "daemon/gin/engine.h"
 #include "daemon/peers/cluster.h"
+#include "daemon/peers/ties.h"
+
+/* No engine takes it, so the other end hangs up after the handshake. */
+#define TAG_PROBE UINT32_MAX
 
 struct dial {
     LIST_ENTRY(dial) link;
@@ -35,6 +40,13 @@ static void on_dialled(void *context, const struct outcome *outcome)
     struct dial dial = *(struct dial *)context;
     LIST_REMOVE((struct dial *)context, link);
     free(context);
+    if (dial.tag == TAG_PROBE && outcome->socket >= 0) {
+        close(outcome->socket);
+        ties_extend_timeouts(dial.comm->cluster->ties, dial.node);
+        engine_extend_timeouts(dial.comm, dial.node);
+    }
+    if (dial.tag == TAG_PROBE)
+        return;
     if (outcome->socket >= 0) {
         engine_connected(dial.comm, dial.node, dial.tag, outcome->socket);
         return;
@@ -59,6 +71,15 @@ void peers_dial(struct comm *comm, uint32_t callee, uint32_t tag)
     *dial = (struct dial){.comm = comm, .node = callee, .tag = tag};
     dial->handshake = handshake_dial(&summons, on_dialled, dial);
     LIST_INSERT_HEAD(&comm->dials, dial, link);
+}
+
+void peers_probe(struct comm *comm, uint32_t callee)
+{
+    const struct dial *dial;
+    LIST_FOREACH (dial, &comm->dials, link)
+        if (dial->node == callee && dial->tag == TAG_PROBE)
+            return;
+    peers_dial(comm, callee, TAG_PROBE);
 }
 
 void peers_hang_up(struct comm *comm)

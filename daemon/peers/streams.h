@@ -27,6 +27,9 @@ uint32_t peers_rank(const struct member *member);
  */
 void peers_dial(struct comm *comm, uint32_t node, uint32_t tag);
 
+/* Calls a silent node only to find when it answers again, and then extends the time-outs that concern it. */
+void peers_probe(struct comm *comm, uint32_t node);
+
 /* The engine has set the error word of a rank here, and other ranks may be waiting for that one. */
 void peers_note_breach(struct comm *comm, uint64_t word);
 

@@ -72,6 +72,14 @@ void ties_send(struct ties *ties, const struct bundle *bundle)
         channel_send_bundle(tie->channel, bundle);
 }
 
+void ties_extend_timeouts(struct ties *ties, uint32_t other)
+{
+    const struct tie *tie;
+    LIST_FOREACH (tie, &ties->list, link)
+        if (tie->node == other)
+            channel_extend_timeout(tie->channel);
+}
+
 /* A node that has been given up may still be talking, and believes that it is the others who are lost. */
 static const char *on_heard(void *owner, Ferry__Dispatch *message)
 {

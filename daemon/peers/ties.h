@@ -21,6 +21,9 @@ void ties_free(struct ties *ties);
  */
 void ties_stir(struct ties *ties);
 
+/* For a silent node that has answered a new call. */
+void ties_extend_timeouts(struct ties *ties, uint32_t node);
+
 void ties_send(struct ties *ties, const struct bundle *bundle);
 
 /* Takes over a caller's socket. The communicator has formed, and may have no cluster any more. */

@@ -15,6 +15,7 @@ enum {
     LEAST_DRAIN_MS = 10000,
     ABORT_DRAIN_MS = 100,
     WINDOWS_MS = 500, /* for a daemon that is stopped, if only windows are at stake */
+    TEARDOWN_MS = 500,
     NAP_US = 100,
 };
 
@@ -80,6 +81,7 @@ static void network_lose(struct member *member)
 {
     uint64_t word = FAILURE_WORD(FAILURE_DAEMON_LOST, member->rank);
     member->network->lost = true;
+    member->network->lost_at = member->network->lost_at ? member->network->lost_at : monotonic_ms();
     __atomic_compare_exchange_n(&member->status->error, &(uint64_t){0}, word, false, __ATOMIC_RELEASE,
                                 __ATOMIC_RELAXED);
     queues_fail(member->network, word);
@@ -287,6 +289,16 @@ static bool withdrawal_tell(const struct member *member, Ferry__NetworkCall *cal
     return reply.arrived;
 }
 
+/* The kernel may close a dead daemon's socket before its queue pairs, through which a NIC still writes. */
+static void teardown_await(struct network *network)
+{
+    if (network->info.transport != TRANSPORT_VERBS || (!network->lost && session.connected))
+        return;
+    network->lost_at = network->lost_at ? network->lost_at : monotonic_ms();
+    while (monotonic_ms() < network->lost_at + TEARDOWN_MS)
+        nap();
+}
+
 void network_fence(struct member *member, uint64_t word, const char *details, bool waits)
 {
     Ferry__NetworkCall *call = NETWORK_CALL(FENCE, fence, word);
@@ -299,6 +311,8 @@ void network_fence(struct member *member, uint64_t word, const char *details, bo
         drain_briefly(network);
     if (network && !network->lost && !network->fenced && withdrawal_tell(member, call, waits ? NEVER : 0))
         network->fenced = true;
+    if (network && waits && !network->fenced)
+        teardown_await(network);
     pthread_mutex_unlock(&session.lock);
 }
 
@@ -319,6 +333,8 @@ void network_close(struct member *member, bool aborted)
         if (!network->lost)
             withdrawal_tell(member, NETWORK_CALL(CLOSE, close, aborted),
                             aborted && network->has_windows ? WINDOWS_MS : 0);
+        if (aborted && network->has_windows)
+            teardown_await(network);
         while (network->serving)
             pthread_cond_wait(&session.changed, &session.lock);
         line_close(network);

@@ -29,6 +29,7 @@ struct key {
 struct network {
     struct network_info info;
     bool lost;        /* with its daemon, as only one within a node can be resumed */
+    int64_t lost_at;  /* or 0 */
     bool fenced;      /* the daemon has confirmed that */
     bool drained;     /* a fence or an abort has given the queues their moment */
     bool has_windows; /* or has had: keys that peers may name at any time */

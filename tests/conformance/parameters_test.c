@@ -44,7 +44,7 @@ static const char *text_of(const char *key)
 Test(parameters, numbers_come_in_any_type_that_holds_them)
 {
     CHECK_GETS(ncclParamGetI8, int8_t, "NCCL_IB_SL", -1);
-    CHECK_GETS(ncclParamGetU8, uint8_t, "NCCL_IB_TIMEOUT", 20);
+    CHECK_GETS(ncclParamGetU8, uint8_t, "NCCL_IB_TIMEOUT", 22);
     CHECK_GETS(ncclParamGetI16, int16_t, "NCCL_MAX_CTAS", 300);
     CHECK_GETS(ncclParamGetU16, uint16_t, "NCCL_WIN_ENABLE", 0);
     CHECK_GETS(ncclParamGetI32, int32_t, "NCCL_DEBUG", 1);
@@ -65,7 +65,7 @@ Test(parameters, text_is_what_is_in_force)
     CHECK_REFUSED(ncclParamGetStr(handle_of("NCCL_MAX_CTAS"), &text), ncclInvalidArgument, "is a number");
 
     cr_expect_str_eq(text_of("NCCL_MAX_CTAS"), "300");
-    cr_expect_str_eq(text_of("NCCL_IB_TIMEOUT"), "20");
+    cr_expect_str_eq(text_of("NCCL_IB_TIMEOUT"), "22");
     cr_expect_str_eq(text_of("NCCL_IB_SL"), "-1");
     cr_expect_str_eq(text_of("NCCL_DEBUG_FILE"), "");
 

@@ -7,7 +7,6 @@
 #include <criterion/criterion.h>
 #include <pthread.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 TestSuite(outage, .init = wire_require, .timeout = 120);
 
@@ -127,8 +126,6 @@ Test(outage, and_a_new_communicator_among_the_same_nodes)
 /* Left to itself, TCP would retransmit after 6.2 s and then after 12.6 s. */
 Test(outage, of_most_of_the_timeout_spares_an_idle_job)
 {
-    if (access("/proc/sys/net/ipv4/tcp_rto_max_ms", F_OK) != 0)
-        cr_skip_test("before Linux 6.15, TCP's back-off cannot be limited");
     outage_check((struct outage){.during = IDLE, .seconds = 7});
 }
 
