@@ -32,6 +32,8 @@ struct client {
     struct table segments; /* by serial */
     char *segment_refusal; /* why the latest that was refused is not cached */
     struct survey *survey;
+    LIST_HEAD(, comm) ids; /* that it made, and that have not formed */
+    bool exiting;          /* it has said that it is ending with status 0 */
 
     struct aside *aside;
     unsigned awaited; /* tasks aside, until whose end it is not read */

@@ -7,6 +7,7 @@
 
 #include "daemon/exchange.h"
 #include "daemon/gin/engine.h"
+#include "daemon/missing.h"
 #include "daemon/peers/cluster.h"
 #include "daemon/peers/proof.h"
 #include "daemon/peers/streams.h"
@@ -59,6 +60,8 @@ void comm_free(struct comm *comm)
     comm_unretire(comm);
     table_remove(&by_alias, comm->alias);
     cluster_free(comm->cluster);
+    id_free(comm);
+    missing_free(comm);
     free(comm->name);
     free(comm->failure);
     free(comm);
@@ -81,6 +84,14 @@ struct comm *comm_new(uint64_t id, const uint8_t *secret, uid_t uid)
     must(table_add(&by_alias, comm->alias, comm));
     comm_retire(comm);
     return comm;
+}
+
+struct comm *comm_get(uint64_t id, const uint8_t *secret, uid_t uid)
+{
+    struct comm *comm = comm_find(alias_of(id, secret));
+    if (!comm)
+        return comm_new(id, secret, uid);
+    return comm->id == id && secrets_equal(comm->secret, secret) ? comm : NULL;
 }
 
 static void comm_seat(struct comm *comm, struct member *member, uint32_t job_rank)
@@ -139,6 +150,7 @@ void member_free(struct member *member)
         TAILQ_REMOVE(&comms, comm, link);
         comm_retire(comm);
         peers_hang_up(comm);
+        id_review(comm);
     }
     TAILQ_REMOVE(&members, member, link);
     table_remove(&member->client->members, member->number);

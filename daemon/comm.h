@@ -3,6 +3,7 @@
 
 #include "daemon/client.h"
 #include "daemon/horizon.h"
+#include "daemon/ids.h"
 #include "daemon/peers/door.h"
 #include "ipc/monotonic.h"
 #include "ipc/status_page.h"
@@ -21,6 +22,7 @@ struct member {
 
     struct share *share; /* while it is in an exchange */
     int64_t since;       /* when it joined, or entered its latest exchange */
+    bool asks_missing;   /* it wants to know which ranks it is waiting for */
 
     struct table regions; /* by row */
     uint32_t row_end;     /* no region has had a row from here on */
@@ -53,11 +55,14 @@ struct comm {
     struct stopwatch absence; /* of its ranks that have not come back since */
 
     bool is_root;
+    struct id_state id_state;
     struct reach reach;
     struct meeting *meeting;   /* at the root, while it forms */
     struct petition *petition; /* elsewhere, while it forms */
     struct cluster *cluster;   /* once it has formed over several nodes, and while this one has a part */
     LIST_HEAD(, dial) dials;
+    LIST_HEAD(, spare_id) spare_ids;
+    struct missing_poll *missing_poll;
 
     struct horizon horizon;
 
@@ -80,6 +85,9 @@ extern TAILQ_HEAD(member_list, member) members;
 /* Also finds the most recent of those whose ranks have all left, so that their ids admit nobody. */
 struct comm *comm_find(uint64_t alias);
 struct comm *comm_new(uint64_t id, const uint8_t *secret, uid_t uid);
+
+/* Finds or makes it. NULL if another communicator has the alias, which takes a damaged id and much luck. */
+struct comm *comm_get(uint64_t id, const uint8_t *secret, uid_t uid);
 
 /* Takes one that has no rank present. */
 void comm_free(struct comm *comm);

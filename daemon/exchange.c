@@ -190,15 +190,23 @@ void exchange_advance(struct comm *comm)
         deliveries_post(comm);
 }
 
+bool exchange_awaits_seat(const struct comm *comm, uint32_t seat)
+{
+    const struct share *share = comm->seats[seat].member ? comm->seats[seat].member->share : NULL;
+    return !share || (share->complete && !share->received);
+}
+
+bool exchange_awaits_nodes(const struct member *member)
+{
+    return member->share && member->share->crosses && !member->share->complete;
+}
+
 uint32_t exchange_awaited(const struct member *member)
 {
-    const struct comm *comm = member->comm;
-    for (uint32_t at = 0; at < comm->size; at++) {
-        const struct share *share = comm->seats[at].member ? comm->seats[at].member->share : NULL;
-        if (!share || (share->complete && !share->received))
-            return at;
-    }
-    return comm->size;
+    uint32_t at = 0;
+    while (at < member->comm->size && !exchange_awaits_seat(member->comm, at))
+        at++;
+    return at;
 }
 
 void exchange_resume(struct comm *comm, uint64_t rounds)

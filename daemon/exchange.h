@@ -15,4 +15,10 @@ void exchange_resume(struct comm *comm, uint64_t rounds);
 /* A rank of this node, counted there, that the exchange of `member` still needs. Else the node's size. */
 uint32_t exchange_awaited(const struct member *member);
 
+/* Whether the exchange under way needs the rank in this seat to enter it, or to read its result. */
+bool exchange_awaits_seat(const struct comm *comm, uint32_t seat);
+
+/* Whether the member is in an exchange across nodes that some rank has yet to enter. */
+bool exchange_awaits_nodes(const struct member *member);
+
 void exchange_forget(struct member *member);

@@ -20,6 +20,7 @@
 #include "daemon/runtime_files.h"
 #include "daemon/service.h"
 #include "ipc/hash.h"
+#include "ipc/log.h"
 #include "ipc/monotonic.h"
 #include "ipc/settings.h"
 #include "ipc/version.h"
@@ -31,7 +32,8 @@ static const char usage[] =
     "Ferry's daemon for this node. The library starts a private one by itself.\n"
     "\n"
     "  --system       serve all users from " PLACE_SYSTEM_FOLDER ", and stay when idle\n"
-    "  --port PORT    with --system, listen for other daemons at this port, not 28470\n"
+    "  --port PORT    with --system, listen for other daemons at this port,\n"
+    "                 not at the first free one from 28470\n"
     "  --folder PATH  listen in this folder instead\n"
     "  --name NAME    listen at NAME" PROTOCOL_SUFFIX ".sock, whatever NCCL_HOSTID and Slurm say\n"
     "  --detach       return once a daemon has the folder, leaving it in the background\n"
@@ -89,7 +91,6 @@ static struct options options_parse(int argc, char **argv)
         fail(EXIT_USAGE, "--name takes 1 to 71 bytes, none of them a slash");
     if (node.port && !node.system)
         fail(EXIT_USAGE, "--port needs --system; a private daemon listens within its jobs' FERRY_PORT_RANGE");
-    node.port = node.port ? node.port : SYSTEM_PORT;
     return options;
 }
 
@@ -142,6 +143,18 @@ static void node_describe(const struct place *place)
         gethostname(node.host, sizeof node.host - 1);
     node.identity = identity_make(place);
     node.started = monotonic_ms();
+}
+
+/* Without its port the daemon still serves jobs on one node, and tries again for each that crosses nodes. */
+static void port_choose(void)
+{
+    bool given = node.port;
+    node.port = given ? node.port : SYSTEM_PORT;
+    if (!port_reserve_system(!given))
+        log_always("cannot take TCP port %u: %m; jobs across nodes fail until it is free", node.port);
+    else if (!given && node.port != SYSTEM_PORT)
+        log_always("TCP port %d is taken, so other daemons must be able to reach port %u", SYSTEM_PORT,
+                   node.port);
 }
 
 /* Sheds what came from the rank that started the daemon: its session, pipes, folder, CPUs and memory nodes.
@@ -254,6 +267,8 @@ int main(int argc, char **argv)
         fail(EXIT_FAILURE, fault);
 
     node_describe(&place);
+    if (node.system)
+        port_choose();
     if (options.detach)
         detach();
     serve(socket, has_files, &signals);

@@ -12,6 +12,7 @@
 #include "daemon/peers/cluster.h"
 #include "daemon/peers/meeting.h"
 #include "daemon/peers/proof.h"
+#include "daemon/peers/spare_ids.h"
 #include "ipc/hash.h"
 #include "ipc/monotonic.h"
 
@@ -30,6 +31,7 @@ struct verdict {
 #define ADMIT ((struct verdict){0})
 
 const char id_is_spent[] = "this unique id's communicator has already formed; each needs a new id";
+const char secret_must_match[] = "with NCCL_COMM_ID, all ranks must have the same FERRY_COMM_SECRET";
 
 static void member_welcome(const struct member *member)
 {
@@ -106,6 +108,14 @@ static uint32_t site_find_own(const struct comm *comm, Ferry__Site *const *sites
     return (uint32_t)count;
 }
 
+/* The communicator has formed or failed. */
+static void join_finish(struct comm *comm)
+{
+    spare_ids_withdraw(comm);
+    id_review(comm);
+    handshakes_resume(comm->alias);
+}
+
 void rendezvous_form(struct comm *comm, Ferry__Site *const *sites, size_t count, const uint8_t *salt)
 {
     struct seat seats[LIMIT_LOCAL_RANKS];
@@ -124,7 +134,7 @@ void rendezvous_form(struct comm *comm, Ferry__Site *const *sites, size_t count,
             directory_send(member, sites, count);
         member_welcome(member);
     }
-    handshakes_resume(comm->alias);
+    join_finish(comm);
 }
 
 void rendezvous_fail(struct comm *comm, Ferry__Refusal__Kind kind, char *text)
@@ -138,7 +148,7 @@ void rendezvous_fail(struct comm *comm, Ferry__Refusal__Kind kind, char *text)
     }
     meeting_end(comm);
     petition_end(comm);
-    handshakes_resume(comm->alias);
+    join_finish(comm);
 }
 
 static void comm_fail(struct comm *comm, struct verdict verdict)
@@ -226,6 +236,7 @@ static void roster_adopt(struct comm *comm, const Ferry__Join *join)
     struct member *member;
     COMM_EACH_MEMBER (comm, member)
         member_welcome(member);
+    join_finish(comm);
 }
 
 static void roster_merge(struct comm *comm, const Ferry__Join *join)
@@ -241,18 +252,9 @@ static void roster_merge(struct comm *comm, const Ferry__Join *join)
 
 /* Joining. */
 
-/* NULL if another communicator has the alias, which takes a damaged id and much luck. */
-static struct comm *comm_get(const struct client *client, uint64_t id, const uint8_t *secret)
-{
-    struct comm *comm = comm_find(alias_of(id, secret));
-    if (!comm)
-        return comm_new(id, secret, client->account.uid);
-    return comm->id == id && secrets_equal(comm->secret, secret) ? comm : NULL;
-}
-
 static struct comm *comm_for(const struct client *client, const Ferry__Join *join)
 {
-    struct comm *comm = comm_get(client, join->comm, join->secret.data);
+    struct comm *comm = comm_get(join->comm, join->secret.data, client->account.uid);
     if (comm && !comm->formed && join->roster &&
         (comm->failure || (comm->ranks && comm->ranks != join->ranks))) {
         if (!comm->failure)
@@ -331,10 +333,15 @@ static struct verdict reach_arrange(struct comm *comm, const struct client *clie
                       "FERRY_RUNTIME_DIR or Slurm step, by a daemon that could not listen on the network; "
                       "with NCCL_DEBUG=WARN, ncclGetUniqueId says why");
     struct reach reach;
-    char *fault =
-        door_open(join->wishes, client->account.uid, is_root ? root : (struct address){0}, &reach, &misused);
-    if (!comm->size && (!fault || !comm->reach.address.family))
+    struct door *door = NULL;
+    char *fault = door_open(join->wishes, client->account.uid, is_root ? root : (struct address){0}, &reach,
+                            &door, &misused);
+    if (!comm->size && (!fault || !comm->reach.address.family)) {
         comm->reach = reach;
+        id_keep_door(comm, door);
+    } else {
+        door_release(door);
+    }
     if (is_root && !comm->is_root) {
         comm->is_root = true;
         handshakes_resume(comm->alias);
@@ -377,6 +384,8 @@ static struct verdict seat_take(struct comm *comm, struct client *client, const 
         return verdict;
     }
     struct member *member = member_new(client, comm, seat_find(comm, join->rank), join, status);
+    if (!comm->formed)
+        spare_ids_watch(comm, join);
     if (join->roster)
         roster_merge(comm, join);
     else if (comm->formed)
@@ -398,9 +407,13 @@ static struct verdict join_judge(struct client *client, const Ferry__Join *join,
     if (join->ranks > LIMIT_RANKS)
         return REFUSE(USAGE, "nranks is %u, and a communicator may have at most %d ranks", join->ranks,
                       LIMIT_RANKS);
+    if (join->fetched && join->node == node.identity && !comm_find(alias_of(join->comm, join->secret.data)))
+        return REFUSE(USAGE, "rank 0's daemon does not know the communicator; %s", secret_must_match);
     struct comm *comm = comm_for(client, join);
     if (!comm)
         return REFUSE(USAGE, "the unique id is damaged");
+    if (!comm->formed)
+        id_note_join(comm, join);
     struct verdict verdict =
         comm->formed ? formed_judge(comm, client, join) : forming_judge(comm, client, join);
     if (verdict.text)
@@ -421,6 +434,9 @@ const char *rendezvous_serve_join(struct client *client, const Ferry__Join *join
         return "a join with a bad rank or secret";
     if (roster ? !roster_is_sound(roster, join->ranks) : !!join->leave)
         return "a join with a bad roster (1 to 64 ranks, in order)";
+    for (size_t at = 0; at < join->n_spares; at++)
+        if (at == PROTOCOL_SPARE_IDS || join->spares[at]->secret.len != PROTOCOL_SECRET_BYTES)
+            return "a join with more than 2 spare ids, or a bad one";
     if (!join->leave && !fds->lost && fds->count != 1)
         return "a join without a status page";
 
@@ -430,27 +446,6 @@ const char *rendezvous_serve_join(struct client *client, const Ferry__Join *join
     else if (verdict.text)
         client_refuse(client, join->member, verdict.kind, verdict.text);
     free(verdict.text);
-    return NULL;
-}
-
-const char *rendezvous_serve_invite(struct client *client, const Ferry__Invite *invite)
-{
-    if (invite->secret.len != PROTOCOL_SECRET_BYTES)
-        return "an invitation with a bad secret";
-    struct reach reach;
-    bool misused;
-    Ferry__Invited invited = FERRY__INVITED__INIT;
-    invited.comm = invite->comm;
-    invited.failure = door_open(invite->wishes, client->account.uid, (struct address){0}, &reach, &misused);
-    invited.misused = misused;
-    invited.address = (ProtobufCBinaryData){sizeof reach.address, (uint8_t *)&reach.address};
-    struct comm *comm = invited.failure ? NULL : comm_get(client, invite->comm, invite->secret.data);
-    if (comm && !comm->ranks) {
-        comm->is_root = true;
-        comm->reach = reach;
-    }
-    client_reply(client, NOTICE(INVITED, invited, &invited));
-    free(invited.failure);
     return NULL;
 }
 

@@ -3,9 +3,8 @@
 
 #include "daemon/comm.h"
 
-extern const char id_is_spent[];
+extern const char id_is_spent[], secret_must_match[];
 
-const char *rendezvous_serve_invite(struct client *client, const Ferry__Invite *invite);
 const char *rendezvous_serve_join(struct client *client, const Ferry__Join *join, struct frame_fds *fds);
 const char *rendezvous_serve_leave(struct client *client, const Ferry__Leave *leave);
 

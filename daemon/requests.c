@@ -6,6 +6,7 @@
 #include "daemon/cache.h"
 #include "daemon/exchange.h"
 #include "daemon/gin/engine.h"
+#include "daemon/missing.h"
 #include "daemon/peers/survey.h"
 #include "daemon/regions.h"
 #include "daemon/rendezvous.h"
@@ -45,7 +46,12 @@ const char *request_serve(struct client *client, const Ferry__Request *request, 
     case FERRY__REQUEST__BODY_QUERY:
         return report_serve(client, request->query);
     case FERRY__REQUEST__BODY_INVITE:
-        return rendezvous_serve_invite(client, request->invite);
+        return ids_serve_invite(client, request->invite);
+    case FERRY__REQUEST__BODY_EXITING:
+        client->exiting = request->exiting;
+        return NULL;
+    case FERRY__REQUEST__BODY_FIND_MISSING:
+        return missing_serve_query(client, request->find_missing);
     case FERRY__REQUEST__BODY_JOIN:
         return rendezvous_serve_join(client, request->join, fds);
     case FERRY__REQUEST__BODY_LEAVE:
@@ -77,5 +83,6 @@ void requests_forget(struct client *client)
 {
     survey_forget(client);
     rendezvous_forget(client);
+    ids_forget(client);
     cache_forget(client);
 }

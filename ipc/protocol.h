@@ -6,6 +6,7 @@
 
 enum {
     PROTOCOL_SECRET_BYTES = 32,
+    PROTOCOL_SPARE_IDS = 2, /* in one join */
     /*
      * The daemon sends no more descriptors while this many await a receipt, and a client sends one for half
      * as many. The kernel counts a user's descriptors in flight against each sender's RLIMIT_NOFILE, so a

@@ -20,11 +20,13 @@ enum { ACCEPTS_PER_TURN = 64, ACCEPT_PAUSE_MS = 100, LEAST_TIMEOUT_MS = 100 };
 struct door {
     SLIST_ENTRY(door) link;
     struct address address;
+    size_t holds;
     struct event *accepting, *resuming;
 };
 
 static SLIST_HEAD(, door) doors;
 static size_t door_count;
+static bool port_is_reserved;
 
 /* Addresses. */
 
@@ -98,6 +100,16 @@ static struct address interface_address(const struct ifaddrs *interface, uid_t u
                                                                                     : (struct address){0};
 }
 
+/* Every interface has the link-local subnet, so that tells nothing. */
+static bool interface_is_near(const struct ifaddrs *interface, struct address other)
+{
+    struct address own = address_of(interface->ifa_addr), mask = address_of(interface->ifa_netmask);
+    for (size_t at = 0; at < sizeof own.ip; at++)
+        if ((own.ip[at] ^ other.ip[at]) & mask.ip[at])
+            return false;
+    return own.family == other.family && mask.family && !address_is_link_local(other);
+}
+
 /* The lowest is best. Negative for an address that is not allowed. */
 static int interface_grade(const struct ifaddrs *interface, const Ferry__Wishes *wishes,
                            struct address former, uid_t uid)
@@ -112,7 +124,9 @@ static int interface_grade(const struct ifaddrs *interface, const Ferry__Wishes 
     int kind = 0;
     while (!wishes->interfaces && !filter_admits(order[kind], interface->ifa_name))
         kind++;
-    return 1 + 3 * kind + (address.family == 6) + address_is_link_local(address);
+    if (!wishes->interfaces && interface_is_near(interface, address_read(wishes->near)))
+        return interface->ifa_flags & IFF_LOOPBACK || kind == 0 ? 1 : 5;
+    return (kind ? 3 : 2) + 3 * kind + (address.family == 6) + address_is_link_local(address);
 }
 
 static char *interfaces_miss(const struct ifaddrs *all, const Ferry__Wishes *wishes, uid_t uid)
@@ -175,15 +189,30 @@ static void on_caller(int socket, short what, void *argument)
     }
 }
 
-static void door_add(int socket, struct address address)
+static struct door *door_add(int socket, struct address address)
 {
     struct door *door = must_alloc(sizeof *door);
     door->address = address;
+    door->holds = node.system; /* which never closes one */
     door->accepting = must_event(socket, EV_READ | EV_PERSIST, on_caller, door);
     door->resuming = must_event(-1, 0, on_resume, door);
     must(event_add(door->accepting, NULL) == 0);
     SLIST_INSERT_HEAD(&doors, door, link);
     door_count++;
+    return door;
+}
+
+void door_release(struct door *door)
+{
+    if (!door || --door->holds)
+        return;
+    int socket = event_get_fd(door->accepting);
+    event_free(door->accepting);
+    event_free(door->resuming);
+    close(socket);
+    SLIST_REMOVE(&doors, door, door, link);
+    door_count--;
+    free(door);
 }
 
 size_t doors_list(struct address_text texts[static MOST_DOORS])
@@ -195,53 +224,104 @@ size_t doors_list(struct address_text texts[static MOST_DOORS])
     return count;
 }
 
-/* Port 0 lets the kernel choose. */
-static bool port_take(struct reach *reach, unsigned port)
+static void option_set(int socket, int option, int value)
 {
+    setsockopt(socket, SOL_SOCKET, option, &value, sizeof value);
+}
+
+/*
+ * SO_REUSEADDR gets past the closed connections of the last daemon, but lets others bind too. So the socket
+ * listens for an instant, which only one can, and then drops that option. SO_REUSEPORT admits this daemon's
+ * doors. It comes last, or it would admit another daemon of the same user here.
+ */
+static bool port_reserve(uint16_t port)
+{
+    struct address any = {.family = 6, .port = htons(port)};
+    int fd = socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (fd >= 0) {
+        setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &(int){0}, sizeof(int));
+    } else {
+        any.family = 4;
+        if ((fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)) < 0)
+            return false;
+    }
     struct sockaddr_storage name;
-    reach->address.port = htons((uint16_t)port);
-    socklen_t size = address_name(reach->address, reach->interface, &name);
-    int fd = socket(name.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (fd < 0)
-        return false;
-    setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
-    if (bind(fd, (struct sockaddr *)&name, size) != 0 || listen(fd, SOMAXCONN) != 0 ||
-        getsockname(fd, (struct sockaddr *)&name, &size) != 0) {
+    socklen_t size = address_name(any, "", &name);
+    option_set(fd, SO_REUSEADDR, 1);
+    if (bind(fd, (struct sockaddr *)&name, size) != 0 || listen(fd, 0) != 0) {
+        int error = errno;
         close(fd);
+        errno = error;
         return false;
     }
-    reach->address.port = address_of((struct sockaddr *)&name).port;
-    door_add(fd, reach->address);
+    option_set(fd, SO_REUSEADDR, 0);
+    shutdown(fd, SHUT_RDWR);
+    option_set(fd, SO_REUSEPORT, 1);
     return true;
 }
 
-/* From 0 to 0 is any port. */
-static bool ports_take(struct reach *reach, unsigned first, unsigned last)
+bool port_reserve_system(bool may_move)
 {
-    const struct door *door;
+    unsigned port = node.port;
+    while (!port_reserve((uint16_t)port))
+        if (!may_move || errno != EADDRINUSE || ++port > UINT16_MAX)
+            return false;
+    node.port = (uint16_t)port;
+    port_is_reserved = true;
+    return true;
+}
+
+/* Port 0 lets the kernel choose. */
+static struct door *port_take(const struct reach *reach, unsigned port)
+{
+    struct sockaddr_storage name;
+    struct address address = reach->address;
+    address.port = htons((uint16_t)port);
+    socklen_t size = address_name(address, reach->interface, &name);
+    int fd = socket(name.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (fd < 0)
+        return NULL;
+    option_set(fd, SO_REUSEADDR, 1);
+    option_set(fd, SO_REUSEPORT, port_is_reserved);
+    if (bind(fd, (struct sockaddr *)&name, size) != 0 || listen(fd, SOMAXCONN) != 0 ||
+        getsockname(fd, (struct sockaddr *)&name, &size) != 0) {
+        close(fd);
+        return NULL;
+    }
+    address.port = address_of((struct sockaddr *)&name).port;
+    return door_add(fd, address);
+}
+
+/* From 0 to 0 is any port. */
+static struct door *ports_take(const struct reach *reach, unsigned first, unsigned last)
+{
+    struct door *door;
     SLIST_FOREACH(door, &doors, link)
     {
         unsigned port = ntohs(door->address.port);
-        if (hosts_equal(door->address, reach->address) && (!last || (port >= first && port <= last))) {
-            reach->address = door->address;
-            return true;
-        }
+        if (hosts_equal(door->address, reach->address) && (!last || (port >= first && port <= last)))
+            return door;
     }
     errno = door_count < MOST_DOORS ? EADDRINUSE : EMFILE;
-    for (unsigned port = first; port <= last && errno == EADDRINUSE; port++)
-        if (port_take(reach, port))
-            return true;
-    return false;
+    for (unsigned port = first; !door && port <= last && errno == EADDRINUSE; port++)
+        door = port_take(reach, port);
+    return door;
 }
 
-static char *port_choose(const Ferry__Wishes *wishes, struct address former, struct reach *reach)
+static char *port_choose(const Ferry__Wishes *wishes, struct address former, struct reach *reach,
+                         struct door **held)
 {
     unsigned first = node.system ? node.port : MIN(wishes->first_port, UINT16_MAX);
     unsigned last = node.system ? node.port : MIN(wishes->last_port, UINT16_MAX);
     unsigned again = hosts_equal(former, reach->address) ? ntohs(former.port) : 0;
-    if ((again && (!last || (again >= first && again <= last)) && ports_take(reach, again, again)) ||
-        ports_take(reach, first, last))
+    struct door *door =
+        again && (!last || (again >= first && again <= last)) ? ports_take(reach, again, again) : NULL;
+    if (door || (door = ports_take(reach, first, last))) {
+        door->holds++;
+        reach->address = door->address;
+        *held = door;
         return NULL;
+    }
     reach->address = (struct address){0};
     if (door_count == LIMIT_ADDRESSES)
         return must_format("the daemon of host %s may listen at no more than %d addresses and ports",
@@ -251,18 +331,18 @@ static char *port_choose(const Ferry__Wishes *wishes, struct address former, str
                        node.system ? "ferryd --port" : "FERRY_PORT_RANGE");
 }
 
-static int timeout_read(uint32_t milliseconds)
+int timeout_read(uint32_t milliseconds)
 {
     return (int)MAX(MIN(milliseconds, (uint32_t)INT32_MAX), (uint32_t)LEAST_TIMEOUT_MS);
 }
 
 char *door_open(const Ferry__Wishes *wishes, uid_t uid, struct address former, struct reach *reach,
-                bool *misused)
+                struct door **door, bool *misused)
 {
     *misused = false;
     *reach = (struct reach){.uid = uid,
                             .connect_ms = timeout_read(wishes->connect_timeout),
                             .peer_ms = timeout_read(wishes->peer_timeout)};
     char *fault = interface_choose(wishes, former, reach, misused);
-    return fault ? fault : port_choose(wishes, former, reach);
+    return fault ? fault : port_choose(wishes, former, reach, door);
 }

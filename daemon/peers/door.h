@@ -19,12 +19,26 @@ struct reach {
     int connect_ms, peer_ms; /* FERRY_CONNECT_TIMEOUT and FERRY_PEER_TIMEOUT */
 };
 
+struct door;
+
 /*
- * Listens on the one address that a client's settings choose, and at `former` if they allow it. Returns NULL,
- * or a text for the caller to free, with whether the settings are to blame. A door stays open.
+ * Listens on the one address that a client's settings choose, and at `former` if they allow it. Returns NULL
+ * and a hold on *door, or a text for the caller to free, with whether the settings are to blame.
  */
 char *door_open(const Ferry__Wishes *wishes, uid_t uid, struct address former, struct reach *reach,
-                bool *misused);
+                struct door **door, bool *misused);
+
+/* A private daemon stops listening there with the last hold. Takes NULL. */
+void door_release(struct door *door);
+
+/*
+ * Keeps other programs off the system daemon's port, on every address, without listening. If `may_move` and
+ * the port is taken, it sets node.port to the next free one. Returns false, with errno set, if it has none.
+ */
+bool port_reserve_system(bool may_move);
+
+/* A client's timeout, within bounds. */
+int timeout_read(uint32_t milliseconds);
 
 /* Such as "10.0.0.1 port 28470". */
 struct address_text {

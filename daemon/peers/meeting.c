@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "daemon/listener.h"
+#include "daemon/missing.h"
 #include "daemon/peers/proof.h"
 #include "daemon/rendezvous.h"
 
@@ -211,6 +212,7 @@ static void guest_arrive(struct guest *guest, const Ferry__Arrival *arrival)
     }
     comm->ranks = arrival->ranks;
     guest_seat_add(guest, arrival->site);
+    id_review(comm);
     if (comm->meeting->by_rank.count == comm->ranks)
         meeting_conclude(comm);
 }
@@ -235,6 +237,10 @@ static const char *on_heard(void *owner, Ferry__Dispatch *message)
         guest_arrive(guest, message->arrival);
     else if (message->body_case == FERRY__DISPATCH__BODY_REFUSAL)
         rendezvous_fail(guest->comm, message->refusal->kind, must_format("%s", message->refusal->text));
+    else if (message->body_case == FERRY__DISPATCH__BODY_MISSING)
+        missing_answer(guest->comm, guest->channel);
+    else if (message->body_case == FERRY__DISPATCH__BODY_WITHDRAW && !guest->comm->ranks)
+        id_withdraw(guest->comm);
     else
         return "it sent a message out of turn";
     return NULL;
@@ -255,6 +261,7 @@ static void on_lost(void *owner, const struct loss *loss)
     guest_free(guest);
     if (LIST_EMPTY(&comm->meeting->guests))
         meeting_end(comm);
+    id_review(comm);
 }
 
 void meeting_admit(struct comm *comm, const Ferry__Greeting *greeting, int socket)
@@ -266,6 +273,7 @@ void meeting_admit(struct comm *comm, const Ferry__Greeting *greeting, int socke
     }
     struct guest *guest = guest_new(comm);
     guest->channel = channel_adopt(socket, greeting, &comm->reach, &handlers, guest);
+    id_review(comm);
     if (comm->meeting->spans)
         return;
     comm->meeting->spans = true;
@@ -273,6 +281,11 @@ void meeting_admit(struct comm *comm, const Ferry__Greeting *greeting, int socke
     const struct member *member;
     COMM_EACH_MEMBER (comm, member)
         rendezvous_note_spanning(member);
+}
+
+bool meeting_has_rank(const struct comm *comm, uint32_t rank)
+{
+    return table_find(&comm->meeting->by_rank, rank);
 }
 
 const Ferry__Site *meeting_next_site(const struct comm *comm, const void **cursor)

@@ -22,6 +22,8 @@ void meeting_end(struct comm *comm);
 /* The other nodes that have ranks waiting, one a call from a NULL cursor. */
 const Ferry__Site *meeting_next_site(const struct comm *comm, const void **cursor);
 
+bool meeting_has_rank(const struct comm *comm, uint32_t rank);
+
 /* The side of another node, in petition.c. */
 
 /* Calls the root, unless that has been done. */
@@ -30,6 +32,15 @@ void petition_add(const struct member *member);
 
 /* How to ask the root who else has joined. */
 struct summons petition_census(const struct comm *comm);
+
+/* Asks the root who has not joined, for missing_deliver(). Returns false if the root has not been reached. */
+bool petition_ask_missing(const struct comm *comm);
+
+/* Such as "host a, pid 4711", for the caller to free. NULL for NULL. */
+char *maker_describe(const Ferry__Maker *maker);
+
+/* Why a call to a root did not get through, for the caller to free. `maker` may be NULL. */
+char *root_describe_unreached(const struct summons *summons, const char *maker, const struct loss *loss);
 
 /* As meeting_end(). */
 void petition_end(struct comm *comm);

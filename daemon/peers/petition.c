@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "daemon/missing.h"
 #include "daemon/peers/cluster.h"
 #include "daemon/peers/meeting.h"
 #include "daemon/rendezvous.h"
@@ -11,6 +12,8 @@ struct petition {
     struct summons summons;
     Ferry__Site **sites; /* of the roll so far */
     size_t count;
+    char *maker;
+    bool fetched; /* see Join */
 };
 
 static void petition_free(struct petition *petition)
@@ -18,6 +21,7 @@ static void petition_free(struct petition *petition)
     for (size_t index = 0; index < petition->count; index++)
         wire_free(petition->sites[index]);
     free(petition->sites);
+    free(petition->maker);
     free(petition);
 }
 
@@ -65,6 +69,10 @@ static const char *on_heard(void *owner, Ferry__Dispatch *message)
     struct comm *comm = owner;
     if (message->body_case == FERRY__DISPATCH__BODY_ROLL)
         return roll_take(comm, message->roll);
+    if (message->body_case == FERRY__DISPATCH__BODY_MISSING && message->missing->result) {
+        missing_deliver(comm, message->missing->result);
+        return NULL;
+    }
     if (message->body_case != FERRY__DISPATCH__BODY_REFUSAL)
         return "it sent a message out of turn";
     channel_close(comm->petition->channel, true);
@@ -73,29 +81,49 @@ static const char *on_heard(void *owner, Ferry__Dispatch *message)
     return NULL;
 }
 
+char *maker_describe(const Ferry__Maker *maker)
+{
+    return maker ? must_format("host %.*s, pid %d", LIMIT_NAME_BYTES, maker->host, maker->pid) : NULL;
+}
+
+char *root_describe_unreached(const struct summons *summons, const char *maker, const struct loss *loss)
+{
+    struct address root = summons->address;
+    if (!loss->silent)
+        return must_format("host %s cannot join the root daemon at %s: %s", node.host,
+                           address_text(root).text, loss->why);
+    char *causes = maker
+                       ? must_format("the process that made the unique id (%s) may have ended, or the id may "
+                                     "have been used; else ",
+                                     maker)
+                       : NULL;
+    char *text = must_format("host %s cannot reach the root daemon at %s within %g s (%s): "
+                             "%s; %scheck NCCL_SOCKET_IFNAME, FERRY_PORT_RANGE and firewalls",
+                             node.host, address_text(root).text, summons->timeout_ms / 1e3,
+                             summons->timeout_ms == summons->reach.connect_ms ? "FERRY_CONNECT_TIMEOUT"
+                                                                              : "FERRY_PEER_TIMEOUT",
+                             loss->why, causes ? causes : "");
+    free(causes);
+    return text;
+}
+
 static void on_lost(void *owner, const struct loss *loss)
 {
     struct comm *comm = owner;
-    struct address_text root = address_text(comm->petition->summons.address);
-    int timeout_ms = comm->petition->summons.timeout_ms;
-    comm->petition->channel = NULL;
+    struct petition *petition = comm->petition;
+    petition->channel = NULL;
     if (loss->connected)
         rendezvous_fail(comm, FERRY__REFUSAL__KIND__REMOTE,
                         must_format("the root daemon at %s was lost before all ranks had joined: %s",
-                                    root.text, loss->why));
-    else if (loss->silent)
-        rendezvous_fail(
-            comm, FERRY__REFUSAL__KIND__SYSTEM,
-            must_format("host %s cannot reach the root daemon at %s within %g s "
-                        "(%s): %s; check NCCL_SOCKET_IFNAME, FERRY_PORT_RANGE and "
-                        "firewalls",
-                        node.host, root.text, timeout_ms / 1e3,
-                        timeout_ms == comm->reach.connect_ms ? "FERRY_CONNECT_TIMEOUT" : "FERRY_PEER_TIMEOUT",
-                        loss->why));
+                                    address_text(petition->summons.address).text, loss->why));
+    else if (petition->fetched && !loss->silent)
+        rendezvous_fail(comm, FERRY__REFUSAL__KIND__USAGE,
+                        must_format("host %s cannot join the root daemon at %s: %s; %s", node.host,
+                                    address_text(petition->summons.address).text, loss->why,
+                                    secret_must_match));
     else
-        rendezvous_fail(
-            comm, FERRY__REFUSAL__KIND__SYSTEM,
-            must_format("host %s cannot join the root daemon at %s: %s", node.host, root.text, loss->why));
+        rendezvous_fail(comm, FERRY__REFUSAL__KIND__SYSTEM,
+                        root_describe_unreached(&petition->summons, petition->maker, loss));
 }
 
 void petition_open(struct comm *comm, const Ferry__Join *join)
@@ -110,13 +138,17 @@ void petition_open(struct comm *comm, const Ferry__Join *join)
                               .alias = comm->alias,
                               .reach = comm->reach,
                               .timeout_ms = comm->reach.connect_ms,
-                              .insist = join->derived ? INSIST_ALWAYS : INSIST_A_WHILE};
+                              .insist = join->derived   ? INSIST_ALWAYS
+                                        : join->fetched ? INSIST_NEVER
+                                                        : INSIST_A_WHILE};
     /* A root that the job has reached before is not misconfigured, so this can only be an outage. */
     if (comm->reach.peer_ms > summons.timeout_ms && clusters_reach_daemon(comm->reach.uid, join->node))
         summons.timeout_ms = comm->reach.peer_ms;
     memcpy(summons.secret, comm->secret, sizeof summons.secret);
     struct petition *petition = comm->petition = must_alloc(sizeof *petition);
     petition->summons = summons;
+    petition->maker = maker_describe(join->maker);
+    petition->fetched = join->fetched;
     petition->sites = must_alloc(comm->ranks * sizeof(Ferry__Site *));
     petition->channel = channel_dial(&summons, &handlers, comm);
 }
@@ -127,6 +159,15 @@ struct summons petition_census(const struct comm *comm)
     summons.purpose = FERRY__GREETING__PURPOSE__CENSUS;
     summons.insist = INSIST_NEVER;
     return summons;
+}
+
+bool petition_ask_missing(const struct comm *comm)
+{
+    struct channel *channel = comm->petition->channel;
+    if (!channel_is_connected(channel))
+        return false;
+    channel_send(channel, DISPATCH(MISSING, missing, &(Ferry__MissingRanks)FERRY__MISSING_RANKS__INIT));
+    return true;
 }
 
 void petition_add(const struct member *member)

@@ -27,6 +27,11 @@ uint64_t alias_of(uint64_t id, const uint8_t *secret)
     return alias;
 }
 
+void secret_derive(const uint8_t *public, const char *text, uint8_t secret[static PROTOCOL_SECRET_BYTES])
+{
+    must(HMAC(EVP_sha256(), text, (int)strlen(text), public, PROTOCOL_SECRET_BYTES, secret, NULL));
+}
+
 void secret_draw(uint8_t secret[static PROTOCOL_SECRET_BYTES])
 {
     must(getrandom(secret, PROTOCOL_SECRET_BYTES, 0) == PROTOCOL_SECRET_BYTES);

@@ -20,6 +20,9 @@ void proof_make(const uint8_t *secret, enum label label, const void *data, size_
  */
 uint64_t alias_of(uint64_t id, const uint8_t *secret);
 
+/* A secret that takes both a public one and a text to know. */
+void secret_derive(const uint8_t *public, const char *text, uint8_t secret[static PROTOCOL_SECRET_BYTES]);
+
 void secret_draw(uint8_t secret[static PROTOCOL_SECRET_BYTES]);
 
 /* Compares in constant time. */

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
+#include "daemon/missing.h"
 #include "daemon/peers/gather.h"
 #include "daemon/peers/silence.h"
 #include "daemon/timeout.h"
@@ -91,6 +92,8 @@ static const char *on_heard(void *owner, Ferry__Dispatch *message)
         return cluster_hear(cluster, message->departures);
     if (message->body_case == FERRY__DISPATCH__BODY_PARTS)
         return gather_hear(cluster, message->parts);
+    if (message->body_case == FERRY__DISPATCH__BODY_MISSING)
+        return missing_hear(cluster->comm, message->missing);
     return "it sent a message out of turn";
 }
 

@@ -103,6 +103,8 @@ static bool dispatch_is_sound(const Ferry__Dispatch *dispatch)
         return departures_are_sound(dispatch->departures);
     case FERRY__DISPATCH__BODY_REPORT:
         return report_is_sound(dispatch->report);
+    case FERRY__DISPATCH__BODY_MISSING:
+        return !dispatch->missing->result || strlen(dispatch->missing->result) < LIMIT_REASON_BYTES;
     default:
         return true;
     }

@@ -1,4 +1,5 @@
 /* Making communicators from a parent: by splitting, shrinking and growing it. */
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -30,6 +31,19 @@ struct ballot {
     int colour, key;
 };
 
+/* The rank in its child of a rank of the parent. */
+static int split_rank_of(const struct ncclComm *parent, const struct exchange *all, int rank)
+{
+    const struct ballot *own = exchange_share(all, rank)->data;
+    int below = 0;
+    for (int other = 0; other < parent->ranks; other++) {
+        const struct ballot *theirs = exchange_share(all, other)->data;
+        below += theirs->colour == own->colour &&
+                 (theirs->key < own->key || (theirs->key == own->key && other < rank));
+    }
+    return below;
+}
+
 /* Returns the parent's lowest rank of this colour. */
 static int split_count(const struct ncclComm *parent, const struct exchange *all, struct birth *birth)
 {
@@ -42,8 +56,9 @@ static int split_count(const struct ncclComm *parent, const struct exchange *all
         }
         leader = rank < leader ? rank : leader;
         birth->child->ranks++;
-        birth->child->rank += theirs->key < birth->key || (theirs->key == birth->key && rank < parent->rank);
     }
+    birth->child->rank = split_rank_of(parent, all, parent->rank);
+    member_note_leader(birth->child->member, split_rank_of(parent, all, leader));
     return leader;
 }
 
@@ -51,7 +66,10 @@ static int split_count(const struct ncclComm *parent, const struct exchange *all
 static ncclResult_t parent_gather(struct ncclComm *parent, const char *call, const void *own, size_t size,
                                   struct exchange **all)
 {
-    TRY(comm_agree(parent, ncclSuccess, &(struct share){.data = own, .size = size}, all));
+    member_warning_start(parent->member, call);
+    ncclResult_t result = comm_agree(parent, ncclSuccess, &(struct share){.data = own, .size = size}, all);
+    member_warning_stop(parent->member);
+    TRY(result);
     for (int rank = 0; rank < parent->ranks; rank++) {
         if (exchange_share(*all, rank)->size == size)
             continue;
@@ -231,13 +249,26 @@ static bool id_is_blank(const ncclUniqueId *id)
     return memcmp(id, &blank, sizeof blank) == 0;
 }
 
+/* Joins and leaves at once, or the newcomers would wait for members that are not coming. */
+static ncclResult_t grow_abandon(struct birth *birth, ncclResult_t failure)
+{
+    if (id_is_blank(&birth->id))
+        return failure;
+    birth->failure = failure;
+    snprintf(birth->failure_text, sizeof birth->failure_text, "%s", error_text());
+    comm_cancel(birth->child);
+    return birth_run(&birth->call);
+}
+
 /* Only the member that made the id need know it. */
 static ncclResult_t grow_run(struct setup_call *call)
 {
     struct birth *birth = (struct birth *)call;
     struct exchange *all;
 
-    TRY(parent_gather(call->comm, "ncclCommGrow", &birth->id, sizeof birth->id, &all));
+    ncclResult_t result = parent_gather(call->comm, "ncclCommGrow", &birth->id, sizeof birth->id, &all);
+    if (result != ncclSuccess)
+        return grow_abandon(birth, result);
     for (int rank = call->comm->ranks - 1; rank >= 0; rank--)
         if (!id_is_blank(exchange_share(all, rank)->data))
             memcpy(&birth->id, exchange_share(all, rank)->data, sizeof birth->id);

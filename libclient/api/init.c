@@ -1,4 +1,5 @@
 /* Making communicators from a unique id. */
+#include "ipc/settings.h"
 #include "libclient/comm/birth.h"
 #include "libclient/runtime/runtime.h"
 
@@ -7,11 +8,12 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId)
     if (!uniqueId)
         return error_set(ncclInvalidArgument, "%s: uniqueId is NULL", __func__);
     TRY(settings_verify());
-    return unique_id_make(uniqueId);
+    const char *address = setting_text(SETTING_NCCL_COMM_ID);
+    return address ? unique_id_make_fixed(address, uniqueId) : unique_id_make(uniqueId);
 }
 
-static ncclResult_t init_rank(const char *call, ncclComm_t *comm, int nranks, const ncclUniqueId *id,
-                              int rank, const ncclConfig_t *given)
+static ncclResult_t init_rank(const char *call, ncclComm_t *comm, int nranks, const ncclUniqueId *ids,
+                              int id_count, int rank, const ncclConfig_t *given)
 {
     struct comm_config config;
 
@@ -23,22 +25,22 @@ static ncclResult_t init_rank(const char *call, ncclComm_t *comm, int nranks, co
     if (rank < 0 || rank >= nranks)
         return error_set(ncclInvalidArgument, "%s: rank is %d, outside 0 to %d", call, rank, nranks - 1);
     TRY(config_read(given, call, &config));
-    return birth_init(comm, nranks, id, rank, &config, NULL);
+    return birth_init(comm, nranks, ids, id_count, rank, &config, NULL);
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank)
 {
-    return group_note(init_rank(__func__, comm, nranks, &commId, rank, NULL));
+    return group_note(init_rank(__func__, comm, nranks, &commId, 1, rank, NULL));
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
                                     ncclConfig_t *config)
 {
-    return group_note(init_rank(__func__, comm, nranks, &commId, rank, config));
+    return group_note(init_rank(__func__, comm, nranks, &commId, 1, rank, config));
 }
 
-/* NCCL takes several ids to spread the ranks' connections over them. Ranks join at their own daemon, so the
- * first is enough. */
+/* NCCL takes several ids to spread the ranks' connections over them. Ranks join at their own daemon, so they
+ * all meet under the first. */
 ncclResult_t ncclCommInitRankScalable(ncclComm_t *newcomm, int nranks, int myrank, int nId,
                                       ncclUniqueId *commIds, ncclConfig_t *config)
 {
@@ -47,7 +49,7 @@ ncclResult_t ncclCommInitRankScalable(ncclComm_t *newcomm, int nranks, int myran
     if (nId < 1 || nId > nranks)
         return group_note(error_set(ncclInvalidArgument, "%s: nId is %d, outside 1 to nranks, which is %d",
                                     __func__, nId, nranks));
-    return group_note(init_rank(__func__, newcomm, nranks, commIds, myrank, config));
+    return group_note(init_rank(__func__, newcomm, nranks, commIds, nId, myrank, config));
 }
 
 static ncclResult_t init_each(ncclComm_t *comm, int ndev, const int *devlist)
@@ -57,10 +59,11 @@ static ncclResult_t init_each(ncclComm_t *comm, int ndev, const int *devlist)
     ncclUniqueId id;
 
     TRY(config_read(NULL, "ncclCommInitAll", &config));
-    TRY(ncclGetUniqueId(&id));
+    TRY(settings_verify());
+    TRY(unique_id_make_local(&id));
     for (int rank = 0; rank < ndev; rank++) {
         TRY(runtime_device(devlist ? devlist[rank] : rank, &device));
-        TRY(birth_init(&comm[rank], ndev, &id, rank, &config, device));
+        TRY(birth_init(&comm[rank], ndev, &id, 1, rank, &config, device));
     }
     return ncclSuccess;
 }

@@ -87,7 +87,7 @@ ncclResult_t settings_verify(void)
                                                        : ncclSuccess;
 }
 
-ncclResult_t birth_init(ncclComm_t *handle, int ranks, const ncclUniqueId *id, int rank,
+ncclResult_t birth_init(ncclComm_t *handle, int ranks, const ncclUniqueId *ids, int id_count, int rank,
                         const struct comm_config *config, struct device *device)
 {
     struct birth *birth;
@@ -99,7 +99,10 @@ ncclResult_t birth_init(ncclComm_t *handle, int ranks, const ncclUniqueId *id, i
     if (birth->failure != ncclSuccess)
         snprintf(birth->failure_text, sizeof birth->failure_text, "%s", error_text());
 
-    birth->id = *id;
+    /* Two ranks look after each further id, in case one of them is its maker. */
+    birth->id = ids[0];
+    for (int next = 0; next < 2 && next < id_count - 1 && rank < id_count; next++)
+        member_add_spare_id(birth->child->member, &ids[1 + (rank + next) % (id_count - 1)]);
     birth->child->device = device;
     birth->child->rank = rank;
     birth->child->ranks = ranks;

@@ -29,7 +29,7 @@ ncclResult_t birth_new(struct ncclComm *parent, const struct comm_config *config
 ncclResult_t birth_run(struct setup_call *call);
 
 /* An init on `device`, or on the thread's current one if that is NULL. The arguments have been checked. */
-ncclResult_t birth_init(ncclComm_t *handle, int ranks, const ncclUniqueId *id, int rank,
+ncclResult_t birth_init(ncclComm_t *handle, int ranks, const ncclUniqueId *ids, int id_count, int rank,
                         const struct comm_config *config, struct device *device);
 
 /* Fails, naming it, if a setting has a bad value. */

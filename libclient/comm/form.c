@@ -276,10 +276,12 @@ static void comm_log_formed(const struct ncclComm *comm, double joining, double 
 ncclResult_t comm_form(struct ncclComm *comm, const ncclUniqueId *id, ncclResult_t result)
 {
     double start = milliseconds();
+    member_warning_start(comm->member, "init");
     result = comm_meet(comm, id, result);
     double joined = milliseconds();
     if (result == ncclSuccess)
         result = comm_set_up(comm);
+    member_warning_stop(comm->member);
     if (result != ncclSuccess) {
         comm_leave(comm, true);
         return result;

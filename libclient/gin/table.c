@@ -78,7 +78,8 @@ static ncclResult_t gin_listen(void *ctx, int dev, void *handle, void **listenCo
     REQUIRE_ARGUMENT("listen", handle);
     REQUIRE_ARGUMENT("listen", listenComm);
     TRY(device_check("listen", dev));
-    TRY(ncclGetUniqueId(handle));
+    TRY(settings_verify());
+    TRY(unique_id_make(handle));
     *listenComm = &token;
     return ncclSuccess;
 }
@@ -169,6 +170,10 @@ static ncclResult_t gin_connect(void *ctx, void *handles[], int nranks, int rank
     TRY(config_read(NULL, "connect", &config));
     strcpy(config.name, "gin");
     TRY(comm_new(&config, &comm));
+    /* Every rank has made an id, and they meet under the first. */
+    for (int other = rank; other < rank + 2 && other < nranks; other++)
+        if (other && handles[other])
+            member_add_spare_id(comm->member, handles[other]);
     comm->rank = rank;
     comm->ranks = nranks;
 

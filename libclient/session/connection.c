@@ -92,7 +92,7 @@ ncclResult_t session_want(uint64_t *mark)
     return ncclSuccess;
 }
 
-ncclResult_t session_wait(const struct member *member, uint64_t mark)
+ncclResult_t session_wait_until(const struct member *member, uint64_t mark, int64_t until)
 {
     if (member && member->cancelled)
         return error_set(ncclInvalidUsage, "the communicator was aborted while rank %u waited", member->rank);
@@ -102,15 +102,22 @@ ncclResult_t session_wait(const struct member *member, uint64_t mark)
         return error_from_errno("cannot reach the daemon");
     if (connection.failures != mark)
         return error_set(ncclSystemError, "%s", connection.failure);
-    if (!member || !member->check) {
-        pthread_cond_wait(&session.changed, &session.lock);
-        return ncclSuccess;
+    if (member && member->check) {
+        TRY(member->check(member->check_context));
+        if (until > monotonic_ms() + CHECK_MS)
+            until = monotonic_ms() + CHECK_MS;
     }
-    TRY(member->check(member->check_context));
-    int64_t until = monotonic_ms() + CHECK_MS;
-    pthread_cond_clockwait(&session.changed, &session.lock, CLOCK_MONOTONIC,
-                           &(struct timespec){until / 1000, until % 1000 * 1000000});
+    if (until == NEVER)
+        pthread_cond_wait(&session.changed, &session.lock);
+    else
+        pthread_cond_clockwait(&session.changed, &session.lock, CLOCK_MONOTONIC,
+                               &(struct timespec){until / 1000, until % 1000 * 1000000});
     return ncclSuccess;
+}
+
+ncclResult_t session_wait(const struct member *member, uint64_t mark)
+{
+    return session_wait_until(member, mark, NEVER);
 }
 
 /* Sending. */
@@ -346,6 +353,8 @@ static void notice_dispatch_locked(const Ferry__Notice *notice, struct frame_fds
         refusal_note(notice->refusal);
     else if (notice->body_case == FERRY__NOTICE__BODY_INVITED)
         unique_id_note_invited(notice->invited);
+    else if (notice->body_case == FERRY__NOTICE__BODY_MISSING)
+        warning_note_missing(notice->missing);
     else if (notice->body_case == FERRY__NOTICE__BODY_DIRECTORY)
         directory_note(notice->directory);
     else if (notice->body_case == FERRY__NOTICE__BODY_GATHERED)

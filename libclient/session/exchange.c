@@ -165,7 +165,7 @@ static ncclResult_t exchange_await(struct member *member)
         return error_from_errno("cannot send the daemon descriptors for the other ranks");
     /* A rank that has the result needs nothing more from one that is gone. */
     while (!member->answered && !(member->result && liveness_ends_setup(member)))
-        TRY(session_wait(member, mark));
+        TRY(member_wait(member, mark));
     if (member->verdict != ncclSuccess)
         return error_set(member->verdict, "%s", member->refusal);
     if ((errno = member->result ? member->result->error : ENOMEM))

@@ -124,11 +124,29 @@ static Ferry__Join join_of(struct member *member)
 
 static bool join_send(struct member *member)
 {
+    Ferry__SpareId spares[PROTOCOL_SPARE_IDS], *list[PROTOCOL_SPARE_IDS];
+    Ferry__Maker maker = maker_of(&member->id), spare_makers[PROTOCOL_SPARE_IDS];
+    for (size_t at = 0; at < member->spare_id_count; at++) {
+        struct unique_id *id = &member->spare_ids[at];
+        Ferry__SpareId *spare = list[at] = &spares[at];
+        ferry__spare_id__init(spare);
+        spare->node = id->node;
+        spare->comm = id->comm;
+        spare->secret = (ProtobufCBinaryData){sizeof id->secret, id->secret};
+        spare->root = (ProtobufCBinaryData){sizeof id->address, (uint8_t *)&id->address};
+        spare_makers[at] = maker_of(id);
+        spare->maker = &spare_makers[at];
+    }
     Ferry__Wishes wishes = wishes_read();
     Ferry__Join join = join_of(member);
     join.wishes = &wishes;
     join.has_root = true;
     join.root = (ProtobufCBinaryData){sizeof member->id.address, (uint8_t *)&member->id.address};
+    join.maker = member->id.ancestor ? NULL : &maker;
+    join.has_fetched = join.fetched = member->id_is_fetched;
+    join.n_spares = member->spare_id_count;
+    join.spares = list;
+    member->id_is_fetched = false;
     return session_send(REQUEST(JOIN, join, &join), &member->status_fd, 1);
 }
 
@@ -264,7 +282,7 @@ static ncclResult_t join_await(struct member *member)
     if (!join_send(member))
         return error_from_errno("cannot send the daemon a status page");
     while (!member->answered)
-        TRY(session_wait(member, mark));
+        TRY(member_wait(member, mark));
     /* The rank that the daemon names may have given up for a cause that says more. */
     if (member->verdict == ncclRemoteError && member->check)
         TRY(member->check(member->check_context));
@@ -292,14 +310,22 @@ ncclResult_t member_join(struct member *member, const ncclUniqueId *id, int rank
         return error_from_errno("cannot allocate a rank");
     member->rank = (uint32_t)rank;
     member->ranks = (uint32_t)nranks;
+    bool warns = member->warning.call;
+    if (!warns)
+        member_warning_start(member, "init");
+    ncclResult_t result = unique_id_is_fixed(&member->id) ? fixed_id_resolve(member) : ncclSuccess;
     member_describe(member, info ? info : &(struct member_info){.device = -1});
 
     pthread_mutex_lock(&session.lock);
-    ncclResult_t result = join_await(member);
+    if (result == ncclSuccess)
+        result = join_await(member);
     member->check = NULL;
     if (result != ncclSuccess && member->state != MEMBER_JOINED)
         member->state = MEMBER_FAILED;
     pthread_mutex_unlock(&session.lock);
+    fixed_id_close(member);
+    if (!warns)
+        member_warning_stop(member);
     return result;
 }
 

@@ -51,8 +51,17 @@ struct share {
 /* Every rank's share. Ranks of one process get the same object, so that it holds each descriptor once. */
 struct exchange;
 
-/* Makes the id of a new communicator. The daemon then stays for as long as this process lives. */
+/*
+ * Makes the id of a new communicator. The daemon then stays for as long as this process lives, and the join
+ * fails if the process dies first.
+ */
 ncclResult_t unique_id_make(ncclUniqueId *id);
+
+/* One that stays in this process, so that the daemon need not listen. */
+ncclResult_t unique_id_make_local(ncclUniqueId *id);
+
+/* One that every rank can make, from the value of NCCL_COMM_ID. */
+ncclResult_t unique_id_make_fixed(const char *setting, ncclUniqueId *id);
 
 /* Makes a member and its status page, without the daemon. */
 ncclResult_t member_new(struct member **member);
@@ -62,6 +71,22 @@ ncclResult_t member_new(struct member **member);
  * must neither wait nor call this layer, but for member_peer().
  */
 void member_watch(struct member *member, ncclResult_t (*check)(void *context), void *context);
+
+/*
+ * Until member_warning_stop(), the member's join and exchanges print who they are waiting for once 10 s have
+ * passed, and only once. `call` must last. A join does so even without this.
+ */
+void member_warning_start(struct member *member, const char *call);
+void member_warning_stop(struct member *member);
+
+/* For that warning: the rank, in this child, of member_child_id()'s leader. It is 0 otherwise. */
+void member_note_leader(struct member *member, int rank);
+
+/*
+ * Before the join, and at most twice: another id that was made for this communicator, and that no rank will
+ * join with. The join fails if its maker dies, and uses it up.
+ */
+void member_add_spare_id(struct member *member, const ncclUniqueId *id);
 
 /* Returns once all `nranks` have joined. Call it once; after a failure, only free the member. */
 ncclResult_t member_join(struct member *member, const ncclUniqueId *id, int rank, int nranks,

@@ -121,28 +121,29 @@ static void *service_run(void *argument)
     return NULL;
 }
 
-static int thread_start(void)
+int session_thread_start(pthread_t *thread, void *(*run)(void *argument), void *argument)
 {
-    pthread_t thread;
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(&thread, NULL, service_run, NULL);
+    int error = pthread_create(thread, NULL, run, argument);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return error ? error : pthread_detach(thread);
+    return error;
 }
 
 ncclResult_t session_start(void)
 {
     uint64_t process;
+    pthread_t thread;
     if (session.process)
         return ncclSuccess;
     if (getrandom(&process, sizeof process, 0) != sizeof process)
         return error_from_errno("cannot get random bytes");
     if (session.doorbell < 0 && (session.doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0)
         return error_from_errno("cannot make an eventfd for the service thread");
-    if ((errno = thread_start()))
+    if ((errno = session_thread_start(&thread, service_run, NULL)))
         return error_from_errno("cannot start the service thread");
+    pthread_detach(thread);
     session.process = process | 1;
     return ncclSuccess;
 }

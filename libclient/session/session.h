@@ -13,7 +13,7 @@
 
 #define NEVER INT64_MAX
 
-/* What an ncclUniqueId holds. Numbers are little-endian. */
+/* What an ncclUniqueId holds. Numbers are little-endian. With NCCL_COMM_ID it has only an address. */
 struct unique_id {
     char magic[7];
     uint8_t version;
@@ -21,9 +21,20 @@ struct unique_id {
     uint64_t comm;
     uint8_t secret[PROTOCOL_SECRET_BYTES];
     struct address address; /* the root daemon's, if it has one */
-    uint8_t reserved1[4];
+    union {
+        int32_t maker_pid;
+        uint32_t scope; /* of NCCL_COMM_ID's IPv6 address */
+    };
     uint64_t ancestor; /* of a child: the `comm` of its first ancestor */
-    uint8_t reserved2[40];
+    uint64_t maker_started;
+    char maker_host[32]; /* cut short if need be */
+};
+
+/* See member_warning_start(). */
+struct wait_warning {
+    const char *call;
+    int64_t due; /* 0 if there is nothing more to say */
+    bool asked;  /* the daemon, which has until `due` to answer */
 };
 
 /* A rank of this node. */
@@ -57,6 +68,12 @@ struct member {
     bool status_taken;
 
     struct unique_id id;
+    struct unique_id spare_ids[PROTOCOL_SPARE_IDS];
+    size_t spare_id_count;
+    struct id_server *id_server; /* of rank 0 under NCCL_COMM_ID, while it joins */
+    bool id_is_fetched;          /* from that with a secret, and no daemon has been sent it yet */
+    int leader;                  /* of a child */
+    struct wait_warning warning;
     uint32_t rank, ranks;
     int device;
     char name[LIMIT_NAME_BYTES], backend[LIMIT_NAME_BYTES], bus_id[LIMIT_NAME_BYTES];
@@ -111,9 +128,10 @@ extern struct session {
     bool connected; /* and greeted */
     uint64_t epoch; /* counts greetings */
     uint64_t node;
-    struct table own_nodes; /* the identities that this process's daemons have had */
-    bool wanted;            /* a call waits for a daemon */
-    bool kept;              /* an id has been made */
+    struct table own_nodes;       /* the identities that this process's daemons have had */
+    bool wanted;                  /* a call waits for a daemon */
+    bool kept;                    /* an id has been made */
+    struct address fixed_address; /* of NCCL_COMM_ID, if an init has used one */
 
     struct table invitations; /* that await the daemon's answer, by the id's `comm` */
     struct table members;     /* by number */
@@ -130,6 +148,9 @@ extern struct session {
 /* Has forked children start afresh. Call it before the first use of `session`. */
 void session_prepare(void);
 
+/* Starts a thread that takes no signal. Returns 0 or an errno. */
+int session_thread_start(pthread_t *thread, void *(*run)(void *argument), void *argument);
+
 /* These need the lock. */
 ncclResult_t session_start(void);
 void session_ring(void);
@@ -144,6 +165,7 @@ ncclResult_t session_want(uint64_t *mark);
 /* Sleeps until something changes. Fails if since *mark a daemon could not be had, or `member` is cancelled.
  */
 ncclResult_t session_wait(const struct member *member, uint64_t mark);
+ncclResult_t session_wait_until(const struct member *member, uint64_t mark, int64_t until);
 
 /*
  * Sends or queues a request, without waiting. With no daemon it does nothing, as the next will be told how
@@ -177,8 +199,33 @@ int session_launch(const struct place *place, char *fault);
 /* unique_id.c */
 
 ncclResult_t unique_id_read(const ncclUniqueId *id, struct unique_id *fields);
+bool unique_id_is_readable(const struct unique_id *fields);
+bool unique_id_is_fixed(const struct unique_id *fields);
+
+/* Each gives the member an id whose secret takes FERRY_COMM_SECRET, if set, to derive from the public one. */
+ncclResult_t unique_id_make_public(struct member *member, struct unique_id *public);
+ncclResult_t unique_id_adopt_public(struct member *member, const struct unique_id *public);
+
+/* These need the lock. The messages point into `session` and into the id. */
 void unique_id_note_invited(const Ferry__Invited *invited);
 Ferry__Wishes wishes_read(void);
+Ferry__Maker maker_of(struct unique_id *fields);
+
+/* fixed_id.c */
+
+/* Sets the id's address from the value of NCCL_COMM_ID. */
+ncclResult_t fixed_id_parse(const char *setting, struct unique_id *id);
+
+/* Replaces the member's fixed id by an ordinary one. After the join, call fixed_id_close(). */
+ncclResult_t fixed_id_resolve(struct member *member);
+void fixed_id_close(struct member *member);
+
+/* warning.c. These need the lock. */
+
+/* session_wait() for a join or an exchange, with the member's warning when that is due. */
+ncclResult_t member_wait(struct member *member, uint64_t mark);
+void warning_note_missing(const Ferry__Missing *missing);
+void warning_give_if_due(struct member *member, const char *awaited);
 
 /* directory.c. These need the lock. */
 

@@ -1,23 +1,28 @@
 /* Makes, derives and checks the ids of communicators. */
 #include <assert.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
 
 #include "ipc/hash.h"
 #include "ipc/log.h"
+#include "ipc/monotonic.h"
 #include "ipc/settings.h"
 #include "libclient/error.h"
 #include "libclient/session/session.h"
 
 #define ID_MAGIC {'F', 'e', 'r', 'r', 'y', 'I', 'D'}
 
-enum { ID_VERSION = 1 };
+enum { ID_VERSION = 1, EXIT_LOCK_MS = 100, MOST_SECRET_BYTES = 4096 };
 
 static_assert(sizeof(struct unique_id) == sizeof(ncclUniqueId), "the layout is shared between releases");
 
 struct invitation {
     struct unique_id *fields;
+    const struct member *member; /* whose abort ends the wait, or NULL */
+    const char *shared_secret;
+    bool listens;
     bool answered, misused;
     char failure[2 * LIMIT_REASON_BYTES];
 };
@@ -31,29 +36,50 @@ Ferry__Wishes wishes_read(void)
     wishes.last_port = (uint16_t)setting_int(SETTING_FERRY_PORT_RANGE);
     wishes.connect_timeout = (uint32_t)setting_int(SETTING_FERRY_CONNECT_TIMEOUT);
     wishes.peer_timeout = (uint32_t)setting_int(SETTING_FERRY_PEER_TIMEOUT);
+    wishes.has_near = session.fixed_address.family;
+    wishes.near = (ProtobufCBinaryData){sizeof session.fixed_address, (uint8_t *)&session.fixed_address};
     return wishes;
+}
+
+Ferry__Maker maker_of(struct unique_id *fields)
+{
+    Ferry__Maker maker = FERRY__MAKER__INIT;
+    fields->maker_host[sizeof fields->maker_host - 1] = '\0';
+    maker.host = fields->maker_host;
+    maker.pid = fields->maker_pid;
+    maker.started = fields->maker_started;
+    return maker;
 }
 
 void unique_id_note_invited(const Ferry__Invited *invited)
 {
     struct invitation *invitation = table_find(&session.invitations, invited->comm);
-    if (!invitation)
+    if (!invitation || invitation->answered)
         return;
-    if (invited->address.len == sizeof(struct address))
-        memcpy(&invitation->fields->address, invited->address.data, sizeof(struct address));
+    struct unique_id *fields = invitation->fields;
+    if (invited->address.len == sizeof fields->address)
+        memcpy(&fields->address, invited->address.data, sizeof fields->address);
+    if (invited->secret.len == sizeof fields->secret)
+        memcpy(fields->secret, invited->secret.data, sizeof fields->secret);
+    fields->node = session.node;
+    fields->maker_pid = invited->maker->pid;
+    fields->maker_started = invited->maker->started;
+    snprintf(fields->maker_host, sizeof fields->maker_host, "%s", invited->maker->host);
     snprintf(invitation->failure, sizeof invitation->failure, "%s", invited->failure ? invited->failure : "");
     invitation->misused = invited->misused;
     invitation->answered = true;
     pthread_cond_broadcast(&session.changed);
 }
 
-static bool invite_send(struct unique_id *fields)
+static bool invite_send(const struct invitation *invitation)
 {
+    struct unique_id *fields = invitation->fields;
     Ferry__Wishes wishes = wishes_read();
     Ferry__Invite invite = FERRY__INVITE__INIT;
     invite.comm = fields->comm;
     invite.secret = (ProtobufCBinaryData){sizeof fields->secret, fields->secret};
-    invite.wishes = &wishes;
+    invite.wishes = invitation->listens ? &wishes : NULL;
+    invite.shared_secret = (char *)invitation->shared_secret;
     return session_send(REQUEST(INVITE, invite, &invite), NULL, 0);
 }
 
@@ -65,45 +91,138 @@ static ncclResult_t invitation_await(struct invitation *invitation)
     while (!invitation->answered) {
         if (!session.connected)
             TRY(session_want(&(uint64_t){0}));
-        if (session.connected && asked != session.epoch && !invite_send(invitation->fields))
+        if (session.connected && asked != session.epoch && !invite_send(invitation))
             return error_from_errno("cannot ask the daemon for its address");
         asked = session.epoch;
-        TRY(session_wait(NULL, mark));
+        TRY(session_wait(invitation->member, mark));
     }
     session.kept = true;
-    invitation->fields->node = session.node;
     return ncclSuccess;
 }
 
-/* An id without an address still serves a job on one node. */
-static ncclResult_t root_learn(struct unique_id *fields)
+/* Has the daemon complete the id. One without an address still serves a job on one node. */
+static ncclResult_t invitation_run(struct invitation *invitation)
 {
-    struct invitation invitation = {.fields = fields};
-    if (!table_add(&session.invitations, fields->comm, &invitation))
-        return error_from_errno("cannot allocate a unique id");
-    ncclResult_t result = invitation_await(&invitation);
-    table_remove(&session.invitations, fields->comm);
+    uint64_t comm = invitation->fields->comm;
+    if (invitation->shared_secret && strlen(invitation->shared_secret) > MOST_SECRET_BYTES)
+        return error_set(ncclInvalidArgument, "FERRY_COMM_SECRET may have at most %d bytes",
+                         MOST_SECRET_BYTES);
+    session_prepare();
+    pthread_mutex_lock(&session.lock);
+    ncclResult_t result = table_add(&session.invitations, comm, invitation)
+                              ? invitation_await(invitation)
+                              : error_from_errno("cannot allocate a unique id");
+    table_remove(&session.invitations, comm);
+    pthread_mutex_unlock(&session.lock);
     TRY(result);
-    if (invitation.misused)
-        return error_set(ncclInvalidUsage, "%s", invitation.failure);
-    if (*invitation.failure)
-        log_warn("this unique id admits only ranks of this node: %s", invitation.failure);
+    if (invitation->misused)
+        return error_set(ncclInvalidUsage, "%s", invitation->failure);
+    if (*invitation->failure)
+        log_warn("this unique id admits only ranks of this node: %s", invitation->failure);
+    return ncclSuccess;
+}
+
+/* The daemon cannot see a process's exit status. A signal handler may call exit() while the lock is held. */
+static void on_exit_tell(int status, void *argument)
+{
+    (void)argument;
+    int64_t until = monotonic_ms() + EXIT_LOCK_MS;
+    while (status == 0 && monotonic_ms() < until) {
+        if (pthread_mutex_trylock(&session.lock) == 0) {
+            session_send(REQUEST(EXITING, exiting, true), NULL, 0);
+            pthread_mutex_unlock(&session.lock);
+            return;
+        }
+        sched_yield();
+    }
+}
+
+static void exit_handler_install(void)
+{
+    on_exit(on_exit_tell, NULL);
+}
+
+static ncclResult_t id_draw(struct unique_id *fields)
+{
+    *fields = (struct unique_id){.magic = ID_MAGIC, .version = ID_VERSION};
+    if (getrandom(&fields->comm, sizeof fields->comm, 0) != sizeof fields->comm ||
+        getrandom(fields->secret, sizeof fields->secret, 0) != sizeof fields->secret)
+        return error_from_errno("cannot get random bytes");
+    return ncclSuccess;
+}
+
+static ncclResult_t id_make(bool listens, ncclUniqueId *id)
+{
+    struct unique_id fields;
+    TRY(id_draw(&fields));
+    TRY(invitation_run(&(struct invitation){.fields = &fields, .listens = listens}));
+    memcpy(id, &fields, sizeof *id);
     return ncclSuccess;
 }
 
 ncclResult_t unique_id_make(ncclUniqueId *id)
 {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, exit_handler_install);
+    return id_make(true, id);
+}
+
+ncclResult_t unique_id_make_local(ncclUniqueId *id)
+{
+    return id_make(false, id);
+}
+
+ncclResult_t unique_id_make_fixed(const char *setting, ncclUniqueId *id)
+{
     struct unique_id fields = {.magic = ID_MAGIC, .version = ID_VERSION};
-    if (getrandom(&fields.comm, sizeof fields.comm, 0) != sizeof fields.comm ||
-        getrandom(fields.secret, sizeof fields.secret, 0) != sizeof fields.secret)
-        return error_from_errno("cannot get random bytes");
-    session_prepare();
-    pthread_mutex_lock(&session.lock);
-    ncclResult_t result = root_learn(&fields);
-    pthread_mutex_unlock(&session.lock);
-    if (result == ncclSuccess)
-        memcpy(id, &fields, sizeof *id);
-    return result;
+    TRY(fixed_id_parse(setting, &fields));
+    memcpy(id, &fields, sizeof *id);
+    return ncclSuccess;
+}
+
+bool unique_id_is_fixed(const struct unique_id *fields)
+{
+    return !fields->node && !fields->comm && fields->address.family;
+}
+
+ncclResult_t unique_id_make_public(struct member *member, struct unique_id *public)
+{
+    TRY(id_draw(public));
+    struct unique_id own = *public;
+    TRY(invitation_run(&(struct invitation){.fields = &own,
+                                            .member = member,
+                                            .shared_secret = setting_text(SETTING_FERRY_COMM_SECRET),
+                                            .listens = true}));
+    member->id = own;
+    memcpy(own.secret, public->secret, sizeof own.secret);
+    *public = own;
+    return ncclSuccess;
+}
+
+/* The daemon derives the secret, so that jobs need not link libcrypto. */
+ncclResult_t unique_id_adopt_public(struct member *member, const struct unique_id *public)
+{
+    struct unique_id scratch;
+    TRY(id_draw(&scratch));
+    memcpy(scratch.secret, public->secret, sizeof scratch.secret);
+    TRY(invitation_run(&(struct invitation){
+        .fields = &scratch, .member = member, .shared_secret = setting_text(SETTING_FERRY_COMM_SECRET)}));
+    member->id = *public;
+    memcpy(member->id.secret, scratch.secret, sizeof scratch.secret);
+    return ncclSuccess;
+}
+
+bool unique_id_is_readable(const struct unique_id *fields)
+{
+    static const char magic[] = ID_MAGIC;
+    return memcmp(fields->magic, magic, sizeof magic) == 0 && fields->version == ID_VERSION;
+}
+
+void member_add_spare_id(struct member *member, const ncclUniqueId *id)
+{
+    assert(member->spare_id_count < PROTOCOL_SPARE_IDS);
+    struct unique_id *fields = memcpy(&member->spare_ids[member->spare_id_count], id, sizeof *id);
+    member->spare_id_count += unique_id_is_readable(fields) && !unique_id_is_fixed(fields);
 }
 
 ncclResult_t unique_id_read(const ncclUniqueId *id, struct unique_id *fields)

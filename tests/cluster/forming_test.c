@@ -242,10 +242,10 @@ static void split(struct rank *rank)
     int colour = colours[rank->index], own = rank->index / 2, size = 3 - colour;
     ncclUniqueId id;
     member_child_id(parent, 0, colour, colour, &id);
-    member_free(parent, false);
     if (own == 0)
         clock_sleep(1.5);
     CHECK_OK(join_try(&id, own, size, &child));
+    member_free(parent, false);
     CHECK_EQ(member_nodes(child), size);
     exchange_check(child, own, size, colour);
     member_child_id(child, 0, 0, size - 1, &id);

@@ -189,7 +189,7 @@ FAKE(int, connect, int socket, const struct sockaddr *name, socklen_t size)
     return (errno = fakes.dialled(pair[1])) ? -1 : 0;
 }
 
-/* Doors last as long as the process, so few ports can be had. */
+/* A system daemon's doors last as long as the process, so few ports can be had. */
 FAKE(int, bind, int socket, const struct sockaddr *name, socklen_t size)
 {
     (void)socket, (void)size;
@@ -201,7 +201,7 @@ FAKE(int, bind, int socket, const struct sockaddr *name, socklen_t size)
 FAKE(int, listen, int socket, int backlog)
 {
     (void)socket, (void)backlog;
-    fakes.fixtures++;
+    fakes.fixtures += node.system;
     return 0;
 }
 

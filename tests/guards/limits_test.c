@@ -291,7 +291,7 @@ Test(limits, addresses_of_the_daemon)
     int socket = wire_greet(NULL), port;
     for (int count = 0; count < LIMIT_ADDRESSES; count++) {
         port_reserve(&port);
-        const char *failure = invite_ask(socket, 1, (unsigned)port)->failure;
+        const char *failure = invite_ask(socket, 2 + (uint64_t)count, (unsigned)port)->failure;
         CHECKF(!failure, "%s", failure);
     }
     port_reserve(&port);
