@@ -175,6 +175,8 @@ static bool seat_is_gone(struct comm *comm, uint32_t rank, enum failure_cause *c
         *cause = told < FAILURE_DIED ? told : FAILURE_DIED;
         return true;
     }
+    if (comm->round)
+        return false;
     return seat->started ? process_started(seat->pid) != seat->started
                          : stopwatch_read(&comm->absence) > UNSEEN_ABSENCE_MS;
 }

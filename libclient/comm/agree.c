@@ -4,6 +4,7 @@
 
 #include "libclient/comm/report.h"
 #include "libclient/error.h"
+#include "libclient/session/exchange.h"
 
 #define OBJECTION_MAGIC 0x9d3c6f1b7a52e481ull
 
@@ -48,16 +49,28 @@ static ncclResult_t objections_hear(const struct ncclComm *comm, bool local, con
     return ncclSuccess;
 }
 
+/* The first is among all ranks, with no descriptors of theirs. It also lets those of a node monitor each
+ * other. */
 static ncclResult_t ranks_agree(struct ncclComm *comm, bool local, ncclResult_t result,
                                 const struct share *own, struct exchange **all)
 {
-    static const struct share nothing;
+    struct share share = own ? *own : (struct share){0};
     struct exchange *exchange;
+    int liveness_fds[LIVENESS_FDS];
+    size_t liveness_count = 0;
 
+    if (result == ncclSuccess && !member_has_exchanged(comm->member))
+        result = member_share_liveness(comm->member, liveness_fds, &liveness_count);
+    if (liveness_count) {
+        share.fds = liveness_fds;
+        share.fd_count = liveness_count;
+    }
     if (result != ncclSuccess)
         return objection_raise(comm, local, result);
-    TRY(shares_exchange(comm, local, own ? own : &nothing, &exchange));
+    TRY(shares_exchange(comm, local, &share, &exchange));
     result = objections_hear(comm, local, exchange);
+    if (result == ncclSuccess && liveness_count)
+        result = member_monitor_neighbours(comm->member, exchange);
     if (result == ncclSuccess && all)
         *all = exchange;
     else

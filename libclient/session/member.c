@@ -13,6 +13,7 @@
 #include "ipc/log.h"
 #include "ipc/monotonic.h"
 #include "libclient/error.h"
+#include "libclient/session/exchange.h"
 #include "libclient/session/network.h"
 #include "libclient/session/session.h"
 
@@ -397,6 +398,11 @@ struct status_page *member_take_status(struct member *member)
 const struct member_peer *member_peer(const struct member *member, int rank)
 {
     return &member->peers[rank];
+}
+
+bool member_has_exchanged(const struct member *member)
+{
+    return member->exchanges > 0;
 }
 
 int member_nodes(const struct member *member)

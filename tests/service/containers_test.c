@@ -61,6 +61,44 @@ Test(containers, a_daemon_in_its_own_pid_namespace_reports_a_death)
     CHECK_CONTAINS(shell(0, "cat output0"), "died");
 }
 
+static void container_signal(pid_t container, const char *signal)
+{
+    shell(0, "kill -%s $(cat /proc/%d/task/%d/children)", signal, container, container);
+}
+
+static pid_t daemon_container_start(void)
+{
+    pid_t container = shell_start(CONTAINER " \"$PWD\" sh -c 'ip link set lo up && exec ferryd --system'");
+    CHECK_EVENTUALLY(shell_succeeds("ferryctl status"), SOON);
+    return container;
+}
+
+Test(containers, ranks_in_their_own_pid_namespaces_tell_a_stopped_rank_from_a_dead_one_without_the_daemon)
+{
+    pid_t daemon = daemon_container_start();
+    pid_t survivor = shell_start(CONTAINER " \"$PWD\" rank . 0 2 2>output0");
+    pid_t victim = shell_start(CONTAINER " \"$PWD\" rank . 1 2 2>output1");
+    rounds_await(".");
+
+    /* Not in the middle of a split, whose ranks do not monitor each other yet. */
+    for (container_signal(victim, "STOP"); !shell_succeeds("ferryctl status | grep -E '^comms +1$'");) {
+        container_signal(victim, "CONT");
+        clock_sleep(0.07);
+        container_signal(victim, "STOP");
+    }
+    container_signal(daemon, "KILL");
+    shell_wait(daemon);
+    daemon = daemon_container_start();
+    clock_sleep(11); /* a daemon that has only pids to go by gives up after 10 s */
+    container_signal(victim, "CONT");
+    rounds_await(".");
+
+    container_signal(daemon, "STOP");
+    CHECK(!kill(victim, SIGKILL));
+    CHECK_EQ(shell_wait(survivor), 1);
+    CHECK_CONTAINS(shell(0, "cat output0"), "died");
+}
+
 Test(containers, another_user_who_takes_the_default_folders_name_blocks_no_job)
 {
     shell(0, "cp \"$SOURCES/tests/service/squatter\" . && for kind in folder file link; do " CONTAINER
