@@ -9,6 +9,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "ipc/fork.h"
 #include "ipc/log.h"
 #include "ipc/settings.h"
 #include "libclient/error.h"
@@ -72,6 +73,7 @@ static bool served_add(void *context, uint64_t *word, uint64_t value)
 static ncclResult_t exposer_prepare(struct exposer *exposer)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    FORK_RESET(lock);
     ncclResult_t result = ncclSuccess;
 
     pthread_mutex_lock(&lock);

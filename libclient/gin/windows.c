@@ -6,6 +6,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "ipc/fork.h"
 #include "libclient/error.h"
 #include "libclient/gin/state.h"
 #include "libclient/memory/reaper.h"
@@ -35,6 +36,8 @@ struct gin_window {
 /* Guards every gin's windows, and the retired. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct gin_window *retired;
+FORK_RESET(lock);
+FORK_RESET(retired);
 
 /* Leaves a shell, for graphs that still hold it. The registry frees the imports of one that has closed. */
 static void window_empty(struct gin_window *window, bool closing)

@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "ipc/fork.h"
 #include "ipc/log.h"
 #include "libclient/error.h"
 #include "libclient/memory/reaper.h"
@@ -22,6 +23,7 @@ struct block {
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+FORK_RESET(lock);
 static struct block *blocks;
 
 static void block_destroy(struct reaper_job *job)

@@ -10,6 +10,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "ipc/fork.h"
 #include "ipc/hash.h"
 #include "libclient/error.h"
 #include "libclient/memory/block.h"
@@ -47,6 +48,8 @@ struct mapping {
 
 /* `import_lock` keeps a handle from being opened twice, or while it is being closed. It is taken first. */
 static pthread_mutex_t import_lock = PTHREAD_MUTEX_INITIALIZER, lock = PTHREAD_MUTEX_INITIALIZER;
+FORK_RESET(import_lock);
+FORK_RESET(lock);
 static struct piece *buckets[BUCKETS];
 static struct mapping_counts counts;
 

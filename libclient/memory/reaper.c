@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+#include "ipc/fork.h"
 #include "libclient/session/service.h"
 
 enum { POLL_MILLISECONDS = 5 };
@@ -14,6 +15,9 @@ static pthread_rwlock_t launch_lock = PTHREAD_RWLOCK_INITIALIZER;
 
 static pthread_mutex_t watch_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct reaper_watch *watches;
+FORK_RESET(launch_lock);
+FORK_RESET(watch_lock);
+FORK_RESET(watches);
 
 static _Atomic(struct reaper_job *) jobs; /* newest first */
 static struct reaper_job *ready;          /* oldest first; under the write lock */
