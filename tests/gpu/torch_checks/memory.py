@@ -55,6 +55,7 @@ def replay_check(rank: Rank, graph: torch.cuda.CUDAGraph, tensor: torch.Tensor, 
 
 
 def all_reduce_capture(rank: Rank, tensor: torch.Tensor) -> torch.cuda.CUDAGraph:
+    dist.all_reduce(tensor)  # the warm-up that PyTorch asks for
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         dist.all_reduce(tensor)
