@@ -161,7 +161,7 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
     ROW(NCCL_GIN_TYPE, NUMBER, .fallback = "-1", .min = -1, .max = INT_MAX, .excess = SETTING_EXCESS_MASKED,
         .help = "The kind of GIN: -1 for any, or 2 for proxy, which is Ferry's. Other values turn GIN off."),
     ROW(NCCL_GRAPH_REGISTER, SWITCH, .fallback = "1",
-        .help = "Whether buffers used during graph capture are registered for the life of the graph."),
+        .help = "Whether ncclMemAlloc buffers that a capture uses are registered for the graph."),
     ROW(NCCL_HOSTID, TEXT,
         .help = "The node's identity. Processes with different values use different private daemons, as if on "
                 "different nodes."),

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
+#include "ipc/log.h"
 #include "libclient/runtime/fault.h"
 
 /* With the gaps between them, these take half of the kernel's default vm.max_map_count. */
@@ -80,8 +81,9 @@ void slot_map_remove(struct slot_map *map, uint64_t offset)
     size_t slot = offset / map->slot_size;
     pthread_mutex_lock(&lock);
     if (--map->uses[slot] == 0) {
-        (void)mmap(map->base + slot * map->slot_size, map->slot_size, PROT_NONE,
-                   MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0);
+        if (mmap(map->base + slot * map->slot_size, map->slot_size, PROT_NONE,
+                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0) == MAP_FAILED)
+            log_info(LOG_REG, "could not unmap a peer's buffer: %m");
         map->runs -= runs_added(map, slot);
         all_runs -= runs_added(map, slot);
     }

@@ -147,11 +147,13 @@ static struct region *graph_bind_window(struct registry *registry, const struct 
         gpu_engine_copy_links(*registry->setup.engine, region->id.row, region_row(registry, region) + 1) !=
             ncclSuccess)
         return NULL;
-    if (!region && registry->setup.ranks > 1)
+    if (region || !registry->watches_captures || !captures_register())
+        return region;
+    if (registry->setup.ranks > 1)
         staging_log(registry, "IPC", address, size);
-    if (!region && registry->setup.exposer)
+    if (registry->setup.exposer)
         staging_log(registry, "NET", address, size);
-    return region;
+    return NULL;
 }
 
 /*

@@ -118,7 +118,7 @@ static void switched_off(struct context *context)
 
     test.replays = 3;
     CHECK(!case_lends(context, &test));
-    CHECK_EQ(log_count("IPC register buffer", NULL), 0);
+    CHECK_EQ(log_count("IPC register", NULL), 0);
     buffer_free(&buffer);
     outlived_handle_check(context);
 }
@@ -217,7 +217,8 @@ static bool buffer_renew(struct context *context, struct buffer *buffer)
 
 static void reallocated(struct context *context)
 {
-    enum { UNREGISTERED, REGISTERED, DEREGISTERED, WAYS, TRIES = 10 };
+    enum { UNREGISTERED, REGISTERED, DEREGISTERED, WAYS };
+    enum { TRIES = 10 };
     struct captured captured;
 
     for (int round = 0, tries = 0; round < 2 * WAYS; tries++) {
