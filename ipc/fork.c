@@ -12,8 +12,10 @@ __attribute__((visibility("hidden"))) extern struct fork_reset
 
 static void variables_reset(void)
 {
-    for (const struct fork_reset *reset = resets_begin; reset != resets_end; reset++)
+    for (const struct fork_reset *reset = resets_begin; reset != resets_end; reset++) {
+        memcpy(reset->inherited, reset->address, reset->size);
         memset(reset->address, 0, reset->size);
+    }
 }
 
 static void handler_install(void)

@@ -9,14 +9,16 @@
 
 struct fork_reset {
     void *address;
+    void *inherited; /* keeps the old value, so that a leak checker still reaches what that points to */
     size_t size;
 };
 
 /* Has a static variable zeroed in a forked child. A zeroed lock is unlocked. */
 #define FORK_RESET(variable)                                                                                 \
+    static __typeof__(variable) variable##_inherited;                                                        \
     __attribute__((used, section("ferry_fork_resets"),                                                       \
                    aligned(sizeof(void *)))) static struct fork_reset variable##_fork_reset = {              \
-        (void *)&(variable), sizeof(variable)}
+        (void *)&(variable), (void *)&variable##_inherited, sizeof(variable)}
 
 /* Makes FORK_RESET take effect, since the library runs nothing at load time. Call it before the first lock.
  */

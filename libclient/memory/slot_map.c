@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
+#include "ipc/fork.h"
 #include "ipc/log.h"
 #include "libclient/runtime/fault.h"
 
@@ -20,6 +21,7 @@ struct slot_map {
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+FORK_RESET(lock);
 static long all_runs;
 
 struct slot_map *slot_map_new(char *base, size_t size, size_t slot_size)

@@ -14,7 +14,17 @@
 
 static char **environment;
 
-/* The daemon is to hold nothing of the job's: not its preloaded libraries, its log or its secret. */
+/*
+ * The daemon is to hold nothing of the job's: not its preloaded libraries, its log or its secret. A chosen
+ * folder is passed as an option, since the job may have none by the time that it starts a daemon again.
+ */
+static bool variable_is_passed(const char *entry)
+{
+    return strncmp(entry, "LD_PRELOAD=", 11) != 0 && strncmp(entry, "NCCL_DEBUG_FILE=", 16) != 0 &&
+           strncmp(entry, "FERRY_COMM_SECRET=", 18) != 0 &&
+           (strncmp(entry, "FERRY_RUNTIME_DIR=", 18) != 0 || !entry[18]);
+}
+
 void session_launch_prepare(void)
 {
     size_t count = 0, kept = 0;
@@ -27,8 +37,7 @@ void session_launch_prepare(void)
         return;
     copy[kept++] = "NCCL_DEBUG_FILE=";
     for (size_t i = 0; i < count && environ[i]; i++)
-        if (strncmp(environ[i], "LD_PRELOAD=", 11) != 0 && strncmp(environ[i], "NCCL_DEBUG_FILE=", 16) != 0 &&
-            strncmp(environ[i], "FERRY_COMM_SECRET=", 18) != 0 && (copy[kept] = strdup(environ[i])))
+        if (variable_is_passed(environ[i]) && (copy[kept] = strdup(environ[i])))
             kept++;
     environment = copy;
 }
