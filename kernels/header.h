@@ -57,8 +57,8 @@ PORTABLE uint64_t header_call(const struct task *task)
     const struct signature *signature = &task->work.signature;
     if (task->family != FAMILY_COLLECTIVE)
         return 0;
-    return (uint64_t)signature->root << 24 | (uint64_t)signature->op << 16 | (uint64_t)signature->type << 8 |
-           signature->kind;
+    return (uint64_t)signature->root << 24 | (uint64_t)signature->op << 16 |
+           (uint64_t)signature_compared_type(signature) << 8 | signature->kind;
 }
 
 PORTABLE struct signature header_signature(const uint64_t *header)
@@ -89,7 +89,7 @@ PORTABLE uint64_t header_word(const struct task *task, uint32_t index, uint32_t 
 {
     uint64_t value = 0;
     if (index == WORD_COUNT)
-        value = task->work.signature.count;
+        value = task->count;
     else if (index == WORD_CALL)
         value = header_call(task);
     else if (index == WORD_IN && (lent & BUFFER_BIT(BUFFER_IN)))
@@ -115,7 +115,7 @@ PORTABLE uint32_t header_judge(const struct task *task, uint64_t signals, uint32
     if (word >> HEADER_TAG_SHIFT != header_tag(task))
         return NEWS_MISSING;
     if (index == WORD_COUNT)
-        return value != task->work.signature.count ? NEWS_MISMATCH : 0;
+        return value != task->count && !task->work.may_differ ? NEWS_MISMATCH : 0;
     if (index == WORD_CALL)
         return value != header_call(task) ? NEWS_MISMATCH : 0;
     if (index == WORD_IN || index == WORD_OUT)
@@ -139,4 +139,22 @@ PORTABLE bool header_disagrees(const struct task *task, const uint64_t *mailbox)
     uint32_t news = header_judge(task, 0, WORD_COUNT, mailbox[WORD_COUNT]) |
                     header_judge(task, 0, WORD_CALL, mailbox[WORD_CALL]);
     return news == NEWS_MISMATCH;
+}
+
+/*
+ * Cuts a transfer down to the shorter of its two ends, once `mailboxes` has the other's header. Returns
+ * whether they differ. If so, the lanes' shares have changed, and what the first iteration staged must be
+ * staged again.
+ */
+PORTABLE bool transfer_shorten(struct task *task, const uint64_t *mailboxes)
+{
+    struct work *work = &task->work;
+    uint64_t theirs = HEADER_VALUE(mailboxes[(task->me ? 0 : MAILBOX_WORDS) + WORD_COUNT]);
+
+    if (theirs == task->count)
+        return false;
+    work->stride = least(theirs, task->count);
+    work->span = (work->stride / work->lanes + 128) & ~(uint64_t)127;
+    task_place(task, work, task->layout.ranks, task->rank, task->lane);
+    return true;
 }

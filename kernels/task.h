@@ -7,6 +7,7 @@
 
 #include "kernels/arena.h"
 #include "kernels/plan.h"
+#include "kernels/reduction.h"
 #include "kernels/work.h"
 
 /* A team's *members* are the ranks of the node for a collective, and the sender and the receiver for a
@@ -20,6 +21,7 @@ struct task {
     uint32_t family;
     uint32_t size, me, root; /* of the team */
     uint64_t begin, length;  /* the lane's part of each block */
+    uint64_t count;          /* as headers carry it */
     uint64_t operation;      /* how many the channel has finished */
 };
 
@@ -44,6 +46,24 @@ enum header_news {
 PORTABLE uint64_t least(uint64_t a, uint64_t b)
 {
     return a < b ? a : b;
+}
+
+PORTABLE bool signature_reduces(const struct signature *signature)
+{
+    return signature->kind <= OPERATION_REDUCE_SCATTER;
+}
+
+/* What ranks compare. An operation that reduces nothing copies bytes, whatever type each rank calls them. */
+
+PORTABLE uint64_t signature_compared_count(const struct signature *signature)
+{
+    return signature->count *
+           (signature_reduces(signature) ? 1 : element_bytes((enum element_type)signature->type));
+}
+
+PORTABLE uint8_t signature_compared_type(const struct signature *signature)
+{
+    return signature_reduces(signature) ? signature->type : (uint8_t)TYPE_U8;
 }
 
 PORTABLE uint32_t work_family(const struct work *work)
@@ -75,6 +95,7 @@ PORTABLE void task_place(struct task *task, const struct work *work, uint32_t ra
     task->size = collective ? ranks : work->signature.root == rank ? 1 : 2;
     task->me = collective ? rank : family == FAMILY_RECV;
     task->root = collective ? work->signature.root : 0;
+    task->count = signature_compared_count(&work->signature);
     task->begin = begin;
     task->length = least(work->span, work->stride - begin);
 }
@@ -153,6 +174,12 @@ PORTABLE const struct step *cursor_seek(struct cursor *cursor, const struct task
         cursor->iteration++;
         cursor->step = 0;
     }
+}
+
+/* For use at a wait of the first iteration. The executor's next increment gives the first step again. */
+PORTABLE void cursor_restart(struct cursor *cursor)
+{
+    cursor->step = UINT32_MAX;
 }
 
 /* What this rank's own header adds to the news. */

@@ -52,8 +52,16 @@ struct work {
     uint8_t lanes;
 
     uint8_t scalar_is_address;
-    uint8_t is_remote;  /* a transfer whose peer is on another node, and so named by its rank in the job */
-    uint32_t queue_end; /* the index after this queue's last work */
+    uint8_t is_remote : 1; /* a transfer whose peer is on another node, and so named by its rank in the job */
+    uint8_t is_part : 1;   /* a transfer that carries a block of the collective called just before it */
+    uint8_t is_ordered : 1; /* some works of its group depend on each other, so the last three fields apply */
+    uint8_t may_differ : 1; /* a transfer whose other end may have another size */
+    uint32_t queue_end;     /* the index after this queue's last work */
+
+    /* See dependency.h. The first two are the index of a collective plus one, or 0. */
+    uint32_t after;  /* that must finish before this work starts */
+    uint32_t before; /* that waits for this transfer, or that it is a part of */
+    uint64_t unfinished;
 };
 
-static_assert(sizeof(struct work) == 104, "device code copies it in words");
+static_assert(sizeof(struct work) == 120, "device code copies it in words");

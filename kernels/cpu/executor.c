@@ -84,6 +84,9 @@ static enum cpu_progress step_wait(struct cpu_executor *executor, struct queue *
     uint32_t news = mailboxes_read(queue);
 
     if (!(news & (NEWS_MISSING | NEWS_MISMATCH | NEWS_GAVE_UP))) {
+        if (queue->task.work.may_differ && !queue->cursor.news &&
+            transfer_shorten(&queue->task, queue->mailboxes))
+            cursor_restart(&queue->cursor);
         cursor_hear(&queue->cursor, &queue->task, news);
         return CPU_MOVED;
     }
@@ -127,6 +130,8 @@ static enum cpu_progress queue_advance(struct cpu_executor *executor, struct que
 
     while (queue->next < queue->end) {
         if (!queue->running) {
+            if (queue_is_blocked(executor, queue))
+                break;
             task_begin(executor, queue);
             progress = CPU_MOVED; /* its header may free another rank that this thread drives */
         }
@@ -147,6 +152,7 @@ static enum cpu_progress queue_advance(struct cpu_executor *executor, struct que
 
 void cpu_executor_start(struct cpu_executor *executor, struct work *works, uint32_t count)
 {
+    executor->works = works;
     if (executor->network)
         count = cpu_network_start(executor, works, count);
     executor->queue_count = 0;

@@ -69,20 +69,22 @@ uint32_t cpu_network_start(struct cpu_executor *executor, struct work *works, ui
     return crossing.routed;
 }
 
-/* Returns false if no work is left for this lane. */
-static bool lane_begin(struct cpu_executor *executor, struct cpu_lane *lane)
+/* Skips the works that have fewer lanes. Returns false if none is left. */
+static bool lane_seek(struct queue *queue)
+{
+    while (queue->next < queue->end && queue->next->lanes <= queue->lane)
+        queue->next++;
+    return queue->next < queue->end;
+}
+
+static void lane_begin(struct cpu_executor *executor, struct cpu_lane *lane)
 {
     const struct port *port = &executor->network->port;
     struct queue *queue = &lane->queue;
 
-    while (queue->next < queue->end && queue->next->lanes <= queue->lane)
-        queue->next++;
-    if (queue->next == queue->end)
-        return false;
     task_begin(executor, queue);
     lane->view = (struct route_view){&queue->task, &port->topology, &port->layout, queue->view, port->pool};
     lane_start(&lane->lane, port, &lane->view, queue->cursor);
-    return true;
 }
 
 static void lane_move(const struct cpu_lane *lane)
@@ -136,7 +138,11 @@ static enum cpu_progress lane_stall(struct cpu_network *network, struct cpu_lane
 
 static enum cpu_progress lane_run(struct cpu_executor *executor, struct cpu_lane *lane)
 {
-    while (lane->queue.running || lane_begin(executor, lane)) {
+    while (lane_seek(&lane->queue)) {
+        if (!lane->queue.running && queue_is_blocked(executor, &lane->queue))
+            return CPU_STUCK;
+        if (!lane->queue.running)
+            lane_begin(executor, lane);
         enum need need = lane_advance(&lane->lane, &executor->network->port, &lane->view, 1);
         if (need == NEED_NOTHING) {
             task_end(executor, &lane->queue);
@@ -196,10 +202,12 @@ void cpu_network_give_up(struct cpu_executor *executor)
 
     notice_of_status(&notice, &network->port, word_load(&network->port.status->error));
     for (struct cpu_lane *lane = network->lanes; lane < network->lanes + network->lane_count; lane++) {
-        if (lane->queue.running || lane_begin(executor, lane)) {
-            lane_give_up(&network->port, &lane->view, &notice);
-            team_note_news(executor, &lane->queue.task);
-        }
+        if (!lane_seek(&lane->queue))
+            continue;
+        if (!lane->queue.running)
+            lane_begin(executor, lane);
+        lane_give_up(&network->port, &lane->view, &notice);
+        team_note_news(executor, &lane->queue.task);
     }
     network->lane_count = 0;
     courier_give_up(&network->courier, &network->port, &notice);

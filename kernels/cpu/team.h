@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "kernels/cpu/executor.h"
+#include "kernels/dependency.h"
 #include "kernels/vigil.h"
 
 struct queue {
@@ -23,6 +24,7 @@ struct queue {
 
 struct cpu_executor {
     struct cpu_environment environment;
+    struct work *works;
     struct channel_state *channels;
     char *scratch;
     uint64_t departed;           /* read before each look at the mailboxes */
@@ -146,6 +148,12 @@ static inline struct channel_state *queue_channel(const struct cpu_executor *exe
     return &executor->channels[work_channel(queue->next, executor->environment.layout, queue->lane)];
 }
 
+static inline bool queue_is_blocked(const struct cpu_executor *executor, const struct queue *queue)
+{
+    return queue->next->is_ordered &&
+           !work_may_start(executor->works, (uint32_t)(queue->next - executor->works));
+}
+
 static inline void task_begin(struct cpu_executor *executor, struct queue *queue)
 {
     const struct cpu_environment *environment = &executor->environment;
@@ -177,6 +185,8 @@ static inline void task_end(struct cpu_executor *executor, struct queue *queue)
     if (queue->cursor.lent && queue->lane == 0)
         counter_increment(&executor->environment.status->zero_copy);
     *queue_channel(executor, queue) = (struct channel_state){task->operation + 1, queue->cursor.signals};
+    if (task->work.is_ordered)
+        work_task_finish(executor->works, (uint32_t)(queue->next - executor->works));
     queue->running = false;
     queue->next++;
 }

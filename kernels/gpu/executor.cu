@@ -15,18 +15,23 @@ PORTABLE bool queue_advance(Block &block, const struct launch &launch, Bookmark 
 {
     while (at.work != end) {
         uint32_t lane = first_lane + at.round * launch.blocks;
-        if (launch.work_count <= LAUNCH_INLINE_WORKS)
+        if (!launch.preloads)
             task_fetch(block, launch.works[at.work], lane);
         else
             task_fetch(block, block.context.preloaded[at.work], lane);
         block_sync();
         uint32_t lanes = block.shared.task.work.lanes;
+        bool ordered = lane < lanes && block.shared.task.work.is_ordered;
+        if (ordered && !at.misses && task_is_blocked(block, at.work))
+            return false;
         Outcome outcome = lane < lanes ? task_run(block, at, alone) : OUTCOME_DONE;
         block_sync();
         if (outcome == OUTCOME_YIELDED)
             return false;
         if (outcome == OUTCOME_FAILED)
             break;
+        if (ordered && thread_index() == 0)
+            work_task_finish(block.context.preloaded, at.work);
         at.round = lane + launch.blocks < lanes ? at.round + 1 : 0;
         at.work += at.round == 0;
     }
@@ -101,8 +106,7 @@ KERNEL(ferry_network, struct network_launch)
     const struct network_launch &whole = KERNEL_ARGUMENT(struct network_launch);
     const struct launch &launch = whole.launch;
     const struct crossing &crossing = whole.crossing;
-    const struct work *works =
-        launch.work_count <= LAUNCH_INLINE_WORKS ? launch.works : launch.context.preloaded;
+    const struct work *works = launch.preloads ? launch.context.preloaded : launch.works;
     Block block = {shared, launch.context, 0};
     Crew crew = {block, network, whole.port, crossing.routed, false};
     uint32_t unfinished = launch.queue_count, courier = launch.blocks - 1 - block_index();

@@ -12,7 +12,7 @@
 
 #define LAUNCH_INLINE_WORKS 8
 #define LAUNCH_MAX_WORKS 32768
-#define PRELOAD_WORKS 36
+#define PRELOAD_WORKS 31
 
 struct gpu_counters {
     uint64_t failure; /* the error word of the first task that failed: no later one starts */
@@ -44,14 +44,15 @@ struct launch_context {
 };
 
 /*
- * Everything travels as kernel arguments, so a captured launch owns no memory. More works than fit here are
- * first copied to `preloaded`, by as many launches of the preload kernel as they need.
+ * Everything travels as kernel arguments, so a captured launch owns no memory. More works than fit here, and
+ * ordered works, which the kernel changes, are first copied to `preloaded` by launches of the preload kernel.
  */
 struct launch {
     struct launch_context context;
     uint64_t completed; /* the status page's count once this launch has ended, or 0 in a graph */
     uint32_t work_count;
     uint16_t queue_count, blocks;
+    uint64_t preloads; /* 1 if `works` is unused */
     struct launch_queue queues[MAX_QUEUES + 1];
     struct work works[LAUNCH_INLINE_WORKS];
 };

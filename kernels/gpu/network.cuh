@@ -204,11 +204,16 @@ PORTABLE bool lane_visit(Crew &crew, const struct work *works, uint32_t end, boo
     for (; crew.work != end; crew.work++, crew.running = false) {
         task_fetch(crew.block, works[crew.work], block_index());
         block_sync();
-        Outcome outcome =
-            block_index() < crew.block.shared.task.work.lanes ? lane_run(crew, alone) : OUTCOME_DONE;
+        bool has_lane = block_index() < crew.block.shared.task.work.lanes;
+        bool ordered = has_lane && crew.block.shared.task.work.is_ordered;
+        if (ordered && !crew.running && task_is_blocked(crew.block, crew.work))
+            return true;
+        Outcome outcome = has_lane ? lane_run(crew, alone) : OUTCOME_DONE;
         block_sync();
         if (outcome != OUTCOME_DONE)
             return outcome == OUTCOME_YIELDED;
+        if (ordered && thread_index() == 0)
+            work_task_finish(crew.block.context.preloaded, crew.work);
     }
     return false;
 }

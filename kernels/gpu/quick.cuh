@@ -40,7 +40,7 @@ PORTABLE uint32_t quick_box(const Quick &quick)
 /* A word of a header that lends nothing and has no scalar. */
 PORTABLE uint64_t quick_header_word(const Quick &quick)
 {
-    uint64_t count = quick.task.work.signature.count, call = quick.task.call;
+    uint64_t count = quick.task.count, call = quick.task.call;
     return operation_header_tag(quick.operation) << HEADER_TAG_SHIFT |
            (thread_word() == WORD_COUNT ? count : 0) | (thread_word() == WORD_CALL ? call : 0);
 }

@@ -44,9 +44,9 @@ struct quick_move {
 
 struct quick_task {
     struct channel_state *channel;
-    uint64_t call;      /* the header's WORD_CALL */
-    uint32_t ranks;     /* channels, and pairs of mailboxes and of inboxes, from one lane to the next */
-    uint32_t box_bytes; /* of an inbox, or of a slot */
+    uint64_t count, call; /* the header's WORD_COUNT and WORD_CALL */
+    uint32_t ranks;       /* channels, and pairs of mailboxes and of inboxes, from one lane to the next */
+    uint32_t box_bytes;   /* of an inbox, or of a slot */
     uint8_t size, me;
     uint8_t packets;
     uint8_t wait_step;

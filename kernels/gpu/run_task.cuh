@@ -1,6 +1,7 @@
 /* Runs one task in one block, an iteration at a time. */
 #pragma once
 
+#include "kernels/dependency.h"
 #include "kernels/gpu/move.cuh"
 #include "kernels/gpu/team.cuh"
 
@@ -30,6 +31,28 @@ PORTABLE void task_fetch(Block &block, const struct work &work, uint32_t lane)
     } else if (group == 2) {
         group_copy(task.work, work);
     }
+}
+
+/* Whether a task of the ordered work `index` must wait for other works. A failure in any block ends that. */
+PORTABLE bool task_is_blocked(Block &block, uint32_t index)
+{
+    Shared &shared = block.shared;
+    bool blocked = false;
+
+    if (thread_index() == 0 && !shared.failure && !work_may_start(block.context.preloaded, index)) {
+        shared.failure = word_load(&block.context.counters->failure);
+        blocked = !shared.failure;
+    }
+    return block_vote(block, blocked);
+}
+
+/* Follows each wait of a transfer whose ends may differ in size. Returns whether they do. */
+PORTABLE bool transfer_settle_size(Block &block)
+{
+    Shared &shared = block.shared;
+    bool differs = thread_index() == 0 && transfer_shorten(&shared.task, shared.mailboxes);
+
+    return block_vote(block, differs);
 }
 
 /*
@@ -100,10 +123,15 @@ PORTABLE Outcome task_advance(Block &block, Bookmark &at, bool alone)
                 team_tell(block, WORD_SIGNALS, ++cursor.signals, releasing);
                 block_sync(); /* WORD_FAILURE is read after the signal: see team_await_pushes() */
             } else if (step->kind == STEP_WAIT) {
+                bool first = !cursor.news;
                 Outcome outcome = team_wait(block, cursor, alone, at.misses);
                 if (outcome != OUTCOME_DONE)
                     return outcome;
                 again = stale && task->plan.packets;
+                if (task->work.may_differ && transfer_settle_size(block) && first) {
+                    cursor_restart(&cursor);
+                    again = true;
+                }
             } else {
                 step_move(block, cursor, facts >> cursor.step);
                 releasing |= step->publish != BUFFER_NONE;

@@ -11,6 +11,7 @@
  */
 #pragma once
 
+#include "kernels/dependency.h"
 #include "kernels/leg.h"
 #include "kernels/net/port.h"
 
@@ -69,7 +70,7 @@ PORTABLE struct errand errand_open(struct courier *courier, const struct port *p
                             transfer,
                             work,
                             (struct peer_mailbox *)mailbox,
-                            work->signature.count,
+                            transfer->stage > TRANSFER_MEET ? transfer->bytes : work->signature.count,
                             index / 2,
                             (index & 1) != 0};
     return errand;
@@ -93,7 +94,7 @@ PORTABLE enum errand_outcome errand_copy(const struct errand *errand, const char
 
 PORTABLE bool errand_is_eager(const struct errand *errand)
 {
-    return errand->bytes <= errand->port->layout.eager_bytes;
+    return errand->bytes <= errand->port->layout.eager_bytes && !errand->work->may_differ;
 }
 
 PORTABLE uint32_t errand_eager(const struct errand *errand)
@@ -115,6 +116,8 @@ PORTABLE enum errand_outcome errand_begin(const struct errand *errand)
 {
     struct transfer *transfer = errand->transfer;
 
+    if (errand->work->is_ordered && !work_may_start(errand->courier->works, transfer->work))
+        return ERRAND_STUCK;
     transfer->moved = transfer->grant = transfer->until = 0;
     transfer->granted = 0;
     transfer->stage = TRANSFER_ANNOUNCE;
@@ -143,14 +146,22 @@ PORTABLE enum errand_outcome errand_announce(const struct errand *errand)
     return ERRAND_MOVED;
 }
 
+PORTABLE bool errand_disagrees(const struct errand *errand, uint64_t header)
+{
+    return header != errand->bytes + 1 && !errand->work->may_differ;
+}
+
 PORTABLE enum errand_outcome errand_meet(const struct errand *errand)
 {
     uint64_t *header = &errand->mailbox->headers[errand->transfer->turn];
+    uint64_t theirs = poll_load(header);
 
-    if (poll_load(header) != errand->bytes + 1)
+    if (!theirs || errand_disagrees(errand, theirs))
         return ERRAND_STUCK;
     port_consume(header);
-    errand->transfer->stage = errand_is_eager(errand) ? TRANSFER_END : TRANSFER_STREAM;
+    errand->transfer->bytes = least(errand->bytes, theirs - 1);
+    errand->transfer->stage =
+        errand_is_eager(errand) || !errand->transfer->bytes ? TRANSFER_END : TRANSFER_STREAM;
     if (!errand->receives || !errand_is_eager(errand))
         return ERRAND_MOVED;
     return errand_copy(errand, errand->port->arena + errand_eager(errand), errand->work->out, errand->bytes);
@@ -320,6 +331,8 @@ PORTABLE enum errand_outcome errand_run(const struct errand *errand)
     case TRANSFER_DRAIN:
         return errand_drain(errand);
     default:
+        if (errand->work->is_ordered) /* and so not among a kernel's arguments, which are constant */
+            work_task_finish((struct work *)errand->courier->works, errand->transfer->work);
         errand->transfer->stage = TRANSFER_BEGIN;
         errand->transfer->turn ^= 1;
         errand->transfer->work++;
@@ -402,7 +415,7 @@ PORTABLE void errand_inspect(const struct errand *errand, struct notice *notice)
 
     system_fence();
     uint64_t header = word_load(&errand->mailbox->headers[errand->transfer->turn]);
-    if (errand->transfer->stage == TRANSFER_MEET && header && header != errand->bytes + 1) {
+    if (errand->transfer->stage == TRANSFER_MEET && header && errand_disagrees(errand, header)) {
         notice_of_mismatch(notice, errand->port, RANK_OF_JOB | errand->peer);
         notice->own = notice->peer = errand->work->signature;
         notice->peer.count = header - 1;

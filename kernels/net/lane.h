@@ -21,8 +21,8 @@ struct lane {
 /* A signature in one word, which is never 0. No memory holds a count that would not fit. */
 PORTABLE uint64_t signature_pack(const struct signature *signature, uint32_t ranks)
 {
-    return (signature->count * ranks + signature->root) << 11 | (uint32_t)signature->op << 8 |
-           (uint32_t)signature->type << 4 | signature->kind;
+    return (signature_compared_count(signature) * ranks + signature->root) << 11 |
+           (uint32_t)signature->op << 8 | (uint32_t)signature_compared_type(signature) << 4 | signature->kind;
 }
 
 PORTABLE void signature_unpack(uint64_t word, uint32_t ranks, struct signature *signature)

@@ -83,7 +83,7 @@ struct port_counters {
 
 /* The transfers with one peer in one direction. */
 struct transfer {
-    uint64_t moved;
+    uint64_t bytes, moved;
     uint64_t grant; /* of the receiver's own buffer, or 0 */
     uint64_t until; /* the sender's buffer is free once `completed` has reached this */
     uint32_t high_offset;

@@ -72,7 +72,7 @@ struct act {
 
 PORTABLE bool work_reduces(const struct work *work)
 {
-    return work->signature.kind <= OPERATION_REDUCE_SCATTER;
+    return signature_reduces(&work->signature);
 }
 
 /* Whether its larger buffer has a block for each rank. */

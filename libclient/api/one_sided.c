@@ -20,7 +20,7 @@ static ncclResult_t address_check(const char *name, const struct ncclComm *comm,
 static ncclResult_t put_add(const struct rma_put *put, int peer, int sigIdx, int ctx, unsigned flags,
                             struct ncclComm *comm, void *stream)
 {
-    struct rma_call call = {.op.peer = (uint32_t)peer, .comm = comm, .stream = stream};
+    struct rma_call call = {.op.peer = (uint32_t)peer, .comm = comm, .stream = stream, .source = put->source};
 
     TRY(address_check(put->name, comm, peer, sigIdx, ctx));
     if (flags != 0)

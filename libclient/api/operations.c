@@ -20,6 +20,7 @@ struct call {
     ncclRedOp_t op;
     int root; /* or the peer */
     const void *bias;
+    bool is_part; /* of an AlltoAllv */
 };
 
 static bool call_is_transfer(const struct call *call)
@@ -84,6 +85,7 @@ static ncclResult_t transfer_add(const struct call *call, struct work work)
 {
     work.signature.count = call->count * element_bytes((enum element_type)call->type);
     work.signature.type = TYPE_U8;
+    work.is_part = call->is_part || !call_is_transfer(call);
     network_address(call->comm->network, &work);
     return group_add_work(call->comm, &work, call->stream);
 }
@@ -96,7 +98,7 @@ static ncclResult_t blocks_add(const struct call *call, const struct work *whole
     bool is_root = call->comm->rank == call->root;
 
     TRY(group_add_work(call->comm, &(struct work){.signature = whole->signature}, call->stream));
-    for (uint32_t peer = 0; bytes && peer < (uint32_t)call->comm->ranks; peer++) {
+    for (uint32_t peer = 0; peer < (uint32_t)call->comm->ranks; peer++) {
         bool to_root = peer == (uint32_t)call->root;
         if (gathers ? to_root : !scatters || is_root)
             TRY(transfer_add(call, (struct work){.in = whole->in + (gathers ? 0 : peer * bytes),
@@ -130,6 +132,7 @@ static ncclResult_t call_add(const struct call *call)
         .in = call->in,
         .out = call->out,
         .bias = call->bias,
+        .is_part = call->is_part,
         .signature = {call->count, (uint32_t)call->root, call->kind, call->type, (uint8_t)call->op, 0},
     };
     if (call_is_transfer(call)) {
@@ -142,6 +145,9 @@ static ncclResult_t call_add(const struct call *call)
 
     if (log_enabled(LOG_COLL | LOG_P2P))
         call_log(call, &work);
+    /* As in NCCL, so that a rank with nothing to contribute may make the call or skip it. */
+    if (call->count == 0 && call->kind < OPERATION_ALL_TO_ALL_V)
+        return ncclSuccess;
     return call->comm->network ? call_add_across(call, &work)
                                : group_add_work(call->comm, &work, call->stream);
 }
@@ -271,6 +277,7 @@ static ncclResult_t spreads_add(const struct call *whole, const struct spread *i
     struct call send = *whole, receive = *whole;
     send.kind = OPERATION_SEND;
     receive.kind = OPERATION_RECV;
+    send.is_part = receive.is_part = true;
     for (int peer = 0; peer < whole->comm->ranks; peer++) {
         send.root = receive.root = peer;
         send.count = in->counts[peer];

@@ -50,6 +50,7 @@ static void identity_make(const struct ncclComm *comm, struct identity *own)
 
     own->tuning = device->is_gpu ? tuning_gpu : tuning_cpu;
     own->tuning.min_blocks = (uint32_t)comm->config.min_blocks;
+    own->tuning.sizes_may_differ = (uint32_t)setting_int(SETTING_FERRY_ALLOW_SIZE_MISMATCH);
     if (setting_is_set(SETTING_FERRY_PACKET_BYTES))
         own->tuning.packet_bytes = (uint32_t)setting_int(SETTING_FERRY_PACKET_BYTES);
     if (own->tuning.lanes > (uint32_t)comm->config.max_blocks)

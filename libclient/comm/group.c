@@ -5,6 +5,7 @@
 
 #include "libclient/comm/estimate.h"
 #include "libclient/comm/launch.h"
+#include "libclient/comm/phases.h"
 #include "libclient/comm/setup.h"
 #include "libclient/error.h"
 #include "libclient/gin/gin.h"
@@ -21,6 +22,7 @@ struct group {
     size_t order_count;
     struct rma_call *one_sided; /* each holds its communicator */
     size_t one_sided_count, one_sided_room;
+    size_t call_count; /* of both kinds */
 };
 
 static _Thread_local struct group open_group;
@@ -92,7 +94,7 @@ ncclResult_t group_add_work(struct ncclComm *comm, struct work *work, void *stre
     struct order *order = group_order_for(group, comm);
     if (!order || !order_make_room(order))
         return group_note(error_from_errno("cannot add an operation to the group"));
-    order->entries[order->count++] = (struct order_entry){*work, stream};
+    order->entries[order->count++] = (struct order_entry){*work, stream, group->call_count++};
     return ncclSuccess;
 }
 
@@ -116,6 +118,7 @@ ncclResult_t group_add_one_sided(struct rma_call *call)
 
     if (group->depth > 0 && one_sided_make_room(group)) {
         comm_retain(call->comm);
+        call->serial = group->call_count++;
         group->one_sided[group->one_sided_count++] = *call;
         return ncclSuccess;
     }
@@ -142,9 +145,8 @@ static ncclResult_t group_set_up(const struct group *group)
 static ncclResult_t group_run(const struct group *group)
 {
     TRY(group_set_up(group));
-    if (group->one_sided_count)
-        TRY(gin_run(group->one_sided, group->one_sided_count));
-    return group->order_count ? launch_orders(group->orders, group->order_count) : ncclSuccess;
+    return phases_run(
+        &(struct group_calls){group->orders, group->order_count, group->one_sided, group->one_sided_count});
 }
 
 /* Set-up calls do run, since the application holds their handles. */

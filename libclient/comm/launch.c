@@ -4,7 +4,9 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
+#include "libclient/comm/dependencies.h"
 #include "libclient/comm/report.h"
 #include "libclient/error.h"
 #include "libclient/plan/network.h"
@@ -96,22 +98,33 @@ static struct work *order_next_to_self(const struct order *order, enum operation
     return NULL;
 }
 
-/* Gives each send to this rank itself the output of its receive, which then joins no queue. */
+/* Gives each send to this rank itself the output and the dependencies of its receive, which joins no queue.
+ */
 static ncclResult_t order_pair(const struct order *order)
 {
-    for (uint32_t sends = 0, receives = 0;;) {
+    for (uint32_t sends = 0, receives = 0, after = 0;;) {
         struct work *send = order_next_to_self(order, OPERATION_SEND, &sends);
         struct work *receive = order_next_to_self(order, OPERATION_RECV, &receives);
         if (!send && !receive)
             return ncclSuccess;
         if (!send || !receive)
             return refuse_unpaired(order->comm, send ? send : receive);
-        if (send->signature.count != receive->signature.count)
+        if (send->signature.count != receive->signature.count &&
+            !order->comm->planner->tuning.sizes_may_differ)
             return error_set(ncclInvalidUsage,
                              "a send and its receive differ in size (count times datatype): rank %d sends "
-                             "itself %" PRIu64 " bytes, and receives %" PRIu64,
+                             "itself %" PRIu64 " bytes, and receives %" PRIu64 SIZE_MISMATCH_ADVICE,
                              order->comm->rank, send->signature.count, receive->signature.count);
         send->out = receive->out;
+        send->signature.count = MIN(send->signature.count, receive->signature.count);
+        send->after = after = MAX(after, MAX(send->after, receive->after));
+        if (!send->before || (receive->before && receive->before < send->before))
+            send->before = receive->before;
+        if (send->before && send->before <= after)
+            return error_set(ncclInvalidUsage,
+                             "a collective of the group must run between a send of rank %d to itself and its "
+                             "receive, since they share memory; call the two side by side",
+                             order->comm->rank);
     }
 }
 
@@ -140,7 +153,7 @@ static uint32_t queue_of(const struct ncclComm *comm, const struct work *work)
     return work->is_remote ? 2 * comm->local_ranks + 2 * distance + receives : distance + receives * ranks;
 }
 
-/* A counting sort, which keeps each queue in call order. `works` and `streams` have room for every entry,
+/* A counting sort, which keeps each queue in call order. `works` and `streams` have room for all the order's,
  * and `places` for two words for each queue and one more. */
 static ncclResult_t order_sort(const struct order *order, struct work *works, void **streams,
                                uint32_t *places, struct batch *batch)
@@ -172,6 +185,9 @@ static ncclResult_t order_sort(const struct order *order, struct work *works, vo
         work_prepare(comm, work, entry->stream);
     }
     binding_end(comm, &scope);
+    for (uint32_t index = 0; index < order->other_stream_count; index++)
+        batch_add_stream(batch, streams, order->other_streams[index]);
+    dependencies_count(works, batch->work_count);
     return ncclSuccess;
 }
 
@@ -190,6 +206,11 @@ static void orders_take_turns(const struct order *orders, size_t count)
     }
 }
 
+static size_t order_size(const struct order *order)
+{
+    return (size_t)order->count + order->other_stream_count;
+}
+
 /* `batches` is followed by room for `total` works, as many streams, and the places of any one sort. */
 static ncclResult_t orders_run(const struct order *orders, size_t count, struct batch *batches, size_t total)
 {
@@ -200,8 +221,8 @@ static ncclResult_t orders_run(const struct order *orders, size_t count, struct 
     for (size_t index = 0; index < count; index++) {
         TRY(comm_check_awake(orders[index].comm, "ncclGroupEnd"));
         TRY(order_sort(&orders[index], works, streams, places, &batches[index]));
-        works += orders[index].count;
-        streams += orders[index].count;
+        works += order_size(&orders[index]);
+        streams += order_size(&orders[index]);
     }
     return orders->comm->engines->run(batches, count);
 }
@@ -211,8 +232,9 @@ ncclResult_t launch_orders(struct order *orders, size_t count)
     size_t total = 0, queues = 0;
 
     for (size_t index = 0; index < count; index++) {
+        TRY(dependencies_find(&orders[index]));
         TRY(order_pair(&orders[index]));
-        total += orders[index].count;
+        total += order_size(&orders[index]);
         if (queue_count(orders[index].comm) > queues)
             queues = queue_count(orders[index].comm);
     }

@@ -6,6 +6,7 @@
 struct order_entry {
     struct work work;
     void *stream;
+    size_t position; /* among all calls of the group */
 };
 
 /* What a group asks of one communicator, in call order. */
@@ -13,6 +14,8 @@ struct order {
     struct ncclComm *comm; /* held */
     struct order_entry *entries;
     uint32_t count, room;
+    void *const *other_streams; /* that the launch also follows, and that follow it */
+    uint32_t other_stream_count;
 };
 
 /* Both return as the engine does, and report a failure that has shown by then. */

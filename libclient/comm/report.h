@@ -5,6 +5,9 @@
 #include "libclient/comm/comm.h"
 #include "libclient/error.h"
 
+/* Ends the message about a send and a receive that differ in size. */
+#define SIZE_MISMATCH_ADVICE "; FERRY_ALLOW_SIZE_MISMATCH=1 on every rank moves the shorter of the two"
+
 struct rank_label {
     char text[LIMIT_NAME_BYTES + 48];
 };

@@ -57,6 +57,11 @@ static ncclResult_t batch_check(const struct batch *batch)
     return batch_choose_stream(batch);
 }
 
+static bool batch_preloads(const struct batch *batch)
+{
+    return batch->work_count > LAUNCH_INLINE_WORKS || (batch->work_count && batch->works->is_ordered);
+}
+
 static ncclResult_t works_preload(const struct batch *batch)
 {
     const struct engine *engine = batch->engine;
@@ -89,7 +94,7 @@ static ncclResult_t batch_gather(const struct batch *batch)
     TRY(gpu_order_before(&engine->order, engine->stream, &engine->capture));
     if (engine->queue)
         batch_divide(batch);
-    return batch->work_count > LAUNCH_INLINE_WORKS ? works_preload(batch) : ncclSuccess;
+    return batch_preloads(batch) ? works_preload(batch) : ncclSuccess;
 }
 
 /* Deals the queues' lanes to the blocks in a circle, so that they share blocks only when they must. */
@@ -152,7 +157,8 @@ static ncclResult_t batch_launch(const struct batch *batch)
     if (!engine->queue && blocks < launch->blocks)
         launch_deal(launch, batch->works, batch->work_count, blocks);
     launch->work_count = batch->work_count;
-    if (batch->work_count <= LAUNCH_INLINE_WORKS)
+    launch->preloads = batch_preloads(batch);
+    if (!launch->preloads)
         memcpy(launch->works, batch->works, batch->work_count * sizeof(struct work));
     launch->completed = engine->capture.active ? 0 : before + batch->work_count;
     if (launch->completed)

@@ -140,11 +140,13 @@ static bool task_resolve(struct quick_task *quick, const struct engine *engine, 
     struct task task = {.work = *work, .plan = engine->plans[work->plan], .layout = context->layout};
 
     task_place(&task, work, task.layout.ranks, context->rank, 0);
-    if (task.size > QUICK_MAX_MEMBERS || work->signature.op == REDUCE_PREMUL_SUM)
+    if (task.size > QUICK_MAX_MEMBERS || work->signature.op == REDUCE_PREMUL_SUM || work->is_ordered ||
+        work->may_differ)
         return false;
     memset(quick, 0, offsetof(struct quick_task, work));
     quick->work = *work;
     quick->channel = context->channels + work_channel(work, &task.layout, 0);
+    quick->count = task.count;
     quick->call = header_call(&task);
     quick->ranks = task.layout.ranks;
     quick->size = (uint8_t)task.size;

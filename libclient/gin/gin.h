@@ -67,8 +67,9 @@ struct rma_call {
     struct rma_op op;
     struct ncclComm *comm;
     void *stream;
+    const void *source;            /* of a put */
     struct gin_window *windows[2]; /* or NULL */
-    size_t serial;                 /* for gin_run() */
+    size_t serial;                 /* ascends in call order */
 };
 
 struct rma_put {

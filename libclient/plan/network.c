@@ -239,4 +239,6 @@ void network_plan(const struct network_planner *network, const struct planner *p
         route_plan(network, planner->layout.ranks, work);
     else if (!work->is_remote)
         planner_plan(planner, network->seating->seats[network->topology.rank].member, work);
+    else
+        work->may_differ = planner->tuning.sizes_may_differ;
 }

@@ -228,6 +228,8 @@ static void work_fit_slots(struct work *work, const struct planner *planner, con
     if (plan->pushes && room > PUSHING_CHUNK)
         room = PUSHING_CHUNK;
     work_cut_lanes(work, planner->tuning.lane_bytes, shape->lanes);
+    if (work->may_differ)
+        work->lanes = (uint8_t)shape->lanes;
     work->chunk = plan->depth == 0 ? LARGEST_CHUNK : room;
     work->direct_chunk = plan->depth - plan->pushes <= 1 ? LARGEST_CHUNK : room;
 }
@@ -245,8 +247,11 @@ void planner_plan(const struct planner *planner, uint32_t rank, struct work *wor
     const struct plan *plan = &planner->library.plans[PLAN_INDEX(algorithm, false)];
     const struct channel_shape *shape = arena_shape(&planner->layout, work_family(work));
 
+    /* If the other end may have another size, neither the protocol nor the number of lanes can depend on it.
+     */
+    work->may_differ = algorithm == ALGORITHM_TRANSFER && planner->tuning.sizes_may_differ;
     work_cut_blocks(work, plan, planner->layout.ranks);
-    bool packets = work_fit_packets(work, planner, algorithm, shape);
+    bool packets = !work->may_differ && work_fit_packets(work, planner, algorithm, shape);
     if (!packets)
         work_fit_slots(work, planner, plan, shape);
     work->plan = (uint8_t)PLAN_INDEX(algorithm, packets);

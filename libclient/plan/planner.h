@@ -20,6 +20,7 @@ struct tuning {
     uint32_t pushes; /* 1 for an executor that no signal can stop between a check and a write to a peer */
     uint32_t lane_packet_bytes; /* a further lane is worth it for each this many bytes of packets, */
     uint32_t lane_bytes;        /* or of a block */
+    uint32_t sizes_may_differ;  /* 1 if a send and its receive may */
 };
 
 extern const struct tuning tuning_cpu, tuning_gpu;

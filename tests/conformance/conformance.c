@@ -38,6 +38,14 @@ void context_exercise(struct context *context)
     case_check(context, &(struct test_case){SHIFT, ncclUint8, .count = 1001, .root = 1 % context->count});
 }
 
+ncclResult_t element_sum(struct context *context, ncclDataType_t type)
+{
+    void *element = context_take(context, 8);
+    ncclResult_t result = ncclAllReduce(element, element, 1, type, ncclSum, context->comm, context->stream);
+    context_give(context, element);
+    return result;
+}
+
 /* The memory goes back while it is still being copied, so trials that follow must be smaller. */
 void stream_delay(struct context *context, void *stream)
 {

@@ -41,6 +41,9 @@ struct test_case case_draw_any(struct random *random, int ranks, size_t bytes);
 /* A small and a large AllReduce, and a send to the next rank. */
 void context_exercise(struct context *context);
 
+/* Calls an AllReduce of one element, whose result is of no interest. */
+ncclResult_t element_sum(struct context *context, ncclDataType_t type);
+
 /* On a GPU, keeps the stream busy for a moment, so that work which should wait for it would overtake it. */
 void stream_delay(struct context *context, void *stream);
 

@@ -50,9 +50,10 @@ static const struct mismatch mismatches[] = {
     {"collective", FLOATS(BROADCAST, MIB), FLOATS(REDUCE, MIB)},
     {"count", FLOATS(ALL_REDUCE, 4), FLOATS(ALL_REDUCE, 5)},
     {"count", FLOATS(ALL_REDUCE, 4), FLOATS(ALL_REDUCE, MIB)},
-    {"count", FLOATS(REDUCE_SCATTER, MIB), FLOATS(REDUCE_SCATTER, 0)},
+    {"count", FLOATS(REDUCE_SCATTER, MIB), FLOATS(REDUCE_SCATTER, 1)},
     {"count", FLOATS(BROADCAST, MIB), FLOATS(BROADCAST, MIB + 1)},
-    {"type", FLOATS(ALL_GATHER, 5000), {ALL_GATHER, ncclInt32, .count = 5000}},
+    {"type", FLOATS(REDUCE_SCATTER, 5000), {REDUCE_SCATTER, ncclInt32, .count = 5000}},
+    {"count", FLOATS(ALL_GATHER, 5000), {ALL_GATHER, ncclFloat16, .count = 5000}},
     {"operator", FLOATS(ALL_REDUCE, 100), FLOATS(ALL_REDUCE, 100, .op = ncclMax)},
     {"root", FLOATS(BROADCAST, 2), FLOATS(BROADCAST, 2, .root = 2)},
     {"root", FLOATS(REDUCE, MIB, .root = 2), FLOATS(REDUCE, MIB, .root = 1)},
@@ -348,7 +349,7 @@ static void lingerer_check(struct rank *rank, unsigned round, bool finalizes)
         return;
     }
 
-    CHECK_NCCL(ncclAllGather(NULL, NULL, 0, ncclInt8, comm, context.stream));
+    CHECK_NCCL(element_sum(&context, ncclInt8));
     CHECK(!finalizes || ncclCommFinalize(comm) == ncclInProgress);
     job_post(rank->job, EVENT_CALLING);
     job_await(rank->job, EVENT_LEFT, round);

@@ -77,7 +77,7 @@ static void replacement_check(struct rank *rank, int flags)
         CHECK_NCCL(ncclCommAbort(world.comm));
         world.comm = NULL;
     } else {
-        ncclResult_t result = ncclAllGather(NULL, NULL, 0, ncclInt8, world.comm, world.stream);
+        ncclResult_t result = element_sum(&world, ncclInt8);
         CHECK_REFUSED(result ? result : state_await(world.comm, ncclSuccess), ncclRemoteError, "rank 1");
         CHECK_NCCL(ncclCommShrink(world.comm, &lost, 1, &survivors, NULL, flags));
         CHECK_NCCL(ncclCommFinalize(world.comm));

@@ -86,7 +86,7 @@ Test(simulate, across_nodes)
 static void lone_call_add(struct context *context)
 {
     CHECK_NCCL(ncclGroupStart());
-    CHECK_NCCL(ncclAllGather(NULL, NULL, 0, ncclInt8, context->comm, context->stream));
+    CHECK_NCCL(element_sum(context, ncclInt8));
 }
 
 static void edges_check(struct context *context)

@@ -239,7 +239,7 @@ static void refusals_check(struct rank *rank)
 
     /* A group's operations come after its suspension. */
     CHECK_NCCL(ncclGroupStart());
-    CHECK_NCCL(ncclAllGather(NULL, NULL, 0, ncclInt8, comm, context.stream));
+    CHECK_NCCL(element_sum(&context, ncclInt8));
     CHECK_NCCL(ncclCommSuspend(comm, NCCL_SUSPEND_MEM));
     CHECK_REFUSED(ncclGroupEnd(), ncclInvalidUsage, "suspended");
 
