@@ -155,3 +155,12 @@ const char *call_describe(const struct call *call)
              signature->root, call->sender, call->in_place, call->registered[0], call->registered[1]);
     return text;
 }
+
+bool signatures_match(const struct signature *a, const struct signature *b)
+{
+    if (a->kind != b->kind || a->root != b->root || a->op != b->op)
+        return false;
+    if (kind_reduces(a->kind))
+        return a->count == b->count && a->type == b->type;
+    return a->count * element_bytes(a->type) == b->count * element_bytes(b->type);
+}

@@ -50,3 +50,6 @@ struct origin call_origin(const struct call *call, uint32_t ranks, uint32_t rank
 
 /* The text lasts until the next call. */
 const char *call_describe(const struct call *call);
+
+/* Whether two ranks' calls are the same collective. Those that reduce nothing need only the same bytes. */
+bool signatures_match(const struct signature *a, const struct signature *b);

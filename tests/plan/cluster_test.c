@@ -231,9 +231,9 @@ static void mismatch_check(const struct call *call, uint32_t rank)
            call_describe(call));
     CHECK(finder < seating.ranks && peer < seating.ranks);
     struct signature own = call_signature(call, finder), theirs = call_signature(call, peer);
-    CHECK(memcmp(&own, &theirs, sizeof(own)) != 0);
-    CHECK(memcmp(&own, &status->mismatch_own, sizeof(own)) == 0);
-    CHECK(memcmp(&theirs, &status->mismatch_peer, sizeof(own)) == 0);
+    CHECK(!signatures_match(&own, &theirs));
+    CHECK(signatures_match(&own, &status->mismatch_own));
+    CHECK(signatures_match(&theirs, &status->mismatch_peer));
 }
 
 /* The dissenters are one rank, or whole nodes, so that no node can tell by itself. */
@@ -244,7 +244,7 @@ Test(cluster, every_rank_learns_which_two_calls_differ)
         struct outing outing = {.call = call_of_bytes(3000)};
         do
             outing.call.dissent = call_of_bytes(3000).signature;
-        while (memcmp(&outing.call.dissent, &outing.call.signature, sizeof(struct signature)) == 0);
+        while (signatures_match(&outing.call.dissent, &outing.call.signature));
 
         uint64_t nodes = random_between(&chance, 1, (1u << seating.nodes) - 2);
         for (uint32_t rank = 0; rank < seating.ranks; rank++)

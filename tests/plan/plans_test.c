@@ -327,7 +327,7 @@ static struct signature dissent_draw(const struct signature *signature, uint64_t
     struct signature dissent = *signature;
     uint64_t field = signature->kind == OPERATION_SEND ? 0 : random_below(&chance, 5);
 
-    if (field == 1) {
+    if (field == 1 && kind_reduces(dissent.kind)) {
         dissent.type = (uint8_t)((dissent.type + random_between(&chance, 1, TYPE_COUNT - 1)) % TYPE_COUNT);
     } else if (field == 2 && kind_reduces(dissent.kind)) {
         dissent.op =

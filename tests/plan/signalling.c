@@ -145,7 +145,7 @@ static void mailbox_hear(struct mailbox *mailbox, const struct job *job)
 
 static bool signatures_agree(const struct signature *a, const struct signature *b, bool collective)
 {
-    return collective ? memcmp(a, b, sizeof(*a)) == 0 : a->count == b->count;
+    return collective ? signatures_match(a, b) : a->count == b->count;
 }
 
 /* Gives up, and checks that the report names a rank that does disagree, with the call that it made. */

@@ -1,5 +1,6 @@
 """Cases in which the last rank is killed during training. The launcher reads the names and the times."""
 
+import contextlib
 import os
 import signal
 import time
@@ -13,9 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from .endings import last_rank_drop
 from .rank import Rank
 from .training import batch_make, case_ddp, descend, gradients_compute, model_make
-from .verdicts import NOTICE_SECONDS, Failure
+from .verdicts import FATAL_STEP, NOTICE_SECONDS, Failure
 
-FATAL_STEP = 3
 Step = Callable[[torch.Tensor], None]
 
 
@@ -59,10 +59,19 @@ def ddp_step_make(rank: Rank) -> tuple[nn.Module, Step]:
 
 
 def case_kill_default(rank: Rank) -> None:
-    """The watchdog reads the error, which ends the kernels, and the next collective raises in Python."""
+    """Only the watchdog reads the error, so the failed step never ends, and its stream is faulted."""
     rank.need_gpu()
-    exception_await(rank, *ddp_step_make(rank))
-    rank.record(status="passed")
+    model, step = ddp_step_make(rank)
+    finished = 0
+
+    def counted_step(batch: torch.Tensor) -> None:
+        nonlocal finished
+        step(batch)
+        finished += 1
+        rank.record(finished=finished)
+
+    with rank.turn(), contextlib.suppress(RuntimeError):
+        train(rank, model, counted_step)
     os._exit(0)  # an orderly exit would wait for the watchdog, which sleeps for a minute
 
 

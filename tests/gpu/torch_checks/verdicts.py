@@ -9,6 +9,7 @@ from .launch import Account
 from .plan import EXAMPLE_STEPS
 
 LOSS_TOLERANCE = 1e-4  # relative
+FATAL_STEP = 3  # counting from 0
 NOTICE_SECONDS = 8  # loose, but below FERRY_ERROR_GRACE and each of PyTorch's own waits
 
 
@@ -54,6 +55,16 @@ def example(on_ferry: list[Account], on_nccl: list[Account]) -> str:
     return f"the {EXAMPLE_STEPS} losses differ from NCCL's by {difference:g} at most"
 
 
+def held_step(survivors: list[Account], name: re.Pattern[str], killed: float) -> str:
+    for account in survivors:
+        if account.facts.get("finished") != FATAL_STEP:
+            raise Failure(f"a survivor finished {account.facts.get('finished')} steps, not {FATAL_STEP}")
+        if account.facts.get("overdue") or not name.search(account.text()):
+            raise Failure("a survivor did not end with a message that names the dead rank")
+    ended = max(account.facts["exited"] for account in survivors) - killed
+    return f"no survivor finished the failed step, and all had exited {ended:.1f} s after the kill"
+
+
 def fault(ranks: list[Account]) -> str:
     """The last rank was killed. Ferry logs the cause as it first gives the error, which marks its share."""
     *survivors, victim = ranks
@@ -62,6 +73,8 @@ def fault(ranks: list[Account]) -> str:
     if victim.facts.get("exit") != -signal.SIGKILL or "killed" not in victim.facts:
         raise Failure("the last rank did not live to be killed")
     name = re.compile(rf"rank {len(survivors)} \(host \S+, pid {victim.facts['pid']}\)")
+    if victim.facts["case"] == "kill_default":
+        return held_step(survivors, name, victim.facts["killed"])
     by_watchdog = victim.facts["case"] == "kill_watchdog"
     if not by_watchdog:
         statuses_check(survivors)
