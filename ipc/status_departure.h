@@ -27,6 +27,18 @@ static inline uint64_t status_last_finished(const struct status_page *page)
            __atomic_load_n(&page->replayed, __ATOMIC_ACQUIRE);
 }
 
+/* Whether the rank's executor has waited for `ms` for one other rank to send, receive or signal. Sets *rank
+ * to that one, as a status page holds it. */
+static inline bool status_waits_for_peer(const struct status_page *page, uint32_t ms, uint32_t *rank)
+{
+    uint64_t word = __atomic_load_n(&page->waits[WAIT_OTHER], __ATOMIC_ACQUIRE);
+    uint8_t kind = WAIT_KIND(word);
+
+    *rank = WAIT_RANK(word);
+    return (kind == OPERATION_SEND || kind == OPERATION_RECV || kind == WAIT_FOR_SIGNAL) &&
+           WAIT_TICKS(word) >= (uint64_t)__atomic_load_n(&page->clock_khz, __ATOMIC_RELAXED) * ms;
+}
+
 /* Whether the rank's executor has waited for long in a collective after `last`. */
 static inline bool status_waits_after(const struct status_page *page, uint64_t last)
 {

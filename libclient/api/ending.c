@@ -1,30 +1,43 @@
-/* Ending communicators. None of these calls waits for a peer, but for this rank's own operations to finish.
- */
+/* Ending communicators. Of these calls, only ncclCommFinalize waits for other ranks to make it too. */
 #include <stdlib.h>
 #include <time.h>
-#include <unistd.h>
 
 #include "ipc/log.h"
+#include "ipc/monotonic.h"
 #include "libclient/comm/group.h"
 #include "libclient/comm/report.h"
+#include "libclient/comm/setup.h"
 #include "libclient/error.h"
 #include "libclient/memory/reaper.h"
 #include "libclient/runtime/runtime.h"
 
-enum { POLL_NS = 100000, ABORT_POLLS = 2000, OWN_HOLDS = 2 /* the handle's, and the call's */ };
+enum {
+    POLL_NS = 100000,
+    FINALIZE_POLL_NS = 1000000,
+    ABORT_POLLS = 2000,
+    KERNEL_END_MS = 400,
+    OWN_HOLDS = 2, /* the handle's, and the call's */
+};
 
 static void poll_pause(void)
 {
     nanosleep(&(struct timespec){.tv_nsec = POLL_NS}, NULL);
 }
 
+/* As in NCCL, it is collective within the node. */
 static ncclResult_t finalize_run(struct setup_call *call)
 {
-    comm_drain(call->comm);
-    return failure_report(call->comm);
+    struct ncclComm *comm = call->comm;
+
+    comm_drain(comm);
+    TRY(failure_report(comm));
+    member_finish(comm->member);
+    while (!member_neighbours_finished(comm->member) && !comm->aborted)
+        nanosleep(&(struct timespec){.tv_nsec = FINALIZE_POLL_NS}, NULL);
+    return ncclSuccess;
 }
 
-static void finalize_finish(struct setup_call *call, ncclResult_t result)
+static void call_free(struct setup_call *call, ncclResult_t result)
 {
     (void)result;
     free(call);
@@ -44,8 +57,8 @@ static ncclResult_t finalize_add(struct ncclComm *comm)
     *call = (struct setup_call){
         .comm = comm,
         .run = finalize_run,
-        .finish = finalize_finish,
-        .always_background = !comm->engines->idle(comm->engine),
+        .finish = call_free,
+        .always_background = !comm->engines->idle(comm->engine) || !member_neighbours_finished(comm->member),
     };
     comm->phase = PHASE_FINALIZED;
     return group_add_setup(call);
@@ -84,6 +97,31 @@ static ncclResult_t destroy(struct ncclComm *comm)
     return result;
 }
 
+static ncclResult_t kernels_cancel(struct setup_call *call)
+{
+    return call->comm->engines->cancel(call->comm->engine);
+}
+
+/*
+ * A running kernel ends as soon as no peer's kernel writes its buffers any more. One that has not started may
+ * be queued behind work that waits for anything, so the wait is bounded, and that kernel is made to move
+ * nothing. Telling it takes a driver call, which another thread's cudaFree can block: hence the background.
+ */
+static void kernels_await(struct ncclComm *comm)
+{
+    if (comm->engines->idle(comm->engine))
+        return;
+    struct setup_call *call = malloc(sizeof *call);
+    if (call) {
+        *call = (struct setup_call){.comm = comm, .run = kernels_cancel, .finish = call_free};
+        comm_retain(comm);
+        setups_run(call, true);
+    }
+    for (int64_t end = monotonic_ms() + KERNEL_END_MS;
+         !comm->engines->idle(comm->engine) && monotonic_ms() < end;)
+        poll_pause();
+}
+
 /* Other threads' calls end at once. They get a moment to let go, so that peers have been told on return. */
 static ncclResult_t abandon(struct ncclComm *comm)
 {
@@ -94,6 +132,8 @@ static ncclResult_t abandon(struct ncclComm *comm)
     comm->aborted = true;
     comm_cancel(comm);
     comm_interrupt(comm);
+    if (comm->phase != PHASE_FORMING && comm->device->is_gpu)
+        kernels_await(comm);
     comm_disown(comm);
     for (int polls = 0; comm->holds > 1 && !group_is_open() && polls < ABORT_POLLS; polls++)
         poll_pause();
@@ -111,8 +151,8 @@ static ncclResult_t comm_end(struct ncclComm *comm, const char *call, ncclResult
 {
     if (!comm)
         return ncclSuccess;
-    TRY(comm_hold(comm, call));
-    if (comm->pid != getpid())
+    TRY(comm_hold_any(comm, call));
+    if (comm_is_inherited(comm))
         return ncclSuccess;
 
     ncclResult_t result = end(comm);

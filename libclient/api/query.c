@@ -1,5 +1,8 @@
 /* What the library and its communicators can be asked. */
-#include "libclient/comm/comm.h"
+#include <stdlib.h>
+#include <string.h>
+
+#include "libclient/comm/report.h"
 #include "libclient/error.h"
 #include "libclient/runtime/runtime.h"
 
@@ -19,7 +22,7 @@ ncclResult_t ncclGetVersion(int *version)
 static ncclResult_t query_hold(struct ncclComm *comm, const char *call, const void *output, const char *name)
 {
     TRY(output_check(output, call, name));
-    TRY(comm_hold(comm, call));
+    TRY(comm_hold_any(comm, call));
     if (comm->phase != PHASE_FORMING)
         return ncclSuccess;
     ncclResult_t result = comm_hold_formed(comm, call);
@@ -51,11 +54,33 @@ ncclResult_t ncclCommCuDevice(ncclComm_t comm, int *device)
     return ncclSuccess;
 }
 
+static bool variable_is_zero(const char *name)
+{
+    const char *value = getenv(name);
+    return value && strcmp(value, "0") == 0;
+}
+
+/*
+ * A watchdog thread's knowledge does not stop the work that is queued behind a failed operation, so that
+ * stays held. With these two settings, however, a PyTorch program says that it catches the error itself. It
+ * can do so only at its next collective, which it may not reach until its streams have drained.
+ */
+static bool watchdog_releases(const struct ncclComm *comm)
+{
+    return !comm->device->is_gpu || (variable_is_zero("TORCH_NCCL_ASYNC_ERROR_HANDLING") &&
+                                     variable_is_zero("TORCH_NCCL_DUMP_ON_TIMEOUT"));
+}
+
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError)
 {
     TRY(output_check(asyncError, __func__, "asyncError"));
     TRY(comm_hold(comm, __func__));
+    failures_withhold(thread_only_watches());
     *asyncError = comm_state(comm);
+    failures_withhold(false);
+    if (*asyncError != ncclSuccess && *asyncError != ncclInProgress && comm->phase != PHASE_FORMING &&
+        thread_only_watches() && watchdog_releases(comm))
+        failure_acknowledge(comm);
     comm_release(comm);
     return ncclSuccess;
 }

@@ -29,6 +29,12 @@ static struct {
 } retired = {.lock = PTHREAD_MUTEX_INITIALIZER};
 FORK_RESET(retired);
 
+/* Set by the process's first communicator. Unlike getpid(), it costs an operation no system call. */
+static _Atomic int own_pid;
+FORK_RESET(own_pid);
+
+static _Thread_local bool thread_uses_comms;
+
 static struct ncclComm *comm_allocate(void)
 {
     struct ncclComm *comm = NULL;
@@ -93,10 +99,13 @@ ncclResult_t comm_new(const struct comm_config *config, struct ncclComm **made)
     if (!comm)
         return error_from_errno("cannot allocate a communicator");
 
+    fork_resets_install();
+    own_pid = getpid();
+    thread_uses_comms = true;
     *comm = (struct ncclComm){
         .magic = COMM_MAGIC,
         .config = *config,
-        .pid = getpid(),
+        .pid = own_pid,
         .turn = PTHREAD_MUTEX_INITIALIZER,
         .lock = PTHREAD_MUTEX_INITIALIZER,
     };
@@ -112,7 +121,7 @@ ncclResult_t comm_new(const struct comm_config *config, struct ncclComm **made)
     return ncclSuccess;
 }
 
-ncclResult_t comm_hold(struct ncclComm *comm, const char *call)
+ncclResult_t comm_hold_any(struct ncclComm *comm, const char *call)
 {
     if (!comm)
         return error_set(ncclInvalidArgument, "%s: comm is NULL", call);
@@ -127,6 +136,32 @@ ncclResult_t comm_hold(struct ncclComm *comm, const char *call)
     return error_set(ncclInvalidArgument, "%s: comm %p has been destroyed or aborted", call, (void *)comm);
 }
 
+bool comm_is_inherited(const struct ncclComm *comm)
+{
+    return comm->pid != atomic_load_explicit(&own_pid, memory_order_relaxed);
+}
+
+ncclResult_t comm_check_own(const struct ncclComm *comm, const char *call)
+{
+    if (!comm_is_inherited(comm))
+        return ncclSuccess;
+    return error_set(
+        ncclInvalidUsage,
+        "%s: comm belongs to process %d, which this one was forked from; make a new communicator here", call,
+        comm->pid);
+}
+
+ncclResult_t comm_hold(struct ncclComm *comm, const char *call)
+{
+    TRY(comm_hold_any(comm, call));
+    return comm_check_own(comm, call);
+}
+
+bool thread_only_watches(void)
+{
+    return !thread_uses_comms;
+}
+
 void comm_retain(struct ncclComm *comm)
 {
     atomic_fetch_add_explicit(&comm->holds, 1, memory_order_relaxed);
@@ -134,7 +169,7 @@ void comm_retain(struct ncclComm *comm)
 
 void comm_release(struct ncclComm *comm)
 {
-    if (atomic_fetch_sub(&comm->holds, 1) == 1)
+    if (atomic_fetch_sub(&comm->holds, 1) == 1 && !comm_is_inherited(comm))
         comm_take_apart(comm);
 }
 
@@ -161,7 +196,7 @@ static ncclResult_t outcome_report(struct ncclComm *comm)
     if (comm->outcome == ncclSuccess)
         return ncclSuccess;
     if (comm->phase != PHASE_FORMING)
-        failure_acknowledge(comm);
+        failure_note_read(comm);
     pthread_mutex_lock(&comm->lock);
     ncclResult_t outcome = comm->outcome;
     if (outcome != ncclSuccess && comm->outcome_text)
@@ -172,7 +207,7 @@ static ncclResult_t outcome_report(struct ncclComm *comm)
 
 static bool comm_is_busy(const struct ncclComm *comm)
 {
-    return comm->pending > 0 || comm->phase == PHASE_FORMING;
+    return (comm->pending > 0 && !comm->aborted) || comm->phase == PHASE_FORMING;
 }
 
 /* A call notes its outcome before it stops being pending, so they are read in the other order. */
@@ -189,6 +224,7 @@ ncclResult_t comm_state(struct ncclComm *comm)
 ncclResult_t comm_hold_formed(struct ncclComm *comm, const char *call)
 {
     TRY(comm_hold(comm, call));
+    thread_uses_comms = true;
     if (!comm_is_busy(comm))
         return ncclSuccess;
 

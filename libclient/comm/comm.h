@@ -96,7 +96,18 @@ ncclResult_t comm_meet(struct ncclComm *comm, const ncclUniqueId *id, ncclResult
  * Holds a communicator, in whatever state, for the API function `call`. Fails with ncclInvalidArgument if the
  * handle is NULL or no longer a communicator.
  */
+ncclResult_t comm_hold_any(struct ncclComm *comm, const char *call);
+
+/* The same, but also fails in a forked child, which shares the arenas and the status page with the real rank.
+ */
 ncclResult_t comm_hold(struct ncclComm *comm, const char *call);
+
+/* That check alone, without and with a message. An inherited communicator is never taken apart. */
+bool comm_is_inherited(const struct ncclComm *comm);
+ncclResult_t comm_check_own(const struct ncclComm *comm, const char *call);
+
+/* Whether this thread has neither made a communicator nor held one as formed, as every operation does. */
+bool thread_only_watches(void);
 
 /* The same, but also fails unless init has succeeded and no set-up call is running in the background. */
 ncclResult_t comm_hold_formed(struct ncclComm *comm, const char *call);

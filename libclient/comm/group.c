@@ -174,6 +174,18 @@ static void group_clear(const struct group *group)
     free(group->one_sided);
 }
 
+/* A forked child inherits the group that was open at the fork. */
+static ncclResult_t group_check_own(const struct group *group, const char *call)
+{
+    for (const struct setup_call *setup = group->first_setup; setup; setup = setup->next)
+        TRY(comm_check_own(setup->comm, call));
+    for (size_t index = 0; index < group->order_count; index++)
+        TRY(comm_check_own(group->orders[index].comm, call));
+    for (size_t index = 0; index < group->one_sided_count; index++)
+        TRY(comm_check_own(group->one_sided[index].comm, call));
+    return ncclSuccess;
+}
+
 /* Runs the group, unless there is a `simulation` to fill in. */
 static ncclResult_t group_end(const char *call, ncclSimInfo_t *simulation)
 {
@@ -184,6 +196,7 @@ static ncclResult_t group_end(const char *call, ncclSimInfo_t *simulation)
 
     struct group group = open_group;
     open_group = (struct group){0};
+    TRY(group_check_own(&group, call));
     ncclResult_t result = simulation ? group_simulate(&group, simulation) : group_run(&group);
     group_clear(&group);
     return result;

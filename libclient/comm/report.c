@@ -5,9 +5,12 @@
 #include <stdio.h>
 
 #include "ipc/status_remark.h"
+#include "kernels/task.h"
 #include "libclient/error.h"
 #include "libclient/registry/registry.h"
 #include "libclient/session/network.h"
+
+enum { NUMBER_BYTES = 32 };
 
 static _Thread_local bool withholding;
 
@@ -37,14 +40,15 @@ static enum field field_that_differs(const struct signature *a, const struct sig
 {
     if (a->kind != b->kind)
         return FIELD_COLLECTIVE;
-    if (a->count != b->count)
+    if (signature_compared_count(a) != signature_compared_count(b))
         return FIELD_COUNT;
-    if (a->type != b->type)
+    if (signature_compared_type(a) != signature_compared_type(b))
         return FIELD_TYPE;
     return a->op != b->op ? FIELD_OPERATOR : FIELD_ROOT;
 }
 
-static const char *field_value(enum field field, const struct signature *signature, char number[static 24])
+static const char *field_value(enum field field, const struct signature *signature,
+                               char number[static NUMBER_BYTES])
 {
     if (field == FIELD_COLLECTIVE)
         return operation_name(signature->kind);
@@ -52,7 +56,11 @@ static const char *field_value(enum field field, const struct signature *signatu
         return type_name(signature->type);
     if (field == FIELD_OPERATOR)
         return operator_name(signature->op);
-    snprintf(number, 24, "%" PRIu64, field == FIELD_COUNT ? signature->count : signature->root);
+    if (field == FIELD_ROOT)
+        snprintf(number, NUMBER_BYTES, "%u", signature->root);
+    else
+        snprintf(number, NUMBER_BYTES, "%" PRIu64 "%s", signature_compared_count(signature),
+                 signature_reduces(signature) ? "" : " bytes");
     return number;
 }
 
@@ -67,13 +75,13 @@ static void mismatch_describe(const struct ncclComm *comm, uint32_t finder, char
         bool sends = own->kind == OPERATION_SEND;
         snprintf(text, ERROR_BYTES,
                  "a send and its receive differ in size (count times datatype): %s sends %" PRIu64
-                 " bytes, and %s receives %" PRIu64,
+                 " bytes, and %s receives %" PRIu64 "%s",
                  sends ? me.text : peer.text, sends ? own->count : theirs->count, sends ? peer.text : me.text,
-                 sends ? theirs->count : own->count);
+                 sends ? theirs->count : own->count, SIZE_MISMATCH_ADVICE);
         return;
     }
     enum field field = field_that_differs(own, theirs);
-    char numbers[2][24];
+    char numbers[2][NUMBER_BYTES];
     snprintf(text, ERROR_BYTES, "%s: ranks disagree on the %s: %s has %s, and %s has %s",
              operation_name(own->kind), fields[field], me.text, field_value(field, own, numbers[0]),
              peer.text, field_value(field, theirs, numbers[1]));
@@ -143,9 +151,15 @@ void failure_acknowledge(struct ncclComm *comm)
     __atomic_store_n(&comm->status->error_seen, 1, __ATOMIC_RELEASE);
 }
 
-void failures_withhold(void)
+void failures_withhold(bool withhold)
 {
-    withholding = true;
+    withholding = withhold;
+}
+
+void failure_note_read(struct ncclComm *comm)
+{
+    if (!withholding)
+        failure_acknowledge(comm);
 }
 
 ncclResult_t failure_report(struct ncclComm *comm)
@@ -156,8 +170,7 @@ ncclResult_t failure_report(struct ncclComm *comm)
 
     char text[ERROR_BYTES];
     failure_describe(comm, word, text);
-    if (!withholding)
-        failure_acknowledge(comm);
+    failure_note_read(comm);
 
     ncclResult_t code = FAILURE_CAUSE(word) == FAILURE_MISMATCH ? ncclInvalidUsage : ncclRemoteError;
     return atomic_exchange(&comm->failure_logged, true) ? error_repeat(code, text)

@@ -26,8 +26,11 @@ void failure_fence(struct ncclComm *comm, bool waits);
 /* Does that too, and lets a failed kernel end: the application is about to know, and to use them again. */
 void failure_acknowledge(struct ncclComm *comm);
 
-/* Reports the error word, if it is set, and acknowledges it: the caller tells the application. */
+/* The same, unless this thread withholds failures. */
+void failure_note_read(struct ncclComm *comm);
+
+/* Reports the error word, if it is set, and notes it as read: the caller tells the application. */
 ncclResult_t failure_report(struct ncclComm *comm);
 
-/* For a thread in the background, whose reports the application sees only later: they acknowledge nothing. */
-void failures_withhold(void);
+/* For a thread whose reports do not reach the code that enqueues work, such as one in the background. */
+void failures_withhold(bool withhold);

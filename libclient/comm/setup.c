@@ -154,7 +154,7 @@ static void chain_settle(struct chain *chain, ncclResult_t result)
 static void *chain_run_alone(void *chain)
 {
     exit_guard_adopt_thread();
-    failures_withhold();
+    failures_withhold(true);
     chain_settle(chain, ncclSuccess);
     return NULL;
 }

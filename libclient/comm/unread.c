@@ -33,7 +33,7 @@ static bool comm_warn(struct ncclComm *comm, int64_t grace)
     failure_describe(comm, word, text);
     log_always(
         "an operation of rank %d has failed: %s. Its stream is faulted after FERRY_ERROR_GRACE, unless "
-        "the application calls ncclCommGetAsyncError or ncclCommAbort.",
+        "the communicator is aborted, or a thread that runs its operations calls ncclCommGetAsyncError.",
         comm->rank, text);
     return true;
 }

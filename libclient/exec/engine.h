@@ -65,6 +65,9 @@ struct engine_table {
     /* Makes waits look at the status page, whose error word another thread has just set. */
     void (*wake)(struct engine *engine);
 
+    /* Makes kernels that have yet to start fail with that error word at once. `host` has no such function. */
+    ncclResult_t (*cancel)(struct engine *engine);
+
     /*
      * Waits for nothing. Calls `released`, now or later and on any thread, once no kernel and no graph can
      * touch what the setup names.

@@ -152,6 +152,14 @@ static void engine_wake(struct engine *engine)
     (void)engine;
 }
 
+/* A kernel reads the status page only in a long wait, and this word of the device's on entry. */
+static ncclResult_t engine_cancel(struct engine *engine)
+{
+    uint64_t word = __atomic_load_n(&engine->status->error, __ATOMIC_ACQUIRE);
+
+    return gpu_copy(engine->device, &engine->launch.context.counters->failure, &word, sizeof word);
+}
+
 static void closed_push(struct engine *engine)
 {
     pthread_mutex_lock(&closed_lock);
@@ -215,6 +223,7 @@ const struct engine_table engine_gpu = {
     .run = gpu_engine_run,
     .idle = engine_idle,
     .wake = engine_wake,
+    .cancel = engine_cancel,
     .close = engine_close,
     .device_bytes = engine_device_bytes,
 };

@@ -111,6 +111,7 @@ static ncclResult_t operation_post(struct gin_contexts *ginCtx, const struct ope
     REQUIRE_ARGUMENT(operation->call, ginCtx);
     REQUIRE_ARGUMENT(operation->call, request);
     struct gin_group *group = ginCtx->group;
+    TRY(comm_check_own(group->comm, operation->call));
     if (operation->context < 0 || operation->context >= ginCtx->count)
         return error_set(ncclInvalidArgument, "%s: context is %d, outside 0 to %d", operation->call,
                          operation->context, ginCtx->count - 1);

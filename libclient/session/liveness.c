@@ -25,10 +25,11 @@
 /* Delays count polls, so time for which this process was stopped does not count against the daemon. */
 enum {
     POLL_US = 100000,
-    DEPARTURE_POLLS = 4,  /* from seeing that a rank is gone until that is in the status page */
-    COLLECTIVE_POLLS = 6, /* until collectives that it cannot have finished may be ended */
-    WAIT_POLLS = 2,       /* that such a collective has then waited */
-    SETUP_POLLS = 4,      /* that a set-up call has waited while a rank was gone */
+    DEPARTURE_POLLS = 4,    /* from seeing that a rank is gone until that is in the status page */
+    COLLECTIVE_POLLS = 6,   /* until collectives that it cannot have finished may be ended */
+    WAIT_POLLS = 2,         /* that such a collective has then waited */
+    SETUP_POLLS = 4,        /* that a set-up call has waited while a rank was gone */
+    TRANSFER_WAIT_MS = 400, /* that a transfer has waited for a survivor that has failed */
 };
 
 struct process_page {
@@ -105,6 +106,19 @@ static bool member_is_setting_up(const struct member *member, const struct neigh
            (blamed->cause != FAILURE_NONE && __atomic_load_n(&member->status->setup, __ATOMIC_RELAXED));
 }
 
+/* It has an error, or has been revoked, and so runs no more operations. */
+static bool neighbour_has_failed(const struct neighbour *neighbour)
+{
+    return neighbour->status && __atomic_load_n(&neighbour->status->error, __ATOMIC_ACQUIRE);
+}
+
+static bool member_waits_for_failed(const struct member *member)
+{
+    uint32_t rank;
+    return status_waits_for_peer(member->status, TRANSFER_WAIT_MS, &rank) && rank < member->local_ranks &&
+           neighbour_has_failed(&member->neighbours[rank]);
+}
+
 static void member_poll(struct member *member)
 {
     struct status_page *status = member->status;
@@ -124,7 +138,9 @@ static void member_poll(struct member *member)
         return;
 
     /* An executor looks only at the ranks that its present step needs, and that may be a slow one. */
-    member->wait_polls = status_waits_after(status, last) ? MIN(member->wait_polls + 1, (int)WAIT_POLLS) : 0;
+    bool hopeless = status_waits_after(status, last) ||
+                    (blamed->cause != FAILURE_NONE && member_waits_for_failed(member));
+    member->wait_polls = hopeless ? MIN(member->wait_polls + 1, (int)WAIT_POLLS) : 0;
     if (member->wait_polls == WAIT_POLLS)
         __atomic_compare_exchange_n(&status->error, &(uint64_t){0}, error_word_of(blamed), false,
                                     __ATOMIC_RELEASE, __ATOMIC_RELAXED);
@@ -297,6 +313,25 @@ ncclResult_t member_monitor_neighbours(struct member *member, const struct excha
     pthread_cond_broadcast(&monitor.changed);
     pthread_mutex_unlock(&session.lock);
     return result;
+}
+
+void member_finish(struct member *member)
+{
+    __atomic_store_n(&member->status->left, 1 + FAILURE_NONE, __ATOMIC_RELEASE);
+}
+
+bool member_neighbours_finished(const struct member *member)
+{
+    enum failure_cause cause;
+    bool finished = true;
+    pthread_mutex_lock(&session.lock);
+    for (uint32_t at = 0; at < member->local_ranks && finished; at++) {
+        const struct neighbour *neighbour = &member->neighbours[at];
+        finished = member->peers[neighbour->rank].process == session.process ||
+                   neighbour_has_failed(neighbour) || neighbour_is_gone(member, at, &cause);
+    }
+    pthread_mutex_unlock(&session.lock);
+    return finished;
 }
 
 void liveness_leave(struct member *member)

@@ -111,6 +111,13 @@ enum { LIVENESS_FDS = 2 };
 ncclResult_t member_share_liveness(const struct member *member, int fds[LIVENESS_FDS], size_t *count);
 ncclResult_t member_monitor_neighbours(struct member *member, const struct exchange *all);
 
+/* Shows the node's other ranks that this one runs no more operations. To them it has then left. */
+void member_finish(struct member *member);
+
+/* Whether the node's ranks have all finished, failed or gone. Those of this process do not count, since the
+ * caller's thread may be the one that drives them. */
+bool member_neighbours_finished(const struct member *member);
+
 /* Its data and descriptors last until exchange_free(), which closes them: dup() any that must live longer. */
 const struct share *exchange_share(const struct exchange *all, int rank);
 void exchange_free(struct exchange *all);

@@ -272,7 +272,7 @@ static void hasty_abort_check(struct rank *rank)
         struct context context = context_open(rank);
         ncclDataType_t type = rank->index == 3 ? ncclInt32 : ncclFloat32;
         rank_barrier(rank);
-        ncclResult_t result = ncclAllGather(NULL, NULL, 0, type, context.comm, context.stream);
+        ncclResult_t result = element_sum(&context, type);
         result = outcome_await(&context, result);
         context_abort(&context);
         context_close(&context);
@@ -302,7 +302,7 @@ static void restart_check(struct rank *rank)
         CHECK_EVENTUALLY(!process_alive(daemon), JOB_SECONDS);
     }
     rank_barrier(rank);
-    ncclResult_t result = ncclAllGather(NULL, NULL, 0, ncclInt8, world.comm, world.stream);
+    ncclResult_t result = element_sum(&world, ncclInt8);
     CHECK_REFUSED(outcome_await(&world, result), ncclRemoteError, "daemon");
     rank_barrier(rank);
     context_abort(&world);
@@ -340,7 +340,7 @@ static void lonely_abort_check(struct rank *rank)
     }
     rank_barrier(rank);
     if (rank->index != 0) {
-        ncclResult_t result = ncclAllGather(NULL, NULL, 0, ncclInt8, context.comm, context.stream);
+        ncclResult_t result = element_sum(&context, ncclInt8);
         CHECK_REFUSED(outcome_await(&context, result), ncclRemoteError, "rank 0");
     }
     rank_barrier(rank);

@@ -73,6 +73,8 @@ static void mismatch_check(struct rank *rank, const struct mismatch *mismatch)
     } else {
         CHECK_REFUSED(outcome_await(&context, result), ncclInvalidUsage, mismatch->field);
         error_names("rank", 2);
+        if (mismatch->most.collective == TRANSFER)
+            CHECK_CONTAINS(ncclGetLastError(NULL), "FERRY_ALLOW_SIZE_MISMATCH=1");
         CHECK(strstr(ncclGetLastError(NULL), "rank 0") || strstr(ncclGetLastError(NULL), "rank 1"));
         failure_verify(&context, trial, ncclInvalidUsage);
     }

@@ -26,12 +26,40 @@ static void child_await(pid_t child)
     CHECK_EQ(status, 0);
 }
 
+/* The child may ask what the communicator is, and let go of it. Nothing that it calls reaches the real ranks.
+ */
+static void inherited_check(struct context *context, struct trial *trial)
+{
+    ncclComm_t comm = context->comm, split;
+    ncclResult_t state;
+    void *handle;
+    int count = 0;
+
+    CHECK_REFUSED(ncclGroupEnd(), ncclInvalidUsage, "forked");
+    CHECK_REFUSED(trial_call(trial, context->stream), ncclInvalidUsage, "forked");
+    CHECK_REFUSED(ncclSignal(0, 0, 0, 0, comm, context->stream), ncclInvalidUsage, "forked");
+    CHECK_REFUSED(ncclCommRegister(comm, &count, sizeof count, &handle), ncclInvalidUsage, "forked");
+    CHECK_REFUSED(ncclCommSplit(comm, 0, 0, &split, NULL), ncclInvalidUsage, "forked");
+    CHECK_REFUSED(ncclCommFinalize(comm), ncclInvalidUsage, "forked");
+    CHECK_REFUSED(ncclCommGetAsyncError(comm, &state), ncclInvalidUsage, "forked");
+    CHECK_NCCL(ncclCommCount(comm, &count));
+    CHECK_EQ(count, context->count);
+    CHECK_NCCL(ncclCommAbort(comm));
+    _exit(0);
+}
+
 /* exit() runs the library's destructors, if it has any, in the child. A GPU runtime's own do not allow it. */
 static void forks_check(struct context *context)
 {
     struct trial *trial = trial_open(context, &(struct test_case){ALL_REDUCE, ncclFloat32, .count = MIB});
+    CHECK_NCCL(ncclGroupStart());
     trial_enqueue(trial);
     pid_t child = fork();
+    if (child == 0)
+        inherited_check(context, trial);
+    child_await(child);
+    CHECK_NCCL(ncclGroupEnd());
+    child = fork();
     if (child == 0 && on_gpu())
         _exit(0);
     if (child == 0)
