@@ -134,6 +134,7 @@ struct member *member_new(struct client *client, struct comm *comm, uint32_t sea
         comm->name = must_copy(join->name, LIMIT_NAME_BYTES);
     must(table_add(&client->members, member->number, member));
     TAILQ_INSERT_TAIL(&members, member, link);
+    horizon_watch();
     comm_seat(comm, member, join->rank);
     return member;
 }

@@ -264,12 +264,6 @@ void cluster_note_breach(struct cluster *cluster, uint64_t word)
     exchange_advance(cluster->comm);
 }
 
-static bool departure_word_is_sound(uint64_t word, uint32_t ranks)
-{
-    return FAILURE_CAUSE(word) >= FAILURE_PEER_ABORTED && FAILURE_CAUSE(word) <= FAILURE_PEER_LEFT &&
-           FAILURE_RANK(word) < ranks;
-}
-
 const char *cluster_hear(struct cluster *cluster, const Ferry__Departures *departures)
 {
     uint32_t ranks = cluster->comm->ranks;
@@ -285,8 +279,11 @@ const char *cluster_hear(struct cluster *cluster, const Ferry__Departures *depar
         else if (!cluster->severed)
             cluster_sever(cluster, FAILURE_UNREACHABLE, "they had given it up as silent");
     }
-    if (departures->has_horizon && departure_word_is_sound(departures->horizon_word, ranks))
+    if (departures->has_horizon && horizon_word_is_valid(departures->horizon_word, ranks))
         horizon_lower(cluster->comm, departures->horizon, departures->horizon_word);
+    for (uint32_t rank = 0; rank < ranks && rank / 8 < departures->failed.len; rank++)
+        if (departures->failed.data[rank / 8] >> rank % 8 & 1)
+            horizon_note_failed(cluster->comm, rank);
     if (departures->has_breach)
         cluster_note_breach(cluster, departures->breach);
     exchange_advance(cluster->comm);

@@ -45,6 +45,7 @@ struct ties {
     bool hub;
     uint32_t width; /* how many nodes to call at once when there is no hub */
     uint32_t told;  /* departures */
+    uint32_t told_failed;
     bool told_breach;
 };
 
@@ -154,7 +155,8 @@ static void on_silent(void *owner)
 static const struct channel_handlers handlers = {on_heard, on_lost};
 
 /* Returns whether there is any news from departure `first` on. */
-static bool news_pack(const struct cluster *cluster, uint32_t first, bool breach, struct bundle *bundle)
+static bool news_pack(const struct cluster *cluster, uint32_t first, bool breach, uint32_t told_failed,
+                      struct bundle *bundle)
 {
     uint32_t causes[LIMIT_RANKS];
     Ferry__Departures news = FERRY__DEPARTURES__INIT;
@@ -166,7 +168,9 @@ static bool news_pack(const struct cluster *cluster, uint32_t first, bool breach
     news.has_horizon = news.has_horizon_word = cluster->comm->horizon.word != 0;
     news.horizon = cluster->comm->horizon.last;
     news.horizon_word = cluster->comm->horizon.word;
-    if (!news.n_ranks && !news.has_breach)
+    news.has_failed = cluster->comm->horizon.failed_count != told_failed;
+    news.failed = (ProtobufCBinaryData){(cluster->comm->ranks + 7) / 8, cluster->comm->horizon.failed};
+    if (!news.n_ranks && !news.has_breach && !news.has_failed)
         return false;
     for (size_t at = 0; at < news.n_ranks; at++)
         causes[at] = cluster->gone[news.ranks[at]];
@@ -188,7 +192,7 @@ static void tie_open(struct ties *ties, uint32_t other, const Ferry__Greeting *g
     cluster->sites[other].ties++;
 
     struct bundle bundle = {0};
-    if (news_pack(cluster, 0, true, &bundle))
+    if (news_pack(cluster, 0, true, 0, &bundle))
         channel_send_bundle(tie->channel, &bundle);
     bundle_free(&bundle);
 }
@@ -224,11 +228,12 @@ static void news_spread(struct ties *ties)
 {
     const struct cluster *cluster = ties->cluster;
     struct bundle bundle = {0};
-    if (!cluster->severed && news_pack(cluster, ties->told, !ties->told_breach, &bundle))
+    if (!cluster->severed && news_pack(cluster, ties->told, !ties->told_breach, ties->told_failed, &bundle))
         ties_send(ties, &bundle);
     bundle_free(&bundle);
     ties->told = cluster->departure_count;
     ties->told_breach = cluster->breach;
+    ties->told_failed = cluster->comm->horizon.failed_count;
 }
 
 static void on_settle(int fd, short what, void *argument)

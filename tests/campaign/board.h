@@ -23,7 +23,6 @@ struct findings {
     atomic_int results;    /* that were reported as success, and checked */
     atomic_int poisonings; /* of the buffers of a failed operation */
     atomic_int unheard;    /* inits that had to be aborted, as the fault kept a rank from ever joining */
-    atomic_int stranded;   /* calls that had to be revoked, as they waited for another survivor */
     atomic_int shrinks, grows;
 };
 

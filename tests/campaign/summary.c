@@ -47,7 +47,7 @@ static const double *times_of(const struct outcome *outcome, enum fault fault, b
         return findings->aborts;
     if (daemon_stopped != (outcome->trouble == TROUBLE_STOP))
         return NULL;
-    return outcome->fault == fault && !findings->unheard && !findings->stranded ? findings->errors : NULL;
+    return outcome->fault == fault && !findings->unheard ? findings->errors : NULL;
 }
 
 /* Of the errors after one fault, or with FAULTS of all aborts. Returns whether most took over 1 s. */
@@ -86,12 +86,11 @@ static void checks_print(const struct outcome *outcomes, size_t count)
         total.shrinks += each->findings.shrinks;
         total.grows += each->findings.grows;
         total.unheard += each->findings.unheard;
-        total.stranded += each->findings.stranded;
     }
     fprintf(stderr,
             "Checked %d results, the buffers of %d failed operations, %d shrinks and %d grows.\n"
-            "Watchdogs aborted %d inits that a rank never joined, and revoked %d waits for a survivor.\n",
-            total.results, total.poisonings, total.shrinks, total.grows, total.unheard, total.stranded);
+            "Watchdogs aborted %d inits that a rank never joined.\n",
+            total.results, total.poisonings, total.shrinks, total.grows, total.unheard);
 }
 
 bool summary_print(const struct outcome *outcomes, size_t count)

@@ -1,7 +1,7 @@
 /*
- * A rank's second thread. On the victim of an abort, it aborts. Elsewhere it ends only the two waits that
- * docs/failures.md leaves to the application: an init that a rank never joined, and a transfer with
- * a survivor which gave up before it and is waiting to shrink. Any other wait must end by itself.
+ * A rank's second thread. On the victim of an abort, it aborts. Elsewhere it ends only the wait that
+ * docs/failures.md leaves to the application: an init that a rank never joined. Any other wait must end by
+ * itself.
  */
 #include "tests/campaign/actor.h"
 
@@ -53,29 +53,13 @@ static bool comm_is_forming(void)
     return forming;
 }
 
-/* Whether some rank is never going to make the call of this step. */
-static bool step_is_deserted(const struct actor *actor, int step)
+/* Whether this rank is in an init that some other has given up. */
+static bool init_is_deserted(const struct actor *actor)
 {
-    for (int rank = 0; rank < actor->rank->count; rank++) {
-        const struct seat *seat = &actor->board->seats[rank];
-        if (step == 0 ? seat->quit_step == 1 : seat->can_shrink && seat->quit_step && seat->quit_step <= step)
+    for (int rank = 0; rank < actor->rank->count && actor->step == 0 && actor->calling; rank++)
+        if (actor->board->seats[rank].quit_step == 1)
             return true;
-    }
     return false;
-}
-
-/* Returns whether it has ended the wait. */
-static bool wait_end(struct actor *actor, const struct step *step)
-{
-    if (step->kind == STEP_INIT && comm_is_forming()) {
-        actor->board->findings.unheard++;
-        all_abort(actor);
-    } else if (step->kind == STEP_OPERATE && step->circle == WORLD && step->test.collective >= EXCHANGE) {
-        actor->board->findings.stranded++;
-        actor->interrupted = actor->seat->leaving = true;
-        ncclCommRevoke(comm_of(actor, WORLD), NCCL_REVOKE_DEFAULT);
-    }
-    return actor->interrupted;
 }
 
 /* Returns whether the alarm rang. */
@@ -89,15 +73,15 @@ static bool alarm_await(struct actor *actor)
 static void *watchdog_run(void *argument)
 {
     struct actor *actor = argument;
-    int watched = -1;
 
-    for (double since = 0; !alarm_await(actor);) {
-        int step = actor->step;
-        if (step != watched || !actor->calling || !step_is_deserted(actor, step))
+    for (double since = clock_now(); !alarm_await(actor);) {
+        if (!init_is_deserted(actor)) {
             since = clock_now();
-        else if (clock_now() - since > PATIENCE_SECONDS && wait_end(actor, &actor->script->steps[step]))
+        } else if (clock_now() - since > PATIENCE_SECONDS && comm_is_forming()) {
+            actor->board->findings.unheard++;
+            all_abort(actor);
             return NULL;
-        watched = step;
+        }
     }
     if (actor->is_victim && actor->script->fault == FAULT_ABORT)
         all_abort(actor);
