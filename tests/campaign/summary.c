@@ -45,7 +45,9 @@ static const double *times_of(const struct outcome *outcome, enum fault fault, b
         return NULL;
     if (fault == FAULTS)
         return findings->aborts;
-    if (daemon_stopped != (outcome->trouble == TROUBLE_STOP))
+    /* Ranks that have not met yet can hear of each other only from the daemon. */
+    if (daemon_stopped != (outcome->trouble == TROUBLE_STOP) ||
+        (daemon_stopped && findings->phase == PHASE_INIT))
         return NULL;
     return outcome->fault == fault && !findings->unheard ? findings->errors : NULL;
 }
