@@ -138,14 +138,20 @@ static void arena_body(struct rank *rank)
 
 TEST_EVERYWHERE(lives, a_signal_waits_for_a_late_arena, 2, arena_body)
 
+struct loss {
+    enum failure_cause cause;
+    enum memory_kind kind;
+};
+
 /* Rank 0 puts without end, until the last rank goes in the way that the argument says. */
 static void loss_body(struct rank *rank)
 {
-    enum failure_cause cause = *(const enum failure_cause *)rank->argument;
+    const struct loss *loss = rank->argument;
+    enum failure_cause cause = loss->cause;
     int victim = rank->count - 1;
     struct party *party = party_open(rank);
     struct area area;
-    area_make(&area, MEMORY_HOST, 4ul * MIB, 1);
+    area_make(&area, loss->kind, 4ul * MIB, 1);
     area_add(party, &area, KEY_DATA);
     if (rank->index == 0)
         bytes_fill(area.bytes, area.size, 5);
@@ -177,18 +183,25 @@ static void loss_body(struct rank *rank)
 
 Test(lives, nothing_is_written_after_an_abort)
 {
-    enum failure_cause cause = FAILURE_PEER_ABORTED;
-    run_local(2, loss_body, &cause);
-    run_tcp(2, loss_body, &cause);
-    run_striped(4, loss_body, &cause);
+    struct loss loss = {FAILURE_PEER_ABORTED, MEMORY_HOST};
+    run_local(2, loss_body, &loss);
+    run_tcp(2, loss_body, &loss);
+    run_striped(4, loss_body, &loss);
+}
+
+Test(lives, nor_through_the_bounce_buffers)
+{
+    struct loss loss = {FAILURE_PEER_ABORTED, MEMORY_SERVED};
+    run_local(2, loss_body, &loss);
+    run_tcp(2, loss_body, &loss);
 }
 
 Test(lives, a_put_to_a_dead_rank_fails)
 {
-    enum failure_cause cause = FAILURE_PEER_DIED;
-    run_local(2, loss_body, &cause);
-    run_tcp(4, loss_body, &cause);
-    run_striped(2, loss_body, &cause);
+    struct loss loss = {FAILURE_PEER_DIED, MEMORY_HOST};
+    run_local(2, loss_body, &loss);
+    run_tcp(4, loss_body, &loss);
+    run_striped(2, loss_body, &loss);
 }
 
 static void restart_local_body(struct rank *rank)
