@@ -119,7 +119,7 @@ static void silence_hear(struct rank *rank)
 {
     CHECK(!setenv("FERRY_PEER_TIMEOUT", "6", 1));
     CHECK(rank->index != 0 || freopen(sandbox_path("stderr").text, "w", stderr));
-    setbuf(stderr, NULL);
+    CHECK(!setvbuf(stderr, NULL, _IONBF, 0));
     struct context world = context_open(rank), child = context_split(&world, 0, 0);
 
     daemon_announce(rank);
