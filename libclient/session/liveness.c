@@ -320,15 +320,37 @@ void member_finish(struct member *member)
     __atomic_store_n(&member->status->left, 1 + FAILURE_NONE, __ATOMIC_RELEASE);
 }
 
-bool member_neighbours_finished(const struct member *member)
+static uint64_t neighbour_process(const struct member *member, uint32_t local_rank)
+{
+    return member->peers[member->neighbours[local_rank].rank].process;
+}
+
+static bool neighbour_has_finished(const struct member *member, uint32_t local_rank)
 {
     enum failure_cause cause;
-    bool finished = true;
+    return neighbour_has_failed(&member->neighbours[local_rank]) ||
+           neighbour_is_gone(member, local_rank, &cause);
+}
+
+/* One thread may finalize a process's ranks in turn, and so reach the second only once the first returns. */
+static bool process_has_finished_rank(const struct member *member, uint64_t process)
+{
+    for (uint32_t at = 0; at < member->local_ranks; at++)
+        if (neighbour_process(member, at) == process && neighbour_has_finished(member, at))
+            return true;
+    return false;
+}
+
+bool member_neighbours_finished(const struct member *member)
+{
+    bool finished = true, has_co_rank = false;
     pthread_mutex_lock(&session.lock);
+    for (uint32_t at = 0; at < member->local_ranks; at++)
+        has_co_rank |= at != member->local_rank && neighbour_process(member, at) == session.process;
     for (uint32_t at = 0; at < member->local_ranks && finished; at++) {
-        const struct neighbour *neighbour = &member->neighbours[at];
-        finished = member->peers[neighbour->rank].process == session.process ||
-                   neighbour_has_failed(neighbour) || neighbour_is_gone(member, at, &cause);
+        uint64_t process = neighbour_process(member, at);
+        finished = process == session.process || (has_co_rank ? process_has_finished_rank(member, process)
+                                                              : neighbour_has_finished(member, at));
     }
     pthread_mutex_unlock(&session.lock);
     return finished;

@@ -89,3 +89,25 @@ Test(finalize, does_not_wait_for_ranks_of_the_same_process)
 {
     nodes_run(1, 1, one_thread_check);
 }
+
+static void two_ranks_each_check(struct rank *rank)
+{
+    ncclUniqueId id = context_share_id(rank);
+    ncclComm_t comms[2];
+
+    CHECK_NCCL(ncclGroupStart());
+    for (int index = 0; index < 2; index++) {
+        context_choose_device(2 * rank->index + index);
+        CHECK_NCCL(ncclCommInitRank(&comms[index], 4, id, 2 * rank->index + index));
+    }
+    CHECK_NCCL(ncclGroupEnd());
+    for (int index = 0; index < 2; index++) {
+        CHECK_NCCL(ncclCommFinalize(comms[index]));
+        CHECK_NCCL(ncclCommDestroy(comms[index]));
+    }
+}
+
+Test(finalize, lets_each_process_end_its_ranks_in_turn)
+{
+    nodes_run(1, 2, two_ranks_each_check);
+}
