@@ -52,6 +52,7 @@ const char *failure_deed(unsigned cause)
         [FAILURE_UNREACHABLE] = "cannot be reached: the link to its node failed, or its daemon ended",
         [FAILURE_DAEMON_LOST] = "lost its daemon, and with it the network",
         [FAILURE_DESCRIPTOR] = "asked for a one-sided operation on a rank, key or range that does not exist",
+        [FAILURE_SKIPPED] = "skipped its operations in a group, after one on another communicator failed",
         [FAILURE_UNSERVED] = "could not copy or add for a one-sided operation on its memory",
     };
     return NAME_IN(deeds, cause);

@@ -49,6 +49,7 @@ enum failure_cause {
     FAILURE_UNREACHABLE, /* the link to the rank's node failed */
     FAILURE_DAEMON_LOST, /* the rank's daemon ended, and with it the rank's queues */
     FAILURE_DESCRIPTOR,  /* the rank wrote a bad descriptor */
+    FAILURE_SKIPPED,     /* the rank left out part of a group, since another communicator had failed */
     FAILURE_UNSERVED,    /* the rank could not copy or add for a one-sided operation on its memory */
 };
 

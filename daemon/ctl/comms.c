@@ -93,6 +93,7 @@ static json_t *error_describe(const Ferry__CommReport *comm, uint64_t word)
         [FAILURE_UNREACHABLE] = "cannot be reached",
         [FAILURE_DAEMON_LOST] = "lost its daemon",
         [FAILURE_DESCRIPTOR] = "wrote a bad descriptor",
+        [FAILURE_SKIPPED] = "skipped part of a failed group",
         [FAILURE_UNSERVED] = "could not serve a one-sided operation",
     };
     if (!word)

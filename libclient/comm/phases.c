@@ -155,6 +155,29 @@ static int call_compare(const void *left, const void *right)
     return (a_position > b_position) - (a_position < b_position);
 }
 
+static struct ncclComm *call_comm(const struct phased_call *call)
+{
+    return call->entry ? call->order->comm : call->one_sided->comm;
+}
+
+/*
+ * Once a communicator has failed, the calls from `first` on would run on incomplete data. Peers whose group
+ * is cut elsewhere may be waiting in them already, so the communicators of those calls fail too.
+ */
+static void calls_skip(const struct phasing *phasing, size_t first)
+{
+    bool failed = false;
+
+    for (size_t at = 0; at < first; at++)
+        failed |= __atomic_load_n(&call_comm(&phasing->calls[at])->status->error, __ATOMIC_ACQUIRE) != 0;
+    for (size_t at = first; at < phasing->count && failed; at++) {
+        const struct ncclComm *comm = call_comm(&phasing->calls[at]);
+        __atomic_compare_exchange_n(&comm->status->error, &(uint64_t){0},
+                                    FAILURE_WORD(FAILURE_SKIPPED, comm->rank), false, __ATOMIC_RELEASE,
+                                    __ATOMIC_RELAXED);
+    }
+}
+
 /* Gives an order all the streams that the group uses on its device, which is what orders the phases there. */
 static bool streams_join(const struct phasing *phasing, struct order *order)
 {
@@ -163,7 +186,7 @@ static bool streams_join(const struct phasing *phasing, struct order *order)
 
     for (const struct phased_call *call = phasing->calls; streams && call < phasing->calls + phasing->count;
          call++)
-        if ((call->entry ? call->order->comm : call->one_sided->comm)->device == order->comm->device)
+        if (call_comm(call)->device == order->comm->device)
             batch_add_stream(&batch, streams, call->entry ? call->entry->stream : call->one_sided->stream);
     order->other_streams = streams;
     order->other_stream_count = batch.stream_count;
@@ -188,7 +211,11 @@ static ncclResult_t phases_run_in_turn(const struct phasing *phasing, struct gro
             phase.orders[phase.order_count - 1].count++;
         }
         if (at + 1 == phasing->count || call[1].slot->phase != call->slot->phase) {
-            TRY(calls_run(&phase));
+            ncclResult_t result = calls_run(&phase);
+            if (result != ncclSuccess) {
+                calls_skip(phasing, at + 1);
+                return result;
+            }
             phase.order_count = phase.one_sided_count = 0;
         }
     }

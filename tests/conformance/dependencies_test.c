@@ -214,6 +214,45 @@ Test(dependencies, that_form_a_cycle_are_refused)
     processes_run(2, cycles_check);
 }
 
+/* Only the root's calls depend on each other, so rank 1 is already in the broadcast when the sum fails. */
+static void failed_first_check(struct rank *rank)
+{
+    struct context all = context_open(rank), pair = context_split(&all, rank->index / 2, rank->index);
+    uint32_t words[3] = {0};
+    ncclResult_t state;
+
+    rank_barrier(rank);
+    if (rank->index == 2) {
+        CHECK_NCCL(ncclCommDestroy(all.comm));
+        all.comm = NULL;
+    } else {
+        CHECK_NCCL(ncclGroupStart());
+        CHECK_NCCL(ncclReduce(words, words + 1, 1, ncclUint32, ncclSum, 0, all.comm, NULL));
+        CHECK_NCCL(ncclBroadcast(words + 1, words + 2, 1, ncclUint32, 0, pair.comm, NULL));
+        rank_barrier(rank);
+        CHECK_REFUSED(ncclGroupEnd(), ncclRemoteError, "rank ");
+        CHECK_NCCL(ncclCommGetAsyncError(pair.comm, &state));
+        CHECK_REFUSED(state, ncclRemoteError, "skipped");
+    }
+    if (rank->index == 2)
+        rank_barrier(rank);
+    rank_barrier(rank);
+    CHECK_NCCL(ncclCommAbort(pair.comm));
+    CHECK_NCCL(ncclCommAbort(all.comm));
+    pair.comm = all.comm = NULL;
+    context_close(&pair);
+    context_close(&all);
+}
+
+Test(dependencies, on_a_failed_call_fail_the_peers_that_wait)
+{
+    if (on_gpu())
+        cr_skip_test("on a GPU all calls are enqueued before any fails");
+    for (int nodes = 1; nodes <= 3; nodes += 2)
+        job_finish(job_start(&(struct job_options){
+            .ranks = 3, .body = failed_first_check, .seconds = JOB_SECONDS, .nodes = nodes}));
+}
+
 /* Rank 0's calls on both communicators come before any of rank 1's, and only rank 0's depend on each other.
  */
 static void one_thread_check(struct rank *rank)
