@@ -5,8 +5,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "daemon/listener.h"
 #include "daemon/peers/proof.h"
+#include "daemon/peers/wire.h"
 #include "daemon/rendezvous.h"
+#include "daemon/timeout.h"
 
 /* After this node's last rank has left, another node that is changing hubs may still call to learn of that.
  */
@@ -29,8 +32,7 @@ void id_free(struct comm *comm)
 {
     maker_detach(comm);
     id_keep_door(comm, NULL);
-    if (comm->id_state.timer)
-        event_free(comm->id_state.timer);
+    timeout_free(comm->id_state.timer);
 }
 
 /* A daemon that started after the id was made knows the maker only from the id. */
@@ -39,12 +41,17 @@ static bool maker_is_gone(const struct id_state *id)
     return !id->maker && (id->exited || (id->started && process_started(id->pid) != id->started));
 }
 
-static void on_timeout(int fd, short what, void *argument)
+static void on_timeout(void *argument)
 {
-    (void)fd, (void)what;
     struct comm *comm = argument;
     const struct id_state *id = &comm->id_state;
-    if (comm->meeting && maker_is_gone(id))
+    if (comm->meeting && id->other_version_called)
+        rendezvous_fail(
+            comm, FERRY__REFUSAL__KIND__USAGE,
+            must_format("a daemon that speaks version %u of the network protocol tried to join, and host %s "
+                        "speaks version %d; use one release of Ferry on all nodes of a job",
+                        id->other_version, node.host, PEER_VERSION));
+    else if (comm->meeting && maker_is_gone(id))
         rendezvous_fail(comm, FERRY__REFUSAL__KIND__REMOTE,
                         must_format("the process that made the unique id (host %s, pid %d) has ended, and no "
                                     "rank has joined for %g s (FERRY_CONNECT_TIMEOUT)",
@@ -58,8 +65,8 @@ static void on_timeout(int fd, short what, void *argument)
 static void timer_arm(struct comm *comm, int milliseconds)
 {
     if (!comm->id_state.timer)
-        comm->id_state.timer = must_event(-1, 0, on_timeout, comm);
-    event_arm(comm->id_state.timer, milliseconds);
+        comm->id_state.timer = timeout_new(on_timeout, comm);
+    timeout_start(comm->id_state.timer, milliseconds);
 }
 
 /* The root of a communicator that has failed goes on listening, to tell late ranks why. */
@@ -74,7 +81,7 @@ void id_review(struct comm *comm)
             timer_arm(comm, LATE_CALL_MS);
     } else if (comm->formed || (comm->failure && nobody_is_late)) {
         id_keep_door(comm, NULL);
-    } else if (comm->is_root && !id->maker) {
+    } else if (comm->is_root && (!id->maker || id->other_version_called)) {
         timer_arm(comm, id->timeout_ms);
     }
 }
@@ -83,6 +90,15 @@ void id_withdraw(struct comm *comm)
 {
     comm->id_state.withdrawn = true;
     rendezvous_fail(comm, FERRY__REFUSAL__KIND__USAGE, must_format("%s", id_is_spent));
+}
+
+void id_note_other_version(struct comm *comm, uint32_t version)
+{
+    if (comm->id_state.other_version_called)
+        return;
+    comm->id_state.other_version_called = true;
+    comm->id_state.other_version = version;
+    id_review(comm);
 }
 
 void id_note_join(struct comm *comm, const Ferry__Join *join)
@@ -154,6 +170,8 @@ void ids_forget(struct client *client)
     for (struct comm *comm; (comm = LIST_FIRST(&client->ids));) {
         maker_detach(comm);
         comm->id_state.exited = client->exiting;
+        if (client->exiting && !comm->failure)
+            listener_stay(comm->id_state.timeout_ms);
         if (client->exiting || comm->failure)
             id_review(comm);
         else

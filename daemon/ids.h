@@ -15,8 +15,10 @@ struct id_state {
     bool withdrawn; /* no rank is going to use it */
     uint32_t joins; /* on this node, refused ones too */
     int timeout_ms; /* FERRY_CONNECT_TIMEOUT */
+    bool other_version_called;
+    uint32_t other_version;
     struct door *door;
-    struct event *timer;
+    struct timeout *timer;
 };
 
 const char *ids_serve_invite(struct client *client, const Ferry__Invite *invite);
@@ -35,5 +37,9 @@ void id_review(struct comm *comm);
 
 /* The id was passed to ncclCommInitRankScalable, whose ranks have met under another. */
 void id_withdraw(struct comm *comm);
+
+/* A daemon that speaks another version has called to bring ranks. It cannot prove that, so this only limits
+ * how long the ranks may take. */
+void id_note_other_version(struct comm *comm, uint32_t version);
 
 void id_free(struct comm *comm);

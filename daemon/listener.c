@@ -2,12 +2,14 @@
 #include "daemon/listener.h"
 
 #include <errno.h>
+#include <sys/param.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include "daemon/client.h"
 #include "daemon/runtime_files.h"
 #include "ipc/log.h"
+#include "ipc/monotonic.h"
 
 enum {
     IDLE_MS = 10000,
@@ -18,6 +20,7 @@ enum {
 
 static struct event *accepting, *resuming, *idle;
 static size_t holds;
+static int64_t stay_until;
 static bool retiring, has_served;
 
 static void on_idle(int fd, short what, void *argument)
@@ -52,7 +55,7 @@ void listener_note_clients(bool any)
     else if (retiring && (has_served || node.system))
         event_base_loopbreak(node.events);
     else
-        event_arm(idle, retiring ? FIRST_CLIENT_MS : IDLE_MS);
+        event_arm(idle, retiring ? FIRST_CLIENT_MS : (int)MAX(IDLE_MS, stay_until - monotonic_ms()));
 }
 
 void listener_retire(void)
@@ -67,6 +70,11 @@ void listener_hold(bool held)
 {
     holds = held ? holds + 1 : holds - 1;
     listener_note_clients(!LIST_EMPTY(&clients));
+}
+
+void listener_stay(int milliseconds)
+{
+    stay_until = MAX(stay_until, monotonic_ms() + milliseconds);
 }
 
 static void socket_adopt(int socket)

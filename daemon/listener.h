@@ -17,3 +17,6 @@ void listener_note_clients(bool any);
 
 /* Counts, up or down, the other reasons to stay. */
 void listener_hold(bool held);
+
+/* Called as a client goes: idleness does not end the daemon within this time. A signal or a clean-up does. */
+void listener_stay(int milliseconds);

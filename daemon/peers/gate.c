@@ -44,6 +44,13 @@ const uint8_t *gate_ask(const Ferry__Greeting *greeting, int *patience_ms, Ferry
     return forming ? comm->secret : comm->key;
 }
 
+void gate_note_other_version(const Ferry__Greeting *greeting)
+{
+    struct comm *comm = comm_meant(greeting, &(Ferry__Challenge__Rebuff){0});
+    if (comm && greeting->purpose == FERRY__GREETING__PURPOSE__MEET)
+        id_note_other_version(comm, greeting->version);
+}
+
 void gate_admit(const Ferry__Greeting *greeting, int socket)
 {
     struct comm *comm = comm_meant(greeting, &(Ferry__Challenge__Rebuff){0});

@@ -374,6 +374,8 @@ static void stranger_challenge(struct handshake *stranger)
         stage_enter(stranger, STAGE_PARKED, 0, PARK_MS);
         return;
     }
+    if (stranger->greeting->version != PEER_VERSION)
+        gate_note_other_version(stranger->greeting);
     secret_draw(nonce);
     challenge.nonce = (ProtobufCBinaryData){sizeof nonce, nonce};
     message_send(stranger, &challenge.base);

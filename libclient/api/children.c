@@ -278,6 +278,34 @@ static ncclResult_t grow_run(struct setup_call *call)
     return birth_run(call);
 }
 
+static ncclUniqueId grow_take_id(struct ncclComm *parent, const ncclUniqueId *given)
+{
+    pthread_mutex_lock(&parent->lock);
+    ncclUniqueId id = given ? *given : parent->lineage.invitation;
+    parent->lineage.invitation = (ncclUniqueId){0};
+    pthread_mutex_unlock(&parent->lock);
+    return id;
+}
+
+/* For a parent that has failed before the call. The application never sees the child. */
+static ncclResult_t grow_refuse(struct ncclComm *parent, int ranks, const ncclUniqueId *id,
+                                ncclResult_t failure)
+{
+    struct comm_config config;
+    struct birth *birth;
+    ncclComm_t unseen;
+
+    config_inherit(&parent->config, &config);
+    config.blocking = true;
+    TRY(birth_new(NULL, &config, &unseen, &birth));
+    birth->id = grow_take_id(parent, id);
+    birth->child->device = parent->device;
+    birth->child->rank = parent->rank;
+    birth->child->ranks = ranks;
+    birth->call.finish(&birth->call, grow_abandon(birth, failure));
+    return failure;
+}
+
 static ncclResult_t grow_add(struct ncclComm *parent, int ranks, const ncclUniqueId *id, int rank,
                              ncclComm_t *handle, const struct comm_config *config)
 {
@@ -288,13 +316,12 @@ static ncclResult_t grow_add(struct ncclComm *parent, int ranks, const ncclUniqu
     if (ranks <= parent->ranks)
         return error_set(ncclInvalidArgument, "ncclCommGrow: nRanks is %d, and comm already has %d", ranks,
                          parent->ranks);
-    TRY(comm_state(parent));
+    ncclResult_t state = comm_state(parent);
+    if (state != ncclSuccess)
+        return state == ncclInProgress ? state : grow_refuse(parent, ranks, id, state);
     TRY(birth_new(parent, config, handle, &birth));
 
-    pthread_mutex_lock(&parent->lock);
-    birth->id = id ? *id : parent->lineage.invitation;
-    parent->lineage.invitation = (ncclUniqueId){0};
-    pthread_mutex_unlock(&parent->lock);
+    birth->id = grow_take_id(parent, id);
     birth->child->rank = parent->rank;
     birth->child->ranks = ranks;
     birth->kin.conferred = true;

@@ -98,6 +98,26 @@ Test(strangers, are_dropped_and_counted_and_disturb_no_job)
     job_run_on(2, 2, intrude, NULL);
 }
 
+static void call_with_other_version(struct rank *rank)
+{
+    struct member *member = NULL;
+    struct puppet puppet;
+    setenv("FERRY_CONNECT_TIMEOUT", "0.5", 1);
+    ncclUniqueId id = id_share(rank);
+    struct unique_id fields = id_fields(&id);
+    puppet_connect(&puppet, &fields, FERRY__GREETING__PURPOSE__MEET);
+    puppet.greeting.version = puppet.greeting.oldest = 99;
+    CHECK_EQ(puppet_greet(&puppet), FERRY__CHALLENGE__REBUFF__VERSION);
+    close(puppet.socket);
+    CHECK_FAILS(join_try(&id, 0, 2, &member), ncclInvalidUsage, "version 99 of the network protocol");
+    member_free(member, false);
+}
+
+Test(strangers, of_another_version_limit_the_wait_of_the_ranks_at_the_root)
+{
+    job_run_on(1, 1, call_with_other_version, NULL);
+}
+
 /* Node 0's daemon has room for 32 strangers. */
 static void crowd(struct rank *rank)
 {

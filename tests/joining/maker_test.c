@@ -92,6 +92,47 @@ Test(maker, that_has_exited_limits_the_wait_for_a_missing_rank)
     job_run_on(2, 2, desert, NULL);
 }
 
+/* The root's daemon is stopped for longer than the timeout while it waits for rank 1. */
+static void suspend(struct rank *rank)
+{
+    ncclComm_t comm;
+    setenv("FERRY_CONNECT_TIMEOUT", "3", 1);
+    ncclUniqueId id = id_left_behind(rank, 0);
+    if (rank->index == 1) {
+        CHECK_EVENTUALLY(ranks_joining() == 1, SOON);
+        pid_t daemon = ferryctl_daemon_pid();
+        CHECK(!kill(daemon, SIGSTOP));
+        sleep(4);
+        CHECK(!kill(daemon, SIGCONT));
+        usleep(100000);
+    }
+    CHECK_NCCL(ncclCommInitRank(&comm, 2, id, rank->index));
+    comm_finish(comm);
+}
+
+Test(maker, that_has_exited_does_not_count_time_spent_suspended)
+{
+    job_run_on(1, 2, suspend, NULL);
+}
+
+/* Rank 0 stands for a launcher's node, whose daemon has no client and would be idle after 10 s. */
+static void start_slowly(struct rank *rank)
+{
+    ncclComm_t comm;
+    ncclUniqueId id = id_left_behind(rank, 0);
+    if (rank->index == 1) {
+        sleep(11);
+        CHECK_NCCL(ncclCommInitRank(&comm, 1, id, 0));
+        CHECK_NCCL(ncclCommDestroy(comm));
+    }
+    rank_barrier(rank);
+}
+
+Test(maker, that_has_exited_keeps_an_idle_daemon_for_slow_ranks)
+{
+    job_run_on(2, 2, start_slowly, NULL);
+}
+
 /* Rank 2 finds no daemon on the maker's node, and rank 1 then starts one that never saw the maker. */
 static void die_with_daemon(struct rank *rank)
 {
@@ -142,7 +183,7 @@ Test(maker, of_any_id_of_a_scalable_init_is_watched)
 }
 
 /* Rank 1 is a member that dies in place of its part in a grow, and rank 2 is the newcomer. */
-static void die_in_grow(struct rank *rank)
+static void grow_after_death(struct rank *rank, bool parent_has_failed)
 {
     ncclUniqueId id = id_from(rank, 0);
     ncclComm_t parent = NULL, child;
@@ -156,11 +197,28 @@ static void die_in_grow(struct rank *rank)
         job_kill(rank->job, 1);
     }
     job_post(rank->job, 0);
+    if (parent && parent_has_failed)
+        CHECK_EQ(ncclAllReduce(&(int){0}, &(int){0}, 1, ncclInt, ncclSum, parent, NULL), ncclRemoteError);
     CHECK_REFUSED(ncclCommGrow(parent, 3, &id, parent ? -1 : 2, &child, NULL), ncclRemoteError,
                   parent ? "rank 1" : "rank 0");
     job_post(rank->job, 1);
     job_await(rank->job, 1, 2);
     CHECK_NCCL(ncclCommAbort(parent));
+}
+
+static void die_in_grow(struct rank *rank)
+{
+    grow_after_death(rank, false);
+}
+
+static void die_before_grow(struct rank *rank)
+{
+    grow_after_death(rank, true);
+}
+
+Test(maker, whose_grow_is_refused_at_once_tells_the_newcomers)
+{
+    job_run_on(3, 3, die_before_grow, NULL);
 }
 
 Test(maker, whose_grow_fails_tells_the_newcomers)
