@@ -4,7 +4,6 @@
 
 #include "libclient/comm/report.h"
 #include "libclient/error.h"
-#include "libclient/session/exchange.h"
 
 #define OBJECTION_MAGIC 0x9d3c6f1b7a52e481ull
 

@@ -13,7 +13,6 @@
 #include "ipc/log.h"
 #include "ipc/monotonic.h"
 #include "libclient/error.h"
-#include "libclient/session/exchange.h"
 #include "libclient/session/network.h"
 #include "libclient/session/session.h"
 

@@ -141,6 +141,7 @@ struct status_page *member_take_status(struct member *member);
 
 const struct member_peer *member_peer(const struct member *member, int rank);
 int member_nodes(const struct member *member);
+bool member_has_exchanged(const struct member *member);
 
 /* The communicator's id as ferryctl prints it: 16 hex digits, the same on all ranks, and no secret. */
 const char *member_comm_id(const struct member *member);
