@@ -34,7 +34,7 @@ bool command_run(const char *format, ...)
         abort();
     command_output[fread(command_output, 1, sizeof command_output - 1, output)] = '\0';
     int status = pclose(output);
-    if (WIFEXITED(status) && WEXITSTATUS(status) == NOT_FOUND)
-        cr_skip_test("%s", command_output);
+    cr_assert(!WIFEXITED(status) || WEXITSTATUS(status) != NOT_FOUND, "a program is missing: %s",
+              command_output);
     return status == 0;
 }

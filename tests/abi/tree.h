@@ -6,7 +6,7 @@
 /* Makes the top of the tree the working directory. */
 void tree_enter(void);
 
-/* Runs a shell command, and skips the test if its program is not installed. Returns whether it succeeded. */
+/* Runs a shell command, and fails the test if its program is not installed. Returns whether it succeeded. */
 __attribute__((format(printf, 1, 2))) bool command_run(const char *format, ...);
 
 /* What the last command wrote to stdout and stderr. */
