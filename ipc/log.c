@@ -218,3 +218,12 @@ void log_version(void)
     if (!file_write(&line))
         line_write(&line, STDOUT_FILENO);
 }
+
+void log_reserve_streams(void)
+{
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++) {
+        int filler = fcntl(fd, F_GETFD) < 0 ? open("/", O_PATH | O_CLOEXEC) : -1;
+        if (filler > STDERR_FILENO)
+            close(filler);
+    }
+}

@@ -30,3 +30,9 @@ void log_divert(void (*sink)(bool warning, const char *text));
 
 /* Names the release, from NCCL_DEBUG=VERSION up. The first settings_check() calls it. */
 void log_version(void);
+
+/*
+ * Takes the numbers of the standard streams that the program has closed, so that no message lands in a socket
+ * or memfd that is opened next. Reading or writing them still fails.
+ */
+void log_reserve_streams(void);

@@ -9,6 +9,8 @@
 #include <sys/random.h>
 #include <unistd.h>
 
+#include "ipc/log.h"
+
 /* The runtimes carve smaller allocations out of shared pages, all of which an IPC handle would expose. */
 enum { LEGACY_GRANULARITY = 2 << 20 };
 
@@ -64,6 +66,7 @@ static bool file_map(int fd, size_t size, char **base)
 bool segment_new_file(const char *name, size_t size, struct segment *segment)
 {
     char *base = NULL;
+    log_reserve_streams();
     int fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (fd < 0)
         return fault_from_errno("memfd_create");

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "ipc/fork.h"
+#include "ipc/log.h"
 #include "ipc/monotonic.h"
 #include "libclient/error.h"
 #include "libclient/runtime/exit.h"
@@ -52,6 +53,7 @@ void session_prepare(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, fork_handler_install);
+    log_reserve_streams();
 }
 
 void session_ring(void)

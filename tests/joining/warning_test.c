@@ -1,6 +1,8 @@
 /* What a call that forms a communicator prints after 10 s. Each test makes many calls wait at once. */
 #include "tests/joining/joining.h"
 
+#include <errno.h>
+
 TestSuite(warning, .init = host_choose, .timeout = TEST_SECONDS);
 
 static ncclComm_t init_start(int ranks, ncclUniqueId id, int rank)
@@ -80,6 +82,34 @@ Test(warning, names_the_missing_ranks_on_every_node_once)
 {
     job_finish(job_start(
         &(struct job_options){.ranks = 4, .body = wait_for_rank_2, .node_of = (const int[]){0, 1, 1, 2}}));
+}
+
+/* With no secret, rank 0 prints a warning during its init. Rank 1's first descriptor is that of a buffer. */
+static void warn_without_stderr(struct rank *rank)
+{
+    char address[32];
+    ncclComm_t comm;
+    ncclUniqueId id;
+    void *buffer;
+    snprintf(address, sizeof address, "127.0.0.1:%d", port_pick());
+    rank_broadcast(rank, 0, address, sizeof address);
+    setenv("NCCL_COMM_ID", address, 1);
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        close(fd);
+    if (rank->index == 1)
+        CHECK_NCCL(ncclMemAlloc(&buffer, 4096));
+    CHECK_NCCL(ncclGetUniqueId(&id));
+    CHECK_NCCL(ncclCommInitRank(&comm, 2, id, rank->index));
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        CHECK(write(fd, "", 1) < 0 && errno == EBADF);
+    comm_finish(comm);
+    if (rank->index == 1)
+        CHECK_NCCL(ncclMemFree(buffer));
+}
+
+Test(warning, to_a_closed_stream_reaches_no_descriptor_of_the_library)
+{
+    job_run_on(1, 2, warn_without_stderr, NULL);
 }
 
 /* Rank 1 makes four calls that no other rank makes. The daemon of rank 3 is stopped. */
