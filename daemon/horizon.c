@@ -1,6 +1,8 @@
 /* Ends the waits of operations that can no longer complete. */
 #include "daemon/horizon.h"
 
+#include <string.h>
+
 #include "daemon/comm.h"
 #include "daemon/peers/cluster.h"
 #include "daemon/peers/streams.h"
@@ -104,6 +106,8 @@ static void member_inspect(const struct member *member, int64_t now)
     struct comm *comm = member->comm;
     uint64_t word = error_to_spread(member);
 
+    if (comm->horizon.failed_count)
+        memcpy(STATUS_FAILED_RANKS(member->status), comm->horizon.failed, sizeof comm->horizon.failed);
     if (horizon_word_is_valid(word, comm->ranks)) {
         horizon_lower(comm, status_last_finished(member->status), word);
         horizon_note_failed(comm, peers_rank(member));

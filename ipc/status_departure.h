@@ -31,7 +31,8 @@ static inline uint64_t status_last_finished(const struct status_page *page)
  * to that one, as a status page holds it. */
 static inline bool status_waits_for_peer(const struct status_page *page, uint32_t ms, uint32_t *rank)
 {
-    uint64_t word = __atomic_load_n(&page->waits[WAIT_OTHER], __ATOMIC_ACQUIRE);
+    uint64_t failed_wait = __atomic_load_n(&page->failed_wait, __ATOMIC_ACQUIRE);
+    uint64_t word = failed_wait ? failed_wait : __atomic_load_n(&page->waits[WAIT_OTHER], __ATOMIC_ACQUIRE);
     uint8_t kind = WAIT_KIND(word);
 
     *rank = WAIT_RANK(word);

@@ -91,11 +91,12 @@ struct status_page {
     uint64_t reserved1[4];
 
     /* Written by the rank's executor. */
-    uint64_t completed; /* of `enqueued` */
-    uint64_t replayed;  /* operations completed from graphs */
-    uint64_t zero_copy; /* operations in which peers read a buffer of this rank in place */
-    uint64_t held;      /* a kernel of the application's has found a failure, and waits for `error_seen` */
-    uint64_t reserved2[4];
+    uint64_t completed;   /* of `enqueued` */
+    uint64_t replayed;    /* operations completed from graphs */
+    uint64_t zero_copy;   /* operations in which peers read a buffer of this rank in place */
+    uint64_t held;        /* a kernel of the application's has found a failure, and waits for `error_seen` */
+    uint64_t failed_wait; /* as WAIT_OTHER, for a rank that has failed: no other wait may hide that one */
+    uint64_t reserved2[3];
 
     /* Written by the executor once a wait has gone on for long; `waiting.kind` is 0 again when it ends. */
     struct signature waiting;
@@ -123,7 +124,8 @@ struct status_page {
      * wait fails if it needs such a rank.
      */
     uint64_t departed;
-    uint64_t reserved5[6];
+    uint64_t failed; /* written by the monitor thread: the same for ranks that have an error, and may stay */
+    uint64_t reserved5[5];
     uint8_t departures[64]; /* enum failure_cause; FAILURE_NONE for a rank that destroyed its communicator */
 };
 
@@ -133,6 +135,10 @@ struct status_page {
  */
 #define STATUS_REMOTE_DEPARTURES(status) ((uint64_t *)(status) + STATUS_PAGE_BYTES / 16)
 #define STATUS_MAX_RANKS (STATUS_PAGE_BYTES / 2 * 4)
+
+/* The daemon writes these too: a bit for each rank of the communicator that has failed. */
+#define STATUS_FAILED_OFFSET 512
+#define STATUS_FAILED_RANKS(status) ((uint8_t *)(status) + STATUS_FAILED_OFFSET)
 
 enum remote_departure { REMOTE_PRESENT, REMOTE_ABORTED, REMOTE_DIED, REMOTE_LEFT };
 

@@ -11,7 +11,9 @@
 
 enum { STATUS_REMARK_OFFSET = STATUS_PAGE_BYTES / 2 - LIMIT_REASON_BYTES };
 
-static_assert(sizeof(struct status_page) <= STATUS_REMARK_OFFSET, "the remark follows the page's fields");
+static_assert(sizeof(struct status_page) <= STATUS_FAILED_OFFSET &&
+                  STATUS_FAILED_OFFSET + LIMIT_RANKS / 8 <= STATUS_REMARK_OFFSET,
+              "the remark follows the page's fields and the failed ranks");
 
 /* The first one stays. Its first byte is stored last, so a reader gets all of it or nothing. */
 static inline void status_remark_write(struct status_page *page, const char *text)

@@ -18,6 +18,15 @@ PORTABLE void signature_store(volatile struct signature *to, const struct signat
     to->kind = from->kind;
 }
 
+/* `rank` is as a status page holds it. */
+PORTABLE bool status_rank_has_failed(const volatile struct status_page *status, uint32_t rank)
+{
+    const volatile uint8_t *bits = STATUS_FAILED_RANKS(status);
+    uint32_t index = rank & ~RANK_OF_JOB;
+
+    return rank & RANK_OF_JOB ? (bits[index / 8] >> index % 8 & 1) != 0 : (status->failed >> index & 1) != 0;
+}
+
 /* `what` is a WAIT_WHAT(), and `now` is on the clock of the page's `clock_khz`. */
 PORTABLE void vigil_show(struct vigil *vigil, volatile struct status_page *status, enum wait_slot slot,
                          uint64_t what, uint64_t now)
@@ -25,7 +34,10 @@ PORTABLE void vigil_show(struct vigil *vigil, volatile struct status_page *statu
     if (!vigil->shown)
         vigil->since = now;
     vigil->shown |= 1u << slot;
-    status->waits[slot] = WAIT_WORD(what, now > vigil->since ? now - vigil->since : 0);
+    uint64_t word = WAIT_WORD(what, now > vigil->since ? now - vigil->since : 0);
+    status->waits[slot] = word;
+    if (WAIT_KIND(what) >= OPERATION_SEND && status_rank_has_failed(status, WAIT_RANK(what)))
+        status->failed_wait = word;
 }
 
 PORTABLE void status_show_call(volatile struct status_page *status, const struct signature *signature,
@@ -60,5 +72,6 @@ PORTABLE void vigil_end(struct vigil *vigil, volatile struct status_page *status
         status->waits[WAIT_NUMBERED] = 0;
     if (vigil->shown >> WAIT_OTHER & 1)
         status->waits[WAIT_OTHER] = 0;
+    status->failed_wait = 0;
     vigil->shown = 0;
 }

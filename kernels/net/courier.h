@@ -447,7 +447,16 @@ PORTABLE bool courier_is_lost(struct courier *courier, const struct port *port, 
 PORTABLE void courier_show_wait(const struct courier *courier, const struct port *port, struct vigil *vigil,
                                 uint64_t now)
 {
-    const struct signature *signature = &courier->works[port->transfers[courier->first - 1].work].signature;
+    const struct transfer *shown = &port->transfers[courier->first - 1];
+
+    for (uint32_t left = courier->count, at = courier->first; left; left--) {
+        const struct transfer *transfer = &port->transfers[at - 1];
+        if (transfer->work != transfer->end &&
+            status_rank_has_failed(port->status, RANK_OF_JOB | (at - 1) / 2))
+            shown = transfer;
+        at = transfer->next;
+    }
+    const struct signature *signature = &courier->works[shown->work].signature;
     uint32_t rank = RANK_OF_JOB | signature->root;
 
     status_show_call(port->status, signature, rank);

@@ -125,6 +125,8 @@ static void member_poll(struct member *member)
     uint64_t last = UINT64_MAX;
     for (uint32_t at = 0; at < member->local_ranks; at++) {
         struct neighbour *neighbour = &member->neighbours[at];
+        if (neighbour_has_failed(neighbour))
+            __atomic_fetch_or(&status->failed, (uint64_t)1 << at, __ATOMIC_RELAXED);
         if (at == member->local_rank || !neighbour_is_gone(member, at, &neighbour->cause))
             continue;
         neighbour->gone_polls = MIN(neighbour->gone_polls + 1, (int)COLLECTIVE_POLLS);

@@ -57,6 +57,37 @@ static void pipelines_check(struct rank *rank)
         pipeline_check(rank, cause);
 }
 
+/* Rank 3 fails rank 2. Rank 0 waits for that one, and in the same group for ranks 1 and 4, which are late. */
+static void late_peers_check(struct rank *rank)
+{
+    struct context context = context_open(rank);
+    char *buffer = context_take(&context, MIB);
+
+    rank_barrier(rank);
+    if (rank->index == 3) {
+        CHECK_NCCL(ncclCommAbort(context.comm));
+        context.comm = NULL;
+    } else if (rank->index == 0 || rank->index == 2) {
+        CHECK_NCCL(ncclGroupStart());
+        CHECK_NCCL(ncclRecv(buffer, 4, ncclInt8, rank->index ? 3 : 2, context.comm, context.stream));
+        for (int late = 1; late <= 4 && rank->index == 0; late += 3) {
+            CHECK_NCCL(ncclRecv(buffer + 4 * late, 4, ncclInt8, late, context.comm, context.stream));
+            CHECK_NCCL(ncclSend(buffer + 64, 4, ncclInt8, late, context.comm, context.stream));
+        }
+        CHECK_REFUSED(outcome_await(&context, ncclGroupEnd()), ncclRemoteError, "rank 3");
+    }
+    rank_barrier(rank);
+    context_give(&context, buffer);
+    context_abort(&context);
+}
+
+Test(faults, late_peers_of_a_group_do_not_hide_a_failed_survivor, .timeout = TEST_SECONDS)
+{
+    for (int nodes = 1; nodes <= 5; nodes += 4)
+        job_finish(job_start(&(struct job_options){
+            .ranks = 5, .body = late_peers_check, .seconds = JOB_SECONDS, .nodes = nodes}));
+}
+
 Test(faults, a_transfer_with_a_failed_survivor_ends, .timeout = TEST_SECONDS)
 {
     static const int layouts[][6] = {{0, 0, 0, 0, 0, 0}, {0, 1, 2, 2, 0, 1}};
