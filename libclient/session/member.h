@@ -115,7 +115,8 @@ ncclResult_t member_monitor_neighbours(struct member *member, const struct excha
 void member_finish(struct member *member);
 
 /* Whether the node's ranks have all finished, failed or gone. Those of this process do not count, since the
- * caller's thread may be the one that drives them. */
+ * caller's thread may be the one that drives them. If it has several, one rank of each other process will do.
+ */
 bool member_neighbours_finished(const struct member *member);
 
 /* Its data and descriptors last until exchange_free(), which closes them: dup() any that must live longer. */
