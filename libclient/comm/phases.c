@@ -122,6 +122,7 @@ static bool phases_raise(const struct phasing *phasing, uint32_t pass, uint32_t 
     for (size_t at = 0; at < phasing->count; at++) {
         const struct phased_call *call = &phasing->calls[at];
         const struct footprint *footprint = &phasing->footprints[at];
+        /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): calls_list() gives every call a slot. */
         bool visited = call->slot->pass == pass;
 
         struct mark found = footprint_index_find(phasing->index, SET_OF_COLLECTIVES, footprint);
