@@ -75,6 +75,11 @@ def case_kill_default(rank: Rank) -> None:
     os._exit(0)  # an orderly exit would wait for the watchdog, which sleeps for a minute
 
 
+def case_kill_torchrun(rank: Rank) -> None:
+    """With torchrun's default the watchdog aborts the communicator, but only after its sleep."""
+    case_kill_default(rank)
+
+
 def case_kill_watchdog(rank: Rank) -> None:
     """Python makes no further call, so the watchdog has to end the process."""
     rank.need_gpu()

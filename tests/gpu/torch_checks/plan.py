@@ -47,6 +47,7 @@ CHECKS = (
 
 FAULTS = (
     Set("default", ("kill_default",)),
+    Set("torchrun", ("kill_torchrun",), {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}),
     Set("watchdog", ("kill_watchdog",), {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0"}),
     Set("blocking", ("kill_blocking_wait",), {"TORCH_NCCL_BLOCKING_WAIT": "1"}),
     Set("survive", ("kill_shrink",), SURVIVE),

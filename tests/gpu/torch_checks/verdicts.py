@@ -73,7 +73,7 @@ def fault(ranks: list[Account]) -> str:
     if victim.facts.get("exit") != -signal.SIGKILL or "killed" not in victim.facts:
         raise Failure("the last rank did not live to be killed")
     name = re.compile(rf"rank {len(survivors)} \(host \S+, pid {victim.facts['pid']}\)")
-    if victim.facts["case"] == "kill_default":
+    if victim.facts["case"] in ("kill_default", "kill_torchrun"):
         return held_step(survivors, name, victim.facts["killed"])
     by_watchdog = victim.facts["case"] == "kill_watchdog"
     if not by_watchdog:
