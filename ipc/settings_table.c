@@ -145,7 +145,8 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
     ROW(NCCL_CONF_FILE, TEXT,
         .help = "A conf file to read in place of `~/.nccl.conf` and `~/.rccl.conf`. Only the environment sets it."),
     ROW(NCCL_CUMEM_ENABLE, SWITCH, .fallback = "1",
-        .help = "Whether Ferry uses the GPU runtime's virtual memory API. Windows need it on."),
+        .help = "Whether Ferry uses the GPU runtime's virtual memory API. With HIP it does so only if this is "
+                "set, and from HIP 7.14."),
     ROW(NCCL_DEBUG, CHOICE, .words = levels, .fallback = "NONE",
         .help = "How much to log: the version, also the cause of each error, or also what NCCL_DEBUG_SUBSYS "
                 "selects. `TRACE` logs the same as `INFO`."),

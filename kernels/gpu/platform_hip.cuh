@@ -8,6 +8,11 @@
 #define KERNEL_ARGUMENT(type) (*(const type *)__builtin_amdgcn_kernarg_segment_ptr())
 #define SHARED __attribute__((shared))
 
+/* Ends a captured chain of launches; see hip_capture.c. */
+extern "C" __attribute__((global)) void ferry_empty()
+{
+}
+
 #ifdef __gfx942__
 constexpr bool FP8_IS_FNUZ = true;
 #else

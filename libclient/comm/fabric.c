@@ -117,13 +117,18 @@ void fabric_free(void *opaque)
     free(fabric);
 }
 
-/* A failure to export is left in `probe`, as host memory may still work. */
+/* A failure to export, or to get coherent memory, is left in `probe`, as host memory may still work. */
 static ncclResult_t arena_make(struct ncclComm *comm, enum block_place place, struct arena_offer *offer,
                                struct probe *probe)
 {
     struct fabric *fabric = comm->fabric;
 
-    TRY(block_new(comm->device, fabric->planner.layout.bytes, place, &fabric->arenas.own));
+    ncclResult_t result = block_new(comm->device, fabric->planner.layout.bytes, place, &fabric->arenas.own);
+    if (result != ncclSuccess && place == BLOCK_ON_DEVICE && comm->device->incoherent) {
+        snprintf(probe->failure, sizeof probe->failure, "%.256s", error_text());
+        return ncclSuccess;
+    }
+    TRY(result);
     fabric->arenas.addresses[comm->local_rank] = block_address(fabric->arenas.own);
     if (comm->local_ranks == 1)
         return ncclSuccess;

@@ -10,8 +10,7 @@
 struct ordered_graph {
     struct ordered_graph *next;
     uint64_t capture_id;
-    void *last;   /* the node that the next launch must follow */
-    void *record; /* the node that records the event, which follows `last` */
+    struct gpu_graph_order nodes;
     void (*notify)(void);
     atomic_bool gone;
 };
@@ -67,17 +66,15 @@ static struct ordered_graph *graph_find(const struct gpu_order *order, const str
 
 static ncclResult_t graph_add(struct gpu_order *order, const struct gpu_capture *capture)
 {
-    void *wait, *record;
+    struct gpu_graph_order nodes;
 
-    TRY(gpu_graph_add_event(capture->graph, order->event, false, &wait));
-    TRY(gpu_graph_add_event(capture->graph, order->event, true, &record));
-    TRY(gpu_graph_link(capture->graph, wait, record, true));
+    TRY(gpu_graph_order_init(&nodes, order->device, capture->graph, order->event));
     gpu_order_has_graphs(order);
 
     struct ordered_graph *graph = malloc(sizeof(*graph));
     if (!graph)
         return error_from_errno("cannot keep track of a graph");
-    *graph = (struct ordered_graph){order->graphs, capture->id, wait, record, order->graph_gone, false};
+    *graph = (struct ordered_graph){order->graphs, capture->id, nodes, order->graph_gone, false};
     reaper_hold();
     ncclResult_t result = gpu_graph_watch(capture->graph, graph_end, graph);
     if (result == ncclSuccess) {
@@ -95,22 +92,10 @@ ncclResult_t gpu_order_before(struct gpu_order *order, void *stream, const struc
         return gpu_event_wait(order->event, stream);
     if (!graph_find(order, capture))
         TRY(graph_add(order, capture));
-
-    void *last = graph_find(order, capture)->last, *tail;
-    TRY(gpu_capture_tail(stream, &tail));
-    return tail == last ? ncclSuccess : gpu_capture_follow(stream, last);
+    return gpu_capture_wait(&graph_find(order, capture)->nodes, stream);
 }
 
-/* The record stays off the stream's own chain, where each such node would delay the next kernel. */
 ncclResult_t gpu_order_after(struct gpu_order *order, void *stream, const struct gpu_capture *capture)
 {
-    if (!capture->active)
-        return ncclSuccess;
-
-    struct ordered_graph *graph = graph_find(order, capture);
-    void *kernel, *previous = graph->last;
-    TRY(gpu_capture_tail(stream, &kernel));
-    TRY(gpu_graph_link(capture->graph, kernel, graph->record, true));
-    graph->last = kernel;
-    return gpu_graph_link(capture->graph, previous, graph->record, false);
+    return capture->active ? gpu_capture_record(&graph_find(order, capture)->nodes, stream) : ncclSuccess;
 }

@@ -1,6 +1,6 @@
 /*
  * Keeps one communicator's launches in call order across streams and graphs, through one event. An eager
- * launch waits for it and records it. A graph does each once, in nodes beside its chain of launches.
+ * launch waits for it and records it. A graph does each once.
  */
 #pragma once
 

@@ -238,8 +238,7 @@ static bool import_vmm(struct mapping *mapping, const struct imported_segment *s
 {
     void *base;
     if (!mapping->device->vmm)
-        return fault_set(ncclSystemError,
-                         "this rank does not use VMM (NCCL_CUMEM_ENABLE=0, or an old runtime)");
+        return fault_set(ncclSystemError, "this rank does not use VMM (see NCCL_CUMEM_ENABLE)");
     if (!gpu_calls->vmm_reserve(mapping->size, &base))
         return false;
     mapping->address = mapping->base = base;

@@ -33,8 +33,10 @@ static bool gpu_segment_find(const struct device *device, char *address, struct 
     if (gpu_types[memory.type].why_unshareable)
         return fault_set(ncclInvalidArgument, "%s", gpu_types[memory.type].why_unshareable);
     if (memory.type == GPU_MEMORY_VMM && !device->vmm)
-        return fault_set(ncclInvalidUsage,
-                         "it is VMM memory, and NCCL_CUMEM_ENABLE=0 or the device cannot export it");
+        return fault_set(
+            ncclInvalidUsage,
+            "it is VMM memory, which needs NCCL_CUMEM_ENABLE=1, a device that can export it, and on AMD "
+            "HIP 7.14");
     if (memory.type == GPU_MEMORY_VMM && !memory.exportable)
         return fault_set(ncclInvalidArgument,
                          "its VMM allocation was not made for export as a POSIX descriptor");

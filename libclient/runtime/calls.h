@@ -26,7 +26,7 @@ enum gpu_memory_type {
     GPU_MEMORY_OTHER, /* device memory with no handle, as from a stream-ordered pool */
 };
 
-/* What lies at an address. All but `type` is set only for VMM and legacy memory. */
+/* What lies at an address. All but `type` is set only for legacy memory, and for VMM where it can be used. */
 struct gpu_memory {
     enum gpu_memory_type type;
     void *base;
@@ -37,7 +37,9 @@ struct gpu_memory {
 
 struct gpu_calls {
     const char *name;
-    bool unmap_waits; /* whether vmm_unmap, too, waits for every running kernel */
+    bool unmap_waits;         /* whether vmm_unmap, too, waits for every running kernel */
+    bool vmm_by_default;      /* whether VMM is used if NCCL_CUMEM_ENABLE is not set */
+    const char *empty_kernel; /* the name of a kernel that capture_record needs, or NULL */
 
     /* Loads and starts the runtime. */
     bool (*open)(int *device_count);
@@ -77,10 +79,8 @@ struct gpu_calls {
     bool (*stream_follow)(void *stream, void *leader, void *event);
 
     bool (*capture_query)(void *stream, struct gpu_capture *capture, bool *invalidated);
-    bool (*capture_tail)(void *stream, void **node);
-    bool (*capture_follow)(void *stream, void *node);
-    bool (*graph_add_event)(void *graph, void *event, bool records, void **node);
-    bool (*graph_link)(void *graph, void *from, void *to, bool linked);
+    bool (*capture_wait)(struct gpu_graph_order *order, void *stream);
+    bool (*capture_record)(struct gpu_graph_order *order, void *stream);
     /* A user object starts with one reference, and the graph takes its own. */
     bool (*object_new)(void (*destroy)(void *context), void *context, void **object);
     bool (*object_attach)(void *object, void *graph);
@@ -121,7 +121,7 @@ struct gpu_calls {
     bool (*inspect)(void *address, struct gpu_memory *memory);
 };
 
-/* A binding names its functions after these fields, so that one which it lacks fails the build. */
+/* A binding names most functions after these fields, so that one which it lacks fails the build. */
 #define GPU_CALLS_BY_NAME                                                                                    \
     .describe = describe, .current = current, .enter = enter, .restore = restore,                            \
     .capture_mode_swap = capture_mode_swap, .peer_query = peer_query, .peer_enable = peer_enable,            \
@@ -129,17 +129,16 @@ struct gpu_calls {
     .occupancy = occupancy, .launch = launch, .stream_new = stream_new, .stream_free = stream_free,          \
     .stream_wait = stream_wait, .fill = fill, .copy = copy, .event_new = event_new,                          \
     .event_free = event_free, .event_pending = event_pending, .event_record = event_record,                  \
-    .event_wait = event_wait, .stream_follow = stream_follow, .capture_query = capture_query,                \
-    .capture_tail = capture_tail, .capture_follow = capture_follow, .graph_add_event = graph_add_event,      \
-    .graph_link = graph_link, .object_new = object_new, .object_attach = object_attach,                      \
-    .object_release = object_release, .legacy_alloc = legacy_alloc, .legacy_export = legacy_export,          \
-    .legacy_open = legacy_open, .host_pin = host_pin, .host_address = host_address,                          \
-    .legacy_free = legacy_free, .legacy_close = legacy_close, .host_unpin = host_unpin,                      \
-    .vmm_granularity = vmm_granularity, .vmm_create = vmm_create, .vmm_retain = vmm_retain,                  \
-    .vmm_release = vmm_release, .vmm_export = vmm_export, .vmm_import = vmm_import,                          \
-    .vmm_reserve = vmm_reserve, .vmm_unreserve = vmm_unreserve, .vmm_map = vmm_map, .vmm_unmap = vmm_unmap,  \
-    .vmm_grant = vmm_grant, .vmm_granted = vmm_granted, .dmabuf_export = dmabuf_export,                      \
-    .buffer_id = buffer_id, .inspect = inspect
+    .event_wait = event_wait,                                                                                \
+                                                                                                             \
+    .object_new = object_new, .object_attach = object_attach, .object_release = object_release,              \
+    .legacy_alloc = legacy_alloc, .legacy_export = legacy_export, .legacy_open = legacy_open,                \
+    .host_pin = host_pin, .host_address = host_address, .legacy_free = legacy_free,                          \
+    .legacy_close = legacy_close, .host_unpin = host_unpin, .vmm_granularity = vmm_granularity,              \
+    .vmm_create = vmm_create, .vmm_retain = vmm_retain, .vmm_release = vmm_release,                          \
+    .vmm_export = vmm_export, .vmm_import = vmm_import, .vmm_reserve = vmm_reserve,                          \
+    .vmm_unreserve = vmm_unreserve, .vmm_map = vmm_map, .vmm_unmap = vmm_unmap, .vmm_grant = vmm_grant,      \
+    .vmm_granted = vmm_granted, .dmabuf_export = dmabuf_export, .buffer_id = buffer_id, .inspect = inspect
 
 extern const struct gpu_calls hip_calls, cuda_calls;
 

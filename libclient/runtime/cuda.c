@@ -292,6 +292,31 @@ static bool graph_link(void *graph, void *from, void *to, bool linked)
                   : settle("cuGraphRemoveDependencies", api.remove_dependencies(graph, ends, ends + 1, 1));
 }
 
+static bool capture_wait(struct gpu_graph_order *order, void *stream)
+{
+    void *wait, *tail;
+
+    if (!order->last) {
+        if (!graph_add_event(order->graph, order->event, false, &wait) ||
+            !graph_add_event(order->graph, order->event, true, &order->record) ||
+            !graph_link(order->graph, wait, order->record, true))
+            return false;
+        order->last = wait;
+    }
+    return capture_tail(stream, &tail) && (tail == order->last || capture_follow(stream, order->last));
+}
+
+/* The record stays off the stream's own chain, where each such node would delay the next kernel. */
+static bool capture_record(struct gpu_graph_order *order, void *stream)
+{
+    void *kernel, *previous = order->last;
+
+    if (!capture_tail(stream, &kernel) || !graph_link(order->graph, kernel, order->record, true))
+        return false;
+    order->last = kernel;
+    return graph_link(order->graph, previous, order->record, false);
+}
+
 static bool capture_query(void *stream, struct gpu_capture *capture, bool *invalidated)
 {
     CUstreamCaptureStatus status;
@@ -523,4 +548,13 @@ static bool inspect(void *address, struct gpu_memory *memory)
     return done;
 }
 
-const struct gpu_calls cuda_calls = {.name = "cuda", .open = cuda_open, GPU_CALLS_BY_NAME};
+const struct gpu_calls cuda_calls = {
+    .name = "cuda",
+    .vmm_by_default = true,
+    .open = cuda_open,
+    .stream_follow = stream_follow,
+    .capture_query = capture_query,
+    .capture_wait = capture_wait,
+    .capture_record = capture_record,
+    GPU_CALLS_BY_NAME,
+};

@@ -201,24 +201,22 @@ ncclResult_t gpu_event_wait(void *event, void *stream)
     return outcome(gpu_calls->event_wait(event, stream), "make a stream wait for an event");
 }
 
-ncclResult_t gpu_capture_tail(void *stream, void **node)
+ncclResult_t gpu_graph_order_init(struct gpu_graph_order *order, struct device *device, void *graph,
+                                  void *event)
 {
-    return outcome(gpu_calls->capture_tail(stream, node), "find a captured kernel");
+    *order = (struct gpu_graph_order){.graph = graph, .event = event};
+    return gpu_calls->empty_kernel ? gpu_kernel_find(device, gpu_calls->empty_kernel, 0, &order->empty)
+                                   : ncclSuccess;
 }
 
-ncclResult_t gpu_capture_follow(void *stream, void *node)
+ncclResult_t gpu_capture_wait(struct gpu_graph_order *order, void *stream)
 {
-    return outcome(gpu_calls->capture_follow(stream, node), "order a captured kernel");
+    return outcome(gpu_calls->capture_wait(order, stream), "order a captured kernel");
 }
 
-ncclResult_t gpu_graph_add_event(void *graph, void *event, bool records, void **node)
+ncclResult_t gpu_capture_record(struct gpu_graph_order *order, void *stream)
 {
-    return outcome(gpu_calls->graph_add_event(graph, event, records, node), "add an event to a graph");
-}
-
-ncclResult_t gpu_graph_link(void *graph, void *from, void *to, bool linked)
-{
-    return outcome(gpu_calls->graph_link(graph, from, to, linked), "change an edge of a graph");
+    return outcome(gpu_calls->capture_record(order, stream), "record an event after a captured kernel");
 }
 
 ncclResult_t gpu_capture_query(void *stream, struct gpu_capture *capture)

@@ -78,17 +78,21 @@ struct gpu_capture {
 /* A capture that has been invalidated gives ncclInvalidUsage. */
 ncclResult_t gpu_capture_query(void *stream, struct gpu_capture *capture);
 
-/* The node of what was last captured on the stream. */
-ncclResult_t gpu_capture_tail(void *stream, void **node);
+/* Has each replay of a graph wait for an event before some launches, and record it after the last of them. */
+struct gpu_graph_order {
+    void *graph, *event;
+    /* The rest is the binding's. */
+    struct gpu_kernel empty;
+    void *last; /* the node that the next launch must follow */
+    void *launch, *record;
+};
 
-/* Makes what is next captured on the stream follow `node` too. */
-ncclResult_t gpu_capture_follow(void *stream, void *node);
+ncclResult_t gpu_graph_order_init(struct gpu_graph_order *order, struct device *device, void *graph,
+                                  void *event);
 
-/* Adds a node without edges that records, or waits for, the event on every replay. */
-ncclResult_t gpu_graph_add_event(void *graph, void *event, bool records, void **node);
-
-/* Adds or removes an edge. */
-ncclResult_t gpu_graph_link(void *graph, void *from, void *to, bool linked);
+/* These two go around each of those launches, which then also run in the order of their capture. */
+ncclResult_t gpu_capture_wait(struct gpu_graph_order *order, void *stream);
+ncclResult_t gpu_capture_record(struct gpu_graph_order *order, void *stream);
 
 /*
  * Has `gone` called once the graph and all its instances are destroyed and their launches have ended. It runs

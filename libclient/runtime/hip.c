@@ -1,10 +1,10 @@
 /* Binds the table of calls to HIP's runtime, version 6.2 or newer. */
-#include <hip/hip_runtime_api.h>
+#include "libclient/runtime/hip.h"
+
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
-
-#include "libclient/runtime/calls.h"
-#include "libclient/runtime/library.h"
+#include <unistd.h>
 
 _Static_assert(sizeof(hipIpcMemHandle_t) == GPU_IPC_HANDLE_BYTES, "the size of a legacy handle");
 _Static_assert((int)hipStreamCaptureModeRelaxed == GPU_CAPTURE_RELAXED, "the relaxed mode");
@@ -12,42 +12,16 @@ _Static_assert((int)hipStreamCaptureModeRelaxed == GPU_CAPTURE_RELAXED, "the rel
 enum {
     /* Before 6.2, a graph's user objects end with it even if an instance of it lives on. */
     FIRST_VERSION = 6 * 10000000 + 2 * 100000,
-    /* Before 7.12, VMM cannot be relied on: even asking whether memory is VMM may crash or free it. */
-    FIRST_VERSION_WITH_VMM = 7 * 10000000 + 12 * 100000,
+    /* Before 7.14, hipMemMap() can deadlock, and VMM memory may be cached whatever was asked for. */
+    FIRST_VERSION_WITH_VMM = 7 * 10000000 + 14 * 100000,
     ALLOCATION_UNCACHED = 0x40000000, /* hipMemAllocationTypeUncached, which HIP 6's headers lack */
 };
 
-/* From hip_ext.h, which only C++ can include. The grid is counted in threads. */
-hipError_t hipExtModuleLaunchKernel(hipFunction_t function, uint32_t grid_x, uint32_t grid_y, uint32_t grid_z,
-                                    uint32_t block_x, uint32_t block_y, uint32_t block_z, size_t shared_bytes,
-                                    hipStream_t stream, void **parameters, void **extra, hipEvent_t start,
-                                    hipEvent_t stop, uint32_t flags);
+struct hip_api hip_api;
 
 /* clang-format off */
-#define FUNCTIONS(X) \
-    X(hipInit) X(hipRuntimeGetVersion) X(hipGetErrorName) X(hipGetErrorString) X(hipGetLastError) \
-    X(hipPeekAtLastError) X(hipGetDeviceCount) X(hipGetDeviceProperties) X(hipDeviceGetAttribute) \
-    X(hipDeviceGetPCIBusId) X(hipGetDevice) X(hipSetDevice) X(hipDeviceCanAccessPeer) \
-    X(hipDeviceEnablePeerAccess) X(hipThreadExchangeStreamCaptureMode) X(hipModuleLoadData) \
-    X(hipModuleGetFunction) X(hipFuncGetAttribute) X(hipModuleOccupancyMaxActiveBlocksPerMultiprocessor) \
-    X(hipExtModuleLaunchKernel) X(hipStreamCreateWithPriority) X(hipStreamDestroy) X(hipStreamSynchronize) \
-    X(hipStreamWaitEvent) X(hipStreamGetCaptureInfo_v2) X(hipStreamUpdateCaptureDependencies) \
-    X(hipMemsetD8Async) X(hipMemcpyAsync) X(hipEventCreateWithFlags) X(hipEventDestroy) X(hipEventQuery) \
-    X(hipEventRecord) X(hipGraphAddEventRecordNode) X(hipGraphAddEventWaitNode) X(hipUserObjectCreate) \
-    X(hipUserObjectRelease) X(hipGraphRetainUserObject) X(hipExtMallocWithFlags) X(hipFree) \
-    X(hipIpcGetMemHandle) X(hipIpcOpenMemHandle) X(hipIpcCloseMemHandle) X(hipHostRegister) \
-    X(hipHostUnregister) X(hipHostGetDevicePointer) X(hipMemGetAllocationGranularity) X(hipMemCreate) \
-    X(hipMemRetainAllocationHandle) X(hipMemRelease) X(hipMemExportToShareableHandle) \
-    X(hipMemImportFromShareableHandle) X(hipMemAddressReserve) X(hipMemAddressFree) X(hipMemMap) X(hipMemUnmap) \
-    X(hipMemSetAccess) X(hipMemGetAccess) X(hipMemGetAllocationPropertiesFromHandle) X(hipPointerGetAttribute) \
-    X(hipPointerGetAttributes) X(hipMemGetAddressRange) X(hipGraphAddDependencies) \
-    X(hipGraphRemoveDependencies) X(hipGraphAddEmptyNode)
-
-static struct {
-    FUNCTIONS(LIBRARY_FIELD)
-} api;
-
-static const struct library_symbol symbols[] = {FUNCTIONS(LIBRARY_ROW) {0}};
+#define ROW(name) {LIBRARY_TEXT(name), (void *)&hip_api.name},
+static const struct library_symbol symbols[] = {HIP_FUNCTIONS(ROW) {0}};
 /* clang-format on */
 
 static int version;
@@ -55,19 +29,17 @@ static int version;
 /* Takes back an error of ours. One of the application's, which ours did not replace, stays. */
 static hipError_t forget(hipError_t code)
 {
-    if (code != hipSuccess && api.hipPeekAtLastError() == code)
-        (void)api.hipGetLastError();
+    if (code != hipSuccess && hip_api.hipPeekAtLastError() == code)
+        (void)hip_api.hipGetLastError();
     return code;
 }
 
-static bool settle(const char *call, hipError_t code)
+bool hip_settle(const char *call, hipError_t code)
 {
     return forget(code) == hipSuccess ||
-           fault_set(ncclUnhandledCudaError, "%s: %s (%s, %d)", call, api.hipGetErrorString(code),
-                     api.hipGetErrorName(code), (int)code);
+           fault_set(ncclUnhandledCudaError, "%s: %s (%s, %d)", call, hip_api.hipGetErrorString(code),
+                     hip_api.hipGetErrorName(code), (int)code);
 }
-
-#define CALL(name, ...) settle(#name, api.name(__VA_ARGS__))
 
 static bool hip_open(int *device_count)
 {
@@ -81,7 +53,7 @@ static bool hip_open(int *device_count)
 static int attribute(int ordinal, hipDeviceAttribute_t which)
 {
     int value = 0;
-    return forget(api.hipDeviceGetAttribute(&value, which, ordinal)) == hipSuccess ? value : 0;
+    return forget(hip_api.hipDeviceGetAttribute(&value, which, ordinal)) == hipSuccess ? value : 0;
 }
 
 /* Consumer cards and partitions may have no UUID of their own, so the bus id is mixed in. */
@@ -106,7 +78,9 @@ static bool describe(struct device *device)
     device->warp_size = properties.warpSize;
     device->shared_bytes = (int)properties.sharedMemPerBlock;
     device->wall_clock_khz = attribute(device->ordinal, hipDeviceAttributeWallClockRate);
+    /* On gfx1200 and gfx1201, that version too ignores the request for uncached memory. */
     device->vmm = version >= FIRST_VERSION_WITH_VMM &&
+                  strncmp(device->arch, "gfx120", strlen("gfx120")) != 0 &&
                   attribute(device->ordinal, hipDeviceAttributeVirtualMemoryManagementSupported);
     return true;
 }
@@ -146,8 +120,8 @@ static bool peer_query(int ordinal, int peer, int *reachable)
 
 static bool peer_enable(int peer)
 {
-    hipError_t code = forget(api.hipDeviceEnablePeerAccess(peer, 0));
-    return code == hipErrorPeerAccessAlreadyEnabled || settle("hipDeviceEnablePeerAccess", code);
+    hipError_t code = forget(hip_api.hipDeviceEnablePeerAccess(peer, 0));
+    return code == hipErrorPeerAccessAlreadyEnabled || hip_settle("hipDeviceEnablePeerAccess", code);
 }
 
 static bool module_load(const void *image, void **module)
@@ -230,7 +204,7 @@ static bool event_free(void *event)
 
 static bool event_pending(void *event)
 {
-    return forget(api.hipEventQuery(event)) == hipErrorNotReady;
+    return forget(hip_api.hipEventQuery(event)) == hipErrorNotReady;
 }
 
 static bool event_record(void *event, void *stream)
@@ -241,80 +215,6 @@ static bool event_record(void *event, void *stream)
 static bool event_wait(void *event, void *stream)
 {
     return CALL(hipStreamWaitEvent, stream, event, 0);
-}
-
-struct capture_info {
-    hipStreamCaptureStatus status;
-    unsigned long long id;
-    hipGraph_t graph;
-    const hipGraphNode_t *tail;
-    size_t tail_count;
-};
-
-/* The legacy stream never captures, and some versions refuse to be asked about it. */
-static bool capture_read(void *stream, struct capture_info *info)
-{
-    *info = (struct capture_info){.status = hipStreamCaptureStatusNone};
-    return !stream || stream == (void *)1 ||
-           CALL(hipStreamGetCaptureInfo_v2, stream, &info->status, &info->id, &info->graph, &info->tail,
-                &info->tail_count);
-}
-
-static bool capture_tail(void *stream, void **node)
-{
-    struct capture_info info;
-    bool done = capture_read(stream, &info);
-    *node = info.tail_count ? info.tail[0] : NULL;
-    return done;
-}
-
-static bool capture_follow(void *stream, void *node)
-{
-    return CALL(hipStreamUpdateCaptureDependencies, stream, (hipGraphNode_t *)&node, 1,
-                hipStreamAddCaptureDependencies);
-}
-
-static bool graph_add_event(void *graph, void *event, bool records, void **node)
-{
-    return records ? CALL(hipGraphAddEventRecordNode, (hipGraphNode_t *)node, graph, NULL, 0, event)
-                   : CALL(hipGraphAddEventWaitNode, (hipGraphNode_t *)node, graph, NULL, 0, event);
-}
-
-static bool graph_link(void *graph, void *from, void *to, bool linked)
-{
-    hipGraphNode_t ends[] = {from, to};
-    return linked ? CALL(hipGraphAddDependencies, graph, ends, ends + 1, 1)
-                  : CALL(hipGraphRemoveDependencies, graph, ends, ends + 1, 1);
-}
-
-static bool capture_query(void *stream, struct gpu_capture *capture, bool *invalidated)
-{
-    struct capture_info info;
-    bool done = capture_read(stream, &info);
-    *capture = (struct gpu_capture){info.status == hipStreamCaptureStatusActive, info.id, info.graph};
-    *invalidated = info.status == hipStreamCaptureStatusInvalidated;
-    return done;
-}
-
-/*
- * Events do badly in HIP 6's captures. Two forked streams that wait for each other make the end of the
- * capture recurse for ever, and an event that is recorded before any node keeps the nodes of an earlier
- * graph.
- */
-static bool stream_follow(void *stream, void *leader, void *event)
-{
-    struct capture_info own, lead;
-    hipGraphNode_t first;
-    if (!capture_read(stream, &own) || !capture_read(leader, &lead))
-        return false;
-    if (own.graph && own.graph == lead.graph)
-        return !lead.tail_count ||
-               CALL(hipStreamUpdateCaptureDependencies, stream, (hipGraphNode_t *)lead.tail, lead.tail_count,
-                    hipStreamAddCaptureDependencies);
-    if (lead.graph && !lead.tail_count &&
-        !(CALL(hipGraphAddEmptyNode, &first, lead.graph, NULL, 0) && capture_follow(leader, first)))
-        return false;
-    return event_record(event, leader) && event_wait(event, stream);
 }
 
 static bool object_new(void (*destroy)(void *context), void *context, void **object)
@@ -333,11 +233,69 @@ static bool object_release(void *object)
     return CALL(hipUserObjectRelease, object, 1);
 }
 
+/* Binds a function of the HSA runtime beneath HIP. */
+static bool hsa_bind(const char *name, void *slot)
+{
+    static const struct gpu_library hsa = {.stem = "libhsa-runtime64", .files = {"libhsa-runtime64.so.1"}};
+    return library_bind(&hsa, (const struct library_symbol[]){{name, slot}, {0}});
+}
+
+static bool hsa_settle(const char *call, int status)
+{
+    return status == 0 || fault_set(ncclUnhandledCudaError, "%s: status %#x", call, (unsigned)status);
+}
+
+/* HIP reports the kind of memory that was asked for. Only HSA knows which it gave. */
+static bool coherence_query(void *memory, bool *coherent)
+{
+    enum { UNCACHED = 1, FINE_GRAINED = 2, EXTENDED_FINE_GRAINED = 8 };
+    struct pointer_info { /* hsa_amd_pointer_info_t */
+        uint32_t size, type;
+        uint64_t unused[5];
+        uint32_t flags;
+    } info = {.size = sizeof info};
+    int (*query)(const void *, struct pointer_info *, void *, void *, void *) = NULL;
+
+    if (!hsa_bind("hsa_amd_pointer_info", (void *)&query) ||
+        !hsa_settle("hsa_amd_pointer_info", query(memory, &info, NULL, NULL, NULL)))
+        return false;
+    *coherent = info.flags & (UNCACHED | FINE_GRAINED | EXTENDED_FINE_GRAINED);
+    return true;
+}
+
+/*
+ * Where a GPU lacks a kind of memory, HIP silently gives coarse-grained memory. Freeing that waits for the
+ * device's kernels, but none is the library's: this happens before its first communicator there.
+ */
+static bool coherent_alloc(size_t size, void **memory)
+{
+    static const unsigned kinds[] = {hipDeviceMallocUncached, hipDeviceMallocFinegrained};
+    static _Atomic size_t first_kinds[GPU_MAX_DEVICES];
+    int ordinal;
+
+    if (!current(&ordinal))
+        return false;
+    for (size_t kind = first_kinds[ordinal]; kind < sizeof kinds / sizeof *kinds;
+         first_kinds[ordinal] = ++kind) {
+        bool coherent = false;
+        if (!CALL(hipExtMallocWithFlags, memory, size, kinds[kind]))
+            return false;
+        bool known = coherence_query(*memory, &coherent);
+        if (!coherent)
+            forget(hip_api.hipFree(*memory));
+        if (coherent || !known)
+            return known;
+    }
+    device_by_ordinal(ordinal)->incoherent = true;
+    return fault_set(ncclSystemError, "HIP has neither uncached nor fine-grained memory on device %d",
+                     ordinal);
+}
+
 /* Ordinary memory is coherent only between kernels. */
 static bool legacy_alloc(size_t size, bool coherent, void **memory)
 {
-    return CALL(hipExtMallocWithFlags, memory, size,
-                coherent ? hipDeviceMallocUncached : hipDeviceMallocDefault);
+    return coherent ? coherent_alloc(size, memory)
+                    : CALL(hipExtMallocWithFlags, memory, size, hipDeviceMallocDefault);
 }
 
 static bool legacy_export(void *base, unsigned char handle[GPU_IPC_HANDLE_BYTES])
@@ -345,10 +303,27 @@ static bool legacy_export(void *base, unsigned char handle[GPU_IPC_HANDLE_BYTES]
     return CALL(hipIpcGetMemHandle, (hipIpcMemHandle_t *)handle, base);
 }
 
+/*
+ * HIP refuses a handle whose owner has the caller's pid, as a process in another container may. The library
+ * never opens its own handles, so it hides such a pid. It does not if ROCr, with
+ * HSA_ENABLE_IPC_MODE_LEGACY=0, finds the owner by its pid too, since that would lead to this process.
+ */
 static bool legacy_open(const unsigned char handle[GPU_IPC_HANDLE_BYTES], void **memory)
 {
-    return CALL(hipIpcOpenMemHandle, memory, *(const hipIpcMemHandle_t *)handle,
-                hipIpcMemLazyEnablePeerAccess);
+    enum { ROCR_OWNER = 2, HIP_OWNER = 12 };
+    union {
+        hipIpcMemHandle_t handle;
+        pid_t words[GPU_IPC_HANDLE_BYTES / sizeof(pid_t)];
+    } copy;
+
+    memcpy(&copy, handle, sizeof copy);
+    if (copy.words[HIP_OWNER] == getpid() && copy.words[ROCR_OWNER] == getpid())
+        return fault_set(ncclSystemError,
+                         "its owner has this process's pid, in another PID namespace, and HIP "
+                         "can open its memory only with HSA_ENABLE_IPC_MODE_LEGACY=1");
+    if (copy.words[HIP_OWNER] == getpid())
+        copy.words[HIP_OWNER] = 0;
+    return CALL(hipIpcOpenMemHandle, memory, copy.handle, hipIpcMemLazyEnablePeerAccess);
 }
 
 /* Registered memory is fine-grained unless asked otherwise. */
@@ -419,16 +394,41 @@ static bool vmm_export(gpu_handle handle, int *fd)
     return CALL(hipMemExportToShareableHandle, fd, (void *)handle, hipMemHandleTypePosixFileDescriptor, 0);
 }
 
-/* HIP's own export cannot be relied on before 7.12, so this asks the HSA runtime beneath it. */
+/*
+ * Of HIP's calls that tell VMM from other memory, only this one is safe in every version. It counts the
+ * address just past a mapping as part of it, and no odd address is such an end.
+ */
+static bool is_vmm(void *address)
+{
+    hipMemLocation location = {.type = hipMemLocationTypeDevice};
+    unsigned long long flags;
+    return forget(hip_api.hipMemGetAccess(&flags, &location, (void *)((uintptr_t)address | 1))) == hipSuccess;
+}
+
+/* The descriptor that shares VMM memory is a dma-buf of the whole allocation. */
+static bool vmm_dmabuf_export(void *pages, int *fd, uint64_t *offset)
+{
+    gpu_handle handle;
+    void *base;
+    size_t size;
+
+    if (!CALL(hipMemGetAddressRange, &base, &size, pages) || !vmm_retain(pages, &handle))
+        return false;
+    bool exported = vmm_export(handle, fd);
+    forget(hip_api.hipMemRelease((void *)handle));
+    *offset = (uintptr_t)pages - (uintptr_t)base;
+    return exported;
+}
+
+/* Older versions of HIP have no export of their own, and HSA's does not know VMM memory. */
 static bool dmabuf_export(void *pages, size_t size, int *fd, uint64_t *offset)
 {
+    static const char call[] = "hsa_amd_portable_export_dmabuf";
     int (*export)(const void *, size_t, int *, uint64_t *) = NULL;
-    const struct library_symbol wanted[] = {{"hsa_amd_portable_export_dmabuf", (void *)&export}, {0}};
-    if (!library_bind(&(struct gpu_library){.stem = "libhsa-runtime64", .files = {"libhsa-runtime64.so.1"}},
-                      wanted))
-        return false;
-    int status = export(pages, size, fd, offset);
-    return status == 0 || fault_set(ncclUnhandledCudaError, "%s: status %#x", wanted->name, (unsigned)status);
+
+    if (version >= FIRST_VERSION_WITH_VMM && is_vmm(pages))
+        return vmm_dmabuf_export(pages, fd, offset);
+    return hsa_bind(call, (void *)&export) && hsa_settle(call, export(pages, size, fd, offset));
 }
 
 /* The versions whose VMM is used take the descriptor's value. HIP 6 took its address. */
@@ -472,7 +472,7 @@ static bool vmm_granted(void *address, int ordinal)
 {
     hipMemLocation location = {.type = hipMemLocationTypeDevice, .id = ordinal};
     unsigned long long flags = 0;
-    return forget(api.hipMemGetAccess(&flags, &location, address)) == hipSuccess &&
+    return forget(hip_api.hipMemGetAccess(&flags, &location, address)) == hipSuccess &&
            flags == hipMemAccessFlagsProtReadWrite;
 }
 
@@ -483,26 +483,31 @@ static bool buffer_id(const void *address, uint64_t *id)
     return CALL(hipPointerGetAttribute, id, HIP_POINTER_ATTRIBUTE_BUFFER_ID, (void *)address);
 }
 
-static bool inspect_vmm(hipMemGenericAllocationHandle_t handle, struct gpu_memory *memory)
+/* Retaining a handle crashes some versions if the memory is not VMM, and in others takes no reference. */
+static bool inspect_vmm(void *address, struct gpu_memory *memory)
 {
     hipMemAllocationProp properties = {0};
-    bool done = CALL(hipMemGetAllocationPropertiesFromHandle, &properties, handle);
-    forget(api.hipMemRelease(handle));
+    gpu_handle handle;
+
     memory->type = GPU_MEMORY_VMM;
+    if (version < FIRST_VERSION_WITH_VMM)
+        return true;
+    if (!vmm_retain(address, &handle)) {
+        memory->type = GPU_MEMORY_OTHER;
+        return true;
+    }
+    bool done = CALL(hipMemGetAllocationPropertiesFromHandle, &properties, (void *)handle);
+    forget(hip_api.hipMemRelease((void *)handle));
     memory->ordinal = properties.location.type == hipMemLocationTypeDevice ? properties.location.id : -1;
     memory->exportable = properties.requestedHandleType & hipMemHandleTypePosixFileDescriptor;
-    return done;
+    return done && CALL(hipMemGetAddressRange, &memory->base, &memory->size, address);
 }
 
-/* Pools, and VMM in a version that cannot be asked, pass for legacy memory and then fail to export. */
 static bool inspect(void *address, struct gpu_memory *memory)
 {
-    hipMemGenericAllocationHandle_t handle;
     hipPointerAttribute_t attributes = {0};
-    if (version >= FIRST_VERSION_WITH_VMM &&
-        forget(api.hipMemRetainAllocationHandle(&handle, address)) == hipSuccess)
-        return inspect_vmm(handle, memory) &&
-               CALL(hipMemGetAddressRange, &memory->base, &memory->size, address);
+    if (is_vmm(address))
+        return inspect_vmm(address, memory);
     if (!CALL(hipPointerGetAttributes, &attributes, address))
         return false;
     if (attributes.isManaged || attributes.type != hipMemoryTypeDevice) {
@@ -514,4 +519,14 @@ static bool inspect(void *address, struct gpu_memory *memory)
     return CALL(hipMemGetAddressRange, &memory->base, &memory->size, address);
 }
 
-const struct gpu_calls hip_calls = {.name = "hip", .unmap_waits = true, .open = hip_open, GPU_CALLS_BY_NAME};
+const struct gpu_calls hip_calls = {
+    .name = "hip",
+    .unmap_waits = true,
+    .empty_kernel = "ferry_empty",
+    .open = hip_open,
+    .stream_follow = hip_stream_follow,
+    .capture_query = hip_capture_query,
+    .capture_wait = hip_capture_wait,
+    .capture_record = hip_capture_record,
+    GPU_CALLS_BY_NAME,
+};

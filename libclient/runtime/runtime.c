@@ -57,7 +57,9 @@ static bool binding_open(const struct gpu_calls *calls)
         devices[i] = (struct device){.is_gpu = true, .backend = calls->name, .ordinal = i};
         if (!calls->describe(&devices[i]))
             return false;
-        devices[i].vmm = devices[i].vmm && setting_int(SETTING_NCCL_CUMEM_ENABLE);
+        devices[i].vmm &= setting_is_set(SETTING_NCCL_CUMEM_ENABLE)
+                              ? setting_int(SETTING_NCCL_CUMEM_ENABLE) != 0
+                              : calls->vmm_by_default;
     }
     device_count = count;
     gpu_calls = calls;

@@ -23,9 +23,10 @@ struct device {
     unsigned char uuid[DEVICE_UUID_BYTES];
     int multiprocessors;
     int warp_size;
-    int shared_bytes;   /* the most shared memory that one block may have */
-    int wall_clock_khz; /* of wall_clock64() on HIP, and of %globaltimer on CUDA */
-    bool vmm;           /* virtual memory that can be exported works, and NCCL_CUMEM_ENABLE allows it */
+    int shared_bytes;        /* the most shared memory that one block may have */
+    int wall_clock_khz;      /* of wall_clock64() on HIP, and of %globaltimer on CUDA */
+    bool vmm;                /* virtual memory that can be exported works, and NCCL_CUMEM_ENABLE allows it */
+    _Atomic bool incoherent; /* set by an allocation that found no memory fit for flags */
 };
 
 /* Chooses the back end by FERRY_BACKEND, once; a failure is reported on every call. It makes no context. */

@@ -7,6 +7,8 @@
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
 #include <unistd.h>
 
 TestSuite(faults, .timeout = TEST_SECONDS);
@@ -378,6 +380,17 @@ Test(faults, a_failed_kernel_outlasts_a_finalize_in_the_background_but_not_a_shr
     processes_run(2, lingerers_check);
 }
 
+static atomic_bool aborted;
+
+static void abort_note(int signal)
+{
+    (void)signal;
+    aborted = true;
+    for (;;)
+        pause();
+}
+
+/* HIP 6.3 answers any fault of a kernel with abort(), on a thread of its own. */
 static void unread_check(struct rank *rank)
 {
     struct context context = context_open(rank);
@@ -390,9 +403,12 @@ static void unread_check(struct rank *rank)
     }
     int file = open(sandbox_path("stderr").text, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
     CHECK(file >= 0 && dup2(file, STDERR_FILENO) >= 0);
+    if (device_backend() == DEVICE_HIP)
+        sigaction(SIGABRT, &(struct sigaction){.sa_handler = abort_note}, NULL);
     trial_enqueue(trial);
     job_post(rank->job, EVENT_CALLING);
-    CHECKF(!device_stream_synchronize(context.stream), "a failed operation looked complete");
+    for (bool idle = false; !aborted && device_stream_query(context.stream, &idle); clock_sleep(0.01))
+        CHECKF(!idle, "a failed operation looked complete");
     for (double deadline = clock_now() + 5;; clock_sleep(0.01)) {
         char *text = file_read(sandbox_path("stderr").text);
         bool named = text && strstr(text, "rank 1");
@@ -401,6 +417,8 @@ static void unread_check(struct rank *rank)
         if (named)
             break;
     }
+    if (aborted)
+        job_kill(rank->job, rank->index);
 }
 
 Test(faults, an_error_that_is_never_read_faults_the_stream)

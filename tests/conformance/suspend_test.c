@@ -58,10 +58,9 @@ static int64_t memory_used_by_all(struct rank *rank)
 /* On a GPU they must be in its own memory, and made by VMM. */
 static bool arenas_can_go(void)
 {
-    const char *version = getenv("STANDIN_VERSION"), *no_peers = getenv("NCCL_P2P_DISABLE");
-    const char *vmm = getenv("NCCL_CUMEM_ENABLE");
-    return !on_gpu() || ((!version || strcmp(version, "7.12") == 0) && (!no_peers || *no_peers == '0') &&
-                         (!vmm || *vmm == '1'));
+    const char *no_peers = getenv("NCCL_P2P_DISABLE"), *vmm = getenv("NCCL_CUMEM_ENABLE");
+    return !on_gpu() ||
+           ((!no_peers || *no_peers == '0') && (vmm ? *vmm == '1' : device_backend() == DEVICE_CUDA));
 }
 
 static void cycle_check(struct context *context)

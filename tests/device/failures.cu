@@ -1,4 +1,6 @@
 /* Kernels whose waits cannot end well. The last rank is the one that fails the others. */
+#include <signal.h>
+
 #include "tests/device/expect.h"
 
 enum Wait { BARRIER, SIGNAL, BAD_PUT };
@@ -111,6 +113,9 @@ static void never_asks(Rank &rank)
 
     if (is_last(rank))
         exit(0);
+#ifdef __HIP__ /* HIP 6.3 answers any fault of a kernel with abort(). */
+    signal(SIGABRT, [](int) { _exit(0); });
+#endif
     LAUNCH(waiting_kernel, 2, 64, rank.stream, scene.stage, BARRIER);
     REQUIRE(GPU(StreamSynchronize)(rank.stream) != GPU(Success), "the stream was not faulted");
     _exit(0);

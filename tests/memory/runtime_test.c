@@ -112,18 +112,16 @@ static void memory_use(struct device *device, void *memory)
     parcel_close(&parcel);
 }
 
-/* The graph waits for one event, fills the buffer, and records another. */
-static void fill_capture(void *graph, void *stream, void *memory, void *before, void *after)
+/* The graph waits for the event, fills the buffer twice, and records the event. */
+static void fill_capture(struct device *device, void *graph, void *stream, void *memory, void *event)
 {
-    void *wait, *fill, *record;
-    OK(gpu_graph_add_event(graph, before, false, &wait));
-    OK(gpu_graph_add_event(graph, after, true, &record));
-    OK(gpu_graph_link(graph, wait, record, true));
-    OK(gpu_capture_follow(stream, wait));
-    DEVICE_OK(device_memset_async(memory, 2, 256 * MIB, stream));
-    OK(gpu_capture_tail(stream, &fill));
-    OK(gpu_graph_link(graph, fill, record, true));
-    OK(gpu_graph_link(graph, wait, record, false));
+    struct gpu_graph_order order;
+    OK(gpu_graph_order_init(&order, device, graph, event));
+    for (int byte = 3; byte >= 2; byte--) {
+        OK(gpu_capture_wait(&order, stream));
+        DEVICE_OK(device_memset_async(memory, byte, 256 * MIB, stream));
+        OK(gpu_capture_record(&order, stream));
+    }
 }
 
 static void capture(struct rank *rank, struct device *device)
@@ -131,13 +129,12 @@ static void capture(struct rank *rank, struct device *device)
     static atomic_int gone;
     struct gpu_capture info;
     struct device_graph *graph;
-    void *stream, *other, *before, *after, *memory;
+    void *stream, *other, *event, *memory;
     unsigned char byte = 0;
     (void)rank;
     DEVICE_OK(device_stream_create(&stream) && device_alloc(256 * MIB, &memory));
     OK(gpu_stream_new(device, &other));
-    OK(gpu_event_new(device, &before));
-    OK(gpu_event_new(device, &after));
+    OK(gpu_event_new(device, &event));
     OK(gpu_capture_query(NULL, &info));
     CHECK(!info.active);
 
@@ -145,23 +142,22 @@ static void capture(struct rank *rank, struct device *device)
     OK(gpu_capture_query(stream, &info));
     CHECK(info.active && info.graph);
     memory_use(device, memory);
-    CHECK(gpu_event_done(device, before));
-    fill_capture(info.graph, stream, memory, before, after);
+    CHECK(gpu_event_done(device, event));
+    fill_capture(device, info.graph, stream, memory, event);
     OK(gpu_graph_watch(info.graph, graph_gone, &gone));
     DEVICE_OK(device_capture_end(stream, &graph));
 
     for (int i = 0; i < 20; i++)
         DEVICE_OK(device_memset_async(memory, 1, 256 * MIB, other));
-    OK(gpu_event_record(before, other));
+    OK(gpu_event_record(event, other));
     DEVICE_OK(device_graph_launch(graph, stream));
-    CHECK_EVENTUALLY(gpu_event_done(device, after), 10);
+    CHECK_EVENTUALLY(gpu_event_done(device, event), 10);
     OK(gpu_copy(device, &byte, (char *)memory + 256 * MIB - 1, 1));
     CHECK_EQ(byte, 2);
     CHECK_EQ(gone, 0);
     device_graph_free(graph);
     CHECK_EVENTUALLY(gone == 1, 10);
-    gpu_event_free(device, before);
-    gpu_event_free(device, after);
+    gpu_event_free(device, event);
     gpu_stream_free(device, other);
 }
 
