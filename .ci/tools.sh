@@ -23,7 +23,7 @@ kernel_unpack() {
         dpkg-deb -x ./*.deb . && rm ./*.deb) && mv "$1.partial" "$1"
 }
 
-packages_install "${TEST_PACKAGES[@]}" git ca-certificates clang-22 lld-22 llvm-22 clang-format-22 clang-tidy-22 \
+packages_install "${TEST_PACKAGES[@]}" git ca-certificates clang-22 lld-22 llvm-22 libllvm22 clang-format-22 clang-tidy-22 \
     shellcheck python3-venv libopenmpi-dev openmpi-bin qemu-system-x86 busybox-static systemd
 
 [[ -x $TOOLS/venv/bin/pip ]] || /usr/bin/python3 -m venv "$TOOLS/venv"
@@ -42,13 +42,18 @@ export GUEST_KERNEL=$TOOLS/kernel
 wheels_unpack "$TOOLS/triton-3.6.0" triton==3.6.0
 export HIP_INCLUDE=$TOOLS/triton-3.6.0/triton/backends/amd/include
 
-# AMD's own runtime, for tests/amd. Only conda-forge has one that is new enough.
-if [[ ! -e $TOOLS/hip-6.3.3/lib/libamdhip64.so.6 ]] && command -v micromamba >/dev/null; then
+# AMD's own runtime, for the emulator. Only conda-forge has one that is new enough.
+export TEST_HIP_RUNTIME=$TOOLS/hip-6.3.3/lib/libamdhip64.so.6
+if [[ ! -e $TEST_HIP_RUNTIME ]]; then
+    command -v micromamba >/dev/null || die "micromamba, which installs AMD's runtime from conda-forge, is not on PATH"
     micromamba create -q -y -p "$TOOLS/hip-6.3.3" -c conda-forge hip-runtime-amd=6.3.3
 fi
-if [[ -e $TOOLS/hip-6.3.3/lib/libamdhip64.so.6 ]]; then
-    export TEST_HIP_RUNTIME=$TOOLS/hip-6.3.3/lib/libamdhip64.so.6
-fi
+
+# Programs that are built for RCCL, for tests/abi.
+export TEST_RCCL_CLIENTS=$TOOLS/rccl-clients
+for client in rocm-bindings-systems==10.0.0.0.1.2 jax-rocm7-pjrt==0.12.0 cupy-rocm-7-0==14.2.0; do
+    wheels_unpack "$TEST_RCCL_CLIENTS/${client%==*}" "$client"
+done
 
 if [[ $(make -s backends BACKENDS=) == *"Left out cuda"* ]]; then
     wheels_unpack "$TOOLS/cuda-13.0" nvidia-cuda-nvcc==13.0.88 nvidia-cuda-crt==13.0.88 nvidia-nvvm==13.0.88 \

@@ -24,5 +24,5 @@ $(BUILD)/tests/$(1): $(call objects,$(call sources,tests/$(1)) $(RUNNER)) $(BUIL
 		-lcriterion -lm
 endef
 $(foreach suite,$(SUITES),$(eval $(call suite_rule,$(suite))))
-# The stand-in's comes first, since others use what it defines.
-include tests/standin/suite.mk $(filter-out tests/standin/%,$(wildcard tests/*/suite.mk))
+# The emulator's comes first, since others use what it defines.
+include tests/emulator/suite.mk $(filter-out tests/emulator/%,$(wildcard tests/*/suite.mk))

@@ -21,9 +21,7 @@ struct Vector {
     uint32_t words[4];
 };
 
-#ifdef GPU_PLATFORM /* a header that the build names */
-#include GPU_PLATFORM
-#elif defined(__HIP__)
+#ifdef __HIP__
 #include "kernels/gpu/platform_hip.cuh"
 #else
 #include "kernels/gpu/platform_cuda.cuh"

@@ -6,6 +6,7 @@
 
 #include <dlfcn.h>
 #include <string.h>
+#include <unistd.h>
 
 struct standin standin;
 
@@ -19,9 +20,8 @@ void hip_require(void)
 void standin_use(const char *version)
 {
     hip_require();
-#ifndef __x86_64__
-    cr_skip_test("the stand-in for HIP runs only on x86-64");
-#endif
+    if (access(build_path("tests/standin/libamdhip64.so.7").text, F_OK) != 0)
+        cr_skip_test("the emulator was not built, for want of TEST_HIP_RUNTIME; .ci/tools.sh sets it");
     void *library = dlopen(build_path("tests/standin/libamdhip64.so.7").text, RTLD_NOW);
     CHECKF(library, "%s", dlerror());
     standin = (struct standin){dlsym(library, "standin_count"), dlsym(library, "standin_calls"),
@@ -29,6 +29,13 @@ void standin_use(const char *version)
     setenv("FERRY_BACKEND", "hip", 1);
     setenv("STANDIN_VERSION", version, 1);
     unsetenv("HIP_VISIBLE_DEVICES");
+    unsetenv("NCCL_CUMEM_ENABLE");
+}
+
+void standin_use_vmm(void)
+{
+    standin_use("7.14");
+    setenv("NCCL_CUMEM_ENABLE", "1", 1);
 }
 
 void counts_await(struct standin_counts expected, const char *after)

@@ -19,6 +19,8 @@ void hip_require(void);
 
 /* Has the jobs that follow run on that version of the stand-in, or skips the test. */
 void standin_use(const char *version);
+/* The same on a version whose VMM the library can use, with that turned on. */
+void standin_use_vmm(void);
 
 /* Waits until the process holds exactly that of the runtime's. `after` is for the message. */
 void counts_await(struct standin_counts expected, const char *after);

@@ -34,8 +34,10 @@ static bool error_names(const char *call)
         return strstr(text, "knows no memory");
     if (strcmp(call, "hipDeviceCanAccessPeer") == 0)
         return strstr(text, "no peer access");
+    if (strcmp(call, "hipMemGetAccess") == 0)
+        return strstr(text, "hipIpcGetMemHandle");
     return strstr(text, call) ||
-           (strcmp(call, "hipMemRetainAllocationHandle") == 0 && strstr(text, "hipIpcGetMemHandle"));
+           (strcmp(call, "hipMemRetainAllocationHandle") == 0 && strstr(text, "no IPC handle"));
 }
 
 /* Collective. Returns whether rank 0's call has succeeded. */
@@ -212,7 +214,7 @@ Test(failures, with_legacy_ipc)
 Test(failures, with_vmm)
 {
     packets_shrink();
-    standin_use("7.12");
+    standin_use_vmm();
     ranks_run(2, sweeps_run);
 }
 
@@ -224,7 +226,7 @@ static void suspension_sweeps(struct context *context)
 
 Test(failures, around_a_suspension)
 {
-    standin_use("7.12");
+    standin_use_vmm();
     ranks_run(2, suspension_sweeps);
 }
 
@@ -236,6 +238,6 @@ static void init_sweep(struct context *context)
 Test(failures, without_peer_access)
 {
     standin_use("7.1");
-    setenv("STANDIN_PEERS", "0", 1);
+    setenv("EMULATOR_PEERS", "0", 1);
     ranks_run(2, init_sweep);
 }

@@ -31,7 +31,7 @@ static void sticky_check(struct rank *rank)
 
 Test(manners, the_last_error_of_hip_7_is_the_applications)
 {
-    standin_use("7.12");
+    standin_use_vmm();
     job_run(2, sticky_check, NULL);
 }
 
@@ -134,6 +134,6 @@ Test(manners, nothing_that_waits_for_kernels_is_called_beside_one)
 {
     standin_use("7.1");
     ranks_run(2, blocking_check);
-    standin_use("7.12");
+    standin_use_vmm();
     ranks_run(2, blocking_check);
 }

@@ -12,7 +12,7 @@
 
 TestSuite(objects, .init = hip_require, .timeout = TEST_SECONDS);
 
-/* What every launch adds. The stand-in aborts on a launch that asks for any. */
+/* What every launch adds. */
 enum { DYNAMIC_LDS_BYTES = 0 };
 
 enum { MAX_KERNELS = 64, KERNARG_MOST_BYTES = 4096 };

@@ -1,4 +1,4 @@
-/* Which calls take a quick kernel, and the ways through one that only the stand-in can force. */
+/* Which calls take a quick kernel, and the ways through one that only emulation can force. */
 #include "tests/amd/amd.h"
 
 TestSuite(quick, .timeout = TEST_SECONDS);
@@ -33,9 +33,9 @@ static void staged_and_mixed(struct context *context)
 
 Test(quick, the_interpreter_takes_over_at_any_iteration)
 {
-    standin_use("7.12");
+    standin_use("7.14");
     setenv("NCCL_MAX_CTAS", "1", 1);
-    setenv("STANDIN_LATE_SIGNALS", "4", 1);
+    setenv("EMULATOR_STALLS", "8", 1);
     ranks_run(2, staged_and_mixed);
 }
 
@@ -53,7 +53,7 @@ static void unmapped(struct context *context)
 
 Test(quick, a_registered_input_that_no_peer_has_mapped_is_staged)
 {
-    standin_use("7.12");
+    standin_use("7.14");
     setenv("STANDIN_BROKEN", "hipIpcOpenMemHandle", 1);
     ranks_run(2, unmapped);
 }
@@ -71,7 +71,7 @@ static void choices_check(struct context *context)
 
 Test(quick, small_collectives_across_nodes_take_quick_routes)
 {
-    standin_use("7.12");
+    standin_use("7.14");
     setenv("TEST_NODES", "01", 1);
     ranks_run(2, choices_check);
 }

@@ -1,9 +1,16 @@
 /* How ranks on distinct emulated devices reach each other's memory, in each version of the runtime. */
 #include "tests/amd/amd.h"
 
+#include <sched.h>
+#include <signal.h>
 #include <stdio.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 TestSuite(sharing, .timeout = TEST_SECONDS);
+
+enum { EVENT_NO_NAMESPACES };
 
 /* Registers the buffer, and checks what becomes of it. */
 static struct listing buffer_check(struct context *context, struct buffer buffer, const char *state)
@@ -44,10 +51,51 @@ Test(sharing, hip_6_3_uses_legacy_ipc_and_stages_vmm)
     ranks_run(2, legacy_check);
 }
 
-Test(sharing, hip_7_1_uses_legacy_ipc_and_stages_vmm)
+Test(sharing, hip_7_12_does_so_even_if_vmm_is_asked_for)
 {
-    standin_use("7.1");
+    standin_use("7.12");
+    setenv("NCCL_CUMEM_ENABLE", "1", 1);
     ranks_run(2, legacy_check);
+}
+
+static void default_check(struct context *context)
+{
+    struct buffer buffer = buffer_large(context, MEMORY_LIBRARY);
+    ncclWindow_t window = buffer_window(context, &buffer);
+
+    CHECK_CONTAINS(listing_await(buffer.base, "ready").kind, "ipc");
+    CHECK(halves_lend(context, &buffer));
+    CHECK_NCCL(ncclCommWindowDeregister(context->comm, window));
+    CHECK_EQ(standin.calls("hipMemCreate"), 0);
+    CHECK_CONTAINS(buffer_check(context, buffer_large(context, MEMORY_SEGMENTS), "staged").reason, "VMM");
+    buffer_free(&buffer);
+}
+
+Test(sharing, hip_7_14_uses_legacy_ipc_by_default_for_windows_too)
+{
+    standin_use("7.14");
+    ranks_run(2, default_check);
+}
+
+/* As PyTorch's expandable segments are. */
+static void captured_vmm_check(struct context *context)
+{
+    struct buffer buffer = buffer_large(context, MEMORY_SEGMENTS);
+    struct buffer in = buffer_half(&buffer, 0), out = buffer_half(&buffer, 1);
+    struct test_case test = case_between(ALL_REDUCE, large_bytes(), &in, &out);
+
+    test.replays = 2;
+    case_check(context, &test);
+    CHECK_EQ(log_count("WARN", NULL), 0);
+    rank_barrier(context->rank);
+    buffer_free(&buffer);
+}
+
+Test(sharing, capturing_the_applications_vmm_memory_gives_no_warning)
+{
+    log_keep();
+    standin_use("6.3");
+    ranks_run(2, captured_vmm_check);
 }
 
 static void vmm_check(struct context *context)
@@ -67,13 +115,13 @@ static void vmm_check(struct context *context)
     CHECK_EQ(standin.calls("hipMemImportFromShareableHandle") - imports, 5);
 }
 
-Test(sharing, hip_7_12_imports_each_segment_by_its_descriptor)
+Test(sharing, vmm_imports_each_segment_by_its_descriptor)
 {
-    standin_use("7.12");
+    standin_use_vmm();
     ranks_run(2, vmm_check);
 }
 
-/* A kernel that touches another device's memory without leave aborts the stand-in. */
+/* A kernel that touches another device's memory without leave ends the process. */
 static void threads_check(struct context *context)
 {
     context_exercise(context);
@@ -87,7 +135,7 @@ Test(sharing, devices_of_one_process_are_given_access_to_each_other)
 {
     standin_use("7.1");
     threads_run(2, threads_check);
-    standin_use("7.12");
+    standin_use_vmm();
     threads_run(2, threads_check);
 }
 
@@ -102,11 +150,11 @@ static void apart_check(struct context *context)
 Test(sharing, without_peer_access_data_goes_through_host_memory)
 {
     log_keep();
-    setenv("STANDIN_PEERS", "0", 1);
+    setenv("EMULATOR_PEERS", "0", 1);
     standin_use("7.1");
     ranks_run(3, apart_check);
     threads_run(2, apart_check);
-    standin_use("7.12");
+    standin_use_vmm();
     ranks_run(2, apart_check);
 }
 
@@ -118,6 +166,35 @@ Test(sharing, with_broken_ipc_data_goes_through_host_memory)
     ranks_run(2, apart_check);
     setenv("STANDIN_BROKEN", "hipIpcGetMemHandle", 1);
     ranks_run(2, apart_check);
+}
+
+static void incoherent_check(struct context *context)
+{
+    context_exercise(context);
+    CHECK(context->index != 0 || log_count("through host memory", "neither uncached nor fine-grained") == 1);
+}
+
+Test(sharing, without_coherent_memory_data_goes_through_host_memory)
+{
+    log_keep();
+    standin_use("7.1");
+    setenv("STANDIN_COARSE", "uncached,fine", 1);
+    ranks_run(2, incoherent_check);
+}
+
+static void fine_grained_check(struct context *context)
+{
+    context_exercise(context);
+    CHECK_EQ(log_count("through host memory", NULL), 0);
+    CHECK_EQ(standin.calls("hipFree"), 1);
+}
+
+Test(sharing, without_uncached_memory_flags_are_fine_grained)
+{
+    log_keep();
+    standin_use("7.1");
+    setenv("STANDIN_COARSE", "uncached", 1);
+    ranks_run(2, fine_grained_check);
 }
 
 static void hidden_check(struct rank *rank)
@@ -138,8 +215,43 @@ Test(sharing, ranks_that_each_see_one_device_find_out_by_trying)
     log_keep();
     standin_use("7.1");
     job_run(2, hidden_check, "ready");
-    setenv("STANDIN_PEERS", "0", 1);
+    setenv("EMULATOR_PEERS", "0", 1);
     job_run(2, hidden_check, "staged");
+}
+
+/* HIP, ROCr and the library all see one pid in every rank, as they may in containers. */
+static void same_pid_check(struct rank *rank)
+{
+    ncclUniqueId id = context_share_id(rank);
+    ncclComm_t comm;
+    int status;
+
+    if (unshare(CLONE_NEWPID) != 0) {
+        job_post(rank->job, EVENT_NO_NAMESPACES);
+        return;
+    }
+    pid_t child = fork();
+    if (child == 0) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        context_choose_device(rank->index);
+        CHECK_NCCL(ncclCommInitRank(&comm, rank->count, id, rank->index));
+        struct context context = context_adopt(rank, comm);
+        context_exercise(&context);
+        context_close(&context);
+        _exit(getpid() != 1);
+    }
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+}
+
+Test(sharing, ranks_with_the_same_pid_map_each_others_memory)
+{
+    standin_use("6.3");
+    setenv("FERRY_REQUIRE", "p2p", 1);
+    struct job *job = job_start(&(struct job_options){.ranks = 2, .body = same_pid_check});
+    job_wait(job);
+    if (job_posted(job, EVENT_NO_NAMESPACES))
+        cr_skip_test("making a PID namespace needs CAP_SYS_ADMIN");
+    job_free(job);
 }
 
 static void refusal_check(struct rank *rank)

@@ -9,9 +9,7 @@ struct Words {
 
 PORTABLE Words dynamic_words()
 {
-#if defined(GPU_PLATFORM)
-    return {(uint32_t *)emulated_block->dynamic, emulated_block->dynamic_bytes / 4};
-#elif defined(__HIP__)
+#ifdef __HIP__
     constexpr int GROUP_SEGMENT_SIZE = 7; /* in the dispatch packet */
     extern SHARED uint32_t pool[];
     uint32_t total = ((const uint32_t *)__builtin_amdgcn_dispatch_ptr())[GROUP_SEGMENT_SIZE];

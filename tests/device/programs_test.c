@@ -16,12 +16,14 @@ static void program_check(const char *name, const char *first, const char *secon
     char relative[64];
 
     snprintf(relative, sizeof relative, "examples/%s/%s",
-             gpu_standin() ? "emulated" : getenv("FERRY_BACKEND"), name);
+             gpu_is_emulated() ? "emulated" : getenv("FERRY_BACKEND"), name);
     struct path program = build_path(relative);
     if (access(program.text, X_OK) != 0)
         cr_skip_test("%s was not built, for want of that runtime's libraries", relative);
 
-    struct command ran = command_run((const char *[]){program.text, first, second, NULL});
+    struct path emulator = build_path("tests/emulator/run");
+    const char *words[] = {emulator.text, program.text, first, second, NULL};
+    struct command ran = command_run(gpu_is_emulated() ? words : words + 1);
     CHECKF(ran.status == 0, "%s %s %s gave %d: %s%s", relative, first ? first : "", second ? second : "",
            ran.status, ran.out, ran.err);
     if (says)
@@ -81,17 +83,6 @@ Test(kernels, without_peer_access_gin_serves_the_node)
     setenv("NCCL_P2P_DISABLE", "1", 1);
     program_check("calls", "pointers", "aa", NULL);
     program_check("gin_all_to_all", "aa", NULL, NULL);
-}
-
-Test(kernels, windows_over_legacy_ipc)
-{
-    if (!gpu_standin())
-        cr_skip_test("only the stand-in for HIP can play a version without VMM");
-    setenv("STANDIN_VERSION", "6.3", 1);
-    program_check("lsa_neighbours", NULL, NULL, NULL);
-    program_check("lsa_all_reduce", "aa", NULL, NULL);
-    program_check("gin_all_to_all", "aabb", NULL, NULL);
-    program_check("failures", "own_abort", "aa", NULL);
 }
 
 TestSuite(faults, .init = gpu_require, .timeout = 90);

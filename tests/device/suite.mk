@@ -1,5 +1,5 @@
 # Programs with kernels of their own, built against the installed headers into $(BUILD)/examples/PLATFORM:
-# for CUDA, for HIP where its runtime is installed, and for the stand-in. Elsewhere HIP's are only compiled.
+# for CUDA, for HIP where its runtime is installed, and for the emulator. Elsewhere HIP's are only compiled.
 DEVICE_SOURCES := $(wildcard docs/examples/device/*.cu tests/device/*.cu)
 DEVICE_NAMES := $(basename $(notdir $(DEVICE_SOURCES)))
 DEVICE_NEEDS := $(PUBLIC_HEADERS) docs/examples/device/example.h tests/device/expect.h
@@ -7,7 +7,7 @@ DEVICE_FLAGS := -std=c++17 -O2 -I$(BUILD)/include -I.
 HIP_LIBRARIES := $(if $(HAVE_HIP),$(dir $(wildcard $(HIP_INCLUDE)/../lib/libamdhip64.so)))
 # A wavefront of 64, and one of 32.
 DEVICE_HIP_ARCHS := $(if $(HAVE_HIP),$(sort $(firstword $(HIP_ARCHS)) $(lastword $(HIP_ARCHS))))
-DEVICE_PROGRAMS := $(foreach platform,$(if $(HAVE_CUDA),cuda) $(if $(HIP_LIBRARIES),hip) $(if $(HAVE_STANDIN),emulated), \
+DEVICE_PROGRAMS := $(foreach platform,$(if $(HAVE_CUDA),cuda) $(if $(HIP_LIBRARIES),hip) $(if $(HAVE_EMULATOR),emulated), \
 	$(DEVICE_NAMES:%=$(BUILD)/examples/$(platform)/%))
 DEVICE_ASSEMBLY := $(foreach arch,$(DEVICE_HIP_ARCHS),$(DEVICE_NAMES:%=$(BUILD)/examples/$(arch)/%.s))
 vpath %.cu docs/examples/device tests/device
@@ -31,16 +31,12 @@ $(BUILD)/examples/$(1)/%.s: %.cu $(DEVICE_NEEDS)
 endef
 $(foreach arch,$(DEVICE_HIP_ARCHS),$(eval $(call device_assembly_rule,$(arch))))
 
-$(BUILD)/obj/examples/%.o: %.cu $(DEVICE_NEEDS) tests/standin/include/hip/hip_runtime.h tests/standin/block.h \
-		$(BUILD)/stamp/flags
+$(BUILD)/examples/emulated/%: %.cu $(DEVICE_NEEDS) tests/device/device_library.h | $(LIBFERRY) $(EMULATOR)
 	@mkdir -p $(@D)
-	$(CXX) $(DEVICE_FLAGS) -D__HIP_PLATFORM_AMD__ -DPATIENCE_SECONDS=25 -Itests/standin/include -isystem $(HIP_INCLUDE) \
-		$(WARNINGS) -Wno-attributes $(SANITIZERS) $(STANDIN_FIBER_FLAGS) -x c++ -c $< -o $@
-
-$(BUILD)/examples/emulated/%: $(BUILD)/obj/examples/%.o | $(LIBFERRY) $(STANDIN)
-	@mkdir -p $(@D)
-	$(CXX) $(SANITIZERS) $(LDFLAGS) -o $@ $< $(STANDIN) -L$(BUILD)/lib -lferry \
-		-Wl,-rpath,'$$ORIGIN/../../lib:$$ORIGIN/../../tests/standin'
+	$(COMPILE_WITHOUT_ROCM) --offload-arch=gfx942 -mcode-object-version=5 -include tests/device/device_library.h \
+		-DPATIENCE_SECONDS=40 -fPIC -c $< -o $@.o
+	$(CXX) $(LDFLAGS) -o $@ $@.o $(TEST_HIP_RUNTIME) -L$(BUILD)/lib -lferry -Wl,--allow-shlib-undefined \
+		-Wl,-rpath,'$$ORIGIN/../../lib'
 
 .PHONY: examples
 examples: $(DEVICE_PROGRAMS) $(DEVICE_ASSEMBLY)

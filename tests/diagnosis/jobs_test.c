@@ -12,6 +12,7 @@
 #include "tests/support/clock.h"
 #include "tests/support/context.h"
 #include "tests/support/ferryctl.h"
+#include "tests/support/gpu.h"
 
 enum { RANKS = 4, SMALL = 16, LARGE = 1 << 19, SOON = 60, RUN_SECONDS = 150 };
 
@@ -212,11 +213,10 @@ static void members_check(double started)
     command_free(&table);
 }
 
-/* The stand-in's kernels are threads of their process. */
+/* An emulated GPU is a thread of its process. */
 static bool kernels_outlive_a_stop(void)
 {
-    const char *path = getenv("LD_LIBRARY_PATH");
-    return device_probe() != DEVICE_HOST && !(path && strstr(path, "standin"));
+    return device_probe() != DEVICE_HOST && !gpu_is_emulated();
 }
 
 static void stragglers_run(int nodes)

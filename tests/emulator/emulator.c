@@ -40,7 +40,6 @@ static void settings_read(void)
         .gpus = variable_number("EMULATOR_GPUS", MAX_GPUS, 1, MAX_GPUS),
         .compute_units = variable_number("EMULATOR_COMPUTE_UNITS", 4, 1, 64),
         .peers = variable_number("EMULATOR_PEERS", 1, 0, 1),
-        .target = variable_number("EMULATOR_TARGET", 90402, 90000, 129999),
         .dropped = dropped ? dropped : "",
         .seed = (uint32_t)variable_number("EMULATOR_SEED", 1, 0, INT32_MAX),
         .stalls = (uint32_t)variable_number("EMULATOR_STALLS", 0, 0, INT32_MAX),

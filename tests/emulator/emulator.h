@@ -17,7 +17,6 @@ struct settings {
     int gpus;
     int compute_units;
     bool peers;          /* whether GPUs can reach each other's memory */
-    int target;          /* as the driver numbers it: 90402 is gfx942 */
     const char *dropped; /* a mnemonic that does nothing, or "" */
     uint32_t seed;
     uint32_t stalls; /* about one in this many flag stores is very late, or none for 0 */

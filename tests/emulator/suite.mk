@@ -3,7 +3,7 @@ HIP_PREFIX := $(if $(TEST_HIP_RUNTIME),$(abspath $(dir $(TEST_HIP_RUNTIME))..))
 HAVE_EMULATOR := $(and $(HAVE_HIP),$(HIP_PREFIX))
 EMULATOR_FOLDER := $(BUILD)/tests/emulator
 EMULATOR_OBJECTS := $(call objects,$(call sources,tests/emulator))
-EMULATOR := $(if $(HAVE_EMULATOR),$(EMULATOR_FOLDER)/libemulator.so $(EMULATOR_FOLDER)/lib)
+EMULATOR := $(if $(HAVE_EMULATOR),$(addprefix $(EMULATOR_FOLDER)/,libemulator.so lib run))
 
 # The runtime's folders also hold copies of common libraries, so only what is needed is linked to.
 $(EMULATOR_FOLDER)/include:
@@ -18,6 +18,9 @@ $(EMULATOR_OBJECTS): private ALL_CFLAGS += -O3 -march=x86-64-v3 -fno-strict-alia
 
 $(EMULATOR_FOLDER)/libemulator.so: $(EMULATOR_OBJECTS)
 	$(CC) -pthread -shared -o $@ -Wl,-z,defs $^ -lm
+
+$(EMULATOR_FOLDER)/run: tests/emulator/run.sh
+	install -D $< $@
 
 .PHONY: emulator
 emulator: $(EMULATOR)

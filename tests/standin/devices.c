@@ -1,118 +1,106 @@
-/* The devices, their properties, and peer access between them. */
+/* Acts as another version of HIP and as another GPU, and counts launches and user objects. */
+#include <elf.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "tests/standin/state.h"
-
-static bool enabled[MAX_DEVICES][MAX_DEVICES];
-
-bool device_exists(int ordinal)
-{
-    return ordinal >= 0 && ordinal < machine.device_count;
-}
-
-bool device_can_reach(int ordinal, int physical)
-{
-    return machine.peers || machine.physical[ordinal] == physical;
-}
-
-bool device_has_enabled(int ordinal, int peer)
-{
-    return enabled[ordinal][peer];
-}
-
-hipError_t hipInit(unsigned flags)
-{
-    BEGIN();
-    return call_end(flags ? hipErrorInvalidValue : hipSuccess);
-}
 
 hipError_t hipRuntimeGetVersion(int *runtimeVersion)
 {
     BEGIN();
-    *runtimeVersion = machine.version;
+    *runtimeVersion = settings.version;
     return call_end(hipSuccess);
 }
 
-hipError_t hipGetDeviceCount(int *count)
+hipError_t hipGetDevicePropertiesR0600(hipDeviceProp_t *prop, int deviceId)
 {
     BEGIN();
-    *count = machine.device_count;
-    return call_end(hipSuccess);
-}
-
-hipError_t hipGetDevice(int *deviceId)
-{
-    BEGIN();
-    *deviceId = self.device;
-    return call_end(hipSuccess);
-}
-
-hipError_t hipSetDevice(int deviceId)
-{
-    BEGIN();
-    REQUIRE(device_exists(deviceId), hipErrorInvalidDevice);
-    self.device = deviceId;
+    STEP(REAL(hipGetDevicePropertiesR0600)(prop, deviceId));
+    snprintf(prop->gcnArchName, sizeof(prop->gcnArchName), "%s:sramecc+:xnack-", settings.arch);
     return call_end(hipSuccess);
 }
 
 hipError_t hipDeviceGetName(char *name, int len, hipDevice_t device)
 {
     BEGIN();
-    REQUIRE(device_exists(device), hipErrorInvalidDevice);
-    snprintf(name, (size_t)len, "Emulated %s", machine.arch);
+    STEP(REAL(hipDeviceGetName)(name, len, device));
+    if (strcmp(settings.arch, "gfx942") != 0)
+        snprintf(name, (size_t)len, "Emulated %s", settings.arch);
     return call_end(hipSuccess);
 }
 
-hipError_t hipDeviceGetPCIBusId(char *pciBusId, int len, int device)
+/* HIP 6.3 does not know gfx950, so it gets a copy of that machine code under the name of gfx942. */
+static const void *image_relabel(const Elf64_Ehdr *image)
+{
+    enum { MACHINE_MASK = 0xff, MACHINE_GFX942 = 0x4c, MACHINE_GFX950 = 0x4f };
+    static const char target[] = "amdhsa--gfx950", replacement[] = "amdhsa--gfx942";
+
+    if ((image->e_flags & MACHINE_MASK) != MACHINE_GFX950)
+        return image;
+    size_t size = image->e_shoff + image->e_shnum * sizeof(Elf64_Shdr), length = strlen(target);
+    Elf64_Ehdr *copy = memcpy(allocate(size), image, size);
+    copy->e_flags ^= MACHINE_GFX950 ^ MACHINE_GFX942;
+    for (char *name; (name = memmem(copy, size, target, length));)
+        memcpy(name, replacement, length);
+    return copy;
+}
+
+hipError_t hipModuleLoadData(hipModule_t *module, const void *image)
 {
     BEGIN();
-    REQUIRE(device_exists(device), hipErrorInvalidDevice);
-    snprintf(pciBusId, (size_t)len, "0000:%02x:00.0", 0xe0 + machine.physical[device]);
+    return call_end(REAL(hipModuleLoadData)(module, image_relabel(image)));
+}
+
+/* From hip_ext.h, which is C++. */
+STANDIN_API hipError_t hipExtModuleLaunchKernel(hipFunction_t function, uint32_t grid_x, uint32_t grid_y,
+                                                uint32_t grid_z, uint32_t block_x, uint32_t block_y,
+                                                uint32_t block_z, size_t shared_bytes, hipStream_t stream,
+                                                void **parameters, void **extra, hipEvent_t start,
+                                                hipEvent_t stop, uint32_t flags)
+{
+    BEGIN();
+    STEP(REAL(hipExtModuleLaunchKernel)(function, grid_x, grid_y, grid_z, block_x, block_y, block_z,
+                                        shared_bytes, stream, parameters, extra, start, stop, flags));
+    tally_add(REAL(hipKernelNameRef)(function));
     return call_end(hipSuccess);
 }
 
-/* Like consumer cards, the devices have no UUID. */
-hipError_t hipGetDeviceProperties(hipDeviceProp_t *prop, int deviceId)
+/* As on a GPU that lacks a kind of memory. */
+hipError_t hipExtMallocWithFlags(void **ptr, size_t sizeBytes, unsigned flags)
 {
     BEGIN();
-    REQUIRE(device_exists(deviceId), hipErrorInvalidDevice);
-    *prop = (hipDeviceProp_t){.multiProcessorCount = machine.multiprocessors,
-                              .warpSize = 64,
-                              .maxThreadsPerBlock = BLOCK_MAX_THREADS,
-                              .sharedMemPerBlock = SHARED_BYTES};
-    snprintf(prop->gcnArchName, sizeof(prop->gcnArchName), "%s:sramecc+:xnack-", machine.arch);
+    if (strstr(settings.coarse, flags == hipDeviceMallocUncached ? "uncached" : "fine"))
+        flags = hipDeviceMallocDefault;
+    STEP(REAL(hipExtMallocWithFlags)(ptr, sizeBytes, flags));
+    count_add(&counts.allocations, 1);
+    count_add(&counts.mappings, 1);
     return call_end(hipSuccess);
 }
 
-/* Every version claims VMM, as the real ones do. */
-hipError_t hipDeviceGetAttribute(int *pi, hipDeviceAttribute_t attr, int deviceId)
+struct user_object {
+    hipHostFn_t destroy;
+    void *context;
+};
+
+static void user_object_end(void *argument)
+{
+    struct user_object *object = argument;
+    object->destroy(object->context);
+    free(object);
+    count_add(&counts.user_objects, -1);
+}
+
+hipError_t hipUserObjectCreate(hipUserObject_t *object_out, void *ptr, hipHostFn_t destroy,
+                               unsigned initialRefcount, unsigned flags)
 {
     BEGIN();
-    REQUIRE(device_exists(deviceId), hipErrorInvalidDevice);
-    if (attr == hipDeviceAttributeWallClockRate)
-        *pi = WALL_CLOCK_KHZ;
-    else if (attr == hipDeviceAttributeVirtualMemoryManagementSupported)
-        *pi = 1;
+    struct user_object *object = allocate(sizeof(*object));
+    *object = (struct user_object){destroy, ptr};
+    hipError_t code = REAL(hipUserObjectCreate)(object_out, object, user_object_end, initialRefcount, flags);
+    if (code == hipSuccess)
+        count_add(&counts.user_objects, 1);
     else
-        standin_abort("device attribute %d is not emulated", attr);
-    return call_end(hipSuccess);
-}
-
-hipError_t hipDeviceCanAccessPeer(int *canAccessPeer, int deviceId, int peerDeviceId)
-{
-    BEGIN();
-    REQUIRE(device_exists(deviceId) && device_exists(peerDeviceId), hipErrorInvalidDevice);
-    *canAccessPeer = deviceId != peerDeviceId && machine.peers;
-    return call_end(hipSuccess);
-}
-
-hipError_t hipDeviceEnablePeerAccess(int peerDeviceId, unsigned flags)
-{
-    BEGIN();
-    REQUIRE(!flags, hipErrorInvalidValue);
-    REQUIRE(device_exists(peerDeviceId) && peerDeviceId != self.device && machine.peers,
-            hipErrorInvalidDevice);
-    REQUIRE(!enabled[self.device][peerDeviceId], hipErrorPeerAccessAlreadyEnabled);
-    enabled[self.device][peerDeviceId] = true;
-    return call_end(hipSuccess);
+        free(object);
+    return call_end(code);
 }

@@ -1,5 +1,6 @@
 /*
- * What a test may ask of the stand-in for the HIP runtime, beyond HIP's own calls. docs/amd.md lists the
+ * The stand-in is a layer over AMD's HIP 6.3 on emulated GPUs, for what that cannot show by itself: it fails
+ * chosen calls, counts what a process holds, and acts as other versions and GPUs. docs/amd.md lists the
  * variables that configure it, which it reads at its first call.
  */
 #pragma once

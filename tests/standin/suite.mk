@@ -1,23 +1,20 @@
-# A stand-in for the HIP runtime that runs the GPU kernels on the CPU. Its fibers are written for x86-64.
-HAVE_STANDIN := $(and $(HAVE_HIP),$(filter x86_64-%,$(shell $(CC) -dumpmachine)))
-STANDIN := $(if $(HAVE_STANDIN),$(BUILD)/tests/standin/libamdhip64.so.7)
-# Each KERNEL() in these files can be launched by its name.
-STANDIN_KERNELS := kernels/gpu/executor.cu tests/budget/kernels.cu
-
+# A layer over AMD's runtime on the emulator, which fails chosen calls and acts as other versions (docs/amd.md).
+STANDIN_FOLDER := $(BUILD)/tests/standin
+STANDIN := $(if $(HAVE_EMULATOR),$(STANDIN_FOLDER)/libamdhip64.so.7)
 STANDIN_OBJECTS := $(call objects,$(call sources,tests/standin))
-$(STANDIN_OBJECTS): private INCLUDES += -D__HIP_PLATFORM_AMD__ -isystem $(HIP_INCLUDE)
-# Neither ASan nor a shadow stack can follow a switch of stacks.
-STANDIN_FIBER_FLAGS := -fno-sanitize=address -fcf-protection=none
-$(BUILD)/obj/tests/standin/block.o: private ALL_CFLAGS += $(STANDIN_FIBER_FLAGS)
+$(STANDIN_OBJECTS): private INCLUDES += -D__HIP_PLATFORM_AMD__ -isystem $(HIP_INCLUDE) -I$(BUILD)/gen/standin
+$(BUILD)/obj/tests/standin/forward.o: $(BUILD)/gen/standin/hip_functions.h
 
-$(BUILD)/obj/emulated/%.o: %.cu $(BUILD)/stamp/flags
+$(BUILD)/gen/standin/hip_functions.h: $(TEST_HIP_RUNTIME)
 	@mkdir -p $(@D)
-	$(CXX) -x c++ -I. -DGPU_PLATFORM='"tests/standin/platform.cuh"' $(ALL_CXXFLAGS) $(STANDIN_FIBER_FLAGS) \
-		-ffp-contract=off -fno-strict-aliasing -fno-exceptions -Wno-unknown-pragmas -MD -MP -c $< -o $@
+	nm -D --defined-only --without-symbol-versions $< | awk '$$3 ~ /^hip[A-Z]/ { print "FUNCTION(" $$3 ")" }' | sort -u > $@
 
-$(BUILD)/tests/standin/libamdhip64.so.7: $(STANDIN_OBJECTS) $(STANDIN_KERNELS:%.cu=$(BUILD)/obj/emulated/%.o)
+$(STANDIN_FOLDER)/libruntime.so: $(EMULATOR_OBJECTS)
 	@mkdir -p $(@D)
-	$(LINK) -shared -o $@ -Wl,-soname,$(@F),-Bsymbolic,-z,nodelete,-z,now $^ -lm
+	$(CC) -pthread -shared -o $@ $^ -Wl,--no-as-needed $(TEST_HIP_RUNTIME) -Wl,-rpath,$(HIP_PREFIX)/lib -lm
+
+$(STANDIN_FOLDER)/libamdhip64.so.7: $(STANDIN_OBJECTS) | $(STANDIN_FOLDER)/libruntime.so
+	$(LINK) -shared -o $@ -Wl,-soname,$(@F),-Bsymbolic,-z,nodelete $^
 
 .PHONY: standin
 standin: $(STANDIN)

@@ -1,47 +1,90 @@
-/* Virtual memory management, and what the versions before 7.12 lack or get wrong in it. */
-#include <fcntl.h>
-#include <stdio.h>
+/*
+ * Builds the virtual memory management of HIP 7.14 on that of 6.3, which has no host-located or uncached
+ * memory and does not count references. Both kinds are ordinary memory of a device here.
+ */
 #include <stdlib.h>
-#include <sys/mman.h>
 
-#include "tests/standin/memory.h"
+#include "tests/standin/state.h"
 
-#define RESERVED (MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE)
+enum { RECOMMENDED_GRANULARITY = 2 << 20, ALLOCATION_UNCACHED = 0x40000000 };
 
-enum { GRANULARITY = 4096, RECOMMENDED_GRANULARITY = 2 << 20, ALLOCATION_UNCACHED = 0x40000000 };
+/* What a handle points to. */
+struct ihipMemGenericAllocationHandle {
+    hipMemGenericAllocationHandle_t real;
+    hipMemAllocationProp properties;
+    _Atomic int references; /* handles and mappings */
+};
 
-static struct set reservations;
+static struct mapping {
+    struct mapping *next;
+    char *base;
+    size_t size;
+    hipMemGenericAllocationHandle_t allocation;
+} *mappings;
 
-static bool vmm_is_mature(void)
+static bool is_recent(void)
 {
-    return machine.version >= HIP_VERSION_OF(7, 12);
+    return settings.version >= HIP_VERSION_OF(7, 14);
 }
 
-static struct address_range *reservation_find(const void *address, size_t size)
+static hipMemAllocationProp properties_for_6_3(const hipMemAllocationProp *wanted)
 {
-    for (size_t i = 0; i < reservations.count; i++) {
-        struct address_range *range = reservations.items[i];
-        if ((uintptr_t)address >= range->base && (uintptr_t)address + size <= range->base + range->size)
-            return range;
+    hipMemAllocationProp properties = *wanted;
+    if (is_recent() && (int)properties.type == ALLOCATION_UNCACHED)
+        properties.type = hipMemAllocationTypePinned;
+    if (is_recent() && properties.location.type != hipMemLocationTypeDevice) {
+        properties.location.type = hipMemLocationTypeDevice;
+        (void)REAL(hipGetDevice)(&properties.location.id);
     }
-    return NULL;
+    return properties;
 }
 
-static bool properties_are_valid(const hipMemAllocationProp *prop)
+static hipMemGenericAllocationHandle_t allocation_new(hipMemGenericAllocationHandle_t real,
+                                                      hipMemAllocationProp properties)
 {
-    if (prop->type != hipMemAllocationTypePinned &&
-        ((int)prop->type != ALLOCATION_UNCACHED || !vmm_is_mature()))
-        return false;
-    return prop->location.type == hipMemLocationTypeDevice ? device_exists(prop->location.id)
-                                                           : vmm_is_mature();
+    hipMemGenericAllocationHandle_t allocation = allocate(sizeof(*allocation));
+    *allocation = (struct ihipMemGenericAllocationHandle){real, properties, 1};
+    count_add(&counts.allocations, 1);
+    return allocation;
+}
+
+static hipError_t allocation_release(hipMemGenericAllocationHandle_t allocation)
+{
+    if (--allocation->references > 0)
+        return hipSuccess;
+    hipError_t code = REAL(hipMemRelease)(allocation->real);
+    free(allocation);
+    count_add(&counts.allocations, -1);
+    return code;
+}
+
+/* Has no base if there is none. */
+static struct mapping mapping_find(const void *address, bool removes)
+{
+    struct mapping **link = &mappings, found = {0};
+
+    pthread_mutex_lock(&lock);
+    while (*link && (uintptr_t)address - (uintptr_t)(*link)->base >= (*link)->size)
+        link = &(*link)->next;
+    if (*link)
+        found = **link;
+    if (*link && removes) {
+        free(*link);
+        *link = found.next;
+        counts.mappings--;
+    }
+    pthread_mutex_unlock(&lock);
+    return found;
 }
 
 hipError_t hipMemGetAllocationGranularity(size_t *granularity, const hipMemAllocationProp *prop,
                                           hipMemAllocationGranularity_flags option)
 {
     BEGIN();
-    REQUIRE(properties_are_valid(prop), hipErrorInvalidValue);
-    *granularity = option == hipMemAllocationGranularityMinimum ? GRANULARITY : RECOMMENDED_GRANULARITY;
+    hipMemAllocationProp properties = properties_for_6_3(prop);
+    STEP(REAL(hipMemGetAllocationGranularity)(granularity, &properties, option));
+    if (option == hipMemAllocationGranularityRecommended)
+        *granularity = RECOMMENDED_GRANULARITY;
     return call_end(hipSuccess);
 }
 
@@ -49,36 +92,26 @@ hipError_t hipMemCreate(hipMemGenericAllocationHandle_t *handle, size_t size,
                         const hipMemAllocationProp *prop, unsigned long long flags)
 {
     BEGIN();
-    REQUIRE(!flags && size && size % GRANULARITY == 0 && properties_are_valid(prop), hipErrorInvalidValue);
-    bool on_device = prop->location.type == hipMemLocationTypeDevice;
-    allocation_t *allocation =
-        allocation_new(size, on_device ? machine.physical[prop->location.id] : ON_HOST);
-    REQUIRE(allocation, hipErrorOutOfMemory);
-    allocation->properties = *prop;
-    *handle = allocation;
+    hipMemAllocationProp properties = properties_for_6_3(prop);
+    STEP(REAL(hipMemCreate)(handle, size, &properties, flags));
+    *handle = allocation_new(*handle, *prop);
     return call_end(hipSuccess);
 }
 
 hipError_t hipMemRelease(hipMemGenericAllocationHandle_t handle)
 {
     BEGIN();
-    REQUIRE(handle, hipErrorInvalidValue);
-    if (!handle->handles--)
-        standin_abort("an allocation was released more often than it was retained");
-    allocation_settle(handle);
-    return call_end(hipSuccess);
+    return call_end(allocation_release(handle));
 }
 
-/* Early versions follow a null pointer for other memory, and take no reference. */
 hipError_t hipMemRetainAllocationHandle(hipMemGenericAllocationHandle_t *handle, void *addr)
 {
     BEGIN();
-    const struct mapping *mapping = mapping_find(addr, 1);
-    if (mapping && mapping->kind != MAPPING_VMM && !vmm_is_mature())
-        standin_abort("before 7.12, hipMemRetainAllocationHandle() may crash on memory that is not VMM");
-    REQUIRE(mapping && mapping->kind == MAPPING_VMM, hipErrorInvalidValue);
-    mapping->allocation->handles += vmm_is_mature();
-    *handle = mapping->allocation;
+    struct mapping mapping = mapping_find(addr, false);
+    if (!mapping.base || !is_recent())
+        standin_abort("hipMemRetainAllocationHandle() is safe only on VMM memory, in recent versions");
+    mapping.allocation->references++;
+    *handle = mapping.allocation;
     return call_end(hipSuccess);
 }
 
@@ -94,56 +127,20 @@ hipError_t hipMemExportToShareableHandle(void *shareableHandle, hipMemGenericAll
                                          hipMemAllocationHandleType handleType, unsigned long long flags)
 {
     BEGIN();
-    REQUIRE(!flags && handleType == hipMemHandleTypePosixFileDescriptor &&
-                handle->properties.requestedHandleType == handleType,
-            hipErrorInvalidValue);
-    char path[32];
-    snprintf(path, sizeof(path), "/proc/self/fd/%d", handle->fd);
-    int fd = allocation_open(path, handle->offset, handle->size);
-    REQUIRE(fd >= 0, hipErrorOutOfMemory);
-    *(int *)shareableHandle = fd;
-    return call_end(hipSuccess);
+    return call_end(REAL(hipMemExportToShareableHandle)(shareableHandle, handle->real, handleType, flags));
 }
 
-/* HIP 6 takes the descriptor's address, and later versions its value. It stays the caller's. */
+/* From 7.1 this takes the descriptor's value, and before that its address. */
 hipError_t hipMemImportFromShareableHandle(hipMemGenericAllocationHandle_t *handle, void *osHandle,
                                            hipMemAllocationHandleType shHandleType)
 {
-    BEGIN();
-    REQUIRE(osHandle && shHandleType == hipMemHandleTypePosixFileDescriptor, hipErrorInvalidValue);
-    int fd = machine.version < HIP_VERSION_OF(7, 1) ? *(int *)osHandle : (int)(intptr_t)osHandle;
-    allocation_t *allocation = allocation_import(fcntl(fd, F_DUPFD_CLOEXEC, 0));
-    REQUIRE(allocation, hipErrorInvalidValue);
-    allocation->properties = (hipMemAllocationProp){.type = hipMemAllocationTypePinned,
-                                                    .location = {hipMemLocationTypeDevice, self.device}};
-    *handle = allocation;
-    return call_end(hipSuccess);
-}
+    hipMemAllocationProp properties;
 
-hipError_t hipMemAddressReserve(void **ptr, size_t size, size_t alignment, void *addr,
-                                unsigned long long flags)
-{
     BEGIN();
-    REQUIRE(!flags && size && size % GRANULARITY == 0 && alignment <= GRANULARITY, hipErrorInvalidValue);
-    void *base = mmap(addr, size, PROT_NONE, RESERVED, -1, 0);
-    REQUIRE(base != MAP_FAILED, hipErrorOutOfMemory);
-    struct address_range *range = allocate(sizeof(*range));
-    *range = (struct address_range){(uintptr_t)base, size};
-    set_add(&reservations, range);
-    counts.reservations++;
-    *ptr = base;
-    return call_end(hipSuccess);
-}
-
-hipError_t hipMemAddressFree(void *devPtr, size_t size)
-{
-    BEGIN();
-    struct address_range *range = reservation_find(devPtr, size);
-    REQUIRE(range && range->size == size && !mapping_find(devPtr, size), hipErrorInvalidValue);
-    munmap(devPtr, size);
-    set_remove(&reservations, range);
-    free(range);
-    counts.reservations--;
+    int fd = settings.version < HIP_VERSION_OF(7, 1) ? *(int *)osHandle : (int)(intptr_t)osHandle;
+    STEP(REAL(hipMemImportFromShareableHandle)(handle, &fd, shHandleType));
+    STEP(REAL(hipMemGetAllocationPropertiesFromHandle)(&properties, *handle));
+    *handle = allocation_new(*handle, properties);
     return call_end(hipSuccess);
 }
 
@@ -151,61 +148,45 @@ hipError_t hipMemMap(void *ptr, size_t size, size_t offset, hipMemGenericAllocat
                      unsigned long long flags)
 {
     BEGIN();
-    REQUIRE(!flags && !offset && handle && size == handle->size && reservation_find(ptr, size) &&
-                !mapping_find(ptr, size),
-            hipErrorInvalidValue);
-    REQUIRE(mmap(ptr, size, PROT_NONE, MAP_SHARED | MAP_FIXED, handle->fd, handle->offset) == ptr,
-            hipErrorOutOfMemory);
-    mapping_add(
-        (struct mapping){ptr, size, MAPPING_VMM, handle->properties.location.id, .allocation = handle});
+    STEP(REAL(hipMemMap)(ptr, size, offset, handle->real, flags));
+    struct mapping *mapping = allocate(sizeof(*mapping));
+    handle->references++;
+    pthread_mutex_lock(&lock);
+    *mapping = (struct mapping){mappings, ptr, size, handle};
+    mappings = mapping;
+    counts.mappings++;
+    pthread_mutex_unlock(&lock);
     return call_end(hipSuccess);
 }
 
-static bool range_is_segments(const char *address, size_t size)
+/* Freeing does, and unlike synchronizing the device it breaks no capture. */
+static void kernels_await(void)
 {
-    const char *end = address + size;
-    for (const struct mapping *mapping; address < end; address += mapping->size) {
-        mapping = mapping_find(address, 1);
-        if (!mapping || mapping->kind != MAPPING_VMM || mapping->base != address)
-            return false;
-    }
-    return size && address == end;
+    void *memory;
+    if (REAL(hipMalloc)(&memory, 1) == hipSuccess)
+        (void)REAL(hipFree)(memory);
 }
 
-/* Unlike CUDA's, this waits for running kernels. */
+/* Version 6.3 takes one mapping at a time, and does not wait for running kernels. */
 hipError_t hipMemUnmap(void *ptr, size_t size)
 {
     BEGIN();
-    (void)tasks_drain(false);
-    REQUIRE(range_is_segments(ptr, size), hipErrorInvalidValue);
-    for (struct mapping *mapping; (mapping = mapping_find(ptr, size));)
-        mapping_remove(mapping);
-    REQUIRE(mmap(ptr, size, PROT_NONE, RESERVED | MAP_FIXED, -1, 0) == ptr, hipErrorOutOfMemory);
+    if (is_recent())
+        kernels_await();
+    for (char *at = ptr; at < (char *)ptr + size;) {
+        struct mapping mapping = mapping_find(at, true);
+        REQUIRE(mapping.base == at, hipErrorInvalidValue);
+        STEP(REAL(hipMemUnmap)(at, mapping.size));
+        STEP(allocation_release(mapping.allocation));
+        at += mapping.size;
+    }
     return call_end(hipSuccess);
 }
 
-hipError_t hipMemSetAccess(void *ptr, size_t size, const hipMemAccessDesc *desc, size_t count)
+hipError_t hipMemAddressFree(void *devPtr, size_t size)
 {
     BEGIN();
-    if (count != 1 || desc->flags != hipMemAccessFlagsProtReadWrite)
-        standin_abort("only read and write access for one device at a time is emulated");
-    REQUIRE(range_is_segments(ptr, size) && device_exists(desc->location.id), hipErrorInvalidValue);
-    for (char *at = ptr; at < (char *)ptr + size;) {
-        struct mapping *mapping = mapping_find(at, 1);
-        int physical = mapping->allocation->physical;
-        REQUIRE(physical == ON_HOST || device_can_reach(desc->location.id, physical), hipErrorInvalidValue);
-        mapping->granted |= 1u << desc->location.id;
-        at += mapping->size;
-    }
-    return call_end(mprotect(ptr, size, PROT_READ | PROT_WRITE) ? hipErrorOutOfMemory : hipSuccess);
-}
-
-hipError_t hipMemGetAccess(unsigned long long *flags, const hipMemLocation *location, void *ptr)
-{
-    BEGIN();
-    const struct mapping *mapping = mapping_find(ptr, 1);
-    REQUIRE(mapping && mapping->kind == MAPPING_VMM && device_exists(location->id), hipErrorInvalidValue);
-    *flags =
-        mapping->granted >> location->id & 1 ? hipMemAccessFlagsProtReadWrite : hipMemAccessFlagsProtNone;
+    STEP(REAL(hipMemAddressFree)(devPtr, size));
+    count_add(&counts.reservations, -1);
     return call_end(hipSuccess);
 }

@@ -24,6 +24,11 @@ void gpu_require(void)
     unsetenv("HIP_VISIBLE_DEVICES");
 }
 
+bool gpu_is_emulated(void)
+{
+    return standin || getenv("EMULATOR_GPUS");
+}
+
 void *gpu_standin(void)
 {
     return standin;

@@ -1,11 +1,16 @@
 /* For tests that need a GPU back end, with or without the hardware. */
 #pragma once
 
+#include <stdbool.h>
+
 /*
  * Opens the sandbox. Unless FERRY_BACKEND names hip or cuda, it then has the jobs that follow run on the
  * stand-in for HIP, or skips the test if that was not built. Fit to be a suite's `.init`.
  */
 void gpu_require(void);
 
-/* The stand-in's handle for dlsym(), or NULL on a real GPU. */
+/* Whether the jobs that follow run on emulated GPUs, with or without the stand-in. */
+bool gpu_is_emulated(void);
+
+/* The stand-in's handle for dlsym(), or NULL if gpu_require() has not loaded it. */
 void *gpu_standin(void);

@@ -35,19 +35,20 @@ static struct buffer buffers[MAX_BUFFERS], *end = buffers + 1;
 
 #define BUFFER_EACH(buffer) for (struct buffer *buffer = buffers + 1; (buffer) < end; (buffer)++)
 
+/* HIP 6.3 pins the addresses that it reserves for VMM. What is mapped there later takes their place. */
 bool memory_translate(int gpu, uint64_t address, struct span *span)
 {
-    bool found = false;
+    const struct buffer *found = NULL;
     pthread_mutex_lock(&lock);
-    BUFFER_EACH (buffer) {
-        found = address - buffer->address < buffer->size && buffer->mapped >> gpu & 1;
-        if (!found)
-            continue;
-        bool on_gpu = buffer->flags & FLAG(VRAM);
-        bool coherent = buffer->flags & (FLAG(COHERENT) | FLAG(UNCACHED) | FLAG_EXT_COHERENT);
-        *span = (struct span){buffer->address, buffer->size, buffer->host, .cached = on_gpu && !coherent,
-                              .local = on_gpu && buffer->gpu == gpu};
-        break;
+    BUFFER_EACH (buffer)
+        if (address - buffer->address < buffer->size && buffer->mapped >> gpu & 1 &&
+            (!found || buffer->imported))
+            found = buffer;
+    if (found) {
+        bool on_gpu = found->flags & FLAG(VRAM);
+        bool coherent = found->flags & (FLAG(COHERENT) | FLAG(UNCACHED) | FLAG_EXT_COHERENT);
+        *span = (struct span){found->address, found->size, found->host, .cached = on_gpu && !coherent,
+                              .local = on_gpu && found->gpu == gpu};
     }
     pthread_mutex_unlock(&lock);
     return found;
@@ -128,8 +129,7 @@ static uint32_t buffer_map(uint64_t handle, int gpu, bool mapped)
     uint32_t gpus = (buffers[handle].mapped & ~(1u << gpu)) | (uint32_t)mapped << gpu;
     buffers[handle].mapped = gpus;
     pthread_mutex_unlock(&lock);
-    if (!mapped)
-        translations_forget();
+    translations_forget();
     return gpus;
 }
 
@@ -156,7 +156,7 @@ int memory_alias(uint64_t handle, uint64_t address, int gpu, bool mapped)
     uint64_t alias = 0;
     pthread_mutex_lock(&lock);
     BUFFER_EACH (buffer)
-        if (buffer->size && buffer->address == address)
+        if (buffer->imported && buffer->address == address)
             alias = (uint64_t)(buffer - buffers);
     pthread_mutex_unlock(&lock);
 

@@ -167,7 +167,7 @@ static bool queue_step(struct queue *queue)
 /* Many ranks share few cores, so the thread sleeps while its kernels only wait. */
 static void *processor_run(void *argument)
 {
-    enum { SPINS = 2, SHORT_SLEEPS = 500, SHORT_MICROSECONDS = 100, LONG_MICROSECONDS = 1000 };
+    enum { SPINS = 2, SHORT_SLEEPS = 20, SHORT_MICROSECONDS = 150, LONG_MICROSECONDS = 1000 };
 
     (void)argument;
     pthread_setname_np(pthread_self(), "emulated-gpu");

@@ -7,7 +7,7 @@
 
 #include "tests/emulator/driver/driver.h"
 
-enum { LINK_PCIE = 2, LINK_XGMI = 11, HEAP_SYSTEM = 0, HEAP_PUBLIC = 1, HEAP_PRIVATE = 2 };
+enum { LINK_PCIE = 2, LINK_XGMI = 11, HEAP_SYSTEM = 0, HEAP_PUBLIC = 1 };
 
 static int link_count(int node)
 {
@@ -24,7 +24,7 @@ static void gpu_write(FILE *file, int node)
     const struct settings *settings = settings_get();
     fprintf(file, "simd_count %d\ncu_per_simd_array %d\n", 4 * settings->compute_units,
             settings->compute_units);
-    fprintf(file, "gfx_target_version %d\nhive_id %d\n", settings->target, settings->peers);
+    fprintf(file, "gfx_target_version 90402\nhive_id %d\n", settings->peers);
     fprintf(file, "location_id %d\nunique_id %d\ndrm_render_minor %d\n", node << 12, 0x7e570000 + node,
             FIRST_RENDER_MINOR + node - 1);
     fputs("vendor_id 4098\ndevice_id 29857\ncapability 611820160\nfw_version 150\nsdma_fw_version 19\n"
@@ -55,12 +55,10 @@ static void link_write(FILE *file, int node, int link)
     fputs("min_bandwidth 64000\nmax_bandwidth 64000\nflags 1\n", file);
 }
 
-/* Without xGMI, memory that the CPU cannot see is out of other GPUs' reach too. */
 static void memory_write(FILE *file, int node)
 {
-    int heap = settings_get()->peers ? HEAP_PUBLIC : HEAP_PRIVATE;
     fprintf(file, "heap_type %d\nsize_in_bytes %lu\nflags 0\nwidth 8192\nmem_clk_max 1300\n",
-            node ? heap : HEAP_SYSTEM, GPU_MEMORY_BYTES);
+            node ? HEAP_PUBLIC : HEAP_SYSTEM, GPU_MEMORY_BYTES);
 }
 
 static bool node_file_write(FILE *file, int node, const char *name)

@@ -14,18 +14,31 @@ enum role { RESULT, ADDRESS, DATA, SECOND_DATA, BASE };
 enum space { SPACE_GLOBAL, SPACE_FLAT, SPACE_SCRATCH, SPACE_LDS };
 enum { MAX_LANE_BYTES = 16 };
 
-/* As a flat address. */
-static uint64_t lane_address(const struct wave *wave, const struct instruction *instruction, uint64_t lane,
-                             int64_t offset)
+/* As flat addresses. */
+static void addresses_read(const struct wave *wave, const struct instruction *instruction, int64_t offset,
+                           uint64_t addresses[LANES])
 {
     const struct operand *address = &instruction->operands[ADDRESS], *base = &instruction->operands[BASE];
-    uint64_t sum = (uint64_t)offset + operand_read(wave, address, lane, address->count == 2 ? 'U' : 'u');
+    uint64_t common = (uint64_t)offset + operand_read(wave, base, 0, base->count == 2 ? 'U' : 'u');
+    uint64_t aperture = instruction->variant == SPACE_LDS       ? APERTURE_LDS
+                        : instruction->variant == SPACE_SCRATCH ? APERTURE_SCRATCH
+                                                                : 0;
+    uint64_t kept = aperture ? UINT32_MAX : UINT64_MAX;
 
-    if (base->kind != OPERAND_NONE)
-        sum += operand_read(wave, base, 0, base->count == 2 ? 'U' : 'u');
-    if (instruction->variant == SPACE_LDS)
-        return APERTURE_LDS + (uint32_t)sum;
-    return instruction->variant == SPACE_SCRATCH ? APERTURE_SCRATCH + (uint32_t)sum : sum;
+    lanes_read(wave, address, address->count == 2 ? 'U' : 'u', addresses);
+    for (int lane = 0, lanes = lanes_in_use(wave); lane < lanes; lane++)
+        addresses[lane] = aperture + ((addresses[lane] + common) & kept);
+}
+
+/* The commonest sizes take no call. */
+static inline void lane_copy(char *to, const char *from, size_t bytes)
+{
+    if (bytes == 4)
+        memcpy(to, from, 4);
+    else if (bytes == 8)
+        memcpy(to, from, 8);
+    else
+        memcpy(to, from, bytes);
 }
 
 /* NULL for global memory. */
@@ -78,15 +91,16 @@ static void transfer(struct wave *wave, const struct instruction *instruction, i
                      bool stores)
 {
     size_t bytes = instruction->bytes, run_size = 0;
-    uint64_t run_address = 0;
+    uint64_t run_address = 0, addresses[LANES];
     char *run = data;
 
+    addresses_read(wave, instruction, offset, addresses);
     wave->stores.issued += instruction->variant != SPACE_LDS;
     LANE_EACH (lane, wave) {
-        uint64_t address = lane_address(wave, instruction, lane, offset);
+        uint64_t address = addresses[lane];
         char *own = data + lane * bytes, *local = local_reach(wave, instruction, lane, address);
         if (local) {
-            memcpy(stores ? local : own, stores ? own : local, bytes);
+            lane_copy(stores ? local : own, stores ? own : local, bytes);
             continue;
         }
         if (address != run_address + run_size || own != run + run_size) {
@@ -227,12 +241,13 @@ static void atomic_update(struct wave *wave, const struct instruction *instructi
 {
     const struct operand *operands = instruction->operands;
     bool wide = instruction->bytes == 8, global = false;
-    uint64_t data[LANES], expected[LANES], old[LANES];
+    uint64_t addresses[LANES], data[LANES], expected[LANES], old[LANES];
 
+    addresses_read(wave, instruction, instruction->offsets[0], addresses);
     lanes_read(wave, &operands[DATA], wide ? 'U' : 'u', data);
     lanes_read(wave, &operands[SECOND_DATA], wide ? 'U' : 'u', expected);
     LANE_EACH (lane, wave) {
-        uint64_t address = lane_address(wave, instruction, lane, instruction->offsets[0]);
+        uint64_t address = addresses[lane];
         char *word = local_reach(wave, instruction, lane, address);
         if (!word) {
             word = global_reach(wave, instruction, address, instruction->bytes).host;

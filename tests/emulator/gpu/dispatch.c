@@ -32,6 +32,10 @@ struct dispatch {
     struct cache ended; /* what ended workgroups have written, which nobody sees yet */
 };
 
+/* A new wavefront's memory would cost page faults. */
+static struct wave *spares[MAX_RESIDENT * MAX_WAVES];
+static size_t spare_count;
+
 struct dispatch *dispatch_new(const struct dispatch_source *source)
 {
     const hsa_kernel_dispatch_packet_t *packet = source->packet;
@@ -90,7 +94,8 @@ static char *rubbish_new(size_t size)
 
 static struct wave *wave_new(struct workgroup *group, const struct descriptor *kernel)
 {
-    struct wave *wave = aligned_alloc(_Alignof(struct wave), sizeof *wave);
+    struct wave *wave =
+        spare_count ? spares[--spare_count] : aligned_alloc(_Alignof(struct wave), sizeof *wave);
     size_t vectors = ((size_t)(kernel->resources_1 & 63) + 1) * 8;
 
     if (!wave)
@@ -135,7 +140,10 @@ static void group_free(struct workgroup *group)
     for (uint32_t index = 0; index < group->wave_count; index++) {
         free(group->waves[index]->stores.entries);
         free(group->waves[index]->scratch);
-        free(group->waves[index]);
+        if (spare_count < LENGTH(spares))
+            spares[spare_count++] = group->waves[index];
+        else
+            free(group->waves[index]);
     }
     cache_clear(&group->vector_cache);
     cache_clear(&group->scalar_cache);
@@ -153,7 +161,10 @@ void wave_poll(struct wave *wave)
         wave->recent_polls[0] = wave->pc;
         wave->worked = true;
     }
-    wave->state = WAVE_YIELDING;
+    /* Kernels count their polls to tell a long wait, so a turn has as many as cost little. */
+    wave->lanes_polled += __builtin_popcountll(pair_read(wave, EXEC));
+    if (!again || wave->lanes_polled >= LANES)
+        wave->state = WAVE_YIELDING;
 }
 
 /* Returns whether it did more than wait. */
@@ -167,12 +178,13 @@ static bool wave_turn(struct wave *wave)
     if (wave->state != WAVE_RUNNING)
         return false;
     wave->worked = false;
+    wave->lanes_polled = 0;
     for (int count = 0; count < TURN_INSTRUCTIONS && wave->state == WAVE_RUNNING; count++) {
         instruction = instruction_next(wave, instruction);
         wave->pc += instruction->size;
         instruction->run(wave, instruction);
     }
-    return wave->worked || wave->state != WAVE_YIELDING;
+    return wave->worked || (wave->state != WAVE_YIELDING && !wave->lanes_polled);
 }
 
 static enum progress group_step(struct workgroup *group)

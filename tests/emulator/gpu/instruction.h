@@ -114,7 +114,12 @@ void scalar_write(struct wave *wave, const struct operand *operand, uint64_t val
 
 /* Whole wavefronts are computed up to the highest active lane, rounded up to this. */
 enum { LANE_BATCH = 8 };
-int lanes_in_use(const struct wave *wave);
+
+static inline int lanes_in_use(const struct wave *wave)
+{
+    int highest = LANES - 1 - __builtin_clzll(pair_read(wave, EXEC) | 1);
+    return (highest / LANE_BATCH + 1) * LANE_BATCH;
+}
 
 /* With modifiers. Writing changes only active lanes. `preserves` keeps the bits outside the operand's field.
  */

@@ -39,12 +39,6 @@ void scalar_write(struct wave *wave, const struct operand *operand, uint64_t val
         wave->s[operand->index] = (uint32_t)value;
 }
 
-int lanes_in_use(const struct wave *wave)
-{
-    int highest = LANES - 1 - __builtin_clzll(pair_read(wave, EXEC) | 1);
-    return (highest / LANE_BATCH + 1) * LANE_BATCH;
-}
-
 static void modifiers_apply(const struct operand *operand, char type, int lanes, uint64_t values[LANES])
 {
     struct field field = operand->field;

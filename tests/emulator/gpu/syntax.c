@@ -65,6 +65,7 @@ static bool operand_parse(char *word, struct operand *operand)
     negate |= wrapper_strip(&word, "neg(");
     bool absolute = wrapper_strip(&word, "|") || wrapper_strip(&word, "abs(");
     bool sign_extend = wrapper_strip(&word, "sext(");
+    wrapper_strip(&word, "lit(");
 
     bool found = registers_parse(word, operand) || number_parse(word, operand);
     for (size_t index = 0; index < LENGTH(named_operands) && !found; index++)

@@ -29,6 +29,7 @@ struct wave {
     /* A wavefront that stores nothing, and polls only where it has just polled, is waiting. */
     bool worked;
     uint64_t recent_polls[8];
+    int lanes_polled; /* in this turn */
 
     struct store_queue stores;
     char *scratch; /* lane after lane */
@@ -65,5 +66,5 @@ static inline int lowest_lane(uint64_t lanes)
     for (uint64_t lanes_ = pair_read(wave, EXEC), lane; (lane) = (uint64_t)lowest_lane(lanes_), lanes_;      \
          lanes_ &= lanes_ - 1)
 
-/* Ends the turn of a wavefront that has loaded a flag. */
+/* May end the turn of a wavefront that has loaded a flag. */
 void wave_poll(struct wave *wave);
