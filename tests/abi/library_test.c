@@ -189,3 +189,12 @@ Test(library, rccl_runs_its_all_to_alls, .init = daemon_choose, .fini = daemon_e
     for (int rank = 0; rank < 2; rank++)
         cr_expect_eq(FUNCTION(library, ncclCommDestroy)(comms[rank]), ncclSuccess);
 }
+
+Test(library, exports_what_programs_for_rccl_import)
+{
+    if (!getenv("TEST_RCCL_CLIENTS"))
+        cr_skip_test("TEST_RCCL_CLIENTS names no folder of programs for RCCL; .ci/tools.sh installs some");
+    cr_assert(
+        command_run(SOURCE_TREE "/tests/abi/compare_clients lib/ferry/librccl.so.1 \"$TEST_RCCL_CLIENTS\""),
+        "%s", command_output);
+}
