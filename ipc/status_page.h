@@ -4,7 +4,7 @@
 #include <assert.h>
 #include <stdint.h>
 
-#define STATUS_PAGE_VERSION 1
+#define STATUS_PAGE_VERSION 2
 #define STATUS_PAGE_BYTES 4096
 
 enum operation_kind {

@@ -16,7 +16,7 @@
 #include "kernels/portable.h"
 
 /* Covers this layout, the header words and the choice of plans: ranks that differ cannot work together. */
-#define ARENA_VERSION 1
+#define ARENA_VERSION 2
 
 #define MAX_LOCAL_RANKS 64
 #define MAX_LANES 32
