@@ -39,7 +39,7 @@ static const struct {
                                SETTING_FERRY_USER_PINNED_BYTES},
     [RESOURCE_NIC_REGIONS] = {"nic_regions", "memory regions on NICs", 0, SETTING_FERRY_USER_NIC_REGIONS},
     [RESOURCE_QUEUE_PAIRS] = {"queue_pairs", "RDMA queue pairs", 0, SETTING_FERRY_USER_QUEUE_PAIRS},
-    [RESOURCE_LOANS] = {"loans", "segments lent and borrowed for the network", LIMIT_COMM_LOANS, FIXED},
+    [RESOURCE_EXPORTS] = {"loans", "segments lent and borrowed for the network", LIMIT_COMM_EXPORTS, FIXED},
     [RESOURCE_DESCRIPTORS] = {"descriptors", "descriptors", 0, SETTING_FERRY_USER_DESCRIPTORS},
 };
 
@@ -155,7 +155,7 @@ const char *account_charge(struct account *account, enum resource resource, size
         return NULL;
     if (most && (amount > most || account->used[resource] + amount > most)) {
         snprintf(refusal, sizeof refusal, "a %s may have at most %zu %s",
-                 kind == RESOURCE_LOANS ? "communicator's node" : "process", most, kinds[kind].what);
+                 kind == RESOURCE_EXPORTS ? "communicator's node" : "process", most, kinds[kind].what);
         return refusal;
     }
     size_t total;

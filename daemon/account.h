@@ -20,7 +20,7 @@ enum resource {
     RESOURCE_NIC_REGIONS,
     RESOURCE_QUEUE_PAIRS, /* progress threads charge for these two, each under the lock that guards its
                              account */
-    RESOURCE_LOANS,
+    RESOURCE_EXPORTS,
     RESOURCE_DESCRIPTORS,       /* of connections and exchanges */
     RESOURCE_CACHE_DESCRIPTORS, /* of segments, which leave room for the others */
     RESOURCE_COUNT,

@@ -11,9 +11,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "daemon/base/thread.h"
+#include "daemon/base/worker.h"
 #include "daemon/daemon.h"
-#include "daemon/gin/patience.h"
-#include "daemon/gin/worker.h"
 
 enum { TICK_MS = 10, SIGNAL_HURRY = SIGURG };
 
@@ -94,7 +94,7 @@ static void *tasks_run(void *argument)
 static void aside_stir(struct aside *aside)
 {
     pthread_mutex_lock(&lock);
-    if (aside->state == THREAD_NONE && !STAILQ_EMPTY(&aside->tasks) && chores_start() &&
+    if (aside->state == THREAD_NONE && !STAILQ_EMPTY(&aside->tasks) && control_defer_start() &&
         thread_start(tasks_run, aside))
         aside->state = THREAD_STARTING;
     bool starved = aside->state == THREAD_NONE && !STAILQ_EMPTY(&aside->tasks);
@@ -120,7 +120,7 @@ struct aside *aside_open(void *owner, struct account account)
     *aside = (struct aside){
         .references = 1, .owner = owner, .account = account, .tick = must_event(-1, 0, on_tick, aside)};
     STAILQ_INIT(&aside->tasks);
-    chores_start(); /* now, as there may be no descriptor for it later */
+    control_defer_start(); /* now, as there may be no descriptor for it later */
     return aside;
 }
 

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "daemon/gin/engine.h"
+#include "daemon/rma/rma.h"
 
 static const char *segment_charge(struct account *account, bool has_descriptor)
 {

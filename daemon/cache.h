@@ -7,10 +7,10 @@ struct segment {
     struct client *client;
     size_t references; /* one for each use in a region, and one until the client releases it */
     uint64_t serial, size;
-    int fd;                  /* or -1 */
-    uint64_t offset;         /* in its file */
-    uint64_t slot_size;      /* 0, or that of its separate allocations */
-    struct mapping *mapping; /* once the network has used it */
+    int fd;                          /* or -1 */
+    uint64_t offset;                 /* in its file */
+    uint64_t slot_size;              /* 0, or that of its separate allocations */
+    struct segment_mapping *mapping; /* once the network has used it */
     size_t handle_size;
     uint8_t handle[];
 };

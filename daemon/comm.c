@@ -6,12 +6,12 @@
 #include <sys/mman.h>
 
 #include "daemon/exchange.h"
-#include "daemon/gin/engine.h"
 #include "daemon/missing.h"
 #include "daemon/peers/cluster.h"
 #include "daemon/peers/proof.h"
 #include "daemon/peers/streams.h"
 #include "daemon/regions.h"
+#include "daemon/rma/rma.h"
 #include "ipc/monotonic.h"
 #include "ipc/status_departure.h"
 
@@ -73,7 +73,7 @@ struct comm *comm_new(uint64_t id, const uint8_t *secret, uid_t uid)
     for (struct comm *oldest = TAILQ_FIRST(&retired->list), *next;
          oldest && retired->count >= LIMIT_IDLE_COMMS; oldest = next) {
         next = TAILQ_NEXT(oldest, link);
-        if (!oldest->meeting && !oldest->petition && !engine_serves(oldest))
+        if (!oldest->meeting && !oldest->petition && !rma_serves(oldest))
             comm_free(oldest);
     }
     struct comm *comm = must_alloc(sizeof *comm);
@@ -142,7 +142,7 @@ struct member *member_new(struct client *client, struct comm *comm, uint32_t sea
 void member_free(struct member *member)
 {
     struct comm *comm = member->comm;
-    engine_forget(member, comm->seats[member->rank].departure);
+    rma_forget(member, comm->seats[member->rank].departure);
     exchange_forget(member);
     regions_forget(member);
     comm->seats[member->rank].member = NULL;
@@ -174,7 +174,7 @@ void seat_vacate(struct comm *comm, uint32_t rank, enum failure_cause cause)
         horizon_note_departure(seat->member, cause);
         member_free(seat->member);
     } else if (comm->resumed) {
-        engine_note_departure(comm, seat->rank, cause);
+        rma_note_departure(comm, seat->rank, cause);
     }
     seat->state = FERRY__RANK_REPORT__STATE__GONE;
     if (comm->cluster)

@@ -8,11 +8,11 @@
 
 #include "daemon/comm.h"
 #include "daemon/exchange.h"
-#include "daemon/gin/engine.h"
 #include "daemon/peers/cluster.h"
 #include "daemon/peers/handshake.h"
 #include "daemon/peers/survey.h"
 #include "daemon/regions.h"
+#include "daemon/rma/rma.h"
 #include "ipc/monotonic.h"
 #include "ipc/region_table.h"
 
@@ -232,7 +232,7 @@ static void queues_report(struct client *viewer, const Ferry__Query *query)
     TAILQ_FOREACH (member, &members, link)
         if (member->serial >= query->cursor && member_is_shown(member, viewer, query))
             break;
-    engine_report_queues(viewer, member);
+    rma_report_queues(viewer, member);
 }
 
 static bool comm_crosses(const struct comm *comm)
@@ -324,7 +324,7 @@ const char *report_serve(struct client *client, const Ferry__Query *query)
         buffers_report(client, query);
         return NULL;
     case FERRY__QUERY__SUBJECT__NICS:
-        engine_report_nics(client, query->cursor);
+        rma_report_nics(client, query->cursor);
         return NULL;
     case FERRY__QUERY__SUBJECT__QUEUES:
         queues_report(client, query);

@@ -5,12 +5,12 @@
 
 #include "daemon/cache.h"
 #include "daemon/exchange.h"
-#include "daemon/gin/engine.h"
 #include "daemon/missing.h"
 #include "daemon/peers/survey.h"
 #include "daemon/regions.h"
 #include "daemon/rendezvous.h"
 #include "daemon/report.h"
+#include "daemon/rma/rma.h"
 #include "ipc/version.h"
 
 static const char *hello_serve(struct client *client, const Ferry__Hello *hello)
@@ -73,7 +73,7 @@ const char *request_serve(struct client *client, const Ferry__Request *request, 
     case FERRY__REQUEST__BODY_ANSWER:
         return regions_serve_answer(client, request->answer);
     case FERRY__REQUEST__BODY_NETWORK:
-        return engine_serve(client, request->network, fds);
+        return rma_serve(client, request->network, fds);
     default:
         return "a request of an unknown kind";
     }

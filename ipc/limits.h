@@ -15,7 +15,7 @@ enum {
     LIMIT_REGION_SEGMENTS = 512, /* an importer holds all their descriptors at once */
     LIMIT_RANK_QUEUES = 128,
     LIMIT_RANK_BUSY_QUEUES = 256, /* with those that are closed and still have work in flight */
-    LIMIT_PORT_SETTINGS = 64,
+    LIMIT_NIC_SETTINGS = 64,
     LIMIT_SETTING_BYTES = 1000,
 
     /* Of one client. */
@@ -29,10 +29,10 @@ enum {
     LIMIT_CLIENT_MAPPINGS = 1 << 15,     /* half of the kernel's default vm.max_map_count */
 
     /* Of one communicator on one node, and of its dealings with one other node. */
-    LIMIT_COMM_LOANS = 1 << 21, /* segments of keys, lent and borrowed */
-    LIMIT_LINK_STREAMS = 19,    /* a wire from each end, and TCP's stream with its stripes */
-    LIMIT_LINK_READS = 1024,    /* unanswered */
-    LIMIT_LINK_ERRANDS = 4 * LIMIT_LOCAL_RANKS * LIMIT_RANK_QUEUES,
+    LIMIT_COMM_EXPORTS = 1 << 21, /* segments of keys, lent and borrowed */
+    LIMIT_LINK_STREAMS = 19,      /* a wire from each end, and TCP's stream with its stripes */
+    LIMIT_LINK_READS = 1024,      /* unanswered */
+    LIMIT_LINK_BOUNCES = 4 * LIMIT_LOCAL_RANKS * LIMIT_RANK_QUEUES,
     LIMIT_LINK_UNREAD_BYTES = 32 << 20,
     LIMIT_LINK_CONNECTIONS = 32 * 32, /* over RDMA: from each of one node's NICs to each of another's */
     LIMIT_CONNECTION_PAIRS = 128,     /* as in NCCL */

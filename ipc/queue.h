@@ -1,16 +1,16 @@
 /*
- * The one network primitive: a ring in shared memory, into which CPUs and kernels write descriptors for the
- * daemon to execute.
+ * The one network primitive: a ring in shared memory, into which CPUs and kernels write work queue entries
+ * (WQEs) for the daemon to execute.
  *
  * A writer takes the next *ticket* from a counter of its own, waits until `ticket - completed < QUEUE_SLOTS`,
- * fills slot `ticket % QUEUE_SLOTS`, and stores its `stamp` last, with release order. The daemon takes
- * descriptors in ticket order.
+ * fills slot `ticket % QUEUE_SLOTS`, and stores its `stamp` last, with release order. The daemon takes WQEs
+ * in ticket order.
  *
- * The descriptors of one queue to one peer take effect in order: a signal lands after its own data and after
- * all earlier puts. None ever waits for the peer's process, only for its daemon.
+ * The WQEs of one queue to one peer take effect in order: a signal lands after its own data and after all
+ * earlier puts. None ever waits for the peer's process, only for its daemon.
  *
- * What a rank has written is still executed after it has left, up to the first descriptor that needs the rank
- * or names memory that its application has got back.
+ * A rank's WQEs are still executed after it has left, up to the first that needs the rank or names memory
+ * that has been returned to its application.
  *
  * A put or a signal to a rank that has destroyed its communicator completes without effect.
  *
@@ -27,7 +27,7 @@
 
 /* No key is 0. Every rank of a communicator that spans nodes has its network arena under this one. */
 #define KEY_ARENA 1
-/* The buffers through which a rank serves memory that the daemon cannot reach. No descriptor may name it. */
+/* The bounce buffers, for memory that the daemon cannot access. No WQE may name this key. */
 #define KEY_BOUNCE 2
 /* The words that count ncclSignal's signals from other nodes, one for each rank. */
 #define KEY_SIGNALS 3
@@ -49,20 +49,19 @@
 enum transport_kind { TRANSPORT_LOCAL, TRANSPORT_TCP, TRANSPORT_VERBS, TRANSPORT_COUNT };
 
 enum memory_kind {
-    MEMORY_HOST,   /* memfds, which the daemon maps */
-    MEMORY_DMABUF, /* a GPU's, which a NIC may reach */
-    MEMORY_SERVED, /* any other: descriptors that name it do wait for its owner's service thread */
+    MEMORY_HOST,    /* memfds, which the daemon maps */
+    MEMORY_DMABUF,  /* a GPU's, which a NIC may reach */
+    MEMORY_BOUNCED, /* any other: WQEs that name it do wait for its owner's service thread */
 };
 
-enum descriptor_op {
-    DESCRIPTOR_PUT = 1,   /* complete once it has landed; `size` may be 0 */
-    DESCRIPTOR_PUT_VALUE, /* the same, of the low `size` bytes of `local_offset`: 4 or 8, aligned, and whole
-                           */
-    DESCRIPTOR_GET,       /* complete once it is visible here */
-    DESCRIPTOR_FLUSH,     /* complete once all earlier ones are; its signal is this rank's own */
+enum wqe_op {
+    WQE_PUT = 1,   /* complete once it has landed; `size` may be 0 */
+    WQE_PUT_VALUE, /* the same, for the low 4 or 8 bytes of `local_offset`; aligned and atomic */
+    WQE_GET,       /* complete once it is visible here */
+    WQE_FLUSH,     /* complete once all earlier ones are; its signal is this rank's own */
 };
 
-struct descriptor {
+struct wqe {
     uint64_t local_offset, remote_offset;
     uint64_t size;
     uint64_t signal_offset; /* of an aligned 64-bit word of the peer, to which `signal_add` is added */
@@ -70,7 +69,7 @@ struct descriptor {
     uint32_t local_key, remote_key;
     uint32_t signal_key; /* 0 for no signal */
     uint32_t peer;       /* a rank of the communicator, on any node */
-    uint8_t op;          /* enum descriptor_op */
+    uint8_t op;          /* enum wqe_op */
     uint8_t reserved[3];
     uint32_t stamp;
 };
@@ -81,16 +80,16 @@ struct queue_page {
     uint32_t reserved1[15];
 
     /* Written by the daemon. A failure also sets the error word of the rank's status page. */
-    uint64_t completed; /* every ticket below it; it stops at one that failed */
-    uint32_t dozing;    /* it looks only every millisecond, unless the doorbell rings; the ringer clears it */
-    uint32_t failure;   /* 0, or an errno value: then it executes nothing more */
-    uint64_t taken;     /* no ticket from here on has had any effect */
-    uint64_t blame;     /* with `failure`: the error word that goes with it */
+    uint64_t completed;   /* every ticket below it; it stops at one that failed */
+    uint32_t armed;       /* it sleeps for 1 ms or more, unless the rank clears this and rings */
+    uint32_t failure;     /* 0, or an errno value: then it executes nothing more */
+    uint64_t taken;       /* no ticket from here on has had any effect */
+    uint64_t error_cause; /* with `failure`: the error word that goes with it */
     uint64_t reserved2[4];
 
     /* Written by the rank and its kernels. */
-    struct descriptor slots[QUEUE_SLOTS];
+    struct wqe slots[QUEUE_SLOTS];
 };
 
-static_assert(sizeof(struct descriptor) == 64, "the layout is shared between releases");
+static_assert(sizeof(struct wqe) == 64, "the layout is shared between releases");
 static_assert(sizeof(struct queue_page) == 128 + 64 * QUEUE_SLOTS, "the layout is shared between releases");

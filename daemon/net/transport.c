@@ -11,7 +11,7 @@ const struct transport *const transports[TRANSPORT_COUNT] = {
     [TRANSPORT_VERBS] = &transport_verbs,
 };
 
-const char *port_setting(const struct port_request *request, const char *name)
+const char *nic_request_text(const struct nic_request *request, const char *name)
 {
     size_t length = strlen(name);
     for (size_t i = 0; i < request->setting_count; i++)
@@ -20,11 +20,11 @@ const char *port_setting(const struct port_request *request, const char *name)
     return NULL;
 }
 
-/* A rank has checked its settings, so a bad value here can simply count as unset. */
-int port_number(const struct port_request *request, enum setting setting)
+/* The rank has already validated its settings, so a bad value counts as unset. */
+int nic_request_number(const struct nic_request *request, enum setting setting)
 {
     const struct setting_row *row = &setting_rows[setting];
-    const char *text = port_setting(request, row->name);
+    const char *text = nic_request_text(request, row->name);
     long long value = -1;
     if (!(text && setting_parse(row, text, &value)) && row->fallback)
         setting_parse(row, row->fallback, &value);

@@ -1,18 +1,18 @@
 /*
- * The table behind which a transport moves bytes between nodes, and what the engine offers it in return.
+ * The interface between the RMA layer (daemon/rma) and a transport, which moves bytes between nodes.
  *
- * The engine checks descriptors, finds both sides' memory, and cuts them into *transfers*, each contiguous on
- * both sides. It learns of a peer's memory by asking the peer's daemon, which closes no region until every
- * node that asked has let go of it or lost its link. So a transport needs no table of keys.
+ * The RMA layer validates WQEs, resolves the memory on both sides, and cuts each WQE into transfers that are
+ * contiguous on both sides. It imports a peer's memory from the peer's daemon, which keeps the region open
+ * until every importer has released it or lost its link. So a transport needs no table of keys.
  *
- *   port     a rank's way to the network: its NIC, and its job's protection domain there
- *   region   memory that a port can reach
- *   mesh     one communicator on this node
- *   link     a mesh's connection to one other node; it opens at both ends when either first needs it
+ *   iface    a rank's NIC, with its job's protection domain there (as in UCX)
+ *   region   memory that is registered with an iface
+ *   comm     one communicator on this node
+ *   link     a comm's connection to one node; it opens at both ends when either first needs it
  *
- * Calls on NICs and ports come from the control thread, while progress threads run. Calls on regions come
- * from a thread for each client, and may take long. Calls on a mesh and its links, and their watches, come
- * one at a time under its worker's lock, and must not wait.
+ * Threads: NIC and iface calls come from the control thread, while progress threads run. Region calls come
+ * from a thread for each client, and may be slow. Comm and link calls, and their watches, run one at a time
+ * under the worker's lock, and must not block.
  */
 #pragma once
 
@@ -21,14 +21,14 @@
 #include <stdint.h>
 
 #include "daemon/account.h"
-#include "daemon/gin/worker.h"
+#include "daemon/base/worker.h"
 #include "ipc/limits.h"
 #include "ipc/queue.h"
 #include "ipc/settings.h"
 
 enum {
-    TOKEN_BYTES = 32,
-    TRANSFER_MOST_BYTES = 4 << 20,
+    PACKED_RKEY_BYTES = 32,
+    TRANSFER_MAX_BYTES = 4 << 20,
     TRANSPORT_MESSAGE_BYTES = 4096,
 };
 
@@ -42,80 +42,80 @@ struct nic {
     bool reaches_gpu;
 };
 
-/* What a rank asks for. None of it is trusted, and it lasts only for the call. */
-struct port_request {
+/* A rank's request for a NIC. It is untrusted, and valid only during the call. */
+struct nic_request {
     uint64_t job;          /* equal for a communicator and its splits, and never for two users */
     const char *bus_id;    /* of its GPU, or empty */
     uint32_t local_rank;   /* to spread ranks over equally near NICs */
-    const char *interface; /* through which the communicator's streams go */
-    int traffic_class;     /* of its config, or negative */
+    const char *interface; /* the network interface of the communicator's sockets */
+    int traffic_class;     /* from its ncclConfig_t, or negative */
     int timeout_ms;        /* FERRY_PEER_TIMEOUT: an outage that is shorter must not fail a link */
-    /* NAME=VALUE for each NCCL_IB_*, FERRY_IB_* and FERRY_TCP_* setting that the rank has set. */
+    /* NAME=VALUE for each setting of any transport that the rank has set. */
     char *const *settings;
     size_t setting_count;
 };
 
-/* The value of one of those, or NULL. */
-const char *port_setting(const struct port_request *request, const char *name);
+/* Returns the value of one of those settings, or NULL. */
+const char *nic_request_text(const struct nic_request *request, const char *name);
 
-/* The same as a number: its default if it is not there, or else -1. */
-int port_number(const struct port_request *request, enum setting setting);
+/* Returns the value as a number. If it is unset, returns the default, or -1 if there is none. */
+int nic_request_number(const struct nic_request *request, enum setting setting);
 
-/* A transport's own port starts with this. */
-struct port {
+/* The first member of a transport's own iface struct. */
+struct net_iface {
     struct nic nic;
-    const void *domain; /* ports with the same one share regions; it lasts while any of them does */
+    const void *domain; /* ifaces with the same domain share regions */
 };
 
-/* Whole pages of a mapping or of a dma-buf. */
+/* Whole pages of host memory or of a dma-buf, to be registered. */
 struct region_request {
     void *address; /* or NULL for a dma-buf */
     int fd;        /* of the dma-buf, for this call only */
     uint64_t offset, size;
 };
 
-/* A transport's own region starts with this. */
+/* The first member of a transport's own region struct. */
 struct net_region {
-    uint64_t base;              /* what transfers call its first byte */
-    uint8_t token[TOKEN_BYTES]; /* what another node needs to reach it, such as a NIC and a remote key */
+    uint64_t base;                          /* the address of its first byte in transfers */
+    uint8_t packed_rkey[PACKED_RKEY_BYTES]; /* what a peer needs to access it */
 };
 
-/* A place in a peer's memory. All of it comes from the peer's daemon. */
-struct far {
-    uint64_t loan, offset; /* for link_reach() at that end */
-    uint64_t address;      /* counted as the region's `base` is */
-    const uint8_t *token;
+/* A location in a peer's memory, as exported by the peer's daemon. */
+struct remote_ref {
+    uint64_t export_id, offset; /* for access through the peer's CPU */
+    uint64_t address;           /* relative to the same origin as the region's `base` */
+    const uint8_t *packed_rkey;
 };
 
 /*
- * Transfers of one lane to one rank take effect in the order posted, and a signal after its own data. The
- * engine itself keeps a write from passing a read. They may be reported done in any order.
+ * Transfers from one queue to one rank must take effect in the order posted, and a signal after its own data.
+ * The RMA layer itself keeps a write from passing a read. Transfers may complete in any order.
  */
-struct transfer {
+struct net_transfer {
     enum { TRANSFER_WRITE, TRANSFER_VALUE, TRANSFER_READ } kind;
-    uint32_t lane, rank;
-    struct port *port; /* of the rank that posts it */
-    uint32_t size;     /* at most TRANSFER_MOST_BYTES; 0 only for a write that signals */
+    uint32_t queue, rank;
+    struct net_iface *iface; /* of the rank that posts it */
+    uint32_t size;           /* at most TRANSFER_MAX_BYTES; 0 only for a write that signals */
 
     /* This node's side, unless `size` is 0 or it is TRANSFER_VALUE. */
-    void *near; /* NULL in a dma-buf */
+    void *local; /* NULL in a dma-buf */
     struct net_region *region;
-    uint64_t near_address; /* counted as the region's `base` is */
-    uint64_t value;        /* for TRANSFER_VALUE, whose 4 or 8 aligned bytes must land whole */
-    struct far far;
+    uint64_t local_address; /* relative to the same origin as the region's `base` */
+    uint64_t value;         /* for TRANSFER_VALUE: 4 or 8 aligned bytes, written atomically */
+    struct remote_ref remote;
 
-    /* Never with a read. The word is in host memory. */
+    /* An atomic add to a 64-bit word of the peer's host memory. Reads never have one. */
     bool signals;
-    struct far signal;
+    struct remote_ref signal;
     uint64_t signal_add;
 
-    /* The transport's, from post() until transfer_done(). */
-    struct transfer *next;
+    /* For the transport's use, from post() until the transfer is done. */
+    struct net_transfer *next;
     uint64_t scratch[2];
 };
 
-/* The part of the engine's mesh that transports see. */
-struct net_mesh {
+/* The part of an rma_comm that transports see. */
+struct net_comm {
     struct worker *worker;
     uint32_t node, nodes;
     struct account account; /* of its first rank's user */
@@ -123,63 +123,64 @@ struct net_mesh {
 };
 
 struct net_link {
-    struct net_mesh *mesh;
+    struct net_comm *comm;
     uint32_t node;
     void *state; /* the transport's */
 };
 
-/* A `fault` has LIMIT_REASON_BYTES, and is filled in on failure. Entries marked optional may be NULL. */
+/* A `reason` holds LIMIT_REASON_BYTES, and is filled in on failure. Optional entries may be NULL. */
 struct transport {
     const char *name;
 
-    /* Its adds are not atomic with the CPU's, so it also serves the link of a node to itself. */
-    bool adds_within_node;
+    /* Its atomic adds are not atomic with the CPU's, so it must also carry the node's link to itself. */
+    bool needs_loopback;
 
     /* Peers' transfers land without a call of link_reach(). */
     bool bypasses_daemon;
 
     /* Optional. Returns how many it put in `nics`. */
-    size_t (*nics)(struct nic *nics, size_t most);
+    size_t (*nics)(struct nic *nics, size_t max);
 
     /*
-     * Also called, and undone, to probe. A port outlives the regions opened on it, and its meshes. A failure
-     * sets errno: ENODEV if no NIC is there or wanted, ENXIO if the rank's filter matches none.
+     * A probe also opens an iface, and closes it at once. An iface outlives its regions and comms. A failure
+     * sets errno: ENODEV if no NIC is present or wanted, ENXIO if the rank's filter matches none.
      */
-    struct port *(*port_open)(const struct port_request *request, char *fault);
-    void (*port_close)(struct port *port);
+    struct net_iface *(*iface_open)(const struct nic_request *request, char *reason);
+    void (*iface_close)(struct net_iface *iface);
 
-    /* Optional: without them, it reaches all host memory and no other. */
-    struct net_region *(*region_open)(struct port *port, const struct region_request *request, char *fault);
+    /* Optional. Without them, the transport can access all host memory, and no GPU memory. */
+    struct net_region *(*region_open)(struct net_iface *iface, const struct region_request *request,
+                                      char *reason);
     void (*region_close)(struct net_region *region);
 
-    /* Optional. `port` is the first rank's, and mesh_port() gives the others. Links are closed first. */
-    bool (*mesh_open)(struct net_mesh *mesh, struct port *port, char *fault);
-    void (*mesh_close)(struct net_mesh *mesh);
+    /* Optional. `iface` is that of the first rank to open. Links are closed before their comm. */
+    bool (*comm_open)(struct net_comm *comm, struct net_iface *iface, char *reason);
+    void (*comm_close)(struct net_comm *comm);
 
-    /* Called on every turn, after that turn's posts: starts what was put off. Returns whether it did work. */
-    bool (*progress)(struct net_mesh *mesh);
+    /* Runs on every poll, after that poll's posts. Returns whether it did work. */
+    bool (*progress)(struct net_comm *comm);
 
-    /* Optional. Sees to it that a watch fires when there is work. Returns false if there is some already. */
-    bool (*doze)(struct net_mesh *mesh);
+    /* Optional. Makes a watch fire on new work, before the worker sleeps. Returns false if work is ready. */
+    bool (*arm)(struct net_comm *comm);
 
-    /* Optional. Closing drops the link's unfinished transfers, and no memory is touched through it after. */
+    /* Optional. Closing drops unfinished transfers, and the link must access no memory afterwards. */
     void (*link_open)(struct net_link *link);
     void (*link_close)(struct net_link *link);
 
-    /* Takes any number, also before the link is ready. A queue has at most 256 in flight. */
-    void (*post)(struct net_link *link, struct transfer *transfer);
+    /* Must accept any number, even before the link is ready. Each queue has at most 256 in flight. */
+    void (*post)(struct net_link *link, struct net_transfer *transfer);
 
-    /* Optional. Since anything came from the other end. Without it, only a finished transfer counts. */
+    /* Optional. The time since anything was received. Without it, only completions count as activity. */
     uint32_t (*idle_ms)(struct net_link *link);
 
-    /* Optional. Whether the other end has been told of all that has landed here. */
+    /* Optional. Whether the other end has acknowledgements for everything that has landed here. */
     bool (*is_flushed)(struct net_link *link);
 
-    /* Optional. What the other end passed to link_tell(): in order, aligned to 8, and untrusted. */
-    void (*heard)(struct net_link *link, const void *message, size_t size);
+    /* Optional. Receives the other end's control messages: in order, aligned to 8, and untrusted. */
+    void (*on_message)(struct net_link *link, const void *message, size_t size);
 
-    /* Optional. Takes over a non-blocking socket, for which either end called link_dial(). */
-    void (*connected)(struct net_link *link, uint32_t stream, int socket);
+    /* Optional. Takes over a non-blocking socket that either end has dialled. */
+    void (*on_connect)(struct net_link *link, uint32_t stream, int socket);
 };
 
 extern const struct transport transport_local, transport_tcp, transport_verbs;
@@ -190,7 +191,7 @@ extern const struct transport *const transports[TRANSPORT_COUNT];
 /* What a transport may call, under the worker's lock. None of these calls back into it. */
 
 /* A write has landed and its signal too, or a read is visible to the CPU and the GPU. */
-void transfer_done(struct transfer *transfer);
+void transfer_done(struct net_transfer *transfer);
 
 /* The engine closes the link after this turn, and fails what needed it. */
 __attribute__((format(printf, 2, 3))) void link_fail(struct net_link *link, const char *format, ...);
@@ -199,19 +200,20 @@ __attribute__((format(printf, 2, 3))) void link_fail(struct net_link *link, cons
 void link_refuse(struct net_link *link, const char *refusal);
 
 /* Sends at most TRANSPORT_MESSAGE_BYTES to the other end's heard(), over an authenticated stream. */
-void link_tell(struct net_link *link, const void *message, size_t size);
+void link_send_transport(struct net_link *link, const void *message, size_t size);
 
 /* Opens one more authenticated stream, numbered from 0 to 63 by the caller. */
 void link_dial(struct net_link *link, uint32_t stream);
 
 /*
- * Checks a peer's `struct far` against what was lent to it. Returns NULL unless it is `size` bytes of host
- * memory that their rank has not taken back. They stay mapped until link_unreach(), which takes `*hold`; pass
- * NULL for use within this call.
+ * Checks a peer's `struct remote_ref` against what was lent to it. Returns NULL unless it is `size` bytes of
+ * host memory that their rank has not taken back. They stay mapped until link_unreach(), which takes `*hold`;
+ * pass NULL for use within this call.
  */
-struct memory;
-void *link_reach(struct net_link *link, uint64_t loan, uint64_t offset, uint64_t size, struct memory **hold);
-void link_unreach(struct memory *hold);
+struct rma_memory;
+void *link_access(struct net_link *link, uint64_t export_id, uint64_t offset, uint64_t size,
+                  struct rma_memory **hold);
+void link_access_end(struct rma_memory *hold);
 
 /* The port of a rank of this node, or NULL. It lasts as long as the mesh. */
-struct port *mesh_port(struct net_mesh *mesh, uint32_t rank);
+struct net_iface *rank_iface(struct net_comm *comm, uint32_t rank);

@@ -9,9 +9,9 @@
 #include <sys/param.h>
 #include <unistd.h>
 
+#include "daemon/base/tcp_options.h"
 #include "daemon/daemon.h"
 #include "daemon/listener.h"
-#include "daemon/net/sockets.h"
 #include "daemon/peers/silence.h"
 #include "daemon/timeout.h"
 

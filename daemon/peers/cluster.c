@@ -6,9 +6,9 @@
 #include <string.h>
 
 #include "daemon/exchange.h"
-#include "daemon/gin/engine.h"
 #include "daemon/peers/gather.h"
 #include "daemon/peers/ties.h"
+#include "daemon/rma/rma.h"
 #include "ipc/log.h"
 
 static_assert(LIMIT_RANKS <= STATUS_MAX_RANKS, "a status page has room for every rank");
@@ -168,7 +168,7 @@ static void departure_record(struct cluster *cluster, uint32_t rank, enum failur
 
 void cluster_note_departure(struct cluster *cluster, uint32_t rank, enum failure_cause cause)
 {
-    if (!cluster->gone[rank] && !engine_is_delivering(cluster->comm, rank))
+    if (!cluster->gone[rank] && !rma_is_delivering(cluster->comm, rank))
         departure_record(cluster, rank, cause_abroad(cause));
 }
 
@@ -206,10 +206,10 @@ static void departure_take(struct cluster *cluster, uint32_t rank, enum failure_
         cluster_fail(cluster, cause, rank);
     COMM_EACH_MEMBER (comm, member)
         departure_write(member, rank, cause);
-    if (engine_serves(comm) && first)
-        engine_unreachable(comm, cluster->node_of[rank], why ? why : "another node has lost touch with it");
-    else if (engine_serves(comm) && !cut_off)
-        engine_note_departure(comm, rank, cause_at_home(cause));
+    if (rma_serves(comm) && first)
+        rma_unreachable(comm, cluster->node_of[rank], why ? why : "another node has lost touch with it");
+    else if (rma_serves(comm) && !cut_off)
+        rma_note_departure(comm, rank, cause_at_home(cause));
 }
 
 void cluster_lose(struct cluster *cluster, uint32_t lost, const char *why, bool silent)

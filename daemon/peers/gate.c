@@ -4,10 +4,10 @@
 
 #include <unistd.h>
 
-#include "daemon/gin/engine.h"
 #include "daemon/peers/meeting.h"
 #include "daemon/peers/survey.h"
 #include "daemon/peers/ties.h"
+#include "daemon/rma/rma.h"
 
 static bool caller_is_peer(const struct comm *comm, const Ferry__Greeting *greeting)
 {
@@ -61,8 +61,8 @@ void gate_admit(const Ferry__Greeting *greeting, int socket)
     else if (comm && (greeting->purpose == FERRY__GREETING__PURPOSE__SURVEY ||
                       greeting->purpose == FERRY__GREETING__PURPOSE__CENSUS))
         survey_answer(comm, greeting, socket);
-    else if (comm && greeting->purpose == FERRY__GREETING__PURPOSE__STREAM && engine_serves(comm))
-        engine_connected(comm, greeting->node, greeting->tag, socket);
+    else if (comm && greeting->purpose == FERRY__GREETING__PURPOSE__STREAM && rma_serves(comm))
+        rma_connected(comm, greeting->node, greeting->tag, socket);
     else
         close(socket);
 }

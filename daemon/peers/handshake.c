@@ -10,8 +10,8 @@
 #include <sys/queue.h>
 #include <unistd.h>
 
+#include "daemon/base/tcp_options.h"
 #include "daemon/daemon.h"
-#include "daemon/net/sockets.h"
 #include "daemon/peers/gate.h"
 #include "daemon/peers/proof.h"
 #include "daemon/timeout.h"

@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "daemon/gin/engine.h"
 #include "daemon/peers/cluster.h"
 #include "daemon/peers/ties.h"
+#include "daemon/rma/rma.h"
 
 /* No engine takes it, so the other end hangs up after the handshake. */
 #define TAG_PROBE UINT32_MAX
@@ -43,27 +43,27 @@ static void on_dialled(void *context, const struct outcome *outcome)
     if (dial.tag == TAG_PROBE && outcome->socket >= 0) {
         close(outcome->socket);
         ties_extend_timeouts(dial.comm->cluster->ties, dial.node);
-        engine_extend_timeouts(dial.comm, dial.node);
+        rma_extend_timeouts(dial.comm, dial.node);
     }
     if (dial.tag == TAG_PROBE)
         return;
     if (outcome->socket >= 0) {
-        engine_connected(dial.comm, dial.node, dial.tag, outcome->socket);
+        rma_connected(dial.comm, dial.node, dial.tag, outcome->socket);
         return;
     }
     if (outcome->refused) {
-        engine_refused(dial.comm, dial.node, outcome->why);
+        rma_refused(dial.comm, dial.node, outcome->why);
         return;
     }
     const struct site *site = &dial.comm->cluster->sites[dial.node];
     char *why = must_format("cannot connect to %s: %s", address_text(site->address).text, outcome->why);
-    engine_unreachable(dial.comm, dial.node, why);
+    rma_unreachable(dial.comm, dial.node, why);
     free(why);
 }
 
 void peers_dial(struct comm *comm, uint32_t callee, uint32_t tag)
 {
-    if (!engine_serves(comm))
+    if (!rma_serves(comm))
         return;
     struct summons summons = cluster_summons(comm->cluster, callee, FERRY__GREETING__PURPOSE__STREAM);
     summons.tag = tag;
@@ -84,7 +84,7 @@ void peers_probe(struct comm *comm, uint32_t callee)
 
 void peers_hang_up(struct comm *comm)
 {
-    if (engine_serves(comm))
+    if (rma_serves(comm))
         return;
     for (struct dial *dial = LIST_FIRST(&comm->dials), *next; dial; dial = next) {
         next = LIST_NEXT(dial, link);

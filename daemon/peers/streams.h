@@ -21,9 +21,9 @@ uint32_t peers_rank(const struct member *member);
 
 /*
  * Opens a TCP connection to a node's daemon, on which each proves to the other that it belongs to the
- * communicator. Both then call engine_connected() with `tag`, having read nothing beyond the handshake. If
- * that cannot be done in time, this end calls engine_unreachable(). Neither is called from within this
- * function, nor once engine_serves() is false.
+ * communicator. Both then call rma_connected() with `tag`, having read nothing beyond the handshake. If
+ * that cannot be done in time, this end calls rma_unreachable(). Neither is called from within this
+ * function, nor once rma_serves() is false.
  */
 void peers_dial(struct comm *comm, uint32_t node, uint32_t tag);
 
@@ -33,8 +33,8 @@ void peers_probe(struct comm *comm, uint32_t node);
 /* The engine has set the error word of a rank here, and other ranks may be waiting for that one. */
 void peers_note_breach(struct comm *comm, uint64_t word);
 
-/* engine_is_delivering() has become false for the rank. */
+/* rma_is_delivering() has become false for the rank. */
 void peers_note_delivered(struct comm *comm, uint32_t rank);
 
-/* Gives up the dials under way, unless engine_serves() the communicator. */
+/* Gives up the dials under way, unless rma_serves() the communicator. */
 void peers_hang_up(struct comm *comm);

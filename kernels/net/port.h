@@ -45,9 +45,8 @@ struct put {
  * landed. */
 PORTABLE uint64_t port_put(const struct port *port, const struct put *put)
 {
-    static_assert(offsetof(struct descriptor, local_key) == 40 &&
-                      offsetof(struct descriptor, signal_key) == 48 &&
-                      offsetof(struct descriptor, op) == 56 && offsetof(struct descriptor, stamp) == 60,
+    static_assert(offsetof(struct wqe, local_key) == 40 && offsetof(struct wqe, signal_key) == 48 &&
+                      offsetof(struct wqe, op) == 56 && offsetof(struct wqe, stamp) == 60,
                   "it is written in words");
     uint64_t ticket = device_add(&port->counters->tickets, 1);
     uint64_t *words = (uint64_t *)&port->queue->slots[ticket % QUEUE_SLOTS];
@@ -60,7 +59,7 @@ PORTABLE uint64_t port_put(const struct port *port, const struct put *put)
     word_store(words + 5, (uint64_t)put->to_key << 32 | put->from_key);
     word_store(words + 6, (uint64_t)put->peer << 32 | (put->value ? KEY_ARENA : 0));
     system_fence();
-    word_store(words + 7, (uint64_t)QUEUE_STAMP(ticket) << 32 | DESCRIPTOR_PUT);
+    word_store(words + 7, (uint64_t)QUEUE_STAMP(ticket) << 32 | WQE_PUT);
     return ticket + 1;
 }
 

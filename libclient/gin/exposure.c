@@ -165,7 +165,7 @@ static ncclResult_t exposure_add_gpu(struct exposure *exposure, const struct giv
     static atomic_bool warned;
 
     if (!exposure->exposer->reaches_gpu)
-        return exposure_add(exposure, MEMORY_SERVED);
+        return exposure_add(exposure, MEMORY_BOUNCED);
     ncclResult_t result = exposure_add_dmabuf(exposure, given);
     if (result == ncclSuccess || (setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_GDR))
         return result;
@@ -173,7 +173,7 @@ static ncclResult_t exposure_add_gpu(struct exposure *exposure, const struct giv
         log_always("transfers between nodes take %p through host memory: %s. For full speed, use memory from "
                    "ncclMemAlloc and a driver that exports dma-bufs.",
                    (void *)exposure->address, error_text());
-    return exposure_add(exposure, MEMORY_SERVED);
+    return exposure_add(exposure, MEMORY_BOUNCED);
 }
 
 /* The daemon refuses some memfds, such as those of huge pages. The service thread would crash on a hole. */
@@ -188,7 +188,7 @@ static ncclResult_t exposure_add_host(struct exposure *exposure)
     memory_range_clear(&exposure->range);
     TRY(memory_describe(&cpu, exposure->address, exposure->size, &exposure->range));
     bool mapped = !exposure->range.unshareable && exposure_add(exposure, MEMORY_HOST) == ncclSuccess;
-    return mapped ? ncclSuccess : exposure_add(exposure, MEMORY_SERVED);
+    return mapped ? ncclSuccess : exposure_add(exposure, MEMORY_BOUNCED);
 }
 
 static ncclResult_t exposure_start(struct exposure *exposure, const struct given_dmabuf *given)
@@ -243,7 +243,7 @@ ncclResult_t exposure_open_dmabuf(struct exposer *exposer, uint32_t key, void *a
 
 bool exposure_is_direct(const struct exposure *exposure)
 {
-    return exposure->kind != MEMORY_SERVED;
+    return exposure->kind != MEMORY_BOUNCED;
 }
 
 /* What is served is copied by address. */

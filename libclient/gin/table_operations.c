@@ -7,10 +7,9 @@
 
 static_assert(FERRY_QUEUE_COMPLETED * 8 == offsetof(struct queue_page, completed) &&
                   FERRY_QUEUE_FIRST_SLOT * 8 == offsetof(struct queue_page, slots) &&
-                  FERRY_QUEUE_SLOT_WORDS * 8 == sizeof(struct descriptor) &&
-                  FERRY_QUEUE_SLOTS == QUEUE_SLOTS && (int)FERRY_PUT == DESCRIPTOR_PUT &&
-                  (int)FERRY_PUT_VALUE == DESCRIPTOR_PUT_VALUE && (int)FERRY_GET == DESCRIPTOR_GET &&
-                  (int)FERRY_FLUSH == DESCRIPTOR_FLUSH,
+                  FERRY_QUEUE_SLOT_WORDS * 8 == sizeof(struct wqe) && FERRY_QUEUE_SLOTS == QUEUE_SLOTS &&
+                  (int)FERRY_PUT == WQE_PUT && (int)FERRY_PUT_VALUE == WQE_PUT_VALUE &&
+                  (int)FERRY_GET == WQE_GET && (int)FERRY_FLUSH == WQE_FLUSH,
               "ferry_queue.h restates ipc/queue.h");
 
 /* A request owns nothing: it is a lane, and how many of its tickets must have completed. */

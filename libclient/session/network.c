@@ -124,14 +124,14 @@ void network_note_reply(const Ferry__NetworkReply *message)
 /* Opening. */
 
 struct wish {
-    Ferry__PortWish message;
+    Ferry__NicOptions message;
     char *list[SETTING_COUNT];
     char texts[8192];
 };
 
 static void wish_make(const struct member *member, struct wish *wish)
 {
-    ferry__port_wish__init(&wish->message);
+    ferry__nic_options__init(&wish->message);
     wish->message.traffic_class = member->traffic_class - 1;
     wish->message.settings = wish->list;
     char *at = wish->texts;
@@ -186,7 +186,7 @@ static ncclResult_t open_ask(struct member *member, struct network *network, uin
     wish_make(member, &wish);
     Ferry__NetworkOpen open = FERRY__NETWORK_OPEN__INIT;
     open.transports = transports;
-    open.wish = &wish.message;
+    open.options = &wish.message;
     for (struct reply reply = {0}; !reply.arrived || !session.connected; network->info = reply.info) {
         TRY(network_await(member, true));
         int line = line_open(member, network);
@@ -235,9 +235,9 @@ void network_announce(struct member *member)
 {
     if (!member->network || member->network->lost)
         return;
-    Ferry__PortWish wish = FERRY__PORT_WISH__INIT;
+    Ferry__NicOptions wish = FERRY__NIC_OPTIONS__INIT;
     Ferry__NetworkOpen open = FERRY__NETWORK_OPEN__INIT;
-    open.wish = &wish;
+    open.options = &wish;
     open.resuming = true;
     int line = line_open(member, member->network);
     if (line < 0 || !network_tell(member, NETWORK_CALL(OPEN, open, &open), line) || !keys_announce(member) ||
@@ -301,7 +301,7 @@ static void teardown_await(struct network *network)
 
 void network_fence(struct member *member, uint64_t word, const char *details, bool waits)
 {
-    Ferry__NetworkCall *call = NETWORK_CALL(FENCE, fence, word);
+    Ferry__NetworkCall *call = NETWORK_CALL(REVOKE, revoke, word);
     call->details = (char *)details;
     if (member->forks != session.forks)
         return;

@@ -97,8 +97,8 @@ struct network_offer {
     uint64_t size;
 
     /*
-     * Unless MEMORY_SERVED: as in region_offer, and as memory_describe() gives them. The export sets `fd` and
-     * `offset`: of a memfd sealed against shrinking, or of a dma-buf. A segment has the same serial as in
+     * Unless MEMORY_BOUNCED: as in region_offer, and as memory_describe() gives them. The export sets `fd`
+     * and `offset`: of a memfd sealed against shrinking, or of a dma-buf. A segment has the same serial as in
      * regions_add(), also when it is exported as a dma-buf.
      */
     uint64_t base;

@@ -6,7 +6,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "ipc/errand.h"
+#include "ipc/bounce.h"
 #include "ipc/hash.h"
 #include "ipc/log.h"
 #include "ipc/settings.h"
@@ -44,7 +44,7 @@ static uint64_t serial_of(enum memory_kind kind, uint64_t serial)
     return kind == MEMORY_DMABUF ? hash_word(0, serial) | 3ull << 62 : serial;
 }
 
-/* The NIC has refused a dma-buf, so the daemon has added the key as MEMORY_SERVED. */
+/* The NIC has refused a dma-buf, so the daemon has added the key as MEMORY_BOUNCED. */
 static ncclResult_t refusal_judge(struct member *member, const struct network_offer *offer, const char *why)
 {
     static bool warned;
@@ -66,7 +66,7 @@ static ncclResult_t key_ask(struct member *member, struct key *key, const struct
     struct region_segment segments[LIMIT_REGION_SEGMENTS];
     struct region_offer shared = {.segments = segments,
                                   .segment_count =
-                                      key->message.kind == MEMORY_SERVED ? 0 : offer->segment_count,
+                                      key->message.kind == MEMORY_BOUNCED ? 0 : offer->segment_count,
                                   .export_segment = offer->export_segment,
                                   .context = offer->context};
     for (size_t i = 0; i < shared.segment_count; i++)
@@ -93,7 +93,7 @@ static ncclResult_t key_enlist(struct member *member, const struct network_offer
     struct network *network = member->network;
     if (table_find(&network->keys, offer->key))
         return error_set(ncclInternalError, "key %u of rank %u is in use", offer->key, member->rank);
-    size_t count = offer->kind == MEMORY_SERVED ? 0 : offer->segment_count;
+    size_t count = offer->kind == MEMORY_BOUNCED ? 0 : offer->segment_count;
     struct key *key = calloc(1, sizeof *key + count * sizeof *key->serials);
     if (!key || !table_add(&network->keys, offer->key, key)) {
         free(key);
@@ -102,7 +102,7 @@ static ncclResult_t key_enlist(struct member *member, const struct network_offer
     ferry__key_add__init(&key->message);
     key->message.key = offer->key;
     key->message.kind =
-        offer->kind == MEMORY_DMABUF && !network->info.reaches_gpu ? MEMORY_SERVED : offer->kind;
+        offer->kind == MEMORY_DMABUF && !network->info.reaches_gpu ? MEMORY_BOUNCED : offer->kind;
     key->message.address = (uintptr_t)offer->address;
     key->message.size = offer->size;
     key->message.start = offer->base;
@@ -119,7 +119,7 @@ static ncclResult_t key_enlist(struct member *member, const struct network_offer
 ncclResult_t network_add(struct member *member, const struct network_offer *offer)
 {
     TRY(member_check_own(member));
-    if (offer->kind != MEMORY_SERVED && offer->segment_count > LIMIT_REGION_SEGMENTS)
+    if (offer->kind != MEMORY_BOUNCED && offer->segment_count > LIMIT_REGION_SEGMENTS)
         return error_set(ncclInvalidArgument,
                          "the range spans %zu segments, and a shared one may span 1 to %d",
                          offer->segment_count, LIMIT_REGION_SEGMENTS);
@@ -211,11 +211,11 @@ void line_close(struct network *network)
 }
 
 /* Releases the lock meanwhile. */
-static bool order_run(struct network *network, const struct order *order)
+static bool order_run(struct network *network, const struct bounce_cmd *order)
 {
     const struct key *key = table_find(&network->keys, order->key),
                      *bounce = table_find(&network->keys, KEY_BOUNCE);
-    uint64_t size = order->op == ORDER_ADD ? 8 : order->amount;
+    uint64_t size = order->op == BOUNCE_ADD ? 8 : order->amount;
     if (!key || !bounce || order->slot >= BOUNCE_SLOTS || size > BOUNCE_SLOT_BYTES ||
         size > key->message.size || order->offset > key->message.size - size)
         return false;
@@ -225,8 +225,8 @@ static bool order_run(struct network *network, const struct order *order)
     network->serving = order->key;
     network->server = pthread_self();
     pthread_mutex_unlock(&session.lock);
-    bool done = order->op == ORDER_FETCH ? server.copy(server.context, slot, own, size)
-                : order->op == ORDER_STORE
+    bool done = order->op == BOUNCE_FETCH ? server.copy(server.context, slot, own, size)
+                : order->op == BOUNCE_STORE
                     ? server.copy(server.context, own, slot, size)
                     : (uintptr_t)own % 8 == 0 && server.add(server.context, (uint64_t *)own, order->amount);
     pthread_mutex_lock(&session.lock);
@@ -240,7 +240,7 @@ static void line_serve(uint64_t number)
 {
     const struct member *member = table_find(&session.members, number);
     struct network *network = member ? member->network : NULL;
-    struct order order;
+    struct bounce_cmd order;
     /* NOLINTNEXTLINE(clang-analyzer-unix.BlockInCriticalSection): it does not wait. */
     if (!network || recv(network->line, &order, sizeof order, MSG_DONTWAIT) != sizeof order)
         return;

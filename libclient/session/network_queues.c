@@ -103,7 +103,7 @@ struct queue_page *queue_page(const struct queue *queue)
 /* Either the exchange sees the daemon's doze, or the daemon sees what was written before it. */
 void queue_ring(struct queue *queue)
 {
-    if (__atomic_exchange_n(&queue->page->dozing, 0, __ATOMIC_SEQ_CST))
+    if (__atomic_exchange_n(&queue->page->armed, 0, __ATOMIC_SEQ_CST))
         send(queue->line, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
@@ -125,7 +125,7 @@ ncclResult_t queue_report(const struct queue *queue)
     uint32_t failure = __atomic_load_n(&queue->page->failure, __ATOMIC_ACQUIRE);
     if (!failure)
         return ncclSuccess;
-    uint64_t blame = queue->page->blame;
+    uint64_t blame = queue->page->error_cause;
     if (FAILURE_CAUSE(blame) == FAILURE_DESCRIPTOR)
         return error_set(ncclInvalidArgument, "a one-sided operation of rank %u failed: %s",
                          queue->member->rank, queue_failure_text(failure));
@@ -155,7 +155,7 @@ void queues_fail(struct network *network, uint64_t word)
     for (int number = 0; number < LIMIT_RANK_QUEUES; number++) {
         struct queue_page *page = network->queues[number] ? network->queues[number]->page : NULL;
         if (page && !__atomic_load_n(&page->failure, __ATOMIC_RELAXED)) {
-            __atomic_store_n(&page->blame, word, __ATOMIC_RELAXED);
+            __atomic_store_n(&page->error_cause, word, __ATOMIC_RELAXED);
             __atomic_store_n(&page->failure, ECONNRESET, __ATOMIC_RELEASE);
         }
     }

@@ -8,23 +8,23 @@ TestSuite(guards, .timeout = TEST_SECONDS);
 
 enum { SEGMENT = 8192, SKIP = 4100, SIZE = 8000 };
 
-#define PUT(...) {.op = DESCRIPTOR_PUT, .local_key = KEY_DATA, .remote_key = KEY_DATA, __VA_ARGS__}
-#define VALUE(...) {.op = DESCRIPTOR_PUT_VALUE, .remote_key = KEY_DATA, __VA_ARGS__}
+#define PUT(...) {.op = WQE_PUT, .local_key = KEY_DATA, .remote_key = KEY_DATA, __VA_ARGS__}
+#define VALUE(...) {.op = WQE_PUT_VALUE, .remote_key = KEY_DATA, __VA_ARGS__}
 
 /* KEY_DATA is SIZE bytes at an address that is 4 modulo 8. The peer is added to each. */
 static const struct {
-    struct descriptor descriptor;
+    struct wqe wqe;
     int failure;
 } bad[] = {
     {{.op = 0}, EINVAL},
-    {{.op = DESCRIPTOR_FLUSH + 1}, EINVAL},
+    {{.op = WQE_FLUSH + 1}, EINVAL},
     {PUT(.size = 8, .peer = 2), EINVAL},
     {PUT(.size = 8, .signal_key = KEY_BOUNCE), EINVAL},
-    {{.op = DESCRIPTOR_GET, .size = 8, .remote_key = KEY_DATA}, EINVAL},
-    {{.op = DESCRIPTOR_PUT, .size = 8, .local_key = KEY_DATA, .remote_key = KEY_BOUNCE}, EINVAL},
+    {{.op = WQE_GET, .size = 8, .remote_key = KEY_DATA}, EINVAL},
+    {{.op = WQE_PUT, .size = 8, .local_key = KEY_DATA, .remote_key = KEY_BOUNCE}, EINVAL},
     {VALUE(.size = 2), EINVAL},
-    {{.op = DESCRIPTOR_PUT, .size = 8, .local_key = KEY_SPARE, .remote_key = KEY_DATA}, ENOENT},
-    {{.op = DESCRIPTOR_PUT, .size = 8, .local_key = KEY_DATA, .remote_key = KEY_SPARE}, ENOENT},
+    {{.op = WQE_PUT, .size = 8, .local_key = KEY_SPARE, .remote_key = KEY_DATA}, ENOENT},
+    {{.op = WQE_PUT, .size = 8, .local_key = KEY_DATA, .remote_key = KEY_SPARE}, ENOENT},
     {PUT(.size = 8, .signal_key = KEY_SPARE), ENOENT},
     {PUT(.size = SIZE + 1), ERANGE},
     {PUT(.size = SIZE, .remote_offset = 1, .signal_key = KEY_ARENA, .signal_add = 1), ERANGE},
@@ -35,18 +35,18 @@ static const struct {
     {PUT(.size = 8, .signal_key = KEY_ARENA, .signal_offset = 65536), ERANGE},
     {PUT(.size = 8, .signal_key = KEY_DATA, .signal_offset = 8, .signal_add = 1), ERANGE},
     {VALUE(.size = 8, .remote_offset = 8), ERANGE},
-    {{.op = DESCRIPTOR_FLUSH, .signal_key = KEY_ARENA, .signal_offset = 65536}, ERANGE},
+    {{.op = WQE_FLUSH, .signal_key = KEY_ARENA, .signal_offset = 65536}, ERANGE},
 };
 
 static void bad_try(struct party *party, size_t index)
 {
     struct writer writer;
-    struct descriptor descriptor = bad[index].descriptor;
-    descriptor.peer += 1;
+    struct wqe wqe = bad[index].wqe;
+    wqe.peer += 1;
     rank_note(party->rank, "descriptor %zu", index);
     writer_open(&writer, party->member, false);
     writer_write(&writer, signal_of(1, 1));
-    writer_write(&writer, descriptor);
+    writer_write(&writer, wqe);
     writer_post(&writer, signal_of(1, 2));
     CHECK_EQ(writer_settle(&writer), bad[index].failure);
     CHECK_EQ(writer.page->completed, 1);
@@ -140,7 +140,7 @@ static void unserved_body(struct rank *rank)
 {
     struct party *party = party_open(rank);
     struct area area;
-    area_make(&area, MEMORY_SERVED, SEGMENT, 1);
+    area_make(&area, MEMORY_BOUNCED, SEGMENT, 1);
     struct network_offer offer = area_offer(&area, KEY_DATA, 0, SEGMENT);
     if (rank->index == 1)
         offer.server.copy = copy_refuse;

@@ -37,7 +37,7 @@ static void keys_body(struct rank *rank)
     rank_barrier(rank);
     CHECK_EQ(area.exports, 1);
     CHECK_EQ(areas_mapped(daemon) - before, job_spans_nodes(rank->job) ? 1 : 2);
-    struct descriptor value = {.op = DESCRIPTOR_PUT_VALUE, .peer = !rank->index, .size = 8};
+    struct wqe value = {.op = WQE_PUT_VALUE, .peer = !rank->index, .size = 8};
     for (value.local_offset = 0; value.local_offset < KEYS; value.local_offset++) {
         value.remote_key = KEY_DATA + (uint32_t)value.local_offset;
         writer_post(&party->writer, value);
@@ -169,7 +169,7 @@ static void loss_body(struct rank *rank)
             for (int i = 0; i < 8; i++)
                 writer_post(&party->writer, signalling(put_of(victim, 0, 0, area.size), 0));
         } while (!writer_settle(&party->writer));
-        CHECK_EQ(party->writer.page->blame, FAILURE_WORD(cause, victim));
+        CHECK_EQ(party->writer.page->error_cause, FAILURE_WORD(cause, victim));
         CHECK_FAILS(queue_report(party->writer.queue), ncclRemoteError,
                     cause == FAILURE_PEER_DIED ? "died" : "aborted");
         CHECK(party_error(party));
@@ -191,7 +191,7 @@ Test(lives, nothing_is_written_after_an_abort)
 
 Test(lives, nor_through_the_bounce_buffers)
 {
-    struct loss loss = {FAILURE_PEER_ABORTED, MEMORY_SERVED};
+    struct loss loss = {FAILURE_PEER_ABORTED, MEMORY_BOUNCED};
     run_local(2, loss_body, &loss);
     run_tcp(2, loss_body, &loss);
 }
@@ -208,7 +208,7 @@ static void restart_local_body(struct rank *rank)
 {
     struct party *party = party_open(rank);
     struct area area;
-    area_make(&area, rank->index ? MEMORY_SERVED : MEMORY_HOST, 65536, 2);
+    area_make(&area, rank->index ? MEMORY_BOUNCED : MEMORY_HOST, 65536, 2);
     area_add(party, &area, KEY_DATA);
     for (unsigned round = 1; round <= 3; round++) {
         bytes_fill(area.bytes, 65536, round + 10 * (unsigned)rank->index);
@@ -248,7 +248,7 @@ static void restart_alone_body(struct rank *rank)
     writer_post(&party->writer, signal_of(1, 0));
     CHECK_EQ(writer_settle(&party->writer), 0);
     job_kill(rank->job, 2);
-    writer_post(&party->writer, (struct descriptor){.op = DESCRIPTOR_PUT, .peer = 2, .signal_key = KEY_DATA});
+    writer_post(&party->writer, (struct wqe){.op = WQE_PUT, .peer = 2, .signal_key = KEY_DATA});
     CHECK_EQ(writer_settle(&party->writer), ESRCH);
     CHECK_EQ(party_error(party), FAILURE_WORD(FAILURE_PEER_DIED, 2));
     party_close(party, false);
@@ -284,7 +284,7 @@ static void churn_round(struct rank *rank, bool aborted)
 {
     struct party *party = party_open(rank);
     struct area area;
-    area_make(&area, rank->index % 2 ? MEMORY_SERVED : MEMORY_HOST, MIB, 1);
+    area_make(&area, rank->index % 2 ? MEMORY_BOUNCED : MEMORY_HOST, MIB, 1);
     area_add(party, &area, KEY_DATA);
     rank_barrier(rank);
     for (int peer = 0; peer < rank->count; peer++)

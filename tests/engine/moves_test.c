@@ -37,7 +37,7 @@ static void kinds_body(struct rank *rank)
 {
     struct party *party = party_open(rank);
     struct area area;
-    area_make(&area, rank->index % 4 == 1 || rank->index % 4 == 2 ? MEMORY_SERVED : MEMORY_HOST,
+    area_make(&area, rank->index % 4 == 1 || rank->index % 4 == 2 ? MEMORY_BOUNCED : MEMORY_HOST,
               3ul * MIB / 2, 8);
     area_add(party, &area, KEY_DATA);
     int peer = rank->index ^ (rank->count == 4 ? 3 : 1);
@@ -79,14 +79,14 @@ static void order_body(struct rank *rank)
         bytes_fill(area.bytes, SIZE, round);
         bytes_fill(area.bytes + SIZE, SIZE, round + 50);
         rank_barrier(rank);
-        struct descriptor value = put_of(peer, 0x1122334455667788 + round, 3ul * SIZE - 8, round % 2 ? 8 : 4);
-        value.op = DESCRIPTOR_PUT_VALUE;
+        struct wqe value = put_of(peer, 0x1122334455667788 + round, 3ul * SIZE - 8, round % 2 ? 8 : 4);
+        value.op = WQE_PUT_VALUE;
         writer_write(&party->writer, put_of(peer, 0, 2ul * SIZE, SIZE));
         writer_write(&party->writer, get_of(peer, 2ul * SIZE, 3ul * SIZE, SIZE));
         writer_write(&party->writer, put_of(peer, SIZE, 2ul * SIZE, SIZE));
         writer_write(&party->writer, value);
         writer_write(&party->writer, signal_of(peer, 0));
-        writer_post(&party->writer, signalling((struct descriptor){.op = DESCRIPTOR_FLUSH}, 1));
+        writer_post(&party->writer, signalling((struct wqe){.op = WQE_FLUSH}, 1));
 
         word_await(&party->signals[0], round + 1);
         CHECK(memcmp(area.bytes + 3ul * SIZE - 8, &value.local_offset, value.size) == 0);
@@ -149,13 +149,13 @@ static void crowd_body(struct rank *rank)
     struct party *party = party_open(rank);
     struct area area;
     struct writer writers[QUEUES];
-    area_make(&area, MEMORY_SERVED, WORD + 8, 1);
+    area_make(&area, MEMORY_BOUNCED, WORD + 8, 1);
     uint64_t *word = memset(area.bytes + WORD, 0, 8);
     bytes_fill(area.bytes, WORD / 2, (unsigned)rank->index);
     area_add(party, &area, KEY_DATA);
     rank_barrier(rank);
     for (uint64_t i = 0; i < QUEUES; i++) {
-        struct descriptor move = (i % 2 ? get_of : put_of)(!rank->index, i * SIZE, (QUEUES + i) * SIZE, SIZE);
+        struct wqe move = (i % 2 ? get_of : put_of)(!rank->index, i * SIZE, (QUEUES + i) * SIZE, SIZE);
         move.signal_key = KEY_DATA;
         move.signal_offset = WORD;
         move.signal_add = 5;
@@ -179,7 +179,7 @@ static void unrung_body(struct rank *rank)
     struct writer polled;
     writer_open(&polled, party->member, true);
     for (int round = 1; round <= 3; round++) {
-        CHECK_EVENTUALLY(__atomic_load_n(&polled.page->dozing, __ATOMIC_RELAXED), SOON);
+        CHECK_EVENTUALLY(__atomic_load_n(&polled.page->armed, __ATOMIC_RELAXED), SOON);
         writer_write(&polled, signal_of(!rank->index, 0));
         word_await(&party->signals[0], (uint64_t)round);
     }
@@ -194,13 +194,13 @@ static void stopped_body(struct rank *rank)
     struct party *party = party_open(rank);
     struct area host, served;
     area_make(&host, MEMORY_HOST, MIB, 1);
-    area_make(&served, MEMORY_SERVED, MIB, 1);
+    area_make(&served, MEMORY_BOUNCED, MIB, 1);
     area_add(party, &host, KEY_DATA);
     area_add(party, &served, KEY_OTHER);
     rank_barrier(rank);
     if (rank->index == 0) {
         struct writer held;
-        struct descriptor put = put_of(1, 0, 0, MIB);
+        struct wqe put = put_of(1, 0, 0, MIB);
         put.remote_key = KEY_OTHER;
         bytes_fill(host.bytes, MIB, 1);
         writer_open(&held, party->member, false);

@@ -71,7 +71,7 @@ void area_make(struct area *area, enum memory_kind kind, size_t segment_size, si
 {
     static uint64_t serials;
     *area = (struct area){.kind = kind, .size = segment_size * segment_count, .fd = -1};
-    if (kind == MEMORY_SERVED) {
+    if (kind == MEMORY_BOUNCED) {
         area->bytes = malloc(area->size);
     } else {
         area->fd = memfd_marked(area->size, 0);
@@ -85,7 +85,7 @@ void area_make(struct area *area, enum memory_kind kind, size_t segment_size, si
 
 void area_free(struct area *area)
 {
-    if (area->kind == MEMORY_SERVED) {
+    if (area->kind == MEMORY_BOUNCED) {
         free(area->bytes);
     } else {
         munmap(area->bytes, area->size);
@@ -162,19 +162,19 @@ static uint32_t completion_await(const struct writer *writer, uint64_t tickets)
     return __atomic_load_n(&writer->page->failure, __ATOMIC_ACQUIRE);
 }
 
-void writer_write(struct writer *writer, struct descriptor descriptor)
+void writer_write(struct writer *writer, struct wqe wqe)
 {
     if (writer->tickets >= QUEUE_SLOTS)
         CHECK_EQ(completion_await(writer, writer->tickets - QUEUE_SLOTS + 1), 0);
-    struct descriptor *slot = &writer->page->slots[writer->tickets % QUEUE_SLOTS];
-    memcpy(slot, &descriptor, offsetof(struct descriptor, stamp));
+    struct wqe *slot = &writer->page->slots[writer->tickets % QUEUE_SLOTS];
+    memcpy(slot, &wqe, offsetof(struct wqe, stamp));
     __atomic_store_n(&slot->stamp, QUEUE_STAMP(writer->tickets), __ATOMIC_RELEASE);
     writer->tickets++;
 }
 
-void writer_post(struct writer *writer, struct descriptor descriptor)
+void writer_post(struct writer *writer, struct wqe wqe)
 {
-    writer_write(writer, descriptor);
+    writer_write(writer, wqe);
     queue_ring(writer->queue);
 }
 
@@ -183,35 +183,35 @@ uint32_t writer_settle(struct writer *writer)
     return completion_await(writer, writer->tickets);
 }
 
-struct descriptor put_of(int peer, uint64_t from, uint64_t to, uint64_t size)
+struct wqe put_of(int peer, uint64_t from, uint64_t to, uint64_t size)
 {
-    return (struct descriptor){.op = DESCRIPTOR_PUT,
-                               .peer = (uint32_t)peer,
-                               .local_key = KEY_DATA,
-                               .remote_key = KEY_DATA,
-                               .local_offset = from,
-                               .remote_offset = to,
-                               .size = size};
+    return (struct wqe){.op = WQE_PUT,
+                        .peer = (uint32_t)peer,
+                        .local_key = KEY_DATA,
+                        .remote_key = KEY_DATA,
+                        .local_offset = from,
+                        .remote_offset = to,
+                        .size = size};
 }
 
-struct descriptor get_of(int peer, uint64_t from, uint64_t to, uint64_t size)
+struct wqe get_of(int peer, uint64_t from, uint64_t to, uint64_t size)
 {
-    struct descriptor descriptor = put_of(peer, to, from, size);
-    descriptor.op = DESCRIPTOR_GET;
-    return descriptor;
+    struct wqe wqe = put_of(peer, to, from, size);
+    wqe.op = WQE_GET;
+    return wqe;
 }
 
-struct descriptor signal_of(int peer, int word)
+struct wqe signal_of(int peer, int word)
 {
     return signalling(put_of(peer, 0, 0, 0), word);
 }
 
-struct descriptor signalling(struct descriptor descriptor, int word)
+struct wqe signalling(struct wqe wqe, int word)
 {
-    descriptor.signal_key = KEY_ARENA;
-    descriptor.signal_offset = (uint64_t)word * 8;
-    descriptor.signal_add = 1;
-    return descriptor;
+    wqe.signal_key = KEY_ARENA;
+    wqe.signal_offset = (uint64_t)word * 8;
+    wqe.signal_add = 1;
+    return wqe;
 }
 
 void word_await(const uint64_t *word, uint64_t least)

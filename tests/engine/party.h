@@ -7,7 +7,7 @@
 enum { KEY_DATA = KEY_FIRST_FREE, KEY_OTHER, KEY_SPARE };
 enum { POISON = 0xA5, MIB = 1 << 20 };
 
-/* Memory of one rank: adjacent segments of one memfd, or with MEMORY_SERVED plain malloc. */
+/* Memory of one rank: adjacent segments of one memfd, or with MEMORY_BOUNCED plain malloc. */
 struct area {
     enum memory_kind kind;
     unsigned char *bytes;
@@ -81,18 +81,18 @@ void poison_check(const unsigned char *bytes, size_t size);
 void writer_open(struct writer *writer, struct member *member, bool polled);
 
 /* Writes a descriptor, waiting for room, and does not ring. */
-void writer_write(struct writer *writer, struct descriptor descriptor);
-void writer_post(struct writer *writer, struct descriptor descriptor);
+void writer_write(struct writer *writer, struct wqe wqe);
+void writer_post(struct writer *writer, struct wqe wqe);
 
 /* Waits until all have completed, or the queue fails. Returns its `failure`. */
 uint32_t writer_settle(struct writer *writer);
 
 /* A put from and to KEY_DATA; a get; and a put of nothing. */
-struct descriptor put_of(int peer, uint64_t from, uint64_t to, uint64_t size);
-struct descriptor get_of(int peer, uint64_t from, uint64_t to, uint64_t size);
-struct descriptor signal_of(int peer, int word);
+struct wqe put_of(int peer, uint64_t from, uint64_t to, uint64_t size);
+struct wqe get_of(int peer, uint64_t from, uint64_t to, uint64_t size);
+struct wqe signal_of(int peer, int word);
 
 /* Makes it add 1 to a word of the peer's arena. */
-struct descriptor signalling(struct descriptor descriptor, int word);
+struct wqe signalling(struct wqe wqe, int word);
 
 void word_await(const uint64_t *word, uint64_t least);

@@ -20,8 +20,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "daemon/base/thread.h"
 #include "daemon/daemon.h"
-#include "daemon/gin/patience.h"
 #include "daemon/net/transport.h"
 #include "daemon/peers/door.h"
 #include "tests/fuzz/world.h"
@@ -73,7 +73,7 @@ FAKE(int, pthread_setname_np, pthread_t thread, const char *name)
     return 0;
 }
 
-FAKE(bool, patience_is_spent, const struct patience *patience, int64_t now, bool woken)
+FAKE(bool, poll_budget_is_spent, const struct poll_budget *patience, int64_t now, bool woken)
 {
     (void)patience, (void)now, (void)woken;
     bool dozes = may_doze;
@@ -81,7 +81,7 @@ FAKE(bool, patience_is_spent, const struct patience *patience, int64_t now, bool
     return dozes;
 }
 
-FAKE(void, patience_yield, struct patience *patience)
+FAKE(void, poll_budget_yield, struct poll_budget *patience)
 {
     (void)patience;
     longjmp(yielded, 1);
@@ -236,7 +236,8 @@ FAKE(void, freeifaddrs, struct ifaddrs *all)
 
 struct transport __wrap_transport_verbs;
 
-static struct net_region *region_open(struct port *port, const struct region_request *request, char *fault)
+static struct net_region *region_open(struct net_iface *port, const struct region_request *request,
+                                      char *fault)
 {
     (void)port;
     if (request->address)

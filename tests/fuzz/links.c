@@ -2,8 +2,8 @@
  */
 #include <sys/param.h>
 
-#include "daemon/gin/mesh.h"
-#include "daemon/net/tcp.h"
+#include "daemon/net/tcp/tcp.h"
+#include "daemon/rma/comm.h"
 #include "tests/fuzz/nodes.h"
 
 enum { MOST_PAYLOAD = 1 << 17 };
@@ -14,24 +14,24 @@ static struct peer *stream_find(uint32_t index, uint32_t tag)
 }
 
 #define SEND(index, which, field, value)                                                                     \
-    peer_send(stream_find(index, TAG_WIRE), &LINK_MESSAGE(which, field, value)->base)
+    peer_send(stream_find(index, TAG_CONTROL), &LINK_MESSAGE(which, field, value)->base)
 
 /* The wire. */
 
 /* Any key is lent, in two pieces. Every fourth must be served. */
-static void loan_send(uint32_t index, Ferry__KeyName *name)
+static void export_send(uint32_t index, Ferry__KeyName *name)
 {
-    Ferry__LoanPiece *pieces[] = {MESSAGE(LoanPiece, loan_piece, .size = 40),
-                                  MESSAGE(LoanPiece, loan_piece, .size = BOUNCE_BYTES)};
-    SEND(index, LOAN, loan,
-         MESSAGE(Loan, loan, .name = name, .loan = name->key,
-                 .kind = name->key % 4 == 3 ? MEMORY_SERVED : MEMORY_HOST, .n_pieces = COUNT(pieces),
-                 .pieces = pieces));
+    Ferry__ExportExtent *extents[] = {MESSAGE(ExportExtent, export_extent, .size = 40),
+                                      MESSAGE(ExportExtent, export_extent, .size = BOUNCE_BYTES)};
+    SEND(index, KEY_EXPORT, key_export,
+         MESSAGE(KeyExport, key_export, .name = name, .export_id = name->key,
+                 .kind = name->key % 4 == 3 ? MEMORY_BOUNCED : MEMORY_HOST, .n_extents = COUNT(extents),
+                 .extents = extents));
 }
 
-static void outcome_send(uint32_t index, uint64_t id)
+static void bounce_result_send(uint32_t index, uint64_t id)
 {
-    SEND(index, OUTCOME, outcome, MESSAGE(Outcome, outcome, .id = id, .done = true));
+    SEND(index, BOUNCE_RESULT, bounce_result, MESSAGE(BounceResult, bounce_result, .id = id, .done = true));
 }
 
 static void hello_send(uint32_t index)
@@ -43,19 +43,19 @@ static void hello_send(uint32_t index)
 static void message_hear(struct peer *peer, const Ferry__LinkMessage *message)
 {
     reached.link_messages |= (uint64_t)1 << message->body_case % 64;
-    if (message->body_case == FERRY__LINK_MESSAGE__BODY_LOAN)
-        peer->loan = message->loan->loan;
-    if (message->body_case == FERRY__LINK_MESSAGE__BODY_ERRAND)
-        peer->errand = message->errand->id;
+    if (message->body_case == FERRY__LINK_MESSAGE__BODY_KEY_EXPORT)
+        peer->export_id = message->key_export->export_id;
+    if (message->body_case == FERRY__LINK_MESSAGE__BODY_BOUNCE_REQUEST)
+        peer->bounce = message->bounce_request->id;
     if (nodes.mood == MOOD_SILENT)
         return;
-    if (message->body_case == FERRY__LINK_MESSAGE__BODY_ASK) {
-        Ferry__KeyName name = *message->ask;
-        loan_send(peer->node, &name);
+    if (message->body_case == FERRY__LINK_MESSAGE__BODY_KEY_LOOKUP) {
+        Ferry__KeyName name = *message->key_lookup;
+        export_send(peer->node, &name);
     }
-    if (message->body_case == FERRY__LINK_MESSAGE__BODY_ERRAND &&
-        message->errand->step != FERRY__ERRAND__STEP__CANCEL)
-        outcome_send(peer->node, peer->errand);
+    if (message->body_case == FERRY__LINK_MESSAGE__BODY_BOUNCE_REQUEST &&
+        message->bounce_request->step != FERRY__BOUNCE_REQUEST__STEP__CANCEL)
+        bounce_result_send(peer->node, peer->bounce);
 }
 
 static void wire_hear(struct peer *peer)
@@ -70,12 +70,13 @@ static void wire_hear(struct peer *peer)
 
 /* The stream. */
 
-static void frame_write(uint32_t index, struct frame frame)
+static void frame_write(uint32_t index, struct tcp_frame frame)
 {
     static const char payload[MOST_PAYLOAD];
     struct peer *stream = stream_find(index, TAG_TRANSPORT);
     frame.landed = stream ? stream->landed : 0;
-    size_t size = frame.op == FRAME_WRITE || frame.op == FRAME_ANSWER ? MIN(frame.size, MOST_PAYLOAD) : 0;
+    size_t size =
+        frame.op == FRAME_WRITE || frame.op == FRAME_READ_RESPONSE ? MIN(frame.size, MOST_PAYLOAD) : 0;
     size_t each = frame.striped && tcp_stripes ? roundup(howmany(size, tcp_stripes), 4096) : 0;
     script_scribble(&frame, sizeof frame);
     peer_write(stream, &frame, sizeof frame);
@@ -84,20 +85,22 @@ static void frame_write(uint32_t index, struct frame frame)
         peer_write(stream_find(index, TAG_TRANSPORT + 1 + stripe), payload, MIN(each, size - stripe * each));
 }
 
-static void frame_hear(struct peer *peer, const struct frame *frame)
+static void frame_hear(struct peer *peer, const struct tcp_frame *frame)
 {
-    CHECK(frame->op >= FRAME_RECEIPT && frame->op <= FRAME_ANSWER);
+    CHECK(frame->op >= FRAME_ACK && frame->op <= FRAME_READ_RESPONSE);
     reached.frames |= 1u << frame->op;
-    peer->skip = (frame->op == FRAME_WRITE || frame->op == FRAME_ANSWER) && !frame->striped ? frame->size : 0;
+    peer->skip =
+        (frame->op == FRAME_WRITE || frame->op == FRAME_READ_RESPONSE) && !frame->striped ? frame->size : 0;
     peer->landed += frame->op == FRAME_WRITE || frame->op == FRAME_VALUE;
     if (nodes.mood != MOOD_SILENT && frame->op == FRAME_READ)
-        frame_write(peer->node, (struct frame){FRAME_ANSWER, .striped = tcp_stripes && frame->size >= 256,
-                                               .size = frame->size});
+        frame_write(peer->node,
+                    (struct tcp_frame){FRAME_READ_RESPONSE, .striped = tcp_stripes && frame->size >= 256,
+                                       .size = frame->size});
 }
 
 static void stream_hear(struct peer *peer)
 {
-    for (struct frame frame;; frame_hear(peer, &frame)) {
+    for (struct tcp_frame frame;; frame_hear(peer, &frame)) {
         size_t skipped = MIN(peer->skip, evbuffer_get_length(peer->input));
         evbuffer_drain(peer->input, skipped);
         peer->skip -= skipped;
@@ -107,13 +110,13 @@ static void stream_hear(struct peer *peer)
     }
     if (nodes.mood != MOOD_SILENT && !peer->skip && peer->told != peer->landed) {
         peer->told = peer->landed;
-        frame_write(peer->node, (struct frame){.op = FRAME_RECEIPT});
+        frame_write(peer->node, (struct tcp_frame){.op = FRAME_ACK});
     }
 }
 
 void link_bytes_hear(struct peer *peer)
 {
-    if (peer->tag == TAG_WIRE)
+    if (peer->tag == TAG_CONTROL)
         wire_hear(peer);
     else if (peer->tag == TAG_TRANSPORT)
         stream_hear(peer);
@@ -125,8 +128,8 @@ void link_bytes_hear(struct peer *peer)
 void node_link(uint32_t index)
 {
     bool paused = script_pause(true);
-    if (!stream_find(index, TAG_WIRE))
-        peer_call(FERRY__GREETING__PURPOSE__STREAM, index, TAG_WIRE);
+    if (!stream_find(index, TAG_CONTROL))
+        peer_call(FERRY__GREETING__PURPOSE__STREAM, index, TAG_CONTROL);
     for (uint32_t stream = 0; index < nodes.own && stream <= tcp_stripes; stream++)
         peer_call(FERRY__GREETING__PURPOSE__STREAM, index, TAG_TRANSPORT + stream);
     world_settle();
@@ -150,39 +153,39 @@ static Ferry__KeyName name_pick(uint32_t index)
     return *MESSAGE(KeyName, key_name, .rank = rank, .key = keys[script_below(COUNT(keys))]);
 }
 
-void node_ask(void)
+void node_lookup(void)
 {
     uint32_t index = node_pick();
     Ferry__KeyName name = name_pick(nodes.own);
-    SEND(index, ASK, ask, &name);
+    SEND(index, KEY_LOOKUP, key_lookup, &name);
 }
 
-void node_lend(void)
+void node_export(void)
 {
     uint32_t index = node_pick();
     Ferry__KeyName name = name_pick(index);
-    loan_send(index, &name);
+    export_send(index, &name);
 }
 
-void node_revoke(void)
+void node_invalidate(void)
 {
     uint32_t index = node_pick();
     Ferry__KeyName name = name_pick(index);
-    SEND(index, REVOKE, revoke, &name);
+    SEND(index, KEY_INVALIDATE, key_invalidate, &name);
 }
 
 /* Counted from the latest. */
-static uint64_t loan_pick(uint32_t index)
+static uint64_t export_id_pick(uint32_t index)
 {
-    const struct peer *wire = stream_find(index, TAG_WIRE);
-    return ((wire ? wire->loan : 0) + script_below(16)) % 16;
+    const struct peer *wire = stream_find(index, TAG_CONTROL);
+    return ((wire ? wire->export_id : 0) + script_below(16)) % 16;
 }
 
 void node_release(void)
 {
     uint32_t index = node_pick();
-    uint64_t loan = loan_pick(index);
-    SEND(index, RELEASED, released, loan);
+    uint64_t export_id = export_id_pick(index);
+    SEND(index, RELEASED, released, export_id);
 }
 
 void node_gone(void)
@@ -192,27 +195,28 @@ void node_gone(void)
     SEND(index, GONE, gone, MESSAGE(RankGone, rank_gone, .rank = rank, .cause = cause));
 }
 
-void node_errand(void)
+void node_bounce_request(void)
 {
     uint32_t index = node_pick(), step = script_below(5), id = script_below(8);
     Ferry__KeyName name = name_pick(nodes.own);
-    SEND(index, ERRAND, errand, MESSAGE(Errand, errand, .id = id, .step = step, .name = &name, .amount = 8));
+    SEND(index, BOUNCE_REQUEST, bounce_request,
+         MESSAGE(BounceRequest, bounce_request, .id = id, .step = step, .name = &name, .amount = 8));
 }
 
-void node_outcome(void)
+void node_bounce_result(void)
 {
     uint32_t index = node_pick();
-    const struct peer *wire = stream_find(index, TAG_WIRE);
-    outcome_send(index, wire ? wire->errand : 0);
+    const struct peer *wire = stream_find(index, TAG_CONTROL);
+    bounce_result_send(index, wire ? wire->bounce : 0);
 }
 
-void node_blame(void)
+void node_error_cause(void)
 {
     uint32_t index = node_pick();
     uint64_t word = failure_pick(nodes.count * NODE_RANKS);
-    Ferry__LinkMessage *blame = LINK_MESSAGE(BLAME, blame, word);
-    blame->details = word & 1 ? "ranks disagree" : NULL;
-    peer_send(stream_find(index, TAG_WIRE), &blame->base);
+    Ferry__LinkMessage *cause = LINK_MESSAGE(ERROR_CAUSE, error_cause, word);
+    cause->details = word & 1 ? "ranks disagree" : NULL;
+    peer_send(stream_find(index, TAG_CONTROL), &cause->base);
 }
 
 void node_hello(void)
@@ -224,13 +228,13 @@ void node_frame(void)
 {
     uint32_t index = node_pick();
     uint8_t form = script_byte();
-    struct frame frame = {
-        .op = FRAME_RECEIPT + form % 16 % 5, .signals = form >> 4 & 1, .striped = form >= 0xc0};
+    struct tcp_frame frame = {
+        .op = FRAME_ACK + form % 16 % 5, .signals = form >> 4 & 1, .striped = form >= 0xc0};
     frame.size = (uint32_t)script_number();
-    frame.loan = loan_pick(index);
+    frame.export_id = export_id_pick(index);
     frame.offset = script_number();
     if (frame.signals) {
-        frame.signal_loan = loan_pick(index);
+        frame.signal_export_id = export_id_pick(index);
         frame.signal_offset = script_number();
         frame.signal_add = 0x0101010101010101;
     }

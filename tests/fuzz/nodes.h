@@ -27,9 +27,9 @@ struct peer {
     size_t transcribed;
 
     /* Of a data link. */
-    uint64_t landed, told; /* the daemon's writes, and how many have had a receipt */
-    uint64_t skip;         /* bytes of the latest frame that are still to come */
-    uint64_t loan, errand; /* the latest that were heard of */
+    uint64_t landed, told;      /* the daemon's writes, and how many have had a receipt */
+    uint64_t skip;              /* bytes of the latest frame that are still to come */
+    uint64_t export_id, bounce; /* the latest that were heard of */
 };
 
 static inline uint64_t identity_of(uint32_t index)
@@ -75,6 +75,7 @@ void link_bytes_hear(struct peer *peer);
 /* With nothing from the script. */
 void node_link(uint32_t index);
 
-void node_connect(void), node_ask(void), node_lend(void), node_revoke(void), node_release(void),
+void node_connect(void), node_lookup(void), node_export(void), node_invalidate(void), node_release(void),
     node_gone(void);
-void node_errand(void), node_outcome(void), node_hello(void), node_frame(void), node_blame(void);
+void node_bounce_request(void), node_bounce_result(void), node_hello(void), node_frame(void),
+    node_error_cause(void);

@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "daemon/daemon.h"
-#include "ipc/errand.h"
+#include "ipc/bounce.h"
 #include "tests/fuzz/ranks.h"
 
 /* One file holds a rank's three segments: two small ones, and then the bounce buffers with a page to spare.
@@ -28,7 +28,7 @@ static const struct key {
     {KEY_FIRST_FREE, MEMORY_HOST, 2048, 1024},
     {KEY_FIRST_FREE + 1, MEMORY_HOST, 4099, 512},
     {KEY_FIRST_FREE + 2, MEMORY_HOST, SEGMENT_BYTES - 60, 4097},
-    {KEY_FIRST_FREE + 3, MEMORY_SERVED, 0, (1 << 20) + 8},
+    {KEY_FIRST_FREE + 3, MEMORY_BOUNCED, 0, (1 << 20) + 8},
     {KEY_FIRST_FREE + 4, MEMORY_DMABUF, 0, 256},
     {KEY_ARENA, MEMORY_HOST, 64, 256},
     {KEY_BOUNCE, MEMORY_HOST, BOUNCE_START, BOUNCE_BYTES},
@@ -72,7 +72,7 @@ static void key_send(const struct rank *rank, const struct key *key)
     uint64_t serials[SEGMENTS] = {serial_of(rank, 0), serial_of(rank, 1), serial_of(rank, 2)};
     CALL(rank, KEY_ADD, key_add,
          MESSAGE(KeyAdd, key_add, .key = key->key, .kind = key->kind, .address = key->address,
-                 .size = key->size, .n_serials = key->kind == MEMORY_SERVED ? 0 : SEGMENTS,
+                 .size = key->size, .n_serials = key->kind == MEMORY_BOUNCED ? 0 : SEGMENTS,
                  .serials = serials),
          -1);
 }
@@ -100,10 +100,10 @@ void rank_check_memory(const struct rank *rank, bool untouched)
 
 static void on_order(struct end *line)
 {
-    struct order order;
+    struct bounce_cmd order;
     ssize_t size;
     while ((size = recv(line->fd, &order, sizeof order, 0)) > 0) {
-        CHECK(size == sizeof order && order.slot < BOUNCE_SLOTS && order.op <= ORDER_ADD);
+        CHECK(size == sizeof order && order.slot < BOUNCE_SLOTS && order.op <= BOUNCE_ADD);
         reached.orders |= 1u << order.op;
         order.done = true;
         script_scribble(&order, sizeof order);
@@ -126,7 +126,8 @@ static void network_open(struct rank *rank)
     CALL(rank, OPEN, open,
          MESSAGE(NetworkOpen, network_open,
                  .transports = 1 << TRANSPORT_LOCAL | 1 << TRANSPORT_TCP | pinning << TRANSPORT_VERBS,
-                 .wish = MESSAGE(PortWish, port_wish, .n_settings = COUNT(settings), .settings = settings)),
+                 .options =
+                     MESSAGE(NicOptions, nic_options, .n_settings = COUNT(settings), .settings = settings)),
          pair[1]);
     close(pair[1]);
 }
@@ -206,36 +207,35 @@ static uint64_t offset_pick(const struct key *key, uint64_t size)
     return base + script_number();
 }
 
-static struct descriptor descriptor_pick(const struct rank *rank)
+static struct wqe wqe_pick(const struct rank *rank)
 {
-    struct descriptor descriptor = {.op = DESCRIPTOR_PUT + script_below(4)};
-    descriptor.peer = script_below(rank->ranks);
-    descriptor.size = script_number();
+    struct wqe wqe = {.op = WQE_PUT + script_below(4)};
+    wqe.peer = script_below(rank->ranks);
+    wqe.size = script_number();
     const struct key *near = key_pick(), *far = key_pick();
-    descriptor.local_key = near->key;
-    descriptor.remote_key = far->key;
-    descriptor.local_offset = offset_pick(near, descriptor.size);
-    descriptor.remote_offset = offset_pick(far, descriptor.size);
+    wqe.local_key = near->key;
+    wqe.remote_key = far->key;
+    wqe.local_offset = offset_pick(near, wqe.size);
+    wqe.remote_offset = offset_pick(far, wqe.size);
     if (script_below(2)) {
         const struct key *signal = key_pick();
-        descriptor.signal_key = signal->key;
-        descriptor.signal_offset = offset_pick(signal, 8);
-        descriptor.signal_add = 0x0101010101010101;
+        wqe.signal_key = signal->key;
+        wqe.signal_offset = offset_pick(signal, 8);
+        wqe.signal_add = 0x0101010101010101;
     }
-    return descriptor;
+    return wqe;
 }
 
 static void descriptors_post(struct rank *rank, unsigned count)
 {
     unsigned number = script_below(RANK_QUEUES);
-    struct descriptor descriptor = descriptor_pick(rank);
-    script_scribble(&descriptor, offsetof(struct descriptor, stamp));
-    for (count = descriptor.size > SEGMENT_BYTES ? 1 : count; count; count--) {
+    struct wqe wqe = wqe_pick(rank);
+    script_scribble(&wqe, offsetof(struct wqe, stamp));
+    for (count = wqe.size > SEGMENT_BYTES ? 1 : count; count; count--) {
         uint64_t ticket = rank->tickets[number]++;
-        descriptor.stamp = QUEUE_STAMP(ticket);
+        wqe.stamp = QUEUE_STAMP(ticket);
         page_write(rank->queues[number],
-                   offsetof(struct queue_page, slots) + ticket % QUEUE_SLOTS * sizeof descriptor, &descriptor,
-                   sizeof descriptor);
+                   offsetof(struct queue_page, slots) + ticket % QUEUE_SLOTS * sizeof wqe, &wqe, sizeof wqe);
     }
 }
 
@@ -249,7 +249,7 @@ void player_equip(void)
 void player_probe(void)
 {
     const struct rank *rank = player_pick();
-    CALL(rank, PROBE, probe, MESSAGE(PortWish, port_wish, .traffic_class = -1), -1);
+    CALL(rank, PROBE, probe, MESSAGE(NicOptions, nic_options, .traffic_class = -1), -1);
 }
 
 void player_network_open(void)
@@ -278,7 +278,7 @@ void player_fence(void)
     const struct rank *rank = player_pick();
     uint64_t word = failure_pick(rank->ranks);
     request_send(rank->process,
-                 CALL_OF(rank, FENCE, fence, word, .details = word & 1 ? "ranks disagree" : NULL), -1);
+                 CALL_OF(rank, REVOKE, revoke, word, .details = word & 1 ? "ranks disagree" : NULL), -1);
 }
 
 void player_queue_open(void)
@@ -344,7 +344,7 @@ void player_index(void)
 void player_order(void)
 {
     struct rank *rank = player_pick();
-    struct order orders[2] = {{.slot = script_byte(), .done = true}};
+    struct bounce_cmd orders[2] = {{.slot = script_byte(), .done = true}};
     size_t size = script_dares() ? script_below(sizeof orders) : sizeof *orders;
     if (rank->line.open && size)
         send(rank->line.fd, orders, size, 0);

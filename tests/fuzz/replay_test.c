@@ -5,8 +5,8 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "daemon/gin/mesh.h"
-#include "daemon/net/tcp.h"
+#include "daemon/net/tcp/tcp.h"
+#include "daemon/rma/comm.h"
 #include "proto/peer.pb-c.h"
 #include "tests/fuzz/targets.h"
 #include "tests/fuzz/world.h"
@@ -69,14 +69,15 @@ Test(replay, peer_messages)
     all_expect(reached.notices, NOTICES(DIRECTORY, GATHERED), "a notice");
     all_expect(reached.dispatches, bits(0, FERRY__DISPATCH__BODY_REPORT), "a dispatch");
     all_expect(reached.link_messages,
-               bits(FERRY__LINK_MESSAGE__BODY_ASK, FERRY__LINK_MESSAGE__BODY_TRANSPORT), "a link message");
-    all_expect(reached.frames, bits(FRAME_RECEIPT, FRAME_ANSWER), "a frame");
+               bits(FERRY__LINK_MESSAGE__BODY_KEY_LOOKUP, FERRY__LINK_MESSAGE__BODY_TRANSPORT),
+               "a link message");
+    all_expect(reached.frames, bits(FRAME_ACK, FRAME_READ_RESPONSE), "a frame");
 }
 
 Test(replay, queue_descriptors)
 {
     file_replay(fuzz_queue, "queue.seeds");
     file_replay(fuzz_queue, "queue.found");
-    all_expect(reached.orders, bits(ORDER_FETCH, ORDER_ADD), "an order");
+    all_expect(reached.orders, bits(BOUNCE_FETCH, BOUNCE_ADD), "an order");
     cr_expect(reached.descriptors > 100, "few descriptors complete; run scripts/fuzz");
 }

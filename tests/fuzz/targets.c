@@ -66,26 +66,16 @@ static void players_equip(void)
 int fuzz_peer(const uint8_t *data, size_t size)
 {
     static void (*const steps[])(void) = {
-        time_pass,          nodes_turn,
-        nodes_refuse,       node_call,
-        node_hang_up,       node_babble,
-        node_arrive,        node_roll,
-        node_fail,          node_share,
-        node_depart,        node_connect,
-        node_ask,           node_lend,
-        node_revoke,        node_release,
-        node_gone,          node_errand,
-        node_outcome,       node_hello,
-        node_frame,         nodes_form,
-        players_join,       players_equip,
-        players_share,      player_invite,
-        player_join,        player_leave,
-        player_query,       player_post,
-        player_post_many,   player_network_change,
-        player_key_restore, player_queue_restore,
-        process_hang_up,    process_turn,
-        player_rejoin,      player_fence,
-        node_blame,         player_scribble,
+        time_pass,          nodes_turn,           nodes_refuse,       node_call,
+        node_hang_up,       node_babble,          node_arrive,        node_roll,
+        node_fail,          node_share,           node_depart,        node_connect,
+        node_lookup,        node_export,          node_invalidate,    node_release,
+        node_gone,          node_bounce_request,  node_bounce_result, node_hello,
+        node_frame,         nodes_form,           players_join,       players_equip,
+        players_share,      player_invite,        player_join,        player_leave,
+        player_query,       player_post,          player_post_many,   player_network_change,
+        player_key_restore, player_queue_restore, process_hang_up,    process_turn,
+        player_rejoin,      player_fence,         node_error_cause,   player_scribble,
     };
     target_start(data, size);
     nodes.count = 2 + script_below(MOST_NODES - 1);

@@ -8,13 +8,13 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include "daemon/base/thread.h"
+#include "daemon/base/worker.h"
 #include "daemon/comm.h"
-#include "daemon/gin/engine.h"
-#include "daemon/gin/patience.h"
-#include "daemon/gin/worker.h"
 #include "daemon/listener.h"
 #include "daemon/peers/handshake.h"
 #include "daemon/peers/proof.h"
+#include "daemon/rma/rma.h"
 #include "ipc/log.h"
 #include "tests/fuzz/fakes.h"
 
@@ -169,7 +169,7 @@ static void daemon_start(void)
     signal(SIGPIPE, SIG_IGN);
     node = (struct node){.events = event_base_new(), .identity = 1, .host = "here", .port = SYSTEM_PORT};
     accounts_start();
-    chores_start();
+    control_defer_start();
     listener_start(eventfd(0, 0));
 }
 
@@ -190,7 +190,7 @@ void world_start(const uint8_t *data, size_t size)
 static bool links_remain(void)
 {
     for (size_t at = 0; at < alias_count; at++)
-        if (comm_find(aliases[at]) && engine_serves(comm_find(aliases[at])))
+        if (comm_find(aliases[at]) && rma_serves(comm_find(aliases[at])))
             return true;
     const struct user *user;
     STAILQ_FOREACH (user, &users, link)

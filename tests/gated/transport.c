@@ -37,7 +37,8 @@ static void gate_pass(uint64_t size)
         close(gate);
 }
 
-static struct net_region *gated_open(struct port *port, const struct region_request *request, char *fault)
+static struct net_region *gated_open(struct net_iface *port, const struct region_request *request,
+                                     char *fault)
 {
     (void)port, (void)fault;
     gate_pass(request->size);

@@ -185,7 +185,7 @@ static void midway_stall(struct rank *rank)
 {
     struct party *party = party_open(rank);
     struct area area;
-    area_make(&area, MEMORY_SERVED, 8 * MIB, 1);
+    area_make(&area, MEMORY_BOUNCED, 8 * MIB, 1);
     area_add(party, &area, KEY_DATA);
     halves_send();
     if (rank->index == 1)
@@ -254,14 +254,14 @@ static uint32_t key_draw(struct random *random)
 static void slots_scribble(struct queue_page *page, struct random *random)
 {
     for (uint64_t ticket = 0; ticket < 64; ticket++)
-        page->slots[ticket] = (struct descriptor){.op = (uint8_t)random_between(random, 1, 4),
-                                                  .peer = (uint32_t)random_below(random, 2),
-                                                  .local_key = key_draw(random),
-                                                  .remote_key = key_draw(random),
-                                                  .local_offset = random_size(random, 1, MIB),
-                                                  .remote_offset = random_size(random, 1, MIB),
-                                                  .size = random_size(random, 1, MIB),
-                                                  .stamp = QUEUE_STAMP(ticket)};
+        page->slots[ticket] = (struct wqe){.op = (uint8_t)random_between(random, 1, 4),
+                                           .peer = (uint32_t)random_below(random, 2),
+                                           .local_key = key_draw(random),
+                                           .remote_key = key_draw(random),
+                                           .local_offset = random_size(random, 1, MIB),
+                                           .remote_offset = random_size(random, 1, MIB),
+                                           .size = random_size(random, 1, MIB),
+                                           .stamp = QUEUE_STAMP(ticket)};
 }
 
 static void pages_scribble(void *argument)
@@ -339,7 +339,7 @@ static void puts_renew(void *argument)
     const struct party *party = argument;
     struct queue_page *page = party->writer.page;
     uint64_t *tickets = &((struct party *)argument)->writer.tickets;
-    struct descriptor put = put_of(!party->rank->index, 0, 0, MIB);
+    struct wqe put = put_of(!party->rank->index, 0, 0, MIB);
     if (__atomic_load_n(&page->taken, __ATOMIC_RELAXED) > *tickets)
         *tickets = page->taken;
     put.stamp = QUEUE_STAMP(*tickets);

@@ -5,7 +5,7 @@
 #include "tests/guards/requests.h"
 
 /* The tags of a link's connections. A transport numbers its own from the second. */
-enum { TAG_WIRE, TAG_TRANSPORT };
+enum { TAG_CONTROL, TAG_TRANSPORT };
 
 #define LINK_MESSAGE(which, field, value)                                                                    \
     (&(Ferry__LinkMessage){.base = PROTOBUF_C_MESSAGE_INIT(&ferry__link_message__descriptor),                \

@@ -224,14 +224,14 @@ Test(limits, queues_of_a_rank_and_of_a_process)
 
 Test(limits, settings_of_a_port)
 {
-    char *settings[LIMIT_PORT_SETTINGS + 1];
-    Ferry__PortWish wish = FERRY__PORT_WISH__INIT;
+    char *settings[LIMIT_NIC_SETTINGS + 1];
+    Ferry__NicOptions wish = FERRY__NIC_OPTIONS__INIT;
     Ferry__NetworkCall *probe = NETWORK_CALL(PROBE, probe, &wish);
     int socket = wire_joined();
-    for (size_t i = 0; i <= LIMIT_PORT_SETTINGS; i++)
+    for (size_t i = 0; i <= LIMIT_NIC_SETTINGS; i++)
         settings[i] = i ? text_of(LIMIT_SETTING_BYTES - 1) : "NCCL_IB_DISABLE=1";
     wish.settings = settings;
-    wish.n_settings = LIMIT_PORT_SETTINGS;
+    wish.n_settings = LIMIT_NIC_SETTINGS;
     CHECK(!*call_ask(socket, probe, -1));
     wish.n_settings++;
     CHECK_CONTAINS(call_ask(socket, probe, -1), "at most 64 settings");

@@ -2,7 +2,7 @@
  */
 #include "tests/guards/bystander.h"
 
-#include "daemon/net/tcp.h"
+#include "daemon/net/tcp/tcp.h"
 #include "ipc/status_remark.h"
 #include "tests/guards/impostor.h"
 
@@ -56,7 +56,7 @@ static void link_open(uint32_t stripes)
     uint32_t hello[] = {TCP_VERSION, stripes};
     impostor_form(&impostor, 2);
     line = line_ask(impostor.client, 1);
-    wire = stream_open(TAG_WIRE);
+    wire = stream_open(TAG_CONTROL);
     link_message_send(
         wire, LINK_MESSAGE(TRANSPORT, transport, ((ProtobufCBinaryData){sizeof hello, (void *)hello})));
     stream = stream_open(TAG_TRANSPORT);
@@ -75,17 +75,17 @@ static Ferry__KeyName name_of(uint32_t rank, uint32_t key)
 static bool ask_send(uint32_t key)
 {
     Ferry__KeyName name = name_of(1, key);
-    return link_message_send(wire, LINK_MESSAGE(ASK, ask, &name));
+    return link_message_send(wire, LINK_MESSAGE(KEY_LOOKUP, key_lookup, &name));
 }
 
 /* The link is open, and all that was sent on its wire before has been heard. */
-static uint64_t loan_ask(uint32_t key)
+static uint64_t key_lookup(uint32_t key)
 {
     ask_send(key);
     const Ferry__LinkMessage *message;
-    while ((message = link_message_receive(wire))->body_case != FERRY__LINK_MESSAGE__BODY_LOAN)
+    while ((message = link_message_receive(wire))->body_case != FERRY__LINK_MESSAGE__BODY_KEY_EXPORT)
         ;
-    return message->loan->loan;
+    return message->key_export->export_id;
 }
 
 static void key_add(uint32_t key, uint64_t segment_size, size_t segments)
@@ -98,17 +98,17 @@ static void key_add(uint32_t key, uint64_t segment_size, size_t segments)
     CHECK(!*call_ask(impostor.client, NETWORK_CALL(KEY_ADD, key_add, &add), -1));
 }
 
-static void reads_send(uint64_t loan, uint32_t size, size_t count)
+static void reads_send(uint64_t export_id, uint32_t size, size_t count)
 {
-    struct frame frames[LIMIT_LINK_READS];
+    struct tcp_frame frames[LIMIT_LINK_READS];
     for (size_t i = 0; i < count; i++)
-        frames[i] = (struct frame){.op = FRAME_READ, .size = size, .loan = loan};
+        frames[i] = (struct tcp_frame){.op = FRAME_READ, .size = size, .export_id = export_id};
     CHECK_EQ(send(stream, frames, count * sizeof *frames, MSG_NOSIGNAL), count * sizeof *frames);
 }
 
 static void answers_read(size_t bytes)
 {
-    static char answers[LIMIT_LINK_READS * (sizeof(struct frame) + 8)];
+    static char answers[LIMIT_LINK_READS * (sizeof(struct tcp_frame) + 8)];
     CHECK_EQ(recv(stream, answers, bytes, MSG_WAITALL), bytes);
 }
 
@@ -116,16 +116,16 @@ Test(peers, answers_do_not_pile_up_behind_a_stripe_that_is_never_read)
 {
     enum { STUCK = 16, ROUNDS = 200 };
     link_open(1);
-    key_add(KEY_DATA, TRANSFER_MOST_BYTES, 1);
-    uint64_t loan = loan_ask(KEY_DATA);
-    reads_send(loan, TRANSFER_MOST_BYTES, STUCK);
-    answers_read(STUCK * sizeof(struct frame));
+    key_add(KEY_DATA, TRANSFER_MAX_BYTES, 1);
+    uint64_t export_id = key_lookup(KEY_DATA);
+    reads_send(export_id, TRANSFER_MAX_BYTES, STUCK);
+    answers_read(STUCK * sizeof(struct tcp_frame));
     struct process_usage before = process_usage(daemon_pid);
     for (int round = 0; round < ROUNDS; round++) {
-        reads_send(loan, 8, LIMIT_LINK_READS);
-        answers_read(LIMIT_LINK_READS * (sizeof(struct frame) + 8));
+        reads_send(export_id, 8, LIMIT_LINK_READS);
+        answers_read(LIMIT_LINK_READS * (sizeof(struct tcp_frame) + 8));
     }
-    growth_check(daemon_pid, before, ROUNDS * LIMIT_LINK_READS * sizeof(struct parcel) / 3);
+    growth_check(daemon_pid, before, ROUNDS * LIMIT_LINK_READS * sizeof(struct tx_frame) / 3);
     peers_close();
 }
 
@@ -133,20 +133,20 @@ Test(peers, answers_do_not_pile_up_behind_a_stripe_that_is_never_read)
 Test(peers, unanswered_reads)
 {
     link_open(0);
-    key_add(KEY_DATA, TRANSFER_MOST_BYTES, 1);
-    uint64_t loan = loan_ask(KEY_DATA);
-    reads_send(loan, TRANSFER_MOST_BYTES, LIMIT_LINK_READS);
+    key_add(KEY_DATA, TRANSFER_MAX_BYTES, 1);
+    uint64_t export_id = key_lookup(KEY_DATA);
+    reads_send(export_id, TRANSFER_MAX_BYTES, LIMIT_LINK_READS);
     answers_read(1);
-    loan_ask(KEY_DATA);
-    reads_send(loan, TRANSFER_MOST_BYTES, 32);
+    key_lookup(KEY_DATA);
+    reads_send(export_id, TRANSFER_MAX_BYTES, 32);
     failure_await("more than 1024 reads");
 }
 
 Test(peers, the_size_of_a_transfer)
 {
     link_open(0);
-    key_add(KEY_DATA, 2 * TRANSFER_MOST_BYTES, 1);
-    reads_send(loan_ask(KEY_DATA), TRANSFER_MOST_BYTES + 1, 1);
+    key_add(KEY_DATA, 2 * TRANSFER_MAX_BYTES, 1);
+    reads_send(key_lookup(KEY_DATA), TRANSFER_MAX_BYTES + 1, 1);
     failure_await("at most 4 MiB");
 }
 
@@ -156,7 +156,7 @@ Test(peers, the_size_of_a_message)
     static uint8_t longest[4 + LIMIT_FRAME_BYTES] = {0, 0, 1, 0, 15 << 3 | 2, 0xfc, 0xff, 0x03};
     link_open(0);
     CHECK_EQ(send(wire, longest, sizeof longest, MSG_NOSIGNAL), sizeof longest);
-    loan_ask(KEY_DATA);
+    key_lookup(KEY_DATA);
     CHECK_EQ(send(wire, &(uint32_t){LIMIT_FRAME_BYTES + 1}, 4, MSG_NOSIGNAL), 4);
     failure_await("more than 65536 bytes");
 }
@@ -168,30 +168,30 @@ Test(peers, the_size_of_a_transports_message)
         LINK_MESSAGE(TRANSPORT, transport, ((ProtobufCBinaryData){TRANSPORT_MESSAGE_BYTES, (void *)hello}));
     impostor_form(&impostor, 2);
     line_ask(impostor.client, 1);
-    link_message_send(wire = stream_open(TAG_WIRE), message);
-    loan_ask(KEY_DATA);
+    link_message_send(wire = stream_open(TAG_CONTROL), message);
+    key_lookup(KEY_DATA);
     message->transport.len++;
     link_message_send(wire, message);
     failure_await("more than 4096 bytes");
 }
 
-static void errand_send(uint64_t id)
+static void bounce_request_send(uint64_t id)
 {
     Ferry__KeyName name = name_of(1, KEY_DATA);
-    Ferry__Errand errand = FERRY__ERRAND__INIT;
-    errand.id = id;
-    errand.name = &name;
-    link_message_send(wire, LINK_MESSAGE(ERRAND, errand, &errand));
+    Ferry__BounceRequest bounce = FERRY__BOUNCE_REQUEST__INIT;
+    bounce.id = id;
+    bounce.name = &name;
+    link_message_send(wire, LINK_MESSAGE(BOUNCE_REQUEST, bounce_request, &bounce));
 }
 
-Test(peers, errands)
+Test(peers, bounce_requests)
 {
     link_open(0);
-    for (uint64_t id = 1; id <= LIMIT_LINK_ERRANDS; id++)
-        errand_send(id);
-    loan_ask(KEY_DATA);
-    errand_send(0);
-    failure_await("more than 32768 errands");
+    for (uint64_t id = 1; id <= LIMIT_LINK_BOUNCES; id++)
+        bounce_request_send(id);
+    key_lookup(KEY_DATA);
+    bounce_request_send(0);
+    failure_await("more than 32768 bounce requests");
 }
 
 Test(peers, answers_left_unread_on_a_wire)
@@ -203,7 +203,7 @@ Test(peers, answers_left_unread_on_a_wire)
     for (int count = 0; count < asks; count++)
         ask_send(KEY_DATA);
     for (int count = 0; count < asks; count++)
-        CHECK(link_message_receive(wire)->loan);
+        CHECK(link_message_receive(wire)->key_export);
     for (int count = 0; count < 2 * asks && ask_send(KEY_DATA); count++)
         ;
     failure_await("32 MiB of messages unread");
@@ -213,9 +213,9 @@ Test(peers, answers_left_unread_on_a_wire)
 Test(peers, loans_that_are_never_returned)
 {
     link_open(0);
-    for (int count = 0; count < LIMIT_COMM_LOANS / LIMIT_REGION_SEGMENTS; count++) {
+    for (int count = 0; count < LIMIT_COMM_EXPORTS / LIMIT_REGION_SEGMENTS; count++) {
         key_add(KEY_DATA, PAGE, LIMIT_REGION_SEGMENTS);
-        CHECK(loan_ask(KEY_DATA));
+        CHECK(key_lookup(KEY_DATA));
         CHECK(!*call_ask(impostor.client, NETWORK_CALL(KEY_REMOVE, key_remove, KEY_DATA), -1));
     }
     key_add(KEY_DATA, PAGE, 1);
@@ -230,22 +230,21 @@ Test(peers, closed_queues_with_work_in_flight)
 {
     link_open(0);
     Ferry__KeyName name = name_of(0, KEY_DATA);
-    Ferry__LoanPiece piece = FERRY__LOAN_PIECE__INIT, *pieces = &piece;
-    Ferry__Loan loan = FERRY__LOAN__INIT;
+    Ferry__ExportExtent piece = FERRY__EXPORT_EXTENT__INIT, *extents = &piece;
+    Ferry__KeyExport exported = FERRY__KEY_EXPORT__INIT;
     piece.size = 8;
-    loan.name = &name;
-    loan.n_pieces = 1;
-    loan.pieces = &pieces;
+    exported.name = &name;
+    exported.n_extents = 1;
+    exported.extents = &extents;
     for (int count = 0; count < LIMIT_RANK_BUSY_QUEUES; count++) {
-        struct descriptor put = {
-            .op = DESCRIPTOR_PUT_VALUE, .size = 8, .remote_key = KEY_DATA, .stamp = QUEUE_STAMP(0)};
+        struct wqe put = {.op = WQE_PUT_VALUE, .size = 8, .remote_key = KEY_DATA, .stamp = QUEUE_STAMP(0)};
         int queue = queue_memfd();
         CHECK_EQ(pwrite(queue, &put, sizeof put, offsetof(struct queue_page, slots)), sizeof put);
         CHECK(!*queue_ask(impostor.client, 1, 0, queue) && !close(queue));
         if (count == 0)
-            CHECK(link_message_receive(wire)->ask &&
-                  link_message_send(wire, LINK_MESSAGE(LOAN, loan, &loan)));
-        answers_read(sizeof(struct frame));
+            CHECK(link_message_receive(wire)->key_lookup &&
+                  link_message_send(wire, LINK_MESSAGE(KEY_EXPORT, key_export, &exported)));
+        answers_read(sizeof(struct tcp_frame));
         CHECK(!*call_ask(impostor.client, NETWORK_CALL(QUEUE_CLOSE, queue_close, 0), -1));
     }
     CHECK_CONTAINS(queue_ask(impostor.client, 1, 0, queue_memfd()), "at most 256 queues");
@@ -254,10 +253,10 @@ Test(peers, closed_queues_with_work_in_flight)
 
 Test(peers, connections_of_a_link)
 {
-    link_open(MOST_STRIPES);
-    stream_open(TAG_WIRE);
-    loan_ask(KEY_DATA);
-    stream_open(TAG_WIRE);
+    link_open(MAX_STRIPES);
+    stream_open(TAG_CONTROL);
+    key_lookup(KEY_DATA);
+    stream_open(TAG_CONTROL);
     failure_await("at most 19 connections");
 }
 

@@ -9,32 +9,32 @@
 #include <stdlib.h>
 
 #include "daemon/daemon.h"
-#include "daemon/net/verbs.h"
+#include "daemon/net/verbs/verbs.h"
 #include "tests/support/check.h"
 
-TestSuite(pairs, .timeout = 20);
+TestSuite(qps, .timeout = 20);
 
 static sem_t searching, search_ends, woken, deferred;
-static atomic_int live_pairs, port_holds, searches;
-static void (*chore)(void *argument), *chore_argument;
+static atomic_int live_qps, port_holds, searches;
+static void (*call)(void *argument), *call_argument;
 
 static size_t quota = SIZE_MAX;
 static char failure[LIMIT_REASON_BYTES]; /* the latest */
 static const char *refusal_shown;
 
-static struct device device;
-static struct jack jack = {.device = &device};
-static struct domain domain = {.jack = &jack};
-static struct verbs_port nic_port = {.domain = &domain};
-static struct net_mesh own_mesh;
-static struct net_link own_link = {.mesh = &own_mesh, .node = 1};
+static struct verbs_device device;
+static struct hca_port port = {.device = &device};
+static struct verbs_domain domain = {.port = &port};
+static struct verbs_iface nic_port = {.domain = &domain};
+static struct net_comm own_comm;
+static struct net_link own_link = {.comm = &own_comm, .node = 1};
 
 /* The NIC. */
 
 struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *qp_init_attr)
 {
     (void)pd, (void)qp_init_attr;
-    live_pairs++;
+    live_qps++;
     return must_alloc(sizeof(struct ibv_qp));
 }
 
@@ -51,7 +51,7 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr_mask)
 
 int ibv_destroy_qp(struct ibv_qp *qp)
 {
-    live_pairs--;
+    live_qps--;
     free(qp);
     return 0;
 }
@@ -65,8 +65,8 @@ void *must_alloc(size_t size)
 
 void control_defer(void (*run)(void *argument), void *argument)
 {
-    chore = run;
-    chore_argument = argument;
+    call = run;
+    call_argument = argument;
     sem_post(&deferred);
 }
 
@@ -98,7 +98,7 @@ void link_refuse(struct net_link *link, const char *refusal)
     refusal_shown = failure;
 }
 
-void link_tell(struct net_link *link, const void *message, size_t size)
+void link_send_transport(struct net_link *link, const void *message, size_t size)
 {
     (void)link, (void)message, (void)size;
 }
@@ -109,39 +109,39 @@ void worker_wake(struct worker *worker)
     sem_post(&woken);
 }
 
-struct port *mesh_port(struct net_mesh *mesh, uint32_t rank)
+struct net_iface *rank_iface(struct net_comm *comm, uint32_t rank)
 {
-    (void)mesh, (void)rank;
-    return &nic_port.port;
+    (void)comm, (void)rank;
+    return &nic_port.net;
 }
 
-void port_hold(const struct verbs_port *port)
+void verbs_iface_hold(const struct verbs_iface *iface)
 {
-    (void)port;
+    (void)iface;
     port_holds++;
 }
 
-void port_put(const struct verbs_port *port)
+void verbs_iface_put(const struct verbs_iface *iface)
 {
-    (void)port;
+    (void)iface;
     port_holds--;
 }
 
 static void link_begin(void)
 {
-    CHECK(verbs_mesh_open(&own_mesh, &nic_port.port, NULL));
+    CHECK(verbs_comm_open(&own_comm, &nic_port.net, NULL));
     verbs_link_open(&own_link);
 }
 
 static void link_end(void)
 {
     verbs_link_close(&own_link);
-    verbs_mesh_close(&own_mesh);
-    CHECK_EQ(own_mesh.account.used[RESOURCE_QUEUE_PAIRS], 0);
+    verbs_comm_close(&own_comm);
+    CHECK_EQ(own_comm.account.used[RESOURCE_QUEUE_PAIRS], 0);
 }
 
 /* Without `fetches` its queue pairs are made, and never joined. */
-static void offer_hear(size_t pairs, uint32_t fetches)
+static void offer_receive(size_t qp_count, uint32_t max_rd_atomic)
 {
     uint8_t gid[sizeof(union ibv_gid)] = {0}, packed[TRANSPORT_MESSAGE_BYTES];
     Ferry__VerbsEnd end = FERRY__VERBS_END__INIT;
@@ -149,13 +149,13 @@ static void offer_hear(size_t pairs, uint32_t fetches)
 
     end.gid = (ProtobufCBinaryData){sizeof gid, gid};
     end.mtu = IBV_MTU_1024;
-    end.fetches = fetches;
-    end.n_pairs = pairs;
-    end.pairs = (uint32_t[LIMIT_CONNECTION_PAIRS + 1]){7};
+    end.max_rd_atomic = max_rd_atomic;
+    end.n_qp_numbers = qp_count;
+    end.qp_numbers = (uint32_t[LIMIT_CONNECTION_PAIRS + 1]){7};
     end.nic = "far";
     offer.has_rank = true;
     offer.end = &end;
-    verbs_heard(&own_link, packed, ferry__verbs_message__pack(&offer, packed));
+    verbs_on_message(&own_link, packed, ferry__verbs_message__pack(&offer, packed));
 }
 
 /* Hears an offer, and returns once the search for its route has begun. */
@@ -164,54 +164,54 @@ static void join_begin(void)
     CHECK(!sem_init(&searching, 0, 0) && !sem_init(&search_ends, 0, 0) && !sem_init(&woken, 0, 0) &&
           !sem_init(&deferred, 0, 0));
     link_begin();
-    offer_hear(1, 1);
+    offer_receive(1, 1);
     sem_wait(&searching);
 }
 
-Test(pairs, closing_does_not_wait_for_a_route, .init = join_begin)
+Test(qps, closing_does_not_wait_for_a_route, .init = join_begin)
 {
     link_end();
-    CHECK(live_pairs == 1 && port_holds == 1);
+    CHECK(live_qps == 1 && port_holds == 1);
 
     sem_post(&search_ends);
     sem_wait(&deferred);
-    chore(chore_argument);
-    CHECK(live_pairs == 0 && port_holds == 0);
+    call(call_argument);
+    CHECK(live_qps == 0 && port_holds == 0);
     CHECK_EQ(searches, 1);
 }
 
-Test(pairs, closing_after_the_search_frees_them_at_once, .init = join_begin)
+Test(qps, closing_after_the_search_frees_them_at_once, .init = join_begin)
 {
     for (int tries = 0; tries < 100; tries++)
         sem_post(&search_ends);
     sem_wait(&woken);
     link_end();
-    CHECK(live_pairs == 0 && port_holds == 0 && !chore);
+    CHECK(live_qps == 0 && port_holds == 0 && !call);
 }
 
-Test(pairs, an_offer_has_a_limited_number, .init = link_begin, .fini = link_end)
+Test(qps, an_offer_has_a_limited_number, .init = link_begin, .fini = link_end)
 {
-    offer_hear(LIMIT_CONNECTION_PAIRS, 0);
-    offer_hear(LIMIT_CONNECTION_PAIRS + 1, 0);
-    CHECK_EQ(live_pairs, LIMIT_CONNECTION_PAIRS);
+    offer_receive(LIMIT_CONNECTION_PAIRS, 0);
+    offer_receive(LIMIT_CONNECTION_PAIRS + 1, 0);
+    CHECK_EQ(live_qps, LIMIT_CONNECTION_PAIRS);
     CHECK_CONTAINS(failure, "more than 128 queue pairs");
 }
 
-Test(pairs, a_link_takes_a_limited_number_of_offers, .init = link_begin, .fini = link_end)
+Test(qps, a_link_takes_a_limited_number_of_offers, .init = link_begin, .fini = link_end)
 {
     for (int count = 0; count <= LIMIT_LINK_CONNECTIONS; count++)
-        offer_hear(1, 0);
-    CHECK_EQ(live_pairs, LIMIT_LINK_CONNECTIONS);
+        offer_receive(1, 0);
+    CHECK_EQ(live_qps, LIMIT_LINK_CONNECTIONS);
     CHECK_CONTAINS(failure, "more than 1024 offers");
 }
 
-Test(pairs, are_charged_for_before_they_are_made, .init = link_begin)
+Test(qps, are_charged_for_before_they_are_made, .init = link_begin)
 {
     quota = 5;
-    offer_hear(quota, 0);
+    offer_receive(quota, 0);
     CHECK(!refusal_shown);
-    offer_hear(1, 0);
-    CHECK_EQ(live_pairs, quota);
+    offer_receive(1, 0);
+    CHECK_EQ(live_qps, quota);
     CHECK_CONTAINS(refusal_shown, "over the quota");
     link_end();
 }

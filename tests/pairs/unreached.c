@@ -7,8 +7,8 @@
         abort();                                                                                             \
     }
 
-UNREACHED(token_read)
+UNREACHED(rkey_unpack)
 UNREACHED(transfers_add)
 UNREACHED(transfers_advance)
-UNREACHED(verbs_fault)
+UNREACHED(verbs_error)
 UNREACHED(worker_watch)

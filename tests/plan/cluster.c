@@ -153,10 +153,9 @@ static char *key_resolve(const struct resident *resident, uint32_t key, uint64_t
     return (key == KEY_POOL ? resident->pool : resident->arena) + offset;
 }
 
-static void descriptor_execute(struct cluster *cluster, const struct resident *from,
-                               const struct descriptor *put)
+static void descriptor_execute(struct cluster *cluster, const struct resident *from, const struct wqe *put)
 {
-    CHECK(put->op == DESCRIPTOR_PUT && put->peer < cluster->seating->ranks);
+    CHECK(put->op == WQE_PUT && put->peer < cluster->seating->ranks);
     const struct resident *to = &cluster->residents[put->peer];
 
     CHECK(to->network.topology.node != from->network.topology.node);

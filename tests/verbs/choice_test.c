@@ -6,7 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "daemon/net/verbs_choice.h"
+#include "daemon/net/verbs/select.h"
 #include "tests/support/check.h"
 #include "tests/support/sandbox.h"
 

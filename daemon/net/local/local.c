@@ -1,0 +1,43 @@
+/* The transport within a node: the worker copies between its mappings of the two ranks' memory. */
+#include <stdlib.h>
+
+#include "daemon/daemon.h"
+#include "daemon/net/cpu_rma.h"
+
+static struct net_iface *local_iface_open(const struct nic_request *request, char *reason)
+{
+    (void)request, (void)reason;
+    struct net_iface *iface = must_alloc(sizeof *iface);
+    iface->nic = (struct nic){.provider = "local", .up = true};
+    return iface;
+}
+
+static void local_iface_close(struct net_iface *iface)
+{
+    free(iface);
+}
+
+static bool local_progress(struct net_comm *comm)
+{
+    (void)comm;
+    return false;
+}
+
+static void local_post(struct net_link *link, struct net_transfer *transfer)
+{
+    const struct remote_ref *signal = &transfer->signal;
+    if ((transfer->size && !cpu_transfer(link, transfer)) ||
+        (transfer->signals && !cpu_add_signal(link_access(link, signal->export_id, signal->offset, 8, NULL),
+                                              transfer->signal_add)))
+        link_fail(link, "memory that was exported within the node is not there");
+    else
+        transfer_done(transfer);
+}
+
+const struct transport transport_local = {
+    .name = "local",
+    .iface_open = local_iface_open,
+    .iface_close = local_iface_close,
+    .progress = local_progress,
+    .post = local_post,
+};

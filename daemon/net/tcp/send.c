@@ -1,0 +1,185 @@
+/* Turns transfers into frames, and sends all queued frames with one system call. */
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+
+#include "daemon/daemon.h"
+#include "daemon/net/tcp/tcp.h"
+
+enum { MAX_VECTORS = 128, BYTES_PER_POLL = 512 << 10 };
+
+static struct tx_frame *tx_add(struct tcp_link *link, struct tcp_frame frame, char *bytes)
+{
+    struct tx_frame *tx = STAILQ_FIRST(&link->spare);
+    if (tx)
+        STAILQ_REMOVE_HEAD(&link->spare, entry);
+    else
+        tx = must_alloc(sizeof *tx);
+    *tx = (struct tx_frame){.frame = frame, .bytes = bytes};
+    if (bytes && link->stripe_count && frame.size >= link->comm->stripe_bytes &&
+        link->stripes[0]->out.posted - stripes_finished(link, true) < STRIPE_RING_SIZE) {
+        tx->frame.striped = true;
+        tx->ios = stripes_post(link, true, bytes, frame.size);
+    }
+    STAILQ_INSERT_TAIL(&link->unsent, tx, entry);
+    return tx;
+}
+
+static void tx_recycle(struct tcp_link *link, struct tx_list *from)
+{
+    struct tx_frame *tx = STAILQ_FIRST(from);
+    STAILQ_REMOVE_HEAD(from, entry);
+    if (tx->transfer)
+        transfer_done(tx->transfer);
+    link_access_end(tx->hold);
+    tx->hold = NULL;
+    STAILQ_INSERT_HEAD(&link->spare, tx, entry);
+}
+
+void tx_list_free(struct tx_list *list)
+{
+    for (struct tx_frame *tx = STAILQ_FIRST(list), *next; tx; tx = next) {
+        next = STAILQ_NEXT(tx, entry);
+        link_access_end(tx->hold);
+        free(tx);
+    }
+}
+
+static void transfer_pack(struct tcp_link *link, struct net_transfer *transfer)
+{
+    static const uint8_t ops[] = {
+        [TRANSFER_WRITE] = FRAME_WRITE, [TRANSFER_VALUE] = FRAME_VALUE, [TRANSFER_READ] = FRAME_READ};
+    struct tcp_frame frame = {.op = ops[transfer->kind],
+                              .signals = transfer->signals,
+                              .size = transfer->size,
+                              .export_id = transfer->remote.export_id,
+                              .offset = transfer->remote.offset,
+                              .signal_export_id = transfer->signal.export_id,
+                              .signal_offset = transfer->signal.offset,
+                              .signal_add = transfer->signal_add,
+                              .value = transfer->kind == TRANSFER_VALUE ? transfer->value : 0};
+    tx_add(link, frame, frame.op == FRAME_WRITE ? transfer->local : NULL)->transfer = transfer;
+    link->reads_out += frame.op == FRAME_READ;
+}
+
+static void backlog_pack(struct tcp_link *link)
+{
+    for (; link->backlog && link->reads_out < TCP_MAX_READS; link->backlog = link->backlog->next)
+        transfer_pack(link, link->backlog);
+    if (!link->backlog)
+        link->backlog_end = &link->backlog;
+}
+
+void tcp_respond(struct tcp_link *link, char *bytes, uint32_t size, struct rma_memory *hold)
+{
+    tx_add(link, (struct tcp_frame){.op = FRAME_READ_RESPONSE, .size = size}, bytes)->hold = hold;
+}
+
+void tcp_read_done(struct tcp_link *link)
+{
+    tx_recycle(link, &link->reads);
+    link->reads_out--;
+}
+
+static size_t tx_inline_bytes(const struct tx_frame *tx)
+{
+    return tx->bytes && !tx->frame.striped ? tx->frame.size : 0;
+}
+
+static void vector_add(struct msghdr *message, void *bytes, size_t size, size_t *skip)
+{
+    if (size > *skip)
+        message->msg_iov[message->msg_iovlen++] = (struct iovec){(char *)bytes + *skip, size - *skip};
+    *skip -= size < *skip ? size : *skip;
+}
+
+/* Only striped read responses stay queued, so a peer that stalls its stripes cannot pile up others. */
+static struct tx_list *tx_next_list(struct tcp_link *link, struct tx_frame *tx)
+{
+    enum frame_op op = tx->frame.op;
+    if (op == FRAME_READ)
+        return &link->reads;
+    if (op != FRAME_ACK && op != FRAME_READ_RESPONSE)
+        return &link->writes;
+    if (tx->ios)
+        return &link->responses;
+    link_access_end(tx->hold);
+    tx->hold = NULL;
+    return &link->spare;
+}
+
+static void tx_advance(struct tcp_link *link, size_t size)
+{
+    link->sent_bytes += size;
+    for (struct tx_frame *tx; link->sent_bytes && (tx = STAILQ_FIRST(&link->unsent));) {
+        link->landed_acked = tx->frame.landed;
+        if (link->sent_bytes < sizeof tx->frame + tx_inline_bytes(tx))
+            return;
+        link->sent_bytes -= sizeof tx->frame + tx_inline_bytes(tx);
+        STAILQ_REMOVE_HEAD(&link->unsent, entry);
+        struct tx_list *next = tx_next_list(link, tx);
+        STAILQ_INSERT_TAIL(next, tx, entry);
+        link->writes_sent += next == &link->writes;
+        link->responses_out -= tx->frame.op == FRAME_READ_RESPONSE;
+    }
+}
+
+static size_t tx_gather(struct tcp_link *link, struct msghdr *message)
+{
+    size_t skip = link->sent_bytes, total = 0;
+    for (struct tx_frame *tx = STAILQ_FIRST(&link->unsent); tx && message->msg_iovlen < MAX_VECTORS - 1;
+         tx = STAILQ_NEXT(tx, entry)) {
+        if (!skip)
+            tx->frame.landed = link->landed;
+        vector_add(message, &tx->frame, sizeof tx->frame, &skip);
+        vector_add(message, tx->bytes, tx_inline_bytes(tx), &skip);
+    }
+    for (size_t i = 0; i < message->msg_iovlen; i++) {
+        if (message->msg_iov[i].iov_len >= BYTES_PER_POLL - total) {
+            message->msg_iov[i].iov_len = BYTES_PER_POLL - total;
+            message->msg_iovlen = i + 1;
+        }
+        total += message->msg_iov[i].iov_len;
+    }
+    return total;
+}
+
+bool tcp_send(struct tcp_link *link)
+{
+    backlog_pack(link);
+    if (STAILQ_EMPTY(&link->unsent) && link->landed != link->landed_acked &&
+        worker_now(link->net->comm->worker) >= link->ack_due)
+        tx_add(link, (struct tcp_frame){.op = FRAME_ACK}, NULL);
+    if (STAILQ_EMPTY(&link->unsent) || link->blocked)
+        return false;
+    struct iovec vectors[MAX_VECTORS];
+    struct msghdr message = {.msg_iov = vectors};
+    size_t total = tx_gather(link, &message);
+    ssize_t size = sendmsg(link->stream.fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (size < 0 && errno != EAGAIN)
+        link_fail(link->net, "cannot send: %m");
+    link->blocked = size != (ssize_t)total;
+    if (size > 0)
+        tx_advance(link, (size_t)size);
+    return true;
+}
+
+/* The peer's ack is not enough: a stripe thread may still be reading the payload. */
+static bool first_is_sent(const struct tcp_link *link, const struct tx_list *list)
+{
+    const struct tx_frame *tx = STAILQ_FIRST(list);
+    return tx && (!tx->ios || tx->ios <= stripes_finished(link, true));
+}
+
+bool tcp_complete(struct tcp_link *link)
+{
+    bool any = false;
+    for (; link->writes_done < link->writes_landed && first_is_sent(link, &link->writes); any = true) {
+        tx_recycle(link, &link->writes);
+        link->writes_done++;
+    }
+    for (; first_is_sent(link, &link->responses); any = true)
+        tx_recycle(link, &link->responses);
+    return any;
+}

@@ -1,0 +1,48 @@
+/*
+ * Threads that send and receive the stripes of large TCP transfers, since one thread cannot fill a fast link.
+ * Stripe streams have no framing: the sender's n-th I/O matches the receiver's n-th.
+ */
+#pragma once
+
+#include <stddef.h>
+
+#include "daemon/base/worker.h"
+
+enum { MAX_STRIPES = 16, STRIPE_RING_SIZE = 128 };
+
+struct stripe_io {
+    char *at;
+    size_t left;
+};
+
+/* One direction of a stripe's socket. A worker posts I/Os to the ring, and a stripe thread runs them. */
+struct stripe_stream {
+    LIST_ENTRY(stripe_stream) entry;
+    struct stripe_thread *thread; /* NULL unless attached */
+    struct worker *worker;        /* woken when an I/O ends */
+    int socket;
+    bool sends;
+    int error; /* an errno value; once it is set, no more I/O runs */
+    uint64_t posted, finished;
+    struct stripe_io ios[STRIPE_RING_SIZE];
+};
+
+/* Gives a zeroed stream to the thread for its stripe and direction. Returns false with errno. */
+bool stripe_stream_attach(struct stripe_stream *stream, uint32_t stripe, bool sends, int socket,
+                          struct worker *worker);
+
+/* After this, the thread touches neither the socket nor the memory of any I/O. */
+void stripe_stream_detach(struct stripe_stream *stream);
+
+/* The caller must have fewer than STRIPE_RING_SIZE I/Os unfinished. */
+void stripe_stream_post(struct stripe_stream *stream, char *at, size_t size);
+
+static inline uint64_t stripe_stream_finished(const struct stripe_stream *stream)
+{
+    return __atomic_load_n(&stream->finished, __ATOMIC_SEQ_CST);
+}
+
+static inline int stripe_stream_error(const struct stripe_stream *stream)
+{
+    return __atomic_load_n(&stream->error, __ATOMIC_SEQ_CST);
+}

@@ -1,0 +1,318 @@
+/* Opens, polls and closes TCP links. The node with the lower number dials a link's streams. */
+#include "daemon/net/tcp/tcp.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/param.h>
+#include <unistd.h>
+
+#include "daemon/base/tcp_options.h"
+#include "daemon/base/thread.h"
+#include "daemon/daemon.h"
+#include "daemon/net/tcp/interfaces.h"
+#include "ipc/settings_table.h"
+
+enum { STRIPE_ALIGNMENT = 4096 };
+
+struct tcp_iface {
+    struct net_iface net;
+    uint32_t stripes, stripe_bytes;
+};
+
+/* Sent by the end that dials. */
+struct tcp_hello {
+    uint32_t version, stripes;
+};
+
+/* The rank's value, else the daemon's, else `fallback`. */
+static uint32_t option_read(const struct nic_request *request, enum setting setting, long long fallback)
+{
+    const char *text = nic_request_text(request, setting_rows[setting].name);
+    long long value;
+    if (!text || !setting_parse(&setting_rows[setting], text, &value))
+        value = setting_is_set(setting) || setting_rows[setting].fallback ? setting_int(setting) : fallback;
+    return (uint32_t)value;
+}
+
+static struct net_iface *tcp_iface_open(const struct nic_request *request, char *reason)
+{
+    (void)reason;
+    struct tcp_iface *iface = must_alloc(sizeof *iface);
+    interface_describe(request->interface, &iface->net.nic);
+    iface->stripes = option_read(request, SETTING_FERRY_TCP_STRIPES, MIN(cpu_count() / 5, 4));
+    iface->stripe_bytes = option_read(request, SETTING_FERRY_TCP_STRIPE_BYTES, 0);
+    return &iface->net;
+}
+
+static void tcp_iface_close(struct net_iface *iface)
+{
+    free(iface);
+}
+
+static bool tcp_comm_open(struct net_comm *net, struct net_iface *iface, char *reason)
+{
+    (void)reason;
+    struct tcp_comm *comm = net->state = must_alloc(sizeof *comm);
+    comm->stripes = CONTAINER_OF(iface, struct tcp_iface, net)->stripes;
+    comm->stripe_bytes = CONTAINER_OF(iface, struct tcp_iface, net)->stripe_bytes;
+    return true;
+}
+
+static void tcp_comm_close(struct net_comm *net)
+{
+    free(net->state);
+}
+
+void tcp_activate(struct tcp_link *link)
+{
+    if (!link->is_active && link->ready)
+        LIST_INSERT_HEAD(&link->comm->active, link, entry);
+    link->is_active = link->ready;
+}
+
+void tcp_fail(struct tcp_link *link, const char *what, const char *detail)
+{
+    link->failed = true;
+    link_fail(link->net, "%s %s", what, detail);
+}
+
+/* Stripes. */
+
+static struct stripe_stream *stream_of(const struct tcp_link *link, uint32_t stripe, bool sends)
+{
+    return sends ? &link->stripes[stripe]->out : &link->stripes[stripe]->in;
+}
+
+uint64_t stripes_post(struct tcp_link *link, bool sends, char *bytes, size_t size)
+{
+    size_t each = roundup(howmany(size, link->stripe_count), STRIPE_ALIGNMENT);
+    for (uint32_t i = 0; i < link->stripe_count; i++) {
+        size_t start = MIN(i * each, size);
+        stripe_stream_post(stream_of(link, i, sends), bytes + start, MIN(each, size - start));
+    }
+    return stream_of(link, 0, sends)->posted;
+}
+
+uint64_t stripes_finished(const struct tcp_link *link, bool sends)
+{
+    uint64_t least = UINT64_MAX;
+    for (uint32_t i = 0; i < link->stripe_count; i++) {
+        uint64_t finished = stripe_stream_finished(stream_of(link, i, sends));
+        least = MIN(least, finished);
+    }
+    return least;
+}
+
+/* Fails the link if a stripe has failed. Returns whether any stripe I/O is unfinished. */
+static bool stripes_check(struct tcp_link *link)
+{
+    for (uint32_t i = 0; i < 2 * link->stripe_count; i++)
+        if (stripe_stream_error(stream_of(link, i / 2, i % 2)))
+            link_fail(link->net, "a stripe failed: %s",
+                      strerrordesc_np(stripe_stream_error(stream_of(link, i / 2, i % 2))));
+    return tcp_awaits_stripes(link) ||
+           (link->stripe_count && stripes_finished(link, true) != link->stripes[0]->out.posted);
+}
+
+/* Progress. */
+
+static void stream_watch(struct tcp_link *link)
+{
+    worker_watch(link->net->comm->worker, &link->stream,
+                 (tcp_awaits_stripes(link) ? 0 : EPOLLIN) | (link->blocked ? EPOLLOUT : 0));
+}
+
+static void on_stream(struct watch *watch, uint32_t events)
+{
+    struct tcp_link *link = CONTAINER_OF(watch, struct tcp_link, stream);
+    if (events & ~EPOLLIN)
+        link->blocked = false;
+    if (events & ~EPOLLOUT)
+        tcp_receive(link, true);
+    tcp_complete(link);
+    tcp_activate(link);
+}
+
+static bool link_progress(struct tcp_link *link)
+{
+    bool striping = stripes_check(link), worked = tcp_has_stripes_in(link);
+    if (worked)
+        tcp_receive(link, true);
+    worked |= !link->failed && tcp_send(link);
+    worked |= tcp_complete(link);
+    stream_watch(link);
+    if (!worked && !striping && (link->blocked || link->landed == link->landed_acked)) {
+        LIST_REMOVE(link, entry);
+        link->is_active = false;
+    }
+    return worked;
+}
+
+static bool tcp_progress(struct net_comm *net)
+{
+    struct tcp_comm *comm = net->state;
+    bool worked = false;
+    for (struct tcp_link *link = LIST_FIRST(&comm->active), *next; link; link = next) {
+        next = LIST_NEXT(link, entry);
+        worked |= link_progress(link);
+    }
+    return worked;
+}
+
+/* Sends delayed acks, and notices stripe I/O that ended too early to wake the worker. */
+static bool tcp_arm(struct net_comm *net)
+{
+    struct tcp_comm *comm = net->state;
+    struct tcp_link *link;
+    LIST_FOREACH (link, &comm->active, entry)
+        link->ack_due = 0;
+    return !tcp_progress(net);
+}
+
+static void tcp_post(struct net_link *net, struct net_transfer *transfer)
+{
+    struct tcp_link *link = net->state;
+    transfer->next = NULL;
+    *link->backlog_end = transfer;
+    link->backlog_end = &transfer->next;
+    tcp_activate(link);
+}
+
+static uint32_t tcp_idle_ms(struct net_link *net)
+{
+    const struct tcp_link *link = net->state;
+    uint32_t least = link->ready ? socket_idle_ms(link->stream.fd) : UINT32_MAX;
+    for (uint32_t i = 0; link->ready && i < link->stripe_count; i++) {
+        uint32_t idle = socket_idle_ms(link->stripes[i]->socket);
+        least = MIN(least, idle);
+    }
+    return least;
+}
+
+static bool tcp_is_flushed(struct net_link *net)
+{
+    const struct tcp_link *link = net->state;
+    return !link->ready || (link->landed == link->landed_acked && socket_is_flushed(link->stream.fd));
+}
+
+/* Opening and closing. */
+
+static void tcp_link_open(struct net_link *net)
+{
+    struct tcp_link *link = net->state = must_alloc(sizeof *link);
+    link->net = net;
+    link->comm = net->comm->state;
+    link->stream = (struct watch){.ready = on_stream, .fd = -1};
+    link->backlog_end = &link->backlog;
+    STAILQ_INIT(&link->unsent);
+    STAILQ_INIT(&link->writes);
+    STAILQ_INIT(&link->reads);
+    STAILQ_INIT(&link->responses);
+    STAILQ_INIT(&link->spare);
+    if (net->comm->node > net->node)
+        return;
+    link->stripes_known = true;
+    link->stripe_count = link->comm->stripes;
+    link_send_transport(net, &(struct tcp_hello){TCP_VERSION, link->stripe_count}, sizeof(struct tcp_hello));
+    for (uint32_t stream = 0; stream <= link->stripe_count; stream++)
+        link_dial(net, stream);
+}
+
+static void link_try_start(struct tcp_link *link)
+{
+    bool complete = link->stripes_known && link->stream.fd >= 0;
+    for (uint32_t i = 0; i < link->stripe_count; i++)
+        complete = complete && link->stripes[i];
+    link->ready = complete;
+    tcp_activate(link);
+}
+
+static void tcp_on_message(struct net_link *net, const void *message, size_t size)
+{
+    struct tcp_link *link = net->state;
+    const struct tcp_hello *hello = message;
+    if (link->stripes_known || size < sizeof *hello || hello->version != TCP_VERSION ||
+        hello->stripes > MAX_STRIPES) {
+        tcp_fail(link, "it sent", "a bad hello, or one of another release");
+        return;
+    }
+    link->stripes_known = true;
+    link->stripe_count = hello->stripes;
+    link_try_start(link);
+}
+
+static void tcp_on_connect(struct net_link *net, uint32_t stream, int socket)
+{
+    struct tcp_link *link = net->state;
+    if (link->ready || stream > MAX_STRIPES ||
+        (stream ? link->stripes[stream - 1] != NULL : link->stream.fd >= 0)) {
+        close(socket);
+        return;
+    }
+    if (stream) {
+        struct stripe *stripe = link->stripes[stream - 1] = must_alloc(sizeof *stripe);
+        stripe->socket = socket;
+        if (!stripe_stream_attach(&stripe->out, stream - 1, true, socket, net->comm->worker) ||
+            !stripe_stream_attach(&stripe->in, stream - 1, false, socket, net->comm->worker)) {
+            link_fail(net, "this daemon cannot start a thread: %m");
+            link->stripes_known = false;
+        }
+    } else {
+        link->stream.fd = socket;
+    }
+    link_try_start(link);
+}
+
+/*
+ * Another socket's close may overtake the peer's last ack, so read once more. Also send a last ack, so that
+ * the peer's transfers complete.
+ */
+static void tcp_link_close(struct net_link *net)
+{
+    struct tcp_link *link = net->state;
+    link->backlog = NULL;
+    link->ack_due = 0;
+    if (link->ready) {
+        tcp_receive(link, true);
+        tcp_complete(link);
+    }
+    if (link->ready && !link->failed && STAILQ_EMPTY(&link->unsent))
+        tcp_send(link);
+    for (uint32_t i = 0; i < MAX_STRIPES; i++) {
+        if (link->stripes[i]) {
+            stripe_stream_detach(&link->stripes[i]->out);
+            stripe_stream_detach(&link->stripes[i]->in);
+            close(link->stripes[i]->socket);
+            free(link->stripes[i]);
+        }
+    }
+    worker_watch(net->comm->worker, &link->stream, 0);
+    if (link->stream.fd >= 0)
+        close(link->stream.fd);
+    if (link->is_active)
+        LIST_REMOVE(link, entry);
+    link_access_end(link->hold);
+    struct tx_list *lists[] = {&link->unsent, &link->writes, &link->reads, &link->responses, &link->spare};
+    for (size_t i = 0; i < sizeof lists / sizeof(struct tx_list *); i++)
+        tx_list_free(lists[i]);
+    free(link);
+}
+
+const struct transport transport_tcp = {
+    .name = "tcp",
+    .nics = interfaces_list,
+    .iface_open = tcp_iface_open,
+    .iface_close = tcp_iface_close,
+    .comm_open = tcp_comm_open,
+    .comm_close = tcp_comm_close,
+    .progress = tcp_progress,
+    .arm = tcp_arm,
+    .link_open = tcp_link_open,
+    .link_close = tcp_link_close,
+    .post = tcp_post,
+    .idle_ms = tcp_idle_ms,
+    .is_flushed = tcp_is_flushed,
+    .on_message = tcp_on_message,
+    .on_connect = tcp_on_connect,
+};

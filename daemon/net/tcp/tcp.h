@@ -1,0 +1,129 @@
+/*
+ * The TCP transport's wire format and state.
+ *
+ * A link has one main stream of frames, which the receiver executes strictly in order, and optional stripe
+ * streams. A small payload follows its frame, and a large one is split evenly over the stripes. Payloads go
+ * directly between the socket and the ranks' memory. Every frame names memory that is already mapped, so a
+ * receiver only ever waits for bytes.
+ */
+#pragma once
+
+#include "daemon/net/tcp/stripe.h"
+#include "daemon/net/transport.h"
+
+enum {
+    TCP_VERSION = 1,
+    TCP_MAX_READS = LIMIT_LINK_READS,
+    TCP_INPUT_BYTES = 8192, /* read-ahead; payload that falls in it costs an extra copy */
+};
+
+static_assert(3 + MAX_STRIPES <= LIMIT_LINK_STREAMS, "a link has room for all its streams");
+
+enum frame_op { FRAME_ACK = 1, FRAME_WRITE, FRAME_VALUE, FRAME_READ, FRAME_READ_RESPONSE };
+
+struct tcp_frame {
+    uint8_t op; /* enum frame_op */
+    uint8_t signals, striped, reserved;
+    uint32_t size;
+    uint64_t landed; /* cumulative ack: how many of the other end's writes and values have landed */
+    uint64_t export_id, offset;
+    uint64_t signal_export_id, signal_offset, signal_add;
+    uint64_t value;
+};
+
+static_assert(sizeof(struct tcp_frame) == 64, "the layout is shared between releases");
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames are little-endian");
+
+/* An outgoing frame, kept until it is acknowledged. */
+struct tx_frame {
+    STAILQ_ENTRY(tx_frame) entry;
+    struct tcp_frame frame;
+    char *bytes;
+    uint64_t ios;                  /* if striped: it is sent once each stripe has finished this many I/Os */
+    struct net_transfer *transfer; /* NULL for an ack or a read response */
+    struct rma_memory *hold;       /* of a read response */
+};
+
+STAILQ_HEAD(tx_list, tx_frame);
+
+struct stripe {
+    int socket; /* or -1 */
+    struct stripe_stream out, in;
+};
+
+struct tcp_comm {
+    uint32_t stripes, stripe_bytes;
+    LIST_HEAD(, tcp_link) active; /* links with work other than waiting for their socket */
+};
+
+struct tcp_link {
+    struct net_link *net;
+    struct tcp_comm *comm;
+    LIST_ENTRY(tcp_link) entry;
+    bool is_active;
+    bool failed; /* nothing more may be read */
+
+    struct watch stream;
+    bool stripes_known, ready; /* ready: all streams are connected too */
+    uint32_t stripe_count;
+    struct stripe *stripes[MAX_STRIPES];
+
+    /* Sending. */
+    struct net_transfer *backlog, **backlog_end;
+    struct tx_list unsent, writes, reads, responses, spare;
+    size_t sent_bytes; /* of the first frame in `unsent` */
+    bool blocked;
+    uint64_t writes_sent, writes_landed, writes_done;
+    uint32_t reads_out, responses_out;
+
+    /* Receiving. */
+    bool in_payload; /* the payload of `frame` is being received */
+    struct tcp_frame frame;
+    struct stripe_io payload; /* what remains of it on the main stream */
+    struct rma_memory *hold;
+    uint64_t landed, landed_acked;
+    int64_t ack_due;
+    size_t start, end;
+    char input[TCP_INPUT_BYTES];
+};
+
+/* tcp.c */
+
+void tcp_activate(struct tcp_link *link);
+void tcp_fail(struct tcp_link *link, const char *what, const char *detail);
+
+/* Splits bytes over the stripes of one direction. Returns how many I/Os each stripe has then been given. */
+uint64_t stripes_post(struct tcp_link *link, bool sends, char *bytes, size_t size);
+
+/* The number of I/Os that every stripe of one direction has finished. */
+uint64_t stripes_finished(const struct tcp_link *link, bool sends);
+
+/* send.c. Functions that return bool say whether they did work. */
+
+bool tcp_send(struct tcp_link *link);
+
+/* Completes acknowledged transfers, and releases the memory of read responses that have been sent. */
+bool tcp_complete(struct tcp_link *link);
+
+/* Takes over `hold`. */
+void tcp_respond(struct tcp_link *link, char *bytes, uint32_t size, struct rma_memory *hold);
+void tcp_read_done(struct tcp_link *link);
+void tx_list_free(struct tx_list *list);
+
+/* receive.c */
+
+/* Executes the untrusted frames in `input`. Returns NULL, or the protocol error. */
+const char *tcp_parse(struct tcp_link *link);
+
+/* Reads from the main stream, and executes the frames. */
+void tcp_receive(struct tcp_link *link, bool readable);
+
+static inline bool tcp_awaits_stripes(const struct tcp_link *link)
+{
+    return link->in_payload && link->frame.striped;
+}
+
+static inline bool tcp_has_stripes_in(const struct tcp_link *link)
+{
+    return tcp_awaits_stripes(link) && stripes_finished(link, false) == link->stripes[0]->in.posted;
+}

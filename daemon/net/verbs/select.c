@@ -1,0 +1,206 @@
+/* Filters NICs, ranks their addresses, and measures their distance from a GPU in sysfs. */
+#include "daemon/net/verbs/select.h"
+
+#include <glob.h>
+#include <limits.h>
+#include <netinet/in.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* An entry is NAME[:PORT[:RAIL[:PLANE]]]. The last two are ignored, and port -1 matches any. */
+static bool entry_matches(const char *entry, bool exact, const char *device, unsigned port)
+{
+    size_t length = strcspn(entry, ":,");
+    if (strncmp(entry, device, length) != 0 || (exact && device[length]))
+        return false;
+    const char *number = entry + length + (entry[length] == ':');
+    long wanted = strcspn(number, ":,") ? strtol(number, NULL, 10) : -1;
+    return wanted == -1 || wanted == port;
+}
+
+bool hca_filter_admits(const char *filter, const char *device, unsigned port)
+{
+    if (!filter)
+        return true;
+    bool excludes = *filter == '^', exact = filter[excludes] == '=', empty = true;
+    for (const char *entry = filter + excludes + exact; *entry; entry += strcspn(entry, ",")) {
+        entry += strspn(entry, ",");
+        if (!strcspn(entry, ":,"))
+            continue;
+        if (entry_matches(entry, exact, device, port))
+            return !excludes;
+        empty = false;
+    }
+    return excludes || empty;
+}
+
+/*
+ * Most important first: the address range, the RoCE version, a routable address, and its family. InfiniBand's
+ * entries all score the same, so its first is chosen.
+ */
+static int gid_score(const struct ibv_gid_entry *entry, const struct gid_preference *preference)
+{
+    struct in6_addr address;
+    memcpy(&address, entry->gid.raw, sizeof address);
+    if (entry->gid_type == IBV_GID_TYPE_IB)
+        return 0;
+    bool is_four = IN6_IS_ADDR_V4MAPPED(&address);
+    bool routable =
+        is_four ? address.s6_addr[12] != 169 || address.s6_addr[13] != 254 : !IN6_IS_ADDR_LINKLOCAL(&address);
+    return 8 * subnet_contains(&preference->range, address.s6_addr) +
+           4 * ((entry->gid_type == IBV_GID_TYPE_ROCE_V1) == preference->roce_v1) + 2 * routable +
+           (routable && is_four != preference->ipv6);
+}
+
+/* NCCL ignores the index on InfiniBand, so scripts written for both fabrics may give a missing one. */
+const struct ibv_gid_entry *gid_choose(const struct ibv_gid_entry *table, size_t count, unsigned port,
+                                       const struct gid_preference *preference)
+{
+    const struct ibv_gid_entry *best = NULL;
+    for (const struct ibv_gid_entry *entry = table; entry < table + count; entry++) {
+        if (entry->port_num != port)
+            continue;
+        if (preference->index >= 0 && entry->gid_index == (unsigned)preference->index)
+            return entry;
+        if (!best || gid_score(entry, preference) > gid_score(best, preference))
+            best = entry;
+    }
+    return best && (preference->index < 0 || best->gid_type == IBV_GID_TYPE_IB) ? best : NULL;
+}
+
+/* Distance. A device's real path lists the bridges above it: /sys/devices/pci0000:00/0000:00:01.1/... */
+
+enum { DISTANCE_SAME_SOCKET = 1000, DISTANCE_OTHER_SOCKET, DISTANCE_UNKNOWN };
+
+static long attribute_read(const char *folder, const char *name)
+{
+    char path[PATH_MAX + 32], text[32] = "-1";
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return -1;
+    long value = fgets(text, sizeof text, file) ? strtol(text, NULL, 0) : -1;
+    fclose(file);
+    return value;
+}
+
+static unsigned levels_count(const char *path)
+{
+    unsigned count = 0;
+    for (; *path; path++)
+        count += *path == '/';
+    return count;
+}
+
+static unsigned distance_measure(const char *sysfs, const char *gpu, const char *device)
+{
+    char link[PATH_MAX], nic[PATH_MAX];
+    snprintf(link, sizeof link, "%s/class/infiniband/%s/device", sysfs, device);
+    if (!*gpu || !realpath(link, nic))
+        return DISTANCE_UNKNOWN;
+    size_t shared = 0;
+    for (size_t i = 0; gpu[i] && gpu[i] == nic[i]; i++)
+        if (gpu[i] == '/')
+            shared = i;
+    const char *root = strstr(gpu, "/devices/pci");
+    if (root && gpu + shared > root + strlen("/devices"))
+        return levels_count(gpu + shared) + levels_count(nic + shared);
+    return attribute_read(gpu, "numa_node") == attribute_read(nic, "numa_node") ? DISTANCE_SAME_SOCKET
+                                                                                : DISTANCE_OTHER_SOCKET;
+}
+
+/* Counts the earlier PCI devices of the same model. Unlike a rank, this is the same in every communicator. */
+static unsigned gpu_ordinal(const char *sysfs, const char *link)
+{
+    char pattern[PATH_MAX];
+    snprintf(pattern, sizeof pattern, "%s/bus/pci/devices/*", sysfs);
+    long vendor = attribute_read(link, "vendor"), model = attribute_read(link, "device");
+    unsigned ordinal = 0;
+    glob_t found = {0};
+    glob(pattern, 0, NULL, &found);
+    for (size_t i = 0; i < found.gl_pathc && strcmp(found.gl_pathv[i], link) < 0; i++)
+        ordinal += attribute_read(found.gl_pathv[i], "vendor") == vendor &&
+                   attribute_read(found.gl_pathv[i], "device") == model;
+    globfree(&found);
+    return ordinal;
+}
+
+/* Leaves `path` empty if the GPU is not found. The id is untrusted, so only its numbers go into a path. */
+static void gpu_locate(const char *sysfs, const char *bus_id, char *path, uint32_t *ordinal)
+{
+    unsigned long parts[4];
+    *path = '\0';
+    for (int i = 0; i < 4; i++) {
+        char *end;
+        parts[i] = strtoul(bus_id, &end, 16);
+        if (end == bus_id || *end != "::."[i])
+            return;
+        bus_id = end + 1;
+    }
+    char link[PATH_MAX];
+    snprintf(link, sizeof link, "%s/bus/pci/devices/%04lx:%02lx:%02lx.%lx", sysfs, parts[0], parts[1],
+             parts[2], parts[3]);
+    if (realpath(link, path))
+        *ordinal = gpu_ordinal(sysfs, link);
+    else
+        *path = '\0';
+}
+
+size_t candidate_choose(const char *sysfs, const struct candidate *candidates, size_t count,
+                        const char *bus_id, uint32_t local_rank)
+{
+    char gpu[PATH_MAX];
+    uint32_t ordinal = local_rank;
+    gpu_locate(sysfs, bus_id, gpu, &ordinal);
+    const struct candidate *fastest = candidates;
+    for (size_t i = 0; i < count; i++)
+        if (candidates[i].megabits > fastest->megabits)
+            fastest = &candidates[i];
+
+    size_t equals[MAX_CANDIDATES], equal_count = 0;
+    uint64_t least = UINT64_MAX;
+    for (size_t i = 0; i < count; i++) {
+        uint64_t cost = (uint64_t)distance_measure(sysfs, gpu, candidates[i].device) << 32 |
+                        (UINT32_MAX - candidates[i].megabits);
+        if (candidates[i].ethernet != fastest->ethernet || cost > least)
+            continue;
+        if (cost < least)
+            equal_count = 0;
+        least = cost;
+        equals[equal_count++] = i;
+    }
+    return equal_count ? equals[ordinal % equal_count] : 0;
+}
+
+/* Providers. */
+
+static const struct provider providers[] = {
+    {.name = "mlx5", .driver = "mlx5_core", .inline_bytes = 64},
+    {.name = "bnxt_re", .driver = "bnxt_en", .inline_bytes = 64},
+    {.name = "ionic", .driver = "ionic", .inline_bytes = 32}, /* AMD's AINIC */
+    {.name = "rxe", .driver = "rdma_rxe", .inline_bytes = 64},
+};
+
+const struct provider *provider_find(const char *sysfs, const char *device)
+{
+    static const struct provider other = {.name = "generic", .inline_bytes = 8};
+    char link[PATH_MAX], path[PATH_MAX];
+    snprintf(link, sizeof link, "%s/class/infiniband/%s/device/driver", sysfs, device);
+    const char *driver = realpath(link, path) ? strrchr(path, '/') + 1 : "";
+    for (size_t i = 0; i < sizeof providers / sizeof *providers; i++)
+        if (strcmp(driver, providers[i].driver) == 0 ||
+            strncmp(device, providers[i].name, strlen(providers[i].name)) == 0)
+            return &providers[i];
+    return &other;
+}
+
+/* Each code has one bit set. */
+uint32_t link_megabits(unsigned speed, unsigned width)
+{
+    static const uint32_t per_lane[] = {2500, 5000, 10000, 10000, 14000, 25000, 50000, 100000};
+    static const uint32_t lanes[] = {1, 4, 8, 12, 2};
+    if (!speed || speed > 128 || !width || width > 16)
+        return 0;
+    return per_lane[__builtin_ctz(speed)] * lanes[__builtin_ctz(width)];
+}

@@ -1,0 +1,49 @@
+/* How a rank's RDMA NIC and its address are chosen. None of this calls libibverbs. */
+#pragma once
+
+#include <infiniband/verbs.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "ipc/subnet.h"
+
+/* Whether NCCL_IB_HCA, which may be NULL, lets a job use a device's port. */
+bool hca_filter_admits(const char *filter, const char *device, unsigned port);
+
+struct gid_preference {
+    int index;           /* negative for the best by the rest */
+    struct subnet range; /* zeros for any */
+    bool ipv6, roce_v1;
+};
+
+/* The port's entry that suits best, or NULL if it has none, or on RoCE none with that index. */
+const struct ibv_gid_entry *gid_choose(const struct ibv_gid_entry *table, size_t count, unsigned port,
+                                       const struct gid_preference *preference);
+
+enum { MAX_CANDIDATES = 256 };
+
+struct candidate {
+    const char *device;
+    uint32_t megabits;
+    bool ethernet;
+};
+
+/*
+ * Returns the index of the best of one or more ports. Among those with the fastest port's link layer, that is
+ * the nearest to the GPU, and then the fastest. Ties go round-robin to GPUs in PCI order, or without a GPU to
+ * local ranks. `sysfs` is "/sys" except in tests.
+ */
+size_t candidate_choose(const char *sysfs, const struct candidate *candidates, size_t count,
+                        const char *bus_id, uint32_t local_rank);
+
+struct provider {
+    const char *name;      /* which also starts its devices' names, unless udev renames them */
+    const char *driver;    /* of the PCI function */
+    uint32_t inline_bytes; /* at least 8: writes up to this size are sent inline */
+};
+
+const struct provider *provider_find(const char *sysfs, const char *device);
+
+/* From a port's active_speed and active_width. 0 if either is unknown. */
+uint32_t link_megabits(unsigned speed, unsigned width);

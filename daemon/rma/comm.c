@@ -1,0 +1,337 @@
+/* Creates and ends rma_comms and endpoints, and passes events between workers and the control thread. */
+#include "daemon/rma/comm.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/param.h>
+#include <unistd.h>
+
+#include "daemon/peers/silence.h"
+#include "daemon/peers/streams.h"
+#include "daemon/rma/queue.h"
+#include "daemon/rma/rma.h"
+
+struct early_stream {
+    SLIST_ENTRY(early_stream) entry;
+    uint32_t node, tag;
+    int socket;
+};
+
+/* By their communicators' addresses. */
+static struct table rma_comms;
+
+struct rma_comm *rma_comm_find(const struct comm *comm)
+{
+    return table_find(&rma_comms, (uintptr_t)comm);
+}
+
+uint8_t gone_of(enum failure_cause cause)
+{
+    return cause == FAILURE_NONE      ? FAILURE_PEER_LEFT
+           : cause == FAILURE_ABORTED ? FAILURE_PEER_ABORTED
+                                      : FAILURE_PEER_DIED;
+}
+
+static struct account account_for(const struct comm *comm)
+{
+    const struct member *member;
+    COMM_EACH_MEMBER (comm, member)
+        return account_open(member->client->account.uid);
+    return (struct account){0};
+}
+
+struct rma_comm *rma_comm_get(struct comm *comm)
+{
+    struct rma_comm *rma = rma_comm_find(comm);
+    if (rma)
+        return rma;
+    struct layout layout = peers_layout(comm);
+    rma = must_alloc(sizeof *rma);
+    *rma =
+        (struct rma_comm){.net = {.node = layout.node, .nodes = layout.nodes, .account = account_for(comm)},
+                          .references = 1,
+                          .comm = comm,
+                          .resumed = comm->resumed,
+                          .timeout_ms = layout.timeout_ms,
+                          .ranks = layout.ranks,
+                          .node_of = must_alloc(layout.ranks * sizeof *rma->node_of),
+                          .gone = must_alloc(layout.ranks),
+                          .streams = must_alloc(layout.nodes),
+                          .links = must_alloc(layout.nodes * sizeof(struct rma_link *))};
+    if (layout.node_of)
+        memcpy(rma->node_of, layout.node_of, layout.ranks * sizeof *rma->node_of);
+    for (const struct seat *seat = comm->seats; seat < comm->seats + comm->size; seat++)
+        if (seat->state == FERRY__RANK_REPORT__STATE__GONE)
+            rma->gone[seat->rank] = gone_of(seat->departure);
+    TAILQ_INIT(&rma->queues);
+    must(table_add(&rma_comms, (uintptr_t)comm, rma));
+    return rma;
+}
+
+static void rma_comm_put(struct rma_comm *rma)
+{
+    if (!__atomic_sub_fetch(&rma->references, 1, __ATOMIC_ACQ_REL))
+        free(rma);
+}
+
+void rma_lock(struct rma_comm *rma)
+{
+    if (rma->net.worker)
+        worker_lock(rma->net.worker);
+}
+
+void rma_unlock(struct rma_comm *rma)
+{
+    if (rma->net.worker)
+        worker_unlock(rma->net.worker);
+}
+
+/* Polling. Queues run first, so that what they post is sent in the same poll. */
+
+static enum poll_result rma_poll(struct poller *poller)
+{
+    struct rma_comm *rma = CONTAINER_OF(poller, struct rma_comm, poller);
+    enum poll_result queues = queues_poll(rma);
+    bool moved = rma->transport->progress(&rma->net);
+    link_timeouts_check(rma);
+    enum poll_result links = links_poll(rma);
+    return moved ? POLLER_BUSY : MAX(queues, links);
+}
+
+static enum poll_result rma_arm(struct poller *poller, bool armed)
+{
+    struct rma_comm *rma = CONTAINER_OF(poller, struct rma_comm, poller);
+    enum poll_result result = queues_arm(rma, armed);
+    if (armed && rma->transport->arm && !rma->transport->arm(&rma->net))
+        return POLLER_BUSY;
+    return LIST_EMPTY(&rma->pending) ? result : MAX(result, POLLER_WAITING);
+}
+
+/* Streams. */
+
+struct peers_call {
+    struct rma_comm *rma;
+    enum { PEERS_DIAL, PEERS_WARN, PEERS_FAIL } kind;
+    uint32_t node, tag;
+    uint64_t failure; /* an error word */
+};
+
+static void peers_call_run(void *argument)
+{
+    struct peers_call *call = argument;
+    if (call->rma->comm && call->kind == PEERS_FAIL)
+        peers_note_breach(call->rma->comm, call->failure);
+    else if (call->rma->comm && call->kind == PEERS_WARN)
+        silence_warn(call->rma->comm, call->node);
+    else if (call->rma->comm)
+        peers_dial(call->rma->comm, call->node, call->tag);
+    rma_comm_put(call->rma);
+    free(call);
+}
+
+static void peers_defer(struct peers_call asked)
+{
+    struct peers_call *call = must_alloc(sizeof *call);
+    *call = asked;
+    __atomic_fetch_add(&call->rma->references, 1, __ATOMIC_RELAXED);
+    control_defer(peers_call_run, call);
+}
+
+void rma_dial(struct rma_comm *rma, uint32_t node_index, uint32_t tag)
+{
+    peers_defer((struct peers_call){rma, PEERS_DIAL, node_index, tag, 0});
+}
+
+void rma_warn_silent(struct rma_comm *rma, uint32_t node_index)
+{
+    peers_defer((struct peers_call){.rma = rma, .kind = PEERS_WARN, .node = node_index});
+}
+
+static bool node_is_other(const struct rma_comm *rma, uint32_t node_index)
+{
+    return node_index < rma->net.nodes && node_index != rma->net.node;
+}
+
+void rma_refused(struct comm *comm, uint32_t node_index, const char *refusal)
+{
+    struct rma_comm *rma = rma_comm_get(comm);
+    if (!rma->transport) {
+        rma->refusal = rma->refusal ? rma->refusal : must_copy(refusal, LIMIT_REASON_BYTES);
+        return;
+    }
+    rma_lock(rma);
+    link_refuse(&link_get(rma, node_index, false)->net, refusal);
+    rma_unlock(rma);
+}
+
+static bool stream_charge(struct rma_comm *rma, uint32_t node_index)
+{
+    const char *refusal = rma->streams[node_index] < LIMIT_LINK_STREAMS
+                              ? account_charge(&rma->net.account, RESOURCE_DESCRIPTORS, 1)
+                              : "a link may have at most 19 connections";
+    if (refusal)
+        rma_refused(rma->comm, node_index, refusal);
+    rma->streams[node_index] += !refusal;
+    return !refusal;
+}
+
+void rma_connected(struct comm *comm, uint32_t node_index, uint32_t tag, int socket)
+{
+    struct rma_comm *rma = rma_serves(comm) ? rma_comm_get(comm) : NULL;
+    if (!rma || !node_is_other(rma, node_index) || tag >= TAG_END || !stream_charge(rma, node_index)) {
+        close(socket);
+    } else if (!rma->transport) {
+        struct early_stream *early = must_alloc(sizeof *early);
+        *early = (struct early_stream){.node = node_index, .tag = tag, .socket = socket};
+        SLIST_INSERT_HEAD(&rma->early, early, entry);
+    } else {
+        rma_lock(rma);
+        link_adopt(link_get(rma, node_index, false), tag, socket);
+        rma_unlock(rma);
+    }
+}
+
+/* Hands early sockets to their links, or closes them. Order is free, as a node dials one control socket. */
+static void early_streams_clear(struct rma_comm *rma)
+{
+    for (struct early_stream *early; (early = SLIST_FIRST(&rma->early)); free(early)) {
+        SLIST_REMOVE_HEAD(&rma->early, entry);
+        if (rma->transport)
+            link_adopt(link_get(rma, early->node, false), early->tag, early->socket);
+        else
+            close(early->socket);
+    }
+}
+
+void rma_unreachable(struct comm *comm, uint32_t node_index, const char *why)
+{
+    struct rma_comm *rma = rma_comm_find(comm);
+    if (!rma || !rma->transport || !node_is_other(rma, node_index))
+        return;
+    rma_lock(rma);
+    link_fail(&link_get(rma, node_index, false)->net, "%s", why);
+    rma_unlock(rma);
+}
+
+const char *rma_comm_start(struct rma_comm *rma, enum transport_kind kind, struct nic_ref *nic_ref,
+                           unsigned user)
+{
+    static char reason[LIMIT_REASON_BYTES];
+    if (rma->refusal)
+        return rma->refusal;
+    if (rma->transport)
+        return rma->kind == kind ? NULL : "another rank of this node chose another transport";
+    struct worker *worker = rma->net.worker = worker_choose();
+    if (!worker) {
+        snprintf(reason, sizeof reason, "the daemon cannot start a progress thread: %m");
+        return reason;
+    }
+    worker_lock(worker);
+    if (!transports[kind]->comm_open || transports[kind]->comm_open(&rma->net, nic_ref->iface, reason)) {
+        rma->kind = kind;
+        rma->transport = transports[kind];
+        rma->poller = (struct poller){.user = user, .poll = rma_poll, .arm = rma_arm};
+        worker_add(worker, &rma->poller);
+        early_streams_clear(rma);
+    }
+    worker_unlock(worker);
+    return rma->transport ? NULL : reason;
+}
+
+/* Endpoints. */
+
+struct rma_endpoint *endpoint_find(const struct rma_comm *rma, uint32_t rank)
+{
+    struct rma_endpoint *endpoint = table_find(&rma->endpoints, rank);
+    return endpoint && endpoint->status ? endpoint : NULL;
+}
+
+struct net_iface *rank_iface(struct net_comm *net, uint32_t rank)
+{
+    const struct rma_endpoint *endpoint = table_find(&rma_comm_of(net)->endpoints, rank);
+    return endpoint ? endpoint->nic_ref->iface : NULL;
+}
+
+struct rma_endpoint *endpoint_open(struct rma_comm *rma, uint32_t rank, struct nic_ref *nic_ref,
+                                   struct status_page *status, int doorbell)
+{
+    struct rma_endpoint *endpoint = must_alloc(sizeof *endpoint);
+    *endpoint = (struct rma_endpoint){.rma = rma,
+                                      .rank = rank,
+                                      .nic_ref = nic_ref,
+                                      .status = status,
+                                      .doorbell = {.ready = bounce_on_doorbell, .fd = doorbell}};
+    TAILQ_INIT(&endpoint->waiting[0]);
+    TAILQ_INIT(&endpoint->waiting[1]);
+    must(table_add(&rma->endpoints, rank, endpoint));
+    worker_watch(rma->net.worker, &endpoint->doorbell, EPOLLIN);
+    return endpoint;
+}
+
+/* Also tells the cluster, since a rank without its link or queue cannot tell those that wait for it. */
+void endpoint_set_error(struct rma_endpoint *endpoint, uint64_t word)
+{
+    if (!endpoint->status || !word)
+        return;
+    __atomic_compare_exchange_n(&endpoint->status->error, &(uint64_t){0}, word, false, __ATOMIC_RELEASE,
+                                __ATOMIC_RELAXED);
+    peers_defer((struct peers_call){.rma = endpoint->rma, .kind = PEERS_FAIL, .failure = word});
+}
+
+void rma_note_departure(struct comm *comm, uint32_t rank, enum failure_cause cause)
+{
+    struct rma_comm *rma = rma_serves(comm) ? rma_comm_get(comm) : NULL;
+    if (!rma || rank >= rma->ranks)
+        return;
+    rma_lock(rma);
+    if (!rma->gone[rank])
+        rma->gone[rank] = gone_of(cause);
+    rma_unlock(rma);
+}
+
+void rma_comm_detach(struct rma_comm *rma)
+{
+    if (rma->comm)
+        table_remove(&rma_comms, (uintptr_t)rma->comm);
+    rma->comm = NULL;
+}
+
+static void rma_comm_stop(struct rma_comm *rma)
+{
+    for (uint32_t i = 0; i < rma->net.nodes; i++)
+        if (rma->links[i])
+            link_break(rma->links[i]);
+    while (!TAILQ_EMPTY(&rma->queues))
+        queue_free(TAILQ_FIRST(&rma->queues));
+    for (uint32_t i = 0; i < rma->net.nodes; i++)
+        link_free(rma->links[i]);
+    if (rma->transport->comm_close)
+        rma->transport->comm_close(&rma->net);
+    worker_remove(rma->net.worker, &rma->poller);
+}
+
+void rma_comm_end(struct rma_comm *rma)
+{
+    struct rma_endpoint *endpoint;
+    rma_lock(rma);
+    if (rma->transport)
+        rma_comm_stop(rma);
+    rma_unlock(rma);
+    early_streams_clear(rma);
+    TABLE_EACH (&rma->endpoints, endpoint) {
+        nic_ref_put(endpoint->nic_ref);
+        free(endpoint->details);
+        free(endpoint);
+    }
+    table_free(&rma->endpoints);
+    free(rma->node_of);
+    free(rma->gone);
+    free(rma->streams);
+    free(rma->refusal);
+    account_close(&rma->net.account);
+    free(rma->links);
+    rma_comm_put(rma);
+}

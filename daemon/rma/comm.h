@@ -1,0 +1,308 @@
+/*
+ * The RMA layer's state. Everything under an rma_comm is protected by its worker's lock.
+ *
+ *   rma_comm   a communicator on this node
+ *   endpoint   one of its local ranks, with its queues and the memory under its keys
+ *   link       the connection to one node, which may be this one, with its exported and imported memory
+ */
+#pragma once
+
+#include "daemon/comm.h"
+#include "daemon/net/transport.h"
+#include "ipc/bounce.h"
+#include "ipc/monotonic.h"
+#include "proto/network.pb-c.h"
+
+/* Memory. */
+
+/* A counted reference to an iface. Only the control thread changes the count. */
+struct nic_ref {
+    const struct transport *transport;
+    struct net_iface *iface;
+    struct nic_traffic *traffic;
+    size_t references;
+};
+
+/* The part of a key that lies in one segment. */
+struct memory_extent {
+    uint64_t start, size; /* as offsets in the key */
+    char *host;
+    struct net_region *region;
+    uint64_t address; /* in the region's address space */
+    struct segment_mapping *mapping;
+    struct pin *pin;
+};
+
+struct rma_memory {
+    size_t references; /* its key, the links that it is exported on, and operations in flight */
+    size_t accesses;   /* peers' transfers that a transport is in the middle of */
+    uint32_t rank, key;
+    uint64_t export_id; /* never reused in the communicator */
+    uint64_t size;
+    uint32_t misalignment; /* the owner's address, modulo 8 */
+    enum memory_kind kind;
+    uint32_t charged_uses, extent_count;
+    struct memory_extent extents[];
+};
+
+struct import_extent {
+    uint64_t start, size, address;
+    uint8_t packed_rkey[PACKED_RKEY_BYTES];
+};
+
+/* A peer's key, as imported over a link. */
+struct rma_import {
+    size_t references; /* the link's table, and operations in flight */
+    struct rma_link *link;
+    uint32_t rank, key;
+    enum { IMPORT_REQUESTED, IMPORT_EARLY, IMPORT_MISSING, IMPORT_READY } state;
+    int64_t answered;
+    uint64_t export_id, size;
+    uint32_t misalignment;
+    enum memory_kind kind;
+    uint32_t extent_count;
+    struct import_extent *extents;
+};
+
+/* Links. */
+
+struct link_socket {
+    struct watch watch;
+    struct rma_link *link; /* NULL while it has no socket */
+    struct evbuffer *input;
+};
+
+struct rma_link {
+    struct net_link net;
+    struct rma_comm *rma;
+    const struct transport *transport;
+    /* A broken link waits briefly for a message that explains the failure, and then reports it. */
+    enum { LINK_OPEN, LINK_FAILING, LINK_BROKEN, LINK_REPORTED } state;
+    int64_t broken_at;
+    char *why;
+    uint64_t error_cause; /* an error word */
+
+    /* Both ends may dial at once. Each writes to its first control socket, and reads from both. */
+    struct link_socket controls[2];
+    struct evbuffer *output;
+    LIST_ENTRY(rma_link) pending; /* while it needs polling */
+    bool is_pending;
+
+    struct table exports;     /* rma_memory, by export id */
+    struct table imports;     /* rma_import, by rank and key */
+    struct table bounce_jobs; /* requested by the other end, by id */
+};
+
+/* Endpoints. */
+
+struct rma_endpoint {
+    struct rma_comm *rma;
+    uint32_t rank;
+    struct nic_ref *nic_ref;
+    struct status_page *status; /* NULL once it is closed */
+    bool resuming;
+    bool delivering;       /* it is closed, but its queues are still draining */
+    int64_t deliver_until; /* or 0 */
+    uint64_t revoked;      /* 0, or the error word with which the rank revoked its buffers */
+    char *details;         /* NULL, or the rank's description of that error */
+    struct table keys;
+    struct watch doorbell;
+    struct bounce_job *slots[BOUNCE_SLOTS];
+    TAILQ_HEAD(, bounce_job) waiting[2]; /* for a slot: peers' jobs, and its own */
+};
+
+struct rma_comm {
+    struct net_comm net;
+    struct poller poller;
+    size_t references; /* its communicator, and deferred calls; atomic */
+    struct comm *comm; /* control thread only; NULL once only the links remain to be closed */
+    bool resumed;
+    int timeout_ms;  /* FERRY_PEER_TIMEOUT */
+    int64_t checked; /* when timeouts were last checked */
+
+    uint32_t ranks;
+    uint32_t *node_of;
+    uint8_t *gone; /* by rank: 0, or the FAILURE_PEER_ cause */
+    uint64_t serials;
+
+    enum transport_kind kind;
+    const struct transport *transport; /* NULL until a rank opens */
+    struct rma_link **links;           /* by node, made on first use */
+    LIST_HEAD(, rma_link) pending;
+    struct table endpoints; /* by rank; closed ones stay */
+    TAILQ_HEAD(, rma_queue) queues;
+    SLIST_HEAD(, early_stream) early; /* sockets that arrived before any rank opened */
+    uint8_t *streams;                 /* by node: sockets charged for, which are refunded only at the end */
+    char *refusal;                    /* why an early socket was refused */
+
+    /* For leave.c, on the control thread. */
+    uint32_t delivering; /* endpoints */
+    struct event *leave_timer;
+    struct stopwatch flushing;
+};
+
+static inline struct rma_comm *rma_comm_of(struct net_comm *net)
+{
+    return CONTAINER_OF(net, struct rma_comm, net);
+}
+
+/* comm.c */
+
+/* For the control thread. rma_comm_get() creates it if need be. */
+struct rma_comm *rma_comm_get(struct comm *comm);
+struct rma_comm *rma_comm_find(const struct comm *comm);
+
+/* For the control thread. Returns NULL, or why the transport cannot start. */
+const char *rma_comm_start(struct rma_comm *rma, enum transport_kind kind, struct nic_ref *nic_ref,
+                           unsigned user);
+
+/* For the control thread, without the lock. Detach from the communicator first; the end may be later. */
+void rma_comm_detach(struct rma_comm *rma);
+void rma_comm_end(struct rma_comm *rma);
+
+/* Translates a rank's own cause of departure into the value for `gone`. */
+uint8_t gone_of(enum failure_cause cause);
+
+void rma_lock(struct rma_comm *rma);
+void rma_unlock(struct rma_comm *rma);
+
+/* Asks the control thread to dial the node. */
+void rma_dial(struct rma_comm *rma, uint32_t node, uint32_t tag);
+
+/* Asks the control thread to warn that the node is silent. */
+void rma_warn_silent(struct rma_comm *rma, uint32_t node);
+
+/* Returns NULL if the rank has not opened, or has closed. */
+struct rma_endpoint *endpoint_find(const struct rma_comm *rma, uint32_t rank);
+struct rma_endpoint *endpoint_open(struct rma_comm *rma, uint32_t rank, struct nic_ref *nic_ref,
+                                   struct status_page *status, int doorbell);
+void endpoint_set_error(struct rma_endpoint *endpoint, uint64_t word);
+
+/* leave.c */
+
+/* For the control thread, with the lock: closes the rank's endpoint, if any, and tells peers. */
+void rma_leave(struct rma_comm *rma, struct member *member, enum failure_cause cause);
+
+/* requests.c */
+
+void key_refund(struct account *account, const struct rma_memory *memory);
+
+/* memory.c. All but the last three are for the control thread. */
+
+struct nic_ref *nic_ref_open(enum transport_kind kind, const struct nic_request *request, char *reason);
+void nic_ref_put(struct nic_ref *nic_ref);
+
+/*
+ * Memory is created in three steps, which share a `reason` that starts empty. memory_pin() is slow, so it
+ * runs on the client's own thread. memory_finish() either frees the memory and returns false, or succeeds and
+ * may leave in `reason` why a dma-buf has become MEMORY_BOUNCED.
+ */
+struct rma_memory *memory_new(struct client *client, struct nic_ref *nic_ref, const Ferry__KeyAdd *add,
+                              char *reason);
+bool memory_lacks_pins(const struct rma_memory *memory);
+void memory_pin(struct rma_memory *memory, char *reason);
+bool memory_finish(struct rma_memory *memory, const char *reason);
+
+void memory_put(struct rma_memory *memory);
+const struct memory_extent *memory_extent(const struct rma_memory *memory, uint64_t offset);
+
+/* Returns NULL unless the range is host memory within one extent. */
+void *memory_address(const struct rma_memory *memory, uint64_t offset, uint64_t size);
+
+/* Whether it is the application's memory, and a transport can access it without the rank's help. */
+static inline bool memory_is_exposed(const struct rma_memory *memory)
+{
+    return memory->key >= KEY_FIRST_FREE && memory->kind != MEMORY_BOUNCED;
+}
+
+/* link.c */
+
+enum { TAG_CONTROL = 0, TAG_TRANSPORT = 1, TAG_END = TAG_TRANSPORT + 64 };
+
+#define LINK_MESSAGE(which, field, value)                                                                    \
+    (&(Ferry__LinkMessage){.base = PROTOBUF_C_MESSAGE_INIT(&ferry__link_message__descriptor),                \
+                           .body_case = FERRY__LINK_MESSAGE__BODY_##which,                                   \
+                           .field = (value)})
+
+/* Opens the link if need be, and then connects it if `dial` is set. */
+struct rma_link *link_get(struct rma_comm *rma, uint32_t node, bool dial);
+void link_adopt(struct rma_link *link, uint32_t tag, int socket);
+void link_send(struct rma_link *link, const Ferry__LinkMessage *message);
+
+/* Handles one untrusted message. Returns NULL, or the protocol error. */
+const char *link_receive(struct rma_link *link, const uint8_t *data, size_t size);
+
+/* Tells the other end that a rank of this node is gone. */
+void link_send_gone(struct rma_link *link, uint32_t rank);
+
+/* Whether the link can be closed without losing data that the other end has yet to read. */
+bool link_is_flushed(struct rma_link *link);
+
+/* Closes the link now. A transport must not call this. */
+void link_break(struct rma_link *link);
+void link_free(struct rma_link *link);
+enum poll_result links_poll(struct rma_comm *rma);
+
+static inline bool link_is_local(const struct rma_link *link)
+{
+    return link->net.node == link->rma->net.node;
+}
+
+/* Whether the link's transport can move the memory's bytes, with no help from its owner. */
+static inline bool link_reaches(const struct rma_link *link, const struct rma_memory *memory)
+{
+    return memory->kind == MEMORY_HOST || (memory->kind == MEMORY_DMABUF && !link_is_local(link));
+}
+
+/* exports.c */
+
+/* Returns the import in any state, requesting it if need be. Take a reference to keep it past this poll. */
+struct rma_import *import_get(struct rma_link *link, uint32_t rank, uint32_t key);
+void import_put(struct rma_import *import);
+void import_forget(struct rma_import *import);
+struct remote_ref import_locate(const struct rma_import *import, uint64_t offset, uint64_t *contiguous);
+
+const char *exports_on_lookup(struct rma_link *link, const Ferry__KeyName *name);
+const char *imports_on_export(struct rma_link *link, const Ferry__KeyExport *exported);
+void imports_on_invalidate(struct rma_link *link, const Ferry__KeyName *name);
+void exports_on_released(struct rma_link *link, uint64_t export_id);
+void imports_forget_rank(struct rma_link *link, uint32_t rank);
+void exports_invalidate(struct rma_comm *rma, const struct rma_memory *memory);
+void link_clear_keys(struct rma_link *link);
+
+/* revoke.c */
+
+/* Whether an untrusted error word has a cause and a rank that are valid on every node. */
+bool error_cause_is_valid(const struct rma_comm *rma, uint64_t word);
+
+/* These must not be called from a transport. */
+void revoke_buffers(struct rma_endpoint *endpoint, uint64_t word, const char *details);
+void revoke_on_abort(struct rma_endpoint *endpoint);
+
+/* Fails the link and returns true if the endpoint has revoked that memory. NULL stands for any memory. */
+bool revoke_fails_link(struct rma_link *link, const struct rma_endpoint *endpoint,
+                       const struct rma_memory *memory);
+
+/* timeout.c */
+
+/* Call on every poll. */
+void link_timeouts_check(struct rma_comm *rma);
+
+/* bounce_target.c */
+
+const char *bounce_on_request(struct rma_link *link, const Ferry__BounceRequest *message);
+void bounce_on_doorbell(struct watch *watch, uint32_t events);
+void bounce_clear_link(struct rma_link *link);
+void bounce_clear_endpoint(struct rma_endpoint *endpoint);
+
+/* stats.c */
+
+/* Bytes that went through one NIC. Workers add to them atomically, and they are never freed. */
+struct nic_traffic {
+    struct nic_traffic *next;
+    char *nic;
+    uint64_t put_bytes, get_bytes;
+};
+
+struct nic_traffic *traffic_get(const char *nic);
+Ferry__NicReport nic_describe(struct nic *nic, enum transport_kind kind);

@@ -1,0 +1,252 @@
+/*
+ * Exports memory to other nodes and imports theirs. A node looks a key up when a WQE first names it, and
+ * checks later WQEs against the import. A removed key stays mapped until every importer has released it.
+ */
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+#include "daemon/rma/comm.h"
+
+enum {
+    RETRY_NS = 500000,   /* before looking up again a key that is not added yet */
+    STALE_NS = 50000000, /* before a MISSING answer that no queue has used expires */
+};
+
+static uint64_t name_key(uint32_t rank, uint32_t key)
+{
+    return (uint64_t)rank << 32 | key;
+}
+
+static Ferry__KeyName name_make(uint32_t rank, uint32_t key)
+{
+    Ferry__KeyName name = FERRY__KEY_NAME__INIT;
+    name.rank = rank;
+    name.key = key;
+    return name;
+}
+
+/* Over the limit, the charge is still made. The link fails, and then refunds everything. */
+static void exports_charge(struct rma_link *link, size_t segments)
+{
+    const char *refusal = account_charge(&link->rma->net.account, RESOURCE_EXPORTS, segments);
+    if (!refusal)
+        return;
+    link_refuse(&link->net, refusal);
+    account_impose(&link->rma->net.account, RESOURCE_EXPORTS, segments);
+}
+
+/* The importer. A key is charged as one segment until its export says otherwise. */
+
+static void import_request(struct rma_import *import)
+{
+    Ferry__KeyName name = name_make(import->rank, import->key);
+    import->state = IMPORT_REQUESTED;
+    link_send(import->link, LINK_MESSAGE(KEY_LOOKUP, key_lookup, &name));
+}
+
+struct rma_import *import_get(struct rma_link *link, uint32_t rank, uint32_t key)
+{
+    struct rma_import *import = table_find(&link->imports, name_key(rank, key));
+    if (!import) {
+        import = must_alloc(sizeof *import);
+        *import = (struct rma_import){.references = 1, .link = link, .rank = rank, .key = key};
+        must(table_add(&link->imports, name_key(rank, key), import));
+        exports_charge(link, 1);
+        import_request(import);
+    } else if ((import->state == IMPORT_EARLY || import->state == IMPORT_MISSING) &&
+               worker_now(link->rma->net.worker) - import->answered >
+                   (import->state == IMPORT_EARLY ? RETRY_NS : STALE_NS)) {
+        import_request(import);
+    }
+    return import;
+}
+
+void import_put(struct rma_import *import)
+{
+    if (!import || --import->references)
+        return;
+    if (import->state == IMPORT_READY)
+        link_send(import->link, LINK_MESSAGE(RELEASED, released, import->export_id));
+    account_refund(&import->link->rma->net.account, RESOURCE_EXPORTS, MAX(import->extent_count, 1u));
+    free(import->extents);
+    free(import);
+}
+
+void import_forget(struct rma_import *import)
+{
+    import_put(table_remove(&import->link->imports, name_key(import->rank, import->key)));
+}
+
+struct remote_ref import_locate(const struct rma_import *import, uint64_t offset, uint64_t *contiguous)
+{
+    const struct import_extent *extent = import->extents;
+    for (uint32_t count = import->extent_count; count > 1; count -= count / 2)
+        if (extent[count / 2].start <= offset)
+            extent += count / 2;
+    *contiguous = extent->size - (offset - extent->start);
+    return (struct remote_ref){import->export_id, offset, extent->address + (offset - extent->start),
+                               extent->packed_rkey};
+}
+
+static const char *import_fill(struct rma_import *import, const Ferry__KeyExport *exported)
+{
+    if (!exported->n_extents || exported->n_extents > LIMIT_REGION_SEGMENTS ||
+        exported->kind > MEMORY_BOUNCED)
+        return "an export that is malformed, or has more than 512 segments";
+    import->extents = must_alloc(exported->n_extents * sizeof *import->extents);
+    for (size_t i = 0; i < exported->n_extents; i++) {
+        const Ferry__ExportExtent *sent = exported->extents[i];
+        struct import_extent *extent = &import->extents[i];
+        *extent = (struct import_extent){.start = import->size, .size = sent->size, .address = sent->address};
+        if (!sent->size || sent->packed_rkey.len > PACKED_RKEY_BYTES ||
+            __builtin_add_overflow(import->size, sent->size, &import->size))
+            return "an export with a bad extent";
+        if (sent->packed_rkey.len)
+            memcpy(extent->packed_rkey, sent->packed_rkey.data, sent->packed_rkey.len);
+    }
+    import->extent_count = (uint32_t)exported->n_extents;
+    exports_charge(import->link, import->extent_count - 1);
+    import->export_id = exported->export_id;
+    import->kind = exported->kind;
+    import->misalignment = exported->misalignment % 8;
+    import->state = IMPORT_READY;
+    return NULL;
+}
+
+const char *imports_on_export(struct rma_link *link, const Ferry__KeyExport *exported)
+{
+    struct rma_import *import =
+        table_find(&link->imports, name_key(exported->name->rank, exported->name->key));
+    if (!import)
+        return NULL;
+    if (import->state != IMPORT_REQUESTED || import->extents)
+        return "an export that was not requested";
+    if (exported->state == FERRY__KEY_EXPORT__STATE__EXPORTED)
+        return import_fill(import, exported);
+    import->state = exported->state == FERRY__KEY_EXPORT__STATE__EARLY ? IMPORT_EARLY : IMPORT_MISSING;
+    import->answered = worker_now(link->rma->net.worker);
+    return NULL;
+}
+
+void imports_on_invalidate(struct rma_link *link, const Ferry__KeyName *name)
+{
+    import_put(table_remove(&link->imports, name_key(name->rank, name->key)));
+}
+
+void imports_forget_rank(struct rma_link *link, uint32_t rank)
+{
+    struct rma_import *import;
+    TABLE_EACH (&link->imports, import)
+        if (import->rank == rank)
+            import_forget(import);
+}
+
+/* The exporter. */
+
+static void export_send(struct rma_link *link, Ferry__KeyExport *exported, const struct rma_memory *memory)
+{
+    Ferry__ExportExtent extents[LIMIT_REGION_SEGMENTS], *list[LIMIT_REGION_SEGMENTS];
+    for (uint32_t i = 0; i < memory->extent_count; i++) {
+        const struct memory_extent *extent = &memory->extents[i];
+        ferry__export_extent__init(list[i] = &extents[i]);
+        extents[i].size = extent->size;
+        extents[i].address = extent->address;
+        if (extent->region)
+            extents[i].packed_rkey = (ProtobufCBinaryData){PACKED_RKEY_BYTES, extent->region->packed_rkey};
+    }
+    Ferry__KeyExport reply = *exported;
+    reply.state = FERRY__KEY_EXPORT__STATE__EXPORTED;
+    reply.export_id = memory->export_id;
+    reply.kind = link_reaches(link, memory) ? memory->kind : MEMORY_BOUNCED;
+    reply.misalignment = memory->misalignment;
+    reply.n_extents = memory->extent_count;
+    reply.extents = list;
+    link_send(link, LINK_MESSAGE(KEY_EXPORT, key_export, &reply));
+}
+
+const char *exports_on_lookup(struct rma_link *link, const Ferry__KeyName *name)
+{
+    const struct rma_comm *rma = link->rma;
+    if (name->rank >= rma->ranks || rma->node_of[name->rank] != rma->net.node)
+        return "a key lookup for a rank of another node";
+    const struct rma_endpoint *endpoint = endpoint_find(rma, name->rank);
+    struct rma_memory *memory = endpoint ? table_find(&endpoint->keys, name->key) : NULL;
+    Ferry__KeyName echo = name_make(name->rank, name->key);
+    Ferry__KeyExport exported = FERRY__KEY_EXPORT__INIT;
+    exported.name = &echo;
+    if (!memory) {
+        /* If the rank is gone, the peer has been told so before this answer. */
+        bool early = name->key == KEY_ARENA || (endpoint ? endpoint->resuming : rma->resumed);
+        exported.state = early ? FERRY__KEY_EXPORT__STATE__EARLY : FERRY__KEY_EXPORT__STATE__MISSING;
+        link_send(link, LINK_MESSAGE(KEY_EXPORT, key_export, &exported));
+        return NULL;
+    }
+    if (revoke_fails_link(link, endpoint, memory))
+        return NULL;
+    if (!table_find(&link->exports, memory->export_id)) {
+        must(table_add(&link->exports, memory->export_id, memory));
+        memory->references++;
+        exports_charge(link, memory->extent_count);
+    }
+    export_send(link, &exported, memory);
+    return NULL;
+}
+
+static void export_end(struct rma_link *link, struct rma_memory *memory)
+{
+    if (memory)
+        account_refund(&link->rma->net.account, RESOURCE_EXPORTS, memory->extent_count);
+    memory_put(memory);
+}
+
+void exports_on_released(struct rma_link *link, uint64_t export_id)
+{
+    export_end(link, table_remove(&link->exports, export_id));
+}
+
+void exports_invalidate(struct rma_comm *rma, const struct rma_memory *memory)
+{
+    Ferry__KeyName name = name_make(memory->rank, memory->key);
+    for (uint32_t node_index = 0; memory->references > 1 && node_index < rma->net.nodes; node_index++) {
+        struct rma_link *link = rma->links[node_index];
+        if (link && table_find(&link->exports, memory->export_id))
+            link_send(link, LINK_MESSAGE(KEY_INVALIDATE, key_invalidate, &name));
+    }
+}
+
+void link_clear_keys(struct rma_link *link)
+{
+    struct rma_memory *memory;
+    struct rma_import *import;
+    TABLE_EACH (&link->exports, memory)
+        export_end(link, memory);
+    TABLE_EACH (&link->imports, import)
+        import_put(import);
+    table_free(&link->exports);
+    table_free(&link->imports);
+}
+
+void *link_access(struct net_link *net, uint64_t export_id, uint64_t offset, uint64_t size,
+                  struct rma_memory **hold)
+{
+    struct rma_link *link = CONTAINER_OF(net, struct rma_link, net);
+    struct rma_memory *memory = table_find(&link->exports, export_id);
+    if (memory && memory_is_exposed(memory) &&
+        revoke_fails_link(link, table_find(&link->rma->endpoints, memory->rank), memory))
+        return NULL;
+    void *address = memory ? memory_address(memory, offset, size) : NULL;
+    if (address && hold) {
+        memory->references++;
+        memory->accesses++;
+        *hold = memory;
+    }
+    return address;
+}
+
+void link_access_end(struct rma_memory *hold)
+{
+    if (hold)
+        hold->accesses--;
+    memory_put(hold);
+}

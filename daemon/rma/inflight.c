@@ -1,0 +1,192 @@
+/* Cuts WQEs into transfers, posts them, and completes a queue's tickets in order. */
+#include <sys/param.h>
+
+#include "daemon/rma/queue.h"
+
+enum {
+    MAX_INFLIGHT_BYTES = 32 << 20,
+    LOCAL_TRANSFER_BYTES = 1 << 20, /* which the worker copies before it does anything else */
+};
+
+void operands_hold(const struct rma_operands *operands)
+{
+    if (operands->local)
+        operands->local->references++;
+    if (operands->remote)
+        operands->remote->references++;
+    if (operands->signal)
+        operands->signal->references++;
+}
+
+void operands_drop(struct rma_operands *operands)
+{
+    memory_put(operands->local);
+    import_put(operands->remote);
+    import_put(operands->signal);
+    *operands = (struct rma_operands){0};
+}
+
+static struct inflight_op *inflight_add(struct rma_queue *queue)
+{
+    return queue->end - queue->first < QUEUE_MAX_INFLIGHT ? &queue->ops[queue->end++ % QUEUE_MAX_INFLIGHT]
+                                                          : NULL;
+}
+
+struct inflight_op *inflight_add_marker(struct rma_queue *queue)
+{
+    struct inflight_op *op = inflight_add(queue);
+    if (op)
+        *op = (struct inflight_op){.state = INFLIGHT_DONE, .ends_ticket = true};
+    return op;
+}
+
+/* Takes as much of the move as is contiguous on both sides. */
+static void transfer_cut(struct net_transfer *transfer, struct rma_move *move, uint64_t max)
+{
+    uint64_t size;
+    transfer->remote = import_locate(move->operands.remote, move->remote_offset, &size);
+    size = MIN(MIN(size, max), move->left);
+    if (transfer->kind == TRANSFER_VALUE) {
+        size = move->left;
+    } else {
+        const struct memory_extent *extent = memory_extent(move->operands.local, move->local_offset);
+        uint64_t within = move->local_offset - extent->start;
+        size = MIN(size, extent->size - within);
+        transfer->local = extent->host ? extent->host + within : NULL;
+        transfer->region = extent->region;
+        transfer->local_address = extent->address + within;
+    }
+    transfer->size = (uint32_t)size;
+    move->local_offset += size;
+    move->remote_offset += size;
+    move->left -= size;
+}
+
+static void transfer_count(struct rma_queue *queue, const struct net_transfer *transfer)
+{
+    struct nic_traffic *traffic = queue->endpoint->nic_ref->traffic;
+    bool reads = transfer->kind == TRANSFER_READ;
+    queue->byte_budget -= MIN(queue->byte_budget, transfer->size);
+    queue->inflight_bytes += transfer->size;
+    queue->inflight_reads += reads;
+    queue->signals += transfer->signals;
+    if (link_is_local(queue->link)) {
+        queue->local_bytes += transfer->size;
+    } else if (transfer->size) {
+        *(reads ? &queue->get_bytes : &queue->put_bytes) += transfer->size;
+        __atomic_fetch_add(reads ? &traffic->get_bytes : &traffic->put_bytes, transfer->size,
+                           __ATOMIC_RELAXED);
+    }
+}
+
+bool move_is_posted(const struct rma_move *move)
+{
+    return !move->left && !move->operands.signal;
+}
+
+bool move_advance(struct rma_queue *queue)
+{
+    struct rma_move *move = &queue->move;
+    const struct wqe *wqe = &queue->wqe;
+    bool reads = move->left && wqe->op == WQE_GET;
+    struct inflight_op *op;
+    if (!queue->byte_budget || queue->inflight_bytes >= MAX_INFLIGHT_BYTES ||
+        (queue->inflight_reads && !reads) || !(op = inflight_add(queue)))
+        return false;
+    *op = (struct inflight_op){
+        .transfer = {.kind = reads ? TRANSFER_READ : TRANSFER_WRITE,
+                     .queue = queue->number,
+                     .rank = wqe->peer,
+                     .iface = queue->endpoint->nic_ref->iface,
+                     .value = wqe->local_offset},
+        .link = queue->link,
+        .operands = move->operands,
+        .droppable = wqe_is_droppable(wqe),
+    };
+    operands_hold(&op->operands);
+    struct net_transfer *transfer = &op->transfer;
+    if (move->left && wqe->op == WQE_PUT_VALUE)
+        transfer->kind = TRANSFER_VALUE;
+    if (move->left)
+        transfer_cut(transfer, move, link_is_local(queue->link) ? LOCAL_TRANSFER_BYTES : TRANSFER_MAX_BYTES);
+    if (!move->left && move->operands.signal) {
+        transfer->signals = true;
+        transfer->signal = import_locate(move->operands.signal, wqe->signal_offset, &(uint64_t){0});
+        transfer->signal_add = wqe->signal_add;
+        move->operands.signal = NULL;
+    }
+    op->ends_ticket = move->ends_ticket && !move->left;
+    transfer_count(queue, transfer);
+    queue->link->transport->post(&queue->link->net, transfer);
+    return true;
+}
+
+void transfer_done(struct net_transfer *transfer)
+{
+    CONTAINER_OF(transfer, struct inflight_op, transfer)->state = INFLIGHT_DONE;
+}
+
+/* Returns whether the cause of a lost transfer is known. It overrides the failure of any later WQE. */
+static bool loss_resolve(struct rma_queue *queue, struct inflight_op *op)
+{
+    if (queue->stopped)
+        return true;
+    const struct net_transfer *transfer = &op->transfer;
+    enum peer_action action =
+        peer_action_for(queue, op->link, transfer->rank, transfer->kind == TRANSFER_READ, op->droppable);
+    for (uint32_t at = queue->first; action == ACTION_FAIL && at != queue->end; at++) {
+        queue->ops[at % QUEUE_MAX_INFLIGHT].ends_ticket = false;
+        queue->ops[at % QUEUE_MAX_INFLIGHT].word = NULL;
+    }
+    return action != ACTION_WAIT;
+}
+
+bool inflight_retire(struct rma_queue *queue)
+{
+    uint32_t first = queue->first;
+    for (; !queue_is_drained(queue); queue->first++) {
+        struct inflight_op *op = &queue->ops[queue->first % QUEUE_MAX_INFLIGHT];
+        if (op->state == INFLIGHT_PENDING || (op->state == INFLIGHT_LOST && !loss_resolve(queue, op)))
+            break;
+        if (op->word && !queue->stopped)
+            __atomic_fetch_add(op->word, op->transfer.signal_add, __ATOMIC_RELEASE);
+        queue->completed += op->ends_ticket;
+        queue->inflight_bytes -= op->transfer.size;
+        queue->inflight_reads -= op->transfer.kind == TRANSFER_READ;
+        operands_drop(&op->operands);
+    }
+    if (first != queue->first && !queue->stopped)
+        __atomic_store_n(&queue->page->completed, queue->completed, __ATOMIC_RELEASE);
+    return first != queue->first;
+}
+
+void queues_note_break(struct rma_link *link)
+{
+    struct rma_queue *queue;
+    TAILQ_FOREACH (queue, &link->rma->queues, entry) {
+        for (uint32_t at = queue->first; at != queue->end; at++) {
+            struct inflight_op *op = &queue->ops[at % QUEUE_MAX_INFLIGHT];
+            if (op->link == link && op->state == INFLIGHT_PENDING)
+                op->state = INFLIGHT_LOST;
+        }
+    }
+}
+
+static bool queue_exposes(const struct rma_queue *queue, const struct rma_link *link)
+{
+    for (uint32_t at = queue->first; at != queue->end; at++) {
+        const struct inflight_op *op = &queue->ops[at % QUEUE_MAX_INFLIGHT];
+        if (op->link == link && op->operands.local && memory_is_exposed(op->operands.local))
+            return true;
+    }
+    return queue->link == link && queue->operands.local && memory_is_exposed(queue->operands.local);
+}
+
+bool queues_expose(const struct rma_link *link, uint32_t rank)
+{
+    const struct rma_queue *queue;
+    TAILQ_FOREACH (queue, &link->rma->queues, entry)
+        if (queue->endpoint->rank == rank && queue_exposes(queue, link))
+            return true;
+    return false;
+}

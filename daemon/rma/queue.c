@@ -1,0 +1,320 @@
+/* Takes WQEs from the ranks' queues in order, and resolves their keys. */
+#include "daemon/rma/queue.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/param.h>
+
+#include "daemon/rma/wqe.h"
+
+/* One queue's share of a poll. */
+enum { STEPS_PER_POLL = 256, BYTES_PER_POLL = 1 << 20 };
+
+/* A queue from an earlier daemon resumes where that one stopped, unless a WQE was in progress. */
+void queue_new(struct rma_endpoint *endpoint, uint32_t number, struct queue_page *page, bool polled)
+{
+    struct rma_queue *queue = must_alloc(sizeof *queue);
+    queue->endpoint = endpoint;
+    queue->page = page;
+    queue->number = number;
+    queue->polled = polled;
+    queue->taken = queue->completed = __atomic_load_n(&page->completed, __ATOMIC_RELAXED);
+    queue->failure = (int)__atomic_load_n(&page->failure, __ATOMIC_RELAXED);
+    queue->stopped = queue->failure;
+    if (__atomic_load_n(&page->taken, __ATOMIC_RELAXED) != queue->taken)
+        queue_fail(queue, ECONNRESET, FAILURE_WORD(FAILURE_DAEMON_LOST, endpoint->rank));
+    TAILQ_INSERT_TAIL(&endpoint->rma->queues, queue, entry);
+}
+
+struct rma_queue *queue_find(const struct rma_endpoint *endpoint, uint32_t number)
+{
+    struct rma_queue *queue;
+    TAILQ_FOREACH (queue, &endpoint->rma->queues, entry)
+        if (queue->endpoint == endpoint && queue->page && queue->number == number)
+            break;
+    return queue;
+}
+
+size_t queues_count(const struct rma_endpoint *endpoint)
+{
+    size_t count = 0;
+    const struct rma_queue *queue;
+    TAILQ_FOREACH (queue, &endpoint->rma->queues, entry)
+        count += queue->endpoint == endpoint;
+    return count;
+}
+
+void queue_close(struct rma_queue *queue)
+{
+    if (queue->page && queue->orphaned)
+        account_refund(&queue->endpoint->rma->net.account, RESOURCE_QUEUES, 1);
+    if (queue->page)
+        munmap(queue->page, QUEUE_BYTES);
+    queue->page = NULL;
+    queue->stopped = true;
+    queue_fail(queue, ECANCELED, 0);
+}
+
+static void wqe_release(struct rma_queue *queue)
+{
+    if (queue->phase == QUEUE_BOUNCING)
+        bounce_clear(&queue->bounce);
+    operands_drop(&queue->operands);
+    queue->phase = QUEUE_EMPTY;
+}
+
+void queue_free(struct rma_queue *queue)
+{
+    queue_close(queue);
+    inflight_retire(queue);
+    wqe_release(queue);
+    TAILQ_REMOVE(&queue->endpoint->rma->queues, queue, entry);
+    free(queue);
+}
+
+void queue_fail(struct rma_queue *queue, int error, uint64_t error_cause)
+{
+    if (queue->failure)
+        return;
+    queue->failure = error;
+    queue->error_cause = error_cause;
+}
+
+static bool wqe_refuse(struct rma_queue *queue, int error)
+{
+    queue_fail(queue, error, FAILURE_WORD(FAILURE_DESCRIPTOR, queue->endpoint->rank));
+    return false;
+}
+
+enum peer_action peer_action_for(struct rma_queue *queue, const struct rma_link *link, uint32_t rank,
+                                 bool reads, bool droppable)
+{
+    enum failure_cause gone = link->rma->gone[rank];
+    if (gone && !reads && (gone == FAILURE_PEER_LEFT || droppable))
+        return ACTION_DROP;
+    if (!gone && link->state != LINK_REPORTED)
+        return link->state == LINK_OPEN ? ACTION_SEND : ACTION_WAIT;
+    queue_fail(queue, gone ? ESRCH : EHOSTUNREACH, gone ? FAILURE_WORD(gone, rank) : link->error_cause);
+    return ACTION_FAIL;
+}
+
+static bool wqe_is_written(const struct rma_queue *queue)
+{
+    return __atomic_load_n(&queue->page->slots[queue->taken % QUEUE_SLOTS].stamp, __ATOMIC_ACQUIRE) ==
+           QUEUE_STAMP(queue->taken);
+}
+
+/* The rank can change the slot at any time, so each word is read once, into the copy that is checked. */
+static bool wqe_take(struct rma_queue *queue)
+{
+    if (!wqe_is_written(queue))
+        return false;
+    if (queue->orphaned && queue->taken >= queue->last)
+        return wqe_refuse(queue, ECANCELED);
+    struct rma_comm *rma = queue->endpoint->rma;
+    queue->wqe = *(const volatile struct wqe *)&queue->page->slots[queue->taken % QUEUE_SLOTS];
+    if (!wqe_normalize(&queue->wqe, queue->endpoint->rank, rma->ranks))
+        return wqe_refuse(queue, EINVAL);
+    __atomic_store_n(&queue->page->taken, ++queue->taken, __ATOMIC_RELAXED);
+    queue->link = link_get(rma, rma->node_of[queue->wqe.peer], true);
+    queue->phase = QUEUE_RESOLVING;
+    return true;
+}
+
+/* Returns false while the lookup is pending, and fails the queue if the key does not exist. */
+static bool import_is_ready(struct rma_queue *queue, struct rma_import *import)
+{
+    if (import && import->state == IMPORT_EARLY && queue->orphaned)
+        return wqe_refuse(queue, ENOENT);
+    if (!import || import->state != IMPORT_MISSING)
+        return !import || import->state == IMPORT_READY;
+    import_forget(import);
+    return wqe_refuse(queue, ENOENT);
+}
+
+static bool operands_fit(const struct rma_operands *operands, const struct wqe *wqe)
+{
+    const struct rma_import *remote = operands->remote, *signal = operands->signal;
+    return (!operands->local || range_fits(wqe->local_offset, wqe->size, operands->local->size)) &&
+           (!remote || range_fits(wqe->remote_offset, wqe->size, remote->size)) &&
+           (!remote || wqe->op != WQE_PUT_VALUE ||
+            word_fits(wqe->remote_offset, wqe->size, remote->size, remote->misalignment)) &&
+           (!signal || word_fits(wqe->signal_offset, 8, signal->size, signal->misalignment));
+}
+
+static bool operands_are_direct(const struct rma_queue *queue)
+{
+    const struct rma_operands *operands = &queue->operands;
+    return (!operands->local || link_reaches(queue->link, operands->local)) &&
+           (!operands->remote || operands->remote->kind != MEMORY_BOUNCED) &&
+           (!operands->signal || (operands->signal->kind == MEMORY_HOST && queue->wqe.op != WQE_GET));
+}
+
+static bool wqe_resolve(struct rma_queue *queue)
+{
+    const struct wqe *wqe = &queue->wqe;
+    struct rma_operands operands = {0};
+    if (wqe->local_key && !(operands.local = table_find(&queue->endpoint->keys, wqe->local_key)))
+        return wqe_refuse(queue, ENOENT);
+    if (operands.local && revoke_fails_link(queue->link, queue->endpoint, operands.local))
+        return false;
+    if (wqe->remote_key)
+        operands.remote = import_get(queue->link, wqe->peer, wqe->remote_key);
+    if (wqe->signal_key)
+        operands.signal = import_get(queue->link, wqe->peer, wqe->signal_key);
+    if (!import_is_ready(queue, operands.remote) || !import_is_ready(queue, operands.signal))
+        return false;
+    if (!operands_fit(&operands, wqe))
+        return wqe_refuse(queue, ERANGE);
+    operands_hold(&operands);
+    queue->operands = operands;
+    queue->move = (struct rma_move){operands, wqe->local_offset, wqe->remote_offset, wqe->size, true};
+    queue->phase = operands_are_direct(queue) ? QUEUE_MOVING : QUEUE_BOUNCING;
+    return true;
+}
+
+/* Completes a WQE that has nothing more to move. */
+static bool wqe_finish(struct rma_queue *queue)
+{
+    if ((queue->phase == QUEUE_BOUNCING && !queue_is_drained(queue)) || !inflight_add_marker(queue))
+        return false;
+    wqe_release(queue);
+    return true;
+}
+
+/* A flush does not block later WQEs: its signal is added when it completes in order. */
+static bool flush_mark(struct rma_queue *queue)
+{
+    const struct wqe *wqe = &queue->wqe;
+    struct rma_memory *memory = table_find(&queue->endpoint->keys, wqe->signal_key);
+    uint64_t *word = memory ? memory_address(memory, wqe->signal_offset, 8) : NULL;
+    if (!word || (uintptr_t)word % 8)
+        return wqe_refuse(queue, ENOENT);
+    struct inflight_op *op = inflight_add_marker(queue);
+    if (!op)
+        return false;
+    op->word = word;
+    op->transfer.signal_add = wqe->signal_add;
+    op->operands.local = memory;
+    operands_hold(&op->operands);
+    wqe_release(queue);
+    return true;
+}
+
+static bool wqe_advance(struct rma_queue *queue)
+{
+    const struct wqe *wqe = &queue->wqe;
+    if (!wqe->size && !wqe->signal_key)
+        return wqe_finish(queue);
+    bool reads = wqe->op == WQE_GET && !bounce_has_moved(&queue->bounce), finished = false;
+    enum peer_action action = peer_action_for(queue, queue->link, wqe->peer, reads, wqe_is_droppable(wqe));
+    if (action != ACTION_SEND)
+        return action == ACTION_DROP && wqe_finish(queue);
+    if (queue->phase == QUEUE_RESOLVING)
+        return wqe_resolve(queue);
+    if (queue->phase == QUEUE_BOUNCING && queue->orphaned)
+        return wqe_refuse(queue, ECANCELED);
+    if (queue->phase == QUEUE_BOUNCING)
+        return bounce_advance(queue, &finished) && (!finished || wqe_finish(queue));
+    if (wqe->op == WQE_FLUSH)
+        return flush_mark(queue);
+    if (!move_advance(queue))
+        return false;
+    if (move_is_posted(&queue->move))
+        wqe_release(queue);
+    return true;
+}
+
+/* Sets the error word first, so that whoever sees the failure also sees that. */
+static void failure_publish(struct rma_queue *queue)
+{
+    endpoint_set_error(queue->endpoint, queue->error_cause);
+    __atomic_store_n(&queue->page->error_cause, queue->error_cause, __ATOMIC_RELAXED);
+    __atomic_store_n(&queue->page->failure, (uint32_t)queue->failure, __ATOMIC_RELEASE);
+    queue->stopped = true;
+}
+
+static bool queue_poll(struct rma_queue *queue)
+{
+    int steps = inflight_retire(queue);
+    queue->byte_budget = BYTES_PER_POLL;
+    while (!queue->failure && steps < STEPS_PER_POLL &&
+           (queue->phase == QUEUE_EMPTY ? wqe_take(queue) : wqe_advance(queue)))
+        steps++;
+    steps += inflight_retire(queue);
+    if (queue->failure && queue_is_drained(queue)) {
+        wqe_release(queue);
+        if (!queue->stopped)
+            failure_publish(queue);
+    }
+    return steps;
+}
+
+static enum poll_result queue_poll_result(const struct rma_queue *queue)
+{
+    if (queue->phase != QUEUE_EMPTY || !queue_is_drained(queue))
+        return POLLER_WAITING;
+    return queue->polled && !queue->failure ? POLLER_SPINNING : POLLER_IDLE;
+}
+
+static bool queue_has_work(const struct rma_queue *queue)
+{
+    return !queue_is_drained(queue) ||
+           (!queue->failure && (queue->phase != QUEUE_EMPTY || wqe_is_written(queue)));
+}
+
+void queue_orphan(struct rma_queue *queue, bool alive)
+{
+    struct rma_comm *rma = queue->endpoint->rma;
+    if (alive && queue->operands.local && queue->operands.local->key >= KEY_FIRST_FREE)
+        queue_fail(queue, ECANCELED, 0);
+    if (rma->net.nodes == 1 || !queue_has_work(queue)) {
+        queue_close(queue);
+        return;
+    }
+    queue->orphaned = true;
+    queue->last = queue->completed + QUEUE_SLOTS;
+    account_impose(&rma->net.account, RESOURCE_QUEUES, 1);
+}
+
+bool queues_are_open(const struct rma_endpoint *endpoint)
+{
+    const struct rma_queue *queue;
+    TAILQ_FOREACH (queue, &endpoint->rma->queues, entry)
+        if (queue->endpoint == endpoint && queue->page)
+            return true;
+    return false;
+}
+
+enum poll_result queues_poll(struct rma_comm *rma)
+{
+    enum poll_result result = POLLER_IDLE;
+    for (struct rma_queue *queue = TAILQ_FIRST(&rma->queues), *next; queue; queue = next) {
+        next = TAILQ_NEXT(queue, entry);
+        enum poll_result own = queue_poll(queue) ? POLLER_BUSY : queue_poll_result(queue);
+        result = MAX(result, own);
+        if (queue->orphaned && !queue_has_work(queue))
+            queue_close(queue);
+        if (!queue->page && queue_is_drained(queue))
+            queue_free(queue);
+    }
+    return result;
+}
+
+/* The exchange pairs with the rank's doorbell check: either it sees `armed`, or this sees its WQE. */
+enum poll_result queues_arm(struct rma_comm *rma, bool armed)
+{
+    enum poll_result result = POLLER_IDLE;
+    struct rma_queue *queue;
+    TAILQ_FOREACH (queue, &rma->queues, entry) {
+        enum poll_result own = queue_poll_result(queue);
+        if (!queue->failure) {
+            __atomic_exchange_n(&queue->page->armed, armed, __ATOMIC_SEQ_CST);
+            if (queue->phase == QUEUE_EMPTY && wqe_is_written(queue))
+                own = POLLER_BUSY;
+        }
+        result = MAX(result, own);
+    }
+    return result;
+}

@@ -1,0 +1,157 @@
+/*
+ * The daemon's side of a rank's work queue. queue.c takes and resolves WQEs, inflight.c posts and completes
+ * their transfers, and bounce_initiator.c runs those that need a rank's help.
+ */
+#pragma once
+
+#include "daemon/rma/comm.h"
+
+enum { QUEUE_MAX_INFLIGHT = 256 };
+
+/* The memory that an operation uses. Whoever stores these holds a reference to each. */
+struct rma_operands {
+    struct rma_memory *local;
+    struct rma_import *remote, *signal;
+};
+
+/* Data that the transport can move directly, optionally followed by the WQE's signal. */
+struct rma_move {
+    struct rma_operands operands; /* the queue holds the references */
+    uint64_t local_offset, remote_offset, left;
+    bool ends_ticket;
+};
+
+/* A posted transfer, or a marker that only takes a place in the order of completion. */
+struct inflight_op {
+    struct net_transfer transfer;
+    struct rma_link *link;
+    struct rma_operands operands;
+    enum { INFLIGHT_PENDING, INFLIGHT_DONE, INFLIGHT_LOST } state;
+    bool ends_ticket;
+    bool droppable; /* see peer_action_for() */
+    uint64_t *word; /* of a flush, to which `transfer.signal_add` goes on completion */
+};
+
+/* The initiator's view of a bounce request. */
+struct bounce_claim {
+    struct rma_link *link;
+    uint64_t id; /* 0 if there is none */
+    enum { CLAIM_DONE, CLAIM_PENDING, CLAIM_FAILED } state;
+    uint32_t slot;
+};
+
+struct bounce_path {
+    unsigned stage;
+    uint64_t moved, chunk;
+    struct bounce_claim local, remote;
+    struct rma_import *imported_bounce;
+};
+
+struct rma_queue {
+    TAILQ_ENTRY(rma_queue) entry;
+    struct rma_endpoint *endpoint;
+    struct queue_page *page; /* NULL once closed; the queue is freed when nothing is in flight */
+    uint32_t number;
+    bool polled;
+    uint64_t taken, completed;
+    bool orphaned; /* its rank has left */
+    uint64_t last; /* if orphaned: the rank cannot have written this ticket or a later one */
+
+    /* A failure is published once the WQEs before it have completed. */
+    int failure;
+    uint64_t error_cause;
+    bool stopped;
+
+    /* The current WQE, until all of it has been posted. */
+    enum { QUEUE_EMPTY, QUEUE_RESOLVING, QUEUE_MOVING, QUEUE_BOUNCING } phase;
+    struct wqe wqe;
+    struct rma_link *link;
+    struct rma_operands operands;
+    struct rma_move move;
+    struct bounce_path bounce;
+
+    /* What the queue was waiting for at the last timeout check, and for how long nothing has arrived. */
+    struct {
+        const struct rma_link *link;
+        uint32_t first;
+        int64_t ms, extended_ms;
+    } silence;
+
+    uint64_t put_bytes, get_bytes, local_bytes, signals;
+    uint64_t byte_budget; /* for this poll */
+    uint64_t inflight_bytes;
+    uint32_t inflight_reads;
+    uint32_t first, end; /* indices into `ops`, modulo its size */
+    struct inflight_op ops[QUEUE_MAX_INFLIGHT];
+};
+
+static inline bool queue_is_drained(const struct rma_queue *queue)
+{
+    return queue->first == queue->end;
+}
+
+/* queue.c */
+
+/* Takes over the mapping. */
+void queue_new(struct rma_endpoint *endpoint, uint32_t number, struct queue_page *page, bool polled);
+struct rma_queue *queue_find(const struct rma_endpoint *endpoint, uint32_t number);
+
+/* The count includes closed queues that have not been freed. */
+size_t queues_count(const struct rma_endpoint *endpoint);
+bool queues_are_open(const struct rma_endpoint *endpoint);
+void queue_close(struct rma_queue *queue);
+
+/*
+ * For a rank that leaves. The queue closes once it is empty, or reaches a WQE that needs the rank. If the
+ * process is still `alive`, that includes any WQE on the application's memory.
+ */
+void queue_orphan(struct rma_queue *queue, bool alive);
+
+/* For the end of the rma_comm, once its links are broken. */
+void queue_free(struct rma_queue *queue);
+
+/* `error` is an errno value. Only the first failure counts. */
+void queue_fail(struct rma_queue *queue, int error, uint64_t error_cause);
+
+enum poll_result queues_poll(struct rma_comm *rma);
+enum poll_result queues_arm(struct rma_comm *rma, bool armed);
+
+enum peer_action { ACTION_SEND, ACTION_WAIT, ACTION_DROP, ACTION_FAIL };
+
+/* Decides what to do with work for a rank, from its state and its link's. ACTION_FAIL fails the queue. */
+enum peer_action peer_action_for(struct rma_queue *queue, const struct rma_link *link, uint32_t rank,
+                                 bool reads, bool droppable);
+
+/* inflight.c. Functions that return bool say whether they did work, unless noted. */
+
+void operands_hold(const struct rma_operands *operands);
+void operands_drop(struct rma_operands *operands);
+
+/* Adds a marker that completes the current ticket. Returns NULL if there is no room. */
+struct inflight_op *inflight_add_marker(struct rma_queue *queue);
+
+/* Posts the next transfer of `queue->move`, if there is room. */
+bool move_advance(struct rma_queue *queue);
+bool move_is_posted(const struct rma_move *move);
+
+bool inflight_retire(struct rma_queue *queue);
+void queues_note_break(struct rma_link *link);
+
+/* Whether the link has yet to finish a put from the buffers of the rank's application, or a get into them. */
+bool queues_expose(const struct rma_link *link, uint32_t rank);
+
+/* bounce_initiator.c */
+
+/* Runs the next stage once nothing is in flight. Sets *finished after the last. */
+bool bounce_advance(struct rma_queue *queue, bool *finished);
+
+/* Whether only the signal is left. */
+bool bounce_has_moved(const struct bounce_path *bounce);
+void bounce_clear(struct bounce_path *bounce);
+const char *bounce_on_result(struct rma_link *link, const Ferry__BounceResult *result);
+
+/* The library's own messages to a departed rank are dropped. The sender fails when it waits for that rank. */
+static inline bool wqe_is_droppable(const struct wqe *wqe)
+{
+    return (wqe->remote_key <= KEY_ARENA || wqe->remote_key == KEY_POOL) && wqe->signal_key <= KEY_ARENA;
+}

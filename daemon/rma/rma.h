@@ -1,0 +1,49 @@
+/*
+ * The control thread's interface to the RMA layer, which executes ranks' puts, gets and signals. Its state
+ * for a communicator is created on first use.
+ */
+#pragma once
+
+#include "daemon/comm.h"
+
+/* Cluster events, for a communicator that has formed. */
+
+/* Takes over a socket that either node dialled. The caller holds back any that arrive before forming. */
+void rma_connected(struct comm *comm, uint32_t node, uint32_t tag, int socket);
+
+/* A limit of this daemon refused a socket to the node. Fails the link, naming the limit. */
+void rma_refused(struct comm *comm, uint32_t node, const char *refusal);
+
+/* A silent node has accepted a new connection. Gives waiting queues time for TCP to retransmit. */
+void rma_extend_timeouts(struct comm *comm, uint32_t node);
+
+/* A dial failed, or the node is silent or has lost its daemon. Fails what is in flight to it. */
+void rma_unreachable(struct comm *comm, uint32_t node, const char *why);
+
+/*
+ * A rank that is not connected here is gone. `cause` is FAILURE_ABORTED, FAILURE_DIED, or FAILURE_NONE if it
+ * destroyed its communicator, in which case its puts have landed. WQEs that name the rank are dropped or
+ * failed, but no other rank's error word is set.
+ */
+void rma_note_departure(struct comm *comm, uint32_t rank, enum failure_cause cause);
+
+/* Call before a rank's status page is unmapped. The links close soon after the last rank leaves. */
+void rma_forget(struct member *member, enum failure_cause cause);
+
+/* Whether a local rank that has left still has messages in flight. The cluster is told when they land. */
+bool rma_is_delivering(const struct comm *comm, uint32_t rank);
+
+/* Whether the communicator has a local rank that is present or still delivering. */
+bool rma_serves(const struct comm *comm);
+
+/* Requests and reports. */
+
+const char *rma_serve(struct client *client, const Ferry__NetworkCall *message, struct frame_fds *fds);
+
+/* Each sends one page of a report. One rank's queues are a page, and NULL gives the last page. */
+void rma_report_nics(struct client *viewer, uint64_t cursor);
+void rma_report_queues(struct client *viewer, const struct member *member);
+
+/* Drops a segment's reference to its mapping, if any. */
+struct segment_mapping;
+void mapping_put(struct segment_mapping *mapping);

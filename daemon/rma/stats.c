@@ -1,0 +1,107 @@
+/* Counts bytes by NIC, and describes NICs and queues for ferryctl. */
+#include <string.h>
+
+#include "daemon/peers/streams.h"
+#include "daemon/rma/queue.h"
+#include "daemon/rma/rma.h"
+
+enum { PAGE_NICS = 64, MAX_NICS = 1024 };
+
+static struct nic_traffic *counted;
+
+static struct nic_traffic *traffic_find(const char *nic)
+{
+    struct nic_traffic *traffic = counted;
+    while (traffic && strcmp(traffic->nic, nic) != 0)
+        traffic = traffic->next;
+    return traffic;
+}
+
+struct nic_traffic *traffic_get(const char *nic)
+{
+    struct nic_traffic *traffic = traffic_find(nic);
+    if (traffic)
+        return traffic;
+    traffic = must_alloc(sizeof *traffic);
+    *traffic = (struct nic_traffic){.next = counted, .nic = must_copy(nic, LIMIT_NAME_BYTES)};
+    return counted = traffic;
+}
+
+Ferry__NicReport nic_describe(struct nic *nic, enum transport_kind kind)
+{
+    const struct nic_traffic *traffic = traffic_find(nic->name);
+    Ferry__NicReport report = FERRY__NIC_REPORT__INIT;
+    report.name = nic->name;
+    report.transport = kind;
+    report.provider = nic->provider;
+    report.address = nic->address;
+    report.megabits = nic->megabits;
+    report.up = nic->up;
+    report.reaches_gpu = nic->reaches_gpu;
+    report.put_bytes = traffic ? __atomic_load_n(&traffic->put_bytes, __ATOMIC_RELAXED) : 0;
+    report.get_bytes = traffic ? __atomic_load_n(&traffic->get_bytes, __ATOMIC_RELAXED) : 0;
+    return report;
+}
+
+/* The cursor counts MOST_NICS for each transport, the fastest first. */
+void rma_report_nics(struct client *viewer, uint64_t cursor)
+{
+    static struct nic nics[MAX_NICS];
+    Ferry__NicReport rows[PAGE_NICS], *list[PAGE_NICS];
+    Ferry__Report report = FERRY__REPORT__INIT;
+    report.nics = list;
+    if (cursor / MAX_NICS < TRANSPORT_COUNT) {
+        enum transport_kind kind = TRANSPORT_COUNT - 1 - cursor / MAX_NICS;
+        size_t count =
+            transports[kind] && transports[kind]->nics ? transports[kind]->nics(nics, MAX_NICS) : 0;
+        size_t at = cursor % MAX_NICS;
+        for (; at < count && report.n_nics < PAGE_NICS; at++, report.n_nics++) {
+            rows[report.n_nics] = nic_describe(&nics[at], kind);
+            list[report.n_nics] = &rows[report.n_nics];
+        }
+        report.next = cursor - cursor % MAX_NICS + (at < count ? at : MAX_NICS);
+    }
+    client_reply(viewer, NOTICE(REPORT, report, &report));
+}
+
+static Ferry__QueueReport queue_describe(const struct rma_queue *queue, const struct member *member)
+{
+    Ferry__QueueReport row = FERRY__QUEUE_REPORT__INIT;
+    row.pid = member->client->pid;
+    row.comm = member->comm->id;
+    row.rank = queue->endpoint->rank;
+    row.number = queue->number;
+    row.transport = queue->endpoint->rma->kind;
+    row.nic = queue->endpoint->nic_ref->traffic->nic;
+    row.polled = queue->polled;
+    row.taken = queue->taken;
+    row.completed = queue->completed;
+    row.failure = (uint32_t)queue->failure;
+    row.put_bytes = queue->put_bytes;
+    row.get_bytes = queue->get_bytes;
+    row.local_bytes = queue->local_bytes;
+    row.signals = queue->signals;
+    return row;
+}
+
+void rma_report_queues(struct client *viewer, const struct member *member)
+{
+    Ferry__QueueReport rows[LIMIT_RANK_QUEUES], *list[LIMIT_RANK_QUEUES];
+    Ferry__Report report = FERRY__REPORT__INIT;
+    report.queues = list;
+    report.next = member ? member->serial + 1 : 0;
+    struct rma_comm *rma = member ? rma_comm_find(member->comm) : NULL;
+    if (rma) {
+        const struct rma_queue *queue;
+        rma_lock(rma);
+        TAILQ_FOREACH (queue, &rma->queues, entry) {
+            if (queue->page && queue->endpoint->rank == peers_rank(member)) {
+                rows[report.n_queues] = queue_describe(queue, member);
+                list[report.n_queues] = &rows[report.n_queues];
+                report.n_queues++;
+            }
+        }
+        rma_unlock(rma);
+    }
+    client_reply(viewer, NOTICE(REPORT, report, &report));
+}

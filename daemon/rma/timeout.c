@@ -1,0 +1,77 @@
+/*
+ * Fails a link on which a queue has waited FERRY_PEER_TIMEOUT without receiving anything. Heartbeats cannot
+ * detect that: they go only to the coordinator, and never over RDMA.
+ */
+#include "daemon/peers/silence.h"
+
+#include <sys/param.h>
+
+#include "daemon/base/tcp_options.h"
+#include "daemon/base/thread.h"
+#include "daemon/rma/queue.h"
+#include "daemon/rma/rma.h"
+
+enum { MIN_CHECKS = 16, MAX_PERIOD_MS = 500 };
+
+/* NULL unless the queue waits for another node. */
+static struct rma_link *link_awaited(const struct rma_queue *queue)
+{
+    struct rma_link *link = !queue_is_drained(queue)      ? queue->ops[queue->first % QUEUE_MAX_INFLIGHT].link
+                            : queue->phase != QUEUE_EMPTY ? queue->link
+                                                          : NULL;
+    return link && link->state == LINK_OPEN && !link_is_local(link) ? link : NULL;
+}
+
+/* With nothing in flight, the wait may be for a stopped rank. So an empty message tests the connection. */
+static uint32_t link_idle_ms(struct rma_link *link, bool in_flight)
+{
+    if (in_flight)
+        return link->transport->idle_ms ? link->transport->idle_ms(&link->net) : UINT32_MAX;
+    link_send(link, &(Ferry__LinkMessage)FERRY__LINK_MESSAGE__INIT);
+    return link->controls[0].link ? socket_idle_ms(link->controls[0].watch.fd) : UINT32_MAX;
+}
+
+static void queue_check(struct rma_queue *queue, int period_ms, int64_t elapsed_ms)
+{
+    struct rma_comm *rma = queue->endpoint->rma;
+    struct rma_link *link = link_awaited(queue);
+    bool stalled = link && queue->silence.link == link && queue->silence.first == queue->first;
+    queue->silence.link = link;
+    queue->silence.first = queue->first;
+    if (!stalled || link_idle_ms(link, !queue_is_drained(queue)) <= elapsed_ms + period_ms) {
+        queue->silence.ms = queue->silence.extended_ms = 0;
+        return;
+    }
+    int64_t before = queue->silence.ms, warning_ms = silence_warning_ms(rma->timeout_ms);
+    queue->silence.ms += period_ms;
+    if (queue->silence.ms >= MAX(rma->timeout_ms, queue->silence.extended_ms))
+        link_fail(&link->net, "it was silent for %g s (FERRY_PEER_TIMEOUT)", rma->timeout_ms / 1e3);
+    else if (before < warning_ms && queue->silence.ms >= warning_ms)
+        rma_warn_silent(rma, link->net.node);
+}
+
+/* Each check counts as one period however late it is, so suspending this daemon causes no timeout. */
+void link_timeouts_check(struct rma_comm *rma)
+{
+    int period_ms = MIN(rma->timeout_ms / MIN_CHECKS, MAX_PERIOD_MS);
+    int64_t now = worker_now(rma->net.worker);
+    if (rma->net.nodes == 1 || now - rma->checked < period_ms * NS_PER_MS)
+        return;
+    struct rma_queue *queue;
+    TAILQ_FOREACH (queue, &rma->queues, entry)
+        queue_check(queue, period_ms, (now - rma->checked) / NS_PER_MS);
+    rma->checked = now;
+}
+
+void rma_extend_timeouts(struct comm *comm, uint32_t node_index)
+{
+    struct rma_comm *rma = rma_comm_find(comm);
+    struct rma_queue *queue;
+    if (!rma)
+        return;
+    rma_lock(rma);
+    TAILQ_FOREACH (queue, &rma->queues, entry)
+        if (queue->silence.link && queue->silence.link->net.node == node_index)
+            queue->silence.extended_ms = queue->silence.ms * (100 + SILENCE_RECOVERY_PERCENT) / 100;
+    rma_unlock(rma);
+}
