@@ -51,12 +51,15 @@ $(BUILD)/obj/%.o: %.cpp $(BUILD)/stamp/flags
 $(BUILD)/ipc.a: $(IPC_OBJECTS)
 	rm -f $@ && $(AR) rcs $@ $^
 
-# docs/settings.md as it should be: its own text up to the marker, and then the table of settings.
+# Two pages as they should be: their own text up to the marker, and then what is generated.
 $(BUILD)/gen/settings_table: $(call objects,scripts/settings_table.c ipc/settings_table.c ipc/settings_parse.c)
 	@mkdir -p $(@D)
 	$(LINK) -o $@ $^
-$(BUILD)/gen/settings.md: docs/settings.md $(BUILD)/gen/settings_table
+$(BUILD)/gen/settings.md: docs/reference/settings.md $(BUILD)/gen/settings_table
 	{ sed '/^<!-- `make docs`/q' $< && $(BUILD)/gen/settings_table; } > $@
+$(BUILD)/gen/performance.md: docs/reference/performance.md docs/performance.json tests/bench/report tests/bench/cells.py
+	@mkdir -p $(@D)
+	{ sed '/^<!-- `make docs`/q' $< && PYTHONUTF8=1 tests/bench/report docs/performance.json; } > $@
 
 # Each part adds what it builds to PRODUCTS, and its Criterion programs to TESTS.
 include $(wildcard kernels/build.mk libclient/build.mk daemon/build.mk tests/build.mk tests/bench/build.mk)
@@ -68,7 +71,7 @@ all: $(PRODUCTS) $(BUILD)/stamp/backends
 	@$(REPORT_BACKENDS)
 tests: all $(TESTS)
 generated: $(PROTO_SOURCES)
-docs: $(BUILD)/gen/settings.md
-	cp $< docs/settings.md
+docs: $(BUILD)/gen/settings.md $(BUILD)/gen/performance.md
+	cp $^ docs/reference/
 clean:
 	rm -rf $(BUILD)

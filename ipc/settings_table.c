@@ -1,4 +1,4 @@
-/* Every setting's type, default and help. `make docs` writes docs/settings.md's table from here. */
+/* Every setting's type, default and help. `make docs` writes the manual's table from here. */
 #include "ipc/settings_table.h"
 
 #include <limits.h>

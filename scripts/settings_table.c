@@ -1,4 +1,4 @@
-/* Prints the declared settings as the Markdown table of docs/settings.md. */
+/* Prints the declared settings as the Markdown table of docs/reference/settings.md. */
 #include "ipc/settings_table.h"
 
 #include <stdio.h>

@@ -105,7 +105,7 @@ static bool daemon_check(const struct options *options)
                 "see its log: `journalctl -u ferryd`, or the .log file beside its socket", "%s", fault);
     char other[PATH_MAX];
     if (daemon->place.kind == PLACE_DEFAULT && place_find_other_version(other))
-        finding("daemon", VERDICT_WARNING, "run a system daemon of this release beside it (operating.md)",
+        finding("daemon", VERDICT_WARNING, "run a system daemon of this release beside it (guide/cluster.md)",
                 "the system daemon at %s speaks another version of the protocol", other);
     if (result == 0)
         daemon_ask(options, FERRY__QUERY__SUBJECT__STATUS, status_take, NULL);

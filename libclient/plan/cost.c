@@ -12,7 +12,7 @@ struct duration {
     double waiting, moving;
 };
 
-/* Fitted to the plain buffers of docs/performance.md. */
+/* Fitted to the plain buffers of docs/performance.json. */
 struct cost_rates cost_rates_for(bool gpu, uint32_t megabits, bool link_per_rank)
 {
     return (struct cost_rates){
@@ -59,7 +59,7 @@ static struct duration within_node(const struct cost *cost, struct signature sig
     };
 }
 
-/* The sweeps of docs/network-plans.md, and this node's share of the whole call. */
+/* The rounds of docs/reference/network.md, and this node's share of the whole call. */
 static double across_nodes(const struct cost *cost, struct work work)
 {
     const struct topology *topology = &cost->network->topology;

@@ -1,4 +1,4 @@
-/* Estimates how long works take, from their plans. docs/api.md states the model. */
+/* Estimates how long works take, from their plans. docs/reference/api.md states the model. */
 #pragma once
 
 #include "libclient/plan/network.h"

@@ -69,7 +69,7 @@ static void other_version_warn(void)
     warned = true;
     log_always(
         "the system daemon at %s does not speak this library's protocol, version %d, so the job uses a "
-        "private daemon. Ferry's operating.md says how to run system daemons of both versions.",
+        "private daemon. Ferry's guide/cluster.md says how to run system daemons of both versions.",
         other, PROTOCOL_VERSION);
 }
 

@@ -6,10 +6,12 @@ VERSION := $(shell sed -n 's/^.define FERRY_VERSION "\(.*\)"/\1/p' ipc/version.h
 PROTOCOL := $(shell sed -n 's/^.define PROTOCOL_VERSION //p' ipc/version.h)
 ROOT = $(DESTDIR)$(PREFIX)
 
+MANUAL := $(wildcard docs/*.* docs/*/*.md docs/examples/*.py docs/examples/device/*)
+
 # Each is SOURCE:TARGET, with the target under the prefix. A source named *.in has its @WORDS@ filled in.
 INSTALLED_TEXTS = \
 	$(foreach header,$(PUBLIC_HEADERS),$(header):$(header:$(BUILD)/include/%=include/ferry/%)) \
-	$(foreach page,$(wildcard docs/*.md),$(page):share/doc/ferry/$(notdir $(page))) \
+	$(foreach page,$(MANUAL),$(page):$(page:docs/%=share/doc/ferry/%)) \
 	scripts/packaging/ferry.pc.in:lib/pkgconfig/ferry.pc \
 	scripts/packaging/FerryConfig.cmake:lib/cmake/Ferry/FerryConfig.cmake \
 	scripts/packaging/FerryConfigVersion.cmake.in:lib/cmake/Ferry/FerryConfigVersion.cmake \

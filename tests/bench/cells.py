@@ -1,63 +1,60 @@
-"""Arranges the records of ferry-bench as cells, each with Ferry's time and its peers'."""
+"""The benchmark data file, such as docs/performance.json: a list of runs, each with Ferry and at most one peer."""
 
-from collections import defaultdict
-from dataclasses import dataclass, field
-from typing import Any
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
 
 Record = dict[str, Any]
 
-AIM_OVER_PEER, AIM_OVER_FLOOR = 1.2, 1.15
-SMALL_BYTES = 64 << 10  # a small call has fewer
+# What reading a file of another shape raises.
+BAD_FILE = (OSError, ValueError, KeyError, TypeError, IndexError)
+
+# The measurements that are not times of a collective, by their member in ferry-bench's JSON.
+FIGURES = {
+    "first_ms": "First communicator, to its first result (ms)",
+    "second_ms": "Second communicator, to its first result (ms)",
+    "second_mib": "Second communicator, memory per rank (MiB)",
+    "second_threads": "Second communicator, threads",
+    "daemon_percent": "An idle daemon's use of one core (%)",
+    "cached_us": "Registering a segment again (µs)",
+    "new_us": "Registering a new 256 MiB buffer (µs)",
+    "window_us": "Registering a new 256 MiB window (µs)",
+}
 
 
-def aim_of(record: Record) -> tuple[float, float]:
-    """How many times as fast as its peer a cell should be, or else within how many times the copy floor."""
-    small = record["size"] < SMALL_BYTES
-    if record["emulated_nodes"]:
-        return 1.5, 0
-    if record["backend"] == "host":
-        return 1 if small or record["buffers"] == "plain" else 3, 0
-    if small and not record["graph"]:
-        return 2, 0
-    return AIM_OVER_PEER, AIM_OVER_FLOOR
+class Cell(NamedTuple):
+    row: Record
+    size: str
+    ratio: float  # the peer's time over Ferry's
 
 
-@dataclass
-class Cell:
-    floor: float | None = None
-    aim: tuple[float, float] = (0, 0)
-    times: dict[str, float] = field(default_factory=dict)  # by library, Ferry first
-
-    def ratio(self) -> float | None:
-        ours, *peers = self.times.values()
-        return peers[0] / ours if peers else None
-
-    def meets_aim(self) -> bool:
-        ours, ratio = next(iter(self.times.values())), self.ratio()
-        over_peer, over_floor = self.aim
-        return ratio is None or ratio >= over_peer or ours <= over_floor * (self.floor or 0)
+def cells_of(run: Record) -> Iterator[Cell]:
+    """Those in which both libraries were timed."""
+    for row in run["rows"]:
+        for size, ours, theirs in zip(run["sizes"], row["ferry_us"], row["peer_us"]):
+            if ours and theirs:
+                yield Cell(row, size, theirs / ours)
 
 
-def size_text(size: int) -> str:
-    unit, name = next(
-        pair for pair in ((1 << 20, "MiB"), (1 << 10, "KiB"), (1, "B")) if size >= pair[0] * 0.9
-    )
-    return f"{round(size / unit)} {name}"
+def runs_read(path: Path) -> list[Record]:
+    return list(json.loads(path.read_text(encoding="utf-8")))
 
 
-def rows_of(records: list[Record]) -> dict[tuple[str, ...], dict[str, Cell]]:
-    """By call, type and kind of buffer, and then by size."""
-    rows: dict[tuple[str, ...], dict[str, Cell]] = defaultdict(lambda: defaultdict(Cell))
-    for record in records:
-        for place in ("out_of_place", "in_place"):
-            if record[place] and record[place]["time_us"] is not None:
-                name = record["name"] + (", in place" if place == "in_place" else "")
-                cell = rows[name, record["type"], record["buffers"]][size_text(record["size"])]
-                cell.floor, cell.aim = record["floor_us"], aim_of(record)
-                cell.times[record["library"]] = record[place]["time_us"]
-    return rows
+def runs_write(path: Path, runs: list[Record]) -> None:
+    """A line for each member of a run and for each row, so that a diff shows what was measured again."""
+
+    def member_text(name: str, value: Any) -> str:
+        if name == "rows" and value:
+            return '  "rows": [\n' + ",\n".join(f"   {json.dumps(row)}" for row in value) + "\n  ]"
+        return f'  "{name}": {json.dumps(value)}'
+
+    texts = (" {\n" + ",\n".join(member_text(*pair) for pair in run.items()) + "\n }" for run in runs)
+    path.write_text("[\n" + ",\n".join(texts) + "\n]\n", encoding="utf-8")
 
 
 def table_print(heads: list[str], rows: list[list[str]]) -> None:
-    for row in [heads, ["---"] * len(heads), *rows]:
+    for row in [heads, *rows]:
         print("| " + " | ".join(row) + " |")
+        if row is heads:
+            print("|---" * len(heads) + "|")

@@ -1,4 +1,5 @@
-/* ferry-bench: times and checks collectives, beside other libraries. docs/ferry-bench.md is its manual. */
+/* ferry-bench: times and checks collectives, beside other libraries. docs/reference/ferry-bench.md is its
+ * manual. */
 #include "tests/bench/idle.h"
 #include "tests/bench/launch.h"
 #include "tests/bench/report.h"

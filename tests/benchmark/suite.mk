@@ -1,7 +1,10 @@
-TABLE_SCRIPTS := $(addprefix $(BUILD)/lib/ferry-bench/,report phases cells.py)
+TABLE_SCRIPTS := $(addprefix $(BUILD)/lib/ferry-bench/,collect report phases cells.py)
 
 $(BUILD)/tests/benchmark: $(BUILD)/lib/ferry-bench/faulty.so | all $(TABLE_SCRIPTS)
 $(BUILD)/tests/benchmark: private SUITE_LIBS = -ljansson
+
+$(BUILD)/obj/tests/benchmark/tables_test.o: docs/reference/performance.md $(BUILD)/gen/performance.md
+$(BUILD)/obj/tests/benchmark/tables_test.o: private INCLUDES += -DFRESH_PAGE='"$(BUILD)/gen/performance.md"'
 
 $(TABLE_SCRIPTS): $(BUILD)/lib/ferry-bench/%: tests/bench/%
 	install -D $< $@

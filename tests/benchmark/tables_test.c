@@ -1,4 +1,4 @@
-/* The programs that turn measurements into the tables of docs/performance.md. */
+/* The programs that turn measurements into docs/performance.json, and that into tables. */
 #include "tests/benchmark/bench.h"
 #include "tests/support/check.h"
 #include "tests/support/sandbox.h"
@@ -6,21 +6,35 @@
 #include <criterion/criterion.h>
 #include <stdlib.h>
 
+__asm__(".pushsection .rodata\n"
+        "page: .incbin \"docs/reference/performance.md\"\n.byte 0\n"
+        "fresh_page: .incbin \"" FRESH_PAGE "\"\n.byte 0\n"
+        ".popsection");
+__attribute__((visibility("hidden"))) extern const char page[], fresh_page[];
+
 TestSuite(tables, .timeout = 60);
 
-struct cell {
-    const char *backend, *buffers;
-    int nodes, graph, size;
-    double floor, peer; /* Ferry takes 100 */
-    const char *expected;
-};
-
-static json_t *record_of(const struct cell *cell, const char *library, double time)
+static json_t *record_of(const char *library, int size, double time)
 {
-    return json_pack("{ss ss ss ss ss ss si si sb si sf s{sf} sn}", "name", "all_reduce", "type", "float",
-                     "device", "a device", "library", library, "backend", cell->backend, "buffers",
-                     cell->buffers, "ranks", 2, "emulated_nodes", cell->nodes, "graph", cell->graph, "size",
-                     cell->size, "floor_us", cell->floor, "out_of_place", "time_us", time, "in_place");
+    return json_pack("{ss ss ss ss si ss ss si si sb si sf s{sf} sn}", "name", "all_reduce", "type", "float",
+                     "device", "a device", "library", library, "version", 23203, "backend", "cuda", "buffers",
+                     "plain", "ranks", 2, "emulated_nodes", 0, "graph", true, "size", size, "floor_us", 1.5,
+                     "out_of_place", "time_us", time, "in_place");
+}
+
+/* Collects the records as one run, and reports it. */
+static const struct command *reported(int status, json_t *records, const char *option)
+{
+    char *text = json_dumps(records, 0);
+    setenv("INPUT", text, 1);
+    setenv("TABLES", build_path("lib/ferry-bench").text, 1);
+    setenv("OPTION", option, 1);
+    free(text);
+    json_decref(records);
+    return shell(status,
+                 "folder=$(mktemp -d) && trap 'rm -r \"$folder\"' EXIT && printf %s \"$INPUT\" | "
+                 "\"$TABLES\"/collect \"$folder/data\" /dev/stdin --commit abc1234 --method 'a command' && "
+                 "\"$TABLES\"/report $OPTION \"$folder/data\"");
 }
 
 static const struct command *piped(int status, const char *input, const char *program)
@@ -31,30 +45,42 @@ static const struct command *piped(int status, const char *input, const char *pr
     return shell(status, "printf %s \"$INPUT\" | \"$TABLES\"/$PROGRAM /dev/stdin");
 }
 
-Test(tables, a_cell_is_marked_if_it_is_lost_or_short_of_its_aim)
+static json_t *one_won_and_one_lost(void)
 {
-    static const struct cell cells[] = {
-        {"cuda", "plain", 0, 1, 1024, 10, 121, "| 100 / 121 |"},
-        {"cuda", "plain", 0, 1, 1024, 86, 119, "| *100 / 119* |"},
-        {"cuda", "plain", 0, 1, 1024, 88, 119, "| 100 / 119 |"},
-        {"cuda", "plain", 0, 1, 1024, 88, 99, "| **100 / 99** |"},
-        {"cuda", "plain", 0, 0, 1024, 99, 199, "| *100 / 199* |"},
-        {"cuda", "plain", 0, 0, 65536, 10, 121, "| 100 / 121 |"},
-        {"cuda", "plain", 2, 0, 1024, 99, 149, "| *100 / 149* |"},
-        {"cuda", "plain", 2, 0, 1024, 10, 151, "| 100 / 151 |"},
-        {"host", "plain", 0, 0, 65536, 10, 101, "| 100 / 101 |"},
-        {"host", "registered", 0, 0, 2048, 10, 101, "| 100 / 101 |"},
-        {"host", "registered", 0, 0, 65536, 99, 299, "| *100 / 299* |"},
-    };
+    return json_pack("[oooo]", record_of("ferry", 1024, 100), record_of("nccl", 1024, 800),
+                     record_of("ferry", 1048560, 400), record_of("nccl", 1048560, 200));
+}
 
-    for (const struct cell *cell = cells; cell < cells + sizeof cells / sizeof *cells; cell++) {
-        json_t *records =
-            json_pack("[oo]", record_of(cell, "ferry", 100), record_of(cell, "peer", cell->peer));
-        char *text = json_dumps(records, 0);
-        CHECK_CONTAINS(piped(0, text, "report")->out, cell->expected);
-        free(text);
-        json_decref(records);
-    }
+Test(tables, a_lost_cell_is_marked)
+{
+    const char *table = reported(0, one_won_and_one_lost(), "--tables")->out;
+
+    CHECK_CONTAINS(table, "| Call | Type | Buffers | 1 KiB | 1 MiB |");
+    CHECK_CONTAINS(table, "| all_reduce | float | plain | 100 / 800 | **400 / 200** |");
+}
+
+Test(tables, the_summary_has_the_source_the_mean_and_the_worst_cell)
+{
+    const char *summary = reported(0, one_won_and_one_lost(), "")->out;
+
+    CHECK_CONTAINS(summary, "commit abc1234 on a device, beside NCCL 2.32.3");
+    CHECK_CONTAINS(summary, "| 2 ranks, cuda, graphs | 1 of 2 | 2.0 | 0.50 (all_reduce, plain, 1 MiB) |");
+}
+
+Test(tables, a_run_has_at_most_one_peer)
+{
+    json_t *records = one_won_and_one_lost();
+    json_array_append_new(records, record_of("mpi", 1024, 900));
+
+    CHECK_CONTAINS(reported(2, records, "")->err, "at most one peer");
+    CHECK_CONTAINS(reported(0, json_pack("[o]", record_of("ferry", 64, 2)), "--tables")->out,
+                   "plain | 2.0 |");
+}
+
+Test(tables, the_published_summary_is_up_to_date)
+{
+    cr_assert(strstr(fresh_page, "| Run | Cells won |"));
+    cr_assert_str_eq(page, fresh_page, "docs/reference/performance.md is stale: run `make docs`");
 }
 
 Test(tables, a_profile_has_the_medians_of_each_call_in_microseconds)

@@ -1,4 +1,4 @@
-/* Runs the seeds that CAMPAIGN_SEEDS names, CAMPAIGN_JOBS at a time. See docs/failures.md. */
+/* Runs the seeds that CAMPAIGN_SEEDS names, CAMPAIGN_JOBS at a time. See docs/internals/testing.md. */
 #include "tests/campaign/run.h"
 #include "tests/campaign/summary.h"
 #include "tests/campaign/wiring.h"

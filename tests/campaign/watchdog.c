@@ -1,6 +1,6 @@
 /*
  * A rank's second thread. On the victim of an abort, it aborts. Elsewhere it ends only the wait that
- * docs/failures.md leaves to the application: an init that a rank never joined. Any other wait must end by
+ * docs/guide/hangs.md leaves to the application: an init that a rank never joined. Any other wait must end by
  * itself.
  */
 #include "tests/campaign/actor.h"

@@ -1,6 +1,7 @@
 /*
  * Emulated MI300X GPUs beneath AMD's unmodified HIP and ROCr, as a library for LD_PRELOAD. driver/ answers
- * for the kernel driver, and gpu/ interprets machine code. docs/amd.md lists the variables that configure it.
+ * for the kernel driver, and gpu/ interprets machine code. docs/internals/amd.md lists the variables that
+ * configure it.
  */
 #pragma once
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # usage: build/tests/emulator/run COMMAND...
-# Runs the command on emulated AMD GPUs, under AMD's own runtime (docs/amd.md). `make emulator` installs this.
+# Runs the command on emulated AMD GPUs, under AMD's own runtime (docs/internals/amd.md). `make emulator` installs this.
 set -eu
 folder=$(dirname "$(realpath "$0")")
 unset HIP_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES CUDA_VISIBLE_DEVICES

@@ -1,4 +1,4 @@
-# Emulated AMD GPUs, for the HIP runtime that TEST_HIP_RUNTIME names (docs/amd.md).
+# Emulated AMD GPUs, for the HIP runtime that TEST_HIP_RUNTIME names (docs/internals/amd.md).
 HIP_PREFIX := $(if $(TEST_HIP_RUNTIME),$(abspath $(dir $(TEST_HIP_RUNTIME))..))
 HAVE_EMULATOR := $(and $(HAVE_HIP),$(HIP_PREFIX))
 EMULATOR_FOLDER := $(BUILD)/tests/emulator

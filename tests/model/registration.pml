@@ -8,7 +8,7 @@
  * buffer. At any moment, either rank may stop for good, die, or revoke its communicator.
  *
  * It shows that no rank reads a buffer that it has not mapped, that a run without a fault leaves no mapping
- * behind, and rule 1 of docs/architecture.md: every call returns, whatever the peer does.
+ * behind, and rule 1 of docs/internals/architecture.md: every call returns, whatever the peer does.
  */
 #define ROWS 2
 #ifdef MUTUAL

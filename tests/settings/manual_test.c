@@ -4,7 +4,7 @@
 #include "ipc/settings_table.h"
 
 __asm__(".pushsection .rodata\n"
-        "manual: .incbin \"docs/settings.md\"\n.byte 0\n"
+        "manual: .incbin \"docs/reference/settings.md\"\n.byte 0\n"
         "fresh_manual: .incbin \"" FRESH_MANUAL "\"\n.byte 0\n"
         ".popsection");
 __attribute__((visibility("hidden"))) extern const char manual[], fresh_manual[];
@@ -14,7 +14,7 @@ TestSuite(manual, .timeout = 30);
 Test(manual, is_up_to_date)
 {
     cr_assert(strstr(fresh_manual, "| `FERRY_BACKEND` |"));
-    cr_assert_str_eq(manual, fresh_manual, "docs/settings.md is stale: run `make docs`");
+    cr_assert_str_eq(manual, fresh_manual, "docs/reference/settings.md is stale: run `make docs`");
 }
 
 Test(manual, every_setting_has_help_and_a_valid_default)

@@ -1,7 +1,7 @@
 /*
  * The stand-in is a layer over AMD's HIP 6.3 on emulated GPUs, for what that cannot show by itself: it fails
- * chosen calls, counts what a process holds, and acts as other versions and GPUs. docs/amd.md lists the
- * variables that configure it, which it reads at its first call.
+ * chosen calls, counts what a process holds, and acts as other versions and GPUs. docs/internals/amd.md lists
+ * the variables that configure it, which it reads at its first call.
  */
 #pragma once
 

@@ -1,4 +1,4 @@
-# A layer over AMD's runtime on the emulator, which fails chosen calls and acts as other versions (docs/amd.md).
+# A layer over AMD's runtime on the emulator, which fails chosen calls and acts as other versions (docs/internals/amd.md).
 STANDIN_FOLDER := $(BUILD)/tests/standin
 STANDIN := $(if $(HAVE_EMULATOR),$(STANDIN_FOLDER)/libamdhip64.so.7)
 STANDIN_OBJECTS := $(call objects,$(call sources,tests/standin))
