@@ -124,7 +124,7 @@ Test(output, init_and_register_have_a_row_for_each_library)
     for (size_t i = 0; i < 2; i++) {
         const json_t *init = json_array_get(rows, i), *registration = json_array_get(rows, 2 + i);
         CHECK(row_number(init, NULL, "second_ms") > 0);
-        CHECK_EQ(row_number(init, NULL, "first_threads"), 1);
+        CHECK_EQ(row_number(init, NULL, "first_threads"), 2); /* the service and monitor threads */
         CHECK_EQ(row_number(init, NULL, "second_threads"), 0);
         CHECK_EQ(row_number(registration, NULL, "size_mib"), 2);
         CHECK(row_number(registration, NULL, "cached_us") > 0);
