@@ -10,5 +10,5 @@ $(BUILD)/bin/ferryctl: $(call objects,$(CTL_SOURCES)) $(BUILD)/ipc.a
 	@mkdir -p $(@D)
 	$(LINK) -o $@ $^ -ljansson -l:libprotobuf-c.a
 
-$(call objects,$(wildcard daemon/ctl/doctor*.c)): $(BUILD)/stamp/backends
-$(call objects,$(wildcard daemon/ctl/doctor*.c)): private INCLUDES += -DBUILT_BACKENDS='"$(BUILT_BACKENDS)"'
+$(call objects,$(wildcard daemon/ctl/commands/doctor*.c)): $(BUILD)/stamp/backends
+$(call objects,$(wildcard daemon/ctl/commands/doctor*.c)): private INCLUDES += -DBUILT_BACKENDS='"$(BUILT_BACKENDS)"'

@@ -36,16 +36,16 @@ enum {
     LIMIT_LINK_UNREAD_BYTES = 32 << 20,
     LIMIT_LINK_CONNECTIONS = 32 * 32, /* over RDMA: from each of one node's NICs to each of another's */
     LIMIT_CONNECTION_PAIRS = 128,     /* as in NCCL */
-    LIMIT_CHANNEL_UNREAD_BYTES = 3 * LIMIT_EXCHANGE_BYTES,
-    LIMIT_SITE_BYTES = 512, /* of a node's description, and for each of its ranks: */
-    LIMIT_SEAT_BYTES = 64,
+    LIMIT_PEER_UNREAD_BYTES = 3 * LIMIT_EXCHANGE_BYTES,
+    LIMIT_NODE_INFO_BYTES = 512, /* of a node's description, and for each of its ranks: */
+    LIMIT_RANK_INFO_BYTES = 64,
 
     /* Of one user. */
     LIMIT_IDLE_COMMS = 1024, /* without a rank on this node */
 
     /* Of the daemon. */
-    LIMIT_ADDRESSES = 64,   /* at which it listens */
-    LIMIT_STRANGERS = 2048, /* callers that have yet to prove themselves */
+    LIMIT_ADDRESSES = 64,             /* at which it listens */
+    LIMIT_PENDING_CONNECTIONS = 2048, /* callers that have yet to prove themselves */
 };
 
 /* An eighth of the daemon's address space. */

@@ -21,10 +21,10 @@ enum {
                        .body_case = FERRY__REQUEST__BODY_##which,                                            \
                        .field = (value)})
 
-#define NOTICE(which, field, value)                                                                          \
-    (&(Ferry__Notice){.base = PROTOBUF_C_MESSAGE_INIT(&ferry__notice__descriptor),                           \
-                      .body_case = FERRY__NOTICE__BODY_##which,                                              \
-                      .field = (value)})
+#define NOTIFICATION(which, field, value)                                                                    \
+    (&(Ferry__Notification){.base = PROTOBUF_C_MESSAGE_INIT(&ferry__notification__descriptor),               \
+                            .body_case = FERRY__NOTIFICATION__BODY_##which,                                  \
+                            .field = (value)})
 
 static inline Ferry__Hello hello_of(uint64_t process)
 {

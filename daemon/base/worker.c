@@ -10,8 +10,8 @@
 #include <sys/param.h>
 #include <unistd.h>
 
+#include "daemon/base/daemon.h"
 #include "daemon/base/thread.h"
-#include "daemon/daemon.h"
 #include "ipc/settings.h"
 
 enum {

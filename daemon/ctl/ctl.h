@@ -1,4 +1,8 @@
-/* What the files of ferryctl share. A command makes JSON, and its table for people is drawn from that. */
+/*
+ * What ferryctl's files share. A command builds JSON, and its text table is drawn from that.
+ *
+ * To add a command, define a `struct command` in commands/, declare it below, and list it in main.c.
+ */
 #pragma once
 
 #include <jansson.h>
@@ -12,20 +16,20 @@
 
 enum form { FORM_UNKNOWN, FORM_NCCL, FORM_RCCL };
 
-struct options {
+struct ctl_options {
     bool json;
     const char *socket; /* NULL for the daemon that the library would use */
     Ferry__Query filter;
     int64_t interval_ms, timeout_ms; /* the latter is negative for none */
-    int64_t patience_ms;             /* negative for the default */
+    int64_t stall_ms;                /* negative for the default */
     uint64_t count;                  /* 0 for no end */
     enum form form;
-    char **words; /* a program and its arguments */
+    char **arguments; /* a program and its arguments */
 };
 
-enum trait {
-    TAKES_FILTERS = 1 << 0, /* --pid, --comm */
-    TAKES_PACE = 1 << 1,    /* --interval, --count */
+enum command_flag {
+    TAKES_FILTERS = 1 << 0,  /* --pid, --comm */
+    TAKES_INTERVAL = 1 << 1, /* --interval, --count */
     TAKES_TIMEOUT = 1 << 2,
     TAKES_PROGRAM = 1 << 3, /* --as, and further words */
     TEXT_ONLY = 1 << 4,     /* no --json */
@@ -34,8 +38,8 @@ enum trait {
 
 struct command {
     const char *name, *help;
-    unsigned traits;
-    void (*run)(const struct options *options);
+    unsigned flags;
+    void (*run)(const struct ctl_options *options);
 };
 
 extern const struct command status_command, comms_command, buffers_command, nics_command, queues_command,
@@ -48,51 +52,49 @@ __attribute__((noreturn, format(printf, 1, 2))) void die(const char *format, ...
 
 /* sample.c */
 
-/*
- * The counters of this moment, for top and metrics: an object whose `comms` and `nics` are objects of
- * rows, by id and by name.
- */
-json_t *sample_take(const struct options *options);
+/* The current counters, for top and metrics: `comms` and `nics` hold rows by id and by name. */
+json_t *sample_collect(const struct ctl_options *options);
 
 /* Just the `comms`, without their traffic. */
-json_t *activities_get(const struct options *options);
+json_t *activities_get(const struct ctl_options *options);
 
-/* status.c and users.c: what their commands print. */
+/* commands/status.c and commands/users.c: what those commands print. */
 
-json_t *status_get(const struct options *options);
-json_t *usages_get(const struct options *options);
+json_t *status_get(const struct ctl_options *options);
+json_t *usages_get(const struct ctl_options *options);
 
-/* run.c */
+/* commands/run.c */
 
-/* The library under NCCL's or RCCL's name, beside this program. Returns whether it can be read. */
+/* Finds the library under NCCL's or RCCL's name, relative to this program. Returns whether it is readable. */
 bool form_find(enum form form, char path[PATH_MAX]);
 
-/* settings.c */
+/* commands/settings.c */
 
-/* `fault` has PLACE_FAULT_BYTES. */
-bool settings_are_good(char *fault);
+/* `errmsg` holds PLACE_FAULT_BYTES. */
+bool settings_are_good(char *errmsg);
 
-/* ask.c. Each of these but the first exits if it fails. */
+/* query.c. All but daemon_try_connect() exit on failure. */
 
-struct daemon {
+struct daemon_connection {
     struct place place;
     int socket;
     const Ferry__Welcome *welcome;
 };
 
-/* Returns 0 or a negative errno with a `fault`. Even then `*daemon` has the place that was tried. */
-int daemon_try(const struct options *options, const struct daemon **daemon, char *fault);
+/* Returns 0, or a negative errno with `errmsg`. Either way, `*daemon` has the location that was tried. */
+int daemon_try_connect(const struct ctl_options *options, const struct daemon_connection **daemon,
+                       char *errmsg);
 
 /* The connection lasts until the program ends. */
-const struct daemon *daemon_reach(const struct options *options);
+const struct daemon_connection *daemon_connect(const struct ctl_options *options);
 
-/* Calls `take` with each page of the answer. */
-void daemon_ask(const struct options *options, Ferry__Query__Subject subject,
-                void (*take)(const Ferry__Report *report, void *context), void *context);
+/* Calls `on_page` with each page of the reply. */
+void daemon_query(const struct ctl_options *options, Ferry__Query__Subject subject,
+                  void (*on_page)(const Ferry__Report *report, void *context), void *context);
 
 /* output.c */
 
-enum { MOST_COLUMNS = 16, CELL_BYTES = 2048 };
+enum { MAX_COLUMNS = 16, CELL_BYTES = 2048 };
 
 /* Copies what fits of `text` as UTF-8, perhaps with escapes. Returns how many characters that makes. */
 size_t text_clean(const char *text, bool escape, char clean[CELL_BYTES]);
@@ -120,7 +122,7 @@ struct listing {
 
     FILE *cells;
     char *text;
-    size_t size, widths[MOST_COLUMNS];
+    size_t size, widths[MAX_COLUMNS];
 };
 
 /* Takes over `row`. */

@@ -1,156 +1,154 @@
-/*
- * A rank that waits names one rank that has not answered. It needs all that it waits for, so following those
- * names from any long wait leads to a true cause: a rank that waits for nobody, or a cycle.
- */
+/* Finds the cause of a stall. Each waiting rank names one peer that it needs, so following those edges from
+ * any stalled rank ends at a true cause: a rank that waits for nobody, or a cycle. */
 #include "daemon/ctl/diagnosis.h"
 
 #include <string.h>
 
-#define ON_THE_WAY (NO_RANK - 1)
-#define UNTRACED (NO_RANK - 2)
+#define VISITING (NO_RANK - 1)
+#define UNVISITED (NO_RANK - 2)
 
 /* Where a chain of waits ends. */
-struct end {
-    uint32_t rank;   /* that waits for nobody, or is on the cycle; NO_RANK if things are moving after all */
+struct chain_end {
+    uint32_t rank;   /* waits for nobody, or is on the cycle; NO_RANK if there is progress after all */
     uint32_t waiter; /* the last before that rank; NO_RANK for a cycle */
 };
 
-struct inquiry {
-    const struct scene *scene;
-    uint32_t outside_setup; /* a rank that set-up calls lack, or NO_RANK */
-    struct end ends[LIMIT_RANKS];
-    bool blamed[LIMIT_RANKS];
+struct wait_graph {
+    const struct comm_snapshot *snapshot;
+    uint32_t outside_setup; /* a rank that has not entered the set-up call, or NO_RANK */
+    struct chain_end ends[LIMIT_RANKS];
+    bool is_culprit[LIMIT_RANKS];
 };
 
-static bool sighting_waits(const struct sighting *sighting)
+static bool rank_waits(const struct rank_snapshot *state)
 {
-    return sighting->presence == PRESENCE_HERE && !sighting->stopped && sighting->wait.sort != SORT_NONE;
+    return state->presence == PRESENCE_HERE && !state->stopped && state->wait.type != WAIT_TYPE_NONE;
 }
 
-bool rank_is_held(const struct scene *scene, uint32_t rank)
+bool rank_is_stalled(const struct comm_snapshot *snapshot, uint32_t rank)
 {
-    return sighting_waits(&scene->ranks[rank]) && scene->ranks[rank].wait.ms >= scene->patience_ms;
+    return rank_waits(&snapshot->ranks[rank]) && snapshot->ranks[rank].wait.ms >= snapshot->stall_ms;
 }
 
-static bool wait_is_of_all(const struct wait *wait)
+static bool wait_is_collective(const struct rank_wait *wait)
 {
-    return wait->sort == SORT_COLLECTIVE || wait->sort == SORT_SETUP || wait->sort == SORT_JOIN;
+    return wait->type == WAIT_TYPE_COLLECTIVE || wait->type == WAIT_TYPE_SETUP ||
+           wait->type == WAIT_TYPE_JOIN;
 }
 
-static bool waits_coincide(const struct wait *a, const struct wait *b)
+static bool same_collective(const struct rank_wait *a, const struct rank_wait *b)
 {
-    return wait_is_of_all(a) && a->sort == b->sort && (a->number == b->number || !a->number || !b->number);
+    return wait_is_collective(a) && a->type == b->type &&
+           (a->number == b->number || !a->number || !b->number);
 }
 
 /* Whether two ranks are in one collective, or at the two ends of one transfer. */
-static bool ranks_have_met(const struct scene *scene, uint32_t one, uint32_t other)
+static bool waits_match(const struct comm_snapshot *snapshot, uint32_t one, uint32_t other)
 {
-    const struct wait *a = &scene->ranks[one].wait, *b = &scene->ranks[other].wait;
-    bool opposite =
-        (a->sort == SORT_SEND && b->sort == SORT_RECV) || (a->sort == SORT_RECV && b->sort == SORT_SEND);
-    return opposite ? a->peer == other && b->peer == one : waits_coincide(a, b);
+    const struct rank_wait *a = &snapshot->ranks[one].wait, *b = &snapshot->ranks[other].wait;
+    bool opposite = (a->type == WAIT_TYPE_SEND && b->type == WAIT_TYPE_RECV) ||
+                    (a->type == WAIT_TYPE_RECV && b->type == WAIT_TYPE_SEND);
+    return opposite ? a->peer == other && b->peer == one : same_collective(a, b);
 }
 
-/*
- * On `host` an operation runs within its call. A GPU's operations wait their turn in a stream, and a kernel
- * that has begun shows its wait at once. Set-up calls are never enqueued.
- */
-bool sighting_is_outside(const struct sighting *sighting, const struct wait *wait)
+/* On `host`, an operation runs within its call. On a GPU it queues in a stream, and a kernel that has started
+ * shows its wait at once. Set-up calls are never enqueued. */
+bool rank_is_outside(const struct rank_snapshot *state, const struct rank_wait *wait)
 {
-    if (sighting->presence != PRESENCE_HERE || waits_coincide(&sighting->wait, wait))
+    if (state->presence != PRESENCE_HERE || same_collective(&state->wait, wait))
         return false;
-    if (wait->sort == SORT_SETUP || (!sighting->backlog && sighting->wait.sort == SORT_NONE))
+    if (wait->type == WAIT_TYPE_SETUP || (!state->backlog && state->wait.type == WAIT_TYPE_NONE))
         return true;
-    return !sighting->stopped && (sighting->on_gpu || sighting->wait.sort != SORT_NONE);
+    return !state->stopped && (state->on_gpu || state->wait.type != WAIT_TYPE_NONE);
 }
 
 /* Chains. */
 
-static uint32_t rank_awaited(const struct inquiry *inquiry, uint32_t rank)
+static uint32_t rank_awaited(const struct wait_graph *graph, uint32_t rank)
 {
-    const struct wait *wait = &inquiry->scene->ranks[rank].wait;
-    if (wait->peer < inquiry->scene->size)
+    const struct rank_wait *wait = &graph->snapshot->ranks[rank].wait;
+    if (wait->peer < graph->snapshot->size)
         return wait->peer;
-    return wait->sort == SORT_SETUP ? inquiry->outside_setup : NO_RANK;
+    return wait->type == WAIT_TYPE_SETUP ? graph->outside_setup : NO_RANK;
 }
 
-/* Nodes are not seen at one instant, so a rank may have been seen after the wait for it had ended. */
-static bool rank_has_moved_on(const struct sighting *sighting, const struct wait *wait)
+/* Nodes are sampled at different times, so a rank may have been sampled after the wait for it ended. */
+static bool rank_has_moved_on(const struct rank_snapshot *state, const struct rank_wait *wait)
 {
-    return sighting_waits(sighting) && wait->number && sighting->wait.number > wait->number;
+    return rank_waits(state) && wait->number && state->wait.number > wait->number;
 }
 
-static bool cycle_is_held(const struct inquiry *inquiry, uint32_t first)
+static bool cycle_is_stalled(const struct wait_graph *graph, uint32_t first)
 {
     uint32_t rank = first;
-    while (rank_is_held(inquiry->scene, rank) && (rank = rank_awaited(inquiry, rank)) != first)
+    while (rank_is_stalled(graph->snapshot, rank) && (rank = rank_awaited(graph, rank)) != first)
         ;
-    return rank == first && rank_is_held(inquiry->scene, first);
+    return rank == first && rank_is_stalled(graph->snapshot, first);
 }
 
-/* A short wait is followed only within the operation that is held up: any other is that rank's own affair. */
-static struct end chain_follow(struct inquiry *inquiry, uint32_t rank)
+/* A short wait is followed only if it is in the stalled operation. Any other is unrelated. */
+static struct chain_end chain_follow(struct wait_graph *graph, uint32_t rank)
 {
-    const struct scene *scene = inquiry->scene;
-    for (uint32_t next; inquiry->ends[rank].rank == UNTRACED; rank = next) {
-        inquiry->ends[rank].rank = ON_THE_WAY;
-        if ((next = rank_awaited(inquiry, rank)) == NO_RANK)
-            return (struct end){rank_is_held(scene, rank) ? rank : NO_RANK, NO_RANK};
-        if (rank_is_held(scene, next) ||
-            (sighting_waits(&scene->ranks[next]) && ranks_have_met(scene, rank, next)))
+    const struct comm_snapshot *snapshot = graph->snapshot;
+    for (uint32_t next; graph->ends[rank].rank == UNVISITED; rank = next) {
+        graph->ends[rank].rank = VISITING;
+        if ((next = rank_awaited(graph, rank)) == NO_RANK)
+            return (struct chain_end){rank_is_stalled(snapshot, rank) ? rank : NO_RANK, NO_RANK};
+        if (rank_is_stalled(snapshot, next) ||
+            (rank_waits(&snapshot->ranks[next]) && waits_match(snapshot, rank, next)))
             continue;
-        return (struct end){rank_has_moved_on(&scene->ranks[next], &scene->ranks[rank].wait) ? NO_RANK : next,
-                            rank};
+        return (struct chain_end){
+            rank_has_moved_on(&snapshot->ranks[next], &snapshot->ranks[rank].wait) ? NO_RANK : next, rank};
     }
-    if (inquiry->ends[rank].rank != ON_THE_WAY)
-        return inquiry->ends[rank];
-    return (struct end){cycle_is_held(inquiry, rank) ? rank : NO_RANK, NO_RANK};
+    if (graph->ends[rank].rank != VISITING)
+        return graph->ends[rank];
+    return (struct chain_end){cycle_is_stalled(graph, rank) ? rank : NO_RANK, NO_RANK};
 }
 
-/* A set-up call can be several exchanges, so a rank that is stopped in one is missed in the next. */
-static uint32_t setup_find_missing(const struct scene *scene)
+/* A set-up call can be several allgathers, so a rank that is stopped in one is missing from the next. */
+static uint32_t setup_find_missing(const struct comm_snapshot *snapshot)
 {
     uint32_t stopped = NO_RANK;
-    for (uint32_t rank = 0; rank < scene->size; rank++) {
-        if (scene->ranks[rank].wait.sort != SORT_SETUP)
+    for (uint32_t rank = 0; rank < snapshot->size; rank++) {
+        if (snapshot->ranks[rank].wait.type != WAIT_TYPE_SETUP)
             return rank;
-        if (scene->ranks[rank].stopped)
+        if (snapshot->ranks[rank].stopped)
             stopped = rank;
     }
     return stopped;
 }
 
-static void chains_trace(struct inquiry *inquiry)
+static void chains_trace(struct wait_graph *graph)
 {
-    const struct scene *scene = inquiry->scene;
-    inquiry->outside_setup = setup_find_missing(scene);
-    for (uint32_t rank = 0; rank < scene->size; rank++)
-        inquiry->ends[rank] = (struct end){UNTRACED, NO_RANK};
-    for (uint32_t first = 0; first < scene->size; first++) {
-        if (!rank_is_held(scene, first))
+    const struct comm_snapshot *snapshot = graph->snapshot;
+    graph->outside_setup = setup_find_missing(snapshot);
+    for (uint32_t rank = 0; rank < snapshot->size; rank++)
+        graph->ends[rank] = (struct chain_end){UNVISITED, NO_RANK};
+    for (uint32_t first = 0; first < snapshot->size; first++) {
+        if (!rank_is_stalled(snapshot, first))
             continue;
-        struct end end = chain_follow(inquiry, first);
-        for (uint32_t rank = first; rank != NO_RANK && inquiry->ends[rank].rank == ON_THE_WAY;
-             rank = rank_awaited(inquiry, rank))
-            inquiry->ends[rank] = end;
+        struct chain_end end = chain_follow(graph, first);
+        for (uint32_t rank = first; rank != NO_RANK && graph->ends[rank].rank == VISITING;
+             rank = rank_awaited(graph, rank))
+            graph->ends[rank] = end;
     }
 }
 
-static bool rank_is_stuck(const struct inquiry *inquiry, uint32_t rank)
+static bool rank_is_stuck(const struct wait_graph *graph, uint32_t rank)
 {
-    return rank_is_held(inquiry->scene, rank) && inquiry->ends[rank].rank != NO_RANK;
+    return rank_is_stalled(graph->snapshot, rank) && graph->ends[rank].rank != NO_RANK;
 }
 
 /* A cycle will not end by itself, so it comes before any straggler. Then the longest wait does. */
-static uint32_t chain_choose(const struct inquiry *inquiry)
+static uint32_t chain_choose(const struct wait_graph *graph)
 {
-    const struct sighting *ranks = inquiry->scene->ranks;
+    const struct rank_snapshot *ranks = graph->snapshot->ranks;
     uint32_t chosen = NO_RANK;
     bool chose_cycle = false;
-    for (uint32_t rank = 0; rank < inquiry->scene->size; rank++) {
-        if (!rank_is_stuck(inquiry, rank))
+    for (uint32_t rank = 0; rank < graph->snapshot->size; rank++) {
+        if (!rank_is_stuck(graph, rank))
             continue;
-        bool cycle = inquiry->ends[rank].waiter == NO_RANK;
+        bool cycle = graph->ends[rank].waiter == NO_RANK;
         if (chosen == NO_RANK ||
             (cycle != chose_cycle ? cycle : ranks[rank].wait.ms > ranks[chosen].wait.ms)) {
             chosen = rank;
@@ -162,76 +160,72 @@ static uint32_t chain_choose(const struct inquiry *inquiry)
 
 /* Verdicts. */
 
-static void culprit_add(struct inquiry *inquiry, struct diagnosis *diagnosis, uint32_t rank)
+static void culprit_add(struct wait_graph *graph, struct diagnosis *diagnosis, uint32_t rank)
 {
-    inquiry->blamed[rank] = true;
+    graph->is_culprit[rank] = true;
     diagnosis->culprits[diagnosis->culprit_count++] = rank;
 }
 
-static void waiter_take(const struct scene *scene, struct diagnosis *diagnosis, uint32_t rank)
+static void waiter_set(const struct comm_snapshot *snapshot, struct diagnosis *diagnosis, uint32_t rank)
 {
     diagnosis->waiter = rank;
-    diagnosis->wait = scene->ranks[rank].wait;
+    diagnosis->wait = snapshot->ranks[rank].wait;
 }
 
-static uint32_t cycle_lowest(const struct inquiry *inquiry, uint32_t first)
+static uint32_t cycle_lowest(const struct wait_graph *graph, uint32_t first)
 {
     uint32_t lowest = first;
-    for (uint32_t rank = rank_awaited(inquiry, first); rank != first && rank != NO_RANK;
-         rank = rank_awaited(inquiry, rank))
+    for (uint32_t rank = rank_awaited(graph, first); rank != first && rank != NO_RANK;
+         rank = rank_awaited(graph, rank))
         lowest = rank < lowest ? rank : lowest;
     return lowest;
 }
 
-/*
- * Ranks that have met, or that are all in collectives, lack only each other's messages. A set-up call that
- * every rank has entered counts as such a cycle, of one.
- */
-static void cycle_judge(struct inquiry *inquiry, struct diagnosis *diagnosis, uint32_t on_it)
+/* If the ranks' waits match, or are all collectives, only messages are missing. A set-up call that every rank
+ * has entered counts as such a cycle, of length one. */
+static void cycle_classify(struct wait_graph *graph, struct diagnosis *diagnosis, uint32_t on_it)
 {
-    const struct scene *scene = inquiry->scene;
-    uint32_t first = cycle_lowest(inquiry, on_it), rank = first;
-    unsigned sorts = 0;
+    const struct comm_snapshot *snapshot = graph->snapshot;
+    uint32_t first = cycle_lowest(graph, on_it), rank = first;
+    unsigned types = 0;
     bool met = true;
 
-    waiter_take(scene, diagnosis, first);
+    waiter_set(snapshot, diagnosis, first);
     do {
-        uint32_t next = rank_awaited(inquiry, rank);
-        culprit_add(inquiry, diagnosis, rank);
-        sorts |= 1u << scene->ranks[rank].wait.sort;
-        met &= next == NO_RANK || ranks_have_met(scene, rank, next);
+        uint32_t next = rank_awaited(graph, rank);
+        culprit_add(graph, diagnosis, rank);
+        types |= 1u << snapshot->ranks[rank].wait.type;
+        met &= next == NO_RANK || waits_match(snapshot, rank, next);
         rank = next;
     } while (rank != first && rank != NO_RANK);
 
-    if (met || sorts == 1u << SORT_COLLECTIVE) {
+    if (met || types == 1u << WAIT_TYPE_COLLECTIVE) {
         diagnosis->verdict = VERDICT_NETWORK;
         diagnosis->culprit_count = 0;
-    } else if (sorts == 1u << SORT_SEND) {
+    } else if (types == 1u << WAIT_TYPE_SEND) {
         diagnosis->verdict = VERDICT_SEND_CYCLE;
     } else {
-        diagnosis->verdict = sorts == 1u << SORT_RECV ? VERDICT_RECV_CYCLE : VERDICT_DEADLOCK;
+        diagnosis->verdict = types == 1u << WAIT_TYPE_RECV ? VERDICT_RECV_CYCLE : VERDICT_DEADLOCK;
     }
 }
 
-/*
- * No rank ends a collective before all have entered it. So if one has not, then neither has any that is idle.
- * But if that one is inside, the idle ones may have finished.
- */
-static void straggler_judge(struct inquiry *inquiry, struct diagnosis *diagnosis, struct end end)
+/* No rank completes a collective before all have entered it. So if the named rank has not entered, no idle
+ * rank has. If it has entered, the idle ranks may have completed. */
+static void straggler_classify(struct wait_graph *graph, struct diagnosis *diagnosis, struct chain_end end)
 {
-    const struct scene *scene = inquiry->scene;
-    const struct sighting *named = &scene->ranks[end.rank];
-    const struct wait *wait = &diagnosis->wait;
+    const struct comm_snapshot *snapshot = graph->snapshot;
+    const struct rank_snapshot *named = &snapshot->ranks[end.rank];
+    const struct rank_wait *wait = &diagnosis->wait;
 
-    waiter_take(scene, diagnosis, end.waiter);
-    bool has_fellows = wait_is_of_all(wait) && sighting_is_outside(named, wait), all_stopped = true;
-    for (uint32_t rank = 0; rank < scene->size; rank++) {
-        const struct sighting *sighting = &scene->ranks[rank];
-        if (rank != end.rank && (!has_fellows || !sighting_is_outside(sighting, wait) ||
-                                 rank_is_held(scene, rank) || rank_has_moved_on(sighting, wait)))
+    waiter_set(snapshot, diagnosis, end.waiter);
+    bool may_have_others = wait_is_collective(wait) && rank_is_outside(named, wait), all_stopped = true;
+    for (uint32_t rank = 0; rank < snapshot->size; rank++) {
+        const struct rank_snapshot *state = &snapshot->ranks[rank];
+        if (rank != end.rank && (!may_have_others || !rank_is_outside(state, wait) ||
+                                 rank_is_stalled(snapshot, rank) || rank_has_moved_on(state, wait)))
             continue;
-        culprit_add(inquiry, diagnosis, rank);
-        all_stopped &= sighting->stopped;
+        culprit_add(graph, diagnosis, rank);
+        all_stopped &= state->stopped;
     }
     if (named->presence == PRESENCE_SILENT)
         diagnosis->verdict = VERDICT_SILENT;
@@ -247,41 +241,41 @@ static void waiter_count(struct diagnosis *diagnosis, int64_t ms)
         diagnosis->longest_ms = ms;
 }
 
-static void waiters_count(const struct inquiry *inquiry, struct diagnosis *diagnosis)
+static void waiters_count(const struct wait_graph *graph, struct diagnosis *diagnosis)
 {
-    for (uint32_t rank = 0; rank < inquiry->scene->size; rank++) {
-        const struct wait *wait = &inquiry->scene->ranks[rank].wait;
-        if (!rank_is_stuck(inquiry, rank))
+    for (uint32_t rank = 0; rank < graph->snapshot->size; rank++) {
+        const struct rank_wait *wait = &graph->snapshot->ranks[rank].wait;
+        if (!rank_is_stuck(graph, rank))
             continue;
-        if (inquiry->blamed[inquiry->ends[rank].rank] || waits_coincide(wait, &diagnosis->wait))
+        if (graph->is_culprit[graph->ends[rank].rank] || same_collective(wait, &diagnosis->wait))
             waiter_count(diagnosis, wait->ms);
         else
             diagnosis->others++;
     }
 }
 
-/* Returns whether any rank is held up. */
-static bool waits_judge(const struct scene *scene, struct diagnosis *diagnosis)
+/* Returns whether any rank is stalled. */
+static bool waits_classify(const struct comm_snapshot *snapshot, struct diagnosis *diagnosis)
 {
-    struct inquiry inquiry;
-    inquiry.scene = scene;
-    memset(inquiry.blamed, 0, scene->size * sizeof *inquiry.blamed);
-    chains_trace(&inquiry);
+    struct wait_graph graph;
+    graph.snapshot = snapshot;
+    memset(graph.is_culprit, 0, snapshot->size * sizeof *graph.is_culprit);
+    chains_trace(&graph);
 
-    uint32_t chosen = chain_choose(&inquiry);
+    uint32_t chosen = chain_choose(&graph);
     if (chosen == NO_RANK)
         return false;
-    struct end end = inquiry.ends[chosen];
+    struct chain_end end = graph.ends[chosen];
     if (end.waiter == NO_RANK)
-        cycle_judge(&inquiry, diagnosis, end.rank);
+        cycle_classify(&graph, diagnosis, end.rank);
     else
-        straggler_judge(&inquiry, diagnosis, end);
-    waiters_count(&inquiry, diagnosis);
+        straggler_classify(&graph, diagnosis, end);
+    waiters_count(&graph, diagnosis);
     return true;
 }
 
 /* Ranks abort or leave because of a failure, so any other cause is the more likely to have been the first. */
-static int failure_weight(const struct failure *failure)
+static int failure_weight(const struct rank_failure *failure)
 {
     switch (failure->cause) {
     case FAILURE_NONE:
@@ -298,58 +292,60 @@ static int failure_weight(const struct failure *failure)
     }
 }
 
-/* A survivor's error word keeps the first cause that it met, and so outweighs any departure. */
-static bool failure_judge(const struct scene *scene, struct diagnosis *diagnosis)
+/* A survivor's error word holds the first cause that it saw, and so outweighs any departure. */
+static bool failure_classify(const struct comm_snapshot *snapshot, struct diagnosis *diagnosis)
 {
     int heaviest = 0;
-    for (const struct sighting *sighting = scene->ranks; sighting < scene->ranks + scene->size; sighting++) {
-        int weight = failure_weight(&sighting->failure);
-        if (weight && sighting->presence == PRESENCE_HERE && sighting->failure.cause != FAILURE_ABORTED &&
-            sighting->failure.cause != FAILURE_PEER_ABORTED)
+    for (const struct rank_snapshot *state = snapshot->ranks; state < snapshot->ranks + snapshot->size;
+         state++) {
+        int weight = failure_weight(&state->failure);
+        if (weight && state->presence == PRESENCE_HERE && state->failure.cause != FAILURE_ABORTED &&
+            state->failure.cause != FAILURE_PEER_ABORTED)
             weight += 4;
         if (weight > heaviest) {
             heaviest = weight;
-            diagnosis->failure = sighting->failure;
+            diagnosis->failure = state->failure;
         }
     }
     if (!heaviest)
         return false;
     diagnosis->verdict = VERDICT_FAILED;
-    if (diagnosis->failure.rank < scene->size)
+    if (diagnosis->failure.rank < snapshot->size)
         diagnosis->culprits[diagnosis->culprit_count++] = diagnosis->failure.rank;
     return true;
 }
 
-static void forming_judge(const struct scene *scene, struct diagnosis *diagnosis)
+static void forming_classify(const struct comm_snapshot *snapshot, struct diagnosis *diagnosis)
 {
     diagnosis->verdict = VERDICT_FORMING;
-    diagnosis->wait.sort = SORT_JOIN;
-    for (uint32_t rank = 0; rank < scene->size; rank++) {
-        const struct sighting *sighting = &scene->ranks[rank];
-        if (sighting->presence == PRESENCE_ABSENT)
+    diagnosis->wait.type = WAIT_TYPE_JOIN;
+    for (uint32_t rank = 0; rank < snapshot->size; rank++) {
+        const struct rank_snapshot *state = &snapshot->ranks[rank];
+        if (state->presence == PRESENCE_ABSENT)
             diagnosis->culprits[diagnosis->culprit_count++] = rank;
-        else if (sighting->presence == PRESENCE_HERE)
-            waiter_count(diagnosis, sighting->wait.ms);
+        else if (state->presence == PRESENCE_HERE)
+            waiter_count(diagnosis, state->wait.ms);
     }
 }
 
-static enum verdict calm_judge(const struct scene *scene)
+static enum verdict no_stall_verdict(const struct comm_snapshot *snapshot)
 {
     enum verdict verdict = VERDICT_HEALTHY;
-    for (const struct sighting *sighting = scene->ranks; sighting < scene->ranks + scene->size; sighting++) {
-        if (sighting->presence == PRESENCE_SILENT)
+    for (const struct rank_snapshot *state = snapshot->ranks; state < snapshot->ranks + snapshot->size;
+         state++) {
+        if (state->presence == PRESENCE_SILENT)
             return VERDICT_SILENT;
-        if (sighting->untimed)
+        if (state->untimed)
             verdict = VERDICT_UNKNOWN;
     }
     return verdict;
 }
 
-void diagnosis_make(const struct scene *scene, struct diagnosis *diagnosis)
+void diagnosis_make(const struct comm_snapshot *snapshot, struct diagnosis *diagnosis)
 {
     memset(diagnosis, 0, offsetof(struct diagnosis, culprits));
-    if (!scene->formed)
-        forming_judge(scene, diagnosis);
-    else if (!failure_judge(scene, diagnosis) && !waits_judge(scene, diagnosis))
-        diagnosis->verdict = calm_judge(scene);
+    if (!snapshot->formed)
+        forming_classify(snapshot, diagnosis);
+    else if (!failure_classify(snapshot, diagnosis) && !waits_classify(snapshot, diagnosis))
+        diagnosis->verdict = no_stall_verdict(snapshot);
 }

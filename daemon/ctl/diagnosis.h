@@ -1,4 +1,4 @@
-/* Who holds a communicator up. These are pure functions of what its ranks were seen to be doing. */
+/* Finds which ranks stall a communicator. These are pure functions of a snapshot of its ranks. */
 #pragma once
 
 #include <stdbool.h>
@@ -6,53 +6,62 @@
 #include <stdint.h>
 
 #include "ipc/limits.h"
+#include "ipc/protocol.h"
 #include "ipc/status_page.h"
 
 #define NO_RANK UINT32_MAX
 
 enum presence {
     PRESENCE_UNKNOWN, /* it may have joined on another node */
-    PRESENCE_ABSENT,  /* yet to join, or to come back to a new daemon */
+    PRESENCE_ABSENT,  /* it has not joined, or not reconnected to a new daemon */
     PRESENCE_SILENT,  /* its daemon did not answer */
     PRESENCE_HERE,
     PRESENCE_GONE,
 };
 
-enum wait_sort { SORT_NONE, SORT_COLLECTIVE, SORT_SEND, SORT_RECV, SORT_SIGNAL, SORT_SETUP, SORT_JOIN };
+enum wait_type {
+    WAIT_TYPE_NONE,
+    WAIT_TYPE_COLLECTIVE,
+    WAIT_TYPE_SEND,
+    WAIT_TYPE_RECV,
+    WAIT_TYPE_SIGNAL,
+    WAIT_TYPE_SETUP,
+    WAIT_TYPE_JOIN
+};
 
-struct wait {
-    enum wait_sort sort;
-    unsigned kind;   /* enum operation_kind; for SORT_SETUP, enum setup_kind */
+struct rank_wait {
+    enum wait_type type;
+    unsigned kind;   /* enum operation_kind; for WAIT_TYPE_SETUP, enum setup_kind */
     uint64_t number; /* of a collective, from 1; or 0 if that is not known */
     uint32_t peer;   /* a rank that has not answered, or NO_RANK */
     bool grouped;
     int64_t ms; /* without progress */
 };
 
-struct failure {
+struct rank_failure {
     enum failure_cause cause;
     uint32_t rank;
-    uint32_t peer; /* with which it disagrees, or NO_RANK. Else the signatures mean nothing. */
+    uint32_t peer; /* the rank that it disagrees with; if NO_RANK, `own` and `theirs` are unset */
     struct signature own, theirs;
 };
 
-/* All ranks here are those of the communicator, and any may be out of range. */
-struct sighting {
+/* Rank numbers here are the communicator's, and may be out of range. */
+struct rank_snapshot {
     enum presence presence;
     const char *host; /* NULL if it is not known */
     int pid;
     bool stopped, on_gpu;
-    bool untimed;     /* it waits, but its library does not say for how long */
+    bool untimed;     /* it is waiting, but its status page has no clock rate */
     uint64_t backlog; /* operations enqueued and not completed */
-    struct wait wait;
-    struct failure failure; /* its own departure, or else its error word */
+    struct rank_wait wait;
+    struct rank_failure failure; /* its own departure, or else its error word */
 };
 
-struct scene {
+struct comm_snapshot {
     uint32_t size; /* at most LIMIT_RANKS */
     bool formed;
-    int64_t patience_ms; /* a shorter wait is part of normal work */
-    struct sighting *ranks;
+    int64_t stall_ms; /* a shorter wait is part of normal work */
+    struct rank_snapshot *ranks;
 };
 
 enum verdict {
@@ -71,11 +80,11 @@ enum verdict {
 
 struct diagnosis {
     enum verdict verdict;
-    struct wait wait;       /* that is being held up, or of SORT_NONE */
-    uint32_t waiter;        /* whose wait that is */
-    struct failure failure; /* for VERDICT_FAILED */
+    struct rank_wait wait;       /* the stalled wait, or WAIT_TYPE_NONE */
+    uint32_t waiter;             /* whose wait that is */
+    struct rank_failure failure; /* for VERDICT_FAILED */
 
-    uint32_t waiters; /* ranks that wait for the culprits, also by way of others */
+    uint32_t waiters; /* ranks that wait for the culprits, directly or not */
     uint32_t others;  /* ranks that wait for something else */
     int64_t shortest_ms, longest_ms;
 
@@ -84,31 +93,48 @@ struct diagnosis {
     uint32_t culprits[LIMIT_RANKS];
 };
 
-/* diagnosis.c. It takes time in proportion to the ranks. */
+/* diagnosis.c. Takes time linear in the number of ranks. */
 
-void diagnosis_make(const struct scene *scene, struct diagnosis *diagnosis);
+void diagnosis_make(const struct comm_snapshot *snapshot, struct diagnosis *diagnosis);
 
-/* Whether the rank is running, and has waited for longer than is normal. */
-bool rank_is_held(const struct scene *scene, uint32_t rank);
+/* Whether the rank is running, and has waited for at least stall_ms. */
+bool rank_is_stalled(const struct comm_snapshot *snapshot, uint32_t rank);
 
 /* Whether nothing suggests that the rank has begun the operation of `wait`. */
-bool sighting_is_outside(const struct sighting *sighting, const struct wait *wait);
+bool rank_is_outside(const struct rank_snapshot *state, const struct rank_wait *wait);
 
-/* sentence.c. Hosts' names are copied as they are, so the text is no safer than they. */
+/* diagnosis_format.c. Host names are copied unescaped, so the caller must escape the text. */
 
-enum { SENTENCE_BYTES = 1536 };
+enum { DIAGNOSIS_TEXT_BYTES = 1536 };
 
-struct sentence {
-    char text[SENTENCE_BYTES];
+struct diagnosis_text {
+    char text[DIAGNOSIS_TEXT_BYTES];
     size_t length;
 };
 
-struct sentence diagnosis_sentence(const struct scene *scene, const struct diagnosis *diagnosis);
+struct diagnosis_text diagnosis_format(const struct comm_snapshot *snapshot,
+                                       const struct diagnosis *diagnosis);
 
 /* Adds that `rank` waits in another communicator. */
-void sentence_add_elsewhere(struct sentence *sentence, uint32_t rank, const struct wait *wait, uint64_t comm);
+void diagnosis_append_other_comm(struct diagnosis_text *out, uint32_t rank, const struct rank_wait *wait,
+                                 uint64_t comm);
 
 const char *verdict_name(enum verdict verdict);
 
 /* Such as "AllReduce" or "ncclWaitSignal". NULL for SORT_NONE. */
-const char *wait_name(const struct wait *wait);
+const char *wait_name(const struct rank_wait *wait);
+
+/* snapshot.c: reads a rank's report. Its status page is written by the client, and may hold anything. */
+
+/* Returns false, and zeroes *page, if the report has no status page. */
+bool page_read(const Ferry__RankReport *rank, struct status_page *page);
+
+/* Converts a rank from a status page, which is an index within its node unless it has RANK_OF_JOB. */
+uint32_t rank_resolve(const Ferry__CommReport *comm, uint32_t rank);
+
+/* The rank of the communicator that an error word names. */
+uint32_t error_rank(const Ferry__CommReport *comm, uint64_t word);
+
+/* `host` is comm->host, copied to memory that outlives the snapshot. */
+struct rank_snapshot rank_snapshot_read(const Ferry__CommReport *comm, const Ferry__RankReport *rank,
+                                        const char *host);

@@ -45,7 +45,7 @@ void die(const char *format, ...)
     exit(EXIT_FAILURE);
 }
 
-__attribute__((noreturn, format(printf, 1, 2))) static void misuse(const char *format, ...)
+__attribute__((noreturn, format(printf, 1, 2))) static void usage_error(const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
@@ -75,26 +75,26 @@ static void help_print(void)
          "  --help, --version");
 }
 
-static uint64_t number_parse(const char *text, int base, uint64_t most, const char *complaint)
+static uint64_t number_parse(const char *text, int base, uint64_t max, const char *complaint)
 {
     char *end;
     errno = 0;
     uint64_t number = strtoull(text, &end, base);
-    if (!isxdigit((unsigned char)*text) || *end || errno || number > most)
-        misuse("%s, not `%s`", complaint, text);
+    if (!isxdigit((unsigned char)*text) || *end || errno || number > max)
+        usage_error("%s, not `%s`", complaint, text);
     return number;
 }
 
-static int64_t seconds_parse(const char *text, double least, const char *complaint)
+static int64_t seconds_parse(const char *text, double min, const char *complaint)
 {
     char *end;
     double seconds = strtod(text, &end);
-    if (end == text || *end || !(seconds >= least && seconds <= 1e9))
-        misuse("%s, not `%s`", complaint, text);
+    if (end == text || *end || !(seconds >= min && seconds <= 1e9))
+        usage_error("%s, not `%s`", complaint, text);
     return (int64_t)(seconds * 1000 + 0.5);
 }
 
-static void option_take(struct options *options, int option, const char *word)
+static void option_parse(struct ctl_options *options, int option, const char *word)
 {
     switch (option) {
     case 'j':
@@ -119,15 +119,15 @@ static void option_take(struct options *options, int option, const char *word)
         options->timeout_ms = seconds_parse(optarg, 0, "--timeout takes seconds");
         break;
     case 'w':
-        options->patience_ms = seconds_parse(optarg, 0, "--patience takes seconds");
+        options->stall_ms = seconds_parse(optarg, 0, "--patience takes seconds");
         break;
     case 'n':
         if (!(options->count = number_parse(optarg, 10, UINT64_MAX, "--count takes a number")))
-            misuse("--count takes a number from 1 up");
+            usage_error("--count takes a number from 1 up");
         break;
     case 'a':
         if (strcmp(optarg, "nccl") != 0 && strcmp(optarg, "rccl") != 0)
-            misuse("--as takes nccl or rccl, not `%s`", optarg);
+            usage_error("--as takes nccl or rccl, not `%s`", optarg);
         options->form = *optarg == 'n' ? FORM_NCCL : FORM_RCCL;
         break;
     case 'h':
@@ -137,11 +137,11 @@ static void option_take(struct options *options, int option, const char *word)
         printf("ferryctl %s (protocol %d)\n", FERRY_VERSION, PROTOCOL_VERSION);
         exit(EXIT_SUCCESS);
     case ':':
-        misuse("%s needs a value", word);
+        usage_error("%s needs a value", word);
     default:
         if (optopt && strncmp(word, "--", 2) != 0)
-            misuse("unknown option `-%c`", optopt);
-        misuse("unknown option `%s`", word);
+            usage_error("unknown option `-%c`", optopt);
+        usage_error("unknown option `%s`", word);
     }
 }
 
@@ -150,30 +150,30 @@ static const struct command *command_find(const char *name)
     for (const struct command *const *command = commands; *command; command++)
         if (strcmp((*command)->name, name) == 0)
             return *command;
-    misuse("unknown command `%s`", name);
+    usage_error("unknown command `%s`", name);
 }
 
-static void options_check(const struct options *options, const struct command *command)
+static void options_check(const struct ctl_options *options, const struct command *command)
 {
-    unsigned traits = command->traits;
-    if (*options->words && !(traits & TAKES_PROGRAM))
-        misuse("unexpected argument `%s`", *options->words);
-    if (!*options->words && traits & TAKES_PROGRAM)
-        misuse("`%s` needs a program", command->name);
-    if ((options->filter.has_pid || options->filter.has_comm) && !(traits & TAKES_FILTERS))
-        misuse("`%s` takes neither --pid nor --comm", command->name);
-    if ((options->interval_ms || options->count) && !(traits & TAKES_PACE))
-        misuse("`%s` takes neither --interval nor --count", command->name);
-    if (options->timeout_ms >= 0 && !(traits & TAKES_TIMEOUT))
-        misuse("`%s` does not take --timeout", command->name);
-    if (options->patience_ms >= 0 && !(traits & TAKES_PATIENCE))
-        misuse("`%s` does not take --patience", command->name);
-    if (options->form && !(traits & TAKES_PROGRAM))
-        misuse("`%s` does not take --as", command->name);
-    if (options->json && traits & TEXT_ONLY)
-        misuse("`%s` does not take --json", command->name);
-    if (options->socket && traits & TAKES_PROGRAM)
-        misuse("`%s` does not take --socket; FERRY_RUNTIME_DIR chooses a job's daemon", command->name);
+    unsigned flags = command->flags;
+    if (*options->arguments && !(flags & TAKES_PROGRAM))
+        usage_error("unexpected argument `%s`", *options->arguments);
+    if (!*options->arguments && flags & TAKES_PROGRAM)
+        usage_error("`%s` needs a program", command->name);
+    if ((options->filter.has_pid || options->filter.has_comm) && !(flags & TAKES_FILTERS))
+        usage_error("`%s` takes neither --pid nor --comm", command->name);
+    if ((options->interval_ms || options->count) && !(flags & TAKES_INTERVAL))
+        usage_error("`%s` takes neither --interval nor --count", command->name);
+    if (options->timeout_ms >= 0 && !(flags & TAKES_TIMEOUT))
+        usage_error("`%s` does not take --timeout", command->name);
+    if (options->stall_ms >= 0 && !(flags & TAKES_PATIENCE))
+        usage_error("`%s` does not take --patience", command->name);
+    if (options->form && !(flags & TAKES_PROGRAM))
+        usage_error("`%s` does not take --as", command->name);
+    if (options->json && flags & TEXT_ONLY)
+        usage_error("`%s` does not take --json", command->name);
+    if (options->socket && flags & TAKES_PROGRAM)
+        usage_error("`%s` does not take --socket; FERRY_RUNTIME_DIR chooses a job's daemon", command->name);
 }
 
 int main(int argc, char **argv)
@@ -186,7 +186,7 @@ int main(int argc, char **argv)
         {"as", required_argument, NULL, 'a'},       {"help", no_argument, NULL, 'h'},
         {"version", no_argument, NULL, 'V'},        {0},
     };
-    struct options options = {.filter = FERRY__QUERY__INIT, .timeout_ms = -1, .patience_ms = -1};
+    struct ctl_options options = {.filter = FERRY__QUERY__INIT, .timeout_ms = -1, .stall_ms = -1};
     const struct command *command = NULL;
     /* Options end at the second word, so that those of a program to run are left to it. */
     for (int option; (option = getopt_long(argc, argv, "-:h", known, NULL)) != -1;) {
@@ -197,13 +197,13 @@ int main(int argc, char **argv)
         if (option == 1)
             command = command_find(optarg);
         else
-            option_take(&options, option, argv[optind - 1]);
+            option_parse(&options, option, argv[optind - 1]);
     }
     if (!command && optind == argc)
-        misuse("no command was given");
+        usage_error("no command was given");
     if (!command)
         command = command_find(argv[optind++]);
-    options.words = argv + optind;
+    options.arguments = argv + optind;
     options_check(&options, command);
 
     command->run(&options);

@@ -9,7 +9,7 @@
 /* Returns the length of the well-formed UTF-8 sequence at `at` (RFC 3629), or 0 if there is none. */
 static size_t utf8_decode(const unsigned char *at, uint32_t *point)
 {
-    static const uint32_t least[] = {0, 0, 0x80, 0x800, 0x10000};
+    static const uint32_t min[] = {0, 0, 0x80, 0x800, 0x10000};
     size_t length = *at < 0x80 ? 1 : *at < 0xc0 ? 0 : *at < 0xe0 ? 2 : *at < 0xf0 ? 3 : *at < 0xf8 ? 4 : 0;
     *point = length == 1 ? *at : *at & (0x7fu >> length);
     for (size_t i = 1; i < length; i++) {
@@ -17,7 +17,7 @@ static size_t utf8_decode(const unsigned char *at, uint32_t *point)
             return 0;
         *point = *point << 6 | (at[i] & 0x3f);
     }
-    return *point < least[length] || *point > 0x10ffff || (*point >= 0xd800 && *point < 0xe000) ? 0 : length;
+    return *point < min[length] || *point > 0x10ffff || (*point >= 0xd800 && *point < 0xe000) ? 0 : length;
 }
 
 /* Controls, and the marks that break or reorder a line. */

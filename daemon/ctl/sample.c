@@ -15,7 +15,7 @@ static struct comm_key key_of(uint64_t comm)
     return key;
 }
 
-static void activities_take(const Ferry__Report *report, void *comms)
+static void activities_on_page(const Ferry__Report *report, void *comms)
 {
     for (size_t i = 0; i < report->n_activities; i++) {
         const Ferry__ActivityReport *comm = report->activities[i];
@@ -36,24 +36,24 @@ static void activities_take(const Ferry__Report *report, void *comms)
     }
 }
 
-static void member_add(json_t *row, const char *key, uint64_t amount)
+static void counter_add(json_t *row, const char *key, uint64_t amount)
 {
-    json_t *member = json_object_get(row, key);
-    json_integer_set(member, json_integer_value(member) + (json_int_t)amount);
+    json_t *counter = json_object_get(row, key);
+    json_integer_set(counter, json_integer_value(counter) + (json_int_t)amount);
 }
 
-static void queues_take(const Ferry__Report *report, void *comms)
+static void queues_on_page(const Ferry__Report *report, void *comms)
 {
     for (size_t i = 0; i < report->n_queues; i++) {
         const Ferry__QueueReport *queue = report->queues[i];
         json_t *row = json_object_get(comms, key_of(queue->comm).text);
-        member_add(row, "put_bytes", queue->put_bytes);
-        member_add(row, "get_bytes", queue->get_bytes);
-        member_add(row, "in_flight", queue->taken - queue->completed);
+        counter_add(row, "put_bytes", queue->put_bytes);
+        counter_add(row, "get_bytes", queue->get_bytes);
+        counter_add(row, "in_flight", queue->taken - queue->completed);
     }
 }
 
-static void nics_take(const Ferry__Report *report, void *nics)
+static void nics_on_page(const Ferry__Report *report, void *nics)
 {
     for (size_t i = 0; i < report->n_nics; i++) {
         const Ferry__NicReport *nic = report->nics[i];
@@ -68,17 +68,17 @@ static void nics_take(const Ferry__Report *report, void *nics)
     }
 }
 
-json_t *activities_get(const struct options *options)
+json_t *activities_get(const struct ctl_options *options)
 {
     json_t *comms = json_object();
-    daemon_ask(options, FERRY__QUERY__SUBJECT__ACTIVITY, activities_take, comms);
+    daemon_query(options, FERRY__QUERY__SUBJECT__ACTIVITY, activities_on_page, comms);
     return comms;
 }
 
-json_t *sample_take(const struct options *options)
+json_t *sample_collect(const struct ctl_options *options)
 {
     json_t *comms = activities_get(options), *nics = json_object();
-    daemon_ask(options, FERRY__QUERY__SUBJECT__QUEUES, queues_take, comms);
-    daemon_ask(options, FERRY__QUERY__SUBJECT__NICS, nics_take, nics);
+    daemon_query(options, FERRY__QUERY__SUBJECT__QUEUES, queues_on_page, comms);
+    daemon_query(options, FERRY__QUERY__SUBJECT__NICS, nics_on_page, nics);
     return json_pack("{so so}", "comms", comms, "nics", nics);
 }

@@ -20,7 +20,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "daemon/account.h"
+#include "daemon/base/account.h"
 #include "daemon/base/worker.h"
 #include "ipc/limits.h"
 #include "ipc/queue.h"

@@ -9,8 +9,7 @@
 #include <sys/param.h>
 #include <unistd.h>
 
-#include "daemon/peers/silence.h"
-#include "daemon/peers/streams.h"
+#include "daemon/cluster/data_sockets.h"
 #include "daemon/rma/queue.h"
 #include "daemon/rma/rma.h"
 
@@ -37,9 +36,9 @@ uint8_t gone_of(enum failure_cause cause)
 
 static struct account account_for(const struct comm *comm)
 {
-    const struct member *member;
-    COMM_EACH_MEMBER (comm, member)
-        return account_open(member->client->account.uid);
+    const struct local_rank *local_rank;
+    COMM_EACH_LOCAL_RANK (comm, local_rank)
+        return account_open(local_rank->client->account.uid);
     return (struct account){0};
 }
 
@@ -48,7 +47,7 @@ struct rma_comm *rma_comm_get(struct comm *comm)
     struct rma_comm *rma = rma_comm_find(comm);
     if (rma)
         return rma;
-    struct layout layout = peers_layout(comm);
+    struct comm_layout layout = cluster_layout(comm);
     rma = must_alloc(sizeof *rma);
     *rma =
         (struct rma_comm){.net = {.node = layout.node, .nodes = layout.nodes, .account = account_for(comm)},
@@ -63,9 +62,9 @@ struct rma_comm *rma_comm_get(struct comm *comm)
                           .links = must_alloc(layout.nodes * sizeof(struct rma_link *))};
     if (layout.node_of)
         memcpy(rma->node_of, layout.node_of, layout.ranks * sizeof *rma->node_of);
-    for (const struct seat *seat = comm->seats; seat < comm->seats + comm->size; seat++)
-        if (seat->state == FERRY__RANK_REPORT__STATE__GONE)
-            rma->gone[seat->rank] = gone_of(seat->departure);
+    for (const struct rank_slot *slot = comm->slots; slot < comm->slots + comm->local_size; slot++)
+        if (slot->state == FERRY__RANK_REPORT__STATE__GONE)
+            rma->gone[slot->rank] = gone_of(slot->departure);
     TAILQ_INIT(&rma->queues);
     must(table_add(&rma_comms, (uintptr_t)comm, rma));
     return rma;
@@ -123,11 +122,11 @@ static void peers_call_run(void *argument)
 {
     struct peers_call *call = argument;
     if (call->rma->comm && call->kind == PEERS_FAIL)
-        peers_note_breach(call->rma->comm, call->failure);
+        cluster_note_link_error(call->rma->comm, call->failure);
     else if (call->rma->comm && call->kind == PEERS_WARN)
         silence_warn(call->rma->comm, call->node);
     else if (call->rma->comm)
-        peers_dial(call->rma->comm, call->node, call->tag);
+        data_socket_connect(call->rma->comm, call->node, call->tag);
     rma_comm_put(call->rma);
     free(call);
 }

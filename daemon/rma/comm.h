@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "daemon/comm.h"
+#include "daemon/core/comm.h"
 #include "daemon/net/transport.h"
 #include "ipc/bounce.h"
 #include "ipc/monotonic.h"
@@ -181,7 +181,7 @@ void endpoint_set_error(struct rma_endpoint *endpoint, uint64_t word);
 /* leave.c */
 
 /* For the control thread, with the lock: closes the rank's endpoint, if any, and tells peers. */
-void rma_leave(struct rma_comm *rma, struct member *member, enum failure_cause cause);
+void rma_leave(struct rma_comm *rma, struct local_rank *local_rank, enum failure_cause cause);
 
 /* requests.c */
 

@@ -33,7 +33,7 @@ static void exports_charge(struct rma_link *link, size_t segments)
     if (!refusal)
         return;
     link_refuse(&link->net, refusal);
-    account_impose(&link->rma->net.account, RESOURCE_EXPORTS, segments);
+    account_force_charge(&link->rma->net.account, RESOURCE_EXPORTS, segments);
 }
 
 /* The importer. A key is charged as one segment until its export says otherwise. */

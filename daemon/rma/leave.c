@@ -6,8 +6,8 @@
  * it is gone. Likewise, the links outlive the last rank until the other ends have received everything. Nobody
  * on this node waits for either.
  */
-#include "daemon/listener.h"
-#include "daemon/peers/streams.h"
+#include "daemon/base/lifetime.h"
+#include "daemon/cluster/data_sockets.h"
 #include "daemon/rma/queue.h"
 #include "daemon/rma/rma.h"
 
@@ -25,7 +25,7 @@ static void checks_start(struct rma_comm *rma)
         return;
     rma->leave_timer = must_event(-1, EV_PERSIST, on_check, rma);
     event_arm(rma->leave_timer, CHECK_MS);
-    listener_hold(true);
+    lifetime_hold(true);
 }
 
 static void checks_stop(struct rma_comm *rma)
@@ -34,7 +34,7 @@ static void checks_stop(struct rma_comm *rma)
         return;
     event_free(rma->leave_timer);
     rma->leave_timer = NULL;
-    listener_hold(false);
+    lifetime_hold(false);
 }
 
 static void keys_drop(struct rma_endpoint *endpoint, uint32_t first)
@@ -66,7 +66,7 @@ static bool endpoint_close(struct rma_endpoint *endpoint, struct client *client,
         keys_drop(endpoint, delivers ? KEY_FIRST_FREE : 0);
     bounce_clear_endpoint(endpoint);
     worker_watch(endpoint->rma->net.worker, &endpoint->doorbell, 0);
-    aside_hang_up(client->aside, endpoint->doorbell.fd);
+    workqueue_close_socket(client->workqueue, endpoint->doorbell.fd);
     account_refund(account, RESOURCE_DESCRIPTORS, 1);
     endpoint->status = NULL;
     return delivers;
@@ -78,9 +78,9 @@ static bool rank_was_busy(const struct status_page *status)
            __atomic_load_n(&status->enqueued, __ATOMIC_RELAXED);
 }
 
-void rma_leave(struct rma_comm *rma, struct member *member, enum failure_cause cause)
+void rma_leave(struct rma_comm *rma, struct local_rank *local_rank, enum failure_cause cause)
 {
-    uint32_t rank = peers_rank(member);
+    uint32_t rank = global_rank(local_rank);
     if (rma->gone[rank])
         return;
     struct rma_endpoint *endpoint = endpoint_find(rma, rank);
@@ -90,10 +90,10 @@ void rma_leave(struct rma_comm *rma, struct member *member, enum failure_cause c
             link_send_gone(rma->links[i], rank);
     if (endpoint && cause == FAILURE_ABORTED)
         revoke_on_abort(endpoint);
-    if (!endpoint || !endpoint_close(endpoint, member->client, cause != FAILURE_DIED))
+    if (!endpoint || !endpoint_close(endpoint, local_rank->client, cause != FAILURE_DIED))
         return;
     endpoint->delivering = true;
-    if (cause == FAILURE_DIED && rank_was_busy(member->status))
+    if (cause == FAILURE_DIED && rank_was_busy(local_rank->status))
         endpoint->deliver_until = monotonic_ms() + INTERRUPTED_MS;
     rma->delivering++;
     checks_start(rma);
@@ -155,21 +155,21 @@ static void on_check(int fd, short what, void *argument)
     struct rma_endpoint *endpoint;
     TABLE_EACH (&rma->endpoints, endpoint)
         if (endpoint->delivering && delivery_try_end(endpoint))
-            peers_note_delivered(comm, endpoint->rank);
+            cluster_note_delivered(comm, endpoint->rank);
     if (!comm || !rma_serves(comm))
         rma_comm_try_end(rma);
     else if (!rma->delivering)
         checks_stop(rma);
 }
 
-void rma_forget(struct member *member, enum failure_cause cause)
+void rma_forget(struct local_rank *local_rank, enum failure_cause cause)
 {
-    struct comm *comm = member->comm;
+    struct comm *comm = local_rank->comm;
     struct rma_comm *rma = rma_comm_find(comm);
     if (!rma)
         return;
     rma_lock(rma);
-    rma_leave(rma, member, cause);
+    rma_leave(rma, local_rank, cause);
     rma_unlock(rma);
     if (comm->present == 1 && !rma->delivering)
         rma_comm_try_end(rma);

@@ -7,7 +7,7 @@
 #include <sys/param.h>
 #include <unistd.h>
 
-#include "daemon/cache.h"
+#include "daemon/regcache/segments.h"
 #include "daemon/rma/comm.h"
 #include "daemon/rma/rma.h"
 
@@ -24,7 +24,7 @@ struct segment_mapping {
     uint64_t start;                /* in the segment */
     struct segment_mapping *whole; /* for a slot: its segment's mapping, referenced */
     struct table slots;            /* the mappings of those in use, by their start plus one */
-    struct aside *aside;           /* whose account pays */
+    struct workqueue *workqueue;   /* whose account pays */
     LIST_HEAD(, pin) pins;
 };
 
@@ -77,8 +77,8 @@ static void host_refund(struct account *account, size_t size)
 static void mapping_unmap(void *argument)
 {
     const struct segment_mapping *mapping = argument;
-    for (size_t at = 0; mapping->address && at < mapping->size; at += ASIDE_QUICK_BYTES)
-        munmap(mapping->address + at, MIN(mapping->size - at, (size_t)ASIDE_QUICK_BYTES));
+    for (size_t at = 0; mapping->address && at < mapping->size; at += WORKQUEUE_QUICK_BYTES)
+        munmap(mapping->address + at, MIN(mapping->size - at, (size_t)WORKQUEUE_QUICK_BYTES));
 }
 
 static void mapping_free(void *owner, void *argument)
@@ -86,8 +86,8 @@ static void mapping_free(void *owner, void *argument)
     (void)owner;
     struct segment_mapping *mapping = argument;
     if (mapping->address)
-        host_refund(aside_account(mapping->aside), mapping->size);
-    aside_put(mapping->aside);
+        host_refund(workqueue_account(mapping->workqueue), mapping->size);
+    workqueue_put(mapping->workqueue);
     slot_mappings -= mapping->whole != NULL;
     mapping_put(mapping->whole);
     table_free(&mapping->slots);
@@ -100,17 +100,18 @@ void mapping_put(struct segment_mapping *mapping)
         return;
     if (mapping->whole)
         table_remove(&mapping->whole->slots, mapping->start + 1);
-    if (mapping->address && mapping->size > ASIDE_QUICK_BYTES) {
-        aside_run(mapping->aside, mapping_unmap, mapping_free, mapping);
+    if (mapping->address && mapping->size > WORKQUEUE_QUICK_BYTES) {
+        workqueue_run(mapping->workqueue, mapping_unmap, mapping_free, mapping);
     } else {
         mapping_unmap(mapping);
         mapping_free(NULL, mapping);
     }
 }
 
-static bool host_map(const struct segment *segment, uint64_t start, size_t size, char **address, char *reason)
+static bool host_map(const struct cached_segment *segment, uint64_t start, size_t size, char **address,
+                     char *reason)
 {
-    struct account *account = aside_account(segment->client->aside);
+    struct account *account = workqueue_account(segment->client->workqueue);
     const char *refusal = host_charge(account, size);
     if (refusal)
         return FAIL("%s", refusal);
@@ -122,7 +123,7 @@ static bool host_map(const struct segment *segment, uint64_t start, size_t size,
                            : FAIL("the daemon cannot map a segment: %m");
 }
 
-static struct segment_mapping *mapping_new(const struct segment *segment, uint64_t start, size_t size,
+static struct segment_mapping *mapping_new(const struct cached_segment *segment, uint64_t start, size_t size,
                                            bool on_host, char *reason)
 {
     char *address = NULL;
@@ -133,12 +134,12 @@ static struct segment_mapping *mapping_new(const struct segment *segment, uint64
                                         .address = address,
                                         .size = size,
                                         .start = start,
-                                        .aside = aside_get(segment->client->aside)};
+                                        .workqueue = workqueue_get(segment->client->workqueue)};
     return mapping;
 }
 
 /* Maps the slot of an extent that lies `skip` bytes into the segment. */
-static bool extent_map_slot(struct memory_extent *extent, const struct segment *segment, uint64_t skip,
+static bool extent_map_slot(struct memory_extent *extent, const struct cached_segment *segment, uint64_t skip,
                             char *reason)
 {
     struct segment_mapping *whole = segment->mapping;
@@ -160,7 +161,7 @@ static bool extent_map_slot(struct memory_extent *extent, const struct segment *
     return true;
 }
 
-static bool extent_map(struct memory_extent *extent, struct segment *segment, uint64_t skip,
+static bool extent_map(struct memory_extent *extent, struct cached_segment *segment, uint64_t skip,
                        enum memory_kind kind, char *reason)
 {
     bool on_host = kind == MEMORY_HOST, by_slot = on_host && segment->slot_size;
@@ -177,7 +178,7 @@ static bool extent_map(struct memory_extent *extent, struct segment *segment, ui
 }
 
 /* Host memory is pinned only where a key covers it, and a GPU's segment is resident anyway. */
-static struct pin *pin_get(const struct segment *segment, struct segment_mapping *mapping,
+static struct pin *pin_get(const struct cached_segment *segment, struct segment_mapping *mapping,
                            struct nic_ref *nic_ref, uint64_t start, uint64_t end, char *reason)
 {
     struct pin *pin;
@@ -187,7 +188,7 @@ static struct pin *pin_get(const struct segment *segment, struct segment_mapping
             return pin;
         }
     }
-    const char *refusal = account_charge(aside_account(mapping->aside), RESOURCE_NIC_REGIONS, 1);
+    const char *refusal = account_charge(workqueue_account(mapping->workqueue), RESOURCE_NIC_REGIONS, 1);
     if (refusal) {
         snprintf(reason, LIMIT_REASON_BYTES, "%s", refusal);
         return NULL;
@@ -223,7 +224,7 @@ static void pin_free(void *owner, void *argument)
 {
     (void)owner;
     struct pin *pin = argument;
-    account_refund(aside_account(pin->mapping->aside), RESOURCE_NIC_REGIONS, 1);
+    account_refund(workqueue_account(pin->mapping->workqueue), RESOURCE_NIC_REGIONS, 1);
     nic_ref_put(pin->nic_ref);
     mapping_put(pin->mapping);
     free(pin);
@@ -234,11 +235,11 @@ static void pin_put(struct pin *pin)
     if (!pin || --pin->references)
         return;
     LIST_REMOVE(pin, entry);
-    aside_run(pin->mapping->aside, pin_close, pin_free, pin);
+    workqueue_run(pin->mapping->workqueue, pin_close, pin_free, pin);
 }
 
 /* `extent` has its start and size set, and lies `skip` bytes into the segment. */
-static bool extent_fill(struct memory_extent *extent, struct segment *segment, uint64_t skip,
+static bool extent_fill(struct memory_extent *extent, struct cached_segment *segment, uint64_t skip,
                         enum memory_kind kind, struct nic_ref *nic_ref, char *reason)
 {
     if (!extent_map(extent, segment, skip, kind, reason))
@@ -258,7 +259,7 @@ static bool extents_fill(struct rma_memory *memory, struct client *client, struc
 {
     uint64_t skip = add->address - add->start, filled = 0;
     for (size_t i = 0; i < add->n_serials && filled < memory->size; i++) {
-        struct segment *segment = table_find(&client->segments, add->serials[i]);
+        struct cached_segment *segment = table_find(&client->segments, add->serials[i]);
         if (!segment || segment->fd < 0)
             return FAIL("%s", !segment && client->segment_refusal ? client->segment_refusal
                                                                   : "the daemon lacks one of its segments");

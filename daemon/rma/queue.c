@@ -275,7 +275,7 @@ void queue_orphan(struct rma_queue *queue, bool alive)
     }
     queue->orphaned = true;
     queue->last = queue->completed + QUEUE_SLOTS;
-    account_impose(&rma->net.account, RESOURCE_QUEUES, 1);
+    account_force_charge(&rma->net.account, RESOURCE_QUEUES, 1);
 }
 
 bool queues_are_open(const struct rma_endpoint *endpoint)

@@ -6,14 +6,14 @@
 #include <sys/mman.h>
 #include <sys/socket.h>
 
-#include "daemon/cache.h"
-#include "daemon/peers/streams.h"
+#include "daemon/cluster/data_sockets.h"
+#include "daemon/regcache/segments.h"
 #include "daemon/rma/queue.h"
 #include "daemon/rma/rma.h"
 
 /* One request and its reply. */
 struct rma_request {
-    struct member *member;
+    struct local_rank *local_rank;
     struct account *account;
     struct rma_comm *rma;
     struct rma_endpoint *endpoint; /* which only this thread opens and closes */
@@ -38,16 +38,16 @@ static const char *options_check(const Ferry__NicOptions *options)
 static struct nic_ref *nic_ref_for(struct rma_request *call, enum transport_kind kind,
                                    const Ferry__NicOptions *options)
 {
-    const struct member *member = call->member;
-    struct layout layout = peers_layout(member->comm);
+    const struct local_rank *local_rank = call->local_rank;
+    struct comm_layout layout = cluster_layout(local_rank->comm);
     struct nic_request request = {.job = (uint64_t)call->account->uid << 32 | (uint32_t)layout.job,
-                                  .bus_id = member->bus_id,
+                                  .bus_id = local_rank->bus_id,
                                   .interface = layout.interface,
                                   .timeout_ms = layout.timeout_ms,
                                   .traffic_class = options->traffic_class,
                                   .settings = options->settings,
                                   .setting_count = options->n_settings};
-    for (uint32_t rank = 0; rank < peers_rank(member); rank++)
+    for (uint32_t rank = 0; rank < global_rank(local_rank); rank++)
         request.local_rank += call->rma->node_of[rank] == layout.node;
     return nic_ref_open(kind, &request, call->reason);
 }
@@ -89,11 +89,11 @@ static enum transport_kind transport_choose(const struct rma_comm *rma, uint32_t
 static const char *open_serve(struct rma_request *call, const Ferry__NetworkOpen *open)
 {
     struct rma_comm *rma = call->rma;
-    uint32_t rank = peers_rank(call->member);
+    uint32_t rank = global_rank(call->local_rank);
     enum transport_kind kind = transport_choose(rma, open->transports);
     if (call->endpoint || rma->gone[rank])
         return "the rank has opened its network before";
-    if (rma->net.nodes == 1 && rma->ranks > call->member->comm->size)
+    if (rma->net.nodes == 1 && rma->ranks > call->local_rank->comm->local_size)
         return "the communicator's other nodes were lost with an earlier daemon";
     if (kind == TRANSPORT_LOCAL && rma->net.nodes > 1)
         return "the ranks have no transport in common";
@@ -110,7 +110,7 @@ static const char *open_serve(struct rma_request *call, const Ferry__NetworkOpen
         return refusal;
     }
     rma_lock(rma);
-    endpoint_open(rma, rank, nic_ref, call->member->status, frame_take(call->fds, 0))->resuming =
+    endpoint_open(rma, rank, nic_ref, call->local_rank->status, frame_take(call->fds, 0))->resuming =
         open->resuming;
     rma_unlock(rma);
     call->nic = nic_describe(&nic_ref->iface->nic, kind);
@@ -212,7 +212,7 @@ static void call_reply(struct client *client, struct rma_request *call, const ch
 {
     call->reply.failure = (char *)refusal;
     if (call->reply.call || refusal)
-        client_reply(client, NOTICE(NETWORK, network, &call->reply));
+        client_reply(client, NOTIFICATION(NETWORK, network, &call->reply));
 }
 
 static void pinning_run(void *argument)
@@ -235,18 +235,19 @@ static void pinning_end(struct client *client, void *argument)
 /* No peer imports the library's network memory, so its fd can be closed once it is mapped. */
 static void segment_close_file(struct client *client, const Ferry__KeyAdd *add)
 {
-    struct segment *segment = add->n_serials == 1 ? table_find(&client->segments, add->serials[0]) : NULL;
+    struct cached_segment *segment =
+        add->n_serials == 1 ? table_find(&client->segments, add->serials[0]) : NULL;
     if (!segment || segment->size != add->size || segment->references > 1)
         return;
     account_refund(&client->account, RESOURCE_CACHE_DESCRIPTORS, 1);
-    aside_close(client->aside, segment->fd);
+    workqueue_close_fd(client->workqueue, segment->fd);
     segment->fd = -1;
 }
 
 /* Only this thread changes the table of keys, so it may read it without the lock. */
 static const char *key_add_serve(struct rma_request *call, const Ferry__KeyAdd *add)
 {
-    struct client *client = call->member->client;
+    struct client *client = call->local_rank->client;
     const char *refusal = key_check(call->endpoint, add);
     if (refusal)
         return refusal;
@@ -260,7 +261,7 @@ static const char *key_add_serve(struct rma_request *call, const Ferry__KeyAdd *
     struct rma_request *copy = must_alloc(sizeof *copy);
     *copy = *call;
     call->deferred = true;
-    client_await(client, pinning_run, pinning_end, copy);
+    client_run_blocking(client, pinning_run, pinning_end, copy);
     return NULL;
 }
 
@@ -281,7 +282,7 @@ static const char *change_serve(struct rma_request *call, const Ferry__NetworkCa
     if (message->body_case == FERRY__NETWORK_CALL__BODY_RESUMED)
         call->endpoint->resuming = false;
     else if (message->body_case == FERRY__NETWORK_CALL__BODY_CLOSE)
-        rma_leave(call->rma, call->member, message->close ? FAILURE_ABORTED : FAILURE_NONE);
+        rma_leave(call->rma, call->local_rank, message->close ? FAILURE_ABORTED : FAILURE_NONE);
     else if (message->body_case == FERRY__NETWORK_CALL__BODY_QUEUE_CLOSE)
         queue_close_serve(call, message->queue_close);
     else if (message->body_case == FERRY__NETWORK_CALL__BODY_KEY_REMOVE)
@@ -298,12 +299,12 @@ static const char *change_serve(struct rma_request *call, const Ferry__NetworkCa
 
 static const char *call_serve(struct rma_request *call, const Ferry__NetworkCall *message)
 {
-    if (!call->member || !call->member->comm->formed)
+    if (!call->local_rank || !call->local_rank->comm->formed)
         return "the daemon does not know this rank";
     if (call->fds->lost)
         return accounts_out_of_descriptors();
-    call->rma = rma_comm_get(call->member->comm);
-    call->endpoint = endpoint_find(call->rma, peers_rank(call->member));
+    call->rma = rma_comm_get(call->local_rank->comm);
+    call->endpoint = endpoint_find(call->rma, global_rank(call->local_rank));
     if (message->body_case == FERRY__NETWORK_CALL__BODY_PROBE)
         return probe_serve(call, message->probe);
     if (message->body_case == FERRY__NETWORK_CALL__BODY_OPEN)
@@ -319,11 +320,11 @@ static const char *call_serve(struct rma_request *call, const Ferry__NetworkCall
 
 const char *rma_serve(struct client *client, const Ferry__NetworkCall *message, struct frame_fds *fds)
 {
-    struct rma_request call = {.member = table_find(&client->members, message->member),
+    struct rma_request call = {.local_rank = table_find(&client->local_ranks, message->rank_id),
                                .account = &client->account,
                                .fds = fds,
                                .reply = FERRY__NETWORK_REPLY__INIT};
-    call.reply.member = message->member;
+    call.reply.rank_id = message->rank_id;
     call.reply.call = message->call;
     const char *refusal = call_serve(&call, message);
     if (!call.deferred)

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "daemon/comm.h"
+#include "daemon/core/comm.h"
 
 /* Cluster events, for a communicator that has formed. */
 
@@ -28,7 +28,7 @@ void rma_unreachable(struct comm *comm, uint32_t node, const char *why);
 void rma_note_departure(struct comm *comm, uint32_t rank, enum failure_cause cause);
 
 /* Call before a rank's status page is unmapped. The links close soon after the last rank leaves. */
-void rma_forget(struct member *member, enum failure_cause cause);
+void rma_forget(struct local_rank *local_rank, enum failure_cause cause);
 
 /* Whether a local rank that has left still has messages in flight. The cluster is told when they land. */
 bool rma_is_delivering(const struct comm *comm, uint32_t rank);
@@ -42,7 +42,7 @@ const char *rma_serve(struct client *client, const Ferry__NetworkCall *message, 
 
 /* Each sends one page of a report. One rank's queues are a page, and NULL gives the last page. */
 void rma_report_nics(struct client *viewer, uint64_t cursor);
-void rma_report_queues(struct client *viewer, const struct member *member);
+void rma_report_queues(struct client *viewer, const struct local_rank *local_rank);
 
 /* Drops a segment's reference to its mapping, if any. */
 struct segment_mapping;

@@ -1,7 +1,7 @@
 /* Counts bytes by NIC, and describes NICs and queues for ferryctl. */
 #include <string.h>
 
-#include "daemon/peers/streams.h"
+#include "daemon/cluster/data_sockets.h"
 #include "daemon/rma/queue.h"
 #include "daemon/rma/rma.h"
 
@@ -61,14 +61,14 @@ void rma_report_nics(struct client *viewer, uint64_t cursor)
         }
         report.next = cursor - cursor % MAX_NICS + (at < count ? at : MAX_NICS);
     }
-    client_reply(viewer, NOTICE(REPORT, report, &report));
+    client_reply(viewer, NOTIFICATION(REPORT, report, &report));
 }
 
-static Ferry__QueueReport queue_describe(const struct rma_queue *queue, const struct member *member)
+static Ferry__QueueReport queue_describe(const struct rma_queue *queue, const struct local_rank *local_rank)
 {
     Ferry__QueueReport row = FERRY__QUEUE_REPORT__INIT;
-    row.pid = member->client->pid;
-    row.comm = member->comm->id;
+    row.pid = local_rank->client->pid;
+    row.comm = local_rank->comm->id;
     row.rank = queue->endpoint->rank;
     row.number = queue->number;
     row.transport = queue->endpoint->rma->kind;
@@ -84,24 +84,24 @@ static Ferry__QueueReport queue_describe(const struct rma_queue *queue, const st
     return row;
 }
 
-void rma_report_queues(struct client *viewer, const struct member *member)
+void rma_report_queues(struct client *viewer, const struct local_rank *local_rank)
 {
     Ferry__QueueReport rows[LIMIT_RANK_QUEUES], *list[LIMIT_RANK_QUEUES];
     Ferry__Report report = FERRY__REPORT__INIT;
     report.queues = list;
-    report.next = member ? member->serial + 1 : 0;
-    struct rma_comm *rma = member ? rma_comm_find(member->comm) : NULL;
+    report.next = local_rank ? local_rank->serial + 1 : 0;
+    struct rma_comm *rma = local_rank ? rma_comm_find(local_rank->comm) : NULL;
     if (rma) {
         const struct rma_queue *queue;
         rma_lock(rma);
         TAILQ_FOREACH (queue, &rma->queues, entry) {
-            if (queue->page && queue->endpoint->rank == peers_rank(member)) {
-                rows[report.n_queues] = queue_describe(queue, member);
+            if (queue->page && queue->endpoint->rank == global_rank(local_rank)) {
+                rows[report.n_queues] = queue_describe(queue, local_rank);
                 list[report.n_queues] = &rows[report.n_queues];
                 report.n_queues++;
             }
         }
         rma_unlock(rma);
     }
-    client_reply(viewer, NOTICE(REPORT, report, &report));
+    client_reply(viewer, NOTIFICATION(REPORT, report, &report));
 }

@@ -2,7 +2,7 @@
  * Fails a link on which a queue has waited FERRY_PEER_TIMEOUT without receiving anything. Heartbeats cannot
  * detect that: they go only to the coordinator, and never over RDMA.
  */
-#include "daemon/peers/silence.h"
+#include "daemon/base/timeout.h"
 
 #include <sys/param.h>
 

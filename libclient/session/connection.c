@@ -318,7 +318,7 @@ static void welcome_note(const Ferry__Welcome *welcome)
 
 static void refusal_note(const Ferry__Refusal *refusal)
 {
-    if (refusal->member) {
+    if (refusal->rank_id) {
         member_note_refusal(refusal);
         return;
     }
@@ -328,67 +328,70 @@ static void refusal_note(const Ferry__Refusal *refusal)
 }
 
 /* Counts what was sent, not what arrived: this process may have had no room for all. */
-static void receipt_note(const Ferry__Notice *notice)
+static void receipt_note(const Ferry__Notification *notice)
 {
-    if (notice->body_case == FERRY__NOTICE__BODY_SHARED)
-        connection.unreceipted += notice->shared->descriptors;
-    for (size_t i = 0; notice->body_case == FERRY__NOTICE__BODY_OFFER && i < notice->offer->n_segments; i++)
-        connection.unreceipted += notice->offer->segments[i]->has_descriptor;
+    if (notice->body_case == FERRY__NOTIFICATION__BODY_ALLGATHER_LOCAL)
+        connection.unreceipted += notice->allgather_local->descriptors;
+    for (size_t i = 0; notice->body_case == FERRY__NOTIFICATION__BODY_IMPORT_REGION &&
+                       i < notice->import_region->n_segments;
+         i++)
+        connection.unreceipted += notice->import_region->segments[i]->has_descriptor;
     if (connection.unreceipted >= PROTOCOL_DESCRIPTOR_WINDOW / 2 &&
-        session_send(REQUEST(RECEIPT, receipt, connection.unreceipted), NULL, 0))
+        session_send(REQUEST(FD_ACK, fd_ack, connection.unreceipted), NULL, 0))
         connection.unreceipted = 0;
 }
 
-static void notice_dispatch_locked(const Ferry__Notice *notice, struct frame_fds *fds)
+static void notice_dispatch_locked(const Ferry__Notification *notice, struct frame_fds *fds)
 {
     receipt_note(notice);
-    if (notice->body_case != FERRY__NOTICE__BODY_SHARED && notice->body_case != FERRY__NOTICE__BODY_GATHERED)
+    if (notice->body_case != FERRY__NOTIFICATION__BODY_ALLGATHER_LOCAL &&
+        notice->body_case != FERRY__NOTIFICATION__BODY_ALLGATHER_GLOBAL)
         exchange_discard_partial();
-    if (notice->body_case != FERRY__NOTICE__BODY_OFFER)
+    if (notice->body_case != FERRY__NOTIFICATION__BODY_IMPORT_REGION)
         imports_discard_partial();
 
-    if (notice->body_case == FERRY__NOTICE__BODY_WELCOME)
+    if (notice->body_case == FERRY__NOTIFICATION__BODY_WELCOME)
         welcome_note(notice->welcome);
-    else if (notice->body_case == FERRY__NOTICE__BODY_REFUSAL)
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_REFUSAL)
         refusal_note(notice->refusal);
-    else if (notice->body_case == FERRY__NOTICE__BODY_INVITED)
-        unique_id_note_invited(notice->invited);
-    else if (notice->body_case == FERRY__NOTICE__BODY_MISSING)
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_ID_CREATED)
+        unique_id_note_invited(notice->id_created);
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_MISSING)
         warning_note_missing(notice->missing);
-    else if (notice->body_case == FERRY__NOTICE__BODY_DIRECTORY)
-        directory_note(notice->directory);
-    else if (notice->body_case == FERRY__NOTICE__BODY_GATHERED)
-        exchange_note_gathered(notice->gathered);
-    else if (notice->body_case == FERRY__NOTICE__BODY_JOINED)
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_NODE_TABLE)
+        directory_note(notice->node_table);
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_ALLGATHER_GLOBAL)
+        exchange_note_gathered(notice->allgather_global);
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_JOINED)
         member_note_joined(notice->joined);
-    else if (notice->body_case == FERRY__NOTICE__BODY_LEFT)
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_LEFT)
         member_note_left(notice->left);
-    else if (notice->body_case == FERRY__NOTICE__BODY_SHARED)
-        exchange_note_shared(notice->shared, fds);
-    else if (notice->body_case == FERRY__NOTICE__BODY_EXCHANGED)
-        exchange_note_finished(notice->exchanged);
-    else if (notice->body_case == FERRY__NOTICE__BODY_NETWORK)
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_ALLGATHER_LOCAL)
+        exchange_note_shared(notice->allgather_local, fds);
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_ALLGATHER_DONE)
+        exchange_note_finished(notice->allgather_done);
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_NETWORK)
         network_note_reply(notice->network);
 }
 
-static void notice_dispatch(const Ferry__Notice *notice, struct frame_fds *fds)
+static void notice_dispatch(const Ferry__Notification *notice, struct frame_fds *fds)
 {
     pthread_mutex_lock(&session.lock);
     notice_dispatch_locked(notice, fds);
     pthread_mutex_unlock(&session.lock);
 
-    if (notice->body_case == FERRY__NOTICE__BODY_OFFER)
-        imports_note_offer(notice->offer, fds);
-    else if (notice->body_case == FERRY__NOTICE__BODY_WARNING)
+    if (notice->body_case == FERRY__NOTIFICATION__BODY_IMPORT_REGION)
+        imports_note_offer(notice->import_region, fds);
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_WARNING)
         log_always("%s", notice->warning);
-    else if (notice->body_case == FERRY__NOTICE__BODY_DROP)
-        imports_note_drop(notice->drop);
-    else if (notice->body_case == FERRY__NOTICE__BODY_SWEEP)
-        imports_note_sweep(notice->sweep);
-    else if (notice->body_case == FERRY__NOTICE__BODY_LINKED)
-        imports_note_link(notice->linked, false);
-    else if (notice->body_case == FERRY__NOTICE__BODY_REFUSED)
-        imports_note_link(notice->refused, true);
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_UNIMPORT)
+        imports_note_drop(notice->unimport);
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_PRUNE_IMPORTS)
+        imports_note_sweep(notice->prune_imports);
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_IMPORT_RESULT)
+        imports_note_link(notice->import_result, false);
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_REGION_REFUSED)
+        imports_note_link(notice->region_refused, true);
 }
 
 void session_receive(void)
@@ -397,11 +400,12 @@ void session_receive(void)
     for (int turn = 0; turn < FRAMES_PER_TURN && connection.socket >= 0; turn++) {
         ProtobufCMessage *message;
         struct frame_fds fds;
-        int result = frame_receive(connection.socket, &ferry__notice__descriptor, buffer, &message, &fds);
+        int result =
+            frame_receive(connection.socket, &ferry__notification__descriptor, buffer, &message, &fds);
         if (result == -EAGAIN)
             return;
         if (result == 0) {
-            notice_dispatch((const Ferry__Notice *)message, &fds);
+            notice_dispatch((const Ferry__Notification *)message, &fds);
             frame_free(message, &fds);
         } else {
             pthread_mutex_lock(&session.lock);

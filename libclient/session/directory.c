@@ -16,15 +16,15 @@ static struct site *sites_grow(struct member *member, size_t count)
     return memset(sites + member->nodes, 0, count * sizeof *sites);
 }
 
-static void site_add(struct member *member, const Ferry__Site *told)
+static void site_add(struct member *member, const Ferry__NodeInfo *told)
 {
     struct site *site = &member->sites[member->nodes];
     site->identity = told->identity;
     snprintf(site->host, sizeof site->host, "%s", told->host);
     if (told->address.len == sizeof site->address)
         memcpy(&site->address, told->address.data, sizeof site->address);
-    for (size_t at = 0; at < told->n_seats; at++) {
-        const Ferry__Seat *seat = told->seats[at];
+    for (size_t at = 0; at < told->n_ranks; at++) {
+        const Ferry__RankInfo *seat = told->ranks[at];
         if (seat->rank < member->ranks)
             member->peers[seat->rank] = (struct member_peer){.pid = seat->pid,
                                                              .process = seat->process,
@@ -34,20 +34,20 @@ static void site_add(struct member *member, const Ferry__Site *told)
     member->nodes++;
 }
 
-void directory_note(const Ferry__Directory *directory)
+void directory_note(const Ferry__NodeTable *directory)
 {
-    struct member *member = table_find(&session.members, directory->member);
+    struct member *member = table_find(&session.members, directory->rank_id);
     if (!member || member->state != MEMBER_JOINING || member->answered)
         return;
     member->spans = true;
-    if (!directory->n_sites || !sites_grow(member, directory->n_sites))
+    if (!directory->n_nodes || !sites_grow(member, directory->n_nodes))
         return;
-    for (size_t index = 0; index < directory->n_sites; index++)
-        site_add(member, directory->sites[index]);
+    for (size_t index = 0; index < directory->n_nodes; index++)
+        site_add(member, directory->nodes[index]);
 }
 
 /* A communicator of one node has no directory. Without an address, its children use no network either. */
-static bool site_add_alone(struct member *member, const Ferry__Roster *roster)
+static bool site_add_alone(struct member *member, const Ferry__LocalGroup *roster)
 {
     if (roster->n_peers != member->ranks) {
         member_refuse(member, ncclRemoteError, "this node's daemon was lost while the communicator formed");
@@ -66,7 +66,7 @@ static bool site_add_alone(struct member *member, const Ferry__Roster *roster)
     return true;
 }
 
-bool directory_finish(struct member *member, const Ferry__Roster *roster)
+bool directory_finish(struct member *member, const Ferry__LocalGroup *roster)
 {
     if (!member->nodes && !site_add_alone(member, roster))
         return false;

@@ -70,9 +70,9 @@ static void result_copy(struct exchange *all, uint32_t rank, ProtobufCBinaryData
     all->shares[rank] = (struct share){.data = data, .size = given.len};
 }
 
-static void result_add(struct exchange *all, const Ferry__Shared *shared, struct frame_fds *fds)
+static void result_add(struct exchange *all, const Ferry__AllgatherLocal *shared, struct frame_fds *fds)
 {
-    uint32_t rank = shared->has_place ? shared->place : shared->rank;
+    uint32_t rank = shared->has_global_rank ? shared->global_rank : shared->rank;
     if (shared->rank != all->neighbours || shared->rank >= LIMIT_LOCAL_RANKS || rank >= all->size)
         return;
     if (!all->shares[rank].data)
@@ -87,7 +87,7 @@ static void result_add(struct exchange *all, const Ferry__Shared *shared, struct
     fds->count = 0;
 }
 
-void exchange_note_gathered(const Ferry__Gathered *gathered)
+void exchange_note_gathered(const Ferry__AllgatherGlobal *gathered)
 {
     if (gathered->n_parts && gathered->parts[0]->rank == 0)
         result_start(gathered->ranks);
@@ -107,21 +107,21 @@ static void result_give(struct exchange *all, uint64_t number)
         atomic_fetch_add(&all->references, 1);
         member->result = all;
     }
-    session_send(REQUEST(RECEIVED, received, number), NULL, 0);
+    session_send(REQUEST(ALLGATHER_ACK, allgather_ack, number), NULL, 0);
 }
 
-void exchange_note_shared(const Ferry__Shared *shared, struct frame_fds *fds)
+void exchange_note_shared(const Ferry__AllgatherLocal *shared, struct frame_fds *fds)
 {
-    if (shared->rank == 0 && !shared->has_place)
+    if (shared->rank == 0 && !shared->has_global_rank)
         result_start(shared->ranks);
     struct exchange *all = partial.result;
     if (all)
         result_add(all, shared, fds);
     bool whole =
-        all && all->neighbours == shared->ranks && (!shared->has_place || all->gathered == all->size);
-    for (size_t i = 0; i < shared->n_members; i++)
-        result_give(whole ? all : NULL, shared->members[i]);
-    if (shared->n_members)
+        all && all->neighbours == shared->ranks && (!shared->has_global_rank || all->gathered == all->size);
+    for (size_t i = 0; i < shared->n_rank_ids; i++)
+        result_give(whole ? all : NULL, shared->rank_ids[i]);
+    if (shared->n_rank_ids)
         exchange_discard_partial();
 }
 
@@ -137,13 +137,13 @@ void exchange_note_finished(uint64_t number)
 
 static bool share_send(const struct member *member)
 {
-    Ferry__Share share = FERRY__SHARE__INIT;
-    share.member = member->number;
+    Ferry__AllgatherInput share = FERRY__ALLGATHER_INPUT__INIT;
+    share.rank_id = member->number;
     share.round = member->exchanges;
     share.data = (ProtobufCBinaryData){member->share->size, (uint8_t *)member->share->data};
     share.has_local = share.local = member->shares_locally;
     share.received = member->result != NULL;
-    return session_send(REQUEST(SHARE, share, &share), member->share->fds, member->share->fd_count);
+    return session_send(REQUEST(ALLGATHER, allgather, &share), member->share->fds, member->share->fd_count);
 }
 
 void exchange_announce(const struct member *member)

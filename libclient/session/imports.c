@@ -154,7 +154,7 @@ void imports_note_offer(const Ferry__Import *offer, struct frame_fds *fds)
         return;
     struct import_answer answer = {0};
     struct visit visit;
-    if (visit_begin(offer->name->member, &visit)) {
+    if (visit_begin(offer->name->rank_id, &visit)) {
         if (offer->name->owner < visit.member->local_ranks)
             offer_take(&visit, offer, &answer);
         visit_end(&visit);
@@ -163,19 +163,19 @@ void imports_note_offer(const Ferry__Import *offer, struct frame_fds *fds)
     }
     imports_discard_partial();
 
-    Ferry__Link link = FERRY__LINK__INIT;
+    Ferry__ImportResult link = FERRY__IMPORT_RESULT__INIT;
     link.name = offer->name;
     link.value = answer.value;
     link.failure = *answer.failure ? answer.failure : NULL;
     pthread_mutex_lock(&session.lock);
-    session_send(REQUEST(ANSWER, answer, &link), NULL, 0);
+    session_send(REQUEST(IMPORT_RESULT, import_result, &link), NULL, 0);
     pthread_mutex_unlock(&session.lock);
 }
 
 void imports_note_drop(const Ferry__RegionName *name)
 {
     struct visit visit;
-    if (!visit_begin(name->member, &visit))
+    if (!visit_begin(name->rank_id, &visit))
         return;
     struct mapped_region *mapped = table_find(&visit.member->imports, key_of(name->owner, name->row));
     if (mapped && mapped->id.generation == name->generation)
@@ -183,10 +183,10 @@ void imports_note_drop(const Ferry__RegionName *name)
     visit_end(&visit);
 }
 
-void imports_note_sweep(const Ferry__Sweep *sweep)
+void imports_note_sweep(const Ferry__PruneImports *sweep)
 {
     struct visit visit;
-    if (!visit_begin(sweep->member, &visit))
+    if (!visit_begin(sweep->rank_id, &visit))
         return;
     struct mapped_region *mapped;
     TABLE_EACH (&visit.member->imports, mapped)
@@ -195,10 +195,10 @@ void imports_note_sweep(const Ferry__Sweep *sweep)
     visit_end(&visit);
 }
 
-void imports_note_link(const Ferry__Link *link, bool refused)
+void imports_note_link(const Ferry__ImportResult *link, bool refused)
 {
     struct visit visit;
-    if (!visit_begin(link->name->member, &visit))
+    if (!visit_begin(link->name->rank_id, &visit))
         return;
     struct region_id id = {link->name->row, link->name->generation};
     if (refused)

@@ -97,7 +97,7 @@ static void departures_copy(struct member *member)
 static Ferry__Leave leave_of(const struct member *member)
 {
     Ferry__Leave leave = FERRY__LEAVE__INIT;
-    leave.member = member->number;
+    leave.rank_id = member->number;
     leave.aborted = member->aborted;
     return leave;
 }
@@ -105,7 +105,7 @@ static Ferry__Leave leave_of(const struct member *member)
 static Ferry__Join join_of(struct member *member)
 {
     Ferry__Join join = FERRY__JOIN__INIT;
-    join.member = member->number;
+    join.rank_id = member->number;
     /* A daemon that starts in a folder which was made anew has another identity than the one before. */
     join.node = table_find(&session.own_nodes, member->id.node) ? session.node : member->id.node;
     join.comm = member->id.comm;
@@ -118,14 +118,14 @@ static Ferry__Join join_of(struct member *member)
     join.bus_id = member->bus_id;
     join.has_job = join.has_derived = join.derived = member->id.ancestor != 0;
     join.job = member->id.ancestor;
-    join.exchanges = member->exchanges;
+    join.allgathers = member->exchanges;
     return join;
 }
 
 static bool join_send(struct member *member)
 {
     Ferry__SpareId spares[PROTOCOL_SPARE_IDS], *list[PROTOCOL_SPARE_IDS];
-    Ferry__Maker maker = maker_of(&member->id), spare_makers[PROTOCOL_SPARE_IDS];
+    Ferry__IdCreator maker = maker_of(&member->id), spare_makers[PROTOCOL_SPARE_IDS];
     for (size_t at = 0; at < member->spare_id_count; at++) {
         struct unique_id *id = &member->spare_ids[at];
         Ferry__SpareId *spare = list[at] = &spares[at];
@@ -135,14 +135,14 @@ static bool join_send(struct member *member)
         spare->secret = (ProtobufCBinaryData){sizeof id->secret, id->secret};
         spare->root = (ProtobufCBinaryData){sizeof id->address, (uint8_t *)&id->address};
         spare_makers[at] = maker_of(id);
-        spare->maker = &spare_makers[at];
+        spare->creator = &spare_makers[at];
     }
-    Ferry__Wishes wishes = wishes_read();
+    Ferry__NetOptions wishes = wishes_read();
     Ferry__Join join = join_of(member);
-    join.wishes = &wishes;
+    join.options = &wishes;
     join.has_root = true;
     join.root = (ProtobufCBinaryData){sizeof member->id.address, (uint8_t *)&member->id.address};
-    join.maker = member->id.ancestor ? NULL : &maker;
+    join.creator = member->id.ancestor ? NULL : &maker;
     join.has_fetched = join.fetched = member->id_is_fetched;
     join.n_spares = member->spare_id_count;
     join.spares = list;
@@ -166,13 +166,13 @@ static bool rejoin_send(struct member *member)
         peer->has_departure = known->gone;
         peer->departure = known->departure;
     }
-    Ferry__Roster roster = FERRY__ROSTER__INIT;
+    Ferry__LocalGroup roster = FERRY__LOCAL_GROUP__INIT;
     roster.key = (ProtobufCBinaryData){sizeof member->key, member->key};
     roster.n_peers = member->local_ranks;
     roster.peers = list;
     Ferry__Leave leave = leave_of(member);
     Ferry__Join join = join_of(member);
-    join.roster = &roster;
+    join.local_group = &roster;
     join.leave = member->state == MEMBER_LEFT ? &leave : NULL;
     return session_send(REQUEST(JOIN, join, &join), &member->status_fd, join.leave ? 0 : 1);
 }
@@ -225,8 +225,8 @@ void members_note_loss(void)
 
 void member_note_joined(const Ferry__Joined *joined)
 {
-    struct member *member = table_find(&session.members, joined->member);
-    const Ferry__Roster *roster = joined->roster;
+    struct member *member = table_find(&session.members, joined->rank_id);
+    const Ferry__LocalGroup *roster = joined->local_group;
     if (!member || member->state != MEMBER_JOINING || member->answered ||
         roster->n_peers > LIMIT_LOCAL_RANKS || roster->key.len != sizeof member->key ||
         !directory_finish(member, roster))
@@ -239,7 +239,7 @@ void member_note_joined(const Ferry__Joined *joined)
 
 void member_note_refusal(const Ferry__Refusal *refusal)
 {
-    struct member *member = table_find(&session.members, refusal->member);
+    struct member *member = table_find(&session.members, refusal->rank_id);
     if (!member || member->state == MEMBER_FAILED || member->state == MEMBER_LEFT)
         return;
     if (member->state == MEMBER_JOINED && !member->share) {

@@ -21,7 +21,7 @@ enum {
 
 bool network_tell(const struct member *member, Ferry__NetworkCall *call, int fd)
 {
-    call->member = member->number;
+    call->rank_id = member->number;
     return session_send(REQUEST(NETWORK, network, call), &fd, fd >= 0);
 }
 
@@ -99,7 +99,7 @@ static void info_read(const Ferry__NicReport *nic, struct network_info *info)
 /* Of the calls that want no reply, only those that resume a network can be refused while it is open. */
 void network_note_reply(const Ferry__NetworkReply *message)
 {
-    struct member *member = table_find(&session.members, message->member);
+    struct member *member = table_find(&session.members, message->rank_id);
     if (!message->call && member && member->network && !member->network->lost) {
         log_warn("the new daemon refused the network of rank %u: %s", member->rank, message->failure);
         network_lose(member);

@@ -51,7 +51,7 @@ static void held_region_free(struct held_region *region)
 static Ferry__RegionName name_of(const struct member *member, struct region_id id)
 {
     Ferry__RegionName name = FERRY__REGION_NAME__INIT;
-    name.member = member->number;
+    name.rank_id = member->number;
     name.owner = member->local_rank;
     name.row = id.row;
     name.generation = id.generation;
@@ -67,18 +67,18 @@ static bool region_send(const struct member *member, struct held_region *region,
     message.staged = region->staged;
     message.n_serials = with_segments ? region->held : 0;
     message.serials = region->serials;
-    return session_send(REQUEST(ADD, add, &message), NULL, 0);
+    return session_send(REQUEST(ADD_REGION, add_region, &message), NULL, 0);
 }
 
 static void removal_send(const struct member *member, struct region_id id)
 {
     Ferry__RegionName name = name_of(member, id);
-    session_send(REQUEST(REMOVE, remove, &name), NULL, 0);
+    session_send(REQUEST(REMOVE_REGION, remove_region, &name), NULL, 0);
 }
 
 static bool open_send(const struct member *member)
 {
-    return session_send(REQUEST(OPEN, open, member->number), &member->table_fd, 1);
+    return session_send(REQUEST(ENABLE_IMPORTS, enable_imports, member->number), &member->table_fd, 1);
 }
 
 /* Exports were closed once sent, so a new daemon gets the regions without them. */

@@ -26,7 +26,7 @@ void segments_release(const uint64_t *serials, size_t count)
         if (--segment->uses)
             continue;
         if (segment->epoch == session.epoch)
-            session_send(REQUEST(RELEASE, release, segment->serial), NULL, 0);
+            session_send(REQUEST(RELEASE_SEGMENT, release_segment, segment->serial), NULL, 0);
         export_free(segment->kept);
         free(table_remove(&session.segments, segment->serial));
     }

@@ -207,9 +207,9 @@ ncclResult_t unique_id_make_public(struct member *member, struct unique_id *publ
 ncclResult_t unique_id_adopt_public(struct member *member, const struct unique_id *public);
 
 /* These need the lock. The messages point into `session` and into the id. */
-void unique_id_note_invited(const Ferry__Invited *invited);
-Ferry__Wishes wishes_read(void);
-Ferry__Maker maker_of(struct unique_id *fields);
+void unique_id_note_invited(const Ferry__IdCreated *invited);
+Ferry__NetOptions wishes_read(void);
+Ferry__IdCreator maker_of(struct unique_id *fields);
 
 /* fixed_id.c */
 
@@ -229,10 +229,10 @@ void warning_give_if_due(struct member *member, const char *awaited);
 
 /* directory.c. These need the lock. */
 
-void directory_note(const Ferry__Directory *directory);
+void directory_note(const Ferry__NodeTable *directory);
 
 /* Completes a member's knowledge of its peers, or refuses it and returns false. */
-bool directory_finish(struct member *member, const Ferry__Roster *roster);
+bool directory_finish(struct member *member, const Ferry__LocalGroup *roster);
 
 /* member.c, exchange.c and regions.c. The service thread calls these with the lock held. */
 
@@ -246,8 +246,8 @@ void member_note_refusal(const Ferry__Refusal *refusal);
 void member_note_left(uint64_t number);
 
 void exchange_announce(const struct member *member);
-void exchange_note_gathered(const Ferry__Gathered *gathered);
-void exchange_note_shared(const Ferry__Shared *shared, struct frame_fds *fds);
+void exchange_note_gathered(const Ferry__AllgatherGlobal *gathered);
+void exchange_note_shared(const Ferry__AllgatherLocal *shared, struct frame_fds *fds);
 void exchange_note_finished(uint64_t number);
 void exchange_discard_partial(void);
 
@@ -290,8 +290,8 @@ void networks_serve(void);
 
 void imports_note_offer(const Ferry__Import *offer, struct frame_fds *fds);
 void imports_note_drop(const Ferry__RegionName *name);
-void imports_note_sweep(const Ferry__Sweep *sweep);
-void imports_note_link(const Ferry__Link *link, bool refused);
+void imports_note_sweep(const Ferry__PruneImports *sweep);
+void imports_note_link(const Ferry__ImportResult *link, bool refused);
 void imports_discard_partial(void);
 
 /* Drops all of a member that no handler can reach any more. */

@@ -27,23 +27,24 @@ struct invitation {
     char failure[2 * LIMIT_REASON_BYTES];
 };
 
-Ferry__Wishes wishes_read(void)
+Ferry__NetOptions wishes_read(void)
 {
-    Ferry__Wishes wishes = FERRY__WISHES__INIT;
+    Ferry__NetOptions wishes = FERRY__NET_OPTIONS__INIT;
     wishes.interfaces = (char *)setting_text(SETTING_NCCL_SOCKET_IFNAME);
     wishes.family = (uint32_t)setting_int(SETTING_NCCL_SOCKET_FAMILY);
     wishes.first_port = (uint32_t)(setting_int(SETTING_FERRY_PORT_RANGE) >> 16);
     wishes.last_port = (uint16_t)setting_int(SETTING_FERRY_PORT_RANGE);
     wishes.connect_timeout = (uint32_t)setting_int(SETTING_FERRY_CONNECT_TIMEOUT);
     wishes.peer_timeout = (uint32_t)setting_int(SETTING_FERRY_PEER_TIMEOUT);
-    wishes.has_near = session.fixed_address.family;
-    wishes.near = (ProtobufCBinaryData){sizeof session.fixed_address, (uint8_t *)&session.fixed_address};
+    wishes.has_preferred_subnet = session.fixed_address.family;
+    wishes.preferred_subnet =
+        (ProtobufCBinaryData){sizeof session.fixed_address, (uint8_t *)&session.fixed_address};
     return wishes;
 }
 
-Ferry__Maker maker_of(struct unique_id *fields)
+Ferry__IdCreator maker_of(struct unique_id *fields)
 {
-    Ferry__Maker maker = FERRY__MAKER__INIT;
+    Ferry__IdCreator maker = FERRY__ID_CREATOR__INIT;
     fields->maker_host[sizeof fields->maker_host - 1] = '\0';
     maker.host = fields->maker_host;
     maker.pid = fields->maker_pid;
@@ -51,7 +52,7 @@ Ferry__Maker maker_of(struct unique_id *fields)
     return maker;
 }
 
-void unique_id_note_invited(const Ferry__Invited *invited)
+void unique_id_note_invited(const Ferry__IdCreated *invited)
 {
     struct invitation *invitation = table_find(&session.invitations, invited->comm);
     if (!invitation || invitation->answered)
@@ -62,11 +63,11 @@ void unique_id_note_invited(const Ferry__Invited *invited)
     if (invited->secret.len == sizeof fields->secret)
         memcpy(fields->secret, invited->secret.data, sizeof fields->secret);
     fields->node = session.node;
-    fields->maker_pid = invited->maker->pid;
-    fields->maker_started = invited->maker->started;
-    snprintf(fields->maker_host, sizeof fields->maker_host, "%s", invited->maker->host);
+    fields->maker_pid = invited->creator->pid;
+    fields->maker_started = invited->creator->started;
+    snprintf(fields->maker_host, sizeof fields->maker_host, "%s", invited->creator->host);
     snprintf(invitation->failure, sizeof invitation->failure, "%s", invited->failure ? invited->failure : "");
-    invitation->misused = invited->misused;
+    invitation->misused = invited->bad_settings;
     invitation->answered = true;
     pthread_cond_broadcast(&session.changed);
 }
@@ -74,13 +75,13 @@ void unique_id_note_invited(const Ferry__Invited *invited)
 static bool invite_send(const struct invitation *invitation)
 {
     struct unique_id *fields = invitation->fields;
-    Ferry__Wishes wishes = wishes_read();
-    Ferry__Invite invite = FERRY__INVITE__INIT;
+    Ferry__NetOptions wishes = wishes_read();
+    Ferry__CreateId invite = FERRY__CREATE_ID__INIT;
     invite.comm = fields->comm;
     invite.secret = (ProtobufCBinaryData){sizeof fields->secret, fields->secret};
-    invite.wishes = invitation->listens ? &wishes : NULL;
+    invite.options = invitation->listens ? &wishes : NULL;
     invite.shared_secret = (char *)invitation->shared_secret;
-    return session_send(REQUEST(INVITE, invite, &invite), NULL, 0);
+    return session_send(REQUEST(CREATE_ID, create_id, &invite), NULL, 0);
 }
 
 /* Asks each daemon that greets meanwhile. */

@@ -1,6 +1,6 @@
-/* One real daemon as root and hub of 512 nodes of 8 ranks. The other nodes are puppets. */
-#include "daemon/peers/proof.h"
-#include "tests/cluster/puppet.h"
+/* One real daemon as root and coordinator of 512 nodes of 8 ranks. The other nodes are fake peers. */
+#include "daemon/base/secret.h"
+#include "tests/cluster/fake_peer.h"
 
 #include <netinet/in.h>
 #include <sys/resource.h>
@@ -9,54 +9,55 @@ TestSuite(scale, .timeout = TEST_SECONDS);
 
 enum { NODES = 512, EACH = 8, RANKS = NODES * EACH, SHARE_BYTES = 64 };
 
-static struct puppet puppets[NODES];
+static struct fake_peer fake_peers[NODES];
 
-static void roll_take(struct puppet *puppet, const struct unique_id *id, uint8_t *key)
+static void rank_table_take(struct fake_peer *fake_peer, const struct unique_id *id, uint8_t *key)
 {
-    size_t sites = 0;
-    for (Ferry__Dispatch *message; (message = puppet_receive(puppet)); wire_free(message)) {
-        CHECK_EQ(message->body_case, FERRY__DISPATCH__BODY_ROLL);
-        sites += message->roll->n_sites;
-        if (message->roll->has_salt)
-            digest_make(id->secret, LABEL_KEY, message->roll->salt.data, PROTOCOL_SECRET_BYTES, key);
+    size_t node_infos = 0;
+    for (Ferry__PeerMsg *message; (message = fake_peer_receive(fake_peer)); peer_msg_free(message)) {
+        CHECK_EQ(message->body_case, FERRY__PEER_MSG__BODY_RANK_TABLE);
+        node_infos += message->rank_table->n_nodes;
+        if (message->rank_table->has_salt)
+            digest_make(id->secret, LABEL_KEY, message->rank_table->salt.data, PROTOCOL_SECRET_BYTES, key);
     }
-    CHECK_EQ(sites, NODES);
-    close(puppet->socket);
+    CHECK_EQ(node_infos, NODES);
+    close(fake_peer->socket);
 }
 
 /* Having called, it sends its ranks' shares. */
-static void puppet_tie(uint32_t index, const struct unique_id *id, const uint8_t *key)
+static void fake_peer_control_link(uint32_t index, const struct unique_id *id, const uint8_t *key)
 {
-    struct puppet *puppet = &puppets[index];
-    puppet_connect(puppet, id, FERRY__GREETING__PURPOSE__TIE);
-    puppet->greeting.node = index;
-    CHECK(puppet_greet(puppet) == -1 && puppet_prove(puppet, key));
+    struct fake_peer *fake_peer = &fake_peers[index];
+    fake_peer_connect(fake_peer, id, FERRY__PEER_HELLO__PURPOSE__CONTROL);
+    fake_peer->hello.node = index;
+    CHECK(fake_peer_greet(fake_peer) == -1 && fake_peer_prove(fake_peer, key));
 
     uint32_t data[EACH][SHARE_BYTES / 4] = {{0}};
-    Ferry__Part each[EACH], *list[EACH];
+    Ferry__AllgatherPart each[EACH], *list[EACH];
     for (uint32_t at = 0; at < EACH; at++) {
-        ferry__part__init(list[at] = &each[at]);
+        ferry__allgather_part__init(list[at] = &each[at]);
         each[at].rank = data[at][0] = index * EACH + at;
         each[at].data = (ProtobufCBinaryData){SHARE_BYTES, (uint8_t *)data[at]};
     }
-    Ferry__Parts parts = FERRY__PARTS__INIT;
+    Ferry__AllgatherParts parts = FERRY__ALLGATHER_PARTS__INIT;
     parts.n_parts = EACH;
     parts.parts = list;
-    puppet_send(puppet, &DISPATCH(PARTS, parts, &parts)->base);
+    fake_peer_send(fake_peer, &PEER_MSG(PARTS, parts, &parts)->base);
 }
 
-static void parts_take(const struct puppet *puppet)
+static void parts_take(const struct fake_peer *fake_peer)
 {
     for (size_t count = 0; count < RANKS;) {
-        Ferry__Dispatch *message = puppet_receive(puppet);
-        CHECK(message && message->body_case == FERRY__DISPATCH__BODY_PARTS);
+        Ferry__PeerMsg *message = fake_peer_receive(fake_peer);
+        CHECK(message && message->body_case == FERRY__PEER_MSG__BODY_PARTS);
         count += message->parts->n_parts;
-        wire_free(message);
+        peer_msg_free(message);
     }
 }
 
-/* The last node reads for all. Should the hub call a node that is slow to call it, it gets no answer. */
-static void puppets_play(struct rank *rank, const struct unique_id *id)
+/* The last node reads for all. Should the coordinator call a node that is slow to call it, it gets no answer.
+ */
+static void fake_peers_play(struct rank *rank, const struct unique_id *id)
 {
     uint8_t key[PROTOCOL_SECRET_BYTES];
     int port, mute = port_reserve(&port);
@@ -64,20 +65,20 @@ static void puppets_play(struct rank *rank, const struct unique_id *id)
     address.port = htons((uint16_t)port);
     CHECK(!listen(mute, NODES));
     for (uint32_t index = 1; index < NODES; index++) {
-        puppet_connect(&puppets[index], id, FERRY__GREETING__PURPOSE__MEET);
-        CHECK(puppet_greet(&puppets[index]) == -1 && puppet_prove(&puppets[index], id->secret));
+        fake_peer_connect(&fake_peers[index], id, FERRY__PEER_HELLO__PURPOSE__JOIN);
+        CHECK(fake_peer_greet(&fake_peers[index]) == -1 && fake_peer_prove(&fake_peers[index], id->secret));
         for (uint32_t at = 0; at < EACH; at++)
-            puppet_arrive(&puppets[index], address, index, index * EACH + at, RANKS);
+            fake_peer_arrive(&fake_peers[index], address, index, index * EACH + at, RANKS);
     }
-    roll_take(&puppets[NODES - 1], id, key);
+    rank_table_take(&fake_peers[NODES - 1], id, key);
     for (uint32_t index = 1; index < NODES; index++) {
         if (index < NODES - 1)
-            close(puppets[index].socket);
-        puppet_tie(index, id, key);
+            close(fake_peers[index].socket);
+        fake_peer_control_link(index, id, key);
     }
-    parts_take(&puppets[NODES - 1]);
+    parts_take(&fake_peers[NODES - 1]);
     rank_barrier(rank);
-    close(puppets[300].socket);
+    close(fake_peers[300].socket);
     rank_barrier(rank);
 }
 
@@ -110,7 +111,7 @@ static void meet(struct rank *rank)
     ncclUniqueId id = id_share(rank);
     struct unique_id fields = id_fields(&id);
     if (rank->index == EACH)
-        puppets_play(rank, &fields);
+        fake_peers_play(rank, &fields);
     else
         attend(rank, &id);
 }

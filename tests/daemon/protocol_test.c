@@ -20,7 +20,7 @@ static const Ferry__Report *report_get(int socket, Ferry__Query__Subject subject
     Ferry__Query query = FERRY__QUERY__INIT;
     query.subject = subject;
     wire_send(socket, REQUEST(QUERY, query, &query), -1);
-    return wire_expect(socket, FERRY__NOTICE__BODY_REPORT)->report;
+    return wire_expect(socket, FERRY__NOTIFICATION__BODY_REPORT)->report;
 }
 
 static void watch_begin(void)
@@ -62,7 +62,7 @@ Test(protocol, the_version_is_checked_first_and_a_refusal_names_both)
                   "(Ferry 9.9) speaks protocol version 99, and the daemon (Ferry " FERRY_VERSION ") version");
     hello.version = PROTOCOL_VERSION - 1;
     refusal_check(wire_open(), REQUEST(HELLO, hello, &hello), -1, "speaks protocol version");
-    refusal_check(wire_open(), REQUEST(RELEASE, release, 1), -1, "hello must be the first");
+    refusal_check(wire_open(), REQUEST(RELEASE_SEGMENT, release_segment, 1), -1, "hello must be the first");
     watch_end();
 }
 
@@ -101,17 +101,17 @@ Test(protocol, bad_joins_and_shares_are_refused)
     Ferry__Join join = wire_join(0);
     refusal_check(wire_greet(NULL), REQUEST(JOIN, join, &join), -1, "without a status page");
     refusal_check(wire_joined(), REQUEST(JOIN, join, &join), page, "in use");
-    Ferry__Roster roster = FERRY__ROSTER__INIT;
-    join.roster = &roster;
-    refusal_check(wire_greet(NULL), REQUEST(JOIN, join, &join), page, "bad roster");
+    Ferry__LocalGroup local_group = FERRY__LOCAL_GROUP__INIT;
+    join.local_group = &local_group;
+    refusal_check(wire_greet(NULL), REQUEST(JOIN, join, &join), page, "bad local group");
     join.rank = 1;
     refusal_check(wire_greet(NULL), REQUEST(JOIN, join, &join), page, "bad rank");
 
-    Ferry__Share share = FERRY__SHARE__INIT;
-    share.member = 1;
+    Ferry__AllgatherInput share = FERRY__ALLGATHER_INPUT__INIT;
+    share.rank_id = 1;
     share.data = (ProtobufCBinaryData){sizeof(data), data};
-    refusal_check(wire_joined(), REQUEST(SHARE, share, &share), page, "more than 16384 bytes");
-    refusal_check(wire_joined(), REQUEST(RECEIPT, receipt, 1), page, "not sent");
+    refusal_check(wire_joined(), REQUEST(ALLGATHER, allgather, &share), page, "more than 16384 bytes");
+    refusal_check(wire_joined(), REQUEST(FD_ACK, fd_ack, 1), page, "not sent");
     watch_end();
 }
 
@@ -126,9 +126,9 @@ Test(protocol, memory_that_could_shrink_is_not_mapped)
         int socket = wire_greet(&node);
         Ferry__Join join = wire_join(node);
         wire_send(socket, REQUEST(JOIN, join, &join), bad[i]);
-        CHECK_CONTAINS(wire_expect(socket, FERRY__NOTICE__BODY_REFUSAL)->refusal->text, "sealed");
+        CHECK_CONTAINS(wire_expect(socket, FERRY__NOTIFICATION__BODY_REFUSAL)->refusal->text, "sealed");
         CHECK(!close(socket));
-        refusal_check(wire_joined(), REQUEST(OPEN, open, 1), bad[i], "sealed");
+        refusal_check(wire_joined(), REQUEST(ENABLE_IMPORTS, enable_imports, 1), bad[i], "sealed");
     }
     watch_end();
 }
@@ -139,25 +139,26 @@ Test(protocol, bad_regions_and_answers_are_refused)
     Ferry__RegionName name = FERRY__REGION_NAME__INIT;
     Ferry__Extent extent = FERRY__EXTENT__INIT;
     Ferry__Region region = FERRY__REGION__INIT;
-    name.member = extent.segment_count = 1;
+    name.rank_id = extent.segment_count = 1;
     extent.kind = "";
     region.name = &name;
     region.extent = &extent;
     region.n_serials = 1;
     region.serials = &(uint64_t){7};
     int socket = wire_joined();
-    wire_send(socket, REQUEST(ADD, add, &region), -1);
-    CHECK_CONTAINS(wire_expect(socket, FERRY__NOTICE__BODY_REFUSED)->refused->failure, "lacks");
-    refusal_check(socket, REQUEST(ADD, add, &region), -1, "not free");
+    wire_send(socket, REQUEST(ADD_REGION, add_region, &region), -1);
+    CHECK_CONTAINS(wire_expect(socket, FERRY__NOTIFICATION__BODY_REGION_REFUSED)->region_refused->failure,
+                   "lacks");
+    refusal_check(socket, REQUEST(ADD_REGION, add_region, &region), -1, "not free");
     extent.segment_count = 2;
-    refusal_check(wire_joined(), REQUEST(ADD, add, &region), -1, "number of segments");
+    refusal_check(wire_joined(), REQUEST(ADD_REGION, add_region, &region), -1, "number of segments");
     name.row = UINT32_MAX;
-    refusal_check(wire_joined(), REQUEST(ADD, add, &region), -1, "not free");
+    refusal_check(wire_joined(), REQUEST(ADD_REGION, add_region, &region), -1, "not free");
 
-    Ferry__Link answer = FERRY__LINK__INIT;
+    Ferry__ImportResult answer = FERRY__IMPORT_RESULT__INIT;
     answer.name = &name;
     name.owner = 1;
-    refusal_check(wire_joined(), REQUEST(ANSWER, answer, &answer), -1, "does not exist");
+    refusal_check(wire_joined(), REQUEST(IMPORT_RESULT, import_result, &answer), -1, "does not exist");
     Ferry__Segment segment = FERRY__SEGMENT__INIT;
     segment.has_descriptor = true;
     refusal_check(wire_joined(), REQUEST(SEGMENT, segment, &segment), -1, "bad export");
@@ -185,12 +186,13 @@ Test(protocol, the_limit_on_ranks_is_named)
     int socket = wire_greet(&node), page = memfd_marked(STATUS_PAGE_BYTES, 0);
     for (uint64_t number = 1; number <= LIMIT_CLIENT_RANKS + 1; number++) {
         Ferry__Join join = wire_join(node);
-        join.member = number;
+        join.rank_id = number;
         wire_send(socket, REQUEST(JOIN, join, &join), page);
         if (number <= LIMIT_CLIENT_RANKS)
-            wire_expect(socket, FERRY__NOTICE__BODY_JOINED);
+            wire_expect(socket, FERRY__NOTIFICATION__BODY_JOINED);
     }
-    CHECK_CONTAINS(wire_expect(socket, FERRY__NOTICE__BODY_REFUSAL)->refusal->text, "at most 4096 ranks");
+    CHECK_CONTAINS(wire_expect(socket, FERRY__NOTIFICATION__BODY_REFUSAL)->refusal->text,
+                   "at most 4096 ranks");
     CHECK(!close(socket));
     watch_end();
 }

@@ -1,4 +1,4 @@
-/* Sends requests and checks notices. */
+/* Sends requests and checks notifications. */
 #include "tests/daemon/wire.h"
 
 #include "ipc/place.h"
@@ -23,7 +23,7 @@ int wire_greet(uint64_t *node)
     int socket = wire_open();
     Ferry__Hello hello = hello_of(1);
     wire_send(socket, REQUEST(HELLO, hello, &hello), -1);
-    const Ferry__Welcome *welcome = wire_expect(socket, FERRY__NOTICE__BODY_WELCOME)->welcome;
+    const Ferry__Welcome *welcome = wire_expect(socket, FERRY__NOTIFICATION__BODY_WELCOME)->welcome;
     if (node)
         *node = welcome->node;
     return socket;
@@ -34,7 +34,7 @@ void wire_send(int socket, const Ferry__Request *request, int fd)
     CHECK_EQ(frame_send(socket, &request->base, &fd, fd >= 0), 0);
 }
 
-static int wire_receive(int socket, const Ferry__Notice **notice)
+static int wire_receive(int socket, const Ferry__Notification **notification)
 {
     static uint8_t buffer[LIMIT_FRAME_BYTES];
     static ProtobufCMessage *message;
@@ -44,33 +44,34 @@ static int wire_receive(int socket, const Ferry__Notice **notice)
     message = NULL;
     CHECKF(poll(&(struct pollfd){.fd = socket, .events = POLLIN}, 1, SOON * 1000) == 1,
            "the daemon is silent");
-    int result = frame_receive(socket, &ferry__notice__descriptor, buffer, &message, &fds);
-    *notice = (const Ferry__Notice *)message;
+    int result = frame_receive(socket, &ferry__notification__descriptor, buffer, &message, &fds);
+    *notification = (const Ferry__Notification *)message;
     return result;
 }
 
-const Ferry__Notice *wire_next(int socket)
+const Ferry__Notification *wire_next(int socket)
 {
-    const Ferry__Notice *notice;
-    int result = wire_receive(socket, &notice);
+    const Ferry__Notification *notification;
+    int result = wire_receive(socket, &notification);
     CHECKF(result == 0, "no notice came: %s", strerror(-result));
-    return notice;
+    return notification;
 }
 
-const Ferry__Notice *wire_expect(int socket, Ferry__Notice__BodyCase kind)
+const Ferry__Notification *wire_expect(int socket, Ferry__Notification__BodyCase kind)
 {
-    const Ferry__Notice *notice = wire_next(socket);
-    CHECKF(notice->body_case == kind, "notice %d came in place of %d: %s", notice->body_case, kind,
-           notice->body_case == FERRY__NOTICE__BODY_REFUSAL ? notice->refusal->text : "");
-    return notice;
+    const Ferry__Notification *notification = wire_next(socket);
+    CHECKF(notification->body_case == kind, "notice %d came in place of %d: %s", notification->body_case,
+           kind,
+           notification->body_case == FERRY__NOTIFICATION__BODY_REFUSAL ? notification->refusal->text : "");
+    return notification;
 }
 
 void wire_expect_end(int socket, const char *text)
 {
-    const Ferry__Notice *notice = wire_expect(socket, FERRY__NOTICE__BODY_REFUSAL);
-    CHECK_EQ(notice->refusal->member, 0);
-    CHECK_CONTAINS(notice->refusal->text, text);
-    CHECK_EQ(wire_receive(socket, &notice), -EPIPE);
+    const Ferry__Notification *notification = wire_expect(socket, FERRY__NOTIFICATION__BODY_REFUSAL);
+    CHECK_EQ(notification->refusal->rank_id, 0);
+    CHECK_CONTAINS(notification->refusal->text, text);
+    CHECK_EQ(wire_receive(socket, &notification), -EPIPE);
     CHECK(!close(socket));
 }
 
@@ -79,7 +80,7 @@ Ferry__Join wire_join(uint64_t node)
     static uint8_t secret[PROTOCOL_SECRET_BYTES];
     static uint64_t comms;
     Ferry__Join join = FERRY__JOIN__INIT;
-    join.member = join.ranks = 1;
+    join.rank_id = join.ranks = 1;
     join.node = node;
     join.comm = ++comms;
     join.secret = (ProtobufCBinaryData){sizeof(secret), secret};
@@ -93,7 +94,7 @@ int wire_joined(void)
     int socket = wire_greet(&node), page = memfd_marked(STATUS_PAGE_BYTES, 0);
     Ferry__Join join = wire_join(node);
     wire_send(socket, REQUEST(JOIN, join, &join), page);
-    wire_expect(socket, FERRY__NOTICE__BODY_JOINED);
+    wire_expect(socket, FERRY__NOTIFICATION__BODY_JOINED);
     CHECK(!close(page));
     return socket;
 }

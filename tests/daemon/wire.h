@@ -14,9 +14,9 @@ int wire_greet(uint64_t *node);
 /* `fd` is a descriptor to send along, or -1. */
 void wire_send(int socket, const Ferry__Request *request, int fd);
 
-/* The next notice, which for the second must be of this kind. It lasts until the next call. */
-const Ferry__Notice *wire_next(int socket);
-const Ferry__Notice *wire_expect(int socket, Ferry__Notice__BodyCase kind);
+/* The next notification, which for the second must be of this kind. It lasts until the next call. */
+const Ferry__Notification *wire_next(int socket);
+const Ferry__Notification *wire_expect(int socket, Ferry__Notification__BodyCase kind);
 
 /* Expects a refusal that contains `text`, and then the end of the connection, which it closes. */
 void wire_expect_end(int socket, const char *text);

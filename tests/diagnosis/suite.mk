@@ -1,2 +1,2 @@
-$(BUILD)/tests/diagnosis: $(call objects,daemon/ctl/diagnosis.c daemon/ctl/sentence.c ipc/names.c) | $(FERRY_TREE)
+$(BUILD)/tests/diagnosis: $(call objects,daemon/ctl/diagnosis.c daemon/ctl/diagnosis_format.c ipc/names.c) | $(FERRY_TREE)
 $(BUILD)/tests/diagnosis: private SUITE_LIBS = $(WITH_LIBFERRY)

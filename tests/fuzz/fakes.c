@@ -20,10 +20,10 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "daemon/base/daemon.h"
 #include "daemon/base/thread.h"
-#include "daemon/daemon.h"
 #include "daemon/net/transport.h"
-#include "daemon/peers/door.h"
+#include "daemon/peer/listener.h"
 #include "tests/fuzz/world.h"
 
 struct fakes fakes = {.pidfd = -1};

@@ -10,7 +10,7 @@ enum { MOST_PAYLOAD = 1 << 17 };
 
 static struct peer *stream_find(uint32_t index, uint32_t tag)
 {
-    return peer_find(FERRY__GREETING__PURPOSE__STREAM, index, tag);
+    return peer_find(FERRY__PEER_HELLO__PURPOSE__DATA, index, tag);
 }
 
 #define SEND(index, which, field, value)                                                                     \
@@ -129,9 +129,9 @@ void node_link(uint32_t index)
 {
     bool paused = script_pause(true);
     if (!stream_find(index, TAG_CONTROL))
-        peer_call(FERRY__GREETING__PURPOSE__STREAM, index, TAG_CONTROL);
+        peer_call(FERRY__PEER_HELLO__PURPOSE__DATA, index, TAG_CONTROL);
     for (uint32_t stream = 0; index < nodes.own && stream <= tcp_stripes; stream++)
-        peer_call(FERRY__GREETING__PURPOSE__STREAM, index, TAG_TRANSPORT + stream);
+        peer_call(FERRY__PEER_HELLO__PURPOSE__DATA, index, TAG_TRANSPORT + stream);
     world_settle();
     if (index < nodes.own)
         hello_send(index);

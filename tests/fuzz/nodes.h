@@ -3,8 +3,8 @@
 
 #include <event2/buffer.h>
 
-#include "daemon/peers/proof.h"
-#include "daemon/peers/wire.h"
+#include "daemon/base/secret.h"
+#include "daemon/peer/message.h"
 #include "tests/fuzz/ranks.h"
 
 enum { MOST_NODES = 4, NODE_RANKS = 2, NODES_COMM = 1 };
@@ -21,9 +21,9 @@ struct peer {
     struct evbuffer *input, *output;
     enum { PEER_GREETING, PEER_CHALLENGE, PEER_PROOF, PEER_PROVEN } stage; /* what it waits for */
     bool calls;
-    Ferry__Greeting__Purpose purpose;
+    Ferry__PeerHello__Purpose purpose;
     uint32_t node, tag;
-    uint8_t transcript[PROOF_MOST_BYTES];
+    uint8_t transcript[HMAC_MAX_BYTES];
     size_t transcribed;
 
     /* Of a data link. */
@@ -46,8 +46,8 @@ void peers_end(void);
 uint32_t node_pick(void);
 
 /* The latest that has been proven, or NULL. */
-struct peer *peer_find(Ferry__Greeting__Purpose purpose, uint32_t index, uint32_t tag);
-void peer_call(Ferry__Greeting__Purpose purpose, uint32_t index, uint32_t tag);
+struct peer *peer_find(Ferry__PeerHello__Purpose purpose, uint32_t index, uint32_t tag);
+void peer_call(Ferry__PeerHello__Purpose purpose, uint32_t index, uint32_t tag);
 
 /* These take NULL. The script may change the message, and its size. */
 void peer_write(struct peer *peer, const void *bytes, size_t size);
@@ -58,15 +58,15 @@ bool peer_receive(struct peer *peer, ProtobufCBinaryData *message);
 
 void nodes_turn(void), nodes_refuse(void), node_call(void), node_hang_up(void), node_babble(void);
 
-/* dispatches.c */
+/* peer_messages.c */
 
-void dispatches_hear(struct peer *peer);
+void peer_msgs_hear(struct peer *peer);
 void survey_serve(struct peer *peer);
 
 /* With nothing from the script. */
 void nodes_form(void);
 
-void node_arrive(void), node_roll(void), node_fail(void), node_share(void), node_depart(void);
+void node_arrive(void), node_rank_table(void), node_fail(void), node_share(void), node_depart(void);
 
 /* links.c */
 

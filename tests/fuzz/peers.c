@@ -5,8 +5,8 @@
 #include <sys/param.h>
 #include <unistd.h>
 
-#include "daemon/daemon.h"
-#include "daemon/peers/handshake.h"
+#include "daemon/base/daemon.h"
+#include "daemon/peer/handshake.h"
 #include "tests/fuzz/fakes.h"
 #include "tests/fuzz/nodes.h"
 
@@ -24,7 +24,7 @@ uint32_t node_pick(void)
     return (nodes.own + 1 + script_below(nodes.count - 1)) % nodes.count;
 }
 
-struct peer *peer_find(Ferry__Greeting__Purpose purpose, uint32_t index, uint32_t tag)
+struct peer *peer_find(Ferry__PeerHello__Purpose purpose, uint32_t index, uint32_t tag)
 {
     for (size_t at = MOST_PEERS; at-- > 0;) {
         struct peer *peer = &peers[at];
@@ -48,29 +48,29 @@ void peer_write(struct peer *peer, const void *bytes, size_t size)
 /* The sizes on a data link are little-endian. */
 static uint32_t size_swap(const struct peer *peer, uint32_t size)
 {
-    return peer->stage == PEER_PROVEN && peer->purpose == FERRY__GREETING__PURPOSE__STREAM ? size
+    return peer->stage == PEER_PROVEN && peer->purpose == FERRY__PEER_HELLO__PURPOSE__DATA ? size
                                                                                            : htonl(size);
 }
 
 static void transcript_add(struct peer *peer, uint32_t header, ProtobufCBinaryData message)
 {
-    if (peer->stage >= PEER_PROOF || message.len > WIRE_HANDSHAKE_BYTES)
+    if (peer->stage >= PEER_PROOF || message.len > PEER_HANDSHAKE_BYTES)
         return;
     memcpy(peer->transcript + peer->transcribed, &header, sizeof header);
     memcpy(peer->transcript + peer->transcribed + sizeof header, message.data, message.len);
     peer->transcribed += sizeof header + message.len;
 }
 
-/* A connection is for what its greeting says, whichever end sent that and however it was changed. */
-static bool greeting_note(struct peer *peer, ProtobufCBinaryData message)
+/* A connection is for what its hello says, whichever end sent that and however it was changed. */
+static bool hello_note(struct peer *peer, ProtobufCBinaryData message)
 {
-    Ferry__Greeting *greeting = wire_parse(&ferry__greeting__descriptor, message.data, message.len);
-    if (!greeting)
+    Ferry__PeerHello *hello = peer_msg_parse(&ferry__peer_hello__descriptor, message.data, message.len);
+    if (!hello)
         return false;
-    peer->purpose = greeting->purpose;
-    peer->node = peer->calls ? peer->node : (uint32_t)greeting->callee - 2;
-    peer->tag = greeting->tag;
-    wire_free(greeting);
+    peer->purpose = hello->purpose;
+    peer->node = peer->calls ? peer->node : (uint32_t)hello->target - 2;
+    peer->tag = hello->tag;
+    peer_msg_free(hello);
     return true;
 }
 
@@ -81,8 +81,8 @@ void peer_send(struct peer *peer, ProtobufCMessage *message)
     if (!peer)
         return;
     uint32_t header = size_swap(peer, size);
-    if (message->descriptor == &ferry__greeting__descriptor)
-        greeting_note(peer, packed);
+    if (message->descriptor == &ferry__peer_hello__descriptor)
+        hello_note(peer, packed);
     transcript_add(peer, header, packed);
     evbuffer_add(peer->output, &header, sizeof header);
     peer_write(peer, packed.data, packed.len);
@@ -108,18 +108,18 @@ bool peer_receive(struct peer *peer, ProtobufCBinaryData *message)
 static void proof_send(struct peer *peer)
 {
     uint8_t digest[PROTOCOL_SECRET_BYTES];
-    bool forming =
-        peer->purpose == FERRY__GREETING__PURPOSE__MEET || peer->purpose == FERRY__GREETING__PURPOSE__CENSUS;
-    proof_make(forming ? player_secret : key, peer->calls ? LABEL_CALLER : LABEL_ANSWERER, peer->transcript,
-               peer->transcribed, digest);
-    peer_send(peer, &MESSAGE(Proof, proof, .digest = BYTES(digest))->base);
+    bool forming = peer->purpose == FERRY__PEER_HELLO__PURPOSE__JOIN ||
+                   peer->purpose == FERRY__PEER_HELLO__PURPOSE__ROOT_QUERY;
+    secret_hmac(forming ? player_secret : key, peer->calls ? LABEL_CONNECTOR : LABEL_ACCEPTOR,
+                peer->transcript, peer->transcribed, digest);
+    peer_send(peer, &MESSAGE(Auth, auth, .digest = BYTES(digest))->base);
 }
 
-static void greeting_hear(struct peer *peer, ProtobufCBinaryData message)
+static void hello_hear(struct peer *peer, ProtobufCBinaryData message)
 {
-    CHECK(greeting_note(peer, message));
+    CHECK(hello_note(peer, message));
     peer_send(peer, &MESSAGE(Challenge, challenge, .version = PEER_VERSION, .nonce = BYTES(nonce),
-                             .patience = PATIENCE_MS)
+                             .timeout_ms = PATIENCE_MS)
                          ->base);
 }
 
@@ -127,14 +127,14 @@ static void handshake_advance(struct peer *peer, ProtobufCBinaryData message)
 {
     int stage = peer->stage;
     if (stage == PEER_GREETING)
-        greeting_hear(peer, message);
+        hello_hear(peer, message);
     peer->stage = PEER_PROOF;
     if (stage == (peer->calls ? PEER_CHALLENGE : PEER_PROOF))
         proof_send(peer);
     if (stage != PEER_PROOF)
         return;
     peer->stage = PEER_PROVEN;
-    if (peer->purpose >= FERRY__GREETING__PURPOSE__SURVEY && !peer->calls)
+    if (peer->purpose >= FERRY__PEER_HELLO__PURPOSE__QUERY && !peer->calls)
         survey_serve(peer);
 }
 
@@ -160,10 +160,10 @@ static void on_bytes(struct end *end)
     for (ProtobufCBinaryData message;
          nodes.mood != MOOD_SILENT && peer->stage != PEER_PROVEN && peer_receive(peer, &message);)
         handshake_advance(peer, message);
-    if (peer->stage == PEER_PROVEN && peer->purpose == FERRY__GREETING__PURPOSE__STREAM)
+    if (peer->stage == PEER_PROVEN && peer->purpose == FERRY__PEER_HELLO__PURPOSE__DATA)
         link_bytes_hear(peer);
     else if (peer->stage == PEER_PROVEN)
-        dispatches_hear(peer);
+        peer_msgs_hear(peer);
 }
 
 /* Returns NULL, having closed the socket, if there are too many. */
@@ -187,20 +187,20 @@ static int on_dialled(int socket)
     return !nodes.refusing && peer_open(socket) ? 0 : ECONNREFUSED;
 }
 
-void peer_call(Ferry__Greeting__Purpose purpose, uint32_t index, uint32_t tag)
+void peer_call(Ferry__PeerHello__Purpose purpose, uint32_t index, uint32_t tag)
 {
     int pair[2];
     CHECK(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, pair) == 0);
-    handshake_answer(pair[0]);
+    handshake_accept(pair[0]);
     struct peer *peer = peer_open(pair[1]);
     if (!peer)
         return;
     peer->calls = true;
     peer->stage = PEER_CHALLENGE;
     peer->node = index;
-    peer_send(peer, &MESSAGE(Greeting, greeting, .version = PEER_VERSION, .oldest = PEER_VERSION,
-                             .purpose = purpose, .callee = node.identity, .alias = alias,
-                             .nonce = BYTES(nonce), .node = index, .tag = tag, .patience = PATIENCE_MS)
+    peer_send(peer, &MESSAGE(PeerHello, peer_hello, .version = PEER_VERSION, .oldest = PEER_VERSION,
+                             .purpose = purpose, .target = node.identity, .alias = alias,
+                             .nonce = BYTES(nonce), .node = index, .tag = tag, .timeout_ms = PATIENCE_MS)
                          ->base);
 }
 
@@ -211,9 +211,9 @@ void peers_start(void)
     if (alias)
         return;
     uint8_t salt[PROTOCOL_SECRET_BYTES];
-    secret_draw(salt);
-    proof_make(player_secret, LABEL_KEY, salt, sizeof salt, key);
-    alias = alias_of(NODES_COMM, player_secret);
+    secret_random(salt);
+    secret_hmac(player_secret, LABEL_KEY, salt, sizeof salt, key);
+    alias = comm_alias(NODES_COMM, player_secret);
 }
 
 void peers_end(void)
@@ -237,9 +237,9 @@ void nodes_refuse(void)
 
 void node_call(void)
 {
-    Ferry__Greeting__Purpose purpose = script_below(5);
+    Ferry__PeerHello__Purpose purpose = script_below(5);
     uint32_t index = node_pick();
-    peer_call(purpose, index, purpose == FERRY__GREETING__PURPOSE__STREAM ? script_below(20) : 0);
+    peer_call(purpose, index, purpose == FERRY__PEER_HELLO__PURPOSE__DATA ? script_below(20) : 0);
 }
 
 void node_hang_up(void)

@@ -6,7 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "daemon/client.h"
+#include "daemon/server/server.h"
 #include "tests/fuzz/fakes.h"
 #include "tests/fuzz/ranks.h"
 
@@ -81,34 +81,41 @@ static void request_write(struct process *process, Ferry__Request *request, int 
         close(fds[--count]);
 }
 
-static void notice_answer(struct process *process, const Ferry__Notice *notice, size_t fd_count)
+static void notification_answer(struct process *process, const Ferry__Notification *notification,
+                                size_t fd_count)
 {
     if (fd_count)
-        request_write(process, REQUEST(RECEIPT, receipt, (uint32_t)fd_count), -1);
-    if (notice->body_case == FERRY__NOTICE__BODY_REPORT && notice->report->next) {
+        request_write(process, REQUEST(FD_ACK, fd_ack, (uint32_t)fd_count), -1);
+    if (notification->body_case == FERRY__NOTIFICATION__BODY_REPORT && notification->report->next) {
         Ferry__Query *query =
-            MESSAGE(Query, query, .subject = process->subject, .cursor = notice->report->next);
+            MESSAGE(Query, query, .subject = process->subject, .cursor = notification->report->next);
         request_write(process, REQUEST(QUERY, query, query), -1);
     }
-    if (notice->body_case == FERRY__NOTICE__BODY_OFFER)
-        request_write(process, REQUEST(ANSWER, answer, MESSAGE(Link, link, .name = notice->offer->name)), -1);
-    for (size_t at = 0; notice->body_case == FERRY__NOTICE__BODY_SHARED && at < notice->shared->n_members;
+    if (notification->body_case == FERRY__NOTIFICATION__BODY_IMPORT_REGION)
+        request_write(
+            process,
+            REQUEST(IMPORT_RESULT, import_result,
+                    MESSAGE(ImportResult, import_result, .name = notification->import_region->name)),
+            -1);
+    for (size_t at = 0; notification->body_case == FERRY__NOTIFICATION__BODY_ALLGATHER_LOCAL &&
+                        at < notification->allgather_local->n_rank_ids;
          at++)
-        request_write(process, REQUEST(RECEIVED, received, notice->shared->members[at]), -1);
+        request_write(process,
+                      REQUEST(ALLGATHER_ACK, allgather_ack, notification->allgather_local->rank_ids[at]), -1);
 }
 
-static void on_notice(struct end *end)
+static void on_notification(struct end *end)
 {
     static uint8_t buffer[LIMIT_FRAME_BYTES];
     struct process *process = CONTAINER_OF(end, struct process, end);
     ProtobufCMessage *message;
     struct frame_fds fds;
     int result;
-    while ((result = frame_receive(end->fd, &ferry__notice__descriptor, buffer, &message, &fds)) == 0) {
-        const Ferry__Notice *notice = (const Ferry__Notice *)message;
-        reached.notices |= (uint64_t)1 << notice->body_case % 64;
+    while ((result = frame_receive(end->fd, &ferry__notification__descriptor, buffer, &message, &fds)) == 0) {
+        const Ferry__Notification *notification = (const Ferry__Notification *)message;
+        reached.notifications |= (uint64_t)1 << notification->body_case % 64;
         if (process->mood != MOOD_SILENT)
-            notice_answer(process, notice, fds.count);
+            notification_answer(process, notification, fds.count);
         frame_free(message, &fds);
     }
     CHECK(result == -EAGAIN || result == -EPIPE);
@@ -124,9 +131,9 @@ static void process_connect(struct process *process)
     setsockopt(pair[0], SOL_SOCKET, SO_SNDBUF, &(int){LIMIT_FRAME_BYTES}, sizeof(int));
     fakes.caller = (struct ucred){.pid = 1 + number, .uid = uids[number]};
     fakes.pidfd = -1;
-    client_open(pair[0]);
+    client_open(pair[0], &request_handlers);
     process->pidfd = fakes.pidfd;
-    end_open(&process->end, pair[1], &process->mood, on_notice);
+    end_open(&process->end, pair[1], &process->mood, on_notification);
 }
 
 static void hello_write(struct process *process)

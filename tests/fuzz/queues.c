@@ -5,7 +5,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "daemon/daemon.h"
+#include "daemon/base/daemon.h"
 #include "ipc/bounce.h"
 #include "tests/fuzz/ranks.h"
 
@@ -40,7 +40,7 @@ bool pinning;
 /* The value may be followed by other fields of the call. */
 #define CALL_OF(rank, which, field, ...)                                                                     \
     REQUEST(NETWORK, network,                                                                                \
-            MESSAGE(NetworkCall, network_call, .member = (rank)->member, .call = 1,                          \
+            MESSAGE(NetworkCall, network_call, .rank_id = (rank)->member, .call = 1,                         \
                     .body_case = FERRY__NETWORK_CALL__BODY_##which, .field = __VA_ARGS__))
 #define CALL(rank, which, field, value, fd)                                                                  \
     request_send((rank)->process, CALL_OF(rank, which, field, (value)), fd)

@@ -3,7 +3,7 @@
 
 #include <unistd.h>
 
-#include "daemon/daemon.h"
+#include "daemon/base/daemon.h"
 #include "ipc/address.h"
 #include "ipc/region_table.h"
 #include "ipc/status_page.h"
@@ -17,7 +17,7 @@ const uint8_t player_secret[PROTOCOL_SECRET_BYTES] = "known to the script";
 static const uint8_t bystander_secret[PROTOCOL_SECRET_BYTES] = "but no script is told this one";
 static const struct address root_address = {.family = 4, .port = 1, .ip = {127, 0, 0, 1}};
 
-#define WISHES MESSAGE(Wishes, wishes, .connect_timeout = 30000, .peer_timeout = 10000)
+#define OPTIONS MESSAGE(NetOptions, net_options, .connect_timeout = 30000, .peer_timeout = 10000)
 
 void player_add(unsigned process, uint64_t comm, uint64_t root, uint32_t rank, uint32_t ranks)
 {
@@ -47,15 +47,15 @@ void players_each(void (*act)(struct rank *rank))
     script_pause(paused);
 }
 
-static void join_send(struct rank *rank, Ferry__Roster *roster, Ferry__Leave *leave)
+static void join_send(struct rank *rank, Ferry__LocalGroup *local_group, Ferry__Leave *leave)
 {
     if (!rank->status)
         rank->status = memfd_make(STATUS_PAGE_BYTES);
-    Ferry__Join *join = MESSAGE(Join, join, .member = rank->member, .node = rank->root, .comm = rank->comm,
+    Ferry__Join *join = MESSAGE(Join, join, .rank_id = rank->member, .node = rank->root, .comm = rank->comm,
                                 .secret = rank == &bystander ? BYTES(bystander_secret) : BYTES(player_secret),
                                 .rank = rank->rank, .ranks = rank->ranks, .name = "name", .backend = "host",
-                                .roster = roster, .exchanges = rank->round, .leave = leave, .wishes = WISHES,
-                                .has_root = true, .root = BYTES(root_address));
+                                .local_group = local_group, .allgathers = rank->round, .leave = leave,
+                                .options = OPTIONS, .has_root = true, .root = BYTES(root_address));
     request_send(rank->process, REQUEST(JOIN, join, join), leave ? -1 : rank->status);
 }
 
@@ -67,15 +67,15 @@ void rank_join(struct rank *rank)
 void rank_open(struct rank *rank)
 {
     int table = memfd_make(REGION_TABLE_BYTES(rank->ranks));
-    request_send(rank->process, REQUEST(OPEN, open, rank->member), table);
+    request_send(rank->process, REQUEST(ENABLE_IMPORTS, enable_imports, rank->member), table);
     close(table);
 }
 
 static void rank_share(struct rank *rank)
 {
-    Ferry__Share *share =
-        MESSAGE(Share, share, .member = rank->member, .round = rank->round++, .data = BYTES(rank->rank));
-    request_send(rank->process, REQUEST(SHARE, share, share),
+    Ferry__AllgatherInput *share = MESSAGE(AllgatherInput, allgather_input, .rank_id = rank->member,
+                                           .round = rank->round++, .data = BYTES(rank->rank));
+    request_send(rank->process, REQUEST(ALLGATHER, allgather, share),
                  rank->status && rank->rank % 2 ? rank->status : -1);
 }
 
@@ -99,16 +99,16 @@ static void rank_end(struct rank *rank)
 static void bystander_check(void)
 {
     struct status_page page;
-    uint64_t notices = reached.notices;
+    uint64_t notifications = reached.notifications;
     CHECK(bystander.process->end.open);
-    reached.notices = 0;
+    reached.notifications = 0;
     script_start(NULL, 0);
     rank_share(&bystander);
     for (size_t at = 0; at < PROCESSES; at++)
         processes[at].mood = MOOD_DEAF;
     world_settle();
-    CHECK(reached.notices >> FERRY__NOTICE__BODY_EXCHANGED & 1);
-    reached.notices = notices;
+    CHECK(reached.notifications >> FERRY__NOTIFICATION__BODY_ALLGATHER_DONE & 1);
+    reached.notifications = notifications;
     CHECK(pread(bystander.status, &page, sizeof page, 0) == sizeof page && !page.error && !page.departed);
     rank_check_memory(&bystander, true);
 }
@@ -130,9 +130,9 @@ void ranks_end(void)
 void player_invite(void)
 {
     const struct rank *rank = player_pick();
-    Ferry__Invite *invite =
-        MESSAGE(Invite, invite, .comm = rank->comm, .secret = BYTES(player_secret), .wishes = WISHES);
-    request_send(rank->process, REQUEST(INVITE, invite, invite), -1);
+    Ferry__CreateId *invite =
+        MESSAGE(CreateId, create_id, .comm = rank->comm, .secret = BYTES(player_secret), .options = OPTIONS);
+    request_send(rank->process, REQUEST(CREATE_ID, create_id, invite), -1);
 }
 
 void player_join(void)
@@ -145,21 +145,22 @@ void player_rejoin(void)
 {
     struct rank *rank = player_pick();
     Ferry__Peer peers[MOST_PLAYERS], *list[MOST_PLAYERS];
-    Ferry__Roster *roster = MESSAGE(Roster, roster, .key = BYTES(player_secret), .peers = list);
+    Ferry__LocalGroup *local_group =
+        MESSAGE(LocalGroup, local_group, .key = BYTES(player_secret), .peers = list);
     for (const struct rank *peer = players; peer < players + player_count; peer++) {
         int pid = 1 + (int)(peer->process - processes);
-        list[roster->n_peers] = &peers[roster->n_peers];
-        peers[roster->n_peers] = *MESSAGE(Peer, peer, .process = (uint64_t)pid, .pid = pid,
-                                          .started = pid < 3, .rank = peer->rank);
-        roster->n_peers += peer->comm == rank->comm;
+        list[local_group->n_peers] = &peers[local_group->n_peers];
+        peers[local_group->n_peers] = *MESSAGE(Peer, peer, .process = (uint64_t)pid, .pid = pid,
+                                               .started = pid < 3, .rank = peer->rank);
+        local_group->n_peers += peer->comm == rank->comm;
     }
-    join_send(rank, roster, script_dares() ? MESSAGE(Leave, leave, .member = rank->member) : NULL);
+    join_send(rank, local_group, script_dares() ? MESSAGE(Leave, leave, .rank_id = rank->member) : NULL);
 }
 
 void player_leave(void)
 {
     const struct rank *rank = player_pick();
-    Ferry__Leave *leave = MESSAGE(Leave, leave, .member = rank->member, .aborted = script_below(2));
+    Ferry__Leave *leave = MESSAGE(Leave, leave, .rank_id = rank->member, .aborted = script_below(2));
     request_send(rank->process, REQUEST(LEAVE, leave, leave), -1);
 }
 
@@ -190,7 +191,7 @@ void players_share(void)
 void player_receive(void)
 {
     const struct rank *rank = player_pick();
-    request_send(rank->process, REQUEST(RECEIVED, received, rank->member), -1);
+    request_send(rank->process, REQUEST(ALLGATHER_ACK, allgather_ack, rank->member), -1);
 }
 
 void player_open(void)
@@ -218,12 +219,13 @@ void player_segment(void)
 void player_release(void)
 {
     const struct rank *rank = player_pick();
-    request_send(rank->process, REQUEST(RELEASE, release, FIRST_SERIAL + script_below(SERIALS)), -1);
+    request_send(rank->process,
+                 REQUEST(RELEASE_SEGMENT, release_segment, FIRST_SERIAL + script_below(SERIALS)), -1);
 }
 
 static Ferry__RegionName region_pick(const struct rank *rank)
 {
-    return *MESSAGE(RegionName, region_name, .member = rank->member, .owner = rank->rank,
+    return *MESSAGE(RegionName, region_name, .rank_id = rank->member, .owner = rank->rank,
                     .row = script_below(ROWS), .generation = 1);
 }
 
@@ -238,14 +240,14 @@ void player_add_region(void)
     Ferry__Region *region =
         MESSAGE(Region, region, .name = &name, .n_serials = count, .serials = serials,
                 .extent = MESSAGE(Extent, extent, .size = 8192, .kind = "memfd", .segment_count = count));
-    request_send(rank->process, REQUEST(ADD, add, region), -1);
+    request_send(rank->process, REQUEST(ADD_REGION, add_region, region), -1);
 }
 
 void player_remove_region(void)
 {
     const struct rank *rank = player_pick();
     Ferry__RegionName name = region_pick(rank);
-    request_send(rank->process, REQUEST(REMOVE, remove, &name), -1);
+    request_send(rank->process, REQUEST(REMOVE_REGION, remove_region, &name), -1);
 }
 
 void player_answer(void)
@@ -253,7 +255,9 @@ void player_answer(void)
     const struct rank *rank = player_pick();
     Ferry__RegionName name = region_pick(rank);
     name.owner = script_below(4);
-    request_send(rank->process, REQUEST(ANSWER, answer, MESSAGE(Link, link, .name = &name)), -1);
+    request_send(rank->process,
+                 REQUEST(IMPORT_RESULT, import_result, MESSAGE(ImportResult, import_result, .name = &name)),
+                 -1);
 }
 
 void player_scribble(void)

@@ -13,7 +13,7 @@
 
 TestSuite(replay, .timeout = 300);
 
-#define NOTICES(first, last) bits(FERRY__NOTICE__BODY_##first, FERRY__NOTICE__BODY_##last)
+#define NOTIFICATIONS(first, last) bits(FERRY__NOTIFICATION__BODY_##first, FERRY__NOTIFICATION__BODY_##last)
 
 static uint64_t bits(unsigned first, unsigned last)
 {
@@ -59,15 +59,16 @@ Test(replay, client_messages)
 {
     file_replay(fuzz_client, "client.seeds");
     file_replay(fuzz_client, "client.found");
-    all_expect(reached.notices, NOTICES(WELCOME, DIRECTORY) | NOTICES(NETWORK, NETWORK), "a notice");
+    all_expect(reached.notifications, NOTIFICATIONS(WELCOME, NODE_TABLE) | NOTIFICATIONS(NETWORK, NETWORK),
+               "a notice");
 }
 
 Test(replay, peer_messages)
 {
     file_replay(fuzz_peer, "peer.seeds");
     file_replay(fuzz_peer, "peer.found");
-    all_expect(reached.notices, NOTICES(DIRECTORY, GATHERED), "a notice");
-    all_expect(reached.dispatches, bits(0, FERRY__DISPATCH__BODY_REPORT), "a dispatch");
+    all_expect(reached.notifications, NOTIFICATIONS(NODE_TABLE, ALLGATHER_GLOBAL), "a notice");
+    all_expect(reached.peer_msgs, bits(0, FERRY__PEER_MSG__BODY_REPORT), "a dispatch");
     all_expect(reached.link_messages,
                bits(FERRY__LINK_MESSAGE__BODY_KEY_LOOKUP, FERRY__LINK_MESSAGE__BODY_TRANSPORT),
                "a link message");

@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#include "daemon/daemon.h"
+#include "daemon/base/daemon.h"
 
 struct scrap {
     struct scrap *next;

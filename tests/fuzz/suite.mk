@@ -1,7 +1,7 @@
 # The suite and the programs that scripts/fuzz runs are the daemon without its main(), and with fakes. libevent
 # is linked statically so that it gets the fake clock too.
 FUZZ_SOURCES := $(filter-out %_test.c,$(call sources,tests/fuzz))
-FUZZ_DAEMON := $(call objects,$(filter-out daemon/main.c $(CTL_SOURCES),$(call sources,daemon))) $(BUILD)/ipc.a
+FUZZ_DAEMON := $(call objects,$(filter-out daemon/server/main.c $(CTL_SOURCES),$(call sources,daemon))) $(BUILD)/ipc.a
 FUZZ_LIBS = $(shell sed -nE 's/^FAKE.[^,]*, (\w+).*/-Wl,--wrap=\1/p' $(FUZZ_SOURCES)) -Wl,--wrap=transport_verbs \
 	-l:libevent_core.a -lcrypto -lsystemd -libverbs -l:libprotobuf-c.a
 

@@ -1,7 +1,7 @@
 /* What each target sets up, and the steps that its scripts may take. New steps go at the end of a list. */
 #include "tests/fuzz/targets.h"
 
-#include "daemon/daemon.h"
+#include "daemon/base/daemon.h"
 #include "tests/fuzz/nodes.h"
 
 static void target_start(const uint8_t *data, size_t size)
@@ -67,7 +67,7 @@ int fuzz_peer(const uint8_t *data, size_t size)
 {
     static void (*const steps[])(void) = {
         time_pass,          nodes_turn,           nodes_refuse,       node_call,
-        node_hang_up,       node_babble,          node_arrive,        node_roll,
+        node_hang_up,       node_babble,          node_arrive,        node_rank_table,
         node_fail,          node_share,           node_depart,        node_connect,
         node_lookup,        node_export,          node_invalidate,    node_release,
         node_gone,          node_bounce_request,  node_bounce_result, node_hello,
@@ -84,8 +84,8 @@ int fuzz_peer(const uint8_t *data, size_t size)
     unsigned transport = script_below(6);
     tcp_stripes = transport % 3;
     pinning = transport >= 3;
-    for (uint32_t seat = 0; seat < NODE_RANKS; seat++)
-        player_add(seat, NODES_COMM, root, nodes.own * NODE_RANKS + seat, nodes.count * NODE_RANKS);
+    for (uint32_t rank_info = 0; rank_info < NODE_RANKS; rank_info++)
+        player_add(rank_info, NODES_COMM, root, nodes.own * NODE_RANKS + rank_info, nodes.count * NODE_RANKS);
     unsigned stage = script_below(5);
     if (stage >= 1)
         players_join();

@@ -5,16 +5,17 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/eventfd.h>
 #include <unistd.h>
 
+#include "daemon/base/lifetime.h"
+#include "daemon/base/secret.h"
 #include "daemon/base/thread.h"
 #include "daemon/base/worker.h"
-#include "daemon/comm.h"
-#include "daemon/listener.h"
-#include "daemon/peers/handshake.h"
-#include "daemon/peers/proof.h"
+#include "daemon/bootstrap/membership.h"
+#include "daemon/core/comm.h"
+#include "daemon/peer/handshake.h"
 #include "daemon/rma/rma.h"
+#include "daemon/server/server.h"
 #include "ipc/log.h"
 #include "tests/fuzz/fakes.h"
 
@@ -39,16 +40,16 @@ void world_fail(const char *file, int line, const char *condition)
 }
 
 /* The daemon remembers spent ids, which the next input needs again. */
-FAKE(uint64_t, alias_of, uint64_t id, const uint8_t *secret)
+FAKE(uint64_t, comm_alias, uint64_t id, const uint8_t *secret)
 {
-    uint64_t alias = __real_alias_of(id, secret);
+    uint64_t alias = __real_comm_alias(id, secret);
     CHECK(alias_count < MOST_COMMS);
     if (!alias_count || aliases[alias_count - 1] != alias)
         aliases[alias_count++] = alias;
     return alias;
 }
 
-/* A notice that fits in no frame would hold up all behind it for ever. */
+/* A notification that fits in no frame would hold up all behind it for ever. */
 FAKE(int, frame_send_packed, int socket, const void *data, size_t size, const int *fds, size_t fd_count)
 {
     CHECK(size <= LIMIT_FRAME_BYTES);
@@ -170,7 +171,8 @@ static void daemon_start(void)
     node = (struct node){.events = event_base_new(), .identity = 1, .host = "here", .port = SYSTEM_PORT};
     accounts_start();
     control_defer_start();
-    listener_start(eventfd(0, 0));
+    events_install();
+    lifetime_start();
 }
 
 void world_start(const uint8_t *data, size_t size)
@@ -201,8 +203,8 @@ static bool links_remain(void)
 
 static void daemon_wind_down(void)
 {
-    for (int round = 0; round < 200 && (round < 2 || !LIST_EMPTY(&clients) || traffic.open || links_remain());
-         round++) {
+    for (int round = 0;
+         round < 200 && (round < 2 || !LIST_EMPTY(&clients) || peer_stats.open || links_remain()); round++) {
         daemon_run();
         fakes.now_ns += 11000 * NS_PER_MS;
     }
@@ -213,7 +215,7 @@ static void comms_forget(void)
     while (alias_count) {
         struct comm *comm = comm_find(aliases[--alias_count]);
         if (comm) {
-            CHECK(!comm->present && !comm->meeting && !comm->petition);
+            CHECK(!comm->present && !comm->bootstrap_root && !comm->root_client);
             comm_free(comm);
         }
     }
@@ -223,7 +225,7 @@ void world_end(void)
 {
     CHECK(!end_count);
     daemon_wind_down();
-    CHECK(LIST_EMPTY(&clients) && TAILQ_EMPTY(&members) && TAILQ_EMPTY(&comms) && !traffic.open);
+    CHECK(LIST_EMPTY(&clients) && TAILQ_EMPTY(&local_ranks) && TAILQ_EMPTY(&comms) && !peer_stats.open);
     comms_forget();
     daemon_wind_down();
     const struct user *user;

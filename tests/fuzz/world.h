@@ -27,7 +27,7 @@ void end_close(struct end *end);
 
 /* Bits for the kinds of message that the daemon has sent since the process began, and a count. */
 extern struct reached {
-    uint64_t notices, dispatches, link_messages, frames, orders;
+    uint64_t notifications, peer_msgs, link_messages, frames, orders;
     uint64_t descriptors; /* completed */
 } reached;
 

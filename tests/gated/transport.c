@@ -4,7 +4,7 @@
  */
 #include "tests/gated/transport.h"
 
-#include "daemon/daemon.h"
+#include "daemon/base/daemon.h"
 #include "daemon/net/transport.h"
 
 #include <errno.h>

@@ -71,12 +71,12 @@ static void requests_spew(void *argument)
     Ferry__Join join = wire_join(node);
     Ferry__Leave leave = FERRY__LEAVE__INIT;
     Ferry__Query query = FERRY__QUERY__INIT;
-    join.member = leave.member = ++members;
+    join.rank_id = leave.rank_id = ++members;
     query.subject = FERRY__QUERY__SUBJECT__BUFFERS;
     wire_send(socket, REQUEST(JOIN, join, &join), page);
     segment_send(socket, members, STATUS_PAGE_BYTES, page);
     wire_send(socket, REQUEST(QUERY, query, &query), page);
-    wire_send(socket, REQUEST(RELEASE, release, members), -1);
+    wire_send(socket, REQUEST(RELEASE_SEGMENT, release_segment, members), -1);
     wire_send(socket, REQUEST(LEAVE, leave, &leave), -1);
     while (recv(socket, argument, 0, MSG_DONTWAIT | MSG_TRUNC) > 0)
         ;
@@ -142,7 +142,7 @@ static void descriptors_heap(struct rank *rank)
 {
     enum { KERNELS_MOST = 253 };
     uint8_t bytes[16];
-    size_t size = ferry__request__pack(REQUEST(RELEASE, release, 1), bytes);
+    size_t size = ferry__request__pack(REQUEST(RELEASE_SEGMENT, release_segment, 1), bytes);
     int socket = wire_greet(NULL), ends[2];
     CHECK(!pipe(ends));
     for (int count = 0; count < 200; count++)
@@ -175,9 +175,9 @@ static void halves_send(void)
     segment_send(socket, 1, STATUS_PAGE_BYTES, page);
     requests_settle(socket);
 
-    Ferry__Share share = FERRY__SHARE__INIT;
-    share.member = 1;
-    wire_send(wire_joined(), REQUEST(SHARE, share, &share), page);
+    Ferry__AllgatherInput share = FERRY__ALLGATHER_INPUT__INIT;
+    share.rank_id = 1;
+    wire_send(wire_joined(), REQUEST(ALLGATHER, allgather, &share), page);
 }
 
 /* Rank 1 is stopped while the daemon has orders out to it, and a descriptor of its own lacks its stamp. */

@@ -1,21 +1,21 @@
 /* Forms a communicator by hand, and frames a link's messages. */
 #include "tests/guards/impostor.h"
 
-#include "daemon/peers/proof.h"
+#include "daemon/base/secret.h"
 
 #include <netinet/in.h>
 #include <sys/mman.h>
 
-void impostor_meet(struct impostor *impostor, struct puppet *puppet, uint64_t comm)
+void impostor_meet(struct impostor *impostor, struct fake_peer *fake_peer, uint64_t comm)
 {
     *impostor = (struct impostor){.id.comm = comm};
     impostor->client = wire_greet(&impostor->id.node);
     impostor->id.address = address_read(invite_ask(impostor->client, comm, 0)->address);
-    puppet_connect(puppet, &impostor->id, FERRY__GREETING__PURPOSE__MEET);
-    CHECK(puppet_greet(puppet) == -1 && puppet_prove(puppet, impostor->id.secret));
+    fake_peer_connect(fake_peer, &impostor->id, FERRY__PEER_HELLO__PURPOSE__JOIN);
+    CHECK(fake_peer_greet(fake_peer) == -1 && fake_peer_prove(fake_peer, impostor->id.secret));
 }
 
-/* The daemon calls its hub there, and waits for an answer for longer than any test runs. */
+/* The daemon calls its coordinator there, and waits for an answer for longer than any test runs. */
 static struct address silent_address(struct address loopback)
 {
     int port;
@@ -26,48 +26,50 @@ static struct address silent_address(struct address loopback)
 
 void impostor_form(struct impostor *impostor, uint32_t ranks)
 {
-    struct puppet puppet;
+    struct fake_peer fake_peer;
     Ferry__Join join = wire_join(0);
-    Ferry__Wishes wishes = wishes_of(0);
-    impostor_meet(impostor, &puppet, join.comm);
+    Ferry__NetOptions options = options_of(0);
+    impostor_meet(impostor, &fake_peer, join.comm);
     int page = memfd_marked(STATUS_PAGE_BYTES, 0);
     impostor->status = mmap(NULL, STATUS_PAGE_BYTES, PROT_READ, MAP_SHARED, page, 0);
     join.node = impostor->id.node;
     join.rank = 1;
     join.ranks = ranks;
-    join.wishes = &wishes;
+    join.options = &options;
     join.has_root = true;
     join.root = (ProtobufCBinaryData){sizeof impostor->id.address, (uint8_t *)&impostor->id.address};
     wire_send(impostor->client, REQUEST(JOIN, join, &join), page);
-    CHECK_EQ(wire_expect(impostor->client, FERRY__NOTICE__BODY_DIRECTORY)->directory->n_sites, 0);
+    CHECK_EQ(wire_expect(impostor->client, FERRY__NOTIFICATION__BODY_NODE_TABLE)->node_table->n_nodes, 0);
 
     struct address address = silent_address(impostor->id.address);
     for (uint32_t rank = 0, count = 0; rank < ranks; rank += 1 + !rank, count++) {
         if (count && count % LIMIT_LOCAL_RANKS == 0) {
-            puppet_connect(&puppet, &impostor->id, FERRY__GREETING__PURPOSE__MEET);
-            CHECK(puppet_greet(&puppet) == -1 && puppet_prove(&puppet, impostor->id.secret));
+            fake_peer_connect(&fake_peer, &impostor->id, FERRY__PEER_HELLO__PURPOSE__JOIN);
+            CHECK(fake_peer_greet(&fake_peer) == -1 && fake_peer_prove(&fake_peer, impostor->id.secret));
         }
-        puppet_arrive(&puppet, address, count / LIMIT_LOCAL_RANKS, rank, ranks);
+        fake_peer_arrive(&fake_peer, address, count / LIMIT_LOCAL_RANKS, rank, ranks);
     }
-    for (size_t seats = 0; seats < ranks;) {
-        const Ferry__Directory *directory =
-            wire_expect(impostor->client, FERRY__NOTICE__BODY_DIRECTORY)->directory;
-        for (size_t at = 0; at < directory->n_sites; at++)
-            seats += directory->sites[at]->n_seats;
+    for (size_t rank_infos = 0; rank_infos < ranks;) {
+        const Ferry__NodeTable *directory =
+            wire_expect(impostor->client, FERRY__NOTIFICATION__BODY_NODE_TABLE)->node_table;
+        for (size_t at = 0; at < directory->n_nodes; at++)
+            rank_infos += directory->nodes[at]->n_ranks;
     }
-    const Ferry__Roster *roster = wire_expect(impostor->client, FERRY__NOTICE__BODY_JOINED)->joined->roster;
-    memcpy(impostor->key, roster->key.data, sizeof impostor->key);
+    const Ferry__LocalGroup *local_group =
+        wire_expect(impostor->client, FERRY__NOTIFICATION__BODY_JOINED)->joined->local_group;
+    memcpy(impostor->key, local_group->key.data, sizeof impostor->key);
 }
 
-struct puppet impostor_call(const struct impostor *impostor, Ferry__Greeting__Purpose purpose, uint32_t tag)
+struct fake_peer impostor_call(const struct impostor *impostor, Ferry__PeerHello__Purpose purpose,
+                               uint32_t tag)
 {
-    struct puppet puppet;
-    puppet_connect(&puppet, &impostor->id, purpose);
-    puppet.greeting.tag = tag;
-    CHECK(puppet_greet(&puppet) == -1 && puppet_prove(&puppet, impostor->key));
-    CHECK(!setsockopt(puppet.socket, SOL_SOCKET, SO_RCVTIMEO, &(struct timeval){SOON, 0},
+    struct fake_peer fake_peer;
+    fake_peer_connect(&fake_peer, &impostor->id, purpose);
+    fake_peer.hello.tag = tag;
+    CHECK(fake_peer_greet(&fake_peer) == -1 && fake_peer_prove(&fake_peer, impostor->key));
+    CHECK(!setsockopt(fake_peer.socket, SOL_SOCKET, SO_RCVTIMEO, &(struct timeval){SOON, 0},
                       sizeof(struct timeval)));
-    return puppet;
+    return fake_peer;
 }
 
 bool link_message_send(int wire, const Ferry__LinkMessage *message)

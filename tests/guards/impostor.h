@@ -1,7 +1,7 @@
 /* Plays node 0 of a communicator, with its secret, to a daemon whose one rank the test plays too. */
 #pragma once
 
-#include "tests/cluster/puppet.h"
+#include "tests/cluster/fake_peer.h"
 #include "tests/guards/requests.h"
 
 /* The tags of a link's connections. A transport numbers its own from the second. */
@@ -20,13 +20,14 @@ struct impostor {
 };
 
 /* Has the daemon make an id, and connects to it. */
-void impostor_meet(struct impostor *impostor, struct puppet *puppet, uint64_t comm);
+void impostor_meet(struct impostor *impostor, struct fake_peer *fake_peer, uint64_t comm);
 
 /* Forms the communicator, with rank 1 on the daemon and all others here. */
 void impostor_form(struct impostor *impostor, uint32_t ranks);
 
 /* An authenticated connection. */
-struct puppet impostor_call(const struct impostor *impostor, Ferry__Greeting__Purpose purpose, uint32_t tag);
+struct fake_peer impostor_call(const struct impostor *impostor, Ferry__PeerHello__Purpose purpose,
+                               uint32_t tag);
 
 /* Sends a message on a link's wire. Returns false once the daemon has closed that. */
 bool link_message_send(int wire, const Ferry__LinkMessage *message);

@@ -32,14 +32,14 @@ static char *text_of(size_t length)
 static void member_add(int socket, uint64_t number)
 {
     Ferry__Join join = wire_join(node);
-    join.member = number;
+    join.rank_id = number;
     wire_send(socket, REQUEST(JOIN, join, &join), page);
-    wire_expect(socket, FERRY__NOTICE__BODY_JOINED);
+    wire_expect(socket, FERRY__NOTIFICATION__BODY_JOINED);
 }
 
 static const char *refusal_expect(int socket)
 {
-    return wire_expect(socket, FERRY__NOTICE__BODY_REFUSAL)->refusal->text;
+    return wire_expect(socket, FERRY__NOTIFICATION__BODY_REFUSAL)->refusal->text;
 }
 
 Test(limits, a_frame_and_a_share_may_be_as_large_as_stated)
@@ -51,13 +51,14 @@ Test(limits, a_frame_and_a_share_may_be_as_large_as_stated)
     CHECK_EQ(ferry__request__get_packed_size(REQUEST(HELLO, hello, &hello)), LIMIT_FRAME_BYTES);
     int socket = wire_open();
     wire_send(socket, REQUEST(HELLO, hello, &hello), -1);
-    wire_expect(socket, FERRY__NOTICE__BODY_WELCOME);
+    wire_expect(socket, FERRY__NOTIFICATION__BODY_WELCOME);
 
-    Ferry__Share share = FERRY__SHARE__INIT;
-    share.member = 1;
+    Ferry__AllgatherInput share = FERRY__ALLGATHER_INPUT__INIT;
+    share.rank_id = 1;
     share.data = (ProtobufCBinaryData){LIMIT_SHARE_BYTES, (uint8_t *)text_of(LIMIT_SHARE_BYTES)};
-    wire_send(socket = wire_joined(), REQUEST(SHARE, share, &share), -1);
-    CHECK_EQ(wire_expect(socket, FERRY__NOTICE__BODY_SHARED)->shared->data.len, LIMIT_SHARE_BYTES);
+    wire_send(socket = wire_joined(), REQUEST(ALLGATHER, allgather, &share), -1);
+    CHECK_EQ(wire_expect(socket, FERRY__NOTIFICATION__BODY_ALLGATHER_LOCAL)->allgather_local->data.len,
+             LIMIT_SHARE_BYTES);
 }
 
 Test(limits, ranks_of_a_communicator_and_of_its_node)
@@ -67,17 +68,17 @@ Test(limits, ranks_of_a_communicator_and_of_its_node)
     join.ranks = LIMIT_RANKS + 1;
     wire_send(socket, REQUEST(JOIN, join, &join), page);
     CHECK_CONTAINS(refusal_expect(socket), "at most 8192 ranks");
-    for (join.ranks--; join.rank < LIMIT_LOCAL_RANKS; join.rank++, join.member++)
+    for (join.ranks--; join.rank < LIMIT_LOCAL_RANKS; join.rank++, join.rank_id++)
         wire_send(socket, REQUEST(JOIN, join, &join), page);
     requests_settle(socket);
     wire_send(socket, REQUEST(JOIN, join, &join), page);
     CHECK_CONTAINS(refusal_expect(socket), "at most 64 ranks on one node");
 }
 
-Test(limits, peers_of_a_roster)
+Test(limits, peers_of_a_local_group)
 {
     Ferry__Peer list[LIMIT_LOCAL_RANKS + 1], *peers[LIMIT_LOCAL_RANKS + 1];
-    Ferry__Roster roster = FERRY__ROSTER__INIT;
+    Ferry__LocalGroup local_group = FERRY__LOCAL_GROUP__INIT;
     Ferry__Join join = wire_join(node);
     for (uint32_t at = 0; at <= LIMIT_LOCAL_RANKS; at++) {
         ferry__peer__init(peers[at] = &list[at]);
@@ -85,15 +86,15 @@ Test(limits, peers_of_a_roster)
         list[at].host = "";
         list[at].rank = at;
     }
-    roster.key = join.secret;
-    roster.peers = peers;
-    join.roster = &roster;
-    roster.n_peers = join.ranks = LIMIT_LOCAL_RANKS;
+    local_group.key = join.secret;
+    local_group.peers = peers;
+    join.local_group = &local_group;
+    local_group.n_peers = join.ranks = LIMIT_LOCAL_RANKS;
     int socket = wire_greet(NULL);
     wire_send(socket, REQUEST(JOIN, join, &join), page);
     requests_settle(socket);
-    roster.n_peers = ++join.ranks;
-    join.member++;
+    local_group.n_peers = ++join.ranks;
+    join.rank_id++;
     wire_send(socket, REQUEST(JOIN, join, &join), page);
     wire_expect_end(socket, "1 to 64 ranks");
 }
@@ -104,7 +105,7 @@ static void region_send(int socket, uint32_t index, size_t segments, char *text)
     Ferry__RegionName name = FERRY__REGION_NAME__INIT;
     Ferry__Extent extent = FERRY__EXTENT__INIT;
     Ferry__Region region = FERRY__REGION__INIT;
-    name.member = 1 + index / REGION_TABLE_MAX_ROWS;
+    name.rank_id = 1 + index / REGION_TABLE_MAX_ROWS;
     name.row = index % REGION_TABLE_MAX_ROWS;
     extent.kind = text;
     region.name = &name;
@@ -112,12 +113,12 @@ static void region_send(int socket, uint32_t index, size_t segments, char *text)
     region.n_serials = extent.segment_count = (uint32_t)segments;
     region.serials = key_of(0, 1, 0, segments).serials;
     region.staged = *text ? text : NULL;
-    wire_send(socket, REQUEST(ADD, add, &region), -1);
+    wire_send(socket, REQUEST(ADD_REGION, add_region, &region), -1);
 }
 
 static const char *region_refusal(int socket)
 {
-    return wire_expect(socket, FERRY__NOTICE__BODY_REFUSED)->refused->failure;
+    return wire_expect(socket, FERRY__NOTIFICATION__BODY_REGION_REFUSED)->region_refused->failure;
 }
 
 Test(limits, names_and_reasons_are_cut)
@@ -126,17 +127,18 @@ Test(limits, names_and_reasons_are_cut)
     Ferry__Join join = wire_join(node);
     join.name = join.backend = join.bus_id = text_of(20000);
     wire_send(socket, REQUEST(JOIN, join, &join), page);
-    wire_expect(socket, FERRY__NOTICE__BODY_JOINED);
+    wire_expect(socket, FERRY__NOTIFICATION__BODY_JOINED);
     region_send(socket, 0, 0, join.name);
 
     Ferry__Query query = FERRY__QUERY__INIT;
     query.subject = FERRY__QUERY__SUBJECT__BUFFERS;
     wire_send(socket, REQUEST(QUERY, query, &query), -1);
-    const Ferry__BufferReport *buffer = wire_expect(socket, FERRY__NOTICE__BODY_REPORT)->report->buffers[0];
+    const Ferry__BufferReport *buffer =
+        wire_expect(socket, FERRY__NOTIFICATION__BODY_REPORT)->report->buffers[0];
     CHECK(strlen(buffer->kind) == LIMIT_NAME_BYTES - 1 && strlen(buffer->reason) == LIMIT_REASON_BYTES - 1);
     query.subject = FERRY__QUERY__SUBJECT__COMMS;
     wire_send(socket, REQUEST(QUERY, query, &query), -1);
-    const Ferry__CommReport *comm = wire_expect(socket, FERRY__NOTICE__BODY_REPORT)->report->comms[0];
+    const Ferry__CommReport *comm = wire_expect(socket, FERRY__NOTIFICATION__BODY_REPORT)->report->comms[0];
     const char *names[] = {comm->name, comm->ranks[0]->backend, comm->ranks[0]->bus_id};
     for (size_t i = 0; i < 3; i++)
         CHECK_EQ(strlen(names[i]), LIMIT_NAME_BYTES - 1);
@@ -199,12 +201,12 @@ Test(limits, registrations_of_a_process_and_of_a_rank)
     Ferry__RegionName name = FERRY__REGION_NAME__INIT;
     Ferry__Extent extent = FERRY__EXTENT__INIT;
     Ferry__Region region = FERRY__REGION__INIT;
-    name.member = 1;
+    name.rank_id = 1;
     name.row = REGION_TABLE_MAX_ROWS;
     extent.kind = region.staged = "";
     region.name = &name;
     region.extent = &extent;
-    wire_send(socket, REQUEST(ADD, add, &region), -1);
+    wire_send(socket, REQUEST(ADD_REGION, add_region, &region), -1);
     wire_expect_end(socket, "at most 32768");
 }
 
@@ -245,12 +247,12 @@ static const char *mapping_ask(int socket, uint32_t key, int fd, uint64_t size, 
 {
     Ferry__KeyAdd add = key_of(key, key, size, 1);
     Ferry__NetworkCall *call = NETWORK_CALL(KEY_ADD, key_add, &add);
-    call->member = 1;
+    call->rank_id = 1;
     segment_send(socket, key, size, fd);
     if (awaited)
         return call_ask(socket, call, -1);
     wire_send(socket, REQUEST(NETWORK, network, call), -1);
-    wire_send(socket, REQUEST(RELEASE, release, key), -1);
+    wire_send(socket, REQUEST(RELEASE_SEGMENT, release_segment, key), -1);
     return "";
 }
 

@@ -47,7 +47,7 @@ static void failure_await(const char *text)
 
 static int stream_open(uint32_t tag)
 {
-    return impostor_call(&impostor, FERRY__GREETING__PURPOSE__STREAM, tag).socket;
+    return impostor_call(&impostor, FERRY__PEER_HELLO__PURPOSE__DATA, tag).socket;
 }
 
 /* The stripes are never read. */
@@ -263,11 +263,11 @@ Test(peers, connections_of_a_link)
 static void share_send(size_t size, uint64_t round)
 {
     static uint8_t data[LIMIT_SHARE_BYTES];
-    Ferry__Share share = FERRY__SHARE__INIT;
-    share.member = 1;
+    Ferry__AllgatherInput share = FERRY__ALLGATHER_INPUT__INIT;
+    share.rank_id = 1;
     share.round = round;
     share.data = (ProtobufCBinaryData){size, data};
-    wire_send(impostor.client, REQUEST(SHARE, share, &share), -1);
+    wire_send(impostor.client, REQUEST(ALLGATHER, allgather, &share), -1);
 }
 
 /* The other node is not known to be gone, but its ranks have failed and will never bring their shares. */
@@ -277,7 +277,7 @@ Test(peers, a_failed_link_ends_an_exchange)
     share_send(1, 0);
     requests_settle(impostor.client);
     close(wire);
-    const char *text = wire_expect(impostor.client, FERRY__NOTICE__BODY_REFUSAL)->refusal->text;
+    const char *text = wire_expect(impostor.client, FERRY__NOTIFICATION__BODY_REFUSAL)->refusal->text;
     CHECK_CONTAINS(text, "rank 0 ");
     CHECK_CONTAINS(text, "cannot be reached");
     peers_close();
@@ -295,72 +295,73 @@ Test(peers, all_shares_of_an_exchange)
     peers_close();
 }
 
-/* The hub sends its share, and reads none. Returns whether the exchange succeeded. */
-static bool round_try(const struct puppet *tie, uint64_t round)
+/* The coordinator sends its share, and reads none. Returns whether the exchange succeeded. */
+static bool round_try(const struct fake_peer *control_link, uint64_t round)
 {
     uint8_t frame[64];
-    Ferry__Part part = FERRY__PART__INIT, *list = &part;
-    Ferry__Parts parts = FERRY__PARTS__INIT;
+    Ferry__AllgatherPart part = FERRY__ALLGATHER_PART__INIT, *list = &part;
+    Ferry__AllgatherParts parts = FERRY__ALLGATHER_PARTS__INIT;
     parts.round = round;
     parts.n_parts = 1;
     parts.parts = &list;
     share_send(LIMIT_SHARE_BYTES, round);
-    send(tie->socket, frame, wire_pack(&DISPATCH(PARTS, parts, &parts)->base, frame), MSG_NOSIGNAL);
-    if (wire_next(impostor.client)->body_case != FERRY__NOTICE__BODY_GATHERED)
+    send(control_link->socket, frame, peer_msg_pack(&PEER_MSG(PARTS, parts, &parts)->base, frame),
+         MSG_NOSIGNAL);
+    if (wire_next(impostor.client)->body_case != FERRY__NOTIFICATION__BODY_ALLGATHER_GLOBAL)
         return false;
-    wire_expect(impostor.client, FERRY__NOTICE__BODY_SHARED);
-    wire_send(impostor.client, REQUEST(RECEIVED, received, 1), -1);
-    return wire_next(impostor.client)->body_case == FERRY__NOTICE__BODY_EXCHANGED;
+    wire_expect(impostor.client, FERRY__NOTIFICATION__BODY_ALLGATHER_LOCAL);
+    wire_send(impostor.client, REQUEST(ALLGATHER_ACK, allgather_ack, 1), -1);
+    return wire_next(impostor.client)->body_case == FERRY__NOTIFICATION__BODY_ALLGATHER_DONE;
 }
 
-Test(peers, shares_left_unread_by_the_hub)
+Test(peers, shares_left_unread_by_the_coordinator)
 {
-    enum { ROUNDS = LIMIT_CHANNEL_UNREAD_BYTES / (LIMIT_SHARE_BYTES + 32) };
+    enum { ROUNDS = LIMIT_PEER_UNREAD_BYTES / (LIMIT_SHARE_BYTES + 32) };
     impostor_form(&impostor, 2);
-    struct puppet tie = impostor_call(&impostor, FERRY__GREETING__PURPOSE__TIE, 0);
+    struct fake_peer control_link = impostor_call(&impostor, FERRY__PEER_HELLO__PURPOSE__CONTROL, 0);
     uint64_t round = 0;
-    while (round < 2 * ROUNDS && round_try(&tie, round))
+    while (round < 2 * ROUNDS && round_try(&control_link, round))
         round++;
     CHECK(round >= ROUNDS && round < 2 * ROUNDS);
     failure_await("more than 48 MiB of messages unread");
 }
 
 /* With a field that this release does not know. */
-static void padded_arrival_send(const struct puppet *puppet, size_t site_bytes, size_t host_bytes)
+static void padded_arrival_send(const struct fake_peer *fake_peer, size_t node_info_bytes, size_t host_bytes)
 {
     static uint8_t padding[1024];
     ProtobufCMessageUnknownField unknown = {100, PROTOBUF_C_WIRE_TYPE_LENGTH_PREFIXED, 0, padding};
-    Ferry__Seat seat = FERRY__SEAT__INIT, *seats = &seat;
-    Ferry__Site site = FERRY__SITE__INIT;
-    Ferry__Arrival arrival = FERRY__ARRIVAL__INIT;
-    site.base.n_unknown_fields = 1;
-    site.base.unknown_fields = &unknown;
-    site.host = memset((char[LIMIT_NAME_BYTES + 1]){0}, 'x', host_bytes);
-    site.address = (ProtobufCBinaryData){sizeof impostor.id.address, (uint8_t *)&impostor.id.address};
-    site.n_seats = 1;
-    site.seats = &seats;
-    unknown.len = site_bytes - ferry__site__get_packed_size(&site);
+    Ferry__RankInfo rank_info = FERRY__RANK_INFO__INIT, *rank_infos = &rank_info;
+    Ferry__NodeInfo node_info = FERRY__NODE_INFO__INIT;
+    Ferry__RankJoined arrival = FERRY__RANK_JOINED__INIT;
+    node_info.base.n_unknown_fields = 1;
+    node_info.base.unknown_fields = &unknown;
+    node_info.host = memset((char[LIMIT_NAME_BYTES + 1]){0}, 'x', host_bytes);
+    node_info.address = (ProtobufCBinaryData){sizeof impostor.id.address, (uint8_t *)&impostor.id.address};
+    node_info.n_ranks = 1;
+    node_info.ranks = &rank_infos;
+    unknown.len = node_info_bytes - ferry__node_info__get_packed_size(&node_info);
     padding[0] = (uint8_t)(unknown.len - 2) | 0x80;
     padding[1] = (uint8_t)((unknown.len - 2) >> 7);
     arrival.ranks = 1;
-    arrival.site = &site;
-    puppet_send(puppet, &DISPATCH(ARRIVAL, arrival, &arrival)->base);
+    arrival.node = &node_info;
+    fake_peer_send(fake_peer, &PEER_MSG(RANK_JOINED, rank_joined, &arrival)->base);
 }
 
-static bool arrival_is_taken(uint64_t comm, size_t site_bytes, size_t host_bytes)
+static bool arrival_is_taken(uint64_t comm, size_t node_info_bytes, size_t host_bytes)
 {
-    struct puppet puppet;
-    impostor_meet(&impostor, &puppet, comm);
-    padded_arrival_send(&puppet, site_bytes, host_bytes);
-    Ferry__Dispatch *answer = puppet_receive(&puppet);
-    bool taken = answer && answer->body_case == FERRY__DISPATCH__BODY_ROLL;
-    wire_free(answer);
+    struct fake_peer fake_peer;
+    impostor_meet(&impostor, &fake_peer, comm);
+    padded_arrival_send(&fake_peer, node_info_bytes, host_bytes);
+    Ferry__PeerMsg *answer = fake_peer_receive(&fake_peer);
+    bool taken = answer && answer->body_case == FERRY__PEER_MSG__BODY_RANK_TABLE;
+    peer_msg_free(answer);
     return taken;
 }
 
 Test(peers, the_description_of_a_node)
 {
-    enum { MOST = LIMIT_SITE_BYTES + LIMIT_SEAT_BYTES };
+    enum { MOST = LIMIT_NODE_INFO_BYTES + LIMIT_RANK_INFO_BYTES };
     CHECK(arrival_is_taken(100, MOST, LIMIT_NAME_BYTES - 1));
     CHECK(!arrival_is_taken(101, MOST + 1, LIMIT_NAME_BYTES - 1));
     CHECK(!arrival_is_taken(102, MOST, LIMIT_NAME_BYTES));
@@ -373,11 +374,11 @@ Test(peers, the_text_of_a_refusal)
     static char text[LIMIT_REFUSAL_BYTES + 1];
     Ferry__Refusal refusal = FERRY__REFUSAL__INIT;
     for (int excess = 0; excess < 2; excess++) {
-        struct puppet puppet;
+        struct fake_peer fake_peer;
         refusal.text = memset(text, 'x', LIMIT_REFUSAL_BYTES - 1 + (size_t)excess);
-        impostor_meet(&impostor, &puppet, 100 + (uint64_t)excess);
-        puppet_send(&puppet, &DISPATCH(REFUSAL, refusal, &refusal)->base);
-        wire_free(puppet_receive(&puppet));
+        impostor_meet(&impostor, &fake_peer, 100 + (uint64_t)excess);
+        fake_peer_send(&fake_peer, &PEER_MSG(REFUSAL, refusal, &refusal)->base);
+        peer_msg_free(fake_peer_receive(&fake_peer));
         CHECK_EQ(status_number("dropped_malformed"), excess);
     }
     peers_close();

@@ -112,11 +112,11 @@ Test(quotas, the_regions_of_a_nic)
 
 static bool id_is_known(uint64_t node, struct address address, uint64_t comm)
 {
-    struct puppet puppet;
-    puppet_connect(&puppet, &(struct unique_id){.node = node, .comm = comm, .address = address},
-                   FERRY__GREETING__PURPOSE__MEET);
-    bool known = puppet_greet(&puppet) == -1;
-    CHECK(!close(puppet.socket));
+    struct fake_peer fake_peer;
+    fake_peer_connect(&fake_peer, &(struct unique_id){.node = node, .comm = comm, .address = address},
+                      FERRY__PEER_HELLO__PURPOSE__JOIN);
+    bool known = fake_peer_greet(&fake_peer) == -1;
+    CHECK(!close(fake_peer.socket));
     return known;
 }
 

@@ -7,7 +7,7 @@ void requests_settle(int socket)
 {
     Ferry__Leave leave = FERRY__LEAVE__INIT;
     wire_send(socket, REQUEST(LEAVE, leave, &leave), -1);
-    wire_expect(socket, FERRY__NOTICE__BODY_LEFT);
+    wire_expect(socket, FERRY__NOTIFICATION__BODY_LEFT);
 }
 
 void packet_send(int socket, const void *bytes, size_t size, int fd, size_t count)
@@ -24,26 +24,26 @@ void packet_send(int socket, const void *bytes, size_t size, int fd, size_t coun
     free(header);
 }
 
-Ferry__Wishes wishes_of(unsigned port)
+Ferry__NetOptions options_of(unsigned port)
 {
-    Ferry__Wishes wishes = FERRY__WISHES__INIT;
-    wishes.interfaces = "=lo";
-    wishes.family = 4;
-    wishes.first_port = wishes.last_port = port;
-    wishes.connect_timeout = wishes.peer_timeout = TEST_SECONDS * 1000;
-    return wishes;
+    Ferry__NetOptions options = FERRY__NET_OPTIONS__INIT;
+    options.interfaces = "=lo";
+    options.family = 4;
+    options.first_port = options.last_port = port;
+    options.connect_timeout = options.peer_timeout = TEST_SECONDS * 1000;
+    return options;
 }
 
-const Ferry__Invited *invite_ask(int socket, uint64_t comm, unsigned port)
+const Ferry__IdCreated *invite_ask(int socket, uint64_t comm, unsigned port)
 {
     static uint8_t secret[PROTOCOL_SECRET_BYTES];
-    Ferry__Wishes wishes = wishes_of(port);
-    Ferry__Invite invite = FERRY__INVITE__INIT;
+    Ferry__NetOptions options = options_of(port);
+    Ferry__CreateId invite = FERRY__CREATE_ID__INIT;
     invite.comm = comm;
     invite.secret = (ProtobufCBinaryData){sizeof secret, secret};
-    invite.wishes = &wishes;
-    wire_send(socket, REQUEST(INVITE, invite, &invite), -1);
-    return wire_expect(socket, FERRY__NOTICE__BODY_INVITED)->invited;
+    invite.options = &options;
+    wire_send(socket, REQUEST(CREATE_ID, create_id, &invite), -1);
+    return wire_expect(socket, FERRY__NOTIFICATION__BODY_ID_CREATED)->id_created;
 }
 
 void segment_send(int socket, uint64_t serial, uint64_t size, int fd)
@@ -57,10 +57,10 @@ void segment_send(int socket, uint64_t serial, uint64_t size, int fd)
 
 const char *call_ask(int socket, Ferry__NetworkCall *call, int fd)
 {
-    call->member = call->member ? call->member : 1;
+    call->rank_id = call->rank_id ? call->rank_id : 1;
     call->call = 1;
     wire_send(socket, REQUEST(NETWORK, network, call), fd);
-    const char *failure = wire_expect(socket, FERRY__NOTICE__BODY_NETWORK)->network->failure;
+    const char *failure = wire_expect(socket, FERRY__NOTIFICATION__BODY_NETWORK)->network->failure;
     return failure ? failure : "";
 }
 
@@ -72,7 +72,7 @@ int line_ask(int socket, uint64_t member)
     open.transports = 1 << TRANSPORT_TCP;
     open.options = &wish;
     Ferry__NetworkCall *call = NETWORK_CALL(OPEN, open, &open);
-    call->member = member;
+    call->rank_id = member;
     CHECK(!socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends));
     const char *refusal = call_ask(socket, call, ends[1]);
     CHECKF(!*refusal && !close(ends[1]), "%s", refusal);
@@ -101,6 +101,6 @@ const char *queue_ask(int socket, uint64_t member, uint32_t number, int fd)
     Ferry__QueueOpen open = FERRY__QUEUE_OPEN__INIT;
     open.number = number;
     Ferry__NetworkCall *call = NETWORK_CALL(QUEUE_OPEN, queue_open, &open);
-    call->member = member;
+    call->rank_id = member;
     return call_ask(socket, call, fd);
 }

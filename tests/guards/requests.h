@@ -11,10 +11,10 @@ void requests_settle(int socket);
 void packet_send(int socket, const void *bytes, size_t size, int fd, size_t count);
 
 /* For loopback, at this port or with 0 at any. */
-Ferry__Wishes wishes_of(unsigned port);
+Ferry__NetOptions options_of(unsigned port);
 
 /* Makes an id whose secret is zeros. The answer lasts as wire_expect()'s does. */
-const Ferry__Invited *invite_ask(int socket, uint64_t comm, unsigned port);
+const Ferry__IdCreated *invite_ask(int socket, uint64_t comm, unsigned port);
 
 /* `fd` may be -1. */
 void segment_send(int socket, uint64_t serial, uint64_t size, int fd);

@@ -10,12 +10,12 @@ void host_choose(void)
     unsetenv("NCCL_DEBUG");
 }
 
-ncclUniqueId id_from(struct rank *rank, int maker)
+ncclUniqueId id_from(struct rank *rank, int creator)
 {
     ncclUniqueId id = {0};
-    if (rank->index == maker)
+    if (rank->index == creator)
         CHECK_NCCL(ncclGetUniqueId(&id));
-    rank_broadcast(rank, maker, &id, sizeof id);
+    rank_broadcast(rank, creator, &id, sizeof id);
     return id;
 }
 

@@ -18,8 +18,8 @@ enum { TEST_SECONDS = 120, SOON = 20 /* seconds, on a loaded machine */ };
 
 void host_choose(void);
 
-/* Collective: an id that rank `maker` makes. */
-ncclUniqueId id_from(struct rank *rank, int maker);
+/* Collective: an id that rank `creator` makes. */
+ncclUniqueId id_from(struct rank *rank, int creator);
 
 /* Checks an AllReduce, and destroys the communicator. */
 void comm_finish(ncclComm_t comm);

@@ -44,8 +44,8 @@ static void one_node(struct rank *rank)
     comm_finish(child);
     comm_finish(comm);
 
-    for (int maker = 0; maker < 3; maker++)
-        ids[maker] = id_from(rank, maker);
+    for (int creator = 0; creator < 3; creator++)
+        ids[creator] = id_from(rank, creator);
     CHECK_NCCL(ncclCommInitRankScalable(&comm, 3, rank->index, 3, ids, NULL));
     listening_check(rank, false);
     comm_finish(comm);
@@ -93,7 +93,7 @@ Test(listening, while_a_communicator_spans_nodes)
     job_finish(job_start(&(struct job_options){.ranks = 3, .body = grow, .node_of = (const int[]){0, 0, 1}}));
 }
 
-/* Rank 2 is no maker, and keeps the daemon running. */
+/* Rank 2 is no creator, and keeps the daemon running. */
 static void abandon(struct rank *rank)
 {
     ncclComm_t comm;
@@ -114,7 +114,7 @@ static void abandon(struct rank *rank)
     comm_finish(comm);
 }
 
-Test(listening, for_an_unused_id_until_its_maker_has_ended)
+Test(listening, for_an_unused_id_until_its_creator_has_ended)
 {
     job_run(3, abandon, NULL);
 }

@@ -1,7 +1,7 @@
 /* The transport within a node: the worker copies between its mappings of the two ranks' memory. */
 #include <stdlib.h>
 
-#include "daemon/daemon.h"
+#include "daemon/base/daemon.h"
 #include "daemon/net/cpu_rma.h"
 
 static struct net_iface *local_iface_open(const struct nic_request *request, char *reason)

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <sys/socket.h>
 
-#include "daemon/daemon.h"
+#include "daemon/base/daemon.h"
 #include "daemon/net/tcp/tcp.h"
 
 enum { MAX_VECTORS = 128, BYTES_PER_POLL = 512 << 10 };

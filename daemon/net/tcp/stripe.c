@@ -11,8 +11,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "daemon/base/daemon.h"
 #include "daemon/base/thread.h"
-#include "daemon/daemon.h"
 
 enum { BYTES_PER_POLL = 1 << 20, MAX_POLLED = 256 };
 

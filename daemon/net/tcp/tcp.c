@@ -7,9 +7,9 @@
 #include <sys/param.h>
 #include <unistd.h>
 
+#include "daemon/base/daemon.h"
 #include "daemon/base/tcp_options.h"
 #include "daemon/base/thread.h"
-#include "daemon/daemon.h"
 #include "daemon/net/tcp/interfaces.h"
 #include "ipc/settings_table.h"
 

@@ -7,7 +7,7 @@
 #include <string.h>
 #include <sys/resource.h>
 
-#include "daemon/daemon.h"
+#include "daemon/base/daemon.h"
 #include "daemon/net/verbs/verbs.h"
 #include "ipc/log.h"
 #include "ipc/monotonic.h"

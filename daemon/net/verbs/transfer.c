@@ -18,7 +18,7 @@
 #include <string.h>
 #include <sys/param.h>
 
-#include "daemon/daemon.h"
+#include "daemon/base/daemon.h"
 #include "daemon/net/cpu_rma.h"
 #include "daemon/net/verbs/verbs.h"
 

@@ -9,7 +9,7 @@
 #include <string.h>
 #include <sys/param.h>
 
-#include "daemon/daemon.h"
+#include "daemon/base/daemon.h"
 #include "ipc/log.h"
 
 /*

@@ -1,0 +1,305 @@
+/* The bootstrap root: collects the ranks of all nodes, and sends each node the rank table. */
+#include "daemon/bootstrap/root.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "daemon/base/lifetime.h"
+#include "daemon/base/secret.h"
+#include "daemon/bootstrap/join.h"
+#include "daemon/bootstrap/missing.h"
+#include "daemon/bootstrap/unique_id.h"
+
+/* A node that is joining. It has no ranks until the first is reported. */
+struct joining_node {
+    LIST_ENTRY(joining_node) link;
+    struct comm *comm;
+    struct peer_conn *conn; /* NULL for the root itself */
+    Ferry__NodeInfo node_info;
+    struct address address;
+    Ferry__RankInfo ranks[LIMIT_LOCAL_RANKS], *list[LIMIT_LOCAL_RANKS];
+};
+
+struct bootstrap_root {
+    LIST_HEAD(, joining_node) joiners;
+    struct joining_node *own;
+    struct table by_rank; /* joining nodes */
+    size_t node_count;
+    bool spans; /* another node has connected, which keeps the daemon running */
+};
+
+void rank_joined_describe(const struct local_rank *local_rank, struct rank_joined_msg *joined)
+{
+    struct comm *comm = local_rank->comm;
+    *joined = (struct rank_joined_msg){FERRY__RANK_JOINED__INIT, FERRY__NODE_INFO__INIT,
+                                       FERRY__RANK_INFO__INIT, &joined->rank_info};
+    joined->rank_info.rank = global_rank(local_rank);
+    joined->rank_info.process = local_rank->client->process;
+    joined->rank_info.pid = local_rank->client->pid;
+    joined->node_info.identity = node.identity;
+    joined->node_info.host = node.host;
+    joined->node_info.address =
+        (ProtobufCBinaryData){sizeof comm->peer_config.address, (uint8_t *)&comm->peer_config.address};
+    joined->node_info.n_ranks = 1;
+    joined->node_info.ranks = &joined->ranks;
+    joined->message.ranks = comm->ranks;
+    joined->message.node = &joined->node_info;
+}
+
+void conn_close_with_refusal(struct peer_conn *conn, const struct comm *comm)
+{
+    Ferry__Refusal refusal = FERRY__REFUSAL__INIT;
+    refusal.kind = comm->formed ? FERRY__REFUSAL__KIND__USAGE : comm->failure_kind;
+    refusal.text = comm->formed ? (char *)id_already_used : comm->failure;
+    if (conn && refusal.text)
+        conn_send(conn, PEER_MSG(REFUSAL, refusal, &refusal));
+    conn_close(conn, false);
+}
+
+static struct joining_node *joiner_new(struct comm *comm)
+{
+    if (!comm->bootstrap_root)
+        comm->bootstrap_root = must_alloc(sizeof *comm->bootstrap_root);
+    struct joining_node *joiner = must_alloc(sizeof *joiner);
+    joiner->comm = comm;
+    ferry__node_info__init(&joiner->node_info);
+    joiner->node_info.host = NULL;
+    LIST_INSERT_HEAD(&comm->bootstrap_root->joiners, joiner, link);
+    return joiner;
+}
+
+static void joiner_free(struct joining_node *joiner)
+{
+    LIST_REMOVE(joiner, link);
+    free(joiner->node_info.host);
+    free(joiner);
+}
+
+static void root_free(struct bootstrap_root *root, const struct comm *comm)
+{
+    for (struct joining_node *joiner = LIST_FIRST(&root->joiners), *next; joiner; joiner = next) {
+        next = LIST_NEXT(joiner, link);
+        conn_close_with_refusal(joiner->conn, comm);
+        joiner_free(joiner);
+    }
+    if (root->spans)
+        lifetime_hold(false);
+    table_free(&root->by_rank);
+    free(root);
+}
+
+void root_end(struct comm *comm)
+{
+    if (comm->bootstrap_root)
+        root_free(comm->bootstrap_root, comm);
+    comm->bootstrap_root = NULL;
+}
+
+/* Forming. */
+
+static int ranks_compare(const void *one, const void *other)
+{
+    return (int)(*(Ferry__RankInfo *const *)one)->rank - (int)(*(Ferry__RankInfo *const *)other)->rank;
+}
+
+static int nodes_compare(const void *one, const void *other)
+{
+    return ranks_compare((*(Ferry__NodeInfo *const *)one)->ranks, (*(Ferry__NodeInfo *const *)other)->ranks);
+}
+
+static void rank_table_send(struct bootstrap_root *root, Ferry__NodeInfo **nodes, uint8_t *salt)
+{
+    struct msg_batch batch = {0};
+    Ferry__RankTable rank_table = FERRY__RANK_TABLE__INIT;
+    rank_table.salt = (ProtobufCBinaryData){PROTOCOL_SECRET_BYTES, salt};
+    for (size_t first = 0; first < root->node_count; first += rank_table.n_nodes) {
+        rank_table.nodes = nodes + first;
+        rank_table.n_nodes = nodes_per_piece(rank_table.nodes, root->node_count - first);
+        rank_table.has_salt = first + rank_table.n_nodes == root->node_count;
+        batch_add(&batch, PEER_MSG(RANK_TABLE, rank_table, &rank_table));
+    }
+    struct joining_node *joiner;
+    LIST_FOREACH (joiner, &root->joiners, link) {
+        if (joiner->conn && joiner->node_info.n_ranks) {
+            conn_send_batch(joiner->conn, &batch);
+            conn_close(joiner->conn, false);
+            joiner->conn = NULL;
+        }
+    }
+    batch_free(&batch);
+}
+
+static void root_finish(struct comm *comm)
+{
+    struct bootstrap_root *root = comm->bootstrap_root;
+    Ferry__NodeInfo **nodes = must_alloc(root->node_count * sizeof(Ferry__NodeInfo *));
+    size_t count = 0;
+    struct joining_node *joiner;
+    LIST_FOREACH (joiner, &root->joiners, link) {
+        qsort(joiner->list, joiner->node_info.n_ranks, sizeof(Ferry__RankInfo *), ranks_compare);
+        if (joiner->node_info.n_ranks)
+            nodes[count++] = &joiner->node_info;
+    }
+    qsort(nodes, count, sizeof(Ferry__NodeInfo *), nodes_compare);
+
+    uint8_t salt[PROTOCOL_SECRET_BYTES];
+    secret_random(salt);
+    if (root->spans)
+        rank_table_send(root, nodes, salt);
+    comm->bootstrap_root = NULL;
+    bootstrap_form(comm, nodes, count, salt);
+    root_free(root, comm);
+    free(nodes);
+}
+
+/* Joining. */
+
+static const Ferry__RankInfo *joiner_find_rank(const struct joining_node *joiner, uint32_t rank)
+{
+    const Ferry__RankInfo *rank_info = joiner->ranks;
+    while (rank_info->rank != rank)
+        rank_info++;
+    return rank_info;
+}
+
+/* Returns NULL, or a usage error for the caller to free. */
+static char *rank_joined_check(const struct joining_node *joiner, const Ferry__RankJoined *joined)
+{
+    const struct comm *comm = joiner->comm;
+    const Ferry__RankInfo *rank_info = joined->node->ranks[0];
+    const struct joining_node *first = table_next(&comm->bootstrap_root->by_rank, &(struct table_cursor){0});
+    const struct joining_node *rival = table_find(&comm->bootstrap_root->by_rank, rank_info->rank);
+    if (first && joined->ranks != comm->ranks)
+        return must_format(
+            "ranks disagree on nranks: rank %u (host %s, pid %d) says %u, and rank %u (host %s, "
+            "pid %d) says %u",
+            first->ranks->rank, first->node_info.host, first->ranks->pid, comm->ranks, rank_info->rank,
+            joined->node->host, rank_info->pid, joined->ranks);
+    if (rival)
+        return must_format("rank %u was taken twice, by pid %d on host %s and by pid %d on host %s",
+                           rank_info->rank, joiner_find_rank(rival, rank_info->rank)->pid,
+                           rival->node_info.host, rank_info->pid, joined->node->host);
+    if (joiner->node_info.n_ranks == LIMIT_LOCAL_RANKS)
+        return must_format("a communicator may have at most %d ranks on one node", LIMIT_LOCAL_RANKS);
+    return NULL;
+}
+
+static void joiner_add_rank(struct joining_node *joiner, const Ferry__NodeInfo *node_info)
+{
+    struct bootstrap_root *root = joiner->comm->bootstrap_root;
+    size_t at = joiner->node_info.n_ranks++;
+    if (at == 0) {
+        joiner->address = address_read(node_info->address);
+        joiner->node_info.identity = node_info->identity;
+        joiner->node_info.host = must_copy(node_info->host, LIMIT_NAME_BYTES);
+        joiner->node_info.address =
+            (ProtobufCBinaryData){sizeof joiner->address, (uint8_t *)&joiner->address};
+        joiner->node_info.ranks = joiner->list;
+        root->node_count++;
+    }
+    Ferry__RankInfo *rank_info = joiner->list[at] = &joiner->ranks[at];
+    ferry__rank_info__init(rank_info);
+    rank_info->rank = node_info->ranks[0]->rank;
+    rank_info->process = node_info->ranks[0]->process;
+    rank_info->pid = node_info->ranks[0]->pid;
+    must(table_add(&root->by_rank, rank_info->rank, joiner));
+}
+
+static void root_add_rank(struct joining_node *joiner, const Ferry__RankJoined *joined)
+{
+    struct comm *comm = joiner->comm;
+    char *error = rank_joined_check(joiner, joined);
+    if (error) {
+        bootstrap_fail(comm, FERRY__REFUSAL__KIND__USAGE, error);
+        return;
+    }
+    comm->ranks = joined->ranks;
+    joiner_add_rank(joiner, joined->node);
+    id_update(comm);
+    if (comm->bootstrap_root->by_rank.count == comm->ranks)
+        root_finish(comm);
+}
+
+void root_add_local_rank(struct local_rank *local_rank, uint32_t ranks)
+{
+    struct comm *comm = local_rank->comm;
+    struct rank_joined_msg joined;
+    rank_joined_describe(local_rank, &joined);
+    joined.message.ranks = ranks;
+    struct joining_node *own =
+        comm->bootstrap_root && comm->bootstrap_root->own ? comm->bootstrap_root->own : joiner_new(comm);
+    comm->bootstrap_root->own = own;
+    if (comm->bootstrap_root->spans)
+        join_note_multi_node(local_rank);
+    root_add_rank(own, &joined.message);
+}
+
+static const char *on_message(void *owner, Ferry__PeerMsg *message)
+{
+    struct joining_node *joiner = owner;
+    if (message->body_case == FERRY__PEER_MSG__BODY_RANK_JOINED)
+        root_add_rank(joiner, message->rank_joined);
+    else if (message->body_case == FERRY__PEER_MSG__BODY_REFUSAL)
+        bootstrap_fail(joiner->comm, message->refusal->kind, must_format("%s", message->refusal->text));
+    else if (message->body_case == FERRY__PEER_MSG__BODY_MISSING)
+        missing_answer(joiner->comm, joiner->conn);
+    else if (message->body_case == FERRY__PEER_MSG__BODY_WITHDRAW && !joiner->comm->ranks)
+        id_withdraw(joiner->comm);
+    else
+        return "it sent a message out of turn";
+    return NULL;
+}
+
+static void on_lost(void *owner, const struct conn_loss *loss)
+{
+    struct joining_node *joiner = owner;
+    struct comm *comm = joiner->comm;
+    joiner->conn = NULL;
+    if (joiner->node_info.n_ranks) {
+        bootstrap_fail(
+            comm, FERRY__REFUSAL__KIND__REMOTE,
+            must_format("rank %u (host %s, pid %d) lost its daemon before all ranks had joined: %s",
+                        joiner->ranks->rank, joiner->node_info.host, joiner->ranks->pid, loss->why));
+        return;
+    }
+    joiner_free(joiner);
+    if (LIST_EMPTY(&comm->bootstrap_root->joiners))
+        root_end(comm);
+    id_update(comm);
+}
+
+void root_accept(struct comm *comm, const Ferry__PeerHello *hello, int socket)
+{
+    static const struct conn_handlers handlers = {on_message, on_lost};
+    if (comm->formed || comm->failure) {
+        conn_close_with_refusal(conn_accept(socket, hello, &comm->peer_config, NULL, NULL), comm);
+        return;
+    }
+    struct joining_node *joiner = joiner_new(comm);
+    joiner->conn = conn_accept(socket, hello, &comm->peer_config, &handlers, joiner);
+    id_update(comm);
+    if (comm->bootstrap_root->spans)
+        return;
+    comm->bootstrap_root->spans = true;
+    lifetime_hold(true);
+    const struct local_rank *local_rank;
+    COMM_EACH_LOCAL_RANK (comm, local_rank)
+        join_note_multi_node(local_rank);
+}
+
+bool root_has_rank(const struct comm *comm, uint32_t rank)
+{
+    return table_find(&comm->bootstrap_root->by_rank, rank);
+}
+
+const Ferry__NodeInfo *root_next_node(const struct comm *comm, const void **cursor)
+{
+    const struct joining_node *joiner = *cursor;
+    if (!comm->bootstrap_root)
+        return NULL;
+    joiner = joiner ? LIST_NEXT(joiner, link) : LIST_FIRST(&comm->bootstrap_root->joiners);
+    while (joiner && (!joiner->conn || !joiner->node_info.n_ranks))
+        joiner = LIST_NEXT(joiner, link);
+    *cursor = joiner;
+    return joiner ? &joiner->node_info : NULL;
+}

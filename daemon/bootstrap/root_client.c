@@ -1,0 +1,181 @@
+/* Reports this node's ranks to a bootstrap root on another node, and receives the rank table. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "daemon/bootstrap/join.h"
+#include "daemon/bootstrap/missing.h"
+#include "daemon/bootstrap/root.h"
+#include "daemon/cluster/cluster.h"
+
+struct root_client {
+    struct peer_conn *conn;
+    struct connect_request request;
+    Ferry__NodeInfo **nodes; /* the rank table so far */
+    size_t count;
+    char *creator;
+    bool fetched; /* see Join */
+};
+
+static void root_client_free(struct root_client *state)
+{
+    for (size_t index = 0; index < state->count; index++)
+        peer_msg_free(state->nodes[index]);
+    free(state->nodes);
+    free(state->creator);
+    free(state);
+}
+
+/* The root is told even if the handshake is still under way, or its ranks would wait for ever. */
+void root_client_end(struct comm *comm)
+{
+    if (!comm->root_client)
+        return;
+    conn_close_with_refusal(comm->root_client->conn, comm);
+    root_client_free(comm->root_client);
+    comm->root_client = NULL;
+}
+
+static bool rank_table_lists_here(const struct root_client *state, uint32_t rank)
+{
+    for (size_t index = 0; index < state->count; index++)
+        for (size_t at = 0; at < state->nodes[index]->n_ranks; at++)
+            if (state->nodes[index]->ranks[at]->rank == rank)
+                return state->nodes[index]->identity == node.identity;
+    return false;
+}
+
+static const char *rank_table_receive(struct comm *comm, Ferry__RankTable *rank_table)
+{
+    struct root_client *state = comm->root_client;
+    if (rank_table->n_nodes > comm->ranks - state->count)
+        return "it sent more nodes than there are ranks";
+    for (size_t index = 0; index < rank_table->n_nodes; index++)
+        state->nodes[state->count++] = rank_table->nodes[index];
+    rank_table->n_nodes = 0;
+    if (!rank_table->has_salt)
+        return NULL;
+    if (!nodes_are_complete(state->nodes, state->count, comm->ranks) ||
+        !rank_table_lists_here(state, comm->slots[0].rank))
+        return "it sent a list of ranks that does not add up";
+    comm->root_client = NULL;
+    conn_close(state->conn, false);
+    bootstrap_form(comm, state->nodes, state->count, rank_table->salt.data);
+    root_client_free(state);
+    return NULL;
+}
+
+static const char *on_message(void *owner, Ferry__PeerMsg *message)
+{
+    struct comm *comm = owner;
+    if (message->body_case == FERRY__PEER_MSG__BODY_RANK_TABLE)
+        return rank_table_receive(comm, message->rank_table);
+    if (message->body_case == FERRY__PEER_MSG__BODY_MISSING && message->missing->result) {
+        missing_deliver(comm, message->missing->result);
+        return NULL;
+    }
+    if (message->body_case != FERRY__PEER_MSG__BODY_REFUSAL)
+        return "it sent a message out of turn";
+    conn_close(comm->root_client->conn, true);
+    comm->root_client->conn = NULL;
+    bootstrap_fail(comm, message->refusal->kind, must_format("%s", message->refusal->text));
+    return NULL;
+}
+
+char *creator_describe(const Ferry__IdCreator *creator)
+{
+    return creator ? must_format("host %.*s, pid %d", LIMIT_NAME_BYTES, creator->host, creator->pid) : NULL;
+}
+
+char *root_describe_unreachable(const struct connect_request *request, const char *creator,
+                                const struct conn_loss *loss)
+{
+    struct address root = request->address;
+    if (!loss->silent)
+        return must_format("host %s cannot join the root daemon at %s: %s", node.host,
+                           address_text(root).text, loss->why);
+    char *causes = creator
+                       ? must_format("the process that made the unique id (%s) may have ended, or the id may "
+                                     "have been used; else ",
+                                     creator)
+                       : NULL;
+    char *text = must_format("host %s cannot reach the root daemon at %s within %g s (%s): "
+                             "%s; %scheck NCCL_SOCKET_IFNAME, FERRY_PORT_RANGE and firewalls",
+                             node.host, address_text(root).text, request->timeout_ms / 1e3,
+                             request->timeout_ms == request->config.connect_ms ? "FERRY_CONNECT_TIMEOUT"
+                                                                               : "FERRY_PEER_TIMEOUT",
+                             loss->why, causes ? causes : "");
+    free(causes);
+    return text;
+}
+
+static void on_lost(void *owner, const struct conn_loss *loss)
+{
+    struct comm *comm = owner;
+    struct root_client *state = comm->root_client;
+    state->conn = NULL;
+    if (loss->connected)
+        bootstrap_fail(comm, FERRY__REFUSAL__KIND__REMOTE,
+                       must_format("the root daemon at %s was lost before all ranks had joined: %s",
+                                   address_text(state->request.address).text, loss->why));
+    else if (state->fetched && !loss->silent)
+        bootstrap_fail(comm, FERRY__REFUSAL__KIND__USAGE,
+                       must_format("host %s cannot join the root daemon at %s: %s; %s", node.host,
+                                   address_text(state->request.address).text, loss->why, secret_must_match));
+    else
+        bootstrap_fail(comm, FERRY__REFUSAL__KIND__SYSTEM,
+                       root_describe_unreachable(&state->request, state->creator, loss));
+}
+
+void root_client_open(struct comm *comm, const Ferry__Join *join)
+{
+    static const struct conn_handlers handlers = {on_message, on_lost};
+    if (comm->root_client)
+        return;
+    comm->ranks = join->ranks;
+    struct connect_request request = {.purpose = FERRY__PEER_HELLO__PURPOSE__JOIN,
+                                      .address = address_read(join->root),
+                                      .target = join->node,
+                                      .alias = comm->alias,
+                                      .config = comm->peer_config,
+                                      .timeout_ms = comm->peer_config.connect_ms,
+                                      .retry = join->derived   ? RETRY_FOREVER
+                                               : join->fetched ? RETRY_NEVER
+                                                               : RETRY_UNTIL_TIMEOUT};
+    /* A root that the job has reached before is not misconfigured, so this can only be an outage. */
+    if (comm->peer_config.peer_ms > request.timeout_ms &&
+        clusters_include_daemon(comm->peer_config.uid, join->node))
+        request.timeout_ms = comm->peer_config.peer_ms;
+    memcpy(request.secret, comm->secret, sizeof request.secret);
+    struct root_client *state = comm->root_client = must_alloc(sizeof *state);
+    state->request = request;
+    state->creator = creator_describe(join->creator);
+    state->fetched = join->fetched;
+    state->nodes = must_alloc(comm->ranks * sizeof(Ferry__NodeInfo *));
+    state->conn = conn_connect(&request, &handlers, comm);
+}
+
+struct connect_request root_query_request(const struct comm *comm)
+{
+    struct connect_request request = comm->root_client->request;
+    request.purpose = FERRY__PEER_HELLO__PURPOSE__ROOT_QUERY;
+    request.retry = RETRY_NEVER;
+    return request;
+}
+
+bool root_client_ask_missing(const struct comm *comm)
+{
+    struct peer_conn *conn = comm->root_client->conn;
+    if (!conn_is_connected(conn))
+        return false;
+    conn_send(conn, PEER_MSG(MISSING, missing, &(Ferry__MissingRanks)FERRY__MISSING_RANKS__INIT));
+    return true;
+}
+
+void root_client_add_rank(const struct local_rank *local_rank)
+{
+    struct comm *comm = local_rank->comm;
+    struct rank_joined_msg rank_joined;
+    rank_joined_describe(local_rank, &rank_joined);
+    conn_send(comm->root_client->conn, PEER_MSG(RANK_JOINED, rank_joined, &rank_joined.message));
+    join_note_multi_node(local_rank);
+}

@@ -1,0 +1,42 @@
+/* The set-up allgather, through which ranks exchange bytes and file descriptors. */
+#pragma once
+
+#include "daemon/cluster/cluster.h"
+
+/* By rank. `data` is NULL until the contribution arrives. */
+struct contributions {
+    ProtobufCBinaryData *by_rank;
+    uint32_t count, ranks;
+};
+
+/* Another node may start the next round while this node's ranks are still reading the last. */
+struct allgather_state {
+    uint64_t round;
+    bool contributed;
+    struct contributions current, complete;
+};
+
+const char *allgather_serve(struct client *client, const Ferry__AllgatherInput *message,
+                            struct frame_fds *fds);
+const char *allgather_serve_ack(struct client *client, uint64_t rank_id);
+
+/* Completes, delivers or fails the current allgather if it can. Call it after any change of state. */
+void allgather_advance(struct comm *comm);
+
+/* Records that a rank completed `rounds` allgathers under an earlier daemon. */
+void allgather_resume(struct comm *comm, uint64_t rounds);
+
+/* Returns a slot that this rank's allgather is waiting for, or local_size if there is none. */
+uint32_t allgather_awaited(const struct local_rank *local_rank);
+
+/* Whether the rank in `slot` has yet to enter the current allgather, or to read its result. */
+bool allgather_awaits_slot(const struct comm *comm, uint32_t slot);
+
+/* Whether the rank is in an allgather across nodes that some rank has not entered. */
+bool allgather_awaits_nodes(const struct local_rank *local_rank);
+
+void allgather_forget(struct local_rank *local_rank);
+
+/* Handles another node's message. Returns NULL, or the protocol error. */
+const char *allgather_nodes_receive(struct cluster *cluster, const Ferry__AllgatherParts *parts);
+void allgather_nodes_free(struct allgather_state *allgather);

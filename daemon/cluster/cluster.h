@@ -1,0 +1,83 @@
+/* A communicator that has formed over several nodes: where its ranks are, and which of them are gone. */
+#pragma once
+
+#include "daemon/core/comm.h"
+#include "daemon/peer/connection.h"
+
+struct node_info {
+    uint64_t identity;
+    struct address address;
+    char *host;
+    uint32_t live; /* ranks that are not gone */
+    uint32_t control_links;
+    bool lost; /* it became unreachable while it had live ranks */
+};
+
+struct cluster {
+    struct comm *comm;
+    uint32_t node, nodes;
+    struct node_info *node_info;
+
+    /* By rank. */
+    uint32_t *node_of;
+    int *pids;
+    uint8_t *gone; /* 0, or an enum failure_cause from FAILURE_PEER_ABORTED on */
+
+    uint32_t *departures, departure_count; /* ranks, in the order that this node learnt of them */
+    uint64_t link_error;                   /* 0, or the error word with which a data link or a queue failed */
+    uint64_t error;                        /* 0, or the error word for this node's ranks */
+    char *error_text;                      /* describes the most severe departure on another node */
+    enum failure_cause error_cause;
+    bool isolated; /* the other nodes count this one as lost */
+
+    struct control_links *control_links;
+    struct allgather_state *allgather;
+};
+
+/* The cluster's calls to the layers above, mostly to the data plane. server/events.c fills it in. */
+extern struct cluster_events {
+    /* Whether the data plane still has work for the communicator, or puts of a departed local rank to
+     * deliver. */
+    bool (*is_active)(const struct comm *comm);
+    bool (*is_delivering)(const struct comm *comm, uint32_t rank);
+    /* A data socket to the node is open, or a local limit refused one. */
+    void (*connected)(struct comm *comm, uint32_t node, uint32_t tag, int socket);
+    void (*refused)(struct comm *comm, uint32_t node, const char *why);
+    /* The node is lost, or has answered a probe after a silence. */
+    void (*unreachable)(struct comm *comm, uint32_t node, const char *why);
+    void (*recovered)(struct comm *comm, uint32_t node);
+    void (*rank_gone)(struct comm *comm, uint32_t rank, enum failure_cause cause);
+    /* Handles a message from another node. Returns NULL, or the protocol error. */
+    const char *(*missing_ranks)(struct comm *comm, const Ferry__MissingRanks *message);
+} cluster_events;
+
+/* For a communicator that has just formed. `own` is this node's index in `nodes`. */
+void cluster_start(struct comm *comm, Ferry__NodeInfo *const *nodes, size_t count, uint32_t own);
+
+/* For a communicator that formed under an earlier daemon. The other nodes count this one as lost. */
+void cluster_start_isolated(struct comm *comm);
+
+/* Takes NULL. */
+void cluster_free(struct cluster *cluster);
+
+/* Writes the failures so far into the status page of a rank that connects late. */
+void cluster_replay_failures(const struct cluster *cluster, const struct local_rank *local_rank);
+
+/* Records a local rank's departure. Other nodes are told only once its puts have been delivered. */
+void cluster_note_departure(struct cluster *cluster, uint32_t rank, enum failure_cause cause);
+
+/* Converts a local rank's cause of departure to the one that other nodes see. */
+enum failure_cause cause_as_remote(enum failure_cause cause);
+
+/* Applies another node's update. Returns NULL, or the protocol error. */
+const char *cluster_receive_update(struct cluster *cluster, const Ferry__FailureUpdate *update);
+
+/* Marks a node as lost, unless all its ranks are gone already. */
+void cluster_lose_node(struct cluster *cluster, uint32_t lost, const char *why, bool silent);
+
+/* Whether a healthy multi-node communicator of that user uses this local address, or that remote daemon. */
+bool clusters_use_address(uid_t uid, struct address address);
+bool clusters_include_daemon(uid_t uid, uint64_t identity);
+
+struct connect_request cluster_connect_request(const struct cluster *cluster, uint32_t target,
+                                               Ferry__PeerHello__Purpose purpose);

@@ -1,0 +1,137 @@
+/* Opens the sockets that carry data between daemons, and probes silent nodes. */
+#include "daemon/cluster/data_sockets.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "daemon/base/timeout.h"
+#include "daemon/cluster/cluster.h"
+#include "daemon/cluster/control_links.h"
+#include "ipc/hash.h"
+
+/* No data link has this tag, so the peer closes the socket after the handshake. */
+#define TAG_PROBE UINT32_MAX
+
+struct data_connect {
+    LIST_ENTRY(data_connect) link;
+    struct comm *comm;
+    struct handshake *handshake;
+    uint32_t node, tag;
+};
+
+struct comm_layout cluster_layout(const struct comm *comm)
+{
+    const struct cluster *cluster = comm->cluster;
+    return (struct comm_layout){.ranks = comm->ranks,
+                                .nodes = cluster ? cluster->nodes : 1,
+                                .node = cluster ? cluster->node : 0,
+                                .node_of = cluster ? cluster->node_of : NULL,
+                                .job = comm->job,
+                                .timeout_ms = comm->peer_config.peer_ms,
+                                .interface = cluster ? comm->peer_config.interface : ""};
+}
+
+static void on_connected(void *context, const struct connect_result *result)
+{
+    struct data_connect connect = *(struct data_connect *)context;
+    LIST_REMOVE((struct data_connect *)context, link);
+    free(context);
+    if (connect.tag == TAG_PROBE && result->socket >= 0) {
+        close(result->socket);
+        control_links_extend_timeouts(connect.comm->cluster->control_links, connect.node);
+        cluster_events.recovered(connect.comm, connect.node);
+    }
+    if (connect.tag == TAG_PROBE)
+        return;
+    if (result->socket >= 0) {
+        cluster_events.connected(connect.comm, connect.node, connect.tag, result->socket);
+        return;
+    }
+    if (result->refused) {
+        cluster_events.refused(connect.comm, connect.node, result->why);
+        return;
+    }
+    const struct node_info *node_info = &connect.comm->cluster->node_info[connect.node];
+    char *why = must_format("cannot connect to %s: %s", address_text(node_info->address).text, result->why);
+    cluster_events.unreachable(connect.comm, connect.node, why);
+    free(why);
+}
+
+void data_socket_connect(struct comm *comm, uint32_t target, uint32_t tag)
+{
+    if (!cluster_events.is_active(comm))
+        return;
+    struct connect_request request =
+        cluster_connect_request(comm->cluster, target, FERRY__PEER_HELLO__PURPOSE__DATA);
+    request.tag = tag;
+    struct data_connect *connect = must_alloc(sizeof *connect);
+    *connect = (struct data_connect){.comm = comm, .node = target, .tag = tag};
+    connect->handshake = handshake_connect(&request, on_connected, connect);
+    LIST_INSERT_HEAD(&comm->data_connects, connect, link);
+}
+
+void data_connects_cancel(struct comm *comm)
+{
+    if (cluster_events.is_active(comm))
+        return;
+    for (struct data_connect *connect = LIST_FIRST(&comm->data_connects), *next; connect; connect = next) {
+        next = LIST_NEXT(connect, link);
+        handshake_cancel(connect->handshake);
+        free(connect);
+    }
+    LIST_INIT(&comm->data_connects);
+}
+
+void cluster_note_delivered(struct comm *comm, uint32_t rank)
+{
+    for (const struct rank_slot *slot = comm->slots; slot < comm->slots + comm->local_size; slot++)
+        if (slot->rank == rank && slot->state == FERRY__RANK_REPORT__STATE__GONE)
+            cluster_note_departure(comm->cluster, rank, slot->departure);
+    data_connects_cancel(comm);
+}
+
+enum { REMEMBERED = 512, QUIET_WARNING_TIMES = 3 };
+
+static bool warning_is_due(const struct client *client, const struct node_info *node_info, int quiet_ms)
+{
+    static struct {
+        uint64_t subject;
+        int64_t until;
+    } given[REMEMBERED];
+    static size_t next;
+    uint64_t subject = hash_word(client->process, node_info->identity);
+    int64_t now = monotonic_ms();
+    for (size_t at = 0; at < REMEMBERED; at++)
+        if (given[at].subject == subject && now < given[at].until)
+            return false;
+    given[next].subject = subject;
+    given[next].until = now + quiet_ms;
+    next = (next + 1) % REMEMBERED;
+    return true;
+}
+
+void silence_warn(struct comm *comm, uint32_t silent_node)
+{
+    const struct cluster *cluster = comm->cluster;
+    if (!cluster || !cluster->node_info[silent_node].live)
+        return;
+    const struct node_info *node_info = &cluster->node_info[silent_node];
+    uint32_t rank = 0;
+    while (cluster->node_of[rank] != silent_node || cluster->gone[rank])
+        rank++;
+    int warning_ms = silence_warning_ms(comm->peer_config.peer_ms);
+    char *text = must_format("host %s (rank %u, at %s) has been silent for %g s. The job waits for it, and "
+                             "fails once that is %g s (FERRY_PEER_TIMEOUT).",
+                             node_info->host, rank, address_text(node_info->address).text, warning_ms / 1e3,
+                             comm->peer_config.peer_ms / 1e3);
+    const struct local_rank *local_rank;
+    COMM_EACH_LOCAL_RANK (comm, local_rank)
+        if (warning_is_due(local_rank->client, node_info, QUIET_WARNING_TIMES * warning_ms))
+            client_reply(local_rank->client, NOTIFICATION(WARNING, warning, text));
+    free(text);
+    const struct data_connect *connect;
+    LIST_FOREACH (connect, &comm->data_connects, link)
+        if (connect->node == silent_node && connect->tag == TAG_PROBE)
+            return;
+    data_socket_connect(comm, silent_node, TAG_PROBE);
+}

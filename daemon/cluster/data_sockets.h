@@ -1,0 +1,38 @@
+/* What the data plane (daemon/rma) needs from the cluster. Call these from the control thread. */
+#pragma once
+
+#include "daemon/core/comm.h"
+
+struct comm_layout {
+    uint32_t ranks, nodes;   /* of the whole communicator */
+    uint32_t node;           /* this one; every daemon numbers them alike */
+    const uint32_t *node_of; /* by rank, or NULL if there is one node */
+    uint64_t job;            /* equal for a communicator and its splits */
+    int timeout_ms;          /* FERRY_PEER_TIMEOUT, if there are other nodes */
+    const char *interface;   /* for data sockets, or empty */
+};
+
+/* The communicator must have formed. The caller copies what it keeps. */
+struct comm_layout cluster_layout(const struct comm *comm);
+
+/*
+ * Opens an authenticated TCP connection to a node's daemon. Both daemons then get cluster_events.connected
+ * with `tag`, or this one gets .unreachable or .refused. Events come from the event loop, and only while
+ * .is_active holds.
+ */
+void data_socket_connect(struct comm *comm, uint32_t node, uint32_t tag);
+
+/* The data plane has failed a local rank, for which others may be waiting. Fails the other nodes too. */
+void cluster_note_link_error(struct comm *comm, uint64_t word);
+
+/* cluster_events.is_delivering has become false for the rank. */
+void cluster_note_delivered(struct comm *comm, uint32_t rank);
+
+/* Cancels the connects in progress, unless the data plane is still active for the communicator. */
+void data_connects_cancel(struct comm *comm);
+
+/*
+ * For a node that has been silent for silence_warning_ms(). Has each local process print a warning, unless it
+ * just has, and probes the node with new connections. When one succeeds, the node's timeouts are extended.
+ */
+void silence_warn(struct comm *comm, uint32_t silent_node);

@@ -1,0 +1,57 @@
+/* An authenticated connection to another daemon. It carries PeerMsg messages, and heartbeats when idle. */
+#pragma once
+
+#include <event2/buffer.h>
+
+#include "daemon/peer/handshake.h"
+
+struct peer_conn;
+
+struct conn_loss {
+    const char *why;
+    bool silent;    /* it timed out */
+    bool connected; /* the handshake had completed */
+};
+
+struct conn_handlers {
+    /*
+     * May take ownership of parts of the message. Returns NULL, or a protocol error that ends the connection.
+     */
+    const char *(*received)(void *owner, Ferry__PeerMsg *message);
+    /* The connection has failed, and has been freed. */
+    void (*lost)(void *owner, const struct conn_loss *loss);
+};
+
+/* These functions never call a handler directly. Messages sent during the handshake are queued. */
+
+struct peer_conn *conn_connect(const struct connect_request *request, const struct conn_handlers *handlers,
+                               void *owner);
+
+/* Takes over an authenticated socket. With NULL handlers, the caller can only send and close. */
+struct peer_conn *conn_accept(int socket, const Ferry__PeerHello *hello, const struct peer_config *config,
+                              const struct conn_handlers *handlers, void *owner);
+
+bool conn_is_connected(const struct peer_conn *conn);
+void conn_send(struct peer_conn *conn, const Ferry__PeerMsg *message);
+
+/* Calls `warn` whenever the peer has been silent for silence_warning_ms(). */
+void conn_warn_of_silence(struct peer_conn *conn, void (*warn)(void *owner));
+
+/* Gives a silent connection the time to recover from an outage that has ended. */
+void conn_extend_timeout(struct peer_conn *conn);
+
+/* Keeps the daemon running until all sent data is acknowledged, or the connection fails. */
+void conn_flush_before_exit(struct peer_conn *conn);
+
+/* Closes the connection, which may be NULL. Queued messages are still delivered, unless `abruptly`. */
+void conn_close(struct peer_conn *conn, bool abruptly);
+
+/* Messages that are packed once, and sent on any number of connections without a copy. */
+struct msg_batch {
+    struct evbuffer *frames;
+    size_t count;
+};
+
+void batch_add(struct msg_batch *batch, const Ferry__PeerMsg *message);
+void batch_free(struct msg_batch *batch);
+void conn_send_batch(struct peer_conn *conn, const struct msg_batch *batch);
