@@ -6,8 +6,8 @@
  * words:
  *
  *   word 0      written by the executor: REGION_USES(), how many operations peers served from it in place
- *   word 1 + i  written by the rank's control plane: REGION_LINK(), once the i-th rank of the node has mapped
- * it
+ *   word 1 + i  written by the rank's control plane: REGION_PEER_WORD(), once the i-th rank of the node has
+ * mapped it
  *
  * A GPU keeps a copy of each link that it has found set. So a link is cleared in both places, and peers keep
  * their mappings until every operation that may have seen it has ended.
@@ -21,7 +21,7 @@
 #define REGION_TABLE_MAX_BYTES (4 << 20)
 #define REGION_GENERATION_BITS 23
 #define REGION_GENERATION_MAX ((1u << REGION_GENERATION_BITS) - 1)
-#define REGION_LINK_ALIGNMENT 256
+#define REGION_PEER_ALIGNMENT 256
 
 /* Generations start at 1: an id of all zeros means "not registered". */
 struct region_id {
@@ -43,8 +43,8 @@ struct region_id {
 #define REGION_USES(generation, uses) ((uint64_t)(uses) << REGION_GENERATION_BITS | (generation))
 #define REGION_USES_COUNT(word) ((word) >> REGION_GENERATION_BITS)
 
-/* `shift` is the peer's address of the region minus the owner's: a multiple of REGION_LINK_ALIGNMENT, below
+/* `shift` is the peer's address of the region minus the owner's: a multiple of REGION_PEER_ALIGNMENT, below
  * 2^48. */
-#define REGION_LINK(generation, shift)                                                                       \
-    ((uint64_t)((int64_t)(shift) / REGION_LINK_ALIGNMENT) << REGION_GENERATION_BITS | (generation))
-#define REGION_LINK_SHIFT(word) (((int64_t)(word) >> REGION_GENERATION_BITS) * REGION_LINK_ALIGNMENT)
+#define REGION_PEER_WORD(generation, shift)                                                                  \
+    ((uint64_t)((int64_t)(shift) / REGION_PEER_ALIGNMENT) << REGION_GENERATION_BITS | (generation))
+#define REGION_PEER_OFFSET(word) (((int64_t)(word) >> REGION_GENERATION_BITS) * REGION_PEER_ALIGNMENT)

@@ -93,9 +93,9 @@ PORTABLE uint64_t header_word(const struct task *task, uint32_t index, uint32_t 
     else if (index == WORD_CALL)
         value = header_call(task);
     else if (index == WORD_IN && (lent & BUFFER_BIT(BUFFER_IN)))
-        value = (uint64_t)task->work.in + (uint64_t)REGION_LINK_SHIFT(link);
+        value = (uint64_t)task->work.in + (uint64_t)REGION_PEER_OFFSET(link);
     else if (index == WORD_OUT && (lent & BUFFER_BIT(BUFFER_OUT)))
-        value = (uint64_t)task->work.out + (uint64_t)REGION_LINK_SHIFT(link);
+        value = (uint64_t)task->work.out + (uint64_t)REGION_PEER_OFFSET(link);
     else if (index == WORD_SCALAR_LOW)
         value = (uint32_t)scalar;
     else if (index == WORD_SCALAR_HIGH)

@@ -49,7 +49,7 @@ PORTABLE uint32_t letter_address(const Quick &quick, Letter &letter)
         return 0;
     uint64_t link =
         link_find(quick.block.context, letter.region, (uint8_t)(quick.task.first_rank + thread_member()));
-    letter.address += (uint64_t)REGION_LINK_SHIFT(link);
+    letter.address += (uint64_t)REGION_PEER_OFFSET(link);
     return link_is_current(letter.region, link) ? 0 : BUFFER_BIT(letter.buffer);
 }
 

@@ -7,7 +7,7 @@
 #include "libclient/comm/setup.h"
 #include "libclient/error.h"
 #include "libclient/gin/gin.h"
-#include "libclient/registry/window.h"
+#include "libclient/rma/window_register.h"
 #include "libclient/runtime/runtime.h"
 
 /* Up to this version the structure ended with `multimemSupport`, and a GIN type that may stay 0. */

@@ -8,7 +8,7 @@
 #include "libclient/comm/report.h"
 #include "libclient/comm/setup.h"
 #include "libclient/error.h"
-#include "libclient/memory/reaper.h"
+#include "libclient/memory/deferred_free.h"
 #include "libclient/runtime/runtime.h"
 
 enum {
@@ -158,7 +158,7 @@ static ncclResult_t comm_end(struct ncclComm *comm, const char *call, ncclResult
     ncclResult_t result = end(comm);
     comm_release(comm);
     if (end == destroy)
-        reaper_drain_with_device();
+        deferred_free_run_after_sync();
     return result;
 }
 

@@ -3,7 +3,7 @@
 #include "libclient/api/register.h"
 
 #include "libclient/error.h"
-#include "libclient/registry/handles.h"
+#include "libclient/reg/handle.h"
 
 ncclResult_t comm_hold_registry(struct ncclComm *comm, const char *call)
 {
@@ -17,7 +17,7 @@ ncclResult_t comm_hold_registry(struct ncclComm *comm, const char *call)
 static ncclResult_t buffer_open(struct registry *registry, void *buff, size_t size, void **value)
 {
     struct region *region;
-    struct handle *handle;
+    struct reg_handle *handle;
 
     if (!value)
         return error_set(ncclInvalidArgument, "ncclCommRegister: handle is NULL");

@@ -2,7 +2,7 @@
 #include "kernels/include/nccl_device/core.h"
 #include "libclient/api/register.h"
 #include "libclient/error.h"
-#include "libclient/registry/records.h"
+#include "libclient/reg/device_window.h"
 
 /* All zeros for a bad communicator. */
 struct teams {
@@ -51,18 +51,19 @@ int ncclTeamRankToLsa(ncclComm_t comm, ncclTeam_t team, int rank)
     return rank_convert(teams_of(comm, __func__).lsa, team, rank);
 }
 
-static ncclResult_t window_read(const char *call, ncclWindow_t window, void **out, struct record *record)
+static ncclResult_t window_read(const char *call, ncclWindow_t window, void **out,
+                                struct device_window *record)
 {
     if (!window || !out)
         return error_set(ncclInvalidArgument, "%s: %s is NULL", call, window ? "outPtr" : "window");
-    if (!record_read(window, record))
+    if (!device_window_read(window, record))
         return error_set(ncclInvalidUsage, "%s: %p is no window, or has been deregistered", call,
                          (void *)window);
     return ncclSuccess;
 }
 
-static ncclResult_t part_address(const char *call, const struct record *record, size_t offset, int lsa_rank,
-                                 void **out)
+static ncclResult_t part_address(const char *call, const struct device_window *record, size_t offset,
+                                 int lsa_rank, void **out)
 {
     if (offset >= record->sizes[lsa_rank])
         return error_set(ncclInvalidArgument, "%s: offset is %zu, and the window has %zu bytes on rank %d",
@@ -73,7 +74,7 @@ static ncclResult_t part_address(const char *call, const struct record *record, 
 
 ncclResult_t ncclGetLsaDevicePointer(ncclWindow_t window, size_t offset, int lsaRank, void **outPtr)
 {
-    struct record record = {0};
+    struct device_window record = {0};
 
     TRY(window_read(__func__, window, outPtr, &record));
     if (lsaRank < 0 || lsaRank >= record.contents.lsaSize)
@@ -84,7 +85,7 @@ ncclResult_t ncclGetLsaDevicePointer(ncclWindow_t window, size_t offset, int lsa
 
 ncclResult_t ncclGetPeerDevicePointer(ncclWindow_t window, size_t offset, int peer, void **outPtr)
 {
-    struct record record = {0};
+    struct device_window record = {0};
 
     TRY(window_read(__func__, window, outPtr, &record));
     if (peer < 0 || peer >= record.ranks)
@@ -100,7 +101,7 @@ ncclResult_t ncclGetPeerDevicePointer(ncclWindow_t window, size_t offset, int pe
 ncclResult_t ncclGetLsaMultimemDevicePointer(ncclWindow_t window, size_t offset, void **outPtr)
 {
     (void)offset;
-    TRY(window_read(__func__, window, outPtr, &(struct record){0}));
+    TRY(window_read(__func__, window, outPtr, &(struct device_window){0}));
     *outPtr = NULL;
     return ncclSuccess;
 }
@@ -109,7 +110,7 @@ ncclResult_t ncclGetMultimemDevicePointer(ncclWindow_t window, size_t offset, nc
                                           void **outPtr)
 {
     (void)offset, (void)multimem;
-    TRY(window_read(__func__, window, outPtr, &(struct record){0}));
+    TRY(window_read(__func__, window, outPtr, &(struct device_window){0}));
     return error_set(ncclInvalidArgument, "%s: multimem is no valid handle, since multimemSupport is false",
                      __func__);
 }

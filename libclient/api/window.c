@@ -1,5 +1,5 @@
 /* Windows. Registering one is collective; the other calls are local. */
-#include "libclient/registry/window.h"
+#include "libclient/rma/window_register.h"
 
 #include <stdlib.h>
 
@@ -8,7 +8,7 @@
 #include "libclient/api/register.h"
 #include "libclient/comm/group.h"
 #include "libclient/error.h"
-#include "libclient/registry/handles.h"
+#include "libclient/reg/handle.h"
 
 struct window_call {
     struct setup_call call;

@@ -13,7 +13,7 @@
 #include "libclient/devcomm/devcomm.h"
 #include "libclient/error.h"
 #include "libclient/gin/gin.h"
-#include "libclient/registry/registry.h"
+#include "libclient/reg/registry.h"
 #include "libclient/session/network.h"
 
 #define COMM_MAGIC 0x6d6d6f6379726566ull

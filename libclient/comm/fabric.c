@@ -8,14 +8,14 @@
 #include <unistd.h>
 
 #include "ipc/log.h"
-#include "libclient/comm/pages.h"
 #include "libclient/comm/report.h"
 #include "libclient/comm/span.h"
 #include "libclient/error.h"
 #include "libclient/gin/gin.h"
-#include "libclient/memory/block.h"
 #include "libclient/memory/mapping.h"
-#include "libclient/registry/registry.h"
+#include "libclient/memory/shared_alloc.h"
+#include "libclient/reg/pages.h"
+#include "libclient/reg/registry.h"
 
 struct fabric {
     _Atomic uint32_t retained;
@@ -36,7 +36,7 @@ struct arena_offer {
     bool exported;
     uint64_t base;
     unsigned char uuid[DEVICE_UUID_BYTES];
-    struct imported_segment segment;
+    struct shared_segment segment;
 };
 
 /* What a rank found when it exported its arena and mapped the others. */
@@ -63,7 +63,7 @@ static void arenas_drop(struct fabric *fabric)
         mapping_close(fabric->arenas.mappings[rank]);
         fabric->arenas.mappings[rank] = NULL;
     }
-    block_free(fabric->arenas.own);
+    shared_alloc_free(fabric->arenas.own);
     fabric->arenas.own = NULL;
 }
 
@@ -118,42 +118,43 @@ void fabric_free(void *opaque)
 }
 
 /* A failure to export, or to get coherent memory, is left in `probe`, as host memory may still work. */
-static ncclResult_t arena_make(struct ncclComm *comm, enum block_place place, struct arena_offer *offer,
-                               struct probe *probe)
+static ncclResult_t arena_make(struct ncclComm *comm, enum shared_alloc_place place,
+                               struct arena_offer *offer, struct probe *probe)
 {
     struct fabric *fabric = comm->fabric;
 
-    ncclResult_t result = block_new(comm->device, fabric->planner.layout.bytes, place, &fabric->arenas.own);
-    if (result != ncclSuccess && place == BLOCK_ON_DEVICE && comm->device->incoherent) {
+    ncclResult_t result =
+        shared_alloc_new(comm->device, fabric->planner.layout.bytes, place, &fabric->arenas.own);
+    if (result != ncclSuccess && place == SHARED_ON_DEVICE && comm->device->incoherent) {
         snprintf(probe->failure, sizeof probe->failure, "%.256s", error_text());
         return ncclSuccess;
     }
     TRY(result);
-    fabric->arenas.addresses[comm->local_rank] = block_address(fabric->arenas.own);
+    fabric->arenas.addresses[comm->local_rank] = shared_alloc_address(fabric->arenas.own);
     if (comm->local_ranks == 1)
         return ncclSuccess;
 
-    offer->base = (uintptr_t)block_address(fabric->arenas.own);
+    offer->base = (uintptr_t)shared_alloc_address(fabric->arenas.own);
     memcpy(offer->uuid, comm->device->uuid, sizeof offer->uuid);
-    offer->exported = block_export(fabric->arenas.own, &offer->segment) == ncclSuccess;
+    offer->exported = shared_alloc_export(fabric->arenas.own, &offer->segment) == ncclSuccess;
     if (!offer->exported)
         snprintf(probe->failure, sizeof probe->failure, "cannot share its memory: %.256s", error_text());
     return ncclSuccess;
 }
 
-static void arena_map(struct ncclComm *comm, enum block_place place, uint32_t peer, const struct share *share,
-                      struct probe *probe)
+static void arena_map(struct ncclComm *comm, enum shared_alloc_place place, uint32_t peer,
+                      const struct share *share, struct probe *probe)
 {
     struct fabric *fabric = comm->fabric;
     const struct arena_offer *offer = share->data;
-    struct imported_segment segment = offer->segment;
+    struct shared_segment segment = offer->segment;
     char failure[LIMIT_REASON_BYTES] = "their GPUs have no peer access";
     void *address = NULL;
 
     if (!offer->exported)
         return;
     segment.exported.fd = share->fd_count ? share->fds[0] : -1;
-    if (place == BLOCK_ON_HOST || device_may_reach(comm->device, offer->uuid))
+    if (place == SHARED_ON_HOST || device_may_reach(comm->device, offer->uuid))
         fabric->arenas.mappings[peer] =
             mapping_open(comm->device, offer->base, &segment, 1, &address, failure);
     fabric->arenas.addresses[peer] = address;
@@ -162,7 +163,7 @@ static void arena_map(struct ncclComm *comm, enum block_place place, uint32_t pe
                  comm->job_ranks[peer], failure);
 }
 
-static ncclResult_t arenas_probe(struct ncclComm *comm, enum block_place place, struct probe *probe)
+static ncclResult_t arenas_probe(struct ncclComm *comm, enum shared_alloc_place place, struct probe *probe)
 {
     struct arena_offer offer;
     struct exchange *all;
@@ -185,7 +186,8 @@ static ncclResult_t arenas_probe(struct ncclComm *comm, enum block_place place, 
 
 /* Tries to put all arenas in `place`. If some rank cannot use them there, every rank gets the same
  * `obstacle`. */
-static ncclResult_t arenas_place(struct ncclComm *comm, enum block_place place, char *obstacle, size_t size)
+static ncclResult_t arenas_place(struct ncclComm *comm, enum shared_alloc_place place, char *obstacle,
+                                 size_t size)
 {
     struct probe probe = {""};
     struct exchange *all;
@@ -205,7 +207,7 @@ static ncclResult_t arenas_place_on_host(struct ncclComm *comm)
 {
     char obstacle[2 * LIMIT_REASON_BYTES] = "";
 
-    TRY(arenas_place(comm, BLOCK_ON_HOST, obstacle, sizeof obstacle));
+    TRY(arenas_place(comm, SHARED_ON_HOST, obstacle, sizeof obstacle));
     return obstacle[0] ? error_set(ncclSystemError, "%s", obstacle) : ncclSuccess;
 }
 
@@ -244,7 +246,7 @@ ncclResult_t fabric_connect(struct ncclComm *comm, const struct tuning *tuning,
         snprintf(fabric->no_peer_access, sizeof fabric->no_peer_access,
                  "NCCL_P2P_DISABLE is set on rank %d, or NCCL_P2P_LEVEL is LOC", policy->forbidden_by);
     else
-        TRY(arenas_place(comm, BLOCK_ON_DEVICE, fabric->no_peer_access, sizeof fabric->no_peer_access));
+        TRY(arenas_place(comm, SHARED_ON_DEVICE, fabric->no_peer_access, sizeof fabric->no_peer_access));
     return fabric->no_peer_access[0] ? arenas_fall_back(comm, policy) : ncclSuccess;
 }
 
@@ -280,7 +282,7 @@ ncclResult_t fabric_start(struct ncclComm *comm, const struct access_policy *pol
     TRY(gin_open(comm, &gin, &fabric->gin));
     comm->gin = fabric->gin;
     if (fabric->span)
-        TRY(span_open_pool(fabric->span, gin_exposer(fabric->gin)));
+        TRY(span_open_pool(fabric->span, gin_net_reg_context(fabric->gin)));
 
     struct registry_setup registry = {
         .member = comm->member,
@@ -292,7 +294,7 @@ ncclResult_t fabric_start(struct ncclComm *comm, const struct access_policy *pol
         .table_fd = fabric->regions_fd,
         .status = comm->status,
         .no_peer_access = fabric->no_peer_access[0] ? fabric->no_peer_access : NULL,
-        .exposer = fabric->span ? gin_exposer(fabric->gin) : NULL,
+        .net_context = fabric->span ? gin_net_reg_context(fabric->gin) : NULL,
         .engine = &comm->engine,
     };
     TRY(registry_open(&registry, &fabric->registry));

@@ -14,7 +14,7 @@ struct access_policy {
 
 /* The arenas of a node, as one rank has them. */
 struct arenas {
-    struct block *own;
+    struct shared_alloc *own;
     char *addresses[MAX_LOCAL_RANKS];
     struct mapping *mappings[MAX_LOCAL_RANKS]; /* NULL for its own */
 

@@ -13,7 +13,7 @@
 #include "libclient/error.h"
 #include "libclient/exec/gpu_share.h"
 #include "libclient/gin/switches.h"
-#include "libclient/registry/window.h"
+#include "libclient/rma/window_register.h"
 #include "libclient/runtime/gpu.h"
 
 /* A GPU's cache holds this much staging beside the buffers that pass through it. */
@@ -45,8 +45,8 @@ static void identity_make(const struct ncclComm *comm, struct identity *own)
         setting_int(SETTING_NCCL_P2P_DISABLE) || setting_int(SETTING_NCCL_P2P_LEVEL) == PATH_LEVEL_NONE;
     own->requires_peer_access = setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_P2P;
     own->forbids_gin = gin_switched_off();
-    if (windows_switched_off_by())
-        snprintf(own->windows_off_by, sizeof own->windows_off_by, "%s", windows_switched_off_by());
+    if (windows_disabled_by())
+        snprintf(own->windows_off_by, sizeof own->windows_off_by, "%s", windows_disabled_by());
 
     own->tuning = device->is_gpu ? tuning_gpu : tuning_cpu;
     own->tuning.min_blocks = (uint32_t)comm->config.min_blocks;

@@ -10,7 +10,7 @@
 #include "libclient/comm/report.h"
 #include "libclient/error.h"
 #include "libclient/plan/network.h"
-#include "libclient/registry/registry.h"
+#include "libclient/reg/registry.h"
 #include "libclient/runtime/runtime.h"
 
 static bool is_to_self(const struct ncclComm *comm, const struct work *work, enum operation_kind kind)

@@ -7,7 +7,7 @@
 #include "ipc/status_remark.h"
 #include "kernels/task.h"
 #include "libclient/error.h"
-#include "libclient/registry/registry.h"
+#include "libclient/reg/registry.h"
 #include "libclient/session/network.h"
 
 enum { NUMBER_BYTES = 32 };

@@ -5,10 +5,10 @@
 
 #include "ipc/log.h"
 #include "libclient/comm/fallback.h"
-#include "libclient/comm/pages.h"
 #include "libclient/error.h"
-#include "libclient/gin/exposure.h"
-#include "libclient/memory/block.h"
+#include "libclient/memory/shared_alloc.h"
+#include "libclient/reg/net_registration.h"
+#include "libclient/reg/pages.h"
 
 struct span {
     struct device *device;
@@ -16,8 +16,8 @@ struct span {
     struct network_planner planner;
     struct network_info info;
     struct pages arena, queue, host_pool;
-    struct block *device_pool;
-    struct exposure *exposure; /* of that */
+    struct shared_alloc *device_pool;
+    struct net_registration *net_reg; /* of that */
     struct port port;
 };
 
@@ -77,25 +77,25 @@ ncclResult_t span_connect(struct span *span, struct ncclComm *comm, uint32_t tra
     return ncclSuccess;
 }
 
-static ncclResult_t pool_open_on_device(struct span *span, struct exposer *exposer)
+static ncclResult_t pool_open_on_device(struct span *span, struct net_reg_context *net_context)
 {
     size_t bytes = span->planner.pool_bytes;
 
-    TRY(block_new(span->device, bytes, BLOCK_ON_DEVICE, &span->device_pool));
-    span->port.pool = block_address(span->device_pool);
-    return exposure_open_dmabuf(exposer, KEY_POOL, span->port.pool, bytes, &span->exposure);
+    TRY(shared_alloc_new(span->device, bytes, SHARED_ON_DEVICE, &span->device_pool));
+    span->port.pool = shared_alloc_address(span->device_pool);
+    return net_register_dmabuf(net_context, KEY_POOL, span->port.pool, bytes, &span->net_reg);
 }
 
-ncclResult_t span_open_pool(struct span *span, struct exposer *exposer)
+ncclResult_t span_open_pool(struct span *span, struct net_reg_context *net_context)
 {
     if (span->device->is_gpu && span->info.reaches_gpu) {
-        if (pool_open_on_device(span, exposer) == ncclSuccess)
+        if (pool_open_on_device(span, net_context) == ncclSuccess)
             return ncclSuccess;
         TRY(fallback_check_dmabuf());
-        block_free(span->device_pool);
+        shared_alloc_free(span->device_pool);
         span->device_pool = NULL;
     }
-    TRY(pages_open_key(exposer->member, span->device, KEY_POOL, "ferry-pool", span->planner.pool_bytes,
+    TRY(pages_open_key(net_context->member, span->device, KEY_POOL, "ferry-pool", span->planner.pool_bytes,
                        &span->host_pool));
     span->port.pool = span->host_pool.device_address;
     return ncclSuccess;
@@ -104,7 +104,7 @@ ncclResult_t span_open_pool(struct span *span, struct exposer *exposer)
 void span_close(struct span *span)
 {
     if (span)
-        exposure_close(span->exposure);
+        net_deregister(span->net_reg);
 }
 
 const struct network_info *span_info(const struct span *span)
@@ -117,7 +117,7 @@ size_t span_device_bytes(const struct span *span)
     if (!span)
         return 0;
     if (span->device->is_gpu)
-        return span->device_pool ? block_device_bytes(span->device_pool) : 0;
+        return span->device_pool ? shared_alloc_device_bytes(span->device_pool) : 0;
     return span->arena.size + span->queue.size + span->host_pool.size;
 }
 
@@ -134,7 +134,7 @@ void span_free(struct span *span)
     pages_drop(span->device, &span->arena);
     pages_drop(span->device, &span->queue);
     pages_drop(span->device, &span->host_pool);
-    block_free(span->device_pool);
+    shared_alloc_free(span->device_pool);
     seating_clear(&span->seating);
     free(span);
 }

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "libclient/comm/comm.h"
-#include "libclient/comm/pages.h"
 #include "libclient/plan/network.h"
+#include "libclient/reg/pages.h"
 #include "libclient/session/network.h"
 
-struct exposer;
+struct net_reg_context;
 struct span;
 
 /*
@@ -21,7 +21,7 @@ ncclResult_t span_connect(struct span *span, struct ncclComm *comm, uint32_t tra
                           struct engine_setup *engine);
 
 /* Completes that with the pool: in device memory if the NIC reaches it, and else in pinned host memory. */
-ncclResult_t span_open_pool(struct span *span, struct exposer *exposer);
+ncclResult_t span_open_pool(struct span *span, struct net_reg_context *net_context);
 
 const struct network_info *span_info(const struct span *span);
 

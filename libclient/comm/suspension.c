@@ -19,10 +19,10 @@
 #include "libclient/comm/span.h"
 #include "libclient/devcomm/devcomm.h"
 #include "libclient/gin/gin.h"
-#include "libclient/memory/block.h"
+#include "libclient/memory/deferred_free.h"
 #include "libclient/memory/mapping.h"
-#include "libclient/memory/reaper.h"
 #include "libclient/memory/segment.h"
+#include "libclient/memory/shared_alloc.h"
 
 enum { QUIET_POLL_NS = 200000, CALL_NAME_BYTES = 24 };
 
@@ -34,11 +34,11 @@ static size_t head_bytes(const struct ncclComm *comm)
 /* On `host`. */
 static struct pages arena_body(const struct ncclComm *comm)
 {
-    const struct block *block = fabric_arenas(comm->fabric)->own;
+    const struct shared_alloc *block = fabric_arenas(comm->fabric)->own;
     size_t head = head_bytes(comm);
 
-    return (struct pages){.address = (char *)block_address(block) + head,
-                          .size = block_device_bytes(block) - head};
+    return (struct pages){.address = (char *)shared_alloc_address(block) + head,
+                          .size = shared_alloc_device_bytes(block) - head};
 }
 
 static ncclResult_t pages_empty(struct pages pages)
@@ -50,13 +50,13 @@ static ncclResult_t pages_empty(struct pages pages)
 
 static ncclResult_t head_save(struct ncclComm *comm, struct arenas *arenas)
 {
-    if (arenas->saved_head || !block_can_vacate(arenas->own))
+    if (arenas->saved_head || !shared_alloc_can_release(arenas->own))
         return ncclSuccess;
 
     void *head = malloc(head_bytes(comm));
     if (!head)
         return error_from_errno("cannot allocate a copy of the mailboxes");
-    ncclResult_t result = gpu_copy(comm->device, head, block_address(arenas->own), head_bytes(comm));
+    ncclResult_t result = gpu_copy(comm->device, head, shared_alloc_address(arenas->own), head_bytes(comm));
     if (result == ncclSuccess)
         arenas->saved_head = head;
     else
@@ -67,8 +67,8 @@ static ncclResult_t head_save(struct ncclComm *comm, struct arenas *arenas)
 static ncclResult_t arenas_unmap(struct ncclComm *comm, struct arenas *arenas)
 {
     for (uint32_t peer = 0; peer < comm->local_ranks; peer++)
-        TRY(mapping_vacate(arenas->mappings[peer]));
-    return block_vacate(arenas->own);
+        TRY(mapping_release(arenas->mappings[peer]));
+    return shared_alloc_release(arenas->own);
 }
 
 /* Where unmapping waits for running kernels, it is put off until none of the library's is in flight. */
@@ -77,14 +77,14 @@ static ncclResult_t arenas_vacate(struct ncclComm *comm)
     struct arenas *arenas = fabric_arenas(comm->fabric);
 
     TRY(head_save(comm, arenas));
-    if (!block_can_vacate(arenas->own) || !segment_end_waits(SEGMENT_VMM))
+    if (!shared_alloc_can_release(arenas->own) || !segment_free_waits(SEGMENT_VMM))
         return arenas_unmap(comm, arenas);
-    while (!reaper_quiet_begin()) {
+    while (!deferred_free_try_block_launches()) {
         TRY(failure_report(comm));
         nanosleep(&(struct timespec){.tv_nsec = QUIET_POLL_NS}, NULL);
     }
     ncclResult_t result = arenas_unmap(comm, arenas);
-    reaper_quiet_end();
+    deferred_free_unblock_launches();
     return result;
 }
 
@@ -157,15 +157,15 @@ ncclResult_t comm_suspend_nothing(struct ncclComm *comm)
 /* Leaves *fd alone unless peers have something to import. */
 static ncclResult_t arena_restore(struct ncclComm *comm, struct arenas *arenas, int *fd)
 {
-    struct imported_segment segment;
+    struct shared_segment segment;
 
     if (!arenas->saved_head)
         return ncclSuccess;
-    TRY(block_refill(arenas->own));
-    TRY(gpu_copy(comm->device, block_address(arenas->own), arenas->saved_head, head_bytes(comm)));
+    TRY(shared_alloc_restore(arenas->own));
+    TRY(gpu_copy(comm->device, shared_alloc_address(arenas->own), arenas->saved_head, head_bytes(comm)));
     if (comm->local_ranks == 1)
         return ncclSuccess;
-    TRY(block_export(arenas->own, &segment));
+    TRY(shared_alloc_export(arenas->own, &segment));
     *fd = segment.exported.fd;
     return ncclSuccess;
 }
@@ -183,7 +183,7 @@ static ncclResult_t arenas_refill(struct ncclComm *comm)
     TRY(result);
     for (uint32_t peer = 0; peer < comm->local_ranks && result == ncclSuccess; peer++) {
         const struct share *theirs = exchange_share(all, (int)peer);
-        result = mapping_refill(arenas->mappings[peer], theirs->fd_count ? theirs->fds[0] : -1);
+        result = mapping_restore(arenas->mappings[peer], theirs->fd_count ? theirs->fds[0] : -1);
     }
     exchange_free(all);
     return result;
@@ -223,14 +223,14 @@ ncclResult_t comm_resume(struct ncclComm *comm)
 
 struct footprint comm_footprint(struct ncclComm *comm)
 {
-    const struct block *arena = fabric_arenas(comm->fabric)->own;
+    const struct shared_alloc *arena = fabric_arenas(comm->fabric)->own;
     const struct span *span = fabric_span(comm->fabric);
-    struct footprint footprint = {.total = block_device_bytes(arena) + span_device_bytes(span)};
+    struct footprint footprint = {.total = shared_alloc_device_bytes(arena) + span_device_bytes(span)};
 
     if (comm->device->is_gpu) {
         footprint.total += comm->engines->device_bytes(comm->engine) + gin_device_bytes(comm->gin) +
                            devcomms_device_bytes(comm);
-        footprint.suspendable = block_can_vacate(arena) ? block_device_bytes(arena) : 0;
+        footprint.suspendable = shared_alloc_can_release(arena) ? shared_alloc_device_bytes(arena) : 0;
     } else {
         footprint.suspendable = arena_body(comm).size + span_loose_pool(span).size;
     }

@@ -11,12 +11,12 @@
 #include "ipc/log.h"
 #include "ipc/settings.h"
 #include "libclient/comm/fabric.h"
-#include "libclient/comm/pages.h"
 #include "libclient/comm/report.h"
 #include "libclient/gin/gin.h"
-#include "libclient/memory/block.h"
-#include "libclient/memory/reaper.h"
-#include "libclient/registry/window.h"
+#include "libclient/memory/deferred_free.h"
+#include "libclient/memory/shared_alloc.h"
+#include "libclient/reg/pages.h"
+#include "libclient/rma/window_register.h"
 #include "libclient/runtime/gpu.h"
 #include "libclient/session/network.h"
 
@@ -38,13 +38,13 @@ static_assert(sizeof(struct ncclDevComm) == 128 && sizeof(struct ncclWindow_vidm
               "these layouts are compiled into applications");
 
 struct devcomm {
-    struct reaper_job job; /* first, so that a job is its device communicator */
+    struct deferred_free_job job; /* first, so that a job is its device communicator */
     struct devcomm *next;
     struct device *device;
     bool alive;
     struct fabric *fabric; /* kept, if the communicator ended first */
 
-    struct block *resources;
+    struct shared_alloc *resources;
     ncclWindow_t window; /* on them */
     void *state;
     size_t state_bytes;
@@ -60,18 +60,18 @@ struct devcomm {
 
 /* Ending. */
 
-static void devcomm_free(struct reaper_job *job)
+static void devcomm_free(struct deferred_free_job *job)
 {
     struct devcomm *devcomm = (struct devcomm *)job;
     struct device *device = devcomm->device;
 
     if (devcomm->fabric)
-        kernels_outwait(device);
+        device_wait_for_kernels(device);
     for (uint32_t index = 0; index < devcomm->context_count; index++)
         pages_drop(device, &devcomm->contexts[index].pages);
     pages_drop(device, &devcomm->words);
     private_free(device, devcomm->state, devcomm->state_bytes);
-    block_free(devcomm->resources);
+    shared_alloc_free(devcomm->resources);
     fabric_free(devcomm->fabric);
     free(devcomm);
 }
@@ -82,10 +82,10 @@ static void devcomm_retire(struct ncclComm *comm, struct devcomm *devcomm)
     for (uint32_t index = 0; index < devcomm->context_count; index++)
         queue_close(devcomm->contexts[index].queue);
     if (devcomm->words.address)
-        network_remove(comm->member, devcomm->key);
+        net_key_remove(comm->member, devcomm->key);
     if (devcomm->window)
         (void)window_deregister(comm, "ncclDevCommDestroy", devcomm->window);
-    reaper_defer(&devcomm->job);
+    deferred_free_add(&devcomm->job);
 }
 
 /* A kernel may end before its last signals have gone, and peers are waiting for those. */
@@ -136,7 +136,7 @@ ncclResult_t devcomm_destroy(struct ncclComm *comm, const struct ncclDevComm *vi
             ncclInvalidUsage,
             "ncclDevCommDestroy: devComm was not made on this communicator, or has been destroyed");
     devcomms_sweep(comm);
-    reaper_count(REAPER_DEVICE_COMMS, -1);
+    deferred_free_count(DEFERRED_FREE_DEVICE_COMMS, -1);
     return ncclSuccess;
 }
 
@@ -147,7 +147,8 @@ size_t devcomms_device_bytes(struct ncclComm *comm)
 
     pthread_mutex_lock(&comm->lock);
     for (const struct devcomm *devcomm = comm->devcomms; devcomm; devcomm = devcomm->next)
-        bytes += block_device_bytes(devcomm->resources) + private_bytes(devcomm->state, devcomm->state_bytes);
+        bytes += shared_alloc_device_bytes(devcomm->resources) +
+                 private_bytes(devcomm->state, devcomm->state_bytes);
     pthread_mutex_unlock(&comm->lock);
     return bytes;
 }
@@ -159,9 +160,9 @@ void devcomms_close(struct ncclComm *comm)
         comm->devcomms = devcomm->next;
         if (alive)
             devcomm->fabric = fabric_retain(comm->fabric);
-        reaper_defer(&devcomm->job);
+        deferred_free_add(&devcomm->job);
         if (alive)
-            reaper_count(REAPER_DEVICE_COMMS, -1);
+            deferred_free_count(DEFERRED_FREE_DEVICE_COMMS, -1);
     }
 }
 
@@ -192,7 +193,7 @@ static ncclResult_t devcomm_prepare(struct ncclComm *comm, const struct demand *
 {
     struct ferry_device_state state = {0};
 
-    TRY(block_new(comm->device, demand_resource_bytes(demand), BLOCK_ON_DEVICE, &devcomm->resources));
+    TRY(shared_alloc_new(comm->device, demand_resource_bytes(demand), SHARED_ON_DEVICE, &devcomm->resources));
     if (demand->contexts)
         TRY(contexts_open(comm, demand, devcomm));
 
@@ -252,7 +253,7 @@ static void view_complete(const struct ncclComm *comm, const struct demand *dema
 
 static void devcomm_enliven(struct ncclComm *comm, struct devcomm *devcomm)
 {
-    reaper_count(REAPER_DEVICE_COMMS, 1);
+    deferred_free_count(DEFERRED_FREE_DEVICE_COMMS, 1);
     pthread_mutex_lock(&comm->lock);
     devcomm->alive = true;
     devcomm->next = comm->devcomms;
@@ -269,12 +270,12 @@ ncclResult_t devcomm_create(struct ncclComm *comm, const struct demand *demand, 
         return comm_agree(comm, error_from_errno("cannot allocate a device communicator"), NULL, NULL);
     *devcomm = (struct devcomm){.job.run = devcomm_free, .device = comm->device, .key = key};
     devcomms_sweep(comm);
-    reaper_drain_with_device();
+    deferred_free_run_after_sync();
 
     ncclResult_t result = demands_agree(comm, devcomm_prepare(comm, demand, devcomm), demand);
     if (result == ncclSuccess)
-        result = window_register(comm, block_address(devcomm->resources), demand_resource_bytes(demand), 0,
-                                 &devcomm->window);
+        result = window_register(comm, shared_alloc_address(devcomm->resources),
+                                 demand_resource_bytes(demand), 0, &devcomm->window);
     if (result != ncclSuccess) {
         devcomm_retire(comm, devcomm);
         return result;

@@ -6,7 +6,7 @@
 
 #include "ipc/settings.h"
 #include "libclient/error.h"
-#include "libclient/memory/block.h"
+#include "libclient/memory/shared_alloc.h"
 #include "libclient/plan/network.h"
 #include "libclient/session/service.h"
 
@@ -35,7 +35,7 @@ static bool engine_busy(void *engine)
 
 static void engine_free(struct engine *engine)
 {
-    reaper_watch_remove(&engine->watch);
+    deferred_free_watch_remove(&engine->watch);
     gpu_share_remove(&engine->share);
     gpu_order_close(&engine->order);
     gpu_event_free(engine->device, engine->join);
@@ -144,10 +144,10 @@ static ncclResult_t engine_open(const struct engine_setup *setup, struct engine 
                                        .room = setup->planner->tuning.room,
                                        .min_blocks = setup->planner->tuning.min_blocks};
     gpu_share_add(&engine->share);
-    engine->watch = (struct reaper_watch){.busy = engine_busy, .context = engine};
+    engine->watch = (struct deferred_free_watch){.busy = engine_busy, .context = engine};
 
     ncclResult_t result = gpu_order_open(&engine->order, setup->device, sweeper_wake);
-    reaper_watch_add(&engine->watch);
+    deferred_free_watch_add(&engine->watch);
     if (result == ncclSuccess)
         result = engine_prepare(engine, setup);
     if (result == ncclSuccess)
@@ -220,7 +220,7 @@ static size_t engine_device_bytes(const struct engine *engine)
     return private_bytes(engine->memory, engine->memory_bytes);
 }
 
-ncclResult_t gpu_engine_copy_links(struct engine *engine, uint32_t row, const uint64_t *links)
+ncclResult_t gpu_engine_copy_peer_offsets(struct engine *engine, uint32_t row, const uint64_t *links)
 {
     const struct launch_context *context = &engine->launch.context;
     uint32_t ranks = context->layout.ranks;

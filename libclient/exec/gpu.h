@@ -7,7 +7,7 @@
 #include "libclient/exec/engine.h"
 #include "libclient/exec/gpu_order.h"
 #include "libclient/exec/gpu_share.h"
-#include "libclient/memory/reaper.h"
+#include "libclient/memory/deferred_free.h"
 
 struct engine {
     struct device *device;
@@ -28,7 +28,7 @@ struct engine {
 
     struct gpu_order order;
     struct gpu_share share;
-    struct reaper_watch watch;
+    struct deferred_free_watch watch;
     void *join;            /* an event, for edges between the streams of one launch */
     void *side_streams[2]; /* eager and captured, made on first use */
 
@@ -50,7 +50,7 @@ bool gpu_quick_prepare(struct engine *engine, const struct work *works);
 bool gpu_quick_route_prepare(struct engine *engine, const struct work *works);
 
 /* Replaces the GPU's copy of the links in one row of the region table. Any thread may call it. */
-ncclResult_t gpu_engine_copy_links(struct engine *engine, uint32_t row, const uint64_t *links);
+ncclResult_t gpu_engine_copy_peer_offsets(struct engine *engine, uint32_t row, const uint64_t *links);
 
 /* The `run` of engine_gpu. */
 ncclResult_t gpu_engine_run(struct batch *batches, size_t count);

@@ -225,9 +225,9 @@ ncclResult_t gpu_engine_run_with(struct batch *batches, size_t count, stage_func
     struct device_scope scope;
 
     TRY(device_enter(batches->engine->device, &scope));
-    reaper_launch_begin();
+    deferred_free_launch_begin();
     ncclResult_t result = stages_run(batches, count, launch);
-    reaper_launch_end();
+    deferred_free_launch_end();
     device_leave(&scope);
     return result;
 }

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "libclient/error.h"
-#include "libclient/memory/reaper.h"
+#include "libclient/memory/deferred_free.h"
 
 struct ordered_graph {
     struct ordered_graph *next;
@@ -51,7 +51,7 @@ static void graph_end(void *context)
     void (*notify)(void) = graph->notify;
 
     graph->gone = true;
-    reaper_unhold();
+    deferred_free_graph_remove();
     notify();
 }
 
@@ -75,12 +75,12 @@ static ncclResult_t graph_add(struct gpu_order *order, const struct gpu_capture 
     if (!graph)
         return error_from_errno("cannot keep track of a graph");
     *graph = (struct ordered_graph){order->graphs, capture->id, nodes, order->graph_gone, false};
-    reaper_hold();
+    deferred_free_graph_add();
     ncclResult_t result = gpu_graph_watch(capture->graph, graph_end, graph);
     if (result == ncclSuccess) {
         order->graphs = graph;
     } else {
-        reaper_unhold();
+        deferred_free_graph_remove();
         free(graph);
     }
     return result;

@@ -4,7 +4,7 @@
 
 #include "libclient/comm/report.h"
 #include "libclient/gin/state.h"
-#include "libclient/memory/block.h"
+#include "libclient/memory/shared_alloc.h"
 
 static bool comm_spans_nodes(const struct ncclComm *comm)
 {
@@ -21,7 +21,7 @@ ncclResult_t gin_open(struct ncclComm *comm, const struct gin_setup *setup, stru
     *gin = (struct gin){
         .comm = comm,
         .setup = *setup,
-        .exposer = {.member = comm->member, .device = comm->device, .reaches_gpu = setup->reaches_gpu},
+        .net_context = {.member = comm->member, .device = comm->device, .reaches_gpu = setup->reaches_gpu},
         .networked = comm_spans_nodes(comm) || !setup->peer_access,
         .network_is_open = comm_spans_nodes(comm),
     };
@@ -44,9 +44,9 @@ ncclResult_t gin_open_network(struct gin *gin)
     return ncclSuccess;
 }
 
-struct exposer *gin_exposer(struct gin *gin)
+struct net_reg_context *gin_net_reg_context(struct gin *gin)
 {
-    return &gin->exposer;
+    return &gin->net_context;
 }
 
 bool gin_is_on(const struct gin *gin)
@@ -77,14 +77,14 @@ void gin_free(struct gin *gin)
     if (!gin)
         return;
 
-    struct device *device = gin->exposer.device;
+    struct device *device = gin->net_context.device;
     if (device->is_gpu)
         private_free(device, gin->counters, gin->counter_bytes);
     else
         free(gin->counters);
     pages_drop(device, &gin->signals);
     pages_drop(device, &gin->queue_pages);
-    exposer_clear(&gin->exposer);
+    net_reg_context_clear(&gin->net_context);
     free(gin);
 }
 

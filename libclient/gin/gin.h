@@ -11,7 +11,7 @@
 
 struct gin;
 struct gin_window;
-struct handle;
+struct reg_handle;
 
 /* What it points to lasts until gin_free(). */
 struct gin_setup {
@@ -27,7 +27,7 @@ struct gin_setup {
 ncclResult_t gin_open(struct ncclComm *comm, const struct gin_setup *setup, struct gin **gin);
 
 /* On a communicator that spans nodes, registered buffers and the pool get their keys from it too. */
-struct exposer *gin_exposer(struct gin *gin);
+struct net_reg_context *gin_net_reg_context(struct gin *gin);
 
 /* Ends all use of the communicator and its registry. It follows network_close(), and takes NULL. */
 void gin_close(struct gin *gin);
@@ -50,11 +50,11 @@ ncclResult_t gin_serve_kernels(struct gin *gin);
 uint32_t gin_next_key(struct gin *gin);
 
 /* Leaves a window to be closed, if it gets that far, also after a failure. */
-ncclResult_t gin_window_open(struct gin *gin, const struct handle *handle, uint32_t key,
+ncclResult_t gin_window_open(struct gin *gin, const struct reg_handle *handle, uint32_t key,
                              struct gin_window **window);
 
 /* Once all ranks have registered. `size_of` gives the size of each rank's part. */
-void gin_window_start(struct gin_window *window, const struct handle *handle,
+void gin_window_start(struct gin_window *window, const struct reg_handle *handle,
                       uint64_t (*size_of)(const void *context, int rank), const void *context);
 
 /* Calls that were made before still run. It ignores what is no window. */

@@ -2,15 +2,15 @@
 #pragma once
 
 #include "ipc/table.h"
-#include "libclient/gin/exposure.h"
 #include "libclient/gin/gin.h"
-#include "libclient/registry/intervals.h"
+#include "libclient/reg/interval_tree.h"
+#include "libclient/reg/net_registration.h"
 #include "libclient/runtime/gpu.h"
 
 struct gin {
     struct ncclComm *comm;
     struct gin_setup setup;
-    struct exposer exposer;
+    struct net_reg_context net_context;
     bool networked; /* some peer is reached through the daemon */
     bool serves_kernels;
     bool network_is_open; /* on one node, not before the first window */
@@ -48,7 +48,7 @@ void round_take(struct rma_round *round, struct rma_batch *batch);
 ncclResult_t batches_run_on_host(struct rma_batch *batches, size_t count);
 ncclResult_t batches_run_on_gpu(struct rma_batch *batches, size_t count);
 
-/* Makes the exposer ready for use. */
+/* Makes the net_context ready for use. */
 ncclResult_t gin_open_network(struct gin *gin);
 
 /* windows.c */

@@ -10,7 +10,7 @@
 #include "libclient/comm/report.h"
 #include "libclient/comm/transport_choice.h"
 #include "libclient/gin/switches.h"
-#include "libclient/memory/reaper.h"
+#include "libclient/memory/deferred_free.h"
 
 static_assert(sizeof(ncclUniqueId) <= NCCL_GIN_HANDLE_MAXSIZE, "a handle holds an id");
 
@@ -95,7 +95,7 @@ static ncclResult_t gin_close_token(void *object)
 static void region_free(struct gin_region *region)
 {
     if (region)
-        exposure_close(region->exposure);
+        net_deregister(region->net_reg);
     free(region);
 }
 
@@ -107,11 +107,11 @@ static void group_free(struct gin_group *group)
     TABLE_EACH (&group->regions, region)
         region_free(region);
     table_free(&group->regions);
-    if (group->exposer.device && group->exposer.device->is_gpu) {
-        reaper_count(REAPER_DEVICE_COMMS, -1);
-        reaper_count(REAPER_SERVED, -1);
+    if (group->net_context.device && group->net_context.device->is_gpu) {
+        deferred_free_count(DEFERRED_FREE_DEVICE_COMMS, -1);
+        deferred_free_count(DEFERRED_FREE_BOUNCED_MEMORY, -1);
     }
-    exposer_clear(&group->exposer);
+    net_reg_context_clear(&group->net_context);
     comm_disown(group->comm);
     pthread_mutex_destroy(&group->lock);
     free(group);
@@ -142,12 +142,12 @@ static ncclResult_t group_form(struct gin_group *group, const ncclUniqueId *id)
     if (result == ncclSuccess && info.transport != TRANSPORT_LOCAL)
         result = fallback_check(comm, &info);
     TRY(comm_agree(comm, result, NULL, NULL));
-    group->exposer = (struct exposer){comm->member, comm->device, info.reaches_gpu, {0}};
+    group->net_context = (struct net_reg_context){comm->member, comm->device, info.reaches_gpu, {0}};
     /* The application's kernels may wait for what the service thread serves, so that must not wait for them.
      */
     if (comm->device->is_gpu) {
-        reaper_count(REAPER_SERVED, 1);
-        reaper_count(REAPER_DEVICE_COMMS, 1);
+        deferred_free_count(DEFERRED_FREE_BOUNCED_MEMORY, 1);
+        deferred_free_count(DEFERRED_FREE_DEVICE_COMMS, 1);
     }
     log_info(LOG_INIT | LOG_NET, "GIN: rank %d of %d is connected, commId %s", comm->rank, comm->ranks,
              member_comm_id(comm->member));
@@ -271,7 +271,7 @@ struct registration {
     void *data;
     size_t size;
     int type;
-    struct given_dmabuf dmabuf;
+    struct user_dmabuf dmabuf;
     void **mhandle;
 };
 
@@ -327,8 +327,8 @@ static ncclResult_t region_share(struct gin_group *group, struct gin_region *reg
 
     ncclResult_t result = registration_check(asked);
     if (result == ncclSuccess)
-        result = exposure_open(&group->exposer, region->key, asked->data, asked->size,
-                               asked->dmabuf.fd >= 0 ? &asked->dmabuf : NULL, &region->exposure);
+        result = net_register(&group->net_context, region->key, asked->data, asked->size,
+                              asked->dmabuf.fd >= 0 ? &asked->dmabuf : NULL, &region->net_reg);
     TRY(comm_agree(group->comm, result, &(struct share){.data = &own, .size = sizeof own}, &all));
     for (int rank = 0; rank < group->comm->ranks; rank++)
         memcpy(&region->extents[rank], exchange_share(all, rank)->data, sizeof own);

@@ -4,7 +4,7 @@
 #include "ipc/table.h"
 #include "kernels/include/nccl_device/ferry_queue.h"
 #include "libclient/comm/comm.h"
-#include "libclient/gin/exposure.h"
+#include "libclient/reg/net_registration.h"
 #include "nccl_gin.h"
 
 /* One of a ginCtx's contexts. */
@@ -22,14 +22,14 @@ struct gin_extent {
 
 struct gin_region {
     uint32_t key; /* the same on all ranks */
-    struct exposure *exposure;
+    struct net_registration *net_reg;
     struct gin_extent extents[];
 };
 
 /* A collComm. */
 struct gin_group {
     struct ncclComm *comm; /* has met its peers, and has no arena and no engine */
-    struct exposer exposer;
+    struct net_reg_context net_context;
     uint32_t registrations;
 
     pthread_mutex_t lock; /* guards the regions, and which lanes are free */

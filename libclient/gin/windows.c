@@ -9,9 +9,9 @@
 #include "ipc/fork.h"
 #include "libclient/error.h"
 #include "libclient/gin/state.h"
-#include "libclient/memory/reaper.h"
-#include "libclient/registry/handles.h"
-#include "libclient/registry/imports.h"
+#include "libclient/memory/deferred_free.h"
+#include "libclient/reg/handle.h"
+#include "libclient/reg/import.h"
 #include "libclient/session/service.h"
 
 enum { RETIRED_POLL_MS = 5 };
@@ -20,7 +20,7 @@ struct gin_window {
     struct interval interval; /* first, so that an interval is its window */
     struct gin *gin;          /* NULL once that has closed */
     uint32_t key;
-    struct exposure *exposure;
+    struct net_registration *net_reg;
     uint64_t *sizes; /* by rank */
 
     _Atomic uint32_t holds;
@@ -46,9 +46,9 @@ static void window_empty(struct gin_window *window, bool closing)
 
     if (!gin)
         return;
-    if (window->exposure)
-        reaper_count(REAPER_SERVED, -1);
-    exposure_close(window->exposure);
+    if (window->net_reg)
+        deferred_free_count(DEFERRED_FREE_BOUNCED_MEMORY, -1);
+    net_deregister(window->net_reg);
     for (uint32_t rank = 0; rank < gin->comm->local_ranks && !closing; rank++)
         import_release(gin->comm->registry, window->parts[rank].import);
     free(window->sizes);
@@ -125,13 +125,13 @@ static ncclResult_t window_expose(struct gin_window *window)
 {
     const struct interval *range = &window->interval;
 
-    TRY(exposure_open(&window->gin->exposer, window->key, (void *)range->begin, range->end - range->begin,
-                      NULL, &window->exposure));
-    reaper_count(REAPER_SERVED, 1); /* a dma-buf is served too, within the node */
+    TRY(net_register(&window->gin->net_context, window->key, (void *)range->begin, range->end - range->begin,
+                     NULL, &window->net_reg));
+    deferred_free_count(DEFERRED_FREE_BOUNCED_MEMORY, 1); /* a dma-buf is served too, within the node */
     return ncclSuccess;
 }
 
-ncclResult_t gin_window_open(struct gin *gin, const struct handle *handle, uint32_t key,
+ncclResult_t gin_window_open(struct gin *gin, const struct reg_handle *handle, uint32_t key,
                              struct gin_window **opened)
 {
     const struct ncclComm *comm = gin->comm;
@@ -169,7 +169,7 @@ ncclResult_t windows_expose(struct gin *gin)
     pthread_mutex_lock(&lock);
     struct gin_window **hidden = (struct gin_window **)calloc(gin->windows.count + 1, sizeof *hidden);
     TABLE_EACH (&gin->windows, window)
-        if (hidden && !window->exposure) {
+        if (hidden && !window->net_reg) {
             window->holds++;
             hidden[count++] = window;
         }
@@ -187,7 +187,7 @@ ncclResult_t windows_expose(struct gin *gin)
     return result;
 }
 
-void gin_window_start(struct gin_window *window, const struct handle *handle,
+void gin_window_start(struct gin_window *window, const struct reg_handle *handle,
                       uint64_t (*size_of)(const void *context, int rank), const void *context)
 {
     const struct ncclComm *comm = window->gin->comm;
@@ -288,7 +288,7 @@ ncclResult_t windows_resolve(struct rma_call *call, const struct rma_put *put)
         ncclResult_t result = windows_find(call, put);
         pthread_mutex_unlock(&lock);
         if (result != ncclSuccess || !call->windows[0] || call->op.kind == RMA_COPY ||
-            exposure_is_current(call->windows[0]->exposure, put->source, put->bytes))
+            net_registration_is_current(call->windows[0]->net_reg, put->source, put->bytes))
             return result;
     }
 }

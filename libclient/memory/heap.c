@@ -7,13 +7,13 @@
 
 #include "ipc/log.h"
 #include "libclient/error.h"
-#include "libclient/memory/block.h"
-#include "libclient/memory/reaper.h"
+#include "libclient/memory/deferred_free.h"
 #include "libclient/memory/segment.h"
+#include "libclient/memory/shared_alloc.h"
 
 #define LARGEST_ALLOCATION ((size_t)1 << 47)
 
-struct allocation {
+struct heap_entry {
     struct segment segment; /* on `host`, only its base and size */
     struct device *device;
 };
@@ -24,21 +24,21 @@ static void (*_Atomic free_hook)(void *memory, size_t size);
 /* Allocations that overlap are equal. */
 static int allocation_compare(const void *left, const void *right)
 {
-    const struct segment *a = &((const struct allocation *)left)->segment,
-                         *b = &((const struct allocation *)right)->segment;
+    const struct segment *a = &((const struct heap_entry *)left)->segment,
+                         *b = &((const struct heap_entry *)right)->segment;
     return ((uintptr_t)a->base >= (uintptr_t)b->base + b->size) -
            ((uintptr_t)b->base >= (uintptr_t)a->base + a->size);
 }
 
 /* Needs the lock. */
-static struct allocation *allocation_at(const void *address)
+static struct heap_entry *allocation_at(const void *address)
 {
-    struct allocation key = {.segment = {.base = (char *)address, .size = 1}};
-    struct allocation **node = (struct allocation **)tfind(&key, &tree, allocation_compare);
+    struct heap_entry key = {.segment = {.base = (char *)address, .size = 1}};
+    struct heap_entry **node = (struct heap_entry **)tfind(&key, &tree, allocation_compare);
     return node ? *node : NULL;
 }
 
-static bool memory_take(struct allocation *allocation, size_t size)
+static bool memory_take(struct heap_entry *allocation, size_t size)
 {
     struct device_scope scope;
     if (!allocation->device->is_gpu) {
@@ -48,9 +48,9 @@ static bool memory_take(struct allocation *allocation, size_t size)
     if (!device_visit(allocation->device, &scope))
         return false;
     bool taken = segment_new_device(allocation->device, size, false, &allocation->segment);
-    if (!taken && reaper_deferred_bytes() > 0) {
-        reaper_drain();
-        reaper_drain_with_device();
+    if (!taken && deferred_free_bytes() > 0) {
+        deferred_free_run();
+        deferred_free_run_after_sync();
         taken = segment_new_device(allocation->device, size, false, &allocation->segment);
     }
     device_leave(&scope);
@@ -58,7 +58,7 @@ static bool memory_take(struct allocation *allocation, size_t size)
 }
 
 /* Memory is freed at once, even where that waits as hipFree() does. */
-static bool memory_return(const struct allocation *allocation)
+static bool memory_return(const struct heap_entry *allocation)
 {
     struct device_scope scope;
     if (!allocation->device->is_gpu) {
@@ -74,14 +74,14 @@ static bool memory_return(const struct allocation *allocation)
 
 ncclResult_t heap_alloc(struct device *device, size_t size, void **memory)
 {
-    struct allocation taken = {.device = device};
+    struct heap_entry taken = {.device = device};
     if (size > LARGEST_ALLOCATION)
         return error_set(ncclInvalidArgument, "ncclMemAlloc: a size of %zu bytes exceeds the address space",
                          size);
     if (!memory_take(&taken, size))
         return fault_report("allocate %zu bytes for ncclMemAlloc", size);
 
-    struct allocation *allocation = malloc(sizeof *allocation);
+    struct heap_entry *allocation = malloc(sizeof *allocation);
     if (allocation)
         *allocation = taken;
     heap_lock();
@@ -101,7 +101,7 @@ ncclResult_t heap_alloc(struct device *device, size_t size, void **memory)
 ncclResult_t heap_free(void *memory)
 {
     heap_lock();
-    struct allocation *allocation = allocation_at(memory);
+    struct heap_entry *allocation = allocation_at(memory);
     if (allocation && allocation->segment.base == memory)
         tdelete(allocation, &tree, allocation_compare);
     else
@@ -113,9 +113,9 @@ ncclResult_t heap_free(void *memory)
 
     /* Where freeing waits for kernels, the application may count on that, and the hook must follow them too.
      */
-    bool waits = segment_end_waits(allocation->segment.type);
+    bool waits = segment_free_waits(allocation->segment.type);
     if (waits)
-        kernels_outwait(allocation->device);
+        device_wait_for_kernels(allocation->device);
     void (*hook)(void *, size_t) = atomic_load(&free_hook);
     if (hook)
         hook(memory, allocation->segment.size);
@@ -124,14 +124,14 @@ ncclResult_t heap_free(void *memory)
     if (!freed)
         return fault_report("free the memory at %p", memory);
     if (waits)
-        reaper_drain_with_device();
+        deferred_free_run_after_sync();
     return ncclSuccess;
 }
 
 bool heap_holds(const void *address, size_t size)
 {
     heap_lock();
-    const struct allocation *allocation = allocation_at(address);
+    const struct heap_entry *allocation = allocation_at(address);
     bool holds = allocation && size <= allocation->segment.size -
                                            (size_t)((const char *)address - allocation->segment.base);
     heap_unlock();

@@ -13,59 +13,60 @@
 #include "ipc/fork.h"
 #include "ipc/hash.h"
 #include "libclient/error.h"
-#include "libclient/memory/block.h"
-#include "libclient/memory/reaper.h"
+#include "libclient/memory/deferred_free.h"
 #include "libclient/memory/segment.h"
+#include "libclient/memory/shared_alloc.h"
 #include "libclient/memory/slot_map.h"
 
 enum { BUCKETS = 1 << 14 };
 
 /* One segment of a mapping. A segment that is part of several runs has a piece in each. */
-struct piece {
-    struct piece *next; /* in its bucket */
+struct mapped_segment {
+    struct mapped_segment *next; /* in its bucket */
     struct mapping *mapping;
-    struct region_segment segment;
+    struct segment_info segment;
     size_t offset;
 };
 
 struct mapping {
-    struct reaper_job job; /* first, so that a job is its mapping */
+    struct deferred_free_job job; /* first, so that a job is its mapping */
     struct device *device;
     uint64_t process;
     enum segment_type type;
     unsigned references;
     bool deferred; /* the reaper has the job; the mapping can still be found and used */
     bool pinned;
-    bool vacant;            /* its addresses have no memory behind them; under `import_lock` */
-    struct slot_map *slots; /* of a slab */
-    struct block *block;    /* of this process, kept alive by the mapping */
-    char *base;             /* NULL until it is reserved, and for memory of this process */
-    char *address;          /* of `base`, for the device */
+    bool vacant;                /* its addresses have no memory behind them; under `import_lock` */
+    struct slot_map *slots;     /* of a slab */
+    struct shared_alloc *block; /* of this process, kept alive by the mapping */
+    char *base;                 /* NULL until it is reserved, and for memory of this process */
+    char *address;              /* of `base`, for the device */
     size_t size;
     size_t count; /* pieces that are mapped */
-    struct piece pieces[];
+    struct mapped_segment pieces[];
 };
 
 /* `import_lock` keeps a handle from being opened twice, or while it is being closed. It is taken first. */
 static pthread_mutex_t import_lock = PTHREAD_MUTEX_INITIALIZER, lock = PTHREAD_MUTEX_INITIALIZER;
 FORK_RESET(import_lock);
 FORK_RESET(lock);
-static struct piece *buckets[BUCKETS];
+static struct mapped_segment *buckets[BUCKETS];
 static struct mapping_counts counts;
 
-static struct segment_handle handle_of(const struct imported_segment *segment)
+static struct segment_handle handle_of(const struct shared_segment *segment)
 {
     struct segment_handle handle;
     memcpy(&handle, segment->exported.handle, sizeof handle);
     return handle;
 }
 
-static struct piece **bucket_of(uint64_t process, uint64_t serial)
+static struct mapped_segment **bucket_of(uint64_t process, uint64_t serial)
 {
     return &buckets[hash_word(process, serial) % BUCKETS];
 }
 
-static bool run_matches(const struct piece *first, const struct imported_segment *segments, size_t count)
+static bool run_matches(const struct mapped_segment *first, const struct shared_segment *segments,
+                        size_t count)
 {
     if (count > first->mapping->count - (size_t)(first - first->mapping->pieces))
         return false;
@@ -76,13 +77,13 @@ static bool run_matches(const struct piece *first, const struct imported_segment
     return true;
 }
 
-static struct mapping *cache_take(const struct device *device, const struct imported_segment *segments,
+static struct mapping *cache_take(const struct device *device, const struct shared_segment *segments,
                                   size_t count, void **address)
 {
     uint64_t process = handle_of(segments).process;
     struct mapping *found = NULL;
     pthread_mutex_lock(&lock);
-    for (struct piece *piece = *bucket_of(process, segments->segment.serial); piece && !found;
+    for (struct mapped_segment *piece = *bucket_of(process, segments->segment.serial); piece && !found;
          piece = piece->next)
         if (piece->mapping->device == device && piece->mapping->process == process &&
             run_matches(piece, segments, count)) {
@@ -97,8 +98,8 @@ static struct mapping *cache_take(const struct device *device, const struct impo
 static void cache_add(struct mapping *mapping)
 {
     pthread_mutex_lock(&lock);
-    for (struct piece *piece = mapping->pieces; piece < mapping->pieces + mapping->count; piece++) {
-        struct piece **bucket = bucket_of(mapping->process, piece->segment.serial);
+    for (struct mapped_segment *piece = mapping->pieces; piece < mapping->pieces + mapping->count; piece++) {
+        struct mapped_segment **bucket = bucket_of(mapping->process, piece->segment.serial);
         piece->next = *bucket;
         *bucket = piece;
     }
@@ -110,8 +111,8 @@ static void cache_add(struct mapping *mapping)
 /* Under `lock`. */
 static void cache_remove(struct mapping *mapping)
 {
-    for (struct piece *piece = mapping->pieces; piece < mapping->pieces + mapping->count; piece++) {
-        struct piece **link = bucket_of(mapping->process, piece->segment.serial);
+    for (struct mapped_segment *piece = mapping->pieces; piece < mapping->pieces + mapping->count; piece++) {
+        struct mapped_segment **link = bucket_of(mapping->process, piece->segment.serial);
         while (*link != piece)
             link = &(*link)->next;
         *link = piece->next;
@@ -139,12 +140,12 @@ static void mapping_destroy(struct mapping *mapping)
         mapping_unmap(mapping);
         device_leave(&scope);
     }
-    block_free(mapping->block);
+    shared_alloc_free(mapping->block);
     slot_map_free(mapping->slots);
     free(mapping);
 }
 
-static void mapping_reap(struct reaper_job *job)
+static void mapping_reap(struct deferred_free_job *job)
 {
     struct mapping *mapping = (struct mapping *)job;
     pthread_mutex_lock(&import_lock);
@@ -165,20 +166,19 @@ void mapping_close(struct mapping *mapping)
         return;
     pthread_mutex_lock(&lock);
     bool last = --mapping->references == 0 && !mapping->deferred;
-    bool blocks = mapping->base && (mapping->pinned || segment_end_waits(mapping->type));
+    bool blocks = mapping->base && (mapping->pinned || segment_free_waits(mapping->type));
     if (last && blocks)
         mapping->deferred = true;
     else if (last && mapping->base)
         cache_remove(mapping);
     pthread_mutex_unlock(&lock);
     if (last && blocks)
-        reaper_defer(&mapping->job);
+        deferred_free_add(&mapping->job);
     else if (last)
         mapping_destroy(mapping);
 }
 
-static struct mapping *mapping_new(struct device *device, const struct imported_segment *segments,
-                                   size_t count)
+static struct mapping *mapping_new(struct device *device, const struct shared_segment *segments, size_t count)
 {
     struct segment_handle handle = handle_of(segments);
     struct mapping *mapping = malloc(sizeof *mapping + count * sizeof *mapping->pieces);
@@ -189,16 +189,16 @@ static struct mapping *mapping_new(struct device *device, const struct imported_
     *mapping =
         (struct mapping){.device = device, .process = handle.process, .type = handle.type, .references = 1};
     for (size_t i = 0; i < count; i++) {
-        mapping->pieces[i] =
-            (struct piece){.mapping = mapping, .segment = segments[i].segment, .offset = mapping->size};
+        mapping->pieces[i] = (struct mapped_segment){
+            .mapping = mapping, .segment = segments[i].segment, .offset = mapping->size};
         mapping->size += segments[i].segment.size;
     }
-    mapping->job = (struct reaper_job){.run = mapping_reap, .bytes = mapping->size};
+    mapping->job = (struct deferred_free_job){.run = mapping_reap, .bytes = mapping->size};
     return mapping;
 }
 
 /* Touching a page beyond a file's end kills the process, so the file must be long enough for good. */
-static bool file_map(struct mapping *mapping, char *address, const struct imported_segment *segment)
+static bool file_map(struct mapping *mapping, char *address, const struct shared_segment *segment)
 {
     int fd = segment->exported.fd, seals = fcntl(fd, F_GET_SEALS);
     uint64_t offset = handle_of(segment).offset, size = segment->segment.size;
@@ -215,7 +215,7 @@ static bool file_map(struct mapping *mapping, char *address, const struct import
            fault_from_errno("mmap");
 }
 
-static bool import_files(struct mapping *mapping, const struct imported_segment *segments, size_t count)
+static bool import_files(struct mapping *mapping, const struct shared_segment *segments, size_t count)
 {
     void *address = mmap(NULL, mapping->size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (address == MAP_FAILED)
@@ -234,7 +234,7 @@ static bool import_files(struct mapping *mapping, const struct imported_segment 
     return true;
 }
 
-static bool import_vmm(struct mapping *mapping, const struct imported_segment *segments, size_t count)
+static bool import_vmm(struct mapping *mapping, const struct shared_segment *segments, size_t count)
 {
     void *base;
     if (!mapping->device->vmm)
@@ -243,7 +243,7 @@ static bool import_vmm(struct mapping *mapping, const struct imported_segment *s
         return false;
     mapping->address = mapping->base = base;
     for (; mapping->count < count; mapping->count++) {
-        const struct piece *piece = &mapping->pieces[mapping->count];
+        const struct mapped_segment *piece = &mapping->pieces[mapping->count];
         gpu_handle handle;
         if (!gpu_calls->vmm_import(segments[mapping->count].exported.fd, &handle) ||
             !segment_map_vmm(mapping->device, mapping->base + piece->offset, piece->segment.size, handle))
@@ -252,7 +252,7 @@ static bool import_vmm(struct mapping *mapping, const struct imported_segment *s
     return true;
 }
 
-static bool import_legacy(struct mapping *mapping, const struct imported_segment *segment)
+static bool import_legacy(struct mapping *mapping, const struct shared_segment *segment)
 {
     struct segment_handle handle = handle_of(segment);
     void *base;
@@ -263,12 +263,11 @@ static bool import_legacy(struct mapping *mapping, const struct imported_segment
     return true;
 }
 
-static struct mapping *import_new(struct device *device, const struct imported_segment *segments,
-                                  size_t count)
+static struct mapping *import_new(struct device *device, const struct shared_segment *segments, size_t count)
 {
-    if (segment_end_waits(handle_of(segments).type) && reaper_full()) {
+    if (segment_free_waits(handle_of(segments).type) && deferred_free_is_full()) {
         fault_set(ncclSystemError, "%zu MiB of memory cannot be released while kernels may be running",
-                  reaper_deferred_bytes() >> 20);
+                  deferred_free_bytes() >> 20);
         return NULL;
     }
     struct mapping *mapping = mapping_new(device, segments, count);
@@ -291,8 +290,8 @@ static struct mapping *import_new(struct device *device, const struct imported_s
     return NULL;
 }
 
-static struct mapping *open_remote(struct device *device, const struct imported_segment *segments,
-                                   size_t count, void **address)
+static struct mapping *open_remote(struct device *device, const struct shared_segment *segments, size_t count,
+                                   void **address)
 {
     pthread_mutex_lock(&import_lock);
     struct mapping *mapping = cache_take(device, segments, count, address);
@@ -303,7 +302,7 @@ static struct mapping *open_remote(struct device *device, const struct imported_
 }
 
 /* A block or a legacy allocation, each of which is one segment. */
-static struct mapping *open_own(struct device *device, char *base, const struct imported_segment *segments,
+static struct mapping *open_own(struct device *device, char *base, const struct shared_segment *segments,
                                 size_t count, void **address)
 {
     struct segment_handle handle = handle_of(segments);
@@ -311,15 +310,16 @@ static struct mapping *open_own(struct device *device, char *base, const struct 
     if (!mapping)
         return NULL;
     *address = base;
-    if (handle.is_block ? (mapping->block = block_share(device, segments->segment.serial, address)) != NULL
-                        : segment_grant(device, mapping->type, base, mapping->size,
-                                        handle.on_device ? device_by_uuid(handle.uuid) : NULL))
+    if (handle.is_block
+            ? (mapping->block = shared_alloc_ref(device, segments->segment.serial, address)) != NULL
+            : segment_grant(device, mapping->type, base, mapping->size,
+                            handle.on_device ? device_by_uuid(handle.uuid) : NULL))
         return mapping;
     free(mapping);
     return NULL;
 }
 
-static bool segments_check(const struct device *device, const struct imported_segment *segments, size_t count)
+static bool segments_check(const struct device *device, const struct shared_segment *segments, size_t count)
 {
     if (count < 1 || count > LIMIT_REGION_SEGMENTS)
         return fault_set(ncclInvalidArgument, "a range has 1 to %d segments, not %zu", LIMIT_REGION_SEGMENTS,
@@ -345,7 +345,7 @@ static bool segments_check(const struct device *device, const struct imported_se
     return true;
 }
 
-static struct mapping *open_any(struct device *device, uint64_t base, const struct imported_segment *segments,
+static struct mapping *open_any(struct device *device, uint64_t base, const struct shared_segment *segments,
                                 size_t count, void **address)
 {
     struct segment_handle handle = handle_of(segments);
@@ -357,11 +357,11 @@ static struct mapping *open_any(struct device *device, uint64_t base, const stru
     if (mapping || handle.type != SEGMENT_LEGACY)
         return mapping;
     /* A driver may refuse a handle while one for freed memory at the same address is still open. */
-    reaper_drain();
+    deferred_free_run();
     return open_remote(device, segments, count, address);
 }
 
-struct mapping *mapping_open(struct device *device, uint64_t base, const struct imported_segment *segments,
+struct mapping *mapping_open(struct device *device, uint64_t base, const struct shared_segment *segments,
                              size_t count, void **address, char failure[LIMIT_REASON_BYTES])
 {
     struct mapping *mapping = NULL;
@@ -378,7 +378,7 @@ struct mapping *mapping_open(struct device *device, uint64_t base, const struct 
     return mapping;
 }
 
-bool mapping_add_slot(struct mapping *mapping, const struct imported_segment *segment, uint64_t offset,
+bool mapping_add_slot(struct mapping *mapping, const struct shared_segment *segment, uint64_t offset,
                       char failure[LIMIT_REASON_BYTES])
 {
     if (!mapping->slots || slot_map_add(mapping->slots, offset, segment->exported.fd))
@@ -394,7 +394,7 @@ void mapping_remove_slot(struct mapping *mapping, uint64_t offset)
 }
 
 /* Ranks of this process on one device share the mapping, so the first of them does the work. */
-ncclResult_t mapping_vacate(struct mapping *mapping)
+ncclResult_t mapping_release(struct mapping *mapping)
 {
     struct device_scope scope;
     if (!mapping || mapping->type != SEGMENT_VMM || mapping->block)
@@ -415,14 +415,15 @@ static bool import_again(struct mapping *mapping, int fd)
     return !mapping->vacant;
 }
 
-ncclResult_t mapping_refill(struct mapping *mapping, int fd)
+ncclResult_t mapping_restore(struct mapping *mapping, int fd)
 {
     struct device_scope scope;
     if (!mapping || mapping->type != SEGMENT_VMM)
         return ncclSuccess;
     TRY(device_enter_relaxed(mapping->device, &scope));
     pthread_mutex_lock(&import_lock);
-    bool filled = mapping->block ? block_regrant(mapping->block, mapping->device) : import_again(mapping, fd);
+    bool filled =
+        mapping->block ? shared_alloc_regrant(mapping->block, mapping->device) : import_again(mapping, fd);
     pthread_mutex_unlock(&import_lock);
     device_leave(&scope);
     return filled ? ncclSuccess : fault_report("map %zu bytes of a peer's memory again", mapping->size);

@@ -16,14 +16,14 @@ struct mapping;
  *
  * A failure here has a way round, so it is not reported: the result is NULL, and `failure` says why.
  */
-struct mapping *mapping_open(struct device *device, uint64_t base, const struct imported_segment *segments,
+struct mapping *mapping_open(struct device *device, uint64_t base, const struct shared_segment *segments,
                              size_t count, void **address, char failure[LIMIT_REASON_BYTES]);
 
 /*
  * Of a slab on `host`, mapping_open() maps no pages. These map and unmap the allocation at `offset` in it,
  * count its uses, and ignore other mappings. `segment` is as given to mapping_open().
  */
-bool mapping_add_slot(struct mapping *mapping, const struct imported_segment *segment, uint64_t offset,
+bool mapping_add_slot(struct mapping *mapping, const struct shared_segment *segment, uint64_t offset,
                       char failure[LIMIT_REASON_BYTES]);
 void mapping_remove_slot(struct mapping *mapping, uint64_t offset);
 
@@ -31,11 +31,11 @@ void mapping_remove_slot(struct mapping *mapping, uint64_t offset);
 void mapping_close(struct mapping *mapping);
 
 /*
- * For the mapping of a block, these follow block_vacate() and block_refill(), and wait as they do. `fd` is
- * that of the block's new export. They take NULL, and report their failures.
+ * For the mapping of a block, these follow shared_alloc_release() and shared_alloc_restore(), and wait as
+ * they do. `fd` is that of the block's new export. They take NULL, and report their failures.
  */
-ncclResult_t mapping_vacate(struct mapping *mapping);
-ncclResult_t mapping_refill(struct mapping *mapping, int fd);
+ncclResult_t mapping_release(struct mapping *mapping);
+ncclResult_t mapping_restore(struct mapping *mapping, int fd);
 
 /* For tests and logs. */
 struct mapping_counts {

@@ -64,7 +64,7 @@ static bool segment_find(const struct device *device, char *address, struct segm
 }
 
 /* Fills in all but the two lists. */
-static bool range_walk(struct memory_range *range, uintptr_t at, size_t size, struct region_segment *list,
+static bool range_walk(struct memory_range *range, uintptr_t at, size_t size, struct segment_info *list,
                        uint64_t *identities)
 {
     struct segment segment = {0};
@@ -90,8 +90,8 @@ static bool range_walk(struct memory_range *range, uintptr_t at, size_t size, st
         if (range->segment_count == LIMIT_REGION_SEGMENTS)
             return fault_set(ncclInvalidArgument, "it spans more than %d segments", LIMIT_REGION_SEGMENTS);
         identities[range->segment_count] = segment.identity;
-        list[range->segment_count++] = (struct region_segment){segment.serial, segment.size};
-        range->unmap_waits = segment_end_waits(segment.type);
+        list[range->segment_count++] = (struct segment_info){segment.serial, segment.size};
+        range->unmap_waits = segment_free_waits(segment.type);
         range->host_segments += range->device->is_gpu && !segment.device;
     }
     if (range->host_segments > 0)
@@ -100,7 +100,7 @@ static bool range_walk(struct memory_range *range, uintptr_t at, size_t size, st
 }
 
 /* False if memory has run out. */
-static bool range_keep_lists(struct memory_range *range, const struct region_segment *list,
+static bool range_keep_lists(struct memory_range *range, const struct segment_info *list,
                              const uint64_t *identities)
 {
     size_t count = range->segment_count;
@@ -119,7 +119,7 @@ static bool range_keep_lists(struct memory_range *range, const struct region_seg
 ncclResult_t memory_describe(struct device *device, const void *address, size_t size,
                              struct memory_range *range)
 {
-    struct region_segment list[LIMIT_REGION_SEGMENTS];
+    struct segment_info list[LIMIT_REGION_SEGMENTS];
     uint64_t identities[LIMIT_REGION_SEGMENTS];
     struct memory_range found = {.device = device, .kind = "private"};
     struct device_scope scope;

@@ -13,7 +13,7 @@ struct memory_range {
 
     /* Whole segments, which cover the range and may reach beyond it. A serial is never 0. */
     uint64_t base;
-    struct region_segment *segments;
+    struct segment_info *segments;
     size_t segment_count;
     size_t host_segments; /* how many of a GPU's segments are located in host memory */
     bool unmap_waits;     /* a peer that unmaps it waits for all its kernels */

@@ -138,13 +138,13 @@ bool segment_free(const struct segment *segment)
     return munmap(segment->base, segment->size) == 0 || fault_from_errno("munmap");
 }
 
-bool segment_vacate(struct segment *segment)
+bool segment_release(struct segment *segment)
 {
     segment->vacant = segment->vacant || gpu_calls->vmm_unmap(segment->base, segment->size);
     return segment->vacant;
 }
 
-bool segment_refill(struct segment *segment, bool coherent)
+bool segment_restore(struct segment *segment, bool coherent)
 {
     segment->vacant = segment->vacant && !vmm_fill(segment->device, segment->base, segment->size, coherent);
     return !segment->vacant;

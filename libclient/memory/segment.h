@@ -69,7 +69,7 @@ bool segment_new_file(const char *name, size_t size, struct segment *segment);
 bool segment_new_device(const struct device *device, size_t size, bool coherent, struct segment *segment);
 
 /* Whether freeing or unmapping such a segment waits for running kernels. */
-static inline bool segment_end_waits(enum segment_type type)
+static inline bool segment_free_waits(enum segment_type type)
 {
     return type == SEGMENT_LEGACY || (type == SEGMENT_VMM && gpu_calls->unmap_waits);
 }
@@ -77,8 +77,8 @@ static inline bool segment_end_waits(enum segment_type type)
 bool segment_free(const struct segment *segment);
 
 /* For VMM: these give its memory up and keep its addresses, and put new memory there. */
-bool segment_vacate(struct segment *segment);
-bool segment_refill(struct segment *segment, bool coherent);
+bool segment_release(struct segment *segment);
+bool segment_restore(struct segment *segment, bool coherent);
 
 /* Maps a physical allocation into a reserved range, for a device. Consumes the handle, even on failure. */
 bool segment_map_vmm(const struct device *device, void *address, size_t size, gpu_handle handle);
@@ -90,11 +90,11 @@ bool segment_export(const struct segment *segment, bool is_block, struct segment
 bool segment_grant(const struct device *device, enum segment_type type, void *base, size_t size,
                    const struct device *owner);
 
-/* In block.c: takes a reference to a block of this process, for `device`. block_free() drops it. */
-struct block *block_share(const struct device *device, uint64_t serial, void **address);
+/* In block.c: takes a reference to a block of this process, for `device`. shared_alloc_free() drops it. */
+struct shared_alloc *shared_alloc_ref(const struct device *device, uint64_t serial, void **address);
 
-/* Lets `device` use a block that it shares once more, after block_refill(). */
-bool block_regrant(const struct block *block, const struct device *device);
+/* Lets `device` use a block that it shares once more, after shared_alloc_restore(). */
+bool shared_alloc_regrant(const struct shared_alloc *block, const struct device *device);
 
 /* In slab.c: ncclMemAlloc() on `host`. The rest take any address within a slab. */
 bool slab_alloc(size_t size, void **memory);

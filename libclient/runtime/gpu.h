@@ -97,6 +97,7 @@ ncclResult_t gpu_capture_record(struct gpu_graph_order *order, void *stream);
 /*
  * Has `gone` called once the graph and all its instances are destroyed and their launches have ended. It runs
  * on a thread of the runtime, where it must not block or call the runtime, so nothing in libclient/memory
- * either but reaper_unhold(): hand such work to service_wake(). After a failure it is never called.
+ * either but deferred_free_graph_remove(): hand such work to service_wake(). After a failure it is never
+ * called.
  */
 ncclResult_t gpu_graph_watch(void *graph, void (*gone)(void *context), void *context);

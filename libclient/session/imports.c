@@ -23,7 +23,7 @@ struct visit {
 
 /* The segments of the offer that is arriving. They belong to the process that has made `forks` forks. */
 static struct {
-    struct imported_segment segments[LIMIT_REGION_SEGMENTS];
+    struct shared_segment segments[LIMIT_REGION_SEGMENTS];
     size_t count;
     bool lost;
     unsigned forks;
@@ -46,8 +46,8 @@ static void partial_add(const Ferry__Import *offer, struct frame_fds *fds)
     partial.lost |= fds->lost;
     for (size_t i = 0, taken = 0; i < offer->n_segments && partial.count < LIMIT_REGION_SEGMENTS; i++) {
         const Ferry__Segment *told = offer->segments[i];
-        struct imported_segment *segment = &partial.segments[partial.count++];
-        segment->segment = (struct region_segment){told->serial, told->size};
+        struct shared_segment *segment = &partial.segments[partial.count++];
+        segment->segment = (struct segment_info){told->serial, told->size};
         segment->exported.fd = told->has_descriptor ? frame_take(fds, taken++) : -1;
         segment->exported.handle_size = told->handle.len <= LIMIT_HANDLE_BYTES ? told->handle.len : 0;
         if (segment->exported.handle_size)

@@ -79,17 +79,17 @@ ncclResult_t queue_report(const struct queue *queue);
  * return false on failure. One side of a copy lies in the member's KEY_BOUNCE. Each has taken effect when it
  * returns.
  */
-struct network_server {
+struct bounce_ops {
     bool (*copy)(void *context, void *to, const void *from, size_t size);
     bool (*add)(void *context, uint64_t *word, uint64_t value);
     void *context;
 };
 
 /* For memory that the CPU can address. */
-extern const struct network_server network_cpu_server;
+extern const struct bounce_ops bounce_ops_cpu;
 
 /* Descriptors' offsets count from `address`, and nothing outside the range can be reached. */
-struct network_offer {
+struct net_key_params {
     /* Not 0, and not one that this member has had before, unless 2^31 others came in between. */
     uint32_t key;
     enum memory_kind kind;
@@ -102,16 +102,16 @@ struct network_offer {
      * regions_add(), also when it is exported as a dma-buf.
      */
     uint64_t base;
-    const struct region_segment *segments;
+    const struct segment_info *segments;
     size_t segment_count;
     ncclResult_t (*export_segment)(void *context, size_t index, struct segment_export *out);
     void *context;
 
     /*
-     * Unless MEMORY_HOST, which needs neither this nor KEY_BOUNCE: used until network_remove(). A dma-buf is
+     * Unless MEMORY_HOST, which needs neither this nor KEY_BOUNCE: used until net_key_remove(). A dma-buf is
      * served too within the node, for signals, and wherever the NIC refuses it.
      */
-    struct network_server server;
+    struct bounce_ops server;
 };
 
 /*
@@ -121,10 +121,10 @@ struct network_offer {
  * Before any memory other than MEMORY_HOST, add at least BOUNCE_BYTES of MEMORY_HOST, best pinned, as
  * KEY_BOUNCE. That and KEY_ARENA stay until network_close().
  */
-ncclResult_t network_add(struct member *member, const struct network_offer *offer);
+ncclResult_t net_key_add(struct member *member, const struct net_key_params *offer);
 
 /*
  * Needs no daemon, and waits only for a callback on this key that is running on another thread. The daemon
  * keeps its own mapping until nothing in flight uses it.
  */
-void network_remove(struct member *member, uint32_t key);
+void net_key_remove(struct member *member, uint32_t key);

@@ -27,11 +27,11 @@ static bool served_add(void *context, uint64_t *word, uint64_t value)
     return true;
 }
 
-const struct network_server network_cpu_server = {served_copy, served_add, NULL};
+const struct bounce_ops bounce_ops_cpu = {served_copy, served_add, NULL};
 
 /* Keys. */
 
-static void key_free(struct key *key)
+static void key_free(struct net_key *key)
 {
     segments_release(key->serials, key->message.n_serials);
     free(key);
@@ -45,7 +45,7 @@ static uint64_t serial_of(enum memory_kind kind, uint64_t serial)
 }
 
 /* The NIC has refused a dma-buf, so the daemon has added the key as MEMORY_BOUNCED. */
-static ncclResult_t refusal_judge(struct member *member, const struct network_offer *offer, const char *why)
+static ncclResult_t refusal_judge(struct member *member, const struct net_key_params *offer, const char *why)
 {
     static bool warned;
     if (setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_GDR) {
@@ -61,17 +61,17 @@ static ncclResult_t refusal_judge(struct member *member, const struct network_of
     return ncclSuccess;
 }
 
-static ncclResult_t key_ask(struct member *member, struct key *key, const struct network_offer *offer)
+static ncclResult_t key_ask(struct member *member, struct net_key *key, const struct net_key_params *offer)
 {
-    struct region_segment segments[LIMIT_REGION_SEGMENTS];
+    struct segment_info segments[LIMIT_REGION_SEGMENTS];
     struct region_offer shared = {.segments = segments,
                                   .segment_count =
                                       key->message.kind == MEMORY_BOUNCED ? 0 : offer->segment_count,
                                   .export_segment = offer->export_segment,
                                   .context = offer->context};
     for (size_t i = 0; i < shared.segment_count; i++)
-        segments[i] = (struct region_segment){serial_of(offer->kind, offer->segments[i].serial),
-                                              offer->segments[i].size};
+        segments[i] =
+            (struct segment_info){serial_of(offer->kind, offer->segments[i].serial), offer->segments[i].size};
     TRY(segments_hold(&shared, key->serials, &key->message.n_serials));
     struct reply reply = {0};
     while (!reply.arrived) {
@@ -87,14 +87,14 @@ static ncclResult_t key_ask(struct member *member, struct key *key, const struct
 }
 
 /* The key is listed first, since orders for it can come before the reply. */
-static ncclResult_t key_enlist(struct member *member, const struct network_offer *offer)
+static ncclResult_t key_enlist(struct member *member, const struct net_key_params *offer)
 {
     TRY(network_await(member, false));
     struct network *network = member->network;
     if (table_find(&network->keys, offer->key))
         return error_set(ncclInternalError, "key %u of rank %u is in use", offer->key, member->rank);
     size_t count = offer->kind == MEMORY_BOUNCED ? 0 : offer->segment_count;
-    struct key *key = calloc(1, sizeof *key + count * sizeof *key->serials);
+    struct net_key *key = calloc(1, sizeof *key + count * sizeof *key->serials);
     if (!key || !table_add(&network->keys, offer->key, key)) {
         free(key);
         return error_from_errno("cannot allocate a registration");
@@ -109,14 +109,14 @@ static ncclResult_t key_enlist(struct member *member, const struct network_offer
     key->message.serials = key->serials;
     key->address = offer->address;
     network->has_windows |= KEY_IS_WINDOW(offer->key);
-    key->server = offer->kind == MEMORY_HOST ? network_cpu_server : offer->server;
+    key->server = offer->kind == MEMORY_HOST ? bounce_ops_cpu : offer->server;
     ncclResult_t result = key_ask(member, key, offer);
     if (result != ncclSuccess)
         key_free(table_remove(&network->keys, offer->key));
     return result;
 }
 
-ncclResult_t network_add(struct member *member, const struct network_offer *offer)
+ncclResult_t net_key_add(struct member *member, const struct net_key_params *offer)
 {
     TRY(member_check_own(member));
     if (offer->kind != MEMORY_BOUNCED && offer->segment_count > LIMIT_REGION_SEGMENTS)
@@ -132,13 +132,13 @@ ncclResult_t network_add(struct member *member, const struct network_offer *offe
     return result;
 }
 
-void network_remove(struct member *member, uint32_t key)
+void net_key_remove(struct member *member, uint32_t key)
 {
     if (member->forks != session.forks)
         return;
     pthread_mutex_lock(&session.lock);
     struct network *network = member->network;
-    struct key *removed = network && key > KEY_BOUNCE ? table_remove(&network->keys, key) : NULL;
+    struct net_key *removed = network && key > KEY_BOUNCE ? table_remove(&network->keys, key) : NULL;
     if (removed) {
         if (!network->lost)
             network_tell(member, NETWORK_CALL(KEY_REMOVE, key_remove, key), -1);
@@ -149,7 +149,7 @@ void network_remove(struct member *member, uint32_t key)
     pthread_mutex_unlock(&session.lock);
 }
 
-static bool key_announce(const struct member *member, struct key *key)
+static bool key_announce(const struct member *member, struct net_key *key)
 {
     return !key || !key->granted ||
            (segments_announce(key->serials, key->message.n_serials) &&
@@ -158,7 +158,7 @@ static bool key_announce(const struct member *member, struct key *key)
 
 bool keys_announce(const struct member *member)
 {
-    struct key *key, *bounce = table_find(&member->network->keys, KEY_BOUNCE);
+    struct net_key *key, *bounce = table_find(&member->network->keys, KEY_BOUNCE);
     bool sent = key_announce(member, bounce);
     TABLE_EACH (&member->network->keys, key)
         sent = sent && (key == bounce || key_announce(member, key));
@@ -167,7 +167,7 @@ bool keys_announce(const struct member *member)
 
 void keys_free(struct network *network)
 {
-    struct key *key;
+    struct net_key *key;
     TABLE_EACH (&network->keys, key)
         key_free(key);
     table_free(&network->keys);
@@ -213,13 +213,13 @@ void line_close(struct network *network)
 /* Releases the lock meanwhile. */
 static bool order_run(struct network *network, const struct bounce_cmd *order)
 {
-    const struct key *key = table_find(&network->keys, order->key),
-                     *bounce = table_find(&network->keys, KEY_BOUNCE);
+    const struct net_key *key = table_find(&network->keys, order->key),
+                         *bounce = table_find(&network->keys, KEY_BOUNCE);
     uint64_t size = order->op == BOUNCE_ADD ? 8 : order->amount;
     if (!key || !bounce || order->slot >= BOUNCE_SLOTS || size > BOUNCE_SLOT_BYTES ||
         size > key->message.size || order->offset > key->message.size - size)
         return false;
-    struct network_server server = key->server;
+    struct bounce_ops server = key->server;
     char *own = key->address + order->offset,
          *slot = bounce->address + (size_t)order->slot * BOUNCE_SLOT_BYTES;
     network->serving = order->key;

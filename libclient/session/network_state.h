@@ -18,10 +18,10 @@ struct queue {
     bool granted; /* by a daemon, so the next is told of it */
 };
 
-struct key {
+struct net_key {
     Ferry__KeyAdd message;
     char *address;
-    struct network_server server;
+    struct bounce_ops server;
     bool granted;
     uint64_t serials[];
 };

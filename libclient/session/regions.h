@@ -17,7 +17,7 @@
 #include "libclient/session/member.h"
 
 /* One physical allocation. */
-struct region_segment {
+struct segment_info {
     uint64_t serial; /* chosen by the owner's process, which never uses it for other memory */
     uint64_t size;
 };
@@ -42,7 +42,7 @@ struct region_offer {
     const char *staged; /* NULL, or why it cannot be shared: then it is only listed, and the rest is unused */
 
     uint64_t base; /* the owner's address of the first segment; the others follow without gaps */
-    const struct region_segment *segments;
+    const struct segment_info *segments;
     size_t segment_count; /* 1 to LIMIT_REGION_SEGMENTS */
 
     /*
@@ -53,8 +53,8 @@ struct region_offer {
     void *context;
 };
 
-struct imported_segment {
-    struct region_segment segment;
+struct shared_segment {
+    struct segment_info segment;
     struct segment_export exported;
 };
 
@@ -68,7 +68,7 @@ struct region_import {
     enum region_purpose purpose;
     uint64_t address, size, base;
     const char *kind;
-    const struct imported_segment *segments; /* always with their exports, so that they can be mapped anew */
+    const struct shared_segment *segments; /* always with their exports, so that they can be mapped anew */
     size_t segment_count;
 };
 

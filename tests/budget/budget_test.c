@@ -7,7 +7,7 @@
 #include <string.h>
 
 #include "kernels/gpu/launch.h"
-#include "libclient/memory/block.h"
+#include "libclient/memory/shared_alloc.h"
 #include "libclient/runtime/gpu.h"
 #include "tests/budget/kernels.h"
 #include "tests/standin/standin.h"

@@ -20,7 +20,7 @@ static void segments_check(const struct region_import *region)
     CHECK_EQ(region->size, region->segment_count * SEGMENT_BYTES - 8);
     CHECK_EQ(region->address, region->base + 8);
     for (size_t i = 0; i < region->segment_count; i++) {
-        const struct imported_segment *segment = &region->segments[i];
+        const struct shared_segment *segment = &region->segments[i];
         uint64_t serial = region->base / SEGMENT_BYTES + i;
         CHECK(segment->segment.serial == serial && segment->segment.size == SEGMENT_BYTES);
         if (segment->exported.fd >= 0)
@@ -117,9 +117,9 @@ static ncclResult_t on_export(void *context, size_t index, struct segment_export
 
 ncclResult_t sharer_add(struct sharer *sharer, struct region_id id, uint64_t serial, size_t count)
 {
-    struct region_segment segments[LIMIT_REGION_SEGMENTS + 1];
+    struct segment_info segments[LIMIT_REGION_SEGMENTS + 1];
     for (size_t i = 0; i < count; i++)
-        segments[i] = (struct region_segment){serial + i, SEGMENT_BYTES};
+        segments[i] = (struct segment_info){serial + i, SEGMENT_BYTES};
     return regions_add(sharer->member,
                        &(struct region_offer){.id = id,
                                               .purpose = REGION_WINDOW,

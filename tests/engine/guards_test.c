@@ -60,8 +60,8 @@ static void bad_body(struct rank *rank)
     struct party *party = party_open(rank);
     struct area area;
     area_make(&area, MEMORY_HOST, SEGMENT, 2);
-    struct network_offer offer = area_offer(&area, KEY_DATA, SKIP, SIZE);
-    CHECK_OK(network_add(party->member, &offer));
+    struct net_key_params offer = area_offer(&area, KEY_DATA, SKIP, SIZE);
+    CHECK_OK(net_key_add(party->member, &offer));
     rank_barrier(rank);
     if (rank->index == 0) {
         bytes_fill(area.bytes + SKIP, SIZE, 1);
@@ -89,9 +89,9 @@ static void bad_body(struct rank *rank)
 
 TEST_EVERYWHERE(guards, refuse_bad_descriptors, 2, bad_body)
 
-static void offer_refuse(struct party *party, struct network_offer offer, const char *why)
+static void offer_refuse(struct party *party, struct net_key_params offer, const char *why)
 {
-    CHECK_FAILS(network_add(party->member, &offer), ncclSystemError, why);
+    CHECK_FAILS(net_key_add(party->member, &offer), ncclSystemError, why);
 }
 
 static void offers_body(struct rank *rank)
@@ -141,10 +141,10 @@ static void unserved_body(struct rank *rank)
     struct party *party = party_open(rank);
     struct area area;
     area_make(&area, MEMORY_BOUNCED, SEGMENT, 1);
-    struct network_offer offer = area_offer(&area, KEY_DATA, 0, SEGMENT);
+    struct net_key_params offer = area_offer(&area, KEY_DATA, 0, SEGMENT);
     if (rank->index == 1)
         offer.server.copy = copy_refuse;
-    CHECK_OK(network_add(party->member, &offer));
+    CHECK_OK(net_key_add(party->member, &offer));
     rank_barrier(rank);
     /* More often than there are slots, each of which must come free. */
     for (int i = 0; i < 10; i++) {

@@ -31,8 +31,8 @@ static void keys_body(struct rank *rank)
     int before = areas_mapped(daemon);
     rank_barrier(rank);
     for (uint32_t i = 0; i < KEYS; i++) {
-        struct network_offer offer = area_offer(&area, KEY_DATA + i, 8ul * i, 8);
-        CHECK_OK(network_add(party->member, &offer));
+        struct net_key_params offer = area_offer(&area, KEY_DATA + i, 8ul * i, 8);
+        CHECK_OK(net_key_add(party->member, &offer));
     }
     rank_barrier(rank);
     CHECK_EQ(area.exports, 1);
@@ -46,7 +46,7 @@ static void keys_body(struct rank *rank)
     rank_barrier(rank);
     for (uint32_t i = 0; i < KEYS; i++) {
         CHECK_EQ(((uint64_t *)area.bytes)[i], i);
-        network_remove(party->member, KEY_DATA + i);
+        net_key_remove(party->member, KEY_DATA + i);
     }
     CHECK_EVENTUALLY(areas_mapped(daemon) == before, SOON);
     rank_barrier(rank);
@@ -75,7 +75,7 @@ static void retire_body(struct rank *rank)
         if (((volatile uint64_t *)area.bytes)[0] != 0x0101010101010101ull * POISON)
             job_post(rank->job, EVENT_GONE);
     job_await(rank->job, EVENT_GONE, 1);
-    network_remove(party->member, KEY_DATA);
+    net_key_remove(party->member, KEY_DATA);
     if (rank->index == 1) {
         word_await(&party->signals[0], 1);
         bytes_check(area.bytes, BIG, 3);

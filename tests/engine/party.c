@@ -78,7 +78,7 @@ void area_make(struct area *area, enum memory_kind kind, size_t segment_size, si
         area->bytes = mmap(NULL, area->size, PROT_READ | PROT_WRITE, MAP_SHARED, area->fd, 0);
         CHECK(area->bytes != MAP_FAILED);
         for (; area->segment_count < segment_count; area->segment_count++)
-            area->segments[area->segment_count] = (struct region_segment){++serials, segment_size};
+            area->segments[area->segment_count] = (struct segment_info){++serials, segment_size};
     }
     memset(area->bytes, POISON, area->size);
 }
@@ -102,24 +102,24 @@ static ncclResult_t area_export(void *context, size_t index, struct segment_expo
     return ncclSuccess;
 }
 
-struct network_offer area_offer(struct area *area, uint32_t key, size_t offset, size_t size)
+struct net_key_params area_offer(struct area *area, uint32_t key, size_t offset, size_t size)
 {
-    return (struct network_offer){.key = key,
-                                  .kind = area->kind,
-                                  .address = area->bytes + offset,
-                                  .size = size,
-                                  .base = (uintptr_t)area->bytes,
-                                  .segments = area->segments,
-                                  .segment_count = area->segment_count,
-                                  .export_segment = area_export,
-                                  .context = area,
-                                  .server = network_cpu_server};
+    return (struct net_key_params){.key = key,
+                                   .kind = area->kind,
+                                   .address = area->bytes + offset,
+                                   .size = size,
+                                   .base = (uintptr_t)area->bytes,
+                                   .segments = area->segments,
+                                   .segment_count = area->segment_count,
+                                   .export_segment = area_export,
+                                   .context = area,
+                                   .server = bounce_ops_cpu};
 }
 
 void area_add(struct party *party, struct area *area, uint32_t key)
 {
-    struct network_offer offer = area_offer(area, key, 0, area->size);
-    CHECK_OK(network_add(party->member, &offer));
+    struct net_key_params offer = area_offer(area, key, 0, area->size);
+    CHECK_OK(net_key_add(party->member, &offer));
 }
 
 static unsigned char byte_at(size_t at, unsigned seed)

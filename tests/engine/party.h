@@ -14,7 +14,7 @@ struct area {
     size_t size;
     int fd;
     size_t segment_count;
-    struct region_segment segments[8];
+    struct segment_info segments[8];
     int exports;
 };
 
@@ -70,7 +70,7 @@ uint64_t party_error(const struct party *party);
 /* It starts as POISON. Each segment is whole pages. */
 void area_make(struct area *area, enum memory_kind kind, size_t segment_size, size_t segment_count);
 void area_free(struct area *area);
-struct network_offer area_offer(struct area *area, uint32_t key, size_t offset, size_t size);
+struct net_key_params area_offer(struct area *area, uint32_t key, size_t offset, size_t size);
 void area_add(struct party *party, struct area *area, uint32_t key);
 
 /* Bytes that differ by `seed` and position. */

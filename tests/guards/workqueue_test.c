@@ -209,7 +209,7 @@ static void pins_wait(struct rank *rank)
     rank_barrier(rank);
     if (keeps_gate) {
         CHECK(!flock(gate, LOCK_EX));
-        network_remove(party->member, KEY_DATA);
+        net_key_remove(party->member, KEY_DATA);
         arrivals_await(gate, 2);
         bystander_check();
     }

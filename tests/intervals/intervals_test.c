@@ -1,5 +1,5 @@
 /* The index in which an operation looks its buffers up. */
-#include "libclient/registry/intervals.h"
+#include "libclient/reg/interval_tree.h"
 
 #include "tests/support/check.h"
 #include "tests/support/random.h"

@@ -1,1 +1,1 @@
-$(BUILD)/tests/intervals: $(call objects,libclient/registry/intervals.c)
+$(BUILD)/tests/intervals: $(call objects,libclient/reg/interval_tree.c)

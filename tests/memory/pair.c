@@ -51,10 +51,10 @@ void solo_run(void (*body)(struct rank *rank, struct device *device))
     ranks_run(body, 1, false);
 }
 
-struct parcel parcel_of_block(struct block *block)
+struct parcel parcel_of_block(struct shared_alloc *block)
 {
-    struct parcel parcel = {.base = (uintptr_t)block_address(block), .count = 1};
-    OK(block_export(block, parcel.segments));
+    struct parcel parcel = {.base = (uintptr_t)shared_alloc_address(block), .count = 1};
+    OK(shared_alloc_export(block, parcel.segments));
     return parcel;
 }
 

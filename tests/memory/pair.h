@@ -1,9 +1,9 @@
 /* Two ranks that hand each other segments over a socket, as the daemon would, on any back end. */
 #pragma once
 
-#include "libclient/memory/block.h"
 #include "libclient/memory/mapping.h"
 #include "libclient/memory/range.h"
+#include "libclient/memory/shared_alloc.h"
 #include "tests/support/device.h"
 #include "tests/support/job.h"
 
@@ -16,14 +16,14 @@ enum { MIB = 1 << 20, OWNER = 0, PEER = 1, PARCEL_SEGMENTS = 8 };
 struct parcel {
     uint64_t base, offset;
     size_t count;
-    struct imported_segment segments[PARCEL_SEGMENTS];
+    struct shared_segment segments[PARCEL_SEGMENTS];
 };
 
 /* These give each rank a GPU of its own if there are enough. */
 void pair_run(void (*body)(struct rank *rank, struct device *device), bool threads);
 void solo_run(void (*body)(struct rank *rank, struct device *device));
 
-struct parcel parcel_of_block(struct block *block);
+struct parcel parcel_of_block(struct shared_alloc *block);
 struct parcel parcel_of_range(struct device *device, const void *address, size_t size);
 
 /* Sending closes the parcel's descriptors. */

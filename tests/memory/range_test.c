@@ -4,7 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "libclient/memory/reaper.h"
+#include "libclient/memory/deferred_free.h"
 #include "tests/memory/pair.h"
 #include "tests/support/clock.h"
 #include "tests/support/process.h"
@@ -32,7 +32,7 @@ static void view_share(struct rank *rank, struct device *device, char *view, siz
     struct parcel parcel = parcel_receive(rank);
     struct mapping *mapping = parcel_map(device, &parcel, &view);
     parcel_close(&parcel);
-    CHECK_EQ(((uintptr_t)view - parcel.offset - parcel.base) % REGION_LINK_ALIGNMENT, 0);
+    CHECK_EQ(((uintptr_t)view - parcel.offset - parcel.base) % REGION_PEER_ALIGNMENT, 0);
     pattern_check(view, size, 1);
     pattern_write(view, size, 2);
     mapping_close(mapping);
@@ -212,24 +212,24 @@ static void legacy_close_waits(struct rank *rank, struct device *device)
     pattern_write(memory, 100, 4);
     parcel_send(rank, parcel_of_range(device, memory, 100));
     struct parcel parcel = parcel_receive(rank);
-    reaper_hold();
+    deferred_free_graph_add();
     for (int i = 0; i < 3; i++) {
         struct mapping *mapping = parcel_map(device, &parcel, &address);
         pattern_check(address, 100, 4);
         mapping_close(mapping);
     }
     CHECK_EQ(mapping_count().imports, 1);
-    CHECK_EQ(reaper_deferred_bytes(), parcel.segments[0].segment.size);
+    CHECK_EQ(deferred_free_bytes(), parcel.segments[0].segment.size);
 
     struct mapping *revived = parcel_map(device, &parcel, &address);
-    reaper_unhold();
-    CHECK_EVENTUALLY(reaper_deferred_bytes() == 0, 10);
+    deferred_free_graph_remove();
+    CHECK_EVENTUALLY(deferred_free_bytes() == 0, 10);
     pattern_check(address, 100, 4);
     mapping_close(revived);
     CHECK_EVENTUALLY(mapping_count().live == 0, 10);
 }
 
-Test(range, a_legacy_mapping_is_reused_while_it_awaits_the_reaper)
+Test(range, a_legacy_mapping_is_reused_while_its_free_is_deferred)
 {
     needs_gpu();
     pair_run(legacy_close_waits, false);
@@ -259,12 +259,12 @@ Test(range, memory_that_cannot_be_shared_says_why)
 static void bad_parcels(struct rank *rank, struct device *device)
 {
     char failure[LIMIT_REASON_BYTES];
-    struct block *block;
+    struct shared_alloc *block;
     void *address;
-    OK(block_new(device, 4096, BLOCK_ON_HOST, &block));
+    OK(shared_alloc_new(device, 4096, SHARED_ON_HOST, &block));
     parcel_send(rank, parcel_of_block(block));
     struct parcel parcel = parcel_receive(rank);
-    struct imported_segment longer = parcel.segments[0], cut = longer, unsealed = longer;
+    struct shared_segment longer = parcel.segments[0], cut = longer, unsealed = longer;
     longer.segment.size += MIB;
     cut.exported.handle_size = 8;
     unsealed.exported.fd = memfd_create("unsealed", 0);
@@ -280,7 +280,7 @@ static void bad_parcels(struct rank *rank, struct device *device)
     CHECK_CONTAINS(failure, "not 0");
     CHECK_EQ(mapping_count().live, 0);
     CHECK_EQ(ncclGetLastError(NULL)[0], 0);
-    block_free(block);
+    shared_alloc_free(block);
 }
 
 Test(range, a_bad_export_is_refused_with_its_reason)

@@ -68,7 +68,7 @@ static void no_device(struct rank *rank, struct device *device)
 {
     struct device *current, *last;
     struct device_scope outer, inner;
-    struct block *block;
+    struct shared_alloc *block;
     (void)rank;
     DEVICE_OK(device_clear());
     int before = device_get();
@@ -84,8 +84,8 @@ static void no_device(struct rank *rank, struct device *device)
     device_leave(&outer);
     CHECK_EQ(device_get(), before);
 
-    OK(block_new(last, MIB, BLOCK_ON_DEVICE, &block));
-    block_free(block);
+    OK(shared_alloc_new(last, MIB, SHARED_ON_DEVICE, &block));
+    shared_alloc_free(block);
     CHECK_EQ(device_get(), before);
 }
 
@@ -102,10 +102,10 @@ static void graph_gone(void *context)
 
 static void memory_use(struct device *device, void *memory)
 {
-    struct block *block;
+    struct shared_alloc *block;
     void *small;
-    OK(block_new(device, MIB, BLOCK_ON_DEVICE, &block));
-    block_free(block);
+    OK(shared_alloc_new(device, MIB, SHARED_ON_DEVICE, &block));
+    shared_alloc_free(block);
     OK(private_alloc(device, 100, &small));
     private_free(device, small, 100);
     struct parcel parcel = parcel_of_range(device, memory, 8);

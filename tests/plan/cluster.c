@@ -53,7 +53,7 @@ static void resident_init(struct cluster *cluster, uint32_t rank, const struct n
     resident->queue = zeros_new(sizeof(struct queue_page));
     resident->works = malloc(MOST_WORKS * sizeof(struct work));
     for (uint32_t word = 1; word < REGION_ROW_WORDS(MAX_LOCAL_RANKS); word++)
-        resident->regions[word] = REGION_LINK(GENERATION, 0);
+        resident->regions[word] = REGION_PEER_WORD(GENERATION, 0);
 }
 
 static void resident_start(struct cluster *cluster, uint32_t rank)

@@ -58,7 +58,7 @@ static void node_open(struct tuning tuning, uint32_t count)
             &planner.layout, planner.library.plans, arenas, &rank->status, rank->regions, index, NULL});
         CHECK(arenas[index] && rank->executor);
         for (uint32_t word = 0; word < 2 * REGION_ROW_WORDS(count); word++)
-            rank->regions[word] = word % REGION_ROW_WORDS(count) ? REGION_LINK(GENERATION, 0) : 0;
+            rank->regions[word] = word % REGION_ROW_WORDS(count) ? REGION_PEER_WORD(GENERATION, 0) : 0;
     }
 }
 

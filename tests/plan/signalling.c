@@ -83,7 +83,8 @@ static void header_write(const struct job *job, uint32_t member, uint64_t *words
     int64_t shift = ((int64_t)task_rank_of(task, member) - task->rank) * (1LL << VIEW_SHIFT);
 
     for (uint32_t index = 0; index < HEADER_WORDS; index++)
-        words[index] = header_word(task, index, job->cursor.lent, REGION_LINK(1, shift), task->work.scalar);
+        words[index] =
+            header_word(task, index, job->cursor.lent, REGION_PEER_WORD(1, shift), task->work.scalar);
 }
 
 void job_begin(struct checker *checker, struct job *job)

@@ -121,7 +121,7 @@ static double probe_time(struct member *member, uint32_t serial)
     struct region_offer offer = {.id = {.generation = serial},
                                  .size = PAGE,
                                  .kind = "memfd",
-                                 .segments = &(struct region_segment){serial, PAGE},
+                                 .segments = &(struct segment_info){serial, PAGE},
                                  .segment_count = 1,
                                  .export_segment = on_export};
     double start = clock_now();

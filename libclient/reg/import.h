@@ -1,7 +1,7 @@
 /* This rank's mappings of its peers' regions. The daemon's offer holds one, and so may a window. */
 #pragma once
 
-#include "libclient/registry/state.h"
+#include "libclient/reg/state.h"
 #include "libclient/session/regions.h"
 
 struct import {

@@ -1,5 +1,5 @@
 /* Runs deferred jobs when no kernel of the library is running, and none can start. */
-#include "libclient/memory/reaper.h"
+#include "libclient/memory/deferred_free.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -14,15 +14,15 @@ enum { POLL_MILLISECONDS = 5 };
 static pthread_rwlock_t launch_lock = PTHREAD_RWLOCK_INITIALIZER;
 
 static pthread_mutex_t watch_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct reaper_watch *watches;
+static struct deferred_free_watch *watches;
 FORK_RESET(launch_lock);
 FORK_RESET(watch_lock);
 FORK_RESET(watches);
 
-static _Atomic(struct reaper_job *) jobs; /* newest first */
-static struct reaper_job *ready;          /* oldest first; under the write lock */
+static _Atomic(struct deferred_free_job *) jobs; /* newest first */
+static struct deferred_free_job *ready;          /* oldest first; under the write lock */
 static atomic_size_t job_count, deferred_bytes, holds, watch_count;
-static atomic_int counts[REAPER_COUNTS];
+static atomic_int counts[DEFERRED_FREE_COUNTS];
 
 /* The address of `thread_mark` in the thread that took all the holds, or NULL if several did. */
 static _Thread_local char thread_mark;
@@ -31,23 +31,23 @@ static _Atomic(const char *) holder;
 static int reap(void);
 static struct service_task task = {.run = reap};
 
-static void reaper_wake(void)
+static void deferred_free_wake(void)
 {
     if (atomic_load(&job_count) > 0)
         service_wake(&task);
 }
 
-void reaper_launch_begin(void)
+void deferred_free_launch_begin(void)
 {
     pthread_rwlock_rdlock(&launch_lock);
 }
 
-void reaper_launch_end(void)
+void deferred_free_launch_end(void)
 {
     pthread_rwlock_unlock(&launch_lock);
 }
 
-void reaper_watch_add(struct reaper_watch *watch)
+void deferred_free_watch_add(struct deferred_free_watch *watch)
 {
     pthread_mutex_lock(&watch_lock);
     watch->next = watches;
@@ -56,10 +56,10 @@ void reaper_watch_add(struct reaper_watch *watch)
     pthread_mutex_unlock(&watch_lock);
 }
 
-void reaper_watch_remove(struct reaper_watch *watch)
+void deferred_free_watch_remove(struct deferred_free_watch *watch)
 {
     pthread_mutex_lock(&watch_lock);
-    struct reaper_watch **link = &watches;
+    struct deferred_free_watch **link = &watches;
     while (*link && *link != watch)
         link = &(*link)->next;
     if (*link) {
@@ -67,23 +67,23 @@ void reaper_watch_remove(struct reaper_watch *watch)
         watch_count--;
     }
     pthread_mutex_unlock(&watch_lock);
-    reaper_wake();
+    deferred_free_wake();
 }
 
 static bool watches_busy(void)
 {
     bool busy = false;
     pthread_mutex_lock(&watch_lock);
-    for (struct reaper_watch *watch = watches; watch && !busy; watch = watch->next)
+    for (struct deferred_free_watch *watch = watches; watch && !busy; watch = watch->next)
         busy = watch->busy(watch->context);
     pthread_mutex_unlock(&watch_lock);
     return busy;
 }
 
-static struct reaper_job *jobs_take_oldest_first(void)
+static struct deferred_free_job *jobs_take_oldest_first(void)
 {
-    struct reaper_job *oldest = NULL, *next;
-    for (struct reaper_job *job = atomic_exchange(&jobs, NULL); job; job = next) {
+    struct deferred_free_job *oldest = NULL, *next;
+    for (struct deferred_free_job *job = atomic_exchange(&jobs, NULL); job; job = next) {
         next = job->next;
         job->next = oldest;
         oldest = job;
@@ -96,7 +96,7 @@ static bool jobs_run(bool (*allowed)(void))
 {
     if (atomic_load(&job_count) > 0 && allowed() && pthread_rwlock_trywrlock(&launch_lock) == 0) {
         while ((ready || (ready = jobs_take_oldest_first())) && allowed() && !watches_busy()) {
-            struct reaper_job *job = ready;
+            struct deferred_free_job *job = ready;
             size_t bytes = job->bytes;
             ready = job->next;
             job->run(job);
@@ -111,57 +111,58 @@ static bool jobs_run(bool (*allowed)(void))
 /* One rank's launches run in call order, so a replay that slips in before a job ends without a later one. */
 static bool replays_need_nothing(void)
 {
-    return watch_count == 1 && !counts[REAPER_SERVED];
+    return watch_count == 1 && !counts[DEFERRED_FREE_BOUNCED_MEMORY];
 }
 
 static bool allowed_anywhere(void)
 {
-    return !counts[REAPER_DEVICE_COMMS] && (!holds || replays_need_nothing());
+    return !counts[DEFERRED_FREE_DEVICE_COMMS] && (!holds || replays_need_nothing());
 }
 
 /* Another thread's rank may replay at any moment, and would wait for this thread's. */
 static bool replays_are_own(void)
 {
-    return !holds || !counts[REAPER_CO_RANKS] || holder == &thread_mark;
+    return !holds || !counts[DEFERRED_FREE_SAME_PROCESS_RANKS] || holder == &thread_mark;
 }
 
 static bool allowed_before_launch(void)
 {
-    return !allowed_anywhere() && !counts[REAPER_DEVICE_COMMS] && replays_are_own();
+    return !allowed_anywhere() && !counts[DEFERRED_FREE_DEVICE_COMMS] && replays_are_own();
 }
 
 static bool allowed_with_device(void)
 {
     return !allowed_anywhere() && replays_are_own() &&
-           (!counts[REAPER_DEVICE_COMMS] || (!counts[REAPER_SERVED] && !counts[REAPER_CO_RANKS]));
+           (!counts[DEFERRED_FREE_DEVICE_COMMS] ||
+            (!counts[DEFERRED_FREE_BOUNCED_MEMORY] && !counts[DEFERRED_FREE_SAME_PROCESS_RANKS]));
 }
 
-bool reaper_quiet_begin(void)
+bool deferred_free_try_block_launches(void)
 {
     if (pthread_rwlock_trywrlock(&launch_lock) != 0)
         return false;
     bool quiet = !watches_busy();
     if (!quiet)
-        reaper_quiet_end();
+        deferred_free_unblock_launches();
     return quiet;
 }
 
-void reaper_quiet_end(void)
+void deferred_free_unblock_launches(void)
 {
     pthread_rwlock_unlock(&launch_lock);
 }
 
-bool reaper_drain(void)
+bool deferred_free_run(void)
 {
     return jobs_run(allowed_anywhere);
 }
 
-void reaper_drain_before_launch(void)
+void deferred_free_run_before_launch(void)
 {
     jobs_run(allowed_before_launch);
 }
 
-void reaper_drain_with_device(void)
+void deferred_free_run_after_sync(void)
 {
     jobs_run(allowed_with_device);
 }
@@ -169,10 +170,10 @@ void reaper_drain_with_device(void)
 /* A graph may live for days, so only busy watches are polled. Other obstacles wake the task as they go. */
 static int reap(void)
 {
-    return !allowed_anywhere() || reaper_drain() ? -1 : POLL_MILLISECONDS;
+    return !allowed_anywhere() || deferred_free_run() ? -1 : POLL_MILLISECONDS;
 }
 
-void reaper_hold(void)
+void deferred_free_graph_add(void)
 {
     pthread_mutex_lock(&watch_lock);
     holder = holds == 0 || holder == &thread_mark ? &thread_mark : NULL;
@@ -180,46 +181,46 @@ void reaper_hold(void)
     pthread_mutex_unlock(&watch_lock);
 }
 
-void reaper_unhold(void)
+void deferred_free_graph_remove(void)
 {
     if (atomic_fetch_sub(&holds, 1) == 1)
-        reaper_wake();
+        deferred_free_wake();
 }
 
-void reaper_count(enum reaper_count which, int change)
+void deferred_free_count(enum deferred_free_count which, int change)
 {
     counts[which] += change;
     if (change < 0) {
-        reaper_wake();
-    } else if (which == REAPER_DEVICE_COMMS) {
-        reaper_launch_begin();
-        reaper_launch_end();
+        deferred_free_wake();
+    } else if (which == DEFERRED_FREE_DEVICE_COMMS) {
+        deferred_free_launch_begin();
+        deferred_free_launch_end();
     }
 }
 
-bool reaper_has_device_comms(void)
+bool deferred_free_has_device_comms(void)
 {
-    return counts[REAPER_DEVICE_COMMS] > 0;
+    return counts[DEFERRED_FREE_DEVICE_COMMS] > 0;
 }
 
 /* If no service thread can be started, the job waits for the next wake or drain. */
-void reaper_defer(struct reaper_job *job)
+void deferred_free_add(struct deferred_free_job *job)
 {
     atomic_fetch_add(&deferred_bytes, job->bytes);
     atomic_fetch_add(&job_count, 1);
-    struct reaper_job *newest = atomic_load(&jobs);
+    struct deferred_free_job *newest = atomic_load(&jobs);
     do
         job->next = newest;
     while (!atomic_compare_exchange_weak(&jobs, &newest, job));
     service_wake(&task);
 }
 
-size_t reaper_deferred_bytes(void)
+size_t deferred_free_bytes(void)
 {
     return atomic_load(&deferred_bytes);
 }
 
-bool reaper_full(void)
+bool deferred_free_is_full(void)
 {
-    return reaper_deferred_bytes() > DEFERRED_BYTES_CAP;
+    return deferred_free_bytes() > DEFERRED_BYTES_CAP;
 }

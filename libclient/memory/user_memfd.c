@@ -16,7 +16,7 @@
 enum { HINTS = 1024 };
 
 /* A line of /proc/self/maps. */
-struct area {
+struct vma {
     uint64_t start, end, offset, inode;
     dev_t device;
     bool shared, writable, memfd;
@@ -28,7 +28,7 @@ static bool path_is_memfd(const char *path)
 }
 
 /* "start-end perms offset major:minor inode path", of which the first two have been read. */
-static void area_parse_rest(char *text, struct area *area)
+static void area_parse_rest(char *text, struct vma *area)
 {
     area->writable = strncmp(text, " rw", 3) == 0;
     area->shared = text[4] == 's';
@@ -39,7 +39,7 @@ static void area_parse_rest(char *text, struct area *area)
     area->memfd = path_is_memfd(text + strspn(text, " "));
 }
 
-static bool area_scan(FILE *maps, uint64_t address, struct area *area)
+static bool area_scan(FILE *maps, uint64_t address, struct vma *area)
 {
     char *line = NULL, *rest = NULL;
     size_t capacity = 0;
@@ -55,7 +55,7 @@ static bool area_scan(FILE *maps, uint64_t address, struct area *area)
 }
 
 /* PROCMAP_QUERY, from Linux 6.11: its cost does not grow with the number of mappings, as a scan's does. */
-static bool area_query(FILE *maps, uint64_t address, struct area *area)
+static bool area_query(FILE *maps, uint64_t address, struct vma *area)
 {
     enum { READ_WRITE = 3, SHARED = 8 };
     char name[256] = "";
@@ -66,7 +66,7 @@ static bool area_query(FILE *maps, uint64_t address, struct area *area)
     } query = {.size = sizeof query, .address = address, .name_size = sizeof name, .name = (uintptr_t)name};
     if (ioctl(fileno(maps), _IOWR('f', 17, query), &query) != 0)
         return false;
-    *area = (struct area){
+    *area = (struct vma){
         .start = query.start,
         .end = query.end,
         .offset = query.offset,
@@ -79,7 +79,7 @@ static bool area_query(FILE *maps, uint64_t address, struct area *area)
     return true;
 }
 
-static bool area_find(uint64_t address, struct area *area)
+static bool area_find(uint64_t address, struct vma *area)
 {
     FILE *maps = fopen("/proc/self/maps", "re");
     if (!maps)
@@ -89,13 +89,13 @@ static bool area_find(uint64_t address, struct area *area)
     return found || fault_set(ncclInvalidArgument, "nothing is mapped at %p", (void *)address);
 }
 
-static bool descriptor_fits(int fd, const struct area *area, struct stat *file)
+static bool descriptor_fits(int fd, const struct vma *area, struct stat *file)
 {
     return fstat(fd, file) == 0 && file->st_ino == area->inode && file->st_dev == area->device &&
            (fcntl(fd, F_GETFL) & O_ACCMODE) == O_RDWR;
 }
 
-static bool descriptor_find(const struct area *area, int *fd, struct stat *file)
+static bool descriptor_find(const struct vma *area, int *fd, struct stat *file)
 {
     static atomic_int hints[HINTS];
     atomic_int *hint = &hints[area->inode % HINTS];
@@ -127,14 +127,14 @@ static bool descriptor_seal(int fd)
  * No other file has this inode while the daemon or a peer holds this one, so the serial can be computed and
  * need not be remembered.
  */
-static uint64_t area_serial(const struct area *area)
+static uint64_t area_serial(const struct vma *area)
 {
     uint64_t file = hash_word(hash_word(0, area->device), area->inode);
     return SERIAL_OF_FILE(hash_word(hash_word(file, area->offset), area->end - area->start));
 }
 
 /* The same for every part of a mapping, however the kernel has split or merged it since. Never 0. */
-static uint64_t area_identity(const struct area *area)
+static uint64_t area_identity(const struct vma *area)
 {
     return hash_word(hash_word(hash_word(0, area->device), area->inode), area->offset - area->start) | 1;
 }
@@ -144,7 +144,7 @@ bool user_file_unchanged(uint64_t identity, uint64_t begin, uint64_t end)
     FILE *maps = fopen("/proc/self/maps", "re");
     if (!maps)
         return false;
-    struct area area = {0};
+    struct vma area = {0};
     while (begin < end && (area_query(maps, begin, &area) || area_scan(maps, begin, &area)) && area.shared &&
            area_identity(&area) == identity)
         begin = area.end;
@@ -154,7 +154,7 @@ bool user_file_unchanged(uint64_t identity, uint64_t begin, uint64_t end)
 
 bool user_file_find(const void *address, struct segment *segment, const char **kind)
 {
-    struct area area = {0};
+    struct vma area = {0};
     struct stat file = {0};
     int fd;
     *kind = "private";

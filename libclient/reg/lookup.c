@@ -6,10 +6,10 @@
 #include "ipc/settings.h"
 #include "kernels/task.h"
 #include "libclient/exec/gpu.h"
+#include "libclient/memory/deferred_free.h"
 #include "libclient/memory/heap.h"
-#include "libclient/memory/reaper.h"
-#include "libclient/registry/captures.h"
-#include "libclient/registry/handles.h"
+#include "libclient/reg/graph.h"
+#include "libclient/reg/handle.h"
 
 /* Holds the region until registry_launched(). Needs the lock. */
 static void launch_hold(struct registry *registry, struct region *region)
@@ -107,7 +107,7 @@ static struct region *work_find(struct registry *registry, const struct work *wo
 
     if (region && region->offered && !work->is_remote && log_enabled(LOG_REG))
         reuse_log(registry, region, "IPC", address, size);
-    if (region && region->exposure && (work->is_remote || work_family(work) == FAMILY_COLLECTIVE) &&
+    if (region && region->net_reg && (work->is_remote || work_family(work) == FAMILY_COLLECTIVE) &&
         log_enabled(LOG_REG))
         reuse_log(registry, region, "NET", address, size);
     return region;
@@ -144,14 +144,14 @@ static struct region *graph_bind_window(struct registry *registry, const struct 
     struct region *region = work_find(registry, work, address, size, true);
 
     if (region && region->offered && !region->graphs_need_handle &&
-        gpu_engine_copy_links(*registry->setup.engine, region->id.row, region_row(registry, region) + 1) !=
-            ncclSuccess)
+        gpu_engine_copy_peer_offsets(*registry->setup.engine, region->id.row,
+                                     region_row(registry, region) + 1) != ncclSuccess)
         return NULL;
     if (region || !registry->watches_captures || !captures_register())
         return region;
     if (registry->setup.ranks > 1)
         staging_log(registry, "IPC", address, size);
-    if (registry->setup.exposer)
+    if (registry->setup.net_context)
         staging_log(registry, "NET", address, size);
     return NULL;
 }
@@ -161,7 +161,7 @@ static struct region *graph_bind_window(struct registry *registry, const struct 
  * whose end the library sees, and no network key, which could not be taken back from its kernels.
  */
 static struct region *graph_bind(struct registry *registry, const struct work *work, const void *address,
-                                 uint64_t size, struct capture *capture)
+                                 uint64_t size, struct graph_regions *capture)
 {
     bool in_heap = heap_holds(address, size);
     struct region *region = in_heap ? work_find(registry, work, address, size, false)
@@ -179,7 +179,7 @@ static struct region *graph_bind(struct registry *registry, const struct work *w
 }
 
 static struct region_id buffer_bind(struct registry *registry, struct work *work, const void *address,
-                                    uint64_t size, struct capture *capture)
+                                    uint64_t size, struct graph_regions *capture)
 {
     if (size == 0)
         return (struct region_id){0};
@@ -192,9 +192,9 @@ static struct region_id buffer_bind(struct registry *registry, struct work *work
 void registry_bind(struct registry *registry, struct work *work, uint64_t in_bytes, uint64_t out_bytes,
                    void *stream)
 {
-    struct capture *capture;
+    struct graph_regions *capture;
 
-    reaper_drain_before_launch();
+    deferred_free_run_before_launch();
     work->regions[0] = work->regions[1] = (struct region_id){0};
     if (!registry->watches_captures && !atomic_load_explicit(&registry->findable_count, memory_order_relaxed))
         return;

@@ -4,7 +4,7 @@
 #include "libclient/comm/comm.h"
 
 /* NULL, or this process's setting that is 0. Init makes the ranks agree, in `comm->windows_off`. */
-const char *windows_switched_off_by(void);
+const char *windows_disabled_by(void);
 
 /* Collective. Fails on every rank if it does on one, also over a bad argument such as a NULL `window`. */
 ncclResult_t window_register(struct ncclComm *comm, void *address, size_t size, int flags,

@@ -8,41 +8,42 @@
 #include "libclient/runtime/runtime.h"
 #include "libclient/session/regions.h"
 
-enum block_place {
-    BLOCK_ON_DEVICE, /* coherent between GPUs while kernels run */
-    BLOCK_ON_HOST,   /* pinned, on a GPU: for ranks that cannot map each other's device memory */
+enum shared_alloc_place {
+    SHARED_ON_DEVICE, /* coherent between GPUs while kernels run */
+    SHARED_ON_HOST,   /* pinned, on a GPU: for ranks that cannot map each other's device memory */
 };
 
 /* Zeroed memory that other ranks can map, such as an arena. On `host` both places are the same. */
-struct block;
+struct shared_alloc;
 
-ncclResult_t block_new(struct device *device, size_t size, enum block_place place, struct block **block);
+ncclResult_t shared_alloc_new(struct device *device, size_t size, enum shared_alloc_place place,
+                              struct shared_alloc **block);
 
 /* As its device addresses it. */
-void *block_address(const struct block *block);
+void *shared_alloc_address(const struct shared_alloc *block);
 
 /*
- * What a peer passes to mapping_open(), as one segment with `base` at block_address(). It is plain data but
- * for `exported.fd`, which the caller closes unless it is -1. Call it once, and once after each
- * block_refill(): the block then holds no descriptor.
+ * What a peer passes to mapping_open(), as one segment with `base` at shared_alloc_address(). It is plain
+ * data but for `exported.fd`, which the caller closes unless it is -1. Call it once, and once after each
+ * shared_alloc_restore(): the block then holds no descriptor.
  */
-ncclResult_t block_export(struct block *block, struct imported_segment *out);
+ncclResult_t shared_alloc_export(struct shared_alloc *block, struct shared_segment *out);
 
 /* What it takes of its device's memory: nothing, if that is a GPU and the block is on the host. */
-size_t block_device_bytes(const struct block *block);
+size_t shared_alloc_device_bytes(const struct shared_alloc *block);
 
 /* Whether it can give its memory up and keep its address, as only VMM can. The next two ignore other blocks.
  */
-bool block_can_vacate(const struct block *block);
+bool shared_alloc_can_release(const struct shared_alloc *block);
 
 /* Where unmapping waits for running kernels, so does this. */
-ncclResult_t block_vacate(struct block *block);
+ncclResult_t shared_alloc_release(struct shared_alloc *block);
 
 /* Leaves it zeroed. */
-ncclResult_t block_refill(struct block *block);
+ncclResult_t shared_alloc_restore(struct shared_alloc *block);
 
 /* Takes NULL. Peers' mappings stay valid, those of this process too. */
-void block_free(struct block *block);
+void shared_alloc_free(struct shared_alloc *block);
 
 /* Zeroed device memory that no other rank sees. Not for `host`. Freeing takes NULL, and the same size. */
 ncclResult_t private_alloc(struct device *device, size_t size, void **memory);
@@ -53,7 +54,7 @@ size_t private_bytes(const void *memory, size_t size);
 
 /* For a caller that may wait so: returns once the device's running kernels have ended, the application's too.
  */
-void kernels_outwait(struct device *device);
+void device_wait_for_kernels(struct device *device);
 
 /* Lets the device's kernels reach a whole mmap()ed range, at `device_address`. On `host` that is `pages`. */
 ncclResult_t pages_pin(struct device *device, void *pages, size_t size, void **device_address);

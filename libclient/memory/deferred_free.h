@@ -21,11 +21,11 @@
  * Bracket a launch, from before it until a watch or a hold covers it. Launchers do not exclude each other,
  * and may nest. Each call is one atomic operation unless jobs are running.
  */
-void reaper_launch_begin(void);
-void reaper_launch_end(void);
+void deferred_free_launch_begin(void);
+void deferred_free_launch_end(void);
 
 /* Its owner sets `busy` and `context`. */
-struct reaper_watch {
+struct deferred_free_watch {
     /*
      * Whether eager work is in flight. It is called on any thread with launches locked out, so it must take
      * no lock that is held around a call to the reaper.
@@ -33,66 +33,66 @@ struct reaper_watch {
     bool (*busy)(void *context);
     void *context;
 
-    struct reaper_watch *next;
+    struct deferred_free_watch *next;
 };
 
-void reaper_watch_add(struct reaper_watch *watch);
+void deferred_free_watch_add(struct deferred_free_watch *watch);
 /* `busy` is not running on return. */
-void reaper_watch_remove(struct reaper_watch *watch);
+void deferred_free_watch_remove(struct deferred_free_watch *watch);
 
 /*
  * A hold stands for a graph, whose replays make a watch busy. Take it inside a launch bracket. It may be
  * given up from a callback of the runtime.
  */
-void reaper_hold(void);
-void reaper_unhold(void);
+void deferred_free_graph_add(void);
+void deferred_free_graph_remove(void);
 
-enum reaper_count {
-    REAPER_DEVICE_COMMS, /* and users of the GIN table: their kernels make no watch busy */
-    REAPER_SERVED,       /* memory for which one-sided operations need the service thread */
-    REAPER_CO_RANKS,     /* ranks whose communicator has another rank in this process */
-    REAPER_COUNTS,
+enum deferred_free_count {
+    DEFERRED_FREE_DEVICE_COMMS,       /* and users of the GIN table: their kernels make no watch busy */
+    DEFERRED_FREE_BOUNCED_MEMORY,     /* memory for which one-sided operations need the service thread */
+    DEFERRED_FREE_SAME_PROCESS_RANKS, /* ranks whose communicator has another rank in this process */
+    DEFERRED_FREE_COUNTS,
 };
 
 /* `change` is 1 or -1. It waits for jobs that are running only when it adds a device communicator. */
-void reaper_count(enum reaper_count which, int change);
+void deferred_free_count(enum deferred_free_count which, int change);
 
-bool reaper_has_device_comms(void);
+bool deferred_free_has_device_comms(void);
 
 /* Its owner sets `run` and `bytes`, and embeds it in what is to be freed. */
-struct reaper_job {
+struct deferred_free_job {
     /* May free the job and defer others. It must not launch, nor take a lock that is held around a launch. */
-    void (*run)(struct reaper_job *job);
+    void (*run)(struct deferred_free_job *job);
     size_t bytes; /* of memory that stays in use until then */
 
-    struct reaper_job *next;
+    struct deferred_free_job *next;
 };
 
 /* Never waits, and never runs the job itself. */
-void reaper_defer(struct reaper_job *job);
+void deferred_free_add(struct deferred_free_job *job);
 
 /*
  * Runs the jobs on this thread if that is safe now, and tells whether none is left. It may wait for the
  * application's own kernels, so it is for calls that allocate, and not for deregistering or aborting.
  */
-bool reaper_drain(void);
+bool deferred_free_run(void);
 
 /*
  * The same on the application's thread, which starts no kernel meanwhile, so graphs are no obstacle. They do
  * nothing while the service thread can run the jobs. Only the second may wait for a device communicator's
  * kernel.
  */
-void reaper_drain_before_launch(void);
-void reaper_drain_with_device(void);
+void deferred_free_run_before_launch(void);
+void deferred_free_run_after_sync(void);
 
 /*
  * For a caller that cannot put such a call off: locks launches out if no watch is busy, and tells whether it
  * did. Holds do not count, so the application must launch no graph that waits for a peer meanwhile.
  */
-bool reaper_quiet_begin(void);
-void reaper_quiet_end(void);
+bool deferred_free_try_block_launches(void);
+void deferred_free_unblock_launches(void);
 
-size_t reaper_deferred_bytes(void);
+size_t deferred_free_bytes(void);
 
 /* Whether so much is deferred that buffers that add to it should be staged. mapping_open() asks by itself. */
-bool reaper_full(void);
+bool deferred_free_is_full(void);

@@ -1,5 +1,5 @@
 /* Maps the regions that peers offer, and unmaps them when that is safe. */
-#include "libclient/registry/imports.h"
+#include "libclient/reg/import.h"
 
 #include <search.h>
 #include <stdio.h>
@@ -40,7 +40,7 @@ static bool import_map(struct registry *registry, struct import *import, const s
     if (!import->has_slot)
         return false;
     import->shift = (int64_t)((uintptr_t)address - region->base);
-    if (REGION_LINK_SHIFT(REGION_LINK(0, import->shift)) != import->shift) {
+    if (REGION_PEER_OFFSET(REGION_PEER_WORD(0, import->shift)) != import->shift) {
         snprintf(failure, LIMIT_REASON_BYTES, "its mapping at %p is misaligned, or too far from the original",
                  address);
         return false;

@@ -13,7 +13,7 @@
 
 struct device;
 struct engine;
-struct exposer;
+struct net_reg_context;
 struct registry;
 
 /* What it points to must last until registry_close(), and `device` until registry_free(). */
@@ -26,9 +26,9 @@ struct registry_setup {
     uint64_t *table;      /* REGION_TABLE_BYTES(ranks), zeroed */
     int table_fd;         /* stays the caller's */
     struct status_page *status;
-    const char *no_peer_access;   /* NULL, or why local ranks cannot map each other's device memory */
-    struct exposer *exposer;      /* NULL on one node */
-    struct engine *const *engine; /* set before the first launch */
+    const char *no_peer_access;          /* NULL, or why local ranks cannot map each other's device memory */
+    struct net_reg_context *net_context; /* NULL on one node */
+    struct engine *const *engine;        /* set before the first launch */
 };
 
 /* Waits for no peer. */

@@ -1,13 +1,13 @@
 /* Makes, pins and drops shared mappings. */
-#include "libclient/comm/pages.h"
+#include "libclient/reg/pages.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "libclient/error.h"
-#include "libclient/memory/block.h"
 #include "libclient/memory/segment.h"
+#include "libclient/memory/shared_alloc.h"
 
 /* A multiple of every size of page. */
 enum { GRANULE = 64 << 10 };
@@ -62,20 +62,20 @@ ncclResult_t pages_open_key(struct member *member, struct device *device, uint32
     int fd = -1;
 
     TRY(pages_make(&made, name, size, &fd));
-    struct network_offer offer = {
+    struct net_key_params offer = {
         .key = key,
         .kind = MEMORY_HOST,
         .address = made.address,
         .size = made.size,
         .base = (uintptr_t)made.address,
-        .segments = &(struct region_segment){serial_next(), made.size},
+        .segments = &(struct segment_info){serial_next(), made.size},
         .segment_count = 1,
         .export_segment = pages_export,
         .context = &fd,
     };
     ncclResult_t result = pages_share(device, &made);
     if (result == ncclSuccess)
-        result = network_add(member, &offer);
+        result = net_key_add(member, &offer);
     return pages_settle(result, device, &made, fd, pages);
 }
 

@@ -5,23 +5,23 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "libclient/memory/reaper.h"
+#include "libclient/memory/deferred_free.h"
 #include "tests/memory/pair.h"
 #include "tests/support/clock.h"
 #include "tests/support/process.h"
 
-TestSuite(block, .timeout = 90);
+TestSuite(shared_alloc, .timeout = 90);
 
 enum { BYTES = 3 * MIB + 100 };
 
 /* Both ranks offer a block. Each mapping must outlive the block that it maps. */
-static void blocks_swap(struct rank *rank, struct device *device, enum block_place place, size_t size)
+static void blocks_swap(struct rank *rank, struct device *device, enum shared_alloc_place place, size_t size)
 {
     unsigned own = 1 + (unsigned)rank->index, other = 3 - own;
-    struct block *block;
+    struct shared_alloc *block;
     char *address;
-    OK(block_new(device, size, place, &block));
-    pattern_check(block_address(block), size, 0);
+    OK(shared_alloc_new(device, size, place, &block));
+    pattern_check(shared_alloc_address(block), size, 0);
     parcel_send(rank, parcel_of_block(block));
     struct parcel parcel = parcel_receive(rank);
     struct mapping *mapping = parcel_map(device, &parcel, &address);
@@ -29,8 +29,8 @@ static void blocks_swap(struct rank *rank, struct device *device, enum block_pla
 
     pattern_write(address, size, own);
     rank_barrier(rank);
-    pattern_check(block_address(block), size, other);
-    block_free(block);
+    pattern_check(shared_alloc_address(block), size, other);
+    shared_alloc_free(block);
     rank_barrier(rank);
     pattern_check(address, size, own);
     mapping_close(mapping);
@@ -39,23 +39,23 @@ static void blocks_swap(struct rank *rank, struct device *device, enum block_pla
 static void both_places(struct rank *rank, struct device *device)
 {
     rank_note(rank, "on the device");
-    blocks_swap(rank, device, BLOCK_ON_DEVICE, BYTES);
+    blocks_swap(rank, device, SHARED_ON_DEVICE, BYTES);
     rank_note(rank, "in host memory");
-    blocks_swap(rank, device, BLOCK_ON_HOST, BYTES);
-    CHECK_EVENTUALLY(reaper_deferred_bytes() == 0 && mapping_count().live == 0, 10);
+    blocks_swap(rank, device, SHARED_ON_HOST, BYTES);
+    CHECK_EVENTUALLY(deferred_free_bytes() == 0 && mapping_count().live == 0, 10);
 }
 
-Test(block, is_shared_between_processes)
+Test(shared_alloc, is_shared_between_processes)
 {
     pair_run(both_places, false);
 }
 
-Test(block, is_shared_between_threads)
+Test(shared_alloc, is_shared_between_threads)
 {
     pair_run(both_places, true);
 }
 
-Test(block, is_shared_without_vmm)
+Test(shared_alloc, is_shared_without_vmm)
 {
     needs_gpu();
     setenv("NCCL_CUMEM_ENABLE", "0", 1);
@@ -66,8 +66,8 @@ Test(block, is_shared_without_vmm)
 static void cycles_run(struct rank *rank, struct device *device, int count)
 {
     for (int i = 0; i < count; i++)
-        blocks_swap(rank, device, i % 2 ? BLOCK_ON_HOST : BLOCK_ON_DEVICE, 4096);
-    CHECK_EVENTUALLY(reaper_deferred_bytes() == 0 && mapping_count().live == 0, 10);
+        blocks_swap(rank, device, i % 2 ? SHARED_ON_HOST : SHARED_ON_DEVICE, 4096);
+    CHECK_EVENTUALLY(deferred_free_bytes() == 0 && mapping_count().live == 0, 10);
 }
 
 static void cycles(struct rank *rank, struct device *device)
@@ -80,18 +80,18 @@ static void cycles(struct rank *rank, struct device *device)
     CHECKF(after.mappings < before.mappings + 20, "%d mappings became %d", before.mappings, after.mappings);
 }
 
-Test(block, cycles_leave_nothing)
+Test(shared_alloc, cycles_leave_nothing)
 {
     pair_run(cycles, false);
 }
 
 static void no_descriptor(struct rank *rank, struct device *device)
 {
-    struct block *blocks[8];
+    struct shared_alloc *blocks[8];
     int before = 0;
     (void)rank;
     for (int i = 0; i < 8; i++) {
-        OK(block_new(device, 4096, BLOCK_ON_HOST, &blocks[i]));
+        OK(shared_alloc_new(device, 4096, SHARED_ON_HOST, &blocks[i]));
         struct parcel parcel = parcel_of_block(blocks[i]);
         parcel_close(&parcel);
         if (i == 0)
@@ -99,10 +99,10 @@ static void no_descriptor(struct rank *rank, struct device *device)
     }
     CHECK_EQ(process_usage(getpid()).descriptors, before);
     for (int i = 0; i < 8; i++)
-        block_free(blocks[i]);
+        shared_alloc_free(blocks[i]);
 }
 
-Test(block, holds_no_descriptor_once_exported)
+Test(shared_alloc, holds_no_descriptor_once_exported)
 {
     solo_run(no_descriptor);
 }
@@ -110,18 +110,18 @@ Test(block, holds_no_descriptor_once_exported)
 static void freed_first(struct rank *rank, struct device *device)
 {
     char failure[LIMIT_REASON_BYTES];
-    struct block *block;
+    struct shared_alloc *block;
     void *address;
     (void)rank;
-    OK(block_new(device, 4096, BLOCK_ON_DEVICE, &block));
+    OK(shared_alloc_new(device, 4096, SHARED_ON_DEVICE, &block));
     struct parcel parcel = parcel_of_block(block);
-    block_free(block);
+    shared_alloc_free(block);
     CHECK(!mapping_open(device, parcel.base, parcel.segments, 1, &address, failure));
     CHECK_CONTAINS(failure, "freed");
     parcel_close(&parcel);
 }
 
-Test(block, of_this_process_is_refused_once_freed)
+Test(shared_alloc, of_this_process_is_refused_once_freed)
 {
     solo_run(freed_first);
 }
@@ -139,13 +139,13 @@ static void pages(struct rank *rank, struct device *device)
     CHECK(mapped[0] == 7 && mapped[65535] == 7);
 
     pages_release(device, mapped, 65536);
-    CHECK_EVENTUALLY(reaper_deferred_bytes() == 0, 10);
+    CHECK_EVENTUALLY(deferred_free_bytes() == 0, 10);
     char *maps = file_read("/proc/self/maps");
     CHECK(!strstr(maps, "/memfd:pages"));
     free(maps);
 }
 
-Test(block, pages_are_pinned_and_then_unmapped)
+Test(shared_alloc, pages_are_pinned_and_then_unmapped)
 {
     solo_run(pages);
 }
@@ -163,7 +163,7 @@ static void private_memory(struct rank *rank, struct device *device)
         }
 }
 
-Test(block, private_memory_is_zeroed_when_reused)
+Test(shared_alloc, private_memory_is_zeroed_when_reused)
 {
     needs_gpu();
     solo_run(private_memory);

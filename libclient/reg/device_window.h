@@ -8,28 +8,28 @@
 
 struct device;
 
-struct record {
+struct device_window {
     void *value; /* the application's handle */
     struct ncclWindow_vidmem contents;
     uint64_t sizes[FERRY_NODE_RANKS]; /* by rank of the LSA team */
     int ranks;                        /* of the communicator */
 
     struct device *device;
-    struct record *next; /* its owner's, until record_free() */
+    struct device_window *next; /* its owner's, until device_window_free() */
 };
 
 /* Sets device memory aside for the first windows. It stays for the life of the process. */
-ncclResult_t records_prepare(struct device *device);
+ncclResult_t device_windows_prepare(struct device *device);
 
 /* `serial` is its value on `host`. */
-ncclResult_t record_new(struct device *device, void *serial, struct record **record);
+ncclResult_t device_window_new(struct device *device, void *serial, struct device_window **record);
 
-/* Lets kernels and record_read() find what has been filled in. */
-ncclResult_t record_publish(struct record *record);
+/* Lets kernels and device_window_read() find what has been filled in. */
+ncclResult_t device_window_publish(struct device_window *record);
 
 /* Copies the record of any window of the process. False if `value` is none. */
-bool record_read(const void *value, struct record *copy);
+bool device_window_read(const void *value, struct device_window *copy);
 
 /* After this, only kernels that are running may read it. These two take NULL. */
-void record_hide(const struct record *record);
-void record_free(struct record *record);
+void device_window_unpublish(const struct device_window *record);
+void device_window_free(struct device_window *record);

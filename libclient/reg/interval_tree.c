@@ -1,5 +1,5 @@
 /* A treap (Seidel and Aragon) ordered by where ranges begin, with a hash of the serial as the priority. */
-#include "libclient/registry/intervals.h"
+#include "libclient/reg/interval_tree.h"
 
 #include <stdbool.h>
 #include <stddef.h>

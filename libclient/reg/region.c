@@ -1,5 +1,5 @@
 /* The life of a region: its row of the table, its offer, the peers' answers, and its withdrawal. */
-#include "libclient/registry/region.h"
+#include "libclient/reg/region.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -8,14 +8,14 @@
 
 #include "ipc/log.h"
 #include "libclient/error.h"
-#include "libclient/gin/exposure.h"
+#include "libclient/reg/net_registration.h"
 
 /* Rows that only staged regions take, so that ferryctl can still say that the table is full. */
 enum { ROWS_FOR_STAGED = 256 };
 
 /* Regions have the upper half of the keys that fit in a grant. */
 
-struct row {
+struct region_row {
     struct region *region;
     uint32_t generation;
     uint32_t next_free; /* plus one */
@@ -30,13 +30,13 @@ static bool rows_append(struct registry *registry)
         return false;
     if (registry->row_count == registry->row_capacity) {
         uint32_t capacity = 2 * registry->row_capacity + 16;
-        struct row *rows = reallocarray(registry->rows, capacity, sizeof(*rows));
+        struct region_row *rows = reallocarray(registry->rows, capacity, sizeof(*rows));
         if (!rows)
             return false;
         registry->rows = rows;
         registry->row_capacity = capacity;
     }
-    registry->rows[registry->row_count] = (struct row){0};
+    registry->rows[registry->row_count] = (struct region_row){0};
     registry->first_free_row = ++registry->row_count;
     return true;
 }
@@ -48,7 +48,7 @@ static bool row_take(struct registry *registry, struct region *region)
         return false;
 
     uint32_t index = registry->first_free_row - 1;
-    struct row *row = &registry->rows[index];
+    struct region_row *row = &registry->rows[index];
     registry->first_free_row = row->next_free;
     row->region = region;
     region->id = (struct region_id){index, ++row->generation};
@@ -58,7 +58,7 @@ static bool row_take(struct registry *registry, struct region *region)
 /* A row that has run out of generations stays taken. */
 static void row_return(struct registry *registry, uint32_t index)
 {
-    struct row *row = &registry->rows[index];
+    struct region_row *row = &registry->rows[index];
 
     row->region = NULL;
     if (row->generation == REGION_GENERATION_MAX)
@@ -170,15 +170,15 @@ static void region_expose(struct registry *registry, struct region *region, cons
     uint64_t address = region->interval.begin, size = region_size(region);
 
     staged = staged ? staged : region->range.unshareable;
-    if (!staged && exposure_open(registry->setup.exposer, key, (void *)address, size, NULL,
-                                 &region->exposure) != ncclSuccess)
+    if (!staged && net_register(registry->setup.net_context, key, (void *)address, size, NULL,
+                                &region->net_reg) != ncclSuccess)
         staged = error_text();
     if (staged) {
         log_info(LOG_REG, "rank %d failed to NET register %#" PRIx64 " size %" PRIu64 " (%s): %s",
                  registry->setup.job_rank, address, size, purposes[region->purpose], staged);
         return;
     }
-    region->key = exposure_is_direct(region->exposure) ? key : 0;
+    region->key = net_registration_is_direct(region->net_reg) ? key : 0;
     log_info(LOG_REG,
              "rank %d NET register userbuff %#" PRIx64 " size %" PRIu64 " numSegments %zu (%s, %s, %s)",
              registry->setup.job_rank, address, size, region->range.segment_count, purposes[region->purpose],
@@ -205,7 +205,7 @@ void region_offer(struct registry *registry, struct region *region, const char *
     bool has_row = row_take(registry, region);
     pthread_mutex_unlock(&registry->lock);
 
-    if (registry->setup.exposer)
+    if (registry->setup.net_context)
         region_expose(registry, region, staged);
     if (!staged)
         staged = region_share(registry, region, has_row, text);
@@ -221,7 +221,7 @@ void region_offer(struct registry *registry, struct region *region, const char *
                  "rank %d IPC register buffer %#" PRIx64 " size %" PRIu64 " numSegments %zu (%s, %s)",
                  registry->setup.job_rank, region->interval.begin, region_size(region),
                  region->range.segment_count, purposes[region->purpose], region->range.kind);
-    if (region->offered || region->exposure)
+    if (region->offered || region->net_reg)
         region_show(registry, region);
     pthread_mutex_unlock(&registry->lock);
 }
@@ -238,7 +238,7 @@ static void region_note_answer(struct registry *registry, struct region *region,
     uint64_t *row = region_row(registry, region);
 
     if (!failure) {
-        __atomic_store_n(row + 1 + peer, REGION_LINK(region->id.generation, value), __ATOMIC_RELEASE);
+        __atomic_store_n(row + 1 + peer, REGION_PEER_WORD(region->id.generation, value), __ATOMIC_RELEASE);
     } else if (!(region->answers >> peer & 1)) {
         char reason[LIMIT_REASON_BYTES + 32];
         snprintf(reason, sizeof(reason), "rank %d cannot map it: %s", registry->setup.job_ranks[peer],
@@ -309,7 +309,7 @@ static bool region_is_idle(const struct registry *registry, const struct region 
 
 static void region_withdraw(struct registry *registry, struct region *region)
 {
-    exposure_close(region->exposure);
+    net_deregister(region->net_reg);
     if (region->id.generation) {
         regions_remove(registry->setup.member, region->id);
         row_return(registry, region->id.row);
@@ -350,7 +350,7 @@ void region_free_all(struct registry *registry)
 {
     for (struct region *region; (region = registry->retired);) {
         registry->retired = region->next;
-        exposure_close(region->exposure);
+        net_deregister(region->net_reg);
         region_free(region);
     }
     free(registry->rows);

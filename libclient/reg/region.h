@@ -6,8 +6,8 @@
 #pragma once
 
 #include "libclient/memory/range.h"
-#include "libclient/registry/intervals.h"
-#include "libclient/registry/state.h"
+#include "libclient/reg/interval_tree.h"
+#include "libclient/reg/state.h"
 
 struct region {
     /* These do not change once region_offer() has returned. */
@@ -15,9 +15,9 @@ struct region {
     struct interval window_interval; /* the same, to be found among the windows */
     struct memory_range range;
     enum region_purpose purpose;
-    struct region_id id;       /* zero if there was no row to list it in */
-    bool offered;              /* to the ranks of the node */
-    struct exposure *exposure; /* once the daemon's network side has it */
+    struct region_id id;              /* zero if there was no row to list it in */
+    bool offered;                     /* to the ranks of the node */
+    struct net_registration *net_reg; /* once the daemon's network side has it */
     uint32_t key; /* for transfers to name; 0 if staging is faster than the way that the daemon has */
 
     uint32_t holds;
@@ -25,7 +25,7 @@ struct region {
     bool named;        /* by a work, ever */
     uint64_t last_use; /* the status page's `enqueued` after the last launch that named it */
     uint64_t capture;  /* the id, plus one, of the last to hold it */
-    struct handle *handle;
+    struct reg_handle *handle;
     bool graphs_need_handle; /* a graph names it only because it is a window */
     bool revoked;            /* its links are cleared for good */
     struct region *next_revoked;

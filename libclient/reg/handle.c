@@ -1,16 +1,16 @@
 /* Handles are serial numbers that are looked up, so that a stale or foreign one is never followed. */
-#include "libclient/registry/handles.h"
+#include "libclient/reg/handle.h"
 
 #include <search.h>
 #include <stdlib.h>
 
 #include "ipc/settings.h"
 #include "libclient/error.h"
+#include "libclient/memory/deferred_free.h"
 #include "libclient/memory/heap.h"
-#include "libclient/memory/reaper.h"
-#include "libclient/registry/captures.h"
-#include "libclient/registry/imports.h"
-#include "libclient/registry/records.h"
+#include "libclient/reg/device_window.h"
+#include "libclient/reg/graph.h"
+#include "libclient/reg/import.h"
 
 /* Values look like aligned pointers, for callers that keep flags in the low bits. */
 enum { HANDLE_STEP = 256 };
@@ -19,15 +19,16 @@ static _Atomic uintptr_t handles_made;
 
 static int handle_compare(const void *a, const void *b)
 {
-    uintptr_t left = (uintptr_t)((const struct handle *)a)->value;
-    uintptr_t right = (uintptr_t)((const struct handle *)b)->value;
+    uintptr_t left = (uintptr_t)((const struct reg_handle *)a)->value;
+    uintptr_t right = (uintptr_t)((const struct reg_handle *)b)->value;
     return (left > right) - (left < right);
 }
 
-static ncclResult_t handle_allocate(struct registry *registry, struct region *region, struct handle **handle)
+static ncclResult_t handle_allocate(struct registry *registry, struct region *region,
+                                    struct reg_handle **handle)
 {
     uint32_t parts = region->purpose == REGION_WINDOW ? registry->setup.ranks : 0;
-    struct handle *made = *handle = calloc(1, sizeof(*made) + parts * sizeof(struct window_part));
+    struct reg_handle *made = *handle = calloc(1, sizeof(*made) + parts * sizeof(struct window_part));
 
     if (!made)
         return error_from_errno("cannot allocate a registration");
@@ -36,14 +37,14 @@ static ncclResult_t handle_allocate(struct registry *registry, struct region *re
     made->part_count = parts;
     if (!parts)
         return ncclSuccess;
-    TRY(record_new(registry->setup.device, made->value, &made->record));
+    TRY(device_window_new(registry->setup.device, made->value, &made->record));
     made->value = made->record->value;
     return ncclSuccess;
 }
 
-ncclResult_t handle_new(struct registry *registry, struct region *region, struct handle **handle)
+ncclResult_t handle_new(struct registry *registry, struct region *region, struct reg_handle **handle)
 {
-    struct handle *made;
+    struct reg_handle *made;
     ncclResult_t result = handle_allocate(registry, region, &made);
 
     pthread_mutex_lock(&registry->lock);
@@ -56,19 +57,19 @@ ncclResult_t handle_new(struct registry *registry, struct region *region, struct
     pthread_mutex_unlock(&registry->lock);
 
     if (result != ncclSuccess && made) {
-        record_free(made->record);
+        device_window_free(made->record);
         free(made);
     }
     return result;
 }
 
 /* Reports why, with ncclInvalidUsage, if it returns NULL. */
-static struct handle *handle_find(struct registry *registry, const char *call, const void *value,
-                                  enum handle_kind kind)
+static struct reg_handle *handle_find(struct registry *registry, const char *call, const void *value,
+                                      enum handle_kind kind)
 {
     static const char *const names[] = {[HANDLE_BUFFER] = "registered buffer", [HANDLE_WINDOW] = "window"};
-    struct handle key = {.value = (void *)value};
-    struct handle **listed = tfind(&key, &registry->handles, handle_compare);
+    struct reg_handle key = {.value = (void *)value};
+    struct reg_handle **listed = tfind(&key, &registry->handles, handle_compare);
 
     if (!listed) {
         error_set(ncclInvalidUsage, "%s: %p is no %s of this communicator, or has been deregistered", call,
@@ -83,7 +84,7 @@ static struct handle *handle_find(struct registry *registry, const char *call, c
     return *listed;
 }
 
-static void handle_let_go(struct registry *registry, struct handle *handle)
+static void handle_let_go(struct registry *registry, struct reg_handle *handle)
 {
     struct region *region = handle->region;
 
@@ -99,7 +100,7 @@ ncclResult_t handle_close(struct registry *registry, const char *call, const voi
                           enum handle_kind kind)
 {
     pthread_mutex_lock(&registry->lock);
-    struct handle *handle = handle_find(registry, call, value, kind);
+    struct reg_handle *handle = handle_find(registry, call, value, kind);
     struct region *revoked = NULL;
     if (handle) {
         tdelete(handle, &registry->handles, handle_compare);
@@ -114,7 +115,7 @@ ncclResult_t handle_close(struct registry *registry, const char *call, const voi
 
     for (uint32_t rank = 0; rank < handle->part_count; rank++)
         import_release(registry, handle->parts[rank].import);
-    record_free(handle->record);
+    device_window_free(handle->record);
     free(handle);
     return ncclSuccess;
 }
@@ -123,7 +124,7 @@ ncclResult_t handle_window_part(struct registry *registry, const char *call, con
                                 struct window_part *part)
 {
     pthread_mutex_lock(&registry->lock);
-    const struct handle *handle = handle_find(registry, call, value, HANDLE_WINDOW);
+    const struct reg_handle *handle = handle_find(registry, call, value, HANDLE_WINDOW);
     if (handle)
         *part = handle->parts[rank];
     pthread_mutex_unlock(&registry->lock);
@@ -140,7 +141,7 @@ static const char *buffer_switched_off(const struct region *region)
     if (region->range.segment_count > 1 && !setting_int(SETTING_NCCL_MULTI_SEGMENT_REGISTER))
         return "it spans several segments, and NCCL_MULTI_SEGMENT_REGISTER is 0";
     /* ncclMemFree() waits for kernels in any case, and then unmaps what peers have freed. */
-    if (region->range.unmap_waits && reaper_has_device_comms() &&
+    if (region->range.unmap_waits && deferred_free_has_device_comms() &&
         !heap_holds((void *)region->interval.begin, region->interval.end - region->interval.begin))
         return "peers could not unmap it while a device communicator lives: allocate it with ncclMemAlloc";
     return NULL;
@@ -164,11 +165,11 @@ void region_expire(struct registry *registry, struct region *region)
 void handles_free(struct registry *registry)
 {
     while (registry->handles) {
-        struct handle *handle = *(struct handle **)registry->handles; /* a node begins with its key */
+        struct reg_handle *handle = *(struct reg_handle **)registry->handles; /* a node begins with its key */
         tdelete(handle, &registry->handles, handle_compare);
         handle_let_go(registry, handle);
         if (handle->record) {
-            record_hide(handle->record);
+            device_window_unpublish(handle->record);
             handle->record->next = registry->records;
             registry->records = handle->record;
         }

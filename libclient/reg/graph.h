@@ -4,12 +4,12 @@
  */
 #pragma once
 
-#include "libclient/registry/region.h"
+#include "libclient/reg/region.h"
 
-struct capture;
+struct graph_regions;
 
 /* The capture that `stream` is in, if any. False if that cannot be followed. Called without the lock. */
-bool capture_of_stream(struct registry *registry, void *stream, struct capture **capture);
+bool capture_of_stream(struct registry *registry, void *stream, struct graph_regions **capture);
 
 /* Follows captures_revoke(), without the lock. On return, later replays stage these regions. */
 void revoked_finish(struct registry *registry, struct region *revoked);
@@ -26,7 +26,7 @@ void captures_revoke(struct registry *registry, const struct region *region, uin
                      struct region **revoked);
 
 /* False if memory has run out. */
-bool capture_hold(struct capture *capture, struct region *region);
+bool capture_hold(struct graph_regions *capture, struct region *region);
 
 /* Releases the regions of graphs that are gone; once the registry is closing, all, and the revoked. */
 void captures_sweep(struct registry *registry);

@@ -2,12 +2,12 @@
 #include <stdlib.h>
 
 #include "libclient/error.h"
+#include "libclient/memory/deferred_free.h"
 #include "libclient/memory/heap.h"
-#include "libclient/memory/reaper.h"
-#include "libclient/registry/captures.h"
-#include "libclient/registry/handles.h"
-#include "libclient/registry/imports.h"
-#include "libclient/registry/records.h"
+#include "libclient/reg/device_window.h"
+#include "libclient/reg/graph.h"
+#include "libclient/reg/handle.h"
+#include "libclient/reg/import.h"
 #include "libclient/session/service.h"
 
 /* Nothing announces the end of a kernel, so retired regions are polled for. */
@@ -89,7 +89,7 @@ ncclResult_t registry_open(const struct registry_setup *setup, struct registry *
     static pthread_once_t once = PTHREAD_ONCE_INIT;
 
     pthread_once(&once, hooks_install);
-    TRY(records_prepare(setup->device));
+    TRY(device_windows_prepare(setup->device));
     struct registry *made = malloc(sizeof(*made));
 
     if (!made)
@@ -97,13 +97,13 @@ ncclResult_t registry_open(const struct registry_setup *setup, struct registry *
     *made = (struct registry){
         .setup = *setup,
         .watches_captures =
-            setup->device->is_gpu && (setup->exposer || (setup->ranks > 1 && !setup->no_peer_access)),
+            setup->device->is_gpu && (setup->net_context || (setup->ranks > 1 && !setup->no_peer_access)),
         .has_co_rank = setup_has_co_rank(setup),
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .answered = PTHREAD_COND_INITIALIZER,
     };
     if (made->has_co_rank)
-        reaper_count(REAPER_CO_RANKS, 1);
+        deferred_free_count(DEFERRED_FREE_SAME_PROCESS_RANKS, 1);
     ncclResult_t result = regions_open(setup->member, setup->table_fd, &handlers, made);
     if (result != ncclSuccess) {
         regions_close(setup->member);
@@ -150,11 +150,11 @@ void registry_free(struct registry *registry)
     if (!registry)
         return;
     if (registry->has_co_rank)
-        reaper_count(REAPER_CO_RANKS, -1);
+        deferred_free_count(DEFERRED_FREE_SAME_PROCESS_RANKS, -1);
     imports_free(registry);
-    for (struct record *record; (record = registry->records);) {
+    for (struct device_window *record; (record = registry->records);) {
         registry->records = record->next;
-        record_free(record);
+        device_window_free(record);
     }
     pthread_cond_destroy(&registry->answered);
     pthread_mutex_destroy(&registry->lock);

@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "libclient/registry/region.h"
+#include "libclient/reg/region.h"
 
 /* One local rank's part of a window. */
 struct window_part {
@@ -11,13 +11,13 @@ struct window_part {
     struct import *import;
 };
 
-struct handle {
+struct reg_handle {
     void *value;
     struct region *region; /* NULL once a buffer's memory is known to have been freed */
 
     /* The rest is for windows. */
     int flags;
-    struct record *record;
+    struct device_window *record;
     uint32_t part_count;
     struct window_part parts[];
 };
@@ -27,7 +27,7 @@ enum handle_kind { HANDLE_BUFFER, HANDLE_WINDOW };
 /* These are called without the lock. */
 
 /* Gives a region its handle, which takes over the caller's hold, or releases it after a failure. */
-ncclResult_t handle_new(struct registry *registry, struct region *region, struct handle **handle);
+ncclResult_t handle_new(struct registry *registry, struct region *region, struct reg_handle **handle);
 
 /* Fails with ncclInvalidUsage, in the name of `call`, unless `value` is a live handle of that kind. */
 ncclResult_t handle_close(struct registry *registry, const char *call, const void *value,

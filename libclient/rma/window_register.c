@@ -3,7 +3,7 @@
  * those ranks have made the call yet. One exchange then tells everybody that all is mapped, and where, and
  * a second that every rank has told its kernels.
  */
-#include "libclient/registry/window.h"
+#include "libclient/rma/window_register.h"
 
 #include <time.h>
 
@@ -13,21 +13,21 @@
 #include "libclient/comm/report.h"
 #include "libclient/error.h"
 #include "libclient/gin/gin.h"
-#include "libclient/registry/handles.h"
-#include "libclient/registry/imports.h"
-#include "libclient/registry/records.h"
+#include "libclient/reg/device_window.h"
+#include "libclient/reg/handle.h"
+#include "libclient/reg/import.h"
 
 #define CALL "ncclCommWindowRegister"
 
 enum { WINDOW_FLAGS = NCCL_WIN_COLL_SYMMETRIC | NCCL_WIN_STRICT_ORDERING, ERROR_POLL_NS = 20 * 1000 * 1000 };
 
 /* What a rank tells the others. Later releases may append to it. */
-struct window_notice {
+struct window_info {
     uint64_t address, size;
     struct region_id id; /* zero if peers have not mapped it */
 };
 
-const char *windows_switched_off_by(void)
+const char *windows_disabled_by(void)
 {
     return setting_int(SETTING_NCCL_WIN_ENABLE) ? NULL : "NCCL_WIN_ENABLE";
 }
@@ -105,8 +105,8 @@ static ncclResult_t answers_await(struct ncclComm *comm, const struct region *re
 }
 
 /* Leaves a handle to be closed, if it gets that far, also after a failure. */
-static ncclResult_t window_offer(struct ncclComm *comm, void *address, size_t size, struct handle **handle,
-                                 struct window_notice *notice)
+static ncclResult_t window_offer(struct ncclComm *comm, void *address, size_t size,
+                                 struct reg_handle **handle, struct window_info *notice)
 {
     struct registry *registry = comm->registry;
     struct region *region;
@@ -115,7 +115,7 @@ static ncclResult_t window_offer(struct ncclComm *comm, void *address, size_t si
     TRY(handle_new(registry, region, handle));
     TRY(memory_check(&region->range, address));
     region_offer(registry, region, NULL);
-    *notice = (struct window_notice){.address = (uintptr_t)address, .size = size};
+    *notice = (struct window_info){.address = (uintptr_t)address, .size = size};
     if (registry->setup.no_peer_access)
         return ncclSuccess;
     notice->id = region->id;
@@ -123,8 +123,8 @@ static ncclResult_t window_offer(struct ncclComm *comm, void *address, size_t si
 }
 
 /* An offer that a restart of the daemon has spoilt is made again, since a window cannot be staged. */
-static ncclResult_t window_share(struct ncclComm *comm, void *address, size_t size, struct handle **handle,
-                                 struct window_notice *notice)
+static ncclResult_t window_share(struct ncclComm *comm, void *address, size_t size,
+                                 struct reg_handle **handle, struct window_info *notice)
 {
     for (;;) {
         uint64_t epoch = regions_epoch();
@@ -136,10 +136,10 @@ static ncclResult_t window_share(struct ncclComm *comm, void *address, size_t si
     }
 }
 
-static void window_find_parts(struct ncclComm *comm, struct handle *handle, const struct exchange *all)
+static void window_find_parts(struct ncclComm *comm, struct reg_handle *handle, const struct exchange *all)
 {
     for (uint32_t rank = 0; rank < handle->part_count; rank++) {
-        const struct window_notice *notice = exchange_share(all, comm->job_ranks[rank])->data;
+        const struct window_info *notice = exchange_share(all, comm->job_ranks[rank])->data;
         struct window_part *part = &handle->parts[rank];
 
         part->size = notice->size;
@@ -152,11 +152,11 @@ static void window_find_parts(struct ncclComm *comm, struct handle *handle, cons
 
 static uint64_t part_size(const void *all, int rank)
 {
-    return ((const struct window_notice *)exchange_share(all, rank)->data)->size;
+    return ((const struct window_info *)exchange_share(all, rank)->data)->size;
 }
 
-static ncclResult_t window_agree(struct ncclComm *comm, struct handle *handle, struct gin_window *target,
-                                 const struct window_notice *notice)
+static ncclResult_t window_agree(struct ncclComm *comm, struct reg_handle *handle, struct gin_window *target,
+                                 const struct window_info *notice)
 {
     struct share own = {.data = notice, .size = sizeof(*notice)};
     struct exchange *all;
@@ -173,9 +173,9 @@ static ncclResult_t window_agree(struct ncclComm *comm, struct handle *handle, s
 }
 
 /* A block of consecutive ranks on one node has consecutive local ranks too. */
-static ncclResult_t window_publish(struct ncclComm *comm, const struct handle *handle, uint32_t key)
+static ncclResult_t window_publish(struct ncclComm *comm, const struct reg_handle *handle, uint32_t key)
 {
-    struct record *record = handle->record;
+    struct device_window *record = handle->record;
     int lsa_rank = comm->rank % comm->lsa_size;
     const struct window_part *team = &handle->parts[comm->local_rank - (uint32_t)lsa_rank];
 
@@ -186,14 +186,14 @@ static ncclResult_t window_publish(struct ncclComm *comm, const struct handle *h
         record->contents.lsaBases[rank] = team[rank].base;
         record->sizes[rank] = team[rank].size;
     }
-    return comm_agree(comm, record_publish(record), NULL, NULL);
+    return comm_agree(comm, device_window_publish(record), NULL, NULL);
 }
 
 ncclResult_t window_register(struct ncclComm *comm, void *address, size_t size, int flags,
                              ncclWindow_t *window)
 {
-    struct window_notice notice = {0};
-    struct handle *handle = NULL;
+    struct window_info notice = {0};
+    struct reg_handle *handle = NULL;
     struct gin_window *target = NULL;
     uint32_t key = gin_next_key(comm->gin);
     ncclResult_t result = arguments_check(address, size, flags, window);

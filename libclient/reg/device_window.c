@@ -1,6 +1,6 @@
 /* Device memory for records comes in slabs, which stay. The slot that has been free for longest is used
  * first. */
-#include "libclient/registry/records.h"
+#include "libclient/reg/device_window.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -8,7 +8,7 @@
 #include "ipc/fork.h"
 #include "ipc/table.h"
 #include "libclient/error.h"
-#include "libclient/memory/block.h"
+#include "libclient/memory/shared_alloc.h"
 #include "libclient/runtime/gpu.h"
 
 enum { SLOT_BYTES = 768, SLAB_BYTES = 170 * SLOT_BYTES };
@@ -20,8 +20,8 @@ static_assert(sizeof(struct ncclWindow_vidmem) <= SLOT_BYTES, "a record fits its
  * it. */
 static pthread_mutex_t taking = PTHREAD_MUTEX_INITIALIZER, lock = PTHREAD_MUTEX_INITIALIZER;
 static struct table published;
-static struct pool {
-    struct record *oldest, *newest;
+static struct device_window_pool {
+    struct device_window *oldest, *newest;
     char *fresh, *end; /* of the latest slab */
 } pools[GPU_MAX_DEVICES];
 FORK_RESET(taking);
@@ -30,7 +30,7 @@ FORK_RESET(published);
 FORK_RESET(pools);
 
 /* Needs `taking`. Nothing else takes a slot, so the pool still has one afterwards. */
-static ncclResult_t pool_stock(struct device *device, struct pool *pool)
+static ncclResult_t pool_stock(struct device *device, struct device_window_pool *pool)
 {
     void *slab;
 
@@ -45,14 +45,14 @@ static ncclResult_t pool_stock(struct device *device, struct pool *pool)
     return ncclSuccess;
 }
 
-static void *slot_take(struct pool *pool)
+static void *slot_take(struct device_window_pool *pool)
 {
     if (pool->fresh != pool->end) {
         pool->fresh += SLOT_BYTES;
         return (void *)((uintptr_t)pool->fresh - SLOT_BYTES + ONE_USE);
     }
     pthread_mutex_lock(&lock);
-    struct record *spent = pool->oldest;
+    struct device_window *spent = pool->oldest;
     pool->oldest = spent->next;
     pthread_mutex_unlock(&lock);
     uintptr_t value = (uintptr_t)spent->value + ONE_USE;
@@ -63,7 +63,7 @@ static void *slot_take(struct pool *pool)
 /* Without `value` it only makes sure that there is a slot. */
 static ncclResult_t slot_new(struct device *device, void **value)
 {
-    struct pool *pool = &pools[device->ordinal];
+    struct device_window_pool *pool = &pools[device->ordinal];
 
     if (!device->is_gpu)
         return ncclSuccess;
@@ -75,18 +75,18 @@ static ncclResult_t slot_new(struct device *device, void **value)
     return result;
 }
 
-ncclResult_t records_prepare(struct device *device)
+ncclResult_t device_windows_prepare(struct device *device)
 {
     return slot_new(device, NULL);
 }
 
-ncclResult_t record_new(struct device *device, void *serial, struct record **record)
+ncclResult_t device_window_new(struct device *device, void *serial, struct device_window **record)
 {
-    struct record *made = malloc(sizeof *made);
+    struct device_window *made = malloc(sizeof *made);
 
     if (!made)
         return error_from_errno("cannot allocate a window");
-    *made = (struct record){.value = serial, .device = device};
+    *made = (struct device_window){.value = serial, .device = device};
     ncclResult_t result = slot_new(device, &made->value);
     if (result == ncclSuccess)
         *record = made;
@@ -95,7 +95,7 @@ ncclResult_t record_new(struct device *device, void *serial, struct record **rec
     return result;
 }
 
-ncclResult_t record_publish(struct record *record)
+ncclResult_t device_window_publish(struct device_window *record)
 {
     if (record->device->is_gpu)
         TRY(gpu_copy(record->device, (void *)((uintptr_t)record->value % ONE_USE), &record->contents,
@@ -106,17 +106,17 @@ ncclResult_t record_publish(struct record *record)
     return listed ? ncclSuccess : error_set(ncclSystemError, "cannot allocate a window: out of memory");
 }
 
-bool record_read(const void *value, struct record *copy)
+bool device_window_read(const void *value, struct device_window *copy)
 {
     pthread_mutex_lock(&lock);
-    const struct record *record = table_find(&published, (uintptr_t)value);
+    const struct device_window *record = table_find(&published, (uintptr_t)value);
     if (record)
         *copy = *record;
     pthread_mutex_unlock(&lock);
     return record;
 }
 
-void record_hide(const struct record *record)
+void device_window_unpublish(const struct device_window *record)
 {
     if (!record)
         return;
@@ -126,14 +126,14 @@ void record_hide(const struct record *record)
 }
 
 /* A slot whose count of uses would wrap is given up. */
-void record_free(struct record *record)
+void device_window_free(struct device_window *record)
 {
-    record_hide(record);
+    device_window_unpublish(record);
     if (!record || !record->device->is_gpu || (uintptr_t)record->value > UINTPTR_MAX - ONE_USE) {
         free(record);
         return;
     }
-    struct pool *pool = &pools[record->device->ordinal];
+    struct device_window_pool *pool = &pools[record->device->ordinal];
     record->next = NULL;
     pthread_mutex_lock(&lock);
     *(pool->oldest ? &pool->newest->next : &pool->oldest) = record;

@@ -1,23 +1,23 @@
 /* Follows graphs from their capture to their destruction. */
-#include "libclient/registry/captures.h"
+#include "libclient/reg/graph.h"
 
 #include <stdlib.h>
 
 #include "libclient/exec/gpu.h"
 #include "libclient/runtime/gpu.h"
 
-struct capture {
+struct graph_regions {
     uint64_t id;
     struct region **regions;
     size_t count, capacity;
     /* Set by the graph's end and by the registry's, whichever comes first. The second frees the capture. */
     atomic_bool abandoned;
-    struct capture *next;
+    struct graph_regions *next;
 };
 
 static void capture_on_graph_gone(void *context)
 {
-    struct capture *capture = context;
+    struct graph_regions *capture = context;
 
     if (atomic_exchange(&capture->abandoned, true))
         free(capture);
@@ -25,9 +25,9 @@ static void capture_on_graph_gone(void *context)
         registries_tend();
 }
 
-static struct capture *capture_new(struct registry *registry, const struct gpu_capture *state)
+static struct graph_regions *capture_new(struct registry *registry, const struct gpu_capture *state)
 {
-    struct capture *capture = calloc(1, sizeof(*capture));
+    struct graph_regions *capture = calloc(1, sizeof(*capture));
 
     if (!capture || gpu_graph_watch(state->graph, capture_on_graph_gone, capture) != ncclSuccess) {
         free(capture);
@@ -41,7 +41,7 @@ static struct capture *capture_new(struct registry *registry, const struct gpu_c
     return capture;
 }
 
-bool capture_of_stream(struct registry *registry, void *stream, struct capture **capture)
+bool capture_of_stream(struct registry *registry, void *stream, struct graph_regions **capture)
 {
     struct gpu_capture state = {0};
 
@@ -52,7 +52,7 @@ bool capture_of_stream(struct registry *registry, void *stream, struct capture *
         return true;
 
     pthread_mutex_lock(&registry->lock);
-    struct capture *found = registry->captures;
+    struct graph_regions *found = registry->captures;
     while (found && found->id != state.id)
         found = found->next;
     pthread_mutex_unlock(&registry->lock);
@@ -60,7 +60,7 @@ bool capture_of_stream(struct registry *registry, void *stream, struct capture *
     return *capture != NULL;
 }
 
-bool capture_hold(struct capture *capture, struct region *region)
+bool capture_hold(struct graph_regions *capture, struct region *region)
 {
     if (region->capture == capture->id + 1)
         return true;
@@ -95,7 +95,7 @@ static void region_revoke(struct registry *registry, struct region *region, stru
 void captures_revoke(struct registry *registry, const struct region *region, uint64_t begin, uint64_t end,
                      struct region **revoked)
 {
-    for (struct capture *capture = registry->captures; capture; capture = capture->next) {
+    for (struct graph_regions *capture = registry->captures; capture; capture = capture->next) {
         for (size_t index = capture->count; index-- > 0;) {
             struct region *held = capture->regions[index];
             if (held != region && (held->interval.end <= begin || end <= held->interval.begin))
@@ -123,8 +123,8 @@ static void revoked_tell_gpu(const struct registry *registry, const struct regio
 {
     for (; list; list = list->next_revoked)
         if (list->offered)
-            (void)gpu_engine_copy_links(*registry->setup.engine, list->id.row,
-                                        region_row(registry, list) + 1);
+            (void)gpu_engine_copy_peer_offsets(*registry->setup.engine, list->id.row,
+                                               region_row(registry, list) + 1);
 }
 
 static void revoked_release(struct registry *registry, struct region *list)
@@ -170,8 +170,8 @@ void captures_sweep(struct registry *registry)
         revoked_release(registry, registry->revoked);
         registry->revoked = NULL;
     }
-    for (struct capture **link = &registry->captures; *link;) {
-        struct capture *capture = *link;
+    for (struct graph_regions **link = &registry->captures; *link;) {
+        struct graph_regions *capture = *link;
         if (!registry->closing && !capture->abandoned) {
             link = &capture->next;
             continue;

@@ -1,5 +1,5 @@
 /* The library's own memory: shared blocks, private device memory and pinned pages. */
-#include "libclient/memory/block.h"
+#include "libclient/memory/shared_alloc.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -9,12 +9,12 @@
 #include "ipc/fork.h"
 #include "ipc/log.h"
 #include "libclient/error.h"
-#include "libclient/memory/reaper.h"
+#include "libclient/memory/deferred_free.h"
 #include "libclient/memory/segment.h"
 
-struct block {
-    struct reaper_job job; /* first, so that a job is its block */
-    struct block *next;
+struct shared_alloc {
+    struct deferred_free_job job; /* first, so that a job is its block */
+    struct shared_alloc *next;
     unsigned references; /* its owner's, and one for each mapping within this process */
     struct device *device;
     struct segment segment;
@@ -24,11 +24,11 @@ struct block {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 FORK_RESET(lock);
-static struct block *blocks;
+static struct shared_alloc *blocks;
 
-static void block_destroy(struct reaper_job *job)
+static void block_destroy(struct deferred_free_job *job)
 {
-    struct block *block = (struct block *)job;
+    struct shared_alloc *block = (struct shared_alloc *)job;
     struct device_scope scope;
     bool freed = device_visit(block->device, &scope);
     if (freed) {
@@ -42,25 +42,25 @@ static void block_destroy(struct reaper_job *job)
     free(block);
 }
 
-static void block_close_file(struct block *block)
+static void block_close_file(struct shared_alloc *block)
 {
     if (block->segment.fd >= 0)
         close(block->segment.fd);
     block->segment.fd = -1;
 }
 
-static void block_dispose(struct block *block)
+static void block_dispose(struct shared_alloc *block)
 {
     block_close_file(block);
-    block->job = (struct reaper_job){.run = block_destroy, .bytes = block->segment.size};
-    if (block->pinned || segment_end_waits(block->segment.type))
-        reaper_defer(&block->job);
+    block->job = (struct deferred_free_job){.run = block_destroy, .bytes = block->segment.size};
+    if (block->pinned || segment_free_waits(block->segment.type))
+        deferred_free_add(&block->job);
     else
         block_destroy(&block->job);
 }
 
 /* Leaves the segment without a base if it could not be made. */
-static bool block_allocate(struct block *block, size_t size, bool on_host, bool coherent)
+static bool block_allocate(struct shared_alloc *block, size_t size, bool on_host, bool coherent)
 {
     struct segment *segment = &block->segment;
     if (!(on_host ? segment_new_file("ferry-arena", size, segment)
@@ -74,7 +74,7 @@ static bool block_allocate(struct block *block, size_t size, bool on_host, bool 
     return block->pinned && gpu_calls->host_address(segment->base, &block->address);
 }
 
-static ncclResult_t block_fill(struct block *block, size_t size, bool on_host, bool coherent)
+static ncclResult_t block_fill(struct shared_alloc *block, size_t size, bool on_host, bool coherent)
 {
     struct device_scope scope;
     TRY(device_enter_relaxed(block->device, &scope));
@@ -88,12 +88,12 @@ static ncclResult_t block_fill(struct block *block, size_t size, bool on_host, b
 }
 
 static ncclResult_t block_make(struct device *device, size_t size, bool on_host, bool coherent,
-                               struct block **out)
+                               struct shared_alloc **out)
 {
-    struct block *block = malloc(sizeof *block);
+    struct shared_alloc *block = malloc(sizeof *block);
     if (!block)
         return error_from_errno("cannot allocate a block");
-    *block = (struct block){.references = 1, .device = device};
+    *block = (struct shared_alloc){.references = 1, .device = device};
     ncclResult_t result = block_fill(block, size, on_host, coherent);
     if (result != ncclSuccess) {
         if (block->segment.base)
@@ -110,19 +110,20 @@ static ncclResult_t block_make(struct device *device, size_t size, bool on_host,
     return ncclSuccess;
 }
 
-ncclResult_t block_new(struct device *device, size_t size, enum block_place place, struct block **block)
+ncclResult_t shared_alloc_new(struct device *device, size_t size, enum shared_alloc_place place,
+                              struct shared_alloc **block)
 {
     /* A process that makes communicators in a loop may never look idle to the service thread. */
-    reaper_drain();
-    return block_make(device, size, place == BLOCK_ON_HOST || !device->is_gpu, true, block);
+    deferred_free_run();
+    return block_make(device, size, place == SHARED_ON_HOST || !device->is_gpu, true, block);
 }
 
-void *block_address(const struct block *block)
+void *shared_alloc_address(const struct shared_alloc *block)
 {
     return block->address;
 }
 
-ncclResult_t block_export(struct block *block, struct imported_segment *out)
+ncclResult_t shared_alloc_export(struct shared_alloc *block, struct shared_segment *out)
 {
     struct device_scope scope;
     TRY(device_enter_relaxed(block->device, &scope));
@@ -131,58 +132,58 @@ ncclResult_t block_export(struct block *block, struct imported_segment *out)
     if (!exported)
         return fault_report("export %zu bytes of shared memory", block->segment.size);
     block_close_file(block);
-    out->segment = (struct region_segment){block->segment.serial, block->segment.size};
+    out->segment = (struct segment_info){block->segment.serial, block->segment.size};
     return ncclSuccess;
 }
 
-size_t block_device_bytes(const struct block *block)
+size_t shared_alloc_device_bytes(const struct shared_alloc *block)
 {
     return block->pinned ? 0 : block->segment.size;
 }
 
-bool block_can_vacate(const struct block *block)
+bool shared_alloc_can_release(const struct shared_alloc *block)
 {
     return block->segment.type == SEGMENT_VMM;
 }
 
-ncclResult_t block_vacate(struct block *block)
+ncclResult_t shared_alloc_release(struct shared_alloc *block)
 {
     struct device_scope scope;
-    if (!block_can_vacate(block))
+    if (!shared_alloc_can_release(block))
         return ncclSuccess;
     TRY(device_enter_relaxed(block->device, &scope));
-    bool vacated = segment_vacate(&block->segment);
+    bool vacated = segment_release(&block->segment);
     device_leave(&scope);
     return vacated ? ncclSuccess : fault_report("give %zu bytes of device memory back", block->segment.size);
 }
 
-ncclResult_t block_refill(struct block *block)
+ncclResult_t shared_alloc_restore(struct shared_alloc *block)
 {
     struct device_scope scope;
-    if (!block_can_vacate(block))
+    if (!shared_alloc_can_release(block))
         return ncclSuccess;
-    reaper_drain();
+    deferred_free_run();
     TRY(device_enter_relaxed(block->device, &scope));
-    bool filled = segment_refill(&block->segment, true);
+    bool filled = segment_restore(&block->segment, true);
     device_leave(&scope);
     return filled ? gpu_fill(block->device, block->address, 0, block->segment.size)
                   : fault_report("allocate %zu bytes of device memory", block->segment.size);
 }
 
-bool block_regrant(const struct block *block, const struct device *device)
+bool shared_alloc_regrant(const struct shared_alloc *block, const struct device *device)
 {
     const struct segment *segment = &block->segment;
-    return !block_can_vacate(block) ||
+    return !shared_alloc_can_release(block) ||
            segment_grant(device, segment->type, segment->base, segment->size, segment->device);
 }
 
-void block_free(struct block *block)
+void shared_alloc_free(struct shared_alloc *block)
 {
     if (!block)
         return;
     pthread_mutex_lock(&lock);
     bool last = --block->references == 0;
-    for (struct block **link = &blocks; last && *link; link = &(*link)->next)
+    for (struct shared_alloc **link = &blocks; last && *link; link = &(*link)->next)
         if (*link == block) {
             *link = block->next;
             break;
@@ -192,10 +193,10 @@ void block_free(struct block *block)
         block_dispose(block);
 }
 
-struct block *block_share(const struct device *device, uint64_t serial, void **address)
+struct shared_alloc *shared_alloc_ref(const struct device *device, uint64_t serial, void **address)
 {
     pthread_mutex_lock(&lock);
-    struct block *block = blocks;
+    struct shared_alloc *block = blocks;
     while (block && block->segment.serial != serial)
         block = block->next;
     if (block)
@@ -210,15 +211,15 @@ struct block *block_share(const struct device *device, uint64_t serial, void **a
     if (block->pinned ? gpu_calls->host_address(segment->base, address)
                       : segment_grant(device, segment->type, segment->base, segment->size, segment->device))
         return block;
-    block_free(block);
+    shared_alloc_free(block);
     return NULL;
 }
 
 /* Small private allocations are kept for reuse, since freeing them would have to wait. */
 enum { SPARE_MIN_BYTES = 512, SPARE_MAX_BYTES = 1 << 20 };
 
-static struct spare {
-    struct spare *next;
+static struct cached_alloc {
+    struct cached_alloc *next;
     const struct device *device;
     size_t size;
     void *memory;
@@ -235,10 +236,10 @@ static size_t spare_size(size_t size)
 static void *spare_take(const struct device *device, size_t size)
 {
     pthread_mutex_lock(&lock);
-    struct spare **link = &spares;
+    struct cached_alloc **link = &spares;
     while (*link && ((*link)->device != device || (*link)->size != size))
         link = &(*link)->next;
-    struct spare *spare = *link;
+    struct cached_alloc *spare = *link;
     if (spare)
         *link = spare->next;
     pthread_mutex_unlock(&lock);
@@ -249,11 +250,11 @@ static void *spare_take(const struct device *device, size_t size)
 
 static void spare_keep(const struct device *device, void *memory, size_t size)
 {
-    struct spare *spare = malloc(sizeof *spare);
+    struct cached_alloc *spare = malloc(sizeof *spare);
     if (!spare)
         return;
     pthread_mutex_lock(&lock);
-    *spare = (struct spare){spares, device, size, memory};
+    *spare = (struct cached_alloc){spares, device, size, memory};
     spares = spare;
     pthread_mutex_unlock(&lock);
 }
@@ -276,7 +277,7 @@ static ncclResult_t private_alloc_small(struct device *device, size_t size, void
 
 ncclResult_t private_alloc(struct device *device, size_t size, void **memory)
 {
-    struct block *block = NULL;
+    struct shared_alloc *block = NULL;
     if (size <= SPARE_MAX_BYTES)
         return private_alloc_small(device, spare_size(size), memory);
     ncclResult_t result = block_make(device, size, false, false, &block);
@@ -285,10 +286,10 @@ ncclResult_t private_alloc(struct device *device, size_t size, void **memory)
     return result;
 }
 
-static struct block *block_at(const void *address)
+static struct shared_alloc *block_at(const void *address)
 {
     pthread_mutex_lock(&lock);
-    struct block *block = blocks;
+    struct shared_alloc *block = blocks;
     while (block && block->address != address)
         block = block->next;
     pthread_mutex_unlock(&lock);
@@ -303,16 +304,16 @@ void private_free(struct device *device, void *memory, size_t size)
         spare_keep(device, memory, spare_size(size));
         return;
     }
-    block_free(block_at(memory));
+    shared_alloc_free(block_at(memory));
 }
 
 size_t private_bytes(const void *memory, size_t size)
 {
-    return size <= SPARE_MAX_BYTES ? spare_size(size) : block_device_bytes(block_at(memory));
+    return size <= SPARE_MAX_BYTES ? spare_size(size) : shared_alloc_device_bytes(block_at(memory));
 }
 
 /* Freeing waits for them all, and unlike synchronising the device it breaks no other thread's capture. */
-void kernels_outwait(struct device *device)
+void device_wait_for_kernels(struct device *device)
 {
     struct device_scope scope;
     void *memory;
@@ -348,10 +349,10 @@ void pages_release(struct device *device, void *pages, size_t size)
         return;
     }
     /* Without memory for the job, the pages can only stay as they are. */
-    struct block *block = malloc(sizeof *block);
+    struct shared_alloc *block = malloc(sizeof *block);
     if (!block)
         return;
-    *block = (struct block){
+    *block = (struct shared_alloc){
         .device = device,
         .segment = {.type = SEGMENT_FILE, .base = pages, .size = size, .fd = -1},
         .address = pages,

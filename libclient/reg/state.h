@@ -5,7 +5,7 @@
 #include <stdatomic.h>
 
 #include "ipc/status_page.h"
-#include "libclient/registry/registry.h"
+#include "libclient/reg/registry.h"
 
 struct registry {
     struct registry_setup setup;
@@ -24,7 +24,7 @@ struct registry {
     pthread_mutex_t lock;
     pthread_cond_t answered; /* a peer has answered the offer of a window */
 
-    struct row *rows;
+    struct region_row *rows;
     uint32_t row_count, row_capacity, rows_taken;
     uint32_t first_free_row; /* plus one */
 
@@ -33,7 +33,7 @@ struct registry {
     uint64_t regions_made;
     _Atomic uint32_t keys_made;
     struct region *retired; /* nothing holds them, but operations that name them may be in flight */
-    struct capture *captures;
+    struct graph_regions *captures;
     struct region *revoked; /* graphs have let go of them, but a replay may still be running */
 
     void *handles; /* trees of tsearch() */
@@ -41,7 +41,7 @@ struct registry {
     bool claiming;          /* a window is being made, and may yet claim an import that has been dropped */
     struct import *dropped; /* meanwhile */
     bool closing;
-    struct record *records; /* of the windows that it had then */
+    struct device_window *records; /* of the windows that it had then */
 };
 
 /* Has the service thread look at retired regions and finished graphs. It neither blocks nor locks. */
