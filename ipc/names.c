@@ -35,12 +35,12 @@ const char *transport_name(unsigned kind)
     return NAME_IN(names, kind);
 }
 
-const char *failure_deed(unsigned cause)
+const char *failure_cause_text(unsigned cause)
 {
     static const char aborted[] = "aborted the communicator",
                       died[] = "died, or exited without destroying the communicator",
                       left[] = "destroyed the communicator while an operation still needed it";
-    static const char *const deeds[] = {
+    static const char *const texts[] = {
         [FAILURE_NONE] = "failed",
         [FAILURE_ABORTED] = aborted,
         [FAILURE_DIED] = died,
@@ -55,7 +55,7 @@ const char *failure_deed(unsigned cause)
         [FAILURE_SKIPPED] = "skipped its operations in a group, after one on another communicator failed",
         [FAILURE_UNSERVED] = "could not copy or add for a one-sided operation on its memory",
     };
-    return NAME_IN(deeds, cause);
+    return NAME_IN(texts, cause);
 }
 
 const char *queue_failure_text(unsigned failure)

@@ -12,7 +12,7 @@ const char *operator_name(unsigned op);
 const char *transport_name(unsigned kind);
 
 /* What the rank that an error word names did or suffered, in words that can follow "rank 2". */
-const char *failure_deed(unsigned cause);
+const char *failure_cause_text(unsigned cause);
 
 /* For a queue's `failure`. */
 const char *queue_failure_text(unsigned failure);

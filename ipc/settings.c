@@ -19,7 +19,7 @@ static _Atomic(struct setting_value *) newest; /* keeps every value reachable */
 static pthread_once_t loaded = PTHREAD_ONCE_INIT;
 static atomic_bool init_begun;
 
-static void value_judge(const struct setting_row *row, struct setting_value *value, const char *text)
+static void value_parse(const struct setting_row *row, struct setting_value *value, const char *text)
 {
     bool is_list = row->type == SETTING_TYPE_SET || row->type == SETTING_TYPE_FILTER;
     if (setting_parse(row, text, &value->number)) {
@@ -28,7 +28,7 @@ static void value_judge(const struct setting_row *row, struct setting_value *val
     } else if (setting_is_ferrys(row)) {
         value->state = VALUE_BAD;
     } else {
-        value->state = VALUE_LOOSE;
+        value->state = VALUE_TOLERATED;
         if (is_list) {
             value->text = text;
         } else if (setting_parse_as_nccl(row, text, &value->number)) {
@@ -49,9 +49,9 @@ static struct setting_value *value_new(int setting, const struct assignment *ass
     value->origin = memcpy((char *)(value + 1) + text_size, assignment->origin, origin_size);
     value->number = defaults[setting].number;
     if (!assignment->value)
-        value->state = VALUE_NO_SIGN;
+        value->state = VALUE_NO_EQUALS;
     else if (*text)
-        value_judge(&setting_rows[setting], value, value->typed);
+        value_parse(&setting_rows[setting], value, value->typed);
     value->older = atomic_exchange(&newest, value);
     return value;
 }

@@ -23,18 +23,18 @@ struct ignored {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 FORK_RESET(lock);
 static bool files_reported;
-static struct name {
-    struct name *next;
+static struct reported_name {
+    struct reported_name *next;
     char text[];
 } *reported_names;
 
 static bool name_is_new(const char *text)
 {
-    for (const struct name *name = reported_names; name; name = name->next)
+    for (const struct reported_name *name = reported_names; name; name = name->next)
         if (strcmp(name->text, text) == 0)
             return false;
     size_t size = strlen(text) + 1;
-    struct name *name = malloc(sizeof *name + size);
+    struct reported_name *name = malloc(sizeof *name + size);
     if (name) {
         memcpy(name->text, text, size);
         name->next = reported_names;
@@ -105,19 +105,19 @@ static void unreadable_report(void *context, const char *path, int error)
         log_warn("the conf file %s is ignored: %m", path);
 }
 
-static void fault_describe(enum setting setting, const struct setting_value *value, char *message,
-                           size_t size)
+static void invalid_describe(enum setting setting, const struct setting_value *value, char *message,
+                             size_t size)
 {
     const struct setting_row *row = &setting_rows[setting];
     char wanted[256], outcome[64] = "";
     setting_describe(row, wanted, sizeof wanted);
-    if (value->state == VALUE_LOOSE && value->text == value->digits)
+    if (value->state == VALUE_TOLERATED && value->text == value->digits)
         snprintf(outcome, sizeof outcome, ", and counts as %s", value->digits);
-    else if (value->state == VALUE_LOOSE)
+    else if (value->state == VALUE_TOLERATED)
         snprintf(outcome, sizeof outcome, ", and %s",
                  value->text ? "its unknown words are skipped" : "is ignored");
 
-    if (value->state == VALUE_NO_SIGN)
+    if (value->state == VALUE_NO_EQUALS)
         snprintf(message, size, "%s in %s has no `=` after it; write %s=VALUE", row->name, value->origin,
                  row->name);
     else
@@ -134,8 +134,8 @@ void setting_report(enum setting setting)
     if (value->state == VALUE_GOOD) {
         log_info(LOG_ENV, "%s set by %s to %s", setting_rows[setting].name, value->origin,
                  setting_shown(setting, value->typed));
-    } else if (value->state == VALUE_LOOSE) {
-        fault_describe(setting, value, message, sizeof message);
+    } else if (value->state == VALUE_TOLERATED) {
+        invalid_describe(setting, value, message, sizeof message);
         log_always("%s", message);
     }
 }
@@ -165,20 +165,20 @@ static void settings_report(void)
         log_warn("these settings are ignored: %s", ignored.list);
 }
 
-static void lock_take(void)
+static void report_lock(void)
 {
     fork_resets_install();
     pthread_mutex_lock(&lock);
 }
 
-static void lock_give(void)
+static void report_unlock(void)
 {
     pthread_mutex_unlock(&lock);
 }
 
 static void fork_prepare(void)
 {
-    pthread_atfork(lock_take, lock_give, lock_give);
+    pthread_atfork(report_lock, report_unlock, report_unlock);
 }
 
 void settings_report_reset(void)
@@ -186,7 +186,7 @@ void settings_report_reset(void)
     fork_resets_install();
     pthread_mutex_lock(&lock);
     files_reported = false;
-    for (struct name *name; (name = reported_names); free(name))
+    for (struct reported_name *name; (name = reported_names); free(name))
         reported_names = name->next;
     pthread_mutex_unlock(&lock);
 }
@@ -204,7 +204,7 @@ int settings_check(char *message, size_t size)
     for (enum setting setting = 0; setting < SETTING_COUNT; setting++) {
         const struct setting_value *value = setting_peek(setting);
         if (value_fails_init(value)) {
-            fault_describe(setting, value, message, size);
+            invalid_describe(setting, value, message, size);
             return -EINVAL;
         }
     }

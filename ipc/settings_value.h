@@ -8,9 +8,9 @@
 enum value_state {
     VALUE_EMPTY,
     VALUE_GOOD,
-    VALUE_LOOSE,   /* not valid, but NCCL gets past it: a warning */
-    VALUE_BAD,     /* of a FERRY_ setting: an error */
-    VALUE_NO_SIGN, /* the same, for a line without `=` */
+    VALUE_TOLERATED, /* not valid, but NCCL gets past it: a warning */
+    VALUE_BAD,       /* of a FERRY_ setting: an error */
+    VALUE_NO_EQUALS, /* the same, for a line without `=` */
 };
 
 struct setting_value {
@@ -26,7 +26,7 @@ struct setting_value {
 
 static inline bool value_fails_init(const struct setting_value *value)
 {
-    return value->state == VALUE_BAD || value->state == VALUE_NO_SIGN;
+    return value->state == VALUE_BAD || value->state == VALUE_NO_EQUALS;
 }
 
 /* The value that a use would get. Peeking is no use, so it fixes nothing. Never NULL. */

@@ -8,7 +8,7 @@
 #include <jansson.h>
 #include <stdbool.h>
 
-#include "ipc/place.h"
+#include "ipc/location.h"
 #include "ipc/protocol.h"
 
 #define OBJECT_EACH(object, at)                                                                              \
@@ -70,13 +70,13 @@ bool form_find(enum form form, char path[PATH_MAX]);
 
 /* commands/settings.c */
 
-/* `errmsg` holds PLACE_FAULT_BYTES. */
+/* `errmsg` holds LOCATION_ERROR_BYTES. */
 bool settings_are_good(char *errmsg);
 
 /* query.c. All but daemon_try_connect() exit on failure. */
 
 struct daemon_connection {
-    struct place place;
+    struct location location;
     int socket;
     const Ferry__Welcome *welcome;
 };

@@ -227,7 +227,7 @@ static void append_failure(struct diagnosis_text *out, const struct comm_snapsho
     append(out, "the communicator has failed: ");
     append_rank(out, snapshot, failure->rank);
     if (failure->cause != FAILURE_MISMATCH || failure->peer == NO_RANK) {
-        append(out, " %s", failure_deed(failure->cause));
+        append(out, " %s", failure_cause_text(failure->cause));
     } else if (failure->own.kind == OPERATION_SEND || failure->own.kind == OPERATION_RECV) {
         bool sends = failure->own.kind == OPERATION_SEND;
         append(out, " %s %" PRIu64 " bytes, but rank %u %s %" PRIu64, sends ? "sends" : "receives",

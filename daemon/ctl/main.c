@@ -29,7 +29,7 @@ static const struct command *const commands[] = {
 
 __attribute__((format(printf, 1, 0))) static void complain(const char *format, va_list arguments)
 {
-    char text[2 * PLACE_FAULT_BYTES];
+    char text[2 * LOCATION_ERROR_BYTES];
     vsnprintf(text, sizeof text, format, arguments);
     fputs("ferryctl: ", stderr);
     text_print(stderr, text);

@@ -13,7 +13,7 @@ enum { TIMEOUT_SECONDS = 10 };
 static struct daemon_connection connection;
 
 /* NAME.sock stands for this version's NAME.vN.sock, so that a script needs no change when N does. */
-static void place_from_path(const char *path, struct place *place)
+static void place_from_path(const char *path, struct location *location)
 {
     const char *slash = strrchr(path, '/'), *file = slash ? slash + 1 : path, *suffix = strrchr(file, '.');
     const char *version = suffix ? memrchr(file, '.', (size_t)(suffix - file)) : NULL;
@@ -21,35 +21,35 @@ static void place_from_path(const char *path, struct place *place)
                     version + 2 + strspn(version + 2, "0123456789") != suffix))
         version = NULL;
     const char *end = version ? version : suffix;
-    if (!suffix || strcmp(suffix, ".sock") != 0 || end - file >= PLACE_NAME_BYTES)
+    if (!suffix || strcmp(suffix, ".sock") != 0 || end - file >= LOCATION_NAME_BYTES)
         die("--socket takes the path of a daemon's .sock file, not `%s`", path);
     if (version && strcmp(version, PROTOCOL_SUFFIX ".sock") != 0)
         die("%s is for another version of the protocol than %d; use that daemon's own ferryctl", path,
             PROTOCOL_VERSION);
-    place->kind = PLACE_CHOSEN;
-    snprintf(place->folder, sizeof place->folder, "%.*s", slash ? (int)(slash - path) + (slash == path) : 1,
-             slash ? path : ".");
-    snprintf(place->name, sizeof place->name, "%.*s", (int)(end - file), file);
+    location->kind = LOCATION_CHOSEN;
+    snprintf(location->folder, sizeof location->folder, "%.*s",
+             slash ? (int)(slash - path) + (slash == path) : 1, slash ? path : ".");
+    snprintf(location->name, sizeof location->name, "%.*s", (int)(end - file), file);
 }
 
 /* A job under Slurm or NCCL_HOSTID has a socket that this shell's environment does not select. */
 __attribute__((noreturn)) static void no_daemon_die(const char *errmsg, bool has_folder)
 {
     static glob_t found;
-    if (chdir(connection.place.folder) == 0 && glob("*" PROTOCOL_SUFFIX ".sock", 0, NULL, &found) == 0)
+    if (chdir(connection.location.folder) == 0 && glob("*" PROTOCOL_SUFFIX ".sock", 0, NULL, &found) == 0)
         for (size_t i = 0; i < found.gl_pathc; i++)
-            if (strcmp(found.gl_pathv[i], place_file(&connection.place, "sock").text) != 0)
-                die("%s; --socket chooses another, such as %s/%s", errmsg, connection.place.folder,
+            if (strcmp(found.gl_pathv[i], location_file(&connection.location, "sock").text) != 0)
+                die("%s; --socket chooses another, such as %s/%s", errmsg, connection.location.folder,
                     found.gl_pathv[i]);
     char other[PATH_MAX];
-    if (connection.place.kind == PLACE_DEFAULT && place_find_other_version(other))
+    if (connection.location.kind == LOCATION_DEFAULT && location_find_other_version(other))
         die("%s; the daemon at %s is of another version, so use its own ferryctl", errmsg, other);
     if (!has_folder)
         die("no daemon is running: %s", errmsg);
     die("%s; the library starts one when a job needs it", errmsg);
 }
 
-#define ERRMSG(...) (snprintf(errmsg, PLACE_FAULT_BYTES, __VA_ARGS__), NULL)
+#define ERRMSG(...) (snprintf(errmsg, LOCATION_ERROR_BYTES, __VA_ARGS__), NULL)
 
 /* The daemon may have refused and closed before the request was sent, so read even if sending failed. */
 static Ferry__Notification *reply_receive(Ferry__Notification__BodyCase expected, char *errmsg)
@@ -58,8 +58,8 @@ static Ferry__Notification *reply_receive(Ferry__Notification__BodyCase expected
     static ProtobufCMessage *message;
     struct frame_fds fds;
     if (poll(&(struct pollfd){.fd = connection.socket, .events = POLLIN}, 1, TIMEOUT_SECONDS * 1000) == 0)
-        return ERRMSG("the daemon at %.512s/%s did not answer within %d s", connection.place.folder,
-                      place_file(&connection.place, "sock").text, TIMEOUT_SECONDS);
+        return ERRMSG("the daemon at %.512s/%s did not answer within %d s", connection.location.folder,
+                      location_file(&connection.location, "sock").text, TIMEOUT_SECONDS);
     int result = frame_receive(connection.socket, &ferry__notification__descriptor, buffer, &message, &fds);
     if (result)
         return ERRMSG("the daemon did not answer: %s",
@@ -81,11 +81,11 @@ int daemon_try_connect(const struct ctl_options *options, const struct daemon_co
     if (welcome)
         return 0;
     if (options->socket)
-        place_from_path(options->socket, &connection.place);
-    else if (place_find(&connection.place, errmsg) != 0)
+        place_from_path(options->socket, &connection.location);
+    else if (location_find(&connection.location, errmsg) != 0)
         return -EINVAL;
-    place_await_restore(&connection.place);
-    if ((connection.socket = place_connect(&connection.place, errmsg)) < 0)
+    location_await_restore(&connection.location);
+    if ((connection.socket = location_connect(&connection.location, errmsg)) < 0)
         return connection.socket;
 
     Ferry__Hello hello = hello_of(0);
@@ -98,7 +98,7 @@ int daemon_try_connect(const struct ctl_options *options, const struct daemon_co
 
 const struct daemon_connection *daemon_connect(const struct ctl_options *options)
 {
-    char errmsg[PLACE_FAULT_BYTES];
+    char errmsg[LOCATION_ERROR_BYTES];
     const struct daemon_connection *daemon;
     int result = daemon_try_connect(options, &daemon, errmsg);
     if (result == -ENOENT || result == -ECONNREFUSED)
@@ -112,7 +112,7 @@ const struct daemon_connection *daemon_connect(const struct ctl_options *options
 void daemon_query(const struct ctl_options *options, Ferry__Query__Subject subject,
                   void (*on_page)(const Ferry__Report *report, void *context), void *context)
 {
-    char errmsg[PLACE_FAULT_BYTES];
+    char errmsg[LOCATION_ERROR_BYTES];
     Ferry__Query query = options->filter;
     query.subject = subject;
     frame_send(daemon_connect(options)->socket, &REQUEST(QUERY, query, &query)->base, NULL, 0);

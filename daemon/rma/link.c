@@ -16,7 +16,7 @@
 #include "daemon/base/thread.h"
 #include "daemon/rma/queue.h"
 #include "ipc/log.h"
-#include "ipc/status_remark.h"
+#include "ipc/status_detail.h"
 
 enum {
     MESSAGE_BYTES = 65536,
@@ -54,7 +54,7 @@ static void ranks_set_detail(const struct rma_comm *rma, const char *remark)
     struct rma_endpoint *endpoint;
     TABLE_EACH (&rma->endpoints, endpoint)
         if (endpoint->status)
-            status_remark_write(endpoint->status, remark);
+            status_detail_write(endpoint->status, remark);
 }
 
 void link_refuse(struct net_link *net, const char *refusal)

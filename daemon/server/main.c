@@ -31,7 +31,7 @@ static const char usage[] =
     "Usage: ferryd [OPTION]...\n"
     "Ferry's daemon for this node. The library starts a private one by itself.\n"
     "\n"
-    "  --system       serve all users from " PLACE_SYSTEM_FOLDER ", and stay when idle\n"
+    "  --system       serve all users from " LOCATION_SYSTEM_FOLDER ", and stay when idle\n"
     "  --port PORT    with --system, listen for other daemons at this port,\n"
     "                 not at the first free one from 28470\n"
     "  --folder PATH  listen in this folder instead\n"
@@ -87,36 +87,37 @@ static struct daemon_options options_parse(int argc, char **argv)
     if (optind < argc)
         fail(EXIT_USAGE, "it takes no arguments; `ferryd --help` lists the options");
     if (options.name &&
-        (!*options.name || strchr(options.name, '/') || strlen(options.name) >= PLACE_NAME_BYTES))
+        (!*options.name || strchr(options.name, '/') || strlen(options.name) >= LOCATION_NAME_BYTES))
         fail(EXIT_USAGE, "--name takes 1 to 71 bytes, none of them a slash");
     if (node.port && !node.system)
         fail(EXIT_USAGE, "--port needs --system; a private daemon listens within its jobs' FERRY_PORT_RANGE");
     return options;
 }
 
-static void place_choose(const struct daemon_options *options, struct place *place)
+static void place_choose(const struct daemon_options *options, struct location *location)
 {
-    char errmsg[PLACE_FAULT_BYTES];
-    *place = (struct place){.kind = PLACE_SYSTEM, .folder = PLACE_SYSTEM_FOLDER, .name = "ferryd"};
-    if (!node.system && !(options->folder && options->name) && place_find_private(place, errmsg) != 0)
+    char errmsg[LOCATION_ERROR_BYTES];
+    *location =
+        (struct location){.kind = LOCATION_SYSTEM, .folder = LOCATION_SYSTEM_FOLDER, .name = "ferryd"};
+    if (!node.system && !(options->folder && options->name) && location_find_private(location, errmsg) != 0)
         fail(EXIT_FAILURE, errmsg);
     if (options->name)
-        snprintf(place->name, sizeof place->name, "%s", options->name);
+        snprintf(location->name, sizeof location->name, "%s", options->name);
     if (!options->folder) {
-        if (place_make(place, errmsg) != 0)
+        if (location_make(location, errmsg) != 0)
             fail(EXIT_FAILURE, errmsg);
-    } else if (!realpath(options->folder, place->folder)) {
+    } else if (!realpath(options->folder, location->folder)) {
         snprintf(errmsg, sizeof errmsg, "cannot use the folder %.512s: %m", options->folder);
         fail(EXIT_FAILURE, errmsg);
     } else {
-        place->kind = PLACE_CHOSEN;
+        location->kind = LOCATION_CHOSEN;
     }
 }
 
 /* Returns an id that survives a restart of the daemon, and differs between daemons. The system folder may be
  * recreated, and each pod has one under the same path, so a system daemon uses its network namespace instead.
  */
-static uint64_t identity_make(const struct place *place)
+static uint64_t identity_make(const struct location *location)
 {
     char boot[64] = "";
     FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
@@ -125,11 +126,11 @@ static uint64_t identity_make(const struct place *place)
         fclose(file);
     }
     struct stat home = {0};
-    stat(node.system ? "/proc/self/ns/net" : place->folder, &home);
-    struct place_file socket = place_file(place, "sock");
+    stat(node.system ? "/proc/self/ns/net" : location->folder, &home);
+    struct location_file socket = location_file(location, "sock");
     uint64_t hash = hash_bytes(hash_bytes(0, boot, strlen(boot)), socket.text, strlen(socket.text));
     if (node.system)
-        hash = hash_bytes(hash, place->folder, strlen(place->folder));
+        hash = hash_bytes(hash, location->folder, strlen(location->folder));
     return hash_word(hash_word(hash, home.st_dev), home.st_ino);
 }
 
@@ -220,24 +221,24 @@ int main(int argc, char **argv)
         systemd_log_start();
 
     /* A private daemon's settings are those of the rank that started it, which reports bad ones itself. */
-    char errmsg[PLACE_FAULT_BYTES];
+    char errmsg[LOCATION_ERROR_BYTES];
     if (node.system && settings_check(errmsg, sizeof errmsg) != 0)
         fail(EXIT_FAILURE, errmsg);
     accounts_start();
 
-    struct place place;
-    place_choose(&options, &place);
+    struct location location;
+    place_choose(&options, &location);
     int socket = node.system ? systemd_socket() : -ENOENT;
     if (socket == -EINVAL)
         fail(EXIT_FAILURE, "systemd must pass one socket, made with ListenSequentialPacket=");
     bool has_files = socket == -ENOENT;
     if (has_files)
-        socket = runtime_files_create(&place, errmsg);
+        socket = runtime_files_create(&location, errmsg);
     if (socket == -EWOULDBLOCK && options.detach)
         return EXIT_SUCCESS;
     if (socket == -EWOULDBLOCK)
-        snprintf(errmsg, sizeof errmsg, "another daemon already has %.512s/%s", place.folder,
-                 place_file(&place, "sock").text);
+        snprintf(errmsg, sizeof errmsg, "another daemon already has %.512s/%s", location.folder,
+                 location_file(&location, "sock").text);
     if (socket < 0)
         fail(EXIT_FAILURE, errmsg);
 
@@ -246,7 +247,7 @@ int main(int argc, char **argv)
         snprintf(node.host, sizeof node.host, "%s", host);
     else
         gethostname(node.host, sizeof node.host - 1);
-    node.identity = identity_make(&place);
+    node.identity = identity_make(&location);
     node.started = monotonic_ms();
     /* Without its port the daemon still serves jobs on one node, and retries for each that crosses nodes. */
     if (node.system) {

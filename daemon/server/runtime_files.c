@@ -13,7 +13,7 @@
 
 /* Only the lock's holder binds or unlinks the socket. The lock file stays, so all daemons lock one inode. */
 static struct {
-    struct place place;
+    struct location location;
     int folder, lock;
     struct stat folder_status, lock_status, socket_status;
     bool has_log, restored, folder_restored;
@@ -22,8 +22,8 @@ static struct {
 static int files_fail(char *errmsg, const char *action, const char *suffix)
 {
     int error = errno;
-    snprintf(errmsg, PLACE_FAULT_BYTES, "cannot %s %.512s/%s: %m", action, files.place.folder,
-             place_file(&files.place, suffix).text);
+    snprintf(errmsg, LOCATION_ERROR_BYTES, "cannot %s %.512s/%s: %m", action, files.location.folder,
+             location_file(&files.location, suffix).text);
     return -error;
 }
 
@@ -35,16 +35,16 @@ static bool is_same_file(const struct stat *a, const struct stat *b)
 /* Looks up the path, as clients do. Only an error that proves the file gone counts as losing it. */
 static bool file_is_ours(const char *suffix, const struct stat *ours)
 {
-    char path[PATH_MAX + sizeof(struct place_file)];
+    char path[PATH_MAX + sizeof(struct location_file)];
     struct stat found;
-    snprintf(path, sizeof path, "%s/%s", files.place.folder, place_file(&files.place, suffix).text);
+    snprintf(path, sizeof path, "%s/%s", files.location.folder, location_file(&files.location, suffix).text);
     return stat(path, &found) == 0 ? is_same_file(&found, ours) : errno != ENOENT && errno != ENOTDIR;
 }
 
 static int lock_take(char *errmsg)
 {
     struct stat status;
-    int lock = openat(files.folder, place_file(&files.place, "lock").text,
+    int lock = openat(files.folder, location_file(&files.location, "lock").text,
                       O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
     if (lock < 0)
         return files_fail(errmsg, "lock", "lock");
@@ -66,8 +66,8 @@ static int lock_take(char *errmsg)
 
 static int socket_bind(char *errmsg)
 {
-    struct place_file file = place_file(&files.place, "sock");
-    struct sockaddr_un address = place_address(&files.place, files.folder);
+    struct location_file file = location_file(&files.location, "sock");
+    struct sockaddr_un address = location_address(&files.location, files.folder);
     unlinkat(files.folder, file.text, 0);
     int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     mode_t mask = umask(node.system ? 0111 : 0177);
@@ -81,22 +81,22 @@ static int socket_bind(char *errmsg)
     return result;
 }
 
-int runtime_files_create(const struct place *place, char *errmsg)
+int runtime_files_create(const struct location *location, char *errmsg)
 {
-    files.place = *place;
-    if ((files.folder = place_open(place, errmsg)) < 0)
+    files.location = *location;
+    if ((files.folder = location_open(location, errmsg)) < 0)
         return files.folder;
     fstat(files.folder, &files.folder_status);
-    place_await_restore(place);
+    location_await_restore(location);
     int result = lock_take(errmsg);
     if (result == 0 && (result = socket_bind(errmsg)) >= 0)
-        place_mark(place);
+        location_mark(location);
     return result;
 }
 
 static void log_open(int flags)
 {
-    int log = openat(files.folder, place_file(&files.place, "log").text,
+    int log = openat(files.folder, location_file(&files.location, "log").text,
                      O_WRONLY | O_CREAT | O_APPEND | O_NOFOLLOW | O_NONBLOCK | flags, 0600);
     if (log < 0)
         return;
@@ -121,11 +121,11 @@ bool runtime_files_are_lost(void)
 static int folder_restore(char *errmsg)
 {
     struct stat status;
-    if (files.place.kind == PLACE_DEFAULT)
-        place_make(&files.place, errmsg);
-    else if (mkdir(files.place.folder, 0700) == 0)
-        chmod(files.place.folder, files.folder_status.st_mode & 07777);
-    int folder = place_open(&files.place, errmsg);
+    if (files.location.kind == LOCATION_DEFAULT)
+        location_make(&files.location, errmsg);
+    else if (mkdir(files.location.folder, 0700) == 0)
+        chmod(files.location.folder, files.folder_status.st_mode & 07777);
+    int folder = location_open(&files.location, errmsg);
     if (folder < 0)
         return folder;
     if (fstat(folder, &status) != 0 ||
@@ -142,7 +142,7 @@ static int folder_restore(char *errmsg)
 
 int runtime_files_restore(void)
 {
-    char errmsg[PLACE_FAULT_BYTES];
+    char errmsg[LOCATION_ERROR_BYTES];
     int result = folder_restore(errmsg);
     if (result || (result = lock_take(errmsg)))
         return result;
@@ -157,11 +157,11 @@ void runtime_files_remove(void)
 {
     if (files.lock < 0 || !file_is_ours("lock", &files.lock_status))
         return;
-    unlinkat(files.folder, place_file(&files.place, "sock").text, 0);
+    unlinkat(files.folder, location_file(&files.location, "sock").text, 0);
     if (files.restored) {
-        unlinkat(files.folder, place_file(&files.place, "log").text, 0);
-        unlinkat(files.folder, place_file(&files.place, "lock").text, 0);
+        unlinkat(files.folder, location_file(&files.location, "log").text, 0);
+        unlinkat(files.folder, location_file(&files.location, "lock").text, 0);
     }
     if (files.folder_restored)
-        rmdir(files.place.folder);
+        rmdir(files.location.folder);
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "daemon/core/client.h"
-#include "ipc/place.h"
+#include "ipc/location.h"
 
 /* events.c: installs the tables through which lower layers call higher ones. Call it first. */
 void events_install(void);
@@ -18,7 +18,7 @@ extern const struct client_handlers request_handlers;
 
 /* Takes the lock and binds the socket, which other users may use only under a system daemon. Returns the
  * socket, -EWOULDBLOCK if another daemon holds the lock, or another negative errno with `errmsg`. */
-int runtime_files_create(const struct place *place, char *errmsg);
+int runtime_files_create(const struct location *location, char *errmsg);
 
 /* Sends stdout and stderr to the log's file, now and after each runtime_files_restore(). */
 void runtime_files_open_log(void);

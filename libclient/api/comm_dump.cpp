@@ -4,7 +4,7 @@
 #include "rccl/rccl.h"
 
 extern "C" {
-#include "libclient/error.h"
+#include "libclient/runtime/error.h"
 }
 
 ncclResult_t ncclCommDump(ncclComm_t comm, std::unordered_map<std::string, std::string> &map)

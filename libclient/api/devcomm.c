@@ -4,10 +4,10 @@
 #include <stdlib.h>
 
 #include "libclient/api/register.h"
-#include "libclient/comm/setup.h"
-#include "libclient/error.h"
-#include "libclient/gin/gin.h"
+#include "libclient/enqueue/setup.h"
+#include "libclient/rma/rma.h"
 #include "libclient/rma/window_register.h"
+#include "libclient/runtime/error.h"
 #include "libclient/runtime/runtime.h"
 
 /* Up to this version the structure ended with `multimemSupport`, and a GIN type that may stay 0. */
@@ -31,15 +31,16 @@ static ncclResult_t properties_fill(const struct ncclComm *comm, ncclCommPropert
     props->multimemSupport = false;
     if (few)
         return ncclSuccess;
-    props->ginType = props->railedGinType = gin_is_on(comm->gin) ? NCCL_GIN_TYPE_PROXY : NCCL_GIN_TYPE_NONE;
+    props->ginType = props->railedGinType =
+        rma_gin_enabled(comm->rma) ? NCCL_GIN_TYPE_PROXY : NCCL_GIN_TYPE_NONE;
     props->nLsaTeams = comm->ranks / comm->lsa_size;
-    props->hostRmaSupport = !comm->windows_off[0] && (gin_is_on(comm->gin) || props->nLsaTeams == 1);
+    props->hostRmaSupport = !comm->windows_off[0] && (rma_gin_enabled(comm->rma) || props->nLsaTeams == 1);
     return ncclSuccess;
 }
 
 ncclResult_t ncclCommQueryProperties(ncclComm_t comm, ncclCommProperties_t *props)
 {
-    TRY(comm_hold_registry(comm, __func__));
+    TRY(comm_acquire_initialized(comm, __func__));
     ncclResult_t result = properties_fill(comm, props);
     comm_release(comm);
     return result;
@@ -47,7 +48,7 @@ ncclResult_t ncclCommQueryProperties(ncclComm_t comm, ncclCommProperties_t *prop
 
 struct create_call {
     struct setup_call call;
-    struct demand demand;
+    struct devcomm_sizes sizes;
     struct ncclDevComm view, *out;
 };
 
@@ -55,7 +56,7 @@ static ncclResult_t create_run(struct setup_call *call)
 {
     struct create_call *create = (struct create_call *)call;
 
-    TRY(devcomm_create(call->comm, &create->demand, &create->view));
+    TRY(devcomm_create(call->comm, &create->sizes, &create->view));
     *create->out = create->view;
     return ncclSuccess;
 }
@@ -85,7 +86,7 @@ static ncclResult_t create_add(struct ncclComm *comm, const ncclDevCommRequireme
                                ncclDevComm_t *out)
 {
     struct create_call made = {
-        .call = {.comm = comm, .run = create_run, .finish = create_finish, .refuse = window_refuse},
+        .call = {.comm = comm, .run = create_run, .finish = create_finish, .reject = window_reject},
         .view = {.rank = comm->rank,
                  .nRanks = comm->ranks,
                  .lsaRank = comm->rank % comm->lsa_size,
@@ -96,15 +97,15 @@ static ncclResult_t create_add(struct ncclComm *comm, const ncclDevCommRequireme
     ncclResult_t result = create_check(comm, reqs, out);
     /* Then every rank fails by itself. */
     if (comm->windows_off[0] || !comm->device->is_gpu)
-        return group_note(result);
+        return group_record_error(result);
     if (result == ncclSuccess)
-        result = requirements_lay_out(reqs, &made.view, &made.demand);
+        result = requirements_lay_out(reqs, &made.view, &made.sizes);
     if (result != ncclSuccess)
-        return setup_add_refusal(&made.call, result);
+        return setup_add_rejection(&made.call, result);
 
     struct create_call *create = malloc(sizeof *create);
     if (!create)
-        return group_note(error_from_errno("cannot allocate a device communicator"));
+        return group_record_error(error_from_errno("cannot allocate a device communicator"));
     *create = made;
     return group_add_setup(&create->call);
 }
@@ -112,7 +113,7 @@ static ncclResult_t create_add(struct ncclComm *comm, const ncclDevCommRequireme
 ncclResult_t ncclDevCommCreate(ncclComm_t comm, const ncclDevCommRequirements_t *reqs,
                                ncclDevComm_t *outDevComm)
 {
-    TRY(group_note(comm_hold_open(comm, __func__)));
+    TRY(group_record_error(comm_acquire_active(comm, __func__)));
     ncclResult_t result = create_add(comm, reqs, outDevComm);
     comm_release(comm);
     return result;
@@ -120,7 +121,7 @@ ncclResult_t ncclDevCommCreate(ncclComm_t comm, const ncclDevCommRequirements_t 
 
 ncclResult_t ncclDevCommDestroy(ncclComm_t comm, const ncclDevComm_t *devComm)
 {
-    TRY(comm_hold_registry(comm, __func__));
+    TRY(comm_acquire_initialized(comm, __func__));
     ncclResult_t result = devComm ? devcomm_destroy(comm, devComm)
                                   : error_set(ncclInvalidArgument, "%s: devComm is NULL", __func__);
     comm_release(comm);

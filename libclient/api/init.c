@@ -1,6 +1,6 @@
 /* Making communicators from a unique id. */
 #include "ipc/settings.h"
-#include "libclient/comm/birth.h"
+#include "libclient/init/create.h"
 #include "libclient/runtime/runtime.h"
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId)
@@ -25,18 +25,18 @@ static ncclResult_t init_rank(const char *call, ncclComm_t *comm, int nranks, co
     if (rank < 0 || rank >= nranks)
         return error_set(ncclInvalidArgument, "%s: rank is %d, outside 0 to %d", call, rank, nranks - 1);
     TRY(config_read(given, call, &config));
-    return birth_init(comm, nranks, ids, id_count, rank, &config, NULL);
+    return comm_create_from_id(comm, nranks, ids, id_count, rank, &config, NULL);
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank)
 {
-    return group_note(init_rank(__func__, comm, nranks, &commId, 1, rank, NULL));
+    return group_record_error(init_rank(__func__, comm, nranks, &commId, 1, rank, NULL));
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
                                     ncclConfig_t *config)
 {
-    return group_note(init_rank(__func__, comm, nranks, &commId, 1, rank, config));
+    return group_record_error(init_rank(__func__, comm, nranks, &commId, 1, rank, config));
 }
 
 /* NCCL takes several ids to spread the ranks' connections over them. Ranks join at their own daemon, so they
@@ -45,11 +45,11 @@ ncclResult_t ncclCommInitRankScalable(ncclComm_t *newcomm, int nranks, int myran
                                       ncclUniqueId *commIds, ncclConfig_t *config)
 {
     if (!commIds)
-        return group_note(error_set(ncclInvalidArgument, "%s: commIds is NULL", __func__));
+        return group_record_error(error_set(ncclInvalidArgument, "%s: commIds is NULL", __func__));
     if (nId < 1 || nId > nranks)
-        return group_note(error_set(ncclInvalidArgument, "%s: nId is %d, outside 1 to nranks, which is %d",
-                                    __func__, nId, nranks));
-    return group_note(init_rank(__func__, newcomm, nranks, commIds, nId, myrank, config));
+        return group_record_error(error_set(
+            ncclInvalidArgument, "%s: nId is %d, outside 1 to nranks, which is %d", __func__, nId, nranks));
+    return group_record_error(init_rank(__func__, newcomm, nranks, commIds, nId, myrank, config));
 }
 
 static ncclResult_t init_each(ncclComm_t *comm, int ndev, const int *devlist)
@@ -63,7 +63,7 @@ static ncclResult_t init_each(ncclComm_t *comm, int ndev, const int *devlist)
     TRY(unique_id_make_local(&id));
     for (int rank = 0; rank < ndev; rank++) {
         TRY(runtime_device(devlist ? devlist[rank] : rank, &device));
-        TRY(birth_init(&comm[rank], ndev, &id, 1, rank, &config, device));
+        TRY(comm_create_from_id(&comm[rank], ndev, &id, 1, rank, &config, device));
     }
     return ncclSuccess;
 }
@@ -71,15 +71,15 @@ static ncclResult_t init_each(ncclComm_t *comm, int ndev, const int *devlist)
 ncclResult_t ncclCommInitAll(ncclComm_t *comm, int ndev, const int *devlist)
 {
     if (!comm)
-        return group_note(error_set(ncclInvalidArgument, "%s: comm is NULL", __func__));
+        return group_record_error(error_set(ncclInvalidArgument, "%s: comm is NULL", __func__));
     if (ndev < 0 || ndev > LIMIT_LOCAL_RANKS)
-        return group_note(error_set(ncclInvalidArgument, "%s: ndev is %d, outside 0 to %d", __func__, ndev,
-                                    LIMIT_LOCAL_RANKS));
+        return group_record_error(error_set(ncclInvalidArgument, "%s: ndev is %d, outside 0 to %d", __func__,
+                                            ndev, LIMIT_LOCAL_RANKS));
     for (int rank = 0; rank < ndev; rank++)
         comm[rank] = NULL;
 
     ncclGroupStart();
-    ncclResult_t added = group_note(init_each(comm, ndev, devlist));
+    ncclResult_t added = group_record_error(init_each(comm, ndev, devlist));
     ncclResult_t ended = ncclGroupEnd();
     return added == ncclSuccess ? ended : added;
 }

@@ -1,6 +1,6 @@
 /* ncclMemAlloc and ncclMemFree. Neither needs a daemon. */
-#include "libclient/error.h"
 #include "libclient/memory/heap.h"
+#include "libclient/runtime/error.h"
 
 ncclResult_t ncclMemAlloc(void **ptr, size_t size)
 {

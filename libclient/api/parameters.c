@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "ipc/settings_value.h"
-#include "libclient/error.h"
+#include "libclient/runtime/error.h"
 
 static ncclResult_t pointer_check(const void *pointer, const char *call, const char *name)
 {

@@ -2,8 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "libclient/comm/report.h"
-#include "libclient/error.h"
+#include "libclient/comm/failure.h"
+#include "libclient/runtime/error.h"
 #include "libclient/runtime/runtime.h"
 
 static ncclResult_t output_check(const void *output, const char *call, const char *name)
@@ -22,10 +22,10 @@ ncclResult_t ncclGetVersion(int *version)
 static ncclResult_t query_hold(struct ncclComm *comm, const char *call, const void *output, const char *name)
 {
     TRY(output_check(output, call, name));
-    TRY(comm_hold_any(comm, call));
-    if (comm->phase != PHASE_FORMING)
+    TRY(comm_acquire_any(comm, call));
+    if (comm->state != COMM_INITIALIZING)
         return ncclSuccess;
-    ncclResult_t result = comm_hold_formed(comm, call);
+    ncclResult_t result = comm_acquire_ready(comm, call);
     comm_release(comm);
     return result;
 }
@@ -74,12 +74,12 @@ static bool watchdog_releases(const struct ncclComm *comm)
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError)
 {
     TRY(output_check(asyncError, __func__, "asyncError"));
-    TRY(comm_hold(comm, __func__));
-    failures_withhold(thread_only_watches());
-    *asyncError = comm_state(comm);
-    failures_withhold(false);
-    if (*asyncError != ncclSuccess && *asyncError != ncclInProgress && comm->phase != PHASE_FORMING &&
-        thread_only_watches() && watchdog_releases(comm))
+    TRY(comm_acquire(comm, __func__));
+    failure_defer_ack(thread_is_watchdog());
+    *asyncError = comm_async_error(comm);
+    failure_defer_ack(false);
+    if (*asyncError != ncclSuccess && *asyncError != ncclInProgress && comm->state != COMM_INITIALIZING &&
+        thread_is_watchdog() && watchdog_releases(comm))
         failure_acknowledge(comm);
     comm_release(comm);
     return ncclSuccess;

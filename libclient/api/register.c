@@ -2,16 +2,16 @@
  * communicator. */
 #include "libclient/api/register.h"
 
-#include "libclient/error.h"
 #include "libclient/reg/handle.h"
+#include "libclient/runtime/error.h"
 
-ncclResult_t comm_hold_registry(struct ncclComm *comm, const char *call)
+ncclResult_t comm_acquire_initialized(struct ncclComm *comm, const char *call)
 {
-    TRY(comm_hold(comm, call));
-    if (comm->phase != PHASE_FORMING)
+    TRY(comm_acquire(comm, call));
+    if (comm->state != COMM_INITIALIZING)
         return ncclSuccess;
     comm_release(comm);
-    return comm_hold_formed(comm, call);
+    return comm_acquire_ready(comm, call);
 }
 
 static ncclResult_t buffer_open(struct registry *registry, void *buff, size_t size, void **value)
@@ -35,7 +35,7 @@ static ncclResult_t buffer_open(struct registry *registry, void *buff, size_t si
 
 ncclResult_t ncclCommRegister(ncclComm_t comm, void *buff, size_t size, void **handle)
 {
-    TRY(comm_hold_registry(comm, __func__));
+    TRY(comm_acquire_initialized(comm, __func__));
     ncclResult_t result = buffer_open(comm->registry, buff, size, handle);
     comm_release(comm);
     return result;
@@ -43,7 +43,7 @@ ncclResult_t ncclCommRegister(ncclComm_t comm, void *buff, size_t size, void **h
 
 ncclResult_t ncclCommDeregister(ncclComm_t comm, void *handle)
 {
-    TRY(comm_hold_registry(comm, __func__));
+    TRY(comm_acquire_initialized(comm, __func__));
     ncclResult_t result =
         handle ? handle_close(comm->registry, __func__, handle, HANDLE_BUFFER) : ncclSuccess;
     comm_release(comm);

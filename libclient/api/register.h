@@ -4,4 +4,4 @@
 #include "libclient/comm/comm.h"
 
 /* Holds a communicator whose init has succeeded, even if it has failed since or is busy in the background. */
-ncclResult_t comm_hold_registry(struct ncclComm *comm, const char *call);
+ncclResult_t comm_acquire_initialized(struct ncclComm *comm, const char *call);

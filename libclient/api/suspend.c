@@ -1,9 +1,9 @@
 /* Suspending and resuming, which are collective, and the figures that go with them. */
 #include <stdlib.h>
 
-#include "libclient/comm/setup.h"
-#include "libclient/comm/suspension.h"
-#include "libclient/error.h"
+#include "libclient/enqueue/setup.h"
+#include "libclient/init/suspend.h"
+#include "libclient/runtime/error.h"
 
 static ncclResult_t suspend_run(struct setup_call *call)
 {
@@ -28,20 +28,20 @@ static void call_finish(struct setup_call *call, ncclResult_t result)
 
 static ncclResult_t call_refuse(struct ncclComm *comm, ncclResult_t result)
 {
-    return comm_agree(comm, result, NULL, NULL);
+    return comm_exchange(comm, result, NULL, NULL);
 }
 
 static ncclResult_t call_add(struct ncclComm *comm, const char *name,
                              ncclResult_t (*run)(struct setup_call *), ncclResult_t checked)
 {
     struct setup_call made = {
-        .comm = comm, .run = run, .finish = call_finish, .refuse = call_refuse, .always_background = true};
+        .comm = comm, .run = run, .finish = call_finish, .reject = call_refuse, .always_background = true};
 
     if (checked != ncclSuccess)
-        return setup_add_refusal(&made, checked);
+        return setup_add_rejection(&made, checked);
     struct setup_call *call = malloc(sizeof *call);
     if (!call)
-        return group_note(error_from_errno("%s: cannot allocate the call", name));
+        return group_record_error(error_from_errno("%s: cannot allocate the call", name));
     *call = made;
     return group_add_setup(call);
 }
@@ -50,7 +50,7 @@ ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags)
 {
     ncclResult_t result = ncclSuccess;
 
-    TRY(group_note(comm_hold_sound(comm, __func__)));
+    TRY(group_record_error(comm_acquire_healthy(comm, __func__)));
     if (flags & ~NCCL_SUSPEND_MEM)
         result = error_set(ncclInvalidArgument, "%s: flags is %#x, and the only flag is NCCL_SUSPEND_MEM",
                            __func__, flags);
@@ -61,7 +61,7 @@ ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags)
 
 ncclResult_t ncclCommResume(ncclComm_t comm)
 {
-    TRY(group_note(comm_hold_sound(comm, __func__)));
+    TRY(group_record_error(comm_acquire_healthy(comm, __func__)));
     ncclResult_t result = call_add(comm, __func__, resume_run, ncclSuccess);
     comm_release(comm);
     return result;
@@ -69,17 +69,17 @@ ncclResult_t ncclCommResume(ncclComm_t comm)
 
 static uint64_t stat_read(struct ncclComm *comm, ncclCommMemStat_t stat)
 {
-    struct footprint footprint = comm_footprint(comm);
+    struct memory_stats stats = comm_memory_stats(comm);
 
     switch (stat) {
     case ncclStatGpuMemSuspend:
-        return footprint.suspendable;
+        return stats.suspendable;
     case ncclStatGpuMemSuspended:
         return comm->suspended;
     case ncclStatGpuMemPersist:
-        return footprint.total - footprint.suspendable;
+        return stats.total - stats.suspendable;
     default:
-        return footprint.total;
+        return stats.total;
     }
 }
 
@@ -89,7 +89,7 @@ ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t stat, uint64_t 
         return error_set(ncclInvalidArgument, "%s: value is NULL", __func__);
     if ((unsigned)stat > ncclStatGpuMemTotal)
         return error_set(ncclInvalidArgument, "%s: stat %d is no ncclCommMemStat_t", __func__, (int)stat);
-    TRY(comm_hold_formed(comm, __func__));
+    TRY(comm_acquire_ready(comm, __func__));
     *value = stat_read(comm, stat);
     comm_release(comm);
     return ncclSuccess;

@@ -1,8 +1,8 @@
 /* Teams, and the addresses of their members' windows, for the host. */
 #include "kernels/include/nccl_device/core.h"
 #include "libclient/api/register.h"
-#include "libclient/error.h"
 #include "libclient/reg/device_window.h"
+#include "libclient/runtime/error.h"
 
 /* All zeros for a bad communicator. */
 struct teams {
@@ -11,7 +11,7 @@ struct teams {
 
 static struct teams teams_of(ncclComm_t comm, const char *call)
 {
-    if (comm_hold_registry(comm, call) != ncclSuccess)
+    if (comm_acquire_initialized(comm, call) != ncclSuccess)
         return (struct teams){0};
 
     ncclTeam_t world = {comm->ranks, comm->rank, 1};

@@ -1,7 +1,7 @@
 /* The rest of NCCL's symbols, each refusing with a message. Were one missing, a program that maps NCCL beside
  * Ferry, as PyTorch does, would call NCCL's with Ferry's handles. */
 #include "ipc/version.h"
-#include "libclient/error.h"
+#include "libclient/runtime/error.h"
 
 static ncclResult_t refuse(const char *name)
 {

@@ -6,9 +6,9 @@
 #include "ipc/log.h"
 #include "ipc/settings.h"
 #include "libclient/api/register.h"
-#include "libclient/comm/group.h"
-#include "libclient/error.h"
+#include "libclient/enqueue/group.h"
 #include "libclient/reg/handle.h"
+#include "libclient/runtime/error.h"
 
 struct window_call {
     struct setup_call call;
@@ -35,7 +35,7 @@ static void window_call_finish(struct setup_call *call, ncclResult_t result)
 static ncclResult_t window_call_add(ncclComm_t comm, void *buff, size_t size, ncclWindow_t *win, int flags)
 {
     if (comm->windows_off[0] && !win)
-        return group_note(error_set(ncclInvalidArgument, "ncclCommWindowRegister: win is NULL"));
+        return group_record_error(error_set(ncclInvalidArgument, "ncclCommWindowRegister: win is NULL"));
     if (comm->windows_off[0]) {
         log_info(LOG_REG | LOG_INIT, "rank %d makes no window of %p, since %s", comm->rank, buff,
                  comm->windows_off);
@@ -45,9 +45,9 @@ static ncclResult_t window_call_add(ncclComm_t comm, void *buff, size_t size, nc
     setting_refresh(SETTING_NCCL_ELASTIC_BUFFER_REGISTER);
     struct window_call *window = malloc(sizeof(*window));
     if (!window)
-        return group_note(error_from_errno("cannot allocate a window"));
+        return group_record_error(error_from_errno("cannot allocate a window"));
     *window = (struct window_call){
-        {.comm = comm, .run = window_call_run, .finish = window_call_finish, .refuse = window_refuse},
+        {.comm = comm, .run = window_call_run, .finish = window_call_finish, .reject = window_reject},
         buff,
         size,
         flags,
@@ -59,7 +59,7 @@ ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buff, size_t size, nc
 {
     if (win)
         *win = NULL;
-    TRY(group_note(comm_hold_open(comm, __func__)));
+    TRY(group_record_error(comm_acquire_active(comm, __func__)));
     ncclResult_t result = window_call_add(comm, buff, size, win, winFlags);
     comm_release(comm);
     return result;
@@ -67,7 +67,7 @@ ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buff, size_t size, nc
 
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t win)
 {
-    TRY(comm_hold_registry(comm, __func__));
+    TRY(comm_acquire_initialized(comm, __func__));
     ncclResult_t result = win ? window_deregister(comm, __func__, win) : ncclSuccess;
     comm_release(comm);
     return result;
@@ -89,7 +89,7 @@ static ncclResult_t window_own_base(ncclComm_t comm, ncclWindow_t win, void **ba
 
 ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t win, void **outUserPtr)
 {
-    TRY(comm_hold_registry(comm, __func__));
+    TRY(comm_acquire_initialized(comm, __func__));
     ncclResult_t result = window_own_base(comm, win, outUserPtr);
     comm_release(comm);
     return result;

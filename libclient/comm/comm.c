@@ -7,14 +7,14 @@
 #include <unistd.h>
 
 #include "ipc/fork.h"
-#include "libclient/comm/fabric.h"
-#include "libclient/comm/report.h"
-#include "libclient/comm/unread.h"
+#include "libclient/comm/failure.h"
 #include "libclient/devcomm/devcomm.h"
-#include "libclient/error.h"
-#include "libclient/gin/gin.h"
+#include "libclient/init/error_watchdog.h"
+#include "libclient/init/resources.h"
 #include "libclient/reg/registry.h"
-#include "libclient/session/network.h"
+#include "libclient/rma/rma.h"
+#include "libclient/rpc/network.h"
+#include "libclient/runtime/error.h"
 
 #define COMM_MAGIC 0x6d6d6f6379726566ull
 
@@ -59,7 +59,7 @@ static void comm_retire(struct ncclComm *comm)
 
 void comm_leave(struct ncclComm *comm, bool aborted)
 {
-    unread_forget(comm);
+    error_watchdog_remove(comm);
     pthread_mutex_lock(&comm->lock);
     struct member *member = comm->member;
     comm->member = NULL;
@@ -67,28 +67,28 @@ void comm_leave(struct ncclComm *comm, bool aborted)
 
     if (member) {
         network_close(member, aborted); /* first, or a late put would find its key gone, and fail */
-        gin_close(comm->gin);
+        rma_close(comm->rma);
         registry_close(comm->registry);
-        fabric_close(comm->fabric);
+        resources_close(comm->resources);
         member_free(member, aborted);
     }
 }
 
-static void comm_take_apart(struct ncclComm *comm)
+static void comm_free(struct ncclComm *comm)
 {
     if (comm->engine)
         comm_drain(comm);
     comm_leave(comm, comm->aborted);
     devcomms_close(comm);
     if (comm->engine)
-        comm->engines->close(comm->engine, fabric_free, comm->fabric);
+        comm->engines->close(comm->engine, resources_release, comm->resources);
     else
-        fabric_free(comm->fabric);
+        resources_release(comm->resources);
 
-    free(comm->outcome_text);
+    free(comm->async_text);
     free(comm->operators.rows);
-    free(comm->lineage.shrinks);
-    pthread_mutex_destroy(&comm->turn);
+    free(comm->child_ids.shrinks);
+    pthread_mutex_destroy(&comm->launch_lock);
     pthread_mutex_destroy(&comm->lock);
     comm_retire(comm);
 }
@@ -106,22 +106,22 @@ ncclResult_t comm_new(const struct comm_config *config, struct ncclComm **made)
         .magic = COMM_MAGIC,
         .config = *config,
         .pid = own_pid,
-        .turn = PTHREAD_MUTEX_INITIALIZER,
+        .launch_lock = PTHREAD_MUTEX_INITIALIZER,
         .lock = PTHREAD_MUTEX_INITIALIZER,
     };
     ncclResult_t result = member_new(&comm->member);
     if (result == ncclSuccess)
-        result = fabric_new(comm);
+        result = resources_new(comm);
     if (result != ncclSuccess) {
-        comm_take_apart(comm);
+        comm_free(comm);
         return result;
     }
-    comm->holds = 1;
+    comm->refs = 1;
     *made = comm;
     return ncclSuccess;
 }
 
-ncclResult_t comm_hold_any(struct ncclComm *comm, const char *call)
+ncclResult_t comm_acquire_any(struct ncclComm *comm, const char *call)
 {
     if (!comm)
         return error_set(ncclInvalidArgument, "%s: comm is NULL", call);
@@ -129,9 +129,9 @@ ncclResult_t comm_hold_any(struct ncclComm *comm, const char *call)
         return error_set(ncclInvalidArgument, "%s: comm %p is not a communicator of Ferry's", call,
                          (void *)comm);
 
-    uint32_t holds = atomic_load_explicit(&comm->holds, memory_order_relaxed);
-    while (holds > 0)
-        if (atomic_compare_exchange_weak(&comm->holds, &holds, holds + 1))
+    uint32_t refs = atomic_load_explicit(&comm->refs, memory_order_relaxed);
+    while (refs > 0)
+        if (atomic_compare_exchange_weak(&comm->refs, &refs, refs + 1))
             return ncclSuccess;
     return error_set(ncclInvalidArgument, "%s: comm %p has been destroyed or aborted", call, (void *)comm);
 }
@@ -151,84 +151,84 @@ ncclResult_t comm_check_own(const struct ncclComm *comm, const char *call)
         comm->pid);
 }
 
-ncclResult_t comm_hold(struct ncclComm *comm, const char *call)
+ncclResult_t comm_acquire(struct ncclComm *comm, const char *call)
 {
-    TRY(comm_hold_any(comm, call));
+    TRY(comm_acquire_any(comm, call));
     return comm_check_own(comm, call);
 }
 
-bool thread_only_watches(void)
+bool thread_is_watchdog(void)
 {
     return !thread_uses_comms;
 }
 
 void comm_retain(struct ncclComm *comm)
 {
-    atomic_fetch_add_explicit(&comm->holds, 1, memory_order_relaxed);
+    atomic_fetch_add_explicit(&comm->refs, 1, memory_order_relaxed);
 }
 
 void comm_release(struct ncclComm *comm)
 {
-    if (atomic_fetch_sub(&comm->holds, 1) == 1 && !comm_is_inherited(comm))
-        comm_take_apart(comm);
+    if (atomic_fetch_sub(&comm->refs, 1) == 1 && !comm_is_inherited(comm))
+        comm_free(comm);
 }
 
-void comm_disown(struct ncclComm *comm)
+void comm_release_handle(struct ncclComm *comm)
 {
-    if (!atomic_exchange(&comm->disowned, true))
+    if (!atomic_exchange(&comm->handle_released, true))
         comm_release(comm);
 }
 
-void comm_note_outcome(struct ncclComm *comm, ncclResult_t result)
+void comm_set_async_result(struct ncclComm *comm, ncclResult_t result)
 {
     pthread_mutex_lock(&comm->lock);
-    if (result != ncclSuccess && comm->outcome == ncclSuccess) {
-        free(comm->outcome_text);
-        comm->outcome_text = strdup(error_text());
-        comm->outcome = result;
+    if (result != ncclSuccess && comm->async_result == ncclSuccess) {
+        free(comm->async_text);
+        comm->async_text = strdup(error_text());
+        comm->async_result = result;
     }
     pthread_mutex_unlock(&comm->lock);
 }
 
 /* The call that failed in the background left it to this one to acknowledge the error word. */
-static ncclResult_t outcome_report(struct ncclComm *comm)
+static ncclResult_t async_result_report(struct ncclComm *comm)
 {
-    if (comm->outcome == ncclSuccess)
+    if (comm->async_result == ncclSuccess)
         return ncclSuccess;
-    if (comm->phase != PHASE_FORMING)
-        failure_note_read(comm);
+    if (comm->state != COMM_INITIALIZING)
+        failure_ack_unless_deferred(comm);
     pthread_mutex_lock(&comm->lock);
-    ncclResult_t outcome = comm->outcome;
-    if (outcome != ncclSuccess && comm->outcome_text)
-        error_repeat(outcome, comm->outcome_text);
+    ncclResult_t async_result = comm->async_result;
+    if (async_result != ncclSuccess && comm->async_text)
+        error_repeat(async_result, comm->async_text);
     pthread_mutex_unlock(&comm->lock);
-    return outcome;
+    return async_result;
 }
 
 static bool comm_is_busy(const struct ncclComm *comm)
 {
-    return (comm->pending > 0 && !comm->aborted) || comm->phase == PHASE_FORMING;
+    return (comm->pending > 0 && !comm->aborted) || comm->state == COMM_INITIALIZING;
 }
 
 /* A call notes its outcome before it stops being pending, so they are read in the other order. */
-ncclResult_t comm_state(struct ncclComm *comm)
+ncclResult_t comm_async_error(struct ncclComm *comm)
 {
     bool busy = comm_is_busy(comm);
 
-    TRY(outcome_report(comm));
+    TRY(async_result_report(comm));
     if (busy)
         return ncclInProgress;
-    return comm->phase == PHASE_REVOKED ? ncclSuccess : failure_report(comm);
+    return comm->state == COMM_REVOKED ? ncclSuccess : failure_report(comm);
 }
 
-ncclResult_t comm_hold_formed(struct ncclComm *comm, const char *call)
+ncclResult_t comm_acquire_ready(struct ncclComm *comm, const char *call)
 {
-    TRY(comm_hold(comm, call));
+    TRY(comm_acquire(comm, call));
     thread_uses_comms = true;
     if (!comm_is_busy(comm))
         return ncclSuccess;
 
-    ncclResult_t result = outcome_report(comm);
+    ncclResult_t result = async_result_report(comm);
     if (result == ncclSuccess)
         result = error_set(ncclInvalidArgument,
                            "%s: comm is not ready: end the group that makes it, and wait until "
@@ -238,32 +238,32 @@ ncclResult_t comm_hold_formed(struct ncclComm *comm, const char *call)
     return result;
 }
 
-ncclResult_t comm_hold_sound(struct ncclComm *comm, const char *call)
+ncclResult_t comm_acquire_healthy(struct ncclComm *comm, const char *call)
 {
-    TRY(comm_hold_formed(comm, call));
-    enum comm_phase phase = comm->phase;
-    if (phase == PHASE_OPEN && !__atomic_load_n(&comm->status->error, __ATOMIC_RELAXED))
+    TRY(comm_acquire_ready(comm, call));
+    enum comm_state state = comm->state;
+    if (state == COMM_ACTIVE && !__atomic_load_n(&comm->status->error, __ATOMIC_RELAXED))
         return ncclSuccess;
 
-    ncclResult_t result = phase == PHASE_OPEN
+    ncclResult_t result = state == COMM_ACTIVE
                               ? failure_report(comm)
                               : error_set(ncclInvalidUsage, "%s: comm has been %s, and takes no more work",
-                                          call, phase == PHASE_REVOKED ? "revoked or shrunk" : "finalized");
+                                          call, state == COMM_REVOKED ? "revoked or shrunk" : "finalized");
     comm_release(comm);
     return result;
 }
 
-ncclResult_t comm_check_awake(const struct ncclComm *comm, const char *call)
+ncclResult_t comm_check_not_suspended(const struct ncclComm *comm, const char *call)
 {
     if (!comm->suspended)
         return ncclSuccess;
     return error_set(ncclInvalidUsage, "%s: comm is suspended, and takes no work until ncclCommResume", call);
 }
 
-ncclResult_t comm_hold_open(struct ncclComm *comm, const char *call)
+ncclResult_t comm_acquire_active(struct ncclComm *comm, const char *call)
 {
-    TRY(comm_hold_sound(comm, call));
-    ncclResult_t result = comm_check_awake(comm, call);
+    TRY(comm_acquire_healthy(comm, call));
+    ncclResult_t result = comm_check_not_suspended(comm, call);
     if (result != ncclSuccess)
         comm_release(comm);
     return result;
@@ -274,8 +274,8 @@ void comm_cancel(struct ncclComm *comm)
     pthread_mutex_lock(&comm->lock);
     if (comm->member)
         member_cancel(comm->member);
-    if (comm->forming)
-        comm_cancel(comm->forming);
+    if (comm->pending_child)
+        comm_cancel(comm->pending_child);
     pthread_mutex_unlock(&comm->lock);
 }
 
@@ -283,7 +283,7 @@ void comm_interrupt(struct ncclComm *comm)
 {
     uint64_t none = 0;
 
-    if (comm->phase == PHASE_FORMING)
+    if (comm->state == COMM_INITIALIZING)
         return;
     __atomic_compare_exchange_n(&comm->status->error, &none, FAILURE_WORD(FAILURE_ABORTED, comm->local_rank),
                                 false, __ATOMIC_SEQ_CST, __ATOMIC_RELAXED);
@@ -293,8 +293,8 @@ void comm_interrupt(struct ncclComm *comm)
 
 void comm_revoke(struct ncclComm *comm)
 {
-    comm->phase = PHASE_REVOKED;
-    comm->outcome = ncclSuccess;
+    comm->state = COMM_REVOKED;
+    comm->async_result = ncclSuccess;
     comm_interrupt(comm);
 }
 

@@ -8,7 +8,7 @@
 
 #include "ipc/log.h"
 #include "ipc/settings.h"
-#include "libclient/error.h"
+#include "libclient/runtime/error.h"
 
 /* clang-format off */
 #define FIELD(member, low, high) {#member, offsetof(ncclConfig_t, member), (low), (high)}

@@ -10,15 +10,15 @@
 
 #include "ipc/log.h"
 #include "ipc/settings.h"
-#include "libclient/comm/fabric.h"
-#include "libclient/comm/report.h"
-#include "libclient/gin/gin.h"
+#include "libclient/comm/failure.h"
+#include "libclient/init/resources.h"
 #include "libclient/memory/deferred_free.h"
 #include "libclient/memory/shared_alloc.h"
 #include "libclient/reg/pages.h"
+#include "libclient/rma/rma.h"
 #include "libclient/rma/window_register.h"
+#include "libclient/rpc/network.h"
 #include "libclient/runtime/gpu.h"
-#include "libclient/session/network.h"
 
 #define STATUS_WORD(field) (offsetof(struct status_page, field) / sizeof(uint64_t))
 
@@ -42,9 +42,9 @@ struct devcomm {
     struct devcomm *next;
     struct device *device;
     bool alive;
-    struct fabric *fabric; /* kept, if the communicator ended first */
+    struct comm_resources *resources; /* kept, if the communicator ended first */
 
-    struct shared_alloc *resources;
+    struct shared_alloc *buffers;
     ncclWindow_t window; /* on them */
     void *state;
     size_t state_bytes;
@@ -54,7 +54,7 @@ struct devcomm {
     uint32_t context_count;
     struct {
         struct pages pages;
-        struct queue *queue;
+        struct net_queue *queue;
     } contexts[FERRY_GIN_CONTEXTS];
 };
 
@@ -65,14 +65,14 @@ static void devcomm_free(struct deferred_free_job *job)
     struct devcomm *devcomm = (struct devcomm *)job;
     struct device *device = devcomm->device;
 
-    if (devcomm->fabric)
+    if (devcomm->buffers)
         device_wait_for_kernels(device);
     for (uint32_t index = 0; index < devcomm->context_count; index++)
         pages_drop(device, &devcomm->contexts[index].pages);
     pages_drop(device, &devcomm->words);
     private_free(device, devcomm->state, devcomm->state_bytes);
-    shared_alloc_free(devcomm->resources);
-    fabric_free(devcomm->fabric);
+    shared_alloc_free(devcomm->buffers);
+    resources_release(devcomm->resources);
     free(devcomm);
 }
 
@@ -147,8 +147,8 @@ size_t devcomms_device_bytes(struct ncclComm *comm)
 
     pthread_mutex_lock(&comm->lock);
     for (const struct devcomm *devcomm = comm->devcomms; devcomm; devcomm = devcomm->next)
-        bytes += shared_alloc_device_bytes(devcomm->resources) +
-                 private_bytes(devcomm->state, devcomm->state_bytes);
+        bytes +=
+            shared_alloc_device_bytes(devcomm->buffers) + private_bytes(devcomm->state, devcomm->state_bytes);
     pthread_mutex_unlock(&comm->lock);
     return bytes;
 }
@@ -159,7 +159,7 @@ void devcomms_close(struct ncclComm *comm)
         bool alive = devcomm->alive;
         comm->devcomms = devcomm->next;
         if (alive)
-            devcomm->fabric = fabric_retain(comm->fabric);
+            devcomm->resources = resources_retain(comm->resources);
         deferred_free_add(&devcomm->job);
         if (alive)
             deferred_free_count(DEFERRED_FREE_DEVICE_COMMS, -1);
@@ -168,19 +168,20 @@ void devcomms_close(struct ncclComm *comm)
 
 /* Making. */
 
-static size_t demand_resource_bytes(const struct demand *demand)
+static size_t sizes_buffer_bytes(const struct devcomm_sizes *sizes)
 {
-    return demand->resource_bytes ? demand->resource_bytes : FERRY_RESOURCE_UNIT;
+    return sizes->resource_bytes ? sizes->resource_bytes : FERRY_RESOURCE_UNIT;
 }
 
-static ncclResult_t contexts_open(struct ncclComm *comm, const struct demand *demand, struct devcomm *devcomm)
+static ncclResult_t contexts_open(struct ncclComm *comm, const struct devcomm_sizes *sizes,
+                                  struct devcomm *devcomm)
 {
-    size_t words = demand->contexts * FERRY_CONTEXT_WORDS(demand->signals, demand->counters);
+    size_t words = sizes->contexts * FERRY_CONTEXT_WORDS(sizes->signals, sizes->counters);
 
-    TRY(gin_serve_kernels(comm->gin));
+    TRY(rma_enable_device_api(comm->rma));
     TRY(pages_open_key(comm->member, comm->device, devcomm->key, "ferry-signals", words * sizeof(uint64_t),
                        &devcomm->words));
-    for (uint32_t index = 0; index < demand->contexts; index++) {
+    for (uint32_t index = 0; index < sizes->contexts; index++) {
         TRY(pages_open_queue(comm->member, comm->device, &devcomm->contexts[index].pages,
                              &devcomm->contexts[index].queue));
         devcomm->context_count++;
@@ -188,70 +189,68 @@ static ncclResult_t contexts_open(struct ncclComm *comm, const struct demand *de
     return ncclSuccess;
 }
 
-static ncclResult_t devcomm_prepare(struct ncclComm *comm, const struct demand *demand,
+static ncclResult_t devcomm_prepare(struct ncclComm *comm, const struct devcomm_sizes *sizes,
                                     struct devcomm *devcomm)
 {
     struct ferry_device_state state = {0};
 
-    TRY(shared_alloc_new(comm->device, demand_resource_bytes(demand), SHARED_ON_DEVICE, &devcomm->resources));
-    if (demand->contexts)
-        TRY(contexts_open(comm, demand, devcomm));
+    TRY(shared_alloc_new(comm->device, sizes_buffer_bytes(sizes), SHARED_ON_DEVICE, &devcomm->buffers));
+    if (sizes->contexts)
+        TRY(contexts_open(comm, sizes, devcomm));
 
-    memcpy(state.nodeRanks, comm->job_ranks, sizeof state.nodeRanks);
+    memcpy(state.nodeRanks, comm->local_to_rank, sizeof state.nodeRanks);
     for (uint32_t index = 0; index < devcomm->context_count; index++)
         state.queues[index].page = devcomm->contexts[index].pages.device_address;
-    devcomm->state_bytes = sizeof state + demand->contexts * demand->signals * sizeof(uint64_t);
+    devcomm->state_bytes = sizeof state + sizes->contexts * sizes->signals * sizeof(uint64_t);
     TRY(private_alloc(comm->device, devcomm->state_bytes, &devcomm->state));
     return gpu_copy(comm->device, devcomm->state, &state, sizeof state);
 }
 
-#define DEMAND_FORMAT                                                                                        \
+#define SIZES_FORMAT                                                                                         \
     "%" PRIu64 " bytes of barriers and buffers, %" PRIu64 " signals, %" PRIu64 " counters and %" PRIu64      \
     " contexts"
-#define DEMAND_FIGURES(demand)                                                                               \
-    (demand)->resource_bytes, (demand)->signals, (demand)->counters, (demand)->contexts
+#define SIZES_ARGUMENTS(sizes) (sizes)->resource_bytes, (sizes)->signals, (sizes)->counters, (sizes)->contexts
 
-static ncclResult_t demands_agree(struct ncclComm *comm, ncclResult_t result, const struct demand *own)
+static ncclResult_t sizes_compare(struct ncclComm *comm, ncclResult_t result, const struct devcomm_sizes *own)
 {
     struct exchange *all;
 
     comm->status->setup = SETUP_DEVICE_COMM;
-    result = comm_agree(comm, result, &(struct share){.data = own, .size = sizeof *own}, &all);
+    result = comm_exchange(comm, result, &(struct exchange_item){.data = own, .size = sizeof *own}, &all);
     comm->status->setup = SETUP_OTHER;
     TRY(result);
-    const struct demand *first = exchange_share(all, 0)->data;
+    const struct devcomm_sizes *first = exchange_item(all, 0)->data;
     for (int rank = 1; rank < comm->ranks && result == ncclSuccess; rank++) {
-        const struct demand *theirs = exchange_share(all, rank)->data;
+        const struct devcomm_sizes *theirs = exchange_item(all, rank)->data;
         if (memcmp(first, theirs, sizeof *first) != 0)
-            result =
-                error_set(ncclInvalidUsage,
-                          "ncclDevCommCreate: ranks disagree on the requirements: %s needs " DEMAND_FORMAT
-                          ", and %s needs " DEMAND_FORMAT,
-                          rank_label(comm, 0).text, DEMAND_FIGURES(first), rank_label(comm, rank).text,
-                          DEMAND_FIGURES(theirs));
+            result = error_set(ncclInvalidUsage,
+                               "ncclDevCommCreate: ranks disagree on the requirements: %s needs " SIZES_FORMAT
+                               ", and %s needs " SIZES_FORMAT,
+                               rank_label(comm, 0).text, SIZES_ARGUMENTS(first), rank_label(comm, rank).text,
+                               SIZES_ARGUMENTS(theirs));
     }
     exchange_free(all);
     return result;
 }
 
-static void view_complete(const struct ncclComm *comm, const struct demand *demand,
+static void view_complete(const struct ncclComm *comm, const struct devcomm_sizes *sizes,
                           const struct devcomm *devcomm, struct ncclDevComm *view)
 {
     view->magic = FERRY_DEVICE_MAGIC;
     view->version = NCCL_VERSION_CODE;
     view->resourceWindow = devcomm->window;
-    view->ginSignalCount = (int)demand->signals;
-    view->ginCounterCount = (int)demand->counters;
+    view->ginSignalCount = (int)sizes->signals;
+    view->ginCounterCount = (int)sizes->counters;
     view->ginContextCount = devcomm->context_count;
     view->ferryKey = devcomm->key;
     view->ferryWords = devcomm->words.device_address;
     view->ferryState = devcomm->state;
-    view->ferryStatus = fabric_device_status(comm->fabric);
+    view->ferryStatus = fabric_device_status(comm->resources);
     view->ferryGrace =
         (uint64_t)setting_int(SETTING_FERRY_ERROR_GRACE) * (uint64_t)comm->device->wall_clock_khz;
 }
 
-static void devcomm_enliven(struct ncclComm *comm, struct devcomm *devcomm)
+static void devcomm_add(struct ncclComm *comm, struct devcomm *devcomm)
 {
     deferred_free_count(DEFERRED_FREE_DEVICE_COMMS, 1);
     pthread_mutex_lock(&comm->lock);
@@ -261,28 +260,29 @@ static void devcomm_enliven(struct ncclComm *comm, struct devcomm *devcomm)
     pthread_mutex_unlock(&comm->lock);
 }
 
-ncclResult_t devcomm_create(struct ncclComm *comm, const struct demand *demand, struct ncclDevComm *view)
+ncclResult_t devcomm_create(struct ncclComm *comm, const struct devcomm_sizes *sizes,
+                            struct ncclDevComm *view)
 {
-    uint32_t key = gin_next_key(comm->gin);
+    uint32_t key = rma_next_key(comm->rma);
     struct devcomm *devcomm = malloc(sizeof *devcomm);
 
     if (!devcomm)
-        return comm_agree(comm, error_from_errno("cannot allocate a device communicator"), NULL, NULL);
+        return comm_exchange(comm, error_from_errno("cannot allocate a device communicator"), NULL, NULL);
     *devcomm = (struct devcomm){.job.run = devcomm_free, .device = comm->device, .key = key};
     devcomms_sweep(comm);
     deferred_free_run_after_sync();
 
-    ncclResult_t result = demands_agree(comm, devcomm_prepare(comm, demand, devcomm), demand);
+    ncclResult_t result = sizes_compare(comm, devcomm_prepare(comm, sizes, devcomm), sizes);
     if (result == ncclSuccess)
-        result = window_register(comm, shared_alloc_address(devcomm->resources),
-                                 demand_resource_bytes(demand), 0, &devcomm->window);
+        result = window_register(comm, shared_alloc_address(devcomm->buffers), sizes_buffer_bytes(sizes), 0,
+                                 &devcomm->window);
     if (result != ncclSuccess) {
         devcomm_retire(comm, devcomm);
         return result;
     }
-    view_complete(comm, demand, devcomm, view);
-    devcomm_enliven(comm, devcomm);
-    log_info(LOG_INIT, "comm %p rank %d has a device communicator with an LSA team of %d, " DEMAND_FORMAT,
-             (void *)comm, comm->rank, comm->lsa_size, DEMAND_FIGURES(demand));
+    view_complete(comm, sizes, devcomm, view);
+    devcomm_add(comm, devcomm);
+    log_info(LOG_INIT, "comm %p rank %d has a device communicator with an LSA team of %d, " SIZES_FORMAT,
+             (void *)comm, comm->rank, comm->lsa_size, SIZES_ARGUMENTS(sizes));
     return ncclSuccess;
 }

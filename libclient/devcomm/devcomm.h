@@ -5,7 +5,8 @@
 #include "libclient/devcomm/requirements.h"
 
 /* Collective. Completes a `view` that requirements_lay_out() has begun. */
-ncclResult_t devcomm_create(struct ncclComm *comm, const struct demand *demand, struct ncclDevComm *view);
+ncclResult_t devcomm_create(struct ncclComm *comm, const struct devcomm_sizes *sizes,
+                            struct ncclDevComm *view);
 
 /* Waits for nothing. Fails with ncclInvalidUsage unless `view` is a live one of this communicator. */
 ncclResult_t devcomm_destroy(struct ncclComm *comm, const struct ncclDevComm *view);

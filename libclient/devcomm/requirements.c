@@ -1,12 +1,12 @@
 /* Buffers are laid out one after another, and signals and counters numbered after the application's own. */
 #include "libclient/devcomm/requirements.h"
 
-#include "libclient/error.h"
+#include "libclient/runtime/error.h"
 
 #define CALL "ncclDevCommCreate"
-#define MOST_RESOURCE_BYTES ((uint64_t)UINT32_MAX * FERRY_RESOURCE_UNIT)
+#define MAX_RESOURCE_BYTES ((uint64_t)UINT32_MAX * FERRY_RESOURCE_UNIT)
 
-enum { MOST_SIGNALS = 1 << 24, MOST_ALIGNMENT = 4096 };
+enum { MAX_SIGNALS = 1 << 24, MAX_ALIGNMENT = 4096 };
 
 ncclResult_t requirements_check(const ncclDevCommRequirements_t *reqs)
 {
@@ -62,53 +62,53 @@ ncclDevResourceRequirements_t lsa_barrier_requirement(int ranks, int count, nccl
 ncclResult_t gin_barrier_requirement(int ranks, int count, ncclGinBarrierHandle_t *handle,
                                      ncclDevResourceRequirements_t *requirement)
 {
-    if (count > MOST_SIGNALS / ranks)
+    if (count > MAX_SIGNALS / ranks)
         return error_set(ncclInvalidArgument,
                          "%d GIN barriers of %d ranks need more than the %d signals allowed", count, ranks,
-                         MOST_SIGNALS);
+                         MAX_SIGNALS);
     *requirement = (ncclDevResourceRequirements_t){.ginSignalCount = ranks > 1 ? count * ranks : 0,
                                                    .outGinSignalStart = &handle->signal0};
     return ncclSuccess;
 }
 
-static ncclResult_t buffer_add(const ncclDevResourceRequirements_t *resource, struct demand *demand)
+static ncclResult_t buffer_add(const ncclDevResourceRequirements_t *resource, struct devcomm_sizes *sizes)
 {
     uint64_t alignment = resource->bufferAlign;
 
-    if (alignment > MOST_ALIGNMENT || (alignment & (alignment - 1)))
+    if (alignment > MAX_ALIGNMENT || (alignment & (alignment - 1)))
         return error_set(ncclInvalidArgument,
                          CALL ": bufferAlign is %zu, and must be a power of two up to %d",
-                         resource->bufferAlign, MOST_ALIGNMENT);
+                         resource->bufferAlign, MAX_ALIGNMENT);
     if (alignment < FERRY_RESOURCE_UNIT)
         alignment = FERRY_RESOURCE_UNIT;
-    uint64_t offset = (demand->resource_bytes + alignment - 1) & -alignment;
-    if (offset > MOST_RESOURCE_BYTES || resource->bufferSize > MOST_RESOURCE_BYTES - offset)
+    uint64_t offset = (sizes->resource_bytes + alignment - 1) & -alignment;
+    if (offset > MAX_RESOURCE_BYTES || resource->bufferSize > MAX_RESOURCE_BYTES - offset)
         return error_set(ncclInvalidArgument, CALL ": with a bufferSize of %zu, the buffers exceed 512 GiB",
                          resource->bufferSize);
     if (resource->outBufferHandle)
         *resource->outBufferHandle = (uint32_t)(offset / FERRY_RESOURCE_UNIT);
-    demand->resource_bytes = offset + resource->bufferSize;
+    sizes->resource_bytes = offset + resource->bufferSize;
     return ncclSuccess;
 }
 
-static ncclResult_t resource_add(const ncclDevResourceRequirements_t *resource, struct demand *demand)
+static ncclResult_t resource_add(const ncclDevResourceRequirements_t *resource, struct devcomm_sizes *sizes)
 {
     COUNT_CHECK(resource, ginSignalCount);
     COUNT_CHECK(resource, ginCounterCount);
     if (resource->outGinSignalStart)
-        *resource->outGinSignalStart = (uint32_t)demand->signals;
+        *resource->outGinSignalStart = (uint32_t)sizes->signals;
     if (resource->outGinCounterStart)
-        *resource->outGinCounterStart = (uint32_t)demand->counters;
-    demand->signals += (uint64_t)resource->ginSignalCount;
-    demand->counters += (uint64_t)resource->ginCounterCount;
-    if (demand->signals > MOST_SIGNALS || demand->counters > MOST_SIGNALS)
+        *resource->outGinCounterStart = (uint32_t)sizes->counters;
+    sizes->signals += (uint64_t)resource->ginSignalCount;
+    sizes->counters += (uint64_t)resource->ginCounterCount;
+    if (sizes->signals > MAX_SIGNALS || sizes->counters > MAX_SIGNALS)
         return error_set(ncclInvalidArgument, CALL ": reqs asks for more than %d signals or counters",
-                         MOST_SIGNALS);
-    return buffer_add(resource, demand);
+                         MAX_SIGNALS);
+    return buffer_add(resource, sizes);
 }
 
 static ncclResult_t barriers_add(const ncclDevCommRequirements_t *reqs, struct ncclDevComm *view,
-                                 struct demand *demand)
+                                 struct devcomm_sizes *sizes)
 {
     int rails = view->nRanks / view->lsaSize;
     ncclDevResourceRequirements_t barriers[5];
@@ -124,27 +124,27 @@ static ncclResult_t barriers_add(const ncclDevCommRequirements_t *reqs, struct n
     TRY(gin_barrier_requirement(view->nRanks, reqs->worldGinBarrierCount, &view->worldGinBarrier,
                                 &barriers[4]));
     for (size_t index = 0; index < sizeof barriers / sizeof *barriers; index++)
-        TRY(resource_add(&barriers[index], demand));
+        TRY(resource_add(&barriers[index], sizes));
     return ncclSuccess;
 }
 
 ncclResult_t requirements_lay_out(const ncclDevCommRequirements_t *reqs, struct ncclDevComm *view,
-                                  struct demand *demand)
+                                  struct devcomm_sizes *sizes)
 {
     ncclDevResourceRequirements_t own = {.ginSignalCount = reqs->ginSignalCount,
                                          .ginCounterCount = reqs->ginCounterCount};
 
-    *demand = (struct demand){0};
+    *sizes = (struct devcomm_sizes){0};
     TRY(features_check(reqs));
     COUNT_CHECK(reqs, ginContextCount);
-    TRY(resource_add(&own, demand));
-    TRY(barriers_add(reqs, view, demand));
+    TRY(resource_add(&own, sizes));
+    TRY(barriers_add(reqs, view, sizes));
     for (const ncclDevResourceRequirements_t *next = reqs->resourceRequirementsList; next; next = next->next)
-        TRY(resource_add(next, demand));
+        TRY(resource_add(next, sizes));
 
-    int wished = reqs->ginContextCount ? reqs->ginContextCount : 1;
-    if (reqs->ginForceEnable || reqs->ginConnectionType != NCCL_GIN_CONNECTION_NONE || demand->signals ||
-        demand->counters)
-        demand->contexts = (uint64_t)(wished < FERRY_GIN_CONTEXTS ? wished : FERRY_GIN_CONTEXTS);
+    int requested = reqs->ginContextCount ? reqs->ginContextCount : 1;
+    if (reqs->ginForceEnable || reqs->ginConnectionType != NCCL_GIN_CONNECTION_NONE || sizes->signals ||
+        sizes->counters)
+        sizes->contexts = (uint64_t)(requested < FERRY_GIN_CONTEXTS ? requested : FERRY_GIN_CONTEXTS);
     return ncclSuccess;
 }

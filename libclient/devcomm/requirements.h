@@ -4,7 +4,7 @@
 #include "kernels/include/nccl_device/core.h"
 
 /* Ranks compare theirs. */
-struct demand {
+struct devcomm_sizes {
     uint64_t resource_bytes;
     uint64_t signals, counters; /* of each context */
     uint64_t contexts;          /* 0 without GIN */
@@ -15,7 +15,7 @@ ncclResult_t requirements_check(const ncclDevCommRequirements_t *reqs);
 
 /* `view` has its ranks, and gets its barriers' handles. The requirements' own outputs are set too. */
 ncclResult_t requirements_lay_out(const ncclDevCommRequirements_t *reqs, struct ncclDevComm *view,
-                                  struct demand *demand);
+                                  struct devcomm_sizes *sizes);
 
 /* For a count that is not negative, and a team that has ranks. */
 ncclDevResourceRequirements_t lsa_barrier_requirement(int ranks, int count, ncclLsaBarrierHandle_t *handle);

@@ -1,13 +1,13 @@
 /* An engine runs one rank's works: on the calling thread for `host`, in kernels on a GPU. */
 #pragma once
 
-#include "libclient/plan/planner.h"
+#include "libclient/algo/planner.h"
 #include "nccl.h"
 
 struct engine;
 struct device;
 struct port;
-struct queue;
+struct net_queue;
 
 /* All of it, and all that it points to, outlives the engine. */
 struct engine_setup {
@@ -26,7 +26,7 @@ struct engine_setup {
      * the transfers, and on a GPU its own copy of the topology's tables.
      */
     const struct port *port;
-    struct queue *queue; /* which the port's page belongs to; only `run` uses it */
+    struct net_queue *queue; /* which the port's page belongs to; only `run` uses it */
 };
 
 /* What one call, or one group, asks of one communicator. */

@@ -5,10 +5,10 @@
 #include <stdlib.h>
 
 #include "ipc/settings.h"
-#include "libclient/error.h"
+#include "libclient/algo/network.h"
 #include "libclient/memory/shared_alloc.h"
-#include "libclient/plan/network.h"
-#include "libclient/session/service.h"
+#include "libclient/rpc/service.h"
+#include "libclient/runtime/error.h"
 
 enum { CLOSED_POLL_MILLISECONDS = 5, FAULT_SPACING_MILLISECONDS = 250 };
 

@@ -21,7 +21,7 @@ struct engine {
     size_t memory_bytes;
 
     /* Only if the communicator spans nodes: then `run` and `quick` are the network's kernels. */
-    struct queue *queue;
+    struct net_queue *queue;
     struct network_launch network_launch;
     struct quick_route quick_route;
     struct topology topology; /* with the host's tables */
@@ -33,7 +33,7 @@ struct engine {
     void *side_streams[2]; /* eager and captured, made on first use */
 
     /* Of the launch under way. */
-    bool aside;
+    bool on_side_stream;
     void *stream;
     struct gpu_capture capture;
 

@@ -5,9 +5,9 @@
 #include <string.h>
 
 #include "kernels/task.h"
-#include "libclient/error.h"
 #include "libclient/exec/gpu.h"
-#include "libclient/session/network.h"
+#include "libclient/rpc/network.h"
+#include "libclient/runtime/error.h"
 
 static ncclResult_t stream_follow(const struct engine *engine, void *stream, void *leader)
 {
@@ -15,13 +15,13 @@ static ncclResult_t stream_follow(const struct engine *engine, void *stream, voi
 }
 
 /* One batch on each device runs on its caller's stream. Another's stream may be the same, or tied to it. */
-static void batches_choose_sides(const struct batch *batches, size_t count)
+static void batches_assign_streams(const struct batch *batches, size_t count)
 {
     for (const struct batch *batch = batches; batch < batches + count; batch++) {
         const struct batch *first = batches;
         while (first->engine->device != batch->engine->device)
             first++;
-        batch->engine->aside = first != batch;
+        batch->engine->on_side_stream = first != batch;
     }
 }
 
@@ -30,9 +30,9 @@ static ncclResult_t batch_choose_stream(const struct batch *batch)
     struct engine *engine = batch->engine;
     void **side = &engine->side_streams[engine->capture.active];
 
-    if (engine->aside && !*side)
+    if (engine->on_side_stream && !*side)
         TRY(gpu_stream_new(engine->device, side));
-    engine->stream = engine->aside ? *side : batch->streams[0];
+    engine->stream = engine->on_side_stream ? *side : batch->streams[0];
     return ncclSuccess;
 }
 
@@ -98,20 +98,21 @@ static ncclResult_t batch_gather(const struct batch *batch)
 }
 
 /* Deals the queues' lanes to the blocks in a circle, so that they share blocks only when they must. */
-static void launch_deal(struct launch *launch, const struct work *works, uint32_t count, uint32_t most)
+static void launch_assign_blocks(struct launch *launch, const struct work *works, uint32_t count,
+                                 uint32_t most)
 {
-    uint32_t dealt = 0;
+    uint32_t assigned = 0;
 
     launch->queue_count = 0;
     for (uint32_t index = 0; index < count;) {
-        struct launch_queue queue = {(uint16_t)works[index].queue_end, (uint8_t)(dealt % most), 0};
+        struct launch_queue queue = {(uint16_t)works[index].queue_end, (uint8_t)(assigned % most), 0};
         for (; index < queue.end; index++)
             if (works[index].lanes > queue.lanes)
                 queue.lanes = works[index].lanes;
         launch->queues[launch->queue_count++] = queue;
-        dealt += queue.lanes;
+        assigned += queue.lanes;
     }
-    launch->blocks = (uint16_t)least(dealt, most);
+    launch->blocks = (uint16_t)least(assigned, most);
 }
 
 static ncclResult_t kernel_launch(const struct engine *engine, const struct gpu_kernel *kernel,
@@ -121,7 +122,7 @@ static ncclResult_t kernel_launch(const struct engine *engine, const struct gpu_
                       engine->capture.active ? NULL : engine->order.event);
 }
 
-static ncclResult_t launch_within(struct engine *engine, const struct work *works)
+static ncclResult_t launch_single_node(struct engine *engine, const struct work *works)
 {
     if (gpu_quick_prepare(engine, works))
         return kernel_launch(engine, &engine->quick, &engine->quick_launch);
@@ -129,7 +130,7 @@ static ncclResult_t launch_within(struct engine *engine, const struct work *work
 }
 
 /* Adds blocks for the lanes and the couriers. */
-static ncclResult_t launch_across(struct engine *engine, const struct work *works)
+static ncclResult_t launch_multi_node(struct engine *engine, const struct work *works)
 {
     struct network_launch *whole = &engine->network_launch;
     struct launch *launch = &engine->launch;
@@ -149,13 +150,13 @@ static ncclResult_t batch_launch(const struct batch *batch)
     uint64_t *enqueued = &engine->status->enqueued, before = *enqueued;
     uint32_t lanes = launch->context.layout.collective.lanes;
 
-    launch_deal(launch, batch->works,
-                engine->queue ? engine->network_launch.crossing.routed : batch->work_count, lanes);
+    launch_assign_blocks(launch, batch->works,
+                         engine->queue ? engine->network_launch.crossing.routed : batch->work_count, lanes);
     /* The network's kernel needs a block for each lane. */
     uint32_t blocks = gpu_share_claim(&engine->share, engine->queue ? lanes : launch->blocks, engine->stream,
                                       &engine->capture);
     if (!engine->queue && blocks < launch->blocks)
-        launch_deal(launch, batch->works, batch->work_count, blocks);
+        launch_assign_blocks(launch, batch->works, batch->work_count, blocks);
     launch->work_count = batch->work_count;
     launch->preloads = batch_preloads(batch);
     if (!launch->preloads)
@@ -166,7 +167,7 @@ static ncclResult_t batch_launch(const struct batch *batch)
     gpu_share_launched(&engine->share);
 
     ncclResult_t result =
-        engine->queue ? launch_across(engine, batch->works) : launch_within(engine, batch->works);
+        engine->queue ? launch_multi_node(engine, batch->works) : launch_single_node(engine, batch->works);
     if (result != ncclSuccess)
         __atomic_store_n(enqueued, before, __ATOMIC_RELEASE);
     else if (engine->queue && !engine->capture.active)
@@ -211,7 +212,7 @@ static ncclResult_t stage_run(stage_function *stage, const struct batch *batches
 /* Kernels that were launched are marked even if a later one was not, as their memory must outlive them. */
 static ncclResult_t stages_run(const struct batch *batches, size_t count, stage_function *launch)
 {
-    batches_choose_sides(batches, count);
+    batches_assign_streams(batches, count);
     TRY(stage_run(batch_check, batches, &count));
     TRY(stage_run(batch_gather, batches, &count));
     ncclResult_t result = stage_run(launch, batches, &count);

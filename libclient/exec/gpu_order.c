@@ -4,8 +4,8 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "libclient/error.h"
 #include "libclient/memory/deferred_free.h"
+#include "libclient/runtime/error.h"
 
 struct ordered_graph {
     struct ordered_graph *next;

@@ -5,29 +5,29 @@
 #include <time.h>
 
 #include "kernels/cpu/executor.h"
-#include "libclient/error.h"
 #include "libclient/exec/engine.h"
-#include "libclient/session/network.h"
+#include "libclient/rpc/network.h"
+#include "libclient/runtime/error.h"
 
 enum {
     SPINS = 256,
-    SWITCH_NS = 1500,   /* a yield that takes longer has let another thread run */
-    YIELD_NS = 300000,  /* how long to go on yielding */
-    DOZE_NS = 20000000, /* the daemon writes the status page but cannot ring the doorbell */
-    NAP_NS = 200000, /* a thread that drives several engines hears only one doorbell at a time, and none hears
-                        the network */
+    SWITCH_NS = 1500,        /* a yield that takes longer has let another thread run */
+    YIELD_NS = 300000,       /* how long to go on yielding */
+    SLEEP_NS = 20000000,     /* the daemon writes the status page but cannot ring the doorbell */
+    SHORT_SLEEP_NS = 200000, /* a thread that drives several engines hears only one doorbell at a time, and
+                        none hears the network */
 };
 
 struct engine {
     struct cpu_executor *executor;
     struct status_page *status;
-    struct queue *queue; /* NULL on one node */
+    struct net_queue *queue; /* NULL on one node */
     atomic_bool running;
-    bool crowded; /* the core had other work at the last yield, so spinning would only hold a peer up */
+    bool contended; /* the core had other work at the last yield, so spinning would only hold a peer up */
 };
 
 /* One stretch without progress. */
-struct wait {
+struct backoff {
     uint32_t rounds;
     int64_t since, now;
 };
@@ -73,20 +73,20 @@ static void spin_once(void)
 }
 
 /* Passes a little time awake, or returns false once it is better to sleep. */
-static bool wait_awake(struct wait *wait, struct engine *engine)
+static bool backoff_spin(struct backoff *backoff, struct engine *engine)
 {
-    if (!engine->crowded && !wait->since && wait->rounds++ < SPINS) {
+    if (!engine->contended && !backoff->since && backoff->rounds++ < SPINS) {
         spin_once();
         return true;
     }
-    if (wait->now - wait->since > YIELD_NS)
+    if (backoff->now - backoff->since > YIELD_NS)
         return false;
 
     int64_t before = nanoseconds();
     sched_yield();
-    wait->now = nanoseconds();
-    wait->since = wait->since ? wait->since : before;
-    engine->crowded = wait->now - before > SWITCH_NS;
+    backoff->now = nanoseconds();
+    backoff->since = backoff->since ? backoff->since : before;
+    engine->contended = backoff->now - before > SWITCH_NS;
     return true;
 }
 
@@ -115,9 +115,9 @@ static bool batch_note(const struct batch *batch, enum cpu_progress progress)
 
 static ncclResult_t host_run(struct batch *batches, size_t count)
 {
-    struct wait wait = {0};
+    struct backoff backoff = {0};
     size_t left = count;
-    bool sleepy = false;
+    bool should_sleep = false;
 
     for (size_t index = 0; index < count; index++)
         batch_start(&batches[index]);
@@ -128,8 +128,9 @@ static ncclResult_t host_run(struct batch *batches, size_t count)
             if (!atomic_load_explicit(&engine->running, memory_order_relaxed))
                 continue;
             enum cpu_progress progress =
-                sleepy && !moved
-                    ? cpu_executor_doze(engine->executor, left > 1 || engine->queue ? NAP_NS : DOZE_NS)
+                should_sleep && !moved
+                    ? cpu_executor_doze(engine->executor,
+                                        left > 1 || engine->queue ? SHORT_SLEEP_NS : SLEEP_NS)
                     : cpu_executor_step(engine->executor);
             if (engine->queue && progress != CPU_STUCK)
                 queue_ring(engine->queue);
@@ -137,8 +138,8 @@ static ncclResult_t host_run(struct batch *batches, size_t count)
             left -= batch_note(batch, progress);
         }
         if (moved)
-            wait = (struct wait){0};
-        sleepy = !moved && !wait_awake(&wait, batches->engine);
+            backoff = (struct backoff){0};
+        should_sleep = !moved && !backoff_spin(&backoff, batches->engine);
     }
     return ncclSuccess;
 }

@@ -5,7 +5,7 @@
 #include <stdatomic.h>
 
 #include "ipc/fork.h"
-#include "libclient/session/service.h"
+#include "libclient/rpc/service.h"
 
 enum { POLL_MILLISECONDS = 5 };
 #define DEFERRED_BYTES_CAP ((size_t)4 << 30)

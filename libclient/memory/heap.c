@@ -6,10 +6,10 @@
 #include <stdlib.h>
 
 #include "ipc/log.h"
-#include "libclient/error.h"
 #include "libclient/memory/deferred_free.h"
 #include "libclient/memory/segment.h"
 #include "libclient/memory/shared_alloc.h"
+#include "libclient/runtime/error.h"
 
 #define LARGEST_ALLOCATION ((size_t)1 << 47)
 
@@ -79,7 +79,7 @@ ncclResult_t heap_alloc(struct device *device, size_t size, void **memory)
         return error_set(ncclInvalidArgument, "ncclMemAlloc: a size of %zu bytes exceeds the address space",
                          size);
     if (!memory_take(&taken, size))
-        return fault_report("allocate %zu bytes for ncclMemAlloc", size);
+        return cause_report("allocate %zu bytes for ncclMemAlloc", size);
 
     struct heap_entry *allocation = malloc(sizeof *allocation);
     if (allocation)
@@ -122,7 +122,7 @@ ncclResult_t heap_free(void *memory)
     bool freed = memory_return(allocation);
     free(allocation);
     if (!freed)
-        return fault_report("free the memory at %p", memory);
+        return cause_report("free the memory at %p", memory);
     if (waits)
         deferred_free_run_after_sync();
     return ncclSuccess;

@@ -12,11 +12,11 @@
 
 #include "ipc/fork.h"
 #include "ipc/hash.h"
-#include "libclient/error.h"
 #include "libclient/memory/deferred_free.h"
 #include "libclient/memory/segment.h"
 #include "libclient/memory/shared_alloc.h"
 #include "libclient/memory/slot_map.h"
+#include "libclient/runtime/error.h"
 
 enum { BUCKETS = 1 << 14 };
 
@@ -183,7 +183,7 @@ static struct mapping *mapping_new(struct device *device, const struct shared_se
     struct segment_handle handle = handle_of(segments);
     struct mapping *mapping = malloc(sizeof *mapping + count * sizeof *mapping->pieces);
     if (!mapping) {
-        fault_from_errno("malloc");
+        cause_from_errno("malloc");
         return NULL;
     }
     *mapping =
@@ -204,22 +204,22 @@ static bool file_map(struct mapping *mapping, char *address, const struct shared
     uint64_t offset = handle_of(segment).offset, size = segment->segment.size;
     struct stat file;
     if (seals < 0 || !(seals & F_SEAL_SHRINK))
-        return fault_set(ncclInvalidArgument, "the segment is not a memfd sealed against shrinking");
+        return cause_set(ncclInvalidArgument, "the segment is not a memfd sealed against shrinking");
     if (fstat(fd, &file) != 0 || offset > (uint64_t)file.st_size ||
         size > size_round_up((size_t)file.st_size, (size_t)getpagesize()) - offset)
-        return fault_set(ncclInvalidArgument, "the segment reaches beyond the end of its memfd");
+        return cause_set(ncclInvalidArgument, "the segment reaches beyond the end of its memfd");
     if (handle_of(segment).slot_size)
         return (mapping->slots = slot_map_new(address, size, handle_of(segment).slot_size)) != NULL;
     return mmap(address, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, (off_t)offset) !=
                MAP_FAILED ||
-           fault_from_errno("mmap");
+           cause_from_errno("mmap");
 }
 
 static bool import_files(struct mapping *mapping, const struct shared_segment *segments, size_t count)
 {
     void *address = mmap(NULL, mapping->size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (address == MAP_FAILED)
-        return fault_from_errno("mmap");
+        return cause_from_errno("mmap");
     mapping->base = address;
     for (; mapping->count < count; mapping->count++)
         if (!file_map(mapping, mapping->base + mapping->pieces[mapping->count].offset,
@@ -238,7 +238,7 @@ static bool import_vmm(struct mapping *mapping, const struct shared_segment *seg
 {
     void *base;
     if (!mapping->device->vmm)
-        return fault_set(ncclSystemError, "this rank does not use VMM (see NCCL_CUMEM_ENABLE)");
+        return cause_set(ncclSystemError, "this rank does not use VMM (see NCCL_CUMEM_ENABLE)");
     if (!gpu_calls->vmm_reserve(mapping->size, &base))
         return false;
     mapping->address = mapping->base = base;
@@ -266,7 +266,7 @@ static bool import_legacy(struct mapping *mapping, const struct shared_segment *
 static struct mapping *import_new(struct device *device, const struct shared_segment *segments, size_t count)
 {
     if (segment_free_waits(handle_of(segments).type) && deferred_free_is_full()) {
-        fault_set(ncclSystemError, "%zu MiB of memory cannot be released while kernels may be running",
+        cause_set(ncclSystemError, "%zu MiB of memory cannot be released while kernels may be running",
                   deferred_free_bytes() >> 20);
         return NULL;
     }
@@ -322,24 +322,24 @@ static struct mapping *open_own(struct device *device, char *base, const struct 
 static bool segments_check(const struct device *device, const struct shared_segment *segments, size_t count)
 {
     if (count < 1 || count > LIMIT_REGION_SEGMENTS)
-        return fault_set(ncclInvalidArgument, "a range has 1 to %d segments, not %zu", LIMIT_REGION_SEGMENTS,
+        return cause_set(ncclInvalidArgument, "a range has 1 to %d segments, not %zu", LIMIT_REGION_SEGMENTS,
                          count);
     struct segment_handle first = handle_of(segments);
     for (size_t i = 0; i < count; i++) {
         struct segment_handle handle = handle_of(&segments[i]);
         if (segments[i].exported.handle_size < sizeof handle || handle.version < 1 ||
             handle.type < SEGMENT_FILE || handle.type > SEGMENT_LEGACY)
-            return fault_set(ncclInvalidArgument, "segment %zu has a handle that this release cannot read",
+            return cause_set(ncclInvalidArgument, "segment %zu has a handle that this release cannot read",
                              i);
         if (segments[i].segment.size - 1 >= 1ull << 48 || handle.type != first.type ||
             handle.process != first.process ||
             ((handle.type == SEGMENT_LEGACY || handle.slot_size) && count > 1))
-            return fault_set(ncclInvalidArgument, "segment %zu cannot be part of one range with the others",
+            return cause_set(ncclInvalidArgument, "segment %zu cannot be part of one range with the others",
                              i);
         if (handle.type != SEGMENT_FILE && !device->is_gpu)
-            return fault_set(ncclInvalidUsage, "it is GPU memory, and this rank's back end is host");
+            return cause_set(ncclInvalidUsage, "it is GPU memory, and this rank's back end is host");
         if (handle.on_device && !device_may_reach(device, handle.uuid))
-            return fault_set(ncclSystemError, "GPU %s has no peer access to the GPU that holds it",
+            return cause_set(ncclSystemError, "GPU %s has no peer access to the GPU that holds it",
                              device->bus_id);
     }
     return true;
@@ -374,7 +374,7 @@ struct mapping *mapping_open(struct device *device, uint64_t base, const struct 
     if (mapping)
         *address = found;
     else
-        snprintf(failure, LIMIT_REASON_BYTES, "%s", fault_text());
+        snprintf(failure, LIMIT_REASON_BYTES, "%s", cause_text());
     return mapping;
 }
 
@@ -383,7 +383,7 @@ bool mapping_add_slot(struct mapping *mapping, const struct shared_segment *segm
 {
     if (!mapping->slots || slot_map_add(mapping->slots, offset, segment->exported.fd))
         return true;
-    snprintf(failure, LIMIT_REASON_BYTES, "%s", fault_text());
+    snprintf(failure, LIMIT_REASON_BYTES, "%s", cause_text());
     return false;
 }
 
@@ -404,7 +404,7 @@ ncclResult_t mapping_release(struct mapping *mapping)
     bool vacant = mapping->vacant = mapping->vacant || gpu_calls->vmm_unmap(mapping->base, mapping->size);
     pthread_mutex_unlock(&import_lock);
     device_leave(&scope);
-    return vacant ? ncclSuccess : fault_report("unmap %zu bytes of a peer's memory", mapping->size);
+    return vacant ? ncclSuccess : cause_report("unmap %zu bytes of a peer's memory", mapping->size);
 }
 
 static bool import_again(struct mapping *mapping, int fd)
@@ -426,7 +426,7 @@ ncclResult_t mapping_restore(struct mapping *mapping, int fd)
         mapping->block ? shared_alloc_regrant(mapping->block, mapping->device) : import_again(mapping, fd);
     pthread_mutex_unlock(&import_lock);
     device_leave(&scope);
-    return filled ? ncclSuccess : fault_report("map %zu bytes of a peer's memory again", mapping->size);
+    return filled ? ncclSuccess : cause_report("map %zu bytes of a peer's memory again", mapping->size);
 }
 
 struct mapping_counts mapping_count(void)

@@ -5,8 +5,8 @@
  */
 #pragma once
 
+#include "libclient/rpc/regions.h"
 #include "libclient/runtime/runtime.h"
-#include "libclient/session/regions.h"
 
 struct mapping;
 

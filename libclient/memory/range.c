@@ -6,8 +6,8 @@
 #include <sys/param.h>
 #include <unistd.h>
 
-#include "libclient/error.h"
 #include "libclient/memory/segment.h"
+#include "libclient/runtime/error.h"
 
 static const struct {
     const char *kind, *why_unshareable;
@@ -26,22 +26,22 @@ static bool gpu_segment_find(const struct device *device, char *address, struct 
     uint64_t id;
     *kind = "private";
     if (!gpu_calls->buffer_id(address, &id))
-        return fault_set(ncclInvalidArgument, "the GPU runtime knows no memory at %p", (void *)address);
+        return cause_set(ncclInvalidArgument, "the GPU runtime knows no memory at %p", (void *)address);
     if (!gpu_calls->inspect(address, &memory))
         return false;
     *kind = gpu_types[memory.type].kind;
     if (gpu_types[memory.type].why_unshareable)
-        return fault_set(ncclInvalidArgument, "%s", gpu_types[memory.type].why_unshareable);
+        return cause_set(ncclInvalidArgument, "%s", gpu_types[memory.type].why_unshareable);
     if (memory.type == GPU_MEMORY_VMM && !device->vmm)
-        return fault_set(
+        return cause_set(
             ncclInvalidUsage,
             "it is VMM memory, which needs NCCL_CUMEM_ENABLE=1, a device that can export it, and on AMD "
             "HIP 7.14");
     if (memory.type == GPU_MEMORY_VMM && !memory.exportable)
-        return fault_set(ncclInvalidArgument,
+        return cause_set(ncclInvalidArgument,
                          "its VMM allocation was not made for export as a POSIX descriptor");
     if ((uintptr_t)address - (uintptr_t)memory.base >= memory.size)
-        return fault_set(ncclInternalError, "the runtime places %p in %zu bytes at %p", (void *)address,
+        return cause_set(ncclInternalError, "the runtime places %p in %zu bytes at %p", (void *)address,
                          memory.size, memory.base);
     *segment = (struct segment){
         .type = memory.type == GPU_MEMORY_VMM ? SEGMENT_VMM : SEGMENT_LEGACY,
@@ -69,7 +69,7 @@ static bool range_walk(struct memory_range *range, uintptr_t at, size_t size, st
 {
     struct segment segment = {0};
     if (size == 0 || size > UINTPTR_MAX - at)
-        return fault_set(ncclInvalidArgument, "%zu bytes at %p are no range of addresses", size, (void *)at);
+        return cause_set(ncclInvalidArgument, "%zu bytes at %p are no range of addresses", size, (void *)at);
     for (uintptr_t end = at + size; at < end; at = (uintptr_t)segment.base + segment.size) {
         enum segment_type previous = segment.type;
         const char *kind = NULL;
@@ -81,14 +81,14 @@ static bool range_walk(struct memory_range *range, uintptr_t at, size_t size, st
         if (segment.slot_size &&
             (range->segment_count > 0 ||
              (at - (uintptr_t)segment.base) % segment.slot_size + size > segment.slot_size))
-            return fault_set(ncclInvalidArgument, "it runs past the end of its allocation");
+            return cause_set(ncclInvalidArgument, "it runs past the end of its allocation");
         if (range->segment_count == 0)
             range->base = (uintptr_t)segment.base;
         else if (segment.type != previous || segment.type == SEGMENT_LEGACY || (uintptr_t)segment.base != at)
-            return fault_set(ncclInvalidArgument, "it runs past the end of its allocation, at %p",
+            return cause_set(ncclInvalidArgument, "it runs past the end of its allocation, at %p",
                              (void *)at);
         if (range->segment_count == LIMIT_REGION_SEGMENTS)
-            return fault_set(ncclInvalidArgument, "it spans more than %d segments", LIMIT_REGION_SEGMENTS);
+            return cause_set(ncclInvalidArgument, "it spans more than %d segments", LIMIT_REGION_SEGMENTS);
         identities[range->segment_count] = segment.identity;
         list[range->segment_count++] = (struct segment_info){segment.serial, segment.size};
         range->unmap_waits = segment_free_waits(segment.type);
@@ -130,7 +130,7 @@ ncclResult_t memory_describe(struct device *device, const void *address, size_t 
     shareable = shareable && found.segment_count > 0;
     if (!shareable)
         found =
-            (struct memory_range){.device = device, .kind = found.kind, .unshareable = strdup(fault_text())};
+            (struct memory_range){.device = device, .kind = found.kind, .unshareable = strdup(cause_text())};
     if (shareable ? !range_keep_lists(&found, list, identities) : !found.unshareable) {
         free(found.segments);
         return error_from_errno("cannot describe %zu bytes at %p", size, address);
@@ -174,10 +174,10 @@ static ncclResult_t range_export(const struct memory_range *range, size_t index,
     TRY(device_enter_relaxed(range->device, &scope));
     bool exported = segment_find(range->device, address, &segment, &kind) &&
                     (segment.serial == range->segments[index].serial ||
-                     fault_set(ncclInvalidUsage, "it has been freed")) &&
+                     cause_set(ncclInvalidUsage, "it has been freed")) &&
                     (as_dmabuf ? segment_export_dmabuf(&segment, out) : segment_export(&segment, false, out));
     device_leave(&scope);
-    return exported ? ncclSuccess : fault_report("export the memory at %p", (void *)address);
+    return exported ? ncclSuccess : cause_report("export the memory at %p", (void *)address);
 }
 
 ncclResult_t memory_export(void *range, size_t index, struct segment_export *out)

@@ -1,8 +1,8 @@
 /* The application's memory, described as segments for registration. Safe during its captures. */
 #pragma once
 
+#include "libclient/rpc/regions.h"
 #include "libclient/runtime/runtime.h"
-#include "libclient/session/regions.h"
 
 /* It may be moved. It holds no descriptor and no reference to the memory. */
 struct memory_range {

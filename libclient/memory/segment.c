@@ -56,11 +56,11 @@ uint64_t serial_next(void)
 static bool file_map(int fd, size_t size, char **base)
 {
     if (ftruncate(fd, (off_t)size) != 0)
-        return fault_from_errno("ftruncate");
+        return cause_from_errno("ftruncate");
     if (fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0)
-        return fault_from_errno("sealing a memfd");
+        return cause_from_errno("sealing a memfd");
     *base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    return *base != MAP_FAILED || fault_from_errno("mmap");
+    return *base != MAP_FAILED || cause_from_errno("mmap");
 }
 
 bool segment_new_file(const char *name, size_t size, struct segment *segment)
@@ -69,7 +69,7 @@ bool segment_new_file(const char *name, size_t size, struct segment *segment)
     log_reserve_streams();
     int fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (fd < 0)
-        return fault_from_errno("memfd_create");
+        return cause_from_errno("memfd_create");
     size = size_round_up(size, (size_t)getpagesize());
     if (!file_map(fd, size, &base)) {
         close(fd);
@@ -135,7 +135,7 @@ bool segment_free(const struct segment *segment)
                gpu_calls->vmm_unreserve(segment->base, segment->size);
     if (segment->fd >= 0)
         close(segment->fd);
-    return munmap(segment->base, segment->size) == 0 || fault_from_errno("munmap");
+    return munmap(segment->base, segment->size) == 0 || cause_from_errno("munmap");
 }
 
 bool segment_release(struct segment *segment)
@@ -175,7 +175,7 @@ bool segment_export(const struct segment *segment, bool is_block, struct segment
     if (segment->device)
         memcpy(handle.uuid, segment->device->uuid, sizeof handle.uuid);
     if (segment->type == SEGMENT_FILE && (fd = fcntl(segment->fd, F_DUPFD_CLOEXEC, 0)) < 0)
-        return fault_from_errno("duplicating a descriptor");
+        return cause_from_errno("duplicating a descriptor");
     if (segment->type == SEGMENT_VMM && !export_vmm(segment->base, &fd))
         return false;
     if (segment->type == SEGMENT_LEGACY && !gpu_calls->legacy_export(segment->base, handle.legacy))

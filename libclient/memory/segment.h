@@ -3,8 +3,8 @@
 
 #include <sys/types.h>
 
+#include "libclient/rpc/regions.h"
 #include "libclient/runtime/calls.h"
-#include "libclient/session/regions.h"
 
 #define SEGMENT_HANDLE_VERSION 1
 
@@ -48,7 +48,7 @@ struct segment_handle {
 
 _Static_assert(sizeof(struct segment_handle) == 112, "the layout of a segment's handle");
 
-/* Here too, false leaves a cause in fault.h, and the caller has entered a device in relaxed mode. */
+/* Here too, false leaves a cause in cause.h, and the caller has entered a device in relaxed mode. */
 
 /*
  * Guards the heap, its slabs and the token. A fork waits for it, so that the child finds them whole and can

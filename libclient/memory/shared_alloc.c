@@ -8,9 +8,9 @@
 
 #include "ipc/fork.h"
 #include "ipc/log.h"
-#include "libclient/error.h"
 #include "libclient/memory/deferred_free.h"
 #include "libclient/memory/segment.h"
+#include "libclient/runtime/error.h"
 
 struct shared_alloc {
     struct deferred_free_job job; /* first, so that a job is its block */
@@ -38,7 +38,7 @@ static void block_destroy(struct deferred_free_job *job)
     }
     if (!freed)
         log_info(LOG_ALLOC, "could not free %zu bytes at %p: %s", block->segment.size, block->address,
-                 fault_text());
+                 cause_text());
     free(block);
 }
 
@@ -80,7 +80,7 @@ static ncclResult_t block_fill(struct shared_alloc *block, size_t size, bool on_
     TRY(device_enter_relaxed(block->device, &scope));
     ncclResult_t result = ncclSuccess;
     if (!block_allocate(block, size, on_host, coherent))
-        result = fault_report("allocate %zu bytes of %s memory", size, on_host ? "shared host" : "device");
+        result = cause_report("allocate %zu bytes of %s memory", size, on_host ? "shared host" : "device");
     else if (!on_host)
         result = gpu_fill(block->device, block->address, 0, block->segment.size);
     device_leave(&scope);
@@ -130,7 +130,7 @@ ncclResult_t shared_alloc_export(struct shared_alloc *block, struct shared_segme
     bool exported = segment_export(&block->segment, true, &out->exported);
     device_leave(&scope);
     if (!exported)
-        return fault_report("export %zu bytes of shared memory", block->segment.size);
+        return cause_report("export %zu bytes of shared memory", block->segment.size);
     block_close_file(block);
     out->segment = (struct segment_info){block->segment.serial, block->segment.size};
     return ncclSuccess;
@@ -154,7 +154,7 @@ ncclResult_t shared_alloc_release(struct shared_alloc *block)
     TRY(device_enter_relaxed(block->device, &scope));
     bool vacated = segment_release(&block->segment);
     device_leave(&scope);
-    return vacated ? ncclSuccess : fault_report("give %zu bytes of device memory back", block->segment.size);
+    return vacated ? ncclSuccess : cause_report("give %zu bytes of device memory back", block->segment.size);
 }
 
 ncclResult_t shared_alloc_restore(struct shared_alloc *block)
@@ -167,7 +167,7 @@ ncclResult_t shared_alloc_restore(struct shared_alloc *block)
     bool filled = segment_restore(&block->segment, true);
     device_leave(&scope);
     return filled ? gpu_fill(block->device, block->address, 0, block->segment.size)
-                  : fault_report("allocate %zu bytes of device memory", block->segment.size);
+                  : cause_report("allocate %zu bytes of device memory", block->segment.size);
 }
 
 bool shared_alloc_regrant(const struct shared_alloc *block, const struct device *device)
@@ -203,7 +203,7 @@ struct shared_alloc *shared_alloc_ref(const struct device *device, uint64_t seri
         block->references++;
     pthread_mutex_unlock(&lock);
     if (!block) {
-        fault_set(ncclRemoteError, "its owner has freed it");
+        cause_set(ncclRemoteError, "its owner has freed it");
         return NULL;
     }
     const struct segment *segment = &block->segment;
@@ -266,7 +266,7 @@ static ncclResult_t private_alloc_small(struct device *device, size_t size, void
     void *memory = spare_take(device, size);
     ncclResult_t result = ncclSuccess;
     if (!memory && !gpu_calls->legacy_alloc(size, false, &memory))
-        result = fault_report("allocate %zu bytes of device memory", size);
+        result = cause_report("allocate %zu bytes of device memory", size);
     else if ((result = gpu_fill(device, memory, 0, size)) != ncclSuccess)
         spare_keep(device, memory, size);
     else
@@ -337,7 +337,7 @@ ncclResult_t pages_pin(struct device *device, void *pages, size_t size, void **d
     }
     device_leave(&scope);
     if (!pinned)
-        return fault_report("pin %zu bytes of shared memory", size);
+        return cause_report("pin %zu bytes of shared memory", size);
     *device_address = address;
     return ncclSuccess;
 }

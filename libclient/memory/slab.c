@@ -59,7 +59,7 @@ static struct slab *slab_new(uint64_t process, size_t slot_bytes, size_t bytes)
         *slab =
             (struct slab){segment, slabs, process, slot_bytes, 0, slots, (bool *)(slab->vacancies + slots)};
     if (!slab || !tsearch(slab, &tree, segment_compare)) {
-        fault_from_errno("malloc");
+        cause_from_errno("malloc");
         segment_free(&segment);
         free(slab);
         return NULL;

@@ -8,7 +8,7 @@
 
 #include "ipc/fork.h"
 #include "ipc/log.h"
-#include "libclient/runtime/fault.h"
+#include "libclient/runtime/cause.h"
 
 /* With the gaps between them, these take half of the kernel's default vm.max_map_count. */
 enum { MOST_RUNS = 1 << 14 };
@@ -31,7 +31,7 @@ struct slot_map *slot_map_new(char *base, size_t size, size_t slot_size)
     if (map)
         *map = (struct slot_map){.base = base, .slot_size = slot_size, .slots = slots};
     else
-        fault_from_errno("malloc");
+        cause_from_errno("malloc");
     return map;
 }
 
@@ -55,11 +55,11 @@ static bool slot_map_pages(struct slot_map *map, size_t slot, int fd)
 {
     long added = runs_added(map, slot);
     if (added > 0 && all_runs >= MOST_RUNS)
-        return fault_set(ncclSystemError, "it has mapped %d separate runs of small buffers already",
+        return cause_set(ncclSystemError, "it has mapped %d separate runs of small buffers already",
                          MOST_RUNS);
     if (mmap(map->base + slot * map->slot_size, map->slot_size, PROT_READ | PROT_WRITE,
              MAP_SHARED | MAP_FIXED, fd, (off_t)(slot * map->slot_size)) == MAP_FAILED)
-        return fault_from_errno("mmap");
+        return cause_from_errno("mmap");
     map->runs += added;
     all_runs += added;
     return true;
@@ -69,7 +69,7 @@ bool slot_map_add(struct slot_map *map, uint64_t offset, int fd)
 {
     size_t slot = offset / map->slot_size;
     if (slot >= map->slots)
-        return fault_set(ncclInvalidArgument, "it lies outside its segment");
+        return cause_set(ncclInvalidArgument, "it lies outside its segment");
     pthread_mutex_lock(&lock);
     bool mapped = map->uses[slot] || slot_map_pages(map, slot, fd);
     map->uses[slot] += mapped;

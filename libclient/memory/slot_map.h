@@ -8,7 +8,7 @@
 
 struct slot_map;
 
-/* False and NULL leave a cause in fault.h. */
+/* False and NULL leave a cause in cause.h. */
 
 /* `base` is `size` reserved bytes, which stay the caller's to unmap. */
 struct slot_map *slot_map_new(char *base, size_t size, size_t slot_size);

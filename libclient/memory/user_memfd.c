@@ -83,10 +83,10 @@ static bool area_find(uint64_t address, struct vma *area)
 {
     FILE *maps = fopen("/proc/self/maps", "re");
     if (!maps)
-        return fault_from_errno("opening /proc/self/maps");
+        return cause_from_errno("opening /proc/self/maps");
     bool found = area_query(maps, address, area) || area_scan(maps, address, area);
     fclose(maps);
-    return found || fault_set(ncclInvalidArgument, "nothing is mapped at %p", (void *)address);
+    return found || cause_set(ncclInvalidArgument, "nothing is mapped at %p", (void *)address);
 }
 
 static bool descriptor_fits(int fd, const struct vma *area, struct stat *file)
@@ -104,13 +104,13 @@ static bool descriptor_find(const struct vma *area, int *fd, struct stat *file)
         return true;
     DIR *folder = opendir("/proc/self/fd");
     if (!folder)
-        return fault_from_errno("opening /proc/self/fd");
+        return cause_from_errno("opening /proc/self/fd");
     for (const struct dirent *entry; !found && (entry = readdir(folder));)
         found = entry->d_name[0] != '.' &&
                 descriptor_fits(*fd = (int)strtol(entry->d_name, NULL, 10), area, file);
     closedir(folder);
     if (!found)
-        return fault_set(ncclInvalidArgument, "its memfd is no longer open in this process");
+        return cause_set(ncclInvalidArgument, "its memfd is no longer open in this process");
     atomic_store(hint, *fd);
     return true;
 }
@@ -119,7 +119,7 @@ static bool descriptor_seal(int fd)
 {
     int seals = fcntl(fd, F_GET_SEALS);
     if (seals < 0 || (!(seals & F_SEAL_SHRINK) && fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK) != 0))
-        return fault_set(ncclInvalidArgument, "its memfd cannot be sealed: make it with MFD_ALLOW_SEALING");
+        return cause_set(ncclInvalidArgument, "its memfd cannot be sealed: make it with MFD_ALLOW_SEALING");
     return true;
 }
 
@@ -161,19 +161,19 @@ bool user_file_find(const void *address, struct segment *segment, const char **k
     if (!area_find((uintptr_t)address, &area))
         return false;
     if (!area.shared)
-        return fault_set(ncclInvalidArgument, "it is private to this process: allocate it with ncclMemAlloc");
+        return cause_set(ncclInvalidArgument, "it is private to this process: allocate it with ncclMemAlloc");
     *kind = area.memfd ? "memfd" : "shared";
     if (!area.memfd)
-        return fault_set(ncclInvalidArgument, "it is a shared mapping, but not of a memfd");
+        return cause_set(ncclInvalidArgument, "it is a shared mapping, but not of a memfd");
     if (!area.writable)
-        return fault_set(ncclInvalidArgument, "it is not mapped for reading and writing");
+        return cause_set(ncclInvalidArgument, "it is not mapped for reading and writing");
     if (!descriptor_find(&area, &fd, &file) || !descriptor_seal(fd))
         return false;
 
     /* A mapping may be longer than its file. */
     uint64_t file_end = size_round_up((size_t)file.st_size, (size_t)getpagesize());
     if (area.offset + ((uintptr_t)address - area.start) >= file_end)
-        return fault_set(ncclInvalidArgument, "it reaches beyond the end of its memfd");
+        return cause_set(ncclInvalidArgument, "it reaches beyond the end of its memfd");
     if (area.end - area.start > file_end - area.offset)
         area.end = area.start + file_end - area.offset;
     *segment = (struct segment){

@@ -7,8 +7,8 @@
 
 #include "ipc/fork.h"
 #include "ipc/table.h"
-#include "libclient/error.h"
 #include "libclient/memory/shared_alloc.h"
+#include "libclient/runtime/error.h"
 #include "libclient/runtime/gpu.h"
 
 enum { SLOT_BYTES = 768, SLAB_BYTES = 170 * SLOT_BYTES };

@@ -5,12 +5,12 @@
 #include <stdlib.h>
 
 #include "ipc/settings.h"
-#include "libclient/error.h"
 #include "libclient/memory/deferred_free.h"
 #include "libclient/memory/heap.h"
 #include "libclient/reg/device_window.h"
 #include "libclient/reg/graph.h"
 #include "libclient/reg/import.h"
+#include "libclient/runtime/error.h"
 
 /* Values look like aligned pointers, for callers that keep flags in the low bits. */
 enum { HANDLE_STEP = 256 };

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "libclient/reg/state.h"
-#include "libclient/session/regions.h"
+#include "libclient/rpc/regions.h"
 
 struct import {
     int owner;

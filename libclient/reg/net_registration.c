@@ -12,9 +12,9 @@
 #include "ipc/fork.h"
 #include "ipc/log.h"
 #include "ipc/settings.h"
-#include "libclient/error.h"
 #include "libclient/memory/range.h"
 #include "libclient/memory/segment.h"
+#include "libclient/runtime/error.h"
 
 struct net_registration {
     struct net_reg_context *net_context;

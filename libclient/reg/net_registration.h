@@ -2,7 +2,7 @@
 #pragma once
 
 #include "libclient/reg/pages.h"
-#include "libclient/session/network.h"
+#include "libclient/rpc/network.h"
 
 /* What the exposures of one member share. Its owner sets the first three, and the rest starts as zeros. */
 struct net_reg_context {

@@ -5,9 +5,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "libclient/error.h"
 #include "libclient/memory/segment.h"
 #include "libclient/memory/shared_alloc.h"
+#include "libclient/runtime/error.h"
 
 /* A multiple of every size of page. */
 enum { GRANULE = 64 << 10 };
@@ -80,7 +80,7 @@ ncclResult_t pages_open_key(struct member *member, struct device *device, uint32
 }
 
 ncclResult_t pages_open_queue(struct member *member, struct device *device, struct pages *pages,
-                              struct queue **queue)
+                              struct net_queue **queue)
 {
     struct pages made = {0};
     int fd = -1;

@@ -1,8 +1,8 @@
 /* Shared mappings that a rank, its executor and its daemon all use. */
 #pragma once
 
+#include "libclient/rpc/network.h"
 #include "libclient/runtime/runtime.h"
-#include "libclient/session/network.h"
 
 struct pages {
     void *address;
@@ -20,7 +20,7 @@ ncclResult_t pages_share(struct device *device, struct pages *pages);
 ncclResult_t pages_open_key(struct member *member, struct device *device, uint32_t key, const char *name,
                             size_t size, struct pages *pages);
 ncclResult_t pages_open_queue(struct member *member, struct device *device, struct pages *pages,
-                              struct queue **queue);
+                              struct net_queue **queue);
 
 /* Takes zeroed pages too. */
 void pages_drop(struct device *device, const struct pages *pages);

@@ -7,8 +7,8 @@
 #include <string.h>
 
 #include "ipc/log.h"
-#include "libclient/error.h"
 #include "libclient/reg/net_registration.h"
+#include "libclient/runtime/error.h"
 
 /* Rows that only staged regions take, so that ferryctl can still say that the table is full. */
 enum { ROWS_FOR_STAGED = 256 };
@@ -241,7 +241,7 @@ static void region_note_answer(struct registry *registry, struct region *region,
         __atomic_store_n(row + 1 + peer, REGION_PEER_WORD(region->id.generation, value), __ATOMIC_RELEASE);
     } else if (!(region->answers >> peer & 1)) {
         char reason[LIMIT_REASON_BYTES + 32];
-        snprintf(reason, sizeof(reason), "rank %d cannot map it: %s", registry->setup.job_ranks[peer],
+        snprintf(reason, sizeof(reason), "rank %d cannot map it: %s", registry->setup.local_to_rank[peer],
                  failure);
         region_fail(registry, region, reason);
     }

@@ -1,14 +1,14 @@
 /* Opens and closes registries, and does the chores that concern all of a process's. */
 #include <stdlib.h>
 
-#include "libclient/error.h"
 #include "libclient/memory/deferred_free.h"
 #include "libclient/memory/heap.h"
 #include "libclient/reg/device_window.h"
 #include "libclient/reg/graph.h"
 #include "libclient/reg/handle.h"
 #include "libclient/reg/import.h"
-#include "libclient/session/service.h"
+#include "libclient/rpc/service.h"
+#include "libclient/runtime/error.h"
 
 /* Nothing announces the end of a kernel, so retired regions are polled for. */
 enum { RETIRED_POLL_MS = 5 };
@@ -80,7 +80,7 @@ static bool setup_has_co_rank(const struct registry_setup *setup)
     uint32_t count = 0;
 
     for (uint32_t rank = 0; rank < setup->ranks; rank++)
-        count += member_peer(setup->member, setup->job_ranks[rank])->process == process;
+        count += member_peer(setup->member, setup->local_to_rank[rank])->process == process;
     return count > 1;
 }
 

@@ -9,7 +9,7 @@
 #pragma once
 
 #include "kernels/work.h"
-#include "libclient/session/member.h"
+#include "libclient/rpc/member.h"
 
 struct device;
 struct engine;
@@ -21,10 +21,10 @@ struct registry_setup {
     struct member *member; /* joined */
     struct device *device;
     int job_rank;
-    uint32_t ranks;       /* within the node */
-    const int *job_ranks; /* of those; valid until the registry is closed */
-    uint64_t *table;      /* REGION_TABLE_BYTES(ranks), zeroed */
-    int table_fd;         /* stays the caller's */
+    uint32_t ranks;           /* within the node */
+    const int *local_to_rank; /* of those; valid until the registry is closed */
+    uint64_t *table;          /* REGION_TABLE_BYTES(ranks), zeroed */
+    int table_fd;             /* stays the caller's */
     struct status_page *status;
     const char *no_peer_access;          /* NULL, or why local ranks cannot map each other's device memory */
     struct net_reg_context *net_context; /* NULL on one node */

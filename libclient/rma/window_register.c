@@ -10,12 +10,12 @@
 #include "ipc/log.h"
 #include "ipc/monotonic.h"
 #include "ipc/settings.h"
-#include "libclient/comm/report.h"
-#include "libclient/error.h"
-#include "libclient/gin/gin.h"
+#include "libclient/comm/failure.h"
 #include "libclient/reg/device_window.h"
 #include "libclient/reg/handle.h"
 #include "libclient/reg/import.h"
+#include "libclient/rma/rma.h"
+#include "libclient/runtime/error.h"
 
 #define CALL "ncclCommWindowRegister"
 
@@ -97,8 +97,8 @@ static ncclResult_t answers_await(struct ncclComm *comm, const struct region *re
     uint64_t departed = __atomic_load_n(&comm->status->departed, __ATOMIC_ACQUIRE);
     if (departed) {
         int gone = __builtin_ctzll(departed);
-        return error_set(ncclRemoteError, CALL ": %s %s", rank_label(comm, comm->job_ranks[gone]).text,
-                         failure_deed(failure_cause_abroad(comm->status->departures[gone])));
+        return error_set(ncclRemoteError, CALL ": %s %s", rank_label(comm, comm->local_to_rank[gone]).text,
+                         failure_cause_text(failure_cause_remote(comm->status->departures[gone])));
     }
     return error_set(ncclSystemError, CALL ": cannot share buff %p: %s", (void *)region->interval.begin,
                      region_failure(region));
@@ -139,7 +139,7 @@ static ncclResult_t window_share(struct ncclComm *comm, void *address, size_t si
 static void window_find_parts(struct ncclComm *comm, struct reg_handle *handle, const struct exchange *all)
 {
     for (uint32_t rank = 0; rank < handle->part_count; rank++) {
-        const struct window_info *notice = exchange_share(all, comm->job_ranks[rank])->data;
+        const struct window_info *notice = exchange_item(all, comm->local_to_rank[rank])->data;
         struct window_part *part = &handle->parts[rank];
 
         part->size = notice->size;
@@ -152,20 +152,20 @@ static void window_find_parts(struct ncclComm *comm, struct reg_handle *handle, 
 
 static uint64_t part_size(const void *all, int rank)
 {
-    return ((const struct window_info *)exchange_share(all, rank)->data)->size;
+    return ((const struct window_info *)exchange_item(all, rank)->data)->size;
 }
 
-static ncclResult_t window_agree(struct ncclComm *comm, struct reg_handle *handle, struct gin_window *target,
+static ncclResult_t window_agree(struct ncclComm *comm, struct reg_handle *handle, struct rma_window *target,
                                  const struct window_info *notice)
 {
-    struct share own = {.data = notice, .size = sizeof(*notice)};
+    struct exchange_item own = {.data = notice, .size = sizeof(*notice)};
     struct exchange *all;
 
     imports_begin_claims(comm->registry);
-    ncclResult_t result = comm_agree(comm, ncclSuccess, &own, &all);
+    ncclResult_t result = comm_exchange(comm, ncclSuccess, &own, &all);
     if (result == ncclSuccess) {
         window_find_parts(comm, handle, all);
-        gin_window_start(target, handle, part_size, all);
+        rma_window_start(target, handle, part_size, all);
         exchange_free(all);
     }
     imports_end_claims(comm->registry);
@@ -186,7 +186,7 @@ static ncclResult_t window_publish(struct ncclComm *comm, const struct reg_handl
         record->contents.lsaBases[rank] = team[rank].base;
         record->sizes[rank] = team[rank].size;
     }
-    return comm_agree(comm, device_window_publish(record), NULL, NULL);
+    return comm_exchange(comm, device_window_publish(record), NULL, NULL);
 }
 
 ncclResult_t window_register(struct ncclComm *comm, void *address, size_t size, int flags,
@@ -194,19 +194,19 @@ ncclResult_t window_register(struct ncclComm *comm, void *address, size_t size, 
 {
     struct window_info notice = {0};
     struct reg_handle *handle = NULL;
-    struct gin_window *target = NULL;
-    uint32_t key = gin_next_key(comm->gin);
+    struct rma_window *target = NULL;
+    uint32_t key = rma_next_key(comm->rma);
     ncclResult_t result = arguments_check(address, size, flags, window);
 
     __atomic_store_n(&comm->status->setup, SETUP_WINDOW, __ATOMIC_RELAXED);
     if (result == ncclSuccess)
         result = window_share(comm, address, size, &handle, &notice);
     if (result == ncclSuccess)
-        result = gin_window_open(comm->gin, handle, key, &target);
+        result = rma_window_open(comm->rma, handle, key, &target);
     if (result == ncclSuccess)
         result = window_agree(comm, handle, target, &notice);
     else
-        (void)comm_agree(comm, result, NULL, NULL);
+        (void)comm_exchange(comm, result, NULL, NULL);
     if (result == ncclSuccess)
         result = window_publish(comm, handle, key);
     __atomic_store_n(&comm->status->setup, SETUP_OTHER, __ATOMIC_RELAXED);
@@ -223,15 +223,15 @@ ncclResult_t window_register(struct ncclComm *comm, void *address, size_t size, 
 }
 
 /* The peers have taken a key, and all ranks must count alike. */
-ncclResult_t window_refuse(struct ncclComm *comm, ncclResult_t result)
+ncclResult_t window_reject(struct ncclComm *comm, ncclResult_t result)
 {
-    (void)gin_next_key(comm->gin);
-    return comm_agree(comm, result, NULL, NULL);
+    (void)rma_next_key(comm->rma);
+    return comm_exchange(comm, result, NULL, NULL);
 }
 
 ncclResult_t window_deregister(struct ncclComm *comm, const char *call, ncclWindow_t window)
 {
     TRY(handle_close(comm->registry, call, window, HANDLE_WINDOW));
-    gin_window_close(comm->gin, window);
+    rma_window_close(comm->rma, window);
     return ncclSuccess;
 }

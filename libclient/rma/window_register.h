@@ -10,8 +10,8 @@ const char *windows_disabled_by(void);
 ncclResult_t window_register(struct ncclComm *comm, void *address, size_t size, int flags,
                              ncclWindow_t *window);
 
-/* The `refuse` of a set-up call that makes a window or a device communicator. */
-ncclResult_t window_refuse(struct ncclComm *comm, ncclResult_t result);
+/* The `reject` of a set-up call that makes a window or a device communicator. */
+ncclResult_t window_reject(struct ncclComm *comm, ncclResult_t result);
 
 /* Local. Fails as handle_close() does. */
 ncclResult_t window_deregister(struct ncclComm *comm, const char *call, ncclWindow_t window);

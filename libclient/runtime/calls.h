@@ -1,12 +1,12 @@
 /*
  * The table of runtime calls that hip.c and cuda.c bind. Only libclient/runtime and libclient/memory use it.
  *
- * A call that returns false has left its cause in fault.h. From `peer_enable` on, the caller has entered the
+ * A call that returns false has left its cause in cause.h. From `peer_enable` on, the caller has entered the
  * device.
  */
 #pragma once
 
-#include "libclient/runtime/fault.h"
+#include "libclient/runtime/cause.h"
 #include "libclient/runtime/gpu.h"
 
 enum {
@@ -145,7 +145,7 @@ extern const struct gpu_calls hip_calls, cuda_calls;
 /* The chosen binding, after runtime_open(). NULL on `host`. */
 extern const struct gpu_calls *gpu_calls;
 
-/* As device_enter_relaxed(), leaving a failure in fault.h. */
+/* As device_enter_relaxed(), leaving a failure in cause.h. */
 bool device_visit(const struct device *device, struct device_scope *scope);
 
 /* The process's device with that ordinal or UUID, or NULL. */

@@ -54,7 +54,7 @@ static bool settle(const char *call, CUresult code)
         return true;
     api.cuGetErrorName(code, &name);
     api.cuGetErrorString(code, &text);
-    return fault_set(ncclUnhandledCudaError, "%s: %s (%s, %d)", call, text ? text : "unknown error",
+    return cause_set(ncclUnhandledCudaError, "%s: %s (%s, %d)", call, text ? text : "unknown error",
                      name ? name : "no name", (int)code);
 }
 

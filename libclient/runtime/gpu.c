@@ -8,8 +8,8 @@
 #include "ipc/log.h"
 #include "ipc/settings.h"
 #include "kernels/gpu/images.h"
-#include "libclient/error.h"
 #include "libclient/runtime/calls.h"
+#include "libclient/runtime/error.h"
 
 /* Loading a module may wait for running kernels, so it has a lock that copies do not need. */
 static pthread_mutex_t module_lock = PTHREAD_MUTEX_INITIALIZER, stream_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -23,7 +23,7 @@ static struct peak {
 
 static ncclResult_t outcome(bool succeeded, const char *action)
 {
-    return succeeded ? ncclSuccess : fault_report("%s", action);
+    return succeeded ? ncclSuccess : cause_report("%s", action);
 }
 
 static ncclResult_t leave_with(const struct device_scope *scope, bool succeeded, const char *action)
@@ -39,7 +39,7 @@ static bool module_load(const struct device *device, void **module)
         if (strcmp(image->backend, device->backend) == 0 &&
             (!image->arch[0] || strcmp(image->arch, device->arch) == 0))
             return gpu_calls->module_load(image->data, module);
-    return fault_set(ncclSystemError, "this library was built with no kernels for %s", device->arch);
+    return cause_set(ncclSystemError, "this library was built with no kernels for %s", device->arch);
 }
 
 /* The budget is what the runtime reports, so an architecture need not be known. If it reports none, any fits.
@@ -50,7 +50,7 @@ static bool kernel_admit(const struct device *device, const struct gpu_kernel *k
     long long shared = (long long)kernel->shared_bytes + kernel->dynamic_bytes;
 
     if (device->shared_bytes > 0 && shared > device->shared_bytes)
-        return fault_set(
+        return cause_set(
             ncclSystemError,
             "it needs %lld bytes of shared memory, %d static and %u dynamic, and the device has %d", shared,
             kernel->shared_bytes, kernel->dynamic_bytes, device->shared_bytes);
@@ -74,7 +74,7 @@ ncclResult_t gpu_kernel_find(struct device *device, const char *name, unsigned d
     pthread_mutex_unlock(&module_lock);
     device_leave(&scope);
     if (!ready)
-        return fault_report("load the kernel %s on device %d (%s)", name, device->ordinal, device->arch);
+        return cause_report("load the kernel %s on device %d (%s)", name, device->ordinal, device->arch);
     *kernel = found;
     return ncclSuccess;
 }
@@ -105,7 +105,7 @@ ncclResult_t gpu_launch(const struct gpu_kernel *kernel, unsigned blocks, unsign
     void *parameters[] = {(void *)parameter};
     if (gpu_calls->launch(kernel, blocks, threads, parameters, stream, event))
         return ncclSuccess;
-    return fault_report("launch %u blocks of %u threads on stream %p", blocks, threads, stream);
+    return cause_report("launch %u blocks of %u threads on stream %p", blocks, threads, stream);
 }
 
 static bool own_stream(const struct device *device, void **stream)
@@ -224,7 +224,7 @@ ncclResult_t gpu_capture_query(void *stream, struct gpu_capture *capture)
     struct gpu_capture found = {0};
     bool invalidated = false;
     if (!gpu_calls->capture_query(stream, &found, &invalidated))
-        return fault_report("ask whether stream %p is capturing", stream);
+        return cause_report("ask whether stream %p is capturing", stream);
     if (invalidated)
         return error_set(ncclInvalidUsage, "an earlier error has invalidated the capture of stream %p",
                          stream);
@@ -253,7 +253,7 @@ ncclResult_t gpu_graph_watch(void *graph, void (*gone)(void *context), void *con
         return error_from_errno("cannot watch a graph");
     if (!gpu_calls->object_new(graph_watch_end, watch, &object)) {
         free(watch);
-        return fault_report("watch a graph");
+        return cause_report("watch a graph");
     }
     ncclResult_t result = outcome(gpu_calls->object_attach(object, graph), "watch a graph");
     if (result == ncclSuccess)

@@ -37,7 +37,7 @@ static hipError_t forget(hipError_t code)
 bool hip_settle(const char *call, hipError_t code)
 {
     return forget(code) == hipSuccess ||
-           fault_set(ncclUnhandledCudaError, "%s: %s (%s, %d)", call, hip_api.hipGetErrorString(code),
+           cause_set(ncclUnhandledCudaError, "%s: %s (%s, %d)", call, hip_api.hipGetErrorString(code),
                      hip_api.hipGetErrorName(code), (int)code);
 }
 
@@ -46,7 +46,7 @@ static bool hip_open(int *device_count)
     return library_bind(&library_hip, symbols) && CALL(hipGetDeviceCount, device_count) && CALL(hipInit, 0) &&
            CALL(hipRuntimeGetVersion, &version) &&
            (version >= FIRST_VERSION ||
-            fault_set(ncclSystemError, "the HIP runtime is version %d.%d, and Ferry needs 6.2 or newer",
+            cause_set(ncclSystemError, "the HIP runtime is version %d.%d, and Ferry needs 6.2 or newer",
                       version / 10000000, version / 100000 % 100));
 }
 
@@ -242,7 +242,7 @@ static bool hsa_bind(const char *name, void *slot)
 
 static bool hsa_settle(const char *call, int status)
 {
-    return status == 0 || fault_set(ncclUnhandledCudaError, "%s: status %#x", call, (unsigned)status);
+    return status == 0 || cause_set(ncclUnhandledCudaError, "%s: status %#x", call, (unsigned)status);
 }
 
 /* HIP reports the kind of memory that was asked for. Only HSA knows which it gave. */
@@ -287,7 +287,7 @@ static bool coherent_alloc(size_t size, void **memory)
             return known;
     }
     device_by_ordinal(ordinal)->incoherent = true;
-    return fault_set(ncclSystemError, "HIP has neither uncached nor fine-grained memory on device %d",
+    return cause_set(ncclSystemError, "HIP has neither uncached nor fine-grained memory on device %d",
                      ordinal);
 }
 
@@ -318,7 +318,7 @@ static bool legacy_open(const unsigned char handle[GPU_IPC_HANDLE_BYTES], void *
 
     memcpy(&copy, handle, sizeof copy);
     if (copy.words[HIP_OWNER] == getpid() && copy.words[ROCR_OWNER] == getpid())
-        return fault_set(ncclSystemError,
+        return cause_set(ncclSystemError,
                          "its owner has this process's pid, in another PID namespace, and HIP "
                          "can open its memory only with HSA_ENABLE_IPC_MODE_LEGACY=1");
     if (copy.words[HIP_OWNER] == getpid())

@@ -38,7 +38,7 @@ extern struct hip_api {
     HIP_FUNCTIONS(LIBRARY_FIELD)
 } hip_api;
 
-/* Leaves a failure's cause in fault.h, and nothing for hipGetLastError(). */
+/* Leaves a failure's cause in cause.h, and nothing for hipGetLastError(). */
 bool hip_settle(const char *call, hipError_t code);
 
 #define CALL(name, ...) hip_settle(#name, hip_api.name(__VA_ARGS__))

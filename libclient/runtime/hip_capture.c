@@ -75,7 +75,7 @@ static bool dependencies_list(hipGraphNode_t node, hipGraphNode_t **list, size_t
     if (!CALL(hipGraphNodeGetDependencies, node, NULL, count))
         return false;
     if (!(*list = (hipGraphNode_t *)calloc(*count + 1, sizeof(hipGraphNode_t))))
-        return fault_from_errno("calloc");
+        return cause_from_errno("calloc");
     return !*count || CALL(hipGraphNodeGetDependencies, node, *list, count);
 }
 

@@ -7,7 +7,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "libclient/runtime/fault.h"
+#include "libclient/runtime/cause.h"
 
 const struct gpu_library library_hip = {
     .stem = "libamdhip64",
@@ -51,7 +51,7 @@ static void *library_open(const struct gpu_library *library)
     for (size_t i = 0; !handle && library->files[i]; i++) {
         handle = dlopen(library->files[i], RTLD_NOW | RTLD_LOCAL);
         if (!handle && i == 0)
-            fault_set(ncclSystemError, "%s", dlerror());
+            cause_set(ncclSystemError, "%s", dlerror());
     }
     return handle;
 }
@@ -64,7 +64,7 @@ bool library_bind(const struct gpu_library *library, const struct library_symbol
     for (; symbols->name; symbols++) {
         void *function = dlsym(handle, symbols->name);
         if (!function)
-            return fault_set(ncclSystemError, "%s is too old: it lacks %s", library->stem, symbols->name);
+            return cause_set(ncclSystemError, "%s is too old: it lacks %s", library->stem, symbols->name);
         memcpy(symbols->slot, (void *)&function, sizeof function);
     }
     return true;

@@ -28,7 +28,7 @@ extern const struct gpu_library library_hip, library_cuda;
 
 bool library_is_loaded(const struct gpu_library *library);
 
-/* The list ends with zeros. A failure is left in fault.h. */
+/* The list ends with zeros. A failure is left in cause.h. */
 bool library_bind(const struct gpu_library *library, const struct library_symbol *symbols);
 
 enum gpu_presence { GPU_NO_RUNTIME, GPU_NO_DEVICE, GPU_RUNTIME_FAILS, GPU_PRESENT };

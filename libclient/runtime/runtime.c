@@ -13,9 +13,9 @@
 #include "ipc/limits.h"
 #include "ipc/log.h"
 #include "ipc/settings.h"
-#include "libclient/error.h"
 #include "libclient/runtime/calls.h"
-#include "libclient/runtime/exit.h"
+#include "libclient/runtime/error.h"
+#include "libclient/runtime/exit_guard.h"
 #include "libclient/runtime/library.h"
 
 /* In the order in which `auto` tries them. */
@@ -47,11 +47,11 @@ static bool binding_open(const struct gpu_calls *calls)
 {
     int count = 0;
     if (!calls)
-        return fault_set(ncclSystemError, "this library was built without that back end");
+        return cause_set(ncclSystemError, "this library was built without that back end");
     if (!calls->open(&count))
         return false;
     if (count < 1 || count > GPU_MAX_DEVICES)
-        return fault_set(ncclSystemError, "the runtime has %d devices, and Ferry takes 1 to %d", count,
+        return cause_set(ncclSystemError, "the runtime has %d devices, and Ferry takes 1 to %d", count,
                          GPU_MAX_DEVICES);
     for (int i = 0; i < count; i++) {
         devices[i] = (struct device){.is_gpu = true, .backend = calls->name, .ordinal = i};
@@ -74,7 +74,7 @@ static bool failure_matters(size_t index)
     char cause[2 * LIMIT_REASON_BYTES];
     int detail = 0;
 
-    snprintf(cause, sizeof cause, "%s", fault_text());
+    snprintf(cause, sizeof cause, "%s", cause_text());
     log_info(LOG_INIT, "not using the %s back end: %s", binding->name, cause);
     enum gpu_presence presence = library_find_gpus(binding->library, &detail);
     lacks_devices[index] = presence == GPU_NO_DEVICE;
@@ -125,7 +125,7 @@ static void backend_choose(void)
     for (const struct binding *binding = bindings; binding < bindings + BINDING_COUNT; binding++) {
         if (choice == binding->choice && !binding_open(binding->calls)) {
             snprintf(open_failure, sizeof open_failure, "cannot use FERRY_BACKEND=%s: %s", binding->name,
-                     fault_text());
+                     cause_text());
             open_result = ncclSystemError;
         }
     }
@@ -206,7 +206,7 @@ ncclResult_t runtime_current_device(struct device **device)
     int ordinal = 0;
     TRY(runtime_open());
     if (gpu_calls && !gpu_calls->current(&ordinal))
-        return fault_report("find the current device");
+        return cause_report("find the current device");
     return runtime_device(ordinal, device);
 }
 
@@ -232,7 +232,7 @@ ncclResult_t device_enter(const struct device *device, struct device_scope *scop
     if (scope->guarded && gpu_calls->enter(device->ordinal, scope))
         return ncclSuccess;
     device_leave(scope);
-    return fault_report("use device %d", device->ordinal);
+    return cause_report("use device %d", device->ordinal);
 }
 
 /* The mode is relaxed first, since entering a device for the first time makes its context. */
@@ -256,7 +256,7 @@ bool device_visit(const struct device *device, struct device_scope *scope)
 
 ncclResult_t device_enter_relaxed(const struct device *device, struct device_scope *scope)
 {
-    return device_visit(device, scope) ? ncclSuccess : fault_report("use device %d", device->ordinal);
+    return device_visit(device, scope) ? ncclSuccess : cause_report("use device %d", device->ordinal);
 }
 
 void device_leave(const struct device_scope *scope)

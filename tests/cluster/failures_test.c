@@ -48,7 +48,7 @@ static void die_in_exchange(struct rank *rank)
     }
     CHECK_FAILS(exchange_try(member), ncclRemoteError, "rank 2 (host node2");
     struct exchange *all = NULL;
-    CHECK_OK(member_exchange_local(member, &(struct share){0}, &all));
+    CHECK_OK(member_exchange_local(member, &(struct exchange_item){0}, &all));
     exchange_free(all);
     member_free(member, true);
 }

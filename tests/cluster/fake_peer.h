@@ -2,7 +2,7 @@
 #pragma once
 
 #include "daemon/peer/message.h"
-#include "libclient/session/session.h"
+#include "libclient/rpc/session.h"
 #include "tests/cluster/nodes.h"
 
 struct fake_peer {

@@ -29,7 +29,7 @@ uint64_t error_await(const struct member *member)
 ncclResult_t exchange_try(struct member *member)
 {
     struct exchange *all = NULL;
-    ncclResult_t result = member_exchange(member, &(struct share){0}, &all);
+    ncclResult_t result = member_exchange(member, &(struct exchange_item){0}, &all);
     exchange_free(all);
     return result;
 }

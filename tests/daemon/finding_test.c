@@ -1,7 +1,7 @@
 /* Finding and starting a private daemon, and its exit when idle. */
 #include "tests/daemon/fixture.h"
 
-#include "ipc/place.h"
+#include "ipc/location.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -171,14 +171,14 @@ Test(finding, a_folder_that_cannot_be_used_is_named)
 
 Test(finding, the_default_folder_must_be_for_this_user_alone)
 {
-    char fault[PLACE_FAULT_BYTES];
-    struct place place = {.kind = PLACE_DEFAULT, .name = "ferryd"};
-    memcpy(place.folder, sandbox_path("open").text, sizeof(place.folder));
-    CHECK(!mkdir(place.folder, 0700) && !chmod(place.folder, 0755));
-    CHECK_EQ(place_connect(&place, fault), -EPERM);
+    char fault[LOCATION_ERROR_BYTES];
+    struct location location = {.kind = LOCATION_DEFAULT, .name = "ferryd"};
+    memcpy(location.folder, sandbox_path("open").text, sizeof(location.folder));
+    CHECK(!mkdir(location.folder, 0700) && !chmod(location.folder, 0755));
+    CHECK_EQ(location_connect(&location, fault), -EPERM);
     CHECK_CONTAINS(fault, "not for this user alone");
-    CHECK(!chmod(place.folder, 0700));
-    CHECK_EQ(place_connect(&place, fault), -ECONNREFUSED);
+    CHECK(!chmod(location.folder, 0700));
+    CHECK_EQ(location_connect(&location, fault), -ECONNREFUSED);
 }
 
 Test(finding, a_second_daemon_leaves_the_first_alone)

@@ -57,10 +57,10 @@ void exchange_check(struct member *member, int rank, int nranks, int round)
 {
     struct exchange *all = NULL;
     int own = 1000 * round + rank;
-    CHECK_OK(member_exchange(member, &(struct share){.data = &own, .size = sizeof(own)}, &all));
+    CHECK_OK(member_exchange(member, &(struct exchange_item){.data = &own, .size = sizeof(own)}, &all));
     for (int peer = 0; peer < nranks; peer++) {
-        CHECK_EQ(exchange_share(all, peer)->size, sizeof(own));
-        CHECK_EQ(*(const int *)exchange_share(all, peer)->data, 1000 * round + peer);
+        CHECK_EQ(exchange_item(all, peer)->size, sizeof(own));
+        CHECK_EQ(*(const int *)exchange_item(all, peer)->data, 1000 * round + peer);
     }
     exchange_free(all);
 }

@@ -1,7 +1,7 @@
 /* What the daemon's tests share. They drive the session layer against the built ferryd and ferryctl. */
 #pragma once
 
-#include "libclient/session/member.h"
+#include "libclient/rpc/member.h"
 #include "tests/support/clock.h"
 #include "tests/support/ferryctl.h"
 #include "tests/support/job.h"

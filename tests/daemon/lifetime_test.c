@@ -2,7 +2,7 @@
  */
 #include "tests/daemon/fixture.h"
 
-#include "libclient/session/service.h"
+#include "libclient/rpc/service.h"
 
 #include <ftw.h>
 #include <pthread.h>

@@ -1,7 +1,7 @@
 /* Ids, joining, exchanges, departures and forks. */
 #include "tests/daemon/fixture.h"
 
-#include "libclient/session/service.h"
+#include "libclient/rpc/service.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -16,8 +16,9 @@ static void full_exchange(struct rank *rank, struct member *member)
 {
     static _Thread_local unsigned char data[LIMIT_SHARE_BYTES];
     int fds[LIMIT_FRAME_FDS];
-    struct share own = {data, rank->index == rank->count - 1 ? sizeof(data) : (size_t)rank->index * 2000, fds,
-                        (size_t)rank->index};
+    struct exchange_item own = {data,
+                                rank->index == rank->count - 1 ? sizeof(data) : (size_t)rank->index * 2000,
+                                fds, (size_t)rank->index};
     memset(data, rank->index, sizeof(data));
     for (size_t i = 0; i < own.fd_count; i++)
         fds[i] = memfd_marked(8, 100 * (uint64_t)rank->index + i);
@@ -26,7 +27,7 @@ static void full_exchange(struct rank *rank, struct member *member)
     for (size_t i = 0; i < own.fd_count; i++)
         CHECK(!close(fds[i]));
     for (int peer = 0; peer < rank->count; peer++) {
-        const struct share *share = exchange_share(all, peer);
+        const struct exchange_item *share = exchange_item(all, peer);
         memset(data, peer, sizeof(data));
         CHECK_EQ(share->size, peer == rank->count - 1 ? sizeof(data) : (size_t)peer * 2000);
         CHECK(!memcmp(share->data, data, share->size));
@@ -210,7 +211,7 @@ static void cancel(struct rank *rank)
         CHECK_FAILS(member_join(joining, &id, 0, 2, NULL), ncclInvalidUsage, "aborted");
         CHECK(!pthread_create(&threads[1], NULL, cancel_later, joined));
         for (int call = 0; call < 2; call++)
-            CHECK_EQ(member_exchange(joined, &(struct share){0}, &all), ncclInvalidUsage);
+            CHECK_EQ(member_exchange(joined, &(struct exchange_item){0}, &all), ncclInvalidUsage);
         CHECK(!pthread_join(threads[0], NULL) && !pthread_join(threads[1], NULL));
     } else {
         CHECK_EQ(departure_await(joined, 0), FAILURE_ABORTED);
@@ -248,7 +249,7 @@ static void depart(struct rank *rank)
         CHECK_EQ(departure_await(member, 3), FAILURE_DIED);
         job_post(rank->job, 0);
         snprintf(text, sizeof(text), "pid %d) died", job_pid(rank->job, 3));
-        CHECK_FAILS(member_exchange(member, &(struct share){0}, &all), ncclRemoteError, text);
+        CHECK_FAILS(member_exchange(member, &(struct exchange_item){0}, &all), ncclRemoteError, text);
         CHECK_CONTAINS(ncclGetLastError(NULL), "rank 3");
     } else if (rank->index == 3) {
         die_with_child(rank);
@@ -271,7 +272,7 @@ static void short_of_descriptors(struct rank *rank)
     int fd = memfd_marked(8, 0), fds[] = {fd, fd, fd, fd, fd, fd, fd, fd};
     if (rank->index == 0)
         descriptors_limit((unsigned)fd + 2, false);
-    ncclResult_t result = member_exchange(member, &(struct share){.fds = fds, .fd_count = 8}, &all);
+    ncclResult_t result = member_exchange(member, &(struct exchange_item){.fds = fds, .fd_count = 8}, &all);
     if (rank->index == 0)
         CHECK_FAILS(result, ncclSystemError, "RLIMIT_NOFILE is");
     else
@@ -295,7 +296,7 @@ static void fork_child(struct rank *rank)
     pid_t child = fork();
     if (child == 0) {
         struct exchange *all = NULL;
-        CHECK_FAILS(member_exchange(member, &(struct share){0}, &all), ncclInvalidUsage, "forked");
+        CHECK_FAILS(member_exchange(member, &(struct exchange_item){0}, &all), ncclInvalidUsage, "forked");
         member_free(member, true);
         exchange_check(join_alone(NULL), 0, 1, 1);
         _exit(0);

@@ -1,7 +1,7 @@
 /* Versions, bad input, limits and users. A client's mistake ends its own connection and nothing else. */
 #include "tests/daemon/wire.h"
 
-#include "libclient/session/regions.h"
+#include "libclient/rpc/regions.h"
 #include "tests/support/random.h"
 
 #include <errno.h>

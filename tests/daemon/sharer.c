@@ -1,7 +1,7 @@
 /* Exports segments that are marked with their serial, and checks the marks on import. */
 #include "tests/daemon/sharer.h"
 
-#include "libclient/error.h"
+#include "libclient/runtime/error.h"
 
 enum { SEGMENT_BYTES = 4096 };
 

@@ -1,7 +1,7 @@
 /* A rank whose region handlers check and count what they are given. */
 #pragma once
 
-#include "libclient/session/regions.h"
+#include "libclient/rpc/regions.h"
 #include "tests/daemon/fixture.h"
 
 #include <stdatomic.h>

@@ -1,7 +1,7 @@
 /* Sends requests and checks notifications. */
 #include "tests/daemon/wire.h"
 
-#include "ipc/place.h"
+#include "ipc/location.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -9,11 +9,11 @@
 
 int wire_open(void)
 {
-    char fault[PLACE_FAULT_BYTES];
-    struct place place;
+    char fault[LOCATION_ERROR_BYTES];
+    struct location location;
     sandbox_open();
-    CHECKF(!place_find_private(&place, fault), "%s", fault);
-    int socket = place_connect(&place, fault);
+    CHECKF(!location_find_private(&location, fault), "%s", fault);
+    int socket = location_connect(&location, fault);
     CHECKF(socket >= 0 && !fcntl(socket, F_SETFL, 0), "%s", fault);
     return socket;
 }

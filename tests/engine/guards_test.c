@@ -111,7 +111,7 @@ static void offers_body(struct rank *rank)
     unsealed.fd = memfd_create("unsealed", MFD_CLOEXEC);
     CHECK_EQ(ftruncate(unsealed.fd, SEGMENT), 0);
     offer_refuse(party, area_offer(&unsealed, KEY_DATA, 0, SEGMENT), "sealed against shrinking");
-    struct queue *queue;
+    struct net_queue *queue;
     CHECK_FAILS(queue_open(party->member, unsealed.fd, (void *)unsealed.bytes, false, &queue),
                 ncclSystemError, "sealed against shrinking");
 

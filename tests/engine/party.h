@@ -1,7 +1,7 @@
 /* A rank that writes descriptors by hand, through the session layer. */
 #pragma once
 
-#include "libclient/session/network.h"
+#include "libclient/rpc/network.h"
 #include "tests/daemon/fixture.h"
 
 enum { KEY_DATA = KEY_FIRST_FREE, KEY_OTHER, KEY_SPARE };
@@ -19,7 +19,7 @@ struct area {
 };
 
 struct writer {
-    struct queue *queue;
+    struct net_queue *queue;
     struct queue_page *page;
     uint64_t tickets;
 };

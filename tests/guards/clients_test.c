@@ -99,7 +99,7 @@ static void puts_spew(void *argument)
 {
     struct party *party = argument;
     writer_post(&party->writer, put_of((int)(party->writer.tickets % 2), 0, 65536, 65536));
-    send(party->member->network->line, "", 1, MSG_DONTWAIT);
+    send(party->member->network->doorbell, "", 1, MSG_DONTWAIT);
 }
 
 static void queue_flood(struct rank *rank)
@@ -279,7 +279,7 @@ static void pages_scribble(void *argument)
     random_fill(random, scribbler->party->bounce.bytes, 4096);
     random_fill(random, scribbler->table, 4096);
     uint64_t order[3] = {random_next(random), random_next(random), random_next(random)};
-    send(scribbler->party->member->network->line, order, sizeof order, MSG_DONTWAIT);
+    send(scribbler->party->member->network->doorbell, order, sizeof order, MSG_DONTWAIT);
     queue_close(writer.queue);
 }
 
@@ -344,7 +344,7 @@ static void puts_renew(void *argument)
         *tickets = page->taken;
     put.stamp = QUEUE_STAMP(*tickets);
     page->slots[*tickets % QUEUE_SLOTS] = put;
-    send(party->member->network->line, "", 1, MSG_DONTWAIT);
+    send(party->member->network->doorbell, "", 1, MSG_DONTWAIT);
     clock_sleep(0.001);
 }
 

@@ -3,7 +3,7 @@
 #include "tests/guards/bystander.h"
 
 #include "daemon/net/tcp/tcp.h"
-#include "ipc/status_remark.h"
+#include "ipc/status_detail.h"
 #include "tests/guards/impostor.h"
 
 #include <sys/socket.h>
@@ -219,10 +219,10 @@ Test(peers, loans_that_are_never_returned)
         CHECK(!*call_ask(impostor.client, NETWORK_CALL(KEY_REMOVE, key_remove, KEY_DATA), -1));
     }
     key_add(KEY_DATA, PAGE, 1);
-    CHECK(!*status_remark(impostor.status));
+    CHECK(!*status_detail(impostor.status));
     ask_send(KEY_DATA);
     failure_await("at most 2097152 segments lent");
-    CHECK_CONTAINS(status_remark(impostor.status), "at most 2097152 segments lent");
+    CHECK_CONTAINS(status_detail(impostor.status), "at most 2097152 segments lent");
 }
 
 /* Each queue has a put on its way that is never confirmed. */

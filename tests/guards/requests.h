@@ -1,7 +1,7 @@
 /* More of the bare protocol than tests/daemon/wire.h speaks. Calls are made for member 1 unless they say. */
 #pragma once
 
-#include "libclient/session/network_state.h"
+#include "libclient/rpc/network_state.h"
 #include "tests/daemon/wire.h"
 
 /* Returns once the daemon has served all earlier requests, none of which may have had a reply. */

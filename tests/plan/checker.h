@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "libclient/plan/planner.h"
+#include "libclient/algo/planner.h"
 #include "tests/plan/call.h"
 #include "tests/plan/verdict.h"
 

@@ -26,7 +26,7 @@ struct resident {
 };
 
 struct cluster {
-    const struct seating *seating;
+    const struct rank_map *rank_map;
     struct random *random;
     uint64_t direct_bytes;
     struct resident residents[];
@@ -45,8 +45,8 @@ static void resident_init(struct cluster *cluster, uint32_t rank, const struct n
     struct tuning local = tuning_cpu;
 
     local.inbox_bytes = 256;
-    network_planner_init(&resident->network, &resident->planner, &local, tuning, cluster->seating, rank);
-    resident->arenas[cluster->seating->seats[rank].member] = zeros_new(resident->planner.layout.bytes);
+    network_planner_init(&resident->network, &resident->planner, &local, tuning, cluster->rank_map, rank);
+    resident->arenas[cluster->rank_map->locations[rank].member] = zeros_new(resident->planner.layout.bytes);
     resident->arena = zeros_new(resident->network.arena_bytes);
     resident->pool = zeros_new(resident->network.pool_bytes);
     resident->status = zeros_new(STATUS_PAGE_BYTES);
@@ -71,30 +71,30 @@ static void resident_start(struct cluster *cluster, uint32_t rank)
             cluster->residents[topology_member(&port.topology, port.topology.node, member)].arenas[member];
     resident->executor = cpu_executor_new(&(struct cpu_environment){
         &resident->planner.layout, resident->planner.library.plans, resident->arenas, resident->status,
-        resident->regions, cluster->seating->seats[rank].member, &port});
+        resident->regions, cluster->rank_map->locations[rank].member, &port});
     CHECK(resident->executor && resident->works);
 }
 
-struct cluster *cluster_new(const struct seating *seating, struct network_tuning tuning,
+struct cluster *cluster_new(const struct rank_map *rank_map, struct network_tuning tuning,
                             struct random *random)
 {
-    struct cluster *cluster = zeros_new(sizeof(*cluster) + seating->ranks * sizeof(struct resident));
+    struct cluster *cluster = zeros_new(sizeof(*cluster) + rank_map->ranks * sizeof(struct resident));
 
-    cluster->seating = seating;
+    cluster->rank_map = rank_map;
     cluster->random = random;
-    for (uint32_t rank = 0; rank < seating->ranks; rank++)
+    for (uint32_t rank = 0; rank < rank_map->ranks; rank++)
         resident_init(cluster, rank, &tuning);
-    for (uint32_t rank = 0; rank < seating->ranks; rank++)
+    for (uint32_t rank = 0; rank < rank_map->ranks; rank++)
         resident_start(cluster, rank);
     return cluster;
 }
 
 void cluster_free(struct cluster *cluster)
 {
-    for (uint32_t rank = 0; cluster && rank < cluster->seating->ranks; rank++) {
+    for (uint32_t rank = 0; cluster && rank < cluster->rank_map->ranks; rank++) {
         struct resident *resident = &cluster->residents[rank];
         cpu_executor_free(resident->executor);
-        free(resident->arenas[cluster->seating->seats[rank].member]);
+        free(resident->arenas[cluster->rank_map->locations[rank].member]);
         free(resident->arena);
         free(resident->pool);
         free(resident->status);
@@ -155,7 +155,7 @@ static char *key_resolve(const struct resident *resident, uint32_t key, uint64_t
 
 static void descriptor_execute(struct cluster *cluster, const struct resident *from, const struct wqe *put)
 {
-    CHECK(put->op == WQE_PUT && put->peer < cluster->seating->ranks);
+    CHECK(put->op == WQE_PUT && put->peer < cluster->rank_map->ranks);
     const struct resident *to = &cluster->residents[put->peer];
 
     CHECK(to->network.topology.node != from->network.topology.node);
@@ -206,7 +206,7 @@ static bool cluster_round(struct cluster *cluster, bool thorough)
 {
     bool moved = false;
 
-    for (uint32_t rank = 0; rank < cluster->seating->ranks; rank++) {
+    for (uint32_t rank = 0; rank < cluster->rank_map->ranks; rank++) {
         struct resident *resident = &cluster->residents[rank];
         if (thorough || random_below(cluster->random, 3) == 0)
             moved |= resident_step(resident);
@@ -218,7 +218,7 @@ static bool cluster_round(struct cluster *cluster, bool thorough)
 
 void cluster_run(struct cluster *cluster)
 {
-    for (uint32_t rank = 0; rank < cluster->seating->ranks; rank++)
+    for (uint32_t rank = 0; rank < cluster->rank_map->ranks; rank++)
         if (cluster->residents[rank].work_count)
             resident_launch(&cluster->residents[rank]);
     while (cluster_round(cluster, false) || cluster_round(cluster, true))
@@ -242,12 +242,12 @@ uint64_t cluster_direct_bytes(const struct cluster *cluster)
 
 void cluster_kill(struct cluster *cluster, uint32_t rank)
 {
-    struct seat seat = cluster->seating->seats[rank];
+    struct rank_location seat = cluster->rank_map->locations[rank];
 
     cluster->residents[rank].dead = true;
-    for (uint32_t other = 0; other < cluster->seating->ranks; other++) {
+    for (uint32_t other = 0; other < cluster->rank_map->ranks; other++) {
         struct status_page *status = cluster->residents[other].status;
-        if (cluster->seating->seats[other].node != seat.node) {
+        if (cluster->rank_map->locations[other].node != seat.node) {
             STATUS_REMOTE_DEPARTURES(status)[rank / 32] |= (uint64_t)REMOTE_DIED << rank % 32 * 2;
         } else {
             status->departures[seat.member] = FAILURE_DIED;

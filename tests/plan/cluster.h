@@ -5,7 +5,7 @@
 #pragma once
 
 #include "kernels/cpu/executor.h"
-#include "libclient/plan/network.h"
+#include "libclient/algo/network.h"
 #include "tests/support/random.h"
 
 /* Under this key, an offset is an address. */
@@ -13,8 +13,8 @@
 
 struct cluster;
 
-/* `seating` must outlive it. */
-struct cluster *cluster_new(const struct seating *seating, struct network_tuning tuning,
+/* `rank_map` must outlive it. */
+struct cluster *cluster_new(const struct rank_map *rank_map, struct network_tuning tuning,
                             struct random *random);
 void cluster_free(struct cluster *cluster);
 

@@ -10,7 +10,7 @@
 
 enum { ROUTED_KINDS = 6, GROUP_CALLS = 4, MOST_RANKS = 64, MEMORY_BYTES = 64 << 20 };
 
-static struct seating seating;
+static struct rank_map rank_map;
 static struct cluster *cluster;
 static struct random chance;
 static uint8_t *memory;
@@ -19,7 +19,7 @@ static size_t memory_used;
 static void job_close(void)
 {
     cluster_free(cluster);
-    seating_clear(&seating);
+    rank_map_clear(&rank_map);
     free(memory);
     cluster = NULL;
     memory = NULL;
@@ -31,9 +31,9 @@ static void job_open(uint64_t stream, uint32_t nodes, uint32_t fewest, uint32_t 
 {
     job_close();
     chance = random_open(stream);
-    seating_draw(&chance, nodes, fewest, most, true, &seating);
+    seating_draw(&chance, nodes, fewest, most, true, &rank_map);
     uint32_t lanes = (uint32_t)random_between(&chance, 1, CPU_MAX_LANES);
-    cluster = cluster_new(&seating, network_tuning_shrunken(&seating, lanes, 2), &chance);
+    cluster = cluster_new(&rank_map, network_tuning_shrunken(&rank_map, lanes, 2), &chance);
     memory = malloc(MEMORY_BYTES);
     memory_used = 0;
     CHECK(memory);
@@ -50,9 +50,9 @@ static uint8_t *bytes_draw(size_t size)
 static void group_finish(void)
 {
     cluster_run(cluster);
-    for (uint32_t rank = 0; rank < seating.ranks; rank++)
+    for (uint32_t rank = 0; rank < rank_map.ranks; rank++)
         CHECKF(cluster_progress(cluster, rank) == CPU_DONE, "rank %u of %u on %u nodes did not finish", rank,
-               seating.ranks, seating.nodes);
+               rank_map.ranks, rank_map.nodes);
 }
 
 /* A call's buffers on every rank, as they are and as they must end up. */
@@ -68,31 +68,31 @@ static uint8_t outing_byte(const struct outing *outing, struct origin origin, ui
     uint8_t sum = 0;
 
     for (uint32_t rank = origin.first; rank < origin.first + origin.count; rank++) {
-        uint64_t in = call_footprint(call, seating.ranks, rank).offsets[SIDE_IN];
+        uint64_t in = call_footprint(call, rank_map.ranks, rank).offsets[SIDE_IN];
         sum += outing->buffers[rank][in + origin.position + at] *
                (call->signature.op == REDUCE_PREMUL_SUM ? rank : 1);
     }
-    return call->signature.op == REDUCE_AVG ? sum / seating.ranks : sum;
+    return call->signature.op == REDUCE_AVG ? sum / rank_map.ranks : sum;
 }
 
 static void outing_expect(struct outing *outing, uint32_t rank)
 {
-    struct footprint footprint = call_footprint(&outing->call, seating.ranks, rank);
+    struct footprint footprint = call_footprint(&outing->call, rank_map.ranks, rank);
     uint64_t block = outing->call.signature.count;
     uint8_t *expected = outing->expected[rank] = bytes_draw(footprint.total);
 
     memcpy(expected, outing->buffers[rank], footprint.total);
     for (uint64_t at = 0; at < footprint.bytes[SIDE_OUT]; at++)
         expected[footprint.offsets[SIDE_OUT] + at] =
-            outing_byte(outing, call_origin(&outing->call, seating.ranks, rank, (uint32_t)(at / block)),
+            outing_byte(outing, call_origin(&outing->call, rank_map.ranks, rank, (uint32_t)(at / block)),
                         at % block) +
             (footprint.bytes[SIDE_BIAS] ? expected[footprint.offsets[SIDE_BIAS] + at] : 0);
 }
 
 static void outing_add(struct outing *outing, uint64_t absent)
 {
-    for (uint32_t rank = 0; rank < seating.ranks; rank++) {
-        struct footprint footprint = call_footprint(&outing->call, seating.ranks, rank);
+    for (uint32_t rank = 0; rank < rank_map.ranks; rank++) {
+        struct footprint footprint = call_footprint(&outing->call, rank_map.ranks, rank);
         char *buffer = (char *)(outing->buffers[rank] = bytes_draw(footprint.total));
         if (!(absent >> rank & 1))
             cluster_add(cluster, rank,
@@ -108,12 +108,12 @@ static void outing_add(struct outing *outing, uint64_t absent)
 static struct call call_of_bytes(uint64_t most)
 {
     static const uint8_t operators[] = {REDUCE_SUM, REDUCE_AVG, REDUCE_PREMUL_SUM};
-    struct call call = call_draw(&chance, seating.ranks, call_kinds[random_below(&chance, ROUTED_KINDS)], 1);
+    struct call call = call_draw(&chance, rank_map.ranks, call_kinds[random_below(&chance, ROUTED_KINDS)], 1);
     bool by_rank =
         call.signature.kind == OPERATION_REDUCE_SCATTER || call.signature.kind == OPERATION_ALL_GATHER;
 
     call.signature.type = TYPE_U8;
-    call.signature.count = random_size(&chance, 1, by_rank ? most / seating.ranks + 40 : most) - 1;
+    call.signature.count = random_size(&chance, 1, by_rank ? most / rank_map.ranks + 40 : most) - 1;
     if (kind_reduces(call.signature.kind))
         call.signature.op = operators[random_below(&chance, 3)];
     return call;
@@ -126,15 +126,15 @@ static void collectives_check(void)
     for (struct outing *outing = outings; outing < outings + GROUP_CALLS; outing++) {
         outing->call = call_of_bytes(3000);
         outing_add(outing, 0);
-        for (uint32_t rank = 0; rank < seating.ranks; rank++)
+        for (uint32_t rank = 0; rank < rank_map.ranks; rank++)
             outing_expect(outing, rank);
     }
     group_finish();
     for (const struct outing *outing = outings; outing < outings + GROUP_CALLS; outing++)
-        for (uint32_t rank = 0; rank < seating.ranks; rank++)
+        for (uint32_t rank = 0; rank < rank_map.ranks; rank++)
             CHECKF(memcmp(outing->buffers[rank], outing->expected[rank],
-                          call_footprint(&outing->call, seating.ranks, rank).total) == 0,
-                   "rank %u of %u on %u nodes is wrong after %s", rank, seating.ranks, seating.nodes,
+                          call_footprint(&outing->call, rank_map.ranks, rank).total) == 0,
+                   "rank %u of %u on %u nodes is wrong after %s", rank, rank_map.ranks, rank_map.nodes,
                    call_describe(&outing->call));
 }
 
@@ -187,9 +187,9 @@ Test(cluster, transfers_beside_collectives)
         job_open(round, 2 + round % 5, 1, 3);
         for (int group = 0; group < 3; group++) {
             for (size_t index = 0; index < 300; index++) {
-                uint32_t from = (uint32_t)random_below(&chance, seating.ranks);
+                uint32_t from = (uint32_t)random_below(&chance, rank_map.ranks);
                 uint32_t to =
-                    (uint32_t)(from + random_between(&chance, 1, seating.ranks - 1)) % seating.ranks;
+                    (uint32_t)(from + random_between(&chance, 1, rank_map.ranks - 1)) % rank_map.ranks;
                 parcels[index] = parcel_add(from, to, 1500);
             }
             collectives_check();
@@ -227,9 +227,9 @@ static void mismatch_check(const struct call *call, uint32_t rank)
              peer = status->mismatch_peer_rank ^ RANK_OF_JOB;
 
     CHECKF(cluster_progress(cluster, rank) == CPU_FAILED && FAILURE_CAUSE(status->error) == FAILURE_MISMATCH,
-           "rank %u of %u on %u nodes misses the dissent from %s", rank, seating.ranks, seating.nodes,
+           "rank %u of %u on %u nodes misses the dissent from %s", rank, rank_map.ranks, rank_map.nodes,
            call_describe(call));
-    CHECK(finder < seating.ranks && peer < seating.ranks);
+    CHECK(finder < rank_map.ranks && peer < rank_map.ranks);
     struct signature own = call_signature(call, finder), theirs = call_signature(call, peer);
     CHECK(!signatures_match(&own, &theirs));
     CHECK(signatures_match(&own, &status->mismatch_own));
@@ -246,15 +246,15 @@ Test(cluster, every_rank_learns_which_two_calls_differ)
             outing.call.dissent = call_of_bytes(3000).signature;
         while (signatures_match(&outing.call.dissent, &outing.call.signature));
 
-        uint64_t nodes = random_between(&chance, 1, (1u << seating.nodes) - 2);
-        for (uint32_t rank = 0; rank < seating.ranks; rank++)
-            outing.call.dissenters |= (nodes >> seating.seats[rank].node & 1) << rank;
+        uint64_t nodes = random_between(&chance, 1, (1u << rank_map.nodes) - 2);
+        for (uint32_t rank = 0; rank < rank_map.ranks; rank++)
+            outing.call.dissenters |= (nodes >> rank_map.locations[rank].node & 1) << rank;
         if (round % 4 == 0)
-            outing.call.dissenters = 1ull << random_below(&chance, seating.ranks);
+            outing.call.dissenters = 1ull << random_below(&chance, rank_map.ranks);
         outing.call.in_place = 0;
         outing_add(&outing, 0);
         cluster_run(cluster);
-        for (uint32_t rank = 0; rank < seating.ranks; rank++)
+        for (uint32_t rank = 0; rank < rank_map.ranks; rank++)
             mismatch_check(&outing.call, rank);
     }
 }
@@ -281,16 +281,16 @@ Test(cluster, a_death_reaches_every_rank_that_needs_the_dead)
 {
     for (uint32_t round = 0; round < 200; round++) {
         job_open(round, 2 + round % 12, 1, 1 + round % 4);
-        uint32_t victim = (uint32_t)random_below(&chance, seating.ranks);
+        uint32_t victim = (uint32_t)random_below(&chance, rank_map.ranks);
         struct outing outing = {.call = call_of_bytes(3000)};
         outing_add(&outing, 1ull << victim);
         cluster_run(cluster);
-        for (uint32_t rank = 0; rank < seating.ranks; rank++)
+        for (uint32_t rank = 0; rank < rank_map.ranks; rank++)
             CHECK(rank == victim || cluster_progress(cluster, rank) == CPU_STUCK);
 
         cluster_kill(cluster, victim);
         cluster_run(cluster);
-        for (uint32_t rank = 0; rank < seating.ranks; rank++) {
+        for (uint32_t rank = 0; rank < rank_map.ranks; rank++) {
             uint64_t error = cluster_status(cluster, rank)->error;
             CHECK(rank == victim || error == FAILURE_WORD(FAILURE_PEER_DIED, victim) ||
                   error == FAILURE_WORD(FAILURE_DIED, RANK_OF_JOB | victim));

@@ -6,7 +6,7 @@
 #include "tests/support/check.h"
 
 void seating_draw(struct random *random, uint32_t nodes, uint32_t fewest, uint32_t most, bool shuffled,
-                  struct seating *seating)
+                  struct rank_map *rank_map)
 {
     uint32_t *labels = calloc((size_t)nodes * most, sizeof(*labels)), ranks = 0;
 
@@ -18,20 +18,20 @@ void seating_draw(struct random *random, uint32_t nodes, uint32_t fewest, uint32
             labels[place] = node;
         }
     }
-    CHECK(seating_init(seating, labels, ranks));
-    CHECK_EQ(seating->nodes, nodes);
+    CHECK(rank_map_init(rank_map, labels, ranks));
+    CHECK_EQ(rank_map->nodes, nodes);
     free(labels);
 }
 
-struct network_tuning network_tuning_shrunken(const struct seating *seating, uint32_t lanes, uint32_t room)
+struct network_tuning network_tuning_shrunken(const struct rank_map *rank_map, uint32_t lanes, uint32_t room)
 {
     return (struct network_tuning){
         .lanes = lanes,
-        .area_bytes = 16 * room * (3 * seating->nodes + 1),
-        .staging_bytes = 1024 * (1 + seating->nodes / 128),
+        .area_bytes = 16 * room * (3 * rank_map->nodes + 1),
+        .staging_bytes = 1024 * (1 + rank_map->nodes / 128),
         .slot_bytes = 64,
         .eager_bytes = 48,
-        .direct_bytes = 48 * seating->nodes,
+        .direct_bytes = 48 * rank_map->nodes,
         .rail_bytes = 64,
         .lane_bytes = 64,
     };

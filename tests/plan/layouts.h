@@ -1,12 +1,12 @@
 /* Ways to deal ranks to nodes, and a tuning that gives small calls the structure of large ones. */
 #pragma once
 
-#include "libclient/plan/network.h"
+#include "libclient/algo/network.h"
 #include "tests/support/random.h"
 
 /* Nodes of `fewest` to `most` ranks. Unless `shuffled`, each node's ranks are consecutive. */
 void seating_draw(struct random *random, uint32_t nodes, uint32_t fewest, uint32_t most, bool shuffled,
-                  struct seating *seating);
+                  struct rank_map *rank_map);
 
 /* `room` is in blocks of 16 bytes, for each node and rail. */
-struct network_tuning network_tuning_shrunken(const struct seating *seating, uint32_t lanes, uint32_t room);
+struct network_tuning network_tuning_shrunken(const struct rank_map *rank_map, uint32_t lanes, uint32_t room);

@@ -6,7 +6,7 @@
 enum { CUT_ALIGNMENT = 16 };
 
 /* A checked operand. An inbox is kept without its tags, in the first half of its addresses. */
-struct place {
+struct location {
     uint64_t address;
     bool polled;
 };
@@ -109,8 +109,8 @@ __attribute__((noreturn)) static void place_reject(struct checker *checker, cons
                    "%" PRIu64 " bytes at %#" PRIx64 " are no aligned part of %s", bytes, address, what);
 }
 
-static struct place place_in_inbox(struct checker *checker, const struct job *job, uint32_t rank,
-                                   uint64_t address, uint64_t bytes)
+static struct location place_in_inbox(struct checker *checker, const struct job *job, uint32_t rank,
+                                      uint64_t address, uint64_t bytes)
 {
     const struct channel_shape *shape = arena_shape(&job->task.layout, job->task.family);
     uint64_t first = ARENA_ADDRESS(rank) + shape->inboxes;
@@ -118,7 +118,7 @@ static struct place place_in_inbox(struct checker *checker, const struct job *jo
     if (!areas_hold(first, (uint64_t)shape->lanes * checker->ranks * 2, shape->inbox_bytes, address,
                     (bytes + 3) / 4 * 4 * PACKET_EXPANSION))
         place_reject(checker, "an inbox", address, bytes);
-    return (struct place){address - (address - first) % shape->inbox_bytes / PACKET_EXPANSION, true};
+    return (struct location){address - (address - first) % shape->inbox_bytes / PACKET_EXPANSION, true};
 }
 
 /* A peer's buffer can be read from when its task is known to have begun. job_end() checks the other end. */
@@ -141,8 +141,8 @@ static bool job_borrow(struct checker *checker, const struct job *job, uint32_t 
     return true;
 }
 
-static struct place place_of_source(struct checker *checker, const struct job *job, const struct leg *leg,
-                                    uint32_t owner)
+static struct location place_of_source(struct checker *checker, const struct job *job, const struct leg *leg,
+                                       uint32_t owner)
 {
     uint64_t address = address_of(job, leg->source);
 
@@ -150,30 +150,31 @@ static struct place place_of_source(struct checker *checker, const struct job *j
         return place_in_inbox(checker, job, job->task.rank, address, leg->bytes);
     for (int side = 0; side < SIDE_COUNT; side++)
         if (part_holds(job->part, side, address, leg->bytes))
-            return (struct place){address, false};
+            return (struct location){address, false};
     if (!slots_hold(job, owner, address, leg->bytes) && !job_borrow(checker, job, owner, address, leg->bytes))
         place_reject(checker, "a buffer or slot that it may read", address, leg->bytes);
-    return (struct place){address, false};
+    return (struct location){address, false};
 }
 
-static struct access job_access(const struct checker *checker, const struct job *job, struct place place)
+static struct access job_access(const struct checker *checker, const struct job *job,
+                                struct location location)
 {
     const struct clocks *clocks = &job->channel->clocks;
     return (struct access){{job->strand, job->task.rank, clocks->data[job->task.rank], checker->moves},
-                           place.polled ? clocks->polled : clocks->data};
+                           location.polled ? clocks->polled : clocks->data};
 }
 
-static void place_write(struct checker *checker, const struct job *job, struct place place, uint64_t offset,
-                        uint64_t bytes, struct value value)
+static void place_write(struct checker *checker, const struct job *job, struct location location,
+                        uint64_t offset, uint64_t bytes, struct value value)
 {
-    struct access access = job_access(checker, job, place);
-    memory_write(&checker->memory, &access, place.address + offset, bytes, value,
-                 place.polled ? packet_tag(&job->task) : 0);
+    struct access access = job_access(checker, job, location);
+    memory_write(&checker->memory, &access, location.address + offset, bytes, value,
+                 location.polled ? packet_tag(&job->task) : 0);
 }
 
 /* The places that the legs write. Those of a reduction agree on them, but for inboxes and pushes. */
 static uint32_t legs_destinations(struct checker *checker, const struct job *job, const struct leg *legs,
-                                  const uint32_t *readers, uint32_t count, struct place *places)
+                                  const uint32_t *readers, uint32_t count, struct location *places)
 {
     uint64_t target = address_of(job, legs->target), slot = address_of(job, legs->published);
     bool packets = job->task.plan.packets, pushes = cursor_pushes(&job->cursor, &job->task);
@@ -182,12 +183,12 @@ static uint32_t legs_destinations(struct checker *checker, const struct job *job
     if (legs->target) {
         if (!part_holds(job->part, SIDE_OUT, target, legs->bytes))
             place_reject(checker, "the output", target, legs->bytes);
-        places[found++] = (struct place){target, false};
+        places[found++] = (struct location){target, false};
     }
     if (legs->published && !packets && !pushes) {
         if (!slots_hold(job, job->task.rank, slot, legs->bytes))
             place_reject(checker, "a slot of its own", slot, legs->bytes);
-        places[found++] = (struct place){slot, false};
+        places[found++] = (struct location){slot, false};
         checker->outcome.staged_bytes += legs->bytes;
     }
     for (const struct leg *leg = legs; leg < legs + count; leg++) {
@@ -200,7 +201,7 @@ static uint32_t legs_destinations(struct checker *checker, const struct job *job
             if (!part_holds(&job->part->team[reader], SIDE_OUT, address, leg->bytes) ||
                 !job_borrow(checker, job, reader, address, leg->bytes))
                 place_reject(checker, "an output that it may write", address, leg->bytes);
-            places[found++] = (struct place){address, false};
+            places[found++] = (struct location){address, false};
         }
         if (packets && leg->published)
             places[found++] = place_in_inbox(checker, job, readers[leg - legs],
@@ -214,7 +215,7 @@ struct move {
     uint32_t count;
     struct leg legs[MAX_LOCAL_RANKS];
     uint32_t served[MAX_LOCAL_RANKS];
-    struct place sources[MAX_LOCAL_RANKS];
+    struct location sources[MAX_LOCAL_RANKS];
 };
 
 /* Reduces `count` legs from `first` on. A copy is a sum of one. */
@@ -222,8 +223,8 @@ static void legs_run(struct checker *checker, const struct job *job, const struc
                      uint32_t count, uint32_t op)
 {
     const struct leg *legs = move->legs + first;
-    const struct place *sources = move->sources + first;
-    struct place targets[1 + MAX_LOCAL_RANKS];
+    const struct location *sources = move->sources + first;
+    struct location targets[1 + MAX_LOCAL_RANKS];
     struct value values[MAX_LOCAL_RANKS];
     uint64_t scalars[MAX_LOCAL_RANKS];
 
@@ -261,7 +262,7 @@ static bool move_resolve(struct checker *checker, const struct job *job, const s
         struct leg *leg = &move->legs[index];
         *leg = leg_resolve(task, &job->cursor, &job->view, step, number, index);
         move->served[index] = task_rank_of(task, set_member(task, step->over, member));
-        move->sources[index] = (struct place){0};
+        move->sources[index] = (struct location){0};
         if (leg->bytes == 0)
             continue;
         move->sources[index] =
@@ -296,8 +297,8 @@ void job_wipe(struct checker *checker, struct job *job)
         uint64_t bytes = packet_wipe_bytes(task, member) / PACKET_EXPANSION;
         if (bytes == 0)
             continue;
-        struct place inbox = place_in_inbox(checker, job, task->rank,
-                                            ARENA_ADDRESS(task->rank) + packet_inbox(task, member), bytes);
+        struct location inbox = place_in_inbox(checker, job, task->rank,
+                                               ARENA_ADDRESS(task->rank) + packet_inbox(task, member), bytes);
         struct access access = job_access(checker, job, inbox);
         memory_write(&checker->memory, &access, inbox.address, bytes, (struct value){0}, 0);
     }

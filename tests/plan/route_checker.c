@@ -47,7 +47,8 @@ static void actor_init(struct job_model *model, uint32_t rank)
     struct actor *actor = &model->actors[rank];
     const struct topology *topology = &actor->network.topology;
 
-    network_planner_init(&actor->network, &actor->planner, &tuning_gpu, &trial->tuning, trial->seating, rank);
+    network_planner_init(&actor->network, &actor->planner, &tuning_gpu, &trial->tuning, trial->rank_map,
+                         rank);
     uint32_t members = actor->planner.layout.ranks;
     CHECK(members == 1 || actor->planner.layout.collective.slot_bytes == actor->network.layout.staging_bytes);
     for (uint32_t member = 0; member < members; member++)
@@ -100,7 +101,7 @@ static void actor_begin(const struct job_model *model, struct actor *actor)
     task->work = share->work;
     task->layout = actor->planner.layout;
     task_place(task, &task->work, task->layout.ranks,
-               model->trial->seating->seats[actor->network.topology.rank].member, task->lane);
+               model->trial->rank_map->locations[actor->network.topology.rank].member, task->lane);
     for (uint32_t member = 0; member < task->size; member++) {
         const struct actor *other = actor_neighbour(model, actor, member);
         const struct share *theirs = &other->shares[actor->call];
@@ -213,7 +214,7 @@ static bool actor_run(struct job_model *model, struct actor *actor)
 
 static void lane_check(struct job_model *model, uint32_t lane)
 {
-    struct actor *end = model->actors + model->trial->seating->ranks;
+    struct actor *end = model->actors + model->trial->rank_map->ranks;
 
     for (struct actor *actor = model->actors; actor < end; actor++)
         actor_take_lane(actor, lane);
@@ -241,7 +242,7 @@ static void outputs_check(struct job_model *model, struct actor *actor)
 static void model_run(struct job_model *model)
 {
     const struct route_trial *trial = model->trial;
-    uint32_t ranks = trial->seating->ranks;
+    uint32_t ranks = trial->rank_map->ranks;
 
     model->orders = pool_allocate(&model->pool, trial->call_count * sizeof(*model->orders));
     for (uint32_t index = 0; index < trial->call_count; index++)
@@ -262,8 +263,9 @@ static void model_explain(const struct job_model *model, struct route_outcome *o
 
     snprintf(outcome->fault, sizeof(outcome->fault),
              "rank %u of %u on %u nodes, lane %u, step %u.%u: %.150s (%s)", actor->network.topology.rank,
-             model->trial->seating->ranks, model->trial->seating->nodes, actor->task.lane, actor->route.step,
-             actor->route.index, model->verdict.reason, call_describe(&model->trial->calls[actor->call]));
+             model->trial->rank_map->ranks, model->trial->rank_map->nodes, actor->task.lane,
+             actor->route.step, actor->route.index, model->verdict.reason,
+             call_describe(&model->trial->calls[actor->call]));
 }
 
 static void model_judge(struct job_model *model, struct route_outcome *outcome)
@@ -276,13 +278,13 @@ static void model_judge(struct job_model *model, struct route_outcome *outcome)
 
 struct route_outcome routes_check(const struct route_trial *trial)
 {
-    struct job_model model = {.trial = trial, .actors = calloc(trial->seating->ranks, sizeof(struct actor))};
+    struct job_model model = {.trial = trial, .actors = calloc(trial->rank_map->ranks, sizeof(struct actor))};
     struct route_outcome outcome = {0};
 
     CHECK(model.actors);
     obstack_begin(&model.pool, POOL_CHUNK_BYTES);
     model_judge(&model, &outcome);
-    for (struct actor *actor = model.actors; actor < model.actors + trial->seating->ranks; actor++) {
+    for (struct actor *actor = model.actors; actor < model.actors + trial->rank_map->ranks; actor++) {
         outcome.most_sent = actor->sent > outcome.most_sent ? actor->sent : outcome.most_sent;
         outcome.most_messages =
             actor->messages > outcome.most_messages ? actor->messages : outcome.most_messages;

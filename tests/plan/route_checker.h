@@ -8,7 +8,7 @@
  */
 #pragma once
 
-#include "libclient/plan/network.h"
+#include "libclient/algo/network.h"
 #include "tests/plan/call.h"
 
 /* Changes an act before it is taken, to show that the checker notices. */
@@ -16,7 +16,7 @@ struct act;
 typedef void act_mutation(struct act *act);
 
 struct route_trial {
-    const struct seating *seating;
+    const struct rank_map *rank_map;
     struct network_tuning tuning;
     /* Collectives with data, in whole blocks of 16 bytes. Bit i of a mask stands for each rank i modulo 64.
      */

@@ -3,24 +3,24 @@
 
 #define REJECT(fault, ...) verdict_reject(&model->verdict, FAULT_##fault, __VA_ARGS__)
 
-struct place {
+struct location {
     enum space space;
     struct actor *owner;
     uint64_t offset;
 };
 
-static struct place place_of(struct job_model *model, const char *address)
+static struct location place_of(struct job_model *model, const char *address)
 {
     uint64_t bits = (uintptr_t)address;
-    struct place place = {bits >> 52, &model->actors[bits >> 36 & 0xffff], bits & ((1ull << 36) - 1)};
+    struct location location = {bits >> 52, &model->actors[bits >> 36 & 0xffff], bits & ((1ull << 36) - 1)};
     const struct actor *actor = model->current;
-    bool shared =
-        place.space == SPACE_ARENA || (place.space == SPACE_IN && place.owner->shares[actor->call].lent);
+    bool shared = location.space == SPACE_ARENA ||
+                  (location.space == SPACE_IN && location.owner->shares[actor->call].lent);
 
-    if (place.offset % GRAIN || place.owner->network.topology.node != actor->network.topology.node ||
-        (place.owner != actor && !shared))
+    if (location.offset % GRAIN || location.owner->network.topology.node != actor->network.topology.node ||
+        (location.owner != actor && !shared))
         REJECT(BOUNDS, "address %p is out of reach", (const void *)address);
-    return place;
+    return location;
 }
 
 static uint16_t *own_time(const struct actor *actor)
@@ -80,42 +80,43 @@ static void node_touch(struct job_model *model, struct grain *grain, bool writin
     }
 }
 
-static struct grain *slot_touch(struct job_model *model, struct place place, bool writing)
+static struct grain *slot_touch(struct job_model *model, struct location location, bool writing)
 {
     const struct arena_layout *layout = &model->current->task.layout;
-    uint64_t within = place.offset - arena_slot(layout, FAMILY_COLLECTIVE, model->current->task.lane, 0, 0);
+    uint64_t within =
+        location.offset - arena_slot(layout, FAMILY_COLLECTIVE, model->current->task.lane, 0, 0);
 
-    if (within >= 2ull * layout->collective.slot_bytes || (writing && place.owner != model->current))
-        REJECT(BOUNDS, "offset %#lx is outside the lane's own slots", place.offset);
-    node_touch(model, &place.owner->slots[within / GRAIN], writing);
-    return &place.owner->slots[within / GRAIN];
+    if (within >= 2ull * layout->collective.slot_bytes || (writing && location.owner != model->current))
+        REJECT(BOUNDS, "offset %#lx is outside the lane's own slots", location.offset);
+    node_touch(model, &location.owner->slots[within / GRAIN], writing);
+    return &location.owner->slots[within / GRAIN];
 }
 
-static struct term grain_read(struct job_model *model, struct place place)
+static struct term grain_read(struct job_model *model, struct location location)
 {
-    if (place.space == SPACE_POOL)
-        return pool_touch(model, place.offset)->value;
-    if (place.space == SPACE_ARENA)
-        return slot_touch(model, place, false)->value;
+    if (location.space == SPACE_POOL)
+        return pool_touch(model, location.offset)->value;
+    if (location.space == SPACE_ARENA)
+        return slot_touch(model, location, false)->value;
 
-    const struct share *share = &place.owner->shares[model->current->call];
-    if (place.space == SPACE_OUT || place.offset >= share->footprint.bytes[place.space - SPACE_IN])
-        REJECT(BOUNDS, "it reads outside its buffers, at %#lx", place.offset);
-    if (place.space == SPACE_IN && share->input) {
-        node_touch(model, &share->input[place.offset / GRAIN], false);
-        if (share->input[place.offset / GRAIN].written)
+    const struct share *share = &location.owner->shares[model->current->call];
+    if (location.space == SPACE_OUT || location.offset >= share->footprint.bytes[location.space - SPACE_IN])
+        REJECT(BOUNDS, "it reads outside its buffers, at %#lx", location.offset);
+    if (location.space == SPACE_IN && share->input) {
+        node_touch(model, &share->input[location.offset / GRAIN], false);
+        if (share->input[location.offset / GRAIN].written)
             return (struct term){0};
     }
     uint32_t rank =
-        place.space == SPACE_BIAS ? model->trial->seating->ranks : place.owner->network.topology.rank;
-    return (struct term){rank_hash(rank), rank, (uint32_t)(place.offset / GRAIN), 1};
+        location.space == SPACE_BIAS ? model->trial->rank_map->ranks : location.owner->network.topology.rank;
+    return (struct term){rank_hash(rank), rank, (uint32_t)(location.offset / GRAIN), 1};
 }
 
 static void output_check(struct job_model *model, uint64_t offset, struct term value)
 {
     const struct actor *actor = model->current;
     const struct call *call = &model->trial->calls[actor->call];
-    uint32_t ranks = model->trial->seating->ranks;
+    uint32_t ranks = model->trial->rank_map->ranks;
     uint64_t block = block_bytes(&call->signature);
     struct origin origin = call_origin(call, ranks, actor->network.topology.rank, (uint32_t)(offset / block));
     uint64_t inputs = origin.count == 1 ? rank_hash(origin.first) : model->all_inputs;
@@ -151,15 +152,15 @@ static void output_write(struct job_model *model, uint64_t offset, struct term v
 
 static void grain_write(struct job_model *model, const char *address, struct term value)
 {
-    struct place place = place_of(model, address);
+    struct location location = place_of(model, address);
 
-    if (place.space == SPACE_POOL) {
-        pool_check_unsent(model, model->current, place.offset, model->current->clock);
-        pool_touch(model, place.offset)->value = value;
-    } else if (place.space == SPACE_ARENA) {
-        slot_touch(model, place, true)->value = value;
-    } else if (place.space == SPACE_OUT) {
-        output_write(model, place.offset, value);
+    if (location.space == SPACE_POOL) {
+        pool_check_unsent(model, model->current, location.offset, model->current->clock);
+        pool_touch(model, location.offset)->value = value;
+    } else if (location.space == SPACE_ARENA) {
+        slot_touch(model, location, true)->value = value;
+    } else if (location.space == SPACE_OUT) {
+        output_write(model, location.offset, value);
     } else {
         REJECT(BOUNDS, "it writes an input");
     }
@@ -170,7 +171,7 @@ static bool operator_is_right(const struct job_model *model, const struct act *a
                               const struct term *values, uint32_t terms)
 {
     const struct signature *signature = &model->current->task.work.signature;
-    uint32_t step = model->current->route.step, ranks = model->trial->seating->ranks;
+    uint32_t step = model->current->route.step, ranks = model->trial->rank_map->ranks;
     bool is_float = signature->type >= TYPE_F16, first = step == ROUTE_COLLECT;
 
     if (step == ROUTE_DELIVER || (signature->op == REDUCE_PREMUL_SUM && !first) ||

@@ -10,11 +10,11 @@
 
 enum { ROUTED_KINDS = 6, KIB = 1024 };
 
-static struct seating seating;
+static struct rank_map rank_map;
 
 static void seating_drop(void)
 {
-    seating_clear(&seating);
+    rank_map_clear(&rank_map);
 }
 
 TestSuite(routes, .fini = seating_drop, .timeout = 240);
@@ -22,7 +22,7 @@ TestSuite(routes, .fini = seating_drop, .timeout = 240);
 static struct route_outcome calls_prove(struct network_tuning tuning, const struct call *calls,
                                         uint32_t count)
 {
-    struct route_outcome outcome = routes_check(&(struct route_trial){&seating, tuning, calls, count, NULL});
+    struct route_outcome outcome = routes_check(&(struct route_trial){&rank_map, tuning, calls, count, NULL});
 
     CHECKF(!outcome.fault[0], "%s", outcome.fault);
     return outcome;
@@ -42,10 +42,11 @@ static void layout_prove(struct random *random, uint64_t most_grains)
     for (uint32_t index = 0; index < 2 * ROUTED_KINDS; index++) {
         uint8_t kind = call_kinds[index < ROUTED_KINDS ? index : random_below(random, ROUTED_KINDS)];
         bool by_rank = kind == OPERATION_REDUCE_SCATTER || kind == OPERATION_ALL_GATHER;
-        uint64_t grains = random_size(random, 1, by_rank ? most_grains / seating.ranks + 4 : most_grains) - 1;
-        calls[index] = call_draw(random, seating.ranks, kind, 16 * grains);
+        uint64_t grains =
+            random_size(random, 1, by_rank ? most_grains / rank_map.ranks + 4 : most_grains) - 1;
+        calls[index] = call_draw(random, rank_map.ranks, kind, 16 * grains);
     }
-    calls_prove(network_tuning_shrunken(&seating, lanes, room), calls, 2 * ROUTED_KINDS);
+    calls_prove(network_tuning_shrunken(&rank_map, lanes, room), calls, 2 * ROUTED_KINDS);
 }
 
 Test(routes, every_number_of_nodes)
@@ -55,7 +56,7 @@ Test(routes, every_number_of_nodes)
     for (uint32_t nodes = 2; nodes <= 70; nodes += is_brief() ? 11 : 1) {
         for (uint32_t most = 1; most <= 3; most += 2) {
             seating_drop();
-            seating_draw(&random, nodes, 1, most, most > 1, &seating);
+            seating_draw(&random, nodes, 1, most, most > 1, &rank_map);
             layout_prove(&random, 12ull * nodes);
         }
     }
@@ -69,8 +70,8 @@ Test(routes, equal_and_unequal_nodes_in_any_order)
         uint32_t fewest = (uint32_t)random_size(&random, 1, 8);
         uint32_t most = round % 2 ? fewest : (uint32_t)random_between(&random, fewest, 9);
         seating_drop();
-        seating_draw(&random, (uint32_t)random_size(&random, 2, 12), fewest, most, round % 3, &seating);
-        layout_prove(&random, 16ull * seating.ranks);
+        seating_draw(&random, (uint32_t)random_size(&random, 2, 12), fewest, most, round % 3, &rank_map);
+        layout_prove(&random, 16ull * rank_map.ranks);
     }
 }
 
@@ -80,7 +81,7 @@ Test(routes, the_widest_nodes)
 
     for (uint32_t fewest = 1; fewest <= MAX_LOCAL_RANKS; fewest += MAX_LOCAL_RANKS - 1) {
         seating_drop();
-        seating_draw(&random, 3, fewest, MAX_LOCAL_RANKS, true, &seating);
+        seating_draw(&random, 3, fewest, MAX_LOCAL_RANKS, true, &rank_map);
         layout_prove(&random, 1024);
     }
 }
@@ -93,10 +94,10 @@ Test(routes, real_tunings_over_several_passes)
     for (uint32_t index = 0; index < 2; index++) {
         struct call calls[ROUTED_KINDS];
         seating_drop();
-        seating_draw(&random, 2 + index, 2, 3, true, &seating);
+        seating_draw(&random, 2 + index, 2, 3, true, &rank_map);
         tunings[index].lanes = 1;
         for (uint32_t kind = 0; kind < ROUTED_KINDS; kind++)
-            calls[kind] = call_draw(&random, seating.ranks, call_kinds[kind],
+            calls[kind] = call_draw(&random, rank_map.ranks, call_kinds[kind],
                                     (kind == 3 || kind == 4 ? 300 : 1100) * KIB + 16);
         calls_prove(tunings[index], calls, ROUTED_KINDS);
     }
@@ -109,13 +110,13 @@ Test(routes, five_hundred_and_twelve_nodes_of_eight)
 
     if (is_brief())
         cr_skip_test("TEST_BRIEF is set");
-    seating_draw(&random, 512, 8, 8, true, &seating);
-    struct network_tuning tuning = network_tuning_shrunken(&seating, 1, 1);
+    seating_draw(&random, 512, 8, 8, true, &rank_map);
+    struct network_tuning tuning = network_tuning_shrunken(&rank_map, 1, 1);
     tuning.rail_bytes = 512 * 16;
     tuning.direct_bytes = 0;
     for (uint32_t kind = 0; kind < ROUTED_KINDS; kind++) {
         calls[kind] =
-            call_draw(&random, seating.ranks, call_kinds[kind], kind == 3 || kind == 4 ? 16 : 512 * 16);
+            call_draw(&random, rank_map.ranks, call_kinds[kind], kind == 3 || kind == 4 ? 16 : 512 * 16);
         calls[kind].in_place = 1;
     }
     calls[0].signature = (struct signature){2 * 512 * 8, 0, OPERATION_ALL_REDUCE, TYPE_F16, REDUCE_AVG, 0};
@@ -131,8 +132,8 @@ Test(routes, small_calls_take_logarithmic_rounds_and_large_ones_the_least_traffi
         uint32_t nodes = layouts[index][0], rounds = layouts[index][1], rails = 2;
         uint64_t block = 2 * KIB, whole = block * nodes * rails;
         seating_drop();
-        seating_draw(&random, nodes, rails, rails, true, &seating);
-        struct network_tuning tuning = network_tuning_shrunken(&seating, 1, 4);
+        seating_draw(&random, nodes, rails, rails, true, &rank_map);
+        struct network_tuning tuning = network_tuning_shrunken(&rank_map, 1, 4);
 
         struct call call = call_plain(OPERATION_ALL_REDUCE, 32);
         CHECK_EQ(calls_prove(tuning, &call, 1).most_messages, rounds);
@@ -184,10 +185,10 @@ Test(routes, the_checker_notices_broken_routes)
     struct call call = call_plain(OPERATION_ALL_REDUCE, 4 * KIB);
 
     call.signature.op = REDUCE_AVG;
-    seating_draw(&random, 5, 2, 2, false, &seating);
+    seating_draw(&random, 5, 2, 2, false, &rank_map);
     for (size_t index = 0; index < sizeof(mutants) / sizeof(*mutants); index++) {
         struct route_outcome outcome = routes_check(&(struct route_trial){
-            &seating, network_tuning_shrunken(&seating, 1, 2), &call, 1, mutants[index].mutate});
+            &rank_map, network_tuning_shrunken(&rank_map, 1, 2), &call, 1, mutants[index].mutate});
         CHECKF(strstr(outcome.fault, mutants[index].complaint), "mutant %zu gave: %s", index, outcome.fault);
     }
 }

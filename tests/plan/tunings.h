@@ -1,7 +1,7 @@
 /* Tunings to check beside those that the executors use. */
 #pragma once
 
-#include "libclient/plan/planner.h"
+#include "libclient/algo/planner.h"
 
 struct tuning tuning_with_lanes(uint32_t lanes);
 struct tuning tuning_with_packets(struct tuning tuning, uint32_t packet_bytes);

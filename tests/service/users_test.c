@@ -1,7 +1,7 @@
 /* Several users on one daemon. One at a limit gets an error that names it, while another's job goes on. */
 #include "tests/service/service.h"
 
-#include "libclient/session/session.h"
+#include "libclient/rpc/session.h"
 
 TestSuite(users, .timeout = TEST_SECONDS, .init = service_open);
 

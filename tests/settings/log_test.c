@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 #include "ipc/log.h"
-#include "libclient/error.h"
+#include "libclient/runtime/error.h"
 #include "tests/settings/home.h"
 
 static void capture_start(void)

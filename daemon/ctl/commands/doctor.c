@@ -27,7 +27,7 @@ static struct {
 void finding(const char *check, enum verdict verdict, const char *remedy, const char *format, ...)
 {
     static const char *const verdicts[] = {"ok", "warning", "error"};
-    char text[2 * PLACE_FAULT_BYTES];
+    char text[2 * LOCATION_ERROR_BYTES];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
@@ -64,25 +64,25 @@ static bool daemon_check(const struct ctl_options *options)
     seen.descriptor_limit = descriptors.rlim_max;
     seen.locked_limit = locked.rlim_max;
 
-    char errmsg[PLACE_FAULT_BYTES];
+    char errmsg[LOCATION_ERROR_BYTES];
     const struct daemon_connection *daemon;
     int result = daemon_try_connect(options, &daemon, errmsg);
     if (result == 0 && strcmp(daemon->welcome->release, FERRY_VERSION) == 0)
-        finding("daemon", VERDICT_OK, NULL, "Ferry %s answers at %s/%s", FERRY_VERSION, daemon->place.folder,
-                place_file(&daemon->place, "sock").text);
+        finding("daemon", VERDICT_OK, NULL, "Ferry %s answers at %s/%s", FERRY_VERSION,
+                daemon->location.folder, location_file(&daemon->location, "sock").text);
     else if (result == 0)
         finding("daemon", VERDICT_WARNING,
                 "after an upgrade, wait until it has no client, or `ferryctl drain` and restart it",
                 "it is Ferry %s, and this ferryctl is %s", daemon->welcome->release, FERRY_VERSION);
     else if ((result == -ENOENT || result == -ECONNREFUSED) && !options->socket &&
-             daemon->place.kind != PLACE_SYSTEM)
+             daemon->location.kind != LOCATION_SYSTEM)
         finding("daemon", VERDICT_OK, NULL,
                 "none runs, so a job starts a private one; NICs are checked while it runs");
     else
         finding("daemon", VERDICT_ERROR,
                 "see its log: `journalctl -u ferryd`, or the .log file beside its socket", "%s", errmsg);
     char other[PATH_MAX];
-    if (daemon->place.kind == PLACE_DEFAULT && place_find_other_version(other))
+    if (daemon->location.kind == LOCATION_DEFAULT && location_find_other_version(other))
         finding("daemon", VERDICT_WARNING, "run a system daemon of this release beside it (guide/cluster.md)",
                 "the system daemon at %s speaks another version of the protocol", other);
     if (result == 0)
@@ -170,7 +170,7 @@ static void doctor_run(const struct ctl_options *options)
     static glob_t devices;
     glob("/sys/class/infiniband/*", 0, NULL, &devices);
     seen.listing.json = options->json;
-    char errmsg[PLACE_FAULT_BYTES];
+    char errmsg[LOCATION_ERROR_BYTES];
     if (settings_are_good(errmsg))
         finding("settings", VERDICT_OK, NULL, "no value would fail init");
     else

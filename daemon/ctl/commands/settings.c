@@ -20,7 +20,7 @@ bool settings_are_good(char *errmsg)
     if (output < 0)
         die("cannot write the output: %m");
     dup2(STDERR_FILENO, STDOUT_FILENO);
-    bool good = settings_check(errmsg, PLACE_FAULT_BYTES) == 0;
+    bool good = settings_check(errmsg, LOCATION_ERROR_BYTES) == 0;
     dup2(output, STDOUT_FILENO);
     close(output);
     return good;
@@ -40,7 +40,7 @@ static void settings_run(const struct ctl_options *options)
     }
     listing_finish(&listing, "");
 
-    char errmsg[PLACE_FAULT_BYTES];
+    char errmsg[LOCATION_ERROR_BYTES];
     if (!settings_are_good(errmsg))
         die("%s", errmsg);
 }

@@ -44,7 +44,7 @@ static void status_on_page(const Ferry__Report *report, void *context)
         "version", text_json(daemon->welcome->release),
         "protocol", PROTOCOL_VERSION,
         "mode", status->system ? "system" : "private",
-        "socket", text_format("%s/%s", daemon->place.folder, place_file(&daemon->place, "sock").text),
+        "socket", text_format("%s/%s", daemon->location.folder, location_file(&daemon->location, "sock").text),
         "host", text_json(daemon->welcome->host),
         "node", text_format("%016" PRIx64, daemon->welcome->node),
         "uptime_seconds", (json_int_t)status->uptime,

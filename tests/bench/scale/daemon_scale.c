@@ -22,7 +22,7 @@
 #include <unistd.h>
 
 #include "ipc/version.h"
-#include "libclient/session/regions.h"
+#include "libclient/rpc/regions.h"
 #include "tests/support/clock.h"
 
 enum { RANKS = 8, MOST_CLIENTS = 1024, VIEW_BYTES = 64, PAGE = 4096, PROBES = 5000, LISTINGS = 5 };

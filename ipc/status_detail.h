@@ -1,0 +1,34 @@
+/*
+ * Why a rank's link was closed: a limit of the daemon, or the details of another node's mismatch. It is a
+ * text in the rank's status page, written before the error word.
+ */
+#pragma once
+
+#include <stdbool.h>
+
+#include "ipc/limits.h"
+#include "ipc/status_page.h"
+
+enum { STATUS_DETAIL_OFFSET = STATUS_PAGE_BYTES / 2 - LIMIT_REASON_BYTES };
+
+static_assert(sizeof(struct status_page) <= STATUS_FAILED_OFFSET &&
+                  STATUS_FAILED_OFFSET + LIMIT_RANKS / 8 <= STATUS_DETAIL_OFFSET,
+              "the remark follows the page's fields and the failed ranks");
+
+/* The first one stays. Its first byte is stored last, so a reader gets all of it or nothing. */
+static inline void status_detail_write(struct status_page *page, const char *text)
+{
+    char *detail = (char *)page + STATUS_DETAIL_OFFSET;
+    if (!*text || __atomic_load_n(detail, __ATOMIC_RELAXED))
+        return;
+    for (int at = 1; at < LIMIT_REASON_BYTES - 1 && text[at]; at++)
+        detail[at] = text[at];
+    __atomic_store_n(detail, *text, __ATOMIC_RELEASE);
+}
+
+/* Empty if there is none. */
+static inline const char *status_detail(const struct status_page *page)
+{
+    const char *detail = (const char *)page + STATUS_DETAIL_OFFSET;
+    return __atomic_load_n(detail, __ATOMIC_ACQUIRE) ? detail : "";
+}

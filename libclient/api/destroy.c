@@ -1,0 +1,191 @@
+/* Ending communicators. Of these calls, only ncclCommFinalize waits for other ranks to make it too. */
+#include <stdlib.h>
+#include <time.h>
+
+#include "ipc/log.h"
+#include "ipc/monotonic.h"
+#include "libclient/comm/failure.h"
+#include "libclient/enqueue/group.h"
+#include "libclient/enqueue/setup.h"
+#include "libclient/memory/deferred_free.h"
+#include "libclient/runtime/error.h"
+#include "libclient/runtime/runtime.h"
+
+enum {
+    POLL_NS = 100000,
+    FINALIZE_POLL_NS = 1000000,
+    ABORT_POLLS = 2000,
+    KERNEL_END_MS = 400,
+    OWN_REFS = 2, /* the handle's, and the call's */
+};
+
+static void poll_pause(void)
+{
+    nanosleep(&(struct timespec){.tv_nsec = POLL_NS}, NULL);
+}
+
+/* As in NCCL, it is collective within the node. */
+static ncclResult_t finalize_run(struct setup_call *call)
+{
+    struct ncclComm *comm = call->comm;
+
+    comm_drain(comm);
+    TRY(failure_report(comm));
+    member_finish(comm->member);
+    while (!member_local_peers_finished(comm->member) && !comm->aborted)
+        nanosleep(&(struct timespec){.tv_nsec = FINALIZE_POLL_NS}, NULL);
+    return ncclSuccess;
+}
+
+static void call_free(struct setup_call *call, ncclResult_t result)
+{
+    (void)result;
+    free(call);
+}
+
+static ncclResult_t finalize_add(struct ncclComm *comm)
+{
+    /* NCCL's shrink does not revoke, so PyTorch finalizes the parent. Its operations have been ended. */
+    if (comm->state == COMM_REVOKED && comm->child_ids.shrink_count > 0)
+        return ncclSuccess;
+    if (comm->state != COMM_ACTIVE)
+        return error_set(ncclInvalidArgument, "ncclCommFinalize: comm has already been finalized or revoked");
+
+    struct setup_call *call = malloc(sizeof *call);
+    if (!call)
+        return error_from_errno("ncclCommFinalize: cannot allocate the call");
+    *call = (struct setup_call){
+        .comm = comm,
+        .run = finalize_run,
+        .finish = call_free,
+        .always_background = !comm->engines->idle(comm->engine) || !member_local_peers_finished(comm->member),
+    };
+    comm->state = COMM_FINALIZED;
+    return group_add_setup(call);
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm)
+{
+    if (!comm)
+        return ncclSuccess;
+    TRY(group_record_error(comm_acquire_ready(comm, __func__)));
+    ncclResult_t result = finalize_add(comm);
+    comm_release(comm);
+    return group_record_error(result);
+}
+
+/* A failed kernel has to end now, so a failure that the application has not seen is returned. */
+static ncclResult_t destroy_drain(struct ncclComm *comm)
+{
+    while (comm->pending > 0 && comm->state == COMM_FINALIZED)
+        poll_pause();
+    if (comm->state == COMM_INITIALIZING)
+        return ncclSuccess;
+    comm_drain(comm);
+    return __atomic_load_n(&comm->status->error_seen, __ATOMIC_RELAXED) ? ncclSuccess : failure_report(comm);
+}
+
+static ncclResult_t comm_destroy(struct ncclComm *comm)
+{
+    if (comm->pending > 0 && comm->state != COMM_FINALIZED && comm->async_result == ncclSuccess)
+        return error_set(ncclInvalidArgument,
+                         "ncclCommDestroy: a call on comm is still in progress; wait for it, or abort");
+
+    ncclResult_t result = destroy_drain(comm);
+    log_info(LOG_INIT, "comm %p rank %d nranks %d - Destroy COMPLETE", (void *)comm, comm->rank, comm->ranks);
+    comm_release_handle(comm);
+    return result;
+}
+
+static ncclResult_t kernels_cancel(struct setup_call *call)
+{
+    return call->comm->engines->cancel(call->comm->engine);
+}
+
+/*
+ * A running kernel ends as soon as no peer's kernel writes its buffers any more. One that has not started may
+ * be queued behind work that waits for anything, so the wait is bounded, and that kernel is made to move
+ * nothing. Telling it takes a driver call, which another thread's cudaFree can block: hence the background.
+ */
+static void kernels_await(struct ncclComm *comm)
+{
+    if (comm->engines->idle(comm->engine))
+        return;
+    struct setup_call *call = malloc(sizeof *call);
+    if (call) {
+        *call = (struct setup_call){.comm = comm, .run = kernels_cancel, .finish = call_free};
+        comm_retain(comm);
+        setups_run(call, true);
+    }
+    for (int64_t end = monotonic_ms() + KERNEL_END_MS;
+         !comm->engines->idle(comm->engine) && monotonic_ms() < end;)
+        poll_pause();
+}
+
+/* Other threads' calls end at once. They get a moment to let go, so that peers have been told on return. */
+static ncclResult_t comm_abort(struct ncclComm *comm)
+{
+    /* A graph's buffers count as lent for good. Taking them back for nothing would cut other ranks' links. */
+    comm->aborted_idle = comm->state != COMM_INITIALIZING && comm->device->is_gpu && comm->refs == OWN_REFS &&
+                         !__atomic_load_n(&comm->status->error, __ATOMIC_ACQUIRE) &&
+                         comm->engines->idle(comm->engine);
+    comm->aborted = true;
+    comm_cancel(comm);
+    comm_interrupt(comm);
+    if (comm->state != COMM_INITIALIZING && comm->device->is_gpu)
+        kernels_await(comm);
+    comm_release_handle(comm);
+    for (int polls = 0; comm->refs > 1 && !group_is_open() && polls < ABORT_POLLS; polls++)
+        poll_pause();
+    /* On `host` it is such a call that writes the buffers, and it needs no peer to end now. */
+    while (comm->state != COMM_INITIALIZING && !comm->device->is_gpu && !comm->engines->idle(comm->engine))
+        poll_pause();
+    if (comm->state != COMM_INITIALIZING)
+        failure_acknowledge(comm);
+    log_info(LOG_INIT, "comm %p rank %d nranks %d - Abort COMPLETE", (void *)comm, comm->rank, comm->ranks);
+    return ncclSuccess;
+}
+
+/* A forked child shares its parent's status page and arenas, so its exit handlers must not touch them. */
+static ncclResult_t comm_end(struct ncclComm *comm, const char *call, ncclResult_t (*end)(struct ncclComm *))
+{
+    if (!comm)
+        return ncclSuccess;
+    TRY(comm_acquire_any(comm, call));
+    if (comm_is_inherited(comm))
+        return ncclSuccess;
+
+    ncclResult_t result = end(comm);
+    comm_release(comm);
+    if (end == comm_destroy)
+        deferred_free_run_after_sync();
+    return result;
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm)
+{
+    return comm_end(comm, __func__, comm_destroy);
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm)
+{
+    return comm_end(comm, __func__, comm_abort);
+}
+
+static ncclResult_t revoke_once(struct ncclComm *comm)
+{
+    if (comm->state != COMM_ACTIVE)
+        return error_set(ncclInvalidArgument, "ncclCommRevoke: comm %s",
+                         comm->state == COMM_INITIALIZING ? "has not formed"
+                                                          : "has already been finalized or revoked");
+    comm_revoke(comm);
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int revokeFlags)
+{
+    if (comm && revokeFlags != NCCL_REVOKE_DEFAULT)
+        return error_set(ncclInvalidArgument, "%s: revokeFlags is %#x, and must be NCCL_REVOKE_DEFAULT",
+                         __func__, revokeFlags);
+    return comm_end(comm, __func__, revoke_once);
+}

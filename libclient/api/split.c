@@ -1,0 +1,349 @@
+/* Making communicators from a parent: by splitting, shrinking and growing it. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "libclient/comm/failure.h"
+#include "libclient/init/create.h"
+
+/* Keeps the serials of shrinks apart from those of splits. */
+#define SERIAL_OF_SHRINKS (1ull << 63)
+
+/* Holds a communicator that may have a child, and reads the child's config. */
+static ncclResult_t parent_acquire(struct ncclComm *parent, const char *call, ncclComm_t *handle,
+                                   const ncclConfig_t *given, struct comm_config *config)
+{
+    if (!handle)
+        return error_set(ncclInvalidArgument, "%s: newcomm is NULL", call);
+    *handle = NULL;
+    if (given)
+        TRY(config_read(given, call, config));
+    TRY(comm_acquire_ready(parent, call));
+    if (!given)
+        config_inherit(&parent->config, config);
+    if (parent->state != COMM_FINALIZED)
+        return ncclSuccess;
+    comm_release(parent);
+    return error_set(ncclInvalidUsage, "%s: comm has been finalized", call);
+}
+
+struct split_key {
+    int colour, key;
+};
+
+/* The rank in its child of a rank of the parent. */
+static int split_rank_of(const struct ncclComm *parent, const struct exchange *all, int rank)
+{
+    const struct split_key *own = exchange_item(all, rank)->data;
+    int below = 0;
+    for (int other = 0; other < parent->ranks; other++) {
+        const struct split_key *theirs = exchange_item(all, other)->data;
+        below += theirs->colour == own->colour &&
+                 (theirs->key < own->key || (theirs->key == own->key && other < rank));
+    }
+    return below;
+}
+
+/* Returns the parent's lowest rank of this colour. */
+static int split_count(const struct ncclComm *parent, const struct exchange *all, struct comm_create *create)
+{
+    int leader = parent->rank;
+    for (int rank = 0; rank < parent->ranks; rank++) {
+        const struct split_key *theirs = exchange_item(all, rank)->data;
+        if (theirs->colour != create->colour) {
+            parent_watch_exclude(&create->watch, rank);
+            continue;
+        }
+        leader = rank < leader ? rank : leader;
+        create->child->ranks++;
+    }
+    create->child->rank = split_rank_of(parent, all, parent->rank);
+    member_set_leader(create->child->member, split_rank_of(parent, all, leader));
+    return leader;
+}
+
+/* Gathers every rank's `size` bytes. Another size comes from a rank that is making some other call. */
+static ncclResult_t parent_gather(struct ncclComm *parent, const char *call, const void *own, size_t size,
+                                  struct exchange **all)
+{
+    member_warning_start(parent->member, call);
+    ncclResult_t result =
+        comm_exchange(parent, ncclSuccess, &(struct exchange_item){.data = own, .size = size}, all);
+    member_warning_stop(parent->member);
+    TRY(result);
+    for (int rank = 0; rank < parent->ranks; rank++) {
+        if (exchange_item(*all, rank)->size == size)
+            continue;
+        exchange_free(*all);
+        return error_set(ncclInvalidUsage, "%s: %s is making another collective call on this communicator",
+                         call, rank_label(parent, rank).text);
+    }
+    return ncclSuccess;
+}
+
+static ncclResult_t split_run(struct setup_call *call)
+{
+    struct comm_create *create = (struct comm_create *)call;
+    struct ncclComm *parent = call->comm;
+    struct split_key own = {create->colour, create->key};
+    uint64_t serial = parent->child_ids.splits++;
+    struct exchange *all;
+
+    TRY(parent_gather(parent, "ncclCommSplit", &own, sizeof own, &all));
+    int leader = create->child ? split_count(parent, all, create) : 0;
+    exchange_free(all);
+    if (!create->child)
+        return ncclSuccess;
+    member_child_id(parent->member, serial, create->colour, leader, &create->id);
+    return comm_create_run(call);
+}
+
+static ncclResult_t split_add(struct ncclComm *parent, int colour, int key, ncclComm_t *handle,
+                              const struct comm_config *config)
+{
+    struct comm_create *create;
+
+    TRY(comm_async_error(parent));
+    TRY(comm_create_new(parent, colour == NCCL_SPLIT_NOCOLOR ? NULL : config, handle, &create));
+    create->colour = colour;
+    create->key = key;
+    create->watch.after_exchange = true;
+    create->call.run = split_run;
+    return group_add_setup(&create->call);
+}
+
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *newcomm, ncclConfig_t *config)
+{
+    struct comm_config child_config;
+
+    TRY(group_record_error(parent_acquire(comm, __func__, newcomm, config, &child_config)));
+    ncclResult_t result = split_add(comm, color, key, newcomm, &child_config);
+    comm_release(comm);
+    return group_record_error(result);
+}
+
+/* Who is left by a shrink. */
+struct survivors {
+    int rank, ranks;
+    uint64_t digest; /* of the excluded ranks, whatever their order */
+    int leader;      /* the lowest that stays, as the parent counts */
+};
+
+static bool rank_is_listed(const int *ranks, int count, int rank)
+{
+    for (int index = 0; index < count; index++)
+        if (ranks[index] == rank)
+            return true;
+    return false;
+}
+
+/* The finalizer of SplitMix64. */
+static uint64_t bits_mix(uint64_t bits)
+{
+    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9ull;
+    bits = (bits ^ bits >> 27) * 0x94d049bb133111ebull;
+    return bits ^ bits >> 31;
+}
+
+static ncclResult_t survivors_find(const struct ncclComm *parent, const int *excluded, int count,
+                                   struct survivors *survivors)
+{
+    if (!excluded || count < 1)
+        return error_set(ncclInvalidArgument, "ncclCommShrink: excludeRanksList is NULL or empty");
+
+    *survivors = (struct survivors){parent->rank, parent->ranks - count, 0, 0};
+    for (int index = 0; index < count; index++) {
+        int rank = excluded[index];
+        if (rank < 0 || rank >= parent->ranks || rank == parent->rank ||
+            rank_is_listed(excluded, index, rank))
+            return error_set(ncclInvalidArgument,
+                             "ncclCommShrink: excludeRanksList[%d] is %d; each must be one of the %d ranks, "
+                             "listed once, and not the caller",
+                             index, rank, parent->ranks);
+        survivors->rank -= rank < parent->rank;
+        survivors->digest += bits_mix((uint64_t)rank + 1);
+    }
+    while (rank_is_listed(excluded, count, survivors->leader))
+        survivors->leader++;
+    return ncclSuccess;
+}
+
+/* Survivors cannot confer through the parent. But those of one shrink have made the same earlier shrinks that
+ * left out the same ranks, so that count and the digest name it. */
+static ncclResult_t shrink_id(struct ncclComm *parent, const struct survivors *survivors, ncclUniqueId *id)
+{
+    uint64_t digest = survivors->digest;
+    struct child_ids *child_ids = &parent->child_ids;
+    int earlier = 0;
+
+    pthread_mutex_lock(&parent->lock);
+    for (size_t index = 0; index < child_ids->shrink_count; index++)
+        earlier += child_ids->shrinks[index] == digest;
+    uint64_t *shrinks = reallocarray(child_ids->shrinks, child_ids->shrink_count + 1, sizeof *shrinks);
+    if (shrinks) {
+        child_ids->shrinks = shrinks;
+        shrinks[child_ids->shrink_count++] = digest;
+    }
+    pthread_mutex_unlock(&parent->lock);
+
+    if (!shrinks)
+        return error_from_errno("cannot allocate a communicator");
+    member_child_id(parent->member, SERIAL_OF_SHRINKS | digest, earlier, survivors->leader, id);
+    return ncclSuccess;
+}
+
+static ncclResult_t shrink_add(struct ncclComm *parent, const int *excluded, int count, ncclComm_t *handle,
+                               const struct comm_config *config, int flags)
+{
+    struct survivors survivors = {0};
+    struct comm_create *create;
+    ncclUniqueId id;
+
+    if (flags & ~NCCL_SHRINK_ABORT)
+        return error_set(ncclInvalidArgument, "ncclCommShrink: shrinkFlags %#x has an unknown bit", flags);
+    TRY(survivors_find(parent, excluded, count, &survivors));
+    if (flags || parent->async_result != ncclSuccess ||
+        __atomic_load_n(&parent->status->error, __ATOMIC_RELAXED))
+        comm_revoke(parent);
+
+    TRY(shrink_id(parent, &survivors, &id));
+    TRY(comm_create_new(parent, config, handle, &create));
+    for (int index = 0; index < count; index++)
+        parent_watch_exclude(&create->watch, excluded[index]);
+    create->id = id;
+    create->child->rank = survivors.rank;
+    create->child->ranks = survivors.ranks;
+    create->call.run = comm_create_run;
+    return group_add_setup(&create->call);
+}
+
+ncclResult_t ncclCommShrink(ncclComm_t comm, int *excludeRanksList, int excludeRanksCount,
+                            ncclComm_t *newcomm, ncclConfig_t *config, int shrinkFlags)
+{
+    struct comm_config child_config;
+
+    TRY(group_record_error(parent_acquire(comm, __func__, newcomm, config, &child_config)));
+    ncclResult_t result =
+        shrink_add(comm, excludeRanksList, excludeRanksCount, newcomm, &child_config, shrinkFlags);
+    comm_release(comm);
+    return group_record_error(result);
+}
+
+ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId *uniqueId)
+{
+    if (!uniqueId)
+        return error_set(ncclInvalidArgument, "%s: uniqueId is NULL", __func__);
+    TRY(comm_acquire_ready(comm, __func__));
+
+    ncclResult_t result = unique_id_make(uniqueId);
+    if (result == ncclSuccess) {
+        pthread_mutex_lock(&comm->lock);
+        comm->child_ids.grow_id = *uniqueId;
+        pthread_mutex_unlock(&comm->lock);
+    }
+    comm_release(comm);
+    return result;
+}
+
+static bool id_is_blank(const ncclUniqueId *id)
+{
+    static const ncclUniqueId blank;
+    return memcmp(id, &blank, sizeof blank) == 0;
+}
+
+/* Joins and leaves at once, or the newcomers would wait for members that are not coming. */
+static ncclResult_t grow_abandon(struct comm_create *create, ncclResult_t failure)
+{
+    if (id_is_blank(&create->id))
+        return failure;
+    create->failure = failure;
+    snprintf(create->failure_text, sizeof create->failure_text, "%s", error_text());
+    comm_cancel(create->child);
+    return comm_create_run(&create->call);
+}
+
+/* Only the member that made the id need know it. */
+static ncclResult_t grow_run(struct setup_call *call)
+{
+    struct comm_create *create = (struct comm_create *)call;
+    struct exchange *all;
+
+    ncclResult_t result = parent_gather(call->comm, "ncclCommGrow", &create->id, sizeof create->id, &all);
+    if (result != ncclSuccess)
+        return grow_abandon(create, result);
+    for (int rank = call->comm->ranks - 1; rank >= 0; rank--)
+        if (!id_is_blank(exchange_item(all, rank)->data))
+            memcpy(&create->id, exchange_item(all, rank)->data, sizeof create->id);
+    exchange_free(all);
+    if (id_is_blank(&create->id))
+        return error_set(ncclInvalidUsage, "ncclCommGrow: no member has an id from ncclCommGetUniqueId");
+    return comm_create_run(call);
+}
+
+static ncclUniqueId grow_take_id(struct ncclComm *parent, const ncclUniqueId *given)
+{
+    pthread_mutex_lock(&parent->lock);
+    ncclUniqueId id = given ? *given : parent->child_ids.grow_id;
+    parent->child_ids.grow_id = (ncclUniqueId){0};
+    pthread_mutex_unlock(&parent->lock);
+    return id;
+}
+
+/* For a parent that has failed before the call. The application never sees the child. */
+static ncclResult_t grow_reject(struct ncclComm *parent, int ranks, const ncclUniqueId *id,
+                                ncclResult_t failure)
+{
+    struct comm_config config;
+    struct comm_create *create;
+    ncclComm_t unseen;
+
+    config_inherit(&parent->config, &config);
+    config.blocking = true;
+    TRY(comm_create_new(NULL, &config, &unseen, &create));
+    create->id = grow_take_id(parent, id);
+    create->child->device = parent->device;
+    create->child->rank = parent->rank;
+    create->child->ranks = ranks;
+    create->call.finish(&create->call, grow_abandon(create, failure));
+    return failure;
+}
+
+static ncclResult_t grow_add(struct ncclComm *parent, int ranks, const ncclUniqueId *id, int rank,
+                             ncclComm_t *handle, const struct comm_config *config)
+{
+    struct comm_create *create;
+
+    if (rank != -1)
+        return error_set(ncclInvalidArgument, "ncclCommGrow: rank is %d, and a member must pass -1", rank);
+    if (ranks <= parent->ranks)
+        return error_set(ncclInvalidArgument, "ncclCommGrow: nRanks is %d, and comm already has %d", ranks,
+                         parent->ranks);
+    ncclResult_t state = comm_async_error(parent);
+    if (state != ncclSuccess)
+        return state == ncclInProgress ? state : grow_reject(parent, ranks, id, state);
+    TRY(comm_create_new(parent, config, handle, &create));
+
+    create->id = grow_take_id(parent, id);
+    create->child->rank = parent->rank;
+    create->child->ranks = ranks;
+    create->watch.after_exchange = true;
+    create->call.run = grow_run;
+    return group_add_setup(&create->call);
+}
+
+ncclResult_t ncclCommGrow(ncclComm_t comm, int nRanks, const ncclUniqueId *uniqueId, int rank,
+                          ncclComm_t *newcomm, ncclConfig_t *config)
+{
+    struct comm_config child_config;
+
+    if (!comm && !uniqueId)
+        return group_record_error(
+            error_set(ncclInvalidArgument, "%s: comm and uniqueId are both NULL", __func__));
+    if (!comm)
+        return ncclCommInitRankConfig(newcomm, nRanks, *uniqueId, rank, config);
+
+    TRY(group_record_error(parent_acquire(comm, __func__, newcomm, config, &child_config)));
+    ncclResult_t result = grow_add(comm, nRanks, uniqueId, rank, newcomm, &child_config);
+    comm_release(comm);
+    return group_record_error(result);
+}

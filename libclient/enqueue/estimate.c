@@ -1,0 +1,73 @@
+/* Puts a group's calls through the cost model. */
+#include "libclient/enqueue/estimate.h"
+
+#include <sys/param.h>
+
+#include "kernels/reduction.h"
+#include "libclient/algo/cost.h"
+#include "libclient/init/net_resources.h"
+#include "libclient/init/resources.h"
+
+static struct cost cost_start(const struct ncclComm *comm)
+{
+    const struct net_resources *net = fabric_span(comm->resources);
+    const struct network_info *link = net ? span_info(net) : &(struct network_info){0};
+
+    return (struct cost){
+        .planner = comm->planner,
+        .network = comm->network,
+        .rank = comm->local_rank,
+        .rates = cost_rates_for(comm->device->is_gpu, link->megabits, link->transport == TRANSPORT_VERBS),
+    };
+}
+
+double estimate_ops(const struct group_ops *comm_ops, size_t count)
+{
+    double longest = 0;
+
+    for (const struct group_ops *ops = comm_ops; ops < comm_ops + count; ops++) {
+        struct cost cost = cost_start(ops->comm);
+        for (uint32_t index = 0; index < ops->count; index++)
+            cost_add(&cost, &ops->entries[index].work);
+        longest = MAX(longest, cost_microseconds(&cost));
+    }
+    return longest;
+}
+
+/* A put counts as a send, and a wait as an empty receive. */
+static struct work transfer_like(const struct rma_op *op)
+{
+    bool waits = op->kind == RMA_WAIT, remote = op->local_peer == RMA_REMOTE;
+
+    return (struct work){.signature = {.count = waits ? 0 : op->amount,
+                                       .root = remote ? op->peer : op->local_peer,
+                                       .kind = waits ? OPERATION_RECV : OPERATION_SEND,
+                                       .type = TYPE_U8},
+                         .is_remote = remote};
+}
+
+static bool is_first_on_its_comm(const struct rma_call *calls, size_t index)
+{
+    for (size_t earlier = index; earlier-- > 0;)
+        if (calls[earlier].comm == calls[index].comm)
+            return false;
+    return true;
+}
+
+double estimate_one_sided(const struct rma_call *calls, size_t count)
+{
+    double longest = 0;
+
+    for (size_t first = 0; first < count; first++) {
+        if (!is_first_on_its_comm(calls, first))
+            continue;
+        struct cost cost = cost_start(calls[first].comm);
+        for (size_t index = first; index < count; index++) {
+            struct work work = transfer_like(&calls[index].op);
+            if (calls[index].comm == calls[first].comm)
+                cost_add(&cost, &work);
+        }
+        longest = MAX(longest, cost_microseconds(&cost));
+    }
+    return longest;
+}

@@ -1,0 +1,257 @@
+/* Sorts a group's works into queues, finds their registered buffers, plans them and runs them. */
+#include "libclient/enqueue/launch.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+#include "libclient/algo/network.h"
+#include "libclient/comm/failure.h"
+#include "libclient/enqueue/dependencies.h"
+#include "libclient/reg/registry.h"
+#include "libclient/runtime/error.h"
+#include "libclient/runtime/runtime.h"
+
+static bool is_to_self(const struct ncclComm *comm, const struct work *work, enum operation_kind kind)
+{
+    return work->signature.kind == kind && work->signature.root == comm->local_rank && !work->is_remote;
+}
+
+static ncclResult_t refuse_unpaired(const struct ncclComm *comm, const struct work *work)
+{
+    bool sends = work->signature.kind == OPERATION_SEND;
+    return error_set(ncclInvalidUsage, "rank %d has a %s itself, and no %s for it in the same group",
+                     comm->rank, sends ? "send to" : "recv from", sends ? "recv" : "send");
+}
+
+/* A GPU's registry needs its device current. */
+static ncclResult_t binding_begin(const struct ncclComm *comm, struct device_scope *scope)
+{
+    return comm->device->is_gpu ? device_enter(comm->device, scope) : ncclSuccess;
+}
+
+static void binding_end(const struct ncclComm *comm, const struct device_scope *scope)
+{
+    if (comm->device->is_gpu)
+        device_leave(scope);
+}
+
+/* For the daemon to know, should this rank be lost, which collectives it had no part in. */
+static void work_count(struct status_page *status, const struct work *work)
+{
+    uint64_t count = __atomic_load_n(&status->collectives, __ATOMIC_RELAXED);
+    bool is_transfer = work->signature.kind == OPERATION_SEND || work->signature.kind == OPERATION_RECV;
+
+    __atomic_store_n(&status->collectives, count + !count + !is_transfer, __ATOMIC_RELAXED);
+}
+
+static void work_prepare(struct ncclComm *comm, struct work *work, void *stream)
+{
+    uint32_t ranks = (uint32_t)comm->ranks, rank = (uint32_t)comm->rank;
+
+    work_count(comm->status, work);
+    registry_bind(comm->registry, work, work->in ? signature_input_bytes(&work->signature, ranks, rank) : 0,
+                  work->out ? signature_output_bytes(&work->signature, ranks, rank) : 0, stream);
+    if (comm->network)
+        network_plan(comm->network, comm->planner, work);
+    else
+        planner_plan(comm->planner, rank, work);
+}
+
+/* On a GPU the works have only been enqueued, and a failure of theirs is for a later call to report. */
+static ncclResult_t launch_result(struct ncclComm *comm)
+{
+    return comm->device->is_gpu ? ncclSuccess : failure_report(comm);
+}
+
+ncclResult_t launch_one(struct ncclComm *comm, struct work *work, void *stream)
+{
+    struct batch batch = {comm->engine, work, 1, &stream, 1, NULL};
+    struct device_scope scope;
+
+    if (is_to_self(comm, work, OPERATION_SEND) || is_to_self(comm, work, OPERATION_RECV))
+        return refuse_unpaired(comm, work);
+    TRY(binding_begin(comm, &scope));
+    work->queue_end = 1;
+
+    pthread_mutex_lock(&comm->launch_lock);
+    ncclResult_t result = comm_check_not_suspended(comm, operation_name(work->signature.kind));
+    if (result == ncclSuccess) {
+        work_prepare(comm, work, stream);
+        result = comm->engines->run(&batch, 1);
+    }
+    registry_launched(comm->registry);
+    pthread_mutex_unlock(&comm->launch_lock);
+
+    binding_end(comm, &scope);
+    return result == ncclSuccess ? launch_result(comm) : result;
+}
+
+static struct work *ops_next_to_self(const struct group_ops *ops, enum operation_kind kind, uint32_t *index)
+{
+    while (*index < ops->count) {
+        struct work *work = &ops->entries[(*index)++].work;
+        if (is_to_self(ops->comm, work, kind))
+            return work;
+    }
+    return NULL;
+}
+
+/* Gives each send to this rank itself the output and the dependencies of its receive, which joins no queue.
+ */
+static ncclResult_t ops_pair_self(const struct group_ops *ops)
+{
+    for (uint32_t sends = 0, receives = 0, after = 0;;) {
+        struct work *send = ops_next_to_self(ops, OPERATION_SEND, &sends);
+        struct work *receive = ops_next_to_self(ops, OPERATION_RECV, &receives);
+        if (!send && !receive)
+            return ncclSuccess;
+        if (!send || !receive)
+            return refuse_unpaired(ops->comm, send ? send : receive);
+        if (send->signature.count != receive->signature.count && !ops->comm->planner->tuning.sizes_may_differ)
+            return error_set(ncclInvalidUsage,
+                             "a send and its receive differ in size (count times datatype): rank %d sends "
+                             "itself %" PRIu64 " bytes, and receives %" PRIu64 SIZE_MISMATCH_ADVICE,
+                             ops->comm->rank, send->signature.count, receive->signature.count);
+        send->out = receive->out;
+        send->signature.count = MIN(send->signature.count, receive->signature.count);
+        send->after = after = MAX(after, MAX(send->after, receive->after));
+        if (!send->before || (receive->before && receive->before < send->before))
+            send->before = receive->before;
+        if (send->before && send->before <= after)
+            return error_set(ncclInvalidUsage,
+                             "a collective of the group must run between a send of rank %d to itself and its "
+                             "receive, since they share memory; call the two side by side",
+                             ops->comm->rank);
+    }
+}
+
+static uint32_t queue_count(const struct ncclComm *comm)
+{
+    return 2 * comm->local_ranks + (comm->network ? 1 + 2 * (uint32_t)comm->ranks : 0);
+}
+
+/*
+ * Peers are taken by their distance round the ring, so that ranks do not all start on the same one. Across
+ * nodes the order is that of crossing.h. The receives from this rank itself come last, and are no queue.
+ */
+static uint32_t queue_of(const struct ncclComm *comm, const struct work *work)
+{
+    uint32_t ranks = work->is_remote ? (uint32_t)comm->ranks : comm->local_ranks;
+    uint32_t me = work->is_remote ? (uint32_t)comm->rank : comm->local_rank, peer = work->signature.root;
+    bool receives = work->signature.kind == OPERATION_RECV;
+
+    if (!receives && work->signature.kind != OPERATION_SEND)
+        return comm->network ? 2 * ranks : 0;
+    if (receives && peer == me)
+        return queue_count(comm);
+
+    uint32_t from = receives ? peer : me, to = receives ? me : peer;
+    uint32_t distance = to > from ? to - from : to + ranks - from;
+    return work->is_remote ? 2 * comm->local_ranks + 2 * distance + receives : distance + receives * ranks;
+}
+
+/* A counting sort, which keeps each queue in call order. `works` and `streams` have room for all the order's,
+ * and `offsets` for two words for each queue and one more. */
+static ncclResult_t ops_sort(const struct group_ops *ops, struct work *works, void **streams,
+                             uint32_t *offsets, struct batch *batch)
+{
+    struct ncclComm *comm = ops->comm;
+    uint32_t queues = queue_count(comm), *ends = offsets + queues + 1;
+    struct device_scope scope;
+
+    *batch = (struct batch){.engine = comm->engine, .works = works, .streams = streams};
+    memset(offsets, 0, (queues + 1) * sizeof *offsets);
+    for (uint32_t index = 0; index < ops->count; index++)
+        offsets[queue_of(comm, &ops->entries[index].work)]++;
+    for (uint32_t queue = 0; queue < queues; queue++) {
+        ends[queue] = batch->work_count + offsets[queue];
+        offsets[queue] = batch->work_count;
+        batch->work_count = ends[queue];
+    }
+
+    TRY(binding_begin(comm, &scope));
+    for (const struct group_op *entry = ops->entries; entry < ops->entries + ops->count; entry++) {
+        uint32_t queue = queue_of(comm, &entry->work);
+        batch_add_stream(batch, streams, entry->stream);
+        if (queue == queues)
+            continue;
+        struct work *work = &works[offsets[queue]++];
+        *work = entry->work;
+        work->queue_end = ends[queue];
+        work->signature.grouped = ops->count > 1;
+        work_prepare(comm, work, entry->stream);
+    }
+    binding_end(comm, &scope);
+    for (uint32_t index = 0; index < ops->other_stream_count; index++)
+        batch_add_stream(batch, streams, ops->other_streams[index]);
+    dependencies_count(works, batch->work_count);
+    return ncclSuccess;
+}
+
+/* Turns are taken by rising address, as another thread's group may want the same ones. */
+static void launch_locks_take(const struct group_ops *comm_ops, size_t count)
+{
+    for (uintptr_t last = 0;;) {
+        struct ncclComm *next = NULL;
+        for (const struct group_ops *ops = comm_ops; ops < comm_ops + count; ops++)
+            if ((uintptr_t)ops->comm > last && (!next || (uintptr_t)ops->comm < (uintptr_t)next))
+                next = ops->comm;
+        if (!next)
+            return;
+        pthread_mutex_lock(&next->launch_lock);
+        last = (uintptr_t)next;
+    }
+}
+
+static size_t ops_size(const struct group_ops *ops)
+{
+    return (size_t)ops->count + ops->other_stream_count;
+}
+
+/* `batches` is followed by room for `total` works, as many streams, and the places of any one sort. */
+static ncclResult_t batches_run(const struct group_ops *comm_ops, size_t count, struct batch *batches,
+                                size_t total)
+{
+    struct work *works = (struct work *)(batches + count);
+    void **streams = (void **)(works + total);
+    uint32_t *offsets = (uint32_t *)(streams + total);
+
+    for (size_t index = 0; index < count; index++) {
+        TRY(comm_check_not_suspended(comm_ops[index].comm, "ncclGroupEnd"));
+        TRY(ops_sort(&comm_ops[index], works, streams, offsets, &batches[index]));
+        works += ops_size(&comm_ops[index]);
+        streams += ops_size(&comm_ops[index]);
+    }
+    return comm_ops->comm->engines->run(batches, count);
+}
+
+ncclResult_t launch_group(struct group_ops *comm_ops, size_t count)
+{
+    size_t total = 0, queues = 0;
+
+    for (size_t index = 0; index < count; index++) {
+        TRY(dependencies_find(&comm_ops[index]));
+        TRY(ops_pair_self(&comm_ops[index]));
+        total += ops_size(&comm_ops[index]);
+        if (queue_count(comm_ops[index].comm) > queues)
+            queues = queue_count(comm_ops[index].comm);
+    }
+    struct batch *batches = malloc(count * sizeof *batches + total * (sizeof(struct work) + sizeof(void *)) +
+                                   (2 * queues + 1) * sizeof(uint32_t));
+    if (!batches)
+        return error_from_errno("cannot allocate a group of %zu operations", total);
+
+    launch_locks_take(comm_ops, count);
+    ncclResult_t result = batches_run(comm_ops, count, batches, total);
+    for (size_t index = 0; index < count; index++) {
+        registry_launched(comm_ops[index].comm->registry);
+        pthread_mutex_unlock(&comm_ops[index].comm->launch_lock);
+    }
+    free(batches);
+
+    for (size_t index = 0; index < count && result == ncclSuccess; index++)
+        result = launch_result(comm_ops[index].comm);
+    return result;
+}

@@ -1,0 +1,260 @@
+/* Set-up calls wait for peers, which may be ranks of this same thread. So each communicator's calls form a
+ * chain, and each chain has a thread for as long as it runs. */
+#include "libclient/enqueue/setup.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "libclient/comm/failure.h"
+#include "libclient/runtime/error.h"
+#include "libclient/runtime/exit_guard.h"
+
+/* The chains that the caller waits for. */
+struct chain_set {
+    struct chain *chains;
+    _Atomic ncclResult_t result;
+    char text[ERROR_BYTES];
+};
+
+struct chain {
+    struct ncclComm *comm; /* held */
+    struct setup_call *calls, **end;
+    struct chain_set *set;
+    pthread_t thread;
+    bool has_thread;
+    struct chain *next;
+};
+
+/* Once one has failed, the rest are only finished. */
+static ncclResult_t calls_run(struct setup_call *calls, ncclResult_t result)
+{
+    for (struct setup_call *call = calls, *next; call; call = next) {
+        struct ncclComm *comm = call->comm;
+        next = call->next;
+        if (result == ncclSuccess)
+            result = call->run(call);
+        call->finish(call, result);
+        comm_release(comm);
+    }
+    return result;
+}
+
+static void chain_free(struct chain *chain)
+{
+    comm_release(chain->comm);
+    free(chain);
+}
+
+static struct chain *chain_for(struct chain **chains, struct ncclComm *comm)
+{
+    while (*chains && (*chains)->comm != comm)
+        chains = &(*chains)->next;
+    if (!*chains && (*chains = calloc(1, sizeof **chains))) {
+        comm_retain(comm);
+        (*chains)->comm = comm;
+        (*chains)->end = &(*chains)->calls;
+    }
+    return *chains;
+}
+
+/* Deals the calls out to chains, or on failure discards them. */
+static ncclResult_t chains_make(struct setup_call *calls, struct chain **made)
+{
+    struct chain *chains = NULL;
+
+    for (struct setup_call *call = calls; call; call = call->next) {
+        if (chain_for(&chains, call->comm))
+            continue;
+        calls_run(calls, error_from_errno("cannot allocate a group"));
+        for (struct chain *next; chains; chains = next) {
+            next = chains->next;
+            chain_free(chains);
+        }
+        return ncclSystemError;
+    }
+    for (struct setup_call *call = calls, *next; call; call = next) {
+        struct chain *chain = chain_for(&chains, call->comm);
+        next = call->next;
+        call->next = NULL;
+        *chain->end = call;
+        chain->end = &call->next;
+    }
+    *made = chains;
+    return ncclSuccess;
+}
+
+/* The application's signals stay with its own threads. */
+static ncclResult_t thread_start(pthread_t *thread, void *(*run)(void *), struct chain *chain)
+{
+    sigset_t all, before;
+
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int error = pthread_create(thread, NULL, run, chain);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    errno = error;
+    return error ? error_from_errno("cannot start a thread to set a communicator up") : ncclSuccess;
+}
+
+/* The crew's other inits may be waiting for the rank that failed, so they are given up. */
+static void chain_set_record(struct chain_set *set, ncclResult_t result)
+{
+    ncclResult_t none = ncclSuccess;
+
+    if (result == ncclSuccess || !atomic_compare_exchange_strong(&set->result, &none, result))
+        return;
+    snprintf(set->text, sizeof set->text, "%s", error_text());
+    for (struct chain *chain = set->chains; chain; chain = chain->next)
+        if (chain->comm->state == COMM_INITIALIZING)
+            comm_cancel(chain->comm);
+}
+
+static void *chain_run_in_set(void *opaque)
+{
+    struct chain *chain = opaque;
+    chain_set_record(chain->set, calls_run(chain->calls, ncclSuccess));
+    return NULL;
+}
+
+/* The last chain runs on the calling thread. */
+static ncclResult_t chains_run(struct chain *chains)
+{
+    struct chain_set set = {.chains = chains};
+
+    for (struct chain *chain = chains; chain; chain = chain->next) {
+        chain->set = &set;
+        if (!chain->next) {
+            chain_run_in_set(chain);
+            break;
+        }
+        ncclResult_t result = thread_start(&chain->thread, chain_run_in_set, chain);
+        chain->has_thread = result == ncclSuccess;
+        if (!chain->has_thread)
+            chain_set_record(&set, calls_run(chain->calls, result));
+    }
+    for (struct chain *chain = chains; chain; chain = chain->next)
+        if (chain->has_thread)
+            pthread_join(chain->thread, NULL);
+    for (struct chain *next; chains; chains = next) {
+        next = chains->next;
+        chain_free(chains);
+    }
+    return set.result == ncclSuccess ? ncclSuccess : error_repeat(set.result, set.text);
+}
+
+static void chain_complete(struct chain *chain, ncclResult_t result)
+{
+    comm_set_async_result(chain->comm, calls_run(chain->calls, result));
+    chain->comm->pending--;
+    chain_free(chain);
+}
+
+static void *chain_run_detached(void *chain)
+{
+    exit_guard_adopt_thread();
+    failure_defer_ack(true);
+    chain_complete(chain, ncclSuccess);
+    return NULL;
+}
+
+static ncclResult_t chains_detach(struct chain *chains)
+{
+    for (struct chain *chain = chains, *next; chain; chain = next) {
+        pthread_t thread;
+        next = chain->next;
+        chain->comm->pending++;
+        ncclResult_t result = thread_start(&thread, chain_run_detached, chain);
+        if (result == ncclSuccess)
+            pthread_detach(thread);
+        else
+            chain_complete(chain, result);
+    }
+    return ncclInProgress;
+}
+
+ncclResult_t setups_run(struct setup_call *calls, bool background)
+{
+    struct chain *chains;
+
+    TRY(chains_make(calls, &chains));
+    return background ? chains_detach(chains) : chains_run(chains);
+}
+
+struct rejection {
+    struct setup_call call;
+    ncclResult_t result;
+    char text[ERROR_BYTES];
+};
+
+static ncclResult_t rejection_run(struct setup_call *call)
+{
+    const struct rejection *rejection = (struct rejection *)call;
+
+    return call->reject(call->comm, error_repeat(rejection->result, rejection->text));
+}
+
+static void refusal_finish(struct setup_call *call, ncclResult_t result)
+{
+    (void)result;
+    free(call);
+}
+
+/* `result` has been reported on this thread. NULL if memory has run out. */
+static struct setup_call *rejection_new(const struct setup_call *model, ncclResult_t result)
+{
+    struct rejection *rejection = malloc(sizeof *rejection);
+
+    if (!rejection)
+        return NULL;
+    *rejection = (struct rejection){.call = *model, .result = result};
+    rejection->call.run = rejection_run;
+    rejection->call.finish = refusal_finish;
+    snprintf(rejection->text, sizeof rejection->text, "%s", error_text());
+    return &rejection->call;
+}
+
+ncclResult_t setup_add_rejection(const struct setup_call *model, ncclResult_t result)
+{
+    struct setup_call *rejection = rejection_new(model, result);
+
+    return rejection ? group_add_setup(rejection) : group_record_error(result);
+}
+
+/*
+ * Peers wait in a communicator's first call, and skip the rest once that fails. A peer in this process may
+ * belong to this thread, whose failed group may lack its call, so a refusal would wait for ever.
+ */
+static bool call_needs_rejection(const struct setup_call *calls, const struct setup_call *call)
+{
+    const struct ncclComm *comm = call->comm;
+
+    while (calls->comm != comm)
+        calls = calls->next;
+    if (calls != call || !call->reject)
+        return false;
+    for (int rank = 0; rank < comm->ranks; rank++)
+        if (rank != comm->rank &&
+            member_peer(comm->member, rank)->process == member_peer(comm->member, comm->rank)->process)
+            return false;
+    return true;
+}
+
+void setups_discard(struct setup_call *calls, ncclResult_t reason)
+{
+    struct setup_call *rejections = NULL, *rejection;
+    bool blocking = false;
+
+    for (struct setup_call *call = calls; call; call = call->next) {
+        if (!call_needs_rejection(calls, call) || !(rejection = rejection_new(call, reason)))
+            continue;
+        comm_retain(call->comm);
+        blocking |= call->comm->config.blocking;
+        rejection->next = rejections;
+        rejections = rejection;
+    }
+    calls_run(calls, reason);
+    if (rejections)
+        (void)setups_run(rejections, !blocking);
+}

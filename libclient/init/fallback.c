@@ -1,0 +1,77 @@
+/* Explains a slow path between nodes. A node without RDMA has nothing to fall back from, and stays quiet. */
+#include "libclient/init/fallback.h"
+
+#include <errno.h>
+#include <stdatomic.h>
+#include <stdio.h>
+
+#include "ipc/log.h"
+#include "ipc/settings.h"
+#include "libclient/init/transport_choice.h"
+#include "libclient/runtime/error.h"
+#include "libclient/runtime/runtime.h"
+
+static ncclResult_t tcp_explain(const struct ncclComm *comm)
+{
+    static atomic_bool warned;
+    int lack;
+    const char *remark = network_probe_reason(comm->member, &lack);
+    const char *reason =
+        lack ? remark
+             : "another rank can use no RDMA NIC: run `ferryctl nics` on each node, and give all "
+               "ranks the same NCCL_NET and NCCL_IB_ settings";
+    bool required = setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_RDMA;
+
+    if (transport_demanded(&comm->config) == DEMAND_TCP)
+        return required ? error_set(ncclInvalidUsage, "FERRY_REQUIRE asks for rdma, but %s is %s",
+                                    comm->config.network_source, comm->config.network)
+                        : ncclSuccess;
+    if (required)
+        return error_set(ncclSystemError, "FERRY_REQUIRE asks for rdma, but %s", reason);
+    if (lack != ENODEV && !atomic_exchange(&warned, true))
+        log_always("data between nodes goes over TCP, because %s.", reason);
+    return ncclSuccess;
+}
+
+static ncclResult_t staging_explain(const struct network_info *info)
+{
+    static atomic_bool warned;
+    bool rdma = info->transport == TRANSPORT_VERBS;
+    const char *reason =
+        rdma ? "takes no dma-bufs, which need Linux 5.12 and a NIC driver that supports them" : "carries TCP";
+
+    if (setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_GDR)
+        return error_set(ncclSystemError, "FERRY_REQUIRE asks for gdr, but %s %s", info->nic, reason);
+    if (rdma && !atomic_exchange(&warned, true))
+        log_always("data between nodes goes through host memory, because %s %s.", info->nic, reason);
+    return ncclSuccess;
+}
+
+ncclResult_t fallback_check(const struct ncclComm *comm, struct network_info *info)
+{
+    if (info->transport == TRANSPORT_TCP)
+        TRY(tcp_explain(comm));
+    if (!comm->device->is_gpu)
+        return ncclSuccess;
+    if (setting_int(SETTING_NCCL_NET_GDR_LEVEL) != PATH_LEVEL_NONE)
+        return info->reaches_gpu ? ncclSuccess : staging_explain(info);
+    info->reaches_gpu = false;
+    if (setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_GDR)
+        return error_set(ncclInvalidUsage, "FERRY_REQUIRE asks for gdr, but NCCL_NET_GDR_LEVEL forbids it");
+    return ncclSuccess;
+}
+
+ncclResult_t fallback_check_dmabuf(void)
+{
+    static atomic_bool warned;
+    char reason[ERROR_BYTES];
+
+    snprintf(reason, sizeof reason, "%s", error_text());
+    if (setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_GDR)
+        return error_set(ncclSystemError, "FERRY_REQUIRE asks for gdr, but: %s", reason);
+    if (!atomic_exchange(&warned, true))
+        log_always("data between nodes goes through host memory: %s. For full speed, use a GPU driver that "
+                   "exports dma-bufs.",
+                   reason);
+    return ncclSuccess;
+}

@@ -1,0 +1,12 @@
+/* What a rank says, or refuses, when a communicator across nodes must do without RDMA or GPUDirect. */
+#pragma once
+
+#include "libclient/comm/comm.h"
+#include "libclient/rpc/network.h"
+
+/* After network_open(): warns once per process, or fails if FERRY_REQUIRE says so. Clears `reaches_gpu` if
+ * the settings forbid GPUDirect. */
+ncclResult_t fallback_check(const struct ncclComm *comm, struct network_info *info);
+
+/* The same after the failure, just reported on this thread, to give the NIC memory of a GPU. */
+ncclResult_t fallback_check_dmabuf(void);

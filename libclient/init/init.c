@@ -1,0 +1,296 @@
+/* Forms a communicator: the ranks meet, learn what each other has and wants, and settle on one tuning. */
+#include <stdio.h>
+#include <string.h>
+#include <sys/param.h>
+#include <time.h>
+
+#include "ipc/log.h"
+#include "ipc/settings.h"
+#include "libclient/comm/failure.h"
+#include "libclient/exec/gpu_share.h"
+#include "libclient/init/error_watchdog.h"
+#include "libclient/init/resources.h"
+#include "libclient/init/transport_choice.h"
+#include "libclient/rma/gin_settings.h"
+#include "libclient/rma/window_register.h"
+#include "libclient/runtime/error.h"
+#include "libclient/runtime/gpu.h"
+
+/* A GPU's cache holds this much staging beside the buffers that pass through it. */
+enum { CACHED_SLOT_BYTES = 16 << 20 };
+
+/* Ranks of different releases read `arena_version`, and the rest only if that is equal. */
+struct rank_info {
+    uint32_t arena_version;
+    char backend[8];
+    unsigned char uuid[DEVICE_UUID_BYTES];
+    uint32_t multiprocessors;
+    uint32_t gpu_sharers; /* in the parent */
+    bool forbids_peer_access, requires_peer_access, forbids_gin;
+    char windows_off_by[24]; /* a setting's name, or empty */
+    struct transport_offer network;
+    struct tuning tuning;
+};
+
+static void rank_info_make(const struct ncclComm *comm, struct rank_info *own)
+{
+    const struct device *device = comm->device;
+
+    own->arena_version = ARENA_VERSION;
+    snprintf(own->backend, sizeof own->backend, "%s", device->backend);
+    memcpy(own->uuid, device->uuid, sizeof own->uuid);
+    own->multiprocessors = (uint32_t)device->multiprocessors;
+    own->gpu_sharers = comm->gpu_sharers;
+    own->forbids_peer_access =
+        setting_int(SETTING_NCCL_P2P_DISABLE) || setting_int(SETTING_NCCL_P2P_LEVEL) == PATH_LEVEL_NONE;
+    own->requires_peer_access = setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_P2P;
+    own->forbids_gin = gin_disabled_reason();
+    if (windows_disabled_by())
+        snprintf(own->windows_off_by, sizeof own->windows_off_by, "%s", windows_disabled_by());
+
+    own->tuning = device->is_gpu ? tuning_gpu : tuning_cpu;
+    own->tuning.min_blocks = (uint32_t)comm->config.min_blocks;
+    own->tuning.sizes_may_differ = (uint32_t)setting_int(SETTING_FERRY_ALLOW_SIZE_MISMATCH);
+    if (setting_is_set(SETTING_FERRY_PACKET_BYTES))
+        own->tuning.packet_bytes = (uint32_t)setting_int(SETTING_FERRY_PACKET_BYTES);
+    if (own->tuning.lanes > (uint32_t)comm->config.max_blocks)
+        own->tuning.lanes = (uint32_t)comm->config.max_blocks;
+}
+
+static const struct rank_info *rank_info_of(const struct exchange *all, int rank)
+{
+    return exchange_item(all, rank)->data;
+}
+
+static ncclResult_t rank_info_check(const struct ncclComm *comm, const struct exchange *all, int rank)
+{
+    const struct rank_info *own = rank_info_of(all, comm->rank), *theirs = rank_info_of(all, rank);
+
+    if (exchange_item(all, rank)->size != sizeof *own || theirs->arena_version != ARENA_VERSION)
+        return error_set(ncclInvalidUsage, "%s and %s run releases of Ferry that cannot work together",
+                         rank_label(comm, comm->rank).text, rank_label(comm, rank).text);
+    if (strcmp(theirs->backend, own->backend) != 0)
+        return error_set(ncclInvalidUsage, "%s uses the %s back end and %s uses %s; set FERRY_BACKEND alike",
+                         rank_label(comm, comm->rank).text, own->backend, rank_label(comm, rank).text,
+                         theirs->backend);
+    return ncclSuccess;
+}
+
+/* How many of the ranks below `limit` are on the GPU of `rank`. */
+static uint32_t sharers_below(const struct exchange *all, int rank, int limit)
+{
+    uint32_t count = 0;
+    for (int other = 0; other < limit; other++)
+        count +=
+            memcmp(rank_info_of(all, other)->uuid, rank_info_of(all, rank)->uuid, DEVICE_UUID_BYTES) == 0;
+    return count;
+}
+
+/* A child's kernels run beside those of its siblings, so the parent's crowd still counts. */
+static uint32_t sharers_of(const struct ncclComm *comm, const struct exchange *all, int rank)
+{
+    uint32_t here = sharers_below(all, rank, comm->ranks), before = rank_info_of(all, rank)->gpu_sharers;
+    return here > before ? here : before;
+}
+
+static void sharing_warn(const struct ncclComm *comm, const struct exchange *all)
+{
+    static atomic_bool warned;
+    uint32_t sharers = sharers_below(all, comm->rank, comm->ranks);
+    bool inherited = rank_info_of(all, comm->rank)->gpu_sharers > 1;
+
+    if (sharers > 1 && !inherited && sharers_below(all, comm->rank, comm->rank) == 0 &&
+        !atomic_exchange(&warned, true))
+        log_always("%u ranks share the GPU at %s. That works, but if it is not meant, have each rank select "
+                   "its own device before init.",
+                   sharers, comm->device->bus_id);
+}
+
+/* Every field of a tuning is a bound, so the least of each suits all. */
+static void tuning_lower(struct tuning *tuning, const struct tuning *other)
+{
+    uint32_t ours[sizeof *tuning / sizeof(uint32_t)], theirs[sizeof *tuning / sizeof(uint32_t)];
+
+    memcpy(ours, tuning, sizeof ours);
+    memcpy(theirs, other, sizeof theirs);
+    for (size_t index = 0; index < sizeof ours / sizeof *ours; index++)
+        if (theirs[index] < ours[index])
+            ours[index] = theirs[index];
+    memcpy(tuning, ours, sizeof ours);
+}
+
+/*
+ * Ranks on one GPU divide its multiprocessors and its cache. Their blocks must all be resident at once, and
+ * leave room for a second communicator's unless more were asked for.
+ */
+static struct tuning tuning_of(const struct ncclComm *comm, const struct exchange *all, int rank)
+{
+    const struct rank_info *info = rank_info_of(all, rank);
+    struct tuning tuning = info->tuning;
+    uint32_t sharers = sharers_of(comm, all, rank);
+
+    tuning.room = info->multiprocessors / sharers;
+    tuning.lanes = MIN(tuning.lanes, gpu_share_blocks(tuning.room, tuning.min_blocks));
+    if (comm->device->is_gpu)
+        tuning.slot_bytes = MIN(tuning.slot_bytes, CACHED_SLOT_BYTES / (2 * tuning.lanes * sharers));
+    return tuning;
+}
+
+static ncclResult_t rank_infos_reconcile(struct ncclComm *comm, const struct exchange *all,
+                                         struct tuning *tuning, struct access_policy *policy)
+{
+    for (int rank = 0; rank < comm->ranks; rank++)
+        TRY(rank_info_check(comm, all, rank));
+
+    *tuning = tuning_of(comm, all, 0);
+    *policy = (struct access_policy){.forbidden_by = -1, .gin_off_by = -1};
+    TRY(transport_offers_reconcile(comm, all, offsetof(struct rank_info, network), &policy->transports));
+    for (int rank = comm->ranks - 1; rank >= 0; rank--) {
+        struct tuning theirs = tuning_of(comm, all, rank);
+        tuning_lower(tuning, &theirs);
+        policy->required |= rank_info_of(all, rank)->requires_peer_access;
+        if (rank_info_of(all, rank)->forbids_peer_access)
+            policy->forbidden_by = rank;
+        if (rank_info_of(all, rank)->forbids_gin)
+            policy->gin_off_by = rank;
+        if (rank_info_of(all, rank)->windows_off_by[0])
+            snprintf(comm->windows_off, sizeof comm->windows_off, "%s is 0 on rank %d",
+                     rank_info_of(all, rank)->windows_off_by, rank);
+    }
+    comm->gpu_sharers = sharers_of(comm, all, comm->rank);
+    if (comm->device->is_gpu)
+        sharing_warn(comm, all);
+    return ncclSuccess;
+}
+
+/* An earlier failure outranks that of the join. */
+static ncclResult_t comm_join_member(struct ncclComm *comm, const ncclUniqueId *id, ncclResult_t earlier)
+{
+    const struct device *device = comm->device;
+    bool on_gpu = device && device->is_gpu;
+    struct member_info info = {
+        .backend = device ? device->backend : NULL,
+        .device = on_gpu ? device->ordinal : -1,
+        .bus_id = on_gpu ? device->bus_id : NULL,
+        .name = comm->config.name[0] ? comm->config.name : NULL,
+    };
+    char text[ERROR_BYTES];
+
+    snprintf(text, sizeof text, "%s", error_text());
+    ncclResult_t result = member_join(comm->member, id, comm->rank, comm->ranks, &info);
+    if (earlier == ncclSuccess)
+        return result;
+    error_repeat(earlier, text);
+    return result == ncclSuccess ? comm_exchange(comm, earlier, NULL, NULL) : earlier;
+}
+
+static void local_ranks_find(struct ncclComm *comm)
+{
+    const struct member_peer *own = member_peer(comm->member, comm->rank);
+
+    static_assert(LIMIT_LOCAL_RANKS == MAX_LOCAL_RANKS, "the daemon admits no more than an arena serves");
+    comm->local_rank = (uint32_t)own->local_rank;
+    for (int rank = 0; rank < comm->ranks; rank++)
+        if (member_peer(comm->member, rank)->node == own->node)
+            comm->local_to_rank[comm->local_ranks++] = rank;
+}
+
+ncclResult_t comm_join(struct ncclComm *comm, const ncclUniqueId *id, ncclResult_t result)
+{
+    TRY(comm_join_member(comm, id, result));
+    local_ranks_find(comm);
+    return ncclSuccess;
+}
+
+/* The greatest common divisor of the runs of consecutive ranks that can map each other's memory. */
+static int lsa_size_of(const struct ncclComm *comm, const struct exchange *peer_access)
+{
+    int size = comm->ranks;
+
+    for (int rank = 1; rank < comm->ranks; rank++) {
+        if (member_peer(comm->member, rank)->node == member_peer(comm->member, rank - 1)->node &&
+            *(const bool *)exchange_item(peer_access, rank)->data)
+            continue;
+        for (int other = rank, rest; other; size = other, other = rest)
+            rest = size % other;
+    }
+    return size;
+}
+
+static ncclResult_t comm_start(struct ncclComm *comm, const struct tuning *tuning,
+                               const struct access_policy *policy)
+{
+    struct exchange *all;
+    ncclResult_t result = resources_connect(comm, tuning, policy);
+    bool peer_access = fabric_has_peer_access(comm->resources);
+
+    if (result == ncclSuccess)
+        result = resources_start(comm, policy);
+    TRY(comm_exchange(comm, result, &(struct exchange_item){.data = &peer_access, .size = sizeof peer_access},
+                      &all));
+    comm->lsa_size = lsa_size_of(comm, all);
+    exchange_free(all);
+    return ncclSuccess;
+}
+
+static ncclResult_t comm_set_up(struct ncclComm *comm)
+{
+    struct rank_info own;
+    struct exchange *all;
+    struct tuning tuning;
+    struct access_policy policy;
+
+    memset(&own, 0, sizeof own);
+    rank_info_make(comm, &own);
+    runtime_note_libraries();
+    ncclResult_t result = transport_offer_make(comm, &own.network);
+    TRY(comm_exchange(comm, result, &(struct exchange_item){.data = &own, .size = sizeof own}, &all));
+    result = rank_infos_reconcile(comm, all, &tuning, &policy);
+    exchange_free(all);
+    TRY(result);
+    return comm_start(comm, &tuning, &policy);
+}
+
+static double milliseconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec * 1e3 + (double)now.tv_nsec / 1e6;
+}
+
+static void comm_log_init(const struct ncclComm *comm, double joining, double setting_up)
+{
+    const struct device *device = comm->device;
+
+    log_info(LOG_INIT, "comm %p rank %d nranks %d commId %s backend %s device %d (%s%s%s) - Init COMPLETE",
+             (const void *)comm, comm->rank, comm->ranks, member_comm_id(comm->member), device->backend,
+             device->ordinal, device->arch, device->is_gpu ? " at " : "", device->bus_id);
+    log_info(LOG_INIT,
+             "comm %p lanes %u, arena %u KiB, packets up to %u bytes; joined in %.1f ms, set up in %.1f ms",
+             (const void *)comm, comm->planner->tuning.lanes, comm->planner->layout.bytes / 1024,
+             comm->planner->tuning.packet_bytes, joining, setting_up);
+    if (comm->config.min_blocks > 1 || comm->config.max_blocks < INT_MAX)
+        log_info(LOG_INIT, "comm %p asks for from %d to %d thread blocks", (const void *)comm,
+                 comm->config.min_blocks, comm->config.max_blocks);
+    if (device->is_gpu)
+        gpu_kernels_log(device);
+}
+
+ncclResult_t comm_init(struct ncclComm *comm, const ncclUniqueId *id, ncclResult_t result)
+{
+    double start = milliseconds();
+    member_warning_start(comm->member, "init");
+    result = comm_join(comm, id, result);
+    double joined = milliseconds();
+    if (result == ncclSuccess)
+        result = comm_set_up(comm);
+    member_warning_stop(comm->member);
+    if (result != ncclSuccess) {
+        comm_leave(comm, true);
+        return result;
+    }
+    comm_log_init(comm, joined - start, milliseconds() - joined);
+    error_watchdog_add(comm);
+    comm->state = COMM_ACTIVE;
+    return ncclSuccess;
+}

@@ -1,0 +1,239 @@
+/*
+ * Between operations, only an arena's *head* holds anything: the signals and the mailboxes. Zeros are a valid
+ * state of the rest, and of the pool.
+ *
+ * On `host` that rest is cut out of its memfd, which frees it for every process that maps it. On a GPU the
+ * head is copied aside, and every rank unmaps all arenas but keeps their addresses, which graphs contain.
+ */
+#include "libclient/init/suspend.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "ipc/log.h"
+#include "libclient/comm/failure.h"
+#include "libclient/devcomm/devcomm.h"
+#include "libclient/init/net_resources.h"
+#include "libclient/init/resources.h"
+#include "libclient/memory/deferred_free.h"
+#include "libclient/memory/mapping.h"
+#include "libclient/memory/segment.h"
+#include "libclient/memory/shared_alloc.h"
+#include "libclient/rma/rma.h"
+
+enum { QUIET_POLL_NS = 200000, CALL_NAME_BYTES = 24 };
+
+static size_t head_bytes(const struct ncclComm *comm)
+{
+    return size_round_up(comm->planner->layout.collective.inboxes, (size_t)getpagesize());
+}
+
+/* On `host`. */
+static struct pages arena_body(const struct ncclComm *comm)
+{
+    const struct shared_alloc *block = fabric_arenas(comm->resources)->own;
+    size_t head = head_bytes(comm);
+
+    return (struct pages){.address = (char *)shared_alloc_address(block) + head,
+                          .size = shared_alloc_device_bytes(block) - head};
+}
+
+static ncclResult_t pages_empty(struct pages pages)
+{
+    if (pages.size && madvise(pages.address, pages.size, MADV_REMOVE) != 0)
+        return error_from_errno("cannot give %zu bytes of shared memory back", pages.size);
+    return ncclSuccess;
+}
+
+static ncclResult_t head_save(struct ncclComm *comm, struct arenas *arenas)
+{
+    if (arenas->saved_head || !shared_alloc_can_release(arenas->own))
+        return ncclSuccess;
+
+    void *head = malloc(head_bytes(comm));
+    if (!head)
+        return error_from_errno("cannot allocate a copy of the mailboxes");
+    ncclResult_t result = gpu_copy(comm->device, head, shared_alloc_address(arenas->own), head_bytes(comm));
+    if (result == ncclSuccess)
+        arenas->saved_head = head;
+    else
+        free(head);
+    return result;
+}
+
+static ncclResult_t arenas_unmap(struct ncclComm *comm, struct arenas *arenas)
+{
+    for (uint32_t peer = 0; peer < comm->local_ranks; peer++)
+        TRY(mapping_release(arenas->mappings[peer]));
+    return shared_alloc_release(arenas->own);
+}
+
+/* Where unmapping waits for running kernels, it is put off until none of the library's is in flight. */
+static ncclResult_t arenas_vacate(struct ncclComm *comm)
+{
+    struct arenas *arenas = fabric_arenas(comm->resources);
+
+    TRY(head_save(comm, arenas));
+    if (!shared_alloc_can_release(arenas->own) || !segment_free_waits(SEGMENT_VMM))
+        return arenas_unmap(comm, arenas);
+    while (!deferred_free_try_block_launches()) {
+        TRY(failure_report(comm));
+        nanosleep(&(struct timespec){.tv_nsec = QUIET_POLL_NS}, NULL);
+    }
+    ncclResult_t result = arenas_unmap(comm, arenas);
+    deferred_free_unblock_launches();
+    return result;
+}
+
+/* After a failure it can be called again, and goes on where it stopped. */
+static ncclResult_t memory_release(struct ncclComm *comm)
+{
+    struct arenas *arenas = fabric_arenas(comm->resources);
+
+    if (arenas->released)
+        return ncclSuccess;
+    if (comm->device->is_gpu) {
+        TRY(arenas_vacate(comm));
+    } else {
+        TRY(pages_empty(arena_body(comm)));
+        TRY(pages_empty(net_unpinned_pool(fabric_span(comm->resources))));
+    }
+    arenas->released = true;
+    return ncclSuccess;
+}
+
+/* A barrier that also finds a rank which is making another call. */
+static ncclResult_t ranks_barrier(struct ncclComm *comm, ncclResult_t result, const char *call)
+{
+    char name[CALL_NAME_BYTES] = "";
+    struct exchange *all;
+
+    strncpy(name, call, sizeof name - 1);
+    TRY(comm_exchange(comm, result, &(struct exchange_item){.data = name, .size = sizeof name}, &all));
+    for (int rank = 0; rank < comm->ranks && result == ncclSuccess; rank++) {
+        const struct exchange_item *theirs = exchange_item(all, rank);
+        if (theirs->size != sizeof name || memcmp(theirs->data, name, sizeof name) != 0)
+            result =
+                error_set(ncclInvalidUsage, "%s: %s is making another collective call, or passes other flags",
+                          call, rank_label(comm, rank).text);
+    }
+    exchange_free(all);
+    return result;
+}
+
+/* A launch that began before the flag was set has been enqueued once the turn is free. */
+static ncclResult_t work_stop(struct ncclComm *comm)
+{
+    pthread_mutex_lock(&comm->launch_lock);
+    comm->suspended = true;
+    pthread_mutex_unlock(&comm->launch_lock);
+    comm_drain(comm);
+
+    ncclResult_t result = ranks_barrier(comm, failure_report(comm), "ncclCommSuspend");
+    comm->suspended = result == ncclSuccess;
+    return result;
+}
+
+/* A GPU frees an arena only when its last mapping has gone, which the closing agreement waits for. */
+ncclResult_t comm_suspend(struct ncclComm *comm)
+{
+    if (comm->suspended)
+        return error_set(ncclInvalidUsage, "ncclCommSuspend: comm is suspended already");
+    TRY(work_stop(comm));
+    TRY(comm_exchange(comm, memory_release(comm), NULL, NULL));
+    log_info(LOG_INIT | LOG_ALLOC, "comm %p rank %d is suspended, and has given back %zu KiB", (void *)comm,
+             comm->rank, (size_t)comm_memory_stats(comm).suspendable / 1024);
+    return ncclSuccess;
+}
+
+ncclResult_t comm_suspend_nothing(struct ncclComm *comm)
+{
+    return ranks_barrier(comm, ncclSuccess, "ncclCommSuspend(0)");
+}
+
+/* Leaves *fd alone unless peers have something to import. */
+static ncclResult_t arena_restore(struct ncclComm *comm, struct arenas *arenas, int *fd)
+{
+    struct shared_segment segment;
+
+    if (!arenas->saved_head)
+        return ncclSuccess;
+    TRY(shared_alloc_restore(arenas->own));
+    TRY(gpu_copy(comm->device, shared_alloc_address(arenas->own), arenas->saved_head, head_bytes(comm)));
+    if (comm->local_ranks == 1)
+        return ncclSuccess;
+    TRY(shared_alloc_export(arenas->own, &segment));
+    *fd = segment.exported.fd;
+    return ncclSuccess;
+}
+
+static ncclResult_t arenas_refill(struct ncclComm *comm)
+{
+    struct arenas *arenas = fabric_arenas(comm->resources);
+    struct exchange *all;
+    int fd = -1;
+
+    ncclResult_t result = arena_restore(comm, arenas, &fd);
+    result =
+        comm_exchange_local(comm, result, &(struct exchange_item){.fds = &fd, .fd_count = fd >= 0}, &all);
+    if (fd >= 0)
+        close(fd);
+    TRY(result);
+    for (uint32_t peer = 0; peer < comm->local_ranks && result == ncclSuccess; peer++) {
+        const struct exchange_item *theirs = exchange_item(all, (int)peer);
+        result = mapping_restore(arenas->mappings[peer], theirs->fd_count ? theirs->fds[0] : -1);
+    }
+    exchange_free(all);
+    return result;
+}
+
+/* After an abort, other ranks of this process may have resumed, and be using this rank's arena. */
+static ncclResult_t resume_undo(struct ncclComm *comm, ncclResult_t result)
+{
+    char text[ERROR_BYTES] = "";
+
+    strncpy(text, error_text(), sizeof text - 1);
+    if (!comm->aborted)
+        (void)memory_release(comm);
+    return error_repeat(result, text);
+}
+
+/* No rank may still have an old arena mapped, so a release that failed is completed first. On `host`, pages
+ * come back as they are touched. */
+ncclResult_t comm_resume(struct ncclComm *comm)
+{
+    struct arenas *arenas = fabric_arenas(comm->resources);
+
+    if (!comm->suspended)
+        return error_set(ncclInvalidUsage, "ncclCommResume: comm is not suspended");
+    TRY(ranks_barrier(comm, memory_release(comm), "ncclCommResume"));
+    arenas->released = false;
+    ncclResult_t result = comm_exchange(comm, arenas_refill(comm), NULL, NULL);
+    if (result != ncclSuccess)
+        return resume_undo(comm, result);
+
+    free(arenas->saved_head);
+    arenas->saved_head = NULL;
+    comm->suspended = false;
+    log_info(LOG_INIT | LOG_ALLOC, "comm %p rank %d has resumed", (void *)comm, comm->rank);
+    return ncclSuccess;
+}
+
+struct memory_stats comm_memory_stats(struct ncclComm *comm)
+{
+    const struct shared_alloc *arena = fabric_arenas(comm->resources)->own;
+    const struct net_resources *net = fabric_span(comm->resources);
+    struct memory_stats stats = {.total = shared_alloc_device_bytes(arena) + net_device_bytes(net)};
+
+    if (comm->device->is_gpu) {
+        stats.total += comm->engines->device_bytes(comm->engine) + rma_device_bytes(comm->rma) +
+                       devcomms_device_bytes(comm);
+        stats.suspendable = shared_alloc_can_release(arena) ? shared_alloc_device_bytes(arena) : 0;
+    } else {
+        stats.suspendable = arena_body(comm).size + net_unpinned_pool(net).size;
+    }
+    return stats;
+}

@@ -1,0 +1,417 @@
+/* The process's one connection to its daemon. Any thread sends; only the service thread opens, reads and
+ * closes. */
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "ipc/log.h"
+#include "ipc/monotonic.h"
+#include "libclient/rpc/session.h"
+#include "libclient/runtime/error.h"
+
+enum {
+    CONNECT_TIMEOUT_MS = 20000, /* for a daemon to appear and greet */
+    RETRY_MS = 5,
+    CHECK_MS = 50,
+    RESPAWN_MS = 200,
+    BACKOFF_MS = 1000, /* after giving up, when no call waits */
+    BACKLOG_REQUESTS = 4096,
+    BACKLOG_DESCRIPTORS = 16,
+    FRAMES_PER_POLL = 32,
+};
+
+/* A request for which the socket had no room. */
+struct queued_request {
+    struct queued_request *next;
+    struct frame_fds fds;
+    size_t size;
+    uint8_t data[];
+};
+
+static struct connection {
+    int socket;
+    struct location location;
+    struct stopwatch connecting; /* the one under way, or zeros */
+    int64_t retry_at, respawn_at;
+    char reason[LOCATION_ERROR_BYTES]; /* why the latest try failed */
+
+    uint64_t failures; /* searches given up */
+    char failure[LOCATION_ERROR_BYTES];
+    int failure_errno;
+
+    struct queued_request *first, *last;
+    size_t queued_count, queued_fds;
+    uint32_t unacked_fds;
+} connection = {.socket = -1};
+
+void connection_reset_in_child(void)
+{
+    __attribute__((used, unused)) static struct queued_request *inherited;
+    if (connection.first)
+        inherited = connection.first;
+    if (connection.socket >= 0)
+        close(connection.socket);
+    connection = (struct connection){.socket = -1};
+}
+
+/* Waiting. */
+
+static void other_version_warn(void)
+{
+    static bool warned;
+    char other[PATH_MAX];
+    if (connection.location.kind != LOCATION_DEFAULT || warned || !location_find_other_version(other))
+        return;
+    warned = true;
+    log_always(
+        "the system daemon at %s does not speak this library's protocol, version %d, so the job uses a "
+        "private daemon. Ferry's guide/cluster.md says how to run system daemons of both versions.",
+        other, PROTOCOL_VERSION);
+}
+
+/* Ranks that have met stay with their place, even if the system's socket is missing for a moment. */
+ncclResult_t session_connect(uint64_t *failures)
+{
+    char reason[LOCATION_ERROR_BYTES];
+    *failures = connection.failures;
+    if (session.connected)
+        return ncclSuccess;
+    if ((!session.members.count && location_find(&connection.location, reason) != 0) ||
+        (connection.location.kind != LOCATION_SYSTEM && location_make(&connection.location, reason) != 0))
+        return error_set(ncclSystemError, "%s", reason);
+    other_version_warn();
+    spawn_save_environment();
+    TRY(session_start());
+    session.wanted = true;
+    connection.retry_at = 0;
+    session_wake();
+    return ncclSuccess;
+}
+
+ncclResult_t session_wait_until(const struct member *member, uint64_t failures, int64_t until)
+{
+    if (member && member->cancelled)
+        return error_set(ncclInvalidUsage, "the communicator was aborted while rank %u waited", member->rank);
+    if (member)
+        TRY(liveness_check_setup(member));
+    if (connection.failures != failures && (errno = connection.failure_errno) == EMFILE)
+        return error_from_errno("cannot reach the daemon");
+    if (connection.failures != failures)
+        return error_set(ncclSystemError, "%s", connection.failure);
+    if (member && member->check) {
+        TRY(member->check(member->check_context));
+        if (until > monotonic_ms() + CHECK_MS)
+            until = monotonic_ms() + CHECK_MS;
+    }
+    if (until == NEVER)
+        pthread_cond_wait(&session.changed, &session.lock);
+    else
+        pthread_cond_clockwait(&session.changed, &session.lock, CLOCK_MONOTONIC,
+                               &(struct timespec){until / 1000, until % 1000 * 1000000});
+    return ncclSuccess;
+}
+
+ncclResult_t session_wait(const struct member *member, uint64_t failures)
+{
+    return session_wait_until(member, failures, NEVER);
+}
+
+/* Sending. */
+
+static void queued_request_free(struct queued_request *queued)
+{
+    frame_fds_close(&queued->fds);
+    free(queued);
+}
+
+static bool outbox_push(const Ferry__Request *request, const int *fds, size_t fd_count)
+{
+    struct queued_request *queued = calloc(1, sizeof *queued + ferry__request__get_packed_size(request));
+    if (!queued)
+        return false;
+    queued->size = ferry__request__pack(request, queued->data);
+    for (; queued->fds.count < fd_count; queued->fds.count++) {
+        if ((queued->fds.list[queued->fds.count] = fcntl(fds[queued->fds.count], F_DUPFD_CLOEXEC, 0)) < 0) {
+            queued_request_free(queued);
+            return false;
+        }
+    }
+    *(connection.first ? &connection.last->next : &connection.first) = queued;
+    connection.last = queued;
+    connection.queued_fds += fd_count;
+    if (connection.queued_count++ == 0)
+        session_wake();
+    return true;
+}
+
+static void outbox_pop(void)
+{
+    struct queued_request *queued = connection.first;
+    connection.first = queued->next;
+    connection.queued_count--;
+    connection.queued_fds -= queued->fds.count;
+    queued_request_free(queued);
+}
+
+/* Returns 0, or why the first parcel cannot go yet. */
+static int outbox_flush(void)
+{
+    bool was_backlogged = session_is_backlogged();
+    int result = 0;
+    for (int turn = 0; connection.first && !result; turn++) {
+        const struct queued_request *queued = connection.first;
+        result = turn == 4 * FRAMES_PER_POLL
+                     ? -EAGAIN
+                     : frame_send_packed(connection.socket, queued->data, queued->size, queued->fds.list,
+                                         queued->fds.count);
+        if (!result)
+            outbox_pop();
+    }
+    if (was_backlogged && !session_is_backlogged())
+        pthread_cond_broadcast(&session.changed);
+    return result;
+}
+
+bool session_is_backlogged(void)
+{
+    return connection.queued_count >= BACKLOG_REQUESTS || connection.queued_fds >= BACKLOG_DESCRIPTORS;
+}
+
+/* A sender may be the first to find the daemon gone. The service thread still reads to the end, and closes.
+ */
+bool session_send(const Ferry__Request *request, const int *fds, size_t fd_count)
+{
+    if (!session.connected)
+        return true;
+    int result = connection.first ? -EAGAIN : frame_send(connection.socket, &request->base, fds, fd_count);
+    if (result == -EPIPE || result == -ECONNRESET)
+        session.connected = false;
+    return !result || !session.connected || outbox_push(request, fds, fd_count);
+}
+
+/* Connecting. */
+
+static void connection_close(void)
+{
+    int socket = connection.socket;
+    connection.socket = -1; /* first, so that a fork meanwhile closes no stranger's descriptor */
+    if (socket >= 0)
+        close(socket);
+    while (connection.first)
+        outbox_pop();
+    exchange_discard_partial();
+    imports_discard_partial();
+    networks_on_disconnect();
+    members_on_disconnect();
+    session.connected = false;
+    connection.unacked_fds = 0;
+    connection.retry_at = monotonic_ms() + RETRY_MS;
+}
+
+static void connect_give_up(int error)
+{
+    connection_close();
+    memcpy(connection.failure, connection.reason, sizeof connection.failure);
+    connection.failure_errno = error;
+    connection.failures++;
+    connection.connecting = (struct stopwatch){0};
+    connection.retry_at = monotonic_ms() + BACKOFF_MS;
+    session.wanted = false;
+    pthread_cond_broadcast(&session.changed);
+}
+
+static void hello_send(void)
+{
+    Ferry__Hello hello = hello_of(session.process);
+    frame_send(connection.socket, &REQUEST(HELLO, hello, &hello)->base, NULL, 0);
+    snprintf(connection.reason, sizeof connection.reason,
+             "the daemon at %.512s/%s did not answer within %d s", connection.location.folder,
+             location_file(&connection.location, "sock").text, CONNECT_TIMEOUT_MS / 1000);
+}
+
+/*
+ * Racing ranks each start a daemon. All but the one that gets the lock exit at once. A start fails if the
+ * folder is removed under it, so only a second failure counts.
+ */
+static int connect_spawn(void)
+{
+    struct location location = connection.location;
+    char reason[LOCATION_ERROR_BYTES];
+    int result = -1;
+    pthread_mutex_unlock(&session.lock);
+    for (int tries = 0; tries < 2 && result; tries++)
+        if (!(result = location_make(&location, reason)))
+            result = spawn_daemon(&location, reason);
+    pthread_mutex_lock(&session.lock);
+    if (result)
+        memcpy(connection.reason, reason, sizeof reason);
+    if (location.kind == LOCATION_DEFAULT && connection.location.kind == LOCATION_DEFAULT)
+        memcpy(connection.location.folder, location.folder, sizeof location.folder);
+    connection.retry_at = 0;
+    connection.respawn_at = monotonic_ms() + RESPAWN_MS;
+    return result;
+}
+
+static void connect_try(int64_t now)
+{
+    int result = location_connect(&connection.location, connection.reason);
+    bool taken = connection.location.kind == LOCATION_DEFAULT && (result == -EPERM || result == -ENOTDIR);
+    bool absent = result == -ECONNREFUSED || result == -ENOENT || taken;
+    connection.retry_at = now + RETRY_MS;
+    if (result >= 0) {
+        connection.socket = result;
+        hello_send();
+    } else if (absent && connection.location.kind != LOCATION_SYSTEM && now >= connection.respawn_at) {
+        if ((result = connect_spawn()))
+            connect_give_up(-result);
+    } else if (!absent && result != -EAGAIN) {
+        connect_give_up(-result);
+    }
+}
+
+static int64_t connect_progress(void)
+{
+    int64_t now = monotonic_ms();
+    if (connection.connecting.read_at && stopwatch_read(&connection.connecting) >= CONNECT_TIMEOUT_MS)
+        connect_give_up(ETIMEDOUT);
+    if (connection.socket < 0 && !session.wanted && !session.made_id && !session.members.count) {
+        connection.connecting = (struct stopwatch){0};
+        return NEVER;
+    }
+    if (connection.socket < 0 && now >= connection.retry_at) {
+        stopwatch_read(&connection.connecting);
+        connect_try(now);
+    }
+    return connection.socket < 0 ? connection.retry_at : now + CHECK_MS;
+}
+
+int64_t connection_progress(struct pollfd *watch)
+{
+    int64_t due = session.connected ? NEVER : connect_progress();
+    int stalled = outbox_flush();
+    *watch =
+        (struct pollfd){.fd = connection.socket, .events = stalled == -EAGAIN ? POLLIN | POLLOUT : POLLIN};
+    /* Nothing signals that the kernel will take descriptors again. */
+    return stalled && stalled != -EAGAIN ? monotonic_ms() + 1 : due;
+}
+
+/* Receiving. */
+
+static void on_welcome(const Ferry__Welcome *welcome)
+{
+    log_info(LOG_INIT, "%s the daemon at %s/%s", session.epoch ? "reconnected to" : "connected to",
+             connection.location.folder, location_file(&connection.location, "sock").text);
+    session.connected = true;
+    session.wanted = false;
+    session.epoch++;
+    session.node = welcome->node;
+    if (!table_find(&session.own_nodes, session.node))
+        table_add(&session.own_nodes, session.node, &session);
+    connection.connecting = (struct stopwatch){0};
+    connection.respawn_at = 0;
+    members_announce();
+    pthread_cond_broadcast(&session.changed);
+}
+
+static void on_refusal(const Ferry__Refusal *refusal)
+{
+    if (refusal->rank_id) {
+        member_on_refusal(refusal);
+        return;
+    }
+    snprintf(connection.reason, sizeof connection.reason, "the daemon refused this process: %.512s",
+             refusal->text);
+    connect_give_up(EPROTO);
+}
+
+/* Counts what was sent, not what arrived: this process may have had no room for all. */
+static void fds_acknowledge(const Ferry__Notification *notice)
+{
+    if (notice->body_case == FERRY__NOTIFICATION__BODY_ALLGATHER_LOCAL)
+        connection.unacked_fds += notice->allgather_local->descriptors;
+    for (size_t i = 0; notice->body_case == FERRY__NOTIFICATION__BODY_IMPORT_REGION &&
+                       i < notice->import_region->n_segments;
+         i++)
+        connection.unacked_fds += notice->import_region->segments[i]->has_descriptor;
+    if (connection.unacked_fds >= PROTOCOL_DESCRIPTOR_WINDOW / 2 &&
+        session_send(REQUEST(FD_ACK, fd_ack, connection.unacked_fds), NULL, 0))
+        connection.unacked_fds = 0;
+}
+
+static void notice_dispatch_locked(const Ferry__Notification *notice, struct frame_fds *fds)
+{
+    fds_acknowledge(notice);
+    if (notice->body_case != FERRY__NOTIFICATION__BODY_ALLGATHER_LOCAL &&
+        notice->body_case != FERRY__NOTIFICATION__BODY_ALLGATHER_GLOBAL)
+        exchange_discard_partial();
+    if (notice->body_case != FERRY__NOTIFICATION__BODY_IMPORT_REGION)
+        imports_discard_partial();
+
+    if (notice->body_case == FERRY__NOTIFICATION__BODY_WELCOME)
+        on_welcome(notice->welcome);
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_REFUSAL)
+        on_refusal(notice->refusal);
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_ID_CREATED)
+        unique_id_on_reply(notice->id_created);
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_MISSING)
+        warning_on_missing(notice->missing);
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_NODE_TABLE)
+        directory_on_nodes(notice->node_table);
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_ALLGATHER_GLOBAL)
+        exchange_on_gathered(notice->allgather_global);
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_JOINED)
+        member_on_joined(notice->joined);
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_LEFT)
+        member_on_left(notice->left);
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_ALLGATHER_LOCAL)
+        exchange_on_shared(notice->allgather_local, fds);
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_ALLGATHER_DONE)
+        exchange_on_finished(notice->allgather_done);
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_NETWORK)
+        network_on_reply(notice->network);
+}
+
+static void notice_dispatch(const Ferry__Notification *notice, struct frame_fds *fds)
+{
+    pthread_mutex_lock(&session.lock);
+    notice_dispatch_locked(notice, fds);
+    pthread_mutex_unlock(&session.lock);
+
+    if (notice->body_case == FERRY__NOTIFICATION__BODY_IMPORT_REGION)
+        imports_note_offer(notice->import_region, fds);
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_WARNING)
+        log_always("%s", notice->warning);
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_UNIMPORT)
+        imports_note_drop(notice->unimport);
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_PRUNE_IMPORTS)
+        imports_note_sweep(notice->prune_imports);
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_IMPORT_RESULT)
+        imports_note_link(notice->import_result, false);
+    else if (notice->body_case == FERRY__NOTIFICATION__BODY_REGION_REFUSED)
+        imports_note_link(notice->region_refused, true);
+}
+
+void connection_receive(void)
+{
+    static uint8_t buffer[LIMIT_FRAME_BYTES];
+    for (int turn = 0; turn < FRAMES_PER_POLL && connection.socket >= 0; turn++) {
+        ProtobufCMessage *message;
+        struct frame_fds fds;
+        int result =
+            frame_receive(connection.socket, &ferry__notification__descriptor, buffer, &message, &fds);
+        if (result == -EAGAIN)
+            return;
+        if (result == 0) {
+            notice_dispatch((const Ferry__Notification *)message, &fds);
+            frame_free(message, &fds);
+        } else {
+            pthread_mutex_lock(&session.lock);
+            connection_close();
+            pthread_mutex_unlock(&session.lock);
+        }
+    }
+}

@@ -1,0 +1,417 @@
+/* Joins and leaves communicators, and announces their ranks again to a new daemon. */
+#include "libclient/rpc/member.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "ipc/log.h"
+#include "ipc/monotonic.h"
+#include "libclient/rpc/network.h"
+#include "libclient/rpc/session.h"
+#include "libclient/runtime/error.h"
+
+enum { LEAVE_ACK_MS = 300 }; /* in case the daemon is stopped */
+
+static bool status_make(struct member *member)
+{
+    int fd = member->status_fd = memfd_create("ferry-status", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (fd < 0 || ftruncate(fd, STATUS_PAGE_BYTES) != 0 ||
+        fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0)
+        return false;
+    void *page = mmap(NULL, STATUS_PAGE_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (page == MAP_FAILED)
+        return false;
+    member->status = page;
+    member->status->version = STATUS_PAGE_VERSION;
+    return true;
+}
+
+static void status_free(struct member *member)
+{
+    if (member->status && !member->status_taken)
+        munmap(member->status, STATUS_PAGE_BYTES);
+    if (member->status_fd >= 0)
+        close(member->status_fd);
+    member->status = NULL;
+    member->status_fd = -1;
+}
+
+static void member_destroy(struct member *member)
+{
+    status_free(member);
+    free(member->peers);
+    free(member->node_table);
+    free(member);
+}
+
+/* Each rank holds a few, and the usual soft limit is meant for programs that never ask for more. */
+static void descriptor_limit_raise(void)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur < limit.rlim_max)
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
+}
+
+ncclResult_t member_new(struct member **member)
+{
+    session_prepare();
+    descriptor_limit_raise();
+    struct member *made = calloc(1, sizeof *made);
+    if (!made)
+        return error_from_errno("cannot allocate a rank");
+    made->forks = session.forks;
+    if (!status_make(made)) {
+        ncclResult_t result = error_from_errno("cannot make a status page");
+        member_destroy(made);
+        return result;
+    }
+    *member = made;
+    return ncclSuccess;
+}
+
+ncclResult_t member_check_own(const struct member *member)
+{
+    if (member->forks == session.forks)
+        return ncclSuccess;
+    return error_set(ncclInvalidUsage,
+                     "the communicator belongs to the process that this one was forked from");
+}
+
+/* A new daemon learns from its clients who was gone already. */
+static void departures_copy(struct member *member)
+{
+    uint64_t departed = __atomic_load_n(&member->status->departed, __ATOMIC_ACQUIRE);
+    for (uint32_t rank = 0; rank < member->local_ranks; rank++) {
+        member->local_peers[rank].gone = departed >> rank & 1;
+        if (member->local_peers[rank].gone)
+            member->local_peers[rank].departure = member->status->departures[rank];
+    }
+}
+
+static Ferry__Leave leave_of(const struct member *member)
+{
+    Ferry__Leave leave = FERRY__LEAVE__INIT;
+    leave.rank_id = member->number;
+    leave.aborted = member->aborted;
+    return leave;
+}
+
+static Ferry__Join join_of(struct member *member)
+{
+    Ferry__Join join = FERRY__JOIN__INIT;
+    join.rank_id = member->number;
+    /* A daemon that starts in a folder which was made anew has another identity than the one before. */
+    join.node = table_find(&session.own_nodes, member->id.node) ? session.node : member->id.node;
+    join.comm = member->id.comm;
+    join.secret = (ProtobufCBinaryData){sizeof member->id.secret, member->id.secret};
+    join.rank = member->rank;
+    join.ranks = member->ranks;
+    join.name = member->name;
+    join.backend = member->backend;
+    join.device = member->device;
+    join.bus_id = member->bus_id;
+    join.has_job = join.has_derived = join.derived = member->id.ancestor != 0;
+    join.job = member->id.ancestor;
+    join.allgathers = member->exchanges;
+    return join;
+}
+
+static bool join_send(struct member *member)
+{
+    Ferry__SpareId spares[PROTOCOL_SPARE_IDS], *list[PROTOCOL_SPARE_IDS];
+    Ferry__IdCreator maker = maker_of(&member->id), spare_makers[PROTOCOL_SPARE_IDS];
+    for (size_t at = 0; at < member->spare_id_count; at++) {
+        struct unique_id *id = &member->spare_ids[at];
+        Ferry__SpareId *spare = list[at] = &spares[at];
+        ferry__spare_id__init(spare);
+        spare->node = id->node;
+        spare->comm = id->comm;
+        spare->secret = (ProtobufCBinaryData){sizeof id->secret, id->secret};
+        spare->root = (ProtobufCBinaryData){sizeof id->address, (uint8_t *)&id->address};
+        spare_makers[at] = maker_of(id);
+        spare->creator = &spare_makers[at];
+    }
+    Ferry__NetOptions wishes = wishes_read();
+    Ferry__Join join = join_of(member);
+    join.options = &wishes;
+    join.has_root = true;
+    join.root = (ProtobufCBinaryData){sizeof member->id.address, (uint8_t *)&member->id.address};
+    join.creator = member->id.ancestor ? NULL : &maker;
+    join.has_fetched = join.fetched = member->id_is_fetched;
+    join.n_spares = member->spare_id_count;
+    join.spares = list;
+    member->id_is_fetched = false;
+    return session_send(REQUEST(JOIN, join, &join), &member->status_fd, 1);
+}
+
+static bool rejoin_send(struct member *member)
+{
+    Ferry__Peer peers[LIMIT_LOCAL_RANKS], *list[LIMIT_LOCAL_RANKS];
+    for (uint32_t rank = 0; rank < member->local_ranks; rank++) {
+        const struct local_peer *known = &member->local_peers[rank];
+        const struct member_peer *shown = &member->peers[known->rank];
+        Ferry__Peer *peer = list[rank] = &peers[rank];
+        ferry__peer__init(peer);
+        peer->process = shown->process;
+        peer->pid = shown->pid;
+        peer->started = known->started;
+        peer->host = (char *)shown->host;
+        peer->rank = known->rank;
+        peer->has_departure = known->gone;
+        peer->departure = known->departure;
+    }
+    Ferry__LocalGroup roster = FERRY__LOCAL_GROUP__INIT;
+    roster.key = (ProtobufCBinaryData){sizeof member->key, member->key};
+    roster.n_peers = member->local_ranks;
+    roster.peers = list;
+    Ferry__Leave leave = leave_of(member);
+    Ferry__Join join = join_of(member);
+    join.local_group = &roster;
+    join.leave = member->state == MEMBER_LEFT ? &leave : NULL;
+    return session_send(REQUEST(JOIN, join, &join), &member->status_fd, join.leave ? 0 : 1);
+}
+
+static bool member_announce(struct member *member)
+{
+    if (member->state == MEMBER_JOINING)
+        return member->answered || join_send(member);
+    if (member->state != MEMBER_JOINED)
+        return member->state != MEMBER_LEFT || rejoin_send(member);
+    departures_copy(member);
+    if (!rejoin_send(member))
+        return false;
+    exchange_announce(member);
+    regions_announce(member);
+    network_announce(member);
+    return true;
+}
+
+void members_announce(void)
+{
+    struct member *member;
+    TABLE_EACH (&session.members, member)
+        if (!member_announce(member))
+            log_warn("cannot announce rank %u of communicator %s to the daemon: %m", member->rank,
+                     member->comm_id);
+}
+
+void member_fail_call(struct member *member, ncclResult_t call_result, const char *text)
+{
+    member->call_result = call_result;
+    snprintf(member->refusal, sizeof member->refusal, "%s", text);
+    member->answered = true;
+    pthread_cond_broadcast(&session.changed);
+}
+
+/* The other nodes give up on this one at once, so what crosses nodes cannot go on under a new daemon. */
+void members_on_disconnect(void)
+{
+    struct member *member;
+    TABLE_EACH (&session.members, member) {
+        if (member->state == MEMBER_JOINING && member->multi_node && !member->answered)
+            member_fail_call(member, ncclRemoteError,
+                             "this node's daemon was lost before all ranks had joined");
+        if (member->state == MEMBER_JOINED && member->nodes > 1)
+            __atomic_compare_exchange_n(&member->status->error, &(uint64_t){0},
+                                        FAILURE_WORD(FAILURE_DAEMON_LOST, member->rank), false,
+                                        __ATOMIC_RELEASE, __ATOMIC_RELAXED);
+    }
+}
+
+void member_on_joined(const Ferry__Joined *joined)
+{
+    struct member *member = table_find(&session.members, joined->rank_id);
+    const Ferry__LocalGroup *roster = joined->local_group;
+    if (!member || member->state != MEMBER_JOINING || member->answered ||
+        roster->n_peers > LIMIT_LOCAL_RANKS || roster->key.len != sizeof member->key ||
+        !directory_finish(member, roster))
+        return;
+    memcpy(member->key, roster->key.data, sizeof member->key);
+    member->state = MEMBER_JOINED;
+    member->answered = true;
+    pthread_cond_broadcast(&session.changed);
+}
+
+void member_on_refusal(const Ferry__Refusal *refusal)
+{
+    struct member *member = table_find(&session.members, refusal->rank_id);
+    if (!member || member->state == MEMBER_FAILED || member->state == MEMBER_LEFT)
+        return;
+    if (member->state == MEMBER_JOINED && !member->item) {
+        log_warn("the daemon refused rank %u of communicator %s: %s", member->rank, member->comm_id,
+                 refusal->text);
+        return;
+    }
+    member_fail_call(member,
+                     refusal->kind == FERRY__REFUSAL__KIND__USAGE    ? ncclInvalidUsage
+                     : refusal->kind == FERRY__REFUSAL__KIND__REMOTE ? ncclRemoteError
+                                                                     : ncclSystemError,
+                     refusal->text);
+}
+
+void member_on_left(uint64_t number)
+{
+    const struct member *member = table_find(&session.members, number);
+    if (member && member->state == MEMBER_LEFT)
+        member_destroy(table_remove(&session.members, number));
+    pthread_cond_broadcast(&session.changed);
+}
+
+void member_watch(struct member *member, ncclResult_t (*check)(void *context), void *context)
+{
+    member->check = check;
+    member->check_context = context;
+}
+
+/* A rank that has been aborted already still joins, if it can at once, so that the others hear of that. */
+static ncclResult_t join_await(struct member *member)
+{
+    uint64_t failures;
+    if (member->cancelled && !session.connected)
+        return session_wait(member, 0);
+    TRY(session_connect(&failures));
+    if (!table_add(&session.members, session.numbers + 1, member))
+        return error_from_errno("cannot allocate a rank");
+    member->number = ++session.numbers;
+    member->state = MEMBER_JOINING;
+    if (!join_send(member))
+        return error_from_errno("cannot send the daemon a status page");
+    while (!member->answered)
+        TRY(member_wait(member, failures));
+    /* The rank that the daemon names may have given up for a cause that says more. */
+    if (member->call_result == ncclRemoteError && member->check)
+        TRY(member->check(member->check_context));
+    return member->state == MEMBER_JOINED ? ncclSuccess
+                                          : error_set(member->call_result, "%s", member->refusal);
+}
+
+static void member_describe(struct member *member, const struct member_info *info)
+{
+    snprintf(member->comm_id, sizeof member->comm_id, "%016" PRIx64, member->id.comm);
+    snprintf(member->name, sizeof member->name, "%s", info->name ? info->name : "");
+    snprintf(member->backend, sizeof member->backend, "%s", info->backend ? info->backend : "");
+    snprintf(member->bus_id, sizeof member->bus_id, "%s", info->bus_id ? info->bus_id : "");
+    member->device = info->device;
+}
+
+ncclResult_t member_join(struct member *member, const ncclUniqueId *id, int rank, int nranks,
+                         const struct member_info *info)
+{
+    TRY(member_check_own(member));
+    if (rank < 0 || rank >= nranks)
+        return error_set(ncclInvalidArgument, "rank is %d, and must be from 0 to nranks - 1; nranks is %d",
+                         rank, nranks);
+    TRY(unique_id_read(id, &member->id));
+    if (!(member->peers = calloc(nranks < LIMIT_RANKS ? (size_t)nranks : LIMIT_RANKS, sizeof *member->peers)))
+        return error_from_errno("cannot allocate a rank");
+    member->rank = (uint32_t)rank;
+    member->ranks = (uint32_t)nranks;
+    bool warns = member->warning.call;
+    if (!warns)
+        member_warning_start(member, "init");
+    ncclResult_t result = unique_id_is_fixed(&member->id) ? fixed_id_resolve(member) : ncclSuccess;
+    member_describe(member, info ? info : &(struct member_info){.device = -1});
+
+    pthread_mutex_lock(&session.lock);
+    if (result == ncclSuccess)
+        result = join_await(member);
+    member->check = NULL;
+    if (result != ncclSuccess && member->state != MEMBER_JOINED)
+        member->state = MEMBER_FAILED;
+    pthread_mutex_unlock(&session.lock);
+    fixed_id_close(member);
+    if (!warns)
+        member_warning_stop(member);
+    return result;
+}
+
+void member_cancel(struct member *member)
+{
+    pthread_mutex_lock(&session.lock);
+    member->cancelled = true;
+    pthread_cond_broadcast(&session.changed);
+    pthread_mutex_unlock(&session.lock);
+}
+
+static void member_leave(struct member *member)
+{
+    Ferry__Leave leave = leave_of(member);
+    session_send(REQUEST(LEAVE, leave, &leave), NULL, 0);
+    if (member->state == MEMBER_JOINED) {
+        liveness_leave(member);
+        departures_copy(member);
+        status_free(member);
+        member->state = MEMBER_LEFT;
+    } else {
+        member_destroy(table_remove(&session.members, member->number));
+    }
+}
+
+/* The daemon confirms an abort once no neighbour writes the rank's windows any more. */
+static void leave_ack_await(uint64_t number)
+{
+    int64_t until = monotonic_ms() + LEAVE_ACK_MS;
+    struct timespec deadline = {until / 1000, until % 1000 * 1000000};
+    while (session.connected && table_find(&session.members, number) &&
+           !pthread_cond_clockwait(&session.changed, &session.lock, CLOCK_MONOTONIC, &deadline))
+        ;
+}
+
+void member_free(struct member *member, bool aborted)
+{
+    if (!member)
+        return;
+    if (!member->number) {
+        member_destroy(member);
+    } else if (member->forks != session.forks) {
+        status_free(member);
+    } else {
+        network_close(member, aborted);
+        regions_close(member);
+        pthread_mutex_lock(&session.lock);
+        uint64_t number = member->number;
+        bool has_local_peers = member->local_ranks > 1;
+        member->aborted = aborted;
+        member_leave(member);
+        if (aborted && has_local_peers)
+            leave_ack_await(number);
+        pthread_mutex_unlock(&session.lock);
+    }
+}
+
+struct status_page *member_status(const struct member *member)
+{
+    return member->status;
+}
+
+struct status_page *member_take_status(struct member *member)
+{
+    member->status_taken = true;
+    return member->status;
+}
+
+const struct member_peer *member_peer(const struct member *member, int rank)
+{
+    return &member->peers[rank];
+}
+
+bool member_has_exchanged(const struct member *member)
+{
+    return member->exchanges > 0;
+}
+
+int member_nodes(const struct member *member)
+{
+    return (int)member->nodes;
+}
+
+const char *member_comm_id(const struct member *member)
+{
+    return member->comm_id;
+}

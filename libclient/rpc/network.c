@@ -1,0 +1,349 @@
+/* Opens and closes a member's network, makes its calls to the daemon, and outlives a daemon where it can. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+#include <unistd.h>
+
+#include "ipc/log.h"
+#include "ipc/monotonic.h"
+#include "ipc/settings_table.h"
+#include "libclient/rpc/network_state.h"
+#include "libclient/runtime/error.h"
+
+enum {
+    LEAST_DRAIN_MS = 10000,
+    ABORT_DRAIN_MS = 100,
+    WINDOWS_MS = 500, /* for a daemon that is stopped, if only windows are at stake */
+    TEARDOWN_MS = 500,
+    SLEEP_US = 100,
+};
+
+bool network_send(const struct member *member, Ferry__NetworkCall *call, int fd)
+{
+    call->rank_id = member->number;
+    return session_send(REQUEST(NETWORK, network, call), &fd, fd >= 0);
+}
+
+ncclResult_t network_wait_ready(const struct member *member, bool opening)
+{
+    uint64_t failures;
+    TRY(session_connect(&failures));
+    for (;;) {
+        if (member->state != MEMBER_JOINED || opening == (member->network != NULL))
+            return error_set(ncclInternalError, "the network of rank %u is %s", member->rank,
+                             member->network ? "open already" : "not open");
+        if (member->network && member->network->lost)
+            return error_set(ncclRemoteError, "rank %u lost its daemon, and with it the network",
+                             member->rank);
+        if (session.connected)
+            return ncclSuccess;
+        TRY(session_wait(member, failures));
+    }
+}
+
+static bool reply_expect(const struct member *member, Ferry__NetworkCall *call, int fd, struct reply *reply)
+{
+    *reply = (struct reply){.next = session.replies, .call = call->call = ++session.calls};
+    session.replies = reply;
+    return network_send(member, call, fd);
+}
+
+static void reply_forget(const struct reply *reply)
+{
+    struct reply **at = &session.replies;
+    while (*at != reply)
+        at = &(*at)->next;
+    *at = reply->next;
+}
+
+static bool reply_is_pending(const struct reply *reply, uint64_t epoch)
+{
+    return !reply->arrived && session.connected && session.epoch == epoch;
+}
+
+ncclResult_t network_request(struct member *member, Ferry__NetworkCall *call, int fd, const char *action,
+                             struct reply *reply)
+{
+    uint64_t epoch = session.epoch, failures;
+    TRY(session_connect(&failures));
+    ncclResult_t result =
+        reply_expect(member, call, fd, reply) ? ncclSuccess : error_from_errno("cannot %s", action);
+    while (result == ncclSuccess && reply_is_pending(reply, epoch))
+        result = session_wait(member, failures);
+    reply_forget(reply);
+    call->call = 0;
+    reply->arrived = reply->arrived && session.epoch == epoch;
+    return reply->refused ? error_set(ncclSystemError, "cannot %s: %s", action, reply->text) : result;
+}
+
+static void network_mark_lost(struct member *member)
+{
+    uint64_t word = FAILURE_WORD(FAILURE_DAEMON_LOST, member->rank);
+    member->network->lost = true;
+    member->network->lost_at = member->network->lost_at ? member->network->lost_at : monotonic_ms();
+    __atomic_compare_exchange_n(&member->status->error, &(uint64_t){0}, word, false, __ATOMIC_RELEASE,
+                                __ATOMIC_RELAXED);
+    queues_fail(member->network, word);
+}
+
+static void info_read(const Ferry__NicReport *nic, struct network_info *info)
+{
+    info->transport = nic->transport;
+    info->reaches_gpu = nic->reaches_gpu;
+    info->megabits = nic->megabits;
+    snprintf(info->nic, sizeof info->nic, "%s", nic->name);
+    snprintf(info->provider, sizeof info->provider, "%s", nic->provider);
+}
+
+/* Of the calls that want no reply, only those that resume a network can be refused while it is open. */
+void network_on_reply(const Ferry__NetworkReply *message)
+{
+    struct member *member = table_find(&session.members, message->rank_id);
+    if (!message->call && member && member->network && !member->network->lost) {
+        log_warn("the new daemon refused the network of rank %u: %s", member->rank, message->failure);
+        network_mark_lost(member);
+    }
+    struct reply *reply = session.replies;
+    while (reply && reply->call != message->call)
+        reply = reply->next;
+    if (!reply)
+        return;
+    reply->arrived = true;
+    reply->refused = message->failure;
+    reply->transports = message->transports;
+    reply->lack = (int)message->lack;
+    if (message->failure || message->remark)
+        snprintf(reply->text, sizeof reply->text, "%s",
+                 message->failure ? message->failure : message->remark);
+    if (message->nic)
+        info_read(message->nic, &reply->info);
+    pthread_cond_broadcast(&session.changed);
+}
+
+/* Opening. */
+
+struct wish {
+    Ferry__NicOptions message;
+    char *list[SETTING_COUNT];
+    char texts[8192];
+};
+
+static void wish_make(const struct member *member, struct wish *wish)
+{
+    ferry__nic_options__init(&wish->message);
+    wish->message.traffic_class = member->traffic_class - 1;
+    wish->message.settings = wish->list;
+    char *at = wish->texts;
+    for (enum setting setting = 0; setting < SETTING_COUNT; setting++) {
+        const char *name = setting_rows[setting].name;
+        if ((strncmp(name, "NCCL_IB_", 8) != 0 && strncmp(name, "FERRY_IB_", 9) != 0 &&
+             strncmp(name, "FERRY_TCP_", 10) != 0) ||
+            !setting_is_set(setting) || at + LIMIT_SETTING_BYTES >= wish->texts + sizeof wish->texts)
+            continue;
+        /* One that is too long stays so, for the daemon to refuse: a cut list would name other NICs. */
+        snprintf(at, LIMIT_SETTING_BYTES + 1, "%s=%s", name, setting_text(setting));
+        wish->list[wish->message.n_settings++] = at;
+        at += strlen(at) + 1;
+    }
+}
+
+static ncclResult_t probe_request(struct member *member, struct reply *reply)
+{
+    struct wish wish;
+    wish_make(member, &wish);
+    do {
+        TRY(network_wait_ready(member, true));
+        TRY(network_request(member, NETWORK_CALL(PROBE, probe, &wish.message), -1, "probe the network",
+                            reply));
+    } while (!reply->arrived);
+    memcpy(member->probe_reason, reply->text, sizeof member->probe_reason);
+    member->probe_error = reply->lack;
+    return ncclSuccess;
+}
+
+ncclResult_t network_probe(struct member *member, int traffic_class, uint32_t *transports)
+{
+    struct reply reply;
+    TRY(member_check_own(member));
+    pthread_mutex_lock(&session.lock);
+    member->traffic_class = traffic_class < 0 ? 0 : traffic_class % 65536 + 1;
+    ncclResult_t result = probe_request(member, &reply);
+    pthread_mutex_unlock(&session.lock);
+    if (result == ncclSuccess)
+        *transports = reply.transports;
+    return result;
+}
+
+const char *network_probe_reason(const struct member *member, int *lack)
+{
+    *lack = member->probe_error;
+    return member->probe_reason;
+}
+
+static ncclResult_t open_request(struct member *member, struct network *network, uint32_t transports)
+{
+    struct wish wish;
+    wish_make(member, &wish);
+    Ferry__NetworkOpen open = FERRY__NETWORK_OPEN__INIT;
+    open.transports = transports;
+    open.options = &wish.message;
+    for (struct reply reply = {0}; !reply.arrived || !session.connected; network->info = reply.info) {
+        TRY(network_wait_ready(member, true));
+        int doorbell = doorbell_open(member, network);
+        if (doorbell < 0)
+            return error_from_errno("cannot make a socket for the network's doorbell");
+        ncclResult_t result =
+            network_request(member, NETWORK_CALL(OPEN, open, &open), doorbell, "open the network", &reply);
+        close(doorbell);
+        TRY(result);
+    }
+    return ncclSuccess;
+}
+
+ncclResult_t network_open(struct member *member, uint32_t transports, struct network_info *info)
+{
+    TRY(member_check_own(member));
+    struct network *network = calloc(1, sizeof *network);
+    if (!network)
+        return error_from_errno("cannot allocate a rank's network");
+    network->doorbell = -1;
+    pthread_mutex_lock(&session.lock);
+    ncclResult_t result = open_request(member, network, transports);
+    if (result == ncclSuccess) {
+        member->network = network;
+        *info = network->info;
+    } else {
+        doorbell_close(network);
+        free(network);
+    }
+    pthread_mutex_unlock(&session.lock);
+    return result;
+}
+
+/* Losing the daemon. */
+
+void networks_on_disconnect(void)
+{
+    struct member *member;
+    TABLE_EACH (&session.members, member)
+        if (member->network && member->network->info.transport != TRANSPORT_LOCAL)
+            network_mark_lost(member);
+    pthread_cond_broadcast(&session.changed);
+}
+
+void network_announce(struct member *member)
+{
+    if (!member->network || member->network->lost)
+        return;
+    Ferry__NicOptions wish = FERRY__NIC_OPTIONS__INIT;
+    Ferry__NetworkOpen open = FERRY__NETWORK_OPEN__INIT;
+    open.options = &wish;
+    open.resuming = true;
+    int doorbell = doorbell_open(member, member->network);
+    if (doorbell < 0 || !network_send(member, NETWORK_CALL(OPEN, open, &open), doorbell) ||
+        !keys_announce(member) || !network_send(member, NETWORK_CALL(RESUMED, resumed, true), -1) ||
+        !queues_announce(member)) {
+        log_warn("cannot announce the network of rank %u to the daemon: %m", member->rank);
+        network_mark_lost(member);
+    }
+    if (doorbell >= 0)
+        close(doorbell);
+}
+
+/* Closing. */
+
+static void sleep_unlocked(void)
+{
+    pthread_mutex_unlock(&session.lock);
+    usleep(SLEEP_US);
+    pthread_mutex_lock(&session.lock);
+}
+
+static void drain_await(struct network *network, int64_t milliseconds)
+{
+    struct stopwatch watch = {0};
+    while (!queues_are_drained(network) && stopwatch_read(&watch) < milliseconds)
+        sleep_unlocked();
+}
+
+/*
+ * A fence may close a link, and the daemon may end with the job. So the last messages of finished operations,
+ * and the details of a mismatch, get a moment to land first.
+ */
+static void drain_briefly(struct network *network)
+{
+    if (!network->drained && network->info.transport != TRANSPORT_LOCAL)
+        drain_await(network, ABORT_DRAIN_MS);
+    network->drained = true;
+}
+
+/* For a call that takes the rank's memory from the daemon. Returns whether that has answered. */
+static bool request_with_timeout(const struct member *member, Ferry__NetworkCall *call, int64_t milliseconds)
+{
+    struct reply reply;
+    struct stopwatch watch = {0};
+    uint64_t epoch = session.epoch;
+    bool sent = reply_expect(member, call, -1, &reply);
+    while (sent && reply_is_pending(&reply, epoch) && stopwatch_read(&watch) < milliseconds)
+        sleep_unlocked();
+    reply_forget(&reply);
+    return reply.arrived;
+}
+
+/* The kernel may close a dead daemon's socket before its queue pairs, through which a NIC still writes. */
+static void teardown_await(struct network *network)
+{
+    if (network->info.transport != TRANSPORT_VERBS || (!network->lost && session.connected))
+        return;
+    network->lost_at = network->lost_at ? network->lost_at : monotonic_ms();
+    while (monotonic_ms() < network->lost_at + TEARDOWN_MS)
+        sleep_unlocked();
+}
+
+void network_fence(struct member *member, uint64_t word, const char *details, bool waits)
+{
+    Ferry__NetworkCall *call = NETWORK_CALL(REVOKE, revoke, word);
+    call->details = (char *)details;
+    if (member->forks != session.forks)
+        return;
+    pthread_mutex_lock(&session.lock);
+    struct network *network = member->network;
+    if (network && waits)
+        drain_briefly(network);
+    if (network && !network->lost && !network->fenced &&
+        request_with_timeout(member, call, waits ? NEVER : 0))
+        network->fenced = true;
+    if (network && waits && !network->fenced)
+        teardown_await(network);
+    pthread_mutex_unlock(&session.lock);
+}
+
+/* An outage may hold descriptors up for FERRY_PEER_TIMEOUT, and a stopped rank that must serve them for ever.
+ */
+void network_close(struct member *member, bool aborted)
+{
+    if (member->forks != session.forks)
+        return;
+    pthread_mutex_lock(&session.lock);
+    struct network *network = member->network;
+    if (network) {
+        if (aborted)
+            drain_briefly(network);
+        else
+            drain_await(network, MAX(setting_int(SETTING_FERRY_PEER_TIMEOUT), LEAST_DRAIN_MS));
+        member->network = NULL;
+        if (!network->lost)
+            request_with_timeout(member, NETWORK_CALL(CLOSE, close, aborted),
+                                 aborted && network->has_windows ? WINDOWS_MS : 0);
+        if (aborted && network->has_windows)
+            teardown_await(network);
+        while (network->serving)
+            pthread_cond_wait(&session.changed, &session.lock);
+        doorbell_close(network);
+        queues_free(network);
+        keys_free(network);
+        free(network);
+    }
+    pthread_mutex_unlock(&session.lock);
+}
