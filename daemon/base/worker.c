@@ -67,18 +67,6 @@ static void on_wakeup(struct watch *watch, uint32_t events)
     eventfd_read(watch->fd, &(eventfd_t){0});
 }
 
-static bool watches_run(struct worker *worker)
-{
-    int count = worker->event_count = epoll_wait(worker->epoll_fd, worker->events, EVENTS_PER_POLL, 0);
-    for (int i = 0; i < count; i++) {
-        struct watch *watch = worker->events[i].data.ptr;
-        if (watch)
-            watch->ready(watch, worker->events[i].events);
-    }
-    worker->event_count = 0;
-    return count > 0;
-}
-
 /* For fairness, only one busy poller of each user runs, and then moves behind that user's others. */
 static enum poll_result pollers_run(struct worker *worker)
 {
@@ -134,9 +122,15 @@ static void *worker_run(void *argument)
     for (;;) {
         pthread_mutex_lock(&worker->lock);
         worker->now = monotonic_ns();
-        bool had_events = watches_run(worker);
+        int count = worker->event_count = epoll_wait(worker->epoll_fd, worker->events, EVENTS_PER_POLL, 0);
+        for (int i = 0; i < count; i++) {
+            struct watch *watch = worker->events[i].data.ptr;
+            if (watch)
+                watch->ready(watch, worker->events[i].events);
+        }
+        worker->event_count = 0;
         enum poll_result result = pollers_run(worker);
-        bool busy = result == POLLER_BUSY || had_events;
+        bool busy = result == POLLER_BUSY || count > 0;
         if (busy)
             poll_budget_renew(&budget, worker->now);
         bool sleeps = !busy && poll_budget_is_spent(&budget, worker->now, result != POLLER_SPINNING);

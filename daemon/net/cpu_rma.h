@@ -1,6 +1,4 @@
-/*
- * Writes, reads and signals that the CPU performs on exported memory. Each returns false for a bad address.
- */
+/* Writes, reads and signals that the CPU does on exported memory. Each returns false for a bad address. */
 #pragma once
 
 #include <string.h>
@@ -22,7 +20,7 @@ static inline bool cpu_write_value(void *address, uint64_t value, uint32_t size)
 static inline bool cpu_transfer(struct net_link *link, const struct net_transfer *transfer)
 {
     void *remote =
-        link_access(link, transfer->remote.export_id, transfer->remote.offset, transfer->size, NULL);
+        link->events->access(link, transfer->remote.export_id, transfer->remote.offset, transfer->size, NULL);
     if (!remote || transfer->kind == TRANSFER_VALUE)
         return cpu_write_value(remote, transfer->value, transfer->size);
     if (transfer->kind == TRANSFER_READ)
@@ -32,8 +30,9 @@ static inline bool cpu_transfer(struct net_link *link, const struct net_transfer
     return true;
 }
 
-static inline bool cpu_add_signal(void *address, uint64_t value)
+static inline bool cpu_add_signal(struct net_link *link, uint64_t export_id, uint64_t offset, uint64_t value)
 {
+    void *address = link->events->access(link, export_id, offset, 8, NULL);
     if (!address || (uintptr_t)address % 8)
         return false;
     __atomic_fetch_add((uint64_t *)address, value, __ATOMIC_RELEASE);

@@ -122,7 +122,39 @@ struct net_comm {
     void *state;            /* the transport's */
 };
 
+struct net_link;
+
+/* How a transport reports to the RMA layer. Call these under the worker's lock. None calls back into it. */
+struct transport_events {
+    /* A write has landed with its signal, or a read is visible to the CPU and the GPU. */
+    void (*done)(struct net_transfer *transfer);
+
+    /* The link is closed after this poll, and the work that needed it fails. */
+    __attribute__((format(printf, 2, 3))) void (*fail)(struct net_link *link, const char *format, ...);
+
+    /* The same when a limit of this daemon is the cause. The local ranks' errors then name the limit. */
+    void (*refuse)(struct net_link *link, const char *refusal);
+
+    /* Sends at most TRANSPORT_MESSAGE_BYTES to the other end's on_message(), over an authenticated socket. */
+    void (*send)(struct net_link *link, const void *message, size_t size);
+
+    /* Opens another authenticated socket, which the caller numbers from 0 to 63. */
+    void (*dial)(struct net_link *link, uint32_t stream);
+
+    /*
+     * Resolves a peer's remote_ref for the CPU. Returns NULL unless it is `size` bytes of host memory that is
+     * exported on this link and not revoked. The memory stays mapped until release(*hold), which ignores
+     * NULL. Pass no `hold` for an access that ends before the transport returns.
+     */
+    void *(*access)(struct net_link *link, uint64_t export_id, uint64_t offset, uint64_t size, void **hold);
+    void (*release)(void *hold);
+
+    /* Returns the iface of a local rank, or NULL. It lasts as long as the comm. */
+    struct net_iface *(*rank_iface)(struct net_link *link, uint32_t rank);
+};
+
 struct net_link {
+    const struct transport_events *events;
     struct net_comm *comm;
     uint32_t node;
     void *state; /* the transport's */
@@ -157,7 +189,7 @@ struct transport {
     bool (*comm_open)(struct net_comm *comm, struct net_iface *iface, char *reason);
     void (*comm_close)(struct net_comm *comm);
 
-    /* Runs on every poll, after that poll's posts. Returns whether it did work. */
+    /* Optional. Runs on every poll, after that poll's posts. Returns whether it did work. */
     bool (*progress)(struct net_comm *comm);
 
     /* Optional. Makes a watch fire on new work, before the worker sleeps. Returns false if work is ready. */
@@ -187,33 +219,3 @@ extern const struct transport transport_local, transport_tcp, transport_verbs;
 
 /* By enum transport_kind. */
 extern const struct transport *const transports[TRANSPORT_COUNT];
-
-/* What a transport may call, under the worker's lock. None of these calls back into it. */
-
-/* A write has landed and its signal too, or a read is visible to the CPU and the GPU. */
-void transfer_done(struct net_transfer *transfer);
-
-/* The engine closes the link after this turn, and fails what needed it. */
-__attribute__((format(printf, 2, 3))) void link_fail(struct net_link *link, const char *format, ...);
-
-/* The same for a limit of this daemon's, which the errors of this node's ranks then name. */
-void link_refuse(struct net_link *link, const char *refusal);
-
-/* Sends at most TRANSPORT_MESSAGE_BYTES to the other end's heard(), over an authenticated stream. */
-void link_send_transport(struct net_link *link, const void *message, size_t size);
-
-/* Opens one more authenticated stream, numbered from 0 to 63 by the caller. */
-void link_dial(struct net_link *link, uint32_t stream);
-
-/*
- * Checks a peer's `struct remote_ref` against what was lent to it. Returns NULL unless it is `size` bytes of
- * host memory that their rank has not taken back. They stay mapped until link_unreach(), which takes `*hold`;
- * pass NULL for use within this call.
- */
-struct rma_memory;
-void *link_access(struct net_link *link, uint64_t export_id, uint64_t offset, uint64_t size,
-                  struct rma_memory **hold);
-void link_access_end(struct rma_memory *hold);
-
-/* The port of a rank of this node, or NULL. It lasts as long as the mesh. */
-struct net_iface *rank_iface(struct net_comm *comm, uint32_t rank);

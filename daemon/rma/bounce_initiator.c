@@ -9,12 +9,12 @@
 
 /* The local slot is taken first, and from a pool of its own, so that waits for slots form no cycle. */
 enum {
-    STAGE_LOCAL,
-    STAGE_REMOTE,
-    STAGE_PREPARE,
+    STAGE_LOCAL,   /* claim a local slot, and fill it for a put */
+    STAGE_REMOTE,  /* claim a remote slot, and fill it for a get */
+    STAGE_PREPARE, /* choose the two ends of the chunk's move */
     STAGE_MOVE,
-    STAGE_STORE,
-    STAGE_NEXT,
+    STAGE_STORE, /* copy out of the destination's slot */
+    STAGE_NEXT,  /* loop until all chunks have moved */
     STAGE_SIGNAL,
     STAGE_LAST
 };
@@ -110,24 +110,18 @@ static void local_claim(struct rma_queue *queue)
                     wqe->local_offset + bounce->moved, bounce->chunk);
 }
 
-static bool bounce_import(struct rma_queue *queue)
-{
-    struct rma_import *imported_bounce = import_get(queue->link, queue->wqe.peer, KEY_BOUNCE);
-    if (imported_bounce->state == IMPORT_REQUESTED || imported_bounce->state == IMPORT_EARLY)
-        return false;
-    if (imported_bounce->state != IMPORT_READY || imported_bounce->kind != MEMORY_HOST ||
-        imported_bounce->size < BOUNCE_BYTES)
-        return bounce_fail(queue, queue->wqe.peer);
-    imported_bounce->references++;
-    queue->bounce.imported_bounce = imported_bounce;
-    return true;
-}
-
 static bool move_prepare(struct rma_queue *queue)
 {
-    const struct bounce_path *bounce = &queue->bounce;
-    if (bounce->remote.id && !bounce->imported_bounce && !bounce_import(queue))
-        return false;
+    struct bounce_path *bounce = &queue->bounce;
+    if (bounce->remote.id && !bounce->slots) {
+        struct rma_import *slots = import_get(queue->link, queue->wqe.peer, KEY_BOUNCE);
+        if (slots->state == IMPORT_REQUESTED || slots->state == IMPORT_EARLY)
+            return false;
+        if (slots->state != IMPORT_READY || slots->kind != MEMORY_HOST || slots->size < BOUNCE_BYTES)
+            return bounce_fail(queue, queue->wqe.peer);
+        slots->references++;
+        bounce->slots = slots;
+    }
     struct rma_move *move = &queue->move;
     *move = (struct rma_move){.operands = {.local = queue->operands.local, .remote = queue->operands.remote},
                               .local_offset = queue->wqe.local_offset + bounce->moved,
@@ -138,7 +132,7 @@ static bool move_prepare(struct rma_queue *queue)
         move->local_offset = (uint64_t)bounce->local.slot * BOUNCE_SLOT_BYTES;
     }
     if (bounce->remote.id) {
-        move->operands.remote = bounce->imported_bounce;
+        move->operands.remote = bounce->slots;
         move->remote_offset = (uint64_t)bounce->remote.slot * BOUNCE_SLOT_BYTES;
     }
     return true;
@@ -225,6 +219,6 @@ void bounce_clear(struct bounce_path *bounce)
 {
     claim_cancel(&bounce->local);
     claim_cancel(&bounce->remote);
-    import_put(bounce->imported_bounce);
+    import_put(bounce->slots);
     *bounce = (struct bounce_path){0};
 }

@@ -94,7 +94,7 @@ static enum poll_result rma_poll(struct poller *poller)
 {
     struct rma_comm *rma = CONTAINER_OF(poller, struct rma_comm, poller);
     enum poll_result queues = queues_poll(rma);
-    bool moved = rma->transport->progress(&rma->net);
+    bool moved = rma->transport->progress && rma->transport->progress(&rma->net);
     link_timeouts_check(rma);
     enum poll_result links = links_poll(rma);
     return moved ? POLLER_BUSY : MAX(queues, links);
@@ -248,12 +248,6 @@ struct rma_endpoint *endpoint_find(const struct rma_comm *rma, uint32_t rank)
     return endpoint && endpoint->status ? endpoint : NULL;
 }
 
-struct net_iface *rank_iface(struct net_comm *net, uint32_t rank)
-{
-    const struct rma_endpoint *endpoint = table_find(&rma_comm_of(net)->endpoints, rank);
-    return endpoint ? endpoint->nic_ref->iface : NULL;
-}
-
 struct rma_endpoint *endpoint_open(struct rma_comm *rma, uint32_t rank, struct nic_ref *nic_ref,
                                    struct status_page *status, int doorbell)
 {
@@ -298,26 +292,22 @@ void rma_comm_detach(struct rma_comm *rma)
     rma->comm = NULL;
 }
 
-static void rma_comm_stop(struct rma_comm *rma)
-{
-    for (uint32_t i = 0; i < rma->net.nodes; i++)
-        if (rma->links[i])
-            link_break(rma->links[i]);
-    while (!TAILQ_EMPTY(&rma->queues))
-        queue_free(TAILQ_FIRST(&rma->queues));
-    for (uint32_t i = 0; i < rma->net.nodes; i++)
-        link_free(rma->links[i]);
-    if (rma->transport->comm_close)
-        rma->transport->comm_close(&rma->net);
-    worker_remove(rma->net.worker, &rma->poller);
-}
-
 void rma_comm_end(struct rma_comm *rma)
 {
     struct rma_endpoint *endpoint;
     rma_lock(rma);
-    if (rma->transport)
-        rma_comm_stop(rma);
+    if (rma->transport) {
+        for (uint32_t i = 0; i < rma->net.nodes; i++)
+            if (rma->links[i])
+                link_break(rma->links[i]);
+        while (!TAILQ_EMPTY(&rma->queues))
+            queue_free(TAILQ_FIRST(&rma->queues));
+        for (uint32_t i = 0; i < rma->net.nodes; i++)
+            link_free(rma->links[i]);
+        if (rma->transport->comm_close)
+            rma->transport->comm_close(&rma->net);
+        worker_remove(rma->net.worker, &rma->poller);
+    }
     rma_unlock(rma);
     early_streams_clear(rma);
     TABLE_EACH (&rma->endpoints, endpoint) {

@@ -141,11 +141,6 @@ struct rma_comm {
     struct stopwatch flushing;
 };
 
-static inline struct rma_comm *rma_comm_of(struct net_comm *net)
-{
-    return CONTAINER_OF(net, struct rma_comm, net);
-}
-
 /* comm.c */
 
 /* For the control thread. rma_comm_get() creates it if need be. */
@@ -229,8 +224,9 @@ struct rma_link *link_get(struct rma_comm *rma, uint32_t node, bool dial);
 void link_adopt(struct rma_link *link, uint32_t tag, int socket);
 void link_send(struct rma_link *link, const Ferry__LinkMessage *message);
 
-/* Handles one untrusted message. Returns NULL, or the protocol error. */
-const char *link_receive(struct rma_link *link, const uint8_t *data, size_t size);
+/* As in struct transport_events. */
+__attribute__((format(printf, 2, 3))) void link_fail(struct net_link *link, const char *format, ...);
+void link_refuse(struct net_link *link, const char *refusal);
 
 /* Tells the other end that a rank of this node is gone. */
 void link_send_gone(struct rma_link *link, uint32_t rank);
@@ -269,6 +265,10 @@ void exports_on_released(struct rma_link *link, uint64_t export_id);
 void imports_forget_rank(struct rma_link *link, uint32_t rank);
 void exports_invalidate(struct rma_comm *rma, const struct rma_memory *memory);
 void link_clear_keys(struct rma_link *link);
+
+/* access() and release() of struct transport_events. */
+void *export_access(struct net_link *link, uint64_t export_id, uint64_t offset, uint64_t size, void **hold);
+void export_access_end(void *hold);
 
 /* revoke.c */
 

@@ -144,7 +144,7 @@ void imports_forget_rank(struct rma_link *link, uint32_t rank)
 
 /* The exporter. */
 
-static void export_send(struct rma_link *link, Ferry__KeyExport *exported, const struct rma_memory *memory)
+static void export_send(struct rma_link *link, Ferry__KeyExport reply, const struct rma_memory *memory)
 {
     Ferry__ExportExtent extents[LIMIT_REGION_SEGMENTS], *list[LIMIT_REGION_SEGMENTS];
     for (uint32_t i = 0; i < memory->extent_count; i++) {
@@ -155,7 +155,6 @@ static void export_send(struct rma_link *link, Ferry__KeyExport *exported, const
         if (extent->region)
             extents[i].packed_rkey = (ProtobufCBinaryData){PACKED_RKEY_BYTES, extent->region->packed_rkey};
     }
-    Ferry__KeyExport reply = *exported;
     reply.state = FERRY__KEY_EXPORT__STATE__EXPORTED;
     reply.export_id = memory->export_id;
     reply.kind = link_reaches(link, memory) ? memory->kind : MEMORY_BOUNCED;
@@ -189,7 +188,7 @@ const char *exports_on_lookup(struct rma_link *link, const Ferry__KeyName *name)
         memory->references++;
         exports_charge(link, memory->extent_count);
     }
-    export_send(link, &exported, memory);
+    export_send(link, exported, memory);
     return NULL;
 }
 
@@ -227,8 +226,7 @@ void link_clear_keys(struct rma_link *link)
     table_free(&link->imports);
 }
 
-void *link_access(struct net_link *net, uint64_t export_id, uint64_t offset, uint64_t size,
-                  struct rma_memory **hold)
+void *export_access(struct net_link *net, uint64_t export_id, uint64_t offset, uint64_t size, void **hold)
 {
     struct rma_link *link = CONTAINER_OF(net, struct rma_link, net);
     struct rma_memory *memory = table_find(&link->exports, export_id);
@@ -244,9 +242,10 @@ void *link_access(struct net_link *net, uint64_t export_id, uint64_t offset, uin
     return address;
 }
 
-void link_access_end(struct rma_memory *hold)
+void export_access_end(void *hold)
 {
-    if (hold)
-        hold->accesses--;
-    memory_put(hold);
+    struct rma_memory *memory = hold;
+    if (memory)
+        memory->accesses--;
+    memory_put(memory);
 }

@@ -172,21 +172,19 @@ void queues_note_break(struct rma_link *link)
     }
 }
 
-static bool queue_exposes(const struct rma_queue *queue, const struct rma_link *link)
-{
-    for (uint32_t at = queue->first; at != queue->end; at++) {
-        const struct inflight_op *op = &queue->ops[at % QUEUE_MAX_INFLIGHT];
-        if (op->link == link && op->operands.local && memory_is_exposed(op->operands.local))
-            return true;
-    }
-    return queue->link == link && queue->operands.local && memory_is_exposed(queue->operands.local);
-}
-
 bool queues_expose(const struct rma_link *link, uint32_t rank)
 {
     const struct rma_queue *queue;
-    TAILQ_FOREACH (queue, &link->rma->queues, entry)
-        if (queue->endpoint->rank == rank && queue_exposes(queue, link))
+    TAILQ_FOREACH (queue, &link->rma->queues, entry) {
+        if (queue->endpoint->rank != rank)
+            continue;
+        for (uint32_t at = queue->first; at != queue->end; at++) {
+            const struct inflight_op *op = &queue->ops[at % QUEUE_MAX_INFLIGHT];
+            if (op->link == link && op->operands.local && memory_is_exposed(op->operands.local))
+                return true;
+        }
+        if (queue->link == link && queue->operands.local && memory_is_exposed(queue->operands.local))
             return true;
+    }
     return false;
 }

@@ -81,23 +81,12 @@ void link_send(struct rma_link *link, const Ferry__LinkMessage *message)
         link_fail(&link->net, "it has left %d MiB of messages unread", LIMIT_LINK_UNREAD_BYTES >> 20);
 }
 
-void link_send_transport(struct net_link *net, const void *message, size_t size)
-{
-    link_send(link_of(net),
-              LINK_MESSAGE(TRANSPORT, transport, ((ProtobufCBinaryData){size, (void *)message})));
-}
-
 void link_send_gone(struct rma_link *link, uint32_t rank)
 {
     Ferry__RankGone gone = FERRY__RANK_GONE__INIT;
     gone.rank = rank;
     gone.cause = link->rma->gone[rank];
     link_send(link, LINK_MESSAGE(GONE, gone, &gone));
-}
-
-void link_dial(struct net_link *net, uint32_t stream)
-{
-    rma_dial(link_of(net)->rma, net->node, TAG_TRANSPORT + stream);
 }
 
 static void link_flush(struct rma_link *link)
@@ -137,7 +126,7 @@ static const char *error_cause_receive(struct rma_link *link, uint64_t word, con
     return NULL;
 }
 
-/* Unknown messages are ignored, as is the empty one that probes the connection. */
+/* Returns NULL, or the protocol error. Unknown messages are ignored, as are empty probes. */
 static const char *message_serve(struct rma_link *link, const Ferry__LinkMessage *message)
 {
     switch (message->body_case) {
@@ -170,16 +159,6 @@ static const char *message_serve(struct rma_link *link, const Ferry__LinkMessage
     }
 }
 
-const char *link_receive(struct rma_link *link, const uint8_t *data, size_t size)
-{
-    Ferry__LinkMessage *message = ferry__link_message__unpack(NULL, size, data);
-    if (!message)
-        return "a message that does not parse";
-    const char *reason = message_serve(link, message);
-    ferry__link_message__free_unpacked(message, NULL);
-    return reason;
-}
-
 /* Each message is removed before it is handled, since the reply may go into the same buffer. */
 static void messages_receive(struct rma_link *link, struct evbuffer *input)
 {
@@ -191,7 +170,9 @@ static void messages_receive(struct rma_link *link, struct evbuffer *input)
                 return;
             evbuffer_drain(input, sizeof size);
             evbuffer_remove(input, data, size);
-            reason = link_receive(link, data, size);
+            Ferry__LinkMessage *message = ferry__link_message__unpack(NULL, size, data);
+            reason = message ? message_serve(link, message) : "a message that does not parse";
+            ferry__link_message__free_unpacked(message, NULL);
         }
         if (reason) {
             evbuffer_drain(input, evbuffer_get_length(input));
@@ -221,12 +202,41 @@ static void on_control(struct watch *watch, uint32_t events)
 
 /* Opening. */
 
+static void transport_send(struct net_link *net, const void *message, size_t size)
+{
+    link_send(link_of(net),
+              LINK_MESSAGE(TRANSPORT, transport, ((ProtobufCBinaryData){size, (void *)message})));
+}
+
+static void transport_dial(struct net_link *net, uint32_t stream)
+{
+    rma_dial(link_of(net)->rma, net->node, TAG_TRANSPORT + stream);
+}
+
+static struct net_iface *rank_iface(struct net_link *net, uint32_t rank)
+{
+    const struct rma_endpoint *endpoint = table_find(&link_of(net)->rma->endpoints, rank);
+    return endpoint ? endpoint->nic_ref->iface : NULL;
+}
+
+static const struct transport_events link_events = {
+    .done = transfer_done,
+    .fail = link_fail,
+    .refuse = link_refuse,
+    .send = transport_send,
+    .dial = transport_dial,
+    .access = export_access,
+    .release = export_access_end,
+    .rank_iface = rank_iface,
+};
+
 struct rma_link *link_get(struct rma_comm *rma, uint32_t node_index, bool dial)
 {
     if (rma->links[node_index])
         return rma->links[node_index];
     struct rma_link *link = rma->links[node_index] = must_alloc(sizeof *link);
-    *link = (struct rma_link){.net = {.comm = &rma->net, .node = node_index}, .rma = rma};
+    *link =
+        (struct rma_link){.net = {.events = &link_events, .comm = &rma->net, .node = node_index}, .rma = rma};
     must((link->output = evbuffer_new()));
     link->transport =
         link_is_local(link) && !rma->transport->needs_loopback ? &transport_local : rma->transport;

@@ -321,19 +321,14 @@ void memory_pin(struct rma_memory *memory, char *reason)
     }
 }
 
-static void extents_place(struct rma_memory *memory)
-{
-    for (struct memory_extent *extent = memory->extents; extent < memory->extents + memory->extent_count;
-         extent++) {
-        extent->region = extent->pin ? extent->pin->region : NULL;
-        extent->address += extent->region ? extent->region->base : 0;
-    }
-}
-
 bool memory_finish(struct rma_memory *memory, const char *reason)
 {
     if (memory->kind != MEMORY_BOUNCED && !*reason) {
-        extents_place(memory);
+        for (struct memory_extent *extent = memory->extents; extent < memory->extents + memory->extent_count;
+             extent++) {
+            extent->region = extent->pin ? extent->pin->region : NULL;
+            extent->address += extent->region ? extent->region->base : 0;
+        }
         return true;
     }
     extents_clear(memory);

@@ -6,8 +6,6 @@
 #include <sys/mman.h>
 #include <sys/param.h>
 
-#include "daemon/rma/wqe.h"
-
 /* One queue's share of a poll. */
 enum { STEPS_PER_POLL = 256, BYTES_PER_POLL = 1 << 20 };
 
@@ -105,6 +103,26 @@ static bool wqe_is_written(const struct rma_queue *queue)
            QUEUE_STAMP(queue->taken);
 }
 
+/* Returns whether a WQE is well formed, and zeroes the fields that its op does not use. */
+static bool wqe_normalize(struct wqe *wqe, uint32_t own_rank, uint32_t ranks)
+{
+    bool is_value = wqe->op == WQE_PUT_VALUE;
+    if (wqe->op < WQE_PUT || wqe->op > WQE_FLUSH || (is_value && wqe->size != 4 && wqe->size != 8))
+        return false;
+    if (wqe->op == WQE_FLUSH) {
+        wqe->peer = own_rank;
+        wqe->size = 0;
+    }
+    if (!wqe->size || is_value)
+        wqe->local_key = 0;
+    if (!wqe->size)
+        wqe->remote_key = 0;
+    else if (!wqe->remote_key || (!is_value && !wqe->local_key))
+        return false;
+    return wqe->peer < ranks && wqe->local_key != KEY_BOUNCE && wqe->remote_key != KEY_BOUNCE &&
+           wqe->signal_key != KEY_BOUNCE;
+}
+
 /* The rank can change the slot at any time, so each word is read once, into the copy that is checked. */
 static bool wqe_take(struct rma_queue *queue)
 {
@@ -133,14 +151,23 @@ static bool import_is_ready(struct rma_queue *queue, struct rma_import *import)
     return wqe_refuse(queue, ENOENT);
 }
 
+static bool range_fits(uint64_t offset, uint64_t size, uint64_t whole)
+{
+    return size <= whole && offset <= whole - size;
+}
+
+static bool word_fits(uint64_t offset, uint64_t size, const struct rma_import *import)
+{
+    return range_fits(offset, size, import->size) && (offset + import->misalignment) % size == 0;
+}
+
 static bool operands_fit(const struct rma_operands *operands, const struct wqe *wqe)
 {
     const struct rma_import *remote = operands->remote, *signal = operands->signal;
     return (!operands->local || range_fits(wqe->local_offset, wqe->size, operands->local->size)) &&
            (!remote || range_fits(wqe->remote_offset, wqe->size, remote->size)) &&
-           (!remote || wqe->op != WQE_PUT_VALUE ||
-            word_fits(wqe->remote_offset, wqe->size, remote->size, remote->misalignment)) &&
-           (!signal || word_fits(wqe->signal_offset, 8, signal->size, signal->misalignment));
+           (!remote || wqe->op != WQE_PUT_VALUE || word_fits(wqe->remote_offset, wqe->size, remote)) &&
+           (!signal || word_fits(wqe->signal_offset, 8, signal));
 }
 
 static bool operands_are_direct(const struct rma_queue *queue)
@@ -226,15 +253,6 @@ static bool wqe_advance(struct rma_queue *queue)
     return true;
 }
 
-/* Sets the error word first, so that whoever sees the failure also sees that. */
-static void failure_publish(struct rma_queue *queue)
-{
-    endpoint_set_error(queue->endpoint, queue->error_cause);
-    __atomic_store_n(&queue->page->error_cause, queue->error_cause, __ATOMIC_RELAXED);
-    __atomic_store_n(&queue->page->failure, (uint32_t)queue->failure, __ATOMIC_RELEASE);
-    queue->stopped = true;
-}
-
 static bool queue_poll(struct rma_queue *queue)
 {
     int steps = inflight_retire(queue);
@@ -245,8 +263,13 @@ static bool queue_poll(struct rma_queue *queue)
     steps += inflight_retire(queue);
     if (queue->failure && queue_is_drained(queue)) {
         wqe_release(queue);
-        if (!queue->stopped)
-            failure_publish(queue);
+        if (!queue->stopped) {
+            /* Sets the error word first, so that whoever sees the failure also sees that. */
+            endpoint_set_error(queue->endpoint, queue->error_cause);
+            __atomic_store_n(&queue->page->error_cause, queue->error_cause, __ATOMIC_RELAXED);
+            __atomic_store_n(&queue->page->failure, (uint32_t)queue->failure, __ATOMIC_RELEASE);
+            queue->stopped = true;
+        }
     }
     return steps;
 }

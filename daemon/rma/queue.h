@@ -44,7 +44,7 @@ struct bounce_path {
     unsigned stage;
     uint64_t moved, chunk;
     struct bounce_claim local, remote;
-    struct rma_import *imported_bounce;
+    struct rma_import *slots; /* the peer's bounce buffers */
 };
 
 struct rma_queue {
@@ -134,6 +134,7 @@ struct inflight_op *inflight_add_marker(struct rma_queue *queue);
 bool move_advance(struct rma_queue *queue);
 bool move_is_posted(const struct rma_move *move);
 
+void transfer_done(struct net_transfer *transfer);
 bool inflight_retire(struct rma_queue *queue);
 void queues_note_break(struct rma_link *link);
 

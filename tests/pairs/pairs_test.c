@@ -1,4 +1,4 @@
-/* Limits on offers, and closing a link whose queue pairs are being joined. The test plays the engine, and a
+/* Limits on offers, and closing a link whose queue pairs are connecting. The test plays the RMA layer, and a
  * NIC that finds no route. */
 #include <criterion/criterion.h>
 #include <errno.h>
@@ -83,7 +83,7 @@ void account_refund(struct account *account, enum resource resource, size_t amou
     account->used[resource] -= amount;
 }
 
-void link_fail(struct net_link *link, const char *format, ...)
+static void link_fail(struct net_link *link, const char *format, ...)
 {
     (void)link;
     va_list arguments;
@@ -92,13 +92,13 @@ void link_fail(struct net_link *link, const char *format, ...)
     va_end(arguments);
 }
 
-void link_refuse(struct net_link *link, const char *refusal)
+static void link_refuse(struct net_link *link, const char *refusal)
 {
     link_fail(link, "%s", refusal);
     refusal_shown = failure;
 }
 
-void link_send_transport(struct net_link *link, const void *message, size_t size)
+static void link_send_transport(struct net_link *link, const void *message, size_t size)
 {
     (void)link, (void)message, (void)size;
 }
@@ -109,9 +109,9 @@ void worker_wake(struct worker *worker)
     sem_post(&woken);
 }
 
-struct net_iface *rank_iface(struct net_comm *comm, uint32_t rank)
+static struct net_iface *rank_iface(struct net_link *link, uint32_t rank)
 {
-    (void)comm, (void)rank;
+    (void)link, (void)rank;
     return &nic_port.net;
 }
 
@@ -129,6 +129,9 @@ void verbs_iface_put(const struct verbs_iface *iface)
 
 static void link_begin(void)
 {
+    static const struct transport_events events = {
+        .fail = link_fail, .refuse = link_refuse, .send = link_send_transport, .rank_iface = rank_iface};
+    own_link.events = &events;
     CHECK(verbs_comm_open(&own_comm, &nic_port.net, NULL));
     verbs_link_open(&own_link);
 }
@@ -140,7 +143,7 @@ static void link_end(void)
     CHECK_EQ(own_comm.account.used[RESOURCE_QUEUE_PAIRS], 0);
 }
 
-/* Without `fetches` its queue pairs are made, and never joined. */
+/* Without `max_rd_atomic` its queue pairs are made, and never connected. */
 static void offer_receive(size_t qp_count, uint32_t max_rd_atomic)
 {
     uint8_t gid[sizeof(union ibv_gid)] = {0}, packed[TRANSPORT_MESSAGE_BYTES];
@@ -158,8 +161,8 @@ static void offer_receive(size_t qp_count, uint32_t max_rd_atomic)
     verbs_on_message(&own_link, packed, ferry__verbs_message__pack(&offer, packed));
 }
 
-/* Hears an offer, and returns once the search for its route has begun. */
-static void join_begin(void)
+/* Receives an offer, and returns once the search for its route has begun. */
+static void connect_begin(void)
 {
     CHECK(!sem_init(&searching, 0, 0) && !sem_init(&search_ends, 0, 0) && !sem_init(&woken, 0, 0) &&
           !sem_init(&deferred, 0, 0));
@@ -168,7 +171,7 @@ static void join_begin(void)
     sem_wait(&searching);
 }
 
-Test(qps, closing_does_not_wait_for_a_route, .init = join_begin)
+Test(qps, closing_does_not_wait_for_a_route, .init = connect_begin)
 {
     link_end();
     CHECK(live_qps == 1 && port_holds == 1);
@@ -180,7 +183,7 @@ Test(qps, closing_does_not_wait_for_a_route, .init = join_begin)
     CHECK_EQ(searches, 1);
 }
 
-Test(qps, closing_after_the_search_frees_them_at_once, .init = join_begin)
+Test(qps, closing_after_the_search_frees_them_at_once, .init = connect_begin)
 {
     for (int tries = 0; tries < 100; tries++)
         sem_post(&search_ends);

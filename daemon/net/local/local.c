@@ -17,27 +17,19 @@ static void local_iface_close(struct net_iface *iface)
     free(iface);
 }
 
-static bool local_progress(struct net_comm *comm)
-{
-    (void)comm;
-    return false;
-}
-
 static void local_post(struct net_link *link, struct net_transfer *transfer)
 {
     const struct remote_ref *signal = &transfer->signal;
     if ((transfer->size && !cpu_transfer(link, transfer)) ||
-        (transfer->signals && !cpu_add_signal(link_access(link, signal->export_id, signal->offset, 8, NULL),
-                                              transfer->signal_add)))
-        link_fail(link, "memory that was exported within the node is not there");
+        (transfer->signals && !cpu_add_signal(link, signal->export_id, signal->offset, transfer->signal_add)))
+        link->events->fail(link, "memory that was exported within the node is not there");
     else
-        transfer_done(transfer);
+        link->events->done(transfer);
 }
 
 const struct transport transport_local = {
     .name = "local",
     .iface_open = local_iface_open,
     .iface_close = local_iface_close,
-    .progress = local_progress,
     .post = local_post,
 };

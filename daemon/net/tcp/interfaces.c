@@ -1,12 +1,12 @@
 /* Reads the addresses and speeds of the kernel's network interfaces. */
-#include "daemon/net/tcp/interfaces.h"
-
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netdb.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+#include "daemon/net/tcp/tcp.h"
 
 static uint32_t speed_read(const char *name)
 {
@@ -19,14 +19,7 @@ static uint32_t speed_read(const char *name)
     return speed > 0 ? (uint32_t)speed : 0;
 }
 
-static void nic_name(struct nic *nic, const char *name)
-{
-    *nic = (struct nic){.provider = "tcp"};
-    snprintf(nic->name, sizeof nic->name, "%s", name);
-}
-
-/* Lists each interface with its first address: all, or the one called `only`. */
-static size_t interfaces_find(const char *only, struct nic *nics, size_t max)
+size_t interfaces_find(const char *only, struct nic *nics, size_t max)
 {
     struct ifaddrs *all;
     size_t count = 0;
@@ -41,7 +34,8 @@ static size_t interfaces_find(const char *only, struct nic *nics, size_t max)
         if (!wanted)
             continue;
         struct nic *nic = &nics[count++];
-        nic_name(nic, each->ifa_name);
+        *nic = (struct nic){.provider = "tcp"};
+        snprintf(nic->name, sizeof nic->name, "%s", each->ifa_name);
         getnameinfo(each->ifa_addr,
                     family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6),
                     nic->address, sizeof nic->address, NULL, 0, NI_NUMERICHOST);
@@ -50,15 +44,4 @@ static size_t interfaces_find(const char *only, struct nic *nics, size_t max)
     }
     freeifaddrs(all);
     return count;
-}
-
-size_t interfaces_list(struct nic *nics, size_t max)
-{
-    return interfaces_find(NULL, nics, max);
-}
-
-void interface_describe(const char *name, struct nic *nic)
-{
-    if (!interfaces_find(name, nic, 1))
-        nic_name(nic, name);
 }

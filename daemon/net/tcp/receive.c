@@ -28,10 +28,10 @@ static const char *frame_check(const struct tcp_link *link, const struct tcp_fra
 
 static const char *read_serve(struct tcp_link *link, const struct tcp_frame *frame)
 {
-    struct rma_memory *hold;
+    void *hold;
     if (link->responses_out >= TCP_MAX_READS)
         return "more than 1024 reads at once";
-    char *bytes = link_access(link->net, frame->export_id, frame->offset, frame->size, &hold);
+    char *bytes = link->net->events->access(link->net, frame->export_id, frame->offset, frame->size, &hold);
     if (!bytes)
         return "a read of memory that was not exported to it";
     link->responses_out++;
@@ -56,12 +56,14 @@ static const char *frame_begin(struct tcp_link *link)
             return "a response to no read";
         bytes = read->transfer->local;
     } else if (frame->op == FRAME_VALUE) {
-        if (!cpu_write_value(link_access(link->net, frame->export_id, frame->offset, frame->size, NULL),
-                             frame->value, frame->size))
+        void *word = link->net->events->access(link->net, frame->export_id, frame->offset, frame->size, NULL);
+        if (!cpu_write_value(word, frame->value, frame->size))
             return "a value for a word that was not exported to it";
-    } else if (frame->size &&
-               !(bytes = link_access(link->net, frame->export_id, frame->offset, frame->size, &link->hold))) {
-        return "a write to memory that was not exported to it";
+    } else if (frame->size) {
+        bytes =
+            link->net->events->access(link->net, frame->export_id, frame->offset, frame->size, &link->hold);
+        if (!bytes)
+            return "a write to memory that was not exported to it";
     }
     link->payload = (struct stripe_io){bytes, bytes && !frame->striped ? frame->size : 0};
     link->in_payload = true;
@@ -74,15 +76,14 @@ static const char *frame_end(struct tcp_link *link)
 {
     const struct tcp_frame *frame = &link->frame;
     link->in_payload = false;
-    link_access_end(link->hold);
+    link->net->events->release(link->hold);
     link->hold = NULL;
     if (frame->op == FRAME_READ_RESPONSE) {
         tcp_read_done(link);
         return NULL;
     }
     if (frame->signals &&
-        !cpu_add_signal(link_access(link->net, frame->signal_export_id, frame->signal_offset, 8, NULL),
-                        frame->signal_add))
+        !cpu_add_signal(link->net, frame->signal_export_id, frame->signal_offset, frame->signal_add))
         return "a signal for a word that was not exported to it";
     if (link->landed++ == link->landed_acked)
         link->ack_due = worker_now(link->net->comm->worker) + ACK_DELAY_NS;
@@ -142,9 +143,9 @@ static size_t stream_read(struct tcp_link *link, bool *drained)
     return (size_t)size;
 }
 
-void tcp_receive(struct tcp_link *link, bool readable)
+void tcp_receive(struct tcp_link *link)
 {
-    bool drained = !readable;
+    bool drained = false;
     for (size_t total = 0; !link->failed; total += stream_read(link, &drained)) {
         const char *reason = tcp_parse(link);
         if (reason)

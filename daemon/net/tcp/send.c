@@ -31,17 +31,17 @@ static void tx_recycle(struct tcp_link *link, struct tx_list *from)
     struct tx_frame *tx = STAILQ_FIRST(from);
     STAILQ_REMOVE_HEAD(from, entry);
     if (tx->transfer)
-        transfer_done(tx->transfer);
-    link_access_end(tx->hold);
+        link->net->events->done(tx->transfer);
+    link->net->events->release(tx->hold);
     tx->hold = NULL;
     STAILQ_INSERT_HEAD(&link->spare, tx, entry);
 }
 
-void tx_list_free(struct tx_list *list)
+void tx_list_free(struct tcp_link *link, struct tx_list *list)
 {
     for (struct tx_frame *tx = STAILQ_FIRST(list), *next; tx; tx = next) {
         next = STAILQ_NEXT(tx, entry);
-        link_access_end(tx->hold);
+        link->net->events->release(tx->hold);
         free(tx);
     }
 }
@@ -63,15 +63,7 @@ static void transfer_pack(struct tcp_link *link, struct net_transfer *transfer)
     link->reads_out += frame.op == FRAME_READ;
 }
 
-static void backlog_pack(struct tcp_link *link)
-{
-    for (; link->backlog && link->reads_out < TCP_MAX_READS; link->backlog = link->backlog->next)
-        transfer_pack(link, link->backlog);
-    if (!link->backlog)
-        link->backlog_end = &link->backlog;
-}
-
-void tcp_respond(struct tcp_link *link, char *bytes, uint32_t size, struct rma_memory *hold)
+void tcp_respond(struct tcp_link *link, char *bytes, uint32_t size, void *hold)
 {
     tx_add(link, (struct tcp_frame){.op = FRAME_READ_RESPONSE, .size = size}, bytes)->hold = hold;
 }
@@ -104,7 +96,7 @@ static struct tx_list *tx_next_list(struct tcp_link *link, struct tx_frame *tx)
         return &link->writes;
     if (tx->ios)
         return &link->responses;
-    link_access_end(tx->hold);
+    link->net->events->release(tx->hold);
     tx->hold = NULL;
     return &link->spare;
 }
@@ -147,7 +139,10 @@ static size_t tx_gather(struct tcp_link *link, struct msghdr *message)
 
 bool tcp_send(struct tcp_link *link)
 {
-    backlog_pack(link);
+    for (; link->backlog && link->reads_out < TCP_MAX_READS; link->backlog = link->backlog->next)
+        transfer_pack(link, link->backlog);
+    if (!link->backlog)
+        link->backlog_end = &link->backlog;
     if (STAILQ_EMPTY(&link->unsent) && link->landed != link->landed_acked &&
         worker_now(link->net->comm->worker) >= link->ack_due)
         tx_add(link, (struct tcp_frame){.op = FRAME_ACK}, NULL);
@@ -158,7 +153,7 @@ bool tcp_send(struct tcp_link *link)
     size_t total = tx_gather(link, &message);
     ssize_t size = sendmsg(link->stream.fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
     if (size < 0 && errno != EAGAIN)
-        link_fail(link->net, "cannot send: %m");
+        link->net->events->fail(link->net, "cannot send: %m");
     link->blocked = size != (ssize_t)total;
     if (size > 0)
         tx_advance(link, (size_t)size);

@@ -22,8 +22,8 @@ struct stripe_stream {
     struct worker *worker;        /* woken when an I/O ends */
     int socket;
     bool sends;
-    int error; /* an errno value; once it is set, no more I/O runs */
-    uint64_t posted, finished;
+    int error;                 /* an errno value; once it is set, no more I/O runs; atomic */
+    uint64_t posted, finished; /* atomic */
     struct stripe_io ios[STRIPE_RING_SIZE];
 };
 
@@ -36,13 +36,3 @@ void stripe_stream_detach(struct stripe_stream *stream);
 
 /* The caller must have fewer than STRIPE_RING_SIZE I/Os unfinished. */
 void stripe_stream_post(struct stripe_stream *stream, char *at, size_t size);
-
-static inline uint64_t stripe_stream_finished(const struct stripe_stream *stream)
-{
-    return __atomic_load_n(&stream->finished, __ATOMIC_SEQ_CST);
-}
-
-static inline int stripe_stream_error(const struct stripe_stream *stream)
-{
-    return __atomic_load_n(&stream->error, __ATOMIC_SEQ_CST);
-}

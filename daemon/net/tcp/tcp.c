@@ -1,6 +1,7 @@
 /* Opens, polls and closes TCP links. The node with the lower number dials a link's streams. */
 #include "daemon/net/tcp/tcp.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -10,7 +11,6 @@
 #include "daemon/base/daemon.h"
 #include "daemon/base/tcp_options.h"
 #include "daemon/base/thread.h"
-#include "daemon/net/tcp/interfaces.h"
 #include "ipc/settings_table.h"
 
 enum { STRIPE_ALIGNMENT = 4096 };
@@ -35,11 +35,18 @@ static uint32_t option_read(const struct nic_request *request, enum setting sett
     return (uint32_t)value;
 }
 
+static size_t tcp_nics(struct nic *nics, size_t max)
+{
+    return interfaces_find(NULL, nics, max);
+}
+
 static struct net_iface *tcp_iface_open(const struct nic_request *request, char *reason)
 {
     (void)reason;
     struct tcp_iface *iface = must_alloc(sizeof *iface);
-    interface_describe(request->interface, &iface->net.nic);
+    iface->net.nic = (struct nic){.provider = "tcp"};
+    if (!interfaces_find(request->interface, &iface->net.nic, 1))
+        snprintf(iface->net.nic.name, sizeof iface->net.nic.name, "%s", request->interface);
     iface->stripes = option_read(request, SETTING_FERRY_TCP_STRIPES, MIN(cpu_count() / 5, 4));
     iface->stripe_bytes = option_read(request, SETTING_FERRY_TCP_STRIPE_BYTES, 0);
     return &iface->net;
@@ -74,7 +81,7 @@ void tcp_activate(struct tcp_link *link)
 void tcp_fail(struct tcp_link *link, const char *what, const char *detail)
 {
     link->failed = true;
-    link_fail(link->net, "%s %s", what, detail);
+    link->net->events->fail(link->net, "%s %s", what, detail);
 }
 
 /* Stripes. */
@@ -98,7 +105,7 @@ uint64_t stripes_finished(const struct tcp_link *link, bool sends)
 {
     uint64_t least = UINT64_MAX;
     for (uint32_t i = 0; i < link->stripe_count; i++) {
-        uint64_t finished = stripe_stream_finished(stream_of(link, i, sends));
+        uint64_t finished = __atomic_load_n(&stream_of(link, i, sends)->finished, __ATOMIC_SEQ_CST);
         least = MIN(least, finished);
     }
     return least;
@@ -107,21 +114,16 @@ uint64_t stripes_finished(const struct tcp_link *link, bool sends)
 /* Fails the link if a stripe has failed. Returns whether any stripe I/O is unfinished. */
 static bool stripes_check(struct tcp_link *link)
 {
-    for (uint32_t i = 0; i < 2 * link->stripe_count; i++)
-        if (stripe_stream_error(stream_of(link, i / 2, i % 2)))
-            link_fail(link->net, "a stripe failed: %s",
-                      strerrordesc_np(stripe_stream_error(stream_of(link, i / 2, i % 2))));
+    for (uint32_t i = 0; i < 2 * link->stripe_count; i++) {
+        int error = __atomic_load_n(&stream_of(link, i / 2, i % 2)->error, __ATOMIC_SEQ_CST);
+        if (error)
+            link->net->events->fail(link->net, "a stripe failed: %s", strerrordesc_np(error));
+    }
     return tcp_awaits_stripes(link) ||
            (link->stripe_count && stripes_finished(link, true) != link->stripes[0]->out.posted);
 }
 
 /* Progress. */
-
-static void stream_watch(struct tcp_link *link)
-{
-    worker_watch(link->net->comm->worker, &link->stream,
-                 (tcp_awaits_stripes(link) ? 0 : EPOLLIN) | (link->blocked ? EPOLLOUT : 0));
-}
 
 static void on_stream(struct watch *watch, uint32_t events)
 {
@@ -129,7 +131,7 @@ static void on_stream(struct watch *watch, uint32_t events)
     if (events & ~EPOLLIN)
         link->blocked = false;
     if (events & ~EPOLLOUT)
-        tcp_receive(link, true);
+        tcp_receive(link);
     tcp_complete(link);
     tcp_activate(link);
 }
@@ -138,10 +140,11 @@ static bool link_progress(struct tcp_link *link)
 {
     bool striping = stripes_check(link), worked = tcp_has_stripes_in(link);
     if (worked)
-        tcp_receive(link, true);
+        tcp_receive(link);
     worked |= !link->failed && tcp_send(link);
     worked |= tcp_complete(link);
-    stream_watch(link);
+    worker_watch(link->net->comm->worker, &link->stream,
+                 (tcp_awaits_stripes(link) ? 0 : EPOLLIN) | (link->blocked ? EPOLLOUT : 0));
     if (!worked && !striping && (link->blocked || link->landed == link->landed_acked)) {
         LIST_REMOVE(link, entry);
         link->is_active = false;
@@ -214,9 +217,9 @@ static void tcp_link_open(struct net_link *net)
         return;
     link->stripes_known = true;
     link->stripe_count = link->comm->stripes;
-    link_send_transport(net, &(struct tcp_hello){TCP_VERSION, link->stripe_count}, sizeof(struct tcp_hello));
+    net->events->send(net, &(struct tcp_hello){TCP_VERSION, link->stripe_count}, sizeof(struct tcp_hello));
     for (uint32_t stream = 0; stream <= link->stripe_count; stream++)
-        link_dial(net, stream);
+        net->events->dial(net, stream);
 }
 
 static void link_try_start(struct tcp_link *link)
@@ -255,7 +258,7 @@ static void tcp_on_connect(struct net_link *net, uint32_t stream, int socket)
         stripe->socket = socket;
         if (!stripe_stream_attach(&stripe->out, stream - 1, true, socket, net->comm->worker) ||
             !stripe_stream_attach(&stripe->in, stream - 1, false, socket, net->comm->worker)) {
-            link_fail(net, "this daemon cannot start a thread: %m");
+            net->events->fail(net, "this daemon cannot start a thread: %m");
             link->stripes_known = false;
         }
     } else {
@@ -274,7 +277,7 @@ static void tcp_link_close(struct net_link *net)
     link->backlog = NULL;
     link->ack_due = 0;
     if (link->ready) {
-        tcp_receive(link, true);
+        tcp_receive(link);
         tcp_complete(link);
     }
     if (link->ready && !link->failed && STAILQ_EMPTY(&link->unsent))
@@ -292,16 +295,16 @@ static void tcp_link_close(struct net_link *net)
         close(link->stream.fd);
     if (link->is_active)
         LIST_REMOVE(link, entry);
-    link_access_end(link->hold);
+    link->net->events->release(link->hold);
     struct tx_list *lists[] = {&link->unsent, &link->writes, &link->reads, &link->responses, &link->spare};
     for (size_t i = 0; i < sizeof lists / sizeof(struct tx_list *); i++)
-        tx_list_free(lists[i]);
+        tx_list_free(link, lists[i]);
     free(link);
 }
 
 const struct transport transport_tcp = {
     .name = "tcp",
-    .nics = interfaces_list,
+    .nics = tcp_nics,
     .iface_open = tcp_iface_open,
     .iface_close = tcp_iface_close,
     .comm_open = tcp_comm_open,

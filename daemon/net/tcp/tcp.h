@@ -41,7 +41,7 @@ struct tx_frame {
     char *bytes;
     uint64_t ios;                  /* if striped: it is sent once each stripe has finished this many I/Os */
     struct net_transfer *transfer; /* NULL for an ack or a read response */
-    struct rma_memory *hold;       /* of a read response */
+    void *hold;                    /* of a read response */
 };
 
 STAILQ_HEAD(tx_list, tx_frame);
@@ -80,12 +80,17 @@ struct tcp_link {
     bool in_payload; /* the payload of `frame` is being received */
     struct tcp_frame frame;
     struct stripe_io payload; /* what remains of it on the main stream */
-    struct rma_memory *hold;
+    void *hold;
     uint64_t landed, landed_acked;
     int64_t ack_due;
     size_t start, end;
     char input[TCP_INPUT_BYTES];
 };
+
+/* interfaces.c */
+
+/* Lists the interfaces that have an IP address, each with its first: all, or the one called `only`. */
+size_t interfaces_find(const char *only, struct nic *nics, size_t max);
 
 /* tcp.c */
 
@@ -106,9 +111,9 @@ bool tcp_send(struct tcp_link *link);
 bool tcp_complete(struct tcp_link *link);
 
 /* Takes over `hold`. */
-void tcp_respond(struct tcp_link *link, char *bytes, uint32_t size, struct rma_memory *hold);
+void tcp_respond(struct tcp_link *link, char *bytes, uint32_t size, void *hold);
 void tcp_read_done(struct tcp_link *link);
-void tx_list_free(struct tx_list *list);
+void tx_list_free(struct tcp_link *link, struct tx_list *list);
 
 /* receive.c */
 
@@ -116,7 +121,7 @@ void tx_list_free(struct tx_list *list);
 const char *tcp_parse(struct tcp_link *link);
 
 /* Reads from the main stream, and executes the frames. */
-void tcp_receive(struct tcp_link *link, bool readable);
+void tcp_receive(struct tcp_link *link);
 
 static inline bool tcp_awaits_stripes(const struct tcp_link *link)
 {

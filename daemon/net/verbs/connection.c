@@ -67,9 +67,9 @@ static struct comp_channel *channel_get(struct net_comm *comm, struct ibv_contex
 {
     struct verbs_comm *state = comm->state;
     struct comp_channel *channel;
-    SLIST_FOREACH(channel, &state->channels, entry)
-    if (channel->ibv->context == context)
-        return channel;
+    for (channel = SLIST_FIRST(&state->channels); channel; channel = SLIST_NEXT(channel, entry))
+        if (channel->ibv->context == context)
+            return channel;
     struct ibv_comp_channel *ibv = ibv_create_comp_channel(context);
     if (!ibv)
         return NULL;
@@ -99,7 +99,7 @@ static void refusal_send(struct net_link *link, uint32_t id, const char *reason)
     Ferry__VerbsMessage message = FERRY__VERBS_MESSAGE__INIT;
     message.connection = id;
     message.refusal = (char *)reason;
-    link_send_transport(link, packed, ferry__verbs_message__pack(&message, packed));
+    link->events->send(link, packed, ferry__verbs_message__pack(&message, packed));
 }
 
 void connection_fail(struct verbs_connection *connection, const char *reason)
@@ -107,7 +107,7 @@ void connection_fail(struct verbs_connection *connection, const char *reason)
     if (connection->responds)
         refusal_send(connection->link, connection->id, reason);
     connection->state = CONNECTION_FAILED;
-    link_fail(connection->link, "%s", reason);
+    connection->link->events->fail(connection->link, "%s", reason);
 }
 
 /* May run after the link and the comm have been freed. */
@@ -132,16 +132,8 @@ static bool connection_charge(struct verbs_connection *connection, uint32_t qp_c
     snprintf(reason, LIMIT_REASON_BYTES, "%s", refusal);
     if (connection->responds)
         refusal_send(connection->link, connection->id, reason);
-    link_refuse(connection->link, reason);
+    connection->link->events->refuse(connection->link, reason);
     return false;
-}
-
-static void connection_free(struct verbs_connection *connection)
-{
-    connection_activate(connection, false);
-    account_refund(&connection->link->comm->account, RESOURCE_QUEUE_PAIRS, connection->charged);
-    verbs_iface_hold(connection->iface);
-    qp_set_abandon(&connection->qps, connection_end);
 }
 
 /* One extra QP is charged, for the flush QP and the CQ. */
@@ -213,7 +205,10 @@ void verbs_link_close(struct net_link *link)
     for (struct verbs_connection *connection;
          (connection = LIST_FIRST(&state->responding)) || (connection = LIST_FIRST(&state->sending));) {
         LIST_REMOVE(connection, of_link);
-        connection_free(connection);
+        connection_activate(connection, false);
+        account_refund(&connection->link->comm->account, RESOURCE_QUEUE_PAIRS, connection->charged);
+        verbs_iface_hold(connection->iface);
+        qp_set_abandon(&connection->qps, connection_end);
     }
     free(state);
     link->state = NULL;
@@ -244,7 +239,7 @@ void verbs_post(struct net_link *link, struct net_transfer *transfer)
 {
     bool loops = link_loops_back(link);
     const struct verbs_iface *iface =
-        iface_of(loops ? rank_iface(link->comm, transfer->rank) : transfer->iface);
+        iface_of(loops ? link->events->rank_iface(link, transfer->rank) : transfer->iface);
     const struct remote_ref *target = transfer->size ? &transfer->remote : &transfer->signal;
     struct verbs_connection *connection =
         connection_get(link, iface, rkey_unpack(target->packed_rkey).hca_port_id);
@@ -261,11 +256,12 @@ void verbs_post(struct net_link *link, struct net_transfer *transfer)
 static bool offer_receive(struct net_link *link, Ferry__VerbsMessage *offer)
 {
     struct verbs_link *state = link->state;
-    const struct verbs_iface *iface = iface_of(rank_iface(link->comm, offer->rank));
+    const struct verbs_iface *iface = iface_of(link->events->rank_iface(link, offer->rank));
     if (!iface || !offer->end || !offer->end->n_qp_numbers || offer->end->n_qp_numbers > MAX_QPS ||
         state->responding_count++ >= LIMIT_LINK_CONNECTIONS) {
-        link_fail(link, "it made a bad offer, one of more than %d queue pairs, or more than %d offers",
-                  MAX_QPS, LIMIT_LINK_CONNECTIONS);
+        link->events->fail(link,
+                           "it made a bad offer, one of more than %d queue pairs, or more than %d offers",
+                           MAX_QPS, LIMIT_LINK_CONNECTIONS);
         return false;
     }
     struct verbs_connection *connection = must_alloc(sizeof *connection);
@@ -293,7 +289,8 @@ static bool answer_receive(struct net_link *link, Ferry__VerbsMessage *answer)
             return true;
         }
     }
-    link_fail(link, "its daemon says: %.200s", answer->refusal ? answer->refusal : "an answer to no offer");
+    link->events->fail(link, "its daemon says: %.200s",
+                       answer->refusal ? answer->refusal : "an answer to no offer");
     return false;
 }
 
@@ -301,7 +298,7 @@ void verbs_on_message(struct net_link *link, const void *data, size_t size)
 {
     Ferry__VerbsMessage *message = ferry__verbs_message__unpack(NULL, size, data);
     if (!message)
-        link_fail(link, "it sent a message about queue pairs that does not parse");
+        link->events->fail(link, "it sent a message about queue pairs that does not parse");
     else if (!(message->has_rank ? offer_receive(link, message) : answer_receive(link, message)))
         ferry__verbs_message__free_unpacked(message, NULL);
 }

@@ -97,16 +97,11 @@ static void hca_port_add(struct verbs_device *device, uint8_t number)
         TAILQ_INSERT_TAIL(&hca_ports, port, entry);
 }
 
-static void locked_limit_raise(void)
-{
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_MEMLOCK, &limit) == 0)
-        setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){limit.rlim_max, limit.rlim_max});
-}
-
 static void device_open(struct ibv_device *found)
 {
-    locked_limit_raise();
+    struct rlimit locked;
+    if (getrlimit(RLIMIT_MEMLOCK, &locked) == 0)
+        setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){locked.rlim_max, locked.rlim_max});
     struct ibv_device_attr limits;
     struct ibv_context *context = ibv_open_device(found);
     if (!context || (errno = ibv_query_device(context, &limits)) || !limits.phys_port_cnt) {
@@ -222,17 +217,6 @@ size_t hca_ports_describe(struct nic *nics, size_t max)
     return count;
 }
 
-static void mismatch_explain(const char *filter, char *reason)
-{
-    char names[LIMIT_REASON_BYTES] = "";
-    const struct hca_port *port;
-    TAILQ_FOREACH (port, &hca_ports, entry)
-        if (!port->device->dead)
-            snprintf(names + strlen(names), sizeof names - strlen(names), " %s", port->name);
-    snprintf(reason, LIMIT_REASON_BYTES, "NCCL_IB_HCA=%.48s matches no RDMA NIC; this node has%.160s", filter,
-             *names ? names : " none");
-}
-
 /* On entry, `reason` holds the defect of the first NIC that matches the filter, if there is one. */
 static void no_nic_explain(const char *filter, char *reason)
 {
@@ -240,7 +224,13 @@ static void no_nic_explain(const char *filter, char *reason)
     if (!*reason && *scan_error) {
         memcpy(reason, scan_error, sizeof scan_error);
     } else if (!*reason && filter) {
-        mismatch_explain(filter, reason);
+        char names[LIMIT_REASON_BYTES] = "";
+        const struct hca_port *port;
+        TAILQ_FOREACH (port, &hca_ports, entry)
+            if (!port->device->dead)
+                snprintf(names + strlen(names), sizeof names - strlen(names), " %s", port->name);
+        snprintf(reason, LIMIT_REASON_BYTES, "NCCL_IB_HCA=%.48s matches no RDMA NIC; this node has%.160s",
+                 filter, *names ? names : " none");
         error = ENXIO;
     } else if (!*reason) {
         snprintf(reason, LIMIT_REASON_BYTES, "libibverbs finds no RDMA device on this node");

@@ -106,7 +106,7 @@ void qp_set_send_info(const struct qp_set *qps, struct net_link *link, Ferry__Ve
     for (; end.n_qp_numbers < qps->count; end.n_qp_numbers++)
         numbers[end.n_qp_numbers] = qps->list[end.n_qp_numbers]->qp_num;
     message->end = &end;
-    link_send_transport(link, packed, ferry__verbs_message__pack(message, packed));
+    link->events->send(link, packed, ferry__verbs_message__pack(message, packed));
     message->end = NULL;
 }
 

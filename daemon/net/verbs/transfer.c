@@ -155,11 +155,6 @@ static void chain_post(struct wr_chain *chain, struct verbs_connection *connecti
 
 /* Striping. */
 
-static uint32_t stripes_count(const struct verbs_connection *connection, const struct net_transfer *transfer)
-{
-    return MIN(connection->qps.count, transfer->size / STRIPE_BYTES);
-}
-
 /* Whether the two transfers must take effect in order. */
 static bool transfers_conflict(const struct net_transfer *one, const struct net_transfer *other)
 {
@@ -174,7 +169,7 @@ static bool transfers_conflict(const struct net_transfer *one, const struct net_
 
 static bool stripes_post(struct verbs_connection *connection, struct net_transfer *transfer)
 {
-    uint32_t count = stripes_count(connection, transfer);
+    uint32_t count = MIN(connection->qps.count, transfer->size / STRIPE_BYTES);
     if (count < 2)
         return true;
     if (connection->in_flight + count > SEND_DEPTH)
@@ -247,16 +242,6 @@ static bool stages_advance(struct verbs_connection *connection)
 
 /* Retiring. */
 
-static void read_flush(struct verbs_connection *connection, struct net_transfer *transfer)
-{
-    struct wr_chain chain;
-    chain.length = 0;
-    chain_add_flush(&chain, connection, transfer->local_address + transfer->size,
-                    local_region(transfer)->rkey);
-    chain_post(&chain, connection, connection->qps.flush_qp, transfer);
-    transfer->scratch[STAGE] = STAGE_SENT;
-}
-
 static bool transfers_retire(struct verbs_connection *connection)
 {
     const struct net_transfer *first = connection->first;
@@ -265,10 +250,15 @@ static bool transfers_retire(struct verbs_connection *connection)
          connection->state != CONNECTION_FAILED;
          transfer = transfer->next) {
         if (transfer->scratch[STAGE] == STAGE_FLUSH_DUE && connection->in_flight < SEND_DEPTH) {
-            read_flush(connection, transfer);
+            struct wr_chain chain;
+            chain.length = 0;
+            chain_add_flush(&chain, connection, transfer->local_address + transfer->size,
+                            local_region(transfer)->rkey);
+            chain_post(&chain, connection, connection->qps.flush_qp, transfer);
+            transfer->scratch[STAGE] = STAGE_SENT;
         } else if (transfer->scratch[STAGE] == STAGE_SENT && transfer == connection->first) {
             connection->first = transfer->next;
-            transfer_done(transfer);
+            connection->link->events->done(transfer);
         }
     }
     return first != connection->first;
