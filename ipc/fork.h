@@ -13,7 +13,7 @@ struct fork_reset {
     size_t size;
 };
 
-/* Has a static variable zeroed in a forked child. A zeroed lock is unlocked. */
+/* Zeroes a static variable in a forked child. A zeroed mutex is unlocked. */
 #define FORK_RESET(variable)                                                                                 \
     static __typeof__(variable) variable##_inherited;                                                        \
     __attribute__((used, section("ferry_fork_resets"),                                                       \

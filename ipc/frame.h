@@ -34,7 +34,7 @@ int frame_peek(int socket, const ProtobufCMessageDescriptor *type, uint8_t *buff
                ProtobufCMessage **message, struct frame_fds *fds);
 void frame_skip(int socket);
 
-/* Makes a descriptor the caller's. Returns -1 if the frame has no such. */
+/* Takes ownership of a descriptor. Returns -1 if there is none at `index`. */
 int frame_take(struct frame_fds *fds, size_t index);
 
 /* Closes the descriptors that were not taken. */

@@ -10,7 +10,7 @@ enum {
     LIMIT_EXCHANGE_BYTES = 16 << 20, /* all ranks' shares, when they cross nodes */
     LIMIT_NAME_BYTES = 128,          /* of a host, back end, device, communicator or kind of memory */
     LIMIT_REASON_BYTES = 256,        /* why a region is staged or an import failed */
-    LIMIT_REFUSAL_BYTES = 2048,      /* why another daemon says that a communicator will never form */
+    LIMIT_REFUSAL_BYTES = 2048,      /* another daemon's reason why an init will never succeed */
     LIMIT_HANDLE_BYTES = 256,
     LIMIT_REGION_SEGMENTS = 512, /* an importer holds all their descriptors at once */
     LIMIT_RANK_QUEUES = 128,

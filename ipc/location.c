@@ -56,9 +56,9 @@ static void name_choose(char *name)
 }
 
 /*
- * The default folder. Any user may take a name in /tmp, so there is a series of them: ferry-UID, ferry-UID.1
- * and so on. Only the user and root can make a folder that is the user's alone, and the last such is in use.
- * It is the last because an earlier name may become free, and be made, while a job runs in a later one.
+ * The default folder. Any user can take a name in /tmp, so there is a series: ferry-UID, ferry-UID.1 and so
+ * on. The last one that is private to this user is used, since an earlier name may become free and be created
+ * while a job runs in a later one. Only the user and root can create such a folder.
  */
 
 static void default_name(unsigned number, char *path)
@@ -232,10 +232,8 @@ int location_connect(const struct location *location, char *reason)
     return result ? result : fd;
 }
 
-/*
- * The mark is a shared lock on one byte of "/", which no clean-up removes and each container has for itself.
- * Any user can take that lock, so it is only ever a reason for a short wait.
- */
+/* The mark is a shared lock on one byte of "/", which survives /tmp clean-ups and is private to a container.
+ * Any user can take that lock, so it may only ever cause a short wait. */
 static struct flock mark_of(const struct location *location, short type)
 {
     struct location_file file = location_file(location, "sock");

@@ -1,4 +1,4 @@
-/* Where a daemon listens: the rules that the library, ferryd and ferryctl share. */
+/* The location of a daemon's socket. The library, ferryd and ferryctl all find it by these rules. */
 #pragma once
 
 #include <limits.h>
@@ -23,7 +23,7 @@ struct location_file {
     char text[LOCATION_NAME_BYTES + 12];
 };
 
-/* What fails below returns a negative errno, and says why in `reason`, which has LOCATION_ERROR_BYTES. */
+/* On failure these return a negative errno, and write a message to `reason` (LOCATION_ERROR_BYTES). */
 
 /* The daemon that this process's settings and environment select. */
 int location_find(struct location *location, char *reason);
@@ -43,13 +43,13 @@ int location_connect(const struct location *location, char *reason);
 /* Whether a system daemon of another version has a socket. If so, it gives the file's path. */
 bool location_find_other_version(char path[static PATH_MAX]);
 
-/* Shows, for as long as this process and its children live, that a daemon serves the place. Needs no file. */
+/* Marks the location as served for as long as this process or its children live. The mark needs no file. */
 void location_mark(const struct location *location);
 
-/* If a daemon serves the place and its socket has been removed, waits up to 2 s until it has a new one. */
+/* If the location is marked and its socket was removed, waits up to 2 s for the daemon to make a new one. */
 void location_await_restore(const struct location *location);
 
 struct location_file location_file(const struct location *location, const char *suffix);
 
-/* The socket's address by way of the open folder, whose own path may be too long for an address. */
+/* The socket's address through /proc/self/fd, since the folder's own path may not fit in a sockaddr_un. */
 struct sockaddr_un location_address(const struct location *location, int folder);

@@ -1,4 +1,4 @@
-/* The words for what signatures, error words and queues hold. */
+/* The names of operations, types, operators and failures. */
 #include "ipc/names.h"
 
 #include <errno.h>

@@ -1,4 +1,4 @@
-/* Puts the numbers of shared layouts into words, for messages and for ferryctl. */
+/* Converts the enums of shared layouts to text, for messages and for ferryctl. */
 #pragma once
 
 #define NAME_IN(names, index) ((index) < sizeof(names) / sizeof *(names) ? (names)[index] : "unknown")
@@ -11,7 +11,7 @@ const char *operator_name(unsigned op);
 /* "local", "tcp" or "verbs". */
 const char *transport_name(unsigned kind);
 
-/* What the rank that an error word names did or suffered, in words that can follow "rank 2". */
+/* Describes an error word's cause, as a phrase that can follow "rank 2". */
 const char *failure_cause_text(unsigned cause);
 
 /* For a queue's `failure`. */

@@ -8,9 +8,9 @@ enum {
     PROTOCOL_SECRET_BYTES = 32,
     PROTOCOL_SPARE_IDS = 2, /* in one join */
     /*
-     * The daemon sends no more descriptors while this many await a receipt, and a client sends one for half
-     * as many. The kernel counts a user's descriptors in flight against each sender's RLIMIT_NOFILE, so a
-     * stopped rank could otherwise keep its peers from sending any.
+     * Flow control for descriptors: the daemon leaves at most this many unacknowledged, and a client
+     * acknowledges each half window. The kernel counts a user's descriptors in flight against each sender's
+     * RLIMIT_NOFILE, so a stopped rank could otherwise keep its peers from sending any.
      */
     PROTOCOL_DESCRIPTOR_WINDOW = 8,
 };

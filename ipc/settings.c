@@ -1,7 +1,5 @@
-/*
- * Holds the settings. Each has a latest value, which a refresh takes from the environment, and a fixed one,
- * which is the latest at its first use. Values are never changed or freed, so nothing here takes a lock.
- */
+/* Stores the settings. Each has a `latest` value, which a refresh takes from the environment, and a `fixed`
+ * one, which is the latest at its first use. Values are immutable and never freed, so no lock is needed. */
 #include "ipc/settings.h"
 
 #include <errno.h>

@@ -92,9 +92,8 @@ enum path_level { PATH_LEVEL_NONE, PATH_LEVEL_ANY };
 /* Values of NCCL_DEBUG. */
 enum debug_level { DEBUG_NONE, DEBUG_VERSION, DEBUG_WARN, DEBUG_INFO, DEBUG_ABORT, DEBUG_TRACE };
 
-/* A switch as 0 or 1, a number, a size in bytes, a time in milliseconds, a choice's enum, a set's bits,
- * or a range of ports as first << 16 | last. A
- * setting that is unset or bad gives its default, or 0 if it has none. */
+/* Returns a switch as 0 or 1, a number, a size in bytes, a time in milliseconds, a choice's enum, a set's
+ * bits, or a port range as first << 16 | last. An unset or invalid setting gives its default, or else 0. */
 long long setting_int(enum setting setting);
 
 /* The value without blanks or quotes around it, or NULL if it is unset, empty or ignored. It is never freed.
@@ -114,8 +113,8 @@ void setting_refresh(enum setting setting);
 /* Refreshes, and fixes the settings that are read until the first init. */
 void settings_note_init(void);
 
-/* Refreshes, and logs what it has not logged before: the settings in force, and those that are loose,
- * misspelt or ignored. Returns 0, or -EINVAL with a message that names the first bad setting. */
+/* Refreshes, and logs once each setting that is in force, invalid, misspelt or ignored. Returns 0, or -EINVAL
+ * with a message that names the first invalid FERRY_ setting. */
 int settings_check(char *message, size_t size);
 
 /* Reads every setting again. For tests: work under way may see old and new values mixed. */

@@ -58,7 +58,7 @@ extern const struct setting_row setting_rows[SETTING_COUNT];
 /* The setting of that name, or -1. */
 int setting_find(const char *name);
 
-/* A bad value of a FERRY_ setting is an error. Of any other it is a warning, since NCCL gets past it. */
+/* An invalid FERRY_ setting is an error. Any other invalid setting is a warning, since NCCL accepts it. */
 bool setting_is_ferrys(const struct setting_row *row);
 
 /* Returns whether all of `text` is valid. A set or filter with an unknown word still gives the bits of the

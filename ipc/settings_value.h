@@ -8,7 +8,7 @@
 enum value_state {
     VALUE_EMPTY,
     VALUE_GOOD,
-    VALUE_TOLERATED, /* not valid, but NCCL gets past it: a warning */
+    VALUE_TOLERATED, /* invalid, but NCCL accepts it: a warning */
     VALUE_BAD,       /* of a FERRY_ setting: an error */
     VALUE_NO_EQUALS, /* the same, for a line without `=` */
 };
@@ -29,7 +29,7 @@ static inline bool value_fails_init(const struct setting_value *value)
     return value->state == VALUE_BAD || value->state == VALUE_NO_EQUALS;
 }
 
-/* The value that a use would get. Peeking is no use, so it fixes nothing. Never NULL. */
+/* Returns the current value without fixing it. Never NULL. */
 struct setting_value *setting_peek(enum setting setting);
 
 /* `text`, or a placeholder if it is a secret. Every value that is logged or displayed passes through this. */

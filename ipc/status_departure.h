@@ -1,4 +1,5 @@
-/* How a rank's departure reaches the status pages of the others. The daemon and the client both do this. */
+/* Marks and interprets departures in status pages. A rank has *departed* once it has died, aborted or
+ * destroyed its communicator. The daemon and the client's monitor thread both use this. */
 #pragma once
 
 #include <stdbool.h>
@@ -13,10 +14,8 @@ static inline void status_mark_departed(struct status_page *page, uint32_t local
     __atomic_fetch_or(&page->departed, (uint64_t)1 << local_rank, __ATOMIC_RELEASE);
 }
 
-/*
- * The last collective that a rank which is gone can have finished. Never too low for a rank that finished all
- * that it had called. Of any other, no part can be counted on.
- */
+/* The last collective that a departed rank can have finished. It is never too low for a rank that completed
+ * all its operations. If any were still in flight, it is 0, since none of its data can be relied on. */
 static inline uint64_t status_last_finished(const struct status_page *page)
 {
     uint64_t enqueued = __atomic_load_n(&page->enqueued, __ATOMIC_ACQUIRE);
@@ -27,8 +26,8 @@ static inline uint64_t status_last_finished(const struct status_page *page)
            __atomic_load_n(&page->replayed, __ATOMIC_ACQUIRE);
 }
 
-/* Whether the rank's executor has waited for `ms` for one other rank to send, receive or signal. Sets *rank
- * to that one, as a status page holds it. */
+/* Whether the executor has waited `ms` for one peer to send, receive or signal. Sets *rank to that peer, in
+ * the status page's encoding. */
 static inline bool status_waits_for_peer(const struct status_page *page, uint32_t ms, uint32_t *rank)
 {
     uint64_t failed_wait = __atomic_load_n(&page->failed_wait, __ATOMIC_ACQUIRE);
@@ -40,7 +39,7 @@ static inline bool status_waits_for_peer(const struct status_page *page, uint32_
            WAIT_TICKS(word) >= (uint64_t)__atomic_load_n(&page->clock_khz, __ATOMIC_RELAXED) * ms;
 }
 
-/* Whether the rank's executor has waited for long in a collective after `last`. */
+/* Whether the executor is in a long wait in a collective later than `last`. */
 static inline bool status_waits_after(const struct status_page *page, uint64_t last)
 {
     return __atomic_load_n(&page->collective, __ATOMIC_ACQUIRE) > last &&

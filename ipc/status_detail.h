@@ -1,7 +1,5 @@
-/*
- * Why a rank's link was closed: a limit of the daemon, or the details of another node's mismatch. It is a
- * text in the rank's status page, written before the error word.
- */
+/* The text in a status page that details its error word: which daemon limit closed a link, or another node's
+ * mismatch. It is written before the error word. */
 #pragma once
 
 #include <stdbool.h>
@@ -15,7 +13,7 @@ static_assert(sizeof(struct status_page) <= STATUS_FAILED_OFFSET &&
                   STATUS_FAILED_OFFSET + LIMIT_RANKS / 8 <= STATUS_DETAIL_OFFSET,
               "the remark follows the page's fields and the failed ranks");
 
-/* The first one stays. Its first byte is stored last, so a reader gets all of it or nothing. */
+/* Only the first text is kept. Its first byte is stored last, so a reader sees all of it or nothing. */
 static inline void status_detail_write(struct status_page *page, const char *text)
 {
     char *detail = (char *)page + STATUS_DETAIL_OFFSET;

@@ -34,7 +34,7 @@ struct signature {
     uint8_t grouped; /* with other calls on its communicator; only for diagnosis, so ranks may differ */
 };
 
-/* The error word is 0 while all is well, and then keeps a cause and the rank that it concerns. */
+/* The *error word* is 0 until the first failure, and then holds its cause and the rank concerned. */
 enum failure_cause {
     FAILURE_NONE,
     FAILURE_ABORTED,  /* the rank called ncclCommAbort */
@@ -48,7 +48,7 @@ enum failure_cause {
     FAILURE_PEER_LEFT,
     FAILURE_UNREACHABLE, /* the link to the rank's node failed */
     FAILURE_DAEMON_LOST, /* the rank's daemon ended, and with it the rank's queues */
-    FAILURE_DESCRIPTOR,  /* the rank wrote a bad descriptor */
+    FAILURE_DESCRIPTOR,  /* the rank posted an invalid work queue entry */
     FAILURE_SKIPPED,     /* the rank left out part of a group, since another communicator had failed */
     FAILURE_UNSERVED,    /* the rank could not copy or add for a one-sided operation on its memory */
 };
@@ -57,14 +57,11 @@ enum failure_cause {
 #define FAILURE_CAUSE(word) ((enum failure_cause)((word) >> 32))
 #define FAILURE_RANK(word) ((uint32_t)(word))
 
-/* A rank in this page counts within the node, unless it has this bit: then it is a rank of the communicator.
- */
+/* A rank in this page is a local rank, or with this bit a rank of the communicator. */
 #define RANK_OF_JOB 0x80000000u
 
-/*
- * A long wait, in one word, since several blocks may write theirs at once: an operation's kind or
- * WAIT_FOR_*, whether it is grouped, a rank that has not answered, and the ticks that have passed.
- */
+/* Describes a long wait in one word, since several blocks may write at once: the operation's kind or
+ * WAIT_FOR_*, whether it is grouped, a rank that has not responded, and the elapsed ticks. */
 #define WAIT_FOR_SIGNAL 0x80u
 #define WAIT_FOR_MAPPING 0x81u
 #define WAIT_WHAT(kind, grouped, rank)                                                                       \
@@ -87,7 +84,7 @@ struct status_page {
     uint32_t error_seen;   /* the application has read the error or aborted, so a failed kernel may end */
     uint64_t enqueued;     /* operations, not counting those captured into graphs */
     uint64_t collectives;  /* called or captured, plus one; 0 if they are not counted */
-    uint64_t copies_until; /* it may be putting into neighbours' windows while `completed` is less */
+    uint64_t copies_until; /* it may be writing to local peers' windows while `completed` is less */
     uint64_t reserved1[4];
 
     /* Written by the rank's executor. */
@@ -103,7 +100,7 @@ struct status_page {
     uint32_t waiting_for;       /* a rank that has not answered */
     uint32_t clock_khz;         /* set at init: the rate of the ticks in `waits`, or 0 if they are not kept */
     uint64_t waits[WAIT_SLOTS]; /* a WAIT_WORD, or 0 */
-    uint64_t collective;        /* that WAIT_NUMBERED is in, counting from 1 and with those of graphs */
+    uint64_t collective;        /* the number of the one in waits[WAIT_NUMBERED], from 1, including graphs */
 
     /* Written by a set-up call. */
     uint32_t setup; /* enum setup_kind */
@@ -119,9 +116,9 @@ struct status_page {
     /* Written by whoever learns of a failure first: the rank, its executor or the daemon. Ends every wait. */
     uint64_t error;
     /*
-     * Written by the daemon, or the rank's monitor thread: bit i is set once the i-th rank of this node is
-     * gone, and why is in `departures[i]`. That is no error yet, since the rank may have done its part: a
-     * wait fails if it needs such a rank.
+     * Written by the daemon or the rank's monitor thread: bit i is set once local rank i has departed, with
+     * the cause in `departures[i]`. That is not yet an error, since the rank may have done its part. A wait
+     * fails only if it needs such a rank.
      */
     uint64_t departed;
     uint64_t failed; /* written by the monitor thread: the same for ranks that have an error, and may stay */
@@ -129,10 +126,8 @@ struct status_page {
     uint8_t departures[64]; /* enum failure_cause; FAILURE_NONE for a rank that destroyed its communicator */
 };
 
-/*
- * The second half of the page is written by the daemon too, and says the same of the ranks of other nodes,
- * once all that they sent has landed. It is 64-bit words, with two bits for each rank of the communicator.
- */
+/* The daemon marks departed ranks of other nodes in the second half of the page, once all their messages have
+ * been delivered. It is an array of 64-bit words, with two bits for each rank of the communicator. */
 #define STATUS_REMOTE_DEPARTURES(status) ((uint64_t *)(status) + STATUS_PAGE_BYTES / 16)
 #define STATUS_MAX_RANKS (STATUS_PAGE_BYTES / 2 * 4)
 

@@ -1,4 +1,4 @@
-/* Collectives, sends and receives: each call is checked, and becomes a work. */
+/* Collectives, sends and receives. Each call is validated, becomes a `struct work`, and goes to enqueue/. */
 #include "ipc/log.h"
 #include "kernels/reduction.h"
 #include "libclient/algo/network.h"
@@ -7,7 +7,7 @@
 #include "libclient/runtime/error.h"
 #include "libclient/runtime/runtime.h"
 
-/* The arguments of any of them. Those that a function lacks are 0. */
+/* The arguments of any of these functions. Those that a function lacks are 0. */
 struct op_args {
     const char *name;
     enum operation_kind kind;
@@ -110,7 +110,7 @@ static ncclResult_t blocks_add(const struct op_args *call, const struct work *wh
     return ncclSuccess;
 }
 
-/* Across nodes, the blocks of a Gather, a Scatter or an AlltoAll go straight from rank to rank. */
+/* Across nodes, Gather, Scatter and AlltoAll become sends and receives. */
 static ncclResult_t call_add_multi_node(const struct op_args *call, struct work *work)
 {
     if (call_is_transfer(call))
@@ -123,7 +123,7 @@ static ncclResult_t call_add_multi_node(const struct op_args *call, struct work 
     return added == ncclSuccess ? ended : added;
 }
 
-/* The communicator is held. */
+/* The caller has a reference to the communicator. */
 static ncclResult_t call_add(const struct op_args *call)
 {
     TRY(call_check_values(call));

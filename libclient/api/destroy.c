@@ -1,4 +1,6 @@
-/* Ending communicators. Of these calls, only ncclCommFinalize waits for other ranks to make it too. */
+/*
+ * ncclCommFinalize, ncclCommDestroy, ncclCommAbort and ncclCommRevoke. Only the first waits for other ranks.
+ */
 #include <stdlib.h>
 #include <time.h>
 
@@ -74,7 +76,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm)
     return group_record_error(result);
 }
 
-/* A failed kernel has to end now, so a failure that the application has not seen is returned. */
+/* Failed kernels must exit now, so return a failure that the application has not seen yet. */
 static ncclResult_t destroy_drain(struct ncclComm *comm)
 {
     while (comm->pending > 0 && comm->state == COMM_FINALIZED)
@@ -103,9 +105,9 @@ static ncclResult_t kernels_cancel(struct setup_call *call)
 }
 
 /*
- * A running kernel ends as soon as no peer's kernel writes its buffers any more. One that has not started may
- * be queued behind work that waits for anything, so the wait is bounded, and that kernel is made to move
- * nothing. Telling it takes a driver call, which another thread's cudaFree can block: hence the background.
+ * Waits for an aborted communicator's kernels. A running one exits once no peer is writing to its buffers. A
+ * queued one may be stuck behind other work, so the wait is bounded, and that kernel is cancelled. Cancelling
+ * needs a driver call that another thread's cudaFree() can block, so it runs in the background.
  */
 static void kernels_await(struct ncclComm *comm)
 {
@@ -122,10 +124,14 @@ static void kernels_await(struct ncclComm *comm)
         poll_pause();
 }
 
-/* Other threads' calls end at once. They get a moment to let go, so that peers have been told on return. */
+/*
+ * Other threads' calls fail at once. Wait briefly for their references, so that peers are told before return.
+ */
 static ncclResult_t comm_abort(struct ncclComm *comm)
 {
-    /* A graph's buffers count as lent for good. Taking them back for nothing would cut other ranks' links. */
+    /*
+     * Buffers in graphs always count as in use. Fencing them while idle would needlessly close peers' links.
+     */
     comm->aborted_idle = comm->state != COMM_INITIALIZING && comm->device->is_gpu && comm->refs == OWN_REFS &&
                          !__atomic_load_n(&comm->status->error, __ATOMIC_ACQUIRE) &&
                          comm->engines->idle(comm->engine);
@@ -137,7 +143,7 @@ static ncclResult_t comm_abort(struct ncclComm *comm)
     comm_release_handle(comm);
     for (int polls = 0; comm->refs > 1 && !group_is_open() && polls < ABORT_POLLS; polls++)
         poll_pause();
-    /* On `host` it is such a call that writes the buffers, and it needs no peer to end now. */
+    /* On `host` another thread's call may still be writing the buffers. It now ends without any peer. */
     while (comm->state != COMM_INITIALIZING && !comm->device->is_gpu && !comm->engines->idle(comm->engine))
         poll_pause();
     if (comm->state != COMM_INITIALIZING)

@@ -1,4 +1,4 @@
-/* Making and destroying device communicators, and what a communicator offers to kernels. */
+/* The device API's host functions: device communicators, their requirements, and communicator properties. */
 #include "libclient/devcomm/devcomm.h"
 
 #include <stdlib.h>
@@ -81,7 +81,7 @@ static ncclResult_t create_check(const struct ncclComm *comm, const ncclDevCommR
     return ncclSuccess;
 }
 
-/* The requirements are read at once, since they need not last until a group ends. */
+/* The requirements are read now, since they need not stay valid until the group ends. */
 static ncclResult_t create_add(struct ncclComm *comm, const ncclDevCommRequirements_t *reqs,
                                ncclDevComm_t *out)
 {
@@ -95,7 +95,7 @@ static ncclResult_t create_add(struct ncclComm *comm, const ncclDevCommRequireme
     };
 
     ncclResult_t result = create_check(comm, reqs, out);
-    /* Then every rank fails by itself. */
+    /* These two failures are the same on every rank, so peers need not be told. */
     if (comm->windows_off[0] || !comm->device->is_gpu)
         return group_record_error(result);
     if (result == ncclSuccess)

@@ -1,4 +1,4 @@
-/* ncclGinPlugin_v13, and those of its calls that set things up and take them down. */
+/* NCCL's GIN plugin interface, ncclGinPlugin_v13: connections, contexts and memory registration. */
 #include "libclient/api/gin_plugin.h"
 
 #include <stdlib.h>
@@ -17,7 +17,7 @@ static_assert(sizeof(ncclUniqueId) <= NCCL_GIN_HANDLE_MAXSIZE, "a handle holds a
 /* Values of mhandle look like aligned pointers, and none is given out twice. */
 enum { HANDLE_STEP = 256 };
 
-/* A ctx and a listenComm stand for nothing, so all are this. */
+/* A ctx and a listenComm have no state, so all of them point here. */
 static char placeholder;
 
 static ncclResult_t gin_init(void **ctx, uint64_t commId, ncclDebugLogger_t logFunction)
@@ -90,7 +90,7 @@ static ncclResult_t gin_close_placeholder(void *object)
     return ncclSuccess;
 }
 
-/* Groups. */
+/* Connections. */
 
 static void region_free(struct gin_region *region)
 {
@@ -143,8 +143,8 @@ static ncclResult_t coll_connect(struct gin_comm *coll, const ncclUniqueId *id)
         result = fallback_check(comm, &info);
     TRY(comm_exchange(comm, result, NULL, NULL));
     coll->net_context = (struct net_reg_context){comm->member, comm->device, info.reaches_gpu, {0}};
-    /* The application's kernels may wait for what the service thread serves, so that must not wait for them.
-     */
+    /* The application's kernels may wait for the service thread's bounce copies, so that thread must not make
+     * driver calls that wait for kernels. */
     if (comm->device->is_gpu) {
         deferred_free_count(DEFERRED_FREE_BOUNCED_MEMORY, 1);
         deferred_free_count(DEFERRED_FREE_DEVICE_COMMS, 1);
@@ -170,7 +170,7 @@ static ncclResult_t gin_connect(void *ctx, void *handles[], int nranks, int rank
     TRY(config_read(NULL, "connect", &config));
     strcpy(config.name, "gin");
     TRY(comm_new(&config, &comm));
-    /* Every rank has made an id, and they meet under the first. */
+    /* Every rank has made an id, and only rank 0's is used to join. */
     for (int other = rank; other < rank + 2 && other < nranks; other++)
         if (other && handles[other])
             member_add_spare_id(comm->member, handles[other]);
@@ -209,7 +209,7 @@ static ncclResult_t context_open(struct gin_comm *coll, struct gin_context **ope
     TRY(queue_open(coll->comm->member, -1, NULL, false, &queue));
     pthread_mutex_lock(&coll->lock);
     struct gin_context *context = coll->contexts;
-    while (context->queue) /* a member has no more queues than there are lanes */
+    while (context->queue) /* a member has at most as many queues as there are slots */
         context++;
     *context = (struct gin_context){
         .queue = queue,
@@ -317,7 +317,7 @@ static struct gin_region *region_new(struct gin_comm *coll, uintptr_t handle, ui
     return NULL;
 }
 
-/* Arguments are checked on the way, so that peers hear of a bad one and do not wait for ever. */
+/* The arguments are checked before the exchange, so that a bad one fails the peers too. */
 static ncclResult_t region_share(struct gin_comm *coll, struct gin_region *region,
                                  const struct registration *args)
 {
@@ -382,7 +382,7 @@ static ncclResult_t gin_deregister(void *collComm, void *mhandle)
     return ncclSuccess;
 }
 
-/* The daemon makes the progress. */
+/* The daemon drives progress, so there is nothing to do. */
 static ncclResult_t gin_progress(void *ginCtx)
 {
     REQUIRE_ARGUMENT("ginProgress", ginCtx);

@@ -1,4 +1,4 @@
-/* What the files behind ncclGinPlugin_v13 share. */
+/* The objects behind the opaque handles of ncclGinPlugin_v13. */
 #pragma once
 
 #include "ipc/table.h"
@@ -7,7 +7,7 @@
 #include "libclient/reg/net_registration.h"
 #include "nccl_gin.h"
 
-/* One of a ginCtx's contexts. */
+/* One of a ginCtx's contexts: an ordered queue to the daemon. */
 struct gin_context {
     struct net_queue *queue; /* NULL if it is free */
     struct ferry_writer writer;
@@ -28,11 +28,11 @@ struct gin_region {
 
 /* A collComm. */
 struct gin_comm {
-    struct ncclComm *comm; /* has met its peers, and has no arena and no engine */
+    struct ncclComm *comm; /* has joined, but has no arena and no engine */
     struct net_reg_context net_context;
     uint32_t registrations;
 
-    pthread_mutex_t lock; /* guards the regions, and which lanes are free */
+    pthread_mutex_t lock; /* guards the regions, and which contexts are free */
     struct table regions; /* by mhandle */
     struct gin_context contexts[LIMIT_RANK_QUEUES];
 };
@@ -51,7 +51,7 @@ struct gin_contexts {
             return error_set(ncclInvalidArgument, "%s: " #argument " is NULL", call);                        \
     } while (0)
 
-/* The entries of the table that table_operations.c has. */
+/* The plugin functions in gin_plugin_ops.c. */
 
 ncclResult_t gin_put(void *ginCtx, int context, uint64_t srcOff, void *srcMhandle, size_t size,
                      uint64_t dstOff, void *dstMhandle, uint32_t rank, void **request);

@@ -1,4 +1,4 @@
-/* The operations of ncclGinPlugin_v13: each is checked here, since a bad descriptor fails the whole group. */
+/* The data path of ncclGinPlugin_v13. Arguments are checked here, since an invalid WQE fails every rank. */
 #include <inttypes.h>
 
 #include "libclient/api/gin_plugin.h"
@@ -12,7 +12,9 @@ static_assert(FERRY_QUEUE_COMPLETED * 8 == offsetof(struct queue_page, completed
                   (int)FERRY_GET == WQE_GET && (int)FERRY_FLUSH == WQE_FLUSH,
               "ferry_queue.h restates ipc/queue.h");
 
-/* A request owns nothing: it is a lane, and how many of its tickets must have completed. */
+/*
+ * A request allocates nothing. It encodes a context, and how many of that context's WQEs must have completed.
+ */
 #define REQUEST(context, count) ((void *)(uintptr_t)((count) * LIMIT_RANK_QUEUES + (uint64_t)(context)))
 #define REQUEST_CONTEXT(request) ((uintptr_t)(request) % LIMIT_RANK_QUEUES)
 #define REQUEST_COUNT(request) ((uintptr_t)(request) / LIMIT_RANK_QUEUES)
@@ -34,7 +36,7 @@ struct operation {
     uint64_t add;
 };
 
-/* Needs the lock. Gives the key of a place on `rank` that has room for `size` bytes. */
+/* Needs the lock. Checks that the operand has room for `size` bytes on `rank`, and gives its key. */
 static ncclResult_t operand_resolve(const struct gin_comm *coll, const struct operation *operation,
                                     const struct gin_operand *operand, uint32_t rank, uint64_t size,
                                     uint32_t *key)
@@ -75,14 +77,14 @@ static ncclResult_t operation_resolve(const struct gin_comm *coll, const struct 
     return ncclSuccess;
 }
 
-/* The lane's own failure says more than the error word. */
+/* The queue's own failure is more specific than the communicator's error word. */
 static ncclResult_t context_report(struct gin_comm *coll, const struct gin_context *context)
 {
     TRY(queue_report(context->queue));
     return failure_report(coll->comm);
 }
 
-/* A ticket that is given up leaves a gap, but the group has failed by then. */
+/* Returning early leaves a gap in the queue, but only after the communicator has failed. */
 static ncclResult_t context_post(struct gin_comm *coll, struct gin_context *context,
                                  const struct ferry_descriptor *descriptor, void **request)
 {

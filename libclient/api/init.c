@@ -1,4 +1,4 @@
-/* Making communicators from a unique id. */
+/* ncclGetUniqueId and the ncclCommInit functions. */
 #include "ipc/settings.h"
 #include "libclient/init/create.h"
 #include "libclient/runtime/runtime.h"
@@ -39,8 +39,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
     return group_record_error(init_rank(__func__, comm, nranks, &commId, 1, rank, config));
 }
 
-/* NCCL takes several ids to spread the ranks' connections over them. Ranks join at their own daemon, so they
- * all meet under the first. */
+/* NCCL uses several ids to spread bootstrap connections. Here each rank joins at its own daemon, so the first
+ * id is enough. */
 ncclResult_t ncclCommInitRankScalable(ncclComm_t *newcomm, int nranks, int myrank, int nId,
                                       ncclUniqueId *commIds, ncclConfig_t *config)
 {

@@ -37,14 +37,14 @@ static bool is_text(enum setting setting)
     return setting_rows[setting].type == SETTING_TYPE_TEXT;
 }
 
-/* Looking at a setting is no use of it, so the program can still change it. */
+/* Reading a parameter does not fix the setting, so the program can still change it. */
 static const struct setting_value *value_in_force(enum setting setting)
 {
     setting_refresh(setting);
     return setting_peek(setting);
 }
 
-/* As one would type it. */
+/* The value as text, in the form that a user would set it. */
 static const char *text_in_force(enum setting setting)
 {
     const char *text = value_in_force(setting)->text, *fallback = setting_rows[setting].fallback;

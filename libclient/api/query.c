@@ -1,4 +1,4 @@
-/* What the library and its communicators can be asked. */
+/* Queries of the library's version, and of a communicator's rank, size, device and error. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -61,9 +61,10 @@ static bool variable_is_zero(const char *name)
 }
 
 /*
- * A watchdog thread's knowledge does not stop the work that is queued behind a failed operation, so that
- * stays held. With these two settings, however, a PyTorch program says that it catches the error itself. It
- * can do so only at its next collective, which it may not reach until its streams have drained.
+ * A watchdog thread that reads the error does not stop the work queued behind the failed operation, so it
+ * does not acknowledge the failure. The exception is a PyTorch program with these two settings, which handles
+ * errors itself. It sees them only at its next collective, which it may not reach until its streams have
+ * drained.
  */
 static bool watchdog_releases(const struct ncclComm *comm)
 {

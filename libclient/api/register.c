@@ -1,4 +1,4 @@
-/* Registered buffers. Both calls are local, run at once even inside a group, and work on a failed
+/* ncclCommRegister and ncclCommDeregister. Both are local, run at once even in a group, and work on a failed
  * communicator. */
 #include "libclient/api/register.h"
 

@@ -1,4 +1,4 @@
-/* Puts into windows, signals, and waits for them. A call that is refused has no effect. */
+/* ncclPutSignal, ncclSignal and ncclWaitSignal. A call with bad arguments has no effect. */
 #include "libclient/rma/rma.h"
 #include "ipc/log.h"
 #include "kernels/reduction.h"
@@ -82,7 +82,7 @@ static ncclResult_t wait_add(const ncclWaitSignalDesc_t *wanted, struct ncclComm
     return group_add_one_sided(&call);
 }
 
-/* Several conditions are a group, which runs none of them if one is bad. */
+/* Several conditions run as a group, so none runs if one is invalid. */
 static ncclResult_t waits_add(int count, const ncclWaitSignalDesc_t *wanted, struct ncclComm *comm,
                               void *stream)
 {

@@ -1,4 +1,4 @@
-/* Making communicators from a parent: by splitting, shrinking and growing it. */
+/* ncclCommSplit, ncclCommShrink and ncclCommGrow: making a communicator from a parent. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,7 +9,7 @@
 /* Keeps the serials of shrinks apart from those of splits. */
 #define SERIAL_OF_SHRINKS (1ull << 63)
 
-/* Holds a communicator that may have a child, and reads the child's config. */
+/* Acquires a communicator that may become a parent, and reads the child's config. */
 static ncclResult_t parent_acquire(struct ncclComm *parent, const char *call, ncclComm_t *handle,
                                    const ncclConfig_t *given, struct comm_config *config)
 {
@@ -44,7 +44,7 @@ static int split_rank_of(const struct ncclComm *parent, const struct exchange *a
     return below;
 }
 
-/* Returns the parent's lowest rank of this colour. */
+/* Sets the child's rank and size. Returns the leader: the parent's lowest rank of this colour. */
 static int split_count(const struct ncclComm *parent, const struct exchange *all, struct comm_create *create)
 {
     int leader = parent->rank;
@@ -62,7 +62,7 @@ static int split_count(const struct ncclComm *parent, const struct exchange *all
     return leader;
 }
 
-/* Gathers every rank's `size` bytes. Another size comes from a rank that is making some other call. */
+/* All-gathers `size` bytes. A rank that sends another size is making a different call. */
 static ncclResult_t parent_gather(struct ncclComm *parent, const char *call, const void *own, size_t size,
                                   struct exchange **all)
 {
@@ -122,11 +122,11 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *newc
     return group_record_error(result);
 }
 
-/* Who is left by a shrink. */
+/* The ranks that remain after a shrink. */
 struct survivors {
     int rank, ranks;
     uint64_t digest; /* of the excluded ranks, whatever their order */
-    int leader;      /* the lowest that stays, as the parent counts */
+    int leader;      /* the lowest remaining rank of the parent */
 };
 
 static bool rank_is_listed(const int *ranks, int count, int rank)
@@ -168,8 +168,8 @@ static ncclResult_t survivors_find(const struct ncclComm *parent, const int *exc
     return ncclSuccess;
 }
 
-/* Survivors cannot confer through the parent. But those of one shrink have made the same earlier shrinks that
- * left out the same ranks, so that count and the digest name it. */
+/* The parent may have failed, so survivors derive the child's id without an exchange. They agree on the
+ * excluded ranks, and on how many earlier shrinks excluded the same ones. */
 static ncclResult_t shrink_id(struct ncclComm *parent, const struct survivors *survivors, ncclUniqueId *id)
 {
     uint64_t digest = survivors->digest;
@@ -251,7 +251,7 @@ static bool id_is_blank(const ncclUniqueId *id)
     return memcmp(id, &blank, sizeof blank) == 0;
 }
 
-/* Joins and leaves at once, or the newcomers would wait for members that are not coming. */
+/* Joins and leaves at once, so that the new ranks fail instead of waiting for the existing ones. */
 static ncclResult_t grow_abandon(struct comm_create *create, ncclResult_t failure)
 {
     if (id_is_blank(&create->id))
@@ -262,7 +262,7 @@ static ncclResult_t grow_abandon(struct comm_create *create, ncclResult_t failur
     return comm_create_run(&create->call);
 }
 
-/* Only the member that made the id need know it. */
+/* Only one existing rank need know the id. The others get it from the exchange. */
 static ncclResult_t grow_run(struct setup_call *call)
 {
     struct comm_create *create = (struct comm_create *)call;

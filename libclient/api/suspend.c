@@ -1,4 +1,4 @@
-/* Suspending and resuming, which are collective, and the figures that go with them. */
+/* ncclCommSuspend and ncclCommResume, which are collective, and ncclCommMemStats. */
 #include <stdlib.h>
 
 #include "libclient/enqueue/setup.h"

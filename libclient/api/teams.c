@@ -1,4 +1,4 @@
-/* Teams, and the addresses of their members' windows, for the host. */
+/* The device API's host-side queries: teams, and the addresses of peers' windows. */
 #include "kernels/include/nccl_device/core.h"
 #include "libclient/api/register.h"
 #include "libclient/reg/device_window.h"

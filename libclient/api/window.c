@@ -1,4 +1,4 @@
-/* Windows. Registering one is collective; the other calls are local. */
+/* The window functions. Registering is collective, and the others are local. */
 #include "libclient/rma/window_register.h"
 
 #include <stdlib.h>
@@ -31,7 +31,7 @@ static void window_call_finish(struct setup_call *call, ncclResult_t result)
     free(call);
 }
 
-/* The arguments are checked as the call runs, so that peers hear of a bad one and do not wait for ever. */
+/* The arguments are checked when the call runs, so that a bad one fails the peers too. */
 static ncclResult_t window_call_add(ncclComm_t comm, void *buff, size_t size, ncclWindow_t *win, int flags)
 {
     if (comm->windows_off[0] && !win)

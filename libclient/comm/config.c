@@ -28,7 +28,7 @@ static const struct field {
     FIELD(nvlinkCentricSched, 0, 1),
 };
 
-/* An older structure can end in padding where a newer one has a field, so its version counts too. */
+/* An older structure may have padding where a newer one has a field, so its size is not enough to go by. */
 static size_t config_known_bytes(const ncclConfig_t *given)
 {
     static const struct {

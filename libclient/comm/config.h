@@ -11,8 +11,8 @@ struct comm_config {
     int min_blocks, max_blocks;
     int traffic_class; /* negative for the default */
     char name[LIMIT_NAME_BYTES];
-    char network[LIMIT_NAME_BYTES]; /* the one that is asked for; empty for any */
-    const char *network_source;     /* what asked for it, for messages */
+    char network[LIMIT_NAME_BYTES]; /* the requested network; empty for any */
+    const char *network_source;     /* the setting or field that requested it, for messages */
 };
 
 /* Takes the structure of any release of NCCL, or NULL for the defaults. `call` is for messages. */

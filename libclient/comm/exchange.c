@@ -1,4 +1,4 @@
-/* An exchange in which one rank's failure becomes every rank's. */
+/* The bootstrap all-gather of set-up calls. If any rank reports a failure, it fails on every rank. */
 #include <stdio.h>
 #include <string.h>
 
@@ -7,7 +7,7 @@
 
 #define EXCHANGE_ERROR_MAGIC 0x9d3c6f1b7a52e481ull
 
-/* What a rank that has failed sends in place of its share. */
+/* What a failed rank sends instead of its item. */
 struct exchange_error {
     uint64_t magic;
     int32_t result;
@@ -48,8 +48,8 @@ static ncclResult_t errors_check(const struct ncclComm *comm, bool local, const 
     return ncclSuccess;
 }
 
-/* The first is among all ranks, with no descriptors of theirs. It also lets those of a node monitor each
- * other. */
+/* A communicator's first exchange includes all ranks and has no descriptors of its own, so it carries those
+ * for liveness monitoring. */
 static ncclResult_t exchange_checked(struct ncclComm *comm, bool local, ncclResult_t result,
                                      const struct exchange_item *own, struct exchange **all)
 {

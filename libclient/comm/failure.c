@@ -1,4 +1,4 @@
-/* The messages of failed operations. */
+/* Turns the status page's error word into a result and a message, and acknowledges it to the kernels. */
 #include "libclient/comm/failure.h"
 
 #include <inttypes.h>
@@ -22,7 +22,7 @@ struct rank_label rank_label(const struct ncclComm *comm, int rank)
     return label;
 }
 
-/* `rank` is as a status page holds it. */
+/* Converts a rank in the status page's encoding (see RANK_OF_JOB) to a communicator rank. */
 static int status_rank(const struct ncclComm *comm, uint32_t rank)
 {
     return rank & RANK_OF_JOB ? (int)(rank & ~RANK_OF_JOB) % comm->ranks
@@ -87,7 +87,7 @@ static void mismatch_describe(const struct ncclComm *comm, uint32_t finder, char
              peer.text, field_value(field, theirs, numbers[1]));
 }
 
-/* Across nodes the details travel with the failure, and name a rank of the job. */
+/* Whether this rank has the details: it found the mismatch itself, or they came with a remote failure. */
 static bool mismatch_is_known(const struct ncclComm *comm, uint64_t word)
 {
     return FAILURE_CAUSE(word) == FAILURE_MISMATCH &&
@@ -115,7 +115,7 @@ enum failure_cause failure_cause_remote(enum failure_cause cause)
                                     : FAILURE_PEER_LEFT;
 }
 
-/* The same error word, as a rank of any node reads it. */
+/* Converts an error word to the form that is valid on other nodes, with a communicator rank. */
 static uint64_t error_word_remote(const struct ncclComm *comm, uint64_t word)
 {
     enum failure_cause cause = FAILURE_CAUSE(word);
@@ -142,7 +142,7 @@ void failure_fence(struct ncclComm *comm, bool waits)
     network_fence(comm->member, error_word_remote(comm, word), *details ? details : NULL, waits);
 }
 
-/* It fences each time, since an operation may have begun just as another thread revoked or aborted. */
+/* Fence every time, since an operation may have started just as another thread revoked or aborted. */
 void failure_acknowledge(struct ncclComm *comm)
 {
     if (!__atomic_load_n(&comm->status->error, __ATOMIC_ACQUIRE))

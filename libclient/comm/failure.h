@@ -1,4 +1,7 @@
-/* Puts operations, ranks and the error word of a status page into words. */
+/*
+ * Reports a communicator's failure. A failed kernel keeps its stream blocked until the application has seen
+ * the error, so that later work cannot consume bad data. *Acknowledging* the failure lets that kernel exit.
+ */
 #pragma once
 
 #include "ipc/names.h"
@@ -12,25 +15,27 @@ struct rank_label {
     char text[LIMIT_NAME_BYTES + 48];
 };
 
-/* Such as "rank 2 (host b, pid 4711)", for a rank of the job. */
+/* Formats a communicator rank as "rank 2 (host b, pid 4711)". */
 struct rank_label rank_label(const struct ncclComm *comm, int rank);
 
 void failure_describe(const struct ncclComm *comm, uint64_t word, char text[static ERROR_BYTES]);
 
-/* The FAILURE_PEER_ cause that says the same as a departure within the node. */
+/* The FAILURE_PEER_ cause that corresponds to a local peer's departure. */
 enum failure_cause failure_cause_remote(enum failure_cause cause);
 
-/* If the error word is set, takes the buffers of unfinished operations back from the network. */
+/* If the error word is set, stops the network from accessing the buffers of unfinished operations. */
 void failure_fence(struct ncclComm *comm, bool waits);
 
-/* Does that too, and lets a failed kernel end: the application is about to know, and to use them again. */
+/*
+ * Fences, and then lets failed kernels exit. Call it when the application is about to learn of the failure.
+ */
 void failure_acknowledge(struct ncclComm *comm);
 
-/* The same, unless this thread withholds failures. */
+/* The same, unless failure_defer_ack() is on for this thread. */
 void failure_ack_unless_deferred(struct ncclComm *comm);
 
-/* Reports the error word, if it is set, and notes it as read: the caller tells the application. */
+/* Returns the failure, if any, and acknowledges it. The caller must pass it on to the application. */
 ncclResult_t failure_report(struct ncclComm *comm);
 
-/* For a thread whose reports do not reach the code that enqueues work, such as one in the background. */
+/* For background and watchdog threads, whose results do not reach the code that enqueues work. */
 void failure_defer_ack(bool defer);

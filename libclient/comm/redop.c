@@ -1,4 +1,4 @@
-/* Pre-multiplied sums. */
+/* A communicator's user-defined reduction operators: pre-multiplied sums. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -6,7 +6,7 @@
 #include "libclient/comm/comm.h"
 #include "libclient/runtime/error.h"
 
-/* Numbers run through the whole process, so that a stale operator, or another communicator's, is refused. */
+/* Numbers are unique in the process, so that a stale operator, or another communicator's, is refused. */
 static ncclRedOp_t operator_number(void)
 {
     enum { FIRST = 0x1000 };

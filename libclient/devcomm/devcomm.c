@@ -1,6 +1,7 @@
 /*
- * The library does not see the kernels that use a device communicator. So a live one holds the reaper, and
- * its memory is freed by the reaper. A destroyed one stays listed until the daemon has emptied its queues.
+ * Creates and destroys device communicators. The library cannot see the kernels that use one, so deferred
+ * frees are paused while any exists, and its own memory is freed through a deferred free. A destroyed one
+ * stays listed until the daemon has drained its queues.
  */
 #include "libclient/devcomm/devcomm.h"
 
@@ -42,10 +43,10 @@ struct devcomm {
     struct devcomm *next;
     struct device *device;
     bool alive;
-    struct comm_resources *resources; /* kept, if the communicator ended first */
+    struct comm_resources *resources; /* a reference, if the communicator was destroyed first */
 
     struct shared_alloc *buffers;
-    ncclWindow_t window; /* on them */
+    ncclWindow_t window; /* over `buffers` */
     void *state;
     size_t state_bytes;
 
@@ -58,7 +59,7 @@ struct devcomm {
     } contexts[FERRY_GIN_CONTEXTS];
 };
 
-/* Ending. */
+/* Destroying. */
 
 static void devcomm_free(struct deferred_free_job *job)
 {
@@ -76,7 +77,7 @@ static void devcomm_free(struct deferred_free_job *job)
     free(devcomm);
 }
 
-/* A peer of this process may still be storing into its barriers, but that peer's own holds the reaper. */
+/* A peer in this process may still write to the barriers, but its own device communicator pauses the free. */
 static void devcomm_retire(struct ncclComm *comm, struct devcomm *devcomm)
 {
     for (uint32_t index = 0; index < devcomm->context_count; index++)
@@ -88,7 +89,7 @@ static void devcomm_retire(struct ncclComm *comm, struct devcomm *devcomm)
     deferred_free_add(&devcomm->job);
 }
 
-/* A kernel may end before its last signals have gone, and peers are waiting for those. */
+/* A kernel may end before its last signals have been sent, and peers are waiting for those. */
 static bool devcomm_is_sending(const struct devcomm *devcomm)
 {
     for (uint32_t index = 0; index < devcomm->context_count; index++) {
@@ -140,7 +141,6 @@ ncclResult_t devcomm_destroy(struct ncclComm *comm, const struct ncclDevComm *vi
     return ncclSuccess;
 }
 
-/* Queues, keys and windows have gone with the member. */
 size_t devcomms_device_bytes(struct ncclComm *comm)
 {
     size_t bytes = 0;
@@ -166,7 +166,7 @@ void devcomms_close(struct ncclComm *comm)
     }
 }
 
-/* Making. */
+/* Creating. */
 
 static size_t sizes_buffer_bytes(const struct devcomm_sizes *sizes)
 {

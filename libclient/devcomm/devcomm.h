@@ -4,7 +4,7 @@
 #include "libclient/comm/comm.h"
 #include "libclient/devcomm/requirements.h"
 
-/* Collective. Completes a `view` that requirements_lay_out() has begun. */
+/* Collective. Completes a `view` that requirements_lay_out() has partly filled in. */
 ncclResult_t devcomm_create(struct ncclComm *comm, const struct devcomm_sizes *sizes,
                             struct ncclDevComm *view);
 
@@ -14,5 +14,6 @@ ncclResult_t devcomm_destroy(struct ncclComm *comm, const struct ncclDevComm *vi
 /* What they have allocated on the GPU. */
 size_t devcomms_device_bytes(struct ncclComm *comm);
 
-/* Follows comm_leave(). Kernels may still be using those that are alive, which then keep the fabric. */
+/* Call it after leaving the communicator. Kernels may still use a device communicator that was not destroyed,
+ * so each of those keeps a reference to the communicator's resources. */
 void devcomms_close(struct ncclComm *comm);

@@ -3,7 +3,7 @@
 
 #include "kernels/include/nccl_device/core.h"
 
-/* Ranks compare theirs. */
+/* What a device communicator needs. It must be the same on all ranks. */
 struct devcomm_sizes {
     uint64_t resource_bytes;
     uint64_t signals, counters; /* of each context */
@@ -13,11 +13,13 @@ struct devcomm_sizes {
 /* Fails with ncclInvalidUsage unless they come from Ferry's own initializer. */
 ncclResult_t requirements_check(const ncclDevCommRequirements_t *reqs);
 
-/* `view` has its ranks, and gets its barriers' handles. The requirements' own outputs are set too. */
+/*
+ * `view` must have its ranks set. This sets its barrier handles, and the output fields that `reqs` points to.
+ */
 ncclResult_t requirements_lay_out(const ncclDevCommRequirements_t *reqs, struct ncclDevComm *view,
                                   struct devcomm_sizes *sizes);
 
-/* For a count that is not negative, and a team that has ranks. */
+/* `count` must not be negative, and `ranks` must be positive. */
 ncclDevResourceRequirements_t lsa_barrier_requirement(int ranks, int count, ncclLsaBarrierHandle_t *handle);
 ncclResult_t gin_barrier_requirement(int ranks, int count, ncclGinBarrierHandle_t *handle,
                                      ncclDevResourceRequirements_t *requirement);

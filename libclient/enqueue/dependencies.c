@@ -1,5 +1,5 @@
-/* Two passes over the calls: forwards for the collective that each follows, backwards for the one it
- * precedes. */
+/* Finds dependencies in two passes over the calls: forwards for the collective that each must follow, and
+ * backwards for the one that it must precede. */
 #include "libclient/enqueue/dependencies.h"
 
 #include <stdlib.h>
@@ -38,7 +38,7 @@ static bool afters_find(const struct group_ops *ops, const struct footprint *foo
     return any;
 }
 
-/* Returns whether any transfer precedes a collective. Levels count down here, so the earliest is highest. */
+/* Returns whether any transfer precedes a collective. Levels are negated, so the earliest is the highest. */
 static bool befores_find(const struct group_ops *ops, const struct footprint *footprints,
                          struct footprint_index *index)
 {

@@ -9,5 +9,5 @@
 /* If there are any, marks all works as ordered. Their `after` and `before` then count collectives from 1. */
 ncclResult_t dependencies_find(const struct group_ops *ops);
 
-/* For works that have since been sorted and planned: makes those fields indices, and sets `unfinished`. */
+/* After sorting and planning: turns `after` and `before` into indices of `works`, and sets `unfinished`. */
 void dependencies_count(struct work *works, uint32_t count);

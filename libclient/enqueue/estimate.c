@@ -1,4 +1,4 @@
-/* Puts a group's calls through the cost model. */
+/* Applies the planner's cost model to a group's calls. */
 #include "libclient/enqueue/estimate.h"
 
 #include <sys/param.h>

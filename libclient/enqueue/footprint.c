@@ -1,4 +1,4 @@
-/* The index is a segment tree whose leaves are the gaps between the sorted ends of all ranges. */
+/* Finds overlaps between calls' buffers, with a segment tree whose leaves are the gaps between range ends. */
 #include "libclient/enqueue/footprint.h"
 
 #include <stdlib.h>
@@ -6,7 +6,7 @@
 
 #include "kernels/reduction.h"
 
-/* Of the calls that cover all of a node's leaves, and of those that cover any. */
+/* The highest mark of the calls that cover all of a node's leaves, and of those that cover any. */
 struct tree_node {
     struct mark all, any;
 };
@@ -98,7 +98,7 @@ static void node_cover(struct tree_node *node, struct mark mark)
     *node = (struct tree_node){mark_higher(node->all, mark), mark_higher(node->any, mark)};
 }
 
-/* A range is a few whole nodes, and every node above those is above its first or its last leaf. */
+/* A range splits into O(log n) whole nodes, whose ancestors all lie above its first or its last leaf. */
 static void tree_add(struct tree_node *tree, size_t low, size_t high, struct mark mark)
 {
     for (size_t first = low, last = high - 1; first; first /= 2, last /= 2, low /= 2, high /= 2) {

@@ -14,7 +14,7 @@ struct footprint {
 
 struct footprint footprint_of_work(const struct ncclComm *comm, const struct work *work);
 
-/* What the index keeps of a call. Level 0 means no call. */
+/* The value stored for a call; lookups return the maximum. Level 0 means no call. */
 struct mark {
     uint32_t level;
     uint32_t owner;

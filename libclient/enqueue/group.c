@@ -12,7 +12,7 @@
 
 enum { FIRST_CAPACITY = 8 };
 
-/* All zero between groups, so a thread leaves nothing behind. */
+/* Zeroed between groups, so nothing needs freeing when a thread exits. */
 struct group {
     unsigned depth;
     ncclResult_t failure;
@@ -20,7 +20,7 @@ struct group {
     bool blocking; /* some set-up call is on a blocking communicator */
     struct group_ops *comm_ops;
     size_t comm_count;
-    struct rma_call *one_sided; /* each holds its communicator */
+    struct rma_call *one_sided; /* each has a reference to its communicator */
     size_t one_sided_count, one_sided_capacity;
     size_t call_count; /* of both kinds */
 };
@@ -129,7 +129,7 @@ ncclResult_t group_add_one_sided(struct rma_call *call)
     return result;
 }
 
-/* Operations follow the set-up calls, so those go into the background only where there are none. */
+/* Operations must run after the set-up calls, so those run in the background only in a group without any. */
 static ncclResult_t group_set_up(const struct group *group)
 {
     if (group->failure != ncclSuccess) {
@@ -149,7 +149,7 @@ static ncclResult_t group_run(const struct group *group)
         &(struct group_calls){group->comm_ops, group->comm_count, group->one_sided, group->one_sided_count});
 }
 
-/* Set-up calls do run, since the application holds their handles. */
+/* A simulated group still runs its set-up calls, since the application already has their handles. */
 static ncclResult_t group_simulate(const struct group *group, ncclSimInfo_t *simulation)
 {
     ncclResult_t result = group_set_up(group);
@@ -225,7 +225,7 @@ static ncclResult_t simulation_check(const ncclSimInfo_t *simulation)
     return ncclSuccess;
 }
 
-/* A bad argument fails the group, which ends all the same. */
+/* A bad argument fails the group, but still ends it. */
 ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *simInfo)
 {
     ncclResult_t checked = group_record_error(simulation_check(simInfo)),

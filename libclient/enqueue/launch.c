@@ -1,4 +1,11 @@
-/* Sorts a group's works into queues, finds their registered buffers, plans them and runs them. */
+/*
+ * The path from an API call to the engine. For each communicator:
+ *
+ * 1. pair sends to self with their receives;
+ * 2. sort the operations into queues: one for collectives, and one for each peer and direction;
+ * 3. look up each operation's registered buffers, and plan it;
+ * 4. hand the batch to the engine.
+ */
 #include "libclient/enqueue/launch.h"
 
 #include <inttypes.h>
@@ -25,7 +32,7 @@ static ncclResult_t refuse_unpaired(const struct ncclComm *comm, const struct wo
                      comm->rank, sends ? "send to" : "recv from", sends ? "recv" : "send");
 }
 
-/* A GPU's registry needs its device current. */
+/* registry_bind() needs the communicator's GPU to be current. */
 static ncclResult_t binding_begin(const struct ncclComm *comm, struct device_scope *scope)
 {
     return comm->device->is_gpu ? device_enter(comm->device, scope) : ncclSuccess;
@@ -37,7 +44,7 @@ static void binding_end(const struct ncclComm *comm, const struct device_scope *
         device_leave(scope);
 }
 
-/* For the daemon to know, should this rank be lost, which collectives it had no part in. */
+/* Counts collectives, so that if this rank dies the daemon knows which ones it never started. */
 static void work_count(struct status_page *status, const struct work *work)
 {
     uint64_t count = __atomic_load_n(&status->collectives, __ATOMIC_RELAXED);
@@ -59,7 +66,7 @@ static void work_prepare(struct ncclComm *comm, struct work *work, void *stream)
         planner_plan(comm->planner, rank, work);
 }
 
-/* On a GPU the works have only been enqueued, and a failure of theirs is for a later call to report. */
+/* On a GPU the operations have only been enqueued, so a later call reports their failure. */
 static ncclResult_t launch_result(struct ncclComm *comm)
 {
     return comm->device->is_gpu ? ncclSuccess : failure_report(comm);
@@ -98,8 +105,7 @@ static struct work *ops_next_to_self(const struct group_ops *ops, enum operation
     return NULL;
 }
 
-/* Gives each send to this rank itself the output and the dependencies of its receive, which joins no queue.
- */
+/* Merges each receive from this rank into the matching send to it, which then runs as a local copy. */
 static ncclResult_t ops_pair_self(const struct group_ops *ops)
 {
     for (uint32_t sends = 0, receives = 0, after = 0;;) {
@@ -132,10 +138,8 @@ static uint32_t queue_count(const struct ncclComm *comm)
     return 2 * comm->local_ranks + (comm->network ? 1 + 2 * (uint32_t)comm->ranks : 0);
 }
 
-/*
- * Peers are taken by their distance round the ring, so that ranks do not all start on the same one. Across
- * nodes the order is that of crossing.h. The receives from this rank itself come last, and are no queue.
- */
+/* Orders peers by ring distance, so that ranks do not all start with the same one. Across nodes the order is
+ * that of kernels/net/crossing.h. Receives from self get queue_count(), which is no queue. */
 static uint32_t queue_of(const struct ncclComm *comm, const struct work *work)
 {
     uint32_t ranks = work->is_remote ? (uint32_t)comm->ranks : comm->local_ranks;
@@ -152,8 +156,8 @@ static uint32_t queue_of(const struct ncclComm *comm, const struct work *work)
     return work->is_remote ? 2 * comm->local_ranks + 2 * distance + receives : distance + receives * ranks;
 }
 
-/* A counting sort, which keeps each queue in call order. `works` and `streams` have room for all the order's,
- * and `offsets` for two words for each queue and one more. */
+/* A counting sort, which keeps each queue in call order. `works` and `streams` need room for all of `ops`,
+ * and `offsets` for 2 * queue_count() + 1 entries. */
 static ncclResult_t ops_sort(const struct group_ops *ops, struct work *works, void **streams,
                              uint32_t *offsets, struct batch *batch)
 {
@@ -190,7 +194,7 @@ static ncclResult_t ops_sort(const struct group_ops *ops, struct work *works, vo
     return ncclSuccess;
 }
 
-/* Turns are taken by rising address, as another thread's group may want the same ones. */
+/* Locks in address order, since another thread's group may need the same communicators. */
 static void launch_locks_take(const struct group_ops *comm_ops, size_t count)
 {
     for (uintptr_t last = 0;;) {
@@ -210,7 +214,7 @@ static size_t ops_size(const struct group_ops *ops)
     return (size_t)ops->count + ops->other_stream_count;
 }
 
-/* `batches` is followed by room for `total` works, as many streams, and the places of any one sort. */
+/* `batches` is followed in memory by room for `total` works, `total` streams, and one sort's offsets. */
 static ncclResult_t batches_run(const struct group_ops *comm_ops, size_t count, struct batch *batches,
                                 size_t total)
 {

@@ -1,4 +1,4 @@
-/* Takes checked works to the engines. */
+/* Plans validated operations and passes them to the engines. A `struct work` is one operation. */
 #pragma once
 
 #include "libclient/comm/comm.h"
@@ -9,19 +9,19 @@ struct group_op {
     size_t position; /* among all calls of the group */
 };
 
-/* What a group asks of one communicator, in call order. */
+/* A group's operations on one communicator, in call order. */
 struct group_ops {
-    struct ncclComm *comm; /* held */
+    struct ncclComm *comm; /* with a reference */
     struct group_op *entries;
     uint32_t count, capacity;
-    void *const *other_streams; /* that the launch also follows, and that follow it */
+    void *const *other_streams; /* more streams to synchronize the launch with, before and after */
     uint32_t other_stream_count;
 };
 
-/* Both return as the engine does, and report a failure that has shown by then. */
+/* Both return when the engine's run() does, and report any failure that is known by then. */
 
 /* Makes no allocation. */
 ncclResult_t launch_one(struct ncclComm *comm, struct work *work, void *stream);
 
-/* The orders are for distinct communicators. It changes their entries. */
+/* The elements of `comm_ops` must be for distinct communicators. Their entries are modified. */
 ncclResult_t launch_group(struct group_ops *comm_ops, size_t count);

@@ -1,8 +1,8 @@
 /*
- * A call goes into a later phase than any earlier call of another communicator that it conflicts with, unless
- * both are transfers. Collectives and one-sided calls keep their call order. Some calls wait for each other,
- * and so share a phase: one collective on all the ranks that this thread drives, and all transfers of a
- * communicator.
+ * Splits a group into phases. A call goes into a later phase than any earlier call on another communicator
+ * whose buffers it conflicts with, unless both are transfers (sends or receives). Collectives and one-sided
+ * calls keep their call order. Calls that wait for each other must share a phase: one collective on all ranks
+ * that this thread drives, and all transfers of one communicator.
  */
 #include "libclient/enqueue/phases.h"
 
@@ -15,7 +15,9 @@
 #include "libclient/rma/rma.h"
 #include "libclient/runtime/error.h"
 
-/* A pass is repeated when it moves calls that it has already visited. In a cycle that would never end. */
+/*
+ * A pass is repeated if it moves a call that it has already visited. A dependency cycle would repeat forever.
+ */
 enum { MAX_PASSES = 16 };
 
 /* Calls that share a phase. */
@@ -25,7 +27,7 @@ struct phase_slot {
 };
 
 struct phased_call {
-    struct group_ops *ops; /* with `entry`, or else */
+    struct group_ops *ops; /* either `ops` and `entry` are set, or `one_sided` is */
     struct group_op *entry;
     struct rma_call *one_sided;
     struct phase_slot *slot;
@@ -54,7 +56,7 @@ static bool ops_share_communicator(const struct group_ops *a, const struct group
     return strcmp(member_comm_id(a->comm->member), member_comm_id(b->comm->member)) == 0;
 }
 
-/* The index of the first order on the same communicator. */
+/* The index of the first element of `comm_ops` that is for any rank of the same communicator. */
 static size_t communicator_of(const struct group_calls *group, size_t ops)
 {
     size_t first = 0;
@@ -63,8 +65,7 @@ static size_t communicator_of(const struct group_calls *group, size_t ops)
     return first;
 }
 
-/* A communicator's first slot is that of its transfers, and its collectives' follow. Returns how many it
- * used. */
+/* Slot 0 is for the communicator's transfers, and slot i for its i-th collective. Returns the slots used. */
 static size_t ops_list(struct phasing *phasing, struct group_ops *ops, size_t communicator,
                        struct phase_slot *slots)
 {
@@ -142,7 +143,7 @@ static bool phases_raise(const struct phasing *phasing, uint32_t pass, uint32_t 
     return again;
 }
 
-/* By phase, then by order with the one-sided calls first, and then in call order. */
+/* Sorts by phase, then by rank with one-sided calls first, then in call order. */
 static int call_compare(const void *left, const void *right)
 {
     const struct phased_call *a = left, *b = right;
@@ -161,10 +162,8 @@ static struct ncclComm *call_comm(const struct phased_call *call)
     return call->entry ? call->ops->comm : call->one_sided->comm;
 }
 
-/*
- * Once a communicator has failed, the calls from `first` on would run on incomplete data. Peers whose group
- * is cut elsewhere may be waiting in them already, so the communicators of those calls fail too.
- */
+/* After a failure, the calls from `first` on would run on incomplete data, so they are skipped. Peers that
+ * split their group differently may already be waiting in them, so fail those calls' communicators too. */
 static void calls_skip(const struct phasing *phasing, size_t first)
 {
     bool failed = false;
@@ -179,7 +178,7 @@ static void calls_skip(const struct phasing *phasing, size_t first)
     }
 }
 
-/* Gives an order all the streams that the group uses on its device, which is what orders the phases there. */
+/* Synchronizes `ops` with every stream that the group uses on its device. This orders the phases on a GPU. */
 static bool streams_join(const struct phasing *phasing, struct group_ops *ops)
 {
     void **streams = (void **)calloc(phasing->count, sizeof *streams);

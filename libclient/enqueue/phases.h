@@ -8,7 +8,7 @@
 
 struct rma_call;
 
-/* The `position` of the entries and the `serial` of the one-sided calls number them all from 0. */
+/* The entries' `position` and the one-sided calls' `serial` together number all calls from 0. */
 struct group_calls {
     struct group_ops *comm_ops;
     size_t comm_count;

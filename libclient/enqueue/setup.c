@@ -1,5 +1,5 @@
-/* Set-up calls wait for peers, which may be ranks of this same thread. So each communicator's calls form a
- * chain, and each chain has a thread for as long as it runs. */
+/* Runs a group's set-up calls. They wait for peers, which may be ranks driven by this same thread. So each
+ * communicator's calls form a *chain*, and each chain runs on its own thread. */
 #include "libclient/enqueue/setup.h"
 
 #include <errno.h>
@@ -11,7 +11,7 @@
 #include "libclient/runtime/error.h"
 #include "libclient/runtime/exit_guard.h"
 
-/* The chains that the caller waits for. */
+/* The chains of a blocking group, and their first failure. */
 struct chain_set {
     struct chain *chains;
     _Atomic ncclResult_t result;
@@ -19,7 +19,7 @@ struct chain_set {
 };
 
 struct chain {
-    struct ncclComm *comm; /* held */
+    struct ncclComm *comm; /* with a reference */
     struct setup_call *calls, **end;
     struct chain_set *set;
     pthread_t thread;
@@ -27,7 +27,7 @@ struct chain {
     struct chain *next;
 };
 
-/* Once one has failed, the rest are only finished. */
+/* After a failure, the remaining calls are finished without being run. */
 static ncclResult_t calls_run(struct setup_call *calls, ncclResult_t result)
 {
     for (struct setup_call *call = calls, *next; call; call = next) {
@@ -59,7 +59,7 @@ static struct chain *chain_for(struct chain **chains, struct ncclComm *comm)
     return *chains;
 }
 
-/* Deals the calls out to chains, or on failure discards them. */
+/* Sorts the calls into chains. On failure it finishes them all. */
 static ncclResult_t chains_make(struct setup_call *calls, struct chain **made)
 {
     struct chain *chains = NULL;
@@ -98,7 +98,7 @@ static ncclResult_t thread_start(pthread_t *thread, void *(*run)(void *), struct
     return error ? error_from_errno("cannot start a thread to set a communicator up") : ncclSuccess;
 }
 
-/* The crew's other inits may be waiting for the rank that failed, so they are given up. */
+/* Records the first failure, and cancels the other inits, which may be waiting for the failed rank. */
 static void chain_set_record(struct chain_set *set, ncclResult_t result)
 {
     ncclResult_t none = ncclSuccess;
@@ -222,10 +222,8 @@ ncclResult_t setup_add_rejection(const struct setup_call *model, ncclResult_t re
     return rejection ? group_add_setup(rejection) : group_record_error(result);
 }
 
-/*
- * Peers wait in a communicator's first call, and skip the rest once that fails. A peer in this process may
- * belong to this thread, whose failed group may lack its call, so a refusal would wait for ever.
- */
+/* Only a communicator's first call needs a rejection, since peers skip the rest once that fails. Send none if
+ * a peer is in this process: it may belong to this thread's failed group, and would then never answer. */
 static bool call_needs_rejection(const struct setup_call *calls, const struct setup_call *call)
 {
     const struct ncclComm *comm = call->comm;

@@ -3,13 +3,13 @@
 
 #include "libclient/enqueue/group.h"
 
-/* Both take a list, finish every call and release its hold. */
+/* Both take a list, and finish every call and release its reference. */
 
-/* Gives ncclInProgress, if they went into the `background`, and else the first failure. */
+/* Returns the first failure, or ncclInProgress with `background`. */
 ncclResult_t setups_run(struct setup_call *calls, bool background);
 
-/* For a group that has failed. Peers are told where a call has a `reject`, so that they do not wait. */
+/* For a failed group. Calls that have a `reject` function fail on the peers too. */
 void setups_discard(struct setup_call *calls, ncclResult_t reason);
 
-/* In place of `model`, whose arguments were bad, adds a call that fails on every rank with `result`. */
+/* For a call with bad arguments: adds one in its place that fails on every rank with `result`. */
 ncclResult_t setup_add_rejection(const struct setup_call *model, ncclResult_t result);

@@ -1,4 +1,8 @@
-/* An engine runs one rank's works: on the calling thread for `host`, in kernels on a GPU. */
+/*
+ * An *engine* runs one rank's planned operations: in kernels on a GPU, or on the calling thread for `host`.
+ * It uses the kernels' words: a *work* is an operation, a *lane* is a channel, an *arena* is a rank's scratch
+ * memory, and a *port* is a kernel's network context.
+ */
 #pragma once
 
 #include "libclient/algo/planner.h"
@@ -29,7 +33,7 @@ struct engine_setup {
     struct net_queue *queue; /* which the port's page belongs to; only `run` uses it */
 };
 
-/* What one call, or one group, asks of one communicator. */
+/* The operations of one call or group on one communicator. */
 struct batch {
     struct engine *engine;
     struct work *works; /* planned and sorted into queues, with `queue_end` set; an engine may change them */
@@ -49,29 +53,27 @@ static inline void batch_add_stream(struct batch *batch, void **streams, void *s
 }
 
 struct engine_table {
-    /* Collective only in that it may load code: it waits for no peer. */
+    /* May load kernels, but waits for no peer. */
     ncclResult_t (*open)(const struct engine_setup *setup, struct engine **engine);
 
     /*
-     * Runs batches of distinct engines side by side; the caller lets one thread at a time use an engine. On
-     * `host` it returns when all have ended, and a batch that failed leaves the error word in its status
-     * page: that is for the caller to report. On a GPU it returns when all are enqueued.
+     * Runs batches of distinct engines concurrently. The caller holds their launch locks. On a GPU it returns
+     * when all are enqueued. On `host` it returns when all have ended; a failed batch leaves its error word
+     * in the status page, for the caller to report.
      */
     ncclResult_t (*run)(struct batch *batches, size_t count);
 
-    /* Whether nothing that was run is still in flight, graphs aside. Any thread may ask. */
+    /* Whether no launch is in flight, not counting graphs. Any thread may call it. */
     bool (*idle)(struct engine *engine);
 
-    /* Makes waits look at the status page, whose error word another thread has just set. */
+    /* Makes waiting operations check the error word, which another thread has just set. */
     void (*wake)(struct engine *engine);
 
     /* Makes kernels that have yet to start fail with that error word at once. `host` has no such function. */
     ncclResult_t (*cancel)(struct engine *engine);
 
-    /*
-     * Waits for nothing. Calls `released`, now or later and on any thread, once no kernel and no graph can
-     * touch what the setup names.
-     */
+    /* Does not block. Calls `released`, now or later and on any thread, once no kernel or graph can access
+     * the memory in the engine_setup. */
     void (*close)(struct engine *engine, void (*released)(void *context), void *context);
 
     /* What it has allocated on its GPU. `host` has no such function. */

@@ -47,7 +47,7 @@ static void engine_free(struct engine *engine)
     free(engine);
 }
 
-/* Takes the next part of the engine's device memory. */
+/* Allocates the next part of the engine's device memory. */
 static void *memory_take(struct engine *engine, size_t bytes)
 {
     uintptr_t part = (uintptr_t)engine->memory + engine->memory_bytes;
@@ -157,13 +157,13 @@ static ncclResult_t engine_open(const struct engine_setup *setup, struct engine 
     return result;
 }
 
-/* Kernels look at the status page by themselves. */
+/* Kernels poll the status page themselves. */
 static void engine_wake(struct engine *engine)
 {
     (void)engine;
 }
 
-/* A kernel reads the status page only in a long wait, and this word of the device's on entry. */
+/* A kernel reads the status page only during a long wait, but checks this word of device memory on entry. */
 static ncclResult_t engine_cancel(struct engine *engine)
 {
     uint64_t word = __atomic_load_n(&engine->status->error, __ATOMIC_ACQUIRE);
@@ -179,7 +179,7 @@ static void closed_push(struct engine *engine)
     pthread_mutex_unlock(&closed_lock);
 }
 
-/* The end of a graph wakes this. That of a kernel does not, so it polls. */
+/* Frees closed engines. A graph's destruction wakes this task, but a kernel's end does not, so it polls. */
 static int closed_sweep(void)
 {
     int delay = -1;

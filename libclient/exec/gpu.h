@@ -1,4 +1,4 @@
-/* The GPU engine, as its set-up and its launcher share it. */
+/* The GPU engine's state. `run` is the interpreter kernel, and `quick` the fast path for simple launches. */
 #pragma once
 
 #include "kernels/gpu/network.h"
@@ -17,7 +17,7 @@ struct engine {
     struct gpu_kernel run, quick, preload;
     struct quick_launch quick_launch;
     struct launch launch; /* its context is set once, and the rest for each launch */
-    void *memory;         /* on the device: all that the context names but the host's pages */
+    void *memory;         /* one device allocation, for everything in the launch context but host pages */
     size_t memory_bytes;
 
     /* Only if the communicator spans nodes: then `run` and `quick` are the network's kernels. */
@@ -32,7 +32,7 @@ struct engine {
     void *join;            /* an event, for edges between the streams of one launch */
     void *side_streams[2]; /* eager and captured, made on first use */
 
-    /* Of the launch under way. */
+    /* The current launch. */
     bool on_side_stream;
     void *stream;
     struct gpu_capture capture;
@@ -43,7 +43,7 @@ struct engine {
     struct engine *next_closed;
 };
 
-/* Makes `quick_launch` the equivalent of `launch`, which has these works, if there is one. */
+/* Fills in `quick_launch` from `launch` and its works. Returns false if the fast path cannot run them. */
 bool gpu_quick_prepare(struct engine *engine, const struct work *works);
 
 /* The same for `quick_route`, in a communicator that spans nodes. */
@@ -57,6 +57,6 @@ ncclResult_t gpu_engine_run(struct batch *batches, size_t count);
 
 typedef ncclResult_t stage_function(const struct batch *batch);
 
-/* The same order, for kernels of the caller's. `launch` puts them on the engine's `stream`, and unless its
- * `capture` is active has them record `order.event`. */
+/* Launches the caller's own kernels with the same stream ordering. `launch` must put them on the engine's
+ * `stream` and, unless its `capture` is active, make them record `order.event`. */
 ncclResult_t gpu_engine_run_with(struct batch *batches, size_t count, stage_function *launch);

@@ -1,6 +1,7 @@
 /*
- * Turns batches into kernel launches. The kernels of one group may wait for each other, so none may come to
- * depend on another: first all gather what they depend on, then all are launched, then all are waited for.
+ * Turns batches into kernel launches. The kernels of one group may wait for each other, so none may be
+ * ordered after another. Hence each stage runs for all batches before the next: wait for the callers'
+ * streams, launch, and make the callers' streams wait.
  */
 #include <string.h>
 
@@ -14,7 +15,8 @@ static ncclResult_t stream_follow(const struct engine *engine, void *stream, voi
     return stream == leader ? ncclSuccess : gpu_stream_follow(stream, leader, engine->join);
 }
 
-/* One batch on each device runs on its caller's stream. Another's stream may be the same, or tied to it. */
+/* The first batch on each device uses its caller's stream. The others use side streams, since their callers'
+ * streams may be the same one, or ordered after it. */
 static void batches_assign_streams(const struct batch *batches, size_t count)
 {
     for (const struct batch *batch = batches; batch < batches + count; batch++) {
@@ -76,7 +78,7 @@ static ncclResult_t works_preload(const struct batch *batch)
     return ncclSuccess;
 }
 
-/* Before the works are copied anywhere, since it chains some of them. */
+/* Partitions the works into local and network ones. This modifies them, so it comes before any copy. */
 static void batch_divide(const struct batch *batch)
 {
     struct engine *engine = batch->engine;
@@ -97,7 +99,7 @@ static ncclResult_t batch_gather(const struct batch *batch)
     return batch_preloads(batch) ? works_preload(batch) : ncclSuccess;
 }
 
-/* Deals the queues' lanes to the blocks in a circle, so that they share blocks only when they must. */
+/* Assigns the queues' lanes to blocks round-robin, so that queues share a block only when they must. */
 static void launch_assign_blocks(struct launch *launch, const struct work *works, uint32_t count,
                                  uint32_t most)
 {
@@ -129,7 +131,8 @@ static ncclResult_t launch_single_node(struct engine *engine, const struct work 
     return kernel_launch(engine, &engine->run, &engine->launch);
 }
 
-/* Adds blocks for the lanes and the couriers. */
+/* Adds blocks for the network lanes of collectives, and for the couriers, which run remote sends and
+ * receives. */
 static ncclResult_t launch_multi_node(struct engine *engine, const struct work *works)
 {
     struct network_launch *whole = &engine->network_launch;
@@ -187,7 +190,9 @@ static ncclResult_t batch_scatter(const struct batch *batch)
     return ncclSuccess;
 }
 
-/* Takes *count batches through a stage, and leaves in it how many passed. The first's device is current. */
+/*
+ * Runs one stage on *count batches, and sets *count to how many passed. The first batch's device is current.
+ */
 static ncclResult_t stage_run(stage_function *stage, const struct batch *batches, size_t *count)
 {
     for (size_t index = 0; index < *count; index++) {
@@ -209,7 +214,7 @@ static ncclResult_t stage_run(stage_function *stage, const struct batch *batches
     return ncclSuccess;
 }
 
-/* Kernels that were launched are marked even if a later one was not, as their memory must outlive them. */
+/* Launched kernels are recorded even if a later launch fails, since their memory must outlive them. */
 static ncclResult_t stages_run(const struct batch *batches, size_t count, stage_function *launch)
 {
     batches_assign_streams(batches, count);

@@ -1,4 +1,5 @@
-/* Resolves works into the addresses of a quick launch, through the same legs as the executors. */
+/* Prepares the fast path ("quick") kernel's argument, by resolving each step's operands ("legs") to addresses
+ * on the host. Packets are the LL protocol, and barriers the Simple protocol. */
 #include <string.h>
 
 #include "kernels/leg.h"
@@ -52,7 +53,7 @@ static uint8_t address_word(const struct task *task, uint32_t member, uint32_t b
     return (uint8_t)(member * MAILBOX_WORDS + WORD_IN + buffer - BUFFER_IN);
 }
 
-/* Sources are read from the slot of the signal before, so with one signal sent they are those of turn 0. */
+/* A source is read from the previous signal's slot, so `signals = 1` gives the addresses for even chunks. */
 static void barriers_add_step(struct quick_task *quick, const struct task *task, const struct team_view *view,
                               const struct step *step)
 {
@@ -86,7 +87,7 @@ static void barriers_add_step(struct quick_task *quick, const struct task *task,
         (struct quick_move){count, step->kind == STEP_REDUCE, step->publish != BUFFER_NONE, 0};
 }
 
-/* A rank that stages its input, and copies it to its own output too, does both with one reading. */
+/* If a rank both stages its input and copies it to its own output, do both with one read. */
 static void barriers_join_own_copy(struct quick_task *quick)
 {
     struct quick_leg *offer = quick->legs, *copies = quick->legs + QUICK_MAX_MEMBERS;

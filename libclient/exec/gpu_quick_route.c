@@ -1,5 +1,5 @@
-/* Resolves a collective that spans nodes into a quick route, through the same acts and legs as the executors.
- */
+/* Prepares the multi-node fast path: resolves a collective's steps ("acts") and operands ("legs") on the
+ * host. */
 #include "kernels/net/lane.h"
 #include "libclient/exec/gpu.h"
 
@@ -22,7 +22,7 @@ static bool cue_add_legs(struct quick_route *quick, struct cue *cue, const struc
     return true;
 }
 
-/* The turn changes at the end of a pass. */
+/* Resolves the first chunk's steps. `turn` flips when that chunk ends. */
 static bool route_resolve(struct quick_route *quick, const struct route_view *view)
 {
     struct route route;

@@ -31,7 +31,7 @@ void gpu_share_remove(struct gpu_share *share)
     pthread_mutex_unlock(&lock);
 }
 
-/* The blocks that may run beside a launch of that capture, or beside an eager one. */
+/* The blocks of `share` that may run concurrently with a launch in that capture, or with an eager one. */
 static uint32_t share_in_use(struct gpu_share *share, uint64_t capture_id)
 {
     if (share->blocks && !share->capture_id && !__atomic_load_n(&share->launching, __ATOMIC_ACQUIRE) &&

@@ -1,7 +1,7 @@
 /*
  * Divides a GPU among the communicators that use it at once. Kernels wait for their peers' kernels, so all
  * must be resident together. By default a launch takes at most half of the multiprocessors that the others
- * have left, and a launch with fewer blocks than lanes serves the lanes in turn.
+ * have left. If that is fewer blocks than it has lanes (channels), each block runs several lanes.
  */
 #pragma once
 
@@ -11,11 +11,11 @@
 struct gpu_share {
     const struct device *device;
     const struct status_page *status;
-    const void *team; /* equal for the ranks of one communicator, which each have a `room` of their own */
+    const void *team; /* identifies the communicator; each of its ranks has its own `room` */
     uint32_t room;    /* multiprocessors */
     uint32_t min_blocks;
 
-    /* Of its latest launches. */
+    /* Its latest launches. */
     uint32_t blocks;
     uint64_t capture_id; /* or 0 */
     void *stream;
@@ -23,7 +23,7 @@ struct gpu_share {
     struct gpu_share *next;
 };
 
-/* Half of the vacant multiprocessors, or as many of them as the application asked for: one at least. */
+/* Half of the vacant multiprocessors, or more if the application asked for more, and at least one. */
 uint32_t gpu_share_blocks(uint32_t vacant, uint32_t asked);
 
 void gpu_share_add(struct gpu_share *share);

@@ -1,4 +1,6 @@
-/* Runs batches on the calling thread, and decides how to wait when none of them can move. */
+/*
+ * The `host` engine: runs batches on the calling thread. Without progress it spins, then yields, then sleeps.
+ */
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -13,9 +15,8 @@ enum {
     SPINS = 256,
     SWITCH_NS = 1500,        /* a yield that takes longer has let another thread run */
     YIELD_NS = 300000,       /* how long to go on yielding */
-    SLEEP_NS = 20000000,     /* the daemon writes the status page but cannot ring the doorbell */
-    SHORT_SLEEP_NS = 200000, /* a thread that drives several engines hears only one doorbell at a time, and
-                        none hears the network */
+    SLEEP_NS = 20000000,     /* the daemon writes the status page without waking this thread */
+    SHORT_SLEEP_NS = 200000, /* for events with no wake-up: the network, and a thread's other engines */
 };
 
 struct engine {
@@ -23,10 +24,10 @@ struct engine {
     struct status_page *status;
     struct net_queue *queue; /* NULL on one node */
     atomic_bool running;
-    bool contended; /* the core had other work at the last yield, so spinning would only hold a peer up */
+    bool contended; /* the last yield ran another thread, so spinning would only delay a peer */
 };
 
-/* One stretch without progress. */
+/* The time since the last progress. */
 struct backoff {
     uint32_t rounds;
     int64_t since, now;
@@ -72,7 +73,7 @@ static void spin_once(void)
 #endif
 }
 
-/* Passes a little time awake, or returns false once it is better to sleep. */
+/* Spins or yields once. Returns false when it is time to sleep instead. */
 static bool backoff_spin(struct backoff *backoff, struct engine *engine)
 {
     if (!engine->contended && !backoff->since && backoff->rounds++ < SPINS) {

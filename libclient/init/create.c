@@ -1,4 +1,4 @@
-/* Hands a new communicator to the application before it has formed, so that it can be aborted meanwhile. */
+/* Gives the application a communicator's handle before init has finished, so that it can abort the init. */
 #include "libclient/init/create.h"
 
 #include <stdio.h>
@@ -7,7 +7,7 @@
 #include "ipc/settings.h"
 #include "libclient/runtime/runtime.h"
 
-/* After a non-blocking call the application has the handle, and is the one to abort it. */
+/* After a non-blocking call fails, the application keeps the handle and must abort it. */
 static void create_finish(struct setup_call *call, ncclResult_t result)
 {
     struct comm_create *create = (struct comm_create *)call;
@@ -99,7 +99,7 @@ ncclResult_t comm_create_from_id(ncclComm_t *handle, int ranks, const ncclUnique
     if (create->failure != ncclSuccess)
         snprintf(create->failure_text, sizeof create->failure_text, "%s", error_text());
 
-    /* Two ranks look after each further id, in case one of them is its maker. */
+    /* Two ranks watch each extra id, since one of them may be the process that made it. */
     create->id = ids[0];
     for (int next = 0; next < 2 && next < id_count - 1 && rank < id_count; next++)
         member_add_spare_id(create->child->member, &ids[1 + (rank + next) % (id_count - 1)]);

@@ -1,4 +1,4 @@
-/* A kernel that finds a failure wakes nobody, so this looks at each error word eight times in a grace. */
+/* Kernels cannot notify the host, so poll each communicator's error word every FERRY_ERROR_GRACE / 8. */
 #include "libclient/init/error_watchdog.h"
 
 #include "ipc/fork.h"
@@ -16,7 +16,9 @@ static struct ncclComm *watched;
 FORK_RESET(lock);
 FORK_RESET(watched);
 
-/* A fault may end the process, so this speaks once half of the grace has passed. Returns whether it has. */
+/*
+ * Faulting the stream may end the process, so warn halfway through FERRY_ERROR_GRACE. Returns true if it did.
+ */
 static bool comm_warn(struct ncclComm *comm, int64_t grace)
 {
     uint64_t word = __atomic_load_n(&comm->status->error, __ATOMIC_ACQUIRE);

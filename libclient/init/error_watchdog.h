@@ -1,11 +1,10 @@
-/* Prints why a GPU operation has failed, before its kernel gives up on the application and faults the stream.
- */
+/* Prints a GPU operation's failure that the application has not seen, before the kernel faults its stream. */
 #pragma once
 
 #include "libclient/comm/comm.h"
 
-/* For a communicator that has formed. Does nothing on `host`, where calls return their errors. */
+/* For an initialized communicator. Does nothing on `host`, where calls return their errors. */
 void error_watchdog_add(struct ncclComm *comm);
 
-/* The service thread does not look at it any more on return. It need not have been watched. */
+/* On return the service thread no longer uses `comm`. It need not have been added. */
 void error_watchdog_remove(struct ncclComm *comm);

@@ -1,4 +1,11 @@
-/* Forms a communicator: the ranks meet, learn what each other has and wants, and settle on one tuning. */
+/*
+ * Initializes a communicator:
+ *
+ * 1. join the other ranks through the daemon;
+ * 2. all-gather each rank's device and settings, and derive one tuning and one access policy from them;
+ * 3. allocate and map the arenas, then open the network, the registry and the engine (resources.c);
+ * 4. all-gather the outcome, so that init succeeds on every rank or on none.
+ */
 #include <stdio.h>
 #include <string.h>
 #include <sys/param.h>
@@ -16,10 +23,10 @@
 #include "libclient/runtime/error.h"
 #include "libclient/runtime/gpu.h"
 
-/* A GPU's cache holds this much staging beside the buffers that pass through it. */
+/* The most staging memory that stays in a GPU's cache beside the user's buffers. */
 enum { CACHED_SLOT_BYTES = 16 << 20 };
 
-/* Ranks of different releases read `arena_version`, and the rest only if that is equal. */
+/* What each rank tells the others. `arena_version` must stay first, so that other releases can check it. */
 struct rank_info {
     uint32_t arena_version;
     char backend[8];
@@ -86,7 +93,7 @@ static uint32_t sharers_below(const struct exchange *all, int rank, int limit)
     return count;
 }
 
-/* A child's kernels run beside those of its siblings, so the parent's crowd still counts. */
+/* A child's kernels run concurrently with its siblings', so the parent's count applies if it is higher. */
 static uint32_t sharers_of(const struct ncclComm *comm, const struct exchange *all, int rank)
 {
     uint32_t here = sharers_below(all, rank, comm->ranks), before = rank_info_of(all, rank)->gpu_sharers;
@@ -106,7 +113,7 @@ static void sharing_warn(const struct ncclComm *comm, const struct exchange *all
                    sharers, comm->device->bus_id);
 }
 
-/* Every field of a tuning is a bound, so the least of each suits all. */
+/* Every field of a tuning is an upper bound, so the minimum over ranks suits them all. */
 static void tuning_lower(struct tuning *tuning, const struct tuning *other)
 {
     uint32_t ours[sizeof *tuning / sizeof(uint32_t)], theirs[sizeof *tuning / sizeof(uint32_t)];
@@ -119,10 +126,8 @@ static void tuning_lower(struct tuning *tuning, const struct tuning *other)
     memcpy(tuning, ours, sizeof ours);
 }
 
-/*
- * Ranks on one GPU divide its multiprocessors and its cache. Their blocks must all be resident at once, and
- * leave room for a second communicator's unless more were asked for.
- */
+/* Ranks on one GPU divide its multiprocessors and its cache. All their blocks must be resident at once, and
+ * must leave room for a second communicator unless the application asked for more blocks. */
 static struct tuning tuning_of(const struct ncclComm *comm, const struct exchange *all, int rank)
 {
     const struct rank_info *info = rank_info_of(all, rank);
@@ -163,7 +168,7 @@ static ncclResult_t rank_infos_reconcile(struct ncclComm *comm, const struct exc
     return ncclSuccess;
 }
 
-/* An earlier failure outranks that of the join. */
+/* A rank that has already failed joins only to tell its peers, and returns its own failure. */
 static ncclResult_t comm_join_member(struct ncclComm *comm, const ncclUniqueId *id, ncclResult_t earlier)
 {
     const struct device *device = comm->device;

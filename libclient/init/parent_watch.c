@@ -1,4 +1,4 @@
-/* Judges what the departures from a parent mean for a child that has yet to form. */
+/* Decides whether a rank's departure from the parent means that the child can never be initialized. */
 #include "libclient/init/parent_watch.h"
 
 #include <sys/param.h>
@@ -8,7 +8,7 @@
 
 enum { SPLIT_TIMEOUT_MS = 10000 };
 
-/* One of the FAILURE_PEER_ causes, or FAILURE_NONE while the rank is there. */
+/* Returns one of the FAILURE_PEER_ causes, or FAILURE_NONE if the rank has not departed. */
 static enum failure_cause departure_of(const struct ncclComm *comm, int rank)
 {
     const struct member_peer *peer = member_peer(comm->member, rank);
@@ -30,10 +30,12 @@ static ncclResult_t absence_report(const struct ncclComm *parent, int rank, enum
 }
 
 /*
- * A rank cannot have made the child while this one is still joining, so one that is gone has failed to. Two
- * cases are in doubt. A rank that was only cut off from the parent may still come, and gets
- * FERRY_PEER_TIMEOUT. In a split, a stranger's failure may or may not have ended the call of a rank that is
- * needed; all have entered the call by then, so that wait is short.
+ * No rank can finish the child's init while this one is still joining, so an expected rank that has departed
+ * will never join. Two cases are uncertain, and fail only after a timeout:
+ *
+ * 1. A rank that is only unreachable through the parent may still join. It gets FERRY_PEER_TIMEOUT.
+ * 2. In a split, an excluded rank's failure may have ended the call on an expected rank. All ranks have
+ *    entered the call by then, so a short timeout is enough.
  */
 ncclResult_t parent_watch_check(void *opaque)
 {

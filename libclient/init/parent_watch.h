@@ -1,7 +1,5 @@
-/*
- * The daemons know nothing of a rank until it joins. So while a child's ranks join, each watches the parent
- * for those that are never going to.
- */
+/* The daemons do not know a child's ranks until they join. So during a split, shrink or grow, each rank
+ * watches the parent communicator, and fails if an expected rank departs before joining. */
 #pragma once
 
 #include "ipc/monotonic.h"
@@ -10,7 +8,7 @@
 struct parent_watch {
     const struct ncclComm *parent;
     uint64_t excluded[LIMIT_RANKS / 64]; /* a bit for each rank of the parent that is not in the child */
-    bool after_exchange;                 /* all ranks of the parent had to meet first */
+    bool after_exchange;                 /* the call began with an exchange among all of the parent's ranks */
     struct stopwatch suspect_timer;
 };
 
@@ -19,5 +17,5 @@ static inline void parent_watch_exclude(struct parent_watch *watch, int rank)
     watch->excluded[rank / 64] |= 1ull << rank % 64;
 }
 
-/* For member_watch(). */
+/* The callback for member_watch(). */
 ncclResult_t parent_watch_check(void *watch);

@@ -1,9 +1,9 @@
 /*
- * Between operations, only an arena's *head* holds anything: the signals and the mailboxes. Zeros are a valid
- * state of the rest, and of the pool.
+ * Releases and restores a communicator's large buffers. Between operations only the *head* of an arena, with
+ * its signals and mailboxes, holds state. The rest of it, and the network pool, may be zeroed.
  *
- * On `host` that rest is cut out of its memfd, which frees it for every process that maps it. On a GPU the
- * head is copied aside, and every rank unmaps all arenas but keeps their addresses, which graphs contain.
+ * On `host`, that memory is punched out of its memfd, which frees it in every process. On a GPU the head is
+ * saved in host memory, and every rank unmaps all arenas but keeps their addresses, which graphs contain.
  */
 #include "libclient/init/suspend.h"
 
@@ -31,7 +31,7 @@ static size_t head_bytes(const struct ncclComm *comm)
     return size_round_up(comm->planner->layout.collective.inboxes, (size_t)getpagesize());
 }
 
-/* On `host`. */
+/* The part of the arena after the head. Only for `host`. */
 static struct pages arena_body(const struct ncclComm *comm)
 {
     const struct shared_alloc *block = fabric_arenas(comm->resources)->own;
@@ -71,7 +71,7 @@ static ncclResult_t arenas_unmap(struct ncclComm *comm, struct arenas *arenas)
     return shared_alloc_release(arenas->own);
 }
 
-/* Where unmapping waits for running kernels, it is put off until none of the library's is in flight. */
+/* If the driver's unmap waits for running kernels, first wait until none of the library's is in flight. */
 static ncclResult_t arenas_vacate(struct ncclComm *comm)
 {
     struct arenas *arenas = fabric_arenas(comm->resources);
@@ -88,7 +88,7 @@ static ncclResult_t arenas_vacate(struct ncclComm *comm)
     return result;
 }
 
-/* After a failure it can be called again, and goes on where it stopped. */
+/* After a failure, calling it again continues where it stopped. */
 static ncclResult_t memory_release(struct ncclComm *comm)
 {
     struct arenas *arenas = fabric_arenas(comm->resources);
@@ -105,7 +105,7 @@ static ncclResult_t memory_release(struct ncclComm *comm)
     return ncclSuccess;
 }
 
-/* A barrier that also finds a rank which is making another call. */
+/* A barrier that fails if another rank is making a different call. */
 static ncclResult_t ranks_barrier(struct ncclComm *comm, ncclResult_t result, const char *call)
 {
     char name[CALL_NAME_BYTES] = "";
@@ -124,7 +124,7 @@ static ncclResult_t ranks_barrier(struct ncclComm *comm, ncclResult_t result, co
     return result;
 }
 
-/* A launch that began before the flag was set has been enqueued once the turn is free. */
+/* Taking the launch lock waits for any launch that began before the flag was set. */
 static ncclResult_t work_stop(struct ncclComm *comm)
 {
     pthread_mutex_lock(&comm->launch_lock);
@@ -137,7 +137,7 @@ static ncclResult_t work_stop(struct ncclComm *comm)
     return result;
 }
 
-/* A GPU frees an arena only when its last mapping has gone, which the closing agreement waits for. */
+/* A GPU frees an arena only when every rank has unmapped it, so end with a barrier. */
 ncclResult_t comm_suspend(struct ncclComm *comm)
 {
     if (comm->suspended)
@@ -201,8 +201,8 @@ static ncclResult_t resume_undo(struct ncclComm *comm, ncclResult_t result)
     return error_repeat(result, text);
 }
 
-/* No rank may still have an old arena mapped, so a release that failed is completed first. On `host`, pages
- * come back as they are touched. */
+/* First finish any release that failed, since no rank may still map an old arena. On `host`, pages come back
+ * when they are touched. */
 ncclResult_t comm_resume(struct ncclComm *comm)
 {
     struct arenas *arenas = fabric_arenas(comm->resources);

@@ -1,4 +1,4 @@
-/* How a CPU waits for a word that nobody announces: it yields for a while, and then naps. */
+/* Backoff for polling a word that has no wake-up: yield for a while, and then sleep. */
 #pragma once
 
 #include <sched.h>
@@ -6,7 +6,7 @@
 
 enum { BACKOFF_YIELDS = 2000, BACKOFF_SLEEP_NS = 100000 };
 
-/* `rounds` starts at 0, and again whenever there is progress. */
+/* Start `rounds` at 0, and reset it whenever there is progress. */
 static inline void backoff_pause(unsigned *rounds)
 {
     if (*rounds < BACKOFF_YIELDS) {

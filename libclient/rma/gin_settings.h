@@ -1,11 +1,11 @@
-/* NCCL_GIN_ENABLE and NCCL_GIN_TYPE. */
+/* Reads NCCL_GIN_ENABLE and NCCL_GIN_TYPE. */
 #pragma once
 
 #include "ipc/settings.h"
 
 enum { GIN_TYPE_ANY = -1, GIN_TYPE_PROXY = 2 };
 
-/* NULL, or why this process offers applications no GIN. */
+/* Returns why GIN is disabled in this process, or NULL if it is enabled. */
 static inline const char *gin_disabled_reason(void)
 {
     long long type = setting_int(SETTING_NCCL_GIN_TYPE);

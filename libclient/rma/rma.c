@@ -1,5 +1,5 @@
-/* A communicator's part in one-sided calls: its life, the route of each call, and their sorting into rounds.
- */
+/* Sets up one-sided operations, picks each call's path, and splits calls into rounds. A *round* is the puts
+ * and then waits that one kernel launch executes. */
 #include <stdlib.h>
 
 #include "libclient/comm/failure.h"
@@ -11,7 +11,7 @@ static bool comm_spans_nodes(const struct ncclComm *comm)
     return (uint32_t)comm->ranks > comm->local_ranks;
 }
 
-/* The kernel is loaded now, since that may wait for others that are running. */
+/* The kernel is loaded now, since loading it later could wait for running kernels. */
 ncclResult_t rma_open(struct ncclComm *comm, const struct rma_setup *setup, struct rma **opened)
 {
     struct rma *rma = malloc(sizeof *rma);
@@ -88,7 +88,7 @@ void rma_free(struct rma *rma)
     free(rma);
 }
 
-/* Routes. */
+/* Choosing a path. */
 
 static ncclResult_t call_place_peer(struct rma_call *call, const char *name)
 {
@@ -212,7 +212,7 @@ static ncclResult_t batches_run(struct rma_batch *batches, size_t count)
     return result;
 }
 
-/* By rising address, which is the order in which every thread takes turns. */
+/* Sorts by communicator address, which is the order in which all threads take launch locks. */
 static int call_compare(const void *left, const void *right)
 {
     const struct rma_call *a = left, *b = right;

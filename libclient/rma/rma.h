@@ -1,8 +1,8 @@
 /*
- * What a communicator needs for ncclPutSignal, ncclSignal and ncclWaitSignal.
+ * One-sided operations: ncclPutSignal, ncclSignal and ncclWaitSignal.
  *
- * Within a node they use the mappings that windows have anyway. So the network comes into it, and windows get
- * keys, only if the communicator spans nodes or its GPUs cannot map each other's memory.
+ * Within a node they copy through the windows' peer mappings. The network is used, and windows are registered
+ * with it, only if the communicator spans nodes or its GPUs have no peer access.
  */
 #pragma once
 
@@ -22,11 +22,10 @@ struct rma_setup {
     int off_by;       /* a rank whose settings turn GIN off, or -1 */
 };
 
-/* Follows the opening of the network, if the communicator spans nodes. It may set
- * *gin on failure too. */
+/* On a multi-node communicator, open the network first. It may set *rma on failure too. */
 ncclResult_t rma_open(struct ncclComm *comm, const struct rma_setup *setup, struct rma **rma);
 
-/* On a communicator that spans nodes, registered buffers and the pool get their keys from it too. */
+/* The context for network registrations. Registered buffers and the network pool use it too. */
 struct net_reg_context *gin_net_reg_context(struct rma *rma);
 
 /* Ends all use of the communicator and its registry. It follows network_close(), and takes NULL. */
@@ -38,31 +37,31 @@ void rma_free(struct rma *rma);
 /* What it has allocated on a GPU. Not for `host`. */
 size_t rma_device_bytes(const struct rma *rma);
 
-/* Whether every rank's settings allow applications the network. */
+/* Whether GIN is enabled on every rank. */
 bool rma_gin_enabled(const struct rma *rma);
 
-/* From now on descriptors may name every window, as those of the application's kernels do for any peer. */
+/* Registers all present and future windows with the network, since device code may use GIN with any peer. */
 ncclResult_t rma_enable_device_api(struct rma *rma);
 
-/* Windows, as the registry makes them. */
+/* Windows. */
 
-/* Every rank calls it once for each registration, also one that fails. */
+/* Allocates a window's network key. Every rank must call it once per registration, even one that fails. */
 uint32_t rma_next_key(struct rma *rma);
 
-/* Leaves a window to be closed, if it gets that far, also after a failure. */
+/* If it sets *window, that must be closed, even after a failure. */
 ncclResult_t rma_window_open(struct rma *rma, const struct reg_handle *handle, uint32_t key,
                              struct rma_window **window);
 
-/* Once all ranks have registered. `size_of` gives the size of each rank's part. */
+/* Call it once all ranks have registered. `size_of` gives the window's size on each rank. */
 void rma_window_start(struct rma_window *window, const struct reg_handle *handle,
                       uint64_t (*size_of)(const void *context, int rank), const void *context);
 
-/* Calls that were made before still run. It ignores what is no window. */
+/* Calls that are already enqueued still run. An unknown handle is ignored. */
 void rma_window_close(struct rma *rma, const void *value);
 
 /* Calls. */
 
-/* A checked call. It holds its windows, but not its communicator. */
+/* A validated call. It has references to its windows, but not to its communicator. */
 struct rma_call {
     struct rma_op op;
     struct ncclComm *comm;
@@ -80,12 +79,12 @@ struct rma_put {
     uint64_t offset;
 };
 
-/* These fill in a call that has its communicator, and a peer that is one of its ranks. */
+/* These complete a call whose `comm` and `op.peer` are set and valid. */
 ncclResult_t rma_resolve_put(struct rma_call *call, const struct rma_put *put);
 ncclResult_t rma_resolve_wait(struct rma_call *call, uint64_t signals);
 
-/* Runs each communicator's calls in order, and the communicators side by side. It may reorder the array. */
+/* Runs each communicator's calls in order, and different communicators concurrently. May reorder `calls`. */
 ncclResult_t rma_run(struct rma_call *calls, size_t count);
 
-/* Lets go of a call's windows, whether or not it ran. */
+/* Releases a call's windows, whether or not it ran. */
 void rma_call_release(const struct rma_call *call);

@@ -16,7 +16,8 @@ static uint32_t round_blocks(const struct rma_round *round, uint32_t most)
     return tiles > most ? most : tiles ? (uint32_t)tiles : 1;
 }
 
-/* For the daemon, when a neighbour aborts. A graph may be replayed at any time. */
+/* Tells the daemon until when this rank may write to peers' windows, in case one aborts. A graph may be
+ * replayed at any time, so it sets no limit. */
 static void copies_note(struct status_page *status, const struct rma_launch *launch)
 {
     const struct rma_round *round = &launch->round;

@@ -1,4 +1,4 @@
-/* Runs one-sided calls on the calling thread, by turns if they are for several communicators. */
+/* Runs one-sided calls on the calling thread, alternating between communicators if there are several. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -8,7 +8,7 @@
 #include "libclient/rma/state.h"
 #include "libclient/runtime/error.h"
 
-enum { SLICE_BYTES = 1 << 20 }; /* of a copy, between looks at the status page */
+enum { SLICE_BYTES = 1 << 20 }; /* copied between checks of the status page */
 
 struct runner {
     struct rma_round round; /* with no ops, if none is under way */
@@ -35,7 +35,7 @@ static uint64_t round_copy(const struct rma_round *round, const struct status_pa
     return 0;
 }
 
-/* Returns whether it got any further. */
+/* Returns whether a round completed. */
 static bool runner_step(struct runner *runner, struct rma_batch *batch)
 {
     struct status_page *status = batch->rma->comm->status;

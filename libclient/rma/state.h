@@ -1,4 +1,4 @@
-/* What the files behind gin.h share. */
+/* The state behind rma.h. */
 #pragma once
 
 #include "ipc/table.h"
@@ -14,10 +14,10 @@ struct rma {
     bool networked; /* some peer is reached through the daemon */
     bool device_api;
     bool network_is_open; /* on one node, not before the first window */
-    struct pages signals; /* of the peers on other nodes */
+    struct pages signals; /* one counter for each rank, which ranks of other nodes increment */
     struct gpu_kernel kernel;
 
-    /* Made on first use, by the thread that has the communicator's turn. */
+    /* Allocated on first use, under the communicator's launch lock. */
     struct rma_counters *counters; /* in the executor's memory */
     size_t counter_bytes;
     struct pages queue_pages;
@@ -41,25 +41,25 @@ struct rma_batch {
     bool failed; /* on `host`, where the error word then says why */
 };
 
-/* Fills a round with the next of a batch's calls, of which there is one at least. */
+/* Fills a round with a batch's next calls. At least one must be left. */
 void round_take(struct rma_round *round, struct rma_batch *batch);
 
-/* The caller has the turn of each communicator, and each has what its calls need. */
+/* The caller holds each communicator's launch lock, and has allocated its counters and queue. */
 ncclResult_t batches_run_on_host(struct rma_batch *batches, size_t count);
 ncclResult_t batches_run_on_gpu(struct rma_batch *batches, size_t count);
 
-/* Makes the net_context ready for use. */
+/* Opens the network, unless it is open. */
 ncclResult_t rma_open_network(struct rma *rma);
 
 /* windows.c */
 
-/* Sets the memory of a call's op, which has its peer and its kind, and holds the windows. */
+/* Sets the addresses and keys of a call whose peer and kind are set, and takes references to its windows. */
 ncclResult_t windows_resolve(struct rma_call *call, const struct rma_put *put);
 
 /* Keeps a window for the life of the graph that is being captured. */
 ncclResult_t window_capture(struct rma_window *window, const struct gpu_capture *capture);
 
-/* Exposes those that were made without need of it. */
+/* Registers with the network the windows that have not needed it so far. */
 ncclResult_t windows_net_register(struct rma *rma);
 
 void windows_close(struct rma *rma);

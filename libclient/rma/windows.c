@@ -1,7 +1,6 @@
 /*
- * What one-sided calls know of a window. It outlasts the application's handle until the calls and graphs that
- * name it have let go, and until the operations that were enqueued by then have ended: a wait among them may
- * be for a put into it.
+ * Tracks windows for one-sided calls. A deregistered window is *retired*. It is freed once no call or graph
+ * refers to it and the operations enqueued before then have completed, since one may wait for a put into it.
  */
 #include <inttypes.h>
 #include <stdlib.h>
@@ -26,20 +25,21 @@ struct rma_window {
     _Atomic uint32_t refs;
     bool retired;
     bool started;
-    bool is_source;    /* it is among the gin's sources */
-    uint64_t last_use; /* the status page's `enqueued` when a call or the handle last let go */
-    uint64_t capture;  /* the id, plus one, of the last to hold it */
+    bool is_source;    /* it is in rma->sources, so puts may read from it */
+    uint64_t last_use; /* the status page's `enqueued` when a reference was last released */
+    uint64_t capture;  /* 1 + the id of the last capture that took a reference */
     struct rma_window *next;
     struct window_part parts[]; /* by local rank */
 };
 
-/* Guards every gin's windows, and the retired. */
+/* Guards all communicators' windows, and the retired list. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct rma_window *retired;
 FORK_RESET(lock);
 FORK_RESET(retired);
 
-/* Leaves a shell, for graphs that still hold it. The registry frees the imports of one that has closed. */
+/* Releases the window's resources but not its struct, which graphs may still refer to. When the communicator
+ * is `closing`, the registry frees the imports. */
 static void window_clear(struct rma_window *window, bool closing)
 {
     struct rma *rma = window->rma;
@@ -64,7 +64,7 @@ static bool window_is_in_flight(const struct rma_window *window)
            !comm->engines->idle(comm->engine);
 }
 
-/* Needs the lock. Returns whether it is worth calling again, as nothing announces the end of a kernel. */
+/* Needs the lock. Returns whether to poll again, since a kernel's end causes no wake-up. */
 static bool retired_sweep(void)
 {
     bool again = false;
@@ -127,7 +127,7 @@ static ncclResult_t window_net_register(struct rma_window *window)
 
     TRY(net_register(&window->rma->net_context, window->key, (void *)range->begin, range->end - range->begin,
                      NULL, &window->net_reg));
-    deferred_free_count(DEFERRED_FREE_BOUNCED_MEMORY, 1); /* a dma-buf is served too, within the node */
+    deferred_free_count(DEFERRED_FREE_BOUNCED_MEMORY, 1); /* within the node a dma-buf is bounced too */
     return ncclSuccess;
 }
 
@@ -159,7 +159,7 @@ ncclResult_t rma_window_open(struct rma *rma, const struct reg_handle *handle, u
     return window_net_register(window);
 }
 
-/* The daemon is asked without the lock, so each is held meanwhile. */
+/* The lock is not held while calling the daemon, so take a reference to each window. */
 ncclResult_t windows_net_register(struct rma *rma)
 {
     ncclResult_t result = ncclSuccess;
@@ -274,7 +274,7 @@ static ncclResult_t windows_find(struct rma_call *call, const struct rma_put *pu
     return ncclSuccess;
 }
 
-/* The daemon would send a window's old pages, so one whose memory has been replaced is no source any more. */
+/* If a window's memory has been remapped, the daemon would send the old pages. Stop using it as a source. */
 ncclResult_t windows_resolve(struct rma_call *call, const struct rma_put *put)
 {
     for (struct rma_window *stale = NULL;; stale = call->windows[0]) {
@@ -311,7 +311,7 @@ void rma_call_release(const struct rma_call *call)
         (void)service_wake(&sweeper);
 }
 
-/* On a thread of the runtime, which must not wait for the lock. */
+/* Runs on a thread of the GPU runtime, which must not wait for the lock. */
 static void window_on_graph_gone(void *context)
 {
     struct rma_window *window = context;

@@ -1,8 +1,7 @@
 /*
- * The table of runtime calls that hip.c and cuda.c bind. Only libclient/runtime and libclient/memory use it.
+ * The table of GPU runtime calls, which hip.c and cuda.c implement. Only runtime/ and memory/ use it.
  *
- * A call that returns false has left its cause in cause.h. From `peer_enable` on, the caller has entered the
- * device.
+ * A call that returns false has saved its cause (cause.h). From `peer_enable` on, the device must be current.
  */
 #pragma once
 
@@ -12,7 +11,7 @@
 enum {
     GPU_IPC_HANDLE_BYTES = 64,
     GPU_CAPTURE_RELAXED = 2,
-    GPU_PRIORITY_URGENT = -100, /* a runtime takes the nearest that it has */
+    GPU_PRIORITY_URGENT = -100, /* a runtime uses the closest that it supports */
 };
 
 /* Of a physical allocation. */
@@ -26,7 +25,9 @@ enum gpu_memory_type {
     GPU_MEMORY_OTHER, /* device memory with no handle, as from a stream-ordered pool */
 };
 
-/* What lies at an address. All but `type` is set only for legacy memory, and for VMM where it can be used. */
+/*
+ * Describes the memory at an address. Fields other than `type` are set only for legacy and usable VMM memory.
+ */
 struct gpu_memory {
     enum gpu_memory_type type;
     void *base;
@@ -43,7 +44,7 @@ struct gpu_calls {
 
     /* Loads and starts the runtime. */
     bool (*open)(int *device_count);
-    /* Fills in the facts of the device whose ordinal is set, without making a context. */
+    /* Fills in the properties of the device whose ordinal is set, without making a context. */
     bool (*describe)(struct device *device);
     bool (*current)(int *ordinal);
     /* Sets the scope's `switched` and `previous`. */
@@ -57,7 +58,9 @@ struct gpu_calls {
 
     bool (*module_load)(const void *image, void **module);
     bool (*kernel_find)(void *module, const char *name, struct gpu_kernel *kernel);
-    /* Allows its dynamic size. `carveout` is the percentage of L1 to prefer as shared memory, or 0. */
+    /*
+     * Enables its dynamic shared memory. `carveout` is the percentage of L1 to prefer as shared memory, or 0.
+     */
     bool (*kernel_configure)(const struct gpu_kernel *kernel, int carveout);
     bool (*occupancy)(void *function, unsigned threads, unsigned shared_bytes, int *blocks);
     bool (*launch)(const struct gpu_kernel *kernel, unsigned blocks, unsigned threads, void **parameters,
@@ -86,14 +89,14 @@ struct gpu_calls {
     bool (*object_attach)(void *object, void *graph);
     bool (*object_release)(void *object);
 
-    /* `coherent` memory shows a running kernel what other GPUs write. */
+    /* In `coherent` memory, a running kernel sees other GPUs' writes. */
     bool (*legacy_alloc)(size_t size, bool coherent, void **memory);
     bool (*legacy_export)(void *base, unsigned char handle[GPU_IPC_HANDLE_BYTES]);
     bool (*legacy_open)(const unsigned char handle[GPU_IPC_HANDLE_BYTES], void **memory);
     bool (*host_pin)(void *pages, size_t size);
     bool (*host_address)(void *pages, void **device_address);
 
-    /* These three wait for every running kernel, and are the reaper's to call. */
+    /* These three wait for every running kernel, so only deferred frees call them. */
     bool (*legacy_free)(void *memory);
     bool (*legacy_close)(void *memory);
     bool (*host_unpin)(void *pages);
@@ -112,7 +115,7 @@ struct gpu_calls {
     /* Cannot fail. */
     bool (*vmm_granted)(void *address, int ordinal);
 
-    /* Of whole pages of device memory, which lie at *offset in the dma-buf. */
+    /* Exports whole pages of device memory, which start at *offset in the dma-buf. */
     bool (*dmabuf_export)(void *pages, size_t size, int *fd, uint64_t *offset);
 
     /* An id is never used for another allocation of the process. */
@@ -121,7 +124,7 @@ struct gpu_calls {
     bool (*inspect)(void *address, struct gpu_memory *memory);
 };
 
-/* A binding names most functions after these fields, so that one which it lacks fails the build. */
+/* A back end names most functions after these fields, so that a missing one fails the build. */
 #define GPU_CALLS_BY_NAME                                                                                    \
     .describe = describe, .current = current, .enter = enter, .restore = restore,                            \
     .capture_mode_swap = capture_mode_swap, .peer_query = peer_query, .peer_enable = peer_enable,            \
@@ -145,7 +148,7 @@ extern const struct gpu_calls hip_calls, cuda_calls;
 /* The chosen binding, after runtime_open(). NULL on `host`. */
 extern const struct gpu_calls *gpu_calls;
 
-/* As device_enter_relaxed(), leaving a failure in cause.h. */
+/* As device_enter_relaxed(), but only saves a failure's cause (cause.h). */
 bool device_visit(const struct device *device, struct device_scope *scope);
 
 /* The process's device with that ordinal or UUID, or NULL. */

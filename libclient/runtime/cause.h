@@ -1,14 +1,12 @@
-/*
- * The cause of this thread's latest failure in the runtime and memory layers. It is kept and not reported,
- * because only the caller knows whether a failure is an error or has a way round.
- */
+/* The cause of this thread's latest failure in the runtime and memory layers, kept like errno. It is not
+ * reported at once, because only the caller knows whether the failure is an error or has a fallback. */
 #pragma once
 
 #include <stdbool.h>
 
 #include "nccl.h"
 
-/* These keep a cause, and return false. */
+/* These save a cause, and return false. */
 __attribute__((format(printf, 2, 3))) bool cause_set(ncclResult_t code, const char *format, ...);
 bool cause_from_errno(const char *call);
 

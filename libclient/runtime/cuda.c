@@ -31,7 +31,9 @@ _Static_assert((int)CU_STREAM_CAPTURE_MODE_RELAXED == GPU_CAPTURE_RELAXED, "the 
 
 static struct {
     FUNCTIONS(LIBRARY_FIELD)
-    /* By their versions, because CUDA 13's header names ones that drivers before 12.3 lack. */
+    /*
+     * These are named with their versions, because CUDA 13's header picks ones that drivers before 12.3 lack.
+     */
     PFN_cuStreamGetCaptureInfo_v11030 cuStreamGetCaptureInfo_v2;
     PFN_cuStreamUpdateCaptureDependencies_v11030 update_dependencies;
     PFN_cuGraphAddDependencies_v10000 add_dependencies;
@@ -98,7 +100,7 @@ static bool current(int *ordinal)
     return CALL(cuCtxGetCurrent, &context) && (!context || CALL(cuCtxGetDevice, ordinal));
 }
 
-/* It is retained for good, so threads that race here get the same one and lose nothing. */
+/* The context is never released, so threads that race here get the same one and leak nothing. */
 static bool primary_context(int ordinal, CUcontext *context)
 {
     static _Atomic(CUcontext) contexts[GPU_MAX_DEVICES];

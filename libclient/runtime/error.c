@@ -1,4 +1,4 @@
-/* Keeps the cause of the latest failure, and puts results into words. */
+/* Keeps the message of the latest failure, and implements ncclGetLastError and ncclGetErrorString. */
 #include "libclient/runtime/error.h"
 
 #include <errno.h>

@@ -18,7 +18,7 @@ const char *error_text(void);
 /* As error_set(), without logging: for a failure that was reported earlier, or on another thread. */
 ncclResult_t error_repeat(ncclResult_t code, const char *text);
 
-/* Passes on a failure that has been reported. Only for functions that hold nothing yet. */
+/* Returns early with a failure that has been reported. Only for functions that have nothing to clean up. */
 #define TRY(call)                                                                                            \
     do {                                                                                                     \
         ncclResult_t tried = (call);                                                                         \

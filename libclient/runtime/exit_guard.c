@@ -1,4 +1,4 @@
-/* Has exit() wait until the library's threads are out of the GPU runtime, and keeps them out. */
+/* Makes exit() wait until the library's threads have left the GPU runtime, and keeps them out. */
 #include "libclient/runtime/exit_guard.h"
 
 #include <pthread.h>

@@ -7,12 +7,12 @@
 
 #include <stdbool.h>
 
-/* Once the runtime has started, so that our handler runs before the runtime's own. */
+/* Call it after the runtime has started, so that our exit handler runs before the runtime's. */
 void exit_guard_install(void);
 
-/* The first call of each thread of the library that no call of the application waits for. */
+/* Each background thread of the library calls this first. */
 void exit_guard_adopt_thread(void);
 
-/* Around calls of the runtime; they nest. After false, which leaves its cause in cause.h, do not leave. */
+/* Put these around runtime calls; they nest. If entering fails, it sets the cause (cause.h): do not leave. */
 bool exit_guard_enter(void);
 void exit_guard_leave(void);

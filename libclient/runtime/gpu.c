@@ -42,8 +42,7 @@ static bool module_load(const struct device *device, void **module)
     return cause_set(ncclSystemError, "this library was built with no kernels for %s", device->arch);
 }
 
-/* The budget is what the runtime reports, so an architecture need not be known. If it reports none, any fits.
- */
+/* Checks a kernel's shared memory against the limit that the runtime reports, if it reports one. */
 static bool kernel_admit(const struct device *device, const struct gpu_kernel *kernel)
 {
     struct peak *peak = &peaks[device->ordinal];

@@ -16,7 +16,7 @@ struct gpu_kernel {
     unsigned dynamic_bytes; /* of shared memory, for every launch */
     int local_bytes;        /* stack or scratch, per thread */
     bool can_start_early;   /* while the kernel before it in the stream is ending */
-    bool starts_early;      /* its finder may set this, if the kernel calls predecessor_await() */
+    bool starts_early;      /* the caller may set this, if the kernel calls predecessor_await() */
 };
 
 /*
@@ -55,7 +55,7 @@ ncclResult_t gpu_copy_async(void *to, const void *from, size_t size, void *strea
 ncclResult_t gpu_stream_new(struct device *device, void **stream);
 void gpu_stream_free(struct device *device, void *stream);
 
-/* The event keeps no time. */
+/* The event has timing disabled. */
 ncclResult_t gpu_event_new(struct device *device, void **event);
 void gpu_event_free(struct device *device, void *event);
 
@@ -66,7 +66,7 @@ bool gpu_event_done(struct device *device, void *event);
 ncclResult_t gpu_event_record(void *event, void *stream);
 ncclResult_t gpu_event_wait(void *event, void *stream);
 
-/* Makes `stream` wait for what `leader` has been given, in its capture if it has one. Overwrites `event`. */
+/* Makes `stream` wait for the work enqueued on `leader`, also in a capture. Overwrites `event`. */
 ncclResult_t gpu_stream_follow(void *stream, void *leader, void *event);
 
 struct gpu_capture {
@@ -78,10 +78,12 @@ struct gpu_capture {
 /* A capture that has been invalidated gives ncclInvalidUsage. */
 ncclResult_t gpu_capture_query(void *stream, struct gpu_capture *capture);
 
-/* Has each replay of a graph wait for an event before some launches, and record it after the last of them. */
+/*
+ * Makes each replay of a graph wait for an event before some launches, and record it after the last of them.
+ */
 struct gpu_graph_order {
     void *graph, *event;
-    /* The rest is the binding's. */
+    /* The rest is private to hip.c or cuda.c. */
     struct gpu_kernel empty;
     void *last; /* the node that the next launch must follow */
     void *launch, *record;
@@ -95,9 +97,8 @@ ncclResult_t gpu_capture_wait(struct gpu_graph_order *order, void *stream);
 ncclResult_t gpu_capture_record(struct gpu_graph_order *order, void *stream);
 
 /*
- * Has `gone` called once the graph and all its instances are destroyed and their launches have ended. It runs
- * on a thread of the runtime, where it must not block or call the runtime, so nothing in libclient/memory
- * either but deferred_free_graph_remove(): hand such work to service_wake(). After a failure it is never
- * called.
+ * Calls `on_destroy` once the graph and all its instances are destroyed and their launches have ended. It
+ * runs on a thread of the runtime, and must not block or call the runtime; pass such work to service_wake().
+ * It is never called if this function fails.
  */
 ncclResult_t gpu_graph_watch(void *graph, void (*gone)(void *context), void *context);

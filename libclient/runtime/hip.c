@@ -26,7 +26,7 @@ static const struct library_symbol symbols[] = {HIP_FUNCTIONS(ROW) {0}};
 
 static int version;
 
-/* Takes back an error of ours. One of the application's, which ours did not replace, stays. */
+/* Clears HIP's last error if it is ours. An application's error that we did not overwrite stays. */
 static hipError_t forget(hipError_t code)
 {
     if (code != hipSuccess && hip_api.hipPeekAtLastError() == code)
@@ -141,7 +141,7 @@ static bool kernel_find(void *module, const char *name, struct gpu_kernel *kerne
                 kernel->function);
 }
 
-/* Any launch may have all of LDS, which is no part of a cache. */
+/* Any launch may use all of LDS, which is separate from the caches. */
 static bool kernel_configure(const struct gpu_kernel *kernel, int carveout)
 {
     (void)kernel, (void)carveout;
@@ -155,8 +155,8 @@ static bool occupancy(void *function, unsigned threads, unsigned shared_bytes, i
 }
 
 /*
- * An event from hipEventRecord() refers to its stream for good. Querying it later reads that stream even if
- * it has been destroyed, and invalidates any capture that has begun on it. A launch's own event has no
+ * An event from hipEventRecord() keeps referring to its stream. A later query reads that stream even if it
+ * has been destroyed, and invalidates any capture that has begun on it. An event recorded by a launch has no
  * stream.
  */
 static bool launch(const struct gpu_kernel *kernel, unsigned blocks, unsigned threads, void **parameters,
@@ -394,10 +394,8 @@ static bool vmm_export(gpu_handle handle, int *fd)
     return CALL(hipMemExportToShareableHandle, fd, (void *)handle, hipMemHandleTypePosixFileDescriptor, 0);
 }
 
-/*
- * Of HIP's calls that tell VMM from other memory, only this one is safe in every version. It counts the
- * address just past a mapping as part of it, and no odd address is such an end.
- */
+/* This is the only call that tells VMM from other memory safely in every HIP version. It counts the address
+ * just past a mapping as inside it, so query an odd address, which is never such an end. */
 static bool is_vmm(void *address)
 {
     hipMemLocation location = {.type = hipMemLocationTypeDevice};

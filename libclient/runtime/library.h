@@ -16,8 +16,8 @@ struct library_symbol {
 #define LIBRARY_FIELD(name) __typeof__(name) *(name);
 #define LIBRARY_ROW(name) {LIBRARY_TEXT(name), (void *)&api.name},
 
-/* A runtime is the library of the process whose file name starts with `stem`, else the first of `files` that
- * loads. The rest name its functions, and may be NULL. */
+/* A runtime is the loaded library whose file name starts with `stem`, or else the first of `files` that
+ * loads. The other fields are names of its functions, and may be NULL. */
 struct gpu_library {
     const char *stem;
     const char *files[5];

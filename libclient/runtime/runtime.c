@@ -67,7 +67,8 @@ static bool binding_open(const struct gpu_calls *calls)
     return true;
 }
 
-/* After binding_open() has failed. Returns whether the runtime has a GPU, or may have, and so says why. */
+/* Call it after binding_open() has failed. If the runtime has or may have a GPU, the failure is an error:
+ * this saves its message and returns true. */
 static bool failure_matters(size_t index)
 {
     const struct binding *binding = &bindings[index];
@@ -90,10 +91,8 @@ static bool failure_matters(size_t index)
     return true;
 }
 
-/*
- * The application's buffers come from a runtime that it has loaded, so such a one is tried first, and no
- * other stands in for it. `host` is left only if there is no GPU, as it would crash on device memory.
- */
+/* The application's buffers come from the runtime that it has loaded, so try that one first, and never fall
+ * back from it to another. Use `host` only if there is no GPU, since it would crash on device memory. */
 static ncclResult_t backend_find(void)
 {
     bool loaded[BINDING_COUNT];
@@ -156,7 +155,7 @@ void runtime_note_libraries(void)
             beside_gpu_runtime = true;
 }
 
-/* To requeue no waiters, the kernel only reads the word, as the CPU would, and reports a fault. */
+/* A futex requeue of no waiters only reads the word, and gives EFAULT where the CPU would fault. */
 bool runtime_cannot_reach(const void *buffer)
 {
     static uint32_t other;
