@@ -27,6 +27,8 @@ struct join_result {
 };
 
 #define REFUSE(kind, ...) ((struct join_result){FERRY__REFUSAL__KIND__##kind, must_format(__VA_ARGS__)})
+#define COMM_FAIL(comm, kind, ...)                                                                           \
+    bootstrap_fail(comm, FERRY__REFUSAL__KIND__##kind, must_format(__VA_ARGS__))
 #define JOIN_OK ((struct join_result){0})
 
 const char id_already_used[] = "this unique id's communicator has already formed; each needs a new id";
@@ -36,14 +38,14 @@ static void joined_send(const struct local_rank *local_rank)
 {
     struct comm *comm = local_rank->comm;
     Ferry__Peer peers[LIMIT_LOCAL_RANKS], *list[LIMIT_LOCAL_RANKS];
-    for (uint32_t rank = 0; rank < comm->local_size; rank++) {
-        list[rank] = &peers[rank];
-        ferry__peer__init(&peers[rank]);
-        peers[rank].process = comm->slots[rank].process;
-        peers[rank].pid = comm->slots[rank].pid;
-        peers[rank].started = comm->slots[rank].started;
-        peers[rank].host = node.host;
-        peers[rank].rank = comm->slots[rank].rank;
+    for (uint32_t index = 0; index < comm->local_size; index++) {
+        list[index] = &peers[index];
+        ferry__peer__init(&peers[index]);
+        peers[index].process = comm->slots[index].process;
+        peers[index].pid = comm->slots[index].pid;
+        peers[index].started = comm->slots[index].started;
+        peers[index].host = node.host;
+        peers[index].rank = comm->slots[index].rank;
     }
     Ferry__LocalGroup local_group = FERRY__LOCAL_GROUP__INIT;
     local_group.key = (ProtobufCBinaryData){sizeof comm->key, comm->key};
@@ -72,8 +74,8 @@ void join_note_multi_node(const struct local_rank *local_rank)
     node_table_send(local_rank, NULL, 0);
 }
 
-/* Installs the final slots, and marks the communicator formed. Waiting ranks that have none came too late. */
-static void comm_fix_slots(struct comm *comm, struct rank_slot *slots, uint32_t size)
+/* Marks the communicator formed. A waiting rank that has no slot among these came too late. */
+static void comm_set_final_slots(struct comm *comm, struct rank_slot *slots, uint32_t size)
 {
     struct local_rank *local_rank;
     COMM_EACH_LOCAL_RANK (comm, local_rank) {
@@ -115,10 +117,10 @@ void bootstrap_form(struct comm *comm, Ferry__NodeInfo *const *nodes, size_t cou
                 own = index;
     uint32_t size = own < count ? (uint32_t)nodes[own]->n_ranks : 0;
     for (uint32_t at = 0; at < size; at++) {
-        const Ferry__RankInfo *slot = nodes[own]->ranks[at];
-        slots[at] = (struct rank_slot){.rank = slot->rank, .process = slot->process, .pid = slot->pid};
+        const Ferry__RankInfo *info = nodes[own]->ranks[at];
+        slots[at] = (struct rank_slot){.rank = info->rank, .process = info->process, .pid = info->pid};
     }
-    comm_fix_slots(comm, slots, size);
+    comm_set_final_slots(comm, slots, size);
     secret_hmac(comm->secret, LABEL_KEY, salt, PROTOCOL_SECRET_BYTES, comm->key);
     if (size && count > 1)
         cluster_start(comm, nodes, count, own);
@@ -145,11 +147,6 @@ void bootstrap_fail(struct comm *comm, Ferry__Refusal__Kind kind, char *text)
     join_finish(comm);
 }
 
-static void comm_fail(struct comm *comm, struct join_result result)
-{
-    bootstrap_fail(comm, result.kind, result.text);
-}
-
 /* Reconnecting after a daemon restart. */
 
 /*
@@ -157,16 +154,16 @@ static void comm_fail(struct comm *comm, struct join_result result)
  * whether it has exited, and record that in their status pages. Before that there is only its pid, which may
  * belong to another namespace.
  */
-static bool slot_is_gone(struct comm *comm, uint32_t rank, enum failure_cause *cause)
+static bool slot_is_gone(struct comm *comm, uint32_t index, enum failure_cause *cause)
 {
-    const struct rank_slot *slot = &comm->slots[rank];
+    const struct rank_slot *slot = &comm->slots[index];
     const struct local_rank *local_rank;
     *cause = FAILURE_DIED;
     COMM_EACH_LOCAL_RANK (comm, local_rank) {
-        if (!(__atomic_load_n(&local_rank->status->departed, __ATOMIC_ACQUIRE) >> rank & 1))
+        if (!(__atomic_load_n(&local_rank->status->departed, __ATOMIC_ACQUIRE) >> index & 1))
             continue;
-        uint8_t sent = __atomic_load_n(&local_rank->status->departures[rank], __ATOMIC_RELAXED);
-        *cause = sent < FAILURE_DIED ? sent : FAILURE_DIED;
+        uint8_t recorded = __atomic_load_n(&local_rank->status->departures[index], __ATOMIC_RELAXED);
+        *cause = recorded < FAILURE_DIED ? recorded : FAILURE_DIED;
         return true;
     }
     if (comm->round)
@@ -180,12 +177,12 @@ static void absences_check(int fd, short what, void *argument)
     (void)fd, (void)what;
     struct comm *comm;
     TAILQ_FOREACH (comm, &comms, link)
-        for (uint32_t rank = 0; comm->formed && rank < comm->local_size; rank++) {
-            if (comm->slots[rank].state != FERRY__RANK_REPORT__STATE__AWAITED)
+        for (uint32_t index = 0; comm->formed && index < comm->local_size; index++) {
+            if (comm->slots[index].state != FERRY__RANK_REPORT__STATE__AWAITED)
                 continue;
             enum failure_cause cause;
-            if (slot_is_gone(comm, rank, &cause))
-                slot_mark_gone(comm, rank, cause);
+            if (slot_is_gone(comm, index, &cause))
+                slot_mark_gone(comm, index, cause);
             else
                 event_arm(argument, ABSENCE_CHECK_MS);
         }
@@ -213,7 +210,7 @@ static void local_group_adopt(struct comm *comm, const Ferry__Join *join)
         slots[at] = (struct rank_slot){
             .rank = peer->rank, .process = peer->process, .pid = peer->pid, .started = peer->started};
     }
-    comm_fix_slots(comm, slots, (uint32_t)local_group->n_peers);
+    comm_set_final_slots(comm, slots, (uint32_t)local_group->n_peers);
     root_end(comm);
     root_client_end(comm);
     comm->ranks = join->ranks;
@@ -230,10 +227,10 @@ static void local_group_adopt(struct comm *comm, const Ferry__Join *join)
 static void local_group_merge(struct comm *comm, const Ferry__Join *join)
 {
     allgather_resume(comm, join->allgathers);
-    for (uint32_t rank = 0; rank < comm->local_size; rank++) {
-        const Ferry__Peer *peer = join->local_group->peers[rank];
-        if (peer->has_departure && comm->slots[rank].state == FERRY__RANK_REPORT__STATE__AWAITED)
-            slot_mark_gone(comm, rank, (enum failure_cause)(uint8_t)peer->departure);
+    for (uint32_t index = 0; index < comm->local_size; index++) {
+        const Ferry__Peer *peer = join->local_group->peers[index];
+        if (peer->has_departure && comm->slots[index].state == FERRY__RANK_REPORT__STATE__AWAITED)
+            slot_mark_gone(comm, index, (enum failure_cause)(uint8_t)peer->departure);
     }
     static struct event *timer;
     timer_ensure(&timer, absences_check, ABSENCE_CHECK_MS);
@@ -247,7 +244,7 @@ static struct comm *comm_for_join(const struct client *client, const Ferry__Join
     if (comm && !comm->formed && join->local_group &&
         (comm->failure || (comm->ranks && comm->ranks != join->ranks))) {
         if (!comm->failure)
-            comm_fail(comm, REFUSE(USAGE, "%s", id_already_used));
+            COMM_FAIL(comm, USAGE, "%s", id_already_used);
         comm_free(comm);
         comm = comm_new(join->comm, join->secret.data, client->account.uid);
     }
@@ -291,18 +288,15 @@ static struct join_result forming_check(struct comm *comm, const struct client *
     COMM_EACH_LOCAL_RANK (comm, other) {
         uint32_t rank = global_rank(other);
         if (comm->ranks != join->ranks)
-            comm_fail(
-                comm,
-                REFUSE(USAGE,
-                       "ranks disagree on nranks: rank %u (pid %d) says %u, and rank %u (pid %d) says %u",
-                       rank, other->client->pid, comm->ranks, join->rank, client->pid, join->ranks));
+            COMM_FAIL(comm, USAGE,
+                      "ranks disagree on nranks: rank %u (pid %d) says %u, and rank %u (pid %d) says %u",
+                      rank, other->client->pid, comm->ranks, join->rank, client->pid, join->ranks);
         else if (rank == join->rank)
-            comm_fail(comm, REFUSE(USAGE, "rank %u was taken twice, by pid %d and by pid %d", join->rank,
-                                   other->client->pid, client->pid));
+            COMM_FAIL(comm, USAGE, "rank %u was taken twice, by pid %d and by pid %d", join->rank,
+                      other->client->pid, client->pid);
     }
     if (!comm->failure && comm->local_size == LIMIT_LOCAL_RANKS)
-        comm_fail(comm,
-                  REFUSE(USAGE, "a communicator may have at most %d ranks on one node", LIMIT_LOCAL_RANKS));
+        COMM_FAIL(comm, USAGE, "a communicator may have at most %d ranks on one node", LIMIT_LOCAL_RANKS);
     return comm->failure ? (struct join_result){comm->failure_kind, must_format("%s", comm->failure)}
                          : JOIN_OK;
 }
@@ -374,8 +368,8 @@ static struct join_result slot_take(struct comm *comm, struct client *client, co
         result = status_map(client, fds, &status);
     if (result.text) {
         if (!comm->formed)
-            comm_fail(comm, REFUSE(REMOTE, "rank %u (host %s, pid %d) could not join: %s", join->rank,
-                                   node.host, client->pid, result.text));
+            COMM_FAIL(comm, REMOTE, "rank %u (host %s, pid %d) could not join: %s", join->rank, node.host,
+                      client->pid, result.text);
         return result;
     }
     struct local_rank *local_rank = local_rank_new(client, comm, slot_find(comm, join->rank), join, status);

@@ -101,21 +101,21 @@ struct local_rank *local_rank_new(struct client *client, struct comm *comm, uint
     must(table_add(&client->local_ranks, local_rank->id, local_rank));
     TAILQ_INSERT_TAIL(&local_ranks, local_rank, link);
     fail_seq_watch();
-    comm->local_size += local_rank->slot == comm->local_size;
-    comm->slots[local_rank->slot] = (struct rank_slot){.rank = join->rank,
-                                                       .state = FERRY__RANK_REPORT__STATE__PRESENT,
-                                                       .local_rank = local_rank,
-                                                       .process = client->process,
-                                                       .started = client->started,
-                                                       .pid = client->pid};
+    comm->local_size += slot == comm->local_size;
+    comm->slots[slot] = (struct rank_slot){.rank = join->rank,
+                                           .state = FERRY__RANK_REPORT__STATE__PRESENT,
+                                           .local_rank = local_rank,
+                                           .process = client->process,
+                                           .started = client->started,
+                                           .pid = client->pid};
     if (comm->present++ == 0) {
         idle_remove(comm);
         comm->serial = ++serials;
         TAILQ_INSERT_TAIL(&comms, comm, link);
     }
-    for (uint32_t rank = 0; rank < comm->local_size; rank++)
-        if (comm->slots[rank].state == FERRY__RANK_REPORT__STATE__GONE)
-            status_mark_departed(local_rank->status, rank, comm->slots[rank].departure);
+    for (uint32_t index = 0; index < comm->local_size; index++)
+        if (comm->slots[index].state == FERRY__RANK_REPORT__STATE__GONE)
+            status_mark_departed(local_rank->status, index, comm->slots[index].departure);
     if (comm->cluster)
         cluster_replay_failures(comm->cluster, local_rank);
     return local_rank;

@@ -146,7 +146,7 @@ const char *missing_receive(struct comm *comm, const Ferry__MissingRanks *messag
 {
     for (size_t at = 0; at < message->n_entered; at++) {
         if (message->entered[at] >= comm->ranks)
-            return "it told of a rank that does not exist";
+            return "it reported a rank that does not exist";
         if (comm->missing_poll)
             comm->missing_poll->entered[message->entered[at]] = true;
     }

@@ -238,10 +238,10 @@ static void allgather_fail(struct comm *comm, Ferry__Refusal__Kind kind, const c
 static uint32_t departure_find(const struct comm *comm)
 {
     uint32_t found = comm->local_size;
-    for (uint32_t rank = 0; rank < comm->local_size; rank++)
-        if (comm->slots[rank].state == FERRY__RANK_REPORT__STATE__GONE &&
-            (found == comm->local_size || comm->slots[rank].departure > comm->slots[found].departure))
-            found = rank;
+    for (uint32_t index = 0; index < comm->local_size; index++)
+        if (comm->slots[index].state == FERRY__RANK_REPORT__STATE__GONE &&
+            (found == comm->local_size || comm->slots[index].departure > comm->slots[found].departure))
+            found = index;
     return found;
 }
 

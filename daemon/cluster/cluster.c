@@ -277,7 +277,7 @@ const char *cluster_receive_update(struct cluster *cluster, const Ferry__Failure
     uint32_t ranks = cluster->comm->ranks;
     for (size_t at = 0; at < update->n_ranks; at++)
         if (update->ranks[at] >= ranks)
-            return "it told of a rank that does not exist";
+            return "it reported a rank that does not exist";
     for (size_t at = 0; at < update->n_ranks; at++) {
         uint32_t rank = update->ranks[at];
         if (cluster->gone[rank])

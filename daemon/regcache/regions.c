@@ -136,18 +136,18 @@ static void prune_send(const struct local_rank *local_rank, uint32_t owner, bool
     client_reply(local_rank->client, NOTIFICATION(PRUNE_IMPORTS, prune_imports, &prune));
 }
 
-static void local_rank_note_departure(struct local_rank *local_rank, uint32_t rank)
+static void local_rank_note_departure(struct local_rank *local_rank, uint32_t index)
 {
-    imports_start(local_rank, rank);
-    prune_send(local_rank, rank, true);
+    imports_start(local_rank, index);
+    prune_send(local_rank, index, true);
 }
 
-void regions_note_departure(struct comm *comm, uint32_t rank)
+void regions_note_departure(struct comm *comm, uint32_t index)
 {
     struct local_rank *local_rank;
     COMM_EACH_LOCAL_RANK (comm, local_rank)
         if (local_rank->imports_enabled)
-            local_rank_note_departure(local_rank, rank);
+            local_rank_note_departure(local_rank, index);
 }
 
 static void regions_share(struct local_rank *owner, const struct local_rank *peer)
@@ -173,10 +173,10 @@ const char *regions_serve_enable(struct client *client, uint64_t rank_id, struct
         return "a region table that is not a memfd of the right size sealed against shrinking";
 
     local_rank->imports_enabled = true;
-    for (uint32_t rank = 0; rank < comm->local_size; rank++) {
-        struct local_rank *peer = comm->slots[rank].local_rank;
-        if (comm->slots[rank].state == FERRY__RANK_REPORT__STATE__GONE) {
-            local_rank_note_departure(local_rank, rank);
+    for (uint32_t index = 0; index < comm->local_size; index++) {
+        struct local_rank *peer = comm->slots[index].local_rank;
+        if (comm->slots[index].state == FERRY__RANK_REPORT__STATE__GONE) {
+            local_rank_note_departure(local_rank, index);
         } else if (peer && peer != local_rank && peer->imports_enabled) {
             regions_share(local_rank, peer);
             regions_share(peer, local_rank);
@@ -223,8 +223,8 @@ static struct cached_region *region_new(struct local_rank *local_rank, const Fer
     region->extent = *message->extent;
     region->extent.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&ferry__extent__descriptor);
     region->extent.kind = must_copy(message->extent->kind, LIMIT_NAME_BYTES);
-    for (uint32_t rank = 0; rank < import_count; rank++)
-        region->imports[rank].region = region;
+    for (uint32_t index = 0; index < import_count; index++)
+        region->imports[index].region = region;
     must(table_add(&local_rank->regions, region->id.row, region));
     local_rank->row_end = MAX(local_rank->row_end, region->id.row + 1);
     return region;
@@ -248,8 +248,8 @@ const char *regions_serve_add(struct client *client, const Ferry__Region *messag
         struct cached_region *region = region_new(local_rank, message);
         if (message->staged || (refusal = region_get_segments(region, message)))
             region->staged = must_copy(refusal ? refusal : message->staged, LIMIT_REASON_BYTES);
-        for (uint32_t rank = 0; local_rank->imports_enabled && rank < local_rank->comm->local_size; rank++)
-            import_start(region, rank);
+        for (uint32_t index = 0; local_rank->imports_enabled && index < local_rank->comm->local_size; index++)
+            import_start(region, index);
     }
     if (refusal && !message->staged) {
         Ferry__RegionName echo = *message->name;
@@ -264,9 +264,9 @@ const char *regions_serve_add(struct client *client, const Ferry__Region *messag
 
 static void region_free(struct cached_region *region)
 {
-    for (uint32_t rank = 0; !region->staged && rank < region->owner->comm->local_size; rank++) {
-        notification_cancel(&region->imports[rank].notification);
-        free(region->imports[rank].failure);
+    for (uint32_t index = 0; !region->staged && index < region->owner->comm->local_size; index++) {
+        notification_cancel(&region->imports[index].notification);
+        free(region->imports[index].failure);
     }
     region_put_segments(region);
     account_refund(&region->owner->client->account, RESOURCE_REGIONS, 1);
@@ -356,14 +356,14 @@ bool region_describe(const struct local_rank *local_rank, uint32_t row, Ferry__B
     report->segments = region->extent.segment_count;
     report->uses = region_uses(region);
     report->reason = region->staged;
-    for (uint32_t rank = 0; !region->staged && rank < local_rank->comm->local_size; rank++) {
-        const struct peer_import *import = &region->imports[rank];
+    for (uint32_t index = 0; !region->staged && index < local_rank->comm->local_size; index++) {
+        const struct peer_import *import = &region->imports[index];
         if (import->state == IMPORT_MAPPED) {
-            report->mapped |= (uint64_t)1 << rank;
+            report->mapped |= (uint64_t)1 << index;
         } else if (import->state != IMPORT_FAILED) {
-            report->pending |= (uint64_t)(rank != local_rank->slot) << rank;
+            report->pending |= (uint64_t)(index != local_rank->slot) << index;
         } else if (!report->reason) {
-            snprintf(reason, LIMIT_REASON_BYTES, "rank %u: %.230s", local_rank->comm->slots[rank].rank,
+            snprintf(reason, LIMIT_REASON_BYTES, "rank %u: %.230s", local_rank->comm->slots[index].rank,
                      import->failure);
             report->reason = reason;
         }

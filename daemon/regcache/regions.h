@@ -10,7 +10,7 @@ const char *regions_serve_import_result(struct client *client, const Ferry__Impo
 
 /* Frees the rank's regions and cancels its pending imports. regions_note_departure() then tells its peers. */
 void regions_forget(struct local_rank *local_rank);
-void regions_note_departure(struct comm *comm, uint32_t rank);
+void regions_note_departure(struct comm *comm, uint32_t index);
 
 /* Returns false if the row is empty. The report points into the region, or into `reason`. */
 bool region_describe(const struct local_rank *local_rank, uint32_t row, Ferry__BufferReport *report,
