@@ -62,17 +62,17 @@ const char *queue_failure_text(unsigned failure)
 {
     switch (failure) {
     case EINVAL:
-        return "a descriptor has a bad operation, rank, key or size";
+        return "a work queue entry has a bad operation, rank, key or size";
     case ENOENT:
-        return "a descriptor names memory that is not registered";
+        return "a work queue entry names memory that is not registered";
     case ERANGE:
-        return "a descriptor's range is outside its memory, or its word is not aligned";
+        return "a work queue entry's range is outside its memory, or its word is not aligned";
     case ESRCH:
-        return "a peer is gone";
+        return "a peer has exited or left";
     case EHOSTUNREACH:
         return "a link failed";
     case EIO:
-        return "a rank could not serve its memory";
+        return "a rank could not copy through its bounce buffer";
     case ECONNRESET:
         return "the daemon was lost";
     default:

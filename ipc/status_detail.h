@@ -11,7 +11,7 @@ enum { STATUS_DETAIL_OFFSET = STATUS_PAGE_BYTES / 2 - LIMIT_REASON_BYTES };
 
 static_assert(sizeof(struct status_page) <= STATUS_FAILED_OFFSET &&
                   STATUS_FAILED_OFFSET + LIMIT_RANKS / 8 <= STATUS_DETAIL_OFFSET,
-              "the remark follows the page's fields and the failed ranks");
+              "the detail follows the page's fields and the failed ranks");
 
 /* Only the first text is kept. Its first byte is stored last, so a reader sees all of it or nothing. */
 static inline void status_detail_write(struct status_page *page, const char *text)

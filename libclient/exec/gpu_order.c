@@ -12,12 +12,12 @@ struct ordered_graph {
     uint64_t capture_id;
     struct gpu_graph_order nodes;
     void (*notify)(void);
-    atomic_bool gone;
+    atomic_bool destroyed;
 };
 
-ncclResult_t gpu_order_open(struct gpu_order *order, struct device *device, void (*graph_gone)(void))
+ncclResult_t gpu_order_open(struct gpu_order *order, struct device *device, void (*on_graph_destroyed)(void))
 {
-    *order = (struct gpu_order){.device = device, .graph_gone = graph_gone};
+    *order = (struct gpu_order){.device = device, .on_graph_destroyed = on_graph_destroyed};
     return gpu_event_new(device, &order->event);
 }
 
@@ -35,7 +35,7 @@ bool gpu_order_has_graphs(struct gpu_order *order)
 {
     for (struct ordered_graph **link = &order->graphs; *link;) {
         struct ordered_graph *graph = *link;
-        if (graph->gone) {
+        if (graph->destroyed) {
             *link = graph->next;
             free(graph);
         } else {
@@ -50,7 +50,7 @@ static void graph_end(void *context)
     struct ordered_graph *graph = context;
     void (*notify)(void) = graph->notify;
 
-    graph->gone = true;
+    graph->destroyed = true;
     deferred_free_graph_remove();
     notify();
 }
@@ -74,7 +74,7 @@ static ncclResult_t graph_add(struct gpu_order *order, const struct gpu_capture 
     struct ordered_graph *graph = malloc(sizeof(*graph));
     if (!graph)
         return error_from_errno("cannot keep track of a graph");
-    *graph = (struct ordered_graph){order->graphs, capture->id, nodes, order->graph_gone, false};
+    *graph = (struct ordered_graph){order->graphs, capture->id, nodes, order->on_graph_destroyed, false};
     deferred_free_graph_add();
     ncclResult_t result = gpu_graph_watch(capture->graph, graph_end, graph);
     if (result == ncclSuccess) {

@@ -11,10 +11,10 @@ struct gpu_order {
     void *event;
     struct ordered_graph *graphs; /* the newest first */
     /* Called on a thread of the runtime when a graph is destroyed. */
-    void (*graph_gone)(void);
+    void (*on_graph_destroyed)(void);
 };
 
-ncclResult_t gpu_order_open(struct gpu_order *order, struct device *device, void (*graph_gone)(void));
+ncclResult_t gpu_order_open(struct gpu_order *order, struct device *device, void (*on_graph_destroyed)(void));
 void gpu_order_close(struct gpu_order *order);
 
 /* Call these two around each launch, with the device current and deferred frees held off. An eager launch

@@ -62,7 +62,6 @@ struct gpu_calls {
      * Enables its dynamic shared memory. `carveout` is the percentage of L1 to prefer as shared memory, or 0.
      */
     bool (*kernel_configure)(const struct gpu_kernel *kernel, int carveout);
-    bool (*occupancy)(void *function, unsigned threads, unsigned shared_bytes, int *blocks);
     bool (*launch)(const struct gpu_kernel *kernel, unsigned blocks, unsigned threads, void **parameters,
                    void *stream, void *event);
 
@@ -129,10 +128,9 @@ struct gpu_calls {
     .describe = describe, .current = current, .enter = enter, .restore = restore,                            \
     .capture_mode_swap = capture_mode_swap, .peer_query = peer_query, .peer_enable = peer_enable,            \
     .module_load = module_load, .kernel_find = kernel_find, .kernel_configure = kernel_configure,            \
-    .occupancy = occupancy, .launch = launch, .stream_new = stream_new, .stream_free = stream_free,          \
-    .stream_wait = stream_wait, .fill = fill, .copy = copy, .event_new = event_new,                          \
-    .event_free = event_free, .event_pending = event_pending, .event_record = event_record,                  \
-    .event_wait = event_wait,                                                                                \
+    .launch = launch, .stream_new = stream_new, .stream_free = stream_free, .stream_wait = stream_wait,      \
+    .fill = fill, .copy = copy, .event_new = event_new, .event_free = event_free,                            \
+    .event_pending = event_pending, .event_record = event_record, .event_wait = event_wait,                  \
                                                                                                              \
     .object_new = object_new, .object_attach = object_attach, .object_release = object_release,              \
     .legacy_alloc = legacy_alloc, .legacy_export = legacy_export, .legacy_open = legacy_open,                \

@@ -17,7 +17,7 @@ _Static_assert((int)CU_STREAM_CAPTURE_MODE_RELAXED == GPU_CAPTURE_RELAXED, "the 
     X(cuDeviceGetPCIBusId) X(cuDeviceGetUuid_v2) X(cuDeviceCanAccessPeer) X(cuDevicePrimaryCtxRetain) \
     X(cuCtxGetCurrent) X(cuCtxSetCurrent) X(cuCtxGetDevice) X(cuCtxEnablePeerAccess) \
     X(cuThreadExchangeStreamCaptureMode) X(cuModuleLoadData) X(cuModuleGetFunction) X(cuFuncGetAttribute) \
-    X(cuOccupancyMaxActiveBlocksPerMultiprocessor) X(cuLaunchKernelEx) X(cuStreamDestroy) \
+    X(cuLaunchKernelEx) X(cuStreamDestroy) \
     X(cuStreamSynchronize) X(cuStreamWaitEvent) X(cuMemsetD8Async) X(cuMemcpyAsync) X(cuEventCreate) \
     X(cuEventDestroy) X(cuEventQuery) X(cuEventRecord) X(cuUserObjectCreate) X(cuUserObjectRelease) \
     X(cuGraphRetainUserObject) X(cuMemAlloc) X(cuMemFree) X(cuIpcGetMemHandle) X(cuIpcOpenMemHandle) \
@@ -189,11 +189,6 @@ static bool kernel_configure(const struct gpu_kernel *kernel, int carveout)
                  (int)kernel->dynamic_bytes)) &&
            (!carveout || CALL(cuFuncSetAttribute, kernel->function,
                               CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, carveout));
-}
-
-static bool occupancy(void *function, unsigned threads, unsigned shared_bytes, int *blocks)
-{
-    return CALL(cuOccupancyMaxActiveBlocksPerMultiprocessor, blocks, function, (int)threads, shared_bytes);
 }
 
 static bool launch(const struct gpu_kernel *kernel, unsigned blocks, unsigned threads, void **parameters,

@@ -89,15 +89,6 @@ void gpu_kernels_log(const struct device *device)
         device->ordinal, peak.stack, peak.shared, device->shared_bytes);
 }
 
-ncclResult_t gpu_kernel_occupancy(struct device *device, const struct gpu_kernel *kernel, unsigned threads,
-                                  int *blocks)
-{
-    struct device_scope scope;
-    TRY(device_enter_relaxed(device, &scope));
-    return leave_with(&scope, gpu_calls->occupancy(kernel->function, threads, kernel->dynamic_bytes, blocks),
-                      "find a kernel's occupancy");
-}
-
 ncclResult_t gpu_launch(const struct gpu_kernel *kernel, unsigned blocks, unsigned threads,
                         const void *parameter, void *stream, void *event)
 {
@@ -135,11 +126,6 @@ ncclResult_t gpu_copy(struct device *device, void *to, const void *from, size_t 
     bool done = own_stream(device, &stream) && gpu_calls->copy(to, from, size, stream) &&
                 gpu_calls->stream_wait(stream);
     return leave_with(&scope, done, "copy memory");
-}
-
-ncclResult_t gpu_copy_async(void *to, const void *from, size_t size, void *stream)
-{
-    return outcome(gpu_calls->copy(to, from, size, stream), "copy memory");
 }
 
 static void handle_free(const struct device *device, bool (*destroy)(void *handle), void *handle)
@@ -232,19 +218,19 @@ ncclResult_t gpu_capture_query(void *stream, struct gpu_capture *capture)
 }
 
 struct graph_watch {
-    void (*gone)(void *context); /* NULL unless the graph took the object */
+    void (*on_destroy)(void *context); /* NULL unless the graph took the object */
     void *context;
 };
 
 static void graph_watch_end(void *context)
 {
     struct graph_watch *watch = context;
-    if (watch->gone)
-        watch->gone(watch->context);
+    if (watch->on_destroy)
+        watch->on_destroy(watch->context);
     free(watch);
 }
 
-ncclResult_t gpu_graph_watch(void *graph, void (*gone)(void *context), void *context)
+ncclResult_t gpu_graph_watch(void *graph, void (*on_destroy)(void *context), void *context)
 {
     void *object;
     struct graph_watch *watch = calloc(1, sizeof *watch);
@@ -256,7 +242,7 @@ ncclResult_t gpu_graph_watch(void *graph, void (*gone)(void *context), void *con
     }
     ncclResult_t result = outcome(gpu_calls->object_attach(object, graph), "watch a graph");
     if (result == ncclSuccess)
-        *watch = (struct graph_watch){gone, context};
+        *watch = (struct graph_watch){on_destroy, context};
     gpu_calls->object_release(object);
     return result;
 }

@@ -32,10 +32,6 @@ ncclResult_t gpu_kernel_find(struct device *device, const char *name, unsigned d
 /* Logs the largest use of stack and of shared memory among the kernels found so far. */
 void gpu_kernels_log(const struct device *device);
 
-/* How many blocks of that shape one multiprocessor holds at once. */
-ncclResult_t gpu_kernel_occupancy(struct device *device, const struct gpu_kernel *kernel, unsigned threads,
-                                  int *blocks);
-
 /*
  * The kernel has one parameter, which is copied from `parameter` before this returns. `event` is recorded
  * after it, and is NULL in a capture. Only an event that is recorded in this way may be queried or waited for
@@ -48,8 +44,6 @@ ncclResult_t gpu_launch(const struct gpu_kernel *kernel, unsigned blocks, unsign
 ncclResult_t gpu_fill(struct device *device, void *to, unsigned char byte, size_t size);
 /* Either side may be device or host memory. */
 ncclResult_t gpu_copy(struct device *device, void *to, const void *from, size_t size);
-
-ncclResult_t gpu_copy_async(void *to, const void *from, size_t size, void *stream);
 
 /* The stream does not wait for the legacy one. Freeing takes NULL and waits for nothing, as for events. */
 ncclResult_t gpu_stream_new(struct device *device, void **stream);
@@ -101,4 +95,4 @@ ncclResult_t gpu_capture_record(struct gpu_graph_order *order, void *stream);
  * runs on a thread of the runtime, and must not block or call the runtime; pass such work to service_wake().
  * It is never called if this function fails.
  */
-ncclResult_t gpu_graph_watch(void *graph, void (*gone)(void *context), void *context);
+ncclResult_t gpu_graph_watch(void *graph, void (*on_destroy)(void *context), void *context);

@@ -148,12 +148,6 @@ static bool kernel_configure(const struct gpu_kernel *kernel, int carveout)
     return true;
 }
 
-static bool occupancy(void *function, unsigned threads, unsigned shared_bytes, int *blocks)
-{
-    return CALL(hipModuleOccupancyMaxActiveBlocksPerMultiprocessor, blocks, function, (int)threads,
-                shared_bytes);
-}
-
 /*
  * An event from hipEventRecord() keeps referring to its stream. A later query reads that stream even if it
  * has been destroyed, and invalidates any capture that has begun on it. An event recorded by a launch has no

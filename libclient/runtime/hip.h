@@ -1,4 +1,4 @@
-/* What the two files of the binding to HIP share. */
+/* The HIP functions and helpers that hip.c and hip_capture.c share. */
 #pragma once
 
 #include <hip/hip_runtime_api.h>
@@ -18,7 +18,7 @@ hipError_t hipExtModuleLaunchKernel(hipFunction_t function, uint32_t grid_x, uin
     X(hipPeekAtLastError) X(hipGetDeviceCount) X(hipGetDeviceProperties) X(hipDeviceGetAttribute) \
     X(hipDeviceGetPCIBusId) X(hipGetDevice) X(hipSetDevice) X(hipDeviceCanAccessPeer) \
     X(hipDeviceEnablePeerAccess) X(hipThreadExchangeStreamCaptureMode) X(hipModuleLoadData) \
-    X(hipModuleGetFunction) X(hipFuncGetAttribute) X(hipModuleOccupancyMaxActiveBlocksPerMultiprocessor) \
+    X(hipModuleGetFunction) X(hipFuncGetAttribute) \
     X(hipExtModuleLaunchKernel) X(hipStreamCreateWithPriority) X(hipStreamDestroy) X(hipStreamSynchronize) \
     X(hipStreamWaitEvent) X(hipStreamGetCaptureInfo_v2) X(hipStreamUpdateCaptureDependencies) \
     X(hipMemsetD8Async) X(hipMemcpyAsync) X(hipEventCreateWithFlags) X(hipEventDestroy) X(hipEventQuery) \
@@ -38,7 +38,7 @@ extern struct hip_api {
     HIP_FUNCTIONS(LIBRARY_FIELD)
 } hip_api;
 
-/* Leaves a failure's cause in cause.h, and nothing for hipGetLastError(). */
+/* Saves a failure's cause (cause.h), and clears it from hipGetLastError(). */
 bool hip_settle(const char *call, hipError_t code);
 
 #define CALL(name, ...) hip_settle(#name, hip_api.name(__VA_ARGS__))
