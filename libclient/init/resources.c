@@ -9,6 +9,7 @@
 
 #include "ipc/log.h"
 #include "libclient/comm/failure.h"
+#include "libclient/exec/gpu.h"
 #include "libclient/init/net_resources.h"
 #include "libclient/memory/mapping.h"
 #include "libclient/memory/shared_alloc.h"
@@ -292,8 +293,8 @@ ncclResult_t resources_start(struct ncclComm *comm, const struct access_policy *
     struct registry_setup registry = {
         .member = comm->member,
         .device = comm->device,
-        .job_rank = comm->rank,
-        .ranks = comm->local_ranks,
+        .rank = comm->rank,
+        .local_ranks = comm->local_ranks,
         .local_to_rank = comm->local_to_rank,
         .table = resources->regions.address,
         .table_fd = resources->regions_fd,
@@ -301,6 +302,8 @@ ncclResult_t resources_start(struct ncclComm *comm, const struct access_policy *
         .no_peer_access = resources->no_peer_access[0] ? resources->no_peer_access : NULL,
         .net_context = resources->net ? gin_net_reg_context(resources->rma) : NULL,
         .engine = &comm->engine,
+        .copy_peer_offsets = gpu_engine_copy_peer_offsets,
+        .engine_is_idle = engine_gpu.idle,
     };
     TRY(registry_open(&registry, &resources->registry));
     comm->registry = resources->registry;

@@ -21,15 +21,15 @@ FORK_RESET(watches);
 
 static _Atomic(struct deferred_free_job *) jobs; /* newest first */
 static struct deferred_free_job *ready;          /* oldest first; under the write lock */
-static atomic_size_t job_count, deferred_bytes, holds, watch_count;
+static atomic_size_t job_count, deferred_bytes, graphs, watch_count;
 static atomic_int counts[DEFERRED_FREE_COUNTS];
 
-/* The address of `thread_mark` in the thread that took all the holds, or NULL if several did. */
+/* The address of `thread_mark` in the thread that captured all the graphs, or NULL if several did. */
 static _Thread_local char thread_mark;
-static _Atomic(const char *) holder;
+static _Atomic(const char *) graph_thread;
 
-static int reap(void);
-static struct service_task task = {.run = reap};
+static int run_on_service_thread(void);
+static struct service_task task = {.run = run_on_service_thread};
 
 static void deferred_free_wake(void)
 {
@@ -91,7 +91,7 @@ static struct deferred_free_job *jobs_take_oldest_first(void)
     return oldest;
 }
 
-/* A replay may start at any time, so each job looks again. */
+/* A replay may start at any time, so the conditions are checked before each job. */
 static bool jobs_run(bool (*allowed)(void))
 {
     if (atomic_load(&job_count) > 0 && allowed() && pthread_rwlock_trywrlock(&launch_lock) == 0) {
@@ -108,31 +108,32 @@ static bool jobs_run(bool (*allowed)(void))
     return atomic_load(&job_count) == 0;
 }
 
-/* One rank's launches run in call order, so a replay that slips in before a job ends without a later one. */
+/* With one rank and no bounce copies, a replay that starts just before a job needs nothing more of this
+ * process. */
 static bool replays_need_nothing(void)
 {
     return watch_count == 1 && !counts[DEFERRED_FREE_BOUNCED_MEMORY];
 }
 
-static bool allowed_anywhere(void)
+static bool allowed_on_any_thread(void)
 {
-    return !counts[DEFERRED_FREE_DEVICE_COMMS] && (!holds || replays_need_nothing());
+    return !counts[DEFERRED_FREE_DEVICE_COMMS] && (!graphs || replays_need_nothing());
 }
 
 /* Another thread's rank may replay at any moment, and would wait for this thread's. */
-static bool replays_are_own(void)
+static bool only_this_thread_replays(void)
 {
-    return !holds || !counts[DEFERRED_FREE_SAME_PROCESS_RANKS] || holder == &thread_mark;
+    return !graphs || !counts[DEFERRED_FREE_SAME_PROCESS_RANKS] || graph_thread == &thread_mark;
 }
 
 static bool allowed_before_launch(void)
 {
-    return !allowed_anywhere() && !counts[DEFERRED_FREE_DEVICE_COMMS] && replays_are_own();
+    return !allowed_on_any_thread() && !counts[DEFERRED_FREE_DEVICE_COMMS] && only_this_thread_replays();
 }
 
-static bool allowed_with_device(void)
+static bool allowed_after_sync(void)
 {
-    return !allowed_anywhere() && replays_are_own() &&
+    return !allowed_on_any_thread() && only_this_thread_replays() &&
            (!counts[DEFERRED_FREE_DEVICE_COMMS] ||
             (!counts[DEFERRED_FREE_BOUNCED_MEMORY] && !counts[DEFERRED_FREE_SAME_PROCESS_RANKS]));
 }
@@ -141,10 +142,10 @@ bool deferred_free_try_block_launches(void)
 {
     if (pthread_rwlock_trywrlock(&launch_lock) != 0)
         return false;
-    bool quiet = !watches_busy();
-    if (!quiet)
+    bool idle = !watches_busy();
+    if (!idle)
         deferred_free_unblock_launches();
-    return quiet;
+    return idle;
 }
 
 void deferred_free_unblock_launches(void)
@@ -154,7 +155,7 @@ void deferred_free_unblock_launches(void)
 
 bool deferred_free_run(void)
 {
-    return jobs_run(allowed_anywhere);
+    return jobs_run(allowed_on_any_thread);
 }
 
 void deferred_free_run_before_launch(void)
@@ -164,26 +165,27 @@ void deferred_free_run_before_launch(void)
 
 void deferred_free_run_after_sync(void)
 {
-    jobs_run(allowed_with_device);
+    jobs_run(allowed_after_sync);
 }
 
-/* A graph may live for days, so only busy watches are polled. Other obstacles wake the task as they go. */
-static int reap(void)
+/* A graph may live for days, so only busy watches are polled. The other obstacles wake the task when they
+ * end. */
+static int run_on_service_thread(void)
 {
-    return !allowed_anywhere() || deferred_free_run() ? -1 : POLL_MILLISECONDS;
+    return !allowed_on_any_thread() || deferred_free_run() ? -1 : POLL_MILLISECONDS;
 }
 
 void deferred_free_graph_add(void)
 {
     pthread_mutex_lock(&watch_lock);
-    holder = holds == 0 || holder == &thread_mark ? &thread_mark : NULL;
-    holds++;
+    graph_thread = graphs == 0 || graph_thread == &thread_mark ? &thread_mark : NULL;
+    graphs++;
     pthread_mutex_unlock(&watch_lock);
 }
 
 void deferred_free_graph_remove(void)
 {
-    if (atomic_fetch_sub(&holds, 1) == 1)
+    if (atomic_fetch_sub(&graphs, 1) == 1)
         deferred_free_wake();
 }
 

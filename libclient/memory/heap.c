@@ -22,7 +22,7 @@ static void *tree;
 static void (*_Atomic free_hook)(void *memory, size_t size);
 
 /* Allocations that overlap are equal. */
-static int allocation_compare(const void *left, const void *right)
+static int entry_compare(const void *left, const void *right)
 {
     const struct segment *a = &((const struct heap_entry *)left)->segment,
                          *b = &((const struct heap_entry *)right)->segment;
@@ -31,69 +31,69 @@ static int allocation_compare(const void *left, const void *right)
 }
 
 /* Needs the lock. */
-static struct heap_entry *allocation_at(const void *address)
+static struct heap_entry *entry_at(const void *address)
 {
     struct heap_entry key = {.segment = {.base = (char *)address, .size = 1}};
-    struct heap_entry **node = (struct heap_entry **)tfind(&key, &tree, allocation_compare);
+    struct heap_entry **node = (struct heap_entry **)tfind(&key, &tree, entry_compare);
     return node ? *node : NULL;
 }
 
-static bool memory_take(struct heap_entry *allocation, size_t size)
+static bool memory_alloc(struct heap_entry *entry, size_t size)
 {
     struct device_scope scope;
-    if (!allocation->device->is_gpu) {
-        allocation->segment.size = size;
-        return slab_alloc(size, (void **)&allocation->segment.base);
+    if (!entry->device->is_gpu) {
+        entry->segment.size = size;
+        return slab_alloc(size, (void **)&entry->segment.base);
     }
-    if (!device_visit(allocation->device, &scope))
+    if (!device_visit(entry->device, &scope))
         return false;
-    bool taken = segment_new_device(allocation->device, size, false, &allocation->segment);
-    if (!taken && deferred_free_bytes() > 0) {
+    bool made = segment_new_device(entry->device, size, false, &entry->segment);
+    if (!made && deferred_free_bytes() > 0) {
         deferred_free_run();
         deferred_free_run_after_sync();
-        taken = segment_new_device(allocation->device, size, false, &allocation->segment);
+        made = segment_new_device(entry->device, size, false, &entry->segment);
     }
     device_leave(&scope);
-    return taken;
+    return made;
 }
 
 /* Memory is freed at once, even where that waits as hipFree() does. */
-static bool memory_return(const struct heap_entry *allocation)
+static bool memory_free(const struct heap_entry *entry)
 {
     struct device_scope scope;
-    if (!allocation->device->is_gpu) {
-        slab_free(allocation->segment.base);
+    if (!entry->device->is_gpu) {
+        slab_free(entry->segment.base);
         return true;
     }
-    if (!device_visit(allocation->device, &scope))
+    if (!device_visit(entry->device, &scope))
         return false;
-    bool freed = segment_free(&allocation->segment);
+    bool freed = segment_free(&entry->segment);
     device_leave(&scope);
     return freed;
 }
 
 ncclResult_t heap_alloc(struct device *device, size_t size, void **memory)
 {
-    struct heap_entry taken = {.device = device};
+    struct heap_entry made = {.device = device};
     if (size > LARGEST_ALLOCATION)
         return error_set(ncclInvalidArgument, "ncclMemAlloc: a size of %zu bytes exceeds the address space",
                          size);
-    if (!memory_take(&taken, size))
+    if (!memory_alloc(&made, size))
         return cause_report("allocate %zu bytes for ncclMemAlloc", size);
 
-    struct heap_entry *allocation = malloc(sizeof *allocation);
-    if (allocation)
-        *allocation = taken;
+    struct heap_entry *entry = malloc(sizeof *entry);
+    if (entry)
+        *entry = made;
     heap_lock();
-    bool listed = allocation && tsearch(allocation, &tree, allocation_compare);
+    bool listed = entry && tsearch(entry, &tree, entry_compare);
     heap_unlock();
     if (!listed) {
         ncclResult_t result = error_from_errno("cannot keep track of an allocation");
-        memory_return(&taken);
-        free(allocation);
+        memory_free(&made);
+        free(entry);
         return result;
     }
-    *memory = taken.segment.base;
+    *memory = made.segment.base;
     log_info(LOG_ALLOC, "ncclMemAlloc: %zu bytes at %p", size, *memory);
     return ncclSuccess;
 }
@@ -101,26 +101,26 @@ ncclResult_t heap_alloc(struct device *device, size_t size, void **memory)
 ncclResult_t heap_free(void *memory)
 {
     heap_lock();
-    struct heap_entry *allocation = allocation_at(memory);
-    if (allocation && allocation->segment.base == memory)
-        tdelete(allocation, &tree, allocation_compare);
+    struct heap_entry *entry = entry_at(memory);
+    if (entry && entry->segment.base == memory)
+        tdelete(entry, &tree, entry_compare);
     else
-        allocation = NULL;
+        entry = NULL;
     heap_unlock();
-    if (!allocation)
+    if (!entry)
         return error_set(ncclInvalidArgument,
                          "ncclMemFree: ptr %p is not from ncclMemAlloc, or has been freed", memory);
 
-    /* Where freeing waits for kernels, the application may count on that, and the hook must follow them too.
+    /* Where freeing waits for kernels, the application may rely on that, so the hook must run after them too.
      */
-    bool waits = segment_free_waits(allocation->segment.type);
+    bool waits = segment_free_waits(entry->segment.type);
     if (waits)
-        device_wait_for_kernels(allocation->device);
+        device_wait_for_kernels(entry->device);
     void (*hook)(void *, size_t) = atomic_load(&free_hook);
     if (hook)
-        hook(memory, allocation->segment.size);
-    bool freed = memory_return(allocation);
-    free(allocation);
+        hook(memory, entry->segment.size);
+    bool freed = memory_free(entry);
+    free(entry);
     if (!freed)
         return cause_report("free the memory at %p", memory);
     if (waits)
@@ -128,12 +128,11 @@ ncclResult_t heap_free(void *memory)
     return ncclSuccess;
 }
 
-bool heap_holds(const void *address, size_t size)
+bool heap_contains(const void *address, size_t size)
 {
     heap_lock();
-    const struct heap_entry *allocation = allocation_at(address);
-    bool holds = allocation && size <= allocation->segment.size -
-                                           (size_t)((const char *)address - allocation->segment.base);
+    const struct heap_entry *entry = entry_at(address);
+    bool holds = entry && size <= entry->segment.size - (size_t)((const char *)address - entry->segment.base);
     heap_unlock();
     return holds;
 }

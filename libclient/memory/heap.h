@@ -10,7 +10,7 @@ ncclResult_t heap_alloc(struct device *device, size_t size, void **memory);
 ncclResult_t heap_free(void *memory);
 
 /* Whether the range lies in one live allocation, so that only heap_free() can take its pages. */
-bool heap_holds(const void *address, size_t size);
+bool heap_contains(const void *address, size_t size);
 
-/* Sets the process's one hook, which heap_free() calls with no lock held, just before the memory goes. */
+/* Sets the process's one hook, which heap_free() calls with no lock held, just before it frees the memory. */
 void heap_on_free(void (*hook)(void *memory, size_t size));

@@ -1,4 +1,5 @@
-/* Imports other ranks' segments, and keeps one counted mapping of each run of them per device. */
+/* Imports other ranks' segments, and keeps one reference-counted mapping of each sequence of them per device.
+ */
 #include "libclient/memory/mapping.h"
 
 #include <fcntl.h>
@@ -20,7 +21,7 @@
 
 enum { BUCKETS = 1 << 14 };
 
-/* One segment of a mapping. A segment that is part of several runs has a piece in each. */
+/* One segment of a mapping. A segment that is part of several mappings has one of these in each. */
 struct mapped_segment {
     struct mapped_segment *next; /* in its bucket */
     struct mapping *mapping;
@@ -34,13 +35,13 @@ struct mapping {
     uint64_t process;
     enum segment_type type;
     unsigned references;
-    bool deferred; /* the reaper has the job; the mapping can still be found and used */
+    bool deferred; /* its free is deferred, and until then it can still be found and used */
     bool pinned;
-    bool vacant;                /* its addresses have no memory behind them; under `import_lock` */
-    struct slot_map *slots;     /* of a slab */
-    struct shared_alloc *block; /* of this process, kept alive by the mapping */
-    char *base;                 /* NULL until it is reserved, and for memory of this process */
-    char *address;              /* of `base`, for the device */
+    bool released;                  /* its addresses have no memory behind them; under `import_lock` */
+    struct slot_map *slots;         /* of a slab */
+    struct shared_alloc *own_alloc; /* of this process, kept alive by the mapping */
+    char *base;                     /* NULL until it is reserved, and for memory of this process */
+    char *address;                  /* of `base`, for the device */
     size_t size;
     size_t count; /* pieces that are mapped */
     struct mapped_segment pieces[];
@@ -65,8 +66,8 @@ static struct mapped_segment **bucket_of(uint64_t process, uint64_t serial)
     return &buckets[hash_word(process, serial) % BUCKETS];
 }
 
-static bool run_matches(const struct mapped_segment *first, const struct shared_segment *segments,
-                        size_t count)
+static bool pieces_match(const struct mapped_segment *first, const struct shared_segment *segments,
+                         size_t count)
 {
     if (count > first->mapping->count - (size_t)(first - first->mapping->pieces))
         return false;
@@ -86,7 +87,7 @@ static struct mapping *cache_take(const struct device *device, const struct shar
     for (struct mapped_segment *piece = *bucket_of(process, segments->segment.serial); piece && !found;
          piece = piece->next)
         if (piece->mapping->device == device && piece->mapping->process == process &&
-            run_matches(piece, segments, count)) {
+            pieces_match(piece, segments, count)) {
             found = piece->mapping;
             found->references++;
             *address = found->address + piece->offset;
@@ -125,7 +126,7 @@ static void mapping_unmap(const struct mapping *mapping)
     if (mapping->type == SEGMENT_LEGACY) {
         gpu_calls->legacy_close(mapping->base);
     } else if (mapping->type == SEGMENT_VMM) {
-        for (size_t i = 0; i < mapping->count && !mapping->vacant; i++)
+        for (size_t i = 0; i < mapping->count && !mapping->released; i++)
             gpu_calls->vmm_unmap(mapping->base + mapping->pieces[i].offset, mapping->pieces[i].segment.size);
         gpu_calls->vmm_unreserve(mapping->base, mapping->size);
     } else if (!mapping->pinned || gpu_calls->host_unpin(mapping->base)) {
@@ -140,12 +141,12 @@ static void mapping_destroy(struct mapping *mapping)
         mapping_unmap(mapping);
         device_leave(&scope);
     }
-    shared_alloc_free(mapping->block);
+    shared_alloc_free(mapping->own_alloc);
     slot_map_free(mapping->slots);
     free(mapping);
 }
 
-static void mapping_reap(struct deferred_free_job *job)
+static void mapping_free_deferred(struct deferred_free_job *job)
 {
     struct mapping *mapping = (struct mapping *)job;
     pthread_mutex_lock(&import_lock);
@@ -166,13 +167,13 @@ void mapping_close(struct mapping *mapping)
         return;
     pthread_mutex_lock(&lock);
     bool last = --mapping->references == 0 && !mapping->deferred;
-    bool blocks = mapping->base && (mapping->pinned || segment_free_waits(mapping->type));
-    if (last && blocks)
+    bool waits = mapping->base && (mapping->pinned || segment_free_waits(mapping->type));
+    if (last && waits)
         mapping->deferred = true;
     else if (last && mapping->base)
         cache_remove(mapping);
     pthread_mutex_unlock(&lock);
-    if (last && blocks)
+    if (last && waits)
         deferred_free_add(&mapping->job);
     else if (last)
         mapping_destroy(mapping);
@@ -193,11 +194,12 @@ static struct mapping *mapping_new(struct device *device, const struct shared_se
             .mapping = mapping, .segment = segments[i].segment, .offset = mapping->size};
         mapping->size += segments[i].segment.size;
     }
-    mapping->job = (struct deferred_free_job){.run = mapping_reap, .bytes = mapping->size};
+    mapping->job = (struct deferred_free_job){.run = mapping_free_deferred, .bytes = mapping->size};
     return mapping;
 }
 
-/* Touching a page beyond a file's end kills the process, so the file must be long enough for good. */
+/* Touching a page beyond a file's end kills the process, so the file must be long enough and unable to
+ * shrink. */
 static bool file_map(struct mapping *mapping, char *address, const struct shared_segment *segment)
 {
     int fd = segment->exported.fd, seals = fcntl(fd, F_GET_SEALS);
@@ -283,7 +285,7 @@ static struct mapping *import_new(struct device *device, const struct shared_seg
         mapping_destroy(mapping);
         return NULL;
     }
-    /* Unpinning must wait. With no pieces, the cache cannot offer the mapping meanwhile. */
+    /* Unpinning must wait. With no pieces, the cache cannot return the mapping meanwhile. */
     mapping->count = 0;
     cache_add(mapping);
     mapping_close(mapping);
@@ -301,7 +303,7 @@ static struct mapping *open_remote(struct device *device, const struct shared_se
     return mapping;
 }
 
-/* A block or a legacy allocation, each of which is one segment. */
+/* A shared_alloc or a legacy allocation, each of which is one segment. */
 static struct mapping *open_own(struct device *device, char *base, const struct shared_segment *segments,
                                 size_t count, void **address)
 {
@@ -310,8 +312,8 @@ static struct mapping *open_own(struct device *device, char *base, const struct 
     if (!mapping)
         return NULL;
     *address = base;
-    if (handle.is_block
-            ? (mapping->block = shared_alloc_ref(device, segments->segment.serial, address)) != NULL
+    if (handle.is_shared_alloc
+            ? (mapping->own_alloc = shared_alloc_ref(device, segments->segment.serial, address)) != NULL
             : segment_grant(device, mapping->type, base, mapping->size,
                             handle.on_device ? device_by_uuid(handle.uuid) : NULL))
         return mapping;
@@ -351,7 +353,7 @@ static struct mapping *open_any(struct device *device, uint64_t base, const stru
     struct segment_handle handle = handle_of(segments);
     /* After a failure the application may unmap its memory while another thread's rank still reads it, so
      * that rank gets a mapping of its own. A process cannot open its own legacy handles. */
-    if (handle.process == process_token() && (handle.is_block || handle.type == SEGMENT_LEGACY))
+    if (handle.process == process_token() && (handle.is_shared_alloc || handle.type == SEGMENT_LEGACY))
         return open_own(device, (char *)base, segments, count, address);
     struct mapping *mapping = open_remote(device, segments, count, address);
     if (mapping || handle.type != SEGMENT_LEGACY)
@@ -397,22 +399,23 @@ void mapping_remove_slot(struct mapping *mapping, uint64_t offset)
 ncclResult_t mapping_release(struct mapping *mapping)
 {
     struct device_scope scope;
-    if (!mapping || mapping->type != SEGMENT_VMM || mapping->block)
+    if (!mapping || mapping->type != SEGMENT_VMM || mapping->own_alloc)
         return ncclSuccess;
     TRY(device_enter_relaxed(mapping->device, &scope));
     pthread_mutex_lock(&import_lock);
-    bool vacant = mapping->vacant = mapping->vacant || gpu_calls->vmm_unmap(mapping->base, mapping->size);
+    bool released = mapping->released =
+        mapping->released || gpu_calls->vmm_unmap(mapping->base, mapping->size);
     pthread_mutex_unlock(&import_lock);
     device_leave(&scope);
-    return vacant ? ncclSuccess : cause_report("unmap %zu bytes of a peer's memory", mapping->size);
+    return released ? ncclSuccess : cause_report("unmap %zu bytes of a peer's memory", mapping->size);
 }
 
 static bool import_again(struct mapping *mapping, int fd)
 {
     gpu_handle handle;
-    if (mapping->vacant && gpu_calls->vmm_import(fd, &handle))
-        mapping->vacant = !segment_map_vmm(mapping->device, mapping->base, mapping->size, handle);
-    return !mapping->vacant;
+    if (mapping->released && gpu_calls->vmm_import(fd, &handle))
+        mapping->released = !segment_map_vmm(mapping->device, mapping->base, mapping->size, handle);
+    return !mapping->released;
 }
 
 ncclResult_t mapping_restore(struct mapping *mapping, int fd)
@@ -422,11 +425,11 @@ ncclResult_t mapping_restore(struct mapping *mapping, int fd)
         return ncclSuccess;
     TRY(device_enter_relaxed(mapping->device, &scope));
     pthread_mutex_lock(&import_lock);
-    bool filled =
-        mapping->block ? shared_alloc_regrant(mapping->block, mapping->device) : import_again(mapping, fd);
+    bool restored = mapping->own_alloc ? shared_alloc_regrant(mapping->own_alloc, mapping->device)
+                                       : import_again(mapping, fd);
     pthread_mutex_unlock(&import_lock);
     device_leave(&scope);
-    return filled ? ncclSuccess : cause_report("map %zu bytes of a peer's memory again", mapping->size);
+    return restored ? ncclSuccess : cause_report("map %zu bytes of a peer's memory again", mapping->size);
 }
 
 struct mapping_counts mapping_count(void)

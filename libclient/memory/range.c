@@ -60,7 +60,7 @@ static bool segment_find(const struct device *device, char *address, struct segm
     if (device->is_gpu)
         return gpu_segment_find(device, address, segment, kind);
     *kind = "memfd";
-    return slab_find(address, segment) || user_file_find(address, segment, kind);
+    return slab_find(address, segment) || user_memfd_find(address, segment, kind);
 }
 
 /* Fills in all but the two lists. */
@@ -104,14 +104,14 @@ static bool range_keep_lists(struct memory_range *range, const struct segment_in
                              const uint64_t *identities)
 {
     size_t count = range->segment_count;
-    bool has_user_file = false;
+    bool has_user_memfd = false;
     for (size_t i = 0; i < count; i++)
-        has_user_file |= identities[i] != 0;
+        has_user_memfd |= identities[i] != 0;
     if (!(range->segments = calloc(count, sizeof *list)) ||
-        (has_user_file && !(range->identities = calloc(count, sizeof *identities))))
+        (has_user_memfd && !(range->identities = calloc(count, sizeof *identities))))
         return false;
     memcpy(range->segments, list, count * sizeof *list);
-    if (has_user_file)
+    if (has_user_memfd)
         memcpy(range->identities, identities, count * sizeof *identities);
     return true;
 }
@@ -198,11 +198,11 @@ static bool segment_unchanged(const struct memory_range *range, size_t index, ui
     if (range->device->is_gpu)
         return gpu_calls->buffer_id((void *)begin, &id) && SERIAL_OF_BUFFER(id) == serial;
     if (range->identities && range->identities[index])
-        return user_file_unchanged(range->identities[index], begin, end);
+        return user_memfd_unchanged(range->identities[index], begin, end);
     return slab_find((void *)begin, &slab) && slab.serial == serial;
 }
 
-/* A GPU's segment is replaced only as a whole, so its first byte tells. */
+/* A GPU's segment is replaced only as a whole, so checking its first byte is enough. */
 static bool segments_unchanged(const struct memory_range *range, uint64_t first, uint64_t end)
 {
     uint64_t at = range->base;

@@ -1,7 +1,7 @@
 /* The application's memory, described as segments for registration. Safe during its captures. */
 #pragma once
 
-#include "libclient/rpc/regions.h"
+#include "libclient/memory/segment_export.h"
 #include "libclient/runtime/runtime.h"
 
 /* It may be moved. It holds no descriptor and no reference to the memory. */
@@ -22,7 +22,7 @@ struct memory_range {
 
 /*
  * Memory that cannot be shared, or is not mapped at all, is no failure. `size` is not 0. It seals a memfd of
- * the application against shrinking. The registration switches are the caller's to apply.
+ * the application against shrinking. It does not check the settings that disable registration.
  */
 ncclResult_t memory_describe(struct device *device, const void *address, size_t size,
                              struct memory_range *range);
@@ -31,12 +31,12 @@ ncclResult_t memory_describe(struct device *device, const void *address, size_t 
 void memory_range_clear(struct memory_range *range);
 
 /*
- * Fits region_offer's export_segment, with a shareable range as its context. A failure is reported through
- * error.h, so ncclGetLastError() gives the reason for staging.
+ * Exports one segment of a shareable range. A failure is reported through error.h, so ncclGetLastError()
+ * gives the reason for staging.
  */
 ncclResult_t memory_export(void *range, size_t index, struct segment_export *out);
 
-/* The same for a network offer of MEMORY_DMABUF, with a range that lies wholly on a GPU. */
+/* The same as a dma-buf, for a range that lies wholly on a GPU. */
 ncclResult_t memory_export_dmabuf(void *range, size_t index, struct segment_export *out);
 
 /*

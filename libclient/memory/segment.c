@@ -131,7 +131,7 @@ bool segment_free(const struct segment *segment)
     if (segment->type == SEGMENT_LEGACY)
         return gpu_calls->legacy_free(segment->base);
     if (segment->type == SEGMENT_VMM)
-        return (segment->vacant || gpu_calls->vmm_unmap(segment->base, segment->size)) &&
+        return (segment->released || gpu_calls->vmm_unmap(segment->base, segment->size)) &&
                gpu_calls->vmm_unreserve(segment->base, segment->size);
     if (segment->fd >= 0)
         close(segment->fd);
@@ -140,14 +140,15 @@ bool segment_free(const struct segment *segment)
 
 bool segment_release(struct segment *segment)
 {
-    segment->vacant = segment->vacant || gpu_calls->vmm_unmap(segment->base, segment->size);
-    return segment->vacant;
+    segment->released = segment->released || gpu_calls->vmm_unmap(segment->base, segment->size);
+    return segment->released;
 }
 
 bool segment_restore(struct segment *segment, bool coherent)
 {
-    segment->vacant = segment->vacant && !vmm_fill(segment->device, segment->base, segment->size, coherent);
-    return !segment->vacant;
+    segment->released =
+        segment->released && !vmm_fill(segment->device, segment->base, segment->size, coherent);
+    return !segment->released;
 }
 
 static bool export_vmm(void *base, int *fd)
@@ -160,14 +161,14 @@ static bool export_vmm(void *base, int *fd)
     return exported;
 }
 
-bool segment_export(const struct segment *segment, bool is_block, struct segment_export *out)
+bool segment_export(const struct segment *segment, bool is_shared_alloc, struct segment_export *out)
 {
     int fd = -1;
     struct segment_handle handle = {
         .version = SEGMENT_HANDLE_VERSION,
         .type = (uint16_t)segment->type,
         .on_device = segment->device != NULL,
-        .is_block = is_block,
+        .is_shared_alloc = is_shared_alloc,
         .process = process_token(),
         .offset = segment->offset,
         .slot_size = segment->slot_size,

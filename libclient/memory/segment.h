@@ -3,7 +3,7 @@
 
 #include <sys/types.h>
 
-#include "libclient/rpc/regions.h"
+#include "libclient/memory/segment_export.h"
 #include "libclient/runtime/calls.h"
 
 #define SEGMENT_HANDLE_VERSION 1
@@ -29,16 +29,16 @@ struct segment {
     int fd;                      /* of a file; not always the holder's to close */
     uint64_t offset;             /* in the file */
     size_t slot_size;            /* 0, or a slab's: each slot is an allocation, and is mapped by itself */
-    uint64_t identity; /* of the application's own mapping on `host`, or 0: see user_file_unchanged() */
-    bool vacant;       /* VMM addresses that have no memory behind them */
+    uint64_t identity; /* of the application's own mapping on `host`, or 0: see user_memfd_unchanged() */
+    bool released;     /* VMM addresses that have no memory behind them */
 };
 
-/* The bytes of a segment_export, all written by the segment's owner. Later versions may only append. */
+/* The handle of a segment_export, all written by the segment's owner. */
 struct segment_handle {
     uint16_t version;
     uint16_t type; /* enum segment_type */
     uint16_t on_device;
-    uint16_t is_block; /* so ranks of the owner's process can keep it alive */
+    uint16_t is_shared_alloc; /* so ranks of the owner's process can keep it alive */
     uint64_t process;
     uint64_t offset;
     unsigned char uuid[DEVICE_UUID_BYTES];
@@ -48,7 +48,8 @@ struct segment_handle {
 
 _Static_assert(sizeof(struct segment_handle) == 112, "the layout of a segment's handle");
 
-/* Here too, false leaves a cause in cause.h, and the caller has entered a device in relaxed mode. */
+/* These return false with a cause in cause.h. The caller has made a device current, in relaxed capture mode.
+ */
 
 /*
  * Guards the heap, its slabs and the token. A fork waits for it, so that the child finds them whole and can
@@ -76,25 +77,26 @@ static inline bool segment_free_waits(enum segment_type type)
 
 bool segment_free(const struct segment *segment);
 
-/* For VMM: these give its memory up and keep its addresses, and put new memory there. */
+/* For VMM: the first frees its memory and keeps its addresses, and the second puts new memory there. */
 bool segment_release(struct segment *segment);
 bool segment_restore(struct segment *segment, bool coherent);
 
 /* Maps a physical allocation into a reserved range, for a device. Consumes the handle, even on failure. */
 bool segment_map_vmm(const struct device *device, void *address, size_t size, gpu_handle handle);
 
-bool segment_export(const struct segment *segment, bool is_block, struct segment_export *out);
+bool segment_export(const struct segment *segment, bool is_shared_alloc, struct segment_export *out);
 
 /* Lets `device` use a segment of this process that is on the GPU `owner`, or in host memory if that is NULL.
  */
 bool segment_grant(const struct device *device, enum segment_type type, void *base, size_t size,
                    const struct device *owner);
 
-/* In block.c: takes a reference to a block of this process, for `device`. shared_alloc_free() drops it. */
+/* In shared_alloc.c: takes a reference to an allocation of this process, for `device`. shared_alloc_free()
+ * drops it. */
 struct shared_alloc *shared_alloc_ref(const struct device *device, uint64_t serial, void **address);
 
-/* Lets `device` use a block that it shares once more, after shared_alloc_restore(). */
-bool shared_alloc_regrant(const struct shared_alloc *block, const struct device *device);
+/* Gives `device` access to an allocation again, after shared_alloc_restore(). */
+bool shared_alloc_regrant(const struct shared_alloc *alloc, const struct device *device);
 
 /* In slab.c: ncclMemAlloc() on `host`. The rest take any address within a slab. */
 bool slab_alloc(size_t size, void **memory);
@@ -104,10 +106,10 @@ bool slab_find(const void *address, struct segment *segment);
 /* Notes that other processes may map the slot, which is then never handed out again. */
 void slab_mark_shared(const void *address);
 
-/* In user_file.c: the application's own mapping at an address on `host`. `kind` is set even on failure. */
-bool user_file_find(const void *address, struct segment *segment, const char **kind);
+/* In user_memfd.c: the application's own mapping at an address on `host`. `kind` is set even on failure. */
+bool user_memfd_find(const void *address, struct segment *segment, const char **kind);
 /* Whether all of [begin, end) still shows the pages of the segment that had this identity. */
-bool user_file_unchanged(uint64_t identity, uint64_t begin, uint64_t end);
+bool user_memfd_unchanged(uint64_t identity, uint64_t begin, uint64_t end);
 
 static inline size_t size_round_up(size_t size, size_t unit)
 {

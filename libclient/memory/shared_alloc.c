@@ -1,4 +1,4 @@
-/* The library's own memory: shared blocks, private device memory and pinned pages. */
+/* The library's own memory: shared allocations, private device memory and pinned pages. */
 #include "libclient/memory/shared_alloc.h"
 
 #include <pthread.h>
@@ -13,7 +13,7 @@
 #include "libclient/runtime/error.h"
 
 struct shared_alloc {
-    struct deferred_free_job job; /* first, so that a job is its block */
+    struct deferred_free_job job; /* first, so that a job is its allocation */
     struct shared_alloc *next;
     unsigned references; /* its owner's, and one for each mapping within this process */
     struct device *device;
@@ -24,238 +24,238 @@ struct shared_alloc {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 FORK_RESET(lock);
-static struct shared_alloc *blocks;
+static struct shared_alloc *allocs;
 
-static void block_destroy(struct deferred_free_job *job)
+static void alloc_destroy(struct deferred_free_job *job)
 {
-    struct shared_alloc *block = (struct shared_alloc *)job;
+    struct shared_alloc *alloc = (struct shared_alloc *)job;
     struct device_scope scope;
-    bool freed = device_visit(block->device, &scope);
+    bool freed = device_visit(alloc->device, &scope);
     if (freed) {
         freed =
-            (!block->pinned || gpu_calls->host_unpin(block->segment.base)) && segment_free(&block->segment);
+            (!alloc->pinned || gpu_calls->host_unpin(alloc->segment.base)) && segment_free(&alloc->segment);
         device_leave(&scope);
     }
     if (!freed)
-        log_info(LOG_ALLOC, "could not free %zu bytes at %p: %s", block->segment.size, block->address,
+        log_info(LOG_ALLOC, "could not free %zu bytes at %p: %s", alloc->segment.size, alloc->address,
                  cause_text());
-    free(block);
+    free(alloc);
 }
 
-static void block_close_file(struct shared_alloc *block)
+static void alloc_close_file(struct shared_alloc *alloc)
 {
-    if (block->segment.fd >= 0)
-        close(block->segment.fd);
-    block->segment.fd = -1;
+    if (alloc->segment.fd >= 0)
+        close(alloc->segment.fd);
+    alloc->segment.fd = -1;
 }
 
-static void block_dispose(struct shared_alloc *block)
+static void alloc_dispose(struct shared_alloc *alloc)
 {
-    block_close_file(block);
-    block->job = (struct deferred_free_job){.run = block_destroy, .bytes = block->segment.size};
-    if (block->pinned || segment_free_waits(block->segment.type))
-        deferred_free_add(&block->job);
+    alloc_close_file(alloc);
+    alloc->job = (struct deferred_free_job){.run = alloc_destroy, .bytes = alloc->segment.size};
+    if (alloc->pinned || segment_free_waits(alloc->segment.type))
+        deferred_free_add(&alloc->job);
     else
-        block_destroy(&block->job);
+        alloc_destroy(&alloc->job);
 }
 
 /* Leaves the segment without a base if it could not be made. */
-static bool block_allocate(struct shared_alloc *block, size_t size, bool on_host, bool coherent)
+static bool alloc_segment(struct shared_alloc *alloc, size_t size, bool on_host, bool coherent)
 {
-    struct segment *segment = &block->segment;
+    struct segment *segment = &alloc->segment;
     if (!(on_host ? segment_new_file("ferry-arena", size, segment)
-                  : segment_new_device(block->device, size, coherent, segment)))
+                  : segment_new_device(alloc->device, size, coherent, segment)))
         return false;
     segment->serial = serial_next();
-    block->address = segment->base;
-    if (!on_host || !block->device->is_gpu)
+    alloc->address = segment->base;
+    if (!on_host || !alloc->device->is_gpu)
         return true;
-    block->pinned = gpu_calls->host_pin(segment->base, segment->size);
-    return block->pinned && gpu_calls->host_address(segment->base, &block->address);
+    alloc->pinned = gpu_calls->host_pin(segment->base, segment->size);
+    return alloc->pinned && gpu_calls->host_address(segment->base, &alloc->address);
 }
 
-static ncclResult_t block_fill(struct shared_alloc *block, size_t size, bool on_host, bool coherent)
+static ncclResult_t alloc_zeroed(struct shared_alloc *alloc, size_t size, bool on_host, bool coherent)
 {
     struct device_scope scope;
-    TRY(device_enter_relaxed(block->device, &scope));
+    TRY(device_enter_relaxed(alloc->device, &scope));
     ncclResult_t result = ncclSuccess;
-    if (!block_allocate(block, size, on_host, coherent))
+    if (!alloc_segment(alloc, size, on_host, coherent))
         result = cause_report("allocate %zu bytes of %s memory", size, on_host ? "shared host" : "device");
     else if (!on_host)
-        result = gpu_fill(block->device, block->address, 0, block->segment.size);
+        result = gpu_fill(alloc->device, alloc->address, 0, alloc->segment.size);
     device_leave(&scope);
     return result;
 }
 
-static ncclResult_t block_make(struct device *device, size_t size, bool on_host, bool coherent,
-                               struct shared_alloc **out)
+static ncclResult_t alloc_new(struct device *device, size_t size, bool on_host, bool coherent,
+                              struct shared_alloc **out)
 {
-    struct shared_alloc *block = malloc(sizeof *block);
-    if (!block)
-        return error_from_errno("cannot allocate a block");
-    *block = (struct shared_alloc){.references = 1, .device = device};
-    ncclResult_t result = block_fill(block, size, on_host, coherent);
+    struct shared_alloc *alloc = malloc(sizeof *alloc);
+    if (!alloc)
+        return error_from_errno("cannot keep track of an allocation");
+    *alloc = (struct shared_alloc){.references = 1, .device = device};
+    ncclResult_t result = alloc_zeroed(alloc, size, on_host, coherent);
     if (result != ncclSuccess) {
-        if (block->segment.base)
-            block_dispose(block);
+        if (alloc->segment.base)
+            alloc_dispose(alloc);
         else
-            free(block);
+            free(alloc);
         return result;
     }
     pthread_mutex_lock(&lock);
-    block->next = blocks;
-    blocks = block;
+    alloc->next = allocs;
+    allocs = alloc;
     pthread_mutex_unlock(&lock);
-    *out = block;
+    *out = alloc;
     return ncclSuccess;
 }
 
 ncclResult_t shared_alloc_new(struct device *device, size_t size, enum shared_alloc_place place,
-                              struct shared_alloc **block)
+                              struct shared_alloc **alloc)
 {
     /* A process that makes communicators in a loop may never look idle to the service thread. */
     deferred_free_run();
-    return block_make(device, size, place == SHARED_ON_HOST || !device->is_gpu, true, block);
+    return alloc_new(device, size, place == SHARED_ON_HOST || !device->is_gpu, true, alloc);
 }
 
-void *shared_alloc_address(const struct shared_alloc *block)
+void *shared_alloc_address(const struct shared_alloc *alloc)
 {
-    return block->address;
+    return alloc->address;
 }
 
-ncclResult_t shared_alloc_export(struct shared_alloc *block, struct shared_segment *out)
+ncclResult_t shared_alloc_export(struct shared_alloc *alloc, struct shared_segment *out)
 {
     struct device_scope scope;
-    TRY(device_enter_relaxed(block->device, &scope));
-    bool exported = segment_export(&block->segment, true, &out->exported);
+    TRY(device_enter_relaxed(alloc->device, &scope));
+    bool exported = segment_export(&alloc->segment, true, &out->exported);
     device_leave(&scope);
     if (!exported)
-        return cause_report("export %zu bytes of shared memory", block->segment.size);
-    block_close_file(block);
-    out->segment = (struct segment_info){block->segment.serial, block->segment.size};
+        return cause_report("export %zu bytes of shared memory", alloc->segment.size);
+    alloc_close_file(alloc);
+    out->segment = (struct segment_info){alloc->segment.serial, alloc->segment.size};
     return ncclSuccess;
 }
 
-size_t shared_alloc_device_bytes(const struct shared_alloc *block)
+size_t shared_alloc_device_bytes(const struct shared_alloc *alloc)
 {
-    return block->pinned ? 0 : block->segment.size;
+    return alloc->pinned ? 0 : alloc->segment.size;
 }
 
-bool shared_alloc_can_release(const struct shared_alloc *block)
+bool shared_alloc_can_release(const struct shared_alloc *alloc)
 {
-    return block->segment.type == SEGMENT_VMM;
+    return alloc->segment.type == SEGMENT_VMM;
 }
 
-ncclResult_t shared_alloc_release(struct shared_alloc *block)
+ncclResult_t shared_alloc_release(struct shared_alloc *alloc)
 {
     struct device_scope scope;
-    if (!shared_alloc_can_release(block))
+    if (!shared_alloc_can_release(alloc))
         return ncclSuccess;
-    TRY(device_enter_relaxed(block->device, &scope));
-    bool vacated = segment_release(&block->segment);
+    TRY(device_enter_relaxed(alloc->device, &scope));
+    bool released = segment_release(&alloc->segment);
     device_leave(&scope);
-    return vacated ? ncclSuccess : cause_report("give %zu bytes of device memory back", block->segment.size);
+    return released ? ncclSuccess : cause_report("give %zu bytes of device memory back", alloc->segment.size);
 }
 
-ncclResult_t shared_alloc_restore(struct shared_alloc *block)
+ncclResult_t shared_alloc_restore(struct shared_alloc *alloc)
 {
     struct device_scope scope;
-    if (!shared_alloc_can_release(block))
+    if (!shared_alloc_can_release(alloc))
         return ncclSuccess;
     deferred_free_run();
-    TRY(device_enter_relaxed(block->device, &scope));
-    bool filled = segment_restore(&block->segment, true);
+    TRY(device_enter_relaxed(alloc->device, &scope));
+    bool restored = segment_restore(&alloc->segment, true);
     device_leave(&scope);
-    return filled ? gpu_fill(block->device, block->address, 0, block->segment.size)
-                  : cause_report("allocate %zu bytes of device memory", block->segment.size);
+    return restored ? gpu_fill(alloc->device, alloc->address, 0, alloc->segment.size)
+                    : cause_report("allocate %zu bytes of device memory", alloc->segment.size);
 }
 
-bool shared_alloc_regrant(const struct shared_alloc *block, const struct device *device)
+bool shared_alloc_regrant(const struct shared_alloc *alloc, const struct device *device)
 {
-    const struct segment *segment = &block->segment;
-    return !shared_alloc_can_release(block) ||
+    const struct segment *segment = &alloc->segment;
+    return !shared_alloc_can_release(alloc) ||
            segment_grant(device, segment->type, segment->base, segment->size, segment->device);
 }
 
-void shared_alloc_free(struct shared_alloc *block)
+void shared_alloc_free(struct shared_alloc *alloc)
 {
-    if (!block)
+    if (!alloc)
         return;
     pthread_mutex_lock(&lock);
-    bool last = --block->references == 0;
-    for (struct shared_alloc **link = &blocks; last && *link; link = &(*link)->next)
-        if (*link == block) {
-            *link = block->next;
+    bool last = --alloc->references == 0;
+    for (struct shared_alloc **link = &allocs; last && *link; link = &(*link)->next)
+        if (*link == alloc) {
+            *link = alloc->next;
             break;
         }
     pthread_mutex_unlock(&lock);
     if (last)
-        block_dispose(block);
+        alloc_dispose(alloc);
 }
 
 struct shared_alloc *shared_alloc_ref(const struct device *device, uint64_t serial, void **address)
 {
     pthread_mutex_lock(&lock);
-    struct shared_alloc *block = blocks;
-    while (block && block->segment.serial != serial)
-        block = block->next;
-    if (block)
-        block->references++;
+    struct shared_alloc *alloc = allocs;
+    while (alloc && alloc->segment.serial != serial)
+        alloc = alloc->next;
+    if (alloc)
+        alloc->references++;
     pthread_mutex_unlock(&lock);
-    if (!block) {
+    if (!alloc) {
         cause_set(ncclRemoteError, "its owner has freed it");
         return NULL;
     }
-    const struct segment *segment = &block->segment;
+    const struct segment *segment = &alloc->segment;
     *address = segment->base;
-    if (block->pinned ? gpu_calls->host_address(segment->base, address)
+    if (alloc->pinned ? gpu_calls->host_address(segment->base, address)
                       : segment_grant(device, segment->type, segment->base, segment->size, segment->device))
-        return block;
-    shared_alloc_free(block);
+        return alloc;
+    shared_alloc_free(alloc);
     return NULL;
 }
 
 /* Small private allocations are kept for reuse, since freeing them would have to wait. */
-enum { SPARE_MIN_BYTES = 512, SPARE_MAX_BYTES = 1 << 20 };
+enum { SMALL_MIN_BYTES = 512, SMALL_MAX_BYTES = 1 << 20 };
 
 static struct cached_alloc {
     struct cached_alloc *next;
     const struct device *device;
     size_t size;
     void *memory;
-} *spares;
+} *cache;
 
-static size_t spare_size(size_t size)
+static size_t small_size(size_t size)
 {
-    size_t rounded = SPARE_MIN_BYTES;
+    size_t rounded = SMALL_MIN_BYTES;
     while (rounded < size)
         rounded *= 2;
     return rounded;
 }
 
-static void *spare_take(const struct device *device, size_t size)
+static void *cache_take(const struct device *device, size_t size)
 {
     pthread_mutex_lock(&lock);
-    struct cached_alloc **link = &spares;
+    struct cached_alloc **link = &cache;
     while (*link && ((*link)->device != device || (*link)->size != size))
         link = &(*link)->next;
-    struct cached_alloc *spare = *link;
-    if (spare)
-        *link = spare->next;
+    struct cached_alloc *cached = *link;
+    if (cached)
+        *link = cached->next;
     pthread_mutex_unlock(&lock);
-    void *memory = spare ? spare->memory : NULL;
-    free(spare);
+    void *memory = cached ? cached->memory : NULL;
+    free(cached);
     return memory;
 }
 
-static void spare_keep(const struct device *device, void *memory, size_t size)
+static void cache_put(const struct device *device, void *memory, size_t size)
 {
-    struct cached_alloc *spare = malloc(sizeof *spare);
-    if (!spare)
+    struct cached_alloc *cached = malloc(sizeof *cached);
+    if (!cached)
         return;
     pthread_mutex_lock(&lock);
-    *spare = (struct cached_alloc){spares, device, size, memory};
-    spares = spare;
+    *cached = (struct cached_alloc){cache, device, size, memory};
+    cache = cached;
     pthread_mutex_unlock(&lock);
 }
 
@@ -263,12 +263,12 @@ static ncclResult_t private_alloc_small(struct device *device, size_t size, void
 {
     struct device_scope scope;
     TRY(device_enter_relaxed(device, &scope));
-    void *memory = spare_take(device, size);
+    void *memory = cache_take(device, size);
     ncclResult_t result = ncclSuccess;
     if (!memory && !gpu_calls->legacy_alloc(size, false, &memory))
         result = cause_report("allocate %zu bytes of device memory", size);
     else if ((result = gpu_fill(device, memory, 0, size)) != ncclSuccess)
-        spare_keep(device, memory, size);
+        cache_put(device, memory, size);
     else
         *out = memory;
     device_leave(&scope);
@@ -277,49 +277,49 @@ static ncclResult_t private_alloc_small(struct device *device, size_t size, void
 
 ncclResult_t private_alloc(struct device *device, size_t size, void **memory)
 {
-    struct shared_alloc *block = NULL;
-    if (size <= SPARE_MAX_BYTES)
-        return private_alloc_small(device, spare_size(size), memory);
-    ncclResult_t result = block_make(device, size, false, false, &block);
-    if (block)
-        *memory = block->address;
+    struct shared_alloc *alloc = NULL;
+    if (size <= SMALL_MAX_BYTES)
+        return private_alloc_small(device, small_size(size), memory);
+    ncclResult_t result = alloc_new(device, size, false, false, &alloc);
+    if (alloc)
+        *memory = alloc->address;
     return result;
 }
 
-static struct shared_alloc *block_at(const void *address)
+static struct shared_alloc *alloc_at(const void *address)
 {
     pthread_mutex_lock(&lock);
-    struct shared_alloc *block = blocks;
-    while (block && block->address != address)
-        block = block->next;
+    struct shared_alloc *alloc = allocs;
+    while (alloc && alloc->address != address)
+        alloc = alloc->next;
     pthread_mutex_unlock(&lock);
-    return block;
+    return alloc;
 }
 
 void private_free(struct device *device, void *memory, size_t size)
 {
     if (!memory)
         return;
-    if (size <= SPARE_MAX_BYTES) {
-        spare_keep(device, memory, spare_size(size));
+    if (size <= SMALL_MAX_BYTES) {
+        cache_put(device, memory, small_size(size));
         return;
     }
-    shared_alloc_free(block_at(memory));
+    shared_alloc_free(alloc_at(memory));
 }
 
 size_t private_bytes(const void *memory, size_t size)
 {
-    return size <= SPARE_MAX_BYTES ? spare_size(size) : shared_alloc_device_bytes(block_at(memory));
+    return size <= SMALL_MAX_BYTES ? small_size(size) : shared_alloc_device_bytes(alloc_at(memory));
 }
 
-/* Freeing waits for them all, and unlike synchronising the device it breaks no other thread's capture. */
+/* Freeing waits for all kernels, and unlike synchronising the device it breaks no other thread's capture. */
 void device_wait_for_kernels(struct device *device)
 {
     struct device_scope scope;
     void *memory;
     if (!device_visit(device, &scope))
         return;
-    if (gpu_calls->legacy_alloc(SPARE_MIN_BYTES, false, &memory))
+    if (gpu_calls->legacy_alloc(SMALL_MIN_BYTES, false, &memory))
         gpu_calls->legacy_free(memory);
     device_leave(&scope);
 }
@@ -330,7 +330,7 @@ ncclResult_t pages_pin(struct device *device, void *pages, size_t size, void **d
     void *address = pages;
     TRY(device_enter_relaxed(device, &scope));
     bool pinned = !device->is_gpu || gpu_calls->host_pin(pages, size);
-    /* The caller unmaps the pages after a failure, so this cannot be left to the reaper. */
+    /* The caller unmaps the pages after a failure, so this cannot be deferred. */
     if (pinned && device->is_gpu && !gpu_calls->host_address(pages, &address)) {
         gpu_calls->host_unpin(pages);
         pinned = false;
@@ -349,14 +349,14 @@ void pages_release(struct device *device, void *pages, size_t size)
         return;
     }
     /* Without memory for the job, the pages can only stay as they are. */
-    struct shared_alloc *block = malloc(sizeof *block);
-    if (!block)
+    struct shared_alloc *alloc = malloc(sizeof *alloc);
+    if (!alloc)
         return;
-    *block = (struct shared_alloc){
+    *alloc = (struct shared_alloc){
         .device = device,
         .segment = {.type = SEGMENT_FILE, .base = pages, .size = size, .fd = -1},
         .address = pages,
         .pinned = true,
     };
-    block_dispose(block);
+    alloc_dispose(alloc);
 }

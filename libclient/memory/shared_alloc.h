@@ -1,11 +1,11 @@
 /*
- * Memory that the library allocates or pins for itself. Every call enters its device by itself, is safe
- * during the application's captures, and works on `host` unless it says otherwise. Nothing that frees waits
- * for a kernel; the caller knows that none of its own still uses the memory.
+ * Memory that the library allocates or pins for itself. Every call makes its device current, is safe
+ * during the application's captures, and works on `host` unless it says otherwise. Freeing never waits for a
+ * kernel, so the caller must know that none of its own still uses the memory.
  */
 #pragma once
 
-#include "libclient/rpc/regions.h"
+#include "libclient/memory/segment_export.h"
 #include "libclient/runtime/runtime.h"
 
 enum shared_alloc_place {
@@ -17,33 +17,33 @@ enum shared_alloc_place {
 struct shared_alloc;
 
 ncclResult_t shared_alloc_new(struct device *device, size_t size, enum shared_alloc_place place,
-                              struct shared_alloc **block);
+                              struct shared_alloc **alloc);
 
 /* As its device addresses it. */
-void *shared_alloc_address(const struct shared_alloc *block);
+void *shared_alloc_address(const struct shared_alloc *alloc);
 
 /*
  * What a peer passes to mapping_open(), as one segment with `base` at shared_alloc_address(). It is plain
  * data but for `exported.fd`, which the caller closes unless it is -1. Call it once, and once after each
- * shared_alloc_restore(): the block then holds no descriptor.
+ * shared_alloc_restore(): the allocation then holds no descriptor.
  */
-ncclResult_t shared_alloc_export(struct shared_alloc *block, struct shared_segment *out);
+ncclResult_t shared_alloc_export(struct shared_alloc *alloc, struct shared_segment *out);
 
-/* What it takes of its device's memory: nothing, if that is a GPU and the block is on the host. */
-size_t shared_alloc_device_bytes(const struct shared_alloc *block);
+/* What it takes of its device's memory: nothing, if that is a GPU and it is in host memory. */
+size_t shared_alloc_device_bytes(const struct shared_alloc *alloc);
 
-/* Whether it can give its memory up and keep its address, as only VMM can. The next two ignore other blocks.
+/* Only VMM can release its memory and keep its address. For other kinds, the next two do nothing.
  */
-bool shared_alloc_can_release(const struct shared_alloc *block);
+bool shared_alloc_can_release(const struct shared_alloc *alloc);
 
 /* Where unmapping waits for running kernels, so does this. */
-ncclResult_t shared_alloc_release(struct shared_alloc *block);
+ncclResult_t shared_alloc_release(struct shared_alloc *alloc);
 
 /* Leaves it zeroed. */
-ncclResult_t shared_alloc_restore(struct shared_alloc *block);
+ncclResult_t shared_alloc_restore(struct shared_alloc *alloc);
 
 /* Takes NULL. Peers' mappings stay valid, those of this process too. */
-void shared_alloc_free(struct shared_alloc *block);
+void shared_alloc_free(struct shared_alloc *alloc);
 
 /* Zeroed device memory that no other rank sees. Not for `host`. Freeing takes NULL, and the same size. */
 ncclResult_t private_alloc(struct device *device, size_t size, void **memory);
@@ -52,7 +52,7 @@ void private_free(struct device *device, void *memory, size_t size);
 /* What such an allocation really takes. */
 size_t private_bytes(const void *memory, size_t size);
 
-/* For a caller that may wait so: returns once the device's running kernels have ended, the application's too.
+/* Returns once the device's running kernels have ended, including the application's.
  */
 void device_wait_for_kernels(struct device *device);
 

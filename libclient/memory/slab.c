@@ -24,9 +24,9 @@ struct slab {
     struct slab *next;
     uint64_t process; /* a forked child shares the pages, so it must not hand out their slots */
     size_t slot_bytes;
-    uint32_t live, vacant;
-    bool *shared; /* by slot; it follows the vacancies */
-    uint32_t vacancies[];
+    uint32_t live, free_count;
+    bool *shared; /* by slot; stored after `free_slots` */
+    uint32_t free_slots[];
 };
 
 static struct slab *slabs;
@@ -53,11 +53,11 @@ static struct slab *slab_new(uint64_t process, size_t slot_bytes, size_t bytes)
     struct segment segment;
     if (!segment_new_file("ferry-heap", bytes, &segment))
         return NULL;
-    struct slab *slab = calloc(1, sizeof *slab + slots * (sizeof *slab->vacancies + sizeof *slab->shared));
+    struct slab *slab = calloc(1, sizeof *slab + slots * (sizeof *slab->free_slots + sizeof *slab->shared));
     segment.slot_size = slots > 1 ? slot_bytes : 0;
     if (slab)
         *slab =
-            (struct slab){segment, slabs, process, slot_bytes, 0, slots, (bool *)(slab->vacancies + slots)};
+            (struct slab){segment, slabs, process, slot_bytes, 0, slots, (bool *)(slab->free_slots + slots)};
     if (!slab || !tsearch(slab, &tree, segment_compare)) {
         cause_from_errno("malloc");
         segment_free(&segment);
@@ -65,7 +65,7 @@ static struct slab *slab_new(uint64_t process, size_t slot_bytes, size_t bytes)
         return NULL;
     }
     for (uint32_t i = 0; i < slots; i++)
-        slab->vacancies[i] = slots - 1 - i;
+        slab->free_slots[i] = slots - 1 - i;
     return slabs = slab;
 }
 
@@ -79,7 +79,7 @@ static struct slab *slab_with_room(uint64_t process, size_t size)
     for (struct slab *slab = slabs; slab; slab = slab->next) {
         if (slab->slot_bytes != slot_bytes || slab->process != process)
             continue;
-        if (slab->vacant > 0)
+        if (slab->free_count > 0)
             return slab;
         total += slab->segment.size;
     }
@@ -94,7 +94,7 @@ bool slab_alloc(size_t size, void **memory)
     heap_lock();
     struct slab *slab = slab_with_room(process, size);
     if (slab) {
-        *memory = slab->segment.base + slab->vacancies[--slab->vacant] * slab->slot_bytes;
+        *memory = slab->segment.base + slab->free_slots[--slab->free_count] * slab->slot_bytes;
         slab->live++;
     }
     heap_unlock();
@@ -107,7 +107,7 @@ static uint32_t slot_at(const struct slab *slab, const void *address)
 }
 
 /* Cutting the pages out of the file frees them in every process. A forked child leaves its parent's alone. */
-static void slot_empty(void *memory)
+static void slot_discard_pages(void *memory)
 {
     uint64_t process = process_token();
     heap_lock();
@@ -120,11 +120,11 @@ static void slot_empty(void *memory)
 
 void slab_free(void *memory)
 {
-    slot_empty(memory);
+    slot_discard_pages(memory);
     heap_lock();
     struct slab *slab = slab_at(memory), **link = &slabs;
     if (slab && !slab->shared[slot_at(slab, memory)])
-        slab->vacancies[slab->vacant++] = slot_at(slab, memory);
+        slab->free_slots[slab->free_count++] = slot_at(slab, memory);
     bool empty = slab && --slab->live == 0;
     if (empty) {
         tdelete(slab, &tree, segment_compare);

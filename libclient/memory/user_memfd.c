@@ -28,34 +28,34 @@ static bool path_is_memfd(const char *path)
 }
 
 /* "start-end perms offset major:minor inode path", of which the first two have been read. */
-static void area_parse_rest(char *text, struct vma *area)
+static void vma_parse_rest(char *text, struct vma *vma)
 {
-    area->writable = strncmp(text, " rw", 3) == 0;
-    area->shared = text[4] == 's';
-    area->offset = strtoull(text + 5, &text, 16);
+    vma->writable = strncmp(text, " rw", 3) == 0;
+    vma->shared = text[4] == 's';
+    vma->offset = strtoull(text + 5, &text, 16);
     unsigned major = (unsigned)strtoul(text, &text, 16), minor = (unsigned)strtoul(text + 1, &text, 16);
-    area->device = makedev(major, minor);
-    area->inode = strtoull(text, &text, 10);
-    area->memfd = path_is_memfd(text + strspn(text, " "));
+    vma->device = makedev(major, minor);
+    vma->inode = strtoull(text, &text, 10);
+    vma->memfd = path_is_memfd(text + strspn(text, " "));
 }
 
-static bool area_scan(FILE *maps, uint64_t address, struct vma *area)
+static bool vma_scan(FILE *maps, uint64_t address, struct vma *vma)
 {
     char *line = NULL, *rest = NULL;
     size_t capacity = 0;
-    while (area->end <= address && getline(&line, &capacity, maps) > 0) {
-        area->start = strtoull(line, &rest, 16);
-        area->end = strtoull(rest + 1, &rest, 16);
+    while (vma->end <= address && getline(&line, &capacity, maps) > 0) {
+        vma->start = strtoull(line, &rest, 16);
+        vma->end = strtoull(rest + 1, &rest, 16);
     }
-    bool found = rest && area->start <= address && address < area->end;
+    bool found = rest && vma->start <= address && address < vma->end;
     if (found)
-        area_parse_rest(rest, area);
+        vma_parse_rest(rest, vma);
     free(line);
     return found;
 }
 
 /* PROCMAP_QUERY, from Linux 6.11: its cost does not grow with the number of mappings, as a scan's does. */
-static bool area_query(FILE *maps, uint64_t address, struct vma *area)
+static bool vma_query(FILE *maps, uint64_t address, struct vma *vma)
 {
     enum { READ_WRITE = 3, SHARED = 8 };
     char name[256] = "";
@@ -66,7 +66,7 @@ static bool area_query(FILE *maps, uint64_t address, struct vma *area)
     } query = {.size = sizeof query, .address = address, .name_size = sizeof name, .name = (uintptr_t)name};
     if (ioctl(fileno(maps), _IOWR('f', 17, query), &query) != 0)
         return false;
-    *area = (struct vma){
+    *vma = (struct vma){
         .start = query.start,
         .end = query.end,
         .offset = query.offset,
@@ -79,27 +79,27 @@ static bool area_query(FILE *maps, uint64_t address, struct vma *area)
     return true;
 }
 
-static bool area_find(uint64_t address, struct vma *area)
+static bool vma_find(uint64_t address, struct vma *vma)
 {
     FILE *maps = fopen("/proc/self/maps", "re");
     if (!maps)
         return cause_from_errno("opening /proc/self/maps");
-    bool found = area_query(maps, address, area) || area_scan(maps, address, area);
+    bool found = vma_query(maps, address, vma) || vma_scan(maps, address, vma);
     fclose(maps);
     return found || cause_set(ncclInvalidArgument, "nothing is mapped at %p", (void *)address);
 }
 
-static bool descriptor_fits(int fd, const struct vma *area, struct stat *file)
+static bool descriptor_matches(int fd, const struct vma *vma, struct stat *file)
 {
-    return fstat(fd, file) == 0 && file->st_ino == area->inode && file->st_dev == area->device &&
+    return fstat(fd, file) == 0 && file->st_ino == vma->inode && file->st_dev == vma->device &&
            (fcntl(fd, F_GETFL) & O_ACCMODE) == O_RDWR;
 }
 
-static bool descriptor_find(const struct vma *area, int *fd, struct stat *file)
+static bool descriptor_find(const struct vma *vma, int *fd, struct stat *file)
 {
     static atomic_int hints[HINTS];
-    atomic_int *hint = &hints[area->inode % HINTS];
-    bool found = descriptor_fits(*fd = atomic_load(hint), area, file);
+    atomic_int *hint = &hints[vma->inode % HINTS];
+    bool found = descriptor_matches(*fd = atomic_load(hint), vma, file);
     if (found)
         return true;
     DIR *folder = opendir("/proc/self/fd");
@@ -107,7 +107,7 @@ static bool descriptor_find(const struct vma *area, int *fd, struct stat *file)
         return cause_from_errno("opening /proc/self/fd");
     for (const struct dirent *entry; !found && (entry = readdir(folder));)
         found = entry->d_name[0] != '.' &&
-                descriptor_fits(*fd = (int)strtol(entry->d_name, NULL, 10), area, file);
+                descriptor_matches(*fd = (int)strtol(entry->d_name, NULL, 10), vma, file);
     closedir(folder);
     if (!found)
         return cause_set(ncclInvalidArgument, "its memfd is no longer open in this process");
@@ -127,63 +127,63 @@ static bool descriptor_seal(int fd)
  * No other file has this inode while the daemon or a peer holds this one, so the serial can be computed and
  * need not be remembered.
  */
-static uint64_t area_serial(const struct vma *area)
+static uint64_t vma_serial(const struct vma *vma)
 {
-    uint64_t file = hash_word(hash_word(0, area->device), area->inode);
-    return SERIAL_OF_FILE(hash_word(hash_word(file, area->offset), area->end - area->start));
+    uint64_t file = hash_word(hash_word(0, vma->device), vma->inode);
+    return SERIAL_OF_FILE(hash_word(hash_word(file, vma->offset), vma->end - vma->start));
 }
 
 /* The same for every part of a mapping, however the kernel has split or merged it since. Never 0. */
-static uint64_t area_identity(const struct vma *area)
+static uint64_t vma_identity(const struct vma *vma)
 {
-    return hash_word(hash_word(hash_word(0, area->device), area->inode), area->offset - area->start) | 1;
+    return hash_word(hash_word(hash_word(0, vma->device), vma->inode), vma->offset - vma->start) | 1;
 }
 
-bool user_file_unchanged(uint64_t identity, uint64_t begin, uint64_t end)
+bool user_memfd_unchanged(uint64_t identity, uint64_t begin, uint64_t end)
 {
     FILE *maps = fopen("/proc/self/maps", "re");
     if (!maps)
         return false;
-    struct vma area = {0};
-    while (begin < end && (area_query(maps, begin, &area) || area_scan(maps, begin, &area)) && area.shared &&
-           area_identity(&area) == identity)
-        begin = area.end;
+    struct vma vma = {0};
+    while (begin < end && (vma_query(maps, begin, &vma) || vma_scan(maps, begin, &vma)) && vma.shared &&
+           vma_identity(&vma) == identity)
+        begin = vma.end;
     fclose(maps);
     return begin >= end;
 }
 
-bool user_file_find(const void *address, struct segment *segment, const char **kind)
+bool user_memfd_find(const void *address, struct segment *segment, const char **kind)
 {
-    struct vma area = {0};
+    struct vma vma = {0};
     struct stat file = {0};
     int fd;
     *kind = "private";
-    if (!area_find((uintptr_t)address, &area))
+    if (!vma_find((uintptr_t)address, &vma))
         return false;
-    if (!area.shared)
+    if (!vma.shared)
         return cause_set(ncclInvalidArgument, "it is private to this process: allocate it with ncclMemAlloc");
-    *kind = area.memfd ? "memfd" : "shared";
-    if (!area.memfd)
+    *kind = vma.memfd ? "memfd" : "shared";
+    if (!vma.memfd)
         return cause_set(ncclInvalidArgument, "it is a shared mapping, but not of a memfd");
-    if (!area.writable)
+    if (!vma.writable)
         return cause_set(ncclInvalidArgument, "it is not mapped for reading and writing");
-    if (!descriptor_find(&area, &fd, &file) || !descriptor_seal(fd))
+    if (!descriptor_find(&vma, &fd, &file) || !descriptor_seal(fd))
         return false;
 
     /* A mapping may be longer than its file. */
     uint64_t file_end = size_round_up((size_t)file.st_size, (size_t)getpagesize());
-    if (area.offset + ((uintptr_t)address - area.start) >= file_end)
+    if (vma.offset + ((uintptr_t)address - vma.start) >= file_end)
         return cause_set(ncclInvalidArgument, "it reaches beyond the end of its memfd");
-    if (area.end - area.start > file_end - area.offset)
-        area.end = area.start + file_end - area.offset;
+    if (vma.end - vma.start > file_end - vma.offset)
+        vma.end = vma.start + file_end - vma.offset;
     *segment = (struct segment){
         .type = SEGMENT_FILE,
-        .base = (char *)area.start,
-        .size = area.end - area.start,
-        .serial = area_serial(&area),
+        .base = (char *)vma.start,
+        .size = vma.end - vma.start,
+        .serial = vma_serial(&vma),
         .fd = fd,
-        .offset = area.offset,
-        .identity = area_identity(&area),
+        .offset = vma.offset,
+        .identity = vma_identity(&vma),
     };
     return true;
 }

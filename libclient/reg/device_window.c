@@ -1,7 +1,8 @@
-/* Device memory for records comes in slabs, which stay. The slot that has been free for longest is used
+/* Device windows take slots in slabs that are never freed. The slot that has been free longest is reused
  * first. */
 #include "libclient/reg/device_window.h"
 
+#include <assert.h>
 #include <pthread.h>
 #include <stdlib.h>
 
@@ -14,30 +15,30 @@
 enum { SLOT_BYTES = 768, SLAB_BYTES = 170 * SLOT_BYTES };
 #define ONE_USE ((uintptr_t)1 << FERRY_WINDOW_ADDRESS_BITS)
 
-static_assert(sizeof(struct ncclWindow_vidmem) <= SLOT_BYTES, "a record fits its slot");
+static_assert(sizeof(struct ncclWindow_vidmem) <= SLOT_BYTES, "a window fits its slot");
 
-/* `taking` comes first and guards the fresh slots. It is held around an allocation, so deregistering avoids
- * it. */
-static pthread_mutex_t taking = PTHREAD_MUTEX_INITIALIZER, lock = PTHREAD_MUTEX_INITIALIZER;
+/* `alloc_lock` is taken first and guards the fresh slots. It is held while allocating, so freeing avoids it.
+ */
+static pthread_mutex_t alloc_lock = PTHREAD_MUTEX_INITIALIZER, lock = PTHREAD_MUTEX_INITIALIZER;
 static struct table published;
 static struct device_window_pool {
     struct device_window *oldest, *newest;
     char *fresh, *end; /* of the latest slab */
 } pools[GPU_MAX_DEVICES];
-FORK_RESET(taking);
+FORK_RESET(alloc_lock);
 FORK_RESET(lock);
 FORK_RESET(published);
 FORK_RESET(pools);
 
-/* Needs `taking`. Nothing else takes a slot, so the pool still has one afterwards. */
-static ncclResult_t pool_stock(struct device *device, struct device_window_pool *pool)
+/* Needs `alloc_lock`. Nothing else takes a slot, so the pool still has one afterwards. */
+static ncclResult_t pool_refill(struct device *device, struct device_window_pool *pool)
 {
     void *slab;
 
     pthread_mutex_lock(&lock);
-    bool stocked = pool->fresh != pool->end || pool->oldest;
+    bool has_slot = pool->fresh != pool->end || pool->oldest;
     pthread_mutex_unlock(&lock);
-    if (stocked)
+    if (has_slot)
         return ncclSuccess;
     TRY(private_alloc(device, SLAB_BYTES, &slab));
     pool->fresh = slab;
@@ -52,11 +53,11 @@ static void *slot_take(struct device_window_pool *pool)
         return (void *)((uintptr_t)pool->fresh - SLOT_BYTES + ONE_USE);
     }
     pthread_mutex_lock(&lock);
-    struct device_window *spent = pool->oldest;
-    pool->oldest = spent->next;
+    struct device_window *unused = pool->oldest;
+    pool->oldest = unused->next;
     pthread_mutex_unlock(&lock);
-    uintptr_t value = (uintptr_t)spent->value + ONE_USE;
-    free(spent);
+    uintptr_t value = (uintptr_t)unused->value + ONE_USE;
+    free(unused);
     return (void *)value;
 }
 
@@ -67,11 +68,11 @@ static ncclResult_t slot_new(struct device *device, void **value)
 
     if (!device->is_gpu)
         return ncclSuccess;
-    pthread_mutex_lock(&taking);
-    ncclResult_t result = pool_stock(device, pool);
+    pthread_mutex_lock(&alloc_lock);
+    ncclResult_t result = pool_refill(device, pool);
     if (result == ncclSuccess && value)
         *value = slot_take(pool);
-    pthread_mutex_unlock(&taking);
+    pthread_mutex_unlock(&alloc_lock);
     return result;
 }
 
@@ -80,7 +81,7 @@ ncclResult_t device_windows_prepare(struct device *device)
     return slot_new(device, NULL);
 }
 
-ncclResult_t device_window_new(struct device *device, void *serial, struct device_window **record)
+ncclResult_t device_window_new(struct device *device, void *serial, struct device_window **window)
 {
     struct device_window *made = malloc(sizeof *made);
 
@@ -89,54 +90,54 @@ ncclResult_t device_window_new(struct device *device, void *serial, struct devic
     *made = (struct device_window){.value = serial, .device = device};
     ncclResult_t result = slot_new(device, &made->value);
     if (result == ncclSuccess)
-        *record = made;
+        *window = made;
     else
         free(made);
     return result;
 }
 
-ncclResult_t device_window_publish(struct device_window *record)
+ncclResult_t device_window_publish(struct device_window *window)
 {
-    if (record->device->is_gpu)
-        TRY(gpu_copy(record->device, (void *)((uintptr_t)record->value % ONE_USE), &record->contents,
-                     sizeof record->contents));
+    if (window->device->is_gpu)
+        TRY(gpu_copy(window->device, (void *)((uintptr_t)window->value % ONE_USE), &window->contents,
+                     sizeof window->contents));
     pthread_mutex_lock(&lock);
-    bool listed = table_add(&published, (uintptr_t)record->value, record);
+    bool added = table_add(&published, (uintptr_t)window->value, window);
     pthread_mutex_unlock(&lock);
-    return listed ? ncclSuccess : error_set(ncclSystemError, "cannot allocate a window: out of memory");
+    return added ? ncclSuccess : error_set(ncclSystemError, "cannot allocate a window: out of memory");
 }
 
 bool device_window_read(const void *value, struct device_window *copy)
 {
     pthread_mutex_lock(&lock);
-    const struct device_window *record = table_find(&published, (uintptr_t)value);
-    if (record)
-        *copy = *record;
+    const struct device_window *window = table_find(&published, (uintptr_t)value);
+    if (window)
+        *copy = *window;
     pthread_mutex_unlock(&lock);
-    return record;
+    return window;
 }
 
-void device_window_unpublish(const struct device_window *record)
+void device_window_unpublish(const struct device_window *window)
 {
-    if (!record)
+    if (!window)
         return;
     pthread_mutex_lock(&lock);
-    table_remove(&published, (uintptr_t)record->value);
+    table_remove(&published, (uintptr_t)window->value);
     pthread_mutex_unlock(&lock);
 }
 
 /* A slot whose count of uses would wrap is given up. */
-void device_window_free(struct device_window *record)
+void device_window_free(struct device_window *window)
 {
-    device_window_unpublish(record);
-    if (!record || !record->device->is_gpu || (uintptr_t)record->value > UINTPTR_MAX - ONE_USE) {
-        free(record);
+    device_window_unpublish(window);
+    if (!window || !window->device->is_gpu || (uintptr_t)window->value > UINTPTR_MAX - ONE_USE) {
+        free(window);
         return;
     }
-    struct device_window_pool *pool = &pools[record->device->ordinal];
-    record->next = NULL;
+    struct device_window_pool *pool = &pools[window->device->ordinal];
+    window->next = NULL;
     pthread_mutex_lock(&lock);
-    *(pool->oldest ? &pool->newest->next : &pool->oldest) = record;
-    pool->newest = record;
+    *(pool->oldest ? &pool->newest->next : &pool->oldest) = window;
+    pool->newest = window;
     pthread_mutex_unlock(&lock);
 }

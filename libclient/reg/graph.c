@@ -1,108 +1,107 @@
-/* Follows graphs from their capture to their destruction. */
+/* Tracks the regions that graphs use, from their capture to their destruction. */
 #include "libclient/reg/graph.h"
 
 #include <stdlib.h>
 
-#include "libclient/exec/gpu.h"
 #include "libclient/runtime/gpu.h"
 
 struct graph_regions {
-    uint64_t id;
+    uint64_t id; /* of its capture */
     struct region **regions;
     size_t count, capacity;
-    /* Set by the graph's end and by the registry's, whichever comes first. The second frees the capture. */
+    /* Set when the graph is destroyed or the registry closes. Whichever comes second frees this. */
     atomic_bool abandoned;
     struct graph_regions *next;
 };
 
-static void capture_on_graph_gone(void *context)
+static void graph_on_destroyed(void *context)
 {
-    struct graph_regions *capture = context;
+    struct graph_regions *graph = context;
 
-    if (atomic_exchange(&capture->abandoned, true))
-        free(capture);
+    if (atomic_exchange(&graph->abandoned, true))
+        free(graph);
     else
-        registries_tend();
+        registries_wake_sweep();
 }
 
-static struct graph_regions *capture_new(struct registry *registry, const struct gpu_capture *state)
+static struct graph_regions *graph_new(struct registry *registry, const struct gpu_capture *capture)
 {
-    struct graph_regions *capture = calloc(1, sizeof(*capture));
+    struct graph_regions *graph = calloc(1, sizeof(*graph));
 
-    if (!capture || gpu_graph_watch(state->graph, capture_on_graph_gone, capture) != ncclSuccess) {
-        free(capture);
+    if (!graph || gpu_graph_watch(capture->graph, graph_on_destroyed, graph) != ncclSuccess) {
+        free(graph);
         return NULL;
     }
-    capture->id = state->id;
+    graph->id = capture->id;
     pthread_mutex_lock(&registry->lock);
-    capture->next = registry->captures;
-    registry->captures = capture;
+    graph->next = registry->graphs;
+    registry->graphs = graph;
     pthread_mutex_unlock(&registry->lock);
-    return capture;
+    return graph;
 }
 
-bool capture_of_stream(struct registry *registry, void *stream, struct graph_regions **capture)
+bool graph_of_stream(struct registry *registry, void *stream, struct graph_regions **graph)
 {
-    struct gpu_capture state = {0};
+    struct gpu_capture capture = {0};
 
-    if (registry->setup.device->is_gpu && gpu_capture_query(stream, &state) != ncclSuccess)
+    if (registry->setup.device->is_gpu && gpu_capture_query(stream, &capture) != ncclSuccess)
         return false;
-    *capture = NULL;
-    if (!state.active)
+    *graph = NULL;
+    if (!capture.active)
         return true;
 
     pthread_mutex_lock(&registry->lock);
-    struct graph_regions *found = registry->captures;
-    while (found && found->id != state.id)
+    struct graph_regions *found = registry->graphs;
+    while (found && found->id != capture.id)
         found = found->next;
     pthread_mutex_unlock(&registry->lock);
-    *capture = found ? found : capture_new(registry, &state);
-    return *capture != NULL;
+    *graph = found ? found : graph_new(registry, &capture);
+    return *graph != NULL;
 }
 
-bool capture_hold(struct graph_regions *capture, struct region *region)
+bool graph_add_region(struct graph_regions *graph, struct region *region)
 {
-    if (region->capture == capture->id + 1)
+    if (region->capture == graph->id + 1)
         return true;
-    if (capture->count == capture->capacity) {
-        size_t capacity = 2 * capture->capacity + 8;
-        struct region **regions = reallocarray(capture->regions, capacity, sizeof(struct region *));
+    if (graph->count == graph->capacity) {
+        size_t capacity = 2 * graph->capacity + 8;
+        struct region **regions = reallocarray(graph->regions, capacity, sizeof(struct region *));
         if (!regions)
             return false;
-        capture->regions = regions;
-        capture->capacity = capacity;
+        graph->regions = regions;
+        graph->capacity = capacity;
     }
-    capture->regions[capture->count++] = region;
-    region->capture = capture->id + 1;
-    region->holds++;
+    graph->regions[graph->count++] = region;
+    region->capture = graph->id + 1;
+    region->references++;
     return true;
 }
 
-/* The list takes a hold of its own. */
+/* The list takes a reference of its own. */
 static void region_revoke(struct registry *registry, struct region *region, struct region **revoked)
 {
     if (region->revoked)
         return;
     region->revoked = true;
-    region->holds++;
+    region->references++;
     region->next_revoked = *revoked;
     *revoked = region;
-    region_hide(registry, region);
-    for (uint32_t rank = 0; region->offered && rank < registry->setup.ranks; rank++)
-        __atomic_store_n(region_row(registry, region) + 1 + rank, 0, __ATOMIC_RELEASE);
+    region_unindex(registry, region);
+    for (uint32_t rank = 0; region->shared && rank < registry->setup.local_ranks; rank++)
+        __atomic_store_n(region_peer_offsets(registry, region) + rank, 0, __ATOMIC_RELEASE);
 }
 
-void captures_revoke(struct registry *registry, const struct region *region, uint64_t begin, uint64_t end,
-                     struct region **revoked)
+void graphs_revoke(struct registry *registry, const struct region *region, uint64_t begin, uint64_t end,
+                   struct region **revoked)
 {
-    for (struct graph_regions *capture = registry->captures; capture; capture = capture->next) {
-        for (size_t index = capture->count; index-- > 0;) {
-            struct region *held = capture->regions[index];
-            if (held != region && (held->interval.end <= begin || end <= held->interval.begin))
+    for (struct graph_regions *graph = registry->graphs; graph; graph = graph->next) {
+        for (size_t index = graph->count; index-- > 0;) {
+            struct region *used = graph->regions[index];
+            if (used != region && (used->interval.end <= begin || end <= used->interval.begin))
                 continue;
-            region_revoke(registry, held, revoked);
-            capture->regions[index] = capture->regions[--capture->count];
-            region_release(registry, held);
+            region_revoke(registry, used, revoked);
+            graph->regions[index] = graph->regions[--graph->count];
+            region_unref(registry, used);
         }
     }
 }
@@ -119,19 +118,19 @@ static void revoked_add(struct registry *registry, struct region *list)
 }
 
 /* A GPU that cannot be written to replays nothing either. */
-static void revoked_tell_gpu(const struct registry *registry, const struct region *list)
+static void revoked_copy_to_gpu(const struct registry *registry, const struct region *list)
 {
     for (; list; list = list->next_revoked)
-        if (list->offered)
-            (void)gpu_engine_copy_peer_offsets(*registry->setup.engine, list->id.row,
-                                               region_row(registry, list) + 1);
+        if (list->shared)
+            (void)registry->setup.copy_peer_offsets(*registry->setup.engine, list->id.row,
+                                                    region_peer_offsets(registry, list));
 }
 
-static void revoked_release(struct registry *registry, struct region *list)
+static void revoked_unref(struct registry *registry, struct region *list)
 {
     for (struct region *region; (region = list);) {
         list = region->next_revoked;
-        region_release(registry, region);
+        region_unref(registry, region);
     }
 }
 
@@ -139,12 +138,12 @@ void revoked_finish(struct registry *registry, struct region *revoked)
 {
     if (!revoked)
         return;
-    revoked_tell_gpu(registry, revoked);
+    revoked_copy_to_gpu(registry, revoked);
     revoked_add(registry, revoked);
-    registries_tend();
+    registries_wake_sweep();
 }
 
-/* A replay that was running may have copied a link once more, so the GPU is told again before peers unmap. */
+/* A running replay may have cached an offset again, so the GPU's copy is cleared again before peers unmap. */
 bool revoked_sweep(struct registry *registry)
 {
     pthread_mutex_lock(&registry->lock);
@@ -153,34 +152,34 @@ bool revoked_sweep(struct registry *registry)
     pthread_mutex_unlock(&registry->lock);
     if (!list)
         return false;
-    if (!engine_gpu.idle(*registry->setup.engine)) {
+    if (!registry->setup.engine_is_idle(*registry->setup.engine)) {
         revoked_add(registry, list);
         return true;
     }
-    revoked_tell_gpu(registry, list);
+    revoked_copy_to_gpu(registry, list);
     pthread_mutex_lock(&registry->lock);
-    revoked_release(registry, list);
+    revoked_unref(registry, list);
     pthread_mutex_unlock(&registry->lock);
     return false;
 }
 
-void captures_sweep(struct registry *registry)
+void graphs_sweep(struct registry *registry)
 {
     if (registry->closing) {
-        revoked_release(registry, registry->revoked);
+        revoked_unref(registry, registry->revoked);
         registry->revoked = NULL;
     }
-    for (struct graph_regions **link = &registry->captures; *link;) {
-        struct graph_regions *capture = *link;
-        if (!registry->closing && !capture->abandoned) {
-            link = &capture->next;
+    for (struct graph_regions **link = &registry->graphs; *link;) {
+        struct graph_regions *graph = *link;
+        if (!registry->closing && !graph->abandoned) {
+            link = &graph->next;
             continue;
         }
-        *link = capture->next;
-        for (size_t index = 0; index < capture->count; index++)
-            region_release(registry, capture->regions[index]);
-        free(capture->regions);
-        if (atomic_exchange(&capture->abandoned, true))
-            free(capture);
+        *link = graph->next;
+        for (size_t index = 0; index < graph->count; index++)
+            region_unref(registry, graph->regions[index]);
+        free(graph->regions);
+        if (atomic_exchange(&graph->abandoned, true))
+            free(graph);
     }
 }

@@ -1,32 +1,32 @@
 /*
- * The regions that a graph names, which it holds until it is destroyed or they are *revoked*. A replay calls
- * no host code, so its kernels learn of that only from the region's links, and then stage the buffer.
+ * A captured graph keeps references to its regions until it is destroyed, or until they are revoked because
+ * their memory is freed. A replay runs no host code, so revoking clears the peer offsets, and kernels then
+ * stage.
  */
 #pragma once
 
 #include "libclient/reg/region.h"
 
-struct graph_regions;
+/* These are called without the registry's lock. */
 
-/* The capture that `stream` is in, if any. False if that cannot be followed. Called without the lock. */
-bool capture_of_stream(struct registry *registry, void *stream, struct graph_regions **capture);
+/* Sets *graph to the graph that `stream` is capturing, or to NULL. Returns false if it cannot be tracked. */
+bool graph_of_stream(struct registry *registry, void *stream, struct graph_regions **graph);
 
-/* Follows captures_revoke(), without the lock. On return, later replays stage these regions. */
+/* Follows graphs_revoke(). On return, later replays stage these regions. */
 void revoked_finish(struct registry *registry, struct region *revoked);
 
-/* Releases revoked regions once no replay is running. Tells whether to call again. Called without the lock.
- */
+/* Drops the references to revoked regions once no replay is running. Returns whether to call again. */
 bool revoked_sweep(struct registry *registry);
 
 /* The rest need the lock. */
 
+/* Returns false if memory has run out. */
+bool graph_add_region(struct graph_regions *graph, struct region *region);
+
 /* Takes `region`, and all that overlap [begin, end), from every graph, and adds them to the list `revoked`.
  */
-void captures_revoke(struct registry *registry, const struct region *region, uint64_t begin, uint64_t end,
-                     struct region **revoked);
+void graphs_revoke(struct registry *registry, const struct region *region, uint64_t begin, uint64_t end,
+                   struct region **revoked);
 
-/* False if memory has run out. */
-bool capture_hold(struct graph_regions *capture, struct region *region);
-
-/* Releases the regions of graphs that are gone; once the registry is closing, all, and the revoked. */
-void captures_sweep(struct registry *registry);
+/* Drops the references of destroyed graphs. If the registry is closing it drops all, the revoked too. */
+void graphs_sweep(struct registry *registry);

@@ -1,5 +1,4 @@
-/* What the application holds: handles of registered buffers, and windows. No value is ever given out twice.
- */
+/* The handles that the application gets for registered buffers and windows. No value is given out twice. */
 #pragma once
 
 #include "libclient/reg/region.h"
@@ -16,17 +15,16 @@ struct reg_handle {
     struct region *region; /* NULL once a buffer's memory is known to have been freed */
 
     /* The rest is for windows. */
-    int flags;
-    struct device_window *record;
+    struct device_window *device_window;
     uint32_t part_count;
     struct window_part parts[];
 };
 
 enum handle_kind { HANDLE_BUFFER, HANDLE_WINDOW };
 
-/* These are called without the lock. */
+/* These are called without the registry's lock. */
 
-/* Gives a region its handle, which takes over the caller's hold, or releases it after a failure. */
+/* The handle takes over the caller's reference to the region. A failure drops that reference. */
 ncclResult_t handle_new(struct registry *registry, struct region *region, struct reg_handle **handle);
 
 /* Fails with ncclInvalidUsage, in the name of `call`, unless `value` is a live handle of that kind. */
@@ -37,14 +35,10 @@ ncclResult_t handle_close(struct registry *registry, const char *call, const voi
 ncclResult_t handle_window_part(struct registry *registry, const char *call, const void *value, uint32_t rank,
                                 struct window_part *part);
 
-/* Registers a buffer or a graph's operand, as far as the settings allow. The caller holds the result. */
-ncclResult_t buffer_register(struct registry *registry, const void *address, size_t size,
-                             enum region_purpose purpose, struct region **region);
-
 /* These need the lock. */
 
-/* The region's memory is gone: nothing finds it any more, and a buffer's handle lets go of it. */
-void region_expire(struct registry *registry, struct region *region);
+/* For a region whose memory was freed: operations no longer find it, and a buffer's handle drops it. */
+void handle_invalidate_region(struct registry *registry, struct region *region);
 
-/* For closing. Windows' imports and records are left to registry_free(). */
+/* For closing. What windows' kernels may read is left to registry_free(). */
 void handles_free(struct registry *registry);

@@ -1,140 +1,225 @@
-/* Maps the regions that peers offer, and unmaps them when that is safe. */
+/* The peer's side of a registration: maps the region, replies with the offset, and unmaps it when that is
+ * safe. */
 #include "libclient/reg/import.h"
 
-#include <search.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
 
 #include "libclient/memory/mapping.h"
+#include "libclient/rpc/session.h"
 
-static uint64_t import_key(const struct import *import)
+static uint64_t import_key(uint32_t owner, struct region_id id)
 {
-    return (uint64_t)import->owner << 56 | (uint64_t)import->id.row << 32 | import->id.generation;
+    return (uint64_t)owner << 56 | (uint64_t)id.row << 32 | id.generation;
 }
 
-static int import_compare(const void *a, const void *b)
+static void import_free(struct import *import)
 {
-    return (import_key(a) > import_key(b)) - (import_key(a) < import_key(b));
-}
-
-static void import_free(void *opaque)
-{
-    struct import *import = opaque;
-
     if (import->has_slot)
-        mapping_remove_slot(import->mapping, import->offset);
+        mapping_remove_slot(import->mapping, import->start);
     mapping_close(import->mapping);
     free(import);
 }
 
-static bool import_map(struct registry *registry, struct import *import, const struct region_import *region,
+/* Mapping. */
+
+void import_discard_received(struct registry *registry)
+{
+    for (size_t i = 0; i < registry->received_count; i++)
+        if (registry->received[i].exported.fd >= 0)
+            close(registry->received[i].exported.fd);
+    free(registry->received);
+    registry->received = NULL;
+    registry->received_count = 0;
+    registry->received_lost_fds = false;
+}
+
+/* Returns whether more segments are to come. Without memory for them, it keeps none. */
+static bool segments_receive(struct registry *registry, const Ferry__Import *request, struct frame_fds *fds)
+{
+    size_t count = request->extent->segment_count;
+
+    if (request->first == 0) {
+        import_discard_received(registry);
+        registry->received = calloc(count, sizeof *registry->received);
+    }
+    registry->received_lost_fds |= fds->lost;
+    for (size_t i = 0, taken = 0;
+         registry->received && i < request->n_segments && registry->received_count < count; i++) {
+        const Ferry__Segment *message = request->segments[i];
+        struct shared_segment *segment = &registry->received[registry->received_count++];
+        segment->segment = (struct segment_info){message->serial, message->size};
+        segment->exported.fd = message->has_descriptor ? frame_take(fds, taken++) : -1;
+        segment->exported.handle_size = message->handle.len <= LIMIT_HANDLE_BYTES ? message->handle.len : 0;
+        if (segment->exported.handle_size)
+            memcpy(segment->exported.handle, message->handle.data, message->handle.len);
+    }
+    return request->n_segments && request->first + request->n_segments < count;
+}
+
+static bool import_map(struct registry *registry, struct import *import, const Ferry__Extent *extent,
                        char failure[LIMIT_REASON_BYTES])
 {
     void *address;
 
-    import->mapping = mapping_open(registry->setup.device, region->base, region->segments,
-                                   region->segment_count, &address, failure);
-    import->offset = region->address - region->base;
+    import->mapping = mapping_open(registry->setup.device, extent->start, registry->received,
+                                   registry->received_count, &address, failure);
+    import->start = extent->address - extent->start;
     import->has_slot =
-        import->mapping && mapping_add_slot(import->mapping, region->segments, import->offset, failure);
+        import->mapping && mapping_add_slot(import->mapping, registry->received, import->start, failure);
     if (!import->has_slot)
         return false;
-    import->shift = (int64_t)((uintptr_t)address - region->base);
-    if (REGION_PEER_OFFSET(REGION_PEER_WORD(0, import->shift)) != import->shift) {
+    import->offset = (int64_t)((uintptr_t)address - extent->start);
+    if (REGION_PEER_OFFSET(REGION_PEER_WORD(0, import->offset)) != import->offset) {
         snprintf(failure, LIMIT_REASON_BYTES, "its mapping at %p is misaligned, or too far from the original",
                  address);
         return false;
     }
 
     pthread_mutex_lock(&registry->lock);
-    struct import **listed = tsearch(import, &registry->imports, import_compare);
-    bool is_new = listed && *listed == import;
+    bool added = table_add(&registry->imports, import_key(import->owner, import->id), import);
     pthread_mutex_unlock(&registry->lock);
-    if (!is_new)
-        snprintf(failure, LIMIT_REASON_BYTES, "%s", listed ? "it was offered twice" : "out of memory");
-    return is_new;
+    if (!added)
+        snprintf(failure, LIMIT_REASON_BYTES, "out of memory");
+    return added;
 }
 
-void import_open(void *context, const struct region_import *region, struct import_answer *answer)
+/* Returns the offset of the mapping, or sets `failure`. A new daemon asks again for regions that are mapped.
+ */
+static int64_t import_open(struct registry *registry, const Ferry__Import *request,
+                           char failure[LIMIT_REASON_BYTES])
 {
-    struct import *import = malloc(sizeof(*import));
+    const Ferry__RegionName *name = request->name;
+    struct region_id id = {name->row, name->generation};
+    struct rlimit limit;
 
-    if (!import) {
-        snprintf(answer->failure, sizeof(answer->failure), "out of memory");
-        return;
+    pthread_mutex_lock(&registry->lock);
+    struct import *import = table_find(&registry->imports, import_key(name->owner, id));
+    bool known = import, mapped = import && !import->dropped;
+    pthread_mutex_unlock(&registry->lock);
+
+    if (mapped) {
+        import->epoch = session.epoch;
+        return import->offset;
     }
-    *import = (struct import){.owner = region->owner, .id = region->id, .holds = 1};
-    if (!import_map(context, import, region, answer->failure)) {
+    if (known || !request->n_segments) {
+        snprintf(failure, LIMIT_REASON_BYTES, "the daemon was restarted before this rank had mapped it");
+    } else if (registry->received_lost_fds && getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+        snprintf(failure, LIMIT_REASON_BYTES,
+                 "out of descriptors (RLIMIT_NOFILE is %llu; `ulimit -n` raises it)",
+                 (unsigned long long)limit.rlim_cur);
+    } else if (!registry->received || !(import = malloc(sizeof *import))) {
+        snprintf(failure, LIMIT_REASON_BYTES, "out of memory");
+    } else {
+        *import = (struct import){.owner = name->owner, .id = id, .epoch = session.epoch, .references = 1};
+        if (import_map(registry, import, request->extent, failure))
+            return import->offset;
         import_free(import);
+    }
+    return 0;
+}
+
+void import_receive(struct registry *registry, const Ferry__Import *request, struct frame_fds *fds)
+{
+    char failure[LIMIT_REASON_BYTES] = "";
+    Ferry__ImportResult reply = FERRY__IMPORT_RESULT__INIT;
+
+    if (request->name->owner >= registry->setup.local_ranks || segments_receive(registry, request, fds))
         return;
-    }
-    answer->value = (uint64_t)import->shift;
-    answer->mapping = import;
+    reply.name = request->name;
+    reply.value = (uint64_t)import_open(registry, request, failure);
+    reply.failure = *failure ? failure : NULL;
+    import_discard_received(registry);
+    pthread_mutex_lock(&session.lock);
+    session_send(REQUEST(IMPORT_RESULT, import_result, &reply), NULL, 0);
+    pthread_mutex_unlock(&session.lock);
 }
 
-/* Only a live owner vouches that no operation reads the region any more. Otherwise it stays until the end. */
-void import_drop(void *context, int owner, struct region_id id, void *mapping)
-{
-    struct registry *registry = context;
-    struct import *import = mapping;
+/* Unmapping. */
 
-    (void)id;
-    if (__atomic_load_n(&registry->setup.status->departed, __ATOMIC_ACQUIRE) >> owner & 1)
+/*
+ * Needs the lock. Only a live owner can tell that no operation reads the region any more, so the import of an
+ * owner that has left stays mapped until imports_free().
+ */
+static void mark_dropped(struct registry *registry, struct import *import)
+{
+    if (!import || import->dropped)
         return;
-
-    pthread_mutex_lock(&registry->lock);
-    bool now = !registry->closing && !registry->claiming;
-    if (!now) {
-        import->next = registry->dropped;
-        registry->dropped = import;
-    }
-    pthread_mutex_unlock(&registry->lock);
-    if (now)
-        import_release(registry, import);
+    import->dropped = true;
+    if (__atomic_load_n(&registry->setup.status->departed, __ATOMIC_ACQUIRE) >> import->owner & 1)
+        return;
+    import->next = registry->dropped;
+    registry->dropped = import;
 }
 
-void imports_begin_claims(struct registry *registry)
+/* Releases the lock, and then the daemon's references to the dropped imports, unless those must wait. */
+static void unlock_and_unref_dropped(struct registry *registry)
 {
-    pthread_mutex_lock(&registry->lock);
-    registry->claiming = true;
-    pthread_mutex_unlock(&registry->lock);
-}
+    struct import *import = registry->closing || registry->drops_paused ? NULL : registry->dropped;
 
-void imports_end_claims(struct registry *registry)
-{
-    pthread_mutex_lock(&registry->lock);
-    struct import *dropped = registry->dropped;
-    registry->dropped = NULL;
-    registry->claiming = false;
-    pthread_mutex_unlock(&registry->lock);
-
-    for (struct import *next; dropped; dropped = next) {
-        next = dropped->next;
-        import_release(registry, dropped);
-    }
-}
-
-struct import *import_claim(struct registry *registry, int owner, struct region_id id)
-{
-    struct import key = {.owner = owner, .id = id};
-
-    pthread_mutex_lock(&registry->lock);
-    struct import **listed = tfind(&key, &registry->imports, import_compare);
-    struct import *import = listed ? *listed : NULL;
     if (import)
-        import->holds++;
+        registry->dropped = NULL;
+    pthread_mutex_unlock(&registry->lock);
+    for (struct import *next; import; import = next) {
+        next = import->next;
+        import_release(registry, import);
+    }
+}
+
+void import_drop(struct registry *registry, const Ferry__RegionName *name)
+{
+    struct region_id id = {name->row, name->generation};
+
+    pthread_mutex_lock(&registry->lock);
+    mark_dropped(registry, table_find(&registry->imports, import_key(name->owner, id)));
+    unlock_and_unref_dropped(registry);
+}
+
+/* The owner has left, or it removed the regions that this daemon has not asked about while there was none. */
+void imports_drop_stale(struct registry *registry, const Ferry__PruneImports *sweep)
+{
+    struct import *import;
+
+    pthread_mutex_lock(&registry->lock);
+    TABLE_EACH (&registry->imports, import)
+        if (import->owner == sweep->owner && (sweep->gone || import->epoch != session.epoch))
+            mark_dropped(registry, import);
+    unlock_and_unref_dropped(registry);
+}
+
+void imports_pause_drops(struct registry *registry)
+{
+    pthread_mutex_lock(&registry->lock);
+    registry->drops_paused = true;
+    pthread_mutex_unlock(&registry->lock);
+}
+
+void imports_resume_drops(struct registry *registry)
+{
+    pthread_mutex_lock(&registry->lock);
+    registry->drops_paused = false;
+    unlock_and_unref_dropped(registry);
+}
+
+struct import *import_claim(struct registry *registry, uint32_t owner, struct region_id id)
+{
+    pthread_mutex_lock(&registry->lock);
+    struct import *import = table_find(&registry->imports, import_key(owner, id));
+    if (import)
+        import->references++;
     pthread_mutex_unlock(&registry->lock);
     return import;
 }
 
 void import_release(struct registry *registry, struct import *import)
 {
-    if (!import)
-        return;
     pthread_mutex_lock(&registry->lock);
-    bool last = --import->holds == 0;
+    bool last = import && --import->references == 0;
     if (last)
-        tdelete(import, &registry->imports, import_compare);
+        table_remove(&registry->imports, import_key(import->owner, import->id));
     pthread_mutex_unlock(&registry->lock);
     if (last)
         import_free(import);
@@ -142,5 +227,9 @@ void import_release(struct registry *registry, struct import *import)
 
 void imports_free(struct registry *registry)
 {
-    tdestroy(registry->imports, import_free);
+    struct import *import;
+
+    TABLE_EACH (&registry->imports, import)
+        import_free(import);
+    table_free(&registry->imports);
 }

@@ -1,35 +1,41 @@
-/* This rank's mappings of its peers' regions. The daemon's offer holds one, and so may a window. */
+/*
+ * An import is this rank's mapping of a peer's region. It has one reference until the daemon drops it, and
+ * one for each user of a window. These functions are called without the registry's lock.
+ */
 #pragma once
 
-#include "libclient/reg/state.h"
-#include "libclient/rpc/regions.h"
+#include "ipc/frame.h"
+#include "ipc/protocol.h"
+#include "libclient/reg/registry.h"
 
 struct import {
-    int owner;
+    uint32_t owner; /* a local rank */
     struct region_id id;
     struct mapping *mapping;
     bool has_slot;
-    uint64_t offset; /* of the region in its first segment */
-    int64_t shift;   /* this rank's address of any byte minus the owner's */
-    uint32_t holds;
-    struct import *next; /* among the dropped */
+    uint64_t start; /* of the region, within its first segment */
+    int64_t offset; /* this rank's address of any byte minus the owner's */
+    uint64_t epoch; /* of the connection over which it was last requested */
+    uint32_t references;
+    bool dropped;
+    struct import *next; /* in the registry's `dropped` */
 };
 
-/* All of these are called without the lock. */
+/* For the service thread. A request comes in pieces: after the last, this maps the region and replies. */
+void import_receive(struct registry *registry, const Ferry__Import *request, struct frame_fds *fds);
+void import_discard_received(struct registry *registry);
+void import_drop(struct registry *registry, const Ferry__RegionName *name);
+void imports_drop_stale(struct registry *registry, const Ferry__PruneImports *sweep);
 
-/* The handlers `import` and `drop` of struct region_handlers. */
-void import_open(void *context, const struct region_import *region, struct import_answer *answer);
-void import_drop(void *context, int owner, struct region_id id, void *mapping);
+/* While drops are paused, import_claim() still finds a region that its owner has removed since. */
+void imports_pause_drops(struct registry *registry);
+void imports_resume_drops(struct registry *registry);
 
-/* Between these two, an import can be claimed even if its owner has withdrawn the region since the first. */
-void imports_begin_claims(struct registry *registry);
-void imports_end_claims(struct registry *registry);
-
-/* Holds an import. NULL if there is none such. */
-struct import *import_claim(struct registry *registry, int owner, struct region_id id);
+/* Takes a reference to the import, or returns NULL. */
+struct import *import_claim(struct registry *registry, uint32_t owner, struct region_id id);
 
 /* Takes NULL. */
 void import_release(struct registry *registry, struct import *import);
 
-/* Unmaps them all, whatever holds them. */
+/* Unmaps them all, whatever references they have. */
 void imports_free(struct registry *registry);

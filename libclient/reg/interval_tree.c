@@ -33,13 +33,13 @@ static struct interval *farthest(const struct interval *tree)
     return tree ? tree->farthest : NULL;
 }
 
-static struct interval *mended(struct interval *tree)
+static struct interval *updated(struct interval *tree)
 {
     tree->farthest = farther(tree, farther(farthest(tree->left), farthest(tree->right)));
     return tree;
 }
 
-/* Sorts a tree's nodes to either side of `pivot`, which is left out. */
+/* Splits a tree into the nodes before and after `pivot`, which is left out. */
 static void split(struct interval *tree, const struct interval *pivot, struct interval **before,
                   struct interval **after)
 {
@@ -50,23 +50,23 @@ static void split(struct interval *tree, const struct interval *pivot, struct in
         *after = tree->right;
     } else if (precedes(tree, pivot)) {
         split(tree->right, pivot, &tree->right, after);
-        *before = mended(tree);
+        *before = updated(tree);
     } else {
         split(tree->left, pivot, before, &tree->left);
-        *after = mended(tree);
+        *after = updated(tree);
     }
 }
 
-static struct interval *joined(struct interval *before, struct interval *after)
+static struct interval *join(struct interval *before, struct interval *after)
 {
     if (!before || !after)
         return before ? before : after;
     if (priority(before) > priority(after)) {
-        before->right = joined(before->right, after);
-        return mended(before);
+        before->right = join(before->right, after);
+        return updated(before);
     }
-    after->left = joined(before, after->left);
-    return mended(after);
+    after->left = join(before, after->left);
+    return updated(after);
 }
 
 void intervals_insert(struct interval **set, struct interval *interval)
@@ -75,7 +75,7 @@ void intervals_insert(struct interval **set, struct interval *interval)
 
     split(*set, interval, &before, &after);
     interval->left = interval->right = NULL;
-    *set = joined(joined(before, mended(interval)), after);
+    *set = join(join(before, updated(interval)), after);
 }
 
 void intervals_remove(struct interval **set, struct interval *interval)
@@ -83,7 +83,7 @@ void intervals_remove(struct interval **set, struct interval *interval)
     struct interval *before, *after;
 
     split(*set, interval, &before, &after);
-    *set = joined(before, after);
+    *set = join(before, after);
 }
 
 struct interval *intervals_cover(struct interval *set, uint64_t begin, uint64_t end)

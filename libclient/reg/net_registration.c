@@ -1,4 +1,4 @@
-/* The daemon maps memfds, and a NIC may reach a dma-buf. The service thread copies for all the rest. */
+/* Chooses how the network reaches a range of memory, and makes the bounce copies for GPU memory. */
 #include "libclient/reg/net_registration.h"
 
 #include <fcntl.h>
@@ -17,7 +17,7 @@
 #include "libclient/runtime/error.h"
 
 struct net_registration {
-    struct net_reg_context *net_context;
+    struct net_reg_context *context;
     uint32_t key;
     char *address;
     size_t size;
@@ -25,240 +25,227 @@ struct net_registration {
     enum memory_kind kind;
 };
 
-/* The service thread has a pinned word of its own, after the slots. */
-static uint64_t *exposer_word(const struct net_reg_context *net_context)
+/* A GPU runtime may refuse a copy that crosses the end of an allocation. */
+static size_t bytes_in_segment(const struct memory_range *range, const char *at, size_t size)
 {
-    return (uint64_t *)((char *)net_context->bounce.address + BOUNCE_BYTES);
-}
+    uint64_t end = range->base;
 
-/* A runtime need not copy across the end of an allocation. */
-static size_t exposure_stretch(const struct net_registration *net_reg, const char *at, size_t size)
-{
-    uint64_t end = net_reg->range.base;
-
-    for (size_t index = 0; index < net_reg->range.segment_count; index++) {
-        end += net_reg->range.segments[index].size;
+    for (size_t index = 0; index < range->segment_count; index++) {
+        end += range->segments[index].size;
         if (end > (uintptr_t)at)
             return end - (uintptr_t)at < size ? end - (uintptr_t)at : size;
     }
     return size;
 }
 
-static bool served_copy(void *context, void *to, const void *from, size_t size)
+static bool bounce_copy_gpu(void *opaque, void *to, const void *from, size_t size)
 {
-    const struct net_registration *net_reg = context;
-    const char *own = (uintptr_t)to - (uintptr_t)net_reg->address < net_reg->size ? to : from;
+    const struct net_registration *reg = opaque;
+    const char *own = (uintptr_t)to - (uintptr_t)reg->address < reg->size ? to : from;
 
-    for (size_t done = 0, stretch; done < size; done += stretch) {
-        stretch = exposure_stretch(net_reg, own + done, size - done);
-        if (gpu_copy(net_reg->net_context->device, (char *)to + done, (const char *)from + done, stretch) !=
+    for (size_t done = 0, bytes; done < size; done += bytes) {
+        bytes = bytes_in_segment(&reg->range, own + done, size - done);
+        if (gpu_copy(reg->context->device, (char *)to + done, (const char *)from + done, bytes) !=
             ncclSuccess)
             return false;
     }
     return true;
 }
 
-/* No other agent adds to a served word. A kernel could, but it might find no room beside one that waits. */
-static bool served_add(void *context, uint64_t *word, uint64_t value)
+/*
+ * Only this thread adds to the word, so it need not be atomic. It uses the pinned word after the bounce
+ * slots. A kernel would be simpler, but might find no room on the GPU beside one that is waiting.
+ */
+static bool bounce_add_gpu(void *opaque, uint64_t *word, uint64_t value)
 {
-    const struct net_registration *net_reg = context;
-    uint64_t *sum = exposer_word(net_reg->net_context);
+    const struct net_registration *reg = opaque;
+    uint64_t *sum = (uint64_t *)((char *)reg->context->bounce.address + BOUNCE_BYTES);
 
-    if (!served_copy(context, sum, word, sizeof *sum))
+    if (!bounce_copy_gpu(opaque, sum, word, sizeof *sum))
         return false;
     *sum += value;
-    return served_copy(context, word, sum, sizeof *sum);
+    return bounce_copy_gpu(opaque, word, sum, sizeof *sum);
 }
 
-static ncclResult_t exposer_prepare(struct net_reg_context *net_context)
+static ncclResult_t bounce_buffer_prepare(struct net_reg_context *context)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     FORK_RESET(lock);
     ncclResult_t result = ncclSuccess;
 
     pthread_mutex_lock(&lock);
-    if (!net_context->bounce.address)
-        result = pages_open_key(net_context->member, net_context->device, KEY_BOUNCE, "ferry-bounce",
-                                BOUNCE_BYTES + sizeof(uint64_t), &net_context->bounce);
+    if (!context->bounce.address)
+        result = pages_open_key(context->member, context->device, KEY_BOUNCE, "ferry-bounce",
+                                BOUNCE_BYTES + sizeof(uint64_t), &context->bounce);
     pthread_mutex_unlock(&lock);
     return result;
 }
 
-void net_reg_context_clear(struct net_reg_context *net_context)
+void net_reg_context_clear(struct net_reg_context *context)
 {
-    pages_drop(net_context->device, &net_context->bounce);
-    net_context->bounce = (struct pages){0};
+    pages_drop(context->device, &context->bounce);
+    context->bounce = (struct pages){0};
 }
 
-static ncclResult_t descriptor_export(void *context, size_t index, struct segment_export *out)
-{
-    const struct user_dmabuf *given = context;
-
-    (void)index;
-    out->offset = given->offset;
-    out->fd = fcntl(given->fd, F_DUPFD_CLOEXEC, 0);
-    return out->fd >= 0 ? ncclSuccess : error_from_errno("cannot copy descriptor %d", given->fd);
-}
-
-/* Offers the whole pages under the range as one segment, of which `given` holds the first. */
-static ncclResult_t offer_descriptor(struct member *member, struct net_key_params offer,
-                                     struct user_dmabuf given)
-{
-    uint64_t page = (uint64_t)getpagesize(), first = (uintptr_t)offer.address;
-    struct segment_info segment = {serial_next(), (first % page + offer.size + page - 1) / page * page};
-
-    given.offset -= given.offset % page;
-    offer.base = first - first % page;
-    offer.segments = &segment;
-    offer.segment_count = 1;
-    offer.export_segment = descriptor_export;
-    offer.context = &given;
-    return net_key_add(member, &offer);
-}
-
-static struct net_key_params exposure_offer(struct net_registration *net_reg, enum memory_kind kind)
+static struct net_key_params key_params(struct net_registration *reg, enum memory_kind kind)
 {
     return (struct net_key_params){
-        .key = net_reg->key,
+        .key = reg->key,
         .kind = kind,
-        .address = net_reg->address,
-        .size = net_reg->size,
-        .base = net_reg->range.base,
-        .segments = net_reg->range.segments,
-        .segment_count = net_reg->range.segment_count,
+        .address = reg->address,
+        .size = reg->size,
+        .base = reg->range.base,
+        .segments = reg->range.segments,
+        .segment_count = reg->range.segment_count,
         .export_segment = kind == MEMORY_DMABUF ? memory_export_dmabuf : memory_export,
-        .context = &net_reg->range,
-        .server = net_reg->range.device->is_gpu ? (struct bounce_ops){served_copy, served_add, net_reg}
-                                                : bounce_ops_cpu,
+        .context = &reg->range,
+        .bounce = reg->range.device->is_gpu ? (struct bounce_ops){bounce_copy_gpu, bounce_add_gpu, reg}
+                                            : bounce_ops_cpu,
     };
 }
 
-static ncclResult_t exposure_add(struct net_registration *net_reg, enum memory_kind kind)
+static ncclResult_t register_as(struct net_registration *reg, enum memory_kind kind)
 {
-    struct net_key_params offer = exposure_offer(net_reg, kind);
+    struct net_key_params params = key_params(reg, kind);
 
     if (kind != MEMORY_HOST)
-        TRY(exposer_prepare(net_reg->net_context));
-    TRY(net_key_add(net_reg->net_context->member, &offer));
-    net_reg->kind = kind;
-    log_info(LOG_REG | LOG_NET, "key %#x is %p size %zu (%s), %s", net_reg->key, (void *)net_reg->address,
-             net_reg->size, net_reg->range.kind,
+        TRY(bounce_buffer_prepare(reg->context));
+    TRY(net_key_add(reg->context->member, &params));
+    reg->kind = kind;
+    log_info(LOG_REG | LOG_NET, "key %#x is %p size %zu (%s), %s", reg->key, (void *)reg->address, reg->size,
+             reg->range.kind,
              kind == MEMORY_HOST     ? "mapped by the daemon"
              : kind == MEMORY_DMABUF ? "offered to the NIC as a dma-buf"
                                      : "served by this process");
     return ncclSuccess;
 }
 
-static ncclResult_t exposure_add_dmabuf(struct net_registration *net_reg, const struct user_dmabuf *given)
+static ncclResult_t user_dmabuf_export(void *context, size_t index, struct segment_export *out)
 {
-    if (given) {
-        TRY(exposer_prepare(net_reg->net_context));
-        return offer_descriptor(net_reg->net_context->member, exposure_offer(net_reg, MEMORY_DMABUF), *given);
-    }
-    if (net_reg->range.unshareable || net_reg->range.host_segments)
-        return error_set(ncclSystemError, "%s memory has no dma-buf", net_reg->range.kind);
-    return exposure_add(net_reg, MEMORY_DMABUF);
+    const struct user_dmabuf *dmabuf = context;
+
+    (void)index;
+    out->offset = dmabuf->offset - dmabuf->offset % (uint64_t)getpagesize();
+    out->fd = fcntl(dmabuf->fd, F_DUPFD_CLOEXEC, 0);
+    return out->fd >= 0 ? ncclSuccess : error_from_errno("cannot copy descriptor %d", dmabuf->fd);
 }
 
-static ncclResult_t exposure_add_gpu(struct net_registration *net_reg, const struct user_dmabuf *given)
+/* The whole pages under the range become one segment. */
+static ncclResult_t register_user_dmabuf(struct net_registration *reg, struct user_dmabuf dmabuf)
+{
+    size_t page = (size_t)getpagesize(), lead = (uintptr_t)reg->address % page;
+    struct segment_info segment = {serial_next(), size_round_up(lead + reg->size, page)};
+    struct net_key_params params = key_params(reg, MEMORY_DMABUF);
+
+    params.base = (uintptr_t)reg->address - lead;
+    params.segments = &segment;
+    params.segment_count = 1;
+    params.export_segment = user_dmabuf_export;
+    params.context = &dmabuf;
+    reg->kind = MEMORY_DMABUF;
+    TRY(bounce_buffer_prepare(reg->context));
+    return net_key_add(reg->context->member, &params);
+}
+
+static ncclResult_t register_dmabuf(struct net_registration *reg)
+{
+    if (reg->range.unshareable || reg->range.host_segments)
+        return error_set(ncclSystemError, "%s memory has no dma-buf", reg->range.kind);
+    return register_as(reg, MEMORY_DMABUF);
+}
+
+static ncclResult_t register_gpu_memory(struct net_registration *reg, const struct user_dmabuf *dmabuf)
 {
     static atomic_bool warned;
 
-    if (!net_reg->net_context->reaches_gpu)
-        return exposure_add(net_reg, MEMORY_BOUNCED);
-    ncclResult_t result = exposure_add_dmabuf(net_reg, given);
+    if (!reg->context->reaches_gpu)
+        return register_as(reg, MEMORY_BOUNCED);
+    ncclResult_t result = dmabuf ? register_user_dmabuf(reg, *dmabuf) : register_dmabuf(reg);
     if (result == ncclSuccess || (setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_GDR))
         return result;
     if (!atomic_exchange(&warned, true))
         log_always("transfers between nodes take %p through host memory: %s. For full speed, use memory from "
                    "ncclMemAlloc and a driver that exports dma-bufs.",
-                   (void *)net_reg->address, error_text());
-    return exposure_add(net_reg, MEMORY_BOUNCED);
+                   (void *)reg->address, error_text());
+    return register_as(reg, MEMORY_BOUNCED);
 }
 
-/* The daemon refuses some memfds, such as those of huge pages. The service thread would crash on a hole. */
-static ncclResult_t exposure_add_host(struct net_registration *net_reg)
+/* The daemon refuses some memfds, such as those of huge pages. A bounce copy would crash on an unmapped page.
+ */
+static ncclResult_t register_host_memory(struct net_registration *reg)
 {
     static struct device cpu = {.backend = "host"};
-    size_t lead = (uintptr_t)net_reg->address % (size_t)getpagesize();
+    size_t lead = (uintptr_t)reg->address % (size_t)getpagesize();
 
-    if (msync(net_reg->address - lead, lead + net_reg->size, MS_ASYNC) != 0)
-        return error_set(ncclInvalidArgument, "%zu bytes at %p are not all mapped", net_reg->size,
-                         (void *)net_reg->address);
-    memory_range_clear(&net_reg->range);
-    TRY(memory_describe(&cpu, net_reg->address, net_reg->size, &net_reg->range));
-    bool mapped = !net_reg->range.unshareable && exposure_add(net_reg, MEMORY_HOST) == ncclSuccess;
-    return mapped ? ncclSuccess : exposure_add(net_reg, MEMORY_BOUNCED);
+    if (msync(reg->address - lead, lead + reg->size, MS_ASYNC) != 0)
+        return error_set(ncclInvalidArgument, "%zu bytes at %p are not all mapped", reg->size,
+                         (void *)reg->address);
+    memory_range_clear(&reg->range);
+    TRY(memory_describe(&cpu, reg->address, reg->size, &reg->range));
+    bool mapped = !reg->range.unshareable && register_as(reg, MEMORY_HOST) == ncclSuccess;
+    return mapped ? ncclSuccess : register_as(reg, MEMORY_BOUNCED);
 }
 
-static ncclResult_t exposure_start(struct net_registration *net_reg, const struct user_dmabuf *given)
+static ncclResult_t register_any(struct net_registration *reg, const struct user_dmabuf *dmabuf,
+                                 bool dmabuf_only)
 {
-    struct device *device = net_reg->net_context->device;
-
-    if (!device->is_gpu)
-        return exposure_add_host(net_reg);
-    TRY(memory_describe(device, net_reg->address, net_reg->size, &net_reg->range));
-    bool on_host = strcmp(net_reg->range.kind, "private") == 0 || strcmp(net_reg->range.kind, "pinned") == 0;
-    return on_host ? exposure_add_host(net_reg) : exposure_add_gpu(net_reg, given);
+    if (!reg->context->device->is_gpu)
+        return register_host_memory(reg);
+    TRY(memory_describe(reg->context->device, reg->address, reg->size, &reg->range));
+    if (dmabuf_only)
+        return register_dmabuf(reg);
+    bool on_host = strcmp(reg->range.kind, "private") == 0 || strcmp(reg->range.kind, "pinned") == 0;
+    return on_host ? register_host_memory(reg) : register_gpu_memory(reg, dmabuf);
 }
 
-static ncclResult_t exposure_start_dmabuf(struct net_registration *net_reg, const struct user_dmabuf *given)
-{
-    TRY(memory_describe(net_reg->net_context->device, net_reg->address, net_reg->size, &net_reg->range));
-    return exposure_add_dmabuf(net_reg, given);
-}
-
-static ncclResult_t
-exposure_make(ncclResult_t (*start)(struct net_registration *, const struct user_dmabuf *),
-              struct net_reg_context *net_context, uint32_t key, void *address, size_t size,
-              const struct user_dmabuf *dmabuf, struct net_registration **opened)
+static ncclResult_t registration_new(struct net_reg_context *context, uint32_t key, void *address,
+                                     size_t size, const struct user_dmabuf *dmabuf, bool dmabuf_only,
+                                     struct net_registration **made)
 {
     if (size > UINTPTR_MAX - (uintptr_t)address)
         return error_set(ncclInvalidArgument, "%zu bytes at %p are no range of addresses", size, address);
 
-    struct net_registration *net_reg = malloc(sizeof *net_reg);
-    if (!net_reg)
+    struct net_registration *reg = malloc(sizeof *reg);
+    if (!reg)
         return error_from_errno("cannot allocate a registration");
-    *net_reg =
-        (struct net_registration){.net_context = net_context, .key = key, .address = address, .size = size};
+    *reg = (struct net_registration){.context = context, .key = key, .address = address, .size = size};
 
-    ncclResult_t result = start(net_reg, dmabuf);
+    ncclResult_t result = register_any(reg, dmabuf, dmabuf_only);
     if (result == ncclSuccess)
-        *opened = net_reg;
+        *made = reg;
     else
-        net_deregister(net_reg);
+        net_deregister(reg);
     return result;
 }
 
-ncclResult_t net_register(struct net_reg_context *net_context, uint32_t key, void *address, size_t size,
-                          const struct user_dmabuf *dmabuf, struct net_registration **opened)
+ncclResult_t net_register(struct net_reg_context *context, uint32_t key, void *address, size_t size,
+                          const struct user_dmabuf *dmabuf, struct net_registration **reg)
 {
-    return exposure_make(exposure_start, net_context, key, address, size, dmabuf, opened);
+    return registration_new(context, key, address, size, dmabuf, false, reg);
 }
 
-ncclResult_t net_register_dmabuf(struct net_reg_context *net_context, uint32_t key, void *address,
-                                 size_t size, struct net_registration **opened)
+ncclResult_t net_register_dmabuf(struct net_reg_context *context, uint32_t key, void *address, size_t size,
+                                 struct net_registration **reg)
 {
-    return exposure_make(exposure_start_dmabuf, net_context, key, address, size, NULL, opened);
+    return registration_new(context, key, address, size, NULL, true, reg);
 }
 
-bool net_registration_is_direct(const struct net_registration *net_reg)
+bool net_registration_is_direct(const struct net_registration *reg)
 {
-    return net_reg->kind != MEMORY_BOUNCED;
+    return reg->kind != MEMORY_BOUNCED;
 }
 
-/* What is served is copied by address. */
-bool net_registration_is_current(const struct net_registration *net_reg, const void *address, size_t size)
+/* Bounce copies go by address, so they always reach the current pages. */
+bool net_registration_is_current(const struct net_registration *reg, const void *address, size_t size)
 {
-    return !net_reg || !net_registration_is_direct(net_reg) ||
-           memory_unchanged(&net_reg->range, address, size);
+    return !reg || !net_registration_is_direct(reg) || memory_unchanged(&reg->range, address, size);
 }
 
-void net_deregister(struct net_registration *net_reg)
+void net_deregister(struct net_registration *reg)
 {
-    if (!net_reg)
+    if (!reg)
         return;
-    net_key_remove(net_reg->net_context->member, net_reg->key);
-    memory_range_clear(&net_reg->range);
-    free(net_reg);
+    net_key_remove(reg->context->member, reg->key);
+    memory_range_clear(&reg->range);
+    free(reg);
 }

@@ -1,19 +1,22 @@
-/* Makes the application's memory reachable by descriptors, in the fastest way that its kind allows. */
+/*
+ * Registers memory for the network, in the fastest way that its kind allows: the daemon maps a memfd, the NIC
+ * reaches GPU memory as a dma-buf, and the service thread copies all the rest through a bounce buffer.
+ */
 #pragma once
 
+#include "libclient/reg/net_key.h"
 #include "libclient/reg/pages.h"
-#include "libclient/rpc/network.h"
 
-/* What the exposures of one member share. Its owner sets the first three, and the rest starts as zeros. */
+/* What one member's registrations share. Its owner sets the first three fields, and zeroes the rest. */
 struct net_reg_context {
     struct member *member; /* whose network is open */
     struct device *device;
     bool reaches_gpu;
 
-    struct pages bounce; /* made when memory first has to be served */
+    struct pages bounce; /* made on first use */
 };
 
-/* A dma-buf that the application has exported itself. The descriptor stays its own. */
+/* A dma-buf that the application has exported itself. The descriptor stays the application's. */
 struct user_dmabuf {
     int fd;
     uint64_t offset;
@@ -22,21 +25,21 @@ struct user_dmabuf {
 struct net_registration;
 
 /* Adds `key` to the network. `dmabuf` may be NULL. */
-ncclResult_t net_register(struct net_reg_context *net_context, uint32_t key, void *address, size_t size,
-                          const struct user_dmabuf *dmabuf, struct net_registration **net_reg);
+ncclResult_t net_register(struct net_reg_context *context, uint32_t key, void *address, size_t size,
+                          const struct user_dmabuf *dmabuf, struct net_registration **reg);
 
-/* The same for memory of a GPU, but it fails if that has no dma-buf. */
-ncclResult_t net_register_dmabuf(struct net_reg_context *net_context, uint32_t key, void *address,
-                                 size_t size, struct net_registration **net_reg);
+/* The same for GPU memory, but it fails if that cannot be exported as a dma-buf. */
+ncclResult_t net_register_dmabuf(struct net_reg_context *context, uint32_t key, void *address, size_t size,
+                                 struct net_registration **reg);
 
-/* Whether it was offered for the daemon or the NIC to reach, rather than for this process to serve. */
-bool net_registration_is_direct(const struct net_registration *net_reg);
+/* Whether it was given to the daemon or the NIC to reach in place, rather than bounced. */
+bool net_registration_is_direct(const struct net_registration *reg);
 
 /* Whether the key still reaches the pages that this part of its range has now. Takes NULL. */
-bool net_registration_is_current(const struct net_registration *net_reg, const void *address, size_t size);
+bool net_registration_is_current(const struct net_registration *reg, const void *address, size_t size);
 
-/* Takes NULL. It comes before member_free(). */
-void net_deregister(struct net_registration *net_reg);
+/* Takes NULL. Call it before member_free(). */
+void net_deregister(struct net_registration *reg);
 
-/* Follows the closing of the member's network. */
-void net_reg_context_clear(struct net_reg_context *net_context);
+/* Call it after network_close(). */
+void net_reg_context_clear(struct net_reg_context *context);

@@ -1,4 +1,4 @@
-/* Makes, pins and drops shared mappings. */
+/* Makes, pins and frees the pages that a rank shares with its daemon. */
 #include "libclient/reg/pages.h"
 
 #include <fcntl.h>
@@ -17,7 +17,7 @@ ncclResult_t pages_make(struct pages *pages, const char *name, size_t size, int 
     int fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
     void *address = MAP_FAILED;
 
-    size = (size + GRANULE - 1) / GRANULE * GRANULE;
+    size = size_round_up(size, GRANULE);
     if (fd >= 0 && ftruncate(fd, (off_t)size) == 0 && fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK) == 0)
         address = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     if (address == MAP_FAILED) {
@@ -43,8 +43,8 @@ static ncclResult_t pages_export(void *context, size_t index, struct segment_exp
     return out->fd < 0 ? error_from_errno("cannot share memory with the daemon") : ncclSuccess;
 }
 
-/* Closes the descriptor, and passes the pages on or drops them. */
-static ncclResult_t pages_settle(ncclResult_t result, struct device *device, const struct pages *made, int fd,
+/* Closes the descriptor. After a success it sets *pages, and after a failure it frees them. */
+static ncclResult_t pages_finish(ncclResult_t result, struct device *device, const struct pages *made, int fd,
                                  struct pages *pages)
 {
     close(fd);
@@ -62,7 +62,7 @@ ncclResult_t pages_open_key(struct member *member, struct device *device, uint32
     int fd = -1;
 
     TRY(pages_make(&made, name, size, &fd));
-    struct net_key_params offer = {
+    struct net_key_params params = {
         .key = key,
         .kind = MEMORY_HOST,
         .address = made.address,
@@ -75,8 +75,8 @@ ncclResult_t pages_open_key(struct member *member, struct device *device, uint32
     };
     ncclResult_t result = pages_share(device, &made);
     if (result == ncclSuccess)
-        result = net_key_add(member, &offer);
-    return pages_settle(result, device, &made, fd, pages);
+        result = net_key_add(member, &params);
+    return pages_finish(result, device, &made, fd, pages);
 }
 
 ncclResult_t pages_open_queue(struct member *member, struct device *device, struct pages *pages,
@@ -89,7 +89,7 @@ ncclResult_t pages_open_queue(struct member *member, struct device *device, stru
     ncclResult_t result = pages_share(device, &made);
     if (result == ncclSuccess)
         result = queue_open(member, fd, made.address, device->is_gpu, queue);
-    return pages_settle(result, device, &made, fd, pages);
+    return pages_finish(result, device, &made, fd, pages);
 }
 
 void pages_drop(struct device *device, const struct pages *pages)

@@ -1,7 +1,7 @@
-/* Shared mappings that a rank, its executor and its daemon all use. */
+/* Host memory that a rank shares with its kernels and its daemon. */
 #pragma once
 
-#include "libclient/rpc/network.h"
+#include "libclient/reg/net_key.h"
 #include "libclient/runtime/runtime.h"
 
 struct pages {
@@ -13,10 +13,10 @@ struct pages {
 /* Maps a new memfd of zeros, sealed against shrinking. The caller closes *fd, which only success sets. */
 ncclResult_t pages_make(struct pages *pages, const char *name, size_t size, int *fd);
 
-/* Lets the device's executor reach them. */
+/* Pins them, so that the device's kernels can reach them. */
 ncclResult_t pages_share(struct device *device, struct pages *pages);
 
-/* These two make pages, share them, and give them to a member's network. Only success sets *pages. */
+/* These two make and pin pages, and give them to a member's network. Only success sets *pages. */
 ncclResult_t pages_open_key(struct member *member, struct device *device, uint32_t key, const char *name,
                             size_t size, struct pages *pages);
 ncclResult_t pages_open_queue(struct member *member, struct device *device, struct pages *pages,

@@ -1,76 +1,90 @@
 /*
- * A region is a range of this rank's memory that the daemon knows of. Handles, graphs and the launch in the
- * making *hold* it. When the last lets go it retires, and it is withdrawn from the peers once the operations
- * that name it have ended.
+ * A region is a registered range of this rank's memory. Handles, graphs and the current launch hold
+ * references to it. After the last it is retired, and it is removed once the operations that use it have
+ * ended.
  */
 #pragma once
 
+#include "ipc/protocol.h"
 #include "libclient/memory/range.h"
 #include "libclient/reg/interval_tree.h"
-#include "libclient/reg/state.h"
+#include "libclient/reg/registry.h"
+
+enum region_purpose { REGION_BUFFER, REGION_WINDOW, REGION_GRAPH };
 
 struct region {
-    /* These do not change once region_offer() has returned. */
+    /* These do not change once region_share() has returned. */
     struct interval interval;
-    struct interval window_interval; /* the same, to be found among the windows */
+    struct interval window_interval; /* the same range, in the registry's index of windows */
     struct memory_range range;
     enum region_purpose purpose;
-    struct region_id id;              /* zero if there was no row to list it in */
-    bool offered;                     /* to the ranks of the node */
-    struct net_registration *net_reg; /* once the daemon's network side has it */
-    uint32_t key; /* for transfers to name; 0 if staging is faster than the way that the daemon has */
+    struct region_id id;              /* zero if the table had no free row */
+    bool listed;                      /* the daemon knows of it; set under the session's lock */
+    bool exported;                    /* and has its segments; likewise */
+    bool shared;                      /* and there are local peers to map them */
+    struct net_registration *net_reg; /* or NULL */
+    uint32_t key;                     /* for transfers with other nodes; 0 if staging is faster */
 
-    uint32_t holds;
-    bool findable;
-    bool named;        /* by a work, ever */
-    uint64_t last_use; /* the status page's `enqueued` after the last launch that named it */
-    uint64_t capture;  /* the id, plus one, of the last to hold it */
+    uint32_t references;
+    bool indexed;
+    bool used;         /* by an operation, ever */
+    uint64_t last_use; /* the status page's `enqueued` after the last launch that used it */
+    uint64_t capture;  /* the id, plus one, of the last capture that took a reference */
     struct reg_handle *handle;
-    bool graphs_need_handle; /* a graph names it only because it is a window */
-    bool revoked;            /* its links are cleared for good */
+    bool graphs_need_handle; /* a graph uses it only because it is a window */
+    bool revoked;            /* its peer offsets are cleared for good */
     struct region *next_revoked;
 
-    uint64_t answers; /* a bit for each local rank that has answered the offer */
-    bool failed;      /* not all peers have it mapped, or will */
+    uint64_t replies; /* a bit for each local rank that has replied */
+    bool failed;      /* some peer will never map it */
     char *failure;    /* why; see region_failure() */
 
-    bool bound;
-    struct region *next; /* among the bound, or the retired */
+    bool in_launch;
+    struct region *next; /* in the registry's `in_launch` or `retired` */
 };
 
-/* These two are called without the lock. */
+/* These are called without the registry's lock. */
 
-/* Describes a range that is not empty. The caller holds the result. */
+/* region_new(), and region_share() as far as the settings allow. For a buffer or a graph's operand. */
+ncclResult_t buffer_register(struct registry *registry, const void *address, size_t size,
+                             enum region_purpose purpose, struct region **region);
+
+/* Finds the segments under a range that is not empty. The caller has the one reference. */
 ncclResult_t region_new(struct registry *registry, const void *address, size_t size,
                         enum region_purpose purpose, struct region **region);
 
-/* Offers the region to the peers, or lists it as staged if `staged` or anything else gives a reason to. */
-void region_offer(struct registry *registry, struct region *region, const char *staged);
+/*
+ * Sends the region to the daemon, for peers to map. It awaits no reply, and waits only if the daemon is
+ * restarting or far behind. If `staged` gives a reason, or sharing fails, the daemon only lists the region.
+ */
+void region_share(struct registry *registry, struct region *region, const char *staged);
 
-/* The handlers of the same names in struct region_handlers. */
-void region_linked(void *context, struct region_id id, int peer, uint64_t value, const char *failure);
-void region_refused(void *context, struct region_id id, const char *reason);
+/* A peer has mapped the region, cannot, or has left. A peer replies again if it leaves or the daemon
+ * restarts. */
+void region_on_reply(struct registry *registry, const Ferry__ImportResult *reply);
 
-/* The rest need the lock. */
+/* The daemon will share the region with nobody, for instance because of a quota. */
+void region_on_refusal(struct registry *registry, const Ferry__ImportResult *refusal);
+
+/* Tells a new daemon of every region. Needs the session's lock. */
+bool regions_announce(const struct registry *registry);
+
+/* The rest need the registry's lock. */
 
 const char *region_failure(const struct region *region);
 
-/* A region in which operations may use all of [begin, end), or NULL. */
+/* A region, or a window's region, in which operations may use all of [begin, end); or NULL. */
 struct region *region_find(const struct registry *registry, uint64_t begin, uint64_t end);
-
-/* The same among the windows. */
 struct region *region_find_window(const struct registry *registry, uint64_t begin, uint64_t end);
 
-/* Its row of the table. */
-uint64_t *region_row(const struct registry *registry, const struct region *region);
+/* The words of its row that hold each local rank's offset. */
+uint64_t *region_peer_offsets(const struct registry *registry, const struct region *region);
 
 /* Keeps later operations from finding it. */
-void region_hide(struct registry *registry, struct region *region);
+void region_unindex(struct registry *registry, struct region *region);
 
-void region_release(struct registry *registry, struct region *region);
+void region_unref(struct registry *registry, struct region *region);
 
-/* Withdraws the retired regions that can be. Tells whether it is worth calling again. */
-bool region_withdraw_retired(struct registry *registry);
-
-/* For closing, once nothing holds any region. */
-void region_free_all(struct registry *registry);
+/* Removes the retired regions that are idle, or all if the registry is closing. Returns whether to call
+ * again. */
+bool regions_remove_retired(struct registry *registry);

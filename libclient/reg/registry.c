@@ -1,24 +1,74 @@
-/* Opens and closes registries, and does the chores that concern all of a process's. */
+/* Opens and closes registries, and passes them the daemon's notifications and the process's frees. */
+#include "libclient/reg/registry.h"
+
 #include <stdlib.h>
 
+#include "ipc/log.h"
 #include "libclient/memory/deferred_free.h"
 #include "libclient/memory/heap.h"
 #include "libclient/reg/device_window.h"
 #include "libclient/reg/graph.h"
 #include "libclient/reg/handle.h"
 #include "libclient/reg/import.h"
-#include "libclient/rpc/service.h"
+#include "libclient/rpc/session.h"
 #include "libclient/runtime/error.h"
 
-/* Nothing announces the end of a kernel, so retired regions are polled for. */
-enum { RETIRED_POLL_MS = 5 };
+/* Nothing signals the end of a kernel, so the service thread polls. */
+enum { SWEEP_POLL_MS = 5 };
 
-/* Taken before any registry's own lock. */
 static pthread_mutex_t registries_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct registry *registries;
 
-static const struct region_handlers handlers = {
-    .import = import_open, .drop = import_drop, .linked = region_linked, .refused = region_refused};
+static void registry_notify(void *context, const Ferry__Notification *notification, struct frame_fds *fds)
+{
+    struct registry *registry = context;
+
+    if (notification->body_case == FERRY__NOTIFICATION__BODY_IMPORT_REGION) {
+        import_receive(registry, notification->import_region, fds);
+        return;
+    }
+    import_discard_received(registry);
+    if (notification->body_case == FERRY__NOTIFICATION__BODY_UNIMPORT)
+        import_drop(registry, notification->unimport);
+    else if (notification->body_case == FERRY__NOTIFICATION__BODY_PRUNE_IMPORTS)
+        imports_drop_stale(registry, notification->prune_imports);
+    else if (notification->body_case == FERRY__NOTIFICATION__BODY_IMPORT_RESULT)
+        region_on_reply(registry, notification->import_result);
+    else
+        region_on_refusal(registry, notification->region_refused);
+}
+
+static void registry_disconnected(void *registry)
+{
+    import_discard_received(registry);
+}
+
+/* From this message on, the daemon sends import requests. It reads the table's use counters for ferryctl. */
+static bool open_send(const struct registry *registry)
+{
+    return session_send(REQUEST(ENABLE_IMPORTS, enable_imports, registry->setup.member->number),
+                        &registry->setup.table_fd, 1);
+}
+
+/* The regions go first, since peers then drop their imports of any that the new daemon lacks. */
+static void registry_announce(void *context)
+{
+    const struct registry *registry = context;
+
+    if (!regions_announce(registry) || !open_send(registry))
+        log_warn("cannot announce the buffers of rank %d to the daemon: %m", registry->setup.rank);
+}
+
+static const struct member_handlers handlers = {
+    .notify = registry_notify, .disconnected = registry_disconnected, .announce = registry_announce};
+
+uint64_t registry_daemon_epoch(void)
+{
+    pthread_mutex_lock(&session.lock);
+    uint64_t epoch = session.epoch;
+    pthread_mutex_unlock(&session.lock);
+    return epoch;
+}
 
 static int registries_sweep(void)
 {
@@ -28,22 +78,22 @@ static int registries_sweep(void)
     for (struct registry *registry = registries; registry; registry = registry->next) {
         again |= revoked_sweep(registry);
         pthread_mutex_lock(&registry->lock);
-        captures_sweep(registry);
-        again |= region_withdraw_retired(registry);
+        graphs_sweep(registry);
+        again |= regions_remove_retired(registry);
         pthread_mutex_unlock(&registry->lock);
     }
     pthread_mutex_unlock(&registries_lock);
-    return again ? RETIRED_POLL_MS : -1;
+    return again ? SWEEP_POLL_MS : -1;
 }
 
-void registries_tend(void)
+void registries_wake_sweep(void)
 {
     static struct service_task task = {.run = registries_sweep};
 
     (void)service_wake(&task); /* cannot fail once a member has joined */
 }
 
-/* A region overlaps the memory if it begins by its last byte and ends after its first. */
+/* For ncclMemFree(). A region overlaps the memory if it begins by its last byte and ends after its first. */
 static void registries_on_free(void *memory, size_t size)
 {
     uint64_t first = (uintptr_t)memory, last = first + size - 1;
@@ -53,8 +103,8 @@ static void registries_on_free(void *memory, size_t size)
         struct region *revoked = NULL;
         pthread_mutex_lock(&registry->lock);
         for (struct region *region; (region = region_find(registry, last, first + 1));)
-            region_expire(registry, region);
-        captures_revoke(registry, NULL, first, first + size, &revoked);
+            handle_invalidate_region(registry, region);
+        graphs_revoke(registry, NULL, first, first + size, &revoked);
         pthread_mutex_unlock(&registry->lock);
         revoked_finish(registry, revoked);
     }
@@ -62,7 +112,7 @@ static void registries_on_free(void *memory, size_t size)
 }
 
 /* A forked child leaves its parent's registries alone. Their locks may be held by threads that it lacks. */
-static void registries_disown(void)
+static void registries_reset_in_child(void)
 {
     registries_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     registries = NULL;
@@ -70,57 +120,61 @@ static void registries_disown(void)
 
 static void hooks_install(void)
 {
-    pthread_atfork(NULL, NULL, registries_disown);
+    pthread_atfork(NULL, NULL, registries_reset_in_child);
     heap_on_free(registries_on_free);
 }
 
-static bool setup_has_co_rank(const struct registry_setup *setup)
+static bool has_same_process_rank(const struct registry_setup *setup)
 {
-    uint64_t process = member_peer(setup->member, setup->job_rank)->process;
+    uint64_t process = member_peer(setup->member, setup->rank)->process;
     uint32_t count = 0;
 
-    for (uint32_t rank = 0; rank < setup->ranks; rank++)
+    for (uint32_t rank = 0; rank < setup->local_ranks; rank++)
         count += member_peer(setup->member, setup->local_to_rank[rank])->process == process;
     return count > 1;
 }
 
-ncclResult_t registry_open(const struct registry_setup *setup, struct registry **registry)
+ncclResult_t registry_open(const struct registry_setup *setup, struct registry **opened)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
 
     pthread_once(&once, hooks_install);
     TRY(device_windows_prepare(setup->device));
-    struct registry *made = malloc(sizeof(*made));
-
-    if (!made)
+    struct registry *registry = malloc(sizeof *registry);
+    if (!registry)
         return error_from_errno("cannot allocate a registry");
-    *made = (struct registry){
+    *registry = (struct registry){
         .setup = *setup,
-        .watches_captures =
-            setup->device->is_gpu && (setup->net_context || (setup->ranks > 1 && !setup->no_peer_access)),
-        .has_co_rank = setup_has_co_rank(setup),
+        .registers_in_graphs = setup->device->is_gpu &&
+                               (setup->net_context || (setup->local_ranks > 1 && !setup->no_peer_access)),
+        .has_same_process_rank = has_same_process_rank(setup),
         .lock = PTHREAD_MUTEX_INITIALIZER,
-        .answered = PTHREAD_COND_INITIALIZER,
+        .replied = PTHREAD_COND_INITIALIZER,
     };
-    if (made->has_co_rank)
+    if (registry->has_same_process_rank)
         deferred_free_count(DEFERRED_FREE_SAME_PROCESS_RANKS, 1);
-    ncclResult_t result = regions_open(setup->member, setup->table_fd, &handlers, made);
+
+    ncclResult_t result = ncclSuccess;
+    pthread_mutex_lock(&session.lock);
+    if (open_send(registry))
+        member_set_handlers(setup->member, &handlers, registry);
+    else
+        result = error_from_errno("cannot send the daemon the table of registered buffers");
+    pthread_mutex_unlock(&session.lock);
     if (result != ncclSuccess) {
-        regions_close(setup->member);
-        registry_free(made);
+        registry_free(registry);
         return result;
     }
 
     pthread_mutex_lock(&registries_lock);
-    made->next = registries;
-    registries = made;
+    registry->next = registries;
+    registries = registry;
     pthread_mutex_unlock(&registries_lock);
-    *registry = made;
+    *opened = registry;
     return ncclSuccess;
 }
 
-/* Nothing is withdrawn: an operation may be in flight, and peers learn from the daemon that this rank left.
- */
+/* An operation may be in flight, so peers keep their mappings. The daemon tells them that this rank left. */
 void registry_close(struct registry *registry)
 {
     if (!registry)
@@ -136,12 +190,14 @@ void registry_close(struct registry *registry)
     pthread_mutex_lock(&registry->lock);
     registry->closing = true;
     pthread_mutex_unlock(&registry->lock);
-    regions_close(registry->setup.member);
+    member_clear_handlers(registry->setup.member);
+    import_discard_received(registry);
 
     pthread_mutex_lock(&registry->lock);
     handles_free(registry);
-    captures_sweep(registry);
-    region_free_all(registry);
+    graphs_sweep(registry);
+    regions_remove_retired(registry);
+    free(registry->rows);
     pthread_mutex_unlock(&registry->lock);
 }
 
@@ -149,14 +205,14 @@ void registry_free(struct registry *registry)
 {
     if (!registry)
         return;
-    if (registry->has_co_rank)
+    if (registry->has_same_process_rank)
         deferred_free_count(DEFERRED_FREE_SAME_PROCESS_RANKS, -1);
     imports_free(registry);
-    for (struct device_window *record; (record = registry->records);) {
-        registry->records = record->next;
-        device_window_free(record);
+    for (struct device_window *window; (window = registry->closed_windows);) {
+        registry->closed_windows = window->next;
+        device_window_free(window);
     }
-    pthread_cond_destroy(&registry->answered);
+    pthread_cond_destroy(&registry->replied);
     pthread_mutex_destroy(&registry->lock);
     free(registry);
 }

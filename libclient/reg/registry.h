@@ -1,47 +1,121 @@
 /*
- * What a communicator needs of its registry, which keeps one rank's registered buffers and windows, and its
- * mappings of its local peers'.
+ * One rank's registrations in one communicator: its own regions, and its imports of its local peers' regions.
  *
- *   init      registry_open()
- *   a launch  registry_bind() and planner_plan() for each work, the engine's run(), registry_launched()
- *   the end   registry_close(), member_free(), and registry_free() once the engine has released everything
+ *   owner                          daemon                    each other rank of the node
+ *   buffer_register()  region.c    keeps the segments  --->  import_receive()  import.c: maps them
+ *   region_on_reply()  region.c    forwards the reply  <---  replies with the mapping's offset
+ *   registry_bind()  lookup.c: operations now use the buffer in place
+ *   region_unref()     region.c    releases them       --->  import_drop()     import.c: unmaps them
+ *
+ * No step waits for a peer. A peer's service thread does its part, whatever its application is doing, and
+ * until then operations stage the buffer. Mappings survive a restart of the daemon. A peer that had not
+ * mapped a region by then replies with a failure.
+ *
+ * Locks are taken in this order: the list of registries, a registry's lock, the session's lock.
  */
 #pragma once
 
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "ipc/table.h"
 #include "kernels/work.h"
 #include "libclient/rpc/member.h"
 
 struct device;
 struct engine;
 struct net_reg_context;
-struct registry;
 
 /* What it points to must last until registry_close(), and `device` until registry_free(). */
 struct registry_setup {
-    struct member *member; /* joined */
+    struct member *member; /* has joined */
     struct device *device;
-    int job_rank;
-    uint32_t ranks;           /* within the node */
-    const int *local_to_rank; /* of those; valid until the registry is closed */
-    uint64_t *table;          /* REGION_TABLE_BYTES(ranks), zeroed */
-    int table_fd;             /* stays the caller's */
+    int rank;
+    uint32_t local_ranks;
+    const int *local_to_rank; /* by local rank */
+    uint64_t *table;          /* the region table (ipc/region_table.h), zeroed */
+    int table_fd;             /* its memfd, sealed against shrinking */
     struct status_page *status;
     const char *no_peer_access;          /* NULL, or why local ranks cannot map each other's device memory */
     struct net_reg_context *net_context; /* NULL on one node */
-    struct engine *const *engine;        /* set before the first launch */
+
+    /* For graphs, on a GPU only. *engine is set before the first launch. */
+    struct engine *const *engine;
+    ncclResult_t (*copy_peer_offsets)(struct engine *engine, uint32_t row, const uint64_t *offsets);
+    bool (*engine_is_idle)(struct engine *engine);
 };
 
-/* Waits for no peer. */
+struct registry {
+    struct registry_setup setup;
+    struct registry *next;
+    bool registers_in_graphs;   /* a captured buffer can gain from being registered */
+    bool has_same_process_rank; /* another rank of the communicator is in this process */
+
+    /* Only for the thread that is launching. */
+    struct region *in_launch;   /* the regions that the launch uses */
+    bool launch_uses_net_key;   /* the network reaches one of them in place */
+    _Atomic uint64_t net_until; /* the network may touch a buffer until this many operations have completed */
+
+    /* Only for the service thread: the segments of the import request that is arriving. */
+    struct shared_segment *received;
+    size_t received_count;
+    bool received_lost_fds;
+
+    /* Guards the rest, and the regions. The service thread takes it, so no driver call is made under it. */
+    pthread_mutex_t lock;
+    pthread_cond_t replied; /* a peer or the daemon has replied about a region */
+    bool closing;
+
+    /* The regions, by row. Changes also take the session's lock, so either lock is enough to read. */
+    struct region_row *rows;
+    uint32_t row_count, row_capacity, rows_taken;
+    uint32_t first_free_row; /* plus one */
+
+    struct interval *index, *window_index; /* the regions that operations may use, by address */
+    _Atomic size_t index_count;            /* read without the lock */
+    uint64_t regions_indexed;
+    _Atomic uint32_t keys_made;
+    struct region *retired; /* have no references, but operations that use them may be in flight */
+    struct graph_regions *graphs;
+    struct region *revoked;               /* taken from graphs, but a replay may still be running */
+    struct table handles;                 /* by value */
+    struct device_window *closed_windows; /* kernels may read them until registry_free() */
+
+    struct table imports;   /* by owner and region id */
+    struct import *dropped; /* imports whose unmapping is put off */
+    bool drops_paused;
+};
+
+/* Peers' earlier regions are imported from now on. Waits for no peer. */
 ncclResult_t registry_open(const struct registry_setup *setup, struct registry **registry);
 
+/* Ends all use of the member, the table and the status page, and invalidates every handle. Takes NULL. */
+void registry_close(struct registry *registry);
+
+/* Unmaps peers' memory, once no operation of this rank can read it. Never waits, and takes NULL. */
+void registry_free(struct registry *registry);
+
+/* Has the service thread free retired regions and those of destroyed graphs. Takes no registry's lock. */
+void registries_wake_sweep(void);
+
+/* Changes when a new daemon is reached, which lacks the segments of the regions shared before. */
+uint64_t registry_daemon_epoch(void);
+
+/* After a failure, an operation that has ended on one rank may still be running on another. */
+static inline bool registry_has_failed(const struct registry *registry)
+{
+    return __atomic_load_n(&registry->setup.status->error, __ATOMIC_ACQUIRE) != 0;
+}
+
 /*
- * Sets `work->regions` to those that hold its input and output, of which a length may be 0, and keeps them
- * until registry_launched(). If `stream` is being captured, only windows and ncclMemAlloc()'s memory count.
- * They are kept for the graph, and the latter is registered if need be. Whatever goes wrong, the buffer is
- * merely staged. An eager transfer with another node also gets its buffer's key, if the daemon reaches that.
+ * Sets `work->regions` to the regions that hold its input and output, and keeps them until
+ * registry_launched(). A length may be 0. An eager transfer with another node also gets its buffer's network
+ * key, if it has one. Whatever goes wrong, the buffer is merely staged.
  *
- * Only the thread that may use the engine calls it, with the device current on a GPU. It returns at once if
- * nothing is registered and nothing can be captured.
+ * If `stream` is being captured, only windows and ncclMemAlloc()'s memory count. They are kept for the graph,
+ * and the latter is registered if need be.
+ *
+ * Only the thread that is launching calls it, with the device current on a GPU.
  */
 void registry_bind(struct registry *registry, struct work *work, uint64_t in_bytes, uint64_t out_bytes,
                    void *stream);
@@ -49,14 +123,5 @@ void registry_bind(struct registry *registry, struct work *work, uint64_t in_byt
 /* Follows the last registry_bind() of a launch, once the status page counts its works or it has failed. */
 void registry_launched(struct registry *registry);
 
-/* Whether an operation that has not completed may have the network read or write its buffer. Takes NULL. */
+/* Whether the network may read or write the buffer of an operation that has not completed. Takes NULL. */
 bool registry_is_lending(const struct registry *registry);
-
-/* Ends all use of the member, the table and the status page, and makes every handle stale. Takes NULL. */
-void registry_close(struct registry *registry);
-
-/*
- * Lets go of peers' memory, which no operation of this rank may read any more. It follows registry_close(),
- * on any thread, and waits for nothing. Takes NULL.
- */
-void registry_free(struct registry *registry);

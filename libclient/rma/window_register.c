@@ -1,7 +1,9 @@
 /*
- * Each rank offers its range and waits for the answers, which peers' service threads give whether or not
- * those ranks have made the call yet. One exchange then tells everybody that all is mapped, and where, and
- * a second that every rank has told its kernels.
+ * Collective window registration:
+ *   1. Each rank shares its range, and waits until its local peers have mapped it. Their service threads do
+ * that whether or not those ranks have made the call yet.
+ *   2. One exchange tells every rank that all ranges are mapped, and their addresses and sizes.
+ *   3. A second tells them that every rank has published the window to its kernels.
  */
 #include "libclient/rma/window_register.h"
 
@@ -21,7 +23,7 @@
 
 enum { WINDOW_FLAGS = NCCL_WIN_COLL_SYMMETRIC | NCCL_WIN_STRICT_ORDERING, ERROR_POLL_NS = 20 * 1000 * 1000 };
 
-/* What a rank tells the others. Later releases may append to it. */
+/* What a rank tells the others. */
 struct window_info {
     uint64_t address, size;
     struct region_id id; /* zero if peers have not mapped it */
@@ -57,56 +59,42 @@ static ncclResult_t memory_check(const struct memory_range *range, const void *a
     return ncclSuccess;
 }
 
-/* Nothing signals the error word, hence the timeout. */
-static void answer_await(struct registry *registry)
-{
-    struct timespec until;
-
-    clock_gettime(CLOCK_MONOTONIC, &until);
-    until.tv_nsec += ERROR_POLL_NS;
-    until.tv_sec += until.tv_nsec / 1000000000;
-    until.tv_nsec %= 1000000000;
-    pthread_cond_clockwait(&registry->answered, &registry->lock, CLOCK_MONOTONIC, &until);
-}
-
-/* For an operator: a peer that is stopped does not answer. */
-static void answers_show_wait(struct ncclComm *comm, uint64_t missing, int64_t since)
-{
-    uint32_t what = WAIT_WHAT(WAIT_FOR_MAPPING, false, __builtin_ctzll(missing));
-    __atomic_store_n(&comm->status->mapping, WAIT_WORD(what, monotonic_ns() - since), __ATOMIC_RELAXED);
-}
-
-static ncclResult_t answers_await(struct ncclComm *comm, const struct region *region)
+/* Nothing signals the error word, hence the timeout. The status page shows ferryctl which peer is awaited. */
+static ncclResult_t replies_wait(struct ncclComm *comm, const struct region *region)
 {
     struct registry *registry = comm->registry;
     uint64_t peers = ~0ull >> (64 - comm->local_ranks) & ~(1ull << comm->local_rank);
     int64_t since = monotonic_ns();
 
     pthread_mutex_lock(&registry->lock);
-    while (region->answers != peers && !region->failed && !registry_has_failed(registry) &&
+    while (region->replies != peers && !region->failed && !registry_has_failed(registry) &&
            !__atomic_load_n(&comm->status->departed, __ATOMIC_ACQUIRE)) {
-        answers_show_wait(comm, peers ^ region->answers, since);
-        answer_await(registry);
+        int64_t now = monotonic_ns(), until = now + ERROR_POLL_NS;
+        uint32_t what = WAIT_WHAT(WAIT_FOR_MAPPING, false, __builtin_ctzll(peers ^ region->replies));
+        __atomic_store_n(&comm->status->mapping, WAIT_WORD(what, now - since), __ATOMIC_RELAXED);
+        pthread_cond_clockwait(&registry->replied, &registry->lock, CLOCK_MONOTONIC,
+                               &(struct timespec){until / 1000000000, until % 1000000000});
     }
     __atomic_store_n(&comm->status->mapping, 0, __ATOMIC_RELAXED);
-    bool failed = region->failed, complete = region->answers == peers;
+    bool failed = region->failed, complete = region->replies == peers;
     pthread_mutex_unlock(&registry->lock);
 
     if (!failed && (complete || registry_has_failed(registry)))
         return complete ? ncclSuccess : failure_report(comm);
     uint64_t departed = __atomic_load_n(&comm->status->departed, __ATOMIC_ACQUIRE);
     if (departed) {
-        int gone = __builtin_ctzll(departed);
-        return error_set(ncclRemoteError, CALL ": %s %s", rank_label(comm, comm->local_to_rank[gone]).text,
-                         failure_cause_text(failure_cause_remote(comm->status->departures[gone])));
+        int departed_rank = __builtin_ctzll(departed);
+        return error_set(ncclRemoteError, CALL ": %s %s",
+                         rank_label(comm, comm->local_to_rank[departed_rank]).text,
+                         failure_cause_text(failure_cause_remote(comm->status->departures[departed_rank])));
     }
     return error_set(ncclSystemError, CALL ": cannot share buff %p: %s", (void *)region->interval.begin,
                      region_failure(region));
 }
 
-/* Leaves a handle to be closed, if it gets that far, also after a failure. */
-static ncclResult_t window_offer(struct ncclComm *comm, void *address, size_t size,
-                                 struct reg_handle **handle, struct window_info *notice)
+/* It may set *handle even if it fails, and the caller then closes that. */
+static ncclResult_t window_share_once(struct ncclComm *comm, void *address, size_t size,
+                                      struct reg_handle **handle, struct window_info *info)
 {
     struct registry *registry = comm->registry;
     struct region *region;
@@ -114,22 +102,22 @@ static ncclResult_t window_offer(struct ncclComm *comm, void *address, size_t si
     TRY(region_new(registry, address, size, REGION_WINDOW, &region));
     TRY(handle_new(registry, region, handle));
     TRY(memory_check(&region->range, address));
-    region_offer(registry, region, NULL);
-    *notice = (struct window_info){.address = (uintptr_t)address, .size = size};
+    region_share(registry, region, NULL);
+    *info = (struct window_info){.address = (uintptr_t)address, .size = size};
     if (registry->setup.no_peer_access)
         return ncclSuccess;
-    notice->id = region->id;
-    return answers_await(comm, region);
+    info->id = region->id;
+    return replies_wait(comm, region);
 }
 
-/* An offer that a restart of the daemon has spoilt is made again, since a window cannot be staged. */
+/* A window cannot be staged, so if the daemon restarted meanwhile, this tries again. */
 static ncclResult_t window_share(struct ncclComm *comm, void *address, size_t size,
-                                 struct reg_handle **handle, struct window_info *notice)
+                                 struct reg_handle **handle, struct window_info *info)
 {
     for (;;) {
-        uint64_t epoch = regions_epoch();
-        ncclResult_t result = window_offer(comm, address, size, handle, notice);
-        if (result != ncclSystemError || !*handle || epoch == regions_epoch())
+        uint64_t epoch = registry_daemon_epoch();
+        ncclResult_t result = window_share_once(comm, address, size, handle, info);
+        if (result != ncclSystemError || !*handle || epoch == registry_daemon_epoch())
             return result;
         TRY(handle_close(comm->registry, CALL, (*handle)->value, HANDLE_WINDOW));
         *handle = NULL;
@@ -139,14 +127,14 @@ static ncclResult_t window_share(struct ncclComm *comm, void *address, size_t si
 static void window_find_parts(struct ncclComm *comm, struct reg_handle *handle, const struct exchange *all)
 {
     for (uint32_t rank = 0; rank < handle->part_count; rank++) {
-        const struct window_info *notice = exchange_item(all, comm->local_to_rank[rank])->data;
+        const struct window_info *info = exchange_item(all, comm->local_to_rank[rank])->data;
         struct window_part *part = &handle->parts[rank];
 
-        part->size = notice->size;
+        part->size = info->size;
         if (rank == comm->local_rank)
-            part->base = (char *)notice->address;
-        else if ((part->import = import_claim(comm->registry, (int)rank, notice->id)))
-            part->base = (char *)(notice->address + (uint64_t)part->import->shift);
+            part->base = (char *)info->address;
+        else if ((part->import = import_claim(comm->registry, rank, info->id)))
+            part->base = (char *)(info->address + (uint64_t)part->import->offset);
     }
 }
 
@@ -155,44 +143,44 @@ static uint64_t part_size(const void *all, int rank)
     return ((const struct window_info *)exchange_item(all, rank)->data)->size;
 }
 
-static ncclResult_t window_agree(struct ncclComm *comm, struct reg_handle *handle, struct rma_window *target,
-                                 const struct window_info *notice)
+static ncclResult_t window_exchange(struct ncclComm *comm, struct reg_handle *handle,
+                                    struct rma_window *target, const struct window_info *info)
 {
-    struct exchange_item own = {.data = notice, .size = sizeof(*notice)};
+    struct exchange_item own = {.data = info, .size = sizeof(*info)};
     struct exchange *all;
 
-    imports_begin_claims(comm->registry);
+    imports_pause_drops(comm->registry);
     ncclResult_t result = comm_exchange(comm, ncclSuccess, &own, &all);
     if (result == ncclSuccess) {
         window_find_parts(comm, handle, all);
         rma_window_start(target, handle, part_size, all);
         exchange_free(all);
     }
-    imports_end_claims(comm->registry);
+    imports_resume_drops(comm->registry);
     return result;
 }
 
 /* A block of consecutive ranks on one node has consecutive local ranks too. */
 static ncclResult_t window_publish(struct ncclComm *comm, const struct reg_handle *handle, uint32_t key)
 {
-    struct device_window *record = handle->record;
+    struct device_window *device_window = handle->device_window;
     int lsa_rank = comm->rank % comm->lsa_size;
     const struct window_part *team = &handle->parts[comm->local_rank - (uint32_t)lsa_rank];
 
-    record->ranks = comm->ranks;
-    record->contents = (struct ncclWindow_vidmem){team[lsa_rank].base, key, lsa_rank, comm->lsa_size,
-                                                  .lsaFirst = comm->rank - lsa_rank};
+    device_window->ranks = comm->ranks;
+    device_window->contents = (struct ncclWindow_vidmem){team[lsa_rank].base, key, lsa_rank, comm->lsa_size,
+                                                         .lsaFirst = comm->rank - lsa_rank};
     for (int rank = 0; rank < comm->lsa_size; rank++) {
-        record->contents.lsaBases[rank] = team[rank].base;
-        record->sizes[rank] = team[rank].size;
+        device_window->contents.lsaBases[rank] = team[rank].base;
+        device_window->sizes[rank] = team[rank].size;
     }
-    return comm_exchange(comm, device_window_publish(record), NULL, NULL);
+    return comm_exchange(comm, device_window_publish(device_window), NULL, NULL);
 }
 
 ncclResult_t window_register(struct ncclComm *comm, void *address, size_t size, int flags,
                              ncclWindow_t *window)
 {
-    struct window_info notice = {0};
+    struct window_info info = {0};
     struct reg_handle *handle = NULL;
     struct rma_window *target = NULL;
     uint32_t key = rma_next_key(comm->rma);
@@ -200,11 +188,11 @@ ncclResult_t window_register(struct ncclComm *comm, void *address, size_t size, 
 
     __atomic_store_n(&comm->status->setup, SETUP_WINDOW, __ATOMIC_RELAXED);
     if (result == ncclSuccess)
-        result = window_share(comm, address, size, &handle, &notice);
+        result = window_share(comm, address, size, &handle, &info);
     if (result == ncclSuccess)
         result = rma_window_open(comm->rma, handle, key, &target);
     if (result == ncclSuccess)
-        result = window_agree(comm, handle, target, &notice);
+        result = window_exchange(comm, handle, target, &info);
     else
         (void)comm_exchange(comm, result, NULL, NULL);
     if (result == ncclSuccess)
@@ -215,14 +203,13 @@ ncclResult_t window_register(struct ncclComm *comm, void *address, size_t size, 
             (void)window_deregister(comm, CALL, handle->value);
         return result;
     }
-    handle->flags = flags;
     *window = handle->value;
     log_info(LOG_REG, "rank %d has window %p at %p size %zu numSegments %zu (%s)", comm->rank, handle->value,
              address, size, handle->region->range.segment_count, handle->region->range.kind);
     return ncclSuccess;
 }
 
-/* The peers have taken a key, and all ranks must count alike. */
+/* The peers have used up a key, and all ranks must number their keys alike. */
 ncclResult_t window_reject(struct ncclComm *comm, ncclResult_t result)
 {
     (void)rma_next_key(comm->rma);

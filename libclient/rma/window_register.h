@@ -1,4 +1,4 @@
-/* Windows: registrations that all ranks make together, and that every local peer has mapped on return. */
+/* Registers windows. All ranks do so together, and every local peer has mapped a window on return. */
 #pragma once
 
 #include "libclient/comm/comm.h"

@@ -204,7 +204,6 @@ static void connection_close(void)
     while (connection.first)
         outbox_pop();
     exchange_discard_partial();
-    imports_discard_partial();
     networks_on_disconnect();
     members_on_disconnect();
     session.connected = false;
@@ -348,8 +347,6 @@ static void notice_dispatch_locked(const Ferry__Notification *notice, struct fra
     if (notice->body_case != FERRY__NOTIFICATION__BODY_ALLGATHER_LOCAL &&
         notice->body_case != FERRY__NOTIFICATION__BODY_ALLGATHER_GLOBAL)
         exchange_discard_partial();
-    if (notice->body_case != FERRY__NOTIFICATION__BODY_IMPORT_REGION)
-        imports_discard_partial();
 
     if (notice->body_case == FERRY__NOTIFICATION__BODY_WELCOME)
         on_welcome(notice->welcome);
@@ -382,17 +379,17 @@ static void notice_dispatch(const Ferry__Notification *notice, struct frame_fds 
     pthread_mutex_unlock(&session.lock);
 
     if (notice->body_case == FERRY__NOTIFICATION__BODY_IMPORT_REGION)
-        imports_note_offer(notice->import_region, fds);
+        member_notify(notice->import_region->name->rank_id, notice, fds);
     else if (notice->body_case == FERRY__NOTIFICATION__BODY_WARNING)
         log_always("%s", notice->warning);
     else if (notice->body_case == FERRY__NOTIFICATION__BODY_UNIMPORT)
-        imports_note_drop(notice->unimport);
+        member_notify(notice->unimport->rank_id, notice, fds);
     else if (notice->body_case == FERRY__NOTIFICATION__BODY_PRUNE_IMPORTS)
-        imports_note_sweep(notice->prune_imports);
+        member_notify(notice->prune_imports->rank_id, notice, fds);
     else if (notice->body_case == FERRY__NOTIFICATION__BODY_IMPORT_RESULT)
-        imports_note_link(notice->import_result, false);
+        member_notify(notice->import_result->name->rank_id, notice, fds);
     else if (notice->body_case == FERRY__NOTIFICATION__BODY_REGION_REFUSED)
-        imports_note_link(notice->region_refused, true);
+        member_notify(notice->region_refused->name->rank_id, notice, fds);
 }
 
 void connection_receive(void)

@@ -187,7 +187,8 @@ static bool member_announce(struct member *member)
     if (!rejoin_send(member))
         return false;
     exchange_announce(member);
-    regions_announce(member);
+    if (member->handlers)
+        member->handlers->announce(member->context);
     network_announce(member);
     return true;
 }
@@ -214,6 +215,8 @@ void members_on_disconnect(void)
 {
     struct member *member;
     TABLE_EACH (&session.members, member) {
+        if (member->handlers)
+            member->handlers->disconnected(member->context);
         if (member->state == MEMBER_JOINING && member->multi_node && !member->answered)
             member_fail_call(member, ncclRemoteError,
                              "this node's daemon was lost before all ranks had joined");
@@ -261,6 +264,39 @@ void member_on_left(uint64_t number)
     if (member && member->state == MEMBER_LEFT)
         member_destroy(table_remove(&session.members, number));
     pthread_cond_broadcast(&session.changed);
+}
+
+void member_set_handlers(struct member *member, const struct member_handlers *handlers, void *context)
+{
+    member->handlers = handlers;
+    member->context = context;
+}
+
+void member_clear_handlers(struct member *member)
+{
+    pthread_mutex_lock(&session.lock);
+    member->handlers = NULL;
+    while (member->notifying)
+        pthread_cond_wait(&session.changed, &session.lock);
+    pthread_mutex_unlock(&session.lock);
+}
+
+/* A member without handlers is about to leave, and the daemon then answers its peers for it. */
+void member_notify(uint64_t number, const Ferry__Notification *notification, struct frame_fds *fds)
+{
+    pthread_mutex_lock(&session.lock);
+    struct member *member = table_find(&session.members, number);
+    const struct member_handlers *handlers = member ? member->handlers : NULL;
+    if (handlers) {
+        member->notifying = true;
+        pthread_mutex_unlock(&session.lock);
+        handlers->notify(member->context, notification, fds);
+        pthread_mutex_lock(&session.lock);
+        member->notifying = false;
+        if (!member->handlers)
+            pthread_cond_broadcast(&session.changed);
+    }
+    pthread_mutex_unlock(&session.lock);
 }
 
 void member_watch(struct member *member, ncclResult_t (*check)(void *context), void *context)
@@ -373,7 +409,6 @@ void member_free(struct member *member, bool aborted)
         status_free(member);
     } else {
         network_close(member, aborted);
-        regions_close(member);
         pthread_mutex_lock(&session.lock);
         uint64_t number = member->number;
         bool has_local_peers = member->local_ranks > 1;

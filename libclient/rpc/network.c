@@ -1,10 +1,14 @@
 /* Opens and closes a member's network, makes its calls to the daemon, and outlives a daemon where it can. */
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/param.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
+#include "ipc/bounce.h"
 #include "ipc/log.h"
 #include "ipc/monotonic.h"
 #include "ipc/settings_table.h"
@@ -119,6 +123,69 @@ void network_on_reply(const Ferry__NetworkReply *message)
     if (message->nic)
         info_read(message->nic, &reply->info);
     pthread_cond_broadcast(&session.changed);
+}
+
+/* The doorbell socket, which also brings the daemon's bounce requests. */
+
+static void doorbell_unwatch(const struct network *network)
+{
+    epoll_ctl(session.doorbells, EPOLL_CTL_DEL, network->doorbell, NULL);
+}
+
+/* Returns the daemon's end, or -1. Queues ring without the lock, so a new socket keeps the old one's number.
+ */
+static int doorbell_open(const struct member *member, struct network *network)
+{
+    int pair[2];
+    if (session.doorbells < 0 && (session.doorbells = epoll_create1(EPOLL_CLOEXEC)) >= 0)
+        session_wake();
+    if (session.doorbells < 0 || socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair) != 0)
+        return -1;
+    if (network->doorbell < 0) {
+        network->doorbell = pair[0];
+    } else {
+        doorbell_unwatch(network);
+        dup3(pair[0], network->doorbell, O_CLOEXEC);
+        close(pair[0]);
+    }
+    if (epoll_ctl(session.doorbells, EPOLL_CTL_ADD, network->doorbell,
+                  &(struct epoll_event){EPOLLIN | EPOLLET, {.u64 = member->number}}) == 0)
+        return pair[1];
+    close(pair[1]);
+    return -1;
+}
+
+static void doorbell_close(struct network *network)
+{
+    if (network->doorbell < 0)
+        return;
+    doorbell_unwatch(network);
+    close(network->doorbell);
+}
+
+/* Events are edges, so that a line whose daemon has gone is quiet. One that had a request is armed again. */
+static void doorbell_serve(uint64_t number)
+{
+    const struct member *member = table_find(&session.members, number);
+    struct network *network = member ? member->network : NULL;
+    struct bounce_cmd cmd;
+    /* NOLINTNEXTLINE(clang-analyzer-unix.BlockInCriticalSection): it does not wait. */
+    if (!network || recv(network->doorbell, &cmd, sizeof cmd, MSG_DONTWAIT) != sizeof cmd)
+        return;
+    cmd.done = network->handlers && network->handlers->bounce(network, &cmd);
+    send(network->doorbell, &cmd, sizeof cmd, MSG_DONTWAIT | MSG_NOSIGNAL);
+    epoll_ctl(session.doorbells, EPOLL_CTL_MOD, network->doorbell,
+              &(struct epoll_event){EPOLLIN | EPOLLET, {.u64 = number}});
+}
+
+void networks_serve(void)
+{
+    struct epoll_event events[16];
+    pthread_mutex_lock(&session.lock);
+    int count = epoll_wait(session.doorbells, events, 16, 0);
+    for (int i = 0; i < count; i++)
+        doorbell_serve(events[i].data.u64);
+    pthread_mutex_unlock(&session.lock);
 }
 
 /* Opening. */
@@ -242,8 +309,8 @@ void network_announce(struct member *member)
     open.resuming = true;
     int doorbell = doorbell_open(member, member->network);
     if (doorbell < 0 || !network_send(member, NETWORK_CALL(OPEN, open, &open), doorbell) ||
-        !keys_announce(member) || !network_send(member, NETWORK_CALL(RESUMED, resumed, true), -1) ||
-        !queues_announce(member)) {
+        (member->network->handlers && !member->network->handlers->announce(member)) ||
+        !network_send(member, NETWORK_CALL(RESUMED, resumed, true), -1) || !queues_announce(member)) {
         log_warn("cannot announce the network of rank %u to the daemon: %m", member->rank);
         network_mark_lost(member);
     }
@@ -338,11 +405,10 @@ void network_close(struct member *member, bool aborted)
                                  aborted && network->has_windows ? WINDOWS_MS : 0);
         if (aborted && network->has_windows)
             teardown_await(network);
-        while (network->serving)
-            pthread_cond_wait(&session.changed, &session.lock);
+        if (network->handlers)
+            network->handlers->close(network);
         doorbell_close(network);
         queues_free(network);
-        keys_free(network);
         free(network);
     }
     pthread_mutex_unlock(&session.lock);

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "ipc/queue.h"
-#include "libclient/rpc/regions.h"
+#include "libclient/rpc/member.h"
 
 struct network_info {
     enum transport_kind transport; /* between nodes; TRANSPORT_LOCAL if there is only one */
@@ -71,60 +71,3 @@ void queue_close(struct net_queue *queue);
 
 /* Reports why a queue whose `failure` is set has failed: ncclInvalidArgument for a bad descriptor. */
 ncclResult_t queue_report(const struct net_queue *queue);
-
-/* Memory. */
-
-/*
- * How the service thread gets at memory that the daemon cannot reach. These run as region_handlers do, and
- * return false on failure. One side of a copy lies in the member's KEY_BOUNCE. Each has taken effect when it
- * returns.
- */
-struct bounce_ops {
-    bool (*copy)(void *context, void *to, const void *from, size_t size);
-    bool (*add)(void *context, uint64_t *word, uint64_t value);
-    void *context;
-};
-
-/* For memory that the CPU can address. */
-extern const struct bounce_ops bounce_ops_cpu;
-
-/* Descriptors' offsets count from `address`, and nothing outside the range can be reached. */
-struct net_key_params {
-    /* Not 0, and not one that this member has had before, unless 2^31 others came in between. */
-    uint32_t key;
-    enum memory_kind kind;
-    void *address; /* in this process; aligned to 8 if it holds signals */
-    uint64_t size;
-
-    /*
-     * Unless MEMORY_BOUNCED: as in region_offer, and as memory_describe() gives them. The export sets `fd`
-     * and `offset`: of a memfd sealed against shrinking, or of a dma-buf. A segment has the same serial as in
-     * regions_add(), also when it is exported as a dma-buf.
-     */
-    uint64_t base;
-    const struct segment_info *segments;
-    size_t segment_count;
-    ncclResult_t (*export_segment)(void *context, size_t index, struct segment_export *out);
-    void *context;
-
-    /*
-     * Unless MEMORY_HOST, which needs neither this nor KEY_BOUNCE: used until net_key_remove(). A dma-buf is
-     * served too within the node, for signals, and wherever the NIC refuses it.
-     */
-    struct bounce_ops server;
-};
-
-/*
- * Peers may name the key once this returns. A descriptor that names a key which is not there is a bad one,
- * except that it waits for a peer's KEY_ARENA to be added.
- *
- * Before any memory other than MEMORY_HOST, add at least BOUNCE_BYTES of MEMORY_HOST, best pinned, as
- * KEY_BOUNCE. That and KEY_ARENA stay until network_close().
- */
-ncclResult_t net_key_add(struct member *member, const struct net_key_params *offer);
-
-/*
- * Needs no daemon, and waits only for a callback on this key that is running on another thread. The daemon
- * keeps its own mapping until nothing in flight uses it.
- */
-void net_key_remove(struct member *member, uint32_t key);

@@ -1,6 +1,7 @@
 /* What the files behind network.h share. The session's lock guards all of it. */
 #pragma once
 
+#include "ipc/bounce.h"
 #include "libclient/rpc/network.h"
 #include "libclient/rpc/session.h"
 
@@ -18,12 +19,12 @@ struct net_queue {
     bool granted; /* by a daemon, so the next is told of it */
 };
 
-struct net_key {
-    Ferry__KeyAdd message;
-    char *address;
-    struct bounce_ops server;
-    bool granted;
-    uint64_t serials[];
+/* How the network calls up to the module that adds its keys. Each is called with the lock. */
+struct network_handlers {
+    bool (*announce)(const struct member *member); /* to a new daemon; false with errno set on failure */
+    bool (*bounce)(struct network *network,
+                   const struct bounce_cmd *request); /* releases the lock meanwhile */
+    void (*close)(struct network *network);           /* likewise */
 };
 
 struct network {
@@ -35,9 +36,12 @@ struct network {
     bool has_windows; /* or has had: keys that peers may name at any time */
     int doorbell;
     struct net_queue *queues[LIMIT_RANK_QUEUES];
+
+    /* These belong to the handlers, which the first key sets. */
+    const struct network_handlers *handlers;
     struct table keys;
-    uint32_t serving; /* the key whose callback is running, or 0 */
-    pthread_t server;
+    uint32_t bouncing_key; /* or 0 */
+    pthread_t bouncing_thread;
 };
 
 /* The daemon's answer to a call. */
@@ -75,12 +79,3 @@ bool queues_announce(const struct member *member);
 void queues_fail(struct network *network, uint64_t word);
 bool queues_are_drained(struct network *network);
 void queues_free(struct network *network);
-
-/* network_keys.c */
-
-bool keys_announce(const struct member *member);
-void keys_free(struct network *network);
-
-/* Returns the daemon's end of a new line, which replaces any other under the same descriptor, or -1. */
-int doorbell_open(const struct member *member, struct network *network);
-void doorbell_close(struct network *network);

@@ -1,4 +1,4 @@
-/* What the files of the session layer share. Nothing outside this folder includes it. */
+/* What the files of the session layer share. Outside this folder, only libclient/reg includes it. */
 #pragma once
 
 #include <pthread.h>
@@ -8,7 +8,7 @@
 #include "ipc/location.h"
 #include "ipc/protocol.h"
 #include "ipc/table.h"
-#include "libclient/rpc/regions.h"
+#include "libclient/rpc/member.h"
 #include "libclient/rpc/service.h"
 
 #define NEVER INT64_MAX
@@ -57,6 +57,16 @@ struct member_node {
     char host[LIMIT_NAME_BYTES];
 };
 
+/* How this layer calls up to a rank's registry. All run on the service thread, and must wait for no peer. */
+struct member_handlers {
+    /* For a notification about regions. It runs without the lock, and may take the descriptors. */
+    void (*notify)(void *context, const Ferry__Notification *notification, struct frame_fds *fds);
+
+    /* These run with the lock. The second follows the rank's rejoining, and tells a new daemon its state. */
+    void (*disconnected)(void *context);
+    void (*announce)(void *context);
+};
+
 struct member {
     unsigned forks;  /* session.forks when it was made */
     uint64_t number; /* 0 until it joins */
@@ -102,13 +112,9 @@ struct member {
     struct exchange *result;
     bool abandoned_exchange; /* it gave up an exchange */
 
-    const struct region_handlers *handlers; /* while its regions are open */
+    const struct member_handlers *handlers; /* or NULL */
     void *context;
-    bool opened;
-    bool handling; /* the service thread is in a handler, and alone may touch `imports` */
-    int table_fd;
-    struct table regions; /* by row */
-    struct table imports; /* by owner and row */
+    bool notifying; /* the service thread is in `handlers->notify` */
 
     struct network *network; /* while it is open */
     int traffic_class;       /* plus 1; 0 for none */
@@ -136,7 +142,6 @@ extern struct session {
     struct table id_requests; /* that await the daemon's answer, by the id's `comm` */
     struct table members;     /* by number */
     uint64_t numbers;
-    struct table segments; /* by serial */
 
     int doorbells;         /* an epoll set of the networks' lines, or -1 */
     struct reply *replies; /* that their calls await */
@@ -234,7 +239,7 @@ void directory_on_nodes(const Ferry__NodeTable *directory);
 /* Completes a member's knowledge of its peers, or refuses it and returns false. */
 bool directory_finish(struct member *member, const Ferry__LocalGroup *roster);
 
-/* member.c, exchange.c and regions.c. The service thread calls these with the lock held. */
+/* member.c and exchange.c. The service thread calls these with the lock held. */
 
 void members_announce(void);
 void members_on_disconnect(void);
@@ -251,7 +256,12 @@ void exchange_on_shared(const Ferry__AllgatherLocal *shared, struct frame_fds *f
 void exchange_on_finished(uint64_t number);
 void exchange_discard_partial(void);
 
-void regions_announce(const struct member *member);
+/* Needs the lock. */
+void member_set_handlers(struct member *member, const struct member_handlers *handlers, void *context);
+
+/* These take the lock themselves. The first waits for a running handler, and must precede member_free(). */
+void member_clear_handlers(struct member *member);
+void member_notify(uint64_t number, const Ferry__Notification *notification, struct frame_fds *fds);
 
 /* Fails for a member of the process that this one was forked from. */
 ncclResult_t member_check_own(const struct member *member);
@@ -267,32 +277,9 @@ ncclResult_t liveness_check_setup(const struct member *member);
 /* Shows the neighbours that a joined member has left, and stops monitoring them. */
 void liveness_leave(struct member *member);
 
-/* segments.c. These need the lock. */
-
-/* Counts a use of each of the offer's segments, and lists them. *held says how many, also after a failure. */
-ncclResult_t segments_hold(const struct region_offer *offer, uint64_t *serials, size_t *held);
-void segments_release(const uint64_t *serials, size_t count);
-
-/* Returns with a connection whose daemon has been sent each held segment. Releases the lock meanwhile. */
-ncclResult_t segments_export(const struct member *member, const struct region_offer *offer, bool keep);
-
-/* Sends a new daemon segments that were exported with `keep`. */
-bool segments_announce(const uint64_t *serials, size_t count);
-
-/* network.c and network_keys.c, for the service thread. Only the last takes the lock itself. */
+/* network.c, for the service thread. Only the last takes the lock itself. */
 
 void network_on_reply(const Ferry__NetworkReply *message);
 void networks_on_disconnect(void);
 void network_announce(struct member *member);
 void networks_serve(void);
-
-/* imports.c. These take the lock themselves. */
-
-void imports_note_offer(const Ferry__Import *offer, struct frame_fds *fds);
-void imports_note_drop(const Ferry__RegionName *name);
-void imports_note_sweep(const Ferry__PruneImports *sweep);
-void imports_note_link(const Ferry__ImportResult *link, bool refused);
-void imports_discard_partial(void);
-
-/* Drops all of a member that no handler can reach any more. */
-void imports_drop_all(struct member *member, const struct region_handlers *handlers);

@@ -182,20 +182,19 @@ static void show_buffers(struct rank *rank)
     struct sharer *sharer = sharer_join(rank);
     sharer_open(sharer);
     if (rank->index == 0) {
-        CHECK_OK(sharer_add(sharer, (struct region_id){2, 5}, 2, 3));
-        CHECK_EVENTUALLY(sharer->links == 2, SOON);
+        sharer_remove(sharer, sharer_try(sharer, 2, 1, "only to use up a generation"));
+        sharer_add(sharer, 2, 3);
+        CHECK_EVENTUALLY(sharer->mapped == 2, SOON);
     }
     rank_barrier(rank);
     sharer->failing = rank->index == 2;
     rank_barrier(rank);
     if (rank->index == 0) {
-        uint64_t uses = REGION_USES(5, 41);
-        for (off_t row = 2; row <= 3; row++)
-            CHECK_EQ(pwrite(sharer->table_fd, &uses, 8, row * REGION_ROW_WORDS(3) * 8), 8);
-        CHECK_OK(regions_add(
-            sharer->member, &(struct region_offer){.id = {4, 1}, .kind = "heap", .staged = "it is private"}));
-        CHECK_OK(sharer_add(sharer, (struct region_id){3, 6}, 2, 1));
-        CHECK_EVENTUALLY(sharer->links == 3 && sharer->failures == 1, SOON);
+        /* Only the first region has this generation. */
+        sharer->table[0] = sharer->table[REGION_ROW_WORDS(3)] = REGION_USES(2, 41);
+        sharer_add(sharer, 2, 1);
+        sharer_try(sharer, 9, 1, "it is private");
+        CHECK_EVENTUALLY(sharer->mapped == 3 && sharer->failures == 1, SOON);
         buffers_check(rank, sharer);
     }
     rank_barrier(rank);

@@ -1,7 +1,7 @@
 /* Versions, bad input, limits and users. A client's mistake ends its own connection and nothing else. */
 #include "tests/daemon/wire.h"
 
-#include "libclient/rpc/regions.h"
+#include "tests/daemon/sharer.h"
 #include "tests/support/random.h"
 
 #include <errno.h>
@@ -201,11 +201,10 @@ static void own_jobs(struct rank *rank)
 {
     if (rank->index)
         user_become(60000 + (uid_t)rank->index);
-    struct member *member = join_alone(NULL);
-    int table = memfd_marked(REGION_TABLE_BYTES(1), 0);
-    CHECK_OK(regions_open(member, table, &(struct region_handlers){0}, NULL));
-    CHECK_OK(regions_add(member, &(struct region_offer){.id = {0, 1}, .staged = "for the test"}));
-    exchange_check(member, 0, 1, 0);
+    struct sharer *sharer = sharer_new(join_alone(NULL), 0, 1);
+    sharer_open(sharer);
+    sharer_try(sharer, 1, 1, "for the test");
+    exchange_check(sharer->member, 0, 1, 0);
     rank_barrier(rank);
 
     int socket = wire_greet(NULL), visible = rank->index ? 1 : rank->count;
@@ -217,7 +216,7 @@ static void own_jobs(struct rank *rank)
         CHECK_EQ(report_get(socket, FERRY__QUERY__SUBJECT__COMMS)->comms[0]->ranks[0]->pid, getpid());
     }
     rank_barrier(rank);
-    member_free(member, false);
+    sharer_free(sharer);
 }
 
 Test(protocol, users_see_their_own_jobs_and_root_sees_all)

@@ -1,9 +1,7 @@
-/* The registration cache: offers, answers and drops, and what they cost. */
+/* The registration cache: import requests, replies and drops, and what they cost. */
 #include "tests/daemon/sharer.h"
 
 #include <sys/resource.h>
-
-#define ID(row, generation) ((struct region_id){(uint32_t)(row), (uint32_t)(generation)})
 
 TestSuite(regions, .timeout = TEST_SECONDS, .init = sandbox_open);
 
@@ -27,17 +25,15 @@ static void share_all(struct rank *rank)
     uint64_t serial = 1000 * (uint64_t)(rank->index + 1);
     int peers = rank->count - 1;
     sharer->handles = rank->index == 1;
-    CHECK_OK(sharer_add(sharer, ID(0, 1), serial, LIMIT_REGION_SEGMENTS));
-    CHECK_OK(sharer_add(sharer, ID(1, 1), serial + 3, 9));
-    CHECK_OK(sharer_add(sharer, ID(REGION_TABLE_ROWS(rank->count) - 1, 7), serial, 1));
+    struct region *large = sharer_add(sharer, serial, LIMIT_REGION_SEGMENTS);
+    sharer_add(sharer, serial + 3, 9);
+    sharer_add(sharer, serial, 1);
     CHECK_EQ(sharer->exports, LIMIT_REGION_SEGMENTS);
-    CHECK_EVENTUALLY(sharer->links == 3 * peers && sharer->imports == 3 * peers, SOON);
+    CHECK_EVENTUALLY(sharer->mapped == 3 * peers && sharer->imports == 3 * peers, SOON);
     rank_barrier(rank);
 
-    regions_remove(sharer->member, ID(0, 1));
-    regions_remove(sharer->member, ID(0, 1));
-    regions_remove(sharer->member, ID(1, 2));
-    CHECK_EVENTUALLY(sharer->drops == peers, SOON);
+    sharer_remove(sharer, large);
+    CHECK_EVENTUALLY(sharer->unmaps == peers, SOON);
     CHECK_EVENTUALLY(status_number("segments") == 10 * rank->count, SOON);
     CHECK_EQ(status_number("buffers"), 2 * rank->count);
     CHECK_EQ(sharer->failures, 0);
@@ -54,13 +50,13 @@ Test(regions, each_segment_is_exported_once_and_reaches_every_peer)
 static void two_comms(struct rank *rank)
 {
     struct sharer *first = sharer_start(rank), *second = sharer_start(rank);
-    CHECK_OK(sharer_add(first, ID(0, 1), 5, 2));
-    CHECK_OK(sharer_add(second, ID(0, 1), 5, 2));
+    sharer_add(first, 5, 2);
+    sharer_add(second, 5, 2);
     CHECK_EQ(first->exports + second->exports, 2);
     sharer_free(first);
-    CHECK_OK(sharer_add(second, ID(1, 1), 6, 1));
+    sharer_add(second, 6, 1);
     CHECK_EQ(second->exports, 0);
-    CHECK_EVENTUALLY(second->links == 2, SOON);
+    CHECK_EVENTUALLY(second->mapped == 2, SOON);
     sharer_finish(rank, second);
 }
 
@@ -72,16 +68,15 @@ Test(regions, communicators_share_segments)
 static void failed_adds(struct rank *rank)
 {
     struct sharer *sharer = sharer_start(rank);
-    CHECK_FAILS(sharer_add(sharer, ID(0, 1), SERIAL_BROKEN - 2, 3), ncclSystemError, "is broken");
-    CHECK_FAILS(sharer_add(sharer, ID(0, 1), 1, LIMIT_REGION_SEGMENTS + 1), ncclInvalidArgument,
-                "513 segments");
-    CHECK_OK(sharer_add(sharer, ID(0, 1), 1, 1));
-    CHECK_EQ(sharer_add(sharer, ID(0, 2), 2, 1), ncclInternalError);
-    CHECK_EVENTUALLY(status_number("segments") == 1 && status_number("buffers") == 1, SOON);
+    const struct region *broken = sharer_try(sharer, SERIAL_BROKEN - 2, 3, NULL);
+    CHECK(!broken->exported);
+    CHECK_CONTAINS(region_failure(broken), "is broken");
+    sharer_add(sharer, 1, 1);
+    CHECK_EVENTUALLY(status_number("segments") == 1 && status_number("buffers") == 2, SOON);
     sharer_free(sharer);
 }
 
-Test(regions, a_failed_offer_adds_nothing)
+Test(regions, a_failed_export_leaves_the_daemon_no_segment)
 {
     job_run(1, failed_adds, NULL);
 }
@@ -91,19 +86,20 @@ static void late_and_gone(struct rank *rank)
     struct sharer *sharer = sharer_join(rank);
     if (rank->index == 0) {
         sharer_open(sharer);
-        CHECK_OK(sharer_add(sharer, ID(4, 1), 1, 1));
+        sharer_add(sharer, 1, 1);
     }
     exchange_check(sharer->member, rank->index, rank->count, 0);
     if (rank->index == 0) {
-        CHECK_EVENTUALLY(sharer->links == 1 && sharer->failures == 1 && sharer->imports == 1, SOON);
+        CHECK_EVENTUALLY(sharer->mapped == 1 && sharer->failures == 1 && sharer->imports == 1, SOON);
         job_kill(rank->job, 1);
-        CHECK_EVENTUALLY(sharer->failures == 2 && sharer->drops == 1, SOON);
+        CHECK_EVENTUALLY(sharer->failures == 2 && sharer->owners_left == (1 << 1 | 1 << 2), SOON);
+        CHECK_EQ(sharer->unmaps, 0); /* an operation could still be reading it */
         CHECK_CONTAINS(sharer->last_reason, "has left");
-        CHECK_OK(sharer_add(sharer, ID(5, 1), 1, 1));
+        sharer_add(sharer, 1, 1);
         CHECK_EVENTUALLY(sharer->failures == 4, SOON);
     } else if (rank->index == 1) {
         sharer_open(sharer);
-        CHECK_OK(sharer_add(sharer, ID(0, 1), 1, 1));
+        sharer_add(sharer, 1, 1);
         job_await(rank->job, 0, 1);
     }
     sharer_free(sharer);
@@ -116,10 +112,8 @@ Test(regions, peers_that_open_late_leave_or_die_are_reported)
 
 static void churn(struct sharer *sharer, int first, int count)
 {
-    for (int cycle = first; cycle < first + count; cycle++) {
-        CHECK_OK(sharer_add(sharer, ID(cycle % 7, cycle + 1), (uint64_t)cycle + 1, 1));
-        regions_remove(sharer->member, ID(cycle % 7, cycle + 1));
-    }
+    for (int cycle = first; cycle < first + count; cycle++)
+        sharer_remove(sharer, sharer_add(sharer, (uint64_t)cycle + 1, 1));
     CHECK_EVENTUALLY(status_number("segments") == 0, SOON);
 }
 
@@ -144,7 +138,7 @@ static void cycles(struct rank *rank)
     struct process_usage own = process_usage(getpid()), theirs = process_usage(daemon);
     churn(sharer, 500, 10000);
     exchange_check(sharer->member, rank->index, rank->count, 1);
-    CHECK_EQ(sharer->drops, sharer->imports);
+    CHECK_EQ(sharer->unmaps, sharer->imports);
     usage_check(getpid(), own, 0);
     usage_check(daemon, theirs, 0);
     sharer_finish(rank, sharer);
@@ -167,16 +161,16 @@ static void stopped_peer(struct rank *rank)
         usage_check(daemon, theirs, 0);
 
         exchange_check(join_alone(NULL), 0, 1, 0);
-        int links = sharer->links;
-        CHECK_OK(sharer_add(sharer, ID(9, 1), 1, 20));
-        CHECK_EVENTUALLY(sharer->links == links + 1, SOON);
+        int mapped = sharer->mapped;
+        sharer_add(sharer, 1, 20);
+        CHECK_EVENTUALLY(sharer->mapped == mapped + 1, SOON);
         job_continue(rank->job, 2);
-        CHECK_EVENTUALLY(sharer->links == links + 2, SOON);
+        CHECK_EVENTUALLY(sharer->mapped == mapped + 2, SOON);
     }
     rank_barrier(rank);
-    CHECK_EQ(sharer->imports - sharer->drops, rank->index != 0);
+    CHECK_EQ(sharer->imports - sharer->unmaps, rank->index != 0);
     if (rank->index == 2)
-        CHECKF(sharer->imports < 20, "%d offers were kept for a stopped rank", sharer->imports);
+        CHECKF(sharer->imports < 20, "%d import requests were kept for a stopped rank", sharer->imports);
     sharer_finish(rank, sharer);
 }
 
@@ -191,8 +185,8 @@ static void many_live(struct rank *rank)
     descriptors_limit(1024, false);
     struct sharer *sharer = sharer_start(rank);
     for (int row = 0; rank->index == 0 && row < LIVE; row++)
-        CHECK_OK(sharer_add(sharer, ID(row, 1), (uint64_t)row + 1, 1));
-    CHECK_EVENTUALLY(rank->index ? sharer->imports == LIVE : sharer->links == 2 * LIVE, 3 * SOON);
+        sharer_add(sharer, (uint64_t)row + 1, 1);
+    CHECK_EVENTUALLY(rank->index ? sharer->imports == LIVE : sharer->mapped == 2 * LIVE, 3 * SOON);
     if (rank->index == 0) {
         json_t *rows = ferryctl_json("buffers");
         CHECK_EQ(json_array_size(rows), LIVE);
@@ -222,11 +216,11 @@ static void unprivileged(struct rank *rank)
     if (rank->index == 0)
         job_stop(rank->job, 2);
     for (int row = 0; rank->index < 2 && row < LIVE; row++)
-        CHECK_OK(sharer_add(sharer, ID(row, 1), (uint64_t)row + 1, 1));
-    CHECK_EVENTUALLY(rank->index == 2 || sharer->links >= LIVE, SOON);
+        sharer_add(sharer, (uint64_t)row + 1, 1);
+    CHECK_EVENTUALLY(rank->index == 2 || sharer->mapped >= LIVE, SOON);
     if (rank->index == 0)
         job_continue(rank->job, 2);
-    CHECK_EVENTUALLY(rank->index == 2 || sharer->links == 2 * LIVE, SOON);
+    CHECK_EVENTUALLY(rank->index == 2 || sharer->mapped == 2 * LIVE, SOON);
     sharer_finish(rank, sharer);
 }
 
@@ -242,10 +236,10 @@ static void over_limit(struct rank *rank)
     descriptors_limit(128, true);
     struct sharer *sharer = sharer_start(rank);
     for (int row = 0; rank->index == 0 && row < 200; row++)
-        CHECK_OK(sharer_add(sharer, ID(row, 1), (uint64_t)row + 1, 1));
+        sharer_add(sharer, (uint64_t)row + 1, 1);
     if (rank->index == 0) {
-        CHECK_EVENTUALLY(sharer->links + sharer->refusals == 200, SOON);
-        CHECK(sharer->links > 50 && sharer->refusals > 50);
+        CHECK_EVENTUALLY(sharer->mapped + sharer->refusals == 200, SOON);
+        CHECK(sharer->mapped > 50 && sharer->refusals > 50);
         CHECK_CONTAINS(sharer->last_reason, "RLIMIT_NOFILE is 128");
         struct command table = ferryctl("buffers");
         CHECK_CONTAINS(table.out, "RLIMIT_NOFILE is 128");
@@ -267,9 +261,9 @@ static void importer_short(struct rank *rank)
         descriptors_limit(64, false);
     rank_barrier(rank);
     if (rank->index == 0) {
-        CHECK_OK(sharer_add(sharer, ID(0, 1), 1, 100));
-        CHECK_OK(sharer_add(sharer, ID(1, 1), 1, 20));
-        CHECK_EVENTUALLY(sharer->failures == 1 && sharer->links == 1, SOON);
+        sharer_add(sharer, 1, 100);
+        sharer_add(sharer, 1, 20);
+        CHECK_EVENTUALLY(sharer->failures == 1 && sharer->mapped == 1, SOON);
         CHECK_CONTAINS(sharer->last_reason, "RLIMIT_NOFILE is 64");
     }
     sharer_finish(rank, sharer);
@@ -284,12 +278,12 @@ static void stopped_daemon(struct rank *rank)
 {
     struct sharer *sharer = sharer_start(rank);
     pid_t daemon = ferryctl_daemon_pid();
-    CHECK_OK(sharer_add(sharer, ID(0, 1), 1, 1));
+    struct region *regions[2000] = {sharer_add(sharer, 1, 1)};
     CHECK(!kill(daemon, SIGSTOP));
     for (int row = 1; row < 2000; row++)
-        CHECK_OK(sharer_add(sharer, ID(row, 1), 1, 1));
+        regions[row] = sharer_add(sharer, 1, 1);
     for (int row = 0; row < 2000; row++)
-        regions_remove(sharer->member, ID(row, 1));
+        sharer_remove(sharer, regions[row]);
     sharer_free(sharer);
     CHECK(!kill(daemon, SIGCONT));
     CHECK_EVENTUALLY(status_number("ranks") == 0, SOON);

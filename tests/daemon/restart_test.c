@@ -96,24 +96,23 @@ static void keep_mappings(struct rank *rank)
     if (rank->index < 2)
         sharer_open(sharer);
     if (rank->index == 0) {
-        for (uint32_t row = 0; row < 2; row++)
-            CHECK_OK(sharer_add(sharer, (struct region_id){row, 1}, 1 + row, 1));
-        CHECK_EVENTUALLY(sharer->links == 2, SOON);
+        sharer_add(sharer, 1, 1);
+        struct region *removed = sharer_add(sharer, 2, 1);
+        CHECK_EVENTUALLY(sharer->mapped == 2, SOON);
         int outage = outage_begin();
-        regions_remove(sharer->member, (struct region_id){1, 1});
-        CHECK_OK(regions_add(sharer->member,
-                             &(struct region_offer){.id = {2, 1}, .kind = "heap", .staged = "private"}));
+        sharer_remove(sharer, removed);
+        sharer_try(sharer, 3, 1, "private");
         CHECK(!close(outage));
-        CHECK_OK(sharer_add(sharer, (struct region_id){3, 1}, 1, 1));
-        CHECK_EVENTUALLY(sharer->links == 4, SOON);
+        sharer_add(sharer, 1, 1);
+        CHECK_EVENTUALLY(sharer->mapped == 4, SOON);
     }
     rank_barrier(rank);
     if (rank->index == 0) {
-        CHECK_EVENTUALLY(sharer->links == 5 && sharer->failures == 1, SOON);
+        CHECK_EVENTUALLY(sharer->mapped == 5 && sharer->failures == 1, SOON);
         CHECK_CONTAINS(sharer->last_reason, "restarted");
         CHECK_EQ(status_number("buffers"), 3);
     } else if (rank->index == 1) {
-        CHECK_EVENTUALLY(sharer->imports == 3 && sharer->drops == 1, SOON);
+        CHECK_EVENTUALLY(sharer->imports == 3 && sharer->unmaps == 1, SOON);
     } else {
         sharer_open(sharer);
     }
@@ -132,17 +131,17 @@ static void work_until_told(struct rank *rank)
         struct sharer *sharer = sharer_join(rank);
         sharer_open(sharer);
         for (uint32_t row = 0; row < 3; row++) {
-            CHECK_OK(sharer_add(sharer, (struct region_id){row, round}, 10 * round + row, 10));
+            sharer_add(sharer, 10 * round + row, 10);
             exchange_check(sharer->member, rank->index, rank->count, (int)row);
         }
-        CHECK_EVENTUALLY(sharer->links + sharer->failures >= 3 * (rank->count - 1), SOON);
+        CHECK_EVENTUALLY(sharer->mapped + sharer->failures >= 3 * (rank->count - 1), SOON);
         sharer_free(sharer);
         done = job_posted(rank->job, EVENT_END);
         rank_broadcast(rank, 0, &done, sizeof(done));
     }
 }
 
-Test(restart, no_join_exchange_or_offer_fails_when_the_daemon_is_killed_at_random)
+Test(restart, no_join_exchange_or_registration_fails_when_the_daemon_is_killed_at_random)
 {
     struct job *job = job_start(&(struct job_options){.ranks = 3, .body = work_until_told, .seconds = 100});
     struct random random = random_open(0);

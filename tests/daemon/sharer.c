@@ -1,134 +1,208 @@
-/* Exports segments that are marked with their serial, and checks the marks on import. */
+/* The linker sends the registry's calls of libclient/memory here. Segments are marked with their serials. */
 #include "tests/daemon/sharer.h"
 
+#include "libclient/memory/mapping.h"
+#include "libclient/rpc/session.h"
 #include "libclient/runtime/error.h"
+
+#include <sys/mman.h>
 
 enum { SEGMENT_BYTES = 4096 };
 
-struct export_job {
-    struct sharer *sharer;
-    uint64_t serial;
-};
+static const struct member_handlers *_Atomic registry_handlers;
 
-static uint64_t value_of(struct region_id id, int peer)
+/* Where `peer` claims to have mapped a region, relative to its owner. */
+static uint64_t offset_of(struct region_id id, int peer)
 {
-    return (uint64_t)id.generation << 32 | id.row << 8 | (uint32_t)peer;
+    return (uint64_t)id.generation << 29 | id.row << 14 | (uint32_t)peer << 8;
 }
 
-static void segments_check(const struct region_import *region)
+ncclResult_t __wrap_memory_describe(struct device *device, const void *address, size_t size,
+                                    struct memory_range *range)
 {
-    CHECK_EQ(region->size, region->segment_count * SEGMENT_BYTES - 8);
-    CHECK_EQ(region->address, region->base + 8);
-    for (size_t i = 0; i < region->segment_count; i++) {
-        const struct shared_segment *segment = &region->segments[i];
-        uint64_t serial = region->base / SEGMENT_BYTES + i;
-        CHECK(segment->segment.serial == serial && segment->segment.size == SEGMENT_BYTES);
-        if (segment->exported.fd >= 0)
-            CHECK_EQ(memfd_mark(segment->exported.fd), serial);
-        else
-            CHECK(segment->exported.handle_size == LIMIT_HANDLE_BYTES &&
-                  !memcmp(segment->exported.handle, &serial, 8));
-    }
+    *range = (struct memory_range){.device = device,
+                                   .kind = "memfd",
+                                   .base = (uintptr_t)address - 8,
+                                   .segment_count = (size + 8) / SEGMENT_BYTES};
+    range->segments = calloc(range->segment_count, sizeof *range->segments);
+    for (size_t i = 0; i < range->segment_count; i++)
+        range->segments[i] = (struct segment_info){range->base / SEGMENT_BYTES + i, SEGMENT_BYTES};
+    return ncclSuccess;
 }
 
-static void on_import(void *context, const struct region_import *region, struct import_answer *answer)
+ncclResult_t __wrap_memory_export(const struct memory_range *range, size_t index, struct segment_export *out)
 {
-    struct sharer *sharer = context;
-    CHECK(region->owner != sharer->rank && !strcmp(region->kind, "memfd") &&
-          region->purpose == REGION_WINDOW);
-    CHECK_EQ(region->same_process, member_peer(sharer->member, region->owner)->pid == getpid());
-    segments_check(region);
-    if (sharer->failing) {
-        snprintf(answer->failure, sizeof(answer->failure), "told to fail");
-        return;
-    }
-    uint64_t *mapping = answer->mapping = malloc(sizeof(*mapping));
-    *mapping = value_of(region->id, region->owner);
-    answer->value = value_of(region->id, sharer->rank);
-    sharer->imports++;
-}
-
-static void on_drop(void *context, int owner, struct region_id id, void *mapping)
-{
-    CHECK_EQ(*(uint64_t *)mapping, value_of(id, owner));
-    free(mapping);
-    ((struct sharer *)context)->drops++;
-}
-
-static void on_linked(void *context, struct region_id id, int peer, uint64_t value, const char *failure)
-{
-    struct sharer *sharer = context;
-    if (failure) {
-        snprintf(sharer->last_reason, sizeof(sharer->last_reason), "%s", failure);
-        sharer->failures++;
-    } else {
-        CHECK_EQ(value, value_of(id, peer));
-        sharer->links++;
-    }
-}
-
-static void on_refused(void *context, struct region_id id, const char *reason)
-{
-    struct sharer *sharer = context;
-    CHECK(id.generation);
-    snprintf(sharer->last_reason, sizeof(sharer->last_reason), "%s", reason);
-    sharer->refusals++;
-}
-
-struct sharer *sharer_join(struct rank *rank)
-{
-    struct sharer *sharer = calloc(1, sizeof(*sharer));
-    sharer->member = join_all(rank);
-    sharer->rank = rank->index;
-    sharer->ranks = rank->count;
-    sharer->table_fd = memfd_marked(REGION_TABLE_BYTES(rank->count), 0);
-    return sharer;
-}
-
-void sharer_open(struct sharer *sharer)
-{
-    static const struct region_handlers handlers = {on_import, on_drop, on_linked, on_refused};
-    CHECK_OK(regions_open(sharer->member, sharer->table_fd, &handlers, sharer));
-}
-
-void sharer_free(struct sharer *sharer)
-{
-    member_free(sharer->member, false);
-    CHECK_EQ(sharer->drops, sharer->imports);
-    CHECK(!close(sharer->table_fd));
-    free(sharer);
-}
-
-static ncclResult_t on_export(void *context, size_t index, struct segment_export *out)
-{
-    const struct export_job *job = context;
-    uint64_t serial = job->serial + index;
+    struct sharer *sharer = (struct sharer *)range->device;
+    uint64_t serial = range->segments[index].serial;
     if (serial == SERIAL_BROKEN)
         return error_set(ncclSystemError, "this segment is broken");
-    if (job->sharer->handles) {
+    if (sharer->handles) {
         out->handle_size = LIMIT_HANDLE_BYTES;
         memcpy(out->handle, &serial, sizeof(serial));
     } else {
         out->fd = memfd_marked(SEGMENT_BYTES, serial);
     }
-    job->sharer->exports++;
+    sharer->exports++;
     return ncclSuccess;
 }
 
-ncclResult_t sharer_add(struct sharer *sharer, struct region_id id, uint64_t serial, size_t count)
+struct mapping *__wrap_mapping_open(struct device *device, uint64_t base,
+                                    const struct shared_segment *segments, size_t count, void **address,
+                                    char failure[LIMIT_REASON_BYTES])
 {
-    struct segment_info segments[LIMIT_REGION_SEGMENTS + 1];
-    for (size_t i = 0; i < count; i++)
-        segments[i] = (struct segment_info){serial + i, SEGMENT_BYTES};
-    return regions_add(sharer->member,
-                       &(struct region_offer){.id = id,
-                                              .purpose = REGION_WINDOW,
-                                              .address = serial * SEGMENT_BYTES + 8,
-                                              .size = count * SEGMENT_BYTES - 8,
-                                              .kind = "memfd",
-                                              .base = serial * SEGMENT_BYTES,
-                                              .segments = segments,
-                                              .segment_count = count,
-                                              .export_segment = on_export,
-                                              .context = &(struct export_job){sharer, serial}});
+    struct sharer *sharer = (struct sharer *)device;
+    for (size_t i = 0; i < count; i++) {
+        const struct segment_export *exported = &segments[i].exported;
+        uint64_t serial = base / SEGMENT_BYTES + i;
+        CHECK(segments[i].segment.serial == serial && segments[i].segment.size == SEGMENT_BYTES);
+        if (exported->fd >= 0)
+            CHECK_EQ(memfd_mark(exported->fd), serial);
+        else
+            CHECK(exported->handle_size == LIMIT_HANDLE_BYTES && !memcmp(exported->handle, &serial, 8));
+    }
+    CHECK_EQ(count, sharer->importing_segments);
+    if (sharer->failing) {
+        snprintf(failure, LIMIT_REASON_BYTES, "told to fail");
+        return NULL;
+    }
+    *address = (void *)(base + offset_of(sharer->importing, sharer->rank));
+    sharer->imports++;
+    return (struct mapping *)sharer;
+}
+
+bool __wrap_mapping_add_slot(struct mapping *mapping, const struct shared_segment *segment, uint64_t start,
+                             const char *failure)
+{
+    (void)mapping, (void)segment, (void)failure;
+    CHECK_EQ(start, 8);
+    return true;
+}
+
+void __wrap_mapping_remove_slot(struct mapping *mapping, uint64_t start)
+{
+    (void)mapping, (void)start;
+}
+
+void __wrap_mapping_close(struct mapping *mapping)
+{
+    if (mapping)
+        ((struct sharer *)mapping)->unmaps++;
+}
+
+static void request_check(struct sharer *sharer, const Ferry__Import *request)
+{
+    const Ferry__Extent *extent = request->extent;
+    CHECK((int)request->name->owner != sharer->rank && !strcmp(extent->kind, "memfd") &&
+          extent->purpose == REGION_WINDOW);
+    CHECK_EQ(extent->size, extent->segment_count * SEGMENT_BYTES - 8);
+    CHECK_EQ(extent->address, extent->start + 8);
+    sharer->importing = (struct region_id){request->name->row, request->name->generation};
+    sharer->importing_segments = extent->segment_count;
+}
+
+static void reply_count(struct sharer *sharer, const Ferry__ImportResult *reply, atomic_int *failures)
+{
+    CHECK(reply->name->generation);
+    if (reply->failure) {
+        snprintf(sharer->last_reason, sizeof(sharer->last_reason), "%s", reply->failure);
+        ++*failures;
+    } else {
+        CHECK_EQ(reply->value,
+                 offset_of((struct region_id){reply->name->row, reply->name->generation}, (int)reply->peer));
+        sharer->mapped++;
+    }
+}
+
+static void notify_and_count(void *context, const Ferry__Notification *notification, struct frame_fds *fds)
+{
+    struct sharer *sharer = (struct sharer *)((struct registry *)context)->setup.device;
+    if (notification->body_case == FERRY__NOTIFICATION__BODY_IMPORT_REGION)
+        request_check(sharer, notification->import_region);
+    registry_handlers->notify(context, notification, fds);
+    if (notification->body_case == FERRY__NOTIFICATION__BODY_IMPORT_RESULT)
+        reply_count(sharer, notification->import_result, &sharer->failures);
+    if (notification->body_case == FERRY__NOTIFICATION__BODY_REGION_REFUSED)
+        reply_count(sharer, notification->region_refused, &sharer->refusals);
+    if (notification->body_case == FERRY__NOTIFICATION__BODY_PRUNE_IMPORTS &&
+        notification->prune_imports->gone)
+        sharer->owners_left |= 1ull << notification->prune_imports->owner;
+}
+
+void __real_member_set_handlers(struct member *member, const struct member_handlers *handlers, void *context);
+
+void __wrap_member_set_handlers(struct member *member, const struct member_handlers *handlers, void *context)
+{
+    static struct member_handlers counting;
+    if (!registry_handlers) {
+        counting = *handlers;
+        counting.notify = notify_and_count;
+        registry_handlers = handlers;
+    }
+    __real_member_set_handlers(member, &counting, context);
+}
+
+struct sharer *sharer_new(struct member *member, int rank, int ranks)
+{
+    struct sharer *sharer = calloc(1, sizeof(*sharer));
+    sharer->member = member;
+    sharer->rank = rank;
+    sharer->ranks = ranks;
+    for (int peer = 0; peer < ranks; peer++)
+        sharer->local_to_rank[peer] = peer;
+    sharer->table_fd = memfd_marked(REGION_TABLE_BYTES(ranks), 0);
+    sharer->table =
+        mmap(NULL, REGION_TABLE_BYTES(ranks), PROT_READ | PROT_WRITE, MAP_SHARED, sharer->table_fd, 0);
+    CHECK(sharer->table != MAP_FAILED);
+    return sharer;
+}
+
+struct sharer *sharer_join(struct rank *rank)
+{
+    return sharer_new(join_all(rank), rank->index, rank->count);
+}
+
+void sharer_open(struct sharer *sharer)
+{
+    struct registry_setup setup = {.member = sharer->member,
+                                   .device = &sharer->device,
+                                   .rank = sharer->rank,
+                                   .local_ranks = (uint32_t)sharer->ranks,
+                                   .local_to_rank = sharer->local_to_rank,
+                                   .table = sharer->table,
+                                   .table_fd = sharer->table_fd,
+                                   .status = member_status(sharer->member)};
+    CHECK_OK(registry_open(&setup, &sharer->registry));
+}
+
+void sharer_free(struct sharer *sharer)
+{
+    registry_close(sharer->registry);
+    member_free(sharer->member, false);
+    registry_free(sharer->registry);
+    CHECK_EQ(sharer->unmaps, sharer->imports);
+    CHECK(!munmap(sharer->table, REGION_TABLE_BYTES(sharer->ranks)) && !close(sharer->table_fd));
+    free(sharer);
+}
+
+struct region *sharer_try(struct sharer *sharer, uint64_t serial, size_t count, const char *staged)
+{
+    struct region *region;
+    struct reg_handle *handle;
+    CHECK_OK(region_new(sharer->registry, (void *)(serial * SEGMENT_BYTES + 8), count * SEGMENT_BYTES - 8,
+                        REGION_WINDOW, &region));
+    CHECK_OK(handle_new(sharer->registry, region, &handle));
+    region_share(sharer->registry, region, staged);
+    return region;
+}
+
+struct region *sharer_add(struct sharer *sharer, uint64_t serial, size_t count)
+{
+    struct region *region = sharer_try(sharer, serial, count, NULL);
+    CHECKF(region->exported, "%s", region_failure(region));
+    return region;
+}
+
+void sharer_remove(struct sharer *sharer, struct region *region)
+{
+    CHECK_OK(handle_close(sharer->registry, "the test", region->handle->value, HANDLE_WINDOW));
 }

@@ -60,8 +60,8 @@ static void bad_body(struct rank *rank)
     struct party *party = party_open(rank);
     struct area area;
     area_make(&area, MEMORY_HOST, SEGMENT, 2);
-    struct net_key_params offer = area_offer(&area, KEY_DATA, SKIP, SIZE);
-    CHECK_OK(net_key_add(party->member, &offer));
+    struct net_key_params params = area_params(&area, KEY_DATA, SKIP, SIZE);
+    CHECK_OK(net_key_add(party->member, &params));
     rank_barrier(rank);
     if (rank->index == 0) {
         bytes_fill(area.bytes + SKIP, SIZE, 1);
@@ -89,28 +89,28 @@ static void bad_body(struct rank *rank)
 
 TEST_EVERYWHERE(guards, refuse_bad_descriptors, 2, bad_body)
 
-static void offer_refuse(struct party *party, struct net_key_params offer, const char *why)
+static void key_refuse(struct party *party, struct net_key_params params, const char *why)
 {
-    CHECK_FAILS(net_key_add(party->member, &offer), ncclSystemError, why);
+    CHECK_FAILS(net_key_add(party->member, &params), ncclSystemError, why);
 }
 
-static void offers_body(struct rank *rank)
+static void bad_keys_body(struct rank *rank)
 {
     struct party *party = party_open(rank);
     struct area area, unsealed;
     area_make(&area, MEMORY_HOST, SEGMENT, 2);
-    offer_refuse(party, area_offer(&area, 0, 0, SEGMENT), "the key is 0");
-    offer_refuse(party, area_offer(&area, KEY_DATA, 0, 0), "empty");
-    offer_refuse(party, area_offer(&area, KEY_DATA, 1, area.size), "do not cover");
+    key_refuse(party, area_params(&area, 0, 0, SEGMENT), "the key is 0");
+    key_refuse(party, area_params(&area, KEY_DATA, 0, 0), "empty");
+    key_refuse(party, area_params(&area, KEY_DATA, 1, area.size), "do not cover");
     area.segments[1].size *= 2;
-    offer_refuse(party, area_offer(&area, KEY_DATA, 0, area.size), "sealed against shrinking");
+    key_refuse(party, area_params(&area, KEY_DATA, 0, area.size), "sealed against shrinking");
     area.segments[1].size /= 2;
 
     area_make(&unsealed, MEMORY_HOST, SEGMENT, 1);
     close(unsealed.fd);
     unsealed.fd = memfd_create("unsealed", MFD_CLOEXEC);
     CHECK_EQ(ftruncate(unsealed.fd, SEGMENT), 0);
-    offer_refuse(party, area_offer(&unsealed, KEY_DATA, 0, SEGMENT), "sealed against shrinking");
+    key_refuse(party, area_params(&unsealed, KEY_DATA, 0, SEGMENT), "sealed against shrinking");
     struct net_queue *queue;
     CHECK_FAILS(queue_open(party->member, unsealed.fd, (void *)unsealed.bytes, false, &queue),
                 ncclSystemError, "sealed against shrinking");
@@ -125,9 +125,9 @@ static void offers_body(struct rank *rank)
     area_free(&unsealed);
 }
 
-Test(guards, refuse_bad_offers)
+Test(guards, refuse_bad_keys)
 {
-    run_local(1, offers_body, NULL);
+    run_local(1, bad_keys_body, NULL);
 }
 
 static bool copy_refuse(void *context, void *to, const void *from, size_t size)
@@ -141,10 +141,10 @@ static void unserved_body(struct rank *rank)
     struct party *party = party_open(rank);
     struct area area;
     area_make(&area, MEMORY_BOUNCED, SEGMENT, 1);
-    struct net_key_params offer = area_offer(&area, KEY_DATA, 0, SEGMENT);
+    struct net_key_params params = area_params(&area, KEY_DATA, 0, SEGMENT);
     if (rank->index == 1)
-        offer.server.copy = copy_refuse;
-    CHECK_OK(net_key_add(party->member, &offer));
+        params.bounce.copy = copy_refuse;
+    CHECK_OK(net_key_add(party->member, &params));
     rank_barrier(rank);
     /* More often than there are slots, each of which must come free. */
     for (int i = 0; i < 10; i++) {

@@ -31,8 +31,8 @@ static void keys_body(struct rank *rank)
     int before = areas_mapped(daemon);
     rank_barrier(rank);
     for (uint32_t i = 0; i < KEYS; i++) {
-        struct net_key_params offer = area_offer(&area, KEY_DATA + i, 8ul * i, 8);
-        CHECK_OK(net_key_add(party->member, &offer));
+        struct net_key_params params = area_params(&area, KEY_DATA + i, 8ul * i, 8);
+        CHECK_OK(net_key_add(party->member, &params));
     }
     rank_barrier(rank);
     CHECK_EQ(area.exports, 1);

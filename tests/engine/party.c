@@ -102,7 +102,7 @@ static ncclResult_t area_export(void *context, size_t index, struct segment_expo
     return ncclSuccess;
 }
 
-struct net_key_params area_offer(struct area *area, uint32_t key, size_t offset, size_t size)
+struct net_key_params area_params(struct area *area, uint32_t key, size_t offset, size_t size)
 {
     return (struct net_key_params){.key = key,
                                    .kind = area->kind,
@@ -113,13 +113,13 @@ struct net_key_params area_offer(struct area *area, uint32_t key, size_t offset,
                                    .segment_count = area->segment_count,
                                    .export_segment = area_export,
                                    .context = area,
-                                   .server = bounce_ops_cpu};
+                                   .bounce = bounce_ops_cpu};
 }
 
 void area_add(struct party *party, struct area *area, uint32_t key)
 {
-    struct net_key_params offer = area_offer(area, key, 0, area->size);
-    CHECK_OK(net_key_add(party->member, &offer));
+    struct net_key_params params = area_params(area, key, 0, area->size);
+    CHECK_OK(net_key_add(party->member, &params));
 }
 
 static unsigned char byte_at(size_t at, unsigned seed)

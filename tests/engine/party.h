@@ -1,7 +1,7 @@
 /* A rank that writes descriptors by hand, through the session layer. */
 #pragma once
 
-#include "libclient/rpc/network.h"
+#include "libclient/reg/net_key.h"
 #include "tests/daemon/fixture.h"
 
 enum { KEY_DATA = KEY_FIRST_FREE, KEY_OTHER, KEY_SPARE };
@@ -70,7 +70,7 @@ uint64_t party_error(const struct party *party);
 /* It starts as POISON. Each segment is whole pages. */
 void area_make(struct area *area, enum memory_kind kind, size_t segment_size, size_t segment_count);
 void area_free(struct area *area);
-struct net_key_params area_offer(struct area *area, uint32_t key, size_t offset, size_t size);
+struct net_key_params area_params(struct area *area, uint32_t key, size_t offset, size_t size);
 void area_add(struct party *party, struct area *area, uint32_t key);
 
 /* Bytes that differ by `seed` and position. */

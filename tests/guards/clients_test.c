@@ -2,6 +2,7 @@
 #include "tests/guards/bystander.h"
 
 #include "ipc/region_table.h"
+#include "libclient/rpc/session.h"
 #include "tests/engine/party.h"
 #include "tests/guards/requests.h"
 #include "tests/support/random.h"
@@ -293,6 +294,24 @@ static void reports_check(void)
     }
 }
 
+/* Gives the daemon a region table, and a region whose use counter it reads there. */
+static void region_table_send(const struct member *member, int table)
+{
+    Ferry__RegionName name = FERRY__REGION_NAME__INIT;
+    Ferry__Extent extent = FERRY__EXTENT__INIT;
+    Ferry__Region region = FERRY__REGION__INIT;
+    name.rank_id = member->number;
+    name.generation = 1;
+    extent.kind = "";
+    region.name = &name;
+    region.extent = &extent;
+    region.staged = "for the test";
+    pthread_mutex_lock(&session.lock);
+    CHECK(session_send(REQUEST(ENABLE_IMPORTS, enable_imports, member->number), &table, 1) &&
+          session_send(REQUEST(ADD_REGION, add_region, &region), NULL, 0));
+    pthread_mutex_unlock(&session.lock);
+}
+
 static void scribble(struct rank *rank)
 {
     struct scribbler scribbler = {party_open(rank), random_open((uint64_t)rank->index), NULL};
@@ -302,8 +321,7 @@ static void scribble(struct rank *rank)
     area_add(scribbler.party, &area, KEY_DATA);
     int table = memfd_marked(REGION_TABLE_BYTES(1), 0);
     scribbler.table = mmap(NULL, 4096, PROT_WRITE, MAP_SHARED, table, 0);
-    CHECK_OK(regions_open(member, table, &(struct region_handlers){0}, NULL));
-    CHECK_OK(regions_add(member, &(struct region_offer){.id = {0, 1}, .staged = "for the test"}));
+    region_table_send(member, table);
     rank_barrier(rank);
     struct habit habit = {.act = pages_scribble, .argument = &scribbler};
     habit_start(&habit, 50);

@@ -9,3 +9,4 @@ $(BUILD)/helpers/gated-ferryd: $(call objects,$(filter-out daemon/ctl/%,$(call s
 	tests/gated/transport.c) $(BUILD)/ipc.a
 	@mkdir -p $(@D)
 	$(LINK) -o $@ $^ -Wl,--wrap=transport_tcp -levent_core -lcrypto -lsystemd -libverbs -l:libprotobuf-c.a
+$(BUILD)/tests/guards: $(call objects,libclient/reg/net_key.c libclient/reg/export.c)

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "ipc/region_table.h"
 #include "libclient/memory/deferred_free.h"
 #include "tests/memory/pair.h"
 #include "tests/support/clock.h"

@@ -2,11 +2,10 @@
  * Fills a system daemon of its own with clients and registrations, and then times its answers.
  *
  * The clients are processes in communicators of 8, each with views of one buffer. Two more processes probe:
- * one offers a new segment, and the clock stops when it hears that the other has mapped it. ncclCommRegister
- * does not wait for that answer, so the probe speaks to the session layer.
+ * one registers a new segment, and the clock stops when it learns that the other has mapped it.
+ * ncclCommRegister does not wait for that reply, so the probe calls the registry.
  */
 #include <err.h>
-#include <fcntl.h>
 #include <libgen.h>
 #include <limits.h>
 #include <pthread.h>
@@ -22,7 +21,8 @@
 #include <unistd.h>
 
 #include "ipc/version.h"
-#include "libclient/rpc/regions.h"
+#include "libclient/comm/comm.h"
+#include "libclient/reg/region.h"
 #include "tests/support/clock.h"
 
 enum { RANKS = 8, MOST_CLIENTS = 1024, VIEW_BYTES = 64, PAGE = 4096, PROBES = 5000, LISTINGS = 5 };
@@ -39,7 +39,6 @@ static struct shared {
 static int clients = 256, registrations = 100000;
 static char folder[] = "/tmp/ferry-scale.XXXXXX", programs[PATH_MAX];
 static pid_t parent;
-static sem_t answered;
 
 static pid_t child_start(void)
 {
@@ -73,80 +72,36 @@ static void client_run(int index)
 
 /* The probe. */
 
-static int memfd_sealed(size_t size)
+/* Freeing the only allocation of its size frees the slab, so each probe has a new segment. */
+static double probe_time(struct registry *registry)
 {
-    int fd = memfd_create("probe", MFD_ALLOW_SEALING);
-    if (fd < 0 || ftruncate(fd, (off_t)size) != 0 || fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK) != 0)
-        err(1, "cannot make a memfd");
-    return fd;
-}
-
-static ncclResult_t on_export(void *context, size_t index, struct segment_export *out)
-{
-    (void)context, (void)index;
-    out->fd = memfd_sealed(PAGE);
-    return ncclSuccess;
-}
-
-static void on_import(void *context, const struct region_import *region, struct import_answer *answer)
-{
-    (void)context;
-    answer->mapping = mmap(NULL, PAGE, PROT_READ, MAP_SHARED, region->segments[0].exported.fd, 0);
-    if (answer->mapping == MAP_FAILED)
-        err(1, "cannot map the probe's segment");
-}
-
-static void on_drop(void *context, int owner, struct region_id id, void *mapping)
-{
-    (void)context, (void)owner, (void)id;
-    munmap(mapping, PAGE);
-}
-
-static void on_refused(void *context, struct region_id id, const char *reason)
-{
-    (void)context, (void)id;
-    errx(1, "the probe was not shared: %s", reason);
-}
-
-static void on_linked(void *context, struct region_id id, int peer, uint64_t value, const char *failure)
-{
-    (void)peer, (void)value;
-    if (failure)
-        on_refused(context, id, failure);
-    sem_post(&answered);
-}
-
-static double probe_time(struct member *member, uint32_t serial)
-{
-    struct region_offer offer = {.id = {.generation = serial},
-                                 .size = PAGE,
-                                 .kind = "memfd",
-                                 .segments = &(struct segment_info){serial, PAGE},
-                                 .segment_count = 1,
-                                 .export_segment = on_export};
+    struct region *region;
+    void *buffer;
+    CALL(ncclMemAlloc(&buffer, PAGE));
     double start = clock_now();
-    CALL(regions_add(member, &offer));
-    sem_wait(&answered);
+    CALL(buffer_register(registry, buffer, PAGE, REGION_BUFFER, &region));
+    pthread_mutex_lock(&registry->lock);
+    while (!region->replies && !region->failed)
+        pthread_cond_wait(&registry->replied, &registry->lock);
     double seconds = clock_now() - start;
-    regions_remove(member, offer.id);
+    if (region->failed)
+        errx(1, "the probe was not shared: %s", region_failure(region));
+    region_unref(registry, region);
+    pthread_mutex_unlock(&registry->lock);
+    CALL(ncclMemFree(buffer));
     return seconds;
 }
 
 static void prober_run(int rank)
 {
-    static const struct region_handlers handlers = {on_import, on_drop, on_linked, on_refused};
-    struct member *member;
-    ncclUniqueId id = id_share(clients / RANKS, rank);
-    sem_init(&answered, 0, 0);
-    CALL(member_new(&member));
-    CALL(member_join(member, &id, rank, 2, &(struct member_info){.backend = "host", .device = -1}));
-    CALL(regions_open(member, memfd_sealed(REGION_TABLE_BYTES(2)), &handlers, NULL));
+    ncclComm_t comm;
+    CALL(ncclCommInitRank(&comm, 2, id_share(clients / RANKS, rank), rank));
     pthread_barrier_wait(&shared->filled);
     if (rank == 1)
         return;
     sem_wait(&shared->probe);
     for (uint32_t probe = 0; probe < PROBES; probe++)
-        shared->seconds[probe] = probe_time(member, probe + 1);
+        shared->seconds[probe] = probe_time(comm->registry);
     pthread_barrier_wait(&shared->probed);
 }
 

@@ -1,0 +1,213 @@
+/* Registers a rank's network keys with the daemon, and copies for those that the daemon cannot reach. */
+#include "libclient/reg/net_key.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "ipc/bounce.h"
+#include "ipc/hash.h"
+#include "ipc/log.h"
+#include "ipc/settings.h"
+#include "libclient/rpc/network_state.h"
+#include "libclient/runtime/error.h"
+
+struct net_key {
+    Ferry__KeyAdd message;
+    char *address;
+    struct bounce_ops bounce;
+    bool accepted;                  /* by a daemon, so the next is told of it */
+    struct segment_info segments[]; /* `message.n_serials` of them, followed by `message.serials` */
+};
+
+static bool bounce_copy_cpu(void *context, void *to, const void *from, size_t size)
+{
+    (void)context;
+    memcpy(to, from, size);
+    return true;
+}
+
+static bool bounce_add_cpu(void *context, uint64_t *word, uint64_t value)
+{
+    (void)context;
+    __atomic_fetch_add(word, value, __ATOMIC_RELEASE);
+    return true;
+}
+
+const struct bounce_ops bounce_ops_cpu = {bounce_copy_cpu, bounce_add_cpu, NULL};
+
+static void key_free(struct net_key *key)
+{
+    exports_unref(key->segments, key->message.n_serials);
+    free(key);
+}
+
+/* The network's handlers. */
+
+static bool key_announce(const struct member *member, struct net_key *key)
+{
+    return !key || !key->accepted ||
+           (exports_announce(key->segments, key->message.n_serials) &&
+            network_send(member, NETWORK_CALL(KEY_ADD, key_add, &key->message), -1));
+}
+
+static bool keys_announce(const struct member *member)
+{
+    struct net_key *key, *bounce = table_find(&member->network->keys, KEY_BOUNCE);
+    bool sent = key_announce(member, bounce);
+    TABLE_EACH (&member->network->keys, key)
+        sent = sent && (key == bounce || key_announce(member, key));
+    return sent;
+}
+
+static bool key_bounce(struct network *network, const struct bounce_cmd *request)
+{
+    const struct net_key *key = table_find(&network->keys, request->key),
+                         *bounce = table_find(&network->keys, KEY_BOUNCE);
+    uint64_t size = request->op == BOUNCE_ADD ? 8 : request->amount;
+    if (!key || !bounce || request->slot >= BOUNCE_SLOTS || size > BOUNCE_SLOT_BYTES ||
+        size > key->message.size || request->offset > key->message.size - size)
+        return false;
+    struct bounce_ops ops = key->bounce;
+    char *own = key->address + request->offset,
+         *slot = bounce->address + (size_t)request->slot * BOUNCE_SLOT_BYTES;
+    network->bouncing_key = request->key;
+    network->bouncing_thread = pthread_self();
+    pthread_mutex_unlock(&session.lock);
+    bool done = request->op == BOUNCE_FETCH ? ops.copy(ops.context, slot, own, size)
+                : request->op == BOUNCE_STORE
+                    ? ops.copy(ops.context, own, slot, size)
+                    : (uintptr_t)own % 8 == 0 && ops.add(ops.context, (uint64_t *)own, request->amount);
+    pthread_mutex_lock(&session.lock);
+    network->bouncing_key = 0;
+    pthread_cond_broadcast(&session.changed);
+    return done;
+}
+
+static void keys_close(struct network *network)
+{
+    struct net_key *key;
+    while (network->bouncing_key)
+        pthread_cond_wait(&session.changed, &session.lock);
+    TABLE_EACH (&network->keys, key)
+        key_free(key);
+    table_free(&network->keys);
+}
+
+static const struct network_handlers handlers = {
+    .announce = keys_announce, .bounce = key_bounce, .close = keys_close};
+
+/* Adding and removing. */
+
+static ncclResult_t key_new(const struct network *network, const struct net_key_params *params,
+                            struct net_key **made)
+{
+    enum memory_kind kind =
+        params->kind == MEMORY_DMABUF && !network->info.reaches_gpu ? MEMORY_BOUNCED : params->kind;
+    size_t count = kind == MEMORY_BOUNCED ? 0 : params->segment_count;
+    struct net_key *key = calloc(1, sizeof *key + count * (sizeof *key->segments + sizeof(uint64_t)));
+    if (!key)
+        return error_from_errno("cannot allocate a registration");
+    ferry__key_add__init(&key->message);
+    key->message.key = params->key;
+    key->message.kind = kind;
+    key->message.address = (uintptr_t)params->address;
+    key->message.size = params->size;
+    key->message.start = params->base;
+    key->message.n_serials = count;
+    key->message.serials = (uint64_t *)(key->segments + count);
+    key->address = params->address;
+    key->bounce = kind == MEMORY_HOST ? bounce_ops_cpu : params->bounce;
+    for (size_t i = 0; i < count; i++) {
+        key->segments[i] = params->segments[i];
+        /* A dma-buf is a second export of its segment, so it gets a serial from a range of its own. */
+        if (kind == MEMORY_DMABUF)
+            key->segments[i].serial = hash_word(0, key->segments[i].serial) | 3ull << 62;
+        key->message.serials[i] = key->segments[i].serial;
+    }
+    ncclResult_t result = exports_ref(key->segments, count);
+    if (result == ncclSuccess)
+        *made = key;
+    else
+        free(key);
+    return result;
+}
+
+/* A reply with a text means that the NIC refused a dma-buf, and that the daemon will bounce the key instead.
+ */
+static ncclResult_t key_send(struct member *member, struct net_key *key, const struct net_key_params *params)
+{
+    static bool warned;
+    struct reply reply = {0};
+
+    while (!reply.arrived) {
+        TRY(exports_send(member, key->segments, key->message.n_serials, params->export_segment,
+                         params->context, member->network->info.transport == TRANSPORT_LOCAL));
+        TRY(network_wait_ready(member, false));
+        TRY(network_request(member, NETWORK_CALL(KEY_ADD, key_add, &key->message), -1,
+                            "register memory for the network", &reply));
+    }
+    if (*reply.text && (setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_GDR)) {
+        network_send(member, NETWORK_CALL(KEY_REMOVE, key_remove, params->key), -1);
+        return error_set(ncclSystemError, "FERRY_REQUIRE asks for gdr, but the NIC cannot reach %p: %s",
+                         params->address, reply.text);
+    }
+    if (*reply.text) {
+        (warned ? log_warn : log_always)(
+            "the NIC cannot reach %p, so its bytes go through host memory: %s. Check that the GPU's driver "
+            "allows peer-to-peer dma-bufs.",
+            params->address, reply.text);
+        warned = true;
+    }
+    key->accepted = true;
+    return ncclSuccess;
+}
+
+/* The key enters the table first, since bounce requests for it can come before the daemon's reply. */
+static ncclResult_t key_add_locked(struct member *member, const struct net_key_params *params)
+{
+    TRY(network_wait_ready(member, false));
+    struct network *network = member->network;
+    struct net_key *key = NULL;
+    if (table_find(&network->keys, params->key))
+        return error_set(ncclInternalError, "key %u of rank %u is in use", params->key, member->rank);
+    TRY(key_new(network, params, &key));
+    network->handlers = &handlers;
+    network->has_windows |= KEY_IS_WINDOW(params->key);
+    ncclResult_t result = table_add(&network->keys, params->key, key)
+                              ? key_send(member, key, params)
+                              : error_from_errno("cannot allocate a registration");
+    if (result != ncclSuccess) {
+        table_remove(&network->keys, params->key);
+        key_free(key);
+    }
+    return result;
+}
+
+ncclResult_t net_key_add(struct member *member, const struct net_key_params *params)
+{
+    TRY(member_check_own(member));
+    if (params->kind != MEMORY_HOST && (!params->bounce.copy || !params->bounce.add))
+        return error_set(ncclInternalError, "key %u of rank %u has no way to be bounced", params->key,
+                         member->rank);
+    pthread_mutex_lock(&session.lock);
+    ncclResult_t result = key_add_locked(member, params);
+    pthread_mutex_unlock(&session.lock);
+    return result;
+}
+
+void net_key_remove(struct member *member, uint32_t key)
+{
+    if (member->forks != session.forks)
+        return;
+    pthread_mutex_lock(&session.lock);
+    struct network *network = member->network;
+    struct net_key *removed = network && key > KEY_BOUNCE ? table_remove(&network->keys, key) : NULL;
+    if (removed) {
+        if (!network->lost)
+            network_send(member, NETWORK_CALL(KEY_REMOVE, key_remove, key), -1);
+        key_free(removed);
+        while (network->bouncing_key == key && !pthread_equal(network->bouncing_thread, pthread_self()))
+            pthread_cond_wait(&session.changed, &session.lock);
+    }
+    pthread_mutex_unlock(&session.lock);
+}
