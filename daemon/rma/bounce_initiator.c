@@ -62,27 +62,20 @@ static void claim_begin(struct rma_queue *queue, bool own, Ferry__BounceRequest_
     request_send(claim, &request);
 }
 
-static const char *claim_receive(struct bounce_claim *claim, const struct rma_link *link,
-                                 const Ferry__BounceResult *result)
-{
-    if (claim->link != link || claim->id != result->id)
-        return NULL;
-    if (claim->state != CLAIM_PENDING || result->slot >= BOUNCE_SLOTS)
-        return "a bad result of a bounce request";
-    claim->state = result->done ? CLAIM_DONE : CLAIM_FAILED;
-    claim->slot = result->slot;
-    return NULL;
-}
-
 const char *bounce_on_result(struct rma_link *link, const Ferry__BounceResult *result)
 {
-    const char *reason = NULL;
     struct rma_queue *queue;
-    TAILQ_FOREACH (queue, &link->rma->queues, entry)
-        if ((reason = claim_receive(&queue->bounce.local, link, result)) ||
-            (reason = claim_receive(&queue->bounce.remote, link, result)))
-            break;
-    return reason;
+    TAILQ_FOREACH (queue, &link->rma->queues, entry) {
+        struct bounce_claim *claim =
+            queue->bounce.local.id == result->id ? &queue->bounce.local : &queue->bounce.remote;
+        if (claim->link != link || claim->id != result->id)
+            continue;
+        if (claim->state != CLAIM_PENDING || result->slot >= BOUNCE_SLOTS)
+            return "a bad result of a bounce request";
+        claim->state = result->done ? CLAIM_DONE : CLAIM_FAILED;
+        claim->slot = result->slot;
+    }
+    return NULL;
 }
 
 static bool bounce_fail(struct rma_queue *queue, uint32_t rank)
@@ -94,20 +87,6 @@ static bool bounce_fail(struct rma_queue *queue, uint32_t rank)
 static Ferry__BounceRequest__Step step_for(bool is_source)
 {
     return is_source ? FERRY__BOUNCE_REQUEST__STEP__FETCH : FERRY__BOUNCE_REQUEST__STEP__RESERVE;
-}
-
-static void local_claim(struct rma_queue *queue)
-{
-    struct bounce_path *bounce = &queue->bounce;
-    const struct wqe *wqe = &queue->wqe;
-    const struct rma_operands *operands = &queue->operands;
-    bool bounced = operands->local && !link_reaches(queue->link, operands->local);
-    bounce->chunk = wqe->size - bounce->moved;
-    if (bounced || operands->remote->kind == MEMORY_BOUNCED)
-        bounce->chunk = MIN(bounce->chunk, BOUNCE_SLOT_BYTES);
-    if (bounced)
-        claim_begin(queue, true, step_for(wqe->op != WQE_GET), wqe->local_key,
-                    wqe->local_offset + bounce->moved, bounce->chunk);
 }
 
 static bool move_prepare(struct rma_queue *queue)
@@ -161,9 +140,16 @@ static bool stage_run(struct rma_queue *queue)
     const struct wqe *wqe = &queue->wqe;
     bool reads = wqe->op == WQE_GET;
     switch (bounce->stage) {
-    case STAGE_LOCAL:
-        local_claim(queue);
+    case STAGE_LOCAL: {
+        bool bounced = queue->operands.local && !link_reaches(queue->link, queue->operands.local);
+        bounce->chunk = wqe->size - bounce->moved;
+        if (bounced || queue->operands.remote->kind == MEMORY_BOUNCED)
+            bounce->chunk = MIN(bounce->chunk, BOUNCE_SLOT_BYTES);
+        if (bounced)
+            claim_begin(queue, true, step_for(!reads), wqe->local_key, wqe->local_offset + bounce->moved,
+                        bounce->chunk);
         return true;
+    }
     case STAGE_REMOTE:
         if (queue->operands.remote->kind == MEMORY_BOUNCED)
             claim_begin(queue, false, step_for(reads), wqe->remote_key, wqe->remote_offset + bounce->moved,

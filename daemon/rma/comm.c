@@ -109,21 +109,21 @@ static enum poll_result rma_arm(struct poller *poller, bool armed)
     return LIST_EMPTY(&rma->pending) ? result : MAX(result, POLLER_WAITING);
 }
 
-/* Streams. */
+/* Calls from workers to the cluster, which run on the control thread. */
 
-struct peers_call {
+struct cluster_call {
     struct rma_comm *rma;
-    enum { PEERS_DIAL, PEERS_WARN, PEERS_FAIL } kind;
+    enum { CALL_DIAL, CALL_WARN, CALL_FAIL } kind;
     uint32_t node, tag;
     uint64_t failure; /* an error word */
 };
 
-static void peers_call_run(void *argument)
+static void cluster_call_run(void *argument)
 {
-    struct peers_call *call = argument;
-    if (call->rma->comm && call->kind == PEERS_FAIL)
+    struct cluster_call *call = argument;
+    if (call->rma->comm && call->kind == CALL_FAIL)
         cluster_note_link_error(call->rma->comm, call->failure);
-    else if (call->rma->comm && call->kind == PEERS_WARN)
+    else if (call->rma->comm && call->kind == CALL_WARN)
         silence_warn(call->rma->comm, call->node);
     else if (call->rma->comm)
         data_socket_connect(call->rma->comm, call->node, call->tag);
@@ -131,23 +131,25 @@ static void peers_call_run(void *argument)
     free(call);
 }
 
-static void peers_defer(struct peers_call asked)
+static void cluster_call_defer(struct cluster_call wanted)
 {
-    struct peers_call *call = must_alloc(sizeof *call);
-    *call = asked;
+    struct cluster_call *call = must_alloc(sizeof *call);
+    *call = wanted;
     __atomic_fetch_add(&call->rma->references, 1, __ATOMIC_RELAXED);
-    control_defer(peers_call_run, call);
+    control_defer(cluster_call_run, call);
 }
 
 void rma_dial(struct rma_comm *rma, uint32_t node_index, uint32_t tag)
 {
-    peers_defer((struct peers_call){rma, PEERS_DIAL, node_index, tag, 0});
+    cluster_call_defer((struct cluster_call){rma, CALL_DIAL, node_index, tag, 0});
 }
 
 void rma_warn_silent(struct rma_comm *rma, uint32_t node_index)
 {
-    peers_defer((struct peers_call){.rma = rma, .kind = PEERS_WARN, .node = node_index});
+    cluster_call_defer((struct cluster_call){.rma = rma, .kind = CALL_WARN, .node = node_index});
 }
+
+/* Sockets. */
 
 static bool node_is_other(const struct rma_comm *rma, uint32_t node_index)
 {
@@ -271,7 +273,7 @@ void endpoint_set_error(struct rma_endpoint *endpoint, uint64_t word)
         return;
     __atomic_compare_exchange_n(&endpoint->status->error, &(uint64_t){0}, word, false, __ATOMIC_RELEASE,
                                 __ATOMIC_RELAXED);
-    peers_defer((struct peers_call){.rma = endpoint->rma, .kind = PEERS_FAIL, .failure = word});
+    cluster_call_defer((struct cluster_call){.rma = endpoint->rma, .kind = CALL_FAIL, .failure = word});
 }
 
 void rma_note_departure(struct comm *comm, uint32_t rank, enum failure_cause cause)

@@ -72,12 +72,6 @@ static bool endpoint_close(struct rma_endpoint *endpoint, struct client *client,
     return delivers;
 }
 
-static bool rank_was_busy(const struct status_page *status)
-{
-    return __atomic_load_n(&status->completed, __ATOMIC_RELAXED) <
-           __atomic_load_n(&status->enqueued, __ATOMIC_RELAXED);
-}
-
 void rma_leave(struct rma_comm *rma, struct local_rank *local_rank, enum failure_cause cause)
 {
     uint32_t rank = global_rank(local_rank);
@@ -93,7 +87,8 @@ void rma_leave(struct rma_comm *rma, struct local_rank *local_rank, enum failure
     if (!endpoint || !endpoint_close(endpoint, local_rank->client, cause != FAILURE_DIED))
         return;
     endpoint->delivering = true;
-    if (cause == FAILURE_DIED && rank_was_busy(local_rank->status))
+    if (cause == FAILURE_DIED && __atomic_load_n(&local_rank->status->completed, __ATOMIC_RELAXED) <
+                                     __atomic_load_n(&local_rank->status->enqueued, __ATOMIC_RELAXED))
         endpoint->deliver_until = monotonic_ms() + INTERRUPTED_MS;
     rma->delivering++;
     checks_start(rma);

@@ -58,15 +58,6 @@ void nic_ref_put(struct nic_ref *nic_ref)
     free(nic_ref);
 }
 
-/* Pins of one segment share its pages, so its size bounds what they all lock. */
-static const char *host_charge(struct account *account, size_t size)
-{
-    const char *refusal = account_charge(account, RESOURCE_MAPPINGS, 1);
-    if (!refusal && (refusal = account_charge(account, RESOURCE_PINNED_BYTES, size)))
-        account_refund(account, RESOURCE_MAPPINGS, 1);
-    return refusal;
-}
-
 static void host_refund(struct account *account, size_t size)
 {
     account_refund(account, RESOURCE_MAPPINGS, 1);
@@ -112,7 +103,10 @@ static bool host_map(const struct cached_segment *segment, uint64_t start, size_
                      char *reason)
 {
     struct account *account = workqueue_account(segment->client->workqueue);
-    const char *refusal = host_charge(account, size);
+    /* Pins of one segment share its pages, so its size bounds what they all lock. */
+    const char *refusal = account_charge(account, RESOURCE_MAPPINGS, 1);
+    if (!refusal && (refusal = account_charge(account, RESOURCE_PINNED_BYTES, size)))
+        account_refund(account, RESOURCE_MAPPINGS, 1);
     if (refusal)
         return FAIL("%s", refusal);
     if ((*address = sealed_map_at(segment->fd, segment->offset + start, size, true)))
@@ -196,17 +190,12 @@ static struct pin *pin_get(const struct cached_segment *segment, struct segment_
     uint64_t page = (uint64_t)getpagesize();
     start = mapping->address ? start / page * page : 0;
     end = mapping->address ? roundup(end, page) : segment->size;
-    struct region_request request = {.address = mapping->address ? mapping->address + start : NULL,
-                                     .fd = mapping->address ? -1 : segment->fd,
-                                     .offset = segment->offset + mapping->start + start,
-                                     .size = end - start};
     pin = must_alloc(sizeof *pin);
-    *pin = (struct pin){.references = 1,
-                        .nic_ref = nic_ref,
-                        .start = start,
-                        .end = end,
-                        .mapping = mapping,
-                        .request = request};
+    *pin = (struct pin){.references = 1, .nic_ref = nic_ref, .start = start, .end = end, .mapping = mapping};
+    pin->request = (struct region_request){.address = mapping->address ? mapping->address + start : NULL,
+                                           .fd = mapping->address ? -1 : segment->fd,
+                                           .offset = segment->offset + mapping->start + start,
+                                           .size = end - start};
     nic_ref->references++;
     mapping->references++;
     LIST_INSERT_HEAD(&mapping->pins, pin, entry);

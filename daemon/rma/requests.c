@@ -118,19 +118,6 @@ static const char *open_serve(struct rma_request *call, const Ferry__NetworkOpen
     return NULL;
 }
 
-static const char *queue_admit(struct rma_request *call, const Ferry__QueueOpen *open,
-                               struct queue_page *page)
-{
-    if (queue_find(call->endpoint, open->number))
-        return "the queue's number is in use";
-    if (queues_count(call->endpoint) >= LIMIT_RANK_BUSY_QUEUES)
-        return "a rank may have at most 256 queues, counting closed ones that still have work in flight";
-    const char *refusal = account_charge(call->account, RESOURCE_QUEUES, 1);
-    if (!refusal)
-        queue_new(call->endpoint, open->number, page, open->polled);
-    return refusal;
-}
-
 static const char *queue_open_serve(struct rma_request *call, const Ferry__QueueOpen *open)
 {
     if (open->number >= LIMIT_RANK_QUEUES)
@@ -142,12 +129,16 @@ static const char *queue_open_serve(struct rma_request *call, const Ferry__Queue
     const char *refusal = call->reason;
     uint32_t version = __atomic_load_n(&page->version, __ATOMIC_RELAXED);
     rma_lock(call->rma);
-    if (version == QUEUE_VERSION)
-        refusal = queue_admit(call, open, page);
-    else
+    if (version != QUEUE_VERSION)
         snprintf(call->reason, sizeof call->reason,
                  "the queue's layout has version %u, and the daemon (Ferry %s) reads %d; upgrade the daemon",
                  version, FERRY_VERSION, QUEUE_VERSION);
+    else if (queue_find(call->endpoint, open->number))
+        refusal = "the queue's number is in use";
+    else if (queues_count(call->endpoint) >= LIMIT_RANK_BUSY_QUEUES)
+        refusal = "a rank may have at most 256 queues, counting closed ones that still have work in flight";
+    else if (!(refusal = account_charge(call->account, RESOURCE_QUEUES, 1)))
+        queue_new(call->endpoint, open->number, page, open->polled);
     rma_unlock(call->rma);
     if (refusal)
         munmap(page, QUEUE_BYTES);
@@ -182,20 +173,14 @@ void key_refund(struct account *account, const struct rma_memory *memory)
     account_refund(account, RESOURCE_SEGMENT_USES, memory->charged_uses);
 }
 
-static const char *key_charge(struct account *account, size_t segments)
-{
-    const char *refusal = account_charge(account, RESOURCE_REGIONS, 1);
-    if (!refusal && (refusal = account_charge(account, RESOURCE_SEGMENT_USES, segments)))
-        account_refund(account, RESOURCE_REGIONS, 1);
-    return refusal;
-}
-
 static const char *key_enter(struct rma_request *call)
 {
     struct rma_memory *memory = call->memory;
     if (!memory_finish(memory, call->reason))
         return call->reason;
-    const char *refusal = key_charge(call->account, memory->charged_uses);
+    const char *refusal = account_charge(call->account, RESOURCE_REGIONS, 1);
+    if (!refusal && (refusal = account_charge(call->account, RESOURCE_SEGMENT_USES, memory->charged_uses)))
+        account_refund(call->account, RESOURCE_REGIONS, 1);
     if (refusal) {
         memory_put(memory);
         return refusal;

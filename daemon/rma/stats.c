@@ -43,7 +43,7 @@ Ferry__NicReport nic_describe(struct nic *nic, enum transport_kind kind)
     return report;
 }
 
-/* The cursor counts MOST_NICS for each transport, the fastest first. */
+/* The cursor advances by MAX_NICS for each transport, starting with the preferred one. */
 void rma_report_nics(struct client *viewer, uint64_t cursor)
 {
     static struct nic nics[MAX_NICS];
@@ -64,26 +64,6 @@ void rma_report_nics(struct client *viewer, uint64_t cursor)
     client_reply(viewer, NOTIFICATION(REPORT, report, &report));
 }
 
-static Ferry__QueueReport queue_describe(const struct rma_queue *queue, const struct local_rank *local_rank)
-{
-    Ferry__QueueReport row = FERRY__QUEUE_REPORT__INIT;
-    row.pid = local_rank->client->pid;
-    row.comm = local_rank->comm->id;
-    row.rank = queue->endpoint->rank;
-    row.number = queue->number;
-    row.transport = queue->endpoint->rma->kind;
-    row.nic = queue->endpoint->nic_ref->traffic->nic;
-    row.polled = queue->polled;
-    row.taken = queue->taken;
-    row.completed = queue->completed;
-    row.failure = (uint32_t)queue->failure;
-    row.put_bytes = queue->put_bytes;
-    row.get_bytes = queue->get_bytes;
-    row.local_bytes = queue->local_bytes;
-    row.signals = queue->signals;
-    return row;
-}
-
 void rma_report_queues(struct client *viewer, const struct local_rank *local_rank)
 {
     Ferry__QueueReport rows[LIMIT_RANK_QUEUES], *list[LIMIT_RANK_QUEUES];
@@ -95,11 +75,25 @@ void rma_report_queues(struct client *viewer, const struct local_rank *local_ran
         const struct rma_queue *queue;
         rma_lock(rma);
         TAILQ_FOREACH (queue, &rma->queues, entry) {
-            if (queue->page && queue->endpoint->rank == global_rank(local_rank)) {
-                rows[report.n_queues] = queue_describe(queue, local_rank);
-                list[report.n_queues] = &rows[report.n_queues];
-                report.n_queues++;
-            }
+            if (!queue->page || queue->endpoint->rank != global_rank(local_rank))
+                continue;
+            Ferry__QueueReport *row = &rows[report.n_queues];
+            ferry__queue_report__init(row);
+            row->pid = local_rank->client->pid;
+            row->comm = local_rank->comm->id;
+            row->rank = queue->endpoint->rank;
+            row->number = queue->number;
+            row->transport = queue->endpoint->rma->kind;
+            row->nic = queue->endpoint->nic_ref->traffic->nic;
+            row->polled = queue->polled;
+            row->taken = queue->taken;
+            row->completed = queue->completed;
+            row->failure = (uint32_t)queue->failure;
+            row->put_bytes = queue->put_bytes;
+            row->get_bytes = queue->get_bytes;
+            row->local_bytes = queue->local_bytes;
+            row->signals = queue->signals;
+            list[report.n_queues++] = row;
         }
         rma_unlock(rma);
     }

@@ -2,12 +2,11 @@
  * Fails a link on which a queue has waited FERRY_PEER_TIMEOUT without receiving anything. Heartbeats cannot
  * detect that: they go only to the coordinator, and never over RDMA.
  */
-#include "daemon/base/timeout.h"
-
 #include <sys/param.h>
 
 #include "daemon/base/tcp_options.h"
 #include "daemon/base/thread.h"
+#include "daemon/base/timeout.h"
 #include "daemon/rma/queue.h"
 #include "daemon/rma/rma.h"
 

@@ -239,8 +239,10 @@ static void no_nic_explain(const char *filter, char *reason)
     errno = error;
 }
 
-static struct gid_preference preference_read(const struct nic_request *request)
+struct hca_port *hca_port_choose(const struct nic_request *request, struct hca_port_state *state,
+                                 char *reason)
 {
+    const char *filter = nic_request_text(request, "NCCL_IB_HCA");
     struct gid_preference gid = {.index = nic_request_number(request, SETTING_NCCL_IB_GID_INDEX),
                                  .ipv6 = nic_request_number(request, SETTING_NCCL_IB_ADDR_FAMILY) == 6,
                                  .roce_v1 =
@@ -248,14 +250,6 @@ static struct gid_preference preference_read(const struct nic_request *request)
     const char *range = nic_request_text(request, "NCCL_IB_ADDR_RANGE");
     if (range)
         subnet_parse(range, &gid.range);
-    return gid;
-}
-
-struct hca_port *hca_port_choose(const struct nic_request *request, struct hca_port_state *state,
-                                 char *reason)
-{
-    const char *filter = nic_request_text(request, "NCCL_IB_HCA");
-    struct gid_preference gid = preference_read(request);
     struct hca_port *usable[MAX_CANDIDATES], *port;
     struct candidate candidates[MAX_CANDIDATES];
     static struct hca_port_state states[MAX_CANDIDATES];
