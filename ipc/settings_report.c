@@ -183,12 +183,11 @@ static void fork_prepare(void)
 
 void settings_report_reset(void)
 {
-    fork_resets_install();
-    pthread_mutex_lock(&lock);
+    report_lock();
     files_reported = false;
     for (struct reported_name *name; (name = reported_names); free(name))
         reported_names = name->next;
-    pthread_mutex_unlock(&lock);
+    report_unlock();
 }
 
 int settings_check(char *message, size_t size)
@@ -197,10 +196,9 @@ int settings_check(char *message, size_t size)
 
     pthread_once(&once, fork_prepare);
     settings_refresh();
-    fork_resets_install();
-    pthread_mutex_lock(&lock);
+    report_lock();
     settings_report();
-    pthread_mutex_unlock(&lock);
+    report_unlock();
     for (enum setting setting = 0; setting < SETTING_COUNT; setting++) {
         const struct setting_value *value = setting_peek(setting);
         if (value_fails_init(value)) {

@@ -6,6 +6,13 @@
 
 #include "ipc/status_page.h"
 
+/* Sets the error word, unless it is set already. */
+static inline void status_set_error(struct status_page *page, uint64_t word)
+{
+    __atomic_compare_exchange_n(&page->error, &(uint64_t){0}, word, false, __ATOMIC_RELEASE,
+                                __ATOMIC_RELAXED);
+}
+
 /* A reader that sees the bit must see the cause. */
 static inline void status_mark_departed(struct status_page *page, uint32_t local_rank,
                                         enum failure_cause cause)

@@ -4,6 +4,7 @@
 
 #include "kernels/net/layout.h"
 #include "libclient/algo/planner.h"
+#include "libclient/topo/rank_map.h"
 
 /* What suits an executor across nodes. The ranks of a communicator must all use the same. */
 struct network_tuning {
@@ -16,27 +17,6 @@ struct network_tuning {
 };
 
 extern const struct network_tuning network_tuning_cpu, network_tuning_gpu;
-
-/* Where a rank of the job is. */
-struct rank_location {
-    uint32_t node, member;
-};
-
-/* Nodes are numbered, and their ranks listed, in the order of the job's ranks. */
-struct rank_map {
-    uint32_t ranks, nodes;
-    struct rank_location *locations;
-    uint32_t *tables; /* a topology's `starts`, followed by its `members` */
-};
-
-/* `labels` has a number below `ranks` for each rank, equal on one node. False if memory ran out. */
-bool rank_map_init(struct rank_map *rank_map, const uint32_t *labels, uint32_t ranks);
-void rank_map_clear(struct rank_map *rank_map);
-
-static inline size_t topology_table_bytes(const struct topology *topology)
-{
-    return ((size_t)topology->nodes + 1 + topology->ranks) * sizeof(uint32_t);
-}
 
 struct network_planner {
     struct network_tuning tuning;

@@ -2,6 +2,7 @@
 #include "ipc/log.h"
 #include "kernels/reduction.h"
 #include "libclient/algo/network.h"
+#include "libclient/api/redop.h"
 #include "libclient/comm/failure.h"
 #include "libclient/enqueue/group.h"
 #include "libclient/runtime/error.h"
@@ -90,7 +91,7 @@ static ncclResult_t transfer_add(const struct op_args *call, struct work work)
     return group_add_work(call->comm, &work, call->stream);
 }
 
-/* The empty collective finds a rank that is making another call. */
+/* An empty collective goes first, to detect a rank that is making a different call. */
 static ncclResult_t blocks_add(const struct op_args *call, const struct work *whole)
 {
     size_t bytes = call->count * element_bytes((enum element_type)call->type);
@@ -119,8 +120,7 @@ static ncclResult_t call_add_multi_node(const struct op_args *call, struct work 
         return group_add_work(call->comm, work, call->stream);
 
     ncclGroupStart();
-    ncclResult_t added = group_record_error(blocks_add(call, work)), ended = ncclGroupEnd();
-    return added == ncclSuccess ? ended : added;
+    return group_end_internal(blocks_add(call, work));
 }
 
 /* The caller has a reference to the communicator. */
@@ -263,7 +263,7 @@ static char *side_block(const struct alltoallv_side *side, ncclDataType_t type, 
     return (char *)side->buffer + side->displacements[peer] * element_bytes((enum element_type)type);
 }
 
-/* The empty collective finds a rank that is making another call. */
+/* An empty collective goes first, to detect a rank that is making a different call. */
 static ncclResult_t alltoallv_add(const struct op_args *whole, const struct alltoallv_side *in,
                                   const struct alltoallv_side *out)
 {
@@ -300,12 +300,11 @@ ncclResult_t ncclAlltoAllv(const void *sendbuff, const size_t sendcounts[], cons
 
     TRY(group_record_error(comm_acquire_active(comm, __func__)));
     ncclGroupStart();
-    ncclResult_t added =
-        group_record_error(alltoallv_add(&whole, &(struct alltoallv_side){sendbuff, sendcounts, sdispls},
+    ncclResult_t result =
+        group_end_internal(alltoallv_add(&whole, &(struct alltoallv_side){sendbuff, sendcounts, sdispls},
                                          &(struct alltoallv_side){recvbuff, recvcounts, rdispls}));
-    ncclResult_t ended = ncclGroupEnd();
     comm_release(comm);
-    return added == ncclSuccess ? ended : added;
+    return result;
 }
 
 ncclResult_t ncclAllToAllv(const void *sendbuff, const size_t sendcounts[], const size_t sdispls[],

@@ -2,7 +2,7 @@
  * ncclCommFinalize, ncclCommDestroy, ncclCommAbort and ncclCommRevoke. Only the first waits for other ranks.
  */
 #include <stdlib.h>
-#include <time.h>
+#include <unistd.h>
 
 #include "ipc/log.h"
 #include "ipc/monotonic.h"
@@ -14,17 +14,12 @@
 #include "libclient/runtime/runtime.h"
 
 enum {
-    POLL_NS = 100000,
-    FINALIZE_POLL_NS = 1000000,
+    POLL_US = 100,
+    FINALIZE_POLL_US = 1000,
     ABORT_POLLS = 2000,
     KERNEL_END_MS = 400,
     OWN_REFS = 2, /* the handle's, and the call's */
 };
-
-static void poll_pause(void)
-{
-    nanosleep(&(struct timespec){.tv_nsec = POLL_NS}, NULL);
-}
 
 /* As in NCCL, it is collective within the node. */
 static ncclResult_t finalize_run(struct setup_call *call)
@@ -35,14 +30,8 @@ static ncclResult_t finalize_run(struct setup_call *call)
     TRY(failure_report(comm));
     member_finish(comm->member);
     while (!member_local_peers_finished(comm->member) && !comm->aborted)
-        nanosleep(&(struct timespec){.tv_nsec = FINALIZE_POLL_NS}, NULL);
+        usleep(FINALIZE_POLL_US);
     return ncclSuccess;
-}
-
-static void call_free(struct setup_call *call, ncclResult_t result)
-{
-    (void)result;
-    free(call);
 }
 
 static ncclResult_t finalize_add(struct ncclComm *comm)
@@ -59,7 +48,6 @@ static ncclResult_t finalize_add(struct ncclComm *comm)
     *call = (struct setup_call){
         .comm = comm,
         .run = finalize_run,
-        .finish = call_free,
         .always_background = !comm->engines->idle(comm->engine) || !member_local_peers_finished(comm->member),
     };
     comm->state = COMM_FINALIZED;
@@ -80,14 +68,14 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm)
 static ncclResult_t destroy_drain(struct ncclComm *comm)
 {
     while (comm->pending > 0 && comm->state == COMM_FINALIZED)
-        poll_pause();
+        usleep(POLL_US);
     if (comm->state == COMM_INITIALIZING)
         return ncclSuccess;
     comm_drain(comm);
     return __atomic_load_n(&comm->status->error_seen, __ATOMIC_RELAXED) ? ncclSuccess : failure_report(comm);
 }
 
-static ncclResult_t comm_destroy(struct ncclComm *comm)
+static ncclResult_t end_by_destroy(struct ncclComm *comm)
 {
     if (comm->pending > 0 && comm->state != COMM_FINALIZED && comm->async_result == ncclSuccess)
         return error_set(ncclInvalidArgument,
@@ -115,19 +103,19 @@ static void kernels_await(struct ncclComm *comm)
         return;
     struct setup_call *call = malloc(sizeof *call);
     if (call) {
-        *call = (struct setup_call){.comm = comm, .run = kernels_cancel, .finish = call_free};
+        *call = (struct setup_call){.comm = comm, .run = kernels_cancel};
         comm_retain(comm);
         setups_run(call, true);
     }
     for (int64_t end = monotonic_ms() + KERNEL_END_MS;
          !comm->engines->idle(comm->engine) && monotonic_ms() < end;)
-        poll_pause();
+        usleep(POLL_US);
 }
 
 /*
  * Other threads' calls fail at once. Wait briefly for their references, so that peers are told before return.
  */
-static ncclResult_t comm_abort(struct ncclComm *comm)
+static ncclResult_t end_by_abort(struct ncclComm *comm)
 {
     /*
      * Buffers in graphs always count as in use. Fencing them while idle would needlessly close peers' links.
@@ -142,10 +130,10 @@ static ncclResult_t comm_abort(struct ncclComm *comm)
         kernels_await(comm);
     comm_release_handle(comm);
     for (int polls = 0; comm->refs > 1 && !group_is_open() && polls < ABORT_POLLS; polls++)
-        poll_pause();
+        usleep(POLL_US);
     /* On `host` another thread's call may still be writing the buffers. It now ends without any peer. */
     while (comm->state != COMM_INITIALIZING && !comm->device->is_gpu && !comm->engines->idle(comm->engine))
-        poll_pause();
+        usleep(POLL_US);
     if (comm->state != COMM_INITIALIZING)
         failure_acknowledge(comm);
     log_info(LOG_INIT, "comm %p rank %d nranks %d - Abort COMPLETE", (void *)comm, comm->rank, comm->ranks);
@@ -163,22 +151,22 @@ static ncclResult_t comm_end(struct ncclComm *comm, const char *call, ncclResult
 
     ncclResult_t result = end(comm);
     comm_release(comm);
-    if (end == comm_destroy)
+    if (end == end_by_destroy)
         deferred_free_run_after_sync();
     return result;
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm)
 {
-    return comm_end(comm, __func__, comm_destroy);
+    return comm_end(comm, __func__, end_by_destroy);
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm)
 {
-    return comm_end(comm, __func__, comm_abort);
+    return comm_end(comm, __func__, end_by_abort);
 }
 
-static ncclResult_t revoke_once(struct ncclComm *comm)
+static ncclResult_t end_by_revoke(struct ncclComm *comm)
 {
     if (comm->state != COMM_ACTIVE)
         return error_set(ncclInvalidArgument, "ncclCommRevoke: comm %s",
@@ -193,5 +181,5 @@ ncclResult_t ncclCommRevoke(ncclComm_t comm, int revokeFlags)
     if (comm && revokeFlags != NCCL_REVOKE_DEFAULT)
         return error_set(ncclInvalidArgument, "%s: revokeFlags is %#x, and must be NCCL_REVOKE_DEFAULT",
                          __func__, revokeFlags);
-    return comm_end(comm, __func__, revoke_once);
+    return comm_end(comm, __func__, end_by_revoke);
 }

@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#include "libclient/api/register.h"
+#include "libclient/comm/comm.h"
 #include "libclient/enqueue/setup.h"
 #include "libclient/rma/rma.h"
 #include "libclient/rma/window_register.h"
@@ -15,8 +15,7 @@
 
 static ncclResult_t properties_fill(const struct ncclComm *comm, ncclCommProperties_t *props)
 {
-    if (!props)
-        return error_set(ncclInvalidArgument, "ncclCommQueryProperties: props is NULL");
+    REQUIRE_NOT_NULL("ncclCommQueryProperties", props);
     bool few = props->version <= LAST_VERSION_WITH_FEW_PROPERTIES;
     if (props->magic != NCCL_API_MAGIC ||
         props->size < (few ? offsetof(ncclCommProperties_t, ginType) : sizeof *props))
@@ -61,12 +60,6 @@ static ncclResult_t create_run(struct setup_call *call)
     return ncclSuccess;
 }
 
-static void create_finish(struct setup_call *call, ncclResult_t result)
-{
-    (void)result;
-    free(call);
-}
-
 static ncclResult_t create_check(const struct ncclComm *comm, const ncclDevCommRequirements_t *reqs,
                                  const ncclDevComm_t *out)
 {
@@ -86,7 +79,7 @@ static ncclResult_t create_add(struct ncclComm *comm, const ncclDevCommRequireme
                                ncclDevComm_t *out)
 {
     struct create_call made = {
-        .call = {.comm = comm, .run = create_run, .finish = create_finish, .reject = window_reject},
+        .call = {.comm = comm, .run = create_run, .reject = window_reject},
         .view = {.rank = comm->rank,
                  .nRanks = comm->ranks,
                  .lsaRank = comm->rank % comm->lsa_size,

@@ -24,7 +24,7 @@ static ncclResult_t gin_init(void **ctx, uint64_t commId, ncclDebugLogger_t logF
 {
     (void)commId;
     (void)logFunction;
-    REQUIRE_ARGUMENT("init", ctx);
+    REQUIRE_NOT_NULL("init", ctx);
     TRY(settings_verify());
     if (gin_disabled_reason())
         return error_set(ncclInvalidUsage, "GIN is off: %s", gin_disabled_reason());
@@ -36,7 +36,7 @@ static ncclResult_t gin_init(void **ctx, uint64_t commId, ncclDebugLogger_t logF
 /* The daemon gives each rank its NIC, so there is nothing to choose from. */
 static ncclResult_t gin_devices(int *ndev)
 {
-    REQUIRE_ARGUMENT("devices", ndev);
+    REQUIRE_NOT_NULL("devices", ndev);
     *ndev = gin_disabled_reason() ? 0 : 1;
     return ncclSuccess;
 }
@@ -53,7 +53,7 @@ static ncclResult_t gin_properties(int dev, ncclNetProperties_v12_t *props)
 {
     static char name[] = "ferry";
 
-    REQUIRE_ARGUMENT("getProperties", props);
+    REQUIRE_NOT_NULL("getProperties", props);
     TRY(device_check("getProperties", dev));
     TRY(runtime_open());
     *props = (ncclNetProperties_v12_t){
@@ -75,8 +75,8 @@ static ncclResult_t gin_properties(int dev, ncclNetProperties_v12_t *props)
 static ncclResult_t gin_listen(void *ctx, int dev, void *handle, void **listenComm)
 {
     (void)ctx;
-    REQUIRE_ARGUMENT("listen", handle);
-    REQUIRE_ARGUMENT("listen", listenComm);
+    REQUIRE_NOT_NULL("listen", handle);
+    REQUIRE_NOT_NULL("listen", listenComm);
     TRY(device_check("listen", dev));
     TRY(settings_verify());
     TRY(unique_id_make(handle));
@@ -161,12 +161,12 @@ static ncclResult_t gin_connect(void *ctx, void *handles[], int nranks, int rank
     struct ncclComm *comm;
 
     (void)ctx;
-    REQUIRE_ARGUMENT("connect", collComm);
-    REQUIRE_ARGUMENT("connect", listenComm);
-    REQUIRE_ARGUMENT("connect", handles);
+    REQUIRE_NOT_NULL("connect", collComm);
+    REQUIRE_NOT_NULL("connect", listenComm);
+    REQUIRE_NOT_NULL("connect", handles);
     if (rank < 0 || rank >= nranks)
         return error_set(ncclInvalidArgument, "connect: rank is %d, and nranks is %d", rank, nranks);
-    REQUIRE_ARGUMENT("connect", handles[0]);
+    REQUIRE_NOT_NULL("connect", handles[0]);
     TRY(config_read(NULL, "connect", &config));
     strcpy(config.name, "gin");
     TRY(comm_new(&config, &comm));
@@ -238,9 +238,9 @@ static ncclResult_t gin_destroy_contexts(void *ginCtx)
 static ncclResult_t gin_create_contexts(void *collComm, ncclGinConfig_v13_t *config, void **ginCtx,
                                         ncclNetDeviceHandle_v11_t **devHandle)
 {
-    REQUIRE_ARGUMENT("createContext", collComm);
-    REQUIRE_ARGUMENT("createContext", config);
-    REQUIRE_ARGUMENT("createContext", ginCtx);
+    REQUIRE_NOT_NULL("createContext", collComm);
+    REQUIRE_NOT_NULL("createContext", config);
+    REQUIRE_NOT_NULL("createContext", ginCtx);
     if (config->nContexts < 1 || config->nContexts > LIMIT_RANK_QUEUES)
         return error_set(ncclInvalidArgument, "createContext: nContexts is %d, outside 1 to %d",
                          config->nContexts, LIMIT_RANK_QUEUES);
@@ -278,8 +278,8 @@ static ncclResult_t registration_check(const struct registration *args)
 {
     const void *data = args->data, *mhandle = args->mhandle;
 
-    REQUIRE_ARGUMENT(args->call, mhandle);
-    REQUIRE_ARGUMENT(args->call, data);
+    REQUIRE_NOT_NULL(args->call, mhandle);
+    REQUIRE_NOT_NULL(args->call, data);
     if (args->size == 0)
         return error_set(ncclInvalidArgument, "%s: size is 0", args->call);
     if (args->type != NCCL_PTR_HOST && args->type != NCCL_PTR_CUDA)
@@ -341,7 +341,7 @@ static ncclResult_t region_register(struct gin_comm *collComm, const struct regi
     static _Atomic uintptr_t handles_made;
     uintptr_t handle = ++handles_made * HANDLE_STEP;
 
-    REQUIRE_ARGUMENT(args->call, collComm);
+    REQUIRE_NOT_NULL(args->call, collComm);
     struct gin_region *region = region_new(collComm, handle, KEY_ONE_SIDED(++collComm->registrations));
     if (!region)
         return comm_exchange(collComm->comm, error_set(ncclSystemError, "%s: out of memory", args->call),
@@ -376,7 +376,7 @@ static ncclResult_t gin_register_dmabuf(void *collComm, void *data, size_t size,
 
 static ncclResult_t gin_deregister(void *collComm, void *mhandle)
 {
-    REQUIRE_ARGUMENT("deregMrSym", collComm);
+    REQUIRE_NOT_NULL("deregMrSym", collComm);
     if (mhandle && !region_drop(collComm, (uintptr_t)mhandle))
         return error_set(ncclInvalidUsage, "deregMrSym: %p is not registered with this collComm", mhandle);
     return ncclSuccess;
@@ -385,7 +385,7 @@ static ncclResult_t gin_deregister(void *collComm, void *mhandle)
 /* The daemon drives progress, so there is nothing to do. */
 static ncclResult_t gin_progress(void *ginCtx)
 {
-    REQUIRE_ARGUMENT("ginProgress", ginCtx);
+    REQUIRE_NOT_NULL("ginProgress", ginCtx);
     return ncclSuccess;
 }
 

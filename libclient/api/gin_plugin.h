@@ -45,12 +45,6 @@ struct gin_contexts {
     struct gin_context *contexts[];
 };
 
-#define REQUIRE_ARGUMENT(call, argument)                                                                     \
-    do {                                                                                                     \
-        if (!(argument))                                                                                     \
-            return error_set(ncclInvalidArgument, "%s: " #argument " is NULL", call);                        \
-    } while (0)
-
 /* The plugin functions in gin_plugin_ops.c. */
 
 ncclResult_t gin_put(void *ginCtx, int context, uint64_t srcOff, void *srcMhandle, size_t size,

@@ -111,8 +111,8 @@ static ncclResult_t operation_post(struct gin_contexts *ginCtx, const struct ope
         .op = operation->op,
     };
 
-    REQUIRE_ARGUMENT(operation->call, ginCtx);
-    REQUIRE_ARGUMENT(operation->call, request);
+    REQUIRE_NOT_NULL(operation->call, ginCtx);
+    REQUIRE_NOT_NULL(operation->call, request);
     struct gin_comm *coll = ginCtx->coll;
     TRY(comm_check_own(coll->comm, operation->call));
     if (operation->context < 0 || operation->context >= ginCtx->count)
@@ -168,9 +168,9 @@ ncclResult_t gin_test(void *collComm, void *request, int *done)
 {
     struct gin_comm *coll = collComm;
 
-    REQUIRE_ARGUMENT("test", collComm);
-    REQUIRE_ARGUMENT("test", request);
-    REQUIRE_ARGUMENT("test", done);
+    REQUIRE_NOT_NULL("test", collComm);
+    REQUIRE_NOT_NULL("test", request);
+    REQUIRE_NOT_NULL("test", done);
     const struct gin_context *context = &coll->contexts[REQUEST_CONTEXT(request)];
     if (!context->queue || REQUEST_COUNT(request) > ferry_queue_taken(&context->writer))
         return error_set(ncclInvalidArgument, "test: %p is no request of this collComm", request);
@@ -182,8 +182,8 @@ ncclResult_t gin_query_error(void *ginCtx, bool *hasError)
 {
     const struct gin_contexts *set = ginCtx;
 
-    REQUIRE_ARGUMENT("queryLastError", ginCtx);
-    REQUIRE_ARGUMENT("queryLastError", hasError);
+    REQUIRE_NOT_NULL("queryLastError", ginCtx);
+    REQUIRE_NOT_NULL("queryLastError", hasError);
     *hasError = failure_report(set->coll->comm) != ncclSuccess;
     return ncclSuccess;
 }

@@ -5,8 +5,7 @@
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId)
 {
-    if (!uniqueId)
-        return error_set(ncclInvalidArgument, "%s: uniqueId is NULL", __func__);
+    REQUIRE_NOT_NULL(__func__, uniqueId);
     TRY(settings_verify());
     const char *address = setting_text(SETTING_NCCL_COMM_ID);
     return address ? unique_id_make_fixed(address, uniqueId) : unique_id_make(uniqueId);
@@ -17,8 +16,7 @@ static ncclResult_t init_rank(const char *call, ncclComm_t *comm, int nranks, co
 {
     struct comm_config config;
 
-    if (!comm)
-        return error_set(ncclInvalidArgument, "%s: comm is NULL", call);
+    REQUIRE_NOT_NULL(call, comm);
     *comm = NULL;
     if (nranks < 1)
         return error_set(ncclInvalidArgument, "%s: nranks is %d, and must be at least 1", call, nranks);
@@ -79,7 +77,5 @@ ncclResult_t ncclCommInitAll(ncclComm_t *comm, int ndev, const int *devlist)
         comm[rank] = NULL;
 
     ncclGroupStart();
-    ncclResult_t added = group_record_error(init_each(comm, ndev, devlist));
-    ncclResult_t ended = ncclGroupEnd();
-    return added == ncclSuccess ? ended : added;
+    return group_end_internal(init_each(comm, ndev, devlist));
 }

@@ -5,8 +5,7 @@
 ncclResult_t ncclMemAlloc(void **ptr, size_t size)
 {
     struct device *device;
-    if (!ptr)
-        return error_set(ncclInvalidArgument, "ncclMemAlloc: ptr is NULL");
+    REQUIRE_NOT_NULL("ncclMemAlloc", ptr);
     if (size == 0) {
         *ptr = NULL;
         return ncclSuccess;

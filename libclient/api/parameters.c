@@ -6,14 +6,9 @@
 #include "ipc/settings_value.h"
 #include "libclient/runtime/error.h"
 
-static ncclResult_t pointer_check(const void *pointer, const char *call, const char *name)
-{
-    return pointer ? ncclSuccess : error_set(ncclInvalidArgument, "%s: %s is NULL", call, name);
-}
-
 static ncclResult_t key_find(const char *call, const char *key, enum setting *found)
 {
-    TRY(pointer_check(key, call, "key"));
+    REQUIRE_NOT_NULL(call, key);
     int setting = setting_find(key);
     if (setting < 0)
         return error_set(ncclInvalidArgument, "%s: key %.100s is not a setting of Ferry's", call, key);
@@ -29,7 +24,8 @@ static ncclResult_t handle_find(const char *call, ncclParamHandle_t handle, cons
     if (offset >= sizeof setting_rows || offset % sizeof *setting_rows)
         return error_set(ncclInvalidArgument, "%s: h %p is not from ncclParamBind", call, (void *)handle);
     *found = (enum setting)(offset / sizeof *setting_rows);
-    return pointer_check(out, call, "out");
+    REQUIRE_NOT_NULL(call, out);
+    return ncclSuccess;
 }
 
 static bool is_text(enum setting setting)
@@ -56,7 +52,7 @@ ncclResult_t ncclParamBind(ncclParamHandle_t *out, const char *key)
 {
     enum setting setting = 0;
 
-    TRY(pointer_check(out, __func__, "out"));
+    REQUIRE_NOT_NULL(__func__, out);
     TRY(key_find(__func__, key, &setting));
     *out = (ncclParamHandle_t)&setting_rows[setting];
     return ncclSuccess;
@@ -134,7 +130,7 @@ ncclResult_t ncclParamGet(ncclParamHandle_t h, void *out, int maxLen, int *len)
     enum setting setting = 0;
 
     TRY(handle_find(__func__, h, out, &setting));
-    TRY(pointer_check(len, __func__, "len"));
+    REQUIRE_NOT_NULL(__func__, len);
     const char *text = text_in_force(setting);
     int64_t number = value_in_force(setting)->number;
     switch (setting_rows[setting].type) {
@@ -153,8 +149,8 @@ ncclResult_t ncclParamGetParameter(const char *key, const char **value, int *val
 {
     enum setting setting = 0;
 
-    TRY(pointer_check(value, __func__, "value"));
-    TRY(pointer_check(valueLen, __func__, "valueLen"));
+    REQUIRE_NOT_NULL(__func__, value);
+    REQUIRE_NOT_NULL(__func__, valueLen);
     *value = NULL;
     *valueLen = 0;
     TRY(key_find(__func__, key, &setting));
@@ -175,8 +171,8 @@ ncclResult_t ncclParamGetAllParameterKeys(const char ***table, int *tableLen)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
 
-    TRY(pointer_check((const void *)table, __func__, "table"));
-    TRY(pointer_check(tableLen, __func__, "tableLen"));
+    REQUIRE_NOT_NULL(__func__, table);
+    REQUIRE_NOT_NULL(__func__, tableLen);
     pthread_once(&once, keys_list);
     *table = keys;
     *tableLen = SETTING_COUNT;

@@ -6,22 +6,16 @@
 #include "libclient/runtime/error.h"
 #include "libclient/runtime/runtime.h"
 
-static ncclResult_t output_check(const void *output, const char *call, const char *name)
-{
-    return output ? ncclSuccess : error_set(ncclInvalidArgument, "%s: %s is NULL", call, name);
-}
-
 ncclResult_t ncclGetVersion(int *version)
 {
-    TRY(output_check(version, __func__, "version"));
+    REQUIRE_NOT_NULL(__func__, version);
     *version = NCCL_VERSION_CODE;
     return ncclSuccess;
 }
 
-/* What is asked never changes once it has formed, so a call in the background is no obstacle. */
-static ncclResult_t query_hold(struct ncclComm *comm, const char *call, const void *output, const char *name)
+/* Unlike comm_acquire_initialized(), this works in a forked child too. */
+static ncclResult_t query_acquire(struct ncclComm *comm, const char *call)
 {
-    TRY(output_check(output, call, name));
     TRY(comm_acquire_any(comm, call));
     if (comm->state != COMM_INITIALIZING)
         return ncclSuccess;
@@ -32,7 +26,8 @@ static ncclResult_t query_hold(struct ncclComm *comm, const char *call, const vo
 
 ncclResult_t ncclCommCount(ncclComm_t comm, int *count)
 {
-    TRY(query_hold(comm, __func__, count, "count"));
+    REQUIRE_NOT_NULL(__func__, count);
+    TRY(query_acquire(comm, __func__));
     *count = comm->ranks;
     comm_release(comm);
     return ncclSuccess;
@@ -40,7 +35,8 @@ ncclResult_t ncclCommCount(ncclComm_t comm, int *count)
 
 ncclResult_t ncclCommUserRank(ncclComm_t comm, int *rank)
 {
-    TRY(query_hold(comm, __func__, rank, "rank"));
+    REQUIRE_NOT_NULL(__func__, rank);
+    TRY(query_acquire(comm, __func__));
     *rank = comm->rank;
     comm_release(comm);
     return ncclSuccess;
@@ -48,7 +44,8 @@ ncclResult_t ncclCommUserRank(ncclComm_t comm, int *rank)
 
 ncclResult_t ncclCommCuDevice(ncclComm_t comm, int *device)
 {
-    TRY(query_hold(comm, __func__, device, "device"));
+    REQUIRE_NOT_NULL(__func__, device);
+    TRY(query_acquire(comm, __func__));
     *device = comm->device->ordinal;
     comm_release(comm);
     return ncclSuccess;
@@ -74,7 +71,7 @@ static bool watchdog_releases(const struct ncclComm *comm)
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError)
 {
-    TRY(output_check(asyncError, __func__, "asyncError"));
+    REQUIRE_NOT_NULL(__func__, asyncError);
     TRY(comm_acquire(comm, __func__));
     failure_defer_ack(thread_is_watchdog());
     *asyncError = comm_async_error(comm);

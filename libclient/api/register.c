@@ -1,18 +1,9 @@
 /* ncclCommRegister and ncclCommDeregister. Both are local, run at once even in a group, and work on a failed
  * communicator. */
-#include "libclient/api/register.h"
+#include "libclient/comm/comm.h"
 
 #include "libclient/reg/handle.h"
 #include "libclient/runtime/error.h"
-
-ncclResult_t comm_acquire_initialized(struct ncclComm *comm, const char *call)
-{
-    TRY(comm_acquire(comm, call));
-    if (comm->state != COMM_INITIALIZING)
-        return ncclSuccess;
-    comm_release(comm);
-    return comm_acquire_ready(comm, call);
-}
 
 static ncclResult_t buffer_open(struct registry *registry, void *buff, size_t size, void **value)
 {
@@ -24,8 +15,7 @@ static ncclResult_t buffer_open(struct registry *registry, void *buff, size_t si
     *value = NULL;
     if (size == 0)
         return ncclSuccess;
-    if (!buff)
-        return error_set(ncclInvalidArgument, "ncclCommRegister: buff is NULL");
+    REQUIRE_NOT_NULL("ncclCommRegister", buff);
 
     TRY(buffer_register(registry, buff, size, REGION_BUFFER, &region));
     TRY(handle_new(registry, region, &handle));

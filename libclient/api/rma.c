@@ -97,9 +97,8 @@ static ncclResult_t waits_add(int count, const ncclWaitSignalDesc_t *wanted, str
 
     ncclGroupStart();
     for (int index = 0; index < count && added == ncclSuccess; index++)
-        added = group_record_error(wait_add(&wanted[index], comm, stream));
-    ncclResult_t ended = ncclGroupEnd();
-    return added == ncclSuccess ? ended : added;
+        added = wait_add(&wanted[index], comm, stream);
+    return group_end_internal(added);
 }
 
 ncclResult_t ncclWaitSignal(int nDesc, ncclWaitSignalDesc_t *signalDescs, ncclComm_t comm,

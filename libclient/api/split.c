@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "ipc/hash.h"
 #include "libclient/comm/failure.h"
 #include "libclient/init/create.h"
 
@@ -137,14 +138,6 @@ static bool rank_is_listed(const int *ranks, int count, int rank)
     return false;
 }
 
-/* The finalizer of SplitMix64. */
-static uint64_t bits_mix(uint64_t bits)
-{
-    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9ull;
-    bits = (bits ^ bits >> 27) * 0x94d049bb133111ebull;
-    return bits ^ bits >> 31;
-}
-
 static ncclResult_t survivors_find(const struct ncclComm *parent, const int *excluded, int count,
                                    struct survivors *survivors)
 {
@@ -161,7 +154,7 @@ static ncclResult_t survivors_find(const struct ncclComm *parent, const int *exc
                              "listed once, and not the caller",
                              index, rank, parent->ranks);
         survivors->rank -= rank < parent->rank;
-        survivors->digest += bits_mix((uint64_t)rank + 1);
+        survivors->digest += hash_word(0, (uint64_t)rank);
     }
     while (rank_is_listed(excluded, count, survivors->leader))
         survivors->leader++;
@@ -231,8 +224,7 @@ ncclResult_t ncclCommShrink(ncclComm_t comm, int *excludeRanksList, int excludeR
 
 ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId *uniqueId)
 {
-    if (!uniqueId)
-        return error_set(ncclInvalidArgument, "%s: uniqueId is NULL", __func__);
+    REQUIRE_NOT_NULL(__func__, uniqueId);
     TRY(comm_acquire_ready(comm, __func__));
 
     ncclResult_t result = unique_id_make(uniqueId);

@@ -20,13 +20,7 @@ static ncclResult_t resume_run(struct setup_call *call)
     return comm_resume(call->comm);
 }
 
-static void call_finish(struct setup_call *call, ncclResult_t result)
-{
-    (void)result;
-    free(call);
-}
-
-static ncclResult_t call_refuse(struct ncclComm *comm, ncclResult_t result)
+static ncclResult_t call_reject(struct ncclComm *comm, ncclResult_t result)
 {
     return comm_exchange(comm, result, NULL, NULL);
 }
@@ -34,8 +28,7 @@ static ncclResult_t call_refuse(struct ncclComm *comm, ncclResult_t result)
 static ncclResult_t call_add(struct ncclComm *comm, const char *name,
                              ncclResult_t (*run)(struct setup_call *), ncclResult_t checked)
 {
-    struct setup_call made = {
-        .comm = comm, .run = run, .finish = call_finish, .reject = call_refuse, .always_background = true};
+    struct setup_call made = {.comm = comm, .run = run, .reject = call_reject, .always_background = true};
 
     if (checked != ncclSuccess)
         return setup_add_rejection(&made, checked);
@@ -85,8 +78,7 @@ static uint64_t stat_read(struct ncclComm *comm, ncclCommMemStat_t stat)
 
 ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t stat, uint64_t *value)
 {
-    if (!value)
-        return error_set(ncclInvalidArgument, "%s: value is NULL", __func__);
+    REQUIRE_NOT_NULL(__func__, value);
     if ((unsigned)stat > ncclStatGpuMemTotal)
         return error_set(ncclInvalidArgument, "%s: stat %d is no ncclCommMemStat_t", __func__, (int)stat);
     TRY(comm_acquire_ready(comm, __func__));

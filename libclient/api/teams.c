@@ -1,6 +1,6 @@
 /* The device API's host-side queries: teams, and the addresses of peers' windows. */
 #include "kernels/include/nccl_device/core.h"
-#include "libclient/api/register.h"
+#include "libclient/comm/comm.h"
 #include "libclient/reg/device_window.h"
 #include "libclient/runtime/error.h"
 

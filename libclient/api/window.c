@@ -5,7 +5,7 @@
 
 #include "ipc/log.h"
 #include "ipc/settings.h"
-#include "libclient/api/register.h"
+#include "libclient/comm/comm.h"
 #include "libclient/enqueue/group.h"
 #include "libclient/reg/handle.h"
 #include "libclient/runtime/error.h"
@@ -25,12 +25,6 @@ static ncclResult_t window_call_run(struct setup_call *call)
     return window_register(call->comm, window->buff, window->size, window->flags, window->win);
 }
 
-static void window_call_finish(struct setup_call *call, ncclResult_t result)
-{
-    (void)result;
-    free(call);
-}
-
 /* The arguments are checked when the call runs, so that a bad one fails the peers too. */
 static ncclResult_t window_call_add(ncclComm_t comm, void *buff, size_t size, ncclWindow_t *win, int flags)
 {
@@ -47,11 +41,7 @@ static ncclResult_t window_call_add(ncclComm_t comm, void *buff, size_t size, nc
     if (!window)
         return group_record_error(error_from_errno("cannot allocate a window"));
     *window = (struct window_call){
-        {.comm = comm, .run = window_call_run, .finish = window_call_finish, .reject = window_reject},
-        buff,
-        size,
-        flags,
-        win};
+        {.comm = comm, .run = window_call_run, .reject = window_reject}, buff, size, flags, win};
     return group_add_setup(&window->call);
 }
 

@@ -1,4 +1,4 @@
-/* The life of a communicator: its holds, its state and its end. */
+/* A communicator's reference count and state. */
 #include "libclient/comm/comm.h"
 
 #include <stdlib.h>
@@ -8,20 +8,13 @@
 
 #include "ipc/fork.h"
 #include "libclient/comm/failure.h"
-#include "libclient/devcomm/devcomm.h"
-#include "libclient/init/error_watchdog.h"
-#include "libclient/init/resources.h"
-#include "libclient/reg/registry.h"
-#include "libclient/rma/rma.h"
-#include "libclient/rpc/network.h"
-#include "libclient/runtime/error.h"
 
 #define COMM_MAGIC 0x6d6d6f6379726566ull
 
 enum { QUARANTINE = 256 };
 
-/* The structures are never freed, and are reused late. So a stale handle, or a call that races with an abort,
- * finds one without holds and is refused. */
+/* Communicators are never freed, and are reused only after QUARANTINE others. So a stale handle, or a call
+ * that races with an abort, finds one without references and is refused. */
 static struct {
     pthread_mutex_t lock;
     struct ncclComm *oldest, *newest;
@@ -35,10 +28,10 @@ FORK_RESET(own_pid);
 
 static _Thread_local bool thread_uses_comms;
 
-static struct ncclComm *comm_allocate(void)
+struct ncclComm *comm_alloc(const struct comm_config *config, void (*destroy)(struct ncclComm *comm))
 {
     struct ncclComm *comm = NULL;
-
+    fork_resets_install();
     pthread_mutex_lock(&retired.lock);
     if (retired.count > QUARANTINE) {
         comm = retired.oldest;
@@ -46,85 +39,26 @@ static struct ncclComm *comm_allocate(void)
         retired.count--;
     }
     pthread_mutex_unlock(&retired.lock);
-    return comm ? comm : malloc(sizeof *comm);
-}
+    if (!comm && !(comm = malloc(sizeof *comm)))
+        return NULL;
 
-static void comm_retire(struct ncclComm *comm)
-{
-    pthread_mutex_lock(&retired.lock);
-    *(retired.count++ ? &retired.newest->next_retired : &retired.oldest) = comm;
-    retired.newest = comm;
-    pthread_mutex_unlock(&retired.lock);
-}
-
-void comm_leave(struct ncclComm *comm, bool aborted)
-{
-    error_watchdog_remove(comm);
-    pthread_mutex_lock(&comm->lock);
-    struct member *member = comm->member;
-    comm->member = NULL;
-    pthread_mutex_unlock(&comm->lock);
-
-    if (member) {
-        network_close(member, aborted); /* first, or a late put would find its key gone, and fail */
-        rma_close(comm->rma);
-        registry_close(comm->registry);
-        resources_close(comm->resources);
-        member_free(member, aborted);
-    }
-}
-
-static void comm_free(struct ncclComm *comm)
-{
-    if (comm->engine)
-        comm_drain(comm);
-    comm_leave(comm, comm->aborted);
-    devcomms_close(comm);
-    if (comm->engine)
-        comm->engines->close(comm->engine, resources_release, comm->resources);
-    else
-        resources_release(comm->resources);
-
-    free(comm->async_text);
-    free(comm->operators.rows);
-    free(comm->child_ids.shrinks);
-    pthread_mutex_destroy(&comm->launch_lock);
-    pthread_mutex_destroy(&comm->lock);
-    comm_retire(comm);
-}
-
-ncclResult_t comm_new(const struct comm_config *config, struct ncclComm **made)
-{
-    struct ncclComm *comm = comm_allocate();
-    if (!comm)
-        return error_from_errno("cannot allocate a communicator");
-
-    fork_resets_install();
     own_pid = getpid();
     thread_uses_comms = true;
     *comm = (struct ncclComm){
         .magic = COMM_MAGIC,
+        .destroy = destroy,
         .config = *config,
         .pid = own_pid,
         .launch_lock = PTHREAD_MUTEX_INITIALIZER,
         .lock = PTHREAD_MUTEX_INITIALIZER,
     };
-    ncclResult_t result = member_new(&comm->member);
-    if (result == ncclSuccess)
-        result = resources_new(comm);
-    if (result != ncclSuccess) {
-        comm_free(comm);
-        return result;
-    }
     comm->refs = 1;
-    *made = comm;
-    return ncclSuccess;
+    return comm;
 }
 
 ncclResult_t comm_acquire_any(struct ncclComm *comm, const char *call)
 {
-    if (!comm)
-        return error_set(ncclInvalidArgument, "%s: comm is NULL", call);
+    REQUIRE_NOT_NULL(call, comm);
     if (comm->magic != COMM_MAGIC)
         return error_set(ncclInvalidArgument, "%s: comm %p is not a communicator of Ferry's", call,
                          (void *)comm);
@@ -169,8 +103,19 @@ void comm_retain(struct ncclComm *comm)
 
 void comm_release(struct ncclComm *comm)
 {
-    if (atomic_fetch_sub(&comm->refs, 1) == 1 && !comm_is_inherited(comm))
-        comm_free(comm);
+    if (atomic_fetch_sub(&comm->refs, 1) != 1 || comm_is_inherited(comm))
+        return;
+    comm->destroy(comm);
+    free(comm->async_text);
+    free(comm->redops);
+    free(comm->child_ids.shrinks);
+    pthread_mutex_destroy(&comm->launch_lock);
+    pthread_mutex_destroy(&comm->lock);
+
+    pthread_mutex_lock(&retired.lock);
+    *(retired.count++ ? &retired.newest->next_retired : &retired.oldest) = comm;
+    retired.newest = comm;
+    pthread_mutex_unlock(&retired.lock);
 }
 
 void comm_release_handle(struct ncclComm *comm)
@@ -190,7 +135,7 @@ void comm_set_async_result(struct ncclComm *comm, ncclResult_t result)
     pthread_mutex_unlock(&comm->lock);
 }
 
-/* The call that failed in the background left it to this one to acknowledge the error word. */
+/* A background call does not acknowledge its failure, so that happens here. */
 static ncclResult_t async_result_report(struct ncclComm *comm)
 {
     if (comm->async_result == ncclSuccess)
@@ -198,11 +143,11 @@ static ncclResult_t async_result_report(struct ncclComm *comm)
     if (comm->state != COMM_INITIALIZING)
         failure_ack_unless_deferred(comm);
     pthread_mutex_lock(&comm->lock);
-    ncclResult_t async_result = comm->async_result;
-    if (async_result != ncclSuccess && comm->async_text)
-        error_repeat(async_result, comm->async_text);
+    ncclResult_t result = comm->async_result;
+    if (result != ncclSuccess && comm->async_text)
+        error_repeat(result, comm->async_text);
     pthread_mutex_unlock(&comm->lock);
-    return async_result;
+    return result;
 }
 
 static bool comm_is_busy(const struct ncclComm *comm)
@@ -210,7 +155,7 @@ static bool comm_is_busy(const struct ncclComm *comm)
     return (comm->pending > 0 && !comm->aborted) || comm->state == COMM_INITIALIZING;
 }
 
-/* A call notes its outcome before it stops being pending, so they are read in the other order. */
+/* A background call sets its result and then decrements `pending`, so read them in the opposite order. */
 ncclResult_t comm_async_error(struct ncclComm *comm)
 {
     bool busy = comm_is_busy(comm);
@@ -236,6 +181,15 @@ ncclResult_t comm_acquire_ready(struct ncclComm *comm, const char *call)
                            call);
     comm_release(comm);
     return result;
+}
+
+ncclResult_t comm_acquire_initialized(struct ncclComm *comm, const char *call)
+{
+    TRY(comm_acquire(comm, call));
+    if (comm->state != COMM_INITIALIZING)
+        return ncclSuccess;
+    comm_release(comm);
+    return comm_acquire_ready(comm, call);
 }
 
 ncclResult_t comm_acquire_healthy(struct ncclComm *comm, const char *call)

@@ -14,27 +14,6 @@ struct exchange_error {
     char text[ERROR_BYTES];
 };
 
-static ncclResult_t items_exchange(struct ncclComm *comm, bool local, const struct exchange_item *own,
-                                   struct exchange **all)
-{
-    return (local ? member_exchange_local : member_exchange)(comm->member, own, all);
-}
-
-static ncclResult_t error_send(struct ncclComm *comm, bool local, ncclResult_t result)
-{
-    struct exchange_error error;
-    struct exchange *all;
-
-    memset(&error, 0, sizeof error);
-    error.magic = EXCHANGE_ERROR_MAGIC;
-    error.result = result;
-    snprintf(error.text, sizeof error.text, "%s", error_text());
-    if (items_exchange(comm, local, &(struct exchange_item){.data = &error, .size = sizeof error}, &all) ==
-        ncclSuccess)
-        exchange_free(all);
-    return error_repeat(result, error.text);
-}
-
 static ncclResult_t errors_check(const struct ncclComm *comm, bool local, const struct exchange *all)
 {
     for (int index = 0; index < (local ? (int)comm->local_ranks : comm->ranks); index++) {
@@ -54,6 +33,7 @@ static ncclResult_t exchange_checked(struct ncclComm *comm, bool local, ncclResu
                                      const struct exchange_item *own, struct exchange **all)
 {
     struct exchange_item item = own ? *own : (struct exchange_item){0};
+    __auto_type run = local ? member_exchange_local : member_exchange;
     struct exchange *exchange;
     int liveness_fds[LIVENESS_FDS];
     size_t liveness_count = 0;
@@ -64,9 +44,18 @@ static ncclResult_t exchange_checked(struct ncclComm *comm, bool local, ncclResu
         item.fds = liveness_fds;
         item.fd_count = liveness_count;
     }
-    if (result != ncclSuccess)
-        return error_send(comm, local, result);
-    TRY(items_exchange(comm, local, &item, &exchange));
+    if (result != ncclSuccess) {
+        struct exchange_error error;
+        memset(&error, 0, sizeof error);
+        error.magic = EXCHANGE_ERROR_MAGIC;
+        error.result = result;
+        snprintf(error.text, sizeof error.text, "%s", error_text());
+        if (run(comm->member, &(struct exchange_item){.data = &error, .size = sizeof error}, &exchange) ==
+            ncclSuccess)
+            exchange_free(exchange);
+        return error_repeat(result, error.text);
+    }
+    TRY(run(comm->member, &item, &exchange));
     result = errors_check(comm, local, exchange);
     if (result == ncclSuccess && liveness_count)
         result = member_monitor_local_peers(comm->member, exchange);

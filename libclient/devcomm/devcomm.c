@@ -12,7 +12,7 @@
 #include "ipc/log.h"
 #include "ipc/settings.h"
 #include "libclient/comm/failure.h"
-#include "libclient/init/resources.h"
+#include "libclient/comm/resources.h"
 #include "libclient/memory/deferred_free.h"
 #include "libclient/memory/shared_alloc.h"
 #include "libclient/reg/pages.h"
@@ -73,7 +73,8 @@ static void devcomm_free(struct deferred_free_job *job)
     pages_drop(device, &devcomm->words);
     private_free(device, devcomm->state, devcomm->state_bytes);
     shared_alloc_free(devcomm->buffers);
-    resources_release(devcomm->resources);
+    if (devcomm->resources)
+        devcomm->resources->release(devcomm->resources);
     free(devcomm);
 }
 
@@ -158,8 +159,10 @@ void devcomms_close(struct ncclComm *comm)
     for (struct devcomm *devcomm; (devcomm = comm->devcomms);) {
         bool alive = devcomm->alive;
         comm->devcomms = devcomm->next;
-        if (alive)
-            devcomm->resources = resources_retain(comm->resources);
+        if (alive) {
+            devcomm->resources = comm->resources;
+            devcomm->resources->refs++;
+        }
         deferred_free_add(&devcomm->job);
         if (alive)
             deferred_free_count(DEFERRED_FREE_DEVICE_COMMS, -1);
@@ -245,19 +248,9 @@ static void view_complete(const struct ncclComm *comm, const struct devcomm_size
     view->ferryKey = devcomm->key;
     view->ferryWords = devcomm->words.device_address;
     view->ferryState = devcomm->state;
-    view->ferryStatus = fabric_device_status(comm->resources);
+    view->ferryStatus = comm->resources->status.device_address;
     view->ferryGrace =
         (uint64_t)setting_int(SETTING_FERRY_ERROR_GRACE) * (uint64_t)comm->device->wall_clock_khz;
-}
-
-static void devcomm_add(struct ncclComm *comm, struct devcomm *devcomm)
-{
-    deferred_free_count(DEFERRED_FREE_DEVICE_COMMS, 1);
-    pthread_mutex_lock(&comm->lock);
-    devcomm->alive = true;
-    devcomm->next = comm->devcomms;
-    comm->devcomms = devcomm;
-    pthread_mutex_unlock(&comm->lock);
 }
 
 ncclResult_t devcomm_create(struct ncclComm *comm, const struct devcomm_sizes *sizes,
@@ -281,7 +274,13 @@ ncclResult_t devcomm_create(struct ncclComm *comm, const struct devcomm_sizes *s
         return result;
     }
     view_complete(comm, sizes, devcomm, view);
-    devcomm_add(comm, devcomm);
+    deferred_free_count(DEFERRED_FREE_DEVICE_COMMS, 1);
+    pthread_mutex_lock(&comm->lock);
+    devcomm->alive = true;
+    devcomm->next = comm->devcomms;
+    comm->devcomms = devcomm;
+    pthread_mutex_unlock(&comm->lock);
+
     log_info(LOG_INIT, "comm %p rank %d has a device communicator with an LSA team of %d, " SIZES_FORMAT,
              (void *)comm, comm->rank, comm->lsa_size, SIZES_ARGUMENTS(sizes));
     return ncclSuccess;

@@ -5,13 +5,12 @@
 
 #include "kernels/reduction.h"
 #include "libclient/algo/cost.h"
-#include "libclient/init/net_resources.h"
-#include "libclient/init/resources.h"
+#include "libclient/comm/resources.h"
 
 static struct cost cost_start(const struct ncclComm *comm)
 {
-    const struct net_resources *net = fabric_span(comm->resources);
-    const struct network_info *link = net ? span_info(net) : &(struct network_info){0};
+    const struct net_resources *net = comm->resources->net;
+    const struct network_info *link = net ? &net->info : &(struct network_info){0};
 
     return (struct cost){
         .planner = comm->planner,

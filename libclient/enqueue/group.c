@@ -10,7 +10,7 @@
 #include "libclient/rma/rma.h"
 #include "libclient/runtime/error.h"
 
-enum { FIRST_CAPACITY = 8 };
+enum { FIRST_CAPACITY = 8 }; /* a power of two */
 
 /* Zeroed between groups, so nothing needs freeing when a thread exits. */
 struct group {
@@ -21,7 +21,7 @@ struct group {
     struct group_ops *comm_ops;
     size_t comm_count;
     struct rma_call *one_sided; /* each has a reference to its communicator */
-    size_t one_sided_count, one_sided_capacity;
+    size_t one_sided_count;
     size_t call_count; /* of both kinds */
 };
 
@@ -70,18 +70,12 @@ static struct group_ops *group_ops_for(struct group *group, struct ncclComm *com
     return &comm_ops[group->comm_count++];
 }
 
-static bool ops_reserve(struct group_ops *ops)
+/* Returns `array` with room for one more element, or NULL, in which case it is unchanged. */
+static void *array_reserve(void *array, size_t count, size_t size)
 {
-    if (ops->count < ops->capacity)
-        return true;
-
-    uint32_t capacity = ops->capacity ? 2 * ops->capacity : FIRST_CAPACITY;
-    struct group_op *entries = reallocarray(ops->entries, capacity, sizeof *entries);
-    if (entries) {
-        ops->entries = entries;
-        ops->capacity = capacity;
-    }
-    return entries;
+    /* The capacity is FIRST_CAPACITY, doubled until it holds `count`. */
+    bool full = count == 0 || (count >= FIRST_CAPACITY && (count & (count - 1)) == 0);
+    return full ? reallocarray(array, count ? 2 * count : FIRST_CAPACITY, size) : array;
 }
 
 ncclResult_t group_add_work(struct ncclComm *comm, struct work *work, void *stream)
@@ -92,31 +86,22 @@ ncclResult_t group_add_work(struct ncclComm *comm, struct work *work, void *stre
         return launch_one(comm, work, stream);
 
     struct group_ops *ops = group_ops_for(group, comm);
-    if (!ops || !ops_reserve(ops))
+    struct group_op *entries = ops ? array_reserve(ops->entries, ops->count, sizeof *entries) : NULL;
+    if (!entries)
         return group_record_error(error_from_errno("cannot add an operation to the group"));
-    ops->entries[ops->count++] = (struct group_op){*work, stream, group->call_count++};
+    ops->entries = entries;
+    entries[ops->count++] = (struct group_op){*work, stream, group->call_count++};
     return ncclSuccess;
-}
-
-static bool rma_calls_reserve(struct group *group)
-{
-    if (group->one_sided_count < group->one_sided_capacity)
-        return true;
-
-    size_t capacity = 2 * group->one_sided_capacity + FIRST_CAPACITY;
-    struct rma_call *calls = reallocarray(group->one_sided, capacity, sizeof *calls);
-    if (calls) {
-        group->one_sided = calls;
-        group->one_sided_capacity = capacity;
-    }
-    return calls;
 }
 
 ncclResult_t group_add_one_sided(struct rma_call *call)
 {
     struct group *group = &open_group;
 
-    if (group->depth > 0 && rma_calls_reserve(group)) {
+    struct rma_call *calls =
+        group->depth > 0 ? array_reserve(group->one_sided, group->one_sided_count, sizeof *calls) : NULL;
+    if (calls) {
+        group->one_sided = calls;
         comm_retain(call->comm);
         call->serial = group->call_count++;
         group->one_sided[group->one_sided_count++] = *call;
@@ -211,6 +196,13 @@ ncclResult_t ncclGroupStart(void)
 ncclResult_t ncclGroupEnd(void)
 {
     return group_end(__func__, NULL);
+}
+
+ncclResult_t group_end_internal(ncclResult_t added)
+{
+    group_record_error(added);
+    ncclResult_t ended = ncclGroupEnd();
+    return added == ncclSuccess ? ended : added;
 }
 
 static ncclResult_t simulation_check(const ncclSimInfo_t *simulation)

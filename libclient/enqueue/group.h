@@ -41,3 +41,6 @@ ncclResult_t group_add_one_sided(struct rma_call *call);
 
 /* Returns `result`. If that is a failure, the open group runs nothing, and ncclGroupEnd() returns it. */
 ncclResult_t group_record_error(ncclResult_t result);
+
+/* Ends a group that the library opened around several calls. `added` is the result of adding them. */
+ncclResult_t group_end_internal(ncclResult_t added);

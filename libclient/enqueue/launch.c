@@ -32,18 +32,6 @@ static ncclResult_t refuse_unpaired(const struct ncclComm *comm, const struct wo
                      comm->rank, sends ? "send to" : "recv from", sends ? "recv" : "send");
 }
 
-/* registry_bind() needs the communicator's GPU to be current. */
-static ncclResult_t binding_begin(const struct ncclComm *comm, struct device_scope *scope)
-{
-    return comm->device->is_gpu ? device_enter(comm->device, scope) : ncclSuccess;
-}
-
-static void binding_end(const struct ncclComm *comm, const struct device_scope *scope)
-{
-    if (comm->device->is_gpu)
-        device_leave(scope);
-}
-
 /* Counts collectives, so that if this rank dies the daemon knows which ones it never started. */
 static void work_count(struct status_page *status, const struct work *work)
 {
@@ -79,7 +67,7 @@ ncclResult_t launch_one(struct ncclComm *comm, struct work *work, void *stream)
 
     if (is_to_self(comm, work, OPERATION_SEND) || is_to_self(comm, work, OPERATION_RECV))
         return refuse_unpaired(comm, work);
-    TRY(binding_begin(comm, &scope));
+    TRY(device_enter(comm->device, &scope));
     work->queue_end = 1;
 
     pthread_mutex_lock(&comm->launch_lock);
@@ -91,7 +79,7 @@ ncclResult_t launch_one(struct ncclComm *comm, struct work *work, void *stream)
     registry_launched(comm->registry);
     pthread_mutex_unlock(&comm->launch_lock);
 
-    binding_end(comm, &scope);
+    device_leave(&scope);
     return result == ncclSuccess ? launch_result(comm) : result;
 }
 
@@ -175,7 +163,7 @@ static ncclResult_t ops_sort(const struct group_ops *ops, struct work *works, vo
         batch->work_count = ends[queue];
     }
 
-    TRY(binding_begin(comm, &scope));
+    TRY(device_enter(comm->device, &scope));
     for (const struct group_op *entry = ops->entries; entry < ops->entries + ops->count; entry++) {
         uint32_t queue = queue_of(comm, &entry->work);
         batch_add_stream(batch, streams, entry->stream);
@@ -187,7 +175,7 @@ static ncclResult_t ops_sort(const struct group_ops *ops, struct work *works, vo
         work->signature.grouped = ops->count > 1;
         work_prepare(comm, work, entry->stream);
     }
-    binding_end(comm, &scope);
+    device_leave(&scope);
     for (uint32_t index = 0; index < ops->other_stream_count; index++)
         batch_add_stream(batch, streams, ops->other_streams[index]);
     dependencies_count(works, batch->work_count);

@@ -13,7 +13,7 @@ struct group_op {
 struct group_ops {
     struct ncclComm *comm; /* with a reference */
     struct group_op *entries;
-    uint32_t count, capacity;
+    uint32_t count;
     void *const *other_streams; /* more streams to synchronize the launch with, before and after */
     uint32_t other_stream_count;
 };

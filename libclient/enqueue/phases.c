@@ -10,6 +10,7 @@
 #include <string.h>
 #include <sys/param.h>
 
+#include "ipc/status_departure.h"
 #include "kernels/task.h"
 #include "libclient/enqueue/footprint.h"
 #include "libclient/rma/rma.h"
@@ -172,9 +173,7 @@ static void calls_skip(const struct phasing *phasing, size_t first)
         failed |= __atomic_load_n(&call_comm(&phasing->calls[at])->status->error, __ATOMIC_ACQUIRE) != 0;
     for (size_t at = first; at < phasing->count && failed; at++) {
         const struct ncclComm *comm = call_comm(&phasing->calls[at]);
-        __atomic_compare_exchange_n(&comm->status->error, &(uint64_t){0},
-                                    FAILURE_WORD(FAILURE_SKIPPED, comm->rank), false, __ATOMIC_RELEASE,
-                                    __ATOMIC_RELAXED);
+        status_set_error(comm->status, FAILURE_WORD(FAILURE_SKIPPED, comm->rank));
     }
 }
 

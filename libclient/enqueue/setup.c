@@ -3,11 +3,11 @@
 #include "libclient/enqueue/setup.h"
 
 #include <errno.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "libclient/comm/failure.h"
+#include "libclient/rpc/service.h"
 #include "libclient/runtime/error.h"
 #include "libclient/runtime/exit_guard.h"
 
@@ -35,7 +35,10 @@ static ncclResult_t calls_run(struct setup_call *calls, ncclResult_t result)
         next = call->next;
         if (result == ncclSuccess)
             result = call->run(call);
-        call->finish(call, result);
+        if (call->finish)
+            call->finish(call, result);
+        else
+            free(call);
         comm_release(comm);
     }
     return result;
@@ -85,17 +88,10 @@ static ncclResult_t chains_make(struct setup_call *calls, struct chain **made)
     return ncclSuccess;
 }
 
-/* The application's signals stay with its own threads. */
-static ncclResult_t thread_start(pthread_t *thread, void *(*run)(void *), struct chain *chain)
+static ncclResult_t chain_start(pthread_t *thread, void *(*run)(void *), struct chain *chain)
 {
-    sigset_t all, before;
-
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(thread, NULL, run, chain);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    errno = error;
-    return error ? error_from_errno("cannot start a thread to set a communicator up") : ncclSuccess;
+    errno = background_thread_start(thread, run, chain);
+    return errno ? error_from_errno("cannot start a thread to set a communicator up") : ncclSuccess;
 }
 
 /* Records the first failure, and cancels the other inits, which may be waiting for the failed rank. */
@@ -129,7 +125,7 @@ static ncclResult_t chains_run(struct chain *chains)
             chain_run_in_set(chain);
             break;
         }
-        ncclResult_t result = thread_start(&chain->thread, chain_run_in_set, chain);
+        ncclResult_t result = chain_start(&chain->thread, chain_run_in_set, chain);
         chain->has_thread = result == ncclSuccess;
         if (!chain->has_thread)
             chain_set_record(&set, calls_run(chain->calls, result));
@@ -165,7 +161,7 @@ static ncclResult_t chains_detach(struct chain *chains)
         pthread_t thread;
         next = chain->next;
         chain->comm->pending++;
-        ncclResult_t result = thread_start(&thread, chain_run_detached, chain);
+        ncclResult_t result = chain_start(&thread, chain_run_detached, chain);
         if (result == ncclSuccess)
             pthread_detach(thread);
         else
@@ -195,12 +191,6 @@ static ncclResult_t rejection_run(struct setup_call *call)
     return call->reject(call->comm, error_repeat(rejection->result, rejection->text));
 }
 
-static void refusal_finish(struct setup_call *call, ncclResult_t result)
-{
-    (void)result;
-    free(call);
-}
-
 /* `result` has been reported on this thread. NULL if memory has run out. */
 static struct setup_call *rejection_new(const struct setup_call *model, ncclResult_t result)
 {
@@ -210,7 +200,7 @@ static struct setup_call *rejection_new(const struct setup_call *model, ncclResu
         return NULL;
     *rejection = (struct rejection){.call = *model, .result = result};
     rejection->call.run = rejection_run;
-    rejection->call.finish = refusal_finish;
+    rejection->call.finish = NULL;
     snprintf(rejection->text, sizeof rejection->text, "%s", error_text());
     return &rejection->call;
 }

@@ -4,8 +4,8 @@
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <time.h>
 
+#include "ipc/monotonic.h"
 #include "kernels/cpu/executor.h"
 #include "libclient/exec/engine.h"
 #include "libclient/rpc/network.h"
@@ -19,7 +19,8 @@ enum {
     SHORT_SLEEP_NS = 200000, /* for events with no wake-up: the network, and a thread's other engines */
 };
 
-struct engine {
+/* What a `struct engine *` points to for this back end. */
+struct host_engine {
     struct cpu_executor *executor;
     struct status_page *status;
     struct net_queue *queue; /* NULL on one node */
@@ -33,9 +34,14 @@ struct backoff {
     int64_t since, now;
 };
 
+static struct host_engine *host_of(struct engine *engine)
+{
+    return (struct host_engine *)engine;
+}
+
 static ncclResult_t host_open(const struct engine_setup *setup, struct engine **opened)
 {
-    struct engine *engine = calloc(1, sizeof *engine);
+    struct host_engine *engine = calloc(1, sizeof *engine);
     struct cpu_executor *executor = cpu_executor_new(&(struct cpu_environment){
         .layout = &setup->planner->layout,
         .plans = setup->planner->library.plans,
@@ -53,15 +59,8 @@ static ncclResult_t host_open(const struct engine_setup *setup, struct engine **
     engine->executor = executor;
     engine->status = setup->status;
     engine->queue = setup->queue;
-    *opened = engine;
+    *opened = (struct engine *)engine;
     return ncclSuccess;
-}
-
-static int64_t nanoseconds(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
 static void spin_once(void)
@@ -74,7 +73,7 @@ static void spin_once(void)
 }
 
 /* Spins or yields once. Returns false when it is time to sleep instead. */
-static bool backoff_spin(struct backoff *backoff, struct engine *engine)
+static bool backoff_spin(struct backoff *backoff, struct host_engine *engine)
 {
     if (!engine->contended && !backoff->since && backoff->rounds++ < SPINS) {
         spin_once();
@@ -83,9 +82,9 @@ static bool backoff_spin(struct backoff *backoff, struct engine *engine)
     if (backoff->now - backoff->since > YIELD_NS)
         return false;
 
-    int64_t before = nanoseconds();
+    int64_t before = monotonic_ns();
     sched_yield();
-    backoff->now = nanoseconds();
+    backoff->now = monotonic_ns();
     backoff->since = backoff->since ? backoff->since : before;
     engine->contended = backoff->now - before > SWITCH_NS;
     return true;
@@ -98,19 +97,19 @@ static void counter_add(uint64_t *counter, uint64_t amount)
 
 static void batch_start(const struct batch *batch)
 {
-    atomic_store_explicit(&batch->engine->running, true, memory_order_relaxed);
-    counter_add(&batch->engine->status->enqueued, batch->work_count);
-    cpu_executor_start(batch->engine->executor, batch->works, batch->work_count);
+    atomic_store_explicit(&host_of(batch->engine)->running, true, memory_order_relaxed);
+    counter_add(&host_of(batch->engine)->status->enqueued, batch->work_count);
+    cpu_executor_start(host_of(batch->engine)->executor, batch->works, batch->work_count);
 }
 
 /* Returns whether the batch has ended. */
 static bool batch_note(const struct batch *batch, enum cpu_progress progress)
 {
     if (progress == CPU_DONE)
-        counter_add(&batch->engine->status->completed, batch->work_count);
+        counter_add(&host_of(batch->engine)->status->completed, batch->work_count);
     else if (progress != CPU_FAILED)
         return false;
-    atomic_store_explicit(&batch->engine->running, false, memory_order_release);
+    atomic_store_explicit(&host_of(batch->engine)->running, false, memory_order_release);
     return true;
 }
 
@@ -125,7 +124,7 @@ static ncclResult_t host_run(struct batch *batches, size_t count)
     while (left > 0) {
         bool moved = false;
         for (struct batch *batch = batches; batch < batches + count; batch++) {
-            struct engine *engine = batch->engine;
+            struct host_engine *engine = host_of(batch->engine);
             if (!atomic_load_explicit(&engine->running, memory_order_relaxed))
                 continue;
             enum cpu_progress progress =
@@ -140,24 +139,24 @@ static ncclResult_t host_run(struct batch *batches, size_t count)
         }
         if (moved)
             backoff = (struct backoff){0};
-        should_sleep = !moved && !backoff_spin(&backoff, batches->engine);
+        should_sleep = !moved && !backoff_spin(&backoff, host_of(batches->engine));
     }
     return ncclSuccess;
 }
 
 static bool host_idle(struct engine *engine)
 {
-    return !atomic_load_explicit(&engine->running, memory_order_acquire);
+    return !atomic_load_explicit(&host_of(engine)->running, memory_order_acquire);
 }
 
 static void host_wake(struct engine *engine)
 {
-    cpu_executor_wake(engine->executor);
+    cpu_executor_wake(host_of(engine)->executor);
 }
 
 static void host_close(struct engine *engine, void (*released)(void *context), void *context)
 {
-    cpu_executor_free(engine->executor);
+    cpu_executor_free(host_of(engine)->executor);
     free(engine);
     released(context);
 }

@@ -53,7 +53,7 @@ ncclResult_t comm_create_new(struct ncclComm *parent, const struct comm_config *
     return ncclSuccess;
 }
 
-static void parent_await(struct ncclComm *parent, struct ncclComm *child)
+static void pending_child_set(struct ncclComm *parent, struct ncclComm *child)
 {
     pthread_mutex_lock(&parent->lock);
     parent->pending_child = child;
@@ -72,11 +72,11 @@ ncclResult_t comm_create_run(struct setup_call *call)
     if (parent) {
         create->watch.parent = parent;
         member_watch(create->child->member, parent_watch_check, &create->watch);
-        parent_await(parent, create->child);
+        pending_child_set(parent, create->child);
     }
     ncclResult_t result = comm_init(create->child, &create->id, create->failure);
     if (parent)
-        parent_await(parent, NULL);
+        pending_child_set(parent, NULL);
     return result;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "libclient/enqueue/group.h"
+#include "libclient/init/init.h"
 #include "libclient/init/parent_watch.h"
 #include "libclient/runtime/error.h"
 

@@ -6,22 +6,28 @@
  * 3. allocate and map the arenas, then open the network, the registry and the engine (resources.c);
  * 4. all-gather the outcome, so that init succeeds on every rank or on none.
  */
+#include "libclient/init/init.h"
+
 #include <stdio.h>
 #include <string.h>
 #include <sys/param.h>
-#include <time.h>
 
 #include "ipc/log.h"
+#include "ipc/monotonic.h"
 #include "ipc/settings.h"
 #include "libclient/comm/failure.h"
+#include "libclient/devcomm/devcomm.h"
 #include "libclient/exec/gpu_share.h"
 #include "libclient/init/error_watchdog.h"
-#include "libclient/init/resources.h"
 #include "libclient/init/transport_choice.h"
+#include "libclient/reg/net_registration.h"
+#include "libclient/reg/registry.h"
 #include "libclient/rma/gin_settings.h"
+#include "libclient/rma/rma.h"
 #include "libclient/rma/window_register.h"
 #include "libclient/runtime/error.h"
 #include "libclient/runtime/gpu.h"
+#include <stdlib.h>
 
 /* The most staging memory that stays in a GPU's cache beside the user's buffers. */
 enum { CACHED_SLOT_BYTES = 16 << 20 };
@@ -38,6 +44,61 @@ struct rank_info {
     struct transport_offer network;
     struct tuning tuning;
 };
+
+/* Leaves the communicator, so that no peer waits for this rank. */
+static void comm_leave(struct ncclComm *comm, bool aborted)
+{
+    error_watchdog_remove(comm);
+    pthread_mutex_lock(&comm->lock);
+    struct member *member = comm->member;
+    comm->member = NULL;
+    pthread_mutex_unlock(&comm->lock);
+    if (!member)
+        return;
+
+    network_close(member, aborted); /* first, or a late put would fail on a removed key */
+    rma_close(comm->rma);
+    registry_close(comm->registry);
+    if (comm->resources && comm->resources->net)
+        net_deregister(comm->resources->net->net_reg);
+    member_free(member, aborted);
+}
+
+static void comm_destroy(struct ncclComm *comm)
+{
+    if (comm->engine)
+        comm_drain(comm);
+    comm_leave(comm, comm->aborted);
+    devcomms_close(comm);
+    if (comm->engine)
+        comm->engines->close(comm->engine, resources_release, comm->resources);
+    else
+        resources_release(comm->resources);
+}
+
+ncclResult_t comm_new(const struct comm_config *config, struct ncclComm **made)
+{
+    struct ncclComm *comm = comm_alloc(config, comm_destroy);
+    if (!comm)
+        return error_from_errno("cannot allocate a communicator");
+
+    ncclResult_t result = member_new(&comm->member);
+    if (result != ncclSuccess || !(comm->resources = malloc(sizeof *comm->resources))) {
+        if (result == ncclSuccess)
+            result = error_from_errno("cannot allocate a communicator");
+        comm_release(comm);
+        return result;
+    }
+    comm->status = member_take_status(comm->member);
+    *comm->resources = (struct comm_resources){
+        .refs = 1,
+        .release = resources_release,
+        .status = {.address = comm->status, .size = STATUS_PAGE_BYTES},
+        .regions_fd = -1,
+    };
+    *made = comm;
+    return ncclSuccess;
+}
 
 static void rank_info_make(const struct ncclComm *comm, struct rank_info *own)
 {
@@ -168,8 +229,7 @@ static ncclResult_t rank_infos_reconcile(struct ncclComm *comm, const struct exc
     return ncclSuccess;
 }
 
-/* A rank that has already failed joins only to tell its peers, and returns its own failure. */
-static ncclResult_t comm_join_member(struct ncclComm *comm, const ncclUniqueId *id, ncclResult_t earlier)
+ncclResult_t comm_join(struct ncclComm *comm, const ncclUniqueId *id, ncclResult_t result)
 {
     const struct device *device = comm->device;
     bool on_gpu = device && device->is_gpu;
@@ -180,30 +240,21 @@ static ncclResult_t comm_join_member(struct ncclComm *comm, const ncclUniqueId *
         .name = comm->config.name[0] ? comm->config.name : NULL,
     };
     char text[ERROR_BYTES];
-
     snprintf(text, sizeof text, "%s", error_text());
-    ncclResult_t result = member_join(comm->member, id, comm->rank, comm->ranks, &info);
-    if (earlier == ncclSuccess)
-        return result;
-    error_repeat(earlier, text);
-    return result == ncclSuccess ? comm_exchange(comm, earlier, NULL, NULL) : earlier;
-}
 
-static void local_ranks_find(struct ncclComm *comm)
-{
+    ncclResult_t joined = member_join(comm->member, id, comm->rank, comm->ranks, &info);
+    if (result != ncclSuccess) {
+        error_repeat(result, text);
+        return joined == ncclSuccess ? comm_exchange(comm, result, NULL, NULL) : result;
+    }
+    TRY(joined);
+
     const struct member_peer *own = member_peer(comm->member, comm->rank);
-
     static_assert(LIMIT_LOCAL_RANKS == MAX_LOCAL_RANKS, "the daemon admits no more than an arena serves");
     comm->local_rank = (uint32_t)own->local_rank;
     for (int rank = 0; rank < comm->ranks; rank++)
         if (member_peer(comm->member, rank)->node == own->node)
             comm->local_to_rank[comm->local_ranks++] = rank;
-}
-
-ncclResult_t comm_join(struct ncclComm *comm, const ncclUniqueId *id, ncclResult_t result)
-{
-    TRY(comm_join_member(comm, id, result));
-    local_ranks_find(comm);
     return ncclSuccess;
 }
 
@@ -222,22 +273,6 @@ static int lsa_size_of(const struct ncclComm *comm, const struct exchange *peer_
     return size;
 }
 
-static ncclResult_t comm_start(struct ncclComm *comm, const struct tuning *tuning,
-                               const struct access_policy *policy)
-{
-    struct exchange *all;
-    ncclResult_t result = resources_connect(comm, tuning, policy);
-    bool peer_access = fabric_has_peer_access(comm->resources);
-
-    if (result == ncclSuccess)
-        result = resources_start(comm, policy);
-    TRY(comm_exchange(comm, result, &(struct exchange_item){.data = &peer_access, .size = sizeof peer_access},
-                      &all));
-    comm->lsa_size = lsa_size_of(comm, all);
-    exchange_free(all);
-    return ncclSuccess;
-}
-
 static ncclResult_t comm_set_up(struct ncclComm *comm)
 {
     struct rank_info own;
@@ -253,14 +288,16 @@ static ncclResult_t comm_set_up(struct ncclComm *comm)
     result = rank_infos_reconcile(comm, all, &tuning, &policy);
     exchange_free(all);
     TRY(result);
-    return comm_start(comm, &tuning, &policy);
-}
 
-static double milliseconds(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec * 1e3 + (double)now.tv_nsec / 1e6;
+    result = resources_connect(comm, &tuning, &policy);
+    bool peer_access = !comm->resources->no_peer_access[0];
+    if (result == ncclSuccess)
+        result = resources_start(comm, &policy);
+    TRY(comm_exchange(comm, result, &(struct exchange_item){.data = &peer_access, .size = sizeof peer_access},
+                      &all));
+    comm->lsa_size = lsa_size_of(comm, all);
+    exchange_free(all);
+    return ncclSuccess;
 }
 
 static void comm_log_init(const struct ncclComm *comm, double joining, double setting_up)
@@ -283,10 +320,10 @@ static void comm_log_init(const struct ncclComm *comm, double joining, double se
 
 ncclResult_t comm_init(struct ncclComm *comm, const ncclUniqueId *id, ncclResult_t result)
 {
-    double start = milliseconds();
+    int64_t start = monotonic_ns();
     member_warning_start(comm->member, "init");
     result = comm_join(comm, id, result);
-    double joined = milliseconds();
+    int64_t joined = monotonic_ns();
     if (result == ncclSuccess)
         result = comm_set_up(comm);
     member_warning_stop(comm->member);
@@ -294,7 +331,7 @@ ncclResult_t comm_init(struct ncclComm *comm, const ncclUniqueId *id, ncclResult
         comm_leave(comm, true);
         return result;
     }
-    comm_log_init(comm, joined - start, milliseconds() - joined);
+    comm_log_init(comm, (double)(joined - start) / 1e6, (double)(monotonic_ns() - joined) / 1e6);
     error_watchdog_add(comm);
     comm->state = COMM_ACTIVE;
     return ncclSuccess;

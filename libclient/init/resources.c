@@ -1,6 +1,6 @@
-/* Makes and maps the arenas, in device memory if every rank can reach every other's, and else in host memory.
- */
-#include "libclient/init/resources.h"
+/* Sets up and frees a communicator's resources. Arenas are in device memory if all local ranks have peer
+ * access, and otherwise in host memory. */
+#include "libclient/init/init.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,7 +10,7 @@
 #include "ipc/log.h"
 #include "libclient/comm/failure.h"
 #include "libclient/exec/gpu.h"
-#include "libclient/init/net_resources.h"
+#include "libclient/init/init.h"
 #include "libclient/memory/mapping.h"
 #include "libclient/memory/shared_alloc.h"
 #include "libclient/reg/pages.h"
@@ -18,21 +18,7 @@
 #include "libclient/rma/rma.h"
 #include "libclient/runtime/error.h"
 
-struct comm_resources {
-    _Atomic uint32_t retained;
-    struct device *device;
-    struct planner planner;
-    struct pages status, regions;
-    int regions_fd;
-    struct registry *registry;
-    struct rma *rma;
-    struct net_resources *net; /* NULL on one node */
-
-    struct arenas arenas;
-    char no_peer_access[2 * LIMIT_REASON_BYTES]; /* why the arenas of a GPU are in host memory, or empty */
-};
-
-/* What a rank tells the others of its arena, beside the descriptor. */
+/* What a rank sends its local peers, with a descriptor, so that they can map its arena. */
 struct arena_export {
     bool exported;
     uint64_t base;
@@ -40,23 +26,10 @@ struct arena_export {
     struct shared_segment segment;
 };
 
-/* What a rank found when it exported its arena and mapped the others. */
+/* Why a rank could not export its arena or map a peer's; empty on success. */
 struct arena_outcome {
     char failure[LIMIT_REASON_BYTES + 64];
 };
-
-ncclResult_t resources_new(struct ncclComm *comm)
-{
-    struct comm_resources *resources = calloc(1, sizeof *resources);
-    if (!resources)
-        return error_from_errno("cannot allocate a communicator");
-
-    comm->resources = resources;
-    comm->status = member_take_status(comm->member);
-    resources->status = (struct pages){.address = comm->status, .size = STATUS_PAGE_BYTES};
-    resources->regions_fd = -1;
-    return ncclSuccess;
-}
 
 static void arenas_drop(struct comm_resources *resources)
 {
@@ -68,49 +41,25 @@ static void arenas_drop(struct comm_resources *resources)
     resources->arenas.own = NULL;
 }
 
-void resources_close(struct comm_resources *resources)
-{
-    if (resources)
-        net_resources_close(resources->net);
-}
-
-struct arenas *fabric_arenas(struct comm_resources *resources)
-{
-    return &resources->arenas;
-}
-
-const struct net_resources *fabric_span(const struct comm_resources *resources)
-{
-    return resources->net;
-}
-
-bool fabric_has_peer_access(const struct comm_resources *resources)
-{
-    return !resources->no_peer_access[0];
-}
-
-void *fabric_device_status(const struct comm_resources *resources)
-{
-    return resources->status.device_address;
-}
-
-struct comm_resources *resources_retain(struct comm_resources *resources)
-{
-    resources->retained++;
-    return resources;
-}
-
 void resources_release(void *opaque)
 {
     struct comm_resources *resources = opaque;
-    if (!resources || resources->retained-- > 0)
+    if (!resources || --resources->refs > 0)
         return;
 
     registry_free(resources->registry);
     rma_free(resources->rma);
     arenas_drop(resources);
     free(resources->arenas.saved_head);
-    net_resources_free(resources->net);
+    struct net_resources *net = resources->net;
+    if (net) {
+        pages_drop(resources->device, &net->arena);
+        pages_drop(resources->device, &net->queue);
+        pages_drop(resources->device, &net->host_pool);
+        shared_alloc_free(net->device_pool);
+        rank_map_clear(&net->rank_map);
+        free(net);
+    }
     pages_drop(resources->device, &resources->status);
     pages_drop(resources->device, &resources->regions);
     if (resources->regions_fd >= 0)
@@ -120,7 +69,7 @@ void resources_release(void *opaque)
 
 /* A failure to export, or to get coherent memory, is left in `outcome`, as host memory may still work. */
 static ncclResult_t arena_make(struct ncclComm *comm, enum shared_alloc_place place,
-                               struct arena_export *offer, struct arena_outcome *outcome)
+                               struct arena_export *export, struct arena_outcome *outcome)
 {
     struct comm_resources *resources = comm->resources;
 
@@ -135,10 +84,10 @@ static ncclResult_t arena_make(struct ncclComm *comm, enum shared_alloc_place pl
     if (comm->local_ranks == 1)
         return ncclSuccess;
 
-    offer->base = (uintptr_t)shared_alloc_address(resources->arenas.own);
-    memcpy(offer->uuid, comm->device->uuid, sizeof offer->uuid);
-    offer->exported = shared_alloc_export(resources->arenas.own, &offer->segment) == ncclSuccess;
-    if (!offer->exported)
+    export->base = (uintptr_t)shared_alloc_address(resources->arenas.own);
+    memcpy(export->uuid, comm->device->uuid, sizeof export->uuid);
+    export->exported = shared_alloc_export(resources->arenas.own, &export->segment) == ncclSuccess;
+    if (!export->exported)
         snprintf(outcome->failure, sizeof outcome->failure, "cannot share its memory: %.256s", error_text());
     return ncclSuccess;
 }
@@ -147,17 +96,17 @@ static void arena_map(struct ncclComm *comm, enum shared_alloc_place place, uint
                       const struct exchange_item *item, struct arena_outcome *outcome)
 {
     struct comm_resources *resources = comm->resources;
-    const struct arena_export *offer = item->data;
-    struct shared_segment segment = offer->segment;
+    const struct arena_export *export = item->data;
+    struct shared_segment segment = export->segment;
     char failure[LIMIT_REASON_BYTES] = "their GPUs have no peer access";
     void *address = NULL;
 
-    if (!offer->exported)
+    if (!export->exported)
         return;
     segment.exported.fd = item->fd_count ? item->fds[0] : -1;
-    if (place == SHARED_ON_HOST || device_may_reach(comm->device, offer->uuid))
+    if (place == SHARED_ON_HOST || device_may_reach(comm->device, export->uuid))
         resources->arenas.mappings[peer] =
-            mapping_open(comm->device, offer->base, &segment, 1, &address, failure);
+            mapping_open(comm->device, export->base, &segment, 1, &address, failure);
     resources->arenas.addresses[peer] = address;
     if (!resources->arenas.mappings[peer])
         snprintf(outcome->failure, sizeof outcome->failure, "cannot map the memory of rank %d: %s",
@@ -167,16 +116,16 @@ static void arena_map(struct ncclComm *comm, enum shared_alloc_place place, uint
 static ncclResult_t arenas_share(struct ncclComm *comm, enum shared_alloc_place place,
                                  struct arena_outcome *outcome)
 {
-    struct arena_export offer;
+    struct arena_export export;
     struct exchange *all;
 
-    memset(&offer, 0, sizeof offer);
-    ncclResult_t result = arena_make(comm, place, &offer, outcome);
-    struct exchange_item own = {&offer, sizeof offer, &offer.segment.exported.fd,
-                                offer.exported && offer.segment.exported.fd >= 0};
+    memset(&export, 0, sizeof export);
+    ncclResult_t result = arena_make(comm, place, &export, outcome);
+    struct exchange_item own = {&export, sizeof export, &export.segment.exported.fd,
+                                export.exported && export.segment.exported.fd >= 0};
     result = comm_exchange_local(comm, result, &own, &all);
     if (own.fd_count)
-        close(offer.segment.exported.fd);
+        close(export.segment.exported.fd);
     TRY(result);
 
     for (uint32_t peer = 0; peer < comm->local_ranks && !outcome->failure[0]; peer++)
@@ -241,8 +190,7 @@ ncclResult_t resources_connect(struct ncclComm *comm, const struct tuning *tunin
     if (member_nodes(comm->member) == 1)
         planner_init(&resources->planner, tuning, comm->local_ranks);
     else
-        TRY(comm_exchange_local(comm, net_resources_new(comm, tuning, &resources->planner, &resources->net),
-                                NULL, NULL));
+        TRY(comm_exchange_local(comm, net_resources_new(comm, tuning), NULL, NULL));
     comm->planner = &resources->planner;
     if (!comm->device->is_gpu)
         return arenas_place_on_host(comm);
@@ -276,13 +224,13 @@ ncclResult_t resources_start(struct ncclComm *comm, const struct access_policy *
         .device_regions = resources->regions.device_address,
     };
     if (resources->net)
-        TRY(net_resources_connect(resources->net, comm, policy->transports, &engine));
+        TRY(net_resources_connect(comm, policy->transports, &engine));
 
     struct rma_setup rma = {
         .arenas = resources->arenas.addresses,
         .device_status = resources->status.device_address,
         .peer_access = !resources->no_peer_access[0],
-        .reaches_gpu = resources->net && span_info(resources->net)->reaches_gpu,
+        .reaches_gpu = resources->net && resources->net->info.reaches_gpu,
         .off_by = policy->gin_off_by,
     };
     TRY(rma_open(comm, &rma, &resources->rma));

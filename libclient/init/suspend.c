@@ -16,8 +16,7 @@
 #include "ipc/log.h"
 #include "libclient/comm/failure.h"
 #include "libclient/devcomm/devcomm.h"
-#include "libclient/init/net_resources.h"
-#include "libclient/init/resources.h"
+#include "libclient/init/init.h"
 #include "libclient/memory/deferred_free.h"
 #include "libclient/memory/mapping.h"
 #include "libclient/memory/segment.h"
@@ -34,11 +33,18 @@ static size_t head_bytes(const struct ncclComm *comm)
 /* The part of the arena after the head. Only for `host`. */
 static struct pages arena_body(const struct ncclComm *comm)
 {
-    const struct shared_alloc *block = fabric_arenas(comm->resources)->own;
+    const struct shared_alloc *block = comm->resources->arenas.own;
     size_t head = head_bytes(comm);
 
     return (struct pages){.address = (char *)shared_alloc_address(block) + head,
                           .size = shared_alloc_device_bytes(block) - head};
+}
+
+/* The network pool, unless a GPU or a NIC has pinned it. Takes NULL. */
+static struct pages net_unpinned_pool(const struct net_resources *net)
+{
+    bool unpinned = net && !net->device->is_gpu && net->info.transport != TRANSPORT_VERBS;
+    return unpinned ? net->host_pool : (struct pages){0};
 }
 
 static ncclResult_t pages_empty(struct pages pages)
@@ -74,7 +80,7 @@ static ncclResult_t arenas_unmap(struct ncclComm *comm, struct arenas *arenas)
 /* If the driver's unmap waits for running kernels, first wait until none of the library's is in flight. */
 static ncclResult_t arenas_vacate(struct ncclComm *comm)
 {
-    struct arenas *arenas = fabric_arenas(comm->resources);
+    struct arenas *arenas = &comm->resources->arenas;
 
     TRY(head_save(comm, arenas));
     if (!shared_alloc_can_release(arenas->own) || !segment_free_waits(SEGMENT_VMM))
@@ -91,7 +97,7 @@ static ncclResult_t arenas_vacate(struct ncclComm *comm)
 /* After a failure, calling it again continues where it stopped. */
 static ncclResult_t memory_release(struct ncclComm *comm)
 {
-    struct arenas *arenas = fabric_arenas(comm->resources);
+    struct arenas *arenas = &comm->resources->arenas;
 
     if (arenas->released)
         return ncclSuccess;
@@ -99,7 +105,7 @@ static ncclResult_t memory_release(struct ncclComm *comm)
         TRY(arenas_vacate(comm));
     } else {
         TRY(pages_empty(arena_body(comm)));
-        TRY(pages_empty(net_unpinned_pool(fabric_span(comm->resources))));
+        TRY(pages_empty(net_unpinned_pool(comm->resources->net)));
     }
     arenas->released = true;
     return ncclSuccess;
@@ -172,7 +178,7 @@ static ncclResult_t arena_restore(struct ncclComm *comm, struct arenas *arenas, 
 
 static ncclResult_t arenas_refill(struct ncclComm *comm)
 {
-    struct arenas *arenas = fabric_arenas(comm->resources);
+    struct arenas *arenas = &comm->resources->arenas;
     struct exchange *all;
     int fd = -1;
 
@@ -205,7 +211,7 @@ static ncclResult_t resume_undo(struct ncclComm *comm, ncclResult_t result)
  * when they are touched. */
 ncclResult_t comm_resume(struct ncclComm *comm)
 {
-    struct arenas *arenas = fabric_arenas(comm->resources);
+    struct arenas *arenas = &comm->resources->arenas;
 
     if (!comm->suspended)
         return error_set(ncclInvalidUsage, "ncclCommResume: comm is not suspended");
@@ -224,15 +230,19 @@ ncclResult_t comm_resume(struct ncclComm *comm)
 
 struct memory_stats comm_memory_stats(struct ncclComm *comm)
 {
-    const struct shared_alloc *arena = fabric_arenas(comm->resources)->own;
-    const struct net_resources *net = fabric_span(comm->resources);
-    struct memory_stats stats = {.total = shared_alloc_device_bytes(arena) + net_device_bytes(net)};
+    const struct shared_alloc *arena = comm->resources->arenas.own;
+    const struct net_resources *net = comm->resources->net;
+    struct memory_stats stats = {.total = shared_alloc_device_bytes(arena)};
 
     if (comm->device->is_gpu) {
         stats.total += comm->engines->device_bytes(comm->engine) + rma_device_bytes(comm->rma) +
                        devcomms_device_bytes(comm);
+        if (net && net->device_pool)
+            stats.total += shared_alloc_device_bytes(net->device_pool);
         stats.suspendable = shared_alloc_can_release(arena) ? shared_alloc_device_bytes(arena) : 0;
     } else {
+        if (net)
+            stats.total += net->arena.size + net->queue.size + net->host_pool.size;
         stats.suspendable = arena_body(comm).size + net_unpinned_pool(net).size;
     }
     return stats;

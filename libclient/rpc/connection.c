@@ -1,4 +1,4 @@
-/* The process's one connection to its daemon. Any thread sends; only the service thread opens, reads and
+/* The process's connection to its daemon. Any thread may send. Only the service thread connects, receives and
  * closes. */
 #include <errno.h>
 #include <fcntl.h>
@@ -14,11 +14,11 @@
 #include "libclient/runtime/error.h"
 
 enum {
-    CONNECT_TIMEOUT_MS = 20000, /* for a daemon to appear and greet */
+    CONNECT_TIMEOUT_MS = 20000, /* for a daemon to start and answer the hello */
     RETRY_MS = 5,
     CHECK_MS = 50,
     RESPAWN_MS = 200,
-    BACKOFF_MS = 1000, /* after giving up, when no call waits */
+    BACKOFF_MS = 1000, /* between attempts while no API call is waiting */
     BACKLOG_REQUESTS = 4096,
     BACKLOG_DESCRIPTORS = 16,
     FRAMES_PER_POLL = 32,
@@ -35,11 +35,11 @@ struct queued_request {
 static struct connection {
     int socket;
     struct location location;
-    struct stopwatch connecting; /* the one under way, or zeros */
+    struct stopwatch connecting; /* times the current attempt; zeros if there is none */
     int64_t retry_at, respawn_at;
     char reason[LOCATION_ERROR_BYTES]; /* why the latest try failed */
 
-    uint64_t failures; /* searches given up */
+    uint64_t failures; /* attempts that have been given up */
     char failure[LOCATION_ERROR_BYTES];
     int failure_errno;
 
@@ -73,7 +73,7 @@ static void other_version_warn(void)
         other, PROTOCOL_VERSION);
 }
 
-/* Ranks that have met stay with their place, even if the system's socket is missing for a moment. */
+/* Once a rank has joined, keep the daemon's location, even if the system socket is briefly missing. */
 ncclResult_t session_connect(uint64_t *failures)
 {
     char reason[LOCATION_ERROR_BYTES];
@@ -157,7 +157,7 @@ static void outbox_pop(void)
     queued_request_free(queued);
 }
 
-/* Returns 0, or why the first parcel cannot go yet. */
+/* Returns 0, or the negative errno that keeps the first queued request from being sent. */
 static int outbox_flush(void)
 {
     bool was_backlogged = session_is_backlogged();
@@ -181,8 +181,7 @@ bool session_is_backlogged(void)
     return connection.queued_count >= BACKLOG_REQUESTS || connection.queued_fds >= BACKLOG_DESCRIPTORS;
 }
 
-/* A sender may be the first to find the daemon gone. The service thread still reads to the end, and closes.
- */
+/* A sender may notice the disconnect first. The service thread still drains the socket and closes it. */
 bool session_send(const Ferry__Request *request, const int *fds, size_t fd_count)
 {
     if (!session.connected)
@@ -198,7 +197,7 @@ bool session_send(const Ferry__Request *request, const int *fds, size_t fd_count
 static void connection_close(void)
 {
     int socket = connection.socket;
-    connection.socket = -1; /* first, so that a fork meanwhile closes no stranger's descriptor */
+    connection.socket = -1; /* first, so that a child forked now does not close a reused descriptor */
     if (socket >= 0)
         close(socket);
     while (connection.first)
@@ -232,10 +231,8 @@ static void hello_send(void)
              location_file(&connection.location, "sock").text, CONNECT_TIMEOUT_MS / 1000);
 }
 
-/*
- * Racing ranks each start a daemon. All but the one that gets the lock exit at once. A start fails if the
- * folder is removed under it, so only a second failure counts.
- */
+/* Several ranks may each start a daemon; all but the one that gets the lock file exit at once. A start fails
+ * if its folder is removed meanwhile, so try twice. */
 static int connect_spawn(void)
 {
     struct location location = connection.location;
@@ -294,7 +291,7 @@ int64_t connection_progress(struct pollfd *watch)
     int stalled = outbox_flush();
     *watch =
         (struct pollfd){.fd = connection.socket, .events = stalled == -EAGAIN ? POLLIN | POLLOUT : POLLIN};
-    /* Nothing signals that the kernel will take descriptors again. */
+    /* ETOOMANYREFS (too many descriptors in flight) has no poll event, so retry on a timer. */
     return stalled && stalled != -EAGAIN ? monotonic_ms() + 1 : due;
 }
 
@@ -327,69 +324,69 @@ static void on_refusal(const Ferry__Refusal *refusal)
     connect_give_up(EPROTO);
 }
 
-/* Counts what was sent, not what arrived: this process may have had no room for all. */
-static void fds_acknowledge(const Ferry__Notification *notice)
+/* Acknowledges the descriptors that the daemon sent, including any that this process had no room for. */
+static void fds_acknowledge(const Ferry__Notification *message)
 {
-    if (notice->body_case == FERRY__NOTIFICATION__BODY_ALLGATHER_LOCAL)
-        connection.unacked_fds += notice->allgather_local->descriptors;
-    for (size_t i = 0; notice->body_case == FERRY__NOTIFICATION__BODY_IMPORT_REGION &&
-                       i < notice->import_region->n_segments;
+    if (message->body_case == FERRY__NOTIFICATION__BODY_ALLGATHER_LOCAL)
+        connection.unacked_fds += message->allgather_local->descriptors;
+    for (size_t i = 0; message->body_case == FERRY__NOTIFICATION__BODY_IMPORT_REGION &&
+                       i < message->import_region->n_segments;
          i++)
-        connection.unacked_fds += notice->import_region->segments[i]->has_descriptor;
+        connection.unacked_fds += message->import_region->segments[i]->has_descriptor;
     if (connection.unacked_fds >= PROTOCOL_DESCRIPTOR_WINDOW / 2 &&
         session_send(REQUEST(FD_ACK, fd_ack, connection.unacked_fds), NULL, 0))
         connection.unacked_fds = 0;
 }
 
-static void notice_dispatch_locked(const Ferry__Notification *notice, struct frame_fds *fds)
+static void message_dispatch_locked(const Ferry__Notification *message, struct frame_fds *fds)
 {
-    fds_acknowledge(notice);
-    if (notice->body_case != FERRY__NOTIFICATION__BODY_ALLGATHER_LOCAL &&
-        notice->body_case != FERRY__NOTIFICATION__BODY_ALLGATHER_GLOBAL)
+    fds_acknowledge(message);
+    if (message->body_case != FERRY__NOTIFICATION__BODY_ALLGATHER_LOCAL &&
+        message->body_case != FERRY__NOTIFICATION__BODY_ALLGATHER_GLOBAL)
         exchange_discard_partial();
 
-    if (notice->body_case == FERRY__NOTIFICATION__BODY_WELCOME)
-        on_welcome(notice->welcome);
-    else if (notice->body_case == FERRY__NOTIFICATION__BODY_REFUSAL)
-        on_refusal(notice->refusal);
-    else if (notice->body_case == FERRY__NOTIFICATION__BODY_ID_CREATED)
-        unique_id_on_reply(notice->id_created);
-    else if (notice->body_case == FERRY__NOTIFICATION__BODY_MISSING)
-        warning_on_missing(notice->missing);
-    else if (notice->body_case == FERRY__NOTIFICATION__BODY_NODE_TABLE)
-        directory_on_nodes(notice->node_table);
-    else if (notice->body_case == FERRY__NOTIFICATION__BODY_ALLGATHER_GLOBAL)
-        exchange_on_gathered(notice->allgather_global);
-    else if (notice->body_case == FERRY__NOTIFICATION__BODY_JOINED)
-        member_on_joined(notice->joined);
-    else if (notice->body_case == FERRY__NOTIFICATION__BODY_LEFT)
-        member_on_left(notice->left);
-    else if (notice->body_case == FERRY__NOTIFICATION__BODY_ALLGATHER_LOCAL)
-        exchange_on_shared(notice->allgather_local, fds);
-    else if (notice->body_case == FERRY__NOTIFICATION__BODY_ALLGATHER_DONE)
-        exchange_on_finished(notice->allgather_done);
-    else if (notice->body_case == FERRY__NOTIFICATION__BODY_NETWORK)
-        network_on_reply(notice->network);
+    if (message->body_case == FERRY__NOTIFICATION__BODY_WELCOME)
+        on_welcome(message->welcome);
+    else if (message->body_case == FERRY__NOTIFICATION__BODY_REFUSAL)
+        on_refusal(message->refusal);
+    else if (message->body_case == FERRY__NOTIFICATION__BODY_ID_CREATED)
+        unique_id_on_reply(message->id_created);
+    else if (message->body_case == FERRY__NOTIFICATION__BODY_MISSING)
+        warning_on_missing(message->missing);
+    else if (message->body_case == FERRY__NOTIFICATION__BODY_NODE_TABLE)
+        rank_table_on_nodes(message->node_table);
+    else if (message->body_case == FERRY__NOTIFICATION__BODY_ALLGATHER_GLOBAL)
+        exchange_on_global(message->allgather_global);
+    else if (message->body_case == FERRY__NOTIFICATION__BODY_JOINED)
+        member_on_joined(message->joined);
+    else if (message->body_case == FERRY__NOTIFICATION__BODY_LEFT)
+        member_on_left(message->left);
+    else if (message->body_case == FERRY__NOTIFICATION__BODY_ALLGATHER_LOCAL)
+        exchange_on_local(message->allgather_local, fds);
+    else if (message->body_case == FERRY__NOTIFICATION__BODY_ALLGATHER_DONE)
+        exchange_on_done(message->allgather_done);
+    else if (message->body_case == FERRY__NOTIFICATION__BODY_NETWORK)
+        network_on_reply(message->network);
 }
 
-static void notice_dispatch(const Ferry__Notification *notice, struct frame_fds *fds)
+static void message_dispatch(const Ferry__Notification *message, struct frame_fds *fds)
 {
     pthread_mutex_lock(&session.lock);
-    notice_dispatch_locked(notice, fds);
+    message_dispatch_locked(message, fds);
     pthread_mutex_unlock(&session.lock);
 
-    if (notice->body_case == FERRY__NOTIFICATION__BODY_IMPORT_REGION)
-        member_notify(notice->import_region->name->rank_id, notice, fds);
-    else if (notice->body_case == FERRY__NOTIFICATION__BODY_WARNING)
-        log_always("%s", notice->warning);
-    else if (notice->body_case == FERRY__NOTIFICATION__BODY_UNIMPORT)
-        member_notify(notice->unimport->rank_id, notice, fds);
-    else if (notice->body_case == FERRY__NOTIFICATION__BODY_PRUNE_IMPORTS)
-        member_notify(notice->prune_imports->rank_id, notice, fds);
-    else if (notice->body_case == FERRY__NOTIFICATION__BODY_IMPORT_RESULT)
-        member_notify(notice->import_result->name->rank_id, notice, fds);
-    else if (notice->body_case == FERRY__NOTIFICATION__BODY_REGION_REFUSED)
-        member_notify(notice->region_refused->name->rank_id, notice, fds);
+    if (message->body_case == FERRY__NOTIFICATION__BODY_IMPORT_REGION)
+        member_notify(message->import_region->name->rank_id, message, fds);
+    else if (message->body_case == FERRY__NOTIFICATION__BODY_WARNING)
+        log_always("%s", message->warning);
+    else if (message->body_case == FERRY__NOTIFICATION__BODY_UNIMPORT)
+        member_notify(message->unimport->rank_id, message, fds);
+    else if (message->body_case == FERRY__NOTIFICATION__BODY_PRUNE_IMPORTS)
+        member_notify(message->prune_imports->rank_id, message, fds);
+    else if (message->body_case == FERRY__NOTIFICATION__BODY_IMPORT_RESULT)
+        member_notify(message->import_result->name->rank_id, message, fds);
+    else if (message->body_case == FERRY__NOTIFICATION__BODY_REGION_REFUSED)
+        member_notify(message->region_refused->name->rank_id, message, fds);
 }
 
 void connection_receive(void)
@@ -403,7 +400,7 @@ void connection_receive(void)
         if (result == -EAGAIN)
             return;
         if (result == 0) {
-            notice_dispatch((const Ferry__Notification *)message, &fds);
+            message_dispatch((const Ferry__Notification *)message, &fds);
             frame_free(message, &fds);
         } else {
             pthread_mutex_lock(&session.lock);

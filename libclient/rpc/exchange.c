@@ -1,4 +1,4 @@
-/* A rank's side of the all-gather through the daemon. */
+/* The client's side of an exchange: the all-gather through the daemon that set-up calls use. */
 #include <errno.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -12,14 +12,15 @@
 struct exchange {
     atomic_uint references;
     uint32_t size;
-    uint32_t gathered, local_peers; /* how many shares have come from all nodes, and how many from this one */
-    int error;                      /* why this process could not take all of it */
+    uint32_t gathered, local_peers; /* items received from all nodes, and from this node */
+    int error;                      /* errno, if this process could not receive all of it */
     char failure[LIMIT_REASON_BYTES];
     struct frame_fds fds[LIMIT_LOCAL_RANKS];
     struct exchange_item items[];
 };
 
-/* The result that is arriving. It belongs to the service thread of the process that has made `forks` forks.
+/*
+ * The result being received. Only the service thread uses it; `forks` detects one inherited through fork().
  */
 static struct {
     struct exchange *result;
@@ -70,34 +71,34 @@ static void result_copy(struct exchange *all, uint32_t rank, ProtobufCBinaryData
     all->items[rank] = (struct exchange_item){.data = data, .size = given.len};
 }
 
-static void result_add(struct exchange *all, const Ferry__AllgatherLocal *shared, struct frame_fds *fds)
+static void result_add(struct exchange *all, const Ferry__AllgatherLocal *local, struct frame_fds *fds)
 {
-    uint32_t rank = shared->has_global_rank ? shared->global_rank : shared->rank;
-    if (shared->rank != all->local_peers || shared->rank >= LIMIT_LOCAL_RANKS || rank >= all->size)
+    uint32_t rank = local->has_global_rank ? local->global_rank : local->rank;
+    if (local->rank != all->local_peers || local->rank >= LIMIT_LOCAL_RANKS || rank >= all->size)
         return;
     if (!all->items[rank].data)
-        result_copy(all, rank, shared->data);
+        result_copy(all, rank, local->data);
     if (fds->lost)
         all->error = EMFILE;
-    if (shared->failure)
-        snprintf(all->failure, sizeof all->failure, "%s", shared->failure);
+    if (local->failure)
+        snprintf(all->failure, sizeof all->failure, "%s", local->failure);
     all->fds[all->local_peers++] = *fds;
-    all->items[rank].fds = all->fds[shared->rank].list;
+    all->items[rank].fds = all->fds[local->rank].list;
     all->items[rank].fd_count = fds->count;
     fds->count = 0;
 }
 
-void exchange_on_gathered(const Ferry__AllgatherGlobal *gathered)
+void exchange_on_global(const Ferry__AllgatherGlobal *global)
 {
-    if (gathered->n_parts && gathered->parts[0]->rank == 0)
-        result_start(gathered->ranks);
+    if (global->n_parts && global->parts[0]->rank == 0)
+        result_start(global->ranks);
     struct exchange *all = partial.result;
-    for (size_t i = 0; all && i < gathered->n_parts; i++)
-        if (gathered->parts[i]->rank == all->gathered && all->gathered < all->size)
-            result_copy(all, all->gathered++, gathered->parts[i]->data);
+    for (size_t i = 0; all && i < global->n_parts; i++)
+        if (global->parts[i]->rank == all->gathered && all->gathered < all->size)
+            result_copy(all, all->gathered++, global->parts[i]->data);
 }
 
-/* Also a rank that could not take the result says that it has, or its peers would wait for ever. */
+/* Acknowledge even a result that could not be stored, or the peers would wait forever. */
 static void result_deliver(struct exchange *all, uint64_t number)
 {
     struct member *member = table_find(&session.members, number);
@@ -110,22 +111,22 @@ static void result_deliver(struct exchange *all, uint64_t number)
     session_send(REQUEST(ALLGATHER_ACK, allgather_ack, number), NULL, 0);
 }
 
-void exchange_on_shared(const Ferry__AllgatherLocal *shared, struct frame_fds *fds)
+void exchange_on_local(const Ferry__AllgatherLocal *local, struct frame_fds *fds)
 {
-    if (shared->rank == 0 && !shared->has_global_rank)
-        result_start(shared->ranks);
+    if (local->rank == 0 && !local->has_global_rank)
+        result_start(local->ranks);
     struct exchange *all = partial.result;
     if (all)
-        result_add(all, shared, fds);
+        result_add(all, local, fds);
     bool whole =
-        all && all->local_peers == shared->ranks && (!shared->has_global_rank || all->gathered == all->size);
-    for (size_t i = 0; i < shared->n_rank_ids; i++)
-        result_deliver(whole ? all : NULL, shared->rank_ids[i]);
-    if (shared->n_rank_ids)
+        all && all->local_peers == local->ranks && (!local->has_global_rank || all->gathered == all->size);
+    for (size_t i = 0; i < local->n_rank_ids; i++)
+        result_deliver(whole ? all : NULL, local->rank_ids[i]);
+    if (local->n_rank_ids)
         exchange_discard_partial();
 }
 
-void exchange_on_finished(uint64_t number)
+void exchange_on_done(uint64_t number)
 {
     struct member *member = table_find(&session.members, number);
     if (!member || !member->item)
@@ -137,13 +138,13 @@ void exchange_on_finished(uint64_t number)
 
 static bool item_send(const struct member *member)
 {
-    Ferry__AllgatherInput share = FERRY__ALLGATHER_INPUT__INIT;
-    share.rank_id = member->number;
-    share.round = member->exchanges;
-    share.data = (ProtobufCBinaryData){member->item->size, (uint8_t *)member->item->data};
-    share.has_local = share.local = member->exchange_is_local;
-    share.received = member->result != NULL;
-    return session_send(REQUEST(ALLGATHER, allgather, &share), member->item->fds, member->item->fd_count);
+    Ferry__AllgatherInput input = FERRY__ALLGATHER_INPUT__INIT;
+    input.rank_id = member->number;
+    input.round = member->exchanges;
+    input.data = (ProtobufCBinaryData){member->item->size, (uint8_t *)member->item->data};
+    input.has_local = input.local = member->exchange_is_local;
+    input.received = member->result != NULL;
+    return session_send(REQUEST(ALLGATHER, allgather, &input), member->item->fds, member->item->fd_count);
 }
 
 void exchange_announce(const struct member *member)
@@ -163,7 +164,7 @@ static ncclResult_t exchange_await(struct member *member)
     TRY(session_connect(&failures));
     if (!item_send(member))
         return error_from_errno("cannot send the daemon descriptors for the other ranks");
-    /* A rank that has the result needs nothing more from one that is gone. */
+    /* Once this rank has the result, a peer's departure no longer fails the exchange. */
     while (!member->answered && !(member->result && liveness_ends_setup(member)))
         TRY(member_wait(member, failures));
     if (member->call_result != ncclSuccess)

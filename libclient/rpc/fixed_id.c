@@ -34,7 +34,7 @@ enum {
     FETCH_MS = 120000,
 };
 
-/* Digests that tell jobs apart when they share an address by mistake. 0 is unknown. */
+/* Hashes that tell jobs apart when they use the same address by mistake. 0 means unknown. */
 struct job_identity {
     uint64_t uid, user_name, slurm_job, has_secret;
 };
@@ -126,7 +126,7 @@ static struct endpoint endpoint_of(const struct unique_id *id)
     return endpoint;
 }
 
-/* A caller needs SO_REUSEADDR too: the kernel may give it the very port that rank 0 is about to take. */
+/* Connecting sockets need SO_REUSEADDR too: the kernel may give one the port that rank 0 is about to bind. */
 static int socket_open(const struct endpoint *endpoint, int flags)
 {
     int fd = socket(endpoint->any.sa_family, SOCK_STREAM | SOCK_CLOEXEC | flags, 0);
@@ -153,7 +153,7 @@ static struct job_identity job_identity_own(void)
                                  .has_secret = setting_text(SETTING_FERRY_COMM_SECRET) != NULL};
 }
 
-/* A user's uid may differ from node to node. Returns NULL, or what sets rank 0 apart from this rank. */
+/* Returns NULL, or how rank 0's job differs from this rank's. A user's uid may differ between nodes. */
 static const char *job_identity_compare(struct job_identity root, struct job_identity own)
 {
     if (root.has_secret != own.has_secret)
@@ -170,7 +170,7 @@ static const char *job_identity_compare(struct job_identity root, struct job_ide
 
 /* Rank 0. */
 
-/* A new socket has room for the offer, and nothing is read, so no caller can hold up another. */
+/* The offer fits in a new socket's buffer and nothing is read, so no connection can block another. */
 static void *server_run(void *argument)
 {
     struct id_server *server = argument;
@@ -202,7 +202,7 @@ static ncclResult_t server_start(struct id_server *server, struct member *member
                    "this job until all its ranks have. Give all ranks the same FERRY_COMM_SECRET.",
                    endpoint.text);
     TRY(unique_id_make_public(member, &server->offer.id));
-    if ((errno = session_thread_start(&server->thread, server_run, server)))
+    if ((errno = background_thread_start(&server->thread, server_run, server)))
         return error_from_errno("cannot start the thread that listens at NCCL_COMM_ID");
     return ncclSuccess;
 }
@@ -252,7 +252,7 @@ struct fetch {
     bool cancelled;
 };
 
-/* Waits a moment, for the socket unless that is -1. Returns whether to go on. */
+/* Waits up to RETRY_MS for `fd`, which may be -1. Returns false once cancelled or timed out. */
 static bool fetch_pause(struct fetch *fetch, int fd)
 {
     char awaited[LIMIT_REASON_BYTES];

@@ -1,17 +1,17 @@
 /*
- * Finds out that a rank of this node is gone when the daemon does not say so: it may be stopped or dead, or
- * this process may have lost its socket. That takes no descriptor, no file and no pid.
+ * Detects that a rank of this node has exited or left when the daemon cannot report it, because the daemon is
+ * stopped or dead or this process has lost its socket. This needs no descriptor, file or pid.
  *
- * Each process has a shared *process page* with a robust futex that the monitor thread owns. The kernel sets
- * FUTEX_OWNER_DIED in it when the process ends or calls exec, and not when it is stopped. Forked children do
+ * Each process has a shared *process page* with a robust futex that its monitor thread owns. The kernel sets
+ * FUTEX_OWNER_DIED in it when the process exits or calls exec, but not when it is stopped. Forked children do
  * not inherit it. Local ranks map each other's process pages and status pages, and the monitor polls them.
  *
- * The daemon knows more: which messages have yet to land, and what failed on other nodes. So the monitor lets
- * it go first. It is not the service thread, which can block in the GPU driver or while it starts a daemon.
+ * The daemon also knows which messages are in flight and what failed on other nodes, so the monitor waits a
+ * few polls for it to report first. The monitor has its own thread because the service thread can block in
+ * the GPU driver or while starting a daemon.
  */
 #include <errno.h>
 #include <linux/futex.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/param.h>
@@ -22,21 +22,21 @@
 #include "libclient/rpc/session.h"
 #include "libclient/runtime/error.h"
 
-/* Delays count polls, so time for which this process was stopped does not count against the daemon. */
+/* Delays are counted in polls, so time during which this process was stopped does not count. */
 enum {
     POLL_US = 100000,
-    DEPARTURE_POLLS = 4,    /* from seeing that a rank is gone until that is in the status page */
-    COLLECTIVE_POLLS = 6,   /* until collectives that it cannot have finished may be ended */
-    WAIT_POLLS = 2,         /* that such a collective has then waited */
-    SETUP_POLLS = 4,        /* that a set-up call has waited while a rank was gone */
-    TRANSFER_WAIT_MS = 400, /* that a transfer has waited for a survivor that has failed */
+    DEPARTURE_POLLS = 4,    /* from detecting a departure to marking it in the status page */
+    COLLECTIVE_POLLS = 6,   /* from detecting it to failing collectives that need that rank */
+    WAIT_POLLS = 2,         /* how long such a collective must have waited */
+    SETUP_POLLS = 4,        /* how long a set-up call must have waited after a departure */
+    TRANSFER_WAIT_MS = 400, /* how long a send or receive must have waited for a failed peer */
 };
 
 struct process_page {
     uint32_t futex;
 };
 
-/* Another process's page, or this one's, for all ranks that have mapped it. */
+/* The mapping of one process's page, shared by all ranks of this process. */
 struct process {
     const struct process_page *page;
     size_t references;
@@ -63,7 +63,7 @@ static void monitor_restart_in_child(void)
 
 /* Polling. */
 
-/* A child communicator has the pages of its parent's processes before it has exchanged its own. */
+/* A child communicator can use the process pages that its parent mapped before it has exchanged its own. */
 static bool local_peer_has_departed(const struct member *member, uint32_t local_rank,
                                     enum failure_cause *cause)
 {
@@ -72,7 +72,7 @@ static bool local_peer_has_departed(const struct member *member, uint32_t local_
         *cause = __atomic_load_n(&member->status->departures[local_rank], __ATOMIC_RELAXED);
         return true;
     }
-    /* In this order, so that a rank that left before it exited has not died. */
+    /* Read the futex before `left`, so that a rank that left and then exited is not reported as dead. */
     const struct process *process = table_find(&monitor.processes, member->peers[local_peer->rank].process);
     bool exited = process && (__atomic_load_n(&process->page->futex, __ATOMIC_ACQUIRE) & FUTEX_OWNER_DIED);
     uint32_t left = local_peer->status ? __atomic_load_n(&local_peer->status->left, __ATOMIC_ACQUIRE) : 0;
@@ -88,7 +88,7 @@ static uint64_t error_word_of(const struct local_peer *local_peer)
                         local_peer->rank);
 }
 
-/* A rank that died rather than one that aborted, and that rather than one that left. NULL if none is gone. */
+/* Picks the departed rank to name in the error: died outranks aborted, which outranks left. May be NULL. */
 static const struct local_peer *local_peer_to_report(const struct member *member)
 {
     const struct local_peer *culprit = NULL;
@@ -102,12 +102,12 @@ static const struct local_peer *local_peer_to_report(const struct member *member
 
 static bool member_is_setting_up(const struct member *member, const struct local_peer *culprit)
 {
-    /* Outside an exchange, a rank that has left may just have finished the call sooner. */
+    /* Outside an exchange, a rank that left cleanly may just have finished the call sooner. */
     return member->item ||
            (culprit->cause != FAILURE_NONE && __atomic_load_n(&member->status->setup, __ATOMIC_RELAXED));
 }
 
-/* It has an error, or has been revoked, and so runs no more operations. */
+/* A rank with an error word, which includes a revoked one, runs no more operations. */
 static bool local_peer_has_failed(const struct local_peer *local_peer)
 {
     return local_peer->status && __atomic_load_n(&local_peer->status->error, __ATOMIC_ACQUIRE);
@@ -140,13 +140,14 @@ static void member_poll(struct member *member)
     if (!culprit)
         return;
 
-    /* An executor looks only at the ranks that its present step needs, and that may be a slow one. */
+    /*
+     * An executor checks only the ranks that its current step needs, and may be waiting for a slow live one.
+     */
     bool cannot_finish = status_waits_after(status, last) ||
                          (culprit->cause != FAILURE_NONE && member_waits_for_failed(member));
     member->wait_polls = cannot_finish ? MIN(member->wait_polls + 1, (int)WAIT_POLLS) : 0;
     if (member->wait_polls == WAIT_POLLS)
-        __atomic_compare_exchange_n(&status->error, &(uint64_t){0}, error_word_of(culprit), false,
-                                    __ATOMIC_RELEASE, __ATOMIC_RELAXED);
+        status_set_error(status, error_word_of(culprit));
 
     if (member->setup_polls == SETUP_POLLS)
         return;
@@ -172,7 +173,7 @@ ncclResult_t liveness_check_setup(const struct member *member)
                                                          : "left");
 }
 
-/* The list replaces the C library's for this thread, which locks no robust mutex. */
+/* This replaces glibc's robust list for the thread, which is safe since the thread locks no robust mutex. */
 static void futex_own(struct process_page *page)
 {
     static struct robust_list entry;
@@ -184,7 +185,7 @@ static void futex_own(struct process_page *page)
     syscall(SYS_set_robust_list, &head, sizeof head);
 }
 
-/* It must run until the process ends, or peers take the process for dead. */
+/* This thread must never end, or peers would take the process for dead. */
 static void *monitor_run(void *page)
 {
     pthread_setname_np(pthread_self(), "ferry-monitor");
@@ -208,36 +209,22 @@ static void *monitor_run(void *page)
 
 /* Setting up. */
 
-static int thread_start(void *page)
-{
-    pthread_t thread;
-    pthread_attr_t attributes;
-    sigset_t all;
-    sigfillset(&all);
-    pthread_attr_init(&attributes);
-    int error = pthread_attr_setsigmask_np(&attributes, &all);
-    if (!error)
-        error = pthread_create(&thread, &attributes, monitor_run, page);
-    pthread_attr_destroy(&attributes);
-    return error ? error : pthread_detach(thread);
-}
-
 static ncclResult_t monitor_start(void)
 {
     static bool handles_forks;
     if (!handles_forks)
         handles_forks = pthread_atfork(NULL, NULL, monitor_restart_in_child) == 0;
-    void *page = MAP_FAILED;
-    int fd = memfd_create("ferry-process", MFD_CLOEXEC);
-    if (fd >= 0 && ftruncate(fd, sizeof *monitor.page) == 0)
-        page = mmap(NULL, sizeof *monitor.page, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    if (page != MAP_FAILED && (errno = thread_start(page)) == 0) {
+    int fd;
+    pthread_t thread;
+    void *page = shared_page_new("ferry-process", sizeof *monitor.page, &fd);
+    if (page && (errno = background_thread_start(&thread, monitor_run, page)) == 0) {
+        pthread_detach(thread);
         monitor.fd = fd;
         monitor.page = page;
         return ncclSuccess;
     }
     ncclResult_t result = error_from_errno("cannot start the thread that monitors this node's ranks");
-    if (page != MAP_FAILED)
+    if (page)
         munmap(page, sizeof *monitor.page);
     if (fd >= 0)
         close(fd);
@@ -335,7 +322,9 @@ static bool local_peer_has_finished(const struct member *member, uint32_t local_
            local_peer_has_departed(member, local_rank, &cause);
 }
 
-/* One thread may finalize a process's ranks in turn, and so reach the second only once the first returns. */
+/*
+ * One thread may finalize a process's ranks one after another, so any finished rank counts for its process.
+ */
 static bool process_has_finished_rank(const struct member *member, uint64_t process)
 {
     for (uint32_t at = 0; at < member->local_ranks; at++)

@@ -12,24 +12,21 @@
 
 #include "ipc/log.h"
 #include "ipc/monotonic.h"
+#include "ipc/status_departure.h"
 #include "libclient/rpc/network.h"
 #include "libclient/rpc/session.h"
 #include "libclient/runtime/error.h"
 
 enum { LEAVE_ACK_MS = 300 }; /* in case the daemon is stopped */
 
-static bool status_make(struct member *member)
+void *shared_page_new(const char *name, size_t size, int *fd)
 {
-    int fd = member->status_fd = memfd_create("ferry-status", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (fd < 0 || ftruncate(fd, STATUS_PAGE_BYTES) != 0 ||
-        fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0)
-        return false;
-    void *page = mmap(NULL, STATUS_PAGE_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    if (page == MAP_FAILED)
-        return false;
-    member->status = page;
-    member->status->version = STATUS_PAGE_VERSION;
-    return true;
+    *fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (*fd < 0 || ftruncate(*fd, (off_t)size) != 0 ||
+        fcntl(*fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0)
+        return NULL;
+    void *page = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, *fd, 0);
+    return page == MAP_FAILED ? NULL : page;
 }
 
 static void status_free(struct member *member)
@@ -50,7 +47,7 @@ static void member_destroy(struct member *member)
     free(member);
 }
 
-/* Each rank holds a few, and the usual soft limit is meant for programs that never ask for more. */
+/* Each rank needs several descriptors, and the usual soft limit is only 1024. */
 static void descriptor_limit_raise(void)
 {
     struct rlimit limit;
@@ -66,11 +63,12 @@ ncclResult_t member_new(struct member **member)
     if (!made)
         return error_from_errno("cannot allocate a rank");
     made->forks = session.forks;
-    if (!status_make(made)) {
+    if (!(made->status = shared_page_new("ferry-status", STATUS_PAGE_BYTES, &made->status_fd))) {
         ncclResult_t result = error_from_errno("cannot make a status page");
         member_destroy(made);
         return result;
     }
+    made->status->version = STATUS_PAGE_VERSION;
     *member = made;
     return ncclSuccess;
 }
@@ -83,7 +81,7 @@ ncclResult_t member_check_own(const struct member *member)
                      "the communicator belongs to the process that this one was forked from");
 }
 
-/* A new daemon learns from its clients who was gone already. */
+/* Saves which local ranks have departed, to tell a restarted daemon. */
 static void departures_copy(struct member *member)
 {
     uint64_t departed = __atomic_load_n(&member->status->departed, __ATOMIC_ACQUIRE);
@@ -106,7 +104,7 @@ static Ferry__Join join_of(struct member *member)
 {
     Ferry__Join join = FERRY__JOIN__INIT;
     join.rank_id = member->number;
-    /* A daemon that starts in a folder which was made anew has another identity than the one before. */
+    /* A daemon that restarts in a recreated folder has a new identity, so translate this node's old ones. */
     join.node = table_find(&session.own_nodes, member->id.node) ? session.node : member->id.node;
     join.comm = member->id.comm;
     join.secret = (ProtobufCBinaryData){sizeof member->id.secret, member->id.secret};
@@ -125,7 +123,7 @@ static Ferry__Join join_of(struct member *member)
 static bool join_send(struct member *member)
 {
     Ferry__SpareId spares[PROTOCOL_SPARE_IDS], *list[PROTOCOL_SPARE_IDS];
-    Ferry__IdCreator maker = maker_of(&member->id), spare_makers[PROTOCOL_SPARE_IDS];
+    Ferry__IdCreator creator = id_creator_of(&member->id), spare_creators[PROTOCOL_SPARE_IDS];
     for (size_t at = 0; at < member->spare_id_count; at++) {
         struct unique_id *id = &member->spare_ids[at];
         Ferry__SpareId *spare = list[at] = &spares[at];
@@ -134,15 +132,15 @@ static bool join_send(struct member *member)
         spare->comm = id->comm;
         spare->secret = (ProtobufCBinaryData){sizeof id->secret, id->secret};
         spare->root = (ProtobufCBinaryData){sizeof id->address, (uint8_t *)&id->address};
-        spare_makers[at] = maker_of(id);
-        spare->creator = &spare_makers[at];
+        spare_creators[at] = id_creator_of(id);
+        spare->creator = &spare_creators[at];
     }
-    Ferry__NetOptions wishes = wishes_read();
+    Ferry__NetOptions options = net_options_read();
     Ferry__Join join = join_of(member);
-    join.options = &wishes;
+    join.options = &options;
     join.has_root = true;
     join.root = (ProtobufCBinaryData){sizeof member->id.address, (uint8_t *)&member->id.address};
-    join.creator = member->id.ancestor ? NULL : &maker;
+    join.creator = member->id.ancestor ? NULL : &creator;
     join.has_fetched = join.fetched = member->id_is_fetched;
     join.n_spares = member->spare_id_count;
     join.spares = list;
@@ -166,13 +164,13 @@ static bool rejoin_send(struct member *member)
         peer->has_departure = known->gone;
         peer->departure = known->departure;
     }
-    Ferry__LocalGroup roster = FERRY__LOCAL_GROUP__INIT;
-    roster.key = (ProtobufCBinaryData){sizeof member->key, member->key};
-    roster.n_peers = member->local_ranks;
-    roster.peers = list;
+    Ferry__LocalGroup group = FERRY__LOCAL_GROUP__INIT;
+    group.key = (ProtobufCBinaryData){sizeof member->key, member->key};
+    group.n_peers = member->local_ranks;
+    group.peers = list;
     Ferry__Leave leave = leave_of(member);
     Ferry__Join join = join_of(member);
-    join.local_group = &roster;
+    join.local_group = &group;
     join.leave = member->state == MEMBER_LEFT ? &leave : NULL;
     return session_send(REQUEST(JOIN, join, &join), &member->status_fd, join.leave ? 0 : 1);
 }
@@ -210,7 +208,7 @@ void member_fail_call(struct member *member, ncclResult_t call_result, const cha
     pthread_cond_broadcast(&session.changed);
 }
 
-/* The other nodes give up on this one at once, so what crosses nodes cannot go on under a new daemon. */
+/* Other nodes treat this daemon's loss as final, so multi-node communicators cannot survive a restart. */
 void members_on_disconnect(void)
 {
     struct member *member;
@@ -221,21 +219,19 @@ void members_on_disconnect(void)
             member_fail_call(member, ncclRemoteError,
                              "this node's daemon was lost before all ranks had joined");
         if (member->state == MEMBER_JOINED && member->nodes > 1)
-            __atomic_compare_exchange_n(&member->status->error, &(uint64_t){0},
-                                        FAILURE_WORD(FAILURE_DAEMON_LOST, member->rank), false,
-                                        __ATOMIC_RELEASE, __ATOMIC_RELAXED);
+            status_set_error(member->status, FAILURE_WORD(FAILURE_DAEMON_LOST, member->rank));
     }
 }
 
 void member_on_joined(const Ferry__Joined *joined)
 {
     struct member *member = table_find(&session.members, joined->rank_id);
-    const Ferry__LocalGroup *roster = joined->local_group;
+    const Ferry__LocalGroup *group = joined->local_group;
     if (!member || member->state != MEMBER_JOINING || member->answered ||
-        roster->n_peers > LIMIT_LOCAL_RANKS || roster->key.len != sizeof member->key ||
-        !directory_finish(member, roster))
+        group->n_peers > LIMIT_LOCAL_RANKS || group->key.len != sizeof member->key ||
+        !rank_table_finish(member, group))
         return;
-    memcpy(member->key, roster->key.data, sizeof member->key);
+    memcpy(member->key, group->key.data, sizeof member->key);
     member->state = MEMBER_JOINED;
     member->answered = true;
     pthread_cond_broadcast(&session.changed);
@@ -305,7 +301,7 @@ void member_watch(struct member *member, ncclResult_t (*check)(void *context), v
     member->check_context = context;
 }
 
-/* A rank that has been aborted already still joins, if it can at once, so that the others hear of that. */
+/* An aborted rank still joins if the daemon is connected, so that its peers learn of the abort. */
 static ncclResult_t join_await(struct member *member)
 {
     uint64_t failures;
@@ -320,7 +316,7 @@ static ncclResult_t join_await(struct member *member)
         return error_from_errno("cannot send the daemon a status page");
     while (!member->answered)
         TRY(member_wait(member, failures));
-    /* The rank that the daemon names may have given up for a cause that says more. */
+    /* The callback may know the root cause, of which the daemon's error is only a consequence. */
     if (member->call_result == ncclRemoteError && member->check)
         TRY(member->check(member->check_context));
     return member->state == MEMBER_JOINED ? ncclSuccess
@@ -389,7 +385,7 @@ static void member_leave(struct member *member)
     }
 }
 
-/* The daemon confirms an abort once no neighbour writes the rank's windows any more. */
+/* The daemon acknowledges an abort once no local peer is writing to this rank's windows. */
 static void leave_ack_await(uint64_t number)
 {
     int64_t until = monotonic_ms() + LEAVE_ACK_MS;

@@ -1,16 +1,16 @@
 /*
- * One rank's membership of a communicator, as its node's daemon knows it: meeting the other ranks, exchanging
- * set-up data with them, and leaving.
+ * A *member* is one rank of a communicator as its node's daemon knows it. This is Ferry's counterpart of
+ * NCCL's bootstrap: joining the other ranks, all-gathering set-up data (an *exchange*), and leaving.
  *
  * A *local rank* counts within the node. Regions, the status page's `departed` and member_exchange_local()
- * use local ranks, and all else the communicator's.
+ * use local ranks; everything else uses ranks of the communicator.
  *
- * When a rank of another node is gone, the daemon marks it in STATUS_REMOTE_DEPARTURES. When another node's
- * daemon is lost or silent, or this node's is lost, the error word is set first, to FAILURE_DAEMON_LOST or
- * FAILURE_UNREACHABLE with a rank of that node, and the ranks cut off are then marked as having died.
+ * The daemon marks departed ranks of other nodes in STATUS_REMOTE_DEPARTURES. If a daemon is lost or times
+ * out, the error word is set first, to FAILURE_DAEMON_LOST or FAILURE_UNREACHABLE with a rank of that node.
+ * The unreachable ranks are then marked as dead.
  *
- * Any thread may make any call, and the first that needs the daemon finds or starts it. In a forked child,
- * the parent's members can only be freed, which then has no effect outside the child.
+ * All calls are thread-safe, and the first that needs the daemon finds or starts it. A forked child may only
+ * free its parent's members, which has no effect outside the child.
  */
 #pragma once
 
@@ -36,11 +36,11 @@ struct member_peer {
     int pid;          /* as the daemon sees it: for messages only */
     uint64_t process; /* random, and equal exactly for ranks of one process */
     const char *host;
-    int node;       /* nodes are numbered from 0 in the order of their lowest ranks, alike on all ranks */
-    int local_rank; /* how many lower ranks its node has */
+    int node; /* nodes are numbered from 0 in the order of their lowest ranks, alike on all ranks */
+    int local_rank;
 };
 
-/* One rank's part in an exchange: at most LIMIT_SHARE_BYTES and LIMIT_FRAME_FDS. */
+/* One rank's contribution to an exchange: at most LIMIT_SHARE_BYTES and LIMIT_FRAME_FDS. */
 struct exchange_item {
     const void *data; /* aligned as by malloc() in a result */
     size_t size;
@@ -48,44 +48,36 @@ struct exchange_item {
     size_t fd_count;
 };
 
-/* Every rank's share. Ranks of one process get the same object, so that it holds each descriptor once. */
+/* All ranks' items. Ranks of one process share the object, so each descriptor is open only once. */
 struct exchange;
 
-/*
- * Makes the id of a new communicator. The daemon then stays for as long as this process lives, and the join
- * fails if the process dies first.
- */
+/* Makes the id of a new communicator. The daemon then runs for as long as this process does. If this process
+ * dies before all ranks have joined, the join fails. */
 ncclResult_t unique_id_make(ncclUniqueId *id);
 
-/* One that stays in this process, so that the daemon need not listen. */
+/* Makes an id for use within this process, for which the daemon opens no listening port. */
 ncclResult_t unique_id_make_local(ncclUniqueId *id);
 
-/* One that every rank can make, from the value of NCCL_COMM_ID. */
+/* Makes an id from the value of NCCL_COMM_ID. Every rank gets the same one. */
 ncclResult_t unique_id_make_fixed(const char *setting, ncclUniqueId *id);
 
 /* Makes a member and its status page, without the daemon. */
 ncclResult_t member_new(struct member **member);
 
-/*
- * Has the member's join call `check` every few milliseconds, and fail when that does, having reported why. It
- * must neither wait nor call this layer, but for member_peer().
- */
+/* Makes member_join() call `check` periodically, and fail with its error. `check` must not block, and may
+ * call nothing in this folder except member_peer(). */
 void member_watch(struct member *member, ncclResult_t (*check)(void *context), void *context);
 
-/*
- * Until member_warning_stop(), the member's join and exchanges print who they are waiting for once 10 s have
- * passed, and only once. `call` must last. A join does so even without this.
- */
+/* Until member_warning_stop(), print once which ranks a join or an exchange is still waiting for after 10 s.
+ * `call` must stay valid. member_join() enables the warning by itself. */
 void member_warning_start(struct member *member, const char *call);
 void member_warning_stop(struct member *member);
 
-/* For that warning: the rank, in this child, of member_child_id()'s leader. It is 0 otherwise. */
+/* Sets the child rank of member_child_id()'s leader, for that warning. The default is 0. */
 void member_set_leader(struct member *member, int rank);
 
-/*
- * Before the join, and at most twice: another id that was made for this communicator, and that no rank will
- * join with. The join fails if its maker dies, and uses it up.
- */
+/* Adds an unused id of this communicator, as ncclCommInitRankScalable() has. The join releases it, and fails
+ * if the process that made it dies. Call this at most twice, before member_join(). */
 void member_add_spare_id(struct member *member, const ncclUniqueId *id);
 
 /* Returns once all `nranks` have joined. Call it once; after a failure, only free the member. */
@@ -93,9 +85,9 @@ ncclResult_t member_join(struct member *member, const ncclUniqueId *id, int rank
                          const struct member_info *info);
 
 /*
- * An all-gather through the daemon, matched by call order. The caller keeps its own descriptors. Fails with
- * ncclRemoteError if a rank is gone. Shares of other nodes come without descriptors. Every node gets every
- * share, so keep them small: across nodes, one may have LIMIT_EXCHANGE_BYTES / nranks bytes at most.
+ * An all-gather through the daemon, matched by call order. The caller keeps its own descriptors, and items
+ * from other nodes arrive without any. Fails with ncclRemoteError if a rank has departed. Across nodes an
+ * item may have at most LIMIT_EXCHANGE_BYTES / nranks bytes.
  */
 ncclResult_t member_exchange(struct member *member, const struct exchange_item *own, struct exchange **all);
 
@@ -104,39 +96,38 @@ ncclResult_t member_exchange_local(struct member *member, const struct exchange_
                                    struct exchange **all);
 
 /*
- * With these two, a rank learns that another of its node is gone even if the daemon cannot say so. The first
- * gives descriptors, which stay the member's, for its share of an exchange; it sets *count only if it needs
- * any. The second takes the result of that exchange.
+ * Set up liveness.c, which detects a local peer's exit without the daemon. The first gives descriptors to
+ * send in an exchange; the member keeps them, and *count is untouched if there are none. The second takes the
+ * result of that exchange.
  */
 enum { LIVENESS_FDS = 2 };
 ncclResult_t member_liveness_fds(const struct member *member, int fds[LIVENESS_FDS], size_t *count);
 ncclResult_t member_monitor_local_peers(struct member *member, const struct exchange *all);
 
-/* Shows the node's other ranks that this one runs no more operations. To them it has then left. */
+/* Tells local peers that this rank will run no more operations. They treat it as having left. */
 void member_finish(struct member *member);
 
-/* Whether the node's ranks have all finished, failed or gone. Those of this process do not count, since the
- * caller's thread may be the one that drives them. If it has several, one rank of each other process will do.
- */
+/* Whether all local peers have finished, failed or departed. Ranks of this process are ignored, since the
+ * calling thread may be the one that drives them. */
 bool member_local_peers_finished(const struct member *member);
 
-/* Its data and descriptors last until exchange_free(), which closes them: dup() any that must live longer. */
+/* The item's data and descriptors are valid until exchange_free(). Use dup() to keep a descriptor. */
 const struct exchange_item *exchange_item(const struct exchange *all, int rank);
 void exchange_free(struct exchange *all);
 
-/*
- * Makes the member's join or exchange, now or later, fail at once with ncclInvalidUsage. Peers learn nothing
- * until member_free(), which must wait until that call has returned.
- */
+/* Makes the member's current and future joins and exchanges fail with ncclInvalidUsage. Peers are not told
+ * until member_free(), which may be called only after the cancelled call has returned. */
 void member_cancel(struct member *member);
 
-/* Leaves, telling peers whether by an abort. Only an abort waits, and briefly, for the daemon. */
+/*
+ * Leaves the communicator, and tells peers whether by an abort. Only an abort waits, briefly, for the daemon.
+ */
 void member_free(struct member *member, bool aborted);
 
 /* The status page, from member_new() on: a shared mapping of STATUS_PAGE_BYTES. */
 struct status_page *member_status(const struct member *member);
 
-/* The same page, which member_free() will now leave mapped. The caller munmap()s it, after member_free(). */
+/* Takes ownership of the status page. The caller munmap()s it after member_free(). */
 struct status_page *member_take_status(struct member *member);
 
 /* The rest need a successful join. What they return lasts as long as the member. */
@@ -148,8 +139,6 @@ bool member_has_exchanged(const struct member *member);
 /* The communicator's id as ferryctl prints it: 16 hex digits, the same on all ranks, and no secret. */
 const char *member_comm_id(const struct member *member);
 
-/*
- * The id that all ranks of `parent` get for the same arguments. `leader` is a rank of the parent that will
- * join the child, whose ranks meet at its node. Sends no message.
- */
+/* Derives a child communicator's id, without any message. All ranks of `parent` get the same id for the same
+ * arguments. `leader` is a parent rank that will join the child; its node's daemon is the bootstrap root. */
 void member_child_id(const struct member *parent, uint64_t serial, int colour, int leader, ncclUniqueId *id);

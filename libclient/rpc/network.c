@@ -1,4 +1,4 @@
-/* Opens and closes a member's network, makes its calls to the daemon, and outlives a daemon where it can. */
+/* Opens and closes a member's network, sends its requests to the daemon, and handles the daemon's loss. */
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,13 +12,14 @@
 #include "ipc/log.h"
 #include "ipc/monotonic.h"
 #include "ipc/settings_table.h"
+#include "ipc/status_departure.h"
 #include "libclient/rpc/network_state.h"
 #include "libclient/runtime/error.h"
 
 enum {
     LEAST_DRAIN_MS = 10000,
     ABORT_DRAIN_MS = 100,
-    WINDOWS_MS = 500, /* for a daemon that is stopped, if only windows are at stake */
+    WINDOWS_MS = 500, /* how long an abort waits for a stopped daemon to release the windows */
     TEARDOWN_MS = 500,
     SLEEP_US = 100,
 };
@@ -86,8 +87,7 @@ static void network_mark_lost(struct member *member)
     uint64_t word = FAILURE_WORD(FAILURE_DAEMON_LOST, member->rank);
     member->network->lost = true;
     member->network->lost_at = member->network->lost_at ? member->network->lost_at : monotonic_ms();
-    __atomic_compare_exchange_n(&member->status->error, &(uint64_t){0}, word, false, __ATOMIC_RELEASE,
-                                __ATOMIC_RELAXED);
+    status_set_error(member->status, word);
     queues_fail(member->network, word);
 }
 
@@ -100,7 +100,7 @@ static void info_read(const Ferry__NicReport *nic, struct network_info *info)
     snprintf(info->provider, sizeof info->provider, "%s", nic->provider);
 }
 
-/* Of the calls that want no reply, only those that resume a network can be refused while it is open. */
+/* A refusal without a call number means that a restarted daemon rejected network_announce(). */
 void network_on_reply(const Ferry__NetworkReply *message)
 {
     struct member *member = table_find(&session.members, message->rank_id);
@@ -190,38 +190,39 @@ void networks_serve(void)
 
 /* Opening. */
 
-struct wish {
+struct nic_options {
     Ferry__NicOptions message;
     char *list[SETTING_COUNT];
     char texts[8192];
 };
 
-static void wish_make(const struct member *member, struct wish *wish)
+static void nic_options_make(const struct member *member, struct nic_options *options)
 {
-    ferry__nic_options__init(&wish->message);
-    wish->message.traffic_class = member->traffic_class - 1;
-    wish->message.settings = wish->list;
-    char *at = wish->texts;
+    ferry__nic_options__init(&options->message);
+    options->message.traffic_class = member->traffic_class - 1;
+    options->message.settings = options->list;
+    char *at = options->texts;
     for (enum setting setting = 0; setting < SETTING_COUNT; setting++) {
         const char *name = setting_rows[setting].name;
         if ((strncmp(name, "NCCL_IB_", 8) != 0 && strncmp(name, "FERRY_IB_", 9) != 0 &&
              strncmp(name, "FERRY_TCP_", 10) != 0) ||
-            !setting_is_set(setting) || at + LIMIT_SETTING_BYTES >= wish->texts + sizeof wish->texts)
+            !setting_is_set(setting) || at + LIMIT_SETTING_BYTES >= options->texts + sizeof options->texts)
             continue;
-        /* One that is too long stays so, for the daemon to refuse: a cut list would name other NICs. */
+        /* Keep an overlong value overlong, so that the daemon refuses it. A truncated list would name other
+         * NICs. */
         snprintf(at, LIMIT_SETTING_BYTES + 1, "%s=%s", name, setting_text(setting));
-        wish->list[wish->message.n_settings++] = at;
+        options->list[options->message.n_settings++] = at;
         at += strlen(at) + 1;
     }
 }
 
 static ncclResult_t probe_request(struct member *member, struct reply *reply)
 {
-    struct wish wish;
-    wish_make(member, &wish);
+    struct nic_options options;
+    nic_options_make(member, &options);
     do {
         TRY(network_wait_ready(member, true));
-        TRY(network_request(member, NETWORK_CALL(PROBE, probe, &wish.message), -1, "probe the network",
+        TRY(network_request(member, NETWORK_CALL(PROBE, probe, &options.message), -1, "probe the network",
                             reply));
     } while (!reply->arrived);
     memcpy(member->probe_reason, reply->text, sizeof member->probe_reason);
@@ -250,11 +251,11 @@ const char *network_probe_reason(const struct member *member, int *lack)
 
 static ncclResult_t open_request(struct member *member, struct network *network, uint32_t transports)
 {
-    struct wish wish;
-    wish_make(member, &wish);
+    struct nic_options options;
+    nic_options_make(member, &options);
     Ferry__NetworkOpen open = FERRY__NETWORK_OPEN__INIT;
     open.transports = transports;
-    open.options = &wish.message;
+    open.options = &options.message;
     for (struct reply reply = {0}; !reply.arrived || !session.connected; network->info = reply.info) {
         TRY(network_wait_ready(member, true));
         int doorbell = doorbell_open(member, network);
@@ -303,9 +304,9 @@ void network_announce(struct member *member)
 {
     if (!member->network || member->network->lost)
         return;
-    Ferry__NicOptions wish = FERRY__NIC_OPTIONS__INIT;
+    Ferry__NicOptions options = FERRY__NIC_OPTIONS__INIT;
     Ferry__NetworkOpen open = FERRY__NETWORK_OPEN__INIT;
-    open.options = &wish;
+    open.options = &options;
     open.resuming = true;
     int doorbell = doorbell_open(member, member->network);
     if (doorbell < 0 || !network_send(member, NETWORK_CALL(OPEN, open, &open), doorbell) ||
@@ -334,10 +335,8 @@ static void drain_await(struct network *network, int64_t milliseconds)
         sleep_unlocked();
 }
 
-/*
- * A fence may close a link, and the daemon may end with the job. So the last messages of finished operations,
- * and the details of a mismatch, get a moment to land first.
- */
+/* A fence may close a link, and the daemon may exit with the job. So first give the last messages of
+ * completed operations, and the details of a mismatch, a moment to be delivered. */
 static void drain_briefly(struct network *network)
 {
     if (!network->drained && network->info.transport != TRANSPORT_LOCAL)
@@ -345,7 +344,7 @@ static void drain_briefly(struct network *network)
     network->drained = true;
 }
 
-/* For a call that takes the rank's memory from the daemon. Returns whether that has answered. */
+/* Sends a request, and waits at most `milliseconds` for the reply. Returns whether it came. */
 static bool request_with_timeout(const struct member *member, Ferry__NetworkCall *call, int64_t milliseconds)
 {
     struct reply reply;
@@ -358,7 +357,7 @@ static bool request_with_timeout(const struct member *member, Ferry__NetworkCall
     return reply.arrived;
 }
 
-/* The kernel may close a dead daemon's socket before its queue pairs, through which a NIC still writes. */
+/* The kernel may close a dead daemon's socket before its QPs, so the NIC can keep writing for a moment. */
 static void teardown_await(struct network *network)
 {
     if (network->info.transport != TRANSPORT_VERBS || (!network->lost && session.connected))
@@ -386,7 +385,8 @@ void network_fence(struct member *member, uint64_t word, const char *details, bo
     pthread_mutex_unlock(&session.lock);
 }
 
-/* An outage may hold descriptors up for FERRY_PEER_TIMEOUT, and a stopped rank that must serve them for ever.
+/*
+ * The drain is bounded: an outage delays WQEs for FERRY_PEER_TIMEOUT, and a stopped peer can do so forever.
  */
 void network_close(struct member *member, bool aborted)
 {

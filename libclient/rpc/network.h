@@ -1,8 +1,9 @@
 /*
- * A member's side of the daemon's GIN engine: its queues, and the memory that descriptors may name.
+ * A member's access to the network, which the daemon owns. The rank or its kernels post work queue entries
+ * (WQEs) to queues in shared memory, and the daemon executes them.
  *
- * Any thread may make any call, but none may race with network_close(). Calls wait for the local daemon at
- * most. If that is lost, each queue of a communicator that spans nodes fails, and the error word is set.
+ * All calls are thread-safe, but none may race with network_close(). They wait only for the local daemon. If
+ * it is lost, a multi-node communicator's queues fail and its error word is set.
  */
 #pragma once
 
@@ -27,47 +28,46 @@ ncclResult_t network_probe(struct member *member, int traffic_class, uint32_t *t
  * NCCL_IB_HCA matches none; or another errno value. */
 const char *network_probe_reason(const struct member *member, int *lack);
 
-/*
- * Starts a joined member's part, once. `transports` is the AND of all ranks' probes; on one node it is
- * ignored, and no probe is needed.
- */
+/* Opens a joined member's network, once. `transports` is the AND of all ranks' probes. On one node it is
+ * ignored, and no probe is needed. */
 ncclResult_t network_open(struct member *member, uint32_t transports, struct network_info *info);
 
 /*
- * Closes the member's queues and removes its keys. Unless `aborted`, it first waits for the daemon to finish
- * the descriptors that have been written; if it is, the daemon goes on with those on the library's memory.
- * From then on puts and signals to this rank complete without effect, or fail if it aborted, and no callback
- * runs. member_free() also closes, and it is harmless if not open.
+ * Closes the member's queues and removes its keys. Without `aborted`, it first waits for posted WQEs to
+ * complete. With it, the daemon finishes only those on the library's own memory. Later puts and signals to
+ * this rank complete without effect, or fail if it aborted, and no callback runs. member_free() calls this
+ * too. It does nothing if the network is not open.
  */
 void network_close(struct member *member, bool aborted);
 
 /*
- * Has the daemon touch the application's memory no more, for any other node. Links that would are closed, and
- * the ranks at their ends get `word`, which must name a rank of the job, and its `details`, which may be
- * NULL. If it `waits`, which the service thread cannot, that has been done on return, however long the
- * daemon takes.
+ * Stops the daemon from accessing the application's memory on behalf of other nodes. Links with such accesses
+ * in flight are closed, and the ranks at their other ends get the error `word`, which must hold a
+ * communicator rank, with `details` (or NULL). If `waits`, this blocks until the daemon confirms, without a
+ * timeout; the service thread must not wait.
  */
 void network_fence(struct member *member, uint64_t word, const char *details, bool waits);
 
-/* Queues. A member may have LIMIT_RANK_QUEUES, and each is ordered by itself. */
+/* Queues. A member may have LIMIT_RANK_QUEUES. WQEs are ordered within a queue, not between queues. */
 
 struct net_queue;
 
 /*
- * The page may be the caller's, so that it can be pinned and freed as the GPU needs: `fd` is then a memfd
- * sealed with F_SEAL_SHRINK whose first QUEUE_BYTES are zeros, mapped at `page` until the queue is closed.
- * With -1 and NULL this layer makes one. `polled` says that descriptors may be written with no queue_ring(),
- * as by a kernel.
+ * The caller may supply the page, so as to pin it for the GPU. `fd` is then a memfd sealed with
+ * F_SEAL_SHRINK, whose first QUEUE_BYTES are zeros and stay mapped at `page` until queue_close(). With -1 and
+ * NULL a page is allocated. `polled` means that WQEs may be posted without queue_ring(), as kernels do.
  */
 ncclResult_t queue_open(struct member *member, int fd, struct queue_page *page, bool polled,
                         struct net_queue **queue);
 struct queue_page *queue_page(const struct net_queue *queue);
 
-/* Call it after writing descriptors, or on launching a kernel that will. No system call unless it dozes. */
+/*
+ * Rings the doorbell after posting WQEs, or launching a kernel that will. Free unless the daemon is asleep.
+ */
 void queue_ring(struct net_queue *queue);
 
-/* Descriptors that have not completed may or may not take effect. Never waits. */
+/* WQEs that have not completed may or may not take effect. Never waits. */
 void queue_close(struct net_queue *queue);
 
-/* Reports why a queue whose `failure` is set has failed: ncclInvalidArgument for a bad descriptor. */
+/* Reports the queue's failure, if it has one. An invalid WQE gives ncclInvalidArgument. */
 ncclResult_t queue_report(const struct net_queue *queue);

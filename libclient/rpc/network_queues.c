@@ -1,4 +1,4 @@
-/* A rank's side of its queues. */
+/* Opens, rings and closes the queues through which a rank posts WQEs to the daemon. */
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
@@ -10,16 +10,6 @@
 #include "ipc/status_detail.h"
 #include "libclient/rpc/network_state.h"
 #include "libclient/runtime/error.h"
-
-static bool page_make(struct net_queue *queue)
-{
-    int fd = queue->fd = memfd_create("ferry-queue", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (fd < 0 || ftruncate(fd, QUEUE_BYTES) != 0 ||
-        fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0)
-        return false;
-    queue->page = mmap(NULL, QUEUE_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    return queue->own_page = queue->page != MAP_FAILED;
-}
 
 static void queue_free(struct net_queue *queue)
 {
@@ -47,7 +37,7 @@ static ncclResult_t queue_request(struct net_queue *queue)
                             "open a queue", &reply));
     }
     queue->granted = true;
-    /* Only a queue within a node is handed to a later daemon. */
+    /* Only single-node queues survive a daemon restart, so only they need to keep their descriptor. */
     if (queue->member->network->info.transport != TRANSPORT_LOCAL) {
         close(queue->fd);
         queue->fd = -1;
@@ -79,8 +69,13 @@ ncclResult_t queue_open(struct member *member, int fd, struct queue_page *page, 
     if (!made)
         return error_from_errno("cannot allocate a queue");
     *made = (struct net_queue){.member = member, .page = page, .polled = polled};
+    if (page)
+        made->fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    else
+        made->own_page = (made->page = shared_page_new("ferry-queue", QUEUE_BYTES, &made->fd));
+
     ncclResult_t result;
-    if (page ? (made->fd = fcntl(fd, F_DUPFD_CLOEXEC, 0)) < 0 : !page_make(made)) {
+    if (made->fd < 0 || !made->page) {
         result = error_from_errno("cannot make a queue");
     } else {
         made->page->version = QUEUE_VERSION;
@@ -100,7 +95,7 @@ struct queue_page *queue_page(const struct net_queue *queue)
     return queue->page;
 }
 
-/* Either the exchange sees the daemon's doze, or the daemon sees what was written before it. */
+/* Sequential consistency: either this sees that the daemon is asleep, or the daemon sees the new WQEs. */
 void queue_ring(struct net_queue *queue)
 {
     if (__atomic_exchange_n(&queue->page->armed, 0, __ATOMIC_SEQ_CST))
@@ -125,16 +120,16 @@ ncclResult_t queue_report(const struct net_queue *queue)
     uint32_t failure = __atomic_load_n(&queue->page->failure, __ATOMIC_ACQUIRE);
     if (!failure)
         return ncclSuccess;
-    uint64_t blame = queue->page->error_cause;
-    if (FAILURE_CAUSE(blame) == FAILURE_DESCRIPTOR)
+    uint64_t cause = queue->page->error_cause;
+    if (FAILURE_CAUSE(cause) == FAILURE_DESCRIPTOR)
         return error_set(ncclInvalidArgument, "a one-sided operation of rank %u failed: %s",
                          queue->member->rank, queue_failure_text(failure));
-    int rank = (int)((FAILURE_RANK(blame) & ~RANK_OF_JOB) % queue->member->ranks);
+    int rank = (int)((FAILURE_RANK(cause) & ~RANK_OF_JOB) % queue->member->ranks);
     const struct member_peer *peer = member_peer(queue->member, rank);
-    const char *remark =
-        FAILURE_CAUSE(blame) == FAILURE_UNREACHABLE ? status_detail(queue->member->status) : "";
+    const char *detail =
+        FAILURE_CAUSE(cause) == FAILURE_UNREACHABLE ? status_detail(queue->member->status) : "";
     return error_set(ncclRemoteError, "rank %d (host %s, pid %d) %s%s%.255s", rank, peer->host, peer->pid,
-                     failure_cause_text(FAILURE_CAUSE(blame)), *remark ? ": " : "", remark);
+                     failure_cause_text(FAILURE_CAUSE(cause)), *detail ? ": " : "", detail);
 }
 
 bool queues_announce(const struct member *member)

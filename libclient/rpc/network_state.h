@@ -1,4 +1,4 @@
-/* What the files behind network.h share. The session's lock guards all of it. */
+/* The state behind network.h. session.lock guards all of it. */
 #pragma once
 
 #include "ipc/bounce.h"
@@ -16,7 +16,7 @@ struct net_queue {
     int fd, doorbell;
     uint32_t number;
     bool polled, own_page;
-    bool granted; /* by a daemon, so the next is told of it */
+    bool granted; /* a daemon has accepted it, so it is announced again after a restart */
 };
 
 /* How the network calls up to the module that adds its keys. Each is called with the lock. */
@@ -29,11 +29,11 @@ struct network_handlers {
 
 struct network {
     struct network_info info;
-    bool lost;        /* with its daemon, as only one within a node can be resumed */
+    bool lost;        /* its daemon was lost, and only a single-node network can be resumed */
     int64_t lost_at;  /* or 0 */
-    bool fenced;      /* the daemon has confirmed that */
-    bool drained;     /* a fence or an abort has given the queues their moment */
-    bool has_windows; /* or has had: keys that peers may name at any time */
+    bool fenced;      /* the daemon has confirmed network_fence() */
+    bool drained;     /* drain_briefly() has run */
+    bool has_windows; /* it has ever had keys that peers may access at any time */
     int doorbell;
     struct net_queue *queues[LIMIT_RANK_QUEUES];
 
@@ -44,12 +44,12 @@ struct network {
     pthread_t bouncing_thread;
 };
 
-/* The daemon's answer to a call. */
+/* The daemon's reply to a request. */
 struct reply {
     struct reply *next;
     uint64_t call;
     bool arrived, refused;
-    char text[LIMIT_REASON_BYTES]; /* the refusal, or a remark */
+    char text[LIMIT_REASON_BYTES]; /* why it was refused, or why a probe left out RDMA */
     uint32_t transports;
     int lack;
     struct network_info info;
@@ -57,19 +57,14 @@ struct reply {
 
 /* These need the lock. */
 
-/* Sends a call that wants no reply. `fd` may be -1. */
+/* Sends a request that has no reply. `fd` may be -1. */
 bool network_send(const struct member *member, Ferry__NetworkCall *call, int fd);
 
-/*
- * Waits for a daemon that is ready for the member's calls. Fails unless the network is open, or if `opening`
- * about to be.
- */
+/* Waits until the daemon is connected. Fails unless the network is open or, with `opening`, not yet open. */
 ncclResult_t network_wait_ready(const struct member *member, bool opening);
 
-/*
- * Sends a call and awaits the reply, which has not `arrived` if the daemon was lost first. A refusal is
- * reported as "cannot <deed>".
- */
+/* Sends a request and waits for the reply. `arrived` stays false if the daemon is lost first. A refusal is
+ * reported as "cannot <action>". */
 ncclResult_t network_request(struct member *member, Ferry__NetworkCall *call, int fd, const char *action,
                              struct reply *reply);
 

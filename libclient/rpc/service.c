@@ -19,14 +19,16 @@
 #define SESSION_INITIALIZER                                                                                  \
     {.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER, .wake_fd = -1, .doorbells = -1}
 
-enum { RETRY_MS = 10 }; /* while the process can have no descriptors */
+enum { RETRY_MS = 10 }; /* while the process is out of descriptors */
 
 struct session session = SESSION_INITIALIZER;
 
-/* What a forked child inherited. It may be half changed, so it is neither used nor freed. */
+/*
+ * The parent's state in a forked child, kept for leak checkers. It may be inconsistent, so it is never used.
+ */
 __attribute__((used)) static struct session inherited;
 
-/* No lock is taken before a fork, where it could be out of order with other layers' locks. */
+/* No lock is taken before fork(), since that could violate the lock order of other layers. */
 static void session_restart_in_child(void)
 {
     if (session.process)
@@ -61,7 +63,7 @@ void session_wake(void)
     eventfd_write(session.wake_fd, 1);
 }
 
-/* Runs those that are due, and returns when the next will be. */
+/* Runs the tasks that are due, and returns when the next one is. */
 static int64_t tasks_run(void)
 {
     int64_t next = NEVER;
@@ -85,7 +87,7 @@ static int timeout_until(int64_t due)
     return due == NEVER ? -1 : (int)MAX(0, MIN(left, INT_MAX));
 }
 
-/* The application may close descriptors that are not its own. Their numbers must then not be used again. */
+/* The application may close descriptors that it does not own. Stop using their numbers if it has. */
 static void closed_descriptors_replace(const struct pollfd *wake, const struct pollfd *doorbells)
 {
     pthread_mutex_lock(&session.lock);
@@ -123,7 +125,7 @@ static void *service_run(void *argument)
     return NULL;
 }
 
-int session_thread_start(pthread_t *thread, void *(*run)(void *argument), void *argument)
+int background_thread_start(pthread_t *thread, void *(*run)(void *argument), void *argument)
 {
     sigset_t all, before;
     sigfillset(&all);
@@ -143,7 +145,7 @@ ncclResult_t session_start(void)
         return error_from_errno("cannot get random bytes");
     if (session.wake_fd < 0 && (session.wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0)
         return error_from_errno("cannot make an eventfd for the service thread");
-    if ((errno = session_thread_start(&thread, service_run, NULL)))
+    if ((errno = background_thread_start(&thread, service_run, NULL)))
         return error_from_errno("cannot start the service thread");
     pthread_detach(thread);
     session.process = process | 1;

@@ -1,4 +1,6 @@
-/* What the files of the session layer share. Outside this folder, only libclient/reg includes it. */
+/*
+ * The process's session with its daemon, and the internals of struct member. Only rpc/ and reg/ include this.
+ */
 #pragma once
 
 #include <pthread.h>
@@ -22,19 +24,19 @@ struct unique_id {
     uint8_t secret[PROTOCOL_SECRET_BYTES];
     struct address address; /* the root daemon's, if it has one */
     union {
-        int32_t maker_pid;
+        int32_t creator_pid;
         uint32_t scope; /* of NCCL_COMM_ID's IPv6 address */
     };
-    uint64_t ancestor; /* of a child: the `comm` of its first ancestor */
-    uint64_t maker_started;
-    char maker_host[32]; /* cut short if need be */
+    uint64_t ancestor; /* for a child: the `comm` of the communicator that it ultimately descends from */
+    uint64_t creator_started;
+    char creator_host[32]; /* cut short if need be */
 };
 
 /* See member_warning_start(). */
 struct wait_warning {
     const char *call;
-    int64_t due; /* 0 if there is nothing more to say */
-    bool asked;  /* the daemon, which has until `due` to answer */
+    int64_t due; /* 0 once it has been printed, or if it is off */
+    bool asked;  /* the daemon was asked who is missing, and has until `due` to reply */
 };
 
 /* A rank of this node. */
@@ -45,12 +47,12 @@ struct local_peer {
     uint8_t departure;
 
     /* For liveness.c. */
-    const struct status_page *status; /* the rank's own, or NULL */
-    int departed_polls;               /* since it was found gone, up to a limit */
+    const struct status_page *status; /* its status page, or NULL */
+    int departed_polls;               /* since its departure was detected; saturates */
     enum failure_cause cause;
 };
 
-/* A node. */
+/* A node of the communicator. */
 struct member_node {
     uint64_t identity;
     struct address address;
@@ -70,7 +72,7 @@ struct member_handlers {
 struct member {
     unsigned forks;  /* session.forks when it was made */
     uint64_t number; /* 0 until it joins */
-    /* One that has LEFT stays until a daemon confirms that, so that it can tell the next. */
+    /* A member stays in MEMBER_LEFT until a daemon acknowledges that, so that it can tell a restarted one. */
     enum { MEMBER_NEW, MEMBER_JOINING, MEMBER_JOINED, MEMBER_FAILED, MEMBER_LEFT } state;
     bool cancelled, aborted;
     struct status_page *status;
@@ -81,8 +83,8 @@ struct member {
     struct unique_id spare_ids[PROTOCOL_SPARE_IDS];
     size_t spare_id_count;
     struct id_server *id_server; /* of rank 0 under NCCL_COMM_ID, while it joins */
-    bool id_is_fetched;          /* from that with a secret, and no daemon has been sent it yet */
-    int leader;                  /* of a child */
+    bool id_is_fetched; /* the id came from that server with a secret, and is not yet sent to a daemon */
+    int leader;         /* of a child */
     struct wait_warning warning;
     uint32_t rank, ranks;
     int device;
@@ -93,15 +95,15 @@ struct member {
     ncclResult_t (*check)(void *context); /* see member_watch(); NULL once the join is over */
     void *check_context;
 
-    bool multi_node; /* other daemons take part in its join */
+    bool multi_node; /* other nodes' daemons take part in its join */
     struct member_peer *peers;
     struct member_node *node_table;
     uint32_t nodes;
     struct local_peer local_peers[LIMIT_LOCAL_RANKS];
     uint32_t local_rank, local_ranks;
-    int wait_polls, setup_polls; /* for liveness.c: how long it has waited while a neighbour was gone */
+    int wait_polls, setup_polls; /* for liveness.c: how long it has waited since a local peer departed */
 
-    /* How the join or exchange under way ended. */
+    /* The result of the current join or exchange. */
     bool answered;
     ncclResult_t call_result;
     char refusal[2 * LIMIT_REASON_BYTES];
@@ -110,7 +112,7 @@ struct member {
     const struct exchange_item *item; /* while in an exchange */
     bool exchange_is_local;
     struct exchange *result;
-    bool abandoned_exchange; /* it gave up an exchange */
+    bool abandoned_exchange; /* so its later exchanges would not match its peers' */
 
     const struct member_handlers *handlers; /* or NULL */
     void *context;
@@ -122,7 +124,7 @@ struct member {
     int probe_error;
 };
 
-/* The lock guards this and every member. It is never held while waiting, or around a handler or a task. */
+/* `lock` guards this and every member. It is never held while waiting, or around a handler or a task. */
 extern struct session {
     pthread_mutex_t lock;
     pthread_cond_t changed;
@@ -131,30 +133,27 @@ extern struct session {
     int wake_fd;
     struct service_task *tasks;
 
-    bool connected; /* and greeted */
-    uint64_t epoch; /* counts greetings */
+    bool connected; /* and the daemon has answered the hello */
+    uint64_t epoch; /* counts connections */
     uint64_t node;
     struct table own_nodes;       /* the identities that this process's daemons have had */
     bool wanted;                  /* a call waits for a daemon */
-    bool made_id;                 /* an id has been made */
+    bool made_id;                 /* so stay connected even without members */
     struct address fixed_address; /* of NCCL_COMM_ID, if an init has used one */
 
-    struct table id_requests; /* that await the daemon's answer, by the id's `comm` */
+    struct table id_requests; /* waiting for the daemon's reply, by the id's `comm` */
     struct table members;     /* by number */
     uint64_t numbers;
 
-    int doorbells;         /* an epoll set of the networks' lines, or -1 */
-    struct reply *replies; /* that their calls await */
+    int doorbells;         /* an epoll set of the networks' doorbell sockets, or -1 */
+    struct reply *replies; /* that network requests are waiting for */
     uint64_t calls;
 } session;
 
 /* service.c */
 
-/* Has forked children start afresh. Call it before the first use of `session`. */
+/* Installs the fork handlers. Call it before the first use of `session`. */
 void session_prepare(void);
-
-/* Starts a thread that takes no signal. Returns 0 or an errno. */
-int session_thread_start(pthread_t *thread, void *(*run)(void *argument), void *argument);
 
 /* These need the lock. */
 ncclResult_t session_start(void);
@@ -164,26 +163,25 @@ void session_wake(void);
 
 /* These need the lock. */
 
-/* Has the service thread find or start a daemon, unless there is one. Sets *mark, for session_wait(). */
+/* Asks the service thread to find or start a daemon, unless connected. Sets *failures, for session_wait(). */
 ncclResult_t session_connect(uint64_t *failures);
 
-/* Sleeps until something changes. Fails if since *mark a daemon could not be had, or `member` is cancelled.
- */
+/* Waits for `changed`. Fails if `member` is cancelled, or connecting has failed since session_connect(). */
 ncclResult_t session_wait(const struct member *member, uint64_t failures);
 ncclResult_t session_wait_until(const struct member *member, uint64_t failures, int64_t until);
 
 /*
- * Sends or queues a request, without waiting. With no daemon it does nothing, as the next will be told how
- * things stand. The caller keeps its descriptors. Returns false, with errno set, if there is no room to
+ * Sends or queues a request without blocking. While disconnected it does nothing, since all state is
+ * announced on reconnecting. The caller keeps its descriptors. Returns false, with errno set, if it cannot
  * queue.
  */
 bool session_send(const Ferry__Request *request, const int *fds, size_t fd_count);
 
-/* Whether so much is queued that a caller who may wait should. */
+/* Whether so many requests are queued that callers should wait before sending more, if they can. */
 bool session_is_backlogged(void);
 
-/* For the service thread: connects and flushes, perhaps releasing the lock meanwhile. Returns when to call it
- * again, and says what to poll. */
+/* For the service thread: connects and flushes, and may release the lock. Fills in what to poll, and returns
+ * when to call it again. */
 struct pollfd;
 int64_t connection_progress(struct pollfd *watch);
 
@@ -193,12 +191,14 @@ void connection_receive(void);
 /* For a forked child. */
 void connection_reset_in_child(void);
 
-/* launch.c */
+/* spawn.c */
 
 /* Copies the environment for spawn_daemon(), since the application may change it while that runs. */
 void spawn_save_environment(void);
 
-/* Returns 0 once some daemon holds the place, or a negative errno with a `fault` of LOCATION_ERROR_BYTES. */
+/*
+ * Returns 0 once some daemon serves the location, or a negative errno with `reason` (LOCATION_ERROR_BYTES).
+ */
 int spawn_daemon(const struct location *location, char *fault);
 
 /* unique_id.c */
@@ -207,14 +207,15 @@ ncclResult_t unique_id_read(const ncclUniqueId *id, struct unique_id *fields);
 bool unique_id_is_readable(const struct unique_id *fields);
 bool unique_id_is_fixed(const struct unique_id *fields);
 
-/* Each gives the member an id whose secret takes FERRY_COMM_SECRET, if set, to derive from the public one. */
+/* For NCCL_COMM_ID. Both set the member's id. With FERRY_COMM_SECRET, its secret is derived from that setting
+ * and from the secret of `public`, the id that rank 0 sends in the clear. */
 ncclResult_t unique_id_make_public(struct member *member, struct unique_id *public);
 ncclResult_t unique_id_adopt_public(struct member *member, const struct unique_id *public);
 
 /* These need the lock. The messages point into `session` and into the id. */
-void unique_id_on_reply(const Ferry__IdCreated *invited);
-Ferry__NetOptions wishes_read(void);
-Ferry__IdCreator maker_of(struct unique_id *fields);
+void unique_id_on_reply(const Ferry__IdCreated *reply);
+Ferry__NetOptions net_options_read(void);
+Ferry__IdCreator id_creator_of(struct unique_id *fields);
 
 /* fixed_id.c */
 
@@ -225,35 +226,35 @@ ncclResult_t fixed_id_parse(const char *setting, struct unique_id *id);
 ncclResult_t fixed_id_resolve(struct member *member);
 void fixed_id_close(struct member *member);
 
-/* warning.c. These need the lock. */
+/* wait_warning.c. These need the lock. */
 
 /* session_wait() for a join or an exchange, with the member's warning when that is due. */
 ncclResult_t member_wait(struct member *member, uint64_t failures);
 void warning_on_missing(const Ferry__Missing *missing);
 void warning_print_if_due(struct member *member, const char *awaited);
 
-/* directory.c. These need the lock. */
+/* rank_table.c. These need the lock. */
 
-void directory_on_nodes(const Ferry__NodeTable *directory);
+void rank_table_on_nodes(const Ferry__NodeTable *table);
 
-/* Completes a member's knowledge of its peers, or refuses it and returns false. */
-bool directory_finish(struct member *member, const Ferry__LocalGroup *roster);
+/* Completes a member's table of peers. On failure it fails the join, and returns false. */
+bool rank_table_finish(struct member *member, const Ferry__LocalGroup *group);
 
 /* member.c and exchange.c. The service thread calls these with the lock held. */
 
 void members_announce(void);
 void members_on_disconnect(void);
 
-/* Ends the join or exchange under way. */
+/* Fails the current join or exchange. */
 void member_fail_call(struct member *member, ncclResult_t call_result, const char *text);
 void member_on_joined(const Ferry__Joined *joined);
 void member_on_refusal(const Ferry__Refusal *refusal);
 void member_on_left(uint64_t number);
 
 void exchange_announce(const struct member *member);
-void exchange_on_gathered(const Ferry__AllgatherGlobal *gathered);
-void exchange_on_shared(const Ferry__AllgatherLocal *shared, struct frame_fds *fds);
-void exchange_on_finished(uint64_t number);
+void exchange_on_global(const Ferry__AllgatherGlobal *global);
+void exchange_on_local(const Ferry__AllgatherLocal *local, struct frame_fds *fds);
+void exchange_on_done(uint64_t number);
 void exchange_discard_partial(void);
 
 /* Needs the lock. */
@@ -263,18 +264,21 @@ void member_set_handlers(struct member *member, const struct member_handlers *ha
 void member_clear_handlers(struct member *member);
 void member_notify(uint64_t number, const Ferry__Notification *notification, struct frame_fds *fds);
 
+/* Maps a new sealed memfd, or returns NULL. The caller closes *fd unless it is -1, even after a failure. */
+void *shared_page_new(const char *name, size_t size, int *fd);
+
 /* Fails for a member of the process that this one was forked from. */
 ncclResult_t member_check_own(const struct member *member);
 
 /* liveness.c. These need the lock. */
 
-/* Whether the member is in a collective set-up call, a neighbour is gone, and the daemon has not answered. */
+/* Whether a set-up call should fail: a local peer has departed, and the daemon has not reported it. */
 bool liveness_ends_setup(const struct member *member);
 
-/* Fails if so, naming the neighbour. */
+/* Fails if so, naming the peer. */
 ncclResult_t liveness_check_setup(const struct member *member);
 
-/* Shows the neighbours that a joined member has left, and stops monitoring them. */
+/* Tells local peers that a joined member has left, and stops monitoring them. */
 void liveness_leave(struct member *member);
 
 /* network.c, for the service thread. Only the last takes the lock itself. */

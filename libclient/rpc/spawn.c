@@ -14,10 +14,8 @@
 
 static char **environment;
 
-/*
- * The daemon is to hold nothing of the job's: not its preloaded libraries, its log or its secret. A chosen
- * folder is passed as an option, since the job may have none by the time that it starts a daemon again.
- */
+/* The daemon must not inherit the job's preloaded libraries, log file or secret. FERRY_RUNTIME_DIR is passed
+ * as an option instead, since the job may have unset it by the time that it restarts the daemon. */
 static bool variable_is_passed(const char *entry)
 {
     return strncmp(entry, "LD_PRELOAD=", 11) != 0 && strncmp(entry, "NCCL_DEBUG_FILE=", 16) != 0 &&
@@ -42,8 +40,7 @@ void spawn_save_environment(void)
     environment = copy;
 }
 
-/* The file that holds this code. dladdr() would give a name that may be relative, or a link from elsewhere.
- */
+/* Finds this library's path. dladdr() could give a relative path, or a symbolic link in another folder. */
 static int own_path(char path[PATH_MAX])
 {
     FILE *maps = fopen("/proc/self/maps", "re");
@@ -80,7 +77,7 @@ static int daemon_path(char path[PATH_MAX])
 
 static int daemon_spawn(const char *program, const struct location *location, int stderr_pipe, pid_t *child)
 {
-    /* The daemon finds the default folder itself, as it must again after a clean-up. */
+    /* The daemon finds the default folder itself, since it must do so again if /tmp is cleaned. */
     const char *folder_option = location->kind == LOCATION_DEFAULT ? NULL : "--folder";
     const char *arguments[] = {program,       "--detach",       "--name", location->name,
                                folder_option, location->folder, NULL};
@@ -91,7 +88,7 @@ static int daemon_spawn(const char *program, const struct location *location, in
     posix_spawnattr_init(&attributes);
     posix_spawnattr_setflags(&attributes,
                              POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF | POSIX_SPAWN_SETSID);
-    posix_spawnattr_setsigmask(&attributes, &all); /* until it is ready for a scheduler's signals */
+    posix_spawnattr_setsigmask(&attributes, &all); /* until it has installed its handlers */
     posix_spawnattr_setsigdefault(&attributes, &all);
     posix_spawn_file_actions_init(&actions);
     int error = posix_spawn_file_actions_adddup2(&actions, stderr_pipe, STDERR_FILENO);
@@ -104,7 +101,7 @@ static int daemon_spawn(const char *program, const struct location *location, in
     return -error;
 }
 
-/* The application may reap the child first, or ignore SIGCHLD. Then only a complaint shows that it failed. */
+/* The application may reap the child first, or ignore SIGCHLD. Then only output on stderr shows a failure. */
 static int daemon_await(const char *program, pid_t child, int stderr_pipe, char *reason)
 {
     int status = 0;

@@ -27,47 +27,47 @@ struct id_request {
     char failure[2 * LIMIT_REASON_BYTES];
 };
 
-Ferry__NetOptions wishes_read(void)
+Ferry__NetOptions net_options_read(void)
 {
-    Ferry__NetOptions wishes = FERRY__NET_OPTIONS__INIT;
-    wishes.interfaces = (char *)setting_text(SETTING_NCCL_SOCKET_IFNAME);
-    wishes.family = (uint32_t)setting_int(SETTING_NCCL_SOCKET_FAMILY);
-    wishes.first_port = (uint32_t)(setting_int(SETTING_FERRY_PORT_RANGE) >> 16);
-    wishes.last_port = (uint16_t)setting_int(SETTING_FERRY_PORT_RANGE);
-    wishes.connect_timeout = (uint32_t)setting_int(SETTING_FERRY_CONNECT_TIMEOUT);
-    wishes.peer_timeout = (uint32_t)setting_int(SETTING_FERRY_PEER_TIMEOUT);
-    wishes.has_preferred_subnet = session.fixed_address.family;
-    wishes.preferred_subnet =
+    Ferry__NetOptions options = FERRY__NET_OPTIONS__INIT;
+    options.interfaces = (char *)setting_text(SETTING_NCCL_SOCKET_IFNAME);
+    options.family = (uint32_t)setting_int(SETTING_NCCL_SOCKET_FAMILY);
+    options.first_port = (uint32_t)(setting_int(SETTING_FERRY_PORT_RANGE) >> 16);
+    options.last_port = (uint16_t)setting_int(SETTING_FERRY_PORT_RANGE);
+    options.connect_timeout = (uint32_t)setting_int(SETTING_FERRY_CONNECT_TIMEOUT);
+    options.peer_timeout = (uint32_t)setting_int(SETTING_FERRY_PEER_TIMEOUT);
+    options.has_preferred_subnet = session.fixed_address.family;
+    options.preferred_subnet =
         (ProtobufCBinaryData){sizeof session.fixed_address, (uint8_t *)&session.fixed_address};
-    return wishes;
+    return options;
 }
 
-Ferry__IdCreator maker_of(struct unique_id *fields)
+Ferry__IdCreator id_creator_of(struct unique_id *fields)
 {
-    Ferry__IdCreator maker = FERRY__ID_CREATOR__INIT;
-    fields->maker_host[sizeof fields->maker_host - 1] = '\0';
-    maker.host = fields->maker_host;
-    maker.pid = fields->maker_pid;
-    maker.started = fields->maker_started;
-    return maker;
+    Ferry__IdCreator creator = FERRY__ID_CREATOR__INIT;
+    fields->creator_host[sizeof fields->creator_host - 1] = '\0';
+    creator.host = fields->creator_host;
+    creator.pid = fields->creator_pid;
+    creator.started = fields->creator_started;
+    return creator;
 }
 
-void unique_id_on_reply(const Ferry__IdCreated *invited)
+void unique_id_on_reply(const Ferry__IdCreated *reply)
 {
-    struct id_request *request = table_find(&session.id_requests, invited->comm);
+    struct id_request *request = table_find(&session.id_requests, reply->comm);
     if (!request || request->answered)
         return;
     struct unique_id *fields = request->fields;
-    if (invited->address.len == sizeof fields->address)
-        memcpy(&fields->address, invited->address.data, sizeof fields->address);
-    if (invited->secret.len == sizeof fields->secret)
-        memcpy(fields->secret, invited->secret.data, sizeof fields->secret);
+    if (reply->address.len == sizeof fields->address)
+        memcpy(&fields->address, reply->address.data, sizeof fields->address);
+    if (reply->secret.len == sizeof fields->secret)
+        memcpy(fields->secret, reply->secret.data, sizeof fields->secret);
     fields->node = session.node;
-    fields->maker_pid = invited->creator->pid;
-    fields->maker_started = invited->creator->started;
-    snprintf(fields->maker_host, sizeof fields->maker_host, "%s", invited->creator->host);
-    snprintf(request->failure, sizeof request->failure, "%s", invited->failure ? invited->failure : "");
-    request->misused = invited->bad_settings;
+    fields->creator_pid = reply->creator->pid;
+    fields->creator_started = reply->creator->started;
+    snprintf(fields->creator_host, sizeof fields->creator_host, "%s", reply->creator->host);
+    snprintf(request->failure, sizeof request->failure, "%s", reply->failure ? reply->failure : "");
+    request->misused = reply->bad_settings;
     request->answered = true;
     pthread_cond_broadcast(&session.changed);
 }
@@ -75,16 +75,16 @@ void unique_id_on_reply(const Ferry__IdCreated *invited)
 static bool id_request_send(const struct id_request *request)
 {
     struct unique_id *fields = request->fields;
-    Ferry__NetOptions wishes = wishes_read();
-    Ferry__CreateId invite = FERRY__CREATE_ID__INIT;
-    invite.comm = fields->comm;
-    invite.secret = (ProtobufCBinaryData){sizeof fields->secret, fields->secret};
-    invite.options = request->listens ? &wishes : NULL;
-    invite.shared_secret = (char *)request->shared_secret;
-    return session_send(REQUEST(CREATE_ID, create_id, &invite), NULL, 0);
+    Ferry__NetOptions options = net_options_read();
+    Ferry__CreateId message = FERRY__CREATE_ID__INIT;
+    message.comm = fields->comm;
+    message.secret = (ProtobufCBinaryData){sizeof fields->secret, fields->secret};
+    message.options = request->listens ? &options : NULL;
+    message.shared_secret = (char *)request->shared_secret;
+    return session_send(REQUEST(CREATE_ID, create_id, &message), NULL, 0);
 }
 
-/* Asks each daemon that greets meanwhile. */
+/* Repeats the request after each reconnection. */
 static ncclResult_t id_request_await(struct id_request *request)
 {
     uint64_t failures, asked = 0;
@@ -101,7 +101,7 @@ static ncclResult_t id_request_await(struct id_request *request)
     return ncclSuccess;
 }
 
-/* Has the daemon complete the id. One without an address still serves a job on one node. */
+/* Asks the daemon to fill in the id. An id without an address still works on one node. */
 static ncclResult_t id_request_run(struct id_request *request)
 {
     uint64_t comm = request->fields->comm;
@@ -123,7 +123,8 @@ static ncclResult_t id_request_run(struct id_request *request)
     return ncclSuccess;
 }
 
-/* The daemon cannot see a process's exit status. A signal handler may call exit() while the lock is held. */
+/* Reports a clean exit, since the daemon cannot see exit statuses. It only tries the lock, because a signal
+ * handler may call exit() while that is held. */
 static void on_exit_notify(int status, void *argument)
 {
     (void)argument;
@@ -241,8 +242,9 @@ ncclResult_t unique_id_read(const ncclUniqueId *id, struct unique_id *fields)
     return ncclSuccess;
 }
 
-/* The parent's id may have been logged, so a child's secret is the key that only the parent's ranks were
- * given. */
+/*
+ * The parent's id may have been logged, so the child's secret is the parent's key, which only its ranks have.
+ */
 void member_child_id(const struct member *parent, uint64_t serial, int colour, int leader, ncclUniqueId *id)
 {
     const struct member_node *root = &parent->node_table[parent->peers[leader].node];

@@ -1,4 +1,4 @@
-/* Says on stderr, once, what a call that forms a communicator has waited 10 s for. */
+/* Warns once on stderr when a join or an exchange has waited 10 s, and says what it is waiting for. */
 #include <stdio.h>
 
 #include "ipc/log.h"
@@ -40,7 +40,9 @@ void warning_print_if_due(struct member *member, const char *awaited)
         warning_print(member, awaited);
 }
 
-/* A child's root knows of it only once a rank has joined there, so its leader has not. */
+/*
+ * A child's root daemon learns of it when the leader joins. So if the root does not answer, blame the leader.
+ */
 void warning_on_missing(const Ferry__Missing *missing)
 {
     char awaited[2 * LIMIT_REASON_BYTES];
@@ -54,7 +56,7 @@ void warning_on_missing(const Ferry__Missing *missing)
                  missing->root);
     else if (missing->root)
         snprintf(awaited, sizeof awaited, "the root daemon of host %.*s to answer at %s",
-                 (int)sizeof member->id.maker_host, member->id.maker_host, missing->root);
+                 (int)sizeof member->id.creator_host, member->id.creator_host, missing->root);
     else
         return;
     warning_print(member, awaited);

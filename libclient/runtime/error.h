@@ -25,3 +25,10 @@ ncclResult_t error_repeat(ncclResult_t code, const char *text);
         if (tried != ncclSuccess)                                                                            \
             return tried;                                                                                    \
     } while (0)
+
+/* Returns early with "CALL: ARGUMENT is NULL". */
+#define REQUIRE_NOT_NULL(call, argument)                                                                     \
+    do {                                                                                                     \
+        if (!(argument))                                                                                     \
+            return error_set(ncclInvalidArgument, "%s: " #argument " is NULL", call);                        \
+    } while (0)

@@ -1,1 +1,1 @@
-$(BUILD)/tests/plan: $(call objects,$(wildcard libclient/algo/*.c kernels/cpu/*.c))
+$(BUILD)/tests/plan: $(call objects,$(wildcard libclient/algo/*.c libclient/topo/*.c kernels/cpu/*.c))

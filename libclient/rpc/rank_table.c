@@ -1,4 +1,4 @@
-/* Learns from the daemon which ranks are on which node. */
+/* Builds a member's table of ranks and nodes from the daemon's replies to its join. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,32 +24,34 @@ static void node_add(struct member *member, const Ferry__NodeInfo *message)
     if (message->address.len == sizeof node->address)
         memcpy(&node->address, message->address.data, sizeof node->address);
     for (size_t at = 0; at < message->n_ranks; at++) {
-        const Ferry__RankInfo *seat = message->ranks[at];
-        if (seat->rank < member->ranks)
-            member->peers[seat->rank] = (struct member_peer){.pid = seat->pid,
-                                                             .process = seat->process,
+        const Ferry__RankInfo *info = message->ranks[at];
+        if (info->rank < member->ranks)
+            member->peers[info->rank] = (struct member_peer){.pid = info->pid,
+                                                             .process = info->process,
                                                              .node = (int)member->nodes,
                                                              .local_rank = (int)at};
     }
     member->nodes++;
 }
 
-void directory_on_nodes(const Ferry__NodeTable *directory)
+void rank_table_on_nodes(const Ferry__NodeTable *table)
 {
-    struct member *member = table_find(&session.members, directory->rank_id);
+    struct member *member = table_find(&session.members, table->rank_id);
     if (!member || member->state != MEMBER_JOINING || member->answered)
         return;
     member->multi_node = true;
-    if (!directory->n_nodes || !nodes_grow(member, directory->n_nodes))
+    if (!table->n_nodes || !nodes_grow(member, table->n_nodes))
         return;
-    for (size_t index = 0; index < directory->n_nodes; index++)
-        node_add(member, directory->nodes[index]);
+    for (size_t index = 0; index < table->n_nodes; index++)
+        node_add(member, table->nodes[index]);
 }
 
-/* A communicator of one node has no directory. Without an address, its children use no network either. */
-static bool node_add_single(struct member *member, const Ferry__LocalGroup *roster)
+/*
+ * The daemon sends no node table for one node. That entry has no address, so children use no network either.
+ */
+static bool node_add_single(struct member *member, const Ferry__LocalGroup *group)
 {
-    if (roster->n_peers != member->ranks) {
+    if (group->n_peers != member->ranks) {
         member_fail_call(member, ncclRemoteError,
                          "this node's daemon was lost while the communicator formed");
         return false;
@@ -58,26 +60,25 @@ static bool node_add_single(struct member *member, const Ferry__LocalGroup *rost
     if (!node)
         return false;
     node->identity = session.node;
-    snprintf(node->host, sizeof node->host, "%s", roster->peers[0]->host);
+    snprintf(node->host, sizeof node->host, "%s", group->peers[0]->host);
     for (uint32_t rank = 0; rank < member->ranks; rank++)
-        member->peers[rank] = (struct member_peer){.pid = roster->peers[rank]->pid,
-                                                   .process = roster->peers[rank]->process,
-                                                   .local_rank = (int)rank};
+        member->peers[rank] = (struct member_peer){
+            .pid = group->peers[rank]->pid, .process = group->peers[rank]->process, .local_rank = (int)rank};
     member->nodes = 1;
     return true;
 }
 
-bool directory_finish(struct member *member, const Ferry__LocalGroup *roster)
+bool rank_table_finish(struct member *member, const Ferry__LocalGroup *group)
 {
-    if (!member->nodes && !node_add_single(member, roster))
+    if (!member->nodes && !node_add_single(member, group))
         return false;
     for (uint32_t rank = 0; rank < member->ranks; rank++)
         member->peers[rank].host = member->node_table[member->peers[rank].node].host;
-    for (uint32_t at = 0; at < roster->n_peers; at++) {
-        const Ferry__Peer *message = roster->peers[at];
+    for (uint32_t at = 0; at < group->n_peers; at++) {
+        const Ferry__Peer *message = group->peers[at];
         member->local_peers[at] = (struct local_peer){.rank = message->rank, .started = message->started};
     }
-    member->local_ranks = (uint32_t)roster->n_peers;
+    member->local_ranks = (uint32_t)group->n_peers;
     member->local_rank = (uint32_t)member->peers[member->rank].local_rank;
     return true;
 }

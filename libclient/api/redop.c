@@ -3,10 +3,17 @@
 #include <string.h>
 
 #include "kernels/reduction.h"
-#include "libclient/comm/comm.h"
+#include "libclient/api/redop.h"
 #include "libclient/runtime/error.h"
 
-/* Numbers are unique in the process, so that a stale operator, or another communicator's, is refused. */
+struct scaled_sum {
+    ncclRedOp_t op;
+    ncclDataType_t type;
+    uint64_t scalar;
+    bool is_address;
+};
+
+/* Numbers  are unique in the process, so that a stale operator, or another communicator's, is refused. */
 static ncclRedOp_t operator_number(void)
 {
     enum { FIRST = 0x1000 };
@@ -14,11 +21,11 @@ static ncclRedOp_t operator_number(void)
     return (ncclRedOp_t)(FIRST + atomic_fetch_add(&made, 1) % (ncclMaxRedOp - FIRST));
 }
 
-static struct scaled_sum *operator_find(const struct operator_table *table, ncclRedOp_t op)
+static struct scaled_sum *operator_find(const struct ncclComm *comm, ncclRedOp_t op)
 {
-    for (size_t index = 0; index < table->count; index++)
-        if (table->rows[index].op == op)
-            return &table->rows[index];
+    for (size_t index = 0; index < comm->redop_count; index++)
+        if (comm->redops[index].op == op)
+            return &comm->redops[index];
     return NULL;
 }
 
@@ -31,7 +38,7 @@ static ncclResult_t operator_unknown(const char *call, ncclRedOp_t op)
 ncclResult_t operator_apply(struct ncclComm *comm, ncclRedOp_t op, const char *call, struct work *work)
 {
     pthread_mutex_lock(&comm->lock);
-    const struct scaled_sum *row = operator_find(&comm->operators, op);
+    const struct scaled_sum *row = operator_find(comm, op);
     struct scaled_sum sum = row ? *row : (struct scaled_sum){0};
     pthread_mutex_unlock(&comm->lock);
 
@@ -48,13 +55,12 @@ ncclResult_t operator_apply(struct ncclComm *comm, ncclRedOp_t op, const char *c
 
 static ncclResult_t operator_add(struct ncclComm *comm, const struct scaled_sum *sum)
 {
-    struct operator_table *table = &comm->operators;
 
     pthread_mutex_lock(&comm->lock);
-    struct scaled_sum *rows = reallocarray(table->rows, table->count + 1, sizeof *rows);
+    struct scaled_sum *rows = reallocarray(comm->redops, comm->redop_count + 1, sizeof *rows);
     if (rows) {
-        table->rows = rows;
-        rows[table->count++] = *sum;
+        comm->redops = rows;
+        rows[comm->redop_count++] = *sum;
     }
     pthread_mutex_unlock(&comm->lock);
     return rows ? ncclSuccess : error_from_errno("cannot allocate an operator");
@@ -93,9 +99,9 @@ ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm)
     TRY(comm_acquire(comm, __func__));
 
     pthread_mutex_lock(&comm->lock);
-    struct scaled_sum *row = operator_find(&comm->operators, op);
+    struct scaled_sum *row = operator_find(comm, op);
     if (row)
-        *row = comm->operators.rows[--comm->operators.count];
+        *row = comm->redops[--comm->redop_count];
     pthread_mutex_unlock(&comm->lock);
     comm_release(comm);
     return row ? ncclSuccess : operator_unknown(__func__, op);

@@ -1,0 +1,51 @@
+/* Creating, initializing and destroying a communicator. init.c lists the steps. */
+#pragma once
+
+#include "libclient/comm/comm.h"
+#include "libclient/comm/resources.h"
+
+/* Makes a communicator in COMM_INITIALIZING. Its one reference is the application's handle. */
+ncclResult_t comm_new(const struct comm_config *config, struct ncclComm **comm);
+
+/*
+ * Collective. `rank`, `ranks` and `device` must be set. If `result` is a failure, with its message in this
+ * thread's error_text(), the rank joins only to report it to its peers.
+ */
+ncclResult_t comm_init(struct ncclComm *comm, const ncclUniqueId *id, ncclResult_t result);
+
+/* Only the first step of comm_init(). It is enough for comm_exchange() and failure_report(). */
+ncclResult_t comm_join(struct ncclComm *comm, const ncclUniqueId *id, ncclResult_t result);
+
+struct net_reg_context;
+
+/* How ranks may reach each other. All ranks derive the same policy from each other's settings. */
+struct access_policy {
+    int forbidden_by;    /* a rank that forbids peer access (NCCL_P2P_DISABLE), or -1 */
+    bool required;       /* some rank requires peer access (FERRY_REQUIRE) */
+    int gin_off_by;      /* a rank whose settings disable GIN, or -1 */
+    uint32_t transports; /* between nodes: a bit for each that every rank has */
+};
+
+/* resources.c */
+
+/* Collective within the node: allocates and maps the arenas. Sets the communicator's `planner` and `network`.
+ */
+ncclResult_t resources_connect(struct ncclComm *comm, const struct tuning *tuning,
+                               const struct access_policy *policy);
+
+/* Then opens the network, the registry and the engine. Waits for no peer. */
+ncclResult_t resources_start(struct ncclComm *comm, const struct access_policy *policy);
+
+/* The `release` of struct comm_resources. Takes NULL. */
+void resources_release(void *resources);
+
+/* net_resources.c. These set up comm->resources->net, in this order. */
+
+/* Sets up the planners for this node and for the network. */
+ncclResult_t net_resources_new(struct ncclComm *comm, const struct tuning *tuning);
+
+/* Opens the network, and shares the network arena and the queue with the daemon. Adds them to `engine`. */
+ncclResult_t net_resources_connect(struct ncclComm *comm, uint32_t transports, struct engine_setup *engine);
+
+/* Allocates the pool: in device memory with GPUDirect, and otherwise in pinned host memory. */
+ncclResult_t net_resources_open_pool(struct net_resources *net, struct net_reg_context *net_context);
