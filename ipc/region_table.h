@@ -5,11 +5,10 @@
  * time, and a region's id is its row and a generation that no earlier owner of the row had. A row is 64-bit
  * words:
  *
- *   word 0      written by the executor: REGION_USES(), how many operations peers served from it in place
- *   word 1 + i  written by the rank's control plane: REGION_PEER_WORD(), once the i-th rank of the node has
- * mapped it
+ *   word 0      written by the executor: REGION_USES(), how many operations used the buffer in place
+ *   word 1 + i  written by the service thread: REGION_PEER_WORD(), once local rank i has mapped it
  *
- * A GPU keeps a copy of each link that it has found set. So a link is cleared in both places, and peers keep
+ * A GPU caches each peer word that it has found set. So a word is cleared in both places, and peers keep
  * their mappings until every operation that may have seen it has ended.
  */
 #pragma once
@@ -43,8 +42,7 @@ struct region_id {
 #define REGION_USES(generation, uses) ((uint64_t)(uses) << REGION_GENERATION_BITS | (generation))
 #define REGION_USES_COUNT(word) ((word) >> REGION_GENERATION_BITS)
 
-/* `shift` is the peer's address of the region minus the owner's: a multiple of REGION_PEER_ALIGNMENT, below
- * 2^48. */
-#define REGION_PEER_WORD(generation, shift)                                                                  \
-    ((uint64_t)((int64_t)(shift) / REGION_PEER_ALIGNMENT) << REGION_GENERATION_BITS | (generation))
+/* `offset` is the peer's address minus the owner's: a multiple of REGION_PEER_ALIGNMENT, below 2^48. */
+#define REGION_PEER_WORD(generation, offset)                                                                 \
+    ((uint64_t)((int64_t)(offset) / REGION_PEER_ALIGNMENT) << REGION_GENERATION_BITS | (generation))
 #define REGION_PEER_OFFSET(word) (((int64_t)(word) >> REGION_GENERATION_BITS) * REGION_PEER_ALIGNMENT)

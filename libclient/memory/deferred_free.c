@@ -108,8 +108,7 @@ static bool jobs_run(bool (*allowed)(void))
     return atomic_load(&job_count) == 0;
 }
 
-/* With one rank and no bounce copies, a replay that starts just before a job needs nothing more of this
- * process. */
+/* With one rank and no bounce copies, a replay that starts before a job can end without this process. */
 static bool replays_need_nothing(void)
 {
     return watch_count == 1 && !counts[DEFERRED_FREE_BOUNCED_MEMORY];
@@ -168,8 +167,7 @@ void deferred_free_run_after_sync(void)
     jobs_run(allowed_after_sync);
 }
 
-/* A graph may live for days, so only busy watches are polled. The other obstacles wake the task when they
- * end. */
+/* A graph may live for days, so only busy watches are polled. Other obstacles wake the task as they end. */
 static int run_on_service_thread(void)
 {
     return !allowed_on_any_thread() || deferred_free_run() ? -1 : POLL_MILLISECONDS;

@@ -26,8 +26,7 @@ void deferred_free_launch_end(void);
 
 /* Tells whether an engine's kernels are running. Its owner sets `busy` and `context`. */
 struct deferred_free_watch {
-    /* Called on any thread with launches blocked. It must take no lock that is held around a call to this
-     * module. */
+    /* Runs on any thread, with launches blocked. It may take no lock that callers of this module hold. */
     bool (*busy)(void *context);
     void *context;
 
@@ -91,6 +90,5 @@ void deferred_free_unblock_launches(void);
 
 size_t deferred_free_bytes(void);
 
-/* Whether so much is deferred that buffers that would add to it should be staged. mapping_open() checks it.
- */
+/* Whether so much is deferred that mapping_open() refuses memory whose unmapping would add to it. */
 bool deferred_free_is_full(void);

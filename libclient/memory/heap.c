@@ -111,8 +111,7 @@ ncclResult_t heap_free(void *memory)
         return error_set(ncclInvalidArgument,
                          "ncclMemFree: ptr %p is not from ncclMemAlloc, or has been freed", memory);
 
-    /* Where freeing waits for kernels, the application may rely on that, so the hook must run after them too.
-     */
+    /* The application may rely on a free that waits for its kernels, so the hook runs after them too. */
     bool waits = segment_free_waits(entry->segment.type);
     if (waits)
         device_wait_for_kernels(entry->device);
@@ -132,9 +131,10 @@ bool heap_contains(const void *address, size_t size)
 {
     heap_lock();
     const struct heap_entry *entry = entry_at(address);
-    bool holds = entry && size <= entry->segment.size - (size_t)((const char *)address - entry->segment.base);
+    bool contains =
+        entry && size <= entry->segment.size - (size_t)((const char *)address - entry->segment.base);
     heap_unlock();
-    return holds;
+    return contains;
 }
 
 void heap_on_free(void (*hook)(void *memory, size_t size))

@@ -1,5 +1,4 @@
-/* Imports other ranks' segments, and keeps one reference-counted mapping of each sequence of them per device.
- */
+/* Imports other ranks' segments, and keeps one mapping of each sequence of them per device. */
 #include "libclient/memory/mapping.h"
 
 #include <fcntl.h>
@@ -198,8 +197,7 @@ static struct mapping *mapping_new(struct device *device, const struct shared_se
     return mapping;
 }
 
-/* Touching a page beyond a file's end kills the process, so the file must be long enough and unable to
- * shrink. */
+/* Touching a page beyond a file's end kills the process, so the file must never be too short. */
 static bool file_map(struct mapping *mapping, char *address, const struct shared_segment *segment)
 {
     int fd = segment->exported.fd, seals = fcntl(fd, F_GET_SEALS);

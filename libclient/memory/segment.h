@@ -48,8 +48,7 @@ struct segment_handle {
 
 _Static_assert(sizeof(struct segment_handle) == 112, "the layout of a segment's handle");
 
-/* These return false with a cause in cause.h. The caller has made a device current, in relaxed capture mode.
- */
+/* These fail with a cause in cause.h. The caller has made a device current, in relaxed capture mode. */
 
 /*
  * Guards the heap, its slabs and the token. A fork waits for it, so that the child finds them whole and can
@@ -86,13 +85,11 @@ bool segment_map_vmm(const struct device *device, void *address, size_t size, gp
 
 bool segment_export(const struct segment *segment, bool is_shared_alloc, struct segment_export *out);
 
-/* Lets `device` use a segment of this process that is on the GPU `owner`, or in host memory if that is NULL.
- */
+/* Lets `device` use a segment of this process on the GPU `owner`, which is NULL for host memory. */
 bool segment_grant(const struct device *device, enum segment_type type, void *base, size_t size,
                    const struct device *owner);
 
-/* In shared_alloc.c: takes a reference to an allocation of this process, for `device`. shared_alloc_free()
- * drops it. */
+/* In shared_alloc.c: takes a reference to an allocation of this process, until shared_alloc_free(). */
 struct shared_alloc *shared_alloc_ref(const struct device *device, uint64_t serial, void **address);
 
 /* Gives `device` access to an allocation again, after shared_alloc_restore(). */

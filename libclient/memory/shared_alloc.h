@@ -32,8 +32,7 @@ ncclResult_t shared_alloc_export(struct shared_alloc *alloc, struct shared_segme
 /* What it takes of its device's memory: nothing, if that is a GPU and it is in host memory. */
 size_t shared_alloc_device_bytes(const struct shared_alloc *alloc);
 
-/* Only VMM can release its memory and keep its address. For other kinds, the next two do nothing.
- */
+/* Only VMM can release its memory and keep its address. For other kinds, the next two do nothing. */
 bool shared_alloc_can_release(const struct shared_alloc *alloc);
 
 /* Where unmapping waits for running kernels, so does this. */
@@ -52,8 +51,7 @@ void private_free(struct device *device, void *memory, size_t size);
 /* What such an allocation really takes. */
 size_t private_bytes(const void *memory, size_t size);
 
-/* Returns once the device's running kernels have ended, including the application's.
- */
+/* Returns once the device's running kernels have ended, including the application's. */
 void device_wait_for_kernels(struct device *device);
 
 /* Lets the device's kernels reach a whole mmap()ed range, at `device_address`. On `host` that is `pages`. */

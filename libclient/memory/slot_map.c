@@ -1,5 +1,4 @@
-/* Maps single slots into a reserved range. The kernel merges neighbours, so only each run of them costs a
- * mapping. */
+/* Maps single slots into a reserved range. The kernel merges adjacent ones into one mapping. */
 #include "libclient/memory/slot_map.h"
 
 #include <pthread.h>

@@ -1,5 +1,4 @@
-/* A peer's slab on `host`: addresses for all of it, and pages only in the slots that the peer has registered.
- */
+/* A peer's slab on `host`: addresses for all of it, and pages only in the registered slots. */
 #pragma once
 
 #include <stdbool.h>

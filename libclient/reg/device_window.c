@@ -1,5 +1,4 @@
-/* Device windows take slots in slabs that are never freed. The slot that has been free longest is reused
- * first. */
+/* Windows take slots in device slabs that are never freed. The longest-free slot is reused first. */
 #include "libclient/reg/device_window.h"
 
 #include <assert.h>
@@ -17,8 +16,7 @@ enum { SLOT_BYTES = 768, SLAB_BYTES = 170 * SLOT_BYTES };
 
 static_assert(sizeof(struct ncclWindow_vidmem) <= SLOT_BYTES, "a window fits its slot");
 
-/* `alloc_lock` is taken first and guards the fresh slots. It is held while allocating, so freeing avoids it.
- */
+/* `alloc_lock` is taken first, and guards the fresh slots. Allocating holds it, so freeing avoids it. */
 static pthread_mutex_t alloc_lock = PTHREAD_MUTEX_INITIALIZER, lock = PTHREAD_MUTEX_INITIALIZER;
 static struct table published;
 static struct device_window_pool {

@@ -7,12 +7,10 @@
 #include "libclient/memory/segment_export.h"
 #include "libclient/rpc/member.h"
 
-/* Runs with no lock held. `out` arrives with no descriptor and no handle. Its caller closes the descriptor.
- */
+/* Runs with no lock held. `out` arrives with no descriptor or handle. The caller closes the descriptor. */
 typedef ncclResult_t segment_exporter(void *context, size_t index, struct segment_export *out);
 
-/* Takes a reference to each segment, or to none. After the last has gone, the daemon is told to release it.
- */
+/* Takes a reference to every segment, or to none. Dropping the last has the daemon release a segment. */
 ncclResult_t exports_ref(const struct segment_info *segments, size_t count);
 void exports_unref(const struct segment_info *segments, size_t count);
 

@@ -23,8 +23,7 @@ bool revoked_sweep(struct registry *registry);
 /* Returns false if memory has run out. */
 bool graph_add_region(struct graph_regions *graph, struct region *region);
 
-/* Takes `region`, and all that overlap [begin, end), from every graph, and adds them to the list `revoked`.
- */
+/* Moves `region`, and all that overlap [begin, end), from every graph to the list `revoked`. */
 void graphs_revoke(struct registry *registry, const struct region *region, uint64_t begin, uint64_t end,
                    struct region **revoked);
 

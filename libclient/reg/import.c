@@ -1,5 +1,4 @@
-/* The peer's side of a registration: maps the region, replies with the offset, and unmaps it when that is
- * safe. */
+/* The peer's side of a registration: maps the region, replies with the offset, and later unmaps it. */
 #include "libclient/reg/import.h"
 
 #include <stdio.h>
@@ -87,8 +86,7 @@ static bool import_map(struct registry *registry, struct import *import, const F
     return added;
 }
 
-/* Returns the offset of the mapping, or sets `failure`. A new daemon asks again for regions that are mapped.
- */
+/* Returns the mapping's offset, or sets `failure`. A new daemon asks again for regions that are mapped. */
 static int64_t import_open(struct registry *registry, const Ferry__Import *request,
                            char failure[LIMIT_REASON_BYTES])
 {
@@ -178,14 +176,14 @@ void import_drop(struct registry *registry, const Ferry__RegionName *name)
     unlock_and_unref_dropped(registry);
 }
 
-/* The owner has left, or it removed the regions that this daemon has not asked about while there was none. */
-void imports_drop_stale(struct registry *registry, const Ferry__PruneImports *sweep)
+/* If the owner has not left, the stale imports are those that a new daemon has not asked for again. */
+void imports_drop_stale(struct registry *registry, const Ferry__PruneImports *prune)
 {
     struct import *import;
 
     pthread_mutex_lock(&registry->lock);
     TABLE_EACH (&registry->imports, import)
-        if (import->owner == sweep->owner && (sweep->gone || import->epoch != session.epoch))
+        if (import->owner == prune->owner && (prune->gone || import->epoch != session.epoch))
             mark_dropped(registry, import);
     unlock_and_unref_dropped(registry);
 }

@@ -25,7 +25,7 @@ struct import {
 void import_receive(struct registry *registry, const Ferry__Import *request, struct frame_fds *fds);
 void import_discard_received(struct registry *registry);
 void import_drop(struct registry *registry, const Ferry__RegionName *name);
-void imports_drop_stale(struct registry *registry, const Ferry__PruneImports *sweep);
+void imports_drop_stale(struct registry *registry, const Ferry__PruneImports *prune);
 
 /* While drops are paused, import_claim() still finds a region that its owner has removed since. */
 void imports_pause_drops(struct registry *registry);

@@ -132,8 +132,7 @@ static ncclResult_t key_new(const struct network *network, const struct net_key_
     return result;
 }
 
-/* A reply with a text means that the NIC refused a dma-buf, and that the daemon will bounce the key instead.
- */
+/* A reply with a text means that the NIC refused a dma-buf, so the daemon will bounce the key. */
 static ncclResult_t key_send(struct member *member, struct net_key *key, const struct net_key_params *params)
 {
     static bool warned;

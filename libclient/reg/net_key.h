@@ -1,5 +1,4 @@
-/* Network keys, by which queue entries name a range of this rank's memory. Calls wait for the local daemon at
- * most. */
+/* Network keys, by which work queue entries name this rank's memory. No call waits for a peer. */
 #pragma once
 
 #include "libclient/reg/export.h"

@@ -115,8 +115,8 @@ static ncclResult_t register_as(struct net_registration *reg, enum memory_kind k
     log_info(LOG_REG | LOG_NET, "key %#x is %p size %zu (%s), %s", reg->key, (void *)reg->address, reg->size,
              reg->range.kind,
              kind == MEMORY_HOST     ? "mapped by the daemon"
-             : kind == MEMORY_DMABUF ? "offered to the NIC as a dma-buf"
-                                     : "served by this process");
+             : kind == MEMORY_DMABUF ? "given to the NIC as a dma-buf"
+                                     : "bounced by this process");
     return ncclSuccess;
 }
 
@@ -170,8 +170,7 @@ static ncclResult_t register_gpu_memory(struct net_registration *reg, const stru
     return register_as(reg, MEMORY_BOUNCED);
 }
 
-/* The daemon refuses some memfds, such as those of huge pages. A bounce copy would crash on an unmapped page.
- */
+/* The daemon refuses some memfds, such as huge pages. A bounce copy would crash on an unmapped page. */
 static ncclResult_t register_host_memory(struct net_registration *reg)
 {
     static struct device cpu = {.backend = "host"};

@@ -1,5 +1,4 @@
-/* The owner's side of a registration, in order: a row of the table, sharing, the peers' replies, and removal.
- */
+/* The owner's side of a registration: a row of the table, sharing, the peers' replies, and removal. */
 #include "libclient/reg/region.h"
 
 #include <inttypes.h>
@@ -173,8 +172,7 @@ static ncclResult_t region_export(const struct registry *registry, struct region
     return result;
 }
 
-/* Transfers get no key for bounced memory, since a GPU's kernels stage it faster than the service thread
- * would. */
+/* Transfers get no key for bounced memory, since kernels stage it faster than the service thread copies. */
 static void region_register_with_network(struct registry *registry, struct region *region, const char *staged)
 {
     uint32_t key = KEY_OF_REGION | registry->keys_made++ % KEY_OF_REGION;

@@ -59,8 +59,7 @@ ncclResult_t region_new(struct registry *registry, const void *address, size_t s
  */
 void region_share(struct registry *registry, struct region *region, const char *staged);
 
-/* A peer has mapped the region, cannot, or has left. A peer replies again if it leaves or the daemon
- * restarts. */
+/* A peer has mapped the region, cannot, or has left. Its leaving or a new daemon brings another reply. */
 void region_on_reply(struct registry *registry, const Ferry__ImportResult *reply);
 
 /* The daemon will share the region with nobody, for instance because of a quota. */
@@ -85,6 +84,5 @@ void region_unindex(struct registry *registry, struct region *region);
 
 void region_unref(struct registry *registry, struct region *region);
 
-/* Removes the retired regions that are idle, or all if the registry is closing. Returns whether to call
- * again. */
+/* Removes the retired regions that are idle, or all when closing. Returns whether to call again. */
 bool regions_remove_retired(struct registry *registry);

@@ -4,7 +4,7 @@
  *   owner                          daemon                    each other rank of the node
  *   buffer_register()  region.c    keeps the segments  --->  import_receive()  import.c: maps them
  *   region_on_reply()  region.c    forwards the reply  <---  replies with the mapping's offset
- *   registry_bind()  lookup.c: operations now use the buffer in place
+ *   registry_bind()    lookup.c: operations now use the buffer in place
  *   region_unref()     region.c    releases them       --->  import_drop()     import.c: unmaps them
  *
  * No step waits for a peer. A peer's service thread does its part, whatever its application is doing, and

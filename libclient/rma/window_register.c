@@ -1,7 +1,7 @@
 /*
  * Collective window registration:
- *   1. Each rank shares its range, and waits until its local peers have mapped it. Their service threads do
- * that whether or not those ranks have made the call yet.
+ *   1. Each rank shares its range, and waits until its local peers have mapped it. That needs only their
+ *      service threads, so they need not have made the call yet.
  *   2. One exchange tells every rank that all ranges are mapped, and their addresses and sizes.
  *   3. A second tells them that every rank has published the window to its kernels.
  */

@@ -235,7 +235,7 @@ Test(creation, settings_switch_it_off)
     job_run(2, switched_off, "NCCL_GIN_ENABLE");
 }
 
-static void reaper_held(struct rank *rank)
+static void frees_deferred(struct rank *rank)
 {
     __typeof__(standin_calls) *calls = dlsym(gpu_standin(), "standin_calls");
     __typeof__(standin_count) *count = dlsym(gpu_standin(), "standin_count");
@@ -264,5 +264,5 @@ Test(creation, calls_that_wait_for_kernels_are_put_off_while_one_is_alive)
 {
     if (!gpu_standin())
         cr_skip_test("only the stand-in for HIP counts calls");
-    job_run(1, reaper_held, NULL);
+    job_run(1, frees_deferred, NULL);
 }

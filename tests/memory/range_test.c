@@ -167,7 +167,7 @@ Test(range, many_views_cost_one_import)
     pair_run(one_import, false);
 }
 
-/* The peer still has the old memory mapped, or awaiting the reaper, when it meets the new. */
+/* The peer still has the old memory mapped, or its unmapping is deferred, when it meets the new. */
 static void reallocated(struct rank *rank, struct device *device)
 {
     uint64_t previous = 0;
