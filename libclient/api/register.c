@@ -17,7 +17,7 @@ static ncclResult_t buffer_open(struct registry *registry, void *buff, size_t si
         return ncclSuccess;
     REQUIRE_NOT_NULL("ncclCommRegister", buff);
 
-    TRY(buffer_register(registry, buff, size, REGION_BUFFER, &region));
+    TRY(region_register(registry, buff, size, REGION_BUFFER, &region));
     TRY(handle_new(registry, region, &handle));
     *value = handle->value;
     return ncclSuccess;

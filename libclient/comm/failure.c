@@ -130,7 +130,7 @@ static uint64_t error_word_remote(const struct ncclComm *comm, uint64_t word)
 void failure_fence(struct ncclComm *comm, bool waits)
 {
     uint64_t word = __atomic_load_n(&comm->status->error, __ATOMIC_ACQUIRE);
-    if (!word || comm->aborted_idle || !registry_is_lending(comm->registry))
+    if (!word || comm->aborted_idle || !registry_net_is_using_buffers(comm->registry))
         return;
 
     char text[ERROR_BYTES];

@@ -46,8 +46,8 @@ static void work_prepare(struct ncclComm *comm, struct work *work, void *stream)
     uint32_t ranks = (uint32_t)comm->ranks, rank = (uint32_t)comm->rank;
 
     work_count(comm->status, work);
-    registry_bind(comm->registry, work, work->in ? signature_input_bytes(&work->signature, ranks, rank) : 0,
-                  work->out ? signature_output_bytes(&work->signature, ranks, rank) : 0, stream);
+    registry_lookup(comm->registry, work, work->in ? signature_input_bytes(&work->signature, ranks, rank) : 0,
+                    work->out ? signature_output_bytes(&work->signature, ranks, rank) : 0, stream);
     if (comm->network)
         network_plan(comm->network, comm->planner, work);
     else

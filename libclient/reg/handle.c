@@ -102,7 +102,7 @@ ncclResult_t handle_close(struct registry *registry, const char *call, const voi
         return ncclInvalidUsage;
 
     for (uint32_t rank = 0; rank < handle->part_count; rank++)
-        import_release(registry, handle->parts[rank].import);
+        import_unref(registry, handle->parts[rank].import);
     device_window_free(handle->device_window);
     free(handle);
     return ncclSuccess;

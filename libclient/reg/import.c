@@ -163,7 +163,7 @@ static void unlock_and_unref_dropped(struct registry *registry)
     pthread_mutex_unlock(&registry->lock);
     for (struct import *next; import; import = next) {
         next = import->next;
-        import_release(registry, import);
+        import_unref(registry, import);
     }
 }
 
@@ -202,7 +202,7 @@ void imports_resume_drops(struct registry *registry)
     unlock_and_unref_dropped(registry);
 }
 
-struct import *import_claim(struct registry *registry, uint32_t owner, struct region_id id)
+struct import *import_find_and_ref(struct registry *registry, uint32_t owner, struct region_id id)
 {
     pthread_mutex_lock(&registry->lock);
     struct import *import = table_find(&registry->imports, import_key(owner, id));
@@ -212,7 +212,7 @@ struct import *import_claim(struct registry *registry, uint32_t owner, struct re
     return import;
 }
 
-void import_release(struct registry *registry, struct import *import)
+void import_unref(struct registry *registry, struct import *import)
 {
     pthread_mutex_lock(&registry->lock);
     bool last = import && --import->references == 0;

@@ -27,15 +27,15 @@ void import_discard_received(struct registry *registry);
 void import_drop(struct registry *registry, const Ferry__RegionName *name);
 void imports_drop_stale(struct registry *registry, const Ferry__PruneImports *prune);
 
-/* While drops are paused, import_claim() still finds a region that its owner has removed since. */
+/* While drops are paused, import_find_and_ref() still finds a region that its owner has removed since. */
 void imports_pause_drops(struct registry *registry);
 void imports_resume_drops(struct registry *registry);
 
-/* Takes a reference to the import, or returns NULL. */
-struct import *import_claim(struct registry *registry, uint32_t owner, struct region_id id);
+/* Returns NULL if there is no such import. */
+struct import *import_find_and_ref(struct registry *registry, uint32_t owner, struct region_id id);
 
 /* Takes NULL. */
-void import_release(struct registry *registry, struct import *import);
+void import_unref(struct registry *registry, struct import *import);
 
 /* Unmaps them all, whatever references they have. */
 void imports_free(struct registry *registry);

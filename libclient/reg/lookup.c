@@ -71,7 +71,7 @@ static struct region *launch_register(struct registry *registry, const void *add
 {
     struct region *region;
 
-    if (buffer_register(registry, address, size, REGION_GRAPH, &region) != ncclSuccess)
+    if (region_register(registry, address, size, REGION_GRAPH, &region) != ncclSuccess)
         return NULL;
     pthread_mutex_lock(&registry->lock);
     launch_add_region(registry, region);
@@ -187,8 +187,8 @@ static struct region_id lookup_buffer(struct registry *registry, struct work *wo
     return region && region->shared ? region->id : (struct region_id){0};
 }
 
-void registry_bind(struct registry *registry, struct work *work, uint64_t in_bytes, uint64_t out_bytes,
-                   void *stream)
+void registry_lookup(struct registry *registry, struct work *work, uint64_t in_bytes, uint64_t out_bytes,
+                     void *stream)
 {
     struct graph_regions *graph;
 
@@ -221,7 +221,7 @@ void registry_launched(struct registry *registry)
     pthread_mutex_unlock(&registry->lock);
 }
 
-bool registry_is_lending(const struct registry *registry)
+bool registry_net_is_using_buffers(const struct registry *registry)
 {
     return registry &&
            registry->net_until > __atomic_load_n(&registry->setup.status->completed, __ATOMIC_ACQUIRE);

@@ -264,7 +264,7 @@ static const char *why_not_shared(const struct region *region)
     return NULL;
 }
 
-ncclResult_t buffer_register(struct registry *registry, const void *address, size_t size,
+ncclResult_t region_register(struct registry *registry, const void *address, size_t size,
                              enum region_purpose purpose, struct region **region)
 {
     TRY(region_new(registry, address, size, purpose, region));

@@ -46,7 +46,7 @@ struct region {
 /* These are called without the registry's lock. */
 
 /* region_new(), and region_share() as far as the settings allow. For a buffer or a graph's operand. */
-ncclResult_t buffer_register(struct registry *registry, const void *address, size_t size,
+ncclResult_t region_register(struct registry *registry, const void *address, size_t size,
                              enum region_purpose purpose, struct region **region);
 
 /* Finds the segments under a range that is not empty. The caller has the one reference. */

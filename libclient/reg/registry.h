@@ -2,9 +2,9 @@
  * One rank's registrations in one communicator: its own regions, and its imports of its local peers' regions.
  *
  *   owner                          daemon                    each other rank of the node
- *   buffer_register()  region.c    keeps the segments  --->  import_receive()  import.c: maps them
+ *   region_register()  region.c    keeps the segments  --->  import_receive()  import.c: maps them
  *   region_on_reply()  region.c    forwards the reply  <---  replies with the mapping's offset
- *   registry_bind()    lookup.c: operations now use the buffer in place
+ *   registry_lookup()  lookup.c: operations now use the buffer in place
  *   region_unref()     region.c    releases them       --->  import_drop()     import.c: unmaps them
  *
  * No step waits for a peer. A peer's service thread does its part, whatever its application is doing, and
@@ -117,11 +117,11 @@ static inline bool registry_has_failed(const struct registry *registry)
  *
  * Only the thread that is launching calls it, with the device current on a GPU.
  */
-void registry_bind(struct registry *registry, struct work *work, uint64_t in_bytes, uint64_t out_bytes,
-                   void *stream);
+void registry_lookup(struct registry *registry, struct work *work, uint64_t in_bytes, uint64_t out_bytes,
+                     void *stream);
 
-/* Follows the last registry_bind() of a launch, once the status page counts its works or it has failed. */
+/* Follows the last registry_lookup() of a launch, once the status page counts its works or it has failed. */
 void registry_launched(struct registry *registry);
 
 /* Whether the network may read or write the buffer of an operation that has not completed. Takes NULL. */
-bool registry_is_lending(const struct registry *registry);
+bool registry_net_is_using_buffers(const struct registry *registry);

@@ -133,7 +133,7 @@ static void window_find_parts(struct ncclComm *comm, struct reg_handle *handle, 
         part->size = info->size;
         if (rank == comm->local_rank)
             part->base = (char *)info->address;
-        else if ((part->import = import_claim(comm->registry, rank, info->id)))
+        else if ((part->import = import_find_and_ref(comm->registry, rank, info->id)))
             part->base = (char *)(info->address + (uint64_t)part->import->offset);
     }
 }

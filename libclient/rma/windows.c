@@ -50,7 +50,7 @@ static void window_clear(struct rma_window *window, bool closing)
         deferred_free_count(DEFERRED_FREE_BOUNCED_MEMORY, -1);
     net_deregister(window->net_reg);
     for (uint32_t rank = 0; rank < rma->comm->local_ranks && !closing; rank++)
-        import_release(rma->comm->registry, window->parts[rank].import);
+        import_unref(rma->comm->registry, window->parts[rank].import);
     free(window->sizes);
     window->rma = NULL;
 }
@@ -199,7 +199,7 @@ void rma_window_start(struct rma_window *window, const struct reg_handle *handle
         const struct import *import = handle->parts[rank].import;
         window->parts[rank] = handle->parts[rank];
         if (import)
-            import_claim(comm->registry, import->owner, import->id);
+            import_find_and_ref(comm->registry, import->owner, import->id);
     }
     pthread_mutex_lock(&lock);
     window->started = window->is_source = true;

@@ -51,7 +51,7 @@ static void bad_try(struct party *party, size_t index)
     CHECK_EQ(writer_settle(&writer), bad[index].failure);
     CHECK_EQ(writer.page->completed, 1);
     CHECK_EQ(party_error(party), FAILURE_WORD(FAILURE_DESCRIPTOR, 0));
-    CHECK_FAILS(queue_report(writer.queue), ncclInvalidArgument, "descriptor");
+    CHECK_FAILS(queue_report(writer.queue), ncclInvalidArgument, "work queue entry");
     queue_close(writer.queue);
 }
 

@@ -79,7 +79,7 @@ static double probe_time(struct registry *registry)
     void *buffer;
     CALL(ncclMemAlloc(&buffer, PAGE));
     double start = clock_now();
-    CALL(buffer_register(registry, buffer, PAGE, REGION_BUFFER, &region));
+    CALL(region_register(registry, buffer, PAGE, REGION_BUFFER, &region));
     pthread_mutex_lock(&registry->lock);
     while (!region->replies && !region->failed)
         pthread_cond_wait(&registry->replied, &registry->lock);
