@@ -1,10 +1,11 @@
 # The daemon, and ferryctl.
+include $(wildcard daemon/net/*/build.mk)
 CTL_SOURCES := $(call sources,daemon/ctl)
 PRODUCTS += $(BUILD)/bin/ferryd $(BUILD)/bin/ferryctl
 
 $(BUILD)/bin/ferryd: $(call objects,$(filter-out $(CTL_SOURCES),$(call sources,daemon))) $(BUILD)/ipc.a
 	@mkdir -p $(@D)
-	$(LINK) -o $@ $^ -levent_core -lcrypto -lsystemd -libverbs -l:libprotobuf-c.a
+	$(LINK) -o $@ $^ -levent_core -lcrypto -lsystemd $(TRANSPORT_LIBS) -l:libprotobuf-c.a
 
 $(BUILD)/bin/ferryctl: $(call objects,$(CTL_SOURCES)) $(BUILD)/ipc.a
 	@mkdir -p $(@D)

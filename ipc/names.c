@@ -29,12 +29,6 @@ const char *operator_name(unsigned op)
     return NAME_IN(names, op);
 }
 
-const char *transport_name(unsigned kind)
-{
-    static const char *const names[] = {"local", "tcp", "verbs"};
-    return NAME_IN(names, kind);
-}
-
 const char *failure_cause_text(unsigned cause)
 {
     static const char aborted[] = "aborted the communicator",

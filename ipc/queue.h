@@ -45,9 +45,6 @@
 /* What a queue's memfd holds at least: a queue_page, rounded up to any size of page. */
 #define QUEUE_BYTES (128 << 10)
 
-/* Where several would do, the last is chosen. */
-enum transport_kind { TRANSPORT_LOCAL, TRANSPORT_TCP, TRANSPORT_VERBS, TRANSPORT_COUNT };
-
 enum memory_kind {
     MEMORY_HOST,    /* memfds, which the daemon maps */
     MEMORY_DMABUF,  /* a GPU's, which a NIC may reach */

@@ -7,6 +7,17 @@
 
 #include "ipc/settings_table.h"
 
+void settings_list(enum setting list[SETTING_COUNT])
+{
+    for (int setting = 0; setting < SETTING_COUNT; setting++) {
+        int at = setting_rows[setting].of_transport ? 0 : setting;
+        while (at < setting && strcmp(setting_rows[list[at]].name, setting_rows[setting].name) < 0)
+            at++;
+        memmove(list + at + 1, list + at, (size_t)(setting - at) * sizeof *list);
+        list[at] = setting;
+    }
+}
+
 int setting_find(const char *name)
 {
     for (int setting = 0; setting < SETTING_COUNT; setting++)

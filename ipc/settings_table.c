@@ -95,9 +95,6 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
     ROW(FERRY_ERROR_GRACE, SECONDS, .max = 1000000, .fallback = "10",
         .help = "How long a failed GPU operation waits for the application to read the error or abort, before "
                 "Ferry prints the cause and faults the stream."),
-    ROW(FERRY_IB_FLUSH_HOST, SWITCH, .fallback = "0",
-        .help = "Flushes RDMA to host memory as it does to a GPU's, for NICs that are forced into relaxed PCIe "
-                "ordering."),
     ROW(FERRY_PACKET_BYTES, SIZE, .max = 1 << 30,
         .help = "The largest message that travels as flagged packets. Unset, each back end uses its tuned value."),
     ROW(FERRY_POLL_TIME, SECONDS, .max = 1000, .fallback = "0.002",
@@ -115,11 +112,6 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
     ROW(FERRY_RUNTIME_DIR, TEXT,
         .help = "The folder of a private daemon. Unset, Ferry uses the system daemon if there is one, else a "
                 "private one in a folder of this user's."),
-    ROW(FERRY_TCP_STRIPES, NUMBER, .max = 16,
-        .help = "Extra TCP streams per link, over which large transfers are split. Each has two threads in the "
-                "daemon, shared by all links. Unset, one for 5 CPUs, up to 4."),
-    ROW(FERRY_TCP_STRIPE_BYTES, SIZE, .min = 1, .max = 1 << 30, .fallback = "64K",
-        .help = "The smallest transfer that is split over those streams."),
     ROW(FERRY_USER_CONNECTIONS, NUMBER, .max = INT_MAX, .fallback = "1024",
         .help = "For the system daemon: the most processes of one user that may be connected."),
     ROW(FERRY_USER_DESCRIPTORS, NUMBER, .max = INT_MAX,
@@ -166,33 +158,6 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
     ROW(NCCL_HOSTID, TEXT,
         .help = "The node's identity. Processes with different values use different private daemons, as if on "
                 "different nodes."),
-    ROW(NCCL_IB_ADDR_FAMILY, CHOICE, .words = families, .fallback = "AF_INET",
-        .help = "The kind of address that a RoCE port prefers to send from."),
-    ROW(NCCL_IB_ADDR_RANGE, TEXT, .accepts = subnet_is_valid, .takes = "a subnet, such as 10.1.0.0/16 or fd02::/16",
-        .help = "The addresses that a RoCE port prefers to send from."),
-    ROW(NCCL_IB_DISABLE, SWITCH, .fallback = "0",
-        .help = "Uses TCP between nodes even where there are RDMA NICs."),
-    ROW(NCCL_IB_GID_INDEX, NUMBER, .min = -1, .max = 255, .fallback = "-1",
-        .help = "The entry of a port's GID table to send from. With -1, or on InfiniBand if there is no such "
-                "entry, Ferry chooses."),
-    ROW(NCCL_IB_HCA, TEXT,
-        .help = "The RDMA NICs to use: prefixes of their names, each with an optional `:PORT`, between commas. A "
-                "leading `^` excludes them, and `=` asks for whole names."),
-    ROW(NCCL_IB_PKEY, NUMBER, .max = 65535, .fallback = "0", .excess = SETTING_EXCESS_MASKED,
-        .help = "The entry of a port's table of partition keys that RDMA traffic uses."),
-    ROW(NCCL_IB_QPS_PER_CONNECTION, NUMBER, .min = 1, .max = 128, .fallback = "1",
-        .help = "The queue pairs between two RDMA NICs, over which large transfers are striped."),
-    ROW(NCCL_IB_RETRY_CNT, NUMBER, .max = INT_MAX, .fallback = "7", .excess = SETTING_EXCESS_MASKED,
-        .help = "How often an RDMA NIC sends a packet again before the link fails. More than 7 counts as 7."),
-    ROW(NCCL_IB_ROCE_VERSION_NUM, NUMBER, .min = 1, .max = 2, .fallback = "2", .excess = SETTING_EXCESS_IGNORED,
-        .help = "The version of RoCE that a port prefers."),
-    ROW(NCCL_IB_SL, NUMBER, .min = -1, .max = 15, .fallback = "-1", .excess = SETTING_EXCESS_MASKED,
-        .help = "The service level of RDMA traffic. With -1, the config's `trafficClass` on InfiniBand, else 0."),
-    ROW(NCCL_IB_TC, NUMBER, .min = -1, .max = 255, .fallback = "-1", .excess = SETTING_EXCESS_MASKED,
-        .help = "The traffic class of RDMA packets. With -1, the config's `trafficClass` on RoCE, else 0."),
-    ROW(NCCL_IB_TIMEOUT, NUMBER, .max = INT_MAX, .fallback = "22", .excess = SETTING_EXCESS_MASKED,
-        .help = "An RDMA NIC waits for an acknowledgement for 4.096 microseconds times 2 to this power. With 0 or "
-                "more than 31, for ever. Unset, it follows FERRY_PEER_TIMEOUT, so that the retries last as long."),
     ROW(NCCL_L1_SHARED_MEMORY_CARVEOUT, NUMBER, .fallback = "0", .min = -1, .max = 100,
         .excess = SETTING_EXCESS_IGNORED,
         .help = "On NVIDIA GPUs, the percentage of L1 that Ferry's kernels prefer as shared memory. 0 and -1 leave it "
@@ -232,5 +197,7 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
                 "leading `^` lists those not to use."),
     ROW(NCCL_WIN_ENABLE, SWITCH, .fallback = "1",
         .help = "Whether windows are made. Off, `ncclCommWindowRegister` succeeds with a NULL window."),
+#define SETTING(...) ROW(__VA_ARGS__, .of_transport = true),
+#include "daemon/net/transports.def"
 };
 /* clang-format on */

@@ -45,6 +45,7 @@ struct setting_row {
     enum setting_reading reading;
     enum setting_excess excess;
     bool secret;                       /* its value is never logged or displayed */
+    bool of_transport;                 /* a transport declares it, and ranks pass it to the daemon */
     const char *fallback;              /* the default as one would type it, or NULL */
     long long min, max;                /* of a number or size, or of seconds */
     const struct setting_word *words;  /* of a choice, set or filter; the last has no word */
@@ -54,6 +55,9 @@ struct setting_row {
 };
 
 extern const struct setting_row setting_rows[SETTING_COUNT];
+
+/* Gives the order in which users see the settings: the transports' are merged in by name. */
+void settings_list(enum setting list[SETTING_COUNT]);
 
 /* The setting of that name, or -1. */
 int setting_find(const char *name);

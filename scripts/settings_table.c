@@ -6,7 +6,10 @@
 int main(void)
 {
     puts("\n| Setting | Values | Default | Meaning |\n|---|---|---|---|");
-    for (const struct setting_row *row = setting_rows; row < setting_rows + SETTING_COUNT; row++) {
+    enum setting list[SETTING_COUNT];
+    settings_list(list);
+    for (int i = 0; i < SETTING_COUNT; i++) {
+        const struct setting_row *row = &setting_rows[list[i]];
         char values[256];
         setting_describe(row, values, sizeof values);
         printf("| `%s` | %s | %s | %s |\n", row->name, values, row->fallback ? row->fallback : "unset",

@@ -3,6 +3,7 @@
 
 #include "daemon/ctl/ctl.h"
 #include "ipc/names.h"
+#include "ipc/transports.h"
 
 struct comm_key {
     char text[17];

@@ -6,10 +6,19 @@
 #include "ipc/settings_table.h"
 
 const struct transport *const transports[TRANSPORT_COUNT] = {
-    [TRANSPORT_LOCAL] = &transport_local,
-    [TRANSPORT_TCP] = &transport_tcp,
-    [TRANSPORT_VERBS] = &transport_verbs,
+#define TRANSPORT(id, name, ...) &transport_##name,
+#include "daemon/net/transports.def"
 };
+
+int transport_choose(bool between_nodes, uint32_t offered)
+{
+    for (int kind = TRANSPORT_COUNT - 1; kind >= 0; kind--) {
+        bool remote = transport_infos[kind].capabilities & TRANSPORT_CAP_REMOTE;
+        if (between_nodes ? remote && offered >> kind & 1 : !remote)
+            return kind;
+    }
+    return -1;
+}
 
 const char *nic_request_text(const struct nic_request *request, const char *name)
 {

@@ -25,6 +25,7 @@
 #include "ipc/limits.h"
 #include "ipc/queue.h"
 #include "ipc/settings.h"
+#include "ipc/transports.h"
 
 enum {
     PACKED_RKEY_BYTES = 32,
@@ -162,13 +163,7 @@ struct net_link {
 
 /* A `reason` holds LIMIT_REASON_BYTES, and is filled in on failure. Optional entries may be NULL. */
 struct transport {
-    const char *name;
-
-    /* Its atomic adds are not atomic with the CPU's, so it must also carry the node's link to itself. */
-    bool needs_loopback;
-
-    /* Peers' transfers land without a call of link_reach(). */
-    bool bypasses_daemon;
+    const struct transport_info *info;
 
     /* Optional. Returns how many it put in `nics`. */
     size_t (*nics)(struct nic *nics, size_t max);
@@ -215,7 +210,11 @@ struct transport {
     void (*on_connect)(struct net_link *link, uint32_t stream, int socket);
 };
 
-extern const struct transport transport_local, transport_tcp, transport_verbs;
+#define TRANSPORT(id, name, ...) extern const struct transport transport_##name;
+#include "daemon/net/transports.def"
 
 /* By enum transport_kind. */
 extern const struct transport *const transports[TRANSPORT_COUNT];
+
+/* Returns the best transport between nodes among the `offered` bits, or the one within a node. -1 if none. */
+int transport_choose(bool between_nodes, uint32_t offered);

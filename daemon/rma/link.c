@@ -238,8 +238,9 @@ struct rma_link *link_get(struct rma_comm *rma, uint32_t node_index, bool dial)
     *link =
         (struct rma_link){.net = {.events = &link_events, .comm = &rma->net, .node = node_index}, .rma = rma};
     must((link->output = evbuffer_new()));
-    link->transport =
-        link_is_local(link) && !rma->transport->needs_loopback ? &transport_local : rma->transport;
+    link->transport = rma->transport;
+    if (link_is_local(link) && !(rma->transport->info->capabilities & TRANSPORT_CAP_NIC_ATOMICS))
+        link->transport = transports[transport_choose(false, 0)];
     if (dial && !link_is_local(link))
         rma_dial(rma, node_index, TAG_CONTROL);
     for (uint32_t rank = 0; rank < rma->ranks; rank++)

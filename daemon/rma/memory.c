@@ -236,7 +236,8 @@ static bool extent_fill(struct memory_extent *extent, struct cached_segment *seg
     skip -= extent->mapping->start;
     extent->host = extent->mapping->address ? extent->mapping->address + skip : NULL;
     if (!nic_ref->transport->region_open)
-        return extent->host || FAIL("the %s transport cannot reach a dma-buf", nic_ref->transport->name);
+        return extent->host ||
+               FAIL("the %s transport cannot reach a dma-buf", nic_ref->transport->info->name);
     if (!(extent->pin = pin_get(segment, extent->mapping, nic_ref, skip, skip + extent->size, reason)))
         return false;
     extent->address = skip - extent->pin->start; /* the region's base is added once it is pinned */

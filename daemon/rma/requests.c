@@ -36,7 +36,7 @@ static const char *options_check(const Ferry__NicOptions *options)
 }
 
 static struct nic_ref *nic_ref_for(struct rma_request *call, enum transport_kind kind,
-                                   const Ferry__NicOptions *options)
+                                   const Ferry__NicOptions *options, char *reason)
 {
     const struct local_rank *local_rank = call->local_rank;
     struct comm_layout layout = cluster_layout(local_rank->comm);
@@ -49,20 +49,24 @@ static struct nic_ref *nic_ref_for(struct rma_request *call, enum transport_kind
                                   .setting_count = options->n_settings};
     for (uint32_t rank = 0; rank < global_rank(local_rank); rank++)
         request.local_rank += call->rma->node_of[rank] == layout.node;
-    return nic_ref_open(kind, &request, call->reason);
+    return nic_ref_open(kind, &request, reason);
 }
 
-/* The reply's `remark` says why the best transport cannot be had. */
+/* The reply says why a transport was left out. A device that is unusable outranks one that is absent. */
 static const char *probe_serve(struct rma_request *call, const Ferry__NicOptions *options)
 {
     if (options_check(options))
         return options_check(options);
     call->reply.has_transports = true;
     for (enum transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
-        struct nic_ref *nic_ref = transports[kind] ? nic_ref_for(call, kind, options) : NULL;
+        char reason[LIMIT_REASON_BYTES];
+        struct nic_ref *nic_ref = nic_ref_for(call, kind, options, reason);
         call->reply.transports |= (uint32_t)(nic_ref != NULL) << kind;
-        call->reply.has_lack = !nic_ref;
-        call->reply.lack = (uint32_t)errno;
+        if (!nic_ref && (!call->reply.has_lack || call->reply.lack == ENODEV)) {
+            call->reply.has_lack = true;
+            call->reply.lack = (uint32_t)errno;
+            memcpy(call->reason, reason, sizeof reason);
+        }
         nic_ref_put(nic_ref);
     }
     call->reply.remark = call->reason;
@@ -78,30 +82,22 @@ static bool socket_is_doorbell(int fd)
            getpeername(fd, &(struct sockaddr){0}, &(socklen_t){sizeof(struct sockaddr)}) == 0;
 }
 
-static enum transport_kind transport_choose(const struct rma_comm *rma, uint32_t offered)
-{
-    enum transport_kind kind = rma->net.nodes > 1 ? TRANSPORT_COUNT - 1 : TRANSPORT_LOCAL;
-    while (kind != TRANSPORT_LOCAL && !(transports[kind] && offered >> kind & 1))
-        kind--;
-    return kind;
-}
-
 static const char *open_serve(struct rma_request *call, const Ferry__NetworkOpen *open)
 {
     struct rma_comm *rma = call->rma;
     uint32_t rank = global_rank(call->local_rank);
-    enum transport_kind kind = transport_choose(rma, open->transports);
+    int kind = transport_choose(rma->net.nodes > 1, open->transports);
     if (call->endpoint || rma->gone[rank])
         return "the rank has opened its network before";
     if (rma->net.nodes == 1 && rma->ranks > call->local_rank->comm->local_size)
         return "the communicator's other nodes were lost with an earlier daemon";
-    if (kind == TRANSPORT_LOCAL && rma->net.nodes > 1)
+    if (kind < 0)
         return "the ranks have no transport in common";
     if (call->fds->count != 1 || !socket_is_doorbell(call->fds->list[0]))
         return "its doorbell is not a connected SOCK_SEQPACKET socket";
     if (options_check(open->options))
         return options_check(open->options);
-    struct nic_ref *nic_ref = nic_ref_for(call, kind, open->options);
+    struct nic_ref *nic_ref = nic_ref_for(call, kind, open->options, call->reason);
     const char *refusal = nic_ref ? account_charge(call->account, RESOURCE_DESCRIPTORS, 1) : call->reason;
     if (!refusal && (refusal = rma_comm_start(rma, kind, nic_ref, call->account->uid)))
         account_refund(call->account, RESOURCE_DESCRIPTORS, 1);

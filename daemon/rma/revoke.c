@@ -34,7 +34,7 @@ static bool link_exposes(const struct rma_link *link, uint32_t rank, bool grante
     TABLE_EACH (&link->exports, memory) {
         bool may_be_named = granted || KEY_IS_WINDOW(memory->key);
         if (memory->rank == rank && memory_is_exposed(memory) &&
-            (link->transport->bypasses_daemon ? may_be_named : memory->accesses))
+            (link->transport->info->capabilities & TRANSPORT_CAP_RDMA ? may_be_named : memory->accesses))
             return true;
     }
     return queues_expose(link, rank);

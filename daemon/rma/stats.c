@@ -33,6 +33,7 @@ Ferry__NicReport nic_describe(struct nic *nic, enum transport_kind kind)
     Ferry__NicReport report = FERRY__NIC_REPORT__INIT;
     report.name = nic->name;
     report.transport = kind;
+    report.capabilities = transports[kind]->info->capabilities;
     report.provider = nic->provider;
     report.address = nic->address;
     report.megabits = nic->megabits;
@@ -52,8 +53,7 @@ void rma_report_nics(struct client *viewer, uint64_t cursor)
     report.nics = list;
     if (cursor / MAX_NICS < TRANSPORT_COUNT) {
         enum transport_kind kind = TRANSPORT_COUNT - 1 - cursor / MAX_NICS;
-        size_t count =
-            transports[kind] && transports[kind]->nics ? transports[kind]->nics(nics, MAX_NICS) : 0;
+        size_t count = transports[kind]->nics ? transports[kind]->nics(nics, MAX_NICS) : 0;
         size_t at = cursor % MAX_NICS;
         for (; at < count && report.n_nics < PAGE_NICS; at++, report.n_nics++) {
             rows[report.n_nics] = nic_describe(&nics[at], kind);

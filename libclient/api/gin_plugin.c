@@ -139,7 +139,7 @@ static ncclResult_t coll_connect(struct gin_comm *coll, const ncclUniqueId *id)
     TRY(comm_join(comm, id, runtime_current_device(&comm->device)));
     TRY(transports_exchange(comm, &transports));
     ncclResult_t result = network_open(comm->member, transports, &info);
-    if (result == ncclSuccess && info.transport != TRANSPORT_LOCAL)
+    if (result == ncclSuccess && info.between_nodes)
         result = fallback_check(comm, &info);
     TRY(comm_exchange(comm, result, NULL, NULL));
     coll->net_context = (struct net_reg_context){comm->member, comm->device, info.reaches_gpu, {0}};

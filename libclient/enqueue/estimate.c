@@ -16,7 +16,7 @@ static struct cost cost_start(const struct ncclComm *comm)
         .planner = comm->planner,
         .network = comm->network,
         .rank = comm->local_rank,
-        .rates = cost_rates_for(comm->device->is_gpu, link->megabits, link->transport == TRANSPORT_VERBS),
+        .rates = cost_rates_for(comm->device->is_gpu, link->megabits, link->rdma),
     };
 }
 

@@ -7,7 +7,6 @@
 
 #include "ipc/log.h"
 #include "ipc/settings.h"
-#include "libclient/init/transport_choice.h"
 #include "libclient/runtime/error.h"
 #include "libclient/runtime/runtime.h"
 
@@ -22,7 +21,7 @@ static ncclResult_t tcp_explain(const struct ncclComm *comm)
                "ranks the same NCCL_NET and NCCL_IB_ settings";
     bool required = setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_RDMA;
 
-    if (transport_demanded(&comm->config) == DEMAND_TCP)
+    if (*comm->config.network)
         return required ? error_set(ncclInvalidUsage, "FERRY_REQUIRE asks for rdma, but %s is %s",
                                     comm->config.network_source, comm->config.network)
                         : ncclSuccess;
@@ -36,20 +35,20 @@ static ncclResult_t tcp_explain(const struct ncclComm *comm)
 static ncclResult_t staging_explain(const struct network_info *info)
 {
     static atomic_bool warned;
-    bool rdma = info->transport == TRANSPORT_VERBS;
-    const char *reason =
-        rdma ? "takes no dma-bufs, which need Linux 5.12 and a NIC driver that supports them" : "carries TCP";
+    const char *reason = info->rdma
+                             ? "takes no dma-bufs, which need Linux 5.12 and a NIC driver that supports them"
+                             : "carries TCP";
 
     if (setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_GDR)
         return error_set(ncclSystemError, "FERRY_REQUIRE asks for gdr, but %s %s", info->nic, reason);
-    if (rdma && !atomic_exchange(&warned, true))
+    if (info->rdma && !atomic_exchange(&warned, true))
         log_always("data between nodes goes through host memory, because %s %s.", info->nic, reason);
     return ncclSuccess;
 }
 
 ncclResult_t fallback_check(const struct ncclComm *comm, struct network_info *info)
 {
-    if (info->transport == TRANSPORT_TCP)
+    if (info->between_nodes && !info->rdma)
         TRY(tcp_explain(comm));
     if (!comm->device->is_gpu)
         return ncclSuccess;

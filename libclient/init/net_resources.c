@@ -58,7 +58,7 @@ ncclResult_t net_resources_connect(struct ncclComm *comm, uint32_t transports, s
     log_info(LOG_INIT | LOG_NET,
              "comm %p rank %d is on node %u of %u, with %u rails; %s on %s, arena %zu KiB", (void *)comm,
              comm->rank, topology->node, topology->nodes, topology->rails,
-             net->info.transport == TRANSPORT_VERBS ? "verbs" : "TCP", net->info.nic,
+             transport_label(net->info.transport), net->info.nic,
              (net->arena.size + net->planner.pool_bytes) / 1024);
     return ncclSuccess;
 }

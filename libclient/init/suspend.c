@@ -43,7 +43,7 @@ static struct pages arena_body(const struct ncclComm *comm)
 /* The network pool, unless a GPU or a NIC has pinned it. Takes NULL. */
 static struct pages net_unpinned_pool(const struct net_resources *net)
 {
-    bool unpinned = net && !net->device->is_gpu && net->info.transport != TRANSPORT_VERBS;
+    bool unpinned = net && !net->device->is_gpu && !net->info.rdma;
     return unpinned ? net->host_pool : (struct pages){0};
 }
 

@@ -3,14 +3,10 @@
 
 #include "libclient/comm/comm.h"
 
-enum transport_demand { DEMAND_NONE, DEMAND_TCP, DEMAND_RDMA, DEMAND_UNKNOWN };
-
-enum transport_demand transport_demanded(const struct comm_config *config);
-
 /* What a rank tells the others. */
 struct transport_offer {
     uint32_t transports; /* a bit for each transport_kind */
-    uint32_t demand;
+    int32_t demand;      /* the kind that NCCL_NET or netName asks for, or -1 */
 };
 
 /* For a joined rank. As in NCCL, it fails if the network that is asked for is not there, also on one node. */

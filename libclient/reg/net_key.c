@@ -140,7 +140,7 @@ static ncclResult_t key_send(struct member *member, struct net_key *key, const s
 
     while (!reply.arrived) {
         TRY(exports_send(member, key->segments, key->message.n_serials, params->export_segment,
-                         params->context, member->network->info.transport == TRANSPORT_LOCAL));
+                         params->context, !member->network->info.between_nodes));
         TRY(network_wait_ready(member, false));
         TRY(network_request(member, NETWORK_CALL(KEY_ADD, key_add, &key->message), -1,
                             "register memory for the network", &reply));

@@ -94,6 +94,8 @@ static void network_mark_lost(struct member *member)
 static void info_read(const Ferry__NicReport *nic, struct network_info *info)
 {
     info->transport = nic->transport;
+    info->between_nodes = nic->capabilities & TRANSPORT_CAP_REMOTE;
+    info->rdma = nic->capabilities & TRANSPORT_CAP_RDMA;
     info->reaches_gpu = nic->reaches_gpu;
     info->megabits = nic->megabits;
     snprintf(info->nic, sizeof info->nic, "%s", nic->name);
@@ -204,9 +206,8 @@ static void nic_options_make(const struct member *member, struct nic_options *op
     char *at = options->texts;
     for (enum setting setting = 0; setting < SETTING_COUNT; setting++) {
         const char *name = setting_rows[setting].name;
-        if ((strncmp(name, "NCCL_IB_", 8) != 0 && strncmp(name, "FERRY_IB_", 9) != 0 &&
-             strncmp(name, "FERRY_TCP_", 10) != 0) ||
-            !setting_is_set(setting) || at + LIMIT_SETTING_BYTES >= options->texts + sizeof options->texts)
+        if (!setting_rows[setting].of_transport || !setting_is_set(setting) ||
+            at + LIMIT_SETTING_BYTES >= options->texts + sizeof options->texts)
             continue;
         /* Keep an overlong value overlong, so that the daemon refuses it. A truncated list would name other
          * NICs. */
@@ -295,7 +296,7 @@ void networks_on_disconnect(void)
 {
     struct member *member;
     TABLE_EACH (&session.members, member)
-        if (member->network && member->network->info.transport != TRANSPORT_LOCAL)
+        if (member->network && member->network->info.between_nodes)
             network_mark_lost(member);
     pthread_cond_broadcast(&session.changed);
 }
@@ -339,7 +340,7 @@ static void drain_await(struct network *network, int64_t milliseconds)
  * completed operations, and the details of a mismatch, a moment to be delivered. */
 static void drain_briefly(struct network *network)
 {
-    if (!network->drained && network->info.transport != TRANSPORT_LOCAL)
+    if (!network->drained && network->info.between_nodes)
         drain_await(network, ABORT_DRAIN_MS);
     network->drained = true;
 }
@@ -360,7 +361,7 @@ static bool request_with_timeout(const struct member *member, Ferry__NetworkCall
 /* The kernel may close a dead daemon's socket before its QPs, so the NIC can keep writing for a moment. */
 static void teardown_await(struct network *network)
 {
-    if (network->info.transport != TRANSPORT_VERBS || (!network->lost && session.connected))
+    if (!network->info.rdma || (!network->lost && session.connected))
         return;
     network->lost_at = network->lost_at ? network->lost_at : monotonic_ms();
     while (monotonic_ms() < network->lost_at + TEARDOWN_MS)

@@ -8,10 +8,12 @@
 #pragma once
 
 #include "ipc/queue.h"
+#include "ipc/transports.h"
 #include "libclient/rpc/member.h"
 
 struct network_info {
-    enum transport_kind transport; /* between nodes; TRANSPORT_LOCAL if there is only one */
+    enum transport_kind transport; /* for messages; test the capabilities instead */
+    bool between_nodes, rdma;      /* TRANSPORT_CAP_REMOTE and TRANSPORT_CAP_RDMA */
     bool reaches_gpu;              /* this rank's NIC takes MEMORY_DMABUF */
     char nic[LIMIT_NAME_BYTES];    /* this rank's, or its network interface; empty on one node */
     char provider[LIMIT_NAME_BYTES];
@@ -25,7 +27,7 @@ struct network_info {
 ncclResult_t network_probe(struct member *member, int traffic_class, uint32_t *transports);
 
 /* Why the probe left out RDMA. `lack` is 0 if it did not; ENODEV if no NIC is there or wanted; ENXIO if
- * NCCL_IB_HCA matches none; or another errno value. */
+ * the rank's filter matches none; or another errno value. */
 const char *network_probe_reason(const struct member *member, int *lack);
 
 /* Opens a joined member's network, once. `transports` is the AND of all ranks' probes. On one node it is

@@ -38,7 +38,7 @@ static ncclResult_t queue_request(struct net_queue *queue)
     }
     queue->granted = true;
     /* Only single-node queues survive a daemon restart, so only they need to keep their descriptor. */
-    if (queue->member->network->info.transport != TRANSPORT_LOCAL) {
+    if (queue->member->network->info.between_nodes) {
         close(queue->fd);
         queue->fd = -1;
     }

@@ -7,6 +7,7 @@
 
 #include "daemon/base/daemon.h"
 #include "ipc/bounce.h"
+#include "ipc/transports.h"
 #include "tests/fuzz/ranks.h"
 
 /* One file holds a rank's three segments: two small ones, and then the bounce buffers with a page to spare.

@@ -3,7 +3,7 @@
 FUZZ_SOURCES := $(filter-out %_test.c,$(call sources,tests/fuzz))
 FUZZ_DAEMON := $(call objects,$(filter-out daemon/server/main.c $(CTL_SOURCES),$(call sources,daemon))) $(BUILD)/ipc.a
 FUZZ_LIBS = $(shell sed -nE 's/^FAKE.[^,]*, (\w+).*/-Wl,--wrap=\1/p' $(FUZZ_SOURCES)) -Wl,--wrap=transport_verbs \
-	-l:libevent_core.a -lcrypto -lsystemd -libverbs -l:libprotobuf-c.a
+	-l:libevent_core.a -lcrypto -lsystemd $(TRANSPORT_LIBS) -l:libprotobuf-c.a
 
 $(BUILD)/tests/fuzz: $(FUZZ_DAEMON) | $(patsubst tests/fuzz/%,$(BUILD)/tests/fuzz_%,$(wildcard tests/fuzz/corpus/*))
 $(BUILD)/tests/fuzz: private SUITE_LIBS = $(FUZZ_LIBS)

@@ -1,5 +1,6 @@
 /* Builds requests, and reads their replies. */
 #include "tests/guards/requests.h"
+#include "ipc/transports.h"
 
 #include <sys/socket.h>
 

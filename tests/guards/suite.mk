@@ -8,5 +8,5 @@ $(BUILD)/tests/guards: private SUITE_LIBS = $(WITH_LIBFERRY) -lcrypto -l:libprot
 $(BUILD)/helpers/gated-ferryd: $(call objects,$(filter-out daemon/ctl/%,$(call sources,daemon)) \
 	tests/gated/transport.c) $(BUILD)/ipc.a
 	@mkdir -p $(@D)
-	$(LINK) -o $@ $^ -Wl,--wrap=transport_tcp -levent_core -lcrypto -lsystemd -libverbs -l:libprotobuf-c.a
+	$(LINK) -o $@ $^ -Wl,--wrap=transport_tcp -levent_core -lcrypto -lsystemd $(TRANSPORT_LIBS) -l:libprotobuf-c.a
 $(BUILD)/tests/guards: $(call objects,libclient/reg/net_key.c libclient/reg/export.c)

@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "ipc/queue.h"
+#include "ipc/transports.h"
 
 enum { ENOUGH_DESCRIPTORS = 16384 };
 
@@ -140,10 +141,10 @@ static void nics_on_page(const Ferry__Report *report, void *context)
     (void)context;
     for (size_t i = 0; i < report->n_nics; i++) {
         const Ferry__NicReport *nic = report->nics[i];
-        if (nic->transport == TRANSPORT_VERBS) {
+        if (nic->capabilities & TRANSPORT_CAP_RDMA) {
             rdma_check(nic);
-        } else if (nic->transport == TRANSPORT_TCP && nic->up && strcmp(nic->name, "lo") != 0) {
-            finding("nic", VERDICT_OK, NULL, "%s (tcp) is up at %s", nic->name, nic->address);
+        } else if (nic->up && strcmp(nic->name, "lo") != 0) {
+            finding("nic", VERDICT_OK, NULL, "%s (%s) is up at %s", nic->name, nic->provider, nic->address);
             seen.nics_up++;
         }
     }

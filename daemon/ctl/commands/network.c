@@ -3,6 +3,7 @@
 
 #include "daemon/ctl/ctl.h"
 #include "ipc/names.h"
+#include "ipc/transports.h"
 
 static const struct column nic_columns[] = {
     {"name", "NIC", false},

@@ -29,7 +29,10 @@ bool settings_are_good(char *errmsg)
 static void settings_run(const struct ctl_options *options)
 {
     struct listing listing = {.json = options->json, .columns = columns};
-    for (enum setting setting = 0; setting < SETTING_COUNT; setting++) {
+    enum setting list[SETTING_COUNT];
+    settings_list(list);
+    for (int i = 0; i < SETTING_COUNT; i++) {
+        enum setting setting = list[i];
         const struct setting_row *row = &setting_rows[setting];
         const char *typed = setting_shown(setting, setting_peek(setting)->typed);
         char values[256];

@@ -159,9 +159,7 @@ static void verbs_region_close(struct net_region *net)
 }
 
 const struct transport transport_verbs = {
-    .name = "verbs",
-    .needs_loopback = true,
-    .bypasses_daemon = true,
+    .info = &transport_infos[TRANSPORT_VERBS],
     .nics = hca_ports_describe,
     .iface_open = verbs_iface_open,
     .iface_close = verbs_iface_close,

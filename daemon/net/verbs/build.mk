@@ -1,0 +1,1 @@
+TRANSPORT_LIBS += -libverbs
