@@ -39,7 +39,8 @@ static const struct {
                                SETTING_FERRY_USER_PINNED_BYTES},
     [RESOURCE_NIC_REGIONS] = {"nic_regions", "memory regions on NICs", 0, SETTING_FERRY_USER_NIC_REGIONS},
     [RESOURCE_QUEUE_PAIRS] = {"queue_pairs", "RDMA queue pairs", 0, SETTING_FERRY_USER_QUEUE_PAIRS},
-    [RESOURCE_EXPORTS] = {"loans", "segments lent and borrowed for the network", LIMIT_COMM_EXPORTS, FIXED},
+    [RESOURCE_EXPORTS] = {"loans", "segments exported and imported for the network", LIMIT_COMM_EXPORTS,
+                          FIXED},
     [RESOURCE_DESCRIPTORS] = {"descriptors", "descriptors", 0, SETTING_FERRY_USER_DESCRIPTORS},
 };
 

@@ -1,4 +1,5 @@
-/* What other nodes say on data links: messages on the wire, frames on the stream, and bytes on the stripes.
+/* What other nodes say on data links: messages on the control socket, frames on the stream, and bytes on the
+ * stripes.
  */
 #include <sys/param.h>
 
@@ -16,9 +17,9 @@ static struct peer *stream_find(uint32_t index, uint32_t tag)
 #define SEND(index, which, field, value)                                                                     \
     peer_send(stream_find(index, TAG_CONTROL), &LINK_MESSAGE(which, field, value)->base)
 
-/* The wire. */
+/* The control socket. */
 
-/* Any key is lent, in two pieces. Every fourth must be served. */
+/* Any key is exported, in two extents. Every fourth must be bounced. */
 static void export_send(uint32_t index, Ferry__KeyName *name)
 {
     Ferry__ExportExtent *extents[] = {MESSAGE(ExportExtent, export_extent, .size = 40),
@@ -58,7 +59,7 @@ static void message_hear(struct peer *peer, const Ferry__LinkMessage *message)
         bounce_result_send(peer->node, peer->bounce);
 }
 
-static void wire_hear(struct peer *peer)
+static void control_hear(struct peer *peer)
 {
     for (ProtobufCBinaryData packed; peer_receive(peer, &packed);) {
         Ferry__LinkMessage *message = ferry__link_message__unpack(NULL, packed.len, packed.data);
@@ -117,7 +118,7 @@ static void stream_hear(struct peer *peer)
 void link_bytes_hear(struct peer *peer)
 {
     if (peer->tag == TAG_CONTROL)
-        wire_hear(peer);
+        control_hear(peer);
     else if (peer->tag == TAG_TRANSPORT)
         stream_hear(peer);
     else
@@ -177,8 +178,8 @@ void node_invalidate(void)
 /* Counted from the latest. */
 static uint64_t export_id_pick(uint32_t index)
 {
-    const struct peer *wire = stream_find(index, TAG_CONTROL);
-    return ((wire ? wire->export_id : 0) + script_below(16)) % 16;
+    const struct peer *control = stream_find(index, TAG_CONTROL);
+    return ((control ? control->export_id : 0) + script_below(16)) % 16;
 }
 
 void node_release(void)
@@ -206,8 +207,8 @@ void node_bounce_request(void)
 void node_bounce_result(void)
 {
     uint32_t index = node_pick();
-    const struct peer *wire = stream_find(index, TAG_CONTROL);
-    bounce_result_send(index, wire ? wire->bounce : 0);
+    const struct peer *control = stream_find(index, TAG_CONTROL);
+    bounce_result_send(index, control ? control->bounce : 0);
 }
 
 void node_error_cause(void)

@@ -1,4 +1,4 @@
-/* A rank's network: its keys, with guard bytes around them, its queues and its line. */
+/* A rank's network: its keys, with guard bytes around them, its queues and its doorbell. */
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
@@ -97,19 +97,19 @@ void rank_check_memory(const struct rank *rank, bool untouched)
     CHECK(guards_stand(bytes, MEMORY_BYTES - TAIL_START));
 }
 
-/* The line. */
+/* The doorbell socket. */
 
-static void on_order(struct end *line)
+static void on_bounce_cmd(struct end *line)
 {
-    struct bounce_cmd order;
+    struct bounce_cmd cmd;
     ssize_t size;
-    while ((size = recv(line->fd, &order, sizeof order, 0)) > 0) {
-        CHECK(size == sizeof order && order.slot < BOUNCE_SLOTS && order.op <= BOUNCE_ADD);
-        reached.orders |= 1u << order.op;
-        order.done = true;
-        script_scribble(&order, sizeof order);
+    while ((size = recv(line->fd, &cmd, sizeof cmd, 0)) > 0) {
+        CHECK(size == sizeof cmd && cmd.slot < BOUNCE_SLOTS && cmd.op <= BOUNCE_ADD);
+        reached.orders |= 1u << cmd.op;
+        cmd.done = true;
+        script_scribble(&cmd, sizeof cmd);
         if (*line->mood != MOOD_SILENT)
-            send(line->fd, &order, sizeof order, 0);
+            send(line->fd, &cmd, sizeof cmd, 0);
     }
     if (!size || errno != EAGAIN)
         end_close(line);
@@ -123,7 +123,7 @@ static void network_open(struct rank *rank)
     char *settings[] = {stripes, "FERRY_TCP_STRIPE_BYTES=256"};
     CHECK(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0, pair) == 0);
     end_close(&rank->line);
-    end_open(&rank->line, pair[0], &rank->process->mood, on_order);
+    end_open(&rank->line, pair[0], &rank->process->mood, on_bounce_cmd);
     CALL(rank, OPEN, open,
          MESSAGE(NetworkOpen, network_open,
                  .transports = 1 << TRANSPORT_LOCAL | 1 << TRANSPORT_TCP | pinning << TRANSPORT_VERBS,
@@ -341,7 +341,7 @@ void player_index(void)
         rank->tickets[number] += value;
 }
 
-/* A doorbell, an answer to no order, or the line's end. */
+/* A doorbell, a reply to no command, or the end of the socket. */
 void player_order(void)
 {
     struct rank *rank = player_pick();

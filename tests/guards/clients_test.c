@@ -3,8 +3,8 @@
 
 #include "ipc/region_table.h"
 #include "libclient/rpc/session.h"
-#include "tests/engine/party.h"
 #include "tests/guards/requests.h"
+#include "tests/rma/party.h"
 #include "tests/support/random.h"
 
 #include <errno.h>

@@ -72,21 +72,21 @@ struct fake_peer impostor_call(const struct impostor *impostor, Ferry__PeerHello
     return fake_peer;
 }
 
-bool link_message_send(int wire, const Ferry__LinkMessage *message)
+bool link_message_send(int control, const Ferry__LinkMessage *message)
 {
     static uint8_t bytes[LIMIT_FRAME_BYTES];
     uint32_t size = (uint32_t)ferry__link_message__pack(message, bytes + sizeof size);
     memcpy(bytes, &size, sizeof size);
-    return send(wire, bytes, sizeof size + size, MSG_NOSIGNAL) > 0;
+    return send(control, bytes, sizeof size + size, MSG_NOSIGNAL) > 0;
 }
 
-const Ferry__LinkMessage *link_message_receive(int wire)
+const Ferry__LinkMessage *link_message_receive(int control)
 {
     static uint8_t bytes[LIMIT_FRAME_BYTES];
     static Ferry__LinkMessage *message;
     uint32_t size;
-    CHECK_EQ(recv(wire, &size, sizeof size, MSG_WAITALL), sizeof size);
-    CHECK(size <= sizeof bytes && recv(wire, bytes, size, MSG_WAITALL) == size);
+    CHECK_EQ(recv(control, &size, sizeof size, MSG_WAITALL), sizeof size);
+    CHECK(size <= sizeof bytes && recv(control, bytes, size, MSG_WAITALL) == size);
     ferry__link_message__free_unpacked(message, NULL);
     CHECK((message = ferry__link_message__unpack(NULL, size, bytes)));
     return message;

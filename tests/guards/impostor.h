@@ -29,8 +29,8 @@ void impostor_form(struct impostor *impostor, uint32_t ranks);
 struct fake_peer impostor_call(const struct impostor *impostor, Ferry__PeerHello__Purpose purpose,
                                uint32_t tag);
 
-/* Sends a message on a link's wire. Returns false once the daemon has closed that. */
-bool link_message_send(int wire, const Ferry__LinkMessage *message);
+/* Sends a message on a link's control socket. Returns false once the daemon has closed that. */
+bool link_message_send(int control, const Ferry__LinkMessage *message);
 
 /* The next message, which lasts until the next call. */
-const Ferry__LinkMessage *link_message_receive(int wire);
+const Ferry__LinkMessage *link_message_receive(int control);

@@ -12,7 +12,7 @@ enum { PAGE = 4096, KEY_DATA = KEY_FIRST_FREE };
 
 static pid_t daemon_pid;
 static struct impostor impostor;
-static int wire, stream, line;
+static int control, stream, line;
 
 static void peers_open(void)
 {
@@ -56,9 +56,9 @@ static void link_open(uint32_t stripes)
     uint32_t hello[] = {TCP_VERSION, stripes};
     impostor_form(&impostor, 2);
     line = line_ask(impostor.client, 1);
-    wire = stream_open(TAG_CONTROL);
+    control = stream_open(TAG_CONTROL);
     link_message_send(
-        wire, LINK_MESSAGE(TRANSPORT, transport, ((ProtobufCBinaryData){sizeof hello, (void *)hello})));
+        control, LINK_MESSAGE(TRANSPORT, transport, ((ProtobufCBinaryData){sizeof hello, (void *)hello})));
     stream = stream_open(TAG_TRANSPORT);
     for (uint32_t stripe = 1; stripe <= stripes; stripe++)
         stream_open(TAG_TRANSPORT + stripe);
@@ -75,15 +75,15 @@ static Ferry__KeyName name_of(uint32_t rank, uint32_t key)
 static bool ask_send(uint32_t key)
 {
     Ferry__KeyName name = name_of(1, key);
-    return link_message_send(wire, LINK_MESSAGE(KEY_LOOKUP, key_lookup, &name));
+    return link_message_send(control, LINK_MESSAGE(KEY_LOOKUP, key_lookup, &name));
 }
 
-/* The link is open, and all that was sent on its wire before has been heard. */
+/* The link is open, and all that was sent on its control socket before has been heard. */
 static uint64_t key_lookup(uint32_t key)
 {
     ask_send(key);
     const Ferry__LinkMessage *message;
-    while ((message = link_message_receive(wire))->body_case != FERRY__LINK_MESSAGE__BODY_KEY_EXPORT)
+    while ((message = link_message_receive(control))->body_case != FERRY__LINK_MESSAGE__BODY_KEY_EXPORT)
         ;
     return message->key_export->export_id;
 }
@@ -155,9 +155,9 @@ Test(peers, the_size_of_a_message)
     /* Its length, and then one field of a kind that this release ignores. */
     static uint8_t longest[4 + LIMIT_FRAME_BYTES] = {0, 0, 1, 0, 15 << 3 | 2, 0xfc, 0xff, 0x03};
     link_open(0);
-    CHECK_EQ(send(wire, longest, sizeof longest, MSG_NOSIGNAL), sizeof longest);
+    CHECK_EQ(send(control, longest, sizeof longest, MSG_NOSIGNAL), sizeof longest);
     key_lookup(KEY_DATA);
-    CHECK_EQ(send(wire, &(uint32_t){LIMIT_FRAME_BYTES + 1}, 4, MSG_NOSIGNAL), 4);
+    CHECK_EQ(send(control, &(uint32_t){LIMIT_FRAME_BYTES + 1}, 4, MSG_NOSIGNAL), 4);
     failure_await("more than 65536 bytes");
 }
 
@@ -168,10 +168,10 @@ Test(peers, the_size_of_a_transports_message)
         LINK_MESSAGE(TRANSPORT, transport, ((ProtobufCBinaryData){TRANSPORT_MESSAGE_BYTES, (void *)hello}));
     impostor_form(&impostor, 2);
     line_ask(impostor.client, 1);
-    link_message_send(wire = stream_open(TAG_CONTROL), message);
+    link_message_send(control = stream_open(TAG_CONTROL), message);
     key_lookup(KEY_DATA);
     message->transport.len++;
-    link_message_send(wire, message);
+    link_message_send(control, message);
     failure_await("more than 4096 bytes");
 }
 
@@ -181,7 +181,7 @@ static void bounce_request_send(uint64_t id)
     Ferry__BounceRequest bounce = FERRY__BOUNCE_REQUEST__INIT;
     bounce.id = id;
     bounce.name = &name;
-    link_message_send(wire, LINK_MESSAGE(BOUNCE_REQUEST, bounce_request, &bounce));
+    link_message_send(control, LINK_MESSAGE(BOUNCE_REQUEST, bounce_request, &bounce));
 }
 
 Test(peers, bounce_requests)
@@ -203,7 +203,7 @@ Test(peers, answers_left_unread_on_a_wire)
     for (int count = 0; count < asks; count++)
         ask_send(KEY_DATA);
     for (int count = 0; count < asks; count++)
-        CHECK(link_message_receive(wire)->key_export);
+        CHECK(link_message_receive(control)->key_export);
     for (int count = 0; count < 2 * asks && ask_send(KEY_DATA); count++)
         ;
     failure_await("32 MiB of messages unread");
@@ -221,8 +221,8 @@ Test(peers, loans_that_are_never_returned)
     key_add(KEY_DATA, PAGE, 1);
     CHECK(!*status_detail(impostor.status));
     ask_send(KEY_DATA);
-    failure_await("at most 2097152 segments lent");
-    CHECK_CONTAINS(status_detail(impostor.status), "at most 2097152 segments lent");
+    failure_await("at most 2097152 segments exported");
+    CHECK_CONTAINS(status_detail(impostor.status), "at most 2097152 segments exported");
 }
 
 /* Each queue has a put on its way that is never confirmed. */
@@ -242,8 +242,8 @@ Test(peers, closed_queues_with_work_in_flight)
         CHECK_EQ(pwrite(queue, &put, sizeof put, offsetof(struct queue_page, slots)), sizeof put);
         CHECK(!*queue_ask(impostor.client, 1, 0, queue) && !close(queue));
         if (count == 0)
-            CHECK(link_message_receive(wire)->key_lookup &&
-                  link_message_send(wire, LINK_MESSAGE(KEY_EXPORT, key_export, &exported)));
+            CHECK(link_message_receive(control)->key_lookup &&
+                  link_message_send(control, LINK_MESSAGE(KEY_EXPORT, key_export, &exported)));
         answers_read(sizeof(struct tcp_frame));
         CHECK(!*call_ask(impostor.client, NETWORK_CALL(QUEUE_CLOSE, queue_close, 0), -1));
     }
@@ -276,7 +276,7 @@ Test(peers, a_failed_link_ends_an_exchange)
     link_open(0);
     share_send(1, 0);
     requests_settle(impostor.client);
-    close(wire);
+    close(control);
     const char *text = wire_expect(impostor.client, FERRY__NOTIFICATION__BODY_REFUSAL)->refusal->text;
     CHECK_CONTAINS(text, "rank 0 ");
     CHECK_CONTAINS(text, "cannot be reached");

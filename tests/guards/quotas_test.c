@@ -1,8 +1,8 @@
 /* What a job's links take counts against its user, on the system's daemon. */
 #include "tests/guards/bystander.h"
 
-#include "tests/engine/party.h"
 #include "tests/guards/impostor.h"
+#include "tests/rma/party.h"
 #include "tests/support/context.h"
 #include "tests/support/system_daemon.h"
 

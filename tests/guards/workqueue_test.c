@@ -2,9 +2,9 @@
  */
 #include "tests/guards/bystander.h"
 
-#include "tests/engine/party.h"
 #include "tests/gated/transport.h"
 #include "tests/guards/requests.h"
+#include "tests/rma/party.h"
 
 #include <errno.h>
 #include <fcntl.h>

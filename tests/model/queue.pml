@@ -1,8 +1,8 @@
 /*
- * The descriptor queue (ipc/queue.h): writers that share one ring, the daemon's worker, and a transport that
+ * The work queue (ipc/queue.h): writers that share one ring, the daemon's worker, and a transport that
  * ends transfers in any order or loses one. Comments name the code that each part stands for.
  *
- * It shows that descriptors are executed once each, whole and in ticket order, that `completed` covers only
+ * It shows that WQEs are executed once each, whole and in ticket order, that `completed` covers only
  * what has landed, and that every writer ends: none sleeps on a worker that sleeps on it, or on a failure.
  *
  * Memory is sequentially consistent here. A loop that polls is a guard, so a hang is an invalid end state.
@@ -17,11 +17,11 @@
 
 /* struct queue_page. A slot's body is one word that names its ticket, and is accessed apart from its stamp. */
 byte body[SLOTS], stamp[SLOTS], completed;
-bool dozing, failure;
+bool armed, failure;
 
 /* struct ferry_tickets, the rank's error word, and the socket that is the doorbell. */
 byte tickets, completed_copy;
-bool error, line;
+bool error, doorbell;
 
 /* Kernels do not ring, and the worker then wakes by its timer. */
 bool polled;
@@ -77,12 +77,12 @@ inline slot_write()
 inline ring()
 {
     if
-    :: atomic { !polled && dozing -> dozing = false }; line = true
+    :: atomic { !polled && armed -> armed = false }; doorbell = true
     :: else
     fi
 }
 
-/* Posts any share of the descriptors, and waits for the last as gin_test() does. */
+/* Posts any share of the WQEs, and waits for the last as gin_test() does. */
 proctype writer()
 {
     byte ticket, seen;
@@ -118,8 +118,8 @@ inline flights_retire()
     od
 }
 
-/* descriptor_take(), once the stamp has been seen. The descriptor may be refused. */
-inline descriptor_take()
+/* wqe_take(), once the stamp has been seen. The WQE may be refused. */
+inline wqe_take()
 {
     if
     :: assert(body[taken % SLOTS] == taken + 1 && taken - first < SLOTS); taken++
@@ -128,9 +128,9 @@ inline descriptor_take()
 }
 
 /* worker_doze() and queues_doze(). With work in flight, or a polled queue, the sleep has a timeout. */
-inline doze()
+inline worker_sleep()
 {
-    dozing = true;
+    armed = true;
     if
 #ifndef NO_LAST_LOOK
     :: !failed && IS_WRITTEN
@@ -139,9 +139,9 @@ inline doze()
     :: true ->
 #endif
 end_asleep:
-        line || CAN_RETIRE || (polled && !failed && IS_WRITTEN)
+        doorbell || CAN_RETIRE || (polled && !failed && IS_WRITTEN)
     fi;
-    dozing = false
+    armed = false
 }
 
 /* worker_run() and queue_turn(). It may lose patience after any turn in which it did nothing. */
@@ -150,11 +150,11 @@ proctype worker()
     bool lost;
 
     do
-    :: atomic { line -> line = false }
+    :: atomic { doorbell -> doorbell = false }
     :: atomic { CAN_RETIRE -> flights_retire() }
-    :: !failed && IS_WRITTEN -> atomic { descriptor_take() }
+    :: !failed && IS_WRITTEN -> atomic { wqe_take() }
     :: atomic { failed && first == taken && !failure -> error = true; failure = true } /* failure_show() */
-    :: else -> doze()
+    :: else -> worker_sleep()
     od
 }
 

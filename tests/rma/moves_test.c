@@ -1,5 +1,5 @@
-/* What descriptors move, and in which order, over each transport and kind of memory. */
-#include "tests/engine/party.h"
+/* What WQEs move, and in which order, over each transport and kind of memory. */
+#include "tests/rma/party.h"
 
 TestSuite(moves, .timeout = TEST_SECONDS);
 
@@ -32,7 +32,7 @@ static void sizes_move(struct party *party, struct area *area, int peer, int sou
     }
 }
 
-/* Round the ring, host meets host, host meets served, served meets served and served meets host. */
+/* Round the ring, host meets host, host meets bounced, bounced meets bounced and bounced meets host. */
 static void kinds_body(struct rank *rank)
 {
     struct party *party = party_open(rank);
@@ -61,12 +61,12 @@ static void self_body(struct rank *rank)
     area_free(&area);
 }
 
-Test(moves, to_oneself_also_when_a_dma_buf_must_be_served)
+Test(moves, to_oneself_also_when_a_dma_buf_must_be_bounced)
 {
     run_local(2, self_body, NULL);
 }
 
-/* Nothing is awaited between the descriptors. */
+/* Nothing is awaited between the WQEs. */
 static void order_body(struct rank *rank)
 {
     enum { SIZE = MIB };
@@ -192,11 +192,11 @@ TEST_EVERYWHERE(moves, need_no_doorbell_in_a_polled_queue, 2, unrung_body)
 static void stopped_body(struct rank *rank)
 {
     struct party *party = party_open(rank);
-    struct area host, served;
+    struct area host, bounced;
     area_make(&host, MEMORY_HOST, MIB, 1);
-    area_make(&served, MEMORY_BOUNCED, MIB, 1);
+    area_make(&bounced, MEMORY_BOUNCED, MIB, 1);
     area_add(party, &host, KEY_DATA);
-    area_add(party, &served, KEY_OTHER);
+    area_add(party, &bounced, KEY_OTHER);
     rank_barrier(rank);
     if (rank->index == 0) {
         struct writer held;
@@ -215,10 +215,10 @@ static void stopped_body(struct rank *rank)
     rank_barrier(rank);
     bytes_check(host.bytes, MIB, 1);
     if (rank->index == 1)
-        bytes_check(served.bytes, MIB, 1);
+        bytes_check(bounced.bytes, MIB, 1);
     party_finish(party);
     area_free(&host);
-    area_free(&served);
+    area_free(&bounced);
 }
 
 TEST_EVERYWHERE(moves, do_not_wait_for_a_stopped_rank, 2, stopped_body)

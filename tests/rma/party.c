@@ -1,5 +1,5 @@
-/* Sets ranks up for the engine's tests. */
-#include "tests/engine/party.h"
+/* Sets ranks up for the RMA tests. */
+#include "tests/rma/party.h"
 
 #include <fcntl.h>
 #include <sched.h>

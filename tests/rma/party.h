@@ -1,4 +1,4 @@
-/* A rank that writes descriptors by hand, through the session layer. */
+/* A rank that writes WQEs by hand, through the rpc layer. */
 #pragma once
 
 #include "libclient/reg/net_key.h"
@@ -80,7 +80,7 @@ void poison_check(const unsigned char *bytes, size_t size);
 
 void writer_open(struct writer *writer, struct member *member, bool polled);
 
-/* Writes a descriptor, waiting for room, and does not ring. */
+/* Writes a WQE, waiting for room, and does not ring. */
 void writer_write(struct writer *writer, struct wqe wqe);
 void writer_post(struct writer *writer, struct wqe wqe);
 

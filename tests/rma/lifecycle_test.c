@@ -1,13 +1,13 @@
-/* Keys, ranks and daemons that go while descriptors name them. */
-#include "tests/engine/party.h"
+/* Keys, ranks and daemons that go while WQEs name them. */
+#include "tests/rma/party.h"
 
 #include <errno.h>
 
-TestSuite(lives, .timeout = TEST_SECONDS);
+TestSuite(lifecycle, .timeout = TEST_SECONDS);
 
 enum { BIG = 16 * MIB, EVENT_GONE = 0 };
 
-/* memfd_marked() gives its files one name, which the engine's other mappings lack. */
+/* memfd_marked() gives its files one name, which the daemon's other mappings lack. */
 static int areas_mapped(pid_t daemon)
 {
     char path[64];
@@ -57,7 +57,7 @@ static void keys_body(struct rank *rank)
     area_free(&area);
 }
 
-TEST_EVERYWHERE(lives, keys_share_a_mapping_until_the_last_goes, 2, keys_body)
+TEST_EVERYWHERE(lifecycle, keys_share_a_mapping_until_the_last_goes, 2, keys_body)
 
 /* Both sides remove their keys once the first bytes of a long put have landed. */
 static void retire_body(struct rank *rank)
@@ -84,7 +84,7 @@ static void retire_body(struct rank *rank)
     area_free(&area);
 }
 
-TEST_EVERYWHERE(lives, a_key_outlasts_what_is_in_flight, 2, retire_body)
+TEST_EVERYWHERE(lifecycle, a_key_outlasts_what_is_in_flight, 2, retire_body)
 
 static void last_put_body(struct rank *rank)
 {
@@ -114,7 +114,7 @@ static void last_put_body(struct rank *rank)
     area_free(&area);
 }
 
-TEST_EVERYWHERE(lives, a_rank_that_leaves_delivers_its_last_put, 2, last_put_body)
+TEST_EVERYWHERE(lifecycle, a_rank_that_leaves_delivers_its_last_put, 2, last_put_body)
 
 static void arena_body(struct rank *rank)
 {
@@ -136,7 +136,7 @@ static void arena_body(struct rank *rank)
     area_free(&party.arena);
 }
 
-TEST_EVERYWHERE(lives, a_signal_waits_for_a_late_arena, 2, arena_body)
+TEST_EVERYWHERE(lifecycle, a_signal_waits_for_a_late_arena, 2, arena_body)
 
 struct loss {
     enum failure_cause cause;
@@ -181,7 +181,7 @@ static void loss_body(struct rank *rank)
     area_free(&area);
 }
 
-Test(lives, nothing_is_written_after_an_abort)
+Test(lifecycle, nothing_is_written_after_an_abort)
 {
     struct loss loss = {FAILURE_PEER_ABORTED, MEMORY_HOST};
     run_local(2, loss_body, &loss);
@@ -189,14 +189,14 @@ Test(lives, nothing_is_written_after_an_abort)
     run_striped(4, loss_body, &loss);
 }
 
-Test(lives, nor_through_the_bounce_buffers)
+Test(lifecycle, nor_through_the_bounce_buffers)
 {
     struct loss loss = {FAILURE_PEER_ABORTED, MEMORY_BOUNCED};
     run_local(2, loss_body, &loss);
     run_tcp(2, loss_body, &loss);
 }
 
-Test(lives, a_put_to_a_dead_rank_fails)
+Test(lifecycle, a_put_to_a_dead_rank_fails)
 {
     struct loss loss = {FAILURE_PEER_DIED, MEMORY_HOST};
     run_local(2, loss_body, &loss);
@@ -226,7 +226,7 @@ static void restart_local_body(struct rank *rank)
     area_free(&area);
 }
 
-Test(lives, queues_within_a_node_outlive_the_daemon)
+Test(lifecycle, queues_within_a_node_outlive_the_daemon)
 {
     run_local(2, restart_local_body, NULL);
 }
@@ -254,7 +254,7 @@ static void restart_alone_body(struct rank *rank)
     party_close(party, false);
 }
 
-Test(lives, a_new_daemon_knows_who_is_gone)
+Test(lifecycle, a_new_daemon_knows_who_is_gone)
 {
     run_local(3, restart_alone_body, NULL);
 }
@@ -278,7 +278,7 @@ static void restart_across_body(struct rank *rank)
     party_close(party, true);
 }
 
-TEST_ACROSS(lives, a_lost_daemon_fails_both_ends, 2, restart_across_body)
+TEST_ACROSS(lifecycle, a_lost_daemon_fails_both_ends, 2, restart_across_body)
 
 static void churn_round(struct rank *rank, bool aborted)
 {
@@ -309,7 +309,7 @@ static void churn_body(struct rank *rank)
     rank_barrier(rank);
 }
 
-TEST_EVERYWHERE(lives, closing_at_any_moment_leaves_nothing, 4, churn_body)
+TEST_EVERYWHERE(lifecycle, closing_at_any_moment_leaves_nothing, 4, churn_body)
 
 static void listing_check(const json_t *queue, bool across)
 {
@@ -351,4 +351,4 @@ static void listing_body(struct rank *rank)
     area_free(&area);
 }
 
-TEST_EVERYWHERE(lives, ferryctl_counts_the_traffic, 2, listing_body)
+TEST_EVERYWHERE(lifecycle, ferryctl_counts_the_traffic, 2, listing_body)

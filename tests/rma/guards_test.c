@@ -1,5 +1,5 @@
-/* Bad descriptors and bad offers are refused, touch nothing, and harm only their own queue. */
-#include "tests/engine/party.h"
+/* Bad WQEs and bad offers are refused, touch nothing, and harm only their own queue. */
+#include "tests/rma/party.h"
 
 #include <errno.h>
 #include <sys/mman.h>
@@ -43,7 +43,7 @@ static void bad_try(struct party *party, size_t index)
     struct writer writer;
     struct wqe wqe = bad[index].wqe;
     wqe.peer += 1;
-    rank_note(party->rank, "descriptor %zu", index);
+    rank_note(party->rank, "WQE %zu", index);
     writer_open(&writer, party->member, false);
     writer_write(&writer, signal_of(1, 1));
     writer_write(&writer, wqe);
