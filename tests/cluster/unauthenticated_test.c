@@ -119,7 +119,7 @@ Test(unauthenticated, of_another_version_limit_the_wait_of_the_ranks_at_the_root
     job_run_on(1, 1, call_with_other_version, NULL);
 }
 
-/* Node 0's daemon has room for 32 strangers. */
+/* Node 0's daemon has room for 32 unauthenticated connections. */
 static void crowd(struct rank *rank)
 {
     enum { CALLERS = 60 };
