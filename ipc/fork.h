@@ -20,6 +20,5 @@ struct fork_reset {
                    aligned(sizeof(void *)))) static struct fork_reset variable##_fork_reset = {              \
         (void *)&(variable), (void *)&variable##_inherited, sizeof(variable)}
 
-/* Makes FORK_RESET take effect, since the library runs nothing at load time. Call it before the first lock.
- */
+/* Activates FORK_RESET, since the library runs nothing at load time. Call it before the first lock. */
 void fork_resets_install(void);

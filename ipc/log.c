@@ -23,8 +23,7 @@ struct line {
     size_t length;
 };
 
-/* The file that NCCL_DEBUG_FILE names. It is opened again in a forked child, and when the setting is reread.
- */
+/* NCCL_DEBUG_FILE. It is opened again in a forked child, and when the setting is reread. */
 static struct {
     const char *pattern;
     pid_t pid;

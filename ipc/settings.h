@@ -83,8 +83,7 @@ enum debug_level { DEBUG_NONE, DEBUG_VERSION, DEBUG_WARN, DEBUG_INFO, DEBUG_ABOR
  * bits, or a port range as first << 16 | last. An unset or invalid setting gives its default, or else 0. */
 long long setting_int(enum setting setting);
 
-/* The value without blanks or quotes around it, or NULL if it is unset, empty or ignored. It is never freed.
- */
+/* The value without surrounding blanks or quotes, or NULL if unset, empty or ignored. Never freed. */
 const char *setting_text(enum setting setting);
 
 bool setting_is_set(enum setting setting);

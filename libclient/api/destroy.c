@@ -1,6 +1,4 @@
-/*
- * ncclCommFinalize, ncclCommDestroy, ncclCommAbort and ncclCommRevoke. Only the first waits for other ranks.
- */
+/* Finalizing, destroying, aborting and revoking. Only ncclCommFinalize waits for other ranks. */
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -112,14 +110,10 @@ static void kernels_await(struct ncclComm *comm)
         usleep(POLL_US);
 }
 
-/*
- * Other threads' calls fail at once. Wait briefly for their references, so that peers are told before return.
- */
+/* Other threads' calls fail at once. Wait briefly for them to return, so that peers are told in time. */
 static ncclResult_t end_by_abort(struct ncclComm *comm)
 {
-    /*
-     * Buffers in graphs always count as in use. Fencing them while idle would needlessly close peers' links.
-     */
+    /* Graphs' buffers always count as in use. Revoking them while idle would close links for nothing. */
     comm->aborted_idle = comm->state != COMM_INITIALIZING && comm->device->is_gpu && comm->refs == OWN_REFS &&
                          !__atomic_load_n(&comm->status->error, __ATOMIC_ACQUIRE) &&
                          comm->engines->idle(comm->engine);

@@ -118,15 +118,15 @@ static void coll_free(struct gin_comm *coll)
 }
 
 /* The transports that every rank has. */
-static ncclResult_t transports_exchange(struct ncclComm *comm, uint32_t *transports)
+static ncclResult_t transports_negotiate(struct ncclComm *comm, uint32_t *transports)
 {
     struct transport_offer own = {0};
-    struct exchange *all;
+    struct allgather *all;
 
     ncclResult_t result = transport_offer_make(comm, &own);
-    TRY(comm_exchange(comm, result, &(struct exchange_item){.data = &own, .size = sizeof own}, &all));
+    TRY(bootstrap_allgather(comm, result, &(struct allgather_item){.data = &own, .size = sizeof own}, &all));
     result = transport_offers_reconcile(comm, all, 0, transports);
-    exchange_free(all);
+    allgather_free(all);
     return result;
 }
 
@@ -137,11 +137,11 @@ static ncclResult_t coll_connect(struct gin_comm *coll, const ncclUniqueId *id)
     uint32_t transports = 0;
 
     TRY(comm_join(comm, id, runtime_current_device(&comm->device)));
-    TRY(transports_exchange(comm, &transports));
+    TRY(transports_negotiate(comm, &transports));
     ncclResult_t result = network_open(comm->member, transports, &info);
     if (result == ncclSuccess && info.between_nodes)
         result = fallback_check(comm, &info);
-    TRY(comm_exchange(comm, result, NULL, NULL));
+    TRY(bootstrap_allgather(comm, result, NULL, NULL));
     coll->net_context = (struct net_reg_context){comm->member, comm->device, info.reaches_gpu, {0}};
     /* The application's kernels may wait for the service thread's bounce copies, so that thread must not make
      * driver calls that wait for kernels. */
@@ -317,21 +317,22 @@ static struct gin_region *region_new(struct gin_comm *coll, uintptr_t handle, ui
     return NULL;
 }
 
-/* The arguments are checked before the exchange, so that a bad one fails the peers too. */
+/* The arguments are checked before the all-gather, so that a bad one fails the peers too. */
 static ncclResult_t region_share(struct gin_comm *coll, struct gin_region *region,
                                  const struct registration *args)
 {
     struct gin_extent own = {args->size, (uintptr_t)args->data % sizeof(uint64_t) == 0};
-    struct exchange *all;
+    struct allgather *all;
 
     ncclResult_t result = registration_check(args);
     if (result == ncclSuccess)
         result = net_register(&coll->net_context, region->key, args->data, args->size,
                               args->dmabuf.fd >= 0 ? &args->dmabuf : NULL, &region->net_reg);
-    TRY(comm_exchange(coll->comm, result, &(struct exchange_item){.data = &own, .size = sizeof own}, &all));
+    TRY(bootstrap_allgather(coll->comm, result, &(struct allgather_item){.data = &own, .size = sizeof own},
+                            &all));
     for (int rank = 0; rank < coll->comm->ranks; rank++)
-        memcpy(&region->extents[rank], exchange_item(all, rank)->data, sizeof own);
-    exchange_free(all);
+        memcpy(&region->extents[rank], allgather_item(all, rank)->data, sizeof own);
+    allgather_free(all);
     return ncclSuccess;
 }
 
@@ -344,8 +345,8 @@ static ncclResult_t region_register(struct gin_comm *collComm, const struct regi
     REQUIRE_NOT_NULL(args->call, collComm);
     struct gin_region *region = region_new(collComm, handle, KEY_ONE_SIDED(++collComm->registrations));
     if (!region)
-        return comm_exchange(collComm->comm, error_set(ncclSystemError, "%s: out of memory", args->call),
-                             NULL, NULL);
+        return bootstrap_allgather(collComm->comm,
+                                   error_set(ncclSystemError, "%s: out of memory", args->call), NULL, NULL);
     ncclResult_t result = region_share(collComm, region, args);
     if (result != ncclSuccess) {
         region_drop(collComm, handle);

@@ -12,9 +12,7 @@ static_assert(FERRY_QUEUE_COMPLETED * 8 == offsetof(struct queue_page, completed
                   (int)FERRY_GET == WQE_GET && (int)FERRY_FLUSH == WQE_FLUSH,
               "ferry_queue.h restates ipc/queue.h");
 
-/*
- * A request allocates nothing. It encodes a context, and how many of that context's WQEs must have completed.
- */
+/* A request allocates nothing. It encodes a context, and how many of its WQEs must have completed. */
 #define REQUEST(context, count) ((void *)(uintptr_t)((count) * LIMIT_RANK_QUEUES + (uint64_t)(context)))
 #define REQUEST_CONTEXT(request) ((uintptr_t)(request) % LIMIT_RANK_QUEUES)
 #define REQUEST_COUNT(request) ((uintptr_t)(request) / LIMIT_RANK_QUEUES)

@@ -33,12 +33,12 @@ struct split_key {
 };
 
 /* The rank in its child of a rank of the parent. */
-static int split_rank_of(const struct ncclComm *parent, const struct exchange *all, int rank)
+static int split_rank_of(const struct ncclComm *parent, const struct allgather *all, int rank)
 {
-    const struct split_key *own = exchange_item(all, rank)->data;
+    const struct split_key *own = allgather_item(all, rank)->data;
     int below = 0;
     for (int other = 0; other < parent->ranks; other++) {
-        const struct split_key *theirs = exchange_item(all, other)->data;
+        const struct split_key *theirs = allgather_item(all, other)->data;
         below += theirs->colour == own->colour &&
                  (theirs->key < own->key || (theirs->key == own->key && other < rank));
     }
@@ -46,11 +46,11 @@ static int split_rank_of(const struct ncclComm *parent, const struct exchange *a
 }
 
 /* Sets the child's rank and size. Returns the leader: the parent's lowest rank of this colour. */
-static int split_count(const struct ncclComm *parent, const struct exchange *all, struct comm_create *create)
+static int split_count(const struct ncclComm *parent, const struct allgather *all, struct comm_create *create)
 {
     int leader = parent->rank;
     for (int rank = 0; rank < parent->ranks; rank++) {
-        const struct split_key *theirs = exchange_item(all, rank)->data;
+        const struct split_key *theirs = allgather_item(all, rank)->data;
         if (theirs->colour != create->colour) {
             parent_watch_exclude(&create->watch, rank);
             continue;
@@ -65,17 +65,17 @@ static int split_count(const struct ncclComm *parent, const struct exchange *all
 
 /* All-gathers `size` bytes. A rank that sends another size is making a different call. */
 static ncclResult_t parent_gather(struct ncclComm *parent, const char *call, const void *own, size_t size,
-                                  struct exchange **all)
+                                  struct allgather **all)
 {
     member_warning_start(parent->member, call);
     ncclResult_t result =
-        comm_exchange(parent, ncclSuccess, &(struct exchange_item){.data = own, .size = size}, all);
+        bootstrap_allgather(parent, ncclSuccess, &(struct allgather_item){.data = own, .size = size}, all);
     member_warning_stop(parent->member);
     TRY(result);
     for (int rank = 0; rank < parent->ranks; rank++) {
-        if (exchange_item(*all, rank)->size == size)
+        if (allgather_item(*all, rank)->size == size)
             continue;
-        exchange_free(*all);
+        allgather_free(*all);
         return error_set(ncclInvalidUsage, "%s: %s is making another collective call on this communicator",
                          call, rank_label(parent, rank).text);
     }
@@ -88,11 +88,11 @@ static ncclResult_t split_run(struct setup_call *call)
     struct ncclComm *parent = call->comm;
     struct split_key own = {create->colour, create->key};
     uint64_t serial = parent->child_ids.splits++;
-    struct exchange *all;
+    struct allgather *all;
 
     TRY(parent_gather(parent, "ncclCommSplit", &own, sizeof own, &all));
     int leader = create->child ? split_count(parent, all, create) : 0;
-    exchange_free(all);
+    allgather_free(all);
     if (!create->child)
         return ncclSuccess;
     member_child_id(parent->member, serial, create->colour, leader, &create->id);
@@ -108,7 +108,7 @@ static ncclResult_t split_add(struct ncclComm *parent, int colour, int key, nccl
     TRY(comm_create_new(parent, colour == NCCL_SPLIT_NOCOLOR ? NULL : config, handle, &create));
     create->colour = colour;
     create->key = key;
-    create->watch.after_exchange = true;
+    create->watch.after_allgather = true;
     create->call.run = split_run;
     return group_add_setup(&create->call);
 }
@@ -161,7 +161,7 @@ static ncclResult_t survivors_find(const struct ncclComm *parent, const int *exc
     return ncclSuccess;
 }
 
-/* The parent may have failed, so survivors derive the child's id without an exchange. They agree on the
+/* The parent may have failed, so survivors derive the child's id without an all-gather. They agree on the
  * excluded ranks, and on how many earlier shrinks excluded the same ones. */
 static ncclResult_t shrink_id(struct ncclComm *parent, const struct survivors *survivors, ncclUniqueId *id)
 {
@@ -254,19 +254,19 @@ static ncclResult_t grow_abandon(struct comm_create *create, ncclResult_t failur
     return comm_create_run(&create->call);
 }
 
-/* Only one existing rank need know the id. The others get it from the exchange. */
+/* Only one existing rank need know the id. The others get it from the all-gather. */
 static ncclResult_t grow_run(struct setup_call *call)
 {
     struct comm_create *create = (struct comm_create *)call;
-    struct exchange *all;
+    struct allgather *all;
 
     ncclResult_t result = parent_gather(call->comm, "ncclCommGrow", &create->id, sizeof create->id, &all);
     if (result != ncclSuccess)
         return grow_abandon(create, result);
     for (int rank = call->comm->ranks - 1; rank >= 0; rank--)
-        if (!id_is_blank(exchange_item(all, rank)->data))
-            memcpy(&create->id, exchange_item(all, rank)->data, sizeof create->id);
-    exchange_free(all);
+        if (!id_is_blank(allgather_item(all, rank)->data))
+            memcpy(&create->id, allgather_item(all, rank)->data, sizeof create->id);
+    allgather_free(all);
     if (id_is_blank(&create->id))
         return error_set(ncclInvalidUsage, "ncclCommGrow: no member has an id from ncclCommGetUniqueId");
     return comm_create_run(call);
@@ -318,7 +318,7 @@ static ncclResult_t grow_add(struct ncclComm *parent, int ranks, const ncclUniqu
     create->id = grow_take_id(parent, id);
     create->child->rank = parent->rank;
     create->child->ranks = ranks;
-    create->watch.after_exchange = true;
+    create->watch.after_allgather = true;
     create->call.run = grow_run;
     return group_add_setup(&create->call);
 }

@@ -22,7 +22,7 @@ static ncclResult_t resume_run(struct setup_call *call)
 
 static ncclResult_t call_reject(struct ncclComm *comm, ncclResult_t result)
 {
-    return comm_exchange(comm, result, NULL, NULL);
+    return bootstrap_allgather(comm, result, NULL, NULL);
 }
 
 static ncclResult_t call_add(struct ncclComm *comm, const char *name,

@@ -128,11 +128,11 @@ void comm_set_async_result(struct ncclComm *comm, ncclResult_t result);
 ncclResult_t comm_async_error(struct ncclComm *comm);
 
 /*
- * The bootstrap all-gather, as member_exchange(). It fails on every rank if any passes a failed `result`,
+ * The bootstrap all-gather, as member_allgather(). It fails on every rank if any passes a failed `result`,
  * whose message must be that thread's error_text(). `own` and `all` may be NULL.
  */
-ncclResult_t comm_exchange(struct ncclComm *comm, ncclResult_t result, const struct exchange_item *own,
-                           struct exchange **all);
-/* The same within the node, as member_exchange_local(). */
-ncclResult_t comm_exchange_local(struct ncclComm *comm, ncclResult_t result, const struct exchange_item *own,
-                                 struct exchange **all);
+ncclResult_t bootstrap_allgather(struct ncclComm *comm, ncclResult_t result, const struct allgather_item *own,
+                                 struct allgather **all);
+/* The same within the node, as member_allgather_local(). */
+ncclResult_t bootstrap_allgather_local(struct ncclComm *comm, ncclResult_t result,
+                                       const struct allgather_item *own, struct allgather **all);

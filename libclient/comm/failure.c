@@ -127,7 +127,7 @@ static uint64_t error_word_remote(const struct ncclComm *comm, uint64_t word)
                                      : FAILURE_WORD(failure_cause_remote(cause), rank);
 }
 
-void failure_fence(struct ncclComm *comm, bool waits)
+void failure_revoke_access(struct ncclComm *comm, bool waits)
 {
     uint64_t word = __atomic_load_n(&comm->status->error, __ATOMIC_ACQUIRE);
     if (!word || comm->aborted_idle || !registry_net_is_using_buffers(comm->registry))
@@ -139,15 +139,15 @@ void failure_fence(struct ncclComm *comm, bool waits)
         mismatch_describe(comm, FAILURE_RANK(word), text);
         details = text;
     }
-    network_fence(comm->member, error_word_remote(comm, word), *details ? details : NULL, waits);
+    network_revoke_access(comm->member, error_word_remote(comm, word), *details ? details : NULL, waits);
 }
 
-/* Fence every time, since an operation may have started just as another thread revoked or aborted. */
+/* Revoke every time, since an operation may have started just as another thread aborted. */
 void failure_acknowledge(struct ncclComm *comm)
 {
     if (!__atomic_load_n(&comm->status->error, __ATOMIC_ACQUIRE))
         return;
-    failure_fence(comm, true);
+    failure_revoke_access(comm, true);
     __atomic_store_n(&comm->status->error_seen, 1, __ATOMIC_RELEASE);
 }
 

@@ -24,11 +24,9 @@ void failure_describe(const struct ncclComm *comm, uint64_t word, char text[stat
 enum failure_cause failure_cause_remote(enum failure_cause cause);
 
 /* If the error word is set, stops the network from accessing the buffers of unfinished operations. */
-void failure_fence(struct ncclComm *comm, bool waits);
+void failure_revoke_access(struct ncclComm *comm, bool waits);
 
-/*
- * Fences, and then lets failed kernels exit. Call it when the application is about to learn of the failure.
- */
+/* Does that too, and lets failed kernels exit. Call it when the application is about to see the failure. */
 void failure_acknowledge(struct ncclComm *comm);
 
 /* The same, unless failure_defer_ack() is on for this thread. */

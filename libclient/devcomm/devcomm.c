@@ -216,15 +216,16 @@ static ncclResult_t devcomm_prepare(struct ncclComm *comm, const struct devcomm_
 
 static ncclResult_t sizes_compare(struct ncclComm *comm, ncclResult_t result, const struct devcomm_sizes *own)
 {
-    struct exchange *all;
+    struct allgather *all;
 
     comm->status->setup = SETUP_DEVICE_COMM;
-    result = comm_exchange(comm, result, &(struct exchange_item){.data = own, .size = sizeof *own}, &all);
+    result =
+        bootstrap_allgather(comm, result, &(struct allgather_item){.data = own, .size = sizeof *own}, &all);
     comm->status->setup = SETUP_OTHER;
     TRY(result);
-    const struct devcomm_sizes *first = exchange_item(all, 0)->data;
+    const struct devcomm_sizes *first = allgather_item(all, 0)->data;
     for (int rank = 1; rank < comm->ranks && result == ncclSuccess; rank++) {
-        const struct devcomm_sizes *theirs = exchange_item(all, rank)->data;
+        const struct devcomm_sizes *theirs = allgather_item(all, rank)->data;
         if (memcmp(first, theirs, sizeof *first) != 0)
             result = error_set(ncclInvalidUsage,
                                "ncclDevCommCreate: ranks disagree on the requirements: %s needs " SIZES_FORMAT
@@ -232,7 +233,7 @@ static ncclResult_t sizes_compare(struct ncclComm *comm, ncclResult_t result, co
                                rank_label(comm, 0).text, SIZES_ARGUMENTS(first), rank_label(comm, rank).text,
                                SIZES_ARGUMENTS(theirs));
     }
-    exchange_free(all);
+    allgather_free(all);
     return result;
 }
 
@@ -260,7 +261,8 @@ ncclResult_t devcomm_create(struct ncclComm *comm, const struct devcomm_sizes *s
     struct devcomm *devcomm = malloc(sizeof *devcomm);
 
     if (!devcomm)
-        return comm_exchange(comm, error_from_errno("cannot allocate a device communicator"), NULL, NULL);
+        return bootstrap_allgather(comm, error_from_errno("cannot allocate a device communicator"), NULL,
+                                   NULL);
     *devcomm = (struct devcomm){.job.run = devcomm_free, .device = comm->device, .key = key};
     devcomms_sweep(comm);
     deferred_free_run_after_sync();

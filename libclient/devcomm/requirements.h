@@ -13,9 +13,7 @@ struct devcomm_sizes {
 /* Fails with ncclInvalidUsage unless they come from Ferry's own initializer. */
 ncclResult_t requirements_check(const ncclDevCommRequirements_t *reqs);
 
-/*
- * `view` must have its ranks set. This sets its barrier handles, and the output fields that `reqs` points to.
- */
+/* `view` must have its ranks set. This sets its barrier handles, and the outputs that `reqs` points to. */
 ncclResult_t requirements_lay_out(const ncclDevCommRequirements_t *reqs, struct ncclDevComm *view,
                                   struct devcomm_sizes *sizes);
 

@@ -16,9 +16,7 @@
 #include "libclient/rma/rma.h"
 #include "libclient/runtime/error.h"
 
-/*
- * A pass is repeated if it moves a call that it has already visited. A dependency cycle would repeat forever.
- */
+/* A pass is repeated if it moves a call that it has already visited. With a cycle, that never ends. */
 enum { MAX_PASSES = 16 };
 
 /* Calls that share a phase. */

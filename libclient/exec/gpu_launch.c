@@ -190,9 +190,7 @@ static ncclResult_t batch_scatter(const struct batch *batch)
     return ncclSuccess;
 }
 
-/*
- * Runs one stage on *count batches, and sets *count to how many passed. The first batch's device is current.
- */
+/* Runs a stage on *count batches, and sets *count to how many passed. The first's device is current. */
 static ncclResult_t stage_run(stage_function *stage, const struct batch *batches, size_t *count)
 {
     for (size_t index = 0; index < *count; index++) {

@@ -1,6 +1,4 @@
-/*
- * The `host` engine: runs batches on the calling thread. Without progress it spins, then yields, then sleeps.
- */
+/* The `host` engine: runs batches on the calling thread. When stuck it spins, then yields, then sleeps. */
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>

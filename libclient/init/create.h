@@ -24,9 +24,7 @@ struct comm_create {
 ncclResult_t comm_create_new(struct ncclComm *parent, const struct comm_config *config, ncclComm_t *handle,
                              struct comm_create **create);
 
-/*
- * The `run` function that initializes the child. Set `id`, `watch` and the child's `rank` and `ranks` first.
- */
+/* The `run` that initializes the child. Set `id`, `watch` and the child's `rank` and `ranks` first. */
 ncclResult_t comm_create_run(struct setup_call *call);
 
 /* ncclCommInitRank() on `device`, or on the thread's current device if NULL. The arguments must be valid. */

@@ -16,9 +16,7 @@ static struct ncclComm *watched;
 FORK_RESET(lock);
 FORK_RESET(watched);
 
-/*
- * Faulting the stream may end the process, so warn halfway through FERRY_ERROR_GRACE. Returns true if it did.
- */
+/* Faulting the stream may end the process, so warn halfway through the grace. Returns true if it did. */
 static bool comm_warn(struct ncclComm *comm, int64_t grace)
 {
     uint64_t word = __atomic_load_n(&comm->status->error, __ATOMIC_ACQUIRE);
@@ -31,7 +29,7 @@ static bool comm_warn(struct ncclComm *comm, int64_t grace)
         return false;
 
     char text[ERROR_BYTES];
-    failure_fence(comm, false);
+    failure_revoke_access(comm, false);
     failure_describe(comm, word, text);
     log_always(
         "an operation of rank %d has failed: %s. Its stream is faulted after FERRY_ERROR_GRACE, unless "

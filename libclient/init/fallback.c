@@ -1,4 +1,4 @@
-/* Explains a slow path between nodes. A node without RDMA has nothing to fall back from, and stays quiet. */
+/* Warns when data between nodes takes a slower path. A node that has no RDMA NIC gives no warning. */
 #include "libclient/init/fallback.h"
 
 #include <errno.h>

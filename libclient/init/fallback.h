@@ -1,4 +1,4 @@
-/* What a rank says, or refuses, when a communicator across nodes must do without RDMA or GPUDirect. */
+/* Warns or fails when a multi-node communicator must do without RDMA or GPUDirect. */
 #pragma once
 
 #include "libclient/comm/comm.h"
@@ -8,5 +8,5 @@
  * the settings forbid GPUDirect. */
 ncclResult_t fallback_check(const struct ncclComm *comm, struct network_info *info);
 
-/* The same after the failure, just reported on this thread, to give the NIC memory of a GPU. */
+/* The same after registering GPU memory with the NIC has failed. The cause is this thread's error_text(). */
 ncclResult_t fallback_check_dmabuf(void);

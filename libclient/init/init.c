@@ -125,16 +125,16 @@ static void rank_info_make(const struct ncclComm *comm, struct rank_info *own)
         own->tuning.lanes = (uint32_t)comm->config.max_blocks;
 }
 
-static const struct rank_info *rank_info_of(const struct exchange *all, int rank)
+static const struct rank_info *rank_info_of(const struct allgather *all, int rank)
 {
-    return exchange_item(all, rank)->data;
+    return allgather_item(all, rank)->data;
 }
 
-static ncclResult_t rank_info_check(const struct ncclComm *comm, const struct exchange *all, int rank)
+static ncclResult_t rank_info_check(const struct ncclComm *comm, const struct allgather *all, int rank)
 {
     const struct rank_info *own = rank_info_of(all, comm->rank), *theirs = rank_info_of(all, rank);
 
-    if (exchange_item(all, rank)->size != sizeof *own || theirs->arena_version != ARENA_VERSION)
+    if (allgather_item(all, rank)->size != sizeof *own || theirs->arena_version != ARENA_VERSION)
         return error_set(ncclInvalidUsage, "%s and %s run releases of Ferry that cannot work together",
                          rank_label(comm, comm->rank).text, rank_label(comm, rank).text);
     if (strcmp(theirs->backend, own->backend) != 0)
@@ -145,7 +145,7 @@ static ncclResult_t rank_info_check(const struct ncclComm *comm, const struct ex
 }
 
 /* How many of the ranks below `limit` are on the GPU of `rank`. */
-static uint32_t sharers_below(const struct exchange *all, int rank, int limit)
+static uint32_t sharers_below(const struct allgather *all, int rank, int limit)
 {
     uint32_t count = 0;
     for (int other = 0; other < limit; other++)
@@ -155,13 +155,13 @@ static uint32_t sharers_below(const struct exchange *all, int rank, int limit)
 }
 
 /* A child's kernels run concurrently with its siblings', so the parent's count applies if it is higher. */
-static uint32_t sharers_of(const struct ncclComm *comm, const struct exchange *all, int rank)
+static uint32_t sharers_of(const struct ncclComm *comm, const struct allgather *all, int rank)
 {
     uint32_t here = sharers_below(all, rank, comm->ranks), before = rank_info_of(all, rank)->gpu_sharers;
     return here > before ? here : before;
 }
 
-static void sharing_warn(const struct ncclComm *comm, const struct exchange *all)
+static void sharing_warn(const struct ncclComm *comm, const struct allgather *all)
 {
     static atomic_bool warned;
     uint32_t sharers = sharers_below(all, comm->rank, comm->ranks);
@@ -189,7 +189,7 @@ static void tuning_lower(struct tuning *tuning, const struct tuning *other)
 
 /* Ranks on one GPU divide its multiprocessors and its cache. All their blocks must be resident at once, and
  * must leave room for a second communicator unless the application asked for more blocks. */
-static struct tuning tuning_of(const struct ncclComm *comm, const struct exchange *all, int rank)
+static struct tuning tuning_of(const struct ncclComm *comm, const struct allgather *all, int rank)
 {
     const struct rank_info *info = rank_info_of(all, rank);
     struct tuning tuning = info->tuning;
@@ -202,7 +202,7 @@ static struct tuning tuning_of(const struct ncclComm *comm, const struct exchang
     return tuning;
 }
 
-static ncclResult_t rank_infos_reconcile(struct ncclComm *comm, const struct exchange *all,
+static ncclResult_t rank_infos_reconcile(struct ncclComm *comm, const struct allgather *all,
                                          struct tuning *tuning, struct access_policy *policy)
 {
     for (int rank = 0; rank < comm->ranks; rank++)
@@ -245,7 +245,7 @@ ncclResult_t comm_join(struct ncclComm *comm, const ncclUniqueId *id, ncclResult
     ncclResult_t joined = member_join(comm->member, id, comm->rank, comm->ranks, &info);
     if (result != ncclSuccess) {
         error_repeat(result, text);
-        return joined == ncclSuccess ? comm_exchange(comm, result, NULL, NULL) : result;
+        return joined == ncclSuccess ? bootstrap_allgather(comm, result, NULL, NULL) : result;
     }
     TRY(joined);
 
@@ -259,13 +259,13 @@ ncclResult_t comm_join(struct ncclComm *comm, const ncclUniqueId *id, ncclResult
 }
 
 /* The greatest common divisor of the runs of consecutive ranks that can map each other's memory. */
-static int lsa_size_of(const struct ncclComm *comm, const struct exchange *peer_access)
+static int lsa_size_of(const struct ncclComm *comm, const struct allgather *peer_access)
 {
     int size = comm->ranks;
 
     for (int rank = 1; rank < comm->ranks; rank++) {
         if (member_peer(comm->member, rank)->node == member_peer(comm->member, rank - 1)->node &&
-            *(const bool *)exchange_item(peer_access, rank)->data)
+            *(const bool *)allgather_item(peer_access, rank)->data)
             continue;
         for (int other = rank, rest; other; size = other, other = rest)
             rest = size % other;
@@ -276,7 +276,7 @@ static int lsa_size_of(const struct ncclComm *comm, const struct exchange *peer_
 static ncclResult_t comm_set_up(struct ncclComm *comm)
 {
     struct rank_info own;
-    struct exchange *all;
+    struct allgather *all;
     struct tuning tuning;
     struct access_policy policy;
 
@@ -284,19 +284,19 @@ static ncclResult_t comm_set_up(struct ncclComm *comm)
     rank_info_make(comm, &own);
     runtime_note_libraries();
     ncclResult_t result = transport_offer_make(comm, &own.network);
-    TRY(comm_exchange(comm, result, &(struct exchange_item){.data = &own, .size = sizeof own}, &all));
+    TRY(bootstrap_allgather(comm, result, &(struct allgather_item){.data = &own, .size = sizeof own}, &all));
     result = rank_infos_reconcile(comm, all, &tuning, &policy);
-    exchange_free(all);
+    allgather_free(all);
     TRY(result);
 
     result = resources_connect(comm, &tuning, &policy);
     bool peer_access = !comm->resources->no_peer_access[0];
     if (result == ncclSuccess)
         result = resources_start(comm, &policy);
-    TRY(comm_exchange(comm, result, &(struct exchange_item){.data = &peer_access, .size = sizeof peer_access},
-                      &all));
+    TRY(bootstrap_allgather(
+        comm, result, &(struct allgather_item){.data = &peer_access, .size = sizeof peer_access}, &all));
     comm->lsa_size = lsa_size_of(comm, all);
-    exchange_free(all);
+    allgather_free(all);
     return ncclSuccess;
 }
 

@@ -13,7 +13,7 @@ ncclResult_t comm_new(const struct comm_config *config, struct ncclComm **comm);
  */
 ncclResult_t comm_init(struct ncclComm *comm, const ncclUniqueId *id, ncclResult_t result);
 
-/* Only the first step of comm_init(). It is enough for comm_exchange() and failure_report(). */
+/* Only the first step of comm_init(). It is enough for bootstrap_allgather() and failure_report(). */
 ncclResult_t comm_join(struct ncclComm *comm, const ncclUniqueId *id, ncclResult_t result);
 
 struct net_reg_context;
@@ -28,8 +28,7 @@ struct access_policy {
 
 /* resources.c */
 
-/* Collective within the node: allocates and maps the arenas. Sets the communicator's `planner` and `network`.
- */
+/* Collective within the node: allocates and maps the arenas. Sets comm->planner and comm->network. */
 ncclResult_t resources_connect(struct ncclComm *comm, const struct tuning *tuning,
                                const struct access_policy *policy);
 

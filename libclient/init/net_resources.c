@@ -1,5 +1,4 @@
-/* Sets up what a multi-node communicator needs: its rank map, and the memory that it shares with the daemon.
- */
+/* Sets up a multi-node communicator's rank map, and the memory that it shares with the daemon. */
 #include "libclient/init/init.h"
 
 #include <stdlib.h>

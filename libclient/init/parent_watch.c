@@ -50,9 +50,9 @@ ncclResult_t parent_watch_check(void *opaque)
         bool is_excluded = watch->excluded[rank / 64] >> rank % 64 & 1;
         bool is_unreachable =
             cause == FAILURE_PEER_DIED && (state == FAILURE_UNREACHABLE || state == FAILURE_DAEMON_LOST);
-        if (!cause || (is_excluded && (!watch->after_exchange || cause == FAILURE_PEER_LEFT)))
+        if (!cause || (is_excluded && (!watch->after_allgather || cause == FAILURE_PEER_LEFT)))
             continue;
-        if (!is_excluded && (!is_unreachable || watch->after_exchange))
+        if (!is_excluded && (!is_unreachable || watch->after_allgather))
             return absence_report(parent, rank, is_unreachable ? FAILURE_UNREACHABLE : cause);
         suspect_cause = is_unreachable ? FAILURE_UNREACHABLE : cause;
         suspect = rank;
@@ -61,7 +61,7 @@ ncclResult_t parent_watch_check(void *opaque)
         return ncclSuccess;
     int64_t limit = setting_int(SETTING_FERRY_PEER_TIMEOUT);
     if (stopwatch_read(&watch->suspect_timer) <
-        (watch->after_exchange ? MIN(limit, SPLIT_TIMEOUT_MS) : limit))
+        (watch->after_allgather ? MIN(limit, SPLIT_TIMEOUT_MS) : limit))
         return ncclSuccess;
     return absence_report(parent, suspect, suspect_cause);
 }

@@ -8,7 +8,7 @@
 struct parent_watch {
     const struct ncclComm *parent;
     uint64_t excluded[LIMIT_RANKS / 64]; /* a bit for each rank of the parent that is not in the child */
-    bool after_exchange;                 /* the call began with an exchange among all of the parent's ranks */
+    bool after_allgather; /* the call began with an all-gather among all of the parent's ranks */
     struct stopwatch suspect_timer;
 };
 

@@ -93,7 +93,7 @@ static ncclResult_t arena_make(struct ncclComm *comm, enum shared_alloc_place pl
 }
 
 static void arena_map(struct ncclComm *comm, enum shared_alloc_place place, uint32_t peer,
-                      const struct exchange_item *item, struct arena_outcome *outcome)
+                      const struct allgather_item *item, struct arena_outcome *outcome)
 {
     struct comm_resources *resources = comm->resources;
     const struct arena_export *export = item->data;
@@ -117,21 +117,21 @@ static ncclResult_t arenas_share(struct ncclComm *comm, enum shared_alloc_place 
                                  struct arena_outcome *outcome)
 {
     struct arena_export export;
-    struct exchange *all;
+    struct allgather *all;
 
     memset(&export, 0, sizeof export);
     ncclResult_t result = arena_make(comm, place, &export, outcome);
-    struct exchange_item own = {&export, sizeof export, &export.segment.exported.fd,
-                                export.exported && export.segment.exported.fd >= 0};
-    result = comm_exchange_local(comm, result, &own, &all);
+    struct allgather_item own = {&export, sizeof export, &export.segment.exported.fd,
+                                 export.exported && export.segment.exported.fd >= 0};
+    result = bootstrap_allgather_local(comm, result, &own, &all);
     if (own.fd_count)
         close(export.segment.exported.fd);
     TRY(result);
 
     for (uint32_t peer = 0; peer < comm->local_ranks && !outcome->failure[0]; peer++)
         if (peer != comm->local_rank)
-            arena_map(comm, place, peer, exchange_item(all, (int)peer), outcome);
-    exchange_free(all);
+            arena_map(comm, place, peer, allgather_item(all, (int)peer), outcome);
+    allgather_free(all);
     return ncclSuccess;
 }
 
@@ -141,18 +141,18 @@ static ncclResult_t arenas_place(struct ncclComm *comm, enum shared_alloc_place 
                                  size_t size)
 {
     struct arena_outcome outcome = {""};
-    struct exchange *all;
+    struct allgather *all;
 
     TRY(arenas_share(comm, place, &outcome));
-    TRY(comm_exchange_local(comm, ncclSuccess,
-                            &(struct exchange_item){.data = &outcome, .size = sizeof outcome}, &all));
+    TRY(bootstrap_allgather_local(comm, ncclSuccess,
+                                  &(struct allgather_item){.data = &outcome, .size = sizeof outcome}, &all));
     for (uint32_t peer = 0; peer < comm->local_ranks && !failure[0]; peer++) {
-        const struct arena_outcome *theirs = exchange_item(all, (int)peer)->data;
+        const struct arena_outcome *theirs = allgather_item(all, (int)peer)->data;
         if (theirs->failure[0])
             snprintf(failure, size, "%s %s", rank_label(comm, comm->local_to_rank[peer]).text,
                      theirs->failure);
     }
-    exchange_free(all);
+    allgather_free(all);
     return ncclSuccess;
 }
 
@@ -190,7 +190,7 @@ ncclResult_t resources_connect(struct ncclComm *comm, const struct tuning *tunin
     if (member_nodes(comm->member) == 1)
         planner_init(&resources->planner, tuning, comm->local_ranks);
     else
-        TRY(comm_exchange_local(comm, net_resources_new(comm, tuning), NULL, NULL));
+        TRY(bootstrap_allgather_local(comm, net_resources_new(comm, tuning), NULL, NULL));
     comm->planner = &resources->planner;
     if (!comm->device->is_gpu)
         return arenas_place_on_host(comm);

@@ -115,18 +115,18 @@ static ncclResult_t memory_release(struct ncclComm *comm)
 static ncclResult_t ranks_barrier(struct ncclComm *comm, ncclResult_t result, const char *call)
 {
     char name[CALL_NAME_BYTES] = "";
-    struct exchange *all;
+    struct allgather *all;
 
     strncpy(name, call, sizeof name - 1);
-    TRY(comm_exchange(comm, result, &(struct exchange_item){.data = name, .size = sizeof name}, &all));
+    TRY(bootstrap_allgather(comm, result, &(struct allgather_item){.data = name, .size = sizeof name}, &all));
     for (int rank = 0; rank < comm->ranks && result == ncclSuccess; rank++) {
-        const struct exchange_item *theirs = exchange_item(all, rank);
+        const struct allgather_item *theirs = allgather_item(all, rank);
         if (theirs->size != sizeof name || memcmp(theirs->data, name, sizeof name) != 0)
             result =
                 error_set(ncclInvalidUsage, "%s: %s is making another collective call, or passes other flags",
                           call, rank_label(comm, rank).text);
     }
-    exchange_free(all);
+    allgather_free(all);
     return result;
 }
 
@@ -149,7 +149,7 @@ ncclResult_t comm_suspend(struct ncclComm *comm)
     if (comm->suspended)
         return error_set(ncclInvalidUsage, "ncclCommSuspend: comm is suspended already");
     TRY(work_stop(comm));
-    TRY(comm_exchange(comm, memory_release(comm), NULL, NULL));
+    TRY(bootstrap_allgather(comm, memory_release(comm), NULL, NULL));
     log_info(LOG_INIT | LOG_ALLOC, "comm %p rank %d is suspended, and has given back %zu KiB", (void *)comm,
              comm->rank, (size_t)comm_memory_stats(comm).suspendable / 1024);
     return ncclSuccess;
@@ -179,20 +179,20 @@ static ncclResult_t arena_restore(struct ncclComm *comm, struct arenas *arenas, 
 static ncclResult_t arenas_refill(struct ncclComm *comm)
 {
     struct arenas *arenas = &comm->resources->arenas;
-    struct exchange *all;
+    struct allgather *all;
     int fd = -1;
 
     ncclResult_t result = arena_restore(comm, arenas, &fd);
-    result =
-        comm_exchange_local(comm, result, &(struct exchange_item){.fds = &fd, .fd_count = fd >= 0}, &all);
+    result = bootstrap_allgather_local(comm, result,
+                                       &(struct allgather_item){.fds = &fd, .fd_count = fd >= 0}, &all);
     if (fd >= 0)
         close(fd);
     TRY(result);
     for (uint32_t peer = 0; peer < comm->local_ranks && result == ncclSuccess; peer++) {
-        const struct exchange_item *theirs = exchange_item(all, (int)peer);
+        const struct allgather_item *theirs = allgather_item(all, (int)peer);
         result = mapping_restore(arenas->mappings[peer], theirs->fd_count ? theirs->fds[0] : -1);
     }
-    exchange_free(all);
+    allgather_free(all);
     return result;
 }
 
@@ -217,7 +217,7 @@ ncclResult_t comm_resume(struct ncclComm *comm)
         return error_set(ncclInvalidUsage, "ncclCommResume: comm is not suspended");
     TRY(ranks_barrier(comm, memory_release(comm), "ncclCommResume"));
     arenas->released = false;
-    ncclResult_t result = comm_exchange(comm, arenas_refill(comm), NULL, NULL);
+    ncclResult_t result = bootstrap_allgather(comm, arenas_refill(comm), NULL, NULL);
     if (result != ncclSuccess)
         return resume_undo(comm, result);
 

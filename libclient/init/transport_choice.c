@@ -49,7 +49,7 @@ ncclResult_t transport_offer_make(struct ncclComm *comm, struct transport_offer 
     return ncclSuccess;
 }
 
-ncclResult_t transport_offers_reconcile(const struct ncclComm *comm, const struct exchange *all,
+ncclResult_t transport_offers_reconcile(const struct ncclComm *comm, const struct allgather *all,
                                         size_t offset, uint32_t *transports)
 {
     uint32_t common = UINT32_MAX;
@@ -57,7 +57,7 @@ ncclResult_t transport_offers_reconcile(const struct ncclComm *comm, const struc
     struct transport_offer offer;
 
     for (int rank = comm->ranks - 1; rank >= 0; rank--) {
-        memcpy(&offer, (const char *)exchange_item(all, rank)->data + offset, sizeof offer);
+        memcpy(&offer, (const char *)allgather_item(all, rank)->data + offset, sizeof offer);
         common &= offer.transports;
         if (demands_rdma(offer.demand)) {
             demanding = rank;
@@ -65,7 +65,7 @@ ncclResult_t transport_offers_reconcile(const struct ncclComm *comm, const struc
         }
     }
     for (int rank = 0; demanding >= 0 && member_nodes(comm->member) > 1 && rank < comm->ranks; rank++) {
-        memcpy(&offer, (const char *)exchange_item(all, rank)->data + offset, sizeof offer);
+        memcpy(&offer, (const char *)allgather_item(all, rank)->data + offset, sizeof offer);
         bool by_choice = offer.demand >= 0 && offer.demand < TRANSPORT_COUNT;
         if (!(offer.transports >> demand & 1))
             return error_set(

@@ -12,9 +12,7 @@ struct transport_offer {
 /* For a joined rank. As in NCCL, it fails if the network that is asked for is not there, also on one node. */
 ncclResult_t transport_offer_make(struct ncclComm *comm, struct transport_offer *offer);
 
-/*
- * Gives the transports for network_open(), or fails alike on every rank. Each share of `all` has an offer
- * `offset` bytes into it.
- */
-ncclResult_t transport_offers_reconcile(const struct ncclComm *comm, const struct exchange *all,
+/* Finds the transports for network_open(), or fails the same way on every rank. Each item of `all` has a
+ * transport_offer at `offset`. */
+ncclResult_t transport_offers_reconcile(const struct ncclComm *comm, const struct allgather *all,
                                         size_t offset, uint32_t *transports);

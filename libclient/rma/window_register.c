@@ -1,9 +1,10 @@
 /*
  * Collective window registration:
- *   1. Each rank shares its range, and waits until its local peers have mapped it. That needs only their
- *      service threads, so they need not have made the call yet.
- *   2. One exchange tells every rank that all ranges are mapped, and their addresses and sizes.
- *   3. A second tells them that every rank has published the window to its kernels.
+ *
+ * 1. Each rank shares its range, and waits until its local peers have mapped it. Their service threads do
+ *    that whether or not those ranks have made the call yet.
+ * 2. One all-gather tells every rank that all ranges are mapped, and their addresses and sizes.
+ * 3. A second tells them that every rank has published the window to its kernels.
  */
 #include "libclient/rma/window_register.h"
 
@@ -34,12 +35,10 @@ const char *windows_disabled_by(void)
     return setting_int(SETTING_NCCL_WIN_ENABLE) ? NULL : "NCCL_WIN_ENABLE";
 }
 
-static ncclResult_t arguments_check(const void *address, size_t size, int flags, const ncclWindow_t *window)
+static ncclResult_t arguments_check(const void *buff, size_t size, int flags, const ncclWindow_t *win)
 {
-    if (!window)
-        return error_set(ncclInvalidArgument, CALL ": win is NULL");
-    if (!address)
-        return error_set(ncclInvalidArgument, CALL ": buff is NULL");
+    REQUIRE_NOT_NULL(CALL, win);
+    REQUIRE_NOT_NULL(CALL, buff);
     if (size == 0)
         return error_set(ncclInvalidArgument, CALL ": size is 0");
     if (flags & ~WINDOW_FLAGS)
@@ -124,10 +123,10 @@ static ncclResult_t window_share(struct ncclComm *comm, void *address, size_t si
     }
 }
 
-static void window_find_parts(struct ncclComm *comm, struct reg_handle *handle, const struct exchange *all)
+static void window_find_parts(struct ncclComm *comm, struct reg_handle *handle, const struct allgather *all)
 {
     for (uint32_t rank = 0; rank < handle->part_count; rank++) {
-        const struct window_info *info = exchange_item(all, comm->local_to_rank[rank])->data;
+        const struct window_info *info = allgather_item(all, comm->local_to_rank[rank])->data;
         struct window_part *part = &handle->parts[rank];
 
         part->size = info->size;
@@ -140,21 +139,21 @@ static void window_find_parts(struct ncclComm *comm, struct reg_handle *handle, 
 
 static uint64_t part_size(const void *all, int rank)
 {
-    return ((const struct window_info *)exchange_item(all, rank)->data)->size;
+    return ((const struct window_info *)allgather_item(all, rank)->data)->size;
 }
 
-static ncclResult_t window_exchange(struct ncclComm *comm, struct reg_handle *handle,
-                                    struct rma_window *target, const struct window_info *info)
+static ncclResult_t window_allgather(struct ncclComm *comm, struct reg_handle *handle,
+                                     struct rma_window *target, const struct window_info *info)
 {
-    struct exchange_item own = {.data = info, .size = sizeof(*info)};
-    struct exchange *all;
+    struct allgather_item own = {.data = info, .size = sizeof(*info)};
+    struct allgather *all;
 
     imports_pause_drops(comm->registry);
-    ncclResult_t result = comm_exchange(comm, ncclSuccess, &own, &all);
+    ncclResult_t result = bootstrap_allgather(comm, ncclSuccess, &own, &all);
     if (result == ncclSuccess) {
         window_find_parts(comm, handle, all);
         rma_window_start(target, handle, part_size, all);
-        exchange_free(all);
+        allgather_free(all);
     }
     imports_resume_drops(comm->registry);
     return result;
@@ -174,7 +173,7 @@ static ncclResult_t window_publish(struct ncclComm *comm, const struct reg_handl
         device_window->contents.lsaBases[rank] = team[rank].base;
         device_window->sizes[rank] = team[rank].size;
     }
-    return comm_exchange(comm, device_window_publish(device_window), NULL, NULL);
+    return bootstrap_allgather(comm, device_window_publish(device_window), NULL, NULL);
 }
 
 ncclResult_t window_register(struct ncclComm *comm, void *address, size_t size, int flags,
@@ -192,9 +191,9 @@ ncclResult_t window_register(struct ncclComm *comm, void *address, size_t size, 
     if (result == ncclSuccess)
         result = rma_window_open(comm->rma, handle, key, &target);
     if (result == ncclSuccess)
-        result = window_exchange(comm, handle, target, &info);
+        result = window_allgather(comm, handle, target, &info);
     else
-        (void)comm_exchange(comm, result, NULL, NULL);
+        (void)bootstrap_allgather(comm, result, NULL, NULL);
     if (result == ncclSuccess)
         result = window_publish(comm, handle, key);
     __atomic_store_n(&comm->status->setup, SETUP_OTHER, __ATOMIC_RELAXED);
@@ -213,7 +212,7 @@ ncclResult_t window_register(struct ncclComm *comm, void *address, size_t size, 
 ncclResult_t window_reject(struct ncclComm *comm, ncclResult_t result)
 {
     (void)rma_next_key(comm->rma);
-    return comm_exchange(comm, result, NULL, NULL);
+    return bootstrap_allgather(comm, result, NULL, NULL);
 }
 
 ncclResult_t window_deregister(struct ncclComm *comm, const char *call, ncclWindow_t window)

@@ -202,7 +202,7 @@ static void connection_close(void)
         close(socket);
     while (connection.first)
         outbox_pop();
-    exchange_discard_partial();
+    allgather_discard_partial();
     networks_on_disconnect();
     members_on_disconnect();
     session.connected = false;
@@ -343,7 +343,7 @@ static void message_dispatch_locked(const Ferry__Notification *message, struct f
     fds_acknowledge(message);
     if (message->body_case != FERRY__NOTIFICATION__BODY_ALLGATHER_LOCAL &&
         message->body_case != FERRY__NOTIFICATION__BODY_ALLGATHER_GLOBAL)
-        exchange_discard_partial();
+        allgather_discard_partial();
 
     if (message->body_case == FERRY__NOTIFICATION__BODY_WELCOME)
         on_welcome(message->welcome);
@@ -356,15 +356,15 @@ static void message_dispatch_locked(const Ferry__Notification *message, struct f
     else if (message->body_case == FERRY__NOTIFICATION__BODY_NODE_TABLE)
         rank_table_on_nodes(message->node_table);
     else if (message->body_case == FERRY__NOTIFICATION__BODY_ALLGATHER_GLOBAL)
-        exchange_on_global(message->allgather_global);
+        allgather_on_global(message->allgather_global);
     else if (message->body_case == FERRY__NOTIFICATION__BODY_JOINED)
         member_on_joined(message->joined);
     else if (message->body_case == FERRY__NOTIFICATION__BODY_LEFT)
         member_on_left(message->left);
     else if (message->body_case == FERRY__NOTIFICATION__BODY_ALLGATHER_LOCAL)
-        exchange_on_local(message->allgather_local, fds);
+        allgather_on_local(message->allgather_local, fds);
     else if (message->body_case == FERRY__NOTIFICATION__BODY_ALLGATHER_DONE)
-        exchange_on_done(message->allgather_done);
+        allgather_on_done(message->allgather_done);
     else if (message->body_case == FERRY__NOTIFICATION__BODY_NETWORK)
         network_on_reply(message->network);
 }

@@ -4,7 +4,7 @@
  * 1. In its init, rank 0 makes an ordinary id, and sends it to whoever connects to that address.
  * 2. The other ranks connect, retrying until rank 0 is there, and join with the id that they receive.
  * 3. Rank 0 closes the port when its join ends. No other rank's init can have succeeded by then, since each
- *    goes on to an exchange, so the next communicator may use the same address.
+ *    goes on to an all-gather, so the next communicator may use the same address.
  *
  * The port belongs to rank 0's process, and so to the job's network namespace, whichever daemon serves it.
  * The id is sent in the clear. With FERRY_COMM_SECRET, the ranks use a digest of its secret and that text.

@@ -102,7 +102,7 @@ static const struct local_peer *local_peer_to_report(const struct member *member
 
 static bool member_is_setting_up(const struct member *member, const struct local_peer *culprit)
 {
-    /* Outside an exchange, a rank that left cleanly may just have finished the call sooner. */
+    /* Outside an all-gather, a rank that left cleanly may just have finished the call sooner. */
     return member->item ||
            (culprit->cause != FAILURE_NONE && __atomic_load_n(&member->status->setup, __ATOMIC_RELAXED));
 }
@@ -140,9 +140,7 @@ static void member_poll(struct member *member)
     if (!culprit)
         return;
 
-    /*
-     * An executor checks only the ranks that its current step needs, and may be waiting for a slow live one.
-     */
+    /* An executor checks only the ranks that its current step needs, which may be slow but alive. */
     bool cannot_finish = status_waits_after(status, last) ||
                          (culprit->cause != FAILURE_NONE && member_waits_for_failed(member));
     member->wait_polls = cannot_finish ? MIN(member->wait_polls + 1, (int)WAIT_POLLS) : 0;
@@ -276,7 +274,7 @@ static bool process_retain(uint64_t id, int fd)
 }
 
 static ncclResult_t local_peer_map(const struct member *member, struct local_peer *local_peer,
-                                   const struct exchange_item *item)
+                                   const struct allgather_item *item)
 {
     if (item->fd_count != LIVENESS_FDS)
         return error_set(ncclInternalError, "rank %u shared no status page", local_peer->rank);
@@ -291,14 +289,14 @@ static ncclResult_t local_peer_map(const struct member *member, struct local_pee
     return result;
 }
 
-ncclResult_t member_monitor_local_peers(struct member *member, const struct exchange *all)
+ncclResult_t member_monitor_local_peers(struct member *member, const struct allgather *all)
 {
     ncclResult_t result = ncclSuccess;
     pthread_mutex_lock(&session.lock);
     for (uint32_t at = 0; at < member->local_ranks && result == ncclSuccess; at++) {
         struct local_peer *local_peer = &member->local_peers[at];
         if (at != member->local_rank)
-            result = local_peer_map(member, local_peer, exchange_item(all, (int)local_peer->rank));
+            result = local_peer_map(member, local_peer, allgather_item(all, (int)local_peer->rank));
     }
     pthread_cond_broadcast(&monitor.changed);
     pthread_mutex_unlock(&session.lock);
@@ -322,9 +320,7 @@ static bool local_peer_has_finished(const struct member *member, uint32_t local_
            local_peer_has_departed(member, local_rank, &cause);
 }
 
-/*
- * One thread may finalize a process's ranks one after another, so any finished rank counts for its process.
- */
+/* One thread may finalize a process's ranks one by one, so any finished rank counts for its process. */
 static bool process_has_finished_rank(const struct member *member, uint64_t process)
 {
     for (uint32_t at = 0; at < member->local_ranks; at++)

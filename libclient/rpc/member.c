@@ -86,8 +86,8 @@ static void departures_copy(struct member *member)
 {
     uint64_t departed = __atomic_load_n(&member->status->departed, __ATOMIC_ACQUIRE);
     for (uint32_t rank = 0; rank < member->local_ranks; rank++) {
-        member->local_peers[rank].gone = departed >> rank & 1;
-        if (member->local_peers[rank].gone)
+        member->local_peers[rank].departed = departed >> rank & 1;
+        if (member->local_peers[rank].departed)
             member->local_peers[rank].departure = member->status->departures[rank];
     }
 }
@@ -116,7 +116,7 @@ static Ferry__Join join_of(struct member *member)
     join.bus_id = member->bus_id;
     join.has_job = join.has_derived = join.derived = member->id.ancestor != 0;
     join.job = member->id.ancestor;
-    join.allgathers = member->exchanges;
+    join.allgathers = member->allgathers;
     return join;
 }
 
@@ -161,7 +161,7 @@ static bool rejoin_send(struct member *member)
         peer->started = known->started;
         peer->host = (char *)shown->host;
         peer->rank = known->rank;
-        peer->has_departure = known->gone;
+        peer->has_departure = known->departed;
         peer->departure = known->departure;
     }
     Ferry__LocalGroup group = FERRY__LOCAL_GROUP__INIT;
@@ -184,7 +184,7 @@ static bool member_announce(struct member *member)
     departures_copy(member);
     if (!rejoin_send(member))
         return false;
-    exchange_announce(member);
+    allgather_announce(member);
     if (member->handlers)
         member->handlers->announce(member->context);
     network_announce(member);
@@ -432,9 +432,9 @@ const struct member_peer *member_peer(const struct member *member, int rank)
     return &member->peers[rank];
 }
 
-bool member_has_exchanged(const struct member *member)
+bool member_has_allgathered(const struct member *member)
 {
-    return member->exchanges > 0;
+    return member->allgathers > 0;
 }
 
 int member_nodes(const struct member *member)

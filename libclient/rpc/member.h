@@ -1,8 +1,8 @@
 /*
  * A *member* is one rank of a communicator as its node's daemon knows it. This is Ferry's counterpart of
- * NCCL's bootstrap: joining the other ranks, all-gathering set-up data (an *exchange*), and leaving.
+ * NCCL's bootstrap: joining the other ranks, all-gathering set-up data, and leaving.
  *
- * A *local rank* counts within the node. Regions, the status page's `departed` and member_exchange_local()
+ * A *local rank* counts within the node. Regions, the status page's `departed` and member_allgather_local()
  * use local ranks; everything else uses ranks of the communicator.
  *
  * The daemon marks departed ranks of other nodes in STATUS_REMOTE_DEPARTURES. If a daemon is lost or times
@@ -40,8 +40,8 @@ struct member_peer {
     int local_rank;
 };
 
-/* One rank's contribution to an exchange: at most LIMIT_SHARE_BYTES and LIMIT_FRAME_FDS. */
-struct exchange_item {
+/* One rank's contribution to an all-gather: at most LIMIT_SHARE_BYTES and LIMIT_FRAME_FDS. */
+struct allgather_item {
     const void *data; /* aligned as by malloc() in a result */
     size_t size;
     const int *fds;
@@ -49,7 +49,7 @@ struct exchange_item {
 };
 
 /* All ranks' items. Ranks of one process share the object, so each descriptor is open only once. */
-struct exchange;
+struct allgather;
 
 /* Makes the id of a new communicator. The daemon then runs for as long as this process does. If this process
  * dies before all ranks have joined, the join fails. */
@@ -68,8 +68,8 @@ ncclResult_t member_new(struct member **member);
  * call nothing in this folder except member_peer(). */
 void member_watch(struct member *member, ncclResult_t (*check)(void *context), void *context);
 
-/* Until member_warning_stop(), print once which ranks a join or an exchange is still waiting for after 10 s.
- * `call` must stay valid. member_join() enables the warning by itself. */
+/* Until member_warning_stop(), print once which ranks a join or an all-gather is still waiting for after 10
+ * s. `call` must stay valid. member_join() enables the warning by itself. */
 void member_warning_start(struct member *member, const char *call);
 void member_warning_stop(struct member *member);
 
@@ -89,20 +89,21 @@ ncclResult_t member_join(struct member *member, const ncclUniqueId *id, int rank
  * from other nodes arrive without any. Fails with ncclRemoteError if a rank has departed. Across nodes an
  * item may have at most LIMIT_EXCHANGE_BYTES / nranks bytes.
  */
-ncclResult_t member_exchange(struct member *member, const struct exchange_item *own, struct exchange **all);
+ncclResult_t member_allgather(struct member *member, const struct allgather_item *own,
+                              struct allgather **all);
 
 /* The same among this node's ranks, in the same call order. Its result is indexed by local rank. */
-ncclResult_t member_exchange_local(struct member *member, const struct exchange_item *own,
-                                   struct exchange **all);
+ncclResult_t member_allgather_local(struct member *member, const struct allgather_item *own,
+                                    struct allgather **all);
 
 /*
  * Set up liveness.c, which detects a local peer's exit without the daemon. The first gives descriptors to
- * send in an exchange; the member keeps them, and *count is untouched if there are none. The second takes the
- * result of that exchange.
+ * send in an all-gather; the member keeps them, and *count is untouched if there are none. The second takes
+ * the result of that all-gather.
  */
 enum { LIVENESS_FDS = 2 };
 ncclResult_t member_liveness_fds(const struct member *member, int fds[LIVENESS_FDS], size_t *count);
-ncclResult_t member_monitor_local_peers(struct member *member, const struct exchange *all);
+ncclResult_t member_monitor_local_peers(struct member *member, const struct allgather *all);
 
 /* Tells local peers that this rank will run no more operations. They treat it as having left. */
 void member_finish(struct member *member);
@@ -111,17 +112,15 @@ void member_finish(struct member *member);
  * calling thread may be the one that drives them. */
 bool member_local_peers_finished(const struct member *member);
 
-/* The item's data and descriptors are valid until exchange_free(). Use dup() to keep a descriptor. */
-const struct exchange_item *exchange_item(const struct exchange *all, int rank);
-void exchange_free(struct exchange *all);
+/* The item's data and descriptors are valid until allgather_free(). Use dup() to keep a descriptor. */
+const struct allgather_item *allgather_item(const struct allgather *all, int rank);
+void allgather_free(struct allgather *all);
 
-/* Makes the member's current and future joins and exchanges fail with ncclInvalidUsage. Peers are not told
+/* Makes the member's current and future joins and all-gathers fail with ncclInvalidUsage. Peers are not told
  * until member_free(), which may be called only after the cancelled call has returned. */
 void member_cancel(struct member *member);
 
-/*
- * Leaves the communicator, and tells peers whether by an abort. Only an abort waits, briefly, for the daemon.
- */
+/* Leaves the communicator, and tells peers if it was aborted. Only an abort waits, and briefly. */
 void member_free(struct member *member, bool aborted);
 
 /* The status page, from member_new() on: a shared mapping of STATUS_PAGE_BYTES. */
@@ -134,7 +133,7 @@ struct status_page *member_take_status(struct member *member);
 
 const struct member_peer *member_peer(const struct member *member, int rank);
 int member_nodes(const struct member *member);
-bool member_has_exchanged(const struct member *member);
+bool member_has_allgathered(const struct member *member);
 
 /* The communicator's id as ferryctl prints it: 16 hex digits, the same on all ranks, and no secret. */
 const char *member_comm_id(const struct member *member);

@@ -134,8 +134,7 @@ static void doorbell_unwatch(const struct network *network)
     epoll_ctl(session.doorbells, EPOLL_CTL_DEL, network->doorbell, NULL);
 }
 
-/* Returns the daemon's end, or -1. Queues ring without the lock, so a new socket keeps the old one's number.
- */
+/* Returns the daemon's end, or -1. Queues ring without the lock, so a new socket keeps the old number. */
 static int doorbell_open(const struct member *member, struct network *network)
 {
     int pair[2];
@@ -336,7 +335,7 @@ static void drain_await(struct network *network, int64_t milliseconds)
         sleep_unlocked();
 }
 
-/* A fence may close a link, and the daemon may exit with the job. So first give the last messages of
+/* Revoking may close a link, and the daemon may exit with the job. So first give the last messages of
  * completed operations, and the details of a mismatch, a moment to be delivered. */
 static void drain_briefly(struct network *network)
 {
@@ -368,7 +367,7 @@ static void teardown_await(struct network *network)
         sleep_unlocked();
 }
 
-void network_fence(struct member *member, uint64_t word, const char *details, bool waits)
+void network_revoke_access(struct member *member, uint64_t word, const char *details, bool waits)
 {
     Ferry__NetworkCall *call = NETWORK_CALL(REVOKE, revoke, word);
     call->details = (char *)details;
@@ -378,17 +377,15 @@ void network_fence(struct member *member, uint64_t word, const char *details, bo
     struct network *network = member->network;
     if (network && waits)
         drain_briefly(network);
-    if (network && !network->lost && !network->fenced &&
+    if (network && !network->lost && !network->access_revoked &&
         request_with_timeout(member, call, waits ? NEVER : 0))
-        network->fenced = true;
-    if (network && waits && !network->fenced)
+        network->access_revoked = true;
+    if (network && waits && !network->access_revoked)
         teardown_await(network);
     pthread_mutex_unlock(&session.lock);
 }
 
-/*
- * The drain is bounded: an outage delays WQEs for FERRY_PEER_TIMEOUT, and a stopped peer can do so forever.
- */
+/* The drain is bounded, since an outage delays WQEs for FERRY_PEER_TIMEOUT, and a stopped peer forever. */
 void network_close(struct member *member, bool aborted)
 {
     if (member->forks != session.forks)

@@ -48,7 +48,7 @@ void network_close(struct member *member, bool aborted);
  * communicator rank, with `details` (or NULL). If `waits`, this blocks until the daemon confirms, without a
  * timeout; the service thread must not wait.
  */
-void network_fence(struct member *member, uint64_t word, const char *details, bool waits);
+void network_revoke_access(struct member *member, uint64_t word, const char *details, bool waits);
 
 /* Queues. A member may have LIMIT_RANK_QUEUES. WQEs are ordered within a queue, not between queues. */
 
@@ -63,9 +63,7 @@ ncclResult_t queue_open(struct member *member, int fd, struct queue_page *page, 
                         struct net_queue **queue);
 struct queue_page *queue_page(const struct net_queue *queue);
 
-/*
- * Rings the doorbell after posting WQEs, or launching a kernel that will. Free unless the daemon is asleep.
- */
+/* Call it after posting WQEs, or launching a kernel that will. No system call unless the daemon sleeps. */
 void queue_ring(struct net_queue *queue);
 
 /* WQEs that have not completed may or may not take effect. Never waits. */

@@ -29,11 +29,11 @@ struct network_handlers {
 
 struct network {
     struct network_info info;
-    bool lost;        /* its daemon was lost, and only a single-node network can be resumed */
-    int64_t lost_at;  /* or 0 */
-    bool fenced;      /* the daemon has confirmed network_fence() */
-    bool drained;     /* drain_briefly() has run */
-    bool has_windows; /* it has ever had keys that peers may access at any time */
+    bool lost;           /* its daemon was lost, and only a single-node network can be resumed */
+    int64_t lost_at;     /* or 0 */
+    bool access_revoked; /* the daemon has confirmed network_revoke_access() */
+    bool drained;        /* drain_briefly() has run */
+    bool has_windows;    /* it has ever had keys that peers may access at any time */
     int doorbell;
     struct net_queue *queues[LIMIT_RANK_QUEUES];
 

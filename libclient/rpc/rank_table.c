@@ -46,9 +46,7 @@ void rank_table_on_nodes(const Ferry__NodeTable *table)
         node_add(member, table->nodes[index]);
 }
 
-/*
- * The daemon sends no node table for one node. That entry has no address, so children use no network either.
- */
+/* The daemon sends no node table for one node. The entry has no address, so children stay local too. */
 static bool node_add_single(struct member *member, const Ferry__LocalGroup *group)
 {
     if (group->n_peers != member->ranks) {

@@ -23,9 +23,7 @@ enum { RETRY_MS = 10 }; /* while the process is out of descriptors */
 
 struct session session = SESSION_INITIALIZER;
 
-/*
- * The parent's state in a forked child, kept for leak checkers. It may be inconsistent, so it is never used.
- */
+/* The parent's state in a forked child, kept only for leak checkers. It may be inconsistent. */
 __attribute__((used)) static struct session inherited;
 
 /* No lock is taken before fork(), since that could violate the lock order of other layers. */

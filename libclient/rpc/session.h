@@ -1,6 +1,4 @@
-/*
- * The process's session with its daemon, and the internals of struct member. Only rpc/ and reg/ include this.
- */
+/* The process's session with its daemon, and the inside of struct member. Only for rpc/ and reg/. */
 #pragma once
 
 #include <pthread.h>
@@ -43,7 +41,7 @@ struct wait_warning {
 struct local_peer {
     uint32_t rank;
     uint64_t started;
-    bool gone;
+    bool departed;
     uint8_t departure;
 
     /* For liveness.c. */
@@ -103,16 +101,16 @@ struct member {
     uint32_t local_rank, local_ranks;
     int wait_polls, setup_polls; /* for liveness.c: how long it has waited since a local peer departed */
 
-    /* The result of the current join or exchange. */
+    /* The result of the current join or all-gather. */
     bool answered;
     ncclResult_t call_result;
     char refusal[2 * LIMIT_REASON_BYTES];
 
-    uint64_t exchanges;
-    const struct exchange_item *item; /* while in an exchange */
-    bool exchange_is_local;
-    struct exchange *result;
-    bool abandoned_exchange; /* so its later exchanges would not match its peers' */
+    uint64_t allgathers;
+    const struct allgather_item *item; /* while in an all-gather */
+    bool allgather_is_local;
+    struct allgather *result;
+    bool abandoned_allgather; /* so its later all-gathers would not match its peers' */
 
     const struct member_handlers *handlers; /* or NULL */
     void *context;
@@ -196,10 +194,8 @@ void connection_reset_in_child(void);
 /* Copies the environment for spawn_daemon(), since the application may change it while that runs. */
 void spawn_save_environment(void);
 
-/*
- * Returns 0 once some daemon serves the location, or a negative errno with `reason` (LOCATION_ERROR_BYTES).
- */
-int spawn_daemon(const struct location *location, char *fault);
+/* Returns 0 once some daemon serves the location, or a negative errno with a `reason`. */
+int spawn_daemon(const struct location *location, char *reason);
 
 /* unique_id.c */
 
@@ -228,7 +224,7 @@ void fixed_id_close(struct member *member);
 
 /* wait_warning.c. These need the lock. */
 
-/* session_wait() for a join or an exchange, with the member's warning when that is due. */
+/* session_wait() for a join or an all-gather, with the member's warning when that is due. */
 ncclResult_t member_wait(struct member *member, uint64_t failures);
 void warning_on_missing(const Ferry__Missing *missing);
 void warning_print_if_due(struct member *member, const char *awaited);
@@ -240,22 +236,22 @@ void rank_table_on_nodes(const Ferry__NodeTable *table);
 /* Completes a member's table of peers. On failure it fails the join, and returns false. */
 bool rank_table_finish(struct member *member, const Ferry__LocalGroup *group);
 
-/* member.c and exchange.c. The service thread calls these with the lock held. */
+/* member.c and allgather.c. The service thread calls these with the lock held. */
 
 void members_announce(void);
 void members_on_disconnect(void);
 
-/* Fails the current join or exchange. */
+/* Fails the current join or all-gather. */
 void member_fail_call(struct member *member, ncclResult_t call_result, const char *text);
 void member_on_joined(const Ferry__Joined *joined);
 void member_on_refusal(const Ferry__Refusal *refusal);
 void member_on_left(uint64_t number);
 
-void exchange_announce(const struct member *member);
-void exchange_on_global(const Ferry__AllgatherGlobal *global);
-void exchange_on_local(const Ferry__AllgatherLocal *local, struct frame_fds *fds);
-void exchange_on_done(uint64_t number);
-void exchange_discard_partial(void);
+void allgather_announce(const struct member *member);
+void allgather_on_global(const Ferry__AllgatherGlobal *global);
+void allgather_on_local(const Ferry__AllgatherLocal *local, struct frame_fds *fds);
+void allgather_on_done(uint64_t number);
+void allgather_discard_partial(void);
 
 /* Needs the lock. */
 void member_set_handlers(struct member *member, const struct member_handlers *handlers, void *context);

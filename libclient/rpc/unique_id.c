@@ -242,9 +242,7 @@ ncclResult_t unique_id_read(const ncclUniqueId *id, struct unique_id *fields)
     return ncclSuccess;
 }
 
-/*
- * The parent's id may have been logged, so the child's secret is the parent's key, which only its ranks have.
- */
+/* The parent's id may have been logged, so the child's secret is the key that only its ranks have. */
 void member_child_id(const struct member *parent, uint64_t serial, int colour, int leader, ncclUniqueId *id)
 {
     const struct member_node *root = &parent->node_table[parent->peers[leader].node];

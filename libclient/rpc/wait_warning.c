@@ -1,4 +1,4 @@
-/* Warns once on stderr when a join or an exchange has waited 10 s, and says what it is waiting for. */
+/* Warns once on stderr when a join or an all-gather has waited 10 s, and says what it is waiting for. */
 #include <stdio.h>
 
 #include "ipc/log.h"
@@ -40,9 +40,7 @@ void warning_print_if_due(struct member *member, const char *awaited)
         warning_print(member, awaited);
 }
 
-/*
- * A child's root daemon learns of it when the leader joins. So if the root does not answer, blame the leader.
- */
+/* A child's root daemon learns of it when the leader joins, so until then the leader is the missing rank. */
 void warning_on_missing(const Ferry__Missing *missing)
 {
     char awaited[2 * LIMIT_REASON_BYTES];

@@ -25,9 +25,7 @@ enum gpu_memory_type {
     GPU_MEMORY_OTHER, /* device memory with no handle, as from a stream-ordered pool */
 };
 
-/*
- * Describes the memory at an address. Fields other than `type` are set only for legacy and usable VMM memory.
- */
+/* The memory at an address. Fields other than `type` are set only for legacy and usable VMM memory. */
 struct gpu_memory {
     enum gpu_memory_type type;
     void *base;
@@ -58,9 +56,7 @@ struct gpu_calls {
 
     bool (*module_load)(const void *image, void **module);
     bool (*kernel_find)(void *module, const char *name, struct gpu_kernel *kernel);
-    /*
-     * Enables its dynamic shared memory. `carveout` is the percentage of L1 to prefer as shared memory, or 0.
-     */
+    /* Enables dynamic shared memory. `carveout` is the percentage of L1 to prefer as shared memory, or 0. */
     bool (*kernel_configure)(const struct gpu_kernel *kernel, int carveout);
     bool (*launch)(const struct gpu_kernel *kernel, unsigned blocks, unsigned threads, void **parameters,
                    void *stream, void *event);

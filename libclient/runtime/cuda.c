@@ -31,9 +31,7 @@ _Static_assert((int)CU_STREAM_CAPTURE_MODE_RELAXED == GPU_CAPTURE_RELAXED, "the 
 
 static struct {
     FUNCTIONS(LIBRARY_FIELD)
-    /*
-     * These are named with their versions, because CUDA 13's header picks ones that drivers before 12.3 lack.
-     */
+    /* Named with their versions, because CUDA 13's header picks ones that drivers before 12.3 lack. */
     PFN_cuStreamGetCaptureInfo_v11030 cuStreamGetCaptureInfo_v2;
     PFN_cuStreamUpdateCaptureDependencies_v11030 update_dependencies;
     PFN_cuGraphAddDependencies_v10000 add_dependencies;

@@ -72,9 +72,7 @@ struct gpu_capture {
 /* A capture that has been invalidated gives ncclInvalidUsage. */
 ncclResult_t gpu_capture_query(void *stream, struct gpu_capture *capture);
 
-/*
- * Makes each replay of a graph wait for an event before some launches, and record it after the last of them.
- */
+/* Makes each replay of a graph wait for an event before some launches, and record it after the last. */
 struct gpu_graph_order {
     void *graph, *event;
     /* The rest is private to hip.c or cuda.c. */

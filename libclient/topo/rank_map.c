@@ -3,8 +3,7 @@
 
 #include <stdlib.h>
 
-/* Until the nodes have been counted, `tables` holds each label's node, plus one, and then each node's size.
- */
+/* While nodes are being counted, `tables` holds each label's node plus one, and then each node's size. */
 bool rank_map_init(struct rank_map *rank_map, const uint32_t *labels, uint32_t ranks)
 {
     struct rank_location *locations = calloc(ranks, sizeof(*locations));

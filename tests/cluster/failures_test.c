@@ -47,9 +47,9 @@ static void die_in_exchange(struct rank *rank)
         job_kill(rank->job, 2);
     }
     CHECK_FAILS(exchange_try(member), ncclRemoteError, "rank 2 (host node2");
-    struct exchange *all = NULL;
-    CHECK_OK(member_exchange_local(member, &(struct exchange_item){0}, &all));
-    exchange_free(all);
+    struct allgather *all = NULL;
+    CHECK_OK(member_allgather_local(member, &(struct allgather_item){0}, &all));
+    allgather_free(all);
     member_free(member, true);
 }
 

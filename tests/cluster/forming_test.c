@@ -25,22 +25,22 @@ static void descriptors_check(struct rank *rank, struct member *member, bool loc
 {
     static uint8_t data[LIMIT_SHARE_BYTES];
     int fd = memfd_marked(4096, 100 + (uint64_t)rank->index);
-    struct exchange_item own = {memset(data, rank->index, sizeof(data)), sizeof(data) - (size_t)rank->index,
-                                &fd, 1};
-    struct exchange *all = NULL;
-    CHECK_OK((locally ? member_exchange_local : member_exchange)(member, &own, &all));
+    struct allgather_item own = {memset(data, rank->index, sizeof(data)), sizeof(data) - (size_t)rank->index,
+                                 &fd, 1};
+    struct allgather *all = NULL;
+    CHECK_OK((locally ? member_allgather_local : member_allgather)(member, &own, &all));
     for (int peer = 0; peer < rank->count; peer++) {
         bool near = scattered[peer] == scattered[rank->index];
         if (locally && !near)
             continue;
-        const struct exchange_item *share =
-            exchange_item(all, locally ? member_peer(member, peer)->local_rank : peer);
+        const struct allgather_item *share =
+            allgather_item(all, locally ? member_peer(member, peer)->local_rank : peer);
         CHECK_EQ(share->size, sizeof(data) - (size_t)peer);
         CHECK(memcmp(share->data, memset(data, peer, sizeof(data)), share->size) == 0);
         CHECK_EQ(share->fd_count, near);
         CHECK(!near || memfd_mark(share->fds[0]) == 100 + (uint64_t)peer);
     }
-    exchange_free(all);
+    allgather_free(all);
     close(fd);
 }
 

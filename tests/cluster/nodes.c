@@ -28,9 +28,9 @@ uint64_t error_await(const struct member *member)
 
 ncclResult_t exchange_try(struct member *member)
 {
-    struct exchange *all = NULL;
-    ncclResult_t result = member_exchange(member, &(struct exchange_item){0}, &all);
-    exchange_free(all);
+    struct allgather *all = NULL;
+    ncclResult_t result = member_allgather(member, &(struct allgather_item){0}, &all);
+    allgather_free(all);
     return result;
 }
 

@@ -85,17 +85,17 @@ static void fake_peers_play(struct rank *rank, const struct unique_id *id)
 static void attend(struct rank *rank, const ncclUniqueId *id)
 {
     struct member *member = NULL;
-    struct exchange *all = NULL;
+    struct allgather *all = NULL;
     uint32_t own[SHARE_BYTES / 4] = {(uint32_t)rank->index};
     CHECK_OK(join_try(id, rank->index, RANKS, &member));
     CHECK_EQ(member_nodes(member), NODES);
-    CHECK_OK(member_exchange(member, &(struct exchange_item){.data = own, .size = sizeof(own)}, &all));
+    CHECK_OK(member_allgather(member, &(struct allgather_item){.data = own, .size = sizeof(own)}, &all));
     for (int peer = 0; peer < RANKS; peer++) {
         CHECK_EQ(member_peer(member, peer)->node, peer / EACH);
         CHECK_EQ(member_peer(member, peer)->local_rank, peer % EACH);
-        CHECK_EQ(*(const uint32_t *)exchange_item(all, peer)->data, peer);
+        CHECK_EQ(*(const uint32_t *)allgather_item(all, peer)->data, peer);
     }
-    exchange_free(all);
+    allgather_free(all);
     CHECK_CONTAINS(member_peer(member, RANKS - 1)->host, "puppet0511");
     CHECK(status_number("peer_messages") <= 16LL * NODES);
     rank_barrier(rank);

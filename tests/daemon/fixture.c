@@ -55,14 +55,14 @@ struct member *join_alone(const struct member_info *info)
 
 void exchange_check(struct member *member, int rank, int nranks, int round)
 {
-    struct exchange *all = NULL;
+    struct allgather *all = NULL;
     int own = 1000 * round + rank;
-    CHECK_OK(member_exchange(member, &(struct exchange_item){.data = &own, .size = sizeof(own)}, &all));
+    CHECK_OK(member_allgather(member, &(struct allgather_item){.data = &own, .size = sizeof(own)}, &all));
     for (int peer = 0; peer < nranks; peer++) {
-        CHECK_EQ(exchange_item(all, peer)->size, sizeof(own));
-        CHECK_EQ(*(const int *)exchange_item(all, peer)->data, 1000 * round + peer);
+        CHECK_EQ(allgather_item(all, peer)->size, sizeof(own));
+        CHECK_EQ(*(const int *)allgather_item(all, peer)->data, 1000 * round + peer);
     }
-    exchange_free(all);
+    allgather_free(all);
 }
 
 enum failure_cause departure_await(const struct member *member, int rank)

@@ -16,18 +16,18 @@ static void full_exchange(struct rank *rank, struct member *member)
 {
     static _Thread_local unsigned char data[LIMIT_SHARE_BYTES];
     int fds[LIMIT_FRAME_FDS];
-    struct exchange_item own = {data,
-                                rank->index == rank->count - 1 ? sizeof(data) : (size_t)rank->index * 2000,
-                                fds, (size_t)rank->index};
+    struct allgather_item own = {data,
+                                 rank->index == rank->count - 1 ? sizeof(data) : (size_t)rank->index * 2000,
+                                 fds, (size_t)rank->index};
     memset(data, rank->index, sizeof(data));
     for (size_t i = 0; i < own.fd_count; i++)
         fds[i] = memfd_marked(8, 100 * (uint64_t)rank->index + i);
-    struct exchange *all = NULL;
-    CHECK_OK(member_exchange(member, &own, &all));
+    struct allgather *all = NULL;
+    CHECK_OK(member_allgather(member, &own, &all));
     for (size_t i = 0; i < own.fd_count; i++)
         CHECK(!close(fds[i]));
     for (int peer = 0; peer < rank->count; peer++) {
-        const struct exchange_item *share = exchange_item(all, peer);
+        const struct allgather_item *share = allgather_item(all, peer);
         memset(data, peer, sizeof(data));
         CHECK_EQ(share->size, peer == rank->count - 1 ? sizeof(data) : (size_t)peer * 2000);
         CHECK(!memcmp(share->data, data, share->size));
@@ -35,7 +35,7 @@ static void full_exchange(struct rank *rank, struct member *member)
         for (size_t i = 0; i < share->fd_count; i++)
             CHECK_EQ(memfd_mark(share->fds[i]), 100 * (uint64_t)peer + i);
     }
-    exchange_free(all);
+    allgather_free(all);
 }
 
 static void meet(struct rank *rank)
@@ -204,14 +204,14 @@ static void cancel(struct rank *rank)
 {
     struct member *joined = join_all(rank), *joining = member_make();
     ncclUniqueId id = id_share(rank);
-    struct exchange *all = NULL;
+    struct allgather *all = NULL;
     pthread_t threads[2];
     if (rank->index == 0) {
         CHECK(!pthread_create(&threads[0], NULL, cancel_later, joining));
         CHECK_FAILS(member_join(joining, &id, 0, 2, NULL), ncclInvalidUsage, "aborted");
         CHECK(!pthread_create(&threads[1], NULL, cancel_later, joined));
         for (int call = 0; call < 2; call++)
-            CHECK_EQ(member_exchange(joined, &(struct exchange_item){0}, &all), ncclInvalidUsage);
+            CHECK_EQ(member_allgather(joined, &(struct allgather_item){0}, &all), ncclInvalidUsage);
         CHECK(!pthread_join(threads[0], NULL) && !pthread_join(threads[1], NULL));
     } else {
         CHECK_EQ(departure_await(joined, 0), FAILURE_ABORTED);
@@ -241,7 +241,7 @@ static void die_with_child(struct rank *rank)
 static void depart(struct rank *rank)
 {
     struct member *member = join_all(rank);
-    struct exchange *all = NULL;
+    struct allgather *all = NULL;
     char text[32];
     if (rank->index == 0) {
         CHECK_EQ(departure_await(member, 1), FAILURE_NONE);
@@ -249,7 +249,7 @@ static void depart(struct rank *rank)
         CHECK_EQ(departure_await(member, 3), FAILURE_DIED);
         job_post(rank->job, 0);
         snprintf(text, sizeof(text), "pid %d) died", job_pid(rank->job, 3));
-        CHECK_FAILS(member_exchange(member, &(struct exchange_item){0}, &all), ncclRemoteError, text);
+        CHECK_FAILS(member_allgather(member, &(struct allgather_item){0}, &all), ncclRemoteError, text);
         CHECK_CONTAINS(ncclGetLastError(NULL), "rank 3");
     } else if (rank->index == 3) {
         die_with_child(rank);
@@ -268,16 +268,16 @@ Test(members, survivors_learn_who_left_aborted_and_died)
 static void short_of_descriptors(struct rank *rank)
 {
     struct member *member = join_all(rank);
-    struct exchange *all = NULL;
+    struct allgather *all = NULL;
     int fd = memfd_marked(8, 0), fds[] = {fd, fd, fd, fd, fd, fd, fd, fd};
     if (rank->index == 0)
         descriptors_limit((unsigned)fd + 2, false);
-    ncclResult_t result = member_exchange(member, &(struct exchange_item){.fds = fds, .fd_count = 8}, &all);
+    ncclResult_t result = member_allgather(member, &(struct allgather_item){.fds = fds, .fd_count = 8}, &all);
     if (rank->index == 0)
         CHECK_FAILS(result, ncclSystemError, "RLIMIT_NOFILE is");
     else
         CHECK_OK(result);
-    exchange_free(all);
+    allgather_free(all);
     descriptors_limit(1024, false);
     full_exchange(rank, member);
     member_free(member, false);
@@ -295,8 +295,8 @@ static void fork_child(struct rank *rank)
     clock_sleep(0.05); /* AddressSanitizer's allocator must be idle at a fork */
     pid_t child = fork();
     if (child == 0) {
-        struct exchange *all = NULL;
-        CHECK_FAILS(member_exchange(member, &(struct exchange_item){0}, &all), ncclInvalidUsage, "forked");
+        struct allgather *all = NULL;
+        CHECK_FAILS(member_allgather(member, &(struct allgather_item){0}, &all), ncclInvalidUsage, "forked");
         member_free(member, true);
         exchange_check(join_alone(NULL), 0, 1, 1);
         _exit(0);

@@ -1,4 +1,4 @@
-/* The client's side of an exchange: the all-gather through the daemon that set-up calls use. */
+/* The client's side of the bootstrap all-gather, through which set-up calls share data and descriptors. */
 #include <errno.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -9,30 +9,28 @@
 #include "libclient/rpc/session.h"
 #include "libclient/runtime/error.h"
 
-struct exchange {
+struct allgather {
     atomic_uint references;
     uint32_t size;
     uint32_t gathered, local_peers; /* items received from all nodes, and from this node */
     int error;                      /* errno, if this process could not receive all of it */
     char failure[LIMIT_REASON_BYTES];
     struct frame_fds fds[LIMIT_LOCAL_RANKS];
-    struct exchange_item items[];
+    struct allgather_item items[];
 };
 
-/*
- * The result being received. Only the service thread uses it; `forks` detects one inherited through fork().
- */
+/* The result that the service thread is receiving. `forks` detects one inherited through fork(). */
 static struct {
-    struct exchange *result;
+    struct allgather *result;
     unsigned forks;
 } partial;
 
-const struct exchange_item *exchange_item(const struct exchange *all, int rank)
+const struct allgather_item *allgather_item(const struct allgather *all, int rank)
 {
     return &all->items[rank];
 }
 
-void exchange_free(struct exchange *all)
+void allgather_free(struct allgather *all)
 {
     if (!all || atomic_fetch_sub(&all->references, 1) != 1)
         return;
@@ -43,35 +41,35 @@ void exchange_free(struct exchange *all)
     free(all);
 }
 
-void exchange_discard_partial(void)
+void allgather_discard_partial(void)
 {
     if (partial.forks == session.forks)
-        exchange_free(partial.result);
+        allgather_free(partial.result);
     partial.result = NULL;
     partial.forks = session.forks;
 }
 
 static void result_start(uint32_t size)
 {
-    exchange_discard_partial();
-    struct exchange *all = partial.result = calloc(1, sizeof *all + size * sizeof *all->items);
+    allgather_discard_partial();
+    struct allgather *all = partial.result = calloc(1, sizeof *all + size * sizeof *all->items);
     if (all) {
         atomic_init(&all->references, 1);
         all->size = size;
     }
 }
 
-static void result_copy(struct exchange *all, uint32_t rank, ProtobufCBinaryData given)
+static void result_copy(struct allgather *all, uint32_t rank, ProtobufCBinaryData given)
 {
     void *data = malloc(given.len + 1);
     if (!data)
         all->error = ENOMEM;
     else if (given.len)
         memcpy(data, given.data, given.len);
-    all->items[rank] = (struct exchange_item){.data = data, .size = given.len};
+    all->items[rank] = (struct allgather_item){.data = data, .size = given.len};
 }
 
-static void result_add(struct exchange *all, const Ferry__AllgatherLocal *local, struct frame_fds *fds)
+static void result_add(struct allgather *all, const Ferry__AllgatherLocal *local, struct frame_fds *fds)
 {
     uint32_t rank = local->has_global_rank ? local->global_rank : local->rank;
     if (local->rank != all->local_peers || local->rank >= LIMIT_LOCAL_RANKS || rank >= all->size)
@@ -88,18 +86,18 @@ static void result_add(struct exchange *all, const Ferry__AllgatherLocal *local,
     fds->count = 0;
 }
 
-void exchange_on_global(const Ferry__AllgatherGlobal *global)
+void allgather_on_global(const Ferry__AllgatherGlobal *global)
 {
     if (global->n_parts && global->parts[0]->rank == 0)
         result_start(global->ranks);
-    struct exchange *all = partial.result;
+    struct allgather *all = partial.result;
     for (size_t i = 0; all && i < global->n_parts; i++)
         if (global->parts[i]->rank == all->gathered && all->gathered < all->size)
             result_copy(all, all->gathered++, global->parts[i]->data);
 }
 
 /* Acknowledge even a result that could not be stored, or the peers would wait forever. */
-static void result_deliver(struct exchange *all, uint64_t number)
+static void result_deliver(struct allgather *all, uint64_t number)
 {
     struct member *member = table_find(&session.members, number);
     if (!member || !member->item)
@@ -111,11 +109,11 @@ static void result_deliver(struct exchange *all, uint64_t number)
     session_send(REQUEST(ALLGATHER_ACK, allgather_ack, number), NULL, 0);
 }
 
-void exchange_on_local(const Ferry__AllgatherLocal *local, struct frame_fds *fds)
+void allgather_on_local(const Ferry__AllgatherLocal *local, struct frame_fds *fds)
 {
     if (local->rank == 0 && !local->has_global_rank)
         result_start(local->ranks);
-    struct exchange *all = partial.result;
+    struct allgather *all = partial.result;
     if (all)
         result_add(all, local, fds);
     bool whole =
@@ -123,15 +121,15 @@ void exchange_on_local(const Ferry__AllgatherLocal *local, struct frame_fds *fds
     for (size_t i = 0; i < local->n_rank_ids; i++)
         result_deliver(whole ? all : NULL, local->rank_ids[i]);
     if (local->n_rank_ids)
-        exchange_discard_partial();
+        allgather_discard_partial();
 }
 
-void exchange_on_done(uint64_t number)
+void allgather_on_done(uint64_t number)
 {
     struct member *member = table_find(&session.members, number);
     if (!member || !member->item)
         return;
-    member->exchanges++;
+    member->allgathers++;
     member->answered = true;
     pthread_cond_broadcast(&session.changed);
 }
@@ -140,31 +138,31 @@ static bool item_send(const struct member *member)
 {
     Ferry__AllgatherInput input = FERRY__ALLGATHER_INPUT__INIT;
     input.rank_id = member->number;
-    input.round = member->exchanges;
+    input.round = member->allgathers;
     input.data = (ProtobufCBinaryData){member->item->size, (uint8_t *)member->item->data};
-    input.has_local = input.local = member->exchange_is_local;
+    input.has_local = input.local = member->allgather_is_local;
     input.received = member->result != NULL;
     return session_send(REQUEST(ALLGATHER, allgather, &input), member->item->fds, member->item->fd_count);
 }
 
-void exchange_announce(const struct member *member)
+void allgather_announce(const struct member *member)
 {
     if (member->item && !member->answered)
         item_send(member);
 }
 
-static ncclResult_t exchange_await(struct member *member)
+static ncclResult_t allgather_await(struct member *member)
 {
     uint64_t failures;
     if (member->cancelled || liveness_ends_setup(member))
         return session_wait(member, 0);
-    if (member->abandoned_exchange)
+    if (member->abandoned_allgather)
         return error_set(ncclInvalidUsage, "rank %u gave up an earlier collective call on this communicator",
                          member->rank);
     TRY(session_connect(&failures));
     if (!item_send(member))
         return error_from_errno("cannot send the daemon descriptors for the other ranks");
-    /* Once this rank has the result, a peer's departure no longer fails the exchange. */
+    /* Once this rank has the result, a peer's departure no longer fails the all-gather. */
     while (!member->answered && !(member->result && liveness_ends_setup(member)))
         TRY(member_wait(member, failures));
     if (member->call_result != ncclSuccess)
@@ -176,25 +174,26 @@ static ncclResult_t exchange_await(struct member *member)
     return ncclSuccess;
 }
 
-static ncclResult_t exchange_run(struct member *member, bool locally, const struct exchange_item *own,
-                                 struct exchange **all)
+static ncclResult_t allgather_run(struct member *member, bool locally, const struct allgather_item *own,
+                                  struct allgather **all)
 {
     TRY(member_check_own(member));
     size_t most =
         locally ? LIMIT_SHARE_BYTES : MIN((uint32_t)LIMIT_SHARE_BYTES, LIMIT_EXCHANGE_BYTES / member->ranks);
     if (own->size > most || own->fd_count > LIMIT_FRAME_FDS)
-        return error_set(ncclInternalError,
-                         "a share of %zu bytes and %zu descriptors is over the limits of %zu and %d",
-                         own->size, own->fd_count, most, LIMIT_FRAME_FDS);
+        return error_set(
+            ncclInternalError,
+            "an all-gather item of %zu bytes and %zu descriptors is over the limits of %zu and %d", own->size,
+            own->fd_count, most, LIMIT_FRAME_FDS);
 
     pthread_mutex_lock(&session.lock);
     member->item = own;
-    member->exchange_is_local = locally;
+    member->allgather_is_local = locally;
     member->answered = false;
     member->call_result = ncclSuccess;
-    ncclResult_t result = exchange_await(member);
-    struct exchange *got = member->result;
-    member->abandoned_exchange = !member->answered;
+    ncclResult_t result = allgather_await(member);
+    struct allgather *got = member->result;
+    member->abandoned_allgather = !member->answered;
     member->item = NULL;
     member->result = NULL;
     pthread_mutex_unlock(&session.lock);
@@ -202,17 +201,17 @@ static ncclResult_t exchange_run(struct member *member, bool locally, const stru
     if (result == ncclSuccess)
         *all = got;
     else
-        exchange_free(got);
+        allgather_free(got);
     return result;
 }
 
-ncclResult_t member_exchange(struct member *member, const struct exchange_item *own, struct exchange **all)
+ncclResult_t member_allgather(struct member *member, const struct allgather_item *own, struct allgather **all)
 {
-    return exchange_run(member, false, own, all);
+    return allgather_run(member, false, own, all);
 }
 
-ncclResult_t member_exchange_local(struct member *member, const struct exchange_item *own,
-                                   struct exchange **all)
+ncclResult_t member_allgather_local(struct member *member, const struct allgather_item *own,
+                                    struct allgather **all)
 {
-    return exchange_run(member, true, own, all);
+    return allgather_run(member, true, own, all);
 }
