@@ -108,7 +108,7 @@ void fake_peer_arrive(const struct fake_peer *fake_peer, struct address address,
                       uint32_t rank, uint32_t ranks)
 {
     char host[32];
-    snprintf(host, sizeof(host), "puppet%04u", index);
+    snprintf(host, sizeof(host), "remote%04u", index);
     Ferry__RankInfo rank_info = FERRY__RANK_INFO__INIT, *rank_infos = &rank_info;
     rank_info.rank = rank;
     rank_info.pid = 100000 + (int)rank;

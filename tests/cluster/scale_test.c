@@ -96,7 +96,7 @@ static void attend(struct rank *rank, const ncclUniqueId *id)
         CHECK_EQ(*(const uint32_t *)allgather_item(all, peer)->data, peer);
     }
     allgather_free(all);
-    CHECK_CONTAINS(member_peer(member, RANKS - 1)->host, "puppet0511");
+    CHECK_CONTAINS(member_peer(member, RANKS - 1)->host, "remote0511");
     CHECK(status_number("peer_messages") <= 16LL * NODES);
     rank_barrier(rank);
     CHECK_EQ(error_await(member), FAILURE_WORD(FAILURE_DAEMON_LOST, 300 * EACH));

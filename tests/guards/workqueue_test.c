@@ -44,7 +44,7 @@ static void lingerer_send(int socket, const Ferry__Request *request, size_t copi
     CHECK(!close(fd));
 }
 
-/* Another client's descriptor is closed, though it too is closed aside. */
+/* Another client's descriptor is closed, though it too goes through a work queue. */
 static void closing_check(void)
 {
     int socket = wire_greet(NULL), ends[2];
