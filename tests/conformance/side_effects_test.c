@@ -1,4 +1,4 @@
-/* The library as a guest in a process: what it prints, what it holds, and what a fork does to it. */
+/* The library's side effects on a process: what it prints, what it keeps open, and what fork() does. */
 #include "tests/conformance/conformance.h"
 
 #include "tests/support/clock.h"
@@ -10,7 +10,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-TestSuite(manners, .timeout = TEST_SECONDS);
+TestSuite(side_effects, .timeout = TEST_SECONDS);
 
 static struct path output_path(int rank)
 {
@@ -106,7 +106,7 @@ static int output_verify(int rank)
     return sharing;
 }
 
-Test(manners, only_promised_warnings_are_printed_and_children_do_no_harm)
+Test(side_effects, only_promised_warnings_are_printed_and_children_do_no_harm)
 {
     unsetenv("NCCL_DEBUG");
     struct job *job =
@@ -225,7 +225,7 @@ static void resources_check(struct rank *rank)
     context_close(&first);
 }
 
-Test(manners, a_communicator_costs_little_and_gives_it_all_back)
+Test(side_effects, a_communicator_costs_little_and_gives_it_all_back)
 {
     processes_run(3, resources_check);
 }

@@ -3,7 +3,7 @@
 
 #include "tests/support/clock.h"
 
-TestSuite(manners, .timeout = TEST_SECONDS);
+TestSuite(hip_quirks, .timeout = TEST_SECONDS);
 
 enum { EVENT_GO = 0, INVALID_DEVICE = 101 };
 
@@ -29,7 +29,7 @@ static void sticky_check(struct rank *rank)
     free(buffers[1].base);
 }
 
-Test(manners, the_last_error_of_hip_7_is_the_applications)
+Test(hip_quirks, the_last_error_of_hip_7_is_the_applications)
 {
     standin_use_vmm();
     job_run(2, sticky_check, NULL);
@@ -55,7 +55,7 @@ static void streams_check(struct context *context)
     context_close(&orphan);
 }
 
-Test(manners, a_stream_may_be_captured_or_destroyed_after_its_last_launch)
+Test(hip_quirks, a_stream_may_be_captured_or_destroyed_after_its_last_launch)
 {
     standin_use("7.1");
     ranks_run(2, streams_check);
@@ -100,7 +100,7 @@ static void forks_check(struct context *context)
     context_close(&contexts[1]);
 }
 
-Test(manners, hip_6_can_capture_groups_on_forked_streams)
+Test(hip_quirks, hip_6_can_capture_groups_on_forked_streams)
 {
     standin_use("6.3");
     ranks_run(2, forks_check);
@@ -130,7 +130,7 @@ static void blocking_check(struct context *context)
     counts_await(before, "an abort beside a running kernel");
 }
 
-Test(manners, nothing_that_waits_for_kernels_is_called_beside_one)
+Test(hip_quirks, nothing_that_waits_for_kernels_is_called_beside_one)
 {
     standin_use("7.1");
     ranks_run(2, blocking_check);
