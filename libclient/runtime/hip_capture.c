@@ -20,6 +20,11 @@ static bool capture_read(void *stream, struct capture_info *info)
                 &info->tail_count);
 }
 
+static hipGraphNode_t capture_last(const struct capture_info *info)
+{
+    return info->tail_count ? info->tail[0] : NULL;
+}
+
 /* What is captured next follows the node, and with hipStreamSetCaptureDependencies nothing else. */
 static bool capture_follow(void *stream, hipGraphNode_t node, unsigned how)
 {
@@ -144,13 +149,13 @@ bool hip_capture_record(struct gpu_graph_order *order, void *stream)
 
     if ((order->record && !record_remove(order)) || !capture_read(stream, &info))
         return false;
-    hipGraphNode_t launch = info.tail[0];
+    hipGraphNode_t launch = capture_last(&info);
     if (!CALL(hipGraphAddEventRecordNode, &record, order->graph, info.tail, info.tail_count, order->event) ||
         !capture_follow(stream, record, hipStreamSetCaptureDependencies) ||
         !hip_calls.launch(&order->empty, 1, 1, NULL, stream, NULL) || !capture_read(stream, &info))
         return false;
     order->launch = launch;
     order->record = record;
-    order->last = info.tail[0];
+    order->last = capture_last(&info);
     return true;
 }

@@ -3,7 +3,7 @@
 
 TestSuite(fences, .timeout = TEST_SECONDS);
 
-enum { EVENT_WRONG, ROUNDS = 2 };
+enum { EVENT_WRONG = 0, ROUNDS = 2 };
 
 /*
  * Sums from the buffer's first half into the second, and at once back. Returns whether the result is right.

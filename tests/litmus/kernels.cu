@@ -55,16 +55,20 @@ PORTABLE void words_write(const litmus &test, uint64_t round)
     }
 }
 
-KERNEL(litmus_write, litmus test)
+KERNEL(litmus_write, litmus)
 {
+    const litmus &test = KERNEL_ARGUMENT(litmus);
+
     for (uint64_t round = test.first; round <= test.last; round++) {
         words_write(test, round);
         round_signal(test.ready, round);
     }
 }
 
-KERNEL(litmus_read, litmus test)
+KERNEL(litmus_read, litmus)
 {
+    const litmus &test = KERNEL_ARGUMENT(litmus);
+
     for (uint64_t round = test.first; round <= test.last; round++) {
         round_await(test, test.ready, round);
         EACH_PAIR (index) {
@@ -78,14 +82,18 @@ KERNEL(litmus_read, litmus test)
 }
 
 /* These two are one round of litmus_write, with the end of a kernel between the data and the flags. */
-KERNEL(litmus_produce, litmus test)
+KERNEL(litmus_produce, litmus)
 {
+    const litmus &test = KERNEL_ARGUMENT(litmus);
+
     successor_admit();
     words_write(test, test.first);
 }
 
-KERNEL(litmus_signal, litmus test)
+KERNEL(litmus_signal, litmus)
 {
+    const litmus &test = KERNEL_ARGUMENT(litmus);
+
     predecessor_await();
     if (thread_index() == 0 && test.fences)
         system_fence();
@@ -94,8 +102,10 @@ KERNEL(litmus_signal, litmus test)
 }
 
 /* In these two the data is its own flag. */
-KERNEL(litmus_packets_write, litmus test)
+KERNEL(litmus_packets_write, litmus)
 {
+    const litmus &test = KERNEL_ARGUMENT(litmus);
+
     for (uint64_t round = test.first; round <= test.last; round++) {
         round_await(test, test.taken, round - 1);
         EACH_PAIR (index)
@@ -103,8 +113,10 @@ KERNEL(litmus_packets_write, litmus test)
     }
 }
 
-KERNEL(litmus_packets_read, litmus test)
+KERNEL(litmus_packets_read, litmus)
 {
+    const litmus &test = KERNEL_ARGUMENT(litmus);
+
     for (uint64_t round = test.first; round <= test.last; round++) {
         uint64_t start = wall_clock();
         EACH_PAIR (index) {
@@ -123,7 +135,7 @@ KERNEL(litmus_packets_read, litmus test)
 }
 
 /* Tells the host what the library's kernels assume. */
-KERNEL(litmus_describe, uint64_t *kernel_end_releases)
+KERNEL(litmus_describe, litmus)
 {
-    word_store(kernel_end_releases, KERNEL_END_RELEASES);
+    word_store(KERNEL_ARGUMENT(litmus).words, KERNEL_END_RELEASES);
 }

@@ -13,7 +13,7 @@
 #include "tests/support/gpu.h"
 
 #define OK(call) CHECKF((call) == ncclSuccess, "%s: %s", #call, ncclGetLastError(NULL))
-#define DONE(call) CHECKF(call, "%s: %s", #call, fault_text())
+#define DONE(call) CHECKF(call, "%s: %s", #call, cause_text())
 
 enum { PATIENCE_SECONDS = 10 };
 enum kernel { WRITE, READ, PRODUCE, SIGNAL, PACKETS_WRITE, PACKETS_READ, DESCRIBE, KERNELS };
@@ -102,8 +102,7 @@ static void stream_wait(const struct gpu *gpu, void *stream)
 
 bool kernel_end_is_relied_on(void)
 {
-    uint64_t *answer = gpus->pinned->words;
-    launch(gpus, &gpus->kernels[DESCRIBE], 1, (void *)&answer, gpus->writing);
+    launch(gpus, &gpus->kernels[DESCRIBE], 1, &(struct litmus){.words = gpus->pinned->words}, gpus->writing);
     stream_wait(gpus, gpus->writing);
     return pinned->words[0];
 }

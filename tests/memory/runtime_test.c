@@ -7,6 +7,7 @@
 #include "libclient/runtime/gpu.h"
 #include "tests/memory/pair.h"
 #include "tests/support/clock.h"
+#include "tests/support/gpu.h"
 
 TestSuite(runtime, .timeout = 90);
 
@@ -112,6 +113,12 @@ static void memory_use(struct device *device, void *memory)
     parcel_close(&parcel);
 }
 
+/* Enough to keep the GPU busy for a moment. */
+static size_t fill_bytes(void)
+{
+    return gpu_is_emulated() ? MIB : 256 * MIB;
+}
+
 /* The graph waits for the event, fills the buffer twice, and records the event. */
 static void fill_capture(struct device *device, void *graph, void *stream, void *memory, void *event)
 {
@@ -119,7 +126,7 @@ static void fill_capture(struct device *device, void *graph, void *stream, void 
     OK(gpu_graph_order_init(&order, device, graph, event));
     for (int byte = 3; byte >= 2; byte--) {
         OK(gpu_capture_wait(&order, stream));
-        DEVICE_OK(device_memset_async(memory, byte, 256 * MIB, stream));
+        DEVICE_OK(device_memset_async(memory, byte, fill_bytes(), stream));
         OK(gpu_capture_record(&order, stream));
     }
 }
@@ -132,7 +139,7 @@ static void capture(struct rank *rank, struct device *device)
     void *stream, *other, *event, *memory;
     unsigned char byte = 0;
     (void)rank;
-    DEVICE_OK(device_stream_create(&stream) && device_alloc(256 * MIB, &memory));
+    DEVICE_OK(device_stream_create(&stream) && device_alloc(fill_bytes(), &memory));
     OK(gpu_stream_new(device, &other));
     OK(gpu_event_new(device, &event));
     OK(gpu_capture_query(NULL, &info));
@@ -148,11 +155,11 @@ static void capture(struct rank *rank, struct device *device)
     DEVICE_OK(device_capture_end(stream, &graph));
 
     for (int i = 0; i < 20; i++)
-        DEVICE_OK(device_memset_async(memory, 1, 256 * MIB, other));
+        DEVICE_OK(device_memset_async(memory, 1, fill_bytes(), other));
     OK(gpu_event_record(event, other));
     DEVICE_OK(device_graph_launch(graph, stream));
     CHECK_EVENTUALLY(gpu_event_done(device, event), 10);
-    OK(gpu_copy(device, &byte, (char *)memory + 256 * MIB - 1, 1));
+    OK(gpu_copy(device, &byte, (char *)memory + fill_bytes() - 1, 1));
     CHECK_EQ(byte, 2);
     CHECK_EQ(gone, 0);
     device_graph_free(graph);

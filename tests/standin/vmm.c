@@ -175,7 +175,7 @@ hipError_t hipMemUnmap(void *ptr, size_t size)
         kernels_await();
     for (char *at = ptr; at < (char *)ptr + size;) {
         struct mapping mapping = mapping_find(at, true);
-        REQUIRE(mapping.base == at, hipErrorInvalidValue);
+        REQUIRE(mapping.allocation && mapping.base == at, hipErrorInvalidValue);
         STEP(REAL(hipMemUnmap)(at, mapping.size));
         STEP(allocation_release(mapping.allocation));
         at += mapping.size;

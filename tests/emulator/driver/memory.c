@@ -33,7 +33,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 /* A handle is an index, and never 0. Slots from `end` on have not been used. */
 static struct buffer buffers[MAX_BUFFERS], *end = buffers + 1;
 
-#define BUFFER_EACH(buffer) for (struct buffer *buffer = buffers + 1; (buffer) < end; (buffer)++)
+#define BUFFER_EACH(buffer) for (struct buffer * (buffer) = buffers + 1; (buffer) < end; (buffer)++)
 
 /* HIP 6.3 pins the addresses that it reserves for VMM. What is mapped there later takes their place. */
 bool memory_translate(int gpu, uint64_t address, struct span *span)

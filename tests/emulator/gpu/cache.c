@@ -20,7 +20,7 @@ struct line {
 static struct cache gpu_caches[MAX_GPUS], *caches;
 
 #define LINE_EACH(line, cache)                                                                               \
-    for (struct line *line = (cache)->lines; (line) < (cache)->lines + (cache)->count; (line)++)
+    for (struct line * (line) = (cache)->lines; (line) < (cache)->lines + (cache)->count; (line)++)
 
 static uint32_t *bucket_of(const struct cache *cache, const char *host)
 {
