@@ -93,7 +93,8 @@ struct status_page {
     uint64_t zero_copy;   /* operations in which peers read a buffer of this rank in place */
     uint64_t held;        /* a kernel of the application's has found a failure, and waits for `error_seen` */
     uint64_t failed_wait; /* as WAIT_OTHER, for a rank that has failed: no other wait may hide that one */
-    uint64_t reserved2[3];
+    uint64_t trapped;     /* a failed kernel has waited for FERRY_ERROR_GRACE, and is faulting its stream */
+    uint64_t reserved2[2];
 
     /* Written by the executor once a wait has gone on for long; `waiting.kind` is 0 again when it ends. */
     struct signature waiting;

@@ -37,9 +37,13 @@ PORTABLE void failure_linger(const struct launch_context &context)
 {
     const volatile struct status_page *status = context.status;
 
-    for (uint64_t start = wall_clock(); !status->error_seen; nap())
-        if (wall_clock() - start > context.grace)
+    for (uint64_t start = wall_clock(); !status->error_seen; nap()) {
+        if (wall_clock() - start > context.grace) {
+            word_store(&context.status->trapped, 1);
+            system_fence();
             stream_fault();
+        }
+    }
 }
 
 PORTABLE void failure_hold(const Block &block)

@@ -66,7 +66,8 @@ struct ncclComm {
 
     /* For init/error_watchdog.c. */
     struct ncclComm *next_watched;
-    int64_t unacked_since;
+    int64_t unacked_since, trapped_since;
+    bool warned;
 
     pthread_mutex_t lock;      /* guards the rest; never held while waiting */
     struct scaled_sum *redops; /* from ncclRedOpCreatePreMulSum(), unordered */

@@ -10,7 +10,7 @@
 #include "libclient/rpc/service.h"
 #include "libclient/runtime/error.h"
 
-enum { CLOSED_POLL_MILLISECONDS = 5, FAULT_SPACING_MILLISECONDS = 250 };
+enum { CLOSED_POLL_MILLISECONDS = 5 };
 
 static pthread_mutex_t closed_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct engine *closed;
@@ -82,17 +82,6 @@ static void memory_divide(struct engine *engine)
     port->topology.members = port->topology.starts + port->topology.nodes + 1;
 }
 
-/* When several processes trap on one GPU at once, NVIDIA's driver can lose a trap, and that process then
- * hangs. So ranks that share a GPU fault one after another. */
-static uint64_t error_grace_ms(const struct engine_setup *setup)
-{
-    bool shares_gpu = setup->planner->tuning.room < (uint32_t)setup->device->multiprocessors;
-    uint32_t rank = setup->port ? setup->port->topology.rank % MAX_LOCAL_RANKS : setup->rank;
-
-    return (uint64_t)setting_int(SETTING_FERRY_ERROR_GRACE) +
-           (shares_gpu ? rank * FAULT_SPACING_MILLISECONDS : 0);
-}
-
 static ncclResult_t engine_prepare(struct engine *engine, const struct engine_setup *setup)
 {
     struct device *device = setup->device;
@@ -101,7 +90,7 @@ static ncclResult_t engine_prepare(struct engine *engine, const struct engine_se
     *context = (struct launch_context){
         .status = setup->device_status,
         .regions = setup->device_regions,
-        .grace = error_grace_ms(setup) * (uint64_t)device->wall_clock_khz,
+        .grace = (uint64_t)setting_int(SETTING_FERRY_ERROR_GRACE) * (uint64_t)device->wall_clock_khz,
         .layout = setup->planner->layout,
         .rank = setup->rank,
     };

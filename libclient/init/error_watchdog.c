@@ -1,6 +1,9 @@
 /* Kernels cannot notify the host, so poll each communicator's error word every FERRY_ERROR_GRACE / 8. */
 #include "libclient/init/error_watchdog.h"
 
+#include <stdlib.h>
+#include <sys/param.h>
+
 #include "ipc/fork.h"
 #include "ipc/log.h"
 #include "ipc/monotonic.h"
@@ -9,7 +12,7 @@
 #include "libclient/rpc/service.h"
 #include "libclient/runtime/runtime.h"
 
-enum { LEAST_PERIOD_MILLISECONDS = 10 };
+enum { LEAST_PERIOD_MILLISECONDS = 10, LOST_TRAP_MILLISECONDS = 5000 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct ncclComm *watched;
@@ -38,22 +41,36 @@ static bool comm_warn(struct ncclComm *comm, int64_t grace)
     return true;
 }
 
+/*
+ * When processes that share a GPU trap at about the same time, NVIDIA's driver can fail to report one of the
+ * traps. That process's streams then neither finish nor fail, and no call can recover them.
+ */
+static void comm_check_trap(struct ncclComm *comm)
+{
+    if (!__atomic_load_n(&comm->status->trapped, __ATOMIC_RELAXED) || comm->engines->idle(comm->engine))
+        return;
+    if (!comm->trapped_since)
+        comm->trapped_since = monotonic_ms();
+    if (monotonic_ms() - comm->trapped_since < LOST_TRAP_MILLISECONDS)
+        return;
+    log_always(
+        "rank %d has faulted its stream, but the GPU's driver has not reported that; ending the process",
+        comm->rank);
+    abort();
+}
+
 static int watchdog_poll(void)
 {
     int64_t grace = setting_int(SETTING_FERRY_ERROR_GRACE);
 
     pthread_mutex_lock(&lock);
-    for (struct ncclComm **link = &watched; *link;) {
-        if (comm_warn(*link, grace))
-            *link = (*link)->next_watched;
-        else
-            link = &(*link)->next_watched;
+    for (struct ncclComm *comm = watched; comm; comm = comm->next_watched) {
+        comm->warned = comm->warned || comm_warn(comm, grace);
+        comm_check_trap(comm);
     }
     bool more = watched != NULL;
     pthread_mutex_unlock(&lock);
-    if (!more)
-        return -1;
-    return grace / 8 > LEAST_PERIOD_MILLISECONDS ? (int)(grace / 8) : LEAST_PERIOD_MILLISECONDS;
+    return more ? (int)MAX(grace / 8, LEAST_PERIOD_MILLISECONDS) : -1;
 }
 
 void error_watchdog_add(struct ncclComm *comm)

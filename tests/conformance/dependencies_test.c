@@ -246,8 +246,7 @@ static void failed_first_check(struct rank *rank)
 
 Test(dependencies, on_a_failed_call_fail_the_peers_that_wait)
 {
-    if (on_gpu())
-        cr_skip_test("on a GPU all calls are enqueued before any fails");
+    SKIP_ON_GPU("on a GPU all calls are enqueued before any fails");
     for (int nodes = 1; nodes <= 3; nodes += 2)
         job_finish(job_start(&(struct job_options){
             .ranks = 3, .body = failed_first_check, .seconds = JOB_SECONDS, .nodes = nodes}));

@@ -168,7 +168,12 @@ SCENARIO(a_daemon_that_cannot_start_hides_no_death, DAEMON_CANNOT_START, DIES, I
 SCENARIO(a_daemon_that_cannot_start_hides_no_death_from_a_split, DAEMON_CANNOT_START, DIES, IN_SPLIT, false)
 SCENARIO(a_daemon_that_cannot_start_hides_no_death_from_a_window, DAEMON_CANNOT_START, DIES,
          IN_WINDOW_REGISTRATION, false)
-SCENARIO(a_lack_of_descriptors_hides_no_death, DESCRIPTORS_USED_UP, DIES, IN_COLLECTIVE, false)
+
+Test(faults, a_lack_of_descriptors_hides_no_death)
+{
+    SKIP_IF(device_probe() != DEVICE_HOST, "a GPU's runtime cannot do without its descriptors");
+    scenario_run((struct scenario){DESCRIPTORS_USED_UP, DIES, IN_COLLECTIVE, false});
+}
 
 Test(faults, closed_descriptors_hide_no_death)
 {

@@ -2,9 +2,13 @@
  * other tests named faults, these must run without MPS. */
 #include "tests/conformance/conformance.h"
 
+#include "ipc/status_page.h"
 #include "tests/support/clock.h"
+#include "tests/support/wind_down.h"
 
 #include <pthread.h>
+#include <signal.h>
+#include <unistd.h>
 
 enum { EVENT_CALLING, EVENT_LEFT };
 
@@ -174,4 +178,40 @@ Test(faults, a_kernel_that_starts_after_an_abort_writes_nothing, .timeout = TEST
 {
     SKIP_ON_HOST("on host no call is queued");
     processes_run(2, queued_check);
+}
+
+static void trap_pretend(volatile struct status_page *status)
+{
+    status->trapped = 1;
+}
+
+static struct job *aborting_job;
+
+static void on_abort(int signal)
+{
+    (void)signal;
+    job_post(aborting_job, EVENT_LEFT);
+    job_kill(aborting_job, 0);
+}
+
+/* Rank 0's kernel waits for rank 1, and so looks as one does whose trap was lost. */
+static void lost_trap_check(struct rank *rank)
+{
+    struct context context = context_open(rank);
+
+    if (rank->index == 0) {
+        aborting_job = rank->job;
+        CHECK(!sigaction(SIGABRT, &(struct sigaction){.sa_handler = on_abort}, NULL));
+        CHECK_NCCL(element_sum(&context, ncclInt8));
+        status_pages_visit(trap_pretend);
+        pause();
+    }
+    job_await(rank->job, EVENT_LEFT, 1);
+    context_abort(&context);
+}
+
+Test(faults, a_kernel_whose_trap_is_lost_ends_the_process, .timeout = TEST_SECONDS)
+{
+    SKIP_ON_HOST("on host a call returns its error");
+    processes_run(2, lost_trap_check);
 }

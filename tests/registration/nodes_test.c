@@ -91,6 +91,7 @@ static void mixes(struct rank *rank)
         struct test_case test = case_between(ALL_TO_ALL, 900 * KIB, (mix + rank->index / 2) & 1 ? &in : NULL,
                                              mix & 2 ? &out : NULL);
         test.alignment = RAGGED;
+        case_check(&context, &test);
         test.replays = 2;
         case_check(&context, &test);
     }
