@@ -101,8 +101,8 @@ ended:
     ticket = 0
 }
 
-/* flights_retire() and loss_settle(): after a loss, no ticket completes. */
-inline flights_retire()
+/* inflight_retire() and loss_resolve(): after a loss, no ticket completes. */
+inline inflight_retire()
 {
     do
     :: CAN_RETIRE ->
@@ -127,7 +127,7 @@ inline wqe_take()
     fi
 }
 
-/* worker_doze() and queues_doze(). With work in flight, or a polled queue, the sleep has a timeout. */
+/* worker_sleep() and queues_arm(). With work in flight, or a polled queue, the sleep has a timeout. */
 inline worker_sleep()
 {
     armed = true;
@@ -144,16 +144,16 @@ end_asleep:
     armed = false
 }
 
-/* worker_run() and queue_turn(). It may lose patience after any turn in which it did nothing. */
+/* worker_run() and queue_poll(). It may sleep after any poll in which it did nothing. */
 proctype worker()
 {
     bool lost;
 
     do
     :: atomic { doorbell -> doorbell = false }
-    :: atomic { CAN_RETIRE -> flights_retire() }
+    :: atomic { CAN_RETIRE -> inflight_retire() }
     :: !failed && IS_WRITTEN -> atomic { wqe_take() }
-    :: atomic { failed && first == taken && !failure -> error = true; failure = true } /* failure_show() */
+    :: atomic { failed && first == taken && !failure -> error = true; failure = true } /* publishes the failure */
     :: else -> worker_sleep()
     od
 }
