@@ -1,4 +1,4 @@
-/* Loads the stand-in, and asks it what a process holds. */
+/* Loads the HIP shim, and asks it what a process holds. */
 #include "tests/amd/amd.h"
 
 #include "tests/support/clock.h"
@@ -8,7 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
-struct standin standin;
+struct hip_shim hip_shim;
 
 void hip_require(void)
 {
@@ -17,31 +17,31 @@ void hip_require(void)
 }
 
 /* The library and device.h both prefer a runtime that the process already has. */
-void standin_use(const char *version)
+void hip_shim_use(const char *version)
 {
     hip_require();
-    if (access(build_path("tests/standin/libamdhip64.so.7").text, F_OK) != 0)
+    if (access(build_path("tests/hip_shim/libamdhip64.so.7").text, F_OK) != 0)
         cr_skip_test("the emulator was not built, for want of TEST_HIP_RUNTIME; .ci/tools.sh sets it");
-    void *library = dlopen(build_path("tests/standin/libamdhip64.so.7").text, RTLD_NOW);
+    void *library = dlopen(build_path("tests/hip_shim/libamdhip64.so.7").text, RTLD_NOW);
     CHECKF(library, "%s", dlerror());
-    standin = (struct standin){dlsym(library, "standin_count"), dlsym(library, "standin_calls"),
-                               dlsym(library, "standin_fail"), dlsym(library, "standin_fail_end")};
+    hip_shim = (struct hip_shim){dlsym(library, "hip_shim_count"), dlsym(library, "hip_shim_calls"),
+                                 dlsym(library, "hip_shim_fail"), dlsym(library, "hip_shim_fail_end")};
     setenv("FERRY_BACKEND", "hip", 1);
-    setenv("STANDIN_VERSION", version, 1);
+    setenv("HIP_SHIM_VERSION", version, 1);
     unsetenv("HIP_VISIBLE_DEVICES");
     unsetenv("NCCL_CUMEM_ENABLE");
 }
 
-void standin_use_vmm(void)
+void hip_shim_use_vmm(void)
 {
-    standin_use("7.14");
+    hip_shim_use("7.14");
     setenv("NCCL_CUMEM_ENABLE", "1", 1);
 }
 
-void counts_await(struct standin_counts expected, const char *after)
+void counts_await(struct hip_shim_counts expected, const char *after)
 {
     for (double deadline = clock_now() + SETTLE_SECONDS;; clock_sleep(0.002)) {
-        struct standin_counts now = standin.count();
+        struct hip_shim_counts now = hip_shim.count();
         if (memcmp(&now, &expected, sizeof(now)) == 0)
             return;
         CHECKF(

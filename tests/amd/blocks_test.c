@@ -23,7 +23,7 @@ Test(blocks, are_half_of_a_ranks_room_unless_it_asks_for_more)
 {
     log_keep();
     setenv("NCCL_DEBUG_SUBSYS", "INIT", 1);
-    standin_use("7.1");
+    hip_shim_use("7.1");
     setenv("EMULATOR_COMPUTE_UNITS", "12", 1);
     setenv("HIP_VISIBLE_DEVICES", "0", 1);
     lanes_expect("1", "32", "lanes 3,");

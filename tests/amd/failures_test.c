@@ -22,7 +22,7 @@ static void attempt_begin(const struct attempt *attempt)
 {
     rank_note(attempt->context->rank, "failing the runtime's call number %u", attempt->skipped);
     if (attempt->context->index == 0)
-        standin.fail(NULL, attempt->skipped);
+        hip_shim.fail(NULL, attempt->skipped);
 }
 
 /* The failure of a probe is an answer: no such memory, no such access, or not VMM. */
@@ -44,7 +44,7 @@ static bool error_names(const char *call)
 static bool attempt_end(struct attempt *attempt, ncclResult_t result)
 {
     if (attempt->context->index == 0) {
-        const char *failed = standin.fail_end();
+        const char *failed = hip_shim.fail_end();
         snprintf(attempt->failed, sizeof(attempt->failed), "%s", failed ? failed : "");
         attempt->refused = result != ncclSuccess;
         CHECKF(!attempt->refused || (failed && error_names(failed)), "the failure of %s gave %d, \"%s\"",
@@ -63,7 +63,7 @@ static void sweep(struct context *context, void (*body)(struct attempt *attempt)
     int refusals = 0;
 
     case_check(context, &small);
-    for (struct standin_counts before = standin.count(); attempt.failed[0]; attempt.skipped++) {
+    for (struct hip_shim_counts before = hip_shim.count(); attempt.failed[0]; attempt.skipped++) {
         rank_barrier(context->rank);
         body(&attempt);
         refusals += attempt.refused;
@@ -180,9 +180,9 @@ static void resume_attempt(struct attempt *attempt)
 {
     ncclComm_t comm = attempt->context->comm;
 
-    int allocations = standin.count().allocations;
+    int allocations = hip_shim.count().allocations;
     CHECK_NCCL(ncclCommSuspend(comm, NCCL_SUSPEND_MEM));
-    struct standin_counts suspended = standin.count();
+    struct hip_shim_counts suspended = hip_shim.count();
     CHECK_EQ(allocations - suspended.allocations,
              attempt->context->count); /* its own arena, and its peers' */
     attempt_begin(attempt);
@@ -207,14 +207,14 @@ static void sweeps_run(struct context *context)
 Test(failures, with_legacy_ipc)
 {
     packets_shrink();
-    standin_use("7.1");
+    hip_shim_use("7.1");
     ranks_run(2, sweeps_run);
 }
 
 Test(failures, with_vmm)
 {
     packets_shrink();
-    standin_use_vmm();
+    hip_shim_use_vmm();
     ranks_run(2, sweeps_run);
 }
 
@@ -226,7 +226,7 @@ static void suspension_sweeps(struct context *context)
 
 Test(failures, around_a_suspension)
 {
-    standin_use_vmm();
+    hip_shim_use_vmm();
     ranks_run(2, suspension_sweeps);
 }
 
@@ -237,7 +237,7 @@ static void init_sweep(struct context *context)
 
 Test(failures, without_peer_access)
 {
-    standin_use("7.1");
+    hip_shim_use("7.1");
     setenv("EMULATOR_PEERS", "0", 1);
     ranks_run(2, init_sweep);
 }

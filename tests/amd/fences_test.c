@@ -57,7 +57,7 @@ static void sums_run(struct context *context)
 /* Ranks that are threads share one command processor, which makes their kernels run in step. */
 static void sums_check(const char *dropped)
 {
-    standin_use("6.3");
+    hip_shim_use("6.3");
     setenv("NCCL_MAX_CTAS", "1", 1);
     setenv("NCCL_GRAPH_REGISTER", "0", 1);
     if (dropped)

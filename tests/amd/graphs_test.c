@@ -95,7 +95,7 @@ static void chain_check(struct context *context)
 
 Test(graphs, that_capture_one_stream_are_one_chain)
 {
-    standin_use("6.3");
+    hip_shim_use("6.3");
     ranks_run(2, chain_check);
 }
 
@@ -130,6 +130,6 @@ static void overlap_check(struct context *context)
 
 Test(graphs, keep_an_event_at_the_call_after_which_it_was_recorded)
 {
-    standin_use("6.3");
+    hip_shim_use("6.3");
     ranks_run(2, overlap_check);
 }

@@ -31,7 +31,7 @@ static void sticky_check(struct rank *rank)
 
 Test(hip_quirks, the_last_error_of_hip_7_is_the_applications)
 {
-    standin_use_vmm();
+    hip_shim_use_vmm();
     job_run(2, sticky_check, NULL);
 }
 
@@ -57,7 +57,7 @@ static void streams_check(struct context *context)
 
 Test(hip_quirks, a_stream_may_be_captured_or_destroyed_after_its_last_launch)
 {
-    standin_use("7.1");
+    hip_shim_use("7.1");
     ranks_run(2, streams_check);
 }
 
@@ -102,7 +102,7 @@ static void forks_check(struct context *context)
 
 Test(hip_quirks, hip_6_can_capture_groups_on_forked_streams)
 {
-    standin_use("6.3");
+    hip_shim_use("6.3");
     ranks_run(2, forks_check);
 }
 
@@ -110,7 +110,7 @@ Test(hip_quirks, hip_6_can_capture_groups_on_forked_streams)
 static void blocking_check(struct context *context)
 {
     case_check(context, &small);
-    struct standin_counts before = standin.count();
+    struct hip_shim_counts before = hip_shim.count();
     struct context other = context_split(context, 0, 0);
     struct buffer buffer = buffer_new(MEMORY_LIBRARY, MIB);
     ncclWindow_t window = buffer_window(&other, &buffer);
@@ -132,8 +132,8 @@ static void blocking_check(struct context *context)
 
 Test(hip_quirks, nothing_that_waits_for_kernels_is_called_beside_one)
 {
-    standin_use("7.1");
+    hip_shim_use("7.1");
     ranks_run(2, blocking_check);
-    standin_use_vmm();
+    hip_shim_use_vmm();
     ranks_run(2, blocking_check);
 }

@@ -33,7 +33,7 @@ static void staged_and_mixed(struct context *context)
 
 Test(quick, the_interpreter_takes_over_at_any_iteration)
 {
-    standin_use("7.14");
+    hip_shim_use("7.14");
     setenv("NCCL_MAX_CTAS", "1", 1);
     setenv("EMULATOR_STALLS", "8", 1);
     ranks_run(2, staged_and_mixed);
@@ -53,25 +53,25 @@ static void unmapped(struct context *context)
 
 Test(quick, a_registered_input_that_no_peer_has_mapped_is_staged)
 {
-    standin_use("7.14");
-    setenv("STANDIN_BROKEN", "hipIpcOpenMemHandle", 1);
+    hip_shim_use("7.14");
+    setenv("HIP_SHIM_BROKEN", "hipIpcOpenMemHandle", 1);
     ranks_run(2, unmapped);
 }
 
 static void choices_check(struct context *context)
 {
-    uint64_t quick = standin.calls("ferry_quick_route"), other = standin.calls("ferry_network");
+    uint64_t quick = hip_shim.calls("ferry_quick_route"), other = hip_shim.calls("ferry_network");
 
     case_check(context, &(struct test_case){ALL_REDUCE, ncclFloat32, .count = 256});
     case_check(context, &(struct test_case){ALL_GATHER, ncclUint8, .count = 1000});
     case_check(context, &(struct test_case){ALL_REDUCE, ncclFloat32, .count = 64 * KIB});
-    CHECK_EQ(standin.calls("ferry_quick_route") - quick, 2);
-    CHECK_EQ(standin.calls("ferry_network") - other, 1);
+    CHECK_EQ(hip_shim.calls("ferry_quick_route") - quick, 2);
+    CHECK_EQ(hip_shim.calls("ferry_network") - other, 1);
 }
 
 Test(quick, small_collectives_across_nodes_take_quick_routes)
 {
-    standin_use("7.14");
+    hip_shim_use("7.14");
     setenv("TEST_NODES", "01", 1);
     ranks_run(2, choices_check);
 }

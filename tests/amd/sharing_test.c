@@ -36,24 +36,24 @@ static void legacy_check(struct context *context)
     context_exercise(context);
     CHECK_CONTAINS(buffer_check(context, buffer_large(context, MEMORY_LIBRARY), "ready").kind, "ipc");
     CHECK_CONTAINS(buffer_check(context, buffer_large(context, MEMORY_PLAIN), "ready").kind, "ipc");
-    CHECK_EQ(standin.calls("hipMemCreate"), 0);
-    CHECK(standin.calls("hipIpcOpenMemHandle") >= 3);
+    CHECK_EQ(hip_shim.calls("hipMemCreate"), 0);
+    CHECK(hip_shim.calls("hipIpcOpenMemHandle") >= 3);
 
     buffer_check(context, buffer_large(context, MEMORY_SEGMENTS), "staged");
     buffer_check(context, buffer_of_segments(4, large_room(context) / 2, 0), "staged");
-    CHECK_EQ(standin.calls("hipMemRetainAllocationHandle"), 0);
-    CHECK_EQ(standin.calls("hipMemImportFromShareableHandle"), 0);
+    CHECK_EQ(hip_shim.calls("hipMemRetainAllocationHandle"), 0);
+    CHECK_EQ(hip_shim.calls("hipMemImportFromShareableHandle"), 0);
 }
 
 Test(sharing, hip_6_3_uses_legacy_ipc_and_stages_vmm)
 {
-    standin_use("6.3");
+    hip_shim_use("6.3");
     ranks_run(2, legacy_check);
 }
 
 Test(sharing, hip_7_12_does_so_even_if_vmm_is_asked_for)
 {
-    standin_use("7.12");
+    hip_shim_use("7.12");
     setenv("NCCL_CUMEM_ENABLE", "1", 1);
     ranks_run(2, legacy_check);
 }
@@ -66,14 +66,14 @@ static void default_check(struct context *context)
     CHECK_CONTAINS(listing_await(buffer.base, "ready").kind, "ipc");
     CHECK(halves_lend(context, &buffer));
     CHECK_NCCL(ncclCommWindowDeregister(context->comm, window));
-    CHECK_EQ(standin.calls("hipMemCreate"), 0);
+    CHECK_EQ(hip_shim.calls("hipMemCreate"), 0);
     CHECK_CONTAINS(buffer_check(context, buffer_large(context, MEMORY_SEGMENTS), "staged").reason, "VMM");
     buffer_free(&buffer);
 }
 
 Test(sharing, hip_7_14_uses_legacy_ipc_by_default_for_windows_too)
 {
-    standin_use("7.14");
+    hip_shim_use("7.14");
     ranks_run(2, default_check);
 }
 
@@ -94,30 +94,30 @@ static void captured_vmm_check(struct context *context)
 Test(sharing, capturing_the_applications_vmm_memory_gives_no_warning)
 {
     log_keep();
-    standin_use("6.3");
+    hip_shim_use("6.3");
     ranks_run(2, captured_vmm_check);
 }
 
 static void vmm_check(struct context *context)
 {
     CHECK_CONTAINS(buffer_check(context, buffer_large(context, MEMORY_LIBRARY), "ready").kind, "vmm");
-    CHECK_EQ(standin.calls("hipIpcOpenMemHandle"), 0);
+    CHECK_EQ(hip_shim.calls("hipIpcOpenMemHandle"), 0);
     rank_barrier(context->rank);
     context_exercise(context);
     CHECK_CONTAINS(buffer_check(context, buffer_large(context, MEMORY_PLAIN), "ready").kind, "ipc");
 
-    uint64_t imports = standin.calls("hipMemImportFromShareableHandle");
+    uint64_t imports = hip_shim.calls("hipMemImportFromShareableHandle");
     rank_barrier(context->rank);
     struct listing elastic =
         buffer_check(context, buffer_of_segments(5, large_room(context) / 2, 0xa), "ready");
     CHECK_CONTAINS(elastic.kind, "elastic");
     CHECK_EQ(elastic.segments, 5);
-    CHECK_EQ(standin.calls("hipMemImportFromShareableHandle") - imports, 5);
+    CHECK_EQ(hip_shim.calls("hipMemImportFromShareableHandle") - imports, 5);
 }
 
 Test(sharing, vmm_imports_each_segment_by_its_descriptor)
 {
-    standin_use_vmm();
+    hip_shim_use_vmm();
     ranks_run(2, vmm_check);
 }
 
@@ -127,15 +127,15 @@ static void threads_check(struct context *context)
     context_exercise(context);
     buffer_check(context, buffer_large(context, MEMORY_LIBRARY), "ready");
     buffer_check(context, buffer_large(context, MEMORY_PLAIN), "ready");
-    CHECK_EQ(standin.calls("hipIpcOpenMemHandle"), 0);
-    CHECK(standin.calls("hipDeviceEnablePeerAccess") >= 2);
+    CHECK_EQ(hip_shim.calls("hipIpcOpenMemHandle"), 0);
+    CHECK(hip_shim.calls("hipDeviceEnablePeerAccess") >= 2);
 }
 
 Test(sharing, devices_of_one_process_are_given_access_to_each_other)
 {
-    standin_use("7.1");
+    hip_shim_use("7.1");
     threads_run(2, threads_check);
-    standin_use_vmm();
+    hip_shim_use_vmm();
     threads_run(2, threads_check);
 }
 
@@ -151,20 +151,20 @@ Test(sharing, without_peer_access_data_goes_through_host_memory)
 {
     log_keep();
     setenv("EMULATOR_PEERS", "0", 1);
-    standin_use("7.1");
+    hip_shim_use("7.1");
     ranks_run(3, apart_check);
     threads_run(2, apart_check);
-    standin_use_vmm();
+    hip_shim_use_vmm();
     ranks_run(2, apart_check);
 }
 
 Test(sharing, with_broken_ipc_data_goes_through_host_memory)
 {
     log_keep();
-    standin_use("7.1");
-    setenv("STANDIN_BROKEN", "hipIpcOpenMemHandle", 1);
+    hip_shim_use("7.1");
+    setenv("HIP_SHIM_BROKEN", "hipIpcOpenMemHandle", 1);
     ranks_run(2, apart_check);
-    setenv("STANDIN_BROKEN", "hipIpcGetMemHandle", 1);
+    setenv("HIP_SHIM_BROKEN", "hipIpcGetMemHandle", 1);
     ranks_run(2, apart_check);
 }
 
@@ -177,8 +177,8 @@ static void incoherent_check(struct context *context)
 Test(sharing, without_coherent_memory_data_goes_through_host_memory)
 {
     log_keep();
-    standin_use("7.1");
-    setenv("STANDIN_COARSE", "uncached,fine", 1);
+    hip_shim_use("7.1");
+    setenv("HIP_SHIM_COARSE", "uncached,fine", 1);
     ranks_run(2, incoherent_check);
 }
 
@@ -186,14 +186,14 @@ static void fine_grained_check(struct context *context)
 {
     context_exercise(context);
     CHECK_EQ(log_count("through host memory", NULL), 0);
-    CHECK_EQ(standin.calls("hipFree"), 1);
+    CHECK_EQ(hip_shim.calls("hipFree"), 1);
 }
 
 Test(sharing, without_uncached_memory_flags_are_fine_grained)
 {
     log_keep();
-    standin_use("7.1");
-    setenv("STANDIN_COARSE", "uncached", 1);
+    hip_shim_use("7.1");
+    setenv("HIP_SHIM_COARSE", "uncached", 1);
     ranks_run(2, fine_grained_check);
 }
 
@@ -213,7 +213,7 @@ static void hidden_check(struct rank *rank)
 Test(sharing, ranks_that_each_see_one_device_find_out_by_trying)
 {
     log_keep();
-    standin_use("7.1");
+    hip_shim_use("7.1");
     job_run(2, hidden_check, "ready");
     setenv("EMULATOR_PEERS", "0", 1);
     job_run(2, hidden_check, "staged");
@@ -245,7 +245,7 @@ static void same_pid_check(struct rank *rank)
 
 Test(sharing, ranks_with_the_same_pid_map_each_others_memory)
 {
-    standin_use("6.3");
+    hip_shim_use("6.3");
     setenv("FERRY_REQUIRE", "p2p", 1);
     struct job *job = job_start(&(struct job_options){.ranks = 2, .body = same_pid_check});
     job_wait(job);
@@ -263,9 +263,9 @@ static void refusal_check(struct rank *rank)
 
 Test(sharing, an_old_runtime_and_an_unknown_architecture_are_named)
 {
-    standin_use("6.1");
+    hip_shim_use("6.1");
     job_run(1, refusal_check, "version 6.1");
-    standin_use("7.1");
-    setenv("STANDIN_ARCH", "gfx803", 1);
+    hip_shim_use("7.1");
+    setenv("HIP_SHIM_ARCH", "gfx803", 1);
     job_run(1, refusal_check, "no kernels for gfx803");
 }

@@ -1,5 +1,5 @@
 $(BUILD)/tests/amd: $(call objects,kernels/gpu/images.c tests/registration/registration.c tests/registration/observe.c) \
-	| $(FERRY_TREE) standin $(if $(HAVE_HIP),$(BUILD)/tests/amd-scratch.image)
+	| $(FERRY_TREE) hip_shim $(if $(HAVE_HIP),$(BUILD)/tests/amd-scratch.image)
 $(BUILD)/tests/amd: private SUITE_LIBS = $(WITH_LIBFERRY)
 $(BUILD)/obj/tests/amd/amd.o: $(BUILD)/stamp/backends
 $(BUILD)/obj/tests/amd/amd.o: private INCLUDES += -DHAVE_HIP=$(or $(HAVE_HIP),0)

@@ -19,7 +19,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { DEFAULT_RANKS = 2, DEFAULT_PORT = 29617, GRACE_SECONDS = 10, GREETING_SECONDS = 5 };
+enum { DEFAULT_RANKS = 2, DEFAULT_PORT = 29617, GRACE_SECONDS = 10, HELLO_SECONDS = 5 };
 
 /* An inner launcher comes before one that may have started it. */
 static const struct launcher {
@@ -31,7 +31,7 @@ static const struct launcher {
     {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"},
 };
 
-struct greeting {
+struct bench_hello {
     char program[16];
     int32_t rank, size;
 };
@@ -133,17 +133,16 @@ static int socket_open(const struct addrinfo *address)
 /* Drops a caller that is no rank of a run of this size. */
 static bool rank_admit(int fd)
 {
-    struct greeting greeting;
-    socket_limit(fd, GREETING_SECONDS);
-    if (!link_receive(fd, &greeting, sizeof(greeting)) ||
-        strncmp(greeting.program, "ferry-bench", sizeof(greeting.program)) != 0 ||
-        greeting.size != team.size || greeting.rank < 1 || greeting.rank >= team.size ||
-        links[greeting.rank]) {
+    struct bench_hello hello;
+    socket_limit(fd, HELLO_SECONDS);
+    if (!link_receive(fd, &hello, sizeof(hello)) ||
+        strncmp(hello.program, "ferry-bench", sizeof(hello.program)) != 0 || hello.size != team.size ||
+        hello.rank < 1 || hello.rank >= team.size || links[hello.rank]) {
         close(fd);
         return false;
     }
     socket_limit(fd, 0);
-    links[greeting.rank] = fd;
+    links[hello.rank] = fd;
     return true;
 }
 
@@ -173,9 +172,9 @@ static void root_connect(const struct addrinfo *address)
         close(links[0]);
     }
     socket_limit(links[0], 0);
-    struct greeting greeting = {"ferry-bench", team.rank, team.size};
+    struct bench_hello hello = {"ferry-bench", team.rank, team.size};
     char welcome;
-    if (!link_send(links[0], &greeting, sizeof(greeting)) || !link_receive(links[0], &welcome, 1))
+    if (!link_send(links[0], &hello, sizeof(hello)) || !link_receive(links[0], &welcome, 1))
         team_fail("rank 0 turned this rank away, or gave up waiting for another");
 }
 

@@ -1,5 +1,5 @@
 /* The check of kernels against shared memory: on the GPU that FERRY_BACKEND names, or else on the HIP
- * stand-in. */
+ * HIP shim. */
 #include <criterion/criterion.h>
 #include <dlfcn.h>
 #include <stdio.h>
@@ -10,7 +10,7 @@
 #include "libclient/memory/shared_alloc.h"
 #include "libclient/runtime/gpu.h"
 #include "tests/budget/kernels.h"
-#include "tests/standin/standin.h"
+#include "tests/hip_shim/hip_shim.h"
 #include "tests/support/command.h"
 #include "tests/support/gpu.h"
 #include "tests/support/job.h"
@@ -140,8 +140,8 @@ Test(budget, an_unknown_architecture_or_budget_is_no_error)
 
 static void failed_query(struct rank *rank)
 {
-    __typeof__(standin_fail) *fail = dlsym(gpu_standin(), "standin_fail");
-    __typeof__(standin_calls) *calls = dlsym(gpu_standin(), "standin_calls");
+    __typeof__(hip_shim_fail) *fail = dlsym(gpu_hip_shim(), "hip_shim_fail");
+    __typeof__(hip_shim_calls) *calls = dlsym(gpu_hip_shim(), "hip_shim_calls");
     struct gpu_kernel kernel = kernel_find("budget_small", 0), unneeded;
 
     (void)rank;
@@ -155,8 +155,8 @@ static void failed_query(struct rank *rank)
 
 Test(budget, only_needed_kernels_are_queried_and_a_failed_query_spoils_no_other)
 {
-    if (!gpu_standin())
-        cr_skip_test("only the stand-in for HIP can make a query fail");
+    if (!gpu_hip_shim())
+        cr_skip_test("only the HIP shim can make a query fail");
     job_run(1, failed_query, NULL);
 }
 

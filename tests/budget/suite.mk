@@ -15,5 +15,5 @@ $(BUILD)/obj/tests/budget/images.o: kernels/gpu/images.c $(BUDGET_IMAGES) $(BUIL
 	@mkdir -p $(@D)
 	$(CC) $(INCLUDES) $(ALL_CFLAGS) -DGPU_IMAGE_FOLDER='"$(BUDGET_FOLDER)"' -DGPU_IMAGES='$(IMAGE_LIST)' -c $< -o $@
 
-$(BUILD)/tests/budget: $(BUILD)/obj/tests/budget/images.o $(BUILD)/client.a $(BUILD)/ipc.a | standin
+$(BUILD)/tests/budget: $(BUILD)/obj/tests/budget/images.o $(BUILD)/client.a $(BUILD)/ipc.a | hip_shim
 $(BUILD)/tests/budget: private SUITE_LIBS = -l:libprotobuf-c.a

@@ -112,22 +112,22 @@ static void node_audit(int node, int clients, pid_t original)
 
 static void nodes_audit(struct job *job, const struct script *script, bool deserted)
 {
-    const struct board *board = job_shared(job);
+    const struct shared_state *shared = job_shared(job);
 
     for (int node = 0; node < script->nodes; node++) {
         int clients = 0, resident = 0;
         for (int rank = 0; rank < script->ranks; rank++) {
-            clients += script->node_of[rank] == node && rank_lives(script, rank);
+            clients += script->node_of[rank] == node && rank_survives(script, rank);
             resident = script->node_of[rank] == node ? rank : resident;
         }
         bool killed = script->fault == FAULT_DAEMON && script->node_of[script->victim] == node;
         bool retires = script->trouble == TROUBLE_CLEAN_UP || script->trouble == TROUBLE_SIGNALS;
         if (retires && deserted && clients)
-            CHECK_EVENTUALLY(!process_alive(board->seats[resident].daemon), 5);
+            CHECK_EVENTUALLY(!process_alive(shared->rank_states[resident].daemon), 5);
         else if (retires && !clients)
             continue;
         else if (job_is_here(job, resident) && (clients || !deserted))
-            node_audit(node, deserted ? 0 : clients, killed ? 0 : board->seats[resident].daemon);
+            node_audit(node, deserted ? 0 : clients, killed ? 0 : shared->rank_states[resident].daemon);
     }
 }
 

@@ -2,7 +2,7 @@
  * come about. */
 #pragma once
 
-#include "tests/campaign/board.h"
+#include "tests/campaign/shared_state.h"
 
 /* While the living ranks are still clients, but hold no communicator and no memory. */
 void audit_idle(struct job *job, const struct script *script);

@@ -122,7 +122,7 @@ Test(campaign, and_over_rdma_between_guests)
         script.delay *= GUEST_SLOWNESS;
         fprintf(stderr, "Seed %" PRIu64 ": %s\n", seed, script_name(&script).text);
         run_conduct(&script, &findings);
-        fprintf(stderr, "It struck in: %s. Checked %d results, and the buffers of %d failed operations.\n",
+        fprintf(stderr, "Injected in: %s. Checked %d results, and the buffers of %d failed operations.\n",
                 phase_names[findings.phase], findings.results, findings.poisonings);
     }
 }

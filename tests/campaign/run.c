@@ -1,8 +1,8 @@
 /* Starts the ranks, undoes a stop or a cut in time, and has the daemons audited. */
 #include "tests/campaign/run.h"
 
-#include "tests/campaign/actor.h"
 #include "tests/campaign/audit.h"
+#include "tests/campaign/campaign_rank.h"
 #include "tests/campaign/wiring.h"
 #include "tests/support/clock.h"
 #include "tests/support/machine.h"
@@ -32,7 +32,7 @@ static void settings_put(const struct script *script)
     variable_put("NCCL_IB_RETRY_CNT", 4);
     bool patient = script->brief || (script->fault == FAULT_ABORT && script->trouble == TROUBLE_STOP);
     variable_put("FERRY_PEER_TIMEOUT", machine_count() > 1 ? RUN_SECONDS
-                                       : patient           ? PATIENT_SECONDS
+                                       : patient           ? LONG_PEER_SECONDS
                                                            : PEER_SECONDS);
     variable_put("FERRY_CONNECT_TIMEOUT", machine_count() == 1 ? CONNECT_SECONDS : RUN_SECONDS);
 }
@@ -40,31 +40,31 @@ static void settings_put(const struct script *script)
 /* The victim has stopped its daemon itself. That lasts for longer than an error may take. */
 static void trouble_bring(struct job *job, const struct script *script)
 {
-    const struct seat *seats = ((const struct board *)job_shared(job))->seats;
+    const struct rank_state *rank_states = ((const struct shared_state *)job_shared(job))->rank_states;
 
     if (script->trouble == TROUBLE_STOP && !script_suspends(script)) {
         clock_sleep(2);
-        CHECK(!kill(seats[script->victim].daemon, SIGCONT));
+        CHECK(!kill(rank_states[script->victim].daemon, SIGCONT));
     }
     if (script->trouble == TROUBLE_CLEAN_UP)
         sandbox_clean_up();
     for (int rank = 0; script->trouble == TROUBLE_SIGNALS && rank < script->ranks; rank++)
-        if (rank_lives(script, rank))
-            CHECK(!kill(seats[rank].daemon, SIGUSR1) && !kill(seats[rank].daemon, SIGTERM));
+        if (rank_survives(script, rank))
+            CHECK(!kill(rank_states[rank].daemon, SIGUSR1) && !kill(rank_states[rank].daemon, SIGTERM));
 }
 
 /* One after another, as a scheduler does. */
 static void processes_signal(struct job *job, const struct script *script, int signal)
 {
-    const struct seat *seats = ((const struct board *)job_shared(job))->seats;
+    const struct rank_state *rank_states = ((const struct shared_state *)job_shared(job))->rank_states;
 
     for (int rank = 0; rank < script->ranks; rank++, clock_sleep(0.02))
-        CHECK(!kill(seats[rank].pid, signal) && !kill(seats[rank].daemon, signal));
+        CHECK(!kill(rank_states[rank].pid, signal) && !kill(rank_states[rank].daemon, signal));
 }
 
-static void fault_undo(struct job *job, const struct stage *stage)
+static void fault_undo(struct job *job, const struct rank_arguments *arguments)
 {
-    const struct script *script = stage->script;
+    const struct script *script = arguments->script;
 
     if (script->fault == FAULT_STOP)
         CHECK_EVENTUALLY(process_state(job_pid(job, script->victim)) == 'T', RUN_SECONDS);
@@ -78,28 +78,28 @@ static void fault_undo(struct job *job, const struct stage *stage)
         processes_signal(job, script, SIGCONT);
     else if (script->fault == FAULT_STOP)
         job_continue(job, script->victim);
-    else if (stage->wiring)
-        wiring_heal(stage->wiring);
+    else if (arguments->wiring)
+        wiring_heal(arguments->wiring);
 }
 
 void run_conduct(const struct script *script, struct findings *findings)
 {
     struct wiring wiring;
-    struct stage stage = {script, script->fault == FAULT_CUT ? &wiring : NULL};
+    struct rank_arguments arguments = {script, script->fault == FAULT_CUT ? &wiring : NULL};
 
     sandbox_open();
     settings_put(script);
-    if (stage.wiring)
+    if (arguments.wiring)
         wiring = wiring_open(script);
     struct job *job = job_start(&(struct job_options){.ranks = script->ranks,
                                                       .node_of = script->node_of,
-                                                      .body = actor_run,
-                                                      .argument = &stage,
+                                                      .body = campaign_rank_run,
+                                                      .argument = &arguments,
                                                       .seconds = RUN_SECONDS});
-    job_await(job, EVENT_STRUCK, 1);
+    job_await(job, EVENT_INJECTED, 1);
     trouble_bring(job, script);
     if (job_is_here(job, script->victim))
-        fault_undo(job, &stage);
+        fault_undo(job, &arguments);
     job_await(job, EVENT_SETTLED, living_count(script));
     machine_barrier();
     job_post(job, EVENT_HEALED);
@@ -111,9 +111,9 @@ void run_conduct(const struct script *script, struct findings *findings)
     job_wait(job);
     audit_deserted(job, script);
 
-    memcpy(findings, &((struct board *)job_shared(job))->findings, sizeof(*findings));
+    memcpy(findings, &((struct shared_state *)job_shared(job))->findings, sizeof(*findings));
     job_free(job);
-    if (stage.wiring)
+    if (arguments.wiring)
         wiring_close(&wiring);
     sandbox_close();
 }

@@ -43,17 +43,17 @@ static void layout_draw(struct script *script, struct random *random, int nodes)
         script->colours[rank] = by_node ? script->node_of[rank] : draw(random, 2);
 }
 
-static struct step *step_add(struct script *script, enum step_kind kind, enum circle circle)
+static struct step *step_add(struct script *script, enum step_kind kind, enum comm_role role)
 {
     struct step *step = &script->steps[script->step_count++];
-    *step = (struct step){.kind = kind, .circle = circle};
+    *step = (struct step){.kind = kind, .role = role};
     return step;
 }
 
 /* Half are large enough to be read and written in place, where their buffers are registered. */
-static void operation_draw(struct script *script, struct random *random, enum circle circle)
+static void operation_draw(struct script *script, struct random *random, enum comm_role role)
 {
-    struct step *step = step_add(script, STEP_OPERATE, circle);
+    struct step *step = step_add(script, STEP_OPERATE, role);
     size_t bytes = random_size(random, draw(random, 2) ? 1 : 80 * KIB, MOST_BLOCK_BYTES - 8);
     enum collective collective = draw(random, COLLECTIVES);
     unsigned type = (unsigned)draw(random, ncclNumTypes), op = (unsigned)draw(random, ncclNumOps);

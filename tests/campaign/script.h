@@ -11,7 +11,7 @@ enum { MOST_RANKS = 6, MOST_NODES = 3, MOST_STEPS = 32, MOST_BLOCK_BYTES = 512 <
 #define CONNECT_SECONDS 4.0
 
 /* FERRY_PEER_TIMEOUT where a node is silent for up to BRIEF_SECONDS, and must not be given up. */
-#define PATIENT_SECONDS 10.0
+#define LONG_PEER_SECONDS 10.0
 #define BRIEF_SECONDS 3.0
 
 enum fault { FAULT_KILL, FAULT_STOP, FAULT_ABORT, FAULT_DAEMON, FAULT_CUT, FAULTS };
@@ -36,14 +36,14 @@ enum step_kind {
 };
 
 /* A rank's communicators: that of all ranks, and the child of its colour. */
-enum circle { WORLD, CHILD, CIRCLES };
+enum comm_role { WORLD, CHILD, COMM_ROLES };
 
 /* Where an operation's buffer lies, whether or not that is registered at the time. */
 enum store { STORE_PLAIN, STORE_BUFFER, STORE_WINDOW, STORES };
 
 struct step {
     enum step_kind kind;
-    enum circle circle;
+    enum comm_role role;
     struct test_case test; /* whose root and peer wrap round in a child */
     enum store stores[MOST_RANKS][2];
     int laggard; /* a rank that makes the call late, by `lag` seconds */

@@ -14,7 +14,7 @@ static void landings_print(const struct outcome *outcomes, size_t count)
 
     for (const struct outcome *each = outcomes; each < outcomes + count; each++)
         runs[each->fault][each->findings.phase] += each->state == OUTCOME_CLEAN;
-    fprintf(stderr, "%-22s", "Clean runs, struck in");
+    fprintf(stderr, "%-22s", "Clean runs, injected in");
     for (enum phase phase = 0; phase < PHASES; phase++)
         fprintf(stderr, "%10s", phase_names[phase]);
     for (enum fault fault = 0; fault < FAULTS; fault++) {

@@ -1,7 +1,7 @@
 /* Totals the runs of a campaign. */
 #pragma once
 
-#include "tests/campaign/board.h"
+#include "tests/campaign/shared_state.h"
 
 struct outcome {
     enum { OUTCOME_FAILED, OUTCOME_SKIPPED, OUTCOME_CLEAN } state;

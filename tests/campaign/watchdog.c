@@ -3,7 +3,7 @@
  * docs/guide/hangs.md leaves to the application: an init that a rank never joined. Any other wait must end by
  * itself.
  */
-#include "tests/campaign/actor.h"
+#include "tests/campaign/campaign_rank.h"
 
 #include "tests/support/clock.h"
 #include "tests/support/ferryctl.h"
@@ -11,37 +11,37 @@
 #include <string.h>
 
 #define LOOK_SECONDS 0.05
-#define PATIENCE_SECONDS 1.5
+#define WAIT_LIMIT_SECONDS 1.5
 
-static ncclComm_t comm_of(const struct actor *actor, enum circle circle)
+static ncclComm_t comm_of(const struct campaign_rank *self, enum comm_role role)
 {
-    return __atomic_load_n(&actor->comms[circle], __ATOMIC_RELAXED);
+    return __atomic_load_n(&self->comms[role], __ATOMIC_RELAXED);
 }
 
 /* The handle may be one that the other thread has just aborted or destroyed. */
-void actor_abort(struct actor *actor, enum circle circle)
+void campaign_rank_abort(struct campaign_rank *self, enum comm_role role)
 {
-    double *longest = &actor->board->findings.aborts[actor->rank->index], start = clock_now();
-    ncclComm_t comm = comm_of(actor, circle);
+    double *longest = &self->shared->findings.aborts[self->rank->index], start = clock_now();
+    ncclComm_t comm = comm_of(self, role);
 
     if (!comm)
         return;
-    actor->seat->leaving = true;
+    self->rank_state->leaving = true;
     ncclResult_t result = ncclCommAbort(comm);
     double seconds = clock_now() - start;
-    CHECKF(!result || (result == ncclInvalidArgument && actor->interrupted), "ncclCommAbort gave %d: %s",
+    CHECKF(!result || (result == ncclInvalidArgument && self->interrupted), "ncclCommAbort gave %d: %s",
            result, ncclGetLastError(NULL));
     if (seconds > *longest)
         *longest = seconds;
 }
 
-static void all_abort(struct actor *actor)
+static void all_abort(struct campaign_rank *self)
 {
-    while (!comm_of(actor, WORLD) && actor->step == 0 && !actor->dismissed)
+    while (!comm_of(self, WORLD) && self->step == 0 && !self->dismissed)
         clock_sleep(0.0001);
-    actor->interrupted = true;
-    actor_abort(actor, CHILD);
-    actor_abort(actor, WORLD);
+    self->interrupted = true;
+    campaign_rank_abort(self, CHILD);
+    campaign_rank_abort(self, WORLD);
 }
 
 static bool comm_is_forming(void)
@@ -54,47 +54,47 @@ static bool comm_is_forming(void)
 }
 
 /* Whether this rank is in an init that some other has given up. */
-static bool init_is_deserted(const struct actor *actor)
+static bool init_is_deserted(const struct campaign_rank *self)
 {
-    for (int rank = 0; rank < actor->rank->count && actor->step == 0 && actor->calling; rank++)
-        if (actor->board->seats[rank].quit_step == 1)
+    for (int rank = 0; rank < self->rank->count && self->step == 0 && self->calling; rank++)
+        if (self->shared->rank_states[rank].quit_step == 1)
             return true;
     return false;
 }
 
 /* Returns whether the alarm rang. */
-static bool alarm_await(struct actor *actor)
+static bool alarm_await(struct campaign_rank *self)
 {
     double until = clock_now() + LOOK_SECONDS;
-    return !sem_clockwait(&actor->alarm, CLOCK_MONOTONIC,
+    return !sem_clockwait(&self->alarm, CLOCK_MONOTONIC,
                           &(struct timespec){(time_t)until, (long)(until * 1e9) % 1000000000});
 }
 
 static void *watchdog_run(void *argument)
 {
-    struct actor *actor = argument;
+    struct campaign_rank *self = argument;
 
-    for (double since = clock_now(); !alarm_await(actor);) {
-        if (!init_is_deserted(actor)) {
+    for (double since = clock_now(); !alarm_await(self);) {
+        if (!init_is_deserted(self)) {
             since = clock_now();
-        } else if (clock_now() - since > PATIENCE_SECONDS && comm_is_forming()) {
-            actor->board->findings.unheard++;
-            all_abort(actor);
+        } else if (clock_now() - since > WAIT_LIMIT_SECONDS && comm_is_forming()) {
+            self->shared->findings.unheard++;
+            all_abort(self);
             return NULL;
         }
     }
-    if (actor->is_victim && actor->script->fault == FAULT_ABORT)
-        all_abort(actor);
+    if (self->is_victim && self->script->fault == FAULT_ABORT)
+        all_abort(self);
     return NULL;
 }
 
-void watchdog_start(struct actor *actor)
+void watchdog_start(struct campaign_rank *self)
 {
-    CHECK(!sem_init(&actor->alarm, 0, 0) && !pthread_create(&actor->watchdog, NULL, watchdog_run, actor));
+    CHECK(!sem_init(&self->alarm, 0, 0) && !pthread_create(&self->watchdog, NULL, watchdog_run, self));
 }
 
-void watchdog_dismiss(struct actor *actor)
+void watchdog_dismiss(struct campaign_rank *self)
 {
-    actor->dismissed = true;
-    CHECK(!sem_post(&actor->alarm) && !pthread_join(actor->watchdog, NULL));
+    self->dismissed = true;
+    CHECK(!sem_post(&self->alarm) && !pthread_join(self->watchdog, NULL));
 }

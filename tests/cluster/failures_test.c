@@ -242,7 +242,7 @@ Test(failures, so_are_a_silent_coordinator_and_its_heirs)
 }
 
 /* Each end beats as often as the other needs. */
-static void dawdle(struct rank *rank)
+static void arrive_late(struct rank *rank)
 {
     setting_put("FERRY_PEER_TIMEOUT", rank->index ? "1.5" : "1000");
     struct member *member = join_all(rank);
@@ -259,5 +259,5 @@ static void dawdle(struct rank *rank)
 
 Test(failures, a_stopped_rank_is_no_silent_node)
 {
-    job_run_on(2, 2, dawdle, NULL);
+    job_run_on(2, 2, arrive_late, NULL);
 }

@@ -65,7 +65,7 @@ static void *message_read(const struct fake_peer *fake_peer, const ProtobufCMess
     return message;
 }
 
-int fake_peer_greet(struct fake_peer *fake_peer)
+int fake_peer_hello(struct fake_peer *fake_peer)
 {
     fake_peer_send(fake_peer, &fake_peer->hello.base);
     uint8_t *frame = fake_peer->transcript + peer_msg_pack(&fake_peer->hello.base, fake_peer->transcript);

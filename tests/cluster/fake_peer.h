@@ -19,8 +19,8 @@ void digest_make(const uint8_t *secret, uint8_t label, const void *data, size_t 
 void fake_peer_connect(struct fake_peer *fake_peer, const struct unique_id *id,
                        Ferry__PeerHello__Purpose purpose);
 
-/* Sends the hello. Returns the rebuff, or -1 for a challenge. */
-int fake_peer_greet(struct fake_peer *fake_peer);
+/* Sends the hello. Returns the reason for the reject, or -1 for a challenge. */
+int fake_peer_hello(struct fake_peer *fake_peer);
 
 /* Returns whether the daemon answered with a proof, which is then checked. */
 bool fake_peer_prove(struct fake_peer *fake_peer, const uint8_t *secret);

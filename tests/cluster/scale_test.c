@@ -30,7 +30,7 @@ static void fake_peer_control_link(uint32_t index, const struct unique_id *id, c
     struct fake_peer *fake_peer = &fake_peers[index];
     fake_peer_connect(fake_peer, id, FERRY__PEER_HELLO__PURPOSE__CONTROL);
     fake_peer->hello.node = index;
-    CHECK(fake_peer_greet(fake_peer) == -1 && fake_peer_prove(fake_peer, key));
+    CHECK(fake_peer_hello(fake_peer) == -1 && fake_peer_prove(fake_peer, key));
 
     uint32_t data[EACH][SHARE_BYTES / 4] = {{0}};
     Ferry__AllgatherPart each[EACH], *list[EACH];
@@ -66,7 +66,7 @@ static void fake_peers_play(struct rank *rank, const struct unique_id *id)
     CHECK(!listen(mute, NODES));
     for (uint32_t index = 1; index < NODES; index++) {
         fake_peer_connect(&fake_peers[index], id, FERRY__PEER_HELLO__PURPOSE__JOIN);
-        CHECK(fake_peer_greet(&fake_peers[index]) == -1 && fake_peer_prove(&fake_peers[index], id->secret));
+        CHECK(fake_peer_hello(&fake_peers[index]) == -1 && fake_peer_prove(&fake_peers[index], id->secret));
         for (uint32_t at = 0; at < EACH; at++)
             fake_peer_arrive(&fake_peers[index], address, index, index * EACH + at, RANKS);
     }

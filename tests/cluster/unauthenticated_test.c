@@ -24,17 +24,17 @@ static void hellos_spoil(const struct unique_id *id)
     struct fake_peer fake_peer;
     fake_peer_connect(&fake_peer, id, FERRY__PEER_HELLO__PURPOSE__JOIN);
     fake_peer.hello.alias++;
-    CHECK_EQ(fake_peer_greet(&fake_peer), FERRY__CHALLENGE__REJECT__UNKNOWN);
+    CHECK_EQ(fake_peer_hello(&fake_peer), FERRY__CHALLENGE__REJECT__UNKNOWN);
     end_expect(&fake_peer, "dropped_unknown", 1);
 
     fake_peer_connect(&fake_peer, id, FERRY__PEER_HELLO__PURPOSE__JOIN);
     fake_peer.hello.target++;
-    CHECK_EQ(fake_peer_greet(&fake_peer), FERRY__CHALLENGE__REJECT__NOT_ME);
+    CHECK_EQ(fake_peer_hello(&fake_peer), FERRY__CHALLENGE__REJECT__NOT_ME);
     end_expect(&fake_peer, "dropped_unknown", 2);
 
     fake_peer_connect(&fake_peer, id, FERRY__PEER_HELLO__PURPOSE__JOIN);
     fake_peer.hello.version = fake_peer.hello.oldest = 99;
-    CHECK_EQ(fake_peer_greet(&fake_peer), FERRY__CHALLENGE__REJECT__VERSION);
+    CHECK_EQ(fake_peer_hello(&fake_peer), FERRY__CHALLENGE__REJECT__VERSION);
     end_expect(&fake_peer, "dropped_unknown", 3);
 }
 
@@ -51,17 +51,17 @@ static void unauthenticated_call(const struct unique_id *id)
     end_expect(&fake_peer, "dropped_cut_short", 1);
 
     fake_peer_connect(&fake_peer, id, FERRY__PEER_HELLO__PURPOSE__JOIN);
-    CHECK_EQ(fake_peer_greet(&fake_peer), -1);
+    CHECK_EQ(fake_peer_hello(&fake_peer), -1);
     CHECK(!fake_peer_prove(&fake_peer, (uint8_t[PROTOCOL_SECRET_BYTES]){1}));
     end_expect(&fake_peer, "dropped_unproven", 1);
 
     /* A proof that was right once is not right again. */
     struct fake_peer first;
     fake_peer_connect(&first, id, FERRY__PEER_HELLO__PURPOSE__JOIN);
-    CHECK(fake_peer_greet(&first) == -1 && fake_peer_prove(&first, id->secret));
+    CHECK(fake_peer_hello(&first) == -1 && fake_peer_prove(&first, id->secret));
     close(first.socket);
     fake_peer_connect(&fake_peer, id, FERRY__PEER_HELLO__PURPOSE__JOIN);
-    CHECK_EQ(fake_peer_greet(&fake_peer), -1);
+    CHECK_EQ(fake_peer_hello(&fake_peer), -1);
     first.socket = fake_peer.socket;
     CHECK(!fake_peer_prove(&first, id->secret));
     end_expect(&fake_peer, "dropped_unproven", 2);
@@ -85,7 +85,7 @@ static void intrude(struct rank *rank)
         /* Once the communicator has formed, the id's secret opens no stream. */
         fake_peer_connect(&late, &fields, FERRY__PEER_HELLO__PURPOSE__DATA);
         late.hello.node = 1;
-        CHECK(fake_peer_greet(&late) == -1 && !fake_peer_prove(&late, fields.secret));
+        CHECK(fake_peer_hello(&late) == -1 && !fake_peer_prove(&late, fields.secret));
         end_expect(&late, "dropped_unproven", 3);
         end_expect(&silent, "dropped_silent", 1);
     }
@@ -108,7 +108,7 @@ static void call_with_other_version(struct rank *rank)
     struct unique_id fields = id_fields(&id);
     fake_peer_connect(&fake_peer, &fields, FERRY__PEER_HELLO__PURPOSE__JOIN);
     fake_peer.hello.version = fake_peer.hello.oldest = 99;
-    CHECK_EQ(fake_peer_greet(&fake_peer), FERRY__CHALLENGE__REJECT__VERSION);
+    CHECK_EQ(fake_peer_hello(&fake_peer), FERRY__CHALLENGE__REJECT__VERSION);
     close(fake_peer.socket);
     CHECK_FAILS(join_try(&id, 0, 2, &member), ncclInvalidUsage, "version 99 of the network protocol");
     member_free(member, false);
@@ -168,7 +168,7 @@ static void misbehave(struct rank *rank)
     struct unique_id fields = id_fields(&id);
     for (int round = 1; round <= 3; round++) {
         fake_peer_connect(&fake_peer, &fields, FERRY__PEER_HELLO__PURPOSE__JOIN);
-        CHECK(fake_peer_greet(&fake_peer) == -1 && fake_peer_prove(&fake_peer, fields.secret));
+        CHECK(fake_peer_hello(&fake_peer) == -1 && fake_peer_prove(&fake_peer, fields.secret));
         if (round == 1)
             CHECK_EQ(send(fake_peer.socket, "\0\1\0\1", 4, MSG_NOSIGNAL), 4);
         else if (round == 2)

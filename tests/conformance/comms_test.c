@@ -258,7 +258,7 @@ static void listing_check(struct rank *rank)
     rank_barrier(rank);
 }
 
-static void lives_check(struct rank *rank)
+static void lifecycles_check(struct rank *rank)
 {
     int version = 0;
     CHECK_NCCL(ncclGetVersion(&version));
@@ -279,5 +279,5 @@ static void lives_check(struct rank *rank)
 
 Test(comms, are_made_listed_split_and_ended_in_every_way)
 {
-    processes_run(4, lives_check);
+    processes_run(4, lifecycles_check);
 }

@@ -285,7 +285,7 @@ Test(faults, a_slow_rank_does_not_hold_up_the_news_of_a_lost_one)
 }
 
 /* Rank 1 keeps its communicator, so only its own word can end the wait of the other survivor. */
-static void onlooker_check(struct rank *rank, int lost)
+static void idle_survivor_check(struct rank *rank, int lost)
 {
     struct context context = context_open(rank);
     char *buffer;
@@ -316,15 +316,15 @@ static void onlooker_check(struct rank *rank, int lost)
     CHECK_NCCL(ncclMemFree(buffer));
 }
 
-static void onlookers_check(struct rank *rank)
+static void idle_survivors_check(struct rank *rank)
 {
-    onlooker_check(rank, 0);
-    onlooker_check(rank, 2);
+    idle_survivor_check(rank, 0);
+    idle_survivor_check(rank, 2);
 }
 
 Test(faults, a_group_that_fails_at_once_ends_the_waits_for_all_its_transfers)
 {
-    processes_run(3, onlookers_check);
+    processes_run(3, idle_survivors_check);
 }
 
 static bool stream_is_idle(void *stream)
@@ -335,7 +335,7 @@ static bool stream_is_idle(void *stream)
 }
 
 /* The kernel of rank 0 fails while its application is not looking, and must stay until that does. */
-static void lingerer_check(struct rank *rank, unsigned round, bool finalizes)
+static void unread_error_check(struct rank *rank, unsigned round, bool finalizes)
 {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     ncclComm_t comm = NULL, alone = NULL;
@@ -368,16 +368,16 @@ static void lingerer_check(struct rank *rank, unsigned round, bool finalizes)
     context_abort(&context);
 }
 
-static void lingerers_check(struct rank *rank)
+static void unread_errors_check(struct rank *rank)
 {
-    lingerer_check(rank, 1, true);
-    lingerer_check(rank, 2, false);
+    unread_error_check(rank, 1, true);
+    unread_error_check(rank, 2, false);
 }
 
 Test(faults, a_failed_kernel_outlasts_a_finalize_in_the_background_but_not_a_shrink)
 {
     SKIP_ON_HOST("on host a call returns its error");
-    processes_run(2, lingerers_check);
+    processes_run(2, unread_errors_check);
 }
 
 static atomic_bool aborted;

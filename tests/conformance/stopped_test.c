@@ -144,7 +144,7 @@ Test(stopped, a_silent_node_is_named_once_before_it_fails_the_job)
 
 /* Taking a buffer back from a daemon that is stopped with a receive under way. */
 
-struct scene {
+struct stop_scenario {
     bool revokes;
     int signal; /* with which the daemon goes on */
     const char *stripes;
@@ -164,23 +164,23 @@ static void *receive_run(void *argument)
 
 static void receiver_play(struct context *context, char *buffer)
 {
-    const struct scene *scene = context->rank->argument;
+    const struct stop_scenario *scenario = context->rank->argument;
     struct job *job = context->rank->job;
     struct context copy = *context;
     pthread_t thread;
 
     CHECK(!pthread_create(&thread, NULL, receive_run, &(struct receive){&copy, buffer}));
     job_await(job, EVENT_STOPPED, 2);
-    CHECK_NCCL(scene->revokes ? ncclCommRevoke(context->comm, NCCL_REVOKE_DEFAULT)
-                              : ncclCommAbort(context->comm));
+    CHECK_NCCL(scenario->revokes ? ncclCommRevoke(context->comm, NCCL_REVOKE_DEFAULT)
+                                 : ncclCommAbort(context->comm));
     memset(buffer, POISON, BYTES);
     job_post(job, EVENT_RETURNED);
     CHECK(!pthread_join(thread, NULL));
-    if (!scene->revokes)
+    if (!scenario->revokes)
         context->comm = NULL;
 }
 
-static void scene_play(struct rank *rank)
+static void scenario_play(struct rank *rank)
 {
     struct context context = context_open(rank);
     char *buffer = buffer_open(&context);
@@ -205,12 +205,12 @@ static void scene_play(struct rank *rank)
 }
 
 /* The sender is stopped while its grant comes, and so sends to a daemon that is stopped by then. */
-static void scene_check(struct scene scene)
+static void scenario_check(struct stop_scenario scenario)
 {
     SKIP_ON_GPU_FOR_STOPS();
-    CHECK(!setenv("FERRY_TCP_STRIPES", scene.stripes, 1));
+    CHECK(!setenv("FERRY_TCP_STRIPES", scenario.stripes, 1));
     struct job *job = job_start(&(struct job_options){
-        .ranks = 2, .nodes = 2, .body = scene_play, .argument = &scene, .seconds = JOB_SECONDS});
+        .ranks = 2, .nodes = 2, .body = scenario_play, .argument = &scenario, .seconds = JOB_SECONDS});
     job_await(job, EVENT_READY, 2);
     clock_sleep(0.3);
     job_stop(job, 0);
@@ -221,22 +221,22 @@ static void scene_check(struct scene scene)
     job_post(job, EVENT_STOPPED);
     clock_sleep(1.5);
     unsigned returned = job_posted(job, EVENT_RETURNED);
-    CHECK(!kill(daemons_of(job)[1], scene.signal));
+    CHECK(!kill(daemons_of(job)[1], scenario.signal));
     CHECKF(!returned, "the call returned while the daemon could still write the buffer");
     job_finish(job);
 }
 
 Test(stopped, an_abort_waits_for_a_daemon_that_may_write_its_buffer)
 {
-    scene_check((struct scene){.signal = SIGCONT, .stripes = "0"});
+    scenario_check((struct stop_scenario){.signal = SIGCONT, .stripes = "0"});
 }
 
 Test(stopped, so_does_a_revoke_with_stripes)
 {
-    scene_check((struct scene){.revokes = true, .signal = SIGCONT, .stripes = "2"});
+    scenario_check((struct stop_scenario){.revokes = true, .signal = SIGCONT, .stripes = "2"});
 }
 
 Test(stopped, the_daemons_death_ends_that_wait)
 {
-    scene_check((struct scene){.signal = SIGKILL, .stripes = "2"});
+    scenario_check((struct stop_scenario){.signal = SIGKILL, .stripes = "2"});
 }

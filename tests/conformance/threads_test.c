@@ -99,34 +99,34 @@ static void grouped_init_check(struct rank *rank)
     driven_check(rank, children, 2, 10);
 }
 
-struct errand {
+struct enqueue_request {
     struct trial *trial;
     int device; /* -1 for none */
 };
 
-static void *errand_run(void *argument)
+static void *request_enqueue(void *argument)
 {
-    const struct errand *errand = argument;
-    if (errand->device >= 0)
-        CHECK_DEVICE(device_set(errand->device));
+    const struct enqueue_request *request = argument;
+    if (request->device >= 0)
+        CHECK_DEVICE(device_set(request->device));
     int current = device_get();
-    trial_enqueue(errand->trial);
+    trial_enqueue(request->trial);
     CHECK_EQ(device_get(), current);
     CHECK_EQ(device_take_last_error(), 0);
     return NULL;
 }
 
 /* Meanwhile this thread has a group open, which is its own affair. */
-static void strangers_check(struct context *context)
+static void other_threads_check(struct context *context)
 {
     for (int device = -1; device < device_count(); device++) {
         for (enum collective collective = 0; collective < COLLECTIVES; collective++) {
             struct test_case test = {collective, ncclFloat32, PREMUL_DEVICE, .count = 5000, .peer = 1};
-            struct errand errand = {trial_open(context, &test), device};
+            struct enqueue_request request = {trial_open(context, &test), device};
             pthread_t thread;
             CHECK_NCCL(ncclGroupStart());
-            CHECK(!pthread_create(&thread, NULL, errand_run, &errand) && !pthread_join(thread, NULL));
-            trial_finish(errand.trial);
+            CHECK(!pthread_create(&thread, NULL, request_enqueue, &request) && !pthread_join(thread, NULL));
+            trial_finish(request.trial);
             CHECK_NCCL(ncclGroupEnd());
         }
     }
@@ -142,7 +142,7 @@ static void several_threads_check(struct rank *rank)
 {
     struct context context = context_open(rank), second = context_open(rank);
     pthread_t thread;
-    strangers_check(&context);
+    other_threads_check(&context);
     CHECK(!pthread_create(&thread, NULL, companion_run, &second));
     draws_check(&context, 3, 100);
     CHECK(!pthread_join(thread, NULL));

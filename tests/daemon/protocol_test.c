@@ -54,7 +54,7 @@ Test(protocol, the_version_is_checked_first_and_a_refusal_names_both)
 {
     watch_begin();
     Ferry__Hello hello = hello_of(1);
-    refusal_check(wire_greet(NULL), REQUEST(HELLO, hello, &hello), -1, "come once");
+    refusal_check(wire_hello(NULL), REQUEST(HELLO, hello, &hello), -1, "come once");
 
     hello.version = 99;
     hello.release = "9.9";
@@ -79,7 +79,7 @@ Test(protocol, frames_that_are_cut_short_too_long_or_noise_end_the_connection)
         wire_expect_end(socket, "not a request");
     }
 
-    int socket = wire_greet(NULL);
+    int socket = wire_hello(NULL);
     CHECK_EQ(send(socket, bytes, sizeof(bytes), 0), sizeof(bytes));
     wire_expect_end(socket, "more than 65536 bytes");
 
@@ -99,13 +99,13 @@ Test(protocol, bad_joins_and_shares_are_refused)
     watch_begin();
     int page = memfd_marked(STATUS_PAGE_BYTES, 0);
     Ferry__Join join = wire_join(0);
-    refusal_check(wire_greet(NULL), REQUEST(JOIN, join, &join), -1, "without a status page");
+    refusal_check(wire_hello(NULL), REQUEST(JOIN, join, &join), -1, "without a status page");
     refusal_check(wire_joined(), REQUEST(JOIN, join, &join), page, "in use");
     Ferry__LocalGroup local_group = FERRY__LOCAL_GROUP__INIT;
     join.local_group = &local_group;
-    refusal_check(wire_greet(NULL), REQUEST(JOIN, join, &join), page, "bad local group");
+    refusal_check(wire_hello(NULL), REQUEST(JOIN, join, &join), page, "bad local group");
     join.rank = 1;
-    refusal_check(wire_greet(NULL), REQUEST(JOIN, join, &join), page, "bad rank");
+    refusal_check(wire_hello(NULL), REQUEST(JOIN, join, &join), page, "bad rank");
 
     Ferry__AllgatherInput share = FERRY__ALLGATHER_INPUT__INIT;
     share.rank_id = 1;
@@ -123,7 +123,7 @@ Test(protocol, memory_that_could_shrink_is_not_mapped)
     const int bad[] = {unsealed, memfd_marked(8, 0), ends[0]};
     for (size_t i = 0; i < sizeof(bad) / sizeof(*bad); i++) {
         uint64_t node;
-        int socket = wire_greet(&node);
+        int socket = wire_hello(&node);
         Ferry__Join join = wire_join(node);
         wire_send(socket, REQUEST(JOIN, join, &join), bad[i]);
         CHECK_CONTAINS(wire_expect(socket, FERRY__NOTIFICATION__BODY_REFUSAL)->refusal->text, "sealed");
@@ -170,7 +170,7 @@ Test(protocol, a_client_that_never_reads_is_disconnected)
     watch_begin();
     Ferry__Query query = FERRY__QUERY__INIT;
     query.subject = FERRY__QUERY__SUBJECT__COMMS;
-    int socket = wire_greet(NULL), result = 0;
+    int socket = wire_hello(NULL), result = 0;
     for (int sent = 0; !result; sent++) {
         CHECK((size_t)sent < LIMIT_CLIENT_UNREAD_BYTES / sizeof(struct status_page));
         result = frame_send(socket, &REQUEST(QUERY, query, &query)->base, NULL, 0);
@@ -183,7 +183,7 @@ Test(protocol, the_limit_on_ranks_is_named)
 {
     watch_begin();
     uint64_t node;
-    int socket = wire_greet(&node), page = memfd_marked(STATUS_PAGE_BYTES, 0);
+    int socket = wire_hello(&node), page = memfd_marked(STATUS_PAGE_BYTES, 0);
     for (uint64_t number = 1; number <= LIMIT_CLIENT_RANKS + 1; number++) {
         Ferry__Join join = wire_join(node);
         join.rank_id = number;
@@ -207,7 +207,7 @@ static void own_jobs(struct rank *rank)
     exchange_check(sharer->member, 0, 1, 0);
     rank_barrier(rank);
 
-    int socket = wire_greet(NULL), visible = rank->index ? 1 : rank->count;
+    int socket = wire_hello(NULL), visible = rank->index ? 1 : rank->count;
     CHECK_EQ(report_get(socket, FERRY__QUERY__SUBJECT__STATUS)->status->comms, visible);
     CHECK_EQ(report_get(socket, FERRY__QUERY__SUBJECT__STATUS)->status->regions, visible);
     CHECK_EQ(report_get(socket, FERRY__QUERY__SUBJECT__BUFFERS)->n_buffers, visible);

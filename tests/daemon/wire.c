@@ -18,7 +18,7 @@ int wire_open(void)
     return socket;
 }
 
-int wire_greet(uint64_t *node)
+int wire_hello(uint64_t *node)
 {
     int socket = wire_open();
     Ferry__Hello hello = hello_of(1);
@@ -91,7 +91,7 @@ Ferry__Join wire_join(uint64_t node)
 int wire_joined(void)
 {
     uint64_t node;
-    int socket = wire_greet(&node), page = memfd_marked(STATUS_PAGE_BYTES, 0);
+    int socket = wire_hello(&node), page = memfd_marked(STATUS_PAGE_BYTES, 0);
     Ferry__Join join = wire_join(node);
     wire_send(socket, REQUEST(JOIN, join, &join), page);
     wire_expect(socket, FERRY__NOTIFICATION__BODY_JOINED);

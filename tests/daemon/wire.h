@@ -8,8 +8,8 @@
 /* A blocking socket on which nothing has been said. */
 int wire_open(void);
 
-/* One that has been greeted. `node` may be NULL. */
-int wire_greet(uint64_t *node);
+/* One that has exchanged hellos. `node` may be NULL. */
+int wire_hello(uint64_t *node);
 
 /* `fd` is a descriptor to send along, or -1. */
 void wire_send(int socket, const Ferry__Request *request, int fd);
@@ -24,5 +24,5 @@ void wire_expect_end(int socket, const char *text);
 /* A well-formed join of member 1 to a new communicator of one rank. */
 Ferry__Join wire_join(uint64_t node);
 
-/* A greeted socket whose member 1 has joined alone. */
+/* A socket, past its hello, whose member 1 has joined alone. */
 int wire_joined(void);

@@ -12,29 +12,30 @@ __device__ static uint64_t mark(int rank, int round)
 
 /* Pointers. */
 
-__global__ void pointers_kernel(Stage stage, ncclDevResourceHandle buffer, void *own, void *next_from_host)
+__global__ void pointers_kernel(KernelArgs args, ncclDevResourceHandle buffer, void *own,
+                                void *next_from_host)
 {
-    const ncclDevComm &comm = stage.comm;
+    const ncclDevComm &comm = args.comm;
     ncclTeam world = ncclTeamWorld(comm), lsa = ncclTeamLsa(comm), rail = ncclTeamRail(comm);
-    ncclWindow_t window = stage.words.window;
+    ncclWindow_t window = args.words.window;
     int first = comm.rank - comm.lsaRank;
 
     EXPECT(lsa.nRanks * rail.nRanks == world.nRanks &&
            ncclTeamRankToWorld(comm, rail, rail.rank) == comm.rank);
     EXPECT(ncclGetLocalPointer(window, 8) == (char *)own + 8 &&
-           (stage.words + 3 - 2).localPtr() == (uint64_t *)own + 1);
+           (args.words + 3 - 2).localPtr() == (uint64_t *)own + 1);
     EXPECT(ncclGetLsaPointer(window, 8, (lsa.rank + 1) % lsa.nRanks) == next_from_host);
     EXPECT(!ncclGetLsaMultimemPointer(window, 0, comm) &&
            !ncclGetResourceBufferLsaMultimemPointer(comm, buffer));
     EXPECT((uintptr_t)ncclGetResourceBufferLocalPointer(comm, buffer) % 1024 == 0);
     if (threadIdx.x == 0) {
-        stage.words.localPtr()[1] = mark(comm.rank, 0);
+        args.words.localPtr()[1] = mark(comm.rank, 0);
         *(uint64_t *)ncclGetResourceBufferLocalPointer(comm, buffer) += mark(comm.rank, 1);
     }
     ncclBarrierSession<ncclCoopCta> barrier(ncclCoopCta(), ncclTeamTagLsa(), comm, 0);
     barrier.sync(ncclCoopCta(), BOTH);
     for (int peer = 0; peer < world.nRanks; peer++) {
-        uint64_t *word = (stage.words + 1).peerPtr(peer);
+        uint64_t *word = (args.words + 1).peerPtr(peer);
         EXPECT(word == ncclGetPeerPointer(window, 8, world, peer));
         EXPECT(ncclTeamRankIsMember(lsa, world, peer) ? word && *word == mark(peer, 0) : !word);
     }
@@ -59,22 +60,22 @@ static void pointers(Rank &rank)
     resource.outBufferHandle = &buffer;
     requirements.resourceRequirementsList = &resource;
     requirements.barrierCount = 1;
-    Scene scene(rank, requirements);
-    NCCL_OK(ncclGetLsaDevicePointer(scene.window.handle, 8, (lsa.rank + 1) % lsa.nRanks, &next));
-    LAUNCH(pointers_kernel, 1, THREADS, rank.stream, scene.stage, buffer, scene.window.memory, next);
-    scene.check();
-    scene.close();
+    Fixture fixture(rank, requirements);
+    NCCL_OK(ncclGetLsaDevicePointer(fixture.window.handle, 8, (lsa.rank + 1) % lsa.nRanks, &next));
+    LAUNCH(pointers_kernel, 1, THREADS, rank.stream, fixture.args, buffer, fixture.window.memory, next);
+    fixture.check();
+    fixture.close();
 }
 
 /* Barriers. In each round every rank of a team marks a word of every other, and after the barrier finds all.
  */
 
 template <typename Coop, typename Write, typename Barrier>
-__device__ static void rounds_run(const Stage &stage, Coop coop, ncclTeam team, int place, Write write,
+__device__ static void rounds_run(const KernelArgs &args, Coop coop, ncclTeam team, int place, Write write,
                                   Barrier barrier)
 {
     for (int round = 0; round < ROUNDS; round++) {
-        ncclSymPtr<uint64_t> marks = stage.words + (2 * place + round % 2) * MOST_RANKS;
+        ncclSymPtr<uint64_t> marks = args.words + (2 * place + round % 2) * MOST_RANKS;
         for (int peer = coop.size() - 1 - coop.thread_rank(); peer < team.nRanks; peer += coop.size())
             write(team, peer, marks + team.rank, mark(team.rank, round));
         barrier();
@@ -84,18 +85,18 @@ __device__ static void rounds_run(const Stage &stage, Coop coop, ncclTeam team, 
     barrier();
     if (coop.thread_rank() == 0)
         for (int word = 0; word < 2 * MOST_RANKS; word++)
-            stage.words.localPtr()[2 * place * MOST_RANKS + word] = 0;
+            args.words.localPtr()[2 * place * MOST_RANKS + word] = 0;
     barrier();
 }
 
 template <typename Coop>
-__device__ static void lsa_rounds(const Stage &stage, Coop coop, ncclTeam team, ncclLsaBarrierHandle handle,
-                                  int index, int place)
+__device__ static void lsa_rounds(const KernelArgs &args, Coop coop, ncclTeam team,
+                                  ncclLsaBarrierHandle handle, int index, int place)
 {
-    ncclLsaBarrierSession<Coop> barrier(coop, stage.comm, team, handle, index);
+    ncclLsaBarrierSession<Coop> barrier(coop, args.comm, team, handle, index);
 
     rounds_run(
-        stage, coop, team, place,
+        args, coop, team, place,
         [](ncclTeam in, int peer, ncclSymPtr<uint64_t> to, uint64_t value) { *to.peerPtr(in, peer) = value; },
         [&] {
             barrier.arrive(coop, cuda::memory_order_release);
@@ -103,19 +104,19 @@ __device__ static void lsa_rounds(const Stage &stage, Coop coop, ncclTeam team, 
         });
 }
 
-__global__ void lsa_barriers_kernel(Stage stage, ncclTeam column, ncclLsaBarrierHandle own)
+__global__ void lsa_barriers_kernel(KernelArgs args, ncclTeam column, ncclLsaBarrierHandle own)
 {
-    ncclTeam lsa = ncclTeamLsa(stage.comm);
+    ncclTeam lsa = ncclTeamLsa(args.comm);
     int warp = (int)threadIdx.x / ncclCoopWarp().size();
 
     if (blockIdx.x == 0)
-        lsa_rounds(stage, ncclCoopCta(), lsa, stage.comm.lsaBarrier, 0, 0);
+        lsa_rounds(args, ncclCoopCta(), lsa, args.comm.lsaBarrier, 0, 0);
     else if (blockIdx.x == 1)
-        lsa_rounds(stage, ncclCoopCta(), column, own, 1, 1);
+        lsa_rounds(args, ncclCoopCta(), column, own, 1, 1);
     else if (warp == 0)
-        lsa_rounds(stage, ncclCoopWarp(), lsa, stage.comm.lsaBarrier, 1, 2);
+        lsa_rounds(args, ncclCoopWarp(), lsa, args.comm.lsaBarrier, 1, 2);
     else if (threadIdx.x == THREADS - 1)
-        lsa_rounds(stage, ncclCoopThread(), lsa, stage.comm.lsaBarrier, 2, 3);
+        lsa_rounds(args, ncclCoopThread(), lsa, args.comm.lsaBarrier, 2, 3);
 }
 
 static void lsa_barriers(Rank &rank)
@@ -128,17 +129,17 @@ static void lsa_barriers(Rank &rank)
     NCCL_OK(ncclLsaBarrierCreateRequirement(column, 2, &own, &resource));
     requirements.resourceRequirementsList = &resource;
     requirements.lsaBarrierCount = 3;
-    Scene scene(rank, requirements);
-    REQUIRE(scene.stage.comm.ginContextCount == 0, "LSA barriers took GIN contexts");
+    Fixture fixture(rank, requirements);
+    REQUIRE(fixture.args.comm.ginContextCount == 0, "LSA barriers took GIN contexts");
     for (int launch = 0; launch < 2; launch++)
-        LAUNCH(lsa_barriers_kernel, 3, THREADS, rank.stream, scene.stage, column, own);
-    scene.check();
-    scene.close();
+        LAUNCH(lsa_barriers_kernel, 3, THREADS, rank.stream, fixture.args, column, own);
+    fixture.check();
+    fixture.close();
 }
 
-__global__ void gin_barriers_kernel(Stage stage, ncclGinBarrierHandle own)
+__global__ void gin_barriers_kernel(KernelArgs args, ncclGinBarrierHandle own)
 {
-    const ncclDevComm &comm = stage.comm;
+    const ncclDevComm &comm = args.comm;
     ncclTeam world = ncclTeamWorld(comm), rail = ncclTeamRail(comm);
     ncclGin gin(comm, (int)blockIdx.x);
     ncclCoopCta cta;
@@ -148,16 +149,16 @@ __global__ void gin_barriers_kernel(Stage stage, ncclGinBarrierHandle own)
     };
 
     if (place == 0) {
-        rounds_run(stage, cta, world, place, put, [&] { ncclBarrier(cta, ncclTeamTagWorld(), gin, 0); });
+        rounds_run(args, cta, world, place, put, [&] { ncclBarrier(cta, ncclTeamTagWorld(), gin, 0); });
     } else if (place == 1) {
         ncclBarrierSession<ncclCoopCta> barrier(cta, ncclTeamTagRail(), gin, 1);
-        rounds_run(stage, cta, rail, place, put, [&] { barrier.sync(cta, BOTH, ncclGinFenceLevel::Put); });
-        rounds_run(stage, cta, rail, place, put, [&] { ncclGinBarrier(cta, gin, ncclTeamTagRail(), 0); });
+        rounds_run(args, cta, rail, place, put, [&] { barrier.sync(cta, BOTH, ncclGinFenceLevel::Put); });
+        rounds_run(args, cta, rail, place, put, [&] { ncclGinBarrier(cta, gin, ncclTeamTagRail(), 0); });
     } else if (place == 2) {
-        rounds_run(stage, cta, world, place, put, [&] { ncclGinBarrier(cta, gin, world, own, 0); });
+        rounds_run(args, cta, world, place, put, [&] { ncclGinBarrier(cta, gin, world, own, 0); });
     } else {
         ncclGinBarrierSession<ncclCoopCta> barrier(cta, ncclGinAllContexts(comm), ncclTeamTagWorld(), 0);
-        rounds_run(stage, cta, world, place, put,
+        rounds_run(args, cta, world, place, put,
                    [&] { EXPECT(barrier.sync(cta, BOTH, Put, ~0ull) == ncclSuccess); });
     }
 }
@@ -173,24 +174,24 @@ static void gin_barriers(Rank &rank)
     requirements.ginConnectionType = NCCL_GIN_CONNECTION_FULL;
     requirements.barrierCount = 2;
     requirements.railGinBarrierCount = requirements.worldGinBarrierCount = 1;
-    Scene scene(rank, requirements);
-    LAUNCH(gin_barriers_kernel, 4, THREADS, rank.stream, scene.stage, own);
-    scene.check();
-    scene.close();
+    Fixture fixture(rank, requirements);
+    LAUNCH(gin_barriers_kernel, 4, THREADS, rank.stream, fixture.args, own);
+    fixture.check();
+    fixture.close();
 }
 
 /* Rank 1 arrives only once rank 0 has timed out, and says so by a store. */
-__global__ void timeout_kernel(Stage stage)
+__global__ void timeout_kernel(KernelArgs args)
 {
     ncclCoopThread thread;
-    ncclLsaBarrierSession<ncclCoopThread> barrier(thread, stage.comm, ncclTeamTagLsa(), 0);
+    ncclLsaBarrierSession<ncclCoopThread> barrier(thread, args.comm, ncclTeamTagLsa(), 0);
 
-    if (stage.comm.rank == 0) {
+    if (args.comm.rank == 0) {
         EXPECT(barrier.sync(thread, BOTH, 100000) == ncclTimeout);
-        FERRY_STORE(stage.words.lsaPtr(1), (uint64_t)1);
+        FERRY_STORE(args.words.lsaPtr(1), (uint64_t)1);
         EXPECT(barrier.wait(thread, BOTH, ~0ull) == ncclSuccess);
     } else {
-        ncclGin(stage.comm, 0).waitSignal(thread, stage.words.window, 0, 1);
+        ncclGin(args.comm, 0).waitSignal(thread, args.words.window, 0, 1);
         barrier.sync(thread, BOTH);
     }
 }
@@ -200,10 +201,10 @@ static void timeout(Rank &rank)
     ncclDevCommRequirements requirements = NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER;
 
     requirements.lsaBarrierCount = 1;
-    Scene scene(rank, requirements);
-    LAUNCH(timeout_kernel, 1, 1, rank.stream, scene.stage);
-    scene.check();
-    scene.close();
+    Fixture fixture(rank, requirements);
+    LAUNCH(timeout_kernel, 1, 1, rank.stream, fixture.args);
+    fixture.check();
+    fixture.close();
 }
 
 /* Operations, each to the next rank. */
@@ -224,16 +225,16 @@ struct Ring {
     }
 };
 
-__device__ static void transfers_check(const Stage &stage, const Ring &ring)
+__device__ static void transfers_check(const KernelArgs &args, const Ring &ring)
 {
     const ncclGin &gin = ring.gin;
-    ncclWindow_t window = stage.words.window;
-    uint64_t *own = stage.words.localPtr();
+    ncclWindow_t window = args.words.window;
+    uint64_t *own = args.words.localPtr();
     ncclGinRequest_t request;
 
     for (int at = threadIdx.x; at < LENGTH; at += THREADS)
         own[SOURCE + at] = mark(ring.world.rank, at);
-    gin.put(ring.world, ring.next, stage.words + TARGET, stage.words + SOURCE, LENGTH, ncclGin_None(),
+    gin.put(ring.world, ring.next, args.words + TARGET, args.words + SOURCE, LENGTH, ncclGin_None(),
             ncclGin_CounterInc{1}, ring.cta, ncclGin_None(), cuda::thread_scope_thread,
             cuda::thread_scope_device);
     gin.signal(ring.world, ring.next, ncclGin_StrongSignalInc{LANDED}, ring.cta);
@@ -242,7 +243,7 @@ __device__ static void transfers_check(const Stage &stage, const Ring &ring)
         EXPECT(own[TARGET + at] == (at < LENGTH ? mark(ring.previous, at) : 0));
     gin.waitCounter(ring.cta, 1, 1);
     EXPECT(gin.readCounter(0) == 0 && gin.readCounter(1) == 1 &&
-           ncclGin(stage.comm, 0).readSignal(LANDED) == 0);
+           ncclGin(args.comm, 0).readSignal(LANDED) == 0);
 
     ring.meet();
     gin.get(ring.world, ring.next, window, SOURCE * 8, window, FETCHED * 8, LENGTH * 8, ring.cta);
@@ -252,11 +253,11 @@ __device__ static void transfers_check(const Stage &stage, const Ring &ring)
         EXPECT(own[FETCHED + at] == (at < LENGTH ? mark(ring.next, at) : 0));
 }
 
-__device__ static void values_check(const Stage &stage, const Ring &ring)
+__device__ static void values_check(const KernelArgs &args, const Ring &ring)
 {
     const ncclGin &gin = ring.gin;
-    ncclWindow_t window = stage.words.window;
-    const uint64_t *own = stage.words.localPtr();
+    ncclWindow_t window = args.words.window;
+    const uint64_t *own = args.words.localPtr();
 
     if (threadIdx.x == 0) {
         gin.putValue(ring.world, ring.next, window, VALUES * 8 + 1, (uint8_t)0x11);
@@ -271,7 +272,7 @@ __device__ static void values_check(const Stage &stage, const Ring &ring)
     EXPECT(gin.readSignal(window, WORD_SIGNAL * 8) == 41);
 }
 
-__device__ static void signals_check(const Stage &stage, const Ring &ring)
+__device__ static void signals_check(const KernelArgs &args, const Ring &ring)
 {
     const ncclGin &gin = ring.gin;
     uint32_t before, delta;
@@ -294,23 +295,23 @@ __device__ static void signals_check(const Stage &stage, const Ring &ring)
     EXPECT(gin.readSignal(WRAPPING, 8) == 0x10 && gin.readSignal(WRAPPING) == 0x110);
 }
 
-__global__ void operations_kernel(Stage stage)
+__global__ void operations_kernel(KernelArgs args)
 {
-    ncclTeam world = ncclTeamWorld(stage.comm);
-    Ring ring = {ncclGin(stage.comm, 1),
+    ncclTeam world = ncclTeamWorld(args.comm);
+    Ring ring = {ncclGin(args.comm, 1),
                  world,
                  (world.rank + 1) % world.nRanks,
                  (world.rank + world.nRanks - 1) % world.nRanks,
                  {}};
 
-    transfers_check(stage, ring);
-    values_check(stage, ring);
-    signals_check(stage, ring);
+    transfers_check(args, ring);
+    values_check(args, ring);
+    signals_check(args, ring);
     ring.meet();
     if (threadIdx.x == 0) {
         for (ncclGinSignal_t signal = 0; signal < SIGNALS; signal++)
             ring.gin.resetSignal(signal);
-        ring.gin.resetSignal(stage.words.window, WORD_SIGNAL * 8);
+        ring.gin.resetSignal(args.words.window, WORD_SIGNAL * 8);
         ring.gin.resetCounter(1);
     }
     ring.meet();
@@ -324,23 +325,23 @@ static void operations(Rank &rank)
     requirements.ginSignalCount = SIGNALS;
     requirements.ginCounterCount = 2;
     requirements.barrierCount = 1;
-    Scene scene(rank, requirements);
+    Fixture fixture(rank, requirements);
     for (int launch = 0; launch < 2; launch++)
-        LAUNCH(operations_kernel, 1, THREADS, rank.stream, scene.stage);
-    scene.check();
-    scene.close();
+        LAUNCH(operations_kernel, 1, THREADS, rank.stream, fixture.args);
+    fixture.check();
+    fixture.close();
 }
 
 /* The kernel ends without a flush, so its signal may still be queued when the device communicator goes. */
-__global__ void parting_kernel(Stage stage)
+__global__ void parting_kernel(KernelArgs args)
 {
-    ncclGin gin(stage.comm, 15);
+    ncclGin gin(args.comm, 15);
 
-    if (stage.comm.rank == 0)
-        gin.signal(ncclTeamWorld(stage.comm), 1, ncclGin_SignalAdd{0, 5});
+    if (args.comm.rank == 0)
+        gin.signal(ncclTeamWorld(args.comm), 1, ncclGin_SignalAdd{0, 5});
     else
         gin.waitSignal(ncclCoopThread(), 0, 5);
-    EXPECT(stage.comm.ginContextCount == 16 && gin.readSignal(0) == 5u * stage.comm.rank);
+    EXPECT(args.comm.ginContextCount == 16 && gin.readSignal(0) == 5u * args.comm.rank);
 }
 
 /* In all, more queues than a rank may have at once. */
@@ -351,10 +352,10 @@ static void churn(Rank &rank)
     requirements.ginSignalCount = 1;
     requirements.ginContextCount = 1000;
     for (int round = 0; round < 10; round++) {
-        Scene scene(rank, requirements);
-        LAUNCH(parting_kernel, 1, 1, rank.stream, scene.stage);
-        scene.check();
-        scene.close();
+        Fixture fixture(rank, requirements);
+        LAUNCH(parting_kernel, 1, 1, rank.stream, fixture.args);
+        fixture.check();
+        fixture.close();
     }
 }
 

@@ -8,28 +8,28 @@
 enum { WORDS = 4096 };
 
 /* What a kernel gets: a window of WORDS zeros, and a word for the line of an expectation that failed. */
-struct Stage {
+struct KernelArgs {
     ncclDevComm comm;
     ncclSymPtr<uint64_t> words;
     uint64_t *failed_line;
 };
 
-#define EXPECT(condition) ((condition) ? (void)0 : (void)(*stage.failed_line = __LINE__))
+#define EXPECT(condition) ((condition) ? (void)0 : (void)(*args.failed_line = __LINE__))
 
-struct Scene {
+struct Fixture {
     Rank &rank;
     Window window;
-    Stage stage;
+    KernelArgs args;
 
     /* The window comes first, so GIN has to take up one that exists already. */
-    Scene(Rank &own, const ncclDevCommRequirements &requirements) : rank(own)
+    Fixture(Rank &own, const ncclDevCommRequirements &requirements) : rank(own)
     {
         std::vector<uint64_t> zeros(WORDS + 1);
 
         window_open(rank, zeros.data(), zeros.size() * sizeof(uint64_t), &window);
-        NCCL_OK(ncclDevCommCreate(rank.comm, &requirements, &stage.comm));
-        stage.words = window.handle;
-        stage.failed_line = (uint64_t *)window.memory + WORDS;
+        NCCL_OK(ncclDevCommCreate(rank.comm, &requirements, &args.comm));
+        args.words = window.handle;
+        args.failed_line = (uint64_t *)window.memory + WORDS;
     }
 
     void check()
@@ -37,13 +37,13 @@ struct Scene {
         uint64_t line;
 
         rank_wait(rank);
-        rank_copy(rank, &line, stage.failed_line, sizeof line);
+        rank_copy(rank, &line, args.failed_line, sizeof line);
         REQUIRE(!line, "rank %d: the kernel's expectation on line %d failed", rank.index, (int)line);
     }
 
     void close()
     {
-        NCCL_OK(ncclDevCommDestroy(rank.comm, &stage.comm));
+        NCCL_OK(ncclDevCommDestroy(rank.comm, &args.comm));
         window_close(rank, window);
     }
 };

@@ -5,13 +5,13 @@
 
 enum Wait { BARRIER, SIGNAL, BAD_PUT };
 
-__global__ void waiting_kernel(Stage stage, Wait wait)
+__global__ void waiting_kernel(KernelArgs args, Wait wait)
 {
-    ncclGin gin(stage.comm, 0);
+    ncclGin gin(args.comm, 0);
     ncclCoopCta cta;
 
     if (wait == BAD_PUT) {
-        gin.put(ncclTeamWorld(stage.comm), 0, stage.words + 1000 * WORDS, stage.words, 1, ncclGin_None(),
+        gin.put(ncclTeamWorld(args.comm), 0, args.words + 1000 * WORDS, args.words, 1, ncclGin_None(),
                 ncclGin_None(), cta);
         gin.flush(cta);
     }
@@ -20,17 +20,17 @@ __global__ void waiting_kernel(Stage stage, Wait wait)
             gin.waitSignal(cta, 0, 1);
         else
             ncclBarrier(cta, ncclTeamTagWorld(), gin, blockIdx.x);
-        stage.words.lsaPtr(0)[1] = 1; /* mapped until the kernel ends, even after an abort */
+        args.words.lsaPtr(0)[1] = 1; /* mapped until the kernel ends, even after an abort */
     }
 }
 
-static Scene scene_open(Rank &rank)
+static Fixture fixture_open(Rank &rank)
 {
     ncclDevCommRequirements requirements = NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER;
 
     requirements.ginSignalCount = 1;
     requirements.barrierCount = 2;
-    return Scene(rank, requirements);
+    return Fixture(rank, requirements);
 }
 
 static bool is_last(const Rank &rank)
@@ -46,13 +46,13 @@ static void expect_running(const Rank &rank)
 }
 
 /* The kernel stays until the error has been read, and then ends. */
-static void expect_failure(Scene &scene, Wait wait, int culprit, const char *deed)
+static void expect_failure(Fixture &fixture, Wait wait, int culprit, const char *deed)
 {
-    Rank &rank = scene.rank;
+    Rank &rank = fixture.rank;
     ncclResult_t state = ncclSuccess;
     char name[32];
 
-    LAUNCH(waiting_kernel, wait == BAD_PUT ? 1 : 2, 64, rank.stream, scene.stage, wait);
+    LAUNCH(waiting_kernel, wait == BAD_PUT ? 1 : 2, 64, rank.stream, fixture.args, wait);
     expect_running(rank);
     for (time_t deadline = time(NULL) + PATIENCE_SECONDS; !state && time(NULL) < deadline; usleep(1000))
         NCCL_OK(ncclCommGetAsyncError(rank.comm, &state));
@@ -63,44 +63,44 @@ static void expect_failure(Scene &scene, Wait wait, int culprit, const char *dee
     REQUIRE(state == ncclRemoteError && strstr(ncclGetLastError(NULL), name) &&
                 strstr(ncclGetLastError(NULL), deed),
             "rank %d got %d: %s", rank.index, state, ncclGetLastError(NULL));
-    scene.close();
+    fixture.close();
 }
 
 template <Wait wait>
 static void peer_dies(Rank &rank)
 {
-    Scene scene = scene_open(rank);
+    Fixture fixture = fixture_open(rank);
 
     if (is_last(rank))
         exit(0);
-    expect_failure(scene, wait, rank.count - 1, "died");
+    expect_failure(fixture, wait, rank.count - 1, "died");
 }
 
 static void peer_leaves(Rank &rank)
 {
-    Scene scene = scene_open(rank);
+    Fixture fixture = fixture_open(rank);
 
     if (!is_last(rank))
-        expect_failure(scene, BARRIER, rank.count - 1, "destroyed the communicator");
+        expect_failure(fixture, BARRIER, rank.count - 1, "destroyed the communicator");
 }
 
 static void bad_put(Rank &rank)
 {
-    Scene scene = scene_open(rank);
+    Fixture fixture = fixture_open(rank);
 
-    expect_failure(scene, BAD_PUT, rank.index, "does not exist");
+    expect_failure(fixture, BAD_PUT, rank.index, "does not exist");
 }
 
 /* The device communicator is still alive, and the kernel still running, when the communicator goes. */
 static void own_abort(Rank &rank)
 {
-    Scene scene = scene_open(rank);
+    Fixture fixture = fixture_open(rank);
 
     if (!is_last(rank)) {
-        expect_failure(scene, SIGNAL, rank.count - 1, "aborted");
+        expect_failure(fixture, SIGNAL, rank.count - 1, "aborted");
         return;
     }
-    LAUNCH(waiting_kernel, 2, 64, rank.stream, scene.stage, SIGNAL);
+    LAUNCH(waiting_kernel, 2, 64, rank.stream, fixture.args, SIGNAL);
     expect_running(rank);
     NCCL_OK(ncclCommAbort(rank.comm));
     rank.comm = NULL;
@@ -109,14 +109,14 @@ static void own_abort(Rank &rank)
 
 static void never_asks(Rank &rank)
 {
-    Scene scene = scene_open(rank);
+    Fixture fixture = fixture_open(rank);
 
     if (is_last(rank))
         exit(0);
 #ifdef __HIP__ /* HIP 6.3 answers any fault of a kernel with abort(). */
     signal(SIGABRT, [](int) { _exit(0); });
 #endif
-    LAUNCH(waiting_kernel, 2, 64, rank.stream, scene.stage, BARRIER);
+    LAUNCH(waiting_kernel, 2, 64, rank.stream, fixture.args, BARRIER);
     REQUIRE(GPU(StreamSynchronize)(rank.stream) != GPU(Success), "the stream was not faulted");
     _exit(0);
 }

@@ -1,6 +1,6 @@
 /* The host's side of the device API. */
 #include "kernels/include/nccl_device.h"
-#include "tests/standin/standin.h"
+#include "tests/hip_shim/hip_shim.h"
 #include "tests/support/clock.h"
 #include "tests/support/context.h"
 #include "tests/support/gpu.h"
@@ -237,8 +237,8 @@ Test(creation, settings_switch_it_off)
 
 static void frees_deferred(struct rank *rank)
 {
-    __typeof__(standin_calls) *calls = dlsym(gpu_standin(), "standin_calls");
-    __typeof__(standin_count) *count = dlsym(gpu_standin(), "standin_count");
+    __typeof__(hip_shim_calls) *calls = dlsym(gpu_hip_shim(), "hip_shim_calls");
+    __typeof__(hip_shim_count) *count = dlsym(gpu_hip_shim(), "hip_shim_count");
     struct context context = context_open(rank);
     ncclDevCommRequirements_t requirements = NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER;
     ncclDevComm_t lasting, passing;
@@ -262,7 +262,7 @@ static void frees_deferred(struct rank *rank)
 
 Test(creation, calls_that_wait_for_kernels_are_put_off_while_one_is_alive)
 {
-    if (!gpu_standin())
-        cr_skip_test("only the stand-in for HIP counts calls");
+    if (!gpu_hip_shim())
+        cr_skip_test("only the HIP shim counts calls");
     job_run(1, frees_deferred, NULL);
 }

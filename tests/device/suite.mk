@@ -41,5 +41,5 @@ $(BUILD)/examples/emulated/%: %.cu $(DEVICE_NEEDS) tests/device/device_library.h
 .PHONY: examples
 examples: $(DEVICE_PROGRAMS) $(DEVICE_ASSEMBLY)
 
-$(BUILD)/tests/device: | $(FERRY_TREE) standin examples
+$(BUILD)/tests/device: | $(FERRY_TREE) hip_shim examples
 $(BUILD)/tests/device: private SUITE_LIBS = $(WITH_LIBFERRY)

@@ -19,7 +19,7 @@ enum { RANKS = 4, SMALL = 16, LARGE = 1 << 19, SOON = 60, RUN_SECONDS = 150 };
 TestSuite(jobs, .timeout = RUN_SECONDS + 10);
 TestSuite(faults, .timeout = RUN_SECONDS + 10);
 
-enum { EVENT_CUE, EVENT_READY, EVENT_BUSY, EVENT_NEVER };
+enum { EVENT_PROCEED, EVENT_READY, EVENT_BUSY, EVENT_NEVER };
 
 #define TEST_ON_NODES(suite, name, run)                                                                      \
     Test(suite, local_##name)                                                                                \
@@ -99,54 +99,54 @@ __attribute__((format(printf, 2, 3))) static void sentence_await(const char *ver
     }
 }
 
-static void cue_give(void)
+static void proceed_post(void)
 {
-    job_post(job, EVENT_CUE);
+    job_post(job, EVENT_PROCEED);
 }
 
 /* The ranks. */
 
-struct player {
+struct app_rank {
     struct context context;
     int *data;
     int index;
 };
 
-static struct player player_open(struct rank *rank)
+static struct app_rank app_open(struct rank *rank)
 {
-    struct player player = {context_open(rank), NULL, rank->index};
-    player.data = context_take(&player.context, LARGE * sizeof(int));
-    CHECK_DEVICE(device_memset(player.data, 0, LARGE * sizeof(int)));
-    return player;
+    struct app_rank app = {context_open(rank), NULL, rank->index};
+    app.data = context_take(&app.context, LARGE * sizeof(int));
+    CHECK_DEVICE(device_memset(app.data, 0, LARGE * sizeof(int)));
+    return app;
 }
 
-/* Only the rank `late` waits, until the operator has given that many cues. */
-static void cue_await(const struct player *player, int late, unsigned cues)
+/* Only the rank `late` waits, until the operator has posted EVENT_PROCEED that many times. */
+static void proceed_await(const struct app_rank *app, int late, unsigned posts)
 {
-    if (player->index == late)
-        job_await(player->context.rank->job, EVENT_CUE, cues);
+    if (app->index == late)
+        job_await(app->context.rank->job, EVENT_PROCEED, posts);
 }
 
-static ncclResult_t reduce(const struct player *player, size_t count)
+static ncclResult_t reduce(const struct app_rank *app, size_t count)
 {
-    return ncclAllReduce(player->data, player->data, count, ncclInt32, ncclSum, player->context.comm,
-                         player->context.stream);
+    return ncclAllReduce(app->data, app->data, count, ncclInt32, ncclSum, app->context.comm,
+                         app->context.stream);
 }
 
-static ncclResult_t transfer(const struct player *player, bool sends, int peer)
+static ncclResult_t transfer(const struct app_rank *app, bool sends, int peer)
 {
-    const struct context *context = &player->context;
-    return sends ? ncclSend(player->data, SMALL, ncclInt32, peer, context->comm, context->stream)
-                 : ncclRecv(player->data, SMALL, ncclInt32, peer, context->comm, context->stream);
+    const struct context *context = &app->context;
+    return sends ? ncclSend(app->data, SMALL, ncclInt32, peer, context->comm, context->stream)
+                 : ncclRecv(app->data, SMALL, ncclInt32, peer, context->comm, context->stream);
 }
 
 /* Lets the operator see the job at rest. */
-static void player_close(struct player *player, unsigned cues)
+static void app_close(struct app_rank *app, unsigned posts)
 {
-    context_wait(&player->context);
-    job_post(player->context.rank->job, EVENT_READY);
-    cue_await(player, player->index, cues);
-    context_close(&player->context);
+    context_wait(&app->context);
+    job_post(app->context.rank->job, EVENT_READY);
+    proceed_await(app, app->index, posts);
+    context_close(&app->context);
 }
 
 /* Once all is done, not even the shortest wait is left on show. */
@@ -157,7 +157,7 @@ static void job_close(void)
     CHECK(!strcmp(json_member_string(diagnosis, "sentence"), "no rank is being held up"));
     CHECK_EQ(json_array_size(json_object_get(diagnosis, "culprits")), 0);
     json_decref(comm);
-    cue_give();
+    proceed_post();
     job_finish(job);
 }
 
@@ -165,16 +165,16 @@ static void job_close(void)
 
 static void straggle(struct rank *rank)
 {
-    struct player player = player_open(rank);
+    struct app_rank app = app_open(rank);
     for (int round = 0; round < 4; round++)
-        CHECK_NCCL(reduce(&player, SMALL));
-    cue_await(&player, 3, 1);
-    cue_await(&player, 2, 2);
-    CHECK_NCCL(reduce(&player, SMALL));
-    CHECK_NCCL(reduce(&player, SMALL));
-    cue_await(&player, 3, 3);
-    CHECK_NCCL(reduce(&player, LARGE));
-    player_close(&player, 4);
+        CHECK_NCCL(reduce(&app, SMALL));
+    proceed_await(&app, 3, 1);
+    proceed_await(&app, 2, 2);
+    CHECK_NCCL(reduce(&app, SMALL));
+    CHECK_NCCL(reduce(&app, SMALL));
+    proceed_await(&app, 3, 3);
+    CHECK_NCCL(reduce(&app, LARGE));
+    app_close(&app, 4);
 }
 
 static bool wait_is_long(void)
@@ -225,18 +225,18 @@ static void stragglers_run(int nodes)
     job_open(nodes, straggle, NULL);
     sentence_await("straggler", "ranks 2-3 have not entered AllReduce #5 %s; 2 ranks have waited *s",
                    where(2));
-    cue_give();
+    proceed_post();
     sentence_await("straggler", "%s has not entered AllReduce #5; 3 ranks have waited *s", who(2));
     job_stop(job, 2);
     sentence_await("stopped", "%s is stopped and has not entered AllReduce #5; 3 ranks have waited *s",
                    who(2));
     members_check(started);
     job_continue(job, 2);
-    cue_give();
+    proceed_post();
 
     sentence_await("straggler", "%s has not entered AllReduce #7; 3 ranks have waited *s", who(3));
     job_stop(job, 2);
-    cue_give();
+    proceed_post();
     if (kernels_outlive_a_stop())
         sentence_await("healthy", "no rank is being held up; %s is stopped", who(2));
     else
@@ -250,18 +250,18 @@ TEST_ON_NODES(jobs, stragglers, stragglers_run)
 /* Each rank replays one graph thrice, and so enqueues nothing. */
 static void replay(struct rank *rank)
 {
-    struct player player = player_open(rank);
+    struct app_rank app = app_open(rank);
     struct device_graph *graph;
-    CHECK_DEVICE(device_capture_begin(player.context.stream));
-    CHECK_NCCL(reduce(&player, SMALL));
-    CHECK_DEVICE(device_capture_end(player.context.stream, &graph));
+    CHECK_DEVICE(device_capture_begin(app.context.stream));
+    CHECK_NCCL(reduce(&app, SMALL));
+    CHECK_DEVICE(device_capture_end(app.context.stream, &graph));
     for (int round = 1; round <= 3; round++) {
-        cue_await(&player, 1, round == 3);
-        CHECK_DEVICE(device_graph_launch(graph, player.context.stream));
+        proceed_await(&app, 1, round == 3);
+        CHECK_DEVICE(device_graph_launch(graph, app.context.stream));
     }
-    context_wait(&player.context);
+    context_wait(&app.context);
     device_graph_free(graph);
-    player_close(&player, 2);
+    app_close(&app, 2);
 }
 
 static void replays_run(int nodes)
@@ -273,7 +273,7 @@ static void replays_run(int nodes)
     json_t *comm = comm_get("0");
     CHECK_EQ(json_member_integer(json_array_get(json_object_get(comm, "ranks"), 1), "replayed"), 2);
     json_decref(comm);
-    cue_give();
+    proceed_post();
     job_close();
 }
 
@@ -281,51 +281,51 @@ TEST_ON_NODES(jobs, replays, replays_run)
 
 /* Calls that are not collectives, in turn, between ranks 0 and 3. */
 
-static void pair_up(struct player *player)
+static void pair_up(struct app_rank *app)
 {
-    const struct context *context = &player->context;
-    bool first = player->index == 0;
+    const struct context *context = &app->context;
+    bool first = app->index == 0;
 
-    cue_await(player, 3, 2);
-    CHECK_NCCL(transfer(player, first, first ? 3 : 0));
-    cue_await(player, 0, 3);
-    CHECK_NCCL(transfer(player, first, first ? 3 : 0));
-    cue_await(player, 3, 4);
+    proceed_await(app, 3, 2);
+    CHECK_NCCL(transfer(app, first, first ? 3 : 0));
+    proceed_await(app, 0, 3);
+    CHECK_NCCL(transfer(app, first, first ? 3 : 0));
+    proceed_await(app, 3, 4);
     CHECK_NCCL(first ? ncclWaitSignal(1, &(ncclWaitSignalDesc_t){.opCnt = 1, .peer = 3}, context->comm,
                                       context->stream)
                      : ncclSignal(0, 0, 0, 0, context->comm, context->stream));
 }
 
-static void dawdle(struct rank *rank)
+static void arrive_late(struct rank *rank)
 {
-    struct player player = player_open(rank);
+    struct app_rank app = app_open(rank);
     ncclWindow_t window;
     void *memory;
     CHECK_NCCL(ncclMemAlloc(&memory, 4096));
-    cue_await(&player, 1, 1);
-    CHECK_NCCL(ncclCommWindowRegister(player.context.comm, memory, 4096, &window, 0));
+    proceed_await(&app, 1, 1);
+    CHECK_NCCL(ncclCommWindowRegister(app.context.comm, memory, 4096, &window, 0));
     if (rank->index == 0 || rank->index == 3)
-        pair_up(&player);
-    player_close(&player, 5);
+        pair_up(&app);
+    app_close(&app, 5);
     CHECK_NCCL(ncclMemFree(memory));
 }
 
 static void partners_run(int nodes)
 {
-    job_open(nodes, dawdle, NULL);
+    job_open(nodes, arrive_late, NULL);
     sentence_await("straggler", "%s has not entered ncclCommWindowRegister; 3 ranks have waited *s", who(1));
     job_stop(job, 2);
-    cue_give();
+    proceed_post();
     sentence_await("stopped", "%s is stopped inside ncclCommWindowRegister; 3 ranks have waited *s", who(2));
     job_continue(job, 2);
     sentence_await("straggler", "%s has not entered a Recv from rank 0; 1 rank has waited *s", who(3));
-    cue_give();
+    proceed_post();
     sentence_await("straggler", "%s has not entered a Send to rank 3; 1 rank has waited *s", who(0));
-    cue_give();
+    proceed_post();
     sentence_await("straggler",
                    "%s has not sent the signal that rank 0 awaits in ncclWaitSignal; 1 rank has waited *s",
                    who(3));
-    cue_give();
+    proceed_post();
     job_close();
 }
 
@@ -338,16 +338,16 @@ struct ring {
     bool sends, grouped;
 };
 
-static void circle(struct rank *rank)
+static void wait_cycle(struct rank *rank)
 {
     const struct ring *ring = rank->argument;
-    struct player player = player_open(rank);
+    struct app_rank app = app_open(rank);
     int next = (rank->index + ring->stride) % RANKS;
 
     if (ring->grouped)
         CHECK_NCCL(ncclGroupStart());
     for (int call = 0; call < 2 && rank->index % ring->stride == 0; call++)
-        (void)transfer(&player, ring->sends, next);
+        (void)transfer(&app, ring->sends, next);
     if (ring->grouped)
         (void)ncclGroupEnd();
     job_await(rank->job, EVENT_NEVER, 1);
@@ -355,7 +355,7 @@ static void circle(struct rank *rank)
 
 static void sends_run(int nodes)
 {
-    job_open(nodes, circle, &(struct ring){1, true, false});
+    job_open(nodes, wait_cycle, &(struct ring){1, true, false});
     sentence_await("send_cycle",
                    "4 ranks are deadlocked in a cycle of ungrouped sends, each to the next: 0 -> 1 -> 2 -> 3 "
                    "-> 0 %s; 4 ranks have waited *s",
@@ -372,7 +372,7 @@ static void pairs_run(int nodes)
     static const struct ring rings[] = {{2, true, false}, {2, false, false}, {2, true, true}};
     static const char *const names[] = {"ungrouped sends", "ungrouped receives", "sends"};
     for (size_t at = 0; at < 3; at++) {
-        job_open(nodes, circle, &rings[at]);
+        job_open(nodes, wait_cycle, &rings[at]);
         sentence_await(rings[at].sends ? "send_cycle" : "recv_cycle",
                        "2 ranks are deadlocked in a cycle of %s, each * the next: 0 -> 2 -> 0 %s; 2 ranks "
                        "have waited *s",
@@ -386,7 +386,7 @@ TEST_ON_NODES(jobs, cycles_of_two, pairs_run)
 /* Rank 2 begins with the second communicator, and the others with the first. */
 static void cross(struct rank *rank)
 {
-    struct player first = player_open(rank), second = player_open(rank);
+    struct app_rank first = app_open(rank), second = app_open(rank);
     second.context.stream = first.context.stream;
     if (rank->index == 2)
         (void)reduce(&second, SMALL);
@@ -416,12 +416,12 @@ static void mismatch(struct rank *rank)
     ncclComm_t comm;
     context_choose_device(rank->index);
     ncclUniqueId id = context_share_id(rank);
-    job_await(rank->job, EVENT_CUE, rank->index % 2);
+    job_await(rank->job, EVENT_PROCEED, rank->index % 2);
     CHECK_NCCL(ncclCommInitRank(&comm, RANKS, id, rank->index));
-    struct player player = {context_adopt(rank, comm), NULL, rank->index};
-    player.data = context_take(&player.context, SMALL * sizeof(int));
+    struct app_rank app = {context_adopt(rank, comm), NULL, rank->index};
+    app.data = context_take(&app.context, SMALL * sizeof(int));
     rank_barrier(rank);
-    (void)reduce(&player, rank->index == 3 ? 8 : 9);
+    (void)reduce(&app, rank->index == 3 ? 8 : 9);
     job_await(rank->job, EVENT_NEVER, 1);
 }
 
@@ -430,7 +430,7 @@ static void forming_run(int nodes)
     job_open(nodes, mismatch, NULL);
     sentence_await("forming",
                    "the communicator is forming: ranks 1, 3 have not joined; 2 ranks have waited *s");
-    cue_give();
+    proceed_post();
     sentence_await("failed", "the communicator has failed: rank * called AllReduce of [89] int32, but rank ? "
                              "called AllReduce of [89] int32");
     job_free(job);
@@ -440,19 +440,19 @@ TEST_ON_NODES(jobs, forming_and_a_mismatch, forming_run)
 
 /* Health. */
 
-/* Every rank stops after the same round: the first whose sum shows that one of them has had its cue. */
+/* Every rank stops after the same round: the first whose sum shows that one of them was told to proceed. */
 static void toil(struct rank *rank)
 {
-    struct player player = player_open(rank);
+    struct app_rank app = app_open(rank);
     for (int sum = 0, round = 0; !sum; round++) {
-        sum = (int)job_posted(rank->job, EVENT_CUE);
-        context_upload(&player.context, player.data, &sum, sizeof sum);
-        CHECK_NCCL(reduce(&player, SMALL));
-        context_download(&player.context, &sum, player.data, sizeof sum);
+        sum = (int)job_posted(rank->job, EVENT_PROCEED);
+        context_upload(&app.context, app.data, &sum, sizeof sum);
+        CHECK_NCCL(reduce(&app, SMALL));
+        context_download(&app.context, &sum, app.data, sizeof sum);
         if (round == 0)
             job_post(rank->job, EVENT_BUSY);
     }
-    player_close(&player, 2);
+    app_close(&app, 2);
 }
 
 static void busy_run(int nodes)
@@ -465,7 +465,7 @@ static void busy_run(int nodes)
         CHECK_CONTAINS(json_member_string(json_object_get(comm, "diagnosis"), "verdict"), "healthy");
         json_decref(comm);
     }
-    cue_give();
+    proceed_post();
     job_close();
 }
 
@@ -473,8 +473,8 @@ TEST_ON_NODES(jobs, a_busy_job, busy_run)
 
 static void rest(struct rank *rank)
 {
-    struct player player = player_open(rank);
-    player_close(&player, 1);
+    struct app_rank app = app_open(rank);
+    app_close(&app, 1);
 }
 
 Test(jobs, a_hosts_name_stays_text)
@@ -488,7 +488,7 @@ Test(jobs, a_hosts_name_stays_text)
     command_free(&table);
     json_decref(ferryctl_json("comms"));
     job_continue(job, 0);
-    cue_give();
+    proceed_post();
     job_finish(job);
 }
 

@@ -1,4 +1,4 @@
-/* The diagnosis of scenes that are made up. Rank r has pid 100 + r, and each node has two ranks. */
+/* The diagnosis of snapshots that are made up. Rank r has pid 100 + r, and each node has two ranks. */
 #include <criterion/criterion.h>
 #include <string.h>
 
@@ -14,7 +14,7 @@ static struct rank_snapshot ranks[LIMIT_RANKS];
 static struct comm_snapshot snapshot;
 static struct diagnosis diagnosis;
 
-static void scene_reset(uint32_t size)
+static void snapshot_reset(uint32_t size)
 {
     snapshot = (struct comm_snapshot){size, true, 1000, ranks};
     for (uint32_t rank = 0; rank < size; rank++)
@@ -48,7 +48,7 @@ static void idles(uint32_t rank)
 
 static void ring_make(uint32_t size, enum wait_type type)
 {
-    scene_reset(size);
+    snapshot_reset(size);
     for (uint32_t rank = 0; rank < size; rank++)
         waits(rank, type, (rank + 1) % size, LONG);
 }
@@ -65,7 +65,7 @@ static void verdict_check(int line, const char *verdict, const char *expected)
 
 Test(reasoning, nobody_is_blamed_for_short_waits)
 {
-    scene_reset(4);
+    snapshot_reset(4);
     SAYS("healthy", "no rank is being held up");
     ring_make(4, WAIT_TYPE_SEND);
     for (uint32_t rank = 0; rank < 4; rank++)
@@ -73,7 +73,7 @@ Test(reasoning, nobody_is_blamed_for_short_waits)
     SAYS("healthy", "no rank is being held up, and operations are under way");
     CHECK_EQ(diagnosis.culprit_count, 0);
 
-    scene_reset(4);
+    snapshot_reset(4);
     ranks[2].stopped = true;
     SAYS("healthy", "no rank is being held up; rank 2 on node b, pid 102, is stopped");
     ranks[2] = (struct rank_snapshot){.presence = PRESENCE_GONE};
@@ -84,7 +84,7 @@ Test(reasoning, nobody_is_blamed_for_short_waits)
 
 Test(reasoning, a_job_that_is_stopped_whole_waits_for_nobody)
 {
-    scene_reset(4);
+    snapshot_reset(4);
     all_wait_for(2, WAIT_TYPE_COLLECTIVE);
     for (uint32_t rank = 0; rank < 4; rank++)
         ranks[rank].stopped = true;
@@ -93,7 +93,7 @@ Test(reasoning, a_job_that_is_stopped_whole_waits_for_nobody)
 
 Test(reasoning, a_straggler_is_found_along_a_chain)
 {
-    scene_reset(4);
+    snapshot_reset(4);
     all_wait_for(2, WAIT_TYPE_COLLECTIVE);
     SAYS("straggler", "rank 2 on node b, pid 102, has not entered AllReduce #5; 3 ranks have waited 41 s");
     waits(0, WAIT_TYPE_COLLECTIVE, 1, LONG);
@@ -108,7 +108,7 @@ Test(reasoning, a_straggler_is_found_along_a_chain)
 
 Test(reasoning, what_is_enqueued_has_been_entered_on_host_but_not_on_a_gpu)
 {
-    scene_reset(2);
+    snapshot_reset(2);
     all_wait_for(1, WAIT_TYPE_COLLECTIVE);
     ranks[1].backlog = 7;
     SAYS("straggler",
@@ -120,7 +120,7 @@ Test(reasoning, what_is_enqueued_has_been_entered_on_host_but_not_on_a_gpu)
 
 Test(reasoning, idle_ranks_are_late_only_if_nobody_can_have_finished)
 {
-    scene_reset(6);
+    snapshot_reset(6);
     all_wait_for(5, WAIT_TYPE_COLLECTIVE);
     idles(2), idles(4);
     ranks[4].stopped = true;
@@ -136,7 +136,7 @@ Test(reasoning, idle_ranks_are_late_only_if_nobody_can_have_finished)
 
 Test(reasoning, a_rank_that_was_seen_after_the_wait_ended_is_not_blamed)
 {
-    scene_reset(2);
+    snapshot_reset(2);
     all_wait_for(1, WAIT_TYPE_COLLECTIVE);
     waits(1, WAIT_TYPE_COLLECTIVE, 0, SHORT);
     SAYS("healthy", "no rank is being held up, and operations are under way");
@@ -146,7 +146,7 @@ Test(reasoning, a_rank_that_was_seen_after_the_wait_ended_is_not_blamed)
 
 Test(reasoning, a_rank_that_waits_for_another_passes_the_blame_on)
 {
-    scene_reset(4);
+    snapshot_reset(4);
     all_wait_for(2, WAIT_TYPE_COLLECTIVE);
     idles(3);
     waits(2, WAIT_TYPE_RECV, 3, LONG);
@@ -159,7 +159,7 @@ Test(reasoning, a_rank_that_waits_for_another_passes_the_blame_on)
 
 Test(reasoning, the_longest_wait_comes_first_unless_there_is_a_cycle)
 {
-    scene_reset(6);
+    snapshot_reset(6);
     waits(0, WAIT_TYPE_SEND, 1, 2000);
     waits(2, WAIT_TYPE_SEND, 3, LONG);
     SAYS("straggler", "rank 3 on node b, pid 103, has not entered a Recv from rank 2; 1 rank has waited 41 "
@@ -204,7 +204,7 @@ Test(reasoning, ranks_that_have_met_wait_for_the_network)
 
 Test(reasoning, set_up_calls_wait_for_all)
 {
-    scene_reset(4);
+    snapshot_reset(4);
     waits(0, WAIT_TYPE_SETUP, NO_RANK, LONG);
     waits(1, WAIT_TYPE_SETUP, NO_RANK, LONG);
     SAYS("straggler", "ranks 2-3 have not entered ncclCommWindowRegister (rank 2 is on node b, pid 102); 2 "
@@ -220,7 +220,7 @@ Test(reasoning, set_up_calls_wait_for_all)
 
 Test(reasoning, what_cannot_be_seen_is_not_called_late)
 {
-    scene_reset(4);
+    snapshot_reset(4);
     ranks[2].presence = ranks[3].presence = PRESENCE_SILENT;
     SAYS("silent", "no rank that can be seen is being held up; the daemon of node b does not answer, and 2 "
                    "ranks cannot be seen");
@@ -235,7 +235,7 @@ Test(reasoning, what_cannot_be_seen_is_not_called_late)
 
 Test(reasoning, a_forming_communicator_lacks_ranks)
 {
-    scene_reset(4);
+    snapshot_reset(4);
     snapshot.formed = false;
     waits(0, WAIT_TYPE_JOIN, NO_RANK, 500);
     ranks[1].presence = ranks[2].presence = ranks[3].presence = PRESENCE_UNKNOWN;
@@ -247,7 +247,7 @@ Test(reasoning, a_forming_communicator_lacks_ranks)
 
 Test(reasoning, a_failure_is_put_down_to_its_first_cause)
 {
-    scene_reset(4);
+    snapshot_reset(4);
     all_wait_for(2, WAIT_TYPE_COLLECTIVE);
     ranks[0] = (struct rank_snapshot){PRESENCE_GONE, "a", 100, .failure = {FAILURE_ABORTED, 0, NO_RANK}};
     SAYS("failed", "the communicator has failed: rank 0 on node a, pid 100, aborted the communicator");
@@ -281,13 +281,13 @@ Test(reasoning, the_sentence_stays_short_at_4096_ranks)
 }
 
 /* Ranks write their own status pages. */
-Test(reasoning, any_scene_gets_a_whole_sentence)
+Test(reasoning, any_snapshot_gets_a_whole_sentence)
 {
     struct random random = random_open(0);
     char host[2 * DIAGNOSIS_TEXT_BYTES] = "";
     memset(host, 'h', sizeof host - 1);
     for (int round = 0; round < 20000; round++) {
-        scene_reset((uint32_t)random_between(&random, 0, 7));
+        snapshot_reset((uint32_t)random_between(&random, 0, 7));
         for (struct rank_snapshot *rank = ranks; rank < ranks + snapshot.size; rank++) {
             uint32_t peer = (uint32_t)random_below(&random, snapshot.size + 2) - 1;
             waits((uint32_t)(rank - ranks), random_below(&random, WAIT_TYPE_JOIN + 1), peer,

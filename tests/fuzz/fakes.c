@@ -56,7 +56,7 @@ static struct threads {
     size_t count;
 } started, lasting;
 static jmp_buf yielded;
-static bool may_doze;
+static bool may_sleep;
 
 FAKE(bool, thread_start, void *(*run)(void *argument), void *argument)
 {
@@ -73,17 +73,17 @@ FAKE(int, pthread_setname_np, pthread_t thread, const char *name)
     return 0;
 }
 
-FAKE(bool, poll_budget_is_spent, const struct poll_budget *patience, int64_t now, bool woken)
+FAKE(bool, poll_budget_is_spent, const struct poll_budget *budget, int64_t now, bool woken)
 {
-    (void)patience, (void)now, (void)woken;
-    bool dozes = may_doze;
-    may_doze = false;
-    return dozes;
+    (void)budget, (void)now, (void)woken;
+    bool sleeps = may_sleep;
+    may_sleep = false;
+    return sleeps;
 }
 
-FAKE(void, poll_budget_yield, struct poll_budget *patience)
+FAKE(void, poll_budget_yield, struct poll_budget *budget)
 {
-    (void)patience;
+    (void)budget;
     longjmp(yielded, 1);
 }
 
@@ -99,9 +99,9 @@ FAKE(int, poll, struct pollfd *fds, nfds_t count, int timeout)
 }
 
 /* Returns whether it ended. */
-static bool thread_run(const struct thread *thread, bool dozes)
+static bool thread_run(const struct thread *thread, bool sleeps)
 {
-    may_doze = dozes;
+    may_sleep = sleeps;
     if (setjmp(yielded)) /* NOLINT(cert-err52-cpp) */
         return false;
     thread->run(thread->argument);

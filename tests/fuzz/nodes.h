@@ -1,4 +1,4 @@
-/* The other nodes of the players' communicator. Node n has ranks 2n and 2n + 1. */
+/* The other nodes of the fake ranks' communicator. Node n has ranks 2n and 2n + 1. */
 #pragma once
 
 #include <event2/buffer.h>
@@ -19,7 +19,7 @@ extern struct nodes {
 struct peer {
     struct end end;
     struct evbuffer *input, *output;
-    enum { PEER_GREETING, PEER_CHALLENGE, PEER_PROOF, PEER_PROVEN } stage; /* what it waits for */
+    enum { PEER_HELLO, PEER_CHALLENGE, PEER_PROOF, PEER_PROVEN } stage; /* what it waits for */
     bool calls;
     Ferry__PeerHello__Purpose purpose;
     uint32_t node, tag;
@@ -27,7 +27,7 @@ struct peer {
     size_t transcribed;
 
     /* Of a data link. */
-    uint64_t landed, told;      /* the daemon's writes, and how many have had a receipt */
+    uint64_t landed, told;      /* the daemon's writes, and how many have had an ack */
     uint64_t skip;              /* bytes of the latest frame that are still to come */
     uint64_t export_id, bounce; /* the latest that were heard of */
 };
@@ -61,7 +61,7 @@ void nodes_turn(void), nodes_refuse(void), node_call(void), node_hang_up(void), 
 /* peer_messages.c */
 
 void peer_msgs_hear(struct peer *peer);
-void survey_serve(struct peer *peer);
+void remote_query_serve(struct peer *peer);
 
 /* With nothing from the script. */
 void nodes_form(void);

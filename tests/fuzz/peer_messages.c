@@ -32,7 +32,7 @@ void peer_msgs_hear(struct peer *peer)
     }
 }
 
-void survey_serve(struct peer *peer)
+void remote_query_serve(struct peer *peer)
 {
     static const struct status_page page;
     Ferry__RankReport *rank =
@@ -71,7 +71,7 @@ static void rank_table_send(uint32_t index, uint32_t first, uint32_t end)
 
 void nodes_form(void)
 {
-    bool paused = script_pause(true), rooted = players[0].root == identity_of(nodes.own);
+    bool paused = script_pause(true), rooted = fake_ranks[0].root == identity_of(nodes.own);
     for (uint32_t index = 0; index < nodes.count; index++) {
         if (rooted && index != nodes.own) {
             peer_call(FERRY__PEER_HELLO__PURPOSE__JOIN, index, 0);

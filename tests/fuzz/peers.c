@@ -10,7 +10,7 @@
 #include "tests/fuzz/fakes.h"
 #include "tests/fuzz/nodes.h"
 
-enum { MOST_PEERS = 32, PATIENCE_MS = 1000 };
+enum { MOST_PEERS = 32, TIMEOUT_MS = 1000 };
 
 struct nodes nodes;
 
@@ -110,7 +110,7 @@ static void proof_send(struct peer *peer)
     uint8_t digest[PROTOCOL_SECRET_BYTES];
     bool forming = peer->purpose == FERRY__PEER_HELLO__PURPOSE__JOIN ||
                    peer->purpose == FERRY__PEER_HELLO__PURPOSE__ROOT_QUERY;
-    secret_hmac(forming ? player_secret : key, peer->calls ? LABEL_CONNECTOR : LABEL_ACCEPTOR,
+    secret_hmac(forming ? fake_rank_secret : key, peer->calls ? LABEL_CONNECTOR : LABEL_ACCEPTOR,
                 peer->transcript, peer->transcribed, digest);
     peer_send(peer, &MESSAGE(Auth, auth, .digest = BYTES(digest))->base);
 }
@@ -119,14 +119,14 @@ static void hello_hear(struct peer *peer, ProtobufCBinaryData message)
 {
     CHECK(hello_note(peer, message));
     peer_send(peer, &MESSAGE(Challenge, challenge, .version = PEER_VERSION, .nonce = BYTES(nonce),
-                             .timeout_ms = PATIENCE_MS)
+                             .timeout_ms = TIMEOUT_MS)
                          ->base);
 }
 
 static void handshake_advance(struct peer *peer, ProtobufCBinaryData message)
 {
     int stage = peer->stage;
-    if (stage == PEER_GREETING)
+    if (stage == PEER_HELLO)
         hello_hear(peer, message);
     peer->stage = PEER_PROOF;
     if (stage == (peer->calls ? PEER_CHALLENGE : PEER_PROOF))
@@ -135,7 +135,7 @@ static void handshake_advance(struct peer *peer, ProtobufCBinaryData message)
         return;
     peer->stage = PEER_PROVEN;
     if (peer->purpose >= FERRY__PEER_HELLO__PURPOSE__QUERY && !peer->calls)
-        survey_serve(peer);
+        remote_query_serve(peer);
 }
 
 static void peer_close(struct peer *peer)
@@ -200,7 +200,7 @@ void peer_call(Ferry__PeerHello__Purpose purpose, uint32_t index, uint32_t tag)
     peer->node = index;
     peer_send(peer, &MESSAGE(PeerHello, peer_hello, .version = PEER_VERSION, .oldest = PEER_VERSION,
                              .purpose = purpose, .target = node.identity, .alias = alias,
-                             .nonce = BYTES(nonce), .node = index, .tag = tag, .timeout_ms = PATIENCE_MS)
+                             .nonce = BYTES(nonce), .node = index, .tag = tag, .timeout_ms = TIMEOUT_MS)
                          ->base);
 }
 
@@ -212,8 +212,8 @@ void peers_start(void)
         return;
     uint8_t salt[PROTOCOL_SECRET_BYTES];
     secret_random(salt);
-    secret_hmac(player_secret, LABEL_KEY, salt, sizeof salt, key);
-    alias = comm_alias(NODES_COMM, player_secret);
+    secret_hmac(fake_rank_secret, LABEL_KEY, salt, sizeof salt, key);
+    alias = comm_alias(NODES_COMM, fake_rank_secret);
 }
 
 void peers_end(void)

@@ -168,7 +168,7 @@ static struct process *process_pick(void)
     return &processes[script_below(PROCESSES)];
 }
 
-void process_greet(void)
+void process_hello(void)
 {
     struct process *process = process_pick();
     if (!process->end.open)

@@ -242,25 +242,25 @@ static void descriptors_post(struct rank *rank, unsigned count)
 
 /* Steps. */
 
-void player_equip(void)
+void fake_rank_equip(void)
 {
-    rank_equip(player_pick());
+    rank_equip(fake_rank_pick());
 }
 
-void player_probe(void)
+void fake_rank_probe(void)
 {
-    const struct rank *rank = player_pick();
+    const struct rank *rank = fake_rank_pick();
     CALL(rank, PROBE, probe, MESSAGE(NicOptions, nic_options, .traffic_class = -1), -1);
 }
 
-void player_network_open(void)
+void fake_rank_network_open(void)
 {
-    network_open(player_pick());
+    network_open(fake_rank_pick());
 }
 
-void player_network_change(void)
+void fake_rank_network_change(void)
 {
-    const struct rank *rank = player_pick();
+    const struct rank *rank = fake_rank_pick();
     unsigned what = script_below(8), which = script_byte();
     bool paused = script_pause(true);
     if (what < 4)
@@ -274,25 +274,25 @@ void player_network_change(void)
     script_pause(paused);
 }
 
-void player_fence(void)
+void fake_rank_fence(void)
 {
-    const struct rank *rank = player_pick();
+    const struct rank *rank = fake_rank_pick();
     uint64_t word = failure_pick(rank->ranks);
     request_send(rank->process,
                  CALL_OF(rank, REVOKE, revoke, word, .details = word & 1 ? "ranks disagree" : NULL), -1);
 }
 
-void player_queue_open(void)
+void fake_rank_queue_open(void)
 {
-    struct rank *rank = player_pick();
+    struct rank *rank = fake_rank_pick();
     unsigned number = script_below(RANK_QUEUES);
     queue_open(rank, number, 0);
     queue_send(rank, number);
 }
 
-void player_queue_restore(void)
+void fake_rank_queue_restore(void)
 {
-    struct rank *rank = player_pick();
+    struct rank *rank = fake_rank_pick();
     unsigned number = script_below(RANK_QUEUES);
     queue_open(rank, number, script_number());
     bool paused = script_pause(true);
@@ -301,38 +301,38 @@ void player_queue_restore(void)
     script_pause(paused);
 }
 
-void player_key_add(void)
+void fake_rank_key_add(void)
 {
-    const struct rank *rank = player_pick();
+    const struct rank *rank = fake_rank_pick();
     key_send(rank, key_pick());
 }
 
 /* Unchanged, so that the guards stay where they are. */
-void player_key_restore(void)
+void fake_rank_key_restore(void)
 {
-    const struct rank *rank = player_pick();
+    const struct rank *rank = fake_rank_pick();
     const struct key *key = key_pick();
     bool paused = script_pause(true);
     key_send(rank, key);
     script_pause(paused);
 }
 
-void player_post(void)
+void fake_rank_post(void)
 {
-    descriptors_post(player_pick(), 1);
+    descriptors_post(fake_rank_pick(), 1);
 }
 
 /* Up to more than the ring holds. */
-void player_post_many(void)
+void fake_rank_post_many(void)
 {
-    struct rank *rank = player_pick();
+    struct rank *rank = fake_rank_pick();
     descriptors_post(rank, (unsigned)(script_number() % (QUEUE_SLOTS + 16)));
 }
 
 /* Overwrites a word of the page's head, or moves the writer's ticket. */
-void player_index(void)
+void fake_rank_index(void)
 {
-    struct rank *rank = player_pick();
+    struct rank *rank = fake_rank_pick();
     unsigned number = script_below(RANK_QUEUES), word = script_below(20);
     uint64_t value = script_number();
     if (word < offsetof(struct queue_page, slots) / sizeof value)
@@ -342,9 +342,9 @@ void player_index(void)
 }
 
 /* A doorbell, a reply to no command, or the end of the socket. */
-void player_order(void)
+void fake_rank_order(void)
 {
-    struct rank *rank = player_pick();
+    struct rank *rank = fake_rank_pick();
     struct bounce_cmd orders[2] = {{.slot = script_byte(), .done = true}};
     size_t size = script_dares() ? script_below(sizeof orders) : sizeof *orders;
     if (rank->line.open && size)

@@ -10,25 +10,25 @@
 
 enum { ROWS = 4, SERIALS = 4, FIRST_SERIAL = 100, CROWD_COMM = 9 };
 
-struct rank players[MOST_PLAYERS], bystander;
-size_t player_count;
-const uint8_t player_secret[PROTOCOL_SECRET_BYTES] = "known to the script";
+struct rank fake_ranks[MOST_FAKE_RANKS], bystander;
+size_t fake_rank_count;
+const uint8_t fake_rank_secret[PROTOCOL_SECRET_BYTES] = "known to the script";
 
 static const uint8_t bystander_secret[PROTOCOL_SECRET_BYTES] = "but no script is told this one";
 static const struct address root_address = {.family = 4, .port = 1, .ip = {127, 0, 0, 1}};
 
 #define OPTIONS MESSAGE(NetOptions, net_options, .connect_timeout = 30000, .peer_timeout = 10000)
 
-void player_add(unsigned process, uint64_t comm, uint64_t root, uint32_t rank, uint32_t ranks)
+void fake_rank_add(unsigned process, uint64_t comm, uint64_t root, uint32_t rank, uint32_t ranks)
 {
-    players[player_count] =
-        (struct rank){&processes[process], comm, root, rank, ranks, .member = player_count + 1};
-    player_count++;
+    fake_ranks[fake_rank_count] =
+        (struct rank){&processes[process], comm, root, rank, ranks, .member = fake_rank_count + 1};
+    fake_rank_count++;
 }
 
-struct rank *player_pick(void)
+struct rank *fake_rank_pick(void)
 {
-    return &players[script_below((unsigned)player_count)];
+    return &fake_ranks[script_below((unsigned)fake_rank_count)];
 }
 
 uint64_t failure_pick(uint32_t ranks)
@@ -37,11 +37,11 @@ uint64_t failure_pick(uint32_t ranks)
     return FAILURE_WORD(cause, script_below(ranks));
 }
 
-void players_each(void (*act)(struct rank *rank))
+void fake_ranks_each(void (*act)(struct rank *rank))
 {
     bool paused = script_pause(true);
-    for (size_t at = 0; at < player_count; at++) {
-        act(&players[at]);
+    for (size_t at = 0; at < fake_rank_count; at++) {
+        act(&fake_ranks[at]);
         world_settle();
     }
     script_pause(paused);
@@ -51,11 +51,12 @@ static void join_send(struct rank *rank, Ferry__LocalGroup *local_group, Ferry__
 {
     if (!rank->status)
         rank->status = memfd_make(STATUS_PAGE_BYTES);
-    Ferry__Join *join = MESSAGE(Join, join, .rank_id = rank->member, .node = rank->root, .comm = rank->comm,
-                                .secret = rank == &bystander ? BYTES(bystander_secret) : BYTES(player_secret),
-                                .rank = rank->rank, .ranks = rank->ranks, .name = "name", .backend = "host",
-                                .local_group = local_group, .allgathers = rank->round, .leave = leave,
-                                .options = OPTIONS, .has_root = true, .root = BYTES(root_address));
+    Ferry__Join *join =
+        MESSAGE(Join, join, .rank_id = rank->member, .node = rank->root, .comm = rank->comm,
+                .secret = rank == &bystander ? BYTES(bystander_secret) : BYTES(fake_rank_secret),
+                .rank = rank->rank, .ranks = rank->ranks, .name = "name", .backend = "host",
+                .local_group = local_group, .allgathers = rank->round, .leave = leave, .options = OPTIONS,
+                .has_root = true, .root = BYTES(root_address));
     request_send(rank->process, REQUEST(JOIN, join, join), leave ? -1 : rank->status);
 }
 
@@ -81,7 +82,7 @@ static void rank_share(struct rank *rank)
 
 void ranks_start(void)
 {
-    player_count = 0;
+    fake_rank_count = 0;
     bystander = (struct rank){&processes[PROCESSES], 1, node.identity, 0, 1, .member = 1};
     script_pause(true);
     rank_join(&bystander);
@@ -117,8 +118,8 @@ void ranks_end(void)
 {
     bystander_check();
     rank_end(&bystander);
-    for (size_t at = 0; at < player_count; at++)
-        rank_end(&players[at]);
+    for (size_t at = 0; at < fake_rank_count; at++)
+        rank_end(&fake_ranks[at]);
     for (size_t at = 0; at < COUNT(processes); at++) {
         process_drop(&processes[at]);
         processes[at].mood = MOOD_HONEST;
@@ -127,27 +128,27 @@ void ranks_end(void)
 
 /* Steps. */
 
-void player_invite(void)
+void fake_rank_invite(void)
 {
-    const struct rank *rank = player_pick();
-    Ferry__CreateId *invite =
-        MESSAGE(CreateId, create_id, .comm = rank->comm, .secret = BYTES(player_secret), .options = OPTIONS);
+    const struct rank *rank = fake_rank_pick();
+    Ferry__CreateId *invite = MESSAGE(CreateId, create_id, .comm = rank->comm,
+                                      .secret = BYTES(fake_rank_secret), .options = OPTIONS);
     request_send(rank->process, REQUEST(CREATE_ID, create_id, invite), -1);
 }
 
-void player_join(void)
+void fake_rank_join(void)
 {
-    rank_join(player_pick());
+    rank_join(fake_rank_pick());
 }
 
 /* As after a restart of the daemon. */
-void player_rejoin(void)
+void fake_rank_rejoin(void)
 {
-    struct rank *rank = player_pick();
-    Ferry__Peer peers[MOST_PLAYERS], *list[MOST_PLAYERS];
+    struct rank *rank = fake_rank_pick();
+    Ferry__Peer peers[MOST_FAKE_RANKS], *list[MOST_FAKE_RANKS];
     Ferry__LocalGroup *local_group =
-        MESSAGE(LocalGroup, local_group, .key = BYTES(player_secret), .peers = list);
-    for (const struct rank *peer = players; peer < players + player_count; peer++) {
+        MESSAGE(LocalGroup, local_group, .key = BYTES(fake_rank_secret), .peers = list);
+    for (const struct rank *peer = fake_ranks; peer < fake_ranks + fake_rank_count; peer++) {
         int pid = 1 + (int)(peer->process - processes);
         list[local_group->n_peers] = &peers[local_group->n_peers];
         peers[local_group->n_peers] = *MESSAGE(Peer, peer, .process = (uint64_t)pid, .pid = pid,
@@ -157,58 +158,58 @@ void player_rejoin(void)
     join_send(rank, local_group, script_dares() ? MESSAGE(Leave, leave, .rank_id = rank->member) : NULL);
 }
 
-void player_leave(void)
+void fake_rank_leave(void)
 {
-    const struct rank *rank = player_pick();
+    const struct rank *rank = fake_rank_pick();
     Ferry__Leave *leave = MESSAGE(Leave, leave, .rank_id = rank->member, .aborted = script_below(2));
     request_send(rank->process, REQUEST(LEAVE, leave, leave), -1);
 }
 
 /* About as many ranks as a node may have. */
-void player_crowd(void)
+void fake_rank_crowd(void)
 {
-    struct rank rank = {player_pick()->process, CROWD_COMM, node.identity, .ranks = LIMIT_LOCAL_RANKS};
+    struct rank rank = {fake_rank_pick()->process, CROWD_COMM, node.identity, .ranks = LIMIT_LOCAL_RANKS};
     rank.ranks += script_below(2);
     bool paused = script_pause(true);
     for (; rank.rank < rank.ranks; rank.rank++) {
-        rank.member = MOST_PLAYERS + 1 + rank.rank;
+        rank.member = MOST_FAKE_RANKS + 1 + rank.rank;
         rank_join(&rank);
     }
     script_pause(paused);
     close(rank.status);
 }
 
-void player_share(void)
+void fake_rank_share(void)
 {
-    rank_share(player_pick());
+    rank_share(fake_rank_pick());
 }
 
-void players_share(void)
+void fake_ranks_share(void)
 {
-    players_each(rank_share);
+    fake_ranks_each(rank_share);
 }
 
-void player_receive(void)
+void fake_rank_receive(void)
 {
-    const struct rank *rank = player_pick();
+    const struct rank *rank = fake_rank_pick();
     request_send(rank->process, REQUEST(ALLGATHER_ACK, allgather_ack, rank->member), -1);
 }
 
-void player_open(void)
+void fake_rank_open(void)
 {
-    rank_open(player_pick());
+    rank_open(fake_rank_pick());
 }
 
-void player_query(void)
+void fake_rank_query(void)
 {
     struct process *process = &processes[script_below(PROCESSES)];
     process->subject = script_below(8);
     request_send(process, REQUEST(QUERY, query, MESSAGE(Query, query, .subject = process->subject)), -1);
 }
 
-void player_segment(void)
+void fake_rank_segment(void)
 {
-    const struct rank *rank = player_pick();
+    const struct rank *rank = fake_rank_pick();
     int fd = memfd_make(8192);
     Ferry__Segment *segment = MESSAGE(Segment, segment, .serial = FIRST_SERIAL + script_below(SERIALS),
                                       .size = 8192, .handle = BYTES(rank->member), .has_descriptor = true);
@@ -216,9 +217,9 @@ void player_segment(void)
     close(fd);
 }
 
-void player_release(void)
+void fake_rank_release(void)
 {
-    const struct rank *rank = player_pick();
+    const struct rank *rank = fake_rank_pick();
     request_send(rank->process,
                  REQUEST(RELEASE_SEGMENT, release_segment, FIRST_SERIAL + script_below(SERIALS)), -1);
 }
@@ -229,9 +230,9 @@ static Ferry__RegionName region_pick(const struct rank *rank)
                     .row = script_below(ROWS), .generation = 1);
 }
 
-void player_add_region(void)
+void fake_rank_add_region(void)
 {
-    const struct rank *rank = player_pick();
+    const struct rank *rank = fake_rank_pick();
     Ferry__RegionName name = region_pick(rank);
     uint64_t serials[32];
     uint32_t count = 1 + script_below(COUNT(serials));
@@ -243,16 +244,16 @@ void player_add_region(void)
     request_send(rank->process, REQUEST(ADD_REGION, add_region, region), -1);
 }
 
-void player_remove_region(void)
+void fake_rank_remove_region(void)
 {
-    const struct rank *rank = player_pick();
+    const struct rank *rank = fake_rank_pick();
     Ferry__RegionName name = region_pick(rank);
     request_send(rank->process, REQUEST(REMOVE_REGION, remove_region, &name), -1);
 }
 
-void player_answer(void)
+void fake_rank_answer(void)
 {
-    const struct rank *rank = player_pick();
+    const struct rank *rank = fake_rank_pick();
     Ferry__RegionName name = region_pick(rank);
     name.owner = script_below(4);
     request_send(rank->process,
@@ -260,9 +261,9 @@ void player_answer(void)
                  -1);
 }
 
-void player_scribble(void)
+void fake_rank_scribble(void)
 {
-    const struct rank *rank = player_pick();
+    const struct rank *rank = fake_rank_pick();
     off_t at = (off_t)script_below(sizeof(struct status_page) / 4) * 4;
     uint64_t word = script_number();
     CHECK(!rank->status || pwrite(rank->status, &word, sizeof word, at) == sizeof word);

@@ -4,7 +4,7 @@
 #include "ipc/protocol.h"
 #include "tests/fuzz/world.h"
 
-enum { PROCESSES = 4, MOST_PLAYERS = 6, RANK_QUEUES = 2 };
+enum { PROCESSES = 4, MOST_FAKE_RANKS = 6, RANK_QUEUES = 2 };
 
 struct process {
     struct end end;
@@ -25,10 +25,10 @@ struct rank {
     struct end line;
 };
 
-/* Scripts play the first `player_count`. The bystander is another user's, and must come to no harm. */
-extern struct rank players[MOST_PLAYERS], bystander;
-extern size_t player_count;
-extern const uint8_t player_secret[PROTOCOL_SECRET_BYTES];
+/* Scripts play the first `fake_rank_count`. The bystander is another user's, and must come to no harm. */
+extern struct rank fake_ranks[MOST_FAKE_RANKS], bystander;
+extern size_t fake_rank_count;
+extern const uint8_t fake_rank_secret[PROTOCOL_SECRET_BYTES];
 
 /* processes.c */
 
@@ -41,27 +41,30 @@ void request_send(struct process *process, Ferry__Request *request, int fd);
 int memfd_make(size_t size);
 
 void process_drop(struct process *process);
-void process_greet(void), process_hang_up(void), process_exit(void), process_turn(void), process_repeat(void);
+void process_hello(void), process_hang_up(void), process_exit(void), process_turn(void), process_repeat(void);
 
 /* ranks.c */
 
 void ranks_start(void);
-void player_add(unsigned process, uint64_t comm, uint64_t root, uint32_t rank, uint32_t ranks);
-struct rank *player_pick(void);
+void fake_rank_add(unsigned process, uint64_t comm, uint64_t root, uint32_t rank, uint32_t ranks);
+struct rank *fake_rank_pick(void);
 
 /* An error word whose cause may come from the network. */
 uint64_t failure_pick(uint32_t ranks);
 
-/* Does the same for each player, with nothing from the script. */
-void players_each(void (*act)(struct rank *rank));
+/* Does the same for each fake rank, with nothing from the script. */
+void fake_ranks_each(void (*act)(struct rank *rank));
 void rank_join(struct rank *rank);
 void rank_open(struct rank *rank);
 void ranks_end(void);
 
-void player_invite(void), player_join(void), player_rejoin(void), player_leave(void), player_crowd(void);
-void player_share(void), player_receive(void), players_share(void), player_open(void), player_query(void);
-void player_segment(void), player_release(void), player_add_region(void), player_remove_region(void);
-void player_answer(void), player_scribble(void);
+void fake_rank_invite(void), fake_rank_join(void), fake_rank_rejoin(void), fake_rank_leave(void),
+    fake_rank_crowd(void);
+void fake_rank_share(void), fake_rank_receive(void), fake_ranks_share(void), fake_rank_open(void),
+    fake_rank_query(void);
+void fake_rank_segment(void), fake_rank_release(void), fake_rank_add_region(void),
+    fake_rank_remove_region(void);
+void fake_rank_answer(void), fake_rank_scribble(void);
 
 /* queues.c */
 
@@ -75,6 +78,9 @@ void rank_equip(struct rank *rank);
 void rank_check_memory(const struct rank *rank, bool untouched);
 void rank_unequip(struct rank *rank);
 
-void player_equip(void), player_probe(void), player_network_open(void), player_network_change(void);
-void player_queue_open(void), player_key_add(void), player_key_restore(void), player_queue_restore(void);
-void player_post(void), player_post_many(void), player_index(void), player_order(void), player_fence(void);
+void fake_rank_equip(void), fake_rank_probe(void), fake_rank_network_open(void),
+    fake_rank_network_change(void);
+void fake_rank_queue_open(void), fake_rank_key_add(void), fake_rank_key_restore(void),
+    fake_rank_queue_restore(void);
+void fake_rank_post(void), fake_rank_post_many(void), fake_rank_index(void), fake_rank_order(void),
+    fake_rank_fence(void);

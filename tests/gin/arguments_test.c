@@ -27,7 +27,7 @@ Test(arguments, every_form_of_the_library_has_the_table)
     }
 }
 
-static void set_up(struct party *party)
+static void set_up(struct gin_rank *self)
 {
     ncclNetProperties_v12_t properties;
     char handle[NCCL_GIN_HANDLE_MAXSIZE];
@@ -40,44 +40,44 @@ static void set_up(struct party *party)
     CHECK(properties.netDeviceType == NCCL_NET_DEVICE_GIN_PROXY && properties.ptrSupport & NCCL_PTR_HOST);
     CHECK_EQ(!(properties.ptrSupport & NCCL_PTR_CUDA), device_backend() == DEVICE_HOST);
     BAD(GIN->getProperties(1, &properties), "dev is 1");
-    BAD(GIN->listen(party->instance, -1, handle, &made), "dev is -1");
-    BAD(GIN->connect(party->instance, (void *[]){handle}, 1, 1, handle, &made), "rank is 1");
-    BAD(GIN->connect(party->instance, (void *[]){(char[sizeof handle]){0}}, 1, 0, handle, &made),
+    BAD(GIN->listen(self->instance, -1, handle, &made), "dev is -1");
+    BAD(GIN->connect(self->instance, (void *[]){handle}, 1, 1, handle, &made), "rank is 1");
+    BAD(GIN->connect(self->instance, (void *[]){(char[sizeof handle]){0}}, 1, 0, handle, &made),
         "not made by Ferry");
-    BAD(GIN->createContext(party->group, &(ncclGinConfig_v13_t){0}, &made, NULL), "nContexts is 0");
-    CHECK_REFUSED(GIN->createContext(party->group, &(ncclGinConfig_v13_t){.nContexts = 128}, &made, NULL),
+    BAD(GIN->createContext(self->group, &(ncclGinConfig_v13_t){0}, &made, NULL), "nContexts is 0");
+    CHECK_REFUSED(GIN->createContext(self->group, &(ncclGinConfig_v13_t){.nContexts = 128}, &made, NULL),
                   ncclInvalidUsage, "at most 128");
     CHECK(!made);
-    CHECK_NCCL(GIN->createContext(party->group, &(ncclGinConfig_v13_t){.nContexts = 127}, &made, NULL));
+    CHECK_NCCL(GIN->createContext(self->group, &(ncclGinConfig_v13_t){.nContexts = 127}, &made, NULL));
     CHECK_NCCL(GIN->destroyContext(made));
 }
 
 Test(arguments, setting_up)
 {
-    party_run(1, 1, set_up);
+    gin_rank_run(1, 1, set_up);
 }
 
 /* One rank's bad argument fails every rank's registration, and the next one works. */
-static void registration(struct party *party)
+static void registration(struct gin_rank *self)
 {
     char *hole = mmap(NULL, 64 * KIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), bytes[64];
-    bool odd = party->index == 1;
+    bool odd = self->index == 1;
     void *handle = NULL;
 
-    BAD(GIN->regMrSym(party->group, odd ? NULL : bytes, 64, NCCL_PTR_HOST, 0, &handle, NULL), "data is NULL");
-    BAD(GIN->regMrSym(party->group, bytes, odd ? 0 : 64, NCCL_PTR_HOST, 0, &handle, NULL), "size is 0");
-    BAD(GIN->regMrSym(party->group, bytes, 64, odd ? 9 : NCCL_PTR_HOST, 0, &handle, NULL), "type is 9");
+    BAD(GIN->regMrSym(self->group, odd ? NULL : bytes, 64, NCCL_PTR_HOST, 0, &handle, NULL), "data is NULL");
+    BAD(GIN->regMrSym(self->group, bytes, odd ? 0 : 64, NCCL_PTR_HOST, 0, &handle, NULL), "size is 0");
+    BAD(GIN->regMrSym(self->group, bytes, 64, odd ? 9 : NCCL_PTR_HOST, 0, &handle, NULL), "type is 9");
     CHECK(munmap(hole + 32 * KIB, 16 * KIB) == 0);
-    BAD(GIN->regMrSym(party->group, hole, (odd ? 64 : 32) * KIB, NCCL_PTR_HOST, 0, &handle, NULL),
+    BAD(GIN->regMrSym(self->group, hole, (odd ? 64 : 32) * KIB, NCCL_PTR_HOST, 0, &handle, NULL),
         "not all mapped");
     CHECK(!handle);
-    CHECK_NCCL(GIN->regMrSym(party->group, bytes, 64, NCCL_PTR_HOST, 0, &handle, NULL));
-    CHECK_NCCL(GIN->deregMrSym(party->group, handle));
-    CHECK_REFUSED(GIN->deregMrSym(party->group, handle), ncclInvalidUsage, "not registered");
-    CHECK_NCCL(GIN->deregMrSym(party->group, NULL));
+    CHECK_NCCL(GIN->regMrSym(self->group, bytes, 64, NCCL_PTR_HOST, 0, &handle, NULL));
+    CHECK_NCCL(GIN->deregMrSym(self->group, handle));
+    CHECK_REFUSED(GIN->deregMrSym(self->group, handle), ncclInvalidUsage, "not registered");
+    CHECK_NCCL(GIN->deregMrSym(self->group, NULL));
 }
 
-TEST_PLACED(arguments, registration, party_run, 1, registration)
+TEST_PLACED(arguments, registration, gin_rank_run, 1, registration)
 
 /* Rank r's area has 4 KiB more than rank r - 1's, so each bound belongs to one rank. */
 static size_t size_on(int rank)
@@ -85,18 +85,18 @@ static size_t size_on(int rank)
     return (size_t)(rank + 1) * 4 * KIB;
 }
 
-static void operations(struct party *party)
+static void operations(struct gin_rank *self)
 {
     enum { INC = NCCL_GIN_SIGNAL_OP_INC };
-    size_t own = size_on(party->index);
-    struct area area = party_area(party, MEMORY_LIBRARY, own, (uint64_t)party->index);
-    struct area gone = party_area(party, MEMORY_MALLOC, 64, 0);
-    void *gin = party->gin, *mr = area.handle, *stale = gone.handle, *odd, *request = NULL;
+    size_t own = size_on(self->index);
+    struct area area = gin_rank_area(self, MEMORY_LIBRARY, own, (uint64_t)self->index);
+    struct area gone = gin_rank_area(self, MEMORY_MALLOC, 64, 0);
+    void *gin = self->gin, *mr = area.handle, *stale = gone.handle, *odd, *request = NULL;
     int done;
 
-    CHECK_NCCL(GIN->regMrSym(party->group, area.base + 4, 64, NCCL_PTR_CUDA, 0, &odd, NULL));
-    party_retire(party, &gone);
-    for (uint32_t peer = 0; peer < (uint32_t)party->count; peer++) {
+    CHECK_NCCL(GIN->regMrSym(self->group, area.base + 4, 64, NCCL_PTR_CUDA, 0, &odd, NULL));
+    gin_rank_retire(self, &gone);
+    for (uint32_t peer = 0; peer < (uint32_t)self->count; peer++) {
         size_t theirs = size_on((int)peer);
         BAD(GIN->iputSignal(gin, 0, 0, mr, 8, 64, mr, peer, 0, mr, 1, 0, &request), "signalOp is 0");
         BAD(GIN->iputSignal(gin, 0, 0, mr, 8, 64, mr, peer, 0, mr, 1, 3, &request), "signalOp is 3");
@@ -123,17 +123,17 @@ static void operations(struct party *party)
     BAD(GIN->iputSignal(gin, 0, 0, mr, 0, 0, mr, 3, 0, mr, 1, INC, &request), "rank is 3");
     BAD(GIN->iflush(gin, 0, mr, 3, &request), "rank is 3");
     BAD(GIN->iput(NULL, 0, 0, mr, 8, 64, mr, 0, &request), "ginCtx is NULL");
-    BAD(GIN->test(party->group, &done, &done), "no request");
+    BAD(GIN->test(self->group, &done, &done), "no request");
     CHECK(!request);
 
     /* The last bytes of the last rank are within reach. */
     CHECK_NCCL(GIN->iget(gin, 0, size_on(2) - 8, mr, 8, 0, mr, 2, &request));
-    party_wait(party, request);
+    gin_rank_wait(self, request);
     area_expect(&area, 0, 2, size_on(2) - 8, 8);
-    party_retire(party, &area);
+    gin_rank_retire(self, &area);
 }
 
-TEST_PLACED(arguments, operations_of_the_table, party_run, 2, operations)
+TEST_PLACED(arguments, operations_of_the_table, gin_rank_run, 2, operations)
 
 static void refused_puts(struct context *context, const struct area *area, int peer)
 {

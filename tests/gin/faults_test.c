@@ -102,7 +102,7 @@ static void hailed(struct rank *rank)
     for (unsigned round = 1; round <= ROUNDS; round++) {
         struct context context = context_open(rank);
         struct area area = window_area(&context, MEMORY_LIBRARY, sizeof(seen), (uint64_t)rank->index);
-        bool waited_in_vain = false;
+        bool wait_timed_out = false;
 
         if (rank->index == 0) {
             ncclResult_t result = ncclSuccess;
@@ -118,12 +118,12 @@ static void hailed(struct rank *rank)
             job_await(rank->job, WAITING, round);
             double start = clock_now();
             context_end(&context, ABORTS);
-            waited_in_vain = device_backend() == DEVICE_HOST && clock_now() - start > 0.24;
+            wait_timed_out = device_backend() == DEVICE_HOST && clock_now() - start > 0.24;
             CHECK_DEVICE(device_memset(area.base, POISON, area.size));
         }
         rank_barrier(rank);
         CHECK_DEVICE(device_download(seen, area.base, area.size));
-        for (size_t at = 0; rank->index == 1 && !waited_in_vain && at < area.size; at++)
+        for (size_t at = 0; rank->index == 1 && !wait_timed_out && at < area.size; at++)
             CHECKF(seen[at] == POISON, "byte %zu was written after the abort", at);
         context_close(&context);
         area_free(&area);
@@ -164,8 +164,8 @@ TEST_PLACED(faults, an_abort_ends_a_wait, pair_run, own_abort, ABORTS)
 /* Rank 0 gets from rank 1 until that fails. */
 static void bereft(struct rank *rank)
 {
-    struct party party = party_open(rank, 1);
-    struct area area = party_area(&party, MEMORY_MALLOC, 4 * KIB, 0);
+    struct gin_rank self = gin_rank_open(rank, 1);
+    struct area area = gin_rank_area(&self, MEMORY_MALLOC, 4 * KIB, 0);
     ncclResult_t result;
     bool failed = false;
     void *request;
@@ -175,15 +175,15 @@ static void bereft(struct rank *rank)
         job_kill(rank->job, 1);
     }
     do {
-        result = GIN->iget(party.gin, 0, 0, area.handle, area.size, 0, area.handle, 1, &request);
+        result = GIN->iget(self.gin, 0, 0, area.handle, area.size, 0, area.handle, 1, &request);
         if (result == ncclSuccess)
-            result = party_outcome(&party, request);
+            result = gin_rank_outcome(&self, request);
         job_post(rank->job, WAITING);
     } while (result == ncclSuccess);
     CHECK_REFUSED(result, ncclRemoteError, "rank 1");
-    CHECK_NCCL(GIN->queryLastError(party.gin, &failed));
+    CHECK_NCCL(GIN->queryLastError(self.gin, &failed));
     CHECK(failed);
-    party_close(&party);
+    gin_rank_close(&self);
     area_free(&area);
 }
 

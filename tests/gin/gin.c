@@ -20,85 +20,85 @@ struct job *placed_start(int nodes, int ranks, void (*body)(struct rank *rank), 
                                            .node_of = nodes > 1 ? node_of : NULL});
 }
 
-struct party party_open(struct rank *rank, int contexts)
+struct gin_rank gin_rank_open(struct rank *rank, int contexts)
 {
-    struct party party = {.rank = rank, .index = rank->index, .count = rank->count, .contexts = contexts};
+    struct gin_rank self = {.rank = rank, .index = rank->index, .count = rank->count, .contexts = contexts};
     char handles[MOST_RANKS][NCCL_GIN_HANDLE_MAXSIZE];
     void *pointers[MOST_RANKS], *listener;
     ncclNetDeviceHandle_v11_t *device_handle = NULL;
 
     rank_note(rank, "connecting");
     context_choose_device(rank->index);
-    CHECK_NCCL(GIN->init(&party.instance, 1, NULL));
-    CHECK_NCCL(GIN->listen(party.instance, 0, handles[rank->index], &listener));
+    CHECK_NCCL(GIN->init(&self.instance, 1, NULL));
+    CHECK_NCCL(GIN->listen(self.instance, 0, handles[rank->index], &listener));
     for (int root = 0; root < rank->count; root++) {
         rank_broadcast(rank, root, handles[root], sizeof *handles);
         pointers[root] = handles[root];
     }
-    CHECK_NCCL(GIN->connect(party.instance, pointers, rank->count, rank->index, listener, &party.group));
+    CHECK_NCCL(GIN->connect(self.instance, pointers, rank->count, rank->index, listener, &self.group));
     CHECK_NCCL(GIN->closeListen(listener));
-    CHECK_NCCL(GIN->createContext(party.group,
+    CHECK_NCCL(GIN->createContext(self.group,
                                   &(ncclGinConfig_v13_t){.nContexts = contexts, .trafficClass = -1},
-                                  &party.gin, &device_handle));
+                                  &self.gin, &device_handle));
     CHECK(device_handle->netDeviceType == NCCL_NET_DEVICE_GIN_PROXY && !device_handle->needsProxyProgress);
     rank_note(rank, "has connected");
-    return party;
+    return self;
 }
 
-void party_close(struct party *party)
+void gin_rank_close(struct gin_rank *self)
 {
-    CHECK_NCCL(GIN->destroyContext(party->gin));
-    CHECK_NCCL(GIN->closeColl(party->group));
-    CHECK_NCCL(GIN->finalize(party->instance));
+    CHECK_NCCL(GIN->destroyContext(self->gin));
+    CHECK_NCCL(GIN->closeColl(self->group));
+    CHECK_NCCL(GIN->finalize(self->instance));
 }
 
-struct party_script {
-    void (*body)(struct party *party);
+struct gin_rank_script {
+    void (*body)(struct gin_rank *self);
     int contexts;
 };
 
-static void party_main(struct rank *rank)
+static void gin_rank_main(struct rank *rank)
 {
-    const struct party_script *script = rank->argument;
-    struct party party = party_open(rank, script->contexts);
+    const struct gin_rank_script *script = rank->argument;
+    struct gin_rank self = gin_rank_open(rank, script->contexts);
     bool failed = true;
 
-    script->body(&party);
-    CHECK_NCCL(GIN->ginProgress(party.gin));
-    CHECK_NCCL(GIN->queryLastError(party.gin, &failed));
+    script->body(&self);
+    CHECK_NCCL(GIN->ginProgress(self.gin));
+    CHECK_NCCL(GIN->queryLastError(self.gin, &failed));
     CHECKF(!failed, "%s", ncclGetLastError(NULL));
     rank_barrier(rank);
-    party_close(&party);
+    gin_rank_close(&self);
 }
 
-void party_run(int nodes, int contexts, void (*body)(struct party *party))
+void gin_rank_run(int nodes, int contexts, void (*body)(struct gin_rank *self))
 {
-    job_finish(placed_start(nodes, RANKS, party_main, &(struct party_script){body, contexts}));
+    job_finish(placed_start(nodes, RANKS, gin_rank_main, &(struct gin_rank_script){body, contexts}));
 }
 
-struct area party_area(struct party *party, enum memory_kind kind, size_t size, uint64_t key)
+struct area gin_rank_area(struct gin_rank *self, enum memory_kind kind, size_t size, uint64_t key)
 {
     struct area area = area_new(kind, size, key);
     int type = area_is_on_host(&area) ? NCCL_PTR_HOST : NCCL_PTR_CUDA;
     void *for_kernels;
 
-    rank_note(party->rank, "registering %zu bytes of kind %d", size, kind);
-    CHECK_NCCL(GIN->regMrSym(party->group, area.base, size, type, 0, &area.handle, &for_kernels));
+    rank_note(self->rank, "registering %zu bytes of kind %d", size, kind);
+    CHECK_NCCL(GIN->regMrSym(self->group, area.base, size, type, 0, &area.handle, &for_kernels));
     return area;
 }
 
-void party_retire(struct party *party, struct area *area)
+void gin_rank_retire(struct gin_rank *self, struct area *area)
 {
-    rank_barrier(party->rank);
+    rank_barrier(self->rank);
     area_check(area);
-    CHECK_NCCL(GIN->deregMrSym(party->group, area->handle));
+    CHECK_NCCL(GIN->deregMrSym(self->group, area->handle));
     area_free(area);
 }
 
-ncclResult_t party_outcome(struct party *party, void *request)
+ncclResult_t gin_rank_outcome(struct gin_rank *self, void *request)
 {
     for (int done = 0;; sched_yield()) {
-        ncclResult_t result = GIN->test(party->group, request, &done);
+        ncclResult_t result = GIN->test(self->group, request, &done);
         if (done || result != ncclSuccess)
             return result;
     }

@@ -80,26 +80,26 @@ void area_check_part(const struct area *area, size_t offset, size_t size);
 
 #define GIN (&ncclGinPlugin_v13)
 
-struct party {
+struct gin_rank {
     struct rank *rank;
     int index, count, contexts;
     void *instance, *group, *gin;
 };
 
-struct party party_open(struct rank *rank, int contexts);
-void party_close(struct party *party);
+struct gin_rank gin_rank_open(struct rank *rank, int contexts);
+void gin_rank_close(struct gin_rank *self);
 
-/* Runs `body` in three processes with a party of that many contexts. */
-void party_run(int nodes, int contexts, void (*body)(struct party *party));
+/* Runs `body` in three processes, each with that many contexts. */
+void gin_rank_run(int nodes, int contexts, void (*body)(struct gin_rank *self));
 
 /* Collective. */
-struct area party_area(struct party *party, enum memory_kind kind, size_t size, uint64_t key);
+struct area gin_rank_area(struct gin_rank *self, enum memory_kind kind, size_t size, uint64_t key);
 /* Waits for all ranks, checks the area, and ends it. */
-void party_retire(struct party *party, struct area *area);
+void gin_rank_retire(struct gin_rank *self, struct area *area);
 
 /* Tests a request until it is done or has failed. */
-ncclResult_t party_outcome(struct party *party, void *request);
-#define party_wait(party, request) CHECK_NCCL(party_outcome(party, request))
+ncclResult_t gin_rank_outcome(struct gin_rank *self, void *request);
+#define gin_rank_wait(self, request) CHECK_NCCL(gin_rank_outcome(self, request))
 
 /* Windows. */
 

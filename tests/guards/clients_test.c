@@ -4,7 +4,7 @@
 #include "ipc/region_table.h"
 #include "libclient/rpc/session.h"
 #include "tests/guards/requests.h"
-#include "tests/rma/party.h"
+#include "tests/rma/rma_rank.h"
 #include "tests/support/random.h"
 
 #include <errno.h>
@@ -66,7 +66,7 @@ static void requests_spew(void *argument)
     static uint64_t node, members;
     static int socket, page;
     if (!members) {
-        socket = wire_greet(&node);
+        socket = wire_hello(&node);
         page = memfd_marked(STATUS_PAGE_BYTES, 0);
     }
     Ferry__Join join = wire_join(node);
@@ -98,23 +98,23 @@ Test(clients, one_that_floods_requests)
 
 static void puts_spew(void *argument)
 {
-    struct party *party = argument;
-    writer_post(&party->writer, put_of((int)(party->writer.tickets % 2), 0, 65536, 65536));
-    send(party->member->network->doorbell, "", 1, MSG_DONTWAIT);
+    struct rma_rank *self = argument;
+    writer_post(&self->writer, put_of((int)(self->writer.tickets % 2), 0, 65536, 65536));
+    send(self->member->network->doorbell, "", 1, MSG_DONTWAIT);
 }
 
 static void queue_flood(struct rank *rank)
 {
-    struct party *party = party_open(rank);
+    struct rma_rank *self = rma_rank_open(rank);
     struct area area;
     area_make(&area, MEMORY_HOST, MIB, 1);
-    area_add(party, &area, KEY_DATA);
+    area_add(self, &area, KEY_DATA);
     rank_barrier(rank);
-    struct habit habit = {.act = puts_spew, .argument = party};
+    struct habit habit = {.act = puts_spew, .argument = self};
     habit_start(&habit, QUEUE_SLOTS);
     bystander_check_once(rank);
     habit_end(&habit);
-    party_finish(party);
+    rma_rank_finish(self);
 }
 
 Test(clients, one_that_floods_its_queue_and_doorbell)
@@ -127,7 +127,7 @@ static void silence_keep(struct rank *rank)
     int first = wire_open();
     for (int count = 2; count < LIMIT_PROCESS_CONNECTIONS; count++)
         wire_open();
-    requests_settle(wire_greet(NULL));
+    requests_settle(wire_hello(NULL));
     for (int count = 0; count < 100; count++)
         wire_expect_end(wire_open(), "a process may have at most 256 connections");
     bystander_check_once(rank);
@@ -144,14 +144,14 @@ static void descriptors_heap(struct rank *rank)
     enum { KERNELS_MOST = 253 };
     uint8_t bytes[16];
     size_t size = ferry__request__pack(REQUEST(RELEASE_SEGMENT, release_segment, 1), bytes);
-    int socket = wire_greet(NULL), ends[2];
+    int socket = wire_hello(NULL), ends[2];
     CHECK(!pipe(ends));
     for (int count = 0; count < 200; count++)
         packet_send(socket, bytes, size, ends[1], LIMIT_FRAME_FDS);
     requests_settle(socket);
     for (size_t count = LIMIT_FRAME_FDS + 1; count <= KERNELS_MOST;
          count += KERNELS_MOST - LIMIT_FRAME_FDS - 1) {
-        packet_send(socket = wire_greet(NULL), bytes, size, ends[1], count);
+        packet_send(socket = wire_hello(NULL), bytes, size, ends[1], count);
         wire_expect_end(socket, "a frame with more than 8 descriptors");
     }
     bystander_check_once(rank);
@@ -169,7 +169,7 @@ Test(clients, one_that_sends_too_many_descriptors)
 static void halves_send(void)
 {
     uint64_t node;
-    int socket = wire_greet(&node), page = memfd_marked(STATUS_PAGE_BYTES, 0);
+    int socket = wire_hello(&node), page = memfd_marked(STATUS_PAGE_BYTES, 0);
     Ferry__Join join = wire_join(node);
     join.ranks = 2;
     wire_send(socket, REQUEST(JOIN, join, &join), page);
@@ -184,23 +184,23 @@ static void halves_send(void)
 /* Rank 1 is stopped while the daemon has orders out to it, and a descriptor of its own lacks its stamp. */
 static void midway_stall(struct rank *rank)
 {
-    struct party *party = party_open(rank);
+    struct rma_rank *self = rma_rank_open(rank);
     struct area area;
     area_make(&area, MEMORY_BOUNCED, 8 * MIB, 1);
-    area_add(party, &area, KEY_DATA);
+    area_add(self, &area, KEY_DATA);
     halves_send();
     if (rank->index == 1)
-        party->writer.page->slots[0] = put_of(0, 0, 0, MIB);
+        self->writer.page->slots[0] = put_of(0, 0, 0, MIB);
     rank_barrier(rank);
     if (rank->index == 0) {
         job_stop(rank->job, 1);
-        writer_post(&party->writer, put_of(1, 0, 0, area.size));
-        CHECK_EVENTUALLY(__atomic_load_n(&party->writer.page->taken, __ATOMIC_RELAXED) == 1, SOON);
+        writer_post(&self->writer, put_of(1, 0, 0, area.size));
+        CHECK_EVENTUALLY(__atomic_load_n(&self->writer.page->taken, __ATOMIC_RELAXED) == 1, SOON);
         bystander_check();
-        CHECK_EQ(__atomic_load_n(&party->writer.page->completed, __ATOMIC_RELAXED), 0);
+        CHECK_EQ(__atomic_load_n(&self->writer.page->completed, __ATOMIC_RELAXED), 0);
         job_kill(rank->job, 1);
-        CHECK_EQ(writer_settle(&party->writer), ESRCH);
-        party_close(party, true);
+        CHECK_EQ(writer_settle(&self->writer), ESRCH);
+        rma_rank_close(self, true);
         area_free(&area);
     } else {
         rank_barrier(rank);
@@ -241,7 +241,7 @@ Test(clients, one_that_never_reads)
 /* Shared memory. */
 
 struct scribbler {
-    struct party *party;
+    struct rma_rank *self;
     struct random random;
     void *table;
 };
@@ -270,17 +270,17 @@ static void pages_scribble(void *argument)
     struct scribbler *scribbler = argument;
     struct random *random = &scribbler->random;
     struct writer writer;
-    writer_open(&writer, scribbler->party->member, true);
+    writer_open(&writer, scribbler->self->member, true);
     for (int round = 0; round < 20; round++) {
         slots_scribble(writer.page, random);
         queue_ring(writer.queue);
     }
     random_fill(random, writer.page, sizeof *writer.page);
-    random_fill(random, member_status(scribbler->party->member), STATUS_PAGE_BYTES);
-    random_fill(random, scribbler->party->bounce.bytes, 4096);
+    random_fill(random, member_status(scribbler->self->member), STATUS_PAGE_BYTES);
+    random_fill(random, scribbler->self->bounce.bytes, 4096);
     random_fill(random, scribbler->table, 4096);
     uint64_t order[3] = {random_next(random), random_next(random), random_next(random)};
-    send(scribbler->party->member->network->doorbell, order, sizeof order, MSG_DONTWAIT);
+    send(scribbler->self->member->network->doorbell, order, sizeof order, MSG_DONTWAIT);
     queue_close(writer.queue);
 }
 
@@ -314,11 +314,11 @@ static void region_table_send(const struct member *member, int table)
 
 static void scribble(struct rank *rank)
 {
-    struct scribbler scribbler = {party_open(rank), random_open((uint64_t)rank->index), NULL};
-    struct member *member = scribbler.party->member;
+    struct scribbler scribbler = {rma_rank_open(rank), random_open((uint64_t)rank->index), NULL};
+    struct member *member = scribbler.self->member;
     struct area area;
     area_make(&area, MEMORY_HOST, MIB, 1);
-    area_add(scribbler.party, &area, KEY_DATA);
+    area_add(scribbler.self, &area, KEY_DATA);
     int table = memfd_marked(REGION_TABLE_BYTES(1), 0);
     scribbler.table = mmap(NULL, 4096, PROT_WRITE, MAP_SHARED, table, 0);
     region_table_send(member, table);
@@ -354,27 +354,27 @@ static void memfds_wreck(void *argument)
 
 static void puts_renew(void *argument)
 {
-    const struct party *party = argument;
-    struct queue_page *page = party->writer.page;
-    uint64_t *tickets = &((struct party *)argument)->writer.tickets;
-    struct wqe put = put_of(!party->rank->index, 0, 0, MIB);
+    const struct rma_rank *self = argument;
+    struct queue_page *page = self->writer.page;
+    uint64_t *tickets = &((struct rma_rank *)argument)->writer.tickets;
+    struct wqe put = put_of(!self->rank->index, 0, 0, MIB);
     if (__atomic_load_n(&page->taken, __ATOMIC_RELAXED) > *tickets)
         *tickets = page->taken;
     put.stamp = QUEUE_STAMP(*tickets);
     page->slots[*tickets % QUEUE_SLOTS] = put;
-    send(party->member->network->doorbell, "", 1, MSG_DONTWAIT);
+    send(self->member->network->doorbell, "", 1, MSG_DONTWAIT);
     clock_sleep(0.001);
 }
 
 static void shrink(struct rank *rank)
 {
-    struct party *party = party_open(rank);
+    struct rma_rank *self = rma_rank_open(rank);
     struct area area;
     int wrecked;
     area_make(&area, MEMORY_HOST, MIB, 1);
-    area_add(party, &area, KEY_DATA);
+    area_add(self, &area, KEY_DATA);
     rank_barrier(rank);
-    struct habit puts = {.act = puts_renew, .argument = party},
+    struct habit puts = {.act = puts_renew, .argument = self},
                  holes = {.act = memfds_wreck, .argument = &wrecked};
     habit_start(&puts, 10);
     habit_start(&holes, 20);

@@ -9,10 +9,10 @@
 void impostor_meet(struct impostor *impostor, struct fake_peer *fake_peer, uint64_t comm)
 {
     *impostor = (struct impostor){.id.comm = comm};
-    impostor->client = wire_greet(&impostor->id.node);
+    impostor->client = wire_hello(&impostor->id.node);
     impostor->id.address = address_read(invite_ask(impostor->client, comm, 0)->address);
     fake_peer_connect(fake_peer, &impostor->id, FERRY__PEER_HELLO__PURPOSE__JOIN);
-    CHECK(fake_peer_greet(fake_peer) == -1 && fake_peer_prove(fake_peer, impostor->id.secret));
+    CHECK(fake_peer_hello(fake_peer) == -1 && fake_peer_prove(fake_peer, impostor->id.secret));
 }
 
 /* The daemon calls its coordinator there, and waits for an answer for longer than any test runs. */
@@ -45,7 +45,7 @@ void impostor_form(struct impostor *impostor, uint32_t ranks)
     for (uint32_t rank = 0, count = 0; rank < ranks; rank += 1 + !rank, count++) {
         if (count && count % LIMIT_LOCAL_RANKS == 0) {
             fake_peer_connect(&fake_peer, &impostor->id, FERRY__PEER_HELLO__PURPOSE__JOIN);
-            CHECK(fake_peer_greet(&fake_peer) == -1 && fake_peer_prove(&fake_peer, impostor->id.secret));
+            CHECK(fake_peer_hello(&fake_peer) == -1 && fake_peer_prove(&fake_peer, impostor->id.secret));
         }
         fake_peer_arrive(&fake_peer, address, count / LIMIT_LOCAL_RANKS, rank, ranks);
     }
@@ -66,7 +66,7 @@ struct fake_peer impostor_call(const struct impostor *impostor, Ferry__PeerHello
     struct fake_peer fake_peer;
     fake_peer_connect(&fake_peer, &impostor->id, purpose);
     fake_peer.hello.tag = tag;
-    CHECK(fake_peer_greet(&fake_peer) == -1 && fake_peer_prove(&fake_peer, impostor->key));
+    CHECK(fake_peer_hello(&fake_peer) == -1 && fake_peer_prove(&fake_peer, impostor->key));
     CHECK(!setsockopt(fake_peer.socket, SOL_SOCKET, SO_RCVTIMEO, &(struct timeval){SOON, 0},
                       sizeof(struct timeval)));
     return fake_peer;

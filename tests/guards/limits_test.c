@@ -15,7 +15,7 @@ static void limits_open(void)
 {
     guards_open();
     daemon_start(NULL);
-    CHECK(!close(wire_greet(&node)));
+    CHECK(!close(wire_hello(&node)));
     page = memfd_marked(PAGE, 0);
 }
 
@@ -63,7 +63,7 @@ Test(limits, a_frame_and_a_share_may_be_as_large_as_stated)
 
 Test(limits, ranks_of_a_communicator_and_of_its_node)
 {
-    int socket = wire_greet(NULL);
+    int socket = wire_hello(NULL);
     Ferry__Join join = wire_join(node);
     join.ranks = LIMIT_RANKS + 1;
     wire_send(socket, REQUEST(JOIN, join, &join), page);
@@ -90,7 +90,7 @@ Test(limits, peers_of_a_local_group)
     local_group.peers = peers;
     join.local_group = &local_group;
     local_group.n_peers = join.ranks = LIMIT_LOCAL_RANKS;
-    int socket = wire_greet(NULL);
+    int socket = wire_hello(NULL);
     wire_send(socket, REQUEST(JOIN, join, &join), page);
     requests_settle(socket);
     local_group.n_peers = ++join.ranks;
@@ -123,7 +123,7 @@ static const char *region_refusal(int socket)
 
 Test(limits, names_and_reasons_are_cut)
 {
-    int socket = wire_greet(NULL);
+    int socket = wire_hello(NULL);
     Ferry__Join join = wire_join(node);
     join.name = join.backend = join.bus_id = text_of(20000);
     wire_send(socket, REQUEST(JOIN, join, &join), page);
@@ -146,7 +146,7 @@ Test(limits, names_and_reasons_are_cut)
 
 Test(limits, a_segments_handle)
 {
-    int socket = wire_greet(NULL);
+    int socket = wire_hello(NULL);
     Ferry__Segment segment = FERRY__SEGMENT__INIT;
     segment.handle = (ProtobufCBinaryData){LIMIT_HANDLE_BYTES, (uint8_t *)text_of(LIMIT_HANDLE_BYTES)};
     wire_send(socket, REQUEST(SEGMENT, segment, &segment), -1);
@@ -188,7 +188,7 @@ Test(limits, segments_of_a_registration_and_of_all_of_them)
 
 Test(limits, registrations_of_a_process_and_of_a_rank)
 {
-    int socket = wire_greet(NULL);
+    int socket = wire_hello(NULL);
     for (uint64_t number = 1; number <= LIMIT_CLIENT_REGIONS / REGION_TABLE_MAX_ROWS + 1; number++)
         member_add(socket, number);
     segment_send(socket, 1, PAGE, -1);
@@ -213,7 +213,7 @@ Test(limits, registrations_of_a_process_and_of_a_rank)
 Test(limits, queues_of_a_rank_and_of_a_process)
 {
     enum { MEMBERS = LIMIT_CLIENT_QUEUES / LIMIT_RANK_QUEUES };
-    int socket = wire_greet(NULL), queue = queue_memfd();
+    int socket = wire_hello(NULL), queue = queue_memfd();
     for (uint64_t number = 1; number <= MEMBERS + 1; number++) {
         member_add(socket, number);
         line_ask(socket, number);
@@ -227,17 +227,17 @@ Test(limits, queues_of_a_rank_and_of_a_process)
 Test(limits, settings_of_a_port)
 {
     char *settings[LIMIT_NIC_SETTINGS + 1];
-    Ferry__NicOptions wish = FERRY__NIC_OPTIONS__INIT;
-    Ferry__NetworkCall *probe = NETWORK_CALL(PROBE, probe, &wish);
+    Ferry__NicOptions requested = FERRY__NIC_OPTIONS__INIT;
+    Ferry__NetworkCall *probe = NETWORK_CALL(PROBE, probe, &requested);
     int socket = wire_joined();
     for (size_t i = 0; i <= LIMIT_NIC_SETTINGS; i++)
         settings[i] = i ? text_of(LIMIT_SETTING_BYTES - 1) : "NCCL_IB_DISABLE=1";
-    wish.settings = settings;
-    wish.n_settings = LIMIT_NIC_SETTINGS;
+    requested.settings = settings;
+    requested.n_settings = LIMIT_NIC_SETTINGS;
     CHECK(!*call_ask(socket, probe, -1));
-    wish.n_settings++;
+    requested.n_settings++;
     CHECK_CONTAINS(call_ask(socket, probe, -1), "at most 64 settings");
-    wish.n_settings--;
+    requested.n_settings--;
     text_of(LIMIT_SETTING_BYTES);
     CHECK_CONTAINS(call_ask(socket, probe, -1), "999 bytes");
 }
@@ -290,7 +290,7 @@ Test(limits, mapped_bytes_of_a_process)
 /* Each socket keeps its port from others until the daemon has it too. */
 Test(limits, addresses_of_the_daemon)
 {
-    int socket = wire_greet(NULL), port;
+    int socket = wire_hello(NULL), port;
     for (int count = 0; count < LIMIT_ADDRESSES; count++) {
         port_reserve(&port);
         const char *failure = invite_ask(socket, 2 + (uint64_t)count, (unsigned)port)->failure;

@@ -196,10 +196,10 @@ Test(peers, bounce_requests)
 
 Test(peers, answers_left_unread_on_a_wire)
 {
-    enum { LOAN_BYTES = 9 * LIMIT_REGION_SEGMENTS + 32 };
+    enum { EXPORT_BYTES = 9 * LIMIT_REGION_SEGMENTS + 32 };
     link_open(0);
     key_add(KEY_DATA, PAGE, LIMIT_REGION_SEGMENTS);
-    int asks = LIMIT_LINK_UNREAD_BYTES / LOAN_BYTES;
+    int asks = LIMIT_LINK_UNREAD_BYTES / EXPORT_BYTES;
     for (int count = 0; count < asks; count++)
         ask_send(KEY_DATA);
     for (int count = 0; count < asks; count++)
@@ -210,7 +210,7 @@ Test(peers, answers_left_unread_on_a_wire)
 }
 
 /* The rank removes each key, and so pays for none, while the other end never lets go of them. */
-Test(peers, loans_that_are_never_returned)
+Test(peers, exports_that_are_never_released)
 {
     link_open(0);
     for (int count = 0; count < LIMIT_COMM_EXPORTS / LIMIT_REGION_SEGMENTS; count++) {

@@ -2,7 +2,7 @@
 #include "tests/guards/bystander.h"
 
 #include "tests/guards/impostor.h"
-#include "tests/rma/party.h"
+#include "tests/rma/rma_rank.h"
 #include "tests/support/context.h"
 #include "tests/support/system_daemon.h"
 
@@ -115,7 +115,7 @@ static bool id_is_known(uint64_t node, struct address address, uint64_t comm)
     struct fake_peer fake_peer;
     fake_peer_connect(&fake_peer, &(struct unique_id){.node = node, .comm = comm, .address = address},
                       FERRY__PEER_HELLO__PURPOSE__JOIN);
-    bool known = fake_peer_greet(&fake_peer) == -1;
+    bool known = fake_peer_hello(&fake_peer) == -1;
     CHECK(!close(fake_peer.socket));
     return known;
 }
@@ -125,7 +125,7 @@ static void ids_make(struct rank *rank)
 {
     uint64_t node, first = (uint64_t)rank->index << 32;
     user_become(GREEDY + (uid_t)rank->index);
-    int socket = wire_greet(&node);
+    int socket = wire_hello(&node);
     struct address address = address_read(invite_ask(socket, first, 0)->address);
     rank_barrier(rank);
     if (rank->index == 0) {

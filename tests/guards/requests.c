@@ -68,10 +68,10 @@ const char *call_ask(int socket, Ferry__NetworkCall *call, int fd)
 int line_ask(int socket, uint64_t member)
 {
     int ends[2];
-    Ferry__NicOptions wish = FERRY__NIC_OPTIONS__INIT;
+    Ferry__NicOptions requested = FERRY__NIC_OPTIONS__INIT;
     Ferry__NetworkOpen open = FERRY__NETWORK_OPEN__INIT;
     open.transports = 1 << TRANSPORT_TCP;
-    open.options = &wish;
+    open.options = &requested;
     Ferry__NetworkCall *call = NETWORK_CALL(OPEN, open, &open);
     call->rank_id = member;
     CHECK(!socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends));

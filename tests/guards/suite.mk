@@ -1,7 +1,7 @@
 # Faulty clients use the session layer or the bare protocol, and the jobs beside them the library.
 $(BUILD)/tests/guards: $(call objects,$(call sources,libclient/rpc) libclient/runtime/error.c \
 	libclient/runtime/exit_guard.c libclient/runtime/cause.c daemon/peer/message.c \
-	tests/daemon/fixture.c tests/daemon/wire.c tests/rma/party.c tests/cluster/nodes.c tests/cluster/fake_peer.c) \
+	tests/daemon/fixture.c tests/daemon/wire.c tests/rma/rma_rank.c tests/cluster/nodes.c tests/cluster/fake_peer.c) \
 	$(BUILD)/ipc.a | $(FERRY_TREE) $(BUILD)/helpers/gated-ferryd
 $(BUILD)/tests/guards: private SUITE_LIBS = $(WITH_LIBFERRY) -lcrypto -l:libprotobuf-c.a
 

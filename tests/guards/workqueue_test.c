@@ -4,7 +4,7 @@
 
 #include "tests/gated/transport.h"
 #include "tests/guards/requests.h"
-#include "tests/rma/party.h"
+#include "tests/rma/rma_rank.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -20,7 +20,7 @@ TestSuite(workqueue, .timeout = TEST_SECONDS, .init = guards_open);
 static int listener, port;
 
 /* Its last close waits for bytes that are never read. */
-static int lingerer_make(void)
+static int lingering_socket_make(void)
 {
     static char bytes[65536];
     struct sockaddr_in name = {AF_INET, htons((uint16_t)port), {htonl(INADDR_LOOPBACK)}, {0}};
@@ -35,11 +35,11 @@ static int lingerer_make(void)
 }
 
 /* The daemon is stopped meanwhile, so that the last close is its own. */
-static void lingerer_send(int socket, const Ferry__Request *request, size_t copies)
+static void lingering_socket_send(int socket, const Ferry__Request *request, size_t copies)
 {
     uint8_t bytes[256] = {0xff};
     size_t size = request ? ferry__request__pack(request, bytes) : 1;
-    int fd = lingerer_make();
+    int fd = lingering_socket_make();
     packet_send(socket, bytes, size, fd, copies);
     CHECK(!close(fd));
 }
@@ -47,7 +47,7 @@ static void lingerer_send(int socket, const Ferry__Request *request, size_t copi
 /* Another client's descriptor is closed, though it too goes through a work queue. */
 static void closing_check(void)
 {
-    int socket = wire_greet(NULL), ends[2];
+    int socket = wire_hello(NULL), ends[2];
     CHECK(!pipe2(ends, O_NONBLOCK));
     wire_send(socket, REQUEST(RELEASE_SEGMENT, release_segment, 1), ends[1]);
     CHECK(!close(ends[1]));
@@ -70,17 +70,18 @@ static void ways_try(struct rank *rank)
     share.rank_id = leave.rank_id = 1;
 
     daemon_stop(bystander_daemon(0));
-    lingerer_send(sockets[SPARE], REQUEST(RELEASE_SEGMENT, release_segment, 1), 1);
-    lingerer_send(sockets[SEGMENT], REQUEST(SEGMENT, segment, &segment), 1);
+    lingering_socket_send(sockets[SPARE], REQUEST(RELEASE_SEGMENT, release_segment, 1), 1);
+    lingering_socket_send(sockets[SEGMENT], REQUEST(SEGMENT, segment, &segment), 1);
     wire_send(sockets[SEGMENT], REQUEST(RELEASE_SEGMENT, release_segment, 0), -1);
-    lingerer_send(sockets[SHARE], REQUEST(ALLGATHER, allgather, &share), 1);
+    lingering_socket_send(sockets[SHARE], REQUEST(ALLGATHER, allgather, &share), 1);
     wire_send(sockets[SHARE], REQUEST(LEAVE, leave, &leave), -1);
-    lingerer_send(sockets[MALFORMED], NULL, 1);
-    lingerer_send(sockets[TOO_MANY], REQUEST(RELEASE_SEGMENT, release_segment, 1), LIMIT_FRAME_FDS + 1);
+    lingering_socket_send(sockets[MALFORMED], NULL, 1);
+    lingering_socket_send(sockets[TOO_MANY], REQUEST(RELEASE_SEGMENT, release_segment, 1),
+                          LIMIT_FRAME_FDS + 1);
     wire_send(sockets[QUEUED], REQUEST(FD_ACK, fd_ack, 1), -1);
-    lingerer_send(sockets[QUEUED], REQUEST(RELEASE_SEGMENT, release_segment, 1), 1);
-    lingerer_send(line, NULL, 1);
-    lingerer_send(closed_line, NULL, 1);
+    lingering_socket_send(sockets[QUEUED], REQUEST(RELEASE_SEGMENT, release_segment, 1), 1);
+    lingering_socket_send(line, NULL, 1);
+    lingering_socket_send(closed_line, NULL, 1);
     wire_send(sockets[CLOSED_LINE], REQUEST(LEAVE, leave, &leave), -1);
     CHECK(!kill(bystander_daemon(0), SIGCONT));
 
@@ -94,7 +95,7 @@ static void ways_try(struct rank *rank)
     bystander_check();
 }
 
-static void lingerers_run(void (*body)(struct rank *rank))
+static void lingering_sockets_run(void (*body)(struct rank *rank))
 {
     listener = port_reserve(&port);
     CHECK(!setsockopt(listener, SOL_SOCKET, SO_RCVBUF, &(int){4096}, sizeof(int)) && !listen(listener, 64));
@@ -103,7 +104,7 @@ static void lingerers_run(void (*body)(struct rank *rank))
 
 Test(workqueue, lingering_sockets_stall_nobody_however_they_come)
 {
-    lingerers_run(ways_try);
+    lingering_sockets_run(ways_try);
 }
 
 static void refused_try(struct rank *rank)
@@ -111,10 +112,10 @@ static void refused_try(struct rank *rank)
     (void)rank;
     for (int count = 1; count < LIMIT_PROCESS_CONNECTIONS; count++)
         wire_open();
-    wire_greet(NULL);
+    wire_hello(NULL);
     daemon_stop(bystander_daemon(0));
     int socket = wire_open();
-    lingerer_send(socket, NULL, 1);
+    lingering_socket_send(socket, NULL, 1);
     CHECK(!kill(bystander_daemon(0), SIGCONT));
     wire_expect_end(socket, "at most 256 connections");
     bystander_check();
@@ -122,7 +123,7 @@ static void refused_try(struct rank *rank)
 
 Test(workqueue, nor_in_a_connection_that_is_refused)
 {
-    lingerers_run(refused_try);
+    lingering_sockets_run(refused_try);
 }
 
 static void full_try(struct rank *rank)
@@ -131,12 +132,12 @@ static void full_try(struct rank *rank)
     uint64_t node;
     struct rlimit limit;
     pid_t daemon = bystander_daemon(0);
-    int socket = wire_greet(&node), other = wire_greet(NULL);
+    int socket = wire_hello(&node), other = wire_hello(NULL);
     Ferry__Join join = wire_join(node);
     daemon_stop(daemon);
     CHECK(!prlimit(daemon, RLIMIT_NOFILE, NULL, &limit));
     CHECK(!prlimit(daemon, RLIMIT_NOFILE, &(struct rlimit){0, limit.rlim_max}, NULL));
-    lingerer_send(socket, REQUEST(JOIN, join, &join), 1);
+    lingering_socket_send(socket, REQUEST(JOIN, join, &join), 1);
     CHECK(!kill(daemon, SIGCONT));
     CHECK_CONTAINS(wire_expect(socket, FERRY__NOTIFICATION__BODY_REFUSAL)->refusal->text, "RLIMIT_NOFILE");
     requests_settle(other);
@@ -146,7 +147,7 @@ static void full_try(struct rank *rank)
 
 Test(workqueue, nor_when_the_daemon_has_no_room_for_them)
 {
-    lingerers_run(full_try);
+    lingering_sockets_run(full_try);
 }
 
 /* Pinning, with daemons whose TCP transport pins behind a gate. */
@@ -185,14 +186,14 @@ static int gate_shut(void)
 
 static void pins_wait(struct rank *rank)
 {
-    struct party *party = party_open(rank);
+    struct rma_rank *self = rma_rank_open(rank);
     struct area area;
     pthread_t thread;
     bool keeps_gate = rank->index == 0;
     int gate = -1;
     if (keeps_gate) {
         gate = gate_shut();
-        CHECK(!pthread_create(&thread, NULL, pinning_run, party));
+        CHECK(!pthread_create(&thread, NULL, pinning_run, self));
         arrivals_await(gate, 1);
         bystander_check();
         CHECK_EQ(pthread_tryjoin_np(thread, NULL), EBUSY);
@@ -201,19 +202,19 @@ static void pins_wait(struct rank *rank)
     rank_barrier(rank);
     if (rank->index == 1) {
         area_make(&area, MEMORY_HOST, MIB, 1);
-        area_add(party, &area, KEY_DATA);
-        writer_post(&party->writer, get_of(0, 0, 0, MIB));
-        CHECK_EQ(writer_settle(&party->writer), 0);
+        area_add(self, &area, KEY_DATA);
+        writer_post(&self->writer, get_of(0, 0, 0, MIB));
+        CHECK_EQ(writer_settle(&self->writer), 0);
         bytes_check(area.bytes, MIB, 1);
     }
     rank_barrier(rank);
     if (keeps_gate) {
         CHECK(!flock(gate, LOCK_EX));
-        net_key_remove(party->member, KEY_DATA);
+        net_key_remove(self->member, KEY_DATA);
         arrivals_await(gate, 2);
         bystander_check();
     }
-    party_finish(party);
+    rma_rank_finish(self);
 }
 
 Test(workqueue, pinning_and_unpinning_stall_nobody)
@@ -224,18 +225,18 @@ Test(workqueue, pinning_and_unpinning_stall_nobody)
 
 static void pinner_die(struct rank *rank)
 {
-    struct party *party = party_open(rank);
+    struct rma_rank *self = rma_rank_open(rank);
     int gate = rank->index == 1 ? gate_shut() : -1;
     rank_barrier(rank);
     if (gate < 0) {
-        pinning_run(party);
+        pinning_run(self);
         FAIL("the memory was pinned while the gate was shut");
     }
     arrivals_await(gate, 1);
     job_kill(rank->job, 0);
-    CHECK_EQ(remote_await(party->member, 0), REMOTE_DIED);
+    CHECK_EQ(remote_await(self->member, 0), REMOTE_DIED);
     bystander_check();
-    party_close(party, true);
+    rma_rank_close(self, true);
 }
 
 Test(workqueue, a_rank_that_dies_while_its_memory_is_pinned_is_reported_at_once)

@@ -19,7 +19,7 @@ PORTABLE uint64_t word_of(const Vector &pair, int which)
 /* After one timeout no wait lasts, so that the kernels end. */
 PORTABLE bool gives_up(const litmus &test, uint64_t start)
 {
-    if (wall_clock() - start > test.patience)
+    if (wall_clock() - start > test.wait_limit)
         word_store(&test.result->timeouts, 1);
     return word_load(&test.result->timeouts) != 0;
 }

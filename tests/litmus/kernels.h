@@ -26,7 +26,7 @@ struct litmus {
     struct litmus_flags *taken; /* in the writer's memory: the latest round that is read */
     struct litmus_result *result;
     uint64_t first, last; /* rounds, which go on rising from test to test */
-    uint64_t patience;    /* ticks of the wall clock */
+    uint64_t wait_limit;  /* ticks of the wall clock */
     uint32_t blocks;
     uint32_t fences; /* whether litmus_signal does */
 };

@@ -13,11 +13,11 @@
 
 TestSuite(litmus, .init = gpu_require, .timeout = 250);
 
-enum parties { GPU_TO_GPU, GPU_TO_CPU, CPU_TO_GPU };
+enum direction { GPU_TO_GPU, GPU_TO_CPU, CPU_TO_GPU };
 
 static const struct assumption {
     const char *name;
-    enum parties parties;
+    enum direction direction;
     enum memory memory;
     enum handover handover;
 } assumptions[] = {
@@ -44,10 +44,10 @@ static int assumption_try(const struct assumption *assumption, int gpus, bool re
 
     for (int pair = 0; pair < gpus * gpus && !counts[TIMED_OUT]; pair++) {
         int writer = pair / gpus, reader = pair % gpus;
-        if ((writer == reader) != (gpus == 1 || assumption->parties != GPU_TO_GPU))
+        if ((writer == reader) != (gpus == 1 || assumption->direction != GPU_TO_GPU))
             continue;
-        enum outcome outcome = litmus_run(assumption->parties == CPU_TO_GPU ? CPU : writer,
-                                          assumption->parties == GPU_TO_CPU ? CPU : reader,
+        enum outcome outcome = litmus_run(assumption->direction == CPU_TO_GPU ? CPU : writer,
+                                          assumption->direction == GPU_TO_CPU ? CPU : reader,
                                           assumption->memory, assumption->handover);
         counts[outcome]++;
         if (outcome == STALE || outcome == TIMED_OUT)

@@ -15,7 +15,7 @@
 #define OK(call) CHECKF((call) == ncclSuccess, "%s: %s", #call, ncclGetLastError(NULL))
 #define DONE(call) CHECKF(call, "%s: %s", #call, cause_text())
 
-enum { PATIENCE_SECONDS = 10 };
+enum { WAIT_LIMIT_SECONDS = 10 };
 enum kernel { WRITE, READ, PRODUCE, SIGNAL, PACKETS_WRITE, PACKETS_READ, DESCRIBE, KERNELS };
 
 struct area {
@@ -126,7 +126,8 @@ static void writer_launch(const struct gpu *gpu, struct litmus test, enum handov
 
 static bool cpu_await(const uint64_t *flag, uint64_t round)
 {
-    for (double deadline = clock_now() + PATIENCE_SECONDS; __atomic_load_n(flag, __ATOMIC_ACQUIRE) < round;) {
+    for (double deadline = clock_now() + WAIT_LIMIT_SECONDS;
+         __atomic_load_n(flag, __ATOMIC_ACQUIRE) < round;) {
         if (clock_now() > deadline)
             return false;
         if (gpu_is_emulated())
@@ -174,7 +175,7 @@ static struct litmus test_for(const struct gpu *user, const struct gpu *writer, 
         .result = &user->coherent->result,
         .first = latest_round + 1,
         .last = latest_round + (gpu_is_emulated() ? 3 : 500),
-        .patience = (uint64_t)user->device->wall_clock_khz * 1000 * PATIENCE_SECONDS,
+        .wait_limit = (uint64_t)user->device->wall_clock_khz * 1000 * WAIT_LIMIT_SECONDS,
         .blocks = gpu_is_emulated() ? 1 : LITMUS_MAX_BLOCKS,
     };
 }

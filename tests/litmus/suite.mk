@@ -15,5 +15,5 @@ $(BUILD)/obj/tests/litmus/images.o: kernels/gpu/images.c $(LITMUS_IMAGES) $(BUIL
 	@mkdir -p $(@D)
 	$(CC) $(INCLUDES) $(ALL_CFLAGS) -DGPU_IMAGE_FOLDER='"$(LITMUS_FOLDER)"' -DGPU_IMAGES='$(IMAGE_LIST)' -c $< -o $@
 
-$(BUILD)/tests/litmus: $(BUILD)/obj/tests/litmus/images.o $(BUILD)/client.a $(BUILD)/ipc.a | standin
+$(BUILD)/tests/litmus: $(BUILD)/obj/tests/litmus/images.o $(BUILD)/client.a $(BUILD)/ipc.a | hip_shim
 $(BUILD)/tests/litmus: private SUITE_LIBS = -l:libprotobuf-c.a

@@ -46,7 +46,7 @@ static void exports_check(struct rank *rank, struct device *device)
 
 Test(dmabuf, holds_legacy_memory_and_each_segment_of_vmm)
 {
-    if (!gpu_standin())
+    if (!gpu_hip_shim())
         cr_skip_test("only an emulated GPU's dma-buf can be read without a NIC");
     setenv("NCCL_CUMEM_ENABLE", "1", 1);
     solo_run(exports_check);

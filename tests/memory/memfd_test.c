@@ -77,9 +77,9 @@ static void replaced(struct rank *rank, struct device *device)
     CHECK(serial_at(device, file_map(memory, fd, 2 * MIB, MIB)) != first);
 
     pattern_write(memory, MIB, 1 + (unsigned)rank->index);
-    parcel_send(rank, parcel_of_range(device, memory, MIB));
-    struct parcel parcel = parcel_receive(rank);
-    struct mapping *mapping = parcel_map(device, &parcel, &address);
+    segment_list_send(rank, segment_list_of_range(device, memory, MIB));
+    struct segment_list list = segment_list_receive(rank);
+    struct mapping *mapping = segment_list_map(device, &list, &address);
     pattern_check(address, MIB, 2 - (unsigned)rank->index);
     mapping_close(mapping);
 }

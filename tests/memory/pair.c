@@ -14,7 +14,7 @@ struct pair {
 
 union rights {
     struct cmsghdr header;
-    char bytes[CMSG_SPACE(PARCEL_SEGMENTS * sizeof(int))];
+    char bytes[CMSG_SPACE(MAX_LIST_SEGMENTS * sizeof(int))];
 };
 
 static void rank_main(struct rank *rank)
@@ -51,27 +51,27 @@ void solo_run(void (*body)(struct rank *rank, struct device *device))
     ranks_run(body, 1, false);
 }
 
-struct parcel parcel_of_block(struct shared_alloc *block)
+struct segment_list segment_list_of_block(struct shared_alloc *block)
 {
-    struct parcel parcel = {.base = (uintptr_t)shared_alloc_address(block), .count = 1};
-    OK(shared_alloc_export(block, parcel.segments));
-    return parcel;
+    struct segment_list list = {.base = (uintptr_t)shared_alloc_address(block), .count = 1};
+    OK(shared_alloc_export(block, list.segments));
+    return list;
 }
 
-struct parcel parcel_of_range(struct device *device, const void *address, size_t size)
+struct segment_list segment_list_of_range(struct device *device, const void *address, size_t size)
 {
     struct memory_range range;
     OK(memory_describe(device, address, size, &range));
     CHECKF(!range.unshareable, "%s memory cannot be shared: %s", range.kind, range.unshareable);
-    CHECK(range.segment_count <= PARCEL_SEGMENTS);
-    struct parcel parcel = {
+    CHECK(range.segment_count <= MAX_LIST_SEGMENTS);
+    struct segment_list list = {
         .base = range.base, .offset = (uintptr_t)address - range.base, .count = range.segment_count};
-    for (size_t i = 0; i < parcel.count; i++) {
-        parcel.segments[i].segment = range.segments[i];
-        OK(memory_export(&range, i, &parcel.segments[i].exported));
+    for (size_t i = 0; i < list.count; i++) {
+        list.segments[i].segment = range.segments[i];
+        OK(memory_export(&range, i, &list.segments[i].exported));
     }
     memory_range_clear(&range);
-    return parcel;
+    return list;
 }
 
 static int socket_of(const struct rank *rank)
@@ -79,54 +79,53 @@ static int socket_of(const struct rank *rank)
     return ((const struct pair *)rank->argument)->sockets[rank->index];
 }
 
-/* All of a parcel's segments have a descriptor, or none has. */
-void parcel_send(struct rank *rank, struct parcel parcel)
+/* All of a list's segments have a descriptor, or none has. */
+void segment_list_send(struct rank *rank, struct segment_list list)
 {
     union rights rights = {.bytes = {0}};
-    struct msghdr message = {.msg_iov = &(struct iovec){&parcel, sizeof parcel}, .msg_iovlen = 1};
-    if (parcel.segments[0].exported.fd >= 0) {
-        rights.header = (struct cmsghdr){.cmsg_len = CMSG_LEN(parcel.count * sizeof(int)),
+    struct msghdr message = {.msg_iov = &(struct iovec){&list, sizeof list}, .msg_iovlen = 1};
+    if (list.segments[0].exported.fd >= 0) {
+        rights.header = (struct cmsghdr){.cmsg_len = CMSG_LEN(list.count * sizeof(int)),
                                          .cmsg_level = SOL_SOCKET,
                                          .cmsg_type = SCM_RIGHTS};
-        for (size_t i = 0; i < parcel.count; i++)
-            memcpy(rights.bytes + CMSG_LEN(i * sizeof(int)), &parcel.segments[i].exported.fd, sizeof(int));
+        for (size_t i = 0; i < list.count; i++)
+            memcpy(rights.bytes + CMSG_LEN(i * sizeof(int)), &list.segments[i].exported.fd, sizeof(int));
         message.msg_control = &rights;
-        message.msg_controllen = CMSG_SPACE(parcel.count * sizeof(int));
+        message.msg_controllen = CMSG_SPACE(list.count * sizeof(int));
     }
-    CHECK_EQ(sendmsg(socket_of(rank), &message, 0), sizeof parcel);
-    parcel_close(&parcel);
+    CHECK_EQ(sendmsg(socket_of(rank), &message, 0), sizeof list);
+    segment_list_close(&list);
 }
 
-struct parcel parcel_receive(struct rank *rank)
+struct segment_list segment_list_receive(struct rank *rank)
 {
-    struct parcel parcel = {0};
+    struct segment_list list = {0};
     union rights rights;
-    struct msghdr message = {.msg_iov = &(struct iovec){&parcel, sizeof parcel},
+    struct msghdr message = {.msg_iov = &(struct iovec){&list, sizeof list},
                              .msg_iovlen = 1,
                              .msg_control = &rights,
                              .msg_controllen = sizeof rights};
-    CHECK_EQ(recvmsg(socket_of(rank), &message, 0), sizeof parcel);
-    for (size_t i = 0; i < parcel.count && message.msg_controllen > 0; i++)
-        memcpy(&parcel.segments[i].exported.fd, rights.bytes + CMSG_LEN(i * sizeof(int)), sizeof(int));
-    return parcel;
+    CHECK_EQ(recvmsg(socket_of(rank), &message, 0), sizeof list);
+    for (size_t i = 0; i < list.count && message.msg_controllen > 0; i++)
+        memcpy(&list.segments[i].exported.fd, rights.bytes + CMSG_LEN(i * sizeof(int)), sizeof(int));
+    return list;
 }
 
-void parcel_close(const struct parcel *parcel)
+void segment_list_close(const struct segment_list *list)
 {
-    for (size_t i = 0; i < parcel->count; i++)
-        if (parcel->segments[i].exported.fd >= 0)
-            CHECK(close(parcel->segments[i].exported.fd) == 0);
+    for (size_t i = 0; i < list->count; i++)
+        if (list->segments[i].exported.fd >= 0)
+            CHECK(close(list->segments[i].exported.fd) == 0);
 }
 
-struct mapping *parcel_map(struct device *device, const struct parcel *parcel, char **address)
+struct mapping *segment_list_map(struct device *device, const struct segment_list *list, char **address)
 {
     char failure[LIMIT_REASON_BYTES] = "";
     void *base = NULL;
-    struct mapping *mapping =
-        mapping_open(device, parcel->base, parcel->segments, parcel->count, &base, failure);
-    CHECKF(mapping && mapping_add_slot(mapping, parcel->segments, parcel->offset, failure),
-           "cannot map %zu segment(s): %s", parcel->count, failure);
-    *address = (char *)base + parcel->offset;
+    struct mapping *mapping = mapping_open(device, list->base, list->segments, list->count, &base, failure);
+    CHECKF(mapping && mapping_add_slot(mapping, list->segments, list->offset, failure),
+           "cannot map %zu segment(s): %s", list->count, failure);
+    *address = (char *)base + list->offset;
     return mapping;
 }
 
@@ -194,7 +193,7 @@ void unshareable_check(struct device *device, const void *address, size_t size, 
 
 struct device_range segments_create(int count, unsigned host_mask)
 {
-    struct device_segment segments[PARCEL_SEGMENTS];
+    struct device_segment segments[MAX_LIST_SEGMENTS];
     struct device_range range = {0};
     size_t size;
     DEVICE_OK(device_segment_granularity(&size));

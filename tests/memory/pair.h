@@ -10,29 +10,29 @@
 #define OK(call) CHECKF((call) == ncclSuccess, "%s: %s", #call, ncclGetLastError(NULL))
 #define DEVICE_OK(call) CHECKF(call, "%s: %s", #call, device_error())
 
-enum { MIB = 1 << 20, OWNER = 0, PEER = 1, PARCEL_SEGMENTS = 8 };
+enum { MIB = 1 << 20, OWNER = 0, PEER = 1, MAX_LIST_SEGMENTS = 8 };
 
 /* Segments on their way to a peer, and the part of them that is of interest. */
-struct parcel {
+struct segment_list {
     uint64_t base, offset;
     size_t count;
-    struct shared_segment segments[PARCEL_SEGMENTS];
+    struct shared_segment segments[MAX_LIST_SEGMENTS];
 };
 
 /* These give each rank a GPU of its own if there are enough. */
 void pair_run(void (*body)(struct rank *rank, struct device *device), bool threads);
 void solo_run(void (*body)(struct rank *rank, struct device *device));
 
-struct parcel parcel_of_block(struct shared_alloc *block);
-struct parcel parcel_of_range(struct device *device, const void *address, size_t size);
+struct segment_list segment_list_of_block(struct shared_alloc *block);
+struct segment_list segment_list_of_range(struct device *device, const void *address, size_t size);
 
-/* Sending closes the parcel's descriptors. */
-void parcel_send(struct rank *rank, struct parcel parcel);
-struct parcel parcel_receive(struct rank *rank);
-void parcel_close(const struct parcel *parcel);
+/* Sending closes the list's descriptors. */
+void segment_list_send(struct rank *rank, struct segment_list list);
+struct segment_list segment_list_receive(struct rank *rank);
+void segment_list_close(const struct segment_list *list);
 
 /* Gives the address of the part of interest. */
-struct mapping *parcel_map(struct device *device, const struct parcel *parcel, char **address);
+struct mapping *segment_list_map(struct device *device, const struct segment_list *list, char **address);
 
 /* Bytes that differ by seed and position. Seed 0 is all zeros. */
 void pattern_write(void *memory, size_t size, unsigned seed);

@@ -23,17 +23,17 @@ static void view_share(struct rank *rank, struct device *device, char *view, siz
 {
     if (rank->index == OWNER) {
         pattern_write(view, size, 1);
-        struct parcel parcel = parcel_of_range(device, view, size);
-        CHECK_EQ(parcel.count, segments);
-        parcel_send(rank, parcel);
+        struct segment_list list = segment_list_of_range(device, view, size);
+        CHECK_EQ(list.count, segments);
+        segment_list_send(rank, list);
         rank_barrier(rank);
         pattern_check(view, size, 2);
         return;
     }
-    struct parcel parcel = parcel_receive(rank);
-    struct mapping *mapping = parcel_map(device, &parcel, &view);
-    parcel_close(&parcel);
-    CHECK_EQ(((uintptr_t)view - parcel.offset - parcel.base) % REGION_PEER_ALIGNMENT, 0);
+    struct segment_list list = segment_list_receive(rank);
+    struct mapping *mapping = segment_list_map(device, &list, &view);
+    segment_list_close(&list);
+    CHECK_EQ(((uintptr_t)view - list.offset - list.base) % REGION_PEER_ALIGNMENT, 0);
     pattern_check(view, size, 1);
     pattern_write(view, size, 2);
     mapping_close(mapping);
@@ -102,15 +102,15 @@ static void freed_under_peer(struct rank *rank, struct device *device)
     if (rank->index == OWNER) {
         OK(ncclMemAlloc((void **)&memory, 20 * MIB));
         pattern_write(memory, 4096, 5);
-        parcel_send(rank, parcel_of_range(device, memory, 4096));
+        segment_list_send(rank, segment_list_of_range(device, memory, 4096));
         rank_barrier(rank);
         OK(ncclMemFree(memory));
         rank_barrier(rank);
         return;
     }
-    struct parcel parcel = parcel_receive(rank);
-    struct mapping *mapping = parcel_map(device, &parcel, &memory);
-    parcel_close(&parcel);
+    struct segment_list list = segment_list_receive(rank);
+    struct mapping *mapping = segment_list_map(device, &list, &memory);
+    segment_list_close(&list);
     rank_barrier(rank);
     rank_barrier(rank);
     pattern_check(memory, 4096, 0);
@@ -125,19 +125,19 @@ Test(range, host_memory_stays_readable_for_a_thread_that_has_mapped_it)
 
 static void one_import_peer(struct rank *rank, struct device *device, size_t count)
 {
-    struct parcel whole = parcel_receive(rank), part = parcel_receive(rank);
+    struct segment_list whole = segment_list_receive(rank), part = segment_list_receive(rank);
     struct mapping *mappings[100];
     char *first, *again;
-    mappings[0] = parcel_map(device, &whole, &first);
+    mappings[0] = segment_list_map(device, &whole, &first);
     int descriptors = process_usage(getpid()).descriptors;
     for (int i = 1; i < 100; i++) {
-        mappings[i] = parcel_map(device, &part, &again);
+        mappings[i] = segment_list_map(device, &part, &again);
         CHECK_EQ(again - first, part.base + part.offset - whole.base - whole.offset);
     }
     CHECK_EQ(mapping_count().imports, count);
     CHECK_EQ(process_usage(getpid()).descriptors, descriptors);
-    parcel_close(&whole);
-    parcel_close(&part);
+    segment_list_close(&whole);
+    segment_list_close(&part);
     for (int i = 0; i < 99; i++)
         mapping_close(mappings[i]);
     pattern_check(again, 100, 3);
@@ -155,8 +155,8 @@ static void one_import(struct rank *rank, struct device *device)
     char *view = (char *)range.base + range.size / 2 + 8;
     if (rank->index == OWNER) {
         pattern_write(view, 100, 3);
-        parcel_send(rank, parcel_of_range(device, range.base, range.size));
-        parcel_send(rank, parcel_of_range(device, view, 100));
+        segment_list_send(rank, segment_list_of_range(device, range.base, range.size));
+        segment_list_send(rank, segment_list_of_range(device, view, 100));
     } else {
         one_import_peer(rank, device, shares_segments(device) ? 4 : 1);
     }
@@ -211,18 +211,18 @@ static void legacy_close_waits(struct rank *rank, struct device *device)
     char *address;
     DEVICE_OK(device_alloc(4 * MIB, &memory));
     pattern_write(memory, 100, 4);
-    parcel_send(rank, parcel_of_range(device, memory, 100));
-    struct parcel parcel = parcel_receive(rank);
+    segment_list_send(rank, segment_list_of_range(device, memory, 100));
+    struct segment_list list = segment_list_receive(rank);
     deferred_free_graph_add();
     for (int i = 0; i < 3; i++) {
-        struct mapping *mapping = parcel_map(device, &parcel, &address);
+        struct mapping *mapping = segment_list_map(device, &list, &address);
         pattern_check(address, 100, 4);
         mapping_close(mapping);
     }
     CHECK_EQ(mapping_count().imports, 1);
-    CHECK_EQ(deferred_free_bytes(), parcel.segments[0].segment.size);
+    CHECK_EQ(deferred_free_bytes(), list.segments[0].segment.size);
 
-    struct mapping *revived = parcel_map(device, &parcel, &address);
+    struct mapping *revived = segment_list_map(device, &list, &address);
     deferred_free_graph_remove();
     CHECK_EVENTUALLY(deferred_free_bytes() == 0, 10);
     pattern_check(address, 100, 4);
@@ -257,15 +257,15 @@ Test(range, memory_that_cannot_be_shared_says_why)
     solo_run(unshareable);
 }
 
-static void bad_parcels(struct rank *rank, struct device *device)
+static void bad_segment_lists(struct rank *rank, struct device *device)
 {
     char failure[LIMIT_REASON_BYTES];
     struct shared_alloc *block;
     void *address;
     OK(shared_alloc_new(device, 4096, SHARED_ON_HOST, &block));
-    parcel_send(rank, parcel_of_block(block));
-    struct parcel parcel = parcel_receive(rank);
-    struct shared_segment longer = parcel.segments[0], cut = longer, unsealed = longer;
+    segment_list_send(rank, segment_list_of_block(block));
+    struct segment_list list = segment_list_receive(rank);
+    struct shared_segment longer = list.segments[0], cut = longer, unsealed = longer;
     longer.segment.size += MIB;
     cut.exported.handle_size = 8;
     unsealed.exported.fd = memfd_create("unsealed", 0);
@@ -277,7 +277,7 @@ static void bad_parcels(struct rank *rank, struct device *device)
     CHECK_CONTAINS(failure, "cannot read");
     CHECK(!mapping_open(device, 0, &unsealed, 1, &address, failure));
     CHECK_CONTAINS(failure, "sealed");
-    CHECK(!mapping_open(device, 0, parcel.segments, 0, &address, failure));
+    CHECK(!mapping_open(device, 0, list.segments, 0, &address, failure));
     CHECK_CONTAINS(failure, "not 0");
     CHECK_EQ(mapping_count().live, 0);
     CHECK_EQ(ncclGetLastError(NULL)[0], 0);
@@ -286,5 +286,5 @@ static void bad_parcels(struct rank *rank, struct device *device)
 
 Test(range, a_bad_export_is_refused_with_its_reason)
 {
-    pair_run(bad_parcels, false);
+    pair_run(bad_segment_lists, false);
 }

@@ -109,8 +109,8 @@ static void memory_use(struct device *device, void *memory)
     shared_alloc_free(block);
     OK(private_alloc(device, 100, &small));
     private_free(device, small, 100);
-    struct parcel parcel = parcel_of_range(device, memory, 8);
-    parcel_close(&parcel);
+    struct segment_list list = segment_list_of_range(device, memory, 8);
+    segment_list_close(&list);
 }
 
 /* Enough to keep the GPU busy for a moment. */

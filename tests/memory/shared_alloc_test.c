@@ -22,10 +22,10 @@ static void blocks_swap(struct rank *rank, struct device *device, enum shared_al
     char *address;
     OK(shared_alloc_new(device, size, place, &block));
     pattern_check(shared_alloc_address(block), size, 0);
-    parcel_send(rank, parcel_of_block(block));
-    struct parcel parcel = parcel_receive(rank);
-    struct mapping *mapping = parcel_map(device, &parcel, &address);
-    parcel_close(&parcel);
+    segment_list_send(rank, segment_list_of_block(block));
+    struct segment_list list = segment_list_receive(rank);
+    struct mapping *mapping = segment_list_map(device, &list, &address);
+    segment_list_close(&list);
 
     pattern_write(address, size, own);
     rank_barrier(rank);
@@ -92,8 +92,8 @@ static void no_descriptor(struct rank *rank, struct device *device)
     (void)rank;
     for (int i = 0; i < 8; i++) {
         OK(shared_alloc_new(device, 4096, SHARED_ON_HOST, &blocks[i]));
-        struct parcel parcel = parcel_of_block(blocks[i]);
-        parcel_close(&parcel);
+        struct segment_list list = segment_list_of_block(blocks[i]);
+        segment_list_close(&list);
         if (i == 0)
             before = process_usage(getpid()).descriptors;
     }
@@ -114,11 +114,11 @@ static void freed_first(struct rank *rank, struct device *device)
     void *address;
     (void)rank;
     OK(shared_alloc_new(device, 4096, SHARED_ON_DEVICE, &block));
-    struct parcel parcel = parcel_of_block(block);
+    struct segment_list list = segment_list_of_block(block);
     shared_alloc_free(block);
-    CHECK(!mapping_open(device, parcel.base, parcel.segments, 1, &address, failure));
+    CHECK(!mapping_open(device, list.base, list.segments, 1, &address, failure));
     CHECK_CONTAINS(failure, "freed");
-    parcel_close(&parcel);
+    segment_list_close(&list);
 }
 
 Test(shared_alloc, of_this_process_is_refused_once_freed)

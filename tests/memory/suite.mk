@@ -1,2 +1,2 @@
-$(BUILD)/tests/memory: $(BUILD)/client.a $(BUILD)/ipc.a | standin
+$(BUILD)/tests/memory: $(BUILD)/client.a $(BUILD)/ipc.a | hip_shim
 $(BUILD)/tests/memory: private SUITE_LIBS = -l:libprotobuf-c.a

@@ -83,7 +83,8 @@ bool call_involves(const struct call *call, uint32_t rank)
 
 struct signature call_signature(const struct call *call, uint32_t rank)
 {
-    struct signature signature = call->dissenters >> rank % 64 & 1 ? call->dissent : call->signature;
+    struct signature signature =
+        call->mismatched_ranks >> rank % 64 & 1 ? call->other_signature : call->signature;
 
     if (signature.kind == OPERATION_SEND && rank != call->sender) {
         signature.kind = OPERATION_RECV;
@@ -101,7 +102,8 @@ static uint64_t extent_blocks(enum extent extent, uint32_t ranks, bool is_root)
 
 struct footprint call_footprint(const struct call *call, uint32_t ranks, uint32_t rank)
 {
-    const struct signature *signature = call->dissenters >> rank % 64 & 1 ? &call->dissent : &call->signature;
+    const struct signature *signature =
+        call->mismatched_ranks >> rank % 64 & 1 ? &call->other_signature : &call->signature;
     uint64_t block = block_bytes(signature);
     uint64_t in = block * extent_blocks(kinds[signature->kind].in, ranks, rank == signature->root);
     uint64_t out = block * extent_blocks(kinds[signature->kind].out, ranks, rank == signature->root);

@@ -13,10 +13,10 @@ struct call {
     struct signature signature;
     uint32_t sender;
     uint64_t in_place;
-    uint64_t registered[2]; /* inputs and outputs */
-    bool flickers;          /* some lanes find that a registered buffer is not mapped yet */
-    uint64_t dissenters;    /* call with `dissent` instead */
-    struct signature dissent;
+    uint64_t registered[2];    /* inputs and outputs */
+    bool flickers;             /* some lanes find that a registered buffer is not mapped yet */
+    uint64_t mismatched_ranks; /* call with `other_signature` instead */
+    struct signature other_signature;
 };
 
 /* Where a rank's buffers lie within one allocation. One that the rank does not use has no bytes. */

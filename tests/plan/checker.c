@@ -215,7 +215,7 @@ static void launch_run(struct checker *checker, struct launch *launch)
         continue;
     for (uint32_t index = 0; index < launch->count; index++) {
         checker->current = launch->blocks[index]->first;
-        if (!checker->current->part->call->dissenters)
+        if (!checker->current->part->call->mismatched_ranks)
             verdict_reject(&checker->verdict, FAULT_DEADLOCK, "it waits for ever");
     }
 }
@@ -223,7 +223,7 @@ static void launch_run(struct checker *checker, struct launch *launch)
 static void part_check(struct checker *checker, const struct part *part, uint32_t rank)
 {
     checker->current = part->lanes;
-    if (!part->call->dissenters)
+    if (!part->call->mismatched_ranks)
         part_check_output(checker, part, rank);
     else if (part->lanes->state != JOB_FAILED)
         verdict_reject(&checker->verdict, FAULT_UNNOTICED, "it does not find that the calls differ");

@@ -26,8 +26,8 @@ void checker_free(struct checker *checker);
 
 /*
  * Runs the calls as one group. Queues and lanes advance independently, but each rank deals the lanes of a
- * queue to a random number of thread blocks, which take theirs one after the other. A call with dissenters
- * must be the last. After that, or a fault, the checker can only be freed.
+ * queue to a random number of thread blocks, which take theirs one after the other. A call with mismatched
+ * ranks must be the last. After that, or a fault, the checker can only be freed.
  */
 struct outcome checker_run(struct checker *checker, const struct call *calls, uint32_t count);
 

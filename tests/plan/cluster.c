@@ -242,16 +242,16 @@ uint64_t cluster_direct_bytes(const struct cluster *cluster)
 
 void cluster_kill(struct cluster *cluster, uint32_t rank)
 {
-    struct rank_location seat = cluster->rank_map->locations[rank];
+    struct rank_location own_location = cluster->rank_map->locations[rank];
 
     cluster->residents[rank].dead = true;
     for (uint32_t other = 0; other < cluster->rank_map->ranks; other++) {
         struct status_page *status = cluster->residents[other].status;
-        if (cluster->rank_map->locations[other].node != seat.node) {
+        if (cluster->rank_map->locations[other].node != own_location.node) {
             STATUS_REMOTE_DEPARTURES(status)[rank / 32] |= (uint64_t)REMOTE_DIED << rank % 32 * 2;
         } else {
-            status->departures[seat.member] = FAILURE_DIED;
-            status->departed |= 1ull << seat.member;
+            status->departures[own_location.member] = FAILURE_DIED;
+            status->departed |= 1ull << own_location.member;
         }
     }
 }

@@ -1,5 +1,5 @@
 /*
- * A whole job in one thread: each rank has the real CPU executor, and a stand-in for the daemons executes
+ * A whole job in one thread: each rank has the real CPU executor, and a model of the daemons executes
  * their descriptors after random delays, in order only for each pair of ranks.
  */
 #pragma once

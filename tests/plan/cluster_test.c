@@ -31,7 +31,7 @@ static void job_open(uint64_t stream, uint32_t nodes, uint32_t fewest, uint32_t 
 {
     job_close();
     chance = random_open(stream);
-    seating_draw(&chance, nodes, fewest, most, true, &rank_map);
+    rank_map_draw(&chance, nodes, fewest, most, true, &rank_map);
     uint32_t lanes = (uint32_t)random_between(&chance, 1, CPU_MAX_LANES);
     cluster = cluster_new(&rank_map, network_tuning_shrunken(&rank_map, lanes, 2), &chance);
     memory = malloc(MEMORY_BYTES);
@@ -56,52 +56,53 @@ static void group_finish(void)
 }
 
 /* A call's buffers on every rank, as they are and as they must end up. */
-struct outing {
+struct call_buffers {
     struct call call;
     uint8_t *buffers[MOST_RANKS], *expected[MOST_RANKS];
 };
 
 /* Bytes wrap, so any order gives the same sum. Each rank's scalar is its number. */
-static uint8_t outing_byte(const struct outing *outing, struct origin origin, uint64_t at)
+static uint8_t call_buffers_byte(const struct call_buffers *pending, struct origin origin, uint64_t at)
 {
-    const struct call *call = &outing->call;
+    const struct call *call = &pending->call;
     uint8_t sum = 0;
 
     for (uint32_t rank = origin.first; rank < origin.first + origin.count; rank++) {
         uint64_t in = call_footprint(call, rank_map.ranks, rank).offsets[SIDE_IN];
-        sum += outing->buffers[rank][in + origin.position + at] *
+        sum += pending->buffers[rank][in + origin.position + at] *
                (call->signature.op == REDUCE_PREMUL_SUM ? rank : 1);
     }
     return call->signature.op == REDUCE_AVG ? sum / rank_map.ranks : sum;
 }
 
-static void outing_expect(struct outing *outing, uint32_t rank)
+static void call_buffers_expect(struct call_buffers *pending, uint32_t rank)
 {
-    struct footprint footprint = call_footprint(&outing->call, rank_map.ranks, rank);
-    uint64_t block = outing->call.signature.count;
-    uint8_t *expected = outing->expected[rank] = bytes_draw(footprint.total);
+    struct footprint footprint = call_footprint(&pending->call, rank_map.ranks, rank);
+    uint64_t block = pending->call.signature.count;
+    uint8_t *expected = pending->expected[rank] = bytes_draw(footprint.total);
 
-    memcpy(expected, outing->buffers[rank], footprint.total);
+    memcpy(expected, pending->buffers[rank], footprint.total);
     for (uint64_t at = 0; at < footprint.bytes[SIDE_OUT]; at++)
         expected[footprint.offsets[SIDE_OUT] + at] =
-            outing_byte(outing, call_origin(&outing->call, rank_map.ranks, rank, (uint32_t)(at / block)),
-                        at % block) +
+            call_buffers_byte(pending,
+                              call_origin(&pending->call, rank_map.ranks, rank, (uint32_t)(at / block)),
+                              at % block) +
             (footprint.bytes[SIDE_BIAS] ? expected[footprint.offsets[SIDE_BIAS] + at] : 0);
 }
 
-static void outing_add(struct outing *outing, uint64_t absent)
+static void call_buffers_add(struct call_buffers *pending, uint64_t absent)
 {
     for (uint32_t rank = 0; rank < rank_map.ranks; rank++) {
-        struct footprint footprint = call_footprint(&outing->call, rank_map.ranks, rank);
-        char *buffer = (char *)(outing->buffers[rank] = bytes_draw(footprint.total));
+        struct footprint footprint = call_footprint(&pending->call, rank_map.ranks, rank);
+        char *buffer = (char *)(pending->buffers[rank] = bytes_draw(footprint.total));
         if (!(absent >> rank & 1))
             cluster_add(cluster, rank,
                         (struct work){.in = buffer + footprint.offsets[SIDE_IN],
                                       .out = buffer + footprint.offsets[SIDE_OUT],
                                       .bias = buffer + footprint.offsets[SIDE_BIAS],
                                       .scalar = rank,
-                                      .signature = call_signature(&outing->call, rank)},
-                        outing->call.registered[SIDE_IN] >> rank & 1);
+                                      .signature = call_signature(&pending->call, rank)},
+                        pending->call.registered[SIDE_IN] >> rank & 1);
     }
 }
 
@@ -121,21 +122,21 @@ static struct call call_of_bytes(uint64_t most)
 
 static void collectives_check(void)
 {
-    struct outing outings[GROUP_CALLS];
+    struct call_buffers pending_list[GROUP_CALLS];
 
-    for (struct outing *outing = outings; outing < outings + GROUP_CALLS; outing++) {
-        outing->call = call_of_bytes(3000);
-        outing_add(outing, 0);
+    for (struct call_buffers *pending = pending_list; pending < pending_list + GROUP_CALLS; pending++) {
+        pending->call = call_of_bytes(3000);
+        call_buffers_add(pending, 0);
         for (uint32_t rank = 0; rank < rank_map.ranks; rank++)
-            outing_expect(outing, rank);
+            call_buffers_expect(pending, rank);
     }
     group_finish();
-    for (const struct outing *outing = outings; outing < outings + GROUP_CALLS; outing++)
+    for (const struct call_buffers *pending = pending_list; pending < pending_list + GROUP_CALLS; pending++)
         for (uint32_t rank = 0; rank < rank_map.ranks; rank++)
-            CHECKF(memcmp(outing->buffers[rank], outing->expected[rank],
-                          call_footprint(&outing->call, rank_map.ranks, rank).total) == 0,
+            CHECKF(memcmp(pending->buffers[rank], pending->expected[rank],
+                          call_footprint(&pending->call, rank_map.ranks, rank).total) == 0,
                    "rank %u of %u on %u nodes is wrong after %s", rank, rank_map.ranks, rank_map.nodes,
-                   call_describe(&outing->call));
+                   call_describe(&pending->call));
 }
 
 Test(cluster, collectives_of_any_length_on_any_layout)
@@ -147,7 +148,7 @@ Test(cluster, collectives_of_any_length_on_any_layout)
     }
 }
 
-struct parcel {
+struct p2p_buffers {
     uint8_t *in, *out;
     uint64_t bytes;
 };
@@ -160,28 +161,28 @@ static void transfer_add(uint32_t rank, uint8_t kind, uint32_t peer, uint8_t *bu
     cluster_add(cluster, rank, work, random_below(&chance, 3) == 0);
 }
 
-static struct parcel parcel_add(uint32_t from, uint32_t to, uint64_t most)
+static struct p2p_buffers p2p_add(uint32_t from, uint32_t to, uint64_t most)
 {
     uint64_t bytes = random_size(&chance, 1, most) - 1;
-    struct parcel parcel = {bytes_draw(bytes + 1), bytes_draw(bytes + 1), bytes};
+    struct p2p_buffers p2p = {bytes_draw(bytes + 1), bytes_draw(bytes + 1), bytes};
 
-    parcel.out[bytes] = (uint8_t)~parcel.in[bytes];
-    transfer_add(from, OPERATION_SEND, to, parcel.in, bytes);
-    transfer_add(to, OPERATION_RECV, from, parcel.out, bytes);
-    return parcel;
+    p2p.out[bytes] = (uint8_t)~p2p.in[bytes];
+    transfer_add(from, OPERATION_SEND, to, p2p.in, bytes);
+    transfer_add(to, OPERATION_RECV, from, p2p.out, bytes);
+    return p2p;
 }
 
-static void parcels_check(const struct parcel *parcels, size_t count)
+static void p2p_check(const struct p2p_buffers *p2p_list, size_t count)
 {
-    for (const struct parcel *parcel = parcels; parcel < parcels + count; parcel++) {
-        CHECK(memcmp(parcel->in, parcel->out, parcel->bytes) == 0);
-        CHECK(parcel->in[parcel->bytes] != parcel->out[parcel->bytes]);
+    for (const struct p2p_buffers *p2p = p2p_list; p2p < p2p_list + count; p2p++) {
+        CHECK(memcmp(p2p->in, p2p->out, p2p->bytes) == 0);
+        CHECK(p2p->in[p2p->bytes] != p2p->out[p2p->bytes]);
     }
 }
 
 Test(cluster, transfers_beside_collectives)
 {
-    struct parcel parcels[300];
+    struct p2p_buffers p2p_list[300];
 
     for (uint32_t round = 0; round < 30; round++) {
         job_open(round, 2 + round % 5, 1, 3);
@@ -190,10 +191,10 @@ Test(cluster, transfers_beside_collectives)
                 uint32_t from = (uint32_t)random_below(&chance, rank_map.ranks);
                 uint32_t to =
                     (uint32_t)(from + random_between(&chance, 1, rank_map.ranks - 1)) % rank_map.ranks;
-                parcels[index] = parcel_add(from, to, 1500);
+                p2p_list[index] = p2p_add(from, to, 1500);
             }
             collectives_check();
-            parcels_check(parcels, 300);
+            p2p_check(p2p_list, 300);
         }
         CHECK(cluster_direct_bytes(cluster) > 0);
     }
@@ -203,17 +204,17 @@ Test(cluster, transfers_beside_collectives)
 Test(cluster, one_rank_with_a_thousand_peers)
 {
     enum { PEERS = 1100 };
-    static struct parcel parcels[2 * PEERS];
+    static struct p2p_buffers p2p_list[2 * PEERS];
 
     job_open(1, PEERS + 2, 1, 1);
     uint8_t *late = bytes_draw(2000);
     transfer_add(0, OPERATION_RECV, 1, late, 1000);
     for (size_t index = 0; index < PEERS; index++) {
-        parcels[2 * index] = parcel_add(0, (uint32_t)index + 2, 1000);
-        parcels[2 * index + 1] = parcel_add((uint32_t)index + 2, 0, 1000);
+        p2p_list[2 * index] = p2p_add(0, (uint32_t)index + 2, 1000);
+        p2p_list[2 * index + 1] = p2p_add((uint32_t)index + 2, 0, 1000);
     }
     cluster_run(cluster);
-    parcels_check(parcels, 2 * PEERS);
+    p2p_check(p2p_list, 2 * PEERS);
     CHECK_EQ(cluster_progress(cluster, 0), CPU_STUCK);
     transfer_add(1, OPERATION_SEND, 0, late + 1000, 1000);
     group_finish();
@@ -227,7 +228,7 @@ static void mismatch_check(const struct call *call, uint32_t rank)
              peer = status->mismatch_peer_rank ^ RANK_OF_JOB;
 
     CHECKF(cluster_progress(cluster, rank) == CPU_FAILED && FAILURE_CAUSE(status->error) == FAILURE_MISMATCH,
-           "rank %u of %u on %u nodes misses the dissent from %s", rank, rank_map.ranks, rank_map.nodes,
+           "rank %u of %u on %u nodes misses the mismatch from %s", rank, rank_map.ranks, rank_map.nodes,
            call_describe(call));
     CHECK(finder < rank_map.ranks && peer < rank_map.ranks);
     struct signature own = call_signature(call, finder), theirs = call_signature(call, peer);
@@ -236,26 +237,26 @@ static void mismatch_check(const struct call *call, uint32_t rank)
     CHECK(signatures_match(&theirs, &status->mismatch_peer));
 }
 
-/* The dissenters are one rank, or whole nodes, so that no node can tell by itself. */
+/* The mismatched ranks are one rank, or whole nodes, so that no node can tell by itself. */
 Test(cluster, every_rank_learns_which_two_calls_differ)
 {
     for (uint32_t round = 0; round < 400; round++) {
         job_open(round, 2 + round % 12, 1, 1 + round % 3);
-        struct outing outing = {.call = call_of_bytes(3000)};
+        struct call_buffers pending = {.call = call_of_bytes(3000)};
         do
-            outing.call.dissent = call_of_bytes(3000).signature;
-        while (signatures_match(&outing.call.dissent, &outing.call.signature));
+            pending.call.other_signature = call_of_bytes(3000).signature;
+        while (signatures_match(&pending.call.other_signature, &pending.call.signature));
 
         uint64_t nodes = random_between(&chance, 1, (1u << rank_map.nodes) - 2);
         for (uint32_t rank = 0; rank < rank_map.ranks; rank++)
-            outing.call.dissenters |= (nodes >> rank_map.locations[rank].node & 1) << rank;
+            pending.call.mismatched_ranks |= (nodes >> rank_map.locations[rank].node & 1) << rank;
         if (round % 4 == 0)
-            outing.call.dissenters = 1ull << random_below(&chance, rank_map.ranks);
-        outing.call.in_place = 0;
-        outing_add(&outing, 0);
+            pending.call.mismatched_ranks = 1ull << random_below(&chance, rank_map.ranks);
+        pending.call.in_place = 0;
+        call_buffers_add(&pending, 0);
         cluster_run(cluster);
         for (uint32_t rank = 0; rank < rank_map.ranks; rank++)
-            mismatch_check(&outing.call, rank);
+            mismatch_check(&pending.call, rank);
     }
 }
 
@@ -282,8 +283,8 @@ Test(cluster, a_death_reaches_every_rank_that_needs_the_dead)
     for (uint32_t round = 0; round < 200; round++) {
         job_open(round, 2 + round % 12, 1, 1 + round % 4);
         uint32_t victim = (uint32_t)random_below(&chance, rank_map.ranks);
-        struct outing outing = {.call = call_of_bytes(3000)};
-        outing_add(&outing, 1ull << victim);
+        struct call_buffers pending = {.call = call_of_bytes(3000)};
+        call_buffers_add(&pending, 1ull << victim);
         cluster_run(cluster);
         for (uint32_t rank = 0; rank < rank_map.ranks; rank++)
             CHECK(rank == victim || cluster_progress(cluster, rank) == CPU_STUCK);
@@ -302,9 +303,9 @@ Test(cluster, a_death_spares_those_that_do_not)
 {
     job_open(0, 3, 1, 1);
     cluster_kill(cluster, 2);
-    struct parcel parcel = parcel_add(0, 1, 1000);
+    struct p2p_buffers p2p = p2p_add(0, 1, 1000);
     group_finish();
-    parcels_check(&parcel, 1);
+    p2p_check(&p2p, 1);
 
     transfer_add(0, OPERATION_RECV, 2, bytes_draw(8), 8);
     cluster_run(cluster);

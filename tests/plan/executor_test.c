@@ -225,8 +225,8 @@ Test(executor, a_mismatch_fails_every_rank_and_names_the_other_call)
     struct call call = all_reduce(8);
 
     node_open(tuning_cpu, 3);
-    call.dissenters = 1 << 2;
-    call.dissent = all_reduce(MIB).signature;
+    call.mismatched_ranks = 1 << 2;
+    call.other_signature = all_reduce(MIB).signature;
     group_start(&call, 1);
     group_run(NULL);
     for (uint32_t rank = 0; rank < 3; rank++) {

@@ -5,8 +5,8 @@
 
 #include "tests/support/check.h"
 
-void seating_draw(struct random *random, uint32_t nodes, uint32_t fewest, uint32_t most, bool shuffled,
-                  struct rank_map *rank_map)
+void rank_map_draw(struct random *random, uint32_t nodes, uint32_t fewest, uint32_t most, bool shuffled,
+                   struct rank_map *rank_map)
 {
     uint32_t *labels = calloc((size_t)nodes * most, sizeof(*labels)), ranks = 0;
 

@@ -5,8 +5,8 @@
 #include "tests/support/random.h"
 
 /* Nodes of `fewest` to `most` ranks. Unless `shuffled`, each node's ranks are consecutive. */
-void seating_draw(struct random *random, uint32_t nodes, uint32_t fewest, uint32_t most, bool shuffled,
-                  struct rank_map *rank_map);
+void rank_map_draw(struct random *random, uint32_t nodes, uint32_t fewest, uint32_t most, bool shuffled,
+                   struct rank_map *rank_map);
 
 /* `room` is in blocks of 16 bytes, for each node and rail. */
 struct network_tuning network_tuning_shrunken(const struct rank_map *rank_map, uint32_t lanes, uint32_t room);

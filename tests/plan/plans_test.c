@@ -321,31 +321,34 @@ Test(plans, wipes_come_before_tags_repeat)
 }
 
 /* The same call but for one field. The kind takes with it the fields that it does not have. */
-static struct signature dissent_draw(const struct signature *signature, uint64_t most_bytes)
+static struct signature other_signature_draw(const struct signature *signature, uint64_t most_bytes)
 {
     uint32_t ranks = planner.layout.ranks;
-    struct signature dissent = *signature;
+    struct signature other_signature = *signature;
     uint64_t field = signature->kind == OPERATION_SEND ? 0 : random_below(&chance, 5);
 
-    if (field == 1 && kind_reduces(dissent.kind)) {
-        dissent.type = (uint8_t)((dissent.type + random_between(&chance, 1, TYPE_COUNT - 1)) % TYPE_COUNT);
-    } else if (field == 2 && kind_reduces(dissent.kind)) {
-        dissent.op =
-            (uint8_t)((dissent.op + random_between(&chance, 1, REDUCE_OP_COUNT - 1)) % REDUCE_OP_COUNT);
-    } else if (field == 3 && kind_has_root(dissent.kind)) {
-        dissent.root = (uint32_t)((dissent.root + random_between(&chance, 1, ranks - 1)) % ranks);
+    if (field == 1 && kind_reduces(other_signature.kind)) {
+        other_signature.type =
+            (uint8_t)((other_signature.type + random_between(&chance, 1, TYPE_COUNT - 1)) % TYPE_COUNT);
+    } else if (field == 2 && kind_reduces(other_signature.kind)) {
+        other_signature.op =
+            (uint8_t)((other_signature.op + random_between(&chance, 1, REDUCE_OP_COUNT - 1)) %
+                      REDUCE_OP_COUNT);
+    } else if (field == 3 && kind_has_root(other_signature.kind)) {
+        other_signature.root =
+            (uint32_t)((other_signature.root + random_between(&chance, 1, ranks - 1)) % ranks);
     } else if (field == 4) {
-        while (dissent.kind == signature->kind)
-            dissent.kind = call_kinds[random_below(&chance, CALL_KINDS - 1)];
-        dissent.op = kind_reduces(dissent.kind) ? dissent.op : 0;
-        dissent.root = kind_has_root(dissent.kind) ? dissent.root : 0;
-    } else if (dissent.type == TYPE_U8 && random_below(&chance, 4) == 0) {
-        dissent.count += 1ull << 32;
+        while (other_signature.kind == signature->kind)
+            other_signature.kind = call_kinds[random_below(&chance, CALL_KINDS - 1)];
+        other_signature.op = kind_reduces(other_signature.kind) ? other_signature.op : 0;
+        other_signature.root = kind_has_root(other_signature.kind) ? other_signature.root : 0;
+    } else if (other_signature.type == TYPE_U8 && random_below(&chance, 4) == 0) {
+        other_signature.count += 1ull << 32;
     } else {
-        while (dissent.count == signature->count)
-            dissent.count = random_size(&chance, 0, most_bytes);
+        while (other_signature.count == signature->count)
+            other_signature.count = random_size(&chance, 0, most_bytes);
     }
-    return dissent;
+    return other_signature;
 }
 
 static void pass_mismatches(struct tuning tuning, uint32_t ranks, uint64_t most_bytes, int rounds)
@@ -353,11 +356,11 @@ static void pass_mismatches(struct tuning tuning, uint32_t ranks, uint64_t most_
     planner_use(tuning, ranks);
     for (int round = 0; round < rounds; round++) {
         struct call calls[] = {draw_any(256), draw_any(256), draw_any(most_bytes)}, *last = &calls[2];
-        last->dissent = dissent_draw(&last->signature, most_bytes);
-        last->dissenters = random_between(&chance, 1, (1ull << ranks) - 2);
+        last->other_signature = other_signature_draw(&last->signature, most_bytes);
+        last->mismatched_ranks = random_between(&chance, 1, (1ull << ranks) - 2);
         if (last->signature.kind == OPERATION_SEND) {
             last->sender = (last->signature.root + 1) % ranks;
-            last->dissenters = 1ull << last->sender;
+            last->mismatched_ranks = 1ull << last->sender;
         }
         pass(calls, LENGTH(calls));
     }

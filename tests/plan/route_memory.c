@@ -5,30 +5,30 @@
 
 struct location {
     enum space space;
-    struct actor *owner;
+    struct model_rank *owner;
     uint64_t offset;
 };
 
 static struct location place_of(struct job_model *model, const char *address)
 {
     uint64_t bits = (uintptr_t)address;
-    struct location location = {bits >> 52, &model->actors[bits >> 36 & 0xffff], bits & ((1ull << 36) - 1)};
-    const struct actor *actor = model->current;
+    struct location location = {bits >> 52, &model->states[bits >> 36 & 0xffff], bits & ((1ull << 36) - 1)};
+    const struct model_rank *state = model->current;
     bool shared = location.space == SPACE_ARENA ||
-                  (location.space == SPACE_IN && location.owner->shares[actor->call].lent);
+                  (location.space == SPACE_IN && location.owner->shares[state->call].lent);
 
-    if (location.offset % GRAIN || location.owner->network.topology.node != actor->network.topology.node ||
-        (location.owner != actor && !shared))
+    if (location.offset % GRAIN || location.owner->network.topology.node != state->network.topology.node ||
+        (location.owner != state && !shared))
         REJECT(BOUNDS, "address %p is out of reach", (const void *)address);
     return location;
 }
 
-static uint16_t *own_time(const struct actor *actor)
+static uint16_t *own_time(const struct model_rank *state)
 {
-    return &actor->clock[actor->network.topology.node];
+    return &state->clock[state->network.topology.node];
 }
 
-static struct grain *pool_grain(struct job_model *model, const struct actor *owner, uint64_t offset)
+static struct grain *pool_grain(struct job_model *model, const struct model_rank *owner, uint64_t offset)
 {
     const struct network_layout *layout = &owner->network.layout;
     uint64_t within = offset - network_area(layout, model->current->task.lane, 0);
@@ -39,7 +39,7 @@ static struct grain *pool_grain(struct job_model *model, const struct actor *own
 }
 
 /* The daemon may read what a rank has sent until that rank hears, however indirectly, of its receipt. */
-static void pool_check_unsent(struct job_model *model, struct actor *owner, uint64_t offset,
+static void pool_check_unsent(struct job_model *model, struct model_rank *owner, uint64_t offset,
                               const uint16_t *clock)
 {
     for (struct message **link = &owner->unlanded, *message; (message = *link);) {
@@ -114,11 +114,11 @@ static struct term grain_read(struct job_model *model, struct location location)
 
 static void output_check(struct job_model *model, uint64_t offset, struct term value)
 {
-    const struct actor *actor = model->current;
-    const struct call *call = &model->trial->calls[actor->call];
+    const struct model_rank *state = model->current;
+    const struct call *call = &model->trial->calls[state->call];
     uint32_t ranks = model->trial->rank_map->ranks;
     uint64_t block = block_bytes(&call->signature);
-    struct origin origin = call_origin(call, ranks, actor->network.topology.rank, (uint32_t)(offset / block));
+    struct origin origin = call_origin(call, ranks, state->network.topology.rank, (uint32_t)(offset / block));
     uint64_t inputs = origin.count == 1 ? rank_hash(origin.first) : model->all_inputs;
 
     if (call->signature.kind == OPERATION_ALL_REDUCE_BIAS)
@@ -130,7 +130,7 @@ static void output_check(struct job_model *model, uint64_t offset, struct term v
     if (call->signature.kind > OPERATION_ALL_REDUCE_BIAS)
         return;
 
-    uint32_t *order = &model->orders[actor->call][offset / GRAIN];
+    uint32_t *order = &model->orders[state->call][offset / GRAIN];
     if (*order && *order != (value.order | 1))
         REJECT(RESULT, "the output at %#lx is combined in another order elsewhere", offset);
     *order = value.order | 1;
@@ -206,18 +206,18 @@ static struct term grains_combine(struct job_model *model, const struct act *act
 
 void model_move(struct job_model *model, const struct act *act)
 {
-    const struct actor *actor = model->current;
+    const struct model_rank *state = model->current;
     struct leg legs[MAX_LOCAL_RANKS];
 
     if (act->sources < 1 || act->sources > MAX_LOCAL_RANKS)
         REJECT(BOUNDS, "a move has %u sources", act->sources);
     for (uint32_t row = 0; row < act->rows; row++) {
-        legs[0] = route_leg(&actor->route, &actor->view, row, 0);
+        legs[0] = route_leg(&state->route, &state->view, row, 0);
         for (uint32_t source = 1; source < act->sources; source++)
-            legs[source] = route_leg(&actor->route, &actor->view, row, source);
+            legs[source] = route_leg(&state->route, &state->view, row, source);
         if (legs->bytes && !legs->source)
             REJECT(BOUNDS, "a leg has no source");
-        if (act->rows > 1 && legs->bytes > actor->route.block_bytes)
+        if (act->rows > 1 && legs->bytes > state->route.block_bytes)
             REJECT(BOUNDS, "one of several rows is longer than a block");
         for (uint32_t at = 0; at < legs->bytes; at += GRAIN) {
             struct term value = act->kind == ACT_COPY ? grain_read(model, place_of(model, legs->source + at))
@@ -230,9 +230,9 @@ void model_move(struct job_model *model, const struct act *act)
     }
 }
 
-void model_send(struct job_model *model, struct actor *receiver, struct message *message)
+void model_send(struct job_model *model, struct model_rank *receiver, struct message *message)
 {
-    struct actor *sender = model->current;
+    struct model_rank *sender = model->current;
 
     for (uint32_t at = 0; at < message->bytes; at += GRAIN) {
         struct grain *grain = pool_grain(model, receiver, message->to + at);

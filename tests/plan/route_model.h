@@ -48,7 +48,7 @@ struct share {
 };
 
 /* One rank, on the lane that is being checked. */
-struct actor {
+struct model_rank {
     struct network_planner network;
     struct planner planner;
     struct task task;
@@ -67,7 +67,7 @@ struct actor {
 
 struct job_model {
     const struct route_trial *trial;
-    struct actor *actors, *current;
+    struct model_rank *states, *current;
     uint32_t **orders; /* by call and grain: how its output was combined, once a rank has it */
     uint64_t all_inputs;
     struct obstack pool;
@@ -79,7 +79,7 @@ static inline uint64_t rank_hash(uint32_t rank)
     return random_mix(rank + 1);
 }
 
-/* These are for the current actor. */
+/* These are for the current rank. */
 void model_move(struct job_model *model, const struct act *act);
-void model_send(struct job_model *model, struct actor *receiver, struct message *message);
+void model_send(struct job_model *model, struct model_rank *receiver, struct message *message);
 void model_receive(struct job_model *model, struct message *message);

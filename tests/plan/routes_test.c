@@ -12,12 +12,12 @@ enum { ROUTED_KINDS = 6, KIB = 1024 };
 
 static struct rank_map rank_map;
 
-static void seating_drop(void)
+static void rank_map_drop(void)
 {
     rank_map_clear(&rank_map);
 }
 
-TestSuite(routes, .fini = seating_drop, .timeout = 240);
+TestSuite(routes, .fini = rank_map_drop, .timeout = 240);
 
 static struct route_outcome calls_prove(struct network_tuning tuning, const struct call *calls,
                                         uint32_t count)
@@ -55,8 +55,8 @@ Test(routes, every_number_of_nodes)
 
     for (uint32_t nodes = 2; nodes <= 70; nodes += is_brief() ? 11 : 1) {
         for (uint32_t most = 1; most <= 3; most += 2) {
-            seating_drop();
-            seating_draw(&random, nodes, 1, most, most > 1, &rank_map);
+            rank_map_drop();
+            rank_map_draw(&random, nodes, 1, most, most > 1, &rank_map);
             layout_prove(&random, 12ull * nodes);
         }
     }
@@ -69,8 +69,8 @@ Test(routes, equal_and_unequal_nodes_in_any_order)
     for (int round = 0; round < rounds_of(150); round++) {
         uint32_t fewest = (uint32_t)random_size(&random, 1, 8);
         uint32_t most = round % 2 ? fewest : (uint32_t)random_between(&random, fewest, 9);
-        seating_drop();
-        seating_draw(&random, (uint32_t)random_size(&random, 2, 12), fewest, most, round % 3, &rank_map);
+        rank_map_drop();
+        rank_map_draw(&random, (uint32_t)random_size(&random, 2, 12), fewest, most, round % 3, &rank_map);
         layout_prove(&random, 16ull * rank_map.ranks);
     }
 }
@@ -80,8 +80,8 @@ Test(routes, the_widest_nodes)
     struct random random = random_open(3);
 
     for (uint32_t fewest = 1; fewest <= MAX_LOCAL_RANKS; fewest += MAX_LOCAL_RANKS - 1) {
-        seating_drop();
-        seating_draw(&random, 3, fewest, MAX_LOCAL_RANKS, true, &rank_map);
+        rank_map_drop();
+        rank_map_draw(&random, 3, fewest, MAX_LOCAL_RANKS, true, &rank_map);
         layout_prove(&random, 1024);
     }
 }
@@ -93,8 +93,8 @@ Test(routes, real_tunings_over_several_passes)
 
     for (uint32_t index = 0; index < 2; index++) {
         struct call calls[ROUTED_KINDS];
-        seating_drop();
-        seating_draw(&random, 2 + index, 2, 3, true, &rank_map);
+        rank_map_drop();
+        rank_map_draw(&random, 2 + index, 2, 3, true, &rank_map);
         tunings[index].lanes = 1;
         for (uint32_t kind = 0; kind < ROUTED_KINDS; kind++)
             calls[kind] = call_draw(&random, rank_map.ranks, call_kinds[kind],
@@ -110,7 +110,7 @@ Test(routes, five_hundred_and_twelve_nodes_of_eight)
 
     if (is_brief())
         cr_skip_test("TEST_BRIEF is set");
-    seating_draw(&random, 512, 8, 8, true, &rank_map);
+    rank_map_draw(&random, 512, 8, 8, true, &rank_map);
     struct network_tuning tuning = network_tuning_shrunken(&rank_map, 1, 1);
     tuning.rail_bytes = 512 * 16;
     tuning.direct_bytes = 0;
@@ -131,8 +131,8 @@ Test(routes, small_calls_take_logarithmic_rounds_and_large_ones_the_least_traffi
     for (uint32_t index = 0; index < 4; index++) {
         uint32_t nodes = layouts[index][0], rounds = layouts[index][1], rails = 2;
         uint64_t block = 2 * KIB, whole = block * nodes * rails;
-        seating_drop();
-        seating_draw(&random, nodes, rails, rails, true, &rank_map);
+        rank_map_drop();
+        rank_map_draw(&random, nodes, rails, rails, true, &rank_map);
         struct network_tuning tuning = network_tuning_shrunken(&rank_map, 1, 4);
 
         struct call call = call_plain(OPERATION_ALL_REDUCE, 32);
@@ -185,7 +185,7 @@ Test(routes, the_checker_notices_broken_routes)
     struct call call = call_plain(OPERATION_ALL_REDUCE, 4 * KIB);
 
     call.signature.op = REDUCE_AVG;
-    seating_draw(&random, 5, 2, 2, false, &rank_map);
+    rank_map_draw(&random, 5, 2, 2, false, &rank_map);
     for (size_t index = 0; index < sizeof(mutants) / sizeof(*mutants); index++) {
         struct route_outcome outcome = routes_check(&(struct route_trial){
             &rank_map, network_tuning_shrunken(&rank_map, 1, 2), &call, 1, mutants[index].mutate});

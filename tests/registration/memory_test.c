@@ -7,7 +7,7 @@
 
 TestSuite(memory, .timeout = TEST_SECONDS, .init = log_keep);
 
-/* Registers a buffer, uses it, and checks that ferryctl, the counters and the log agree on its fate. */
+/* Registers a buffer, uses it, and checks that ferryctl, the counters and the log agree on its state. */
 static struct listing buffer_check(struct context *context, const struct buffer *buffer, bool shared)
 {
     int offered = log_count("IPC register buffer", NULL), reused = log_count("IPC reuse buffer", NULL);

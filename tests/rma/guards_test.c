@@ -1,5 +1,5 @@
 /* Bad WQEs and bad offers are refused, touch nothing, and harm only their own queue. */
-#include "tests/rma/party.h"
+#include "tests/rma/rma_rank.h"
 
 #include <errno.h>
 #include <sys/mman.h>
@@ -38,89 +38,89 @@ static const struct {
     {{.op = WQE_FLUSH, .signal_key = KEY_ARENA, .signal_offset = 65536}, ERANGE},
 };
 
-static void bad_try(struct party *party, size_t index)
+static void bad_try(struct rma_rank *self, size_t index)
 {
     struct writer writer;
     struct wqe wqe = bad[index].wqe;
     wqe.peer += 1;
-    rank_note(party->rank, "WQE %zu", index);
-    writer_open(&writer, party->member, false);
+    rank_note(self->rank, "WQE %zu", index);
+    writer_open(&writer, self->member, false);
     writer_write(&writer, signal_of(1, 1));
     writer_write(&writer, wqe);
     writer_post(&writer, signal_of(1, 2));
     CHECK_EQ(writer_settle(&writer), bad[index].failure);
     CHECK_EQ(writer.page->completed, 1);
-    CHECK_EQ(party_error(party), FAILURE_WORD(FAILURE_DESCRIPTOR, 0));
+    CHECK_EQ(rma_rank_error(self), FAILURE_WORD(FAILURE_DESCRIPTOR, 0));
     CHECK_FAILS(queue_report(writer.queue), ncclInvalidArgument, "work queue entry");
     queue_close(writer.queue);
 }
 
 static void bad_body(struct rank *rank)
 {
-    struct party *party = party_open(rank);
+    struct rma_rank *self = rma_rank_open(rank);
     struct area area;
     area_make(&area, MEMORY_HOST, SEGMENT, 2);
     struct net_key_params params = area_params(&area, KEY_DATA, SKIP, SIZE);
-    CHECK_OK(net_key_add(party->member, &params));
+    CHECK_OK(net_key_add(self->member, &params));
     rank_barrier(rank);
     if (rank->index == 0) {
         bytes_fill(area.bytes + SKIP, SIZE, 1);
         for (size_t i = 0; i < sizeof bad / sizeof *bad; i++)
-            bad_try(party, i);
+            bad_try(self, i);
     }
     rank_barrier(rank);
     if (rank->index == 1) {
         poison_check(area.bytes, area.size);
-        CHECK(!party->signals[0] && party->signals[1] == sizeof bad / sizeof *bad && !party->signals[2]);
-        writer_post(&party->writer, get_of(0, 0, 0, SIZE));
-        CHECK_EQ(writer_settle(&party->writer), 0);
+        CHECK(!self->signals[0] && self->signals[1] == sizeof bad / sizeof *bad && !self->signals[2]);
+        writer_post(&self->writer, get_of(0, 0, 0, SIZE));
+        CHECK_EQ(writer_settle(&self->writer), 0);
         poison_check(area.bytes, SKIP);
         bytes_check(area.bytes + SKIP, SIZE, 1);
         poison_check(area.bytes + SKIP + SIZE, area.size - SKIP - SIZE);
-        CHECK_EQ(party_error(party), 0);
+        CHECK_EQ(rma_rank_error(self), 0);
     } else {
-        writer_post(&party->writer, signal_of(1, 3));
-        CHECK_EQ(writer_settle(&party->writer), 0);
+        writer_post(&self->writer, signal_of(1, 3));
+        CHECK_EQ(writer_settle(&self->writer), 0);
     }
     rank_barrier(rank);
-    party_close(party, false);
+    rma_rank_close(self, false);
     area_free(&area);
 }
 
 TEST_EVERYWHERE(guards, refuse_bad_descriptors, 2, bad_body)
 
-static void key_refuse(struct party *party, struct net_key_params params, const char *why)
+static void key_refuse(struct rma_rank *self, struct net_key_params params, const char *why)
 {
-    CHECK_FAILS(net_key_add(party->member, &params), ncclSystemError, why);
+    CHECK_FAILS(net_key_add(self->member, &params), ncclSystemError, why);
 }
 
 static void bad_keys_body(struct rank *rank)
 {
-    struct party *party = party_open(rank);
+    struct rma_rank *self = rma_rank_open(rank);
     struct area area, unsealed;
     area_make(&area, MEMORY_HOST, SEGMENT, 2);
-    key_refuse(party, area_params(&area, 0, 0, SEGMENT), "the key is 0");
-    key_refuse(party, area_params(&area, KEY_DATA, 0, 0), "empty");
-    key_refuse(party, area_params(&area, KEY_DATA, 1, area.size), "do not cover");
+    key_refuse(self, area_params(&area, 0, 0, SEGMENT), "the key is 0");
+    key_refuse(self, area_params(&area, KEY_DATA, 0, 0), "empty");
+    key_refuse(self, area_params(&area, KEY_DATA, 1, area.size), "do not cover");
     area.segments[1].size *= 2;
-    key_refuse(party, area_params(&area, KEY_DATA, 0, area.size), "sealed against shrinking");
+    key_refuse(self, area_params(&area, KEY_DATA, 0, area.size), "sealed against shrinking");
     area.segments[1].size /= 2;
 
     area_make(&unsealed, MEMORY_HOST, SEGMENT, 1);
     close(unsealed.fd);
     unsealed.fd = memfd_create("unsealed", MFD_CLOEXEC);
     CHECK_EQ(ftruncate(unsealed.fd, SEGMENT), 0);
-    key_refuse(party, area_params(&unsealed, KEY_DATA, 0, SEGMENT), "sealed against shrinking");
+    key_refuse(self, area_params(&unsealed, KEY_DATA, 0, SEGMENT), "sealed against shrinking");
     struct net_queue *queue;
-    CHECK_FAILS(queue_open(party->member, unsealed.fd, (void *)unsealed.bytes, false, &queue),
-                ncclSystemError, "sealed against shrinking");
+    CHECK_FAILS(queue_open(self->member, unsealed.fd, (void *)unsealed.bytes, false, &queue), ncclSystemError,
+                "sealed against shrinking");
 
-    area_add(party, &area, KEY_DATA);
+    area_add(self, &area, KEY_DATA);
     for (int i = 1; i < LIMIT_RANK_QUEUES; i++)
-        CHECK_OK(queue_open(party->member, -1, NULL, false, &queue));
-    CHECK_FAILS(queue_open(party->member, -1, NULL, false, &queue), ncclInvalidUsage, "at most 128 queues");
-    writer_post(&party->writer, put_of(0, 0, SEGMENT, SEGMENT));
-    party_finish(party);
+        CHECK_OK(queue_open(self->member, -1, NULL, false, &queue));
+    CHECK_FAILS(queue_open(self->member, -1, NULL, false, &queue), ncclInvalidUsage, "at most 128 queues");
+    writer_post(&self->writer, put_of(0, 0, SEGMENT, SEGMENT));
+    rma_rank_finish(self);
     area_free(&area);
     area_free(&unsealed);
 }
@@ -138,25 +138,25 @@ static bool copy_refuse(void *context, void *to, const void *from, size_t size)
 
 static void unserved_body(struct rank *rank)
 {
-    struct party *party = party_open(rank);
+    struct rma_rank *self = rma_rank_open(rank);
     struct area area;
     area_make(&area, MEMORY_BOUNCED, SEGMENT, 1);
     struct net_key_params params = area_params(&area, KEY_DATA, 0, SEGMENT);
     if (rank->index == 1)
         params.bounce.copy = copy_refuse;
-    CHECK_OK(net_key_add(party->member, &params));
+    CHECK_OK(net_key_add(self->member, &params));
     rank_barrier(rank);
     /* More often than there are slots, each of which must come free. */
     for (int i = 0; i < 10; i++) {
         struct writer writer;
-        writer_open(&writer, party->member, false);
+        writer_open(&writer, self->member, false);
         writer_post(&writer, signalling(put_of(!rank->index, 0, 0, SEGMENT), 0));
         CHECK_EQ(writer_settle(&writer), EIO);
         CHECK_FAILS(queue_report(writer.queue), ncclRemoteError, "rank 1 (");
     }
     rank_barrier(rank);
-    CHECK_EQ(party->signals[0], 0);
-    party_close(party, false);
+    CHECK_EQ(self->signals[0], 0);
+    rma_rank_close(self, false);
     area_free(&area);
 }
 

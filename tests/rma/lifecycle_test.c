@@ -1,5 +1,5 @@
 /* Keys, ranks and daemons that go while WQEs name them. */
-#include "tests/rma/party.h"
+#include "tests/rma/rma_rank.h"
 
 #include <errno.h>
 
@@ -23,7 +23,7 @@ static int areas_mapped(pid_t daemon)
 static void keys_body(struct rank *rank)
 {
     enum { KEYS = 1000 };
-    struct party *party = party_open(rank);
+    struct rma_rank *self = rma_rank_open(rank);
     pid_t daemon = ferryctl_daemon_pid();
     struct area area;
     area_make(&area, MEMORY_HOST, 65536, 1);
@@ -32,7 +32,7 @@ static void keys_body(struct rank *rank)
     rank_barrier(rank);
     for (uint32_t i = 0; i < KEYS; i++) {
         struct net_key_params params = area_params(&area, KEY_DATA + i, 8ul * i, 8);
-        CHECK_OK(net_key_add(party->member, &params));
+        CHECK_OK(net_key_add(self->member, &params));
     }
     rank_barrier(rank);
     CHECK_EQ(area.exports, 1);
@@ -40,20 +40,20 @@ static void keys_body(struct rank *rank)
     struct wqe value = {.op = WQE_PUT_VALUE, .peer = !rank->index, .size = 8};
     for (value.local_offset = 0; value.local_offset < KEYS; value.local_offset++) {
         value.remote_key = KEY_DATA + (uint32_t)value.local_offset;
-        writer_post(&party->writer, value);
+        writer_post(&self->writer, value);
     }
-    CHECK_EQ(writer_settle(&party->writer), 0);
+    CHECK_EQ(writer_settle(&self->writer), 0);
     rank_barrier(rank);
     for (uint32_t i = 0; i < KEYS; i++) {
         CHECK_EQ(((uint64_t *)area.bytes)[i], i);
-        net_key_remove(party->member, KEY_DATA + i);
+        net_key_remove(self->member, KEY_DATA + i);
     }
     CHECK_EVENTUALLY(areas_mapped(daemon) == before, SOON);
     rank_barrier(rank);
-    writer_post(&party->writer, value);
-    CHECK_EQ(writer_settle(&party->writer), ENOENT);
+    writer_post(&self->writer, value);
+    CHECK_EQ(writer_settle(&self->writer), ENOENT);
     rank_barrier(rank);
-    party_close(party, false);
+    rma_rank_close(self, false);
     area_free(&area);
 }
 
@@ -62,25 +62,25 @@ TEST_EVERYWHERE(lifecycle, keys_share_a_mapping_until_the_last_goes, 2, keys_bod
 /* Both sides remove their keys once the first bytes of a long put have landed. */
 static void retire_body(struct rank *rank)
 {
-    struct party *party = party_open(rank);
+    struct rma_rank *self = rma_rank_open(rank);
     struct area area;
     area_make(&area, MEMORY_HOST, BIG, 1);
-    area_add(party, &area, KEY_DATA);
+    area_add(self, &area, KEY_DATA);
     if (rank->index == 0)
         bytes_fill(area.bytes, BIG, 3);
     rank_barrier(rank);
     if (rank->index == 0)
-        writer_post(&party->writer, signalling(put_of(1, 0, 0, BIG), 0));
+        writer_post(&self->writer, signalling(put_of(1, 0, 0, BIG), 0));
     while (!job_posted(rank->job, EVENT_GONE) && rank->index == 1)
         if (((volatile uint64_t *)area.bytes)[0] != 0x0101010101010101ull * POISON)
             job_post(rank->job, EVENT_GONE);
     job_await(rank->job, EVENT_GONE, 1);
-    net_key_remove(party->member, KEY_DATA);
+    net_key_remove(self->member, KEY_DATA);
     if (rank->index == 1) {
-        word_await(&party->signals[0], 1);
+        word_await(&self->signals[0], 1);
         bytes_check(area.bytes, BIG, 3);
     }
-    party_finish(party);
+    rma_rank_finish(self);
     area_free(&area);
 }
 
@@ -88,28 +88,28 @@ TEST_EVERYWHERE(lifecycle, a_key_outlasts_what_is_in_flight, 2, retire_body)
 
 static void last_put_body(struct rank *rank)
 {
-    struct party *party = party_open(rank);
+    struct rma_rank *self = rma_rank_open(rank);
     struct area area;
     area_make(&area, MEMORY_HOST, BIG, 1);
-    area_add(party, &area, KEY_DATA);
+    area_add(self, &area, KEY_DATA);
     if (rank->index == 0)
         bytes_fill(area.bytes, BIG, 4);
     rank_barrier(rank);
     if (rank->index == 0) {
-        writer_write(&party->writer, signalling(put_of(1, 0, 0, BIG), 0));
-        party_close(party, false);
+        writer_write(&self->writer, signalling(put_of(1, 0, 0, BIG), 0));
+        rma_rank_close(self, false);
         job_post(rank->job, EVENT_GONE);
     } else {
         job_await(rank->job, EVENT_GONE, 1);
-        CHECK_EQ(party->signals[0], 1);
+        CHECK_EQ(self->signals[0], 1);
         bytes_check(area.bytes, BIG, 4);
-        writer_post(&party->writer, signalling(put_of(0, 0, 0, 8), 0));
-        CHECK_EQ(writer_settle(&party->writer), 0);
-        CHECK_EQ(party_error(party), 0);
-        writer_post(&party->writer, get_of(0, 0, 0, 8));
-        CHECK_EQ(writer_settle(&party->writer), ESRCH);
-        CHECK_EQ(party_error(party), FAILURE_WORD(FAILURE_PEER_LEFT, 0));
-        party_close(party, false);
+        writer_post(&self->writer, signalling(put_of(0, 0, 0, 8), 0));
+        CHECK_EQ(writer_settle(&self->writer), 0);
+        CHECK_EQ(rma_rank_error(self), 0);
+        writer_post(&self->writer, get_of(0, 0, 0, 8));
+        CHECK_EQ(writer_settle(&self->writer), ESRCH);
+        CHECK_EQ(rma_rank_error(self), FAILURE_WORD(FAILURE_PEER_LEFT, 0));
+        rma_rank_close(self, false);
     }
     area_free(&area);
 }
@@ -118,22 +118,22 @@ TEST_EVERYWHERE(lifecycle, a_rank_that_leaves_delivers_its_last_put, 2, last_put
 
 static void arena_body(struct rank *rank)
 {
-    struct party party = {.rank = rank, .member = join_all(rank)};
+    struct rma_rank self = {.rank = rank, .member = join_all(rank)};
     if (rank->index == 1) {
         job_await(rank->job, 0, 1);
         clock_sleep(0.05);
     }
-    CHECK_OK(network_open(party.member, 1 << party_transport(), &party.info));
-    writer_open(&party.writer, party.member, false);
-    writer_post(&party.writer, signal_of(!rank->index, 0));
+    CHECK_OK(network_open(self.member, 1 << rma_rank_transport(), &self.info));
+    writer_open(&self.writer, self.member, false);
+    writer_post(&self.writer, signal_of(!rank->index, 0));
     job_post(rank->job, 0);
-    area_make(&party.arena, MEMORY_HOST, 65536, 1);
-    party.signals = memset(party.arena.bytes, 0, 8);
-    area_add(&party, &party.arena, KEY_ARENA);
-    word_await(party.signals, 1);
-    CHECK_EQ(writer_settle(&party.writer), 0);
-    member_free(party.member, false);
-    area_free(&party.arena);
+    area_make(&self.arena, MEMORY_HOST, 65536, 1);
+    self.signals = memset(self.arena.bytes, 0, 8);
+    area_add(&self, &self.arena, KEY_ARENA);
+    word_await(self.signals, 1);
+    CHECK_EQ(writer_settle(&self.writer), 0);
+    member_free(self.member, false);
+    area_free(&self.arena);
 }
 
 TEST_EVERYWHERE(lifecycle, a_signal_waits_for_a_late_arena, 2, arena_body)
@@ -149,35 +149,35 @@ static void loss_body(struct rank *rank)
     const struct loss *loss = rank->argument;
     enum failure_cause cause = loss->cause;
     int victim = rank->count - 1;
-    struct party *party = party_open(rank);
+    struct rma_rank *self = rma_rank_open(rank);
     struct area area;
     area_make(&area, loss->kind, 4ul * MIB, 1);
-    area_add(party, &area, KEY_DATA);
+    area_add(self, &area, KEY_DATA);
     if (rank->index == 0)
         bytes_fill(area.bytes, area.size, 5);
     rank_barrier(rank);
     if (rank->index == victim) {
-        word_await(&party->signals[0], 2);
+        word_await(&self->signals[0], 2);
         if (cause == FAILURE_PEER_DIED)
             job_kill(rank->job, victim);
-        party_close(party, true);
+        rma_rank_close(self, true);
         memset(area.bytes, POISON, area.size);
         job_await(rank->job, EVENT_GONE, 1);
         poison_check(area.bytes, area.size);
     } else if (rank->index == 0) {
         do {
             for (int i = 0; i < 8; i++)
-                writer_post(&party->writer, signalling(put_of(victim, 0, 0, area.size), 0));
-        } while (!writer_settle(&party->writer));
-        CHECK_EQ(party->writer.page->error_cause, FAILURE_WORD(cause, victim));
-        CHECK_FAILS(queue_report(party->writer.queue), ncclRemoteError,
+                writer_post(&self->writer, signalling(put_of(victim, 0, 0, area.size), 0));
+        } while (!writer_settle(&self->writer));
+        CHECK_EQ(self->writer.page->error_cause, FAILURE_WORD(cause, victim));
+        CHECK_FAILS(queue_report(self->writer.queue), ncclRemoteError,
                     cause == FAILURE_PEER_DIED ? "died" : "aborted");
-        CHECK(party_error(party));
+        CHECK(rma_rank_error(self));
         job_post(rank->job, EVENT_GONE);
     }
     job_await(rank->job, EVENT_GONE, 1);
     if (rank->index != victim)
-        party_close(party, false);
+        rma_rank_close(self, false);
     area_free(&area);
 }
 
@@ -206,23 +206,23 @@ Test(lifecycle, a_put_to_a_dead_rank_fails)
 
 static void restart_local_body(struct rank *rank)
 {
-    struct party *party = party_open(rank);
+    struct rma_rank *self = rma_rank_open(rank);
     struct area area;
     area_make(&area, rank->index ? MEMORY_BOUNCED : MEMORY_HOST, 65536, 2);
-    area_add(party, &area, KEY_DATA);
+    area_add(self, &area, KEY_DATA);
     for (unsigned round = 1; round <= 3; round++) {
         bytes_fill(area.bytes, 65536, round + 10 * (unsigned)rank->index);
         rank_barrier(rank);
         if (round > 1 && rank->index == 0)
             daemon_end(ferryctl_daemon_pid(), SIGKILL);
         rank_barrier(rank);
-        writer_post(&party->writer, signalling(put_of(!rank->index, 0, 65536, 65536), 0));
-        CHECK_EQ(writer_settle(&party->writer), 0);
+        writer_post(&self->writer, signalling(put_of(!rank->index, 0, 65536, 65536), 0));
+        CHECK_EQ(writer_settle(&self->writer), 0);
         rank_barrier(rank);
-        CHECK_EQ(party->signals[0], round);
+        CHECK_EQ(self->signals[0], round);
         bytes_check(area.bytes + 65536, 65536, round + 10 * !rank->index);
     }
-    party_finish(party);
+    rma_rank_finish(self);
     area_free(&area);
 }
 
@@ -234,24 +234,24 @@ Test(lifecycle, queues_within_a_node_outlive_the_daemon)
 /* The new daemon hears of rank 1 only from rank 0, and finds out by itself about rank 2. */
 static void restart_alone_body(struct rank *rank)
 {
-    struct party *party = party_open(rank);
+    struct rma_rank *self = rma_rank_open(rank);
     rank_barrier(rank);
     if (rank->index == 1)
-        party_close(party, false);
+        rma_rank_close(self, false);
     if (rank->index == 2)
         job_await(rank->job, EVENT_GONE, 1);
     if (rank->index != 0)
         return;
-    departure_await(party->member, 1);
+    departure_await(self->member, 1);
     job_stop(rank->job, 2);
     daemon_end(ferryctl_daemon_pid(), SIGKILL);
-    writer_post(&party->writer, signal_of(1, 0));
-    CHECK_EQ(writer_settle(&party->writer), 0);
+    writer_post(&self->writer, signal_of(1, 0));
+    CHECK_EQ(writer_settle(&self->writer), 0);
     job_kill(rank->job, 2);
-    writer_post(&party->writer, (struct wqe){.op = WQE_PUT, .peer = 2, .signal_key = KEY_DATA});
-    CHECK_EQ(writer_settle(&party->writer), ESRCH);
-    CHECK_EQ(party_error(party), FAILURE_WORD(FAILURE_PEER_DIED, 2));
-    party_close(party, false);
+    writer_post(&self->writer, (struct wqe){.op = WQE_PUT, .peer = 2, .signal_key = KEY_DATA});
+    CHECK_EQ(writer_settle(&self->writer), ESRCH);
+    CHECK_EQ(rma_rank_error(self), FAILURE_WORD(FAILURE_PEER_DIED, 2));
+    rma_rank_close(self, false);
 }
 
 Test(lifecycle, a_new_daemon_knows_who_is_gone)
@@ -262,35 +262,35 @@ Test(lifecycle, a_new_daemon_knows_who_is_gone)
 /* Rank 0 has nothing in flight when rank 1's daemon dies, and must still be told. */
 static void restart_across_body(struct rank *rank)
 {
-    struct party *party = party_open(rank);
-    writer_post(&party->writer, signal_of(!rank->index, 0));
-    CHECK_EQ(writer_settle(&party->writer), 0);
+    struct rma_rank *self = rma_rank_open(rank);
+    writer_post(&self->writer, signal_of(!rank->index, 0));
+    CHECK_EQ(writer_settle(&self->writer), 0);
     rank_barrier(rank);
     if (rank->index == 1)
         daemon_end(ferryctl_daemon_pid(), SIGKILL);
-    CHECK_EVENTUALLY(party_error(party), SOON);
-    CHECK_EQ(FAILURE_RANK(party_error(party)), 1);
-    writer_post(&party->writer, get_of(!rank->index, 0, 0, 8));
-    CHECK(writer_settle(&party->writer));
-    CHECK_FAILS(queue_report(party->writer.queue), ncclRemoteError, "rank 1 (");
+    CHECK_EVENTUALLY(rma_rank_error(self), SOON);
+    CHECK_EQ(FAILURE_RANK(rma_rank_error(self)), 1);
+    writer_post(&self->writer, get_of(!rank->index, 0, 0, 8));
+    CHECK(writer_settle(&self->writer));
+    CHECK_FAILS(queue_report(self->writer.queue), ncclRemoteError, "rank 1 (");
     rank_barrier(rank);
-    CHECK_EQ(party->signals[0], 1);
-    party_close(party, true);
+    CHECK_EQ(self->signals[0], 1);
+    rma_rank_close(self, true);
 }
 
 TEST_ACROSS(lifecycle, a_lost_daemon_fails_both_ends, 2, restart_across_body)
 
 static void churn_round(struct rank *rank, bool aborted)
 {
-    struct party *party = party_open(rank);
+    struct rma_rank *self = rma_rank_open(rank);
     struct area area;
     area_make(&area, rank->index % 2 ? MEMORY_BOUNCED : MEMORY_HOST, MIB, 1);
-    area_add(party, &area, KEY_DATA);
+    area_add(self, &area, KEY_DATA);
     rank_barrier(rank);
     for (int peer = 0; peer < rank->count; peer++)
-        writer_post(&party->writer,
+        writer_post(&self->writer,
                     signalling(put_of(peer, 0, (1 + (uint64_t)rank->index) * MIB / 8, MIB / 8), 0));
-    party_close(party, aborted);
+    rma_rank_close(self, aborted);
     area_free(&area);
     rank_barrier(rank);
 }
@@ -332,22 +332,22 @@ static void listing_check(const json_t *queue, bool across)
 
 static void listing_body(struct rank *rank)
 {
-    struct party *party = party_open(rank);
+    struct rma_rank *self = rma_rank_open(rank);
     struct area area;
     char pid[16];
     area_make(&area, MEMORY_HOST, 65536, 1);
-    area_add(party, &area, KEY_DATA);
+    area_add(self, &area, KEY_DATA);
     rank_barrier(rank);
-    writer_post(&party->writer, signalling(put_of(!rank->index, 0, 4096, 1000), 0));
-    writer_post(&party->writer, get_of(!rank->index, 0, 8192, 24));
-    CHECK_EQ(writer_settle(&party->writer), 0);
+    writer_post(&self->writer, signalling(put_of(!rank->index, 0, 4096, 1000), 0));
+    writer_post(&self->writer, get_of(!rank->index, 0, 8192, 24));
+    CHECK_EQ(writer_settle(&self->writer), 0);
     snprintf(pid, sizeof pid, "%d", getpid());
     json_t *queues = ferryctl_json("queues", "--pid", pid);
     CHECK_EQ(json_array_size(queues), 1);
     CHECK_EQ(json_member_integer(json_array_get(queues, 0), "rank"), rank->index);
     listing_check(json_array_get(queues, 0), job_spans_nodes(rank->job));
     json_decref(queues);
-    party_finish(party);
+    rma_rank_finish(self);
     area_free(&area);
 }
 

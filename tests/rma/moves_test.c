@@ -1,5 +1,5 @@
 /* What WQEs move, and in which order, over each transport and kind of memory. */
-#include "tests/rma/party.h"
+#include "tests/rma/rma_rank.h"
 
 TestSuite(moves, .timeout = TEST_SECONDS);
 
@@ -7,42 +7,42 @@ enum { HALF = 6 * MIB, GUARD = 4096 };
 
 /* Sources lie in the lower half and targets in the upper. The sizes straddle segments, slots and transfers.
  */
-static void sizes_move(struct party *party, struct area *area, int peer, int source)
+static void sizes_move(struct rma_rank *self, struct area *area, int peer, int source)
 {
     static const size_t sizes[] = {1, 63, 4097, 8192 - 64, 300001, MIB + 5, 5 * MIB + 3};
     unsigned char *target = area->bytes + HALF + GUARD + 1;
     for (unsigned i = 0; i < 2 * sizeof sizes / sizeof *sizes; i++) {
         size_t size = sizes[i / 2];
-        uint64_t signalled = party->signals[0];
-        bytes_fill(area->bytes + 7, size, i + 100 * (unsigned)party->rank->index);
+        uint64_t signalled = self->signals[0];
+        bytes_fill(area->bytes + 7, size, i + 100 * (unsigned)self->rank->index);
         memset(target - GUARD, POISON, size + 2ul * GUARD);
-        rank_barrier(party->rank);
+        rank_barrier(self->rank);
         if (i % 2) {
-            writer_post(&party->writer, get_of(source, 7, HALF + GUARD + 1, size));
+            writer_post(&self->writer, get_of(source, 7, HALF + GUARD + 1, size));
         } else {
-            writer_post(&party->writer, signalling(put_of(peer, 7, HALF + GUARD + 1, size), 0));
-            word_await(&party->signals[0], signalled + 1);
+            writer_post(&self->writer, signalling(put_of(peer, 7, HALF + GUARD + 1, size), 0));
+            word_await(&self->signals[0], signalled + 1);
             bytes_check(target, size, i + 100 * (unsigned)source);
         }
-        CHECK_EQ(writer_settle(&party->writer), 0);
+        CHECK_EQ(writer_settle(&self->writer), 0);
         bytes_check(target, size, i + 100 * (unsigned)source);
         poison_check(target - GUARD, GUARD);
         poison_check(target + size, GUARD);
-        rank_barrier(party->rank);
+        rank_barrier(self->rank);
     }
 }
 
 /* Round the ring, host meets host, host meets bounced, bounced meets bounced and bounced meets host. */
 static void kinds_body(struct rank *rank)
 {
-    struct party *party = party_open(rank);
+    struct rma_rank *self = rma_rank_open(rank);
     struct area area;
     area_make(&area, rank->index % 4 == 1 || rank->index % 4 == 2 ? MEMORY_BOUNCED : MEMORY_HOST,
               3ul * MIB / 2, 8);
-    area_add(party, &area, KEY_DATA);
+    area_add(self, &area, KEY_DATA);
     int peer = rank->index ^ (rank->count == 4 ? 3 : 1);
-    sizes_move(party, &area, peer, peer);
-    party_finish(party);
+    sizes_move(self, &area, peer, peer);
+    rma_rank_finish(self);
     area_free(&area);
 }
 
@@ -51,13 +51,13 @@ TEST_EVERYWHERE(moves, between_unequal_kinds, 2, kinds_body)
 
 static void self_body(struct rank *rank)
 {
-    struct party *party = party_open(rank);
+    struct rma_rank *self = rma_rank_open(rank);
     struct area area;
     area_make(&area, rank->index ? MEMORY_DMABUF : MEMORY_HOST, 3ul * MIB, 4);
-    area_add(party, &area, KEY_DATA);
+    area_add(self, &area, KEY_DATA);
     CHECK_EQ(area.exports, rank->index ? 0 : 4);
-    sizes_move(party, &area, rank->index, rank->index);
-    party_finish(party);
+    sizes_move(self, &area, rank->index, rank->index);
+    rma_rank_finish(self);
     area_free(&area);
 }
 
@@ -70,10 +70,10 @@ Test(moves, to_oneself_also_when_a_dma_buf_must_be_bounced)
 static void order_body(struct rank *rank)
 {
     enum { SIZE = MIB };
-    struct party *party = party_open(rank);
+    struct rma_rank *self = rma_rank_open(rank);
     struct area area;
     area_make(&area, MEMORY_HOST, 4ul * SIZE, 1);
-    area_add(party, &area, KEY_DATA);
+    area_add(self, &area, KEY_DATA);
     int peer = !rank->index;
     for (unsigned round = 0; round < 10; round++) {
         bytes_fill(area.bytes, SIZE, round);
@@ -81,22 +81,22 @@ static void order_body(struct rank *rank)
         rank_barrier(rank);
         struct wqe value = put_of(peer, 0x1122334455667788 + round, 3ul * SIZE - 8, round % 2 ? 8 : 4);
         value.op = WQE_PUT_VALUE;
-        writer_write(&party->writer, put_of(peer, 0, 2ul * SIZE, SIZE));
-        writer_write(&party->writer, get_of(peer, 2ul * SIZE, 3ul * SIZE, SIZE));
-        writer_write(&party->writer, put_of(peer, SIZE, 2ul * SIZE, SIZE));
-        writer_write(&party->writer, value);
-        writer_write(&party->writer, signal_of(peer, 0));
-        writer_post(&party->writer, signalling((struct wqe){.op = WQE_FLUSH}, 1));
+        writer_write(&self->writer, put_of(peer, 0, 2ul * SIZE, SIZE));
+        writer_write(&self->writer, get_of(peer, 2ul * SIZE, 3ul * SIZE, SIZE));
+        writer_write(&self->writer, put_of(peer, SIZE, 2ul * SIZE, SIZE));
+        writer_write(&self->writer, value);
+        writer_write(&self->writer, signal_of(peer, 0));
+        writer_post(&self->writer, signalling((struct wqe){.op = WQE_FLUSH}, 1));
 
-        word_await(&party->signals[0], round + 1);
+        word_await(&self->signals[0], round + 1);
         CHECK(memcmp(area.bytes + 3ul * SIZE - 8, &value.local_offset, value.size) == 0);
         CHECK(value.size == 8 || memcmp(area.bytes + 3ul * SIZE - 4, area.bytes + 2ul * SIZE - 4, 4) == 0);
         bytes_check(area.bytes + 2ul * SIZE, SIZE - 8, round + 50);
-        word_await(&party->signals[1], round + 1);
+        word_await(&self->signals[1], round + 1);
         bytes_check(area.bytes + 3ul * SIZE, SIZE, round);
         rank_barrier(rank);
     }
-    party_finish(party);
+    rma_rank_finish(self);
     area_free(&area);
 }
 
@@ -117,14 +117,14 @@ Test(moves, cross_ipv6)
 static void flood_body(struct rank *rank)
 {
     enum { QUEUES = 6, EACH = 3000 };
-    struct party *party = party_open(rank);
+    struct rma_rank *self = rma_rank_open(rank);
     struct area area;
     struct writer writers[QUEUES];
     area_make(&area, MEMORY_HOST, 131072, 1);
     bytes_fill(area.bytes, (size_t)QUEUES * EACH, (unsigned)rank->index);
-    area_add(party, &area, KEY_DATA);
+    area_add(self, &area, KEY_DATA);
     for (int i = 0; i < QUEUES; i++)
-        writer_open(&writers[i], party->member, false);
+        writer_open(&writers[i], self->member, false);
     rank_barrier(rank);
     int peer = (rank->index + rank->count / 2) % rank->count;
     for (int i = 0; i < QUEUES * EACH; i++)
@@ -135,8 +135,8 @@ static void flood_body(struct rank *rank)
         CHECK_EQ(writer_settle(&writers[i]), 0);
     bytes_check(area.bytes + 65536, (size_t)QUEUES * EACH, (unsigned)peer);
     rank_barrier(rank);
-    CHECK_EQ(party->signals[0], QUEUES * EACH);
-    party_finish(party);
+    CHECK_EQ(self->signals[0], QUEUES * EACH);
+    rma_rank_finish(self);
     area_free(&area);
 }
 
@@ -146,20 +146,20 @@ TEST_EVERYWHERE(moves, from_many_queues_at_once, 4, flood_body)
 static void crowd_body(struct rank *rank)
 {
     enum { QUEUES = 8, SIZE = 600000, WORD = 2 * QUEUES * SIZE };
-    struct party *party = party_open(rank);
+    struct rma_rank *self = rma_rank_open(rank);
     struct area area;
     struct writer writers[QUEUES];
     area_make(&area, MEMORY_BOUNCED, WORD + 8, 1);
     uint64_t *word = memset(area.bytes + WORD, 0, 8);
     bytes_fill(area.bytes, WORD / 2, (unsigned)rank->index);
-    area_add(party, &area, KEY_DATA);
+    area_add(self, &area, KEY_DATA);
     rank_barrier(rank);
     for (uint64_t i = 0; i < QUEUES; i++) {
         struct wqe move = (i % 2 ? get_of : put_of)(!rank->index, i * SIZE, (QUEUES + i) * SIZE, SIZE);
         move.signal_key = KEY_DATA;
         move.signal_offset = WORD;
         move.signal_add = 5;
-        writer_open(&writers[i], party->member, false);
+        writer_open(&writers[i], self->member, false);
         writer_post(&writers[i], move);
     }
     for (int i = 0; i < QUEUES; i++)
@@ -167,7 +167,7 @@ static void crowd_body(struct rank *rank)
     word_await(word, 5ul * QUEUES);
     bytes_check(area.bytes + WORD / 2, WORD / 2, !rank->index);
     CHECK_EQ(*word, 5 * QUEUES);
-    party_finish(party);
+    rma_rank_finish(self);
     area_free(&area);
 }
 
@@ -175,15 +175,15 @@ TEST_EVERYWHERE(moves, share_the_bounce_slots, 2, crowd_body)
 
 static void unrung_body(struct rank *rank)
 {
-    struct party *party = party_open(rank);
+    struct rma_rank *self = rma_rank_open(rank);
     struct writer polled;
-    writer_open(&polled, party->member, true);
+    writer_open(&polled, self->member, true);
     for (int round = 1; round <= 3; round++) {
         CHECK_EVENTUALLY(__atomic_load_n(&polled.page->armed, __ATOMIC_RELAXED), SOON);
         writer_write(&polled, signal_of(!rank->index, 0));
-        word_await(&party->signals[0], (uint64_t)round);
+        word_await(&self->signals[0], (uint64_t)round);
     }
-    party_finish(party);
+    rma_rank_finish(self);
 }
 
 TEST_EVERYWHERE(moves, need_no_doorbell_in_a_polled_queue, 2, unrung_body)
@@ -191,23 +191,23 @@ TEST_EVERYWHERE(moves, need_no_doorbell_in_a_polled_queue, 2, unrung_body)
 /* Rank 1 is stopped, and only what its service thread must do waits for it. */
 static void stopped_body(struct rank *rank)
 {
-    struct party *party = party_open(rank);
+    struct rma_rank *self = rma_rank_open(rank);
     struct area host, bounced;
     area_make(&host, MEMORY_HOST, MIB, 1);
     area_make(&bounced, MEMORY_BOUNCED, MIB, 1);
-    area_add(party, &host, KEY_DATA);
-    area_add(party, &bounced, KEY_OTHER);
+    area_add(self, &host, KEY_DATA);
+    area_add(self, &bounced, KEY_OTHER);
     rank_barrier(rank);
     if (rank->index == 0) {
         struct writer held;
         struct wqe put = put_of(1, 0, 0, MIB);
         put.remote_key = KEY_OTHER;
         bytes_fill(host.bytes, MIB, 1);
-        writer_open(&held, party->member, false);
+        writer_open(&held, self->member, false);
         job_stop(rank->job, 1);
         writer_post(&held, put);
-        writer_post(&party->writer, put_of(1, 0, 0, MIB));
-        CHECK_EQ(writer_settle(&party->writer), 0);
+        writer_post(&self->writer, put_of(1, 0, 0, MIB));
+        CHECK_EQ(writer_settle(&self->writer), 0);
         CHECK_EQ(held.page->completed, 0);
         job_continue(rank->job, 1);
         CHECK_EQ(writer_settle(&held), 0);
@@ -216,7 +216,7 @@ static void stopped_body(struct rank *rank)
     bytes_check(host.bytes, MIB, 1);
     if (rank->index == 1)
         bytes_check(bounced.bytes, MIB, 1);
-    party_finish(party);
+    rma_rank_finish(self);
     area_free(&host);
     area_free(&bounced);
 }

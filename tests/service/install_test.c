@@ -38,7 +38,7 @@ Test(install, a_program_builds_with_cmake)
     CHECK_CONTAINS(shell(0, JOB("out/rank")), "rounds were right");
 }
 
-/* Like the originals, the stand-in has no symbol versions, and the program finds it by RPATH. */
+/* Like the originals, the stub has no symbol versions, and the program finds it by RPATH. */
 Test(install, run_puts_ferry_in_place_of_the_library_that_a_program_was_linked_against)
 {
     static const char *const sonames[] = {"libnccl.so.2", "librccl.so.1"};

@@ -70,7 +70,7 @@ static void beside_run(const char *settings, int ranks, void (*greedy)(struct ra
 
 /* The last rank is another user's. It has the whole id but for one bit of the secret, and asks for rank 1
  * first. */
-static void seat_contest(struct rank *rank)
+static void rank_slot_contest(struct rank *rank)
 {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     ncclResult_t state = ncclSuccess;
@@ -106,7 +106,7 @@ Test(users, nobody_joins_a_job_without_its_secret)
 {
     root_require();
     system_daemon_start("");
-    job_run(3, seat_contest, NULL);
+    job_run(3, rank_slot_contest, NULL);
 }
 
 static void connections_take(struct rank *rank)

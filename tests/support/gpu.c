@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static void *standin;
+static void *hip_shim;
 
 void gpu_require(void)
 {
@@ -17,19 +17,19 @@ void gpu_require(void)
     sandbox_open();
     if (backend && (strcmp(backend, "hip") == 0 || strcmp(backend, "cuda") == 0))
         return;
-    standin = dlopen(build_path("tests/standin/libamdhip64.so.7").text, RTLD_NOW);
-    if (!standin)
-        cr_skip_test("no GPU was asked for, and the stand-in for HIP was not built");
+    hip_shim = dlopen(build_path("tests/hip_shim/libamdhip64.so.7").text, RTLD_NOW);
+    if (!hip_shim)
+        cr_skip_test("no GPU was asked for, and the HIP shim was not built");
     setenv("FERRY_BACKEND", "hip", 1);
     unsetenv("HIP_VISIBLE_DEVICES");
 }
 
 bool gpu_is_emulated(void)
 {
-    return standin || getenv("EMULATOR_GPUS");
+    return hip_shim || getenv("EMULATOR_GPUS");
 }
 
-void *gpu_standin(void)
+void *gpu_hip_shim(void)
 {
-    return standin;
+    return hip_shim;
 }

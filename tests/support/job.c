@@ -29,14 +29,14 @@ struct member {
     struct rank rank;
     _Atomic pid_t pid;
     atomic_bool returned;
-    atomic_bool doomed;
+    atomic_bool death_expected;
     atomic_bool running; /* a child that the test has yet to reap */
     unsigned barriers;
     char note[256];
 };
 
 /* Shared between the test and its ranks, on all machines. A member's pointers and pid are its machine's. */
-struct board {
+struct job_state {
     atomic_uint started; /* machines */
     atomic_uint arrivals;
     atomic_uint events[JOB_EVENTS];
@@ -52,7 +52,7 @@ struct job {
     struct job_options options;
     pid_t test;
     double deadline;
-    struct board *board;
+    struct job_state *state;
     int layout[JOB_MAX_RANKS]; /* from TEST_NODES */
 };
 
@@ -94,17 +94,17 @@ bool nodes_use_rdma(void)
 
 static bool child_runs(const struct job *job, int rank)
 {
-    return job_is_here(job, rank) && job->board->members[rank].running;
+    return job_is_here(job, rank) && job->state->members[rank].running;
 }
 
 static bool failure_record(struct member *member, const char *message)
 {
-    struct board *board = member->rank.job->board;
-    if (atomic_flag_test_and_set(&board->failing))
+    struct job_state *state = member->rank.job->state;
+    if (atomic_flag_test_and_set(&state->failing))
         return false;
-    snprintf(board->failure, sizeof(board->failure), "rank %d of %d: %s", member->rank.index,
+    snprintf(state->failure, sizeof(state->failure), "rank %d of %d: %s", member->rank.index,
              member->rank.count, message);
-    board->failed = true;
+    state->failed = true;
     return true;
 }
 
@@ -123,9 +123,9 @@ static void job_wind_down(struct job *job)
     double deadline = clock_now() + 5;
     for (int i = 0; i < job->options.ranks; i++)
         if (child_runs(job, i))
-            kill(job->board->members[i].pid, SIGTERM);
+            kill(job->state->members[i].pid, SIGTERM);
     for (int i = 0; i < job->options.ranks; i++)
-        while (child_runs(job, i) && process_alive(job->board->members[i].pid) && clock_now() < deadline)
+        while (child_runs(job, i) && process_alive(job->state->members[i].pid) && clock_now() < deadline)
             clock_sleep(0.01);
 }
 
@@ -135,25 +135,25 @@ static void job_end(struct job *job)
         job_wind_down(job);
     for (int i = 0; i < job->options.ranks; i++)
         if (child_runs(job, i))
-            kill(job->board->members[i].pid, SIGKILL);
+            kill(job->state->members[i].pid, SIGKILL);
     for (int i = 0; i < job->options.ranks; i++) {
         if (!child_runs(job, i))
             continue;
-        waitpid(job->board->members[i].pid, NULL, 0);
-        job->board->members[i].running = false;
+        waitpid(job->state->members[i].pid, NULL, 0);
+        job->state->members[i].running = false;
     }
 }
 
 __attribute__((noreturn)) static void job_fail(struct job *job, const char *cause)
 {
     char notes[3072] = "";
-    if (!atomic_flag_test_and_set(&job->board->failing)) {
-        snprintf(job->board->failure, sizeof(job->board->failure), "%s", cause);
-        job->board->failed = true;
+    if (!atomic_flag_test_and_set(&job->state->failing)) {
+        snprintf(job->state->failure, sizeof(job->state->failure), "%s", cause);
+        job->state->failed = true;
     }
     job_end(job);
     for (int i = 0; i < job->options.ranks; i++) {
-        const struct member *member = &job->board->members[i];
+        const struct member *member = &job->state->members[i];
         size_t used = strlen(notes);
         if (member->returned || *member->note)
             snprintf(notes + used, sizeof(notes) - used, "\n  rank %d: %s", i,
@@ -176,11 +176,11 @@ static void member_blame(struct member *member, int status)
 static void member_reap(struct member *member)
 {
     int status = 0;
-    if (member->doomed)
+    if (member->death_expected)
         kill(member->pid, SIGKILL);
     if (waitpid(member->pid, &status, WNOHANG) != member->pid)
         return;
-    if (!member->doomed && (status != 0 || !member->returned))
+    if (!member->death_expected && (status != 0 || !member->returned))
         member_blame(member, status);
     member->running = false;
 }
@@ -188,14 +188,14 @@ static void member_reap(struct member *member)
 /* Returns whether any rank still runs. */
 static bool job_supervise(struct job *job)
 {
-    bool running = job->board->started < (unsigned)machine_count();
+    bool running = job->state->started < (unsigned)machine_count();
     for (int i = 0; i < job->options.ranks; i++) {
         if (child_runs(job, i))
-            member_reap(&job->board->members[i]);
-        running |= job->board->members[i].running;
+            member_reap(&job->state->members[i]);
+        running |= job->state->members[i].running;
     }
-    if (job->board->failed)
-        job_fail(job, job->board->failure);
+    if (job->state->failed)
+        job_fail(job, job->state->failure);
     if (running && clock_now() > job->deadline)
         job_fail(job, "the job missed its deadline");
     return running;
@@ -236,7 +236,7 @@ __attribute__((noreturn)) static void process_run(struct job *job, struct member
         sigaction(SIGTERM, &(struct sigaction){.sa_handler = wind_down}, NULL);
     if (job->options.nodes || job->options.node_of)
         node_enter(job_node(job, first->rank.index));
-    counter_await(job, &job->board->started, (unsigned)machine_count());
+    counter_await(job, &job->state->started, (unsigned)machine_count());
     pthread_t threads[JOB_MAX_RANKS];
     for (int i = 1; i < count; i++)
         CHECK(!pthread_create(&threads[i], NULL, member_run, &first[i]));
@@ -285,9 +285,10 @@ struct job *job_start(const struct job_options *options)
     const char *limit = getenv("TEST_JOB_SECONDS");
     if (limit)
         seconds = strtod(limit, NULL);
-    *job = (struct job){*options, getpid(), clock_now() + seconds, machine_share(sizeof(struct board)), {0}};
+    *job =
+        (struct job){*options, getpid(), clock_now() + seconds, machine_share(sizeof(struct job_state)), {0}};
     job_take_layout(job);
-    struct member *members = job->board->members;
+    struct member *members = job->state->members;
     for (int i = 0; i < options->ranks; i++)
         if (job_is_here(job, i))
             members[i].rank = (struct rank){job, i, options->ranks, options->argument};
@@ -296,8 +297,8 @@ struct job *job_start(const struct job_options *options)
     for (int i = 0; i < options->ranks; i += per_process)
         if (job_is_here(job, i))
             process_start(job, &members[i], per_process);
-    job->board->started++;
-    counter_wake(&job->board->started);
+    job->state->started++;
+    counter_wake(&job->state->started);
     return job;
 }
 
@@ -312,7 +313,7 @@ void job_free(struct job *job)
     if (!job)
         return;
     job_end(job);
-    munmap(job->board, sizeof(*job->board));
+    munmap(job->state, sizeof(*job->state));
     munmap(job, sizeof(*job));
 }
 
@@ -335,39 +336,39 @@ void job_run_on(int nodes, int ranks, void (*body)(struct rank *rank), const voi
 
 void *job_shared(struct job *job)
 {
-    return job->board->shared;
+    return job->state->shared;
 }
 
 pid_t job_pid(struct job *job, int rank)
 {
     CHECK(rank >= 0 && rank < job->options.ranks);
     CHECKF(job_is_here(job, rank), "rank %d is on the other machine", rank);
-    return job->board->members[rank].pid;
+    return job->state->members[rank].pid;
 }
 
 void job_post(struct job *job, int event)
 {
     if (getpid() == job->test && machine_index() > 0)
         return;
-    job->board->events[event]++;
-    counter_wake(&job->board->events[event]);
+    job->state->events[event]++;
+    counter_wake(&job->state->events[event]);
 }
 
 void job_await(struct job *job, int event, unsigned count)
 {
-    counter_await(job, &job->board->events[event], count);
+    counter_await(job, &job->state->events[event], count);
 }
 
 unsigned job_posted(struct job *job, int event)
 {
-    return job->board->events[event];
+    return job->state->events[event];
 }
 
 void job_kill(struct job *job, int rank)
 {
     CHECK(rank >= 0 && rank < job->options.ranks);
-    struct member *member = &job->board->members[rank];
-    member->doomed = true;
+    struct member *member = &job->state->members[rank];
+    member->death_expected = true;
     if (!job_is_here(job, rank)) {
         CHECK_EVENTUALLY(!member->running, 30);
         return;
@@ -392,26 +393,26 @@ void job_continue(struct job *job, int rank)
 void rank_barrier(struct rank *rank)
 {
     struct job *job = rank->job;
-    unsigned all = ++job->board->members[rank->index].barriers * (unsigned)rank->count;
-    if (++job->board->arrivals == all)
-        counter_wake(&job->board->arrivals);
-    counter_await(job, &job->board->arrivals, all);
+    unsigned all = ++job->state->members[rank->index].barriers * (unsigned)rank->count;
+    if (++job->state->arrivals == all)
+        counter_wake(&job->state->arrivals);
+    counter_await(job, &job->state->arrivals, all);
 }
 
 void rank_broadcast(struct rank *rank, int root, void *data, size_t size)
 {
-    CHECK(size <= sizeof(rank->job->board->broadcast));
+    CHECK(size <= sizeof(rank->job->state->broadcast));
     if (rank->index == root)
-        memcpy(rank->job->board->broadcast, data, size);
+        memcpy(rank->job->state->broadcast, data, size);
     rank_barrier(rank);
-    memcpy(data, rank->job->board->broadcast, size);
+    memcpy(data, rank->job->state->broadcast, size);
     rank_barrier(rank);
 }
 
 void rank_note(struct rank *rank, const char *format, ...)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* a rank may have several threads */
-    struct member *member = &rank->job->board->members[rank->index];
+    struct member *member = &rank->job->state->members[rank->index];
     va_list arguments;
     va_start(arguments, format);
     pthread_mutex_lock(&lock);

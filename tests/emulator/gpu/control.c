@@ -1,7 +1,7 @@
 /* Branches, waits, fences and the clock. `variant` is a branch's condition, or what vmcnt may be. */
 #include "tests/emulator/gpu/instruction.h"
 
-/* All else is slow too, so a short sleep would only use up a kernel's patience. */
+/* All else is slow too, so a short sleep would only use up a kernel's spin limit. */
 enum { SLEEP_NANOSECONDS = 500 * 1000 };
 
 enum condition { ALWAYS, SCC_ZERO, SCC_ONE, VCC_ZERO, VCC_NOT_ZERO, EXEC_ZERO, EXEC_NOT_ZERO, CONDITIONS };

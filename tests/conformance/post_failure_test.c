@@ -8,7 +8,7 @@
 #include <pthread.h>
 #include <signal.h>
 
-TestSuite(aftermath, .timeout = TEST_SECONDS);
+TestSuite(post_failure, .timeout = TEST_SECONDS);
 
 enum { DATA = 1, POISON = 7 };
 enum { EVENT_CALLING, EVENT_STOPPED, EVENT_POISONED };
@@ -59,14 +59,14 @@ static void context_abort(struct context *context)
     context->comm = NULL;
 }
 
-/* A transfer between ranks 0 and 1, which rank 0 gives up half done. Rank 2 sets the scene. */
-struct scene {
+/* A transfer between ranks 0 and 1, which rank 0 gives up half done. Rank 2 sets it up. */
+struct failed_transfer {
     int sender;
     bool is_warm; /* the other node has reached rank 0's buffer before */
     bool revokes; /* rank 0 does, and otherwise it finds that rank 2 has aborted */
 };
 
-static void *revoke_on_cue(void *argument)
+static void *revoke_on_event(void *argument)
 {
     const struct context *context = argument;
     job_await(context->rank->job, EVENT_STOPPED, 2);
@@ -74,55 +74,55 @@ static void *revoke_on_cue(void *argument)
     return NULL;
 }
 
-static void quitter_play(struct context *context, const struct scene *scene, char *buffer)
+static void quitter_play(struct context *context, const struct failed_transfer *scenario, char *buffer)
 {
     pthread_t revoker;
     char byte;
 
-    CHECK(!scene->revokes || !pthread_create(&revoker, NULL, revoke_on_cue, context));
+    CHECK(!scenario->revokes || !pthread_create(&revoker, NULL, revoke_on_event, context));
     CHECK_NCCL(ncclGroupStart());
-    CHECK_NCCL(transfer(context, buffer, scene->sender));
+    CHECK_NCCL(transfer(context, buffer, scenario->sender));
     CHECK_NCCL(ncclRecv(&byte, 1, ncclInt8, 2, context->comm, NULL));
-    CHECK_REFUSED(ncclGroupEnd(), ncclRemoteError, scene->revokes ? "rank 0" : "rank 2");
+    CHECK_REFUSED(ncclGroupEnd(), ncclRemoteError, scenario->revokes ? "rank 0" : "rank 2");
     memset(buffer, POISON, BYTES);
     job_post(context->rank->job, EVENT_POISONED);
-    CHECK(!scene->revokes || !pthread_join(revoker, NULL));
+    CHECK(!scenario->revokes || !pthread_join(revoker, NULL));
 }
 
 /* The sender is stopped before it has the grant. If that is rank 0, it goes on once the other node is. */
-static void director_play(struct context *context, const struct scene *scene, pid_t daemon)
+static void director_play(struct context *context, const struct failed_transfer *scenario, pid_t daemon)
 {
     struct job *job = context->rank->job;
 
     job_await(job, EVENT_CALLING, 1);
     clock_sleep(SETTLE_SECONDS);
-    job_stop(job, scene->sender);
+    job_stop(job, scenario->sender);
     job_post(job, EVENT_STOPPED);
     clock_sleep(SETTLE_SECONDS);
-    if (scene->sender == 0) {
+    if (scenario->sender == 0) {
         daemon_stop(daemon);
         job_continue(job, 0);
         clock_sleep(SETTLE_SECONDS);
     }
-    if (scene->revokes)
+    if (scenario->revokes)
         job_post(job, EVENT_STOPPED);
     else
         context_abort(context);
     job_await(job, EVENT_POISONED, 1);
-    CHECK(!kill(scene->sender == 0 ? daemon : job_pid(job, 1), SIGCONT));
+    CHECK(!kill(scenario->sender == 0 ? daemon : job_pid(job, 1), SIGCONT));
 }
 
-static void scene_play(struct rank *rank)
+static void transfer_fail(struct rank *rank)
 {
-    const struct scene *scene = rank->argument;
+    const struct failed_transfer *scenario = rank->argument;
     struct context context = context_open(rank);
     char *buffer = buffer_open(&context);
     pid_t daemon = ferryctl_daemon_pid();
 
     rank_broadcast(rank, 1, &daemon, sizeof(daemon));
-    if (scene->is_warm && rank->index < 2)
-        CHECK_NCCL(transfer(&context, buffer, scene->sender));
-    if (rank->index == scene->sender) {
+    if (scenario->is_warm && rank->index < 2)
+        CHECK_NCCL(transfer(&context, buffer, scenario->sender));
+    if (rank->index == scenario->sender) {
         memset(buffer, DATA, BYTES);
         job_post(rank->job, EVENT_CALLING);
     } else if (rank->index < 2) {
@@ -130,13 +130,13 @@ static void scene_play(struct rank *rank)
     }
 
     if (rank->index == 0)
-        quitter_play(&context, scene, buffer);
+        quitter_play(&context, scenario, buffer);
     else if (rank->index == 2)
-        director_play(&context, scene, daemon);
-    else if (transfer(&context, buffer, scene->sender) == ncclSuccess)
+        director_play(&context, scenario, daemon);
+    else if (transfer(&context, buffer, scenario->sender) == ncclSuccess)
         buffer_expect(buffer, DATA);
     else
-        CHECK_CONTAINS(ncclGetLastError(NULL), scene->revokes ? "rank 0" : "rank 2");
+        CHECK_CONTAINS(ncclGetLastError(NULL), scenario->revokes ? "rank 0" : "rank 2");
     rank_barrier(rank);
     if (rank->index == 0)
         buffer_expect(buffer, POISON);
@@ -145,24 +145,24 @@ static void scene_play(struct rank *rank)
     context_close(&context);
 }
 
-#define SKIP_ON_GPU_FOR_SCENES() SKIP_ON_GPU("stopping a process does not stop its kernels")
+#define SKIP_STOPS_ON_GPU() SKIP_ON_GPU("stopping a process does not stop its kernels")
 
-Test(aftermath, a_receive_that_failed_is_not_written_any_more)
+Test(post_failure, a_receive_that_failed_is_not_written_any_more)
 {
-    SKIP_ON_GPU_FOR_SCENES();
-    trio_run(scene_play, &(struct scene){.sender = 1});
+    SKIP_STOPS_ON_GPU();
+    trio_run(transfer_fail, &(struct failed_transfer){.sender = 1});
 }
 
-Test(aftermath, nor_is_one_that_was_revoked)
+Test(post_failure, nor_is_one_that_was_revoked)
 {
-    SKIP_ON_GPU_FOR_SCENES();
-    trio_run(scene_play, &(struct scene){.sender = 1, .is_warm = true, .revokes = true});
+    SKIP_STOPS_ON_GPU();
+    trio_run(transfer_fail, &(struct failed_transfer){.sender = 1, .is_warm = true, .revokes = true});
 }
 
-Test(aftermath, a_send_that_failed_does_not_deliver_what_its_buffer_holds_later)
+Test(post_failure, a_send_that_failed_does_not_deliver_what_its_buffer_holds_later)
 {
-    SKIP_ON_GPU_FOR_SCENES();
-    trio_run(scene_play, &(struct scene){.sender = 0, .is_warm = true});
+    SKIP_STOPS_ON_GPU();
+    trio_run(transfer_fail, &(struct failed_transfer){.sender = 0, .is_warm = true});
 }
 
 /* Only once all ranks have their errors, since an abort would end a wait too. */
@@ -193,12 +193,12 @@ static void mismatch_check(struct rank *rank)
     survivors_abort(&context, buffer);
 }
 
-Test(aftermath, a_mismatch_keeps_its_details_when_buffers_are_taken_back)
+Test(post_failure, a_mismatch_keeps_its_details_when_buffers_are_taken_back)
 {
     trio_run(mismatch_check, NULL);
 }
 
-Test(aftermath, and_they_reach_a_rank_that_calls_only_afterwards)
+Test(post_failure, and_they_reach_a_rank_that_calls_only_afterwards)
 {
     trio_run(mismatch_check, &(int){1});
 }
@@ -228,7 +228,7 @@ static void third_node_check(struct rank *rank)
     survivors_abort(&context, buffer);
 }
 
-Test(aftermath, an_abort_after_a_registered_transfer_fails_no_other_rank)
+Test(post_failure, an_abort_after_a_registered_transfer_fails_no_other_rank)
 {
     job_finish(job_start(&(struct job_options){
         .ranks = 4, .node_of = (const int[]){0, 0, 1, 2}, .body = third_node_check, .seconds = JOB_SECONDS}));
@@ -256,7 +256,7 @@ static void stopped_queue_check(struct rank *rank)
     survivors_abort(&context, buffer);
 }
 
-Test(aftermath, a_queue_that_an_abort_has_stopped_ends_the_waits_of_a_third_node)
+Test(post_failure, a_queue_that_an_abort_has_stopped_ends_the_waits_of_a_third_node)
 {
     job_finish(job_start(
         &(struct job_options){.ranks = 3, .nodes = 3, .body = stopped_queue_check, .seconds = JOB_SECONDS}));
@@ -282,7 +282,7 @@ static void hasty_abort_check(struct rank *rank)
     CHECKF(told > ROUNDS / 2, "only %d of %d mismatches were reported as such", told, ROUNDS);
 }
 
-Test(aftermath, a_mismatch_is_passed_on_by_ranks_that_abort_at_once)
+Test(post_failure, a_mismatch_is_passed_on_by_ranks_that_abort_at_once)
 {
     SKIP_ON_GPU("ranks that share a GPU may take longer to hear than the abort waits");
     job_finish(job_start(
@@ -315,7 +315,7 @@ static void restart_check(struct rank *rank)
     context_close(&world);
 }
 
-Test(aftermath, a_lost_daemon_fails_only_communicators_that_span_nodes)
+Test(post_failure, a_lost_daemon_fails_only_communicators_that_span_nodes)
 {
     trio_run(restart_check, NULL);
 }
@@ -348,7 +348,7 @@ static void lonely_abort_check(struct rank *rank)
     context_close(&context);
 }
 
-Test(aftermath, an_abort_returns_while_every_peer_and_the_daemon_are_stopped)
+Test(post_failure, an_abort_returns_while_every_peer_and_the_daemon_are_stopped)
 {
     trio_run(lonely_abort_check, NULL);
 }

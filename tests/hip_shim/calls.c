@@ -8,12 +8,12 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "tests/standin/state.h"
+#include "tests/hip_shim/state.h"
 
 enum { MAX_CALL_NAMES = 256 };
 
 struct settings settings;
-struct standin_counts counts;
+struct hip_shim_counts counts;
 pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 static void *runtime;
@@ -30,14 +30,14 @@ static struct injection {
     unsigned skipped;
 } injection;
 
-void standin_abort(const char *format, ...)
+void hip_shim_abort(const char *format, ...)
 {
     char text[512];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(text, sizeof(text), format, arguments);
     va_end(arguments);
-    dprintf(STDERR_FILENO, "HIP stand-in, process %d: %s\n", getpid(), text);
+    dprintf(STDERR_FILENO, "HIP shim, process %d: %s\n", getpid(), text);
     abort();
 }
 
@@ -45,7 +45,7 @@ void *allocate(size_t size)
 {
     void *memory = calloc(1, size);
     if (!memory)
-        standin_abort("out of memory");
+        hip_shim_abort("out of memory");
     return memory;
 }
 
@@ -58,10 +58,10 @@ static const char *variable_text(const char *name, const char *otherwise)
 static int version_read(void)
 {
     char *end;
-    long major = strtol(variable_text("STANDIN_VERSION", "7.14"), &end, 10);
+    long major = strtol(variable_text("HIP_SHIM_VERSION", "7.14"), &end, 10);
     long minor = *end == '.' ? strtol(end + 1, &end, 10) : -1;
     if (*end || major < 6 || major > 7 || minor < 0 || minor > 99)
-        standin_abort("STANDIN_VERSION must be a version of HIP 6 or 7, such as 6.3, 7.1 or 7.14");
+        hip_shim_abort("HIP_SHIM_VERSION must be a version of HIP 6 or 7, such as 6.3, 7.1 or 7.14");
     return (int)HIP_VERSION_OF(major, minor);
 }
 
@@ -74,9 +74,9 @@ static void runtime_load(void)
 
     settings = (struct settings){
         .version = version_read(),
-        .arch = variable_text("STANDIN_ARCH", "gfx942"),
-        .broken = variable_text("STANDIN_BROKEN", ""),
-        .coarse = variable_text("STANDIN_COARSE", ""),
+        .arch = variable_text("HIP_SHIM_ARCH", "gfx942"),
+        .broken = variable_text("HIP_SHIM_BROKEN", ""),
+        .coarse = variable_text("HIP_SHIM_COARSE", ""),
     };
     setenv("HSA_ENABLE_SDMA", "0", 1);
     setenv("EMULATOR_GPUS", "2", 0);
@@ -84,7 +84,7 @@ static void runtime_load(void)
     snprintf(own, sizeof(own), "%s", library.dli_fname);
     snprintf(path, sizeof(path), "%s/libruntime.so", dirname(own));
     if (!(runtime = dlopen(path, RTLD_NOW | RTLD_DEEPBIND)))
-        standin_abort("%s", dlerror());
+        hip_shim_abort("%s", dlerror());
 }
 
 static void runtime_require(void)
@@ -98,7 +98,7 @@ void *real_function(const char *name)
     runtime_require();
     void *function = dlsym(runtime, name);
     if (!function)
-        standin_abort("AMD's runtime has no %s", name);
+        hip_shim_abort("AMD's runtime has no %s", name);
     return function;
 }
 
@@ -128,7 +128,7 @@ static struct tally *tally_find(const char *name)
     struct tally *tally = tallies;
     while (tally->name && strcmp(tally->name, name) != 0)
         if (++tally == tallies + MAX_CALL_NAMES)
-            standin_abort("more than %d calls and kernels are in use", MAX_CALL_NAMES);
+            hip_shim_abort("more than %d calls and kernels are in use", MAX_CALL_NAMES);
     return tally;
 }
 
@@ -189,15 +189,15 @@ const char *hipGetErrorString(hipError_t hipError)
     return REAL(hipGetErrorString)(hipError);
 }
 
-struct standin_counts standin_count(void)
+struct hip_shim_counts hip_shim_count(void)
 {
     pthread_mutex_lock(&lock);
-    struct standin_counts now = counts;
+    struct hip_shim_counts now = counts;
     pthread_mutex_unlock(&lock);
     return now;
 }
 
-uint64_t standin_calls(const char *call)
+uint64_t hip_shim_calls(const char *call)
 {
     pthread_mutex_lock(&lock);
     uint64_t count = tally_find(call)->count;
@@ -205,14 +205,14 @@ uint64_t standin_calls(const char *call)
     return count;
 }
 
-void standin_fail(const char *call, unsigned skipped)
+void hip_shim_fail(const char *call, unsigned skipped)
 {
     pthread_mutex_lock(&lock);
     injection = (struct injection){.armed = true, .call = call, .skipped = skipped};
     pthread_mutex_unlock(&lock);
 }
 
-const char *standin_fail_end(void)
+const char *hip_shim_fail_end(void)
 {
     pthread_mutex_lock(&lock);
     const char *failed = injection.failed;

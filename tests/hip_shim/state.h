@@ -1,4 +1,4 @@
-/* What the stand-in's files share. */
+/* What the HIP shim's files share. */
 #pragma once
 
 #include <pthread.h>
@@ -8,7 +8,7 @@
 #include <hip/hip_runtime_api.h>
 #pragma GCC visibility pop
 
-#include "tests/standin/standin.h"
+#include "tests/hip_shim/hip_shim.h"
 
 #define HIP_VERSION_OF(major, minor) ((major) * 10000000 + (minor) * 100000)
 
@@ -21,7 +21,7 @@ extern struct settings {
 
 /* Guards `counts`, and the other files' lists. No call of AMD's is made under it. */
 extern pthread_mutex_t lock;
-extern struct standin_counts counts;
+extern struct hip_shim_counts counts;
 void count_add(int *count, int change);
 
 /* AMD's function of that name. */
@@ -44,10 +44,10 @@ hipError_t call_end(hipError_t code);
     } while (0)
 #define BEGIN() STEP(call_begin(__func__))
 
-/* Counts for standin_calls(). */
+/* Counts for hip_shim_calls(). */
 void tally_add(const char *name);
 
-__attribute__((noreturn, format(printf, 1, 2))) void standin_abort(const char *format, ...);
+__attribute__((noreturn, format(printf, 1, 2))) void hip_shim_abort(const char *format, ...);
 
 /* Zeroed. */
 void *allocate(size_t size);

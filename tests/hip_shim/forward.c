@@ -4,7 +4,7 @@
  */
 #include <fnmatch.h>
 
-#include "tests/standin/state.h"
+#include "tests/hip_shim/state.h"
 
 #define WORDS(T) T a, T b, T c, T d, T e, T f, T g, T h, T i, T j, T k, T l, T m, T n
 
@@ -38,7 +38,7 @@ static hipError_t forward(const char *name, WORDS(uintptr_t))
 
 /* The name in C differs from the symbol, which HIP's header has declared with its true type. */
 #define FUNCTION(name)                                                                                       \
-    STANDIN_API __attribute__((weak)) hipError_t forward_##name(WORDS(uintptr_t)) __asm__(#name);            \
+    HIP_SHIM_API __attribute__((weak)) hipError_t forward_##name(WORDS(uintptr_t)) __asm__(#name);           \
     hipError_t forward_##name(WORDS(uintptr_t))                                                              \
     {                                                                                                        \
         return forward(#name, WORDS());                                                                      \

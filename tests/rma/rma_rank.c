@@ -1,5 +1,5 @@
 /* Sets ranks up for the RMA tests. */
-#include "tests/rma/party.h"
+#include "tests/rma/rma_rank.h"
 
 #include <fcntl.h>
 #include <sched.h>
@@ -25,46 +25,46 @@ void run_striped(int ranks, void (*body)(struct rank *rank), const void *argumen
     job_run_on(2, ranks, body, argument);
 }
 
-enum transport_kind party_transport(void)
+enum transport_kind rma_rank_transport(void)
 {
     return nodes_use_rdma() ? TRANSPORT_VERBS : TRANSPORT_TCP;
 }
 
-struct party *party_open(struct rank *rank)
+struct rma_rank *rma_rank_open(struct rank *rank)
 {
-    struct party *party = calloc(1, sizeof *party);
-    party->rank = rank;
-    party->member = join_all(rank);
-    CHECK_OK(network_open(party->member, 1 << party_transport(), &party->info));
-    CHECK_EQ(party->info.transport, job_spans_nodes(rank->job) ? party_transport() : TRANSPORT_LOCAL);
-    writer_open(&party->writer, party->member, false);
-    area_make(&party->arena, MEMORY_HOST, 65536, 1);
-    party->signals = memset(party->arena.bytes, 0, party->arena.size);
-    area_add(party, &party->arena, KEY_ARENA);
-    area_make(&party->bounce, MEMORY_HOST, BOUNCE_BYTES, 1);
-    area_add(party, &party->bounce, KEY_BOUNCE);
-    return party;
+    struct rma_rank *self = calloc(1, sizeof *self);
+    self->rank = rank;
+    self->member = join_all(rank);
+    CHECK_OK(network_open(self->member, 1 << rma_rank_transport(), &self->info));
+    CHECK_EQ(self->info.transport, job_spans_nodes(rank->job) ? rma_rank_transport() : TRANSPORT_LOCAL);
+    writer_open(&self->writer, self->member, false);
+    area_make(&self->arena, MEMORY_HOST, 65536, 1);
+    self->signals = memset(self->arena.bytes, 0, self->arena.size);
+    area_add(self, &self->arena, KEY_ARENA);
+    area_make(&self->bounce, MEMORY_HOST, BOUNCE_BYTES, 1);
+    area_add(self, &self->bounce, KEY_BOUNCE);
+    return self;
 }
 
-void party_close(struct party *party, bool aborted)
+void rma_rank_close(struct rma_rank *self, bool aborted)
 {
-    member_free(party->member, aborted);
-    area_free(&party->arena);
-    area_free(&party->bounce);
-    free(party);
+    member_free(self->member, aborted);
+    area_free(&self->arena);
+    area_free(&self->bounce);
+    free(self);
 }
 
-void party_finish(struct party *party)
+void rma_rank_finish(struct rma_rank *self)
 {
-    CHECK_EQ(writer_settle(&party->writer), 0);
-    rank_barrier(party->rank);
-    CHECK_EQ(party_error(party), 0);
-    party_close(party, false);
+    CHECK_EQ(writer_settle(&self->writer), 0);
+    rank_barrier(self->rank);
+    CHECK_EQ(rma_rank_error(self), 0);
+    rma_rank_close(self, false);
 }
 
-uint64_t party_error(const struct party *party)
+uint64_t rma_rank_error(const struct rma_rank *self)
 {
-    return __atomic_load_n(&member_status(party->member)->error, __ATOMIC_ACQUIRE);
+    return __atomic_load_n(&member_status(self->member)->error, __ATOMIC_ACQUIRE);
 }
 
 void area_make(struct area *area, enum memory_kind kind, size_t segment_size, size_t segment_count)
@@ -116,10 +116,10 @@ struct net_key_params area_params(struct area *area, uint32_t key, size_t offset
                                    .bounce = bounce_ops_cpu};
 }
 
-void area_add(struct party *party, struct area *area, uint32_t key)
+void area_add(struct rma_rank *self, struct area *area, uint32_t key)
 {
     struct net_key_params params = area_params(area, key, 0, area->size);
-    CHECK_OK(net_key_add(party->member, &params));
+    CHECK_OK(net_key_add(self->member, &params));
 }
 
 static unsigned char byte_at(size_t at, unsigned seed)

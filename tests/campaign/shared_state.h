@@ -1,4 +1,4 @@
-/* What the ranks of one run share with each other and with the process that conducts it. */
+/* What the ranks of one run share with each other and with the process that runs it. */
 #pragma once
 
 #include "tests/campaign/script.h"
@@ -7,10 +7,10 @@
 #include <stdatomic.h>
 
 enum {
-    EVENT_STRUCK,
+    EVENT_INJECTED,
     EVENT_SETTLED, /* by each living rank, once it has ended the script or given it up */
     EVENT_HEALED,
-    EVENT_INVITED, /* the id for the recovery is on the board */
+    EVENT_INVITED, /* the id for the recovery is in the shared state */
     EVENT_IDLE,    /* by each living rank, once it holds no communicator and no memory */
     EVENT_AUDITED,
 };
@@ -26,30 +26,30 @@ struct findings {
     atomic_int shrinks, grows;
 };
 
-struct seat {
+struct rank_state {
     atomic_int pid, daemon;
     atomic_int quit_step;   /* plus one: the step at which it gave up, or was killed */
     atomic_bool leaving;    /* it has begun to abort, revoke or destroy after the fault */
     atomic_bool can_shrink; /* set before EVENT_SETTLED */
 };
 
-struct board {
-    atomic_bool struck;
-    _Atomic double struck_at;
+struct shared_state {
+    atomic_bool injected;
+    _Atomic double injected_at;
     ncclUniqueId id;
-    struct seat seats[MOST_RANKS];
+    struct rank_state rank_states[MOST_RANKS];
     struct findings findings;
 };
 
 struct wiring;
 
 /* The argument of each rank. */
-struct stage {
+struct rank_arguments {
     const struct script *script;
     const struct wiring *wiring;
 };
 
-static inline bool rank_lives(const struct script *script, int rank)
+static inline bool rank_survives(const struct script *script, int rank)
 {
     return script->fault != FAULT_KILL || rank != script->victim;
 }

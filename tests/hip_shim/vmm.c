@@ -4,7 +4,7 @@
  */
 #include <stdlib.h>
 
-#include "tests/standin/state.h"
+#include "tests/hip_shim/state.h"
 
 enum { RECOMMENDED_GRANULARITY = 2 << 20, ALLOCATION_UNCACHED = 0x40000000 };
 
@@ -109,7 +109,7 @@ hipError_t hipMemRetainAllocationHandle(hipMemGenericAllocationHandle_t *handle,
     BEGIN();
     struct mapping mapping = mapping_find(addr, false);
     if (!mapping.base || !is_recent())
-        standin_abort("hipMemRetainAllocationHandle() is safe only on VMM memory, in recent versions");
+        hip_shim_abort("hipMemRetainAllocationHandle() is safe only on VMM memory, in recent versions");
     mapping.allocation->references++;
     *handle = mapping.allocation;
     return call_end(hipSuccess);

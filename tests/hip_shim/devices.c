@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "tests/standin/state.h"
+#include "tests/hip_shim/state.h"
 
 hipError_t hipRuntimeGetVersion(int *runtimeVersion)
 {
@@ -53,11 +53,11 @@ hipError_t hipModuleLoadData(hipModule_t *module, const void *image)
 }
 
 /* From hip_ext.h, which is C++. */
-STANDIN_API hipError_t hipExtModuleLaunchKernel(hipFunction_t function, uint32_t grid_x, uint32_t grid_y,
-                                                uint32_t grid_z, uint32_t block_x, uint32_t block_y,
-                                                uint32_t block_z, size_t shared_bytes, hipStream_t stream,
-                                                void **parameters, void **extra, hipEvent_t start,
-                                                hipEvent_t stop, uint32_t flags)
+HIP_SHIM_API hipError_t hipExtModuleLaunchKernel(hipFunction_t function, uint32_t grid_x, uint32_t grid_y,
+                                                 uint32_t grid_z, uint32_t block_x, uint32_t block_y,
+                                                 uint32_t block_z, size_t shared_bytes, hipStream_t stream,
+                                                 void **parameters, void **extra, hipEvent_t start,
+                                                 hipEvent_t stop, uint32_t flags)
 {
     BEGIN();
     STEP(REAL(hipExtModuleLaunchKernel)(function, grid_x, grid_y, grid_z, block_x, block_y, block_z,

@@ -24,7 +24,7 @@ struct writer {
     uint64_t tickets;
 };
 
-struct party {
+struct rma_rank {
     struct rank *rank;
     struct member *member;
     struct network_info info;
@@ -56,22 +56,22 @@ void run_striped(int ranks, void (*body)(struct rank *rank), const void *argumen
     }
 
 /* Between nodes. The tests that are named for TCP run over verbs too. */
-enum transport_kind party_transport(void);
+enum transport_kind rma_rank_transport(void);
 
 /* Collective: joins, and opens the network with one queue, an arena of zeros and bounce buffers. */
-struct party *party_open(struct rank *rank);
-void party_close(struct party *party, bool aborted);
+struct rma_rank *rma_rank_open(struct rank *rank);
+void rma_rank_close(struct rma_rank *self, bool aborted);
 
 /* Collective: closes once all have come here, and checks that no error was raised. */
-void party_finish(struct party *party);
+void rma_rank_finish(struct rma_rank *self);
 
-uint64_t party_error(const struct party *party);
+uint64_t rma_rank_error(const struct rma_rank *self);
 
 /* It starts as POISON. Each segment is whole pages. */
 void area_make(struct area *area, enum memory_kind kind, size_t segment_size, size_t segment_count);
 void area_free(struct area *area);
 struct net_key_params area_params(struct area *area, uint32_t key, size_t offset, size_t size);
-void area_add(struct party *party, struct area *area, uint32_t key);
+void area_add(struct rma_rank *self, struct area *area, uint32_t key);
 
 /* Bytes that differ by `seed` and position. */
 void bytes_fill(unsigned char *bytes, size_t size, unsigned seed);
