@@ -55,13 +55,21 @@ Test(ctl, an_idle_daemon_has_empty_listings)
     CHECK_EQ(rows_count(ferryctl_json("comms")) + rows_count(ferryctl_json("buffers")), 0);
 }
 
+static const json_t *row_named(const json_t *rows, const char *name)
+{
+    for (size_t i = 0; i < json_array_size(rows); i++)
+        if (!strcmp(json_member_string(json_array_get(rows, i), "name"), name))
+            return json_array_get(rows, i);
+    return NULL;
+}
+
 Test(ctl, settings_come_from_the_table_and_a_bad_one_fails)
 {
     setenv("NCCL_DEBUG", "INFO", 1);
     setenv("NCCL_MAX_CTAS", "12", 1);
     json_t *rows = ferryctl_json("settings");
-    member_check(json_array_get(rows, SETTING_NCCL_MAX_CTAS), "value", "\"12\"");
-    member_check(json_array_get(rows, SETTING_NCCL_WIN_ENABLE), "default", "\"1\"");
+    member_check(row_named(rows, "NCCL_MAX_CTAS"), "value", "\"12\"");
+    member_check(row_named(rows, "NCCL_WIN_ENABLE"), "default", "\"1\"");
     CHECK_EQ(rows_count(rows), SETTING_COUNT);
     setenv("NCCL_MAX_CTAS", "many", 1);
     outcome_check(ferryctl("settings"), 0, "many");
@@ -73,7 +81,7 @@ Test(ctl, settings_hide_the_secret)
 {
     setenv("FERRY_COMM_SECRET", "sesame", 1);
     json_t *rows = ferryctl_json("settings");
-    member_check(json_array_get(rows, SETTING_FERRY_COMM_SECRET), "value", "\"(hidden)\"");
+    member_check(row_named(rows, "FERRY_COMM_SECRET"), "value", "\"(hidden)\"");
     json_decref(rows);
 }
 
