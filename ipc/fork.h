@@ -18,7 +18,7 @@ struct fork_reset {
     static __typeof__(variable) variable##_inherited;                                                        \
     __attribute__((used, section("ferry_fork_resets"),                                                       \
                    aligned(sizeof(void *)))) static struct fork_reset variable##_fork_reset = {              \
-        (void *)&(variable), (void *)&variable##_inherited, sizeof(variable)}
+        (void *)&(variable), (void *)&variable##_inherited, sizeof(__typeof__(variable))}
 
 /* Activates FORK_RESET, since the library runs nothing at load time. Call it before the first lock. */
 void fork_resets_install(void);
