@@ -52,7 +52,7 @@ static void joined_send(const struct local_rank *local_rank)
     local_group.n_peers = comm->local_size;
     local_group.peers = list;
     Ferry__Joined joined = FERRY__JOINED__INIT;
-    joined.rank_id = local_rank->id;
+    joined.member_id = local_rank->id;
     joined.local_group = &local_group;
     client_reply(local_rank->client, NOTIFICATION(JOINED, joined, &joined));
 }
@@ -60,7 +60,7 @@ static void joined_send(const struct local_rank *local_rank)
 static void node_table_send(const struct local_rank *local_rank, Ferry__NodeInfo *const *nodes, size_t count)
 {
     Ferry__NodeTable node_table = FERRY__NODE_TABLE__INIT;
-    node_table.rank_id = local_rank->id;
+    node_table.member_id = local_rank->id;
     do {
         node_table.nodes = (Ferry__NodeInfo **)nodes;
         node_table.n_nodes = count ? nodes_per_piece(nodes, count) : 0;
@@ -413,7 +413,7 @@ static struct join_result join_admit(struct client *client, const Ferry__Join *j
 const char *bootstrap_serve_join(struct client *client, const Ferry__Join *join, struct frame_fds *fds)
 {
     const Ferry__LocalGroup *local_group = join->local_group;
-    if (!join->rank_id || table_find(&client->local_ranks, join->rank_id))
+    if (!join->member_id || table_find(&client->local_ranks, join->member_id))
         return "a join with a rank id that is in use";
     if (join->rank >= join->ranks || join->secret.len != PROTOCOL_SECRET_BYTES)
         return "a join with a bad rank or secret";
@@ -427,9 +427,9 @@ const char *bootstrap_serve_join(struct client *client, const Ferry__Join *join,
 
     struct join_result result = join_admit(client, join, fds);
     if (join->leave)
-        client_reply(client, NOTIFICATION(LEFT, left, join->rank_id));
+        client_reply(client, NOTIFICATION(LEFT, left, join->member_id));
     else if (result.text)
-        client_refuse(client, join->rank_id, result.kind, result.text);
+        client_refuse(client, join->member_id, result.kind, result.text);
     free(result.text);
     return NULL;
 }

@@ -15,7 +15,7 @@ enum { POLL_MS = 1, MAX_WAIT_MS = 250 /* in case a local peer is stopped */ };
 struct leave_ack {
     LIST_ENTRY(leave_ack) link;
     struct client *client;
-    uint64_t rank_id, alias;
+    uint64_t member_id, alias;
     int64_t deadline;
 };
 
@@ -51,7 +51,7 @@ static void on_poll(int fd, short what, void *timer)
             event_arm(timer, POLL_MS);
             continue;
         }
-        client_reply(ack->client, NOTIFICATION(LEFT, left, ack->rank_id));
+        client_reply(ack->client, NOTIFICATION(LEFT, left, ack->member_id));
         leave_ack_free(ack);
     }
 }
@@ -72,17 +72,17 @@ static void local_rank_depart(struct local_rank *local_rank, enum failure_cause 
 const char *bootstrap_serve_leave(struct client *client, const Ferry__Leave *leave)
 {
     static struct event *timer;
-    struct local_rank *local_rank = table_find(&client->local_ranks, leave->rank_id);
+    struct local_rank *local_rank = table_find(&client->local_ranks, leave->member_id);
     const struct comm *aborted = local_rank && leave->aborted ? local_rank->comm : NULL;
     if (local_rank)
         local_rank_depart(local_rank, leave->aborted ? FAILURE_ABORTED : FAILURE_NONE);
     if (!aborted || !comm_is_copying(aborted)) {
-        client_reply(client, NOTIFICATION(LEFT, left, leave->rank_id));
+        client_reply(client, NOTIFICATION(LEFT, left, leave->member_id));
         return NULL;
     }
     struct leave_ack *ack = must_alloc(sizeof *ack);
     *ack = (struct leave_ack){.client = client,
-                              .rank_id = leave->rank_id,
+                              .member_id = leave->member_id,
                               .alias = aborted->alias,
                               .deadline = monotonic_ms() + MAX_WAIT_MS};
     LIST_INSERT_HEAD(&leave_acks, ack, link);

@@ -88,7 +88,7 @@ struct local_rank *local_rank_new(struct client *client, struct comm *comm, uint
     struct local_rank *local_rank = must_alloc(sizeof *local_rank);
     *local_rank = (struct local_rank){.serial = ++serials,
                                       .client = client,
-                                      .id = join->rank_id,
+                                      .id = join->member_id,
                                       .comm = comm,
                                       .slot = slot,
                                       .status = status,

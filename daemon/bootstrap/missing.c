@@ -62,7 +62,7 @@ static struct ranks_text joins_missing(const struct comm *comm)
 static void local_rank_answer(struct local_rank *local_rank, const char *ranks, const char *root)
 {
     Ferry__Missing missing = FERRY__MISSING__INIT;
-    missing.rank_id = local_rank->id;
+    missing.member_id = local_rank->id;
     missing.ranks = (char *)ranks;
     missing.root = (char *)root;
     local_rank->asks_missing = false;
@@ -173,9 +173,9 @@ static struct ranks_text local_missing(const struct comm *comm)
     return missing_format(present, comm->ranks);
 }
 
-const char *missing_serve_query(struct client *client, uint64_t rank_id)
+const char *missing_serve_query(struct client *client, uint64_t member_id)
 {
-    struct local_rank *local_rank = table_find(&client->local_ranks, rank_id);
+    struct local_rank *local_rank = table_find(&client->local_ranks, member_id);
     if (!local_rank || (local_rank->comm->formed && !local_rank->contribution))
         return NULL;
     struct comm *comm = local_rank->comm;

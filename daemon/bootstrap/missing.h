@@ -5,7 +5,7 @@
 #include "daemon/peer/connection.h"
 
 /* The reply may come later, or never if the wait ends or another daemon is silent. */
-const char *missing_serve_query(struct client *client, uint64_t rank_id);
+const char *missing_serve_query(struct client *client, uint64_t member_id);
 
 /* At the root: answers another node's question about a join. */
 void missing_answer(const struct comm *comm, struct peer_conn *conn);

@@ -361,9 +361,9 @@ static struct contribution *contribution_new(struct local_rank *local_rank,
 const char *allgather_serve(struct client *client, const Ferry__AllgatherInput *message,
                             struct frame_fds *fds)
 {
-    struct local_rank *local_rank = table_find(&client->local_ranks, message->rank_id);
+    struct local_rank *local_rank = table_find(&client->local_ranks, message->member_id);
     if (!local_rank) {
-        client_refuse(client, message->rank_id, FERRY__REFUSAL__KIND__REMOTE,
+        client_refuse(client, message->member_id, FERRY__REFUSAL__KIND__REMOTE,
                       "this rank is no longer part of its communicator");
         return NULL;
     }
@@ -384,9 +384,9 @@ const char *allgather_serve(struct client *client, const Ferry__AllgatherInput *
     return NULL;
 }
 
-const char *allgather_serve_ack(struct client *client, uint64_t rank_id)
+const char *allgather_serve_ack(struct client *client, uint64_t member_id)
 {
-    struct local_rank *local_rank = table_find(&client->local_ranks, rank_id);
+    struct local_rank *local_rank = table_find(&client->local_ranks, member_id);
     if (local_rank && local_rank->contribution) {
         local_rank->contribution->received = true;
         allgather_advance(local_rank->comm);

@@ -18,7 +18,7 @@ struct allgather_state {
 
 const char *allgather_serve(struct client *client, const Ferry__AllgatherInput *message,
                             struct frame_fds *fds);
-const char *allgather_serve_ack(struct client *client, uint64_t rank_id);
+const char *allgather_serve_ack(struct client *client, uint64_t member_id);
 
 /* Completes, delivers or fails the current allgather if it can. Call it after any change of state. */
 void allgather_advance(struct comm *comm);

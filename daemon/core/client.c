@@ -121,18 +121,18 @@ void client_notify(struct client *client, const Ferry__Notification *message)
     packed_post(client, message, false);
 }
 
-static Ferry__Refusal refusal_of(uint64_t rank_id, Ferry__Refusal__Kind kind, const char *text)
+static Ferry__Refusal refusal_of(uint64_t member_id, Ferry__Refusal__Kind kind, const char *text)
 {
     Ferry__Refusal refusal = FERRY__REFUSAL__INIT;
-    refusal.rank_id = rank_id;
+    refusal.member_id = member_id;
     refusal.kind = kind;
     refusal.text = (char *)text;
     return refusal;
 }
 
-void client_refuse(struct client *client, uint64_t rank_id, Ferry__Refusal__Kind kind, const char *text)
+void client_refuse(struct client *client, uint64_t member_id, Ferry__Refusal__Kind kind, const char *text)
 {
-    Ferry__Refusal refusal = refusal_of(rank_id, kind, text);
+    Ferry__Refusal refusal = refusal_of(member_id, kind, text);
     client_reply(client, NOTIFICATION(REFUSAL, refusal, &refusal));
 }
 
@@ -179,8 +179,8 @@ static void client_close(struct client *client)
         event_free(client->ended);
         close(client->pidfd);
     }
-    workqueue_close_socket(client->workqueue, client->socket);
-    workqueue_abandon(client->workqueue);
+    blocking_queue_close_socket(client->blocking_queue, client->socket);
+    blocking_queue_abandon(client->blocking_queue);
     account_refund(&client->account, RESOURCE_DESCRIPTORS, CLIENT_DESCRIPTORS);
     LIST_REMOVE(client, link);
     free(client);
@@ -229,14 +229,14 @@ void client_run_blocking(struct client *client, void (*work)(void *argument),
     *call = (struct blocking_call){work, done, argument};
     client->blocking_calls++;
     readable_assign(client, EV_CLOSED, on_ended);
-    workqueue_run(client->workqueue, blocking_run, blocking_done, call);
+    blocking_queue_run(client->blocking_queue, blocking_run, blocking_done, call);
 }
 
 bool client_close_fds(struct client *client, struct frame_fds *fds)
 {
     bool closed = true;
     for (size_t i = 0; i < fds->count; i++)
-        closed &= workqueue_close_fd(client->workqueue, fds->list[i]);
+        closed &= blocking_queue_close_fd(client->blocking_queue, fds->list[i]);
     fds->count = 0;
     return closed;
 }
@@ -341,10 +341,10 @@ void client_open(int socket, const struct client_handlers *handlers)
     const char *refusal = process_check(peer.pid);
     if (refusal || (refusal = account_charge(&connection, RESOURCE_CONNECTIONS, 1)) ||
         (refusal = account_charge(&account, RESOURCE_DESCRIPTORS, CLIENT_DESCRIPTORS))) {
-        struct workqueue *workqueue = workqueue_open(NULL, connection);
+        struct blocking_queue *blocking_queue = blocking_queue_open(NULL, connection);
         socket_refuse(socket, peer.uid, peer.pid, refusal);
-        workqueue_close_socket(workqueue, socket);
-        workqueue_abandon(workqueue);
+        blocking_queue_close_socket(blocking_queue, socket);
+        blocking_queue_abandon(blocking_queue);
         return;
     }
     struct client *client = must_alloc(sizeof *client);
@@ -353,7 +353,7 @@ void client_open(int socket, const struct client_handlers *handlers)
                               .pid = peer.pid,
                               .started = process_started(peer.pid),
                               .socket = socket};
-    client->workqueue = workqueue_open(client, connection);
+    client->blocking_queue = blocking_queue_open(client, connection);
     TAILQ_INIT(&client->notifications);
     LIST_INSERT_HEAD(&clients, client, link);
     client->readable = must_event(client->socket, EV_READ | EV_PERSIST, on_readable, client);

@@ -3,8 +3,8 @@
 
 #include <sys/queue.h>
 
+#include "daemon/base/blocking_queue.h"
 #include "daemon/base/daemon.h"
-#include "daemon/base/workqueue.h"
 #include "ipc/frame.h"
 #include "ipc/protocol.h"
 #include "ipc/table.h"
@@ -42,7 +42,7 @@ struct client {
     LIST_HEAD(, comm) ids; /* unique ids that it created, whose communicators have not formed */
     bool exiting;          /* it has announced an exit with status 0 */
 
-    struct workqueue *workqueue;
+    struct blocking_queue *blocking_queue;
     unsigned blocking_calls; /* client_run_blocking() calls in progress; reading is paused meanwhile */
 
     int socket, pidfd;
@@ -63,11 +63,11 @@ void client_open(int socket, const struct client_handlers *handlers);
 /* Whether `viewer` may see what belongs to `owner`. */
 bool client_may_see(const struct client *viewer, const struct client *owner);
 
-/* Like workqueue_run(), but reads no requests until `done`, which gets NULL if the client has closed. */
+/* Like blocking_queue_run(), but reads no requests until `done`, which gets NULL if the client has closed. */
 void client_run_blocking(struct client *client, void (*work)(void *argument),
                          void (*done)(struct client *client, void *argument), void *argument);
 
-/* Closes the descriptors left in `fds` through the work queue. Returns whether all are closed already. */
+/* Closes the descriptors left in `fds` through the blocking queue. Returns whether all are closed already. */
 bool client_close_fds(struct client *client, struct frame_fds *fds);
 
 /* Appends the notification to the client's queue, moving it if it was queued already. */
@@ -84,4 +84,4 @@ void client_reply(struct client *client, const Ferry__Notification *message);
 /* Like client_reply() without the limit, for messages that only undo an earlier one. */
 void client_notify(struct client *client, const Ferry__Notification *message);
 
-void client_refuse(struct client *client, uint64_t rank_id, Ferry__Refusal__Kind kind, const char *text);
+void client_refuse(struct client *client, uint64_t member_id, Ferry__Refusal__Kind kind, const char *text);

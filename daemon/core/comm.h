@@ -13,7 +13,7 @@ struct local_rank {
     TAILQ_ENTRY(local_rank) link;
     uint64_t serial; /* ascending along `local_ranks` */
     struct client *client;
-    uint64_t id; /* chosen by the client; `rank_id` in messages */
+    uint64_t id; /* chosen by the client; `member_id` in messages */
     struct comm *comm;
     uint32_t slot;              /* index in comm->slots */
     struct status_page *status; /* shared; the client may change it at any time */

@@ -14,16 +14,16 @@
 #define OBJECT_EACH(object, at)                                                                              \
     for (void *(at) = json_object_iter(object); (at); (at) = json_object_iter_next(object, at))
 
-enum form { FORM_UNKNOWN, FORM_NCCL, FORM_RCCL };
+enum abi { ABI_UNKNOWN, ABI_NCCL, ABI_RCCL };
 
 struct ctl_options {
     bool json;
     const char *socket; /* NULL for the daemon that the library would use */
     Ferry__Query filter;
     int64_t interval_ms, timeout_ms; /* the latter is negative for none */
-    int64_t stall_ms;                /* negative for the default */
+    int64_t patience_ms;             /* negative for the default */
     uint64_t count;                  /* 0 for no end */
-    enum form form;
+    enum abi abi;
     char **arguments; /* a program and its arguments */
 };
 
@@ -66,7 +66,7 @@ json_t *usages_get(const struct ctl_options *options);
 /* commands/run.c */
 
 /* Finds the library under NCCL's or RCCL's name, relative to this program. Returns whether it is readable. */
-bool form_find(enum form form, char path[PATH_MAX]);
+bool abi_find(enum abi abi, char path[PATH_MAX]);
 
 /* commands/settings.c */
 

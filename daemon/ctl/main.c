@@ -71,7 +71,7 @@ static void help_print(void)
          "  --interval S   top: seconds between views (default 1)\n"
          "  --count N      top: end after this many views\n"
          "  --timeout S    drain: fail after this many seconds\n"
-         "  --as FORM      run: preload the nccl or the rccl form, whatever the program needs\n"
+         "  --as NAME      run: preload Ferry as nccl or as rccl, whatever the program needs\n"
          "  --help, --version");
 }
 
@@ -119,7 +119,7 @@ static void option_parse(struct ctl_options *options, int option, const char *wo
         options->timeout_ms = seconds_parse(optarg, 0, "--timeout takes seconds");
         break;
     case 'w':
-        options->stall_ms = seconds_parse(optarg, 0, "--patience takes seconds");
+        options->patience_ms = seconds_parse(optarg, 0, "--patience takes seconds");
         break;
     case 'n':
         if (!(options->count = number_parse(optarg, 10, UINT64_MAX, "--count takes a number")))
@@ -128,7 +128,7 @@ static void option_parse(struct ctl_options *options, int option, const char *wo
     case 'a':
         if (strcmp(optarg, "nccl") != 0 && strcmp(optarg, "rccl") != 0)
             usage_error("--as takes nccl or rccl, not `%s`", optarg);
-        options->form = *optarg == 'n' ? FORM_NCCL : FORM_RCCL;
+        options->abi = *optarg == 'n' ? ABI_NCCL : ABI_RCCL;
         break;
     case 'h':
         help_print();
@@ -166,9 +166,9 @@ static void options_check(const struct ctl_options *options, const struct comman
         usage_error("`%s` takes neither --interval nor --count", command->name);
     if (options->timeout_ms >= 0 && !(flags & TAKES_TIMEOUT))
         usage_error("`%s` does not take --timeout", command->name);
-    if (options->stall_ms >= 0 && !(flags & TAKES_PATIENCE))
+    if (options->patience_ms >= 0 && !(flags & TAKES_PATIENCE))
         usage_error("`%s` does not take --patience", command->name);
-    if (options->form && !(flags & TAKES_PROGRAM))
+    if (options->abi && !(flags & TAKES_PROGRAM))
         usage_error("`%s` does not take --as", command->name);
     if (options->json && flags & TEXT_ONLY)
         usage_error("`%s` does not take --json", command->name);
@@ -186,7 +186,7 @@ int main(int argc, char **argv)
         {"as", required_argument, NULL, 'a'},       {"help", no_argument, NULL, 'h'},
         {"version", no_argument, NULL, 'V'},        {0},
     };
-    struct ctl_options options = {.filter = FERRY__QUERY__INIT, .timeout_ms = -1, .stall_ms = -1};
+    struct ctl_options options = {.filter = FERRY__QUERY__INIT, .timeout_ms = -1, .patience_ms = -1};
     const struct command *command = NULL;
     /* Options end at the second word, so that those of a program to run are left to it. */
     for (int option; (option = getopt_long(argc, argv, "-:h", known, NULL)) != -1;) {

@@ -6,13 +6,15 @@
  * until every importer has released it or lost its link. So a transport needs no table of keys.
  *
  *   iface    a rank's NIC, with its job's protection domain there (as in UCX)
- *   region   memory that is registered with an iface
+ *   region   a memory region (MR): memory that is registered with an iface. Its rkey packs into 32 bytes.
  *   comm     one communicator on this node
- *   link     a comm's connection to one node; it opens at both ends when either first needs it
+ *   link     a comm's connection to one node; it opens at both ends when either first needs it, and comes
+ *            with an authenticated control socket for the transport's own messages
  *
- * Threads: NIC and iface calls come from the control thread, while progress threads run. Region calls come
- * from a thread for each client, and may be slow. Comm and link calls, and their watches, run one at a time
- * under the worker's lock, and must not block.
+ * Threads: NIC and iface calls come from the control thread, which is the daemon's main event loop. Region
+ * calls come from a thread for each client, and may be slow. Each comm belongs to one worker (a progress
+ * thread). Its comm and link calls, and their watches, run one at a time under that worker's lock, and must
+ * not block.
  */
 #pragma once
 
@@ -139,7 +141,7 @@ struct transport_events {
     /* Sends at most TRANSPORT_MESSAGE_BYTES to the other end's on_message(), over an authenticated socket. */
     void (*send)(struct net_link *link, const void *message, size_t size);
 
-    /* Opens another authenticated socket, which the caller numbers from 0 to 63. */
+    /* Opens an authenticated socket beside the control socket, which the caller numbers from 0 to 63. */
     void (*dial)(struct net_link *link, uint32_t stream);
 
     /*
@@ -200,8 +202,9 @@ struct transport {
     /* Optional. The time since anything was received. Without it, only completions count as activity. */
     uint32_t (*idle_ms)(struct net_link *link);
 
-    /* Optional. Whether the other end has acknowledgements for everything that has landed here. */
-    bool (*is_flushed)(struct net_link *link);
+    /* Optional. Whether every transfer that has landed here has been acknowledged to its sender. A rank that
+     * leaves waits for this (daemon/rma/leave.c). */
+    bool (*acks_are_sent)(struct net_link *link);
 
     /* Optional. Receives the other end's control messages: in order, aligned to 8, and untrusted. */
     void (*on_message)(struct net_link *link, const void *message, size_t size);

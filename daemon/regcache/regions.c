@@ -38,7 +38,7 @@ static uint32_t import_peer(const struct peer_import *import)
 static Ferry__RegionName region_name(const struct cached_region *region, const struct local_rank *recipient)
 {
     Ferry__RegionName name = FERRY__REGION_NAME__INIT;
-    name.rank_id = recipient->id;
+    name.member_id = recipient->id;
     name.owner = region->owner->slot;
     name.row = region->id.row;
     name.generation = region->id.generation;
@@ -130,7 +130,7 @@ static void imports_start(struct local_rank *owner, uint32_t peer)
 static void prune_send(const struct local_rank *local_rank, uint32_t owner, bool gone)
 {
     Ferry__PruneImports prune = FERRY__PRUNE_IMPORTS__INIT;
-    prune.rank_id = local_rank->id;
+    prune.member_id = local_rank->id;
     prune.owner = owner;
     prune.gone = gone;
     client_reply(local_rank->client, NOTIFICATION(PRUNE_IMPORTS, prune_imports, &prune));
@@ -158,14 +158,14 @@ static void regions_share(struct local_rank *owner, const struct local_rank *pee
 }
 
 /* After a daemon restart, ranks add their regions first, so each prune follows all import requests. */
-const char *regions_serve_enable(struct client *client, uint64_t rank_id, struct frame_fds *fds)
+const char *regions_serve_enable(struct client *client, uint64_t member_id, struct frame_fds *fds)
 {
-    struct local_rank *local_rank = table_find(&client->local_ranks, rank_id);
+    struct local_rank *local_rank = table_find(&client->local_ranks, member_id);
     if (!local_rank)
         return NULL;
     struct comm *comm = local_rank->comm;
     if (!comm->formed || local_rank->imports_enabled)
-        return "regions opened out of turn";
+        return "imports enabled twice or too early";
     /* The table only supplies ferryctl's use counts, so running out of memory to map it is not an error. */
     if (fds->count &&
         !(local_rank->region_table = sealed_map(fds->list[0], REGION_TABLE_BYTES(comm->local_size), false)) &&
@@ -232,7 +232,7 @@ static struct cached_region *region_new(struct local_rank *local_rank, const Fer
 
 const char *regions_serve_add(struct client *client, const Ferry__Region *message)
 {
-    struct local_rank *local_rank = table_find(&client->local_ranks, message->name->rank_id);
+    struct local_rank *local_rank = table_find(&client->local_ranks, message->name->member_id);
     if (!local_rank)
         return NULL;
     uint32_t row = message->name->row, count = message->extent->segment_count;
@@ -284,7 +284,7 @@ static struct cached_region *region_find(const struct local_rank *owner, const F
 /* Only peers that were sent the import request are told, so nothing accumulates for a stopped peer. */
 const char *regions_serve_remove(struct client *client, const Ferry__RegionName *name)
 {
-    struct cached_region *region = region_find(table_find(&client->local_ranks, name->rank_id), name);
+    struct cached_region *region = region_find(table_find(&client->local_ranks, name->member_id), name);
     if (!region)
         return NULL;
     const struct local_rank *peer;
@@ -302,7 +302,7 @@ const char *regions_serve_remove(struct client *client, const Ferry__RegionName 
 
 const char *regions_serve_import_result(struct client *client, const Ferry__ImportResult *result)
 {
-    const struct local_rank *peer = table_find(&client->local_ranks, result->name->rank_id);
+    const struct local_rank *peer = table_find(&client->local_ranks, result->name->member_id);
     if (!peer)
         return NULL;
     if (result->name->owner >= peer->comm->local_size)

@@ -3,7 +3,7 @@
 
 #include "daemon/core/comm.h"
 
-const char *regions_serve_enable(struct client *client, uint64_t rank_id, struct frame_fds *fds);
+const char *regions_serve_enable(struct client *client, uint64_t member_id, struct frame_fds *fds);
 const char *regions_serve_add(struct client *client, const Ferry__Region *message);
 const char *regions_serve_remove(struct client *client, const Ferry__RegionName *name);
 const char *regions_serve_import_result(struct client *client, const Ferry__ImportResult *result);

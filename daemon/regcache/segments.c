@@ -53,7 +53,7 @@ void segment_put(struct cached_segment *segment)
         return;
     account_refund(&segment->client->account, RESOURCE_SEGMENTS, 1);
     account_refund(&segment->client->account, RESOURCE_CACHE_DESCRIPTORS, segment->fd >= 0);
-    workqueue_close_fd(segment->client->workqueue, segment->fd);
+    blocking_queue_close_fd(segment->client->blocking_queue, segment->fd);
     segment_mapping_release(segment->mapping);
     free(segment);
 }

@@ -66,7 +66,7 @@ static bool endpoint_close(struct rma_endpoint *endpoint, struct client *client,
         keys_drop(endpoint, delivers ? KEY_FIRST_FREE : 0);
     bounce_clear_endpoint(endpoint);
     worker_watch(endpoint->rma->net.worker, &endpoint->doorbell, 0);
-    workqueue_close_socket(client->workqueue, endpoint->doorbell.fd);
+    blocking_queue_close_socket(client->blocking_queue, endpoint->doorbell.fd);
     account_refund(account, RESOURCE_DESCRIPTORS, 1);
     endpoint->status = NULL;
     return delivers;

@@ -277,7 +277,7 @@ bool link_is_flushed(struct rma_link *link)
     if (link->state != LINK_OPEN || !control->link)
         return true;
     return !evbuffer_get_length(link->output) && socket_is_flushed(control->watch.fd) &&
-           (!link->transport->is_flushed || link->transport->is_flushed(&link->net));
+           (!link->transport->acks_are_sent || link->transport->acks_are_sent(&link->net));
 }
 
 static void control_close(struct link_socket *control)

@@ -21,10 +21,10 @@ struct segment_mapping {
     size_t references;
     char *address; /* NULL for a dma-buf, and for a segment that has slots */
     size_t size;
-    uint64_t start;                /* in the segment */
-    struct segment_mapping *whole; /* for a slot: its segment's mapping, referenced */
-    struct table slots;            /* the mappings of those in use, by their start plus one */
-    struct workqueue *workqueue;   /* whose account pays */
+    uint64_t start;                        /* in the segment */
+    struct segment_mapping *whole;         /* for a slot: its segment's mapping, referenced */
+    struct table slots;                    /* the mappings of those in use, by their start plus one */
+    struct blocking_queue *blocking_queue; /* whose account pays */
     LIST_HEAD(, pin) pins;
 };
 
@@ -68,8 +68,8 @@ static void host_refund(struct account *account, size_t size)
 static void mapping_unmap(void *argument)
 {
     const struct segment_mapping *mapping = argument;
-    for (size_t at = 0; mapping->address && at < mapping->size; at += WORKQUEUE_QUICK_BYTES)
-        munmap(mapping->address + at, MIN(mapping->size - at, (size_t)WORKQUEUE_QUICK_BYTES));
+    for (size_t at = 0; mapping->address && at < mapping->size; at += BLOCKING_QUEUE_QUICK_BYTES)
+        munmap(mapping->address + at, MIN(mapping->size - at, (size_t)BLOCKING_QUEUE_QUICK_BYTES));
 }
 
 static void mapping_free(void *owner, void *argument)
@@ -77,8 +77,8 @@ static void mapping_free(void *owner, void *argument)
     (void)owner;
     struct segment_mapping *mapping = argument;
     if (mapping->address)
-        host_refund(workqueue_account(mapping->workqueue), mapping->size);
-    workqueue_put(mapping->workqueue);
+        host_refund(blocking_queue_account(mapping->blocking_queue), mapping->size);
+    blocking_queue_put(mapping->blocking_queue);
     slot_mappings -= mapping->whole != NULL;
     mapping_put(mapping->whole);
     table_free(&mapping->slots);
@@ -91,8 +91,8 @@ void mapping_put(struct segment_mapping *mapping)
         return;
     if (mapping->whole)
         table_remove(&mapping->whole->slots, mapping->start + 1);
-    if (mapping->address && mapping->size > WORKQUEUE_QUICK_BYTES) {
-        workqueue_run(mapping->workqueue, mapping_unmap, mapping_free, mapping);
+    if (mapping->address && mapping->size > BLOCKING_QUEUE_QUICK_BYTES) {
+        blocking_queue_run(mapping->blocking_queue, mapping_unmap, mapping_free, mapping);
     } else {
         mapping_unmap(mapping);
         mapping_free(NULL, mapping);
@@ -102,7 +102,7 @@ void mapping_put(struct segment_mapping *mapping)
 static bool host_map(const struct cached_segment *segment, uint64_t start, size_t size, char **address,
                      char *reason)
 {
-    struct account *account = workqueue_account(segment->client->workqueue);
+    struct account *account = blocking_queue_account(segment->client->blocking_queue);
     /* Pins of one segment share its pages, so its size bounds what they all lock. */
     const char *refusal = account_charge(account, RESOURCE_MAPPINGS, 1);
     if (!refusal && (refusal = account_charge(account, RESOURCE_PINNED_BYTES, size)))
@@ -124,11 +124,12 @@ static struct segment_mapping *mapping_new(const struct cached_segment *segment,
     if (on_host && !host_map(segment, start, size, &address, reason))
         return NULL;
     struct segment_mapping *mapping = must_alloc(sizeof *mapping);
-    *mapping = (struct segment_mapping){.references = 1,
-                                        .address = address,
-                                        .size = size,
-                                        .start = start,
-                                        .workqueue = workqueue_get(segment->client->workqueue)};
+    *mapping =
+        (struct segment_mapping){.references = 1,
+                                 .address = address,
+                                 .size = size,
+                                 .start = start,
+                                 .blocking_queue = blocking_queue_get(segment->client->blocking_queue)};
     return mapping;
 }
 
@@ -182,7 +183,8 @@ static struct pin *pin_get(const struct cached_segment *segment, struct segment_
             return pin;
         }
     }
-    const char *refusal = account_charge(workqueue_account(mapping->workqueue), RESOURCE_NIC_REGIONS, 1);
+    const char *refusal =
+        account_charge(blocking_queue_account(mapping->blocking_queue), RESOURCE_NIC_REGIONS, 1);
     if (refusal) {
         snprintf(reason, LIMIT_REASON_BYTES, "%s", refusal);
         return NULL;
@@ -213,7 +215,7 @@ static void pin_free(void *owner, void *argument)
 {
     (void)owner;
     struct pin *pin = argument;
-    account_refund(workqueue_account(pin->mapping->workqueue), RESOURCE_NIC_REGIONS, 1);
+    account_refund(blocking_queue_account(pin->mapping->blocking_queue), RESOURCE_NIC_REGIONS, 1);
     nic_ref_put(pin->nic_ref);
     mapping_put(pin->mapping);
     free(pin);
@@ -224,7 +226,7 @@ static void pin_put(struct pin *pin)
     if (!pin || --pin->references)
         return;
     LIST_REMOVE(pin, entry);
-    workqueue_run(pin->mapping->workqueue, pin_close, pin_free, pin);
+    blocking_queue_run(pin->mapping->blocking_queue, pin_close, pin_free, pin);
 }
 
 /* `extent` has its start and size set, and lies `skip` bytes into the segment. */

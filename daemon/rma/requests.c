@@ -221,7 +221,7 @@ static void segment_close_file(struct client *client, const Ferry__KeyAdd *add)
     if (!segment || segment->size != add->size || segment->references > 1)
         return;
     account_refund(&client->account, RESOURCE_CACHE_DESCRIPTORS, 1);
-    workqueue_close_fd(client->workqueue, segment->fd);
+    blocking_queue_close_fd(client->blocking_queue, segment->fd);
     segment->fd = -1;
 }
 
@@ -301,11 +301,11 @@ static const char *call_serve(struct rma_request *call, const Ferry__NetworkCall
 
 const char *rma_serve(struct client *client, const Ferry__NetworkCall *message, struct frame_fds *fds)
 {
-    struct rma_request call = {.local_rank = table_find(&client->local_ranks, message->rank_id),
+    struct rma_request call = {.local_rank = table_find(&client->local_ranks, message->member_id),
                                .account = &client->account,
                                .fds = fds,
                                .reply = FERRY__NETWORK_REPLY__INIT};
-    call.reply.rank_id = message->rank_id;
+    call.reply.member_id = message->member_id;
     call.reply.call = message->call;
     const char *refusal = call_serve(&call, message);
     if (!call.deferred)

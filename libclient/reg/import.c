@@ -17,7 +17,7 @@ static uint64_t import_key(uint32_t owner, struct region_id id)
 
 static void import_free(struct import *import)
 {
-    if (import->has_slot)
+    if (import->holds_suballocation)
         mapping_remove_slot(import->mapping, import->start);
     mapping_close(import->mapping);
     free(import);
@@ -67,9 +67,9 @@ static bool import_map(struct registry *registry, struct import *import, const F
     import->mapping = mapping_open(registry->setup.device, extent->start, registry->received,
                                    registry->received_count, &address, failure);
     import->start = extent->address - extent->start;
-    import->has_slot =
+    import->holds_suballocation =
         import->mapping && mapping_add_slot(import->mapping, registry->received, import->start, failure);
-    if (!import->has_slot)
+    if (!import->holds_suballocation)
         return false;
     import->offset = (int64_t)((uintptr_t)address - extent->start);
     if (REGION_PEER_OFFSET(REGION_PEER_WORD(0, import->offset)) != import->offset) {

@@ -12,7 +12,7 @@ struct import {
     uint32_t owner; /* a local rank */
     struct region_id id;
     struct mapping *mapping;
-    bool has_slot;
+    bool holds_suballocation;
     uint64_t start; /* of the region, within its first segment */
     int64_t offset; /* this rank's address of any byte minus the owner's */
     uint64_t epoch; /* of the connection over which it was last requested */

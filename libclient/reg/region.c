@@ -121,7 +121,7 @@ const char *region_failure(const struct region *region)
 static Ferry__RegionName region_name(const struct registry *registry, const struct region *region)
 {
     Ferry__RegionName name = FERRY__REGION_NAME__INIT;
-    name.rank_id = registry->setup.member->number;
+    name.member_id = registry->setup.member->number;
     name.owner = registry->setup.member->local_rank;
     name.row = region->id.row;
     name.generation = region->id.generation;
@@ -172,18 +172,22 @@ static ncclResult_t region_export(const struct registry *registry, struct region
     return result;
 }
 
-/* Transfers get no key for bounced memory, since kernels stage it faster than the service thread copies. */
-static void region_register_with_network(struct registry *registry, struct region *region, const char *staged)
+/*
+ * If the NIC cannot reach the buffer, `key` stays 0. Sends and receives then stage it in their kernel, which
+ * is faster than the service thread's bounce copy.
+ */
+static void region_register_with_network(struct registry *registry, struct region *region,
+                                         const char *why_staged)
 {
     uint32_t key = KEY_OF_REGION | registry->keys_made++ % KEY_OF_REGION;
     uint64_t address = region->interval.begin, size = region_size(region);
 
-    if (!staged && net_register(registry->setup.net_context, key, (void *)address, size, NULL,
-                                &region->net_reg) != ncclSuccess)
-        staged = error_text();
-    if (staged) {
+    if (!why_staged && net_register(registry->setup.net_context, key, (void *)address, size, NULL,
+                                    &region->net_reg) != ncclSuccess)
+        why_staged = error_text();
+    if (why_staged) {
         log_info(LOG_REG, "rank %d failed to NET register %#" PRIx64 " size %" PRIu64 " (%s): %s",
-                 registry->setup.rank, address, size, purposes[region->purpose], staged);
+                 registry->setup.rank, address, size, purposes[region->purpose], why_staged);
         return;
     }
     region->key = net_registration_is_direct(region->net_reg) ? key : 0;
@@ -204,7 +208,7 @@ static void region_index(struct registry *registry, struct region *region)
     registry->index_count++;
 }
 
-void region_share(struct registry *registry, struct region *region, const char *staged)
+void region_share(struct registry *registry, struct region *region, const char *why_staged)
 {
     const struct registry_setup *setup = &registry->setup;
     char table_full[LIMIT_REASON_BYTES];
@@ -215,29 +219,29 @@ void region_share(struct registry *registry, struct region *region, const char *
     pthread_mutex_unlock(&session.lock);
     pthread_mutex_unlock(&registry->lock);
 
-    staged = staged ? staged : region->range.unshareable;
+    why_staged = why_staged ? why_staged : region->range.unshareable;
     if (setup->net_context)
-        region_register_with_network(registry, region, staged);
-    staged = staged ? staged : setup->no_peer_access;
-    if (!staged && !has_row) {
+        region_register_with_network(registry, region, why_staged);
+    why_staged = why_staged ? why_staged : setup->no_peer_access;
+    if (!why_staged && !has_row) {
         snprintf(table_full, sizeof table_full, "the communicator's table of %u registrations is full",
                  REGION_TABLE_ROWS(setup->local_ranks) - ROWS_FOR_STAGED);
-        staged = table_full;
+        why_staged = table_full;
     }
-    if (!staged) {
+    if (!why_staged) {
         pthread_mutex_lock(&session.lock);
-        staged = region_export(registry, region) == ncclSuccess ? NULL : error_text();
+        why_staged = region_export(registry, region) == ncclSuccess ? NULL : error_text();
         pthread_mutex_unlock(&session.lock);
     }
 
     pthread_mutex_lock(&registry->lock);
-    if (staged) {
-        region_fail(registry, region, staged);
+    if (why_staged) {
+        region_fail(registry, region, why_staged);
         pthread_mutex_lock(&session.lock);
         region->listed = region->id.generation && region_send(registry, region, false);
         pthread_mutex_unlock(&session.lock);
     }
-    region->shared = !staged && setup->local_ranks > 1;
+    region->shared = !why_staged && setup->local_ranks > 1;
     if (region->shared)
         log_info(LOG_REG,
                  "rank %d IPC register buffer %#" PRIx64 " size %" PRIu64 " numSegments %zu (%s, %s)",

@@ -55,9 +55,10 @@ ncclResult_t region_new(struct registry *registry, const void *address, size_t s
 
 /*
  * Sends the region to the daemon, for peers to map. It awaits no reply, and waits only if the daemon is
- * restarting or far behind. If `staged` gives a reason, or sharing fails, the daemon only lists the region.
+ * restarting or far behind. If `why_staged` gives a reason, or sharing fails, the daemon only lists the
+ * region.
  */
-void region_share(struct registry *registry, struct region *region, const char *staged);
+void region_share(struct registry *registry, struct region *region, const char *why_staged);
 
 /* A peer has mapped the region, cannot, or has left. Its leaving or a new daemon brings another reply. */
 void region_on_reply(struct registry *registry, const Ferry__ImportResult *reply);

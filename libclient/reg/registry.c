@@ -44,7 +44,7 @@ static void registry_disconnected(void *registry)
 }
 
 /* From this message on, the daemon sends import requests. It reads the table's use counters for ferryctl. */
-static bool open_send(const struct registry *registry)
+static bool enable_imports_send(const struct registry *registry)
 {
     return session_send(REQUEST(ENABLE_IMPORTS, enable_imports, registry->setup.member->number),
                         &registry->setup.table_fd, 1);
@@ -55,7 +55,7 @@ static void registry_announce(void *context)
 {
     const struct registry *registry = context;
 
-    if (!regions_announce(registry) || !open_send(registry))
+    if (!regions_announce(registry) || !enable_imports_send(registry))
         log_warn("cannot announce the buffers of rank %d to the daemon: %m", registry->setup.rank);
 }
 
@@ -156,7 +156,7 @@ ncclResult_t registry_open(const struct registry_setup *setup, struct registry *
 
     ncclResult_t result = ncclSuccess;
     pthread_mutex_lock(&session.lock);
-    if (open_send(registry))
+    if (enable_imports_send(registry))
         member_set_handlers(setup->member, &handlers, registry);
     else
         result = error_from_errno("cannot send the daemon the table of registered buffers");

@@ -137,7 +137,7 @@ void allgather_on_done(uint64_t number)
 static bool item_send(const struct member *member)
 {
     Ferry__AllgatherInput input = FERRY__ALLGATHER_INPUT__INIT;
-    input.rank_id = member->number;
+    input.member_id = member->number;
     input.round = member->allgathers;
     input.data = (ProtobufCBinaryData){member->item->size, (uint8_t *)member->item->data};
     input.has_local = input.local = member->allgather_is_local;

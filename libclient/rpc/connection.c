@@ -315,7 +315,7 @@ static void on_welcome(const Ferry__Welcome *welcome)
 
 static void on_refusal(const Ferry__Refusal *refusal)
 {
-    if (refusal->rank_id) {
+    if (refusal->member_id) {
         member_on_refusal(refusal);
         return;
     }
@@ -376,17 +376,17 @@ static void message_dispatch(const Ferry__Notification *message, struct frame_fd
     pthread_mutex_unlock(&session.lock);
 
     if (message->body_case == FERRY__NOTIFICATION__BODY_IMPORT_REGION)
-        member_notify(message->import_region->name->rank_id, message, fds);
+        member_notify(message->import_region->name->member_id, message, fds);
     else if (message->body_case == FERRY__NOTIFICATION__BODY_WARNING)
         log_always("%s", message->warning);
     else if (message->body_case == FERRY__NOTIFICATION__BODY_UNIMPORT)
-        member_notify(message->unimport->rank_id, message, fds);
+        member_notify(message->unimport->member_id, message, fds);
     else if (message->body_case == FERRY__NOTIFICATION__BODY_PRUNE_IMPORTS)
-        member_notify(message->prune_imports->rank_id, message, fds);
+        member_notify(message->prune_imports->member_id, message, fds);
     else if (message->body_case == FERRY__NOTIFICATION__BODY_IMPORT_RESULT)
-        member_notify(message->import_result->name->rank_id, message, fds);
+        member_notify(message->import_result->name->member_id, message, fds);
     else if (message->body_case == FERRY__NOTIFICATION__BODY_REGION_REFUSED)
-        member_notify(message->region_refused->name->rank_id, message, fds);
+        member_notify(message->region_refused->name->member_id, message, fds);
 }
 
 void connection_receive(void)

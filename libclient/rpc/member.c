@@ -95,7 +95,7 @@ static void departures_copy(struct member *member)
 static Ferry__Leave leave_of(const struct member *member)
 {
     Ferry__Leave leave = FERRY__LEAVE__INIT;
-    leave.rank_id = member->number;
+    leave.member_id = member->number;
     leave.aborted = member->aborted;
     return leave;
 }
@@ -103,7 +103,7 @@ static Ferry__Leave leave_of(const struct member *member)
 static Ferry__Join join_of(struct member *member)
 {
     Ferry__Join join = FERRY__JOIN__INIT;
-    join.rank_id = member->number;
+    join.member_id = member->number;
     /* A daemon that restarts in a recreated folder has a new identity, so translate this node's old ones. */
     join.node = table_find(&session.own_nodes, member->id.node) ? session.node : member->id.node;
     join.comm = member->id.comm;
@@ -225,7 +225,7 @@ void members_on_disconnect(void)
 
 void member_on_joined(const Ferry__Joined *joined)
 {
-    struct member *member = table_find(&session.members, joined->rank_id);
+    struct member *member = table_find(&session.members, joined->member_id);
     const Ferry__LocalGroup *group = joined->local_group;
     if (!member || member->state != MEMBER_JOINING || member->answered ||
         group->n_peers > LIMIT_LOCAL_RANKS || group->key.len != sizeof member->key ||
@@ -239,7 +239,7 @@ void member_on_joined(const Ferry__Joined *joined)
 
 void member_on_refusal(const Ferry__Refusal *refusal)
 {
-    struct member *member = table_find(&session.members, refusal->rank_id);
+    struct member *member = table_find(&session.members, refusal->member_id);
     if (!member || member->state == MEMBER_FAILED || member->state == MEMBER_LEFT)
         return;
     if (member->state == MEMBER_JOINED && !member->item) {

@@ -26,7 +26,7 @@ enum {
 
 bool network_send(const struct member *member, Ferry__NetworkCall *call, int fd)
 {
-    call->rank_id = member->number;
+    call->member_id = member->number;
     return session_send(REQUEST(NETWORK, network, call), &fd, fd >= 0);
 }
 
@@ -105,7 +105,7 @@ static void info_read(const Ferry__NicReport *nic, struct network_info *info)
 /* A refusal without a call number means that a restarted daemon rejected network_announce(). */
 void network_on_reply(const Ferry__NetworkReply *message)
 {
-    struct member *member = table_find(&session.members, message->rank_id);
+    struct member *member = table_find(&session.members, message->member_id);
     if (!message->call && member && member->network && !member->network->lost) {
         log_warn("the new daemon refused the network of rank %u: %s", member->rank, message->failure);
         network_mark_lost(member);

@@ -36,7 +36,7 @@ static void node_add(struct member *member, const Ferry__NodeInfo *message)
 
 void rank_table_on_nodes(const Ferry__NodeTable *table)
 {
-    struct member *member = table_find(&session.members, table->rank_id);
+    struct member *member = table_find(&session.members, table->member_id);
     if (!member || member->state != MEMBER_JOINING || member->answered)
         return;
     member->multi_node = true;

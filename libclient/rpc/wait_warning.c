@@ -44,7 +44,7 @@ void warning_print_if_due(struct member *member, const char *awaited)
 void warning_on_missing(const Ferry__Missing *missing)
 {
     char awaited[2 * LIMIT_REASON_BYTES];
-    struct member *member = table_find(&session.members, missing->rank_id);
+    struct member *member = table_find(&session.members, missing->member_id);
     if (!member || !member->warning.due || !member->warning.asked || member->answered)
         return;
     if (missing->ranks && *missing->ranks)

@@ -108,7 +108,7 @@ Test(protocol, bad_joins_and_shares_are_refused)
     refusal_check(wire_hello(NULL), REQUEST(JOIN, join, &join), page, "bad rank");
 
     Ferry__AllgatherInput share = FERRY__ALLGATHER_INPUT__INIT;
-    share.rank_id = 1;
+    share.member_id = 1;
     share.data = (ProtobufCBinaryData){sizeof(data), data};
     refusal_check(wire_joined(), REQUEST(ALLGATHER, allgather, &share), page, "more than 16384 bytes");
     refusal_check(wire_joined(), REQUEST(FD_ACK, fd_ack, 1), page, "not sent");
@@ -139,7 +139,7 @@ Test(protocol, bad_regions_and_answers_are_refused)
     Ferry__RegionName name = FERRY__REGION_NAME__INIT;
     Ferry__Extent extent = FERRY__EXTENT__INIT;
     Ferry__Region region = FERRY__REGION__INIT;
-    name.rank_id = extent.segment_count = 1;
+    name.member_id = extent.segment_count = 1;
     extent.kind = "";
     region.name = &name;
     region.extent = &extent;
@@ -186,7 +186,7 @@ Test(protocol, the_limit_on_ranks_is_named)
     int socket = wire_hello(&node), page = memfd_marked(STATUS_PAGE_BYTES, 0);
     for (uint64_t number = 1; number <= LIMIT_CLIENT_RANKS + 1; number++) {
         Ferry__Join join = wire_join(node);
-        join.rank_id = number;
+        join.member_id = number;
         wire_send(socket, REQUEST(JOIN, join, &join), page);
         if (number <= LIMIT_CLIENT_RANKS)
             wire_expect(socket, FERRY__NOTIFICATION__BODY_JOINED);

@@ -69,7 +69,7 @@ const Ferry__Notification *wire_expect(int socket, Ferry__Notification__BodyCase
 void wire_expect_end(int socket, const char *text)
 {
     const Ferry__Notification *notification = wire_expect(socket, FERRY__NOTIFICATION__BODY_REFUSAL);
-    CHECK_EQ(notification->refusal->rank_id, 0);
+    CHECK_EQ(notification->refusal->member_id, 0);
     CHECK_CONTAINS(notification->refusal->text, text);
     CHECK_EQ(wire_receive(socket, &notification), -EPIPE);
     CHECK(!close(socket));
@@ -80,7 +80,7 @@ Ferry__Join wire_join(uint64_t node)
     static uint8_t secret[PROTOCOL_SECRET_BYTES];
     static uint64_t comms;
     Ferry__Join join = FERRY__JOIN__INIT;
-    join.rank_id = join.ranks = 1;
+    join.member_id = join.ranks = 1;
     join.node = node;
     join.comm = ++comms;
     join.secret = (ProtobufCBinaryData){sizeof(secret), secret};

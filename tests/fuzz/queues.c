@@ -41,7 +41,7 @@ bool pinning;
 /* The value may be followed by other fields of the call. */
 #define CALL_OF(rank, which, field, ...)                                                                     \
     REQUEST(NETWORK, network,                                                                                \
-            MESSAGE(NetworkCall, network_call, .rank_id = (rank)->member, .call = 1,                         \
+            MESSAGE(NetworkCall, network_call, .member_id = (rank)->member, .call = 1,                       \
                     .body_case = FERRY__NETWORK_CALL__BODY_##which, .field = __VA_ARGS__))
 #define CALL(rank, which, field, value, fd)                                                                  \
     request_send((rank)->process, CALL_OF(rank, which, field, (value)), fd)

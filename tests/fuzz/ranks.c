@@ -52,7 +52,7 @@ static void join_send(struct rank *rank, Ferry__LocalGroup *local_group, Ferry__
     if (!rank->status)
         rank->status = memfd_make(STATUS_PAGE_BYTES);
     Ferry__Join *join =
-        MESSAGE(Join, join, .rank_id = rank->member, .node = rank->root, .comm = rank->comm,
+        MESSAGE(Join, join, .member_id = rank->member, .node = rank->root, .comm = rank->comm,
                 .secret = rank == &bystander ? BYTES(bystander_secret) : BYTES(fake_rank_secret),
                 .rank = rank->rank, .ranks = rank->ranks, .name = "name", .backend = "host",
                 .local_group = local_group, .allgathers = rank->round, .leave = leave, .options = OPTIONS,
@@ -74,7 +74,7 @@ void rank_open(struct rank *rank)
 
 static void rank_share(struct rank *rank)
 {
-    Ferry__AllgatherInput *share = MESSAGE(AllgatherInput, allgather_input, .rank_id = rank->member,
+    Ferry__AllgatherInput *share = MESSAGE(AllgatherInput, allgather_input, .member_id = rank->member,
                                            .round = rank->round++, .data = BYTES(rank->rank));
     request_send(rank->process, REQUEST(ALLGATHER, allgather, share),
                  rank->status && rank->rank % 2 ? rank->status : -1);
@@ -155,13 +155,13 @@ void fake_rank_rejoin(void)
                                                .started = pid < 3, .rank = peer->rank);
         local_group->n_peers += peer->comm == rank->comm;
     }
-    join_send(rank, local_group, script_dares() ? MESSAGE(Leave, leave, .rank_id = rank->member) : NULL);
+    join_send(rank, local_group, script_dares() ? MESSAGE(Leave, leave, .member_id = rank->member) : NULL);
 }
 
 void fake_rank_leave(void)
 {
     const struct rank *rank = fake_rank_pick();
-    Ferry__Leave *leave = MESSAGE(Leave, leave, .rank_id = rank->member, .aborted = script_below(2));
+    Ferry__Leave *leave = MESSAGE(Leave, leave, .member_id = rank->member, .aborted = script_below(2));
     request_send(rank->process, REQUEST(LEAVE, leave, leave), -1);
 }
 
@@ -226,7 +226,7 @@ void fake_rank_release(void)
 
 static Ferry__RegionName region_pick(const struct rank *rank)
 {
-    return *MESSAGE(RegionName, region_name, .rank_id = rank->member, .owner = rank->rank,
+    return *MESSAGE(RegionName, region_name, .member_id = rank->member, .owner = rank->rank,
                     .row = script_below(ROWS), .generation = 1);
 }
 

@@ -72,7 +72,7 @@ static void requests_spew(void *argument)
     Ferry__Join join = wire_join(node);
     Ferry__Leave leave = FERRY__LEAVE__INIT;
     Ferry__Query query = FERRY__QUERY__INIT;
-    join.rank_id = leave.rank_id = ++members;
+    join.member_id = leave.member_id = ++members;
     query.subject = FERRY__QUERY__SUBJECT__BUFFERS;
     wire_send(socket, REQUEST(JOIN, join, &join), page);
     segment_send(socket, members, STATUS_PAGE_BYTES, page);
@@ -177,7 +177,7 @@ static void halves_send(void)
     requests_settle(socket);
 
     Ferry__AllgatherInput share = FERRY__ALLGATHER_INPUT__INIT;
-    share.rank_id = 1;
+    share.member_id = 1;
     wire_send(wire_joined(), REQUEST(ALLGATHER, allgather, &share), page);
 }
 
@@ -300,7 +300,7 @@ static void region_table_send(const struct member *member, int table)
     Ferry__RegionName name = FERRY__REGION_NAME__INIT;
     Ferry__Extent extent = FERRY__EXTENT__INIT;
     Ferry__Region region = FERRY__REGION__INIT;
-    name.rank_id = member->number;
+    name.member_id = member->number;
     name.generation = 1;
     extent.kind = "";
     region.name = &name;

@@ -32,7 +32,7 @@ static char *text_of(size_t length)
 static void member_add(int socket, uint64_t number)
 {
     Ferry__Join join = wire_join(node);
-    join.rank_id = number;
+    join.member_id = number;
     wire_send(socket, REQUEST(JOIN, join, &join), page);
     wire_expect(socket, FERRY__NOTIFICATION__BODY_JOINED);
 }
@@ -54,7 +54,7 @@ Test(limits, a_frame_and_a_share_may_be_as_large_as_stated)
     wire_expect(socket, FERRY__NOTIFICATION__BODY_WELCOME);
 
     Ferry__AllgatherInput share = FERRY__ALLGATHER_INPUT__INIT;
-    share.rank_id = 1;
+    share.member_id = 1;
     share.data = (ProtobufCBinaryData){LIMIT_SHARE_BYTES, (uint8_t *)text_of(LIMIT_SHARE_BYTES)};
     wire_send(socket = wire_joined(), REQUEST(ALLGATHER, allgather, &share), -1);
     CHECK_EQ(wire_expect(socket, FERRY__NOTIFICATION__BODY_ALLGATHER_LOCAL)->allgather_local->data.len,
@@ -68,7 +68,7 @@ Test(limits, ranks_of_a_communicator_and_of_its_node)
     join.ranks = LIMIT_RANKS + 1;
     wire_send(socket, REQUEST(JOIN, join, &join), page);
     CHECK_CONTAINS(refusal_expect(socket), "at most 8192 ranks");
-    for (join.ranks--; join.rank < LIMIT_LOCAL_RANKS; join.rank++, join.rank_id++)
+    for (join.ranks--; join.rank < LIMIT_LOCAL_RANKS; join.rank++, join.member_id++)
         wire_send(socket, REQUEST(JOIN, join, &join), page);
     requests_settle(socket);
     wire_send(socket, REQUEST(JOIN, join, &join), page);
@@ -94,7 +94,7 @@ Test(limits, peers_of_a_local_group)
     wire_send(socket, REQUEST(JOIN, join, &join), page);
     requests_settle(socket);
     local_group.n_peers = ++join.ranks;
-    join.rank_id++;
+    join.member_id++;
     wire_send(socket, REQUEST(JOIN, join, &join), page);
     wire_expect_end(socket, "1 to 64 ranks");
 }
@@ -105,7 +105,7 @@ static void region_send(int socket, uint32_t index, size_t segments, char *text)
     Ferry__RegionName name = FERRY__REGION_NAME__INIT;
     Ferry__Extent extent = FERRY__EXTENT__INIT;
     Ferry__Region region = FERRY__REGION__INIT;
-    name.rank_id = 1 + index / REGION_TABLE_MAX_ROWS;
+    name.member_id = 1 + index / REGION_TABLE_MAX_ROWS;
     name.row = index % REGION_TABLE_MAX_ROWS;
     extent.kind = text;
     region.name = &name;
@@ -201,7 +201,7 @@ Test(limits, registrations_of_a_process_and_of_a_rank)
     Ferry__RegionName name = FERRY__REGION_NAME__INIT;
     Ferry__Extent extent = FERRY__EXTENT__INIT;
     Ferry__Region region = FERRY__REGION__INIT;
-    name.rank_id = 1;
+    name.member_id = 1;
     name.row = REGION_TABLE_MAX_ROWS;
     extent.kind = region.staged = "";
     region.name = &name;
@@ -247,7 +247,7 @@ static const char *mapping_ask(int socket, uint32_t key, int fd, uint64_t size, 
 {
     Ferry__KeyAdd add = key_of(key, key, size, 1);
     Ferry__NetworkCall *call = NETWORK_CALL(KEY_ADD, key_add, &add);
-    call->rank_id = 1;
+    call->member_id = 1;
     segment_send(socket, key, size, fd);
     if (awaited)
         return call_ask(socket, call, -1);

@@ -264,7 +264,7 @@ static void share_send(size_t size, uint64_t round)
 {
     static uint8_t data[LIMIT_SHARE_BYTES];
     Ferry__AllgatherInput share = FERRY__ALLGATHER_INPUT__INIT;
-    share.rank_id = 1;
+    share.member_id = 1;
     share.round = round;
     share.data = (ProtobufCBinaryData){size, data};
     wire_send(impostor.client, REQUEST(ALLGATHER, allgather, &share), -1);

@@ -58,7 +58,7 @@ void segment_send(int socket, uint64_t serial, uint64_t size, int fd)
 
 const char *call_ask(int socket, Ferry__NetworkCall *call, int fd)
 {
-    call->rank_id = call->rank_id ? call->rank_id : 1;
+    call->member_id = call->member_id ? call->member_id : 1;
     call->call = 1;
     wire_send(socket, REQUEST(NETWORK, network, call), fd);
     const char *failure = wire_expect(socket, FERRY__NOTIFICATION__BODY_NETWORK)->network->failure;
@@ -73,7 +73,7 @@ int line_ask(int socket, uint64_t member)
     open.transports = 1 << TRANSPORT_TCP;
     open.options = &requested;
     Ferry__NetworkCall *call = NETWORK_CALL(OPEN, open, &open);
-    call->rank_id = member;
+    call->member_id = member;
     CHECK(!socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends));
     const char *refusal = call_ask(socket, call, ends[1]);
     CHECKF(!*refusal && !close(ends[1]), "%s", refusal);
@@ -102,6 +102,6 @@ const char *queue_ask(int socket, uint64_t member, uint32_t number, int fd)
     Ferry__QueueOpen open = FERRY__QUEUE_OPEN__INIT;
     open.number = number;
     Ferry__NetworkCall *call = NETWORK_CALL(QUEUE_OPEN, queue_open, &open);
-    call->rank_id = member;
+    call->member_id = member;
     return call_ask(socket, call, fd);
 }

@@ -304,7 +304,7 @@ static void comms_on_page(const Ferry__Report *report, void *context)
 static void comms_run(const struct ctl_options *options)
 {
     struct comms_view view = {.listing.json = options->json,
-                              .stall_ms = options->stall_ms < 0 ? DEFAULT_STALL_MS : options->stall_ms,
+                              .stall_ms = options->patience_ms < 0 ? DEFAULT_STALL_MS : options->patience_ms,
                               .kept_end = &view.kept};
     daemon_query(options, FERRY__QUERY__SUBJECT__COMMS, comms_on_page, &view);
     for (const struct comm_entry *entry = view.kept; entry; entry = entry->next)

@@ -178,7 +178,7 @@ static void doctor_run(const struct ctl_options *options)
         finding("settings", VERDICT_ERROR, "correct it; `ferryctl settings` lists what each takes", "%s",
                 errmsg);
     char path[PATH_MAX];
-    if (form_find(FORM_NCCL, path) && form_find(FORM_RCCL, path))
+    if (abi_find(ABI_NCCL, path) && abi_find(ABI_RCCL, path))
         finding("library", VERDICT_OK, NULL, "Ferry %s, with the back ends %s", FERRY_VERSION,
                 BUILT_BACKENDS);
     else

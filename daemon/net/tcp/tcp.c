@@ -193,7 +193,7 @@ static uint32_t tcp_idle_ms(struct net_link *net)
     return least;
 }
 
-static bool tcp_is_flushed(struct net_link *net)
+static bool tcp_acks_are_sent(struct net_link *net)
 {
     const struct tcp_link *link = net->state;
     return !link->ready || (link->landed == link->landed_acked && socket_is_flushed(link->stream.fd));
@@ -315,7 +315,7 @@ const struct transport transport_tcp = {
     .link_close = tcp_link_close,
     .post = tcp_post,
     .idle_ms = tcp_idle_ms,
-    .is_flushed = tcp_is_flushed,
+    .acks_are_sent = tcp_acks_are_sent,
     .on_message = tcp_on_message,
     .on_connect = tcp_on_connect,
 };

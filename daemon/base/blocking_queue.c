@@ -1,5 +1,5 @@
 /* Runs each client's blocking work on a thread, and closes descriptors inline where that cannot block. */
-#include "daemon/base/workqueue.h"
+#include "daemon/base/blocking_queue.h"
 
 #include <fcntl.h>
 #include <pthread.h>
@@ -19,14 +19,14 @@ enum { TICK_MS = 10, SIGNAL_INTERRUPT = SIGURG };
 
 struct work_item {
     STAILQ_ENTRY(work_item) link;
-    struct workqueue *queue;
+    struct blocking_queue *queue;
     void (*work)(void *argument);
     void (*done)(void *owner, void *argument);
     void *argument;
     int fd; /* to close, or -1 */
 };
 
-struct workqueue {
+struct blocking_queue {
     size_t references, unfinished;
     void *owner;
     struct account account;
@@ -43,13 +43,13 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static void item_finish(void *argument)
 {
     struct work_item *item = argument;
-    struct workqueue *queue = item->queue;
+    struct blocking_queue *queue = item->queue;
     queue->unfinished--;
     account_refund(&queue->account, RESOURCE_DESCRIPTORS, item->fd >= 0);
     if (item->done)
         item->done(queue->owner, item->argument);
     free(item);
-    workqueue_put(queue);
+    blocking_queue_put(queue);
 }
 
 static void on_interrupt(int number)
@@ -57,10 +57,10 @@ static void on_interrupt(int number)
     (void)number;
 }
 
-/* Completions are posted with the lock held, so the work queue cannot be freed under this thread. */
+/* Completions are posted with the lock held, so the blocking queue cannot be freed under this thread. */
 static void *items_run(void *argument)
 {
-    struct workqueue *queue = argument;
+    struct blocking_queue *queue = argument;
     pthread_setname_np(pthread_self(), "ferryd-work");
     sigset_t signals;
     sigemptyset(&signals);
@@ -87,7 +87,7 @@ static void *items_run(void *argument)
 }
 
 /* Starts a thread if work is queued. If that fails, the next tick retries. */
-static void workqueue_kick(struct workqueue *queue)
+static void blocking_queue_kick(struct blocking_queue *queue)
 {
     pthread_mutex_lock(&lock);
     if (queue->state == THREAD_NONE && !STAILQ_EMPTY(&queue->items) && control_defer_start() &&
@@ -102,36 +102,36 @@ static void workqueue_kick(struct workqueue *queue)
 static void on_tick(int fd, short what, void *argument)
 {
     (void)fd, (void)what;
-    struct workqueue *queue = argument;
+    struct blocking_queue *queue = argument;
     pthread_mutex_lock(&lock);
     if (queue->state == THREAD_RUNNING && !queue->owner)
         pthread_kill(queue->thread, SIGNAL_INTERRUPT);
     pthread_mutex_unlock(&lock);
-    workqueue_kick(queue);
+    blocking_queue_kick(queue);
 }
 
-struct workqueue *workqueue_open(void *owner, struct account account)
+struct blocking_queue *blocking_queue_open(void *owner, struct account account)
 {
-    struct workqueue *queue = must_alloc(sizeof *queue);
-    *queue = (struct workqueue){
+    struct blocking_queue *queue = must_alloc(sizeof *queue);
+    *queue = (struct blocking_queue){
         .references = 1, .owner = owner, .account = account, .tick = must_event(-1, 0, on_tick, queue)};
     STAILQ_INIT(&queue->items);
     control_defer_start(); /* now, because descriptors may have run out later */
     return queue;
 }
 
-struct account *workqueue_account(struct workqueue *queue)
+struct account *blocking_queue_account(struct blocking_queue *queue)
 {
     return &queue->account;
 }
 
-struct workqueue *workqueue_get(struct workqueue *queue)
+struct blocking_queue *blocking_queue_get(struct blocking_queue *queue)
 {
     queue->references++;
     return queue;
 }
 
-void workqueue_put(struct workqueue *queue)
+void blocking_queue_put(struct blocking_queue *queue)
 {
     if (--queue->references)
         return;
@@ -142,34 +142,34 @@ void workqueue_put(struct workqueue *queue)
     pthread_mutex_unlock(&lock);
 }
 
-void workqueue_abandon(struct workqueue *queue)
+void blocking_queue_abandon(struct blocking_queue *queue)
 {
     queue->owner = NULL;
-    workqueue_kick(queue);
-    workqueue_put(queue);
+    blocking_queue_kick(queue);
+    blocking_queue_put(queue);
 }
 
-static void item_add(struct workqueue *queue, struct work_item asked)
+static void item_add(struct blocking_queue *queue, struct work_item asked)
 {
     struct work_item *item = must_alloc(sizeof *item);
     *item = asked;
-    item->queue = workqueue_get(queue);
+    item->queue = blocking_queue_get(queue);
     queue->unfinished++;
     account_force_charge(&queue->account, RESOURCE_DESCRIPTORS, item->fd >= 0);
     pthread_mutex_lock(&lock);
     STAILQ_INSERT_TAIL(&queue->items, item, link);
     pthread_mutex_unlock(&lock);
-    workqueue_kick(queue);
+    blocking_queue_kick(queue);
 }
 
-void workqueue_run(struct workqueue *queue, void (*work)(void *argument),
-                   void (*done)(void *owner, void *argument), void *argument)
+void blocking_queue_run(struct blocking_queue *queue, void (*work)(void *argument),
+                        void (*done)(void *owner, void *argument), void *argument)
 {
     item_add(queue, (struct work_item){.work = work, .done = done, .argument = argument, .fd = -1});
 }
 
 /* Earlier work may still use the descriptor, so it is closed inline only if the queue is empty. */
-static bool descriptor_close(struct workqueue *queue, int fd, bool quick)
+static bool descriptor_close(struct blocking_queue *queue, int fd, bool quick)
 {
     quick = quick && !queue->unfinished;
     if (quick)
@@ -179,14 +179,14 @@ static bool descriptor_close(struct workqueue *queue, int fd, bool quick)
     return quick;
 }
 
-bool workqueue_close_fd(struct workqueue *queue, int fd)
+bool blocking_queue_close_fd(struct blocking_queue *queue, int fd)
 {
     if (fd < 0)
         return true;
     /* Check the seals first: fstat() on any other kind of file may block, as on FUSE. */
     struct stat status;
     bool small_memfd = fcntl(fd, F_GET_SEALS) >= 0 && fstat(fd, &status) == 0 &&
-                       status.st_blocks <= WORKQUEUE_QUICK_BYTES / S_BLKSIZE;
+                       status.st_blocks <= BLOCKING_QUEUE_QUICK_BYTES / S_BLKSIZE;
     return descriptor_close(queue, fd, small_memfd);
 }
 
@@ -204,7 +204,7 @@ static bool holds_no_descriptor(int socket)
 }
 
 /* After shutdown(), the client cannot queue more descriptors in the socket. */
-void workqueue_close_socket(struct workqueue *queue, int socket)
+void blocking_queue_close_socket(struct blocking_queue *queue, int socket)
 {
     descriptor_close(queue, socket, shutdown(socket, SHUT_RDWR) == 0 && holds_no_descriptor(socket));
 }

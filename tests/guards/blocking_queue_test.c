@@ -14,7 +14,7 @@
 #include <sys/resource.h>
 #include <sys/socket.h>
 
-TestSuite(workqueue, .timeout = TEST_SECONDS, .init = guards_open);
+TestSuite(blocking_queue, .timeout = TEST_SECONDS, .init = guards_open);
 
 /* The test's own, which accepts nobody and outlives the faulty client. */
 static int listener, port;
@@ -44,7 +44,7 @@ static void lingering_socket_send(int socket, const Ferry__Request *request, siz
     CHECK(!close(fd));
 }
 
-/* Another client's descriptor is closed, though it too goes through a work queue. */
+/* Another client's descriptor is closed, though it too goes through a blocking queue. */
 static void closing_check(void)
 {
     int socket = wire_hello(NULL), ends[2];
@@ -67,7 +67,7 @@ static void ways_try(struct rank *rank)
     Ferry__AllgatherInput share = FERRY__ALLGATHER_INPUT__INIT;
     Ferry__Leave leave = FERRY__LEAVE__INIT;
     segment.has_descriptor = true;
-    share.rank_id = leave.rank_id = 1;
+    share.member_id = leave.member_id = 1;
 
     daemon_stop(bystander_daemon(0));
     lingering_socket_send(sockets[SPARE], REQUEST(RELEASE_SEGMENT, release_segment, 1), 1);
@@ -102,7 +102,7 @@ static void lingering_sockets_run(void (*body)(struct rank *rank))
     bystander_beside(&(struct job_options){.ranks = 1, .nodes = 1, .body = body});
 }
 
-Test(workqueue, lingering_sockets_stall_nobody_however_they_come)
+Test(blocking_queue, lingering_sockets_stall_nobody_however_they_come)
 {
     lingering_sockets_run(ways_try);
 }
@@ -121,7 +121,7 @@ static void refused_try(struct rank *rank)
     bystander_check();
 }
 
-Test(workqueue, nor_in_a_connection_that_is_refused)
+Test(blocking_queue, nor_in_a_connection_that_is_refused)
 {
     lingering_sockets_run(refused_try);
 }
@@ -145,7 +145,7 @@ static void full_try(struct rank *rank)
     bystander_check();
 }
 
-Test(workqueue, nor_when_the_daemon_has_no_room_for_them)
+Test(blocking_queue, nor_when_the_daemon_has_no_room_for_them)
 {
     lingering_sockets_run(full_try);
 }
@@ -217,7 +217,7 @@ static void pins_wait(struct rank *rank)
     rma_rank_finish(self);
 }
 
-Test(workqueue, pinning_and_unpinning_stall_nobody)
+Test(blocking_queue, pinning_and_unpinning_stall_nobody)
 {
     gated_daemons_start();
     bystander_beside(&(struct job_options){.ranks = 2, .nodes = 2, .body = pins_wait});
@@ -239,7 +239,7 @@ static void pinner_die(struct rank *rank)
     rma_rank_close(self, true);
 }
 
-Test(workqueue, a_rank_that_dies_while_its_memory_is_pinned_is_reported_at_once)
+Test(blocking_queue, a_rank_that_dies_while_its_memory_is_pinned_is_reported_at_once)
 {
     gated_daemons_start();
     bystander_beside(&(struct job_options){.ranks = 2, .nodes = 2, .body = pinner_die});
