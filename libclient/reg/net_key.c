@@ -98,15 +98,15 @@ static const struct network_handlers handlers = {
 
 /* Adding and removing. */
 
-static ncclResult_t key_new(const struct network *network, const struct net_key_params *params,
-                            struct net_key **made)
+/* Returns NULL if memory has run out. */
+static struct net_key *key_new(const struct network *network, const struct net_key_params *params)
 {
     enum memory_kind kind =
         params->kind == MEMORY_DMABUF && !network->info.reaches_gpu ? MEMORY_BOUNCED : params->kind;
     size_t count = kind == MEMORY_BOUNCED ? 0 : params->segment_count;
     struct net_key *key = calloc(1, sizeof *key + count * (sizeof *key->segments + sizeof(uint64_t)));
     if (!key)
-        return error_from_errno("cannot allocate a registration");
+        return NULL;
     ferry__key_add__init(&key->message);
     key->message.key = params->key;
     key->message.kind = kind;
@@ -124,12 +124,10 @@ static ncclResult_t key_new(const struct network *network, const struct net_key_
             key->segments[i].serial = hash_word(0, key->segments[i].serial) | 3ull << 62;
         key->message.serials[i] = key->segments[i].serial;
     }
-    ncclResult_t result = exports_ref(key->segments, count);
-    if (result == ncclSuccess)
-        *made = key;
-    else
-        free(key);
-    return result;
+    if (exports_ref(key->segments, count) == ncclSuccess)
+        return key;
+    free(key);
+    return NULL;
 }
 
 /* A reply with a text means that the NIC refused a dma-buf, so the daemon will bounce the key. */
@@ -166,10 +164,11 @@ static ncclResult_t key_add_locked(struct member *member, const struct net_key_p
 {
     TRY(network_wait_ready(member, false));
     struct network *network = member->network;
-    struct net_key *key = NULL;
     if (table_find(&network->keys, params->key))
         return error_set(ncclInternalError, "key %u of rank %u is in use", params->key, member->rank);
-    TRY(key_new(network, params, &key));
+    struct net_key *key = key_new(network, params);
+    if (!key)
+        return error_set(ncclSystemError, "cannot allocate a registration: out of memory");
     network->handlers = &handlers;
     network->has_windows |= KEY_IS_WINDOW(params->key);
     ncclResult_t result = table_add(&network->keys, params->key, key)
