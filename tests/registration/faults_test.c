@@ -292,7 +292,7 @@ static void offer_lost(struct context *context)
     buffer_free(&buffer);
 }
 
-Test(faults, a_window_is_made_though_the_daemon_dies_with_its_offer)
+Test(faults, a_window_is_made_though_the_daemon_dies_meanwhile)
 {
     neighbours_run(2, offer_lost);
 }

@@ -113,7 +113,7 @@ static void revoked_call(struct context *context)
     buffer_free(&buffer);
 }
 
-Test(threads, a_revoke_ends_a_call_that_lends_its_buffer, .init = host_needed)
+Test(threads, a_revoke_ends_a_zero_copy_call, .init = host_needed)
 {
     ranks_run(2, revoked_call);
 }
