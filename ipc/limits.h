@@ -6,11 +6,11 @@ enum {
     LIMIT_FRAME_FDS = 8,
     LIMIT_LOCAL_RANKS = 64, /* of one communicator: each has a bit in a status page's `departed` */
     LIMIT_RANKS = 8192,     /* of one communicator: each has two bits in a status page */
-    LIMIT_SHARE_BYTES = 16384,
-    LIMIT_EXCHANGE_BYTES = 16 << 20, /* all ranks' shares, when they cross nodes */
-    LIMIT_NAME_BYTES = 128,          /* of a host, back end, device, communicator or kind of memory */
-    LIMIT_REASON_BYTES = 256,        /* why a region is staged or an import failed */
-    LIMIT_REFUSAL_BYTES = 2048,      /* another daemon's reason why an init will never succeed */
+    LIMIT_ALLGATHER_ITEM_BYTES = 16384,
+    LIMIT_ALLGATHER_BYTES = 16 << 20, /* all ranks' items, when they cross nodes */
+    LIMIT_NAME_BYTES = 128,           /* of a host, back end, device, communicator or kind of memory */
+    LIMIT_REASON_BYTES = 256,         /* why a region is staged or an import failed */
+    LIMIT_REFUSAL_BYTES = 2048,       /* another daemon's reason why an init will never succeed */
     LIMIT_HANDLE_BYTES = 256,
     LIMIT_REGION_SEGMENTS = 512, /* an importer holds all their descriptors at once */
     LIMIT_RANK_QUEUES = 128,
@@ -36,7 +36,7 @@ enum {
     LIMIT_LINK_UNREAD_BYTES = 32 << 20,
     LIMIT_LINK_CONNECTIONS = 32 * 32, /* over RDMA: from each of one node's NICs to each of another's */
     LIMIT_CONNECTION_PAIRS = 128,     /* as in NCCL */
-    LIMIT_PEER_UNREAD_BYTES = 3 * LIMIT_EXCHANGE_BYTES,
+    LIMIT_PEER_UNREAD_BYTES = 3 * LIMIT_ALLGATHER_BYTES,
     LIMIT_NODE_INFO_BYTES = 512, /* of a node's description, and for each of its ranks: */
     LIMIT_RANK_INFO_BYTES = 64,
 

@@ -106,7 +106,7 @@ void allgather_nodes_free(struct allgather_state *allgather)
 
 static size_t contribution_max_bytes(const struct comm *comm)
 {
-    return MIN((uint32_t)LIMIT_SHARE_BYTES, LIMIT_EXCHANGE_BYTES / comm->ranks);
+    return MIN((uint32_t)LIMIT_ALLGATHER_ITEM_BYTES, LIMIT_ALLGATHER_BYTES / comm->ranks);
 }
 
 /* Node 0 sends a round's result before any later departure, so a departure cuts no finished round short. */
@@ -370,7 +370,7 @@ const char *allgather_serve(struct client *client, const Ferry__AllgatherInput *
     struct comm *comm = local_rank->comm;
     if (!comm->formed || local_rank->contribution)
         return "an allgather out of turn";
-    if (message->data.len > LIMIT_SHARE_BYTES)
+    if (message->data.len > LIMIT_ALLGATHER_ITEM_BYTES)
         return "an allgather contribution of more than 16384 bytes";
     if (comm->cluster && !message->local && message->data.len > contribution_max_bytes(comm))
         return "an allgather contribution that is too large to cross nodes, where all together may have 16 "

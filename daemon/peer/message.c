@@ -64,7 +64,7 @@ static bool peer_msg_is_valid(const Ferry__PeerMsg *message)
     case FERRY__PEER_MSG__BODY_PARTS:
         for (size_t i = 0; i < message->parts->n_parts; i++)
             valid &= message->parts->parts[i]->rank < LIMIT_RANKS &&
-                     message->parts->parts[i]->data.len <= LIMIT_SHARE_BYTES;
+                     message->parts->parts[i]->data.len <= LIMIT_ALLGATHER_ITEM_BYTES;
         return valid;
     case FERRY__PEER_MSG__BODY_FAILURE_UPDATE: {
         const Ferry__FailureUpdate *update = message->failure_update;

@@ -178,8 +178,8 @@ static ncclResult_t allgather_run(struct member *member, bool locally, const str
                                   struct allgather **all)
 {
     TRY(member_check_own(member));
-    size_t most =
-        locally ? LIMIT_SHARE_BYTES : MIN((uint32_t)LIMIT_SHARE_BYTES, LIMIT_EXCHANGE_BYTES / member->ranks);
+    size_t most = locally ? LIMIT_ALLGATHER_ITEM_BYTES
+                          : MIN((uint32_t)LIMIT_ALLGATHER_ITEM_BYTES, LIMIT_ALLGATHER_BYTES / member->ranks);
     if (own->size > most || own->fd_count > LIMIT_FRAME_FDS)
         return error_set(
             ncclInternalError,

@@ -40,7 +40,7 @@ struct member_peer {
     int local_rank;
 };
 
-/* One rank's contribution to an all-gather: at most LIMIT_SHARE_BYTES and LIMIT_FRAME_FDS. */
+/* One rank's contribution to an all-gather: at most LIMIT_ALLGATHER_ITEM_BYTES and LIMIT_FRAME_FDS. */
 struct allgather_item {
     const void *data; /* aligned as by malloc() in a result */
     size_t size;
@@ -87,7 +87,7 @@ ncclResult_t member_join(struct member *member, const ncclUniqueId *id, int rank
 /*
  * An all-gather through the daemon, matched by call order. The caller keeps its own descriptors, and items
  * from other nodes arrive without any. Fails with ncclRemoteError if a rank has departed. Across nodes an
- * item may have at most LIMIT_EXCHANGE_BYTES / nranks bytes.
+ * item may have at most LIMIT_ALLGATHER_BYTES / nranks bytes.
  */
 ncclResult_t member_allgather(struct member *member, const struct allgather_item *own,
                               struct allgather **all);

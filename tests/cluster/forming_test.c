@@ -23,7 +23,7 @@ static void places_check(struct rank *rank, const struct member *member)
 /* The largest shares take several frames. */
 static void descriptors_check(struct rank *rank, struct member *member, bool locally)
 {
-    static uint8_t data[LIMIT_SHARE_BYTES];
+    static uint8_t data[LIMIT_ALLGATHER_ITEM_BYTES];
     int fd = memfd_marked(4096, 100 + (uint64_t)rank->index);
     struct allgather_item own = {memset(data, rank->index, sizeof(data)), sizeof(data) - (size_t)rank->index,
                                  &fd, 1};

@@ -14,7 +14,7 @@ TestSuite(members, .timeout = TEST_SECONDS, .init = sandbox_open);
 /* Rank r shares r * 2000 bytes, but the last the most that it may, and r descriptors up to the limit. */
 static void full_exchange(struct rank *rank, struct member *member)
 {
-    static _Thread_local unsigned char data[LIMIT_SHARE_BYTES];
+    static _Thread_local unsigned char data[LIMIT_ALLGATHER_ITEM_BYTES];
     int fds[LIMIT_FRAME_FDS];
     struct allgather_item own = {data,
                                  rank->index == rank->count - 1 ? sizeof(data) : (size_t)rank->index * 2000,

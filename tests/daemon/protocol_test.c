@@ -95,7 +95,7 @@ Test(protocol, frames_that_are_cut_short_too_long_or_noise_end_the_connection)
 
 Test(protocol, bad_joins_and_shares_are_refused)
 {
-    static uint8_t data[LIMIT_SHARE_BYTES + 1];
+    static uint8_t data[LIMIT_ALLGATHER_ITEM_BYTES + 1];
     watch_begin();
     int page = memfd_marked(STATUS_PAGE_BYTES, 0);
     Ferry__Join join = wire_join(0);

@@ -55,10 +55,11 @@ Test(limits, a_frame_and_a_share_may_be_as_large_as_stated)
 
     Ferry__AllgatherInput share = FERRY__ALLGATHER_INPUT__INIT;
     share.member_id = 1;
-    share.data = (ProtobufCBinaryData){LIMIT_SHARE_BYTES, (uint8_t *)text_of(LIMIT_SHARE_BYTES)};
+    share.data =
+        (ProtobufCBinaryData){LIMIT_ALLGATHER_ITEM_BYTES, (uint8_t *)text_of(LIMIT_ALLGATHER_ITEM_BYTES)};
     wire_send(socket = wire_joined(), REQUEST(ALLGATHER, allgather, &share), -1);
     CHECK_EQ(wire_expect(socket, FERRY__NOTIFICATION__BODY_ALLGATHER_LOCAL)->allgather_local->data.len,
-             LIMIT_SHARE_BYTES);
+             LIMIT_ALLGATHER_ITEM_BYTES);
 }
 
 Test(limits, ranks_of_a_communicator_and_of_its_node)

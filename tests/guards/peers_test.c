@@ -262,7 +262,7 @@ Test(peers, connections_of_a_link)
 
 static void share_send(size_t size, uint64_t round)
 {
-    static uint8_t data[LIMIT_SHARE_BYTES];
+    static uint8_t data[LIMIT_ALLGATHER_ITEM_BYTES];
     Ferry__AllgatherInput share = FERRY__ALLGATHER_INPUT__INIT;
     share.member_id = 1;
     share.round = round;
@@ -285,7 +285,7 @@ Test(peers, a_failed_link_ends_an_exchange)
 
 Test(peers, all_shares_of_an_exchange)
 {
-    enum { RANKS = 2048, MOST = LIMIT_EXCHANGE_BYTES / RANKS };
+    enum { RANKS = 2048, MOST = LIMIT_ALLGATHER_BYTES / RANKS };
     impostor_form(&impostor, RANKS);
     share_send(MOST, 0);
     requests_settle(impostor.client);
@@ -304,7 +304,7 @@ static bool round_try(const struct fake_peer *control_link, uint64_t round)
     parts.round = round;
     parts.n_parts = 1;
     parts.parts = &list;
-    share_send(LIMIT_SHARE_BYTES, round);
+    share_send(LIMIT_ALLGATHER_ITEM_BYTES, round);
     send(control_link->socket, frame, peer_msg_pack(&PEER_MSG(PARTS, parts, &parts)->base, frame),
          MSG_NOSIGNAL);
     if (wire_next(impostor.client)->body_case != FERRY__NOTIFICATION__BODY_ALLGATHER_GLOBAL)
@@ -316,7 +316,7 @@ static bool round_try(const struct fake_peer *control_link, uint64_t round)
 
 Test(peers, shares_left_unread_by_the_coordinator)
 {
-    enum { ROUNDS = LIMIT_PEER_UNREAD_BYTES / (LIMIT_SHARE_BYTES + 32) };
+    enum { ROUNDS = LIMIT_PEER_UNREAD_BYTES / (LIMIT_ALLGATHER_ITEM_BYTES + 32) };
     impostor_form(&impostor, 2);
     struct fake_peer control_link = impostor_call(&impostor, FERRY__PEER_HELLO__PURPOSE__CONTROL, 0);
     uint64_t round = 0;
