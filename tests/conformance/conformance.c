@@ -38,6 +38,27 @@ void context_exercise(struct context *context)
     case_check(context, &(struct test_case){SHIFT, ncclUint8, .count = 1001, .root = 1 % context->count});
 }
 
+void context_abort(struct context *context)
+{
+    CHECK_NCCL(ncclCommAbort(context->comm));
+    context->comm = NULL;
+    context_close(context);
+}
+
+char *registered_buffer(const struct context *context, size_t bytes)
+{
+    void *buffer, *handle;
+    CHECK_NCCL(ncclMemAlloc(&buffer, bytes));
+    CHECK_NCCL(ncclCommRegister(context->comm, buffer, bytes, &handle));
+    return buffer;
+}
+
+void buffer_expect(const char *buffer, size_t bytes, int byte)
+{
+    for (size_t at = 0; at < bytes; at++)
+        CHECKF(buffer[at] == byte, "byte %zu is %d, not %d", at, buffer[at], byte);
+}
+
 ncclResult_t element_sum(struct context *context, ncclDataType_t type)
 {
     void *element = context_take(context, 8);

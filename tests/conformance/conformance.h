@@ -41,6 +41,13 @@ struct test_case case_draw_any(struct random *random, int ranks, size_t bytes);
 /* A small and a large AllReduce, and a send to the next rank. */
 void context_exercise(struct context *context);
 
+/* Aborts the communicator, and closes the context. */
+void context_abort(struct context *context);
+
+/* From ncclMemAlloc. Checking that it holds only `byte` needs the host back end. */
+char *registered_buffer(const struct context *context, size_t bytes);
+void buffer_expect(const char *buffer, size_t bytes, int byte);
+
 /* Calls an AllReduce of one element, whose result is of no interest. */
 ncclResult_t element_sum(struct context *context, ncclDataType_t type);
 

@@ -33,13 +33,6 @@ static void failure_verify(struct context *context, struct trial *trial, ncclRes
     trial_close(trial);
 }
 
-static void context_abort(struct context *context)
-{
-    CHECK_NCCL(ncclCommAbort(context->comm));
-    context->comm = NULL;
-    context_close(context);
-}
-
 struct mismatch {
     const char *field;
     struct test_case most, last; /* what all ranks but the last call, and what that one does */

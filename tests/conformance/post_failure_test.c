@@ -32,20 +32,6 @@ static void trio_run(void (*body)(struct rank *rank), const void *argument)
                                                .seconds = JOB_SECONDS}));
 }
 
-static char *buffer_open(const struct context *context)
-{
-    void *buffer, *handle;
-    CHECK_NCCL(ncclMemAlloc(&buffer, BYTES));
-    CHECK_NCCL(ncclCommRegister(context->comm, buffer, BYTES, &handle));
-    return buffer;
-}
-
-static void buffer_expect(const char *buffer, int byte)
-{
-    for (size_t at = 0; at < BYTES; at++)
-        CHECKF(buffer[at] == byte, "byte %zu is %d, not %d", at, buffer[at], byte);
-}
-
 static ncclResult_t transfer(const struct context *context, char *buffer, int sender)
 {
     int peer = 1 - context->index;
@@ -53,7 +39,7 @@ static ncclResult_t transfer(const struct context *context, char *buffer, int se
                                     : ncclRecv(buffer, BYTES, ncclInt8, peer, context->comm, NULL);
 }
 
-static void context_abort(struct context *context)
+static void comm_abort(struct context *context)
 {
     CHECK_NCCL(ncclCommAbort(context->comm));
     context->comm = NULL;
@@ -107,7 +93,7 @@ static void director_play(struct context *context, const struct failed_transfer 
     if (scenario->revokes)
         job_post(job, EVENT_STOPPED);
     else
-        context_abort(context);
+        comm_abort(context);
     job_await(job, EVENT_POISONED, 1);
     CHECK(!kill(scenario->sender == 0 ? daemon : job_pid(job, 1), SIGCONT));
 }
@@ -116,7 +102,7 @@ static void transfer_fail(struct rank *rank)
 {
     const struct failed_transfer *scenario = rank->argument;
     struct context context = context_open(rank);
-    char *buffer = buffer_open(&context);
+    char *buffer = registered_buffer(&context, BYTES);
     pid_t daemon = ferryctl_daemon_pid();
 
     rank_broadcast(rank, 1, &daemon, sizeof(daemon));
@@ -134,13 +120,13 @@ static void transfer_fail(struct rank *rank)
     else if (rank->index == 2)
         director_play(&context, scenario, daemon);
     else if (transfer(&context, buffer, scenario->sender) == ncclSuccess)
-        buffer_expect(buffer, DATA);
+        buffer_expect(buffer, BYTES, DATA);
     else
         CHECK_CONTAINS(ncclGetLastError(NULL), scenario->revokes ? "rank 0" : "rank 2");
     rank_barrier(rank);
     if (rank->index == 0)
-        buffer_expect(buffer, POISON);
-    context_abort(&context);
+        buffer_expect(buffer, BYTES, POISON);
+    comm_abort(&context);
     CHECK_NCCL(ncclMemFree(buffer));
     context_close(&context);
 }
@@ -170,7 +156,7 @@ static void survivors_abort(struct context *context, char *buffer)
 {
     rank_barrier(context->rank);
     if (context->comm)
-        context_abort(context);
+        comm_abort(context);
     context_close(context);
     CHECK_NCCL(ncclMemFree(buffer));
 }
@@ -178,7 +164,7 @@ static void survivors_abort(struct context *context, char *buffer)
 static void mismatch_check(struct rank *rank)
 {
     struct context context = context_open(rank);
-    char *buffer = buffer_open(&context), *out = buffer + BYTES / 2;
+    char *buffer = registered_buffer(&context, BYTES), *out = buffer + BYTES / 2;
     size_t count = MIB + (rank->index == 2);
     bool is_late = rank->argument && rank->index == *(const int *)rank->argument;
 
@@ -207,7 +193,7 @@ Test(post_failure, and_they_reach_a_rank_that_calls_only_afterwards)
 static void third_node_check(struct rank *rank)
 {
     struct context context = context_open(rank);
-    char *buffer = buffer_open(&context);
+    char *buffer = registered_buffer(&context, BYTES);
 
     if (rank->index == 0)
         CHECK_NCCL(ncclRecv(buffer, MIB, ncclInt8, 2, context.comm, context.stream));
@@ -216,7 +202,7 @@ static void third_node_check(struct rank *rank)
     context_wait(&context);
     rank_barrier(rank);
     if (rank->index == 0)
-        context_abort(&context);
+        comm_abort(&context);
     rank_barrier(rank);
     clock_sleep(SETTLE_SECONDS);
     if (rank->index == 1 || rank->index == 3)
@@ -238,13 +224,13 @@ Test(post_failure, an_abort_after_a_registered_transfer_fails_no_other_rank)
 static void stopped_queue_check(struct rank *rank)
 {
     struct context context = context_open(rank);
-    char *buffer = buffer_open(&context);
+    char *buffer = registered_buffer(&context, BYTES);
     ncclWindow_t window;
 
     CHECK_NCCL(ncclCommWindowRegister(context.comm, buffer, MIB, &window, 0));
     rank_barrier(rank);
     if (rank->index == 0)
-        context_abort(&context);
+        comm_abort(&context);
     rank_barrier(rank);
     ncclResult_t result = ncclSuccess;
     for (; rank->index == 1 && !result; clock_sleep(0.01))
@@ -274,7 +260,7 @@ static void hasty_abort_check(struct rank *rank)
         rank_barrier(rank);
         ncclResult_t result = element_sum(&context, type);
         result = outcome_await(&context, result);
-        context_abort(&context);
+        comm_abort(&context);
         context_close(&context);
         CHECK(result == ncclInvalidUsage || result == ncclRemoteError);
         told += result == ncclInvalidUsage;
@@ -305,7 +291,7 @@ static void restart_check(struct rank *rank)
     ncclResult_t result = element_sum(&world, ncclInt8);
     CHECK_REFUSED(outcome_await(&world, result), ncclRemoteError, "daemon");
     rank_barrier(rank);
-    context_abort(&world);
+    comm_abort(&world);
     context_close(&world);
     context_exercise(&local);
     context_close(&local);
@@ -332,7 +318,7 @@ static void lonely_abort_check(struct rank *rank)
         job_stop(rank->job, 2);
         daemon_stop(daemon);
         double start = clock_now();
-        context_abort(&context);
+        comm_abort(&context);
         CHECKF(clock_now() - start < ABORT_SECONDS, "the abort took %.1f s", clock_now() - start);
         CHECK(!kill(daemon, SIGCONT));
         job_continue(rank->job, 1);
@@ -344,7 +330,7 @@ static void lonely_abort_check(struct rank *rank)
         CHECK_REFUSED(outcome_await(&context, result), ncclRemoteError, "rank 0");
     }
     rank_barrier(rank);
-    context_abort(&context);
+    comm_abort(&context);
     context_close(&context);
 }
 

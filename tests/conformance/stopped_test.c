@@ -24,20 +24,6 @@ static pid_t *daemons_of(struct job *job)
     return job_shared(job);
 }
 
-static char *buffer_open(const struct context *context)
-{
-    void *buffer, *handle;
-    CHECK_NCCL(ncclMemAlloc(&buffer, BYTES));
-    CHECK_NCCL(ncclCommRegister(context->comm, buffer, BYTES, &handle));
-    return buffer;
-}
-
-static void buffer_expect(const char *buffer, int byte)
-{
-    for (size_t at = 0; at < BYTES; at++)
-        CHECKF(buffer[at] == byte, "byte %zu is %d, not %d", at, buffer[at], byte);
-}
-
 static ncclResult_t transfer(const struct context *context, char *buffer)
 {
     return context->index == 0 ? ncclSend(buffer, BYTES, ncclInt8, 1, context->comm, NULL)
@@ -55,7 +41,7 @@ static void daemon_announce(struct rank *rank)
 static void suspension_survive(struct rank *rank)
 {
     struct context context = context_open(rank);
-    char *buffer = buffer_open(&context);
+    char *buffer = registered_buffer(&context, BYTES);
 
     CHECK_NCCL(transfer(&context, buffer));
     daemon_announce(rank);
@@ -66,7 +52,7 @@ static void suspension_survive(struct rank *rank)
             memset(buffer, job_posted(rank->job, EVENT_RESUMED) ? POISON : DATA, BYTES);
         CHECK_NCCL(transfer(&context, buffer));
     }
-    buffer_expect(buffer, POISON);
+    buffer_expect(buffer, BYTES, POISON);
     context_exercise(&context);
     context_close(&context);
     CHECK_NCCL(ncclMemFree(buffer));
@@ -183,7 +169,7 @@ static void receiver_play(struct context *context, char *buffer)
 static void scenario_play(struct rank *rank)
 {
     struct context context = context_open(rank);
-    char *buffer = buffer_open(&context);
+    char *buffer = registered_buffer(&context, BYTES);
 
     memset(buffer, DATA, BYTES);
     CHECK_NCCL(transfer(&context, buffer));
@@ -197,7 +183,7 @@ static void scenario_play(struct rank *rank)
     }
     rank_barrier(rank);
     if (rank->index == 1)
-        buffer_expect(buffer, POISON);
+        buffer_expect(buffer, BYTES, POISON);
     CHECK_NCCL(ncclCommAbort(context.comm));
     context.comm = NULL;
     context_close(&context);

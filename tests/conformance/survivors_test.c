@@ -12,13 +12,6 @@
 
 enum { EVENT_CALLING, EVENT_LEFT };
 
-static void context_abort(struct context *context)
-{
-    CHECK_NCCL(ncclCommAbort(context->comm));
-    context->comm = NULL;
-    context_close(context);
-}
-
 enum cause { CAUSE_ABORT, CAUSE_ABORT_AND_REVOKE, CAUSE_MISMATCH, CAUSES };
 
 /* Rank 3 fails rank 2. Rank 1 then waits to send to rank 2, and rank 0 to receive from rank 1. Ranks 4 and 5
