@@ -8,7 +8,8 @@ TestSuite(exits, .timeout = TEST_SECONDS);
 
 static const struct test_case small = {ALL_REDUCE, ncclFloat32, .count = 7};
 
-static ncclComm_t lasting;
+/* It is never closed, since the process is to exit at once. */
+static struct context context;
 
 /* Stands for the time that a large program's destructors take, after the runtime's have run. */
 static void destructors_run(void)
@@ -16,24 +17,23 @@ static void destructors_run(void)
     clock_sleep(0.2);
 }
 
-static struct context context_used(struct rank *rank, void (*at_exit)(void))
+static void context_use(struct rank *rank, void (*at_exit)(void))
 {
     atexit(at_exit);
-    struct context context = context_open(rank);
+    context = context_open(rank);
     case_check(&context, &small);
-    return context;
 }
 
 static void destroy_and_exit(struct rank *rank)
 {
-    CHECK_NCCL(ncclCommDestroy(context_used(rank, destructors_run).comm));
+    context_use(rank, destructors_run);
+    CHECK_NCCL(ncclCommDestroy(context.comm));
 }
 
 /* On a GPU, rank 0 has a kernel in flight, so its memory is freed later. */
 static void abort_and_exit(struct rank *rank)
 {
-    struct context context = context_used(rank, destructors_run);
-
+    context_use(rank, destructors_run);
     if (rank->index == 0 && on_gpu())
         trial_enqueue(trial_open(&context, &small));
     rank_barrier(rank);
@@ -48,16 +48,16 @@ Test(exits, cleanly_after_a_destroy_or_an_abort)
     }
 }
 
-static void lasting_destroy(void)
+static void comm_destroy(void)
 {
-    CHECK_NCCL(ncclCommDestroy(lasting));
+    CHECK_NCCL(ncclCommDestroy(context.comm));
 }
 
 /* The handler is older than the library's, so it runs later. */
 static void destroy_in_handler(struct rank *rank)
 {
     context_choose_device(rank->index);
-    lasting = context_used(rank, lasting_destroy).comm;
+    context_use(rank, comm_destroy);
 }
 
 Test(exits, with_a_handler_that_destroys_a_communicator)

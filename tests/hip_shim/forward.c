@@ -17,7 +17,6 @@ static const struct {
     {"hip@(Free|HostFree|IpcCloseMemHandle)", &counts.allocations, -1},
     {"hip@(Malloc|HostMalloc|IpcOpenMemHandle|HostRegister)", &counts.mappings, 1},
     {"hip@(Free|HostFree|IpcCloseMemHandle|HostUnregister)", &counts.mappings, -1},
-    {"hipMemAddressReserve", &counts.reservations, 1},
     {"hipStreamCreate*", &counts.streams, 1},
     {"hipStreamDestroy", &counts.streams, -1},
     {"hipEventCreate*", &counts.events, 1},

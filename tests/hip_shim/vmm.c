@@ -183,10 +183,42 @@ hipError_t hipMemUnmap(void *ptr, size_t size)
     return call_end(hipSuccess);
 }
 
+/*
+ * Version 6.3 can lose track of a reservation that has the address of a freed one, and then crashes when it
+ * is freed. So none goes back to the runtime, and this list hands them out again.
+ */
+static struct mapping *free_reservations;
+
+hipError_t hipMemAddressReserve(void **ptr, size_t size, size_t alignment, void *addr,
+                                unsigned long long flags)
+{
+    BEGIN();
+    pthread_mutex_lock(&lock);
+    struct mapping **link = &free_reservations;
+    while (*link && (*link)->size != size)
+        link = &(*link)->next;
+    struct mapping *found = *link;
+    if (found)
+        *link = found->next;
+    pthread_mutex_unlock(&lock);
+
+    if (found)
+        *ptr = found->base;
+    else
+        STEP(REAL(hipMemAddressReserve)(ptr, size, alignment, addr, flags));
+    free(found);
+    count_add(&counts.reservations, 1);
+    return call_end(hipSuccess);
+}
+
 hipError_t hipMemAddressFree(void *devPtr, size_t size)
 {
     BEGIN();
-    STEP(REAL(hipMemAddressFree)(devPtr, size));
+    struct mapping *reservation = allocate(sizeof(*reservation));
+    pthread_mutex_lock(&lock);
+    *reservation = (struct mapping){.next = free_reservations, .base = devPtr, .size = size};
+    free_reservations = reservation;
+    pthread_mutex_unlock(&lock);
     count_add(&counts.reservations, -1);
     return call_end(hipSuccess);
 }

@@ -143,8 +143,12 @@ def main() -> int:
     # Not under TMPDIR, which may be too long for the address of a socket. The daemon ends with the folder.
     with tempfile.TemporaryDirectory(prefix="ferry-torch.", dir="/tmp", ignore_cleanup_errors=True) as folder:
         setup = setup_make(arguments, Path(folder))
+        # Under MPS, an init of NCCL's can stall every client's launches while another set's kernel waits for
+        # its peer. So NCCL's sets go last. The benchmark's take turns by themselves.
+        last = [group for group in sets if group.on_nccl and not arguments.benchmark]
         with ThreadPoolExecutor(len(sets)) as pool:
-            results = list(pool.map(lambda group: set_run(group, setup), sets))
+            results = list(pool.map(lambda group: set_run(group, setup), sets[: len(sets) - len(last)]))
+        results += [set_run(group, setup) for group in last]
     statuses = []
     for case in case_names(tuple(sets)):
         runs = {group.name: accounts[case] for group, accounts in zip(sets, results) if case in accounts}
