@@ -6,8 +6,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* RELAXED_LOAD and RELAXED_STORE take a volatile word that another thread uses. On a GPU that is enough. */
 #if defined(__CUDACC__) || defined(__HIP__)
 #define PORTABLE static inline __attribute__((device, always_inline))
+#define RELAXED_LOAD(word) (*(word))
+#define RELAXED_STORE(word, value) (*(word) = (value))
 #else
 #define PORTABLE static inline
+#define RELAXED_LOAD(word) __atomic_load_n(word, __ATOMIC_RELAXED)
+#define RELAXED_STORE(word, value) __atomic_store_n(word, value, __ATOMIC_RELAXED)
 #endif

@@ -24,7 +24,8 @@ PORTABLE bool status_rank_has_failed(const volatile struct status_page *status, 
     const volatile uint8_t *bits = STATUS_FAILED_RANKS(status);
     uint32_t index = rank & ~RANK_OF_JOB;
 
-    return rank & RANK_OF_JOB ? (bits[index / 8] >> index % 8 & 1) != 0 : (status->failed >> index & 1) != 0;
+    return rank & RANK_OF_JOB ? (RELAXED_LOAD(&bits[index / 8]) >> index % 8 & 1) != 0
+                              : (RELAXED_LOAD(&status->failed) >> index & 1) != 0;
 }
 
 /* `what` is a WAIT_WHAT(), and `now` is on the clock of the page's `clock_khz`. */
@@ -35,9 +36,9 @@ PORTABLE void vigil_show(struct vigil *vigil, volatile struct status_page *statu
         vigil->since = now;
     vigil->shown |= 1u << slot;
     uint64_t word = WAIT_WORD(what, now > vigil->since ? now - vigil->since : 0);
-    status->waits[slot] = word;
+    RELAXED_STORE(&status->waits[slot], word);
     if (WAIT_KIND(what) >= OPERATION_SEND && status_rank_has_failed(status, WAIT_RANK(what)))
-        status->failed_wait = word;
+        RELAXED_STORE(&status->failed_wait, word);
 }
 
 PORTABLE void status_show_call(volatile struct status_page *status, const struct signature *signature,
@@ -57,7 +58,7 @@ PORTABLE void vigil_show_task(struct vigil *vigil, volatile struct status_page *
     if (task->lane == 0)
         status_show_call(status, signature, rank);
     if (numbered)
-        status->collective = task->operation + 1;
+        RELAXED_STORE(&status->collective, task->operation + 1);
     vigil_show(vigil, status, numbered ? WAIT_NUMBERED : WAIT_OTHER,
                WAIT_WHAT(signature->kind, signature->grouped, rank), now);
 }
@@ -69,9 +70,9 @@ PORTABLE void vigil_end(struct vigil *vigil, volatile struct status_page *status
         return;
     status->waiting.kind = OPERATION_NONE;
     if (vigil->shown >> WAIT_NUMBERED & 1)
-        status->waits[WAIT_NUMBERED] = 0;
+        RELAXED_STORE(&status->waits[WAIT_NUMBERED], 0);
     if (vigil->shown >> WAIT_OTHER & 1)
-        status->waits[WAIT_OTHER] = 0;
-    status->failed_wait = 0;
+        RELAXED_STORE(&status->waits[WAIT_OTHER], 0);
+    RELAXED_STORE(&status->failed_wait, 0);
     vigil->shown = 0;
 }

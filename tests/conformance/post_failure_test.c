@@ -270,7 +270,7 @@ static void hasty_abort_check(struct rank *rank)
 
 Test(post_failure, a_mismatch_is_passed_on_by_ranks_that_abort_at_once)
 {
-    SKIP_ON_GPU("ranks that share a GPU may take longer to hear than the abort waits");
+    SKIP_ON_GPU("on a GPU that ranks share, they may take longer to hear than the abort waits");
     job_finish(job_start(
         &(struct job_options){.ranks = 4, .nodes = 4, .body = hasty_abort_check, .seconds = JOB_SECONDS}));
 }
