@@ -88,6 +88,7 @@ Test(finding, a_daemon_exits_10_s_after_its_last_client_and_an_unused_id_keeps_i
     pid_t kept = ferryctl_daemon_pid();
 
     unsetenv("NCCL_HOSTID");
+    setenv("FERRY_CONNECT_TIMEOUT", "1", 1); /* an id keeps the daemon for that long after its maker exits */
     job_run(1, id_make, NULL);
     double before = clock_now();
     pid_t idle = ferryctl_daemon_pid();
