@@ -2,6 +2,7 @@
 #include "tests/support/job.h"
 
 #include "tests/support/clock.h"
+#include "tests/support/device.h"
 #include "tests/support/machine.h"
 #include "tests/support/process.h"
 #include "tests/support/sandbox.h"
@@ -237,6 +238,10 @@ __attribute__((noreturn)) static void process_run(struct job *job, struct member
     if (job->options.nodes || job->options.node_of)
         node_enter(job_node(job, first->rank.index));
     counter_await(job, &job->state->started, (unsigned)machine_count());
+    /* HIP 6.3 crashes at exit unless this thread loaded it, as it does in a program that links it. */
+    const char *backend = getenv("FERRY_BACKEND");
+    if (count > 1 && backend && !strcmp(backend, "hip"))
+        CHECKF(device_open(), "%s", device_error());
     pthread_t threads[JOB_MAX_RANKS];
     for (int i = 1; i < count; i++)
         CHECK(!pthread_create(&threads[i], NULL, member_run, &first[i]));
