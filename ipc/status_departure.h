@@ -13,6 +13,14 @@ static inline void status_set_error(struct status_page *page, uint64_t word)
                                 __ATOMIC_RELAXED);
 }
 
+/* The FAILURE_PEER_ cause that corresponds to a local rank's departure. */
+static inline enum failure_cause failure_cause_remote(enum failure_cause cause)
+{
+    return cause == FAILURE_ABORTED ? FAILURE_PEER_ABORTED
+           : cause == FAILURE_DIED  ? FAILURE_PEER_DIED
+                                    : FAILURE_PEER_LEFT;
+}
+
 /* A reader that sees the bit must see the cause. */
 static inline void status_mark_departed(struct status_page *page, uint32_t local_rank,
                                         enum failure_cause cause)

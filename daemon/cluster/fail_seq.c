@@ -80,7 +80,7 @@ void fail_seq_note_departure(const struct local_rank *local_rank, enum failure_c
 {
     if (local_rank->comm->formed)
         fail_seq_lower(local_rank->comm, status_last_finished(local_rank->status),
-                       FAILURE_WORD(cause_as_remote(cause), global_rank(local_rank)));
+                       FAILURE_WORD(failure_cause_remote(cause), global_rank(local_rank)));
 }
 
 /* A rank's error word as other ranks read it, or 0. A revoke propagates only once a rank is lost. */
@@ -96,7 +96,7 @@ static uint64_t error_to_propagate(const struct local_rank *local_rank)
         return FAILURE_WORD(cause, RANK_OF_JOB | job_rank_of(comm, FAILURE_RANK(word)));
     if (cause == FAILURE_NONE || cause >= FAILURE_PEER_ABORTED)
         return word & ~(uint64_t)RANK_OF_JOB;
-    return FAILURE_WORD(cause_as_remote(cause), job_rank_of(comm, FAILURE_RANK(word)));
+    return FAILURE_WORD(failure_cause_remote(cause), job_rank_of(comm, FAILURE_RANK(word)));
 }
 
 static void local_rank_inspect(const struct local_rank *local_rank, int64_t now)
@@ -110,8 +110,7 @@ static void local_rank_inspect(const struct local_rank *local_rank, int64_t now)
         fail_seq_lower(comm, status_last_finished(local_rank->status), word);
         fail_seq_note_failed(comm, global_rank(local_rank));
     } else if (comm->fail_seq.word && wait_cannot_end(comm, local_rank->status, now)) {
-        __atomic_compare_exchange_n(&local_rank->status->error, &(uint64_t){0}, comm->fail_seq.word, false,
-                                    __ATOMIC_RELEASE, __ATOMIC_RELAXED);
+        status_set_error(local_rank->status, comm->fail_seq.word);
     }
 }
 

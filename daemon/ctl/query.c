@@ -13,7 +13,7 @@ enum { TIMEOUT_SECONDS = 10 };
 static struct daemon_connection connection;
 
 /* NAME.sock stands for this version's NAME.vN.sock, so that a script needs no change when N does. */
-static void place_from_path(const char *path, struct location *location)
+static void location_from_path(const char *path, struct location *location)
 {
     const char *slash = strrchr(path, '/'), *file = slash ? slash + 1 : path, *suffix = strrchr(file, '.');
     const char *version = suffix ? memrchr(file, '.', (size_t)(suffix - file)) : NULL;
@@ -81,7 +81,7 @@ int daemon_try_connect(const struct ctl_options *options, const struct daemon_co
     if (welcome)
         return 0;
     if (options->socket)
-        place_from_path(options->socket, &connection.location);
+        location_from_path(options->socket, &connection.location);
     else if (location_find(&connection.location, errmsg) != 0)
         return -EINVAL;
     location_await_restore(&connection.location);

@@ -12,6 +12,7 @@
 #include "daemon/cluster/data_sockets.h"
 #include "daemon/rma/queue.h"
 #include "daemon/rma/rma.h"
+#include "ipc/status_departure.h"
 
 struct early_stream {
     SLIST_ENTRY(early_stream) entry;
@@ -271,8 +272,7 @@ void endpoint_set_error(struct rma_endpoint *endpoint, uint64_t word)
 {
     if (!endpoint->status || !word)
         return;
-    __atomic_compare_exchange_n(&endpoint->status->error, &(uint64_t){0}, word, false, __ATOMIC_RELEASE,
-                                __ATOMIC_RELAXED);
+    status_set_error(endpoint->status, word);
     cluster_call_defer((struct cluster_call){.rma = endpoint->rma, .kind = CALL_FAIL, .failure = word});
 }
 

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "ipc/monotonic.h"
+#include "ipc/status_departure.h"
 #include "kernels/cpu/move.h"
 #include "kernels/cpu/network.h"
 #include "kernels/cpu/team.h"
@@ -61,10 +62,7 @@ static void inboxes_wipe(const struct queue *queue)
 /* A peer may be waiting for a task that has not begun, too. */
 static enum cpu_progress executor_fail(struct cpu_executor *executor, uint64_t failure)
 {
-    uint64_t none = 0;
-
-    __atomic_compare_exchange_n(&executor->environment.status->error, &none, failure, false, __ATOMIC_RELEASE,
-                                __ATOMIC_RELAXED);
+    status_set_error(executor->environment.status, failure);
     for (struct queue *queue = executor->queues; queue < executor->queues + executor->queue_count; queue++) {
         if (queue->next == queue->end)
             continue;

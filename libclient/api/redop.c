@@ -13,7 +13,7 @@ struct scaled_sum {
     bool is_address;
 };
 
-/* Numbers  are unique in the process, so that a stale operator, or another communicator's, is refused. */
+/* Numbers are unique in the process, so that a stale operator, or another communicator's, is refused. */
 static ncclRedOp_t operator_number(void)
 {
     enum { FIRST = 0x1000 };

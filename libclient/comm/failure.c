@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "ipc/status_departure.h"
 #include "ipc/status_detail.h"
 #include "kernels/task.h"
 #include "libclient/reg/registry.h"
@@ -106,13 +107,6 @@ void failure_describe(const struct ncclComm *comm, uint64_t word, char text[stat
                  status_detail(comm->status));
     else
         snprintf(text, ERROR_BYTES, "%s %s", status_label(comm, rank).text, failure_cause_text(cause));
-}
-
-enum failure_cause failure_cause_remote(enum failure_cause cause)
-{
-    return cause == FAILURE_ABORTED ? FAILURE_PEER_ABORTED
-           : cause == FAILURE_DIED  ? FAILURE_PEER_DIED
-                                    : FAILURE_PEER_LEFT;
 }
 
 /* Converts an error word to the form that is valid on other nodes, with a communicator rank. */

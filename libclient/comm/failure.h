@@ -20,9 +20,6 @@ struct rank_label rank_label(const struct ncclComm *comm, int rank);
 
 void failure_describe(const struct ncclComm *comm, uint64_t word, char text[static ERROR_BYTES]);
 
-/* The FAILURE_PEER_ cause that corresponds to a local peer's departure. */
-enum failure_cause failure_cause_remote(enum failure_cause cause);
-
 /* If the error word is set, stops the network from accessing the buffers of unfinished operations. */
 void failure_revoke_access(struct ncclComm *comm, bool waits);
 

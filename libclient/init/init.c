@@ -9,6 +9,7 @@
 #include "libclient/init/init.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 
@@ -27,7 +28,6 @@
 #include "libclient/rma/window_register.h"
 #include "libclient/runtime/error.h"
 #include "libclient/runtime/gpu.h"
-#include <stdlib.h>
 
 /* The most staging memory that stays in a GPU's cache beside the user's buffers. */
 enum { CACHED_SLOT_BYTES = 16 << 20 };

@@ -4,6 +4,7 @@
 #include <sys/param.h>
 
 #include "ipc/settings.h"
+#include "ipc/status_departure.h"
 #include "libclient/comm/failure.h"
 
 enum { SPLIT_TIMEOUT_MS = 10000 };

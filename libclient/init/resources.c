@@ -10,7 +10,6 @@
 #include "ipc/log.h"
 #include "libclient/comm/failure.h"
 #include "libclient/exec/gpu.h"
-#include "libclient/init/init.h"
 #include "libclient/memory/mapping.h"
 #include "libclient/memory/shared_alloc.h"
 #include "libclient/reg/pages.h"

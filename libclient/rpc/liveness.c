@@ -80,14 +80,6 @@ static bool local_peer_has_departed(const struct member *member, uint32_t local_
     return left || exited;
 }
 
-static uint64_t error_word_of(const struct local_peer *local_peer)
-{
-    return FAILURE_WORD(local_peer->cause == FAILURE_DIED      ? FAILURE_PEER_DIED
-                        : local_peer->cause == FAILURE_ABORTED ? FAILURE_PEER_ABORTED
-                                                               : FAILURE_PEER_LEFT,
-                        local_peer->rank);
-}
-
 /* Picks the departed rank to name in the error: died outranks aborted, which outranks left. May be NULL. */
 static const struct local_peer *local_peer_to_report(const struct member *member)
 {
@@ -145,7 +137,7 @@ static void member_poll(struct member *member)
                          (culprit->cause != FAILURE_NONE && member_waits_for_failed(member));
     member->wait_polls = cannot_finish ? MIN(member->wait_polls + 1, (int)WAIT_POLLS) : 0;
     if (member->wait_polls == WAIT_POLLS)
-        status_set_error(status, error_word_of(culprit));
+        status_set_error(status, FAILURE_WORD(failure_cause_remote(culprit->cause), culprit->rank));
 
     if (member->setup_polls == SETUP_POLLS)
         return;
