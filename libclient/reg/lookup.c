@@ -120,10 +120,8 @@ static struct region *lookup_eager(struct registry *registry, struct work *work,
         work->remote.key = region->key;
         work->span = (uintptr_t)address - region->interval.begin;
     }
-    if (region && work->is_remote && region->key) {
-        registry->launch_uses_net_key = true;
+    if (region && work->is_remote && region->key)
         registry->net_until = UINT64_MAX;
-    }
     return region;
 }
 
@@ -208,9 +206,8 @@ void registry_launched(struct registry *registry)
         return;
 
     uint64_t enqueued = __atomic_load_n(&registry->setup.status->enqueued, __ATOMIC_RELAXED);
-    if (registry->launch_uses_net_key)
+    if (registry->net_until == UINT64_MAX)
         registry->net_until = enqueued;
-    registry->launch_uses_net_key = false;
     pthread_mutex_lock(&registry->lock);
     for (struct region *region; (region = registry->in_launch);) {
         registry->in_launch = region->next;

@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "ipc/fork.h"
 #include "ipc/log.h"
 #include "libclient/memory/deferred_free.h"
 #include "libclient/memory/heap.h"
@@ -18,6 +19,9 @@ enum { SWEEP_POLL_MS = 5 };
 
 static pthread_mutex_t registries_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct registry *registries;
+/* A forked child leaves its parent's registries alone. Their locks may be held by threads that it lacks. */
+FORK_RESET(registries_lock);
+FORK_RESET(registries);
 
 static void registry_notify(void *context, const Ferry__Notification *notification, struct frame_fds *fds)
 {
@@ -111,16 +115,8 @@ static void registries_on_free(void *memory, size_t size)
     pthread_mutex_unlock(&registries_lock);
 }
 
-/* A forked child leaves its parent's registries alone. Their locks may be held by threads that it lacks. */
-static void registries_reset_in_child(void)
-{
-    registries_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
-    registries = NULL;
-}
-
 static void hooks_install(void)
 {
-    pthread_atfork(NULL, NULL, registries_reset_in_child);
     heap_on_free(registries_on_free);
 }
 

@@ -52,9 +52,10 @@ struct registry {
     bool has_same_process_rank; /* another rank of the communicator is in this process */
 
     /* Only for the thread that is launching. */
-    struct region *in_launch;   /* the regions that the launch uses */
-    bool launch_uses_net_key;   /* the network reaches one of them in place */
-    _Atomic uint64_t net_until; /* the network may touch a buffer until this many operations have completed */
+    struct region *in_launch; /* the regions that the launch uses */
+    /* The network may touch a buffer until this many operations have completed. UINT64_MAX during a launch
+     * that uses a network key. */
+    _Atomic uint64_t net_until;
 
     /* Only for the service thread: the segments of the import request that is arriving. */
     struct shared_segment *received;

@@ -13,6 +13,7 @@
 #include "ipc/log.h"
 #include "ipc/monotonic.h"
 #include "ipc/settings.h"
+#include "ipc/status_departure.h"
 #include "libclient/comm/failure.h"
 #include "libclient/reg/device_window.h"
 #include "libclient/reg/handle.h"

@@ -277,20 +277,19 @@ static ncclResult_t windows_find(struct rma_call *call, const struct rma_put *pu
 /* If a window's memory has been remapped, the daemon would send the old pages. Stop using it as a source. */
 ncclResult_t windows_resolve(struct rma_call *call, const struct rma_put *put)
 {
-    for (struct rma_window *stale = NULL;; stale = call->windows[0]) {
-        if (stale) {
-            pthread_mutex_lock(&lock);
-            window_hide(stale);
-            pthread_mutex_unlock(&lock);
-            rma_call_release(call);
-            call->windows[0] = call->windows[1] = NULL;
-        }
+    for (;;) {
         pthread_mutex_lock(&lock);
         ncclResult_t result = windows_find(call, put);
         pthread_mutex_unlock(&lock);
         if (result != ncclSuccess || !call->windows[0] || call->op.kind == RMA_COPY ||
             net_registration_is_current(call->windows[0]->net_reg, put->source, put->bytes))
             return result;
+
+        pthread_mutex_lock(&lock);
+        window_hide(call->windows[0]);
+        pthread_mutex_unlock(&lock);
+        rma_call_release(call);
+        call->windows[0] = call->windows[1] = NULL;
     }
 }
 
