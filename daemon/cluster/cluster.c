@@ -10,6 +10,7 @@
 #include "daemon/cluster/data_sockets.h"
 #include "daemon/cluster/fail_seq.h"
 #include "ipc/log.h"
+#include "ipc/status_departure.h"
 
 static_assert(LIMIT_RANKS <= STATUS_MAX_RANKS, "a status page has room for every rank");
 
@@ -108,12 +109,6 @@ bool clusters_include_daemon(uid_t uid, uint64_t identity)
 
 /* Status pages. */
 
-static void error_write(const struct local_rank *local_rank, uint64_t word)
-{
-    __atomic_compare_exchange_n(&local_rank->status->error, &(uint64_t){0}, word, false, __ATOMIC_RELEASE,
-                                __ATOMIC_RELAXED);
-}
-
 static void departure_write(const struct local_rank *local_rank, uint32_t rank, enum failure_cause cause)
 {
     uint64_t how = cause == FAILURE_PEER_ABORTED ? REMOTE_ABORTED
@@ -126,7 +121,7 @@ static void departure_write(const struct local_rank *local_rank, uint32_t rank, 
 void cluster_replay_failures(const struct cluster *cluster, const struct local_rank *local_rank)
 {
     if (cluster->error)
-        error_write(local_rank, cluster->error);
+        status_set_error(local_rank->status, cluster->error);
     for (uint32_t at = 0; at < cluster->departure_count; at++) {
         uint32_t rank = cluster->departures[at];
         if (cluster->node_of[rank] != cluster->node)
@@ -141,17 +136,10 @@ static void cluster_fail(struct cluster *cluster, enum failure_cause cause, uint
         return;
     cluster->error = FAILURE_WORD(cause, rank);
     COMM_EACH_LOCAL_RANK (cluster->comm, local_rank)
-        error_write(local_rank, cluster->error);
+        status_set_error(local_rank->status, cluster->error);
 }
 
 /* Departures. */
-
-enum failure_cause cause_as_remote(enum failure_cause cause)
-{
-    return cause == FAILURE_ABORTED ? FAILURE_PEER_ABORTED
-           : cause == FAILURE_DIED  ? FAILURE_PEER_DIED
-                                    : FAILURE_PEER_LEFT;
-}
 
 static enum failure_cause cause_as_local(enum failure_cause cause)
 {
@@ -171,7 +159,7 @@ static void departure_record(struct cluster *cluster, uint32_t rank, enum failur
 void cluster_note_departure(struct cluster *cluster, uint32_t rank, enum failure_cause cause)
 {
     if (!cluster->gone[rank] && !cluster_events.is_delivering(cluster->comm, rank))
-        departure_record(cluster, rank, cause_as_remote(cause));
+        departure_record(cluster, rank, failure_cause_remote(cause));
 }
 
 /* Keeps the most severe cause, since ranks often leave or abort because another one died. */

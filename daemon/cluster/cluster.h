@@ -66,9 +66,6 @@ void cluster_replay_failures(const struct cluster *cluster, const struct local_r
 /* Records a local rank's departure. Other nodes are told only once its puts have been delivered. */
 void cluster_note_departure(struct cluster *cluster, uint32_t rank, enum failure_cause cause);
 
-/* Converts a local rank's cause of departure to the one that other nodes see. */
-enum failure_cause cause_as_remote(enum failure_cause cause);
-
 /* Applies another node's update. Returns NULL, or the protocol error. */
 const char *cluster_receive_update(struct cluster *cluster, const Ferry__FailureUpdate *update);
 

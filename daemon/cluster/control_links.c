@@ -8,6 +8,7 @@
 #include "daemon/base/timeout.h"
 #include "daemon/cluster/allgather.h"
 #include "daemon/cluster/data_sockets.h"
+#include "ipc/status_departure.h"
 
 enum {
     CONNECT_ALL_MS = 300, /* after this, a coordinator connects to the nodes that have not connected to it */
@@ -292,7 +293,7 @@ static void departures_resend(const struct comm *comm, const Ferry__PeerHello *h
     update.causes = causes;
     for (uint32_t slot = 0; slot < comm->local_size; slot++) {
         ranks[slot] = comm->slots[slot].rank;
-        causes[slot] = cause_as_remote(comm->slots[slot].departure);
+        causes[slot] = failure_cause_remote(comm->slots[slot].departure);
     }
     struct peer_conn *conn = conn_accept(socket, hello, &comm->peer_config, NULL, NULL);
     conn_send(conn, PEER_MSG(FAILURE_UPDATE, failure_update, &update));

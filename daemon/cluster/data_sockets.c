@@ -36,13 +36,14 @@ static void on_connected(void *context, const struct connect_result *result)
     struct data_connect connect = *(struct data_connect *)context;
     LIST_REMOVE((struct data_connect *)context, link);
     free(context);
-    if (connect.tag == TAG_PROBE && result->socket >= 0) {
+    if (connect.tag == TAG_PROBE) {
+        if (result->socket < 0)
+            return;
         close(result->socket);
         control_links_extend_timeouts(connect.comm->cluster->control_links, connect.node);
         cluster_events.recovered(connect.comm, connect.node);
-    }
-    if (connect.tag == TAG_PROBE)
         return;
+    }
     if (result->socket >= 0) {
         cluster_events.connected(connect.comm, connect.node, connect.tag, result->socket);
         return;

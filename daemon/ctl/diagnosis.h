@@ -121,7 +121,7 @@ void diagnosis_append_other_comm(struct diagnosis_text *out, uint32_t rank, cons
 
 const char *verdict_name(enum verdict verdict);
 
-/* Such as "AllReduce" or "ncclWaitSignal". NULL for SORT_NONE. */
+/* Such as "AllReduce" or "ncclWaitSignal". NULL for WAIT_TYPE_NONE. */
 const char *wait_name(const struct rank_wait *wait);
 
 /* snapshot.c: reads a rank's report. Its status page is written by the client, and may hold anything. */

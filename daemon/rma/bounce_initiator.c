@@ -21,18 +21,17 @@ enum {
 
 static void request_send(struct bounce_claim *claim, Ferry__BounceRequest *request)
 {
-    Ferry__KeyName no_name = FERRY__KEY_NAME__INIT;
     request->id = claim->id;
-    request->name = request->name ? request->name : &no_name;
     claim->state = CLAIM_PENDING;
     link_send(claim->link, LINK_MESSAGE(BOUNCE_REQUEST, bounce_request, request));
-    request->name = NULL;
 }
 
 static void claim_step(struct bounce_claim *claim, Ferry__BounceRequest__Step step)
 {
+    Ferry__KeyName no_name = FERRY__KEY_NAME__INIT;
     Ferry__BounceRequest request = FERRY__BOUNCE_REQUEST__INIT;
     request.step = step;
+    request.name = &no_name;
     if (claim->id)
         request_send(claim, &request);
 }
