@@ -337,17 +337,23 @@ Test(clients, one_that_scribbles_on_its_queue_and_other_pages)
     beside_run(2, scribble);
 }
 
-/* Each memfd of this process, whoever made it: the status page, the queue and the memory under keys. */
+struct holes {
+    struct queue_page *queue;
+    int count;
+};
+
+/* Each memfd of this process, whoever made it: the status page, the queue and the memory under keys. The
+ * queue's descriptor is closed, so its hole is made through the mapping. */
 static void memfds_wreck(void *argument)
 {
-    int *wrecked = argument;
-    *wrecked = 0;
+    struct holes *wrecked = argument;
+    wrecked->count = !madvise(wrecked->queue, QUEUE_BYTES, MADV_REMOVE);
     for (int fd = 0; fd < 128; fd++) {
         int seals = fcntl(fd, F_GET_SEALS);
         if (seals < 0 || !(seals & F_SEAL_SHRINK))
             continue;
         CHECK(ftruncate(fd, 0) < 0 && errno == EPERM);
-        *wrecked += !fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, 1L << 30);
+        wrecked->count += !fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, 1L << 30);
     }
     clock_sleep(0.001);
 }
@@ -370,7 +376,7 @@ static void shrink(struct rank *rank)
 {
     struct rma_rank *self = rma_rank_open(rank);
     struct area area;
-    int wrecked;
+    struct holes wrecked = {.queue = self->writer.page};
     area_make(&area, MEMORY_HOST, MIB, 1);
     area_add(self, &area, KEY_DATA);
     rank_barrier(rank);
@@ -382,7 +388,7 @@ static void shrink(struct rank *rank)
     bystander_check_once(rank);
     habit_end(&holes);
     habit_end(&puts);
-    CHECKF(wrecked >= 4, "only %d memfds took a hole", wrecked);
+    CHECKF(wrecked.count >= 5, "only %d memfds took a hole", wrecked.count);
     rank_barrier(rank);
     job_kill(rank->job, rank->index);
 }
