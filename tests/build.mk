@@ -24,5 +24,25 @@ $(BUILD)/tests/$(1): $(call objects,$(call sources,tests/$(1)) $(RUNNER)) $(BUIL
 		-lcriterion -lm
 endef
 $(foreach suite,$(SUITES),$(eval $(call suite_rule,$(suite))))
+
+# For a suite with its own gpu_images. They are built as the library's are, so the linker leaves the library's out.
+define image_suite_rule
+$$(BUILD)/gen/$(1)/cuda.image: tests/$(1)/kernels.cu tests/$(1)/kernels.h $$(IMAGE_SOURCES) $$(BUILD)/stamp/images
+	@mkdir -p $$(@D)
+	$$(COMPILE_CUDA_IMAGE) $$< -o $$@
+
+$$(BUILD)/gen/$(1)/hip%.image: tests/$(1)/kernels.cu tests/$(1)/kernels.h $$(IMAGE_SOURCES)
+	@mkdir -p $$(@D)
+	$$(COMPILE_HIP_IMAGE) --offload-arch=$$* $$< -o $$@
+
+$$(BUILD)/obj/tests/$(1)/images.o: kernels/gpu/images.c $$(IMAGES:$$(IMAGE_FOLDER)/%=$$(BUILD)/gen/$(1)/%) $$(BUILD)/stamp/images
+	@mkdir -p $$(@D)
+	$$(CC) $$(INCLUDES) $$(ALL_CFLAGS) -DGPU_IMAGE_FOLDER='"$$(BUILD)/gen/$(1)"' \
+		-DGPU_IMAGES='$$(IMAGE_LIST)' -c $$< -o $$@
+
+$$(BUILD)/tests/$(1): $$(BUILD)/obj/tests/$(1)/images.o $$(BUILD)/client.a $$(BUILD)/ipc.a | hip_shim
+$$(BUILD)/tests/$(1): private SUITE_LIBS = -l:libprotobuf-c.a
+endef
+
 # The emulator's comes first, since others use what it defines.
 include tests/emulator/suite.mk $(filter-out tests/emulator/%,$(wildcard tests/*/suite.mk))

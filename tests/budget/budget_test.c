@@ -1,5 +1,5 @@
 /* The check of kernels against shared memory: on the GPU that FERRY_BACKEND names, or else on the HIP
- * HIP shim. */
+ * shim. */
 #include <criterion/criterion.h>
 #include <dlfcn.h>
 #include <stdio.h>

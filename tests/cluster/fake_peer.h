@@ -27,7 +27,7 @@ bool fake_peer_prove(struct fake_peer *fake_peer, const uint8_t *secret);
 
 void fake_peer_send(const struct fake_peer *fake_peer, const ProtobufCMessage *message);
 
-/* The next message other than a heartbeat, for wire_free(), or NULL at the end of the connection. */
+/* The next message other than a heartbeat, for peer_msg_free(), or NULL at the end of the connection. */
 Ferry__PeerMsg *fake_peer_receive(const struct fake_peer *fake_peer);
 
 /* Announces a rank of node `index`, which is said to listen at `address`. */

@@ -41,11 +41,5 @@ void output_keep(struct rank *rank)
 
 int output_count(const char *text)
 {
-    char *all = file_read(output.text);
-    int count = 0;
-    CHECK(all);
-    for (const char *at = all; (at = strstr(at, text)); at++)
-        count++;
-    free(all);
-    return count;
+    return file_count(output.text, text);
 }

@@ -9,6 +9,12 @@ void processes_run(int ranks, void (*body)(struct rank *rank))
     job_finish(job_start(&(struct job_options){.ranks = ranks, .body = body, .seconds = JOB_SECONDS}));
 }
 
+void nodes_run(int nodes, int ranks, void (*body)(struct rank *rank))
+{
+    job_finish(job_start(
+        &(struct job_options){.ranks = ranks, .body = body, .seconds = JOB_SECONDS, .nodes = nodes}));
+}
+
 struct test_case case_draw(struct random *random, int ranks, enum collective collective, unsigned type,
                            unsigned op, size_t bytes)
 {

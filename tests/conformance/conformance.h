@@ -21,6 +21,7 @@
     } while (0)
 #define SKIP_ON_HOST(reason) SKIP_IF(device_probe() == DEVICE_HOST, reason)
 #define SKIP_ON_GPU(reason) SKIP_IF(device_probe() != DEVICE_HOST, reason)
+#define SKIP_STOPS_ON_GPU() SKIP_ON_GPU("stopping a process does not stop its kernels")
 
 /* Generous, for ranks that take turns on one GPU. The job's deadline comes first, as it can say more. */
 enum { JOB_SECONDS = 240, TEST_SECONDS = JOB_SECONDS + 10 };
@@ -31,6 +32,7 @@ static inline bool on_gpu(void)
 }
 
 void processes_run(int ranks, void (*body)(struct rank *rank));
+void nodes_run(int nodes, int ranks, void (*body)(struct rank *rank));
 
 /* A case of about `bytes` a block, and at least one element. Placement, root and data are drawn. */
 struct test_case case_draw(struct random *random, int ranks, enum collective collective, unsigned type,

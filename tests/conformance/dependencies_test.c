@@ -179,14 +179,12 @@ static void programs_check(struct rank *rank)
 
 Test(dependencies, give_the_results_of_call_order_on_one_node)
 {
-    job_finish(job_start(
-        &(struct job_options){.ranks = 3, .body = programs_check, .seconds = JOB_SECONDS, .nodes = 1}));
+    nodes_run(1, 3, programs_check);
 }
 
 Test(dependencies, give_the_results_of_call_order_across_nodes)
 {
-    job_finish(job_start(
-        &(struct job_options){.ranks = 4, .body = programs_check, .seconds = JOB_SECONDS, .nodes = 2}));
+    nodes_run(2, 4, programs_check);
 }
 
 /* No order of whole calls satisfies these groups. */
@@ -248,8 +246,7 @@ Test(dependencies, on_a_failed_call_fail_the_peers_that_wait)
 {
     SKIP_ON_GPU("on a GPU all calls are enqueued before any fails");
     for (int nodes = 1; nodes <= 3; nodes += 2)
-        job_finish(job_start(&(struct job_options){
-            .ranks = 3, .body = failed_first_check, .seconds = JOB_SECONDS, .nodes = nodes}));
+        nodes_run(nodes, 3, failed_first_check);
 }
 
 /* Rank 0's calls on both communicators come before any of rank 1's, and only rank 0's depend on each other.

@@ -7,12 +7,6 @@ TestSuite(finalize, .timeout = TEST_SECONDS);
 
 enum { EVENT_FINALIZING, EVENT_LATE_CALL, EVENT_FINALIZED };
 
-static void nodes_run(int nodes, int ranks, void (*body)(struct rank *rank))
-{
-    job_finish(job_start(
-        &(struct job_options){.ranks = ranks, .body = body, .seconds = JOB_SECONDS, .nodes = nodes}));
-}
-
 /* Rank 1 is late, rank 2 destroys without finalizing, and the other node calls only once rank 0 has returned.
  */
 static void late_rank_check(struct rank *rank)

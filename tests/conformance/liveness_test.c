@@ -138,9 +138,7 @@ static void scenario_play(struct rank *rank)
     else if (rank->index == VICTIM)
         victim_end(&context, scenario);
     job_await(rank->job, EVENT_REPORTED, 1);
-    CHECK_NCCL(ncclCommAbort(context.comm));
-    context.comm = NULL;
-    context_close(&context);
+    context_abort(&context);
 }
 
 static void scenario_run(struct scenario scenario)

@@ -104,8 +104,7 @@ static void calls_check(struct rank *rank)
 Test(matching, copies_may_differ_in_type_and_empty_collectives_may_be_skipped)
 {
     for (int nodes = 1; nodes <= 2; nodes++)
-        job_finish(job_start(
-            &(struct job_options){.ranks = 3, .body = calls_check, .seconds = JOB_SECONDS, .nodes = nodes}));
+        nodes_run(nodes, 3, calls_check);
 }
 
 /* Each rank sends to the next, and to itself. */
@@ -141,6 +140,5 @@ static void sizes_check(struct rank *rank)
 Test(matching, a_setting_lets_a_transfer_move_the_shorter_of_its_ends)
 {
     setenv("FERRY_ALLOW_SIZE_MISMATCH", "1", 1);
-    job_finish(job_start(
-        &(struct job_options){.ranks = 3, .body = sizes_check, .seconds = JOB_SECONDS, .nodes = 2}));
+    nodes_run(2, 3, sizes_check);
 }

@@ -242,8 +242,7 @@ static void crowd_check(struct rank *rank)
 Test(nodes, sixty_four_of_them_reduce)
 {
     SKIP_ON_GPU("64 processes on one GPU would take turns for minutes");
-    job_finish(job_start(
-        &(struct job_options){.ranks = 64, .nodes = 64, .body = crowd_check, .seconds = JOB_SECONDS}));
+    nodes_run(64, 64, crowd_check);
 }
 
 /* Rank 0 hears rank 2 at once, and still waits for the second message of rank 1 when rank 2 has left. */
@@ -297,9 +296,7 @@ static void count_check(struct rank *rank)
     CHECK_DEVICE(device_stream_synchronize(context.stream));
     trial_close(trial);
     rank_barrier(rank);
-    CHECK_NCCL(ncclCommAbort(context.comm));
-    context.comm = NULL;
-    context_close(&context);
+    context_abort(&context);
 }
 
 Test(nodes, alone_a_late_rank_hears_of_a_mismatch)

@@ -131,8 +131,6 @@ static void transfer_fail(struct rank *rank)
     context_close(&context);
 }
 
-#define SKIP_STOPS_ON_GPU() SKIP_ON_GPU("stopping a process does not stop its kernels")
-
 Test(post_failure, a_receive_that_failed_is_not_written_any_more)
 {
     SKIP_STOPS_ON_GPU();
@@ -244,8 +242,7 @@ static void stopped_queue_check(struct rank *rank)
 
 Test(post_failure, a_queue_that_an_abort_has_stopped_ends_the_waits_of_a_third_node)
 {
-    job_finish(job_start(
-        &(struct job_options){.ranks = 3, .nodes = 3, .body = stopped_queue_check, .seconds = JOB_SECONDS}));
+    nodes_run(3, 3, stopped_queue_check);
 }
 
 /* Not every node hears the last one directly. The news has 0.1 s to leave, so a busy machine loses some. */
@@ -260,8 +257,7 @@ static void hasty_abort_check(struct rank *rank)
         rank_barrier(rank);
         ncclResult_t result = element_sum(&context, type);
         result = outcome_await(&context, result);
-        comm_abort(&context);
-        context_close(&context);
+        context_abort(&context);
         CHECK(result == ncclInvalidUsage || result == ncclRemoteError);
         told += result == ncclInvalidUsage;
     }
@@ -271,8 +267,7 @@ static void hasty_abort_check(struct rank *rank)
 Test(post_failure, a_mismatch_is_passed_on_by_ranks_that_abort_at_once)
 {
     SKIP_ON_GPU("on a GPU that ranks share, they may take longer to hear than the abort waits");
-    job_finish(job_start(
-        &(struct job_options){.ranks = 4, .nodes = 4, .body = hasty_abort_check, .seconds = JOB_SECONDS}));
+    nodes_run(4, 4, hasty_abort_check);
 }
 
 static void restart_check(struct rank *rank)
@@ -291,8 +286,7 @@ static void restart_check(struct rank *rank)
     ncclResult_t result = element_sum(&world, ncclInt8);
     CHECK_REFUSED(outcome_await(&world, result), ncclRemoteError, "daemon");
     rank_barrier(rank);
-    comm_abort(&world);
-    context_close(&world);
+    context_abort(&world);
     context_exercise(&local);
     context_close(&local);
 
@@ -330,8 +324,7 @@ static void lonely_abort_check(struct rank *rank)
         CHECK_REFUSED(outcome_await(&context, result), ncclRemoteError, "rank 0");
     }
     rank_barrier(rank);
-    comm_abort(&context);
-    context_close(&context);
+    context_abort(&context);
 }
 
 Test(post_failure, an_abort_returns_while_every_peer_and_the_daemon_are_stopped)

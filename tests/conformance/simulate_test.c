@@ -78,8 +78,7 @@ Test(simulate, estimates_and_runs_nothing)
 
 Test(simulate, across_nodes)
 {
-    job_finish(job_start(
-        &(struct job_options){.ranks = 4, .body = estimates_check, .seconds = JOB_SECONDS, .nodes = 2}));
+    nodes_run(2, 4, estimates_check);
 }
 
 /* This rank's peer never makes the call, so running it would not end. */

@@ -17,8 +17,6 @@ enum { EVENT_READY, EVENT_RESUMED, EVENT_STOPPED, EVENT_RETURNED };
 /* More than a connection's buffers hold. */
 #define BYTES (32 * MIB)
 
-#define SKIP_ON_GPU_FOR_STOPS() SKIP_ON_GPU("stopping a process does not stop its kernels")
-
 static pid_t *daemons_of(struct job *job)
 {
     return job_shared(job);
@@ -79,13 +77,13 @@ static void suspension_check(bool busy)
 
 Test(stopped, an_idle_job_goes_on_after_a_suspension_longer_than_the_timeout)
 {
-    SKIP_ON_GPU_FOR_STOPS();
+    SKIP_STOPS_ON_GPU();
     suspension_check(false);
 }
 
 Test(stopped, so_does_a_busy_one)
 {
-    SKIP_ON_GPU_FOR_STOPS();
+    SKIP_STOPS_ON_GPU();
     suspension_check(true);
 }
 
@@ -93,12 +91,7 @@ Test(stopped, so_does_a_busy_one)
 
 static int warnings_count(const char *path)
 {
-    char *said = file_read(path);
-    int count = 0;
-    for (const char *at = said; (at = strstr(at, "host node1 (rank 1, at ")); at++)
-        count++;
-    free(said);
-    return count;
+    return file_count(path, "host node1 (rank 1, at ");
 }
 
 static void silence_hear(struct rank *rank)
@@ -184,16 +177,14 @@ static void scenario_play(struct rank *rank)
     rank_barrier(rank);
     if (rank->index == 1)
         buffer_expect(buffer, BYTES, POISON);
-    CHECK_NCCL(ncclCommAbort(context.comm));
-    context.comm = NULL;
-    context_close(&context);
+    context_abort(&context);
     CHECK_NCCL(ncclMemFree(buffer));
 }
 
 /* The sender is stopped while its grant comes, and so sends to a daemon that is stopped by then. */
 static void scenario_check(struct stop_scenario scenario)
 {
-    SKIP_ON_GPU_FOR_STOPS();
+    SKIP_STOPS_ON_GPU();
     CHECK(!setenv("FERRY_TCP_STRIPES", scenario.stripes, 1));
     struct job *job = job_start(&(struct job_options){
         .ranks = 2, .nodes = 2, .body = scenario_play, .argument = &scenario, .seconds = JOB_SECONDS});

@@ -81,8 +81,7 @@ static void late_peers_check(struct rank *rank)
 Test(faults, late_peers_of_a_group_do_not_hide_a_failed_survivor, .timeout = TEST_SECONDS)
 {
     for (int nodes = 1; nodes <= 5; nodes += 4)
-        job_finish(job_start(&(struct job_options){
-            .ranks = 5, .body = late_peers_check, .seconds = JOB_SECONDS, .nodes = nodes}));
+        nodes_run(nodes, 5, late_peers_check);
 }
 
 Test(faults, a_transfer_with_a_failed_survivor_ends, .timeout = TEST_SECONDS)

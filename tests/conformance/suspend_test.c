@@ -113,8 +113,7 @@ Test(suspend, frees_what_it_reports)
 
 Test(suspend, frees_across_nodes)
 {
-    job_finish(job_start(
-        &(struct job_options){.ranks = 3, .body = cycles_check, .seconds = JOB_SECONDS, .nodes = 2}));
+    nodes_run(2, 3, cycles_check);
 }
 
 Test(suspend, frees_with_ranks_as_threads)

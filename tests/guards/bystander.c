@@ -86,12 +86,7 @@ static int memfds_mapped(pid_t daemon)
 {
     char path[64];
     snprintf(path, sizeof path, "/proc/%d/maps", daemon);
-    char *maps = file_read(path);
-    int count = 0;
-    for (const char *at = maps; (at = strstr(at, "/memfd:")); at++)
-        count++;
-    free(maps);
-    return count;
+    return file_count(path, "/memfd:");
 }
 
 void bystander_beside(const struct job_options *faulty)

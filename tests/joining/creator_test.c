@@ -101,7 +101,7 @@ static void suspend(struct rank *rank)
     if (rank->index == 1) {
         CHECK_EVENTUALLY(ranks_joining() == 1, SOON);
         pid_t daemon = ferryctl_daemon_pid();
-        CHECK(!kill(daemon, SIGSTOP));
+        daemon_stop(daemon);
         sleep(4);
         CHECK(!kill(daemon, SIGCONT));
         usleep(100000);

@@ -72,13 +72,7 @@ void stderr_capture(void)
 
 int stderr_count(const char *text)
 {
-    char *all = file_read(stderr_path().text);
-    int count = 0;
-    CHECK(all);
-    for (const char *at = all; (at = strstr(at, text)); at++)
-        count++;
-    free(all);
-    return count;
+    return file_count(stderr_path().text, text);
 }
 
 /* Returns the socket or -1. */

@@ -30,6 +30,17 @@ char *file_read(const char *path)
     return text;
 }
 
+int file_count(const char *path, const char *text)
+{
+    char *all = file_read(path);
+    int count = 0;
+    CHECK(all);
+    for (const char *at = all; (at = strstr(at, text)); at++)
+        count++;
+    free(all);
+    return count;
+}
+
 static char *proc_read(pid_t pid, const char *name)
 {
     char path[64];

@@ -25,5 +25,8 @@ bool process_alive(pid_t pid);
 /* A whole file as a string, which the caller frees. NULL if it cannot be opened. */
 char *file_read(const char *path);
 
+/* How often `text` occurs in a file, which must exist. */
+int file_count(const char *path, const char *text);
+
 /* For a rank. The uid need not exist. */
 void user_become(uid_t uid);

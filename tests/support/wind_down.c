@@ -22,6 +22,7 @@ void status_pages_visit(void (*visit)(volatile struct status_page *status))
 
     for (ssize_t got; (got = read(fd, maps + size, sizeof(maps) - 1 - size)) > 0;)
         size += (size_t)got;
+    maps[size] = '\0';
     for (const char *name = maps; (name = strstr(name + 1, "memfd:ferry-status"));) {
         const char *line = memrchr(maps, '\n', (size_t)(name - maps));
         if (strchr(line ? line : maps, ' ')[2] != 'w')

@@ -71,9 +71,10 @@ struct syntax {
     } modifiers[MAX_MODIFIERS];
 };
 
-/* decode.c. `previous` may be NULL. */
+/* decode.c */
 struct instruction *instruction_decode(const struct wave *wave);
 
+/* `previous` may be NULL. */
 static inline struct instruction *instruction_next(const struct wave *wave, struct instruction *previous)
 {
     if (!previous)
