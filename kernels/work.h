@@ -17,10 +17,10 @@ struct route_choice {
     uint8_t reserved;
 };
 
-/* A send to, or a receive from, another node: see net/courier.h. */
+/* A send to, or a receive from, another node: see net/p2p_op.h. */
 struct remote_choice {
     uint32_t key;  /* under which the daemon reaches the buffer, at offset `span`: 31 bits, or 0 */
-    uint32_t next; /* in the first work of a queue: that of its courier's next queue, plus one */
+    uint32_t next; /* in the first work of a queue: that of its p2p engine's next queue, plus one */
 };
 
 /*

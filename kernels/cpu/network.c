@@ -1,14 +1,13 @@
-/* Takes the lanes of the collectives and one courier by turns, and does the moves and barriers that they
- * need. */
+/* Advances the lanes of the collectives and one p2p engine round-robin, and does their moves and barriers. */
 #include "kernels/cpu/network.h"
 
 #include <stdlib.h>
 
 #include "kernels/cpu/move.h"
+#include "kernels/cpu/p2p.h"
 #include "kernels/cpu/team.h"
-#include "kernels/net/courier.h"
-#include "kernels/net/crossing.h"
 #include "kernels/net/lane.h"
+#include "kernels/net/work_partition.h"
 
 struct cpu_lane {
     struct queue queue;
@@ -22,51 +21,52 @@ struct cpu_network {
     uint64_t first_failure;
     uint32_t lane_count;
     struct cpu_lane lanes[CPU_MAX_LANES];
-    struct courier courier;
+    struct p2p_engine p2p;
 };
 
 struct cpu_network *cpu_network_new(const struct cpu_environment *environment)
 {
     const struct port *port = environment->port;
     struct cpu_network *network = calloc(1, sizeof(*network));
-    struct transfer *transfers = calloc(2 * (size_t)port->topology.ranks, sizeof(*transfers));
+    void *p2p_state = calloc(1, p2p_state_bytes(port->topology.ranks));
 
-    if (!network || !transfers) {
+    if (!network || !p2p_state) {
         free(network);
-        free(transfers);
+        free(p2p_state);
         return NULL;
     }
     network->port = *port;
     network->port.status = environment->status;
     network->port.counters = &network->counters;
     network->port.first_failure = &network->first_failure;
-    network->port.transfers = transfers;
+    p2p_state_place(&network->port.p2p, p2p_state);
     return network;
 }
 
 void cpu_network_free(struct cpu_network *network)
 {
     if (network)
-        free(network->port.transfers);
+        free(network->port.p2p.counters);
     free(network);
 }
 
 uint32_t cpu_network_start(struct cpu_executor *executor, struct work *works, uint32_t count)
 {
     struct cpu_network *network = executor->network;
-    struct crossing crossing;
+    struct work_partition partition;
 
-    crossing_divide(works, count, 1, &crossing);
-    network->lane_count = crossing.lanes;
-    for (uint32_t index = 0; index < crossing.lanes; index++) {
+    work_partition_init(works, count, 1, &partition);
+    network->lane_count = partition.lanes;
+    for (uint32_t index = 0; index < partition.lanes; index++) {
         struct queue *queue = &network->lanes[index].queue;
-        queue->next = works + crossing.routed;
-        queue->end = works + crossing.remote;
+        queue->next = works + partition.routed;
+        queue->end = works + partition.remote;
         queue->lane = index;
         queue->running = false;
     }
-    courier_start(&network->courier, &network->port, works, crossing.couriers ? crossing.firsts[0] : 0, 0, 1);
-    return crossing.routed;
+    p2p_engine_start(&network->p2p, &network->port, works, partition.p2p_engines ? partition.firsts[0] : 0, 0,
+                     1);
+    return partition.routed;
 }
 
 /* Skips the works that have fewer lanes. Returns false if none is left. */
@@ -157,26 +157,6 @@ static enum cpu_progress lane_run(struct cpu_executor *executor, struct cpu_lane
     return CPU_DONE;
 }
 
-static enum cpu_progress courier_run(struct cpu_network *network)
-{
-    struct courier *courier = &network->courier;
-    struct notice notice;
-    enum need need;
-
-    while ((need = courier_advance(courier, &network->port)) == NEED_MOVE)
-        cpu_copy(&courier->leg);
-    if (need == NEED_NOTHING)
-        return CPU_DONE;
-    if (courier->misses == 0) {
-        courier->misses = 1;
-        return CPU_MOVED;
-    }
-    if (!courier_is_lost(courier, &network->port, &notice))
-        return CPU_STUCK;
-    notice_record(&notice, &network->port);
-    return CPU_FAILED;
-}
-
 enum cpu_progress cpu_network_step(struct cpu_executor *executor)
 {
     struct cpu_network *network = executor->network;
@@ -187,7 +167,7 @@ enum cpu_progress cpu_network_step(struct cpu_executor *executor)
         outcomes |= 1u << lane_run(executor, &network->lanes[index]);
     if (outcomes >> CPU_FAILED & 1)
         return CPU_FAILED;
-    outcomes |= 1u << courier_run(network);
+    outcomes |= 1u << cpu_p2p_step(&network->p2p, &network->port);
     if (outcomes >> CPU_FAILED & 1)
         return CPU_FAILED;
     if (outcomes == 1u << CPU_DONE)
@@ -210,15 +190,15 @@ void cpu_network_give_up(struct cpu_executor *executor)
         team_note_news(executor, &lane->queue.task);
     }
     network->lane_count = 0;
-    courier_give_up(&network->courier, &network->port, &notice);
+    p2p_engine_give_up(&network->p2p, &network->port, &notice);
 }
 
 void cpu_network_show_wait(struct cpu_executor *executor, uint64_t now)
 {
     const struct cpu_network *network = executor->network;
 
-    if (network->courier.count)
-        courier_show_wait(&network->courier, &network->port, &executor->vigil, now);
+    if (network->p2p.count)
+        p2p_engine_show_wait(&network->p2p, &network->port, &executor->vigil, now);
     for (const struct cpu_lane *lane = network->lanes; lane < network->lanes + network->lane_count; lane++)
         if (lane->queue.running)
             vigil_show_task(&executor->vigil, network->port.status, &lane->queue.task,

@@ -2,6 +2,7 @@
 #include "kernels/gpu/lifetime.cuh"
 #include "kernels/gpu/network.cuh"
 #include "kernels/gpu/one_sided.cuh"
+#include "kernels/gpu/p2p.cuh"
 #include "kernels/gpu/quick_barriers.cuh"
 #include "kernels/gpu/quick_packets.cuh"
 #include "kernels/gpu/quick_route.cuh"
@@ -98,33 +99,33 @@ KERNEL(ferry_quick, struct quick_launch)
     block_close(block, launch, !done && !quick_hand_over(quick));
 }
 
-/* A block serves up to three things by turns: its queues within the node, its lane and its courier. */
+/* A block serves up to three things by turns: its queues within the node, its lane and its p2p engine. */
 KERNEL(ferry_network, struct network_launch)
 {
     SHARED Shared shared;
     SHARED NetworkShared network;
     const struct network_launch &whole = KERNEL_ARGUMENT(struct network_launch);
     const struct launch &launch = whole.launch;
-    const struct crossing &crossing = whole.crossing;
+    const struct work_partition &partition = whole.partition;
     const struct work *works = launch.preloads ? launch.context.preloaded : launch.works;
     Block block = {shared, launch.context, 0};
-    Crew crew = {block, network, whole.port, crossing.routed, false};
-    uint32_t unfinished = launch.queue_count, courier = launch.blocks - 1 - block_index();
-    bool routing = block_index() < crossing.lanes, carrying = courier < crossing.couriers;
+    NetBlock net = {block, network, whole.port, partition.routed, false};
+    uint32_t unfinished = launch.queue_count, engine = launch.blocks - 1 - block_index();
+    bool routing = block_index() < partition.lanes, carrying = engine < partition.p2p_engines;
 
     predecessor_await();
     profile_start();
     replay_count(launch);
     block_open(block);
     if (carrying && thread_index() == 0)
-        courier_start(&network.courier, &whole.port, works, crossing.firsts[courier], courier,
-                      crossing.couriers);
+        p2p_engine_start(&network.p2p, &whole.port, works, partition.firsts[engine], engine,
+                         partition.p2p_engines);
     for (bool starting = true; unfinished || routing || carrying; starting = false) {
         block_sync();
         if (carrying)
-            carrying = courier_visit(crew);
+            carrying = p2p_visit(net);
         if (routing)
-            routing = lane_visit(crew, works, crossing.remote, !unfinished && !carrying);
+            routing = lane_visit(net, works, partition.remote, !unfinished && !carrying);
         if (unfinished)
             unfinished = queues_visit(block, launch, starting, unfinished == 1 && !routing && !carrying);
     }
@@ -137,7 +138,7 @@ KERNEL(ferry_quick_route, struct quick_route)
     SHARED NetworkShared network;
     const struct quick_route &quick = KERNEL_ARGUMENT(struct quick_route);
     Block block = {shared, quick.context, 0};
-    Crew crew = {block, network, quick.port, 0, false};
+    NetBlock net = {block, network, quick.port, 0, false};
 
     predecessor_await();
     profile_start();
@@ -145,7 +146,7 @@ KERNEL(ferry_quick_route, struct quick_route)
     block_open(block);
     uint32_t taken = quick_route_run(block, quick);
     if (taken < quick.cue_count)
-        quick_route_hand_over(crew, quick.work, quick.cues[taken]);
+        quick_route_hand_over(net, quick.work, quick.cues[taken]);
     block_close(block, quick, shared.failure);
 }
 

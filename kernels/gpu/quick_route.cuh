@@ -83,19 +83,19 @@ PORTABLE uint32_t quick_route_run(Block &block, const struct quick_route &quick)
 }
 
 /* The block's lane runs the rest, from `cue` on. */
-PORTABLE void quick_route_hand_over(Crew &crew, const struct work &work, const struct cue &cue)
+PORTABLE void quick_route_hand_over(NetBlock &net, const struct work &work, const struct cue &cue)
 {
-    const struct route_view view = crew_view(crew);
-    struct lane &lane = crew.shared.lane;
+    const struct route_view view = net_block_view(net);
+    struct lane &lane = net.shared.lane;
 
-    task_fetch(crew.block, work, 0);
+    task_fetch(net.block, work, 0);
     block_sync();
     if (thread_index() == 0) {
-        lane_start(&lane, &crew.port, &view, cursor_start(view.task, crew.block.shared.signals, 0));
+        lane_start(&lane, &net.port, &view, cursor_start(view.task, net.block.shared.signals, 0));
         lane.route.step = cue.step;
         lane.route.index = cue.index;
         lane.route.heard = cue.heard;
     }
-    crew.running = true;
-    lane_run(crew, true);
+    net.running = true;
+    lane_run(net, true);
 }

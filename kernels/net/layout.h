@@ -3,8 +3,7 @@
  * daemon, and that ranks of other nodes put into.
  *
  *   lane mailboxes   signals of the collectives, and notices of failure
- *   peer mailboxes   signals of the transfers with each rank of the job
- *   eager buffers    small transfers; a fixed budget, divided among the ranks
+ *   the rest         sends and receives: see p2p_layout.h
  *
  * The *pool* has a key of its own, as it may be in device memory: two areas for each lane of the collectives,
  * then the slots of large transfers.
@@ -16,10 +15,9 @@
 
 #include "ipc/status_page.h"
 #include "kernels/arena.h"
+#include "kernels/net/p2p_layout.h"
 
 #define MAX_ROUNDS 16
-#define TRANSFER_WINDOW 4 /* chunks of one transfer in flight */
-#define TRANSFER_SLOTS 32 /* for each direction */
 
 /* In round k a rank sends to its own rail of the node 2^k further on. */
 struct round {
@@ -57,43 +55,19 @@ struct lane_mailbox {
     uint64_t reserved[8];
 };
 
-/* What one end of the transfers in one direction hears from the other. */
-struct peer_mailbox {
-    uint64_t headers[2];              /* by turn: the size, plus one */
-    uint64_t chunks[TRANSFER_WINDOW]; /* grants at the sender, arrivals at the receiver */
-    uint64_t high_offset;
-    uint64_t failure;
-};
-
 /* The same on all ranks. */
 struct network_layout {
     uint32_t lanes;
-    uint32_t area_bytes, slot_bytes, eager_bytes;
-    uint32_t staging_bytes;         /* of a slot of the node's arenas */
-    uint32_t peer_mailboxes, eager; /* offsets in the arena */
+    uint32_t area_bytes;
+    uint32_t staging_bytes; /* of a slot of the node's arenas */
+    struct p2p_layout p2p;
 };
 
-/* What a rank remembers between operations. It lives where graphs can advance it, as does the next. */
+/* What a rank remembers between operations. It lives where graphs can advance it. */
 struct port_counters {
     uint64_t tickets;
-    uint64_t completed;                  /* as last seen in the queue */
-    uint64_t slots_free[TRANSFER_SLOTS]; /* for sending: each is free once `completed` has reached this */
+    uint64_t completed; /* as last seen in the queue */
     uint8_t turns[MAX_LANES];
-};
-
-/* The transfers with one peer in one direction. */
-struct transfer {
-    uint64_t bytes, moved;
-    uint64_t grant; /* of the receiver's own buffer, or 0 */
-    uint64_t until; /* the sender's buffer is free once `completed` has reached this */
-    uint32_t high_offset;
-    uint32_t work, end;
-    uint32_t next;    /* the courier's next transfer, plus one */
-    uint32_t granted; /* chunks */
-    uint8_t slots[TRANSFER_WINDOW];
-    uint8_t stage;
-    uint8_t turn;
-    uint8_t told; /* of this rank's failure */
 };
 
 /* All that a rank's executor needs to cross nodes, as that executor addresses it. */
@@ -105,10 +79,10 @@ struct port {
     struct status_page *status;
     uint64_t *first_failure; /* the error word of the first block to fail */
     struct port_counters *counters;
-    struct transfer *transfers; /* by rank of the job: to it, and from it */
+    struct p2p_state p2p;
 };
 
-static_assert(sizeof(struct notice) == 64 && sizeof(struct peer_mailbox) == 64, "each is a cache line");
+static_assert(sizeof(struct notice) == 64, "it is a cache line");
 static_assert(sizeof(struct lane_mailbox) % 128 == 0, "lanes share no cache line");
 
 PORTABLE uint32_t topology_node_size(const struct topology *topology, uint32_t node)
@@ -132,32 +106,14 @@ PORTABLE uint32_t topology_distance(const struct topology *topology, uint32_t fr
     return topology_node_after(topology, to, topology->nodes - from);
 }
 
-/* These three give offsets in the arena. `receives` is as the arena's owner sees it. */
-
+/* In the arena. */
 PORTABLE uint32_t network_lane_mailbox(uint32_t lane)
 {
     return lane * (uint32_t)sizeof(struct lane_mailbox);
 }
 
-PORTABLE uint32_t network_peer_mailbox(const struct network_layout *layout, uint32_t peer, bool receives)
-{
-    return layout->peer_mailboxes + (2 * peer + receives) * (uint32_t)sizeof(struct peer_mailbox);
-}
-
-PORTABLE uint32_t network_eager(const struct network_layout *layout, uint32_t peer, bool receives,
-                                uint32_t turn)
-{
-    return layout->eager + ((2 * peer + receives) * 2 + turn) * layout->eager_bytes;
-}
-
-/* These two give offsets in the pool. */
-
+/* In the pool. */
 PORTABLE uint32_t network_area(const struct network_layout *layout, uint32_t lane, uint32_t turn)
 {
     return (2 * lane + turn) * layout->area_bytes;
-}
-
-PORTABLE uint32_t network_slot(const struct network_layout *layout, bool receives, uint32_t slot)
-{
-    return network_area(layout, layout->lanes, 0) + (receives * TRANSFER_SLOTS + slot) * layout->slot_bytes;
 }

@@ -2,11 +2,10 @@
 #include "libclient/algo/network.h"
 
 #include "kernels/net/route.h"
+#include "libclient/algo/p2p_layout.h"
 
 enum {
     KIB = 1024,
-    MIB = 1024 * KIB,
-    EAGER_BUDGET = 2 * MIB,
     AREA_BYTES = 512 * KIB,
     LEAST_BLOCK = 16,
 };
@@ -18,8 +17,6 @@ const struct network_tuning network_tuning_cpu = {
     .lanes = 4,
     .area_bytes = AREA_BYTES,
     .staging_bytes = 256 * KIB,
-    .slot_bytes = 128 * KIB,
-    .eager_bytes = 64 * KIB,
     .direct_bytes = 64 * KIB,
     .rail_bytes = 32 * KIB,
     .lane_bytes = 128 * KIB,
@@ -29,8 +26,6 @@ const struct network_tuning network_tuning_gpu = {
     .lanes = 8,
     .area_bytes = AREA_BYTES,
     .staging_bytes = 512 * KIB,
-    .slot_bytes = 128 * KIB,
-    .eager_bytes = 64 * KIB,
     .direct_bytes = 64 * KIB,
     .rail_bytes = 32 * KIB,
     .lane_bytes = 64 * KIB,
@@ -46,19 +41,15 @@ static void layout_init(struct network_planner *network)
 {
     const struct network_tuning *tuning = &network->tuning;
     struct network_layout *layout = &network->layout;
-    uint32_t ranks = network->topology.ranks;
 
     *layout = (struct network_layout){
         .lanes = tuning->lanes,
         .area_bytes = tuning->area_bytes,
-        .slot_bytes = tuning->slot_bytes,
-        .eager_bytes = (uint32_t)cut_down(least(tuning->eager_bytes, EAGER_BUDGET / (4 * ranks))),
         .staging_bytes = tuning->staging_bytes,
-        .peer_mailboxes = network_lane_mailbox(tuning->lanes),
     };
-    layout->eager = network_peer_mailbox(layout, ranks, false);
-    network->arena_bytes = network_eager(layout, ranks, false, 0);
-    network->pool_bytes = network_slot(layout, true, TRANSFER_SLOTS);
+    network->arena_bytes = network_lane_mailbox(tuning->lanes);
+    network->pool_bytes = network_area(layout, tuning->lanes, 0);
+    p2p_layout_init(&layout->p2p, network->topology.ranks, &network->arena_bytes, &network->pool_bytes);
 }
 
 /* A CPU takes lanes by turns to keep the network busy, which would gain a transfer within the node nothing.

@@ -9,8 +9,7 @@
 /* What suits an executor across nodes. The ranks of a communicator must all use the same. */
 struct network_tuning {
     uint32_t lanes;
-    uint32_t area_bytes, staging_bytes, slot_bytes;
-    uint32_t eager_bytes;  /* at most */
+    uint32_t area_bytes, staging_bytes;
     uint32_t direct_bytes; /* the most that a rail gathers to spare a second sweep */
     uint32_t rail_bytes;   /* a further rail is worth it for each this many bytes, */
     uint32_t lane_bytes;   /* and a further lane for each this many on a rail */

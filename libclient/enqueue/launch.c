@@ -127,7 +127,7 @@ static uint32_t queue_count(const struct ncclComm *comm)
 }
 
 /* Orders peers by ring distance, so that ranks do not all start with the same one. Across nodes the order is
- * that of kernels/net/crossing.h. Receives from self get queue_count(), which is no queue. */
+ * that of kernels/net/work_partition.h. Receives from self get queue_count(), which is no queue. */
 static uint32_t queue_of(const struct ncclComm *comm, const struct work *work)
 {
     uint32_t ranks = work->is_remote ? (uint32_t)comm->ranks : comm->local_ranks;

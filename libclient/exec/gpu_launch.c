@@ -83,8 +83,8 @@ static void batch_divide(const struct batch *batch)
 {
     struct engine *engine = batch->engine;
 
-    crossing_divide(batch->works, batch->work_count, engine->launch.context.layout.collective.lanes,
-                    &engine->network_launch.crossing);
+    work_partition_init(batch->works, batch->work_count, engine->launch.context.layout.collective.lanes,
+                        &engine->network_launch.partition);
 }
 
 static ncclResult_t batch_gather(const struct batch *batch)
@@ -131,14 +131,14 @@ static ncclResult_t launch_single_node(struct engine *engine, const struct work 
     return kernel_launch(engine, &engine->run, &engine->launch);
 }
 
-/* Adds blocks for the network lanes of collectives, and for the couriers, which run remote sends and
+/* Adds blocks for the network lanes of collectives, and for the p2p engines, which run remote sends and
  * receives. */
 static ncclResult_t launch_multi_node(struct engine *engine, const struct work *works)
 {
     struct network_launch *whole = &engine->network_launch;
     struct launch *launch = &engine->launch;
 
-    launch->blocks = (uint16_t)least(launch->blocks + whole->crossing.lanes + whole->crossing.couriers,
+    launch->blocks = (uint16_t)least(launch->blocks + whole->partition.lanes + whole->partition.p2p_engines,
                                      launch->context.layout.collective.lanes);
     if (gpu_quick_route_prepare(engine, works))
         return kernel_launch(engine, &engine->quick, &engine->quick_route);
@@ -154,7 +154,7 @@ static ncclResult_t batch_launch(const struct batch *batch)
     uint32_t lanes = launch->context.layout.collective.lanes;
 
     launch_assign_blocks(launch, batch->works,
-                         engine->queue ? engine->network_launch.crossing.routed : batch->work_count, lanes);
+                         engine->queue ? engine->network_launch.partition.routed : batch->work_count, lanes);
     /* The network's kernel needs a block for each lane. */
     uint32_t blocks = gpu_share_claim(&engine->share, engine->queue ? lanes : launch->blocks, engine->stream,
                                       &engine->capture);

@@ -53,7 +53,7 @@ bool gpu_quick_route_prepare(struct engine *engine, const struct work *works)
     struct quick_route *quick = &engine->quick_route;
 
     if (launch->context.layout.ranks > 1 || launch->work_count > 1 ||
-        engine->network_launch.crossing.lanes != 1 || works->signature.op == REDUCE_PREMUL_SUM)
+        engine->network_launch.partition.lanes != 1 || works->signature.op == REDUCE_PREMUL_SUM)
         return false;
     *quick = (struct quick_route){.completed = launch->completed,
                                   .work_count = 1,

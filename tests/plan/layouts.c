@@ -29,8 +29,6 @@ struct network_tuning network_tuning_shrunken(const struct rank_map *rank_map, u
         .lanes = lanes,
         .area_bytes = 16 * room * (3 * rank_map->nodes + 1),
         .staging_bytes = 1024 * (1 + rank_map->nodes / 128),
-        .slot_bytes = 64,
-        .eager_bytes = 48,
         .direct_bytes = 48 * rank_map->nodes,
         .rail_bytes = 64,
         .lane_bytes = 64,

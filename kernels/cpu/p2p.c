@@ -1,0 +1,22 @@
+#include "kernels/cpu/p2p.h"
+
+#include "kernels/cpu/move.h"
+
+enum cpu_progress cpu_p2p_step(struct p2p_engine *engine, const struct port *port)
+{
+    struct notice notice;
+    enum need need;
+
+    while ((need = p2p_engine_advance(engine, port)) == NEED_MOVE)
+        cpu_copy(&engine->leg);
+    if (need == NEED_NOTHING)
+        return CPU_DONE;
+    if (engine->misses == 0) {
+        engine->misses = 1;
+        return CPU_MOVED;
+    }
+    if (!p2p_engine_is_lost(engine, port, &notice))
+        return CPU_STUCK;
+    notice_record(&notice, port);
+    return CPU_FAILED;
+}
