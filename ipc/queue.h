@@ -21,7 +21,7 @@
 #include <assert.h>
 #include <stdint.h>
 
-#define QUEUE_VERSION 1
+#define QUEUE_VERSION 2
 #define QUEUE_SLOTS 1024
 #define QUEUE_STAMP(ticket) ((uint32_t)(ticket) | 0x80000000u)
 
@@ -58,6 +58,12 @@ enum wqe_op {
     WQE_FLUSH,     /* complete once all earlier ones are; its signal is this rank's own */
 };
 
+enum wqe_flag {
+    /* The signal word, which must be in host memory, is set to `signal_add`. That needs no atomics of a NIC.
+     */
+    WQE_SET_SIGNAL = 1,
+};
+
 struct wqe {
     uint64_t local_offset, remote_offset;
     uint64_t size;
@@ -67,7 +73,8 @@ struct wqe {
     uint32_t signal_key; /* 0 for no signal */
     uint32_t peer;       /* a rank of the communicator, on any node */
     uint8_t op;          /* enum wqe_op */
-    uint8_t reserved[3];
+    uint8_t flags;       /* enum wqe_flag */
+    uint8_t reserved[2];
     uint32_t stamp;
 };
 

@@ -24,20 +24,26 @@ PORTABLE bool rma_has_heard(const struct rma_round *round, const struct rma_op *
     return poll_load(op->signal) - word_load(&round->tallies[op->peer].heard) >= op->amount;
 }
 
+/* The signal carries the count so far. A relayed put has none, and rma_signal() counts it. */
 PORTABLE bool rma_post(const struct rma_round *round, const struct rma_op *op, struct rma_cursor *cursor)
 {
+    uint64_t *sent = &round->tallies[op->peer].sent, count = word_load(sent) + (op->kind == RMA_POST);
     struct ferry_descriptor descriptor = {
-        op->from, op->to,       op->amount, round->rank * sizeof(uint64_t),
-        1,        op->from_key, op->to_key, op->kind == RMA_POST ? (uint32_t)KEY_SIGNALS : 0,
-        op->peer, FERRY_PUT,
+        op->from,   op->to,
+        op->amount, round->rank * sizeof(uint64_t),
+        count,      op->from_key,
+        op->to_key, op->kind == RMA_POST ? (uint32_t)KEY_SIGNALS : 0,
+        op->peer,   (uint32_t)FERRY_PUT | FERRY_SET_SIGNAL,
     };
 
     if (!cursor->waits_for_room)
         cursor->landing = ferry_queue_take(&round->writer) + 1;
     cursor->waits_for_room = !ferry_queue_has_room(&round->writer, cursor->landing - 1);
-    if (!cursor->waits_for_room)
-        ferry_queue_write(&round->writer, cursor->landing - 1, &descriptor);
-    return !cursor->waits_for_room;
+    if (cursor->waits_for_room)
+        return false;
+    word_store(sent, count);
+    ferry_queue_write(&round->writer, cursor->landing - 1, &descriptor);
+    return true;
 }
 
 /* Goes as far as it can, once the copies are done. Returns whether the round has ended. */

@@ -30,11 +30,21 @@ static inline bool cpu_transfer(struct net_link *link, const struct net_transfer
     return true;
 }
 
-static inline bool cpu_add_signal(struct net_link *link, uint64_t export_id, uint64_t offset, uint64_t value)
+static inline bool cpu_change_word(uint64_t *word, enum signal_op op, uint64_t value)
 {
-    void *address = link->events->access(link, export_id, offset, 8, NULL);
-    if (!address || (uintptr_t)address % 8)
+    if (!word || (uintptr_t)word % 8)
         return false;
-    __atomic_fetch_add((uint64_t *)address, value, __ATOMIC_RELEASE);
+    if (op == SIGNAL_SET)
+        __atomic_store_n(word, value, __ATOMIC_RELEASE);
+    else
+        __atomic_fetch_add(word, value, __ATOMIC_RELEASE);
     return true;
+}
+
+/* Applies a transfer's signal within this node. */
+static inline bool cpu_signal(struct net_link *link, const struct net_transfer *transfer)
+{
+    const struct remote_ref *signal = &transfer->signal;
+    return cpu_change_word(link->events->access(link, signal->export_id, signal->offset, 8, NULL),
+                           transfer->signal_op, transfer->signal_value);
 }

@@ -90,6 +90,8 @@ struct remote_ref {
     const uint8_t *packed_rkey;
 };
 
+enum signal_op { SIGNAL_NONE, SIGNAL_ADD, SIGNAL_SET };
+
 /*
  * Transfers from one queue to one rank must take effect in the order posted, and a signal after its own data.
  * The RMA layer itself keeps a write from passing a read. Transfers may complete in any order.
@@ -107,10 +109,10 @@ struct net_transfer {
     uint64_t value;         /* for TRANSFER_VALUE: 4 or 8 aligned bytes, written atomically */
     struct remote_ref remote;
 
-    /* An atomic add to a 64-bit word of the peer's host memory. Reads never have one. */
-    bool signals;
+    /* An atomic change of a 64-bit word of the peer's host memory. Reads never have one. */
+    enum signal_op signal_op;
     struct remote_ref signal;
-    uint64_t signal_add;
+    uint64_t signal_value;
 
     /* For the transport's use, from post() until the transfer is done. */
     struct net_transfer *next;

@@ -1,6 +1,7 @@
 /* Cuts WQEs into transfers, posts them, and completes a queue's tickets in order. */
 #include <sys/param.h>
 
+#include "daemon/net/cpu_rma.h"
 #include "daemon/rma/queue.h"
 
 enum {
@@ -69,7 +70,7 @@ static void transfer_count(struct rma_queue *queue, const struct net_transfer *t
     queue->byte_budget -= MIN(queue->byte_budget, transfer->size);
     queue->inflight_bytes += transfer->size;
     queue->inflight_reads += reads;
-    queue->signals += transfer->signals;
+    queue->signals += transfer->signal_op != SIGNAL_NONE;
     if (link_is_local(queue->link)) {
         queue->local_bytes += transfer->size;
     } else if (transfer->size) {
@@ -110,9 +111,9 @@ bool move_advance(struct rma_queue *queue)
     if (move->left)
         transfer_cut(transfer, move, link_is_local(queue->link) ? LOCAL_TRANSFER_BYTES : TRANSFER_MAX_BYTES);
     if (!move->left && move->operands.signal) {
-        transfer->signals = true;
+        transfer->signal_op = wqe_signal_op(wqe);
         transfer->signal = import_locate(move->operands.signal, wqe->signal_offset, &(uint64_t){0});
-        transfer->signal_add = wqe->signal_add;
+        transfer->signal_value = wqe->signal_add;
         move->operands.signal = NULL;
     }
     op->ends_ticket = move->ends_ticket && !move->left;
@@ -149,7 +150,7 @@ bool inflight_retire(struct rma_queue *queue)
         if (op->state == INFLIGHT_PENDING || (op->state == INFLIGHT_LOST && !loss_resolve(queue, op)))
             break;
         if (op->word && !queue->stopped)
-            __atomic_fetch_add(op->word, op->transfer.signal_add, __ATOMIC_RELEASE);
+            cpu_change_word(op->word, op->transfer.signal_op, op->transfer.signal_value);
         queue->completed += op->ends_ticket;
         queue->inflight_bytes -= op->transfer.size;
         queue->inflight_reads -= op->transfer.kind == TRANSFER_READ;

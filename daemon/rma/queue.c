@@ -107,7 +107,8 @@ static bool wqe_is_written(const struct rma_queue *queue)
 static bool wqe_normalize(struct wqe *wqe, uint32_t own_rank, uint32_t ranks)
 {
     bool is_value = wqe->op == WQE_PUT_VALUE;
-    if (wqe->op < WQE_PUT || wqe->op > WQE_FLUSH || (is_value && wqe->size != 4 && wqe->size != 8))
+    if (wqe->op < WQE_PUT || wqe->op > WQE_FLUSH || wqe->flags > WQE_SET_SIGNAL ||
+        (is_value && wqe->size != 4 && wqe->size != 8))
         return false;
     if (wqe->op == WQE_FLUSH) {
         wqe->peer = own_rank;
@@ -194,6 +195,8 @@ static bool wqe_resolve(struct rma_queue *queue)
         return false;
     if (!operands_fit(&operands, wqe))
         return wqe_refuse(queue, ERANGE);
+    if (operands.signal && operands.signal->kind != MEMORY_HOST && wqe_signal_op(wqe) == SIGNAL_SET)
+        return wqe_refuse(queue, EINVAL);
     operands_hold(&operands);
     queue->operands = operands;
     queue->move = (struct rma_move){operands, wqe->local_offset, wqe->remote_offset, wqe->size, true};
@@ -222,7 +225,8 @@ static bool flush_mark(struct rma_queue *queue)
     if (!op)
         return false;
     op->word = word;
-    op->transfer.signal_add = wqe->signal_add;
+    op->transfer.signal_op = wqe_signal_op(wqe);
+    op->transfer.signal_value = wqe->signal_add;
     op->operands.local = memory;
     operands_hold(&op->operands);
     wqe_release(queue);

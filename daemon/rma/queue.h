@@ -29,7 +29,7 @@ struct inflight_op {
     enum { INFLIGHT_PENDING, INFLIGHT_DONE, INFLIGHT_LOST } state;
     bool ends_ticket;
     bool droppable; /* see peer_action_for() */
-    uint64_t *word; /* of a flush, to which `transfer.signal_add` goes on completion */
+    uint64_t *word; /* of a flush, which gets the transfer's signal on completion */
 };
 
 /* The initiator's view of a bounce request. */
@@ -150,6 +150,11 @@ bool bounce_advance(struct rma_queue *queue, bool *finished);
 bool bounce_has_moved(const struct bounce_path *bounce);
 void bounce_clear(struct bounce_path *bounce);
 const char *bounce_on_result(struct rma_link *link, const Ferry__BounceResult *result);
+
+static inline enum signal_op wqe_signal_op(const struct wqe *wqe)
+{
+    return wqe->flags & WQE_SET_SIGNAL ? SIGNAL_SET : SIGNAL_ADD;
+}
 
 /* The library's own messages to a departed rank are dropped. The sender fails when it waits for that rank. */
 static inline bool wqe_is_droppable(const struct wqe *wqe)

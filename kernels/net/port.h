@@ -38,7 +38,7 @@ struct put {
     uint32_t from_key, to_key;
     uint64_t from, to, bytes;
     uint64_t signal; /* its offset in the peer's arena */
-    uint64_t value;  /* 0 for no signal */
+    uint64_t value;  /* to which the signal word is set, or 0 for no signal */
 };
 
 /* Releases all that the block did before its last barrier. Returns the queue's `completed` once it has
@@ -59,7 +59,7 @@ PORTABLE uint64_t port_put(const struct port *port, const struct put *put)
     word_store(words + 5, (uint64_t)put->to_key << 32 | put->from_key);
     word_store(words + 6, (uint64_t)put->peer << 32 | (put->value ? KEY_ARENA : 0));
     system_fence();
-    word_store(words + 7, (uint64_t)QUEUE_STAMP(ticket) << 32 | WQE_PUT);
+    word_store(words + 7, (uint64_t)QUEUE_STAMP(ticket) << 32 | WQE_SET_SIGNAL << 8 | WQE_PUT);
     return ticket + 1;
 }
 

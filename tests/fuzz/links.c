@@ -229,15 +229,16 @@ void node_frame(void)
 {
     uint32_t index = node_pick();
     uint8_t form = script_byte();
-    struct tcp_frame frame = {
-        .op = FRAME_ACK + form % 16 % 5, .signals = form >> 4 & 1, .striped = form >= 0xc0};
+    struct tcp_frame frame = {.op = FRAME_ACK + form % 16 % 5,
+                              .signal_op = form >> 4 & 1 ? SIGNAL_ADD + (form >> 5 & 1) : SIGNAL_NONE,
+                              .striped = form >= 0xc0};
     frame.size = (uint32_t)script_number();
     frame.export_id = export_id_pick(index);
     frame.offset = script_number();
-    if (frame.signals) {
+    if (frame.signal_op) {
         frame.signal_export_id = export_id_pick(index);
         frame.signal_offset = script_number();
-        frame.signal_add = 0x0101010101010101;
+        frame.signal_value = 0x0101010101010101;
     }
     frame_write(index, frame);
 }

@@ -18,6 +18,7 @@ static const struct {
 } bad[] = {
     {{.op = 0}, EINVAL},
     {{.op = WQE_FLUSH + 1}, EINVAL},
+    {PUT(.size = 8, .flags = WQE_SET_SIGNAL << 1), EINVAL},
     {PUT(.size = 8, .peer = 2), EINVAL},
     {PUT(.size = 8, .signal_key = KEY_BOUNCE), EINVAL},
     {{.op = WQE_GET, .size = 8, .remote_key = KEY_DATA}, EINVAL},

@@ -1,4 +1,6 @@
 /* What WQEs move, and in which order, over each transport and kind of memory. */
+#include <errno.h>
+
 #include "tests/rma/rma_rank.h"
 
 TestSuite(moves, .timeout = TEST_SECONDS);
@@ -101,6 +103,50 @@ static void order_body(struct rank *rank)
 }
 
 TEST_EVERYWHERE(moves, take_effect_in_order, 2, order_body)
+
+static struct wqe setting(struct wqe wqe, int word, uint64_t value)
+{
+    wqe = signalling(wqe, word);
+    wqe.flags = WQE_SET_SIGNAL;
+    wqe.signal_add = value;
+    return wqe;
+}
+
+static void set_body(struct rank *rank)
+{
+    struct rma_rank *self = rma_rank_open(rank);
+    struct area area;
+    area_make(&area, rank->index ? MEMORY_BOUNCED : MEMORY_HOST, 2ul * MIB, 1);
+    area_add(self, &area, KEY_DATA);
+    int peer = !rank->index;
+    for (uint64_t round = 1; round <= 3; round++) {
+        uint64_t value = round << 40 | round;
+        bytes_fill(area.bytes, MIB, (unsigned)round);
+        rank_barrier(rank);
+        writer_write(&self->writer, signal_of(peer, 0));
+        writer_write(&self->writer, put_of(peer, 0, MIB, MIB - 100));
+        writer_write(&self->writer, setting(put_of(peer, MIB - 100, 2ul * MIB - 100, 100), 0, value));
+        writer_write(&self->writer, setting(signal_of(rank->index, 0), 1, value));
+        writer_post(&self->writer, setting((struct wqe){.op = WQE_FLUSH}, 2, value));
+        word_await(&self->signals[0], value);
+        bytes_check(area.bytes + MIB, MIB, (unsigned)round);
+        CHECK_EQ(writer_settle(&self->writer), 0);
+        for (int word = 0; word < 3; word++)
+            CHECK_EQ(self->signals[word], value);
+        rank_barrier(rank);
+    }
+    if (rank->index == 0) {
+        struct wqe bounced = setting(signal_of(1, 0), 0, 1);
+        bounced.signal_key = KEY_DATA;
+        writer_post(&self->writer, bounced);
+        CHECK_EQ(writer_settle(&self->writer), EINVAL);
+    }
+    rank_barrier(rank);
+    rma_rank_close(self, false);
+    area_free(&area);
+}
+
+TEST_EVERYWHERE(moves, set_a_signal_in_host_memory, 2, set_body)
 
 Test(moves, cross_ipv6)
 {

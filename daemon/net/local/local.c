@@ -19,9 +19,8 @@ static void local_iface_close(struct net_iface *iface)
 
 static void local_post(struct net_link *link, struct net_transfer *transfer)
 {
-    const struct remote_ref *signal = &transfer->signal;
     if ((transfer->size && !cpu_transfer(link, transfer)) ||
-        (transfer->signals && !cpu_add_signal(link, signal->export_id, signal->offset, transfer->signal_add)))
+        (transfer->signal_op && !cpu_signal(link, transfer)))
         link->events->fail(link, "memory that was exported within the node is not there");
     else
         link->events->done(transfer);

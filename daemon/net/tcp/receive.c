@@ -17,7 +17,8 @@ static const char *frame_check(const struct tcp_link *link, const struct tcp_fra
 {
     bool has_payload = frame->op == FRAME_WRITE || frame->op == FRAME_READ_RESPONSE;
     if (frame->op < FRAME_ACK || frame->op > FRAME_READ_RESPONSE || frame->size > TRANSFER_MAX_BYTES ||
-        (frame->signals && frame->op != FRAME_WRITE && frame->op != FRAME_VALUE))
+        frame->signal_op > SIGNAL_SET ||
+        (frame->signal_op && frame->op != FRAME_WRITE && frame->op != FRAME_VALUE))
         return "a frame of a bad kind or size (at most 4 MiB)";
     if (frame->striped && (!has_payload || !frame->size || !link->stripe_count))
         return "stripes where there can be none";
@@ -82,8 +83,9 @@ static const char *frame_end(struct tcp_link *link)
         tcp_read_done(link);
         return NULL;
     }
-    if (frame->signals &&
-        !cpu_add_signal(link->net, frame->signal_export_id, frame->signal_offset, frame->signal_add))
+    if (frame->signal_op && !cpu_change_word(link->net->events->access(link->net, frame->signal_export_id,
+                                                                       frame->signal_offset, 8, NULL),
+                                             frame->signal_op, frame->signal_value))
         return "a signal for a word that was not exported to it";
     if (link->landed++ == link->landed_acked)
         link->ack_due = worker_now(link->net->comm->worker) + ACK_DELAY_NS;

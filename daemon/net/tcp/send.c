@@ -51,13 +51,13 @@ static void transfer_pack(struct tcp_link *link, struct net_transfer *transfer)
     static const uint8_t ops[] = {
         [TRANSFER_WRITE] = FRAME_WRITE, [TRANSFER_VALUE] = FRAME_VALUE, [TRANSFER_READ] = FRAME_READ};
     struct tcp_frame frame = {.op = ops[transfer->kind],
-                              .signals = transfer->signals,
+                              .signal_op = transfer->signal_op,
                               .size = transfer->size,
                               .export_id = transfer->remote.export_id,
                               .offset = transfer->remote.offset,
                               .signal_export_id = transfer->signal.export_id,
                               .signal_offset = transfer->signal.offset,
-                              .signal_add = transfer->signal_add,
+                              .signal_value = transfer->signal_value,
                               .value = transfer->kind == TRANSFER_VALUE ? transfer->value : 0};
     tx_add(link, frame, frame.op == FRAME_WRITE ? transfer->local : NULL)->transfer = transfer;
     link->reads_out += frame.op == FRAME_READ;

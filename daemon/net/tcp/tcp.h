@@ -12,7 +12,7 @@
 #include "daemon/net/transport.h"
 
 enum {
-    TCP_VERSION = 1,
+    TCP_VERSION = 2,
     TCP_MAX_READS = LIMIT_LINK_READS,
     TCP_INPUT_BYTES = 8192, /* read-ahead; payload that falls in it costs an extra copy */
 };
@@ -22,12 +22,13 @@ static_assert(3 + MAX_STRIPES <= LIMIT_LINK_STREAMS, "a link has room for all it
 enum frame_op { FRAME_ACK = 1, FRAME_WRITE, FRAME_VALUE, FRAME_READ, FRAME_READ_RESPONSE };
 
 struct tcp_frame {
-    uint8_t op; /* enum frame_op */
-    uint8_t signals, striped, reserved;
+    uint8_t op;        /* enum frame_op */
+    uint8_t signal_op; /* enum signal_op */
+    uint8_t striped, reserved;
     uint32_t size;
     uint64_t landed; /* cumulative ack: how many of the other end's writes and values have landed */
     uint64_t export_id, offset;
-    uint64_t signal_export_id, signal_offset, signal_add;
+    uint64_t signal_export_id, signal_offset, signal_value;
     uint64_t value;
 };
 

@@ -234,7 +234,7 @@ static struct verbs_connection *connection_get(struct net_link *link, const stru
     return connection;
 }
 
-/* Within the node only signals need a NIC. They loop back through the target rank's. */
+/* Within the node only adds need a NIC. They loop back through the target rank's. */
 void verbs_post(struct net_link *link, struct net_transfer *transfer)
 {
     bool loops = link_loops_back(link);
@@ -246,7 +246,7 @@ void verbs_post(struct net_link *link, struct net_transfer *transfer)
     char reason[LIMIT_REASON_BYTES];
     transfers_add(connection, transfer);
     connection_activate(connection, true);
-    if (connection->state == CONNECTION_NEW && (!loops || transfer->signals) &&
+    if (connection->state == CONNECTION_NEW && (!loops || transfer->signal_op == SIGNAL_ADD) &&
         !connection_offer(connection, transfer->rank, reason))
         connection_fail(connection, reason);
 }

@@ -37,8 +37,9 @@ struct wr_chain {
     int length;
     struct ibv_send_wr requests[CHAIN_LENGTH];
     struct ibv_sge sges[CHAIN_LENGTH];
-    uint32_t narrow_value;
 };
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "a value of 4 bytes is the start of its word");
 
 struct verbs_rkey rkey_unpack(const uint8_t *bytes)
 {
@@ -100,16 +101,14 @@ static void chain_add_range(struct wr_chain *chain, const struct verbs_connectio
 
 /* A value may be a flag, and only a fence keeps a write behind reads and atomics. */
 static void chain_add_value(struct wr_chain *chain, struct verbs_connection *connection,
-                            const struct net_transfer *transfer)
+                            const struct remote_ref *word, const uint64_t *value, uint32_t size)
 {
-    chain->narrow_value = (uint32_t)transfer->value;
-    const void *value = transfer->size == 4 ? (const void *)&chain->narrow_value : &transfer->value;
     struct ibv_send_wr *request =
-        chain_add(chain, IBV_WR_RDMA_WRITE, (struct ibv_sge){(uintptr_t)value, transfer->size, 0});
+        chain_add(chain, IBV_WR_RDMA_WRITE, (struct ibv_sge){(uintptr_t)value, size, 0});
     request->send_flags =
         IBV_SEND_INLINE | (connection->flush_unfenced || connection->signal_unfenced ? IBV_SEND_FENCE : 0);
-    request->wr.rdma.remote_addr = transfer->remote.address;
-    request->wr.rdma.rkey = rkey_unpack(transfer->remote.packed_rkey).key;
+    request->wr.rdma.remote_addr = word->address;
+    request->wr.rdma.rkey = rkey_unpack(word->packed_rkey).key;
     connection->flush_unfenced = connection->signal_unfenced = false;
 }
 
@@ -121,14 +120,14 @@ static void chain_add_flush(struct wr_chain *chain, const struct verbs_connectio
     request->wr.rdma.rkey = key;
 }
 
-static void chain_add_signal(struct wr_chain *chain, struct verbs_connection *connection,
+static void chain_add_atomic(struct wr_chain *chain, struct verbs_connection *connection,
                              const struct net_transfer *transfer)
 {
     struct ibv_send_wr *request = chain_add(chain, IBV_WR_ATOMIC_FETCH_AND_ADD, sink_sge(connection, 8));
     request->send_flags = connection->flush_unfenced ? IBV_SEND_FENCE : 0;
     request->wr.atomic.remote_addr = transfer->signal.address;
     request->wr.atomic.rkey = rkey_unpack(transfer->signal.packed_rkey).key;
-    request->wr.atomic.compare_add = transfer->signal_add;
+    request->wr.atomic.compare_add = transfer->signal_value;
     connection->flush_unfenced = false;
     connection->signal_unfenced = true;
 }
@@ -195,7 +194,7 @@ static void data_chain(struct wr_chain *chain, struct verbs_connection *connecti
                        struct net_transfer *transfer)
 {
     if (transfer->kind == TRANSFER_VALUE)
-        chain_add_value(chain, connection, transfer);
+        chain_add_value(chain, connection, &transfer->remote, &transfer->value, transfer->size);
     else if (transfer->scratch[STAGE] == STAGE_NEW)
         chain_add_range(chain, connection, transfer, 0, transfer->size);
     struct verbs_rkey remote = rkey_unpack(transfer->remote.packed_rkey);
@@ -205,22 +204,25 @@ static void data_chain(struct wr_chain *chain, struct verbs_connection *connecti
     }
 }
 
-/* Within the node the CPU copies the data, once all earlier signals have completed. */
+/* Within the node the CPU copies and sets, once all earlier adds have completed. */
 static bool rest_post(struct verbs_connection *connection, struct net_transfer *transfer)
 {
-    bool loops = link_loops_back(connection->link);
+    bool loops = link_loops_back(connection->link), sets = transfer->signal_op == SIGNAL_SET;
     if (transfer->scratch[CHAINS_IN_FLIGHT] || connection->in_flight + CHAIN_LENGTH > SEND_DEPTH ||
-        (connection->state != CONNECTION_READY && (!loops || transfer->signals)) ||
-        (loops && transfer->size && connection->in_flight))
+        (connection->state != CONNECTION_READY && (!loops || transfer->signal_op == SIGNAL_ADD)) ||
+        (loops && (transfer->size || sets) && connection->in_flight))
         return false;
     struct wr_chain chain;
     chain.length = 0;
     if (transfer->size && !loops)
         data_chain(&chain, connection, transfer);
-    else if (transfer->size && !cpu_transfer(connection->link, transfer))
+    else if (loops && ((transfer->size && !cpu_transfer(connection->link, transfer)) ||
+                       (sets && !cpu_signal(connection->link, transfer))))
         connection_fail(connection, "memory that was exported within the node is not there");
-    if (transfer->signals)
-        chain_add_signal(&chain, connection, transfer);
+    if (sets && !loops)
+        chain_add_value(&chain, connection, &transfer->signal, &transfer->signal_value, 8);
+    else if (transfer->signal_op == SIGNAL_ADD)
+        chain_add_atomic(&chain, connection, transfer);
     bool flushes = !loops && transfer->kind == TRANSFER_READ && connection->qps.flush_qp &&
                    (!transfer->local || connection->iface->flushes_host);
     transfer->scratch[STAGE] = flushes ? STAGE_FLUSH_DUE : STAGE_SENT;

@@ -27,6 +27,9 @@ enum {
 
 enum ferry_op { FERRY_PUT = 1, FERRY_PUT_VALUE, FERRY_GET, FERRY_FLUSH };
 
+/* Sets the signal word, which must be in host memory, instead of adding to it. */
+enum { FERRY_SET_SIGNAL = 0x100 };
+
 struct ferry_descriptor {
     uint64_t local_offset; /* or the value of FERRY_PUT_VALUE */
     uint64_t remote_offset;
@@ -35,7 +38,7 @@ struct ferry_descriptor {
     uint32_t local_key, remote_key;
     uint32_t signal_key; /* 0 for no signal */
     uint32_t peer;
-    uint32_t op; /* enum ferry_op */
+    uint32_t op; /* enum ferry_op, with or without FERRY_SET_SIGNAL */
 };
 
 /* In the writers' own memory, and zero at first. */
