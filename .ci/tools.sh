@@ -31,9 +31,9 @@ packages_install "${TEST_PACKAGES[@]}" git ca-certificates clang-22 lld-22 llvm-
 export PATH=$TOOLS/venv/bin:$PATH
 
 # NVIDIA's headers, for tests/abi. Their wheel is large, so it comes beside the other downloads.
-wheels_unpack "$TOOLS/nccl-2.30.7" nvidia-nccl-cu13==2.30.7 &
+wheels_unpack "$TOOLS/nccl-2.32.7" nvidia-nccl-cu13==2.32.7 &
 nccl_download=$!
-export TEST_NCCL_INCLUDE=$TOOLS/nccl-2.30.7/nvidia/nccl/include
+export TEST_NCCL_INCLUDE=$TOOLS/nccl-2.32.7/nvidia/nccl/include
 
 kernel_unpack "$TOOLS/kernel"
 export GUEST_KERNEL=$TOOLS/kernel

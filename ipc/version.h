@@ -11,4 +11,4 @@
 #define PROTOCOL_SUFFIX VERSION_SUFFIX(PROTOCOL_VERSION)
 
 /* The release of NCCL whose API it offers, as in nccl.h. */
-#define FERRY_NCCL_VERSION "2.30.7"
+#define FERRY_NCCL_VERSION "2.32.7"

@@ -57,15 +57,16 @@ PORTABLE uint64_t header_call(const struct task *task)
     const struct signature *signature = &task->work.signature;
     if (task->family != FAMILY_COLLECTIVE)
         return 0;
-    return (uint64_t)signature->root << 24 | (uint64_t)signature->op << 16 |
-           (uint64_t)signature_compared_type(signature) << 8 | signature->kind;
+    return (uint64_t)task->work.max_channels << 48 | (uint64_t)signature->root << 24 |
+           (uint64_t)signature->op << 16 | (uint64_t)signature_compared_type(signature) << 8 |
+           signature->kind;
 }
 
 PORTABLE struct signature header_signature(const uint64_t *header)
 {
     uint64_t call = HEADER_VALUE(header[WORD_CALL]);
     struct signature signature = {HEADER_VALUE(header[WORD_COUNT]),
-                                  (uint32_t)(call >> 24),
+                                  (uint32_t)(call >> 24) & 0xffffff,
                                   (uint8_t)call,
                                   (uint8_t)(call >> 8),
                                   (uint8_t)(call >> 16),

@@ -50,8 +50,9 @@ struct work {
     uint32_t direct_chunk; /* replaces `chunk` once the headers show that nobody stages */
     uint8_t plan;          /* its index in the communicator's library */
     uint8_t lanes;
+    uint8_t max_channels; /* from the call's config, below 128, and equal on all ranks; 0 for no limit */
 
-    uint8_t scalar_is_address;
+    uint8_t scalar_is_address : 1;
     uint8_t is_remote : 1; /* a transfer whose peer is on another node, and so named by its rank in the job */
     uint8_t is_part : 1;   /* a transfer that carries a block of the collective called just before it */
     uint8_t is_ordered : 1; /* some works of its group depend on each other, so the last three fields apply */

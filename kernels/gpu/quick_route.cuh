@@ -28,7 +28,7 @@ PORTABLE bool cue_converse(const struct quick_route &quick, struct act act, uint
 {
     const struct port &port = quick.port;
     uint64_t *signal = message_signal(&port, &act, 0, turn);
-    uint64_t signature = signature_pack(&quick.work.signature, port.topology.ranks);
+    uint64_t signature = signature_pack(&quick.work, port.topology.ranks);
 
     if (act.kind == ACT_AWAIT)
         return message_hear(signal, signature, NETWORK_PATIENCE);

@@ -1,4 +1,4 @@
-/* Communication from inside an application's own CUDA or HIP kernels: the source interface of NCCL 2.30. */
+/* Communication from inside an application's own CUDA or HIP kernels: the source interface of NCCL 2.32. */
 #ifndef NCCL_DEVICE_H_
 #define NCCL_DEVICE_H_
 

@@ -19,14 +19,17 @@ struct lane {
 };
 
 /* A signature in one word, which is never 0. No memory holds a count that would not fit. */
-PORTABLE uint64_t signature_pack(const struct signature *signature, uint32_t ranks)
+PORTABLE uint64_t signature_pack(const struct work *work, uint32_t ranks)
 {
-    return (signature_compared_count(signature) * ranks + signature->root) << 11 |
+    const struct signature *signature = &work->signature;
+    return (uint64_t)work->max_channels << 57 |
+           (signature_compared_count(signature) * ranks + signature->root) << 11 |
            (uint32_t)signature->op << 8 | (uint32_t)signature_compared_type(signature) << 4 | signature->kind;
 }
 
 PORTABLE void signature_unpack(uint64_t word, uint32_t ranks, struct signature *signature)
 {
+    word &= (1ull << 57) - 1;
     signature->count = (word >> 11) / ranks;
     signature->root = (uint32_t)((word >> 11) % ranks);
     signature->kind = word & 15;
@@ -107,7 +110,7 @@ PORTABLE bool lane_converse(struct lane *lane, const struct port *port, const st
 {
     const struct act *act = &lane->act;
     uint64_t *signal = message_signal(port, act, view->task->lane, lane->route.turn);
-    uint64_t signature = signature_pack(&view->task->work.signature, port->topology.ranks);
+    uint64_t signature = signature_pack(&view->task->work, port->topology.ranks);
 
     if (act->kind == ACT_SEND)
         return message_send(port, act, signal, signature);
@@ -190,7 +193,7 @@ PORTABLE void lane_inspect_round(const struct lane *lane, const struct port *por
     uint64_t departure = port_departure(port, from),
              first = word_load(&mailbox->heard[lane->route.turn][0][round]);
 
-    if (route_on_rail(view) && first && first != signature_pack(&work->signature, port->topology.ranks)) {
+    if (route_on_rail(view) && first && first != signature_pack(work, port->topology.ranks)) {
         notice_of_mismatch(notice, port, RANK_OF_JOB | from);
         notice->own = work->signature;
         signature_unpack(first, port->topology.ranks, &notice->peer);

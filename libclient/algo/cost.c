@@ -46,9 +46,9 @@ static uint32_t plan_blocks_moved(const struct plan *plan, uint32_t team)
 }
 
 /* The plan with barriers stands for the one with packets too, which makes the same moves. */
-static struct duration within_node(const struct cost *cost, struct signature signature)
+static struct duration within_node(const struct cost *cost, const struct work *call)
 {
-    struct work work = {.signature = signature};
+    struct work work = {.signature = call->signature, .max_channels = call->max_channels};
     uint32_t team = work_family(&work) == FAMILY_COLLECTIVE ? cost->planner->layout.ranks : 2;
 
     planner_plan(cost->planner, cost->rank, &work);
@@ -73,7 +73,7 @@ static double across_nodes(const struct cost *cost, struct work work)
 
     work.signature.root = 0;
     work.signature.count *= !work.stride ? 0 : by_rank ? nodes : 1;
-    struct duration local = within_node(cost, work.signature);
+    struct duration local = within_node(cost, &work);
     return local.waiting + local.moving + cost->rates.message * sweeps * topology->round_count +
            sent / (cost->rates.link_speed * links);
 }
@@ -86,7 +86,7 @@ static void transfer_add(struct cost *cost, const struct work *work)
     struct duration duration = {cost->rates.message, (double)work->signature.count / cost->rates.link_speed};
 
     if (!work->is_remote)
-        duration = within_node(cost, work->signature);
+        duration = within_node(cost, work);
     *time = MAX(*time, duration.waiting) + duration.moving;
 }
 
@@ -97,7 +97,7 @@ void cost_add(struct cost *cost, const struct work *work)
     } else if (cost->network) {
         cost->times[PATH_COLLECTIVES] += across_nodes(cost, *work);
     } else {
-        struct duration duration = within_node(cost, work->signature);
+        struct duration duration = within_node(cost, work);
         cost->times[PATH_COLLECTIVES] += duration.waiting + duration.moving;
     }
 }

@@ -112,6 +112,8 @@ static void route_cut(const struct network_planner *network, struct work *work)
         work_is_by_rank(work) ? work->stride * network->topology.nodes : work->stride / work->route.rails;
     uint32_t most = (uint32_t)least(tuning->lanes, share_count(work->stride, LEAST_BLOCK, MAX_LANES));
 
+    if (work->max_channels && work->max_channels < most)
+        most = work->max_channels;
     work->lanes = (uint8_t)share_count(on_rail, tuning->lane_bytes, most);
     uint64_t span = (work->stride + work->lanes - 1) / work->lanes;
     work->span = cut_down(span + (span < KIB ? 15 : 127));

@@ -199,6 +199,8 @@ static void work_cut_blocks(struct work *work, const struct plan *plan, uint32_t
 
 static void work_cut_lanes(struct work *work, uint32_t lane_bytes, uint32_t most)
 {
+    if (work->max_channels && work->max_channels < most)
+        most = work->max_channels;
     work->lanes = (uint8_t)clamp_lanes(divide_up(work->stride, lane_bytes), most);
     work->span = cut_up(divide_up(work->stride, work->lanes));
 }

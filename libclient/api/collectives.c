@@ -6,7 +6,7 @@
 #include "libclient/comm/failure.h"
 #include "libclient/enqueue/group.h"
 #include "libclient/runtime/error.h"
-#include "libclient/runtime/runtime.h"
+#include "libclient/runtime/gpu.h"
 
 /* The arguments of any of these functions. Those that a function lacks are 0. */
 struct op_args {
@@ -21,6 +21,7 @@ struct op_args {
     ncclRedOp_t op;
     int root; /* or the peer */
     const void *bias;
+    const ncclCollConfig_t *config;
     bool is_part; /* of an AlltoAllv */
 };
 
@@ -123,6 +124,22 @@ static ncclResult_t call_add_multi_node(const struct op_args *call, struct work 
     return group_end_internal(blocks_add(call, work));
 }
 
+/* The event is recorded before the launch, as NCCL does where the driver has no launch completion events. */
+static ncclResult_t call_configure(const struct op_args *call, struct work *work)
+{
+    struct call_config config;
+    struct device_scope scope;
+
+    TRY(call_config_read(call->config, call->name, &config));
+    work->max_channels = config.max_channels;
+    if (!config.launch_event || !call->comm->device->is_gpu)
+        return ncclSuccess;
+    TRY(device_enter(call->comm->device, &scope));
+    ncclResult_t result = gpu_event_record(config.launch_event, call->stream);
+    device_leave(&scope);
+    return result;
+}
+
 /* The caller has a reference to the communicator. */
 static ncclResult_t call_add(const struct op_args *call)
 {
@@ -142,6 +159,8 @@ static ncclResult_t call_add(const struct op_args *call)
     if ((unsigned)call->op >= ncclNumOps)
         TRY(operator_apply(call->comm, call->op, call->name, &work));
     TRY(call_check_buffers(call, &work.signature));
+    if (call->config)
+        TRY(call_configure(call, &work));
 
     if (log_enabled(LOG_COLL | LOG_P2P))
         call_log(call, &work);
@@ -236,6 +255,61 @@ ncclResult_t ncclAllToAll(const void *sendbuff, void *recvbuff, size_t count, nc
                           ncclComm_t comm, cudaStream_t stream)
 {
     return CALL(ALL_TO_ALL, .in = sendbuff, .out = recvbuff, .count = count);
+}
+
+ncclResult_t ncclAllReduceConfig(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                                 ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream,
+                                 const ncclCollConfig_t *config)
+{
+    return CALL(ALL_REDUCE, .in = sendbuff, .out = recvbuff, .count = count, .op = op, .config = config);
+}
+
+ncclResult_t ncclReduceConfig(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                              ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream,
+                              const ncclCollConfig_t *config)
+{
+    return CALL(REDUCE, .in = sendbuff, .out = recvbuff, .count = count, .op = op, .root = root,
+                .config = config);
+}
+
+ncclResult_t ncclReduceScatterConfig(const void *sendbuff, void *recvbuff, size_t recvcount,
+                                     ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
+                                     cudaStream_t stream, const ncclCollConfig_t *config)
+{
+    return CALL(REDUCE_SCATTER, .in = sendbuff, .out = recvbuff, .count = recvcount, .op = op,
+                .config = config);
+}
+
+ncclResult_t ncclAllGatherConfig(const void *sendbuff, void *recvbuff, size_t sendcount,
+                                 ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream,
+                                 const ncclCollConfig_t *config)
+{
+    return CALL(ALL_GATHER, .in = sendbuff, .out = recvbuff, .count = sendcount, .config = config);
+}
+
+ncclResult_t ncclBroadcastConfig(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                                 int root, ncclComm_t comm, cudaStream_t stream,
+                                 const ncclCollConfig_t *config)
+{
+    return CALL(BROADCAST, .in = sendbuff, .out = recvbuff, .count = count, .root = root, .config = config);
+}
+
+ncclResult_t ncclGatherConfig(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                              int root, ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t *config)
+{
+    return CALL(GATHER, .in = sendbuff, .out = recvbuff, .count = count, .root = root, .config = config);
+}
+
+ncclResult_t ncclScatterConfig(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                               int root, ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t *config)
+{
+    return CALL(SCATTER, .in = sendbuff, .out = recvbuff, .count = count, .root = root, .config = config);
+}
+
+ncclResult_t ncclAlltoAllConfig(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                                ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t *config)
+{
+    return CALL(ALL_TO_ALL, .in = sendbuff, .out = recvbuff, .count = count, .config = config);
 }
 
 ncclResult_t ncclSend(const void *sendbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,

@@ -17,8 +17,8 @@ static ncclResult_t properties_fill(const struct ncclComm *comm, ncclCommPropert
 {
     REQUIRE_NOT_NULL("ncclCommQueryProperties", props);
     bool few = props->version <= LAST_VERSION_WITH_FEW_PROPERTIES;
-    if (props->magic != NCCL_API_MAGIC ||
-        props->size < (few ? offsetof(ncclCommProperties_t, ginType) : sizeof *props))
+    if (props->magic != NCCL_API_MAGIC || props->size < (few ? offsetof(ncclCommProperties_t, ginType)
+                                                             : offsetof(ncclCommProperties_t, commHash)))
         return error_set(
             ncclInvalidUsage,
             "ncclCommQueryProperties: props does not come from NCCL_COMM_PROPERTIES_INITIALIZER");
@@ -30,10 +30,22 @@ static ncclResult_t properties_fill(const struct ncclComm *comm, ncclCommPropert
     props->multimemSupport = false;
     if (few)
         return ncclSuccess;
-    props->ginType = props->railedGinType =
-        rma_gin_enabled(comm->rma) ? NCCL_GIN_TYPE_PROXY : NCCL_GIN_TYPE_NONE;
+
+    bool gin = rma_gin_enabled(comm->rma);
+    props->ginType = props->railedGinType = gin ? NCCL_GIN_TYPE_PROXY : NCCL_GIN_TYPE_NONE;
     props->nLsaTeams = comm->ranks / comm->lsa_size;
-    props->hostRmaSupport = !comm->windows_off[0] && (rma_gin_enabled(comm->rma) || props->nLsaTeams == 1);
+    props->hostRmaSupport = !comm->windows_off[0] && (gin || props->nLsaTeams == 1);
+    if (props->size < offsetof(ncclCommProperties_t, cftSupport))
+        return ncclSuccess;
+
+    props->commHash = strtoull(member_comm_id(comm->member), NULL, 16);
+    props->ginMinStride = 1;
+    props->ginConnectionType = gin ? NCCL_GIN_CONNECTION_FULL : NCCL_GIN_CONNECTION_NONE;
+    for (size_t type = 0; type < sizeof props->ginSupport; type++)
+        props->ginSupport[type] = gin && type == NCCL_GIN_TYPE_PROXY;
+    props->devCommRuntimeVersionSize = sizeof(ncclDevComm_t);
+    if (props->size >= sizeof *props)
+        props->cftSupport = props->cftMulticastSupport = props->cftCountedSupport = false;
     return ncclSuccess;
 }
 

@@ -33,18 +33,21 @@ REFUSE(ncclGinOutboxCreateRequirement)
 REFUSE(ncclLLA2ACreateRequirement)
 REFUSE_WITH(int, ncclLLA2ACalcSlots, 0)
 
-/* Added to NCCL after 2.30. */
-REFUSE(ncclAllGatherConfig)
-REFUSE(ncclAllReduceConfig)
-REFUSE(ncclAlltoAllConfig)
-REFUSE(ncclBroadcastConfig)
-REFUSE(ncclGatherConfig)
-REFUSE(ncclReduceConfig)
-REFUSE(ncclReduceScatterConfig)
-REFUSE(ncclScatterConfig)
-REFUSE(ncclSetEncryption)
+/* The Compute Fabric Transport. */
 REFUSE(ncclGetCftDeviceLeInfo)
 REFUSE(ncclGetMultimemDeviceLeInfo)
 REFUSE(ncclGetPeerDeviceLeInfo)
 REFUSE_WITH(struct team, ncclTeamCft, 0)
 REFUSE_WITH(struct team, ncclTeamCftMultimem, 0)
+
+ncclResult_t ncclSetEncryption(const ncclEncryptionConfig_t *config)
+{
+    if (!config || config->size < sizeof *config || config->magic != NCCL_API_MAGIC)
+        return error_set(ncclInvalidArgument,
+                         "%s: config was not set up with NCCL_ENCRYPTION_CONFIG_INITIALIZER", __func__);
+    if (config->mode == NCCL_ENCRYPTION_MODE_NONE)
+        return ncclSuccess;
+    return error_set(ncclInvalidUsage,
+                     "%s: Ferry does not encrypt its traffic; run it on a trusted or encrypted network",
+                     __func__);
+}

@@ -1,4 +1,4 @@
-/* Reads and checks an ncclConfig_t. */
+/* Reads and checks an ncclConfig_t or an ncclCollConfig_t. */
 #include "libclient/comm/config.h"
 
 #include <stdatomic.h>
@@ -20,12 +20,22 @@ static const struct field {
     size_t offset;
     int least, most;
 } fields[] = {
-    FIELD(blocking, 0, 1),           FIELD(cgaClusterSize, 0, INT_MAX),
-    FIELD(minCTAs, 1, INT_MAX),      FIELD(maxCTAs, 1, INT_MAX),
-    FIELD(splitShare, 0, 1),         FIELD(collnetEnable, 0, 1),
-    FIELD(CTAPolicy, 0, 3),          FIELD(shrinkShare, 0, 1),
-    FIELD(nvlsCTAs, 1, INT_MAX),     FIELD(nChannelsPerNetPeer, 1, INT_MAX),
+    FIELD(blocking, 0, 1),
+    FIELD(cgaClusterSize, 0, INT_MAX),
+    FIELD(minCTAs, 1, INT_MAX),
+    FIELD(maxCTAs, 1, INT_MAX),
+    FIELD(splitShare, 0, 1),
+    FIELD(collnetEnable, 0, 1),
+    FIELD(CTAPolicy, 0, 3),
+    FIELD(shrinkShare, 0, 1),
+    FIELD(nvlsCTAs, 1, INT_MAX),
+    FIELD(nChannelsPerNetPeer, 1, INT_MAX),
     FIELD(nvlinkCentricSched, 0, 1),
+    FIELD(launchOrderImplicit, 0, 1),
+    FIELD(numRmaSig, 0, INT_MAX),
+    FIELD(rmaEagerInit, 0, 1),
+    FIELD(hostCftMode, ncclHostCftEnable, ncclHostCftFallback),
+    FIELD(nvlsHostMode, 0, INT_MAX),
 };
 
 /* An older structure may have padding where a newer one has a field, so its size is not enough to go by. */
@@ -40,6 +50,8 @@ static size_t config_known_bytes(const ncclConfig_t *given)
         {NCCL_VERSION(2, 25, 0), offsetof(ncclConfig_t, trafficClass)},
         {NCCL_VERSION(2, 27, 0), offsetof(ncclConfig_t, commName)},
         {NCCL_VERSION(2, 28, 0), offsetof(ncclConfig_t, nChannelsPerNetPeer)},
+        {NCCL_VERSION(2, 31, 0), offsetof(ncclConfig_t, launchOrderImplicit)},
+        {NCCL_VERSION(2, 32, 0), offsetof(ncclConfig_t, nvlsHostMode)},
         {UINT_MAX, sizeof(ncclConfig_t)},
     };
     size_t index = 0;
@@ -48,18 +60,29 @@ static size_t config_known_bytes(const ncclConfig_t *given)
     return given->size < releases[index].bytes ? given->size : releases[index].bytes;
 }
 
+static ncclResult_t value_check(const char *call, const char *name, int value, int least, int most)
+{
+    if (value != NCCL_CONFIG_UNDEF_INT && (value < least || value > most))
+        return error_set(ncclInvalidArgument, "%s: config.%s is %d, outside %d to %d", call, name, value,
+                         least, most);
+    return ncclSuccess;
+}
+
 static ncclResult_t config_check(const ncclConfig_t *full, const char *call)
 {
     for (const struct field *field = fields; field < fields + sizeof fields / sizeof *fields; field++) {
         int value;
         memcpy(&value, (const char *)full + field->offset, sizeof value);
-        if (value != NCCL_CONFIG_UNDEF_INT && (value < field->least || value > field->most))
-            return error_set(ncclInvalidArgument, "%s: config.%s is %d, outside %d to %d", call, field->name,
-                             value, field->least, field->most);
+        TRY(value_check(call, field->name, value, field->least, field->most));
     }
     if (full->maxCTAs != NCCL_CONFIG_UNDEF_INT && full->minCTAs > full->maxCTAs)
         return error_set(ncclInvalidArgument, "%s: config.minCTAs is %d, above config.maxCTAs of %d", call,
                          full->minCTAs, full->maxCTAs);
+    if (full->hostCftMode == ncclHostCftEnable)
+        return error_set(ncclInvalidUsage,
+                         "%s: config.hostCftMode is ncclHostCftEnable, and Ferry has no Compute Fabric "
+                         "Transport; use ncclHostCftFallback",
+                         call);
     return ncclSuccess;
 }
 
@@ -127,4 +150,32 @@ void config_inherit(const struct comm_config *parent, struct comm_config *config
     settings_refresh();
     *config = *parent;
     network_override(config);
+}
+
+/* A selection lists NCCL's algorithms, with ^ for "all but". Only such an item, or none, admits Ferry's. */
+static bool selection_is_satisfied(const char *selection)
+{
+    return !selection || !selection[strspn(selection, " \t,")] || strchr(selection, '^');
+}
+
+ncclResult_t call_config_read(const ncclCollConfig_t *given, const char *call, struct call_config *config)
+{
+    ncclCollConfig_t full = NCCL_COLLCONFIG_INITIALIZER;
+
+    if (given->size < offsetof(ncclCollConfig_t, launchCompletionEvent) || given->magic != NCCL_API_MAGIC)
+        return error_set(ncclInvalidArgument, "%s: config was not set up with NCCL_COLLCONFIG_INITIALIZER",
+                         call);
+    memcpy(&full, given, MIN(given->size, sizeof full));
+    TRY(value_check(call, "forceAlgSelection", full.forceAlgSelection, 0, 1));
+    TRY(value_check(call, "CTAPolicy", full.CTAPolicy, 0, 3));
+    if (full.forceAlgSelection && !selection_is_satisfied(full.algSelection))
+        return error_set(ncclInvalidArgument,
+                         "%s: config.algSelection is \"%s\", and Ferry cannot choose an algorithm for one "
+                         "call; set config.forceAlgSelection to 0",
+                         call, full.algSelection);
+
+    /* Like NCCL, this takes any number of blocks. */
+    config->max_channels = full.maxCTAs > 0 && full.maxCTAs <= INT8_MAX ? (uint8_t)full.maxCTAs : 0;
+    config->launch_event = full.launchCompletionEvent;
+    return ncclSuccess;
 }

@@ -1,4 +1,4 @@
-/* What Ferry uses of an ncclConfig_t, with the settings that override it applied. */
+/* What Ferry uses of an ncclConfig_t, after the settings that override it, and of an ncclCollConfig_t. */
 #pragma once
 
 #include <stdbool.h>
@@ -20,3 +20,11 @@ ncclResult_t config_read(const ncclConfig_t *given, const char *call, struct com
 
 /* For a child that is given no config. */
 void config_inherit(const struct comm_config *parent, struct comm_config *config);
+
+struct call_config {
+    uint8_t max_channels; /* 0 for no limit */
+    void *launch_event;   /* or NULL */
+};
+
+/* Takes the structure of any release of NCCL. */
+ncclResult_t call_config_read(const ncclCollConfig_t *given, const char *call, struct call_config *config);

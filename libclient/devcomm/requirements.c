@@ -14,7 +14,8 @@ ncclResult_t requirements_check(const ncclDevCommRequirements_t *reqs)
         return error_set(ncclInvalidUsage, CALL
                          ": this program was built with another vendor's nccl_device.h, whose kernels cannot "
                          "use Ferry's windows and queues. Build it again with Ferry's headers.");
-    if (reqs->magic != FERRY_DEVICE_MAGIC || reqs->size < sizeof *reqs)
+    if (reqs->magic != FERRY_DEVICE_MAGIC ||
+        reqs->size < offsetof(ncclDevCommRequirements_t, ginCustomStride))
         return error_set(
             ncclInvalidUsage,
             CALL ": reqs has magic %#x, and does not come from NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER "
@@ -34,9 +35,18 @@ static ncclResult_t features_check(const ncclDevCommRequirements_t *reqs)
     if (reqs->lsaLLA2ABlockCount || reqs->lsaLLA2ASlotCount)
         return error_set(ncclInvalidArgument,
                          CALL ": reqs asks for the LL all-to-all, which Ferry does not offer");
-    if ((unsigned)reqs->ginConnectionType > NCCL_GIN_CONNECTION_RAIL)
+    if ((unsigned)reqs->ginConnectionType > NCCL_GIN_CONNECTION_CUSTOM_ARRAY)
         return error_set(ncclInvalidArgument, CALL ": ginConnectionType is %d, which is unknown",
                          (int)reqs->ginConnectionType);
+    /* The structure had no later fields before NCCL 2.31. */
+    if (reqs->size < sizeof *reqs)
+        return ncclSuccess;
+    if (reqs->ginType != NCCL_GIN_TYPE_NONE && reqs->ginType != NCCL_GIN_TYPE_PROXY)
+        return error_set(ncclInvalidArgument, CALL ": ginType is %d, and Ferry has only NCCL_GIN_TYPE_PROXY",
+                         (int)reqs->ginType);
+    if (reqs->cftCaps || reqs->cftBarrierCount)
+        return error_set(ncclInvalidArgument,
+                         CALL ": reqs asks for the Compute Fabric Transport, and cftSupport is false");
     return ncclSuccess;
 }
 

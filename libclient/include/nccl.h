@@ -1,4 +1,4 @@
-/* Ferry's public interface: the ABI of NCCL 2.30.7, with RCCL's additional collectives. */
+/* Ferry's public interface: the ABI of NCCL 2.32.7, with RCCL's additional collectives. */
 #ifndef NCCL_H_
 #define NCCL_H_
 
@@ -17,7 +17,9 @@
 #include <hip/hip_fp16.h>
 #endif
 typedef struct ihipStream_t *hipStream_t;
+typedef struct ihipEvent_t *hipEvent_t;
 #define FERRY_STREAM hipStream_t
+#define FERRY_EVENT hipEvent_t
 #else
 #if !defined(FERRY_BUILD) && __has_include(<cuda_runtime.h>)
 #include <cuda_runtime.h>
@@ -30,15 +32,17 @@ typedef struct ihipStream_t *hipStream_t;
 #endif
 #endif
 typedef struct CUstream_st *cudaStream_t;
+typedef struct CUevent_st *cudaEvent_t;
 #define FERRY_STREAM cudaStream_t
+#define FERRY_EVENT cudaEvent_t
 #endif
 
 /* The level of NCCL's API that Ferry offers, not Ferry's own version. */
 #define NCCL_MAJOR 2
-#define NCCL_MINOR 30
+#define NCCL_MINOR 32
 #define NCCL_PATCH 7
 #define NCCL_SUFFIX ""
-#define NCCL_VERSION_CODE 23007
+#define NCCL_VERSION_CODE 23207
 #define NCCL_VERSION(major, minor, patch)                                                                    \
     ((major) * ((major) <= 2 && (minor) <= 8 ? 1000 : 10000) + (minor) * 100 + (patch))
 
@@ -130,6 +134,8 @@ typedef enum {
 #define NCCL_WIN_DEFAULT 0x00
 #define NCCL_WIN_COLL_SYMMETRIC 0x01
 #define NCCL_WIN_STRICT_ORDERING 0x02
+#define NCCL_WIN_GIN_ONLY 0x04
+#define NCCL_WIN_CFT_COUNTED 0x08 /* refused */
 #define NCCL_WIN_REQUIRED_ALIGNMENT 4096
 
 #define NCCL_CTA_POLICY_DEFAULT 0x00
@@ -143,8 +149,25 @@ typedef enum {
 #define NCCL_CONFIG_UNDEF_PTR NULL
 #define NCCL_UNDEF_FLOAT (-1.0f)
 
+/* For `hostCftMode`. Ferry has no Compute Fabric Transport, and so refuses ncclHostCftEnable. */
+typedef enum {
+    ncclHostCftDefault = NCCL_CONFIG_UNDEF_INT,
+    ncclHostCftEnable = 1,
+    ncclHostCftDisable = 2,
+    ncclHostCftFallback = 3,
+} ncclHostCftMode_t;
+
+/* For `nvlsHostMode`. Ferry never uses NVLink SHARP. */
+typedef enum {
+    ncclNvlsHostModeDefault = NCCL_CONFIG_UNDEF_INT,
+    ncclNvlsHostModeEnable = 0,
+    ncclNvlsHostModeDisableTransport = 1,
+    ncclNvlsHostModeDisableSymmetricMultimem = 2,
+    ncclNvlsHostModeDisable = INT_MAX,
+} ncclNvlsHostMode_t;
+
 /* Options of one communicator. Start from NCCL_CONFIG_INITIALIZER and leave the first three fields alone. */
-typedef struct ncclConfig_v23000 {
+typedef struct ncclConfig_v23100 {
     size_t size;
     unsigned int magic;
     unsigned int version;
@@ -166,6 +189,11 @@ typedef struct ncclConfig_v23000 {
     int numRmaCtx;
     int maxP2pPeers;
     int graphStreamOrdering;
+    int launchOrderImplicit;
+    int numRmaSig;
+    int rmaEagerInit;
+    int hostCftMode;
+    int nvlsHostMode;
 } ncclConfig_t;
 
 /* clang-format off */
@@ -175,8 +203,64 @@ typedef struct ncclConfig_v23000 {
      NCCL_CONFIG_UNDEF_PTR, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_PTR,             \
      NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT,             \
      NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT,             \
-     NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT}
+     NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT,             \
+     NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT}
 /* clang-format on */
+
+/* A list of vendors' options. Ferry defines none, and reads none. */
+typedef struct ncclConfigExt {
+    struct ncclConfigExt *next;
+    struct {
+        int vendorId;
+        int optionId;
+    } key;
+    union {
+        int i;
+        const char *s;
+        void *raw;
+    } val;
+} ncclConfigExt_t;
+
+/* Options of one collective, equal on all ranks but for the event. Start from NCCL_COLLCONFIG_INITIALIZER. */
+typedef struct ncclCollConfig_v23200 {
+    size_t size;
+    unsigned int magic;
+    unsigned int version;
+    ncclConfigExt_t *ext;
+    int minCTAs;
+    int maxCTAs;
+    int nvlsCTAs;
+    int cgaClusterSize;
+    const char *algSelection;
+    int forceAlgSelection;
+    int CTAPolicy;
+    uint64_t userProfilerTag;
+    FERRY_EVENT launchCompletionEvent; /* recorded on the call's stream, before its kernel */
+} ncclCollConfig_t;
+
+/* clang-format off */
+#define NCCL_COLLCONFIG_INITIALIZER                                                                          \
+    {sizeof(ncclCollConfig_t), NCCL_API_MAGIC, NCCL_VERSION_CODE, NCCL_CONFIG_UNDEF_PTR,                     \
+     NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT,             \
+     NCCL_CONFIG_UNDEF_PTR, 1, NCCL_CONFIG_UNDEF_INT, 0, NCCL_CONFIG_UNDEF_PTR}
+/* clang-format on */
+
+typedef enum {
+    NCCL_ENCRYPTION_MODE_NONE = 0,
+    NCCL_ENCRYPTION_MODE_PSK = 1, /* refused */
+} ncclEncryptionMode_t;
+
+typedef struct ncclEncryptionConfig_v23200 {
+    size_t size;
+    unsigned int magic;
+    unsigned int version;
+    int mode;
+    const char *psk;
+} ncclEncryptionConfig_t;
+
+#define NCCL_ENCRYPTION_CONFIG_INITIALIZER                                                                   \
+    {sizeof(ncclEncryptionConfig_t), NCCL_API_MAGIC, NCCL_VERSION_CODE, NCCL_ENCRYPTION_MODE_NONE,           \
+     NCCL_CONFIG_UNDEF_PTR}
 
 /* The answer of ncclGroupSimulateEnd(). Start from NCCL_SIM_INFO_INITIALIZER. */
 typedef struct ncclSimInfo_v22200 {
@@ -211,6 +295,9 @@ const char *ncclGetLastError(ncclComm_t comm);
 
 /* Reads NCCL_DEBUG, NCCL_DEBUG_SUBSYS and NCCL_DEBUG_FILE again. */
 void ncclResetDebugInit(void);
+
+/* Ferry does not encrypt its traffic, so only NCCL_ENCRYPTION_MODE_NONE succeeds. */
+ncclResult_t ncclSetEncryption(const ncclEncryptionConfig_t *config);
 
 /* Memory on the current device that other ranks can map. */
 ncclResult_t ncclMemAlloc(void **ptr, size_t size);
@@ -348,6 +435,30 @@ ncclResult_t ncclAllToAllv(const void *sendbuff, const size_t sendcounts[], cons
                            void *recvbuff, const size_t recvcounts[], const size_t rdispls[],
                            ncclDataType_t datatype, ncclComm_t comm, FERRY_STREAM stream);
 
+/* Eight of the above, with options for this call alone. `config` may be NULL. */
+ncclResult_t ncclAllReduceConfig(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                                 ncclRedOp_t op, ncclComm_t comm, FERRY_STREAM stream,
+                                 const ncclCollConfig_t *config);
+ncclResult_t ncclReduceConfig(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                              ncclRedOp_t op, int root, ncclComm_t comm, FERRY_STREAM stream,
+                              const ncclCollConfig_t *config);
+ncclResult_t ncclReduceScatterConfig(const void *sendbuff, void *recvbuff, size_t recvcount,
+                                     ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
+                                     FERRY_STREAM stream, const ncclCollConfig_t *config);
+ncclResult_t ncclAllGatherConfig(const void *sendbuff, void *recvbuff, size_t sendcount,
+                                 ncclDataType_t datatype, ncclComm_t comm, FERRY_STREAM stream,
+                                 const ncclCollConfig_t *config);
+ncclResult_t ncclBroadcastConfig(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                                 int root, ncclComm_t comm, FERRY_STREAM stream,
+                                 const ncclCollConfig_t *config);
+ncclResult_t ncclGatherConfig(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                              int root, ncclComm_t comm, FERRY_STREAM stream, const ncclCollConfig_t *config);
+ncclResult_t ncclScatterConfig(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                               int root, ncclComm_t comm, FERRY_STREAM stream,
+                               const ncclCollConfig_t *config);
+ncclResult_t ncclAlltoAllConfig(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                                ncclComm_t comm, FERRY_STREAM stream, const ncclCollConfig_t *config);
+
 /* ---- Between two ranks ---- */
 
 /* Each send meets the peer's next receive, of the same size. Those that must overlap go in one group. */
@@ -402,14 +513,18 @@ void ncclParamDumpAll(void);
 
 #define FERRY_PROFILED(name) extern __typeof__(name) p##name
 FERRY_PROFILED(ncclAllGather);
+FERRY_PROFILED(ncclAllGatherConfig);
 FERRY_PROFILED(ncclAllReduce);
+FERRY_PROFILED(ncclAllReduceConfig);
 FERRY_PROFILED(ncclAllReduceWithBias);
 FERRY_PROFILED(ncclAllToAll);
 FERRY_PROFILED(ncclAllToAllv);
 FERRY_PROFILED(ncclAlltoAll);
+FERRY_PROFILED(ncclAlltoAllConfig);
 FERRY_PROFILED(ncclAlltoAllv);
 FERRY_PROFILED(ncclBcast);
 FERRY_PROFILED(ncclBroadcast);
+FERRY_PROFILED(ncclBroadcastConfig);
 FERRY_PROFILED(ncclCommAbort);
 FERRY_PROFILED(ncclCommCount);
 FERRY_PROFILED(ncclCommCuDevice);
@@ -434,6 +549,7 @@ FERRY_PROFILED(ncclCommUserRank);
 FERRY_PROFILED(ncclCommWindowDeregister);
 FERRY_PROFILED(ncclCommWindowRegister);
 FERRY_PROFILED(ncclGather);
+FERRY_PROFILED(ncclGatherConfig);
 FERRY_PROFILED(ncclGetErrorString);
 FERRY_PROFILED(ncclGetLastError);
 FERRY_PROFILED(ncclGetUniqueId);
@@ -462,10 +578,14 @@ FERRY_PROFILED(ncclRecv);
 FERRY_PROFILED(ncclRedOpCreatePreMulSum);
 FERRY_PROFILED(ncclRedOpDestroy);
 FERRY_PROFILED(ncclReduce);
+FERRY_PROFILED(ncclReduceConfig);
 FERRY_PROFILED(ncclReduceScatter);
+FERRY_PROFILED(ncclReduceScatterConfig);
 FERRY_PROFILED(ncclResetDebugInit);
 FERRY_PROFILED(ncclScatter);
+FERRY_PROFILED(ncclScatterConfig);
 FERRY_PROFILED(ncclSend);
+FERRY_PROFILED(ncclSetEncryption);
 FERRY_PROFILED(ncclSignal);
 FERRY_PROFILED(ncclWaitSignal);
 FERRY_PROFILED(ncclWinGetUserPtr);

@@ -23,7 +23,10 @@
 
 #define CALL "ncclCommWindowRegister"
 
-enum { WINDOW_FLAGS = NCCL_WIN_COLL_SYMMETRIC | NCCL_WIN_STRICT_ORDERING, ERROR_POLL_NS = 20 * 1000 * 1000 };
+enum {
+    WINDOW_FLAGS = NCCL_WIN_COLL_SYMMETRIC | NCCL_WIN_STRICT_ORDERING | NCCL_WIN_GIN_ONLY,
+    ERROR_POLL_NS = 20 * 1000 * 1000
+};
 
 /* What a rank tells the others. */
 struct window_info {
@@ -42,6 +45,9 @@ static ncclResult_t arguments_check(const void *buff, size_t size, int flags, co
     REQUIRE_NOT_NULL(CALL, buff);
     if (size == 0)
         return error_set(ncclInvalidArgument, CALL ": size is 0");
+    if (flags & NCCL_WIN_CFT_COUNTED)
+        return error_set(ncclInvalidArgument, CALL
+                         ": winFlags has NCCL_WIN_CFT_COUNTED, and Ferry has no Compute Fabric Transport");
     if (flags & ~WINDOW_FLAGS)
         return error_set(ncclInvalidArgument, CALL ": winFlags %#x has unknown bits", (unsigned)flags);
     return ncclSuccess;

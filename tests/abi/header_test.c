@@ -16,6 +16,8 @@
 /* A program that uses the initializers, and passes a stream of the given type. */
 #define PROGRAM(stream_type)                                                                                 \
     "ncclConfig_t config = NCCL_CONFIG_INITIALIZER;\n"                                                       \
+    "ncclCollConfig_t call = NCCL_COLLCONFIG_INITIALIZER;\n"                                                 \
+    "ncclEncryptionConfig_t encryption = NCCL_ENCRYPTION_CONFIG_INITIALIZER;\n"                              \
     "ncclSimInfo_t simulation = NCCL_SIM_INFO_INITIALIZER;\n"                                                \
     "#if NCCL_VERSION_CODE == NCCL_VERSION(NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH)\n"                            \
     "ncclResult_t sum(ncclComm_t comm, " stream_type " stream)\n"                                            \
@@ -64,7 +66,7 @@ Test(header, layouts_are_nccls)
     cr_expect_eq(sizeof(ncclUniqueId), 128);
     cr_expect_eq(sizeof(ncclSimInfo_t), 24);
     cr_expect_eq(sizeof(ncclRedOp_t), 4);
-    cr_expect_eq(sizeof(ncclConfig_t), 96);
+    cr_expect_eq(sizeof(ncclConfig_t), 120);
     cr_expect_eq(offsetof(ncclConfig_t, blocking), 16);
     cr_expect_eq(offsetof(ncclConfig_t, maxCTAs), 28);
     cr_expect_eq(offsetof(ncclConfig_t, commName), 48);

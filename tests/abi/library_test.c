@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "kernels/include/nccl_device/host.h"
 #include "tests/abi/dump.h"
 #include "tests/abi/tree.h"
 
@@ -19,7 +20,7 @@ static const struct form {
     {"lib/ferry/librccl.so.1", "[librccl.so.1]", true},
 };
 
-/* The functions of NCCL 2.30 to 2.32, and RCCL's collectives. */
+/* The functions of NCCL 2.32, and RCCL's collectives. */
 /* clang-format off */
 static const char *const functions[] = {
     "AllGather", "AllGatherConfig", "AllReduce", "AllReduceConfig", "AllReduceWithBias", "AllToAll",
@@ -127,13 +128,19 @@ Test(library, has_its_soname_and_needs_only_libc)
     }
 }
 
-Test(library, a_later_releases_function_is_refused_by_name)
+Test(library, what_ferry_lacks_is_refused_by_name)
 {
     void *library = library_open(&forms[1]);
-    ncclResult_t (*function)(const void *) =
-        (ncclResult_t (*)(const void *))dlsym(library, "ncclSetEncryption");
-    cr_expect_eq(function(NULL), ncclInvalidUsage);
+    ncclEncryptionConfig_t config = NCCL_ENCRYPTION_CONFIG_INITIALIZER;
+
+    cr_expect_eq(FUNCTION(library, ncclSetEncryption)(NULL), ncclInvalidArgument);
+    cr_expect_eq(FUNCTION(library, ncclSetEncryption)(&config), ncclSuccess);
+    config.mode = NCCL_ENCRYPTION_MODE_PSK;
+    config.psk = "a key of thirty-two bytes or more";
+    cr_expect_eq(FUNCTION(library, ncclSetEncryption)(&config), ncclInvalidUsage);
     cr_expect(starts_with(FUNCTION(library, ncclGetLastError)(NULL), "ncclSetEncryption: Ferry"));
+    cr_expect_eq(FUNCTION(library, ncclTeamCftMultimem)(NULL).nRanks, 0);
+    cr_expect(starts_with(FUNCTION(library, ncclGetLastError)(NULL), "ncclTeamCftMultimem: Ferry"));
 }
 
 static char runtime_dir[] = "/tmp/ferry-abi-XXXXXX";

@@ -1,4 +1,4 @@
-/* Ferry beside the headers that NVIDIA ships with NCCL 2.30.7, in the folder that TEST_NCCL_INCLUDE names. */
+/* Ferry beside the headers that NVIDIA ships with NCCL 2.32.7, in the folder that TEST_NCCL_INCLUDE names. */
 #include <criterion/criterion.h>
 #include <stdlib.h>
 
@@ -15,17 +15,28 @@ static void headers_require(void)
         cr_skip_test("TEST_NCCL_INCLUDE does not name NVIDIA's headers; .ci/tools.sh installs them");
 }
 
-/* A function is refused if unsupported.c defines it. */
+/* A function is refused if unsupported.c defines it. Of nccl.h's, only ncclSetEncryption may be. */
 Test(packaged, names_values_layouts_and_signatures_agree_and_every_function_is_offered)
 {
     headers_require();
     cr_assert(command_run(SCRATCH COMPARE
                           "include $d/functions && grep -qx ncclCommSuspend $d/functions && "
                           "nm -gj --defined-only obj/libclient/api/unsupported.o >$d/refused && "
-                          "grep -qx ncclSetEncryption $d/refused && ! grep -Fxf $d/refused $d/functions && "
+                          "[ $(grep -Fxf $d/refused $d/functions) = ncclSetEncryption ] && "
                           "for library in lib/libferry.so lib/ferry/libnccl.so.2 lib/ferry/librccl.so.1; do "
                           "nm -Dj --defined-only $library | sed 's/@.*//' >$d/exported; "
                           "! grep -Fxvf $d/exported $d/functions || exit 1; done"),
+              "%s", command_output);
+}
+
+Test(packaged, every_symbol_of_nvidias_library_is_exported)
+{
+    headers_require();
+    cr_assert(command_run(
+                  SCRATCH
+                  "nm -Dj --defined-only \"$TEST_NCCL_INCLUDE/../lib/libnccl.so.2\" >$d/theirs && "
+                  "grep -qx ncclAllReduceConfig $d/theirs && "
+                  "nm -Dj --defined-only lib/ferry/libnccl.so.2 >$d/ours && ! grep -Fxvf $d/ours $d/theirs"),
               "%s", command_output);
 }
 

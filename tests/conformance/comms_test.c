@@ -46,8 +46,10 @@ static void configs_check(struct rank *rank)
         char later[64];
     } wide;
     const size_t sizes[] = {offsetof(ncclConfig_t, splitShare), offsetof(ncclConfig_t, commName),
+                            offsetof(ncclConfig_t, launchOrderImplicit), offsetof(ncclConfig_t, nvlsHostMode),
                             sizeof(wide)};
-    const unsigned versions[] = {NCCL_VERSION(2, 17, 1), NCCL_VERSION(2, 26, 2), NCCL_VERSION(2, 40, 0)};
+    const unsigned versions[] = {NCCL_VERSION(2, 17, 1), NCCL_VERSION(2, 26, 2), NCCL_VERSION(2, 30, 7),
+                                 NCCL_VERSION(2, 31, 2), NCCL_VERSION(2, 40, 0)};
     for (size_t i = 0; i < LENGTH(sizes); i++) {
         memset(&wide, 0xee, sizeof(wide));
         memcpy(&wide, &fresh, sizes[i] < sizeof(fresh) ? sizes[i] : sizeof(fresh));
@@ -262,7 +264,7 @@ static void lifecycles_check(struct rank *rank)
 {
     int version = 0;
     CHECK_NCCL(ncclGetVersion(&version));
-    CHECK_EQ(version, 23007);
+    CHECK_EQ(version, 23207);
     context_choose_device(rank->index);
     listing_check(rank);
     configs_check(rank);

@@ -17,7 +17,7 @@ TestSuite(creation, .init = gpu_require, .timeout = 90);
 Test(host, structures_have_nccls_layout)
 {
     CHECK_EQ(sizeof(ncclTeam_t), 12);
-    CHECK_EQ(sizeof(ncclCommProperties_t), 56);
+    CHECK_EQ(offsetof(ncclCommProperties_t, commHash), 56);
     CHECK_EQ(offsetof(ncclCommProperties_t, deviceApiSupport), 32);
     CHECK_EQ(offsetof(ncclCommProperties_t, ginType), 36);
     CHECK_EQ(offsetof(ncclCommProperties_t, railedGinType), 48);
@@ -109,6 +109,11 @@ static void teams_check(struct rank *rank)
     CHECK_EQ(properties.deviceApiSupport, device_backend() != DEVICE_HOST);
     CHECK(properties.ginType == NCCL_GIN_TYPE_PROXY && properties.hostRmaSupport &&
           !properties.multimemSupport);
+    CHECK(properties.ginSupport[NCCL_GIN_TYPE_PROXY] && !properties.ginSupport[NCCL_GIN_TYPE_GDAKI]);
+    CHECK_EQ(properties.devCommRuntimeVersionSize, sizeof(ncclDevComm_t));
+    uint64_t hash = properties.commHash;
+    rank_broadcast(rank, 0, &hash, sizeof hash);
+    CHECK(hash && hash == properties.commHash);
     pointers_check(&context, size);
     context_close(&context);
 }
@@ -161,6 +166,9 @@ static void refusals(struct rank *rank)
     properties = (ncclCommProperties_t){40, NCCL_API_MAGIC, NCCL_VERSION(2, 29, 2), .nLsaTeams = -7};
     CHECK_NCCL(ncclCommQueryProperties(context.comm, &properties));
     CHECK(properties.nRanks == 1 && properties.nLsaTeams == -7);
+    properties = (ncclCommProperties_t){56, NCCL_API_MAGIC, NCCL_VERSION(2, 30, 7), .commHash = 7};
+    CHECK_NCCL(ncclCommQueryProperties(context.comm, &properties));
+    CHECK(properties.nLsaTeams == 1 && properties.commHash == 7);
     context_close(&context);
 }
 
@@ -185,6 +193,8 @@ static void bad_requirements(struct rank *rank)
 
     CHECK_REQUIREMENT_REFUSED(lsaMultimem, true, ncclInvalidArgument, "multimem");
     CHECK_REQUIREMENT_REFUSED(lsaLLA2ASlotCount, 1, ncclInvalidArgument, "all-to-all");
+    CHECK_REQUIREMENT_REFUSED(cftCaps, NCCL_CFT, ncclInvalidArgument, "cftSupport");
+    CHECK_REQUIREMENT_REFUSED(ginType, NCCL_GIN_TYPE_GDAKI, ncclInvalidArgument, "ginType");
     CHECK_REQUIREMENT_REFUSED(barrierCount, -1, ncclInvalidArgument, "barrierCount");
     CHECK_REQUIREMENT_REFUSED(ginSignalCount, INT_MAX, ncclInvalidArgument, "signals");
     CHECK_REQUIREMENT_REFUSED(worldGinBarrierCount, INT_MAX, ncclInvalidArgument, "signals");
@@ -195,6 +205,9 @@ static void bad_requirements(struct rank *rank)
     CHECK_REFUSED(ncclDevCommCreate(context.comm, rank->index ? &requirements : NULL, &view),
                   ncclInvalidArgument, "reqs");
 
+    /* The structure of NCCL 2.30 ends before `cftCaps`. */
+    requirements.size = offsetof(ncclDevCommRequirements_t, ginCustomStride);
+    requirements.cftCaps = NCCL_CFT;
     requirements.ginSignalCount = 1;
     CHECK_NCCL(ncclDevCommCreate(context.comm, &requirements, &view));
     CHECK(view.rank == rank->index && view.nRanks == 2 && view.ginContextCount == 4);

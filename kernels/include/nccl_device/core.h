@@ -26,7 +26,20 @@ typedef enum {
     NCCL_GIN_TYPE_PROXY = 2, /* Ferry's */
     NCCL_GIN_TYPE_GDAKI = 3,
     NCCL_GIN_TYPE_GPI = 4,
+    NCCL_GIN_TYPE_EFA_GDA = 5,
+    NCCL_GIN_MAX_TYPES = 6,
 } ncclGinType_t;
+
+#define NCCL_GIN_MAX_ACTIVE_BACKENDS 4
+
+/* Ferry connects every pair of ranks for any but the first. */
+typedef enum {
+    NCCL_GIN_CONNECTION_NONE,
+    NCCL_GIN_CONNECTION_FULL,
+    NCCL_GIN_CONNECTION_RAIL,
+    NCCL_GIN_CONNECTION_CUSTOM_STRIDE,
+    NCCL_GIN_CONNECTION_CUSTOM_ARRAY,
+} ncclGinConnectionType_t;
 
 typedef struct ncclCommProperties {
     size_t size;
@@ -40,12 +53,19 @@ typedef struct ncclCommProperties {
     int nLsaTeams;
     bool hostRmaSupport;
     ncclGinType_t railedGinType;
+    uint64_t commHash; /* the id that ferryctl prints */
+    int ginMinStride;
+    ncclGinConnectionType_t ginConnectionType;
+    bool ginSupport[64]; /* by ncclGinType_t */
+    size_t devCommRuntimeVersionSize;
+    bool cftSupport, cftMulticastSupport, cftCountedSupport;
 } ncclCommProperties_t;
 
 /* clang-format off */
 #define NCCL_COMM_PROPERTIES_INITIALIZER                                                                     \
     {sizeof(ncclCommProperties_t), NCCL_API_MAGIC, NCCL_VERSION_CODE,                                        \
-     0, 0, 0, 0, false, false, NCCL_GIN_TYPE_NONE, 0, false, NCCL_GIN_TYPE_NONE}
+     0, 0, 0, 0, false, false, NCCL_GIN_TYPE_NONE, 0, false, NCCL_GIN_TYPE_NONE,                             \
+     0, 0, NCCL_GIN_CONNECTION_NONE, {false}, 0, false, false, false}
 /* clang-format on */
 
 /* ---- Requirements. Every rank must ask for the same. ---- */
@@ -68,12 +88,12 @@ typedef struct ncclTeamRequirements {
     ncclMultimemHandle_t *outMultimemHandle;
 } ncclTeamRequirements_t;
 
-/* Ferry connects every pair of ranks for either of the last two. */
-typedef enum {
-    NCCL_GIN_CONNECTION_NONE,
-    NCCL_GIN_CONNECTION_FULL,
-    NCCL_GIN_CONNECTION_RAIL,
-} ncclGinConnectionType_t;
+#define NCCL_DEV_RESOURCE_HANDLE_INVALID UINT32_MAX
+
+/* The Compute Fabric Transport, which Ferry lacks. */
+typedef enum { NCCL_CFT_NONE = 0, NCCL_CFT = 1, NCCL_CFT_MULTIMEM = 2 } ncclCftCap_t;
+typedef enum { NCCL_CFT_TEAM_FLAT, NCCL_CFT_TEAM_HIER_MULTIMEM, NCCL_CFT_TEAM_HIER_LSA } ncclCftTeamMode_t;
+typedef uint32_t ncclCftLeId, ncclCftLeId_t;
 
 typedef struct ncclDevCommRequirements {
     size_t size;
@@ -94,13 +114,19 @@ typedef struct ncclDevCommRequirements {
     int ginQueueDepth, ginTrafficClass;                  /* ignored */
     int worldGinBarrierCount;                            /* for ncclGinBarrierSession on the world team */
     bool ginStrongSignalsRequired, ginVaSignalsRequired; /* they are always there */
+    int ginCustomStride;
+    ncclGinType_t ginType;        /* NCCL_GIN_TYPE_NONE for any */
+    bool useRuntimeVersion;       /* ignored, since ncclDevComm has one layout */
+    int cftCaps, cftBarrierCount; /* refused */
+    int *ginCustomArray;
+    int ginCustomArrayCount;
 } ncclDevCommRequirements_t;
 
 /* clang-format off */
 #define NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER                                                               \
     {sizeof(ncclDevCommRequirements_t), FERRY_DEVICE_MAGIC, NCCL_VERSION_CODE,                               \
      NULL, NULL, false, 0, 0, 0, 0, 0, false, 4, 0, 0, NCCL_GIN_CONNECTION_NONE, false, 0,                   \
-     NCCL_CONFIG_UNDEF_INT, 0, true, true}
+     NCCL_CONFIG_UNDEF_INT, 0, true, true, 1, NCCL_GIN_TYPE_NONE, false, NCCL_CFT_NONE, 0, NULL, 0}
 /* clang-format on */
 
 /* ---- Calls of the host ---- */
@@ -142,6 +168,16 @@ ncclTeam_t ncclTeamLsa(ncclComm_t comm);
 ncclTeam_t ncclTeamRail(ncclComm_t comm);
 int ncclTeamRankToWorld(ncclComm_t comm, ncclTeam_t team, int rank);
 int ncclTeamRankToLsa(ncclComm_t comm, ncclTeam_t team, int rank);
+
+/* These fail, for lack of the Compute Fabric Transport. */
+ncclResult_t ncclGetCftDeviceLeInfo(ncclWindow_t window, size_t offset, int peerCft, ncclTeam_t cftTeam,
+                                    ncclCftLeId *leId, size_t *leOffset);
+ncclResult_t ncclGetMultimemDeviceLeInfo(ncclWindow_t window, size_t offset, ncclCftLeId *leId,
+                                         size_t *leOffset);
+ncclResult_t ncclGetPeerDeviceLeInfo(ncclWindow_t window, size_t offset, int peerWorld, ncclCftLeId *leId,
+                                     size_t *leOffset);
+ncclTeam_t ncclTeamCft(ncclComm_t comm, ncclCftTeamMode_t mode);
+ncclTeam_t ncclTeamCftMultimem(ncclComm_t comm);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus
