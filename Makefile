@@ -57,7 +57,7 @@ $(BUILD)/gen/settings_table: $(call objects,scripts/settings_table.c ipc/setting
 	$(LINK) -o $@ $^
 $(BUILD)/gen/settings.md: docs/reference/settings.md $(BUILD)/gen/settings_table
 	{ sed '/^<!-- `make docs`/q' $< && $(BUILD)/gen/settings_table; } > $@
-$(BUILD)/gen/performance.md: docs/reference/performance.md docs/performance.json tests/bench/report tests/bench/cells.py
+$(BUILD)/gen/performance.md: docs/reference/performance.md docs/performance.json tests/bench/report $(wildcard tests/bench/*.py)
 	@mkdir -p $(@D)
 	{ sed '/^<!-- `make docs`/q' $< && PYTHONUTF8=1 tests/bench/report docs/performance.json; } > $@
 

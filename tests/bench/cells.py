@@ -1,4 +1,7 @@
-"""The benchmark data file, such as docs/performance.json: a list of runs, each with Ferry and at most one peer."""
+"""The benchmark data file, such as docs/performance.json: a list of runs.
+
+A run times Ferry, at most one peer, and at most one baseline, which is another build of Ferry.
+"""
 
 import json
 from collections.abc import Iterator
@@ -23,18 +26,74 @@ FIGURES = {
 }
 
 
+# What a run is for, as scripts/benchmark names it, and what that adds to the run's name.
+FAMILIES = {
+    "collectives": "",
+    "sizes": "16 KiB to 8 MiB",
+    "eager": "",
+    "groups": "groups",
+    "premul": "pre-multiplied sums",
+    "ranks16": "",
+    "blocks": "",
+    "late": "a late peer",
+    "setup": "",
+    "nodes": "",
+    "host": "",
+}
+
+
 class Cell(NamedTuple):
+    """One time of Ferry's, and those beside it, in microseconds."""
+
+    run: Record
     row: Record
     size: str
-    ratio: float  # the peer's time over Ferry's
+    ours: float
+    peer: float | None
+    baseline: float | None
+    floor: float | None
+
+    @property
+    def ratio(self) -> float:
+        """The peer's time over Ferry's."""
+        assert self.peer
+        return self.peer / self.ours
+
+    @property
+    def size_bytes(self) -> float:
+        number, unit = self.size.split()
+        return float(number) * {"B": 1, "KiB": 1 << 10, "MiB": 1 << 20}[unit]
+
+    @property
+    def is_headline(self) -> bool:
+        """NCCL's transfers and AlltoAll are unusually slow on a shared GPU, and would flatter a mean."""
+        return self.row["call"] not in ("send", "sendrecv", "alltoall")
+
+
+def all_cells_of(run: Record) -> Iterator[Cell]:
+    for row in run["rows"]:
+        baselines = row.get("baseline_us", [None] * len(run["sizes"]))
+        for size, ours, *others in zip(
+            run["sizes"], row["ferry_us"], row["peer_us"], baselines, run["floor_us"]
+        ):
+            if ours:
+                yield Cell(run, row, size, ours, *others)
 
 
 def cells_of(run: Record) -> Iterator[Cell]:
-    """Those in which both libraries were timed."""
-    for row in run["rows"]:
-        for size, ours, theirs in zip(run["sizes"], row["ferry_us"], row["peer_us"]):
-            if ours and theirs:
-                yield Cell(row, size, theirs / ours)
+    """Those in which the peer was timed."""
+    return (cell for cell in all_cells_of(run) if cell.peer)
+
+
+def call_name(row: Record) -> str:
+    return f"{row['call']}, group of {row['group']}" if "group" in row else str(row["call"])
+
+
+def run_name(run: Record) -> str:
+    nodes = f" on {run['emulated_nodes']} emulated nodes" if run["emulated_nodes"] else ""
+    purpose = f"{run['blocks']} blocks" if "blocks" in run else FAMILIES[run["family"]]
+    parts = [f"{run['ranks']} ranks{nodes}", run["backend"], "graphs" if run["graph"] else "eager", purpose]
+    return ", ".join(filter(None, parts))
 
 
 def runs_read(path: Path) -> list[Record]:

@@ -78,6 +78,16 @@ static void sendrecv(const struct call *call)
     CALL(call->library, ncclGroupEnd, );
 }
 
+static void send(const struct call *call)
+{
+    CALL(call->library, ncclGroupStart, );
+    if (team.rank == 0)
+        block_send(call, 0, team.size - 1);
+    if (team.rank == team.size - 1)
+        block_receive(call, 0, 0);
+    CALL(call->library, ncclGroupEnd, );
+}
+
 static void broadcast(const struct call *call)
 {
     CALL(call->library, ncclBroadcast, BUFFERS(call), call->shape.root, QUEUE(call));
@@ -115,6 +125,7 @@ const struct collective collectives[COLLECTIVES] = {
     {"reduce", reduce, .reduces = true, .to_root = true},
     {"gather", gather, .divides_output = true, .to_root = true, .bus_passes = 1},
     {"scatter", scatter, .divides_input = true, .from_root = true, .bus_passes = 1},
+    [COLLECTIVE_SEND] = {"send", send, .first_to_last = true, .out_of_place_only = true},
 };
 
 static bool shape_is_divided(const struct shape *shape)
@@ -122,9 +133,16 @@ static bool shape_is_divided(const struct shape *shape)
     return shape->collective->divides_input || shape->collective->divides_output;
 }
 
+static size_t shape_blocks(const struct shape *shape)
+{
+    return (size_t)shape->group * (shape_is_divided(shape) ? (size_t)team.size : 1);
+}
+
 size_t shape_count(const struct shape *shape, size_t bytes)
 {
-    return (shape_is_divided(shape) ? bytes / (size_t)team.size / 16 * 16 : bytes) / types[shape->type].size;
+    size_t blocks = shape_blocks(shape);
+    return (shape_is_divided(shape) || blocks > 1 ? bytes / blocks / 16 * 16 : bytes) /
+           types[shape->type].size;
 }
 
 size_t shape_block_bytes(const struct shape *shape)
@@ -134,7 +152,7 @@ size_t shape_block_bytes(const struct shape *shape)
 
 size_t shape_bytes(const struct shape *shape)
 {
-    return shape_block_bytes(shape) * (shape_is_divided(shape) ? (size_t)team.size : 1);
+    return shape_block_bytes(shape) * shape_blocks(shape);
 }
 
 double shape_bus_factor(const struct shape *shape)
@@ -150,4 +168,25 @@ void call_place(struct call *call, enum place place, char *input, char *output)
     size_t own_block = place == IN_PLACE ? (size_t)team.rank * shape_block_bytes(&call->shape) : 0;
     call->input = (place == IN_PLACE ? output : input) + skew + (collective->divides_output ? own_block : 0);
     call->output = output + skew + (collective->divides_input ? own_block : 0);
+}
+
+struct call call_member(const struct call *call, int index)
+{
+    struct call member = *call;
+    member.shape.group = 1;
+    member.input += (size_t)index * shape_bytes(&member.shape);
+    member.output += (size_t)index * shape_bytes(&member.shape);
+    return member;
+}
+
+void call_enqueue(const struct call *call)
+{
+    if (call->shape.group == 1)
+        return call->shape.collective->enqueue(call);
+    CALL(call->library, ncclGroupStart, );
+    for (int i = 0; i < call->shape.group; i++) {
+        struct call member = call_member(call, i);
+        call->shape.collective->enqueue(&member);
+    }
+    CALL(call->library, ncclGroupEnd, );
 }

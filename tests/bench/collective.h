@@ -11,6 +11,7 @@ struct collective {
     void (*enqueue)(const struct call *call);
     bool reduces, divides_input, divides_output;
     bool from_root, to_root;
+    bool first_to_last; /* only those two ranks take part */
     bool out_of_place_only;
     int bus_passes; /* how often the part that other ranks own crosses a rank's link; 0 if all of it does,
                        once */
@@ -22,7 +23,8 @@ struct type {
     int precision; /* the bits of a float's significand; 0 for an integer */
 };
 
-enum { COLLECTIVES = 9, OPERATOR_MULSUM = ncclNumOps, OPERATORS = ncclNumOps + 1 };
+/* A lone send comes last, and is not among "all". */
+enum { COLLECTIVE_SEND = 9, COLLECTIVES = 10, OPERATOR_MULSUM = ncclNumOps, OPERATORS = ncclNumOps + 1 };
 
 extern const struct collective collectives[COLLECTIVES];
 extern const struct type types[ncclNumTypes];
@@ -32,9 +34,10 @@ extern const char *const operator_names[OPERATORS];
 struct shape {
     const struct collective *collective;
     ncclDataType_t type;
-    int op;   /* an index into operator_names */
-    int root; /* -1 if the collective has none */
-    size_t count;
+    int op;       /* an index into operator_names */
+    int root;     /* -1 if the collective has none */
+    int group;    /* calls in one group, each on its own part of the buffers */
+    size_t count; /* of each */
     enum memory memory;
 };
 
@@ -47,7 +50,7 @@ struct call {
 };
 
 /* The count for a size as nccl-tests understands it: that of the larger buffer, in blocks of whole 16 bytes.
- */
+ * A group's size is that of all its calls. */
 size_t shape_count(const struct shape *shape, size_t bytes);
 size_t shape_block_bytes(const struct shape *shape);
 size_t shape_bytes(const struct shape *shape);
@@ -55,3 +58,9 @@ double shape_bus_factor(const struct shape *shape);
 
 /* Points the call at its buffers. In place, only `output` is used. */
 void call_place(struct call *call, enum place place, char *input, char *output);
+
+/* One of the calls of a group. */
+struct call call_member(const struct call *call, int index);
+
+/* Makes the call, or all calls of the group. */
+void call_enqueue(const struct call *call);

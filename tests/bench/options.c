@@ -12,14 +12,14 @@
 
 #define MAX_BYTES ((size_t)1 << 40)
 #define ALL_ROOTS SIZE_MAX
-enum { MAX_LIST = 100000, MILLION = 1000000 };
+enum { MAX_LIST = 100000, MAX_GROUP = 4096, MILLION = 1000000 };
 
 static const char usage[] =
     "usage: ferry-bench WHAT[,WHAT...] [OPTION...]\n"
     "\n"
     "Times and checks collectives. WHAT is all_reduce, all_gather, reduce_scatter, alltoall, sendrecv,\n"
-    "broadcast, reduce, gather, scatter, or all of those; init, for the cost of a communicator; register,\n"
-    "for that of registering; or idle, for that of the daemon.\n"
+    "broadcast, reduce, gather, scatter, or all of those; send, from the first rank to the last; init, for\n"
+    "the cost of a communicator; register, for that of registering; or idle, for that of the daemon.\n"
     "A LIST is separated by commas. Sizes take K, M and G.\n"
     "\n"
     "      --ranks N             fork N ranks (2, unless under mpirun, srun or torchrun)\n"
@@ -37,6 +37,7 @@ static const char usage[] =
     "                            f8e4m3 f8e5m2 (float)\n"
     "  -o, --op LIST|all         sum prod max min avg mulsum (sum)\n"
     "  -r, --root LIST|all       (0)\n"
+    "      --group LIST          divide each size among this many calls in one group (1)\n"
     "  -R, --local_register LIST 0 plain buffers, 1 registered, 2 windows (0)\n"
     "      --place LIST          out, in (both)\n"
     "  -u, --unalign N           start the buffers N elements late (0)\n"
@@ -47,6 +48,7 @@ static const char usage[] =
     "      --budget MS           the time to aim at for all repeats of one figure (10)\n"
     "  -G, --cudagraph N         capture the calls, and launch the graph N times in a repeat (0)\n"
     "  -z, --blocking 0|1        wait for each call (0)\n"
+    "      --late MS             the last rank starts each repeat this late, and -n is 1 (0)\n"
     "  -C, --report_cputime 0|1  time only the enqueueing (0)\n"
     "  -a, --average N           0 rank 0's time, 1 the mean, 2 the fastest, 3 the slowest (3)\n"
     "  -c, --check N             checked calls for each figure (1)\n"
@@ -156,6 +158,8 @@ static void subject_add(__attribute__((unused)) const char *flag, const char *wo
         options.idle = true;
     else if (!strcmp(word, "register"))
         options.registration = true;
+    else if (!strcmp(word, "all"))
+        list_add_all(&options.collectives, COLLECTIVE_SEND);
     else
         name_add(&options.collectives, "collective", word, &collectives->name, sizeof(*collectives),
                  COLLECTIVES);
@@ -182,6 +186,11 @@ static void root_add(const char *flag, const char *word)
 {
     list_add(&options.roots,
              strcmp(word, "all") ? (size_t)integer_parse(flag, word, 0, MAX_RANKS - 1) : ALL_ROOTS);
+}
+
+static void group_add(const char *flag, const char *word)
+{
+    list_add(&options.groups, (size_t)integer_parse(flag, word, 1, MAX_GROUP));
 }
 
 static void memory_add(const char *flag, const char *word)
@@ -269,6 +278,7 @@ static const struct flag {
     {'d', "datatype", .list = type_add},
     {'o', "op", .list = operator_add},
     {'r', "root", .list = root_add},
+    {0, "group", .list = group_add},
     {'R', "local_register", .list = memory_add},
     {0, "place", .list = place_add},
     {'u', "unalign", .integer = &options.unalign, 0, MILLION},
@@ -278,6 +288,7 @@ static const struct flag {
     {0, "budget", .integer = &options.budget_ms, 1, MILLION},
     {'G', "cudagraph", .integer = &options.graph_launches, 0, MILLION},
     {'z', "blocking", .integer = &options.blocking, 0, 1},
+    {0, "late", .integer = &options.late_ms, 0, MILLION},
     {'C', "report_cputime", .integer = &options.cpu_time, 0, 1},
     {'a', "average", .integer = &options.average, AVERAGE_RANK_0, AVERAGE_SLOWEST},
     {'c', "check", .integer = &options.checks, 0, MILLION},
@@ -383,11 +394,14 @@ void options_parse(int argc, char **argv)
         usage_fail("-z 1 waits for each call, which a graph (-G) cannot do");
     if (options.registration && !options.registration_bytes)
         usage_fail("register needs an -e of at least 1");
+    if (options.late_ms && !options.iterations)
+        options.iterations = 1;
     if (options.collectives.count)
         sizes_complete();
     list_default(&options.types, ncclFloat32);
     list_default(&options.operators, ncclSum);
     list_default(&options.roots, 0);
+    list_default(&options.groups, 1);
     list_default(&options.memories, MEMORY_PLAIN);
     if (!options.places.count)
         list_add_all(&options.places, PLACES);

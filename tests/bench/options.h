@@ -25,8 +25,8 @@ struct library_choice {
 };
 
 struct options {
-    /* What to run. All but `roots` and `sizes` hold indices into a table, or values of an enum. */
-    struct list collectives, types, operators, roots, memories, places, sizes;
+    /* What to run. All but `roots`, `groups` and `sizes` hold indices into a table, or values of an enum. */
+    struct list collectives, types, operators, roots, groups, memories, places, sizes;
     bool init, registration, idle;
     size_t registration_bytes;
     struct library_choice libraries[MAX_LIBRARIES];
@@ -36,7 +36,7 @@ struct options {
     int iterations; /* 0 to fit the budget */
     int warmups;    /* -1 to fit the budget */
     int repeats, graph_launches, checks, cycles, unalign, average, blocking, cpu_time, floor;
-    int budget_ms, timeout_s;
+    int budget_ms, late_ms, timeout_s;
 
     int ranks; /* 0 unless --ranks was given */
     int nodes, port;

@@ -140,7 +140,7 @@ static size_t blocks(bool divided)
     return divided ? (size_t)team.size : 1;
 }
 
-void pattern_fill(const struct call *call, unsigned seed)
+static void member_fill(const struct call *call, unsigned seed)
 {
     const struct shape *shape = &call->shape;
     size_t size = types[shape->type].size, count = shape->count * blocks(shape->collective->divides_input);
@@ -153,6 +153,14 @@ void pattern_fill(const struct call *call, unsigned seed)
         device_require(device_copy_async(call->input + done * size, call->input,
                                          smaller(done, count - done) * size, call->stream));
     device_require(device_stream_synchronize(call->stream));
+}
+
+void pattern_fill(const struct call *call, unsigned seed)
+{
+    for (int i = 0; i < call->shape.group; i++) {
+        struct call member = call_member(call, i);
+        member_fill(&member, seed + (unsigned)i);
+    }
 }
 
 /* How many units in the last place a result may be off. NCCL scales each operand of a float average, which is
@@ -195,6 +203,8 @@ static int block_source(const struct shape *shape, int block)
         return REDUCED;
     if (shape->collective->divides_output)
         return block;
+    if (shape->collective->first_to_last)
+        return 0;
     return shape->collective->from_root ? shape->root : (team.rank + team.size - 1) % team.size;
 }
 
@@ -220,7 +230,12 @@ size_t pattern_check(const struct call *call, unsigned seed)
     size_t wrong = 0;
     if (collective->to_root && team.rank != call->shape.root)
         return 0;
-    for (size_t block = 0; block < blocks(collective->divides_output); block++)
-        block_check(call, seed, (int)block, &wrong);
+    if (collective->first_to_last && team.rank != team.size - 1)
+        return 0;
+    for (int i = 0; i < call->shape.group; i++) {
+        struct call member = call_member(call, i);
+        for (size_t block = 0; block < blocks(collective->divides_output); block++)
+            block_check(&member, seed + (unsigned)i, (int)block, &wrong);
+    }
     return wrong;
 }

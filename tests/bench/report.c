@@ -97,6 +97,8 @@ void report_title(void)
     printf("\n# Each time is %s, the median of %d repeats; %s%s\n", averages[options.average],
            options.repeats, options.graph_launches ? "from a graph" : "eager",
            options.cpu_time ? ", enqueueing only" : "");
+    if (options.late_ms)
+        printf("# The last rank starts %d ms late\n", options.late_ms);
     for (const struct library *library = libraries; library < libraries + options.library_count; library++) {
         printf("# %s: %s, version %d", library->name, library->path, library->version);
         for (int i = 0; i < library->choice->setting_count; i++)
@@ -119,7 +121,10 @@ void report_heading(const struct shape *shape)
 {
     if (!prints_table)
         return;
-    printf("#\n# %s, %s buffers\n#%49s", shape->collective->name, memory_names[shape->memory], "");
+    printf("#\n# %s, %s buffers", shape->collective->name, memory_names[shape->memory]);
+    if (shape->group > 1)
+        printf(", in groups of %d", shape->group);
+    printf("\n#%49s", "");
     for (int i = 0; i < options.library_count; i++) {
         for (int j = 0; j < options.places.count; j++) {
             char title[64];
@@ -206,12 +211,12 @@ static json_t *cell_json(const struct row *row, int library, size_t place)
 static json_t *row_json(const struct row *row, int library)
 {
     const struct shape *shape = &row->shape;
-    json_t *object =
-        json_pack("{ss sI sI ss ss si ss sb so}", "name", shape->collective->name, "size",
-                  (json_int_t)shape_bytes(shape), "count", (json_int_t)shape->count, "type",
-                  types[shape->type].name, "redop", operator_name(shape), "root", shape->root, "buffers",
-                  memory_names[shape->memory], "graph", options.graph_launches > 0, "floor_us",
-                  row->floor_seconds ? json_real(row->floor_seconds * 1e6) : json_null());
+    json_t *object = json_pack("{ss sI sI ss ss si si si ss sb so}", "name", shape->collective->name, "size",
+                               (json_int_t)shape_bytes(shape), "count", (json_int_t)shape->count, "type",
+                               types[shape->type].name, "redop", operator_name(shape), "root", shape->root,
+                               "group", shape->group, "late_ms", options.late_ms, "buffers",
+                               memory_names[shape->memory], "graph", options.graph_launches > 0, "floor_us",
+                               row->floor_seconds ? json_real(row->floor_seconds * 1e6) : json_null());
     for (size_t place = 0; place < PLACES; place++)
         json_object_set_new(object, place_keys[place], cell_json(row, library, place));
     return object;

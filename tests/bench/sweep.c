@@ -90,8 +90,7 @@ static struct cell cell_run(struct sweep *sweep, const struct shape *shape, int 
     }
     pattern_fill(&call, ++sweep->seed);
     struct cell cell = {
-        .timing =
-            timing_measure(shape->collective->enqueue, &call, &sweep->workspaces[library].graphs[place]),
+        .timing = timing_measure(call_enqueue, &call, &sweep->workspaces[library].graphs[place]),
         .checked = options.checks > 0,
     };
     for (int i = 0; i < options.checks; i++) {
@@ -143,9 +142,9 @@ static void sizes_run(struct sweep *sweep, struct shape shape)
     }
 }
 
-static void collective_run(struct sweep *sweep, const struct collective *collective, enum memory memory)
+static void collective_run(struct sweep *sweep, struct shape shape)
 {
-    struct shape shape = {.collective = collective, .memory = memory};
+    const struct collective *collective = shape.collective;
     bool rooted = collective->from_root || collective->to_root;
     report_heading(&shape);
     for (int type = 0; type < options.types.count; type++) {
@@ -167,7 +166,11 @@ size_t sweep_run(void *stream)
         enum memory memory = (enum memory)options.memories.items[i];
         workspaces_open(&sweep, memory);
         for (int j = 0; j < options.collectives.count; j++)
-            collective_run(&sweep, &collectives[options.collectives.items[j]], memory);
+            for (int k = 0; k < options.groups.count; k++)
+                collective_run(&sweep,
+                               (struct shape){.collective = &collectives[options.collectives.items[j]],
+                                              .group = (int)options.groups.items[k],
+                                              .memory = memory});
         workspaces_close(&sweep);
     }
     return sweep.wrong;

@@ -103,6 +103,10 @@ static double batch_time(const struct batch *batch)
     ranks_sum(library, library->comm);
     if (batch->graph)
         graph_launch(batch, 1);
+    if (options.late_ms && team.rank == team.size - 1) {
+        stream_finish(library, library->comm);
+        clock_sleep(options.late_ms / 1e3);
+    }
     device_require(device_event_record(start_event, stream));
     double start = clock_now();
     if (batch->graph)
@@ -174,7 +178,7 @@ struct timing timing_measure(void (*enqueue)(const struct call *call), const str
 
 void timing_run_once(const struct call *call)
 {
-    struct batch batch = {call->shape.collective->enqueue, call, 1, NULL};
+    struct batch batch = {call_enqueue, call, 1, NULL};
     if (options.graph_launches) {
         batch_capture(&batch);
         graph_launch(&batch, 1);

@@ -26,6 +26,26 @@ Test(check, every_collective_is_right_in_every_kind_of_buffer)
     rows_check_right(shell_json(0, "$BENCH all --ranks 1 --sizes 1K --json" QUICK), 9);
 }
 
+Test(check, every_call_of_a_group_is_checked)
+{
+    const json_t *rows = shell_json(0, "$BENCH all,send --ranks 3 --group 2,64 --sizes 96K --json" QUICK);
+    rows_check_right(rows, 10 * 2);
+    CHECK_EQ(row_number(json_array_get(rows, 1), NULL, "size"), 96 << 10);
+    CHECK_EQ(row_number(json_array_get(rows, 1), NULL, "count"), (96 << 10) / 64 / sizeof(float));
+
+    rows = shell_json(1, FAULTY_RUN "--env FAULT=idle --group 8 --sizes 1K --json");
+    CHECK_EQ(row_number(json_array_get(rows, 1), "out_of_place", "wrong"), 3 * 256);
+}
+
+Test(check, a_collective_waits_for_a_late_rank)
+{
+    const json_t *row = json_array_get(shell_json(0, "$BENCH all_reduce --ranks 2 --sizes 1K --late 100 -a 0 "
+                                                     "--repeats 3 --floor 0 --place out --json"),
+                                       0);
+    CHECK_EQ(row_number(row, "out_of_place", "iterations"), 1);
+    CHECK(row_number(row, "out_of_place", "time_us") > 10e3);
+}
+
 Test(check, sends_and_receives_stand_in_for_missing_calls)
 {
     rows_check_right(

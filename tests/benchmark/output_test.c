@@ -35,6 +35,7 @@ Test(output, bad_flags_are_named)
         {"all_reduce -d float,quad", "unknown type \"quad\""},
         {"all_reduce -o xor", "unknown operator \"xor\""},
         {"all_reduce -R 3", "-R takes a whole number from 0 to 2"},
+        {"all_reduce --group 0", "--group takes a whole number from 1"},
         {"all_reduce -g 8", "use --ranks"},
         {"all_reduce -G 1 -z 1", "a graph (-G) cannot"},
         {"all_reduce --env NCCL_DEBUG", "--env takes NAME=VALUE"},

@@ -1,4 +1,4 @@
-TABLE_SCRIPTS := $(addprefix $(BUILD)/lib/ferry-bench/,collect report phases cells.py)
+TABLE_SCRIPTS := $(addprefix $(BUILD)/lib/ferry-bench/,collect report phases cells.py targets.py)
 
 $(BUILD)/tests/benchmark: $(BUILD)/lib/ferry-bench/faulty.so | all $(TABLE_SCRIPTS)
 $(BUILD)/tests/benchmark: private SUITE_LIBS = -ljansson

@@ -67,6 +67,40 @@ Test(tables, the_summary_has_the_source_the_mean_and_the_worst_cell)
     CHECK_CONTAINS(summary, "| 2 ranks, cuda, graphs | 1 of 2 | 2.0 | 0.50 (all_reduce, plain, 1 MiB) |");
 }
 
+static json_t *with(json_t *record, const char *key, json_t *value)
+{
+    json_object_set_new(record, key, value);
+    return record;
+}
+
+Test(tables, the_headline_leaves_out_alltoall_but_the_targets_do_not)
+{
+    json_t *records = json_pack("[oooo]", record_of("ferry", 1024, 100), record_of("nccl", 1024, 300),
+                                with(record_of("ferry", 1024, 104), "name", json_string("alltoall")),
+                                with(record_of("nccl", 1024, 100), "name", json_string("alltoall")));
+    const char *summary = reported(0, records, "")->out;
+
+    CHECK_CONTAINS(summary, "wins 1 of 1 cells, and is 3.0 times");
+    CHECK_CONTAINS(
+        summary,
+        "the peer's time | **missed** in 1 of 2 | 1.04 (2 ranks, cuda, graphs: alltoall, plain, 1 KiB) |");
+    CHECK_CONTAINS(summary, "| `collectives`: twice the peer's speed in the geometric mean | met | 3.00 |");
+    CHECK_CONTAINS(summary, "the baseline's time | not measured |");
+}
+
+Test(tables, a_baseline_and_a_group_have_their_verdicts)
+{
+    json_t *records = json_pack("[oooo]", record_of("ferry", 1024, 100), record_of("ferry#1", 1024, 96),
+                                with(record_of("ferry", 1024, 160), "group", json_integer(8)),
+                                with(record_of("ferry#1", 1024, 900), "group", json_integer(8)));
+    const char *summary = reported(0, json_incref(records), "")->out;
+
+    CHECK_CONTAINS(summary, "the baseline's time | met in all 2 | 1.04 (");
+    CHECK_CONTAINS(summary, "one call of its size | **missed** in 1 of 1 | 1.60 (");
+    CHECK_CONTAINS(reported(0, records, "--tables")->out,
+                   "| all_reduce, group of 8 | float | plain | 160 / – / 900 |");
+}
+
 Test(tables, a_run_has_at_most_one_peer)
 {
     json_t *records = one_won_and_one_lost();
