@@ -3,12 +3,12 @@
 #include <criterion/criterion.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "daemon/net/verbs/select.h"
 #include "tests/support/check.h"
 #include "tests/support/sandbox.h"
+#include "tests/support/sysfs.h"
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
@@ -119,45 +119,17 @@ Test(choice, the_gid_is_the_most_routable_unless_one_is_named)
 
 /* A made-up sysfs. */
 
-static void parents_make(const char *path)
-{
-    struct path full = sandbox_path(path);
-    for (char *slash = full.text; (slash = strchr(slash + 1, '/')); *slash = '/') {
-        *slash = '\0';
-        mkdir(full.text, 0700);
-    }
-}
-
-static void link_make(const char *path, const char *target)
-{
-    parents_make(path);
-    CHECK(!symlink(sandbox_path(target).text, sandbox_path(path).text));
-}
-
-static void attribute_write(const char *folder, const char *name, const char *format, int value)
-{
-    char path[512];
-    snprintf(path, sizeof path, "%s/%s", folder, name);
-    parents_make(path);
-    FILE *file = fopen(sandbox_path(path).text, "w");
-    CHECK(file);
-    fprintf(file, format, value);
-    fclose(file);
-}
-
-/* `place` is a root complex, bridges and the function. One without a NIC's name is a GPU. */
+/* A function without a NIC's name is a GPU. */
 static void function_add(const char *place, int socket, const char *nic)
 {
     char folder[256], link[256];
     snprintf(folder, sizeof folder, "devices/pci%s", place);
-    attribute_write(folder, "numa_node", "%d\n", socket);
-    attribute_write(folder, "vendor", "%#x\n", nic ? 0x1dd8 : 0x1002);
-    attribute_write(folder, "device", "%#x\n", nic ? 0x1002 : 0x74a1);
-    snprintf(link, sizeof link, "bus/pci/devices%s", strrchr(place, '/'));
-    link_make(link, folder);
+    sysfs_add_pci(place, socket);
+    sysfs_write(folder, "vendor", "%#x\n", nic ? 0x1dd8 : 0x1002);
+    sysfs_write(folder, "device", "%#x\n", nic ? 0x1002 : 0x74a1);
     if (nic) {
         snprintf(link, sizeof link, "class/infiniband/%s/device", nic);
-        link_make(link, folder);
+        sysfs_link(link, folder);
     }
 }
 
@@ -218,10 +190,10 @@ Test(choice, all_ranks_keep_to_the_link_layer_of_the_fastest_nic, .init = server
 
 Test(choice, the_provider_follows_the_driver_or_else_the_name)
 {
-    parents_make("bus/pci/drivers/ionic/");
-    parents_make("bus/pci/drivers/mlx5_core/");
-    link_make("class/infiniband/rocep9s0/device/driver", "bus/pci/drivers/ionic");
-    link_make("class/infiniband/ibp12s0/device/driver", "bus/pci/drivers/mlx5_core");
+    sysfs_write("bus/pci/drivers/ionic", "bind", "\n");
+    sysfs_write("bus/pci/drivers/mlx5_core", "bind", "\n");
+    sysfs_link("class/infiniband/rocep9s0/device/driver", "bus/pci/drivers/ionic");
+    sysfs_link("class/infiniband/ibp12s0/device/driver", "bus/pci/drivers/mlx5_core");
     static const char *const cases[][2] = {{"rocep9s0", "ionic"}, {"ionic_3", "ionic"},
                                            {"ibp12s0", "mlx5"},   {"bnxt_re1", "bnxt_re"},
                                            {"rxe0", "rxe"},       {"hns_0", "generic"}};

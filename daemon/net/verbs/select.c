@@ -8,6 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "ipc/pci.h"
+
 /* An entry is NAME[:PORT[:RAIL[:PLANE]]]. The last two are ignored, and port -1 matches any. */
 static bool entry_matches(const char *entry, bool exact, const char *device, unsigned port)
 {
@@ -73,18 +75,6 @@ const struct ibv_gid_entry *gid_choose(const struct ibv_gid_entry *table, size_t
 
 enum { DISTANCE_SAME_SOCKET = 1000, DISTANCE_OTHER_SOCKET, DISTANCE_UNKNOWN };
 
-static long attribute_read(const char *folder, const char *name)
-{
-    char path[PATH_MAX + 32], text[32] = "-1";
-    snprintf(path, sizeof path, "%s/%s", folder, name);
-    FILE *file = fopen(path, "re");
-    if (!file)
-        return -1;
-    long value = fgets(text, sizeof text, file) ? strtol(text, NULL, 0) : -1;
-    fclose(file);
-    return value;
-}
-
 static unsigned levels_count(const char *path)
 {
     unsigned count = 0;
@@ -106,43 +96,33 @@ static unsigned distance_measure(const char *sysfs, const char *gpu, const char 
     const char *root = strstr(gpu, "/devices/pci");
     if (root && gpu + shared > root + strlen("/devices"))
         return levels_count(gpu + shared) + levels_count(nic + shared);
-    return attribute_read(gpu, "numa_node") == attribute_read(nic, "numa_node") ? DISTANCE_SAME_SOCKET
-                                                                                : DISTANCE_OTHER_SOCKET;
+    return pci_attribute(gpu, "numa_node") == pci_attribute(nic, "numa_node") ? DISTANCE_SAME_SOCKET
+                                                                              : DISTANCE_OTHER_SOCKET;
 }
 
 /* Counts the earlier PCI devices of the same model. Unlike a rank, this is the same in every communicator. */
-static unsigned gpu_ordinal(const char *sysfs, const char *link)
+static unsigned gpu_ordinal(const char *sysfs, const char *gpu)
 {
     char pattern[PATH_MAX];
     snprintf(pattern, sizeof pattern, "%s/bus/pci/devices/*", sysfs);
-    long vendor = attribute_read(link, "vendor"), model = attribute_read(link, "device");
+    long vendor = pci_attribute(gpu, "vendor"), model = pci_attribute(gpu, "device");
     unsigned ordinal = 0;
     glob_t found = {0};
     glob(pattern, 0, NULL, &found);
-    for (size_t i = 0; i < found.gl_pathc && strcmp(found.gl_pathv[i], link) < 0; i++)
-        ordinal += attribute_read(found.gl_pathv[i], "vendor") == vendor &&
-                   attribute_read(found.gl_pathv[i], "device") == model;
+    for (size_t i = 0; i < found.gl_pathc && strcmp(basename(found.gl_pathv[i]), basename(gpu)) < 0; i++)
+        ordinal += pci_attribute(found.gl_pathv[i], "vendor") == vendor &&
+                   pci_attribute(found.gl_pathv[i], "device") == model;
     globfree(&found);
     return ordinal;
 }
 
-/* Leaves `path` empty if the GPU is not found. The id is untrusted, so only its numbers go into a path. */
+/* Leaves `path` empty if the GPU is not found. */
 static void gpu_locate(const char *sysfs, const char *bus_id, char *path, uint32_t *ordinal)
 {
-    unsigned long parts[4];
-    *path = '\0';
-    for (int i = 0; i < 4; i++) {
-        char *end;
-        parts[i] = strtoul(bus_id, &end, 16);
-        if (end == bus_id || *end != "::."[i])
-            return;
-        bus_id = end + 1;
-    }
-    char link[PATH_MAX];
-    snprintf(link, sizeof link, "%s/bus/pci/devices/%04lx:%02lx:%02lx.%lx", sysfs, parts[0], parts[1],
-             parts[2], parts[3]);
-    if (realpath(link, path))
-        *ordinal = gpu_ordinal(sysfs, link);
+    struct pci_address address;
+
+    if (pci_address_parse(bus_id, &address) && pci_device_path(sysfs, address, path))
+        *ordinal = gpu_ordinal(sysfs, path);
     else
         *path = '\0';
 }
