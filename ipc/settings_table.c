@@ -60,6 +60,16 @@ static const struct setting_word paths[] = {
     {0},
 };
 
+static const struct setting_word p2p_levels[] = {
+    WORD("LOC", P2P_LEVEL_LOC), WORD("NVL", P2P_LEVEL_NVL), WORD("PIX", P2P_LEVEL_PIX), WORD("PXB", P2P_LEVEL_PXB),
+    WORD("PHB", P2P_LEVEL_PHB), WORD("SYS", P2P_LEVEL_SYS),
+    ALIAS("XGMI", P2P_LEVEL_NVL), ALIAS("NVB", P2P_LEVEL_NVL), ALIAS("C2C", P2P_LEVEL_NVL),
+    ALIAS("P2C", P2P_LEVEL_PXB), ALIAS("PXN", P2P_LEVEL_PXB),
+    ALIAS("0", P2P_LEVEL_LOC), ALIAS("1", P2P_LEVEL_PIX), ALIAS("2", P2P_LEVEL_PXB), ALIAS("3", P2P_LEVEL_PHB),
+    ALIAS("4", P2P_LEVEL_SYS), ALIAS("5", P2P_LEVEL_SYS),
+    {0},
+};
+
 static const struct setting_word levels[] = {
     WORD("NONE", DEBUG_NONE), WORD("VERSION", DEBUG_VERSION), WORD("WARN", DEBUG_WARN), WORD("INFO", DEBUG_INFO),
     WORD("TRACE", DEBUG_TRACE), ALIAS("ABORT", DEBUG_ABORT), ALIAS("OFF", DEBUG_NONE), ALIAS("0", DEBUG_NONE),
@@ -170,6 +180,9 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
         .help = "Another bound on a kernel's thread blocks. The lower of this and `maxCTAs` holds."),
     ROW(NCCL_MAX_NRINGS, NUMBER, .min = 1, .max = INT_MAX, .excess = SETTING_EXCESS_CHANNELS,
         .help = "The older name of `NCCL_MAX_NCHANNELS`, which overrides it."),
+    ROW(NCCL_MEM_SYNC_DOMAIN, SWITCH, .fallback = "1",
+        .help = "On NVIDIA GPUs from Hopper on, whether kernels run in the remote memory sync domain, where their "
+                "fences do not wait for other kernels' writes."),
     ROW(NCCL_MIN_CTAS, NUMBER, .min = 1, .max = INT_MAX, .excess = SETTING_EXCESS_IGNORED,
         .help = "The thread blocks that a large operation gets even if they are more than half of those vacant. "
                 "Overrides `minCTAs` in `ncclConfig_t`."),
@@ -187,8 +200,9 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
                 "levels in between are ignored."),
     ROW(NCCL_P2P_DISABLE, SWITCH, .fallback = "0", .excess = SETTING_EXCESS_IGNORED,
         .help = "Keeps GPUs from mapping each other's memory, so that data passes through pinned host memory."),
-    ROW(NCCL_P2P_LEVEL, CHOICE, .words = paths, .fallback = "SYS",
-        .help = "`LOC` or 0 acts as `NCCL_P2P_DISABLE=1`. NCCL's levels in between are ignored."),
+    ROW(NCCL_P2P_LEVEL, CHOICE, .words = p2p_levels, .fallback = "SYS",
+        .help = "How far apart two GPUs may be and still use peer access: joined by NVLink or xGMI, by one PCIe switch, "
+                "by several, on one socket, or anywhere. `LOC` acts as `NCCL_P2P_DISABLE=1`."),
     ROW(NCCL_SOCKET_FAMILY, CHOICE, .reading = SETTING_READ_UNTIL_INIT, .words = families,
         .help = "Whether daemons talk over IPv4 or IPv6. Unset, IPv4 is preferred."),
     ROW(NCCL_SOCKET_IFNAME, TEXT, .reading = SETTING_READ_UNTIL_INIT, .accepts = interfaces_are_listed,

@@ -6,6 +6,7 @@
 
 #include "libclient/algo/network.h"
 #include "libclient/reg/pages.h"
+#include "libclient/topo/links.h"
 
 /* Each rank has an *arena*: scratch memory for flags and staging, which all ranks of its node map. */
 struct arenas {
@@ -41,6 +42,7 @@ struct comm_resources {
     struct rma *rma;
     struct net_resources *net; /* NULL on one node */
 
+    struct links links;
     struct arenas arenas;
-    char no_peer_access[2 * LIMIT_REASON_BYTES]; /* why GPU arenas are in host memory, or empty */
+    char no_peer_access[2 * LIMIT_REASON_BYTES]; /* why some GPU arena is in host memory, or empty */
 };

@@ -3,7 +3,8 @@
  *
  * 1. join the other ranks through the daemon;
  * 2. all-gather each rank's device and settings, and derive one tuning and one access policy from them;
- * 3. allocate and map the arenas, then open the network, the registry and the engine (resources.c);
+ * 3. find the node's links, allocate and map the arenas, then open the network, the registry and the engine
+ * (resources.c);
  * 4. all-gather the outcome, so that init succeeds on every rank or on none.
  */
 #include "libclient/init/init.h"
@@ -39,6 +40,7 @@ struct rank_info {
     unsigned char uuid[DEVICE_UUID_BYTES];
     uint32_t multiprocessors;
     uint32_t gpu_sharers; /* in the parent */
+    uint8_t p2p_level;
     bool forbids_peer_access, requires_peer_access, forbids_gin;
     char windows_off_by[24]; /* a setting's name, or empty */
     struct transport_offer network;
@@ -109,8 +111,8 @@ static void rank_info_make(const struct ncclComm *comm, struct rank_info *own)
     memcpy(own->uuid, device->uuid, sizeof own->uuid);
     own->multiprocessors = (uint32_t)device->multiprocessors;
     own->gpu_sharers = comm->gpu_sharers;
-    own->forbids_peer_access =
-        setting_int(SETTING_NCCL_P2P_DISABLE) || setting_int(SETTING_NCCL_P2P_LEVEL) == PATH_LEVEL_NONE;
+    own->p2p_level = (uint8_t)setting_int(SETTING_NCCL_P2P_LEVEL);
+    own->forbids_peer_access = setting_int(SETTING_NCCL_P2P_DISABLE) || own->p2p_level == P2P_LEVEL_LOC;
     own->requires_peer_access = setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_P2P;
     own->forbids_gin = gin_disabled_reason();
     if (windows_disabled_by())
@@ -209,7 +211,7 @@ static ncclResult_t rank_infos_reconcile(struct ncclComm *comm, const struct all
         TRY(rank_info_check(comm, all, rank));
 
     *tuning = tuning_of(comm, all, 0);
-    *policy = (struct access_policy){.forbidden_by = -1, .gin_off_by = -1};
+    *policy = (struct access_policy){.forbidden_by = -1, .level = P2P_LEVEL_SYS, .gin_off_by = -1};
     TRY(transport_offers_reconcile(comm, all, offsetof(struct rank_info, network), &policy->transports));
     for (int rank = comm->ranks - 1; rank >= 0; rank--) {
         struct tuning theirs = tuning_of(comm, all, rank);
@@ -217,12 +219,19 @@ static ncclResult_t rank_infos_reconcile(struct ncclComm *comm, const struct all
         policy->required |= rank_info_of(all, rank)->requires_peer_access;
         if (rank_info_of(all, rank)->forbids_peer_access)
             policy->forbidden_by = rank;
+        if (rank_info_of(all, rank)->p2p_level <= policy->level) {
+            policy->level = rank_info_of(all, rank)->p2p_level;
+            policy->level_set_by = rank;
+        }
         if (rank_info_of(all, rank)->forbids_gin)
             policy->gin_off_by = rank;
         if (rank_info_of(all, rank)->windows_off_by[0])
             snprintf(comm->windows_off, sizeof comm->windows_off, "%s is 0 on rank %d",
                      rank_info_of(all, rank)->windows_off_by, rank);
     }
+    for (uint32_t peer = 0; peer < comm->local_ranks; peer++)
+        policy->several_gpus |= memcmp(rank_info_of(all, comm->local_to_rank[peer])->uuid, comm->device->uuid,
+                                       DEVICE_UUID_BYTES) != 0;
     comm->gpu_sharers = sharers_of(comm, all, comm->rank);
     if (comm->device->is_gpu)
         sharing_warn(comm, all);
@@ -314,6 +323,7 @@ static void comm_log_init(const struct ncclComm *comm, double joining, double se
     if (comm->config.min_blocks > 1 || comm->config.max_blocks < INT_MAX)
         log_info(LOG_INIT, "comm %p asks for from %d to %d thread blocks", (const void *)comm,
                  comm->config.min_blocks, comm->config.max_blocks);
+    links_log(comm);
     if (device->is_gpu)
         gpu_kernels_log(device);
 }

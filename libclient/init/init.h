@@ -20,15 +20,25 @@ struct net_reg_context;
 
 /* How ranks may reach each other. All ranks derive the same policy from each other's settings. */
 struct access_policy {
-    int forbidden_by;    /* a rank that forbids peer access (NCCL_P2P_DISABLE), or -1 */
-    bool required;       /* some rank requires peer access (FERRY_REQUIRE) */
-    int gin_off_by;      /* a rank whose settings disable GIN, or -1 */
-    uint32_t transports; /* between nodes: a bit for each that every rank has */
+    int forbidden_by;     /* a rank that forbids peer access (NCCL_P2P_DISABLE), or -1 */
+    enum p2p_level level; /* the lowest NCCL_P2P_LEVEL, */
+    int level_set_by;     /* and a rank that has it */
+    bool several_gpus;    /* this node's ranks do not all share one GPU */
+    bool required;        /* some rank requires peer access (FERRY_REQUIRE) */
+    int gin_off_by;       /* a rank whose settings disable GIN, or -1 */
+    uint32_t transports;  /* between nodes: a bit for each that every rank has */
 };
+
+/* link_discovery.c */
+
+/* Collective within the node: sets the distances in comm->resources->links. */
+ncclResult_t links_discover(struct ncclComm *comm, const struct access_policy *policy);
+void links_log(const struct ncclComm *comm);
 
 /* resources.c */
 
-/* Collective within the node: allocates and maps the arenas. Sets comm->planner and comm->network. */
+/* Collective within the node: finds its links, and allocates and maps the arenas. Sets comm->planner and
+ * comm->network. */
 ncclResult_t resources_connect(struct ncclComm *comm, const struct tuning *tuning,
                                const struct access_policy *policy);
 

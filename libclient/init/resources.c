@@ -1,5 +1,5 @@
-/* Sets up and frees a communicator's resources. Arenas are in device memory if all local ranks have peer
- * access, and otherwise in host memory. */
+/* Sets up and frees a communicator's resources. A rank's arena is in device memory if all local ranks can map
+ * it there, and otherwise in host memory. */
 #include "libclient/init/init.h"
 
 #include <stdio.h>
@@ -25,19 +25,25 @@ struct arena_export {
     struct shared_segment segment;
 };
 
-/* Why a rank could not export its arena or map a peer's; empty on success. */
+/* What a rank could not do, and why the first of those things failed. */
 struct arena_outcome {
+    uint64_t unmapped; /* a bit for each peer whose arena it has not mapped */
+    bool unusable;     /* its own arena could not be made or exported */
     char failure[LIMIT_REASON_BYTES + 64];
 };
 
-static void arenas_drop(struct comm_resources *resources)
+static void arenas_drop(struct comm_resources *resources, uint64_t ranks, bool own)
 {
-    for (uint32_t rank = 0; rank < resources->planner.layout.ranks; rank++) {
-        mapping_close(resources->arenas.mappings[rank]);
-        resources->arenas.mappings[rank] = NULL;
+    for (uint32_t rank = 0; rank < LIMIT_LOCAL_RANKS; rank++) {
+        if (ranks >> rank & 1) {
+            mapping_close(resources->arenas.mappings[rank]);
+            resources->arenas.mappings[rank] = NULL;
+        }
     }
-    shared_alloc_free(resources->arenas.own);
-    resources->arenas.own = NULL;
+    if (own) {
+        shared_alloc_free(resources->arenas.own);
+        resources->arenas.own = NULL;
+    }
 }
 
 void resources_release(void *opaque)
@@ -48,7 +54,7 @@ void resources_release(void *opaque)
 
     registry_free(resources->registry);
     rma_free(resources->rma);
-    arenas_drop(resources);
+    arenas_drop(resources, UINT64_MAX, true);
     free(resources->arenas.saved_head);
     struct net_resources *net = resources->net;
     if (net) {
@@ -76,6 +82,7 @@ static ncclResult_t arena_make(struct ncclComm *comm, enum shared_alloc_place pl
         shared_alloc_new(comm->device, resources->planner.layout.bytes, place, &resources->arenas.own);
     if (result != ncclSuccess && place == SHARED_ON_DEVICE && comm->device->incoherent) {
         snprintf(outcome->failure, sizeof outcome->failure, "%.256s", error_text());
+        outcome->unusable = true;
         return ncclSuccess;
     }
     TRY(result);
@@ -86,13 +93,15 @@ static ncclResult_t arena_make(struct ncclComm *comm, enum shared_alloc_place pl
     export->base = (uintptr_t)shared_alloc_address(resources->arenas.own);
     memcpy(export->uuid, comm->device->uuid, sizeof export->uuid);
     export->exported = shared_alloc_export(resources->arenas.own, &export->segment) == ncclSuccess;
+    outcome->unusable = !export->exported;
     if (!export->exported)
         snprintf(outcome->failure, sizeof outcome->failure, "cannot share its memory: %.256s", error_text());
     return ncclSuccess;
 }
 
-static void arena_map(struct ncclComm *comm, enum shared_alloc_place place, uint32_t peer,
-                      const struct allgather_item *item, struct arena_outcome *outcome)
+static void arena_map(struct ncclComm *comm, const struct access_policy *policy,
+                      enum shared_alloc_place place, uint32_t peer, const struct allgather_item *item,
+                      struct arena_outcome *outcome)
 {
     struct comm_resources *resources = comm->resources;
     const struct arena_export *export = item->data;
@@ -100,26 +109,33 @@ static void arena_map(struct ncclComm *comm, enum shared_alloc_place place, uint
     char failure[LIMIT_REASON_BYTES] = "their GPUs have no peer access";
     void *address = NULL;
 
-    if (!export->exported)
-        return;
     segment.exported.fd = item->fd_count ? item->fds[0] : -1;
-    if (place == SHARED_ON_HOST || device_may_reach(comm->device, export->uuid))
+    if (place == SHARED_ON_DEVICE &&
+        !links_within_level(&resources->links, comm->local_rank, peer, policy->level))
+        snprintf(failure, sizeof failure,
+                 "their GPUs are farther apart than NCCL_P2P_LEVEL on rank %d allows", policy->level_set_by);
+    else if (export->exported && !outcome->unusable &&
+             (place == SHARED_ON_HOST || device_may_reach(comm->device, export->uuid)))
         resources->arenas.mappings[peer] =
             mapping_open(comm->device, export->base, &segment, 1, &address, failure);
     resources->arenas.addresses[peer] = address;
-    if (!resources->arenas.mappings[peer])
+    if (resources->arenas.mappings[peer])
+        return;
+    outcome->unmapped |= 1ull << peer;
+    if (export->exported && !outcome->failure[0])
         snprintf(outcome->failure, sizeof outcome->failure, "cannot map the memory of rank %d: %s",
                  comm->local_to_rank[peer], failure);
 }
 
-static ncclResult_t arenas_share(struct ncclComm *comm, enum shared_alloc_place place,
-                                 struct arena_outcome *outcome)
+static ncclResult_t arenas_share(struct ncclComm *comm, const struct access_policy *policy,
+                                 enum shared_alloc_place place, uint64_t ranks, struct arena_outcome *outcome)
 {
     struct arena_export export;
     struct allgather *all;
 
     memset(&export, 0, sizeof export);
-    ncclResult_t result = arena_make(comm, place, &export, outcome);
+    ncclResult_t result =
+        ranks >> comm->local_rank & 1 ? arena_make(comm, place, &export, outcome) : ncclSuccess;
     struct allgather_item own = {&export, sizeof export, &export.segment.exported.fd,
                                  export.exported && export.segment.exported.fd >= 0};
     result = bootstrap_allgather_local(comm, result, &own, &all);
@@ -127,57 +143,90 @@ static ncclResult_t arenas_share(struct ncclComm *comm, enum shared_alloc_place 
         close(export.segment.exported.fd);
     TRY(result);
 
-    for (uint32_t peer = 0; peer < comm->local_ranks && !outcome->failure[0]; peer++)
-        if (peer != comm->local_rank)
-            arena_map(comm, place, peer, allgather_item(all, (int)peer), outcome);
+    for (uint32_t peer = 0; peer < comm->local_ranks; peer++)
+        if (peer != comm->local_rank && ranks >> peer & 1)
+            arena_map(comm, policy, place, peer, allgather_item(all, (int)peer), outcome);
     allgather_free(all);
     return ncclSuccess;
 }
 
-/* Tries to put all arenas in `place`. If some rank cannot use them there, every rank gets the same
- * `failure`. */
-static ncclResult_t arenas_place(struct ncclComm *comm, enum shared_alloc_place place, char *failure,
-                                 size_t size)
+/* What all ranks know after an attempt to place some arenas. */
+struct placement {
+    uint64_t failed; /* a bit for each rank whose arena cannot be used there */
+    char failure[2 * LIMIT_REASON_BYTES];
+};
+
+/* Tries to put the arenas of `ranks` in `place`. A pair in which one fails to map the other's has no peer
+ * access. */
+static ncclResult_t arenas_place(struct ncclComm *comm, const struct access_policy *policy,
+                                 enum shared_alloc_place place, uint64_t ranks, struct placement *placement)
 {
-    struct arena_outcome outcome = {""};
+    struct arena_outcome outcome;
     struct allgather *all;
 
-    TRY(arenas_share(comm, place, &outcome));
+    memset(&outcome, 0, sizeof outcome);
+    TRY(arenas_share(comm, policy, place, ranks, &outcome));
     TRY(bootstrap_allgather_local(comm, ncclSuccess,
                                   &(struct allgather_item){.data = &outcome, .size = sizeof outcome}, &all));
-    for (uint32_t peer = 0; peer < comm->local_ranks && !failure[0]; peer++) {
-        const struct arena_outcome *theirs = allgather_item(all, (int)peer)->data;
-        if (theirs->failure[0])
-            snprintf(failure, size, "%s %s", rank_label(comm, comm->local_to_rank[peer]).text,
-                     theirs->failure);
+    *placement = (struct placement){0};
+    for (uint32_t rank = 0; rank < comm->local_ranks; rank++) {
+        const struct arena_outcome *theirs = allgather_item(all, (int)rank)->data;
+        placement->failed |= theirs->unmapped | (uint64_t)theirs->unusable << rank;
+        for (uint32_t peer = 0; peer < comm->local_ranks; peer++)
+            if (theirs->unmapped >> peer & 1)
+                links_deny_peer_access(&comm->resources->links, rank, peer);
+        if (theirs->failure[0] && !placement->failure[0])
+            snprintf(placement->failure, sizeof placement->failure, "%s %s",
+                     rank_label(comm, comm->local_to_rank[rank]).text, theirs->failure);
     }
     allgather_free(all);
     return ncclSuccess;
 }
 
-static ncclResult_t arenas_place_on_host(struct ncclComm *comm)
+static ncclResult_t arenas_place_on_host(struct ncclComm *comm, const struct access_policy *policy,
+                                         uint64_t ranks)
 {
-    char failure[2 * LIMIT_REASON_BYTES] = "";
+    struct placement placement;
 
-    TRY(arenas_place(comm, SHARED_ON_HOST, failure, sizeof failure));
-    return failure[0] ? error_set(ncclSystemError, "%s", failure) : ncclSuccess;
+    TRY(arenas_place(comm, policy, SHARED_ON_HOST, ranks, &placement));
+    return placement.failed ? error_set(ncclSystemError, "%s", placement.failure) : ncclSuccess;
 }
 
-static ncclResult_t arenas_fall_back(struct ncclComm *comm, const struct access_policy *policy)
+static ncclResult_t arenas_fall_back(struct ncclComm *comm, const struct access_policy *policy,
+                                     const struct placement *placement)
 {
     static atomic_bool warned;
-    const char *reason = comm->resources->no_peer_access;
-    const char *remedy = policy->forbidden_by >= 0
+    const char *reason = placement->failure;
+    const char *remedy = policy->forbidden_by >= 0 || strstr(reason, "NCCL_P2P_LEVEL")
                              ? "Unset it for full speed"
                              : "For full speed, let every rank see all the node's GPUs, and in containers "
                                "share the PID and IPC namespaces";
 
+    snprintf(comm->resources->no_peer_access, sizeof comm->resources->no_peer_access, "%s", reason);
     if (policy->required)
         return error_set(ncclSystemError, "FERRY_REQUIRE asks for p2p, but %s", reason);
     if (comm->local_rank == 0 && !atomic_exchange(&warned, true))
         log_always("data between GPUs goes through host memory, because %s. %s.", reason, remedy);
-    arenas_drop(comm->resources);
-    return arenas_place_on_host(comm);
+    arenas_drop(comm->resources, placement->failed, placement->failed >> comm->local_rank & 1);
+    return arenas_place_on_host(comm, policy, placement->failed);
+}
+
+static ncclResult_t arenas_open(struct ncclComm *comm, const struct access_policy *policy)
+{
+    struct placement placement = {.failed = UINT64_MAX};
+
+    if (!comm->device->is_gpu)
+        return arenas_place_on_host(comm, policy, UINT64_MAX);
+    if (policy->forbidden_by >= 0 && comm->local_ranks > 1) {
+        snprintf(placement.failure, sizeof placement.failure,
+                 "NCCL_P2P_DISABLE is set on rank %d, or NCCL_P2P_LEVEL is LOC", policy->forbidden_by);
+        for (uint32_t rank = 0; rank < comm->local_ranks; rank++)
+            for (uint32_t peer = 0; peer < rank; peer++)
+                links_deny_peer_access(&comm->resources->links, rank, peer);
+    } else {
+        TRY(arenas_place(comm, policy, SHARED_ON_DEVICE, UINT64_MAX, &placement));
+    }
+    return placement.failed ? arenas_fall_back(comm, policy, &placement) : ncclSuccess;
 }
 
 ncclResult_t resources_connect(struct ncclComm *comm, const struct tuning *tuning,
@@ -191,16 +240,10 @@ ncclResult_t resources_connect(struct ncclComm *comm, const struct tuning *tunin
     else
         TRY(bootstrap_allgather_local(comm, net_resources_new(comm, tuning), NULL, NULL));
     comm->planner = &resources->planner;
-    if (!comm->device->is_gpu)
-        return arenas_place_on_host(comm);
-
-    if (policy->forbidden_by >= 0 && comm->local_ranks > 1)
-        snprintf(resources->no_peer_access, sizeof resources->no_peer_access,
-                 "NCCL_P2P_DISABLE is set on rank %d, or NCCL_P2P_LEVEL is LOC", policy->forbidden_by);
-    else
-        TRY(arenas_place(comm, SHARED_ON_DEVICE, resources->no_peer_access,
-                         sizeof resources->no_peer_access));
-    return resources->no_peer_access[0] ? arenas_fall_back(comm, policy) : ncclSuccess;
+    TRY(links_discover(comm, policy));
+    TRY(arenas_open(comm, policy));
+    links_classify(&resources->links);
+    return ncclSuccess;
 }
 
 ncclResult_t resources_start(struct ncclComm *comm, const struct access_policy *policy)
@@ -247,6 +290,7 @@ ncclResult_t resources_start(struct ncclComm *comm, const struct access_policy *
         .table_fd = resources->regions_fd,
         .status = comm->status,
         .no_peer_access = resources->no_peer_access[0] ? resources->no_peer_access : NULL,
+        .without_peer_access = links_without_peer_access(&resources->links, comm->local_rank),
         .net_context = resources->net ? gin_net_reg_context(resources->rma) : NULL,
         .engine = &comm->engine,
         .copy_peer_offsets = gpu_engine_copy_peer_offsets,

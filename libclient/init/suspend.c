@@ -83,7 +83,7 @@ static ncclResult_t arenas_vacate(struct ncclComm *comm)
     struct arenas *arenas = &comm->resources->arenas;
 
     TRY(head_save(comm, arenas));
-    if (!shared_alloc_can_release(arenas->own) || !segment_free_waits(SEGMENT_VMM))
+    if (!comm->device->vmm || !segment_free_waits(SEGMENT_VMM))
         return arenas_unmap(comm, arenas);
     while (!deferred_free_try_block_launches()) {
         TRY(failure_report(comm));

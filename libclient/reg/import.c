@@ -103,7 +103,9 @@ static int64_t import_open(struct registry *registry, const Ferry__Import *reque
         import->epoch = session.epoch;
         return import->offset;
     }
-    if (known || !request->n_segments) {
+    if (registry->setup.without_peer_access >> name->owner & 1) {
+        snprintf(failure, LIMIT_REASON_BYTES, "their GPUs have no peer access");
+    } else if (known || !request->n_segments) {
         snprintf(failure, LIMIT_REASON_BYTES, "the daemon was restarted before this rank had mapped it");
     } else if (registry->received_lost_fds && getrlimit(RLIMIT_NOFILE, &limit) == 0) {
         snprintf(failure, LIMIT_REASON_BYTES,

@@ -222,7 +222,9 @@ void region_share(struct registry *registry, struct region *region, const char *
     why_staged = why_staged ? why_staged : region->range.unshareable;
     if (setup->net_context)
         region_register_with_network(registry, region, why_staged);
-    why_staged = why_staged ? why_staged : setup->no_peer_access;
+    /* A window needs every peer, but a send is zero-copy if its receiver has the buffer mapped. */
+    if (!why_staged && (region->purpose == REGION_WINDOW || !registry_setup_has_readers(setup)))
+        why_staged = setup->no_peer_access;
     if (!why_staged && !has_row) {
         snprintf(table_full, sizeof table_full, "the communicator's table of %u registrations is full",
                  REGION_TABLE_ROWS(setup->local_ranks) - ROWS_FOR_STAGED);

@@ -141,8 +141,8 @@ ncclResult_t registry_open(const struct registry_setup *setup, struct registry *
         return error_from_errno("cannot allocate a registry");
     *registry = (struct registry){
         .setup = *setup,
-        .registers_in_graphs = setup->device->is_gpu &&
-                               (setup->net_context || (setup->local_ranks > 1 && !setup->no_peer_access)),
+        .registers_in_graphs =
+            setup->device->is_gpu && (setup->net_context || registry_setup_has_readers(setup)),
         .has_same_process_rank = has_same_process_rank(setup),
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .replied = PTHREAD_COND_INITIALIZER,

@@ -36,7 +36,8 @@ struct registry_setup {
     uint64_t *table;          /* the region table (ipc/region_table.h), zeroed */
     int table_fd;             /* its memfd, sealed against shrinking */
     struct status_page *status;
-    const char *no_peer_access;          /* NULL, or why local ranks cannot map each other's device memory */
+    const char *no_peer_access;          /* NULL, or why some local ranks cannot map each other's memory */
+    uint64_t without_peer_access;        /* a bit for each that has no peer access with this one */
     struct net_reg_context *net_context; /* NULL on one node */
 
     /* For graphs, on a GPU only. *engine is set before the first launch. */
@@ -44,6 +45,12 @@ struct registry_setup {
     ncclResult_t (*copy_peer_offsets)(struct engine *engine, uint32_t row, const uint64_t *offsets);
     bool (*engine_is_idle)(struct engine *engine);
 };
+
+/* Whether some local peer can map this rank's buffers. */
+static inline bool registry_setup_has_readers(const struct registry_setup *setup)
+{
+    return (uint32_t)__builtin_popcountll(setup->without_peer_access) + 1 < setup->local_ranks;
+}
 
 struct registry {
     struct registry_setup setup;

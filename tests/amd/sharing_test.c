@@ -1,5 +1,7 @@
 /* How ranks on distinct emulated devices reach each other's memory, in each version of the runtime. */
 #include "tests/amd/amd.h"
+#include "tests/support/command.h"
+#include "tests/support/sandbox.h"
 
 #include <sched.h>
 #include <signal.h>
@@ -156,6 +158,73 @@ Test(sharing, without_peer_access_data_goes_through_host_memory)
     threads_run(2, apart_check);
     hip_shim_use_vmm();
     ranks_run(2, apart_check);
+}
+
+/* Only a preloaded emulator shows its topology to the library. */
+Test(sharing, xgmi_links_are_found)
+{
+    struct path run = build_path("tests/emulator/run"), bench = build_path("bin/ferry-bench");
+
+    hip_shim_use("7.1");
+    sandbox_open();
+    setenv("NCCL_DEBUG", "INFO", 1);
+    setenv("NCCL_P2P_LEVEL", "NVL", 1);
+    setenv("EMULATOR_GPUS", "3", 1);
+    struct command command =
+        command_run((const char *[]){run.text, bench.text, "all_reduce", "--ranks=3", "--sizes=4", "-n1",
+                                     "-w0", "--repeats=1", "--place=out", NULL});
+    CHECK_EQ(command.status, 0);
+    CHECK_CONTAINS(command.out, "rank 1 links: mesh; ring 0 1 2; to each local rank: direct LOC direct");
+    command_free(&command);
+}
+
+static void level_check(struct context *context)
+{
+    apart_check(context);
+    CHECK(context->index != 0 || log_count("farther apart than NCCL_P2P_LEVEL on rank 0 allows", NULL) > 0);
+}
+
+/* Under the shim the library finds no links. */
+Test(sharing, gpus_beyond_the_level_do_without_peer_access)
+{
+    log_keep();
+    setenv("NCCL_P2P_LEVEL", "PHB", 1);
+    hip_shim_use("7.1");
+    ranks_run(2, level_check);
+}
+
+/* Only ranks 0 and 1 lack a link, so both can map the memory of rank 2. */
+static void cut_check(struct context *context)
+{
+    struct buffer buffer = buffer_large(context, MEMORY_LIBRARY);
+    void *handle = buffer_register(context, &buffer);
+    struct test_case send = case_between(TRANSFER, large_bytes(), &buffer, NULL);
+    uint64_t device_bytes;
+
+    context_exercise(context);
+    CHECK_NCCL(ncclCommMemStats(context->comm, ncclStatGpuMemSuspend, &device_bytes));
+    CHECK_EQ(device_bytes > 0, context->index == 2);
+    CHECK_NCCL(ncclCommSuspend(context->comm, NCCL_SUSPEND_MEM));
+    CHECK_NCCL(ncclCommResume(context->comm));
+
+    listing_await(buffer.base, context->index == 2 ? "ready" : "staged");
+    CHECK_EQ(halves_lend(context, &buffer), context->index == 2);
+    for (send.peer = 1; send.peer <= 2; send.peer++)
+        CHECK_EQ(case_lends(context, &send), context->index == 0 && send.peer == 2);
+    CHECK_EQ(log_count("links: host", NULL), 1);
+    CHECK_NCCL(ncclCommDeregister(context->comm, handle));
+    rank_barrier(context->rank);
+    buffer_free(&buffer);
+}
+
+Test(sharing, one_pair_without_peer_access_leaves_the_others_theirs)
+{
+    log_keep();
+    setenv("NCCL_DEBUG_SUBSYS", "INIT", 1);
+    setenv("EMULATOR_GPUS", "3", 1);
+    setenv("EMULATOR_CUT", "1", 1);
+    hip_shim_use_vmm();
+    neighbours_run(3, cut_check);
 }
 
 Test(sharing, with_broken_ipc_data_goes_through_host_memory)

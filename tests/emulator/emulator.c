@@ -40,6 +40,7 @@ static void settings_read(void)
         .gpus = variable_number("EMULATOR_GPUS", MAX_GPUS, 1, MAX_GPUS),
         .compute_units = variable_number("EMULATOR_COMPUTE_UNITS", 4, 1, 64),
         .peers = variable_number("EMULATOR_PEERS", 1, 0, 1),
+        .cut = variable_number("EMULATOR_CUT", 0, 0, 1),
         .dropped = dropped ? dropped : "",
         .seed = (uint32_t)variable_number("EMULATOR_SEED", 1, 0, INT32_MAX),
         .stalls = (uint32_t)variable_number("EMULATOR_STALLS", 0, 0, INT32_MAX),
@@ -82,4 +83,9 @@ uint32_t random_below(uint32_t bound)
     static uint64_t state;
     state = (state + settings.seed) * 6364136223846793005u + 1442695040888963407u;
     return (uint32_t)((state >> 32) * bound >> 32);
+}
+
+bool gpus_are_linked(int gpu, int other)
+{
+    return settings_get()->peers && !(settings_get()->cut && gpu + other == 1);
 }

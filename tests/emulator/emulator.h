@@ -18,6 +18,7 @@ struct settings {
     int gpus;
     int compute_units;
     bool peers;          /* whether GPUs can reach each other's memory */
+    bool cut;            /* whether the first two cannot, even so */
     const char *dropped; /* a mnemonic that does nothing, or "" */
     uint32_t seed;
     uint32_t stalls; /* about one in this many flag stores is very late, or none for 0 */
@@ -25,6 +26,9 @@ struct settings {
 
 /* Read at the first call, which a process makes when it starts the runtime. */
 const struct settings *settings_get(void);
+
+/* Whether a link joins two different GPUs. */
+bool gpus_are_linked(int gpu, int other);
 
 /* Ends the process with a message and status 99. */
 __attribute__((noreturn, format(printf, 1, 2))) void fatal(const char *format, ...);

@@ -251,13 +251,13 @@ Test(settings, warn_lists_what_is_ignored_on_one_line)
     output_capture();
     file_put(".nccl.conf", "NCCL_ALGO=Tree\nRCCL_MSCCL_ENABLE=0\nNCCL_IB_TC=41\n");
     variable_set("NCCL_ALGO", "Ring");
-    variable_set("NCCL_P2P_LEVEL", "NVL");
+    variable_set("NCCL_NET_GDR_LEVEL", "PIX");
     variable_set("NCCL_DEBUG", "WARN");
     for (int check = 0; check < 2; check++)
         cr_expect_str_empty(settings_complaint());
     const char *line = strstr(file_get("out"), "these settings are ignored");
     cr_assert(line);
-    cr_expect_str_eq(line, "these settings are ignored: NCCL_P2P_LEVEL, NCCL_ALGO, RCCL_MSCCL_ENABLE\n");
+    cr_expect_str_eq(line, "these settings are ignored: NCCL_NET_GDR_LEVEL, NCCL_ALGO, RCCL_MSCCL_ENABLE\n");
 
     setenv("NCCL_PROTO", "LL", 1);
     cr_expect_str_empty(settings_complaint());

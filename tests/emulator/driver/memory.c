@@ -135,7 +135,8 @@ static uint32_t buffer_map(uint64_t handle, int gpu, bool mapped)
 
 static bool buffer_in_reach(uint64_t handle, int gpu)
 {
-    return settings_get()->peers || !(buffers[handle].flags & FLAG(VRAM)) || buffers[handle].gpu == gpu;
+    return !(buffers[handle].flags & FLAG(VRAM)) || buffers[handle].gpu == gpu ||
+           gpus_are_linked(buffers[handle].gpu, gpu);
 }
 
 int memory_map(struct kfd_ioctl_map_memory_to_gpu_args *args, bool mapped)

@@ -9,9 +9,21 @@
 
 enum { LINK_PCIE = 2, LINK_XGMI = 11, HEAP_SYSTEM = 0, HEAP_PUBLIC = 1 };
 
+/* A node's links lead to the other nodes in order. Gives -1 beyond the last. */
+static int link_peer(int node, int link)
+{
+    for (int peer = 0; peer <= settings_get()->gpus; peer++)
+        if (peer != node && (!node || !peer || gpus_are_linked(node - 1, peer - 1)) && link-- == 0)
+            return peer;
+    return -1;
+}
+
 static int link_count(int node)
 {
-    return node == 0 || settings_get()->peers ? settings_get()->gpus : 1;
+    int count = 0;
+    while (link_peer(node, count) >= 0)
+        count++;
+    return count;
 }
 
 static void cpu_write(FILE *file)
@@ -45,10 +57,9 @@ static void node_write(FILE *file, int node)
         gpu_write(file, node);
 }
 
-/* A node's links lead to the other nodes in order. */
 static void link_write(FILE *file, int node, int link)
 {
-    int peer = link < node ? link : link + 1;
+    int peer = link_peer(node, link);
     bool xgmi = node && peer;
     fprintf(file, "type %d\nnode_from %d\nnode_to %d\nweight %d\n", xgmi ? LINK_XGMI : LINK_PCIE, node, peer,
             xgmi ? 15 : 20);
