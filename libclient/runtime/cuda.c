@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "ipc/settings.h"
 #include "libclient/runtime/calls.h"
 #include "libclient/runtime/library.h"
 
@@ -155,14 +156,20 @@ static bool module_load(const void *image, void **module)
     return CALL(cuModuleLoadData, (CUmodule *)module, image);
 }
 
-/* Code for GPUs before Hopper cannot wait for its predecessor, and drivers before 12.3 cannot capture it. */
-static bool kernel_ask_early(struct gpu_kernel *kernel)
+/*
+ * Code for GPUs before Hopper cannot wait for its predecessor, and drivers before 12.3 cannot capture it.
+ *
+ * A fence waits for the earlier writes of all kernels in its memory sync domain. In the remote one, which
+ * came with Hopper and 12.0, ours do not wait for a neighbouring matmul's writes, nor its fences for ours.
+ */
+static bool kernel_ask_launch(struct gpu_kernel *kernel)
 {
     int code, driver;
     if (!CALL(cuFuncGetAttribute, &code, CU_FUNC_ATTRIBUTE_PTX_VERSION, kernel->function) ||
         !CALL(cuDriverGetVersion, &driver))
         return false;
     kernel->can_start_early = code >= 90 && driver >= 12030;
+    kernel->remote_domain = code >= 90 && driver >= 12000 && setting_int(SETTING_NCCL_MEM_SYNC_DOMAIN);
     return true;
 }
 
@@ -177,7 +184,7 @@ static bool kernel_find(void *module, const char *name, struct gpu_kernel *kerne
                 kernel->function) &&
            CALL(cuFuncGetAttribute, &kernel->local_bytes, CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES,
                 kernel->function) &&
-           kernel_ask_early(kernel);
+           kernel_ask_launch(kernel);
 }
 
 static bool kernel_configure(const struct gpu_kernel *kernel, int carveout)
@@ -192,10 +199,19 @@ static bool kernel_configure(const struct gpu_kernel *kernel, int carveout)
 static bool launch(const struct gpu_kernel *kernel, unsigned blocks, unsigned threads, void **parameters,
                    void *stream, void *event)
 {
-    CUlaunchAttribute early = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-                               .value.programmaticStreamSerializationAllowed = 1};
-    CUlaunchConfig config = {
-        blocks, 1, 1, threads, 1, 1, kernel->dynamic_bytes, stream, &early, kernel->starts_early};
+    CUlaunchAttribute attributes[2];
+    CUlaunchConfig config = {blocks, 1, 1, threads, 1, 1, kernel->dynamic_bytes, stream, attributes, 0};
+
+    if (kernel->starts_early)
+        attributes[config.numAttrs++] =
+            (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                                .value.programmaticStreamSerializationAllowed = 1};
+#if CUDA_VERSION >= 12000
+    if (kernel->remote_domain)
+        attributes[config.numAttrs++] =
+            (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN,
+                                .value.memSyncDomain = CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE};
+#endif
     return CALL(cuLaunchKernelEx, &config, kernel->function, parameters, NULL) &&
            (!event || CALL(cuEventRecord, event, stream));
 }

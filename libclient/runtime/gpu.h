@@ -17,6 +17,7 @@ struct gpu_kernel {
     int local_bytes;        /* stack or scratch, per thread */
     bool can_start_early;   /* while the kernel before it in the stream is ending */
     bool starts_early;      /* the caller may set this, if the kernel calls predecessor_await() */
+    bool remote_domain;     /* it is launched in CUDA's memory sync domain for communication */
 };
 
 /*
