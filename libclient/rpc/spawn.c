@@ -1,4 +1,4 @@
-/* Finds ferryd beside the library, and starts it. */
+/* Finds ferryd beside the library or on PATH, and starts it. */
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
@@ -62,7 +62,8 @@ static int own_path(char path[PATH_MAX])
     return result;
 }
 
-/* The library is in lib/ or lib/ferry/, and the daemon in bin/. */
+/* The library is in lib/ or lib/ferry/, and the daemon in bin/. A library that was copied alone gets the
+ * bare name, which is then looked up on PATH. */
 static int daemon_path(char path[PATH_MAX])
 {
     char own[PATH_MAX];
@@ -72,7 +73,11 @@ static int daemon_path(char path[PATH_MAX])
     char *folder = dirname(own);
     if (strcmp(strrchr(folder, '/'), "/ferry") == 0)
         folder = dirname(folder);
-    return snprintf(path, PATH_MAX, "%s/bin/ferryd", dirname(folder)) < PATH_MAX ? 0 : -ENAMETOOLONG;
+    if (snprintf(path, PATH_MAX, "%s/bin/ferryd", dirname(folder)) >= PATH_MAX)
+        return -ENAMETOOLONG;
+    if (access(path, F_OK) != 0)
+        snprintf(path, PATH_MAX, "ferryd");
+    return 0;
 }
 
 static int daemon_spawn(const char *program, const struct location *location, int stderr_pipe, pid_t *child)
@@ -95,7 +100,7 @@ static int daemon_spawn(const char *program, const struct location *location, in
     for (int fd = STDIN_FILENO; fd <= STDOUT_FILENO && !error; fd++)
         error = posix_spawn_file_actions_addopen(&actions, fd, "/dev/null", O_RDWR, 0);
     if (!error)
-        error = posix_spawn(child, program, &actions, &attributes, (char **)arguments, environment);
+        error = posix_spawnp(child, program, &actions, &attributes, (char **)arguments, environment);
     posix_spawn_file_actions_destroy(&actions);
     posix_spawnattr_destroy(&attributes);
     return -error;
@@ -124,7 +129,7 @@ static int start_fail(const char *program, int result, char *reason)
 {
     errno = -result;
     snprintf(reason, LOCATION_ERROR_BYTES, "cannot start the daemon %.512s: %m%s", program,
-             result == -ENOENT ? "; keep bin/ beside the library's lib/" : "");
+             result == -ENOENT ? "; keep bin/ beside the library's lib/, or put it on PATH" : "");
     return result;
 }
 

@@ -28,6 +28,15 @@ Test(install, a_program_builds_with_pkg_config_and_starts_the_installed_daemon)
     CHECK_CONTAINS(shell(0, "readlink /proc/%d/exe", ferryctl_daemon_pid()), "/prefix/bin/ferryd");
 }
 
+Test(install, a_library_that_was_copied_alone_finds_the_daemon_on_the_path)
+{
+    shell(0, "mkdir -p other/lib && cp prefix/lib/ferry/libnccl.so.2 other/lib && "
+             "cc rank.c -Iprefix/include/ferry other/lib/libnccl.so.2 -o rank -Wl,-rpath,$PWD/other/lib");
+    CHECK_CONTAINS(shell(1, "PATH=/nowhere ./rank . 0 1"), "or put it on PATH");
+    CHECK_CONTAINS(shell(0, "PATH=$PWD/prefix/bin:$PATH; " JOB("./rank")), "rounds were right");
+    CHECK_CONTAINS(shell(0, "readlink /proc/%d/exe", ferryctl_daemon_pid()), "/prefix/bin/ferryd");
+}
+
 Test(install, a_program_builds_with_cmake)
 {
     program_require("cmake");
