@@ -37,7 +37,7 @@ static struct device devices[GPU_MAX_DEVICES];
 static int device_count;
 static ncclResult_t open_result;
 static char open_failure[ERROR_BYTES];
-static atomic_bool chosen;
+static atomic_bool chosen, host_requested;
 
 /* On `host`: the runtimes that are known to have no device, and whether the process has loaded another. */
 static bool lacks_devices[BINDING_COUNT];
@@ -116,7 +116,8 @@ static ncclResult_t backend_find(void)
 
 static void backend_choose(void)
 {
-    enum backend_choice choice = (enum backend_choice)setting_int(SETTING_FERRY_BACKEND);
+    enum backend_choice choice =
+        host_requested ? BACKEND_HOST : (enum backend_choice)setting_int(SETTING_FERRY_BACKEND);
 
     chosen = true;
     if (choice == BACKEND_AUTO)
@@ -146,6 +147,12 @@ ncclResult_t runtime_open(void)
         return error_set(ncclInvalidArgument, "%s", message);
     pthread_once(&once, backend_choose);
     return open_result == ncclSuccess ? ncclSuccess : error_set(open_result, "%s", open_failure);
+}
+
+ncclResult_t runtime_open_host(void)
+{
+    host_requested = true;
+    return runtime_open();
 }
 
 void runtime_note_libraries(void)

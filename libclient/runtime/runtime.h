@@ -31,6 +31,8 @@ struct device {
 
 /* Chooses the back end by FERRY_BACKEND, once; a failure is reported on every call. It makes no context. */
 ncclResult_t runtime_open(void);
+/* The same, but it chooses `host`, unless the choice has been made. */
+ncclResult_t runtime_open_host(void);
 
 /* These two call runtime_open(). */
 

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "ferry.h"
 #include "kernels/include/nccl_device/host.h"
 #include "tests/abi/dump.h"
 #include "tests/abi/tree.h"
@@ -79,7 +80,8 @@ Test(library, exports_nothing_else)
         cr_assert(command_run("nm -D --defined-only -P %s", form->path), "%s", command_output);
         for (char *line = strtok(command_output, "\n"); line; line = strtok(NULL, "\n"))
             cr_expect(starts_with(line, "nccl") || starts_with(line, "pnccl") ||
-                          starts_with(line, DUMP_SYMBOL) || (form == forms && starts_with(line, "FERRY_")),
+                          starts_with(line, DUMP_SYMBOL) ||
+                          (form == forms && strncasecmp(line, "ferry", 5) == 0),
                       "%s: %s", form->path, line);
     }
 }
@@ -88,10 +90,10 @@ Test(library, only_libferry_has_versions_and_its_list_is_whole)
 {
     cr_assert(command_run("nm -D --defined-only -j %s %s | grep -c @; true", forms[1].path, forms[2].path));
     cr_expect_str_eq(command_output, "0\n");
-    cr_assert(
-        command_run("{ nm -D --defined-only -j %s | sed -n 's/@@FERRY_.*//p'; nm -D --defined-only -j %s; }"
-                    " | sort | uniq -u",
-                    forms[0].path, forms[1].path));
+    cr_assert(command_run(
+        "{ nm -D --defined-only -j %s | sed -n '/^ferry/!s/@@FERRY_.*//p'; nm -D --defined-only -j %s; }"
+        " | sort | uniq -u",
+        forms[0].path, forms[1].path));
     cr_expect_str_empty(command_output, "libclient/libferry.map lacks:\n%s", command_output);
 }
 
@@ -156,6 +158,20 @@ static void daemon_choose(void)
 static void daemon_end(void)
 {
     command_run("rm -rf %s", runtime_dir);
+}
+
+Test(library, one_copy_can_take_the_host_back_end_alone, .init = daemon_choose, .fini = daemon_end)
+{
+    void *ferry = library_open(&forms[0]), *nccl = library_open(&forms[1]);
+    ncclComm_t comm;
+
+    setenv("FERRY_BACKEND", "hip", 1);
+    setenv("HIP_VISIBLE_DEVICES", "-1", 1);
+    cr_assert_eq(FUNCTION(ferry, ferryUseHost)(), ncclSuccess);
+    cr_assert_eq(FUNCTION(ferry, ncclCommInitAll)(&comm, 1, NULL), ncclSuccess);
+    cr_expect_eq(FUNCTION(ferry, ncclCommDestroy)(comm), ncclSuccess);
+    cr_expect_eq(FUNCTION(nccl, ncclCommInitAll)(&comm, 1, NULL), ncclSystemError);
+    cr_expect(strstr(FUNCTION(nccl, ncclGetLastError)(NULL), "FERRY_BACKEND=hip"));
 }
 
 Test(library, rccl_dumps_a_communicator, .init = daemon_choose, .fini = daemon_end)
