@@ -149,6 +149,12 @@ void bootstrap_fail(struct comm *comm, Ferry__Refusal__Kind kind, char *text)
 
 /* Reconnecting after a daemon restart. */
 
+/* Clients supply the value, and a departure has only these three causes. */
+static enum failure_cause departure_clamp(uint32_t recorded)
+{
+    return recorded < FAILURE_DIED ? (enum failure_cause)recorded : FAILURE_DIED;
+}
+
 /*
  * A rank that has not reconnected may only be stopped. After their first allgather, its local peers know
  * whether it has exited, and record that in their status pages. Before that there is only its pid, which may
@@ -162,8 +168,7 @@ static bool slot_is_gone(struct comm *comm, uint32_t index, enum failure_cause *
     COMM_EACH_LOCAL_RANK (comm, local_rank) {
         if (!(__atomic_load_n(&local_rank->status->departed, __ATOMIC_ACQUIRE) >> index & 1))
             continue;
-        uint8_t recorded = __atomic_load_n(&local_rank->status->departures[index], __ATOMIC_RELAXED);
-        *cause = recorded < FAILURE_DIED ? recorded : FAILURE_DIED;
+        *cause = departure_clamp(__atomic_load_n(&local_rank->status->departures[index], __ATOMIC_RELAXED));
         return true;
     }
     if (comm->round)
@@ -230,7 +235,7 @@ static void local_group_merge(struct comm *comm, const Ferry__Join *join)
     for (uint32_t index = 0; index < comm->local_size; index++) {
         const Ferry__Peer *peer = join->local_group->peers[index];
         if (peer->has_departure && comm->slots[index].state == FERRY__RANK_REPORT__STATE__AWAITED)
-            slot_mark_gone(comm, index, (enum failure_cause)(uint8_t)peer->departure);
+            slot_mark_gone(comm, index, departure_clamp(peer->departure));
     }
     static struct event *timer;
     timer_ensure(&timer, absences_check, ABSENCE_CHECK_MS);

@@ -115,6 +115,39 @@ Test(protocol, bad_joins_and_shares_are_refused)
     watch_end();
 }
 
+/* Cut to a byte, the cause would be FAILURE_NONE. */
+Test(protocol, an_unknown_cause_of_departure_counts_as_a_death)
+{
+    static const uint32_t causes[] = {FAILURE_UNSERVED + 1, 256};
+    static uint8_t key[PROTOCOL_SECRET_BYTES];
+    Ferry__Peer peers[3], *list[3];
+    uint64_t node;
+    watch_begin();
+    int socket = wire_hello(&node), page = memfd_marked(STATUS_PAGE_BYTES, 0);
+    const struct status_page *status = mmap(NULL, STATUS_PAGE_BYTES, PROT_READ, MAP_SHARED, page, 0);
+    for (uint32_t rank = 0; rank < 3; rank++) {
+        ferry__peer__init(list[rank] = &peers[rank]);
+        peers[rank].process = 1; /* as in wire_hello() */
+        peers[rank].host = "here";
+        peers[rank].rank = rank;
+        peers[rank].has_departure = rank > 0;
+        peers[rank].departure = rank ? causes[rank - 1] : 0;
+    }
+    Ferry__LocalGroup group = FERRY__LOCAL_GROUP__INIT;
+    group.key = (ProtobufCBinaryData){sizeof(key), key};
+    group.n_peers = 3;
+    group.peers = list;
+    Ferry__Join join = wire_join(node);
+    join.ranks = 3;
+    join.local_group = &group;
+    wire_send(socket, REQUEST(JOIN, join, &join), page);
+    CHECK_EVENTUALLY(__atomic_load_n(&status->departed, __ATOMIC_ACQUIRE) == 6, SOON);
+    CHECK_EQ(status->departures[1], FAILURE_DIED);
+    CHECK_EQ(status->departures[2], FAILURE_DIED);
+    CHECK(!close(socket));
+    watch_end();
+}
+
 Test(protocol, memory_that_could_shrink_is_not_mapped)
 {
     watch_begin();
