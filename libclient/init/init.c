@@ -14,9 +14,11 @@
 #include <string.h>
 #include <sys/param.h>
 
+#include "ipc/hash.h"
 #include "ipc/log.h"
 #include "ipc/monotonic.h"
 #include "ipc/settings.h"
+#include "ipc/table.h"
 #include "libclient/comm/failure.h"
 #include "libclient/devcomm/devcomm.h"
 #include "libclient/exec/gpu_share.h"
@@ -146,31 +148,47 @@ static ncclResult_t rank_info_check(const struct ncclComm *comm, const struct al
     return ncclSuccess;
 }
 
-/* How many of the ranks below `limit` are on the GPU of `rank`. */
-static uint32_t sharers_below(const struct allgather *all, int rank, int limit)
+static uint64_t gpu_key(const struct allgather *all, int rank)
 {
-    uint32_t count = 0;
-    for (int other = 0; other < limit; other++)
-        count +=
-            memcmp(rank_info_of(all, other)->uuid, rank_info_of(all, rank)->uuid, DEVICE_UUID_BYTES) == 0;
-    return count;
+    return hash_bytes(0, rank_info_of(all, rank)->uuid, DEVICE_UUID_BYTES);
+}
+
+/* Returns, for the caller to free, how many ranks are on each rank's GPU. NULL if memory is short. */
+static uint32_t *sharers_count(const struct ncclComm *comm, const struct allgather *all)
+{
+    uint32_t *counts = calloc((size_t)comm->ranks, sizeof *counts);
+    struct table by_gpu = {0}; /* the count of the GPU's first rank */
+
+    for (int rank = 0; counts && rank < comm->ranks; rank++) {
+        uint32_t *count = table_find(&by_gpu, gpu_key(all, rank));
+        if (count || table_add(&by_gpu, gpu_key(all, rank), count = &counts[rank])) {
+            ++*count;
+        } else {
+            free(counts);
+            counts = NULL;
+        }
+    }
+    for (int rank = 0; counts && rank < comm->ranks; rank++)
+        counts[rank] = *(const uint32_t *)table_find(&by_gpu, gpu_key(all, rank));
+    table_free(&by_gpu);
+    return counts;
 }
 
 /* A child's kernels run concurrently with its siblings', so the parent's count applies if it is higher. */
-static uint32_t sharers_of(const struct ncclComm *comm, const struct allgather *all, int rank)
+static uint32_t sharers_of(const struct allgather *all, const uint32_t *counts, int rank)
 {
-    uint32_t here = sharers_below(all, rank, comm->ranks), before = rank_info_of(all, rank)->gpu_sharers;
-    return here > before ? here : before;
+    return MAX(counts[rank], rank_info_of(all, rank)->gpu_sharers);
 }
 
-static void sharing_warn(const struct ncclComm *comm, const struct allgather *all)
+static void sharing_warn(const struct ncclComm *comm, const struct allgather *all, uint32_t sharers)
 {
     static atomic_bool warned;
-    uint32_t sharers = sharers_below(all, comm->rank, comm->ranks);
+    int first = 0;
     bool inherited = rank_info_of(all, comm->rank)->gpu_sharers > 1;
 
-    if (sharers > 1 && !inherited && sharers_below(all, comm->rank, comm->rank) == 0 &&
-        !atomic_exchange(&warned, true))
+    while (gpu_key(all, first) != gpu_key(all, comm->rank))
+        first++;
+    if (sharers > 1 && !inherited && first == comm->rank && !atomic_exchange(&warned, true))
         log_always("%u ranks share the GPU at %s. That works, but if it is not meant, have each rank select "
                    "its own device before init.",
                    sharers, comm->device->bus_id);
@@ -191,11 +209,12 @@ static void tuning_lower(struct tuning *tuning, const struct tuning *other)
 
 /* Ranks on one GPU divide its multiprocessors and its cache. All their blocks must be resident at once, and
  * must leave room for a second communicator unless the application asked for more blocks. */
-static struct tuning tuning_of(const struct ncclComm *comm, const struct allgather *all, int rank)
+static struct tuning tuning_of(const struct ncclComm *comm, const struct allgather *all,
+                               const uint32_t *counts, int rank)
 {
     const struct rank_info *info = rank_info_of(all, rank);
     struct tuning tuning = info->tuning;
-    uint32_t sharers = sharers_of(comm, all, rank);
+    uint32_t sharers = sharers_of(all, counts, rank);
 
     tuning.room = info->multiprocessors / sharers;
     tuning.lanes = MIN(tuning.lanes, gpu_share_blocks(tuning.room, tuning.min_blocks));
@@ -210,11 +229,14 @@ static ncclResult_t rank_infos_reconcile(struct ncclComm *comm, const struct all
     for (int rank = 0; rank < comm->ranks; rank++)
         TRY(rank_info_check(comm, all, rank));
 
-    *tuning = tuning_of(comm, all, 0);
     *policy = (struct access_policy){.forbidden_by = -1, .level = P2P_LEVEL_SYS, .gin_off_by = -1};
     TRY(transport_offers_reconcile(comm, all, offsetof(struct rank_info, network), &policy->transports));
+    uint32_t *counts = sharers_count(comm, all);
+    if (!counts)
+        return error_from_errno("cannot allocate a table of %d ranks", comm->ranks);
+    *tuning = tuning_of(comm, all, counts, 0);
     for (int rank = comm->ranks - 1; rank >= 0; rank--) {
-        struct tuning theirs = tuning_of(comm, all, rank);
+        struct tuning theirs = tuning_of(comm, all, counts, rank);
         tuning_lower(tuning, &theirs);
         policy->required |= rank_info_of(all, rank)->requires_peer_access;
         if (rank_info_of(all, rank)->forbids_peer_access)
@@ -232,9 +254,10 @@ static ncclResult_t rank_infos_reconcile(struct ncclComm *comm, const struct all
     for (uint32_t peer = 0; peer < comm->local_ranks; peer++)
         policy->several_gpus |= memcmp(rank_info_of(all, comm->local_to_rank[peer])->uuid, comm->device->uuid,
                                        DEVICE_UUID_BYTES) != 0;
-    comm->gpu_sharers = sharers_of(comm, all, comm->rank);
+    comm->gpu_sharers = sharers_of(all, counts, comm->rank);
     if (comm->device->is_gpu)
-        sharing_warn(comm, all);
+        sharing_warn(comm, all, counts[comm->rank]);
+    free(counts);
     return ncclSuccess;
 }
 
