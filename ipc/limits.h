@@ -1,16 +1,20 @@
 /* The bounds on what a client or another daemon may ask. They may grow between releases, and never shrink. */
 #pragma once
 
+#include <stdint.h>
+
 enum {
     LIMIT_FRAME_BYTES = 65536,
     LIMIT_FRAME_FDS = 8,
     LIMIT_LOCAL_RANKS = 64, /* of one communicator: each has a bit in a status page's `departed` */
-    LIMIT_RANKS = 8192,     /* of one communicator: each has two bits in a status page */
+    LIMIT_RANKS = 1 << 17,  /* of one communicator: each has three bits in a status page */
+    LIMIT_NODES = 1 << 14,
     LIMIT_ALLGATHER_ITEM_BYTES = 16384,
-    LIMIT_ALLGATHER_BYTES = 16 << 20, /* all ranks' items, when they cross nodes */
-    LIMIT_NAME_BYTES = 128,           /* of a host, back end, device, communicator or kind of memory */
-    LIMIT_REASON_BYTES = 256,         /* why a region is staged or an import failed */
-    LIMIT_REFUSAL_BYTES = 2048,       /* another daemon's reason why an init will never succeed */
+    LIMIT_ALLGATHER_BYTES = 16 << 20,       /* all ranks' items, when they cross nodes */
+    LIMIT_ALLGATHER_SMALL_ITEM_BYTES = 512, /* but each may have this much */
+    LIMIT_NAME_BYTES = 128,                 /* of a host, back end, device, communicator or kind of memory */
+    LIMIT_REASON_BYTES = 256,               /* why a region is staged or an import failed */
+    LIMIT_REFUSAL_BYTES = 2048,             /* another daemon's reason why an init will never succeed */
     LIMIT_HANDLE_BYTES = 256,
     LIMIT_REGION_SEGMENTS = 512, /* an importer holds all their descriptors at once */
     LIMIT_RANK_QUEUES = 128,
@@ -36,7 +40,7 @@ enum {
     LIMIT_LINK_UNREAD_BYTES = 32 << 20,
     LIMIT_LINK_CONNECTIONS = 32 * 32, /* over RDMA: from each of one node's NICs to each of another's */
     LIMIT_CONNECTION_PAIRS = 128,     /* as in NCCL */
-    LIMIT_PEER_UNREAD_BYTES = 3 * LIMIT_ALLGATHER_BYTES,
+    LIMIT_PEER_UNREAD_BYTES = 3 * LIMIT_ALLGATHER_BYTES, /* or three allgathers of small items, if more */
     LIMIT_NODE_INFO_BYTES = 512, /* of a node's description, and for each of its ranks: */
     LIMIT_RANK_INFO_BYTES = 64,
 
@@ -50,3 +54,12 @@ enum {
 
 /* An eighth of the daemon's address space. */
 #define LIMIT_CLIENT_MAPPED_BYTES (1ull << 44)
+
+/* The largest item of an allgather that crosses nodes. */
+static inline uint32_t limit_allgather_item_bytes(uint32_t ranks)
+{
+    uint32_t share = LIMIT_ALLGATHER_BYTES / ranks;
+    return share > LIMIT_ALLGATHER_ITEM_BYTES         ? (uint32_t)LIMIT_ALLGATHER_ITEM_BYTES
+           : share < LIMIT_ALLGATHER_SMALL_ITEM_BYTES ? (uint32_t)LIMIT_ALLGATHER_SMALL_ITEM_BYTES
+                                                      : share;
+}

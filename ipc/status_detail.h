@@ -7,11 +7,9 @@
 #include "ipc/limits.h"
 #include "ipc/status_page.h"
 
-enum { STATUS_DETAIL_OFFSET = STATUS_PAGE_BYTES / 2 - LIMIT_REASON_BYTES };
+enum { STATUS_DETAIL_OFFSET = STATUS_REMOTE_OFFSET - LIMIT_REASON_BYTES };
 
-static_assert(sizeof(struct status_page) <= STATUS_FAILED_OFFSET &&
-                  STATUS_FAILED_OFFSET + LIMIT_RANKS / 8 <= STATUS_DETAIL_OFFSET,
-              "the detail follows the page's fields and the failed ranks");
+static_assert(sizeof(struct status_page) <= STATUS_DETAIL_OFFSET, "the detail follows the page's fields");
 
 /* Only the first text is kept. Its first byte is stored last, so a reader sees all of it or nothing. */
 static inline void status_detail_write(struct status_page *page, const char *text)

@@ -5,7 +5,8 @@
 #include <stdint.h>
 
 #define STATUS_PAGE_VERSION 2
-#define STATUS_PAGE_BYTES 4096
+#define STATUS_MAX_RANKS 131072
+#define STATUS_PAGE_BYTES (4096 + STATUS_MAX_RANKS / 8 * 3)
 
 enum operation_kind {
     OPERATION_NONE,
@@ -65,12 +66,12 @@ enum failure_cause {
 #define WAIT_FOR_SIGNAL 0x80u
 #define WAIT_FOR_MAPPING 0x81u
 #define WAIT_WHAT(kind, grouped, rank)                                                                       \
-    ((uint32_t)(kind) | (uint32_t)(grouped) << 8 | (uint32_t)(rank) >> 31 << 9 | (0x3fffu & (rank)) << 10)
-#define WAIT_WORD(what, ticks) ((uint64_t)(ticks) >> 16 << 24 | (what))
+    ((uint32_t)(kind) | (uint32_t)(grouped) << 8 | (uint32_t)(rank) >> 31 << 9 | (0x1ffffu & (rank)) << 10)
+#define WAIT_WORD(what, ticks) ((uint64_t)(ticks) >> 16 << 27 | (what))
 #define WAIT_KIND(word) ((uint8_t)(word))
 #define WAIT_GROUPED(word) ((word) >> 8 & 1)
-#define WAIT_RANK(word) ((uint32_t)((word) >> 9 & 1) << 31 | (uint32_t)((word) >> 10 & 0x3fff))
-#define WAIT_TICKS(word) ((word) >> 24 << 16)
+#define WAIT_RANK(word) ((uint32_t)((word) >> 9 & 1) << 31 | (uint32_t)((word) >> 10 & 0x1ffff))
+#define WAIT_TICKS(word) ((word) >> 27 << 16)
 
 enum wait_slot { WAIT_NUMBERED, WAIT_OTHER, WAIT_SLOTS };
 
@@ -127,16 +128,18 @@ struct status_page {
     uint8_t departures[64]; /* enum failure_cause; FAILURE_NONE for a rank that destroyed its communicator */
 };
 
-/* The daemon marks departed ranks of other nodes in the second half of the page, once all their messages have
+/* The daemon marks departed ranks of other nodes after the page's fields, once all their messages have
  * been delivered. It is an array of 64-bit words, with two bits for each rank of the communicator. */
-#define STATUS_REMOTE_DEPARTURES(status) ((uint64_t *)(status) + STATUS_PAGE_BYTES / 16)
-#define STATUS_MAX_RANKS (STATUS_PAGE_BYTES / 2 * 4)
+#define STATUS_REMOTE_OFFSET 2048
+#define STATUS_REMOTE_DEPARTURES(status) ((uint64_t *)(status) + STATUS_REMOTE_OFFSET / 8)
 
 /* The daemon writes these too: a bit for each rank of the communicator that has failed. */
-#define STATUS_FAILED_OFFSET 512
+#define STATUS_FAILED_OFFSET (STATUS_REMOTE_OFFSET + STATUS_MAX_RANKS / 4)
 #define STATUS_FAILED_RANKS(status) ((uint8_t *)(status) + STATUS_FAILED_OFFSET)
 
 enum remote_departure { REMOTE_PRESENT, REMOTE_ABORTED, REMOTE_DIED, REMOTE_LEFT };
 
+static_assert(WAIT_RANK(WAIT_WHAT(0, 0, STATUS_MAX_RANKS - 1)) == STATUS_MAX_RANKS - 1,
+              "a wait names any rank");
 static_assert(sizeof(struct signature) == 16, "the layout is shared between releases");
 static_assert(sizeof(struct status_page) == 384, "the layout is shared between releases");

@@ -8,6 +8,7 @@
 
 #include "daemon/base/secret.h"
 #include "daemon/bootstrap/membership.h"
+#include "daemon/bootstrap/rank_table.h"
 #include "daemon/bootstrap/root.h"
 #include "daemon/bootstrap/unique_id.h"
 #include "daemon/cluster/allgather.h"
@@ -57,21 +58,11 @@ static void joined_send(const struct local_rank *local_rank)
     client_reply(local_rank->client, NOTIFICATION(JOINED, joined, &joined));
 }
 
-static void node_table_send(const struct local_rank *local_rank, Ferry__NodeInfo *const *nodes, size_t count)
-{
-    Ferry__NodeTable node_table = FERRY__NODE_TABLE__INIT;
-    node_table.member_id = local_rank->id;
-    do {
-        node_table.nodes = (Ferry__NodeInfo **)nodes;
-        node_table.n_nodes = count ? nodes_per_piece(nodes, count) : 0;
-        client_reply(local_rank->client, NOTIFICATION(NODE_TABLE, node_table, &node_table));
-        count -= node_table.n_nodes;
-    } while (count && (nodes += node_table.n_nodes));
-}
-
 void join_note_multi_node(const struct local_rank *local_rank)
 {
-    node_table_send(local_rank, NULL, 0);
+    Ferry__NodeTable empty = FERRY__NODE_TABLE__INIT;
+    empty.member_id = local_rank->id;
+    client_reply(local_rank->client, NOTIFICATION(NODE_TABLE, node_table, &empty));
 }
 
 /* Marks the communicator formed. A waiting rank that has no slot among these came too late. */
@@ -121,13 +112,14 @@ void bootstrap_form(struct comm *comm, Ferry__NodeInfo *const *nodes, size_t cou
         slots[at] = (struct rank_slot){.rank = info->rank, .process = info->process, .pid = info->pid};
     }
     comm_set_final_slots(comm, slots, size);
+    memcpy(comm->salt, salt, sizeof comm->salt);
     secret_hmac(comm->secret, LABEL_KEY, salt, PROTOCOL_SECRET_BYTES, comm->key);
     if (size && count > 1)
         cluster_start(comm, nodes, count, own);
-    const struct local_rank *local_rank;
+    struct local_rank *local_rank;
     COMM_EACH_LOCAL_RANK (comm, local_rank) {
         if (count > 1)
-            node_table_send(local_rank, nodes, count);
+            rank_table_post(local_rank);
         joined_send(local_rank);
     }
     join_finish(comm);

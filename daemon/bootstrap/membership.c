@@ -45,6 +45,7 @@ void comm_free(struct comm *comm)
     cluster_free(comm->cluster);
     id_free(comm);
     missing_free(comm);
+    free(comm->fail_seq.failed);
     free(comm->name);
     free(comm->failure);
     free(comm);
@@ -125,6 +126,7 @@ void local_rank_free(struct local_rank *local_rank)
 {
     struct comm *comm = local_rank->comm;
     rma_forget(local_rank, comm->slots[local_rank->slot].departure);
+    notification_cancel(&local_rank->node_table);
     allgather_forget(local_rank);
     regions_forget(local_rank);
     comm->slots[local_rank->slot].local_rank = NULL;

@@ -1,12 +1,13 @@
 /* Finds the ranks that have not joined, or have not entered an allgather.
  *
  * The root knows which have joined. In an allgather, a node sends nothing until all its ranks have entered,
- * so node 0 asks every node, collects the answers for POLL_MS, and broadcasts the result. */
+ * so node 0 sends a question down the tree, collects the answers for POLL_MS, and sends down the result. */
 #include "daemon/bootstrap/missing.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "daemon/bootstrap/root.h"
 #include "daemon/cluster/allgather.h"
@@ -15,34 +16,49 @@
 
 enum { POLL_MS = 500, MAX_RANGES = 8 };
 
+/* A poll at node 0, or on another node its request for one. */
 struct missing_poll {
     struct event *end;
-    bool entered[LIMIT_RANKS];
+    uint64_t entered[]; /* a bit for each rank; only at node 0 */
 };
 
 struct ranks_text {
     char text[LIMIT_REASON_BYTES];
 };
 
-/* Such as "rank 1" or "ranks 1, 8-15 and 20 more". Empty if none is missing. */
-static struct ranks_text missing_format(const bool *present, uint32_t ranks)
+static void bit_set(uint64_t *bits, uint32_t rank)
 {
-    char list[MAX_RANGES * sizeof ", 8190-8191"] = "";
-    uint32_t listed = 0, more = 0, ranges = 0;
-    for (uint32_t first = 0, end; first < ranks; first = end + 1) {
-        for (end = first; end < ranks && !present[end];)
-            end++;
-        if (end == first)
-            continue;
-        if (++ranges > MAX_RANGES) {
-            more += end - first;
-            continue;
-        }
+    bits[rank / 64] |= UINT64_C(1) << rank % 64;
+}
+
+/* The first rank from `rank` on whose bit has that value, or `ranks`. */
+static uint32_t bit_find(const uint64_t *bits, uint32_t rank, uint32_t ranks, bool value)
+{
+    for (; rank < ranks; rank += 64 - rank % 64) {
+        uint64_t word = (value ? bits[rank / 64] : ~bits[rank / 64]) >> rank % 64;
+        if (word)
+            return MIN(rank + (uint32_t)__builtin_ctzll(word), ranks);
+    }
+    return ranks;
+}
+
+/* Such as "rank 1" or "ranks 1, 8-15 and 20 more". Empty if none is missing. Every waiting rank may ask the
+ * root for this, so it takes a word at a time. */
+static struct ranks_text missing_format(const uint64_t *present, uint32_t ranks)
+{
+    char list[MAX_RANGES * sizeof ", 131070-131071"] = "";
+    uint32_t listed = 0, more = ranks;
+    for (uint32_t ranges = 0, first, end = 0;
+         ranges < MAX_RANGES && (first = bit_find(present, end, ranks, false)) < ranks; ranges++) {
+        end = bit_find(present, first, ranks, true);
         sprintf(strchr(list, '\0'), "%s%u", listed ? ", " : "", first);
         if (end - first > 1)
             sprintf(strchr(list, '\0'), "-%u", end - 1);
         listed += end - first;
     }
+    more -= listed;
+    for (uint32_t word = 0; word < howmany(ranks, 64); word++)
+        more -= (uint32_t)__builtin_popcountll(present[word]);
     struct ranks_text shown = {""};
     if (listed)
         sprintf(shown.text, "rank%s %s", listed > 1 ? "s" : "", list);
@@ -53,10 +69,7 @@ static struct ranks_text missing_format(const bool *present, uint32_t ranks)
 
 static struct ranks_text joins_missing(const struct comm *comm)
 {
-    bool joined[LIMIT_RANKS];
-    for (uint32_t rank = 0; rank < comm->ranks; rank++)
-        joined[rank] = root_has_rank(comm, rank);
-    return missing_format(joined, comm->ranks);
+    return missing_format(root_joined_ranks(comm), comm->ranks);
 }
 
 static void local_rank_answer(struct local_rank *local_rank, const char *ranks, const char *root)
@@ -87,11 +100,11 @@ void missing_answer(const struct comm *comm, struct peer_conn *conn)
 
 /* Allgathers across nodes. */
 
-static void cluster_send(const struct cluster *cluster, Ferry__MissingRanks *message)
+static void tree_send(const struct cluster *cluster, bool upwards, const Ferry__MissingRanks *message)
 {
     struct msg_batch batch = {0};
-    batch_add(&batch, PEER_MSG(MISSING, missing, message));
-    control_links_send(cluster->control_links, &batch);
+    batch_add(&batch, PEER_MSG(MISSING, missing, (Ferry__MissingRanks *)message));
+    (upwards ? control_links_send_up : control_links_send_down)(cluster->control_links, &batch);
     batch_free(&batch);
 }
 
@@ -113,63 +126,83 @@ void missing_free(struct comm *comm)
     comm->missing_poll = NULL;
 }
 
+static void result_forward(struct comm *comm, char *ranks)
+{
+    Ferry__MissingRanks result = FERRY__MISSING_RANKS__INIT;
+    result.result = ranks;
+    missing_free(comm);
+    tree_send(comm->cluster, false, &result);
+    missing_deliver(comm, ranks);
+}
+
 static void on_poll_end(int fd, short what, void *argument)
 {
     (void)fd, (void)what;
     struct comm *comm = argument;
+    if (!comm->cluster || comm->cluster->node != 0) {
+        missing_free(comm);
+        return;
+    }
     uint32_t own[LIMIT_LOCAL_RANKS];
     for (size_t count = entered_list(comm, own); count;)
-        comm->missing_poll->entered[own[--count]] = true;
-    struct ranks_text ranks = missing_format(comm->missing_poll->entered, comm->ranks);
-    missing_free(comm);
-    Ferry__MissingRanks answer = FERRY__MISSING_RANKS__INIT;
-    answer.result = ranks.text;
-    if (comm->cluster)
-        cluster_send(comm->cluster, &answer);
-    missing_deliver(comm, ranks.text);
+        bit_set(comm->missing_poll->entered, own[--count]);
+    result_forward(comm, missing_format(comm->missing_poll->entered, comm->ranks).text);
 }
 
-/* Node 0 starts the poll. Any other node asks node 0 to. */
+/* Node 0 starts the poll. Any other node asks its parent for one. */
 static void poll_start(struct comm *comm)
 {
+    bool asks = comm->cluster->node != 0;
     if (comm->missing_poll)
         return;
-    cluster_send(comm->cluster, &(Ferry__MissingRanks)FERRY__MISSING_RANKS__INIT);
-    if (comm->cluster->node != 0)
-        return;
-    comm->missing_poll = must_alloc(sizeof *comm->missing_poll);
+    tree_send(comm->cluster, asks, &(Ferry__MissingRanks)FERRY__MISSING_RANKS__INIT);
+    comm->missing_poll =
+        must_alloc(sizeof *comm->missing_poll + (asks ? 0 : howmany(comm->ranks, 64) * sizeof(uint64_t)));
     comm->missing_poll->end = must_event(-1, 0, on_poll_end, comm);
     event_arm(comm->missing_poll->end, POLL_MS);
 }
 
-const char *missing_receive(struct comm *comm, const Ferry__MissingRanks *message)
+static void question_answer(const struct comm *comm)
 {
-    for (size_t at = 0; at < message->n_entered; at++) {
-        if (message->entered[at] >= comm->ranks)
+    uint32_t own[LIMIT_LOCAL_RANKS];
+    Ferry__MissingRanks message = FERRY__MISSING_RANKS__INIT;
+    tree_send(comm->cluster, false, &message);
+    message.entered = own;
+    if ((message.n_entered = entered_list(comm, own)))
+        tree_send(comm->cluster, true, &message);
+}
+
+const char *missing_receive(struct comm *comm, uint32_t sender, const Ferry__MissingRanks *message)
+{
+    Ferry__MissingRanks answer = FERRY__MISSING_RANKS__INIT;
+    answer.entered = message->entered;
+    answer.n_entered = message->n_entered;
+    for (size_t at = 0; at < answer.n_entered; at++) {
+        if (answer.entered[at] >= comm->ranks || at == LIMIT_LOCAL_RANKS)
             return "it reported a rank that does not exist";
-        if (comm->missing_poll)
-            comm->missing_poll->entered[message->entered[at]] = true;
+        if (comm->missing_poll && comm->cluster->node == 0)
+            bit_set(comm->missing_poll->entered, answer.entered[at]);
     }
-    if (message->result) {
-        missing_deliver(comm, message->result);
-    } else if (!message->n_entered && comm->cluster->node == 0) {
+    if (message->result)
+        result_forward(comm, message->result);
+    else if (answer.n_entered)
+        tree_send(comm->cluster, true, &answer);
+    else if (sender > comm->cluster->node)
         poll_start(comm);
-    } else if (!message->n_entered) {
-        uint32_t own[LIMIT_LOCAL_RANKS];
-        Ferry__MissingRanks answer = FERRY__MISSING_RANKS__INIT;
-        answer.entered = own;
-        if ((answer.n_entered = entered_list(comm, own)))
-            cluster_send(comm->cluster, &answer);
-    }
+    else
+        question_answer(comm);
     return NULL;
 }
 
 static struct ranks_text local_missing(const struct comm *comm)
 {
-    bool present[LIMIT_RANKS];
-    memset(present, true, sizeof present);
-    for (uint32_t at = 0; at < comm->local_size; at++)
-        present[comm->slots[at].rank] = !allgather_awaits_slot(comm, at);
+    uint64_t present[LIMIT_RANKS / 64] = {0};
+    for (uint32_t rank = 0, at = 0; rank < comm->ranks; rank++) {
+        bool is_local = at < comm->local_size && comm->slots[at].rank == rank;
+        if (!is_local || !allgather_awaits_slot(comm, at))
+            bit_set(present, rank);
+        at += is_local;
+    }
     return missing_format(present, comm->ranks);
 }
 

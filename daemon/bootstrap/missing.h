@@ -14,6 +14,6 @@ void missing_answer(const struct comm *comm, struct peer_conn *conn);
 void missing_deliver(struct comm *comm, const char *ranks);
 
 /* Handles another node's message about an allgather. Returns NULL, or the protocol error. */
-const char *missing_receive(struct comm *comm, const Ferry__MissingRanks *message);
+const char *missing_receive(struct comm *comm, uint32_t sender, const Ferry__MissingRanks *message);
 
 void missing_free(struct comm *comm);

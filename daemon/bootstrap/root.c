@@ -1,13 +1,15 @@
-/* The bootstrap root: collects the ranks of all nodes, and sends each node the rank table. */
+/* The bootstrap root: collects the ranks of all nodes, and makes the rank table. */
 #include "daemon/bootstrap/root.h"
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "daemon/base/lifetime.h"
 #include "daemon/base/secret.h"
 #include "daemon/bootstrap/join.h"
 #include "daemon/bootstrap/missing.h"
+#include "daemon/bootstrap/rank_table.h"
 #include "daemon/bootstrap/unique_id.h"
 
 /* A node that is joining. It has no ranks until the first is reported. */
@@ -17,14 +19,14 @@ struct joining_node {
     struct peer_conn *conn; /* NULL for the root itself */
     Ferry__NodeInfo node_info;
     struct address address;
-    Ferry__RankInfo ranks[LIMIT_LOCAL_RANKS], *list[LIMIT_LOCAL_RANKS];
 };
 
 struct bootstrap_root {
     LIST_HEAD(, joining_node) joiners;
     struct joining_node *own;
     struct table by_rank; /* joining nodes */
-    size_t node_count;
+    uint64_t *joined;     /* a bit for each rank */
+    uint32_t node_count;
     bool spans; /* another node has connected, which keeps the daemon running */
 };
 
@@ -71,6 +73,9 @@ static struct joining_node *joiner_new(struct comm *comm)
 static void joiner_free(struct joining_node *joiner)
 {
     LIST_REMOVE(joiner, link);
+    for (size_t at = 0; at < joiner->node_info.n_ranks; at++)
+        free(joiner->node_info.ranks[at]);
+    free(joiner->node_info.ranks);
     free(joiner->node_info.host);
     free(joiner);
 }
@@ -85,6 +90,7 @@ static void root_free(struct bootstrap_root *root, const struct comm *comm)
     if (root->spans)
         lifetime_hold(false);
     table_free(&root->by_rank);
+    free(root->joined);
     free(root);
 }
 
@@ -107,45 +113,36 @@ static int nodes_compare(const void *one, const void *other)
     return ranks_compare((*(Ferry__NodeInfo *const *)one)->ranks, (*(Ferry__NodeInfo *const *)other)->ranks);
 }
 
-static void rank_table_send(struct bootstrap_root *root, Ferry__NodeInfo **nodes, uint8_t *salt)
+static void nodes_notify(Ferry__NodeInfo **nodes, uint32_t count, uint8_t *salt)
 {
-    struct msg_batch batch = {0};
-    Ferry__RankTable rank_table = FERRY__RANK_TABLE__INIT;
-    rank_table.salt = (ProtobufCBinaryData){PROTOCOL_SECRET_BYTES, salt};
-    for (size_t first = 0; first < root->node_count; first += rank_table.n_nodes) {
-        rank_table.nodes = nodes + first;
-        rank_table.n_nodes = nodes_per_piece(rank_table.nodes, root->node_count - first);
-        rank_table.has_salt = first + rank_table.n_nodes == root->node_count;
-        batch_add(&batch, PEER_MSG(RANK_TABLE, rank_table, &rank_table));
+    struct peer_conn **conns = must_alloc(count * sizeof(struct peer_conn *));
+    for (uint32_t index = 0; index < count; index++) {
+        struct joining_node *joiner = CONTAINER_OF(nodes[index], struct joining_node, node_info);
+        conns[index] = joiner->conn;
+        joiner->conn = NULL;
     }
-    struct joining_node *joiner;
-    LIST_FOREACH (joiner, &root->joiners, link) {
-        if (joiner->conn && joiner->node_info.n_ranks) {
-            conn_send_batch(joiner->conn, &batch);
-            conn_close(joiner->conn, false);
-            joiner->conn = NULL;
-        }
-    }
-    batch_free(&batch);
+    rank_table_distribute(nodes, conns, count, salt);
+    free(conns);
 }
 
 static void root_finish(struct comm *comm)
 {
     struct bootstrap_root *root = comm->bootstrap_root;
     Ferry__NodeInfo **nodes = must_alloc(root->node_count * sizeof(Ferry__NodeInfo *));
-    size_t count = 0;
+    uint32_t count = 0;
     struct joining_node *joiner;
     LIST_FOREACH (joiner, &root->joiners, link) {
-        qsort(joiner->list, joiner->node_info.n_ranks, sizeof(Ferry__RankInfo *), ranks_compare);
-        if (joiner->node_info.n_ranks)
-            nodes[count++] = &joiner->node_info;
+        if (!joiner->node_info.n_ranks)
+            continue;
+        qsort(joiner->node_info.ranks, joiner->node_info.n_ranks, sizeof(Ferry__RankInfo *), ranks_compare);
+        nodes[count++] = &joiner->node_info;
     }
     qsort(nodes, count, sizeof(Ferry__NodeInfo *), nodes_compare);
 
     uint8_t salt[PROTOCOL_SECRET_BYTES];
     secret_random(salt);
     if (root->spans)
-        rank_table_send(root, nodes, salt);
+        nodes_notify(nodes, count, salt);
     comm->bootstrap_root = NULL;
     bootstrap_form(comm, nodes, count, salt);
     root_free(root, comm);
@@ -156,10 +153,10 @@ static void root_finish(struct comm *comm)
 
 static const Ferry__RankInfo *joiner_find_rank(const struct joining_node *joiner, uint32_t rank)
 {
-    const Ferry__RankInfo *rank_info = joiner->ranks;
-    while (rank_info->rank != rank)
+    Ferry__RankInfo *const *rank_info = joiner->node_info.ranks;
+    while ((*rank_info)->rank != rank)
         rank_info++;
-    return rank_info;
+    return *rank_info;
 }
 
 /* Returns NULL, or a usage error for the caller to free. */
@@ -173,14 +170,16 @@ static char *rank_joined_check(const struct joining_node *joiner, const Ferry__R
         return must_format(
             "ranks disagree on nranks: rank %u (host %s, pid %d) says %u, and rank %u (host %s, "
             "pid %d) says %u",
-            first->ranks->rank, first->node_info.host, first->ranks->pid, comm->ranks, rank_info->rank,
-            joined->node->host, rank_info->pid, joined->ranks);
+            first->node_info.ranks[0]->rank, first->node_info.host, first->node_info.ranks[0]->pid,
+            comm->ranks, rank_info->rank, joined->node->host, rank_info->pid, joined->ranks);
     if (rival)
         return must_format("rank %u was taken twice, by pid %d on host %s and by pid %d on host %s",
                            rank_info->rank, joiner_find_rank(rival, rank_info->rank)->pid,
                            rival->node_info.host, rank_info->pid, joined->node->host);
     if (joiner->node_info.n_ranks == LIMIT_LOCAL_RANKS)
         return must_format("a communicator may have at most %d ranks on one node", LIMIT_LOCAL_RANKS);
+    if (!joiner->node_info.n_ranks && comm->bootstrap_root->node_count == LIMIT_NODES)
+        return must_format("a communicator may span at most %d nodes", LIMIT_NODES);
     return NULL;
 }
 
@@ -194,15 +193,19 @@ static void joiner_add_rank(struct joining_node *joiner, const Ferry__NodeInfo *
         joiner->node_info.host = must_copy(node_info->host, LIMIT_NAME_BYTES);
         joiner->node_info.address =
             (ProtobufCBinaryData){sizeof joiner->address, (uint8_t *)&joiner->address};
-        joiner->node_info.ranks = joiner->list;
         root->node_count++;
     }
-    Ferry__RankInfo *rank_info = joiner->list[at] = &joiner->ranks[at];
+    must(
+        (joiner->node_info.ranks = reallocarray(joiner->node_info.ranks, at + 1, sizeof(Ferry__RankInfo *))));
+    Ferry__RankInfo *rank_info = joiner->node_info.ranks[at] = must_alloc(sizeof *rank_info);
     ferry__rank_info__init(rank_info);
     rank_info->rank = node_info->ranks[0]->rank;
     rank_info->process = node_info->ranks[0]->process;
     rank_info->pid = node_info->ranks[0]->pid;
     must(table_add(&root->by_rank, rank_info->rank, joiner));
+    if (!root->joined)
+        root->joined = must_alloc(howmany(joiner->comm->ranks, 64) * sizeof *root->joined);
+    root->joined[rank_info->rank / 64] |= UINT64_C(1) << rank_info->rank % 64;
 }
 
 static void root_add_rank(struct joining_node *joiner, const Ferry__RankJoined *joined)
@@ -241,7 +244,7 @@ static const char *on_message(void *owner, Ferry__PeerMsg *message)
         root_add_rank(joiner, message->rank_joined);
     else if (message->body_case == FERRY__PEER_MSG__BODY_REFUSAL)
         bootstrap_fail(joiner->comm, message->refusal->kind, must_format("%s", message->refusal->text));
-    else if (message->body_case == FERRY__PEER_MSG__BODY_MISSING)
+    else if (message->body_case == FERRY__PEER_MSG__BODY_MISSING && joiner->node_info.n_ranks)
         missing_answer(joiner->comm, joiner->conn);
     else if (message->body_case == FERRY__PEER_MSG__BODY_WITHDRAW && !joiner->comm->ranks)
         id_withdraw(joiner->comm);
@@ -259,7 +262,8 @@ static void on_lost(void *owner, const struct conn_loss *loss)
         bootstrap_fail(
             comm, FERRY__REFUSAL__KIND__REMOTE,
             must_format("rank %u (host %s, pid %d) lost its daemon before all ranks had joined: %s",
-                        joiner->ranks->rank, joiner->node_info.host, joiner->ranks->pid, loss->why));
+                        joiner->node_info.ranks[0]->rank, joiner->node_info.host,
+                        joiner->node_info.ranks[0]->pid, loss->why));
         return;
     }
     joiner_free(joiner);
@@ -287,9 +291,9 @@ void root_accept(struct comm *comm, const Ferry__PeerHello *hello, int socket)
         join_note_multi_node(local_rank);
 }
 
-bool root_has_rank(const struct comm *comm, uint32_t rank)
+const uint64_t *root_joined_ranks(const struct comm *comm)
 {
-    return table_find(&comm->bootstrap_root->by_rank, rank);
+    return comm->bootstrap_root->joined;
 }
 
 const Ferry__NodeInfo *root_next_node(const struct comm *comm, const void **cursor)

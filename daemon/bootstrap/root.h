@@ -1,7 +1,7 @@
 /*
  * Bootstrap across nodes. The *root* is the daemon named in the unique id. Every daemon reports its ranks to
- * the root as they join, and once all have, the root sends each the rank table. The connections then close,
- * since the root need not have a rank itself.
+ * the root as they join, and once all have, the root distributes the rank table (rank_table.h). The
+ * connections then close, since the root need not have a rank itself.
  */
 #pragma once
 
@@ -22,7 +22,8 @@ void root_end(struct comm *comm);
 /* Iterates over the other nodes that have ranks waiting. Start with a NULL cursor. */
 const Ferry__NodeInfo *root_next_node(const struct comm *comm, const void **cursor);
 
-bool root_has_rank(const struct comm *comm, uint32_t rank);
+/* A bit for each rank that has joined. At least one has. */
+const uint64_t *root_joined_ranks(const struct comm *comm);
 
 /* The other nodes' side, in root_client.c. */
 

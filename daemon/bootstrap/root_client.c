@@ -2,13 +2,17 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "daemon/base/secret.h"
+#include "daemon/base/timeout.h"
 #include "daemon/bootstrap/join.h"
 #include "daemon/bootstrap/missing.h"
 #include "daemon/bootstrap/root.h"
 #include "daemon/cluster/cluster.h"
 
 struct root_client {
-    struct peer_conn *conn;
+    struct peer_conn *conn;   /* to the root; NULL if that was lost after it had named a parent */
+    struct peer_conn *parent; /* while the table is fetched from there */
+    bool has_source;          /* the root has named a parent, so all ranks have joined */
     struct connect_request request;
     Ferry__NodeInfo **nodes; /* the rank table so far */
     size_t count;
@@ -16,10 +20,21 @@ struct root_client {
     bool fetched; /* see Join */
 };
 
+static size_t nodes_most(const struct comm *comm)
+{
+    return MIN(comm->ranks, (uint32_t)LIMIT_NODES);
+}
+
+static void rank_table_discard(struct root_client *state)
+{
+    while (state->count)
+        peer_msg_free(state->nodes[--state->count]);
+}
+
 static void root_client_free(struct root_client *state)
 {
-    for (size_t index = 0; index < state->count; index++)
-        peer_msg_free(state->nodes[index]);
+    conn_close(state->parent, true);
+    rank_table_discard(state);
     free(state->nodes);
     free(state->creator);
     free(state);
@@ -47,8 +62,8 @@ static bool rank_table_lists_here(const struct root_client *state, uint32_t rank
 static const char *rank_table_receive(struct comm *comm, Ferry__RankTable *rank_table)
 {
     struct root_client *state = comm->root_client;
-    if (rank_table->n_nodes > comm->ranks - state->count)
-        return "it sent more nodes than there are ranks";
+    if (rank_table->n_nodes > nodes_most(comm) - state->count)
+        return "it sent more nodes than there are ranks, or than a communicator may span";
     for (size_t index = 0; index < rank_table->n_nodes; index++)
         state->nodes[state->count++] = rank_table->nodes[index];
     rank_table->n_nodes = 0;
@@ -64,11 +79,55 @@ static const char *rank_table_receive(struct comm *comm, Ferry__RankTable *rank_
     return NULL;
 }
 
+static const char *on_parent_message(void *owner, Ferry__PeerMsg *message)
+{
+    return message->body_case == FERRY__PEER_MSG__BODY_RANK_TABLE
+               ? rank_table_receive(owner, message->rank_table)
+               : "it sent a message out of turn";
+}
+
+/* With the root's table the communicator still forms, and its control links then name what has failed. */
+static void on_parent_lost(void *owner, const struct conn_loss *loss)
+{
+    struct comm *comm = owner;
+    struct root_client *state = comm->root_client;
+    state->parent = NULL;
+    rank_table_discard(state);
+    if (state->conn)
+        conn_send(state->conn, PEER_MSG(TABLE_WANTED, table_wanted, true));
+    else
+        bootstrap_fail(
+            comm, FERRY__REFUSAL__KIND__REMOTE,
+            must_format("the root daemon at %s and another were lost as the communicator formed: %s",
+                        address_text(state->request.address).text, loss->why));
+}
+
+/* Deeper nodes wait longer, so that only a silent node's own children turn to the root. */
+static void rank_table_fetch(struct comm *comm, const Ferry__TableSource *source)
+{
+    static const struct conn_handlers handlers = {on_parent_message, on_parent_lost};
+    struct connect_request request = {.purpose = FERRY__PEER_HELLO__PURPOSE__TABLE,
+                                      .address = address_read(source->parent->address),
+                                      .target = source->parent->identity,
+                                      .alias = comm->alias,
+                                      .node = source->node,
+                                      .config = comm->peer_config};
+    request.timeout_ms = request.config.peer_ms = silence_warning_ms(comm->peer_config.peer_ms) / 4 *
+                                                  (int)MIN(source->depth, (uint32_t)TREE_MAX_LEVELS);
+    secret_hmac(comm->secret, LABEL_KEY, source->salt.data, PROTOCOL_SECRET_BYTES, request.secret);
+    comm->root_client->has_source = true;
+    comm->root_client->parent = conn_connect(&request, &handlers, comm);
+}
+
 static const char *on_message(void *owner, Ferry__PeerMsg *message)
 {
     struct comm *comm = owner;
-    if (message->body_case == FERRY__PEER_MSG__BODY_RANK_TABLE)
+    if (message->body_case == FERRY__PEER_MSG__BODY_RANK_TABLE && !comm->root_client->parent)
         return rank_table_receive(comm, message->rank_table);
+    if (message->body_case == FERRY__PEER_MSG__BODY_TABLE_SOURCE && !comm->root_client->has_source) {
+        rank_table_fetch(comm, message->table_source);
+        return NULL;
+    }
     if (message->body_case == FERRY__PEER_MSG__BODY_MISSING && message->missing->result) {
         missing_deliver(comm, message->missing->result);
         return NULL;
@@ -113,6 +172,8 @@ static void on_lost(void *owner, const struct conn_loss *loss)
     struct comm *comm = owner;
     struct root_client *state = comm->root_client;
     state->conn = NULL;
+    if (state->parent)
+        return;
     if (loss->connected)
         bootstrap_fail(comm, FERRY__REFUSAL__KIND__REMOTE,
                        must_format("the root daemon at %s was lost before all ranks had joined: %s",
@@ -150,7 +211,7 @@ void root_client_open(struct comm *comm, const Ferry__Join *join)
     state->request = request;
     state->creator = creator_describe(join->creator);
     state->fetched = join->fetched;
-    state->nodes = must_alloc(comm->ranks * sizeof(Ferry__NodeInfo *));
+    state->nodes = must_alloc(nodes_most(comm) * sizeof(Ferry__NodeInfo *));
     state->conn = conn_connect(&request, &handlers, comm);
 }
 
@@ -165,6 +226,8 @@ struct connect_request root_query_request(const struct comm *comm)
 bool root_client_ask_missing(const struct comm *comm)
 {
     struct peer_conn *conn = comm->root_client->conn;
+    if (comm->root_client->has_source)
+        return true;
     if (!conn_is_connected(conn))
         return false;
     conn_send(conn, PEER_MSG(MISSING, missing, &(Ferry__MissingRanks)FERRY__MISSING_RANKS__INIT));
@@ -176,6 +239,7 @@ void root_client_add_rank(const struct local_rank *local_rank)
     struct comm *comm = local_rank->comm;
     struct rank_joined_msg rank_joined;
     rank_joined_describe(local_rank, &rank_joined);
-    conn_send(comm->root_client->conn, PEER_MSG(RANK_JOINED, rank_joined, &rank_joined.message));
+    if (!comm->root_client->has_source)
+        conn_send(comm->root_client->conn, PEER_MSG(RANK_JOINED, rank_joined, &rank_joined.message));
     join_note_multi_node(local_rank);
 }

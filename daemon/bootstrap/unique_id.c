@@ -11,7 +11,7 @@
 #include "daemon/bootstrap/membership.h"
 #include "daemon/peer/message.h"
 
-/* After the last local rank has left, a node that changes coordinators may still connect to learn that. */
+/* After the last local rank has left, a node that changes parents may still connect to learn that. */
 enum { LATE_CONNECT_MS = 2000 };
 
 void id_set_listener(struct comm *comm, struct peer_listener *listener)

@@ -3,7 +3,6 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <sys/param.h>
 
 #include "daemon/cluster/control_links.h"
 #include "ipc/monotonic.h"
@@ -28,7 +27,7 @@ struct allgather_piece {
     uint32_t end;
 };
 
-/* Across nodes: each node sends its contributions to node 0, which broadcasts the result. */
+/* Across nodes: each node sends its subtree's contributions to its parent, and forwards the result. */
 
 enum { PIECE_PARTS = 2048, PART_OVERHEAD = 12 };
 
@@ -40,9 +39,10 @@ static void contributions_free(struct contributions *set)
     *set = (struct contributions){0};
 }
 
-static void contributions_add(struct contributions *set, uint32_t ranks, uint32_t rank,
-                              ProtobufCBinaryData contribution)
+static void contribution_record(struct cluster *cluster, uint32_t rank, ProtobufCBinaryData contribution)
 {
+    struct contributions *set = &cluster->allgather->current;
+    uint32_t ranks = cluster->comm->ranks;
     if (!set->by_rank)
         *set = (struct contributions){.by_rank = must_alloc(ranks * sizeof *set->by_rank), .ranks = ranks};
     if (set->by_rank[rank].data)
@@ -51,6 +51,7 @@ static void contributions_add(struct contributions *set, uint32_t ranks, uint32_
     if (contribution.len)
         memcpy(set->by_rank[rank].data, contribution.data, contribution.len);
     set->count++;
+    cluster->allgather->subtree_count += cluster_subtree_has(cluster, cluster->node_of[rank]);
 }
 
 static struct allgather_piece contributions_piece(const struct contributions *set, uint32_t first)
@@ -72,45 +73,62 @@ static struct allgather_piece contributions_piece(const struct contributions *se
     return piece;
 }
 
-static void contributions_send(struct cluster *cluster)
+static struct msg_batch contributions_pack(const struct allgather_state *allgather)
 {
-    const struct contributions *set = &cluster->allgather->current;
     struct msg_batch batch = {0};
-    for (struct allgather_piece piece = {0}; piece.end < set->ranks;) {
-        piece = contributions_piece(set, piece.end);
+    for (struct allgather_piece piece = {0}; piece.end < allgather->current.ranks;) {
+        piece = contributions_piece(&allgather->current, piece.end);
         Ferry__AllgatherParts parts = FERRY__ALLGATHER_PARTS__INIT;
-        parts.round = cluster->allgather->round;
+        parts.round = allgather->round;
         parts.n_parts = piece.count;
         parts.parts = piece.parts;
         batch_add(&batch, PEER_MSG(PARTS, parts, &parts));
     }
-    control_links_send(cluster->control_links, &batch);
-    batch_free(&batch);
+    return batch;
 }
 
-static void round_finish(struct cluster *cluster)
+/*
+ * Returns whether the round has finished. Its result goes on every link, ahead of any later departure, so a
+ * departure cuts no finished round short.
+ */
+static bool round_advance(struct cluster *cluster)
 {
     struct allgather_state *allgather = cluster->allgather;
-    if (cluster->node == 0)
-        contributions_send(cluster);
+    if (cluster->node != 0 && !allgather->subtree_parts.count &&
+        allgather->subtree_count == cluster->subtree_live) {
+        allgather->subtree_parts = contributions_pack(allgather);
+        control_links_send_up(cluster->control_links, &allgather->subtree_parts);
+    }
+    if (allgather->current.count < cluster->comm->ranks)
+        return false;
+    struct msg_batch result = contributions_pack(allgather);
+    control_links_send_all(cluster->control_links, &result, allgather->source);
     contributions_free(&allgather->complete);
-    *allgather = (struct allgather_state){.round = allgather->round + 1, .complete = allgather->current};
+    batch_free(&allgather->subtree_parts);
+    batch_free(&allgather->result);
+    *allgather = (struct allgather_state){
+        .round = allgather->round + 1, .complete = allgather->current, .result = result};
+    return true;
+}
+
+void allgather_nodes_resend(const struct cluster *cluster, uint32_t other, struct peer_conn *conn)
+{
+    conn_send_batch(conn, &cluster->allgather->result);
+    if (other == cluster->parent)
+        conn_send_batch(conn, &cluster->allgather->subtree_parts);
 }
 
 void allgather_nodes_free(struct allgather_state *allgather)
 {
     contributions_free(&allgather->current);
     contributions_free(&allgather->complete);
+    batch_free(&allgather->subtree_parts);
+    batch_free(&allgather->result);
     free(allgather);
 }
 
-static size_t contribution_max_bytes(const struct comm *comm)
-{
-    return MIN((uint32_t)LIMIT_ALLGATHER_ITEM_BYTES, LIMIT_ALLGATHER_BYTES / comm->ranks);
-}
-
-/* Node 0 sends a round's result before any later departure, so a departure cuts no finished round short. */
-const char *allgather_nodes_receive(struct cluster *cluster, const Ferry__AllgatherParts *parts)
+const char *allgather_nodes_receive(struct cluster *cluster, uint32_t sender,
+                                    const Ferry__AllgatherParts *parts)
 {
     struct comm *comm = cluster->comm;
     struct allgather_state *allgather = cluster->allgather;
@@ -120,15 +138,15 @@ const char *allgather_nodes_receive(struct cluster *cluster, const Ferry__Allgat
         return "it sent data for a later allgather";
     for (size_t at = 0; at < parts->n_parts; at++) {
         const Ferry__AllgatherPart *part = parts->parts[at];
-        if (part->rank >= comm->ranks || part->data.len > contribution_max_bytes(comm))
+        if (part->rank >= comm->ranks || part->data.len > limit_allgather_item_bytes(comm->ranks))
             return "it sent a contribution that is too large, or of a rank that does not exist";
         if (cluster->node_of[part->rank] != cluster->node)
-            contributions_add(&allgather->current, comm->ranks, part->rank, part->data);
+            contribution_record(cluster, part->rank, part->data);
+        if (!cluster_subtree_has(cluster, cluster->node_of[part->rank]))
+            allgather->source = sender;
     }
-    if (allgather->current.count == comm->ranks) {
-        round_finish(cluster);
+    if (round_advance(cluster))
         allgather_advance(comm);
-    }
     return NULL;
 }
 
@@ -265,14 +283,10 @@ static bool allgather_across_nodes(struct comm *comm)
     allgather->contributed = true;
     const struct local_rank *local_rank;
     COMM_EACH_LOCAL_RANK (comm, local_rank)
-        contributions_add(
-            &allgather->current, comm->ranks, global_rank(local_rank),
+        contribution_record(
+            comm->cluster, global_rank(local_rank),
             (ProtobufCBinaryData){local_rank->contribution->size, local_rank->contribution->data});
-    if (comm->cluster->node != 0)
-        contributions_send(comm->cluster);
-    if (allgather->current.count == comm->ranks)
-        round_finish(comm->cluster);
-    return allgather->complete.count;
+    return round_advance(comm->cluster);
 }
 
 void allgather_advance(struct comm *comm)
@@ -372,9 +386,9 @@ const char *allgather_serve(struct client *client, const Ferry__AllgatherInput *
         return "an allgather out of turn";
     if (message->data.len > LIMIT_ALLGATHER_ITEM_BYTES)
         return "an allgather contribution of more than 16384 bytes";
-    if (comm->cluster && !message->local && message->data.len > contribution_max_bytes(comm))
+    if (comm->cluster && !message->local && message->data.len > limit_allgather_item_bytes(comm->ranks))
         return "an allgather contribution that is too large to cross nodes, where all together may have 16 "
-               "MiB";
+               "MiB, or each 512 bytes";
     local_rank->contribution = contribution_new(local_rank, message, fds);
     local_rank->since = monotonic_ms();
     if (message->round < comm->round && message->received)

@@ -12,8 +12,14 @@ struct contributions {
 /* Another node may start the next round while this node's ranks are still reading the last. */
 struct allgather_state {
     uint64_t round;
-    bool contributed;
+    bool contributed;       /* this node's ranks are in `current` */
+    uint32_t subtree_count; /* of `current`, from this node's subtree */
+    uint32_t source;        /* the last node to send any of the rest; at node 0, itself */
     struct contributions current, complete;
+
+    /* What has been sent, and is sent again on a new link. */
+    struct msg_batch subtree_parts; /* of this round */
+    struct msg_batch result;        /* of the last round */
 };
 
 const char *allgather_serve(struct client *client, const Ferry__AllgatherInput *message,
@@ -38,5 +44,10 @@ bool allgather_awaits_nodes(const struct local_rank *local_rank);
 void allgather_forget(struct local_rank *local_rank);
 
 /* Handles another node's message. Returns NULL, or the protocol error. */
-const char *allgather_nodes_receive(struct cluster *cluster, const Ferry__AllgatherParts *parts);
+const char *allgather_nodes_receive(struct cluster *cluster, uint32_t sender,
+                                    const Ferry__AllgatherParts *parts);
+
+/* Sends what the node at the other end of a new link may lack. */
+void allgather_nodes_resend(const struct cluster *cluster, uint32_t other, struct peer_conn *conn);
+
 void allgather_nodes_free(struct allgather_state *allgather);

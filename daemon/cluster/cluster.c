@@ -19,34 +19,54 @@ struct cluster_events cluster_events;
 static struct cluster *cluster_new(struct comm *comm, uint32_t nodes, uint32_t own)
 {
     struct cluster *cluster = comm->cluster = must_alloc(sizeof *cluster);
+    struct tree_path path = tree_path(nodes, own);
     *cluster = (struct cluster){.comm = comm,
                                 .node = own,
                                 .nodes = nodes,
                                 .node_info = must_alloc(nodes * sizeof *cluster->node_info),
+                                .ranks_by_node = must_alloc(comm->ranks * sizeof *cluster->ranks_by_node),
+                                .parent = tree_parent(nodes, own),
+                                .subtree = path.levels[path.depth],
                                 .node_of = must_alloc(comm->ranks * sizeof *cluster->node_of),
                                 .pids = must_alloc(comm->ranks * sizeof *cluster->pids),
+                                .processes = must_alloc(comm->ranks * sizeof *cluster->processes),
                                 .gone = must_alloc(comm->ranks),
-                                .departures = must_alloc(comm->ranks * sizeof *cluster->departures)};
+                                .departures = must_alloc(comm->ranks * sizeof *cluster->departures),
+                                .failures = must_alloc(comm->ranks * sizeof *cluster->failures)};
     cluster->allgather = must_alloc(sizeof *cluster->allgather);
     cluster->control_links = control_links_new(cluster);
     return cluster;
 }
 
+/* Call it in the order of nodes, and then of ranks. `next` points into `ranks_by_node`. */
+static void rank_place(struct cluster *cluster, uint32_t *next, uint32_t index, uint32_t rank)
+{
+    struct node_info *node_info = &cluster->node_info[index];
+    if (!node_info->size)
+        node_info->ranks = next;
+    *next = rank;
+    node_info->live = ++node_info->size;
+    cluster->node_of[rank] = index;
+    cluster->subtree_live += cluster_subtree_has(cluster, index);
+}
+
 void cluster_start(struct comm *comm, Ferry__NodeInfo *const *nodes, size_t count, uint32_t own)
 {
     struct cluster *cluster = cluster_new(comm, (uint32_t)count, own);
+    uint32_t *next = cluster->ranks_by_node;
     for (uint32_t index = 0; index < count; index++) {
         const Ferry__NodeInfo *node_info = nodes[index];
         cluster->node_info[index] = (struct node_info){.identity = node_info->identity,
                                                        .address = address_read(node_info->address),
-                                                       .host = must_copy(node_info->host, LIMIT_NAME_BYTES),
-                                                       .live = (uint32_t)node_info->n_ranks};
+                                                       .host = must_copy(node_info->host, LIMIT_NAME_BYTES)};
         for (size_t at = 0; at < node_info->n_ranks; at++) {
-            cluster->node_of[node_info->ranks[at]->rank] = index;
-            cluster->pids[node_info->ranks[at]->rank] = node_info->ranks[at]->pid;
+            const Ferry__RankInfo *rank_info = node_info->ranks[at];
+            rank_place(cluster, next++, index, rank_info->rank);
+            cluster->pids[rank_info->rank] = rank_info->pid;
+            cluster->processes[rank_info->rank] = rank_info->process;
         }
     }
-    control_links_connect(cluster->control_links);
+    control_links_start(cluster->control_links);
 }
 
 void cluster_free(struct cluster *cluster)
@@ -59,10 +79,13 @@ void cluster_free(struct cluster *cluster)
     for (uint32_t index = 0; index < cluster->nodes; index++)
         free(cluster->node_info[index].host);
     free(cluster->node_info);
+    free(cluster->ranks_by_node);
     free(cluster->node_of);
     free(cluster->pids);
+    free(cluster->processes);
     free(cluster->gone);
     free(cluster->departures);
+    free(cluster->failures);
     free(cluster->error_text);
     free(cluster);
 }
@@ -152,6 +175,7 @@ static void departure_record(struct cluster *cluster, uint32_t rank, enum failur
 {
     cluster->gone[rank] = (uint8_t)cause;
     cluster->node_info[cluster->node_of[rank]].live--;
+    cluster->subtree_live -= cluster_subtree_has(cluster, cluster->node_of[rank]);
     cluster->departures[cluster->departure_count++] = rank;
     control_links_schedule(cluster->control_links);
 }
@@ -212,9 +236,9 @@ void cluster_lose_node(struct cluster *cluster, uint32_t lost, const char *why, 
         return;
     log_warn("communicator %016" PRIx64 " has lost host %s at %s: %s", cluster->comm->id, node_info->host,
              address_text(node_info->address).text, why);
-    for (uint32_t rank = 0; rank < cluster->comm->ranks; rank++)
-        if (cluster->node_of[rank] == lost && !cluster->gone[rank])
-            remote_departure_apply(cluster, rank, silent ? FAILURE_UNREACHABLE : FAILURE_DAEMON_LOST, why);
+    for (const uint32_t *rank = node_info->ranks; rank < node_info->ranks + node_info->size; rank++)
+        if (!cluster->gone[*rank])
+            remote_departure_apply(cluster, *rank, silent ? FAILURE_UNREACHABLE : FAILURE_DAEMON_LOST, why);
     allgather_advance(cluster->comm);
 }
 
@@ -233,14 +257,16 @@ static void cluster_isolate(struct cluster *cluster, enum failure_cause cause, c
 void cluster_start_isolated(struct comm *comm)
 {
     struct cluster *cluster = cluster_new(comm, 2, 0);
-    cluster->node_info[0] =
-        (struct node_info){.host = must_copy(node.host, LIMIT_NAME_BYTES), .live = comm->local_size};
-    cluster->node_info[1] =
-        (struct node_info){.host = must_copy("", 1), .live = comm->ranks - comm->local_size};
-    for (uint32_t rank = 0; rank < comm->ranks; rank++)
-        cluster->node_of[rank] = 1;
+    uint32_t *next = cluster->ranks_by_node;
+    cluster->node_info[0].host = must_copy(node.host, LIMIT_NAME_BYTES);
+    cluster->node_info[1].host = must_copy("", 1);
     for (uint32_t slot = 0; slot < comm->local_size; slot++)
-        cluster->node_of[comm->slots[slot].rank] = 0;
+        rank_place(cluster, next++, 0, comm->slots[slot].rank);
+    for (uint32_t rank = 0, slot = 0; rank < comm->ranks; rank++)
+        if (slot < comm->local_size && comm->slots[slot].rank == rank)
+            slot++;
+        else
+            rank_place(cluster, next++, 1, rank);
     cluster_fail(cluster, FAILURE_DAEMON_LOST, comm->slots[0].rank);
     cluster_isolate(cluster, FAILURE_DAEMON_LOST, "its daemon was restarted");
 }
@@ -266,6 +292,9 @@ const char *cluster_receive_update(struct cluster *cluster, const Ferry__Failure
     for (size_t at = 0; at < update->n_ranks; at++)
         if (update->ranks[at] >= ranks)
             return "it reported a rank that does not exist";
+    for (size_t at = 0; at < update->n_failed; at++)
+        if (update->failed[at] >= ranks)
+            return "it reported a rank that does not exist";
     for (size_t at = 0; at < update->n_ranks; at++) {
         uint32_t rank = update->ranks[at];
         if (cluster->gone[rank])
@@ -277,9 +306,8 @@ const char *cluster_receive_update(struct cluster *cluster, const Ferry__Failure
     }
     if (update->has_last_completable_seq && error_word_is_valid(update->seq_error, ranks))
         fail_seq_lower(cluster->comm, update->last_completable_seq, update->seq_error);
-    for (uint32_t rank = 0; rank < ranks && rank / 8 < update->failed.len; rank++)
-        if (update->failed.data[rank / 8] >> rank % 8 & 1)
-            fail_seq_note_failed(cluster->comm, rank);
+    for (size_t at = 0; at < update->n_failed; at++)
+        fail_seq_note_failed(cluster->comm, update->failed[at]);
     if (update->has_link_error)
         cluster_note_link_error(cluster->comm, update->link_error);
     allgather_advance(cluster->comm);

@@ -1,6 +1,7 @@
 /* A communicator that has formed over several nodes: where its ranks are, and which of them are gone. */
 #pragma once
 
+#include "daemon/cluster/tree.h"
 #include "daemon/core/comm.h"
 #include "daemon/peer/connection.h"
 
@@ -8,22 +9,30 @@ struct node_info {
     uint64_t identity;
     struct address address;
     char *host;
-    uint32_t live; /* ranks that are not gone */
-    uint32_t control_links;
-    bool lost; /* it became unreachable while it had live ranks */
+    uint32_t *ranks, size; /* ascending */
+    uint32_t live;         /* ranks that are not gone */
+    bool lost;             /* it became unreachable while it had live ranks */
 };
 
 struct cluster {
     struct comm *comm;
     uint32_t node, nodes;
     struct node_info *node_info;
+    uint32_t *ranks_by_node; /* holds each node's `ranks` */
+
+    /* This node's place in the tree. */
+    uint32_t parent;
+    struct subtree subtree;
+    uint32_t subtree_live; /* ranks in it that are not gone */
 
     /* By rank. */
     uint32_t *node_of;
     int *pids;
+    uint64_t *processes;
     uint8_t *gone; /* 0, or an enum failure_cause from FAILURE_PEER_ABORTED on */
 
     uint32_t *departures, departure_count; /* ranks, in the order that this node learnt of them */
+    uint32_t *failures, failure_count;     /* the same for ranks that have failed (fail_seq.h) */
     uint64_t link_error;                   /* 0, or the error word with which a data link or a queue failed */
     uint64_t error;                        /* 0, or the error word for this node's ranks */
     char *error_text;                      /* describes the most severe departure on another node */
@@ -48,8 +57,13 @@ extern struct cluster_events {
     void (*recovered)(struct comm *comm, uint32_t node);
     void (*rank_gone)(struct comm *comm, uint32_t rank, enum failure_cause cause);
     /* Handles a message from another node. Returns NULL, or the protocol error. */
-    const char *(*missing_ranks)(struct comm *comm, const Ferry__MissingRanks *message);
+    const char *(*missing_ranks)(struct comm *comm, uint32_t sender, const Ferry__MissingRanks *message);
 } cluster_events;
+
+static inline bool cluster_subtree_has(const struct cluster *cluster, uint32_t other)
+{
+    return other >= cluster->subtree.first && other < cluster->subtree.end;
+}
 
 /* For a communicator that has just formed. `own` is this node's index in `nodes`. */
 void cluster_start(struct comm *comm, Ferry__NodeInfo *const *nodes, size_t count, uint32_t own);

@@ -11,13 +11,14 @@
 #include "ipc/status_departure.h"
 
 enum {
-    CONNECT_ALL_MS = 300, /* after this, a coordinator connects to the nodes that have not connected to it */
+    CONNECT_CHILDREN_MS = 300, /* after this, a node connects to the children that have not connected to it */
     SUSPECT_MS = 400,
-    FANOUT_FACTOR =
-        8, /* widens the search for a coordinator after each silent one, since a whole rack may be down */
+    SEARCH_FACTOR = 8, /* widens the search for live nodes after each silent one, since a rack may be down */
+    UPDATE_RANKS = 8192,
 };
 
-static_assert(LIMIT_RANKS * 3 < PEER_PIECE_BYTES, "all departures fit in one frame");
+static_assert(LIMIT_RANKS <= 1 << 21 && UPDATE_RANKS * (3 + 1 + 3) < PEER_PIECE_BYTES,
+              "a frame holds that many departures with their causes, and failures");
 
 struct control_link {
     LIST_ENTRY(control_link) link;
@@ -28,14 +29,21 @@ struct control_link {
 
 /*
  * A node whose daemon has exited. Its ranks may have left normally, with the update lost in a change of
- * coordinators, as when a scheduler ends one node after another. So other nodes get SUSPECT_MS to report
+ * parents, as when a scheduler ends one node after another. So other nodes get SUSPECT_MS to report
  * that.
  */
 struct suspect {
     struct control_links *links;
     uint32_t node;
     struct timeout *timer;
+    bool was_connected;
     char why[LIMIT_REASON_BYTES];
+};
+
+/* How many of the cluster's failures a peer has been sent. */
+struct update_cursor {
+    uint32_t departures, failures;
+    bool link_error;
 };
 
 /* Two nodes that connect to each other at once have two links. Duplicate messages are harmless. */
@@ -43,17 +51,16 @@ struct control_links {
     struct cluster *cluster;
     LIST_HEAD(, control_link) list;
     struct table suspects; /* by node */
-    struct event *update, *connect_timer;
-    bool coordinator;
-    uint32_t fanout; /* how many nodes to try at once when there is no coordinator */
-    uint32_t sent;   /* how many departures have been sent */
-    uint32_t sent_failed;
-    bool sent_link_error;
+    struct event *update, *children_timer;
+    uint32_t first_live; /* no node below this one is alive */
+    uint32_t width;      /* how many nodes to try at once in place of one that is gone */
+    struct update_cursor sent;
+    uint8_t *confirmed;   /* a bit for each rank of the subtree whose departure a lower node has sent */
+    uint32_t unconfirmed; /* the subtree's other ranks */
 };
 
 static void control_link_free(struct control_link *link)
 {
-    link->links->cluster->node_info[link->node].control_links--;
     LIST_REMOVE(link, link);
     free(link);
 }
@@ -69,11 +76,38 @@ void control_links_schedule(struct control_links *links)
     event_active(links->update, EV_TIMEOUT, 0);
 }
 
-void control_links_send(struct control_links *links, const struct msg_batch *batch)
+static bool has_link_to(const struct control_links *links, uint32_t other)
 {
     const struct control_link *link;
     LIST_FOREACH (link, &links->list, link)
-        conn_send_batch(link->conn, batch);
+        if (link->node == other)
+            return true;
+    return false;
+}
+
+void control_links_send_up(struct control_links *links, const struct msg_batch *batch)
+{
+    const struct control_link *link;
+    LIST_FOREACH (link, &links->list, link)
+        if (link->node == links->cluster->parent)
+            conn_send_batch(link->conn, batch);
+}
+
+void control_links_send_down(struct control_links *links, const struct msg_batch *batch)
+{
+    const struct cluster *cluster = links->cluster;
+    const struct control_link *link;
+    LIST_FOREACH (link, &links->list, link)
+        if (tree_parent(cluster->nodes, link->node) == cluster->node)
+            conn_send_batch(link->conn, batch);
+}
+
+void control_links_send_all(struct control_links *links, const struct msg_batch *batch, uint32_t except)
+{
+    const struct control_link *link;
+    LIST_FOREACH (link, &links->list, link)
+        if (link->node != except)
+            conn_send_batch(link->conn, batch);
 }
 
 void control_links_extend_timeouts(struct control_links *links, uint32_t other)
@@ -84,6 +118,22 @@ void control_links_extend_timeouts(struct control_links *links, uint32_t other)
             conn_extend_timeout(link->conn);
 }
 
+static const char *update_receive(const struct control_link *link, const Ferry__FailureUpdate *update)
+{
+    struct control_links *links = link->links;
+    struct cluster *cluster = links->cluster;
+    const char *errmsg = cluster_receive_update(cluster, update);
+    for (size_t at = 0; !errmsg && link->node < cluster->node && at < update->n_ranks; at++) {
+        uint32_t rank = update->ranks[at];
+        if (!cluster_subtree_has(cluster, cluster->node_of[rank]) || isset(links->confirmed, rank))
+            continue;
+        setbit(links->confirmed, rank);
+        links->unconfirmed--;
+        control_links_schedule(links);
+    }
+    return errmsg;
+}
+
 /* Ignore a node that has been marked as lost. It may still be sending, and reporting the others as lost. */
 static const char *on_message(void *owner, Ferry__PeerMsg *message)
 {
@@ -92,11 +142,11 @@ static const char *on_message(void *owner, Ferry__PeerMsg *message)
     if (cluster->node_info[link->node].lost)
         return NULL;
     if (message->body_case == FERRY__PEER_MSG__BODY_FAILURE_UPDATE)
-        return cluster_receive_update(cluster, message->failure_update);
+        return update_receive(link, message->failure_update);
     if (message->body_case == FERRY__PEER_MSG__BODY_PARTS)
-        return allgather_nodes_receive(cluster, message->parts);
+        return allgather_nodes_receive(cluster, link->node, message->parts);
     if (message->body_case == FERRY__PEER_MSG__BODY_MISSING)
-        return cluster_events.missing_ranks(cluster->comm, message->missing);
+        return cluster_events.missing_ranks(cluster->comm, link->node, message->missing);
     return "it sent a message out of turn";
 }
 
@@ -106,9 +156,17 @@ static void suspect_free(struct suspect *suspect)
     free(suspect);
 }
 
+/* A node that was reached only to bypass a silent one may have sent its last update to that one. */
 static void on_suspect_timeout(void *argument)
 {
     struct suspect *suspect = argument;
+    const struct control_link *link;
+    LIST_FOREACH (link, &suspect->links->list, link) {
+        if (!suspect->was_connected && conn_is_silent(link->conn)) {
+            timeout_start(suspect->timer, SUSPECT_MS);
+            return;
+        }
+    }
     table_remove(&suspect->links->suspects, suspect->node);
     cluster_lose_node(suspect->links->cluster, suspect->node, suspect->why, false);
     suspect_free(suspect);
@@ -120,7 +178,25 @@ static bool node_may_be_alive(const struct control_links *links, uint32_t other)
     return links->cluster->node_info[other].live && !table_find(&links->suspects, other);
 }
 
-/* A node reports its own ranks directly to its coordinator, which therefore need not wait for others to. */
+/* A silent node is bypassed long before it times out, so that it delays no other node's updates for long. */
+static bool node_can_relay(const struct control_links *links, uint32_t other)
+{
+    bool silent = false;
+    const struct control_link *link;
+    if (!node_may_be_alive(links, other))
+        return false;
+    LIST_FOREACH (link, &links->list, link)
+        silent |= link->node == other && conn_is_silent(link->conn);
+    return !silent;
+}
+
+static void children_connect_within(struct control_links *links, int milliseconds)
+{
+    if (!milliseconds || !evtimer_pending(links->children_timer, NULL))
+        event_arm(links->children_timer, milliseconds);
+}
+
+/* A node reports its own ranks directly to its parent, which therefore need not wait for others to. */
 static void on_lost(void *owner, const struct conn_loss *loss)
 {
     struct control_link *link = owner;
@@ -128,18 +204,23 @@ static void on_lost(void *owner, const struct conn_loss *loss)
     struct cluster *cluster = links->cluster;
     uint32_t other = link->node;
     control_link_free(link);
-    if (loss->silent && other < cluster->node)
-        links->fanout = MIN(links->fanout * FANOUT_FACTOR, cluster->nodes);
     control_links_schedule(links);
-    if (!node_may_be_alive(links, other) || (!loss->connected && cluster->node_info[other].control_links))
+    children_connect_within(links, CONNECT_CHILDREN_MS);
+    if (!node_may_be_alive(links, other) || (!loss->connected && has_link_to(links, other)))
         return;
+    if (loss->silent)
+        links->width = MIN(links->width * SEARCH_FACTOR, cluster->nodes);
+    if (other > cluster->node && (loss->silent || !loss->connected))
+        children_connect_within(links, 0);
     if (loss->silent || (loss->connected && other > cluster->node)) {
         cluster_lose_node(cluster, other, loss->why, loss->silent);
         return;
     }
     struct suspect *suspect = must_alloc(sizeof *suspect);
-    *suspect =
-        (struct suspect){.links = links, .node = other, .timer = timeout_new(on_suspect_timeout, suspect)};
+    *suspect = (struct suspect){.links = links,
+                                .node = other,
+                                .timer = timeout_new(on_suspect_timeout, suspect),
+                                .was_connected = loss->connected};
     snprintf(suspect->why, sizeof suspect->why, "%s", loss->why);
     must(table_add(&links->suspects, other, suspect));
     timeout_start(suspect->timer, SUSPECT_MS);
@@ -149,32 +230,39 @@ static void on_silent(void *owner)
 {
     const struct control_link *link = owner;
     silence_warn(link->links->cluster->comm, link->node);
+    control_links_schedule(link->links);
+    children_connect_within(link->links, 0);
 }
 
 static const struct conn_handlers handlers = {on_message, on_lost};
 
-/* Packs the departures from index `first` on, and other new failures. Returns false if there are none. */
-static bool update_pack(const struct cluster *cluster, uint32_t first, bool link_error, uint32_t sent_failed,
-                        struct msg_batch *batch)
+/* Packs the failures after the cursor, if any, and moves it to the end. */
+static struct msg_batch update_pack(const struct cluster *cluster, struct update_cursor *sent)
 {
-    uint32_t causes[LIMIT_RANKS];
-    Ferry__FailureUpdate update = FERRY__FAILURE_UPDATE__INIT;
-    update.n_ranks = update.n_causes = cluster->departure_count - first;
-    update.ranks = cluster->departures + first;
-    update.causes = causes;
-    update.has_link_error = link_error && cluster->link_error;
-    update.link_error = cluster->link_error;
-    update.has_last_completable_seq = update.has_seq_error = cluster->comm->fail_seq.word != 0;
-    update.last_completable_seq = cluster->comm->fail_seq.last;
-    update.seq_error = cluster->comm->fail_seq.word;
-    update.has_failed = cluster->comm->fail_seq.failed_count != sent_failed;
-    update.failed = (ProtobufCBinaryData){(cluster->comm->ranks + 7) / 8, cluster->comm->fail_seq.failed};
-    if (!update.n_ranks && !update.has_link_error && !update.has_failed)
-        return false;
-    for (size_t at = 0; at < update.n_ranks; at++)
-        causes[at] = cluster->gone[update.ranks[at]];
-    batch_add(batch, PEER_MSG(FAILURE_UPDATE, failure_update, &update));
-    return true;
+    struct msg_batch batch = {0};
+    for (;;) {
+        uint32_t causes[UPDATE_RANKS];
+        Ferry__FailureUpdate update = FERRY__FAILURE_UPDATE__INIT;
+        update.n_ranks = update.n_causes =
+            MIN(cluster->departure_count - sent->departures, (uint32_t)UPDATE_RANKS);
+        update.ranks = cluster->departures + sent->departures;
+        update.causes = causes;
+        update.n_failed = MIN(cluster->failure_count - sent->failures, (uint32_t)UPDATE_RANKS);
+        update.failed = cluster->failures + sent->failures;
+        update.has_link_error = cluster->link_error && !sent->link_error;
+        update.link_error = cluster->link_error;
+        update.has_last_completable_seq = update.has_seq_error = cluster->comm->fail_seq.word != 0;
+        update.last_completable_seq = cluster->comm->fail_seq.last;
+        update.seq_error = cluster->comm->fail_seq.word;
+        if (!update.n_ranks && !update.n_failed && !update.has_link_error)
+            return batch;
+        for (size_t at = 0; at < update.n_ranks; at++)
+            causes[at] = cluster->gone[update.ranks[at]];
+        batch_add(&batch, PEER_MSG(FAILURE_UPDATE, failure_update, &update));
+        sent->departures += (uint32_t)update.n_ranks;
+        sent->failures += (uint32_t)update.n_failed;
+        sent->link_error = cluster->link_error;
+    }
 }
 
 /* Adopts an accepted socket or, if `hello` is NULL, connects. */
@@ -188,73 +276,126 @@ static void control_link_open(struct control_links *links, uint32_t other, const
     *link = (struct control_link){.links = links, .node = other};
     link->conn = hello ? conn_accept(socket, hello, &request.config, &handlers, link)
                        : conn_connect(&request, &handlers, link);
+    conn_allow_unread(link->conn, (size_t)3 * LIMIT_ALLGATHER_SMALL_ITEM_BYTES * cluster->comm->ranks);
     conn_warn_of_silence(link->conn, on_silent);
     LIST_INSERT_HEAD(&links->list, link, link);
-    cluster->node_info[other].control_links++;
 
-    struct msg_batch batch = {0};
-    if (update_pack(cluster, 0, true, 0, &batch))
-        conn_send_batch(link->conn, &batch);
+    allgather_nodes_resend(cluster, other, link->conn);
+    struct msg_batch batch = update_pack(cluster, &(struct update_cursor){0});
+    conn_send_batch(link->conn, &batch);
     batch_free(&batch);
 }
 
-static void on_connect_timer(int fd, short what, void *argument)
+/* Has links to the first `most` nodes from `first` to before `end` that can relay. Returns their count. */
+static uint32_t relays_connect(struct control_links *links, uint32_t first, uint32_t end, uint32_t most)
+{
+    uint32_t found = 0;
+    for (uint32_t other = first; other < end && found < most; other++) {
+        if (!node_can_relay(links, other))
+            continue;
+        found++;
+        if (!has_link_to(links, other))
+            control_link_open(links, other, NULL, -1);
+    }
+    return found;
+}
+
+static bool any_can_relay(const struct control_links *links, uint32_t first, uint32_t end)
+{
+    while (first < end && !node_can_relay(links, first))
+        first++;
+    return first < end;
+}
+
+/* Covers the node's own subtree, and each larger one of which it is the lowest live node. */
+static void on_children_timer(int fd, short what, void *argument)
 {
     (void)fd, (void)what;
     struct control_links *links = argument;
     const struct cluster *cluster = links->cluster;
-    for (uint32_t other = cluster->node + 1; other < cluster->nodes; other++)
-        if (node_may_be_alive(links, other) && !cluster->node_info[other].control_links)
-            control_link_open(links, other, NULL, -1);
-}
-
-void control_links_connect(struct control_links *links)
-{
-    const struct cluster *cluster = links->cluster;
-    uint32_t tried = 0;
-    for (uint32_t other = 0; other < cluster->node; other++)
-        if (cluster->node_info[other].control_links && !cluster->node_info[other].lost)
+    struct tree_path path = tree_path(cluster->nodes, cluster->node);
+    uint32_t next = cluster->node + 1;
+    for (uint32_t level = path.depth + 1; level-- > 0;) {
+        struct subtree tree = path.levels[level];
+        if (level < path.depth &&
+            (!cluster->node_info[cluster->node].live || any_can_relay(links, tree.first, cluster->node)))
             return;
-    for (uint32_t other = 0; other < cluster->node && tried < links->fanout; other++) {
-        if (node_may_be_alive(links, other)) {
-            control_link_open(links, other, NULL, -1);
-            tried++;
+        while (next < tree.end) {
+            struct subtree child = subtree_child(tree, next);
+            relays_connect(links, child.first, child.end,
+                           node_can_relay(links, child.first) ? 1 : links->width);
+            next = child.end;
         }
     }
-    if ((links->coordinator = !tried))
-        event_arm(links->connect_timer, CONNECT_ALL_MS);
+}
+
+/* The parent is the lowest live node of the smallest enclosing subtree that has one below this node. */
+static void parent_connect(struct control_links *links)
+{
+    const struct cluster *cluster = links->cluster;
+    const struct control_link *link;
+    while (links->first_live < cluster->node && !node_may_be_alive(links, links->first_live))
+        links->first_live++;
+    if (links->first_live == cluster->node)
+        return;
+    LIST_FOREACH (link, &links->list, link)
+        if (link->node < cluster->node && !cluster->node_info[link->node].lost && !conn_is_silent(link->conn))
+            return;
+    struct tree_path path = tree_path(cluster->nodes, cluster->node);
+    uint32_t found = 0;
+    for (uint32_t level = path.depth; level-- > 0;)
+        found += relays_connect(links, path.levels[level].first, path.levels[level + 1].first,
+                                links->width - found);
+}
+
+void control_links_start(struct control_links *links)
+{
+    links->unconfirmed = links->cluster->subtree_live;
+    parent_connect(links);
+    children_connect_within(links, CONNECT_CHILDREN_MS);
 }
 
 static void update_send(struct control_links *links)
 {
     const struct cluster *cluster = links->cluster;
-    struct msg_batch batch = {0};
-    if (!cluster->isolated &&
-        update_pack(cluster, links->sent, !links->sent_link_error, links->sent_failed, &batch))
-        control_links_send(links, &batch);
+    if (links->sent.departures < cluster->departure_count)
+        children_connect_within(links, CONNECT_CHILDREN_MS);
+    struct msg_batch batch = update_pack(cluster, &links->sent);
+    if (!cluster->isolated)
+        control_links_send_all(links, &batch, cluster->node);
     batch_free(&batch);
-    links->sent = cluster->departure_count;
-    links->sent_link_error = cluster->link_error;
-    links->sent_failed = cluster->comm->fail_seq.failed_count;
 }
 
+static bool has_live_child(const struct control_links *links)
+{
+    const struct control_link *link;
+    LIST_FOREACH (link, &links->list, link)
+        if (link->node > links->cluster->node && links->cluster->node_info[link->node].live)
+            return true;
+    return false;
+}
+
+/* After a node has timed out, the search for one that confirms could take several more timeouts. */
 static void on_update(int fd, short what, void *argument)
 {
     (void)fd, (void)what;
     struct control_links *links = argument;
     struct cluster *cluster = links->cluster;
+    bool is_needed = cluster->subtree_live || has_live_child(links);
     update_send(links);
-    if (!links->coordinator)
-        control_links_connect(links);
+    if (is_needed || links->unconfirmed)
+        parent_connect(links);
     for (struct control_link *link = LIST_FIRST(&links->list), *next; link; link = next) {
         next = LIST_NEXT(link, link);
-        if (cluster->node_info[link->node].lost)
+        if (cluster->node_info[link->node].lost) {
             control_link_close(link, !conn_is_connected(link->conn));
-        else if (!cluster->node_info[cluster->node].live)
+            continue;
+        }
+        is_needed |= link->node < cluster->node && links->unconfirmed && links->width == 1;
+        if (!cluster->node_info[cluster->node].live)
             conn_flush_before_exit(link->conn);
     }
-    if (!cluster->node_info[cluster->node].live &&
-        (!links->coordinator || cluster->departure_count == cluster->comm->ranks))
+    if (!is_needed)
         cluster_free(cluster);
 }
 
@@ -263,8 +404,9 @@ struct control_links *control_links_new(struct cluster *cluster)
     struct control_links *links = must_alloc(sizeof *links);
     *links = (struct control_links){.cluster = cluster,
                                     .update = must_event(-1, 0, on_update, links),
-                                    .connect_timer = must_event(-1, 0, on_connect_timer, links),
-                                    .fanout = 1};
+                                    .children_timer = must_event(-1, 0, on_children_timer, links),
+                                    .width = 1,
+                                    .confirmed = must_alloc(howmany(cluster->comm->ranks, 8))};
     return links;
 }
 
@@ -279,11 +421,12 @@ void control_links_free(struct control_links *links)
         suspect_free(suspect);
     table_free(&links->suspects);
     event_free(links->update);
-    event_free(links->connect_timer);
+    event_free(links->children_timer);
+    free(links->confirmed);
     free(links);
 }
 
-/* The peer missed this node's departures, because the coordinator failed just then. */
+/* The peer missed this node's departures, because a node between them failed just then. */
 static void departures_resend(const struct comm *comm, const Ferry__PeerHello *hello, int socket)
 {
     uint32_t ranks[LIMIT_LOCAL_RANKS], causes[LIMIT_LOCAL_RANKS];

@@ -117,13 +117,13 @@ void silence_warn(struct comm *comm, uint32_t silent_node)
     if (!cluster || !cluster->node_info[silent_node].live)
         return;
     const struct node_info *node_info = &cluster->node_info[silent_node];
-    uint32_t rank = 0;
-    while (cluster->node_of[rank] != silent_node || cluster->gone[rank])
+    const uint32_t *rank = node_info->ranks;
+    while (cluster->gone[*rank])
         rank++;
     int warning_ms = silence_warning_ms(comm->peer_config.peer_ms);
     char *text = must_format("host %s (rank %u, at %s) has been silent for %g s. The job waits for it, and "
                              "fails once that is %g s (FERRY_PEER_TIMEOUT).",
-                             node_info->host, rank, address_text(node_info->address).text, warning_ms / 1e3,
+                             node_info->host, *rank, address_text(node_info->address).text, warning_ms / 1e3,
                              comm->peer_config.peer_ms / 1e3);
     const struct local_rank *local_rank;
     COMM_EACH_LOCAL_RANK (comm, local_rank)

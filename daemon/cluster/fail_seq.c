@@ -2,6 +2,7 @@
 #include "daemon/cluster/fail_seq.h"
 
 #include <string.h>
+#include <sys/param.h>
 
 #include "daemon/cluster/cluster.h"
 #include "daemon/cluster/control_links.h"
@@ -17,9 +18,9 @@ enum {
     TRANSFER_GRACE_MS = 200, /* lets data that a failed rank sent arrive */
 };
 
-static bool has_failed(const struct fail_seq *fail_seq, uint32_t rank)
+static bool has_failed(const struct comm *comm, uint32_t rank)
 {
-    return rank < LIMIT_RANKS && fail_seq->failed[rank / 8] >> rank % 8 & 1;
+    return comm->fail_seq.failed && rank < comm->ranks && isset(comm->fail_seq.failed, rank);
 }
 
 /* Converts a rank from a status page, which is a slot unless it has RANK_OF_JOB. */
@@ -37,7 +38,7 @@ static bool wait_cannot_end(const struct comm *comm, const struct status_page *s
         return true;
     return now - fail_seq->failed_since >= TRANSFER_GRACE_MS &&
            status_waits_for_peer(status, TRANSFER_GRACE_MS, &peer) &&
-           has_failed(fail_seq, job_rank_of(comm, peer));
+           has_failed(comm, job_rank_of(comm, peer));
 }
 
 /* The first failure stays the reported cause, since later ones may follow from it. */
@@ -59,13 +60,16 @@ void fail_seq_note_failed(struct comm *comm, uint32_t rank)
 {
     struct fail_seq *fail_seq = &comm->fail_seq;
 
-    if (has_failed(fail_seq, rank))
+    if (has_failed(comm, rank))
         return;
-    fail_seq->failed[rank / 8] |= (uint8_t)(1 << rank % 8);
-    fail_seq->failed_count++;
+    if (!fail_seq->failed)
+        fail_seq->failed = must_alloc(howmany(comm->ranks, 8));
+    setbit(fail_seq->failed, rank);
     fail_seq->failed_since = monotonic_ms();
-    if (comm->cluster)
-        control_links_schedule(comm->cluster->control_links);
+    if (!comm->cluster)
+        return;
+    comm->cluster->failures[comm->cluster->failure_count++] = rank;
+    control_links_schedule(comm->cluster->control_links);
 }
 
 bool error_word_is_valid(uint64_t word, uint32_t ranks)
@@ -104,8 +108,8 @@ static void local_rank_inspect(const struct local_rank *local_rank, int64_t now)
     struct comm *comm = local_rank->comm;
     uint64_t word = error_to_propagate(local_rank);
 
-    if (comm->fail_seq.failed_count)
-        memcpy(STATUS_FAILED_RANKS(local_rank->status), comm->fail_seq.failed, sizeof comm->fail_seq.failed);
+    if (comm->fail_seq.failed)
+        memcpy(STATUS_FAILED_RANKS(local_rank->status), comm->fail_seq.failed, howmany(comm->ranks, 8));
     if (error_word_is_valid(word, comm->ranks)) {
         fail_seq_lower(comm, status_last_finished(local_rank->status), word);
         fail_seq_note_failed(comm, global_rank(local_rank));

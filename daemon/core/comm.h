@@ -20,6 +20,9 @@ struct local_rank {
     char *backend, *bus_id;
     int device;
 
+    struct notification node_table; /* queued when a communicator of several nodes forms */
+    uint32_t nodes_sent;
+
     struct contribution *contribution; /* set while it is in an allgather */
     int64_t since;                     /* when it joined, or entered its latest allgather */
     bool asks_missing;                 /* it has asked which ranks it is waiting for */
@@ -69,8 +72,7 @@ struct fail_seq {
     uint64_t word; /* the error word for later waits; 0 while no rank is lost */
     int64_t since;
 
-    uint8_t failed[LIMIT_RANKS / 8]; /* a bit for each rank that has failed */
-    uint32_t failed_count;
+    uint8_t *failed;      /* a bit for each rank that has failed; NULL while none has */
     int64_t failed_since; /* when the latest failure became known */
 };
 
@@ -81,6 +83,7 @@ struct comm {
     uint64_t job;                          /* equal for a communicator and its splits */
     uint8_t secret[PROTOCOL_SECRET_BYTES]; /* from the unique id; authenticates joins */
     uint8_t key[PROTOCOL_SECRET_BYTES];    /* derived when it forms; authenticates all later connections */
+    uint8_t salt[PROTOCOL_SECRET_BYTES];   /* from which, with `secret`, the key is derived */
     char *name;
     struct idle_comms *idle; /* the idle list of the user who created it */
 

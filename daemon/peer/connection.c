@@ -24,11 +24,12 @@ struct peer_conn {
     struct evbuffer *early;     /* output queued during the handshake */
     struct account account;
     int timeout_ms;
+    size_t max_unread;
     struct event *heartbeat, *end;
     char *failure; /* the error that the `end` event will report */
     struct timeout *silence, *warning;
     void (*warn)(void *owner);
-    bool holds_daemon;
+    bool holds_daemon, is_silent;
 };
 
 static void daemon_hold(struct peer_conn *conn, bool held)
@@ -111,8 +112,16 @@ static size_t frame_append(struct evbuffer *buffer, const Ferry__PeerMsg *messag
 
 static void backlog_check(struct peer_conn *conn)
 {
-    if (evbuffer_get_length(conn_output(conn)) > LIMIT_PEER_UNREAD_BYTES)
-        conn_fail_later(conn, "it has left more than 48 MiB of messages unread");
+    if (evbuffer_get_length(conn_output(conn)) <= conn->max_unread)
+        return;
+    char why[LIMIT_REASON_BYTES];
+    snprintf(why, sizeof why, "it has left more than %zu MiB of messages unread", conn->max_unread >> 20);
+    conn_fail_later(conn, why);
+}
+
+void conn_allow_unread(struct peer_conn *conn, size_t bytes)
+{
+    conn->max_unread = MAX(conn->max_unread, bytes);
 }
 
 void conn_send(struct peer_conn *conn, const Ferry__PeerMsg *message)
@@ -134,10 +143,13 @@ void batch_free(struct msg_batch *batch)
 {
     if (batch->frames)
         evbuffer_free(batch->frames);
+    *batch = (struct msg_batch){0};
 }
 
 void conn_send_batch(struct peer_conn *conn, const struct msg_batch *batch)
 {
+    if (!batch->count)
+        return;
     peer_stats.sent += batch->count;
     peer_stats.sent_bytes += evbuffer_get_length(batch->frames);
     must(evbuffer_add_buffer_reference(conn_output(conn), batch->frames) == 0);
@@ -206,6 +218,7 @@ static const char *frame_handle(struct peer_conn *conn, struct evbuffer *input, 
 
 static void silence_restart(struct peer_conn *conn)
 {
+    conn->is_silent = false;
     timeout_start(conn->silence, conn->timeout_ms);
     if (conn->warn)
         timeout_start(conn->warning, silence_warning_ms(conn->timeout_ms));
@@ -213,7 +226,8 @@ static void silence_restart(struct peer_conn *conn)
 
 static void on_warning(void *argument)
 {
-    const struct peer_conn *conn = argument;
+    struct peer_conn *conn = argument;
+    conn->is_silent = conn_is_connected(conn);
     if (conn->handlers)
         conn->warn(conn->owner);
 }
@@ -222,6 +236,11 @@ void conn_warn_of_silence(struct peer_conn *conn, void (*warn)(void *owner))
 {
     conn->warn = warn;
     timeout_start(conn->warning, silence_warning_ms(conn->timeout_ms));
+}
+
+bool conn_is_silent(const struct peer_conn *conn)
+{
+    return conn->is_silent;
 }
 
 void conn_extend_timeout(struct peer_conn *conn)
@@ -276,6 +295,7 @@ static struct peer_conn *conn_new(const struct peer_config *config, const struct
                                .early = evbuffer_new(),
                                .account = account_open(config->uid),
                                .timeout_ms = config->peer_ms,
+                               .max_unread = LIMIT_PEER_UNREAD_BYTES,
                                .heartbeat = must_event(-1, EV_PERSIST, on_heartbeat, conn),
                                .end = must_event(-1, 0, on_end, conn),
                                .silence = timeout_new(on_silence, conn),
@@ -326,6 +346,12 @@ struct peer_conn *conn_accept(int socket, const Ferry__PeerHello *hello, const s
     struct peer_conn *conn = conn_new(config, handlers, owner);
     conn_start(conn, socket, hello->timeout_ms);
     return conn;
+}
+
+void conn_set_handlers(struct peer_conn *conn, const struct conn_handlers *handlers, void *owner)
+{
+    conn->handlers = handlers;
+    conn->owner = owner;
 }
 
 bool conn_is_connected(const struct peer_conn *conn)

@@ -31,11 +31,20 @@ struct peer_conn *conn_connect(const struct connect_request *request, const stru
 struct peer_conn *conn_accept(int socket, const Ferry__PeerHello *hello, const struct peer_config *config,
                               const struct conn_handlers *handlers, void *owner);
 
+/* Gives an open connection a new owner. */
+void conn_set_handlers(struct peer_conn *conn, const struct conn_handlers *handlers, void *owner);
+
 bool conn_is_connected(const struct peer_conn *conn);
 void conn_send(struct peer_conn *conn, const Ferry__PeerMsg *message);
 
+/* Raises the limit on messages that the peer has not read, from LIMIT_PEER_UNREAD_BYTES. */
+void conn_allow_unread(struct peer_conn *conn, size_t bytes);
+
 /* Calls `warn` whenever the peer has been silent for silence_warning_ms(). */
 void conn_warn_of_silence(struct peer_conn *conn, void (*warn)(void *owner));
+
+/* Whether that has happened since the handshake, and nothing has arrived since. */
+bool conn_is_silent(const struct peer_conn *conn);
 
 /* Gives a silent connection the time to recover from an outage that has ended. */
 void conn_extend_timeout(struct peer_conn *conn);
@@ -53,5 +62,6 @@ struct msg_batch {
 };
 
 void batch_add(struct msg_batch *batch, const Ferry__PeerMsg *message);
+/* Leaves the batch empty. */
 void batch_free(struct msg_batch *batch);
 void conn_send_batch(struct peer_conn *conn, const struct msg_batch *batch);

@@ -3,6 +3,7 @@
 
 #include <arpa/inet.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "ipc/status_page.h"
 
@@ -59,6 +60,9 @@ static bool peer_msg_is_valid(const Ferry__PeerMsg *message)
             valid &= node_info_is_valid(message->rank_table->nodes[i], LIMIT_LOCAL_RANKS);
         return valid &&
                (!message->rank_table->has_salt || message->rank_table->salt.len == PROTOCOL_SECRET_BYTES);
+    case FERRY__PEER_MSG__BODY_TABLE_SOURCE:
+        return node_info_is_valid(message->table_source->parent, LIMIT_LOCAL_RANKS) &&
+               message->table_source->salt.len == PROTOCOL_SECRET_BYTES;
     case FERRY__PEER_MSG__BODY_REFUSAL:
         return strlen(message->refusal->text) < LIMIT_REFUSAL_BYTES;
     case FERRY__PEER_MSG__BODY_PARTS:
@@ -115,17 +119,17 @@ void *peer_msg_parse(const ProtobufCMessageDescriptor *type, const uint8_t *data
 
 bool nodes_are_complete(Ferry__NodeInfo *const *nodes, size_t count, uint32_t ranks)
 {
-    bool seen[LIMIT_RANKS] = {0};
+    uint8_t seen[LIMIT_RANKS / 8] = {0};
     size_t total = 0;
     for (size_t i = 0; i < count; i++) {
         Ferry__RankInfo *const *listed = nodes[i]->ranks;
         if (i && listed[0]->rank < nodes[i - 1]->ranks[0]->rank)
             return false;
         for (size_t at = 0; at < nodes[i]->n_ranks; at++, total++) {
-            if (listed[at]->rank >= ranks || seen[listed[at]->rank] ||
-                (at && listed[at]->rank < listed[at - 1]->rank))
+            uint32_t rank = listed[at]->rank;
+            if (rank >= ranks || isset(seen, rank) || (at && rank < listed[at - 1]->rank))
                 return false;
-            seen[listed[at]->rank] = true;
+            setbit(seen, rank);
         }
     }
     return total == ranks;

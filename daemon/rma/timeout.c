@@ -1,6 +1,6 @@
 /*
  * Fails a link on which a queue has waited FERRY_PEER_TIMEOUT without receiving anything. Heartbeats cannot
- * detect that: they go only to the coordinator, and never over RDMA.
+ * detect that: they go only along the tree, and never over RDMA.
  */
 #include <sys/param.h>
 

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "daemon/bootstrap/missing.h"
+#include "daemon/bootstrap/rank_table.h"
 #include "daemon/bootstrap/root.h"
 #include "daemon/bootstrap/unique_id.h"
 #include "daemon/cluster/control_links.h"
@@ -62,6 +63,8 @@ static void peer_accept(const Ferry__PeerHello *hello, int socket)
         root_accept(comm, hello, socket);
     else if (comm && hello->purpose == FERRY__PEER_HELLO__PURPOSE__CONTROL)
         control_links_accept(comm, hello, socket);
+    else if (comm && hello->purpose == FERRY__PEER_HELLO__PURPOSE__TABLE)
+        rank_table_serve(comm, hello, socket);
     else if (comm && (hello->purpose == FERRY__PEER_HELLO__PURPOSE__QUERY ||
                       hello->purpose == FERRY__PEER_HELLO__PURPOSE__ROOT_QUERY))
         remote_query_answer(comm, hello, socket);

@@ -1,4 +1,4 @@
-/* Asks every node directly and in parallel, so that a silent one, even the coordinator, hides no other. */
+/* Asks every node directly, in parallel batches, so that a silent one hides no other. */
 #include "daemon/server/report.h"
 
 #include <stdlib.h>
@@ -6,7 +6,10 @@
 #include "daemon/bootstrap/root.h"
 #include "daemon/cluster/cluster.h"
 
-enum { QUERY_TIMEOUT_MS = 2000 };
+enum {
+    QUERY_TIMEOUT_MS = 2000,
+    BATCH_RANKS = 4096, /* whose reports stay within the viewer's limit on unread replies */
+};
 
 struct node_query {
     LIST_ENTRY(node_query) link;
@@ -21,7 +24,10 @@ struct remote_query {
     LIST_HEAD(, node_query) node_queries;
     struct event *deadline;
     uint64_t next;
-    struct table silent; /* by identity */
+    uint64_t alias;                 /* of the communicator */
+    uint32_t next_node;             /* where the next batch starts, or 0 if there is none */
+    struct notification next_batch; /* starts it once the viewer has read the last */
+    struct table silent;            /* by identity */
 };
 
 static void node_query_free(struct node_query *node_query)
@@ -31,7 +37,9 @@ static void node_query_free(struct node_query *node_query)
     free(node_query);
 }
 
-static void remote_query_finish(struct remote_query *query)
+static bool on_batch_read(struct client *viewer, struct notification *notification);
+
+static void batch_finish(struct remote_query *query)
 {
     for (struct node_query *node_query = LIST_FIRST(&query->node_queries), *next; node_query;
          node_query = next) {
@@ -41,6 +49,10 @@ static void remote_query_finish(struct remote_query *query)
         node_query_free(node_query);
     }
     event_del(query->deadline);
+    if (query->next_node) {
+        notification_post(&query->next_batch, query->viewer, on_batch_read);
+        return;
+    }
     Ferry__Report report = FERRY__REPORT__INIT;
     report.next = query->next;
     client_reply(query->viewer, NOTIFICATION(REPORT, report, &report));
@@ -51,7 +63,7 @@ static void node_query_finish(struct node_query *node_query)
     struct remote_query *query = node_query->query;
     node_query_free(node_query);
     if (LIST_EMPTY(&query->node_queries))
-        remote_query_finish(query);
+        batch_finish(query);
 }
 
 static const char *on_message(void *owner, Ferry__PeerMsg *message)
@@ -77,7 +89,7 @@ static void on_lost(void *owner, const struct conn_loss *loss)
 static void on_deadline(int fd, short what, void *argument)
 {
     (void)fd, (void)what;
-    remote_query_finish(argument);
+    batch_finish(argument);
 }
 
 static void node_query_start(struct remote_query *query, struct connect_request request)
@@ -96,10 +108,10 @@ static void node_query_start(struct remote_query *query, struct connect_request 
 static void known_ranks_send(struct client *viewer, const struct cluster *cluster, uint32_t other)
 {
     struct node_report report;
-    node_report_start(&report, cluster->comm, cluster->node_info[other].host);
-    for (uint32_t rank = 0; rank < cluster->comm->ranks; rank++) {
-        if (cluster->node_of[rank] != other)
-            continue;
+    const struct node_info *node_info = &cluster->node_info[other];
+    node_report_start(&report, cluster->comm, node_info->host);
+    for (uint32_t at = 0; at < node_info->size; at++) {
+        uint32_t rank = node_info->ranks[at];
         if (report.row.n_ranks == LIMIT_LOCAL_RANKS) {
             report_send_piece(viewer, &report.row);
             report.row.n_ranks = 0;
@@ -122,15 +134,43 @@ static void joiner_describe(struct node_report *report, const struct comm *comm,
                         FERRY__RANK_REPORT__STATE__PRESENT);
 }
 
+/* `cluster` may be NULL. */
+static void batch_start(struct remote_query *query, const struct cluster *cluster)
+{
+    uint32_t other = query->next_node;
+    for (uint32_t ranks = 0; cluster && other < cluster->nodes && ranks < BATCH_RANKS; other++) {
+        if (other == cluster->node)
+            continue;
+        ranks += cluster->node_info[other].size;
+        known_ranks_send(query->viewer, cluster, other);
+        if (cluster->node_info[other].live)
+            node_query_start(query,
+                             cluster_connect_request(cluster, other, FERRY__PEER_HELLO__PURPOSE__QUERY));
+    }
+    query->next_node = cluster && other < cluster->nodes ? other : 0;
+    if (LIST_EMPTY(&query->node_queries))
+        batch_finish(query);
+    else
+        event_arm(query->deadline, QUERY_TIMEOUT_MS);
+}
+
+static bool on_batch_read(struct client *viewer, struct notification *notification)
+{
+    (void)notification;
+    const struct comm *comm = comm_find(viewer->query->alias);
+    batch_start(viewer->query, comm ? comm->cluster : NULL);
+    return true;
+}
+
 void remote_query_start(struct client *viewer, const struct comm *comm, uint64_t next)
 {
-    const struct cluster *cluster = comm->cluster;
     struct remote_query *query = viewer->query;
     if (!query) {
         query = viewer->query = must_alloc(sizeof *query);
         *query = (struct remote_query){.viewer = viewer, .deadline = must_event(-1, 0, on_deadline, query)};
     }
     query->next = next;
+    query->alias = comm->alias;
     const void *cursor = NULL;
     for (const Ferry__NodeInfo *joiner; (joiner = root_next_node(comm, &cursor));) {
         struct node_report report;
@@ -139,23 +179,12 @@ void remote_query_start(struct client *viewer, const struct comm *comm, uint64_t
     }
     if (comm->root_client)
         node_query_start(query, root_query_request(comm));
-    for (uint32_t other = 0; cluster && other < cluster->nodes; other++) {
-        if (other == cluster->node)
-            continue;
-        known_ranks_send(viewer, cluster, other);
-        if (cluster->node_info[other].live)
-            node_query_start(query,
-                             cluster_connect_request(cluster, other, FERRY__PEER_HELLO__PURPOSE__QUERY));
-    }
-    if (LIST_EMPTY(&query->node_queries))
-        remote_query_finish(query);
-    else
-        event_arm(query->deadline, QUERY_TIMEOUT_MS);
+    batch_start(query, comm->cluster);
 }
 
 bool remote_query_is_running(const struct client *viewer)
 {
-    return viewer->query && !LIST_EMPTY(&viewer->query->node_queries);
+    return viewer->query && (viewer->query->next_node || !LIST_EMPTY(&viewer->query->node_queries));
 }
 
 void remote_query_forget(struct client *viewer)
@@ -163,8 +192,10 @@ void remote_query_forget(struct client *viewer)
     struct remote_query *query = viewer->query;
     if (!query)
         return;
+    notification_cancel(&query->next_batch);
+    query->next_node = 0;
     if (remote_query_is_running(viewer))
-        remote_query_finish(query);
+        batch_finish(query);
     event_free(query->deadline);
     table_free(&query->silent);
     free(query);

@@ -10,9 +10,6 @@ enum {
     LEAST_BLOCK = 16,
 };
 
-static_assert(AREA_BYTES >= LEAST_BLOCK * (3 * STATUS_MAX_RANKS + 1),
-              "an area has three blocks for each node");
-
 const struct network_tuning network_tuning_cpu = {
     .lanes = 4,
     .area_bytes = AREA_BYTES,
@@ -63,6 +60,8 @@ void network_planner_init(struct network_planner *network, struct planner *plann
     network->tuning = *network_tuning;
     network->rank_map = rank_map;
     topology_init(&network->topology, rank_map, rank);
+    while (network->tuning.area_bytes < LEAST_BLOCK * (3 * network->topology.nodes + 1))
+        network->tuning.area_bytes *= 2; /* an area has three blocks for each node */
     layout_init(network);
 
     local.lanes = network_tuning->lanes;

@@ -11,8 +11,10 @@
 struct error_item {
     uint64_t magic;
     int32_t result;
-    char text[ERROR_BYTES];
+    char text[LIMIT_ALLGATHER_SMALL_ITEM_BYTES - 12];
 };
+
+static_assert(sizeof(struct error_item) == LIMIT_ALLGATHER_SMALL_ITEM_BYTES, "it fits in any communicator");
 
 static ncclResult_t errors_check(const struct ncclComm *comm, bool local, const struct allgather *all)
 {
@@ -49,11 +51,13 @@ static ncclResult_t allgather_checked(struct ncclComm *comm, bool local, ncclRes
         memset(&error, 0, sizeof error);
         error.magic = ERROR_ITEM_MAGIC;
         error.result = result;
-        snprintf(error.text, sizeof error.text, "%s", error_text());
+        char text[ERROR_BYTES];
+        snprintf(text, sizeof text, "%s", error_text());
+        memcpy(error.text, text, strnlen(text, sizeof error.text - 1));
         if (run(comm->member, &(struct allgather_item){.data = &error, .size = sizeof error}, &gathered) ==
             ncclSuccess)
             allgather_free(gathered);
-        return error_repeat(result, error.text);
+        return error_repeat(result, text);
     }
     TRY(run(comm->member, &item, &gathered));
     result = errors_check(comm, local, gathered);

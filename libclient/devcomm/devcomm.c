@@ -27,7 +27,7 @@ static_assert(offsetof(struct status_page, error_seen) == FERRY_STATUS_ERROR_SEE
                   STATUS_WORD(held) == FERRY_STATUS_HELD && STATUS_WORD(error) == FERRY_STATUS_ERROR &&
                   STATUS_WORD(departed) == FERRY_STATUS_DEPARTED &&
                   STATUS_WORD(departures) == FERRY_STATUS_DEPARTURES &&
-                  STATUS_PAGE_BYTES / 16 == FERRY_STATUS_REMOTE_DEPARTURES &&
+                  STATUS_REMOTE_OFFSET / 8 == FERRY_STATUS_REMOTE_DEPARTURES &&
                   (int)FAILURE_LEFT == FERRY_FAILURE_LEFT && (int)REMOTE_LEFT == FERRY_REMOTE_LEFT &&
                   FAILURE_LEFT + REMOTE_ABORTED == FAILURE_PEER_ABORTED &&
                   FAILURE_LEFT + REMOTE_DIED == FAILURE_PEER_DIED &&

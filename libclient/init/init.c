@@ -49,6 +49,8 @@ struct rank_info {
     struct tuning tuning;
 };
 
+static_assert(sizeof(struct rank_info) <= LIMIT_ALLGATHER_SMALL_ITEM_BYTES, "it fits in any communicator");
+
 /* Leaves the communicator, so that no peer waits for this rank. */
 static void comm_leave(struct ncclComm *comm, bool aborted)
 {

@@ -17,9 +17,6 @@ ncclResult_t net_resources_new(struct ncclComm *comm, const struct tuning *tunin
 
     if (!net)
         return error_from_errno("cannot allocate a communicator");
-    if (comm->ranks > STATUS_MAX_RANKS)
-        return error_set(ncclInvalidUsage, "a communicator has at most %d ranks, not %d", STATUS_MAX_RANKS,
-                         comm->ranks);
     net->device = comm->device;
     uint32_t *nodes = calloc((size_t)comm->ranks, sizeof *nodes);
     for (int rank = 0; nodes && rank < comm->ranks; rank++)

@@ -4,7 +4,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/param.h>
 
 #include "libclient/rpc/session.h"
 #include "libclient/runtime/error.h"
@@ -178,8 +177,7 @@ static ncclResult_t allgather_run(struct member *member, bool locally, const str
                                   struct allgather **all)
 {
     TRY(member_check_own(member));
-    size_t most = locally ? LIMIT_ALLGATHER_ITEM_BYTES
-                          : MIN((uint32_t)LIMIT_ALLGATHER_ITEM_BYTES, LIMIT_ALLGATHER_BYTES / member->ranks);
+    size_t most = locally ? LIMIT_ALLGATHER_ITEM_BYTES : limit_allgather_item_bytes(member->ranks);
     if (own->size > most || own->fd_count > LIMIT_FRAME_FDS)
         return error_set(
             ncclInternalError,

@@ -87,7 +87,7 @@ ncclResult_t member_join(struct member *member, const ncclUniqueId *id, int rank
 /*
  * An all-gather through the daemon, matched by call order. The caller keeps its own descriptors, and items
  * from other nodes arrive without any. Fails with ncclRemoteError if a rank has departed. Across nodes an
- * item may have at most LIMIT_ALLGATHER_BYTES / nranks bytes.
+ * item may have at most limit_allgather_item_bytes().
  */
 ncclResult_t member_allgather(struct member *member, const struct allgather_item *own,
                               struct allgather **all);

@@ -76,7 +76,7 @@ Test(failures, leaving_at_once_fails_nobody_and_leaves_no_connection)
     job_run_on(4, 6, hurry, NULL);
 }
 
-/* One after another, each coordinator's ranks leave and its daemon ends, as under Slurm. */
+/* One after another, each top node's ranks leave and its daemon ends, as under Slurm. */
 static void succeed(struct rank *rank)
 {
     struct member *member = join_all(rank);
@@ -93,12 +93,12 @@ static void succeed(struct rank *rank)
     member_free(member, false);
 }
 
-Test(failures, the_next_node_takes_over_from_a_coordinator_that_has_left)
+Test(failures, the_next_node_takes_over_from_a_parent_that_has_left)
 {
     job_run_on(5, 5, succeed, NULL);
 }
 
-/* Node 3 sleeps while coordinators 0 and 1 come and go, and then finds node 1's port closed. */
+/* Node 3 sleeps while top nodes 0 and 1 come and go, and then finds node 1's port closed. */
 static void oversleep(struct rank *rank)
 {
     struct member *member = join_all(rank);
@@ -107,13 +107,13 @@ static void oversleep(struct rank *rank)
     if (rank->index == 3)
         daemon_stop(daemons[3]);
     rank_barrier(rank);
-    for (int coordinator = 0; coordinator < 2; coordinator++) {
-        if (rank->index == coordinator) {
+    for (int top = 0; top < 2; top++) {
+        if (rank->index == top) {
             member_free(member, false);
             member = NULL;
         } else if (rank->index == 2) {
-            CHECK_EQ(remote_await(member, coordinator), REMOTE_LEFT);
-            daemon_end(daemons[coordinator], SIGKILL);
+            CHECK_EQ(remote_await(member, top), REMOTE_LEFT);
+            daemon_end(daemons[top], SIGKILL);
         }
         rank_barrier(rank);
     }
@@ -126,7 +126,7 @@ static void oversleep(struct rank *rank)
     member_free(member, false);
 }
 
-Test(failures, a_node_that_missed_a_departure_hears_of_it_from_the_next_coordinator)
+Test(failures, a_node_that_missed_a_departure_hears_of_it_from_the_next_parent)
 {
     job_run_on(4, 4, oversleep, NULL);
 }
@@ -236,7 +236,7 @@ Test(failures, a_silent_node_is_reported)
     job_run_on(4, 4, fall_silent, &(struct silence){1, 1});
 }
 
-Test(failures, so_are_a_silent_coordinator_and_its_heirs)
+Test(failures, so_are_a_silent_parent_and_its_heirs)
 {
     job_run_on(5, 5, fall_silent, &(struct silence){0, 3});
 }

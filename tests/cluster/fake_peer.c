@@ -29,6 +29,10 @@ void fake_peer_connect(struct fake_peer *fake_peer, const struct unique_id *id,
         socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), FERRY__PEER_HELLO__INIT, {7}, {0}, 0};
     CHECK(fake_peer->socket >= 0);
     CHECK(id->address.family == 4 && memcmp(id->address.ip, &name.sin_addr, 4) == 0);
+    /* From another loopback address, so that thousands of these leave ports for other tests' listeners. */
+    struct sockaddr_in source = {AF_INET, 0, {htonl(INADDR_LOOPBACK + 1)}, {0}};
+    CHECK(!setsockopt(fake_peer->socket, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, &(int){1}, sizeof(int)));
+    CHECK(!bind(fake_peer->socket, (struct sockaddr *)&source, sizeof(source)));
     CHECKF(!connect(fake_peer->socket, (struct sockaddr *)&name, sizeof(name)), "cannot connect: %m");
     CHECK(!setsockopt(fake_peer->socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)));
 

@@ -64,7 +64,7 @@ Test(ferryctl, shows_every_nodes_ranks_also_when_one_is_stopped)
     job_run_on(3, 6, progress, NULL);
 }
 
-/* The silent node is the coordinator. Were each communicator to wait for it, ferryctl would outlast its
+/* The silent node is the top of the tree. Were each communicator to wait for it, ferryctl would outlast its
  * minute. */
 static void silent(struct rank *rank)
 {

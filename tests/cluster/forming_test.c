@@ -79,7 +79,7 @@ static void crowd(struct rank *rank)
     for (int round = 0; round < 3; round++)
         exchange_check(member, rank->index, rank->count, round);
     if (rank->index == rank->count - 1) {
-        /* One arrival and three shares; the shares twice if node 0 called while this node did. */
+        /* One arrival and three shares; the shares twice if its parent called while this node did. */
         long long messages = status_number("peer_messages");
         CHECKF(messages >= 4 && messages <= 7, "%lld messages", messages);
         member_free(member, true);
@@ -89,9 +89,9 @@ static void crowd(struct rank *rank)
     member_free(member, false);
 }
 
-Test(forming, sixty_four_nodes_meet)
+Test(forming, eighty_nodes_meet_in_a_tree_of_four_levels)
 {
-    job_run_on(64, 64, crowd, NULL);
+    job_run_on(80, 80, crowd, NULL);
 }
 
 static void alone(struct rank *rank)
@@ -174,17 +174,6 @@ static void disagree(struct rank *rank)
 Test(forming, a_bad_join_fails_every_node_however_late)
 {
     job_run_on(3, 3, disagree, NULL);
-}
-
-static int ranks_joining(void)
-{
-    json_t *comms = ferryctl_json("comms"), *row;
-    size_t index;
-    int joining = 0;
-    json_array_foreach(json_object_get(json_array_get(comms, 0), "ranks"), index, row) joining +=
-        strcmp(json_member_string(row, "state"), "joining") == 0;
-    json_decref(comms);
-    return joining;
 }
 
 struct mishap {

@@ -71,3 +71,14 @@ void ipv6_require(void)
         cr_skip_test("the loopback interface has no IPv6 address");
     close(fd);
 }
+
+int ranks_joining(void)
+{
+    json_t *comms = ferryctl_json("comms"), *row;
+    size_t index;
+    int joining = 0;
+    json_array_foreach(json_object_get(json_array_get(comms, 0), "ranks"), index, row) joining +=
+        strcmp(json_member_string(row, "state"), "joining") == 0;
+    json_decref(comms);
+    return joining;
+}

@@ -16,6 +16,9 @@ ncclResult_t exchange_try(struct member *member);
 /* The pids of each rank's daemon, which last for the job. Collective. */
 const pid_t *daemons_share(struct rank *rank);
 
+/* How many ranks `ferryctl comms` shows as joining the first communicator. */
+int ranks_joining(void);
+
 /* The port at which this node's daemon listens, if it is one. */
 int daemon_port(void);
 

@@ -139,7 +139,7 @@ static void bad_ids(struct rank *rank)
 
     id = id_share(rank);
     CHECK_FAILS(join_try(&id, 2, 2, NULL), ncclInvalidArgument, "rank is 2");
-    CHECK_FAILS(join_try(&id, 0, 1 << 30, NULL), ncclInvalidUsage, "at most 8192 ranks");
+    CHECK_FAILS(join_try(&id, 0, 1 << 30, NULL), ncclInvalidUsage, "at most 131072 ranks");
     id.internal[7]++;
     CHECK_FAILS(join_try(&id, 0, 1, NULL), ncclInvalidArgument, "has version 2");
     id.internal[7]--;

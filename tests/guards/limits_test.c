@@ -16,7 +16,7 @@ static void limits_open(void)
     guards_open();
     daemon_start(NULL);
     CHECK(!close(wire_hello(&node)));
-    page = memfd_marked(PAGE, 0);
+    page = memfd_marked(STATUS_PAGE_BYTES, 0);
 }
 
 TestSuite(limits, .timeout = TEST_SECONDS, .init = limits_open);
@@ -68,7 +68,7 @@ Test(limits, ranks_of_a_communicator_and_of_its_node)
     Ferry__Join join = wire_join(node);
     join.ranks = LIMIT_RANKS + 1;
     wire_send(socket, REQUEST(JOIN, join, &join), page);
-    CHECK_CONTAINS(refusal_expect(socket), "at most 8192 ranks");
+    CHECK_CONTAINS(refusal_expect(socket), "at most 131072 ranks");
     for (join.ranks--; join.rank < LIMIT_LOCAL_RANKS; join.rank++, join.member_id++)
         wire_send(socket, REQUEST(JOIN, join, &join), page);
     requests_settle(socket);

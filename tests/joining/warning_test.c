@@ -84,6 +84,26 @@ Test(warning, names_the_missing_ranks_on_every_node_once)
         &(struct job_options){.ranks = 4, .body = wait_for_rank_2, .node_of = (const int[]){0, 1, 1, 2}}));
 }
 
+/* In the tree of 12 nodes, node 4 is a child of node 3. */
+static void wait_for_rank_4(struct rank *rank)
+{
+    ncclComm_t parent = parent_make(rank), child;
+    stderr_capture();
+    if (rank->index == 4)
+        job_await(rank->job, 0, (unsigned)rank->count - 1);
+    CHECK_EQ(ncclCommSplit(parent, NCCL_SPLIT_NOCOLOR, 0, &child, NULL), ncclInProgress);
+    if (rank->index != 4)
+        CHECK_EVENTUALLY(stderr_count("ncclCommSplit is still waiting for rank 4 after"), 10 + SOON);
+    job_post(rank->job, 0);
+    CHECK_NCCL(comm_await(parent));
+    CHECK_NCCL(ncclCommAbort(parent));
+}
+
+Test(warning, names_them_across_the_levels_of_the_tree)
+{
+    job_run_on(12, 12, wait_for_rank_4, NULL);
+}
+
 /* With no secret, rank 0 prints a warning during its init. Rank 1's first descriptor is that of a buffer. */
 static void warn_without_stderr(struct rank *rank)
 {
