@@ -33,6 +33,8 @@
 #define KEY_SIGNALS 3
 /* Where the collectives and transfers between nodes are staged. */
 #define KEY_POOL 4
+/* See buffered_sends.h. WQEs may name it even after its rank has left. */
+#define KEY_BUFFERED 5
 #define KEY_FIRST_FREE 16
 /* Of a registered buffer, which a peer names only once a receive has granted it. */
 #define KEY_OF_REGION 0x40000000u

@@ -101,10 +101,13 @@ struct rma_endpoint {
     struct nic_ref *nic_ref;
     struct status_page *status; /* NULL once it is closed */
     bool resuming;
-    bool delivering;       /* it is closed, but its queues are still draining */
-    int64_t deliver_until; /* or 0 */
-    uint64_t revoked;      /* 0, or the error word with which the rank revoked its buffers */
-    char *details;         /* NULL, or the rank's description of that error */
+    bool delivering;               /* it is closed, but its queues are still draining */
+    int64_t deliver_until;         /* or 0 */
+    bool holding;                  /* it is closed, but keeps KEY_BUFFERED */
+    uint32_t held_extent;          /* no receiver wants an earlier one */
+    struct stopwatch held_silence; /* of the link to that extent's receiver */
+    uint64_t revoked;              /* 0, or the error word with which the rank revoked its buffers */
+    char *details;                 /* NULL, or the rank's description of that error */
     struct table keys;
     struct watch doorbell;
     struct bounce_job *slots[BOUNCE_SLOTS];
@@ -136,7 +139,7 @@ struct rma_comm {
     char *refusal;                    /* why an early socket was refused */
 
     /* For leave.c, on the control thread. */
-    uint32_t delivering; /* endpoints */
+    uint32_t delivering, holding; /* endpoints */
     struct event *leave_timer;
     struct stopwatch flushing;
 };
@@ -177,6 +180,14 @@ void endpoint_set_error(struct rma_endpoint *endpoint, uint64_t word);
 
 /* For the control thread, with the lock: closes the rank's endpoint, if any, and tells peers. */
 void rma_leave(struct rma_comm *rma, struct local_rank *local_rank, enum failure_cause cause);
+
+/* buffered.c */
+
+/*
+ * For the control thread, with the lock, several times a second once a `holding` endpoint has delivered its
+ * queues. Drops its buffered sends and returns true if no receiver can want them.
+ */
+bool buffered_try_release(struct rma_endpoint *endpoint);
 
 /* requests.c */
 
@@ -287,6 +298,9 @@ bool revoke_fails_link(struct rma_link *link, const struct rma_endpoint *endpoin
 
 /* Call on every poll. */
 void link_timeouts_check(struct rma_comm *rma);
+
+/* For a link that nothing waits on. Fails it once repeated calls have found it silent for the timeout. */
+void link_probe(struct rma_link *link, struct stopwatch *silence);
 
 /* bounce_target.c */
 

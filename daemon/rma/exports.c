@@ -134,11 +134,12 @@ void imports_on_invalidate(struct rma_link *link, const Ferry__KeyName *name)
     import_put(table_remove(&link->imports, name_key(name->rank, name->key)));
 }
 
+/* Its buffered sends stay until its daemon invalidates them. */
 void imports_forget_rank(struct rma_link *link, uint32_t rank)
 {
     struct rma_import *import;
     TABLE_EACH (&link->imports, import)
-        if (import->rank == rank)
+        if (import->rank == rank && import->key != KEY_BUFFERED)
             import_forget(import);
 }
 
@@ -169,7 +170,8 @@ const char *exports_on_lookup(struct rma_link *link, const Ferry__KeyName *name)
     const struct rma_comm *rma = link->rma;
     if (name->rank >= rma->ranks || rma->node_of[name->rank] != rma->net.node)
         return "a key lookup for a rank of another node";
-    const struct rma_endpoint *endpoint = endpoint_find(rma, name->rank);
+    const struct rma_endpoint *endpoint =
+        name->key == KEY_BUFFERED ? table_find(&rma->endpoints, name->rank) : endpoint_find(rma, name->rank);
     struct rma_memory *memory = endpoint ? table_find(&endpoint->keys, name->key) : NULL;
     Ferry__KeyName echo = name_make(name->rank, name->key);
     Ferry__KeyExport exported = FERRY__KEY_EXPORT__INIT;

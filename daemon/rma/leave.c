@@ -5,6 +5,9 @@
  * empty, whether it destroyed its communicator, aborted or exited. Only then are other nodes' ranks told that
  * it is gone. Likewise, the links outlive the last rank until the other ends have received everything. Nobody
  * on this node waits for either.
+ *
+ * The rank's buffered sends, and with them the links, stay for as long as buffered.c holds them. That does
+ * not delay the news that it is gone.
  */
 #include "daemon/base/lifetime.h"
 #include "daemon/cluster/data_sockets.h"
@@ -13,6 +16,7 @@
 
 enum {
     CHECK_MS = 2,
+    HOLDING_CHECK_MS = 100,
     /* For a process that died within an operation, which must be reported within a second. */
     INTERRUPTED_MS = 500,
 };
@@ -21,11 +25,11 @@ static void on_check(int fd, short what, void *argument);
 
 static void checks_start(struct rma_comm *rma)
 {
-    if (rma->leave_timer)
-        return;
-    rma->leave_timer = must_event(-1, EV_PERSIST, on_check, rma);
-    event_arm(rma->leave_timer, CHECK_MS);
-    lifetime_hold(true);
+    if (!rma->leave_timer) {
+        rma->leave_timer = must_event(-1, EV_PERSIST, on_check, rma);
+        lifetime_hold(true);
+    }
+    event_arm(rma->leave_timer, rma->holding && !rma->delivering ? HOLDING_CHECK_MS : CHECK_MS);
 }
 
 static void checks_stop(struct rma_comm *rma)
@@ -41,7 +45,7 @@ static void keys_drop(struct rma_endpoint *endpoint, uint32_t first)
 {
     struct rma_memory *memory;
     TABLE_EACH (&endpoint->keys, memory)
-        if (memory->key >= first)
+        if (memory->key >= first && memory->key != KEY_BUFFERED)
             memory_put(table_remove(&endpoint->keys, memory->key));
     if (!endpoint->keys.count)
         table_free(&endpoint->keys);
@@ -84,8 +88,15 @@ void rma_leave(struct rma_comm *rma, struct local_rank *local_rank, enum failure
             link_send_gone(rma->links[i], rank);
     if (endpoint && cause == FAILURE_ABORTED)
         revoke_on_abort(endpoint);
-    if (!endpoint || !endpoint_close(endpoint, local_rank->client, cause != FAILURE_DIED))
+    if (!endpoint)
         return;
+    endpoint->holding = table_find(&endpoint->keys, KEY_BUFFERED);
+    rma->holding += endpoint->holding;
+    if (!endpoint_close(endpoint, local_rank->client, cause != FAILURE_DIED)) {
+        if (endpoint->holding && !buffered_try_release(endpoint))
+            checks_start(rma);
+        return;
+    }
     endpoint->delivering = true;
     if (cause == FAILURE_DIED && __atomic_load_n(&local_rank->status->completed, __ATOMIC_RELAXED) <
                                      __atomic_load_n(&local_rank->status->enqueued, __ATOMIC_RELAXED))
@@ -130,6 +141,10 @@ static void rma_comm_try_end(struct rma_comm *rma)
 {
     bool flushed = true;
     rma_comm_detach(rma);
+    if (rma->holding) {
+        checks_start(rma);
+        return;
+    }
     rma_lock(rma);
     for (uint32_t i = 0; flushed && i < rma->net.nodes; i++)
         flushed = !rma->links[i] || link_is_flushed(rma->links[i]);
@@ -148,12 +163,20 @@ static void on_check(int fd, short what, void *argument)
     struct rma_comm *rma = argument;
     struct comm *comm = rma->comm;
     struct rma_endpoint *endpoint;
-    TABLE_EACH (&rma->endpoints, endpoint)
+    TABLE_EACH (&rma->endpoints, endpoint) {
         if (endpoint->delivering && delivery_try_end(endpoint))
             cluster_note_delivered(comm, endpoint->rank);
+        if (endpoint->holding && !endpoint->delivering) {
+            rma_lock(rma);
+            buffered_try_release(endpoint);
+            rma_unlock(rma);
+        }
+    }
     if (!comm || !rma_serves(comm))
         rma_comm_try_end(rma);
-    else if (!rma->delivering)
+    else if (rma->delivering || rma->holding)
+        checks_start(rma);
+    else
         checks_stop(rma);
 }
 

@@ -233,13 +233,28 @@ static bool flush_mark(struct rma_queue *queue)
     return true;
 }
 
+/* Whether it fetches or acknowledges a buffered send, which the peer's daemon holds even if the peer has
+ * left. */
+static bool wqe_outlives_peer(const struct rma_queue *queue)
+{
+    const struct wqe *wqe = &queue->wqe;
+    bool fetches = wqe->op == WQE_GET && wqe->remote_key == KEY_BUFFERED && !wqe->signal_key;
+    bool acknowledges = !wqe->size && wqe->signal_key == KEY_BUFFERED;
+    if ((!fetches && !acknowledges) || queue->link->state != LINK_OPEN)
+        return false;
+    return queue->phase != QUEUE_RESOLVING ||
+           import_get(queue->link, wqe->peer, KEY_BUFFERED)->state != IMPORT_MISSING;
+}
+
 static bool wqe_advance(struct rma_queue *queue)
 {
     const struct wqe *wqe = &queue->wqe;
     if (!wqe->size && !wqe->signal_key)
         return wqe_finish(queue);
     bool reads = wqe->op == WQE_GET && !bounce_has_moved(&queue->bounce), finished = false;
-    enum peer_action action = peer_action_for(queue, queue->link, wqe->peer, reads, wqe_is_droppable(wqe));
+    enum peer_action action = wqe_outlives_peer(queue) ? ACTION_SEND
+                                                       : peer_action_for(queue, queue->link, wqe->peer, reads,
+                                                                         wqe_is_droppable(wqe));
     if (action != ACTION_SEND)
         return action == ACTION_DROP && wqe_finish(queue);
     if (queue->phase == QUEUE_RESOLVING)

@@ -159,5 +159,6 @@ static inline enum signal_op wqe_signal_op(const struct wqe *wqe)
 /* The library's own messages to a departed rank are dropped. The sender fails when it waits for that rank. */
 static inline bool wqe_is_droppable(const struct wqe *wqe)
 {
-    return (wqe->remote_key <= KEY_ARENA || wqe->remote_key == KEY_POOL) && wqe->signal_key <= KEY_ARENA;
+    return (wqe->remote_key <= KEY_ARENA || wqe->remote_key == KEY_POOL) &&
+           (wqe->signal_key <= KEY_ARENA || wqe->signal_key == KEY_BUFFERED);
 }

@@ -30,6 +30,19 @@ static uint32_t link_idle_ms(struct rma_link *link, bool in_flight)
     return link->controls[0].link ? socket_idle_ms(link->controls[0].watch.fd) : UINT32_MAX;
 }
 
+static void link_time_out(struct rma_link *link)
+{
+    link_fail(&link->net, "it was silent for %g s (FERRY_PEER_TIMEOUT)", link->rma->timeout_ms / 1e3);
+}
+
+void link_probe(struct rma_link *link, struct stopwatch *silence)
+{
+    if (link_idle_ms(link, false) <= MAX_PERIOD_MS)
+        *silence = (struct stopwatch){0};
+    else if (stopwatch_read(silence) >= link->rma->timeout_ms)
+        link_time_out(link);
+}
+
 static void queue_check(struct rma_queue *queue, int period_ms, int64_t elapsed_ms)
 {
     struct rma_comm *rma = queue->endpoint->rma;
@@ -44,7 +57,7 @@ static void queue_check(struct rma_queue *queue, int period_ms, int64_t elapsed_
     int64_t before = queue->silence.ms, warning_ms = silence_warning_ms(rma->timeout_ms);
     queue->silence.ms += period_ms;
     if (queue->silence.ms >= MAX(rma->timeout_ms, queue->silence.extended_ms))
-        link_fail(&link->net, "it was silent for %g s (FERRY_PEER_TIMEOUT)", rma->timeout_ms / 1e3);
+        link_time_out(link);
     else if (before < warning_ms && queue->silence.ms >= warning_ms)
         rma_warn_silent(rma, link->net.node);
 }

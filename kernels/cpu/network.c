@@ -28,7 +28,7 @@ struct cpu_network *cpu_network_new(const struct cpu_environment *environment)
 {
     const struct port *port = environment->port;
     struct cpu_network *network = calloc(1, sizeof(*network));
-    void *p2p_state = calloc(1, p2p_state_bytes(port->topology.ranks));
+    void *p2p_state = calloc(1, p2p_state_bytes(port->topology.ranks, UINT32_MAX));
 
     if (!network || !p2p_state) {
         free(network);
@@ -39,7 +39,7 @@ struct cpu_network *cpu_network_new(const struct cpu_environment *environment)
     network->port.status = environment->status;
     network->port.counters = &network->counters;
     network->port.first_failure = &network->first_failure;
-    p2p_state_place(&network->port.p2p, p2p_state);
+    network->port.p2p.counters = p2p_state;
     return network;
 }
 

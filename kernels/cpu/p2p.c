@@ -1,5 +1,6 @@
 #include "kernels/cpu/p2p.h"
 
+#include "ipc/monotonic.h"
 #include "kernels/cpu/move.h"
 
 enum cpu_progress cpu_p2p_step(struct p2p_engine *engine, const struct port *port)
@@ -7,7 +8,9 @@ enum cpu_progress cpu_p2p_step(struct p2p_engine *engine, const struct port *por
     struct notice notice;
     enum need need;
 
-    while ((need = p2p_engine_advance(engine, port)) == NEED_MOVE)
+    if (!engine->count)
+        return CPU_DONE;
+    while ((need = p2p_engine_advance(engine, port, (uint64_t)monotonic_ns())) == NEED_MOVE)
         cpu_copy(&engine->leg);
     if (need == NEED_NOTHING)
         return CPU_DONE;

@@ -21,7 +21,7 @@ PORTABLE uint32_t p2p_progress(NetBlock &net)
         return NEED_NOTHING;
     }
 
-    enum need need = p2p_engine_advance(&engine, &net.port);
+    enum need need = p2p_engine_advance(&engine, &net.port, wall_clock());
     if (engine.misses == 0)
         wait_hide(net);
     engine.misses += need == NEED_TIME ? engine.count : 0;

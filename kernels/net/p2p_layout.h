@@ -1,23 +1,32 @@
 /*
  * The memory of sends and receives between nodes. The network arena has a control slot and eager buffers for
- * each rank of the job and direction. The pool has the slots of large transfers.
+ * each rank of the job. The pool has the slots of large transfers.
  */
 #pragma once
 
+#include "ipc/buffered_sends.h"
 #include "kernels/portable.h"
 
 #define P2P_WINDOW 4 /* chunks of one transfer in flight */
 #define P2P_SLOTS 32 /* for each direction */
+#define P2P_BITMAP_WORDS (BUFFERED_PAGES / 64)
 
-/* What one end of the transfers in one direction receives from the other. */
+/* The signals from one peer. p2p_op.h gives their formats. */
 struct p2p_control {
-    uint64_t headers[2];         /* by parity: the size, plus one */
-    uint64_t chunks[P2P_WINDOW]; /* grants at the sender, arrivals at the receiver */
-    uint64_t high_offset;
-    uint64_t failure;
+    /* From its sends. */
+    uint64_t headers[2]; /* by parity: the size, plus one */
+    uint64_t arrived;    /* chunks */
+    uint64_t buffered;
+
+    /* From its receives. */
+    uint64_t ready;
+    uint64_t grant, high_offset;
+
+    uint64_t failure; /* an error word */
 };
 
 static_assert(sizeof(struct p2p_control) == 64, "it is a cache line");
+static_assert(BUFFERED_PAGES % 64 == 0, "bitmaps are whole words");
 
 /* The same on all ranks. */
 struct p2p_layout {
@@ -26,48 +35,64 @@ struct p2p_layout {
     uint32_t slots;           /* an offset in the pool */
 };
 
+/* What all of a rank's engines share. */
 struct p2p_counters {
     uint64_t slots_free[P2P_SLOTS]; /* for sending: each is free once `completed` has reached this */
+
+    /* The pages of buffered sends. */
+    uint64_t lock;
+    uint64_t used_count;
+    uint64_t sweep; /* the page at which to go on looking for acknowledgements */
+    uint64_t used[P2P_BITMAP_WORDS], extent_starts[P2P_BITMAP_WORDS];
 };
 
-/* The transfers with one peer in one direction. */
+/* What a rank remembers of a peer between operations. The counts wrap. */
+struct p2p_peer {
+    uint64_t last_extent; /* under the lock: its first page plus one, or 0 if the peer has no list */
+
+    uint16_t sent, buffered;
+    uint16_t ready; /* the receives that the peer has begun, as last seen */
+    uint16_t list;  /* the first page of the latest list, with LIST_PARITY */
+
+    uint16_t received, fetched;
+    uint16_t peer_list; /* the peer's `list`, as last seen */
+    uint16_t next_page; /* of the peer's next extent */
+};
+
+/* One queue of a launch, and its current send or receive. */
 struct transfer {
-    uint64_t bytes, moved;
-    uint64_t grant; /* of the receiver's own buffer, or 0 */
-    uint64_t until; /* the sender's buffer is free once `completed` has reached this */
+    uint64_t bytes; /* that the two ends have agreed on; in a mismatch or a fetch, the peer's size */
+    uint64_t moved;
+    uint64_t grant, description;
+    uint64_t deadline;          /* of a send's wait for its receiver, or 0 */
+    uint64_t until[P2P_WINDOW]; /* values of the queue's `completed` that it waits for */
     uint32_t high_offset;
+    uint32_t chunks_begun, chunks_done;
     uint32_t work, end;
-    uint32_t next;    /* the engine's next transfer, plus one */
-    uint32_t granted; /* chunks */
+    uint32_t next; /* the engine's next transfer */
+    uint16_t page;
     uint8_t slots[P2P_WINDOW];
     uint8_t stage;
-    uint8_t parity;
-    uint8_t told; /* of this rank's failure */
 };
 
-/* What a rank remembers between operations. It lives where graphs can advance it. */
 struct p2p_state {
+    /* Followed by a p2p_peer for each rank, and then the transfers. It lives where graphs can advance it. */
     struct p2p_counters *counters;
-    struct transfer *transfers; /* by rank of the job: to it, and from it */
+    struct buffered_sends *buffer; /* without one, sends that are not eager wait for their receivers */
 };
 
-PORTABLE size_t p2p_state_bytes(uint32_t ranks)
+/* The state starts as zeros. A launch has at most `max_works`. */
+PORTABLE size_t p2p_state_bytes(uint32_t ranks, uint32_t max_works)
 {
-    return sizeof(struct p2p_counters) + 2 * sizeof(struct transfer) * ranks;
-}
-
-/* `memory` has p2p_state_bytes() zeros. */
-PORTABLE void p2p_state_place(struct p2p_state *state, void *memory)
-{
-    state->counters = (struct p2p_counters *)memory;
-    state->transfers = (struct transfer *)((uintptr_t)memory + sizeof(struct p2p_counters));
+    return sizeof(struct p2p_counters) + ranks * sizeof(struct p2p_peer) +
+           (2 * ranks < max_works ? 2 * ranks : max_works) * sizeof(struct transfer);
 }
 
 /* These two give offsets in the arena. `receives` is as the arena's owner sees it. */
 
-PORTABLE uint32_t p2p_control_offset(const struct p2p_layout *layout, uint32_t peer, bool receives)
+PORTABLE uint32_t p2p_control_offset(const struct p2p_layout *layout, uint32_t peer)
 {
-    return layout->controls + (2 * peer + receives) * (uint32_t)sizeof(struct p2p_control);
+    return layout->controls + peer * (uint32_t)sizeof(struct p2p_control);
 }
 
 PORTABLE uint32_t p2p_eager_offset(const struct p2p_layout *layout, uint32_t peer, bool receives,

@@ -42,8 +42,9 @@ struct put {
 };
 
 /* Releases all that the block did before its last barrier. Returns the queue's `completed` once it has
- * landed. */
-PORTABLE uint64_t port_put(const struct port *port, const struct put *put)
+ * landed. For a get too, `from` is this rank's side. */
+PORTABLE uint64_t port_post(const struct port *port, const struct put *put, enum wqe_op op,
+                            uint32_t signal_key)
 {
     static_assert(offsetof(struct wqe, local_key) == 40 && offsetof(struct wqe, signal_key) == 48 &&
                       offsetof(struct wqe, op) == 56 && offsetof(struct wqe, stamp) == 60,
@@ -57,10 +58,15 @@ PORTABLE uint64_t port_put(const struct port *port, const struct put *put)
     word_store(words + 3, put->signal);
     word_store(words + 4, put->value);
     word_store(words + 5, (uint64_t)put->to_key << 32 | put->from_key);
-    word_store(words + 6, (uint64_t)put->peer << 32 | (put->value ? KEY_ARENA : 0));
+    word_store(words + 6, (uint64_t)put->peer << 32 | signal_key);
     system_fence();
-    word_store(words + 7, (uint64_t)QUEUE_STAMP(ticket) << 32 | WQE_SET_SIGNAL << 8 | WQE_PUT);
+    word_store(words + 7, (uint64_t)QUEUE_STAMP(ticket) << 32 | WQE_SET_SIGNAL << 8 | op);
     return ticket + 1;
+}
+
+PORTABLE uint64_t port_put(const struct port *port, const struct put *put)
+{
+    return port_post(port, put, WQE_PUT, put->value ? KEY_ARENA : 0);
 }
 
 PORTABLE void port_signal(const struct port *port, uint32_t peer, uint64_t signal, uint64_t value)

@@ -18,7 +18,7 @@ void p2p_layout_init(struct p2p_layout *layout, uint32_t ranks, uint32_t *arena_
         .controls = *arena_bytes,
         .slots = *pool_bytes,
     };
-    layout->eager = p2p_control_offset(layout, ranks, false);
+    layout->eager = p2p_control_offset(layout, ranks);
     *arena_bytes = p2p_eager_offset(layout, ranks, false, 0);
     *pool_bytes = p2p_slot_offset(layout, true, P2P_SLOTS);
 }

@@ -26,6 +26,7 @@ struct net_resources {
     struct network_planner planner;
     struct network_info info;
     struct pages arena, queue, host_pool;
+    struct pages buffered; /* sends whose receivers are late */
     struct shared_alloc *device_pool;
     struct net_registration *net_reg; /* of `device_pool` */
     struct port port;                 /* the kernels' network context */

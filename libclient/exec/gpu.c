@@ -77,7 +77,7 @@ static void memory_divide(struct engine *engine)
     port->status = context->status;
     port->first_failure = (uint64_t *)((uintptr_t)context->counters + offsetof(struct gpu_counters, failure));
     port->counters = memory_take(engine, sizeof(struct port_counters));
-    p2p_state_place(&port->p2p, memory_take(engine, p2p_state_bytes(port->topology.ranks)));
+    port->p2p.counters = memory_take(engine, p2p_state_bytes(port->topology.ranks, LAUNCH_MAX_WORKS));
     port->topology.starts = memory_take(engine, topology_table_bytes(&port->topology));
     port->topology.members = port->topology.starts + port->topology.nodes + 1;
 }

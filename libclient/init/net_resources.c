@@ -43,12 +43,15 @@ ncclResult_t net_resources_connect(struct ncclComm *comm, uint32_t transports, s
     TRY(fallback_check(comm, &net->info));
     TRY(pages_open_key(comm->member, net->device, KEY_ARENA, "ferry-network", net->planner.arena_bytes,
                        &net->arena));
+    TRY(pages_open_key(comm->member, net->device, KEY_BUFFERED, "ferry-sends", sizeof(struct buffered_sends),
+                       &net->buffered));
     TRY(pages_open_queue(comm->member, net->device, &net->queue, &engine->queue));
     net->port = (struct port){
         .topology = *topology,
         .layout = net->planner.layout,
         .queue = net->queue.device_address,
         .arena = net->arena.device_address,
+        .p2p.buffer = net->buffered.device_address,
     };
     engine->port = &net->port;
     log_info(LOG_INIT | LOG_NET,

@@ -61,6 +61,7 @@ void resources_release(void *opaque)
         pages_drop(resources->device, &net->arena);
         pages_drop(resources->device, &net->queue);
         pages_drop(resources->device, &net->host_pool);
+        pages_drop(resources->device, &net->buffered);
         shared_alloc_free(net->device_pool);
         rank_map_clear(&net->rank_map);
         free(net);

@@ -242,7 +242,7 @@ struct memory_stats comm_memory_stats(struct ncclComm *comm)
         stats.suspendable = shared_alloc_can_release(arena) ? shared_alloc_device_bytes(arena) : 0;
     } else {
         if (net)
-            stats.total += net->arena.size + net->queue.size + net->host_pool.size;
+            stats.total += net->arena.size + net->queue.size + net->host_pool.size + net->buffered.size;
         stats.suspendable = arena_body(comm).size + net_unpinned_pool(net).size;
     }
     return stats;

@@ -62,13 +62,17 @@ static void mismatch_check(struct rank *rank, const struct mismatch *mismatch)
     struct context context = context_open(rank);
     struct trial *trial = trial_open(&context, rank->index == 2 ? &mismatch->last : &mismatch->most);
     ncclResult_t result = trial_call(trial, context.stream);
-    if (mismatch->most.collective == TRANSFER && rank->index == 1) {
+    bool is_transfer = mismatch->most.collective == TRANSFER;
+    /* A sender may finish before its receiver has begun. */
+    if (is_transfer && rank->index == mismatch->most.root && !result)
+        result = context_settle(&context, context.stream);
+    if (is_transfer && (rank->index == 1 || (rank->index == mismatch->most.root && !result))) {
         CHECK_NCCL(result);
         trial_close(trial);
     } else {
         CHECK_REFUSED(outcome_await(&context, result), ncclInvalidUsage, mismatch->field);
         error_names("rank", 2);
-        if (mismatch->most.collective == TRANSFER)
+        if (is_transfer)
             CHECK_CONTAINS(ncclGetLastError(NULL), "FERRY_ALLOW_SIZE_MISMATCH=1");
         CHECK(strstr(ncclGetLastError(NULL), "rank 0") || strstr(ncclGetLastError(NULL), "rank 1"));
         failure_verify(&context, trial, ncclInvalidUsage);

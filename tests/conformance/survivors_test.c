@@ -18,8 +18,9 @@ enum cause { CAUSE_ABORT, CAUSE_ABORT_AND_REVOKE, CAUSE_MISMATCH, CAUSES };
  * need none of them, and one is late. */
 static void pipeline_check(struct rank *rank, enum cause cause)
 {
+    const size_t bytes = 9 * MIB; /* too many for a send to run ahead */
     struct context context = context_open(rank);
-    char *buffer = context_take(&context, MIB);
+    char *buffer = context_take(&context, bytes);
     ncclResult_t expected = cause == CAUSE_MISMATCH ? ncclInvalidUsage : ncclRemoteError,
                  result = ncclSuccess;
     int index = rank->index;
@@ -32,8 +33,8 @@ static void pipeline_check(struct rank *rank, enum cause cause)
     } else if (index == 2 && cause == CAUSE_ABORT_AND_REVOKE) {
         CHECK_NCCL(ncclCommRevoke(context.comm, NCCL_REVOKE_DEFAULT));
     } else if (index < 4) {
-        result = index % 2 ? ncclSend(buffer, MIB - index, ncclInt8, 2, context.comm, context.stream)
-                           : ncclRecv(buffer, MIB, ncclInt8, index + 1, context.comm, context.stream);
+        result = index % 2 ? ncclSend(buffer, bytes - index, ncclInt8, 2, context.comm, context.stream)
+                           : ncclRecv(buffer, bytes, ncclInt8, index + 1, context.comm, context.stream);
         CHECK_REFUSED(outcome_await(&context, result), expected,
                       cause == CAUSE_MISMATCH ? "rank " : "rank 3");
         job_post(rank->job, EVENT_LEFT);

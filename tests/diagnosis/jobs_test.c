@@ -15,6 +15,7 @@
 #include "tests/support/gpu.h"
 
 enum { RANKS = 4, SMALL = 16, LARGE = 1 << 19, SOON = 60, RUN_SECONDS = 150 };
+enum { TRANSFER_COUNT = 9 << 18 /* too many for a send to run ahead */ };
 
 TestSuite(jobs, .timeout = RUN_SECONDS + 10);
 TestSuite(faults, .timeout = RUN_SECONDS + 10);
@@ -115,7 +116,7 @@ struct app_rank {
 static struct app_rank app_open(struct rank *rank)
 {
     struct app_rank app = {context_open(rank), NULL, rank->index};
-    app.data = context_take(&app.context, LARGE * sizeof(int));
+    app.data = context_take(&app.context, TRANSFER_COUNT * sizeof(int));
     CHECK_DEVICE(device_memset(app.data, 0, LARGE * sizeof(int)));
     return app;
 }
@@ -136,8 +137,8 @@ static ncclResult_t reduce(const struct app_rank *app, size_t count)
 static ncclResult_t transfer(const struct app_rank *app, bool sends, int peer)
 {
     const struct context *context = &app->context;
-    return sends ? ncclSend(app->data, SMALL, ncclInt32, peer, context->comm, context->stream)
-                 : ncclRecv(app->data, SMALL, ncclInt32, peer, context->comm, context->stream);
+    return sends ? ncclSend(app->data, TRANSFER_COUNT, ncclInt32, peer, context->comm, context->stream)
+                 : ncclRecv(app->data, TRANSFER_COUNT, ncclInt32, peer, context->comm, context->stream);
 }
 
 /* Lets the operator see the job at rest. */

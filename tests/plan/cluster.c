@@ -46,6 +46,8 @@ static void resident_init(struct cluster *cluster, uint32_t rank, const struct n
 
     local.inbox_bytes = 256;
     network_planner_init(&resident->network, &resident->planner, &local, tuning, cluster->rank_map, rank);
+    resident->network.layout.p2p.slot_bytes = 64;
+    resident->network.layout.p2p.eager_bytes = 48;
     resident->arenas[cluster->rank_map->locations[rank].member] = zeros_new(resident->planner.layout.bytes);
     resident->arena = zeros_new(resident->network.arena_bytes);
     resident->pool = zeros_new(resident->network.pool_bytes);
@@ -165,7 +167,8 @@ static void descriptor_execute(struct cluster *cluster, const struct resident *f
         cluster->direct_bytes += put->size;
     if (put->signal_key) {
         uint64_t *word = (uint64_t *)key_resolve(to, put->signal_key, put->signal_offset, 8);
-        CHECKF(*word == 0, "the signal at %#lx of rank %u has not been cleared", put->signal_offset,
+        bool is_p2p = put->signal_offset >= to->network.layout.p2p.controls; /* those are overwritten */
+        CHECKF(*word == 0 || is_p2p, "the signal at %#lx of rank %u has not been cleared", put->signal_offset,
                put->peer);
         *word = put->signal_add;
     }

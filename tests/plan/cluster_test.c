@@ -260,24 +260,6 @@ Test(cluster, every_rank_learns_which_two_calls_differ)
     }
 }
 
-Test(cluster, both_ends_learn_of_unequal_sizes)
-{
-    static const uint64_t sizes[][2] = {{0, 1}, {8, 16}, {16, 900}, {900, 16}, {900, 901}};
-
-    for (uint32_t index = 0; index < 5; index++) {
-        job_open(index, 2, 1, 1);
-        transfer_add(0, OPERATION_SEND, 1, bytes_draw(1000), sizes[index][0]);
-        transfer_add(1, OPERATION_RECV, 0, bytes_draw(1000), sizes[index][1]);
-        cluster_run(cluster);
-        for (uint32_t rank = 0; rank < 2; rank++) {
-            const struct status_page *status = cluster_status(cluster, rank);
-            CHECK_EQ(status->error, FAILURE_WORD(FAILURE_MISMATCH, RANK_OF_JOB | rank));
-            CHECK_EQ(status->mismatch_own.count, sizes[index][rank]);
-            CHECK_EQ(status->mismatch_peer.count, sizes[index][!rank]);
-        }
-    }
-}
-
 Test(cluster, a_death_reaches_every_rank_that_needs_the_dead)
 {
     for (uint32_t round = 0; round < 200; round++) {

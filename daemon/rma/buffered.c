@@ -1,0 +1,38 @@
+/*
+ * Holds a departed rank's buffered sends until each has been received, or its receiver has left or cannot be
+ * reached. Receivers read and acknowledge them through the links, so this only watches.
+ */
+#include "daemon/rma/comm.h"
+#include "ipc/buffered_sends.h"
+
+/* The link to the rank that may still fetch the extent, or NULL. The extent is untrusted. */
+static struct rma_link *extent_link(const struct rma_comm *rma, const struct buffered_extent *extent)
+{
+    uint64_t receiver = __atomic_load_n(&extent->receiver, __ATOMIC_RELAXED);
+    if (!receiver || receiver > rma->ranks || rma->gone[receiver - 1] ||
+        __atomic_load_n(&extent->acknowledged, __ATOMIC_RELAXED) == receiver)
+        return NULL;
+    struct rma_link *link = rma->links[rma->node_of[receiver - 1]];
+    return link && link->state == LINK_OPEN && !link_is_local(link) ? link : NULL;
+}
+
+bool buffered_try_release(struct rma_endpoint *endpoint)
+{
+    struct rma_memory *memory = table_find(&endpoint->keys, KEY_BUFFERED);
+    const struct buffered_sends *sends =
+        memory->misalignment ? NULL : memory_address(memory, 0, sizeof *sends);
+    for (; sends && endpoint->held_extent < BUFFERED_PAGES; endpoint->held_extent++) {
+        struct rma_link *link = extent_link(endpoint->rma, &sends->extents[endpoint->held_extent]);
+        if (link) {
+            link_probe(link, &endpoint->held_silence);
+            return false;
+        }
+        endpoint->held_silence = (struct stopwatch){0};
+    }
+    exports_invalidate(endpoint->rma, memory);
+    memory_put(memory);
+    table_free(&endpoint->keys);
+    endpoint->holding = false;
+    endpoint->rma->holding--;
+    return true;
+}
