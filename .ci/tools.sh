@@ -27,7 +27,7 @@ packages_install "${TEST_PACKAGES[@]}" git ca-certificates clang-22 lld-22 llvm-
     shellcheck python3-venv libopenmpi-dev openmpi-bin qemu-system-x86 busybox-static systemd
 
 [[ -x $TOOLS/venv/bin/pip ]] || /usr/bin/python3 -m venv "$TOOLS/venv"
-"$TOOLS/venv/bin/pip" install -q ruff==0.14.0 mypy==1.18.2
+"$TOOLS/venv/bin/pip" install -q ruff==0.14.0 mypy==1.18.2 build==1.6.1 auditwheel==6.8.2 patchelf==0.19.3.0
 export PATH=$TOOLS/venv/bin:$PATH
 
 # NVIDIA's headers, for tests/abi. Their wheel is large, so it comes beside the other downloads.
@@ -48,6 +48,11 @@ if [[ ! -e $TEST_HIP_RUNTIME ]]; then
     command -v micromamba >/dev/null || die "micromamba, which installs AMD's runtime from conda-forge, is not on PATH"
     micromamba create -q -y -p "$TOOLS/hip-6.3.3" -c conda-forge hip-runtime-amd=6.3.3
 fi
+
+# For tests/python. Debian's libevent would make the wheel need glibc 2.36.
+export TEST_TORCH_PYTHON=$TOOLS/torch-2.14.1/bin/python TEST_WHEEL_LIBRARIES=$TOOLS/libevent-2.1.12/lib
+[[ -x $TEST_TORCH_PYTHON ]] || micromamba create -q -y -p "$TOOLS/torch-2.14.1" -c conda-forge pytorch-cpu=2.14.1 numpy pip
+[[ -d $TEST_WHEEL_LIBRARIES ]] || micromamba create -q -y -p "$TOOLS/libevent-2.1.12" -c conda-forge --no-deps libevent=2.1.12
 
 # Programs that are built for RCCL, for tests/abi.
 export TEST_RCCL_CLIENTS=$TOOLS/rccl-clients

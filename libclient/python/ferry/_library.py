@@ -1,0 +1,82 @@
+"""libferry through ctypes, on its host back end. A call releases the GIL, and returns with its result."""
+
+import ctypes
+from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
+
+from torch.distributed import DistBackendError
+
+from ferry import PREFIX
+
+IN_PROGRESS = 7
+UINT8 = 1
+SUM, PRODUCT, MAX, MIN, AVG = range(5)
+SCALAR_HOST_IMMEDIATE = 1
+
+
+class UniqueId(ctypes.Structure):
+    _fields_ = [("internal", ctypes.c_ubyte * 128)]
+
+
+class Config(ctypes.Structure):
+    """ncclConfig_t as NCCL 2.14 had it, which ends with the one field that is needed."""
+
+    _fields_ = [("size", c_size_t), ("magic", c_uint), ("version", c_uint), ("blocking", c_int)]
+
+
+NON_BLOCKING = Config(ctypes.sizeof(Config), 0xCAFEBEEF, 21400, 0)
+
+lib = ctypes.CDLL(str(PREFIX / "lib" / "libferry.so.1"))
+lib.ncclGetLastError.restype = c_char_p
+
+
+def _check(result: int) -> int:
+    if result and result != IN_PROGRESS:
+        raise DistBackendError(f"Ferry: {lib.ncclGetLastError(None).decode(errors='replace')}")
+    return result
+
+
+def _declare(name: str, *arguments: type) -> None:
+    function = getattr(lib, name)
+    function.argtypes = arguments
+    function.restype = _check
+
+
+_BUFFERS = (c_void_p, c_void_p, c_size_t, c_int)  # input, output, count and type
+_QUEUE = (c_void_p, c_void_p)  # communicator and stream
+
+_declare("ferryUseHost")
+_declare("ncclGetUniqueId", c_void_p)
+_declare("ncclCommInitRankConfig", c_void_p, c_int, UniqueId, c_int, c_void_p)
+_declare("ncclCommGetAsyncError", c_void_p, c_void_p)
+_declare("ncclRedOpCreatePreMulSum", c_void_p, c_void_p, c_int, c_int, c_void_p)
+_declare("ncclRedOpDestroy", c_int, c_void_p)
+_declare("ncclGroupStart")
+_declare("ncclGroupEnd")
+_declare("ncclAllReduce", *_BUFFERS, c_int, *_QUEUE)
+_declare("ncclReduce", *_BUFFERS, c_int, c_int, *_QUEUE)
+_declare("ncclReduceScatter", *_BUFFERS, c_int, *_QUEUE)
+_declare("ncclAllGather", *_BUFFERS, *_QUEUE)
+_declare("ncclBroadcast", *_BUFFERS, c_int, *_QUEUE)
+_declare("ncclGather", *_BUFFERS, c_int, *_QUEUE)
+_declare("ncclAlltoAll", *_BUFFERS, *_QUEUE)
+_declare("ncclAlltoAllv", *[c_void_p] * 6, c_int, *_QUEUE)
+_declare("ncclSend", c_void_p, c_size_t, c_int, c_int, *_QUEUE)
+_declare("ncclRecv", c_void_p, c_size_t, c_int, c_int, *_QUEUE)
+lib.ferryUseHost()
+
+
+def is_in_progress(comm: c_void_p) -> bool:
+    """Raises the communicator's error, if it has one."""
+    state = c_int()
+    lib.ncclCommGetAsyncError(comm, ctypes.byref(state))
+    return _check(state.value) == IN_PROGRESS
+
+
+class Group:
+    """The calls in a `with Group():` run together when it ends."""
+
+    def __enter__(self) -> None:
+        lib.ncclGroupStart()
+
+    def __exit__(self, *exception: object) -> None:
+        lib.ncclGroupEnd()
