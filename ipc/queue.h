@@ -42,6 +42,8 @@
 #define KEY_ONE_SIDED(n) ((uint32_t)(n) | 0x80000000u)
 /* Whether a key is of the application's memory, and peers may name it at any time. */
 #define KEY_IS_WINDOW(key) ((key) >= KEY_FIRST_FREE && (key) / KEY_OF_REGION != 1)
+/* Whether puts to a key may land out of order. They still precede later signals. It may hold no flag. */
+#define KEY_IS_RELAXED(key) ((key) == KEY_POOL || (key) / KEY_OF_REGION == 1)
 #define BOUNCE_BYTES (4 << 20)
 
 /* What a queue's memfd holds at least: a queue_page, rounded up to any size of page. */

@@ -41,6 +41,7 @@ enum setting {
     SETTING_NCCL_DEBUG,
     SETTING_NCCL_DEBUG_FILE,
     SETTING_NCCL_DEBUG_SUBSYS,
+    SETTING_NCCL_DMABUF_ENABLE,
     SETTING_NCCL_ELASTIC_BUFFER_REGISTER,
     SETTING_NCCL_GIN_ENABLE,
     SETTING_NCCL_GIN_TYPE,
@@ -57,6 +58,7 @@ enum setting {
     SETTING_NCCL_MIN_NRINGS,
     SETTING_NCCL_MULTI_SEGMENT_REGISTER,
     SETTING_NCCL_NET,
+    SETTING_NCCL_NET_FORCE_FLUSH,
     SETTING_NCCL_NET_GDR_LEVEL,
     SETTING_NCCL_P2P_DISABLE,
     SETTING_NCCL_P2P_LEVEL,
@@ -77,8 +79,15 @@ enum requirement { REQUIRE_RDMA = 1 << 0, REQUIRE_GDR = 1 << 1, REQUIRE_P2P = 1 
 /* Values of NCCL_P2P_LEVEL, nearest first. */
 enum p2p_level { P2P_LEVEL_LOC, P2P_LEVEL_NVL, P2P_LEVEL_PIX, P2P_LEVEL_PXB, P2P_LEVEL_PHB, P2P_LEVEL_SYS };
 
-/* Values of NCCL_NET_GDR_LEVEL, beside SETTING_WORD_IGNORED. */
-enum path_level { PATH_LEVEL_NONE, PATH_LEVEL_ANY };
+/* Values of NCCL_NET_GDR_LEVEL, and paths between a GPU and a NIC. */
+enum path_level {
+    PATH_LEVEL_NONE,
+    PATH_LEVEL_PIX, /* through one PCIe switch */
+    PATH_LEVEL_PXB, /* through several */
+    PATH_LEVEL_P2C, /* as a limit: PHB for a GPU with a C2C link, and else PXB */
+    PATH_LEVEL_PHB, /* through a CPU */
+    PATH_LEVEL_ANY,
+};
 
 /* Values of NCCL_DEBUG. */
 enum debug_level { DEBUG_NONE, DEBUG_VERSION, DEBUG_WARN, DEBUG_INFO, DEBUG_ABORT, DEBUG_TRACE };

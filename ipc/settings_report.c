@@ -147,13 +147,8 @@ static void settings_report(void)
 
     if (!files_reported)
         log_version();
-    for (enum setting setting = 0; setting < SETTING_COUNT; setting++) {
-        const struct setting_row *row = &setting_rows[setting];
+    for (enum setting setting = 0; setting < SETTING_COUNT; setting++)
         setting_report(setting);
-        if (row->type == SETTING_TYPE_CHOICE && setting_peek(setting)->number == SETTING_WORD_IGNORED &&
-            name_is_new(row->name))
-            ignored_add(&ignored, row->name);
-    }
     settings_visit_environment(&visitor);
     if (!files_reported)
         settings_visit_files(&visitor);

@@ -50,13 +50,14 @@ static const struct setting_word families[] = {
 };
 
 /* The numbers are NCCL's older spellings. */
-static const struct setting_word paths[] = {
-    WORD("LOC", PATH_LEVEL_NONE), WORD("SYS", PATH_LEVEL_ANY),
-    ALIAS("0", PATH_LEVEL_NONE), ALIAS("4", PATH_LEVEL_ANY), ALIAS("5", PATH_LEVEL_ANY),
-    ALIAS("NVL", SETTING_WORD_IGNORED), ALIAS("NVB", SETTING_WORD_IGNORED), ALIAS("C2C", SETTING_WORD_IGNORED),
-    ALIAS("XGMI", SETTING_WORD_IGNORED), ALIAS("PIX", SETTING_WORD_IGNORED), ALIAS("PXB", SETTING_WORD_IGNORED),
-    ALIAS("P2C", SETTING_WORD_IGNORED), ALIAS("PXN", SETTING_WORD_IGNORED), ALIAS("PHB", SETTING_WORD_IGNORED),
-    ALIAS("1", SETTING_WORD_IGNORED), ALIAS("2", SETTING_WORD_IGNORED), ALIAS("3", SETTING_WORD_IGNORED),
+static const struct setting_word gdr_levels[] = {
+    WORD("LOC", PATH_LEVEL_NONE), WORD("PIX", PATH_LEVEL_PIX), WORD("PXB", PATH_LEVEL_PXB),
+    WORD("P2C", PATH_LEVEL_P2C), WORD("PHB", PATH_LEVEL_PHB), WORD("SYS", PATH_LEVEL_ANY),
+    ALIAS("NVL", PATH_LEVEL_NONE), ALIAS("NVB", PATH_LEVEL_NONE), ALIAS("C2C", PATH_LEVEL_NONE),
+    ALIAS("XGMI", PATH_LEVEL_NONE), ALIAS("PXN", PATH_LEVEL_P2C),
+    ALIAS("0", PATH_LEVEL_NONE), ALIAS("1", PATH_LEVEL_PIX), ALIAS("2", PATH_LEVEL_PXB), ALIAS("3", PATH_LEVEL_PHB),
+    ALIAS("4", PATH_LEVEL_ANY), ALIAS("5", PATH_LEVEL_ANY), ALIAS("6", PATH_LEVEL_ANY), ALIAS("7", PATH_LEVEL_ANY),
+    ALIAS("8", PATH_LEVEL_ANY), ALIAS("9", PATH_LEVEL_ANY), ALIAS("10", PATH_LEVEL_ANY),
     {0},
 };
 
@@ -157,6 +158,8 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
                 "`%%` for `%`."),
     ROW(NCCL_DEBUG_SUBSYS, FILTER, .words = subsystems, .fallback = "INIT,ENV",
         .help = "What `NCCL_DEBUG=INFO` logs. NCCL's other subsystems are accepted and select nothing."),
+    ROW(NCCL_DMABUF_ENABLE, SWITCH, .fallback = "1",
+        .help = "Whether NICs get GPU memory as dma-bufs. Off, data between nodes passes through host memory."),
     ROW(NCCL_ELASTIC_BUFFER_REGISTER, SWITCH, .fallback = "1",
         .help = "Whether a window may mix device and host-located segments."),
     ROW(NCCL_GIN_ENABLE, SWITCH, .fallback = "1",
@@ -195,9 +198,11 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
     ROW(NCCL_NET, TEXT, .reading = SETTING_READ_ALWAYS,
         .help = "The network that a communicator must use, or fail: `Socket` for TCP, or `IB` for RDMA. Overrides "
                 "`netName` in `ncclConfig_t`."),
-    ROW(NCCL_NET_GDR_LEVEL, CHOICE, .words = paths, .fallback = "SYS",
-        .help = "`LOC` or 0 keeps NICs from reaching GPU memory, so that data passes through host memory. NCCL's "
-                "levels in between are ignored."),
+    ROW(NCCL_NET_FORCE_FLUSH, SWITCH, .fallback = "0",
+        .help = "Flushes RDMA writes also to NVIDIA GPUs from Hopper on."),
+    ROW(NCCL_NET_GDR_LEVEL, CHOICE, .words = gdr_levels, .fallback = "P2C",
+        .help = "How far a NIC may be from a GPU and still access its memory: never, across one PCIe switch, across "
+                "several, also across the CPU if the GPU has a C2C link, across any one CPU, or at any distance."),
     ROW(NCCL_P2P_DISABLE, SWITCH, .fallback = "0", .excess = SETTING_EXCESS_IGNORED,
         .help = "Keeps GPUs from mapping each other's memory, so that data passes through pinned host memory."),
     ROW(NCCL_P2P_LEVEL, CHOICE, .words = p2p_levels, .fallback = "SYS",

@@ -30,9 +30,6 @@ enum setting_excess {
     SETTING_EXCESS_CHANNELS, /* clamped, but -2 means unset */
 };
 
-/* The value of a choice's word that NCCL acts on and Ferry does not. It is reported as ignored. */
-enum { SETTING_WORD_IGNORED = -1 };
-
 struct setting_word {
     const char *word;
     long long value;

@@ -43,6 +43,7 @@ struct nic {
     uint32_t megabits; /* per second, or 0 if unknown */
     bool up;
     bool reaches_gpu;
+    enum path_level gpu_path; /* of an iface: the distance to its rank's GPU, or 0 if unknown */
 };
 
 /* A rank's request for a NIC. It is untrusted, and valid only during the call. */
@@ -75,6 +76,8 @@ struct region_request {
     void *address; /* or NULL for a dma-buf */
     int fd;        /* of the dma-buf, for this call only */
     uint64_t offset, size;
+    bool relaxed; /* writes to it may pass each other, but no signal may pass them */
+    bool ordered; /* of a dma-buf: the GPU sees writes before a later signal, with no flush */
 };
 
 /* The first member of a transport's own region struct. */
@@ -94,7 +97,8 @@ enum signal_op { SIGNAL_NONE, SIGNAL_ADD, SIGNAL_SET };
 
 /*
  * Transfers from one queue to one rank must take effect in the order posted, and a signal after its own data.
- * The RMA layer itself keeps a write from passing a read. Transfers may complete in any order.
+ * Only writes to a `relaxed` region are exempt. * The RMA layer itself keeps a write from passing a read.
+ * Transfers may complete in any order.
  */
 struct net_transfer {
     enum { TRANSFER_WRITE, TRANSFER_VALUE, TRANSFER_READ } kind;
@@ -116,7 +120,7 @@ struct net_transfer {
 
     /* For the transport's use, from post() until the transfer is done. */
     struct net_transfer *next;
-    uint64_t scratch[2];
+    uint64_t scratch[3];
 };
 
 /* The part of an rma_comm that transports see. */

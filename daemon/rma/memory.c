@@ -174,11 +174,14 @@ static bool extent_map(struct memory_extent *extent, struct cached_segment *segm
 
 /* Host memory is pinned only where a key covers it, and a GPU's segment is resident anyway. */
 static struct pin *pin_get(const struct cached_segment *segment, struct segment_mapping *mapping,
-                           struct nic_ref *nic_ref, uint64_t start, uint64_t end, char *reason)
+                           struct nic_ref *nic_ref, const Ferry__KeyAdd *add, uint64_t start, uint64_t end,
+                           char *reason)
 {
+    bool relaxed = KEY_IS_RELAXED(add->key);
     struct pin *pin;
     LIST_FOREACH (pin, &mapping->pins, entry) {
-        if (pin->nic_ref->iface->domain == nic_ref->iface->domain && pin->start <= start && end <= pin->end) {
+        if (pin->nic_ref->iface->domain == nic_ref->iface->domain && pin->request.relaxed == relaxed &&
+            pin->start <= start && end <= pin->end) {
             pin->references++;
             return pin;
         }
@@ -197,7 +200,9 @@ static struct pin *pin_get(const struct cached_segment *segment, struct segment_
     pin->request = (struct region_request){.address = mapping->address ? mapping->address + start : NULL,
                                            .fd = mapping->address ? -1 : segment->fd,
                                            .offset = segment->offset + mapping->start + start,
-                                           .size = end - start};
+                                           .size = end - start,
+                                           .relaxed = relaxed,
+                                           .ordered = add->ordered};
     nic_ref->references++;
     mapping->references++;
     LIST_INSERT_HEAD(&mapping->pins, pin, entry);
@@ -231,16 +236,16 @@ static void pin_put(struct pin *pin)
 
 /* `extent` has its start and size set, and lies `skip` bytes into the segment. */
 static bool extent_fill(struct memory_extent *extent, struct cached_segment *segment, uint64_t skip,
-                        enum memory_kind kind, struct nic_ref *nic_ref, char *reason)
+                        const Ferry__KeyAdd *add, struct nic_ref *nic_ref, char *reason)
 {
-    if (!extent_map(extent, segment, skip, kind, reason))
+    if (!extent_map(extent, segment, skip, add->kind, reason))
         return false;
     skip -= extent->mapping->start;
     extent->host = extent->mapping->address ? extent->mapping->address + skip : NULL;
     if (!nic_ref->transport->region_open)
         return extent->host ||
                FAIL("the %s transport cannot reach a dma-buf", nic_ref->transport->info->name);
-    if (!(extent->pin = pin_get(segment, extent->mapping, nic_ref, skip, skip + extent->size, reason)))
+    if (!(extent->pin = pin_get(segment, extent->mapping, nic_ref, add, skip, skip + extent->size, reason)))
         return false;
     extent->address = skip - extent->pin->start; /* the region's base is added once it is pinned */
     return true;
@@ -264,7 +269,7 @@ static bool extents_fill(struct rma_memory *memory, struct client *client, struc
         struct memory_extent *extent = &memory->extents[memory->extent_count++];
         *extent =
             (struct memory_extent){.start = filled, .size = MIN(segment->size - skip, memory->size - filled)};
-        if (!extent_fill(extent, segment, skip, memory->kind, nic_ref, reason))
+        if (!extent_fill(extent, segment, skip, add, nic_ref, reason))
             return false;
         filled += extent->size;
         skip = 0;

@@ -39,6 +39,8 @@ Ferry__NicReport nic_describe(struct nic *nic, enum transport_kind kind)
     report.megabits = nic->megabits;
     report.up = nic->up;
     report.reaches_gpu = nic->reaches_gpu;
+    report.has_gpu_path = true;
+    report.gpu_path = nic->gpu_path;
     report.put_bytes = traffic ? __atomic_load_n(&traffic->put_bytes, __ATOMIC_RELAXED) : 0;
     report.get_bytes = traffic ? __atomic_load_n(&traffic->get_bytes, __ATOMIC_RELAXED) : 0;
     return report;

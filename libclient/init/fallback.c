@@ -7,6 +7,7 @@
 
 #include "ipc/log.h"
 #include "ipc/settings.h"
+#include "libclient/reg/gpu_direct.h"
 #include "libclient/runtime/error.h"
 #include "libclient/runtime/runtime.h"
 
@@ -32,31 +33,44 @@ static ncclResult_t tcp_explain(const struct ncclComm *comm)
     return ncclSuccess;
 }
 
-static ncclResult_t staging_explain(const struct network_info *info)
+/* Returns why GPU data must pass through host memory, as text that can follow the NIC's name, or NULL. */
+static const char *staging_reason(const struct device *device, const struct network_info *info)
 {
-    static atomic_bool warned;
-    const char *reason = info->rdma
-                             ? "takes no dma-bufs, which need Linux 5.12 and a NIC driver that supports them"
-                             : "carries TCP";
-
-    if (setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_GDR)
-        return error_set(ncclSystemError, "FERRY_REQUIRE asks for gdr, but %s %s", info->nic, reason);
-    if (info->rdma && !atomic_exchange(&warned, true))
-        log_always("data between nodes goes through host memory, because %s %s.", info->nic, reason);
-    return ncclSuccess;
+    if (!info->rdma)
+        return "carries TCP";
+    if (!info->reaches_gpu)
+        return "takes no dma-bufs, which need Linux 5.12 and a NIC driver that supports them";
+    if (!setting_int(SETTING_NCCL_DMABUF_ENABLE))
+        return "needs dma-bufs, and NCCL_DMABUF_ENABLE is off: unset it, since Ferry cannot use peermem";
+    if (gpu_direct_choose(device, info->gpu_path).allowed)
+        return NULL;
+    return info->gpu_path == PATH_LEVEL_ANY ? "is too far from the GPU: NCCL_NET_GDR_LEVEL=SYS would allow it"
+           : info->gpu_path == PATH_LEVEL_PHB
+               ? "is too far from the GPU: NCCL_NET_GDR_LEVEL=PHB would allow it"
+               : "is too far from the GPU: NCCL_NET_GDR_LEVEL=PXB would allow it";
 }
 
 ncclResult_t fallback_check(const struct ncclComm *comm, struct network_info *info)
 {
+    static atomic_bool warned;
+    bool required = setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_GDR;
+
     if (info->between_nodes && !info->rdma)
         TRY(tcp_explain(comm));
     if (!comm->device->is_gpu)
         return ncclSuccess;
-    if (setting_int(SETTING_NCCL_NET_GDR_LEVEL) != PATH_LEVEL_NONE)
-        return info->reaches_gpu ? ncclSuccess : staging_explain(info);
-    info->reaches_gpu = false;
-    if (setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_GDR)
-        return error_set(ncclInvalidUsage, "FERRY_REQUIRE asks for gdr, but NCCL_NET_GDR_LEVEL forbids it");
+    if (setting_int(SETTING_NCCL_NET_GDR_LEVEL) == PATH_LEVEL_NONE) {
+        info->reaches_gpu = false;
+        return required ? error_set(ncclInvalidUsage,
+                                    "FERRY_REQUIRE asks for gdr, but NCCL_NET_GDR_LEVEL forbids it")
+                        : ncclSuccess;
+    }
+    const char *reason = staging_reason(comm->device, info);
+    info->reaches_gpu = !reason;
+    if (reason && required)
+        return error_set(ncclSystemError, "FERRY_REQUIRE asks for gdr, but %s %s", info->nic, reason);
+    if (reason && info->rdma && !atomic_exchange(&warned, true))
+        log_always("data between nodes goes through host memory, because %s %s.", info->nic, reason);
     return ncclSuccess;
 }
 

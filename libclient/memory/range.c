@@ -149,13 +149,13 @@ void memory_range_clear(struct memory_range *range)
     *range = (struct memory_range){0};
 }
 
-static bool segment_export_dmabuf(const struct segment *segment, struct segment_export *out)
+static bool segment_export_dmabuf(const struct segment *segment, bool over_pcie, struct segment_export *out)
 {
     size_t page = (size_t)getpagesize(), lead = (uintptr_t)segment->base % page;
     uint64_t offset;
     int fd;
-    if (!gpu_calls->dmabuf_export(segment->base - lead, size_round_up(lead + segment->size, page), &fd,
-                                  &offset))
+    if (!gpu_calls->dmabuf_export(segment->base - lead, size_round_up(lead + segment->size, page), over_pcie,
+                                  &fd, &offset))
         return false;
     *out = (struct segment_export){.fd = fd, .offset = offset + lead};
     return true;
@@ -175,7 +175,8 @@ static ncclResult_t range_export(const struct memory_range *range, size_t index,
     bool exported = segment_find(range->device, address, &segment, &kind) &&
                     (segment.serial == range->segments[index].serial ||
                      cause_set(ncclInvalidUsage, "it has been freed")) &&
-                    (as_dmabuf ? segment_export_dmabuf(&segment, out) : segment_export(&segment, false, out));
+                    (as_dmabuf ? segment_export_dmabuf(&segment, range->dmabuf_over_pcie, out)
+                               : segment_export(&segment, false, out));
     device_leave(&scope);
     return exported ? ncclSuccess : cause_report("export the memory at %p", (void *)address);
 }

@@ -15,9 +15,10 @@ struct memory_range {
     uint64_t base;
     struct segment_info *segments;
     size_t segment_count;
-    size_t host_segments; /* how many of a GPU's segments are located in host memory */
-    bool unmap_waits;     /* a peer that unmaps it waits for all its kernels */
-    uint64_t *identities; /* on `host`, by segment; NULL if all are ncclMemAlloc()'s */
+    size_t host_segments;  /* how many of a GPU's segments are located in host memory */
+    bool unmap_waits;      /* a peer that unmaps it waits for all its kernels */
+    bool dmabuf_over_pcie; /* for memory_export_dmabuf(): bypass the C2C link */
+    uint64_t *identities;  /* on `host`, by segment; NULL if all are ncclMemAlloc()'s */
 };
 
 /*

@@ -110,6 +110,7 @@ static struct net_key *key_new(const struct network *network, const struct net_k
     ferry__key_add__init(&key->message);
     key->message.key = params->key;
     key->message.kind = kind;
+    key->message.has_ordered = key->message.ordered = params->ordered;
     key->message.address = (uintptr_t)params->address;
     key->message.size = params->size;
     key->message.start = params->base;

@@ -22,6 +22,7 @@ struct net_key_params {
     enum memory_kind kind;
     void *address; /* where offsets count from; aligned to 8 if it holds signals */
     uint64_t size;
+    bool ordered; /* of a dma-buf: see struct gpu_direct */
 
     /*
      * Unless MEMORY_BOUNCED: the segments that follow each other from `base`, as memory_describe() gives

@@ -14,6 +14,7 @@
 #include "ipc/settings.h"
 #include "libclient/memory/range.h"
 #include "libclient/memory/segment.h"
+#include "libclient/reg/gpu_direct.h"
 #include "libclient/runtime/error.h"
 
 struct net_registration {
@@ -87,6 +88,11 @@ void net_reg_context_clear(struct net_reg_context *context)
     context->bounce = (struct pages){0};
 }
 
+static struct gpu_direct gpu_direct_of(const struct net_registration *reg)
+{
+    return gpu_direct_choose(reg->context->device, network_gpu_path(reg->context->member));
+}
+
 static struct net_key_params key_params(struct net_registration *reg, enum memory_kind kind)
 {
     return (struct net_key_params){
@@ -94,6 +100,7 @@ static struct net_key_params key_params(struct net_registration *reg, enum memor
         .kind = kind,
         .address = reg->address,
         .size = reg->size,
+        .ordered = kind == MEMORY_DMABUF && gpu_direct_of(reg).ordered,
         .base = reg->range.base,
         .segments = reg->range.segments,
         .segment_count = reg->range.segment_count,
@@ -151,6 +158,7 @@ static ncclResult_t register_dmabuf(struct net_registration *reg)
 {
     if (reg->range.unshareable || reg->range.host_segments)
         return error_set(ncclSystemError, "%s memory has no dma-buf", reg->range.kind);
+    reg->range.dmabuf_over_pcie = gpu_direct_of(reg).over_pcie;
     return register_as(reg, MEMORY_DMABUF);
 }
 

@@ -97,6 +97,7 @@ static void info_read(const Ferry__NicReport *nic, struct network_info *info)
     info->between_nodes = nic->capabilities & TRANSPORT_CAP_REMOTE;
     info->rdma = nic->capabilities & TRANSPORT_CAP_RDMA;
     info->reaches_gpu = nic->reaches_gpu;
+    info->gpu_path = MIN(nic->gpu_path, PATH_LEVEL_ANY);
     info->megabits = nic->megabits;
     snprintf(info->nic, sizeof info->nic, "%s", nic->name);
     snprintf(info->provider, sizeof info->provider, "%s", nic->provider);
@@ -287,6 +288,11 @@ ncclResult_t network_open(struct member *member, uint32_t transports, struct net
     }
     pthread_mutex_unlock(&session.lock);
     return result;
+}
+
+enum path_level network_gpu_path(const struct member *member)
+{
+    return member->network->info.gpu_path;
 }
 
 /* Losing the daemon. */

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "ipc/queue.h"
+#include "ipc/settings.h"
 #include "ipc/transports.h"
 #include "libclient/rpc/member.h"
 
@@ -15,6 +16,7 @@ struct network_info {
     enum transport_kind transport; /* for messages; test the capabilities instead */
     bool between_nodes, rdma;      /* TRANSPORT_CAP_REMOTE and TRANSPORT_CAP_RDMA */
     bool reaches_gpu;              /* this rank's NIC takes MEMORY_DMABUF */
+    enum path_level gpu_path;      /* its distance from the GPU, or PATH_LEVEL_NONE if unknown */
     char nic[LIMIT_NAME_BYTES];    /* this rank's, or its network interface; empty on one node */
     char provider[LIMIT_NAME_BYTES];
     uint32_t megabits; /* per second, or 0 if unknown */
@@ -33,6 +35,9 @@ const char *network_probe_reason(const struct member *member, int *lack);
 /* Opens a joined member's network, once. `transports` is the AND of all ranks' probes. On one node it is
  * ignored, and no probe is needed. */
 ncclResult_t network_open(struct member *member, uint32_t transports, struct network_info *info);
+
+/* As network_open() gave it. */
+enum path_level network_gpu_path(const struct member *member);
 
 /*
  * Closes the member's queues and removes its keys. Without `aborted`, it first waits for posted WQEs to

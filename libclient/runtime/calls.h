@@ -111,7 +111,7 @@ struct gpu_calls {
     bool (*vmm_granted)(void *address, int ordinal);
 
     /* Exports whole pages of device memory, which start at *offset in the dma-buf. */
-    bool (*dmabuf_export)(void *pages, size_t size, int *fd, uint64_t *offset);
+    bool (*dmabuf_export)(void *pages, size_t size, bool over_pcie, int *fd, uint64_t *offset);
 
     /* An id is never used for another allocation of the process. */
     bool (*buffer_id)(const void *address, uint64_t *id);

@@ -87,6 +87,10 @@ static bool describe(struct device *device)
     device->warp_size = attribute(ordinal, CU_DEVICE_ATTRIBUTE_WARP_SIZE);
     device->shared_bytes = attribute(ordinal, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
     device->wall_clock_khz = 1000000;
+    device->orders_rdma = attribute(ordinal, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) >= 9;
+    /* From Hopper on, only a GPU with a C2C link shares the CPU's page tables. */
+    device->has_c2c = device->orders_rdma &&
+                      attribute(ordinal, CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES);
     device->vmm = attribute(ordinal, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) &&
                   attribute(ordinal, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
     return true;
@@ -452,11 +456,12 @@ static bool vmm_import(int fd, gpu_handle *handle)
                 CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
 }
 
-static bool dmabuf_export(void *pages, size_t size, int *fd, uint64_t *offset)
+static bool dmabuf_export(void *pages, size_t size, bool over_pcie, int *fd, uint64_t *offset)
 {
+    enum { MAPPING_TYPE_PCIE = 1 }; /* which headers before CUDA 12.8 lack */
     *offset = 0;
     return CALL(cuMemGetHandleForAddressRange, fd, (CUdeviceptr)pages, size,
-                CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0);
+                CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, over_pcie ? MAPPING_TYPE_PCIE : 0);
 }
 
 static bool vmm_reserve(size_t size, void **base)

@@ -413,8 +413,9 @@ static bool vmm_dmabuf_export(void *pages, int *fd, uint64_t *offset)
 }
 
 /* Older versions of HIP have no export of their own, and HSA's does not know VMM memory. */
-static bool dmabuf_export(void *pages, size_t size, int *fd, uint64_t *offset)
+static bool dmabuf_export(void *pages, size_t size, bool over_pcie, int *fd, uint64_t *offset)
 {
+    (void)over_pcie;
     static const char call[] = "hsa_amd_portable_export_dmabuf";
     int (*export)(const void *, size_t, int *, uint64_t *) = NULL;
 

@@ -26,6 +26,8 @@ struct device {
     int shared_bytes;        /* the most shared memory that one block may have */
     int wall_clock_khz;      /* of wall_clock64() on HIP, and of %globaltimer on CUDA */
     bool vmm;                /* virtual memory that can be exported works, and NCCL_CUMEM_ENABLE allows it */
+    bool orders_rdma;        /* reads of host memory do not pass a NIC's earlier writes over PCIe */
+    bool has_c2c;            /* it is joined to its CPU by NVLink-C2C */
     _Atomic bool incoherent; /* set by an allocation that found no memory fit for flags */
 };
 

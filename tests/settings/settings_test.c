@@ -257,7 +257,7 @@ Test(settings, warn_lists_what_is_ignored_on_one_line)
         cr_expect_str_empty(settings_complaint());
     const char *line = strstr(file_get("out"), "these settings are ignored");
     cr_assert(line);
-    cr_expect_str_eq(line, "these settings are ignored: NCCL_NET_GDR_LEVEL, NCCL_ALGO, RCCL_MSCCL_ENABLE\n");
+    cr_expect_str_eq(line, "these settings are ignored: NCCL_ALGO, RCCL_MSCCL_ENABLE\n");
 
     setenv("NCCL_PROTO", "LL", 1);
     cr_expect_str_empty(settings_complaint());

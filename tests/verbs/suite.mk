@@ -1,2 +1,2 @@
-$(BUILD)/tests/verbs: $(call objects,daemon/net/verbs/select.c ipc/pci.c) $(FERRY_TREE)
+$(BUILD)/tests/verbs: $(call objects,daemon/net/verbs/select.c libclient/reg/gpu_direct.c) $(BUILD)/ipc.a $(FERRY_TREE)
 $(BUILD)/tests/verbs: SUITE_LIBS = $(WITH_LIBFERRY)
