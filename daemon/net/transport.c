@@ -1,9 +1,5 @@
-/* Lists the transports, and reads the settings that a rank passes to them. */
+/* Lists the transports, and chooses among them. */
 #include "daemon/net/transport.h"
-
-#include <string.h>
-
-#include "ipc/settings_table.h"
 
 const struct transport *const transports[TRANSPORT_COUNT] = {
 #define TRANSPORT(id, name, ...) &transport_##name,
@@ -18,24 +14,4 @@ int transport_choose(bool between_nodes, uint32_t offered)
             return kind;
     }
     return -1;
-}
-
-const char *nic_request_text(const struct nic_request *request, const char *name)
-{
-    size_t length = strlen(name);
-    for (size_t i = 0; i < request->setting_count; i++)
-        if (strncmp(request->settings[i], name, length) == 0 && request->settings[i][length] == '=')
-            return request->settings[i] + length + 1;
-    return NULL;
-}
-
-/* The rank has already validated its settings, so a bad value counts as unset. */
-int nic_request_number(const struct nic_request *request, enum setting setting)
-{
-    const struct setting_row *row = &setting_rows[setting];
-    const char *text = nic_request_text(request, row->name);
-    long long value = -1;
-    if (!(text && setting_parse(row, text, &value)) && row->fallback)
-        setting_parse(row, row->fallback, &value);
-    return (int)value;
 }

@@ -188,6 +188,24 @@ Test(choice, all_ranks_keep_to_the_link_layer_of_the_fastest_nic, .init = server
     cr_expect_str_eq(nic_choose(nics, COUNT(nics), "0000:0a:00.0", 0), "other_socket");
 }
 
+Test(choice, the_path_to_a_gpu_has_nccls_levels, .init = server_make)
+{
+    function_add("0000:00/0000:00:01.1/0000:01:00.0/0000:02:04.0/0000:0e:00.0/0000:0f:00.0/0000:11:00.0", 0,
+                 "second_switch");
+    function_add("0000:00/0000:00:1f.0", 0, "root_bus");
+    static const struct {
+        const char *device;
+        enum path_level path;
+    } cases[] = {{"switch_a", PATH_LEVEL_PIX},     {"second_switch", PATH_LEVEL_PXB},
+                 {"same_root", PATH_LEVEL_PHB},    {"same_socket", PATH_LEVEL_PHB},
+                 {"other_socket", PATH_LEVEL_ANY}, {"root_bus", PATH_LEVEL_NONE},
+                 {"virtual", PATH_LEVEL_NONE}};
+    for (size_t i = 0; i < COUNT(cases); i++)
+        cr_expect_eq(device_gpu_path(sandbox_dir(), cases[i].device, "0000:0A:00.0"), cases[i].path, "%s",
+                     cases[i].device);
+    CHECK_EQ(device_gpu_path(sandbox_dir(), "switch_a", ""), PATH_LEVEL_NONE);
+}
+
 Test(choice, the_provider_follows_the_driver_or_else_the_name)
 {
     sysfs_write("bus/pci/drivers/ionic", "bind", "\n");

@@ -42,8 +42,8 @@ static void resources_check(struct rank *rank)
 {
     struct context job = context_open(rank);
     context_reduce(&job);
-    /* Three for each direction, and one for flushes. */
-    CHECK_EQ(resources_count("qp"), 7);
+    CHECK_EQ(resources_count("qp"), 3);
+    CHECK_EQ(resources_count("cq"), 1);
     struct context split = context_split(&job, 0, -rank->index);
     context_reduce(&split);
     CHECK_EQ(resources_count("pd"), 1);

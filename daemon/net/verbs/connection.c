@@ -1,29 +1,16 @@
 /* Opens a link's connections when transfers need them, and polls those that have work. */
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/epoll.h>
+#include <sys/param.h>
 
 #include "daemon/base/daemon.h"
+#include "daemon/net/cpu_rma.h"
 #include "daemon/net/verbs/verbs.h"
 #include "ipc/log.h"
 
-/* Wakes the worker for the completions of one device. */
-struct comp_channel {
-    SLIST_ENTRY(comp_channel) entry;
-    struct watch watch;
-    struct ibv_comp_channel *ibv;
-    unsigned references; /* not counting its comm's; atomic */
-};
-
-struct verbs_comm {
-    LIST_HEAD(, verbs_connection) active;
-    SLIST_HEAD(, comp_channel) channels;
-};
-
 struct verbs_link {
-    LIST_HEAD(, verbs_connection) sending, responding;
-    uint32_t sending_count, responding_count;
+    LIST_HEAD(, verbs_connection) connections;
+    uint32_t accepted; /* how many of them the other end began */
 };
 
 bool verbs_comm_open(struct net_comm *comm, struct net_iface *iface, char *reason)
@@ -33,131 +20,140 @@ bool verbs_comm_open(struct net_comm *comm, struct net_iface *iface, char *reaso
     return true;
 }
 
-static void channel_put(struct comp_channel *channel)
-{
-    if (!channel || __atomic_fetch_sub(&channel->references, 1, __ATOMIC_ACQ_REL))
-        return;
-    ibv_destroy_comp_channel(channel->ibv);
-    free(channel);
-}
-
 void verbs_comm_close(struct net_comm *comm)
 {
-    struct verbs_comm *state = comm->state;
-    for (struct comp_channel *channel; (channel = SLIST_FIRST(&state->channels)); channel_put(channel)) {
-        SLIST_REMOVE_HEAD(&state->channels, entry);
-        worker_watch(comm->worker, &channel->watch, 0);
-    }
-    free(state);
+    cqs_close(comm);
+    free(comm->state);
 }
 
-static void on_cq_event(struct watch *watch, uint32_t events)
+/* Sending. */
+
+void verbs_send(struct net_link *link, const Ferry__VerbsMessage *message)
 {
-    struct comp_channel *channel = CONTAINER_OF(watch, struct comp_channel, watch);
-    struct ibv_cq *cq;
-    void *connection;
-    (void)events;
-    while (ibv_get_cq_event(channel->ibv, &cq, &connection) == 0) {
-        ((struct verbs_connection *)connection)->armed = false;
-        ibv_ack_cq_events(cq, 1);
-    }
+    uint8_t packed[TRANSPORT_MESSAGE_BYTES];
+    link->events->send(link, packed, ferry__verbs_message__pack(message, packed));
 }
 
-static struct comp_channel *channel_get(struct net_comm *comm, struct ibv_context *context)
+static Ferry__VerbsMessage message_make(const struct verbs_connection *connection,
+                                        Ferry__VerbsMessage__BodyCase body)
 {
-    struct verbs_comm *state = comm->state;
-    struct comp_channel *channel;
-    for (channel = SLIST_FIRST(&state->channels); channel; channel = SLIST_NEXT(channel, entry))
-        if (channel->ibv->context == context)
-            return channel;
-    struct ibv_comp_channel *ibv = ibv_create_comp_channel(context);
-    if (!ibv)
-        return NULL;
-    fcntl(ibv->fd, F_SETFL, O_NONBLOCK);
-    channel = must_alloc(sizeof *channel);
-    *channel = (struct comp_channel){.watch = {.ready = on_cq_event, .fd = ibv->fd}, .ibv = ibv};
-    SLIST_INSERT_HEAD(&state->channels, channel, entry);
-    worker_watch(comm->worker, &channel->watch, EPOLLIN);
-    return channel;
+    Ferry__VerbsMessage message = FERRY__VERBS_MESSAGE__INIT;
+    message.from_domain = connection->iface->domain->id;
+    message.to_domain = connection->remote_domain_id;
+    message.body_case = body;
+    return message;
 }
 
-/* Connections. */
+void connection_send_add(struct verbs_connection *connection, const struct net_transfer *transfer)
+{
+    Ferry__VerbsAdd add = FERRY__VERBS_ADD__INIT;
+    add.export_id = transfer->signal.export_id;
+    add.offset = transfer->signal.offset;
+    add.value = transfer->signal_value;
+    Ferry__VerbsMessage message = message_make(connection, FERRY__VERBS_MESSAGE__BODY_ADD);
+    message.add = &add;
+    verbs_send(connection->link, &message);
+}
+
+/* Failing. */
+
+/* Tells the other end why, if it is waiting for this one to connect. */
+static void connection_stop(struct verbs_connection *connection, const char *reason)
+{
+    Ferry__VerbsMessage message = message_make(connection, FERRY__VERBS_MESSAGE__BODY_REFUSAL);
+    message.refusal = (char *)reason;
+    if (connection->state < CONNECTION_READY)
+        verbs_send(connection->link, &message);
+    connection->state = CONNECTION_FAILED;
+}
+
+void connection_fail(struct verbs_connection *connection, const char *reason)
+{
+    connection_stop(connection, reason);
+    connection->link->events->fail(connection->link, "%s", reason);
+}
+
+void connection_report_error(struct verbs_connection *connection, const char *cause)
+{
+    const struct verbs_nic *nic = connection->iface->domain->nic;
+    bool down = false;
+    for (uint32_t i = 0; i < nic->port_count; i++)
+        down |= __atomic_load_n(&nic->ports[i]->down_since, __ATOMIC_RELAXED) != 0;
+    char reason[LIMIT_REASON_BYTES];
+    snprintf(reason, sizeof reason, "RDMA from %.48s to its peer %.48s failed: %s%s",
+             connection->iface->net.nic.name, connection->qps.remote->offer->nic, cause,
+             down ? "; this node's port is down" : "");
+    connection_fail(connection, reason);
+}
+
+/* Connecting. */
 
 static void connection_activate(struct verbs_connection *connection, bool active)
 {
-    struct verbs_comm *comm = connection->link->comm->state;
     if (active && !connection->active)
-        LIST_INSERT_HEAD(&comm->active, connection, of_comm);
+        LIST_INSERT_HEAD(&connection->comm->active, connection, of_comm);
     else if (!active && connection->active)
         LIST_REMOVE(connection, of_comm);
     connection->active = active;
 }
 
-static void refusal_send(struct net_link *link, uint32_t id, const char *reason)
+/* Whether this end makes the link's offers. */
+static bool link_offers(const struct net_link *link)
 {
-    uint8_t packed[TRANSPORT_MESSAGE_BYTES];
-    Ferry__VerbsMessage message = FERRY__VERBS_MESSAGE__INIT;
-    message.connection = id;
-    message.refusal = (char *)reason;
-    link->events->send(link, packed, ferry__verbs_message__pack(&message, packed));
+    return link->comm->node <= link->node;
 }
 
-void connection_fail(struct verbs_connection *connection, const char *reason)
-{
-    if (connection->responds)
-        refusal_send(connection->link, connection->id, reason);
-    connection->state = CONNECTION_FAILED;
-    connection->link->events->fail(connection->link, "%s", reason);
-}
-
-/* May run after the link and the comm have been freed. */
-static void connection_end(void *qps)
-{
-    struct verbs_connection *connection = CONTAINER_OF(qps, struct verbs_connection, qps);
-    qp_set_close(qps);
-    if (connection->cq)
-        ibv_destroy_cq(connection->cq);
-    channel_put(connection->channel);
-    verbs_iface_put(connection->iface);
-    free(connection);
-}
-
-static bool connection_charge(struct verbs_connection *connection, uint32_t qp_count, char *reason)
+static bool connection_charge(struct verbs_connection *connection, uint32_t qp_count)
 {
     const char *refusal = account_charge(&connection->link->comm->account, RESOURCE_QUEUE_PAIRS, qp_count);
     if (!refusal) {
-        connection->charged = qp_count;
+        connection->charged += qp_count;
         return true;
     }
-    snprintf(reason, LIMIT_REASON_BYTES, "%s", refusal);
-    if (connection->responds)
-        refusal_send(connection->link, connection->id, reason);
-    connection->link->events->refuse(connection->link, reason);
+    connection_stop(connection, refusal);
+    connection->link->events->refuse(connection->link, refusal);
     return false;
 }
 
-/* One extra QP is charged, for the flush QP and the CQ. */
-static bool connection_offer(struct verbs_connection *connection, uint32_t rank, char *reason)
+static bool connection_open_qps(struct verbs_connection *connection, uint32_t count)
+{
+    char reason[LIMIT_REASON_BYTES];
+    if (connection_charge(connection, count) &&
+        !qp_set_open(&connection->qps, connection->iface, connection->link->comm, count, reason))
+        connection_fail(connection, reason);
+    return connection->state != CONNECTION_FAILED;
+}
+
+bool connection_need_flush_qp(struct verbs_connection *connection)
+{
+    char reason[LIMIT_REASON_BYTES];
+    if (!connection->qps.flush_qp && connection_charge(connection, 1) &&
+        !qp_set_add_flush_qp(&connection->qps, reason))
+        connection_fail(connection, reason);
+    return connection->state != CONNECTION_FAILED;
+}
+
+/* `transfer` is NULL after an invitation. Within the node, one QP answers itself. */
+static void connection_begin(struct verbs_connection *connection, const struct net_transfer *transfer)
 {
     const struct verbs_iface *iface = connection->iface;
-    struct ibv_context *context = iface->domain->port->device->context;
-    uint32_t count = link_loops_back(connection->link) ? 1 : iface->qp_count;
-    if (!connection_charge(connection, count + 1, reason))
-        return false;
-    struct comp_channel *channel = connection->channel = channel_get(connection->link->comm, context);
-    if (channel)
-        __atomic_fetch_add(&channel->references, 1, __ATOMIC_RELAXED);
-    if (!channel || !(connection->cq = ibv_create_cq(context, SEND_DEPTH, connection, channel->ibv, 0)))
-        return verbs_error(reason, iface->domain->port, "make a completion queue");
-    if (!qp_set_open(&connection->qps, iface, count, connection->cq, reason))
-        return false;
-    Ferry__VerbsMessage offer = FERRY__VERBS_MESSAGE__INIT;
-    offer.connection = connection->id;
-    offer.has_rank = true;
-    offer.rank = rank;
-    qp_set_send_info(&connection->qps, connection->link, &offer);
-    connection->state = CONNECTION_OFFERED;
-    return true;
+    struct net_link *link = connection->link;
+    bool loops = link_loops_back(link);
+    Ferry__VerbsMessage message =
+        message_make(connection, loops               ? FERRY__VERBS_MESSAGE__BODY_ANSWER
+                                 : link_offers(link) ? FERRY__VERBS_MESSAGE__BODY_OFFER
+                                                     : FERRY__VERBS_MESSAGE__BODY_INVITATION);
+    message.has_rank = transfer != NULL;
+    message.rank = transfer ? transfer->rank : 0;
+    if (!link_offers(link)) {
+        verbs_send(link, &message);
+        connection->state = CONNECTION_INVITED;
+    } else if (connection_open_qps(
+                   connection, loops ? 1 : MIN(iface->qp_count * iface->domain->nic->port_count, MAX_QPS))) {
+        connection->qps.negotiates_ece &= !loops;
+        qp_set_send_info(&connection->qps, link, message);
+        connection->state = CONNECTION_OFFERED;
+    }
 }
 
 static void connection_connect(struct verbs_connection *connection, Ferry__VerbsMessage *message)
@@ -172,24 +168,31 @@ static void connection_connect(struct verbs_connection *connection, Ferry__Verbs
 static void connection_establish(struct verbs_connection *connection)
 {
     const struct verbs_iface *iface = connection->iface;
+    const struct qp_set *qps = &connection->qps;
+    connection->state = CONNECTION_READY;
+    log_info(LOG_NET,
+             "%s reaches %.64s of node %u: %u queue pairs, GID index %u, traffic class %u, service level %u, "
+             "timeout %u, %u retries%s",
+             iface->net.nic.name, qps->remote->offer->nic, connection->link->node, qps->count,
+             qps->states[0].gid.gid_index, iface->traffic_class, iface->service_level, iface->timeout,
+             iface->retries, qps->negotiates_ece ? ", ECE" : "");
+}
+
+static void connection_on_connected(struct verbs_connection *connection)
+{
     char reason[LIMIT_REASON_BYTES];
     if (!qp_set_connect_finish(&connection->qps, reason)) {
         connection_fail(connection, reason);
-        return;
+    } else if (link_offers(connection->link)) {
+        Ferry__VerbsMessage ready = message_make(connection, FERRY__VERBS_MESSAGE__BODY_READY);
+        if (!link_loops_back(connection->link))
+            verbs_send(connection->link, &ready);
+        connection_establish(connection);
+    } else {
+        qp_set_send_info(&connection->qps, connection->link,
+                         message_make(connection, FERRY__VERBS_MESSAGE__BODY_ANSWER));
+        connection->state = CONNECTION_ANSWERED;
     }
-    connection->state = CONNECTION_READY;
-    Ferry__VerbsMessage answer = FERRY__VERBS_MESSAGE__INIT;
-    answer.connection = connection->id;
-    if (connection->responds)
-        qp_set_send_info(&connection->qps, connection->link, &answer);
-    else
-        log_info(
-            LOG_NET,
-            "%s reaches %.64s of node %u: %u queue pairs, GID index %u, traffic class %u, service level %u, "
-            "timeout %u, %u retries",
-            iface->net.nic.name, connection->qps.remote->end->nic, connection->link->node,
-            connection->qps.count, iface->state.gid.gid_index, iface->traffic_class, iface->service_level,
-            iface->timeout, iface->retries);
 }
 
 /* Links. */
@@ -199,14 +202,34 @@ void verbs_link_open(struct net_link *link)
     link->state = must_alloc(sizeof(struct verbs_link));
 }
 
+/* May run after the link and the comm have been freed. */
+static void connection_end(void *qps)
+{
+    struct verbs_connection *connection = CONTAINER_OF(qps, struct verbs_connection, qps);
+    qp_set_close(qps);
+    verbs_iface_put(connection->iface);
+    free(connection);
+}
+
+/* Completions of destroyed QPs may be left in the shared CQs, and must go before their transfers do. */
+static void connection_drop_work(struct verbs_connection *connection)
+{
+    qp_set_close(&connection->qps);
+    while (cqs_poll(connection->comm))
+        ;
+    connection->comm->in_flight -= connection->in_flight;
+}
+
 void verbs_link_close(struct net_link *link)
 {
     struct verbs_link *state = link->state;
-    for (struct verbs_connection *connection;
-         (connection = LIST_FIRST(&state->responding)) || (connection = LIST_FIRST(&state->sending));) {
+    for (struct verbs_connection *connection; (connection = LIST_FIRST(&state->connections));) {
         LIST_REMOVE(connection, of_link);
+        connection->state = CONNECTION_FAILED;
         connection_activate(connection, false);
-        account_refund(&connection->link->comm->account, RESOURCE_QUEUE_PAIRS, connection->charged);
+        if (connection->in_flight)
+            connection_drop_work(connection);
+        account_refund(&link->comm->account, RESOURCE_QUEUE_PAIRS, connection->charged);
         verbs_iface_hold(connection->iface);
         qp_set_abandon(&connection->qps, connection_end);
     }
@@ -219,87 +242,127 @@ static const struct verbs_iface *iface_of(struct net_iface *iface)
     return iface ? CONTAINER_OF(iface, struct verbs_iface, net) : NULL;
 }
 
-static struct verbs_connection *connection_get(struct net_link *link, const struct verbs_iface *iface,
-                                               uint32_t remote_port_id)
+static struct verbs_connection *connection_find(const struct net_link *link, uint32_t domain_id,
+                                                uint32_t remote_domain_id)
 {
     struct verbs_link *state = link->state;
     struct verbs_connection *connection;
-    LIST_FOREACH (connection, &state->sending, of_link)
-        if (connection->iface->domain == iface->domain && connection->remote_port_id == remote_port_id)
-            return connection;
-    connection = must_alloc(sizeof *connection);
-    *connection = (struct verbs_connection){
-        .link = link, .iface = iface, .id = state->sending_count++, .remote_port_id = remote_port_id};
-    LIST_INSERT_HEAD(&state->sending, connection, of_link);
+    LIST_FOREACH (connection, &state->connections, of_link)
+        if (connection->remote_domain_id == remote_domain_id && connection->iface->domain->id == domain_id)
+            break;
     return connection;
 }
 
-/* Within the node only adds need a NIC. They loop back through the target rank's. */
+static struct verbs_connection *connection_new(struct net_link *link, const struct verbs_iface *iface,
+                                               uint32_t remote_domain_id)
+{
+    struct verbs_link *state = link->state;
+    struct verbs_connection *connection = must_alloc(sizeof *connection);
+    *connection = (struct verbs_connection){
+        .link = link, .comm = link->comm->state, .iface = iface, .remote_domain_id = remote_domain_id};
+    LIST_INSERT_HEAD(&state->connections, connection, of_link);
+    return connection;
+}
+
+/* Within the node only adds need a NIC, if it has atomics. They loop back through the target rank's. */
 void verbs_post(struct net_link *link, struct net_transfer *transfer)
 {
     bool loops = link_loops_back(link);
     const struct verbs_iface *iface =
         iface_of(loops ? link->events->rank_iface(link, transfer->rank) : transfer->iface);
     const struct remote_ref *target = transfer->size ? &transfer->remote : &transfer->signal;
-    struct verbs_connection *connection =
-        connection_get(link, iface, rkey_unpack(target->packed_rkey).hca_port_id);
-    char reason[LIMIT_REASON_BYTES];
+    uint32_t remote_id = loops ? iface->domain->id : rkey_unpack(target->packed_rkey).domain_id;
+    struct verbs_connection *connection = connection_find(link, iface->domain->id, remote_id);
+    if (!connection)
+        connection = connection_new(link, iface, remote_id);
     transfers_add(connection, transfer);
     connection_activate(connection, true);
-    if (connection->state == CONNECTION_NEW && (!loops || transfer->signal_op == SIGNAL_ADD) &&
-        !connection_offer(connection, transfer->rank, reason))
-        connection_fail(connection, reason);
+    if (connection->state == CONNECTION_NEW &&
+        (!loops || (transfer->signal_op == SIGNAL_ADD && iface->domain->atomics)))
+        connection_begin(connection, transfer);
 }
 
-/* These two return whether they have taken over the message. */
+/* Receiving. */
 
-static bool offer_receive(struct net_link *link, Ferry__VerbsMessage *offer)
+/* Returns the connection that a message is about, which an invitation or an offer may begin, or NULL. */
+static struct verbs_connection *connection_accept(struct net_link *link, const Ferry__VerbsMessage *message)
 {
     struct verbs_link *state = link->state;
-    const struct verbs_iface *iface = iface_of(link->events->rank_iface(link, offer->rank));
-    if (!iface || !offer->end || !offer->end->n_qp_numbers || offer->end->n_qp_numbers > MAX_QPS ||
-        state->responding_count++ >= LIMIT_LINK_CONNECTIONS) {
-        link->events->fail(link,
-                           "it made a bad offer, one of more than %d queue pairs, or more than %d offers",
-                           MAX_QPS, LIMIT_LINK_CONNECTIONS);
+    struct verbs_connection *connection = connection_find(link, message->to_domain, message->from_domain);
+    if (connection || !message->has_rank)
+        return connection;
+    const struct verbs_iface *iface = iface_of(link->events->rank_iface(link, message->rank));
+    if (!iface || iface->domain->id != message->to_domain)
+        return NULL;
+    if (state->accepted++ < LIMIT_LINK_CONNECTIONS)
+        return connection_new(link, iface, message->from_domain);
+    link->events->fail(link, "it made more than %d offers", LIMIT_LINK_CONNECTIONS);
+    return NULL;
+}
+
+static void offer_receive(struct verbs_connection *connection, Ferry__VerbsMessage *message)
+{
+    size_t count = message->offer->n_qp_numbers;
+    if (!count || count > MAX_QPS)
+        connection->link->events->fail(connection->link, "it offered no or more than %d queue pairs",
+                                       MAX_QPS);
+    else if (connection_open_qps(connection, (uint32_t)count))
+        connection_connect(connection, message);
+}
+
+static bool add_receive(struct verbs_connection *connection, const Ferry__VerbsAdd *add)
+{
+    struct net_link *link = connection->link;
+    Ferry__VerbsMessage added = message_make(connection, FERRY__VERBS_MESSAGE__BODY_ADDED);
+    if (!cpu_change_word(link->events->access(link, add->export_id, add->offset, 8, NULL), SIGNAL_ADD,
+                         add->value))
         return false;
-    }
-    struct verbs_connection *connection = must_alloc(sizeof *connection);
-    *connection =
-        (struct verbs_connection){.link = link, .iface = iface, .id = offer->connection, .responds = true};
-    LIST_INSERT_HEAD(&state->responding, connection, of_link);
-    char reason[LIMIT_REASON_BYTES];
-    uint32_t count = (uint32_t)offer->end->n_qp_numbers;
-    if (!connection_charge(connection, count, reason) ||
-        !qp_set_open(&connection->qps, iface, count, NULL, reason)) {
-        connection_fail(connection, reason);
-        return false;
-    }
-    connection_connect(connection, offer);
+    verbs_send(link, &added);
     return true;
 }
 
-static bool answer_receive(struct net_link *link, Ferry__VerbsMessage *answer)
+/* Returns false if the message is out of place. The connection's QPs may take it over. */
+static bool message_serve(struct verbs_connection *connection, Ferry__VerbsMessage *message)
 {
-    struct verbs_link *state = link->state;
-    struct verbs_connection *connection;
-    LIST_FOREACH (connection, &state->sending, of_link) {
-        if (connection->id == answer->connection && connection->state == CONNECTION_OFFERED && answer->end) {
-            connection_connect(connection, answer);
-            return true;
-        }
+    bool offers = link_offers(connection->link);
+    switch (message->body_case) {
+    case FERRY__VERBS_MESSAGE__BODY_INVITATION:
+        if (offers && connection->state == CONNECTION_NEW)
+            connection_begin(connection, NULL);
+        return offers;
+    case FERRY__VERBS_MESSAGE__BODY_OFFER:
+        if (offers || connection->state > CONNECTION_INVITED)
+            return false;
+        offer_receive(connection, message);
+        return true;
+    case FERRY__VERBS_MESSAGE__BODY_ANSWER:
+        if (connection->state != CONNECTION_OFFERED)
+            return false;
+        connection_connect(connection, message);
+        return true;
+    case FERRY__VERBS_MESSAGE__BODY_READY:
+        if (connection->state != CONNECTION_ANSWERED)
+            return false;
+        connection_establish(connection);
+        return true;
+    case FERRY__VERBS_MESSAGE__BODY_ADD:
+        return add_receive(connection, message->add);
+    case FERRY__VERBS_MESSAGE__BODY_ADDED:
+        return transfers_on_added(connection);
+    default:
+        return false;
     }
-    link->events->fail(link, "its daemon says: %.200s",
-                       answer->refusal ? answer->refusal : "an answer to no offer");
-    return false;
 }
 
 void verbs_on_message(struct net_link *link, const void *data, size_t size)
 {
     Ferry__VerbsMessage *message = ferry__verbs_message__unpack(NULL, size, data);
-    if (!message)
-        link->events->fail(link, "it sent a message about queue pairs that does not parse");
-    else if (!(message->has_rank ? offer_receive(link, message) : answer_receive(link, message)))
+    struct verbs_connection *connection = message ? connection_accept(link, message) : NULL;
+    if (message && message->body_case == FERRY__VERBS_MESSAGE__BODY_REFUSAL)
+        link->events->fail(link, "its daemon says: %.200s", message->refusal);
+    else if (!connection || !message_serve(connection, message))
+        link->events->fail(link, "it sent a message about queue pairs that is bad or out of place");
+    if (!connection || connection->qps.remote != message)
         ferry__verbs_message__free_unpacked(message, NULL);
 }
 
@@ -309,17 +372,17 @@ static bool connection_progress(struct verbs_connection *connection)
 {
     bool connected = connection->state == CONNECTION_CONNECTING && qp_set_connect_ended(&connection->qps);
     if (connected)
-        connection_establish(connection);
+        connection_on_connected(connection);
     bool moved = connection->state != CONNECTION_FAILED && connection->first && transfers_advance(connection);
     connection_activate(connection, connection->state == CONNECTION_CONNECTING ||
                                         (connection->state != CONNECTION_FAILED && connection->first));
-    return connected || moved;
+    return connected || moved || connection->state == CONNECTION_FAILED;
 }
 
 bool verbs_progress(struct net_comm *comm)
 {
     struct verbs_comm *state = comm->state;
-    bool worked = false;
+    bool worked = state->in_flight && cqs_poll(state);
     for (struct verbs_connection *connection = LIST_FIRST(&state->active), *next; connection;
          connection = next) {
         next = LIST_NEXT(connection, of_comm);
@@ -332,9 +395,7 @@ bool verbs_progress(struct net_comm *comm)
 bool verbs_arm(struct net_comm *comm)
 {
     struct verbs_comm *state = comm->state;
-    struct verbs_connection *connection;
-    LIST_FOREACH (connection, &state->active, of_comm)
-        if (connection->in_flight && !connection->armed)
-            connection->armed = ibv_req_notify_cq(connection->cq, 0) == 0;
+    if (state->in_flight)
+        cqs_arm(state);
     return !verbs_progress(comm);
 }

@@ -1,7 +1,8 @@
-/* Finds RDMA devices, handles their asynchronous events, and chooses a rank's port. */
+/* Finds RDMA devices, handles their asynchronous events, and chooses a rank's ports. */
 #include <arpa/inet.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <glob.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,6 +15,8 @@
 
 /* Sorted by name, so that identical nodes list them alike. */
 static TAILQ_HEAD(, hca_port) hca_ports = TAILQ_HEAD_INITIALIZER(hca_ports);
+
+static SLIST_HEAD(, verbs_nic) chosen_nics;
 
 /* Why the last scan could not open a device, or "". */
 static char scan_error[LIMIT_REASON_BYTES];
@@ -54,13 +57,13 @@ static void on_device_event(int fd, short what, void *argument)
     (void)fd, (void)what;
     struct verbs_device *device = argument;
     struct ibv_async_event event;
-    for (; ibv_get_async_event(device->context, &event) == 0; ibv_ack_async_event(&event)) {
+    for (; ibv.get_async_event(device->context, &event) == 0; ibv.ack_async_event(&event)) {
         if (event.event_type == IBV_EVENT_PORT_ERR || event.event_type == IBV_EVENT_PORT_ACTIVE)
             hca_port_set_up(device, event.element.port_num, event.event_type == IBV_EVENT_PORT_ACTIVE);
         else if (event.event_type == IBV_EVENT_DEVICE_FATAL)
             __atomic_store_n(&device->dead, true, __ATOMIC_RELAXED);
         else if (event.event_type != IBV_EVENT_COMM_EST)
-            log_info(LOG_NET, "%s reports: %s", device->name, ibv_event_type_str(event.event_type));
+            log_info(LOG_NET, "%s reports: %s", device->name, ibv.event_type_str(event.event_type));
     }
     if (device->dead || errno != EAGAIN) {
         __atomic_store_n(&device->dead, true, __ATOMIC_RELAXED);
@@ -74,20 +77,19 @@ static void on_device_event(int fd, short what, void *argument)
 /* A driver that supports dma-bufs rejects the bad fd, and any other rejects the call. */
 static bool dmabuf_probe(struct ibv_context *context)
 {
-    struct ibv_pd *pd = ibv_alloc_pd(context);
+    struct ibv_pd *pd = ibv.alloc_pd(context);
     if (!pd)
         return false;
-    bool takes = !ibv_reg_dmabuf_mr(pd, 0, 0, 0, -1, 0) && errno != EOPNOTSUPP && errno != EPROTONOSUPPORT;
-    ibv_dealloc_pd(pd);
+    bool takes = !ibv.reg_dmabuf_mr(pd, 0, 0, 0, -1, 0) && errno != EOPNOTSUPP && errno != EPROTONOSUPPORT;
+    ibv.dealloc_pd(pd);
     return takes;
 }
 
 static void hca_port_add(struct verbs_device *device, uint8_t number)
 {
-    static uint32_t ids;
     struct hca_port *port = must_alloc(sizeof *port), *later;
-    *port = (struct hca_port){.device = device, .id = ++ids, .number = number};
-    snprintf(port->name, sizeof port->name, "%s:%u", device->name, number);
+    *port = (struct hca_port){.device = device, .number = number};
+    snprintf(port->name, sizeof port->name, "%.56s:%u", device->name, number);
     TAILQ_FOREACH (later, &hca_ports, entry)
         if (strverscmp(later->name, port->name) > 0)
             break;
@@ -103,18 +105,21 @@ static void device_open(struct ibv_device *found)
     if (getrlimit(RLIMIT_MEMLOCK, &locked) == 0)
         setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){locked.rlim_max, locked.rlim_max});
     struct ibv_device_attr limits;
-    struct ibv_context *context = ibv_open_device(found);
-    if (!context || (errno = ibv_query_device(context, &limits)) || !limits.phys_port_cnt) {
+    struct ibv_context *context = ibv.open_device(found);
+    if (!context || (errno = ibv.query_device(context, &limits)) || !limits.phys_port_cnt) {
         snprintf(scan_error, sizeof scan_error,
-                 "the daemon cannot open %s (%m): give it access to /dev/infiniband",
-                 ibv_get_device_name(found));
+                 "the daemon cannot open %s (%m): give it access to /dev/infiniband", found->name);
         if (context)
-            ibv_close_device(context);
+            ibv.close_device(context);
         return;
     }
     struct verbs_device *device = must_alloc(sizeof *device);
-    *device = (struct verbs_device){.context = context, .limits = limits, .name = ibv_get_device_name(found)};
-    device->provider = provider_find("/sys", device->name);
+    *device = (struct verbs_device){.context = context, .limits = limits, .name = found->name};
+    const char *class = strstr(found->ibdev_path, "/class/infiniband/");
+    snprintf(device->sysfs, sizeof device->sysfs, "%.*s", class ? (int)(class - found->ibdev_path) : 0,
+             found->ibdev_path);
+    device_card(device->sysfs, device->name, device->card);
+    device->provider = provider_find(device->sysfs, device->name);
     device->takes_dmabuf = dmabuf_probe(context);
     fcntl(context->async_fd, F_SETFL, O_NONBLOCK);
     device->events = must_event(context->async_fd, EV_READ | EV_PERSIST, on_device_event, device);
@@ -132,17 +137,27 @@ static bool device_is_open(const struct ibv_device *found)
     return false;
 }
 
+static bool kernel_has_devices(void)
+{
+    glob_t found;
+    bool any = glob("/sys/class/infiniband/*", 0, NULL, &found) == 0;
+    globfree(&found);
+    return any;
+}
+
 /* Devices may appear at any time, as when one is moved into the daemon's namespace. */
 static void devices_scan(void)
 {
     *scan_error = '\0';
-    struct ibv_device **list = ibv_get_device_list(NULL);
+    struct ibv_device **list = libibverbs_load(scan_error) ? ibv.get_device_list(NULL) : NULL;
+    if (*scan_error && !kernel_has_devices())
+        *scan_error = '\0';
     if (!list)
         return;
     for (struct ibv_device **found = list; *found; found++)
         if (!device_is_open(*found))
             device_open(*found);
-    ibv_free_device_list(list);
+    ibv.free_device_list(list);
 }
 
 /* Describing and choosing. */
@@ -152,7 +167,7 @@ static bool gid_read(const struct hca_port *port, const struct gid_preference *w
 {
     size_t max = (size_t)state->attributes.gid_tbl_len * port->device->limits.phys_port_cnt + 1;
     struct ibv_gid_entry *table = must_alloc(max * sizeof *table);
-    ssize_t count = ibv_query_gid_table(port->device->context, table, max, 0);
+    ssize_t count = ibv.query_gid_table(port->device->context, table, max, 0, sizeof *table);
     const struct ibv_gid_entry *chosen =
         gid_choose(table, count < 0 ? 0 : (size_t)count, port->number, wanted);
     if (chosen)
@@ -161,37 +176,65 @@ static bool gid_read(const struct hca_port *port, const struct gid_preference *w
     return chosen;
 }
 
+/* From XDR on, the speed is in active_speed_ex, with which newer libraries extend the struct. */
+static bool attributes_read(const struct hca_port *port, struct hca_port_state *state)
+{
+    union {
+        struct ibv_port_attr known;
+        struct {
+            uint8_t before[offsetof(struct ibv_port_attr, port_cap_flags2) + sizeof(uint16_t)];
+            uint32_t active_speed_ex;
+        } extended;
+    } answer = {.extended = {{0}, 0}};
+    struct ibv_context *context = port->device->context;
+    if (verbs_get_ctx(context)->query_port(context, port->number, &answer.known, sizeof answer) != 0)
+        return false;
+    uint32_t speed = answer.extended.active_speed_ex;
+    state->attributes = answer.known;
+    state->megabits = link_megabits(speed ? speed : answer.known.active_speed, answer.known.active_width);
+    return true;
+}
+
 /* Returns NULL, or why the port is unusable, as text that can follow its name. */
 static const char *hca_port_inspect(const struct hca_port *port, const struct gid_preference *gid,
                                     struct hca_port_state *state)
 {
     const struct verbs_device *device = port->device;
     memset(state, 0, sizeof *state);
-    if (ibv_query_port(device->context, port->number, &state->attributes) != 0)
+    if (!attributes_read(port, state))
         return "does not answer: see the kernel's log";
     if (state->attributes.state != IBV_PORT_ACTIVE)
         return "is down: check its cable, its interface and the subnet manager";
     if (!gid_read(port, gid, state))
         return gid->index < 0 ? "has no GID: give its interface an address"
                               : "has no GID at NCCL_IB_GID_INDEX: unset that, or see `ibv_devinfo -v`";
-    if (device->context->device->transport_type != IBV_TRANSPORT_IB ||
-        device->limits.atomic_cap == IBV_ATOMIC_NONE)
-        return "lacks reliable connections with atomics: set NCCL_IB_DISABLE=1";
+    if (device->context->device->transport_type != IBV_TRANSPORT_IB || !device->limits.max_qp_rd_atom)
+        return "lacks reliable connections with RDMA reads: set NCCL_IB_DISABLE=1";
     return NULL;
 }
 
-static uint32_t state_megabits(const struct hca_port_state *state)
+void hca_port_refresh(const struct hca_port *port, struct gid_preference gid, struct hca_port_state *state)
 {
-    return link_megabits(state->attributes.active_speed, state->attributes.active_width);
+    struct hca_port_state now;
+    gid.current = &state->gid;
+    if (!hca_port_inspect(port, &gid, &now))
+        *state = now;
 }
 
-void hca_port_describe(const struct hca_port *port, const struct hca_port_state *state, struct nic *nic)
+/* Merged ports have their names joined by "+", and the first one's address. */
+static void verbs_nic_describe(const struct verbs_nic *own, const struct hca_port_state *states,
+                               struct nic *nic)
 {
-    *nic = (struct nic){.megabits = state_megabits(state),
-                        .up = state->attributes.state == IBV_PORT_ACTIVE,
-                        .reaches_gpu = port->device->takes_dmabuf};
-    snprintf(nic->name, sizeof nic->name, "%s", port->name);
-    snprintf(nic->provider, sizeof nic->provider, "%s", port->device->provider->name);
+    const struct hca_port_state *state = states;
+    *nic = (struct nic){.up = true, .reaches_gpu = true};
+    for (uint32_t i = 0; i < own->port_count; i++) {
+        size_t used = strlen(nic->name);
+        snprintf(nic->name + used, sizeof nic->name - used, i ? "+%s" : "%s", own->ports[i]->name);
+        nic->megabits += states[i].megabits;
+        nic->up &= states[i].attributes.state == IBV_PORT_ACTIVE;
+        nic->reaches_gpu &= own->ports[i]->device->takes_dmabuf;
+    }
+    snprintf(nic->provider, sizeof nic->provider, "%s", own->ports[0]->device->provider->name);
     struct in6_addr gid;
     memcpy(&gid, state->gid.gid.raw, sizeof gid);
     if (state->attributes.link_layer != IBV_LINK_LAYER_ETHERNET)
@@ -202,18 +245,30 @@ void hca_port_describe(const struct hca_port *port, const struct hca_port_state 
         inet_ntop(AF_INET6, &gid, nic->address, sizeof nic->address);
 }
 
-size_t hca_ports_describe(struct nic *nics, size_t max)
+static bool row_fill(const struct verbs_nic *own, struct nic *nic)
+{
+    struct hca_port_state states[MAX_PORTS];
+    memset(states, 0, sizeof states);
+    for (uint32_t i = 0; i < own->port_count; i++) {
+        if (own->ports[i]->device->dead)
+            return false;
+        hca_port_inspect(own->ports[i], &(struct gid_preference){.index = -1}, &states[i]);
+    }
+    verbs_nic_describe(own, states, nic);
+    return true;
+}
+
+/* Ports that ranks have merged get one more row together, under which their traffic is counted. */
+size_t verbs_nics_describe(struct nic *nics, size_t max)
 {
     devices_scan();
     size_t count = 0;
-    const struct hca_port *port;
-    TAILQ_FOREACH (port, &hca_ports, entry) {
-        if (port->device->dead || count == max)
-            continue;
-        struct hca_port_state state;
-        hca_port_inspect(port, &(struct gid_preference){.index = -1}, &state);
-        hca_port_describe(port, &state, &nics[count++]);
-    }
+    struct hca_port *port;
+    const struct verbs_nic *nic;
+    TAILQ_FOREACH (port, &hca_ports, entry)
+        count += count < max && row_fill(&(struct verbs_nic){.port_count = 1, .ports = {port}}, &nics[count]);
+    SLIST_FOREACH(nic, &chosen_nics, entry)
+    count += count < max && nic->port_count > 1 && row_fill(nic, &nics[count]);
     return count;
 }
 
@@ -233,49 +288,96 @@ static void no_nic_explain(const char *filter, char *reason)
                  filter, *names ? names : " none");
         error = ENXIO;
     } else if (!*reason) {
-        snprintf(reason, LIMIT_REASON_BYTES, "libibverbs finds no RDMA device on this node");
+        if (libibverbs_load(reason))
+            snprintf(reason, LIMIT_REASON_BYTES, "libibverbs finds no RDMA device on this node");
         error = ENODEV;
     }
     errno = error;
 }
 
-struct hca_port *hca_port_choose(const struct nic_request *request, struct hca_port_state *state,
-                                 char *reason)
+static struct gid_preference gid_preference_read(const struct nic_request *request)
 {
-    const char *filter = nic_request_text(request, "NCCL_IB_HCA");
-    struct gid_preference gid = {.index = nic_request_number(request, SETTING_NCCL_IB_GID_INDEX),
-                                 .ipv6 = nic_request_number(request, SETTING_NCCL_IB_ADDR_FAMILY) == 6,
-                                 .roce_v1 =
-                                     nic_request_number(request, SETTING_NCCL_IB_ROCE_VERSION_NUM) == 1};
+    struct gid_preference gid = {
+        .index = nic_request_number(request, SETTING_NCCL_IB_GID_INDEX),
+        .ipv6 = nic_request_number(request, SETTING_NCCL_IB_ADDR_FAMILY) == 6,
+        .roce_v1 = nic_request_number(request, SETTING_NCCL_IB_ROCE_VERSION_NUM) == 1,
+        .flid_index = (unsigned)nic_request_number(request, SETTING_NCCL_IB_ROUTABLE_FLID_GID_INDEX)};
     const char *range = nic_request_text(request, "NCCL_IB_ADDR_RANGE");
     if (range)
         subnet_parse(range, &gid.range);
-    struct hca_port *usable[MAX_CANDIDATES], *port;
+    return gid;
+}
+
+/* The NICs among which a rank chooses. */
+struct nic_choice {
+    size_t count;
     struct candidate candidates[MAX_CANDIDATES];
-    static struct hca_port_state states[MAX_CANDIDATES];
-    size_t count = 0;
+    struct verbs_nic nics[MAX_CANDIDATES];
+    struct hca_port_state states[MAX_CANDIDATES][MAX_PORTS];
+};
+
+/* Stripes are equal, so only ports of one speed are merged. */
+static void choice_add(struct nic_choice *choice, struct hca_port *port, const struct hca_port_state *state,
+                       bool merges)
+{
+    bool ethernet = state->attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
+    size_t at = merges ? 0 : choice->count;
+    while (at < choice->count &&
+           (strcmp(choice->nics[at].ports[0]->device->card, port->device->card) != 0 ||
+            choice->nics[at].port_count == MAX_PORTS || choice->candidates[at].ethernet != ethernet ||
+            choice->states[at][0].megabits != state->megabits))
+        at++;
+    if (at == choice->count)
+        choice->candidates[choice->count++] = (struct candidate){port->device->name, 0, ethernet};
+    struct verbs_nic *nic = &choice->nics[at];
+    choice->candidates[at].megabits += state->megabits;
+    choice->states[at][nic->port_count] = *state;
+    nic->ports[nic->port_count++] = port;
+}
+
+static struct verbs_nic *verbs_nic_keep(const struct verbs_nic *wanted)
+{
+    struct verbs_nic *nic;
+    SLIST_FOREACH(nic, &chosen_nics, entry)
+    if (memcmp((const void *)nic->ports, (const void *)wanted->ports, sizeof nic->ports) == 0)
+        return nic;
+    nic = must_alloc(sizeof *nic);
+    *nic = *wanted;
+    SLIST_INSERT_HEAD(&chosen_nics, nic, entry);
+    return nic;
+}
+
+struct verbs_nic *verbs_nic_choose(const struct nic_request *request, struct verbs_iface *iface, char *reason)
+{
+    static struct nic_choice choice;
+    const char *filter = nic_request_text(request, "NCCL_IB_HCA");
+    struct hca_port *port;
+    memset(choice.nics, 0, choice.count * sizeof *choice.nics);
+    choice.count = 0;
+    iface->gid = gid_preference_read(request);
     *reason = '\0';
     devices_scan();
     TAILQ_FOREACH (port, &hca_ports, entry) {
-        if (port->device->dead || count == MAX_CANDIDATES ||
+        if (port->device->dead || choice.count == MAX_CANDIDATES ||
             !hca_filter_admits(filter, port->device->name, port->number))
             continue;
-        const char *defect = hca_port_inspect(port, &gid, &states[count]);
+        struct hca_port_state state;
+        const char *defect = hca_port_inspect(port, &iface->gid, &state);
         if (defect && !*reason)
             snprintf(reason, LIMIT_REASON_BYTES, "%s %s", port->name, defect);
-        if (defect)
-            continue;
-        candidates[count] =
-            (struct candidate){port->device->name, state_megabits(&states[count]),
-                               states[count].attributes.link_layer == IBV_LINK_LAYER_ETHERNET};
-        usable[count++] = port;
+        if (!defect)
+            choice_add(&choice, port, &state, nic_request_number(request, SETTING_NCCL_IB_MERGE_NICS));
     }
-    if (!count) {
+    if (!choice.count) {
         no_nic_explain(filter, reason);
         return NULL;
     }
-    size_t best = candidate_choose("/sys", candidates, count, request->bus_id, request->local_rank);
+    const char *sysfs = choice.nics[0].ports[0]->device->sysfs;
+    size_t best =
+        candidate_choose(sysfs, choice.candidates, choice.count, request->bus_id, request->local_rank);
     *reason = '\0';
-    *state = states[best];
-    return usable[best];
+    memcpy(iface->states, choice.states[best], sizeof iface->states);
+    verbs_nic_describe(&choice.nics[best], iface->states, &iface->net.nic);
+    iface->net.nic.gpu_path = device_gpu_path(sysfs, choice.candidates[best].device, request->bus_id);
+    return verbs_nic_keep(&choice.nics[best]);
 }

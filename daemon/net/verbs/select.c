@@ -38,15 +38,15 @@ bool hca_filter_admits(const char *filter, const char *device, unsigned port)
 }
 
 /*
- * Most important first: the address range, the RoCE version, a routable address, and its family. InfiniBand's
- * entries all score the same, so its first is chosen.
+ * Most important first: the address range, the RoCE version, a routable address, and its family. On
+ * InfiniBand the first entry is chosen, unless one can be routed between subnets.
  */
 static int gid_score(const struct ibv_gid_entry *entry, const struct gid_preference *preference)
 {
     struct in6_addr address;
     memcpy(&address, entry->gid.raw, sizeof address);
     if (entry->gid_type == IBV_GID_TYPE_IB)
-        return 0;
+        return entry->gid_index == preference->flid_index && gid_flid(&entry->gid);
     bool is_four = IN6_IS_ADDR_V4MAPPED(&address);
     bool routable =
         is_four ? address.s6_addr[12] != 169 || address.s6_addr[13] != 254 : !IN6_IS_ADDR_LINKLOCAL(&address);
@@ -59,15 +59,20 @@ static int gid_score(const struct ibv_gid_entry *entry, const struct gid_prefere
 const struct ibv_gid_entry *gid_choose(const struct ibv_gid_entry *table, size_t count, unsigned port,
                                        const struct gid_preference *preference)
 {
-    const struct ibv_gid_entry *best = NULL;
+    const struct ibv_gid_entry *best = NULL, *named = NULL, *current = preference->current;
     for (const struct ibv_gid_entry *entry = table; entry < table + count; entry++) {
         if (entry->port_num != port)
             continue;
-        if (preference->index >= 0 && entry->gid_index == (unsigned)preference->index)
+        if (current && entry->gid_type == current->gid_type && entry->ndev_ifindex == current->ndev_ifindex &&
+            memcmp(entry->gid.raw, current->gid.raw, sizeof entry->gid.raw) == 0)
             return entry;
+        if (preference->index >= 0 && entry->gid_index == (unsigned)preference->index)
+            named = entry;
         if (!best || gid_score(entry, preference) > gid_score(best, preference))
             best = entry;
     }
+    if (named)
+        return named;
     return best && (preference->index < 0 || best->gid_type == IBV_GID_TYPE_IB) ? best : NULL;
 }
 
@@ -83,16 +88,29 @@ static unsigned levels_count(const char *path)
     return count;
 }
 
+static bool device_locate(const char *sysfs, const char *device, char *path)
+{
+    char link[PATH_MAX];
+    snprintf(link, sizeof link, "%s/class/infiniband/%s/device", sysfs, device);
+    return realpath(link, path);
+}
+
+/* The length of the folders that two paths share. */
+static size_t shared_length(const char *one, const char *other)
+{
+    size_t shared = 0;
+    for (size_t i = 0; one[i] && one[i] == other[i]; i++)
+        if (one[i] == '/')
+            shared = i;
+    return shared;
+}
+
 static unsigned distance_measure(const char *sysfs, const char *gpu, const char *device)
 {
-    char link[PATH_MAX], nic[PATH_MAX];
-    snprintf(link, sizeof link, "%s/class/infiniband/%s/device", sysfs, device);
-    if (!*gpu || !realpath(link, nic))
+    char nic[PATH_MAX];
+    if (!*gpu || !device_locate(sysfs, device, nic))
         return DISTANCE_UNKNOWN;
-    size_t shared = 0;
-    for (size_t i = 0; gpu[i] && gpu[i] == nic[i]; i++)
-        if (gpu[i] == '/')
-            shared = i;
+    size_t shared = shared_length(gpu, nic);
     const char *root = strstr(gpu, "/devices/pci");
     if (root && gpu + shared > root + strlen("/devices"))
         return levels_count(gpu + shared) + levels_count(nic + shared);
@@ -153,6 +171,43 @@ size_t candidate_choose(const char *sysfs, const struct candidate *candidates, s
     return equal_count ? equals[ordinal % equal_count] : 0;
 }
 
+/* Returns the part of a real path from its root complex on, or NULL if no bridge leads to the function. */
+static const char *pci_path(const char *path)
+{
+    const char *devices = strstr(path, "/devices/"), *root = devices ? strstr(devices, "/pci") : NULL;
+    return root && levels_count(root) >= 3 ? root : NULL;
+}
+
+/* From the root complex on, a path has a root port, two bridges for each switch, and the function. */
+enum path_level device_gpu_path(const char *sysfs, const char *device, const char *bus_id)
+{
+    char gpu[PATH_MAX], nic[PATH_MAX];
+    gpu_locate(sysfs, bus_id, gpu, &(uint32_t){0});
+    if (!*gpu || !device_locate(sysfs, device, nic))
+        return PATH_LEVEL_NONE;
+    const char *gpu_root = pci_path(gpu), *nic_root = pci_path(nic);
+    if (!gpu_root || !nic_root)
+        return PATH_LEVEL_NONE;
+    size_t shared = shared_length(gpu_root, nic_root);
+    unsigned gpu_levels = levels_count(gpu_root + shared), nic_levels = levels_count(nic_root + shared);
+    if (levels_count(gpu_root) - gpu_levels >= 2)
+        return gpu_levels <= 2 && nic_levels <= 2 ? PATH_LEVEL_PIX : PATH_LEVEL_PXB;
+    return pci_attribute(gpu, "numa_node") == pci_attribute(nic, "numa_node") ? PATH_LEVEL_PHB
+                                                                              : PATH_LEVEL_ANY;
+}
+
+/* A guest's root bus may hold the functions of several cards in one slot. */
+void device_card(const char *sysfs, const char *device, char card[CARD_NAME_BYTES])
+{
+    char path[PATH_MAX];
+    const char *root = device_locate(sysfs, device, path) ? pci_path(path) : NULL;
+    const char *address = root ? strrchr(root, '/') + 1 : "";
+    if (strchr(address, '.'))
+        snprintf(card, CARD_NAME_BYTES, "%.*s", (int)strcspn(address, "."), address);
+    else
+        snprintf(card, CARD_NAME_BYTES, "%s", device);
+}
+
 /* Providers. */
 
 static const struct provider providers[] = {
@@ -178,9 +233,9 @@ const struct provider *provider_find(const char *sysfs, const char *device)
 /* Each code has one bit set. */
 uint32_t link_megabits(unsigned speed, unsigned width)
 {
-    static const uint32_t per_lane[] = {2500, 5000, 10000, 10000, 14000, 25000, 50000, 100000};
+    static const uint32_t per_lane[] = {2500, 5000, 10000, 10000, 14000, 25000, 50000, 100000, 200000};
     static const uint32_t lanes[] = {1, 4, 8, 12, 2};
-    if (!speed || speed > 128 || !width || width > 16)
+    if (!speed || speed > 256 || !width || width > 16)
         return 0;
     return per_lane[__builtin_ctz(speed)] * lanes[__builtin_ctz(width)];
 }

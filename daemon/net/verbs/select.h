@@ -6,6 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "ipc/settings.h"
 #include "ipc/subnet.h"
 
 /* Whether NCCL_IB_HCA, which may be NULL, lets a job use a device's port. */
@@ -15,13 +16,26 @@ struct gid_preference {
     int index;           /* negative for the best by the rest */
     struct subnet range; /* zeros for any */
     bool ipv6, roce_v1;
+    unsigned flid_index;                 /* on InfiniBand, the entry to take if it has a floating LID */
+    const struct ibv_gid_entry *current; /* or NULL; it is kept, whatever its index has become */
 };
+
+/* The prefix of an InfiniBand GID ends with a floating LID (FLID), or 0, and the number of its subnet. */
+static inline uint16_t gid_flid(const union ibv_gid *gid)
+{
+    return (uint16_t)(gid->raw[4] << 8 | gid->raw[5]);
+}
+
+static inline uint16_t gid_subnet(const union ibv_gid *gid)
+{
+    return (uint16_t)(gid->raw[6] << 8 | gid->raw[7]);
+}
 
 /* The port's entry that suits best, or NULL if it has none, or on RoCE none with that index. */
 const struct ibv_gid_entry *gid_choose(const struct ibv_gid_entry *table, size_t count, unsigned port,
                                        const struct gid_preference *preference);
 
-enum { MAX_CANDIDATES = 256 };
+enum { MAX_CANDIDATES = 256, CARD_NAME_BYTES = IBV_SYSFS_NAME_MAX };
 
 struct candidate {
     const char *device;
@@ -37,6 +51,12 @@ struct candidate {
 size_t candidate_choose(const char *sysfs, const struct candidate *candidates, size_t count,
                         const char *bus_id, uint32_t local_rank);
 
+/* The path between a device and a GPU, or PATH_LEVEL_NONE if sysfs does not tell, as in many guests. */
+enum path_level device_gpu_path(const char *sysfs, const char *device, const char *bus_id);
+
+/* Gives a name that is the same for the devices of one card: its PCI address without the function. */
+void device_card(const char *sysfs, const char *device, char card[CARD_NAME_BYTES]);
+
 struct provider {
     const char *name;      /* which also starts its devices' names, unless udev renames them */
     const char *driver;    /* of the PCI function */
@@ -45,5 +65,5 @@ struct provider {
 
 const struct provider *provider_find(const char *sysfs, const char *device);
 
-/* From a port's active_speed and active_width. 0 if either is unknown. */
+/* From a port's active_speed or active_speed_ex, and its active_width. 0 if either is unknown. */
 uint32_t link_megabits(unsigned speed, unsigned width);

@@ -3,17 +3,19 @@
  * the peer's export, since one bad request would fail the QP for all who share it.
  *
  * A transfer passes three stages, each in the order posted:
- *   stripe   a large transfer is spread over the QPs. This stage may run ahead of the next.
+ *   stripe   a large transfer, or a write that needs a flush, goes out on any QPs. This stage may run ahead
+ *            of the next.
  *   send     once its stripes are complete, the rest goes on the first QP, whose ordering keeps a signal
  *            behind all earlier data
  *   retire   it is reported done
  *
- * PCIe does not order a NIC's writes to a GPU with its writes to host memory, but a read cannot pass earlier
- * writes. So a write to a GPU is followed by a flush read of its last byte, which the next signal waits for.
- * A read into a GPU is followed by a flush read on a loopback QP.
+ * Some GPUs may see a signal in host memory before a NIC's earlier writes to their own, but a read cannot
+ * pass those. So a write to them is followed by a flush read of its last byte. Its signal waits for that
+ * here, since a fence would also hold up all later data. A read into them is followed by a flush read on a
+ * loopback QP.
+ *
+ * For a NIC without atomics, an add is a flush read of its word, and then a message to the other daemon.
  */
-#include <endian.h>
-#include <errno.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/param.h>
@@ -25,34 +27,32 @@
 enum {
     STRIPE_BYTES = 32 << 10, /* at least */
     STRIPE_ALIGNMENT = 4096,
-    CHAIN_LENGTH = 3, /* data, flush, signal. A wr_id is the transfer's address plus the chain's length. */
-    COMPLETIONS_PER_POLL = 32,
+    CHAIN_LENGTH = 3, /* data, flush, signal */
 };
 
-/* The words of a transfer's scratch. */
-enum { CHAINS_IN_FLIGHT, STAGE };
-enum { STAGE_NEW, STAGE_STRIPED, STAGE_FLUSH_DUE, STAGE_SENT };
+static_assert(2 * MAX_QPS <= SEND_DEPTH, "all stripes of a transfer fit, with their flushes");
 
+/* The words of a transfer's scratch. */
+enum { CHAINS_IN_FLIGHT, STAGE, CONNECTION };
+enum { STAGE_NEW, STAGE_DATA_SENT, STAGE_FLUSH_DUE, STAGE_ADD_DUE, STAGE_ADD_SENT, STAGE_SENT };
+
+/* Work requests for one QP. */
 struct wr_chain {
+    struct verbs_connection *connection;
+    struct net_transfer *transfer;
+    struct ibv_qp *qp;
+    uint32_t port, remote_port;
     int length;
     struct ibv_send_wr requests[CHAIN_LENGTH];
     struct ibv_sge sges[CHAIN_LENGTH];
 };
-
-static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "a value of 4 bytes is the start of its word");
-
-struct verbs_rkey rkey_unpack(const uint8_t *bytes)
-{
-    struct verbs_rkey rkey;
-    memcpy(&rkey, bytes, sizeof rkey);
-    return (struct verbs_rkey){le32toh(rkey.key), le32toh(rkey.hca_port_id), le32toh(rkey.on_gpu)};
-}
 
 void transfers_add(struct verbs_connection *connection, struct net_transfer *transfer)
 {
     transfer->next = NULL;
     transfer->scratch[CHAINS_IN_FLIGHT] = 0;
     transfer->scratch[STAGE] = STAGE_NEW;
+    transfer->scratch[CONNECTION] = (uintptr_t)connection;
     *(connection->first ? &connection->last->next : &connection->first) = transfer;
     connection->last = transfer;
     if (!connection->to_stripe)
@@ -61,95 +61,147 @@ void transfers_add(struct verbs_connection *connection, struct net_transfer *tra
         connection->to_send = transfer;
 }
 
+static bool has_room(const struct verbs_connection *connection, uint32_t requests)
+{
+    return connection->in_flight + requests <= SEND_DEPTH &&
+           connection->comm->in_flight + requests <= CQ_DEPTH;
+}
+
+static bool needs_flush(const struct verbs_connection *connection, const uint8_t *packed_rkey)
+{
+    return rkey_unpack(packed_rkey).needs_flush || connection->iface->flushes_host;
+}
+
+static bool adds_by_message(const struct net_transfer *transfer)
+{
+    return transfer->signal_op == SIGNAL_ADD && !rkey_unpack(transfer->signal.packed_rkey).takes_atomics;
+}
+
 /* Work requests. */
 
-static const struct ibv_mr *local_region(const struct net_transfer *transfer)
+static void chain_begin(struct wr_chain *chain, struct verbs_connection *connection,
+                        struct net_transfer *transfer, uint32_t qp)
 {
-    return CONTAINER_OF(transfer->region, struct verbs_region, net)->mr;
+    chain->connection = connection;
+    chain->transfer = transfer;
+    chain->qp = connection->qps.list[qp];
+    chain->port = qp ? qp % connection->iface->domain->nic->port_count : 0;
+    chain->remote_port = qp ? qp % (uint32_t)connection->qps.remote->offer->n_ports : 0;
+    chain->length = 0;
 }
 
 static struct ibv_send_wr *chain_add(struct wr_chain *chain, enum ibv_wr_opcode opcode, struct ibv_sge sge)
 {
     struct ibv_send_wr *request = &chain->requests[chain->length];
     chain->sges[chain->length] = sge;
-    *request = (struct ibv_send_wr){.opcode = opcode, .sg_list = &chain->sges[chain->length], .num_sge = 1};
+    *request = (struct ibv_send_wr){.wr_id = (uintptr_t)chain->transfer,
+                                    .opcode = opcode,
+                                    .sg_list = &chain->sges[chain->length],
+                                    .num_sge = 1};
     if (chain->length++)
         request[-1].next = request;
     return request;
 }
 
-static struct ibv_sge sink_sge(const struct verbs_connection *connection, uint32_t size)
+static struct ibv_send_wr *chain_add_rdma(struct wr_chain *chain, enum ibv_wr_opcode opcode,
+                                          struct ibv_sge sge, uint64_t address, const uint8_t *packed_rkey)
 {
-    const struct verbs_domain *domain = connection->iface->domain;
-    return (struct ibv_sge){(uintptr_t)domain->sink, size, domain->sink_mr->lkey};
+    struct ibv_send_wr *request = chain_add(chain, opcode, sge);
+    request->wr.rdma.remote_addr = address;
+    request->wr.rdma.rkey = rkey_unpack(packed_rkey).keys[chain->remote_port];
+    return request;
 }
 
-static void chain_add_range(struct wr_chain *chain, const struct verbs_connection *connection,
-                            const struct net_transfer *transfer, uint32_t offset, uint32_t size)
+static struct ibv_sge sink_sge(const struct wr_chain *chain, uint32_t size)
 {
+    const struct verbs_domain *domain = chain->connection->iface->domain;
+    return (struct ibv_sge){(uintptr_t)domain->sink, size, domain->sink_mrs[chain->port]->lkey};
+}
+
+static void chain_add_range(struct wr_chain *chain, uint32_t offset, uint32_t size)
+{
+    const struct net_transfer *transfer = chain->transfer;
+    const struct verbs_device *device = chain->connection->iface->domain->nic->ports[chain->port]->device;
     bool reads = transfer->kind == TRANSFER_READ;
-    bool inlined =
-        !reads && transfer->local && size <= connection->iface->domain->port->device->provider->inline_bytes;
-    uint64_t address = inlined ? (uintptr_t)transfer->local : transfer->local_address;
-    struct ibv_send_wr *request =
-        chain_add(chain, reads ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE,
-                  (struct ibv_sge){address + offset, size, local_region(transfer)->lkey});
-    request->send_flags = inlined ? IBV_SEND_INLINE : 0;
-    request->wr.rdma.remote_addr = transfer->remote.address + offset;
-    request->wr.rdma.rkey = rkey_unpack(transfer->remote.packed_rkey).key;
+    bool inlined = !reads && transfer->local && size <= device->provider->inline_bytes;
+    struct ibv_sge sge = {(inlined ? (uintptr_t)transfer->local : transfer->local_address) + offset, size,
+                          CONTAINER_OF(transfer->region, struct verbs_region, net)->mrs[chain->port]->lkey};
+    chain_add_rdma(chain, reads ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, sge,
+                   transfer->remote.address + offset, transfer->remote.packed_rkey)
+        ->send_flags = inlined ? IBV_SEND_INLINE : 0;
 }
 
 /* A value may be a flag, and only a fence keeps a write behind reads and atomics. */
-static void chain_add_value(struct wr_chain *chain, struct verbs_connection *connection,
-                            const struct remote_ref *word, const uint64_t *value, uint32_t size)
+static void chain_add_value(struct wr_chain *chain, const struct remote_ref *word, const uint64_t *value,
+                            uint32_t size)
 {
-    struct ibv_send_wr *request =
-        chain_add(chain, IBV_WR_RDMA_WRITE, (struct ibv_sge){(uintptr_t)value, size, 0});
-    request->send_flags =
+    struct verbs_connection *connection = chain->connection;
+    chain_add_rdma(chain, IBV_WR_RDMA_WRITE, (struct ibv_sge){(uintptr_t)value, size, 0}, word->address,
+                   word->packed_rkey)
+        ->send_flags =
         IBV_SEND_INLINE | (connection->flush_unfenced || connection->signal_unfenced ? IBV_SEND_FENCE : 0);
-    request->wr.rdma.remote_addr = word->address;
-    request->wr.rdma.rkey = rkey_unpack(word->packed_rkey).key;
     connection->flush_unfenced = connection->signal_unfenced = false;
 }
 
-static void chain_add_flush(struct wr_chain *chain, const struct verbs_connection *connection, uint64_t end,
-                            uint32_t key)
+static void chain_add_flush(struct wr_chain *chain, uint64_t end, const uint8_t *packed_rkey)
 {
-    struct ibv_send_wr *request = chain_add(chain, IBV_WR_RDMA_READ, sink_sge(connection, 1));
-    request->wr.rdma.remote_addr = end - 1;
-    request->wr.rdma.rkey = key;
+    chain_add_rdma(chain, IBV_WR_RDMA_READ, sink_sge(chain, 1), end - 1, packed_rkey);
 }
 
-static void chain_add_atomic(struct wr_chain *chain, struct verbs_connection *connection,
-                             const struct net_transfer *transfer)
+/* All adds go to a NIC's first port, since two ports' atomics need not exclude each other. */
+static void chain_add_atomic(struct wr_chain *chain)
 {
-    struct ibv_send_wr *request = chain_add(chain, IBV_WR_ATOMIC_FETCH_AND_ADD, sink_sge(connection, 8));
+    struct verbs_connection *connection = chain->connection;
+    const struct net_transfer *transfer = chain->transfer;
+    if (!connection->iface->domain->atomics) {
+        connection_report_error(connection,
+                                "only the peer has atomics: set FERRY_IB_ATOMICS=0 for all ranks");
+        return;
+    }
+    struct ibv_send_wr *request = chain_add(chain, IBV_WR_ATOMIC_FETCH_AND_ADD, sink_sge(chain, 8));
     request->send_flags = connection->flush_unfenced ? IBV_SEND_FENCE : 0;
     request->wr.atomic.remote_addr = transfer->signal.address;
-    request->wr.atomic.rkey = rkey_unpack(transfer->signal.packed_rkey).key;
+    request->wr.atomic.rkey = rkey_unpack(transfer->signal.packed_rkey).keys[0];
     request->wr.atomic.compare_add = transfer->signal_value;
     connection->flush_unfenced = false;
     connection->signal_unfenced = true;
 }
 
-/* Only the last work request of a chain is signaled. */
-static void chain_post(struct wr_chain *chain, struct verbs_connection *connection, struct ibv_qp *qp,
-                       struct net_transfer *transfer)
+/* A wr_id is the transfer's address. Only the last of a chain is signaled, and adds the chain's length. */
+static void chain_post(struct wr_chain *chain)
 {
+    struct verbs_connection *connection = chain->connection;
     if (!chain->length || connection->state != CONNECTION_READY)
         return;
     struct ibv_send_wr *last = &chain->requests[chain->length - 1], *refused;
     last->send_flags |= IBV_SEND_SIGNALED;
-    last->wr_id = (uintptr_t)transfer + (uint64_t)chain->length;
+    last->wr_id += (uint64_t)chain->length;
     connection->in_flight += (uint32_t)chain->length;
-    transfer->scratch[CHAINS_IN_FLIGHT]++;
-    int error = ibv_post_send(qp, chain->requests, &refused);
+    connection->comm->in_flight += (uint32_t)chain->length;
+    chain->transfer->scratch[CHAINS_IN_FLIGHT]++;
+    int error = ibv_post_send(chain->qp, chain->requests, &refused);
     if (error) {
         char reason[LIMIT_REASON_BYTES];
         snprintf(reason, sizeof reason, "%s refused a work request: %s", connection->iface->net.nic.name,
                  strerror(error));
         connection_fail(connection, reason);
     }
+}
+
+void transfer_on_completion(const struct ibv_wc *completion)
+{
+    uint32_t length = completion->wr_id % _Alignof(struct net_transfer);
+    struct net_transfer *transfer = (struct net_transfer *)(uintptr_t)(completion->wr_id - length);
+    struct verbs_connection *connection = (struct verbs_connection *)(uintptr_t)transfer->scratch[CONNECTION];
+    if (connection->state != CONNECTION_READY)
+        return;
+    if (completion->status != IBV_WC_SUCCESS) {
+        connection_report_error(connection, ibv.wc_status_str(completion->status));
+        return;
+    }
+    transfer->scratch[CHAINS_IN_FLIGHT]--;
+    connection->in_flight -= length;
+    connection->comm->in_flight -= length;
 }
 
 /* Striping. */
@@ -166,153 +218,180 @@ static bool transfers_conflict(const struct net_transfer *one, const struct net_
            (start < other_start + other->size && other_start < start + one->size);
 }
 
+/* A write is also flushed if it takes another port than its signal. */
 static bool stripes_post(struct verbs_connection *connection, struct net_transfer *transfer)
 {
-    uint32_t count = MIN(connection->qps.count, transfer->size / STRIPE_BYTES);
-    if (count < 2)
+    bool writes = transfer->kind == TRANSFER_WRITE && transfer->size;
+    bool flushes = writes && needs_flush(connection, transfer->remote.packed_rkey);
+    uint32_t count = MAX(MIN(connection->qps.count, transfer->size / STRIPE_BYTES), 1u);
+    if (count == 1 && !flushes)
         return true;
-    if (connection->in_flight + count > SEND_DEPTH)
+    if (!has_room(connection, 2 * count))
         return false;
     for (const struct net_transfer *earlier = connection->first; earlier != transfer; earlier = earlier->next)
         if (transfers_conflict(earlier, transfer))
             return false;
     uint32_t share = roundup(howmany(transfer->size, count), STRIPE_ALIGNMENT);
-    for (uint32_t offset = 0; offset < transfer->size; offset += share) {
+    for (uint32_t offset = 0, size; offset < transfer->size; offset += size) {
         struct wr_chain chain;
-        chain.length = 0;
-        chain_add_range(&chain, connection, transfer, offset, MIN(share, transfer->size - offset));
-        chain_post(&chain, connection, connection->qps.list[connection->next_qp++ % connection->qps.count],
-                   transfer);
+        size = MIN(share, transfer->size - offset);
+        chain_begin(&chain, connection, transfer, connection->next_qp++ % connection->qps.count);
+        chain_add_range(&chain, offset, size);
+        if (flushes || (writes && chain.remote_port))
+            chain_add_flush(&chain, transfer->remote.address + offset + size, transfer->remote.packed_rkey);
+        chain_post(&chain);
     }
-    transfer->scratch[STAGE] = STAGE_STRIPED;
+    transfer->scratch[STAGE] = STAGE_DATA_SENT;
     return true;
 }
 
 /* Sending. */
 
-static void data_chain(struct wr_chain *chain, struct verbs_connection *connection,
-                       struct net_transfer *transfer)
+static void chain_add_data(struct wr_chain *chain)
 {
-    if (transfer->kind == TRANSFER_VALUE)
-        chain_add_value(chain, connection, &transfer->remote, &transfer->value, transfer->size);
-    else if (transfer->scratch[STAGE] == STAGE_NEW)
-        chain_add_range(chain, connection, transfer, 0, transfer->size);
-    struct verbs_rkey remote = rkey_unpack(transfer->remote.packed_rkey);
-    if (transfer->kind != TRANSFER_READ && (remote.on_gpu || connection->iface->flushes_host)) {
-        chain_add_flush(chain, connection, transfer->remote.address + transfer->size, remote.key);
-        connection->flush_unfenced = true;
+    const struct net_transfer *transfer = chain->transfer;
+    if (transfer->kind != TRANSFER_VALUE) {
+        chain_add_range(chain, 0, transfer->size);
+        return;
+    }
+    chain_add_value(chain, &transfer->remote, &transfer->value, transfer->size);
+    if (needs_flush(chain->connection, transfer->remote.packed_rkey)) {
+        chain_add_flush(chain, transfer->remote.address + transfer->size, transfer->remote.packed_rkey);
+        chain->connection->flush_unfenced = true;
     }
 }
 
-/* Within the node the CPU copies and sets, once all earlier adds have completed. */
+/* Only plain writes may pass an add that goes as a message. */
 static bool rest_post(struct verbs_connection *connection, struct net_transfer *transfer)
 {
-    bool loops = link_loops_back(connection->link), sets = transfer->signal_op == SIGNAL_SET;
-    if (transfer->scratch[CHAINS_IN_FLIGHT] || connection->in_flight + CHAIN_LENGTH > SEND_DEPTH ||
-        (connection->state != CONNECTION_READY && (!loops || transfer->signal_op == SIGNAL_ADD)) ||
-        (loops && (transfer->size || sets) && connection->in_flight))
+    bool by_message = adds_by_message(transfer);
+    if (transfer->scratch[CHAINS_IN_FLIGHT] || !has_room(connection, CHAIN_LENGTH) ||
+        (connection->adds_in_flight &&
+         (transfer->kind != TRANSFER_WRITE || (transfer->signal_op && !by_message))))
         return false;
     struct wr_chain chain;
-    chain.length = 0;
-    if (transfer->size && !loops)
-        data_chain(&chain, connection, transfer);
-    else if (loops && ((transfer->size && !cpu_transfer(connection->link, transfer)) ||
-                       (sets && !cpu_signal(connection->link, transfer))))
-        connection_fail(connection, "memory that was exported within the node is not there");
-    if (sets && !loops)
-        chain_add_value(&chain, connection, &transfer->signal, &transfer->signal_value, 8);
+    chain_begin(&chain, connection, transfer, 0);
+    if (transfer->size && transfer->scratch[STAGE] == STAGE_NEW)
+        chain_add_data(&chain);
+    if (transfer->signal_op == SIGNAL_SET)
+        chain_add_value(&chain, &transfer->signal, &transfer->signal_value, 8);
+    else if (by_message)
+        chain_add_flush(&chain, transfer->signal.address + 8, transfer->signal.packed_rkey);
     else if (transfer->signal_op == SIGNAL_ADD)
-        chain_add_atomic(&chain, connection, transfer);
-    bool flushes = !loops && transfer->kind == TRANSFER_READ && connection->qps.flush_qp &&
-                   (!transfer->local || connection->iface->flushes_host);
-    transfer->scratch[STAGE] = flushes ? STAGE_FLUSH_DUE : STAGE_SENT;
-    if (chain.length)
-        chain_post(&chain, connection, connection->qps.list[0], transfer);
+        chain_add_atomic(&chain);
+    chain_post(&chain);
+    bool flushes = transfer->kind == TRANSFER_READ && needs_flush(connection, transfer->region->packed_rkey);
+    transfer->scratch[STAGE] = by_message ? STAGE_ADD_DUE : flushes ? STAGE_FLUSH_DUE : STAGE_SENT;
+    connection->adds_in_flight += by_message;
     return true;
 }
 
+/* Within the node the CPU does all but the NIC's atomics, once the earlier of those have completed. */
+static bool local_post(struct verbs_connection *connection, struct net_transfer *transfer)
+{
+    bool by_nic = transfer->signal_op == SIGNAL_ADD && connection->iface->domain->atomics;
+    if ((by_nic && (connection->state != CONNECTION_READY || !has_room(connection, 1))) ||
+        ((transfer->size || !by_nic) && connection->in_flight))
+        return false;
+    if ((transfer->size && !cpu_transfer(connection->link, transfer)) ||
+        (transfer->signal_op && !by_nic && !cpu_signal(connection->link, transfer)))
+        connection_fail(connection, "memory that was exported within the node is not there");
+    if (by_nic) {
+        struct wr_chain chain;
+        chain_begin(&chain, connection, transfer, 0);
+        chain_add_atomic(&chain);
+        chain_post(&chain);
+    }
+    transfer->scratch[STAGE] = STAGE_SENT;
+    return true;
+}
+
+/* Signals that are due take the connection's room before later data does. */
 static bool stages_advance(struct verbs_connection *connection)
 {
-    const struct net_transfer *to_stripe = connection->to_stripe, *to_send = connection->to_send;
-    bool may_stripe = connection->state == CONNECTION_READY || link_loops_back(connection->link);
-    while (may_stripe && connection->to_stripe && stripes_post(connection, connection->to_stripe))
-        connection->to_stripe = connection->to_stripe->next;
-    while (connection->to_send != connection->to_stripe && rest_post(connection, connection->to_send))
-        connection->to_send = connection->to_send->next;
-    return to_stripe != connection->to_stripe || to_send != connection->to_send;
+    bool loops = link_loops_back(connection->link), moved = false;
+    for (; connection->state == CONNECTION_READY || (loops && connection->state != CONNECTION_FAILED);
+         moved = true) {
+        if (connection->to_send != connection->to_stripe &&
+            (loops ? local_post : rest_post)(connection, connection->to_send))
+            connection->to_send = connection->to_send->next;
+        else if (connection->to_stripe && (loops || stripes_post(connection, connection->to_stripe)))
+            connection->to_stripe = connection->to_stripe->next;
+        else
+            break;
+    }
+    return moved;
 }
 
 /* Retiring. */
 
-static bool transfers_retire(struct verbs_connection *connection)
+static void read_flush(struct verbs_connection *connection, struct net_transfer *transfer)
 {
-    const struct net_transfer *first = connection->first;
+    if (!has_room(connection, 1) || !connection_need_flush_qp(connection))
+        return;
+    struct wr_chain chain;
+    chain_begin(&chain, connection, transfer, 0);
+    chain.qp = connection->qps.flush_qp;
+    chain_add_flush(&chain, transfer->local_address + transfer->size, transfer->region->packed_rkey);
+    chain_post(&chain);
+    transfer->scratch[STAGE] = STAGE_SENT;
+}
+
+static void transfers_retire(struct verbs_connection *connection)
+{
     for (struct net_transfer *transfer = connection->first;
          transfer != connection->to_send && !transfer->scratch[CHAINS_IN_FLIGHT] &&
          connection->state != CONNECTION_FAILED;
          transfer = transfer->next) {
-        if (transfer->scratch[STAGE] == STAGE_FLUSH_DUE && connection->in_flight < SEND_DEPTH) {
-            struct wr_chain chain;
-            chain.length = 0;
-            chain_add_flush(&chain, connection, transfer->local_address + transfer->size,
-                            local_region(transfer)->rkey);
-            chain_post(&chain, connection, connection->qps.flush_qp, transfer);
-            transfer->scratch[STAGE] = STAGE_SENT;
+        if (transfer->scratch[STAGE] == STAGE_FLUSH_DUE) {
+            read_flush(connection, transfer);
+        } else if (transfer->scratch[STAGE] == STAGE_ADD_DUE) {
+            connection_send_add(connection, transfer);
+            transfer->scratch[STAGE] = STAGE_ADD_SENT;
         } else if (transfer->scratch[STAGE] == STAGE_SENT && transfer == connection->first) {
             connection->first = transfer->next;
             connection->link->events->done(transfer);
         }
     }
-    return first != connection->first;
 }
 
-static void connection_report_error(struct verbs_connection *connection, const char *cause)
+bool transfers_on_added(struct verbs_connection *connection)
 {
-    const struct hca_port *port = connection->iface->domain->port;
-    char reason[LIMIT_REASON_BYTES];
-    snprintf(reason, sizeof reason, "RDMA from %.48s to its peer %.48s failed: %s%s", port->name,
-             connection->qps.remote->end->nic, cause,
-             __atomic_load_n(&port->down_since, __ATOMIC_RELAXED) ? "; this node's port is down" : "");
-    connection_fail(connection, reason);
+    struct net_transfer *transfer = connection->first;
+    while (transfer && transfer->scratch[STAGE] != STAGE_ADD_SENT)
+        transfer = transfer->next;
+    if (!transfer)
+        return false;
+    transfer->scratch[STAGE] = STAGE_SENT;
+    connection->adds_in_flight--;
+    return true;
 }
 
-/* Fails once the port has been down for longer than the QP would retry. A timeout of 0 is infinite. */
-static void hca_port_check(struct verbs_connection *connection)
+/* Fails once a port has been down for longer than its QPs would retry. A timeout of 0 is infinite. */
+static void hca_ports_check(struct verbs_connection *connection)
 {
     const struct verbs_iface *iface = connection->iface;
-    const struct hca_port *port = iface->domain->port;
-    int64_t down_since = __atomic_load_n(&port->down_since, __ATOMIC_RELAXED);
+    const struct verbs_nic *nic = iface->domain->nic;
     int64_t limit_ns = (INT64_C(4096) << iface->timeout) * (iface->retries + 1);
-    if (__atomic_load_n(&port->device->dead, __ATOMIC_RELAXED))
-        connection_report_error(connection, "the device has failed or was removed");
-    else if (down_since && iface->timeout &&
-             worker_now(connection->link->comm->worker) - down_since > limit_ns)
-        connection_report_error(connection, "NCCL_IB_TIMEOUT and NCCL_IB_RETRY_CNT have run out");
-}
-
-static bool completions_take(struct verbs_connection *connection)
-{
-    struct ibv_wc completions[COMPLETIONS_PER_POLL];
-    int count = ibv_poll_cq(connection->cq, COMPLETIONS_PER_POLL, completions);
-    if (count < 0)
-        connection_report_error(connection, "its completion queue cannot be read");
-    else if (count == 0)
-        hca_port_check(connection);
-    for (int i = 0; i < count && connection->state == CONNECTION_READY; i++) {
-        if (completions[i].status != IBV_WC_SUCCESS) {
-            connection_report_error(connection, ibv_wc_status_str(completions[i].status));
-            break;
-        }
-        uint64_t length = completions[i].wr_id % _Alignof(struct net_transfer);
-        ((struct net_transfer *)(uintptr_t)(completions[i].wr_id - length))->scratch[CHAINS_IN_FLIGHT]--;
-        connection->in_flight -= (uint32_t)length;
+    for (uint32_t i = 0;
+         i < MIN(nic->port_count, connection->qps.count) && connection->state == CONNECTION_READY; i++) {
+        int64_t down_since = __atomic_load_n(&nic->ports[i]->down_since, __ATOMIC_RELAXED);
+        if (__atomic_load_n(&nic->ports[i]->device->dead, __ATOMIC_RELAXED))
+            connection_report_error(connection, "the device has failed or was removed");
+        else if (down_since && iface->timeout &&
+                 worker_now(connection->link->comm->worker) - down_since > limit_ns)
+            connection_report_error(connection, "NCCL_IB_TIMEOUT and NCCL_IB_RETRY_CNT have run out");
     }
-    return count || connection->state == CONNECTION_FAILED;
 }
 
 bool transfers_advance(struct verbs_connection *connection)
 {
-    bool worked = connection->in_flight && completions_take(connection);
-    worked |= connection->state != CONNECTION_FAILED && stages_advance(connection);
-    return transfers_retire(connection) || worked;
+    const struct net_transfer *first = connection->first;
+    uint32_t in_flight = connection->in_flight;
+    bool moved = stages_advance(connection);
+    transfers_retire(connection);
+    moved |= first != connection->first || in_flight != connection->in_flight;
+    if (!moved && in_flight)
+        hca_ports_check(connection);
+    return moved;
 }

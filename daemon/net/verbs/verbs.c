@@ -1,7 +1,6 @@
 /* The transport over InfiniBand and RoCE: its ifaces, protection domains and memory regions. */
 #include "daemon/net/verbs/verbs.h"
 
-#include <endian.h>
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -23,38 +22,54 @@ static void domain_put(struct verbs_domain *domain)
     if (--domain->references)
         return;
     LIST_REMOVE(domain, entry);
-    if (domain->sink_mr)
-        ibv_dereg_mr(domain->sink_mr);
-    if (domain->unused_cq)
-        ibv_destroy_cq(domain->unused_cq);
-    if (domain->pd)
-        ibv_dealloc_pd(domain->pd);
+    for (uint32_t port = 0; port < domain->nic->port_count; port++) {
+        if (domain->sink_mrs[port])
+            ibv.dereg_mr(domain->sink_mrs[port]);
+        if (domain->pds[port])
+            ibv.dealloc_pd(domain->pds[port]);
+    }
     free(domain->sink);
     free(domain);
 }
 
-static struct verbs_domain *domain_get(struct hca_port *port, uint64_t job, char *reason)
+static bool domain_open_port(struct verbs_domain *domain, uint32_t port, char *reason)
 {
+    if ((domain->pds[port] = ibv.alloc_pd(domain->nic->ports[port]->device->context)) &&
+        (domain->sink_mrs[port] = ibv.reg_mr_iova2(domain->pds[port], domain->sink, sizeof(uint64_t),
+                                                   (uintptr_t)domain->sink, IBV_ACCESS_LOCAL_WRITE)))
+        return true;
+    return verbs_error(reason, domain->nic->ports[port], "make a protection domain");
+}
+
+static struct verbs_domain *domain_get(struct verbs_nic *nic, const struct nic_request *request, char *reason)
+{
+    static uint32_t ids;
+    bool atomics = nic_request_number(request, SETTING_FERRY_IB_ATOMICS);
+    for (uint32_t port = 0; port < nic->port_count; port++)
+        atomics &= nic->ports[port]->device->limits.atomic_cap != IBV_ATOMIC_NONE;
     struct verbs_domain *domain;
-    LIST_FOREACH (domain, &port->domains, entry) {
-        if (domain->job == job) {
+    LIST_FOREACH (domain, &nic->domains, entry) {
+        if (domain->job == request->job && domain->atomics == atomics) {
             domain->references++;
             return domain;
         }
     }
-    struct ibv_context *context = port->device->context;
     domain = must_alloc(sizeof *domain);
-    *domain = (struct verbs_domain){
-        .references = 1, .port = port, .job = job, .sink = must_alloc(sizeof(uint64_t))};
-    LIST_INSERT_HEAD(&port->domains, domain, entry);
-    if ((domain->pd = ibv_alloc_pd(context)) &&
-        (domain->unused_cq = ibv_create_cq(context, 1, NULL, NULL, 0)) &&
-        (domain->sink_mr = ibv_reg_mr(domain->pd, domain->sink, sizeof(uint64_t), IBV_ACCESS_LOCAL_WRITE)))
-        return domain;
-    verbs_error(reason, port, "make a protection domain");
-    domain_put(domain);
-    errno = ENETDOWN;
-    return NULL;
+    *domain = (struct verbs_domain){.references = 1,
+                                    .nic = nic,
+                                    .id = ++ids,
+                                    .job = request->job,
+                                    .atomics = atomics,
+                                    .sink = must_alloc(sizeof(uint64_t))};
+    LIST_INSERT_HEAD(&nic->domains, domain, entry);
+    for (uint32_t port = 0; port < nic->port_count; port++) {
+        if (!domain_open_port(domain, port, reason)) {
+            domain_put(domain);
+            errno = ENETDOWN;
+            return NULL;
+        }
+    }
+    return domain;
 }
 
 /* NCCL's default, raised until the last retry comes after the longest outage that the job is to survive. */
@@ -69,7 +84,7 @@ static int timeout_choose(int outage_ms, int retries)
 /* The config's class is a service level on InfiniBand, and the IP header's traffic class on RoCE. */
 static void iface_configure(struct verbs_iface *iface, const struct nic_request *request)
 {
-    bool ethernet = iface->state.attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
+    bool ethernet = iface->states[0].attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
     int class = nic_request_number(request, SETTING_NCCL_IB_TC),
         level = nic_request_number(request, SETTING_NCCL_IB_SL);
     int retries = MIN(nic_request_number(request, SETTING_NCCL_IB_RETRY_CNT), 7);
@@ -86,6 +101,8 @@ static void iface_configure(struct verbs_iface *iface, const struct nic_request 
     iface->qp_count = (uint32_t)nic_request_number(request, SETTING_NCCL_IB_QPS_PER_CONNECTION);
     iface->pkey_index = (uint16_t)nic_request_number(request, SETTING_NCCL_IB_PKEY);
     iface->flushes_host = nic_request_number(request, SETTING_FERRY_IB_FLUSH_HOST);
+    iface->relaxes = nic_request_number(request, SETTING_NCCL_IB_PCI_RELAXED_ORDERING);
+    iface->negotiates_ece = nic_request_number(request, SETTING_NCCL_IB_ECE_ENABLE);
 }
 
 static struct net_iface *verbs_iface_open(const struct nic_request *request, char *reason)
@@ -95,14 +112,12 @@ static struct net_iface *verbs_iface_open(const struct nic_request *request, cha
         errno = ENODEV;
         return NULL;
     }
-    struct hca_port_state state;
-    struct hca_port *port = hca_port_choose(request, &state, reason);
-    struct verbs_domain *domain = port ? domain_get(port, request->job, reason) : NULL;
-    if (!domain)
+    struct verbs_iface chosen = {0};
+    struct verbs_nic *nic = verbs_nic_choose(request, &chosen, reason);
+    if (!nic || !(chosen.net.domain = chosen.domain = domain_get(nic, request, reason)))
         return NULL;
     struct verbs_iface *iface = must_alloc(sizeof *iface);
-    *iface = (struct verbs_iface){.net.domain = domain, .domain = domain, .state = state};
-    hca_port_describe(port, &state, &iface->net.nic);
+    *iface = chosen;
     iface_configure(iface, request);
     return &iface->net;
 }
@@ -126,41 +141,51 @@ static void verbs_iface_close(struct net_iface *iface)
     verbs_iface_put(CONTAINER_OF(iface, struct verbs_iface, net));
 }
 
-/* Regions do not use relaxed ordering, which could let a signal pass its data. */
+static void verbs_region_close(struct net_region *net)
+{
+    struct verbs_region *region = CONTAINER_OF(net, struct verbs_region, net);
+    for (uint32_t port = 0; port < MAX_PORTS && region->mrs[port]; port++)
+        ibv.dereg_mr(region->mrs[port]);
+    free(region);
+}
+
+/* Signals lie in strictly ordered regions, and PCIe lets no write to those pass an earlier relaxed one. */
 static struct net_region *verbs_region_open(struct net_iface *iface, const struct region_request *request,
                                             char *reason)
 {
     const struct verbs_domain *domain = iface->domain;
-    int access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
-    uint64_t base = REGION_ORIGIN + request->offset;
-    struct ibv_mr *mr = request->address ? ibv_reg_mr_iova2(domain->pd, request->address, request->size, base,
-                                                            access | IBV_ACCESS_REMOTE_ATOMIC)
-                                         : ibv_reg_dmabuf_mr(domain->pd, request->offset, request->size, base,
-                                                             request->fd, access);
-    if (!mr) {
-        char action[64];
-        snprintf(action, sizeof action, "pin %" PRIu64 " KiB of %s memory", request->size >> 10,
-                 request->address ? "host" : "GPU");
-        verbs_error(reason, domain->port, action);
-        return NULL;
-    }
+    struct verbs_rkey rkey = {.domain_id = domain->id,
+                              .needs_flush = !request->address && !request->ordered,
+                              .takes_atomics = request->address && domain->atomics};
+    bool relaxed = request->relaxed && CONTAINER_OF(iface, struct verbs_iface, net)->relaxes;
+    unsigned access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
+                      (rkey.takes_atomics ? IBV_ACCESS_REMOTE_ATOMIC : 0) |
+                      (relaxed ? IBV_ACCESS_RELAXED_ORDERING : 0);
     struct verbs_region *region = must_alloc(sizeof *region);
-    *region = (struct verbs_region){.net.base = base, .mr = mr};
-    struct verbs_rkey rkey = {htole32(mr->rkey), htole32(domain->port->id), htole32(!request->address)};
+    uint64_t base = region->net.base = REGION_ORIGIN + request->offset;
+    for (uint32_t port = 0; port < domain->nic->port_count; port++) {
+        struct ibv_pd *pd = domain->pds[port];
+        region->mrs[port] =
+            request->address
+                ? ibv.reg_mr_iova2(pd, request->address, request->size, base, access)
+                : ibv.reg_dmabuf_mr(pd, request->offset, request->size, base, request->fd, (int)access);
+        if (!region->mrs[port]) {
+            char action[64];
+            snprintf(action, sizeof action, "pin %" PRIu64 " KiB of %s memory", request->size >> 10,
+                     request->address ? "host" : "GPU");
+            verbs_error(reason, domain->nic->ports[port], action);
+            verbs_region_close(&region->net);
+            return NULL;
+        }
+        rkey.keys[port] = region->mrs[port]->rkey;
+    }
     memcpy(region->net.packed_rkey, &rkey, sizeof rkey);
     return &region->net;
 }
 
-static void verbs_region_close(struct net_region *net)
-{
-    struct verbs_region *region = CONTAINER_OF(net, struct verbs_region, net);
-    ibv_dereg_mr(region->mr);
-    free(region);
-}
-
 const struct transport transport_verbs = {
     .info = &transport_infos[TRANSPORT_VERBS],
-    .nics = hca_ports_describe,
+    .nics = verbs_nics_describe,
     .iface_open = verbs_iface_open,
     .iface_close = verbs_iface_close,
     .region_open = verbs_region_open,

@@ -1,1 +1,0 @@
-TRANSPORT_LIBS += -libverbs
