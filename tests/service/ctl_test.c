@@ -134,6 +134,21 @@ Test(ctl, doctor_finds_a_gpu_runtime_that_is_too_old)
     CHECK_CONTAINS(shell(1, "LD_LIBRARY_PATH=$PWD ferryctl doctor"), "hip 5.7 is too old");
 }
 
+Test(ctl, doctor_says_that_peermem_is_no_substitute_for_dma_bufs)
+{
+    static const char loaded[] =
+        "unshare -rm sh -c 'mount -t tmpfs none /sys/module && mkdir /sys/module/nvidia_peermem && "
+        "LD_LIBRARY_PATH=$PWD EXPORTS=%d ferryctl doctor || true'";
+    if (*shell(0, "unshare -rm true 2>/dev/null || echo refused"))
+        cr_skip_test("it cannot make a mount namespace");
+    shell(0, "echo 'char *getenv(const char *); int cuDeviceGetCount(int *n) { *n = 1; return 0; } "
+             "int cuDeviceGetAttribute(int *v, int a, int d) { *v = a == 124 && *getenv(\"EXPORTS\") & 1; "
+             "return 0; }' | "
+             "cc -w -shared -fPIC -x c - -o libcuda.so.1");
+    CHECK_CONTAINS(shell(0, loaded, 0), "-> install NVIDIA's open kernel modules");
+    CHECK_CONTAINS(shell(0, loaded, 1), "GPUDirect needs NICs that take dma-bufs");
+}
+
 Test(ctl, mistakes_in_options_are_named)
 {
     CHECK_CONTAINS(shell(2, "ferryctl run"), "needs a program");

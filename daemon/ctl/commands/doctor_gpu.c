@@ -1,5 +1,6 @@
 /* Loads the GPU runtimes as a job would, and compares them with the drivers and with this build. */
 #include <dlfcn.h>
+#include <glob.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -46,6 +47,24 @@ static int int_query(void *library, const char *name)
     return function && function(&number) == 0 ? number : 0;
 }
 
+/* Where NCCL would have GPUDirect by a peer memory module, says what Ferry needs instead. */
+static void peermem_check(void *library)
+{
+    enum { ATTRIBUTE_DMA_BUF_SUPPORTED = 124 };
+    glob_t found;
+    bool loaded =
+        glob("/sys/{module/nvidia_peermem,kernel/mm/memory_peers/*}", GLOB_BRACE, NULL, &found) == 0;
+    globfree(&found);
+    int (*attribute)(int *, int, int) = (int (*)(int *, int, int))dlsym(library, "cuDeviceGetAttribute");
+    int exports = 1;
+    if (loaded && attribute && attribute(&exports, ATTRIBUTE_DMA_BUF_SUPPORTED, 0) == 0 && !exports)
+        finding("gpu", VERDICT_WARNING, "install NVIDIA's open kernel modules, on Linux 5.12 or newer",
+                "no GPUDirect: the driver exports no dma-bufs, and Ferry cannot use peermem");
+    else if (loaded)
+        finding("gpu", VERDICT_OK, NULL,
+                "Ferry does not use peermem, so GPUDirect needs NICs that take dma-bufs");
+}
+
 /* Returns whether the node has such GPUs. */
 static bool vendor_check(const struct gpu_vendor *vendor)
 {
@@ -75,6 +94,8 @@ static bool vendor_check(const struct gpu_vendor *vendor)
     else
         finding("gpu", VERDICT_OK, NULL, "%s %d.%d has %d GPU%s", vendor->backend, major, minor, count,
                 count == 1 ? "" : "s");
+    if (count)
+        peermem_check(library);
     return true;
 }
 
