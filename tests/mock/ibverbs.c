@@ -137,7 +137,8 @@ static bool path_leads(const struct qp *from, const struct qp *to)
     if (!routed)
         return path->dlid == far->lid;
     return path->is_global && memcmp(path->grh.dgid.raw, target.raw, sizeof target.raw) == 0 &&
-           (near->ethernet || path->dlid == (target.raw[4] << 8 | target.raw[5]));
+           (near->ethernet ? source.raw[11] == target.raw[11] /* both or neither are IPv4 */
+                           : path->dlid == (target.raw[4] << 8 | target.raw[5]));
 }
 
 static char *key_resolve(const struct qp *qp, uint32_t key, uint64_t address, size_t size, unsigned access)

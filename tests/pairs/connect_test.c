@@ -129,6 +129,24 @@ Test(connections, follow_a_gid_that_moves_while_they_connect, .init = roce_make)
     nodes_close();
 }
 
+static int address_return(void)
+{
+    if (near.gids[2])
+        return 0;
+    near.gids[2] = "::ffff:192.0.2.1";
+    return ENODATA;
+}
+
+/* Its link-local GID is there all the while, and could not reach the peer's IPv4 address. */
+Test(connections, wait_for_an_address_that_has_gone, .init = roce_make)
+{
+    struct link_end *end = link_with("", "");
+    near.gids[1] = NULL;
+    near.find_route = address_return;
+    write_check(end, 1000);
+    nodes_close();
+}
+
 Test(connections, agree_on_the_ece_options_that_both_ends_have)
 {
     static const struct {

@@ -213,12 +213,14 @@ static const char *hca_port_inspect(const struct hca_port *port, const struct gi
     return NULL;
 }
 
-void hca_port_refresh(const struct hca_port *port, struct gid_preference gid, struct hca_port_state *state)
+bool hca_port_refresh(const struct hca_port *port, struct gid_preference gid, struct hca_port_state *state)
 {
     struct hca_port_state now;
     gid.current = &state->gid;
-    if (!hca_port_inspect(port, &gid, &now))
-        *state = now;
+    if (hca_port_inspect(port, &gid, &now))
+        return false;
+    *state = now;
+    return true;
 }
 
 /* Merged ports have their names joined by "+", and the first one's address. */

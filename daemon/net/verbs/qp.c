@@ -53,6 +53,7 @@ bool qp_set_open(struct qp_set *qps, const struct verbs_iface *iface, struct net
 {
     const struct verbs_nic *nic = iface->domain->nic;
     *qps = (struct qp_set){.iface = iface,
+                           .count = count,
                            .list = must_alloc(count * sizeof(struct ibv_qp *)),
                            .negotiates_ece = iface->negotiates_ece};
     for (uint32_t port = 0; port < nic->port_count; port++) {
@@ -60,11 +61,10 @@ bool qp_set_open(struct qp_set *qps, const struct verbs_iface *iface, struct net
         hca_port_refresh(nic->ports[port], iface->gid, &qps->states[port]);
         if (!(qps->cqs[port] = cq_get(comm, nic->ports[port]->device)))
             return verbs_error(reason, nic->ports[port], "make a completion queue");
+        for (uint32_t i = port; i < count; i += nic->port_count)
+            if (!(qps->list[i] = qp_open(qps, port)))
+                return verbs_error(reason, nic->ports[port], "make a queue pair");
     }
-    for (uint32_t port = 0; qps->count < count;
-         qps->count++, port = port + 1 < nic->port_count ? port + 1 : 0)
-        if (!(qps->list[qps->count] = qp_open(qps, port)))
-            return verbs_error(reason, nic->ports[port], "make a queue pair");
     return true;
 }
 
@@ -86,7 +86,8 @@ void qp_set_close(struct qp_set *qps)
     if (qps->connecting)
         pthread_join(qps->thread, NULL);
     for (uint32_t i = 0; i < qps->count; i++)
-        ibv.destroy_qp(qps->list[i]);
+        if (qps->list[i])
+            ibv.destroy_qp(qps->list[i]);
     if (qps->flush_qp)
         ibv.destroy_qp(qps->flush_qp);
     for (uint32_t port = 0; port < MAX_PORTS; port++)
@@ -166,24 +167,26 @@ static struct ibv_ah_attr ah_attr_make(const struct qp_set *qps, uint32_t port,
     return path;
 }
 
-/* Whether an outage may explain the error. Every retry takes a second, as the kernel's timeout does. */
-static bool route_may_return(const struct hca_port *port, int error)
+/*
+ * Whether an outage may explain the error. It also takes away the port's GIDs, and may bring back at another
+ * index the one that the other end was told. Every retry takes a second, as the kernel's timeout does.
+ */
+static bool route_may_return(struct qp_set *qps, uint32_t index, int error)
 {
-    if (error == ETIMEDOUT)
+    const struct hca_port *port = qps->iface->domain->nic->ports[index];
+    struct ibv_gid_entry *own = &qps->states[index].gid;
+    struct hca_port_state now = qps->states[index];
+    bool usable = hca_port_refresh(port, qps->iface->gid, &now);
+    bool moved = now.gid.gid_index != own->gid_index &&
+                 memcmp(now.gid.gid.raw, own->gid.raw, sizeof own->gid.raw) == 0;
+    if (moved)
+        *own = now.gid;
+    if (moved || error == ETIMEDOUT)
         return true;
-    if (!error || !__atomic_load_n(&port->down_since, __ATOMIC_RELAXED))
+    if (usable && !__atomic_load_n(&port->down_since, __ATOMIC_RELAXED))
         return false;
     sleep(1);
     return true;
-}
-
-/* After an outage, the GID that the other end was told may be at another index. */
-static void gid_index_refresh(struct qp_set *qps, uint32_t port)
-{
-    struct hca_port_state now = qps->states[port];
-    hca_port_refresh(qps->iface->domain->nic->ports[port], qps->iface->gid, &now);
-    if (memcmp(now.gid.gid.raw, qps->states[port].gid.gid.raw, sizeof now.gid.gid.raw) == 0)
-        qps->states[port].gid = now.gid;
 }
 
 /* Returns an errno value. */
@@ -234,15 +237,14 @@ bool qp_set_add_flush_qp(struct qp_set *qps, char *reason)
 static int qp_connect_patiently(struct qp_set *qps, uint32_t index)
 {
     const Ferry__VerbsEnd *remote = qps->remote->offer;
-    const struct verbs_nic *nic = qps->iface->domain->nic;
-    uint32_t port = index % nic->port_count;
-    for (int tries = MAX(qps->iface->route_seconds, MIN_ROUTE_TRIES);; gid_index_refresh(qps, port)) {
-        int error = qp_connect(qps, qps->list[index], port, remote->ports[index % remote->n_ports],
-                               remote->qp_numbers[index]);
-        if (!--tries || !route_may_return(nic->ports[port], error) ||
-            __atomic_load_n(&qps->cancelled, __ATOMIC_RELAXED))
-            return error;
-    }
+    uint32_t port = index % qps->iface->domain->nic->port_count;
+    int error, tries = MAX(qps->iface->route_seconds, MIN_ROUTE_TRIES);
+    do
+        error = qp_connect(qps, qps->list[index], port, remote->ports[index % remote->n_ports],
+                           remote->qp_numbers[index]);
+    while (error && --tries && route_may_return(qps, port, error) &&
+           !__atomic_load_n(&qps->cancelled, __ATOMIC_RELAXED));
+    return error;
 }
 
 /* A NIC without ECE, or of another vendor, refuses the options. The connection then does without. */

@@ -71,9 +71,9 @@ const struct ibv_gid_entry *gid_choose(const struct ibv_gid_entry *table, size_t
         if (!best || gid_score(entry, preference) > gid_score(best, preference))
             best = entry;
     }
-    if (named)
-        return named;
-    return best && (preference->index < 0 || best->gid_type == IBV_GID_TYPE_IB) ? best : NULL;
+    if (named || (best && preference->index >= 0 && best->gid_type != IBV_GID_TYPE_IB))
+        best = named;
+    return best && current && gid_score(best, preference) < gid_score(current, preference) ? NULL : best;
 }
 
 /* Distance. A device's real path lists the bridges above it: /sys/devices/pci0000:00/0000:00:01.1/... */

@@ -17,7 +17,7 @@ struct gid_preference {
     struct subnet range; /* zeros for any */
     bool ipv6, roce_v1;
     unsigned flid_index;                 /* on InfiniBand, the entry to take if it has a floating LID */
-    const struct ibv_gid_entry *current; /* or NULL; it is kept, whatever its index has become */
+    const struct ibv_gid_entry *current; /* or NULL; kept at any index, and never given up for a worse one */
 };
 
 /* The prefix of an InfiniBand GID ends with a floating LID (FLID), or 0, and the number of its subnet. */

@@ -120,9 +120,8 @@ size_t verbs_nics_describe(struct nic *nics, size_t max);
 struct verbs_nic *verbs_nic_choose(const struct nic_request *request, struct verbs_iface *iface,
                                    char *reason);
 
-/* Reads a port's LID and GID again, and keeps to the same GID if it is still there. A port that is unusable
- * for now keeps its state. */
-void hca_port_refresh(const struct hca_port *port, struct gid_preference gid, struct hca_port_state *state);
+/* Reads a port's LID and GID again. Returns false, and leaves `state`, if the port is unusable for now. */
+bool hca_port_refresh(const struct hca_port *port, struct gid_preference gid, struct hca_port_state *state);
 
 /* Writes that `action` failed with errno, and names the limit that may be the cause. Returns false. */
 bool verbs_error(char *reason, const struct hca_port *port, const char *action);
