@@ -12,3 +12,10 @@ struct address {
 };
 
 static_assert(sizeof(struct address) == 20, "the layout is shared between releases");
+
+enum { ADDRESS_ALTERNATES = 3 };
+
+/* A daemon's addresses on other interfaces, best first. They end at one with no family. */
+struct alternates {
+    struct address list[ADDRESS_ALTERNATES];
+};

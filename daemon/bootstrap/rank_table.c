@@ -119,6 +119,7 @@ static Ferry__NodeInfo **piece_describe(const struct cluster *cluster, uint32_t 
         info->identity = known->identity;
         info->host = known->host;
         info->address = (ProtobufCBinaryData){sizeof known->address, (uint8_t *)&known->address};
+        alternates_describe(&known->alternates, info);
         info->ranks = rank_list + used;
         info->n_ranks = known->size;
         for (uint32_t at = 0; at < known->size; at++, used++) {

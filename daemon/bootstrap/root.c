@@ -19,6 +19,7 @@ struct joining_node {
     struct peer_conn *conn; /* NULL for the root itself */
     Ferry__NodeInfo node_info;
     struct address address;
+    struct alternates alternates;
 };
 
 struct bootstrap_root {
@@ -42,6 +43,7 @@ void rank_joined_describe(const struct local_rank *local_rank, struct rank_joine
     joined->node_info.host = node.host;
     joined->node_info.address =
         (ProtobufCBinaryData){sizeof comm->peer_config.address, (uint8_t *)&comm->peer_config.address};
+    alternates_describe(&comm->peer_config.alternates, &joined->node_info);
     joined->node_info.n_ranks = 1;
     joined->node_info.ranks = &joined->ranks;
     joined->message.ranks = comm->ranks;
@@ -139,6 +141,11 @@ static void root_finish(struct comm *comm)
     }
     qsort(nodes, count, sizeof(Ferry__NodeInfo *), nodes_compare);
 
+    if (root->own && count > 1) {
+        peer_listen_alternates(&comm->peer_config, comm->id_state.alternate_listeners);
+        alternates_describe(&comm->peer_config.alternates, &root->own->node_info);
+    }
+
     uint8_t salt[PROTOCOL_SECRET_BYTES];
     secret_random(salt);
     if (root->spans)
@@ -193,6 +200,8 @@ static void joiner_add_rank(struct joining_node *joiner, const Ferry__NodeInfo *
         joiner->node_info.host = must_copy(node_info->host, LIMIT_NAME_BYTES);
         joiner->node_info.address =
             (ProtobufCBinaryData){sizeof joiner->address, (uint8_t *)&joiner->address};
+        joiner->alternates = alternates_read(node_info->alternates);
+        alternates_describe(&joiner->alternates, &joiner->node_info);
         root->node_count++;
     }
     must(

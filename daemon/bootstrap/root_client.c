@@ -108,6 +108,7 @@ static void rank_table_fetch(struct comm *comm, const Ferry__TableSource *source
     static const struct conn_handlers handlers = {on_parent_message, on_parent_lost};
     struct connect_request request = {.purpose = FERRY__PEER_HELLO__PURPOSE__TABLE,
                                       .address = address_read(source->parent->address),
+                                      .alternates = alternates_read(source->parent->alternates),
                                       .target = source->parent->identity,
                                       .alias = comm->alias,
                                       .node = source->node,
@@ -193,6 +194,7 @@ void root_client_open(struct comm *comm, const Ferry__Join *join)
     if (comm->root_client)
         return;
     comm->ranks = join->ranks;
+    peer_listen_alternates(&comm->peer_config, comm->id_state.alternate_listeners);
     struct connect_request request = {.purpose = FERRY__PEER_HELLO__PURPOSE__JOIN,
                                       .address = address_read(join->root),
                                       .target = join->node,
@@ -203,9 +205,12 @@ void root_client_open(struct comm *comm, const Ferry__Join *join)
                                                : join->fetched ? RETRY_NEVER
                                                                : RETRY_UNTIL_TIMEOUT};
     /* A root that the job has reached before is not misconfigured, so this can only be an outage. */
-    if (comm->peer_config.peer_ms > request.timeout_ms &&
-        clusters_include_daemon(comm->peer_config.uid, join->node))
-        request.timeout_ms = comm->peer_config.peer_ms;
+    const struct node_info *known = clusters_find_daemon(comm->peer_config.uid, join->node);
+    if (known) {
+        request.timeout_ms = MAX(request.timeout_ms, comm->peer_config.peer_ms);
+        request.alternates = known->alternates;
+        request.first_path = known->path;
+    }
     memcpy(request.secret, comm->secret, sizeof request.secret);
     struct root_client *state = comm->root_client = must_alloc(sizeof *state);
     state->request = request;

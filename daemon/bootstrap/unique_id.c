@@ -18,6 +18,10 @@ void id_set_listener(struct comm *comm, struct peer_listener *listener)
 {
     peer_listener_release(comm->id_state.listener);
     comm->id_state.listener = listener;
+    for (size_t at = 0; at < ADDRESS_ALTERNATES; at++) {
+        peer_listener_release(comm->id_state.alternate_listeners[at]);
+        comm->id_state.alternate_listeners[at] = NULL;
+    }
 }
 
 static void creator_detach(struct comm *comm)

@@ -11,7 +11,7 @@ void ids_forget(struct client *client);
 /* Records a local rank's request to join a communicator that has not formed. */
 void id_note_join(struct comm *comm, const Ferry__Join *join);
 
-/* Replaces the communicator's listener. Takes over the reference. */
+/* Replaces the communicator's listener, and closes those at its alternates. Takes over the reference. */
 void id_set_listener(struct comm *comm, struct peer_listener *listener);
 
 /* Closes the listener, now or on a timer, if it is no longer needed. Call it after any change of state. */

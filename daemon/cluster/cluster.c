@@ -58,6 +58,7 @@ void cluster_start(struct comm *comm, Ferry__NodeInfo *const *nodes, size_t coun
         const Ferry__NodeInfo *node_info = nodes[index];
         cluster->node_info[index] = (struct node_info){.identity = node_info->identity,
                                                        .address = address_read(node_info->address),
+                                                       .alternates = alternates_read(node_info->alternates),
                                                        .host = must_copy(node_info->host, LIMIT_NAME_BYTES)};
         for (size_t at = 0; at < node_info->n_ranks; at++) {
             const Ferry__RankInfo *rank_info = node_info->ranks[at];
@@ -96,6 +97,8 @@ struct connect_request cluster_connect_request(const struct cluster *cluster, ui
     const struct comm *comm = cluster->comm;
     struct connect_request request = {.purpose = purpose,
                                       .address = cluster->node_info[target].address,
+                                      .alternates = cluster->node_info[target].alternates,
+                                      .first_path = cluster->node_info[target].path,
                                       .target = cluster->node_info[target].identity,
                                       .alias = comm->alias,
                                       .node = cluster->node,
@@ -120,14 +123,14 @@ bool clusters_use_address(uid_t uid, struct address address)
     return false;
 }
 
-bool clusters_include_daemon(uid_t uid, uint64_t identity)
+const struct node_info *clusters_find_daemon(uid_t uid, uint64_t identity)
 {
     const struct comm *comm;
     TAILQ_FOREACH (comm, &comms, link)
         for (uint32_t index = 0; comm_spans_for(comm, uid) && index < comm->cluster->nodes; index++)
             if (comm->cluster->node_info[index].identity == identity && comm->cluster->node_info[index].live)
-                return true;
-    return false;
+                return &comm->cluster->node_info[index];
+    return NULL;
 }
 
 /* Status pages. */

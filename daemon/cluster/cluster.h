@@ -8,6 +8,9 @@
 struct node_info {
     uint64_t identity;
     struct address address;
+    struct alternates alternates;
+    uint32_t path;   /* on which this node last opened a control link to it (see struct connect_request) */
+    uint32_t resets; /* of control links in a row, with nothing received in between */
     char *host;
     uint32_t *ranks, size; /* ascending */
     uint32_t live;         /* ranks that are not gone */
@@ -86,9 +89,11 @@ const char *cluster_receive_update(struct cluster *cluster, const Ferry__Failure
 /* Marks a node as lost, unless all its ranks are gone already. */
 void cluster_lose_node(struct cluster *cluster, uint32_t lost, const char *why, bool silent);
 
-/* Whether a healthy multi-node communicator of that user uses this local address, or that remote daemon. */
+/* Whether a healthy multi-node communicator of that user uses this local address. */
 bool clusters_use_address(uid_t uid, struct address address);
-bool clusters_include_daemon(uid_t uid, uint64_t identity);
+
+/* A live node of such a communicator with that daemon, or NULL. */
+const struct node_info *clusters_find_daemon(uid_t uid, uint64_t identity);
 
 struct connect_request cluster_connect_request(const struct cluster *cluster, uint32_t target,
                                                Ferry__PeerHello__Purpose purpose);

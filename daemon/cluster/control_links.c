@@ -8,23 +8,22 @@
 #include "daemon/base/timeout.h"
 #include "daemon/cluster/allgather.h"
 #include "daemon/cluster/data_sockets.h"
-#include "ipc/status_departure.h"
+#include "daemon/cluster/failure_update.h"
 
 enum {
     CONNECT_CHILDREN_MS = 300, /* after this, a node connects to the children that have not connected to it */
     SUSPECT_MS = 400,
     SEARCH_FACTOR = 8, /* widens the search for live nodes after each silent one, since a rack may be down */
-    UPDATE_RANKS = 8192,
+    RESET_DELAY_MS = 100, /* before replacing a link whose predecessor was reset at once too */
 };
-
-static_assert(LIMIT_RANKS <= 1 << 21 && UPDATE_RANKS * (3 + 1 + 3) < PEER_PIECE_BYTES,
-              "a frame holds that many departures with their causes, and failures");
 
 struct control_link {
     LIST_ENTRY(control_link) link;
     struct control_links *links;
     struct peer_conn *conn;
     uint32_t node;
+    enum { LINK_FIRST, LINK_AFTER_RESET, LINK_AFTER_STALL } origin;
+    bool superseded; /* it is closed once the link after a stall has connected */
 };
 
 /*
@@ -38,12 +37,6 @@ struct suspect {
     struct timeout *timer;
     bool was_connected;
     char why[LIMIT_REASON_BYTES];
-};
-
-/* How many of the cluster's failures a peer has been sent. */
-struct update_cursor {
-    uint32_t departures, failures;
-    bool link_error;
 };
 
 /* Two nodes that connect to each other at once have two links. Duplicate messages are harmless. */
@@ -81,6 +74,16 @@ static bool has_link_to(const struct control_links *links, uint32_t other)
     const struct control_link *link;
     LIST_FOREACH (link, &links->list, link)
         if (link->node == other)
+            return true;
+    return false;
+}
+
+/* Whether the node has been heard lately on any link. */
+static bool has_working_link_to(const struct control_links *links, uint32_t other)
+{
+    const struct control_link *link;
+    LIST_FOREACH (link, &links->list, link)
+        if (link->node == other && conn_is_connected(link->conn) && !conn_is_silent(link->conn))
             return true;
     return false;
 }
@@ -187,13 +190,35 @@ static bool node_can_relay(const struct control_links *links, uint32_t other)
         return false;
     LIST_FOREACH (link, &links->list, link)
         silent |= link->node == other && conn_is_silent(link->conn);
-    return !silent;
+    return !silent || has_working_link_to(links, other);
 }
 
 static void children_connect_within(struct control_links *links, int milliseconds)
 {
     if (!milliseconds || !evtimer_pending(links->children_timer, NULL))
         event_arm(links->children_timer, milliseconds);
+}
+
+static struct control_link *control_link_connect(struct control_links *links, uint32_t other,
+                                                 const struct connect_request *request);
+
+static struct connect_request link_request(const struct control_links *links, uint32_t other)
+{
+    return cluster_connect_request(links->cluster, other, FERRY__PEER_HELLO__PURPOSE__CONTROL);
+}
+
+/* Returns false once the node has done nothing but reset its links for the whole timeout. */
+static bool reset_recover(struct control_links *links, uint32_t other, bool heard)
+{
+    struct node_info *node_info = &links->cluster->node_info[other];
+    struct connect_request request = link_request(links, other);
+    node_info->resets = heard ? 1 : node_info->resets + 1;
+    if (node_info->resets > (uint32_t)request.timeout_ms / RESET_DELAY_MS)
+        return false;
+    request.delay_ms = node_info->resets > 1 ? RESET_DELAY_MS : 0;
+    if (!has_link_to(links, other))
+        control_link_connect(links, other, &request)->origin = LINK_AFTER_RESET;
+    return true;
 }
 
 /* A node reports its own ranks directly to its parent, which therefore need not wait for others to. */
@@ -203,16 +228,19 @@ static void on_lost(void *owner, const struct conn_loss *loss)
     struct control_links *links = link->links;
     struct cluster *cluster = links->cluster;
     uint32_t other = link->node;
+    bool was_connected = loss->connected || link->origin == LINK_AFTER_RESET;
     control_link_free(link);
     control_links_schedule(links);
     children_connect_within(links, CONNECT_CHILDREN_MS);
-    if (!node_may_be_alive(links, other) || (!loss->connected && has_link_to(links, other)))
+    if (!node_may_be_alive(links, other) ||
+        (loss->connected ? has_working_link_to(links, other) : has_link_to(links, other)) ||
+        (loss->reset && reset_recover(links, other, loss->heard)))
         return;
     if (loss->silent)
         links->width = MIN(links->width * SEARCH_FACTOR, cluster->nodes);
     if (other > cluster->node && (loss->silent || !loss->connected))
         children_connect_within(links, 0);
-    if (loss->silent || (loss->connected && other > cluster->node)) {
+    if (loss->silent || (was_connected && other > cluster->node)) {
         cluster_lose_node(cluster, other, loss->why, loss->silent);
         return;
     }
@@ -220,7 +248,7 @@ static void on_lost(void *owner, const struct conn_loss *loss)
     *suspect = (struct suspect){.links = links,
                                 .node = other,
                                 .timer = timeout_new(on_suspect_timeout, suspect),
-                                .was_connected = loss->connected};
+                                .was_connected = was_connected};
     snprintf(suspect->why, sizeof suspect->why, "%s", loss->why);
     must(table_add(&links->suspects, other, suspect));
     timeout_start(suspect->timer, SUSPECT_MS);
@@ -229,61 +257,75 @@ static void on_lost(void *owner, const struct conn_loss *loss)
 static void on_silent(void *owner)
 {
     const struct control_link *link = owner;
+    if (has_working_link_to(link->links, link->node))
+        return;
     silence_warn(link->links->cluster->comm, link->node);
     control_links_schedule(link->links);
     children_connect_within(link->links, 0);
 }
 
-static const struct conn_handlers handlers = {on_message, on_lost};
-
-/* Packs the failures after the cursor, if any, and moves it to the end. */
-static struct msg_batch update_pack(const struct cluster *cluster, struct update_cursor *sent)
+/* Only links that are older than the new one are closed for it, so two nodes never close all of theirs. */
+static void on_stalled(void *owner)
 {
-    struct msg_batch batch = {0};
-    for (;;) {
-        uint32_t causes[UPDATE_RANKS];
-        Ferry__FailureUpdate update = FERRY__FAILURE_UPDATE__INIT;
-        update.n_ranks = update.n_causes =
-            MIN(cluster->departure_count - sent->departures, (uint32_t)UPDATE_RANKS);
-        update.ranks = cluster->departures + sent->departures;
-        update.causes = causes;
-        update.n_failed = MIN(cluster->failure_count - sent->failures, (uint32_t)UPDATE_RANKS);
-        update.failed = cluster->failures + sent->failures;
-        update.has_link_error = cluster->link_error && !sent->link_error;
-        update.link_error = cluster->link_error;
-        update.has_last_completable_seq = update.has_seq_error = cluster->comm->fail_seq.word != 0;
-        update.last_completable_seq = cluster->comm->fail_seq.last;
-        update.seq_error = cluster->comm->fail_seq.word;
-        if (!update.n_ranks && !update.n_failed && !update.has_link_error)
-            return batch;
-        for (size_t at = 0; at < update.n_ranks; at++)
-            causes[at] = cluster->gone[update.ranks[at]];
-        batch_add(&batch, PEER_MSG(FAILURE_UPDATE, failure_update, &update));
-        sent->departures += (uint32_t)update.n_ranks;
-        sent->failures += (uint32_t)update.n_failed;
-        sent->link_error = cluster->link_error;
+    const struct control_link *stalled = owner;
+    struct control_links *links = stalled->links;
+    struct control_link *link;
+    if (!node_may_be_alive(links, stalled->node))
+        return;
+    LIST_FOREACH (link, &links->list, link)
+        if (link->node == stalled->node && !conn_is_connected(link->conn))
+            return;
+    LIST_FOREACH (link, &links->list, link)
+        link->superseded |= link->node == stalled->node;
+    struct connect_request request = link_request(links, stalled->node);
+    request.first_path++;
+    control_link_connect(links, stalled->node, &request)->origin = LINK_AFTER_STALL;
+}
+
+static void on_connected(void *owner, uint32_t path)
+{
+    static const char *const causes[] = {
+        [LINK_FIRST] = "does not answer there",
+        [LINK_AFTER_RESET] = "had its control connection reset",
+        [LINK_AFTER_STALL] = "stopped answering on its control connection",
+    };
+    const struct control_link *fresh = owner;
+    struct control_links *links = fresh->links;
+    links->cluster->node_info[fresh->node].path = path;
+    if (path || fresh->origin != LINK_FIRST)
+        reconnect_warn(links->cluster->comm, fresh->node, causes[fresh->origin], path);
+    for (struct control_link *link = LIST_FIRST(&links->list), *next; link; link = next) {
+        next = LIST_NEXT(link, link);
+        if (link->node == fresh->node && link->superseded)
+            control_link_close(link, true);
     }
 }
 
-/* Adopts an accepted socket or, if `hello` is NULL, connects. */
-static void control_link_open(struct control_links *links, uint32_t other, const Ferry__PeerHello *hello,
-                              int socket)
+static const struct conn_handlers handlers = {on_message, on_lost};
+static const struct conn_watchers watchers = {on_connected, on_stalled, on_silent};
+
+static struct control_link *control_link_add(struct control_links *links, uint32_t other,
+                                             struct peer_conn *conn)
 {
-    struct cluster *cluster = links->cluster;
-    struct connect_request request =
-        cluster_connect_request(cluster, other, FERRY__PEER_HELLO__PURPOSE__CONTROL);
+    const struct cluster *cluster = links->cluster;
     struct control_link *link = must_alloc(sizeof *link);
-    *link = (struct control_link){.links = links, .node = other};
-    link->conn = hello ? conn_accept(socket, hello, &request.config, &handlers, link)
-                       : conn_connect(&request, &handlers, link);
-    conn_allow_unread(link->conn, (size_t)3 * LIMIT_ALLGATHER_SMALL_ITEM_BYTES * cluster->comm->ranks);
-    conn_warn_of_silence(link->conn, on_silent);
+    *link = (struct control_link){.links = links, .conn = conn, .node = other};
+    conn_set_handlers(conn, &handlers, link);
+    conn_allow_unread(conn, (size_t)3 * LIMIT_ALLGATHER_SMALL_ITEM_BYTES * cluster->comm->ranks);
+    conn_watch(conn, &watchers);
     LIST_INSERT_HEAD(&links->list, link, link);
 
-    allgather_nodes_resend(cluster, other, link->conn);
+    allgather_nodes_resend(cluster, other, conn);
     struct msg_batch batch = update_pack(cluster, &(struct update_cursor){0});
-    conn_send_batch(link->conn, &batch);
+    conn_send_batch(conn, &batch);
     batch_free(&batch);
+    return link;
+}
+
+static struct control_link *control_link_connect(struct control_links *links, uint32_t other,
+                                                 const struct connect_request *request)
+{
+    return control_link_add(links, other, conn_connect(request, &handlers, NULL));
 }
 
 /* Has links to the first `most` nodes from `first` to before `end` that can relay. Returns their count. */
@@ -294,8 +336,10 @@ static uint32_t relays_connect(struct control_links *links, uint32_t first, uint
         if (!node_can_relay(links, other))
             continue;
         found++;
-        if (!has_link_to(links, other))
-            control_link_open(links, other, NULL, -1);
+        if (has_link_to(links, other))
+            continue;
+        struct connect_request request = link_request(links, other);
+        control_link_connect(links, other, &request);
     }
     return found;
 }
@@ -426,27 +470,11 @@ void control_links_free(struct control_links *links)
     free(links);
 }
 
-/* The peer missed this node's departures, because a node between them failed just then. */
-static void departures_resend(const struct comm *comm, const Ferry__PeerHello *hello, int socket)
-{
-    uint32_t ranks[LIMIT_LOCAL_RANKS], causes[LIMIT_LOCAL_RANKS];
-    Ferry__FailureUpdate update = FERRY__FAILURE_UPDATE__INIT;
-    update.n_ranks = update.n_causes = comm->local_size;
-    update.ranks = ranks;
-    update.causes = causes;
-    for (uint32_t slot = 0; slot < comm->local_size; slot++) {
-        ranks[slot] = comm->slots[slot].rank;
-        causes[slot] = failure_cause_remote(comm->slots[slot].departure);
-    }
-    struct peer_conn *conn = conn_accept(socket, hello, &comm->peer_config, NULL, NULL);
-    conn_send(conn, PEER_MSG(FAILURE_UPDATE, failure_update, &update));
-    conn_close(conn, false);
-}
-
 void control_links_accept(struct comm *comm, const Ferry__PeerHello *hello, int socket)
 {
     if (comm->cluster) {
-        control_link_open(comm->cluster->control_links, hello->node, hello, socket);
+        control_link_add(comm->cluster->control_links, hello->node,
+                         conn_accept(socket, hello, &comm->peer_config, &handlers, NULL));
         control_links_schedule(comm->cluster->control_links);
     } else {
         departures_resend(comm, hello, socket);

@@ -5,6 +5,9 @@
  * root of a subtree has no ranks left or is silent, the subtree's next node takes its place. A parent also
  * connects to children that have not connected to it, so that every live node is watched by another.
  *
+ * A link that is reset or stalls is replaced, over another interface if need be. Each end starts a new link
+ * by sending all that the other may lack, so no message needs an acknowledgement.
+ *
  * A node whose own ranks are gone stays until its whole subtree's are, and a lower node has sent that back.
  * Otherwise nodes that leave together could drop each other's last updates.
  */

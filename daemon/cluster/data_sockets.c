@@ -2,6 +2,7 @@
 #include "daemon/cluster/data_sockets.h"
 
 #include <stdlib.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 #include "daemon/base/timeout.h"
@@ -11,6 +12,9 @@
 
 /* No data link has this tag, so the peer closes the socket after the handshake. */
 #define TAG_PROBE UINT32_MAX
+
+/* An alternate may be a far slower network, so data waits for a second retransmitted SYN. */
+enum { DATA_PATIENCE_MS = 3500 };
 
 struct data_connect {
     LIST_ENTRY(data_connect) link;
@@ -45,6 +49,8 @@ static void on_connected(void *context, const struct connect_result *result)
         return;
     }
     if (result->socket >= 0) {
+        if (result->path)
+            reconnect_warn(connect.comm, connect.node, "does not answer there", result->path);
         cluster_events.connected(connect.comm, connect.node, connect.tag, result->socket);
         return;
     }
@@ -65,6 +71,11 @@ void data_socket_connect(struct comm *comm, uint32_t target, uint32_t tag)
     struct connect_request request =
         cluster_connect_request(comm->cluster, target, FERRY__PEER_HELLO__PURPOSE__DATA);
     request.tag = tag;
+    request.patience_ms =
+        request.first_path ? ALTERNATE_PATIENCE_MS : MIN(DATA_PATIENCE_MS, request.timeout_ms / 4);
+    request.first_path = 0;
+    if (tag == TAG_PROBE)
+        request.alternates = (struct alternates){0};
     struct data_connect *connect = must_alloc(sizeof *connect);
     *connect = (struct data_connect){.comm = comm, .node = target, .tag = tag};
     connect->handshake = handshake_connect(&request, on_connected, connect);
@@ -93,14 +104,14 @@ void cluster_note_delivered(struct comm *comm, uint32_t rank)
 
 enum { REMEMBERED = 512, QUIET_WARNING_TIMES = 3 };
 
-static bool warning_is_due(const struct client *client, const struct node_info *node_info, int quiet_ms)
+static bool warning_is_due(const struct client *client, uint64_t topic, int quiet_ms)
 {
     static struct {
         uint64_t subject;
         int64_t until;
     } given[REMEMBERED];
     static size_t next;
-    uint64_t subject = hash_word(client->process, node_info->identity);
+    uint64_t subject = hash_word(client->process, topic);
     int64_t now = monotonic_ms();
     for (size_t at = 0; at < REMEMBERED; at++)
         if (given[at].subject == subject && now < given[at].until)
@@ -111,25 +122,47 @@ static bool warning_is_due(const struct client *client, const struct node_info *
     return true;
 }
 
+enum warning_kind { WARNING_SILENT, WARNING_RECONNECTED };
+
+/* Takes ownership of `predicate`. The node has a live rank. */
+static void node_warn(const struct comm *comm, const struct node_info *node_info, enum warning_kind kind,
+                      char *predicate)
+{
+    const uint32_t *rank = node_info->ranks;
+    while (comm->cluster->gone[*rank])
+        rank++;
+    char *text = must_format("host %s (rank %u, at %s) %s", node_info->host, *rank,
+                             address_text(node_info->address).text, predicate);
+    int quiet_ms = QUIET_WARNING_TIMES * silence_warning_ms(comm->peer_config.peer_ms);
+    const struct local_rank *local_rank;
+    COMM_EACH_LOCAL_RANK (comm, local_rank)
+        if (warning_is_due(local_rank->client, hash_word(node_info->identity, kind), quiet_ms))
+            client_reply(local_rank->client, NOTIFICATION(WARNING, warning, text));
+    free(text);
+    free(predicate);
+}
+
+void reconnect_warn(struct comm *comm, uint32_t other, const char *cause, uint32_t path)
+{
+    const struct node_info *node_info = comm->cluster ? &comm->cluster->node_info[other] : NULL;
+    if (!node_info || !node_info->live)
+        return;
+    struct address address = path ? node_info->alternates.list[path - 1] : node_info->address;
+    node_warn(
+        comm, node_info, WARNING_RECONNECTED,
+        must_format("%s. The job goes on over a new connection to %s.", cause, address_text(address).text));
+}
+
 void silence_warn(struct comm *comm, uint32_t silent_node)
 {
     const struct cluster *cluster = comm->cluster;
     if (!cluster || !cluster->node_info[silent_node].live)
         return;
-    const struct node_info *node_info = &cluster->node_info[silent_node];
-    const uint32_t *rank = node_info->ranks;
-    while (cluster->gone[*rank])
-        rank++;
-    int warning_ms = silence_warning_ms(comm->peer_config.peer_ms);
-    char *text = must_format("host %s (rank %u, at %s) has been silent for %g s. The job waits for it, and "
-                             "fails once that is %g s (FERRY_PEER_TIMEOUT).",
-                             node_info->host, *rank, address_text(node_info->address).text, warning_ms / 1e3,
-                             comm->peer_config.peer_ms / 1e3);
-    const struct local_rank *local_rank;
-    COMM_EACH_LOCAL_RANK (comm, local_rank)
-        if (warning_is_due(local_rank->client, node_info, QUIET_WARNING_TIMES * warning_ms))
-            client_reply(local_rank->client, NOTIFICATION(WARNING, warning, text));
-    free(text);
+    node_warn(comm, &cluster->node_info[silent_node], WARNING_SILENT,
+              must_format("has been silent for %g s. The job waits for it, and fails once that is %g s "
+                          "(FERRY_PEER_TIMEOUT).",
+                          silence_warning_ms(comm->peer_config.peer_ms) / 1e3,
+                          comm->peer_config.peer_ms / 1e3));
     const struct data_connect *connect;
     LIST_FOREACH (connect, &comm->data_connects, link)
         if (connect->node == silent_node && connect->tag == TAG_PROBE)

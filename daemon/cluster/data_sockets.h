@@ -36,3 +36,6 @@ void data_connects_cancel(struct comm *comm);
  * just has, and probes the node with new connections. When one succeeds, the node's timeouts are extended.
  */
 void silence_warn(struct comm *comm, uint32_t silent_node);
+
+/* Likewise warns that a new connection on `path` has got round a fault. `cause` follows the node's name. */
+void reconnect_warn(struct comm *comm, uint32_t node, const char *cause, uint32_t path);

@@ -47,10 +47,12 @@ struct peer_config {
     uid_t uid;              /* who is charged for its connections */
     struct address address; /* zero if the daemon could not listen */
     char interface[IF_NAMESIZE];
+    struct alternates alternates; /* without ports until peer_listen_alternates() */
+    uint16_t first_port, last_port;
     int connect_ms, peer_ms; /* FERRY_CONNECT_TIMEOUT and FERRY_PEER_TIMEOUT */
 };
 
-/* A unique id, at its root (bootstrap/unique_id.h). */
+/* A unique id, at its root, and every node's listeners (bootstrap/unique_id.h). */
 struct id_state {
     struct client *creator; /* while it is connected */
     LIST_ENTRY(comm) link;  /* in the creator's `ids` */
@@ -62,7 +64,7 @@ struct id_state {
     int timeout_ms; /* FERRY_CONNECT_TIMEOUT */
     bool other_version_seen;
     uint32_t other_version;
-    struct peer_listener *listener;
+    struct peer_listener *listener, *alternate_listeners[ADDRESS_ALTERNATES];
     struct timeout *timer;
 };
 

@@ -14,7 +14,13 @@
 #include "daemon/base/tcp_options.h"
 #include "daemon/base/timeout.h"
 
-enum { CLOSE_LINGER_MS = 10000, BEATS_PER_WARNING = 4, MIN_BEAT_MS = 25, TURN_BYTES = 256 << 10 };
+enum {
+    CLOSE_LINGER_MS = 10000,
+    BEATS_PER_WARNING = 4,
+    MIN_BEAT_MS = 25,
+    STALL_CHECKS = 4,
+    TURN_BYTES = 256 << 10
+};
 
 struct peer_conn {
     const struct conn_handlers *handlers; /* NULL once it is closed */
@@ -25,11 +31,12 @@ struct peer_conn {
     struct account account;
     int timeout_ms;
     size_t max_unread;
-    struct event *heartbeat, *end;
-    char *failure; /* the error that the `end` event will report */
+    struct event *heartbeat, *stall, *end;
+    int stall_checks; /* in a row, that found no acknowledgement */
+    char *failure;    /* the error that the `end` event will report */
     struct timeout *silence, *warning;
-    void (*warn)(void *owner);
-    bool holds_daemon, is_silent;
+    const struct conn_watchers *watchers; /* or NULL */
+    bool holds_daemon, is_silent, was_reset, heard;
 };
 
 static void daemon_hold(struct peer_conn *conn, bool held)
@@ -53,6 +60,7 @@ static void conn_free(struct peer_conn *conn)
     peer_socket_refund(&conn->account);
     evbuffer_free(conn->early);
     event_free(conn->heartbeat);
+    event_free(conn->stall);
     event_free(conn->end);
     timeout_free(conn->silence);
     timeout_free(conn->warning);
@@ -65,7 +73,7 @@ static void conn_lose(struct peer_conn *conn, const char *why, bool silent)
 {
     const struct conn_handlers *handlers = conn->handlers;
     void *owner = conn->owner;
-    struct conn_loss loss = {why, silent, conn_is_connected(conn)};
+    struct conn_loss loss = {why, silent, conn_is_connected(conn), conn->was_reset, conn->heard};
     conn_free(conn);
     if (handlers)
         handlers->lost(owner, &loss);
@@ -110,8 +118,28 @@ static size_t frame_append(struct evbuffer *buffer, const Ferry__PeerMsg *messag
     return size;
 }
 
-static void backlog_check(struct peer_conn *conn)
+static void stall_watch(struct peer_conn *conn)
 {
+    if (conn->watchers && conn->stream && !evtimer_pending(conn->stall, NULL))
+        event_arm(conn->stall, CONN_STALL_MS / STALL_CHECKS);
+}
+
+static void on_stall_check(int fd, short what, void *argument)
+{
+    (void)fd, (void)what;
+    struct peer_conn *conn = argument;
+    bool waits = conn->handlers && !conn_is_flushed(conn);
+    if (waits)
+        stall_watch(conn);
+    if (!waits || socket_idle_ms(bufferevent_getfd(conn->stream)) < CONN_STALL_MS / STALL_CHECKS / 2)
+        conn->stall_checks = 0;
+    else if (++conn->stall_checks % STALL_CHECKS == 0)
+        conn->watchers->stalled(conn->owner);
+}
+
+static void output_check(struct peer_conn *conn)
+{
+    stall_watch(conn);
     if (evbuffer_get_length(conn_output(conn)) <= conn->max_unread)
         return;
     char why[LIMIT_REASON_BYTES];
@@ -128,7 +156,7 @@ void conn_send(struct peer_conn *conn, const Ferry__PeerMsg *message)
 {
     peer_stats.sent++;
     peer_stats.sent_bytes += frame_append(conn_output(conn), message);
-    backlog_check(conn);
+    output_check(conn);
 }
 
 void batch_add(struct msg_batch *batch, const Ferry__PeerMsg *message)
@@ -153,7 +181,7 @@ void conn_send_batch(struct peer_conn *conn, const struct msg_batch *batch)
     peer_stats.sent += batch->count;
     peer_stats.sent_bytes += evbuffer_get_length(batch->frames);
     must(evbuffer_add_buffer_reference(conn_output(conn), batch->frames) == 0);
-    backlog_check(conn);
+    output_check(conn);
 }
 
 static void on_heartbeat(int fd, short what, void *argument)
@@ -163,6 +191,7 @@ static void on_heartbeat(int fd, short what, void *argument)
         daemon_hold(argument, false);
     if (!evbuffer_get_length(conn_output(argument)))
         frame_append(conn_output(argument), &(Ferry__PeerMsg)FERRY__PEER_MSG__INIT);
+    stall_watch(argument);
 }
 
 /* Closing with unread input would reset the connection and could lose sent data, so let the peer close it. */
@@ -220,7 +249,7 @@ static void silence_restart(struct peer_conn *conn)
 {
     conn->is_silent = false;
     timeout_start(conn->silence, conn->timeout_ms);
-    if (conn->warn)
+    if (conn->watchers)
         timeout_start(conn->warning, silence_warning_ms(conn->timeout_ms));
 }
 
@@ -229,12 +258,12 @@ static void on_warning(void *argument)
     struct peer_conn *conn = argument;
     conn->is_silent = conn_is_connected(conn);
     if (conn->handlers)
-        conn->warn(conn->owner);
+        conn->watchers->silent(conn->owner);
 }
 
-void conn_warn_of_silence(struct peer_conn *conn, void (*warn)(void *owner))
+void conn_watch(struct peer_conn *conn, const struct conn_watchers *watchers)
 {
-    conn->warn = warn;
+    conn->watchers = watchers;
     timeout_start(conn->warning, silence_warning_ms(conn->timeout_ms));
 }
 
@@ -260,6 +289,7 @@ static void on_readable(struct bufferevent *stream, void *argument)
 {
     struct peer_conn *conn = argument;
     struct evbuffer *input = bufferevent_get_input(stream);
+    conn->heard = true;
     if (conn->handlers)
         silence_restart(conn);
     for (bool more = true; more && conn->handlers;) {
@@ -274,14 +304,19 @@ static void on_readable(struct bufferevent *stream, void *argument)
         evbuffer_drain(input, evbuffer_get_length(input));
 }
 
-/* Write errors are ignored: the peer's last messages can still be read, and then the read fails too. */
+/*
+ * After a write error the peer's last messages can still be read. Then the read fails too, but as at a close,
+ * since the kernel reports a reset only once.
+ */
 static void on_error(struct bufferevent *stream, short what, void *argument)
 {
     (void)stream;
+    struct peer_conn *conn = argument;
     bool closed = what & BEV_EVENT_EOF;
+    conn->was_reset |= !closed && (errno == ECONNRESET || errno == ECONNABORTED);
     if (!(what & BEV_EVENT_WRITING))
-        conn_lose(argument, closed ? "it closed the connection" : strerror(errno),
-                  !closed && errno != ECONNRESET && errno != EPIPE);
+        conn_lose(conn, closed ? "it closed the connection" : strerror(errno),
+                  !closed && !conn->was_reset && errno != EPIPE);
 }
 
 /* Opening. */
@@ -297,6 +332,7 @@ static struct peer_conn *conn_new(const struct peer_config *config, const struct
                                .timeout_ms = config->peer_ms,
                                .max_unread = LIMIT_PEER_UNREAD_BYTES,
                                .heartbeat = must_event(-1, EV_PERSIST, on_heartbeat, conn),
+                               .stall = must_event(-1, 0, on_stall_check, conn),
                                .end = must_event(-1, 0, on_end, conn),
                                .silence = timeout_new(on_silence, conn),
                                .warning = timeout_new(on_warning, conn)};
@@ -315,6 +351,7 @@ static void conn_start(struct peer_conn *conn, int socket, uint32_t remote_timeo
     must(bufferevent_enable(stream, EV_READ | EV_WRITE) == 0);
     must(bufferevent_write_buffer(stream, conn->early) == 0);
     silence_restart(conn);
+    stall_watch(conn);
     if (conn->handlers)
         event_arm(conn->heartbeat, MAX(heartbeat_ms, MIN_BEAT_MS));
     const char *refusal = peer_socket_charge(&conn->account);
@@ -326,10 +363,13 @@ static void on_connected(void *context, const struct connect_result *result)
 {
     struct peer_conn *conn = context;
     conn->handshake = NULL;
-    if (result->socket < 0)
+    if (result->socket < 0) {
         conn_lose(conn, result->why, result->silent);
-    else
-        conn_start(conn, result->socket, (uint32_t)result->timeout_ms);
+        return;
+    }
+    conn_start(conn, result->socket, (uint32_t)result->timeout_ms);
+    if (conn->handlers && conn->watchers)
+        conn->watchers->connected(conn->owner, result->path);
 }
 
 struct peer_conn *conn_connect(const struct connect_request *request, const struct conn_handlers *handlers,

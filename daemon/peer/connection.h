@@ -11,6 +11,8 @@ struct conn_loss {
     const char *why;
     bool silent;    /* it timed out */
     bool connected; /* the handshake had completed */
+    bool reset;     /* by the network or by either kernel, so the peer may be alive */
+    bool heard;     /* something had arrived since the handshake */
 };
 
 struct conn_handlers {
@@ -40,10 +42,21 @@ void conn_send(struct peer_conn *conn, const Ferry__PeerMsg *message);
 /* Raises the limit on messages that the peer has not read, from LIMIT_PEER_UNREAD_BYTES. */
 void conn_allow_unread(struct peer_conn *conn, size_t bytes);
 
-/* Calls `warn` whenever the peer has been silent for silence_warning_ms(). */
-void conn_warn_of_silence(struct peer_conn *conn, void (*warn)(void *owner));
+/* For an owner that replaces a connection before it fails. */
+struct conn_watchers {
+    /* An outgoing connection's handshake has completed, on that path of its request. */
+    void (*connected)(void *owner, uint32_t path);
+    /* The peer's kernel has acknowledged nothing for another CONN_STALL_MS. A stopped daemon's still does. */
+    void (*stalled)(void *owner);
+    /* The peer has been silent for silence_warning_ms(). */
+    void (*silent)(void *owner);
+};
 
-/* Whether that has happened since the handshake, and nothing has arrived since. */
+enum { CONN_STALL_MS = 1000 };
+
+void conn_watch(struct peer_conn *conn, const struct conn_watchers *watchers);
+
+/* Whether the handshake has completed, and nothing has arrived for silence_warning_ms(). */
 bool conn_is_silent(const struct peer_conn *conn);
 
 /* Gives a silent connection the time to recover from an outage that has ended. */

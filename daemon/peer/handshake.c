@@ -42,6 +42,7 @@ struct handshake {
     void (*done)(void *context, const struct connect_result *result);
     void *context;
     struct connect_request request;
+    uint32_t path, paths;
     int timeout_ms, backoff_ms;
     char why[LIMIT_REASON_BYTES];
 
@@ -86,13 +87,13 @@ static struct handshake *handshake_new(int timeout_ms)
     return handshake;
 }
 
-/* Waits for `events` on the socket or, if there are none, for `milliseconds`. */
+/* Waits for `events` on the socket, for `milliseconds`, or for whichever comes first. */
 static void stage_enter(struct handshake *handshake, enum stage stage, short events, int milliseconds)
 {
     handshake->stage = stage;
     event_del(handshake->step);
     event_assign(handshake->step, node.events, events ? handshake->socket : -1, events, on_step, handshake);
-    if (events)
+    if (events && !milliseconds)
         must(event_add(handshake->step, NULL) == 0);
     else
         event_arm(handshake->step, milliseconds);
@@ -210,24 +211,49 @@ static void connector_fail(struct handshake *connector, bool retry, const char *
         connector_end(connector, (struct connect_result){.socket = -1, .why = why});
         return;
     }
-    snprintf(connector->why, sizeof connector->why, "%s", why);
+    if (!connector->path)
+        snprintf(connector->why, sizeof connector->why, "%s", why);
     socket_close(connector);
     stage_enter(connector, STAGE_BACKOFF, 0, connector->backoff_ms);
     connector->backoff_ms = MIN(2 * connector->backoff_ms, LAST_RETRY_MS);
 }
 
+/* The daemon was not reached. An alternate may lead to another host, so what happens there proves nothing. */
+static void connector_miss(struct handshake *connector, bool retry, const char *why)
+{
+    if (!retry && !connector->path) {
+        connector_fail(connector, false, why);
+        return;
+    }
+    connector_fail(connector, true, why);
+    connector->path = (connector->path + 1) % connector->paths;
+    if (connector->path != connector->request.first_path)
+        stage_enter(connector, STAGE_BACKOFF, 0, 0);
+}
+
 /* Only a closed port is a definite failure. Any other error may be an outage, even of the local interface. */
 static void connector_note_error(struct handshake *connector, int error)
 {
-    connector_fail(connector, connector->request.retry != RETRY_NEVER || error != ECONNREFUSED,
+    connector_miss(connector, connector->request.retry != RETRY_NEVER || error != ECONNREFUSED,
                    strerror(error));
+}
+
+static int connector_patience_ms(const struct handshake *connector)
+{
+    if (connector->paths == 1)
+        return 0;
+    if (connector->path)
+        return ALTERNATE_PATIENCE_MS;
+    return connector->request.patience_ms ? connector->request.patience_ms : PATIENCE_MS;
 }
 
 static void connector_connect(struct handshake *connector)
 {
+    const struct connect_request *request = &connector->request;
     struct sockaddr_storage name;
-    socklen_t size =
-        address_to_sockaddr(connector->request.address, connector->request.config.interface, &name);
+    socklen_t size = address_to_sockaddr(connector->path ? request->alternates.list[connector->path - 1]
+                                                         : request->address,
+                                         request->config.interface, &name);
     const char *refusal = peer_socket_charge(&connector->account);
     int fd = refusal ? -1 : socket(name.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (fd < 0) {
@@ -242,7 +268,7 @@ static void connector_connect(struct handshake *connector)
     socket_start_probes(fd, connector->request.config.peer_ms);
     peer_stats.connects++;
     if (connect(fd, (struct sockaddr *)&name, size) == 0 || errno == EINPROGRESS)
-        stage_enter(connector, STAGE_CONNECTING, EV_WRITE, 0);
+        stage_enter(connector, STAGE_CONNECTING, EV_WRITE, connector_patience_ms(connector));
     else
         connector_note_error(connector, errno);
 }
@@ -284,7 +310,7 @@ static void connector_rejected(struct handshake *connector, Ferry__Challenge__Re
     else if (reject == FERRY__CHALLENGE__REJECT__EARLY)
         connector_fail(connector, true, "the communicator has not formed there");
     else
-        connector_fail(connector, retries, "another daemon has that address");
+        connector_miss(connector, retries, "another daemon has that address");
 }
 
 static void connector_challenged(struct handshake *connector, const Ferry__Challenge *challenge)
@@ -295,7 +321,7 @@ static void connector_challenged(struct handshake *connector, const Ferry__Chall
                  "the daemon there speaks version %u of the network protocol, and this one version %d; use "
                  "one release of Ferry on all nodes of a job",
                  challenge->version, PEER_VERSION);
-        connector_fail(connector, false, why);
+        connector_miss(connector, false, why);
         return;
     }
     if (challenge->has_reject) {
@@ -313,17 +339,20 @@ static void connector_read(struct handshake *connector)
     bool authenticating = connector->stage == STAGE_AUTH;
     int result = message_receive(
         connector, authenticating ? &ferry__auth__descriptor : &ferry__challenge__descriptor, &message);
-    if (result == -EPIPE)
+    if (result == -EPIPE && connector->path)
+        connector_miss(connector, true, "it closed the connection");
+    else if (result == -EPIPE)
         connector_fail(connector, true, "it closed the connection");
     else if (result == -EBADMSG)
-        connector_fail(connector, false, "what answers there is not Ferry's daemon");
+        connector_miss(connector, false, "what answers there is not Ferry's daemon");
     else if (result == 0 && !authenticating)
         connector_challenged(connector, message);
     else if (result == 0 && !auth_is_valid(connector, LABEL_ACCEPTOR, message))
-        connector_fail(connector, false, "what answers there does not know the communicator's secret");
+        connector_miss(connector, false, "what answers there does not know the communicator's secret");
     else if (result == 0)
         connector_end(connector, (struct connect_result){.socket = socket_release(connector),
-                                                         .timeout_ms = connector->timeout_ms});
+                                                         .timeout_ms = connector->timeout_ms,
+                                                         .path = connector->path});
     peer_msg_free(message);
 }
 
@@ -336,10 +365,12 @@ struct handshake *handshake_connect(const struct connect_request *request,
     connector->done = done;
     connector->context = context;
     connector->request = *request;
+    connector->paths = 1 + alternates_count(&request->alternates);
+    connector->path = connector->request.first_path %= connector->paths;
     connector->backoff_ms = FIRST_RETRY_MS;
     memcpy(connector->secret, request->secret, sizeof connector->secret);
     snprintf(connector->why, sizeof connector->why, "no answer");
-    stage_enter(connector, STAGE_BACKOFF, 0, 0);
+    stage_enter(connector, STAGE_BACKOFF, 0, request->delay_ms);
     return connector;
 }
 
@@ -451,10 +482,12 @@ void handshakes_resume(uint64_t alias)
 
 static void on_step(int socket, short what, void *argument)
 {
-    (void)socket, (void)what;
+    (void)socket;
     struct handshake *handshake = argument;
     if (handshake->stage == STAGE_BACKOFF)
         connector_connect(handshake);
+    else if (handshake->stage == STAGE_CONNECTING && !(what & EV_WRITE))
+        connector_miss(handshake, true, "no answer");
     else if (handshake->stage == STAGE_CONNECTING)
         connector_send_hello(handshake);
     else if (handshake->stage == STAGE_PARKED)

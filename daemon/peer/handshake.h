@@ -5,10 +5,19 @@
 #include "daemon/peer/listener.h"
 #include "daemon/peer/message.h"
 
+/* How long an address may take to accept a connection, if there are others to try. */
+enum { PATIENCE_MS = 1200 /* for one retransmitted SYN */, ALTERNATE_PATIENCE_MS = 400 };
+
 /* Which daemon to connect to, and for what. */
 struct connect_request {
     Ferry__PeerHello__Purpose purpose;
     struct address address;
+    /* Tried in turn with `address` while that does not answer. Path 0 is `address`, and 1 the first of these.
+     */
+    struct alternates alternates;
+    uint32_t first_path;
+    int patience_ms; /* for `address` to accept the connection; 0 for the usual */
+    int delay_ms;    /* before the first attempt */
     uint64_t target, alias;
     uint8_t secret[PROTOCOL_SECRET_BYTES];
     uint32_t node, tag;
@@ -25,6 +34,7 @@ struct connect_request {
 struct connect_result {
     int socket;     /* non-blocking, and owned by the callback; or -1 */
     int timeout_ms; /* the peer's */
+    uint32_t path;
     const char *why;
     bool silent;  /* it timed out */
     bool refused; /* by one of this daemon's limits */

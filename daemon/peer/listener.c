@@ -144,6 +144,35 @@ static char *no_interface_error(const struct ifaddrs *all, const Ferry__NetOptio
                        *list ? list : "none that is up");
 }
 
+/* An address that leads to no other node, or only with the right interface named, is no alternate. */
+static bool may_be_alternate(const struct ifaddrs *interface, const Ferry__NetOptions *options)
+{
+    return !(interface->ifa_flags & IFF_LOOPBACK) &&
+           !address_is_link_local(address_of(interface->ifa_addr)) &&
+           (options->interfaces || filter_matches("^docker,virbr", interface->ifa_name));
+}
+
+/* The best address of each of the next best interfaces. */
+static void alternates_choose(const struct ifaddrs *all, const Ferry__NetOptions *options,
+                              struct peer_config *config)
+{
+    const char *taken[1 + ADDRESS_ALTERNATES] = {config->interface};
+    for (size_t count = 0; count < ADDRESS_ALTERNATES && taken[count]; count++) {
+        int best = -1;
+        for (const struct ifaddrs *each = all; each; each = each->ifa_next) {
+            int score = interface_score(each, options, (struct address){0}, config->uid);
+            size_t at = 0;
+            while (at <= count && strcmp(taken[at], each->ifa_name) != 0)
+                at++;
+            if (score < 0 || (best >= 0 && score >= best) || at <= count || !may_be_alternate(each, options))
+                continue;
+            best = score;
+            config->alternates.list[count] = address_of(each->ifa_addr);
+            taken[count + 1] = each->ifa_name;
+        }
+    }
+}
+
 static char *interface_choose(const Ferry__NetOptions *options, struct address previous,
                               struct peer_config *config, bool *bad_settings)
 {
@@ -151,6 +180,7 @@ static char *interface_choose(const Ferry__NetOptions *options, struct address p
     if (getifaddrs(&all) != 0)
         return must_format("the daemon of host %s cannot list the network interfaces: %m", node.host);
     int best = -1;
+    bool is_loopback = false;
     for (const struct ifaddrs *each = all; each; each = each->ifa_next) {
         int score = interface_score(each, options, previous, config->uid);
         if (score < 0 || (best >= 0 && score >= best))
@@ -158,7 +188,10 @@ static char *interface_choose(const Ferry__NetOptions *options, struct address p
         best = score;
         config->address = interface_address(each, config->uid);
         snprintf(config->interface, sizeof config->interface, "%s", each->ifa_name);
+        is_loopback = each->ifa_flags & IFF_LOOPBACK;
     }
+    if (best >= 0 && !is_loopback)
+        alternates_choose(all, options, config);
     char *errmsg = best < 0 ? no_interface_error(all, options, config->uid) : NULL;
     *bad_settings = errmsg && (options->interfaces || options->family);
     freeifaddrs(all);
@@ -216,11 +249,11 @@ void peer_listener_release(struct peer_listener *listener)
 
 size_t peer_listeners_list(struct address_text texts[static MAX_PEER_LISTENERS])
 {
-    size_t count = 0;
+    size_t at = listener_count;
     const struct peer_listener *listener;
     SLIST_FOREACH(listener, &listeners, link)
-    texts[count++] = address_text(listener->address);
-    return count;
+    texts[--at] = address_text(listener->address);
+    return listener_count;
 }
 
 static void option_set(int socket, int option, int value)
@@ -307,16 +340,40 @@ static struct peer_listener *ports_take(const struct peer_config *config, unsign
     return listener;
 }
 
-static char *port_choose(const Ferry__NetOptions *options, struct address previous,
-                         struct peer_config *config, struct peer_listener **held)
+/* Listens at the config's address, at port `preferred` if that is possible. Returns a reference, or NULL. */
+static struct peer_listener *listener_take(const struct peer_config *config, unsigned preferred)
 {
-    unsigned first = node.system ? node.port : MIN(options->first_port, UINT16_MAX);
-    unsigned last = node.system ? node.port : MIN(options->last_port, UINT16_MAX);
-    unsigned again = hosts_equal(previous, config->address) ? ntohs(previous.port) : 0;
-    struct peer_listener *listener =
-        again && (!last || (again >= first && again <= last)) ? ports_take(config, again, again) : NULL;
-    if (listener || (listener = ports_take(config, first, last))) {
+    unsigned first = config->first_port, last = config->last_port;
+    struct peer_listener *listener = preferred && (!last || (preferred >= first && preferred <= last))
+                                         ? ports_take(config, preferred, preferred)
+                                         : NULL;
+    if (listener || (listener = ports_take(config, first, last)))
         listener->holds++;
+    return listener;
+}
+
+void peer_listen_alternates(struct peer_config *config, struct peer_listener *held[static ADDRESS_ALTERNATES])
+{
+    struct peer_config other = *config;
+    config->alternates = (struct alternates){0};
+    for (uint32_t at = 0, kept = 0; config->address.family && at < alternates_count(&other.alternates);
+         at++) {
+        other.address = other.alternates.list[at];
+        struct peer_listener *listener = listener_take(&other, ntohs(config->address.port));
+        if (!listener)
+            continue;
+        peer_listener_release(held[kept]);
+        held[kept] = listener;
+        config->alternates.list[kept++] = listener->address;
+    }
+}
+
+static char *port_choose(struct address previous, struct peer_config *config, struct peer_listener **held)
+{
+    unsigned first = config->first_port, last = config->last_port;
+    struct peer_listener *listener =
+        listener_take(config, hosts_equal(previous, config->address) ? ntohs(previous.port) : 0);
+    if (listener) {
         config->address = listener->address;
         *held = listener;
         return NULL;
@@ -339,9 +396,12 @@ char *peer_listen(const Ferry__NetOptions *options, uid_t uid, struct address pr
                   struct peer_config *config, struct peer_listener **listener, bool *bad_settings)
 {
     *bad_settings = false;
-    *config = (struct peer_config){.uid = uid,
-                                   .connect_ms = timeout_clamp(options->connect_timeout),
-                                   .peer_ms = timeout_clamp(options->peer_timeout)};
+    *config = (struct peer_config){
+        .uid = uid,
+        .first_port = node.system ? node.port : (uint16_t)MIN(options->first_port, UINT16_MAX),
+        .last_port = node.system ? node.port : (uint16_t)MIN(options->last_port, UINT16_MAX),
+        .connect_ms = timeout_clamp(options->connect_timeout),
+        .peer_ms = timeout_clamp(options->peer_timeout)};
     char *errmsg = interface_choose(options, previous, config, bad_settings);
-    return errmsg ? errmsg : port_choose(options, previous, config, listener);
+    return errmsg ? errmsg : port_choose(previous, config, listener);
 }

@@ -13,6 +13,11 @@ enum { SYSTEM_PORT = 28470, MAX_PEER_LISTENERS = LIMIT_ADDRESSES };
 char *peer_listen(const Ferry__NetOptions *options, uid_t uid, struct address previous,
                   struct peer_config *config, struct peer_listener **listener, bool *bad_settings);
 
+/* For a communicator that spans nodes. Listens at the config's alternates, and drops those where it cannot.
+ */
+void peer_listen_alternates(struct peer_config *config,
+                            struct peer_listener *held[static ADDRESS_ALTERNATES]);
+
 /* Drops a reference, or does nothing for NULL. A private daemon stops listening with the last one. */
 void peer_listener_release(struct peer_listener *listener);
 
@@ -29,7 +34,7 @@ struct address_text {
 };
 struct address_text address_text(struct address address);
 
-/* Returns how many are open. */
+/* Lists the oldest first. Returns how many are open. */
 size_t peer_listeners_list(struct address_text texts[static MAX_PEER_LISTENERS]);
 
 /* A link-local address is taken to be on `interface`. Returns the size of *name. */

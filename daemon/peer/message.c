@@ -29,6 +29,30 @@ struct address address_read(ProtobufCBinaryData data)
     return address;
 }
 
+struct alternates alternates_read(ProtobufCBinaryData data)
+{
+    struct alternates alternates = {0};
+    for (size_t at = 0; at < MIN(data.len / sizeof(struct address), (size_t)ADDRESS_ALTERNATES); at++)
+        alternates.list[at] = address_read(
+            (ProtobufCBinaryData){sizeof(struct address), data.data + at * sizeof(struct address)});
+    return alternates;
+}
+
+uint32_t alternates_count(const struct alternates *alternates)
+{
+    uint32_t count = 0;
+    while (count < ADDRESS_ALTERNATES && alternates->list[count].family)
+        count++;
+    return count;
+}
+
+void alternates_describe(struct alternates *alternates, Ferry__NodeInfo *node_info)
+{
+    node_info->alternates =
+        (ProtobufCBinaryData){alternates_count(alternates) * sizeof(struct address), (uint8_t *)alternates};
+    node_info->has_alternates = node_info->alternates.len != 0;
+}
+
 static bool name_is_valid(const char *name)
 {
     return !name || strlen(name) < LIMIT_NAME_BYTES;

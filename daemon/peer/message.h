@@ -40,3 +40,9 @@ size_t nodes_per_piece(Ferry__NodeInfo *const *nodes, size_t count);
 
 /* Returns a zero address for invalid data. */
 struct address address_read(ProtobufCBinaryData data);
+
+struct alternates alternates_read(ProtobufCBinaryData data);
+uint32_t alternates_count(const struct alternates *alternates);
+
+/* The message then points to `alternates`. */
+void alternates_describe(struct alternates *alternates, Ferry__NodeInfo *node_info);

@@ -67,6 +67,7 @@ void remote_query_serve(struct peer *peer);
 void nodes_form(void);
 
 void node_arrive(void), node_rank_table(void), node_fail(void), node_share(void), node_depart(void);
+void node_table_source(void), node_table_fetch(void);
 
 /* links.c */
 

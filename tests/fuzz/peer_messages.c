@@ -12,7 +12,8 @@ static Ferry__NodeInfo *node_info_describe(uint32_t index, struct node_info *nod
     static const struct address address = {.family = 4, .port = 1, .ip = {127, 0, 0, 1}};
     node_info->node_info =
         *MESSAGE(NodeInfo, node_info, .identity = identity_of(index), .host = "there",
-                 .address = BYTES(address), .n_ranks = NODE_RANKS, .ranks = node_info->list);
+                 .has_alternates = index == 2, .alternates = BYTES(address), .address = BYTES(address),
+                 .n_ranks = NODE_RANKS, .ranks = node_info->list);
     for (uint32_t at = 0; at < NODE_RANKS; at++) {
         node_info->list[at] = &node_info->rank_infos[at];
         node_info->rank_infos[at] =
@@ -65,7 +66,8 @@ static void rank_table_send(uint32_t index, uint32_t first, uint32_t end)
     Ferry__RankTable *rank_table =
         MESSAGE(RankTable, rank_table, .n_nodes = end - first, .nodes = list + first,
                 .has_salt = end == nodes.count, .salt = BYTES(salt));
-    peer_send(peer_find(FERRY__PEER_HELLO__PURPOSE__JOIN, index, 0),
+    struct peer *parent = peer_find(FERRY__PEER_HELLO__PURPOSE__TABLE, index, 0);
+    peer_send(parent ? parent : peer_find(FERRY__PEER_HELLO__PURPOSE__JOIN, index, 0),
               &PEER_MSG(RANK_TABLE, rank_table, rank_table)->base);
 }
 
@@ -101,6 +103,23 @@ void node_rank_table(void)
 {
     uint32_t index = node_pick(), first = script_below(nodes.count);
     rank_table_send(index, first, nodes.count - script_below(nodes.count - first));
+}
+
+void node_table_source(void)
+{
+    struct node_info parent;
+    uint8_t salt[PROTOCOL_SECRET_BYTES];
+    struct peer *root = peer_find(FERRY__PEER_HELLO__PURPOSE__JOIN, node_pick(), 0);
+    secret_random(salt);
+    Ferry__TableSource *source =
+        MESSAGE(TableSource, table_source, .parent = node_info_describe(node_pick(), &parent),
+                .node = nodes.own, .depth = 2, .salt = BYTES(salt));
+    peer_send(root, &PEER_MSG(TABLE_SOURCE, table_source, source)->base);
+}
+
+void node_table_fetch(void)
+{
+    peer_call(FERRY__PEER_HELLO__PURPOSE__TABLE, node_pick(), 0);
 }
 
 void node_fail(void)

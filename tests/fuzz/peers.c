@@ -134,7 +134,8 @@ static void handshake_advance(struct peer *peer, ProtobufCBinaryData message)
     if (stage != PEER_PROOF)
         return;
     peer->stage = PEER_PROVEN;
-    if (peer->purpose >= FERRY__PEER_HELLO__PURPOSE__QUERY && !peer->calls)
+    if (peer->purpose >= FERRY__PEER_HELLO__PURPOSE__QUERY &&
+        peer->purpose != FERRY__PEER_HELLO__PURPOSE__TABLE && !peer->calls)
         remote_query_serve(peer);
 }
 

@@ -68,7 +68,9 @@ Test(replay, peer_messages)
     file_replay(fuzz_peer, "peer.seeds");
     file_replay(fuzz_peer, "peer.found");
     all_expect(reached.notifications, NOTIFICATIONS(NODE_TABLE, ALLGATHER_GLOBAL), "a notice");
-    all_expect(reached.peer_msgs, bits(0, FERRY__PEER_MSG__BODY_REPORT), "a dispatch");
+    all_expect(reached.peer_msgs,
+               bits(0, FERRY__PEER_MSG__BODY_REPORT) | 1u << FERRY__PEER_MSG__BODY_TABLE_WANTED,
+               "a dispatch");
     all_expect(reached.link_messages,
                bits(FERRY__LINK_MESSAGE__BODY_KEY_LOOKUP, FERRY__LINK_MESSAGE__BODY_TRANSPORT),
                "a link message");

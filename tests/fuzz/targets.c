@@ -130,6 +130,8 @@ int fuzz_peer(const uint8_t *data, size_t size)
         fake_rank_fence,
         node_error_cause,
         fake_rank_scribble,
+        node_table_source,
+        node_table_fetch,
     };
     target_start(data, size);
     nodes.count = 2 + script_below(MOST_NODES - 1);

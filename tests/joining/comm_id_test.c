@@ -82,8 +82,10 @@ static void subnet_check(struct rank *rank)
     CHECK_NCCL(init_own(&comm, 2, rank->index));
     CHECK_NCCL(ncclCommSplit(comm, 0, 0, &child, NULL));
     json_t *status = ferryctl_json("status");
-    CHECK_CONTAINS(json_member_string(status, "listening"), rank->argument);
-    CHECK(!strchr(json_member_string(status, "listening"), ','));
+    const char *listening = json_member_string(status, "listening");
+    CHECKF(strstr(listening, rank->argument) == listening, "the first address is not that one: %s",
+           listening);
+    CHECK(!strstr(listening + 1, rank->argument));
     json_decref(status);
     comm_finish(child);
     comm_finish(comm);

@@ -56,25 +56,6 @@ int ranks_joining(void)
     return joining;
 }
 
-static struct path stderr_path(void)
-{
-    char name[32];
-    snprintf(name, sizeof name, "stderr.%d", getpid());
-    return sandbox_path(name);
-}
-
-void stderr_capture(void)
-{
-    int file = open(stderr_path().text, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
-    CHECK(file >= 0 && dup2(file, STDERR_FILENO) >= 0);
-    close(file);
-}
-
-int stderr_count(const char *text)
-{
-    return file_count(stderr_path().text, text);
-}
-
 /* Returns the socket or -1. */
 static int loopback_bind(int port)
 {

@@ -33,10 +33,6 @@ bool daemon_listens(void);
 /* How many ranks this node's daemon shows as joining its first communicator. */
 int ranks_joining(void);
 
-/* Sends this process's stderr to a file, in which stderr_count() counts a text. */
-void stderr_capture(void);
-int stderr_count(const char *text);
-
 /* A loopback port that stays free for sockets with SO_REUSEADDR, and that the kernel gives to no other. */
 int port_pick(void);
 

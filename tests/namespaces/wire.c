@@ -27,32 +27,37 @@ void tool_run(const char *const argv[])
     command_free(&command);
 }
 
-static bool wire_is_up(void)
+static bool wire_is_up(const char *name)
 {
-    struct command command = command_run((const char *const[]){"ip", "link", "show", "wire", NULL});
+    struct command command = command_run((const char *const[]){"ip", "link", "show", name, NULL});
     bool up = strstr(command.out, "state UP");
     command_free(&command);
     return up;
 }
 
-void wire_make(struct rank *rank, const char *address)
+void wire_add(struct rank *rank, const char *name, const char *address)
 {
     char peer[16];
-    CHECKF(!unshare(CLONE_NEWNET), "cannot make a network namespace: %m");
     rank_barrier(rank);
     snprintf(peer, sizeof(peer), "%d", job_pid(rank->job, 1));
     if (rank->index == 0)
-        IP("link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", peer);
+        IP("link", "add", name, "type", "veth", "peer", "name", name, "netns", peer);
     rank_barrier(rank);
     if (strchr(address, ':')) {
-        IP("link", "set", "wire", "addrgenmode", "none");
-        IP("address", "add", address, "dev", "wire", "nodad");
+        IP("link", "set", name, "addrgenmode", "none");
+        IP("address", "add", address, "dev", name, "nodad");
     } else {
-        IP("address", "add", address, "dev", "wire");
+        IP("address", "add", address, "dev", name);
     }
-    IP("link", "set", "lo", "up");
-    IP("link", "set", "wire", "up");
-    CHECK_EVENTUALLY(wire_is_up(), 20);
-    CHECK(!setenv("NCCL_SOCKET_IFNAME", "wire", 1) && !setenv("FERRY_BACKEND", "host", 1));
+    IP("link", "set", name, "up");
+    CHECK_EVENTUALLY(wire_is_up(name), 20);
     rank_barrier(rank);
+}
+
+void wire_make(struct rank *rank, const char *address)
+{
+    CHECKF(!unshare(CLONE_NEWNET), "cannot make a network namespace: %m");
+    IP("link", "set", "lo", "up");
+    CHECK(!setenv("NCCL_SOCKET_IFNAME", "wire", 1) && !setenv("FERRY_BACKEND", "host", 1));
+    wire_add(rank, "wire", address);
 }

@@ -13,4 +13,7 @@ void wire_require(void);
  */
 void wire_make(struct rank *rank, const char *address);
 
+/* Collective too: one more pair between them. */
+void wire_add(struct rank *rank, const char *name, const char *address);
+
 void tool_run(const char *const argv[]);

@@ -2,6 +2,7 @@
 #include "tests/support/sandbox.h"
 
 #include "tests/support/check.h"
+#include "tests/support/process.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -103,4 +104,23 @@ struct path build_path(const char *name)
     char program[PATH_MAX] = "";
     CHECK(readlink("/proc/self/exe", program, sizeof(program) - 1) > 0);
     return path_join(dirname(dirname(program)), name);
+}
+
+static struct path stderr_path(void)
+{
+    char name[32];
+    snprintf(name, sizeof name, "stderr.%d", getpid());
+    return sandbox_path(name);
+}
+
+void stderr_capture(void)
+{
+    int file = open(stderr_path().text, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
+    CHECK(file >= 0 && dup2(file, STDERR_FILENO) >= 0);
+    close(file);
+}
+
+int stderr_count(const char *text)
+{
+    return file_count(stderr_path().text, text);
 }

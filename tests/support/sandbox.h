@@ -27,3 +27,7 @@ struct path sandbox_path(const char *name);
 
 /* A file of the build tree, such as "bin/ferryd". */
 struct path build_path(const char *name);
+
+/* Sends this process's stderr to a file, in which stderr_count() counts a text. */
+void stderr_capture(void);
+int stderr_count(const char *text);

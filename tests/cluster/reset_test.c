@@ -1,0 +1,111 @@
+/* Control connections that are reset under a healthy job. */
+#include "tests/cluster/nodes.h"
+#include "tests/support/random.h"
+
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/syscall.h>
+
+TestSuite(reset, .timeout = TEST_SECONDS);
+
+/* Disconnects the established sockets of one of the test's own daemons, so that both ends see a reset. */
+static int connections_reset(pid_t daemon)
+{
+    int process = (int)syscall(SYS_pidfd_open, daemon, 0), count = 0;
+    CHECKF(process >= 0, "cannot open the daemon: %m");
+    for (int number = 0; number < 128; number++) {
+        struct tcp_info info;
+        int fd = (int)syscall(SYS_pidfd_getfd, process, number, 0);
+        if (fd < 0)
+            continue;
+        if (!getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof(info)}) &&
+            info.tcpi_state == TCP_ESTABLISHED)
+            count += !connect(fd, &(struct sockaddr){.sa_family = AF_UNSPEC}, sizeof(struct sockaddr));
+        close(fd);
+    }
+    close(process);
+    return count;
+}
+
+static void reset_require(void)
+{
+    if (geteuid() != 0)
+        cr_skip_test("reaching into a daemon's sockets takes root");
+}
+
+static void reset_once(struct rank *rank)
+{
+    static const char warning[] = "had its control connection reset. The job goes on";
+    struct member *member = join_all(rank);
+    exchange_check(member, rank->index, rank->count, 0);
+    const pid_t *daemons = daemons_share(rank);
+    stderr_capture();
+    rank_barrier(rank);
+    if (rank->index == 0) {
+        daemon_stop(daemons[1]); /* so that node 0 is sure to make the new link */
+        CHECK(connections_reset(daemons[0]) > 0);
+        CHECK_EVENTUALLY(status_number("peer_dialled") > 0, SOON);
+        CHECK(!kill(daemons[1], SIGCONT));
+        CHECK_EVENTUALLY(stderr_count(warning), SOON);
+    }
+    rank_barrier(rank);
+    exchange_check(member, rank->index, rank->count, 1);
+    clock_sleep(1);
+    CHECK_EQ(error_word(member), 0);
+    CHECK(stderr_count("WARN") <= 1);
+
+    /* The new link watches the node as the old one did. */
+    rank_barrier(rank);
+    if (rank->index == 1)
+        daemon_end(daemons[1], SIGKILL);
+    CHECK_EQ(error_await(member), FAILURE_WORD(FAILURE_DAEMON_LOST, 1));
+    member_free(member, true);
+}
+
+Test(reset, gives_one_warning_and_no_error, .init = reset_require)
+{
+    job_run_on(2, 2, reset_once, NULL);
+}
+
+enum { NODES = 12, ROUNDS = 60, EVENT_DONE = 0 };
+
+/* One more rank resets a node's links every few milliseconds, while the others all-gather and then leave. */
+static void storm(struct rank *rank)
+{
+    struct member *member = NULL;
+    ncclUniqueId id = id_share(rank);
+    if (rank->index < NODES)
+        CHECK_OK(join_try(&id, rank->index, NODES, &member));
+    const pid_t *daemons = daemons_share(rank);
+    stderr_capture();
+    if (rank->index == NODES) {
+        struct random random = random_open(0);
+        while (job_posted(rank->job, EVENT_DONE) < NODES - 1) {
+            for (int count = connections_reset(daemons[random_below(&random, NODES)]); count > 0; count--)
+                job_post(rank->job, EVENT_DONE + 1);
+            clock_sleep(0.005);
+        }
+        return;
+    }
+    for (int round = 0; round < ROUNDS; round++) {
+        job_await(rank->job, EVENT_DONE + 1, (unsigned)round);
+        exchange_check(member, rank->index, NODES, round);
+    }
+    if (rank->index == 4) {
+        member_free(member, false);
+        return;
+    }
+    CHECK_EQ(remote_await(member, 4), REMOTE_LEFT);
+    CHECK_EQ(error_word(member), 0);
+    job_post(rank->job, EVENT_DONE);
+    job_await(rank->job, EVENT_DONE, NODES - 1);
+    member_free(member, false);
+}
+
+Test(reset, again_and_again_loses_no_allgather_and_no_departure, .init = reset_require)
+{
+    int node_of[NODES + 1] = {0};
+    for (int index = 0; index < NODES; index++)
+        node_of[index] = index;
+    job_finish(job_start(&(struct job_options){.ranks = NODES + 1, .body = storm, .node_of = node_of}));
+}
