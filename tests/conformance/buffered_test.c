@@ -4,6 +4,7 @@
 #include "tests/support/clock.h"
 #include "tests/support/ferryctl.h"
 #include "tests/support/gpu.h"
+#include "tests/support/machine.h"
 #include "tests/support/process.h"
 
 #include <signal.h>
@@ -13,10 +14,10 @@ TestSuite(buffered, .timeout = TEST_SECONDS);
 enum { EVENT_LEFT };
 enum { SECONDS = 20 };
 
-/* The emulator is too slow for the real limits. */
+/* Emulated GPUs and machines are too slow for the real limit. */
 static size_t largest(void)
 {
-    return gpu_is_emulated() ? 300 * KIB : 8 * MIB;
+    return gpu_is_emulated() || machine_count() > 1 ? 300 * KIB : 8 * MIB;
 }
 
 static char *message_new(int from, int number, size_t bytes)
@@ -193,19 +194,6 @@ static size_t departure_bytes(int index)
     return index == 2 ? largest() : 1000;
 }
 
-static bool daemon_holds_sends(pid_t daemon, int count)
-{
-    char path[64];
-    int found = 0;
-
-    snprintf(path, sizeof path, "/proc/%d/maps", daemon);
-    char *maps = file_read(path);
-    for (const char *at = maps; at && (at = strstr(at, "ferry-sends")); at++)
-        found++;
-    free(maps);
-    return found == count;
-}
-
 static void sender_leave(struct context *context, char *memory, enum leaving leaving)
 {
     struct rank *rank = context->rank;
@@ -221,23 +209,26 @@ static void sender_leave(struct context *context, char *memory, enum leaving lea
         job_kill(rank->job, 0);
 }
 
+/* In two guests, only the sender's can see its processes. */
 static void receiver_follow(struct context *context, char *memory, enum sequel sequel, pid_t daemon)
 {
+    struct job *job = context->rank->job;
     int others = context->count - 2; /* on the sender's node */
+    bool sees_sender = job_is_here(job, 0);
 
-    CHECK_EVENTUALLY(!process_alive(job_pid(context->rank->job, 0)), SECONDS);
+    CHECK_EVENTUALLY(!sees_sender || !process_alive(job_pid(job, 0)), SECONDS);
     clock_sleep(0.3);
-    CHECK(daemon_holds_sends(daemon, others + 1));
+    CHECK(!sees_sender || process_mapping_count(daemon, "ferry-sends") == others + 1);
     if (sequel == RECEIVER_DIES)
-        job_kill(context->rank->job, context->index);
+        job_kill(job, context->index);
     if (sequel == DAEMON_DIES) {
-        CHECK(kill(daemon, SIGKILL) == 0);
+        CHECK(sees_sender && kill(daemon, SIGKILL) == 0);
         CHECK_EVENTUALLY(!process_alive(daemon), SECONDS);
     }
     for (int index = 0; index < (sequel == RECEIVER_RECEIVES ? 4 : 1); index++)
         message_receive(context, memory, 0, index, departure_bytes(index));
-    if (sequel == RECEIVER_RECEIVES)
-        CHECK_EVENTUALLY(daemon_holds_sends(daemon, others), SECONDS);
+    if (sequel == RECEIVER_RECEIVES && sees_sender)
+        CHECK_EVENTUALLY(process_mapping_count(daemon, "ferry-sends") == others, SECONDS);
     if (sequel != RECEIVER_LEAVES)
         CHECK_REFUSED(message_try_receive(context, memory, 0, 1000), ncclRemoteError, "rank 0");
 }
@@ -274,15 +265,19 @@ static void departure_run(struct departure departure)
                                                       .argument = &departure,
                                                       .seconds = JOB_SECONDS});
     job_wait(job);
-    CHECK_EVENTUALLY(!process_alive(*(pid_t *)job_shared(job)), SECONDS);
+    CHECK_EVENTUALLY(!job_is_here(job, 0) || !process_alive(*(pid_t *)job_shared(job)), SECONDS);
     job_free(job);
 }
 
-Test(buffered, a_send_survives_a_destroy_or_an_abort)
+Test(buffered, a_send_survives_an_abort)
+{
+    departure_run((struct departure){BY_ABORT, RECEIVER_RECEIVES, "01"});
+}
+
+Test(buffered, and_a_destroy_whether_or_not_the_node_has_other_ranks)
 {
     departure_run((struct departure){BY_DESTROY, RECEIVER_RECEIVES, "01"});
-    departure_run((struct departure){BY_ABORT, RECEIVER_RECEIVES, "01"});
-    departure_run((struct departure){BY_ABORT, RECEIVER_RECEIVES, "110"});
+    departure_run((struct departure){BY_DESTROY, RECEIVER_RECEIVES, "110"});
 }
 
 Test(buffered, the_daemon_drops_sends_whose_receiver_has_left)
@@ -295,9 +290,8 @@ Test(buffered, a_receive_fails_if_the_daemon_that_held_its_data_has_died)
     departure_run((struct departure){BY_DESTROY, DAEMON_DIES, "01"});
 }
 
-Test(buffered, a_send_survives_its_senders_death_and_is_dropped_at_its_receivers)
+Test(faults, buffered_sends_survive_their_senders_death_and_end_with_their_receivers, .timeout = TEST_SECONDS)
 {
-    SKIP_ON_GPU("killing a client of MPS breaks it for the next ones");
     departure_run((struct departure){BY_DEATH, RECEIVER_RECEIVES, "10"});
     departure_run((struct departure){BY_DEATH, RECEIVER_DIES, "01"});
 }

@@ -30,15 +30,21 @@ char *file_read(const char *path)
     return text;
 }
 
-int file_count(const char *path, const char *text)
+/* Frees `all`, which may be NULL. */
+static int occurrences_take(char *all, const char *text)
 {
-    char *all = file_read(path);
     int count = 0;
-    CHECK(all);
-    for (const char *at = all; (at = strstr(at, text)); at++)
+    for (const char *at = all; at && (at = strstr(at, text)); at++)
         count++;
     free(all);
     return count;
+}
+
+int file_count(const char *path, const char *text)
+{
+    char *all = file_read(path);
+    CHECK(all);
+    return occurrences_take(all, text);
 }
 
 static char *proc_read(pid_t pid, const char *name)
@@ -75,6 +81,11 @@ struct process_usage process_usage(pid_t pid)
     free(maps);
     free(pages);
     return usage;
+}
+
+int process_mapping_count(pid_t pid, const char *name)
+{
+    return occurrences_take(proc_read(pid, "maps"), name);
 }
 
 char process_state(pid_t pid)

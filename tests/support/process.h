@@ -16,6 +16,9 @@ struct process_usage {
 /* The process must be alive. It may be the caller. */
 struct process_usage process_usage(pid_t pid);
 
+/* How many of its mappings have `name` in their path; 0 if there is no such process. */
+int process_mapping_count(pid_t pid, const char *name);
+
 /* The letter that ps shows, or 0 if there is no such process. */
 char process_state(pid_t pid);
 
