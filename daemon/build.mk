@@ -1,11 +1,12 @@
 # The daemon, and ferryctl.
 include $(wildcard daemon/net/*/build.mk)
 CTL_SOURCES := $(call sources,daemon/ctl)
+DAEMON_LIBS = -levent_core -lcrypto -lsystemd $(TRANSPORT_LIBS) -l:libprotobuf-c.a
 PRODUCTS += $(BUILD)/bin/ferryd $(BUILD)/bin/ferryctl
 
 $(BUILD)/bin/ferryd: $(call objects,$(filter-out $(CTL_SOURCES),$(call sources,daemon))) $(BUILD)/ipc.a
 	@mkdir -p $(@D)
-	$(LINK) -o $@ $^ -levent_core -lcrypto -lsystemd $(TRANSPORT_LIBS) -l:libprotobuf-c.a
+	$(LINK) -o $@ $^ $(DAEMON_LIBS)
 
 $(BUILD)/bin/ferryctl: $(call objects,$(CTL_SOURCES)) $(BUILD)/ipc.a
 	@mkdir -p $(@D)

@@ -33,6 +33,7 @@ enum {
     LIMIT_CLIENT_MAPPINGS = 1 << 15,     /* half of the kernel's default vm.max_map_count */
 
     /* Of one communicator on one node, and of its dealings with one other node. */
+    LIMIT_COMM_NICS = LIMIT_LOCAL_RANKS,
     LIMIT_COMM_EXPORTS = 1 << 21, /* segments of keys, lent and borrowed */
     LIMIT_LINK_STREAMS = 19,      /* a wire from each end, and TCP's stream with its stripes */
     LIMIT_LINK_READS = 1024,      /* unanswered */

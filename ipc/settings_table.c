@@ -108,10 +108,12 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
                 "Ferry prints the cause and faults the stream."),
     ROW(FERRY_PACKET_BYTES, SIZE, .max = 1 << 30,
         .help = "The largest message that travels as flagged packets. Unset, each back end uses its tuned value."),
-    ROW(FERRY_POLL_TIME, SECONDS, .max = 1000, .fallback = "0.002",
-        .help = "How long the daemon's data threads poll after their last work, if no other thread wants the CPU."),
+    ROW(FERRY_POLL_TIME, SECONDS, .max = 1000, .fallback = "1",
+        .help = "How long the daemon's progress threads poll after their last work, if no other thread wants the CPU. "
+                "The threads of TCP's stripes poll for 2 ms at most."),
     ROW(FERRY_PROGRESS_THREADS, NUMBER, .min = 1, .max = 64,
-        .help = "The most threads over which the daemon spreads communicators. Unset, one for 8 CPUs, from 1 to 4."),
+        .help = "The most progress threads in the daemon. Unset, each RDMA NIC has one, and each interface for TCP one "
+                "for 8 CPUs, from 1 to 4; in all, at most one for each CPU."),
     ROW(FERRY_PEER_TIMEOUT, SECONDS, .reading = SETTING_READ_UNTIL_INIT, .max = 1000000, .fallback = "120",
         .help = "How long another node may be silent before the communicator fails. The job is warned after 10 s, or "
                 "half of this if that is less."),

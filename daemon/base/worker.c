@@ -4,7 +4,9 @@
 #include <errno.h>
 #include <pthread.h>
 #include <sched.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/param.h>
@@ -19,7 +21,7 @@ enum {
     EVENTS_PER_POLL = 64,
     /* Queues without a doorbell are polled every millisecond, or every 1% of the time since the last work. */
     IDLE_TIME_PER_PERIOD = 100,
-    MAX_PERIOD_MS = 10,
+    MAX_PERIOD_MS = 20,
 };
 
 struct worker {
@@ -30,6 +32,11 @@ struct worker {
     struct watch wakeup;
     int64_t now;
 
+    unsigned index;
+    char nic[LIMIT_NAME_BYTES]; /* that it is placed for; control thread only */
+    struct cpus cpus;
+    bool moved; /* it has yet to bind itself to `cpus` */
+
     TAILQ_HEAD(, poller) pollers;
     size_t poller_count;
 
@@ -37,6 +44,9 @@ struct worker {
     struct epoll_event events[EVENTS_PER_POLL];
     int event_count;
 };
+
+static struct worker *workers[MAX_WORKERS];
+static unsigned worker_count;
 
 void worker_watch(struct worker *worker, struct watch *watch, uint32_t events)
 {
@@ -97,21 +107,38 @@ static enum poll_result pollers_arm(struct worker *worker, bool armed)
 }
 
 /* Sleeps until there may be work, and returns with the lock. An empty poll costs one system call. */
-static void worker_sleep(struct worker *worker, int64_t last_work)
+static void worker_sleep(struct worker *worker, struct poll_budget *budget)
 {
+    poll_budget_note_sleep(budget);
     __atomic_store_n(&worker->sleeping, true, __ATOMIC_SEQ_CST);
     for (enum poll_result result; (result = pollers_arm(worker, true)) != POLLER_BUSY;) {
-        int64_t period = MIN((worker->now - last_work) / NS_PER_MS / IDLE_TIME_PER_PERIOD, MAX_PERIOD_MS);
+        int64_t period =
+            MIN((worker->now - budget->last_work) / NS_PER_MS / IDLE_TIME_PER_PERIOD, MAX_PERIOD_MS);
         int timeout = result == POLLER_IDLE ? -1 : result == POLLER_SPINNING ? (int)MAX(period, 1) : 1;
         pthread_mutex_unlock(&worker->lock);
         int count = epoll_wait(worker->epoll_fd, &(struct epoll_event){0}, 1, timeout);
         pthread_mutex_lock(&worker->lock);
         worker->now = monotonic_ns();
-        if (count || result == POLLER_WAITING)
+        if (count || result == POLLER_WAITING || !poll_budget_is_spent(budget, worker->now, false))
             break;
     }
     __atomic_store_n(&worker->sleeping, false, __ATOMIC_SEQ_CST);
     pollers_arm(worker, false);
+}
+
+/* Returns whether any brought work. A mere wake does not, so that queries keep no thread polling. */
+static bool watches_run(struct worker *worker)
+{
+    bool worked = false;
+    worker->event_count = epoll_wait(worker->epoll_fd, worker->events, EVENTS_PER_POLL, 0);
+    for (int i = 0; i < worker->event_count; i++) {
+        struct watch *watch = worker->events[i].data.ptr;
+        worked |= watch != &worker->wakeup;
+        if (watch)
+            watch->ready(watch, worker->events[i].events);
+    }
+    worker->event_count = 0;
+    return worked;
 }
 
 static void *worker_run(void *argument)
@@ -121,21 +148,18 @@ static void *worker_run(void *argument)
     pthread_setname_np(pthread_self(), "ferryd-progress");
     for (;;) {
         pthread_mutex_lock(&worker->lock);
+        if (worker->moved)
+            sched_setaffinity(0, sizeof worker->cpus, worker->cpus.words);
+        worker->moved = false;
         worker->now = monotonic_ns();
-        int count = worker->event_count = epoll_wait(worker->epoll_fd, worker->events, EVENTS_PER_POLL, 0);
-        for (int i = 0; i < count; i++) {
-            struct watch *watch = worker->events[i].data.ptr;
-            if (watch)
-                watch->ready(watch, worker->events[i].events);
-        }
-        worker->event_count = 0;
+        bool busy = watches_run(worker);
         enum poll_result result = pollers_run(worker);
-        bool busy = result == POLLER_BUSY || count > 0;
-        if (busy)
+        if ((busy |= result == POLLER_BUSY))
             poll_budget_renew(&budget, worker->now);
+        budget.lingers = worker->poller_count;
         bool sleeps = !busy && poll_budget_is_spent(&budget, worker->now, result != POLLER_SPINNING);
         if (sleeps)
-            worker_sleep(worker, budget.last_work);
+            worker_sleep(worker, &budget);
         pthread_mutex_unlock(&worker->lock);
 
         if (!busy && !sleeps)
@@ -151,12 +175,13 @@ static struct worker *worker_start(void)
     struct worker *worker = must_alloc(sizeof *worker);
     pthread_mutex_init(&worker->lock, NULL);
     TAILQ_INIT(&worker->pollers);
+    worker->index = worker_count;
     worker->epoll_fd = epoll_create1(EPOLL_CLOEXEC);
     worker->wakeup = (struct watch){.ready = on_wakeup, .fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
     if (worker->epoll_fd >= 0 && worker->wakeup.fd >= 0) {
         worker_watch(worker, &worker->wakeup, EPOLLIN);
         if (thread_start(worker_run, worker))
-            return worker;
+            return workers[worker_count++] = worker;
     }
     int error = errno;
     close(worker->epoll_fd);
@@ -216,33 +241,71 @@ bool control_defer_start(void)
     return deferred_calls.wakeup >= 0;
 }
 
-struct worker *worker_choose(void)
+/* Choosing and locking. */
+
+static struct worker *lighter_of(struct worker *best, struct worker *other)
 {
-    static struct worker *workers[MAX_WORKERS];
-    static long long count;
-    struct worker *best = NULL;
-    for (int i = 0; i < count; i++)
-        if (!best || workers[i]->poller_count < best->poller_count)
-            best = workers[i];
-    long long max = setting_int(SETTING_FERRY_PROGRESS_THREADS);
-    if (best && (!best->poller_count || count >= MIN(max ? max : MIN(cpu_count() / 8, 4), MAX_WORKERS)))
-        return best;
-    return control_defer_start() && (workers[count] = worker_start()) ? workers[count++] : best;
+    return !best || other->poller_count < best->poller_count ? other : best;
 }
 
-/* A mutex is not fair, so a polling worker yields while another thread waits for it. */
-void worker_lock(struct worker *worker)
+/* Once no more threads may start, a NIC shares one, on its own NUMA node if there is one. */
+struct worker *worker_choose(const char *nic, const char *device, bool copies)
 {
-    __atomic_fetch_add(&worker->lock_waiters, 1, __ATOMIC_RELAXED);
-    pthread_mutex_lock(&worker->lock);
-    __atomic_fetch_sub(&worker->lock_waiters, 1, __ATOMIC_RELAXED);
-    worker->now = monotonic_ns();
+    struct cpus cpus = cpus_near(device);
+    struct worker *own = NULL, *near = NULL, *any = NULL;
+    long long max = setting_int(SETTING_FERRY_PROGRESS_THREADS), own_count = 0;
+    for (unsigned i = 0; i < worker_count; i++) {
+        any = lighter_of(any, workers[i]);
+        if (CPU_EQUAL_S(sizeof cpus, cpus.words, workers[i]->cpus.words))
+            near = lighter_of(near, workers[i]);
+        if (strcmp(workers[i]->nic, nic) == 0) {
+            own = lighter_of(own, workers[i]);
+            own_count++;
+        }
+    }
+    if (own && (!copies || !own->poller_count || own_count >= (max ? max : MIN(cpu_count() / 8, 4))))
+        return own;
+    struct worker *worker = any && !any->poller_count ? any : NULL;
+    if (!worker && worker_count < MIN(max ? max : cpu_count(), MAX_WORKERS) && control_defer_start())
+        worker = worker_start();
+    if (!worker)
+        return near ? near : any;
+    snprintf(worker->nic, sizeof worker->nic, "%s", nic);
+    workers_lock(worker_bit(worker));
+    worker->cpus = cpus;
+    worker->moved = true;
+    workers_unlock(worker_bit(worker));
+    return worker;
 }
 
-void worker_unlock(struct worker *worker)
+uint64_t worker_bit(const struct worker *worker)
 {
-    pthread_mutex_unlock(&worker->lock);
-    worker_wake(worker);
+    return UINT64_C(1) << worker->index;
+}
+
+#define WORKERS_EACH(set, worker)                                                                            \
+    for (uint64_t left = (set); left && ((worker) = workers[__builtin_ctzll(left)]); left &= left - 1)
+
+/* A mutex is not fair, so a polling worker yields while another thread waits for it. All stop at once. */
+void workers_lock(uint64_t set)
+{
+    struct worker *worker;
+    WORKERS_EACH (set, worker)
+        __atomic_fetch_add(&worker->lock_waiters, 1, __ATOMIC_RELAXED);
+    WORKERS_EACH (set, worker) {
+        pthread_mutex_lock(&worker->lock);
+        __atomic_fetch_sub(&worker->lock_waiters, 1, __ATOMIC_RELAXED);
+        worker->now = monotonic_ns();
+    }
+}
+
+void workers_unlock(uint64_t set)
+{
+    struct worker *worker;
+    WORKERS_EACH (set, worker) {
+        pthread_mutex_unlock(&worker->lock);
+        worker_wake(worker);
+    }
 }
 
 void worker_add(struct worker *worker, struct poller *poller)

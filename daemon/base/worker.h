@@ -1,4 +1,4 @@
-/* Progress threads. Each serves some communicators, under one lock that the control thread may also take. */
+/* Progress threads. Each serves a NIC, or a few, under one lock that the control thread may also take. */
 #pragma once
 
 #include <stdbool.h>
@@ -43,12 +43,19 @@ struct poller {
     enum poll_result (*arm)(struct poller *poller, bool armed);
 };
 
-/* For the control thread: the least loaded worker, started if need be. NULL, with errno, if there is none. */
-struct worker *worker_choose(void);
+/*
+ * For the control thread: a worker for the NIC of that name, started if need be, on the NUMA node of `device`
+ * (see cpus_near()). A NIC whose data the CPU `copies` may get several, and then this is the least loaded.
+ * NULL, with errno, if there is none.
+ */
+struct worker *worker_choose(const char *nic, const char *device, bool copies);
 
-/* For the control thread. Unlocking makes the worker poll again. */
-void worker_lock(struct worker *worker);
-void worker_unlock(struct worker *worker);
+/* A set of workers has a bit for each. */
+uint64_t worker_bit(const struct worker *worker);
+
+/* For the control thread, which alone may hold several workers' locks. Unlocking makes them poll again. */
+void workers_lock(uint64_t set);
+void workers_unlock(uint64_t set);
 
 /* Under the lock. */
 void worker_add(struct worker *worker, struct poller *poller);

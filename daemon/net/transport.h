@@ -7,14 +7,15 @@
  *
  *   iface    a rank's NIC, with its job's protection domain there (as in UCX)
  *   region   a memory region (MR): memory that is registered with an iface. Its rkey packs into 32 bytes.
- *   comm     one communicator on this node
- *   link     a comm's connection to one node; it opens at both ends when either first needs it, and comes
- *            with an authenticated control socket for the transport's own messages
+ *   comm     one communicator on this node. With TRANSPORT_CAP_RDMA, each of its NICs has a comm of its own.
+ *   link     a comm's connection to one comm, which within the node is itself. It comes with an authenticated
+ *            control socket for the transport's own messages. It opens at both ends when either first needs
+ *            it; with TRANSPORT_CAP_RDMA, the other end opens at the first of those messages.
  *
  * Threads: NIC and iface calls come from the control thread, which is the daemon's main event loop. Region
  * calls come from a thread for each client, and may be slow. Each comm belongs to one worker (a progress
  * thread). Its comm and link calls, and their watches, run one at a time under that worker's lock, and must
- * not block.
+ * not block. The comms of one NIC may have different workers.
  */
 #pragma once
 
@@ -69,6 +70,8 @@ int nic_request_number(const struct nic_request *request, enum setting setting);
 struct net_iface {
     struct nic nic;
     const void *domain; /* ifaces with the same domain share regions */
+    char
+        device[LIMIT_NAME_BYTES]; /* its PCI device's folder in sysfs, near which its worker runs; or empty */
 };
 
 /* Whole pages of host memory or of a dma-buf, to be registered. */
@@ -123,7 +126,7 @@ struct net_transfer {
     uint64_t scratch[3];
 };
 
-/* The part of an rma_comm that transports see. */
+/* The part of an rma_nic that transports see. */
 struct net_comm {
     struct worker *worker;
     uint32_t node, nodes;
@@ -147,7 +150,8 @@ struct transport_events {
     /* Sends at most TRANSPORT_MESSAGE_BYTES to the other end's on_message(), over an authenticated socket. */
     void (*send)(struct net_link *link, const void *message, size_t size);
 
-    /* Opens an authenticated socket beside the control socket, which the caller numbers from 0 to 63. */
+    /* Without TRANSPORT_CAP_RDMA: opens another authenticated socket, which the caller numbers from 0 to 63.
+     */
     void (*dial)(struct net_link *link, uint32_t stream);
 
     /*

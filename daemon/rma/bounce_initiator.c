@@ -47,7 +47,7 @@ static void claim_begin(struct rma_queue *queue, bool own, Ferry__BounceRequest_
 {
     struct rma_comm *rma = queue->endpoint->rma;
     struct bounce_claim *claim = own ? &queue->bounce.local : &queue->bounce.remote;
-    *claim = (struct bounce_claim){.link = own ? link_get(rma, rma->net.node, false) : queue->link,
+    *claim = (struct bounce_claim){.link = own ? link_get(rma, rma->node, false) : queue->link,
                                    .id = ++rma->serials};
     Ferry__KeyName name = FERRY__KEY_NAME__INIT;
     name.rank = own ? queue->endpoint->rank : queue->wqe.peer;
@@ -73,6 +73,7 @@ const char *bounce_on_result(struct rma_link *link, const Ferry__BounceResult *r
             return "a bad result of a bounce request";
         claim->state = result->done ? CLAIM_DONE : CLAIM_FAILED;
         claim->slot = result->slot;
+        nic_notify(queue->endpoint->nic, NEWS_ANY);
     }
     return NULL;
 }
@@ -92,7 +93,7 @@ static bool move_prepare(struct rma_queue *queue)
 {
     struct bounce_path *bounce = &queue->bounce;
     if (bounce->remote.id && !bounce->slots) {
-        struct rma_import *slots = import_get(queue->link, queue->wqe.peer, KEY_BOUNCE);
+        struct rma_import *slots = import_get(queue->endpoint->nic, queue->link, queue->wqe.peer, KEY_BOUNCE);
         if (slots->state == IMPORT_REQUESTED || slots->state == IMPORT_EARLY)
             return false;
         if (slots->state != IMPORT_READY || slots->kind != MEMORY_HOST || slots->size < BOUNCE_BYTES)

@@ -144,14 +144,16 @@ void bounce_on_doorbell(struct watch *watch, uint32_t events)
         struct bounce_cmd cmd;
         ssize_t size = doorbell_receive(watch->fd, &cmd);
         if (size == 0 || (size < 0 && errno != EAGAIN))
-            worker_watch(endpoint->rma->net.worker, watch, 0);
+            worker_watch(endpoint->nic->net.worker, watch, 0);
         if (size != sizeof cmd)
             break;
+        links_lock(endpoint->rma);
         struct bounce_job *job = cmd.slot < BOUNCE_SLOTS ? endpoint->slots[cmd.slot] : NULL;
         if (job && job->state == JOB_RUNNING)
             job_finish(job, cmd.done);
+        slots_assign(endpoint);
+        links_unlock(endpoint->rma);
     }
-    slots_assign(endpoint);
 }
 
 void bounce_clear_link(struct rma_link *link)

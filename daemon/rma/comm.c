@@ -2,11 +2,9 @@
 #include "daemon/rma/comm.h"
 
 #include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
-#include <sys/param.h>
 #include <unistd.h>
 
 #include "daemon/cluster/data_sockets.h"
@@ -50,17 +48,19 @@ struct rma_comm *rma_comm_get(struct comm *comm)
         return rma;
     struct comm_layout layout = cluster_layout(comm);
     rma = must_alloc(sizeof *rma);
-    *rma =
-        (struct rma_comm){.net = {.node = layout.node, .nodes = layout.nodes, .account = account_for(comm)},
-                          .references = 1,
-                          .comm = comm,
-                          .resumed = comm->resumed,
-                          .timeout_ms = layout.timeout_ms,
-                          .ranks = layout.ranks,
-                          .node_of = must_alloc(layout.ranks * sizeof *rma->node_of),
-                          .gone = must_alloc(layout.ranks),
-                          .streams = must_alloc(layout.nodes),
-                          .links = must_alloc(layout.nodes * sizeof(struct rma_link *))};
+    *rma = (struct rma_comm){.node = layout.node,
+                             .nodes = layout.nodes,
+                             .account = account_for(comm),
+                             .links_lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP,
+                             .references = 1,
+                             .comm = comm,
+                             .resumed = comm->resumed,
+                             .timeout_ms = layout.timeout_ms,
+                             .ranks = layout.ranks,
+                             .node_of = must_alloc(layout.ranks * sizeof *rma->node_of),
+                             .gone = must_alloc(layout.ranks),
+                             .streams = must_alloc(layout.nodes),
+                             .links = must_alloc(layout.nodes * sizeof *rma->links)};
     if (layout.node_of)
         memcpy(rma->node_of, layout.node_of, layout.ranks * sizeof *rma->node_of);
     for (const struct rank_slot *slot = comm->slots; slot < comm->slots + comm->local_size; slot++)
@@ -79,35 +79,12 @@ static void rma_comm_put(struct rma_comm *rma)
 
 void rma_lock(struct rma_comm *rma)
 {
-    if (rma->net.worker)
-        worker_lock(rma->net.worker);
+    workers_lock(rma->workers);
 }
 
 void rma_unlock(struct rma_comm *rma)
 {
-    if (rma->net.worker)
-        worker_unlock(rma->net.worker);
-}
-
-/* Polling. Queues run first, so that what they post is sent in the same poll. */
-
-static enum poll_result rma_poll(struct poller *poller)
-{
-    struct rma_comm *rma = CONTAINER_OF(poller, struct rma_comm, poller);
-    enum poll_result queues = queues_poll(rma);
-    bool moved = rma->transport->progress && rma->transport->progress(&rma->net);
-    link_timeouts_check(rma);
-    enum poll_result links = links_poll(rma);
-    return moved ? POLLER_BUSY : MAX(queues, links);
-}
-
-static enum poll_result rma_arm(struct poller *poller, bool armed)
-{
-    struct rma_comm *rma = CONTAINER_OF(poller, struct rma_comm, poller);
-    enum poll_result result = queues_arm(rma, armed);
-    if (armed && rma->transport->arm && !rma->transport->arm(&rma->net))
-        return POLLER_BUSY;
-    return LIST_EMPTY(&rma->pending) ? result : MAX(result, POLLER_WAITING);
+    workers_unlock(rma->workers);
 }
 
 /* Calls from workers to the cluster, which run on the control thread. */
@@ -154,7 +131,7 @@ void rma_warn_silent(struct rma_comm *rma, uint32_t node_index)
 
 static bool node_is_other(const struct rma_comm *rma, uint32_t node_index)
 {
-    return node_index < rma->net.nodes && node_index != rma->net.node;
+    return node_index < rma->nodes && node_index != rma->node;
 }
 
 void rma_refused(struct comm *comm, uint32_t node_index, const char *refusal)
@@ -165,14 +142,14 @@ void rma_refused(struct comm *comm, uint32_t node_index, const char *refusal)
         return;
     }
     rma_lock(rma);
-    link_refuse(&link_get(rma, node_index, false)->net, refusal);
+    link_refuse(link_get(rma, node_index, false), refusal);
     rma_unlock(rma);
 }
 
 static bool stream_charge(struct rma_comm *rma, uint32_t node_index)
 {
     const char *refusal = rma->streams[node_index] < LIMIT_LINK_STREAMS
-                              ? account_charge(&rma->net.account, RESOURCE_DESCRIPTORS, 1)
+                              ? account_charge(&rma->account, RESOURCE_DESCRIPTORS, 1)
                               : "a link may have at most 19 connections";
     if (refusal)
         rma_refused(rma->comm, node_index, refusal);
@@ -214,33 +191,25 @@ void rma_unreachable(struct comm *comm, uint32_t node_index, const char *why)
     if (!rma || !rma->transport || !node_is_other(rma, node_index))
         return;
     rma_lock(rma);
-    link_fail(&link_get(rma, node_index, false)->net, "%s", why);
+    link_fail(link_get(rma, node_index, false), "%s", why);
     rma_unlock(rma);
 }
 
 const char *rma_comm_start(struct rma_comm *rma, enum transport_kind kind, struct nic_ref *nic_ref,
-                           unsigned user)
+                           unsigned user, struct rma_nic **nic)
 {
     static char reason[LIMIT_REASON_BYTES];
     if (rma->refusal)
         return rma->refusal;
-    if (rma->transport)
-        return rma->kind == kind ? NULL : "another rank of this node chose another transport";
-    struct worker *worker = rma->net.worker = worker_choose();
-    if (!worker) {
-        snprintf(reason, sizeof reason, "the daemon cannot start a progress thread: %m");
+    if (rma->transport && rma->kind != kind)
+        return "another rank of this node chose another transport";
+    if (!(*nic = nic_get(rma, nic_ref, user, reason)))
         return reason;
-    }
-    worker_lock(worker);
-    if (!transports[kind]->comm_open || transports[kind]->comm_open(&rma->net, nic_ref->iface, reason)) {
-        rma->kind = kind;
-        rma->transport = transports[kind];
-        rma->poller = (struct poller){.user = user, .poll = rma_poll, .arm = rma_arm};
-        worker_add(worker, &rma->poller);
-        early_streams_clear(rma);
-    }
-    worker_unlock(worker);
-    return rma->transport ? NULL : reason;
+    rma_lock(rma);
+    rma->kind = kind;
+    early_streams_clear(rma);
+    rma_unlock(rma);
+    return NULL;
 }
 
 /* Endpoints. */
@@ -252,18 +221,19 @@ struct rma_endpoint *endpoint_find(const struct rma_comm *rma, uint32_t rank)
 }
 
 struct rma_endpoint *endpoint_open(struct rma_comm *rma, uint32_t rank, struct nic_ref *nic_ref,
-                                   struct status_page *status, int doorbell)
+                                   struct rma_nic *nic, struct status_page *status, int doorbell)
 {
     struct rma_endpoint *endpoint = must_alloc(sizeof *endpoint);
     *endpoint = (struct rma_endpoint){.rma = rma,
                                       .rank = rank,
                                       .nic_ref = nic_ref,
+                                      .nic = nic,
                                       .status = status,
                                       .doorbell = {.ready = bounce_on_doorbell, .fd = doorbell}};
     TAILQ_INIT(&endpoint->waiting[0]);
     TAILQ_INIT(&endpoint->waiting[1]);
     must(table_add(&rma->endpoints, rank, endpoint));
-    worker_watch(rma->net.worker, &endpoint->doorbell, EPOLLIN);
+    worker_watch(nic->net.worker, &endpoint->doorbell, EPOLLIN);
     return endpoint;
 }
 
@@ -299,16 +269,19 @@ void rma_comm_end(struct rma_comm *rma)
     struct rma_endpoint *endpoint;
     rma_lock(rma);
     if (rma->transport) {
-        for (uint32_t i = 0; i < rma->net.nodes; i++)
+        for (uint32_t i = 0; i < rma->nodes; i++)
             if (rma->links[i])
                 link_break(rma->links[i]);
+        for (uint32_t i = 0; i < rma->nic_count; i++)
+            paths_take_messages(rma->nics[i]);
         while (!TAILQ_EMPTY(&rma->queues))
             queue_free(TAILQ_FIRST(&rma->queues));
-        for (uint32_t i = 0; i < rma->net.nodes; i++)
+        for (uint32_t i = 0; i < rma->nic_count; i++)
+            key_caches_clear(rma->nics[i]);
+        for (uint32_t i = 0; i < rma->nodes; i++)
             link_free(rma->links[i]);
-        if (rma->transport->comm_close)
-            rma->transport->comm_close(&rma->net);
-        worker_remove(rma->net.worker, &rma->poller);
+        for (uint32_t i = 0; i < rma->nic_count; i++)
+            nic_free(rma->nics[i]);
     }
     rma_unlock(rma);
     early_streams_clear(rma);
@@ -319,10 +292,10 @@ void rma_comm_end(struct rma_comm *rma)
     }
     table_free(&rma->endpoints);
     free(rma->node_of);
-    free(rma->gone);
+    free((void *)rma->gone);
     free(rma->streams);
     free(rma->refusal);
-    account_close(&rma->net.account);
-    free(rma->links);
+    account_close(&rma->account);
+    free((void *)rma->links);
     rma_comm_put(rma);
 }

@@ -1,11 +1,20 @@
 /*
- * The RMA layer's state. Everything under an rma_comm is protected by its worker's lock.
+ * The RMA layer's state.
  *
  *   rma_comm   a communicator on this node
  *   endpoint   one of its local ranks, with its queues and the memory under its keys
+ *   nic        one of its NICs, with a worker that runs the queues of the ranks that use it
  *   link       the connection to one node, which may be this one, with its exported and imported memory
+ *   path       the part of a link between one NIC here and one there, which the transport runs
+ *
+ * A NIC, with its queues and paths, is protected by its worker's lock. The control thread takes all of a
+ * communicator's at once (rma_lock), so a worker may read what only that thread changes, such as endpoints
+ * and their keys. The rest is protected by links_lock(), which a worker takes inside its own lock. Puts do
+ * without that, since each NIC caches the imports and exports that it uses.
  */
 #pragma once
+
+#include <pthread.h>
 
 #include "daemon/core/comm.h"
 #include "daemon/net/transport.h"
@@ -34,8 +43,8 @@ struct memory_extent {
 };
 
 struct rma_memory {
-    size_t references; /* its key, the links that it is exported on, and operations in flight */
-    size_t accesses;   /* peers' transfers that a transport is in the middle of */
+    _Atomic size_t references; /* its key, links that it is exported on, caches, and operations in flight */
+    _Atomic size_t accesses;   /* peers' transfers that a transport is in the middle of */
     uint32_t rank, key;
     uint64_t export_id; /* never reused in the communicator */
     uint64_t size;
@@ -50,11 +59,12 @@ struct import_extent {
     uint8_t packed_rkey[PACKED_RKEY_BYTES];
 };
 
-/* A peer's key, as imported over a link. */
+/* A peer's key, as imported over a link. Once it is ready, it does not change. */
 struct rma_import {
-    size_t references; /* the link's table, and operations in flight */
+    _Atomic size_t references; /* the link's table, caches, and operations in flight */
     struct rma_link *link;
     uint32_t rank, key;
+    uint32_t nic; /* the index of its rank's, on that node */
     enum { IMPORT_REQUESTED, IMPORT_EARLY, IMPORT_MISSING, IMPORT_READY } state;
     int64_t answered;
     uint64_t export_id, size;
@@ -64,7 +74,40 @@ struct rma_import {
     struct import_extent *extents;
 };
 
+/* NICs. */
+
+/* What other threads have left for a NIC's worker. */
+enum nic_news {
+    NEWS_ANY = 1,     /* only that it should poll again */
+    NEWS_MESSAGE = 2, /* in its inbox */
+    NEWS_KEYS = 4,    /* its caches may hold keys that have been dropped */
+    NEWS_FAILURE = 8, /* a link has failed */
+};
+
+struct rma_nic {
+    struct net_comm net;
+    struct poller poller;
+    struct rma_comm *rma;
+    uint32_t index;
+    const struct nic_traffic *traffic; /* which identifies the NIC */
+    _Atomic unsigned news;
+    STAILQ_HEAD(path_messages, path_message) inbox; /* under links_lock() */
+    TAILQ_HEAD(, rma_queue) queues;
+    struct table paths;            /* by node and remote NIC */
+    struct table imports, exports; /* caches, which hold references */
+    int64_t checked;               /* when timeouts were last checked */
+};
+
 /* Links. */
+
+struct rma_path {
+    struct net_link net;
+    struct rma_link *link;
+    struct rma_nic *nic;
+    uint32_t remote; /* the index of the NIC at its other end */
+    bool closed;
+    SLIST_ENTRY(rma_path) entry;
+};
 
 struct link_socket {
     struct watch watch;
@@ -72,12 +115,16 @@ struct link_socket {
     struct evbuffer *input;
 };
 
+/* A link is closing until each worker has closed its paths. Once broken, it waits briefly for a message that
+ * explains the failure, and then reports it. */
+enum link_state { LINK_OPEN, LINK_FAILING, LINK_CLOSING, LINK_BROKEN, LINK_REPORTED };
+
 struct rma_link {
-    struct net_link net;
     struct rma_comm *rma;
+    uint32_t node;
     const struct transport *transport;
-    /* A broken link waits briefly for a message that explains the failure, and then reports it. */
-    enum { LINK_OPEN, LINK_FAILING, LINK_BROKEN, LINK_REPORTED } state;
+    SLIST_HEAD(, rma_path) paths; /* closed ones stay */
+    _Atomic enum link_state state;
     int64_t broken_at;
     char *why;
     uint64_t error_cause; /* an error word */
@@ -99,6 +146,7 @@ struct rma_endpoint {
     struct rma_comm *rma;
     uint32_t rank;
     struct nic_ref *nic_ref;
+    struct rma_nic *nic;
     struct status_page *status; /* NULL once it is closed */
     bool resuming;
     bool delivering;               /* it is closed, but its queues are still draining */
@@ -115,23 +163,28 @@ struct rma_endpoint {
 };
 
 struct rma_comm {
-    struct net_comm net;
-    struct poller poller;
+    uint32_t node, nodes;
+    struct account account; /* of its first rank's user */
+    pthread_mutex_t links_lock;
     size_t references; /* its communicator, and deferred calls; atomic */
     struct comm *comm; /* control thread only; NULL once only the links remain to be closed */
     bool resumed;
-    int timeout_ms;  /* FERRY_PEER_TIMEOUT */
-    int64_t checked; /* when timeouts were last checked */
+    int timeout_ms; /* FERRY_PEER_TIMEOUT */
 
     uint32_t ranks;
     uint32_t *node_of;
-    uint8_t *gone; /* by rank: 0, or the FAILURE_PEER_ cause */
+    _Atomic uint8_t *gone; /* by rank: 0, or the FAILURE_PEER_ cause */
     uint64_t serials;
 
     enum transport_kind kind;
     const struct transport *transport; /* NULL until a rank opens */
-    struct rma_link **links;           /* by node, made on first use */
+    struct rma_nic *nics[LIMIT_COMM_NICS];
+    uint32_t nic_count;
+    uint64_t workers;                /* the set of theirs */
+    struct worker *worker;           /* the first NIC's, which also serves the links' control sockets */
+    struct rma_link *_Atomic *links; /* by node, made on first use */
     LIST_HEAD(, rma_link) pending;
+    _Atomic size_t pending_count;
     struct table endpoints; /* by rank; closed ones stay */
     TAILQ_HEAD(, rma_queue) queues;
     SLIST_HEAD(, early_stream) early; /* sockets that arrived before any rank opened */
@@ -150,9 +203,9 @@ struct rma_comm {
 struct rma_comm *rma_comm_get(struct comm *comm);
 struct rma_comm *rma_comm_find(const struct comm *comm);
 
-/* For the control thread. Returns NULL, or why the transport cannot start. */
+/* For the control thread. Finds or starts a rank's NIC. Returns NULL, or why the transport cannot start. */
 const char *rma_comm_start(struct rma_comm *rma, enum transport_kind kind, struct nic_ref *nic_ref,
-                           unsigned user);
+                           unsigned user, struct rma_nic **nic);
 
 /* For the control thread, without the lock. Detach from the communicator first; the end may be later. */
 void rma_comm_detach(struct rma_comm *rma);
@@ -164,6 +217,17 @@ uint8_t gone_of(enum failure_cause cause);
 void rma_lock(struct rma_comm *rma);
 void rma_unlock(struct rma_comm *rma);
 
+/* It is recursive. The control thread has no need of it under rma_lock(). */
+static inline void links_lock(struct rma_comm *rma)
+{
+    pthread_mutex_lock(&rma->links_lock);
+}
+
+static inline void links_unlock(struct rma_comm *rma)
+{
+    pthread_mutex_unlock(&rma->links_lock);
+}
+
 /* Asks the control thread to dial the node. */
 void rma_dial(struct rma_comm *rma, uint32_t node, uint32_t tag);
 
@@ -173,8 +237,38 @@ void rma_warn_silent(struct rma_comm *rma, uint32_t node);
 /* Returns NULL if the rank has not opened, or has closed. */
 struct rma_endpoint *endpoint_find(const struct rma_comm *rma, uint32_t rank);
 struct rma_endpoint *endpoint_open(struct rma_comm *rma, uint32_t rank, struct nic_ref *nic_ref,
-                                   struct status_page *status, int doorbell);
+                                   struct rma_nic *nic, struct status_page *status, int doorbell);
 void endpoint_set_error(struct rma_endpoint *endpoint, uint64_t word);
+
+/* nic.c */
+
+/* Only RDMA NICs are told apart. Other transports have one NIC in a communicator, and one path in a link. */
+static inline bool transport_has_paths(const struct transport *transport)
+{
+    return transport->info->capabilities & TRANSPORT_CAP_RDMA;
+}
+
+/* For the control thread, without the lock. Returns NULL with a `reason`. */
+struct rma_nic *nic_get(struct rma_comm *rma, struct nic_ref *nic_ref, unsigned user, char *reason);
+
+/* For the end of the rma_comm, once its links are broken and its queues freed. */
+void nic_free(struct rma_nic *nic);
+
+/* Any thread may call these. */
+void nic_notify(struct rma_nic *nic, enum nic_news news);
+void nics_notify(struct rma_comm *rma, enum nic_news news);
+
+/* path.c */
+
+/* For the NIC's worker. Opens the path if need be, or returns NULL if the link has failed. */
+struct rma_path *path_get(struct rma_nic *nic, struct rma_link *link, uint32_t remote);
+
+/* Under links_lock(). Closes those of one worker, or with NULL all. Returns whether none is left open. */
+bool paths_close(struct rma_link *link, const struct worker *worker);
+
+/* Under links_lock(). Passes a message to the transport, on the thread of the NIC that it is for. */
+const char *paths_on_message(struct rma_link *link, const Ferry__LinkMessage *message);
+void paths_take_messages(struct rma_nic *nic);
 
 /* leave.c */
 
@@ -221,7 +315,7 @@ static inline bool memory_is_exposed(const struct rma_memory *memory)
     return memory->key >= KEY_FIRST_FREE && memory->kind != MEMORY_BOUNCED;
 }
 
-/* link.c */
+/* link.c. Those that a worker may call take links_lock() themselves. */
 
 enum { TAG_CONTROL = 0, TAG_TRANSPORT = 1, TAG_END = TAG_TRANSPORT + 64 };
 
@@ -235,9 +329,12 @@ struct rma_link *link_get(struct rma_comm *rma, uint32_t node, bool dial);
 void link_adopt(struct rma_link *link, uint32_t tag, int socket);
 void link_send(struct rma_link *link, const Ferry__LinkMessage *message);
 
+/* Has the link polled soon. */
+void link_schedule(struct rma_link *link);
+
 /* As in struct transport_events. */
-__attribute__((format(printf, 2, 3))) void link_fail(struct net_link *link, const char *format, ...);
-void link_refuse(struct net_link *link, const char *refusal);
+__attribute__((format(printf, 2, 3))) void link_fail(struct rma_link *link, const char *format, ...);
+void link_refuse(struct rma_link *link, const char *refusal);
 
 /* Tells the other end that a rank of this node is gone. */
 void link_send_gone(struct rma_link *link, uint32_t rank);
@@ -245,14 +342,14 @@ void link_send_gone(struct rma_link *link, uint32_t rank);
 /* Whether the link can be closed without losing data that the other end has yet to read. */
 bool link_is_flushed(struct rma_link *link);
 
-/* Closes the link now. A transport must not call this. */
+/* For the control thread. Closes the link now. */
 void link_break(struct rma_link *link);
 void link_free(struct rma_link *link);
 enum poll_result links_poll(struct rma_comm *rma);
 
 static inline bool link_is_local(const struct rma_link *link)
 {
-    return link->net.node == link->rma->net.node;
+    return link->node == link->rma->node;
 }
 
 /* Whether the link's transport can move the memory's bytes, with no help from its owner. */
@@ -263,11 +360,30 @@ static inline bool link_reaches(const struct rma_link *link, const struct rma_me
 
 /* exports.c */
 
-/* Returns the import in any state, requesting it if need be. Take a reference to keep it past this poll. */
-struct rma_import *import_get(struct rma_link *link, uint32_t rank, uint32_t key);
+static inline uint64_t key_name(uint32_t rank, uint32_t key)
+{
+    return (uint64_t)rank << 32 | key;
+}
+
+/* Returns a ready import from the NIC's cache, or NULL. Take a reference to keep it past this poll. */
+static inline struct rma_import *import_find(const struct rma_nic *nic, uint32_t rank, uint32_t key)
+{
+    return table_find(&nic->imports, key_name(rank, key));
+}
+
 void import_put(struct rma_import *import);
-void import_forget(struct rma_import *import);
 struct remote_ref import_locate(const struct rma_import *import, uint64_t offset, uint64_t *contiguous);
+void key_caches_clear(struct rma_nic *nic);
+
+/* access() and release() of struct transport_events. */
+void *export_access(struct net_link *link, uint64_t export_id, uint64_t offset, uint64_t size, void **hold);
+void export_access_end(void *hold);
+
+/* The rest need links_lock(). */
+
+/* Returns the import in any state, requesting it if need be. One that is ready enters the NIC's cache. */
+struct rma_import *import_get(struct rma_nic *nic, struct rma_link *link, uint32_t rank, uint32_t key);
+void import_forget(struct rma_import *import);
 
 const char *exports_on_lookup(struct rma_link *link, const Ferry__KeyName *name);
 const char *imports_on_export(struct rma_link *link, const Ferry__KeyExport *exported);
@@ -277,16 +393,12 @@ void imports_forget_rank(struct rma_link *link, uint32_t rank);
 void exports_invalidate(struct rma_comm *rma, const struct rma_memory *memory);
 void link_clear_keys(struct rma_link *link);
 
-/* access() and release() of struct transport_events. */
-void *export_access(struct net_link *link, uint64_t export_id, uint64_t offset, uint64_t size, void **hold);
-void export_access_end(void *hold);
-
 /* revoke.c */
 
 /* Whether an untrusted error word has a cause and a rank that are valid on every node. */
 bool error_cause_is_valid(const struct rma_comm *rma, uint64_t word);
 
-/* These must not be called from a transport. */
+/* For the control thread. */
 void revoke_buffers(struct rma_endpoint *endpoint, uint64_t word, const char *details);
 void revoke_on_abort(struct rma_endpoint *endpoint);
 
@@ -297,12 +409,12 @@ bool revoke_fails_link(struct rma_link *link, const struct rma_endpoint *endpoin
 /* timeout.c */
 
 /* Call on every poll. */
-void link_timeouts_check(struct rma_comm *rma);
+void link_timeouts_check(struct rma_nic *nic);
 
 /* For a link that nothing waits on. Fails it once repeated calls have found it silent for the timeout. */
 void link_probe(struct rma_link *link, struct stopwatch *silence);
 
-/* bounce_target.c */
+/* bounce_target.c. All but bounce_on_doorbell() need links_lock(). */
 
 const char *bounce_on_request(struct rma_link *link, const Ferry__BounceRequest *message);
 void bounce_on_doorbell(struct watch *watch, uint32_t events);

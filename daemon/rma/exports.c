@@ -13,11 +13,6 @@ enum {
     STALE_NS = 50000000, /* before a MISSING answer that no queue has used expires */
 };
 
-static uint64_t name_key(uint32_t rank, uint32_t key)
-{
-    return (uint64_t)rank << 32 | key;
-}
-
 static Ferry__KeyName name_make(uint32_t rank, uint32_t key)
 {
     Ferry__KeyName name = FERRY__KEY_NAME__INIT;
@@ -29,11 +24,11 @@ static Ferry__KeyName name_make(uint32_t rank, uint32_t key)
 /* Over the limit, the charge is still made. The link fails, and then refunds everything. */
 static void exports_charge(struct rma_link *link, size_t segments)
 {
-    const char *refusal = account_charge(&link->rma->net.account, RESOURCE_EXPORTS, segments);
+    const char *refusal = account_charge(&link->rma->account, RESOURCE_EXPORTS, segments);
     if (!refusal)
         return;
-    link_refuse(&link->net, refusal);
-    account_force_charge(&link->rma->net.account, RESOURCE_EXPORTS, segments);
+    link_refuse(link, refusal);
+    account_force_charge(&link->rma->account, RESOURCE_EXPORTS, segments);
 }
 
 /* The importer. A key is charged as one segment until its export says otherwise. */
@@ -45,19 +40,22 @@ static void import_request(struct rma_import *import)
     link_send(import->link, LINK_MESSAGE(KEY_LOOKUP, key_lookup, &name));
 }
 
-struct rma_import *import_get(struct rma_link *link, uint32_t rank, uint32_t key)
+struct rma_import *import_get(struct rma_nic *nic, struct rma_link *link, uint32_t rank, uint32_t key)
 {
-    struct rma_import *import = table_find(&link->imports, name_key(rank, key));
+    struct rma_import *import = table_find(&link->imports, key_name(rank, key));
     if (!import) {
         import = must_alloc(sizeof *import);
         *import = (struct rma_import){.references = 1, .link = link, .rank = rank, .key = key};
-        must(table_add(&link->imports, name_key(rank, key), import));
+        must(table_add(&link->imports, key_name(rank, key), import));
         exports_charge(link, 1);
         import_request(import);
     } else if ((import->state == IMPORT_EARLY || import->state == IMPORT_MISSING) &&
-               worker_now(link->rma->net.worker) - import->answered >
+               worker_now(nic->net.worker) - import->answered >
                    (import->state == IMPORT_EARLY ? RETRY_NS : STALE_NS)) {
         import_request(import);
+    } else if (import->state == IMPORT_READY && !import_find(nic, rank, key)) {
+        must(table_add(&nic->imports, key_name(rank, key), import));
+        import->references++;
     }
     return import;
 }
@@ -66,16 +64,21 @@ void import_put(struct rma_import *import)
 {
     if (!import || --import->references)
         return;
+    struct rma_comm *rma = import->link->rma;
+    links_lock(rma);
     if (import->state == IMPORT_READY)
         link_send(import->link, LINK_MESSAGE(RELEASED, released, import->export_id));
-    account_refund(&import->link->rma->net.account, RESOURCE_EXPORTS, MAX(import->extent_count, 1u));
+    account_refund(&rma->account, RESOURCE_EXPORTS, MAX(import->extent_count, 1u));
+    links_unlock(rma);
     free(import->extents);
     free(import);
 }
 
 void import_forget(struct rma_import *import)
 {
-    import_put(table_remove(&import->link->imports, name_key(import->rank, import->key)));
+    if (import->state == IMPORT_READY)
+        nics_notify(import->link->rma, NEWS_KEYS);
+    import_put(table_remove(&import->link->imports, key_name(import->rank, import->key)));
 }
 
 struct remote_ref import_locate(const struct rma_import *import, uint64_t offset, uint64_t *contiguous)
@@ -92,7 +95,7 @@ struct remote_ref import_locate(const struct rma_import *import, uint64_t offset
 static const char *import_fill(struct rma_import *import, const Ferry__KeyExport *exported)
 {
     if (!exported->n_extents || exported->n_extents > LIMIT_REGION_SEGMENTS ||
-        exported->kind > MEMORY_BOUNCED)
+        exported->kind > MEMORY_BOUNCED || exported->nic >= LIMIT_COMM_NICS)
         return "an export that is malformed, or has more than 512 segments";
     import->extents = must_alloc(exported->n_extents * sizeof *import->extents);
     for (size_t i = 0; i < exported->n_extents; i++) {
@@ -108,6 +111,7 @@ static const char *import_fill(struct rma_import *import, const Ferry__KeyExport
     import->extent_count = (uint32_t)exported->n_extents;
     exports_charge(import->link, import->extent_count - 1);
     import->export_id = exported->export_id;
+    import->nic = exported->nic;
     import->kind = exported->kind;
     import->misalignment = exported->misalignment % 8;
     import->state = IMPORT_READY;
@@ -117,21 +121,24 @@ static const char *import_fill(struct rma_import *import, const Ferry__KeyExport
 const char *imports_on_export(struct rma_link *link, const Ferry__KeyExport *exported)
 {
     struct rma_import *import =
-        table_find(&link->imports, name_key(exported->name->rank, exported->name->key));
+        table_find(&link->imports, key_name(exported->name->rank, exported->name->key));
     if (!import)
         return NULL;
     if (import->state != IMPORT_REQUESTED || import->extents)
         return "an export that was not requested";
+    nics_notify(link->rma, NEWS_ANY);
     if (exported->state == FERRY__KEY_EXPORT__STATE__EXPORTED)
         return import_fill(import, exported);
     import->state = exported->state == FERRY__KEY_EXPORT__STATE__EARLY ? IMPORT_EARLY : IMPORT_MISSING;
-    import->answered = worker_now(link->rma->net.worker);
+    import->answered = worker_now(link->rma->worker);
     return NULL;
 }
 
 void imports_on_invalidate(struct rma_link *link, const Ferry__KeyName *name)
 {
-    import_put(table_remove(&link->imports, name_key(name->rank, name->key)));
+    struct rma_import *import = table_find(&link->imports, key_name(name->rank, name->key));
+    if (import)
+        import_forget(import);
 }
 
 /* Its buffered sends stay until its daemon invalidates them. */
@@ -168,7 +175,7 @@ static void export_send(struct rma_link *link, Ferry__KeyExport reply, const str
 const char *exports_on_lookup(struct rma_link *link, const Ferry__KeyName *name)
 {
     const struct rma_comm *rma = link->rma;
-    if (name->rank >= rma->ranks || rma->node_of[name->rank] != rma->net.node)
+    if (name->rank >= rma->ranks || rma->node_of[name->rank] != rma->node)
         return "a key lookup for a rank of another node";
     const struct rma_endpoint *endpoint =
         name->key == KEY_BUFFERED ? table_find(&rma->endpoints, name->rank) : endpoint_find(rma, name->rank);
@@ -190,6 +197,8 @@ const char *exports_on_lookup(struct rma_link *link, const Ferry__KeyName *name)
         memory->references++;
         exports_charge(link, memory->extent_count);
     }
+    exported.has_nic = true;
+    exported.nic = endpoint->nic->index;
     export_send(link, exported, memory);
     return NULL;
 }
@@ -197,19 +206,20 @@ const char *exports_on_lookup(struct rma_link *link, const Ferry__KeyName *name)
 static void export_end(struct rma_link *link, struct rma_memory *memory)
 {
     if (memory)
-        account_refund(&link->rma->net.account, RESOURCE_EXPORTS, memory->extent_count);
+        account_refund(&link->rma->account, RESOURCE_EXPORTS, memory->extent_count);
     memory_put(memory);
 }
 
 void exports_on_released(struct rma_link *link, uint64_t export_id)
 {
     export_end(link, table_remove(&link->exports, export_id));
+    nics_notify(link->rma, NEWS_KEYS);
 }
 
 void exports_invalidate(struct rma_comm *rma, const struct rma_memory *memory)
 {
     Ferry__KeyName name = name_make(memory->rank, memory->key);
-    for (uint32_t node_index = 0; memory->references > 1 && node_index < rma->net.nodes; node_index++) {
+    for (uint32_t node_index = 0; memory->references > 1 && node_index < rma->nodes; node_index++) {
         struct rma_link *link = rma->links[node_index];
         if (link && table_find(&link->exports, memory->export_id))
             link_send(link, LINK_MESSAGE(KEY_INVALIDATE, key_invalidate, &name));
@@ -226,12 +236,43 @@ void link_clear_keys(struct rma_link *link)
         import_put(import);
     table_free(&link->exports);
     table_free(&link->imports);
+    nics_notify(link->rma, NEWS_KEYS);
+}
+
+void key_caches_clear(struct rma_nic *nic)
+{
+    struct rma_memory *memory;
+    struct rma_import *import;
+    TABLE_EACH (&nic->exports, memory)
+        memory_put(memory);
+    TABLE_EACH (&nic->imports, import)
+        import_put(import);
+    table_free(&nic->exports);
+    table_free(&nic->imports);
+}
+
+/* The cache keeps the memory mapped until the next poll, even if another thread ends the export. */
+static struct rma_memory *export_find(struct rma_nic *nic, struct rma_link *link, uint64_t export_id)
+{
+    uint64_t key = export_id * link->rma->nodes + link->node;
+    struct rma_memory *cached = table_find(&nic->exports, key);
+    if (cached && cached->export_id == export_id && !(nic->news & NEWS_KEYS))
+        return cached;
+    links_lock(link->rma);
+    struct rma_memory *memory = table_find(&link->exports, export_id);
+    if (memory && !cached) {
+        must(table_add(&nic->exports, key, memory));
+        memory->references++;
+    }
+    links_unlock(link->rma);
+    return memory;
 }
 
 void *export_access(struct net_link *net, uint64_t export_id, uint64_t offset, uint64_t size, void **hold)
 {
-    struct rma_link *link = CONTAINER_OF(net, struct rma_link, net);
-    struct rma_memory *memory = table_find(&link->exports, export_id);
+    const struct rma_path *path = CONTAINER_OF(net, struct rma_path, net);
+    struct rma_link *link = path->link;
+    struct rma_memory *memory = export_find(path->nic, link, export_id);
     if (memory && memory_is_exposed(memory) &&
         revoke_fails_link(link, table_find(&link->rma->endpoints, memory->rank), memory))
         return NULL;

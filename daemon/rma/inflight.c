@@ -90,9 +90,12 @@ bool move_advance(struct rma_queue *queue)
     struct rma_move *move = &queue->move;
     const struct wqe *wqe = &queue->wqe;
     bool reads = move->left && wqe->op == WQE_GET;
+    const struct rma_import *target = move->left ? move->operands.remote : move->operands.signal;
+    struct rma_path *path;
     struct inflight_op *op;
     if (!queue->byte_budget || queue->inflight_bytes >= MAX_INFLIGHT_BYTES ||
-        (queue->inflight_reads && !reads) || !(op = inflight_add(queue)))
+        (queue->inflight_reads && !reads) ||
+        !(path = path_get(queue->endpoint->nic, queue->link, target->nic)) || !(op = inflight_add(queue)))
         return false;
     *op = (struct inflight_op){
         .transfer = {.kind = reads ? TRANSFER_READ : TRANSFER_WRITE,
@@ -100,7 +103,7 @@ bool move_advance(struct rma_queue *queue)
                      .rank = wqe->peer,
                      .iface = queue->endpoint->nic_ref->iface,
                      .value = wqe->local_offset},
-        .link = queue->link,
+        .path = path,
         .operands = move->operands,
         .droppable = wqe_is_droppable(wqe),
     };
@@ -118,7 +121,7 @@ bool move_advance(struct rma_queue *queue)
     }
     op->ends_ticket = move->ends_ticket && !move->left;
     transfer_count(queue, transfer);
-    queue->link->transport->post(&queue->link->net, transfer);
+    queue->link->transport->post(&path->net, transfer);
     return true;
 }
 
@@ -133,8 +136,8 @@ static bool loss_resolve(struct rma_queue *queue, struct inflight_op *op)
     if (queue->stopped)
         return true;
     const struct net_transfer *transfer = &op->transfer;
-    enum peer_action action =
-        peer_action_for(queue, op->link, transfer->rank, transfer->kind == TRANSFER_READ, op->droppable);
+    enum peer_action action = peer_action_for(queue, op->path->link, transfer->rank,
+                                              transfer->kind == TRANSFER_READ, op->droppable);
     for (uint32_t at = queue->first; action == ACTION_FAIL && at != queue->end; at++) {
         queue->ops[at % QUEUE_MAX_INFLIGHT].ends_ticket = false;
         queue->ops[at % QUEUE_MAX_INFLIGHT].word = NULL;
@@ -161,13 +164,13 @@ bool inflight_retire(struct rma_queue *queue)
     return first != queue->first;
 }
 
-void queues_note_break(struct rma_link *link)
+void queues_note_break(const struct rma_path *path)
 {
     struct rma_queue *queue;
-    TAILQ_FOREACH (queue, &link->rma->queues, entry) {
+    TAILQ_FOREACH (queue, &path->nic->queues, of_nic) {
         for (uint32_t at = queue->first; at != queue->end; at++) {
             struct inflight_op *op = &queue->ops[at % QUEUE_MAX_INFLIGHT];
-            if (op->link == link && op->state == INFLIGHT_PENDING)
+            if (op->path == path && op->state == INFLIGHT_PENDING)
                 op->state = INFLIGHT_LOST;
         }
     }
@@ -181,7 +184,8 @@ bool queues_expose(const struct rma_link *link, uint32_t rank)
             continue;
         for (uint32_t at = queue->first; at != queue->end; at++) {
             const struct inflight_op *op = &queue->ops[at % QUEUE_MAX_INFLIGHT];
-            if (op->link == link && op->operands.local && memory_is_exposed(op->operands.local))
+            if (op->path && op->path->link == link && op->operands.local &&
+                memory_is_exposed(op->operands.local))
                 return true;
         }
         if (queue->link == link && queue->operands.local && memory_is_exposed(queue->operands.local))

@@ -69,7 +69,7 @@ static bool endpoint_close(struct rma_endpoint *endpoint, struct client *client,
     if (alive || !delivers)
         keys_drop(endpoint, delivers ? KEY_FIRST_FREE : 0);
     bounce_clear_endpoint(endpoint);
-    worker_watch(endpoint->rma->net.worker, &endpoint->doorbell, 0);
+    worker_watch(endpoint->nic->net.worker, &endpoint->doorbell, 0);
     blocking_queue_close_socket(client->blocking_queue, endpoint->doorbell.fd);
     account_refund(account, RESOURCE_DESCRIPTORS, 1);
     endpoint->status = NULL;
@@ -83,7 +83,7 @@ void rma_leave(struct rma_comm *rma, struct local_rank *local_rank, enum failure
         return;
     struct rma_endpoint *endpoint = endpoint_find(rma, rank);
     rma->gone[rank] = gone_of(cause);
-    for (uint32_t i = 0; i < rma->net.nodes; i++)
+    for (uint32_t i = 0; i < rma->nodes; i++)
         if (rma->links[i])
             link_send_gone(rma->links[i], rank);
     if (endpoint && cause == FAILURE_ABORTED)
@@ -146,7 +146,7 @@ static void rma_comm_try_end(struct rma_comm *rma)
         return;
     }
     rma_lock(rma);
-    for (uint32_t i = 0; flushed && i < rma->net.nodes; i++)
+    for (uint32_t i = 0; flushed && i < rma->nodes; i++)
         flushed = !rma->links[i] || link_is_flushed(rma->links[i]);
     rma_unlock(rma);
     if (!flushed && stopwatch_read(&rma->flushing) < rma->timeout_ms) {

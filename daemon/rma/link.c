@@ -24,29 +24,32 @@ enum {
     GRACE_MS = 300,
 };
 
-static struct rma_link *link_of(struct net_link *net)
+void link_schedule(struct rma_link *link)
 {
-    return CONTAINER_OF(net, struct rma_link, net);
-}
-
-static void link_schedule(struct rma_link *link)
-{
-    if (!link->is_pending)
-        LIST_INSERT_HEAD(&link->rma->pending, link, pending);
+    struct rma_comm *rma = link->rma;
+    links_lock(rma);
+    if (!link->is_pending) {
+        LIST_INSERT_HEAD(&rma->pending, link, pending);
+        rma->pending_count++;
+    }
     link->is_pending = true;
+    nic_notify(rma->nics[0], NEWS_ANY);
+    links_unlock(rma);
 }
 
-void link_fail(struct net_link *net, const char *format, ...)
+void link_fail(struct rma_link *link, const char *format, ...)
 {
-    struct rma_link *link = link_of(net);
-    if (link->state != LINK_OPEN)
-        return;
-    va_list arguments;
-    va_start(arguments, format);
-    must(vasprintf(&link->why, format, arguments) >= 0);
-    va_end(arguments);
-    link->state = LINK_FAILING;
-    link_schedule(link);
+    links_lock(link->rma);
+    if (link->state == LINK_OPEN) {
+        va_list arguments;
+        va_start(arguments, format);
+        must(vasprintf(&link->why, format, arguments) >= 0);
+        va_end(arguments);
+        link->state = LINK_FAILING;
+        link_schedule(link);
+        nics_notify(link->rma, NEWS_FAILURE);
+    }
+    links_unlock(link->rma);
 }
 
 static void ranks_set_detail(const struct rma_comm *rma, const char *remark)
@@ -57,10 +60,12 @@ static void ranks_set_detail(const struct rma_comm *rma, const char *remark)
             status_detail_write(endpoint->status, remark);
 }
 
-void link_refuse(struct net_link *net, const char *refusal)
+void link_refuse(struct rma_link *link, const char *refusal)
 {
-    ranks_set_detail(link_of(net)->rma, refusal);
-    link_fail(net, "%s", refusal);
+    links_lock(link->rma);
+    ranks_set_detail(link->rma, refusal);
+    link_fail(link, "%s", refusal);
+    links_unlock(link->rma);
 }
 
 /* Sending. */
@@ -71,6 +76,7 @@ void link_send(struct rma_link *link, const Ferry__LinkMessage *message)
         return;
     uint32_t size = (uint32_t)ferry__link_message__get_packed_size(message), prefix = htole32(size);
     struct evbuffer_iovec space;
+    links_lock(link->rma);
     must(evbuffer_reserve_space(link->output, (ssize_t)(sizeof prefix + size), &space, 1) == 1);
     memcpy(space.iov_base, &prefix, sizeof prefix);
     space.iov_len =
@@ -78,7 +84,8 @@ void link_send(struct rma_link *link, const Ferry__LinkMessage *message)
     evbuffer_commit_space(link->output, &space, 1);
     link_schedule(link);
     if (!link_is_local(link) && evbuffer_get_length(link->output) > LIMIT_LINK_UNREAD_BYTES)
-        link_fail(&link->net, "it has left %d MiB of messages unread", LIMIT_LINK_UNREAD_BYTES >> 20);
+        link_fail(link, "it has left %d MiB of messages unread", LIMIT_LINK_UNREAD_BYTES >> 20);
+    links_unlock(link->rma);
 }
 
 void link_send_gone(struct rma_link *link, uint32_t rank)
@@ -96,8 +103,8 @@ static void link_flush(struct rma_link *link)
         return;
     if (evbuffer_get_length(link->output) && evbuffer_write(link->output, control->watch.fd) < 0 &&
         errno != EAGAIN)
-        link_fail(&link->net, "cannot send: %m");
-    worker_watch(link->rma->net.worker, &control->watch,
+        link_fail(link, "cannot send: %m");
+    worker_watch(link->rma->worker, &control->watch,
                  evbuffer_get_length(link->output) ? EPOLLIN | EPOLLOUT : EPOLLIN);
 }
 
@@ -106,12 +113,13 @@ static void link_flush(struct rma_link *link)
 static const char *gone_receive(struct rma_link *link, const Ferry__RankGone *gone)
 {
     struct rma_comm *rma = link->rma;
-    if (gone->rank >= rma->ranks || rma->node_of[gone->rank] != link->net.node)
+    if (gone->rank >= rma->ranks || rma->node_of[gone->rank] != link->node)
         return "a departure of a rank of another node";
     bool known = gone->cause == FAILURE_PEER_LEFT || gone->cause == FAILURE_PEER_ABORTED;
     if (!rma->gone[gone->rank])
         rma->gone[gone->rank] = known ? (uint8_t)gone->cause : FAILURE_PEER_DIED;
     imports_forget_rank(link, gone->rank);
+    nics_notify(rma, NEWS_ANY);
     return NULL;
 }
 
@@ -122,7 +130,7 @@ static const char *error_cause_receive(struct rma_link *link, uint64_t word, con
     if (details && FAILURE_CAUSE(word) == FAILURE_MISMATCH)
         ranks_set_detail(link->rma, details);
     link->error_cause = link->error_cause ? link->error_cause : word;
-    link_fail(&link->net, "an operation of one of its ranks has failed");
+    link_fail(link, "an operation of one of its ranks has failed");
     return NULL;
 }
 
@@ -149,11 +157,7 @@ static const char *message_serve(struct rma_link *link, const Ferry__LinkMessage
     case FERRY__LINK_MESSAGE__BODY_BOUNCE_RESULT:
         return bounce_on_result(link, message->bounce_result);
     case FERRY__LINK_MESSAGE__BODY_TRANSPORT:
-        if (!link->transport->on_message || message->transport.len > TRANSPORT_MESSAGE_BYTES)
-            return "a message for another transport, or of more than 4096 bytes";
-        if (link->state == LINK_OPEN)
-            link->transport->on_message(&link->net, message->transport.data, message->transport.len);
-        return NULL;
+        return paths_on_message(link, message);
     default:
         return NULL;
     }
@@ -176,7 +180,7 @@ static void messages_receive(struct rma_link *link, struct evbuffer *input)
         }
         if (reason) {
             evbuffer_drain(input, evbuffer_get_length(input));
-            link_fail(&link->net, "it sent %s", reason);
+            link_fail(link, "it sent %s", reason);
         }
     }
 }
@@ -187,56 +191,27 @@ static bool control_read(struct link_socket *control)
     if (size > 0)
         messages_receive(control->link, control->input);
     else if (size == 0 || errno != EAGAIN)
-        link_fail(&control->link->net, size ? "cannot receive: %m" : "its daemon closed the connection");
+        link_fail(control->link, size ? "cannot receive: %m" : "its daemon closed the connection");
     return size > 0;
 }
 
 static void on_control(struct watch *watch, uint32_t events)
 {
     struct link_socket *control = CONTAINER_OF(watch, struct link_socket, watch);
+    links_lock(control->link->rma);
     if (events & EPOLLOUT)
         link_schedule(control->link);
     if (events & ~EPOLLOUT)
         control_read(control);
+    links_unlock(control->link->rma);
 }
 
 /* Opening. */
 
-static void transport_send(struct net_link *net, const void *message, size_t size)
+static struct rma_link *link_new(struct rma_comm *rma, uint32_t node_index, bool dial)
 {
-    link_send(link_of(net),
-              LINK_MESSAGE(TRANSPORT, transport, ((ProtobufCBinaryData){size, (void *)message})));
-}
-
-static void transport_dial(struct net_link *net, uint32_t stream)
-{
-    rma_dial(link_of(net)->rma, net->node, TAG_TRANSPORT + stream);
-}
-
-static struct net_iface *rank_iface(struct net_link *net, uint32_t rank)
-{
-    const struct rma_endpoint *endpoint = table_find(&link_of(net)->rma->endpoints, rank);
-    return endpoint ? endpoint->nic_ref->iface : NULL;
-}
-
-static const struct transport_events link_events = {
-    .done = transfer_done,
-    .fail = link_fail,
-    .refuse = link_refuse,
-    .send = transport_send,
-    .dial = transport_dial,
-    .access = export_access,
-    .release = export_access_end,
-    .rank_iface = rank_iface,
-};
-
-struct rma_link *link_get(struct rma_comm *rma, uint32_t node_index, bool dial)
-{
-    if (rma->links[node_index])
-        return rma->links[node_index];
-    struct rma_link *link = rma->links[node_index] = must_alloc(sizeof *link);
-    *link =
-        (struct rma_link){.net = {.events = &link_events, .comm = &rma->net, .node = node_index}, .rma = rma};
+    struct rma_link *link = must_alloc(sizeof *link);
+    *link = (struct rma_link){.rma = rma, .node = node_index};
     must((link->output = evbuffer_new()));
     link->transport = rma->transport;
     if (link_is_local(link) && !(rma->transport->info->capabilities & TRANSPORT_CAP_NIC_ATOMICS))
@@ -244,11 +219,22 @@ struct rma_link *link_get(struct rma_comm *rma, uint32_t node_index, bool dial)
     if (dial && !link_is_local(link))
         rma_dial(rma, node_index, TAG_CONTROL);
     for (uint32_t rank = 0; rank < rma->ranks; rank++)
-        if (rma->gone[rank] && rma->node_of[rank] == rma->net.node)
+        if (rma->gone[rank] && rma->node_of[rank] == rma->node)
             link_send_gone(link, rank);
-    if (link->transport->link_open)
-        link->transport->link_open(&link->net);
+    if (!transport_has_paths(rma->transport))
+        path_get(rma->nics[0], link, 0);
     return link;
+}
+
+struct rma_link *link_get(struct rma_comm *rma, uint32_t node_index, bool dial)
+{
+    if (!rma->links[node_index]) {
+        links_lock(rma);
+        if (!rma->links[node_index])
+            rma->links[node_index] = link_new(rma, node_index, dial);
+        links_unlock(rma);
+    }
+    return rma->links[node_index];
 }
 
 void link_adopt(struct rma_link *link, uint32_t tag, int socket)
@@ -259,11 +245,11 @@ void link_adopt(struct rma_link *link, uint32_t tag, int socket)
         (tag == TAG_CONTROL ? control->link != NULL : !link->transport->on_connect)) {
         close(socket);
     } else if (tag != TAG_CONTROL) {
-        link->transport->on_connect(&link->net, tag - TAG_TRANSPORT, socket);
+        link->transport->on_connect(&path_get(link->rma->nics[0], link, 0)->net, tag - TAG_TRANSPORT, socket);
     } else {
         *control = (struct link_socket){.watch = {.ready = on_control, .fd = socket}, .link = link};
         must((control->input = evbuffer_new()));
-        worker_watch(link->rma->net.worker, &control->watch, EPOLLIN);
+        worker_watch(link->rma->worker, &control->watch, EPOLLIN);
         link_schedule(link);
     }
 }
@@ -276,8 +262,11 @@ bool link_is_flushed(struct rma_link *link)
     const struct link_socket *control = &link->controls[0];
     if (link->state != LINK_OPEN || !control->link)
         return true;
-    return !evbuffer_get_length(link->output) && socket_is_flushed(control->watch.fd) &&
-           (!link->transport->acks_are_sent || link->transport->acks_are_sent(&link->net));
+    struct rma_path *path;
+    SLIST_FOREACH (path, &link->paths, entry)
+        if (link->transport->acks_are_sent && !link->transport->acks_are_sent(&path->net))
+            return false;
+    return !evbuffer_get_length(link->output) && socket_is_flushed(control->watch.fd);
 }
 
 static void control_close(struct link_socket *control)
@@ -287,33 +276,41 @@ static void control_close(struct link_socket *control)
     /* Unread messages may say why the other end closed. */
     for (int attempt = 0; attempt < 16 && control_read(control); attempt++)
         ;
-    worker_watch(control->link->rma->net.worker, &control->watch, 0);
+    worker_watch(control->link->rma->worker, &control->watch, 0);
     close(control->watch.fd);
     evbuffer_free(control->input);
     control->link = NULL;
 }
 
-void link_break(struct rma_link *link)
+/* Goes as far as it can with the lock of one worker, or with NULL of all. */
+static void link_close(struct rma_link *link, const struct worker *worker)
 {
-    if (link->state >= LINK_BROKEN)
+    if (link->state < LINK_CLOSING) {
+        link_flush(link);
+        link->state = LINK_CLOSING;
+        control_close(&link->controls[0]);
+        control_close(&link->controls[1]);
+    }
+    if (link->state != LINK_CLOSING || !paths_close(link, worker))
         return;
-    link_flush(link);
     link->state = LINK_BROKEN;
-    link->broken_at = worker_now(link->rma->net.worker);
-    control_close(&link->controls[0]);
-    control_close(&link->controls[1]);
-    if (link->transport->link_close)
-        link->transport->link_close(&link->net);
-    queues_note_break(link);
+    link->broken_at = worker_now(link->rma->worker);
     bounce_clear_link(link);
     link_clear_keys(link);
     link_schedule(link);
+}
+
+void link_break(struct rma_link *link)
+{
+    link_close(link, NULL);
 }
 
 void link_free(struct rma_link *link)
 {
     if (!link)
         return;
+    for (struct rma_path *path; (path = SLIST_FIRST(&link->paths)); free(path))
+        SLIST_REMOVE_HEAD(&link->paths, entry);
     evbuffer_free(link->output);
     free(link->why);
     free(link);
@@ -325,7 +322,7 @@ static void link_report(struct rma_link *link)
     struct rma_comm *rma = link->rma;
     uint32_t survivor = rma->ranks;
     for (uint32_t rank = rma->ranks; rank-- > 0;) {
-        if (rma->node_of[rank] != link->net.node)
+        if (rma->node_of[rank] != link->node)
             continue;
         if (!rma->gone[rank])
             survivor = rank;
@@ -335,7 +332,7 @@ static void link_report(struct rma_link *link)
     /* Wait briefly for a cause. For a mismatch, ranks that detect it themselves give a better message. */
     if (survivor < rma->ranks &&
         (!link->error_cause || FAILURE_CAUSE(link->error_cause) == FAILURE_MISMATCH) &&
-        worker_now(rma->net.worker) - link->broken_at < GRACE_MS * NS_PER_MS)
+        worker_now(rma->worker) - link->broken_at < GRACE_MS * NS_PER_MS)
         return;
     if (survivor < rma->ranks && !link->error_cause) {
         link->error_cause = FAILURE_WORD(FAILURE_UNREACHABLE, survivor);
@@ -346,21 +343,23 @@ static void link_report(struct rma_link *link)
     TABLE_EACH (&rma->endpoints, endpoint)
         if (survivor < rma->ranks)
             endpoint_set_error(endpoint, link->error_cause);
+    nics_notify(rma, NEWS_ANY);
 }
 
 static enum poll_result link_poll(struct rma_link *link)
 {
-    enum poll_result result = link->state == LINK_BROKEN ? POLLER_WAITING : POLLER_BUSY;
+    enum poll_result result = link->state >= LINK_CLOSING ? POLLER_WAITING : POLLER_BUSY;
     if (link->state == LINK_OPEN && link_is_local(link))
         messages_receive(link, link->output);
     else if (link->state == LINK_OPEN)
         link_flush(link);
-    if (link->state == LINK_FAILING)
-        link_break(link);
+    if (link->state != LINK_OPEN)
+        link_close(link, link->rma->worker);
     if (link->state == LINK_BROKEN)
         link_report(link);
-    if (link->state != LINK_BROKEN) {
+    if (link->state == LINK_OPEN || link->state == LINK_REPORTED) {
         LIST_REMOVE(link, pending);
+        link->rma->pending_count--;
         link->is_pending = false;
         result = POLLER_BUSY;
     }
@@ -370,10 +369,12 @@ static enum poll_result link_poll(struct rma_link *link)
 enum poll_result links_poll(struct rma_comm *rma)
 {
     enum poll_result result = POLLER_IDLE;
+    links_lock(rma);
     for (struct rma_link *link = LIST_FIRST(&rma->pending), *next; link; link = next) {
         next = LIST_NEXT(link, pending);
         enum poll_result own = link_poll(link);
         result = MAX(result, own);
     }
+    links_unlock(rma);
     return result;
 }

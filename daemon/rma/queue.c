@@ -23,6 +23,7 @@ void queue_new(struct rma_endpoint *endpoint, uint32_t number, struct queue_page
     if (__atomic_load_n(&page->taken, __ATOMIC_RELAXED) != queue->taken)
         queue_fail(queue, ECONNRESET, FAILURE_WORD(FAILURE_DAEMON_LOST, endpoint->rank));
     TAILQ_INSERT_TAIL(&endpoint->rma->queues, queue, entry);
+    TAILQ_INSERT_TAIL(&endpoint->nic->queues, queue, of_nic);
 }
 
 struct rma_queue *queue_find(const struct rma_endpoint *endpoint, uint32_t number)
@@ -45,8 +46,11 @@ size_t queues_count(const struct rma_endpoint *endpoint)
 
 void queue_close(struct rma_queue *queue)
 {
+    struct rma_comm *rma = queue->endpoint->rma;
+    links_lock(rma);
     if (queue->page && queue->orphaned)
-        account_refund(&queue->endpoint->rma->net.account, RESOURCE_QUEUES, 1);
+        account_refund(&rma->account, RESOURCE_QUEUES, 1);
+    links_unlock(rma);
     if (queue->page)
         munmap(queue->page, QUEUE_BYTES);
     queue->page = NULL;
@@ -56,8 +60,11 @@ void queue_close(struct rma_queue *queue)
 
 static void wqe_release(struct rma_queue *queue)
 {
-    if (queue->phase == QUEUE_BOUNCING)
+    if (queue->phase == QUEUE_BOUNCING) {
+        links_lock(queue->endpoint->rma);
         bounce_clear(&queue->bounce);
+        links_unlock(queue->endpoint->rma);
+    }
     operands_drop(&queue->operands);
     queue->phase = QUEUE_EMPTY;
 }
@@ -67,7 +74,10 @@ void queue_free(struct rma_queue *queue)
     queue_close(queue);
     inflight_retire(queue);
     wqe_release(queue);
+    TAILQ_REMOVE(&queue->endpoint->nic->queues, queue, of_nic);
+    links_lock(queue->endpoint->rma);
     TAILQ_REMOVE(&queue->endpoint->rma->queues, queue, entry);
+    links_unlock(queue->endpoint->rma);
     free(queue);
 }
 
@@ -88,12 +98,16 @@ static bool wqe_refuse(struct rma_queue *queue, int error)
 enum peer_action peer_action_for(struct rma_queue *queue, const struct rma_link *link, uint32_t rank,
                                  bool reads, bool droppable)
 {
+    /* In this order, since a link is reported after the departures that explain it. */
+    enum link_state state = link->state;
     enum failure_cause gone = link->rma->gone[rank];
     if (gone && !reads && (gone == FAILURE_PEER_LEFT || droppable))
         return ACTION_DROP;
-    if (!gone && link->state != LINK_REPORTED)
-        return link->state == LINK_OPEN ? ACTION_SEND : ACTION_WAIT;
+    if (!gone && state != LINK_REPORTED)
+        return state == LINK_OPEN ? ACTION_SEND : ACTION_WAIT;
+    links_lock(link->rma);
     queue_fail(queue, gone ? ESRCH : EHOSTUNREACH, gone ? FAILURE_WORD(gone, rank) : link->error_cause);
+    links_unlock(link->rma);
     return ACTION_FAIL;
 }
 
@@ -141,15 +155,33 @@ static bool wqe_take(struct rma_queue *queue)
     return true;
 }
 
-/* Returns false while the lookup is pending, and fails the queue if the key does not exist. */
-static bool import_is_ready(struct rma_queue *queue, struct rma_import *import)
+/*
+ * Returns NULL while the lookup is pending, and fails the queue if the key does not exist. Another thread may
+ * just have learnt that the link or the rank is gone, which the next poll then finds.
+ */
+static struct rma_import *wqe_look_up(struct rma_queue *queue, uint32_t key)
 {
-    if (import && import->state == IMPORT_EARLY && queue->orphaned)
-        return wqe_refuse(queue, ENOENT);
-    if (!import || import->state != IMPORT_MISSING)
-        return !import || import->state == IMPORT_READY;
-    import_forget(import);
-    return wqe_refuse(queue, ENOENT);
+    struct rma_link *link = queue->link;
+    struct rma_import *ready = NULL;
+    links_lock(link->rma);
+    bool gone = link->rma->gone[queue->wqe.peer];
+    if (!queue->failure && link->state == LINK_OPEN && (!gone || key == KEY_BUFFERED)) {
+        struct rma_import *import = import_get(queue->endpoint->nic, link, queue->wqe.peer, key);
+        bool missing = import->state == IMPORT_MISSING && !gone;
+        ready = import->state == IMPORT_READY ? import : NULL;
+        if (missing || (import->state == IMPORT_EARLY && queue->orphaned))
+            wqe_refuse(queue, ENOENT);
+        if (missing)
+            import_forget(import);
+    }
+    links_unlock(link->rma);
+    return ready;
+}
+
+static struct rma_import *wqe_import(struct rma_queue *queue, uint32_t key)
+{
+    struct rma_import *import = import_find(queue->endpoint->nic, queue->wqe.peer, key);
+    return import ? import : wqe_look_up(queue, key);
 }
 
 static bool range_fits(uint64_t offset, uint64_t size, uint64_t whole)
@@ -188,10 +220,10 @@ static bool wqe_resolve(struct rma_queue *queue)
     if (operands.local && revoke_fails_link(queue->link, queue->endpoint, operands.local))
         return false;
     if (wqe->remote_key)
-        operands.remote = import_get(queue->link, wqe->peer, wqe->remote_key);
+        operands.remote = wqe_import(queue, wqe->remote_key);
     if (wqe->signal_key)
-        operands.signal = import_get(queue->link, wqe->peer, wqe->signal_key);
-    if (!import_is_ready(queue, operands.remote) || !import_is_ready(queue, operands.signal))
+        operands.signal = wqe_import(queue, wqe->signal_key);
+    if ((wqe->remote_key && !operands.remote) || (wqe->signal_key && !operands.signal))
         return false;
     if (!operands_fit(&operands, wqe))
         return wqe_refuse(queue, ERANGE);
@@ -242,8 +274,15 @@ static bool wqe_outlives_peer(const struct rma_queue *queue)
     bool acknowledges = !wqe->size && wqe->signal_key == KEY_BUFFERED;
     if ((!fetches && !acknowledges) || queue->link->state != LINK_OPEN)
         return false;
-    return queue->phase != QUEUE_RESOLVING ||
-           import_get(queue->link, wqe->peer, KEY_BUFFERED)->state != IMPORT_MISSING;
+    struct rma_link *link = queue->link;
+    struct rma_nic *nic = queue->endpoint->nic;
+    if (queue->phase != QUEUE_RESOLVING || import_find(nic, wqe->peer, KEY_BUFFERED))
+        return true;
+    links_lock(link->rma);
+    bool held =
+        link->state == LINK_OPEN && import_get(nic, link, wqe->peer, KEY_BUFFERED)->state != IMPORT_MISSING;
+    links_unlock(link->rma);
+    return held;
 }
 
 static bool wqe_advance(struct rma_queue *queue)
@@ -272,12 +311,21 @@ static bool wqe_advance(struct rma_queue *queue)
     return true;
 }
 
+static bool queue_step(struct rma_queue *queue)
+{
+    if (queue->phase != QUEUE_BOUNCING)
+        return queue->phase == QUEUE_EMPTY ? wqe_take(queue) : wqe_advance(queue);
+    links_lock(queue->endpoint->rma);
+    bool worked = wqe_advance(queue);
+    links_unlock(queue->endpoint->rma);
+    return worked;
+}
+
 static bool queue_poll(struct rma_queue *queue)
 {
     int steps = inflight_retire(queue);
     queue->byte_budget = BYTES_PER_POLL;
-    while (!queue->failure && steps < STEPS_PER_POLL &&
-           (queue->phase == QUEUE_EMPTY ? wqe_take(queue) : wqe_advance(queue)))
+    while (!queue->failure && steps < STEPS_PER_POLL && queue_step(queue))
         steps++;
     steps += inflight_retire(queue);
     if (queue->failure && queue_is_drained(queue)) {
@@ -311,13 +359,13 @@ void queue_orphan(struct rma_queue *queue, bool alive)
     struct rma_comm *rma = queue->endpoint->rma;
     if (alive && queue->operands.local && queue->operands.local->key >= KEY_FIRST_FREE)
         queue_fail(queue, ECANCELED, 0);
-    if (rma->net.nodes == 1 || !queue_has_work(queue)) {
+    if (rma->nodes == 1 || !queue_has_work(queue)) {
         queue_close(queue);
         return;
     }
     queue->orphaned = true;
     queue->last = queue->completed + QUEUE_SLOTS;
-    account_force_charge(&rma->net.account, RESOURCE_QUEUES, 1);
+    account_force_charge(&rma->account, RESOURCE_QUEUES, 1);
 }
 
 bool queues_are_open(const struct rma_endpoint *endpoint)
@@ -329,11 +377,11 @@ bool queues_are_open(const struct rma_endpoint *endpoint)
     return false;
 }
 
-enum poll_result queues_poll(struct rma_comm *rma)
+enum poll_result queues_poll(struct rma_nic *nic)
 {
     enum poll_result result = POLLER_IDLE;
-    for (struct rma_queue *queue = TAILQ_FIRST(&rma->queues), *next; queue; queue = next) {
-        next = TAILQ_NEXT(queue, entry);
+    for (struct rma_queue *queue = TAILQ_FIRST(&nic->queues), *next; queue; queue = next) {
+        next = TAILQ_NEXT(queue, of_nic);
         enum poll_result own = queue_poll(queue) ? POLLER_BUSY : queue_poll_result(queue);
         result = MAX(result, own);
         if (queue->orphaned && !queue_has_work(queue))
@@ -345,11 +393,11 @@ enum poll_result queues_poll(struct rma_comm *rma)
 }
 
 /* The exchange pairs with the rank's doorbell check: either it sees `armed`, or this sees its WQE. */
-enum poll_result queues_arm(struct rma_comm *rma, bool armed)
+enum poll_result queues_arm(struct rma_nic *nic, bool armed)
 {
     enum poll_result result = POLLER_IDLE;
     struct rma_queue *queue;
-    TAILQ_FOREACH (queue, &rma->queues, entry) {
+    TAILQ_FOREACH (queue, &nic->queues, of_nic) {
         enum poll_result own = queue_poll_result(queue);
         if (!queue->failure) {
             __atomic_exchange_n(&queue->page->armed, armed, __ATOMIC_SEQ_CST);

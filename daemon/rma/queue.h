@@ -24,7 +24,7 @@ struct rma_move {
 /* A posted transfer, or a marker that only takes a place in the order of completion. */
 struct inflight_op {
     struct net_transfer transfer;
-    struct rma_link *link;
+    struct rma_path *path; /* NULL in a marker */
     struct rma_operands operands;
     enum { INFLIGHT_PENDING, INFLIGHT_DONE, INFLIGHT_LOST } state;
     bool ends_ticket;
@@ -32,7 +32,7 @@ struct inflight_op {
     uint64_t *word; /* of a flush, which gets the transfer's signal on completion */
 };
 
-/* The initiator's view of a bounce request. */
+/* The initiator's view of a bounce request. It is protected by links_lock(). */
 struct bounce_claim {
     struct rma_link *link;
     uint64_t id; /* 0 if there is none */
@@ -48,7 +48,7 @@ struct bounce_path {
 };
 
 struct rma_queue {
-    TAILQ_ENTRY(rma_queue) entry;
+    TAILQ_ENTRY(rma_queue) entry, of_nic;
     struct rma_endpoint *endpoint;
     struct queue_page *page; /* NULL once closed; the queue is freed when nothing is in flight */
     uint32_t number;
@@ -113,8 +113,8 @@ void queue_free(struct rma_queue *queue);
 /* `error` is an errno value. Only the first failure counts. */
 void queue_fail(struct rma_queue *queue, int error, uint64_t error_cause);
 
-enum poll_result queues_poll(struct rma_comm *rma);
-enum poll_result queues_arm(struct rma_comm *rma, bool armed);
+enum poll_result queues_poll(struct rma_nic *nic);
+enum poll_result queues_arm(struct rma_nic *nic, bool armed);
 
 enum peer_action { ACTION_SEND, ACTION_WAIT, ACTION_DROP, ACTION_FAIL };
 
@@ -136,12 +136,12 @@ bool move_is_posted(const struct rma_move *move);
 
 void transfer_done(struct net_transfer *transfer);
 bool inflight_retire(struct rma_queue *queue);
-void queues_note_break(struct rma_link *link);
+void queues_note_break(const struct rma_path *path);
 
 /* Whether the link has yet to finish a put from the buffers of the rank's application, or a get into them. */
 bool queues_expose(const struct rma_link *link, uint32_t rank);
 
-/* bounce_initiator.c */
+/* bounce_initiator.c. All but bounce_has_moved() need links_lock(). */
 
 /* Runs the next stage once nothing is in flight. Sets *finished after the last. */
 bool bounce_advance(struct rma_queue *queue, bool *finished);

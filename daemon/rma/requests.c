@@ -86,10 +86,10 @@ static const char *open_serve(struct rma_request *call, const Ferry__NetworkOpen
 {
     struct rma_comm *rma = call->rma;
     uint32_t rank = global_rank(call->local_rank);
-    int kind = transport_choose(rma->net.nodes > 1, open->transports);
+    int kind = transport_choose(rma->nodes > 1, open->transports);
     if (call->endpoint || rma->gone[rank])
         return "the rank has opened its network before";
-    if (rma->net.nodes == 1 && rma->ranks > call->local_rank->comm->local_size)
+    if (rma->nodes == 1 && rma->ranks > call->local_rank->comm->local_size)
         return "the communicator's other nodes were lost with an earlier daemon";
     if (kind < 0)
         return "the ranks have no transport in common";
@@ -98,15 +98,16 @@ static const char *open_serve(struct rma_request *call, const Ferry__NetworkOpen
     if (options_check(open->options))
         return options_check(open->options);
     struct nic_ref *nic_ref = nic_ref_for(call, kind, open->options, call->reason);
+    struct rma_nic *nic;
     const char *refusal = nic_ref ? account_charge(call->account, RESOURCE_DESCRIPTORS, 1) : call->reason;
-    if (!refusal && (refusal = rma_comm_start(rma, kind, nic_ref, call->account->uid)))
+    if (!refusal && (refusal = rma_comm_start(rma, kind, nic_ref, call->account->uid, &nic)))
         account_refund(call->account, RESOURCE_DESCRIPTORS, 1);
     if (refusal) {
         nic_ref_put(nic_ref);
         return refusal;
     }
     rma_lock(rma);
-    endpoint_open(rma, rank, nic_ref, call->local_rank->status, frame_take(call->fds, 0))->resuming =
+    endpoint_open(rma, rank, nic_ref, nic, call->local_rank->status, frame_take(call->fds, 0))->resuming =
         open->resuming;
     rma_unlock(rma);
     call->nic = nic_describe(&nic_ref->iface->nic, kind);

@@ -22,9 +22,11 @@ bool revoke_fails_link(struct rma_link *link, const struct rma_endpoint *endpoin
         return false;
     Ferry__LinkMessage *message = LINK_MESSAGE(ERROR_CAUSE, error_cause, endpoint->revoked);
     message->details = endpoint->details;
+    links_lock(link->rma);
     link_send(link, message);
-    link_fail(&link->net, "an operation of rank %u has failed", endpoint->rank);
+    link_fail(link, "an operation of rank %u has failed", endpoint->rank);
     link->error_cause = link->error_cause ? link->error_cause : endpoint->revoked;
+    links_unlock(link->rma);
     return true;
 }
 
@@ -44,7 +46,7 @@ static bool link_exposes(const struct rma_link *link, uint32_t rank, bool grante
 static void links_close(const struct rma_endpoint *endpoint, bool granted)
 {
     const struct rma_comm *rma = endpoint->rma;
-    for (uint32_t node_index = 0; node_index < rma->net.nodes; node_index++) {
+    for (uint32_t node_index = 0; node_index < rma->nodes; node_index++) {
         struct rma_link *link = rma->links[node_index];
         if (link && link->state < LINK_BROKEN && link_exposes(link, endpoint->rank, granted) &&
             revoke_fails_link(link, endpoint, NULL))

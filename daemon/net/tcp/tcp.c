@@ -47,6 +47,7 @@ static struct net_iface *tcp_iface_open(const struct nic_request *request, char 
     iface->net.nic = (struct nic){.provider = "tcp"};
     if (!interfaces_find(request->interface, &iface->net.nic, 1))
         snprintf(iface->net.nic.name, sizeof iface->net.nic.name, "%s", request->interface);
+    snprintf(iface->net.device, sizeof iface->net.device, "/sys/class/net/%.64s/device", iface->net.nic.name);
     iface->stripes = option_read(request, SETTING_FERRY_TCP_STRIPES, MIN(cpu_count() / 5, 4));
     iface->stripe_bytes = option_read(request, SETTING_FERRY_TCP_STRIPE_BYTES, 0);
     return &iface->net;

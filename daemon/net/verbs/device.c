@@ -269,8 +269,8 @@ size_t verbs_nics_describe(struct nic *nics, size_t max)
     const struct verbs_nic *nic;
     TAILQ_FOREACH (port, &hca_ports, entry)
         count += count < max && row_fill(&(struct verbs_nic){.port_count = 1, .ports = {port}}, &nics[count]);
-    SLIST_FOREACH(nic, &chosen_nics, entry)
-    count += count < max && nic->port_count > 1 && row_fill(nic, &nics[count]);
+    SLIST_FOREACH (nic, &chosen_nics, entry)
+        count += count < max && nic->port_count > 1 && row_fill(nic, &nics[count]);
     return count;
 }
 
@@ -340,9 +340,9 @@ static void choice_add(struct nic_choice *choice, struct hca_port *port, const s
 static struct verbs_nic *verbs_nic_keep(const struct verbs_nic *wanted)
 {
     struct verbs_nic *nic;
-    SLIST_FOREACH(nic, &chosen_nics, entry)
-    if (memcmp((const void *)nic->ports, (const void *)wanted->ports, sizeof nic->ports) == 0)
-        return nic;
+    SLIST_FOREACH (nic, &chosen_nics, entry)
+        if (memcmp((const void *)nic->ports, (const void *)wanted->ports, sizeof nic->ports) == 0)
+            return nic;
     nic = must_alloc(sizeof *nic);
     *nic = *wanted;
     SLIST_INSERT_HEAD(&chosen_nics, nic, entry);
@@ -381,5 +381,7 @@ struct verbs_nic *verbs_nic_choose(const struct nic_request *request, struct ver
     memcpy(iface->states, choice.states[best], sizeof iface->states);
     verbs_nic_describe(&choice.nics[best], iface->states, &iface->net.nic);
     iface->net.nic.gpu_path = device_gpu_path(sysfs, choice.candidates[best].device, request->bus_id);
+    snprintf(iface->net.device, sizeof iface->net.device, "%.32s/class/infiniband/%.64s/device", sysfs,
+             choice.candidates[best].device);
     return verbs_nic_keep(&choice.nics[best]);
 }

@@ -1,0 +1,123 @@
+/* Gives each of a communicator's NICs a worker, and polls its queues and its transport there. */
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/param.h>
+
+#include "daemon/rma/queue.h"
+
+void nic_notify(struct rma_nic *nic, enum nic_news news)
+{
+    nic->news |= news;
+    worker_wake(nic->net.worker);
+}
+
+void nics_notify(struct rma_comm *rma, enum nic_news news)
+{
+    for (uint32_t i = 0; i < rma->nic_count; i++)
+        nic_notify(rma->nics[i], news);
+}
+
+static unsigned news_take(struct rma_nic *nic, unsigned wanted)
+{
+    return nic->news & wanted ? atomic_fetch_and(&nic->news, ~wanted) & wanted : 0;
+}
+
+static void failed_paths_close(struct rma_nic *nic)
+{
+    struct rma_path *path;
+    links_lock(nic->rma);
+    TABLE_EACH (&nic->paths, path)
+        if (!path->closed && path->link->state != LINK_OPEN && paths_close(path->link, nic->net.worker))
+            link_schedule(path->link);
+    links_unlock(nic->rma);
+}
+
+/* Queues run first, so that what they post is sent in the same poll. */
+static enum poll_result nic_poll(struct poller *poller)
+{
+    struct rma_nic *nic = CONTAINER_OF(poller, struct rma_nic, poller);
+    struct rma_comm *rma = nic->rma;
+    unsigned news = news_take(nic, NEWS_ANY | NEWS_MESSAGE | NEWS_KEYS);
+    if (news & NEWS_KEYS)
+        key_caches_clear(nic);
+    if (news & NEWS_MESSAGE)
+        paths_take_messages(nic);
+    enum poll_result queues = queues_poll(nic);
+    bool moved = rma->transport->progress && rma->transport->progress(&nic->net);
+    link_timeouts_check(nic);
+    enum poll_result links = nic->index == 0 && rma->pending_count ? links_poll(rma) : POLLER_IDLE;
+    if (news_take(nic, NEWS_FAILURE)) {
+        failed_paths_close(nic);
+        moved = true;
+    }
+    return moved || news & NEWS_MESSAGE ? POLLER_BUSY : MAX(queues, links);
+}
+
+/* Either this sees the news, or nic_notify() sees that the worker sleeps. */
+static enum poll_result nic_arm(struct poller *poller, bool armed)
+{
+    struct rma_nic *nic = CONTAINER_OF(poller, struct rma_nic, poller);
+    const struct rma_comm *rma = nic->rma;
+    enum poll_result result = queues_arm(nic, armed);
+    if (armed && ((rma->transport->arm && !rma->transport->arm(&nic->net)) || nic->news))
+        return POLLER_BUSY;
+    return nic->index == 0 && rma->pending_count ? MAX(result, POLLER_WAITING) : result;
+}
+
+static struct rma_nic *nic_new(struct rma_comm *rma, struct nic_ref *nic_ref, struct worker *worker,
+                               unsigned user, char *reason)
+{
+    struct rma_nic *nic = must_alloc(sizeof *nic);
+    *nic = (struct rma_nic){.net = {.worker = worker,
+                                    .node = rma->node,
+                                    .nodes = rma->nodes,
+                                    .account = {.uid = rma->account.uid, .user = rma->account.user}},
+                            .poller = {.user = user, .poll = nic_poll, .arm = nic_arm},
+                            .rma = rma,
+                            .index = rma->nic_count,
+                            .traffic = nic_ref->traffic};
+    STAILQ_INIT(&nic->inbox);
+    TAILQ_INIT(&nic->queues);
+    if (nic_ref->transport->comm_open && !nic_ref->transport->comm_open(&nic->net, nic_ref->iface, reason)) {
+        account_close(&nic->net.account);
+        free(nic);
+        return NULL;
+    }
+    if (!rma->nic_count) {
+        rma->transport = nic_ref->transport;
+        rma->worker = worker;
+    }
+    rma->nics[rma->nic_count++] = nic;
+    rma->workers |= worker_bit(worker);
+    worker_add(worker, &nic->poller);
+    return nic;
+}
+
+struct rma_nic *nic_get(struct rma_comm *rma, struct nic_ref *nic_ref, unsigned user, char *reason)
+{
+    bool has_paths = transport_has_paths(nic_ref->transport);
+    for (uint32_t i = 0; i < rma->nic_count; i++)
+        if (!has_paths || rma->nics[i]->traffic == nic_ref->traffic)
+            return rma->nics[i];
+    struct worker *worker = worker_choose(nic_ref->iface->nic.name, nic_ref->iface->device, !has_paths);
+    if (!worker) {
+        snprintf(reason, LIMIT_REASON_BYTES, "the daemon cannot start a progress thread: %m");
+        return NULL;
+    }
+    uint64_t locked = rma->workers | worker_bit(worker);
+    workers_lock(locked);
+    struct rma_nic *nic = nic_new(rma, nic_ref, worker, user, reason);
+    workers_unlock(locked);
+    return nic;
+}
+
+void nic_free(struct rma_nic *nic)
+{
+    if (nic->rma->transport->comm_close)
+        nic->rma->transport->comm_close(&nic->net);
+    worker_remove(nic->net.worker, &nic->poller);
+    account_close(&nic->net.account);
+    table_free(&nic->paths);
+    free(nic);
+}
