@@ -43,8 +43,9 @@ struct memory_extent {
 };
 
 struct rma_memory {
-    _Atomic size_t references; /* its key, links that it is exported on, caches, and operations in flight */
+    _Atomic size_t references; /* its key, links that it is exported on, caches, and one for all `uses` */
     _Atomic size_t accesses;   /* peers' transfers that a transport is in the middle of */
+    size_t uses;               /* its rank's operations in flight, which one worker counts */
     uint32_t rank, key;
     uint64_t export_id; /* never reused in the communicator */
     uint64_t size;
@@ -59,9 +60,11 @@ struct import_extent {
     uint8_t packed_rkey[PACKED_RKEY_BYTES];
 };
 
-/* A peer's key, as imported over a link. Once it is ready, it does not change. */
+/* A peer's key, as imported over a link. Once it is ready, each NIC works with a copy of its own. */
 struct rma_import {
-    _Atomic size_t references; /* the link's table, caches, and operations in flight */
+    size_t references; /* the link's table, and copies; of a copy, the NIC's cache and operations in flight */
+    struct rma_import *original; /* of a copy */
+    struct rma_path *path;       /* of a copy, once it has been used */
     struct rma_link *link;
     uint32_t rank, key;
     uint32_t nic; /* the index of its rank's, on that node */
@@ -89,7 +92,8 @@ struct rma_nic {
     struct poller poller;
     struct rma_comm *rma;
     uint32_t index;
-    const struct nic_traffic *traffic; /* which identifies the NIC */
+    struct nic_traffic *traffic;   /* which identifies the NIC */
+    uint64_t put_bytes, get_bytes; /* not yet added to that */
     _Atomic unsigned news;
     STAILQ_HEAD(path_messages, path_message) inbox; /* under links_lock() */
     TAILQ_HEAD(, rma_queue) queues;
@@ -371,8 +375,17 @@ static inline struct rma_import *import_find(const struct rma_nic *nic, uint32_t
     return table_find(&nic->imports, key_name(rank, key));
 }
 
-void import_put(struct rma_import *import);
-struct remote_ref import_locate(const struct rma_import *import, uint64_t offset, uint64_t *contiguous);
+void import_free(struct rma_import *import);
+
+static inline void import_put(struct rma_import *import)
+{
+    if (import && !--import->references)
+        import_free(import);
+}
+
+/* Returns how many bytes from there on are contiguous. */
+uint64_t import_locate(const struct rma_import *import, uint64_t offset, struct remote_ref *ref);
+
 void key_caches_clear(struct rma_nic *nic);
 
 /* access() and release() of struct transport_events. */
@@ -381,7 +394,7 @@ void export_access_end(void *hold);
 
 /* The rest need links_lock(). */
 
-/* Returns the import in any state, requesting it if need be. One that is ready enters the NIC's cache. */
+/* Returns the import in any state, requesting it if need be. If it is ready, that is the NIC's copy. */
 struct rma_import *import_get(struct rma_nic *nic, struct rma_link *link, uint32_t rank, uint32_t key);
 void import_forget(struct rma_import *import);
 

@@ -42,8 +42,10 @@ static void import_request(struct rma_import *import)
 
 struct rma_import *import_get(struct rma_nic *nic, struct rma_link *link, uint32_t rank, uint32_t key)
 {
-    struct rma_import *import = table_find(&link->imports, key_name(rank, key));
-    if (!import) {
+    struct rma_import *import = import_find(nic, rank, key);
+    if (import)
+        return import;
+    if (!(import = table_find(&link->imports, key_name(rank, key)))) {
         import = must_alloc(sizeof *import);
         *import = (struct rma_import){.references = 1, .link = link, .rank = rank, .key = key};
         must(table_add(&link->imports, key_name(rank, key), import));
@@ -53,24 +55,31 @@ struct rma_import *import_get(struct rma_nic *nic, struct rma_link *link, uint32
                worker_now(nic->net.worker) - import->answered >
                    (import->state == IMPORT_EARLY ? RETRY_NS : STALE_NS)) {
         import_request(import);
-    } else if (import->state == IMPORT_READY && !import_find(nic, rank, key)) {
-        must(table_add(&nic->imports, key_name(rank, key), import));
-        import->references++;
     }
-    return import;
+    if (import->state != IMPORT_READY)
+        return import;
+    struct rma_import *copy = must_alloc(sizeof *copy);
+    *copy = *import;
+    copy->references = 1;
+    copy->original = import;
+    import->references++;
+    must(table_add(&nic->imports, key_name(rank, key), copy));
+    return copy;
 }
 
-void import_put(struct rma_import *import)
+void import_free(struct rma_import *import)
 {
-    if (!import || --import->references)
-        return;
     struct rma_comm *rma = import->link->rma;
     links_lock(rma);
-    if (import->state == IMPORT_READY)
-        link_send(import->link, LINK_MESSAGE(RELEASED, released, import->export_id));
-    account_refund(&rma->account, RESOURCE_EXPORTS, MAX(import->extent_count, 1u));
+    if (import->original) {
+        import_put(import->original);
+    } else {
+        if (import->state == IMPORT_READY)
+            link_send(import->link, LINK_MESSAGE(RELEASED, released, import->export_id));
+        account_refund(&rma->account, RESOURCE_EXPORTS, MAX(import->extent_count, 1u));
+        free(import->extents);
+    }
     links_unlock(rma);
-    free(import->extents);
     free(import);
 }
 
@@ -81,15 +90,15 @@ void import_forget(struct rma_import *import)
     import_put(table_remove(&import->link->imports, key_name(import->rank, import->key)));
 }
 
-struct remote_ref import_locate(const struct rma_import *import, uint64_t offset, uint64_t *contiguous)
+uint64_t import_locate(const struct rma_import *import, uint64_t offset, struct remote_ref *ref)
 {
     const struct import_extent *extent = import->extents;
     for (uint32_t count = import->extent_count; count > 1; count -= count / 2)
         if (extent[count / 2].start <= offset)
             extent += count / 2;
-    *contiguous = extent->size - (offset - extent->start);
-    return (struct remote_ref){import->export_id, offset, extent->address + (offset - extent->start),
+    *ref = (struct remote_ref){import->export_id, offset, extent->address + (offset - extent->start),
                                extent->packed_rkey};
+    return extent->size - (offset - extent->start);
 }
 
 static const char *import_fill(struct rma_import *import, const Ferry__KeyExport *exported)

@@ -11,7 +11,7 @@ enum {
 
 void operands_hold(const struct rma_operands *operands)
 {
-    if (operands->local)
+    if (operands->local && !operands->local->uses++)
         operands->local->references++;
     if (operands->remote)
         operands->remote->references++;
@@ -21,31 +21,38 @@ void operands_hold(const struct rma_operands *operands)
 
 void operands_drop(struct rma_operands *operands)
 {
-    memory_put(operands->local);
+    if (operands->local && !--operands->local->uses)
+        memory_put(operands->local);
     import_put(operands->remote);
     import_put(operands->signal);
     *operands = (struct rma_operands){0};
 }
 
+/* Copying zeros compiles to a few vector stores, and setting them to a slow string instruction. */
 static struct inflight_op *inflight_add(struct rma_queue *queue)
 {
-    return queue->end - queue->first < QUEUE_MAX_INFLIGHT ? &queue->ops[queue->end++ % QUEUE_MAX_INFLIGHT]
-                                                          : NULL;
+    static struct inflight_op zeros;
+    if (queue->end - queue->first == QUEUE_MAX_INFLIGHT)
+        return NULL;
+    struct inflight_op *op = &queue->ops[queue->end++ % QUEUE_MAX_INFLIGHT];
+    *op = zeros;
+    return op;
 }
 
 struct inflight_op *inflight_add_marker(struct rma_queue *queue)
 {
     struct inflight_op *op = inflight_add(queue);
-    if (op)
-        *op = (struct inflight_op){.state = INFLIGHT_DONE, .ends_ticket = true};
+    if (op) {
+        op->state = INFLIGHT_DONE;
+        op->ends_ticket = true;
+    }
     return op;
 }
 
 /* Takes as much of the move as is contiguous on both sides. */
 static void transfer_cut(struct net_transfer *transfer, struct rma_move *move, uint64_t max)
 {
-    uint64_t size;
-    transfer->remote = import_locate(move->operands.remote, move->remote_offset, &size);
+    uint64_t size = import_locate(move->operands.remote, move->remote_offset, &transfer->remote);
     size = MIN(MIN(size, max), move->left);
     if (transfer->kind == TRANSFER_VALUE) {
         size = move->left;
@@ -63,9 +70,8 @@ static void transfer_cut(struct net_transfer *transfer, struct rma_move *move, u
     move->left -= size;
 }
 
-static void transfer_count(struct rma_queue *queue, const struct net_transfer *transfer)
+static void transfer_count(struct rma_queue *queue, struct rma_nic *nic, const struct net_transfer *transfer)
 {
-    struct nic_traffic *traffic = queue->endpoint->nic_ref->traffic;
     bool reads = transfer->kind == TRANSFER_READ;
     queue->byte_budget -= MIN(queue->byte_budget, transfer->size);
     queue->inflight_bytes += transfer->size;
@@ -75,8 +81,7 @@ static void transfer_count(struct rma_queue *queue, const struct net_transfer *t
         queue->local_bytes += transfer->size;
     } else if (transfer->size) {
         *(reads ? &queue->get_bytes : &queue->put_bytes) += transfer->size;
-        __atomic_fetch_add(reads ? &traffic->get_bytes : &traffic->put_bytes, transfer->size,
-                           __ATOMIC_RELAXED);
+        *(reads ? &nic->get_bytes : &nic->put_bytes) += transfer->size;
     }
 }
 
@@ -90,23 +95,22 @@ bool move_advance(struct rma_queue *queue)
     struct rma_move *move = &queue->move;
     const struct wqe *wqe = &queue->wqe;
     bool reads = move->left && wqe->op == WQE_GET;
-    const struct rma_import *target = move->left ? move->operands.remote : move->operands.signal;
-    struct rma_path *path;
+    struct rma_import *target = move->left ? move->operands.remote : move->operands.signal;
+    if (!target->path)
+        target->path = path_get(queue->endpoint->nic, queue->link, target->nic);
+    struct rma_path *path = target->path;
     struct inflight_op *op;
-    if (!queue->byte_budget || queue->inflight_bytes >= MAX_INFLIGHT_BYTES ||
-        (queue->inflight_reads && !reads) ||
-        !(path = path_get(queue->endpoint->nic, queue->link, target->nic)) || !(op = inflight_add(queue)))
+    if (!path || !queue->byte_budget || queue->inflight_bytes >= MAX_INFLIGHT_BYTES ||
+        (queue->inflight_reads && !reads) || !(op = inflight_add(queue)))
         return false;
-    *op = (struct inflight_op){
-        .transfer = {.kind = reads ? TRANSFER_READ : TRANSFER_WRITE,
-                     .queue = queue->number,
-                     .rank = wqe->peer,
-                     .iface = queue->endpoint->nic_ref->iface,
-                     .value = wqe->local_offset},
-        .path = path,
-        .operands = move->operands,
-        .droppable = wqe_is_droppable(wqe),
-    };
+    op->path = path;
+    op->operands = move->operands;
+    op->droppable = wqe_is_droppable(wqe);
+    op->transfer.kind = reads ? TRANSFER_READ : TRANSFER_WRITE;
+    op->transfer.queue = queue->number;
+    op->transfer.rank = wqe->peer;
+    op->transfer.iface = queue->endpoint->nic_ref->iface;
+    op->transfer.value = wqe->local_offset;
     operands_hold(&op->operands);
     struct net_transfer *transfer = &op->transfer;
     if (move->left && wqe->op == WQE_PUT_VALUE)
@@ -115,12 +119,12 @@ bool move_advance(struct rma_queue *queue)
         transfer_cut(transfer, move, link_is_local(queue->link) ? LOCAL_TRANSFER_BYTES : TRANSFER_MAX_BYTES);
     if (!move->left && move->operands.signal) {
         transfer->signal_op = wqe_signal_op(wqe);
-        transfer->signal = import_locate(move->operands.signal, wqe->signal_offset, &(uint64_t){0});
+        import_locate(move->operands.signal, wqe->signal_offset, &transfer->signal);
         transfer->signal_value = wqe->signal_add;
         move->operands.signal = NULL;
     }
     op->ends_ticket = move->ends_ticket && !move->left;
-    transfer_count(queue, transfer);
+    transfer_count(queue, path->nic, transfer);
     queue->link->transport->post(&path->net, transfer);
     return true;
 }

@@ -33,6 +33,13 @@ static void failed_paths_close(struct rma_nic *nic)
     links_unlock(nic->rma);
 }
 
+static void traffic_add(uint64_t *total, uint64_t *recent)
+{
+    if (*recent)
+        __atomic_fetch_add(total, *recent, __ATOMIC_RELAXED);
+    *recent = 0;
+}
+
 /* Queues run first, so that what they post is sent in the same poll. */
 static enum poll_result nic_poll(struct poller *poller)
 {
@@ -44,6 +51,8 @@ static enum poll_result nic_poll(struct poller *poller)
     if (news & NEWS_MESSAGE)
         paths_take_messages(nic);
     enum poll_result queues = queues_poll(nic);
+    traffic_add(&nic->traffic->put_bytes, &nic->put_bytes);
+    traffic_add(&nic->traffic->get_bytes, &nic->get_bytes);
     bool moved = rma->transport->progress && rma->transport->progress(&nic->net);
     link_timeouts_check(nic);
     enum poll_result links = nic->index == 0 && rma->pending_count ? links_poll(rma) : POLLER_IDLE;
