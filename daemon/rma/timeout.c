@@ -60,7 +60,9 @@ static void queue_check(struct rma_queue *queue, int period_ms, int64_t elapsed_
     bool stalled = link && queue->silence.link == link && queue->silence.first == queue->first;
     queue->silence.link = link;
     queue->silence.first = queue->first;
-    if (!stalled || link_idle_ms(link, path_awaited(queue)) <= elapsed_ms + period_ms) {
+    /* A rank that is gone cannot be the cause of a wait, and its node may have no heartbeats any more. */
+    bool awaits_daemon = stalled && !path_awaited(queue) && rma->gone[queue->wqe.peer];
+    if (!stalled || (!awaits_daemon && link_idle_ms(link, path_awaited(queue)) <= elapsed_ms + period_ms)) {
         queue->silence.ms = queue->silence.extended_ms = 0;
         return;
     }

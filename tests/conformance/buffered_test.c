@@ -181,7 +181,7 @@ Test(buffered, a_mismatch_fails_the_receive_and_the_senders_next_collective)
 /* Rank 0 sends to the last rank, and leaves. */
 
 enum leaving { BY_DESTROY, BY_ABORT, BY_DEATH };
-enum sequel { RECEIVER_RECEIVES, RECEIVER_LEAVES, RECEIVER_DIES, DAEMON_DIES };
+enum sequel { RECEIVER_RECEIVES, RECEIVER_LEAVES, RECEIVER_DIES, DAEMON_DIES, DAEMON_STOPS };
 
 struct departure {
     enum leaving leaving;
@@ -225,12 +225,18 @@ static void receiver_follow(struct context *context, char *memory, enum sequel s
         CHECK(sees_sender && kill(daemon, SIGKILL) == 0);
         CHECK_EVENTUALLY(!process_alive(daemon), SECONDS);
     }
+    if (sequel == DAEMON_STOPS) {
+        CHECK(sees_sender);
+        daemon_stop(daemon);
+    }
     for (int index = 0; index < (sequel == RECEIVER_RECEIVES ? 4 : 1); index++)
         message_receive(context, memory, 0, index, departure_bytes(index));
     if (sequel == RECEIVER_RECEIVES && sees_sender)
         CHECK_EVENTUALLY(process_mapping_count(daemon, "ferry-sends") == others, SECONDS);
     if (sequel != RECEIVER_LEAVES)
         CHECK_REFUSED(message_try_receive(context, memory, 0, 1000), ncclRemoteError, "rank 0");
+    if (sequel == DAEMON_STOPS)
+        CHECK(kill(daemon, SIGCONT) == 0);
 }
 
 static void departure_check(struct rank *rank)
@@ -288,6 +294,12 @@ Test(buffered, the_daemon_drops_sends_whose_receiver_has_left)
 Test(buffered, a_receive_fails_if_the_daemon_that_held_its_data_has_died)
 {
     departure_run((struct departure){BY_DESTROY, DAEMON_DIES, "01"});
+}
+
+Test(buffered, or_stays_stopped)
+{
+    CHECK(!setenv("FERRY_PEER_TIMEOUT", "3", 1));
+    departure_run((struct departure){BY_DESTROY, DAEMON_STOPS, "01"});
 }
 
 Test(faults, buffered_sends_survive_their_senders_death_and_end_with_their_receivers, .timeout = TEST_SECONDS)
