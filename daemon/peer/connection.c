@@ -306,14 +306,17 @@ static void on_readable(struct bufferevent *stream, void *argument)
 
 /*
  * After a write error the peer's last messages can still be read. Then the read fails too, but as at a close,
- * since the kernel reports a reset only once.
+ * since the kernel reports a reset only once. For the same reason, a close that comes first thing may be a
+ * reset that the handshake's last write has seen.
  */
 static void on_error(struct bufferevent *stream, short what, void *argument)
 {
     (void)stream;
     struct peer_conn *conn = argument;
     bool closed = what & BEV_EVENT_EOF;
-    conn->was_reset |= !closed && (errno == ECONNRESET || errno == ECONNABORTED);
+    conn->was_reset |= closed || errno == EPIPE || errno == ENOTCONN
+                           ? !conn->heard
+                           : errno == ECONNRESET || errno == ECONNABORTED;
     if (!(what & BEV_EVENT_WRITING))
         conn_lose(conn, closed ? "it closed the connection" : strerror(errno),
                   !closed && !conn->was_reset && errno != EPIPE);

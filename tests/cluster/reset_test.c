@@ -67,9 +67,9 @@ Test(reset, gives_one_warning_and_no_error, .init = reset_require)
     job_run_on(2, 2, reset_once, NULL);
 }
 
-enum { NODES = 12, ROUNDS = 60, EVENT_DONE = 0 };
+enum { NODES = 12, ROUNDS = 200, EVENT_DONE = 0 };
 
-/* One more rank resets a node's links every few milliseconds, while the others all-gather and then leave. */
+/* One more rank resets a node's links all the time, while the others all-gather and then leave. */
 static void storm(struct rank *rank)
 {
     struct member *member = NULL;
@@ -83,7 +83,7 @@ static void storm(struct rank *rank)
         while (job_posted(rank->job, EVENT_DONE) < NODES - 1) {
             for (int count = connections_reset(daemons[random_below(&random, NODES)]); count > 0; count--)
                 job_post(rank->job, EVENT_DONE + 1);
-            clock_sleep(0.005);
+            clock_sleep(0.0005);
         }
         return;
     }
