@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "ipc/settings.h"
+#include "daemon/net/nic_distance.h"
 #include "ipc/subnet.h"
 
 /* Whether NCCL_IB_HCA, which may be NULL, lets a job use a device's port. */
@@ -34,28 +34,6 @@ static inline uint16_t gid_subnet(const union ibv_gid *gid)
 /* The port's entry that suits best, or NULL if it has none, or on RoCE none with that index. */
 const struct ibv_gid_entry *gid_choose(const struct ibv_gid_entry *table, size_t count, unsigned port,
                                        const struct gid_preference *preference);
-
-enum { MAX_CANDIDATES = 256, CARD_NAME_BYTES = IBV_SYSFS_NAME_MAX };
-
-struct candidate {
-    const char *device;
-    uint32_t megabits;
-    bool ethernet;
-};
-
-/*
- * Returns the index of the best of one or more ports. Among those with the fastest port's link layer, that is
- * the nearest to the GPU, and then the fastest. Ties go round-robin to GPUs in PCI order, or without a GPU to
- * local ranks. `sysfs` is "/sys" except in tests.
- */
-size_t candidate_choose(const char *sysfs, const struct candidate *candidates, size_t count,
-                        const char *bus_id, uint32_t local_rank);
-
-/* The path between a device and a GPU, or PATH_LEVEL_NONE if sysfs does not tell, as in many guests. */
-enum path_level device_gpu_path(const char *sysfs, const char *device, const char *bus_id);
-
-/* Gives a name that is the same for the devices of one card: its PCI address without the function. */
-void device_card(const char *sysfs, const char *device, char card[CARD_NAME_BYTES]);
 
 struct provider {
     const char *name;      /* which also starts its devices' names, unless udev renames them */
