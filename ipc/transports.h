@@ -27,6 +27,12 @@ struct transport_info {
     const char *label;         /* for the log */
     const char *description;   /* for the list of valid networks */
     const char *nccl_names[8]; /* patterns for NCCL_NET, the usual name first; the rest are NULL */
+
+    /* Only with TRANSPORT_CAP_RDMA. */
+    const char *devices;       /* a glob, with braces, for the kernel's devices that it serves */
+    const char *device_advice; /* what to do if the daemon cannot open one */
+    const char
+        *no_dmabufs; /* what dma-bufs need, as text that can follow the name of a NIC that takes none */
 };
 
 extern const struct transport_info transport_infos[TRANSPORT_COUNT];

@@ -5,7 +5,7 @@ BUILD=${BUILD:-build}
 export BUILD
 
 BUILD_PACKAGES=(make gcc g++ binutils libc6-dev pkg-config protobuf-c-compiler libprotobuf-c-dev libevent-dev
-    libjansson-dev libssl-dev libsystemd-dev libibverbs-dev)
+    libjansson-dev libssl-dev libsystemd-dev libibverbs-dev libfabric-dev)
 # shellcheck disable=SC2034
 TEST_PACKAGES=("${BUILD_PACKAGES[@]}" libcriterion-dev ibverbs-providers iproute2 cmake dpkg-dev python3)
 

@@ -55,6 +55,7 @@ struct nic_request {
     const char *interface; /* the network interface of the communicator's sockets */
     int traffic_class;     /* from its ncclConfig_t, or negative */
     int timeout_ms;        /* FERRY_PEER_TIMEOUT: an outage that is shorter must not fail a link */
+    bool demanded;         /* NCCL_NET names this transport, or the ranks have agreed on it */
     /* NAME=VALUE for each setting of any transport that the rank has set. */
     char *const *settings;
     size_t setting_count;
@@ -132,6 +133,7 @@ struct net_comm {
     uint32_t node, nodes;
     struct account account; /* of its first rank's user */
     void *state;            /* the transport's */
+    bool needs_polling;     /* set by arm(): work may come without a watch firing */
 };
 
 struct net_link;
@@ -162,7 +164,8 @@ struct transport_events {
     void *(*access)(struct net_link *link, uint64_t export_id, uint64_t offset, uint64_t size, void **hold);
     void (*release)(void *hold);
 
-    /* Returns the iface of a local rank, or NULL. It lasts as long as the comm. */
+    /* Returns the iface of a rank of this comm, or within the node of any, or NULL. It lasts as long as the
+     * comm. */
     struct net_iface *(*rank_iface)(struct net_link *link, uint32_t rank);
 };
 
@@ -212,8 +215,8 @@ struct transport {
     /* Optional. The time since anything was received. Without it, only completions count as activity. */
     uint32_t (*idle_ms)(struct net_link *link);
 
-    /* Optional. Whether every transfer that has landed here has been acknowledged to its sender. A rank that
-     * leaves waits for this (daemon/rma/leave.c). */
+    /* Optional. Whether every transfer that has landed here has been acknowledged to its sender. Once the
+     * last rank has left, this is called until it holds, and then the link closes (daemon/rma/leave.c). */
     bool (*acks_are_sent)(struct net_link *link);
 
     /* Optional. Receives the other end's control messages: in order, aligned to 8, and untrusted. */

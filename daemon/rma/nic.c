@@ -71,7 +71,8 @@ static enum poll_result nic_arm(struct poller *poller, bool armed)
     enum poll_result result = queues_arm(nic, armed);
     if (armed && ((rma->transport->arm && !rma->transport->arm(&nic->net)) || nic->news))
         return POLLER_BUSY;
-    return nic->index == 0 && rma->pending_count ? MAX(result, POLLER_WAITING) : result;
+    bool waits = nic->net.needs_polling || (nic->index == 0 && rma->pending_count);
+    return waits ? MAX(result, POLLER_WAITING) : result;
 }
 
 static struct rma_nic *nic_new(struct rma_comm *rma, struct nic_ref *nic_ref, struct worker *worker,

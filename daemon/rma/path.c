@@ -55,7 +55,8 @@ static void path_dial(struct net_link *net, uint32_t stream)
 static struct net_iface *rank_iface(struct net_link *net, uint32_t rank)
 {
     const struct rma_endpoint *endpoint = table_find(&path_of(net)->link->rma->endpoints, rank);
-    return endpoint ? endpoint->nic_ref->iface : NULL;
+    bool is_served = endpoint && (endpoint->nic == path_of(net)->nic || link_is_local(path_of(net)->link));
+    return is_served ? endpoint->nic_ref->iface : NULL;
 }
 
 static const struct transport_events path_events = {

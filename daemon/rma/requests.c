@@ -36,7 +36,7 @@ static const char *options_check(const Ferry__NicOptions *options)
 }
 
 static struct nic_ref *nic_ref_for(struct rma_request *call, enum transport_kind kind,
-                                   const Ferry__NicOptions *options, char *reason)
+                                   const Ferry__NicOptions *options, bool demanded, char *reason)
 {
     const struct local_rank *local_rank = call->local_rank;
     struct comm_layout layout = cluster_layout(local_rank->comm);
@@ -45,6 +45,7 @@ static struct nic_ref *nic_ref_for(struct rma_request *call, enum transport_kind
                                   .interface = layout.interface,
                                   .timeout_ms = layout.timeout_ms,
                                   .traffic_class = options->traffic_class,
+                                  .demanded = demanded,
                                   .settings = options->settings,
                                   .setting_count = options->n_settings};
     for (uint32_t rank = 0; rank < global_rank(local_rank); rank++)
@@ -52,24 +53,31 @@ static struct nic_ref *nic_ref_for(struct rma_request *call, enum transport_kind
     return nic_ref_open(kind, &request, reason);
 }
 
-/* The reply says why a transport was left out. A device that is unusable outranks one that is absent. */
+/*
+ * If no RDMA NIC can be used, the reply says why. A device that is unusable outranks one that is absent, and
+ * of two that are unusable, the better transport's does.
+ */
 static const char *probe_serve(struct rma_request *call, const Ferry__NicOptions *options)
 {
     if (options_check(options))
         return options_check(options);
+    bool has_rdma = false;
     call->reply.has_transports = true;
     for (enum transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
+        if (options->has_demand && options->demand != kind)
+            continue;
         char reason[LIMIT_REASON_BYTES];
-        struct nic_ref *nic_ref = nic_ref_for(call, kind, options, reason);
+        struct nic_ref *nic_ref = nic_ref_for(call, kind, options, options->has_demand, reason);
         call->reply.transports |= (uint32_t)(nic_ref != NULL) << kind;
-        if (!nic_ref && (!call->reply.has_lack || call->reply.lack == ENODEV)) {
-            call->reply.has_lack = true;
+        has_rdma |= nic_ref && transport_infos[kind].capabilities & TRANSPORT_CAP_RDMA;
+        if (!nic_ref && (!call->reply.lack || errno != ENODEV)) {
             call->reply.lack = (uint32_t)errno;
             memcpy(call->reason, reason, sizeof reason);
         }
         nic_ref_put(nic_ref);
     }
-    call->reply.remark = call->reason;
+    call->reply.has_lack = !has_rdma;
+    call->reply.remark = has_rdma ? NULL : call->reason;
     return NULL;
 }
 
@@ -97,7 +105,7 @@ static const char *open_serve(struct rma_request *call, const Ferry__NetworkOpen
         return "its doorbell is not a connected SOCK_SEQPACKET socket";
     if (options_check(open->options))
         return options_check(open->options);
-    struct nic_ref *nic_ref = nic_ref_for(call, kind, open->options, call->reason);
+    struct nic_ref *nic_ref = nic_ref_for(call, kind, open->options, true, call->reason);
     struct rma_nic *nic;
     const char *refusal = nic_ref ? account_charge(call->account, RESOURCE_DESCRIPTORS, 1) : call->reason;
     if (!refusal && (refusal = rma_comm_start(rma, kind, nic_ref, call->account->uid, &nic)))

@@ -19,7 +19,7 @@ static ncclResult_t tcp_explain(const struct ncclComm *comm)
     const char *reason =
         lack ? remark
              : "another rank can use no RDMA NIC: run `ferryctl nics` on each node, and give all "
-               "ranks the same NCCL_NET and NCCL_IB_ settings";
+               "ranks the same NCCL_NET, FI_PROVIDER and NCCL_IB_ settings";
     bool required = setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_RDMA;
 
     if (*comm->config.network)
@@ -39,7 +39,8 @@ static const char *staging_reason(const struct device *device, const struct netw
     if (!info->rdma)
         return "carries TCP";
     if (!info->reaches_gpu)
-        return "takes no dma-bufs, which need Linux 5.12 and a NIC driver that supports them";
+        return info->transport < TRANSPORT_COUNT ? transport_infos[info->transport].no_dmabufs
+                                                 : "takes no dma-bufs";
     if (!setting_int(SETTING_NCCL_DMABUF_ENABLE))
         return "needs dma-bufs, and NCCL_DMABUF_ENABLE is off: unset it, since Ferry cannot use peermem";
     if (gpu_direct_choose(device, info->gpu_path).allowed)

@@ -20,7 +20,7 @@ static ncclResult_t unknown_network_fail(const struct comm_config *config)
     for (int kind = TRANSPORT_COUNT - 1; kind >= 0; kind--) {
         const struct transport_info *info = &transport_infos[kind];
         if (info->nccl_names[0])
-            snprintf(known + strlen(known), sizeof known - strlen(known), "%s%s (%s)", *known ? " and " : "",
+            snprintf(known + strlen(known), sizeof known - strlen(known), "%s%s (%s)", *known ? ", " : "",
                      info->nccl_names[0], info->description);
     }
     return error_set(
@@ -39,12 +39,10 @@ ncclResult_t transport_offer_make(struct ncclComm *comm, struct transport_offer 
     if (demand < 0 && *config->network)
         return unknown_network_fail(config);
     if (member_nodes(comm->member) > 1 || demands_rdma(demand))
-        TRY(network_probe(comm->member, config->traffic_class, &transports));
+        TRY(network_probe(comm->member, config->traffic_class, demand, &transports));
     if (demands_rdma(demand) && !(transports >> demand & 1))
         return error_set(ncclInvalidUsage, "%s asks for the network \"%s\", but %s", config->network_source,
                          config->network, network_probe_reason(comm->member, &lack));
-    if (demand >= 0)
-        transports &= 1u << demand;
     *offer = (struct transport_offer){transports, demand};
     return ncclSuccess;
 }

@@ -217,10 +217,12 @@ static void nic_options_make(const struct member *member, struct nic_options *op
     }
 }
 
-static ncclResult_t probe_request(struct member *member, struct reply *reply)
+static ncclResult_t probe_request(struct member *member, int demand, struct reply *reply)
 {
     struct nic_options options;
     nic_options_make(member, &options);
+    options.message.has_demand = demand >= 0;
+    options.message.demand = (uint32_t)demand;
     do {
         TRY(network_wait_ready(member, true));
         TRY(network_request(member, NETWORK_CALL(PROBE, probe, &options.message), -1, "probe the network",
@@ -231,13 +233,13 @@ static ncclResult_t probe_request(struct member *member, struct reply *reply)
     return ncclSuccess;
 }
 
-ncclResult_t network_probe(struct member *member, int traffic_class, uint32_t *transports)
+ncclResult_t network_probe(struct member *member, int traffic_class, int demand, uint32_t *transports)
 {
     struct reply reply;
     TRY(member_check_own(member));
     pthread_mutex_lock(&session.lock);
     member->traffic_class = traffic_class < 0 ? 0 : traffic_class % 65536 + 1;
-    ncclResult_t result = probe_request(member, &reply);
+    ncclResult_t result = probe_request(member, demand, &reply);
     pthread_mutex_unlock(&session.lock);
     if (result == ncclSuccess)
         *transports = reply.transports;

@@ -24,9 +24,9 @@ struct network_info {
 
 /*
  * Asks which transports this rank can use, given its settings and its GPU: a bit for each transport_kind.
- * `traffic_class` is the config's, or negative.
+ * `traffic_class` is the config's, and `demand` the only kind to try; either may be negative.
  */
-ncclResult_t network_probe(struct member *member, int traffic_class, uint32_t *transports);
+ncclResult_t network_probe(struct member *member, int traffic_class, int demand, uint32_t *transports);
 
 /* Why the probe left out RDMA. `lack` is 0 if it did not; ENODEV if no NIC is there or wanted; ENXIO if
  * the rank's filter matches none; or another errno value. */

@@ -7,7 +7,7 @@ TestSuite(network, .init = compat_open, .timeout = TEST_SECONDS);
 static void refusals_check(struct rank *rank)
 {
     static const char *const cases[][2] = {
-        {"AWS Libfabric", "NCCL_NET asks for the network \"AWS Libfabric\", but Ferry loads no plugin"},
+        {"UCX", "NCCL_NET asks for the network \"UCX\", but Ferry loads no plugin"},
         {"ib", "NCCL_NET asks for the network \"ib\", but NCCL_IB_DISABLE is set"},
         {"ROCM-IB", "NCCL_IB_DISABLE"},
         {"IB-CAST", "NCCL_IB_DISABLE"},

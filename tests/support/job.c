@@ -84,7 +84,7 @@ void node_enter(int node)
     char name[32];
     snprintf(name, sizeof(name), "node%d", node);
     CHECK(!setenv("NCCL_HOSTID", name, 1) && !setenv("NCCL_SOCKET_IFNAME", "lo", 0) &&
-          !setenv("NCCL_IB_DISABLE", "1", 0));
+          !setenv("NCCL_IB_DISABLE", "1", 0) && !setenv("FI_PROVIDER", "^efa,cxi", 0));
 }
 
 bool nodes_use_rdma(void)

@@ -22,7 +22,8 @@ static struct {
     bool system;
     uint64_t descriptor_limit, locked_limit;
     size_t nics_up;
-    json_t *rdma_devices; /* that the daemon has opened, as keys */
+    json_t *rdma_devices; /* that the kernel has, each with its transport */
+    json_t *opened;       /* those that the daemon has opened with it, as keys */
 } seen;
 
 void finding(const char *check, enum verdict verdict, const char *remedy, const char *format, ...)
@@ -124,7 +125,11 @@ static void usages_on_page(const Ferry__Report *report, void *context)
 
 static void rdma_check(const Ferry__NicReport *nic)
 {
-    json_object_setn_new(seen.rdma_devices, nic->name, strcspn(nic->name, ":"), json_true());
+    size_t length = strcspn(nic->name, ":");
+    const json_t *kind = json_object_getn(seen.rdma_devices, nic->name, length);
+    if (kind && json_integer_value(kind) != nic->transport)
+        return;
+    json_object_setn_new(seen.opened, nic->name, length, json_true());
     if (!nic->up)
         finding("nic", VERDICT_WARNING, "check its cable, its interface and the subnet manager", "%s is down",
                 nic->name);
@@ -150,26 +155,40 @@ static void nics_on_page(const Ferry__Report *report, void *context)
     }
 }
 
-/* `devices` are the RDMA devices that the kernel has. */
-static void nics_check(const struct ctl_options *options, const glob_t *devices)
+/* An EFA is also a verbs device, so the better transport's claim holds. */
+static void rdma_devices_find(void)
 {
     seen.rdma_devices = json_object();
+    for (int kind = 0; kind < TRANSPORT_COUNT; kind++) {
+        glob_t found = {0};
+        if (transport_infos[kind].devices)
+            glob(transport_infos[kind].devices, GLOB_BRACE, NULL, &found);
+        for (size_t i = 0; i < found.gl_pathc; i++)
+            json_object_set_new(seen.rdma_devices, basename(found.gl_pathv[i]), json_integer(kind));
+        globfree(&found);
+    }
+}
+
+static void nics_check(const struct ctl_options *options)
+{
+    seen.opened = json_object();
     daemon_query(options, FERRY__QUERY__SUBJECT__NICS, nics_on_page, NULL);
     if (!seen.nics_up)
         finding("nic", VERDICT_WARNING, "bring one up, if jobs are to cross nodes",
                 "the daemon has no network interface but loopback");
-    for (size_t i = 0; i < devices->gl_pathc; i++)
-        if (!json_object_get(seen.rdma_devices, basename(devices->gl_pathv[i])))
-            finding("nic", VERDICT_WARNING,
-                    "install ibverbs-providers, load ib_uverbs, let the daemon open /dev/infiniband, and "
-                    "reload it",
-                    "the daemon cannot open %s", basename(devices->gl_pathv[i]));
+    const char *name;
+    json_t *kind;
+    json_object_foreach(seen.rdma_devices, name, kind)
+    {
+        if (!json_object_get(seen.opened, name))
+            finding("nic", VERDICT_WARNING, transport_infos[json_integer_value(kind)].device_advice,
+                    "the daemon cannot open %s", name);
+    }
 }
 
 static void doctor_run(const struct ctl_options *options)
 {
-    static glob_t devices;
-    glob("/sys/class/infiniband/*", 0, NULL, &devices);
+    rdma_devices_find();
     seen.listing.json = options->json;
     char errmsg[LOCATION_ERROR_BYTES];
     if (settings_are_good(errmsg))
@@ -186,10 +205,10 @@ static void doctor_run(const struct ctl_options *options)
                 "cannot read %s: %m", path);
     gpus_check();
     bool answers = daemon_check(options);
-    limits_check(devices.gl_pathc > 0);
+    limits_check(json_object_size(seen.rdma_devices) > 0);
     if (answers) {
         daemon_query(options, FERRY__QUERY__SUBJECT__USERS, usages_on_page, NULL);
-        nics_check(options, &devices);
+        nics_check(options);
     }
     if (options->json)
         listing_finish(&seen.listing, "");
