@@ -27,6 +27,9 @@ void run_striped(int ranks, void (*body)(struct rank *rank), const void *argumen
 
 enum transport_kind rma_rank_transport(void)
 {
+    const char *network = getenv("NCCL_NET");
+    if (network && transport_find(network) >= 0)
+        return transport_find(network);
     return nodes_use_rdma() ? TRANSPORT_VERBS : TRANSPORT_TCP;
 }
 

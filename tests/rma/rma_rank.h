@@ -55,7 +55,7 @@ void run_striped(int ranks, void (*body)(struct rank *rank), const void *argumen
         run_local(ranks, body, NULL);                                                                        \
     }
 
-/* Between nodes. The tests that are named for TCP run over verbs too. */
+/* Between nodes. The tests that are named for TCP also run over verbs, or what NCCL_NET names. */
 enum transport_kind rma_rank_transport(void);
 
 /* Collective: joins, and opens the network with one queue, an arena of zeros and bounce buffers. */
