@@ -267,12 +267,12 @@ EXPORTED int fi_getinfo(uint32_t version, const char *node, const char *service,
                         const struct fi_info *hints, struct fi_info **infos)
 {
     const char *provider = acts_as("cxi") ? "cxi" : "efa", *fabric = hints->fabric_attr->name;
-    uint64_t mr_mode = FI_MR_ALLOCATED | FI_MR_PROV_KEY | (hints->caps & FI_HMEM ? FI_MR_HMEM : 0) |
-                       (acts_as("cxi") ? FI_MR_ENDPOINT : FI_MR_LOCAL | FI_MR_VIRT_ADDR);
+    uint64_t mr_mode =
+        FI_MR_ALLOCATED | FI_MR_PROV_KEY | (acts_as("cxi") ? FI_MR_ENDPOINT : FI_MR_LOCAL | FI_MR_VIRT_ADDR);
     REQUIRE(!node && !service && !flags && !getenv("FI_PROVIDER") && !getenv("SLINGSHOT_VNIS"));
     if (strcmp(hints->fabric_attr->prov_name, provider) != 0 || (fabric && !acts_as(fabric)) ||
         ~(uint64_t)hints->domain_attr->mr_mode & mr_mode || !(hints->mode & FI_CONTEXT2) ||
-        hints->caps & FI_ATOMIC || hints->tx_attr->msg_order || version < FI_VERSION(1, 20))
+        hints->caps & (FI_ATOMIC | FI_HMEM) || hints->tx_attr->msg_order || version < FI_VERSION(1, 20))
         return -FI_ENODATA;
     if (!tcp)
         tcp_find(version, hints);

@@ -7,6 +7,7 @@
  * here efa          the same without dma-bufs, and with no descriptor to wait on cxi          regions that
  * are bound to an endpoint, offsets for addresses, and a VNI (FABRIC_SHIM_AUTH=SERVICE:VNI)
  *
+ * None has atomics or ordering, nor FI_HMEM, which needs a GPU runtime.
  * The real library's objects are handed out with some of their operations replaced. A domain has one
  * endpoint.
  */

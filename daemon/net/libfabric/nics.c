@@ -11,14 +11,16 @@
 #include "daemon/net/nic_distance.h"
 
 /*
- * The providers that are used unasked, the best first. Only efa-direct can take a dma-buf from a process that
- * has not mapped it: the efa fabric may copy with the CPU, and cxi ignores the descriptor and pins by
- * address.
+ * Only this fabric can take a dma-buf from a process that has not mapped it: the efa fabric may copy with the
+ * CPU, and cxi ignores the descriptor and pins by address. It offers FI_HMEM only beside a GPU runtime, but
+ * hands a dma-buf to the kernel without that.
  */
+#define EFA_DIRECT "efa-direct"
+
+/* The providers that are used unasked, the best first. */
 static const struct query {
     const char *provider, *fabric;
-    uint64_t capabilities;
-} hardware[] = {{"efa", "efa-direct", FI_HMEM}, {"efa", NULL, 0}, {"cxi", NULL, 0}};
+} hardware[] = {{"efa", EFA_DIRECT}, {"efa", NULL}, {"cxi", NULL}};
 
 /* Compares up to a comma, or the semicolon in a name such as "tcp;ofi_rxm". */
 static bool provider_is(const char *entry, const char *name)
@@ -61,7 +63,7 @@ static struct fi_info *infos_query(const struct query *query)
 {
     struct fi_info *hints = libfabric.dupinfo(NULL), *infos = NULL;
     must(hints);
-    hints->caps = FI_MSG | FI_RMA | query->capabilities;
+    hints->caps = FI_MSG | FI_RMA;
     /* No write carries CQ data, so that mode costs nothing. */
     hints->mode = FI_CONTEXT | FI_CONTEXT2 | FI_RX_CQ_DATA;
     hints->ep_attr->type = FI_EP_RDM;
@@ -70,7 +72,7 @@ static struct fi_info *infos_query(const struct query *query)
     hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
     hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
     hints->domain_attr->mr_mode =
-        FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT | FI_MR_HMEM;
+        FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
     hints->fabric_attr->prov_name = must_copy(query->provider, strcspn(query->provider, ",") + 1);
     hints->fabric_attr->name = query->fabric ? must_copy(query->fabric, LIMIT_NAME_BYTES) : NULL;
     int error = libfabric.getinfo(libfabric.version, NULL, NULL, 0, hints, &infos);
@@ -111,11 +113,11 @@ static void info_describe(const struct fi_info *info, struct nic *nic)
 {
     const struct fi_link_attr *link = info->nic ? info->nic->link_attr : NULL;
     const char *provider = info->fabric_attr->prov_name;
-    bool direct = strcmp(info->fabric_attr->name, hardware[0].fabric) == 0;
+    bool direct = strcmp(info->fabric_attr->name, EFA_DIRECT) == 0;
     *nic = (struct nic){.megabits = link ? (uint32_t)(link->speed / 1000000) : 0,
                         .up = !link || link->state != FI_LINK_DOWN,
-                        .reaches_gpu = direct && info->caps & FI_HMEM};
-    snprintf(nic->provider, sizeof nic->provider, "%s", direct ? hardware[0].fabric : provider);
+                        .reaches_gpu = direct};
+    snprintf(nic->provider, sizeof nic->provider, "%s", direct ? EFA_DIRECT : provider);
     /* Traffic is counted by name, so a software provider's must differ from its interface's. */
     if (info_device(info))
         snprintf(nic->name, sizeof nic->name, "%s", info_device(info));
