@@ -198,8 +198,8 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
     ROW(NCCL_MULTI_SEGMENT_REGISTER, SWITCH, .fallback = "1",
         .help = "Whether a registered range may span several physical allocations. Off, such ranges are staged."),
     ROW(NCCL_NET, TEXT, .reading = SETTING_READ_ALWAYS,
-        .help = "The network that a communicator must use, or fail: `Socket` for TCP, or `IB` for RDMA. Overrides "
-                "`netName` in `ncclConfig_t`."),
+        .help = "The network that a communicator must use, or fail: `Socket` for TCP, `IB` for verbs, or "
+                "`Libfabric`. Overrides `netName` in `ncclConfig_t`."),
     ROW(NCCL_NET_FORCE_FLUSH, SWITCH, .fallback = "0",
         .help = "Flushes RDMA writes also to NVIDIA GPUs from Hopper on."),
     ROW(NCCL_NET_GDR_LEVEL, CHOICE, .words = gdr_levels, .fallback = "P2C",

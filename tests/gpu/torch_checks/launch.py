@@ -41,6 +41,7 @@ Accounts = dict[str, list[Account]]  # by case and rank
 def environment(group: Set, setup: Setup) -> dict[str, str]:
     defaults = {"OMP_NUM_THREADS": "1", "NCCL_DEBUG": "WARN", "PYTHONUNBUFFERED": "1"}
     loopback = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    loopback["FI_PROVIDER"] = "^efa,cxi"
     private = {"TORCH_FR_DUMP_TEMP_FILE": str(setup.folder / "trace"), "FERRYCTL": str(setup.ferryctl)}
     library = setup.nccl if group.on_nccl else setup.ferry
     return defaults | os.environ | loopback | private | group.settings | library
