@@ -82,7 +82,7 @@ static void gpu_locate(const char *sysfs, const char *bus_id, char *path, uint32
 }
 
 size_t candidate_choose(const char *sysfs, const struct candidate *candidates, size_t count,
-                        const char *bus_id, uint32_t local_rank)
+                        const char *bus_id, uint32_t local_rank, uint32_t shift)
 {
     char gpu[PATH_MAX];
     uint32_t ordinal = local_rank;
@@ -104,7 +104,7 @@ size_t candidate_choose(const char *sysfs, const struct candidate *candidates, s
         least = cost;
         equals[equal_count++] = i;
     }
-    return equal_count ? equals[ordinal % equal_count] : 0;
+    return equal_count ? equals[(ordinal + shift) % equal_count] : 0;
 }
 
 /* Returns the part of a real path from its root complex on, or NULL if no bridge leads to the function. */

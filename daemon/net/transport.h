@@ -52,6 +52,7 @@ struct nic_request {
     uint64_t job;          /* equal for a communicator and its splits, and never for two users */
     const char *bus_id;    /* of its GPU, or empty */
     uint32_t local_rank;   /* to spread ranks over equally near NICs */
+    uint32_t shift;        /* asks for the NIC this many places further round those, in place of the best */
     const char *interface; /* the network interface of the communicator's sockets */
     int traffic_class;     /* from its ncclConfig_t, or negative */
     int timeout_ms;        /* FERRY_PEER_TIMEOUT: an outage that is shorter must not fail a link */
@@ -116,6 +117,7 @@ struct net_transfer {
     uint64_t local_address; /* relative to the same origin as the region's `base` */
     uint64_t value;         /* for TRANSFER_VALUE: 4 or 8 aligned bytes, written atomically */
     struct remote_ref remote;
+    bool flushes; /* a signal may follow on another NIC, so a write is done only once it is in memory */
 
     /* An atomic change of a 64-bit word of the peer's host memory. Reads never have one. */
     enum signal_op signal_op;

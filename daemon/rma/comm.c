@@ -233,6 +233,7 @@ struct rma_endpoint *endpoint_open(struct rma_comm *rma, uint32_t rank, struct n
     TAILQ_INIT(&endpoint->waiting[0]);
     TAILQ_INIT(&endpoint->waiting[1]);
     must(table_add(&rma->endpoints, rank, endpoint));
+    nic_ref->traffic->ranks++;
     worker_watch(nic->net.worker, &endpoint->doorbell, EPOLLIN);
     return endpoint;
 }
@@ -286,7 +287,10 @@ void rma_comm_end(struct rma_comm *rma)
     rma_unlock(rma);
     early_streams_clear(rma);
     TABLE_EACH (&rma->endpoints, endpoint) {
+        endpoint->nic_ref->traffic->ranks--;
         nic_ref_put(endpoint->nic_ref);
+        for (uint32_t i = 0; i < endpoint->spare_count; i++)
+            nic_ref_put(endpoint->spares[i].nic_ref);
         free(endpoint->details);
         free(endpoint);
     }

@@ -22,6 +22,9 @@
 #include "ipc/monotonic.h"
 #include "proto/network.pb-c.h"
 
+/* Besides its own, a rank may use this many spare NICs, which no other rank needs. */
+enum { MAX_SPARES = 7 };
+
 /* Memory. */
 
 /* A counted reference to an iface. Only the control thread changes the count. */
@@ -51,6 +54,7 @@ struct rma_memory {
     uint64_t size;
     uint32_t misalignment; /* the owner's address, modulo 8 */
     enum memory_kind kind;
+    struct rma_memory *spares[MAX_SPARES]; /* the same bytes as pinned for each spare NIC, or NULL */
     uint32_t charged_uses, extent_count;
     struct memory_extent extents[];
 };
@@ -67,7 +71,9 @@ struct rma_import {
     struct rma_path *path;       /* of a copy, once it has been used */
     struct rma_link *link;
     uint32_t rank, key;
-    uint32_t nic; /* the index of its rank's, on that node */
+    uint32_t nic;                  /* the index of its rank's, on that node */
+    uint32_t shift;                /* of a spare NIC's import; see struct spare_nic */
+    struct rma_import *next_spare; /* the list of those, which the original owns */
     enum { IMPORT_REQUESTED, IMPORT_EARLY, IMPORT_MISSING, IMPORT_READY } state;
     int64_t answered;
     uint64_t export_id, size;
@@ -92,6 +98,8 @@ struct rma_nic {
     struct poller poller;
     struct rma_comm *rma;
     uint32_t index;
+    bool is_spare;                 /* then it has no queues, and is polled with its rank's NIC */
+    struct rma_nic *next_spare;    /* the list of those */
     struct nic_traffic *traffic;   /* which identifies the NIC */
     uint64_t put_bytes, get_bytes; /* not yet added to that */
     _Atomic unsigned news;
@@ -146,11 +154,19 @@ struct rma_link {
 
 /* Endpoints. */
 
+struct spare_nic {
+    struct nic_ref *nic_ref;
+    struct rma_nic *nic;
+    uint32_t shift; /* as in nic_request. Spares with the same shift are paired, so as to stay on a rail. */
+};
+
 struct rma_endpoint {
     struct rma_comm *rma;
     uint32_t rank;
     struct nic_ref *nic_ref;
     struct rma_nic *nic;
+    struct spare_nic spares[MAX_SPARES];
+    uint32_t spare_count;
     struct status_page *status; /* NULL once it is closed */
     bool resuming;
     bool delivering;               /* it is closed, but its queues are still draining */
@@ -184,9 +200,11 @@ struct rma_comm {
     const struct transport *transport; /* NULL until a rank opens */
     struct rma_nic *nics[LIMIT_COMM_NICS];
     uint32_t nic_count;
-    uint64_t workers;                /* the set of theirs */
-    struct worker *worker;           /* the first NIC's, which also serves the links' control sockets */
-    struct rma_link *_Atomic *links; /* by node, made on first use */
+    const struct nic_traffic
+        *rank_nics[LIMIT_LOCAL_RANKS]; /* for spares.c: what each local rank will choose */
+    uint64_t workers;                  /* the set of theirs */
+    struct worker *worker;             /* the first NIC's, which also serves the links' control sockets */
+    struct rma_link *_Atomic *links;   /* by node, made on first use */
     LIST_HEAD(, rma_link) pending;
     _Atomic size_t pending_count;
     struct table endpoints; /* by rank; closed ones stay */
@@ -255,12 +273,27 @@ static inline bool transport_has_paths(const struct transport *transport)
 /* For the control thread, without the lock. Returns NULL with a `reason`. */
 struct rma_nic *nic_get(struct rma_comm *rma, struct nic_ref *nic_ref, unsigned user, char *reason);
 
+/* With the lock. Adds a NIC that the worker of `owner` serves. Returns NULL with a `reason`. */
+struct rma_nic *nic_add_spare(struct rma_nic *owner, struct nic_ref *nic_ref, char *reason);
+
 /* For the end of the rma_comm, once its links are broken and its queues freed. */
 void nic_free(struct rma_nic *nic);
 
 /* Any thread may call these. */
 void nic_notify(struct rma_nic *nic, enum nic_news news);
 void nics_notify(struct rma_comm *rma, enum nic_news news);
+
+/* spares.c, for the control thread. None of this can fail: a rank does without what it cannot have. */
+
+/* `request` is the one that gave the endpoint its own NIC. */
+void spares_open(struct rma_endpoint *endpoint, struct nic_request request);
+
+/* The first three follow their namesakes in memory.c, and the last precedes memory_finish(). */
+void spare_memory_new(struct rma_memory *memory, const struct rma_endpoint *endpoint, struct client *client,
+                      const Ferry__KeyAdd *add);
+bool spare_memory_lacks_pins(const struct rma_memory *memory);
+void spare_memory_pin(struct rma_memory *memory);
+void spare_memory_finish(struct rma_memory *memory, bool wanted);
 
 /* path.c */
 
@@ -441,6 +474,7 @@ struct nic_traffic {
     struct nic_traffic *next;
     char *nic;
     uint64_t put_bytes, get_bytes;
+    _Atomic size_t ranks; /* endpoints whose own NIC it is */
 };
 
 struct nic_traffic *traffic_get(const char *nic);

@@ -74,10 +74,11 @@ void import_free(struct rma_import *import)
     if (import->original) {
         import_put(import->original);
     } else {
-        if (import->state == IMPORT_READY)
+        if (import->state == IMPORT_READY && !import->shift)
             link_send(import->link, LINK_MESSAGE(RELEASED, released, import->export_id));
         account_refund(&rma->account, RESOURCE_EXPORTS, MAX(import->extent_count, 1u));
         free(import->extents);
+        import_put(import->next_spare);
     }
     links_unlock(rma);
     free(import);
@@ -117,6 +118,8 @@ static const char *import_fill(struct rma_import *import, const Ferry__KeyExport
         if (sent->packed_rkey.len)
             memcpy(extent->packed_rkey, sent->packed_rkey.data, sent->packed_rkey.len);
     }
+    if (import->next_spare && import->next_spare->size != import->size)
+        return "exports of one key that differ in size";
     import->extent_count = (uint32_t)exported->n_extents;
     exports_charge(import->link, import->extent_count - 1);
     import->export_id = exported->export_id;
@@ -127,6 +130,22 @@ static const char *import_fill(struct rma_import *import, const Ferry__KeyExport
     return NULL;
 }
 
+/* The exports for spare NICs precede the key's own. */
+static const char *spare_import_add(struct rma_import *import, const Ferry__KeyExport *exported)
+{
+    int count = 0;
+    for (const struct rma_import *spare = import->next_spare; spare; spare = spare->next_spare)
+        count++;
+    if (count == MAX_SPARES)
+        return "more than 8 exports of one key";
+    struct rma_import *spare = must_alloc(sizeof *spare);
+    *spare = (struct rma_import){
+        .references = 1, .link = import->link, .shift = exported->shift, .next_spare = import->next_spare};
+    import->next_spare = spare;
+    exports_charge(import->link, 1);
+    return import_fill(spare, exported);
+}
+
 const char *imports_on_export(struct rma_link *link, const Ferry__KeyExport *exported)
 {
     struct rma_import *import =
@@ -135,6 +154,8 @@ const char *imports_on_export(struct rma_link *link, const Ferry__KeyExport *exp
         return NULL;
     if (import->state != IMPORT_REQUESTED || import->extents)
         return "an export that was not requested";
+    if (exported->shift)
+        return spare_import_add(import, exported);
     nics_notify(link->rma, NEWS_ANY);
     if (exported->state == FERRY__KEY_EXPORT__STATE__EXPORTED)
         return import_fill(import, exported);
@@ -173,7 +194,6 @@ static void export_send(struct rma_link *link, Ferry__KeyExport reply, const str
             extents[i].packed_rkey = (ProtobufCBinaryData){PACKED_RKEY_BYTES, extent->region->packed_rkey};
     }
     reply.state = FERRY__KEY_EXPORT__STATE__EXPORTED;
-    reply.export_id = memory->export_id;
     reply.kind = link_reaches(link, memory) ? memory->kind : MEMORY_BOUNCED;
     reply.misalignment = memory->misalignment;
     reply.n_extents = memory->extent_count;
@@ -206,8 +226,16 @@ const char *exports_on_lookup(struct rma_link *link, const Ferry__KeyName *name)
         memory->references++;
         exports_charge(link, memory->extent_count);
     }
-    exported.has_nic = true;
+    exported.export_id = memory->export_id;
+    exported.has_nic = exported.has_shift = true;
+    for (uint32_t i = 0; i < endpoint->spare_count && !link_is_local(link); i++) {
+        exported.nic = endpoint->spares[i].nic->index;
+        exported.shift = endpoint->spares[i].shift;
+        if (memory->spares[i])
+            export_send(link, exported, memory->spares[i]);
+    }
     exported.nic = endpoint->nic->index;
+    exported.shift = 0;
     export_send(link, exported, memory);
     return NULL;
 }

@@ -50,14 +50,15 @@ struct inflight_op *inflight_add_marker(struct rma_queue *queue)
 }
 
 /* Takes as much of the move as is contiguous on both sides. */
-static void transfer_cut(struct net_transfer *transfer, struct rma_move *move, uint64_t max)
+static void transfer_cut(struct net_transfer *transfer, struct rma_move *move,
+                         const struct transfer_route *route, uint64_t max)
 {
-    uint64_t size = import_locate(move->operands.remote, move->remote_offset, &transfer->remote);
+    uint64_t size = import_locate(route->remote, move->remote_offset, &transfer->remote);
     size = MIN(MIN(size, max), move->left);
     if (transfer->kind == TRANSFER_VALUE) {
         size = move->left;
     } else {
-        const struct memory_extent *extent = memory_extent(move->operands.local, move->local_offset);
+        const struct memory_extent *extent = memory_extent(route->local, move->local_offset);
         uint64_t within = move->local_offset - extent->start;
         size = MIN(size, extent->size - within);
         transfer->local = extent->host ? extent->host + within : NULL;
@@ -90,42 +91,65 @@ bool move_is_posted(const struct rma_move *move)
     return !move->left && !move->operands.signal;
 }
 
+/* Returns false if the move must wait. */
+static bool route_choose(struct rma_queue *queue, struct transfer_route *route)
+{
+    const struct rma_operands *operands = &queue->move.operands;
+    struct rma_import *target = queue->move.left ? operands->remote : operands->signal;
+    if (!target->path)
+        target->path = path_get(queue->endpoint->nic, queue->link, target->nic);
+    *route =
+        (struct transfer_route){.path = target->path, .local = operands->local, .remote = operands->remote};
+    return route->path && (!queue->endpoint->spare_count || stripe_choose(queue, route));
+}
+
 bool move_advance(struct rma_queue *queue)
 {
+    const struct rma_endpoint *endpoint = queue->endpoint;
     struct rma_move *move = &queue->move;
     const struct wqe *wqe = &queue->wqe;
     bool reads = move->left && wqe->op == WQE_GET;
-    struct rma_import *target = move->left ? move->operands.remote : move->operands.signal;
-    if (!target->path)
-        target->path = path_get(queue->endpoint->nic, queue->link, target->nic);
-    struct rma_path *path = target->path;
+    struct transfer_route route;
     struct inflight_op *op;
-    if (!path || !queue->byte_budget || queue->inflight_bytes >= MAX_INFLIGHT_BYTES ||
-        (queue->inflight_reads && !reads) || !(op = inflight_add(queue)))
+    if (!queue->byte_budget || queue->inflight_bytes >= MAX_INFLIGHT_BYTES ||
+        (queue->inflight_reads && !reads) || !route_choose(queue, &route) || !(op = inflight_add(queue)))
         return false;
-    op->path = path;
+    bool is_stripe = move->striped && move->left;
+    bool blocked = route.spare || (endpoint->spare_count && stripes_block(queue, wqe->peer));
+    op->path = route.path;
+    op->spare = (uint8_t)route.spare;
     op->operands = move->operands;
     op->droppable = wqe_is_droppable(wqe);
-    op->transfer.kind = reads ? TRANSFER_READ : TRANSFER_WRITE;
-    op->transfer.queue = queue->number;
-    op->transfer.rank = wqe->peer;
-    op->transfer.iface = queue->endpoint->nic_ref->iface;
-    op->transfer.value = wqe->local_offset;
     operands_hold(&op->operands);
+
     struct net_transfer *transfer = &op->transfer;
-    if (move->left && wqe->op == WQE_PUT_VALUE)
-        transfer->kind = TRANSFER_VALUE;
+    transfer->kind = reads                                    ? TRANSFER_READ
+                     : move->left && wqe->op == WQE_PUT_VALUE ? TRANSFER_VALUE
+                                                              : TRANSFER_WRITE;
+    transfer->queue = queue->number;
+    transfer->rank = wqe->peer;
+    transfer->iface = (route.spare ? endpoint->spares[route.spare - 1].nic_ref : endpoint->nic_ref)->iface;
+    transfer->value = wqe->local_offset;
+    transfer->flushes = route.spare;
     if (move->left)
-        transfer_cut(transfer, move, link_is_local(queue->link) ? LOCAL_TRANSFER_BYTES : TRANSFER_MAX_BYTES);
-    if (!move->left && move->operands.signal) {
+        transfer_cut(transfer, move, &route,
+                     is_stripe                    ? STRIPE_BYTES
+                     : link_is_local(queue->link) ? LOCAL_TRANSFER_BYTES
+                                                  : TRANSFER_MAX_BYTES);
+    if (!move->left && move->operands.signal && !(is_stripe && blocked)) {
         transfer->signal_op = wqe_signal_op(wqe);
         import_locate(move->operands.signal, wqe->signal_offset, &transfer->signal);
         transfer->signal_value = wqe->signal_add;
         move->operands.signal = NULL;
     }
-    op->ends_ticket = move->ends_ticket && !move->left;
-    transfer_count(queue, path->nic, transfer);
-    queue->link->transport->post(&path->net, transfer);
+    op->ends_ticket = move->ends_ticket && move_is_posted(move);
+    transfer_count(queue, route.path->nic, transfer);
+    if (blocked && !is_stripe)
+        op->state = INFLIGHT_HELD;
+    else
+        queue->link->transport->post(&route.path->net, transfer);
+    if (endpoint->spare_count)
+        stripes_note(queue, op);
     return true;
 }
 
@@ -154,7 +178,7 @@ bool inflight_retire(struct rma_queue *queue)
     uint32_t first = queue->first;
     for (; !queue_is_drained(queue); queue->first++) {
         struct inflight_op *op = &queue->ops[queue->first % QUEUE_MAX_INFLIGHT];
-        if (op->state == INFLIGHT_PENDING || (op->state == INFLIGHT_LOST && !loss_resolve(queue, op)))
+        if (op->state != INFLIGHT_DONE && (op->state != INFLIGHT_LOST || !loss_resolve(queue, op)))
             break;
         if (op->word && !queue->stopped)
             cpu_change_word(op->word, op->transfer.signal_op, op->transfer.signal_value);
@@ -171,10 +195,12 @@ bool inflight_retire(struct rma_queue *queue)
 void queues_note_break(const struct rma_path *path)
 {
     struct rma_queue *queue;
-    TAILQ_FOREACH (queue, &path->nic->queues, of_nic) {
+    TAILQ_FOREACH (queue, &path->link->rma->queues, entry) {
+        if (queue->endpoint->nic->net.worker != path->nic->net.worker)
+            continue;
         for (uint32_t at = queue->first; at != queue->end; at++) {
             struct inflight_op *op = &queue->ops[at % QUEUE_MAX_INFLIGHT];
-            if (op->path == path && op->state == INFLIGHT_PENDING)
+            if (op->path == path && op->state != INFLIGHT_DONE)
                 op->state = INFLIGHT_LOST;
         }
     }

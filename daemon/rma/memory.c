@@ -340,8 +340,11 @@ bool memory_finish(struct rma_memory *memory, const char *reason)
 
 static void memory_free(void *argument)
 {
-    extents_clear(argument);
-    free(argument);
+    struct rma_memory *memory = argument;
+    for (int i = 0; i < MAX_SPARES; i++)
+        memory_put(memory->spares[i]);
+    extents_clear(memory);
+    free(memory);
 }
 
 void memory_put(struct rma_memory *memory)

@@ -41,9 +41,8 @@ static void traffic_add(uint64_t *total, uint64_t *recent)
 }
 
 /* Queues run first, so that what they post is sent in the same poll. */
-static enum poll_result nic_poll(struct poller *poller)
+static enum poll_result nic_poll(struct rma_nic *nic)
 {
-    struct rma_nic *nic = CONTAINER_OF(poller, struct rma_nic, poller);
     struct rma_comm *rma = nic->rma;
     unsigned news = news_take(nic, NEWS_ANY | NEWS_MESSAGE | NEWS_KEYS);
     if (news & NEWS_KEYS)
@@ -64,9 +63,8 @@ static enum poll_result nic_poll(struct poller *poller)
 }
 
 /* Either this sees the news, or nic_notify() sees that the worker sleeps. */
-static enum poll_result nic_arm(struct poller *poller, bool armed)
+static enum poll_result nic_arm(struct rma_nic *nic, bool armed)
 {
-    struct rma_nic *nic = CONTAINER_OF(poller, struct rma_nic, poller);
     const struct rma_comm *rma = nic->rma;
     enum poll_result result = queues_arm(nic, armed);
     if (armed && ((rma->transport->arm && !rma->transport->arm(&nic->net)) || nic->news))
@@ -75,15 +73,34 @@ static enum poll_result nic_arm(struct poller *poller, bool armed)
     return waits ? MAX(result, POLLER_WAITING) : result;
 }
 
+static enum poll_result on_poll(struct poller *poller)
+{
+    enum poll_result result = POLLER_IDLE;
+    for (struct rma_nic *nic = CONTAINER_OF(poller, struct rma_nic, poller); nic; nic = nic->next_spare) {
+        enum poll_result own = nic_poll(nic);
+        result = MAX(result, own);
+    }
+    return result;
+}
+
+static enum poll_result on_arm(struct poller *poller, bool armed)
+{
+    enum poll_result result = POLLER_IDLE;
+    for (struct rma_nic *nic = CONTAINER_OF(poller, struct rma_nic, poller); nic; nic = nic->next_spare) {
+        enum poll_result own = nic_arm(nic, armed);
+        result = MAX(result, own);
+    }
+    return result;
+}
+
 static struct rma_nic *nic_new(struct rma_comm *rma, struct nic_ref *nic_ref, struct worker *worker,
-                               unsigned user, char *reason)
+                               char *reason)
 {
     struct rma_nic *nic = must_alloc(sizeof *nic);
     *nic = (struct rma_nic){.net = {.worker = worker,
                                     .node = rma->node,
                                     .nodes = rma->nodes,
                                     .account = {.uid = rma->account.uid, .user = rma->account.user}},
-                            .poller = {.user = user, .poll = nic_poll, .arm = nic_arm},
                             .rma = rma,
                             .index = rma->nic_count,
                             .traffic = nic_ref->traffic};
@@ -100,7 +117,6 @@ static struct rma_nic *nic_new(struct rma_comm *rma, struct nic_ref *nic_ref, st
     }
     rma->nics[rma->nic_count++] = nic;
     rma->workers |= worker_bit(worker);
-    worker_add(worker, &nic->poller);
     return nic;
 }
 
@@ -108,7 +124,7 @@ struct rma_nic *nic_get(struct rma_comm *rma, struct nic_ref *nic_ref, unsigned 
 {
     bool has_paths = transport_has_paths(nic_ref->transport);
     for (uint32_t i = 0; i < rma->nic_count; i++)
-        if (!has_paths || rma->nics[i]->traffic == nic_ref->traffic)
+        if (!has_paths || (rma->nics[i]->traffic == nic_ref->traffic && !rma->nics[i]->is_spare))
             return rma->nics[i];
     struct worker *worker = worker_choose(nic_ref->iface->nic.name, nic_ref->iface->device, !has_paths);
     if (!worker) {
@@ -117,8 +133,23 @@ struct rma_nic *nic_get(struct rma_comm *rma, struct nic_ref *nic_ref, unsigned 
     }
     uint64_t locked = rma->workers | worker_bit(worker);
     workers_lock(locked);
-    struct rma_nic *nic = nic_new(rma, nic_ref, worker, user, reason);
+    struct rma_nic *nic = nic_new(rma, nic_ref, worker, reason);
+    if (nic) {
+        nic->poller = (struct poller){.user = user, .poll = on_poll, .arm = on_arm};
+        worker_add(worker, &nic->poller);
+    }
     workers_unlock(locked);
+    return nic;
+}
+
+struct rma_nic *nic_add_spare(struct rma_nic *owner, struct nic_ref *nic_ref, char *reason)
+{
+    struct rma_nic *nic = nic_new(owner->rma, nic_ref, owner->net.worker, reason);
+    if (nic) {
+        nic->is_spare = true;
+        nic->next_spare = owner->next_spare;
+        owner->next_spare = nic;
+    }
     return nic;
 }
 
@@ -126,7 +157,8 @@ void nic_free(struct rma_nic *nic)
 {
     if (nic->rma->transport->comm_close)
         nic->rma->transport->comm_close(&nic->net);
-    worker_remove(nic->net.worker, &nic->poller);
+    if (!nic->is_spare)
+        worker_remove(nic->net.worker, &nic->poller);
     account_close(&nic->net.account);
     table_free(&nic->paths);
     free(nic);

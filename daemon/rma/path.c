@@ -55,6 +55,9 @@ static void path_dial(struct net_link *net, uint32_t stream)
 static struct net_iface *rank_iface(struct net_link *net, uint32_t rank)
 {
     const struct rma_endpoint *endpoint = table_find(&path_of(net)->link->rma->endpoints, rank);
+    for (uint32_t i = 0; endpoint && i < endpoint->spare_count; i++)
+        if (endpoint->spares[i].nic == path_of(net)->nic)
+            return endpoint->spares[i].nic_ref->iface;
     bool is_served = endpoint && (endpoint->nic == path_of(net)->nic || link_is_local(path_of(net)->link));
     return is_served ? endpoint->nic_ref->iface : NULL;
 }

@@ -231,7 +231,8 @@ static bool wqe_resolve(struct rma_queue *queue)
         return wqe_refuse(queue, EINVAL);
     operands_hold(&operands);
     queue->operands = operands;
-    queue->move = (struct rma_move){operands, wqe->local_offset, wqe->remote_offset, wqe->size, true};
+    queue->move =
+        (struct rma_move){operands, wqe->local_offset, wqe->remote_offset, wqe->size, .ends_ticket = true};
     queue->phase = operands_are_direct(queue) ? QUEUE_MOVING : QUEUE_BOUNCING;
     return true;
 }
@@ -324,7 +325,8 @@ static bool queue_step(struct rma_queue *queue)
 static bool queue_poll(struct rma_queue *queue)
 {
     int steps = inflight_retire(queue);
-    queue->byte_budget = BYTES_PER_POLL;
+    steps += queue->endpoint->spare_count && stripes_release(queue);
+    queue->byte_budget = BYTES_PER_POLL * (1ul + queue->endpoint->spare_count);
     while (!queue->failure && steps < STEPS_PER_POLL && queue_step(queue))
         steps++;
     steps += inflight_retire(queue);

@@ -1,12 +1,13 @@
 /*
  * The daemon's side of a rank's work queue. queue.c takes and resolves WQEs, inflight.c posts and completes
- * their transfers, and bounce_initiator.c runs those that need a rank's help.
+ * their transfers, stripe.c spreads them over NICs, and bounce_initiator.c runs those that need a rank's
+ * help.
  */
 #pragma once
 
 #include "daemon/rma/comm.h"
 
-enum { QUEUE_MAX_INFLIGHT = 256 };
+enum { QUEUE_MAX_INFLIGHT = 256, STRIPE_BYTES = 256 << 10 };
 
 /* The memory that an operation uses. Whoever stores these holds a reference to each. */
 struct rma_operands {
@@ -19,6 +20,21 @@ struct rma_move {
     struct rma_operands operands; /* the queue holds the references */
     uint64_t local_offset, remote_offset, left;
     bool ends_ticket;
+    bool striped; /* its data may go on any NIC, and ahead of what is held */
+};
+
+/* The way that one transfer of a move takes. */
+struct transfer_route {
+    uint32_t spare; /* 0 for the rank's own NIC, or one more than the spare's index */
+    struct rma_path *path;
+    const struct rma_memory *local;
+    const struct rma_import *remote;
+};
+
+/* A queue's unfinished operations, if its rank has spare NICs. They are counted anew in each poll. */
+struct striping {
+    uint64_t loads[1 + MAX_SPARES]; /* bytes, by route.spare */
+    uint64_t busy_peers, blocked_peers;
 };
 
 /* A posted transfer, or a marker that only takes a place in the order of completion. */
@@ -26,7 +42,8 @@ struct inflight_op {
     struct net_transfer transfer;
     struct rma_path *path; /* NULL in a marker */
     struct rma_operands operands;
-    enum { INFLIGHT_PENDING, INFLIGHT_DONE, INFLIGHT_LOST } state;
+    enum { INFLIGHT_PENDING, INFLIGHT_HELD, INFLIGHT_DONE, INFLIGHT_LOST } state;
+    uint8_t spare; /* of its route */
     bool ends_ticket;
     bool droppable; /* see peer_action_for() */
     uint64_t *word; /* of a flush, which gets the transfer's signal on completion */
@@ -68,6 +85,7 @@ struct rma_queue {
     struct rma_link *link;
     struct rma_operands operands;
     struct rma_move move;
+    struct striping striping;
     struct bounce_path bounce;
 
     /* What the queue was waiting for at the last timeout check, and for how long nothing has arrived. */
@@ -140,6 +158,20 @@ void queues_note_break(const struct rma_path *path);
 
 /* Whether the link has yet to finish a put from the buffers of the rank's application, or a get into them. */
 bool queues_expose(const struct rma_link *link, uint32_t rank);
+
+/* stripe.c, for a rank with spare NICs. */
+
+/* Call at the start of a poll. Posts what need be held no longer, and returns whether there was any. */
+bool stripes_release(struct rma_queue *queue);
+
+/* May replace the route on the rank's own NIC, and set move.striped. Returns false if the move must wait. */
+bool stripe_choose(struct rma_queue *queue, struct transfer_route *route);
+
+/* Whether a transfer to the rank must be held, if it is to follow all earlier ones. */
+bool stripes_block(const struct rma_queue *queue, uint32_t rank);
+
+/* Counts a new operation, unless it has finished. */
+void stripes_note(struct rma_queue *queue, const struct inflight_op *op);
 
 /* bounce_initiator.c. All but bounce_has_moved() need links_lock(). */
 

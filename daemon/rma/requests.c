@@ -35,8 +35,8 @@ static const char *options_check(const Ferry__NicOptions *options)
     return NULL;
 }
 
-static struct nic_ref *nic_ref_for(struct rma_request *call, enum transport_kind kind,
-                                   const Ferry__NicOptions *options, bool demanded, char *reason)
+static struct nic_request nic_request_for(const struct rma_request *call, const Ferry__NicOptions *options,
+                                          bool demanded)
 {
     const struct local_rank *local_rank = call->local_rank;
     struct comm_layout layout = cluster_layout(local_rank->comm);
@@ -50,7 +50,7 @@ static struct nic_ref *nic_ref_for(struct rma_request *call, enum transport_kind
                                   .setting_count = options->n_settings};
     for (uint32_t rank = 0; rank < global_rank(local_rank); rank++)
         request.local_rank += call->rma->node_of[rank] == layout.node;
-    return nic_ref_open(kind, &request, reason);
+    return request;
 }
 
 /*
@@ -61,13 +61,14 @@ static const char *probe_serve(struct rma_request *call, const Ferry__NicOptions
 {
     if (options_check(options))
         return options_check(options);
+    struct nic_request request = nic_request_for(call, options, options->has_demand);
     bool has_rdma = false;
     call->reply.has_transports = true;
     for (enum transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
         if (options->has_demand && options->demand != kind)
             continue;
         char reason[LIMIT_REASON_BYTES];
-        struct nic_ref *nic_ref = nic_ref_for(call, kind, options, options->has_demand, reason);
+        struct nic_ref *nic_ref = nic_ref_open(kind, &request, reason);
         call->reply.transports |= (uint32_t)(nic_ref != NULL) << kind;
         has_rdma |= nic_ref && transport_infos[kind].capabilities & TRANSPORT_CAP_RDMA;
         if (!nic_ref && (!call->reply.lack || errno != ENODEV)) {
@@ -105,7 +106,8 @@ static const char *open_serve(struct rma_request *call, const Ferry__NetworkOpen
         return "its doorbell is not a connected SOCK_SEQPACKET socket";
     if (options_check(open->options))
         return options_check(open->options);
-    struct nic_ref *nic_ref = nic_ref_for(call, kind, open->options, true, call->reason);
+    struct nic_request request = nic_request_for(call, open->options, true);
+    struct nic_ref *nic_ref = nic_ref_open(kind, &request, call->reason);
     struct rma_nic *nic;
     const char *refusal = nic_ref ? account_charge(call->account, RESOURCE_DESCRIPTORS, 1) : call->reason;
     if (!refusal && (refusal = rma_comm_start(rma, kind, nic_ref, call->account->uid, &nic)))
@@ -115,10 +117,13 @@ static const char *open_serve(struct rma_request *call, const Ferry__NetworkOpen
         return refusal;
     }
     rma_lock(rma);
-    endpoint_open(rma, rank, nic_ref, nic, call->local_rank->status, frame_take(call->fds, 0))->resuming =
-        open->resuming;
+    call->endpoint =
+        endpoint_open(rma, rank, nic_ref, nic, call->local_rank->status, frame_take(call->fds, 0));
+    call->endpoint->resuming = open->resuming;
     rma_unlock(rma);
+    spares_open(call->endpoint, request);
     call->nic = nic_describe(&nic_ref->iface->nic, kind);
+    call->nic.megabits *= 1 + call->endpoint->spare_count;
     call->reply.nic = &call->nic;
     return NULL;
 }
@@ -181,6 +186,7 @@ void key_refund(struct account *account, const struct rma_memory *memory)
 static const char *key_enter(struct rma_request *call)
 {
     struct rma_memory *memory = call->memory;
+    spare_memory_finish(memory, !*call->reason);
     if (!memory_finish(memory, call->reason))
         return call->reason;
     const char *refusal = account_charge(call->account, RESOURCE_REGIONS, 1);
@@ -209,6 +215,7 @@ static void pinning_run(void *argument)
 {
     struct rma_request *call = argument;
     memory_pin(call->memory, call->reason);
+    spare_memory_pin(call->memory);
 }
 
 /* The rank and its endpoint still exist: only the client's requests end them, and those were paused. */
@@ -244,9 +251,10 @@ static const char *key_add_serve(struct rma_request *call, const Ferry__KeyAdd *
     call->memory = memory_new(client, call->endpoint->nic_ref, add, call->reason);
     call->memory->rank = call->endpoint->rank;
     call->memory->charged_uses = (uint32_t)add->n_serials;
+    spare_memory_new(call->memory, call->endpoint, client, add);
     if (add->key < KEY_FIRST_FREE && add->kind == MEMORY_HOST && !*call->reason)
         segment_close_file(client, add);
-    if (!memory_lacks_pins(call->memory))
+    if (!memory_lacks_pins(call->memory) && !spare_memory_lacks_pins(call->memory))
         return key_enter(call);
     struct rma_request *copy = must_alloc(sizeof *copy);
     *copy = *call;

@@ -127,7 +127,7 @@ static struct net_iface *iface_open(const struct nic_request *request, char *rea
         errno = ENETDOWN;
         return NULL;
     }
-    uint32_t index = request->local_rank % nics->count;
+    uint32_t index = (request->local_rank + request->shift) % nics->count;
     struct emulated_iface *iface = must_alloc(sizeof *iface);
     *iface = (struct emulated_iface){{.nic = list[index], .domain = &nics->list[index]}, &nics->list[index]};
     const char *sysfs = getenv("EMULATED_NIC_SYSFS");

@@ -38,6 +38,24 @@ Test(traffic, each_rank_sends_on_its_own_nic)
     nodes_run(4, carriers_check, NULL);
 }
 
+static void stripes_check(struct rank *rank)
+{
+    struct context context = context_open(rank);
+    case_check(&context, &(struct test_case){ALL_TO_ALL, ncclUint8, .count = 1 << 20});
+    for (int nic = 0; nic < 2; nic++) {
+        json_t *row = nic_row(nic ? "rxe1:1" : "rxe0:1");
+        CHECK(json_member_integer(row, "put_bytes") > 0);
+        json_decref(row);
+    }
+    context_close(&context);
+}
+
+Test(traffic, a_lone_rank_stripes_over_both_nics)
+{
+    SKIP_UNLESS_IN_GUESTS();
+    nodes_run(2, stripes_check, NULL);
+}
+
 static void resources_check(struct rank *rank)
 {
     struct context job = context_open(rank);
@@ -62,6 +80,7 @@ Test(traffic, a_job_and_its_splits_share_a_domain_and_leave_nothing)
 {
     setenv("NCCL_IB_QPS_PER_CONNECTION", "3", 1);
     setenv("FERRY_IB_FLUSH_HOST", "1", 1);
+    setenv("FERRY_NICS_PER_RANK", "1", 1);
     nodes_run(2, resources_check, NULL);
 }
 

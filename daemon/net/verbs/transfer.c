@@ -222,7 +222,7 @@ static bool transfers_conflict(const struct net_transfer *one, const struct net_
 static bool stripes_post(struct verbs_connection *connection, struct net_transfer *transfer)
 {
     bool writes = transfer->kind == TRANSFER_WRITE && transfer->size;
-    bool flushes = writes && needs_flush(connection, transfer->remote.packed_rkey);
+    bool flushes = writes && (transfer->flushes || needs_flush(connection, transfer->remote.packed_rkey));
     uint32_t count = MAX(MIN(connection->qps.count, transfer->size / STRIPE_BYTES), 1u);
     if (count == 1 && !flushes)
         return true;
