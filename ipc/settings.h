@@ -19,6 +19,7 @@ enum setting {
     SETTING_FERRY_EARLY_LAUNCH,
     SETTING_FERRY_ERROR_GRACE,
     SETTING_FERRY_PACKET_BYTES,
+    SETTING_FERRY_PARTIAL_SUMS,
     SETTING_FERRY_POLL_TIME,
     SETTING_FERRY_PROGRESS_THREADS,
     SETTING_FERRY_PEER_TIMEOUT,
@@ -69,6 +70,9 @@ enum setting {
 #include "daemon/net/transports.def"
     SETTING_COUNT,
 };
+
+/* Which narrow floats' partial sums travel between nodes as fp32: all, all but bf16, or none. */
+enum partial_sums { PARTIAL_SUMS_FP32, PARTIAL_SUMS_AUTO, PARTIAL_SUMS_NATIVE };
 
 /* Values of FERRY_BACKEND. */
 enum backend_choice { BACKEND_AUTO, BACKEND_HIP, BACKEND_CUDA, BACKEND_HOST };

@@ -34,6 +34,9 @@ static bool subnet_is_valid(const char *text)
 #define WORD(text, number) {.word = (text), .value = (number)}
 #define ALIAS(text, number) {.word = (text), .value = (number), .unlisted = true}
 
+static const struct setting_word partial_sums[] = {
+    WORD("auto", PARTIAL_SUMS_AUTO), WORD("fp32", PARTIAL_SUMS_FP32), WORD("native", PARTIAL_SUMS_NATIVE), {0},
+};
 static const struct setting_word backends[] = {
     WORD("auto", BACKEND_AUTO), WORD("hip", BACKEND_HIP), WORD("cuda", BACKEND_CUDA), WORD("host", BACKEND_HOST),
     {0},
@@ -107,7 +110,10 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
         .help = "How long a failed GPU operation waits for the application to read the error or abort, before "
                 "Ferry prints the cause and faults the stream."),
     ROW(FERRY_PACKET_BYTES, SIZE, .max = 1 << 30,
-        .help = "The largest message that travels as flagged packets. Unset, each back end uses its tuned value."),
+        .help = "The largest message that travels with the LL protocol. Unset, each back end uses its tuned value."),
+    ROW(FERRY_PARTIAL_SUMS, CHOICE, .words = partial_sums, .fallback = "auto",
+        .help = "How partial sums travel between nodes. `auto` sends those of fp16 and fp8 as fp32, and `fp32` those "
+                "of bf16 too. `native` sends less, but they can overflow. The widest of any rank applies."),
     ROW(FERRY_POLL_TIME, SECONDS, .max = 1000, .fallback = "1",
         .help = "How long the daemon's progress threads poll after their last work, if no other thread wants the CPU. "
                 "The threads of TCP's stripes poll for 2 ms at most."),

@@ -1,161 +1,189 @@
-/* The header that a task sends to its team on entry, and what it makes of theirs. */
+/* The header that a task sends to its team on entry, and how it checks theirs. */
 #pragma once
 
 #include "kernels/task.h"
 
+#define HEADER_TAG_SHIFT 56
+#define HEADER_VALUE(word) ((word) & ((1ull << HEADER_TAG_SHIFT) - 1))
+
+/* WORD_CALL has what ranks must agree on, then the scalar's top byte, then enum poll_flag. */
+#define CALL_SCALAR_SHIFT 40
+#define CALL_FLAGS_SHIFT 48
+#define CALL_COMPARED(word) ((word) & ((1ull << CALL_SCALAR_SHIFT) - 1))
+
 /* The offset, in this rank's arena, of the mailbox that `member` writes. */
-PORTABLE uint32_t mailbox_from(const struct task *task, uint32_t member)
+PORTABLE uint32_t mailbox_from(const struct task *task, uint32_t member, uint64_t operation)
 {
-    return arena_mailbox(&task->layout, task->family, task->lane, task_rank_of(task, member),
-                         task_turn(task));
+    if (member == task->me && task->family == FAMILY_SEND)
+        return arena_mailbox(&task->layout, FAMILY_SENT, task->channel, task->work.signature.root, operation);
+    return arena_mailbox(&task->layout, task->family, task->channel, task_rank_of(task, member), operation);
 }
 
-/* The offset, in any other member's arena, of the mailbox that this rank writes. */
-PORTABLE uint32_t mailbox_to_peers(const struct task *task)
+PORTABLE uint32_t family_of_peer(uint32_t family)
 {
-    uint32_t family = task->family;
-    if (family != FAMILY_COLLECTIVE)
-        family = family == FAMILY_SEND ? FAMILY_RECV : FAMILY_SEND;
-    return arena_mailbox(&task->layout, family, task->lane, task->rank, task_turn(task));
+    return family == FAMILY_COLLECTIVE ? family : FAMILY_SEND + FAMILY_RECV - family;
 }
 
-/* Whether it is worth looking `buffer` (BUFFER_IN or BUFFER_OUT) up in the region table. */
-PORTABLE bool header_may_lend(const struct task *task, uint32_t buffer)
+/* The mailbox that this rank writes for `member`. */
+PORTABLE uint64_t *mailbox_to(const struct task_view *view, uint32_t member)
 {
-    return task->work.regions[buffer - BUFFER_IN].generation != 0 &&
-           (task_published(task) & BUFFER_BIT(buffer));
+    const struct task *task = view->task;
+    uint32_t offset = arena_mailbox(&task->layout, family_of_peer(task->family), task->channel, task->rank,
+                                    task->counters.operations);
+    return (uint64_t *)(view->arenas[task_rank_of(task, member)] + offset);
 }
 
-/* The BUFFER_BITs for which it is. */
-PORTABLE uint32_t header_lendable(const struct task *task)
+PORTABLE uint64_t *mailbox_at(const struct task_view *view, uint32_t member, uint64_t operation)
 {
-    return (header_may_lend(task, BUFFER_IN) ? BUFFER_BIT(BUFFER_IN) : 0) |
-           (header_may_lend(task, BUFFER_OUT) ? BUFFER_BIT(BUFFER_OUT) : 0);
+    return (uint64_t *)(view->arenas[view->task->rank] + mailbox_from(view->task, member, operation));
 }
 
-/* The index, in the region table, of the use counter of `buffer`. Rank i's link is 1 + i words further. */
-PORTABLE uint32_t header_region_row(const struct task *task, uint32_t buffer)
+/* The BUFFER_BITs that are worth looking up in the region table. */
+PORTABLE uint32_t header_shareable(const struct task_view *view)
 {
-    return task->work.regions[buffer - BUFFER_IN].row * REGION_ROW_WORDS(task->layout.ranks);
+    const struct region_id *regions = view->task->work.regions;
+    uint32_t registered = (regions[0].generation ? BUFFER_BIT(BUFFER_IN) : 0) |
+                          (regions[1].generation ? BUFFER_BIT(BUFFER_OUT) : 0);
+    return view->schedule->is_ll ? 0 : registered & view->schedule->staged;
 }
 
-PORTABLE bool header_region_owns(const struct task *task, uint32_t buffer, uint64_t word)
+/* The index, in the region table, of a region's use counter. Rank i's offset is 1 + i words further. */
+PORTABLE uint32_t region_row(struct region_id region, uint32_t ranks)
 {
-    return REGION_WORD_GENERATION(word) == task->work.regions[buffer - BUFFER_IN].generation;
+    return region.row * REGION_ROW_WORDS(ranks);
 }
 
-/* The use counter of `buffer` after one more use; `word` may still be that of the row's last region. */
-PORTABLE uint64_t header_region_used(const struct task *task, uint32_t buffer, uint64_t word)
+/* A word of its row may still be that of the row's last region. */
+PORTABLE bool region_owns(struct region_id region, uint64_t word)
 {
-    uint64_t uses = header_region_owns(task, buffer, word) ? REGION_USES_COUNT(word) : 0;
-    return REGION_USES(task->work.regions[buffer - BUFFER_IN].generation, uses + 1);
+    return REGION_WORD_GENERATION(word) == region.generation;
+}
+
+/* The use counter after one more use. */
+PORTABLE uint64_t region_used(struct region_id region, uint64_t word)
+{
+    return REGION_USES(region.generation, (region_owns(region, word) ? REGION_USES_COUNT(word) : 0) + 1);
 }
 
 /* The two ends of a transfer agree on its size alone. */
-PORTABLE uint64_t header_call(const struct task *task)
+PORTABLE uint64_t header_call(const struct work *work)
 {
-    const struct signature *signature = &task->work.signature;
-    if (task->family != FAMILY_COLLECTIVE)
+    const struct signature *signature = &work->signature;
+    if (work_family(work) != FAMILY_COLLECTIVE)
         return 0;
-    return (uint64_t)task->work.max_channels << 48 | (uint64_t)signature->root << 24 |
-           (uint64_t)signature->op << 16 | (uint64_t)signature_compared_type(signature) << 8 |
-           signature->kind;
+    return (uint64_t)work->max_channels << 32 | signature->root << 12 | (uint32_t)signature->op << 8 |
+           (uint32_t)signature_compared_type(signature) << 4 | signature->kind;
 }
 
 PORTABLE struct signature header_signature(const uint64_t *header)
 {
-    uint64_t call = HEADER_VALUE(header[WORD_CALL]);
-    struct signature signature = {HEADER_VALUE(header[WORD_COUNT]),
-                                  (uint32_t)(call >> 24) & 0xffffff,
-                                  (uint8_t)call,
-                                  (uint8_t)(call >> 8),
-                                  (uint8_t)(call >> 16),
-                                  0};
+    uint32_t call = (uint32_t)header[WORD_CALL];
+    struct signature signature = {
+        HEADER_VALUE(header[WORD_COUNT]), call >> 12, (uint8_t)(call & 15), (uint8_t)(call >> 4 & 15),
+        (uint8_t)(call >> 8 & 15),        0};
     return signature;
 }
 
-PORTABLE uint64_t operation_header_tag(uint64_t operation)
+PORTABLE uint64_t header_scalar(const uint64_t *header)
 {
-    return (operation + 1) & 0xff;
+    return header[WORD_CALL] >> CALL_SCALAR_SHIFT << HEADER_TAG_SHIFT | HEADER_VALUE(header[WORD_SCALAR]);
 }
 
-PORTABLE uint64_t header_tag(const struct task *task)
+PORTABLE uint64_t header_tagged(uint64_t operation, uint64_t value)
 {
-    return operation_header_tag(task->operation);
+    return (operation + 1) << HEADER_TAG_SHIFT | value;
 }
 
-/* One word of this rank's header. `link` is the reader's link to the buffer that the word is about. */
-PORTABLE uint64_t header_word(const struct task *task, uint32_t index, uint32_t lent, uint64_t link,
+PORTABLE uint64_t signal_word(uint64_t operation, uint32_t barrier)
+{
+    return (operation + 1) << 32 | barrier;
+}
+
+/* One word of a header that shares no buffer. `flags` are this rank's own. */
+PORTABLE uint64_t header_word(const struct work *work, uint64_t operation, uint32_t index, uint32_t flags,
                               uint64_t scalar)
 {
     uint64_t value = 0;
+
+    if (index == WORD_SIGNAL)
+        return signal_word(operation, 0);
     if (index == WORD_COUNT)
-        value = task->count;
+        value = signature_compared_count(&work->signature);
     else if (index == WORD_CALL)
-        value = header_call(task);
-    else if (index == WORD_IN && (lent & BUFFER_BIT(BUFFER_IN)))
-        value = (uint64_t)task->work.in + (uint64_t)REGION_PEER_OFFSET(link);
-    else if (index == WORD_OUT && (lent & BUFFER_BIT(BUFFER_OUT)))
-        value = (uint64_t)task->work.out + (uint64_t)REGION_PEER_OFFSET(link);
-    else if (index == WORD_SCALAR_LOW)
-        value = (uint32_t)scalar;
-    else if (index == WORD_SCALAR_HIGH)
-        value = scalar >> 32 | (task_published(task) & ~lent ? HEADER_STAGES : 0);
-    return header_tag(task) << HEADER_TAG_SHIFT | value;
+        value = (uint64_t)flags << CALL_FLAGS_SHIFT | scalar >> HEADER_TAG_SHIFT << CALL_SCALAR_SHIFT |
+                header_call(work);
+    else if (index == WORD_SCALAR)
+        value = HEADER_VALUE(scalar);
+    return header_tagged(operation, value);
 }
 
-/* What one word of a mailbox means to a wait: enum header_news. A wait ORs this over all words of the team.
- */
-PORTABLE uint32_t header_judge(const struct task *task, uint64_t signals, uint32_t index, uint64_t word)
+/* The buffer whose address a word of the header carries, or BUFFER_NONE. */
+PORTABLE uint32_t word_buffer(uint32_t index)
 {
-    uint64_t value = HEADER_VALUE(word);
-    if (index == WORD_SIGNALS)
-        return !task->plan.packets && word < signals ? NEWS_MISSING : 0;
+    return index == WORD_IN ? BUFFER_IN : index == WORD_OUT ? BUFFER_OUT : BUFFER_NONE;
+}
+
+/* One word of a task's header. `peer_word` is the reader's, in the region table, for that word's buffer. */
+PORTABLE uint64_t task_header_word(const struct task_view *view, const struct progress *progress,
+                                   uint32_t index, uint64_t peer_word)
+{
+    const struct task *task = view->task;
+    uint64_t operation = task->counters.operations;
+    uint64_t word = header_word(&task->work, operation, index, progress_own_flags(progress, view->schedule),
+                                task->scalar);
+
+    if (index == WORD_SIGNAL && progress->ahead)
+        return signal_word(operation, BARRIER_DONE);
+    if (index == WORD_IN && progress->buffered)
+        return word | progress->buffered;
+    if (progress->zero_copy & BUFFER_BIT(word_buffer(index)))
+        word |= (uint64_t)(index == WORD_IN ? task->work.in : task->work.out) +
+                (uint64_t)REGION_PEER_OFFSET(peer_word);
+    return word;
+}
+
+/* What one word of a peer's mailbox means to a wait that expects `own`. A wait ORs this over all words. */
+PORTABLE uint32_t header_check(uint32_t index, uint64_t own, uint64_t word, bool sizes_may_differ)
+{
     if (index == WORD_FAILURE)
-        return word ? NEWS_GAVE_UP : 0;
-    if (word >> HEADER_TAG_SHIFT != header_tag(task))
-        return NEWS_MISSING;
+        return word ? POLL_GAVE_UP : 0;
+    if (index == WORD_SIGNAL)
+        return (int64_t)(word - own) < 0 ? POLL_MISSING : 0;
+    if ((word ^ own) >> HEADER_TAG_SHIFT)
+        return POLL_MISSING;
     if (index == WORD_COUNT)
-        return value != task->count && !task->work.may_differ ? NEWS_MISMATCH : 0;
+        return word != own && !sizes_may_differ ? POLL_MISMATCH : 0;
     if (index == WORD_CALL)
-        return value != header_call(task) ? NEWS_MISMATCH : 0;
-    if (index == WORD_IN || index == WORD_OUT)
-        return value ? NEWS_LENDS : 0;
-    return index == WORD_SCALAR_HIGH && (value & HEADER_STAGES) ? NEWS_STAGES : 0;
+        return CALL_COMPARED(word ^ own) ? (uint32_t)POLL_MISMATCH : (uint8_t)(word >> CALL_FLAGS_SHIFT);
+    return index == WORD_GROUP && word != own ? POLL_OTHER_GROUP : 0;
 }
 
-/* The news of one member's whole mailbox. */
-PORTABLE uint32_t header_judge_all(const struct task *task, uint64_t signals, const uint64_t *mailbox)
+/* The same for the first `words` of what the last wait read from one member. */
+PORTABLE uint32_t mailbox_check(const struct task_view *view, uint32_t member, uint32_t words)
 {
-    uint32_t news = 0;
-    for (uint32_t index = 0; index < MAILBOX_WORDS; index++)
-        news |= header_judge(task, signals, index, mailbox[index]);
-    return news;
+    const uint64_t *own = view->mailboxes + (size_t)view->task->me * MAILBOX_WORDS;
+    const uint64_t *theirs = view->mailboxes + (size_t)member * MAILBOX_WORDS;
+    uint32_t flags = 0;
+
+    for (uint32_t index = 0; index < words; index++)
+        flags |= header_check(index, own[index], theirs[index], view->task->work.may_differ);
+    return flags;
 }
 
-/* Whether a member's signature has come, and is not this rank's. Half a signature would name the wrong field.
- */
-PORTABLE bool header_disagrees(const struct task *task, const uint64_t *mailbox)
+/* Whether a member's signature has come, and is not this rank's. Half of one would name the wrong field. */
+PORTABLE bool mailbox_disagrees(const struct task_view *view, uint32_t member)
 {
-    uint32_t news = header_judge(task, 0, WORD_COUNT, mailbox[WORD_COUNT]) |
-                    header_judge(task, 0, WORD_CALL, mailbox[WORD_CALL]);
-    return news == NEWS_MISMATCH;
+    return (mailbox_check(view, member, WORD_CALL + 1) & POLL_UNSATISFIED) == POLL_MISMATCH;
 }
 
-/*
- * Cuts a transfer down to the shorter of its two ends, once `mailboxes` has the other's header. Returns
- * whether they differ. If so, the lanes' shares have changed, and what the first iteration staged must be
- * staged again.
- */
-PORTABLE bool transfer_shorten(struct task *task, const uint64_t *mailboxes)
+/* Cuts a transfer down to the shorter of its two ends, once it has the other's header. The sender's spans
+ * stand, since it may have staged its data already. */
+PORTABLE void transfer_shorten(struct task *task, const uint64_t *mailboxes)
 {
     struct work *work = &task->work;
-    uint64_t theirs = HEADER_VALUE(mailboxes[(task->me ? 0 : MAILBOX_WORDS) + WORD_COUNT]);
+    uint64_t sent = HEADER_VALUE(mailboxes[WORD_COUNT]);
 
-    if (theirs == task->count)
-        return false;
-    work->stride = least(theirs, task->count);
-    work->span = (work->stride / work->lanes + 128) & ~(uint64_t)127;
-    task_place(task, work, task->layout.ranks, task->rank, task->lane);
-    return true;
+    work->stride = work->total = least(sent, HEADER_VALUE(mailboxes[MAILBOX_WORDS + WORD_COUNT]));
+    work->span = cut_into(sent, work->channels);
+    task_place(task, work, task->layout.ranks, task->rank, task->channel);
 }

@@ -107,12 +107,13 @@ PORTABLE uint64_t rma_failure(const struct rma_round *round, uint32_t first, uin
 
 /* After rma_advance() has failed to end the round. Puts wait for the daemon and not for a rank. */
 PORTABLE void rma_show_wait(const struct rma_round *round, const struct rma_cursor *cursor,
-                            struct vigil *vigil, struct status_page *status, uint64_t now)
+                            struct wait_status *wait, struct status_page *status, uint64_t now)
 {
     const struct rma_op *op = &round->ops[cursor->ended];
 
     if (op->kind == RMA_WAIT)
-        vigil_show(vigil, status, WAIT_OTHER, WAIT_WHAT(WAIT_FOR_SIGNAL, false, RANK_OF_JOB | op->peer), now);
+        wait_status_show(wait, status, WAIT_OTHER, WAIT_WHAT(WAIT_FOR_SIGNAL, false, RANK_OF_JOB | op->peer),
+                         now);
 }
 
 /* How many of a round's ops are puts. */

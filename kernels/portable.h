@@ -16,3 +16,13 @@
 #define RELAXED_LOAD(word) __atomic_load_n(word, __ATOMIC_RELAXED)
 #define RELAXED_STORE(word, value) __atomic_store_n(word, value, __ATOMIC_RELAXED)
 #endif
+
+/* `bits` is not 0. */
+PORTABLE uint32_t highest_bit(uint64_t bits)
+{
+#ifdef __CUDACC__
+    return 63 - (uint32_t)__clzll((long long)bits);
+#else
+    return 63 - (uint32_t)__builtin_clzll(bits);
+#endif
+}

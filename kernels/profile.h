@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "kernels/arena.h"
 #include "kernels/work.h"
 
 enum phase {
@@ -17,49 +18,45 @@ enum phase {
     PHASE_COUNT,
 };
 
-/* Whose times are printed: the thread that steers across nodes, or one that moves data in a quick task. */
-enum witness { WITNESS_STEERING, WITNESS_MOVING, WITNESS_COUNT };
-
 #if defined(GPU_PROFILE) && defined(__CUDACC__)
 
 #include <stdio.h>
 
-__shared__ uint32_t phase_cycles[WITNESS_COUNT][PHASE_COUNT], phase_began[WITNESS_COUNT],
-    phase_waits[WITNESS_COUNT];
+__shared__ uint32_t phase_cycles[PHASE_COUNT], phase_began, phase_waits;
 
-/* They are the first threads of the first groups. */
-PORTABLE uint32_t thread_witness(void)
+/* The first thread that takes part in every move. */
+PORTABLE bool thread_is_timed(void)
 {
-    return threadIdx.x % MAX_LOCAL_RANKS ? WITNESS_COUNT : threadIdx.x / MAX_LOCAL_RANKS;
+    return threadIdx.x == MAX_LOCAL_RANKS;
 }
 
 PORTABLE void profile_start(void)
 {
-    if (thread_witness() >= WITNESS_COUNT)
+    if (!thread_is_timed())
         return;
-    for (uint32_t &cycles : phase_cycles[thread_witness()])
+    for (uint32_t &cycles : phase_cycles)
         cycles = 0;
-    phase_waits[thread_witness()] = 0;
-    phase_began[thread_witness()] = clock();
+    phase_waits = 0;
+    phase_began = clock();
 }
 
 PORTABLE void profile_note(uint32_t ended)
 {
-    if (thread_witness() >= WITNESS_COUNT)
+    if (!thread_is_timed())
         return;
     uint32_t now = clock();
-    phase_cycles[thread_witness()][ended] += now - phase_began[thread_witness()];
-    phase_waits[thread_witness()] += ended == PHASE_WAIT;
-    phase_began[thread_witness()] = now;
+    phase_cycles[ended] += now - phase_began;
+    phase_waits += ended == PHASE_WAIT;
+    phase_began = now;
 }
 
-PORTABLE void profile_print(enum witness witness, const struct work &work, uint64_t operation, uint32_t lent)
+PORTABLE void profile_print(const struct work &work, uint64_t operation, uint32_t zero_copy)
 {
-    const uint32_t *cycles = phase_cycles[witness];
+    const uint32_t *cycles = phase_cycles;
 
-    if (thread_witness() == witness && blockIdx.x == 0 && operation % 8 == 7)
-        printf("profile kind %u type %u count %lu lent %u waits %u cycles %u %u %u %u %u %u %u\n",
-               work.signature.kind, work.signature.type, work.signature.count, lent, phase_waits[witness],
+    if (thread_is_timed() && blockIdx.x == 0 && operation % 8 == 7)
+        printf("profile kind %u type %u count %lu zero_copy %u waits %u cycles %u %u %u %u %u %u %u\n",
+               work.signature.kind, work.signature.type, work.signature.count, zero_copy, phase_waits,
                cycles[0], cycles[1], cycles[2], cycles[3], cycles[4], cycles[5], cycles[6]);
     profile_start();
 }

@@ -45,6 +45,16 @@ enum reduce_op {
     REDUCE_OP_COUNT,
 };
 
+/* Between nodes, the partial results of narrow floats may travel as fp32. */
+enum conversion { CONVERT_NOTHING, CONVERT_TO_F32, CONVERT_FROM_F32 };
+
+struct reduction {
+    uint32_t type, op;
+    uint32_t sources;    /* 0 for a copy */
+    uint32_t population; /* if not 0, an average is over this many terms, and scalars are weights */
+    uint32_t conversion; /* whether the result or the sources are fp32, and not of `type` */
+};
+
 PORTABLE unsigned element_bytes(enum element_type type)
 {
     switch (type) {
@@ -62,6 +72,18 @@ PORTABLE unsigned element_bytes(enum element_type type)
     default:
         return 1;
     }
+}
+
+PORTABLE bool type_accumulates_wider(uint32_t type)
+{
+    return type == TYPE_F16 || type >= TYPE_BF16;
+}
+
+/* What training does. A GPU has faster code for these. */
+PORTABLE bool reduction_sums_common_floats(uint32_t type, uint32_t op)
+{
+    return (op == REDUCE_SUM || op == REDUCE_AVG || op == REDUCE_PREMUL_SUM) &&
+           (type == TYPE_F32 || type == TYPE_BF16 || type == TYPE_F16);
 }
 
 /* The least power of two that is not below `sources`. */

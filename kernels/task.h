@@ -1,52 +1,66 @@
 /*
- * A task is one lane of one work on one rank. This header says which step a task takes next; with header.h
- * and leg.h it is the whole meaning of a plan, shared by the CPU executor, the GPU executor and the plan
- * checker.
+ * A *task* is one channel of one work on one rank. This header says how it goes through its schedule's
+ * iterations. With header.h and operand.h it is the whole meaning of a schedule, which all executors share.
  */
 #pragma once
 
 #include "kernels/arena.h"
-#include "kernels/plan.h"
 #include "kernels/reduction.h"
+#include "kernels/schedule.h"
 #include "kernels/work.h"
 
-/* A team's *members* are the ranks of the node for a collective, and the sender and the receiver for a
- * transfer. */
 struct task {
     struct work work;
-    struct plan plan;
     struct arena_layout layout;
-    uint32_t rank; /* within the node */
-    uint32_t lane;
-    uint32_t family;
-    uint32_t size, me, root; /* of the team */
-    uint64_t begin, length;  /* the lane's part of each block */
-    uint64_t count;          /* as headers carry it */
-    uint64_t operation;      /* how many the channel has finished */
+    struct channel_counters counters; /* as the task found them */
+    uint32_t rank;                    /* within the node */
+    uint32_t channel, family;
+    uint32_t size, me;      /* of the team */
+    uint64_t begin, length; /* the channel's part of each block */
+    uint64_t scalar;        /* the work's, once it has been read */
 };
+
+struct port;
+
+/* A task, and what is needed beside it to find memory. */
+struct task_view {
+    const struct task *task;
+    const struct schedule *schedule;
+    char *const *arenas; /* by rank */
+    /* By member: what the last wait read. This rank's own has what the wait expects of the others. */
+    const uint64_t *mailboxes;
+    const struct port *port; /* NULL unless the task spans nodes */
+};
+
+enum task_phase { TASK_NEW, TASK_ADMITTING, TASK_MOVING, TASK_POSTING, TASK_WAITING };
+
+/* What a wait finds. */
+enum poll_flag {
+    POLL_MISSING = 1,
+    POLL_MISMATCH = 2,
+    POLL_GAVE_UP = 4,
+    POLL_COMPLETE = 8,  /* every header has come */
+    POLL_IN_PLACE = 16, /* some member's data is read where it lies: in its own buffers or its send buffer */
+    POLL_STAGES = 32,
+    POLL_BUFFERED = 64,
+    POLL_OTHER_GROUP = 128,
+};
+
+#define POLL_UNSATISFIED (POLL_MISSING | POLL_MISMATCH | POLL_GAVE_UP)
 
 /* What an executor keeps of a task while it runs another. */
-struct cursor {
-    uint64_t signals;
-    uint32_t iteration, step;
-    uint32_t chunk;
-    uint32_t lent; /* BUFFER_BITs of this rank */
-    uint32_t news; /* what the team's headers said: enum header_news, 0 until all have come */
+struct progress {
+    uint32_t iteration, chunk;
+    union {
+        uint32_t barriers; /* that it has signalled */
+        uint32_t since;    /* while it is being admitted: when its peers last made progress, in ticks */
+    };
+    uint32_t buffered; /* the arena offset of its input in the send buffer, or 0 */
+    uint8_t phase;
+    uint8_t zero_copy; /* BUFFER_BITs of this rank */
+    uint8_t flags;     /* from the team's headers: enum poll_flag, 0 until all have come */
+    uint8_t ahead;     /* it ends without waiting for anybody */
 };
-
-enum header_news {
-    NEWS_HEARD = 1,
-    NEWS_LENDS = 2,
-    NEWS_STAGES = 4,
-    NEWS_MISSING = 8,
-    NEWS_MISMATCH = 16,
-    NEWS_GAVE_UP = 32,
-};
-
-PORTABLE uint64_t least(uint64_t a, uint64_t b)
-{
-    return a < b ? a : b;
-}
 
 PORTABLE bool signature_reduces(const struct signature *signature)
 {
@@ -73,29 +87,45 @@ PORTABLE uint32_t work_family(const struct work *work)
     return work->signature.kind == OPERATION_RECV ? FAMILY_RECV : FAMILY_COLLECTIVE;
 }
 
-/* The index of the channel_state for a lane of `work`. */
-PORTABLE uint32_t work_channel(const struct work *work, const struct arena_layout *layout, uint32_t lane)
+PORTABLE bool work_has_channel(const struct work *work, uint32_t channel)
 {
-    uint32_t family = work_family(work);
-    return arena_channel(layout, family, lane, family == FAMILY_COLLECTIVE ? 0 : work->signature.root);
+    return channel - work->first_channel < work->channels;
 }
 
-/* Fills in what follows from `work`, `rank` and `lane`. The caller sets task->work, plan, layout and
- * operation. */
+#ifndef __cplusplus
+/* How many channels the queue that starts with `works[first]` uses. */
+static inline uint32_t queue_channels(const struct work *works, uint32_t first)
+{
+    uint32_t channels = 0;
+
+    for (const struct work *work = works + first; work < works + works[first].queue_end; work++)
+        if (work->first_channel + work->channels > (int)channels)
+            channels = work->first_channel + work->channels;
+    return channels;
+}
+#endif
+
+/* The index of the channel_counters for a channel of `work`. */
+PORTABLE uint32_t work_counters(const struct work *work, const struct arena_layout *layout, uint32_t channel)
+{
+    uint32_t family = work_family(work);
+    return arena_channel_index(layout, family, channel,
+                               family == FAMILY_COLLECTIVE ? 0 : work->signature.root);
+}
+
+/* Fills in what follows from `work`, `rank` and `channel`. The caller sets the rest. */
 PORTABLE void task_place(struct task *task, const struct work *work, uint32_t ranks, uint32_t rank,
-                         uint32_t lane)
+                         uint32_t channel)
 {
     uint32_t family = work_family(work);
     bool collective = family == FAMILY_COLLECTIVE;
-    uint64_t begin = least(lane * work->span, work->stride);
+    uint64_t begin = least((channel - work->first_channel) * work->span, work->stride);
 
     task->rank = rank;
-    task->lane = lane;
+    task->channel = channel;
     task->family = family;
     task->size = collective ? ranks : work->signature.root == rank ? 1 : 2;
     task->me = collective ? rank : family == FAMILY_RECV;
-    task->root = collective ? work->signature.root : 0;
-    task->count = signature_compared_count(&work->signature);
     task->begin = begin;
     task->length = least(work->span, work->stride - begin);
 }
@@ -107,94 +137,142 @@ PORTABLE uint32_t task_rank_of(const struct task *task, uint32_t member)
     return member == task->me ? task->rank : task->work.signature.root;
 }
 
-PORTABLE uint32_t task_turn(const struct task *task)
+/* A bit for each member but this rank. */
+PORTABLE uint64_t task_peers(const struct task *task)
 {
-    return (uint32_t)task->operation & 1;
+    return ~0ull >> (64 - task->size) & ~(1ull << task->me);
 }
 
-/* The buffers of this rank that peers will read. */
-PORTABLE uint32_t task_published(const struct task *task)
-{
-    return task->plan.published[task->me == task->root];
-}
-
-PORTABLE struct cursor cursor_start(const struct task *task, uint64_t signals, uint32_t lent)
-{
-    struct cursor cursor = {signals, 0, 0, task->work.chunk, lent, 0};
-    return cursor;
-}
+/* A GPU asks these questions between any two moves, so they avoid branches. */
 
 /* Even an empty operation has its first chunk, since it must exchange headers. */
-PORTABLE bool cursor_has_chunk(const struct cursor *cursor, const struct task *task, uint32_t index)
+PORTABLE bool progress_has_chunk(const struct progress *progress, const struct task *task, uint32_t index)
 {
-    return index == 0 || (uint64_t)index * cursor->chunk < task->length;
+    return (index == 0) | ((uint64_t)index * progress->chunk < task->length);
 }
 
-PORTABLE bool cursor_pushes(const struct cursor *cursor, const struct task *task)
+PORTABLE bool progress_pushes(const struct progress *progress, const struct schedule *schedule)
 {
-    return task->plan.pushes && cursor->news && !(cursor->news & NEWS_STAGES);
+    return (schedule->pushes != 0) & ((progress->flags & (POLL_COMPLETE | POLL_STAGES)) == POLL_COMPLETE);
 }
 
-PORTABLE uint32_t cursor_depth(const struct cursor *cursor, const struct task *task)
+PORTABLE uint32_t progress_depth(const struct progress *progress, const struct schedule *schedule)
 {
-    return task->plan.depth - cursor_pushes(cursor, task);
+    return schedule->depth - progress_pushes(progress, schedule);
 }
 
-PORTABLE bool task_runs(const struct task *task, const struct step *step)
+/* Whether the steps of `lag` have a chunk in `iteration`. */
+PORTABLE bool lag_is_active(const struct task_view *view, const struct progress *progress, uint32_t iteration,
+                            uint32_t lag)
 {
-    return step->runs_on == SET_ALL || (step->runs_on == SET_ROOT) == (task->me == task->root);
+    bool has_chunk = progress_has_chunk(progress, view->task, iteration - lag);
+    return (lag <= least(iteration, progress_depth(progress, view->schedule))) & has_chunk;
 }
 
-PORTABLE bool cursor_in_last_iteration(const struct cursor *cursor, const struct task *task)
+/* Whether no iteration follows the one that is `ahead` after the current. */
+PORTABLE bool progress_ends_within(const struct task_view *view, const struct progress *progress,
+                                   uint32_t ahead)
 {
-    uint32_t next = cursor->iteration + 1, depth = cursor_depth(cursor, task);
-    return next > depth && !cursor_has_chunk(cursor, task, next - depth);
+    uint32_t next = progress->iteration + ahead + 1, depth = progress_depth(progress, view->schedule);
+    return (next > depth) & ((uint64_t)(next - depth) * progress->chunk >= view->task->length);
 }
 
-PORTABLE bool cursor_takes(const struct cursor *cursor, const struct task *task, const struct step *step)
+PORTABLE bool progress_is_last(const struct task_view *view, const struct progress *progress)
 {
-    if (step->when == WHEN_GUARDING)
-        return (cursor->news & NEWS_LENDS) || !cursor_in_last_iteration(cursor, task);
-    if (!task_runs(task, step) || step->lag > cursor_depth(cursor, task))
+    return progress_ends_within(view, progress, 0);
+}
+
+/* The last signal of an operation: the rank reads nothing more of its peers. */
+#define BARRIER_DONE UINT32_MAX
+
+/*
+ * Follows an iteration's moves. Returns whether the rank must now signal, and if so counts that barrier. The
+ * last iteration needs one only if a buffer is being read in place, since its owner may then reuse it.
+ */
+PORTABLE bool progress_reach_barrier(const struct task_view *view, struct progress *progress)
+{
+    uint32_t newest = (uint32_t)least(progress->iteration, SCHEDULE_MAX_LAG);
+    uint64_t lags = view->schedule->barrier_lags & ~0ull >> (SCHEDULE_MAX_LAG - newest);
+
+    if (progress_is_last(view, progress))
+        return progress->flags & POLL_IN_PLACE;
+    if (view->schedule->is_ll || !lags ||
+        !progress_has_chunk(progress, view->task, progress->iteration - highest_bit(lags)))
         return false;
-    if (step->target == BUFFER_NONE && (cursor->lent & BUFFER_BIT(step->publish)))
-        return false;
-    return cursor->iteration >= step->lag && cursor_has_chunk(cursor, task, cursor->iteration - step->lag);
+    progress->barriers++;
+    return true;
 }
 
-/* The step to take now, or NULL at the end. Once it has been taken, the executor increments cursor->step. */
-PORTABLE const struct step *cursor_seek(struct cursor *cursor, const struct task *task)
+/* That of the current wait. */
+PORTABLE uint32_t progress_barrier(const struct task_view *view, const struct progress *progress)
 {
-    for (;;) {
-        for (; cursor->step != task->plan.step_count; cursor->step++)
-            if (cursor_takes(cursor, task, &task->plan.steps[cursor->step]))
-                return &task->plan.steps[cursor->step];
-        if (cursor_in_last_iteration(cursor, task))
-            return NULL;
-        cursor->iteration++;
-        cursor->step = 0;
-    }
+    bool is_last = progress_is_last(view, progress);
+    return ((progress->flags != 0) & is_last) ? BARRIER_DONE : progress->barriers;
 }
 
-/* For use at a wait of the first iteration. The executor's next increment gives the first step again. */
-PORTABLE void cursor_restart(struct cursor *cursor)
+/* The members that this iteration signals and waits for. The next operation relies on the last barrier. */
+PORTABLE uint64_t progress_peers(const struct task_view *view, const struct progress *progress)
 {
-    cursor->step = UINT32_MAX;
+    bool near_end = progress_ends_within(view, progress, 1);
+    uint64_t all = ((progress->iteration == 0) | near_end) ? ~0ull : 0;
+    return task_peers(view->task) & (all | view->schedule->neighbours);
 }
 
-/* What this rank's own header adds to the news. */
-PORTABLE uint32_t cursor_own_news(const struct cursor *cursor, const struct task *task)
+/* Which of the two staging buffers this iteration fills. It reads the other. */
+PORTABLE uint32_t progress_staging_parity(const struct task *task, const struct progress *progress)
 {
-    return (cursor->lent ? NEWS_LENDS : 0) | (task_published(task) & ~cursor->lent ? NEWS_STAGES : 0);
+    return ((task->counters.parities >> PARITY_STAGING_SHIFT) + progress->barriers) & 1;
+}
+
+/* What this rank's own header adds to the flags. */
+PORTABLE uint32_t progress_own_flags(const struct progress *progress, const struct schedule *schedule)
+{
+    if (progress->buffered)
+        return POLL_IN_PLACE | POLL_BUFFERED;
+    return (progress->zero_copy ? POLL_IN_PLACE : 0) |
+           (schedule->staged & ~progress->zero_copy ? POLL_STAGES : 0);
+}
+
+/* Once the task has been admitted. A buffered input is copied in one go. */
+PORTABLE void progress_start(struct progress *progress, const struct task *task)
+{
+    progress->iteration = progress->barriers = 0;
+    progress->chunk = progress->buffered ? (uint32_t)task->work.span : task->work.chunk;
+    progress->phase = TASK_MOVING;
 }
 
 /*
- * Ends a wait. The first one comes before anything but publishing, so if nobody stages, no data has moved yet
- * and the whole team can still switch to larger chunks.
+ * Ends a wait that is not the last. The first one comes before anything but staging, so if nobody stages, no
+ * data has moved yet and the whole team can still switch to larger chunks.
  */
-PORTABLE void cursor_hear(struct cursor *cursor, const struct task *task, uint32_t news)
+PORTABLE void progress_advance(const struct task_view *view, struct progress *progress, uint32_t flags)
 {
-    cursor->news = news | NEWS_HEARD;
-    if (!(news & NEWS_STAGES))
-        cursor->chunk = task->work.direct_chunk;
+    if (!progress->flags) {
+        progress->flags = (uint8_t)(flags | progress_own_flags(progress, view->schedule) | POLL_COMPLETE);
+        if (!(progress->flags & POLL_STAGES) && !progress->ahead)
+            progress->chunk = view->task->work.direct_chunk;
+    }
+    progress->iteration++;
+    progress->phase = TASK_MOVING;
+}
+
+/*
+ * The counters after the last iteration. A rank that runs ahead cannot know how many barriers its peers have,
+ * so all then count those of a single chunk.
+ */
+PORTABLE struct channel_counters progress_counters(const struct task_view *view,
+                                                   const struct progress *progress)
+{
+    const struct schedule *schedule = view->schedule;
+    struct channel_counters counters = view->task->counters;
+    bool someone_ahead = progress->ahead || (progress->flags & POLL_BUFFERED);
+    uint32_t barriers = someone_ahead ? schedule->depth : progress->barriers;
+
+    counters.operations++;
+    counters.backlog += progress->ahead;
+    if (!schedule->is_ll)
+        counters.parities ^= (barriers & 1) << PARITY_STAGING_SHIFT;
+    if ((progress->iteration - schedule->depth) % 2 == 0)
+        counters.parities ^= schedule->exchanges;
+    return counters;
 }

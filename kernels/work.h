@@ -8,24 +8,17 @@
 /* Counts and addresses must fit in a header word. */
 #define WORK_MAX_BYTES (1ull << 55)
 
-/* How a collective crosses nodes: see net/route.h. */
-struct route_choice {
-    uint32_t root_node;
-    uint8_t root_member; /* the root's rank within that node */
-    uint8_t rails;
-    uint8_t sliced;
-    uint8_t reserved;
-};
-
 /* A send to, or a receive from, another node: see net/p2p_op.h. */
 struct remote_choice {
     uint32_t key;  /* under which the daemon reaches the buffer, at offset `span`: 31 bits, or 0 */
     uint32_t next; /* in the first work of a queue: that of its p2p engine's next queue, plus one */
 };
 
+struct schedule;
+
 /*
- * Each block of a buffer is cut into one span per lane. Lanes share nothing, and a GPU runs each in its own
- * thread block. Everything from `signature` to `lanes` is the same on all ranks, but for the peer of a
+ * Each block of a buffer is cut into one span per channel. Channels share nothing, and a GPU runs each in its
+ * own thread block. Everything from `signature` to `widening` is the same on all ranks, but for the peer of a
  * transfer.
  *
  * An executor takes an array of these, sorted into *queues*: the collectives, and the sends to and the
@@ -41,16 +34,25 @@ struct work {
     struct signature signature; /* a send or a receive counts bytes */
     union {
         uint64_t total; /* bytes in all blocks; the last ones may be short or empty */
-        struct route_choice route;
         struct remote_choice remote;
     };
     uint64_t stride;       /* bytes in a block */
-    uint64_t span;         /* bytes of a block that one lane serves */
-    uint32_t chunk;        /* bytes of a span in one iteration */
+    uint64_t span;         /* bytes of a block that one channel serves */
+    uint32_t chunk;        /* bytes of a span in one iteration, and of a cell of a staging buffer */
     uint32_t direct_chunk; /* replaces `chunk` once the headers show that nobody stages */
-    uint8_t plan;          /* its index in the communicator's library */
-    uint8_t lanes;
-    uint8_t max_channels; /* from the call's config, below 128, and equal on all ranks; 0 for no limit */
+    uint32_t net_cell;     /* bytes of elements in a cell of the network buffer */
+    uint8_t first_channel, channels;
+    uint8_t max_channels; /* from the call's config, below 128; 0 for no limit */
+    uint8_t widening;     /* how many times wider than its elements its partial results are between nodes */
+
+    union {
+        const struct schedule *schedule;
+        struct {
+            uint32_t offset, bytes;
+        } placed; /* the schedule, in a GPU launch */
+    };
+    uint32_t wait_us;    /* how long it waits for late readers before it runs ahead; 0 if it never does */
+    uint32_t first_unit; /* in a group LL buffer */
 
     uint8_t scalar_is_address : 1;
     uint8_t is_remote : 1; /* a transfer whose peer is on another node, and so named by its rank in the job */
@@ -65,4 +67,22 @@ struct work {
     uint64_t unfinished;
 };
 
-static_assert(sizeof(struct work) == 120, "device code copies it in words");
+PORTABLE uint64_t least(uint64_t a, uint64_t b)
+{
+    return a < b ? a : b;
+}
+
+/* Cuts keep 16-byte accesses aligned, and large ones keep cache lines whole. */
+PORTABLE uint64_t cut_mask(uint64_t bytes)
+{
+    return bytes < 1024 ? 15 : 127;
+}
+
+/* The size of each of `parts` parts that cover `bytes`. The last ones may be short or empty. */
+PORTABLE uint64_t cut_into(uint64_t bytes, uint64_t parts)
+{
+    uint64_t part = (bytes + parts - 1) / parts;
+    return (part + cut_mask(part)) & ~cut_mask(part);
+}
+
+static_assert(sizeof(struct work) == 144, "device code copies it in words");

@@ -1,219 +1,254 @@
-/* Interleaves the queues of one rank. */
+/* Interleaves the queues of one rank, a task for each of their channels. */
 #include "kernels/cpu/executor.h"
 
 #include <linux/futex.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "ipc/monotonic.h"
-#include "ipc/status_departure.h"
-#include "kernels/cpu/move.h"
-#include "kernels/cpu/network.h"
-#include "kernels/cpu/team.h"
-#include "kernels/failure.h"
+#include "kernels/cpu/p2p.h"
+#include "kernels/cpu/task.h"
+#include "kernels/dependency.h"
+#include "kernels/net/work_partition.h"
 
-/* Waking takes a fence, which waits for every store to a peer. It is put off past moves shorter than this. */
-enum { LONG_MOVE_BYTES = 8192 };
+/* One channel of a queue. */
+struct cpu_channel {
+    uint32_t next, end; /* works */
+    uint32_t channel;
+    bool running; /* `task` is that of `next` */
+    struct cpu_task task;
+    uint64_t pair_mailboxes[2 * MAILBOX_WORDS];
+};
+
+struct cpu_network {
+    struct port port;
+    struct port_counters counters;
+    uint64_t first_failure;
+    struct p2p_engine p2p;
+};
+
+struct cpu_executor {
+    struct cpu_rank rank;
+    struct cpu_network network; /* unused on one node */
+    struct work *works;
+    struct wait_status wait;
+    uint64_t *mailboxes; /* for each channel of the collectives */
+    uint32_t channel_count;
+    struct cpu_channel channels[];
+};
+
+static bool network_open(struct cpu_executor *executor)
+{
+    struct cpu_environment *environment = &executor->rank.environment;
+    struct cpu_network *network = &executor->network;
+    void *p2p = calloc(1, p2p_state_bytes(environment->port->topology.ranks, UINT32_MAX));
+
+    network->port = *environment->port;
+    network->port.status = environment->status;
+    network->port.counters = &network->counters;
+    network->port.first_failure = &network->first_failure;
+    network->port.p2p.counters = p2p;
+    environment->port = &network->port;
+    return p2p != NULL;
+}
 
 struct cpu_executor *cpu_executor_new(const struct cpu_environment *environment)
 {
     const struct arena_layout *layout = environment->layout;
-    size_t inbox_bytes = layout->collective.inbox_bytes + layout->pair.inbox_bytes;
-    struct cpu_executor *executor =
-        calloc(1, sizeof(*executor) + (1 + 2 * layout->ranks) * sizeof(struct queue));
+    size_t channels = layout->collective.channels + 2 * (size_t)layout->ranks * layout->pair.channels;
+    size_t ll_bytes = layout->collective.ll_bytes + layout->pair.ll_bytes;
+    struct cpu_executor *executor = calloc(1, sizeof(*executor) + channels * sizeof(struct cpu_channel));
 
     if (!executor)
         return NULL;
-    executor->environment = *environment;
+    struct cpu_rank *rank = &executor->rank;
+    *rank = (struct cpu_rank){.environment = *environment,
+                              .counters = calloc(arena_counter_count(layout), sizeof(*rank->counters)),
+                              .send_buffer = calloc(layout->pair.channels, sizeof(*rank->send_buffer)),
+                              .scratch = malloc(1 + layout->ranks * ll_bytes / LL_EXPANSION)};
+    executor->mailboxes = calloc((size_t)layout->collective.channels * layout->ranks, MAILBOX_BYTES);
     environment->status->clock_khz = 1000000;
-    executor->channels = calloc(arena_channel_count(layout), sizeof(struct channel_state));
-    executor->scratch = malloc(1 + layout->ranks * inbox_bytes / PACKET_EXPANSION);
-    executor->network = environment->port ? cpu_network_new(environment) : NULL;
-    if (!executor->channels || !executor->scratch || (environment->port && !executor->network)) {
-        cpu_executor_free(executor);
-        return NULL;
-    }
-    return executor;
+    if (rank->counters && rank->send_buffer && rank->scratch && executor->mailboxes &&
+        (!environment->port || network_open(executor)))
+        return executor;
+    cpu_executor_free(executor);
+    return NULL;
 }
 
 void cpu_executor_free(struct cpu_executor *executor)
 {
     if (!executor)
         return;
-    cpu_network_free(executor->network);
-    free(executor->channels);
-    free(executor->scratch);
+    free(executor->network.port.p2p.counters);
+    free(executor->mailboxes);
+    free(executor->rank.counters);
+    free(executor->rank.send_buffer);
+    free(executor->rank.scratch);
     free(executor);
 }
 
-static void inboxes_wipe(const struct queue *queue)
+const struct channel_counters *cpu_executor_counters(const struct cpu_executor *executor)
 {
-    const struct task *task = &queue->task;
-
-    for (uint32_t member = 0; member < task->size; member++)
-        memset(queue->view.arenas[task->rank] + packet_inbox(task, member), 0,
-               packet_wipe_bytes(task, member));
-    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+    return executor->rank.counters;
 }
 
-/* A peer may be waiting for a task that has not begun, too. */
-static enum cpu_progress executor_fail(struct cpu_executor *executor, uint64_t failure)
+static void queue_start(struct cpu_executor *executor, uint32_t first)
 {
-    status_set_error(executor->environment.status, failure);
-    for (struct queue *queue = executor->queues; queue < executor->queues + executor->queue_count; queue++) {
-        if (queue->next == queue->end)
-            continue;
-        if (!queue->running)
-            task_begin(executor, queue);
-        team_tell(executor, queue, WORD_FAILURE, failure);
+    const struct work *works = executor->works;
+    size_t team_words = (size_t)executor->rank.environment.layout->ranks * MAILBOX_WORDS;
+    uint32_t end = works[first].queue_end;
+
+    for (uint32_t index = 0, count = queue_channels(works, first); index < count; index++) {
+        struct cpu_channel *channel = &executor->channels[executor->channel_count++];
+        channel->next = first;
+        channel->end = end;
+        channel->channel = index;
+        channel->running = false;
+        channel->task.mailboxes = work_family(&works[first]) == FAMILY_COLLECTIVE
+                                      ? executor->mailboxes + index * team_words
+                                      : channel->pair_mailboxes;
     }
-    if (executor->network)
-        cpu_network_give_up(executor);
-    executor->queue_count = 0;
-    return CPU_FAILED;
-}
-
-static enum cpu_progress step_wait(struct cpu_executor *executor, struct queue *queue)
-{
-    struct status_page *status = executor->environment.status;
-    uint32_t news = mailboxes_read(queue);
-
-    if (!(news & (NEWS_MISSING | NEWS_MISMATCH | NEWS_GAVE_UP))) {
-        if (queue->task.work.may_differ && !queue->cursor.news &&
-            transfer_shorten(&queue->task, queue->mailboxes))
-            cursor_restart(&queue->cursor);
-        cursor_hear(&queue->cursor, &queue->task, news);
-        return CPU_MOVED;
-    }
-    uint64_t failure = failure_find(&queue->task, &queue->cursor, queue->mailboxes, status,
-                                    executor->departed, &queue->waiting_for);
-    if (!failure)
-        return CPU_STUCK;
-    failure_describe(&queue->task, queue->mailboxes, queue->waiting_for, status);
-    return executor_fail(executor, failure);
-}
-
-static enum cpu_progress step_take(struct cpu_executor *executor, struct queue *queue,
-                                   const struct step *step)
-{
-    if (step->kind == STEP_WAIT)
-        return step_wait(executor, queue);
-    if (step->kind == STEP_SIGNAL) {
-        team_tell(executor, queue, WORD_SIGNALS, ++queue->cursor.signals);
-        return CPU_MOVED;
-    }
-    if (queue->task.length >= LONG_MOVE_BYTES)
-        peers_wake(executor);
-    if (cpu_move(&queue->task, &queue->cursor, &queue->view, step, executor->scratch, &queue->waiting_for)) {
-        if (queue->task.plan.packets && step->publish != BUFFER_NONE)
-            team_note_news(executor, &queue->task);
-        return CPU_MOVED;
-    }
-
-    /* A member that gave up after its header sends no more packets, and may be long in leaving. */
-    uint32_t rank = task_rank_of(&queue->task, queue->waiting_for);
-    uint64_t failure =
-        __atomic_load_n(mailbox_of(queue, queue->waiting_for) + WORD_FAILURE, __ATOMIC_RELAXED);
-    if (!failure && (executor->departed >> rank & 1))
-        failure = failure_of_departure(executor->environment.status, rank);
-    return failure ? executor_fail(executor, failure) : CPU_STUCK;
-}
-
-static enum cpu_progress queue_advance(struct cpu_executor *executor, struct queue *queue)
-{
-    enum cpu_progress progress = CPU_STUCK;
-
-    while (queue->next < queue->end) {
-        if (!queue->running) {
-            if (queue_is_blocked(executor, queue))
-                break;
-            task_begin(executor, queue);
-            progress = CPU_MOVED; /* its header may free another rank that this thread drives */
-        }
-        for (const struct step *step; (step = cursor_seek(&queue->cursor, &queue->task));
-             queue->cursor.step++) {
-            enum cpu_progress taken = step_take(executor, queue, step);
-            if (taken != CPU_MOVED)
-                return taken == CPU_FAILED ? CPU_FAILED : progress;
-            progress = CPU_MOVED;
-        }
-        if (packet_wipe_due(&queue->task))
-            inboxes_wipe(queue);
-        task_end(executor, queue);
-        progress = CPU_MOVED;
-    }
-    return progress;
 }
 
 void cpu_executor_start(struct cpu_executor *executor, struct work *works, uint32_t count)
 {
-    executor->works = works;
-    if (executor->network)
-        count = cpu_network_start(executor, works, count);
-    executor->queue_count = 0;
-    for (uint32_t first = 0; first < count; first = works[first].queue_end) {
-        struct queue *queue = &executor->queues[executor->queue_count++];
-        queue->next = works + first;
-        queue->end = works + works[first].queue_end;
-        queue->running = false;
+    struct cpu_network *network = &executor->network;
+
+    if (executor->rank.environment.port) {
+        struct work_partition partition;
+        work_partition_init(works, count, 1, &partition);
+        p2p_engine_start(&network->p2p, &network->port, works,
+                         partition.p2p_engines ? partition.firsts[0] : 0, 0, 1);
+        count = partition.remote;
     }
+    executor->works = works;
+    executor->channel_count = 0;
+    for (uint32_t first = 0; first < count; first = works[first].queue_end)
+        queue_start(executor, first);
+}
+
+/* Skips the works that have other channels. Returns false if none is left. */
+static bool channel_seek(const struct cpu_executor *executor, struct cpu_channel *channel)
+{
+    while (channel->next < channel->end &&
+           !work_has_channel(&executor->works[channel->next], channel->channel))
+        channel->next++;
+    return channel->next < channel->end;
+}
+
+static void channel_open(struct cpu_executor *executor, struct cpu_channel *channel)
+{
+    if (!channel->running)
+        cpu_task_open(&executor->rank, &channel->task, &executor->works[channel->next], channel->channel);
+    channel->running = true;
+}
+
+static enum cpu_progress channel_advance(struct cpu_executor *executor, struct cpu_channel *channel)
+{
+    enum cpu_progress progress = CPU_STUCK, stepped;
+
+    for (; channel_seek(executor, channel); channel->next++, progress = CPU_MOVED) {
+        bool ordered = executor->works[channel->next].is_ordered;
+        if (ordered && !channel->running && !work_may_start(executor->works, channel->next))
+            break;
+        channel_open(executor, channel);
+        while ((stepped = cpu_task_step(&executor->rank, &channel->task)) == CPU_MOVED)
+            progress = CPU_MOVED;
+        if (stepped != CPU_DONE)
+            return stepped == CPU_FAILED ? CPU_FAILED : progress;
+        if (ordered)
+            work_task_finish(executor->works, channel->next);
+        channel->running = false;
+    }
+    return progress;
+}
+
+/* A peer may be waiting for a task that has not begun, too. */
+static void executor_give_up(struct cpu_executor *executor)
+{
+    struct cpu_network *network = &executor->network;
+    struct notice notice = {0};
+
+    for (uint32_t index = 0; index < executor->channel_count; index++) {
+        struct cpu_channel *channel = &executor->channels[index];
+        if (!channel_seek(executor, channel))
+            continue;
+        channel_open(executor, channel);
+        cpu_task_give_up(&executor->rank, &channel->task);
+    }
+    executor->channel_count = 0;
+    if (!executor->rank.environment.port)
+        return;
+    notice_of_status(&notice, &network->port, word_load(&network->port.status->error));
+    p2p_engine_give_up(&network->p2p, &network->port, &notice);
+}
+
+static enum cpu_progress executor_advance(struct cpu_executor *executor)
+{
+    struct cpu_network *network = &executor->network;
+    uint64_t tickets = network->counters.tickets;
+    bool moved = false, unfinished = false;
+
+    for (uint32_t index = 0; index < executor->channel_count; index++) {
+        struct cpu_channel *channel = &executor->channels[index];
+        enum cpu_progress advanced = channel_advance(executor, channel);
+        if (advanced == CPU_FAILED)
+            return CPU_FAILED;
+        moved |= advanced == CPU_MOVED;
+        unfinished |= channel->next < channel->end;
+    }
+    enum cpu_progress remote =
+        executor->rank.environment.port ? cpu_p2p_step(&network->p2p, &network->port) : CPU_DONE;
+    if (remote == CPU_FAILED || (remote == CPU_DONE && !unfinished))
+        return remote;
+    return moved || remote == CPU_MOVED || tickets != network->counters.tickets ? CPU_MOVED : CPU_STUCK;
 }
 
 enum cpu_progress cpu_executor_step(struct cpu_executor *executor)
 {
-    struct status_page *status = executor->environment.status;
-    uint64_t failure = __atomic_load_n(&status->error, __ATOMIC_ACQUIRE);
-    enum cpu_progress progress = failure ? executor_fail(executor, failure) : CPU_STUCK;
-    bool unfinished = false;
+    struct status_page *status = executor->rank.environment.status;
 
-    executor->departed = __atomic_load_n(&status->departed, __ATOMIC_ACQUIRE);
-    for (uint32_t index = 0; index < executor->queue_count; index++) {
-        struct queue *queue = &executor->queues[index];
-        enum cpu_progress advanced = queue_advance(executor, queue);
-        if (advanced != CPU_STUCK)
-            progress = advanced;
-        unfinished |= queue->next < queue->end;
-    }
-    if (executor->network && progress != CPU_FAILED) {
-        enum cpu_progress advanced = cpu_network_step(executor);
-        if (advanced == CPU_FAILED)
-            progress = executor_fail(executor, __atomic_load_n(&status->error, __ATOMIC_ACQUIRE));
-        else if (advanced == CPU_MOVED)
-            progress = CPU_MOVED;
-        unfinished |= advanced != CPU_DONE;
-    }
-    peers_wake(executor);
-    if (progress != CPU_STUCK || !unfinished)
-        vigil_end(&executor->vigil, status);
-    return unfinished || progress == CPU_FAILED ? progress : CPU_DONE;
+    executor->rank.wake_within_ns = UINT32_MAX;
+    executor->rank.departed = __atomic_load_n(&status->departed, __ATOMIC_ACQUIRE);
+    enum cpu_progress progress =
+        __atomic_load_n(&status->error, __ATOMIC_ACQUIRE) ? CPU_FAILED : executor_advance(executor);
+    if (progress == CPU_FAILED)
+        executor_give_up(executor);
+    cpu_rank_wake_peers(&executor->rank);
+    if (progress != CPU_STUCK)
+        wait_status_end(&executor->wait, status);
+    return progress;
 }
 
 static void executor_show_wait(struct cpu_executor *executor)
 {
+    const struct cpu_network *network = &executor->network;
     uint64_t now = (uint64_t)monotonic_ns();
 
-    for (const struct queue *queue = executor->queues; queue < executor->queues + executor->queue_count;
-         queue++)
-        if (queue->running)
-            vigil_show_task(&executor->vigil, executor->environment.status, &queue->task,
-                            task_rank_of(&queue->task, queue->waiting_for), now);
-    if (executor->network)
-        cpu_network_show_wait(executor, now);
+    if (network->p2p.count)
+        p2p_engine_show_wait(&network->p2p, &network->port, &executor->wait, now);
+    for (uint32_t index = 0; index < executor->channel_count; index++) {
+        const struct cpu_channel *channel = &executor->channels[index];
+        if (channel->running)
+            wait_status_show_task(&executor->wait, executor->rank.environment.status, &channel->task.task,
+                                  channel->task.waiting_for, now);
+    }
 }
 
 enum cpu_progress cpu_executor_doze(struct cpu_executor *executor, long nanoseconds)
 {
-    uint32_t *doorbell = doorbell_of(executor, executor->environment.rank);
+    uint32_t *doorbell = doorbell_of(&executor->rank, executor->rank.environment.rank);
 
     __atomic_store_n(doorbell, 1, __ATOMIC_RELAXED);
     __atomic_thread_fence(__ATOMIC_SEQ_CST);
     enum cpu_progress progress = cpu_executor_step(executor);
     if (progress == CPU_STUCK) {
+        struct timespec limit = {.tv_nsec =
+                                     (long)least((uint64_t)nanoseconds, executor->rank.wake_within_ns)};
         executor_show_wait(executor);
-        syscall(SYS_futex, doorbell, FUTEX_WAIT, 1, &(struct timespec){.tv_nsec = nanoseconds}, NULL, 0);
+        syscall(SYS_futex, doorbell, FUTEX_WAIT, 1, &limit, NULL, 0);
     }
     __atomic_store_n(doorbell, 0, __ATOMIC_RELAXED);
     return progress;
@@ -222,5 +257,5 @@ enum cpu_progress cpu_executor_doze(struct cpu_executor *executor, long nanoseco
 void cpu_executor_wake(struct cpu_executor *executor)
 {
     __atomic_thread_fence(__ATOMIC_SEQ_CST);
-    doorbell_ring(doorbell_of(executor, executor->environment.rank));
+    doorbell_ring(doorbell_of(&executor->rank, executor->rank.environment.rank));
 }

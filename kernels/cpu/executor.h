@@ -1,16 +1,12 @@
-/* Runs plans on CPU memory, as a step function that never waits, so that one thread can drive many ranks. */
+/* Runs schedules on CPU memory, as a step function that never waits, so that one thread can drive many ranks.
+ */
 #pragma once
 
-#include "kernels/leg.h"
-
-#define CPU_MAX_LANES 4
-
-struct port;
+#include "kernels/operand.h"
 
 /* Everything here must outlive the executor. */
 struct cpu_environment {
-    const struct arena_layout *layout; /* of one lane, but for the collectives that span nodes */
-    const struct plan *plans;
+    const struct arena_layout *layout;
     char *const *arenas;
     struct status_page *status;
     uint64_t *regions; /* the region table */
@@ -34,8 +30,11 @@ void cpu_executor_start(struct cpu_executor *executor, struct work *works, uint3
 /* Takes every queue as far as it can go. After CPU_FAILED, the status page has the error word. */
 enum cpu_progress cpu_executor_step(struct cpu_executor *executor);
 
-/* As a step, but if that is stuck, sleeps until a peer has news or the time is up. */
+/* As a step, but if that is stuck, sleeps until a peer has news, a send may run ahead, or the time is up. */
 enum cpu_progress cpu_executor_doze(struct cpu_executor *executor, long nanoseconds);
 
 /* Ends a doze from another thread. */
 void cpu_executor_wake(struct cpu_executor *executor);
+
+/* As many as arena_counter_count() says. */
+const struct channel_counters *cpu_executor_counters(const struct cpu_executor *executor);

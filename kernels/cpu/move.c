@@ -1,112 +1,128 @@
-/* Copies and reduces the legs of a step, packing and unpacking them where they travel as packets. */
+/* Copies and reduces the operands of a move, packing and unpacking them where they travel as LL words. */
 #include "kernels/cpu/move.h"
 
 #include <string.h>
 
-static void packets_write(char *inbox, const char *data, uint32_t bytes, uint32_t tag)
+#include "kernels/cpu/reduce.h"
+
+static void ll_write(char *buffer, const char *data, uint32_t bytes, uint32_t flag)
 {
-    uint64_t *packet = (uint64_t *)inbox;
+    uint64_t *words = (uint64_t *)buffer;
     uint32_t word = 0, done = 0;
 
     for (; done + sizeof(word) <= bytes; done += sizeof(word)) {
         memcpy(&word, data + done, sizeof(word));
-        __atomic_store_n(packet++, (uint64_t)tag << 32 | word, __ATOMIC_RELAXED);
+        __atomic_store_n(words++, (uint64_t)flag << 32 | word, __ATOMIC_RELAXED);
     }
     if (done < bytes) {
         memcpy(&word, data + done, bytes - done);
-        __atomic_store_n(packet, (uint64_t)tag << 32 | word, __ATOMIC_RELAXED);
+        __atomic_store_n(words, (uint64_t)flag << 32 | word, __ATOMIC_RELAXED);
     }
 }
 
 /* Writes whole words, so `data` needs room for the last one. */
-static bool packets_read(const char *inbox, uint32_t bytes, uint32_t tag, char *data)
+static bool ll_read(const char *buffer, uint32_t bytes, uint32_t flag, char *data)
 {
-    const uint64_t *packet = (const uint64_t *)inbox;
+    const uint64_t *words = (const uint64_t *)buffer;
 
     for (uint32_t done = 0; done < bytes; done += sizeof(uint32_t)) {
-        uint64_t tagged = __atomic_load_n(packet++, __ATOMIC_RELAXED);
-        uint32_t word = (uint32_t)tagged;
-        if (tagged >> 32 != tag)
+        uint64_t flagged = __atomic_load_n(words++, __ATOMIC_RELAXED);
+        uint32_t word = (uint32_t)flagged;
+        if (flagged >> 32 != flag)
             return false;
         memcpy(data + done, &word, sizeof(word));
     }
     return true;
 }
 
-void cpu_copy(const struct leg *leg)
+void cpu_wipe(char *buffer, uint32_t bytes)
 {
-    if (leg->published)
-        memcpy(leg->published, leg->source, leg->bytes);
-    if (leg->target)
-        memmove(leg->target, leg->source, leg->bytes);
+    memset(buffer, 0, bytes);
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
 }
 
-static void legs_copy(const struct task *task, struct leg *legs, uint32_t count)
+void cpu_copy(const struct operand *operand)
 {
-    for (struct leg *leg = legs; leg < legs + count; leg++) {
-        if (leg->bytes == 0)
-            continue;
-        if (leg->published && task->plan.packets) {
-            packets_write(leg->published, leg->source, leg->bytes, packet_tag(task));
-            leg->published = NULL;
-        }
-        cpu_copy(leg);
+    if (operand->staged)
+        memcpy(operand->staged, operand->source, operand->bytes);
+    if (operand->target && operand->target != operand->source)
+        memmove(operand->target, operand->source, operand->bytes);
+}
+
+/* Stages `data` as the operand says. */
+static void operand_stage(const struct operand *operand, const char *data, uint32_t flag)
+{
+    if (operand->flags & OPERAND_TO_LL)
+        ll_write(operand->staged, data, operand->bytes, flag);
+    else
+        memcpy(operand->staged, data, operand->bytes);
+}
+
+static void operands_copy(struct operand *operands, uint32_t count, uint32_t flag)
+{
+    for (struct operand *operand = operands; operand < operands + count; operand++) {
+        if (operand->staged)
+            operand_stage(operand, operand->source, flag);
+        operand->staged = NULL;
+        cpu_copy(operand);
     }
 }
 
-void cpu_reduce(struct reduce_job job, const struct leg *legs, char *slot)
+/* A result that is staged for each reader has a target too. */
+static void operands_reduce(const struct operand *operands, struct reduction reduction, bool stages_each,
+                            uint32_t flag)
 {
     const void *sources[MAX_LOCAL_RANKS];
     uint64_t scalars[MAX_LOCAL_RANKS];
+    char *staged = stages_each ? NULL : operands->staged;
+    bool from_f32 = reduction.conversion == CONVERT_FROM_F32;
 
-    for (uint32_t index = 0; index < job.source_count; index++) {
-        sources[index] = legs[index].source;
-        scalars[index] = legs[index].scalar;
+    for (uint32_t index = 0; index < reduction.sources; index++) {
+        sources[index] = operands[index].source;
+        scalars[index] = operands[index].scalar;
     }
-    job.count = legs->bytes / element_bytes(job.type);
-    job.sources = sources;
-    job.scalars = scalars;
-    job.destination = legs->target ? legs->target : slot;
-    job.second_destination = legs->target ? slot : NULL;
-    reduce_run(&job);
+    reduce_run(&(struct reduce_job){
+        .type = (enum element_type)reduction.type,
+        .op = (enum reduce_op)reduction.op,
+        .count = operands->bytes / element_bytes(from_f32 ? TYPE_F32 : (enum element_type)reduction.type),
+        .source_count = reduction.sources,
+        .sources = sources,
+        .scalars = scalars,
+        .population = reduction.population,
+        .conversion = (enum conversion)reduction.conversion,
+        .destination = operands->target ? operands->target : staged,
+        .second_destination = operands->target ? staged : NULL,
+    });
+    for (uint32_t index = 0; stages_each && index < reduction.sources; index++)
+        if (operands[index].staged)
+            operand_stage(&operands[index], operands->target, flag);
 }
 
-static void legs_reduce(const struct task *task, enum reduce_op op, const struct leg *legs, uint32_t count)
+bool cpu_move(const struct task_view *view, const struct progress *progress, const struct move *move,
+              char *scratch, uint32_t *missing)
 {
-    enum element_type type = (enum element_type)task->work.signature.type;
+    const struct schedule_operand *entries = schedule_operands(view->schedule) + move->first;
+    const struct reduction reduction = move_reduction(view, move);
+    uint32_t flag = ll_flag(view->task->counters.operations);
+    struct operand operands[MAX_LOCAL_RANKS];
 
-    if (legs->bytes == 0)
-        return;
-    cpu_reduce((struct reduce_job){.type = type, .op = op, .source_count = count}, legs,
-               task->plan.packets ? NULL : legs->published);
-    for (uint32_t index = 0; task->plan.packets && index < count; index++)
-        if (legs[index].published)
-            packets_write(legs[index].published, legs->target, legs->bytes, packet_tag(task));
-}
-
-bool cpu_move(const struct task *task, const struct cursor *cursor, const struct team_view *view,
-              const struct step *step, char *scratch, uint32_t *missing)
-{
-    struct leg legs[MAX_LOCAL_RANKS];
-    uint32_t count = step_legs(task, step);
-
-    for (uint32_t move = 0; count > 0 && move < step_moves(task, step); move++) {
-        for (uint32_t index = 0; index < count; index++) {
-            struct leg *leg = &legs[index];
-            *leg = leg_resolve(task, cursor, view, step, move, index);
-            if (!leg->from_packets)
+    for (uint32_t row = 0; row < move->rows; row++) {
+        for (uint32_t index = 0; index < move->count; index++) {
+            struct operand *operand = &operands[index];
+            *operand = operand_resolve(view, progress, entries + index, progress->iteration, row);
+            if (!(operand->flags & OPERAND_FROM_LL))
                 continue;
-            char *unpacked = scratch + (size_t)index * cursor->chunk;
-            if (!packets_read(leg->source, leg->bytes, packet_tag(task), unpacked)) {
-                *missing = leg_owner(task, step, index);
+            char *unpacked = scratch + (size_t)index * progress->chunk;
+            if (!ll_read(operand->source, operand->bytes, flag, unpacked)) {
+                *missing = operand->member;
                 return false;
             }
-            leg->source = unpacked;
+            operand->source = unpacked;
         }
-        if (step->kind == STEP_COPY)
-            legs_copy(task, legs, count);
-        else
-            legs_reduce(task, (enum reduce_op)step_op(task, step), legs, count);
+        if (!reduction.sources)
+            operands_copy(operands, move->count, flag);
+        else if (operands->bytes)
+            operands_reduce(operands, reduction, move_stages_each(view, progress, move), flag);
     }
     return true;
 }

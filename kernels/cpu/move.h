@@ -1,18 +1,16 @@
-/* The moves of a plan, on the CPU. */
+/* The moves of a schedule, on the CPU. No other part of the executor touches data. */
 #pragma once
 
-#include "kernels/cpu/reduce.h"
-#include "kernels/leg.h"
+#include "kernels/operand.h"
 
-void cpu_copy(const struct leg *leg);
-
-/* `job` has the type, the operator and the numbers of sources. The result also goes to `slot`, unless NULL.
- */
-void cpu_reduce(struct reduce_job job, const struct leg *legs, char *slot);
+void cpu_copy(const struct operand *operand);
 
 /*
- * Takes a copy, reduce or add step. Returns false, having changed nothing, if packets from *missing have yet
- * to come. `scratch` holds half an inbox per member.
+ * Makes a move of the current iteration. Returns false, having changed nothing, if LL words from the member
+ * *missing have yet to come. `scratch` holds half an LL buffer per member.
  */
-bool cpu_move(const struct task *task, const struct cursor *cursor, const struct team_view *view,
-              const struct step *step, char *scratch, uint32_t *missing);
+bool cpu_move(const struct task_view *view, const struct progress *progress, const struct move *move,
+              char *scratch, uint32_t *missing);
+
+/* Clears an LL buffer. */
+void cpu_wipe(char *buffer, uint32_t bytes);

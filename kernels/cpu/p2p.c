@@ -11,7 +11,7 @@ enum cpu_progress cpu_p2p_step(struct p2p_engine *engine, const struct port *por
     if (!engine->count)
         return CPU_DONE;
     while ((need = p2p_engine_advance(engine, port, (uint64_t)monotonic_ns())) == NEED_MOVE)
-        cpu_copy(&engine->leg);
+        cpu_copy(&engine->operand);
     if (need == NEED_NOTHING)
         return CPU_DONE;
     if (engine->misses == 0) {

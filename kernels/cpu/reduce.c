@@ -2,6 +2,11 @@
 #include "kernels/cpu/reduce_isa.h"
 
 #include <stdatomic.h>
+#include <string.h>
+
+#include "kernels/minifloat.h"
+
+enum { TILE_FLOATS = 4096, MAX_SOURCES = 64 };
 
 #if defined(__x86_64__)
 #include <sys/platform/x86.h>
@@ -66,6 +71,45 @@ static const struct reduce_kernels *reduce_kernels_widest(void)
     return kernels;
 }
 
+/* Runs the fp32 kernel on one tile after another, and converts the sources before it or the result after. */
+static void reduce_converting(const struct reduce_kernels *kernels, const struct reduce_job *job)
+{
+    float tiles[TILE_FLOATS], scalar = 0;
+    const void *sources[MAX_SOURCES];
+    uint64_t scalars[MAX_SOURCES];
+    bool widens = job->conversion == CONVERT_TO_F32;
+    size_t bytes = element_bytes(job->type), most = TILE_FLOATS / job->source_count & ~(size_t)15;
+    struct reduce_job tile = {.type = TYPE_F32,
+                              .op = job->op,
+                              .source_count = job->source_count,
+                              .sources = sources,
+                              .scalars = scalars,
+                              .population = job->population};
+
+    for (unsigned source = 0; source < job->source_count; source++) {
+        scalars[source] = job->population || job->op == REDUCE_PREMUL_SUM ? job->scalars[source] : 0;
+        if (widens && job->op == REDUCE_PREMUL_SUM) {
+            kernels->to_f32[job->type](&job->scalars[source], 1, &scalar);
+            scalars[source] = f32_encode(scalar);
+        }
+    }
+    for (size_t at = 0; at < job->count; at += tile.count) {
+        tile.count = job->count - at < most ? job->count - at : most;
+        for (unsigned source = 0; source < job->source_count; source++) {
+            const char *from = job->sources[source];
+            sources[source] = widens ? tiles + source * most : (const float *)from + at;
+            if (widens)
+                kernels->to_f32[job->type](from + at * bytes, tile.count, tiles + source * most);
+        }
+        tile.destination = widens ? (float *)job->destination + at : tiles;
+        kernels->run[TYPE_F32][job->op](&tile);
+        if (!widens)
+            kernels->from_f32[job->type](tiles, tile.count, (char *)job->destination + at * bytes);
+    }
+    if (job->second_destination)
+        memcpy(job->second_destination, job->destination, job->count * (widens ? sizeof(float) : bytes));
+}
+
 void reduce_run_with(const struct reduce_kernels *kernels, const struct reduce_job *job)
 {
     /* Reading the mode is cheap, and writing it is not. */
@@ -73,7 +117,10 @@ void reduce_run_with(const struct reduce_kernels *kernels, const struct reduce_j
     bool altered = (mode & ~(uint64_t)FLOAT_MODE_STATUS) != FLOAT_MODE_DEFAULT;
     if (altered)
         float_mode_set(FLOAT_MODE_DEFAULT);
-    kernels->run[job->type][job->op](job);
+    if (job->conversion)
+        reduce_converting(kernels, job);
+    else
+        kernels->run[job->type][job->op](job);
     if (altered)
         float_mode_set(mode);
 }

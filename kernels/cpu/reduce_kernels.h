@@ -173,6 +173,42 @@ DEFINE_FLOAT(bf16, f32, FORMAT(bf16, 2, 2))
 DEFINE_FLOAT(e4m3, f32, FORMAT(e4m3, 1, 4))
 DEFINE_FLOAT(e5m2, f32, FORMAT(e5m2, 1, 4))
 
+/* The first part of a lane-wise format is the low bits of each lane, which gives the elements in order. */
+#define DEFINE_CONVERSIONS(name, element, format)                                                            \
+    typedef element name##_lanes __attribute__((vector_size(VECTOR_BYTES / 4 * sizeof(element))));           \
+    static VECTOR_TARGET void name##_to_f32(const void *from, size_t count, void *to)                        \
+    {                                                                                                        \
+        for (size_t at = 0, some; at < count; at += some) {                                                  \
+            name##_lanes lanes = {0};                                                                        \
+            some = count - at < VECTOR_BYTES / 4 ? count - at : VECTOR_BYTES / 4;                            \
+            vector packed = vector_load_some((const element *)from + at, some * sizeof(element));            \
+            memcpy(&lanes, &packed, sizeof lanes);                                                           \
+            vector_store_some(widen_##format(__builtin_convertvector(lanes, vector), 0), some * 4,           \
+                              (float *)to + at);                                                             \
+        }                                                                                                    \
+    }                                                                                                        \
+    static VECTOR_TARGET void name##_from_f32(const void *from, size_t count, void *to)                      \
+    {                                                                                                        \
+        for (size_t at = 0, some; at < count; at += some) {                                                  \
+            some = count - at < VECTOR_BYTES / 4 ? count - at : VECTOR_BYTES / 4;                            \
+            vector packed = narrow_##format(vector_load_some((const float *)from + at, some * 4), 0);        \
+            name##_lanes lanes = __builtin_convertvector(packed, name##_lanes);                              \
+            memcpy(&packed, &lanes, sizeof lanes);                                                           \
+            vector_store_some(packed, some * sizeof(element), (element *)to + at);                           \
+        }                                                                                                    \
+    }
+
+DEFINE_CONVERSIONS(f16, uint16_t, f16_lanes)
+DEFINE_CONVERSIONS(bf16, uint16_t, bf16)
+DEFINE_CONVERSIONS(e4m3, uint8_t, e4m3)
+DEFINE_CONVERSIONS(e5m2, uint8_t, e5m2)
+
+#define CONVERSIONS(direction)                                                                               \
+    {[TYPE_F16] = f16_##direction,                                                                           \
+     [TYPE_BF16] = bf16_##direction,                                                                         \
+     [TYPE_E4M3] = e4m3_##direction,                                                                         \
+     [TYPE_E5M2] = e5m2_##direction}
+
 #define KERNEL_ROW(name, signless)                                                                           \
     {                                                                                                        \
         [REDUCE_SUM] = signless##_sum, [REDUCE_PROD] = signless##_prod,                                      \
@@ -182,11 +218,19 @@ DEFINE_FLOAT(e5m2, f32, FORMAT(e5m2, 1, 4))
 #define REDUCE_KERNELS                                                                                       \
     {                                                                                                        \
         {                                                                                                    \
-            [TYPE_I8] = KERNEL_ROW(i8, u8), [TYPE_U8] = KERNEL_ROW(u8, u8),                                  \
-            [TYPE_I32] = KERNEL_ROW(i32, u32), [TYPE_U32] = KERNEL_ROW(u32, u32),                            \
-            [TYPE_I64] = KERNEL_ROW(i64, u64), [TYPE_U64] = KERNEL_ROW(u64, u64),                            \
-            [TYPE_F16] = KERNEL_ROW(f16, f16), [TYPE_F32] = KERNEL_ROW(f32, f32),                            \
-            [TYPE_F64] = KERNEL_ROW(f64, f64), [TYPE_BF16] = KERNEL_ROW(bf16, bf16),                         \
-            [TYPE_E4M3] = KERNEL_ROW(e4m3, e4m3), [TYPE_E5M2] = KERNEL_ROW(e5m2, e5m2),                      \
-        }                                                                                                    \
+            [TYPE_I8] = KERNEL_ROW(i8, u8),                                                                  \
+            [TYPE_U8] = KERNEL_ROW(u8, u8),                                                                  \
+            [TYPE_I32] = KERNEL_ROW(i32, u32),                                                               \
+            [TYPE_U32] = KERNEL_ROW(u32, u32),                                                               \
+            [TYPE_I64] = KERNEL_ROW(i64, u64),                                                               \
+            [TYPE_U64] = KERNEL_ROW(u64, u64),                                                               \
+            [TYPE_F16] = KERNEL_ROW(f16, f16),                                                               \
+            [TYPE_F32] = KERNEL_ROW(f32, f32),                                                               \
+            [TYPE_F64] = KERNEL_ROW(f64, f64),                                                               \
+            [TYPE_BF16] = KERNEL_ROW(bf16, bf16),                                                            \
+            [TYPE_E4M3] = KERNEL_ROW(e4m3, e4m3),                                                            \
+            [TYPE_E5M2] = KERNEL_ROW(e5m2, e5m2),                                                            \
+        },                                                                                                   \
+        CONVERSIONS(to_f32),                                                                                 \
+        CONVERSIONS(from_f32),                                                                               \
     }

@@ -189,6 +189,8 @@ VECTOR_INLINE __attribute__((always_inline)) vector minifloat_narrow_part(struct
         return minifloat_narrow_part((struct minifloat){__VA_ARGS__}, wide, part);                           \
     }
 
+DEFINE_MINIFLOAT(f16_lanes, .bits = 16, .mantissa = 10, .bias = 15, .finite = 0x7bff, .overflow = 0x7c00,
+                 .nan = 0x7fff)
 DEFINE_MINIFLOAT(e4m3, .bits = 8, .mantissa = 3, .bias = 7, .finite = 0x7e, .overflow = 0x7e, .nan = 0x7f)
 DEFINE_MINIFLOAT(e5m2, .bits = 8, .mantissa = 2, .bias = 15, .finite = 0x7b, .overflow = 0x7b, .nan = 0x7f)
 

@@ -2,46 +2,56 @@
 #pragma once
 
 #include "kernels/gpu/platform.cuh"
-#include "kernels/leg.h"
-#include "kernels/vigil.h"
+#include "kernels/operand.h"
+#include "kernels/wait_status.h"
 
 /* A block is this many groups of threads, each of which can serve every member of a team at once. */
 constexpr uint32_t GROUP_THREADS = MAX_LOCAL_RANKS;
-constexpr uint32_t GROUPS = GPU_THREADS / GROUP_THREADS;
+
+/* How many operands of a move with rows are resolved at once. */
+constexpr uint32_t ROW_OPERANDS = 128;
 
 static_assert(GPU_THREADS >= MAX_LOCAL_RANKS * MAILBOX_WORDS, "each word of each mailbox has a thread");
 
-/* A queue's place while the block serves another. */
-struct Bookmark {
-    struct cursor cursor;
-    uint32_t work;   /* its index */
-    uint32_t round;  /* how many lanes of that work the block has done */
-    uint32_t misses; /* polls in vain since its task began or moved; 0 if none has begun */
+/* A queue's place, which the block keeps here while it runs another queue, or moves data. */
+struct ResumeState {
+    struct progress progress;
+    uint32_t misses; /* how long it has been polling since it last looked for failures */
+    uint16_t work;   /* its index */
+    uint16_t channel;
 };
 
 struct Shared {
     struct task task;
-    uint64_t signals;  /* the channel's, when the task began */
     uint64_t failure;  /* an error word, once a task of this block has failed */
     uint64_t departed; /* read before the last look at the mailboxes */
+    uint64_t ticket;   /* of the first message being posted */
     uint32_t votes[3];
-    struct vigil vigil;
+    uint32_t stops; /* tells the threads that poll for LL words to give up */
+    uint32_t has_entered;
+    struct wait_status wait;
+    struct notice notice;
     char *arenas[MAX_LOCAL_RANKS];
     uint64_t mailboxes[MAX_LOCAL_RANKS * MAILBOX_WORDS];
-    /* A row for each step. An addition has twice the legs, and runs on into the row of the signal after it.
-     */
-    struct leg legs[GPU_THREADS + 8];
-    Bookmark bookmarks[MAX_QUEUES];
+    uint64_t schedule[SCHEDULE_MAX_BYTES / 8];
+    /* A copy reads, and ignores, up to 7 operands past its own. */
+    struct operand operands[SCHEDULE_MAX_OPERANDS + ROW_OPERANDS + 8];
+    ResumeState queues[MAX_QUEUES];
 };
 
-/* Each thread has its own, with the same values. */
+/* Each thread has its own, with the same values. `port` and `ll_only` are constant in each kernel. */
 struct Block {
     Shared &shared;
+    const struct launch &launch;
     const struct launch_context &context;
+    const struct port *port; /* NULL on one node */
+    bool ll_only;            /* leaves out the vector moves */
     uint32_t ballot;
 };
 
-/* A barrier that returns the OR of all threads' bits. Three words by turns make one barrier enough. */
+enum Outcome { OUTCOME_DONE, OUTCOME_YIELDED, OUTCOME_FAILED };
+
+/* A barrier that returns the OR of all threads' bits. Three words in rotation make one barrier enough. */
 PORTABLE uint32_t block_vote(Block &block, uint32_t bits)
 {
     uint32_t *votes = block.shared.votes, ballot = block.ballot;
@@ -55,13 +65,25 @@ PORTABLE uint32_t block_vote(Block &block, uint32_t bits)
     return votes[ballot];
 }
 
-PORTABLE uint64_t *block_mailbox_from(const Block &block, uint32_t member)
+PORTABLE struct task_view block_view(const Block &block)
 {
-    return (uint64_t *)(block.shared.arenas[block.context.rank] + mailbox_from(&block.shared.task, member));
+    const Shared &shared = block.shared;
+    return {&shared.task, (const struct schedule *)shared.schedule, shared.arenas, shared.mailboxes,
+            shared.task.family == FAMILY_COLLECTIVE ? block.port : nullptr};
 }
 
-PORTABLE uint64_t *block_mailbox_to(const Block &block, uint32_t member)
+PORTABLE const char *launch_program(const struct launch &launch)
 {
-    const struct task *task = &block.shared.task;
-    return (uint64_t *)(block.shared.arenas[task_rank_of(task, member)] + mailbox_to_peers(task));
+    return (const char *)(launch.is_preloaded ? launch.context.preloaded : launch.program);
+}
+
+PORTABLE struct launch_queue launch_queue_at(const struct launch &launch, uint32_t index)
+{
+    return ((const struct launch_queue *)(launch_program(launch) + launch.queues))[index];
+}
+
+/* This block's first channel of a queue. It has none unless that is below `queue.blocks`. */
+PORTABLE uint32_t block_first_channel(const struct launch &launch, struct launch_queue queue)
+{
+    return block_index() - queue.first_block + (block_index() < queue.first_block ? launch.blocks : 0);
 }

@@ -27,24 +27,18 @@ FLOAT_FORMAT(E4M3, 8, (FP8_IS_FNUZ ? e4m3fnuz_decode : e4m3_decode),
 FLOAT_FORMAT(E5M2, 8, (FP8_IS_FNUZ ? e5m2fnuz_decode : e5m2_decode),
              (FP8_IS_FNUZ ? e5m2fnuz_encode : e5m2_encode));
 
-/* What a reduction does, whatever its type. */
-struct Reduction {
-    uint32_t type, op, sources;
-    uint32_t population = 0; /* of a weighted average, whose weights are the sources' scalars */
-};
-
-PORTABLE uint32_t reduction_terms(const Reduction &reduction)
+PORTABLE uint32_t reduction_terms(const struct reduction &reduction)
 {
     return reduction.population ? reduction.population : reduction.sources;
 }
 
-PORTABLE float reduction_weigh(const Reduction &reduction, float scale, uint64_t scalar)
+PORTABLE float reduction_weigh(const struct reduction &reduction, float scale, uint64_t scalar)
 {
     return reduction.population ? scale * (float)(uint32_t)scalar : scale;
 }
 
 /* The factor of each source of an average, a sum or any other operator but the pre-multiplied sum. */
-PORTABLE float reduction_scale(const Reduction &reduction)
+PORTABLE float reduction_scale(const struct reduction &reduction)
 {
     if (reduction.op != REDUCE_AVG)
         return 1;
@@ -52,7 +46,7 @@ PORTABLE float reduction_scale(const Reduction &reduction)
 }
 
 /* What the scaled sum is divided by: 1 unless it is an average of other than a power of two. */
-PORTABLE float reduction_divisor(const Reduction &reduction)
+PORTABLE float reduction_divisor(const struct reduction &reduction)
 {
     return reduction.op == REDUCE_AVG ? (float)reduction_terms(reduction) * reduction_scale(reduction) : 1;
 }
@@ -101,7 +95,7 @@ struct Term {
 };
 
 template <typename Format>
-PORTABLE void floats_add(Totals &totals, const Reduction &reduction, Term term)
+PORTABLE void floats_add(Totals &totals, const struct reduction &reduction, Term term)
 {
     float scale = reduction.op == REDUCE_PREMUL_SUM
                       ? Format::decode((uint32_t)term.scalar)
@@ -130,7 +124,7 @@ PORTABLE bool type_is_signed(uint32_t type)
 }
 
 template <unsigned BITS>
-PORTABLE void integers_add(Totals &totals, const Reduction &reduction, Term term)
+PORTABLE void integers_add(Totals &totals, const struct reduction &reduction, Term term)
 {
     constexpr uint32_t MASK = ~0u >> (32 - BITS);
     uint32_t scale = reduction.op == REDUCE_PREMUL_SUM ? (uint32_t)term.scalar : 1;
@@ -144,7 +138,7 @@ PORTABLE void integers_add(Totals &totals, const Reduction &reduction, Term term
 }
 
 template <unsigned BITS, typename Word>
-PORTABLE Word integer_finish(Word total, const Reduction &reduction)
+PORTABLE Word integer_finish(Word total, const struct reduction &reduction)
 {
     constexpr Word MASK = ~(Word)0 >> (8 * sizeof(Word) - BITS);
     if (reduction.op != REDUCE_AVG)
@@ -155,7 +149,7 @@ PORTABLE Word integer_finish(Word total, const Reduction &reduction)
 }
 
 template <unsigned BITS>
-PORTABLE uint64_t integers_pack(const Totals &totals, const Reduction &reduction)
+PORTABLE uint64_t integers_pack(const Totals &totals, const struct reduction &reduction)
 {
     uint64_t bits = 0;
 #pragma unroll
@@ -164,7 +158,7 @@ PORTABLE uint64_t integers_pack(const Totals &totals, const Reduction &reduction
     return bits;
 }
 
-PORTABLE void double_add(Totals &totals, const Reduction &reduction, Term term)
+PORTABLE void double_add(Totals &totals, const struct reduction &reduction, Term term)
 {
     double scale = reduction.op == REDUCE_PREMUL_SUM
                        ? f64_decode(term.scalar)
@@ -173,14 +167,14 @@ PORTABLE void double_add(Totals &totals, const Reduction &reduction, Term term)
     totals.wide = f64_encode(term.first ? value : real_combine(reduction.op, f64_decode(totals.wide), value));
 }
 
-PORTABLE void long_add(Totals &totals, const Reduction &reduction, Term term)
+PORTABLE void long_add(Totals &totals, const struct reduction &reduction, Term term)
 {
     uint64_t value = reduction.op == REDUCE_PREMUL_SUM ? term.bits * term.scalar : term.bits;
     uint64_t sign = (uint64_t)type_is_signed(reduction.type) << 63;
     totals.wide = term.first ? value : integer_combine(reduction.op, totals.wide, value, sign);
 }
 
-PORTABLE void totals_add(Totals &totals, const Reduction &reduction, Term term)
+PORTABLE void totals_add(Totals &totals, const struct reduction &reduction, Term term)
 {
     switch (reduction.type) {
     case TYPE_F32:
@@ -206,7 +200,8 @@ PORTABLE void totals_add(Totals &totals, const Reduction &reduction, Term term)
     }
 }
 
-PORTABLE uint64_t totals_pack(Totals totals, const Reduction &reduction)
+/* Leaves the finished values of narrow floats in `totals`, as fp32. */
+PORTABLE uint64_t totals_pack(Totals &totals, const struct reduction &reduction)
 {
     float divisor = reduction_divisor(reduction);
 

@@ -3,64 +3,80 @@
 #pragma once
 
 #include "kernels/arena.h"
-#include "kernels/plan.h"
 #include "kernels/work.h"
 
 #define GPU_THREADS 512
 #define GPU_RUN_KERNEL "ferry_run"
+#define GPU_LL_KERNEL "ferry_ll"
 #define GPU_PRELOAD_KERNEL "ferry_preload"
 
-#define LAUNCH_INLINE_WORKS 8
 #define LAUNCH_MAX_WORKS 32768
-#define PRELOAD_WORKS 31
+#define LAUNCH_INLINE_BYTES 3072
+#define LAUNCH_MAX_BYTES (LAUNCH_MAX_WORKS * sizeof(struct work) + (256 << 10))
+#define PRELOAD_BYTES 3824
+
+/* A thread of the small-message kernel takes one *unit* of each member's data. */
+#define LL_UNIT_BYTES 8
+#define LL_MAX_MEMBERS 16
 
 struct gpu_counters {
     uint64_t failure; /* the error word of the first task that failed: no later one starts */
     uint64_t replayed, zero_copy;
-    uint64_t finished_blocks; /* of the eager launch that is running */
+    uint64_t finished_blocks;         /* of the eager launch that is running */
+    uint64_t decisions[MAX_CHANNELS]; /* by block: see group.cuh */
 };
 
-/* Lane l of a queue runs in block (first_block + l) modulo the grid. */
+/* Channel c of a queue runs in block first_block + c % blocks, modulo the grid. */
 struct launch_queue {
-    uint16_t end; /* the index after its last work */
-    uint8_t first_block;
-    uint8_t lanes; /* the most that any of its works has */
+    uint16_t first, end; /* works */
+    uint8_t first_block, blocks;
+    uint16_t reserved;
 };
+
+struct send_buffer_part;
 
 /* The same for all launches of a communicator. */
 struct launch_context {
-    const struct plan *plans;
     char *const *arenas;
-    struct channel_state *channels;
+    struct channel_counters *channels;
+    struct send_buffer_part *send_buffer;
     struct gpu_counters *counters;
-    uint64_t *links; /* the part of the region table that kernels have seen, laid out alike */
-    struct work *preloaded;
+    uint64_t *peer_words; /* the part of the region table that kernels have seen, laid out alike */
+    uint64_t *preloaded;
     struct status_page *status; /* in host memory, as is `regions` */
     uint64_t *regions;
     uint64_t grace; /* FERRY_ERROR_GRACE, in ticks of the device's wall clock */
     struct arena_layout layout;
     uint32_t rank;
-    uint32_t reserved;
+    uint32_t ticks_per_us;
 };
 
 /*
- * Everything travels as kernel arguments, so a captured launch owns no memory. More works than fit here, and
- * ordered works, which the kernel changes, are first copied to `preloaded` by launches of the preload kernel.
+ * A launch's *program* is its works, then its queues, then the works' schedules. It travels as a kernel
+ * argument, so a captured launch owns no memory. One that does not fit, or has ordered works, which the
+ * kernel changes, is first copied to `preloaded` by launches of the preload kernel.
  */
 struct launch {
     struct launch_context context;
     uint64_t completed; /* the status page's count once this launch has ended, or 0 in a graph */
     uint32_t work_count;
     uint16_t queue_count, blocks;
-    uint64_t preloads; /* 1 if `works` is unused */
-    struct launch_queue queues[MAX_QUEUES + 1];
-    struct work works[LAUNCH_INLINE_WORKS];
+    uint32_t queues; /* their offset in the program */
+    uint16_t is_preloaded;
+    uint16_t shares_blocks; /* some block serves several queues */
+
+    /* If not 0, the only queue has collectives that run as one if all ranks have this digest: see group.cuh.
+     */
+    uint64_t group;
+    int64_t group_skipped; /* what that adds to channel 0's count of skipped collectives */
+
+    uint64_t program[LAUNCH_INLINE_BYTES / 8];
 };
 
 struct preload {
-    struct work *to;
+    uint64_t *to;
     uint64_t count;
-    struct work works[PRELOAD_WORKS];
+    uint64_t words[PRELOAD_BYTES / 8];
 };
 
 static_assert(sizeof(struct preload) <= 3840, "arguments are limited to 4 KiB, the runtime's own included");

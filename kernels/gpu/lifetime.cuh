@@ -1,35 +1,45 @@
 /* How a block begins and ends, and what it tells the host then. */
 #pragma once
 
-#include "kernels/gpu/run_task.cuh"
+#include "kernels/gpu/team.cuh"
 
-/* The barrier after the first fetch covers this too. */
+/* A barrier must follow. The kernel may have started early, so this reads nothing that an earlier one writes.
+ */
 PORTABLE void block_open(Block &block)
 {
     const struct launch_context &context = block.context;
     Shared &shared = block.shared;
     uint32_t group = thread_index() / GROUP_THREADS, index = thread_index() % GROUP_THREADS;
 
-    if (group == 3 && index < context.layout.ranks) {
+    if (block.launch.is_preloaded)
+        predecessor_await();
+    if (thread_index() == 0) {
+        shared.failure = shared.departed = shared.notice.failure = 0;
+        shared.votes[0] = shared.votes[1] = shared.votes[2] = shared.stops = shared.has_entered = 0;
+        shared.wait.shown = 0;
+    } else if (group == 2 && index < context.layout.ranks) {
         shared.arenas[index] = context.arenas[index];
-    } else if (group == 4) {
-        group_copy(shared.task.layout, context.layout);
-    } else if (group == 5 && index == 0) {
-        shared.failure = word_load(&context.counters->failure);
-        shared.departed = 0;
-        shared.votes[0] = shared.votes[1] = shared.votes[2] = 0;
-        shared.vigil.shown = 0;
+    } else if (group == 3 && index < sizeof(context.layout) / 4) {
+        ((uint32_t *)&shared.task.layout)[index] = ((const uint32_t *)&context.layout)[index];
     }
 }
 
-/* On entry, so that the write to the host is over when the kernel ends. */
+/* For one thread, on entry, so that the write to the host is over when the kernel ends. */
 template <typename Launch>
 PORTABLE void replay_count(const Launch &launch)
 {
     const struct launch_context &context = launch.context;
 
-    if (thread_index() == GPU_THREADS - 2 * GROUP_THREADS && block_index() == 0 && !launch.completed)
+    if (block_index() == 0 && !launch.completed)
         word_store(&context.status->replayed, context.counters->replayed += launch.work_count);
+}
+
+/* For one thread. Follows predecessor_await(), and may be repeated. */
+PORTABLE void block_enter(Block &block)
+{
+    if (!block.shared.has_entered)
+        replay_count(block.launch);
+    block.shared.has_entered = true;
 }
 
 /* A failed operation must not look complete, so the kernel stays until the application knows. */
@@ -53,8 +63,7 @@ PORTABLE void failure_hold(const Block &block)
 }
 
 /* For one thread. The last block to end an eager launch tells the host. */
-template <typename Launch>
-PORTABLE void completion_count(const Launch &launch)
+PORTABLE void completion_count(const struct launch &launch)
 {
     struct gpu_counters *counters = launch.context.counters;
 
@@ -65,17 +74,17 @@ PORTABLE void completion_count(const Launch &launch)
             return;
         word_store(&counters->finished_blocks, 0);
     }
-    /* Queues in different blocks may have copied this count to the host out of order. */
-    if (launch.queue_count > 1)
+    /* Different blocks may have copied this count to the host out of order. */
+    if (launch.work_count > 1)
         word_store(&launch.context.status->zero_copy, word_load(&counters->zero_copy));
     word_store(&launch.context.status->completed, launch.completed);
 }
 
-template <typename Launch>
-PORTABLE void block_close(const Block &block, const Launch &launch, bool failed)
+PORTABLE void block_close(const Block &block)
 {
-    if (thread_index() == 0 && failed)
+    predecessor_await();
+    if (thread_index() == 0 && block.shared.failure)
         failure_hold(block);
     else if (thread_index() == 0)
-        completion_count(launch);
+        completion_count(block.launch);
 }

@@ -1,6 +1,6 @@
 /*
- * The move that can do everything: packets, any alignment, every type and operator. It goes in units of 8
- * bytes, which are two packets. A thread serves its unit of each leg in turn, and then its next unit; it
+ * The move that can do everything: LL words, any alignment, every type and operator. It goes in units of 8
+ * bytes, which are two LL words. A thread serves its unit of each operand in turn, and then its next unit; it
  * loads several of these *items* ahead, and then takes them through one copy of the code.
  */
 #pragma once
@@ -9,55 +9,53 @@
 #include "kernels/gpu/block.cuh"
 #include "kernels/gpu/elements.cuh"
 
-constexpr uint32_t UNIT_BYTES = 8;
 constexpr uint32_t ITEMS_AHEAD = 8;
-constexpr uint32_t PACKET_PATIENCE = 4096; /* polls between looks at the status page */
+constexpr uint32_t LL_POLLS = 4096; /* polls between looks at the status page */
 
 struct Move {
-    const struct step *step; /* needed only with packets */
-    const struct leg *legs;
+    const struct operand *operands;
     uint32_t count;
-    uint32_t longest;    /* no leg has more bytes to move */
-    bool tails;          /* whole vectors have been moved already */
-    bool to_all = false; /* the legs of a reduction each publish to a place of their own */
+    uint32_t longest; /* no operand has more bytes to move */
+    bool tails;       /* whole vectors have been moved already */
+    bool stages_each; /* the operands of a reduction each stage the result in a place of their own */
 };
 
 struct Item {
-    uint32_t leg, at;
+    uint32_t operand, at;
 };
 
-PORTABLE void item_advance(Item &item, uint32_t legs)
+PORTABLE void item_advance(Item &item, uint32_t operands)
 {
-    if (++item.leg == legs)
-        item = {0, item.at + GPU_THREADS * UNIT_BYTES};
+    if (++item.operand == operands)
+        item = {0, item.at + GPU_THREADS * LL_UNIT_BYTES};
 }
 
-/* Where the item is in its leg. */
+/* Where the item is in its operand. */
 PORTABLE uint32_t item_offset(const Move &move, const Item &item)
 {
-    return move.tails ? (move.legs[item.leg].bytes & ~15u) + item.at : item.at;
+    return move.tails ? (move.operands[item.operand].bytes & ~15u) + item.at : item.at;
 }
 
-PORTABLE bool packets_have_tag(const Vector &packets, uint32_t tag)
+PORTABLE bool ll_has_flag(const Vector &words, uint32_t flag)
 {
-    return packets.words[1] == tag && packets.words[3] == tag;
+    return words.words[1] == flag && words.words[3] == flag;
 }
 
-/* Starts loading a unit, as two packets with `tag`. Any other tag leaves it to unit_await(). */
-PORTABLE Vector unit_prefetch(const struct leg &leg, uint32_t at, uint32_t tag)
+/* Starts loading a unit, as two LL words with `flag`. Any other flag leaves it to unit_await(). */
+PORTABLE Vector unit_prefetch(const struct operand &operand, uint32_t at, uint32_t flag)
 {
-    if (at < leg.bytes && leg.from_packets)
-        return packets_load(leg.source + at * PACKET_EXPANSION);
-    if (at + UNIT_BYTES > leg.bytes || (uintptr_t)leg.source % 4)
+    if (at < operand.bytes && (operand.flags & OPERAND_FROM_LL))
+        return ll_load(operand.source + at * LL_EXPANSION);
+    if (at + LL_UNIT_BYTES > operand.bytes || (uintptr_t)operand.source % 4)
         return {};
-    return {{global<uint32_t>(leg.source + at)[0], tag, global<uint32_t>(leg.source + at)[1], tag}};
+    return {{global<uint32_t>(operand.source + at)[0], flag, global<uint32_t>(operand.source + at)[1], flag}};
 }
 
 PORTABLE uint64_t bytes_load(const char *from, uint32_t bytes)
 {
     uint64_t bits = 0;
 #pragma unroll
-    for (uint32_t i = 0; i < UNIT_BYTES; i++)
+    for (uint32_t i = 0; i < LL_UNIT_BYTES; i++)
         if (i < bytes)
             bits |= (uint64_t)global<uint8_t>(from)[i] << 8 * i;
     return bits;
@@ -65,24 +63,25 @@ PORTABLE uint64_t bytes_load(const char *from, uint32_t bytes)
 
 PORTABLE void unit_store(char *to, uint32_t bytes, uint64_t bits)
 {
-    if (bytes >= UNIT_BYTES && (uintptr_t)to % 8 == 0) {
+    if (bytes >= LL_UNIT_BYTES && (uintptr_t)to % 8 == 0) {
         *global<uint64_t>(to) = bits;
-    } else if (bytes >= UNIT_BYTES && (uintptr_t)to % 4 == 0) {
+    } else if (bytes >= LL_UNIT_BYTES && (uintptr_t)to % 4 == 0) {
         global<uint32_t>(to)[0] = (uint32_t)bits;
         global<uint32_t>(to)[1] = (uint32_t)(bits >> 32);
     } else {
 #pragma unroll 1
-        for (uint32_t i = 0; i < UNIT_BYTES && i < bytes; i++)
+        for (uint32_t i = 0; i < LL_UNIT_BYTES && i < bytes; i++)
             global<uint8_t>(to)[i] = (uint8_t)(bits >> 8 * i);
     }
 }
 
-/* Why the packets of `member` may never come, as an error word, or 0. */
-PORTABLE uint64_t packets_failure(const Block &block, uint32_t member)
+/* Why the LL words of `member` may never come, as an error word, or 0. */
+PORTABLE uint64_t ll_failure(const Block &block, uint32_t member)
 {
     struct status_page *status = block.context.status;
-    uint32_t rank = task_rank_of(&block.shared.task, member);
-    uint64_t failure = word_load(block_mailbox_from(block, member) + WORD_FAILURE);
+    const struct task_view view = block_view(block);
+    uint32_t rank = task_rank_of(view.task, member);
+    uint64_t failure = word_load(mailbox_at(&view, member, view.task->counters.operations) + WORD_FAILURE);
 
     if (!failure)
         failure = word_load(&status->error);
@@ -95,43 +94,75 @@ PORTABLE uint64_t packets_failure(const Block &block, uint32_t member)
 
 /*
  * This wait need not yield to other queues: its peer has sent a header, so all that it can be waiting for is
- * more packets. Returns false after a failure, which counts only if the packets are still missing after it.
+ * more LL words. Returns false after a failure, which counts only if the LL words are still missing after it.
  */
-PORTABLE bool packets_await(Block &block, const Move &move, uint32_t leg, uint32_t at, Vector &packets)
+PORTABLE bool ll_await(Block &block, const struct operand &operand, uint32_t at, uint32_t flag, Vector &words)
 {
-    const char *from = move.legs[leg].source + at * PACKET_EXPANSION;
-    uint32_t tag = packet_tag(&block.shared.task);
     uint64_t failure = 0;
 
     for (uint32_t polls = 1;; polls++) {
-        packets = packets_load(from);
-        if (packets_have_tag(packets, tag))
+        words = ll_load(operand.source + at * LL_EXPANSION);
+        if (ll_has_flag(words, flag))
             return true;
         if (failure) {
             block.shared.failure = failure;
             return false;
         }
-        if (polls % PACKET_PATIENCE == 0)
-            failure = packets_failure(block, leg_owner(&block.shared.task, move.step, leg));
+        if (polls % LL_POLLS == 0)
+            failure = ll_failure(block, operand.member);
     }
 }
 
-PORTABLE void unit_publish(const struct leg &leg, uint32_t at, uint64_t bits, bool packets, uint64_t tag)
+PORTABLE void unit_stage(const struct operand &operand, uint32_t at, uint64_t bits, uint64_t flag)
 {
-    if (leg.published && packets)
-        packets_store(leg.published + at * PACKET_EXPANSION, tag << 32 | (uint32_t)bits,
-                      tag << 32 | bits >> 32);
-    else if (leg.published)
-        unit_store(leg.published + at, leg.bytes - at, bits);
+    if (operand.staged && (operand.flags & OPERAND_TO_LL))
+        ll_store(operand.staged + at * LL_EXPANSION, flag << 32 | (uint32_t)bits, flag << 32 | bits >> 32);
+    else if (operand.staged)
+        unit_store(operand.staged + at, operand.bytes - at, bits);
 }
 
-PORTABLE void move_any(Block &block, bool copies, const Move &move, const Reduction &reduction)
+/* Stores the totals of the unit at `at` as fp32, or those of an fp32 unit in the reduction's type. */
+PORTABLE void unit_store_converted(char *to, uint32_t at, uint32_t left, const Totals &totals,
+                                   const struct reduction &reduction, uint64_t packed)
 {
-    const bool packets = block.shared.task.plan.packets;
-    const uint32_t tag = packet_tag(&block.shared.task);
-    Totals totals = {};
-    Item item = {0, thread_index() * UNIT_BYTES};
+    uint32_t shift = element_bytes((enum element_type)reduction.type) == 2 ? 1 : 2;
+    uint32_t bytes = minifloat_min(left, LL_UNIT_BYTES);
 
+    if (to && reduction.conversion == CONVERT_FROM_F32)
+        unit_store(to + (at >> shift), bytes >> shift, packed);
+#pragma unroll
+    for (uint32_t i = 0; i < LL_UNIT_BYTES; i++)
+        if (to && reduction.conversion == CONVERT_TO_F32 && 4 * i < bytes << shift)
+            global<uint32_t>(to + (at << shift))[i] = totals.narrow[i];
+}
+
+/* Takes the last operand's unit of a copy or a reduction to where it goes. */
+PORTABLE void unit_deliver(const Move &move, const struct reduction &reduction, uint32_t last, uint32_t at,
+                           const Totals &totals, uint64_t bits, uint32_t flag)
+{
+    const struct operand &operand = move.operands[last];
+
+    if (reduction.conversion) {
+        unit_store_converted(operand.target, at, operand.bytes - at, totals, reduction, bits);
+        unit_store_converted(operand.staged, at, operand.bytes - at, totals, reduction, bits);
+        return;
+    }
+#pragma unroll 1
+    for (uint32_t reader = move.stages_each && reduction.sources ? 0 : last; reader <= last; reader++)
+        unit_stage(move.operands[reader], at, bits, flag);
+    if (operand.target)
+        unit_store(operand.target + at, operand.bytes - at, bits);
+}
+
+PORTABLE void move_any(Block &block, const Move &move, const struct reduction &reduction)
+{
+    const uint32_t flag = ll_flag(block.shared.task.counters.operations);
+    struct reduction of_sources = reduction;
+    Totals totals = {};
+    Item item = {0, thread_index() * LL_UNIT_BYTES};
+
+    if (reduction.conversion == CONVERT_FROM_F32)
+        of_sources.type = TYPE_F32;
     while (item.at < move.longest) {
         Vector ahead[ITEMS_AHEAD] = {};
         Item next = item;
@@ -139,36 +170,32 @@ PORTABLE void move_any(Block &block, bool copies, const Move &move, const Reduct
         for (Vector &each : ahead) {
             if (next.at >= move.longest)
                 break;
-            each = unit_prefetch(move.legs[next.leg], item_offset(move, next), tag);
+            each = unit_prefetch(move.operands[next.operand], item_offset(move, next), flag);
             item_advance(next, move.count);
         }
 #pragma unroll 1
-        for (; item.at != next.at || item.leg != next.leg; item_advance(item, move.count)) {
-            const struct leg &leg = move.legs[item.leg];
+        for (; item.at != next.at || item.operand != next.operand; item_advance(item, move.count)) {
+            const struct operand &operand = move.operands[item.operand];
             uint32_t at = item_offset(move, item);
             Vector unit = ahead[0];
 #pragma unroll
             for (uint32_t i = 1; i < ITEMS_AHEAD; i++)
                 ahead[i - 1] = ahead[i];
-            if (at >= leg.bytes)
+            if (at >= operand.bytes)
                 continue;
 
-            bool arrived = packets_have_tag(unit, tag);
-            if (!arrived && leg.from_packets && !packets_await(block, move, item.leg, at, unit))
+            bool arrived = ll_has_flag(unit, flag), from_ll = operand.flags & OPERAND_FROM_LL;
+            if (!arrived && from_ll && !ll_await(block, operand, at, flag, unit))
                 return;
-            uint64_t bits = arrived || leg.from_packets ? (uint64_t)unit.words[2] << 32 | unit.words[0]
-                                                        : bytes_load(leg.source + at, leg.bytes - at);
-            if (!copies) {
-                totals_add(totals, reduction, {bits, leg.scalar, item.leg == 0});
-                if (item.leg + 1 < move.count)
+            uint64_t bits = arrived || from_ll ? (uint64_t)unit.words[2] << 32 | unit.words[0]
+                                               : bytes_load(operand.source + at, operand.bytes - at);
+            if (reduction.sources) {
+                totals_add(totals, of_sources, {bits, operand.scalar, item.operand == 0});
+                if (item.operand + 1 < move.count)
                     continue;
                 bits = totals_pack(totals, reduction);
             }
-#pragma unroll 1
-            for (uint32_t reader = move.to_all && !copies ? 0 : item.leg; reader <= item.leg; reader++)
-                unit_publish(move.legs[reader], at, bits, packets, tag);
-            if (leg.target)
-                unit_store(leg.target + at, leg.bytes - at, bits);
+            unit_deliver(move, reduction, item.operand, at, totals, bits, flag);
         }
     }
 }

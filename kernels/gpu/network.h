@@ -7,9 +7,9 @@
 
 #define GPU_NETWORK_KERNEL "ferry_network"
 
-/* Lane l of the collectives runs in block l, and the p2p engines in the last blocks. */
+/* The p2p engines run in the last blocks. */
 struct network_launch {
-    struct launch launch; /* its queues are those within the node */
+    struct launch launch; /* its queues are all but those of remote transfers */
     struct port port;
     struct work_partition partition;
 };

@@ -90,7 +90,7 @@ PORTABLE bool round_is_last(const struct rma_launch &launch)
 PORTABLE uint64_t round_finish(const struct rma_launch &launch)
 {
     struct rma_cursor cursor = {};
-    struct vigil vigil = {};
+    struct wait_status wait = {};
     uint64_t failure = word_load(&launch.context.counters->failure), departed;
 
     for (uint32_t polls = 1; !failure && !rma_advance(&launch.round, &cursor); polls++) {
@@ -98,9 +98,9 @@ PORTABLE uint64_t round_finish(const struct rma_launch &launch)
             failure = rma_failure(&launch.round, cursor.ended, launch.round.count, launch.context.status,
                                   &departed);
         if (polls % RMA_POLLS_PER_SHOW == 0)
-            rma_show_wait(&launch.round, &cursor, &vigil, launch.context.status, wall_clock());
+            rma_show_wait(&launch.round, &cursor, &wait, launch.context.status, wall_clock());
     }
-    vigil_end(&vigil, launch.context.status);
+    wait_status_end(&wait, launch.context.status);
     return failure;
 }
 
@@ -110,8 +110,8 @@ KERNEL(ferry_one_sided, struct rma_launch)
     const struct rma_launch &launch = KERNEL_ARGUMENT(struct rma_launch);
     const struct launch_context &context = launch.context;
 
-    replay_count(launch);
     if (thread_index() == 0) {
+        replay_count(launch);
         uint64_t gone = 0;
         uint32_t puts = rma_put_count(&launch.round);
         failure = puts ? rma_failure(&launch.round, 0, puts, context.status, &gone) : 0;

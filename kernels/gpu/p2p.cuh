@@ -12,7 +12,7 @@ PORTABLE uint32_t p2p_progress(NetBlock &net)
         notice_of_status(&net.shared.notice, &net.port, net.block.shared.failure);
     } else if (engine.misses >= NETWORK_PATIENCE) {
         engine.misses = 1;
-        p2p_engine_show_wait(&engine, &net.port, &net.block.shared.vigil, wall_clock());
+        p2p_engine_show_wait(&engine, &net.port, &net.block.shared.wait, wall_clock());
         if (p2p_engine_is_lost(&engine, &net.port, &net.shared.notice))
             net_block_fail(net);
     }
@@ -25,20 +25,19 @@ PORTABLE uint32_t p2p_progress(NetBlock &net)
     if (engine.misses == 0)
         wait_hide(net);
     engine.misses += need == NEED_TIME ? engine.count : 0;
-    net.block.shared.task.plan.packets = false;
     return need;
 }
 
 /* Takes the block's engine as far as it goes. Returns whether it has more to do. */
 PORTABLE bool p2p_visit(NetBlock &net)
 {
-    const struct leg *leg = &net.shared.p2p.leg;
+    const struct operand *operand = &net.shared.p2p.operand;
 
     for (;;) {
         uint32_t need = block_vote(net.block, thread_index() == 0 ? p2p_progress(net) : 0);
         if (need != NEED_MOVE)
             return need == NEED_TIME;
-        legs_move(net.block, true, {nullptr, leg, 1, leg->bytes, false}, {}, leg_facts(*leg));
+        operands_move(net.block, operand, 1, {}, false);
         block_sync();
     }
 }

@@ -1,10 +1,13 @@
 /*
  * The few primitives in which HIP and CUDA differ. Nothing above them knows the width of a wavefront.
  *
+ *   thread_index                  opaque, so that what follows from it takes no registers across the moves
  *   device_add, device_swap_if    relaxed atomics among this GPU's blocks, which return the old value
  *   word_load, word_store         relaxed, at system scope
+ *   system_fence                  releases and acquires at system scope
+ *   store_load_fence              also orders earlier stores before later loads
  *   poll_load, poll_acquire       together, an acquiring load at system scope
- *   packets_load, packets_store   two such words side by side, each whole but in no order
+ *   ll_load, ll_store             two such words side by side, each whole but in no order
  *   vector_load, vector_store     plain accesses of 16 aligned bytes
  *   vector_*_last                 the same, of data that this kernel is done with: caches may drop it first
  *   vectors_prefetch              may start to bring one or more whole vectors into this GPU's cache

@@ -11,7 +11,10 @@ constexpr bool KERNEL_END_RELEASES = true;
 
 PORTABLE uint32_t thread_index()
 {
-    return threadIdx.x;
+    uint32_t index;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+    __builtin_assume(index < GPU_THREADS);
+    return index;
 }
 
 PORTABLE uint32_t block_index()
@@ -70,6 +73,11 @@ PORTABLE void system_fence()
     asm volatile("fence.acq_rel.sys;" ::: "memory");
 }
 
+PORTABLE void store_load_fence()
+{
+    asm volatile("fence.sc.sys;" ::: "memory");
+}
+
 /* An acquiring load costs no more than a relaxed one here, while a fence costs a microsecond. */
 PORTABLE uint64_t poll_load(const uint64_t *from)
 {
@@ -82,14 +90,14 @@ PORTABLE void poll_acquire()
 {
 }
 
-PORTABLE Vector packets_load(const char *from)
+PORTABLE Vector ll_load(const char *from)
 {
     uint64_t low, high;
     asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(low), "=l"(high) : "l"(from));
     return {{(uint32_t)low, (uint32_t)(low >> 32), (uint32_t)high, (uint32_t)(high >> 32)}};
 }
 
-PORTABLE void packets_store(char *to, uint64_t low, uint64_t high)
+PORTABLE void ll_store(char *to, uint64_t low, uint64_t high)
 {
     asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(to), "l"(low), "l"(high));
 }

@@ -28,7 +28,10 @@ PORTABLE __attribute__((address_space(1))) T *global(const void *pointer)
 
 PORTABLE uint32_t thread_index()
 {
-    return __builtin_amdgcn_workitem_id_x();
+    uint32_t index = __builtin_amdgcn_workitem_id_x();
+    asm volatile("" : "+v"(index));
+    __builtin_assume(index < GPU_THREADS);
+    return index;
 }
 
 PORTABLE uint32_t block_index()
@@ -96,6 +99,13 @@ PORTABLE void system_fence()
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
 }
 
+/* The stores in question are at system scope, so they are visible once they have been acknowledged. */
+PORTABLE void store_load_fence()
+{
+    accesses_drain();
+    __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "");
+}
+
 /* Acquiring invalidates caches that other kernels share, so it is done once and not on every poll. */
 PORTABLE uint64_t poll_load(const uint64_t *from)
 {
@@ -107,13 +117,13 @@ PORTABLE void poll_acquire()
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
 }
 
-PORTABLE Vector packets_load(const char *from)
+PORTABLE Vector ll_load(const char *from)
 {
     uint64_t low = word_load((const uint64_t *)from), high = word_load((const uint64_t *)from + 1);
     return {{(uint32_t)low, (uint32_t)(low >> 32), (uint32_t)high, (uint32_t)(high >> 32)}};
 }
 
-PORTABLE void packets_store(char *to, uint64_t low, uint64_t high)
+PORTABLE void ll_store(char *to, uint64_t low, uint64_t high)
 {
     word_store((uint64_t *)to, low);
     word_store((uint64_t *)to + 1, high);

@@ -122,7 +122,7 @@ PORTABLE enum need p2p_engine_advance(struct p2p_engine *engine, const struct po
     return engine->count ? NEED_TIME : NEED_NOTHING;
 }
 
-/* A peer's word of a mismatch has no details. This rank's lanes and other transfers get a moment to find
+/* A peer's word of a mismatch has no details. This rank's channels and other transfers get a moment to find
  * some. */
 PORTABLE bool failure_is_unconfirmed(const volatile struct status_page *status, uint64_t failure)
 {
@@ -166,7 +166,7 @@ PORTABLE bool p2p_engine_is_lost(struct p2p_engine *engine, const struct port *p
 
 /* The daemon ends a wait that is shown for a failed rank. So that one comes first, unless it is a fetch. */
 PORTABLE void p2p_engine_show_wait(const struct p2p_engine *engine, const struct port *port,
-                                   struct vigil *vigil, uint64_t now)
+                                   struct wait_status *wait, uint64_t now)
 {
     const struct signature *shown = NULL;
 
@@ -181,12 +181,12 @@ PORTABLE void p2p_engine_show_wait(const struct p2p_engine *engine, const struct
         at = transfer->next;
     }
     if (!shown) {
-        vigil_end(vigil, port->status);
+        wait_status_end(wait, port->status);
         return;
     }
     status_show_call(port->status, shown, RANK_OF_JOB | shown->root);
-    vigil_show(vigil, port->status, WAIT_OTHER,
-               WAIT_WHAT(shown->kind, shown->grouped, RANK_OF_JOB | shown->root), now);
+    wait_status_show(wait, port->status, WAIT_OTHER,
+                     WAIT_WHAT(shown->kind, shown->grouped, RANK_OF_JOB | shown->root), now);
 }
 
 /* Tells each peer that has a transfer left. */

@@ -16,8 +16,8 @@
  */
 #pragma once
 
-#include "kernels/leg.h"
 #include "kernels/net/port.h"
+#include "kernels/operand.h"
 
 /* `ready` is the count of receives above the size of the latest, plus one. No memory holds a larger size. */
 #define READY_WORD(count, bytes) ((uint64_t)(count) << 48 | (least(bytes, 1ull << 47) + 1))
@@ -67,13 +67,13 @@ enum transfer_stage {
 struct p2p_engine {
     const struct work *works;
     struct transfer *transfers;
-    uint32_t first, last; /* of its ring of transfers */
-    uint32_t count;       /* in the ring */
-    uint32_t slots;       /* a bit for each that it may use, in either direction */
-    uint32_t slots_taken; /* by its receives */
-    uint32_t misses;      /* rounds in vain since it last moved */
-    uint64_t now;         /* on the clock of the status page's `clock_khz` */
-    struct leg leg;       /* that the executor must copy */
+    uint32_t first, last;   /* of its ring of transfers */
+    uint32_t count;         /* in the ring */
+    uint32_t slots;         /* a bit for each that it may use, in either direction */
+    uint32_t slots_taken;   /* by its receives */
+    uint32_t misses;        /* rounds in vain since it last moved */
+    uint64_t now;           /* on the clock of the status page's `clock_khz` */
+    struct operand operand; /* that the executor must copy */
 };
 
 /* One visit to a transfer. */
@@ -136,9 +136,10 @@ PORTABLE enum p2p_result p2p_op_enter(const struct p2p_op *op, enum transfer_sta
 /* The copy is over before the engine goes on. */
 PORTABLE enum p2p_result p2p_op_copy(const struct p2p_op *op, const char *from, char *to, uint64_t bytes)
 {
-    struct leg leg = {from, to, NULL, 0, (uint32_t)bytes, 0};
+    struct operand operand = {from, to, NULL, 0, (uint32_t)bytes, 0, 0};
 
-    op->engine->leg = leg;
+    operand.flags = (uint16_t)operand_flags(&operand);
+    op->engine->operand = operand;
     return bytes ? P2P_COPY : P2P_MOVED;
 }
 

@@ -17,20 +17,38 @@
 #endif
 
 /* What the caller must do before it calls again. */
-enum need { NEED_NOTHING, NEED_TIME, NEED_MOVE, NEED_BARRIER };
+enum need { NEED_NOTHING, NEED_TIME, NEED_MOVE };
 
-/* Every block may post twice after it has found room. */
-PORTABLE bool port_has_room(const struct port *port)
+/* Whether the queue has room for that many tickets, and for two more entries from every block. */
+PORTABLE bool port_holds(const struct port *port, uint64_t tickets)
 {
     struct port_counters *counters = port->counters;
-    uint64_t tickets = word_load(&counters->tickets) + 2 * MAX_LANES;
 
+    tickets += 2 * MAX_CHANNELS;
     if (tickets <= word_load(&counters->completed) + QUEUE_SLOTS)
         return true;
     uint64_t completed = poll_load(&port->queue->completed);
     poll_acquire();
     word_store(&counters->completed, completed);
     return tickets <= completed + QUEUE_SLOTS;
+}
+
+/* If so, the block may call port_put() twice. */
+PORTABLE bool port_has_room(const struct port *port)
+{
+    return port_holds(port, word_load(&port->counters->tickets));
+}
+
+/* Takes `count` tickets from *first on, unless the queue is too full. */
+PORTABLE bool port_reserve(const struct port *port, uint32_t count, uint64_t *first)
+{
+    for (uint64_t seen = word_load(&port->counters->tickets); port_holds(port, seen + count);) {
+        *first = seen;
+        seen = device_swap_if(&port->counters->tickets, *first, *first + count);
+        if (seen == *first)
+            return true;
+    }
+    return false;
 }
 
 struct put {
@@ -41,15 +59,13 @@ struct put {
     uint64_t value;  /* to which the signal word is set, or 0 for no signal */
 };
 
-/* Releases all that the block did before its last barrier. Returns the queue's `completed` once it has
- * landed. For a get too, `from` is this rank's side. */
-PORTABLE uint64_t port_post(const struct port *port, const struct put *put, enum wqe_op op,
-                            uint32_t signal_key)
+/* Releases all that the block did before its last barrier. For a get too, `from` is this rank's side. */
+PORTABLE void port_write(const struct port *port, const struct put *put, enum wqe_op op, uint32_t signal_key,
+                         uint64_t ticket)
 {
     static_assert(offsetof(struct wqe, local_key) == 40 && offsetof(struct wqe, signal_key) == 48 &&
                       offsetof(struct wqe, op) == 56 && offsetof(struct wqe, stamp) == 60,
                   "it is written in words");
-    uint64_t ticket = device_add(&port->counters->tickets, 1);
     uint64_t *words = (uint64_t *)&port->queue->slots[ticket % QUEUE_SLOTS];
 
     word_store(words, put->from);
@@ -61,6 +77,15 @@ PORTABLE uint64_t port_post(const struct port *port, const struct put *put, enum
     word_store(words + 6, (uint64_t)put->peer << 32 | signal_key);
     system_fence();
     word_store(words + 7, (uint64_t)QUEUE_STAMP(ticket) << 32 | WQE_SET_SIGNAL << 8 | op);
+}
+
+/* The same with a ticket of its own. Returns the queue's `completed` once it has landed. */
+PORTABLE uint64_t port_post(const struct port *port, const struct put *put, enum wqe_op op,
+                            uint32_t signal_key)
+{
+    uint64_t ticket = device_add(&port->counters->tickets, 1);
+
+    port_write(port, put, op, signal_key, ticket);
     return ticket + 1;
 }
 

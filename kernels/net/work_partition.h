@@ -7,10 +7,9 @@
 #include "kernels/task.h"
 
 struct work_partition {
-    uint32_t routed, remote; /* where the second and the third part begin */
-    uint32_t lanes;          /* the most that a collective has */
+    uint32_t remote; /* where the third part begins */
     uint32_t p2p_engines;
-    uint32_t firsts[MAX_LANES]; /* by engine: the first work of its first queue, plus one */
+    uint32_t firsts[MAX_CHANNELS]; /* by engine: the first work of its first queue, plus one */
 };
 
 #ifndef __cplusplus
@@ -18,14 +17,10 @@ struct work_partition {
 static inline void work_partition_init(struct work *works, uint32_t count, uint32_t p2p_engines,
                                        struct work_partition *partition)
 {
-    uint32_t index = 0, queues = 0, *links[MAX_LANES];
+    uint32_t index = 0, queues = 0, *links[MAX_CHANNELS];
 
-    while (index < count && !works[index].is_remote && work_family(&works[index]) != FAMILY_COLLECTIVE)
+    while (index < count && !works[index].is_remote)
         index = works[index].queue_end;
-    partition->routed = index;
-    for (partition->lanes = 0; index < count && !works[index].is_remote; index++)
-        if (works[index].lanes > partition->lanes)
-            partition->lanes = works[index].lanes;
     partition->remote = index;
 
     for (; index < count; index = works[index].queue_end, queues++) {

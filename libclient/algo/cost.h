@@ -1,13 +1,13 @@
-/* Estimates how long works take, from their plans. docs/reference/api.md states the model. */
+/* Estimates how long works take, from their algorithms. docs/reference/api.md states the model. */
 #pragma once
 
 #include "libclient/algo/network.h"
 
 /* In microseconds, and bytes per microsecond. */
 struct cost_rates {
-    double exchange;   /* what each rank of a team adds to an exchange within the node */
-    double lane_speed; /* of one lane's moves */
-    double message;    /* between two nodes */
+    double exchange;      /* what each rank of a team adds to an exchange within the node */
+    double channel_speed; /* of one channel's moves */
+    double message;       /* between two nodes */
     double link_speed;
     bool link_per_rank; /* or else a node's ranks share one */
 };
@@ -25,11 +25,9 @@ enum cost_path {
     PATH_COUNT,
 };
 
-/* What a group asks of one communicator. Its maker sets the first four, and the rest starts as zeros. */
+/* What a group asks of one communicator. Its maker sets the first two, and the rest starts as zeros. */
 struct cost {
     const struct planner *planner;
-    const struct network_planner *network; /* NULL on one node */
-    uint32_t rank;                         /* within the node */
     struct cost_rates rates;
 
     double times[PATH_COUNT];

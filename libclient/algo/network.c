@@ -1,73 +1,98 @@
-/* Lays out the network arena, and fits calls to it and to the topology. */
+/* Lays out the network arena and the pool, and fits calls to them and to the topology. */
 #include "libclient/algo/network.h"
 
-#include "kernels/net/route.h"
+#include <sys/param.h>
+
+#include "kernels/task.h"
+#include "libclient/algo/layout.h"
+#include "libclient/algo/net/net.h"
 #include "libclient/algo/p2p_layout.h"
 
-enum {
-    KIB = 1024,
-    AREA_BYTES = 512 * KIB,
-    LEAST_BLOCK = 16,
-};
+enum { KIB = 1024, LEAST_CELL = 16, MOST_WIDENING = 4, PAIR_STAGING_BYTES = 4096 * KIB };
 
 const struct network_tuning network_tuning_cpu = {
-    .lanes = 4,
-    .area_bytes = AREA_BYTES,
-    .staging_bytes = 256 * KIB,
-    .direct_bytes = 64 * KIB,
+    .channels = 4,
+    .chunk_bytes = 256 * KIB,
+    .staging_bytes = 512 * KIB,
+    .oneshot_bytes = 64 * KIB,
     .rail_bytes = 32 * KIB,
-    .lane_bytes = 128 * KIB,
+    .channel_bytes = 128 * KIB,
 };
 
 const struct network_tuning network_tuning_gpu = {
-    .lanes = 8,
-    .area_bytes = AREA_BYTES,
-    .staging_bytes = 512 * KIB,
-    .direct_bytes = 64 * KIB,
+    .channels = 8,
+    .chunk_bytes = 512 * KIB,
+    .staging_bytes = 1024 * KIB,
+    .oneshot_bytes = 64 * KIB,
     .rail_bytes = 32 * KIB,
-    .lane_bytes = 64 * KIB,
+    .channel_bytes = 64 * KIB,
 };
 
-/* Cuts keep 16-byte accesses aligned, and large ones keep cache lines whole. */
-static uint64_t cut_down(uint64_t bytes)
-{
-    return bytes & ~(uint64_t)(bytes < KIB ? 15 : 127);
-}
-
-static void layout_init(struct network_planner *network)
-{
-    const struct network_tuning *tuning = &network->tuning;
-    struct network_layout *layout = &network->layout;
-
-    *layout = (struct network_layout){
-        .lanes = tuning->lanes,
-        .area_bytes = tuning->area_bytes,
-        .staging_bytes = tuning->staging_bytes,
-    };
-    network->arena_bytes = network_lane_mailbox(tuning->lanes);
-    network->pool_bytes = network_area(layout, tuning->lanes, 0);
-    p2p_layout_init(&layout->p2p, network->topology.ranks, &network->arena_bytes, &network->pool_bytes);
-}
-
-/* A CPU takes lanes by turns to keep the network busy, which would gain a transfer within the node nothing.
+/* How many cells of ranks' blocks the regions of level 0 must hold, with each digit's piece at its largest.
  */
+static uint32_t level_zero_cells(const struct rank_map *rank_map)
+{
+    const struct node_tree *tree = &rank_map->tree;
+    uint32_t nodes = tree->radices[0] * (tree->groups + (uint32_t)divide_up(tree->extras, tree->radices[0]));
+
+    return nodes * (uint32_t)divide_up(rank_map->widest, rank_map->rails);
+}
+
+/* ReduceScatter stages a cell for every rank. In a job so large that this needs more room, fewer channels get
+ * it. */
+static void tuning_fit(struct network_tuning *tuning, const struct rank_map *rank_map)
+{
+    tuning->staging_bytes =
+        (uint32_t)cut_into(MAX(tuning->staging_bytes, LEAST_CELL * (rank_map->ranks + rank_map->widest)), 1);
+    if (rank_map->widest > 1)
+        tuning->chunk_bytes = MIN(tuning->chunk_bytes, tuning->staging_bytes / rank_map->rails);
+    tuning->chunk_bytes = MAX(tuning->chunk_bytes, LEAST_CELL * MOST_WIDENING * level_zero_cells(rank_map));
+    tuning->channels = MIN(tuning->channels, COLLECTIVE_STAGING_BYTES / (2 * tuning->staging_bytes));
+}
+
+/* A leaf with an extra node's blocks is up to twice the average. */
+static void regions_place(struct network_planner *network)
+{
+    const struct node_tree *tree = &network->rank_map->tree;
+    uint32_t leaves = tree_leaves_before(tree, 0);
+
+    for (uint32_t level = 0; level <= tree->levels; level++) {
+        uint64_t share = (uint64_t)tree_leaves_before(tree, level) * (level && tree->extras ? 2 : 1);
+        uint32_t bytes = (uint32_t)divide_up(network->tuning.chunk_bytes * share, leaves);
+        for (uint32_t kind = 0; kind < (level < tree->levels ? NET_REGIONS : REGION_GATHERED); kind++) {
+            uint32_t least_bytes = level < tree->levels ? network->tuning.oneshot_bytes : 0;
+            network->regions[level][kind] = network->layout.buffer_bytes;
+            network->layout.buffer_bytes += roundup(MAX(bytes, least_bytes), NET_REGION_UNIT);
+        }
+    }
+}
+
+/* A CPU alternates between channels to keep the network busy, which would gain a transfer within the node
+ * nothing. */
 void network_planner_init(struct network_planner *network, struct planner *planner,
                           const struct tuning *tuning, const struct network_tuning *network_tuning,
                           const struct rank_map *rank_map, uint32_t rank)
 {
-    struct tuning local = *tuning;
-
-    network->tuning = *network_tuning;
-    network->rank_map = rank_map;
+    *network = (struct network_planner){*network_tuning, (enum partial_sums)tuning->partial_sums,
+                                        .rank_map = rank_map};
+    tuning_fit(&network->tuning, rank_map);
     topology_init(&network->topology, rank_map, rank);
-    while (network->tuning.area_bytes < LEAST_BLOCK * (3 * network->topology.nodes + 1))
-        network->tuning.area_bytes *= 2; /* an area has three blocks for each node */
-    layout_init(network);
+    network->layout.channels = network->tuning.channels;
+    regions_place(network);
+    network->arena_bytes = network_mailbox(network->layout.channels);
+    network->pool_bytes = network_buffer(&network->layout, network->layout.channels, 0);
+    p2p_layout_init(&network->layout.p2p, rank_map->ranks, &network->arena_bytes, &network->pool_bytes);
 
-    local.lanes = network_tuning->lanes;
-    local.slot_bytes = local.pair_slot_bytes = network_tuning->staging_bytes;
-    planner_init(planner, &local, topology_node_size(&network->topology, network->topology.node));
-    planner->layout.pair.lanes = (uint32_t)least(planner->layout.pair.lanes, tuning->lanes);
+    uint32_t members = topology_node_size(&network->topology, network->topology.node);
+    struct tuning local = *tuning;
+    local.channels = network->tuning.channels;
+    local.staging_bytes = network->tuning.staging_bytes;
+    local.pair_staging_bytes =
+        MIN(tuning->pair_staging_bytes, PAIR_STAGING_BYTES / (members * local.channels));
+    local.group_ll_bytes = 0;
+    planner_init(planner, &local, members, rank_map->locations[rank].member);
+    planner->layout = arena_layout_make(&local, members, tuning->channels);
+    planner->network = network;
 }
 
 void network_address(const struct network_planner *network, struct work *work)
@@ -81,77 +106,115 @@ void network_address(const struct network_planner *network, struct work *work)
         work->signature.root = seat.member;
 }
 
+static const struct algorithm *algorithm_of(enum operation_kind kind)
+{
+    static const struct algorithm *const by_kind[OPERATION_KIND_COUNT] = {
+        [OPERATION_ALL_REDUCE_BIAS] = &net_all_reduce_bias,
+        [OPERATION_REDUCE] = &net_reduce,
+        [OPERATION_REDUCE_SCATTER] = &net_reduce_scatter,
+        [OPERATION_ALL_GATHER] = &net_all_gather,
+        [OPERATION_BROADCAST] = &net_broadcast,
+    };
+    return by_kind[kind] ? by_kind[kind] : &net_all_reduce;
+}
+
+/* bf16 has the range of fp32, so its partial sums cannot overflow. Nodes of one rank in one join have none.
+ */
+static uint32_t widening_of(const struct network_planner *network, const struct signature *signature)
+{
+    const struct rank_map *rank_map = network->rank_map;
+    bool has_partials =
+        rank_map->widest > 1 || rank_map->tree.levels > 1 || signature->op == REDUCE_PREMUL_SUM;
+
+    if (!signature_reduces(signature) || !type_accumulates_wider(signature->type) || !has_partials ||
+        signature->op == REDUCE_MAX || signature->op == REDUCE_MIN ||
+        network->partial_sums > (signature->type == TYPE_BF16 ? PARTIAL_SUMS_FP32 : PARTIAL_SUMS_AUTO))
+        return 1;
+    return sizeof(float) / element_bytes((enum element_type)signature->type);
+}
+
 static uint32_t share_count(uint64_t bytes, uint32_t each, uint32_t most)
 {
-    uint32_t shares = (uint32_t)least(bytes / each, most);
-    return shares > 1 ? shares : 1;
+    return (uint32_t)MAX(MIN(bytes / each, most), 1);
 }
 
-/* Two nodes exchange as much directly as in slices, and in one round. */
-static void route_choose(const struct network_planner *network, struct work *work)
+/* A last level of two nodes exchanges as much in one round as in two. Extra nodes get their result going
+ * down. */
+static uint32_t levels_to_scatter(const struct network_planner *network, uint64_t bytes, uint32_t widening)
 {
-    const struct topology *topology = &network->topology;
-    struct rank_location root = network->rank_map->locations[work->signature.root];
-    uint32_t rails = topology->rails;
+    const struct node_tree *tree = &network->rank_map->tree;
+    uint32_t level = 0;
 
-    if (!work_is_by_rank(work))
-        rails = share_count(work->stride, network->tuning.rail_bytes, rails);
-    bool small = work->stride / rails <= network->tuning.direct_bytes / topology->nodes &&
-                 (topology->nodes <= MAX_LOCAL_RANKS || !work_reduces(work) || work->stride == 0);
-    work->route = (struct route_choice){.root_node = root.node,
-                                        .root_member = (uint8_t)root.member,
-                                        .rails = (uint8_t)rails,
-                                        .sliced = !work_is_by_rank(work) && topology->nodes > 2 && !small};
+    for (; level < tree->levels; bytes = divide_up(bytes, tree->radices[level++])) {
+        uint32_t radix = MAX(tree->radices[level], level + 1 < tree->levels ? tree->radices[level + 1] : 0);
+        bool is_small =
+            radix == 2 || cut_into(bytes, 1) * widening * (radix - 1) <= network->tuning.oneshot_bytes;
+        if (is_small && (level > 0 || !tree->extras))
+            break;
+    }
+    return level;
 }
 
-static void route_cut(const struct network_planner *network, struct work *work)
+/* Chunks are as equal as they can be, since messages carry whole cells. Each has `cells` of at most `most`
+ * bytes. */
+static void chunks_cut(struct work *work, uint32_t cells, uint64_t most)
+{
+    uint64_t chunks = MAX(divide_up(work->span, cut_down(most) * cells), 1);
+
+    work->net_cell = (uint32_t)cut_into(work->span, chunks * cells);
+    work->chunk = work->direct_chunk = work->net_cell * cells;
+}
+
+static void slices_cut(const struct network_planner *network, struct team *team, struct work *work,
+                       uint32_t channels)
 {
     const struct network_tuning *tuning = &network->tuning;
-    uint64_t on_rail =
-        work_is_by_rank(work) ? work->stride * network->topology.nodes : work->stride / work->route.rails;
-    uint32_t most = (uint32_t)least(tuning->lanes, share_count(work->stride, LEAST_BLOCK, MAX_LANES));
+    const struct node_tree *tree = &network->rank_map->tree;
+    uint64_t most = tuning->chunk_bytes / work->widening;
 
-    if (work->max_channels && work->max_channels < most)
-        most = work->max_channels;
-    work->lanes = (uint8_t)share_count(on_rail, tuning->lane_bytes, most);
-    uint64_t span = (work->stride + work->lanes - 1) / work->lanes;
-    work->span = cut_down(span + (span < KIB ? 15 : 127));
-    work->chunk = (uint32_t)cut_down(least(tuning->area_bytes / work_area_blocks(work, &network->topology),
-                                           tuning->staging_bytes / work->route.rails));
-    work->direct_chunk = work->chunk;
+    team->rails = share_count(work->total, tuning->rail_bytes, network->topology.rails);
+    work->stride = cut_into(work->total, team->rails);
+    work->channels = (uint8_t)share_count(work->stride, tuning->channel_bytes, channels);
+    work->span = cut_into(work->stride, work->channels);
+    if (network->topology.widest > 1)
+        most = MIN(most, tuning->staging_bytes / team->rails);
+    if (work->signature.kind == OPERATION_ALL_REDUCE_BIAS && network->topology.rails == 1)
+        most = MIN(most, MIN(tuning->staging_bytes, LONE_STAGING_BYTES / (2 * tuning->channels)));
+    team->scattered = levels_to_scatter(network, MIN(work->span, most), work->widening);
+
+    uint32_t cells = tree_leaves_before(tree, 0) / tree_leaves_before(tree, team->scattered);
+    chunks_cut(work, cells, most / cells);
 }
 
-/* Whether a rail other than its own reads this rank's input, block by block. */
-static bool route_lends(const struct network_planner *network, const struct work *work, uint32_t members)
+static void blocks_cut(const struct network_planner *network, struct team *team, struct work *work,
+                       uint32_t channels)
 {
-    uint32_t rank = network->topology.rank, member = network->rank_map->locations[rank].member;
+    const struct rank_map *rank_map = network->rank_map;
+    const struct network_tuning *tuning = &network->tuning;
+    uint32_t on_rail = rank_map->rail_starts[1];
+    uint32_t staged = signature_reduces(&work->signature) ? rank_map->ranks + rank_map->widest : 1 + on_rail;
+    uint64_t most = tuning->chunk_bytes / (work->widening * level_zero_cells(rank_map));
 
-    if (work->stride == 0 || work_packs(work, &network->topology, members))
-        return false;
-    if (work->signature.kind == OPERATION_ALL_GATHER)
-        return member >= work->route.rails;
-    return (work_reduces(work) || rank == work->signature.root) && (member != 0 || work->route.rails > 1);
+    team->rails = rank_map->rails;
+    team->scattered = rank_map->tree.levels;
+    work->stride = work->total;
+    work->channels = (uint8_t)share_count(work->stride * on_rail, tuning->channel_bytes,
+                                          share_count(work->stride, LEAST_CELL, channels));
+    work->span = cut_into(work->stride, work->channels);
+    chunks_cut(work, 1, rank_map->widest > 1 ? MIN(most, tuning->staging_bytes / staged) : most);
 }
 
-/* A route has no steps, and borrows a plan only to say whether it publishes its input. */
-static void route_plan(const struct network_planner *network, uint32_t members, struct work *work)
+struct plan network_cut(const struct network_planner *network, struct team team, struct work *work,
+                        uint32_t channels)
 {
-    const struct signature *signature = &work->signature;
-    bool has_data = signature->kind <= OPERATION_BROADCAST;
+    const struct algorithm *algorithm = algorithm_of((enum operation_kind)work->signature.kind);
+    bool has_data = work->signature.kind == algorithm->kind;
 
-    work->stride = has_data ? signature->count * element_bytes((enum element_type)signature->type) : 0;
-    route_choose(network, work);
-    route_cut(network, work);
-    work->plan = (uint8_t)PLAN_INDEX(
-        route_lends(network, work, members) ? ALGORITHM_REDUCE_SCATTER : ALGORITHM_LOCAL_COPY, false);
-}
-
-void network_plan(const struct network_planner *network, const struct planner *planner, struct work *work)
-{
-    if (work_family(work) == FAMILY_COLLECTIVE)
-        route_plan(network, planner->layout.ranks, work);
-    else if (!work->is_remote)
-        planner_plan(planner, network->rank_map->locations[network->topology.rank].member, work);
-    else
-        work->may_differ = planner->tuning.sizes_may_differ;
+    team.network = network;
+    team.root = has_data ? work->signature.root : 0;
+    work->total = has_data ? signature_bytes(&work->signature) : 0;
+    work->widening = (uint8_t)widening_of(network, &work->signature);
+    (algorithm->cut == BLOCKS_SLICES ? slices_cut : blocks_cut)(network, &team, work,
+                                                                MIN(channels, network->tuning.channels));
+    return (struct plan){algorithm, team, .ll = false};
 }

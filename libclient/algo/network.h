@@ -1,5 +1,4 @@
-/* Plans for a communicator that spans nodes: a pure function of a call's signature and of where the ranks
- * are. */
+/* The part of the planner for a communicator that spans nodes. */
 #pragma once
 
 #include "kernels/net/layout.h"
@@ -8,20 +7,26 @@
 
 /* What suits an executor across nodes. The ranks of a communicator must all use the same. */
 struct network_tuning {
-    uint32_t lanes;
-    uint32_t area_bytes, staging_bytes;
-    uint32_t direct_bytes; /* the most that a rail gathers to spare a second sweep */
-    uint32_t rail_bytes;   /* a further rail is worth it for each this many bytes, */
-    uint32_t lane_bytes;   /* and a further lane for each this many on a rail */
+    uint32_t channels;
+    uint32_t chunk_bytes;   /* at most, on one rail and channel, */
+    uint32_t staging_bytes; /* and on all rails */
+    uint32_t oneshot_bytes; /* the most that a node receives at one level to spare a round */
+    uint32_t rail_bytes;    /* a further rail is worth it for each this many bytes, */
+    uint32_t channel_bytes; /* and a further channel for each this many on a rail */
 };
 
 extern const struct network_tuning network_tuning_cpu, network_tuning_gpu;
 
+/* A network buffer has these for each level of the tree, and the first two for the hop of an extra node. */
+enum net_region { REGION_OUTGOING, REGION_INCOMING, REGION_GATHERED, NET_REGIONS };
+
 struct network_planner {
-    struct network_tuning tuning;
+    struct network_tuning tuning; /* as fitted to the job */
+    enum partial_sums partial_sums;
     const struct rank_map *rank_map;
     struct topology topology;
     struct network_layout layout;
+    uint32_t regions[TREE_MAX_LEVELS + 1][NET_REGIONS]; /* offsets in a network buffer */
     uint32_t arena_bytes, pool_bytes;
 };
 
@@ -34,7 +39,8 @@ void network_planner_init(struct network_planner *network, struct planner *plann
 void network_address(const struct network_planner *network, struct work *work);
 
 /*
- * As planner_plan(), for a work that has been addressed. Gather, Scatter and AlltoAll only compare
+ * As planner_cut() for a collective, and it sets the chunks too. Gather, Scatter and AlltoAll only compare
  * signatures: their data goes as transfers.
  */
-void network_plan(const struct network_planner *network, const struct planner *planner, struct work *work);
+struct plan network_cut(const struct network_planner *network, struct team team, struct work *work,
+                        uint32_t channels);

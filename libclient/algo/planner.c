@@ -1,113 +1,74 @@
-/* Lays out the arena, and fits calls to it. */
 #include "libclient/algo/planner.h"
 
-#include "kernels/reduction.h"
+#include <stdlib.h>
+#include <sys/param.h>
+
 #include "kernels/task.h"
+#include "libclient/algo/layout.h"
+#include "libclient/algo/network.h"
+#include "libclient/algo/select.h"
 
 enum {
     KIB = 1024,
     MIB = 1024 * KIB,
-
-    /* The parts of an arena. With the mailboxes, which take under 1 MiB, they add up to 48 MiB at most. */
-    COLLECTIVE_INBOX_BUDGET = 8 * MIB,
-    COLLECTIVE_SLOT_BUDGET = 19 * MIB,
-    PAIR_INBOX_BUDGET = 4 * MIB,
-    PAIR_SLOT_BUDGET = 16 * MIB,
-    PAIR_LEAST_SLOT = 64 * KIB,
 
     /* Beyond this, the three stages of a GPU's AllReduce push each other out of its cache. */
     PUSHING_CHUNK = 64 * KIB,
     LARGEST_CHUNK = 1024 * MIB,
 };
 
+#define TUNING_OF_ALL                                                                                        \
+    .staging_bytes = 256 * KIB, .pair_staging_bytes = 256 * KIB, .send_buffer_bytes = 16 * MIB,              \
+    .ring = MAX_MAILBOX_RING, .partial_sums = PARTIAL_SUMS_AUTO, .send_ahead_bytes = 8 * MIB,                \
+    .root_ahead_bytes = MIB
+
 const struct tuning tuning_cpu = {
-    .lanes = 1,
-    .inbox_bytes = 64 * KIB,
-    .slot_bytes = 256 * KIB,
-    .pair_slot_bytes = 256 * KIB,
-    .packet_bytes = 64,
-    .direct_bytes = 16 * KIB,
-    .pair_direct_bytes = 128 * KIB,
-    .lane_packet_bytes = 1,
-    .lane_bytes = 1,
+    TUNING_OF_ALL,
+    .channels = 1,
+    .ll_bytes = 64 * KIB,
+    .ll_message_bytes = 64,
+    .oneshot_bytes = 16 * KIB,
+    .pair_oneshot_bytes = 128 * KIB,
+    .channel_ll_bytes = 1,
+    .channel_bytes = 1,
+    .wait_us = 50,
+    .wait_bytes_per_us = 16 * KIB,
+    .registered_wait_us = 2000,
 };
 
 const struct tuning tuning_gpu = {
-    .lanes = MAX_LANES,
-    .inbox_bytes = 8 * KIB,
-    .slot_bytes = 256 * KIB,
-    .pair_slot_bytes = 256 * KIB,
-    .packet_bytes = 128 * KIB,
-    .direct_bytes = 1 * MIB,
-    .pair_direct_bytes = 1 * MIB,
+    TUNING_OF_ALL,
+    .channels = MAX_CHANNELS,
+    .ll_bytes = 8 * KIB,
+    .group_ll_bytes = 256 * KIB,
+    .ll_message_bytes = 128 * KIB,
+    .oneshot_bytes = 1 * MIB,
+    .pair_oneshot_bytes = 1 * MIB,
     .pushes = 1,
-    .lane_packet_bytes = 2 * KIB,
-    .lane_bytes = 8 * KIB,
+    .channel_ll_bytes = 2 * KIB,
+    .channel_bytes = 8 * KIB,
+    .wait_us = 15,
+    .wait_bytes_per_us = 256 * KIB,
+    .registered_wait_us = 200,
 };
 
-static uint64_t divide_up(uint64_t value, uint64_t divisor)
+void planner_init(struct planner *planner, const struct tuning *tuning, uint32_t ranks, uint32_t rank)
 {
-    return (value + divisor - 1) / divisor;
+    *planner = (struct planner){*tuning, arena_layout_make(tuning, ranks, MAX_CHANNELS), .rank = rank};
+    for (uint32_t place = 0; place < ranks; place++)
+        planner->ring[place] = (uint8_t)place;
 }
 
-/* Cuts keep 16-byte accesses aligned, and large ones keep cache lines whole. */
-static uint64_t cut_mask(uint64_t bytes)
+void planner_clear(struct planner *planner)
 {
-    return bytes < KIB ? 15 : 127;
+    void *schedule;
+
+    TABLE_EACH (&planner->schedules, schedule)
+        free(schedule);
+    table_free(&planner->schedules);
 }
 
-static uint64_t cut_down(uint64_t bytes)
-{
-    return bytes & ~cut_mask(bytes);
-}
-
-static uint64_t cut_up(uint64_t bytes)
-{
-    return (bytes + cut_mask(bytes)) & ~cut_mask(bytes);
-}
-
-static uint32_t clamp_lanes(uint64_t wanted, uint32_t most)
-{
-    return wanted == 0 ? 1 : (uint32_t)least(wanted, most);
-}
-
-/* Appends to the arena an inbox per lane and rank, and a slot per lane and reader, each twice. */
-static void shape_place(struct channel_shape *shape, struct arena_layout *layout, const struct tuning *tuning,
-                        uint32_t readers, uint32_t inbox_budget, uint32_t slot_budget)
-{
-    uint32_t inboxes = shape->lanes * layout->ranks * 2;
-    uint32_t slots = shape->lanes * readers * 2;
-    uint32_t slot_bytes = shape == &layout->pair ? tuning->pair_slot_bytes : tuning->slot_bytes;
-
-    shape->inbox_bytes = (uint32_t)cut_down(least(tuning->inbox_bytes, inbox_budget / inboxes));
-    shape->slot_bytes = (uint32_t)cut_down(least(slot_bytes, slot_budget / slots));
-    shape->inboxes = layout->bytes;
-    shape->slots = shape->inboxes + inboxes * shape->inbox_bytes;
-    layout->bytes = shape->slots + slots * shape->slot_bytes;
-}
-
-void planner_init(struct planner *planner, const struct tuning *tuning, uint32_t ranks)
-{
-    struct arena_layout *layout = &planner->layout;
-
-    planner->tuning = *tuning;
-    plan_library_build(&planner->library);
-
-    *layout =
-        (struct arena_layout){.ranks = ranks, .collective.lanes = tuning->lanes, .pair.lanes = tuning->lanes};
-    layout->bytes = ARENA_MAILBOXES + arena_channel_count(layout) * 2 * MAILBOX_BYTES;
-    if (ranks == 1) {
-        shape_place(&layout->collective, layout, tuning, 1, 0, MIB);
-        return;
-    }
-    /* With half the lanes each, a send and a receive need not share blocks. */
-    layout->pair.lanes =
-        clamp_lanes(PAIR_SLOT_BUDGET / ((ranks - 1) * 2 * PAIR_LEAST_SLOT), (tuning->lanes + 1) / 2);
-    shape_place(&layout->collective, layout, tuning, 1, COLLECTIVE_INBOX_BUDGET, COLLECTIVE_SLOT_BUDGET);
-    shape_place(&layout->pair, layout, tuning, ranks - 1, PAIR_INBOX_BUDGET, PAIR_SLOT_BUDGET);
-}
-
-static uint64_t signature_bytes(const struct signature *signature)
+uint64_t signature_bytes(const struct signature *signature)
 {
     return signature->count * element_bytes((enum element_type)signature->type);
 }
@@ -146,94 +107,138 @@ uint64_t signature_output_bytes(const struct signature *signature, uint32_t rank
     }
 }
 
-static enum algorithm algorithm_choose(const struct planner *planner, uint32_t rank,
-                                       const struct signature *signature)
+static struct team team_of(const struct planner *planner, const struct work *work)
 {
-    uint32_t ranks = planner->layout.ranks;
-    uint64_t bytes = signature_bytes(signature);
-    bool direct = ranks == 2 || bytes * (ranks - 1) <= planner->tuning.direct_bytes;
+    struct task task;
 
-    if (signature->kind == OPERATION_SEND || signature->kind == OPERATION_RECV)
-        return signature->root == rank ? ALGORITHM_LOCAL_COPY : ALGORITHM_TRANSFER;
-    if (signature->kind == OPERATION_ALL_REDUCE_BIAS)
-        return ALGORITHM_ALL_REDUCE_BIAS;
-    if (ranks == 1)
-        return signature->op == REDUCE_PREMUL_SUM ? ALGORITHM_LOCAL_REDUCE : ALGORITHM_LOCAL_COPY;
-
-    switch (signature->kind) {
-    case OPERATION_ALL_REDUCE:
-        if (ranks == 2)
-            direct = bytes <= planner->tuning.pair_direct_bytes;
-        if (direct)
-            return ALGORITHM_ALL_REDUCE_DIRECT;
-        return planner->tuning.pushes ? ALGORITHM_ALL_REDUCE_PUSHED : ALGORITHM_ALL_REDUCE_SLICED;
-    case OPERATION_REDUCE:
-        return direct ? ALGORITHM_REDUCE_DIRECT : ALGORITHM_REDUCE_SLICED;
-    case OPERATION_BROADCAST:
-        return direct ? ALGORITHM_BROADCAST_DIRECT : ALGORITHM_BROADCAST_SLICED;
-    case OPERATION_REDUCE_SCATTER:
-        return ALGORITHM_REDUCE_SCATTER;
-    case OPERATION_ALL_GATHER:
-        return ALGORITHM_ALL_GATHER;
-    case OPERATION_GATHER:
-        return ALGORITHM_GATHER;
-    case OPERATION_SCATTER:
-        return ALGORITHM_SCATTER;
-    default:
-        return ALGORITHM_ALL_TO_ALL;
-    }
+    task_place(&task, work, planner->layout.ranks, planner->rank, work->first_channel);
+    return (struct team){.size = task.size,
+                         .me = task.me,
+                         .root = task.family == FAMILY_COLLECTIVE ? work->signature.root : 0,
+                         .ring = planner->ring,
+                         .may_push = planner->tuning.pushes};
 }
 
-static void work_cut_blocks(struct work *work, const struct plan *plan, uint32_t ranks)
+static void channels_cut(struct work *work, uint32_t channel_bytes, uint32_t most)
 {
+    work->channels = (uint8_t)MAX(MIN(divide_up(work->stride, channel_bytes), most), 1);
+    work->span = cut_into(work->stride, work->channels);
+}
+
+static struct choice choice_make(const struct planner *planner, const struct work *work,
+                                 const struct team *team)
+{
+    if (team->size > 1 || work->signature.kind == OPERATION_ALL_REDUCE_BIAS)
+        return select_choice(planner, &work->signature);
+    return (struct choice){.algorithm = work->signature.op == REDUCE_PREMUL_SUM ? &alone_scale : &alone_copy};
+}
+
+/* A channel of a sliced algorithm moves a span of every slice, so its spans may be shorter. */
+static uint32_t channel_bytes_of(const struct tuning *tuning, const struct plan *plan)
+{
+    if (plan->algorithm->cut == BLOCKS_OF_COUNT)
+        return tuning->channel_bytes;
+    return (uint32_t)MAX(divide_up(2ull * tuning->channel_bytes, MAX(plan->team.size, 2)),
+                         tuning->channel_ll_bytes);
+}
+
+/* If the other end may have another size, neither the protocol nor the number of channels can depend on it.
+ */
+static struct plan node_cut(const struct planner *planner, struct work *work, uint32_t most)
+{
+    const struct channel_shape *shape = arena_shape(&planner->layout, work_family(work));
+    struct plan plan = {.team = team_of(planner, work)};
+    struct choice choice = choice_make(planner, work, &plan.team);
+    uint32_t slices = plan.team.size - (choice.algorithm->cut == BLOCKS_NON_ROOT_SLICES);
     uint64_t bytes = signature_bytes(&work->signature);
 
-    if (plan->blocks == BLOCKS_OF_COUNT) {
-        work->stride = bytes;
-        work->total = bytes * ranks;
-    } else {
-        work->stride = cut_up(divide_up(bytes, plan->blocks == BLOCKS_SLICES ? ranks : ranks - 1));
-        work->total = bytes;
+    plan.algorithm = choice.algorithm;
+    work->may_differ = plan.algorithm == &send_receive && planner->tuning.sizes_may_differ;
+    work->stride = plan.algorithm->cut == BLOCKS_OF_COUNT ? bytes : cut_into(bytes, slices);
+    work->total = bytes;
+    most = MIN(MIN(most, shape->channels), choice.max_channels ? choice.max_channels : most);
+    if (work->may_differ) {
+        work->channels = (uint8_t)shape->channels;
+        work->span = cut_into(bytes, work->channels);
+        return plan;
     }
+    if (choice.ll && plan.algorithm->has_ll) {
+        uint32_t exchanges = plan.algorithm->cut == BLOCKS_OF_COUNT ? 1 : 2;
+        channels_cut(work, planner->tuning.channel_ll_bytes, most);
+        plan.ll = work->span * exchanges * LL_EXPANSION <= shape->ll_bytes;
+    }
+    if (!plan.ll)
+        channels_cut(work, channel_bytes_of(&planner->tuning, &plan), most);
+    return plan;
 }
 
-static void work_cut_lanes(struct work *work, uint32_t lane_bytes, uint32_t most)
+struct plan planner_cut(const struct planner *planner, struct work *work, uint32_t channels)
 {
-    if (work->max_channels && work->max_channels < most)
-        most = work->max_channels;
-    work->lanes = (uint8_t)clamp_lanes(divide_up(work->stride, lane_bytes), most);
-    work->span = cut_up(divide_up(work->stride, work->lanes));
+    uint32_t most = work->max_channels ? MIN(work->max_channels, channels) : channels;
+
+    if (planner->network && work_family(work) == FAMILY_COLLECTIVE)
+        return network_cut(planner->network, team_of(planner, work), work, most);
+    return node_cut(planner, work, most);
 }
 
-/* Packets need each exchange to fit in the inbox, and a second one to go from every rank to every other. */
-static bool work_fit_packets(struct work *work, const struct planner *planner, enum algorithm algorithm,
-                             const struct channel_shape *shape)
+/* An algorithm with two exchanges keeps its small chunks even without staging, so that the second one reads
+ * from cache. */
+static void chunks_cut(const struct planner *planner, struct work *work)
 {
-    uint32_t exchanges = planner->library.plans[PLAN_INDEX(algorithm, false)].depth;
+    const struct schedule *schedule = work->schedule;
+    uint32_t staging_bytes = arena_shape(&planner->layout, work_family(work))->staging_bytes;
+    uint32_t room = (uint32_t)cut_down(staging_bytes / schedule->cells);
 
-    if (exchanges != 1 && algorithm != ALGORITHM_ALL_REDUCE_SLICED)
-        return false;
-    if (work->stride * exchanges > planner->tuning.packet_bytes)
-        return false;
-    work_cut_lanes(work, planner->tuning.lane_packet_bytes, shape->lanes);
-    work->chunk = work->direct_chunk = (uint32_t)work->span;
-    return work->span * exchanges * PACKET_EXPANSION <= shape->inbox_bytes;
+    if (schedule->is_ll) {
+        work->chunk = work->direct_chunk = (uint32_t)work->span;
+        return;
+    }
+    if (schedule->pushes)
+        room = MIN(room, PUSHING_CHUNK);
+    work->chunk = schedule->depth == 0 ? LARGEST_CHUNK : room;
+    work->direct_chunk = schedule->depth - schedule->pushes <= 1 ? LARGEST_CHUNK : room;
 }
 
-/* A plan of two exchanges keeps its small chunks even without staging, so that the second one reads from
- * cache. */
-static void work_fit_slots(struct work *work, const struct planner *planner, const struct plan *plan,
-                           const struct channel_shape *shape)
+/* A rank may run ahead if it reads nothing of its peers, and stages nothing but its input. */
+static uint32_t wait_before_running_ahead(const struct planner *planner, const struct work *work, uint32_t me)
 {
-    uint32_t room = (uint32_t)cut_down(shape->slot_bytes / (plan->stages_blocks ? planner->layout.ranks : 1));
+    const struct tuning *tuning = &planner->tuning;
+    const struct schedule *schedule = work->schedule;
+    uint32_t most = work_family(work) == FAMILY_SEND ? tuning->send_ahead_bytes : tuning->root_ahead_bytes;
 
-    if (plan->pushes && room > PUSHING_CHUNK)
-        room = PUSHING_CHUNK;
-    work_cut_lanes(work, planner->tuning.lane_bytes, shape->lanes);
-    if (work->may_differ)
-        work->lanes = (uint8_t)shape->lanes;
-    work->chunk = plan->depth == 0 ? LARGEST_CHUNK : room;
-    work->direct_chunk = plan->depth - plan->pushes <= 1 ? LARGEST_CHUNK : room;
+    if (schedule->staged != BUFFER_BIT(BUFFER_IN) || (schedule->sources & ~(1ull << me)) ||
+        work->total > most)
+        return 0;
+    return tuning->wait_us + (uint32_t)work->total / tuning->wait_bytes_per_us +
+           (work->regions[0].generation && !schedule->is_ll ? tuning->registered_wait_us : 0);
+}
+
+static const struct schedule *schedule_emit(struct planner *planner, const struct plan *plan, uint64_t key)
+{
+    struct builder *builder = malloc(sizeof *builder);
+
+    if (!builder)
+        return NULL;
+    builder_start(builder, plan->team.size, plan->team.me, plan->ll);
+    plan->algorithm->emit(builder, &plan->team);
+    struct schedule *schedule = builder_finish(builder, plan->algorithm->cut != BLOCKS_OF_COUNT);
+    free(builder);
+    if (schedule && table_add(&planner->schedules, key, schedule))
+        return schedule;
+    free(schedule);
+    return NULL;
+}
+
+/* The library is far smaller than 4 GiB, so the low half of an algorithm's address names it. */
+static const struct schedule *schedule_find(struct planner *planner, const struct plan *plan)
+{
+    const struct team *team = &plan->team;
+    uint32_t variant =
+        team->root << 12 | team->rails << 5 | team->scattered << 2 | (team->me != 0) << 1 | plan->ll;
+    uint64_t key = (uint64_t)(uintptr_t)plan->algorithm << 32 | variant;
+    const struct schedule *schedule = table_find(&planner->schedules, key);
+
+    return schedule ? schedule : schedule_emit(planner, plan, key);
 }
 
 static bool work_buffers_overlap(const struct work *work, uint32_t ranks, uint32_t rank)
@@ -243,21 +248,22 @@ static bool work_buffers_overlap(const struct work *work, uint32_t ranks, uint32
            out < in + signature_input_bytes(&work->signature, ranks, rank);
 }
 
-void planner_plan(const struct planner *planner, uint32_t rank, struct work *work)
+bool planner_plan(struct planner *planner, struct work *work, uint32_t channels)
 {
-    enum algorithm algorithm = algorithm_choose(planner, rank, &work->signature);
-    const struct plan *plan = &planner->library.plans[PLAN_INDEX(algorithm, false)];
-    const struct channel_shape *shape = arena_shape(&planner->layout, work_family(work));
+    if (work->is_remote) {
+        work->may_differ = planner->tuning.sizes_may_differ;
+        return true;
+    }
+    struct plan plan = planner_cut(planner, work, channels);
+    work->schedule = schedule_find(planner, &plan);
+    if (!work->schedule)
+        return false;
+    if (plan.team.network)
+        return true;
 
-    /* If the other end may have another size, neither the protocol nor the number of lanes can depend on it.
-     */
-    work->may_differ = algorithm == ALGORITHM_TRANSFER && planner->tuning.sizes_may_differ;
-    work_cut_blocks(work, plan, planner->layout.ranks);
-    bool packets = !work->may_differ && work_fit_packets(work, planner, algorithm, shape);
-    if (!packets)
-        work_fit_slots(work, planner, plan, shape);
-    work->plan = (uint8_t)PLAN_INDEX(algorithm, packets);
-
-    if (plan->clobbers_input && work_buffers_overlap(work, planner->layout.ranks, rank))
+    chunks_cut(planner, work);
+    if (plan.algorithm->clobbers_input && work_buffers_overlap(work, planner->layout.ranks, planner->rank))
         work->regions[0] = (struct region_id){0};
+    work->wait_us = wait_before_running_ahead(planner, work, plan.team.me);
+    return true;
 }

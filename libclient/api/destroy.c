@@ -29,7 +29,8 @@ static ncclResult_t finalize_run(struct setup_call *call)
     member_finish(comm->member);
     while (!member_local_peers_finished(comm->member) && !comm->aborted)
         usleep(FINALIZE_POLL_US);
-    return ncclSuccess;
+    TRY(comm_check_backlog(comm, &(bool){false}));
+    return comm->aborted ? ncclSuccess : failure_report(comm);
 }
 
 static ncclResult_t finalize_add(struct ncclComm *comm)
@@ -70,6 +71,7 @@ static ncclResult_t destroy_drain(struct ncclComm *comm)
     if (comm->state == COMM_INITIALIZING)
         return ncclSuccess;
     comm_drain(comm);
+    TRY(comm_check_backlog(comm, &(bool){false}));
     return __atomic_load_n(&comm->status->error_seen, __ATOMIC_RELAXED) ? ncclSuccess : failure_report(comm);
 }
 

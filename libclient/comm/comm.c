@@ -8,6 +8,8 @@
 
 #include "ipc/fork.h"
 #include "libclient/comm/failure.h"
+#include "libclient/comm/resources.h"
+#include "libclient/exec/backlog.h"
 
 #define COMM_MAGIC 0x6d6d6f6379726566ull
 
@@ -261,4 +263,19 @@ void comm_drain(struct ncclComm *comm)
         if (pause.tv_nsec < 1000000)
             pause.tv_nsec *= 2;
     }
+}
+
+ncclResult_t comm_check_backlog(struct ncclComm *comm, bool *pending)
+{
+    const struct planner *planner = comm->planner;
+    const struct arenas *arenas = &comm->resources->arenas;
+
+    *pending = false;
+    if (!comm->may_have_backlog || arenas->released ||
+        __atomic_load_n(&comm->status->error, __ATOMIC_RELAXED))
+        return ncclSuccess;
+    return backlog_check(&(struct backlog){comm->device, comm->status, &planner->layout, planner->rank,
+                                           planner->tuning.sizes_may_differ, arenas->addresses[planner->rank],
+                                           comm->engines->counters(comm->engine)},
+                         pending);
 }

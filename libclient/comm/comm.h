@@ -57,7 +57,8 @@ struct ncclComm {
     struct comm_resources *resources;
     struct registry *registry;
     struct rma *rma;
-    const struct planner *planner;
+    struct planner *planner;               /* under `launch_lock`, but for what init has set */
+    bool may_have_backlog;                 /* some operation was free to run ahead */
     const struct network_planner *network; /* NULL on one node */
 
     const struct engine_table *engines;
@@ -122,6 +123,9 @@ void comm_interrupt(struct ncclComm *comm);
 void comm_revoke(struct ncclComm *comm);
 /* Waits until no eager operation is in flight, or one has failed. */
 void comm_drain(struct ncclComm *comm);
+/* Follows that. Sets the error word if a local peer's call differs from one in which this rank ran ahead, and
+ * *pending if some peer has yet to make such a call. */
+ncclResult_t comm_check_backlog(struct ncclComm *comm, bool *pending);
 
 /* Saves the first failure of a background call, with this thread's error_text(). */
 void comm_set_async_result(struct ncclComm *comm, ncclResult_t result);

@@ -17,6 +17,7 @@ struct arenas {
     /* For init/suspend.c. */
     void *saved_head;
     bool released;
+    bool kept; /* since they hold data that some rank has yet to receive */
 };
 
 /* For a multi-node communicator: `arena` holds flags, `queue` the WQEs, and the *pool* the staged data. */

@@ -104,6 +104,6 @@ void dependencies_count(struct work *works, uint32_t count)
 
         uint32_t counter = work_counted_by(work, at);
         if (counter)
-            works[counter - 1].unfinished += work_task_weight(work) * (work->is_remote ? 1 : work->lanes);
+            works[counter - 1].unfinished += work_task_weight(work) * (work->is_remote ? 1 : work->channels);
     }
 }

@@ -14,8 +14,6 @@ static struct cost cost_start(const struct ncclComm *comm)
 
     return (struct cost){
         .planner = comm->planner,
-        .network = comm->network,
-        .rank = comm->local_rank,
         .rates = cost_rates_for(comm->device->is_gpu, link->megabits, link->rdma),
     };
 }

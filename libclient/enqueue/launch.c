@@ -41,17 +41,17 @@ static void work_count(struct status_page *status, const struct work *work)
     __atomic_store_n(&status->collectives, count + !count + !is_transfer, __ATOMIC_RELAXED);
 }
 
-static void work_prepare(struct ncclComm *comm, struct work *work, void *stream)
+static ncclResult_t work_prepare(struct ncclComm *comm, struct work *work, void *stream)
 {
     uint32_t ranks = (uint32_t)comm->ranks, rank = (uint32_t)comm->rank;
 
-    work_count(comm->status, work);
     registry_lookup(comm->registry, work, work->in ? signature_input_bytes(&work->signature, ranks, rank) : 0,
                     work->out ? signature_output_bytes(&work->signature, ranks, rank) : 0, stream);
-    if (comm->network)
-        network_plan(comm->network, comm->planner, work);
-    else
-        planner_plan(comm->planner, rank, work);
+    if (!planner_plan(comm->planner, work, MAX_CHANNELS))
+        return error_from_errno("cannot allocate a schedule");
+    work_count(comm->status, work);
+    comm->may_have_backlog |= work->wait_us != 0;
+    return ncclSuccess;
 }
 
 /* On a GPU the operations have only been enqueued, so a later call reports their failure. */
@@ -72,10 +72,10 @@ ncclResult_t launch_one(struct ncclComm *comm, struct work *work, void *stream)
 
     pthread_mutex_lock(&comm->launch_lock);
     ncclResult_t result = comm_check_not_suspended(comm, operation_name(work->signature.kind));
-    if (result == ncclSuccess) {
-        work_prepare(comm, work, stream);
+    if (result == ncclSuccess)
+        result = work_prepare(comm, work, stream);
+    if (result == ncclSuccess)
         result = comm->engines->run(&batch, 1);
-    }
     registry_launched(comm->registry);
     pthread_mutex_unlock(&comm->launch_lock);
 
@@ -164,7 +164,9 @@ static ncclResult_t ops_sort(const struct group_ops *ops, struct work *works, vo
     }
 
     TRY(device_enter(comm->device, &scope));
-    for (const struct group_op *entry = ops->entries; entry < ops->entries + ops->count; entry++) {
+    ncclResult_t result = ncclSuccess;
+    for (const struct group_op *entry = ops->entries;
+         entry < ops->entries + ops->count && result == ncclSuccess; entry++) {
         uint32_t queue = queue_of(comm, &entry->work);
         batch_add_stream(batch, streams, entry->stream);
         if (queue == queues)
@@ -173,9 +175,10 @@ static ncclResult_t ops_sort(const struct group_ops *ops, struct work *works, vo
         *work = entry->work;
         work->queue_end = ends[queue];
         work->signature.grouped = ops->count > 1;
-        work_prepare(comm, work, entry->stream);
+        result = work_prepare(comm, work, entry->stream);
     }
     device_leave(&scope);
+    TRY(result);
     for (uint32_t index = 0; index < ops->other_stream_count; index++)
         batch_add_stream(batch, streams, ops->other_streams[index]);
     dependencies_count(works, batch->work_count);

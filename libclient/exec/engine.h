@@ -1,6 +1,6 @@
 /*
  * An *engine* runs one rank's planned operations: in kernels on a GPU, or on the calling thread for `host`.
- * It uses the kernels' words: a *work* is an operation, a *lane* is a channel, an *arena* is a rank's scratch
+ * It uses the kernels' words: a *work* is an operation, an *arena* is a rank's scratch
  * memory, and a *port* is a kernel's network context.
  */
 #pragma once
@@ -8,6 +8,7 @@
 #include "libclient/algo/planner.h"
 #include "nccl.h"
 
+struct channel_counters;
 struct engine;
 struct device;
 struct port;
@@ -16,9 +17,8 @@ struct net_queue;
 /* All of it, and all that it points to, outlives the engine. */
 struct engine_setup {
     struct device *device;
-    const struct planner *planner;
-    uint32_t rank;       /* within the node */
-    char *const *arenas; /* by rank, zeroed, as this rank's executor addresses them */
+    struct planner *planner; /* only `run` changes it */
+    char *const *arenas;     /* by rank, zeroed, as this rank's executor addresses them */
     /* The engine keeps `enqueued` and `completed` up to date: each work of a batch counts as one. */
     struct status_page *status;
     uint64_t *regions; /* the region table */
@@ -65,6 +65,9 @@ struct engine_table {
 
     /* Whether no launch is in flight, not counting graphs. Any thread may call it. */
     bool (*idle)(struct engine *engine);
+
+    /* As its executor addresses them. */
+    const struct channel_counters *(*counters)(const struct engine *engine);
 
     /* Makes waiting operations check the error word, which another thread has just set. */
     void (*wake)(struct engine *engine);

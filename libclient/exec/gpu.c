@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "ipc/settings.h"
+#include "kernels/run_ahead.h"
 #include "libclient/algo/network.h"
 #include "libclient/memory/shared_alloc.h"
 #include "libclient/rpc/service.h"
@@ -42,6 +43,7 @@ static void engine_free(struct engine *engine)
     gpu_stream_free(engine->device, engine->side_streams[0]);
     gpu_stream_free(engine->device, engine->side_streams[1]);
     private_free(engine->device, engine->memory, engine->memory_bytes);
+    gpu_program_clear(&engine->program);
     if (engine->released)
         engine->released(engine->released_context);
     free(engine);
@@ -59,59 +61,60 @@ static void *memory_take(struct engine *engine, size_t bytes)
 /* Without `memory`, this only counts its bytes. */
 static void memory_divide(struct engine *engine)
 {
-    struct launch_context *context = &engine->launch.context;
+    struct launch_context *context = &engine->arguments.launch.context;
     uint32_t ranks = context->layout.ranks;
 
     engine->memory_bytes = 0;
-    context->plans = memory_take(engine, sizeof(struct plan_library));
     context->arenas = (char *const *)memory_take(engine, ranks * sizeof(char *));
     context->counters = memory_take(engine, sizeof(struct gpu_counters));
     context->channels =
-        memory_take(engine, arena_channel_count(&context->layout) * sizeof(struct channel_state));
-    context->links = memory_take(engine, REGION_TABLE_BYTES(ranks));
-    context->preloaded = memory_take(engine, LAUNCH_MAX_WORKS * sizeof(struct work));
+        memory_take(engine, arena_counter_count(&context->layout) * sizeof(struct channel_counters));
+    context->send_buffer =
+        memory_take(engine, context->layout.pair.channels * sizeof(struct send_buffer_part));
+    context->peer_words = memory_take(engine, REGION_TABLE_BYTES(ranks));
+    context->preloaded = memory_take(engine, LAUNCH_MAX_BYTES);
     if (!engine->queue)
         return;
 
-    struct port *port = &engine->network_launch.port;
+    struct port *port = &engine->arguments.port;
     port->status = context->status;
     port->first_failure = (uint64_t *)((uintptr_t)context->counters + offsetof(struct gpu_counters, failure));
     port->counters = memory_take(engine, sizeof(struct port_counters));
     port->p2p.counters = memory_take(engine, p2p_state_bytes(port->topology.ranks, LAUNCH_MAX_WORKS));
     port->topology.starts = memory_take(engine, topology_table_bytes(&port->topology));
     port->topology.members = port->topology.starts + port->topology.nodes + 1;
+    port->topology.order = port->topology.members + port->topology.ranks;
 }
 
 static ncclResult_t engine_prepare(struct engine *engine, const struct engine_setup *setup)
 {
     struct device *device = setup->device;
-    struct launch_context *context = &engine->launch.context;
+    struct launch_context *context = &engine->arguments.launch.context;
 
     *context = (struct launch_context){
         .status = setup->device_status,
         .regions = setup->device_regions,
         .grace = (uint64_t)setting_int(SETTING_FERRY_ERROR_GRACE) * (uint64_t)device->wall_clock_khz,
         .layout = setup->planner->layout,
-        .rank = setup->rank,
+        .rank = setup->planner->rank,
+        .ticks_per_us = (uint32_t)divide_up((uint64_t)device->wall_clock_khz, 1000),
     };
     setup->status->clock_khz = (uint32_t)device->wall_clock_khz;
-    if (setup->port) {
-        engine->network_launch.port = *setup->port;
-        engine->topology = setup->port->topology;
-    }
+    if (setup->port)
+        engine->arguments.port = *setup->port;
     TRY(gpu_kernel_find(device, setup->port ? GPU_NETWORK_KERNEL : GPU_RUN_KERNEL, 0, &engine->run));
-    TRY(gpu_kernel_find(device, setup->port ? GPU_QUICK_ROUTE_KERNEL : GPU_QUICK_KERNEL, 0, &engine->quick));
+    if (!setup->port)
+        TRY(gpu_kernel_find(device, GPU_LL_KERNEL, 0, &engine->small));
     TRY(gpu_kernel_find(device, GPU_PRELOAD_KERNEL, 0, &engine->preload));
-    engine->run.starts_early = engine->quick.starts_early =
+    engine->run.starts_early = engine->small.starts_early =
         engine->run.can_start_early && setting_int(SETTING_FERRY_EARLY_LAUNCH);
     TRY(gpu_event_new(device, &engine->join));
     memory_divide(engine);
     TRY(private_alloc(device, engine->memory_bytes, &engine->memory));
     memory_divide(engine);
-    TRY(gpu_copy(device, (void *)context->plans, &setup->planner->library, sizeof(struct plan_library)));
     if (setup->port)
-        TRY(gpu_copy(device, (void *)engine->network_launch.port.topology.starts,
-                     setup->port->topology.starts, topology_table_bytes(&setup->port->topology)));
+        TRY(gpu_copy(device, (void *)engine->arguments.port.topology.starts, setup->port->topology.starts,
+                     topology_table_bytes(&setup->port->topology)));
     return gpu_copy(device, (void *)context->arenas, (const void *)setup->arenas,
                     context->layout.ranks * sizeof(char *));
 }
@@ -125,8 +128,7 @@ static ncclResult_t engine_open(const struct engine_setup *setup, struct engine 
     engine->device = setup->device;
     engine->status = setup->status;
     engine->queue = setup->queue;
-    engine->plans = setup->planner->library.plans;
-    engine->arenas = setup->arenas;
+    engine->planner = setup->planner;
     engine->share = (struct gpu_share){.device = setup->device,
                                        .status = setup->status,
                                        .team = setup->arenas[0],
@@ -146,6 +148,11 @@ static ncclResult_t engine_open(const struct engine_setup *setup, struct engine 
     return result;
 }
 
+static const struct channel_counters *engine_counters(const struct engine *engine)
+{
+    return engine->arguments.launch.context.channels;
+}
+
 /* Kernels poll the status page themselves. */
 static void engine_wake(struct engine *engine)
 {
@@ -157,7 +164,7 @@ static ncclResult_t engine_cancel(struct engine *engine)
 {
     uint64_t word = __atomic_load_n(&engine->status->error, __ATOMIC_ACQUIRE);
 
-    return gpu_copy(engine->device, &engine->launch.context.counters->failure, &word, sizeof word);
+    return gpu_copy(engine->device, &engine->arguments.launch.context.counters->failure, &word, sizeof word);
 }
 
 static void closed_push(struct engine *engine)
@@ -211,10 +218,10 @@ static size_t engine_device_bytes(const struct engine *engine)
 
 ncclResult_t gpu_engine_copy_peer_offsets(struct engine *engine, uint32_t row, const uint64_t *links)
 {
-    const struct launch_context *context = &engine->launch.context;
+    const struct launch_context *context = &engine->arguments.launch.context;
     uint32_t ranks = context->layout.ranks;
 
-    return gpu_copy(engine->device, context->links + (size_t)row * REGION_ROW_WORDS(ranks) + 1, links,
+    return gpu_copy(engine->device, context->peer_words + (size_t)row * REGION_ROW_WORDS(ranks) + 1, links,
                     ranks * sizeof *links);
 }
 
@@ -222,6 +229,7 @@ const struct engine_table engine_gpu = {
     .open = engine_open,
     .run = gpu_engine_run,
     .idle = engine_idle,
+    .counters = engine_counters,
     .wake = engine_wake,
     .cancel = engine_cancel,
     .close = engine_close,

@@ -1,30 +1,25 @@
-/* The GPU engine's state. `run` is the interpreter kernel, and `quick` the fast path for simple launches. */
+/* The GPU engine's state. */
 #pragma once
 
 #include "kernels/gpu/network.h"
-#include "kernels/gpu/quick.h"
-#include "kernels/gpu/quick_route.h"
 #include "libclient/exec/engine.h"
 #include "libclient/exec/gpu_order.h"
+#include "libclient/exec/gpu_program.h"
 #include "libclient/exec/gpu_share.h"
 #include "libclient/memory/deferred_free.h"
 
 struct engine {
     struct device *device;
     struct status_page *status;
-    const struct plan *plans;
-    char *const *arenas;
-    struct gpu_kernel run, quick, preload;
-    struct quick_launch quick_launch;
-    struct launch launch; /* its context is set once, and the rest for each launch */
-    void *memory;         /* one device allocation, for everything in the launch context but host pages */
+    struct planner *planner;
+    struct net_queue *queue;        /* NULL on one node */
+    struct gpu_kernel run, preload; /* across nodes, `run` is the network's kernel */
+    struct gpu_kernel small;        /* only on one node */
+    struct network_launch
+        arguments; /* of which the kernels of one node take `launch`, whose context is set once */
+    struct gpu_program program;
+    void *memory; /* one device allocation, for everything in the launch context but host pages */
     size_t memory_bytes;
-
-    /* Only if the communicator spans nodes: then `run` and `quick` are the network's kernels. */
-    struct net_queue *queue;
-    struct network_launch network_launch;
-    struct quick_route quick_route;
-    struct topology topology; /* with the host's tables */
 
     struct gpu_order order;
     struct gpu_share share;
@@ -43,13 +38,7 @@ struct engine {
     struct engine *next_closed;
 };
 
-/* Fills in `quick_launch` from `launch` and its works. Returns false if the fast path cannot run them. */
-bool gpu_quick_prepare(struct engine *engine, const struct work *works);
-
-/* The same for `quick_route`, in a communicator that spans nodes. */
-bool gpu_quick_route_prepare(struct engine *engine, const struct work *works);
-
-/* Replaces the GPU's copy of the links in one row of the region table. Any thread may call it. */
+/* Replaces the GPU's copy of the peers' words in one row of the region table. Any thread may call it. */
 ncclResult_t gpu_engine_copy_peer_offsets(struct engine *engine, uint32_t row, const uint64_t *links);
 
 /* The `run` of engine_gpu. */

@@ -59,32 +59,47 @@ static ncclResult_t batch_check(const struct batch *batch)
     return batch_choose_stream(batch);
 }
 
-static bool batch_preloads(const struct batch *batch)
+static ncclResult_t program_preload(const struct engine *engine)
 {
-    return batch->work_count > LAUNCH_INLINE_WORKS || (batch->work_count && batch->works->is_ordered);
-}
-
-static ncclResult_t works_preload(const struct batch *batch)
-{
-    const struct engine *engine = batch->engine;
+    const struct gpu_program *program = &engine->program;
     struct preload preload;
 
-    for (uint32_t first = 0; first < batch->work_count; first += PRELOAD_WORKS) {
-        preload.to = engine->launch.context.preloaded + first;
-        preload.count = least(batch->work_count - first, PRELOAD_WORKS);
-        memcpy(preload.works, batch->works + first, preload.count * sizeof(struct work));
+    for (size_t at = 0; at < program->size; at += sizeof preload.words) {
+        preload.to = engine->arguments.launch.context.preloaded + at / sizeof *preload.words;
+        preload.count = least(program->size - at, sizeof preload.words) / sizeof *preload.words;
+        memcpy(preload.words, program->bytes + at, preload.count * sizeof *preload.words);
         TRY(gpu_launch(&engine->preload, 1, GPU_THREADS, &preload, engine->stream, NULL));
     }
     return ncclSuccess;
 }
 
-/* Partitions the works into local and network ones. This modifies them, so it comes before any copy. */
-static void batch_divide(const struct batch *batch)
+/* Builds the program for at most that many blocks. Across nodes, it adds those of the p2p engines. */
+static ncclResult_t batch_build(const struct batch *batch, uint32_t most_blocks)
 {
     struct engine *engine = batch->engine;
+    struct work_partition *partition = &engine->arguments.partition;
+    struct launch *launch = &engine->arguments.launch;
 
-    work_partition_init(batch->works, batch->work_count, engine->launch.context.layout.collective.lanes,
-                        &engine->network_launch.partition);
+    work_partition_init(batch->works, batch->work_count, most_blocks, partition);
+    TRY(gpu_program_build(&engine->program, engine->planner, batch->works, batch->work_count,
+                          partition->remote, most_blocks, launch));
+    launch->blocks = (uint16_t)least(launch->blocks + partition->p2p_engines, most_blocks);
+    return ncclSuccess;
+}
+
+/* Across nodes the grid is not cut for other communicators: it is small, and the network needs all of it. */
+static ncclResult_t batch_prepare(const struct batch *batch)
+{
+    struct engine *engine = batch->engine;
+    const struct launch *launch = &engine->arguments.launch;
+    uint32_t channels = launch->context.layout.collective.channels;
+
+    TRY(batch_build(batch, channels));
+    uint32_t blocks = gpu_share_claim(&engine->share, engine->queue ? channels : launch->blocks,
+                                      engine->stream, &engine->capture);
+    if (!engine->queue && blocks < launch->blocks)
+        TRY(batch_build(batch, blocks));
+    return launch->is_preloaded ? program_preload(engine) : ncclSuccess;
 }
 
 static ncclResult_t batch_gather(const struct batch *batch)
@@ -94,83 +109,23 @@ static ncclResult_t batch_gather(const struct batch *batch)
     for (uint32_t index = 0; index < batch->stream_count; index++)
         TRY(stream_follow(engine, engine->stream, batch->streams[index]));
     TRY(gpu_order_before(&engine->order, engine->stream, &engine->capture));
-    if (engine->queue)
-        batch_divide(batch);
-    return batch_preloads(batch) ? works_preload(batch) : ncclSuccess;
-}
-
-/* Assigns the queues' lanes to blocks round-robin, so that queues share a block only when they must. */
-static void launch_assign_blocks(struct launch *launch, const struct work *works, uint32_t count,
-                                 uint32_t most)
-{
-    uint32_t assigned = 0;
-
-    launch->queue_count = 0;
-    for (uint32_t index = 0; index < count;) {
-        struct launch_queue queue = {(uint16_t)works[index].queue_end, (uint8_t)(assigned % most), 0};
-        for (; index < queue.end; index++)
-            if (works[index].lanes > queue.lanes)
-                queue.lanes = works[index].lanes;
-        launch->queues[launch->queue_count++] = queue;
-        assigned += queue.lanes;
-    }
-    launch->blocks = (uint16_t)least(assigned, most);
-}
-
-static ncclResult_t kernel_launch(const struct engine *engine, const struct gpu_kernel *kernel,
-                                  void *argument)
-{
-    return gpu_launch(kernel, engine->launch.blocks, GPU_THREADS, argument, engine->stream,
-                      engine->capture.active ? NULL : engine->order.event);
-}
-
-static ncclResult_t launch_single_node(struct engine *engine, const struct work *works)
-{
-    if (gpu_quick_prepare(engine, works))
-        return kernel_launch(engine, &engine->quick, &engine->quick_launch);
-    return kernel_launch(engine, &engine->run, &engine->launch);
-}
-
-/* Adds blocks for the network lanes of collectives, and for the p2p engines, which run remote sends and
- * receives. */
-static ncclResult_t launch_multi_node(struct engine *engine, const struct work *works)
-{
-    struct network_launch *whole = &engine->network_launch;
-    struct launch *launch = &engine->launch;
-
-    launch->blocks = (uint16_t)least(launch->blocks + whole->partition.lanes + whole->partition.p2p_engines,
-                                     launch->context.layout.collective.lanes);
-    if (gpu_quick_route_prepare(engine, works))
-        return kernel_launch(engine, &engine->quick, &engine->quick_route);
-    whole->launch = *launch;
-    return kernel_launch(engine, &engine->run, whole);
+    return batch->works ? batch_prepare(batch) : ncclSuccess;
 }
 
 static ncclResult_t batch_launch(const struct batch *batch)
 {
     struct engine *engine = batch->engine;
-    struct launch *launch = &engine->launch;
+    struct launch *launch = &engine->arguments.launch;
     uint64_t *enqueued = &engine->status->enqueued, before = *enqueued;
-    uint32_t lanes = launch->context.layout.collective.lanes;
 
-    launch_assign_blocks(launch, batch->works,
-                         engine->queue ? engine->network_launch.partition.routed : batch->work_count, lanes);
-    /* The network's kernel needs a block for each lane. */
-    uint32_t blocks = gpu_share_claim(&engine->share, engine->queue ? lanes : launch->blocks, engine->stream,
-                                      &engine->capture);
-    if (!engine->queue && blocks < launch->blocks)
-        launch_assign_blocks(launch, batch->works, batch->work_count, blocks);
-    launch->work_count = batch->work_count;
-    launch->preloads = batch_preloads(batch);
-    if (!launch->preloads)
-        memcpy(launch->works, batch->works, batch->work_count * sizeof(struct work));
     launch->completed = engine->capture.active ? 0 : before + batch->work_count;
     if (launch->completed)
         __atomic_store_n(enqueued, launch->completed, __ATOMIC_RELEASE);
     gpu_share_launched(&engine->share);
 
     ncclResult_t result =
-        engine->queue ? launch_multi_node(engine, batch->works) : launch_single_node(engine, batch->works);
+        gpu_launch(engine->program.is_small ? &engine->small : &engine->run, launch->blocks, GPU_THREADS,
+                   &engine->arguments, engine->stream, engine->capture.active ? NULL : engine->order.event);
     if (result != ncclSuccess)
         __atomic_store_n(enqueued, before, __ATOMIC_RELEASE);
     else if (engine->queue && !engine->capture.active)

@@ -42,11 +42,10 @@ static ncclResult_t host_open(const struct engine_setup *setup, struct engine **
     struct host_engine *engine = calloc(1, sizeof *engine);
     struct cpu_executor *executor = cpu_executor_new(&(struct cpu_environment){
         .layout = &setup->planner->layout,
-        .plans = setup->planner->library.plans,
         .arenas = setup->arenas,
         .status = setup->status,
         .regions = setup->regions,
-        .rank = setup->rank,
+        .rank = setup->planner->rank,
         .port = setup->port,
     });
     if (!engine || !executor) {
@@ -147,6 +146,11 @@ static bool host_idle(struct engine *engine)
     return !atomic_load_explicit(&host_of(engine)->running, memory_order_acquire);
 }
 
+static const struct channel_counters *host_counters(const struct engine *engine)
+{
+    return cpu_executor_counters(((const struct host_engine *)engine)->executor);
+}
+
 static void host_wake(struct engine *engine)
 {
     cpu_executor_wake(host_of(engine)->executor);
@@ -163,6 +167,7 @@ const struct engine_table engine_host = {
     .open = host_open,
     .run = host_run,
     .idle = host_idle,
+    .counters = host_counters,
     .wake = host_wake,
     .close = host_close,
 };

@@ -33,7 +33,7 @@
 #include "libclient/runtime/gpu.h"
 
 /* The most staging memory that stays in a GPU's cache beside the user's buffers. */
-enum { CACHED_SLOT_BYTES = 16 << 20 };
+enum { CACHED_STAGING_BYTES = 16 << 20 };
 
 /* What each rank tells the others. `arena_version` must stay first, so that other releases can check it. */
 struct rank_info {
@@ -125,10 +125,11 @@ static void rank_info_make(const struct ncclComm *comm, struct rank_info *own)
     own->tuning = device->is_gpu ? tuning_gpu : tuning_cpu;
     own->tuning.min_blocks = (uint32_t)comm->config.min_blocks;
     own->tuning.sizes_may_differ = (uint32_t)setting_int(SETTING_FERRY_ALLOW_SIZE_MISMATCH);
+    own->tuning.partial_sums = (uint32_t)setting_int(SETTING_FERRY_PARTIAL_SUMS);
     if (setting_is_set(SETTING_FERRY_PACKET_BYTES))
-        own->tuning.packet_bytes = (uint32_t)setting_int(SETTING_FERRY_PACKET_BYTES);
-    if (own->tuning.lanes > (uint32_t)comm->config.max_blocks)
-        own->tuning.lanes = (uint32_t)comm->config.max_blocks;
+        own->tuning.ll_message_bytes = (uint32_t)setting_int(SETTING_FERRY_PACKET_BYTES);
+    if (own->tuning.channels > (uint32_t)comm->config.max_blocks)
+        own->tuning.channels = (uint32_t)comm->config.max_blocks;
 }
 
 static const struct rank_info *rank_info_of(const struct allgather *all, int rank)
@@ -219,9 +220,10 @@ static struct tuning tuning_of(const struct ncclComm *comm, const struct allgath
     uint32_t sharers = sharers_of(all, counts, rank);
 
     tuning.room = info->multiprocessors / sharers;
-    tuning.lanes = MIN(tuning.lanes, gpu_share_blocks(tuning.room, tuning.min_blocks));
+    tuning.channels = MIN(tuning.channels, gpu_share_blocks(tuning.room, tuning.min_blocks));
     if (comm->device->is_gpu)
-        tuning.slot_bytes = MIN(tuning.slot_bytes, CACHED_SLOT_BYTES / (2 * tuning.lanes * sharers));
+        tuning.staging_bytes =
+            MIN(tuning.staging_bytes, CACHED_STAGING_BYTES / (2 * tuning.channels * sharers));
     return tuning;
 }
 
@@ -342,9 +344,9 @@ static void comm_log_init(const struct ncclComm *comm, double joining, double se
              (const void *)comm, comm->rank, comm->ranks, member_comm_id(comm->member), device->backend,
              device->ordinal, device->arch, device->is_gpu ? " at " : "", device->bus_id);
     log_info(LOG_INIT,
-             "comm %p lanes %u, arena %u KiB, packets up to %u bytes; joined in %.1f ms, set up in %.1f ms",
-             (const void *)comm, comm->planner->tuning.lanes, comm->planner->layout.bytes / 1024,
-             comm->planner->tuning.packet_bytes, joining, setting_up);
+             "comm %p channels %u, arena %u KiB, LL up to %u bytes; joined in %.1f ms, set up in %.1f ms",
+             (const void *)comm, comm->planner->tuning.channels, comm->planner->layout.bytes / 1024,
+             comm->planner->tuning.ll_message_bytes, joining, setting_up);
     if (comm->config.min_blocks > 1 || comm->config.max_blocks < INT_MAX)
         log_info(LOG_INIT, "comm %p asks for from %d to %d thread blocks", (const void *)comm,
                  comm->config.min_blocks, comm->config.max_blocks);

@@ -26,8 +26,8 @@ ncclResult_t net_resources_new(struct ncclComm *comm, const struct tuning *tunin
     if (!mapped)
         return error_from_errno("cannot allocate a table of %d ranks", comm->ranks);
 
-    if (comm->device->is_gpu && tuning->lanes < network.lanes)
-        network.lanes = tuning->lanes;
+    if (comm->device->is_gpu && tuning->channels < network.channels)
+        network.channels = tuning->channels;
     network_planner_init(&net->planner, &comm->resources->planner, tuning, &network, &net->rank_map,
                          (uint32_t)comm->rank);
     comm->network = &net->planner;

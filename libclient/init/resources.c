@@ -54,6 +54,7 @@ void resources_release(void *opaque)
 
     registry_free(resources->registry);
     rma_free(resources->rma);
+    planner_clear(&resources->planner);
     arenas_drop(resources, UINT64_MAX, true);
     free(resources->arenas.saved_head);
     struct net_resources *net = resources->net;
@@ -79,8 +80,9 @@ static ncclResult_t arena_make(struct ncclComm *comm, enum shared_alloc_place pl
 {
     struct comm_resources *resources = comm->resources;
 
-    ncclResult_t result =
-        shared_alloc_new(comm->device, resources->planner.layout.bytes, place, &resources->arenas.own);
+    ncclResult_t result = shared_alloc_new_partly_zeroed(comm->device, resources->planner.layout.bytes,
+                                                         resources->planner.layout.collective.staging, place,
+                                                         &resources->arenas.own);
     if (result != ncclSuccess && place == SHARED_ON_DEVICE && comm->device->incoherent) {
         snprintf(outcome->failure, sizeof outcome->failure, "%.256s", error_text());
         outcome->unusable = true;
@@ -237,13 +239,14 @@ ncclResult_t resources_connect(struct ncclComm *comm, const struct tuning *tunin
 
     resources->device = comm->device;
     if (member_nodes(comm->member) == 1)
-        planner_init(&resources->planner, tuning, comm->local_ranks);
+        planner_init(&resources->planner, tuning, comm->local_ranks, comm->local_rank);
     else
         TRY(bootstrap_allgather_local(comm, net_resources_new(comm, tuning), NULL, NULL));
     comm->planner = &resources->planner;
     TRY(links_discover(comm, policy));
     TRY(arenas_open(comm, policy));
     links_classify(&resources->links);
+    memcpy(resources->planner.ring, resources->links.ring, comm->local_ranks);
     return ncclSuccess;
 }
 
@@ -259,7 +262,6 @@ ncclResult_t resources_start(struct ncclComm *comm, const struct access_policy *
     struct engine_setup engine = {
         .device = comm->device,
         .planner = &resources->planner,
-        .rank = comm->local_rank,
         .arenas = resources->arenas.addresses,
         .status = comm->status,
         .regions = resources->regions.address,

@@ -27,7 +27,7 @@ enum { QUIET_POLL_NS = 200000, CALL_NAME_BYTES = 24 };
 
 static size_t head_bytes(const struct ncclComm *comm)
 {
-    return size_round_up(comm->planner->layout.collective.inboxes, (size_t)getpagesize());
+    return size_round_up(comm->planner->layout.collective.ll, (size_t)getpagesize());
 }
 
 /* The part of the arena after the head. Only for `host`. */
@@ -99,7 +99,7 @@ static ncclResult_t memory_release(struct ncclComm *comm)
 {
     struct arenas *arenas = &comm->resources->arenas;
 
-    if (arenas->released)
+    if (arenas->released || arenas->kept)
         return ncclSuccess;
     if (comm->device->is_gpu) {
         TRY(arenas_vacate(comm));
@@ -143,15 +143,33 @@ static ncclResult_t work_stop(struct ncclComm *comm)
     return result;
 }
 
+/* What a rank has sent ahead lies in its own arena or its receiver's, so the node then keeps them all. */
+static ncclResult_t arenas_find_unreceived(struct ncclComm *comm)
+{
+    struct allgather *all;
+    bool pending;
+
+    ncclResult_t result = comm_check_backlog(comm, &pending);
+    TRY(bootstrap_allgather_local(comm, result,
+                                  &(struct allgather_item){.data = &pending, .size = sizeof pending}, &all));
+    for (uint32_t peer = 0; peer < comm->local_ranks; peer++)
+        pending |= *(const bool *)allgather_item(all, (int)peer)->data;
+    allgather_free(all);
+    comm->resources->arenas.kept = pending;
+    return ncclSuccess;
+}
+
 /* A GPU frees an arena only when every rank has unmapped it, so end with a barrier. */
 ncclResult_t comm_suspend(struct ncclComm *comm)
 {
     if (comm->suspended)
         return error_set(ncclInvalidUsage, "ncclCommSuspend: comm is suspended already");
     TRY(work_stop(comm));
-    TRY(bootstrap_allgather(comm, memory_release(comm), NULL, NULL));
+    ncclResult_t result = arenas_find_unreceived(comm);
+    TRY(bootstrap_allgather(comm, result == ncclSuccess ? memory_release(comm) : result, NULL, NULL));
     log_info(LOG_INIT | LOG_ALLOC, "comm %p rank %d is suspended, and has given back %zu KiB", (void *)comm,
-             comm->rank, (size_t)comm_memory_stats(comm).suspendable / 1024);
+             comm->rank,
+             comm->resources->arenas.kept ? 0 : (size_t)comm_memory_stats(comm).suspendable / 1024);
     return ncclSuccess;
 }
 
@@ -182,6 +200,8 @@ static ncclResult_t arenas_refill(struct ncclComm *comm)
     struct allgather *all;
     int fd = -1;
 
+    if (arenas->kept)
+        return ncclSuccess;
     ncclResult_t result = arena_restore(comm, arenas, &fd);
     result = bootstrap_allgather_local(comm, result,
                                        &(struct allgather_item){.fds = &fd, .fd_count = fd >= 0}, &all);

@@ -19,6 +19,7 @@ struct shared_alloc {
     struct device *device;
     struct segment segment;
     void *address;
+    size_t zeroed; /* bytes at its start */
     bool pinned;
 };
 
@@ -82,18 +83,18 @@ static ncclResult_t alloc_zeroed(struct shared_alloc *alloc, size_t size, bool o
     if (!alloc_segment(alloc, size, on_host, coherent))
         result = cause_report("allocate %zu bytes of %s memory", size, on_host ? "shared host" : "device");
     else if (!on_host)
-        result = gpu_fill(alloc->device, alloc->address, 0, alloc->segment.size);
+        result = gpu_fill(alloc->device, alloc->address, 0, alloc->zeroed);
     device_leave(&scope);
     return result;
 }
 
-static ncclResult_t alloc_new(struct device *device, size_t size, bool on_host, bool coherent,
+static ncclResult_t alloc_new(struct device *device, size_t size, size_t zeroed, bool on_host, bool coherent,
                               struct shared_alloc **out)
 {
     struct shared_alloc *alloc = malloc(sizeof *alloc);
     if (!alloc)
         return error_from_errno("cannot keep track of an allocation");
-    *alloc = (struct shared_alloc){.references = 1, .device = device};
+    *alloc = (struct shared_alloc){.references = 1, .device = device, .zeroed = zeroed};
     ncclResult_t result = alloc_zeroed(alloc, size, on_host, coherent);
     if (result != ncclSuccess) {
         if (alloc->segment.base)
@@ -110,12 +111,18 @@ static ncclResult_t alloc_new(struct device *device, size_t size, bool on_host, 
     return ncclSuccess;
 }
 
-ncclResult_t shared_alloc_new(struct device *device, size_t size, enum shared_alloc_place place,
-                              struct shared_alloc **alloc)
+ncclResult_t shared_alloc_new_partly_zeroed(struct device *device, size_t size, size_t zeroed,
+                                            enum shared_alloc_place place, struct shared_alloc **alloc)
 {
     /* A process that makes communicators in a loop may never look idle to the service thread. */
     deferred_free_run();
-    return alloc_new(device, size, place == SHARED_ON_HOST || !device->is_gpu, true, alloc);
+    return alloc_new(device, size, zeroed, place == SHARED_ON_HOST || !device->is_gpu, true, alloc);
+}
+
+ncclResult_t shared_alloc_new(struct device *device, size_t size, enum shared_alloc_place place,
+                              struct shared_alloc **alloc)
+{
+    return shared_alloc_new_partly_zeroed(device, size, size, place, alloc);
 }
 
 void *shared_alloc_address(const struct shared_alloc *alloc)
@@ -166,7 +173,7 @@ ncclResult_t shared_alloc_restore(struct shared_alloc *alloc)
     TRY(device_enter_relaxed(alloc->device, &scope));
     bool restored = segment_restore(&alloc->segment, true);
     device_leave(&scope);
-    return restored ? gpu_fill(alloc->device, alloc->address, 0, alloc->segment.size)
+    return restored ? gpu_fill(alloc->device, alloc->address, 0, alloc->zeroed)
                     : cause_report("allocate %zu bytes of device memory", alloc->segment.size);
 }
 
@@ -280,7 +287,7 @@ ncclResult_t private_alloc(struct device *device, size_t size, void **memory)
     struct shared_alloc *alloc = NULL;
     if (size <= SMALL_MAX_BYTES)
         return private_alloc_small(device, small_size(size), memory);
-    ncclResult_t result = alloc_new(device, size, false, false, &alloc);
+    ncclResult_t result = alloc_new(device, size, size, false, false, &alloc);
     if (alloc)
         *memory = alloc->address;
     return result;

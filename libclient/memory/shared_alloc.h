@@ -19,6 +19,10 @@ struct shared_alloc;
 ncclResult_t shared_alloc_new(struct device *device, size_t size, enum shared_alloc_place place,
                               struct shared_alloc **alloc);
 
+/* The same, but only its first `zeroed` bytes need be zeros. */
+ncclResult_t shared_alloc_new_partly_zeroed(struct device *device, size_t size, size_t zeroed,
+                                            enum shared_alloc_place place, struct shared_alloc **alloc);
+
 /* As its device addresses it. */
 void *shared_alloc_address(const struct shared_alloc *alloc);
 
@@ -38,7 +42,7 @@ bool shared_alloc_can_release(const struct shared_alloc *alloc);
 /* Where unmapping waits for running kernels, so does this. */
 ncclResult_t shared_alloc_release(struct shared_alloc *alloc);
 
-/* Leaves it zeroed. */
+/* Leaves it as zeroed as it was at first. */
 ncclResult_t shared_alloc_restore(struct shared_alloc *alloc);
 
 /* Takes NULL. Peers' mappings stay valid, those of this process too. */

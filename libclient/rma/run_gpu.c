@@ -30,12 +30,12 @@ static void copies_note(struct status_page *status, const struct rma_launch *lau
 
 static ncclResult_t round_launch(struct engine *engine, struct rma_batch *calls)
 {
-    struct rma_launch launch = {.context = engine->launch.context};
+    struct rma_launch launch = {.context = engine->arguments.launch.context};
     uint64_t *enqueued = &engine->status->enqueued, before = *enqueued;
 
     round_take(&launch.round, calls);
     launch.work_count = launch.round.count;
-    launch.blocks = round_blocks(&launch.round, launch.context.layout.collective.lanes);
+    launch.blocks = round_blocks(&launch.round, launch.context.layout.collective.channels);
     if (!engine->capture.active) {
         launch.completed = before + launch.work_count;
         __atomic_store_n(enqueued, launch.completed, __ATOMIC_RELEASE);

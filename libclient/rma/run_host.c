@@ -13,7 +13,7 @@ enum { SLICE_BYTES = 1 << 20 }; /* copied between checks of the status page */
 struct runner {
     struct rma_round round; /* with no ops, if none is under way */
     struct rma_cursor cursor;
-    struct vigil vigil;
+    struct wait_status wait;
     bool ended;
 };
 
@@ -65,9 +65,9 @@ static bool runner_step(struct runner *runner, struct rma_batch *batch)
         runner->ended = batch->failed = true;
     }
     if (done || failure)
-        vigil_end(&runner->vigil, status);
+        wait_status_end(&runner->wait, status);
     else
-        rma_show_wait(round, &runner->cursor, &runner->vigil, status, (uint64_t)monotonic_ns());
+        rma_show_wait(round, &runner->cursor, &runner->wait, status, (uint64_t)monotonic_ns());
     return done;
 }
 

@@ -2,26 +2,38 @@
 #pragma once
 
 #include "kernels/net/layout.h"
+#include "libclient/topo/node_tree.h"
+
+#define MAX_RAILS 16
 
 struct rank_location {
     uint32_t node, member; /* `member` is the local rank */
 };
 
-/* Nodes are numbered in the order of their lowest ranks, and list their ranks in ascending order. */
+/*
+ * Nodes are numbered in the order of their lowest ranks, and list their ranks in ascending order. The i-th
+ * ranks of all nodes form *rail* i, which carries the blocks of local ranks i, i + rails, and so on.
+ */
 struct rank_map {
     uint32_t ranks, nodes;
+    uint32_t rails, widest;
+    struct node_tree tree;
     struct rank_location *locations;
-    uint32_t *tables; /* a topology's `starts`, followed by its `members` */
+    uint32_t *tables;                    /* a topology's `starts`, `members` and `order` */
+    uint32_t rail_starts[MAX_RAILS + 1]; /* in `order`, which goes by leaf within a rail */
 };
 
 /* `labels` has a number below `ranks` for each rank, equal on one node. False if memory ran out. */
 bool rank_map_init(struct rank_map *rank_map, const uint32_t *labels, uint32_t ranks);
 void rank_map_clear(struct rank_map *rank_map);
 
+/* How many ranks of `node` have their blocks on `rail`. */
+uint32_t rank_map_served(const struct rank_map *rank_map, uint32_t node, uint32_t rail);
+
 /* Finds `rank`'s partners on other nodes. The topology points into the map's tables. */
 void topology_init(struct topology *topology, const struct rank_map *rank_map, uint32_t rank);
 
 static inline size_t topology_table_bytes(const struct topology *topology)
 {
-    return ((size_t)topology->nodes + 1 + topology->ranks) * sizeof(uint32_t);
+    return ((size_t)topology->nodes + 1 + 2 * (size_t)topology->ranks) * sizeof(uint32_t);
 }

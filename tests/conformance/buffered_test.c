@@ -1,4 +1,4 @@
-/* Sends to another node that finish before their receives begin. */
+/* Sends that finish before their receives begin, within a node and across nodes. */
 #include "tests/conformance/conformance.h"
 
 #include "tests/support/clock.h"
@@ -88,22 +88,23 @@ static void crossing_check(struct rank *rank)
 
 Test(buffered, two_ranks_may_both_send_first)
 {
+    processes_run(2, crossing_check);
     nodes_run(2, 2, crossing_check);
 }
 
 static void limits_check(struct rank *rank)
 {
-    enum { SMALL_SENDS = 100 };
+    int small_sends = job_spans_nodes(rank->job) ? 100 : 32; /* to each peer */
     struct context context = context_open(rank);
     char *memory = context_take(&context, largest());
 
     for (int round = 0; round < 3; round++) {
         for (int peer = 1; peer < 3 && rank->index == 0; peer++)
-            for (int index = 0; index < (round == 1 ? SMALL_SENDS : 1); index++)
+            for (int index = 0; index < (round == 1 ? small_sends : 1); index++)
                 message_send(&context, memory, peer, round + index,
                              round == 1 ? 100 * (size_t)index : largest());
         rank_barrier(rank);
-        for (int index = 0; rank->index > 0 && index < (round == 1 ? SMALL_SENDS : 1); index++)
+        for (int index = 0; rank->index > 0 && index < (round == 1 ? small_sends : 1); index++)
             message_receive(&context, memory, 0, round + index, round == 1 ? 100 * (size_t)index : largest());
         rank_barrier(rank);
     }
@@ -112,6 +113,7 @@ static void limits_check(struct rank *rank)
 
 Test(buffered, a_rank_may_send_16_mib_or_many_messages_and_only_then_tell_its_peers)
 {
+    processes_run(3, limits_check);
     nodes_run(3, 3, limits_check);
 }
 
@@ -150,6 +152,7 @@ static void graph_check(struct rank *rank)
 Test(buffered, so_may_a_graph)
 {
     SKIP_ON_HOST("the host back end has no graphs");
+    processes_run(3, graph_check);
     nodes_run(3, 3, graph_check);
 }
 
@@ -175,7 +178,55 @@ static void mismatch_check(struct rank *rank)
 
 Test(buffered, a_mismatch_fails_the_receive_and_the_senders_next_collective)
 {
+    processes_run(2, mismatch_check);
     nodes_run(2, 2, mismatch_check);
+}
+
+/* The first send is never received until the end, and must not hold up the room of the others. */
+static void reuse_check(struct rank *rank)
+{
+    struct context context = context_open(rank);
+    char *memory = context_take(&context, largest());
+
+    for (int index = 0; index < 3 && rank->index == 0; index++)
+        message_send(&context, memory, 2, index, 100);
+    for (int index = 0; index < 6; index++) {
+        if (rank->index == 0)
+            message_send(&context, memory, 1, index, largest());
+        rank_barrier(rank);
+        if (rank->index == 1)
+            message_receive(&context, memory, 0, index, largest());
+        rank_barrier(rank);
+    }
+    for (int index = 0; index < 3 && rank->index == 2; index++)
+        message_receive(&context, memory, 0, index, 100);
+    context_close(&context);
+}
+
+Test(buffered, room_comes_free_in_any_order)
+{
+    processes_run(3, reuse_check);
+}
+
+static void suspension_check(struct rank *rank)
+{
+    struct context context = context_open(rank);
+    const size_t sizes[] = {40, 200 * KIB, largest()};
+    char *memory = context_take(&context, largest());
+
+    for (int index = 0; index < (int)LENGTH(sizes) && rank->index == 0; index++)
+        message_send(&context, memory, 1, index, sizes[index]);
+    CHECK_NCCL(ncclCommSuspend(context.comm, NCCL_SUSPEND_MEM));
+    CHECK_NCCL(ncclCommResume(context.comm));
+    for (int index = 0; index < (int)LENGTH(sizes) && rank->index == 1; index++)
+        message_receive(&context, memory, 0, index, sizes[index]);
+    context_exercise(&context);
+    context_close(&context);
+}
+
+Test(buffered, a_send_survives_a_suspension)
+{
+    processes_run(2, suspension_check);
 }
 
 /* Rank 0 sends to the last rank, and leaves. */
@@ -257,6 +308,30 @@ static void departure_check(struct rank *rank)
         receiver_follow(&context, memory, departure->sequel, *daemon);
     job_post(rank->job, EVENT_LEFT);
     context_abort(&context);
+}
+
+static void local_departure_check(struct rank *rank)
+{
+    const struct departure *departure = rank->argument;
+    struct context context = context_open(rank);
+    char *memory = context_take(&context, largest());
+
+    if (rank->index == 0) {
+        sender_leave(&context, memory, departure->leaving);
+        return;
+    }
+    CHECK_EVENTUALLY(!process_alive(job_pid(rank->job, 0)), SECONDS);
+    for (int index = 0; index < 4; index++)
+        message_receive(&context, memory, 0, index, departure_bytes(index));
+    CHECK_REFUSED(message_try_receive(&context, memory, 0, 1000), ncclRemoteError, "rank 0");
+    context_abort(&context);
+}
+
+Test(buffered, a_send_within_a_node_survives_its_senders_end)
+{
+    for (enum leaving leaving = 0; leaving <= (device_probe() == DEVICE_HOST ? BY_DEATH : BY_ABORT);
+         leaving++)
+        job_run(2, local_departure_check, &(struct departure){.leaving = leaving});
 }
 
 static void departure_run(struct departure departure)

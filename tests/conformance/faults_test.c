@@ -63,9 +63,13 @@ static void mismatch_check(struct rank *rank, const struct mismatch *mismatch)
     struct trial *trial = trial_open(&context, rank->index == 2 ? &mismatch->last : &mismatch->most);
     ncclResult_t result = trial_call(trial, context.stream);
     bool is_transfer = mismatch->most.collective == TRANSFER;
-    /* A sender may finish before its receiver has begun. */
-    if (is_transfer && rank->index == mismatch->most.root && !result)
+    const struct test_case *own = rank->index == 2 ? &mismatch->last : &mismatch->most;
+    /* A sender or a root may finish before its peers have begun. A root's next collective then fails. */
+    if ((is_transfer || own->collective == BROADCAST) && rank->index == own->root && !result) {
         result = context_settle(&context, context.stream);
+        if (!result && !is_transfer)
+            result = element_sum(&context, ncclInt32);
+    }
     if (is_transfer && (rank->index == 1 || (rank->index == mismatch->most.root && !result))) {
         CHECK_NCCL(result);
         trial_close(trial);

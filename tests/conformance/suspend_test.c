@@ -79,7 +79,8 @@ static void cycle_check(struct context *context)
         CHECKF(before - during >= suspendable || !suspendable, "%lld of %lld bytes were freed",
                (long long)(before - during), (long long)suspendable);
     else
-        CHECKF(before > 256 * (int64_t)KIB && during <= 16 * (int64_t)getpagesize(),
+        CHECKF(before - during > 256 * (int64_t)KIB &&
+                   during <= context->count * (int64_t)stat_of(comm, ncclStatGpuMemPersist),
                "%lld of %lld bytes are left", (long long)during, (long long)before);
 
     CHECK_NCCL(ncclCommResume(comm));

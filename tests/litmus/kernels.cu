@@ -109,7 +109,7 @@ KERNEL(litmus_packets_write, litmus)
     for (uint64_t round = test.first; round <= test.last; round++) {
         round_await(test, test.taken, round - 1);
         EACH_PAIR (index)
-            packets_store(pair_at(test, index), litmus_word(round, index), litmus_word(round, index + 1));
+            ll_store(pair_at(test, index), litmus_word(round, index), litmus_word(round, index + 1));
     }
 }
 
@@ -120,11 +120,11 @@ KERNEL(litmus_packets_read, litmus)
     for (uint64_t round = test.first; round <= test.last; round++) {
         uint64_t start = wall_clock();
         EACH_PAIR (index) {
-            Vector pair = packets_load(pair_at(test, index));
+            Vector pair = ll_load(pair_at(test, index));
             for (uint32_t polls = 1; pair.words[1] != round || pair.words[3] != round; polls++) {
                 if (polls % 256 == 0 && gives_up(test, start))
                     break;
-                pair = packets_load(pair_at(test, index));
+                pair = ll_load(pair_at(test, index));
             }
             if (word_of(pair, 0) != litmus_word(round, index) ||
                 word_of(pair, 1) != litmus_word(round, index + 1))

@@ -234,7 +234,7 @@ static bool engine_step(struct rank_model *rank, uint32_t index)
     if (rank->needs[index] == NEED_NOTHING)
         return false;
     if (rank->needs[index] == NEED_MOVE) {
-        memcpy(engine->leg.target, engine->leg.source, engine->leg.bytes);
+        memcpy(engine->operand.target, engine->operand.source, engine->operand.bytes);
         rank->needs[index] = NEED_TIME;
         return true;
     }

@@ -1,0 +1,241 @@
+/*
+ * The messages of a collective across nodes, and how its failures spread.
+ *
+ * Each message has one coming back in the same iteration, even if that is empty. So a partner that has sent
+ * its message for a chunk has used up the one before, and two copies of each region need no credits.
+ *
+ * A message's signal is its sender's call. A rank that waits has sent its own message, so either its partner
+ * sees a call that is not its own, or that partner waits at an earlier step. Hence nobody finishes a call
+ * that another makes differently. A channel that fails sends a notice to all its partners and to its node.
+ */
+#pragma once
+
+#include "kernels/net/port.h"
+#include "kernels/operand.h"
+
+/* Partners are at most one operation apart, so one bit of its number tells which a signal belongs to. */
+#define SIGNAL_ODD (1ull << 63)
+#define SIGNAL_CHANNELS_SHIFT 56
+
+/* A call in one word, which is never 0. No memory holds a count that would not fit. */
+PORTABLE uint64_t message_signal(const struct task_view *view)
+{
+    const struct work *work = &view->task->work;
+    const struct signature *signature = &work->signature;
+    uint64_t size = signature_compared_count(signature) * view->port->topology.ranks + signature->root;
+
+    return (view->task->counters.operations & 1 ? SIGNAL_ODD : 0) |
+           (uint64_t)work->max_channels << SIGNAL_CHANNELS_SHIFT |
+           ((size << 11 | (uint32_t)signature->op << 8 | (uint32_t)signature_compared_type(signature) << 4 |
+             signature->kind) &
+            ((1ull << SIGNAL_CHANNELS_SHIFT) - 1));
+}
+
+PORTABLE void signal_signature(uint64_t signal, uint32_t ranks, struct signature *signature)
+{
+    uint64_t size = (signal & ((1ull << SIGNAL_CHANNELS_SHIFT) - 1)) >> 11;
+
+    signature->count = size / ranks;
+    signature->root = (uint32_t)(size % ranks);
+    signature->kind = signal & 15;
+    signature->type = signal >> 4 & 15;
+    signature->op = signal >> 8 & 7;
+}
+
+PORTABLE struct channel_mailbox *channel_mailbox(const struct task_view *view)
+{
+    return (struct channel_mailbox *)(view->port->arena + network_mailbox(view->task->channel));
+}
+
+/* Those of an iteration. */
+struct message_range {
+    uint32_t first, count;
+};
+
+PORTABLE struct message_range messages_active(const struct task_view *view, const struct progress *progress)
+{
+    const struct message *messages = schedule_messages(view->schedule);
+    struct message_range range = {0, 0};
+
+    for (uint32_t index = 0; index < view->schedule->message_count; index++) {
+        if (messages[index].lag > progress->iteration)
+            break;
+        if (progress_has_chunk(progress, view->task, progress->iteration - messages[index].lag))
+            range.count++;
+        else
+            range.first++;
+    }
+    return range;
+}
+
+/* The signal words, by partner, of a message's exchange for one chunk. */
+PORTABLE uint64_t *message_words(const struct task_view *view, const struct message *message, uint32_t chunk)
+{
+    uint32_t parity = ((view->task->counters.parities >> message->to.exchange) + chunk) & 1;
+    return channel_mailbox(view)->signals[message->phase][parity];
+}
+
+PORTABLE void message_post(const struct task_view *view, const struct progress *progress,
+                           const struct message *message, uint64_t ticket)
+{
+    const struct work *work = &view->task->work;
+    const struct position position = {progress->iteration - message->lag, 0, 0};
+    const struct put put = {
+        view->port->topology.partners[message->partner],
+        KEY_POOL,
+        KEY_POOL,
+        location_net(view, message->from, position),
+        location_net(view, message->to, position),
+        (uint64_t)message->cells * work->net_cell * (message->from.wide ? work->widening : 1),
+        port_offset(view->port, message_words(view, message, position.chunk) +
+                                    view->port->topology.places[message->partner]),
+        message_signal(view),
+    };
+    port_write(view->port, &put, WQE_PUT, KEY_ARENA, ticket);
+}
+
+/* Where the message that comes back is signalled. Once all have come, the rank passes each to port_consume().
+ */
+PORTABLE uint64_t *message_reply(const struct task_view *view, const struct progress *progress,
+                                 const struct message *message)
+{
+    return message_words(view, message, progress->iteration - message->lag) + message->partner;
+}
+
+/* Where `writer` leaves a notice for `reader` of its node. No collective across nodes uses LL buffers. */
+PORTABLE struct notice *local_notice(const struct task_view *view, uint32_t writer, uint32_t reader)
+{
+    return (struct notice *)(view->arenas[reader] + arena_ll(&view->task->layout, FAMILY_COLLECTIVE,
+                                                             view->task->channel, writer, 0));
+}
+
+/*
+ * The last barrier follows all messages, so while there are any, every member is still needed. A cause that
+ * says more replaces one that says less: a rank that found a mismatch may have left since.
+ */
+PORTABLE void node_inspect(const struct task_view *view, uint64_t departed, bool has_messages,
+                           struct notice *notice, uint32_t *waiting_for)
+{
+    const struct task *task = view->task;
+
+    for (uint32_t member = 0; member < task->size; member++) {
+        const uint64_t *mailbox = view->mailboxes + (size_t)member * MAILBOX_WORDS;
+        if (member == task->me)
+            continue;
+        bool missing = mailbox_check(view, member, MAILBOX_WORDS) & POLL_MISSING;
+        if (missing)
+            *waiting_for = member;
+        if (mailbox_disagrees(view, member)) {
+            notice_of_mismatch(notice, view->port, member);
+            notice->own = task->work.signature;
+            notice->peer = header_signature(mailbox);
+            return;
+        }
+        if (mailbox[WORD_FAILURE]) {
+            system_fence();
+            notice_copy(notice, local_notice(view, member, task->me));
+        } else if ((missing || has_messages) && (departed >> member & 1) && !notice->failure) {
+            notice_of_failure(notice, view->port, failure_of_departure(view->port->status, member));
+        }
+    }
+}
+
+/* A partner that makes another call may have sent any message, and not the one that this rank waits for. */
+PORTABLE void partner_inspect(const struct task_view *view, uint32_t partner, struct notice *notice)
+{
+    const struct channel_mailbox *mailbox = channel_mailbox(view);
+    const struct topology *topology = &view->port->topology;
+    uint64_t own = message_signal(view);
+
+    for (uint32_t index = 0; index < 2 * NET_PHASES; index++) {
+        uint64_t signal = word_load(&mailbox->signals[index / 2][index % 2][partner]);
+        if (signal && signal != own && !((signal ^ own) & SIGNAL_ODD)) {
+            notice_of_mismatch(notice, view->port, RANK_OF_JOB | topology->partners[partner]);
+            notice->own = view->task->work.signature;
+            signal_signature(signal, topology->ranks, &notice->peer);
+            return;
+        }
+    }
+    if (!word_load(&mailbox->noticed[partner]))
+        return;
+    system_fence();
+    if (word_load(&mailbox->notices[partner].operation) <= view->task->counters.operations)
+        notice_copy(notice, &mailbox->notices[partner]);
+}
+
+/* Looks at the next reply to each message, in this iteration or a later one. */
+PORTABLE void replies_inspect(const struct task_view *view, const struct progress *progress,
+                              struct notice *notice, uint32_t *waiting_for)
+{
+    for (uint32_t index = view->schedule->message_count; index-- > 0;) {
+        const struct message *message = schedule_messages(view->schedule) + index;
+        uint32_t chunk = progress->iteration - (uint32_t)least(message->lag, progress->iteration);
+        uint32_t rank = view->port->topology.partners[message->partner];
+        if (!progress_has_chunk(progress, view->task, chunk))
+            break;
+        uint64_t departure = port_departure(view->port, rank);
+        if (word_load(message_words(view, message, chunk) + message->partner))
+            continue;
+        *waiting_for = RANK_OF_JOB | rank;
+        if (departure && !notice->failure)
+            notice_of_failure(notice, view->port, departure);
+    }
+}
+
+/*
+ * Follows a wait that has not ended. Fills in `notice` if the task cannot end well, and otherwise says whom
+ * it waits for. `departed` was read from the status page before the view's mailboxes.
+ */
+PORTABLE bool messages_are_lost(const struct task_view *view, const struct progress *progress,
+                                uint64_t departed, struct notice *notice, uint32_t *waiting_for)
+{
+    const struct topology *topology = &view->port->topology;
+    uint64_t error = word_load(&view->port->status->error);
+
+    notice->failure = 0;
+    *waiting_for = view->task->me;
+    replies_inspect(view, progress, notice, waiting_for);
+    node_inspect(view, departed, messages_active(view, progress).count, notice, waiting_for);
+    for (uint32_t partner = 0; partner < topology->partner_count; partner++)
+        if (topology->partners[partner] != NO_PARTNER && FAILURE_CAUSE(notice->failure) != FAILURE_MISMATCH)
+            partner_inspect(view, partner, notice);
+    if (error)
+        notice_of_status(notice, view->port, error);
+    return notice->failure != 0;
+}
+
+/* Tells all who may be waiting for this channel. A rail hears of one failure only: that is enough to end it.
+ */
+PORTABLE void messages_give_up(const struct task_view *view, struct notice *notice)
+{
+    const struct task *task = view->task;
+    const struct port *port = view->port;
+    struct channel_mailbox *mailbox = channel_mailbox(view);
+
+    notice->operation = task->counters.operations;
+    for (uint32_t member = 0; member < task->size; member++) {
+        uint64_t *word = mailbox_to(view, member) + WORD_FAILURE;
+        if (member == task->me || word_load(word))
+            continue;
+        notice_copy(local_notice(view, task->me, member), notice);
+        system_fence();
+        word_store(word, notice->failure);
+    }
+    if (word_load(&mailbox->outgoing.failure))
+        return;
+
+    notice_copy(&mailbox->outgoing, notice);
+    for (uint32_t partner = 0; partner < port->topology.partner_count; partner++) {
+        uint32_t place = port->topology.places[partner];
+        struct put put = {port->topology.partners[partner],
+                          KEY_ARENA,
+                          KEY_ARENA,
+                          port_offset(port, &mailbox->outgoing),
+                          port_offset(port, &mailbox->notices[place]),
+                          sizeof(struct notice),
+                          port_offset(port, &mailbox->noticed[place]),
+                          1};
+        if (put.peer != NO_PARTNER && port_can_tell(port, put.peer))
+            port_put(port, &put);
+    }
+}

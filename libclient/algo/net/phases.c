@@ -1,0 +1,246 @@
+#include "libclient/algo/net/phases.h"
+
+static const struct node_tree *tree_of(const struct team *team)
+{
+    return &team->network->rank_map->tree;
+}
+
+static uint32_t own_node(const struct phases *phases)
+{
+    return phases->team->network->topology.node;
+}
+
+static uint32_t root_node(const struct phases *phases)
+{
+    return phases->team->network->rank_map->locations[phases->team->root].node;
+}
+
+static uint32_t cells_before(const struct phases *phases, uint32_t leaf)
+{
+    const struct rank_map *rank_map = phases->team->network->rank_map;
+    const struct node_tree *tree = &rank_map->tree;
+    uint32_t cells = 0, rail = phases->team->me;
+
+    if (!phases->by_rank)
+        return leaf / tree_leaves_before(tree, phases->team->scattered);
+    while (leaf-- > 0) {
+        uint32_t owner = tree_leaf_owner(tree, leaf), extra = tree_hop_partner(tree, owner);
+        cells += rank_map_served(rank_map, owner, rail);
+        cells += extra != owner ? rank_map_served(rank_map, extra, rail) : 0;
+    }
+    return cells;
+}
+
+static struct cells node_holds(const struct phases *phases, uint32_t node, uint32_t level)
+{
+    const struct node_tree *tree = tree_of(phases->team);
+
+    level = (uint32_t)least(level, phases->team->scattered);
+    if (level > 0 && tree_is_extra(tree, node))
+        return (struct cells){0, 0};
+    uint32_t leaves = tree_leaves_before(tree, level),
+             first = level ? tree_leaf(tree, node) / leaves * leaves : 0;
+    uint32_t begin = cells_before(phases, first);
+    return (struct cells){begin, cells_before(phases, first + leaves) - begin};
+}
+
+struct cells phases_held(const struct phases *phases, uint32_t level)
+{
+    return node_holds(phases, own_node(phases), level);
+}
+
+/* Whether the root's data is among what `node` brings to `level`. */
+static bool node_covers_root(const struct phases *phases, uint32_t node, uint32_t level)
+{
+    uint32_t count, first = tree_covered(tree_of(phases->team), node, level, &count);
+    return root_node(phases) - first < count;
+}
+
+static uint32_t node_weight(const struct phases *phases, uint32_t node, uint32_t level)
+{
+    const uint32_t *starts = phases->team->network->topology.starts;
+    uint32_t count, first = tree_covered(tree_of(phases->team), node, level, &count);
+    return starts[first + count] - starts[first];
+}
+
+/* A level's regions share the exchange of their phase. */
+static struct location region(const struct phases *phases, uint32_t level, enum net_region kind,
+                              uint32_t cell)
+{
+    bool is_down = kind == REGION_GATHERED, is_hop = level == tree_of(phases->team)->levels;
+
+    return (struct location){.buffer = BUFFER_NET,
+                             .block = phases->team->network->regions[level][kind] / NET_REGION_UNIT,
+                             .member = phases->team->me,
+                             .cell = cell,
+                             .exchange = 2 * level + is_down,
+                             .wide = !is_down && !is_hop};
+}
+
+/* Where this node keeps its piece of `level` in a region that has all it held before. */
+static struct location region_piece(const struct phases *phases, uint32_t level, enum net_region kind,
+                                    struct cells piece)
+{
+    return region(phases, level, kind, piece.count ? piece.first - phases_held(phases, level).first : 0);
+}
+
+struct schedule_operand *emit_run(struct builder *builder, struct location source, struct location target,
+                                  uint32_t cells)
+{
+    struct schedule_operand *operand = emit_operand(builder, source, target, NOWHERE);
+
+    operand->is_run = true;
+    operand->cells = cells;
+    return operand;
+}
+
+static void message_add(const struct phases *phases, enum net_phase phase, uint32_t level, uint32_t digit,
+                        struct message message)
+{
+    message.lag = (uint8_t)phases->lag;
+    message.phase = phase;
+    message.partner = (uint8_t)tree_partner_index(tree_of(phases->team), level, digit);
+    emit_message(phases->builder, message);
+}
+
+struct location phases_up_input(const struct phases *phases)
+{
+    return region(phases, 0, REGION_OUTGOING, 0);
+}
+
+/* What comes from the other nodes of a join lies in the order of their digits. */
+static struct location region_incoming(const struct phases *phases, uint32_t level, uint32_t from,
+                                       uint32_t to, uint32_t cells)
+{
+    return region(phases, level, REGION_INCOMING, (from - (from > to)) * cells);
+}
+
+/* Each node starts with another partner, so that not all send to the same one at once. */
+static void level_send_up(const struct phases *phases, uint32_t level)
+{
+    const struct node_tree *tree = tree_of(phases->team);
+    uint32_t node = own_node(phases), width = tree_width(tree, node, level),
+             own = tree_digit(tree, node, level);
+    bool has_data = phases->goal != GOAL_FROM_ROOT || node_covers_root(phases, node, level);
+
+    for (uint32_t step = 1; step < width; step++) {
+        uint32_t digit = (own + step) % width;
+        struct cells piece = node_holds(phases, tree_partner(tree, node, level, digit), level + 1);
+        message_add(phases, NET_UP, level, digit,
+                    (struct message){region_piece(phases, level, REGION_OUTGOING, piece),
+                                     region_incoming(phases, level, own, digit, piece.count),
+                                     .cells = has_data ? piece.count : 0});
+    }
+}
+
+static void level_combine(const struct phases *phases, uint32_t level, struct destination result)
+{
+    const struct node_tree *tree = tree_of(phases->team);
+    uint32_t node = own_node(phases), own = tree_digit(tree, node, level);
+    struct cells piece = phases_held(phases, level + 1);
+    bool copies = phases->goal == GOAL_FROM_ROOT;
+    struct move *move = emit_move(phases->builder, copies ? MOVE_COPY : MOVE_COMBINE, phases->lag);
+
+    if (!piece.count || (!result.target.buffer && !result.staged.buffer))
+        return;
+    for (uint32_t digit = 0; digit < tree_width(tree, node, level); digit++) {
+        uint32_t partner = tree_partner(tree, node, level, digit);
+        if (copies && !node_covers_root(phases, partner, level))
+            continue;
+        struct location source = digit == own ? region_piece(phases, level, REGION_OUTGOING, piece)
+                                              : region_incoming(phases, level, digit, own, piece.count);
+        struct schedule_operand *operand =
+            result.target.buffer == BUFFER_NET
+                ? emit_run(phases->builder, source, result.target, piece.count)
+                : emit_operand(phases->builder, source, result.target, result.staged);
+        operand->weight = node_weight(phases, partner, level);
+        move->population += operand->weight;
+    }
+}
+
+void phases_up(struct phases *phases, struct destination last)
+{
+    uint32_t levels = tree_of(phases->team)->levels;
+
+    for (uint32_t level = 0; level < levels; level++) {
+        level_send_up(phases, level);
+        phases->lag++;
+        level_combine(phases, level,
+                      level + 1 == levels
+                          ? last
+                          : (struct destination){region(phases, level + 1, REGION_OUTGOING, 0), NOWHERE});
+    }
+}
+
+static struct location gathered_piece(const struct phases *phases, uint32_t level)
+{
+    return region_piece(phases, level, REGION_GATHERED, phases_held(phases, level + 1));
+}
+
+struct location phases_down_input(const struct phases *phases)
+{
+    return gathered_piece(phases, phases->team->scattered - 1);
+}
+
+struct location phases_down_output(const struct phases *phases)
+{
+    return region(phases, 0, REGION_GATHERED, 0);
+}
+
+static bool node_needs(const struct phases *phases, uint32_t node, uint32_t level)
+{
+    return phases->goal != GOAL_TO_ROOT || node_covers_root(phases, node, level);
+}
+
+void phases_down(struct phases *phases)
+{
+    const struct node_tree *tree = tree_of(phases->team);
+    uint32_t node = own_node(phases);
+
+    for (uint32_t level = phases->team->scattered; level-- > 0;) {
+        uint32_t width = tree_width(tree, node, level), cells = phases_held(phases, level + 1).count;
+        struct location piece = gathered_piece(phases, level);
+
+        for (uint32_t step = 1; step < width; step++) {
+            uint32_t digit = (tree_digit(tree, node, level) + step) % width;
+            bool needed = node_needs(phases, tree_partner(tree, node, level, digit), level);
+            message_add(phases, NET_DOWN, level, digit,
+                        (struct message){piece, piece, .cells = needed ? cells : 0});
+        }
+        emit_move(phases->builder, MOVE_COPY, ++phases->lag);
+        if (level > 0 && width && node_needs(phases, node, level))
+            emit_run(phases->builder, region(phases, level, REGION_GATHERED, 0),
+                     gathered_piece(phases, level - 1), phases_held(phases, level).count);
+    }
+}
+
+struct location phases_hop_region(const struct phases *phases, bool incoming, uint32_t cell)
+{
+    return region(phases, tree_of(phases->team)->levels, incoming ? REGION_INCOMING : REGION_OUTGOING, cell);
+}
+
+void phases_hop(struct phases *phases, uint32_t first, uint32_t count)
+{
+    const struct node_tree *tree = tree_of(phases->team);
+    uint32_t partner = tree_hop_partner(tree, own_node(phases));
+
+    if (partner != own_node(phases))
+        message_add(phases, NET_HOP, 0, tree_digit(tree, partner, 0),
+                    (struct message){phases_hop_region(phases, false, first),
+                                     phases_hop_region(phases, true, 0), .cells = count});
+    phases->lag++;
+}
+
+struct algorithm_cost phases_cost(const struct team *team, bool with_upper_levels)
+{
+    const struct node_tree *tree = tree_of(team);
+    struct algorithm_cost cost = {0};
+    double held = 1;
+
+    for (uint32_t level = 0; level < (with_upper_levels ? tree->levels : team->scattered); level++) {
+        held /= level < team->scattered ? tree->radices[level] : 1;
+        cost.rounds++;
+        cost.sent += held * (tree->radices[level] - 1 + (level == 0 && tree->extras));
+    }
+    return cost;
+}

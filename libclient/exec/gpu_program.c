@@ -1,0 +1,267 @@
+/* Chooses the kernel and how a group runs, deals the queues' channels to blocks, and packs the program. */
+#include "libclient/exec/gpu_program.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+#include "ipc/hash.h"
+#include "kernels/header.h"
+#include "libclient/runtime/error.h"
+
+enum {
+    GROUP_UNITS_ALIGNMENT = 32, /* keeps a warp within one work */
+
+    /* Collectives that are larger on average fill the GPU one at a time, and gain nothing side by side. */
+    SPREAD_MAX_BYTES = 2 << 20,
+    SPREAD_MAX_WORKS = 1024,
+};
+
+enum group_mode { GROUP_APART, GROUP_ONE_EXCHANGE, GROUP_SIDE_BY_SIDE };
+
+struct placement {
+    uint64_t serial;
+    uint32_t offset;
+};
+
+void gpu_program_clear(struct gpu_program *program)
+{
+    struct placement *placement;
+
+    TABLE_EACH (&program->placements, placement)
+        free(placement);
+    table_free(&program->placements);
+    free(program->bytes);
+}
+
+static ncclResult_t program_append(struct gpu_program *program, const void *data, size_t bytes)
+{
+    size_t size = program->size + bytes;
+
+    if (size > LAUNCH_MAX_BYTES)
+        return error_set(ncclInvalidUsage,
+                         "a group's operations on one communicator take over %zu KiB to describe",
+                         LAUNCH_MAX_BYTES / 1024);
+    if (size > program->capacity) {
+        char *larger = realloc(program->bytes, 2 * size);
+        if (!larger)
+            return error_from_errno("cannot allocate a launch");
+        program->bytes = larger;
+        program->capacity = 2 * size;
+    }
+    memcpy(program->bytes + program->size, data, bytes);
+    program->size = size;
+    return ncclSuccess;
+}
+
+static struct work *program_works(const struct gpu_program *program)
+{
+    return (struct work *)program->bytes;
+}
+
+/* Appends the schedule of a work, unless an earlier work has the same, and makes the work name it there. */
+static ncclResult_t schedule_place(struct gpu_program *program, uint32_t index)
+{
+    const struct schedule *schedule = program_works(program)[index].schedule;
+    struct placement *placement = table_find(&program->placements, (uintptr_t)schedule);
+
+    if (!placement) {
+        placement = calloc(1, sizeof *placement);
+        if (!placement || !table_add(&program->placements, (uintptr_t)schedule, placement)) {
+            free(placement);
+            return error_from_errno("cannot allocate a launch");
+        }
+    }
+    if (placement->serial != program->serial) {
+        *placement = (struct placement){program->serial, (uint32_t)program->size};
+        TRY(program_append(program, schedule, schedule->bytes));
+    }
+    program_works(program)[index].placed.offset = placement->offset;
+    program_works(program)[index].placed.bytes = schedule->bytes;
+    return ncclSuccess;
+}
+
+/* Whether the small-message kernel can take it. */
+static bool work_is_small(const struct planner *planner, const struct work *work)
+{
+    const struct schedule *schedule = work->schedule;
+
+    return !planner->network && schedule->is_ll && schedule->depth == 1 && !work->is_ordered &&
+           (work_family(work) != FAMILY_COLLECTIVE || planner->layout.ranks <= LL_MAX_MEMBERS) &&
+           ((uintptr_t)work->in | (uintptr_t)work->out | work->stride) % 4 == 0 &&
+           (!schedule->reduces || reduction_sums_common_floats(work->signature.type, work->signature.op));
+}
+
+/* Lays the works' units in one row. Returns how many blocks that takes, or 0 if it cannot be done. */
+static uint32_t group_units_place(const struct planner *planner, struct work *works, uint32_t count)
+{
+    uint64_t units = 0;
+
+    for (struct work *work = works; work < works + count; work++) {
+        if (!work_is_small(planner, work) || work->signature.op == REDUCE_PREMUL_SUM)
+            return 0;
+        work->first_unit = (uint32_t)roundup(units, GROUP_UNITS_ALIGNMENT);
+        units = work->first_unit + divide_up(work->stride, LL_UNIT_BYTES);
+    }
+    if (units * LL_UNIT_BYTES * LL_EXPANSION > planner->layout.group_ll_bytes)
+        return 0;
+    return (uint32_t)divide_up(units, GPU_THREADS);
+}
+
+/* An offer waits for every rank, so a group in which some rank could run ahead throughout makes none. */
+static bool group_may_be_offered(const struct planner *planner, const struct work *works, uint32_t count)
+{
+    bool waits_for_all = false;
+
+    if (count < 2 || planner->network || planner->layout.ranks == 1 || works->queue_end != count ||
+        work_family(works) != FAMILY_COLLECTIVE || works->is_ordered)
+        return false;
+    for (const struct work *work = works; work < works + count; work++) {
+        enum operation_kind kind = (enum operation_kind)work->signature.kind;
+        bool has_root =
+            kind == OPERATION_REDUCE || (kind >= OPERATION_BROADCAST && kind <= OPERATION_SCATTER);
+        waits_for_all |= !has_root || work->total > planner->tuning.root_ahead_bytes;
+    }
+    return waits_for_all;
+}
+
+static uint64_t group_digest(const struct work *works, uint32_t count, enum group_mode mode)
+{
+    uint64_t digest = mode;
+
+    for (const struct work *work = works; work < works + count; work++)
+        digest = hash_word(hash_word(digest, signature_compared_count(&work->signature)), header_call(work));
+    return HEADER_VALUE(digest) | 1;
+}
+
+static uint64_t group_bytes(const struct work *works, uint32_t count)
+{
+    uint64_t bytes = 0;
+
+    for (const struct work *work = works; work < works + count; work++)
+        bytes += MIN(work->total, UINT32_MAX);
+    return bytes;
+}
+
+/* Appends the works again, each planned for a share of the channels that suits its size. */
+static ncclResult_t group_spread(struct gpu_program *program, struct planner *planner,
+                                 const struct work *works, uint32_t count, struct launch *launch)
+{
+    uint32_t channels = planner->layout.collective.channels, next = 0;
+    uint64_t bytes = MAX(group_bytes(works, count), 1);
+
+    launch->group_skipped = -1;
+    for (uint32_t index = 0; index < count; index++) {
+        struct work work = works[index];
+        if (!planner_plan(planner, &work, (uint32_t)MAX(channels * MIN(work.total, UINT32_MAX) / bytes, 1)))
+            return error_from_errno("cannot allocate a schedule");
+        work.first_channel = (uint8_t)(next + work.channels <= channels ? next : 0);
+        next = work.first_channel + work.channels;
+        work.queue_end = count;
+        launch->group_skipped += work.first_channel != 0;
+        TRY(program_append(program, &work, sizeof work));
+    }
+    return ncclSuccess;
+}
+
+/* The first work's header goes out with the offer and perhaps again after it, so it must not change. */
+static ncclResult_t group_offer(struct gpu_program *program, struct planner *planner,
+                                const struct work *works, uint32_t most_blocks, struct launch *launch,
+                                uint32_t *blocks)
+{
+    uint32_t count = launch->work_count;
+    enum group_mode mode = GROUP_ONE_EXCHANGE;
+
+    *blocks = group_units_place(planner, program_works(program), count);
+    launch->group_skipped = count - 1;
+    if (*blocks == 0 || *blocks > most_blocks) {
+        *blocks = 0;
+        if (count > SPREAD_MAX_WORKS || group_bytes(works, count) / count > SPREAD_MAX_BYTES ||
+            planner->layout.collective.channels == 1)
+            return ncclSuccess;
+        mode = GROUP_SIDE_BY_SIDE;
+        TRY(group_spread(program, planner, works, count, launch));
+    }
+    struct work *first = program_works(program);
+    first->regions[0] = first->regions[1] = (struct region_id){0};
+    first->wait_us = 0;
+    launch->group = group_digest(works, count, mode);
+    program->is_small = mode == GROUP_ONE_EXCHANGE;
+    return ncclSuccess;
+}
+
+/*
+ * Gives each queue blocks of its own as far as they go, so that all peers are served at once. With more
+ * channels than blocks, a block takes several channels of its queue one after the other.
+ */
+static void queues_make(const struct work *works, uint32_t count, uint32_t most_blocks,
+                        struct launch_queue *queues, struct launch *launch)
+{
+    uint32_t channels = 0, assigned = 0;
+
+    for (uint32_t first = 0; first < count; first = works[first].queue_end)
+        channels += queue_channels(works, first);
+    uint32_t rounds = MAX((channels + most_blocks / 2) / most_blocks, 1);
+
+    launch->queue_count = 0;
+    for (uint32_t first = 0; first < count; first = works[first].queue_end) {
+        uint32_t blocks = (uint32_t)MIN(divide_up(queue_channels(works, first), rounds), most_blocks);
+        queues[launch->queue_count++] =
+            (struct launch_queue){(uint16_t)first, (uint16_t)works[first].queue_end,
+                                  (uint8_t)(assigned % most_blocks), (uint8_t)blocks, 0};
+        assigned += blocks;
+    }
+    launch->shares_blocks = assigned > most_blocks;
+    launch->blocks = (uint16_t)MIN(assigned, most_blocks);
+}
+
+/* Without a group, the small-message kernel needs a block for each channel of each work. */
+static bool works_are_small(const struct planner *planner, const struct work *works,
+                            const struct launch *launch)
+{
+    uint32_t channels = 0;
+
+    for (const struct work *work = works; work < works + launch->work_count; work++) {
+        if (work->is_remote || !work_is_small(planner, work) || work->span > GPU_THREADS * LL_UNIT_BYTES)
+            return false;
+        channels += work->channels;
+    }
+    return launch->work_count == launch->queue_count && channels == launch->blocks;
+}
+
+ncclResult_t gpu_program_build(struct gpu_program *program, struct planner *planner, const struct work *works,
+                               uint32_t count, uint32_t local, uint32_t most_blocks, struct launch *launch)
+{
+    struct launch_queue queues[MAX_QUEUES];
+    uint32_t group_blocks = 0;
+
+    program->size = 0;
+    program->serial++;
+    launch->work_count = count;
+    launch->group = 0;
+    TRY(program_append(program, works, count * sizeof *works));
+    queues_make(works, local, most_blocks, queues, launch);
+    program->is_small = works_are_small(planner, works, launch);
+    if (group_may_be_offered(planner, works, count))
+        TRY(group_offer(program, planner, works, most_blocks, launch, &group_blocks));
+
+    uint32_t placed = (uint32_t)(program->size / sizeof *works), queue_count = launch->queue_count;
+    if (placed > count) {
+        group_blocks = MIN(queue_channels(program_works(program) + count, 0), most_blocks);
+        queues[queue_count++] =
+            (struct launch_queue){(uint16_t)count, (uint16_t)placed, 0, (uint8_t)group_blocks, 0};
+    }
+    if (program->is_small && launch->group)
+        queues[0].blocks = (uint8_t)MIN(queues[0].blocks, launch->blocks = (uint16_t)group_blocks);
+    launch->blocks = (uint16_t)MAX(launch->blocks, group_blocks);
+    launch->queues = (uint32_t)program->size;
+    TRY(program_append(program, queues, queue_count * sizeof *queues));
+    for (uint32_t index = 0; index < placed; index++)
+        if (!program_works(program)[index].is_remote)
+            TRY(schedule_place(program, index));
+
+    launch->is_preloaded = program->size > sizeof launch->program || works->is_ordered;
+    if (!launch->is_preloaded)
+        memcpy(launch->program, program->bytes, program->size);
+    return ncclSuccess;
+}

@@ -1,0 +1,91 @@
+/* Which kernel a call takes, and the ways through one that only emulation can force. */
+#include "tests/amd/amd.h"
+
+TestSuite(kernels, .timeout = TEST_SECONDS);
+
+/* Several chunks of one channel, the last of them short. */
+#define BYTES (700 * KIB + 48)
+
+static void calls_check(struct context *context, const struct buffer *buffer)
+{
+    static const enum collective collectives[] = {ALL_GATHER, ALL_REDUCE, BROADCAST, REDUCE_SCATTER,
+                                                  ALL_GATHER};
+
+    for (size_t index = 0; index < LENGTH(collectives); index++) {
+        struct test_case test = case_between(collectives[index], BYTES, buffer, NULL);
+        case_check(context, &test);
+    }
+}
+
+static void staged_and_mixed(struct context *context)
+{
+    struct buffer buffer = buffer_new(MEMORY_LIBRARY, 4 * BYTES);
+
+    calls_check(context, NULL);
+    if (context->index == 0) {
+        buffer_register(context, &buffer);
+        listing_await(buffer.base, "ready");
+    }
+    calls_check(context, &buffer);
+    rank_barrier(context->rank);
+    buffer_free(&buffer);
+}
+
+Test(kernels, a_wait_may_be_long_at_any_iteration)
+{
+    hip_shim_use("7.14");
+    setenv("NCCL_MAX_CTAS", "1", 1);
+    setenv("EMULATOR_STALLS", "8", 1);
+    ranks_run(2, staged_and_mixed);
+}
+
+static void unmapped(struct context *context)
+{
+    struct buffer buffer = buffer_new(MEMORY_PLAIN, 4 * BYTES);
+    void *handle = buffer_register(context, &buffer);
+
+    calls_check(context, &buffer);
+    CHECK_EQ(counter_total("zero_copy"), 0);
+    CHECK_NCCL(ncclCommDeregister(context->comm, handle));
+    rank_barrier(context->rank);
+    buffer_free(&buffer);
+}
+
+Test(kernels, a_registered_input_that_no_peer_has_mapped_is_staged)
+{
+    hip_shim_use("7.14");
+    setenv("HIP_SHIM_BROKEN", "hipIpcOpenMemHandle", 1);
+    ranks_run(2, unmapped);
+}
+
+static void launches_expect(struct context *context, struct batch batch, uint64_t small, uint64_t other)
+{
+    uint64_t small_before = hip_shim.calls("ferry_ll"), other_before = hip_shim.calls("ferry_run");
+
+    batch_check(context, batch);
+    CHECK_EQ(hip_shim.calls("ferry_ll") - small_before, small);
+    CHECK_EQ(hip_shim.calls("ferry_run") - other_before, other);
+}
+
+static void choices_check(struct context *context)
+{
+    const struct test_case tests[] = {
+        {ALL_REDUCE, ncclFloat32, .count = 256},
+        {ALL_GATHER, ncclUint8, .count = 1000},
+        {ALL_REDUCE, ncclBfloat16, PREMUL_DEVICE, .count = 256},
+        {SHIFT, ncclUint8, .count = 1000, .root = 1},
+        {ALL_REDUCE, ncclInt32, .count = 256},
+        {ALL_REDUCE, ncclFloat32, .count = 64 * KIB},
+    };
+
+    launches_expect(context, (struct batch){tests, 4, .grouped = false}, 4, 0);
+    launches_expect(context, (struct batch){tests + 4, 2, .grouped = false}, 0, 2);
+    launches_expect(context, (struct batch){tests, 2, .grouped = true}, 1, 0);
+    launches_expect(context, (struct batch){tests + 4, 2, .grouped = true}, 0, 1);
+}
+
+Test(kernels, small_calls_and_groups_take_the_small_message_kernel)
+{
+    hip_shim_use("7.14");
+    ranks_run(2, choices_check);
+}
