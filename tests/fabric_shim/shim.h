@@ -1,15 +1,13 @@
 /*
- * Acts as a hardware provider over the tcp provider on loopback, and aborts if the daemon breaks one of its
- * rules.
+ * Acts as a hardware provider over the tcp provider on loopback, and aborts if the daemon breaks a rule.
  *
  * FABRIC_SHIM chooses it:
- *   efa-direct   FI_CONTEXT2, FI_MR_LOCAL, virtual addresses, its own keys, and dma-bufs, which are memfds
- * here efa          the same without dma-bufs, and with no descriptor to wait on cxi          regions that
- * are bound to an endpoint, offsets for addresses, and a VNI (FABRIC_SHIM_AUTH=SERVICE:VNI)
+ *   efa-direct  FI_CONTEXT2, FI_MR_LOCAL, virtual addresses, its own keys, and memfds as dma-bufs
+ *   efa         the same without dma-bufs, and with no descriptor to wait on
+ *   cxi         regions bound to an endpoint, offsets for addresses, and FABRIC_SHIM_AUTH=SERVICE:VNI
  *
- * None has atomics or ordering, nor FI_HMEM, which needs a GPU runtime.
- * The real library's objects are handed out with some of their operations replaced. A domain has one
- * endpoint.
+ * None has atomics or ordering, nor FI_HMEM, which needs a GPU runtime. The real library's objects are handed
+ * out with some of their operations replaced. A domain has one endpoint.
  */
 #pragma once
 

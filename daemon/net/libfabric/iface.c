@@ -12,8 +12,7 @@
 #include "daemon/base/daemon.h"
 #include "daemon/net/libfabric/libfabric.h"
 
-/* A region's addresses are its offsets in its file plus this, so regions that overlap in memory share them.
- */
+/* A region's addresses are its offsets in its file plus this, so overlapping regions share them. */
 #define REGION_ORIGIN (UINT64_C(1) << 40)
 
 /* What libfabric has added since 1.17, the oldest whose headers must do. */

@@ -1,10 +1,9 @@
 /*
- * The libfabric transport's state and wire format. It assumes no order of delivery or completion, and no
- * atomics.
+ * The libfabric transport's state and wire format. It assumes neither ordering nor atomics.
  *
- *   iface       one rank's domain and reliable datagram endpoint. Ranks share none, because a provider may
- * bind each region to one endpoint, and only closing an endpoint stops its transfers. connection  from one
- * local iface to one remote rank's (the requester), or the reverse (the responder)
+ *   iface       a rank's domain and reliable datagram endpoint on one NIC. Ranks share none, because a
+ *               provider may bind each region to one endpoint, and only closing that stops its transfers.
+ *   connection  from a local iface to a remote rank's (the requester), or the reverse (the responder)
  *
  * Data moves by RMA. Signals, values and small writes are records in numbered messages, which the responder's
  * daemon applies in order and acknowledges.
@@ -28,8 +27,7 @@ enum {
     FABRIC_TRANSMITS = 192,
 };
 
-/* Anyone on the fabric can send to an endpoint, so a message without a connection's random token is dropped.
- */
+/* Anyone on the fabric can send to an endpoint, so a message must have a connection's random token. */
 struct fabric_header {
     uint64_t token;
     uint64_t number; /* of this message, from 0. To a requester: how many have been applied. */
@@ -126,8 +124,7 @@ struct fabric_connection {
     fi_addr_t address;
     bool responds, ready, active;
 
-    /* A requester's transfers in the order posted. Each cursor is the next transfer for its stage, or NULL.
-     */
+    /* A requester's transfers in the order posted. Each cursor is the next for its stage, or NULL. */
     struct net_transfer *first, *last, *to_move, *to_flush, *to_send;
     uint32_t moved;     /* bytes of `to_move` */
     uint32_t in_flight; /* RMA operations */
@@ -150,8 +147,7 @@ extern struct libfabric {
 
 bool libfabric_load(char *reason);
 
-/* One of this transport's settings, or NULL: the rank's, or without one and in a system daemon the daemon's.
- */
+/* A setting of this transport, or NULL. In a system daemon, or without a request, it is the daemon's. */
 const char *fabric_setting(const struct nic_request *request, enum setting setting);
 
 /* nics.c, for the control thread. */

@@ -2,8 +2,7 @@
  * Opens a link's connections when transfers need them, and closes them.
  *
  * RMA cannot be cancelled, and an endpoint cannot shut out one peer. So before a node closes a link, each end
- * finishes what it has in flight and says so. If a link closes without that, so do the endpoints that it
- * used.
+ * finishes what it has in flight and says so. If a link closes without that, so do its endpoints.
  */
 #include <stdlib.h>
 #include <string.h>

@@ -1,5 +1,4 @@
-/* Polls a comm's endpoints, hands their completions to connections, and arms them before the worker sleeps.
- */
+/* Polls a comm's endpoints, hands completions to connections, and arms them before the worker sleeps. */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>

@@ -2,9 +2,10 @@
  * Turns a connection's transfers into RMA operations and messages. A transfer passes four stages, each in the
  * order posted, and a stage may run ahead of the next:
  *   move     its data is written or read by RMA, once no earlier transfer that it must follow is unfinished
- *   flush    once that is complete, data that went to a GPU may be read back. A completion does not show that
- * it has passed PCIe, but a read cannot overtake it. send     once that is complete too, and so all earlier
- * data has landed, its record goes into a message retire   once that is acknowledged, it is reported done
+ *   flush    once that is complete, data that went to a GPU, or that a signal on another NIC may follow, is
+ *            read back. A completion does not show that it has passed PCIe, but a read cannot overtake it.
+ *   send     once that is complete too, and so all earlier data has landed, its record goes into a message
+ *   retire   once that is acknowledged, it is reported done
  *
  * A value or small write between host memories skips RMA, and travels in the record with its signal.
  */
@@ -153,13 +154,15 @@ static bool transfer_flush(struct fabric_connection *connection, struct net_tran
         return false;
     bool reads = transfer->kind == TRANSFER_READ;
     const uint8_t *written = reads ? transfer->region->packed_rkey : transfer->remote.packed_rkey;
-    if (!transfer->size || !rkey_unpack(written).needs_flush)
+    if (!transfer_uses_rma(transfer) || !(rkey_unpack(written).needs_flush || (transfer->flushes && !reads)))
         return true;
-    uint64_t last = (reads ? transfer->local_address : transfer->remote.address) + transfer->size - 1;
-    return rma_post(
-        connection, transfer,
-        (struct rma_operation){
-            true, {NULL, 1}, reads ? connection->iface->self : connection->address, last, written});
+    struct rma_operation flush = {.reads = true,
+                                  .local.iov_len = 1,
+                                  .peer = reads ? connection->iface->self : connection->address,
+                                  .address = (reads ? transfer->local_address : transfer->remote.address) +
+                                             transfer->size - 1,
+                                  .packed_rkey = written};
+    return rma_post(connection, transfer, flush);
 }
 
 /* Messages. */
