@@ -19,3 +19,10 @@ enum { ADDRESS_ALTERNATES = 3 };
 struct alternates {
     struct address list[ADDRESS_ALTERNATES];
 };
+
+/* The daemon of a rank's own job, which may not be the one that serves its communicator. */
+struct rank_home {
+    uint64_t identity;
+    struct address address;
+    uint32_t reserved;
+};

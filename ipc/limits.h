@@ -24,6 +24,7 @@ enum {
 
     /* Of one client. */
     LIMIT_PROCESS_CONNECTIONS = 256,
+    LIMIT_PROCESS_DAEMONS = 64, /* its own job's, and those of jobs with which it shares a communicator */
     LIMIT_CLIENT_RANKS = 4096,
     LIMIT_CLIENT_QUEUES = 4096,
     LIMIT_CLIENT_REGIONS = 1 << 18, /* and network keys */

@@ -41,18 +41,51 @@ static void name_add(char *name, const char *label, const char *value)
                  hash_bytes(0, value, length));
 }
 
+/* Appends the variable's value, or else `otherwise` unless that is NULL. */
+static void variable_append(char ids[static PATH_MAX], const char *name, const char *otherwise)
+{
+    const char *value = getenv(name);
+    size_t used = strlen(ids);
+    if ((value && *value) || (value = otherwise))
+        snprintf(ids + used, PATH_MAX - used, "%s%s", used ? "." : "", value);
+}
+
+/* One scheduler may run inside another's job, so all count. Only Grid Engine's JOB_ID is too common a name.
+ */
 static void name_choose(char *name)
 {
+    static const char *const others[] = {"PBS_JOBID",  "LSB_JOBID", "LSB_JOBINDEX",       "FLUX_JOB_ID",
+                                         "OAR_JOB_ID", "PJM_JOBID", "_CONDOR_SCRATCH_DIR"};
     const char *host = setting_text(SETTING_NCCL_HOSTID);
-    const char *job = getenv("SLURM_JOB_ID"), *step = getenv("SLURM_STEP_ID");
+    char ids[PATH_MAX] = "";
     snprintf(name, LOCATION_NAME_BYTES, "ferryd");
     if (host)
         name_add(name, "host", host);
-    if (job && *job) {
-        char both[128];
-        snprintf(both, sizeof both, "%s.%s", job, step && *step ? step : "batch");
-        name_add(name, "step", both);
+    variable_append(ids, "SLURM_JOB_ID", NULL);
+    bool is_step = *ids;
+    if (is_step)
+        variable_append(ids, "SLURM_STEP_ID", "batch");
+    for (size_t at = 0; at < sizeof others / sizeof *others; at++)
+        variable_append(ids, others[at], NULL);
+    if (!*ids) {
+        variable_append(ids, "JOB_ID", NULL);
+        variable_append(ids, "SGE_TASK_ID", NULL);
     }
+    if (*ids)
+        name_add(name, is_step ? "step" : "job", ids);
+}
+
+size_t location_machine_length(const char *name)
+{
+    const char *last = strrchr(name, '+');
+    return last && strncmp(last, "+host", 5) != 0 ? (size_t)(last - name) : strlen(name);
+}
+
+bool location_is_sibling(const char *own, const char *other)
+{
+    size_t length = location_machine_length(own);
+    return strlen(other) < LOCATION_NAME_BYTES && !strchr(other, '/') && strcmp(own, other) != 0 &&
+           location_machine_length(other) == length && memcmp(own, other, length) == 0;
 }
 
 /*

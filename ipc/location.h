@@ -49,6 +49,12 @@ void location_mark(const struct location *location);
 /* If the location is marked and its socket was removed, waits up to 2 s for the daemon to make a new one. */
 void location_await_restore(const struct location *location);
 
+/* The length of a daemon's name without the part that names its job. */
+size_t location_machine_length(const char *name);
+
+/* Whether `other` is a valid name for the daemon of another job on the same machine. */
+bool location_is_sibling(const char *own, const char *other);
+
 struct location_file location_file(const struct location *location, const char *suffix);
 
 /* The socket's address through /proc/self/fd, since the folder's own path may not fit in a sockaddr_un. */

@@ -10,6 +10,7 @@
 #include "daemon/bootstrap/membership.h"
 #include "daemon/bootstrap/rank_table.h"
 #include "daemon/bootstrap/root.h"
+#include "daemon/bootstrap/shared_node.h"
 #include "daemon/bootstrap/unique_id.h"
 #include "daemon/cluster/allgather.h"
 #include "daemon/cluster/cluster.h"
@@ -47,6 +48,8 @@ static void joined_send(const struct local_rank *local_rank)
         peers[index].started = comm->slots[index].started;
         peers[index].host = node.host;
         peers[index].rank = comm->slots[index].rank;
+        peers[index].home = home_of(comm, peers[index].rank);
+        peers[index].has_home = peers[index].home.len != 0;
     }
     Ferry__LocalGroup local_group = FERRY__LOCAL_GROUP__INIT;
     local_group.key = (ProtobufCBinaryData){sizeof comm->key, comm->key};
@@ -112,6 +115,8 @@ void bootstrap_form(struct comm *comm, Ferry__NodeInfo *const *nodes, size_t cou
         slots[at] = (struct rank_slot){.rank = info->rank, .process = info->process, .pid = info->pid};
     }
     comm_set_final_slots(comm, slots, size);
+    if (size)
+        homes_keep(comm, nodes, count);
     memcpy(comm->salt, salt, sizeof comm->salt);
     secret_hmac(comm->secret, LABEL_KEY, salt, PROTOCOL_SECRET_BYTES, comm->key);
     if (size && count > 1)
@@ -310,13 +315,12 @@ static struct join_result network_prepare(struct comm *comm, const struct client
     bool is_root = join->node == node.identity, bad_settings;
     if (is_root ? comm->root_client != NULL : comm->is_root || comm->bootstrap_root)
         return REFUSE(USAGE, "the unique id is damaged: this node's ranks disagree on its root");
-    if (is_root && (!root.family || !join->options))
+    if ((is_root && (!root.family || !join->options)) || (join->guest && comm->local_size))
         return JOIN_OK;
     if (!root.family || !join->options)
-        return REFUSE(USAGE,
-                      "the unique id was made on another node, or under another NCCL_HOSTID, "
-                      "FERRY_RUNTIME_DIR or Slurm step, by a daemon that could not listen on the network; "
-                      "with NCCL_DEBUG=WARN, ncclGetUniqueId says why");
+        return REFUSE(USAGE, "the unique id was made on another node, or under another NCCL_HOSTID, "
+                             "FERRY_RUNTIME_DIR or job, by a daemon that could not listen on the network; "
+                             "with NCCL_DEBUG=WARN, ncclGetUniqueId says why");
     struct peer_config config;
     struct peer_listener *listener = NULL;
     char *errmsg = peer_listen(join->options, client->account.uid, is_root ? root : (struct address){0},
@@ -389,6 +393,8 @@ static struct join_result join_admit(struct client *client, const Ferry__Join *j
     if (join->ranks > LIMIT_RANKS)
         return REFUSE(USAGE, "nranks is %u, and a communicator may have at most %d ranks", join->ranks,
                       LIMIT_RANKS);
+    if (join->guest && !comm_find(comm_alias(join->comm, join->secret.data)))
+        return REFUSE(REMOTE, "the daemon of another job on this node was lost before all ranks had joined");
     if (join->fetched && join->node == node.identity && !comm_find(comm_alias(join->comm, join->secret.data)))
         return REFUSE(USAGE, "rank 0's daemon does not know the communicator; %s", secret_must_match);
     struct comm *comm = comm_for_join(client, join);
@@ -410,7 +416,8 @@ static struct join_result join_admit(struct client *client, const Ferry__Join *j
 const char *bootstrap_serve_join(struct client *client, const Ferry__Join *join, struct frame_fds *fds)
 {
     const Ferry__LocalGroup *local_group = join->local_group;
-    if (!join->member_id || table_find(&client->local_ranks, join->member_id))
+    if (!join->member_id || table_find(&client->local_ranks, join->member_id) ||
+        table_find(&client->guests, join->member_id))
         return "a join with a rank id that is in use";
     if (join->rank >= join->ranks || join->secret.len != PROTOCOL_SECRET_BYTES)
         return "a join with a bad rank or secret";

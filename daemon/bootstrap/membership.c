@@ -46,6 +46,7 @@ void comm_free(struct comm *comm)
     id_free(comm);
     missing_free(comm);
     free(comm->fail_seq.failed);
+    free(comm->homes);
     free(comm->name);
     free(comm->failure);
     free(comm);

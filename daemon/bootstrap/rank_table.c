@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "daemon/base/lifetime.h"
+#include "daemon/bootstrap/shared_node.h"
 #include "daemon/cluster/cluster.h"
 
 static void piece_pack(struct msg_batch *batch, Ferry__NodeInfo **nodes, size_t count, const uint8_t *salt)
@@ -126,6 +127,8 @@ static Ferry__NodeInfo **piece_describe(const struct cluster *cluster, uint32_t 
             ferry__rank_info__init(rank_list[used] = &ranks[used]);
             ranks[used].rank = known->ranks[at];
             ranks[used].process = cluster->processes[known->ranks[at]];
+            ranks[used].home = home_of(cluster->comm, known->ranks[at]);
+            ranks[used].has_home = ranks[used].home.len != 0;
             ranks[used].pid = cluster->pids[known->ranks[at]];
         }
     }

@@ -10,6 +10,7 @@
 #include "daemon/bootstrap/join.h"
 #include "daemon/bootstrap/missing.h"
 #include "daemon/bootstrap/rank_table.h"
+#include "daemon/bootstrap/shared_node.h"
 #include "daemon/bootstrap/unique_id.h"
 
 /* A node that is joining. It has no ranks until the first is reported. */
@@ -20,13 +21,19 @@ struct joining_node {
     Ferry__NodeInfo node_info;
     struct address address;
     struct alternates alternates;
+
+    /* Of a private daemon (shared_node.h). */
+    uint64_t machine;
+    char *daemon;   /* its name, or NULL */
+    bool has_moved; /* its ranks, to another daemon */
 };
 
 struct bootstrap_root {
     LIST_HEAD(, joining_node) joiners;
     struct joining_node *own;
-    struct table by_rank; /* joining nodes */
-    uint64_t *joined;     /* a bit for each rank */
+    struct table by_rank;    /* joining nodes */
+    uint64_t *joined;        /* a bit for each rank */
+    struct rank_home *homes; /* by rank; NULL until ranks have been moved */
     uint32_t node_count;
     bool spans; /* another node has connected, which keeps the daemon running */
 };
@@ -48,6 +55,7 @@ void rank_joined_describe(const struct local_rank *local_rank, struct rank_joine
     joined->node_info.ranks = &joined->ranks;
     joined->message.ranks = comm->ranks;
     joined->message.node = &joined->node_info;
+    shared_node_describe(&joined->message);
 }
 
 void conn_close_with_refusal(struct peer_conn *conn, const struct comm *comm)
@@ -79,6 +87,7 @@ static void joiner_free(struct joining_node *joiner)
         free(joiner->node_info.ranks[at]);
     free(joiner->node_info.ranks);
     free(joiner->node_info.host);
+    free(joiner->daemon);
     free(joiner);
 }
 
@@ -92,6 +101,7 @@ static void root_free(struct bootstrap_root *root, const struct comm *comm)
     if (root->spans)
         lifetime_hold(false);
     table_free(&root->by_rank);
+    free(root->homes);
     free(root->joined);
     free(root);
 }
@@ -113,6 +123,58 @@ static int ranks_compare(const void *one, const void *other)
 static int nodes_compare(const void *one, const void *other)
 {
     return ranks_compare((*(Ferry__NodeInfo *const *)one)->ranks, (*(Ferry__NodeInfo *const *)other)->ranks);
+}
+
+static void homes_record(struct bootstrap_root *root, const struct joining_node *joiner)
+{
+    if (!root->homes)
+        root->homes = must_alloc(joiner->comm->ranks * sizeof *root->homes);
+    for (size_t at = 0; at < joiner->node_info.n_ranks; at++) {
+        Ferry__RankInfo *rank_info = joiner->node_info.ranks[at];
+        struct rank_home *home = &root->homes[rank_info->rank];
+        *home = (struct rank_home){.identity = joiner->node_info.identity, .address = joiner->address};
+        rank_info->has_home = true;
+        rank_info->home = (ProtobufCBinaryData){sizeof *home, (uint8_t *)home};
+    }
+}
+
+/* Its ranks count as missing until they have joined at the server. */
+static void joiner_move(struct joining_node *joiner, const struct joining_node *server)
+{
+    struct bootstrap_root *root = joiner->comm->bootstrap_root;
+    homes_record(root, server);
+    homes_record(root, joiner);
+    while (joiner->node_info.n_ranks) {
+        Ferry__RankInfo *rank_info = joiner->node_info.ranks[--joiner->node_info.n_ranks];
+        table_remove(&root->by_rank, rank_info->rank);
+        root->joined[rank_info->rank / 64] &= ~(UINT64_C(1) << rank_info->rank % 64);
+        free(rank_info);
+    }
+    root->node_count--;
+    joiner->has_moved = true;
+    if (joiner->conn)
+        conn_send(joiner->conn, PEER_MSG(MOVE_TO, move_to, server->daemon));
+    else
+        guests_move(joiner->comm, server->daemon);
+}
+
+/* Moves each machine's ranks to its first daemon in the list. Returns whether any rank has to move. */
+static bool machines_merge(Ferry__NodeInfo *const *nodes, uint32_t count)
+{
+    struct table by_machine = {0};
+    bool moved = false;
+    for (uint32_t index = 0; index < count; index++) {
+        struct joining_node *joiner = CONTAINER_OF(nodes[index], struct joining_node, node_info);
+        const struct joining_node *server = table_find(&by_machine, joiner->machine);
+        if (joiner->daemon && !server) {
+            must(table_add(&by_machine, joiner->machine, joiner));
+        } else if (joiner->daemon && location_is_sibling(joiner->daemon, server->daemon)) {
+            joiner_move(joiner, server);
+            moved = true;
+        }
+    }
+    table_free(&by_machine);
+    return moved;
 }
 
 static void nodes_notify(Ferry__NodeInfo **nodes, uint32_t count, uint8_t *salt)
@@ -141,7 +203,11 @@ static void root_finish(struct comm *comm)
     }
     qsort(nodes, count, sizeof(Ferry__NodeInfo *), nodes_compare);
 
-    if (root->own && count > 1) {
+    if (!root->homes && machines_merge(nodes, count)) {
+        free(nodes);
+        return;
+    }
+    if (root->own && !root->own->has_moved && count > 1) {
         peer_listen_alternates(&comm->peer_config, comm->id_state.alternate_listeners);
         alternates_describe(&comm->peer_config.alternates, &root->own->node_info);
     }
@@ -173,6 +239,9 @@ static char *rank_joined_check(const struct joining_node *joiner, const Ferry__R
     const Ferry__RankInfo *rank_info = joined->node->ranks[0];
     const struct joining_node *first = table_next(&comm->bootstrap_root->by_rank, &(struct table_cursor){0});
     const struct joining_node *rival = table_find(&comm->bootstrap_root->by_rank, rank_info->rank);
+    if (joiner->has_moved)
+        return must_format("rank %u (host %s, pid %d) came after all %u ranks had joined", rank_info->rank,
+                           joined->node->host, rank_info->pid, comm->ranks);
     if (first && joined->ranks != comm->ranks)
         return must_format(
             "ranks disagree on nranks: rank %u (host %s, pid %d) says %u, and rank %u (host %s, "
@@ -190,8 +259,9 @@ static char *rank_joined_check(const struct joining_node *joiner, const Ferry__R
     return NULL;
 }
 
-static void joiner_add_rank(struct joining_node *joiner, const Ferry__NodeInfo *node_info)
+static void joiner_add_rank(struct joining_node *joiner, const Ferry__RankJoined *joined)
 {
+    const Ferry__NodeInfo *node_info = joined->node;
     struct bootstrap_root *root = joiner->comm->bootstrap_root;
     size_t at = joiner->node_info.n_ranks++;
     if (at == 0) {
@@ -202,6 +272,9 @@ static void joiner_add_rank(struct joining_node *joiner, const Ferry__NodeInfo *
             (ProtobufCBinaryData){sizeof joiner->address, (uint8_t *)&joiner->address};
         joiner->alternates = alternates_read(node_info->alternates);
         alternates_describe(&joiner->alternates, &joiner->node_info);
+        joiner->machine = joined->machine;
+        if (joined->has_machine && joined->daemon)
+            joiner->daemon = must_copy(joined->daemon, LIMIT_NAME_BYTES);
         root->node_count++;
     }
     must(
@@ -211,6 +284,9 @@ static void joiner_add_rank(struct joining_node *joiner, const Ferry__NodeInfo *
     rank_info->rank = node_info->ranks[0]->rank;
     rank_info->process = node_info->ranks[0]->process;
     rank_info->pid = node_info->ranks[0]->pid;
+    if ((rank_info->has_home = root->homes && root->homes[rank_info->rank].identity))
+        rank_info->home =
+            (ProtobufCBinaryData){sizeof *root->homes, (uint8_t *)&root->homes[rank_info->rank]};
     must(table_add(&root->by_rank, rank_info->rank, joiner));
     if (!root->joined)
         root->joined = must_alloc(howmany(joiner->comm->ranks, 64) * sizeof *root->joined);
@@ -226,7 +302,7 @@ static void root_add_rank(struct joining_node *joiner, const Ferry__RankJoined *
         return;
     }
     comm->ranks = joined->ranks;
-    joiner_add_rank(joiner, joined->node);
+    joiner_add_rank(joiner, joined);
     id_update(comm);
     if (comm->bootstrap_root->by_rank.count == comm->ranks)
         root_finish(comm);
@@ -253,7 +329,7 @@ static const char *on_message(void *owner, Ferry__PeerMsg *message)
         root_add_rank(joiner, message->rank_joined);
     else if (message->body_case == FERRY__PEER_MSG__BODY_REFUSAL)
         bootstrap_fail(joiner->comm, message->refusal->kind, must_format("%s", message->refusal->text));
-    else if (message->body_case == FERRY__PEER_MSG__BODY_MISSING && joiner->node_info.n_ranks)
+    else if (message->body_case == FERRY__PEER_MSG__BODY_MISSING && joiner->comm->bootstrap_root->joined)
         missing_answer(joiner->comm, joiner->conn);
     else if (message->body_case == FERRY__PEER_MSG__BODY_WITHDRAW && !joiner->comm->ranks)
         id_withdraw(joiner->comm);
@@ -273,6 +349,12 @@ static void on_lost(void *owner, const struct conn_loss *loss)
             must_format("rank %u (host %s, pid %d) lost its daemon before all ranks had joined: %s",
                         joiner->node_info.ranks[0]->rank, joiner->node_info.host,
                         joiner->node_info.ranks[0]->pid, loss->why));
+        return;
+    }
+    if (joiner->has_moved) {
+        bootstrap_fail(comm, FERRY__REFUSAL__KIND__REMOTE,
+                       must_format("a job on host %s lost its daemon before all ranks had joined: %s",
+                                   joiner->node_info.host, loss->why));
         return;
     }
     joiner_free(joiner);

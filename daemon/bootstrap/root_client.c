@@ -7,6 +7,7 @@
 #include "daemon/bootstrap/join.h"
 #include "daemon/bootstrap/missing.h"
 #include "daemon/bootstrap/root.h"
+#include "daemon/bootstrap/shared_node.h"
 #include "daemon/cluster/cluster.h"
 
 struct root_client {
@@ -127,6 +128,10 @@ static const char *on_message(void *owner, Ferry__PeerMsg *message)
         return rank_table_receive(comm, message->rank_table);
     if (message->body_case == FERRY__PEER_MSG__BODY_TABLE_SOURCE && !comm->root_client->has_source) {
         rank_table_fetch(comm, message->table_source);
+        return NULL;
+    }
+    if (message->body_case == FERRY__PEER_MSG__BODY_MOVE_TO && shared_node_knows(message->move_to)) {
+        guests_move(comm, message->move_to);
         return NULL;
     }
     if (message->body_case == FERRY__PEER_MSG__BODY_MISSING && message->missing->result) {

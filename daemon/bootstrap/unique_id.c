@@ -82,6 +82,8 @@ void id_update(struct comm *comm)
     if (comm->cluster) {
         if (!comm->present)
             timer_arm(comm, LATE_CONNECT_MS);
+    } else if (comm->homes && comm->present) {
+        return; /* another job's ranks may join a child here */
     } else if (comm->formed || (comm->failure && nobody_is_late)) {
         id_set_listener(comm, NULL);
     } else if (comm->is_root && (!id->creator || id->other_version_seen)) {

@@ -36,8 +36,9 @@ struct client {
     bool said_hello;
 
     struct table local_ranks; /* by id */
-    struct table segments;    /* by serial */
-    char *segment_refusal;    /* why the last refused segment was not cached */
+    struct table guests;   /* its ranks that have moved to another daemon, by id (bootstrap/shared_node.h) */
+    struct table segments; /* by serial */
+    char *segment_refusal; /* why the last refused segment was not cached */
     struct remote_query *query;
     LIST_HEAD(, comm) ids; /* unique ids that it created, whose communicators have not formed */
     bool exiting;          /* it has announced an exit with status 0 */

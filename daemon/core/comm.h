@@ -104,6 +104,7 @@ struct comm {
     LIST_HEAD(, data_connect) data_connects;
     LIST_HEAD(, spare_id) spare_ids;
     struct missing_poll *missing_poll;
+    struct rank_home *homes; /* by rank; NULL unless some node has ranks of several jobs */
 
     struct fail_seq fail_seq;
 

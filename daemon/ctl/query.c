@@ -32,7 +32,7 @@ static void location_from_path(const char *path, struct location *location)
     snprintf(location->name, sizeof location->name, "%.*s", (int)(end - file), file);
 }
 
-/* A job under Slurm or NCCL_HOSTID has a socket that this shell's environment does not select. */
+/* A job under a scheduler or NCCL_HOSTID has a socket that this shell's environment does not select. */
 __attribute__((noreturn)) static void no_daemon_die(const char *errmsg, bool has_folder)
 {
     static glob_t found;

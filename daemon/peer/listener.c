@@ -234,6 +234,13 @@ static struct peer_listener *listener_add(int socket, struct address address)
     return listener;
 }
 
+struct peer_listener *peer_listener_hold(struct peer_listener *listener)
+{
+    if (listener)
+        listener->holds++;
+    return listener;
+}
+
 void peer_listener_release(struct peer_listener *listener)
 {
     if (!listener || --listener->holds)
@@ -251,8 +258,8 @@ size_t peer_listeners_list(struct address_text texts[static MAX_PEER_LISTENERS])
 {
     size_t at = listener_count;
     const struct peer_listener *listener;
-    SLIST_FOREACH(listener, &listeners, link)
-    texts[--at] = address_text(listener->address);
+    SLIST_FOREACH (listener, &listeners, link)
+        texts[--at] = address_text(listener->address);
     return listener_count;
 }
 
@@ -328,8 +335,7 @@ static struct peer_listener *port_take(const struct peer_config *config, unsigne
 static struct peer_listener *ports_take(const struct peer_config *config, unsigned first, unsigned last)
 {
     struct peer_listener *listener;
-    SLIST_FOREACH(listener, &listeners, link)
-    {
+    SLIST_FOREACH (listener, &listeners, link) {
         unsigned port = ntohs(listener->address.port);
         if (hosts_equal(listener->address, config->address) && (!last || (port >= first && port <= last)))
             return listener;
@@ -347,9 +353,7 @@ static struct peer_listener *listener_take(const struct peer_config *config, uns
     struct peer_listener *listener = preferred && (!last || (preferred >= first && preferred <= last))
                                          ? ports_take(config, preferred, preferred)
                                          : NULL;
-    if (listener || (listener = ports_take(config, first, last)))
-        listener->holds++;
-    return listener;
+    return peer_listener_hold(listener ? listener : ports_take(config, first, last));
 }
 
 void peer_listen_alternates(struct peer_config *config, struct peer_listener *held[static ADDRESS_ALTERNATES])

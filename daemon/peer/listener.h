@@ -18,6 +18,9 @@ char *peer_listen(const Ferry__NetOptions *options, uid_t uid, struct address pr
 void peer_listen_alternates(struct peer_config *config,
                             struct peer_listener *held[static ADDRESS_ALTERNATES]);
 
+/* Returns one more reference, or NULL for NULL. */
+struct peer_listener *peer_listener_hold(struct peer_listener *listener);
+
 /* Drops a reference, or does nothing for NULL. A private daemon stops listening with the last one. */
 void peer_listener_release(struct peer_listener *listener);
 

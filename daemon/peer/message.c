@@ -77,7 +77,7 @@ static bool peer_msg_is_valid(const Ferry__PeerMsg *message)
     case FERRY__PEER_MSG__BODY_RANK_JOINED: {
         const Ferry__RankJoined *joined = message->rank_joined;
         return node_info_is_valid(joined->node, 1) && joined->node->ranks[0]->rank < joined->ranks &&
-               joined->ranks <= LIMIT_RANKS;
+               joined->ranks <= LIMIT_RANKS && name_is_valid(joined->daemon);
     }
     case FERRY__PEER_MSG__BODY_RANK_TABLE:
         for (size_t i = 0; i < message->rank_table->n_nodes; i++)

@@ -17,6 +17,7 @@
 #include "daemon/base/daemon.h"
 #include "daemon/base/lifetime.h"
 #include "daemon/base/systemd.h"
+#include "daemon/bootstrap/shared_node.h"
 #include "daemon/peer/listener.h"
 #include "daemon/server/server.h"
 #include "ipc/hash.h"
@@ -35,7 +36,7 @@ static const char usage[] =
     "  --port PORT    with --system, listen for other daemons at this port,\n"
     "                 not at the first free one from 28470\n"
     "  --folder PATH  listen in this folder instead\n"
-    "  --name NAME    listen at NAME" PROTOCOL_SUFFIX ".sock, whatever NCCL_HOSTID and Slurm say\n"
+    "  --name NAME    listen at NAME" PROTOCOL_SUFFIX ".sock, whatever NCCL_HOSTID and the scheduler say\n"
     "  --detach       return once a daemon has the folder, leaving it in the background\n"
     "  --help, --version\n";
 
@@ -114,10 +115,7 @@ static void place_choose(const struct daemon_options *options, struct location *
     }
 }
 
-/* Returns an id that survives a restart of the daemon, and differs between daemons. The system folder may be
- * recreated, and each pod has one under the same path, so a system daemon uses its network namespace instead.
- */
-static uint64_t identity_make(const struct location *location)
+static uint64_t boot_hash(void)
 {
     char boot[64] = "";
     FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
@@ -125,10 +123,18 @@ static uint64_t identity_make(const struct location *location)
         (void)!fgets(boot, sizeof boot, file);
         fclose(file);
     }
+    return hash_bytes(0, boot, strlen(boot));
+}
+
+/* Returns an id that survives a restart of the daemon, and differs between daemons. The system folder may be
+ * recreated, and each pod has one under the same path, so a system daemon uses its network namespace instead.
+ */
+static uint64_t identity_make(const struct location *location)
+{
     struct stat home = {0};
     stat(node.system ? "/proc/self/ns/net" : location->folder, &home);
     struct location_file socket = location_file(location, "sock");
-    uint64_t hash = hash_bytes(hash_bytes(0, boot, strlen(boot)), socket.text, strlen(socket.text));
+    uint64_t hash = hash_bytes(boot_hash(), socket.text, strlen(socket.text));
     if (node.system)
         hash = hash_bytes(hash, location->folder, strlen(location->folder));
     return hash_word(hash_word(hash, home.st_dev), home.st_ino);
@@ -248,6 +254,8 @@ int main(int argc, char **argv)
     else
         gethostname(node.host, sizeof node.host - 1);
     node.identity = identity_make(&location);
+    if (!node.system)
+        shared_node_start(&location, boot_hash());
     node.started = monotonic_ms();
     /* Without its port the daemon still serves jobs on one node, and retries for each that crosses nodes. */
     if (node.system) {

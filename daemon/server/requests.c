@@ -5,6 +5,7 @@
 
 #include "daemon/bootstrap/join.h"
 #include "daemon/bootstrap/missing.h"
+#include "daemon/bootstrap/shared_node.h"
 #include "daemon/bootstrap/unique_id.h"
 #include "daemon/cluster/allgather.h"
 #include "daemon/regcache/regions.h"
@@ -55,7 +56,11 @@ static const char *request_serve(struct client *client, const Ferry__Request *re
     case FERRY__REQUEST__BODY_JOIN:
         return bootstrap_serve_join(client, request->join, fds);
     case FERRY__REQUEST__BODY_LEAVE:
+        guest_note_left(client, request->leave->member_id); /* it may have crossed the move */
         return bootstrap_serve_leave(client, request->leave);
+    case FERRY__REQUEST__BODY_GUEST_LEFT:
+        guest_note_left(client, request->guest_left);
+        return NULL;
     case FERRY__REQUEST__BODY_ALLGATHER:
         return allgather_serve(client, request->allgather, fds);
     case FERRY__REQUEST__BODY_ALLGATHER_ACK:
@@ -83,6 +88,7 @@ static void requests_forget(struct client *client)
 {
     remote_query_forget(client);
     bootstrap_forget(client);
+    guests_forget(client);
     ids_forget(client);
     segments_forget(client);
 }

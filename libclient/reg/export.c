@@ -1,4 +1,4 @@
-/* Tracks which of this process's segments the daemon has. */
+/* Tracks which of this process's segments each daemon has. */
 #include "libclient/reg/export.h"
 
 #include <stdlib.h>
@@ -11,7 +11,6 @@
 struct exported_segment {
     struct segment_info info;
     size_t references;
-    uint64_t epoch;              /* of the connection over which it was sent, or 0 */
     struct segment_export *kept; /* for the next daemon */
 };
 
@@ -48,16 +47,19 @@ void exports_unref(const struct segment_info *segments, size_t count)
         struct exported_segment *segment = table_find(&by_serial, segments[i].serial);
         if (--segment->references)
             continue;
-        if (segment->epoch == session.epoch)
-            session_send(REQUEST(RELEASE_SEGMENT, release_segment, segment->info.serial), NULL, 0);
+        for (struct connection *each = &home_connection; each; each = each->next)
+            if (table_remove(&each->segments, segment->info.serial))
+                connection_send(each, REQUEST(RELEASE_SEGMENT, release_segment, segment->info.serial), NULL,
+                                0);
         export_free(segment->kept);
         free(table_remove(&by_serial, segment->info.serial));
     }
 }
 
-static bool segment_send(struct exported_segment *segment, struct segment_export *exported)
+static bool segment_send(struct connection *connection, struct exported_segment *segment,
+                         struct segment_export *exported)
 {
-    if (!session.connected || segment->epoch == session.epoch)
+    if (!connection->connected || table_find(&connection->segments, segment->info.serial))
         return true;
     Ferry__Segment message = FERRY__SEGMENT__INIT;
     message.serial = segment->info.serial;
@@ -68,15 +70,18 @@ static bool segment_send(struct exported_segment *segment, struct segment_export
     message.offset = exported->offset;
     message.has_slot_size = exported->slot_size != 0;
     message.slot_size = exported->slot_size;
-    if (!session_send(REQUEST(SEGMENT, segment, &message), &exported->fd, message.has_descriptor))
+    if (!table_add(&connection->segments, message.serial, segment))
         return false;
-    segment->epoch = session.epoch;
-    return true;
+    if (connection_send(connection, REQUEST(SEGMENT, segment, &message), &exported->fd,
+                        message.has_descriptor))
+        return true;
+    table_remove(&connection->segments, message.serial);
+    return false;
 }
 
 /* While the lock is released, another thread may send the segment first, or the daemon may be replaced. */
-static ncclResult_t export_one(struct exported_segment *segment, size_t index, segment_exporter *exporter,
-                               void *context, bool keep)
+static ncclResult_t export_one(struct connection *connection, struct exported_segment *segment, size_t index,
+                               segment_exporter *exporter, void *context, bool keep)
 {
     struct segment_export *exported = calloc(1, sizeof *exported);
     if (!exported)
@@ -85,7 +90,7 @@ static ncclResult_t export_one(struct exported_segment *segment, size_t index, s
     pthread_mutex_unlock(&session.lock);
     ncclResult_t result = exporter(context, index, exported);
     pthread_mutex_lock(&session.lock);
-    if (result == ncclSuccess && !segment_send(segment, exported))
+    if (result == ncclSuccess && !segment_send(connection, segment, exported))
         result = error_from_errno("cannot send the daemon a segment");
     if (result == ncclSuccess && keep && !segment->kept)
         segment->kept = exported;
@@ -97,29 +102,30 @@ static ncclResult_t export_one(struct exported_segment *segment, size_t index, s
 ncclResult_t exports_send(const struct member *member, const struct segment_info *segments, size_t count,
                           segment_exporter *exporter, void *context, bool keep)
 {
+    struct connection *connection = member->connection;
     uint64_t epoch = 0, mark;
     for (size_t index = 0;;) {
-        TRY(session_connect(&mark));
-        while (!session.connected || session_is_backlogged())
+        TRY(session_connect(member, &mark));
+        while (!connection->connected || connection_is_backlogged(connection))
             TRY(session_wait(member, mark));
-        if (epoch != session.epoch)
+        if (epoch != connection->epoch)
             index = 0;
-        epoch = session.epoch;
+        epoch = connection->epoch;
         if (index == count)
             return ncclSuccess;
         struct exported_segment *segment = table_find(&by_serial, segments[index].serial);
-        if (segment->epoch == epoch && (segment->kept || !keep))
+        if (table_find(&connection->segments, segment->info.serial) && (segment->kept || !keep))
             index++;
         else
-            TRY(export_one(segment, index, exporter, context, keep));
+            TRY(export_one(connection, segment, index, exporter, context, keep));
     }
 }
 
-bool exports_announce(const struct segment_info *segments, size_t count)
+bool exports_announce(const struct member *member, const struct segment_info *segments, size_t count)
 {
     for (size_t i = 0; i < count; i++) {
         struct exported_segment *segment = table_find(&by_serial, segments[i].serial);
-        if (!segment_send(segment, segment->kept))
+        if (!segment_send(member->connection, segment, segment->kept))
             return false;
     }
     return true;

@@ -1,5 +1,5 @@
 /*
- * Sends each segment to the daemon once, however many regions, network keys and communicators use it. Every
+ * Sends each segment to a daemon once, however many regions, network keys and communicators use it. Every
  * function needs the session's lock.
  */
 #pragma once
@@ -22,4 +22,4 @@ ncclResult_t exports_send(const struct member *member, const struct segment_info
                           segment_exporter *exporter, void *context, bool keep);
 
 /* Sends a new daemon segments that were exported with `keep`. */
-bool exports_announce(const struct segment_info *segments, size_t count);
+bool exports_announce(const struct member *member, const struct segment_info *segments, size_t count);

@@ -100,7 +100,7 @@ static int64_t import_open(struct registry *registry, const Ferry__Import *reque
     pthread_mutex_unlock(&registry->lock);
 
     if (mapped) {
-        import->epoch = session.epoch;
+        import->epoch = registry->setup.member->connection->epoch;
         return import->offset;
     }
     if (registry->setup.without_peer_access >> name->owner & 1) {
@@ -114,7 +114,10 @@ static int64_t import_open(struct registry *registry, const Ferry__Import *reque
     } else if (!registry->received || !(import = malloc(sizeof *import))) {
         snprintf(failure, LIMIT_REASON_BYTES, "out of memory");
     } else {
-        *import = (struct import){.owner = name->owner, .id = id, .epoch = session.epoch, .references = 1};
+        *import = (struct import){.owner = name->owner,
+                                  .id = id,
+                                  .epoch = registry->setup.member->connection->epoch,
+                                  .references = 1};
         if (import_map(registry, import, request->extent, failure))
             return import->offset;
         import_free(import);
@@ -134,7 +137,8 @@ void import_receive(struct registry *registry, const Ferry__Import *request, str
     reply.failure = *failure ? failure : NULL;
     import_discard_received(registry);
     pthread_mutex_lock(&session.lock);
-    session_send(REQUEST(IMPORT_RESULT, import_result, &reply), NULL, 0);
+    connection_send(registry->setup.member->connection, REQUEST(IMPORT_RESULT, import_result, &reply), NULL,
+                    0);
     pthread_mutex_unlock(&session.lock);
 }
 
@@ -185,7 +189,8 @@ void imports_drop_stale(struct registry *registry, const Ferry__PruneImports *pr
 
     pthread_mutex_lock(&registry->lock);
     TABLE_EACH (&registry->imports, import)
-        if (import->owner == prune->owner && (prune->gone || import->epoch != session.epoch))
+        if (import->owner == prune->owner &&
+            (prune->gone || import->epoch != registry->setup.member->connection->epoch))
             mark_dropped(registry, import);
     unlock_and_unref_dropped(registry);
 }

@@ -46,7 +46,7 @@ static void key_free(struct net_key *key)
 static bool key_announce(const struct member *member, struct net_key *key)
 {
     return !key || !key->accepted ||
-           (exports_announce(key->segments, key->message.n_serials) &&
+           (exports_announce(member, key->segments, key->message.n_serials) &&
             network_send(member, NETWORK_CALL(KEY_ADD, key_add, &key->message), -1));
 }
 

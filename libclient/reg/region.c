@@ -149,7 +149,8 @@ static bool region_send(const struct registry *registry, const struct region *re
     message.serials = serials;
     for (; with_segments && message.n_serials < range->segment_count; message.n_serials++)
         serials[message.n_serials] = range->segments[message.n_serials].serial;
-    return session_send(REQUEST(ADD_REGION, add_region, &message), NULL, 0);
+    return connection_send(registry->setup.member->connection, REQUEST(ADD_REGION, add_region, &message),
+                           NULL, 0);
 }
 
 /* Needs the session's lock. If the send finds the daemon gone, the next daemon must get the segments too. */
@@ -165,7 +166,7 @@ static ncclResult_t region_export(const struct registry *registry, struct region
                               range, false);
         if (result == ncclSuccess && !region_send(registry, region, true))
             result = error_from_errno("cannot send the daemon a registration");
-    } while (result == ncclSuccess && !session.connected);
+    } while (result == ncclSuccess && !registry->setup.member->connection->connected);
     region->listed = region->exported = result == ncclSuccess;
     if (!region->exported)
         exports_unref(range->segments, range->segment_count);
@@ -380,7 +381,8 @@ static void region_remove(struct registry *registry, struct region *region)
     net_deregister(region->net_reg);
     pthread_mutex_lock(&session.lock);
     if (region->listed && !registry->closing)
-        session_send(REQUEST(REMOVE_REGION, remove_region, &name), NULL, 0);
+        connection_send(registry->setup.member->connection, REQUEST(REMOVE_REGION, remove_region, &name),
+                        NULL, 0);
     if (region->exported)
         exports_unref(region->range.segments, region->range.segment_count);
     if (region->id.generation)

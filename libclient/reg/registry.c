@@ -50,8 +50,9 @@ static void registry_disconnected(void *registry)
 /* From this message on, the daemon sends import requests. It reads the table's use counters for ferryctl. */
 static bool enable_imports_send(const struct registry *registry)
 {
-    return session_send(REQUEST(ENABLE_IMPORTS, enable_imports, registry->setup.member->number),
-                        &registry->setup.table_fd, 1);
+    return connection_send(registry->setup.member->connection,
+                           REQUEST(ENABLE_IMPORTS, enable_imports, registry->setup.member->number),
+                           &registry->setup.table_fd, 1);
 }
 
 /* The regions go first, since peers then drop their imports of any that the new daemon lacks. */
@@ -66,10 +67,10 @@ static void registry_announce(void *context)
 static const struct member_handlers handlers = {
     .notify = registry_notify, .disconnected = registry_disconnected, .announce = registry_announce};
 
-uint64_t registry_daemon_epoch(void)
+uint64_t registry_daemon_epoch(const struct registry *registry)
 {
     pthread_mutex_lock(&session.lock);
-    uint64_t epoch = session.epoch;
+    uint64_t epoch = registry->setup.member->connection->epoch;
     pthread_mutex_unlock(&session.lock);
     return epoch;
 }

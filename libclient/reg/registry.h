@@ -107,7 +107,7 @@ void registry_free(struct registry *registry);
 void registries_wake_sweep(void);
 
 /* Changes when a new daemon is reached, which lacks the segments of the regions shared before. */
-uint64_t registry_daemon_epoch(void);
+uint64_t registry_daemon_epoch(const struct registry *registry);
 
 /* After a failure, an operation that has ended on one rank may still be running on another. */
 static inline bool registry_has_failed(const struct registry *registry)

@@ -121,9 +121,9 @@ static ncclResult_t window_share(struct ncclComm *comm, void *address, size_t si
                                  struct reg_handle **handle, struct window_info *info)
 {
     for (;;) {
-        uint64_t epoch = registry_daemon_epoch();
+        uint64_t epoch = registry_daemon_epoch(comm->registry);
         ncclResult_t result = window_share_once(comm, address, size, handle, info);
-        if (result != ncclSystemError || !*handle || epoch == registry_daemon_epoch())
+        if (result != ncclSystemError || !*handle || epoch == registry_daemon_epoch(comm->registry))
             return result;
         TRY(handle_close(comm->registry, CALL, (*handle)->value, HANDLE_WINDOW));
         *handle = NULL;

@@ -18,12 +18,6 @@ struct allgather {
     struct allgather_item items[];
 };
 
-/* The result that the service thread is receiving. `forks` detects one inherited through fork(). */
-static struct {
-    struct allgather *result;
-    unsigned forks;
-} partial;
-
 const struct allgather_item *allgather_item(const struct allgather *all, int rank)
 {
     return &all->items[rank];
@@ -40,18 +34,16 @@ void allgather_free(struct allgather *all)
     free(all);
 }
 
-void allgather_discard_partial(void)
+void allgather_discard_partial(struct connection *connection)
 {
-    if (partial.forks == session.forks)
-        allgather_free(partial.result);
-    partial.result = NULL;
-    partial.forks = session.forks;
+    allgather_free(connection->partial);
+    connection->partial = NULL;
 }
 
-static void result_start(uint32_t size)
+static void result_start(struct connection *connection, uint32_t size)
 {
-    allgather_discard_partial();
-    struct allgather *all = partial.result = calloc(1, sizeof *all + size * sizeof *all->items);
+    allgather_discard_partial(connection);
+    struct allgather *all = connection->partial = calloc(1, sizeof *all + size * sizeof *all->items);
     if (all) {
         atomic_init(&all->references, 1);
         all->size = size;
@@ -85,11 +77,11 @@ static void result_add(struct allgather *all, const Ferry__AllgatherLocal *local
     fds->count = 0;
 }
 
-void allgather_on_global(const Ferry__AllgatherGlobal *global)
+void allgather_on_global(struct connection *connection, const Ferry__AllgatherGlobal *global)
 {
     if (global->n_parts && global->parts[0]->rank == 0)
-        result_start(global->ranks);
-    struct allgather *all = partial.result;
+        result_start(connection, global->ranks);
+    struct allgather *all = connection->partial;
     for (size_t i = 0; all && i < global->n_parts; i++)
         if (global->parts[i]->rank == all->gathered && all->gathered < all->size)
             result_copy(all, all->gathered++, global->parts[i]->data);
@@ -105,14 +97,15 @@ static void result_deliver(struct allgather *all, uint64_t number)
         atomic_fetch_add(&all->references, 1);
         member->result = all;
     }
-    session_send(REQUEST(ALLGATHER_ACK, allgather_ack, number), NULL, 0);
+    connection_send(member->connection, REQUEST(ALLGATHER_ACK, allgather_ack, number), NULL, 0);
 }
 
-void allgather_on_local(const Ferry__AllgatherLocal *local, struct frame_fds *fds)
+void allgather_on_local(struct connection *connection, const Ferry__AllgatherLocal *local,
+                        struct frame_fds *fds)
 {
     if (local->rank == 0 && !local->has_global_rank)
-        result_start(local->ranks);
-    struct allgather *all = partial.result;
+        result_start(connection, local->ranks);
+    struct allgather *all = connection->partial;
     if (all)
         result_add(all, local, fds);
     bool whole =
@@ -120,7 +113,7 @@ void allgather_on_local(const Ferry__AllgatherLocal *local, struct frame_fds *fd
     for (size_t i = 0; i < local->n_rank_ids; i++)
         result_deliver(whole ? all : NULL, local->rank_ids[i]);
     if (local->n_rank_ids)
-        allgather_discard_partial();
+        allgather_discard_partial(connection);
 }
 
 void allgather_on_done(uint64_t number)
@@ -141,7 +134,8 @@ static bool item_send(const struct member *member)
     input.data = (ProtobufCBinaryData){member->item->size, (uint8_t *)member->item->data};
     input.has_local = input.local = member->allgather_is_local;
     input.received = member->result != NULL;
-    return session_send(REQUEST(ALLGATHER, allgather, &input), member->item->fds, member->item->fd_count);
+    return connection_send(member->connection, REQUEST(ALLGATHER, allgather, &input), member->item->fds,
+                           member->item->fd_count);
 }
 
 void allgather_announce(const struct member *member)
@@ -158,7 +152,7 @@ static ncclResult_t allgather_await(struct member *member)
     if (member->abandoned_allgather)
         return error_set(ncclInvalidUsage, "rank %u gave up an earlier collective call on this communicator",
                          member->rank);
-    TRY(session_connect(&failures));
+    TRY(session_connect(member, &failures));
     if (!item_send(member))
         return error_from_errno("cannot send the daemon descriptors for the other ranks");
     /* Once this rank has the result, a peer's departure no longer fails the all-gather. */

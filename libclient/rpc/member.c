@@ -1,6 +1,7 @@
 /* Joins and leaves communicators, and announces their ranks again to a new daemon. */
 #include "libclient/rpc/member.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -42,6 +43,9 @@ static void status_free(struct member *member)
 static void member_destroy(struct member *member)
 {
     status_free(member);
+    if (member->connection != &home_connection && --member->connection->guests == 0)
+        session_wake();
+    free(member->homes);
     free(member->peers);
     free(member->node_table);
     free(member);
@@ -63,6 +67,7 @@ ncclResult_t member_new(struct member **member)
     if (!made)
         return error_from_errno("cannot allocate a rank");
     made->forks = session.forks;
+    made->connection = &home_connection;
     if (!(made->status = shared_page_new("ferry-status", STATUS_PAGE_BYTES, &made->status_fd))) {
         ncclResult_t result = error_from_errno("cannot make a status page");
         member_destroy(made);
@@ -105,7 +110,7 @@ static Ferry__Join join_of(struct member *member)
     Ferry__Join join = FERRY__JOIN__INIT;
     join.member_id = member->number;
     /* A daemon that restarts in a recreated folder has a new identity, so translate this node's old ones. */
-    join.node = table_find(&session.own_nodes, member->id.node) ? session.node : member->id.node;
+    join.node = table_find(&session.own_nodes, member->id.node) ? home_connection.node : member->id.node;
     join.comm = member->id.comm;
     join.secret = (ProtobufCBinaryData){sizeof member->id.secret, member->id.secret};
     join.rank = member->rank;
@@ -142,10 +147,11 @@ static bool join_send(struct member *member)
     join.root = (ProtobufCBinaryData){sizeof member->id.address, (uint8_t *)&member->id.address};
     join.creator = member->id.ancestor ? NULL : &creator;
     join.has_fetched = join.fetched = member->id_is_fetched;
+    join.has_guest = join.guest = member->connection != &home_connection;
     join.n_spares = member->spare_id_count;
     join.spares = list;
     member->id_is_fetched = false;
-    return session_send(REQUEST(JOIN, join, &join), &member->status_fd, 1);
+    return connection_send(member->connection, REQUEST(JOIN, join, &join), &member->status_fd, 1);
 }
 
 static bool rejoin_send(struct member *member)
@@ -172,7 +178,8 @@ static bool rejoin_send(struct member *member)
     Ferry__Join join = join_of(member);
     join.local_group = &group;
     join.leave = member->state == MEMBER_LEFT ? &leave : NULL;
-    return session_send(REQUEST(JOIN, join, &join), &member->status_fd, join.leave ? 0 : 1);
+    return connection_send(member->connection, REQUEST(JOIN, join, &join), &member->status_fd,
+                           join.leave ? 0 : 1);
 }
 
 static bool member_announce(struct member *member)
@@ -191,11 +198,11 @@ static bool member_announce(struct member *member)
     return true;
 }
 
-void members_announce(void)
+void members_announce(const struct connection *connection)
 {
     struct member *member;
     TABLE_EACH (&session.members, member)
-        if (!member_announce(member))
+        if (member->connection == connection && !member_announce(member))
             log_warn("cannot announce rank %u of communicator %s to the daemon: %m", member->rank,
                      member->comm_id);
 }
@@ -209,10 +216,12 @@ void member_fail_call(struct member *member, ncclResult_t call_result, const cha
 }
 
 /* Other nodes treat this daemon's loss as final, so multi-node communicators cannot survive a restart. */
-void members_on_disconnect(void)
+void members_on_disconnect(const struct connection *connection)
 {
     struct member *member;
     TABLE_EACH (&session.members, member) {
+        if (member->connection != connection)
+            continue;
         if (member->handlers)
             member->handlers->disconnected(member->context);
         if (member->state == MEMBER_JOINING && member->multi_node && !member->answered)
@@ -235,6 +244,26 @@ void member_on_joined(const Ferry__Joined *joined)
     member->state = MEMBER_JOINED;
     member->answered = true;
     pthread_cond_broadcast(&session.changed);
+}
+
+/* If the other daemon is not connected yet, the join is sent once it is. */
+void member_on_moved(const Ferry__Moved *moved)
+{
+    char text[LIMIT_REASON_BYTES];
+    struct member *member = table_find(&session.members, moved->member_id);
+    bool moves = member && member->state == MEMBER_JOINING && !member->answered &&
+                 member->connection == &home_connection;
+    struct connection *connection = moves ? connection_visit(moved->daemon) : NULL;
+    if (connection)
+        member->connection = connection;
+    if (!moves || (connection && join_send(member)))
+        return;
+    if (errno == EUSERS)
+        snprintf(text, sizeof text, "a process may use the daemons of at most %d jobs",
+                 LIMIT_PROCESS_DAEMONS);
+    else
+        snprintf(text, sizeof text, "cannot join at the daemon of another job on this node: %m");
+    member_fail_call(member, ncclSystemError, text);
 }
 
 void member_on_refusal(const Ferry__Refusal *refusal)
@@ -305,9 +334,9 @@ void member_watch(struct member *member, ncclResult_t (*check)(void *context), v
 static ncclResult_t join_await(struct member *member)
 {
     uint64_t failures;
-    if (member->cancelled && !session.connected)
+    if (member->cancelled && !member->connection->connected)
         return session_wait(member, 0);
-    TRY(session_connect(&failures));
+    TRY(session_connect(member, &failures));
     if (!table_add(&session.members, session.numbers + 1, member))
         return error_from_errno("cannot allocate a rank");
     member->number = ++session.numbers;
@@ -374,7 +403,9 @@ void member_cancel(struct member *member)
 static void member_leave(struct member *member)
 {
     Ferry__Leave leave = leave_of(member);
-    session_send(REQUEST(LEAVE, leave, &leave), NULL, 0);
+    connection_send(member->connection, REQUEST(LEAVE, leave, &leave), NULL, 0);
+    if (member->connection != &home_connection)
+        connection_send(&home_connection, REQUEST(GUEST_LEFT, guest_left, member->number), NULL, 0);
     if (member->state == MEMBER_JOINED) {
         liveness_leave(member);
         departures_copy(member);
@@ -390,7 +421,8 @@ static void leave_ack_await(uint64_t number)
 {
     int64_t until = monotonic_ms() + LEAVE_ACK_MS;
     struct timespec deadline = {until / 1000, until % 1000 * 1000000};
-    while (session.connected && table_find(&session.members, number) &&
+    const struct member *member;
+    while ((member = table_find(&session.members, number)) && member->connection->connected &&
            !pthread_cond_clockwait(&session.changed, &session.lock, CLOCK_MONOTONIC, &deadline))
         ;
 }

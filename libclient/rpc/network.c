@@ -27,13 +27,13 @@ enum {
 bool network_send(const struct member *member, Ferry__NetworkCall *call, int fd)
 {
     call->member_id = member->number;
-    return session_send(REQUEST(NETWORK, network, call), &fd, fd >= 0);
+    return connection_send(member->connection, REQUEST(NETWORK, network, call), &fd, fd >= 0);
 }
 
 ncclResult_t network_wait_ready(const struct member *member, bool opening)
 {
     uint64_t failures;
-    TRY(session_connect(&failures));
+    TRY(session_connect(member, &failures));
     for (;;) {
         if (member->state != MEMBER_JOINED || opening == (member->network != NULL))
             return error_set(ncclInternalError, "the network of rank %u is %s", member->rank,
@@ -41,7 +41,7 @@ ncclResult_t network_wait_ready(const struct member *member, bool opening)
         if (member->network && member->network->lost)
             return error_set(ncclRemoteError, "rank %u lost its daemon, and with it the network",
                              member->rank);
-        if (session.connected)
+        if (member->connection->connected)
             return ncclSuccess;
         TRY(session_wait(member, failures));
     }
@@ -62,23 +62,23 @@ static void reply_forget(const struct reply *reply)
     *at = reply->next;
 }
 
-static bool reply_is_pending(const struct reply *reply, uint64_t epoch)
+static bool reply_is_pending(const struct member *member, const struct reply *reply, uint64_t epoch)
 {
-    return !reply->arrived && session.connected && session.epoch == epoch;
+    return !reply->arrived && member->connection->connected && member->connection->epoch == epoch;
 }
 
 ncclResult_t network_request(struct member *member, Ferry__NetworkCall *call, int fd, const char *action,
                              struct reply *reply)
 {
-    uint64_t epoch = session.epoch, failures;
-    TRY(session_connect(&failures));
+    uint64_t epoch = member->connection->epoch, failures;
+    TRY(session_connect(member, &failures));
     ncclResult_t result =
         reply_expect(member, call, fd, reply) ? ncclSuccess : error_from_errno("cannot %s", action);
-    while (result == ncclSuccess && reply_is_pending(reply, epoch))
+    while (result == ncclSuccess && reply_is_pending(member, reply, epoch))
         result = session_wait(member, failures);
     reply_forget(reply);
     call->call = 0;
-    reply->arrived = reply->arrived && session.epoch == epoch;
+    reply->arrived = reply->arrived && member->connection->epoch == epoch;
     return reply->refused ? error_set(ncclSystemError, "cannot %s: %s", action, reply->text) : result;
 }
 
@@ -259,7 +259,8 @@ static ncclResult_t open_request(struct member *member, struct network *network,
     Ferry__NetworkOpen open = FERRY__NETWORK_OPEN__INIT;
     open.transports = transports;
     open.options = &options.message;
-    for (struct reply reply = {0}; !reply.arrived || !session.connected; network->info = reply.info) {
+    for (struct reply reply = {0}; !reply.arrived || !member->connection->connected;
+         network->info = reply.info) {
         TRY(network_wait_ready(member, true));
         int doorbell = doorbell_open(member, network);
         if (doorbell < 0)
@@ -299,11 +300,11 @@ enum path_level network_gpu_path(const struct member *member)
 
 /* Losing the daemon. */
 
-void networks_on_disconnect(void)
+void networks_on_disconnect(const struct connection *connection)
 {
     struct member *member;
     TABLE_EACH (&session.members, member)
-        if (member->network && member->network->info.between_nodes)
+        if (member->connection == connection && member->network && member->network->info.between_nodes)
             network_mark_lost(member);
     pthread_cond_broadcast(&session.changed);
 }
@@ -357,18 +358,18 @@ static bool request_with_timeout(const struct member *member, Ferry__NetworkCall
 {
     struct reply reply;
     struct stopwatch watch = {0};
-    uint64_t epoch = session.epoch;
+    uint64_t epoch = member->connection->epoch;
     bool sent = reply_expect(member, call, -1, &reply);
-    while (sent && reply_is_pending(&reply, epoch) && stopwatch_read(&watch) < milliseconds)
+    while (sent && reply_is_pending(member, &reply, epoch) && stopwatch_read(&watch) < milliseconds)
         sleep_unlocked();
     reply_forget(&reply);
     return reply.arrived;
 }
 
 /* The kernel may close a dead daemon's socket before its QPs, so the NIC can keep writing for a moment. */
-static void teardown_await(struct network *network)
+static void teardown_await(const struct member *member, struct network *network)
 {
-    if (!network->info.rdma || (!network->lost && session.connected))
+    if (!network->info.rdma || (!network->lost && member->connection->connected))
         return;
     network->lost_at = network->lost_at ? network->lost_at : monotonic_ms();
     while (monotonic_ms() < network->lost_at + TEARDOWN_MS)
@@ -389,7 +390,7 @@ void network_revoke_access(struct member *member, uint64_t word, const char *det
         request_with_timeout(member, call, waits ? NEVER : 0))
         network->access_revoked = true;
     if (network && waits && !network->access_revoked)
-        teardown_await(network);
+        teardown_await(member, network);
     pthread_mutex_unlock(&session.lock);
 }
 
@@ -410,7 +411,7 @@ void network_close(struct member *member, bool aborted)
             request_with_timeout(member, NETWORK_CALL(CLOSE, close, aborted),
                                  aborted && network->has_windows ? WINDOWS_MS : 0);
         if (aborted && network->has_windows)
-            teardown_await(network);
+            teardown_await(member, network);
         if (network->handlers)
             network->handlers->close(network);
         doorbell_close(network);

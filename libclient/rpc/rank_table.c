@@ -16,6 +16,16 @@ static struct member_node *nodes_grow(struct member *member, size_t count)
     return memset(nodes + member->nodes, 0, count * sizeof *nodes);
 }
 
+static void home_note(struct member *member, uint32_t rank, ProtobufCBinaryData home)
+{
+    if (home.len != sizeof *member->homes || rank >= member->ranks)
+        return;
+    if (member->homes || (member->homes = calloc(member->ranks, sizeof *member->homes)))
+        memcpy(&member->homes[rank], home.data, home.len);
+    else
+        member_fail_call(member, ncclSystemError, "cannot allocate the list of nodes");
+}
+
 static void node_add(struct member *member, const Ferry__NodeInfo *message)
 {
     struct member_node *node = &member->node_table[member->nodes];
@@ -25,6 +35,7 @@ static void node_add(struct member *member, const Ferry__NodeInfo *message)
         memcpy(&node->address, message->address.data, sizeof node->address);
     for (size_t at = 0; at < message->n_ranks; at++) {
         const Ferry__RankInfo *info = message->ranks[at];
+        home_note(member, info->rank, info->home);
         if (info->rank < member->ranks)
             member->peers[info->rank] = (struct member_peer){.pid = info->pid,
                                                              .process = info->process,
@@ -57,7 +68,7 @@ static bool node_add_single(struct member *member, const Ferry__LocalGroup *grou
     struct member_node *node = nodes_grow(member, 1);
     if (!node)
         return false;
-    node->identity = session.node;
+    node->identity = member->connection->node;
     snprintf(node->host, sizeof node->host, "%s", group->peers[0]->host);
     for (uint32_t rank = 0; rank < member->ranks; rank++)
         member->peers[rank] = (struct member_peer){
@@ -75,8 +86,9 @@ bool rank_table_finish(struct member *member, const Ferry__LocalGroup *group)
     for (uint32_t at = 0; at < group->n_peers; at++) {
         const Ferry__Peer *message = group->peers[at];
         member->local_peers[at] = (struct local_peer){.rank = message->rank, .started = message->started};
+        home_note(member, message->rank, message->home);
     }
     member->local_ranks = (uint32_t)group->n_peers;
     member->local_rank = (uint32_t)member->peers[member->rank].local_rank;
-    return true;
+    return !member->answered;
 }

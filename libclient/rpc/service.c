@@ -1,4 +1,4 @@
-/* The process's one service thread: it keeps the connection to the daemon, and runs deferred tasks. */
+/* The process's one service thread: it keeps the connections to daemons, and runs deferred tasks. */
 #include "libclient/rpc/service.h"
 
 #include <errno.h>
@@ -37,7 +37,7 @@ static void session_restart_in_child(void)
         close(session.wake_fd);
     if (session.doorbells >= 0)
         close(session.doorbells);
-    connection_reset_in_child();
+    connections_reset_in_child();
     unsigned forks = session.forks + 1;
     session = (struct session)SESSION_INITIALIZER;
     session.forks = forks;
@@ -103,22 +103,23 @@ static void *service_run(void *argument)
     exit_guard_adopt_thread();
     for (;;) {
         pthread_mutex_lock(&session.lock);
-        struct pollfd watched[3] = {{.fd = session.wake_fd, .events = POLLIN}};
-        int64_t task_due = tasks_run(), connection_due = connection_progress(&watched[1]);
-        watched[2] = (struct pollfd){.fd = session.doorbells, .events = POLLIN};
+        struct pollfd watched[2 + LIMIT_PROCESS_DAEMONS];
+        size_t daemons;
+        watched[0] = (struct pollfd){.fd = session.wake_fd, .events = POLLIN};
+        int64_t task_due = tasks_run(), connection_due = connections_progress(&watched[2], &daemons);
+        watched[1] = (struct pollfd){.fd = session.doorbells, .events = POLLIN};
         pthread_mutex_unlock(&session.lock);
 
         int timeout = watched[0].fd < 0 ? RETRY_MS : timeout_until(MIN(task_due, connection_due));
-        if (poll(watched, 3, timeout) < 0)
+        if (poll(watched, 2 + daemons, timeout) < 0)
             usleep(RETRY_MS * 1000);
         if (watched[0].revents & POLLIN)
             eventfd_read(watched[0].fd, &(eventfd_t){0});
-        if (watched[1].revents & ~POLLOUT)
-            connection_receive();
-        if (watched[2].revents & POLLIN)
+        connections_receive(&watched[2], daemons);
+        if (watched[1].revents & POLLIN)
             networks_serve();
-        if (watched[0].fd < 0 || (watched[0].revents | watched[2].revents) & POLLNVAL)
-            closed_descriptors_replace(&watched[0], &watched[2]);
+        if (watched[0].fd < 0 || (watched[0].revents | watched[1].revents) & POLLNVAL)
+            closed_descriptors_replace(&watched[0], &watched[1]);
     }
     return NULL;
 }

@@ -8,6 +8,7 @@
 #include "ipc/location.h"
 #include "ipc/protocol.h"
 #include "ipc/table.h"
+#include "libclient/rpc/connection.h"
 #include "libclient/rpc/member.h"
 #include "libclient/rpc/service.h"
 
@@ -73,6 +74,7 @@ struct member {
     /* A member stays in MEMBER_LEFT until a daemon acknowledges that, so that it can tell a restarted one. */
     enum { MEMBER_NEW, MEMBER_JOINING, MEMBER_JOINED, MEMBER_FAILED, MEMBER_LEFT } state;
     bool cancelled, aborted;
+    struct connection *connection; /* the home, until the rank moves */
     struct status_page *status;
     int status_fd;
     bool status_taken;
@@ -96,6 +98,7 @@ struct member {
     bool multi_node; /* other nodes' daemons take part in its join */
     struct member_peer *peers;
     struct member_node *node_table;
+    struct rank_home *homes; /* by rank; NULL unless some node has ranks of several jobs */
     uint32_t nodes;
     struct local_peer local_peers[LIMIT_LOCAL_RANKS];
     uint32_t local_rank, local_ranks;
@@ -131,11 +134,8 @@ extern struct session {
     int wake_fd;
     struct service_task *tasks;
 
-    bool connected; /* and the daemon has answered the hello */
-    uint64_t epoch; /* counts connections */
-    uint64_t node;
-    struct table own_nodes;       /* the identities that this process's daemons have had */
-    bool wanted;                  /* a call waits for a daemon */
+    uint64_t epochs, failures;    /* how often any connection has been made, and given up */
+    struct table own_nodes;       /* the identities that this process's home has had */
     bool made_id;                 /* so stay connected even without members */
     struct address fixed_address; /* of NCCL_COMM_ID, if an init has used one */
 
@@ -161,33 +161,13 @@ void session_wake(void);
 
 /* These need the lock. */
 
-/* Asks the service thread to find or start a daemon, unless connected. Sets *failures, for session_wait(). */
-ncclResult_t session_connect(uint64_t *failures);
+/* Asks the service thread to find or start the member's daemon, or for NULL the home, unless connected. Sets
+ * *failures, for session_wait(). */
+ncclResult_t session_connect(const struct member *member, uint64_t *failures);
 
 /* Waits for `changed`. Fails if `member` is cancelled, or connecting has failed since session_connect(). */
 ncclResult_t session_wait(const struct member *member, uint64_t failures);
 ncclResult_t session_wait_until(const struct member *member, uint64_t failures, int64_t until);
-
-/*
- * Sends or queues a request without blocking. While disconnected it does nothing, since all state is
- * announced on reconnecting. The caller keeps its descriptors. Returns false, with errno set, if it cannot
- * queue.
- */
-bool session_send(const Ferry__Request *request, const int *fds, size_t fd_count);
-
-/* Whether so many requests are queued that callers should wait before sending more, if they can. */
-bool session_is_backlogged(void);
-
-/* For the service thread: connects and flushes, and may release the lock. Fills in what to poll, and returns
- * when to call it again. */
-struct pollfd;
-int64_t connection_progress(struct pollfd *watch);
-
-/* For the service thread, without the lock. */
-void connection_receive(void);
-
-/* For a forked child. */
-void connection_reset_in_child(void);
 
 /* spawn.c */
 
@@ -238,20 +218,22 @@ bool rank_table_finish(struct member *member, const Ferry__LocalGroup *group);
 
 /* member.c and allgather.c. The service thread calls these with the lock held. */
 
-void members_announce(void);
-void members_on_disconnect(void);
+void members_announce(const struct connection *connection);
+void members_on_disconnect(const struct connection *connection);
 
 /* Fails the current join or all-gather. */
 void member_fail_call(struct member *member, ncclResult_t call_result, const char *text);
 void member_on_joined(const Ferry__Joined *joined);
+void member_on_moved(const Ferry__Moved *moved);
 void member_on_refusal(const Ferry__Refusal *refusal);
 void member_on_left(uint64_t number);
 
 void allgather_announce(const struct member *member);
-void allgather_on_global(const Ferry__AllgatherGlobal *global);
-void allgather_on_local(const Ferry__AllgatherLocal *local, struct frame_fds *fds);
+void allgather_on_global(struct connection *connection, const Ferry__AllgatherGlobal *global);
+void allgather_on_local(struct connection *connection, const Ferry__AllgatherLocal *local,
+                        struct frame_fds *fds);
 void allgather_on_done(uint64_t number);
-void allgather_discard_partial(void);
+void allgather_discard_partial(struct connection *connection);
 
 /* Needs the lock. */
 void member_set_handlers(struct member *member, const struct member_handlers *handlers, void *context);
@@ -280,6 +262,6 @@ void liveness_leave(struct member *member);
 /* network.c, for the service thread. Only the last takes the lock itself. */
 
 void network_on_reply(const Ferry__NetworkReply *message);
-void networks_on_disconnect(void);
+void networks_on_disconnect(const struct connection *connection);
 void network_announce(struct member *member);
 void networks_serve(void);

@@ -62,7 +62,7 @@ void unique_id_on_reply(const Ferry__IdCreated *reply)
         memcpy(&fields->address, reply->address.data, sizeof fields->address);
     if (reply->secret.len == sizeof fields->secret)
         memcpy(fields->secret, reply->secret.data, sizeof fields->secret);
-    fields->node = session.node;
+    fields->node = home_connection.node;
     fields->creator_pid = reply->creator->pid;
     fields->creator_started = reply->creator->started;
     snprintf(fields->creator_host, sizeof fields->creator_host, "%s", reply->creator->host);
@@ -81,20 +81,20 @@ static bool id_request_send(const struct id_request *request)
     message.secret = (ProtobufCBinaryData){sizeof fields->secret, fields->secret};
     message.options = request->listens ? &options : NULL;
     message.shared_secret = (char *)request->shared_secret;
-    return session_send(REQUEST(CREATE_ID, create_id, &message), NULL, 0);
+    return connection_send(&home_connection, REQUEST(CREATE_ID, create_id, &message), NULL, 0);
 }
 
 /* Repeats the request after each reconnection. */
 static ncclResult_t id_request_await(struct id_request *request)
 {
     uint64_t failures, asked = 0;
-    TRY(session_connect(&failures));
+    TRY(session_connect(NULL, &failures));
     while (!request->answered) {
-        if (!session.connected)
-            TRY(session_connect(&(uint64_t){0}));
-        if (session.connected && asked != session.epoch && !id_request_send(request))
+        if (!home_connection.connected)
+            TRY(session_connect(NULL, &(uint64_t){0}));
+        if (home_connection.connected && asked != home_connection.epoch && !id_request_send(request))
             return error_from_errno("cannot ask the daemon for its address");
-        asked = session.epoch;
+        asked = home_connection.epoch;
         TRY(session_wait(request->member, failures));
     }
     session.made_id = true;
@@ -131,7 +131,7 @@ static void on_exit_notify(int status, void *argument)
     int64_t until = monotonic_ms() + EXIT_LOCK_MS;
     while (status == 0 && monotonic_ms() < until) {
         if (pthread_mutex_trylock(&session.lock) == 0) {
-            session_send(REQUEST(EXITING, exiting, true), NULL, 0);
+            connection_send(&home_connection, REQUEST(EXITING, exiting, true), NULL, 0);
             pthread_mutex_unlock(&session.lock);
             return;
         }
@@ -249,6 +249,10 @@ void member_child_id(const struct member *parent, uint64_t serial, int colour, i
     struct unique_id fields = parent->id;
     fields.node = root->identity;
     fields.address = root->address;
+    if (parent->homes && parent->homes[leader].identity) {
+        fields.node = parent->homes[leader].identity;
+        fields.address = parent->homes[leader].address;
+    }
     fields.ancestor = fields.ancestor ? fields.ancestor : parent->id.comm;
     fields.comm = hash_word(hash_word(hash_word(0, parent->id.comm), serial), (uint32_t)colour);
     memcpy(fields.secret, parent->key, sizeof fields.secret);

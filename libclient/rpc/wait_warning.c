@@ -64,12 +64,12 @@ ncclResult_t member_wait(struct member *member, uint64_t failures)
 {
     struct wait_warning *warning = &member->warning;
     if (warning->due && monotonic_ms() >= warning->due) {
-        if (!session.connected) {
+        if (!member->connection->connected) {
             warning_print(member, "this node's daemon");
         } else if (warning->asked) {
             warning_print(member, "a daemon, of this node or another, that does not answer");
         } else {
-            session_send(REQUEST(FIND_MISSING, find_missing, member->number), NULL, 0);
+            connection_send(member->connection, REQUEST(FIND_MISSING, find_missing, member->number), NULL, 0);
             warning->asked = true;
             warning->due = monotonic_ms() + ANSWER_MS;
         }

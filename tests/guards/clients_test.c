@@ -307,8 +307,9 @@ static void region_table_send(const struct member *member, int table)
     region.extent = &extent;
     region.staged = "for the test";
     pthread_mutex_lock(&session.lock);
-    CHECK(session_send(REQUEST(ENABLE_IMPORTS, enable_imports, member->number), &table, 1) &&
-          session_send(REQUEST(ADD_REGION, add_region, &region), NULL, 0));
+    CHECK(connection_send(member->connection, REQUEST(ENABLE_IMPORTS, enable_imports, member->number), &table,
+                          1) &&
+          connection_send(member->connection, REQUEST(ADD_REGION, add_region, &region), NULL, 0));
     pthread_mutex_unlock(&session.lock);
 }
 
