@@ -61,7 +61,7 @@ Test(failures, a_death_ends_an_exchange_across_nodes_but_not_within)
 /* Whoever finishes an exchange leaves at once, and the news must not overtake the others' result. */
 static void hurry(struct rank *rank)
 {
-    for (int round = 0; round < 50; round++) {
+    for (int round = 0; round < 300 / rank->count; round++) {
         struct member *member = join_all(rank);
         exchange_check(member, rank->index, rank->count, round);
         CHECK_EQ(error_word(member), 0);
@@ -74,6 +74,11 @@ static void hurry(struct rank *rank)
 Test(failures, leaving_at_once_fails_nobody_and_leaves_no_connection)
 {
     job_run_on(4, 6, hurry, NULL);
+}
+
+Test(failures, also_in_a_tree_of_nodes)
+{
+    job_run_on(20, 20, hurry, NULL);
 }
 
 /* One after another, each top node's ranks leave and its daemon ends, as under Slurm. */

@@ -144,23 +144,6 @@ Test(tree, nodes_that_leave_one_by_one_fail_nobody)
     job_run_on(NODES, NODES, dwindle, NULL);
 }
 
-static void hurry(struct rank *rank)
-{
-    for (int round = 0; round < 10; round++) {
-        struct member *member = join_all(rank);
-        exchange_check(member, rank->index, rank->count, round);
-        CHECK_EQ(error_word(member), 0);
-        member_free(member, false);
-    }
-    CHECK_EVENTUALLY(status_number("peer_connections") == 0, SOON);
-    CHECK_EQ(status_number("dropped_malformed"), 0);
-}
-
-Test(tree, nodes_that_leave_at_once_fail_nobody_and_leave_no_connection)
-{
-    job_run_on(NODES, NODES, hurry, NULL);
-}
-
 /* Node 4's daemon stops once it has reported its rank. Rank 20 is on that node too, and does not join. */
 static void stall_parent(struct rank *rank)
 {
