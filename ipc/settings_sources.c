@@ -10,9 +10,12 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "ipc/text_file.h"
+
 #define BLANKS " \t\r\n"
 #define ENVIRONMENT "the environment"
-#define BYTE_ORDER_MARK "\xef\xbb\xbf"
+
+enum { CONF_FILE_MAX_BYTES = 16 << 20 };
 
 static char *blanks_skip(char *text)
 {
@@ -78,40 +81,21 @@ static void line_visit(const struct settings_visitor *visitor, char *line, const
     visitor->assignment(visitor->context, &assignment);
 }
 
-static void text_visit(const struct settings_visitor *visitor, const char *path, char *text)
-{
-    if (strncmp(text, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) == 0)
-        text += strlen(BYTE_ORDER_MARK);
-    for (unsigned number = 1; *text; number++) {
-        char *end = text + strcspn(text, "\r\n");
-        char *next = end + (end[0] == '\r' && end[1] == '\n' ? 2 : *end != '\0');
-        *end = '\0';
-        char origin[PATH_MAX + 16];
-        snprintf(origin, sizeof origin, "%s:%u", path, number);
-        line_visit(visitor, text, origin);
-        text = next;
-    }
-}
-
 /* Returns 0 or a negative errno. */
 static int file_read(const struct settings_visitor *visitor, const char *path)
 {
-    FILE *file = fopen(path, "re");
-    if (!file)
-        return -errno;
-    char *text = NULL;
-    size_t capacity = 0;
-    int result = 0;
-    ssize_t length = getdelim(&text, &capacity, '\0', file);
-    if (length < 0)
-        result = feof(file) ? 0 : -errno;
-    else if (text[length - 1] == '\0')
-        result = -EILSEQ;
-    else
-        text_visit(visitor, path, text);
+    char *text, *line;
+    int result = text_file_read(path, CONF_FILE_MAX_BYTES, &text);
+    if (result != 0)
+        return result;
+    char *rest = text;
+    for (unsigned number = 1; (line = text_next_line(&rest)); number++) {
+        char origin[PATH_MAX + 16];
+        snprintf(origin, sizeof origin, "%s:%u", path, number);
+        line_visit(visitor, line, origin);
+    }
     free(text);
-    fclose(file);
-    return result;
+    return 0;
 }
 
 static void file_visit(const struct settings_visitor *visitor, const char *path, bool by_name)
