@@ -8,6 +8,7 @@ enum log_subsystem {
     LOG_COLL = 1 << 1,
     LOG_P2P = 1 << 2,
     LOG_NET = 1 << 4,
+    LOG_TUNING = 1 << 6,
     LOG_ENV = 1 << 7,
     LOG_ALLOC = 1 << 8,
     LOG_REG = 1 << 13,

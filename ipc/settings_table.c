@@ -84,10 +84,10 @@ static const struct setting_word levels[] = {
 /* The aliases are NCCL's subsystems under which Ferry logs nothing. */
 static const struct setting_word subsystems[] = {
     WORD("INIT", LOG_INIT), WORD("COLL", LOG_COLL), WORD("P2P", LOG_P2P), WORD("NET", LOG_NET),
-    WORD("ENV", LOG_ENV), WORD("ALLOC", LOG_ALLOC), WORD("REG", LOG_REG), WORD("ALL", -1),
+    WORD("TUNING", LOG_TUNING), WORD("ENV", LOG_ENV), WORD("ALLOC", LOG_ALLOC), WORD("REG", LOG_REG), WORD("ALL", -1),
     ALIAS("ALLOC_HOST", 0), ALIAS("BOOTSTRAP", 0), ALIAS("CALL", 0), ALIAS("DESTROY", 0), ALIAS("GRAPH", 0),
     ALIAS("NVLS", 0), ALIAS("PROFILE", 0), ALIAS("PROXY", 0), ALIAS("RAS", 0), ALIAS("SHM", 0),
-    ALIAS("TUNING", 0), ALIAS("VERBS", 0),
+    ALIAS("VERBS", 0),
     {0},
 };
 
@@ -110,7 +110,7 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
         .help = "How long a failed GPU operation waits for the application to read the error or abort, before "
                 "Ferry prints the cause and faults the stream."),
     ROW(FERRY_PACKET_BYTES, SIZE, .max = 1 << 30,
-        .help = "The largest message that travels with the LL protocol. Unset, each back end uses its tuned value."),
+        .help = "The largest message to one peer that uses the LL protocol. Unset, the selection table decides."),
     ROW(FERRY_PARTIAL_SUMS, CHOICE, .words = partial_sums, .fallback = "auto",
         .help = "How partial sums travel between nodes. `auto` sends those of fp16 and fp8 as fp32, and `fp32` those "
                 "of bf16 too. `native` sends less, but they can overflow. The widest of any rank applies."),
@@ -131,6 +131,8 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
     ROW(FERRY_RUNTIME_DIR, TEXT,
         .help = "The folder of a private daemon. Unset, Ferry uses the system daemon if there is one, else a "
                 "private one in a folder of this user's."),
+    ROW(FERRY_TUNING_FILE, TEXT, .reading = SETTING_READ_ALWAYS,
+        .help = "A file whose rows override the choice of algorithms within a node, as `ferry-bench tune` writes it."),
     ROW(FERRY_USER_CONNECTIONS, NUMBER, .max = INT_MAX, .fallback = "1024",
         .help = "For the system daemon: the most processes of one user that may be connected."),
     ROW(FERRY_USER_DESCRIPTORS, NUMBER, .max = INT_MAX,
@@ -149,6 +151,8 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
         .help = "For the system daemon: the most ranks of one user, added up over all communicators."),
     ROW(FERRY_USER_REGISTRATIONS, NUMBER, .max = INT_MAX, .fallback = "1048576",
         .help = "For the system daemon: the most registered buffers, windows and network keys of one user."),
+    ROW(NCCL_ALGO, TEXT, .reading = SETTING_READ_ALWAYS,
+        .help = "The algorithms that collectives may use within a node, such as `^push` or `allreduce:ring`."),
     ROW(NCCL_COMM_BLOCKING, SWITCH, .excess = SETTING_EXCESS_IGNORED,
         .help = "Overrides `blocking` in every communicator's `ncclConfig_t`."),
     ROW(NCCL_COMM_ID, TEXT, .reading = SETTING_READ_ALWAYS,
@@ -216,6 +220,8 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
     ROW(NCCL_P2P_LEVEL, CHOICE, .words = p2p_levels, .fallback = "SYS",
         .help = "How far apart two GPUs may be and still use peer access: joined by NVLink or xGMI, by one PCIe switch, "
                 "by several, on one socket, or anywhere. `LOC` acts as `NCCL_P2P_DISABLE=1`."),
+    ROW(NCCL_PROTO, TEXT, .reading = SETTING_READ_ALWAYS,
+        .help = "The protocols that they may use, `LL` and `Simple`, in the syntax of `NCCL_ALGO`."),
     ROW(NCCL_SOCKET_FAMILY, CHOICE, .reading = SETTING_READ_UNTIL_INIT, .words = families,
         .help = "Whether daemons talk over IPv4 or IPv6. Unset, IPv4 is preferred."),
     ROW(NCCL_SOCKET_IFNAME, TEXT, .reading = SETTING_READ_UNTIL_INIT, .accepts = interfaces_are_listed,

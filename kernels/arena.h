@@ -22,7 +22,8 @@
 #define ARENA_VERSION 2
 
 #define MAX_LOCAL_RANKS 64
-#define MAX_CHANNELS 32
+#define MAX_CHANNELS 64
+#define MAX_NETWORK_CHANNELS 32 /* in a communicator that spans nodes */
 #define MAX_QUEUES (1 + 2 * MAX_LOCAL_RANKS)
 #define MAX_MAILBOX_RING 128
 #define SEND_BUFFER_PAGES 64 /* in each part */

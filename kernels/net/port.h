@@ -24,7 +24,7 @@ PORTABLE bool port_holds(const struct port *port, uint64_t tickets)
 {
     struct port_counters *counters = port->counters;
 
-    tickets += 2 * MAX_CHANNELS;
+    tickets += 2 * MAX_NETWORK_CHANNELS;
     if (tickets <= word_load(&counters->completed) + QUEUE_SLOTS)
         return true;
     uint64_t completed = poll_load(&port->queue->completed);

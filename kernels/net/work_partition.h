@@ -9,7 +9,7 @@
 struct work_partition {
     uint32_t remote; /* where the third part begins */
     uint32_t p2p_engines;
-    uint32_t firsts[MAX_CHANNELS]; /* by engine: the first work of its first queue, plus one */
+    uint32_t firsts[MAX_NETWORK_CHANNELS]; /* by engine: the first work of its first queue, plus one */
 };
 
 #ifndef __cplusplus
@@ -17,7 +17,7 @@ struct work_partition {
 static inline void work_partition_init(struct work *works, uint32_t count, uint32_t p2p_engines,
                                        struct work_partition *partition)
 {
-    uint32_t index = 0, queues = 0, *links[MAX_CHANNELS];
+    uint32_t index = 0, queues = 0, *links[MAX_NETWORK_CHANNELS];
 
     while (index < count && !works[index].is_remote)
         index = works[index].queue_end;

@@ -1,12 +1,12 @@
 #include "libclient/algo/planner.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <sys/param.h>
 
 #include "kernels/task.h"
 #include "libclient/algo/layout.h"
 #include "libclient/algo/network.h"
-#include "libclient/algo/select.h"
 
 enum {
     KIB = 1024,
@@ -20,15 +20,13 @@ enum {
 #define TUNING_OF_ALL                                                                                        \
     .staging_bytes = 256 * KIB, .pair_staging_bytes = 256 * KIB, .send_buffer_bytes = 16 * MIB,              \
     .ring = MAX_MAILBOX_RING, .partial_sums = PARTIAL_SUMS_AUTO, .send_ahead_bytes = 8 * MIB,                \
-    .root_ahead_bytes = MIB
+    .root_ahead_bytes = MIB, .rows_choose_protocol = 1
 
 const struct tuning tuning_cpu = {
     TUNING_OF_ALL,
     .channels = 1,
     .ll_bytes = 64 * KIB,
     .ll_message_bytes = 64,
-    .oneshot_bytes = 16 * KIB,
-    .pair_oneshot_bytes = 128 * KIB,
     .channel_ll_bytes = 1,
     .channel_bytes = 1,
     .wait_us = 50,
@@ -38,12 +36,10 @@ const struct tuning tuning_cpu = {
 
 const struct tuning tuning_gpu = {
     TUNING_OF_ALL,
-    .channels = MAX_CHANNELS,
+    .channels = 32,
     .ll_bytes = 8 * KIB,
     .group_ll_bytes = 256 * KIB,
     .ll_message_bytes = 128 * KIB,
-    .oneshot_bytes = 1 * MIB,
-    .pair_oneshot_bytes = 1 * MIB,
     .pushes = 1,
     .channel_ll_bytes = 2 * KIB,
     .channel_bytes = 8 * KIB,
@@ -52,11 +48,23 @@ const struct tuning tuning_gpu = {
     .registered_wait_us = 200,
 };
 
+/* AMD's Instinct GPUs have over 100 compute units. Their staging buffers are uncached, so each block moves
+ * less, and it takes more of them to fill seven xGMI links. */
+struct tuning tuning_for_gpu(const char *arch)
+{
+    struct tuning tuning = tuning_gpu;
+
+    if (strncmp(arch, "gfx9", strlen("gfx9")) == 0)
+        tuning.channels = MAX_CHANNELS;
+    return tuning;
+}
+
 void planner_init(struct planner *planner, const struct tuning *tuning, uint32_t ranks, uint32_t rank)
 {
     *planner = (struct planner){*tuning, arena_layout_make(tuning, ranks, MAX_CHANNELS), .rank = rank};
     for (uint32_t place = 0; place < ranks; place++)
         planner->ring[place] = (uint8_t)place;
+    selection_default(tuning->pushes, ranks, &planner->selection);
 }
 
 void planner_clear(struct planner *planner)
@@ -162,13 +170,17 @@ static struct plan node_cut(const struct planner *planner, struct work *work, ui
         work->span = cut_into(bytes, work->channels);
         return plan;
     }
-    if (choice.ll && plan.algorithm->has_ll) {
-        uint32_t exchanges = plan.algorithm->cut == BLOCKS_OF_COUNT ? 1 : 2;
-        channels_cut(work, planner->tuning.channel_ll_bytes, most);
-        plan.ll = work->span * exchanges * LL_EXPANSION <= shape->ll_bytes;
+
+    /* Among many ranks the LL buffers are short. Simple's spans shrink with them, so that a call which
+     * outgrows LL keeps its channels. */
+    uint32_t room = shape->ll_bytes / (LL_EXPANSION * (plan.algorithm->cut == BLOCKS_OF_COUNT ? 1 : 2));
+    if (choice.ll && plan.algorithm->has_ll && room) {
+        channels_cut(work, MIN(planner->tuning.channel_ll_bytes, room), most);
+        plan.ll = work->span <= room;
     }
     if (!plan.ll)
-        channels_cut(work, channel_bytes_of(&planner->tuning, &plan), most);
+        channels_cut(work, MIN(channel_bytes_of(&planner->tuning, &plan), room ? 4 * room : UINT32_MAX),
+                     most);
     return plan;
 }
 

@@ -8,7 +8,7 @@
 #include "ipc/table.h"
 #include "kernels/arena.h"
 #include "kernels/work.h"
-#include "libclient/algo/algorithm.h"
+#include "libclient/algo/select.h"
 
 /* What suits an executor. The ranks of a communicator must all use the same. */
 struct tuning {
@@ -20,10 +20,9 @@ struct tuning {
     uint32_t staging_bytes;      /* of the staging buffer for one channel of a collective, */
     uint32_t pair_staging_bytes; /* and for one of a transfer */
     uint32_t send_buffer_bytes;
-    uint32_t ring;               /* at most */
-    uint32_t ll_message_bytes;   /* the most that a rank sends to one peer as LL words */
-    uint32_t oneshot_bytes;      /* the most that a rank reads from its peers to spare a second exchange */
-    uint32_t pair_oneshot_bytes; /* the same for an AllReduce of two ranks, where it costs no extra traffic */
+    uint32_t ring;                 /* at most */
+    uint32_t ll_message_bytes;     /* the most that a rank sends to one peer as LL words */
+    uint32_t rows_choose_protocol; /* 1 unless that limit replaces the selection table's protocols */
     uint32_t pushes; /* 1 for an executor that no signal can stop between a check and a write to a peer */
     uint32_t
         channel_ll_bytes;   /* a further channel is worth it for each this many bytes of a block with LL, */
@@ -39,9 +38,13 @@ struct tuning {
 
 extern const struct tuning tuning_cpu, tuning_gpu;
 
+/* tuning_gpu, fitted to an architecture such as "gfx942". */
+struct tuning tuning_for_gpu(const char *arch);
+
 struct planner {
     struct tuning tuning;
     struct arena_layout layout;
+    struct selection selection;            /* at first the default one for `memory` links */
     uint32_t rank;                         /* within the node */
     uint8_t ring[MAX_LOCAL_RANKS];         /* the order for ring algorithms; at first that of the ranks */
     const struct network_planner *network; /* NULL on one node */

@@ -5,7 +5,7 @@
  * 2. all-gather each rank's device and settings, and derive one tuning and one access policy from them;
  * 3. find the node's links, allocate and map the arenas, then open the network, the registry and the engine
  * (resources.c);
- * 4. all-gather the outcome, so that init succeeds on every rank or on none.
+ * 4. all-gather the outcome, so that init succeeds on every rank or on none, and all select algorithms alike.
  */
 #include "libclient/init/init.h"
 
@@ -38,7 +38,7 @@ enum { CACHED_STAGING_BYTES = 16 << 20 };
 /* What each rank tells the others. `arena_version` must stay first, so that other releases can check it. */
 struct rank_info {
     uint32_t arena_version;
-    char backend[8];
+    char backend[8], arch[TUNING_NAME_BYTES];
     unsigned char uuid[DEVICE_UUID_BYTES];
     uint32_t multiprocessors;
     uint32_t gpu_sharers; /* in the parent */
@@ -50,6 +50,12 @@ struct rank_info {
 };
 
 static_assert(sizeof(struct rank_info) <= LIMIT_ALLGATHER_SMALL_ITEM_BYTES, "it fits in any communicator");
+
+/* What each rank tells the others once it is set up. */
+struct rank_outcome {
+    uint64_t selection_hash;
+    bool peer_access;
+};
 
 /* Leaves the communicator, so that no peer waits for this rank. */
 static void comm_leave(struct ncclComm *comm, bool aborted)
@@ -112,6 +118,7 @@ static void rank_info_make(const struct ncclComm *comm, struct rank_info *own)
 
     own->arena_version = ARENA_VERSION;
     snprintf(own->backend, sizeof own->backend, "%s", device->backend);
+    snprintf(own->arch, sizeof own->arch, "%s", device->arch);
     memcpy(own->uuid, device->uuid, sizeof own->uuid);
     own->multiprocessors = (uint32_t)device->multiprocessors;
     own->gpu_sharers = comm->gpu_sharers;
@@ -122,10 +129,11 @@ static void rank_info_make(const struct ncclComm *comm, struct rank_info *own)
     if (windows_disabled_by())
         snprintf(own->windows_off_by, sizeof own->windows_off_by, "%s", windows_disabled_by());
 
-    own->tuning = device->is_gpu ? tuning_gpu : tuning_cpu;
+    own->tuning = device->is_gpu ? tuning_for_gpu(device->arch) : tuning_cpu;
     own->tuning.min_blocks = (uint32_t)comm->config.min_blocks;
     own->tuning.sizes_may_differ = (uint32_t)setting_int(SETTING_FERRY_ALLOW_SIZE_MISMATCH);
     own->tuning.partial_sums = (uint32_t)setting_int(SETTING_FERRY_PARTIAL_SUMS);
+    own->tuning.rows_choose_protocol = !setting_is_set(SETTING_FERRY_PACKET_BYTES);
     if (setting_is_set(SETTING_FERRY_PACKET_BYTES))
         own->tuning.ll_message_bytes = (uint32_t)setting_int(SETTING_FERRY_PACKET_BYTES);
     if (own->tuning.channels > (uint32_t)comm->config.max_blocks)
@@ -294,19 +302,41 @@ ncclResult_t comm_join(struct ncclComm *comm, const ncclUniqueId *id, ncclResult
     return ncclSuccess;
 }
 
+static const struct rank_outcome *rank_outcome_of(const struct allgather *all, int rank)
+{
+    return allgather_item(all, rank)->data;
+}
+
 /* The greatest common divisor of the runs of consecutive ranks that can map each other's memory. */
-static int lsa_size_of(const struct ncclComm *comm, const struct allgather *peer_access)
+static int lsa_size_of(const struct ncclComm *comm, const struct allgather *outcomes)
 {
     int size = comm->ranks;
 
     for (int rank = 1; rank < comm->ranks; rank++) {
         if (member_peer(comm->member, rank)->node == member_peer(comm->member, rank - 1)->node &&
-            *(const bool *)allgather_item(peer_access, rank)->data)
+            rank_outcome_of(outcomes, rank)->peer_access)
             continue;
         for (int other = rank, rest; other; size = other, other = rest)
             rest = size % other;
     }
     return size;
+}
+
+static ncclResult_t rank_outcomes_share(struct ncclComm *comm, ncclResult_t result)
+{
+    struct rank_outcome own;
+    struct allgather *all;
+    uint64_t hashes[LIMIT_LOCAL_RANKS];
+
+    memset(&own, 0, sizeof own);
+    own.selection_hash = selection_hash(&comm->resources->planner.selection);
+    own.peer_access = !comm->resources->no_peer_access[0];
+    TRY(bootstrap_allgather(comm, result, &(struct allgather_item){.data = &own, .size = sizeof own}, &all));
+    comm->lsa_size = lsa_size_of(comm, all);
+    for (uint32_t peer = 0; peer < comm->local_ranks; peer++)
+        hashes[peer] = rank_outcome_of(all, comm->local_to_rank[peer])->selection_hash;
+    allgather_free(all);
+    return comm->network ? ncclSuccess : selections_compare(comm, hashes);
 }
 
 static ncclResult_t comm_set_up(struct ncclComm *comm)
@@ -315,6 +345,7 @@ static ncclResult_t comm_set_up(struct ncclComm *comm)
     struct allgather *all;
     struct tuning tuning;
     struct access_policy policy;
+    char arch[TUNING_NAME_BYTES];
 
     memset(&own, 0, sizeof own);
     rank_info_make(comm, &own);
@@ -322,18 +353,17 @@ static ncclResult_t comm_set_up(struct ncclComm *comm)
     ncclResult_t result = transport_offer_make(comm, &own.network);
     TRY(bootstrap_allgather(comm, result, &(struct allgather_item){.data = &own, .size = sizeof own}, &all));
     result = rank_infos_reconcile(comm, all, &tuning, &policy);
+    if (result == ncclSuccess)
+        memcpy(arch, rank_info_of(all, comm->local_to_rank[0])->arch, sizeof arch);
     allgather_free(all);
     TRY(result);
 
     result = resources_connect(comm, &tuning, &policy);
-    bool peer_access = !comm->resources->no_peer_access[0];
+    if (result == ncclSuccess)
+        result = selection_set_up(comm, arch);
     if (result == ncclSuccess)
         result = resources_start(comm, &policy);
-    TRY(bootstrap_allgather(
-        comm, result, &(struct allgather_item){.data = &peer_access, .size = sizeof peer_access}, &all));
-    comm->lsa_size = lsa_size_of(comm, all);
-    allgather_free(all);
-    return ncclSuccess;
+    return rank_outcomes_share(comm, result);
 }
 
 static void comm_log_init(const struct ncclComm *comm, double joining, double setting_up)

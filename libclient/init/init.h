@@ -35,6 +35,14 @@ struct access_policy {
 ncclResult_t links_discover(struct ncclComm *comm, const struct access_policy *policy);
 void links_log(const struct ncclComm *comm);
 
+/* selection.c */
+
+/* Follows resources_connect(). `arch` is that of the node's first rank. Waits for no peer. */
+ncclResult_t selection_set_up(struct ncclComm *comm, const char *arch);
+
+/* For a communicator on one node: fails unless all ranks have the same selection_hash(). */
+ncclResult_t selections_compare(const struct ncclComm *comm, const uint64_t hashes[LIMIT_LOCAL_RANKS]);
+
 /* resources.c */
 
 /* Collective within the node: finds its links, and allocates and maps the arenas. Sets comm->planner and

@@ -21,6 +21,8 @@ static void script_run(int ranks, void (*body)(struct context *context), bool th
 {
     struct script script = {body};
 
+    /* The defaults for GPUs on PCIe never read a peer's buffers. */
+    setenv("NCCL_ALGO", "^push,ring", 0);
     job_finish(job_start(&(struct job_options){
         .ranks = ranks, .body = rank_main, .argument = &script, .seconds = RUN_SECONDS, .threads = threads}));
 }

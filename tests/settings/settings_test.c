@@ -137,7 +137,7 @@ Test(settings, unreadable_files_are_reported)
 Test(settings, misspelt_name_warns_once)
 {
     output_capture();
-    variable_set("NCCL_ALGO", "Ring");
+    variable_set("NCCL_BUFFSIZE", "4194304");
     variable_set("FERRY_RUNTIMEDIR", "/a");
     cr_expect_str_empty(settings_complaint());
     cr_expect_str_empty(settings_complaint());
@@ -151,10 +151,10 @@ Test(settings, misspelt_name_warns_once)
 Test(settings, info_lists_what_is_used_and_ignored)
 {
     output_capture();
-    variable_set("NCCL_ALGO", "Ring");
+    variable_set("NCCL_BUFFSIZE", "4194304");
     variable_set("NCCL_DEBUG", "info");
     cr_expect_str_empty(settings_complaint());
-    expect_has(file_get("out"), "NCCL_ALGO in the environment is ignored");
+    expect_has(file_get("out"), "NCCL_BUFFSIZE in the environment is ignored");
     expect_has(file_get("out"), "NCCL_DEBUG set by the environment to info");
     cr_expect_str_empty(file_get("err"));
 }
@@ -249,19 +249,19 @@ Test(settings, an_nccl_line_without_a_sign_is_skipped)
 Test(settings, warn_lists_what_is_ignored_on_one_line)
 {
     output_capture();
-    file_put(".nccl.conf", "NCCL_ALGO=Tree\nRCCL_MSCCL_ENABLE=0\nNCCL_IB_TC=41\n");
-    variable_set("NCCL_ALGO", "Ring");
+    file_put(".nccl.conf", "NCCL_BUFFSIZE=1\nRCCL_MSCCL_ENABLE=0\nNCCL_IB_TC=41\n");
+    variable_set("NCCL_BUFFSIZE", "4194304");
     variable_set("NCCL_NET_GDR_LEVEL", "PIX");
     variable_set("NCCL_DEBUG", "WARN");
     for (int check = 0; check < 2; check++)
         cr_expect_str_empty(settings_complaint());
     const char *line = strstr(file_get("out"), "these settings are ignored");
     cr_assert(line);
-    cr_expect_str_eq(line, "these settings are ignored: NCCL_ALGO, RCCL_MSCCL_ENABLE\n");
+    cr_expect_str_eq(line, "these settings are ignored: NCCL_BUFFSIZE, RCCL_MSCCL_ENABLE\n");
 
-    setenv("NCCL_PROTO", "LL", 1);
+    setenv("NCCL_NTHREADS", "64", 1);
     cr_expect_str_empty(settings_complaint());
-    expect_has(file_get("out"), "ignored: NCCL_PROTO\n");
+    expect_has(file_get("out"), "ignored: NCCL_NTHREADS\n");
     cr_expect_str_empty(file_get("err"));
 }
 
