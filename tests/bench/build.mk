@@ -1,7 +1,7 @@
 # ferry-bench, and where Open MPI is installed the adapter that lets it time MPI.
 PRODUCTS += $(BUILD)/bin/ferry-bench
 
-$(BUILD)/bin/ferry-bench: $(call objects,$(wildcard tests/bench/*.c tests/support/device*.c))
+$(BUILD)/bin/ferry-bench: $(call objects,$(wildcard tests/bench/*.c tests/support/device*.c)) $(BUILD)/client.a $(BUILD)/ipc.a
 	@mkdir -p $(@D)
 	$(LINK) -o $@ $^ -ljansson -lm
 

@@ -6,6 +6,7 @@
 #include "tests/bench/setup.h"
 #include "tests/bench/sweep.h"
 #include "tests/bench/team.h"
+#include "tests/bench/tune.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -47,16 +48,9 @@ static void failure_handle(void)
         libraries_abort();
 }
 
-int main(int argc, char **argv)
+/* Returns the number of wrong elements. */
+static size_t benchmarks_run(void *stream)
 {
-    options_parse(argc, argv);
-    launch();
-    team_step("starting");
-    team_on_failure(failure_handle);
-    report_open();
-    backend_open();
-    void *stream = timing_open();
-    libraries_open();
     report_title();
     setup_connect();
     size_t wrong = 0;
@@ -72,6 +66,26 @@ int main(int argc, char **argv)
     report_summary(wrong);
     report_close();
     setup_disconnect();
+    return wrong;
+}
+
+int main(int argc, char **argv)
+{
+    options_parse(argc, argv);
+    if (options.tune)
+        tune_prepare();
+    launch();
+    team_step("starting");
+    team_on_failure(failure_handle);
+    report_open();
+    backend_open();
+    void *stream = timing_open();
+    libraries_open();
+    size_t wrong = 0;
+    if (options.tune)
+        tune_run(stream);
+    else
+        wrong = benchmarks_run(stream);
     timing_close();
     team_finish();
     return wrong > 0;

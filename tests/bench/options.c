@@ -20,6 +20,7 @@ static const char usage[] =
     "Times and checks collectives. WHAT is all_reduce, all_gather, reduce_scatter, alltoall, sendrecv,\n"
     "broadcast, reduce, gather, scatter, or all of those; send, from the first rank to the last; init, for\n"
     "the cost of a communicator; register, for that of registering; or idle, for that of the daemon.\n"
+    "tune finds the fastest algorithms for one node, of the collectives named or of all, from 1K to 256M.\n"
     "A LIST is separated by commas. Sizes take K, M and G.\n"
     "\n"
     "      --ranks N             fork N ranks (2, unless under mpirun, srun or torchrun)\n"
@@ -56,6 +57,9 @@ static const char usage[] =
     "      --floor 0|1           time a copy of each size too (1)\n"
     "  -T, --timeout SECONDS     give up on a step that takes longer (120)\n"
     "\n"
+    "      --to FILE             the tuning file that tune writes or updates (ferry-tuning.txt)\n"
+    "      --any-order 0|1       let tune choose algorithms that add in another order (0)\n"
+    "\n"
     "      --json                print JSON in place of the table\n"
     "  -J, --output_file FILE    write JSON there, beside the table\n"
     "  -h, --help\n"
@@ -76,7 +80,7 @@ struct options options = {
 
 static struct {
     size_t first, last, step;
-    bool has_first, has_last;
+    bool has_first, has_last, has_step;
     int factor;
 } range = {.step = 1 << 20, .factor = 1};
 
@@ -156,6 +160,8 @@ static void subject_add(__attribute__((unused)) const char *flag, const char *wo
         options.init = true;
     else if (!strcmp(word, "idle"))
         options.idle = true;
+    else if (!strcmp(word, "tune"))
+        options.tune = true;
     else if (!strcmp(word, "register"))
         options.registration = true;
     else if (!strcmp(word, "all"))
@@ -218,6 +224,7 @@ static void last_set(const char *flag, const char *word)
 static void step_set(const char *flag, const char *word)
 {
     range.step = size_parse(flag, word);
+    range.has_step = true;
     if (!range.step)
         usage_fail("%s must be at least 1", flag);
 }
@@ -252,6 +259,13 @@ static void setting_add(const char *flag, const char *word)
 static void json_path_set(__attribute__((unused)) const char *flag, const char *word)
 {
     options.json_path = word;
+}
+
+static void tuning_path_set(const char *flag, const char *word)
+{
+    if (!*word)
+        usage_fail("%s takes a file's path", flag);
+    options.tuning_path = word;
 }
 
 /* The flags that take a value: a bounded integer, or one word or a list of them for a function. */
@@ -296,6 +310,8 @@ static const struct flag {
     {0, "floor", .integer = &options.floor, 0, 1},
     {'T', "timeout", .integer = &options.timeout_s, 1, MILLION},
     {'J', "output_file", .word = json_path_set},
+    {0, "to", .word = tuning_path_set},
+    {0, "any-order", .integer = &options.any_order, 0, 1},
 };
 
 /* The codes are what getopt_long() returns for flags without a letter. */
@@ -385,9 +401,31 @@ static void sizes_complete(void)
     }
 }
 
+static void tune_defaults_set(void)
+{
+    const size_t first = 1 << 10, last = 256 << 20;
+    if (!options.collectives.count)
+        list_add_all(&options.collectives, COLLECTIVE_SEND);
+    if (!options.tuning_path)
+        options.tuning_path = "ferry-tuning.txt";
+    if (options.sizes.count)
+        return;
+    if (!range.has_first)
+        range.first = range.has_last && range.last < first ? range.last : first;
+    if (!range.has_last)
+        range.last = range.first > last ? range.first : last;
+    range.has_first = range.has_last = true;
+    if (range.factor == 1 && !range.has_step)
+        range.factor = 2;
+}
+
 void options_parse(int argc, char **argv)
 {
     flags_parse(argc, argv);
+    if (options.tune)
+        tune_defaults_set();
+    else if (options.tuning_path || options.any_order)
+        usage_fail("--to and --any-order are for tune");
     if (!options.collectives.count && !options.init && !options.registration && !options.idle)
         usage_fail("name what to time, such as all_reduce; see --help");
     if (options.graph_launches && options.blocking)

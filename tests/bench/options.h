@@ -27,7 +27,7 @@ struct library_choice {
 struct options {
     /* What to run. All but `roots`, `groups` and `sizes` hold indices into a table, or values of an enum. */
     struct list collectives, types, operators, roots, groups, memories, places, sizes;
-    bool init, registration, idle;
+    bool init, registration, idle, tune;
     size_t registration_bytes;
     struct library_choice libraries[MAX_LIBRARIES];
     int library_count;
@@ -42,6 +42,10 @@ struct options {
     int nodes, port;
     bool json;
     const char *json_path;
+
+    /* For tune. */
+    const char *tuning_path;
+    int any_order;
 };
 
 extern struct options options;

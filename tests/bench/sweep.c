@@ -2,9 +2,10 @@
 #include "tests/bench/sweep.h"
 
 #include "tests/bench/pattern.h"
-#include "tests/bench/report.h"
 #include "tests/bench/team.h"
 #include "tests/support/clock.h"
+
+#include <stdlib.h>
 
 /* How long peers get to map registered buffers, in seconds. Until they have, Ferry stages the data. */
 static const double settling_time = 0.05;
@@ -33,8 +34,12 @@ static size_t buffer_size(void)
                    : NCCL_WIN_REQUIRED_ALIGNMENT;
 }
 
-static void workspaces_open(struct sweep *sweep, enum memory memory)
+struct sweep *sweep_open(void *stream, enum memory memory)
 {
+    struct sweep *sweep = calloc(1, sizeof(*sweep));
+    if (!sweep)
+        team_fail("out of memory");
+    sweep->stream = stream;
     for (int i = 0; i < options.library_count; i++) {
         struct workspace *workspace = &sweep->workspaces[i];
         team_step("preparing buffers for -R %d", memory);
@@ -47,13 +52,15 @@ static void workspaces_open(struct sweep *sweep, enum memory memory)
     }
     if (memory == MEMORY_REGISTERED)
         clock_sleep(settling_time);
+    return sweep;
 }
 
-static void workspaces_close(struct sweep *sweep)
+void sweep_close(struct sweep *sweep)
 {
+    if (!sweep)
+        return;
     team_step("freeing buffers");
     device_graph_free(sweep->floor_graph);
-    sweep->floor_graph = NULL;
     for (int i = 0; i < options.library_count; i++) {
         struct workspace *workspace = &sweep->workspaces[i];
         library_enter(&libraries[i]);
@@ -63,6 +70,7 @@ static void workspaces_close(struct sweep *sweep)
         buffer_free(&libraries[i], &workspace->input);
         buffer_free(&libraries[i], &workspace->output);
     }
+    free(sweep);
 }
 
 static struct call call_make(const struct sweep *sweep, const struct shape *shape, int library,
@@ -76,7 +84,7 @@ static struct call call_make(const struct sweep *sweep, const struct shape *shap
 }
 
 /* The checks come last, so that they take the path that was timed. */
-static struct cell cell_run(struct sweep *sweep, const struct shape *shape, int library, enum place place)
+struct cell sweep_cell(struct sweep *sweep, const struct shape *shape, int library, enum place place)
 {
     struct call call = call_make(sweep, shape, library, place);
     team_step("%s of %zu bytes by %s (%s, -R %d, %s place)", shape->collective->name, shape_bytes(shape),
@@ -133,7 +141,7 @@ static void sizes_run(struct sweep *sweep, struct shape shape)
             for (int i = 0; i < options.places.count; i++) {
                 enum place place = (enum place)options.places.items[i];
                 if (cell_exists(&shape, &libraries[library], place))
-                    row.cells[library][place] = cell_run(sweep, &shape, library, place);
+                    row.cells[library][place] = sweep_cell(sweep, &shape, library, place);
             }
         }
         if (options.floor && shape.count)
@@ -161,17 +169,17 @@ static void collective_run(struct sweep *sweep, struct shape shape)
 
 size_t sweep_run(void *stream)
 {
-    struct sweep sweep = {.stream = stream};
+    size_t wrong = 0;
     for (int i = 0; options.collectives.count && i < options.memories.count; i++) {
         enum memory memory = (enum memory)options.memories.items[i];
-        workspaces_open(&sweep, memory);
+        struct sweep *sweep = sweep_open(stream, memory);
         for (int j = 0; j < options.collectives.count; j++)
             for (int k = 0; k < options.groups.count; k++)
-                collective_run(&sweep,
-                               (struct shape){.collective = &collectives[options.collectives.items[j]],
-                                              .group = (int)options.groups.items[k],
-                                              .memory = memory});
-        workspaces_close(&sweep);
+                collective_run(sweep, (struct shape){.collective = &collectives[options.collectives.items[j]],
+                                                     .group = (int)options.groups.items[k],
+                                                     .memory = memory});
+        wrong += sweep->wrong;
+        sweep_close(sweep);
     }
-    return sweep.wrong;
+    return wrong;
 }
