@@ -154,7 +154,7 @@ static ncclResult_t arenas_share(struct ncclComm *comm, const struct access_poli
 }
 
 /* What all ranks know after an attempt to place some arenas. */
-struct placement {
+struct arena_placement {
     uint64_t failed; /* a bit for each rank whose arena cannot be used there */
     char failure[2 * LIMIT_REASON_BYTES];
 };
@@ -162,7 +162,8 @@ struct placement {
 /* Tries to put the arenas of `ranks` in `place`. A pair in which one fails to map the other's has no peer
  * access. */
 static ncclResult_t arenas_place(struct ncclComm *comm, const struct access_policy *policy,
-                                 enum shared_alloc_place place, uint64_t ranks, struct placement *placement)
+                                 enum shared_alloc_place place, uint64_t ranks,
+                                 struct arena_placement *placement)
 {
     struct arena_outcome outcome;
     struct allgather *all;
@@ -171,7 +172,7 @@ static ncclResult_t arenas_place(struct ncclComm *comm, const struct access_poli
     TRY(arenas_share(comm, policy, place, ranks, &outcome));
     TRY(bootstrap_allgather_local(comm, ncclSuccess,
                                   &(struct allgather_item){.data = &outcome, .size = sizeof outcome}, &all));
-    *placement = (struct placement){0};
+    *placement = (struct arena_placement){0};
     for (uint32_t rank = 0; rank < comm->local_ranks; rank++) {
         const struct arena_outcome *theirs = allgather_item(all, (int)rank)->data;
         placement->failed |= theirs->unmapped | (uint64_t)theirs->unusable << rank;
@@ -189,14 +190,14 @@ static ncclResult_t arenas_place(struct ncclComm *comm, const struct access_poli
 static ncclResult_t arenas_place_on_host(struct ncclComm *comm, const struct access_policy *policy,
                                          uint64_t ranks)
 {
-    struct placement placement;
+    struct arena_placement placement;
 
     TRY(arenas_place(comm, policy, SHARED_ON_HOST, ranks, &placement));
     return placement.failed ? error_set(ncclSystemError, "%s", placement.failure) : ncclSuccess;
 }
 
 static ncclResult_t arenas_fall_back(struct ncclComm *comm, const struct access_policy *policy,
-                                     const struct placement *placement)
+                                     const struct arena_placement *placement)
 {
     static atomic_bool warned;
     const char *reason = placement->failure;
@@ -216,7 +217,7 @@ static ncclResult_t arenas_fall_back(struct ncclComm *comm, const struct access_
 
 static ncclResult_t arenas_open(struct ncclComm *comm, const struct access_policy *policy)
 {
-    struct placement placement = {.failed = UINT64_MAX};
+    struct arena_placement placement = {.failed = UINT64_MAX};
 
     if (!comm->device->is_gpu)
         return arenas_place_on_host(comm, policy, UINT64_MAX);
