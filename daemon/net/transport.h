@@ -34,6 +34,7 @@ enum {
     PACKED_RKEY_BYTES = 32,
     TRANSFER_MAX_BYTES = 4 << 20,
     TRANSPORT_MESSAGE_BYTES = 4096,
+    TRANSPORT_STREAMS = 64,
 };
 
 /* A row of `ferryctl nics`. */
@@ -151,10 +152,15 @@ struct transport_events {
     /* The same when a limit of this daemon is the cause. The local ranks' errors then name the limit. */
     void (*refuse)(struct net_link *link, const char *refusal);
 
+    /* Warns the job that the link has lost a connection, and goes on over a new one. */
+    void (*recover)(struct net_link *link);
+
     /* Sends at most TRANSPORT_MESSAGE_BYTES to the other end's on_message(), over an authenticated socket. */
     void (*send)(struct net_link *link, const void *message, size_t size);
 
-    /* Without TRANSPORT_CAP_RDMA: opens another authenticated socket, which the caller numbers from 0 to 63.
+    /*
+     * Without TRANSPORT_CAP_RDMA: opens another authenticated socket, which the caller numbers. From
+     * TRANSPORT_STREAMS to 2^31 it is not charged, so both ends must close it unless it replaces a lost one.
      */
     void (*dial)(struct net_link *link, uint32_t stream);
 

@@ -91,7 +91,7 @@ void rma_unlock(struct rma_comm *rma)
 
 struct cluster_call {
     struct rma_comm *rma;
-    enum { CALL_DIAL, CALL_WARN, CALL_FAIL } kind;
+    enum { CALL_DIAL, CALL_WARN, CALL_WARN_RESET, CALL_FAIL } kind;
     uint32_t node, tag;
     uint64_t failure; /* an error word */
 };
@@ -103,6 +103,8 @@ static void cluster_call_run(void *argument)
         cluster_note_link_error(call->rma->comm, call->failure);
     else if (call->rma->comm && call->kind == CALL_WARN)
         silence_warn(call->rma->comm, call->node);
+    else if (call->rma->comm && call->kind == CALL_WARN_RESET)
+        reconnect_warn(call->rma->comm, call->node, "had its data connection reset", 0);
     else if (call->rma->comm)
         data_socket_connect(call->rma->comm, call->node, call->tag);
     rma_comm_put(call->rma);
@@ -125,6 +127,11 @@ void rma_dial(struct rma_comm *rma, uint32_t node_index, uint32_t tag)
 void rma_warn_silent(struct rma_comm *rma, uint32_t node_index)
 {
     cluster_call_defer((struct cluster_call){.rma = rma, .kind = CALL_WARN, .node = node_index});
+}
+
+void rma_warn_reset(struct rma_comm *rma, uint32_t node_index)
+{
+    cluster_call_defer((struct cluster_call){.rma = rma, .kind = CALL_WARN_RESET, .node = node_index});
 }
 
 /* Sockets. */
@@ -160,7 +167,11 @@ static bool stream_charge(struct rma_comm *rma, uint32_t node_index)
 void rma_connected(struct comm *comm, uint32_t node_index, uint32_t tag, int socket)
 {
     struct rma_comm *rma = rma_serves(comm) ? rma_comm_get(comm) : NULL;
-    if (!rma || !node_is_other(rma, node_index) || tag >= TAG_END || !stream_charge(rma, node_index)) {
+    bool known = rma && node_is_other(rma, node_index), has_link = known && rma->links[node_index];
+    if (tag == TAG_CONTROL_AGAIN && !has_link)
+        tag = TAG_CONTROL;
+    /* A replacement keeps the charge of the socket that it replaces. */
+    if (!known || (tag >= TAG_END ? !has_link : !stream_charge(rma, node_index))) {
         close(socket);
     } else if (!rma->transport) {
         struct early_stream *early = must_alloc(sizeof *early);

@@ -125,6 +125,20 @@ struct link_socket {
     struct watch watch;
     struct rma_link *link; /* NULL while it has no socket */
     struct evbuffer *input;
+    uint64_t position; /* of its next message */
+    bool was_read, was_written, write_failed;
+};
+
+/* Positions count the bytes of all messages that one end has sent, over any socket. */
+struct link_control {
+    struct link_socket sockets[2];
+    struct link_socket *writer; /* or NULL */
+    struct evbuffer *output;    /* all that has not been acknowledged */
+    uint64_t start;             /* the position of that */
+    size_t written;             /* how much of it the writer has had */
+    uint64_t received, ack_sent;
+    unsigned redials;
+    bool was_reset;
 };
 
 /* A link is closing until each worker has closed its paths. Once broken, it waits briefly for a message that
@@ -141,9 +155,7 @@ struct rma_link {
     char *why;
     uint64_t error_cause; /* an error word */
 
-    /* Both ends may dial at once. Each writes to its first control socket, and reads from both. */
-    struct link_socket controls[2];
-    struct evbuffer *output;
+    struct link_control control;
     LIST_ENTRY(rma_link) pending; /* while it needs polling */
     bool is_pending;
 
@@ -253,8 +265,9 @@ static inline void links_unlock(struct rma_comm *rma)
 /* Asks the control thread to dial the node. */
 void rma_dial(struct rma_comm *rma, uint32_t node, uint32_t tag);
 
-/* Asks the control thread to warn that the node is silent. */
+/* Ask the control thread to warn that the node is silent, or that a connection to it has been replaced. */
 void rma_warn_silent(struct rma_comm *rma, uint32_t node);
+void rma_warn_reset(struct rma_comm *rma, uint32_t node);
 
 /* Returns NULL if the rank has not opened, or has closed. */
 struct rma_endpoint *endpoint_find(const struct rma_comm *rma, uint32_t rank);
@@ -354,7 +367,10 @@ static inline bool memory_is_exposed(const struct rma_memory *memory)
 
 /* link.c. Those that a worker may call take links_lock() themselves. */
 
-enum { TAG_CONTROL = 0, TAG_TRANSPORT = 1, TAG_END = TAG_TRANSPORT + 64 };
+enum { TAG_CONTROL = 0, TAG_TRANSPORT = 1, TAG_END = TAG_TRANSPORT + TRANSPORT_STREAMS };
+
+/* Tags from TAG_END on are for sockets that replace lost ones: a transport's, or this. */
+#define TAG_CONTROL_AGAIN (UINT32_MAX - 1)
 
 #define LINK_MESSAGE(which, field, value)                                                                    \
     (&(Ferry__LinkMessage){.base = PROTOBUF_C_MESSAGE_INIT(&ferry__link_message__descriptor),                \
@@ -364,7 +380,9 @@ enum { TAG_CONTROL = 0, TAG_TRANSPORT = 1, TAG_END = TAG_TRANSPORT + 64 };
 /* Opens the link if need be, and then connects it if `dial` is set. */
 struct rma_link *link_get(struct rma_comm *rma, uint32_t node, bool dial);
 void link_adopt(struct rma_link *link, uint32_t tag, int socket);
-void link_send(struct rma_link *link, const Ferry__LinkMessage *message);
+
+/* Returns NULL, or the protocol error. */
+const char *link_serve(struct rma_link *link, const Ferry__LinkMessage *message);
 
 /* Has the link polled soon. */
 void link_schedule(struct rma_link *link);
@@ -394,6 +412,16 @@ static inline bool link_reaches(const struct rma_link *link, const struct rma_me
 {
     return memory->kind == MEMORY_HOST || (memory->kind == MEMORY_DMABUF && !link_is_local(link));
 }
+
+/* control.c. Any thread may send. The rest are for the communicator's first worker, under links_lock(). */
+
+void link_send(struct rma_link *link, const Ferry__LinkMessage *message);
+void control_adopt(struct rma_link *link, int fd, bool replaces);
+void control_flush(struct rma_link *link);
+
+/* The link must have a writer. */
+bool control_is_flushed(const struct rma_link *link);
+void control_close(struct rma_link *link);
 
 /* exports.c */
 

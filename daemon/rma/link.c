@@ -1,28 +1,20 @@
-/* Opens and closes links, and carries their control messages. The link to this node loops them back. */
-#include <endian.h>
-#include <errno.h>
+/* Opens and closes links, and serves their messages. */
 #include <event2/buffer.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
-#include <sys/epoll.h>
 #include <sys/param.h>
 #include <unistd.h>
 
-#include "daemon/base/tcp_options.h"
 #include "daemon/base/thread.h"
 #include "daemon/rma/queue.h"
 #include "ipc/log.h"
 #include "ipc/status_detail.h"
 
-enum {
-    MESSAGE_BYTES = 65536,
-    /* A node's sockets can close before the message that its ranks have left arrives. */
-    GRACE_MS = 300,
-};
+/* A node's sockets can close before the message that its ranks have left arrives. */
+enum { GRACE_MS = 300 };
 
 void link_schedule(struct rma_link *link)
 {
@@ -68,44 +60,12 @@ void link_refuse(struct rma_link *link, const char *refusal)
     links_unlock(link->rma);
 }
 
-/* Sending. */
-
-void link_send(struct rma_link *link, const Ferry__LinkMessage *message)
-{
-    if (link->state != LINK_OPEN)
-        return;
-    uint32_t size = (uint32_t)ferry__link_message__get_packed_size(message), prefix = htole32(size);
-    struct evbuffer_iovec space;
-    links_lock(link->rma);
-    must(evbuffer_reserve_space(link->output, (ssize_t)(sizeof prefix + size), &space, 1) == 1);
-    memcpy(space.iov_base, &prefix, sizeof prefix);
-    space.iov_len =
-        sizeof prefix + ferry__link_message__pack(message, (uint8_t *)space.iov_base + sizeof prefix);
-    evbuffer_commit_space(link->output, &space, 1);
-    link_schedule(link);
-    if (!link_is_local(link) && evbuffer_get_length(link->output) > LIMIT_LINK_UNREAD_BYTES)
-        link_fail(link, "it has left %d MiB of messages unread", LIMIT_LINK_UNREAD_BYTES >> 20);
-    links_unlock(link->rma);
-}
-
 void link_send_gone(struct rma_link *link, uint32_t rank)
 {
     Ferry__RankGone gone = FERRY__RANK_GONE__INIT;
     gone.rank = rank;
     gone.cause = link->rma->gone[rank];
     link_send(link, LINK_MESSAGE(GONE, gone, &gone));
-}
-
-static void link_flush(struct rma_link *link)
-{
-    struct link_socket *control = &link->controls[0];
-    if (!control->link)
-        return;
-    if (evbuffer_get_length(link->output) && evbuffer_write(link->output, control->watch.fd) < 0 &&
-        errno != EAGAIN)
-        link_fail(link, "cannot send: %m");
-    worker_watch(link->rma->worker, &control->watch,
-                 evbuffer_get_length(link->output) ? EPOLLIN | EPOLLOUT : EPOLLIN);
 }
 
 /* Receiving. */
@@ -134,8 +94,8 @@ static const char *error_cause_receive(struct rma_link *link, uint64_t word, con
     return NULL;
 }
 
-/* Returns NULL, or the protocol error. Unknown messages are ignored, as are empty probes. */
-static const char *message_serve(struct rma_link *link, const Ferry__LinkMessage *message)
+/* Unknown messages are ignored, as are empty probes. */
+const char *link_serve(struct rma_link *link, const Ferry__LinkMessage *message)
 {
     switch (message->body_case) {
     case FERRY__LINK_MESSAGE__BODY_KEY_LOOKUP:
@@ -163,56 +123,13 @@ static const char *message_serve(struct rma_link *link, const Ferry__LinkMessage
     }
 }
 
-/* Each message is removed before it is handled, since the reply may go into the same buffer. */
-static void messages_receive(struct rma_link *link, struct evbuffer *input)
-{
-    uint8_t data[MESSAGE_BYTES];
-    for (uint32_t size; evbuffer_copyout(input, &size, sizeof size) == sizeof size;) {
-        const char *reason = "a message of more than 65536 bytes";
-        if ((size = le32toh(size)) <= MESSAGE_BYTES) {
-            if (evbuffer_get_length(input) < sizeof size + size)
-                return;
-            evbuffer_drain(input, sizeof size);
-            evbuffer_remove(input, data, size);
-            Ferry__LinkMessage *message = ferry__link_message__unpack(NULL, size, data);
-            reason = message ? message_serve(link, message) : "a message that does not parse";
-            ferry__link_message__free_unpacked(message, NULL);
-        }
-        if (reason) {
-            evbuffer_drain(input, evbuffer_get_length(input));
-            link_fail(link, "it sent %s", reason);
-        }
-    }
-}
-
-static bool control_read(struct link_socket *control)
-{
-    int size = evbuffer_read(control->input, control->watch.fd, MESSAGE_BYTES);
-    if (size > 0)
-        messages_receive(control->link, control->input);
-    else if (size == 0 || errno != EAGAIN)
-        link_fail(control->link, size ? "cannot receive: %m" : "its daemon closed the connection");
-    return size > 0;
-}
-
-static void on_control(struct watch *watch, uint32_t events)
-{
-    struct link_socket *control = CONTAINER_OF(watch, struct link_socket, watch);
-    links_lock(control->link->rma);
-    if (events & EPOLLOUT)
-        link_schedule(control->link);
-    if (events & ~EPOLLOUT)
-        control_read(control);
-    links_unlock(control->link->rma);
-}
-
 /* Opening. */
 
 static struct rma_link *link_new(struct rma_comm *rma, uint32_t node_index, bool dial)
 {
     struct rma_link *link = must_alloc(sizeof *link);
     *link = (struct rma_link){.rma = rma, .node = node_index};
-    must((link->output = evbuffer_new()));
+    must((link->control.output = evbuffer_new()));
     link->transport = rma->transport;
     if (link_is_local(link) && !(rma->transport->info->capabilities & TRANSPORT_CAP_NIC_ATOMICS))
         link->transport = transports[transport_choose(false, 0)];
@@ -239,19 +156,14 @@ struct rma_link *link_get(struct rma_comm *rma, uint32_t node_index, bool dial)
 
 void link_adopt(struct rma_link *link, uint32_t tag, int socket)
 {
-    struct link_socket *control = &link->controls[link->controls[0].link != NULL];
+    bool is_control = tag == TAG_CONTROL || tag == TAG_CONTROL_AGAIN;
     setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
-    if (link->state != LINK_OPEN ||
-        (tag == TAG_CONTROL ? control->link != NULL : !link->transport->on_connect)) {
+    if (link->state != LINK_OPEN || (!is_control && !link->transport->on_connect))
         close(socket);
-    } else if (tag != TAG_CONTROL) {
+    else if (is_control)
+        control_adopt(link, socket, tag == TAG_CONTROL_AGAIN);
+    else
         link->transport->on_connect(&path_get(link->rma->nics[0], link, 0)->net, tag - TAG_TRANSPORT, socket);
-    } else {
-        *control = (struct link_socket){.watch = {.ready = on_control, .fd = socket}, .link = link};
-        must((control->input = evbuffer_new()));
-        worker_watch(link->rma->worker, &control->watch, EPOLLIN);
-        link_schedule(link);
-    }
 }
 
 /* Closing. */
@@ -259,37 +171,22 @@ void link_adopt(struct rma_link *link, uint32_t tag, int socket)
 /* Closing a socket with unread input resets it, which drops its unsent data. */
 bool link_is_flushed(struct rma_link *link)
 {
-    const struct link_socket *control = &link->controls[0];
-    if (link->state != LINK_OPEN || !control->link)
+    if (link->state != LINK_OPEN || !link->control.writer)
         return true;
     struct rma_path *path;
     SLIST_FOREACH (path, &link->paths, entry)
         if (link->transport->acks_are_sent && !link->transport->acks_are_sent(&path->net))
             return false;
-    return !evbuffer_get_length(link->output) && socket_is_flushed(control->watch.fd);
-}
-
-static void control_close(struct link_socket *control)
-{
-    if (!control->link)
-        return;
-    /* Unread messages may say why the other end closed. */
-    for (int attempt = 0; attempt < 16 && control_read(control); attempt++)
-        ;
-    worker_watch(control->link->rma->worker, &control->watch, 0);
-    close(control->watch.fd);
-    evbuffer_free(control->input);
-    control->link = NULL;
+    return control_is_flushed(link);
 }
 
 /* Goes as far as it can with the lock of one worker, or with NULL of all. */
 static void link_close(struct rma_link *link, const struct worker *worker)
 {
     if (link->state < LINK_CLOSING) {
-        link_flush(link);
         link->state = LINK_CLOSING;
-        control_close(&link->controls[0]);
-        control_close(&link->controls[1]);
+        control_flush(link);
+        control_close(link);
     }
     if (link->state != LINK_CLOSING || !paths_close(link, worker))
         return;
@@ -311,7 +208,7 @@ void link_free(struct rma_link *link)
         return;
     for (struct rma_path *path; (path = SLIST_FIRST(&link->paths)); free(path))
         SLIST_REMOVE_HEAD(&link->paths, entry);
-    evbuffer_free(link->output);
+    evbuffer_free(link->control.output);
     free(link->why);
     free(link);
 }
@@ -349,10 +246,8 @@ static void link_report(struct rma_link *link)
 static enum poll_result link_poll(struct rma_link *link)
 {
     enum poll_result result = link->state >= LINK_CLOSING ? POLLER_WAITING : POLLER_BUSY;
-    if (link->state == LINK_OPEN && link_is_local(link))
-        messages_receive(link, link->output);
-    else if (link->state == LINK_OPEN)
-        link_flush(link);
+    if (link->state == LINK_OPEN)
+        control_flush(link);
     if (link->state != LINK_OPEN)
         link_close(link, link->rma->worker);
     if (link->state == LINK_BROKEN)

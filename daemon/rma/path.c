@@ -36,6 +36,11 @@ static void path_refuse(struct net_link *net, const char *refusal)
     link_refuse(path_of(net)->link, refusal);
 }
 
+static void path_recover(struct net_link *net)
+{
+    rma_warn_reset(path_of(net)->link->rma, net->node);
+}
+
 static void path_send(struct net_link *net, const void *bytes, size_t size)
 {
     const struct rma_path *path = path_of(net);
@@ -66,6 +71,7 @@ static const struct transport_events path_events = {
     .done = transfer_done,
     .fail = path_fail,
     .refuse = path_refuse,
+    .recover = path_recover,
     .send = path_send,
     .dial = path_dial,
     .access = export_access,

@@ -35,7 +35,7 @@ static uint32_t link_idle_ms(struct rma_link *link, struct rma_path *path)
         return link->transport->idle_ms ? link->transport->idle_ms(&path->net) : UINT32_MAX;
     links_lock(link->rma);
     link_send(link, &(Ferry__LinkMessage)FERRY__LINK_MESSAGE__INIT);
-    uint32_t idle_ms = link->controls[0].link ? socket_idle_ms(link->controls[0].watch.fd) : UINT32_MAX;
+    uint32_t idle_ms = link->control.writer ? socket_idle_ms(link->control.writer->watch.fd) : UINT32_MAX;
     links_unlock(link->rma);
     return idle_ms;
 }

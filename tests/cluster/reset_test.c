@@ -2,36 +2,7 @@
 #include "tests/cluster/nodes.h"
 #include "tests/support/random.h"
 
-#include <netinet/in.h>
-#include <netinet/tcp.h>
-#include <sys/syscall.h>
-
 TestSuite(reset, .timeout = TEST_SECONDS);
-
-/* Disconnects the established sockets of one of the test's own daemons, so that both ends see a reset. */
-static int connections_reset(pid_t daemon)
-{
-    int process = (int)syscall(SYS_pidfd_open, daemon, 0), count = 0;
-    CHECKF(process >= 0, "cannot open the daemon: %m");
-    for (int number = 0; number < 128; number++) {
-        struct tcp_info info;
-        int fd = (int)syscall(SYS_pidfd_getfd, process, number, 0);
-        if (fd < 0)
-            continue;
-        if (!getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof(info)}) &&
-            info.tcpi_state == TCP_ESTABLISHED)
-            count += !connect(fd, &(struct sockaddr){.sa_family = AF_UNSPEC}, sizeof(struct sockaddr));
-        close(fd);
-    }
-    close(process);
-    return count;
-}
-
-static void reset_require(void)
-{
-    if (geteuid() != 0)
-        cr_skip_test("reaching into a daemon's sockets takes root");
-}
 
 static void reset_once(struct rank *rank)
 {
@@ -43,7 +14,7 @@ static void reset_once(struct rank *rank)
     rank_barrier(rank);
     if (rank->index == 0) {
         daemon_stop(daemons[1]); /* so that node 0 is sure to make the new link */
-        CHECK(connections_reset(daemons[0]) > 0);
+        CHECK(connections_reset(daemons[0], UINT64_MAX) > 0);
         CHECK_EVENTUALLY(status_number("peer_dialled") > 0, SOON);
         CHECK(!kill(daemons[1], SIGCONT));
         CHECK_EVENTUALLY(stderr_count(warning), SOON);
@@ -81,7 +52,8 @@ static void storm(struct rank *rank)
     if (rank->index == NODES) {
         struct random random = random_open(0);
         while (job_posted(rank->job, EVENT_DONE) < NODES - 1) {
-            for (int count = connections_reset(daemons[random_below(&random, NODES)]); count > 0; count--)
+            for (int count = connections_reset(daemons[random_below(&random, NODES)], UINT64_MAX); count > 0;
+                 count--)
                 job_post(rank->job, EVENT_DONE + 1);
             clock_sleep(0.0005);
         }

@@ -4,9 +4,12 @@
 #include "ipc/settings.h"
 
 #include <fcntl.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 
 ncclUniqueId id_share(struct rank *rank)
 {
@@ -112,6 +115,30 @@ pid_t daemon_start(const char *option)
     CHECKF(command.status == 0, "ferryd failed: %s", command.err);
     command_free(&command);
     return ferryctl_daemon_pid();
+}
+
+void reset_require(void)
+{
+    if (geteuid() != 0)
+        cr_skip_test("reaching into a daemon's sockets takes root");
+}
+
+int connections_reset(pid_t daemon, uint64_t chosen)
+{
+    int process = (int)syscall(SYS_pidfd_open, daemon, 0), count = 0;
+    CHECKF(process >= 0, "cannot open the daemon: %m");
+    for (int number = 0; number < 128; number++) {
+        struct tcp_info info;
+        int fd = chosen >> number % 64 & 1 ? (int)syscall(SYS_pidfd_getfd, process, number, 0) : -1;
+        if (fd < 0)
+            continue;
+        if (!getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof(info)}) &&
+            info.tcpi_state == TCP_ESTABLISHED)
+            count += !connect(fd, &(struct sockaddr){.sa_family = AF_UNSPEC}, sizeof(struct sockaddr));
+        close(fd);
+    }
+    close(process);
+    return count;
 }
 
 void users_prepare(void)

@@ -57,6 +57,13 @@ void daemon_end(pid_t daemon, int signal);
 /* Runs `ferryd --detach` with one more option, or NULL, and returns its pid. */
 pid_t daemon_start(const char *option);
 
+/*
+ * Disconnects established TCP sockets of one of the test's own daemons, so that both ends see a reset: those
+ * whose number, modulo 64, is a bit of `chosen`. Returns how many. reset_require() skips a test that may not.
+ */
+int connections_reset(pid_t daemon, uint64_t chosen);
+void reset_require(void);
+
 /* Starts a system daemon in the sandbox, and opens that to all. Skips the test unless it runs as root. */
 void users_prepare(void);
 

@@ -136,7 +136,7 @@ static size_t stream_read(struct tcp_link *link, bool *drained)
         recvmsg(link->stream.fd, &(struct msghdr){.msg_iov = vectors, .msg_iovlen = 2}, MSG_DONTWAIT);
     *drained = size != (ssize_t)(vectors[0].iov_len + vectors[1].iov_len);
     if (size == 0 || (size < 0 && errno != EAGAIN))
-        tcp_fail(link, "cannot receive:", size ? strerrordesc_np(errno) : "its daemon closed the connection");
+        link->lost = size ? errno : ECONNRESET;
     if (size <= 0)
         return 0;
     size_t direct = MIN((size_t)size, link->payload.left);

@@ -30,8 +30,10 @@ static void tx_recycle(struct tcp_link *link, struct tx_list *from)
 {
     struct tx_frame *tx = STAILQ_FIRST(from);
     STAILQ_REMOVE_HEAD(from, entry);
-    if (tx->transfer)
+    if (tx->transfer) {
         link->net->events->done(tx->transfer);
+        link->recent_losses = 0;
+    }
     link->net->events->release(tx->hold);
     tx->hold = NULL;
     STAILQ_INSERT_HEAD(&link->spare, tx, entry);
@@ -153,7 +155,7 @@ bool tcp_send(struct tcp_link *link)
     size_t total = tx_gather(link, &message);
     ssize_t size = sendmsg(link->stream.fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
     if (size < 0 && errno != EAGAIN)
-        link->net->events->fail(link->net, "cannot send: %m");
+        link->lost = errno;
     link->blocked = size != (ssize_t)total;
     if (size > 0)
         tx_advance(link, (size_t)size);
@@ -177,4 +179,42 @@ bool tcp_complete(struct tcp_link *link)
     for (; first_is_sent(link, &link->responses); any = true)
         tx_recycle(link, &link->responses);
     return any;
+}
+
+void tcp_drop_responses(struct tcp_link *link)
+{
+    struct tx_list unsent = STAILQ_HEAD_INITIALIZER(unsent);
+    struct tx_frame *tx;
+    STAILQ_CONCAT(&unsent, &link->unsent);
+    STAILQ_CONCAT(&unsent, &link->responses);
+    while ((tx = STAILQ_FIRST(&unsent))) {
+        if (!tx->transfer) {
+            tx_recycle(link, &unsent);
+            continue;
+        }
+        STAILQ_REMOVE_HEAD(&unsent, entry);
+        STAILQ_INSERT_TAIL(&link->unsent, tx, entry);
+    }
+    STAILQ_FOREACH (tx, &link->writes, entry)
+        tx->ios = 0;
+    link->responses_out = 0;
+}
+
+/* No queue has a write behind an unfinished read, so writes may go first, and a read may be repeated. */
+void tcp_rewind(struct tcp_link *link)
+{
+    struct net_transfer *later = link->backlog, **later_end = link->backlog_end;
+    struct tx_frame *tx;
+    STAILQ_CONCAT(&link->writes, &link->reads);
+    STAILQ_CONCAT(&link->writes, &link->unsent);
+    link->backlog_end = &link->backlog;
+    STAILQ_FOREACH (tx, &link->writes, entry) {
+        *link->backlog_end = tx->transfer;
+        link->backlog_end = &tx->transfer->next;
+    }
+    STAILQ_CONCAT(&link->spare, &link->writes);
+    *link->backlog_end = later;
+    link->backlog_end = later ? later_end : link->backlog_end;
+    link->writes_sent = link->writes_landed;
+    link->reads_out = 0;
 }

@@ -1,6 +1,7 @@
 /* Opens, polls and closes TCP links. The node with the lower number dials a link's streams. */
 #include "daemon/net/tcp/tcp.h"
 
+#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,7 +14,7 @@
 #include "daemon/base/thread.h"
 #include "ipc/settings_table.h"
 
-enum { STRIPE_ALIGNMENT = 4096 };
+enum { STRIPE_ALIGNMENT = 4096, EPOCHS = 1 << 20 };
 
 struct tcp_iface {
     struct net_iface net;
@@ -112,19 +113,26 @@ uint64_t stripes_finished(const struct tcp_link *link, bool sends)
     return least;
 }
 
-/* Fails the link if a stripe has failed. Returns whether any stripe I/O is unfinished. */
+/* Notes whether a stripe has failed. Returns whether any stripe I/O is unfinished. */
 static bool stripes_check(struct tcp_link *link)
 {
     for (uint32_t i = 0; i < 2 * link->stripe_count; i++) {
         int error = __atomic_load_n(&stream_of(link, i / 2, i % 2)->error, __ATOMIC_SEQ_CST);
-        if (error)
-            link->net->events->fail(link->net, "a stripe failed: %s", strerrordesc_np(error));
+        link->lost = error ? error : link->lost;
     }
     return tcp_awaits_stripes(link) ||
            (link->stripe_count && stripes_finished(link, true) != link->stripes[0]->out.posted);
 }
 
 /* Progress. */
+
+static void on_stripe_error(struct watch *watch, uint32_t events)
+{
+    (void)events;
+    struct tcp_link *link = CONTAINER_OF(watch, struct stripe, socket)->link;
+    link->lost = ECONNRESET;
+    tcp_activate(link);
+}
 
 static void on_stream(struct watch *watch, uint32_t events)
 {
@@ -144,6 +152,10 @@ static bool link_progress(struct tcp_link *link)
         tcp_receive(link);
     worked |= !link->failed && tcp_send(link);
     worked |= tcp_complete(link);
+    if (link->lost) {
+        tcp_reconnect(link);
+        return true;
+    }
     worker_watch(link->net->comm->worker, &link->stream,
                  (tcp_awaits_stripes(link) ? 0 : EPOLLIN) | (link->blocked ? EPOLLOUT : 0));
     if (!worked && !striping && (link->blocked || link->landed == link->landed_acked)) {
@@ -188,7 +200,7 @@ static uint32_t tcp_idle_ms(struct net_link *net)
     const struct tcp_link *link = net->state;
     uint32_t least = link->ready ? socket_idle_ms(link->stream.fd) : UINT32_MAX;
     for (uint32_t i = 0; link->ready && i < link->stripe_count; i++) {
-        uint32_t idle = socket_idle_ms(link->stripes[i]->socket);
+        uint32_t idle = socket_idle_ms(link->stripes[i]->socket.fd);
         least = MIN(least, idle);
     }
     return least;
@@ -201,6 +213,18 @@ static bool tcp_acks_are_sent(struct net_link *net)
 }
 
 /* Opening and closing. */
+
+/* A stream's number tells its epoch, so that a socket from an earlier one is not taken. */
+static uint32_t first_stream(const struct tcp_link *link)
+{
+    return link->epoch ? (link->epoch % EPOCHS + 1) * TRANSPORT_STREAMS : 0;
+}
+
+void streams_dial(struct tcp_link *link)
+{
+    for (uint32_t stream = 0; stream <= link->stripe_count; stream++)
+        link->net->events->dial(link->net, first_stream(link) + stream);
+}
 
 static void tcp_link_open(struct net_link *net)
 {
@@ -219,15 +243,18 @@ static void tcp_link_open(struct net_link *net)
     link->stripes_known = true;
     link->stripe_count = link->comm->stripes;
     net->events->send(net, &(struct tcp_hello){TCP_VERSION, link->stripe_count}, sizeof(struct tcp_hello));
-    for (uint32_t stream = 0; stream <= link->stripe_count; stream++)
-        net->events->dial(net, stream);
+    streams_dial(link);
 }
 
-static void link_try_start(struct tcp_link *link)
+void streams_try_start(struct tcp_link *link)
 {
-    bool complete = link->stripes_known && link->stream.fd >= 0;
+    bool complete = link->stripes_known && !link->resuming && link->stream.fd >= 0;
     for (uint32_t i = 0; i < link->stripe_count; i++)
         complete = complete && link->stripes[i];
+    for (uint32_t i = 0; complete && i < link->stripe_count; i++)
+        worker_watch(link->net->comm->worker, &link->stripes[i]->socket, EPOLLERR);
+    if (complete && link->epoch)
+        link->net->events->recover(link->net);
     link->ready = complete;
     tcp_activate(link);
 }
@@ -236,6 +263,12 @@ static void tcp_on_message(struct net_link *net, const void *message, size_t siz
 {
     struct tcp_link *link = net->state;
     const struct tcp_hello *hello = message;
+    if (link->stripes_known && size == sizeof(struct tcp_resume)) {
+        const char *reason = tcp_on_resume(link, message);
+        if (reason)
+            tcp_fail(link, "it sent", reason);
+        return;
+    }
     if (link->stripes_known || size < sizeof *hello || hello->version != TCP_VERSION ||
         hello->stripes > MAX_STRIPES) {
         tcp_fail(link, "it sent", "a bad hello, or one of another release");
@@ -243,20 +276,22 @@ static void tcp_on_message(struct net_link *net, const void *message, size_t siz
     }
     link->stripes_known = true;
     link->stripe_count = hello->stripes;
-    link_try_start(link);
+    streams_try_start(link);
 }
 
 static void tcp_on_connect(struct net_link *net, uint32_t stream, int socket)
 {
     struct tcp_link *link = net->state;
-    if (link->ready || stream > MAX_STRIPES ||
+    stream -= first_stream(link);
+    if (link->ready || stream > (link->epoch ? link->stripe_count : MAX_STRIPES) ||
         (stream ? link->stripes[stream - 1] != NULL : link->stream.fd >= 0)) {
         close(socket);
         return;
     }
     if (stream) {
         struct stripe *stripe = link->stripes[stream - 1] = must_alloc(sizeof *stripe);
-        stripe->socket = socket;
+        stripe->socket = (struct watch){.ready = on_stripe_error, .fd = socket};
+        stripe->link = link;
         if (!stripe_stream_attach(&stripe->out, stream - 1, true, socket, net->comm->worker) ||
             !stripe_stream_attach(&stripe->in, stream - 1, false, socket, net->comm->worker)) {
             net->events->fail(net, "this daemon cannot start a thread: %m");
@@ -265,7 +300,33 @@ static void tcp_on_connect(struct net_link *net, uint32_t stream, int socket)
     } else {
         link->stream.fd = socket;
     }
-    link_try_start(link);
+    streams_try_start(link);
+}
+
+void streams_close(struct tcp_link *link)
+{
+    struct worker *worker = link->net->comm->worker;
+    for (uint32_t i = 0; i < MAX_STRIPES; i++) {
+        struct stripe *stripe = link->stripes[i];
+        if (!stripe)
+            continue;
+        stripe_stream_detach(&stripe->out);
+        stripe_stream_detach(&stripe->in);
+        worker_watch(worker, &stripe->socket, 0);
+        close(stripe->socket.fd);
+        free(stripe);
+        link->stripes[i] = NULL;
+    }
+    worker_watch(worker, &link->stream, 0);
+    if (link->stream.fd >= 0)
+        close(link->stream.fd);
+    if (link->is_active)
+        LIST_REMOVE(link, entry);
+    link->net->events->release(link->hold);
+    link->stream.fd = -1;
+    link->hold = NULL;
+    link->ready = link->is_active = link->blocked = link->in_payload = false;
+    link->sent_bytes = link->start = link->end = link->payload.left = 0;
 }
 
 /*
@@ -283,20 +344,7 @@ static void tcp_link_close(struct net_link *net)
     }
     if (link->ready && !link->failed && STAILQ_EMPTY(&link->unsent))
         tcp_send(link);
-    for (uint32_t i = 0; i < MAX_STRIPES; i++) {
-        if (link->stripes[i]) {
-            stripe_stream_detach(&link->stripes[i]->out);
-            stripe_stream_detach(&link->stripes[i]->in);
-            close(link->stripes[i]->socket);
-            free(link->stripes[i]);
-        }
-    }
-    worker_watch(net->comm->worker, &link->stream, 0);
-    if (link->stream.fd >= 0)
-        close(link->stream.fd);
-    if (link->is_active)
-        LIST_REMOVE(link, entry);
-    link->net->events->release(link->hold);
+    streams_close(link);
     struct tx_list *lists[] = {&link->unsent, &link->writes, &link->reads, &link->responses, &link->spare};
     for (size_t i = 0; i < sizeof lists / sizeof(struct tx_list *); i++)
         tx_list_free(link, lists[i]);

@@ -48,7 +48,8 @@ struct tx_frame {
 STAILQ_HEAD(tx_list, tx_frame);
 
 struct stripe {
-    int socket; /* or -1 */
+    struct watch socket; /* for errors, which nobody else sees while it has no I/O */
+    struct tcp_link *link;
     struct stripe_stream out, in;
 };
 
@@ -63,6 +64,13 @@ struct tcp_link {
     LIST_ENTRY(tcp_link) entry;
     bool is_active;
     bool failed; /* nothing more may be read */
+
+    /* For reconnect.c. */
+    int lost;       /* an errno value, once a stream has failed */
+    uint32_t epoch; /* how often the streams have been replaced */
+    bool resuming;  /* the other end has yet to enter this epoch */
+    uint32_t recent_losses;
+    int64_t lost_at;
 
     struct watch stream;
     bool stripes_known, ready; /* ready: all streams are connected too */
@@ -98,11 +106,31 @@ size_t interfaces_find(const char *only, struct nic *nics, size_t max);
 void tcp_activate(struct tcp_link *link);
 void tcp_fail(struct tcp_link *link, const char *what, const char *detail);
 
+/* For the end with the lower number. */
+void streams_dial(struct tcp_link *link);
+
+/* Afterwards the link is not ready, and nothing accesses the memory of its frames. */
+void streams_close(struct tcp_link *link);
+void streams_try_start(struct tcp_link *link);
+
 /* Splits bytes over the stripes of one direction. Returns how many I/Os each stripe has then been given. */
 uint64_t stripes_post(struct tcp_link *link, bool sends, char *bytes, size_t size);
 
 /* The number of I/Os that every stripe of one direction has finished. */
 uint64_t stripes_finished(const struct tcp_link *link, bool sends);
+
+/* reconnect.c */
+
+/* Sent by each end when it enters an epoch. */
+struct tcp_resume {
+    uint64_t epoch, landed;
+};
+
+/* For a link that has lost a stream. Closes all, and enters the next epoch. */
+void tcp_reconnect(struct tcp_link *link);
+
+/* Returns NULL, or the protocol error. */
+const char *tcp_on_resume(struct tcp_link *link, const struct tcp_resume *resume);
 
 /* send.c. Functions that return bool say whether they did work. */
 
@@ -113,6 +141,11 @@ bool tcp_complete(struct tcp_link *link);
 
 /* Takes over `hold`. */
 void tcp_respond(struct tcp_link *link, char *bytes, uint32_t size, void *hold);
+
+/* Once the streams are closed: drops read responses, and returns unfinished transfers to the backlog. */
+void tcp_drop_responses(struct tcp_link *link);
+void tcp_rewind(struct tcp_link *link);
+
 void tcp_read_done(struct tcp_link *link);
 void tx_list_free(struct tcp_link *link, struct tx_list *list);
 
