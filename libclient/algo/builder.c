@@ -135,6 +135,7 @@ static void operand_summarize(struct builder *builder, struct move *move, struct
 {
     struct schedule *schedule = &builder->schedule;
     struct location source = operand->source, target = operand->target, staged = operand->staged;
+    struct location first = builder->operands[move->first].staged;
 
     if (sliced && !operand->is_run)
         operand->slice = (location_is_in_block(source)   ? source
@@ -144,11 +145,11 @@ static void operand_summarize(struct builder *builder, struct move *move, struct
     if (!operand->is_run)
         move->rows = MAX(move->rows, (uint32_t)operand->cells);
     if (staged.buffer) {
-        struct location first = builder->operands[move->first].staged;
         schedule->staged |= BUFFER_BIT(staged.buffer);
         move->stages = true;
-        move->stages_each |= schedule->is_ll || !first.buffer || staged.holder != first.holder;
+        move->stages_each |= schedule->is_ll;
     }
+    move->stages_each |= staged.buffer != first.buffer || staged.holder != first.holder;
     if (staged.buffer == BUFFER_IN && !staged.listed)
         schedule->input_blocks = (uint8_t)MAX(schedule->input_blocks, staged.block + 1);
     if (target.buffer || move->kind != MOVE_COPY)
