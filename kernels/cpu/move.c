@@ -68,13 +68,13 @@ static void operands_copy(struct operand *operands, uint32_t count, uint32_t fla
     }
 }
 
-/* A result that is staged for each reader has a target too. */
+/* A result that has no target goes to the first reader, and from there to any others. */
 static void operands_reduce(const struct operand *operands, struct reduction reduction, bool stages_each,
                             uint32_t flag)
 {
     const void *sources[MAX_LOCAL_RANKS];
     uint64_t scalars[MAX_LOCAL_RANKS];
-    char *staged = stages_each ? NULL : operands->staged;
+    char *result = operands->target ? operands->target : operands->staged;
     bool from_f32 = reduction.conversion == CONVERT_FROM_F32;
 
     for (uint32_t index = 0; index < reduction.sources; index++) {
@@ -90,12 +90,12 @@ static void operands_reduce(const struct operand *operands, struct reduction red
         .scalars = scalars,
         .population = reduction.population,
         .conversion = (enum conversion)reduction.conversion,
-        .destination = operands->target ? operands->target : staged,
-        .second_destination = operands->target ? staged : NULL,
+        .destination = result,
+        .second_destination = operands->target && !stages_each ? operands->staged : NULL,
     });
     for (uint32_t index = 0; stages_each && index < reduction.sources; index++)
-        if (operands[index].staged)
-            operand_stage(&operands[index], operands->target, flag);
+        if (operands[index].staged && operands[index].staged != result)
+            operand_stage(&operands[index], result, flag);
 }
 
 bool cpu_move(const struct task_view *view, const struct progress *progress, const struct move *move,

@@ -2,8 +2,10 @@
  * Two-shot AllReduce, to whose result each rank adds its own bias.
  *
  *   0. Stage a slice of the input for each peer.
- *   1. Reduce this rank's slice of all inputs, and stage that.
+ *   1. Reduce this rank's slice of all inputs, and push that to each rank.
  *   2. Add the bias to each slice, into the output.
+ *
+ * Step 2 takes a move for each slice, so if it pulled them, it would use one link at a time.
  */
 #include "libclient/algo/algorithm.h"
 
@@ -14,9 +16,9 @@ static struct algorithm_cost cost(const struct team *team)
 
 static void emit(struct builder *builder, const struct team *team)
 {
-    uint32_t me = team->me;
+    uint32_t me = team->me, results = team->size;
 
-    builder->schedule.cells = team->size;
+    builder->schedule.cells = 2 * team->size;
     emit_barriers(builder, 0, 2);
 
     emit_move(builder, MOVE_COPY, 0);
@@ -26,14 +28,13 @@ static void emit(struct builder *builder, const struct team *team)
     emit_move(builder, MOVE_REDUCE, 1);
     for (uint32_t member = 0; member < team->size; member++)
         emit_operand(builder, pulled_from(BUFFER_IN, me, member, me), NOWHERE,
-                     pulled_by(builder, BUFFER_TEMP, me, member, me));
+                     pushed_to(me, member, results + me));
 
-    for (uint32_t step = 0; step < team->size; step++) {
-        uint32_t member = team_after(team, step);
+    for (uint32_t member = 0; member < team->size; member++) {
         struct location target = own(builder, BUFFER_OUT, member);
 
         emit_move(builder, MOVE_ADD, 2);
-        emit_operand(builder, pulled_from(BUFFER_TEMP, member, member, member), target, NOWHERE);
+        emit_operand(builder, pushed_by(builder, member, member, results + member), target, NOWHERE);
         emit_operand(builder, own(builder, BUFFER_BIAS, member), target, NOWHERE);
     }
 }
