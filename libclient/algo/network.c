@@ -8,7 +8,13 @@
 #include "libclient/algo/net/net.h"
 #include "libclient/algo/p2p_layout.h"
 
-enum { KIB = 1024, LEAST_CELL = 16, MOST_WIDENING = 4, PAIR_STAGING_BYTES = 4096 * KIB };
+enum {
+    KIB = 1024,
+    LEAST_CELL = 16,
+    MOST_WIDENING = 4,
+    PAIR_STAGING_BYTES = 4096 * KIB,
+    BUFFERS_BYTES = 65536 * KIB
+};
 
 const struct network_tuning network_tuning_cpu = {
     .channels = 4,
@@ -28,14 +34,9 @@ const struct network_tuning network_tuning_gpu = {
     .channel_bytes = 64 * KIB,
 };
 
-/* How many cells of ranks' blocks the regions of level 0 must hold, with each digit's piece at its largest.
- */
-static uint32_t level_zero_cells(const struct rank_map *rank_map)
+static uint32_t share_count(uint64_t bytes, uint32_t each, uint32_t most)
 {
-    const struct node_tree *tree = &rank_map->tree;
-    uint32_t nodes = tree->radices[0] * (tree->groups + (uint32_t)divide_up(tree->extras, tree->radices[0]));
-
-    return nodes * (uint32_t)divide_up(rank_map->widest, rank_map->rails);
+    return (uint32_t)MAX(MIN(bytes / each, most), 1);
 }
 
 /* ReduceScatter stages a cell for every rank. In a job so large that this needs more room, fewer channels get
@@ -46,25 +47,44 @@ static void tuning_fit(struct network_tuning *tuning, const struct rank_map *ran
         (uint32_t)cut_into(MAX(tuning->staging_bytes, LEAST_CELL * (rank_map->ranks + rank_map->widest)), 1);
     if (rank_map->widest > 1)
         tuning->chunk_bytes = MIN(tuning->chunk_bytes, tuning->staging_bytes / rank_map->rails);
-    tuning->chunk_bytes = MAX(tuning->chunk_bytes, LEAST_CELL * MOST_WIDENING * level_zero_cells(rank_map));
+    tuning->chunk_bytes =
+        MAX(tuning->chunk_bytes, LEAST_CELL * MOST_WIDENING * tree_leaves_before(&rank_map->tree, 0));
     tuning->channels = MIN(tuning->channels, COLLECTIVE_STAGING_BYTES / (2 * tuning->staging_bytes));
 }
 
-/* A leaf with an extra node's blocks is up to twice the average. */
+/* How many ranks' blocks a region must hold, on the node that has the most. */
+static uint32_t region_blocks(const struct rank_map *rank_map, uint32_t level, enum net_region kind)
+{
+    const struct node_tree *tree = &rank_map->tree;
+
+    if (kind != REGION_INCOMING || level == tree->levels)
+        return rank_map->most_held[level];
+    return (tree->radices[level] - 1 + (level == 0 && tree->extras)) * rank_map->most_held[level + 1];
+}
+
+/* A leaf with an extra node's blocks is up to twice the average. Only a far wider node needs more room than
+ * that. Where the buffers grow large, fewer channels get them. */
 static void regions_place(struct network_planner *network)
 {
     const struct node_tree *tree = &network->rank_map->tree;
+    struct network_layout *layout = &network->layout;
     uint32_t leaves = tree_leaves_before(tree, 0);
 
+    network->block_bytes = UINT32_MAX;
     for (uint32_t level = 0; level <= tree->levels; level++) {
         uint64_t share = (uint64_t)tree_leaves_before(tree, level) * (level && tree->extras ? 2 : 1);
-        uint32_t bytes = (uint32_t)divide_up(network->tuning.chunk_bytes * share, leaves);
+        uint32_t usual = (uint32_t)divide_up(network->tuning.chunk_bytes * share, leaves);
+        usual = MAX(usual, level < tree->levels ? network->tuning.oneshot_bytes : 0);
         for (uint32_t kind = 0; kind < (level < tree->levels ? NET_REGIONS : REGION_GATHERED); kind++) {
-            uint32_t least_bytes = level < tree->levels ? network->tuning.oneshot_bytes : 0;
-            network->regions[level][kind] = network->layout.buffer_bytes;
-            network->layout.buffer_bytes += roundup(MAX(bytes, least_bytes), NET_REGION_UNIT);
+            uint32_t blocks = region_blocks(network->rank_map, level, kind);
+            uint32_t bytes = MAX(usual, LEAST_CELL * MOST_WIDENING * blocks);
+            network->block_bytes = MIN(network->block_bytes, bytes / blocks);
+            network->regions[level][kind] = layout->buffer_bytes;
+            layout->buffer_bytes += roundup(bytes, NET_REGION_UNIT);
         }
     }
+    network->tuning.channels = layout->channels =
+        share_count(BUFFERS_BYTES, 2 * layout->buffer_bytes, network->tuning.channels);
 }
 
 /* A CPU alternates between channels to keep the network busy, which would gain a transfer within the node
@@ -77,7 +97,6 @@ void network_planner_init(struct network_planner *network, struct planner *plann
                                         .rank_map = rank_map};
     tuning_fit(&network->tuning, rank_map);
     topology_init(&network->topology, rank_map, rank);
-    network->layout.channels = network->tuning.channels;
     regions_place(network);
     network->arena_bytes = network_mailbox(network->layout.channels);
     network->pool_bytes = network_buffer(&network->layout, network->layout.channels, 0);
@@ -131,11 +150,6 @@ static uint32_t widening_of(const struct network_planner *network, const struct 
         network->partial_sums > (signature->type == TYPE_BF16 ? PARTIAL_SUMS_FP32 : PARTIAL_SUMS_AUTO))
         return 1;
     return sizeof(float) / element_bytes((enum element_type)signature->type);
-}
-
-static uint32_t share_count(uint64_t bytes, uint32_t each, uint32_t most)
-{
-    return (uint32_t)MAX(MIN(bytes / each, most), 1);
 }
 
 /* A last level of two nodes exchanges as much in one round as in two. Extra nodes get their result going
@@ -193,7 +207,7 @@ static void blocks_cut(const struct network_planner *network, struct team *team,
     const struct network_tuning *tuning = &network->tuning;
     uint32_t on_rail = rank_map->rail_starts[1];
     uint32_t staged = signature_reduces(&work->signature) ? rank_map->ranks + rank_map->widest : 1 + on_rail;
-    uint64_t most = tuning->chunk_bytes / (work->widening * level_zero_cells(rank_map));
+    uint64_t most = network->block_bytes / work->widening;
 
     team->rails = rank_map->rails;
     team->scattered = rank_map->tree.levels;

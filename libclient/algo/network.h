@@ -27,6 +27,7 @@ struct network_planner {
     struct topology topology;
     struct network_layout layout;
     uint32_t regions[TREE_MAX_LEVELS + 1][NET_REGIONS]; /* offsets in a network buffer */
+    uint32_t block_bytes; /* for each rank's block, in the region that has the least */
     uint32_t arena_bytes, pool_bytes;
 };
 

@@ -14,6 +14,13 @@ uint32_t rank_map_served(const struct rank_map *rank_map, uint32_t node, uint32_
     return (node_size(rank_map, node) - rail + rank_map->rails - 1) / rank_map->rails;
 }
 
+uint32_t rank_map_leaf_blocks(const struct rank_map *rank_map, uint32_t leaf, uint32_t rail)
+{
+    uint32_t owner = tree_leaf_owner(&rank_map->tree, leaf), extra = tree_hop_partner(&rank_map->tree, owner);
+    return rank_map_served(rank_map, owner, rail) +
+           (extra != owner ? rank_map_served(rank_map, extra, rail) : 0);
+}
+
 /* Appends the ranks of `node` that `rail` serves to the order, which has `count` so far. */
 static uint32_t order_append(struct rank_map *rank_map, uint32_t count, uint32_t node, uint32_t rail)
 {
@@ -43,6 +50,21 @@ static void rails_init(struct rank_map *rank_map)
     }
 }
 
+/* No rail serves more of a node's ranks than the first. */
+static void holdings_measure(struct rank_map *rank_map)
+{
+    const struct node_tree *tree = &rank_map->tree;
+    uint32_t held[TREE_MAX_LEVELS + 1] = {0};
+
+    for (uint32_t leaf = 0; leaf < tree_leaves_before(tree, 0); leaf++) {
+        uint32_t blocks = rank_map_leaf_blocks(rank_map, leaf, 0);
+        for (uint32_t level = 0; level <= tree->levels; level++) {
+            held[level] = (leaf % tree_leaves_before(tree, level) ? held[level] : 0) + blocks;
+            rank_map->most_held[level] = MAX(rank_map->most_held[level], held[level]);
+        }
+    }
+}
+
 /* While nodes are being counted, `tables` holds each label's node plus one, and then each node's size. */
 bool rank_map_init(struct rank_map *rank_map, const uint32_t *labels, uint32_t ranks)
 {
@@ -68,6 +90,7 @@ bool rank_map_init(struct rank_map *rank_map, const uint32_t *labels, uint32_t r
     rank_map->nodes = nodes;
     rank_map->tree = node_tree_of(nodes);
     rails_init(rank_map);
+    holdings_measure(rank_map);
     return true;
 }
 

@@ -19,8 +19,9 @@ struct rank_map {
     uint32_t rails, widest;
     struct node_tree tree;
     struct rank_location *locations;
-    uint32_t *tables;                    /* a topology's `starts`, `members` and `order` */
-    uint32_t rail_starts[MAX_RAILS + 1]; /* in `order`, which goes by leaf within a rail */
+    uint32_t *tables;                        /* a topology's `starts`, `members` and `order` */
+    uint32_t rail_starts[MAX_RAILS + 1];     /* in `order`, which goes by leaf within a rail */
+    uint32_t most_held[TREE_MAX_LEVELS + 1]; /* blocks of one rail that a node has before each level */
 };
 
 /* `labels` has a number below `ranks` for each rank, equal on one node. False if memory ran out. */
@@ -29,6 +30,9 @@ void rank_map_clear(struct rank_map *rank_map);
 
 /* How many ranks of `node` have their blocks on `rail`. */
 uint32_t rank_map_served(const struct rank_map *rank_map, uint32_t node, uint32_t rail);
+
+/* The same for a leaf of the tree: its owner, and any extra node whose blocks travel with it. */
+uint32_t rank_map_leaf_blocks(const struct rank_map *rank_map, uint32_t leaf, uint32_t rail);
 
 /* Finds `rank`'s partners on other nodes. The topology points into the map's tables. */
 void topology_init(struct topology *topology, const struct rank_map *rank_map, uint32_t rank);

@@ -23,11 +23,8 @@ static uint32_t cells_before(const struct phases *phases, uint32_t leaf)
 
     if (!phases->by_rank)
         return leaf / tree_leaves_before(tree, phases->team->scattered);
-    while (leaf-- > 0) {
-        uint32_t owner = tree_leaf_owner(tree, leaf), extra = tree_hop_partner(tree, owner);
-        cells += rank_map_served(rank_map, owner, rail);
-        cells += extra != owner ? rank_map_served(rank_map, extra, rail) : 0;
-    }
+    while (leaf-- > 0)
+        cells += rank_map_leaf_blocks(rank_map, leaf, rail);
     return cells;
 }
 
