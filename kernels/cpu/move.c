@@ -77,6 +77,7 @@ static void operands_reduce(const struct operand *operands, struct reduction red
     char *result = operands->target ? operands->target : operands->staged;
     bool from_f32 = reduction.conversion == CONVERT_FROM_F32;
 
+    assert(result);
     for (uint32_t index = 0; index < reduction.sources; index++) {
         sources[index] = operands[index].source;
         scalars[index] = operands[index].scalar;

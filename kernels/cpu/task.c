@@ -15,7 +15,7 @@
 enum { LONG_MOVE_BYTES = 8192 };
 
 #define EACH_MEMBER(member, members)                                                                         \
-    for (uint64_t left = (members), member; left && (member = (uint64_t)__builtin_ctzll(left), true);        \
+    for (uint64_t left = (members), (member); left && ((member) = (uint64_t)__builtin_ctzll(left), true);    \
          left &= left - 1)
 
 void doorbell_ring(uint32_t *doorbell)

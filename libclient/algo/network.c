@@ -173,8 +173,10 @@ static uint32_t levels_to_scatter(const struct network_planner *network, uint64_
  * bytes. */
 static void chunks_cut(struct work *work, uint32_t cells, uint64_t most)
 {
-    uint64_t chunks = MAX(divide_up(work->span, cut_down(most) * cells), 1);
+    uint64_t chunk = cut_down(most) * cells;
 
+    assert(chunk > 0);
+    uint64_t chunks = MAX(divide_up(work->span, chunk), 1);
     work->net_cell = (uint32_t)cut_into(work->span, chunks * cells);
     work->chunk = work->direct_chunk = work->net_cell * cells;
 }
