@@ -213,6 +213,61 @@ static void encodings_check(void)
     }
 }
 
+/* The sources are fp32 or the result is. Means of fp32 have weights. */
+static void conversion_trial(enum element_type type, enum reduce_op op, enum conversion conversion,
+                             unsigned source_count, size_t count)
+{
+    enum element_type from = conversion == CONVERT_TO_F32 ? type : TYPE_F32;
+    enum element_type to = conversion == CONVERT_TO_F32 ? TYPE_F32 : type;
+    struct reduce_job reads = {.type = from, .count = count}, writes = {.type = to, .op = op, .count = count};
+    struct reduce_job job = {
+        .type = type, .op = op, .count = count, .source_count = source_count, .conversion = conversion};
+    void *sources[MAX_SOURCES];
+    uint64_t scalars[MAX_SOURCES], factors[MAX_SOURCES], want[MAX_BYTES];
+    bool weighs = op == REDUCE_AVG && conversion == CONVERT_FROM_F32;
+    enum data data = (enum data)random_below(DATA_COUNT);
+
+    for (unsigned source = 0; source < source_count; source++) {
+        sources[source] = buffer_place(source, &reads);
+        scalars[source] = weighs ? 1 + random_below(100) : element_random(from, DATA_NEAR_ONE);
+        job.population += weighs ? (unsigned)scalars[source] : 0;
+        for (size_t i = 0; i < count; i++)
+            element_write(from, element_random(from, data), i, sources[source]);
+    }
+    double scale = 1.0 / average_scale(job.population);
+    for (unsigned source = 0; source < source_count; source++)
+        factors[source] = element_encode(TYPE_F32, weighs ? (double)scalars[source] * scale
+                                                          : element_decode(from, scalars[source]));
+    for (size_t i = 0; i < count; i++) {
+        uint64_t terms[MAX_SOURCES];
+        for (unsigned source = 0; source < source_count; source++)
+            terms[source] =
+                element_encode(TYPE_F32, element_decode(from, element_read(from, sources[source], i)));
+        double total = element_decode(TYPE_F32, reference_reduce(TYPE_F32, weighs ? REDUCE_PREMUL_SUM : op,
+                                                                 source_count, terms, factors));
+        want[i] = element_encode(to, weighs ? (float)(total / (job.population * scale)) : total);
+    }
+    job.sources = (const void *const *)sources;
+    job.scalars = weighs || op == REDUCE_PREMUL_SUM ? scalars : NULL;
+    job.destination = buffer_place(MAX_SOURCES, &writes);
+    job.second_destination = random_below(2) ? buffer_place(MAX_SOURCES + 1, &writes) : NULL;
+    (random_below(2) ? job_run_in_odd_mode : job_run_plain)(&job);
+    for (int second = 0; second <= !!job.second_destination; second++) {
+        output_check(&writes, want, second ? job.second_destination : job.destination);
+        poison_check(&writes, second ? job.second_destination : job.destination);
+    }
+}
+
+static void conversions_check(void)
+{
+    for (enum element_type type = 0; type < TYPE_COUNT; type++)
+        for (enum reduce_op op = 0; op < REDUCE_OP_COUNT && type_accumulates_wider(type); op++)
+            for (unsigned trial = 0; trial < 16; trial++)
+                conversion_trial(type, op, trial % 2 ? CONVERT_TO_F32 : CONVERT_FROM_F32,
+                                 trial < 2 ? MAX_SOURCES : 1 + random_below(9),
+                                 random_below(trial % 8 < 4 ? 1000 : 70));
+}
+
 static void answer_check(enum element_type type, enum reduce_op op, const uint64_t terms[3], uint64_t want)
 {
     const void *sources[] = {&terms[0], &terms[1], &terms[2]};
@@ -285,6 +340,7 @@ static void edges_check(void)
     ISA_TEST(suite, isa, modes)                                                                              \
     ISA_TEST(suite, isa, shapes)                                                                             \
     ISA_TEST(suite, isa, encodings)                                                                          \
+    ISA_TEST(suite, isa, conversions)                                                                        \
     ISA_TEST(suite, isa, edges)
 
 ISA_SUITE(portable, REDUCE_PORTABLE)
