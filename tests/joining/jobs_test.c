@@ -1,7 +1,9 @@
 /* Jobs of one user that share a machine. Each has its own private daemon, and their ranks meet as one node.
  */
+#include "ipc/limits.h"
 #include "kernels/include/nccl_device.h"
 #include "tests/joining/joining.h"
+#include "tests/support/brief.h"
 
 TestSuite(jobs, .init = host_choose, .timeout = TEST_SECONDS);
 
@@ -296,6 +298,40 @@ static void crowd(struct rank *rank)
 Test(jobs, together_they_have_the_limit_of_one_node)
 {
     job_run(2, crowd, NULL);
+}
+
+/* Every rank is a job. The last is a guest of each other one, and so of one too many. */
+static void visit_all(struct rank *rank)
+{
+    ncclComm_t comms[LIMIT_PROCESS_DAEMONS] = {0};
+    bool is_guest = rank->index == LIMIT_PROCESS_DAEMONS;
+    char job[16];
+    snprintf(job, sizeof job, "%d", rank->index);
+    CHECK(!setenv("JOB_ID", job, 1));
+    ncclUniqueId *ids = job_shared(rank->job);
+    if (!is_guest)
+        CHECK_NCCL(ncclGetUniqueId(&ids[rank->index]));
+    rank_barrier(rank);
+    for (int at = 0; at < LIMIT_PROCESS_DAEMONS; at++) {
+        if (!is_guest && at != rank->index)
+            continue;
+        if (at < LIMIT_PROCESS_DAEMONS - 1)
+            CHECK_NCCL(ncclCommInitRank(&comms[at], 2, ids[at], is_guest));
+        else if (is_guest)
+            CHECK_REFUSED(ncclCommInitRank(&comms[at], 2, ids[at], 1), ncclSystemError, "at most 64 jobs");
+        else
+            CHECK_REFUSED(ncclCommInitRank(&comms[at], 2, ids[at], 0), ncclRemoteError, "aborted before");
+    }
+    for (int at = 0; at < LIMIT_PROCESS_DAEMONS - 1; at++)
+        if (comms[at])
+            comm_finish(comms[at]);
+}
+
+Test(jobs, a_process_uses_a_limited_number_of_daemons)
+{
+    if (is_brief())
+        cr_skip_test("TEST_BRIEF is set");
+    job_run(LIMIT_PROCESS_DAEMONS + 1, visit_all, NULL);
 }
 
 /* Rank 0 is one job, whose clean-up kills its daemon. Ranks 1 and 2 are another, on that node and a second.
