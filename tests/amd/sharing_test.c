@@ -88,7 +88,7 @@ static void captured_vmm_check(struct context *context)
 
     test.replays = 2;
     case_check(context, &test);
-    CHECK_EQ(log_count("WARN", NULL), 0);
+    CHECK_EQ(log_count("WARN", NULL), log_count("WARN", "xGMI")); /* the shim shows no topology */
     rank_barrier(context->rank);
     buffer_free(&buffer);
 }
@@ -281,6 +281,7 @@ static void hidden_check(struct rank *rank)
 
 Test(sharing, ranks_that_each_see_one_device_find_out_by_trying)
 {
+    setenv("NCCL_ALGO", "^push", 1); /* which would not read registered buffers */
     log_keep();
     hip_shim_use("7.1");
     job_run(2, hidden_check, "ready");
