@@ -12,6 +12,7 @@ KERNEL(ferry_run, struct launch)
 
     profile_start();
     block_open(block);
+    arenas_fetch(block);
     queues_run(block, launch.group && group_agree(block));
     block_close(block);
 }
@@ -45,6 +46,7 @@ KERNEL(ferry_network, struct network_launch)
 
     profile_start();
     block_open(block);
+    arenas_fetch(block);
     if (carrying) {
         predecessor_await();
         if (thread_index() == 0) {

@@ -3,13 +3,22 @@
 
 #include "kernels/gpu/team.cuh"
 
+/* A barrier must follow. */
+PORTABLE void arenas_fetch(Block &block)
+{
+    uint32_t index = thread_index() - 2 * GROUP_THREADS;
+
+    if (index < block.context.layout.ranks)
+        block.shared.arenas[index] = block.context.arenas[index];
+}
+
 /* A barrier must follow. The kernel may have started early, so this reads nothing that an earlier one writes.
  */
 PORTABLE void block_open(Block &block)
 {
     const struct launch_context &context = block.context;
     Shared &shared = block.shared;
-    uint32_t group = thread_index() / GROUP_THREADS, index = thread_index() % GROUP_THREADS;
+    uint32_t index = thread_index() - 3 * GROUP_THREADS;
 
     if (block.launch.is_preloaded)
         predecessor_await();
@@ -17,9 +26,7 @@ PORTABLE void block_open(Block &block)
         shared.failure = shared.departed = shared.notice.failure = 0;
         shared.votes[0] = shared.votes[1] = shared.votes[2] = shared.stops = shared.has_entered = 0;
         shared.wait.shown = 0;
-    } else if (group == 2 && index < context.layout.ranks) {
-        shared.arenas[index] = context.arenas[index];
-    } else if (group == 3 && index < sizeof(context.layout) / 4) {
+    } else if (index < sizeof(context.layout) / 4) {
         ((uint32_t *)&shared.task.layout)[index] = ((const uint32_t *)&context.layout)[index];
     }
 }

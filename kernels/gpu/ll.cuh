@@ -21,6 +21,9 @@ constexpr uint32_t LL_FAST_POLLS = 512;
 /* A sender that finds its readers' headers in this time leaves no backlog for the next call to check. */
 constexpr uint32_t LL_SENDER_POLLS = 3, LL_BACKLOG_POLLS = 32;
 
+/* The last thread that serves no header, and so the least likely to have work. */
+constexpr uint32_t LL_IDLE_THREAD = GPU_THREADS - 1 - LL_MAX_MEMBERS * MAILBOX_WORDS;
+
 /* Votes have a bit for each member whose units are missing, and these. */
 constexpr uint32_t VOTE_STOPPED = 1u << LL_MAX_MEMBERS, VOTE_READER_LATE = VOTE_STOPPED << 1;
 
@@ -302,7 +305,13 @@ PORTABLE uint32_t ll_exchange_of(Block &block, const LlTask &task, const LlUnit 
             units[member].words[2] = *global<uint32_t>(unit.in + member * unit.in_stride + unit.second);
         }
     }
+    /* These loads overlap those above. Only one thread reads the failure, since it may be set at any time. */
+    if (!agreed)
+        arenas_fetch(block);
+    if (!agreed && thread_index() == 0)
+        block.shared.failure = word_load(&block.context.counters->failure);
     block_sync();
+    going = going && !block.shared.failure;
     if (!agreed && !heads && thread_index() == GPU_THREADS - 1)
         group_arrive(block);
     if (going && counters.backlog)
@@ -311,6 +320,8 @@ PORTABLE uint32_t ll_exchange_of(Block &block, const LlTask &task, const LlUnit 
     uint32_t votes = VOTE_STOPPED;
     if (going && heads)
         ll_header_send(block, task, counters.operations);
+    if (thread_index() == LL_IDLE_THREAD)
+        block_enter(block);
     if (going)
         votes = ll_units_exchange<MEMBERS>(block, task, unit, counters, units);
     if (!agreed && (going || !heads))
@@ -380,10 +391,7 @@ PORTABLE bool ll_run(Block &block)
             ll_describe(block, (const char *)launch.program, task, unit);
         if (!agreed)
             counters = block.context.channels[task.counters];
-        bool going = !word_load(&block.context.counters->failure) && !ll_wipe_due(counters.operations) &&
-                     counters.backlog <= !launch.group;
-        if (thread_index() == 0)
-            block_enter(block);
+        bool going = !ll_wipe_due(counters.operations) && counters.backlog <= !launch.group;
 
         votes = ll_exchange(block, task, unit, counters, going || agreed, agreed);
         if (!(votes & ~VOTE_READER_LATE))

@@ -47,6 +47,8 @@ PORTABLE bool queue_advance(Block &block, uint32_t index, ResumeState &state, bo
             return outcome == OUTCOME_FAILED;
         if (ordered && thread_index() == 0)
             work_task_finish((struct work *)block.context.preloaded, state.work);
+        if (ends_launch)
+            return true;
         state.progress = {};
     }
 }
