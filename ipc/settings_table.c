@@ -151,6 +151,9 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
         .help = "For the system daemon: the most ranks of one user, added up over all communicators."),
     ROW(FERRY_USER_REGISTRATIONS, NUMBER, .max = INT_MAX, .fallback = "1048576",
         .help = "For the system daemon: the most registered buffers, windows and network keys of one user."),
+    ROW(FERRY_ZERO_COPY_WAIT, SECONDS, .max = 60,
+        .help = "How much longer a sender waits for a late receiver on its node if its buffer is registered, before "
+                "it copies the data and runs ahead. Unset, 0.2 ms on a GPU and 2 ms on `host`."),
     ROW(NCCL_ALGO, TEXT, .reading = SETTING_READ_ALWAYS,
         .help = "The algorithms that collectives may use within a node, such as `^push` or `allreduce:ring`."),
     ROW(NCCL_COMM_BLOCKING, SWITCH, .excess = SETTING_EXCESS_IGNORED,

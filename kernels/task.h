@@ -53,7 +53,7 @@ struct progress {
     uint32_t iteration, chunk;
     union {
         uint32_t barriers; /* that it has signalled */
-        uint32_t since;    /* while it is being admitted: when its peers last made progress, in ticks */
+        uint32_t since;    /* while it is being admitted: when its peers last made progress */
     };
     uint32_t buffered; /* the arena offset of its input in the send buffer, or 0 */
     uint8_t phase;

@@ -177,14 +177,15 @@ static enum cpu_progress backlog_check(struct cpu_rank *rank, struct cpu_task *s
 
 static bool readers_are_late(struct cpu_rank *rank, struct cpu_task *self)
 {
-    uint32_t now = (uint32_t)monotonic_ns(), wait = self->task.work.wait_us * 1000;
+    uint32_t now = (uint32_t)(monotonic_ns() / 1000), wait = self->task.work.wait_us;
 
     if (self->progress.phase == TASK_NEW)
         self->progress.since = now;
     self->progress.phase = TASK_ADMITTING;
     if (now - self->progress.since >= wait)
         return true;
-    rank->wake_within_ns = (uint32_t)least(rank->wake_within_ns, wait - (now - self->progress.since));
+    rank->wake_within_ns =
+        (uint32_t)least(rank->wake_within_ns, 1000ull * (wait - (now - self->progress.since)));
     return false;
 }
 

@@ -28,10 +28,11 @@ PORTABLE uint32_t admission_poll(Block &block, const struct progress &progress, 
     return block_vote(block, team_poll(block, operation, peers, polls));
 }
 
-/* Only the first thread's `since` counts. */
+/* Only the first thread's `since` counts. In units of 16 ticks, 32 bits hold a minute. */
 PORTABLE bool readers_are_late(Block &block, struct progress &progress)
 {
-    uint32_t now = (uint32_t)wall_clock(), wait = block.shared.task.work.wait_us * block.context.ticks_per_us;
+    uint32_t now = (uint32_t)(wall_clock() / 16);
+    uint32_t wait = (uint32_t)((uint64_t)block.shared.task.work.wait_us * block.context.ticks_per_us / 16);
 
     if (progress.phase == TASK_NEW)
         progress.since = now;

@@ -138,6 +138,8 @@ static void rank_info_make(const struct ncclComm *comm, struct rank_info *own)
         own->tuning.ll_message_bytes = (uint32_t)setting_int(SETTING_FERRY_PACKET_BYTES);
     if (own->tuning.channels > (uint32_t)comm->config.max_blocks)
         own->tuning.channels = (uint32_t)comm->config.max_blocks;
+    if (setting_is_set(SETTING_FERRY_ZERO_COPY_WAIT))
+        own->tuning.registered_wait_us = (uint32_t)setting_int(SETTING_FERRY_ZERO_COPY_WAIT) * 1000;
 }
 
 static const struct rank_info *rank_info_of(const struct allgather *all, int rank)

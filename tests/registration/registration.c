@@ -17,6 +17,12 @@ static void rank_main(struct rank *rank)
     context_close(&context);
 }
 
+/* The tests ask which buffers were read in place, and on a busy machine any rank may be late. */
+__attribute__((constructor)) static void late_readers_allow(void)
+{
+    setenv("FERRY_ZERO_COPY_WAIT", "20", 0);
+}
+
 static void script_run(int ranks, void (*body)(struct context *context), bool threads)
 {
     struct script script = {body};

@@ -162,6 +162,41 @@ Test(zero_copy, views_overlaps_and_repeats)
     neighbours_run(3, views);
 }
 
+/* The sender overwrites its buffer before the receive is called. */
+static void late_receiver(struct context *context)
+{
+    size_t bytes = large_bytes();
+    struct buffer buffer = buffer_new(MEMORY_LIBRARY, bytes);
+    char *sent = malloc(bytes), *other = calloc(bytes, 1);
+
+    CHECK(sent && other);
+    memset(sent, 7, bytes);
+    buffer_register(context, &buffer);
+    listing_await(buffer.base, "ready");
+    if (context->index == 0) {
+        context_upload(context, buffer.base, sent, bytes);
+        CHECK_NCCL(ncclSend(buffer.base, bytes, ncclInt8, 1, context->comm, context->stream));
+        context_wait(context);
+        context_upload(context, buffer.base, other, bytes);
+    }
+    rank_barrier(context->rank);
+    if (context->index == 1) {
+        CHECK_NCCL(ncclRecv(buffer.base, bytes, ncclInt8, 0, context->comm, context->stream));
+        context_download(context, other, buffer.base, bytes);
+        CHECK(memcmp(other, sent, bytes) == 0);
+    }
+    rank_barrier(context->rank);
+    free(sent);
+    free(other);
+    buffer_free(&buffer);
+}
+
+Test(zero_copy, gives_way_to_a_copy_if_the_receiver_is_late)
+{
+    unsetenv("FERRY_ZERO_COPY_WAIT");
+    neighbours_run(2, late_receiver);
+}
+
 static void as_thread(struct context *context)
 {
     struct buffer buffer = buffer_new(MEMORY_LIBRARY, 2 * large_room(context));
