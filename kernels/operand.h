@@ -67,13 +67,14 @@ struct position {
 };
 
 /* Results follow inputs. */
-PORTABLE char *location_ll(const struct task_view *view, struct location at, uint32_t writer, uint32_t reader)
+PORTABLE char *location_ll(const struct task_view *view, struct block_ref at, uint32_t writer,
+                           uint32_t reader)
 {
     return ll_buffer(view, writer, reader) +
            (at.buffer == BUFFER_IN ? 0 : LL_EXPANSION * view->task->work.chunk);
 }
 
-PORTABLE char *location_staging(const struct task_view *view, struct location at, struct position position,
+PORTABLE char *location_staging(const struct task_view *view, struct block_ref at, struct position position,
                                 uint32_t parity)
 {
     const struct task *task = view->task;
@@ -88,7 +89,7 @@ PORTABLE char *location_staging(const struct task_view *view, struct location at
 }
 
 /* The offset in the pool. */
-PORTABLE uint64_t location_net(const struct task_view *view, struct location at, struct position position)
+PORTABLE uint64_t location_net(const struct task_view *view, struct block_ref at, struct position position)
 {
     const struct task *task = view->task;
     uint32_t parity = ((task->counters.parities >> at.exchange) + position.chunk) & 1;
@@ -98,7 +99,7 @@ PORTABLE uint64_t location_net(const struct task_view *view, struct location at,
 }
 
 /* The offset in one of the caller's buffers. */
-PORTABLE uint64_t location_offset(const struct task_view *view, struct location at, struct position position)
+PORTABLE uint64_t location_offset(const struct task_view *view, struct block_ref at, struct position position)
 {
     uint32_t block = view->port && at.listed ? view->port->topology.order[at.block + position.row] : at.block;
     return block * view->task->work.stride + view->task->begin + position.done;
@@ -106,13 +107,13 @@ PORTABLE uint64_t location_offset(const struct task_view *view, struct location 
 
 /* An input in the send buffer at `offset` has only this channel's span of each block. */
 PORTABLE char *location_buffered(const struct task_view *view, uint32_t owner, uint64_t offset,
-                                 struct location at, struct position position)
+                                 struct block_ref at, struct position position)
 {
     const struct task *task = view->task;
     return view->arenas[task_rank_of(task, owner)] + offset + at.block * task->work.span + position.done;
 }
 
-PORTABLE char *location_own(const struct task_view *view, struct location at, struct position position)
+PORTABLE char *location_own(const struct task_view *view, struct block_ref at, struct position position)
 {
     const struct work *work = &view->task->work;
 
@@ -123,7 +124,7 @@ PORTABLE char *location_own(const struct task_view *view, struct location at, st
 }
 
 PORTABLE void operand_find_source(const struct task_view *view, const struct progress *progress,
-                                  struct location at, struct position position, struct operand *operand)
+                                  struct block_ref at, struct position position, struct operand *operand)
 {
     const struct task *task = view->task;
     const uint64_t *header = view->mailboxes + (size_t)at.member * MAILBOX_WORDS;
@@ -144,7 +145,7 @@ PORTABLE void operand_find_source(const struct task_view *view, const struct pro
 }
 
 PORTABLE void operand_find_staged(const struct task_view *view, const struct progress *progress,
-                                  struct location at, struct position position, struct operand *operand)
+                                  struct block_ref at, struct position position, struct operand *operand)
 {
     const struct task *task = view->task;
 

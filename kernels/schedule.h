@@ -38,7 +38,7 @@ enum buffer {
 #define BUFFER_BIT(buffer) (1u << (buffer))
 
 /* Ranks are the *members* of a team: the node's ranks, or a transfer's sender (0) and receiver (1). */
-struct location {
+struct block_ref {
     uint32_t block : 20; /* of BUFFER_NET: the region's offset in NET_REGION_UNITs */
     uint32_t member : 6; /* a source's owner, or the reader of what is staged */
     uint32_t holder : 6; /* whose staging buffer has it */
@@ -54,7 +54,7 @@ enum operand_condition { WHEN_ALWAYS, WHEN_INPUT_STAGED, WHEN_INPUT_ZERO_COPY };
 
 /* One source of a move. Unless it is a run, it is one chunk, or one for each of `cells` rows. */
 struct schedule_operand {
-    struct location source, target, staged;
+    struct block_ref source, target, staged;
     uint32_t cells : 20;
     uint32_t lag : 6;
     uint32_t slice : 6;   /* the block that gives its size, where the last ones may be short */
@@ -84,7 +84,7 @@ struct move {
 
 /* A put with a signal, which may have no data. The partner sends one back in the same iteration. */
 struct message {
-    struct location from, to;
+    struct block_ref from, to;
     uint32_t cells;
     uint8_t lag;
     uint8_t phase;   /* enum net_phase */

@@ -5,30 +5,30 @@
 #include <string.h>
 #include <sys/param.h>
 
-struct location own(const struct builder *builder, enum buffer buffer, uint32_t block)
+struct block_ref own(const struct builder *builder, enum buffer buffer, uint32_t block)
 {
-    return (struct location){.buffer = buffer, .block = block, .member = builder->me};
+    return (struct block_ref){.buffer = buffer, .block = block, .member = builder->me};
 }
 
-struct location pulled_from(enum buffer buffer, uint32_t block, uint32_t member, uint32_t cell)
+struct block_ref pulled_from(enum buffer buffer, uint32_t block, uint32_t member, uint32_t cell)
 {
-    return (struct location){
+    return (struct block_ref){
         .buffer = buffer, .block = block, .member = member, .holder = member, .cell = cell};
 }
 
-struct location pulled_by(const struct builder *builder, enum buffer buffer, uint32_t block, uint32_t member,
-                          uint32_t cell)
+struct block_ref pulled_by(const struct builder *builder, enum buffer buffer, uint32_t block, uint32_t member,
+                           uint32_t cell)
 {
-    return (struct location){
+    return (struct block_ref){
         .buffer = buffer, .block = block, .member = member, .holder = builder->me, .cell = cell};
 }
 
-struct location pushed_to(uint32_t block, uint32_t reader, uint32_t cell)
+struct block_ref pushed_to(uint32_t block, uint32_t reader, uint32_t cell)
 {
     return pulled_from(BUFFER_TEMP, block, reader, cell);
 }
 
-struct location pushed_by(const struct builder *builder, uint32_t block, uint32_t writer, uint32_t cell)
+struct block_ref pushed_by(const struct builder *builder, uint32_t block, uint32_t writer, uint32_t cell)
 {
     return pulled_by(builder, BUFFER_TEMP, block, writer, cell);
 }
@@ -65,8 +65,8 @@ struct move *emit_move(struct builder *builder, enum move_kind kind, uint32_t la
     return move;
 }
 
-struct schedule_operand *emit_operand(struct builder *builder, struct location source, struct location target,
-                                      struct location staged)
+struct schedule_operand *emit_operand(struct builder *builder, struct block_ref source,
+                                      struct block_ref target, struct block_ref staged)
 {
     struct schedule *schedule = &builder->schedule;
     struct move *move = &builder->moves[schedule->move_count - 1];
@@ -125,7 +125,7 @@ static void own_copy_join(struct builder *builder)
     }
 }
 
-static bool location_is_in_block(struct location location)
+static bool location_is_in_block(struct block_ref location)
 {
     return location.buffer && location.buffer != BUFFER_NET;
 }
@@ -134,8 +134,8 @@ static void operand_summarize(struct builder *builder, struct move *move, struct
                               bool sliced)
 {
     struct schedule *schedule = &builder->schedule;
-    struct location source = operand->source, target = operand->target, staged = operand->staged;
-    struct location first = builder->operands[move->first].staged;
+    struct block_ref source = operand->source, target = operand->target, staged = operand->staged;
+    struct block_ref first = builder->operands[move->first].staged;
 
     if (sliced && !operand->is_run)
         operand->slice = (location_is_in_block(source)   ? source

@@ -23,7 +23,7 @@ static ncclResult_t refuse(const char *name)
 #define REFUSE(name) REFUSE_WITH(ncclResult_t, name, ncclInvalidUsage)
 
 /* The layout of ncclTeam_t. A team of no ranks stands for failure. */
-struct team {
+struct cft_team {
     int ranks, rank, stride;
 };
 
@@ -37,8 +37,8 @@ REFUSE_WITH(int, ncclLLA2ACalcSlots, 0)
 REFUSE(ncclGetCftDeviceLeInfo)
 REFUSE(ncclGetMultimemDeviceLeInfo)
 REFUSE(ncclGetPeerDeviceLeInfo)
-REFUSE_WITH(struct team, ncclTeamCft, 0)
-REFUSE_WITH(struct team, ncclTeamCftMultimem, 0)
+REFUSE_WITH(struct cft_team, ncclTeamCft, 0)
+REFUSE_WITH(struct cft_team, ncclTeamCftMultimem, 0)
 
 ncclResult_t ncclSetEncryption(const ncclEncryptionConfig_t *config)
 {

@@ -21,7 +21,7 @@ TestSuite(bounds, .init = runs_open, .timeout = 240);
            network.topology.rank, rank_map.ranks, rank_map.nodes, work->signature.kind,                      \
            (unsigned long long)work->signature.count, work->signature.type, #condition)
 
-static void region_check(const struct work *work, struct location at, uint64_t cells)
+static void region_check(const struct work *work, struct block_ref at, uint64_t cells)
 {
     uint64_t start = (uint64_t)at.block * NET_REGION_UNIT;
 
@@ -32,9 +32,9 @@ static void region_check(const struct work *work, struct location at, uint64_t c
 
 static void operand_check(const struct work *work, const struct schedule_operand *operand)
 {
-    const struct location locations[] = {operand->source, operand->target, operand->staged};
+    const struct block_ref locations[] = {operand->source, operand->target, operand->staged};
 
-    for (const struct location *at = locations; at < locations + LENGTH(locations); at++) {
+    for (const struct block_ref *at = locations; at < locations + LENGTH(locations); at++) {
         bool is_staged = at == locations + 2 || at->buffer == BUFFER_TEMP || at->member != planner.rank;
         uint64_t cells = operand->is_run ? (uint64_t)operand->cells
                                          : divide_up(work->chunk, work->net_cell) + operand->cells - 1;

@@ -90,7 +90,7 @@ struct place place_in_pool(const struct job *job, struct rank *owner, uint64_t o
     return (struct place){&owner->pool, POOL_ADDRESS(owner->index) + offset, PLACE_POOL};
 }
 
-static struct place place_in_region(const struct job *job, struct location at, const char *pointer,
+static struct place place_in_region(const struct job *job, struct block_ref at, const char *pointer,
                                     uint64_t bytes)
 {
     const struct network_planner *network = &job->rank->network;
@@ -101,7 +101,7 @@ static struct place place_in_region(const struct job *job, struct location at, c
     return place_in_pool(job, job->rank, offset, bytes);
 }
 
-static bool staging_holds(const struct job *job, const struct schedule_operand *entry, struct location at,
+static bool staging_holds(const struct job *job, const struct schedule_operand *entry, struct block_ref at,
                           uint64_t address, uint64_t bytes)
 {
     const struct task *task = &job->cpu.task;

@@ -14,9 +14,9 @@
 #include "libclient/algo/net/phases.h"
 
 /* A rail's blocks of the output of `member`. The staging buffer has the input before them. */
-static struct location rail_output(const struct rank_map *rank_map, uint32_t rail, uint32_t member)
+static struct block_ref rail_output(const struct rank_map *rank_map, uint32_t rail, uint32_t member)
 {
-    struct location location = pulled_from(BUFFER_OUT, rank_map->rail_starts[rail], member, 1);
+    struct block_ref location = pulled_from(BUFFER_OUT, rank_map->rail_starts[rail], member, 1);
 
     location.listed = true;
     return location;
@@ -27,7 +27,7 @@ static uint32_t rail_blocks(const struct rank_map *rank_map, uint32_t rail)
     return rank_map->rail_starts[rail + 1] - rank_map->rail_starts[rail];
 }
 
-static struct location cells_after(struct location location, uint32_t cells)
+static struct block_ref cells_after(struct block_ref location, uint32_t cells)
 {
     location.cell += cells;
     return location;
@@ -40,7 +40,7 @@ static void enter(struct phases *phases)
     const struct rank_map *rank_map = team->network->rank_map;
     uint32_t node = team->network->topology.node, served = rank_map_served(rank_map, node, team->me);
     uint32_t leaf_cells = phases_held(phases, team->scattered).count;
-    struct location leaf = phases_down_input(phases);
+    struct block_ref leaf = phases_down_input(phases);
 
     emit_move(builder, MOVE_COPY, phases->lag);
     for (uint32_t index = 0; index < served; index++)
@@ -72,7 +72,7 @@ static void emit(struct builder *builder, const struct team *team)
         emit_input(builder, 0, me % team->rails, 0);
     }
     if (me < team->rails) {
-        struct location output = rail_output(rank_map, me, me);
+        struct block_ref output = rail_output(rank_map, me, me);
         enter(&phases);
         phases_down(&phases);
         emit_operand(builder, phases_down_output(&phases), output, team->size > 1 ? output : NOWHERE)->cells =

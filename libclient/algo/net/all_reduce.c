@@ -89,8 +89,8 @@ static void leave(struct phases *phases, struct parts parts)
     emit_move(builder, MOVE_COPY, lag);
     for (uint32_t step = 1; step <= team->rails && includes(parts.taker, team->me); step++) {
         uint32_t rail = (team->me + step) % team->rails;
-        struct location source = pulled_from(result_buffer(parts, rail), rail, rail, rail);
-        struct location target = own(builder, BUFFER_OUT, rail);
+        struct block_ref source = pulled_from(result_buffer(parts, rail), rail, rail, rail);
+        struct block_ref target = own(builder, BUFFER_OUT, rail);
         if (parts.adds_bias) {
             emit_move(builder, MOVE_ADD, lag);
             emit_operand(builder, source, target, NOWHERE);

@@ -61,27 +61,27 @@ static uint32_t node_weight(const struct phases *phases, uint32_t node, uint32_t
 }
 
 /* A level's regions share the exchange of their phase. */
-static struct location region(const struct phases *phases, uint32_t level, enum net_region kind,
-                              uint32_t cell)
+static struct block_ref region(const struct phases *phases, uint32_t level, enum net_region kind,
+                               uint32_t cell)
 {
     bool is_down = kind == REGION_GATHERED, is_hop = level == tree_of(phases->team)->levels;
 
-    return (struct location){.buffer = BUFFER_NET,
-                             .block = phases->team->network->regions[level][kind] / NET_REGION_UNIT,
-                             .member = phases->team->me,
-                             .cell = cell,
-                             .exchange = 2 * level + is_down,
-                             .wide = !is_down && !is_hop};
+    return (struct block_ref){.buffer = BUFFER_NET,
+                              .block = phases->team->network->regions[level][kind] / NET_REGION_UNIT,
+                              .member = phases->team->me,
+                              .cell = cell,
+                              .exchange = 2 * level + is_down,
+                              .wide = !is_down && !is_hop};
 }
 
 /* Where this node keeps its piece of `level` in a region that has all it held before. */
-static struct location region_piece(const struct phases *phases, uint32_t level, enum net_region kind,
-                                    struct cells piece)
+static struct block_ref region_piece(const struct phases *phases, uint32_t level, enum net_region kind,
+                                     struct cells piece)
 {
     return region(phases, level, kind, piece.count ? piece.first - phases_held(phases, level).first : 0);
 }
 
-struct schedule_operand *emit_run(struct builder *builder, struct location source, struct location target,
+struct schedule_operand *emit_run(struct builder *builder, struct block_ref source, struct block_ref target,
                                   uint32_t cells)
 {
     struct schedule_operand *operand = emit_operand(builder, source, target, NOWHERE);
@@ -100,14 +100,14 @@ static void message_add(const struct phases *phases, enum net_phase phase, uint3
     emit_message(phases->builder, message);
 }
 
-struct location phases_up_input(const struct phases *phases)
+struct block_ref phases_up_input(const struct phases *phases)
 {
     return region(phases, 0, REGION_OUTGOING, 0);
 }
 
 /* What comes from the other nodes of a join lies in the order of their digits. */
-static struct location region_incoming(const struct phases *phases, uint32_t level, uint32_t from,
-                                       uint32_t to, uint32_t cells)
+static struct block_ref region_incoming(const struct phases *phases, uint32_t level, uint32_t from,
+                                        uint32_t to, uint32_t cells)
 {
     return region(phases, level, REGION_INCOMING, (from - (from > to)) * cells);
 }
@@ -144,8 +144,8 @@ static void level_combine(const struct phases *phases, uint32_t level, struct de
         uint32_t partner = tree_partner(tree, node, level, digit);
         if (copies && !node_covers_root(phases, partner, level))
             continue;
-        struct location source = digit == own ? region_piece(phases, level, REGION_OUTGOING, piece)
-                                              : region_incoming(phases, level, digit, own, piece.count);
+        struct block_ref source = digit == own ? region_piece(phases, level, REGION_OUTGOING, piece)
+                                               : region_incoming(phases, level, digit, own, piece.count);
         struct schedule_operand *operand =
             result.target.buffer == BUFFER_NET
                 ? emit_run(phases->builder, source, result.target, piece.count)
@@ -169,17 +169,17 @@ void phases_up(struct phases *phases, struct destination last)
     }
 }
 
-static struct location gathered_piece(const struct phases *phases, uint32_t level)
+static struct block_ref gathered_piece(const struct phases *phases, uint32_t level)
 {
     return region_piece(phases, level, REGION_GATHERED, phases_held(phases, level + 1));
 }
 
-struct location phases_down_input(const struct phases *phases)
+struct block_ref phases_down_input(const struct phases *phases)
 {
     return gathered_piece(phases, phases->team->scattered - 1);
 }
 
-struct location phases_down_output(const struct phases *phases)
+struct block_ref phases_down_output(const struct phases *phases)
 {
     return region(phases, 0, REGION_GATHERED, 0);
 }
@@ -196,7 +196,7 @@ void phases_down(struct phases *phases)
 
     for (uint32_t level = phases->team->scattered; level-- > 0;) {
         uint32_t width = tree_width(tree, node, level), cells = phases_held(phases, level + 1).count;
-        struct location piece = gathered_piece(phases, level);
+        struct block_ref piece = gathered_piece(phases, level);
 
         for (uint32_t step = 1; step < width; step++) {
             uint32_t digit = (tree_digit(tree, node, level) + step) % width;
@@ -211,7 +211,7 @@ void phases_down(struct phases *phases)
     }
 }
 
-struct location phases_hop_region(const struct phases *phases, bool incoming, uint32_t cell)
+struct block_ref phases_hop_region(const struct phases *phases, bool incoming, uint32_t cell)
 {
     return region(phases, tree_of(phases->team)->levels, incoming ? REGION_INCOMING : REGION_OUTGOING, cell);
 }

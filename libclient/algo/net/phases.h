@@ -20,7 +20,7 @@ enum phase_goal {
 
 /* Where a move puts its result. */
 struct destination {
-    struct location target, staged;
+    struct block_ref target, staged;
 };
 
 struct phases {
@@ -39,23 +39,23 @@ struct cells {
 struct cells phases_held(const struct phases *phases, uint32_t level);
 
 /* Where the first phase takes them from, as partial results. */
-struct location phases_up_input(const struct phases *phases);
+struct block_ref phases_up_input(const struct phases *phases);
 
 /* Exchanges and combines at every level. The result goes to `last`, unless this node is an extra one. */
 void phases_up(struct phases *phases, struct destination last);
 
 /* Where the second phase takes this owner's piece from, and where it leaves all cells. */
-struct location phases_down_input(const struct phases *phases);
-struct location phases_down_output(const struct phases *phases);
+struct block_ref phases_down_input(const struct phases *phases);
+struct block_ref phases_down_output(const struct phases *phases);
 
 void phases_down(struct phases *phases);
 
 /* The two regions for a leaf's cells, and the message from the first to the second of the hop partner. */
-struct location phases_hop_region(const struct phases *phases, bool incoming, uint32_t cell);
+struct block_ref phases_hop_region(const struct phases *phases, bool incoming, uint32_t cell);
 void phases_hop(struct phases *phases, uint32_t first, uint32_t count);
 
 /* Adds an operand that is a run of cells. */
-struct schedule_operand *emit_run(struct builder *builder, struct location source, struct location target,
+struct schedule_operand *emit_run(struct builder *builder, struct block_ref source, struct block_ref target,
                                   uint32_t cells);
 
 /* What one phase costs, in the units of the rail's data. */

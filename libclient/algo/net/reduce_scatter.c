@@ -18,10 +18,11 @@ enum { MOST_LOOSE_BLOCKS = 16 };
 
 /* A rail's blocks of the input of `member`. Unless they are zero-copy, they are staged in the rails' order.
  */
-static struct location rail_input(const struct rank_map *rank_map, uint32_t rail, uint32_t member, bool packs)
+static struct block_ref rail_input(const struct rank_map *rank_map, uint32_t rail, uint32_t member,
+                                   bool packs)
 {
     uint32_t first = rank_map->rail_starts[rail];
-    struct location location = pulled_from(packs ? BUFFER_TEMP : BUFFER_IN, first, member, first);
+    struct block_ref location = pulled_from(packs ? BUFFER_TEMP : BUFFER_IN, first, member, first);
 
     location.listed = !packs;
     return location;

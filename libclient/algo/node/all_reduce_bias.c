@@ -31,7 +31,7 @@ static void emit(struct builder *builder, const struct team *team)
                      pushed_to(me, member, results + me));
 
     for (uint32_t member = 0; member < team->size; member++) {
-        struct location target = own(builder, BUFFER_OUT, member);
+        struct block_ref target = own(builder, BUFFER_OUT, member);
 
         emit_move(builder, MOVE_ADD, 2);
         emit_operand(builder, pushed_by(builder, member, member, results + member), target, NOWHERE);

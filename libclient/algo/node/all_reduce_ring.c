@@ -34,8 +34,8 @@ static void emit(struct builder *builder, const struct team *team)
 
     for (uint32_t step = 0; step <= last; step++) {
         uint32_t slice = team_along_ring(team, 2 * size - 1 - step);
-        struct location target = step >= size - 1 ? own(builder, BUFFER_OUT, slice) : NOWHERE;
-        struct location onward = step < last ? pushed_to(slice, next, step) : NOWHERE;
+        struct block_ref target = step >= size - 1 ? own(builder, BUFFER_OUT, slice) : NOWHERE;
+        struct block_ref onward = step < last ? pushed_to(slice, next, step) : NOWHERE;
 
         emit_move(builder, step > 0 && step < size ? MOVE_REDUCE : MOVE_COPY, step);
         if (step > 0)
