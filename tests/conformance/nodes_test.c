@@ -176,6 +176,35 @@ Test(nodes, all_ranks_get_the_same_bits_and_means_keep_their_range)
     layout_run("01201", numbers_check, 0);
 }
 
+/* Each node's own sum is beyond the range of fp16. */
+static void partial_sums_check(struct rank *rank)
+{
+    const uint16_t halves[] = {0x7b00, 0x7b00, 0xfb00, 0xfaff}; /* 57344, 57344, -57344, -57312 */
+    const uint16_t sum = 0x5000;                                /* 32 */
+    enum { MOST = 72 * KIB };
+    struct context context = context_open(rank);
+    uint16_t *values = malloc(MOST * sizeof *values), *memory = context_take(&context, MOST * sizeof *values);
+
+    CHECK(values);
+    for (size_t count = 9; count <= MOST; count *= MOST / 9) {
+        for (size_t index = 0; index < count; index++)
+            values[index] = halves[rank->index];
+        context_upload(&context, memory, values, count * sizeof *values);
+        CHECK_NCCL(ncclAllReduce(memory, memory, count, ncclFloat16, ncclSum, context.comm, context.stream));
+        context_download(&context, values, memory, count * sizeof *values);
+        for (size_t index = 0; index < count; index++)
+            CHECK_EQ(values[index], sum);
+    }
+    context_give(&context, memory);
+    free(values);
+    context_close(&context);
+}
+
+Test(nodes, partial_sums_of_fp16_do_not_overflow)
+{
+    layout_run("0011", partial_sums_check, 0);
+}
+
 static void children_check(struct rank *rank)
 {
     struct context context = context_open(rank);

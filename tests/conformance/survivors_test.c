@@ -155,9 +155,10 @@ static void queued_check(struct rank *rank)
         job_post(rank->job, EVENT_LEFT);
     } else {
         CHECK_NCCL(ncclSend(word, 1, ncclUint32, 0, context.comm, context.stream));
+        context_wait(&context);
         job_post(rank->job, EVENT_CALLING);
         job_await(rank->job, EVENT_LEFT, 1);
-        CHECK_REFUSED(outcome_await(&context, ncclSuccess), ncclRemoteError, "rank 0");
+        CHECK_REFUSED(outcome_await(&context, element_sum(&context, ncclInt8)), ncclRemoteError, "rank 0");
         CHECK_NCCL(element_sum(&blocker, ncclInt8));
     }
     context_download(&blocker, &value, word, sizeof value);
