@@ -49,6 +49,10 @@ if [[ ! -e $TEST_HIP_RUNTIME ]]; then
     micromamba create -q -y -p "$TOOLS/hip-6.3.3" -c conda-forge hip-runtime-amd=6.3.3
 fi
 
+# A current libfabric beside Debian's, for tests/libfabric/suites.
+export TEST_LIBFABRIC=$TOOLS/libfabric-2.6.0/lib/libfabric.so.1
+[[ -e $TEST_LIBFABRIC ]] || micromamba create -q -y -p "$TOOLS/libfabric-2.6.0" -c conda-forge libfabric1=2.6.0
+
 # For tests/python. Debian's libevent would make the wheel need glibc 2.36.
 export TEST_TORCH_PYTHON=$TOOLS/torch-2.14.1/bin/python TEST_WHEEL_LIBRARIES=$TOOLS/libevent-2.1.12/lib
 [[ -x $TEST_TORCH_PYTHON ]] || micromamba create -q -y -p "$TOOLS/torch-2.14.1" -c conda-forge pytorch-cpu=2.14.1 numpy pip
