@@ -10,7 +10,8 @@
 #include "daemon/rma/queue.h"
 
 enum {
-    MIN_BYTES = 32 << 10, /* less is not worth the round trip for which its signal is held */
+    MIN_BYTES = 32 << 10,
+    ROUND_TRIP_US = 10,
     STRICT_MIN_BYTES = 2 << 20,
     /* On one NIC. A held signal goes behind this much, and it covers a round trip of 40 us at 400 Gb/s. */
     MAX_LOAD_BYTES = 2 << 20,
@@ -69,6 +70,15 @@ static const struct rma_import *spare_import(const struct rma_queue *queue, uint
     return import;
 }
 
+/* A stripe on a spare NIC delays its signal by a round trip, so a shorter wait for the rank's own is better.
+ */
+static uint64_t own_load(const struct rma_queue *queue)
+{
+    uint64_t round_trip_bytes =
+        MAX(queue->endpoint->nic_ref->iface->nic.megabits / 8 * ROUND_TRIP_US, MIN_BYTES);
+    return queue->striping.loads[0] - MIN(queue->striping.loads[0], round_trip_bytes);
+}
+
 bool stripe_choose(struct rma_queue *queue, struct transfer_route *route)
 {
     const struct striping *striping = &queue->striping;
@@ -78,7 +88,7 @@ bool stripe_choose(struct rma_queue *queue, struct transfer_route *route)
         (!move->striped && move->left < (relaxed ? MIN_BYTES : STRICT_MIN_BYTES)))
         return true;
     struct transfer_route best = *route;
-    uint64_t least = striping->loads[0] - MIN(striping->loads[0], (uint64_t)MIN_BYTES);
+    uint64_t least = own_load(queue);
     bool has_spare = false;
     for (uint32_t i = 0; i < queue->endpoint->spare_count; i++) {
         const struct rma_import *import = spare_import(queue, i);

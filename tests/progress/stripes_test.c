@@ -125,16 +125,16 @@ Test(stripes, keep_the_order_of_a_strict_key)
     emulated_run(UNEVEN, 2, order_body, NULL);
 }
 
-/* Ranks 0 and 1 send in turn. A small put stays on a rank's own NIC. */
+/* Ranks 0 and 1 send in turn. A put that takes less than a round trip stays on a rank's own NIC. */
 static void dealt_body(struct rank *rank)
 {
     struct area area;
     struct rma_rank *self = rank_open(rank, &area);
-    CHECK_EQ(self->info.megabits, rank->index % 2 ? 200000 : 300000);
+    CHECK_EQ(self->info.megabits, rank->index % 2 ? 800000 : 1200000);
     for (int turn = 0; turn < 2; turn++) {
         rank_barrier(rank);
         for (int large = 0; rank->index == turn && large < 2; large++) {
-            writer_post(&self->writer, relaxed(put_of(turn + 2, 0, 0, large ? SIZE : 100000)));
+            writer_post(&self->writer, relaxed(put_of(turn + 2, 0, 0, large ? SIZE : 480000)));
             CHECK_EQ(writer_settle(&self->writer), 0);
             CHECK_EQ(nics_used(5), turn ? (large ? 0x1f : 0x17) : (large ? 0x15 : 0x01));
         }
@@ -145,7 +145,7 @@ static void dealt_body(struct rank *rank)
 
 Test(stripes, are_dealt_among_the_ranks_of_a_node)
 {
-    emulated_run("100,100,100,100,100", 4, dealt_body, NULL);
+    emulated_run("400,400,400,400,400", 4, dealt_body, NULL);
 }
 
 /* Ranks 0 and 2 make a communicator of their own, while rank 1 keeps the second NIC in use. */
