@@ -46,3 +46,7 @@ endef
 
 # The emulator's comes first, since others use what it defines.
 include tests/emulator/suite.mk $(filter-out tests/emulator/%,$(wildcard tests/*/suite.mk))
+
+.PHONY: check-hoists
+check-hoists:
+	tests/compiler/hoists $(COMPILE_HIP_IMAGE) --offload-arch=gfx942 kernels/gpu/executor.cu
