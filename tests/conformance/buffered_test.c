@@ -113,6 +113,7 @@ static void limits_check(struct rank *rank)
 
 Test(buffered, a_rank_may_send_16_mib_or_many_messages_and_only_then_tell_its_peers)
 {
+    unsetenv("TEST_NODES");
     processes_run(3, limits_check);
     nodes_run(3, 3, limits_check);
 }

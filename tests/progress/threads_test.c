@@ -186,10 +186,10 @@ static void awake_check(struct writer *writer, pid_t thread)
 
     /* Queries do not count as work. */
     clock_sleep(1);
-    double running = thread_seconds(thread).running, start = clock_now();
     json_decref(ferryctl_json("queues"));
-    clock_sleep(1);
-    CHECK(thread_seconds(thread).running - running < 0.02 * (clock_now() - start));
+    long long sleeps = thread_sleeps(thread);
+    clock_sleep(0.5);
+    CHECKF(thread_sleeps(thread) > sleeps + 2, "it still polls without a pause");
 }
 
 Test(threads, poll_through_compute_and_then_back_off)
