@@ -6,10 +6,11 @@
  * data then take one of three paths.
  *
  *   eager        A small send travels with its header, and ends at once.
- *   rendezvous   The receiver *grants* its own buffer if the daemon reaches that, and else slots of its pool,
- * a chunk at a time. The sender puts into them. buffered     If the receiver is late, the sender copies the
- * data to memory of its own, signals `buffered` and ends. The receiver fetches them with gets. The sender
- * alone chooses this path, even after its header, and the receiver then takes back any grants.
+ *   rendezvous   The receiver *grants* its own buffer if the daemon reaches that, and else slots of its
+ *                pool, a chunk at a time. The sender puts into them.
+ *   buffered     If the receiver is late, the sender copies the data to memory of its own, signals
+ *                `buffered` and ends. The receiver fetches them with gets. The sender alone chooses this
+ *                path, even after its header, and the receiver then takes back any grants.
  *
  * A slot is granted only to a sender that is running, and a sender fills one of its own only once it has a
  * grant. So slots always come free again, however many peers share them.

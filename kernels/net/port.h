@@ -2,7 +2,8 @@
  * A rank's side of the network, as one thread of its executor works it: posting descriptors, hearing signals
  * and recording failures. Moving data and meeting the node's other ranks are left to the executor.
  *
- * Every descriptor is awaited by its receiver, so none goes to a rank that has done its part and left.
+ * A descriptor may name a rank that has done its part and left. The daemon drops a put or a signal to such a
+ * rank, and serves gets of its buffered sends.
  */
 #pragma once
 
