@@ -161,10 +161,9 @@ Test(order, adds_within_a_node_take_the_way_of_other_nodes_adds, .init = cards_a
     nodes_close();
 }
 
-Test(order, a_read_into_a_gpu_is_visible_when_it_is_done, .init = cards_add)
+static void gpu_reads_check(const char *settings)
 {
-    struct link_end *end =
-        link_with("NCCL_IB_MERGE_NICS=0 NCCL_IB_QPS_PER_CONNECTION=2", (struct region_request){0}, true);
+    struct link_end *end = link_with(settings, (struct region_request){0}, true);
     struct random random = random_open(2);
     for (int round = 0; round < 50; round++) {
         uint32_t size = (uint32_t)random_size(&random, 1, 200000);
@@ -175,6 +174,18 @@ Test(order, a_read_into_a_gpu_is_visible_when_it_is_done, .init = cards_add)
         CHECK(!*transfer_await(end, transfers));
         CHECK(memcmp(end->node->data.bytes, end->peer->node->data.bytes, size) == 0);
     }
+}
+
+Test(order, a_read_into_a_gpu_is_visible_when_it_is_done, .init = cards_add)
+{
+    gpu_reads_check("NCCL_IB_MERGE_NICS=0 NCCL_IB_QPS_PER_CONNECTION=2");
     CHECK_EQ(nics[0].qps, 3);
+    nodes_close();
+}
+
+Test(order, a_read_into_a_gpu_is_flushed_on_each_port, .init = cards_add)
+{
+    gpu_reads_check("");
+    CHECK(nics[0].qps == 2 && nics[1].qps == 2);
     nodes_close();
 }

@@ -124,11 +124,11 @@ static bool connection_open_qps(struct verbs_connection *connection, uint32_t co
     return connection->state != CONNECTION_FAILED;
 }
 
-bool connection_need_flush_qp(struct verbs_connection *connection)
+bool connection_need_flush_qp(struct verbs_connection *connection, uint32_t port)
 {
     char reason[LIMIT_REASON_BYTES];
-    if (!connection->qps.flush_qp && connection_charge(connection, 1) &&
-        !qp_set_add_flush_qp(&connection->qps, reason))
+    if (!connection->qps.flush_qps[port] && connection_charge(connection, 1) &&
+        !qp_set_add_flush_qp(&connection->qps, port, reason))
         connection_fail(connection, reason);
     return connection->state != CONNECTION_FAILED;
 }

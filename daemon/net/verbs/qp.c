@@ -88,8 +88,9 @@ void qp_set_close(struct qp_set *qps)
     for (uint32_t i = 0; i < qps->count; i++)
         if (qps->list[i])
             ibv.destroy_qp(qps->list[i]);
-    if (qps->flush_qp)
-        ibv.destroy_qp(qps->flush_qp);
+    for (uint32_t port = 0; port < MAX_PORTS; port++)
+        if (qps->flush_qps[port])
+            ibv.destroy_qp(qps->flush_qps[port]);
     for (uint32_t port = 0; port < MAX_PORTS; port++)
         cq_put(qps->cqs[port]);
     ferry__verbs_message__free_unpacked(qps->remote, NULL);
@@ -223,15 +224,15 @@ static int qp_connect(struct qp_set *qps, struct ibv_qp *qp, uint32_t port, cons
 }
 
 /* A port's own address needs no ARP, so this does not block. */
-bool qp_set_add_flush_qp(struct qp_set *qps, char *reason)
+bool qp_set_add_flush_qp(struct qp_set *qps, uint32_t port, char *reason)
 {
-    const struct hca_port *port = qps->iface->domain->nic->ports[0];
-    hca_port_refresh(port, qps->iface->gid, &qps->states[0]);
-    Ferry__VerbsPort own = port_describe(qps, 0);
-    if ((qps->flush_qp = qp_open(qps, 0)) &&
-        !(errno = qp_connect(qps, qps->flush_qp, 0, &own, qps->flush_qp->qp_num)))
+    const struct hca_port *hca_port = qps->iface->domain->nic->ports[port];
+    hca_port_refresh(hca_port, qps->iface->gid, &qps->states[port]);
+    Ferry__VerbsPort own = port_describe(qps, port);
+    struct ibv_qp *qp = qps->flush_qps[port] = qp_open(qps, port);
+    if (qp && !(errno = qp_connect(qps, qp, port, &own, qp->qp_num)))
         return true;
-    return verbs_error(reason, port, "make a queue pair for flushes");
+    return verbs_error(reason, hca_port, "make a queue pair for flushes");
 }
 
 static int qp_connect_patiently(struct qp_set *qps, uint32_t index)

@@ -12,7 +12,7 @@
  * Some GPUs may see a signal in host memory before a NIC's earlier writes to their own, but a read cannot
  * pass those. So a write to them is followed by a flush read of its last byte. Its signal waits for that
  * here, since a fence would also hold up all later data. A read into them is followed by a flush read on a
- * loopback QP.
+ * loopback QP of each port that it may have used.
  *
  * For a NIC without atomics, an add is a flush read of its word, and then a message to the other daemon.
  */
@@ -218,12 +218,17 @@ static bool transfers_conflict(const struct net_transfer *one, const struct net_
            (start < other_start + other->size && other_start < start + one->size);
 }
 
+static uint32_t stripe_count(const struct verbs_connection *connection, const struct net_transfer *transfer)
+{
+    return MAX(MIN(connection->qps.count, transfer->size / STRIPE_BYTES), 1u);
+}
+
 /* A write is also flushed if it takes another port than its signal. */
 static bool stripes_post(struct verbs_connection *connection, struct net_transfer *transfer)
 {
     bool writes = transfer->kind == TRANSFER_WRITE && transfer->size;
     bool flushes = writes && (transfer->flushes || needs_flush(connection, transfer->remote.packed_rkey));
-    uint32_t count = MAX(MIN(connection->qps.count, transfer->size / STRIPE_BYTES), 1u);
+    uint32_t count = stripe_count(connection, transfer);
     if (count == 1 && !flushes)
         return true;
     if (!has_room(connection, 2 * count))
@@ -327,13 +332,21 @@ static bool stages_advance(struct verbs_connection *connection)
 
 static void read_flush(struct verbs_connection *connection, struct net_transfer *transfer)
 {
-    if (!has_room(connection, 1) || !connection_need_flush_qp(connection))
+    uint32_t ports = stripe_count(connection, transfer) > 1
+                         ? MIN(connection->iface->domain->nic->port_count, connection->qps.count)
+                         : 1;
+    if (!has_room(connection, ports))
         return;
-    struct wr_chain chain;
-    chain_begin(&chain, connection, transfer, 0);
-    chain.qp = connection->qps.flush_qp;
-    chain_add_flush(&chain, transfer->local_address + transfer->size, transfer->region->packed_rkey);
-    chain_post(&chain);
+    for (uint32_t port = 0; port < ports; port++) {
+        if (!connection_need_flush_qp(connection, port))
+            return;
+        struct wr_chain chain;
+        chain_begin(&chain, connection, transfer, port);
+        chain.qp = connection->qps.flush_qps[port];
+        chain.remote_port = port;
+        chain_add_flush(&chain, transfer->local_address + transfer->size, transfer->region->packed_rkey);
+        chain_post(&chain);
+    }
     transfer->scratch[STAGE] = STAGE_SENT;
 }
 

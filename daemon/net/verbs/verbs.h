@@ -161,7 +161,7 @@ struct qp_set {
     struct verbs_cq *cqs[MAX_PORTS];
     uint32_t count;
     struct ibv_qp **list;
-    struct ibv_qp *flush_qp; /* on the first port and connected to itself, or NULL */
+    struct ibv_qp *flush_qps[MAX_PORTS]; /* each connected to itself, or NULL */
     bool negotiates_ece;
 
     /* The transition to RTR may wait for ARP, so a thread connects the QPs. */
@@ -178,7 +178,7 @@ struct qp_set {
 bool qp_set_open(struct qp_set *qps, const struct verbs_iface *iface, struct net_comm *comm, uint32_t count,
                  char *reason);
 void qp_set_close(struct qp_set *qps);
-bool qp_set_add_flush_qp(struct qp_set *qps, char *reason);
+bool qp_set_add_flush_qp(struct qp_set *qps, uint32_t port, char *reason);
 
 /* Calls `then` to close the QPs: now, or on the control thread once the connecting thread has ended. */
 void qp_set_abandon(struct qp_set *qps, void (*then)(void *qps));
@@ -235,8 +235,8 @@ void connection_fail(struct verbs_connection *connection, const char *reason);
 /* Fails a connection that has been established. */
 void connection_report_error(struct verbs_connection *connection, const char *cause);
 
-/* Makes the flush QP if there is none. Returns false if that has failed the connection. */
-bool connection_need_flush_qp(struct verbs_connection *connection);
+/* Makes a port's flush QP if it has none. Returns false if that has failed the connection. */
+bool connection_need_flush_qp(struct verbs_connection *connection, uint32_t port);
 
 /* Has the other daemon's CPU add a transfer's signal. */
 void connection_send_add(struct verbs_connection *connection, const struct net_transfer *transfer);
