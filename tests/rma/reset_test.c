@@ -26,6 +26,29 @@ static void once_body(struct rank *rank)
 
 TEST_ACROSS(reset, gives_one_warning_and_no_error, 2, once_body)
 
+/* More resets than a link survives without progress, at an end that has no transfers of its own. */
+static void one_way_body(struct rank *rank)
+{
+    struct rma_rank *self = rma_rank_open(rank);
+    pid_t daemon = ferryctl_daemon_pid();
+    stderr_capture();
+    for (uint64_t round = 1; round <= 40; round++) {
+        if (rank->index == 0) {
+            writer_post(&self->writer, signal_of(1, 0));
+            CHECK_EQ(writer_settle(&self->writer), 0);
+        }
+        rank_barrier(rank);
+        if (rank->index == 1) {
+            CHECK_EQ(self->signals[0], round);
+            CHECK(round == 40 || connections_reset(daemon, UINT64_MAX) > 0);
+        }
+        rank_barrier(rank);
+    }
+    rma_rank_finish(self);
+}
+
+TEST_ACROSS(reset, often_spares_an_end_that_only_receives, 2, one_way_body)
+
 /*
  * Each round has puts that overwrite each other, gets, and an add with each put. Some go through bounce
  * buffers, whose messages keep the control socket busy. Meanwhile both ranks reset some of their daemon's

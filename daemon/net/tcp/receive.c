@@ -87,6 +87,7 @@ static const char *frame_end(struct tcp_link *link)
                                                                        frame->signal_offset, 8, NULL),
                                              frame->signal_op, frame->signal_value))
         return "a signal for a word that was not exported to it";
+    link->recent_losses = 0;
     if (link->landed++ == link->landed_acked)
         link->ack_due = worker_now(link->net->comm->worker) + ACK_DELAY_NS;
     return NULL;
