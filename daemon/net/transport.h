@@ -72,9 +72,8 @@ int nic_request_number(const struct nic_request *request, enum setting setting);
 /* The first member of a transport's own iface struct. */
 struct net_iface {
     struct nic nic;
-    const void *domain; /* ifaces with the same domain share regions */
-    char
-        device[LIMIT_NAME_BYTES]; /* its PCI device's folder in sysfs, near which its worker runs; or empty */
+    const void *domain;            /* ifaces with the same domain share regions */
+    char device[LIMIT_NAME_BYTES]; /* its folder in sysfs, near which its worker runs; or empty */
 };
 
 /* Whole pages of host memory or of a dma-buf, to be registered. */
@@ -103,7 +102,7 @@ enum signal_op { SIGNAL_NONE, SIGNAL_ADD, SIGNAL_SET };
 
 /*
  * Transfers from one queue to one rank must take effect in the order posted, and a signal after its own data.
- * Only writes to a `relaxed` region are exempt. * The RMA layer itself keeps a write from passing a read.
+ * Only writes to a `relaxed` region are exempt. The RMA layer itself keeps a write from passing a read.
  * Transfers may complete in any order.
  */
 struct net_transfer {
