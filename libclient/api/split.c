@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "ipc/hash.h"
 #include "libclient/comm/failure.h"
@@ -130,33 +131,26 @@ struct survivors {
     int leader;      /* the lowest remaining rank of the parent */
 };
 
-static bool rank_is_listed(const int *ranks, int count, int rank)
-{
-    for (int index = 0; index < count; index++)
-        if (ranks[index] == rank)
-            return true;
-    return false;
-}
-
 static ncclResult_t survivors_find(const struct ncclComm *parent, const int *excluded, int count,
                                    struct survivors *survivors)
 {
     if (!excluded || count < 1)
         return error_set(ncclInvalidArgument, "ncclCommShrink: excludeRanksList is NULL or empty");
 
+    uint8_t listed[LIMIT_RANKS / 8] = {0};
     *survivors = (struct survivors){parent->rank, parent->ranks - count, 0, 0};
     for (int index = 0; index < count; index++) {
         int rank = excluded[index];
-        if (rank < 0 || rank >= parent->ranks || rank == parent->rank ||
-            rank_is_listed(excluded, index, rank))
+        if (rank < 0 || rank >= parent->ranks || rank == parent->rank || isset(listed, rank))
             return error_set(ncclInvalidArgument,
                              "ncclCommShrink: excludeRanksList[%d] is %d; each must be one of the %d ranks, "
                              "listed once, and not the caller",
                              index, rank, parent->ranks);
+        setbit(listed, rank);
         survivors->rank -= rank < parent->rank;
         survivors->digest += hash_word(0, (uint64_t)rank);
     }
-    while (rank_is_listed(excluded, count, survivors->leader))
+    while (isset(listed, survivors->leader))
         survivors->leader++;
     return ncclSuccess;
 }

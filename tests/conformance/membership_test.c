@@ -44,6 +44,9 @@ static void healthy_shrinks_check(struct context *world)
 
     CHECK_REFUSED(ncclCommShrink(world->comm, &world->index, 1, &child, NULL, 0), ncclInvalidArgument,
                   "excludeRanksList");
+    int twice[] = {world->index ^ 1, world->index ^ 2, world->index ^ 1};
+    CHECK_REFUSED(ncclCommShrink(world->comm, twice, 3, &child, NULL, 0), ncclInvalidArgument,
+                  "excludeRanksList[2]");
     for (size_t i = 0; i < LENGTH(lists); i++) {
         if (world->index % 2 == lists[i][0] % 2)
             continue;
