@@ -41,6 +41,18 @@ static struct account account_for(const struct comm *comm)
     return (struct account){0};
 }
 
+static void node_ranks_index(struct rma_comm *rma)
+{
+    rma->first_rank = must_alloc(rma->nodes * sizeof *rma->first_rank);
+    rma->next_rank = must_alloc(rma->ranks * sizeof *rma->next_rank);
+    for (uint32_t i = 0; i < rma->nodes; i++)
+        rma->first_rank[i] = rma->ranks;
+    for (uint32_t rank = rma->ranks; rank-- > 0;) {
+        rma->next_rank[rank] = rma->first_rank[rma->node_of[rank]];
+        rma->first_rank[rma->node_of[rank]] = rank;
+    }
+}
+
 struct rma_comm *rma_comm_get(struct comm *comm)
 {
     struct rma_comm *rma = rma_comm_find(comm);
@@ -63,6 +75,7 @@ struct rma_comm *rma_comm_get(struct comm *comm)
                              .links = must_alloc(layout.nodes * sizeof *rma->links)};
     if (layout.node_of)
         memcpy(rma->node_of, layout.node_of, layout.ranks * sizeof *rma->node_of);
+    node_ranks_index(rma);
     for (const struct rank_slot *slot = comm->slots; slot < comm->slots + comm->local_size; slot++)
         if (slot->state == FERRY__RANK_REPORT__STATE__GONE)
             rma->gone[slot->rank] = gone_of(slot->departure);
@@ -307,6 +320,8 @@ void rma_comm_end(struct rma_comm *rma)
     }
     table_free(&rma->endpoints);
     free(rma->node_of);
+    free(rma->first_rank);
+    free(rma->next_rank);
     free((void *)rma->gone);
     free(rma->streams);
     free(rma->refusal);

@@ -205,6 +205,8 @@ struct rma_comm {
 
     uint32_t ranks;
     uint32_t *node_of;
+    /* Each node's ranks as an ascending list, which ends at `ranks`. By node, and by rank. */
+    uint32_t *first_rank, *next_rank;
     _Atomic uint8_t *gone; /* by rank: 0, or the FAILURE_PEER_ cause */
     uint64_t serials;
 

@@ -135,8 +135,8 @@ static struct rma_link *link_new(struct rma_comm *rma, uint32_t node_index, bool
         link->transport = transports[transport_choose(false, 0)];
     if (dial && !link_is_local(link))
         rma_dial(rma, node_index, TAG_CONTROL);
-    for (uint32_t rank = 0; rank < rma->ranks; rank++)
-        if (rma->gone[rank] && rma->node_of[rank] == rma->node)
+    for (uint32_t rank = rma->first_rank[rma->node]; rank < rma->ranks; rank = rma->next_rank[rank])
+        if (rma->gone[rank])
             link_send_gone(link, rank);
     if (!transport_has_paths(rma->transport))
         path_get(rma->nics[0], link, 0);
@@ -218,11 +218,9 @@ static void link_report(struct rma_link *link)
 {
     struct rma_comm *rma = link->rma;
     uint32_t survivor = rma->ranks;
-    for (uint32_t rank = rma->ranks; rank-- > 0;) {
-        if (rma->node_of[rank] != link->node)
-            continue;
+    for (uint32_t rank = rma->first_rank[link->node]; rank < rma->ranks; rank = rma->next_rank[rank]) {
         if (!rma->gone[rank])
-            survivor = rank;
+            survivor = MIN(survivor, rank);
         else if (rma->gone[rank] == FAILURE_PEER_ABORTED && !link->error_cause)
             link->error_cause = FAILURE_WORD(FAILURE_PEER_ABORTED, rank);
     }
