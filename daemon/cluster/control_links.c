@@ -14,6 +14,7 @@ enum {
     CONNECT_CHILDREN_MS = 300, /* after this, a node connects to the children that have not connected to it */
     SUSPECT_MS = 400,
     SEARCH_FACTOR = 8, /* widens the search for live nodes after each silent one, since a rack may be down */
+    MAX_WIDTH = 256,   /* of that search, which would otherwise connect to every node at once */
     RESET_DELAY_MS = 100, /* before replacing a link whose predecessor was reset at once too */
 };
 
@@ -237,7 +238,7 @@ static void on_lost(void *owner, const struct conn_loss *loss)
         (loss->reset && reset_recover(links, other, loss->heard)))
         return;
     if (loss->silent)
-        links->width = MIN(links->width * SEARCH_FACTOR, cluster->nodes);
+        links->width = MIN(links->width * SEARCH_FACTOR, (uint32_t)MAX_WIDTH);
     if (other > cluster->node && (loss->silent || !loss->connected))
         children_connect_within(links, 0);
     if (loss->silent || (was_connected && other > cluster->node)) {
