@@ -94,7 +94,8 @@ uint64_t links_without_peer_access(const struct links *links, uint32_t rank)
 {
     uint64_t peers = 0;
     for (uint32_t peer = 0; peer < links->ranks; peer++)
-        peers |= (uint64_t)(links->distances[rank][peer] == GPU_NO_PEER_ACCESS) << peer;
+        if (links->distances[rank][peer] == GPU_NO_PEER_ACCESS)
+            peers |= 1ull << peer;
     return peers;
 }
 
