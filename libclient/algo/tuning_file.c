@@ -158,7 +158,8 @@ static const struct tuning_column {
 
 /* Lines. */
 
-/* Undoes what a word processor or a web page makes of blanks, dashes and quotes, and drops the comment. */
+/* Undoes what a word processor or a web page makes of blanks, dashes and quotes, and drops the comment.
+ * Joined files may have a byte order mark on any line. */
 static void line_clean(char *line)
 {
     static const struct {
@@ -166,7 +167,7 @@ static void line_clean(char *line)
         char plain;
     } marks[] = {{"\u00a0", ' '}, {"\u202f", ' '}, {"\u2013", '-'}, {"\u2212", '-'},
                  {"\u201c", ' '}, {"\u201d", ' '}, {"\"", ' '},     {"'", ' '},
-                 {"\t", ' '},     {";", ','},      {"|", ','}};
+                 {"\t", ' '},     {";", ','},      {"|", ','},      {"\ufeff", ' '}};
     char *to = line;
 
     for (const char *from = line; *from && *from != '#'; to++) {

@@ -64,6 +64,7 @@ Test(tuning_file, every_spelling_gives_the_same_row)
         TOP "sm_90\u00a0switch 4\u20138 allreduce 64kb \u20131.0m twoshot LL 16.0\n",
         "ferry-tuning,1,,,,,,\narch,links,ranks,collective,sizes,algorithm,protocol,channels\n,,,,,,,\n"
         "\"sm_90\",\"switch\",\"4-8\",\"allreduce\",\"64 K-1 M\",\"twoshot\",\"LL\",16,\n",
+        "\ufeff" TOP "\ufeff" TOP PLAIN_ROW,
         TOP TOP "sm_90; switch; 4-8; allreduce; 64K-1M; twoshot; LL; 16\n",
     };
 
