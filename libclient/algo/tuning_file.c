@@ -84,9 +84,15 @@ static bool name_copy(char name[TUNING_NAME_BYTES], const char *text, const char
 /* A name that no device has would make its row do nothing, unnoticed. */
 static bool arch_parse(const char *text, struct tuning_row *row)
 {
-    return name_copy(row->arch, text, "_*?", "") &&
-           (!strcmp(row->arch, "cpu") || !strncmp(row->arch, "sm_", 3) || !strncmp(row->arch, "gfx", 3) ||
-            !strcmp(row->arch, "sm*"));
+    const char *model = row->arch + 3;
+
+    if (!name_copy(row->arch, text, "_*?", ""))
+        return false;
+    if (!strncmp(row->arch, "sm_", 3))
+        return *model && !model[strspn(model, "0123456789*?")];
+    if (!strncmp(row->arch, "gfx", 3))
+        return *model;
+    return !strcmp(row->arch, "cpu") || !strcmp(row->arch, "sm*");
 }
 
 static bool links_parse(const char *text, struct tuning_row *row)

@@ -91,6 +91,8 @@ Test(tuning_file, a_mistake_is_named_with_its_line)
         {TOP "links arch ranks collective sizes algorithm protocol channels",
          "the columns must be these, in this order"},
         {TOP "h100 * * * * * * *", "tuning:2: \"h100\" is not valid as field 1, arch; use *, or cpu"},
+        {TOP "sm_90a * * * * * * *", "field 1, arch"},
+        {TOP "gfx * * * * * * *", "field 1, arch"},
         {TOP "* nvlink * * * * * *", "\"nvlink\" is not valid as field 2, links; use *, or switch, mesh"},
         {TOP "* * 0 * * * * *", "field 3, ranks"},
         {TOP "* * 65 * * * * *", "field 3, ranks"},
