@@ -113,6 +113,14 @@ static void progress_show(const struct tuner *tuner, const char *doing)
                 full, 100 * tuner->steps_done / tuner->steps, clock_now() - tuner->started, doing);
 }
 
+/* These would outrank the candidates. An empty variable also hides what nccl.conf says. */
+static void overrides_clear(void)
+{
+    setenv("NCCL_ALGO", "", 1);
+    setenv("NCCL_PROTO", "", 1);
+    setenv("FERRY_PACKET_BYTES", "", 1);
+}
+
 /* Each rank has a file of its own, in memory. */
 static void connect_with(struct tuner *tuner, const struct tuning_row *row, size_t count)
 {
@@ -313,6 +321,7 @@ void tune_run(void *stream)
     tuner.started = clock_now();
     if (!tuner.ask)
         library_lacks(tuner.library, "ferrySelectionInternal");
+    overrides_clear();
     connect_with(&tuner, NULL, 0);
     for (int i = 0; i < options.collectives.count; i++) {
         size_t collective = options.collectives.items[i];

@@ -43,6 +43,15 @@ Test(tune, it_replaces_only_the_rows_that_it_measured)
                      "cpu memory 3 gather 1K-1G * * 79\n");
 }
 
+Test(tune, settings_that_outrank_the_file_do_not_decide_its_rows)
+{
+    const struct command *command =
+        shell(0, "export NCCL_PROTO=Simple FERRY_PACKET_BYTES=0 NCCL_CONF_FILE=$FERRY_RUNTIME_DIR/conf && "
+                 "echo NCCL_ALGO=Ring > $NCCL_CONF_FILE && " TUNE "all_reduce --sizes 16");
+    CHECK_CONTAINS(command->out, " 16  oneshot   LL ");
+    CHECK(!strstr(command->out, " ring "));
+}
+
 Test(tune, it_refuses_before_measuring_what_it_could_not_save)
 {
     CHECK_CONTAINS(shell(2, "echo notes > $FERRY_RUNTIME_DIR/notes && " TUNE "--to notes")->err,
