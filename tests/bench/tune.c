@@ -253,6 +253,7 @@ static const struct trial *trials_best(const struct trials *trials)
 static void row_add(struct tuner *tuner, size_t collective, int size, const struct trial *best)
 {
     const struct selection_key *key = &best->ran.key;
+    struct shape shape = shape_of(collective, size);
     size_t bytes = options.sizes.items[size];
     struct tuning_row *last = &tuner->rows[tuner->row_count ? tuner->row_count - 1 : 0],
                       row = {
@@ -261,7 +262,7 @@ static void row_add(struct tuner *tuner, size_t collective, int size, const stru
                           .collective = kind_of(collective),
                           .sizes.first = size                   ? options.sizes.items[size - 1]
                                          : bytes <= SMALL_BYTES ? 0
-                                                                : bytes,
+                                                                : shape_bytes(&shape),
                           .sizes.last =
                               size == options.sizes.count - 1 && bytes >= LARGE_BYTES ? UINT64_MAX : bytes,
                           .protocol = best->ran.protocol,

@@ -43,6 +43,12 @@ Test(tune, it_replaces_only_the_rows_that_it_measured)
                      "cpu memory 3 gather 1K-1G * * 79\n");
 }
 
+Test(tune, a_row_covers_the_call_that_was_measured)
+{
+    CHECK_CONTAINS(shell(0, TUNE "gather --sizes 64K > /dev/null && cat ferry-tuning.txt")->out,
+                   " 65520-64K ");
+}
+
 Test(tune, settings_that_outrank_the_file_do_not_decide_its_rows)
 {
     const struct command *command =
