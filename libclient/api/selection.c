@@ -17,11 +17,13 @@ static ncclResult_t answer_make(const struct ncclComm *comm, struct signature si
         return error_set(ncclInvalidUsage,
                          "the selection table is for ranks on one node, and these span several");
     struct plan plan = planner_cut(planner, &work, planner->tuning.channels);
+    uint32_t limit = select_choice(planner, &signature).max_channels;
     *answer = (struct selection_answer){
         .key = planner->selection.key,
         .most_channels = planner->tuning.channels,
         .protocol = plan.ll ? TUNING_PROTOCOL_LL : TUNING_PROTOCOL_SIMPLE,
         .channels = work.channels,
+        .channel_limit = limit ? limit : planner->tuning.channels,
     };
     snprintf(answer->algorithm, sizeof answer->algorithm, "%s", plan.algorithm->name);
     for (const struct algorithm *const *each = algorithms; *each; each++)

@@ -10,7 +10,7 @@ struct selection_answer {
     uint32_t most_channels; /* that any call can have */
     char algorithm[TUNING_NAME_BYTES];
     enum tuning_protocol protocol;
-    uint32_t channels;
+    uint32_t channels, channel_limit; /* the second as a row would name it */
 
     /* All algorithms of its collective. */
     uint32_t rival_count;

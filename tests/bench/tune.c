@@ -29,7 +29,6 @@ static const double margin = 0.97;
 
 struct trial {
     struct selection_answer ran;
-    uint32_t channel_limit; /* that its candidate named, or 0 */
     double seconds;
 };
 
@@ -216,7 +215,7 @@ static void candidate_run(struct tuner *tuner, size_t collective, const struct t
     connect_with(tuner, candidate, 1);
     for (int size = 0; size < options.sizes.count; size++, tuner->steps_done++) {
         struct trials *trials = &tuner->trials[size];
-        struct trial trial = {ask(tuner, collective, size), candidate->channels, 0};
+        struct trial trial = {ask(tuner, collective, size), 0};
         struct shape shape = shape_of(collective, size);
         bool is_default_again = trials->count && !candidate->algorithm[0];
         if (!is_default_again && trials_have(trials, &trial.ran))
@@ -266,7 +265,7 @@ static void row_add(struct tuner *tuner, size_t collective, int size, const stru
                           .sizes.last =
                               size == options.sizes.count - 1 && bytes >= LARGE_BYTES ? UINT64_MAX : bytes,
                           .protocol = best->ran.protocol,
-                          .channels = best->ran.most_channels > 1 ? best->channel_limit : 0,
+                          .channels = best->ran.most_channels > 1 ? best->ran.channel_limit : 0,
                       };
 
     snprintf(row.arch, sizeof(row.arch), "%s", key->arch);
