@@ -152,7 +152,8 @@ void config_inherit(const struct comm_config *parent, struct comm_config *config
     network_override(config);
 }
 
-/* A selection lists NCCL's algorithms, with ^ for "all but". Only such an item, or none, admits Ferry's. */
+/* The table chooses for every call, so not even Ring can be promised. An item with ^, "all but", admits the
+ * algorithms that only Ferry has. */
 static bool selection_is_satisfied(const char *selection)
 {
     return !selection || !selection[strspn(selection, " \t,")] || strchr(selection, '^');

@@ -104,6 +104,7 @@ static void refusals_check(struct rank *rank)
     CHECK_FIELD_REFUSED(size, 56, "NCCL_COLLCONFIG_INITIALIZER");
     CHECK_FIELD_REFUSED(forceAlgSelection, 2, "forceAlgSelection");
     CHECK_FIELD_REFUSED(CTAPolicy, 4, "CTAPolicy");
+    CHECK_FIELD_REFUSED(algSelection, "Ring", "cannot choose an algorithm for one call");
     CHECK_FIELD_REFUSED(algSelection, "NVLS", "\"NVLS\"");
     config.forceAlgSelection = 0;
     configured_check(&context, ALL_REDUCE, 100, &config);
