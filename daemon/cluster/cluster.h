@@ -52,8 +52,9 @@ extern struct cluster_events {
      * deliver. */
     bool (*is_active)(const struct comm *comm);
     bool (*is_delivering)(const struct comm *comm, uint32_t rank);
-    /* A data socket to the node is open, or a local limit refused one. */
+    /* A data socket to the node is open, or could not be opened, or a local limit refused one. */
     void (*connected)(struct comm *comm, uint32_t node, uint32_t tag, int socket);
+    void (*connect_failed)(struct comm *comm, uint32_t node, uint32_t tag, const char *why);
     void (*refused)(struct comm *comm, uint32_t node, const char *why);
     /* The node is lost, or has answered a probe after a silence. */
     void (*unreachable)(struct comm *comm, uint32_t node, const char *why);

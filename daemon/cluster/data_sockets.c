@@ -60,7 +60,7 @@ static void on_connected(void *context, const struct connect_result *result)
     }
     const struct node_info *node_info = &connect.comm->cluster->node_info[connect.node];
     char *why = must_format("cannot connect to %s: %s", address_text(node_info->address).text, result->why);
-    cluster_events.unreachable(connect.comm, connect.node, why);
+    cluster_events.connect_failed(connect.comm, connect.node, connect.tag, why);
     free(why);
 }
 

@@ -17,7 +17,7 @@ struct comm_layout cluster_layout(const struct comm *comm);
 
 /*
  * Opens an authenticated TCP connection to a node's daemon. Both daemons then get cluster_events.connected
- * with `tag`, or this one gets .unreachable or .refused. Events come from the event loop, and only while
+ * with `tag`, or this one gets .connect_failed or .refused. Events come from the event loop, and only while
  * .is_active holds.
  */
 void data_socket_connect(struct comm *comm, uint32_t node, uint32_t tag);

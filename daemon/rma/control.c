@@ -17,6 +17,7 @@
 
 #include "daemon/base/tcp_options.h"
 #include "daemon/rma/comm.h"
+#include "daemon/rma/rma.h"
 
 enum {
     MESSAGE_BYTES = 65536,
@@ -220,6 +221,19 @@ void control_adopt(struct rma_link *link, int fd, bool replaces)
     worker_watch(link->rma->worker, &socket->watch, EPOLLIN);
     if (replaces || !control->writer)
         writer_start(socket, replaces || control->was_reset);
+}
+
+/* If both ends have dialled, one socket is enough. A daemon that only holds buffered sends takes no more. */
+void rma_connect_failed(struct comm *comm, uint32_t node_index, uint32_t tag, const char *why)
+{
+    struct rma_comm *rma = rma_comm_find(comm);
+    if (!rma || !rma->transport)
+        return;
+    rma_lock(rma);
+    struct rma_link *link = link_get(rma, node_index, false);
+    if (!link->control.writer || (tag != TAG_CONTROL && tag != TAG_CONTROL_AGAIN))
+        link_fail(link, "%s", why);
+    rma_unlock(rma);
 }
 
 /* Sending. */

@@ -17,8 +17,11 @@ void rma_refused(struct comm *comm, uint32_t node, const char *refusal);
 /* A silent node has accepted a new connection. Gives waiting queues time for TCP to retransmit. */
 void rma_extend_timeouts(struct comm *comm, uint32_t node);
 
-/* A dial failed, or the node is silent or has lost its daemon. Fails what is in flight to it. */
+/* The node is silent or has lost its daemon. Fails what is in flight to it. */
 void rma_unreachable(struct comm *comm, uint32_t node, const char *why);
+
+/* The same for a dial that failed, if the link needs it. */
+void rma_connect_failed(struct comm *comm, uint32_t node, uint32_t tag, const char *why);
 
 /*
  * A rank that is not connected here is gone. `cause` is FAILURE_ABORTED, FAILURE_DIED, or FAILURE_NONE if it

@@ -81,6 +81,7 @@ void events_install(void)
     cluster_events = (struct cluster_events){.is_active = rma_serves,
                                              .is_delivering = rma_is_delivering,
                                              .connected = rma_connected,
+                                             .connect_failed = rma_connect_failed,
                                              .refused = rma_refused,
                                              .unreachable = rma_unreachable,
                                              .recovered = rma_extend_timeouts,

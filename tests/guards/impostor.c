@@ -16,10 +16,11 @@ void impostor_meet(struct impostor *impostor, struct fake_peer *fake_peer, uint6
 }
 
 /* The daemon calls its coordinator there, and waits for an answer for longer than any test runs. */
-static struct address silent_address(struct address loopback)
+static struct address silent_address(struct impostor *impostor)
 {
+    struct address loopback = impostor->id.address;
     int port;
-    CHECK(!listen(port_reserve(&port), 8));
+    CHECK(!listen(impostor->listener = port_reserve(&port), 8));
     loopback.port = htons((uint16_t)port);
     return loopback;
 }
@@ -41,7 +42,7 @@ void impostor_form(struct impostor *impostor, uint32_t ranks)
     wire_send(impostor->client, REQUEST(JOIN, join, &join), page);
     CHECK_EQ(wire_expect(impostor->client, FERRY__NOTIFICATION__BODY_NODE_TABLE)->node_table->n_nodes, 0);
 
-    struct address address = silent_address(impostor->id.address);
+    struct address address = silent_address(impostor);
     for (uint32_t rank = 0, count = 0; rank < ranks; rank += 1 + !rank, count++) {
         if (count && count % LIMIT_LOCAL_RANKS == 0) {
             fake_peer_connect(&fake_peer, &impostor->id, FERRY__PEER_HELLO__PURPOSE__JOIN);
@@ -70,6 +71,23 @@ struct fake_peer impostor_call(const struct impostor *impostor, Ferry__PeerHello
     CHECK(!setsockopt(fake_peer.socket, SOL_SOCKET, SO_RCVTIMEO, &(struct timeval){SOON, 0},
                       sizeof(struct timeval)));
     return fake_peer;
+}
+
+int impostor_accept(const struct impostor *impostor, Ferry__PeerHello__Purpose purpose)
+{
+    for (;;) {
+        uint8_t frame[PEER_HANDSHAKE_BYTES];
+        int socket = accept(impostor->listener, NULL, NULL);
+        CHECK(socket >= 0);
+        CHECK_EQ(recv(socket, frame, PEER_HEADER_BYTES, MSG_WAITALL), PEER_HEADER_BYTES);
+        size_t size = peer_msg_size(frame);
+        CHECK(size <= sizeof frame && recv(socket, frame, size, MSG_WAITALL) == (ssize_t)size);
+        Ferry__PeerHello *hello = peer_msg_parse(&ferry__peer_hello__descriptor, frame, size);
+        bool wanted = hello && hello->purpose == purpose;
+        peer_msg_free(hello);
+        if (wanted)
+            return socket;
+    }
 }
 
 bool link_message_send(int control, const Ferry__LinkMessage *message)

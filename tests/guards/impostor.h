@@ -13,7 +13,8 @@ enum { TAG_CONTROL, TAG_TRANSPORT };
                            .field = (value)})
 
 struct impostor {
-    int client; /* whose member 1 is rank 1 */
+    int client;   /* whose member 1 is rank 1 */
+    int listener; /* where the daemon calls this node */
     struct status_page *status;
     struct unique_id id;
     uint8_t key[PROTOCOL_SECRET_BYTES];
@@ -28,6 +29,9 @@ void impostor_form(struct impostor *impostor, uint32_t ranks);
 /* An authenticated connection. */
 struct fake_peer impostor_call(const struct impostor *impostor, Ferry__PeerHello__Purpose purpose,
                                uint32_t tag);
+
+/* Accepts the daemon's next call for `purpose`, and reads its hello. Other calls stay unanswered. */
+int impostor_accept(const struct impostor *impostor, Ferry__PeerHello__Purpose purpose);
 
 /* Sends a message on a link's control socket. Returns false once the daemon has closed that. */
 bool link_message_send(int control, const Ferry__LinkMessage *message);

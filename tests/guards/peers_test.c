@@ -260,6 +260,27 @@ Test(peers, connections_of_a_link)
     failure_await("at most 19 connections");
 }
 
+/* As when both nodes dial at once, and the other has lost its last rank before the slower call arrives. */
+Test(peers, a_link_outlasts_a_failed_dial_that_it_does_not_need)
+{
+    struct wqe put = {.op = WQE_PUT_VALUE, .size = 8, .remote_key = KEY_DATA, .stamp = QUEUE_STAMP(0)};
+    impostor_form(&impostor, 2);
+    line_ask(impostor.client, 1);
+    int queue = queue_memfd();
+    CHECK_EQ(pwrite(queue, &put, sizeof put, offsetof(struct queue_page, slots)), sizeof put);
+    CHECK(!*queue_ask(impostor.client, 1, 0, queue));
+    int dial = impostor_accept(&impostor, FERRY__PEER_HELLO__PURPOSE__DATA);
+    control = stream_open(TAG_CONTROL);
+    CHECK(link_message_receive(control)->key_lookup);
+
+    uint32_t bad_header = UINT32_MAX;
+    CHECK_EQ(send(dial, &bad_header, sizeof bad_header, MSG_NOSIGNAL), sizeof bad_header);
+    CHECK_EQ(recv(dial, &bad_header, 1, 0), 0);
+    key_add(KEY_DATA, PAGE, 1);
+    CHECK(key_lookup(KEY_DATA));
+    peers_close();
+}
+
 static void share_send(size_t size, uint64_t round)
 {
     static uint8_t data[LIMIT_ALLGATHER_ITEM_BYTES];
