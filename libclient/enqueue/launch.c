@@ -121,13 +121,10 @@ static ncclResult_t ops_pair_self(const struct group_ops *ops)
     }
 }
 
-static uint32_t queue_count(const struct ncclComm *comm)
-{
-    return 2 * comm->local_ranks + (comm->network ? 1 + 2 * (uint32_t)comm->ranks : 0);
-}
-
-/* Orders peers by ring distance, so that ranks do not all start with the same one. Across nodes the order is
- * that of kernels/net/work_partition.h. Receives from self get queue_count(), which is no queue. */
+/*
+ * Orders peers by ring distance, so that ranks do not all start with the same one. Across nodes the order is
+ * that of kernels/net/work_partition.h, with receives first: their grants must not queue behind sent data.
+ */
 static uint32_t queue_of(const struct ncclComm *comm, const struct work *work)
 {
     uint32_t ranks = work->is_remote ? (uint32_t)comm->ranks : comm->local_ranks;
@@ -136,46 +133,49 @@ static uint32_t queue_of(const struct ncclComm *comm, const struct work *work)
 
     if (!receives && work->signature.kind != OPERATION_SEND)
         return comm->network ? 2 * ranks : 0;
-    if (receives && peer == me)
-        return queue_count(comm);
 
     uint32_t from = receives ? peer : me, to = receives ? me : peer;
     uint32_t distance = to > from ? to - from : to + ranks - from;
-    return work->is_remote ? 2 * comm->local_ranks + 2 * distance + receives : distance + receives * ranks;
+    return work->is_remote ? 2 * comm->local_ranks + distance + !receives * ranks
+                           : distance + receives * ranks;
 }
 
-/* A counting sort, which keeps each queue in call order. `works` and `streams` need room for all of `ops`,
- * and `offsets` for 2 * queue_count() + 1 entries. */
+struct sort_key {
+    uint32_t queue, index;
+};
+
+static int sort_key_compare(const void *left, const void *right)
+{
+    const struct sort_key *a = left, *b = right;
+    return a->queue != b->queue ? (int)(a->queue - b->queue) : (int)(a->index - b->index);
+}
+
+/* Keeps each queue in call order. `works`, `streams` and `keys` need room for all of `ops`. */
 static ncclResult_t ops_sort(const struct group_ops *ops, struct work *works, void **streams,
-                             uint32_t *offsets, struct batch *batch)
+                             struct sort_key *keys, struct batch *batch)
 {
     struct ncclComm *comm = ops->comm;
-    uint32_t queues = queue_count(comm), *ends = offsets + queues + 1;
     struct device_scope scope;
 
     *batch = (struct batch){.engine = comm->engine, .works = works, .streams = streams};
-    memset(offsets, 0, (queues + 1) * sizeof *offsets);
-    for (uint32_t index = 0; index < ops->count; index++)
-        offsets[queue_of(comm, &ops->entries[index].work)]++;
-    for (uint32_t queue = 0; queue < queues; queue++) {
-        ends[queue] = batch->work_count + offsets[queue];
-        offsets[queue] = batch->work_count;
-        batch->work_count = ends[queue];
+    for (uint32_t index = 0; index < ops->count; index++) {
+        const struct group_op *entry = &ops->entries[index];
+        batch_add_stream(batch, streams, entry->stream);
+        if (!is_to_self(comm, &entry->work, OPERATION_RECV)) /* its send does the copy */
+            keys[batch->work_count++] = (struct sort_key){queue_of(comm, &entry->work), index};
     }
+    qsort(keys, batch->work_count, sizeof *keys, sort_key_compare);
 
     TRY(device_enter(comm->device, &scope));
     ncclResult_t result = ncclSuccess;
-    for (const struct group_op *entry = ops->entries;
-         entry < ops->entries + ops->count && result == ncclSuccess; entry++) {
-        uint32_t queue = queue_of(comm, &entry->work);
-        batch_add_stream(batch, streams, entry->stream);
-        if (queue == queues)
-            continue;
-        struct work *work = &works[offsets[queue]++];
-        *work = entry->work;
-        work->queue_end = ends[queue];
-        work->signature.grouped = ops->count > 1;
-        result = work_prepare(comm, work, entry->stream);
+    for (uint32_t at = 0, end = 0; at < batch->work_count && result == ncclSuccess; at++) {
+        const struct group_op *entry = &ops->entries[keys[at].index];
+        while (end < batch->work_count && keys[end].queue <= keys[at].queue)
+            end++;
+        works[at] = entry->work;
+        works[at].queue_end = end;
+        works[at].signature.grouped = ops->count > 1;
+        result = work_prepare(comm, &works[at], entry->stream);
     }
     device_leave(&scope);
     TRY(result);
@@ -205,17 +205,17 @@ static size_t ops_size(const struct group_ops *ops)
     return (size_t)ops->count + ops->other_stream_count;
 }
 
-/* `batches` is followed in memory by room for `total` works, `total` streams, and one sort's offsets. */
+/* `batches` is followed in memory by room for `total` works, streams and sort keys. */
 static ncclResult_t batches_run(const struct group_ops *comm_ops, size_t count, struct batch *batches,
                                 size_t total)
 {
     struct work *works = (struct work *)(batches + count);
     void **streams = (void **)(works + total);
-    uint32_t *offsets = (uint32_t *)(streams + total);
+    struct sort_key *keys = (struct sort_key *)(streams + total);
 
     for (size_t index = 0; index < count; index++) {
         TRY(comm_check_not_suspended(comm_ops[index].comm, "ncclGroupEnd"));
-        TRY(ops_sort(&comm_ops[index], works, streams, offsets, &batches[index]));
+        TRY(ops_sort(&comm_ops[index], works, streams, keys, &batches[index]));
         works += ops_size(&comm_ops[index]);
         streams += ops_size(&comm_ops[index]);
     }
@@ -224,17 +224,15 @@ static ncclResult_t batches_run(const struct group_ops *comm_ops, size_t count, 
 
 ncclResult_t launch_group(struct group_ops *comm_ops, size_t count)
 {
-    size_t total = 0, queues = 0;
+    size_t total = 0;
 
     for (size_t index = 0; index < count; index++) {
         TRY(dependencies_find(&comm_ops[index]));
         TRY(ops_pair_self(&comm_ops[index]));
         total += ops_size(&comm_ops[index]);
-        if (queue_count(comm_ops[index].comm) > queues)
-            queues = queue_count(comm_ops[index].comm);
     }
-    struct batch *batches = malloc(count * sizeof *batches + total * (sizeof(struct work) + sizeof(void *)) +
-                                   (2 * queues + 1) * sizeof(uint32_t));
+    struct batch *batches = malloc(count * sizeof *batches +
+                                   total * (sizeof(struct work) + sizeof(void *) + sizeof(struct sort_key)));
     if (!batches)
         return error_from_errno("cannot allocate a group of %zu operations", total);
 
