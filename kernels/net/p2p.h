@@ -15,6 +15,8 @@ PORTABLE enum p2p_result p2p_op_begin(const struct p2p_op *op)
         return P2P_STUCK;
     transfer->moved = transfer->grant = transfer->deadline = transfer->until[0] = 0;
     transfer->chunks_begun = transfer->chunks_done = 0;
+    if (op->receives)
+        word_store(&op->peer->receiving, 1);
     return p2p_op_enter(op, op->receives ? RECV_ANNOUNCE : SEND_CREDIT);
 }
 
@@ -22,6 +24,8 @@ PORTABLE enum p2p_result p2p_op_end(const struct p2p_op *op)
 {
     if (op->work->is_ordered) /* and so not among a kernel's arguments, which are constant */
         work_task_finish((struct work *)op->engine->works, op->transfer->work);
+    if (op->receives)
+        word_store(&op->peer->receiving, 0);
     ++*(op->receives ? &op->peer->received : &op->peer->sent);
     op->transfer->work++;
     return p2p_op_enter(op, TRANSFER_BEGIN);

@@ -7,7 +7,7 @@
 #include "ipc/buffered_sends.h"
 #include "kernels/portable.h"
 
-#define P2P_WINDOW 4 /* chunks of one transfer in flight */
+#define P2P_WINDOW 6 /* chunks of one transfer in flight */
 #define P2P_SLOTS 32 /* for each direction */
 #define P2P_BITMAP_WORDS (BUFFERED_PAGES / 64)
 
@@ -49,6 +49,7 @@ struct p2p_counters {
 /* What a rank remembers of a peer between operations. The counts wrap. */
 struct p2p_peer {
     uint64_t last_extent; /* under the lock: its first page plus one, or 0 if the peer has no list */
+    uint64_t receiving;   /* 1 during a receive, for the block that sends */
 
     uint16_t sent, buffered;
     uint16_t ready; /* the receives that the peer has begun, as last seen */

@@ -40,7 +40,8 @@
 #define BUFFERED_COUNT(word) ((uint16_t)(word))
 #define LIST_PARITY 0x8000u /* tells a list from the one before it */
 
-static_assert(P2P_SLOTS == 1 << 5 && BUFFERED_PAGES < LIST_PARITY, "the fields are wide enough");
+static_assert(P2P_SLOTS == 1 << 5 && 32 + 5 * P2P_WINDOW <= 62 && BUFFERED_PAGES < LIST_PARITY,
+              "the fields are wide enough");
 
 enum transfer_stage {
     TRANSFER_BEGIN,

@@ -20,10 +20,25 @@ PORTABLE bool recv_sees_buffered(const struct p2p_op *op)
     return true;
 }
 
+PORTABLE enum p2p_result recv_grant_buffer(const struct p2p_op *op)
+{
+    const struct work *work = op->work;
+
+    if (work->span >> 32)
+        p2p_op_signal(op, &op->control->high_offset, work->span >> 32);
+    p2p_op_signal(op, &op->control->grant,
+                  GRANT_IS_BUFFER | (uint64_t)work->remote.key << 32 | (uint32_t)work->span);
+    op->transfer->chunks_begun = 1;
+    return P2P_MOVED;
+}
+
+/* A buffer is granted at once. Later, the grant could wait behind a large send to the same peer. */
 PORTABLE enum p2p_result recv_announce(const struct p2p_op *op)
 {
     if (!port_has_room(op->port))
         return P2P_STUCK;
+    if (op->work->remote.key && !p2p_op_is_eager(op) && !op->transfer->chunks_begun)
+        return recv_grant_buffer(op);
     p2p_op_signal(op, &op->control->ready, READY_WORD((uint16_t)(op->peer->received + 1), op->bytes));
     return p2p_op_enter(op, RECV_MEET);
 }
@@ -39,23 +54,6 @@ PORTABLE enum p2p_result recv_begin_fetch(const struct p2p_op *op)
     peer->peer_list = list;
     peer->fetched++;
     return p2p_op_enter(op, RECV_EXTENT);
-}
-
-PORTABLE enum p2p_result recv_meet(const struct p2p_op *op)
-{
-    uint64_t header = poll_load(recv_header(op));
-
-    if (!header && !recv_sees_buffered(op))
-        return P2P_STUCK;
-    if (!header && !(header = poll_load(recv_header(op))))
-        return recv_begin_fetch(op);
-    port_consume(recv_header(op));
-    if (!p2p_op_agree(op, header - 1))
-        return P2P_STUCK;
-    if (!p2p_op_is_eager(op))
-        return p2p_op_enter(op, RECV_STREAM);
-    op->transfer->stage = TRANSFER_END;
-    return p2p_op_copy(op, op->port->arena + p2p_op_eager_offset(op), op->work->out, op->bytes);
 }
 
 /* Slots, for grants and for gets. */
@@ -85,21 +83,41 @@ PORTABLE const char *recv_end_chunk(const struct p2p_op *op)
     return op->port->pool + p2p_slot_offset(op->layout, true, slot);
 }
 
-/* The rendezvous. Even an empty one has a chunk, since until then the sender may still buffer its send. */
-
-PORTABLE bool recv_grant_buffer(const struct p2p_op *op)
+/* The sender has buffered its send, so it has used no grant, and must not find one for its next. */
+PORTABLE enum p2p_result recv_take_grants_back(const struct p2p_op *op)
 {
-    const struct work *work = op->work;
+    struct transfer *transfer = op->transfer;
 
-    if (op->transfer->chunks_begun || !port_has_room(op->port))
-        return false;
-    if (work->span >> 32)
-        p2p_op_signal(op, &op->control->high_offset, work->span >> 32);
-    p2p_op_signal(op, &op->control->grant,
-                  GRANT_IS_BUFFER | (uint64_t)work->remote.key << 32 | (uint32_t)work->span);
-    op->transfer->chunks_begun = 1;
-    return true;
+    if (transfer->chunks_begun) {
+        if (!port_has_room(op->port))
+            return P2P_STUCK;
+        p2p_op_signal(op, &op->control->grant, GRANT_NONE);
+        if (op->work->remote.key && op->work->span >> 32)
+            p2p_op_signal(op, &op->control->high_offset, GRANT_NONE);
+    }
+    while (!op->work->remote.key && transfer->chunks_done < transfer->chunks_begun)
+        recv_end_chunk(op);
+    return recv_begin_fetch(op);
 }
+
+PORTABLE enum p2p_result recv_meet(const struct p2p_op *op)
+{
+    uint64_t header = poll_load(recv_header(op));
+
+    if (!header && !recv_sees_buffered(op))
+        return P2P_STUCK;
+    if (!header && !(header = poll_load(recv_header(op))))
+        return recv_take_grants_back(op);
+    port_consume(recv_header(op));
+    if (!p2p_op_agree(op, header - 1))
+        return P2P_STUCK;
+    if (!p2p_op_is_eager(op))
+        return p2p_op_enter(op, RECV_STREAM);
+    op->transfer->stage = TRANSFER_END;
+    return p2p_op_copy(op, op->port->arena + p2p_op_eager_offset(op), op->work->out, op->bytes);
+}
+
+/* The rendezvous. Even an empty one has a chunk, since until then the sender may still buffer its send. */
 
 /* One signal grants as many slots as it can. */
 PORTABLE bool recv_grant_slots(const struct p2p_op *op)
@@ -121,23 +139,6 @@ PORTABLE bool recv_grant_slots(const struct p2p_op *op)
     return true;
 }
 
-/* The sender has buffered its send, so it has used no grant, and must not find one for its next. */
-PORTABLE enum p2p_result recv_take_grants_back(const struct p2p_op *op)
-{
-    struct transfer *transfer = op->transfer;
-
-    if (transfer->chunks_begun) {
-        if (!port_has_room(op->port))
-            return P2P_STUCK;
-        p2p_op_signal(op, &op->control->grant, GRANT_NONE);
-        if (op->work->remote.key && op->work->span >> 32)
-            p2p_op_signal(op, &op->control->high_offset, GRANT_NONE);
-    }
-    while (!op->work->remote.key && transfer->chunks_done < transfer->chunks_begun)
-        recv_end_chunk(op);
-    return recv_begin_fetch(op);
-}
-
 PORTABLE enum p2p_result recv_stream(const struct p2p_op *op)
 {
     struct transfer *transfer = op->transfer;
@@ -146,7 +147,7 @@ PORTABLE enum p2p_result recv_stream(const struct p2p_op *op)
 
     if (!transfer->chunks_done && recv_sees_buffered(op) && !poll_load(&op->control->arrived))
         return recv_take_grants_back(op);
-    if (whole ? recv_grant_buffer(op) : recv_grant_slots(op))
+    if (!whole && recv_grant_slots(op))
         return P2P_MOVED;
     if (poll_load(&op->control->arrived) <= transfer->chunks_done)
         return P2P_STUCK;

@@ -7,6 +7,12 @@
 #define LATE_MICROSECONDS 50
 #define LATE_BYTES_PER_MICROSECOND 32768
 
+/* A send's puts in flight. This rank's grants wait behind them, so they are fewer than P2P_WINDOW. */
+#define SEND_WINDOW 4
+
+/* From buffer to buffer. A queue is served in order, so one put of everything would hold up other peers. */
+#define DIRECT_CHUNK_BYTES (1 << 20)
+
 /* How many receives the peer must still begin, up to that of this send. It may be one further on. */
 PORTABLE int send_lead(const struct p2p_op *op, uint16_t ready)
 {
@@ -46,10 +52,16 @@ PORTABLE bool send_receiver_is_late(const struct p2p_op *op)
     return false;
 }
 
+/* A fetch is slower than a rendezvous, and gains nothing while the launch awaits the same peer's data. */
+PORTABLE bool send_holds_launch_up(const struct p2p_op *op)
+{
+    return op->work->is_ordered || !word_load(&op->peer->receiving);
+}
+
 PORTABLE enum p2p_result send_try_buffering(const struct p2p_op *op)
 {
     if (op->bytes > BUFFERED_MAX_BYTES || !op->port->p2p.buffer || !send_receiver_is_late(op) ||
-        !send_may_run_ahead(op) || !buffer_allocate(op))
+        !send_holds_launch_up(op) || !send_may_run_ahead(op) || !buffer_allocate(op))
         return P2P_STUCK;
     return p2p_op_enter(op, SEND_EXTENT);
 }
@@ -131,6 +143,10 @@ PORTABLE enum p2p_result send_stream(const struct p2p_op *op)
         if (transfer->grant & GRANT_IS_BUFFER)
             transfer->high_offset = (uint32_t)word_load(&op->control->high_offset);
     }
+    bool paced_by_slots = (transfer->grant & GRANT_IS_BUFFER) && !op->work->remote.key;
+    if (!paced_by_slots && transfer->chunks_done >= SEND_WINDOW &&
+        !port_has_completed(op->port, transfer->until[transfer->chunks_done % SEND_WINDOW]))
+        return P2P_STUCK;
     if (op->work->remote.key)
         return p2p_op_enter(op, SEND_POST);
 
@@ -143,15 +159,15 @@ PORTABLE enum p2p_result send_stream(const struct p2p_op *op)
                        op->port->pool + p2p_slot_offset(op->layout, false, slot), p2p_op_chunk_bytes(op));
 }
 
-/* Puts the next chunk; or all, from buffer to buffer. The receiver's buffer gets one signal, with the last.
- */
+/* Puts the next chunk. The receiver's own buffer gets one signal, with the last. */
 PORTABLE enum p2p_result send_post(const struct p2p_op *op)
 {
     struct transfer *transfer = op->transfer;
     uint32_t key = op->work->remote.key, slot = transfer->slots[0];
     uint64_t grant = transfer->grant;
     bool whole = grant & GRANT_IS_BUFFER;
-    uint64_t bytes = key && whole ? transfer->bytes : p2p_op_chunk_bytes(op);
+    uint64_t bytes =
+        key && whole ? least(transfer->bytes - transfer->moved, DIRECT_CHUNK_BYTES) : p2p_op_chunk_bytes(op);
     bool last = transfer->moved + bytes == transfer->bytes;
     uint32_t granted_slot = (uint32_t)(grant >> GRANT_SLOT_SHIFT(transfer->chunks_done)) % P2P_SLOTS;
     struct put put = {op->rank,
@@ -170,9 +186,9 @@ PORTABLE enum p2p_result send_post(const struct p2p_op *op)
         word_store(&op->control->grant, 0);
         word_store(&op->control->high_offset, 0);
     }
-    transfer->until[0] = port_put(op->port, &put);
+    uint64_t until = transfer->until[transfer->chunks_done % SEND_WINDOW] = port_put(op->port, &put);
     if (!key)
-        op->port->p2p.counters->slots_free[slot] = transfer->until[0];
+        op->port->p2p.counters->slots_free[slot] = until;
     transfer->moved += bytes;
     transfer->chunks_done++;
     return p2p_op_enter(op, !last ? SEND_STREAM : key ? SEND_DRAIN : TRANSFER_END);
@@ -180,7 +196,9 @@ PORTABLE enum p2p_result send_post(const struct p2p_op *op)
 
 PORTABLE enum p2p_result send_drain(const struct p2p_op *op)
 {
-    return port_has_completed(op->port, op->transfer->until[0]) ? p2p_op_enter(op, TRANSFER_END) : P2P_STUCK;
+    uint64_t until = op->transfer->until[(op->transfer->chunks_done - 1) % SEND_WINDOW];
+
+    return port_has_completed(op->port, until) ? p2p_op_enter(op, TRANSFER_END) : P2P_STUCK;
 }
 
 /* The buffered send. */

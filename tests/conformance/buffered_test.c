@@ -92,6 +92,36 @@ Test(buffered, two_ranks_may_both_send_first)
     nodes_run(2, 2, crossing_check);
 }
 
+/* Rank 0's send may wait while its receive does, but no longer. */
+static void exchange_check(struct rank *rank)
+{
+    struct context context = context_open(rank);
+    char *sent = context_take(&context, largest()), *received = registered_buffer(&context, largest());
+
+    if (rank->index == 0) {
+        message_write(&context, sent, 0, largest());
+        CHECK_NCCL(ncclGroupStart());
+        CHECK_NCCL(ncclSend(sent, largest(), ncclUint8, 1, context.comm, context.stream));
+        CHECK_NCCL(ncclRecv(received, largest(), ncclUint8, 1, context.comm, context.stream));
+        CHECK_NCCL(ncclGroupEnd());
+        context_wait(&context);
+        message_check(&context, received, 1, 0, largest());
+    } else {
+        message_send(&context, sent, 0, 0, largest());
+    }
+    rank_barrier(rank);
+    if (rank->index == 1)
+        message_receive(&context, received, 0, 0, largest());
+    context_close(&context);
+    CHECK_NCCL(ncclMemFree(received));
+}
+
+Test(buffered, a_group_that_also_receives_ends_without_its_receiver)
+{
+    processes_run(2, exchange_check);
+    nodes_run(2, 2, exchange_check);
+}
+
 static void limits_check(struct rank *rank)
 {
     int small_sends = job_spans_nodes(rank->job) ? 100 : 32; /* to each peer */
