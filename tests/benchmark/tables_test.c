@@ -122,14 +122,14 @@ Test(tables, a_profile_has_the_medians_of_each_call_in_microseconds)
     const char *table =
         piped(0,
               "# a heading\n"
-              "profile kind 5 type 9 count 64 lent 2 waits 2 cycles 2000 400 0 9000 0 200 600\n"
-              "profile kind 1 type 7 count 8 lent 0 waits 1 cycles 200 0 400 0 800 1000 1200\n"
-              "profile kind 5 type 9 count 64 lent 2 waits 2 cycles 3000 400 0 1000 0 200 600\n"
-              "profile kind 5 type 9 count 64 lent 2 waits 2 cycles 9000 400 0 2000 0 200 600\n",
+              "profile kind 5 type 9 count 64 zero_copy 2 waits 2 cycles 2000 400 0 9000 0 200 600\n"
+              "profile kind 1 type 7 count 8 zero_copy 0 waits 1 cycles 200 0 400 0 800 1000 1200\n"
+              "profile kind 5 type 9 count 64 zero_copy 2 waits 2 cycles 3000 400 0 1000 0 200 600\n"
+              "profile kind 5 type 9 count 64 zero_copy 2 waits 2 cycles 9000 400 0 2000 0 200 600\n",
               "phases 2000")
             ->out;
 
-    CHECK_CONTAINS(table, "| all_gather | bfloat16 | 64 | lent | 2 | 1.5 | 0.2 | 1.0 | 0.1 | 0.3 |");
-    CHECK_CONTAINS(table, "| all_reduce | float | 8 | copied | 1 | 0.1 | 0.0 | 0.2 + 0.4 | 0.5 | 0.6 |");
+    CHECK_CONTAINS(table, "| all_gather | bfloat16 | 64 | zero-copy | 2 | 1.5 | 0.2 | 1.0 | 0.1 | 0.3 |");
+    CHECK_CONTAINS(table, "| all_reduce | float | 8 | staged | 1 | 0.1 | 0.0 | 0.2 + 0.4 | 0.5 | 0.6 |");
     CHECK_CONTAINS(piped(1, "# a heading\n", "phases 2000")->err, "GPU_PROFILE=1");
 }
