@@ -14,10 +14,10 @@ CUDA_CODES = $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(if $(filter 8%
 	-gencode arch=compute_75,code=compute_75
 COMPILE_CUDA_IMAGE = $(NVCC) -fatbin -std=c++17 -I. -fmad=false --threads 0 $(if $(WERROR),-Werror all-warnings) $(CUDA_CODES) \
 	$(if $(GPU_PROFILE),-DGPU_PROFILE)
-# HIP 6.2 reads no code object after version 5. The last three options turn off passes that make the kind of code
-# which LLVM 22 can miscompile: see tests/compiler/hoists.
+# HIP 6.2 reads no code object after version 5. Machine LICM would keep over 100 more registers live. The last three
+# options turn off passes that make the kind of code which LLVM 22 can miscompile: see tests/compiler/hoists.
 COMPILE_HIP_IMAGE = $(HIP_CLANG) -x hip --cuda-device-only --no-gpu-bundle-output -nogpuinc -nogpulib \
-	-mcode-object-version=5 -std=c++17 -O3 -I. -DNDEBUG -ffp-contract=off $(WARNINGS) \
+	-mcode-object-version=5 -std=c++17 -O3 -I. -DNDEBUG -ffp-contract=off $(WARNINGS) -mllvm -disable-machine-licm \
 	-fno-slp-vectorize -mllvm -enable-pre=false -mllvm -amdgpu-atomic-optimizer-strategy=None
 
 $(IMAGE_FOLDER)/cuda.image: kernels/gpu/executor.cu $(IMAGE_SOURCES) $(BUILD)/stamp/images

@@ -102,8 +102,7 @@ PORTABLE void system_fence()
 /* The stores in question are at system scope, so they are visible once they have been acknowledged. */
 PORTABLE void store_load_fence()
 {
-    accesses_drain();
-    __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "");
+    system_fence();
 }
 
 /* Acquiring invalidates caches that other kernels share, so it is done once and not on every poll. */
