@@ -10,8 +10,8 @@
 /* A send's puts in flight. This rank's grants wait behind them, so they are fewer than P2P_WINDOW. */
 #define SEND_WINDOW 4
 
-/* From buffer to buffer. A queue is served in order, so one put of everything would hold up other peers. */
-#define DIRECT_CHUNK_BYTES (1 << 20)
+/* A put from buffer to buffer is as large as this many slots. A larger one would hold up other peers. */
+#define DIRECT_CHUNK_SLOTS 8
 
 /* How many receives the peer must still begin, up to that of this send. It may be one further on. */
 PORTABLE int send_lead(const struct p2p_op *op, uint16_t ready)
@@ -166,8 +166,8 @@ PORTABLE enum p2p_result send_post(const struct p2p_op *op)
     uint32_t key = op->work->remote.key, slot = transfer->slots[0];
     uint64_t grant = transfer->grant;
     bool whole = grant & GRANT_IS_BUFFER;
-    uint64_t bytes =
-        key && whole ? least(transfer->bytes - transfer->moved, DIRECT_CHUNK_BYTES) : p2p_op_chunk_bytes(op);
+    uint64_t slots = key && whole ? DIRECT_CHUNK_SLOTS : 1;
+    uint64_t bytes = least(transfer->bytes - transfer->moved, slots * op->layout->slot_bytes);
     bool last = transfer->moved + bytes == transfer->bytes;
     uint32_t granted_slot = (uint32_t)(grant >> GRANT_SLOT_SHIFT(transfer->chunks_done)) % P2P_SLOTS;
     struct put put = {op->rank,
