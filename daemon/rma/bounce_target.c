@@ -133,6 +133,7 @@ static ssize_t doorbell_receive(int doorbell, struct bounce_cmd *cmd)
     struct msghdr packet = {0};
     if (recvmsg(doorbell, &packet, MSG_PEEK | MSG_DONTWAIT) < 0)
         return -1;
+    /* NOLINTNEXTLINE(clang-analyzer-unix.BlockInCriticalSection): MSG_DONTWAIT */
     return packet.msg_flags & MSG_CTRUNC ? 0 : recv(doorbell, cmd, sizeof *cmd, MSG_DONTWAIT);
 }
 

@@ -65,7 +65,7 @@ static ncclResult_t program_preload(const struct engine *engine)
     struct preload preload;
 
     for (size_t at = 0; at < program->size; at += sizeof preload.words) {
-        preload.to = engine->arguments.launch.context.preloaded + at / sizeof *preload.words;
+        preload.to = (uint64_t *)((char *)engine->arguments.launch.context.preloaded + at);
         preload.count = least(program->size - at, sizeof preload.words) / sizeof *preload.words;
         memcpy(preload.words, program->bytes + at, preload.count * sizeof *preload.words);
         TRY(gpu_launch(&engine->preload, 1, GPU_THREADS, &preload, engine->stream, NULL));

@@ -22,8 +22,7 @@ struct verbs_cq *cq_get(struct net_comm *comm, const struct verbs_device *device
 {
     struct verbs_comm *state = comm->state;
     struct verbs_cq *cq;
-    SLIST_FOREACH(cq, &state->cqs, entry)
-    {
+    SLIST_FOREACH (cq, &state->cqs, entry) {
         if (cq->ibv->context == device->context) {
             __atomic_fetch_add(&cq->references, 1, __ATOMIC_RELAXED);
             return cq;
@@ -77,8 +76,7 @@ bool cqs_poll(struct verbs_comm *comm)
 {
     bool any = false;
     struct verbs_cq *cq;
-    SLIST_FOREACH(cq, &comm->cqs, entry)
-    {
+    SLIST_FOREACH (cq, &comm->cqs, entry) {
         struct ibv_wc completions[COMPLETIONS_PER_POLL];
         int count = ibv_poll_cq(cq->ibv, COMPLETIONS_PER_POLL, completions);
         if (count < 0)
@@ -93,7 +91,7 @@ bool cqs_poll(struct verbs_comm *comm)
 void cqs_arm(struct verbs_comm *comm)
 {
     struct verbs_cq *cq;
-    SLIST_FOREACH(cq, &comm->cqs, entry)
-    if (!cq->armed)
-        cq->armed = ibv_req_notify_cq(cq->ibv, 0) == 0;
+    SLIST_FOREACH (cq, &comm->cqs, entry)
+        if (!cq->armed)
+            cq->armed = ibv_req_notify_cq(cq->ibv, 0) == 0;
 }
