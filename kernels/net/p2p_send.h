@@ -27,8 +27,8 @@ PORTABLE uint64_t send_poll_ready(const struct p2p_op *op)
     return ready;
 }
 
-/* A send that is known never to be received fails instead of running ahead. */
-PORTABLE bool send_may_run_ahead(const struct p2p_op *op)
+/* A send that is known never to be received fails, and neither runs ahead nor uses an old grant. */
+PORTABLE bool send_may_be_received(const struct p2p_op *op)
 {
     const struct status_page *status = op->port->status;
 
@@ -61,7 +61,7 @@ PORTABLE bool send_holds_launch_up(const struct p2p_op *op)
 PORTABLE enum p2p_result send_try_buffering(const struct p2p_op *op)
 {
     if (op->bytes > BUFFERED_MAX_BYTES || !op->port->p2p.buffer || !send_receiver_is_late(op) ||
-        !send_holds_launch_up(op) || !send_may_run_ahead(op) || !buffer_allocate(op))
+        !send_holds_launch_up(op) || !send_may_be_received(op) || !buffer_allocate(op))
         return P2P_STUCK;
     return p2p_op_enter(op, SEND_EXTENT);
 }
@@ -102,7 +102,7 @@ PORTABLE enum p2p_result send_meet(const struct p2p_op *op)
     if (lead == 0 && !p2p_op_agree(op, READY_BYTES(ready)))
         return P2P_STUCK;
     if (p2p_op_is_eager(op))
-        return lead <= 0 || send_may_run_ahead(op) ? p2p_op_enter(op, TRANSFER_END) : P2P_STUCK;
+        return lead <= 0 || send_may_be_received(op) ? p2p_op_enter(op, TRANSFER_END) : P2P_STUCK;
     if (lead)
         return send_try_buffering(op);
     poll_acquire(); /* a grant that was taken back for an earlier send is gone */
@@ -137,8 +137,11 @@ PORTABLE enum p2p_result send_stream(const struct p2p_op *op)
     struct transfer *transfer = op->transfer;
 
     if (!grant_covers(transfer->grant, transfer->chunks_done)) {
-        if (!grant_covers(transfer->grant = poll_load(&op->control->grant), transfer->chunks_done))
+        uint64_t grant = poll_load(&op->control->grant);
+        if (!grant_covers(grant, transfer->chunks_done) ||
+            ((grant & GRANT_IS_BUFFER) && !send_may_be_received(op)))
             return P2P_STUCK;
+        transfer->grant = grant;
         poll_acquire();
         if (transfer->grant & GRANT_IS_BUFFER)
             transfer->high_offset = (uint32_t)word_load(&op->control->high_offset);
@@ -236,7 +239,7 @@ PORTABLE enum p2p_result send_announce_buffered(const struct p2p_op *op)
     return p2p_op_enter(op, TRANSFER_END);
 }
 
-/* Whether the next thing that it needs, short of running ahead, is a signal that the peer has yet to send. */
+/* Whether the peer's end leaves it stuck: it has sent no data yet, or needs a further signal. */
 PORTABLE bool send_awaits_peer(const struct p2p_op *op)
 {
     const struct transfer *transfer = op->transfer;
@@ -244,5 +247,5 @@ PORTABLE bool send_awaits_peer(const struct p2p_op *op)
     if (transfer->stage == SEND_CREDIT || transfer->stage == SEND_MEET)
         return send_lead(op, READY_COUNT(word_load(&op->control->ready))) > (transfer->stage == SEND_CREDIT);
     return transfer->stage == SEND_STREAM &&
-           !grant_covers(word_load(&op->control->grant), transfer->chunks_done);
+           (!transfer->chunks_done || !grant_covers(word_load(&op->control->grant), transfer->chunks_done));
 }

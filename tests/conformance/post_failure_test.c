@@ -218,6 +218,46 @@ Test(post_failure, an_abort_after_a_registered_transfer_fails_no_other_rank)
         .ranks = 4, .node_of = (const int[]){0, 0, 1, 2}, .body = third_node_check, .seconds = JOB_SECONDS}));
 }
 
+/* Rank 0 has granted its buffer and aborted. A put to it would break the link that ranks 1 and 3 need. */
+static void stale_grant_check(struct rank *rank)
+{
+    struct context context = context_open(rank);
+    char *buffer = registered_buffer(&context, BYTES);
+    pthread_t revoker;
+
+    if (rank->index == 0) {
+        CHECK(!pthread_create(&revoker, NULL, revoke_on_event, &context));
+        job_post(rank->job, EVENT_STOPPED);
+        CHECK_REFUSED(ncclRecv(buffer, BYTES, ncclInt8, 2, context.comm, NULL), ncclRemoteError, "rank 0");
+        CHECK(!pthread_join(revoker, NULL));
+        comm_abort(&context);
+    } else if (rank->index == 1) {
+        job_await(rank->job, EVENT_STOPPED, 1);
+        clock_sleep(SETTLE_SECONDS);
+        job_post(rank->job, EVENT_STOPPED);
+    }
+    rank_barrier(rank);
+    if (rank->index == 2) {
+        clock_sleep(3 * SETTLE_SECONDS);
+        CHECK_REFUSED(ncclSend(buffer, BYTES, ncclInt8, 0, context.comm, NULL), ncclRemoteError, "rank 0");
+    }
+    rank_barrier(rank);
+    if (rank->index == 1)
+        CHECK_NCCL(ncclRecv(buffer, BYTES, ncclInt8, 3, context.comm, NULL));
+    if (rank->index == 3)
+        CHECK_NCCL(ncclSend(buffer, BYTES, ncclInt8, 1, context.comm, NULL));
+    survivors_abort(&context, buffer);
+}
+
+Test(post_failure, a_late_send_does_not_use_the_grant_of_a_rank_that_has_left)
+{
+    SKIP_ON_GPU("on a GPU a call returns before its operation fails");
+    job_finish(job_start(&(struct job_options){.ranks = 4,
+                                               .node_of = (const int[]){0, 0, 1, 1},
+                                               .body = stale_grant_check,
+                                               .seconds = JOB_SECONDS}));
+}
+
 /* A put to the aborted rank 0 stops rank 1's queue before the send that rank 2 is waiting for. */
 static void stopped_queue_check(struct rank *rank)
 {
