@@ -226,15 +226,21 @@ static void idle_body(struct rank *rank)
     area_free(&area);
 }
 
+static void idle_run(void)
+{
+    setenv("FERRY_POLL_TIME", "0.001", 1);
+    job_run_on(2, 2, idle_body, NULL);
+}
+
 Test(transfer, an_idle_daemon_sleeps_until_the_provider_wakes_it)
 {
     setenv("FI_PROVIDER", "tcp", 1);
     unsetenv("LD_LIBRARY_PATH");
-    job_run_on(2, 2, idle_body, NULL);
+    idle_run();
 }
 
 Test(transfer, or_polls_one_that_cannot)
 {
     shim_use("efa");
-    job_run_on(2, 2, idle_body, NULL);
+    idle_run();
 }
