@@ -71,3 +71,10 @@ static inline uint32_t team_non_root_slice(const struct team *team, uint32_t mem
 {
     return member - (member > team->root);
 }
+
+/* Moves at lag 0: stage every peer's block of the input for it to pull, or push that block to it. */
+void emit_stage_blocks(struct builder *builder, const struct team *team);
+void emit_push_blocks(struct builder *builder, const struct team *team);
+
+/* A move at lag 1 that pulls each member's input into that member's block of the output. */
+void emit_gather_inputs(struct builder *builder, const struct team *team);

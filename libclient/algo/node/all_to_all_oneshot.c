@@ -16,9 +16,7 @@ static void emit(struct builder *builder, const struct team *team)
     builder->schedule.cells = team->size;
     emit_barriers(builder, 0, 1);
 
-    emit_move(builder, MOVE_COPY, 0);
-    for (uint32_t step = 1; step < team->size; step++)
-        emit_input(builder, team_after(team, step), team_after(team, step), team_after(team, step));
+    emit_stage_blocks(builder, team);
 
     emit_move(builder, MOVE_COPY, 1);
     for (uint32_t step = 1; step <= team->size; step++) {

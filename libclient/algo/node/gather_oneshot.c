@@ -20,12 +20,7 @@ static void emit(struct builder *builder, const struct team *team)
         emit_input(builder, 0, team->root, 0);
         return;
     }
-    emit_move(builder, MOVE_COPY, 1);
-    for (uint32_t step = 1; step <= team->size; step++) {
-        uint32_t member = team_after(team, step);
-        emit_operand(builder, pulled_from(BUFFER_IN, 0, member, 0), own(builder, BUFFER_OUT, member),
-                     NOWHERE);
-    }
+    emit_gather_inputs(builder, team);
 }
 
 const struct algorithm gather_oneshot = {

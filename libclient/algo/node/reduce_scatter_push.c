@@ -18,11 +18,7 @@ static void emit(struct builder *builder, const struct team *team)
     builder->schedule.cells = team->size;
     emit_barriers(builder, 0, 1);
 
-    emit_move(builder, MOVE_COPY, 0);
-    for (uint32_t step = 1; step < team->size; step++) {
-        uint32_t peer = team_after(team, step);
-        emit_operand(builder, own(builder, BUFFER_IN, peer), NOWHERE, pushed_to(peer, peer, me));
-    }
+    emit_push_blocks(builder, team);
 
     emit_move(builder, MOVE_REDUCE, 1);
     for (uint32_t member = 0; member < team->size; member++)
