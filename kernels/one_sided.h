@@ -12,7 +12,7 @@
 #include "kernels/include/nccl_device/ferry_queue.h"
 #include "kernels/portable.h"
 
-#define RMA_KERNEL "ferry_one_sided"
+#define RMA_KERNEL "ncclKernel_ferry_one_sided"
 #define RMA_ROUND_OPS 24
 #define RMA_REMOTE 0xff
 

@@ -4,7 +4,7 @@
 #include "kernels/gpu/p2p.cuh"
 #include "kernels/gpu/queues.cuh"
 
-KERNEL(ferry_run, struct launch)
+KERNEL(ncclKernel_ferry_run, struct launch)
 {
     SHARED Shared shared;
     const struct launch &launch = KERNEL_ARGUMENT(struct launch);
@@ -17,7 +17,7 @@ KERNEL(ferry_run, struct launch)
     block_close(block);
 }
 
-KERNEL(ferry_ll, struct launch)
+KERNEL(ncclKernel_ferry_ll, struct launch)
 {
     SHARED Shared shared;
     const struct launch &launch = KERNEL_ARGUMENT(struct launch);
@@ -32,7 +32,7 @@ KERNEL(ferry_ll, struct launch)
 }
 
 /* A block alternates between its queues and its p2p engine. */
-KERNEL(ferry_network, struct network_launch)
+KERNEL(ncclKernel_ferry_network, struct network_launch)
 {
     SHARED Shared shared;
     SHARED NetworkShared network;
@@ -68,7 +68,7 @@ KERNEL(ferry_network, struct network_launch)
     block_close(block);
 }
 
-KERNEL(ferry_preload, struct preload)
+KERNEL(ncclKernel_ferry_preload, struct preload)
 {
     const struct preload &preload = KERNEL_ARGUMENT(struct preload);
 

@@ -6,9 +6,11 @@
 #include "kernels/work.h"
 
 #define GPU_THREADS 512
-#define GPU_RUN_KERNEL "ferry_run"
-#define GPU_LL_KERNEL "ferry_ll"
-#define GPU_PRELOAD_KERNEL "ferry_preload"
+
+/* Holistic Trace Analysis takes a kernel for communication only if its name starts as these do. */
+#define GPU_RUN_KERNEL "ncclKernel_ferry_run"
+#define GPU_LL_KERNEL "ncclKernel_ferry_ll"
+#define GPU_PRELOAD_KERNEL "ncclKernel_ferry_preload"
 
 #define LAUNCH_MAX_WORKS 32768
 #define LAUNCH_INLINE_BYTES 3072

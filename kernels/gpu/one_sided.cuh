@@ -104,7 +104,7 @@ PORTABLE uint64_t round_finish(const struct rma_launch &launch)
     return failure;
 }
 
-KERNEL(ferry_one_sided, struct rma_launch)
+KERNEL(ncclKernel_ferry_one_sided, struct rma_launch)
 {
     SHARED uint64_t failure, departed;
     const struct rma_launch &launch = KERNEL_ARGUMENT(struct rma_launch);

@@ -9,7 +9,7 @@
 #define SHARED __attribute__((shared))
 
 /* Ends a captured chain of launches; see hip_capture.c. */
-extern "C" __attribute__((global)) void ferry_empty()
+extern "C" __attribute__((global)) void ncclKernel_ferry_empty()
 {
 }
 

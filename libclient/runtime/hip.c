@@ -515,7 +515,7 @@ static bool inspect(void *address, struct gpu_memory *memory)
 const struct gpu_calls hip_calls = {
     .name = "hip",
     .unmap_waits = true,
-    .empty_kernel = "ferry_empty",
+    .empty_kernel = "ncclKernel_ferry_empty",
     .open = hip_open,
     .stream_follow = hip_stream_follow,
     .capture_query = hip_capture_query,

@@ -60,11 +60,12 @@ Test(kernels, a_registered_input_that_no_peer_has_mapped_is_staged)
 
 static void launches_expect(struct context *context, struct batch batch, uint64_t small, uint64_t other)
 {
-    uint64_t small_before = hip_shim.calls("ferry_ll"), other_before = hip_shim.calls("ferry_run");
+    uint64_t small_before = hip_shim.calls("ncclKernel_ferry_ll"),
+             other_before = hip_shim.calls("ncclKernel_ferry_run");
 
     batch_check(context, batch);
-    CHECK_EQ(hip_shim.calls("ferry_ll") - small_before, small);
-    CHECK_EQ(hip_shim.calls("ferry_run") - other_before, other);
+    CHECK_EQ(hip_shim.calls("ncclKernel_ferry_ll") - small_before, small);
+    CHECK_EQ(hip_shim.calls("ncclKernel_ferry_run") - other_before, other);
 }
 
 static void choices_check(struct context *context)

@@ -74,6 +74,8 @@ static void image_check(const struct gpu_image *image)
     CHECKF(count > 0, "the code object for %s has no kernel", image->arch);
     for (const struct kernel *kernel = kernels; kernel < kernels + count; kernel++) {
         const struct descriptor *facts = &kernel->descriptor;
+        CHECKF(strstr(kernel->name, "ncclKernel_") == kernel->name,
+               "trace tools would count %s as computation", kernel->name);
         CHECKF(!kernel_uses_scratch(facts), "%s for %s uses scratch, %u bytes a thread", kernel->name,
                image->arch, facts->scratch_bytes);
         CHECKF(facts->lds_bytes + DYNAMIC_LDS_BYTES <= lds_budget(image->arch),
