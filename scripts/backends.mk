@@ -3,8 +3,9 @@
 #   HAVE_CUDA, HAVE_HIP        1 if that back end is built, else empty
 #   NVCC, CUDA_INCLUDE         nvcc, and the folder of cuda.h
 #   HIP_CLANG, HIP_INCLUDE     a clang that targets AMDGPU and has its lld, and the folder of hip/
+#   NVTX_INCLUDE               the folder of nvtx3/; without it, the library emits no NVTX ranges
 #
-# The last four may be given, as may CUDA_HOME and ROCM_PATH. BACKENDS="hip host" builds exactly the back ends
+# The last five may be given, as may CUDA_HOME and ROCM_PATH. BACKENDS="hip host" builds exactly the back ends
 # named, and fails if one cannot be built.
 
 comma := ,
@@ -31,6 +32,9 @@ else
 HAVE_CUDA := 1
 endif
 endif
+
+NVTX_INCLUDE := $(call first_folder,$(or $(NVTX_INCLUDE),$(CUDA_INCLUDE)),nvtx3/nvToolsExt.h)
+WITHOUT_nvtx := $(if $(HAVE_CUDA),$(if $(NVTX_INCLUDE),,no nvtx3/ beside cuda.h; set NVTX_INCLUDE))
 
 ifneq ($(filter hip,$(WANTED)),)
 ROCM_ROOTS := $(ROCM_PATH) /opt/rocm
@@ -60,7 +64,7 @@ endif
 BUILT_BACKENDS := $(strip $(if $(HAVE_HIP),hip) $(if $(HAVE_CUDA),cuda) host)
 
 REPORT_BACKENDS = echo 'Back ends: $(BUILT_BACKENDS)'; \
-	$(foreach name,hip cuda,$(if $(WITHOUT_$(name)),echo 'Left out $(name): $(WITHOUT_$(name))';))
+	$(foreach name,hip cuda nvtx,$(if $(WITHOUT_$(name)),echo 'Left out $(name): $(WITHOUT_$(name))';))
 
 .PHONY: backends
 backends:

@@ -7,6 +7,7 @@
 #include "libclient/enqueue/group.h"
 #include "libclient/runtime/error.h"
 #include "libclient/runtime/gpu.h"
+#include "libclient/runtime/ranges.h"
 
 /* The arguments of any of these functions. Those that a function lacks are 0. */
 struct op_args {
@@ -144,6 +145,7 @@ static ncclResult_t call_configure(const struct op_args *call, struct work *work
 static ncclResult_t call_add(const struct op_args *call)
 {
     TRY(call_check_values(call));
+    RANGE(call->name, call->count * element_bytes((enum element_type)call->type));
 
     struct work work = {
         .in = call->in,
@@ -369,6 +371,7 @@ ncclResult_t ncclAlltoAllv(const void *sendbuff, const size_t sendcounts[], cons
                            void *recvbuff, const size_t recvcounts[], const size_t rdispls[],
                            ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream)
 {
+    RANGE(__func__, 0);
     struct op_args whole = {
         .name = __func__, .kind = OPERATION_ALL_TO_ALL_V, .type = datatype, .comm = comm, .stream = stream};
 

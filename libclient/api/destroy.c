@@ -9,6 +9,7 @@
 #include "libclient/enqueue/setup.h"
 #include "libclient/memory/deferred_free.h"
 #include "libclient/runtime/error.h"
+#include "libclient/runtime/ranges.h"
 #include "libclient/runtime/runtime.h"
 
 enum {
@@ -55,6 +56,7 @@ static ncclResult_t finalize_add(struct ncclComm *comm)
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm)
 {
+    RANGE(__func__, 0);
     if (!comm)
         return ncclSuccess;
     TRY(group_record_error(comm_acquire_ready(comm, __func__)));
@@ -154,11 +156,13 @@ static ncclResult_t comm_end(struct ncclComm *comm, const char *call, ncclResult
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm)
 {
+    RANGE(__func__, 0);
     return comm_end(comm, __func__, end_by_destroy);
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm)
 {
+    RANGE(__func__, 0);
     return comm_end(comm, __func__, end_by_abort);
 }
 

@@ -1,6 +1,7 @@
 /* ncclGetUniqueId and the ncclCommInit functions. */
 #include "ipc/settings.h"
 #include "libclient/init/create.h"
+#include "libclient/runtime/ranges.h"
 #include "libclient/runtime/runtime.h"
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId)
@@ -14,6 +15,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId)
 static ncclResult_t init_rank(const char *call, ncclComm_t *comm, int nranks, const ncclUniqueId *ids,
                               int id_count, int rank, const ncclConfig_t *given)
 {
+    RANGE(call, 0);
     struct comm_config config;
 
     REQUIRE_NOT_NULL(call, comm);
@@ -68,6 +70,7 @@ static ncclResult_t init_each(ncclComm_t *comm, int ndev, const int *devlist)
 
 ncclResult_t ncclCommInitAll(ncclComm_t *comm, int ndev, const int *devlist)
 {
+    RANGE(__func__, 0);
     if (!comm)
         return group_record_error(error_set(ncclInvalidArgument, "%s: comm is NULL", __func__));
     if (ndev < 0 || ndev > LIMIT_LOCAL_RANKS)

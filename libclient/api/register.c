@@ -4,6 +4,7 @@
 
 #include "libclient/reg/handle.h"
 #include "libclient/runtime/error.h"
+#include "libclient/runtime/ranges.h"
 
 static ncclResult_t buffer_open(struct registry *registry, void *buff, size_t size, void **value)
 {
@@ -25,6 +26,7 @@ static ncclResult_t buffer_open(struct registry *registry, void *buff, size_t si
 
 ncclResult_t ncclCommRegister(ncclComm_t comm, void *buff, size_t size, void **handle)
 {
+    RANGE(__func__, size);
     TRY(comm_acquire_initialized(comm, __func__));
     ncclResult_t result = buffer_open(comm->registry, buff, size, handle);
     comm_release(comm);

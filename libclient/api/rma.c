@@ -4,6 +4,7 @@
 #include "kernels/reduction.h"
 #include "libclient/enqueue/group.h"
 #include "libclient/runtime/error.h"
+#include "libclient/runtime/ranges.h"
 
 static ncclResult_t address_check(const char *name, const struct ncclComm *comm, int peer, int sigIdx,
                                   int ctx)
@@ -48,6 +49,7 @@ ncclResult_t ncclPutSignal(const void *localbuff, size_t count, ncclDataType_t d
                            ncclWindow_t peerWin, size_t peerWinOffset, int sigIdx, int ctx,
                            unsigned int flags, ncclComm_t comm, cudaStream_t stream)
 {
+    RANGE(__func__, 0);
     struct rma_put put = {.name = __func__, .source = localbuff, .window = peerWin, .offset = peerWinOffset};
 
     TRY(group_record_error(comm_acquire_active(comm, __func__)));
@@ -61,6 +63,7 @@ ncclResult_t ncclPutSignal(const void *localbuff, size_t count, ncclDataType_t d
 ncclResult_t ncclSignal(int peer, int sigIdx, int ctx, unsigned int flags, ncclComm_t comm,
                         cudaStream_t stream)
 {
+    RANGE(__func__, 0);
     TRY(group_record_error(comm_acquire_active(comm, __func__)));
     ncclResult_t result =
         put_add(&(struct rma_put){.name = __func__}, peer, sigIdx, ctx, flags, comm, stream);
@@ -104,6 +107,7 @@ static ncclResult_t waits_add(int count, const ncclWaitSignalDesc_t *wanted, str
 ncclResult_t ncclWaitSignal(int nDesc, ncclWaitSignalDesc_t *signalDescs, ncclComm_t comm,
                             cudaStream_t stream)
 {
+    RANGE(__func__, 0);
     TRY(group_record_error(comm_acquire_active(comm, __func__)));
     ncclResult_t result = waits_add(nDesc, signalDescs, comm, stream);
     comm_release(comm);

@@ -7,6 +7,7 @@
 #include "ipc/hash.h"
 #include "libclient/comm/failure.h"
 #include "libclient/init/create.h"
+#include "libclient/runtime/ranges.h"
 
 /* Keeps the serials of shrinks apart from those of splits. */
 #define SERIAL_OF_SHRINKS (1ull << 63)
@@ -116,6 +117,7 @@ static ncclResult_t split_add(struct ncclComm *parent, int colour, int key, nccl
 
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *newcomm, ncclConfig_t *config)
 {
+    RANGE(__func__, 0);
     struct comm_config child_config;
 
     TRY(group_record_error(parent_acquire(comm, __func__, newcomm, config, &child_config)));
@@ -207,6 +209,7 @@ static ncclResult_t shrink_add(struct ncclComm *parent, const int *excluded, int
 ncclResult_t ncclCommShrink(ncclComm_t comm, int *excludeRanksList, int excludeRanksCount,
                             ncclComm_t *newcomm, ncclConfig_t *config, int shrinkFlags)
 {
+    RANGE(__func__, 0);
     struct comm_config child_config;
 
     TRY(group_record_error(parent_acquire(comm, __func__, newcomm, config, &child_config)));
@@ -320,6 +323,7 @@ static ncclResult_t grow_add(struct ncclComm *parent, int ranks, const ncclUniqu
 ncclResult_t ncclCommGrow(ncclComm_t comm, int nRanks, const ncclUniqueId *uniqueId, int rank,
                           ncclComm_t *newcomm, ncclConfig_t *config)
 {
+    RANGE(__func__, 0);
     struct comm_config child_config;
 
     if (!comm && !uniqueId)

@@ -9,6 +9,7 @@
 #include "libclient/enqueue/group.h"
 #include "libclient/reg/handle.h"
 #include "libclient/runtime/error.h"
+#include "libclient/runtime/ranges.h"
 
 struct window_call {
     struct setup_call call;
@@ -47,6 +48,7 @@ static ncclResult_t window_call_add(ncclComm_t comm, void *buff, size_t size, nc
 
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buff, size_t size, ncclWindow_t *win, int winFlags)
 {
+    RANGE(__func__, size);
     if (win)
         *win = NULL;
     TRY(group_record_error(comm_acquire_active(comm, __func__)));

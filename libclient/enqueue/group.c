@@ -9,6 +9,7 @@
 #include "libclient/enqueue/setup.h"
 #include "libclient/rma/rma.h"
 #include "libclient/runtime/error.h"
+#include "libclient/runtime/ranges.h"
 
 enum { FIRST_CAPACITY = 8 }; /* a power of two */
 
@@ -195,13 +196,14 @@ ncclResult_t ncclGroupStart(void)
 
 ncclResult_t ncclGroupEnd(void)
 {
+    RANGE(__func__, 0);
     return group_end(__func__, NULL);
 }
 
 ncclResult_t group_end_internal(ncclResult_t added)
 {
     group_record_error(added);
-    ncclResult_t ended = ncclGroupEnd();
+    ncclResult_t ended = group_end("ncclGroupEnd", NULL);
     return added == ncclSuccess ? ended : added;
 }
 

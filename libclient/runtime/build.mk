@@ -8,3 +8,7 @@ $(RUNTIME_OBJECTS)/hip.o $(RUNTIME_OBJECTS)/hip_capture.o: private INCLUDES += -
 $(RUNTIME_OBJECTS)/runtime.o: $(BUILD)/stamp/backends
 $(RUNTIME_OBJECTS)/runtime.o: private INCLUDES += -DCUDA_CALLS='$(if $(HAVE_CUDA),&cuda_calls,NULL)' \
 	-DHIP_CALLS='$(if $(HAVE_HIP),&hip_calls,NULL)'
+
+STAMP_nvtx := $(if $(NVTX_INCLUDE),-DHAVE_NVTX -isystem $(NVTX_INCLUDE))
+$(RUNTIME_OBJECTS)/ranges.o: $(BUILD)/stamp/nvtx
+$(RUNTIME_OBJECTS)/ranges.o: private INCLUDES += $(STAMP_nvtx)
