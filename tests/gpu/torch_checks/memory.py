@@ -8,8 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .daemon import ferryctl_await
 from .operations import graph_check
-from .rank import Rank, expect, expect_equal, ferryctl_await
+from .rank import Rank, expect, expect_equal
 from .training import case_ddp
 
 POOL_ELEMENTS = 2**22  # enough for a segment of its own

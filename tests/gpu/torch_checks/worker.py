@@ -14,7 +14,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from .rank import Rank, SetEnded, ferry_use_check, ferryctl
+from .daemon import ferry_use_check, ferryctl
+from .rank import Rank, SetEnded
 from .verdicts import Skipped
 
 MODULES = ("operations", "training", "memory", "endings", "faults", "benchmark")
