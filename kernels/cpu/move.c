@@ -8,15 +8,18 @@
 static void ll_write(char *buffer, const char *data, uint32_t bytes, uint32_t flag)
 {
     uint64_t *words = (uint64_t *)buffer;
-    uint32_t word = 0, done = 0;
+    uint64_t flagged = (uint64_t)flag << 32;
+    const char *tail = data + bytes - bytes % sizeof(uint32_t);
 
-    for (; done + sizeof(word) <= bytes; done += sizeof(word)) {
-        memcpy(&word, data + done, sizeof(word));
-        __atomic_store_n(words++, (uint64_t)flag << 32 | word, __ATOMIC_RELAXED);
+#pragma GCC unroll 4
+    for (uint32_t word; data < tail; data += sizeof(word)) {
+        memcpy(&word, data, sizeof(word));
+        __atomic_store_n(words++, flagged | word, __ATOMIC_RELAXED);
     }
-    if (done < bytes) {
-        memcpy(&word, data + done, bytes - done);
-        __atomic_store_n(words, (uint64_t)flag << 32 | word, __ATOMIC_RELAXED);
+    if (bytes % sizeof(uint32_t)) {
+        uint32_t last = 0;
+        memcpy(&last, tail, bytes % sizeof(last));
+        __atomic_store_n(words, flagged | last, __ATOMIC_RELAXED);
     }
 }
 
@@ -25,7 +28,8 @@ static bool ll_read(const char *buffer, uint32_t bytes, uint32_t flag, char *dat
 {
     const uint64_t *words = (const uint64_t *)buffer;
 
-    for (uint32_t done = 0; done < bytes; done += sizeof(uint32_t)) {
+#pragma GCC unroll 4
+    for (size_t done = 0; done < bytes; done += sizeof(uint32_t)) {
         uint64_t flagged = __atomic_load_n(words++, __ATOMIC_RELAXED);
         uint32_t word = (uint32_t)flagged;
         if (flagged >> 32 != flag)

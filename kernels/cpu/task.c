@@ -13,6 +13,10 @@
 
 /* Waking takes a fence, which waits for every store to a peer. It is put off past moves shorter than this. */
 enum { LONG_MOVE_BYTES = 8192 };
+enum { CACHE_LINE = 64 };
+
+/* The functions that make and check a word of a header are cheap only where its index is a constant. */
+#define INLINE_CALLS __attribute__((flatten))
 
 #define EACH_MEMBER(member, members)                                                                         \
     for (uint64_t left = (members), (member); left && ((member) = (uint64_t)__builtin_ctzll(left), true);    \
@@ -56,20 +60,37 @@ static uint64_t *own_mailbox(const struct cpu_task *self)
     return self->mailboxes + (size_t)self->task.me * MAILBOX_WORDS;
 }
 
-/* Words are read backwards, so that the header before a signal, and a failure after it, are seen too. */
-static uint32_t team_poll(struct cpu_task *self, uint64_t operation, uint64_t peers)
+static void ll_prefetch(const struct cpu_task *self, uint32_t writer)
 {
+    const char *buffer = ll_buffer(&self->view, writer, self->task.me);
+
+    __builtin_prefetch(buffer);
+    if (self->task.length * LL_EXPANSION > CACHE_LINE)
+        __builtin_prefetch(buffer + CACHE_LINE);
+}
+
+/* Words are read backwards, so that the header before a signal, and a failure after it, are seen too. */
+static INLINE_CALLS uint32_t team_poll(struct cpu_task *self, uint64_t operation, uint64_t peers)
+{
+    const uint64_t *own = own_mailbox(self);
+    bool may_differ = self->task.work.may_differ;
     uint32_t flags = 0;
 
     EACH_MEMBER (member, peers) {
         const uint64_t *mailbox = mailbox_at(&self->view, (uint32_t)member, operation);
         uint64_t *copy = self->mailboxes + member * MAILBOX_WORDS;
-        if (self->view.schedule->is_ll)
-            __builtin_prefetch(ll_buffer(&self->view, (uint32_t)member, self->task.me));
-        for (uint32_t index = HEADER_WORDS; index-- > 0;)
+        uint32_t found = 0;
+        if (self->view.schedule->is_ll && (self->view.schedule->sources >> member & 1))
+            ll_prefetch(self, (uint32_t)member);
+#pragma GCC unroll 8
+        for (uint32_t back = 1; back <= MAILBOX_WORDS; back++) {
+            uint32_t index = back <= HEADER_WORDS ? HEADER_WORDS - back : WORD_FAILURE;
             copy[index] = poll_load(mailbox + index);
-        copy[WORD_FAILURE] = poll_load(mailbox + WORD_FAILURE);
-        flags |= mailbox_check(&self->view, (uint32_t)member, MAILBOX_WORDS);
+            found |= header_check(index, own[index], copy[index], may_differ);
+        }
+        if (found & POLL_MISSING)
+            self->waiting_for = task_rank_of(&self->task, (uint32_t)member);
+        flags |= found;
     }
     return flags;
 }
@@ -80,11 +101,15 @@ static enum cpu_progress task_fail(struct cpu_rank *rank, uint64_t failure)
     return CPU_FAILED;
 }
 
-/* Follows a poll of `peers` that was not satisfied. */
-static enum cpu_progress team_inspect(struct cpu_rank *rank, struct cpu_task *self, uint64_t peers)
+/* Follows a poll of `peers` whose `flags` were not satisfied. */
+static enum cpu_progress team_inspect(struct cpu_rank *rank, struct cpu_task *self, uint64_t peers,
+                                      uint32_t flags)
 {
     struct status_page *status = rank->environment.status;
     uint32_t culprit = 0;
+
+    if ((flags & POLL_UNSATISFIED) == POLL_MISSING && !rank->departed)
+        return CPU_STUCK;
     uint64_t failure = failure_find(&self->view, peers, status, rank->departed, &culprit);
 
     self->waiting_for = task_rank_of(&self->task, culprit);
@@ -111,10 +136,13 @@ static bool region_share(const struct cpu_rank *rank, const struct task *task, s
     return true;
 }
 
-static void own_header_make(struct cpu_task *self)
+static INLINE_CALLS void own_header_make(struct cpu_task *self)
 {
+    uint64_t *restrict header = own_mailbox(self);
+
+#pragma GCC unroll 8
     for (uint32_t index = 0; index < HEADER_WORDS; index++)
-        own_mailbox(self)[index] = task_header_word(&self->view, &self->progress, index, 0);
+        header[index] = task_header_word(&self->view, &self->progress, index, 0);
 }
 
 /* Settles which buffers are zero-copy. */
@@ -123,21 +151,22 @@ static void header_send(struct cpu_rank *rank, struct cpu_task *self, uint32_t s
     const struct task *task = &self->task;
     uint64_t peer_words[2][MAX_LOCAL_RANKS];
 
-    for (uint32_t side = 0; side < 2; side++)
+    for (uint32_t side = 0; shareable && side < 2; side++)
         if ((shareable & BUFFER_BIT(BUFFER_IN + side)) &&
             region_share(rank, task, task->work.regions[side], peer_words[side]))
             self->progress.zero_copy |= BUFFER_BIT(BUFFER_IN + side);
     own_header_make(self);
 
     EACH_MEMBER (member, task_peers(task)) {
-        uint64_t *mailbox = mailbox_to(&self->view, (uint32_t)member);
-        for (uint32_t index = 0; index < HEADER_WORDS; index++) {
-            uint64_t word = own_mailbox(self)[index];
-            if (self->progress.zero_copy & BUFFER_BIT(word_buffer(index)))
-                word = task_header_word(&self->view, &self->progress, index,
-                                        peer_words[index - WORD_IN][member]);
-            word_store(mailbox + index, word);
-        }
+        uint64_t *mailbox = mailbox_to(&self->view, (uint32_t)member), header[HEADER_WORDS];
+        memcpy(header, own_mailbox(self), sizeof header);
+        for (uint32_t side = 0; self->progress.zero_copy && side < 2; side++)
+            if (self->progress.zero_copy & BUFFER_BIT(BUFFER_IN + side))
+                header[WORD_IN + side] =
+                    task_header_word(&self->view, &self->progress, WORD_IN + side, peer_words[side][member]);
+#pragma GCC unroll 8
+        for (uint32_t index = 0; index < HEADER_WORDS; index++)
+            word_store(mailbox + index, header[index]);
     }
     team_wake_later(rank, task);
 }
@@ -149,7 +178,8 @@ void cpu_task_open(struct cpu_rank *rank, struct cpu_task *self, const struct wo
 
     task->work = *work;
     task->layout = *environment->layout;
-    task->counters = rank->counters[work_counters(work, &task->layout, channel)];
+    self->counters = &rank->counters[work_counters(work, &task->layout, channel)];
+    task->counters = *self->counters;
     task_place(task, work, task->layout.ranks, environment->rank, channel);
     task->scalar = work->scalar_is_address ? 0 : work->scalar;
     if (work->scalar_is_address)
@@ -169,8 +199,9 @@ static enum cpu_progress backlog_check(struct cpu_rank *rank, struct cpu_task *s
     for (; task->counters.backlog; task->counters.backlog--, self->progress.phase = TASK_NEW) {
         uint64_t operation = admission_operation(task);
         memcpy(own_mailbox(self), mailbox_at(&self->view, task->me, operation), MAILBOX_BYTES);
-        if (team_poll(self, operation, task_peers(task)) & POLL_UNSATISFIED)
-            return team_inspect(rank, self, task_peers(task));
+        uint32_t flags = team_poll(self, operation, task_peers(task));
+        if (flags & POLL_UNSATISFIED)
+            return team_inspect(rank, self, task_peers(task), flags);
     }
     return CPU_DONE;
 }
@@ -205,7 +236,6 @@ static bool sender_admit(struct cpu_rank *rank, struct cpu_task *self)
         own_header_make(self);
         if (!(team_poll(self, task->counters.operations, admission_peers(&self->view)) & POLL_MISSING))
             return true;
-        self->waiting_for = task_rank_of(task, highest_bit(self->view.schedule->readers));
     }
     if (!readers_are_late(rank, self))
         return false;
@@ -239,9 +269,25 @@ static void task_release_ahead(struct cpu_rank *rank, struct cpu_task *self)
         backlog_signal(self->view.schedule, task->counters.operations, self->progress.buffered);
 }
 
+/* Starts to take the cache lines that a like call would write next, so that its stores need not wait. */
+static void next_operation_prefetch(const struct cpu_task *self)
+{
+    const struct task_view *view = &self->view;
+    uint64_t readers = view->schedule->is_ll && !self->progress.ahead ? view->schedule->readers : 0;
+
+    EACH_MEMBER (member, task_peers(&self->task))
+        prefetch_to_write(mailbox_to(view, (uint32_t)member));
+    EACH_MEMBER (member, readers) {
+        char *buffer = ll_buffer(view, self->task.me, (uint32_t)member);
+        prefetch_to_write(buffer);
+        if (self->task.length * LL_EXPANSION > CACHE_LINE)
+            prefetch_to_write(buffer + CACHE_LINE);
+    }
+}
+
 static enum cpu_progress task_end(struct cpu_rank *rank, struct cpu_task *self)
 {
-    const struct task *task = &self->task;
+    struct task *task = &self->task;
     uint64_t *zero_copy = &rank->environment.status->zero_copy;
 
     if (ll_wipe_due(task->counters.operations)) {
@@ -253,8 +299,8 @@ static enum cpu_progress task_end(struct cpu_rank *rank, struct cpu_task *self)
         task_release_ahead(rank, self);
     if (self->progress.zero_copy && task->channel == task->work.first_channel)
         __atomic_store_n(zero_copy, __atomic_load_n(zero_copy, __ATOMIC_RELAXED) + 1, __ATOMIC_RELEASE);
-    rank->counters[work_counters(&task->work, &task->layout, task->channel)] =
-        progress_counters(&self->view, &self->progress);
+    *self->counters = task->counters = progress_counters(&self->view, &self->progress);
+    next_operation_prefetch(self);
     return CPU_DONE;
 }
 
@@ -356,7 +402,7 @@ static enum cpu_progress task_wait(struct cpu_rank *rank, struct cpu_task *self)
     if (view->port && ((flags & POLL_UNSATISFIED) || !replies_take(view, progress)))
         return messages_inspect(rank, self);
     if (flags & POLL_UNSATISFIED)
-        return team_inspect(rank, self, peers);
+        return team_inspect(rank, self, peers, flags);
     if (progress_barrier(view, progress) == BARRIER_DONE)
         return task_end(rank, self);
     if (self->task.work.may_differ)

@@ -20,9 +20,10 @@ struct cpu_task {
     struct task task;
     struct progress progress;
     struct task_view view;
-    uint64_t *mailboxes;  /* MAILBOX_WORDS for each member */
-    uint32_t waiting_for; /* a rank, as the status page holds it */
-    uint32_t move;        /* the next one, if LL words have held it up */
+    struct channel_counters *counters; /* the rank's own for this channel */
+    uint64_t *mailboxes;               /* MAILBOX_WORDS for each member */
+    uint32_t waiting_for;              /* a rank, as the status page holds it */
+    uint32_t move;                     /* the next one, if LL words have held it up */
 };
 
 /* Makes `task` a new one. It reads `work` only now. The caller has set `mailboxes`. */

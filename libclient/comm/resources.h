@@ -5,6 +5,7 @@
 #pragma once
 
 #include "libclient/algo/network.h"
+#include "libclient/algo/plan_cache.h"
 #include "libclient/reg/pages.h"
 #include "libclient/topo/links.h"
 
@@ -38,6 +39,7 @@ struct comm_resources {
     void (*release)(void *resources); /* drops a reference */
     struct device *device;
     struct planner planner;
+    struct plan_cache plans; /* under the communicator's `launch_lock` */
     struct pages status, regions;
     int regions_fd;
     struct registry *registry;

@@ -11,7 +11,7 @@
 #include "libclient/runtime/error.h"
 #include "libclient/runtime/ranges.h"
 
-enum { FIRST_CAPACITY = 8 }; /* a power of two */
+enum { FIRST_CAPACITY = 4 }; /* a power of two, whose entries fit malloc's per-thread cache */
 
 /* Zeroed between groups, so nothing needs freeing when a thread exits. */
 struct group {

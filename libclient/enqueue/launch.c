@@ -15,6 +15,7 @@
 
 #include "libclient/algo/network.h"
 #include "libclient/comm/failure.h"
+#include "libclient/comm/resources.h"
 #include "libclient/enqueue/dependencies.h"
 #include "libclient/reg/registry.h"
 #include "libclient/runtime/error.h"
@@ -47,7 +48,7 @@ static ncclResult_t work_prepare(struct ncclComm *comm, struct work *work, void 
 
     registry_lookup(comm->registry, work, work->in ? signature_input_bytes(&work->signature, ranks, rank) : 0,
                     work->out ? signature_output_bytes(&work->signature, ranks, rank) : 0, stream);
-    if (!planner_plan(comm->planner, work, MAX_CHANNELS))
+    if (!plan_cache_plan(&comm->resources->plans, comm->planner, work))
         return error_from_errno("cannot allocate a schedule");
     work_count(comm->status, work);
     comm->may_have_backlog |= work->wait_us != 0;
@@ -150,6 +151,14 @@ static int sort_key_compare(const void *left, const void *right)
     return a->queue != b->queue ? (int)(a->queue - b->queue) : (int)(a->index - b->index);
 }
 
+/* Most groups are in order already. */
+static void keys_sort(struct sort_key *keys, uint32_t count)
+{
+    for (uint32_t at = 1; at < count; at++)
+        if (keys[at].queue < keys[at - 1].queue)
+            return qsort(keys, count, sizeof *keys, sort_key_compare);
+}
+
 /* Keeps each queue in call order. `works`, `streams` and `keys` need room for all of `ops`. */
 static ncclResult_t ops_sort(const struct group_ops *ops, struct work *works, void **streams,
                              struct sort_key *keys, struct batch *batch)
@@ -164,7 +173,7 @@ static ncclResult_t ops_sort(const struct group_ops *ops, struct work *works, vo
         if (!is_to_self(comm, &entry->work, OPERATION_RECV)) /* its send does the copy */
             keys[batch->work_count++] = (struct sort_key){queue_of(comm, &entry->work), index};
     }
-    qsort(keys, batch->work_count, sizeof *keys, sort_key_compare);
+    keys_sort(keys, batch->work_count);
 
     TRY(device_enter(comm->device, &scope));
     ncclResult_t result = ncclSuccess;
