@@ -97,7 +97,7 @@ int64_t worker_now(const struct worker *worker)
     return 0;
 }
 
-/* The RMA layer. A node exports only its signals to the CPU. */
+/* The RMA layer. */
 
 static void on_done(struct net_transfer *transfer)
 {
@@ -132,8 +132,9 @@ static void on_send(struct net_link *link, const void *bytes, size_t size)
 static void *on_access(struct net_link *link, uint64_t export_id, uint64_t offset, uint64_t size, void **hold)
 {
     CHECK(!hold);
-    return !export_id && offset <= MEMORY_BYTES - size
-               ? ((struct link_end *)link)->node->signals.bytes + offset
+    const struct test_node *own = ((struct link_end *)link)->node;
+    return export_id <= EXPORT_DATA && offset <= MEMORY_BYTES - size
+               ? (export_id == EXPORT_DATA ? own->data : own->signals).bytes + offset
                : NULL;
 }
 

@@ -9,6 +9,7 @@
 #include "tests/support/check.h"
 
 enum { TEST_SECONDS = 60, MEMORY_BYTES = 1 << 20 };
+enum { EXPORT_SIGNALS, EXPORT_DATA };
 
 struct test_memory {
     unsigned char *bytes;

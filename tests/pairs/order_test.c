@@ -161,6 +161,47 @@ Test(order, adds_within_a_node_take_the_way_of_other_nodes_adds, .init = cards_a
     nodes_close();
 }
 
+/* A striped write covers what a transfer before it, which may be done, has written or signalled. */
+static void overwrites_check(const char *settings, enum signal_op op, uint32_t size)
+{
+    struct link_end *end = link_with(settings, (struct region_request){0}, false);
+    const struct test_memory *own = &end->node->data, *peer = &end->peer->node->data;
+    struct random random = random_open(3);
+    for (int round = 0; round < 200; round++) {
+        uint32_t word = 8 * (uint32_t)random_below(&random, size / 8);
+        random_fill(&random, own->bytes, size + 8);
+        transfers[0] = write_of(end, size, op ? 0 : 8);
+        transfers[0].net.remote = transfers[0].net.signal = write_of(end, word, 8).net.remote;
+        transfers[0].net.signal.export_id = EXPORT_DATA;
+        transfers[0].net.signal_op = op;
+        transfers[0].net.signal_value = 1;
+        transfers[1] = write_of(end, 0, size);
+        for (int i = 0; i < 2; i++) {
+            transport_verbs.post(&end->net, &transfers[i].net);
+            CHECK((i == 0 && round % 2) || !*transfer_await(end, &transfers[i]));
+        }
+        while (mock_step(random_next(&random)))
+            ;
+        CHECKF(memcmp(peer->bytes, own->bytes, size) == 0, "the earlier transfer has landed last");
+    }
+    nodes_close();
+}
+
+Test(order, a_stripe_on_another_port_follows_an_earlier_write, .init = cards_add)
+{
+    overwrites_check("", SIGNAL_NONE, 1 << 16);
+    overwrites_check("NCCL_IB_QPS_PER_CONNECTION=2", SIGNAL_NONE, 1 << 17);
+}
+
+Test(order, a_write_over_a_signal_follows_it, .init = cards_add)
+{
+    for (enum signal_op op = SIGNAL_ADD; op <= SIGNAL_SET; op++) {
+        overwrites_check("", op, 1 << 16);
+        overwrites_check("NCCL_IB_MERGE_NICS=0", op, 64);
+    }
+    overwrites_check("FERRY_IB_ATOMICS=0", SIGNAL_ADD, 64);
+}
+
 static void gpu_reads_check(const char *settings)
 {
     struct link_end *end = link_with(settings, (struct region_request){0}, true);

@@ -14,6 +14,9 @@
  * here, since a fence would also hold up all later data. A read into them is followed by a flush read on a
  * loopback QP of each port that it may have used.
  *
+ * Two ports of a card need not keep their writes in order. So a stripe waits for a flush of the first QP if
+ * that has written its bytes, and the other QPs flush their own writes.
+ *
  * For a NIC without atomics, an add is a flush read of its word, and then a message to the other daemon.
  */
 #include <stdio.h>
@@ -47,8 +50,23 @@ struct wr_chain {
     struct ibv_sge sges[CHAIN_LENGTH];
 };
 
+static void span_add(struct address_span *span, uint64_t start, uint64_t size)
+{
+    span->start = span->end ? MIN(span->start, start) : start;
+    span->end = MAX(span->end, start + size);
+}
+
+static bool span_overlaps(struct address_span span, uint64_t start, uint64_t size)
+{
+    return span.start < start + size && start < span.end;
+}
+
 void transfers_add(struct verbs_connection *connection, struct net_transfer *transfer)
 {
+    if (!connection->first)
+        connection->adds = (struct address_span){0};
+    if (transfer->signal_op == SIGNAL_ADD)
+        span_add(&connection->adds, transfer->signal.address, 8);
     transfer->next = NULL;
     transfer->scratch[CHAINS_IN_FLIGHT] = 0;
     transfer->scratch[STAGE] = STAGE_NEW;
@@ -206,16 +224,49 @@ void transfer_on_completion(const struct ibv_wc *completion)
 
 /* Striping. */
 
-/* Whether the two transfers must take effect in order. */
-static bool transfers_conflict(const struct net_transfer *one, const struct net_transfer *other)
+static bool transfers_share_order(const struct net_transfer *one, const struct net_transfer *other)
 {
-    if (one->iface != other->iface || one->queue != other->queue || one->rank != other->rank || !one->size)
+    return one->iface == other->iface && one->queue == other->queue && one->rank == other->rank;
+}
+
+static bool covers_signal(const struct net_transfer *transfer, const struct net_transfer *earlier)
+{
+    struct address_span word = {earlier->signal.address, earlier->signal.address + 8};
+    return earlier->signal_op && span_overlaps(word, transfer->remote.address, transfer->size);
+}
+
+/* Whether the two transfers must take effect in order. */
+static bool transfers_conflict(const struct net_transfer *earlier, const struct net_transfer *transfer)
+{
+    if (!transfers_share_order(earlier, transfer))
         return false;
-    bool reads = one->kind == TRANSFER_READ;
-    uint64_t start = reads ? one->local_address : one->remote.address;
-    uint64_t other_start = reads ? other->local_address : other->remote.address;
-    return reads != (other->kind == TRANSFER_READ) ||
-           (start < other_start + other->size && other_start < start + one->size);
+    bool reads = earlier->kind == TRANSFER_READ;
+    uint64_t start = reads ? earlier->local_address : earlier->remote.address;
+    struct address_span data = {start, earlier->size ? start + earlier->size : 0};
+    return covers_signal(transfer, earlier) ||
+           (earlier->size && reads != (transfer->kind == TRANSFER_READ)) ||
+           span_overlaps(data, reads ? transfer->local_address : transfer->remote.address, transfer->size);
+}
+
+static bool spans_ports(const struct verbs_connection *connection)
+{
+    return connection->qps.remote->offer->n_ports > 1 && connection->qps.count > 1;
+}
+
+/* Returns whether the transfer's bytes needed a flush, which it has posted on the first QP. */
+static bool earlier_writes_flush(struct verbs_connection *connection, struct net_transfer *transfer)
+{
+    const struct remote_ref *remote = &transfer->remote;
+    if ((transfer->kind == TRANSFER_WRITE && rkey_unpack(remote->packed_rkey).relaxed) ||
+        (!span_overlaps(connection->unflushed_data, remote->address, transfer->size) &&
+         !span_overlaps(connection->unflushed_signals, remote->address, transfer->size)))
+        return false;
+    struct wr_chain chain;
+    chain_begin(&chain, connection, transfer, 0);
+    chain_add_flush(&chain, remote->address + 1, remote->packed_rkey);
+    chain_post(&chain);
+    connection->unflushed_data = connection->unflushed_signals = (struct address_span){0};
+    return true;
 }
 
 static uint32_t stripe_count(const struct verbs_connection *connection, const struct net_transfer *transfer)
@@ -223,7 +274,6 @@ static uint32_t stripe_count(const struct verbs_connection *connection, const st
     return MAX(MIN(connection->qps.count, transfer->size / STRIPE_BYTES), 1u);
 }
 
-/* A write is also flushed if it takes another port than its signal. */
 static bool stripes_post(struct verbs_connection *connection, struct net_transfer *transfer)
 {
     bool writes = transfer->kind == TRANSFER_WRITE && transfer->size;
@@ -231,19 +281,24 @@ static bool stripes_post(struct verbs_connection *connection, struct net_transfe
     uint32_t count = stripe_count(connection, transfer);
     if (count == 1 && !flushes)
         return true;
-    if (!has_room(connection, 2 * count))
+    if (!has_room(connection, 2 * count) || transfer->scratch[CHAINS_IN_FLIGHT])
         return false;
     for (const struct net_transfer *earlier = connection->first; earlier != transfer; earlier = earlier->next)
         if (transfers_conflict(earlier, transfer))
             return false;
+    if (earlier_writes_flush(connection, transfer))
+        return false;
     uint32_t share = roundup(howmany(transfer->size, count), STRIPE_ALIGNMENT);
     for (uint32_t offset = 0, size; offset < transfer->size; offset += size) {
         struct wr_chain chain;
         size = MIN(share, transfer->size - offset);
-        chain_begin(&chain, connection, transfer, connection->next_qp++ % connection->qps.count);
+        uint32_t qp = connection->next_qp++ % connection->qps.count;
+        chain_begin(&chain, connection, transfer, qp);
         chain_add_range(&chain, offset, size);
-        if (flushes || (writes && chain.remote_port))
+        if (flushes || (writes && qp && spans_ports(connection)))
             chain_add_flush(&chain, transfer->remote.address + offset + size, transfer->remote.packed_rkey);
+        else if (writes && spans_ports(connection))
+            span_add(&connection->unflushed_data, transfer->remote.address + offset, size);
         chain_post(&chain);
     }
     transfer->scratch[STAGE] = STAGE_DATA_SENT;
@@ -266,18 +321,36 @@ static void chain_add_data(struct wr_chain *chain)
     }
 }
 
+/* A QP keeps a read or a write behind earlier writes, but not behind an add. */
+static bool awaits_add(const struct verbs_connection *connection, const struct net_transfer *transfer)
+{
+    if (!transfer->size || !span_overlaps(connection->adds, transfer->remote.address, transfer->size))
+        return false;
+    for (const struct net_transfer *earlier = connection->first; earlier != transfer; earlier = earlier->next)
+        if (earlier->signal_op == SIGNAL_ADD && transfers_share_order(earlier, transfer) &&
+            covers_signal(transfer, earlier))
+            return true;
+    return false;
+}
+
 /* Only plain writes may pass an add that goes as a message. */
 static bool rest_post(struct verbs_connection *connection, struct net_transfer *transfer)
 {
     bool by_message = adds_by_message(transfer);
     if (transfer->scratch[CHAINS_IN_FLIGHT] || !has_room(connection, CHAIN_LENGTH) ||
         (connection->adds_in_flight &&
-         (transfer->kind != TRANSFER_WRITE || (transfer->signal_op && !by_message))))
+         (transfer->kind != TRANSFER_WRITE || (transfer->signal_op && !by_message))) ||
+        awaits_add(connection, transfer))
         return false;
     struct wr_chain chain;
     chain_begin(&chain, connection, transfer, 0);
-    if (transfer->size && transfer->scratch[STAGE] == STAGE_NEW)
+    bool has_data = transfer->size && transfer->scratch[STAGE] == STAGE_NEW;
+    if (has_data)
         chain_add_data(&chain);
+    if (has_data && transfer->kind != TRANSFER_READ && spans_ports(connection))
+        span_add(&connection->unflushed_data, transfer->remote.address, transfer->size);
+    if (transfer->signal_op == SIGNAL_SET && spans_ports(connection))
+        span_add(&connection->unflushed_signals, transfer->signal.address, 8);
     if (transfer->signal_op == SIGNAL_SET)
         chain_add_value(&chain, &transfer->signal, &transfer->signal_value, 8);
     else if (by_message)

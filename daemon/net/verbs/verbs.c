@@ -156,7 +156,8 @@ static struct net_region *verbs_region_open(struct net_iface *iface, const struc
     const struct verbs_domain *domain = iface->domain;
     struct verbs_rkey rkey = {.domain_id = domain->id,
                               .needs_flush = !request->address && !request->ordered,
-                              .takes_atomics = request->address && domain->atomics};
+                              .takes_atomics = request->address && domain->atomics,
+                              .relaxed = request->relaxed};
     bool relaxed = request->relaxed && CONTAINER_OF(iface, struct verbs_iface, net)->relaxes;
     unsigned access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
                       (rkey.takes_atomics ? IBV_ACCESS_REMOTE_ATOMIC : 0) |

@@ -94,7 +94,7 @@ struct verbs_region {
 struct verbs_rkey {
     uint32_t keys[MAX_PORTS];
     uint32_t domain_id;
-    uint8_t needs_flush, takes_atomics, reserved[2];
+    uint8_t needs_flush, takes_atomics, relaxed, reserved;
 };
 
 static_assert(sizeof(struct verbs_rkey) <= PACKED_RKEY_BYTES, "it is packed by a copy");
@@ -193,6 +193,11 @@ bool qp_set_connect_finish(struct qp_set *qps, char *reason);
 
 /* connection.c */
 
+/* Covers some remote addresses, and all between them. It is empty if `end` is 0. */
+struct address_span {
+    uint64_t start, end;
+};
+
 struct verbs_connection {
     LIST_ENTRY(verbs_connection) of_link;
     LIST_ENTRY(verbs_connection) of_comm; /* while `active` */
@@ -219,6 +224,10 @@ struct verbs_connection {
     uint32_t adds_in_flight; /* as messages */
     uint32_t next_qp;
     bool flush_unfenced, signal_unfenced;
+    struct address_span adds; /* of the unfinished transfers */
+
+    /* With several remote ports: what the first QP has written since its last flush. */
+    struct address_span unflushed_data, unflushed_signals;
 };
 
 bool verbs_comm_open(struct net_comm *comm, struct net_iface *iface, char *reason);
