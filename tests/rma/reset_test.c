@@ -31,15 +31,20 @@ static void one_way_body(struct rank *rank)
 {
     struct rma_rank *self = rma_rank_open(rank);
     pid_t daemon = ferryctl_daemon_pid();
+    bool gets = rank->argument;
+    struct wqe get = get_of(1, 8, 0, 8);
+    get.local_key = get.remote_key = KEY_ARENA;
     stderr_capture();
     for (uint64_t round = 1; round <= 40; round++) {
+        self->signals[1] = round;
+        rank_barrier(rank);
         if (rank->index == 0) {
-            writer_post(&self->writer, signal_of(1, 0));
+            writer_post(&self->writer, gets ? get : signal_of(1, 0));
             CHECK_EQ(writer_settle(&self->writer), 0);
         }
         rank_barrier(rank);
+        CHECK(rank->index == gets || self->signals[0] == round);
         if (rank->index == 1) {
-            CHECK_EQ(self->signals[0], round);
             CHECK(round == 40 || connections_reset(daemon, UINT64_MAX) > 0);
         }
         rank_barrier(rank);
@@ -48,6 +53,11 @@ static void one_way_body(struct rank *rank)
 }
 
 TEST_ACROSS(reset, often_spares_an_end_that_only_receives, 2, one_way_body)
+
+Test(reset, often_spares_an_end_that_only_serves_gets)
+{
+    run_tcp(2, one_way_body, "gets");
+}
 
 /*
  * Each round has puts that overwrite each other, gets, and an add with each put. Some go through bounce

@@ -36,6 +36,7 @@ static const char *read_serve(struct tcp_link *link, const struct tcp_frame *fra
     if (!bytes)
         return "a read of memory that was not exported to it";
     link->responses_out++;
+    link->recent_losses = 0;
     tcp_respond(link, bytes, frame->size, hold);
     return NULL;
 }

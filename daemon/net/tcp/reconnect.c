@@ -10,7 +10,7 @@
 #include "daemon/base/thread.h"
 #include "daemon/net/tcp/tcp.h"
 
-/* A link fails after this many losses, each within a second of the last, unless a transfer ends between. */
+/* A link fails after this many losses, each within a second of the last, unless a transfer gets through. */
 enum { MAX_LOSSES = 32, RECENT_MS = 1000 };
 
 /* A stripe's close may overtake the peer's last ack, so this reads once more. */
