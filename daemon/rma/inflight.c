@@ -76,7 +76,6 @@ static void transfer_count(struct rma_queue *queue, struct rma_nic *nic, const s
     bool reads = transfer->kind == TRANSFER_READ;
     queue->byte_budget -= MIN(queue->byte_budget, transfer->size);
     queue->inflight_bytes += transfer->size;
-    queue->inflight_reads += reads;
     queue->signals += transfer->signal_op != SIGNAL_NONE;
     if (link_is_local(queue->link)) {
         queue->local_bytes += transfer->size;
@@ -111,11 +110,11 @@ bool move_advance(struct rma_queue *queue)
     bool reads = move->left && wqe->op == WQE_GET;
     struct transfer_route route;
     struct inflight_op *op;
-    if (!queue->byte_budget || queue->inflight_bytes >= MAX_INFLIGHT_BYTES ||
-        (queue->inflight_reads && !reads) || !route_choose(queue, &route) || !(op = inflight_add(queue)))
+    if (!queue->byte_budget || queue->inflight_bytes >= MAX_INFLIGHT_BYTES || !route_choose(queue, &route) ||
+        !(op = inflight_add(queue)))
         return false;
     bool is_stripe = move->striped && move->left;
-    bool blocked = route.spare || (endpoint->spare_count && stripes_block(queue, wqe->peer));
+    bool blocked = route.spare || stripes_block(queue, wqe->peer, reads);
     op->path = route.path;
     op->spare = (uint8_t)route.spare;
     op->operands = move->operands;
@@ -148,7 +147,7 @@ bool move_advance(struct rma_queue *queue)
         op->state = INFLIGHT_HELD;
     else
         queue->link->transport->post(&route.path->net, transfer);
-    if (endpoint->spare_count)
+    if (reads || queue_may_hold(queue))
         stripes_note(queue, op);
     return true;
 }
@@ -184,7 +183,6 @@ bool inflight_retire(struct rma_queue *queue)
             cpu_change_word(op->word, op->transfer.signal_op, op->transfer.signal_value);
         queue->completed += op->ends_ticket;
         queue->inflight_bytes -= op->transfer.size;
-        queue->inflight_reads -= op->transfer.kind == TRANSFER_READ;
         operands_drop(&op->operands);
     }
     if (first != queue->first && !queue->stopped)

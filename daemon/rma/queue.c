@@ -325,7 +325,7 @@ static bool queue_step(struct rma_queue *queue)
 static bool queue_poll(struct rma_queue *queue)
 {
     int steps = inflight_retire(queue);
-    steps += queue->endpoint->spare_count && stripes_release(queue);
+    steps += queue_may_hold(queue) && stripes_release(queue);
     queue->byte_budget = BYTES_PER_POLL * (1ul + queue->endpoint->spare_count);
     while (!queue->failure && steps < STEPS_PER_POLL && queue_step(queue))
         steps++;

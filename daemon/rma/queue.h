@@ -31,10 +31,10 @@ struct transfer_route {
     const struct rma_import *remote;
 };
 
-/* A queue's unfinished operations, if its rank has spare NICs. They are counted anew in each poll. */
+/* A queue's unfinished operations, while it may have to hold some. They are counted anew in each poll. */
 struct striping {
     uint64_t loads[1 + MAX_SPARES]; /* bytes, by route.spare */
-    uint64_t busy_peers, blocked_peers;
+    uint64_t busy_peers, blocked_peers, read_peers;
 };
 
 /* A posted transfer, or a marker that only takes a place in the order of completion. */
@@ -98,7 +98,6 @@ struct rma_queue {
     uint64_t put_bytes, get_bytes, local_bytes, signals;
     uint64_t byte_budget; /* for this poll */
     uint64_t inflight_bytes;
-    uint32_t inflight_reads;
     uint32_t first, end; /* indices into `ops`, modulo its size */
     struct inflight_op ops[QUEUE_MAX_INFLIGHT];
 };
@@ -159,7 +158,12 @@ void queues_note_break(const struct rma_path *path);
 /* Whether the link has yet to finish a put from the buffers of the rank's application, or a get into them. */
 bool queues_expose(const struct rma_link *link, uint32_t rank);
 
-/* stripe.c, for a rank with spare NICs. */
+/* stripe.c */
+
+static inline bool queue_may_hold(const struct rma_queue *queue)
+{
+    return queue->endpoint->spare_count || queue->striping.blocked_peers || queue->striping.read_peers;
+}
 
 /* Call at the start of a poll. Posts what need be held no longer, and returns whether there was any. */
 bool stripes_release(struct rma_queue *queue);
@@ -168,7 +172,7 @@ bool stripes_release(struct rma_queue *queue);
 bool stripe_choose(struct rma_queue *queue, struct transfer_route *route);
 
 /* Whether a transfer to the rank must be held, if it is to follow all earlier ones. */
-bool stripes_block(const struct rma_queue *queue, uint32_t rank);
+bool stripes_block(const struct rma_queue *queue, uint32_t rank, bool reads);
 
 /* Counts a new operation, unless it has finished. */
 void stripes_note(struct rma_queue *queue, const struct inflight_op *op);

@@ -4,6 +4,8 @@
  * Only a path keeps transfers in order. So whatever must follow a stripe on a spare NIC is *held* until that
  * has landed, and then posted on the rank's own. Meanwhile later stripes go ahead if their key is relaxed.
  * Other keys are striped only by a WQE that is worth waiting for all earlier ones.
+ *
+ * A write is held in the same way behind a read from its rank, so that writes to other ranks go on.
  */
 #include <sys/param.h>
 
@@ -33,6 +35,8 @@ void stripes_note(struct rma_queue *queue, const struct inflight_op *op)
     striping->busy_peers |= bit;
     if (op->spare || op->state != INFLIGHT_PENDING)
         striping->blocked_peers |= bit;
+    if (op->transfer.kind == TRANSFER_READ)
+        striping->read_peers |= bit;
 }
 
 bool stripes_release(struct rma_queue *queue)
@@ -41,7 +45,8 @@ bool stripes_release(struct rma_queue *queue)
     queue->striping = (struct striping){0};
     for (uint32_t at = queue->first; at != queue->end; at++) {
         struct inflight_op *op = &queue->ops[at % QUEUE_MAX_INFLIGHT];
-        if (op->state == INFLIGHT_HELD && !stripes_block(queue, op->transfer.rank) &&
+        if (op->state == INFLIGHT_HELD &&
+            !stripes_block(queue, op->transfer.rank, op->transfer.kind == TRANSFER_READ) &&
             op->path->link->state == LINK_OPEN) {
             op->state = INFLIGHT_PENDING;
             op->path->link->transport->post(&op->path->net, &op->transfer);
@@ -52,9 +57,9 @@ bool stripes_release(struct rma_queue *queue)
     return any;
 }
 
-bool stripes_block(const struct rma_queue *queue, uint32_t rank)
+bool stripes_block(const struct rma_queue *queue, uint32_t rank, bool reads)
 {
-    return queue->striping.blocked_peers & peer_bit(rank);
+    return (queue->striping.blocked_peers | (reads ? 0 : queue->striping.read_peers)) & peer_bit(rank);
 }
 
 /* The peer's memory as the counterpart of a spare NIC reaches it, or NULL if the move cannot use that NIC. */
@@ -101,8 +106,8 @@ bool stripe_choose(struct rma_queue *queue, struct transfer_route *route)
     }
     if (!has_spare && !move->striped)
         return true;
-    if (least >= MAX_LOAD_BYTES ||
-        (!move->striped && !relaxed && striping->busy_peers & peer_bit(queue->wqe.peer)))
+    uint64_t awaited = relaxed ? striping->read_peers : striping->busy_peers;
+    if (least >= MAX_LOAD_BYTES || (!move->striped && awaited & peer_bit(queue->wqe.peer)))
         return false;
     if (best.spare)
         best.path = path_get(queue->endpoint->spares[best.spare - 1].nic, queue->link, best.remote->nic);

@@ -268,3 +268,32 @@ static void stopped_body(struct rank *rank)
 }
 
 TEST_EVERYWHERE(moves, do_not_wait_for_a_stopped_rank, 2, stopped_body)
+
+/* The get stays in flight while rank 1's daemon is stopped. */
+static void past_get_body(struct rank *rank)
+{
+    struct rma_rank *self = rma_rank_open(rank);
+    pid_t daemon = ferryctl_daemon_pid();
+    struct wqe get = get_of(1, 0, 8, 8);
+    get.local_key = get.remote_key = KEY_ARENA;
+    for (uint64_t round = 1; round <= 2; round++) {
+        if (round == 2 && rank->index == 1)
+            daemon_stop(daemon);
+        rank_barrier(rank);
+        for (int peer = 0; rank->index == 0 && peer < 3; peer++)
+            writer_post(&self->writer, peer ? signal_of(peer, 0) : get);
+        if (rank->index == 2)
+            word_await(&self->signals[0], round);
+        rank_barrier(rank);
+        CHECK(round == 1 || rank->index != 1 || !kill(daemon, SIGCONT));
+        CHECK_EQ(writer_settle(&self->writer), 0);
+        rank_barrier(rank);
+    }
+    CHECK_EQ(self->signals[1], rank->index == 0); /* read before the second signal */
+    rma_rank_finish(self);
+}
+
+Test(moves, to_other_ranks_pass_a_get)
+{
+    job_run_on(3, 3, past_get_body, NULL);
+}
