@@ -1,6 +1,7 @@
 /* Chooses how many calls to time, lines the ranks up, and takes the median of the repeats. */
 #include "tests/bench/timing.h"
 
+#include "tests/bench/options.h"
 #include "tests/bench/team.h"
 #include "tests/support/clock.h"
 
@@ -66,7 +67,7 @@ void timing_count_ranks(const struct library *library, ncclComm_t comm)
     ranks_sum(library, comm);
     stream_finish(library, comm);
     device_require(device_download(&sum, (char *)scratch + SUM_OFFSET, sizeof(sum)));
-    if (sum != (float)team.size)
+    if (options.checks && sum != (float)team.size)
         team_fail("%s summed a 1 from each of %d ranks to %g", library->name, team.size, sum);
 }
 

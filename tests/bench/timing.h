@@ -13,7 +13,7 @@ struct timing {
 void *timing_open(void);
 void timing_close(void);
 
-/* Runs a one-element AllReduce to its end, and fails unless that counts the ranks. */
+/* Runs a one-element AllReduce to its end, and unless -c is 0, fails if it miscounts the ranks. */
 void timing_count_ranks(const struct library *library, ncclComm_t comm);
 
 /* Times `enqueue(call)`. With -G the new graph replaces `*graph` once it has been captured, so that buffers
