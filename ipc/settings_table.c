@@ -99,6 +99,8 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
     ROW(FERRY_BACKEND, CHOICE, .words = backends, .fallback = "auto",
         .help = "Where buffers live and collectives run. `auto` takes a GPU runtime that has a device, and `host` "
                 "only where there is no GPU."),
+    ROW(FERRY_CMA, SWITCH, .fallback = "1",
+        .help = "On `host`, whether ranks may read each other's unregistered inputs with `process_vm_readv`."),
     ROW(FERRY_COMM_SECRET, TEXT, .reading = SETTING_READ_ALWAYS, .secret = true,
         .help = "With `NCCL_COMM_ID`, a text that all ranks share and that a rank must know to join."),
     ROW(FERRY_CONNECT_TIMEOUT, SECONDS, .reading = SETTING_READ_UNTIL_INIT, .max = 1000000, .fallback = "30",

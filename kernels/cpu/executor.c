@@ -33,6 +33,7 @@ struct cpu_executor {
     struct cpu_rank rank;
     struct cpu_network network; /* unused on one node */
     struct work *works;
+    uint32_t work_count;
     struct wait_status wait;
     uint64_t *mailboxes; /* for each channel of the collectives */
     uint32_t channel_count;
@@ -89,9 +90,26 @@ void cpu_executor_free(struct cpu_executor *executor)
     free(executor);
 }
 
+void cpu_executor_enable_cma(struct cpu_executor *executor)
+{
+    const struct cpu_environment *environment = &executor->rank.environment;
+
+    cma_enable(&executor->rank.cma, environment->arenas[environment->rank]);
+}
+
 const struct channel_counters *cpu_executor_counters(const struct cpu_executor *executor)
 {
     return executor->rank.counters;
+}
+
+static void channel_open(struct cpu_executor *executor, struct cpu_channel *channel)
+{
+    if (channel->running)
+        return;
+    cpu_task_open(&executor->rank, &channel->task, &executor->works[channel->next], channel->channel);
+    channel->task.offers_cma =
+        cma_suits(&executor->rank.cma, &channel->task.view, executor->works, executor->work_count);
+    channel->running = true;
 }
 
 static void queue_start(struct cpu_executor *executor, uint32_t first)
@@ -109,6 +127,13 @@ static void queue_start(struct cpu_executor *executor, uint32_t first)
         channel->task.mailboxes = work_family(&works[first]) == FAMILY_COLLECTIVE
                                       ? executor->mailboxes + index * team_words
                                       : channel->pair_mailboxes;
+
+        /* A peer that has this rank's send must have its receive too, or it would copy before it sends. */
+        if (work_family(&works[first]) == FAMILY_RECV && !works[first].is_ordered &&
+            works[first].stride >= LONG_MOVE_BYTES && work_has_channel(&works[first], index)) {
+            channel_open(executor, channel);
+            cpu_task_step(&executor->rank, &channel->task);
+        }
     }
 }
 
@@ -116,6 +141,7 @@ void cpu_executor_start(struct cpu_executor *executor, struct work *works, uint3
 {
     struct cpu_network *network = &executor->network;
 
+    executor->work_count = count;
     if (executor->rank.environment.port) {
         struct work_partition partition;
         work_partition_init(works, count, 1, &partition);
@@ -138,13 +164,6 @@ static bool channel_seek(const struct cpu_executor *executor, struct cpu_channel
     return channel->next < channel->end;
 }
 
-static void channel_open(struct cpu_executor *executor, struct cpu_channel *channel)
-{
-    if (!channel->running)
-        cpu_task_open(&executor->rank, &channel->task, &executor->works[channel->next], channel->channel);
-    channel->running = true;
-}
-
 static enum cpu_progress channel_advance(struct cpu_executor *executor, struct cpu_channel *channel)
 {
     enum cpu_progress progress = CPU_STUCK, stepped;
@@ -154,8 +173,12 @@ static enum cpu_progress channel_advance(struct cpu_executor *executor, struct c
         if (ordered && !channel->running && !work_may_start(executor->works, channel->next))
             break;
         channel_open(executor, channel);
-        while ((stepped = cpu_task_step(&executor->rank, &channel->task)) == CPU_MOVED)
+        bool takes_turns = executor->channel_count > 1 && channel->task.task.length >= LONG_MOVE_BYTES;
+        while ((stepped = cpu_task_step(&executor->rank, &channel->task)) == CPU_MOVED) {
             progress = CPU_MOVED;
+            if (takes_turns)
+                return progress;
+        }
         if (stepped != CPU_DONE)
             return stepped == CPU_FAILED ? CPU_FAILED : progress;
         if (ordered)

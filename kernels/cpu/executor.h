@@ -24,10 +24,13 @@ struct cpu_executor;
 struct cpu_executor *cpu_executor_new(const struct cpu_environment *environment);
 void cpu_executor_free(struct cpu_executor *executor);
 
+/* Before its first work. See cma.h. */
+void cpu_executor_enable_cma(struct cpu_executor *executor);
+
 /* `works` is sorted into queues, and is the executor's until a step says CPU_DONE or CPU_FAILED. */
 void cpu_executor_start(struct cpu_executor *executor, struct work *works, uint32_t count);
 
-/* Takes every queue as far as it can go. After CPU_FAILED, the status page has the error word. */
+/* Advances every queue that can go on. After CPU_FAILED, the status page has the error word. */
 enum cpu_progress cpu_executor_step(struct cpu_executor *executor);
 
 /* As a step, but if that is stuck, sleeps until a peer has news, a send may run ahead, or the time is up. */

@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "kernels/cpu/cma.h"
 #include "kernels/cpu/reduce.h"
 
 static void ll_write(char *buffer, const char *data, uint32_t bytes, uint32_t flag)
@@ -65,6 +66,8 @@ static void operand_stage(const struct operand *operand, const char *data, uint3
 static void operands_copy(struct operand *operands, uint32_t count, uint32_t flag)
 {
     for (struct operand *operand = operands; operand < operands + count; operand++) {
+        if ((uintptr_t)operand->source & CMA_ADDRESS)
+            operand->source = operand->target;
         if (operand->staged)
             operand_stage(operand, operand->source, flag);
         operand->staged = NULL;

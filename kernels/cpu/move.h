@@ -7,7 +7,7 @@ void cpu_copy(const struct operand *operand);
 
 /*
  * Makes a move of the current iteration. Returns false, having changed nothing, if LL words from the member
- * *missing have yet to come. `scratch` holds half an LL buffer per member.
+ * *missing have yet to come. It follows cma_read(). `scratch` holds half an LL buffer per member.
  */
 bool cpu_move(const struct task_view *view, const struct progress *progress, const struct move *move,
               char *scratch, uint32_t *missing);

@@ -11,8 +11,6 @@
 #include "kernels/cpu/move.h"
 #include "kernels/net/message.h"
 
-/* Waking takes a fence, which waits for every store to a peer. It is put off past moves shorter than this. */
-enum { LONG_MOVE_BYTES = 8192 };
 enum { CACHE_LINE = 64 };
 
 /* The functions that make and check a word of a header are cheap only where its index is a constant. */
@@ -155,13 +153,18 @@ static void header_send(struct cpu_rank *rank, struct cpu_task *self, uint32_t s
         if ((shareable & BUFFER_BIT(BUFFER_IN + side)) &&
             region_share(rank, task, task->work.regions[side], peer_words[side]))
             self->progress.zero_copy |= BUFFER_BIT(BUFFER_IN + side);
+    uint32_t mapped = self->progress.zero_copy;
+    self->offers_cma = self->offers_cma && !mapped && !self->progress.ahead;
+    if (self->offers_cma)
+        self->progress.zero_copy = BUFFER_BIT(BUFFER_IN);
     own_header_make(self);
 
     EACH_MEMBER (member, task_peers(task)) {
         uint64_t *mailbox = mailbox_to(&self->view, (uint32_t)member), header[HEADER_WORDS];
         memcpy(header, own_mailbox(self), sizeof header);
-        for (uint32_t side = 0; self->progress.zero_copy && side < 2; side++)
-            if (self->progress.zero_copy & BUFFER_BIT(BUFFER_IN + side))
+        header[WORD_IN] |= self->offers_cma ? CMA_ADDRESS : 0;
+        for (uint32_t side = 0; mapped && side < 2; side++)
+            if (mapped & BUFFER_BIT(BUFFER_IN + side))
                 header[WORD_IN + side] =
                     task_header_word(&self->view, &self->progress, WORD_IN + side, peer_words[side][member]);
 #pragma GCC unroll 8
@@ -189,6 +192,8 @@ void cpu_task_open(struct cpu_rank *rank, struct cpu_task *self, const struct wo
                                     task->family == FAMILY_COLLECTIVE ? environment->port : NULL};
     self->progress = (struct progress){0};
     self->move = 0;
+    self->cursor = (struct cma_cursor){0};
+    self->offers_cma = false;
 }
 
 /* Checks the oldest operations that ran ahead, as far as their peers have come. */
@@ -229,16 +234,17 @@ static bool sender_admit(struct cpu_rank *rank, struct cpu_task *self)
 
     if (!task_readers_are_present(&self->view, rank->departed | failed))
         return !task->counters.backlog;
-    self->progress.ahead = task_fits_staging(&self->view);
-    if (self->progress.ahead)
-        return true;
-    if (!task->counters.backlog) {
+    bool fits = task_fits_staging(&self->view);
+    if (!task->counters.backlog && (!fits || self->offers_cma)) {
         own_header_make(self);
         if (!(team_poll(self, task->counters.operations, admission_peers(&self->view)) & POLL_MISSING))
             return true;
     }
-    if (!readers_are_late(rank, self))
+    if ((!fits || self->offers_cma) && !readers_are_late(rank, self))
         return false;
+    self->progress.ahead = fits;
+    if (fits)
+        return true;
     EACH_MEMBER (page, part->used)
         send_buffer_reclaim(&self->view, part, (uint32_t)page);
     self->progress.buffered = send_buffer_take(&self->view, part);
@@ -297,15 +303,15 @@ static enum cpu_progress task_end(struct cpu_rank *rank, struct cpu_task *self)
     }
     if (self->progress.ahead)
         task_release_ahead(rank, self);
-    if (self->progress.zero_copy && task->channel == task->work.first_channel)
+    if (self->progress.zero_copy && !self->offers_cma && task->channel == task->work.first_channel)
         __atomic_store_n(zero_copy, __atomic_load_n(zero_copy, __ATOMIC_RELAXED) + 1, __ATOMIC_RELEASE);
     *self->counters = task->counters = progress_counters(&self->view, &self->progress);
     next_operation_prefetch(self);
     return CPU_DONE;
 }
 
-/* A member that gave up after its header sends no more LL words, and may be long in leaving. */
-static enum cpu_progress ll_inspect(struct cpu_rank *rank, struct cpu_task *self, uint32_t member)
+/* A member that gave up after its header sends no more data, and may be long in leaving. */
+static enum cpu_progress source_inspect(struct cpu_rank *rank, struct cpu_task *self, uint32_t member)
 {
     uint64_t failure =
         word_load(mailbox_at(&self->view, member, self->task.counters.operations) + WORD_FAILURE);
@@ -327,8 +333,13 @@ static enum cpu_progress task_move(struct cpu_rank *rank, struct cpu_task *self)
             continue;
         if (self->task.length >= LONG_MOVE_BYTES)
             cpu_rank_wake_peers(rank);
+        if ((progress->flags & POLL_IN_PLACE) &&
+            !cma_read(&rank->cma, view, progress, move, &self->cursor, &missing)) {
+            rank->to_wake |= 1ull << task_rank_of(&self->task, missing);
+            return source_inspect(rank, self, missing);
+        }
         if (!cpu_move(view, progress, move, rank->scratch, &missing))
-            return ll_inspect(rank, self, missing);
+            return source_inspect(rank, self, missing);
         if (view->schedule->is_ll && move->stages)
             team_wake_later(rank, &self->task);
     }
@@ -413,6 +424,10 @@ static enum cpu_progress task_wait(struct cpu_rank *rank, struct cpu_task *self)
 
 enum cpu_progress cpu_task_step(struct cpu_rank *rank, struct cpu_task *self)
 {
+    if (self->offers_cma && self->progress.zero_copy && cma_serve(&self->view)) {
+        team_wake_later(rank, &self->task);
+        return CPU_MOVED;
+    }
     switch (self->progress.phase) {
     case TASK_MOVING:
         return task_move(rank, self);

@@ -1,9 +1,13 @@
 /* One channel of one work on the CPU, as a state machine. */
 #pragma once
 
+#include "kernels/cpu/cma.h"
 #include "kernels/cpu/executor.h"
 #include "kernels/run_ahead.h"
 #include "kernels/wait_status.h"
+
+/* Before a move this long, a rank first does what its peers may be waiting for, such as waking them. */
+enum { LONG_MOVE_BYTES = 8192 };
 
 /* What the tasks of a rank share. */
 struct cpu_rank {
@@ -14,6 +18,7 @@ struct cpu_rank {
     uint64_t departed;                    /* read before each look at the mailboxes */
     uint64_t to_wake;        /* ranks that may be asleep over something that has now been written */
     uint32_t wake_within_ns; /* lowered by each task that will run ahead once a time is up */
+    struct cma cma;
 };
 
 struct cpu_task {
@@ -23,7 +28,9 @@ struct cpu_task {
     struct channel_counters *counters; /* the rank's own for this channel */
     uint64_t *mailboxes;               /* MAILBOX_WORDS for each member */
     uint32_t waiting_for;              /* a rank, as the status page holds it */
-    uint32_t move;                     /* the next one, if LL words have held it up */
+    uint32_t move;                     /* the next one, if its sources have held it up */
+    struct cma_cursor cursor;
+    bool offers_cma; /* set by the caller of cpu_task_open(); cleared if the input takes another way */
 };
 
 /* Makes `task` a new one. It reads `work` only now. The caller has set `mailboxes`. */

@@ -53,6 +53,8 @@ static ncclResult_t host_open(const struct engine_setup *setup, struct engine **
         free(engine);
         return error_from_errno("cannot allocate an executor");
     }
+    if (setting_int(SETTING_FERRY_CMA))
+        cpu_executor_enable_cma(executor);
     engine->executor = executor;
     engine->status = setup->status;
     engine->queue = setup->queue;
