@@ -8,7 +8,7 @@ $(BUILD)/bin/ferryd: $(call objects,$(filter-out $(CTL_SOURCES),$(call sources,d
 	@mkdir -p $(@D)
 	$(LINK) -o $@ $^ $(DAEMON_LIBS)
 
-$(BUILD)/bin/ferryctl: $(call objects,$(CTL_SOURCES)) $(BUILD)/ipc.a
+$(BUILD)/bin/ferryctl: $(call objects,$(CTL_SOURCES) $(call sources,daemon/diagnosis)) $(BUILD)/ipc.a
 	@mkdir -p $(@D)
 	$(LINK) -o $@ $^ -ljansson -l:libprotobuf-c.a
 

@@ -3,7 +3,7 @@
 
 #include <errno.h>
 
-#include "ipc/status_page.h"
+#include "ipc/records.h"
 
 const char *operation_name(unsigned kind)
 {
@@ -12,6 +12,11 @@ const char *operation_name(unsigned kind)
         "Gather", "Scatter",   "AlltoAll",          "AlltoAllv", "Send",          "Recv",
     };
     return NAME_IN(names, kind);
+}
+
+const char *record_kind_name(unsigned kind)
+{
+    return kind == RECORD_ONE_SIDED ? "OneSided" : operation_name(kind);
 }
 
 const char *type_name(unsigned type)

@@ -6,7 +6,8 @@
 
 #define STATUS_PAGE_VERSION 2
 #define STATUS_MAX_RANKS 131072
-#define STATUS_PAGE_BYTES (4096 + STATUS_MAX_RANKS / 8 * 3)
+#define STATUS_RECORDS_OFFSET (4096 + STATUS_MAX_RANKS / 8 * 3) /* see records.h */
+#define STATUS_PAGE_BYTES (STATUS_RECORDS_OFFSET + 384 * 1024)
 
 enum operation_kind {
     OPERATION_NONE,
@@ -86,7 +87,8 @@ struct status_page {
     uint64_t enqueued;     /* operations, not counting those captured into graphs */
     uint64_t collectives;  /* called or captured, plus one; 0 if they are not counted */
     uint64_t copies_until; /* it may be writing to local peers' windows while `completed` is less */
-    uint64_t reserved1[4];
+    uint64_t launches;     /* eager ones: see records.h */
+    uint64_t reserved1[3];
 
     /* Written by the rank's executor. */
     uint64_t completed;   /* of `enqueued` */
@@ -95,7 +97,8 @@ struct status_page {
     uint64_t held;        /* a kernel of the application's has found a failure, and waits for `error_seen` */
     uint64_t failed_wait; /* as WAIT_OTHER, for a rank that has failed: no other wait may hide that one */
     uint64_t trapped;     /* a failed kernel has waited for FERRY_ERROR_GRACE, and is faulting its stream */
-    uint64_t reserved2[2];
+    uint64_t replays;     /* launches from graphs: see records.h */
+    uint64_t reserved2;
 
     /* Written by the executor once a wait has gone on for long; `waiting.kind` is 0 again when it ends. */
     struct signature waiting;

@@ -4,7 +4,7 @@ HIP_ARCHS ?= gfx90a gfx942 gfx950 gfx1100 gfx1201
 CUDA_ARCHS ?= $(if $(HAVE_CUDA),$(filter 80 90 100 120,$(subst sm_,,$(shell $(NVCC) --list-gpu-code))))
 
 IMAGE_FOLDER := $(BUILD)/gen/images
-IMAGE_SOURCES := $(wildcard kernels/*.h kernels/net/*.h kernels/include/*/*.h kernels/gpu/*.h kernels/gpu/*.cuh) ipc/buffered_sends.h ipc/queue.h ipc/status_page.h ipc/region_table.h
+IMAGE_SOURCES := $(wildcard kernels/*.h kernels/net/*.h kernels/include/*/*.h kernels/gpu/*.h kernels/gpu/*.cuh) ipc/buffered_sends.h ipc/queue.h ipc/records.h ipc/status_page.h ipc/region_table.h
 HIP_IMAGES := $(if $(HAVE_HIP),$(HIP_ARCHS))
 IMAGES := $(if $(HAVE_CUDA),$(IMAGE_FOLDER)/cuda.image) $(HIP_IMAGES:%=$(IMAGE_FOLDER)/hip%.image)
 STAMP_images := $(IMAGES) $(CUDA_ARCHS) $(GPU_PROFILE)

@@ -142,6 +142,7 @@ void local_rank_free(struct local_rank *local_rank)
     table_remove(&local_rank->client->local_ranks, local_rank->id);
     account_refund(&local_rank->client->account, RESOURCE_RANKS, 1);
     munmap(local_rank->status, STATUS_PAGE_BYTES);
+    free(local_rank->timeline);
     free(local_rank->backend);
     free(local_rank->bus_id);
     free(local_rank);

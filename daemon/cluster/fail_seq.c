@@ -23,12 +23,6 @@ static bool has_failed(const struct comm *comm, uint32_t rank)
     return comm->fail_seq.failed && rank < comm->ranks && isset(comm->fail_seq.failed, rank);
 }
 
-/* Converts a rank from a status page, which is a slot unless it has RANK_OF_JOB. */
-static uint32_t job_rank_of(const struct comm *comm, uint32_t rank)
-{
-    return rank & RANK_OF_JOB ? rank & ~RANK_OF_JOB : comm->slots[rank % comm->local_size].rank;
-}
-
 static bool wait_cannot_end(const struct comm *comm, const struct status_page *status, int64_t now)
 {
     const struct fail_seq *fail_seq = &comm->fail_seq;

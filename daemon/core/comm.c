@@ -23,3 +23,8 @@ char *slot_describe_departure(const struct comm *comm, uint32_t index)
                                                             : "left";
     return must_format("rank %u (host %s, pid %d) %s", slot->rank, node.host, slot->pid, verb);
 }
+
+uint32_t job_rank_of(const struct comm *comm, uint32_t rank)
+{
+    return rank & RANK_OF_JOB ? rank & ~RANK_OF_JOB : comm->slots[rank % comm->local_size].rank;
+}

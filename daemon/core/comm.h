@@ -19,6 +19,7 @@ struct local_rank {
     struct status_page *status; /* shared; the client may change it at any time */
     char *backend, *bus_id;
     int device;
+    struct timeline *timeline; /* daemon/recorder; NULL at first */
 
     struct notification node_table; /* queued when a communicator of several nodes forms */
     uint32_t nodes_sent;
@@ -133,3 +134,6 @@ char *slot_describe_departure(const struct comm *comm, uint32_t index);
 
 /* A local rank's rank in the communicator. */
 uint32_t global_rank(const struct local_rank *local_rank);
+
+/* Converts a rank from a status page, which is a slot unless it has RANK_OF_JOB. */
+uint32_t job_rank_of(const struct comm *comm, uint32_t rank);

@@ -112,12 +112,26 @@ struct rma_nic {
 
 /* Links. */
 
+/* What a path has carried, as in a LinkSample. Its worker writes these, and the control thread reads them. */
+struct path_totals {
+    uint64_t bytes, busy, busy_bytes, timed, delay;
+};
+
+struct path_traffic {
+    struct path_totals totals;
+    uint32_t rank, peer;
+    uint32_t posted, large; /* transfers so far, and large ones in flight */
+    int64_t opened, busy_since;
+    struct path_samples *samples; /* the control thread's; NULL at first */
+};
+
 struct rma_path {
     struct net_link net;
     struct rma_link *link;
     struct rma_nic *nic;
     uint32_t remote; /* the index of the NIC at its other end */
     bool closed;
+    struct path_traffic traffic;
     SLIST_ENTRY(rma_path) entry;
 };
 

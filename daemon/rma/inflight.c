@@ -146,7 +146,7 @@ bool move_advance(struct rma_queue *queue)
     if (blocked && !is_stripe)
         op->state = INFLIGHT_HELD;
     else
-        queue->link->transport->post(&route.path->net, transfer);
+        inflight_post(queue, op);
     if (reads || queue_may_hold(queue))
         stripes_note(queue, op);
     return true;
@@ -154,7 +154,10 @@ bool move_advance(struct rma_queue *queue)
 
 void transfer_done(struct net_transfer *transfer)
 {
-    CONTAINER_OF(transfer, struct inflight_op, transfer)->state = INFLIGHT_DONE;
+    struct inflight_op *op = CONTAINER_OF(transfer, struct inflight_op, transfer);
+    op->state = INFLIGHT_DONE;
+    if (op->posted)
+        traffic_note_done(op);
 }
 
 /* Returns whether the cause of a lost transfer is known. It overrides the failure of any later WQE. */

@@ -206,8 +206,10 @@ void link_free(struct rma_link *link)
 {
     if (!link)
         return;
-    for (struct rma_path *path; (path = SLIST_FIRST(&link->paths)); free(path))
+    for (struct rma_path *path; (path = SLIST_FIRST(&link->paths)); free(path)) {
         SLIST_REMOVE_HEAD(&link->paths, entry);
+        free(path->traffic.samples);
+    }
     evbuffer_free(link->control.output);
     free(link->why);
     free(link);

@@ -94,7 +94,8 @@ struct rma_path *path_get(struct rma_nic *nic, struct rma_link *link, uint32_t r
         *path = (struct rma_path){.net = {.events = &path_events, .comm = &nic->net, .node = link->node},
                                   .link = link,
                                   .nic = nic,
-                                  .remote = remote};
+                                  .remote = remote,
+                                  .traffic.opened = monotonic_ns()};
         SLIST_INSERT_HEAD(&link->paths, path, entry);
         must(table_add(&nic->paths, key, path));
     }

@@ -47,6 +47,7 @@ struct inflight_op {
     bool ends_ticket;
     bool droppable; /* see peer_action_for() */
     uint64_t *word; /* of a flush, which gets the transfer's signal on completion */
+    int64_t posted; /* when, if it is timed; else 0 */
 };
 
 /* The initiator's view of a bounce request. It is protected by links_lock(). */
@@ -157,6 +158,12 @@ void queues_note_break(const struct rma_path *path);
 
 /* Whether the link has yet to finish a put from the buffers of the rank's application, or a get into them. */
 bool queues_expose(const struct rma_link *link, uint32_t rank);
+
+/* traffic.c */
+
+/* Hands the operation's transfer to its path's transport. */
+void inflight_post(const struct rma_queue *queue, struct inflight_op *op);
+void traffic_note_done(const struct inflight_op *op);
 
 /* stripe.c */
 

@@ -47,6 +47,15 @@ const char *rma_serve(struct client *client, const Ferry__NetworkCall *message, 
 void rma_report_nics(struct client *viewer, uint64_t cursor);
 void rma_report_queues(struct client *viewer, const struct local_rank *local_rank);
 
+enum { LINK_SAMPLES = 64 };
+
+/* Samples the totals of each pair of NICs that has carried something since the last call. */
+void rma_sample_links(const struct comm *comm);
+
+/* Describes each such pair with its last LINK_SAMPLES samples. A report lasts only for the call. */
+void rma_visit_links(const struct comm *comm, void (*visit)(void *context, Ferry__LinkReport *link),
+                     void *context);
+
 /* Drops a segment's reference to its mapping, if any. */
 struct segment_mapping;
 void mapping_put(struct segment_mapping *mapping);

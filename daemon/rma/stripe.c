@@ -49,7 +49,7 @@ bool stripes_release(struct rma_queue *queue)
             !stripes_block(queue, op->transfer.rank, op->transfer.kind == TRANSFER_READ) &&
             op->path->link->state == LINK_OPEN) {
             op->state = INFLIGHT_PENDING;
-            op->path->link->transport->post(&op->path->net, &op->transfer);
+            inflight_post(queue, op);
             any = true;
         }
         stripes_note(queue, op);

@@ -9,6 +9,7 @@
 enum {
     QUERY_TIMEOUT_MS = 2000,
     BATCH_RANKS = 4096, /* whose reports stay within the viewer's limit on unread replies */
+    BATCH_RANKS_WITH_RECORDS = 8,
 };
 
 struct node_query {
@@ -24,6 +25,7 @@ struct remote_query {
     LIST_HEAD(, node_query) node_queries;
     struct event *deadline;
     uint64_t next;
+    bool with_records;
     uint64_t alias;                 /* of the communicator */
     uint32_t next_node;             /* where the next batch starts, or 0 if there is none */
     struct notification next_batch; /* starts it once the viewer has read the last */
@@ -137,15 +139,16 @@ static void joiner_describe(struct node_report *report, const struct comm *comm,
 /* `cluster` may be NULL. */
 static void batch_start(struct remote_query *query, const struct cluster *cluster)
 {
-    uint32_t other = query->next_node;
-    for (uint32_t ranks = 0; cluster && other < cluster->nodes && ranks < BATCH_RANKS; other++) {
+    uint32_t other = query->next_node, most = query->with_records ? BATCH_RANKS_WITH_RECORDS : BATCH_RANKS;
+    Ferry__PeerHello__Purpose purpose =
+        query->with_records ? FERRY__PEER_HELLO__PURPOSE__RECORDS : FERRY__PEER_HELLO__PURPOSE__QUERY;
+    for (uint32_t ranks = 0; cluster && other < cluster->nodes && ranks < most; other++) {
         if (other == cluster->node)
             continue;
         ranks += cluster->node_info[other].size;
         known_ranks_send(query->viewer, cluster, other);
         if (cluster->node_info[other].live)
-            node_query_start(query,
-                             cluster_connect_request(cluster, other, FERRY__PEER_HELLO__PURPOSE__QUERY));
+            node_query_start(query, cluster_connect_request(cluster, other, purpose));
     }
     query->next_node = cluster && other < cluster->nodes ? other : 0;
     if (LIST_EMPTY(&query->node_queries))
@@ -162,7 +165,7 @@ static bool on_batch_read(struct client *viewer, struct notification *notificati
     return true;
 }
 
-void remote_query_start(struct client *viewer, const struct comm *comm, uint64_t next)
+void remote_query_start(struct client *viewer, const struct comm *comm, bool with_records, uint64_t next)
 {
     struct remote_query *query = viewer->query;
     if (!query) {
@@ -170,6 +173,7 @@ void remote_query_start(struct client *viewer, const struct comm *comm, uint64_t
         *query = (struct remote_query){.viewer = viewer, .deadline = must_event(-1, 0, on_deadline, query)};
     }
     query->next = next;
+    query->with_records = with_records;
     query->alias = comm->alias;
     const void *cursor = NULL;
     for (const Ferry__NodeInfo *joiner; (joiner = root_next_node(comm, &cursor));) {
@@ -201,6 +205,11 @@ void remote_query_forget(struct client *viewer)
     free(query);
 }
 
+static void conn_send_piece(void *conn, Ferry__CommReport *piece)
+{
+    conn_send(conn, PEER_MSG(REPORT, report, piece));
+}
+
 void remote_query_answer(const struct comm *comm, const Ferry__PeerHello *hello, int socket)
 {
     struct node_report report;
@@ -208,9 +217,8 @@ void remote_query_answer(const struct comm *comm, const Ferry__PeerHello *hello,
     const void *cursor = NULL;
     for (const Ferry__NodeInfo *node_info; (node_info = root_next_node(comm, &cursor));) {
         joiner_describe(&report, comm, node_info);
-        conn_send(conn, PEER_MSG(REPORT, report, &report.row));
+        conn_send_piece(conn, &report.row);
     }
-    node_report_local(&report, comm);
-    conn_send(conn, PEER_MSG(REPORT, report, &report.row));
+    node_report_emit(comm, hello->purpose == FERRY__PEER_HELLO__PURPOSE__RECORDS, conn_send_piece, conn);
     conn_close(conn, false);
 }

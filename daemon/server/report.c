@@ -14,7 +14,10 @@
 #include "ipc/monotonic.h"
 #include "ipc/region_table.h"
 
-enum { PAGE_BUFFERS = 120 };
+enum {
+    PAGE_BUFFERS = 120,
+    NODE_RECORDS = 1 << 16, /* which stay well within a viewer's limit on unread replies */
+};
 
 static_assert(PAGE_BUFFERS * (LIMIT_NAME_BYTES + LIMIT_REASON_BYTES + 128) < LIMIT_FRAME_BYTES,
               "a page of buffers fits in a frame");
@@ -160,7 +163,7 @@ static bool slot_is_stopped(const struct rank_slot *slot)
     return slot->local_rank || process_started(slot->pid) == slot->started;
 }
 
-void node_report_local(struct node_report *node_report, const struct comm *comm)
+static void node_report_local(struct node_report *node_report, const struct comm *comm)
 {
     node_report_start(node_report, comm, node.host);
     for (uint32_t at = 0; at < comm->local_size; at++) {
@@ -174,7 +177,16 @@ void node_report_local(struct node_report *node_report, const struct comm *comm)
     }
 }
 
-void report_send_piece(struct client *viewer, Ferry__CommReport *row)
+void node_report_emit(const struct comm *comm, bool with_records, piece_function *emit, void *context)
+{
+    struct node_report local;
+    if (with_records)
+        recorder_report(comm, NODE_RECORDS / MAX(comm->present, 1u), emit, context);
+    node_report_local(&local, comm);
+    emit(context, &local.row);
+}
+
+void report_send_piece(void *viewer, Ferry__CommReport *row)
 {
     Ferry__Report report = FERRY__REPORT__INIT;
     report.has_more = report.more = true;
@@ -193,10 +205,9 @@ static void comms_report(struct client *viewer, const Ferry__Query *query)
         client_reply(viewer, NOTIFICATION(REPORT, report, &(Ferry__Report)FERRY__REPORT__INIT));
         return;
     }
-    struct node_report local;
-    node_report_local(&local, comm);
-    report_send_piece(viewer, &local.row);
-    remote_query_start(viewer, comm, comm->serial + 1);
+    bool with_records = query->subject == FERRY__QUERY__SUBJECT__RECORDS;
+    node_report_emit(comm, with_records, report_send_piece, viewer);
+    remote_query_start(viewer, comm, with_records, comm->serial + 1);
 }
 
 /* The cursor encodes a rank's serial and a row. */
@@ -306,6 +317,7 @@ const char *report_serve(struct client *client, const Ferry__Query *query)
         status_report(client, query);
         return NULL;
     case FERRY__QUERY__SUBJECT__COMMS:
+    case FERRY__QUERY__SUBJECT__RECORDS:
         comms_report(client, query);
         return NULL;
     case FERRY__QUERY__SUBJECT__BUFFERS:

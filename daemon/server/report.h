@@ -3,6 +3,7 @@
 
 #include "daemon/core/comm.h"
 #include "daemon/peer/message.h"
+#include "daemon/recorder/recorder.h"
 
 const char *report_serve(struct client *client, const Ferry__Query *query);
 
@@ -17,16 +18,16 @@ void node_report_start(struct node_report *node_report, const struct comm *comm,
 Ferry__RankReport *node_report_add(struct node_report *node_report, uint32_t rank, int pid,
                                    Ferry__RankReport__State state);
 
-/* Fills in the report with this node's ranks. */
-void node_report_local(struct node_report *node_report, const struct comm *comm);
+/* Emits all of this node's pieces, of which its ranks are the last. */
+void node_report_emit(const struct comm *comm, bool with_records, piece_function *emit, void *context);
 
-/* Sends a report with `more` set. */
-void report_send_piece(struct client *viewer, Ferry__CommReport *row);
+/* Sends a client a report with `more` set. */
+void report_send_piece(void *viewer, Ferry__CommReport *row);
 
 /* remote_query.c: asks a communicator's other nodes about their ranks. */
 
 /* Sends the viewer what is known of other nodes' ranks, then their replies, and then a report with `next`. */
-void remote_query_start(struct client *viewer, const struct comm *comm, uint64_t next);
+void remote_query_start(struct client *viewer, const struct comm *comm, bool with_records, uint64_t next);
 bool remote_query_is_running(const struct client *viewer);
 void remote_query_forget(struct client *viewer);
 

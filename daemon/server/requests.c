@@ -8,6 +8,7 @@
 #include "daemon/bootstrap/shared_node.h"
 #include "daemon/bootstrap/unique_id.h"
 #include "daemon/cluster/allgather.h"
+#include "daemon/recorder/recorder.h"
 #include "daemon/regcache/regions.h"
 #include "daemon/regcache/segments.h"
 #include "daemon/rma/rma.h"
@@ -54,6 +55,7 @@ static const char *request_serve(struct client *client, const Ferry__Request *re
     case FERRY__REQUEST__BODY_FIND_MISSING:
         return missing_serve_query(client, request->find_missing);
     case FERRY__REQUEST__BODY_JOIN:
+        recorder_watch();
         return bootstrap_serve_join(client, request->join, fds);
     case FERRY__REQUEST__BODY_LEAVE:
         guest_note_left(client, request->leave->member_id); /* it may have crossed the move */

@@ -2,6 +2,7 @@
  */
 #pragma once
 
+#include "ipc/records.h"
 #include "kernels/arena.h"
 #include "kernels/work.h"
 
@@ -24,8 +25,9 @@
 struct gpu_counters {
     uint64_t failure; /* the error word of the first task that failed: no later one starts */
     uint64_t replayed, zero_copy;
-    uint64_t finished_blocks;         /* of the eager launch that is running */
-    uint64_t decisions[MAX_CHANNELS]; /* by block: see group.cuh */
+    uint64_t replays, replayed_collectives, replay_ended; /* for their records */
+    uint64_t finished_blocks;                             /* of the eager launch that is running */
+    uint64_t decisions[MAX_CHANNELS];                     /* by block: see group.cuh */
 };
 
 /* Channel c of a queue runs in block first_block + c % blocks, modulo the grid. */
@@ -53,6 +55,12 @@ struct launch_context {
     uint32_t ticks_per_us;
 };
 
+/* What a kernel needs for its record. An eager one uses only `slot`, and a replayed one only the rest. */
+struct launch_record {
+    struct launch_summary summary;
+    uint32_t collectives, slot;
+};
+
 /*
  * A launch's *program* is its works, then its queues, then the works' schedules. It travels as a kernel
  * argument, so a captured launch owns no memory. One that does not fit, or has ordered works, which the
@@ -61,6 +69,7 @@ struct launch_context {
 struct launch {
     struct launch_context context;
     uint64_t completed; /* the status page's count once this launch has ended, or 0 in a graph */
+    struct launch_record record;
     uint32_t work_count;
     uint16_t queue_count, blocks;
     uint32_t queues; /* their offset in the program */

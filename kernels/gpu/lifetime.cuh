@@ -31,21 +31,51 @@ PORTABLE void block_open(Block &block)
     }
 }
 
-/* For one thread, on entry, so that the write to the host is over when the kernel ends. */
+/* For one thread, on entry, so that the writes to the host are over when the kernel ends. */
 template <typename Launch>
-PORTABLE void replay_count(const Launch &launch)
+PORTABLE void entry_record(const Launch &launch)
+{
+    struct status_page *status = launch.context.status;
+    struct gpu_counters *counters = launch.context.counters;
+
+    if (block_index() != 0)
+        return;
+    if (launch.completed) {
+        word_store(&RECORD_AT(status, RING_EAGER, launch.record.slot)->entered, wall_clock());
+        return;
+    }
+    uint64_t number = counters->replays++, ended = counters->replay_ended, summary[2];
+    uint64_t collectives = counters->replayed_collectives += launch.record.collectives;
+    uint64_t replayed = counters->replayed += launch.work_count;
+    struct record *record = RECORD_AT(status, RING_REPLAYS, number);
+
+    __builtin_memcpy(summary, &launch.record.summary, sizeof summary);
+    ll_store((char *)&record->summary, summary[0], summary[1]);
+    ll_store((char *)&record->entered, wall_clock(), collectives);
+    word_store(&RECORD_AT(status, RING_REPLAYS, number - 1)->ended, ended);
+    word_store(&status->replays, number + 1);
+    word_store(&status->replayed, replayed);
+}
+
+/* For one thread of an eager launch's last block, or of each block of a replay: the last to write counts. */
+template <typename Launch>
+PORTABLE void end_record(const Launch &launch)
 {
     const struct launch_context &context = launch.context;
 
-    if (block_index() == 0 && !launch.completed)
-        word_store(&context.status->replayed, context.counters->replayed += launch.work_count);
+    if (!launch.completed) {
+        context.counters->replay_ended = wall_clock();
+        return;
+    }
+    word_store(&RECORD_AT(context.status, RING_EAGER, launch.record.slot)->ended, wall_clock());
+    word_store(&context.status->completed, launch.completed);
 }
 
 /* For one thread. Follows predecessor_await(), and may be repeated. */
 PORTABLE void block_enter(Block &block)
 {
     if (!block.shared.has_entered)
-        replay_count(block.launch);
+        entry_record(block.launch);
     block.shared.has_entered = true;
 }
 
@@ -74,17 +104,15 @@ PORTABLE void completion_count(const struct launch &launch)
 {
     struct gpu_counters *counters = launch.context.counters;
 
-    if (!launch.completed)
-        return;
-    if (launch.blocks > 1) {
+    if (launch.completed && launch.blocks > 1) {
         if (device_add(&counters->finished_blocks, 1) + 1 < launch.blocks)
             return;
         word_store(&counters->finished_blocks, 0);
     }
     /* Different blocks may have copied this count to the host out of order. */
-    if (launch.work_count > 1)
+    if (launch.completed && launch.work_count > 1)
         word_store(&launch.context.status->zero_copy, word_load(&counters->zero_copy));
-    word_store(&launch.context.status->completed, launch.completed);
+    end_record(launch);
 }
 
 PORTABLE void block_close(const Block &block)

@@ -111,7 +111,7 @@ KERNEL(ncclKernel_ferry_one_sided, struct rma_launch)
     const struct launch_context &context = launch.context;
 
     if (thread_index() == 0) {
-        replay_count(launch);
+        entry_record(launch);
         uint64_t gone = 0;
         uint32_t puts = rma_put_count(&launch.round);
         failure = puts ? rma_failure(&launch.round, 0, puts, context.status, &gone) : 0;
@@ -130,7 +130,7 @@ KERNEL(ncclKernel_ferry_one_sided, struct rma_launch)
     if (outcome) {
         failure_publish(context, outcome);
         failure_linger(context);
-    } else if (launch.completed) {
-        word_store(&context.status->completed, launch.completed);
+    } else {
+        end_record(launch);
     }
 }

@@ -10,6 +10,7 @@
 struct rma_launch {
     struct launch_context context;
     uint64_t completed; /* as in struct launch */
+    struct launch_record record;
     uint32_t work_count, blocks;
     struct rma_round round;
 };

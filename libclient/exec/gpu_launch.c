@@ -7,6 +7,7 @@
 
 #include "kernels/task.h"
 #include "libclient/exec/gpu.h"
+#include "libclient/exec/record.h"
 #include "libclient/rpc/network.h"
 #include "libclient/runtime/error.h"
 
@@ -119,17 +120,22 @@ static ncclResult_t batch_launch(const struct batch *batch)
     uint64_t *enqueued = &engine->status->enqueued, before = *enqueued;
 
     launch->completed = engine->capture.active ? 0 : before + batch->work_count;
-    if (launch->completed)
+    launch->record = works_summarise(batch->works, batch->work_count);
+    if (launch->completed) {
+        record_begin(engine->status, &launch->record, false);
         __atomic_store_n(enqueued, launch->completed, __ATOMIC_RELEASE);
+    }
     gpu_share_launched(&engine->share);
 
     ncclResult_t result =
         gpu_launch(engine->program.is_small ? &engine->small : &engine->run, launch->blocks, GPU_THREADS,
                    &engine->arguments, engine->stream, engine->capture.active ? NULL : engine->order.event);
-    if (result != ncclSuccess)
+    if (result != ncclSuccess && launch->completed) {
+        record_cancel(engine->status);
         __atomic_store_n(enqueued, before, __ATOMIC_RELEASE);
-    else if (engine->queue && !engine->capture.active)
+    } else if (engine->queue && launch->completed) {
         queue_ring(engine->queue);
+    }
     return result;
 }
 

@@ -6,6 +6,7 @@
 #include "ipc/monotonic.h"
 #include "kernels/cpu/executor.h"
 #include "libclient/exec/engine.h"
+#include "libclient/exec/record.h"
 #include "libclient/rpc/network.h"
 #include "libclient/runtime/error.h"
 
@@ -96,6 +97,9 @@ static void counter_add(uint64_t *counter, uint64_t amount)
 
 static void batch_start(const struct batch *batch)
 {
+    struct launch_record record = works_summarise(batch->works, batch->work_count);
+
+    record_begin(host_of(batch->engine)->status, &record, true);
     atomic_store_explicit(&host_of(batch->engine)->running, true, memory_order_relaxed);
     counter_add(&host_of(batch->engine)->status->enqueued, batch->work_count);
     cpu_executor_start(host_of(batch->engine)->executor, batch->works, batch->work_count);
@@ -104,10 +108,12 @@ static void batch_start(const struct batch *batch)
 /* Returns whether the batch has ended. */
 static bool batch_note(const struct batch *batch, enum cpu_progress progress)
 {
-    if (progress == CPU_DONE)
+    if (progress == CPU_DONE) {
+        record_end(host_of(batch->engine)->status);
         counter_add(&host_of(batch->engine)->status->completed, batch->work_count);
-    else if (progress != CPU_FAILED)
+    } else if (progress != CPU_FAILED) {
         return false;
+    }
     atomic_store_explicit(&host_of(batch->engine)->running, false, memory_order_release);
     return true;
 }

@@ -3,6 +3,7 @@
 
 #include "kernels/gpu/one_sided.h"
 #include "libclient/exec/gpu.h"
+#include "libclient/exec/record.h"
 #include "libclient/rma/state.h"
 #include "libclient/runtime/error.h"
 
@@ -36,15 +37,19 @@ static ncclResult_t round_launch(struct engine *engine, struct rma_batch *calls)
     round_take(&launch.round, calls);
     launch.work_count = launch.round.count;
     launch.blocks = round_blocks(&launch.round, launch.context.layout.collective.channels);
+    launch.record = round_summarise(&launch.round);
     if (!engine->capture.active) {
+        record_begin(engine->status, &launch.record, false);
         launch.completed = before + launch.work_count;
         __atomic_store_n(enqueued, launch.completed, __ATOMIC_RELEASE);
     }
     copies_note(engine->status, &launch);
     ncclResult_t result = gpu_launch(&calls->rma->kernel, launch.blocks, GPU_THREADS, &launch, engine->stream,
                                      engine->capture.active ? NULL : engine->order.event);
-    if (result != ncclSuccess)
+    if (result != ncclSuccess && launch.completed) {
+        record_cancel(engine->status);
         __atomic_store_n(enqueued, before, __ATOMIC_RELEASE);
+    }
     return result;
 }
 

@@ -4,6 +4,7 @@
 
 #include "ipc/monotonic.h"
 #include "kernels/one_sided_round.h"
+#include "libclient/exec/record.h"
 #include "libclient/rma/backoff.h"
 #include "libclient/rma/state.h"
 #include "libclient/runtime/error.h"
@@ -45,6 +46,8 @@ static bool runner_step(struct runner *runner, struct rma_batch *batch)
 
     if (!round->count) {
         round_take(round, batch);
+        struct launch_record record = round_summarise(round);
+        record_begin(status, &record, true);
         __atomic_fetch_add(&status->enqueued, round->count, __ATOMIC_RELEASE);
         __atomic_store_n(&status->copies_until, UINT64_MAX, __ATOMIC_RELAXED);
         system_fence();
@@ -55,6 +58,7 @@ static bool runner_step(struct runner *runner, struct rma_batch *batch)
     if (runner->cursor.landing && runner->cursor.started != started)
         queue_ring(batch->rma->queue);
     if (done) {
+        record_end(status);
         __atomic_fetch_add(&status->completed, round->count, __ATOMIC_RELEASE);
         round->count = 0;
         runner->cursor = (struct rma_cursor){0};

@@ -2,7 +2,7 @@
 #include <criterion/criterion.h>
 #include <string.h>
 
-#include "daemon/ctl/diagnosis.h"
+#include "daemon/diagnosis/diagnosis.h"
 #include "tests/support/check.h"
 #include "tests/support/random.h"
 

@@ -1,2 +1,2 @@
-$(BUILD)/tests/diagnosis: $(call objects,daemon/ctl/diagnosis.c daemon/ctl/diagnosis_format.c ipc/names.c) | $(FERRY_TREE)
-$(BUILD)/tests/diagnosis: private SUITE_LIBS = $(WITH_LIBFERRY)
+$(BUILD)/tests/diagnosis: $(call objects,$(call sources,daemon/diagnosis) daemon/ctl/query.c) $(BUILD)/ipc.a | $(FERRY_TREE)
+$(BUILD)/tests/diagnosis: private SUITE_LIBS = $(WITH_LIBFERRY) -l:libprotobuf-c.a

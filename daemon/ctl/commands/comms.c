@@ -5,7 +5,7 @@
 #include <sys/param.h>
 
 #include "daemon/ctl/ctl.h"
-#include "daemon/ctl/diagnosis.h"
+#include "daemon/diagnosis/diagnosis.h"
 #include "ipc/names.h"
 
 enum { DEFAULT_STALL_MS = 1000 };

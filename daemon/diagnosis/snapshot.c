@@ -1,5 +1,5 @@
 /* Converts a rank's report into the snapshot that a diagnosis needs. */
-#include "daemon/ctl/diagnosis.h"
+#include "daemon/diagnosis/diagnosis.h"
 
 #include <string.h>
 #include <sys/param.h>

@@ -1,6 +1,6 @@
 /* Finds the cause of a stall. Each waiting rank names one peer that it needs, so following those edges from
  * any stalled rank ends at a true cause: a rank that waits for nobody, or a cycle. */
-#include "daemon/ctl/diagnosis.h"
+#include "daemon/diagnosis/diagnosis.h"
 
 #include <string.h>
 

@@ -3,7 +3,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#include "daemon/ctl/diagnosis.h"
+#include "daemon/diagnosis/diagnosis.h"
 #include "ipc/names.h"
 
 enum { MAX_RUNS = 4, MAX_CYCLE_RANKS = 5, MAX_DEADLOCK_RANKS = 3, SIMILAR_MS = 2000 };

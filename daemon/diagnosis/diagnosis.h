@@ -103,7 +103,7 @@ bool rank_is_stalled(const struct comm_snapshot *snapshot, uint32_t rank);
 /* Whether nothing suggests that the rank has begun the operation of `wait`. */
 bool rank_is_outside(const struct rank_snapshot *state, const struct rank_wait *wait);
 
-/* diagnosis_format.c. Host names are copied unescaped, so the caller must escape the text. */
+/* format.c. Host names are copied unescaped, so the caller must escape the text. */
 
 enum { DIAGNOSIS_TEXT_BYTES = 1536 };
 

@@ -1,0 +1,55 @@
+/* Reads the ranks' records (ipc/records.h), and describes them. A client may write anything there. */
+#pragma once
+
+#include "daemon/core/comm.h"
+#include "ipc/records.h"
+
+/* Takes one piece of a node's report, which lasts only for the call. */
+typedef void piece_function(void *context, Ferry__CommReport *piece);
+
+/* recorder.c */
+
+/* Samples ranks and links from now on, for as long as the node has ranks. */
+void recorder_watch(void);
+
+/* Describes at most that many of each connected rank's latest launches, and the links' latest traffic. */
+void recorder_report(const struct comm *comm, uint32_t most_records, piece_function *emit, void *context);
+
+/* timeline.c */
+
+/* Converts the ticks of a rank's executor to CLOCK_MONOTONIC. */
+struct tick_clock {
+    uint64_t ticks;
+    int64_t ns; /* at `ticks` */
+    double ns_per_tick;
+};
+
+int64_t tick_clock_ns(const struct tick_clock *clock, uint64_t ticks);
+
+/* Adds the records that are new since the last call to the rank's timeline, which free() releases. */
+void timeline_update(struct local_rank *local_rank);
+
+/* These two update the timeline first. */
+
+struct tick_clock timeline_clock(struct local_rank *local_rank);
+
+/* Nanoseconds that the rank has spent in operations. */
+uint64_t timeline_total(struct local_rank *local_rank);
+
+/* ring.c */
+
+/* The latest records of one ring. */
+struct ring_copy {
+    uint64_t first; /* the number of records[0] */
+    uint32_t count;
+    struct record records[RECORD_SLOTS];
+};
+
+/* Copies the records from number `from` on, or those of them that have not been overwritten. */
+void ring_read(const struct status_page *status, enum record_ring ring, uint64_t from,
+               struct ring_copy *copy);
+
+static inline bool record_has_ended(const struct record *record)
+{
+    return record->entered && record->ended >= record->entered;
+}

@@ -1,0 +1,66 @@
+/* Writes the host's part of a launch's record: see ipc/records.h. The caller holds the launch lock. */
+#pragma once
+
+#include <sys/param.h>
+
+#include "ipc/monotonic.h"
+#include "kernels/gpu/launch.h"
+#include "kernels/one_sided.h"
+#include "kernels/task.h"
+
+static inline struct launch_record works_summarise(const struct work *works, uint32_t count)
+{
+    struct launch_record record = {0};
+    const struct work *first = works;
+
+    for (const struct work *work = works; work < works + count; work++) {
+        record.summary.bytes +=
+            work->signature.count * element_bytes((enum element_type)work->signature.type);
+        if (work_family(work) == FAMILY_COLLECTIVE && record.collectives++ == 0)
+            first = work;
+    }
+    record.summary.peer = first->signature.root | (first->is_remote ? RANK_OF_JOB : 0);
+    record.summary.operations = (uint16_t)MIN(count, (uint32_t)UINT16_MAX);
+    record.summary.kind = first->signature.kind;
+    record.summary.type = first->signature.type;
+    return record;
+}
+
+static inline struct launch_record round_summarise(const struct rma_round *round)
+{
+    struct launch_summary summary = {.peer = round->ops[0].peer | RANK_OF_JOB,
+                                     .operations = (uint16_t)round->count,
+                                     .kind = RECORD_ONE_SIDED,
+                                     .type = TYPE_U8};
+
+    for (const struct rma_op *op = round->ops; op < round->ops + round->count; op++)
+        summary.bytes += op->kind == RMA_WAIT ? 0 : op->amount;
+    return (struct launch_record){.summary = summary};
+}
+
+/* Sets launch->slot. A launch that runs on this thread has been entered too. */
+static inline void record_begin(struct status_page *status, struct launch_record *launch, bool entered)
+{
+    uint64_t number = status->launches, now = (uint64_t)monotonic_ns();
+    uint64_t collectives = RECORD_AT(status, RING_EAGER, number - 1)->collectives + launch->collectives;
+
+    launch->slot = number % RECORD_SLOTS;
+    *RECORD_AT(status, RING_EAGER, number) = (struct record){.summary = launch->summary,
+                                                             .entered = entered ? now : 0,
+                                                             .collectives = collectives,
+                                                             .enqueued = now};
+    __atomic_store_n(&status->launches, number + 1, __ATOMIC_RELEASE);
+}
+
+/* For the latest launch, if it could not be enqueued. */
+static inline void record_cancel(struct status_page *status)
+{
+    __atomic_store_n(&status->launches, status->launches - 1, __ATOMIC_RELEASE);
+}
+
+/* For the latest launch, if it ran on this thread. */
+static inline void record_end(struct status_page *status)
+{
+    __atomic_store_n(&RECORD_AT(status, RING_EAGER, status->launches - 1)->ended, (uint64_t)monotonic_ns(),
+                     __ATOMIC_RELAXED);
+}
