@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 
 Call = Callable[[dist.ProcessGroup], object]
-REPEATS = 5
 
 
 def calls_for(size: int, rank: int, count: int) -> dict[str, Call]:
@@ -47,12 +46,15 @@ def seconds(call: Call, group: dist.ProcessGroup, iterations: int) -> float:
     return slowest.item()
 
 
-def cell(call: Call, groups: list[dist.ProcessGroup], budget: float) -> list[float]:
+def cell(call: Call, groups: list[dist.ProcessGroup], options: argparse.Namespace) -> list[float]:
     """Each group's median. They take turns, so that a change in the machine's load reaches both."""
     for group in groups:
         call(group)
-    counts = [max(1, int(budget / REPEATS / seconds(call, group, 1))) for group in groups]
-    repeats = [[seconds(call, group, count) for group, count in zip(groups, counts)] for _ in range(REPEATS)]
+    share = options.budget / options.repeats
+    counts = [max(1, int(share / seconds(call, group, 1))) for group in groups]
+    repeats = [
+        [seconds(call, group, count) for group, count in zip(groups, counts)] for _ in range(options.repeats)
+    ]
     return [statistics.median(times) for times in zip(*repeats)]
 
 
@@ -62,7 +64,7 @@ def table(options: argparse.Namespace, rank: int, count: int) -> None:
     say("| Call | KiB | Ferry, µs | Gloo, µs | Ratio |\n|---|---|---|---|---|")
     for kib in options.kib:
         for name, call in calls_for(kib << 10, rank, count).items():
-            ours, theirs = cell(call, groups, options.budget)
+            ours, theirs = cell(call, groups, options)
             ratios.append(theirs / ours)
             say(f"| {name} | {kib} | {ours * 1e6:.0f} | {theirs * 1e6:.0f} | {theirs / ours:.2f} |")
     say(
@@ -79,6 +81,7 @@ def main() -> None:
         "--kib", type=int, nargs="+", default=[1, 64, 1 << 10, 16 << 10, 256 << 10], help="the sizes"
     )
     parser.add_argument("--budget", type=float, default=0.2, help="seconds to aim at for each figure")
+    parser.add_argument("--repeats", type=int, default=5, choices=range(1, 100), metavar="N")
     options = parser.parse_args()
     for nodes in options.nodes:
         print(f"\n{options.ranks} ranks on {nodes} node(s), PyTorch {torch.__version__}\n", flush=True)
