@@ -36,13 +36,6 @@ void recorder_watch(void)
     timer_ensure(&timer, on_sample, SAMPLE_MS);
 }
 
-struct report_sink {
-    const struct comm *comm;
-    piece_function *emit;
-    void *context;
-    uint32_t links;
-};
-
 static Ferry__CommReport piece_start(const struct comm *comm)
 {
     Ferry__CommReport piece = FERRY__COMM_REPORT__INIT;
@@ -147,12 +140,15 @@ static void merge_start(struct ring_merge *merge, struct local_rank *local_rank,
         merge_take(merge);
 }
 
-static void rank_report(const struct report_sink *sink, struct local_rank *local_rank, uint32_t most_records)
+void recorder_report_rank(struct local_rank *local_rank, uint32_t most_records, piece_function *emit,
+                          void *context)
 {
     static struct ring_merge merge;
     static Ferry__Record rows[PIECE_RECORDS], *list[PIECE_RECORDS];
     Ferry__RankRecords records = FERRY__RANK_RECORDS__INIT;
 
+    if (!local_rank->comm->formed)
+        return;
     merge_start(&merge, local_rank, most_records);
     records.rank = global_rank(local_rank);
     records.records = list;
@@ -162,12 +158,19 @@ static void rank_report(const struct report_sink *sink, struct local_rank *local
             list[records.n_records] = &rows[records.n_records];
             records.n_records++;
         }
-        Ferry__CommReport piece = piece_start(sink->comm);
+        Ferry__CommReport piece = piece_start(local_rank->comm);
         piece.n_records = 1;
         piece.records = &(Ferry__RankRecords *){&records};
-        sink->emit(sink->context, &piece);
+        emit(context, &piece);
     }
 }
+
+struct report_sink {
+    const struct comm *comm;
+    piece_function *emit;
+    void *context;
+    uint32_t links;
+};
 
 static void link_report(void *context, Ferry__LinkReport *link)
 {
@@ -180,15 +183,8 @@ static void link_report(void *context, Ferry__LinkReport *link)
         sink->emit(sink->context, &piece);
 }
 
-void recorder_report(const struct comm *comm, uint32_t most_records, piece_function *emit, void *context)
+void recorder_report_links(const struct comm *comm, piece_function *emit, void *context)
 {
-    struct report_sink sink = {comm, emit, context, 0};
-    struct local_rank *local_rank;
-
-    if (!comm->formed)
-        return;
-    COMM_EACH_LOCAL_RANK (comm, local_rank)
-        rank_report(&sink, local_rank, most_records);
     rma_sample_links(comm);
-    rma_visit_links(comm, link_report, &sink);
+    rma_visit_links(comm, link_report, &(struct report_sink){comm, emit, context, 0});
 }

@@ -12,8 +12,12 @@ typedef void piece_function(void *context, Ferry__CommReport *piece);
 /* Samples ranks and links from now on, for as long as the node has ranks. */
 void recorder_watch(void);
 
-/* Describes at most that many of each connected rank's latest launches, and the links' latest traffic. */
-void recorder_report(const struct comm *comm, uint32_t most_records, piece_function *emit, void *context);
+/* Describes at most that many of the rank's latest launches. */
+void recorder_report_rank(struct local_rank *local_rank, uint32_t most_records, piece_function *emit,
+                          void *context);
+
+/* Describes the latest traffic from this node's NICs. */
+void recorder_report_links(const struct comm *comm, piece_function *emit, void *context);
 
 /* timeline.c */
 

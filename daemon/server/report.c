@@ -163,7 +163,7 @@ static bool slot_is_stopped(const struct rank_slot *slot)
     return slot->local_rank || process_started(slot->pid) == slot->started;
 }
 
-static void node_report_local(struct node_report *node_report, const struct comm *comm)
+void node_report_local(struct node_report *node_report, const struct comm *comm)
 {
     node_report_start(node_report, comm, node.host);
     for (uint32_t at = 0; at < comm->local_size; at++) {
@@ -180,8 +180,12 @@ static void node_report_local(struct node_report *node_report, const struct comm
 void node_report_emit(const struct comm *comm, bool with_records, piece_function *emit, void *context)
 {
     struct node_report local;
-    if (with_records)
-        recorder_report(comm, NODE_RECORDS / MAX(comm->present, 1u), emit, context);
+    struct local_rank *local_rank;
+    if (with_records) {
+        COMM_EACH_LOCAL_RANK (comm, local_rank)
+            recorder_report_rank(local_rank, NODE_RECORDS / comm->present, emit, context);
+        recorder_report_links(comm, emit, context);
+    }
     node_report_local(&local, comm);
     emit(context, &local.row);
 }

@@ -18,6 +18,9 @@ void node_report_start(struct node_report *node_report, const struct comm *comm,
 Ferry__RankReport *node_report_add(struct node_report *node_report, uint32_t rank, int pid,
                                    Ferry__RankReport__State state);
 
+/* Fills in the report with this node's ranks. */
+void node_report_local(struct node_report *node_report, const struct comm *comm);
+
 /* Emits all of this node's pieces, of which its ranks are the last. */
 void node_report_emit(const struct comm *comm, bool with_records, piece_function *emit, void *context);
 
