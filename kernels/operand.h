@@ -95,7 +95,8 @@ PORTABLE uint64_t location_net(const struct task_view *view, struct block_ref at
     uint32_t parity = ((task->counters.parities >> at.exchange) + position.chunk) & 1;
 
     return network_buffer(&view->port->layout, task->channel, parity) + (uint64_t)at.block * NET_REGION_UNIT +
-           (uint64_t)(at.cell + position.row) * task->work.net_cell * (at.wide ? task->work.widening : 1);
+           (uint64_t)(at.cell + position.row * (at.holder + 1)) * task->work.net_cell *
+               (at.wide ? task->work.widening : 1);
 }
 
 /* The offset in one of the caller's buffers. */
@@ -103,6 +104,22 @@ PORTABLE uint64_t location_offset(const struct task_view *view, struct block_ref
 {
     uint32_t block = view->port && at.listed ? view->port->topology.order[at.block + position.row] : at.block;
     return block * view->task->work.stride + view->task->begin + position.done;
+}
+
+PORTABLE bool location_is_direct(const struct task_view *view, struct block_ref at)
+{
+    return view->port && (view->task->work.direct & BUFFER_BIT(at.direct));
+}
+
+/* The offset in the caller's buffer that a region stands for. Its cells are the blocks of this rail's ranks
+ * if it is `listed`, and otherwise make up a chunk of the rail's slice. */
+PORTABLE uint64_t location_direct(const struct task_view *view, struct block_ref at, struct position position)
+{
+    const struct task *task = view->task;
+    uint64_t within = at.listed ? 0 : (uint64_t)at.cell * task->work.net_cell;
+
+    at.block = at.listed ? task->me * view->port->topology.nodes + at.cell + at.skips : task->me;
+    return location_offset(view, at, position) + within;
 }
 
 /* An input in the send buffer at `offset` has only this channel's span of each block. */
@@ -117,6 +134,8 @@ PORTABLE char *location_own(const struct task_view *view, struct block_ref at, s
 {
     const struct work *work = &view->task->work;
 
+    if (location_is_direct(view, at))
+        return (char *)(at.direct == BUFFER_IN ? work->in : work->out) + location_direct(view, at, position);
     if (view->port && at.buffer == BUFFER_NET)
         return view->port->pool + location_net(view, at, position);
     const char *buffer = at.buffer == BUFFER_IN ? work->in : at.buffer == BUFFER_OUT ? work->out : work->bias;
@@ -163,15 +182,29 @@ PORTABLE void operand_find_staged(const struct task_view *view, const struct pro
     }
 }
 
-/* The bytes of elements in an operand's chunk. */
-PORTABLE uint32_t operand_bytes(const struct task *task, const struct progress *progress,
+/* The bytes of elements in a chunk of block `slice`. */
+PORTABLE uint32_t chunk_bytes(const struct task *task, const struct progress *progress, uint32_t slice,
+                              uint64_t done)
+{
+    uint64_t start = least(slice * task->work.stride + task->begin + done, task->work.total);
+    return (uint32_t)least(least(progress->chunk, task->length - done), task->work.total - start);
+}
+
+/* How much of a run that begins `before` bytes into a chunk lies within it. */
+PORTABLE uint32_t run_bytes(uint32_t chunk, uint32_t before, uint32_t run)
+{
+    return (uint32_t)least(run, chunk - least(chunk, before));
+}
+
+PORTABLE uint32_t operand_bytes(const struct task_view *view, const struct progress *progress,
                                 const struct schedule_operand *entry, uint64_t done)
 {
-    uint64_t start = least(entry->slice * task->work.stride + task->begin + done, task->work.total);
+    uint32_t chunk = chunk_bytes(view->task, progress, entry->slice, done);
+    uint32_t run = entry->cells * view->task->work.net_cell;
 
-    if (entry->is_run)
-        return entry->cells * task->work.net_cell;
-    return (uint32_t)least(least(progress->chunk, task->length - done), task->work.total - start);
+    if (!view->port || !entry->is_run)
+        return chunk;
+    return entry->piece ? run_bytes(chunk, (entry->piece - 1) * run, run) : run;
 }
 
 /* `iteration` is the current one, or during a wait that is not the first, the next. */
@@ -190,7 +223,7 @@ PORTABLE struct operand operand_resolve(const struct task_view *view, const stru
     if (!lag_is_active(view, progress, iteration, entry->lag) || entry->when == excluded ||
         row >= entry->cells)
         return none;
-    operand.bytes = operand_bytes(task, progress, entry, position.done);
+    operand.bytes = operand_bytes(view, progress, entry, position.done);
     if (operand.bytes == 0)
         return none;
     operand_find_source(view, progress, entry->source, position, &operand);

@@ -41,13 +41,15 @@ enum buffer {
 struct block_ref {
     uint32_t block : 20; /* of BUFFER_NET: the region's offset in NET_REGION_UNITs */
     uint32_t member : 6; /* a source's owner, or the reader of what is staged */
-    uint32_t holder : 6; /* whose staging buffer has it */
+    uint32_t holder : 6; /* whose staging buffer has it; of BUFFER_NET: the cells between its rows */
     uint32_t cell : 20;  /* of that staging buffer, or of the region */
     uint32_t buffer : 3;
     uint32_t listed : 1;   /* `block` indexes the topology's `order` */
     uint32_t exchange : 4; /* of BUFFER_NET: whose parity chooses between the region's two copies */
     uint32_t wide : 1;     /* of BUFFER_NET: it holds partial results, which may be wider than the elements */
-    uint32_t reserved : 3;
+    uint32_t direct
+        : 2; /* of BUFFER_NET: the caller's buffer that it stands for, if any; see location_direct() */
+    uint32_t skips : 1; /* and there, it comes after a block that has no cell */
 };
 
 enum operand_condition { WHEN_ALWAYS, WHEN_INPUT_STAGED, WHEN_INPUT_ZERO_COPY };
@@ -62,7 +64,8 @@ struct schedule_operand {
     uint32_t is_run : 1;  /* `cells` adjacent cells */
     uint32_t when : 2;    /* enum operand_condition */
     uint32_t is_copy : 1;
-    uint32_t reserved : 8;
+    uint32_t piece : 4; /* if not 0, the run is this one of a chunk's equal pieces, and ends with the chunk */
+    uint32_t reserved : 4;
 };
 
 enum move_kind {

@@ -27,8 +27,14 @@ struct schedule;
 struct work {
     const char *in;
     char *out;
-    const char *bias;
-    uint64_t scalar;             /* REDUCE_PREMUL_SUM: its bits, or their address */
+    union {
+        const char *bias;
+        uint64_t net_out; /* if `direct` has the output: its NET_ADDRESS() */
+    };
+    union {
+        uint64_t scalar; /* REDUCE_PREMUL_SUM: its bits, or their address */
+        uint64_t net_in;
+    };
     struct region_id regions[2]; /* that hold `in` and `out` */
 
     struct signature signature; /* a send or a receive counts bytes */
@@ -59,6 +65,7 @@ struct work {
     uint8_t is_part : 1;   /* a transfer that carries a block of the collective called just before it */
     uint8_t is_ordered : 1; /* some works of its group depend on each other, so the last three fields apply */
     uint8_t may_differ : 1; /* a transfer whose other end may have another size */
+    uint8_t direct;         /* BUFFER_BITs of a collective that the network reads or writes in place */
     uint32_t queue_end;     /* the index after this queue's last work */
 
     /* See dependency.h. The first two are the index of a collective plus one, or 0. */

@@ -385,6 +385,7 @@ static enum cpu_progress task_post(struct cpu_rank *rank, struct cpu_task *self)
     for (uint32_t index = 0; index < range.count; index++)
         message_post(view, &self->progress, schedule_messages(view->schedule) + range.first + index,
                      ticket + index);
+    self->until = messages_until(view, ticket, range);
     self->progress.phase = TASK_WAITING;
     return CPU_MOVED;
 }
@@ -410,7 +411,9 @@ static enum cpu_progress task_wait(struct cpu_rank *rank, struct cpu_task *self)
     uint64_t peers = progress_peers(view, progress);
     uint32_t flags = team_poll(self, self->task.counters.operations, peers);
 
-    if (view->port && ((flags & POLL_UNSATISFIED) || !replies_take(view, progress)))
+    if (view->port &&
+        ((flags & POLL_UNSATISFIED) || (self->until && !port_has_completed(view->port, self->until)) ||
+         !replies_take(view, progress)))
         return messages_inspect(rank, self);
     if (flags & POLL_UNSATISFIED)
         return team_inspect(rank, self, peers, flags);

@@ -27,6 +27,7 @@ struct cpu_task {
     struct task_view view;
     struct channel_counters *counters; /* the rank's own for this channel */
     uint64_t *mailboxes;               /* MAILBOX_WORDS for each member */
+    uint64_t until;                    /* see messages_until() */
     uint32_t waiting_for;              /* a rank, as the status page holds it */
     uint32_t move;                     /* the next one, if its sources have held it up */
     struct cma_cursor cursor;

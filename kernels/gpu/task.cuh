@@ -12,6 +12,7 @@
 #include "kernels/profile.h"
 
 constexpr uint32_t MESSAGE_THREAD = 4 * GROUP_THREADS;
+constexpr uint32_t LANDING_THREAD = 3 * GROUP_THREADS; /* waits for a direct task's own puts */
 
 /* Signals of messages are in host memory, where a poll takes longer. */
 constexpr uint32_t MESSAGE_POLLS = 256;
@@ -152,9 +153,19 @@ PORTABLE uint64_t *thread_reply(const struct task_view &view, const struct progr
     if (!view.port || index >= view.schedule->message_count)
         return nullptr;
     const struct message *message = schedule_messages(view.schedule) + index;
-    return lag_is_active(&view, &progress, progress.iteration, message->lag)
-               ? message_reply(&view, &progress, message)
-               : nullptr;
+    return message_is_active(&view, &progress, message) ? message_reply(&view, &progress, message) : nullptr;
+}
+
+/* For one thread, once the iteration's messages have been posted. */
+PORTABLE uint32_t landing_poll(Block &block, const struct progress &progress, uint32_t polls)
+{
+    const struct task_view view = block_view(block);
+    uint64_t until = messages_until(&view, block.shared.ticket, messages_active(&view, &progress));
+
+    while (until && !port_has_completed(view.port, until))
+        if (!--polls)
+            return POLL_MISSING;
+    return 0;
 }
 
 PORTABLE uint32_t reply_poll(const struct task_view &view, const uint64_t *reply, uint32_t polls)
@@ -187,6 +198,8 @@ PORTABLE Outcome task_wait(Block &block, ResumeState &state, bool alone, uint32_
         flags = team_poll(block, view.task->counters.operations, peers, polls);
         if (reply)
             flags |= reply_poll(view, reply, polls);
+        if (view.port && thread_index() == LANDING_THREAD && view.task->work.direct)
+            flags |= landing_poll(block, progress, polls);
         flags = block_vote(block, flags);
         if (progress.phase == TASK_WAITING && !(flags & POLL_UNSATISFIED))
             break;

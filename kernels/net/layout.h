@@ -2,7 +2,7 @@
  * Where the ranks of a job are, and the layout of a network arena: the memory that a rank shares with its
  * daemon, and that ranks of other nodes put into.
  *
- *   channel mailboxes   signals of the collectives, and notices of failure
+ *   channel mailboxes   signals and grants of the collectives, and notices of failure
  *   the rest            sends and receives: see p2p_layout.h
  *
  * The *pool* has a key of its own, as it may be in device memory: two network buffers for each channel of the
@@ -13,6 +13,7 @@
  */
 #pragma once
 
+#include "ipc/queue.h"
 #include "ipc/status_page.h"
 #include "kernels/arena.h"
 #include "kernels/net/p2p_layout.h"
@@ -20,8 +21,20 @@
 #define MAX_PARTNERS 52
 #define NO_PARTNER UINT32_MAX
 
+/* Where a registered buffer is, for the daemons: its region's key and an offset. It is never 0. */
+#define NET_ADDRESS_UNIT 16
+#define NET_ADDRESS_BITS 34
+#define NET_ADDRESS(key, offset) ((uint64_t)(key) << NET_ADDRESS_BITS | ((offset) / NET_ADDRESS_UNIT + 1))
+#define NET_ADDRESS_FITS(offset)                                                                             \
+    ((offset) % NET_ADDRESS_UNIT == 0 && !(NET_ADDRESS(0, offset) >> NET_ADDRESS_BITS))
+#define NET_ADDRESS_KEY(word) (KEY_OF_REGION | (uint32_t)((word) >> NET_ADDRESS_BITS))
+#define NET_ADDRESS_OFFSET(word) ((((word) & ((1ull << NET_ADDRESS_BITS) - 1)) - 1) * NET_ADDRESS_UNIT)
+
+static_assert(KEY_OF_REGION == 1ull << (64 - NET_ADDRESS_BITS),
+              "only the bit that all such keys have is lost");
+
 /* Two partners may exchange messages in each of these at once. */
-enum net_phase { NET_UP, NET_DOWN, NET_HOP, NET_PHASES };
+enum net_phase { NET_UP, NET_DOWN, NET_HOP, NET_GRANT, NET_PHASES };
 
 struct topology {
     uint32_t ranks, nodes;
@@ -48,7 +61,7 @@ struct notice {
 struct channel_mailbox {
     uint64_t signals[NET_PHASES][2][MAX_PARTNERS]; /* by phase, parity and partner: the sender's call */
     uint64_t noticed[MAX_PARTNERS];
-    uint64_t reserved[12];
+    uint64_t grants[MAX_PARTNERS]; /* the NET_ADDRESS() of each partner's output, or 0 */
     struct notice notices[MAX_PARTNERS];
     struct notice outgoing;
 };

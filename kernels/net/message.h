@@ -7,6 +7,10 @@
  * A message's signal is its sender's call. A rank that waits has sent its own message, so either its partner
  * sees a call that is not its own, or that partner waits at an earlier step. Hence nobody finishes a call
  * that another makes differently. A channel that fails sends a notice to all its partners and to its node.
+ *
+ * In a large call, some regions stand for the caller's buffers, and each rank uses those *directly* that its
+ * daemon reaches. The first messages then *grant* the output, or say that there is none to put into. Such a
+ * rank also waits for its own puts to land, since it may next overwrite their source or return it.
  */
 #pragma once
 
@@ -52,6 +56,20 @@ struct message_range {
     uint32_t first, count;
 };
 
+/* A grant goes only with the first chunk. */
+PORTABLE bool message_has_chunk(const struct task_view *view, const struct progress *progress,
+                                const struct message *message, uint32_t chunk)
+{
+    return progress_has_chunk(progress, view->task, chunk) & ((chunk == 0) | (message->phase != NET_GRANT));
+}
+
+PORTABLE bool message_is_active(const struct task_view *view, const struct progress *progress,
+                                const struct message *message)
+{
+    return message->lag <= progress->iteration &&
+           message_has_chunk(view, progress, message, progress->iteration - message->lag);
+}
+
 PORTABLE struct message_range messages_active(const struct task_view *view, const struct progress *progress)
 {
     const struct message *messages = schedule_messages(view->schedule);
@@ -60,7 +78,7 @@ PORTABLE struct message_range messages_active(const struct task_view *view, cons
     for (uint32_t index = 0; index < view->schedule->message_count; index++) {
         if (messages[index].lag > progress->iteration)
             break;
-        if (progress_has_chunk(progress, view->task, progress->iteration - messages[index].lag))
+        if (message_is_active(view, progress, messages + index))
             range.count++;
         else
             range.first++;
@@ -75,23 +93,60 @@ PORTABLE uint64_t *message_words(const struct task_view *view, const struct mess
     return channel_mailbox(view)->signals[message->phase][parity];
 }
 
+/* One that may touch a caller's buffer has no padding. */
+PORTABLE uint64_t message_bytes(const struct task_view *view, const struct progress *progress,
+                                const struct message *message, uint64_t done)
+{
+    const struct task *task = view->task;
+    const struct block_ref from = message->from;
+    uint32_t bytes = message->cells * task->work.net_cell;
+
+    if (from.direct)
+        bytes = run_bytes(chunk_bytes(task, progress, from.listed ? 0 : task->me, done),
+                          from.listed ? 0 : from.cell * task->work.net_cell, bytes);
+    return (uint64_t)bytes * (from.wide ? task->work.widening : 1);
+}
+
 PORTABLE void message_post(const struct task_view *view, const struct progress *progress,
                            const struct message *message, uint64_t ticket)
 {
     const struct work *work = &view->task->work;
-    const struct position position = {progress->iteration - message->lag, 0, 0};
-    const struct put put = {
-        view->port->topology.partners[message->partner],
-        KEY_POOL,
-        KEY_POOL,
-        location_net(view, message->from, position),
-        location_net(view, message->to, position),
-        (uint64_t)message->cells * work->net_cell * (message->from.wide ? work->widening : 1),
-        port_offset(view->port, message_words(view, message, position.chunk) +
-                                    view->port->topology.places[message->partner]),
-        message_signal(view),
-    };
-    port_write(view->port, &put, WQE_PUT, KEY_ARENA, ticket);
+    const struct port *port = view->port;
+    const uint64_t *grants = channel_mailbox(view)->grants;
+    uint32_t chunk = progress->iteration - message->lag, place = port->topology.places[message->partner];
+    const struct position position = {chunk, 0, (uint64_t)chunk * progress->chunk};
+    uint64_t grant = message->to.direct ? word_load(grants + message->partner) : 0;
+    struct put put = {port->topology.partners[message->partner],
+                      KEY_POOL,
+                      KEY_POOL,
+                      location_net(view, message->from, position),
+                      location_net(view, message->to, position),
+                      message_bytes(view, progress, message, position.done),
+                      port_offset(port, message_words(view, message, chunk) + place),
+                      message_signal(view)};
+
+    if (location_is_direct(view, message->from)) {
+        uint64_t own = message->from.direct == BUFFER_IN ? work->net_in : work->net_out;
+        put.from_key = NET_ADDRESS_KEY(own);
+        put.from = NET_ADDRESS_OFFSET(own) + location_direct(view, message->from, position);
+    }
+    if (grant) {
+        put.to_key = NET_ADDRESS_KEY(grant);
+        put.to = NET_ADDRESS_OFFSET(grant) + location_direct(view, message->to, position);
+    }
+    if (message->phase == NET_GRANT) {
+        put.to_key = KEY_ARENA;
+        put.from = work->direct & BUFFER_BIT(BUFFER_OUT) ? work->net_out : 0;
+        put.to = port_offset(port, grants + place);
+        put.bytes = sizeof *grants;
+    }
+    port_write(port, &put, message->phase == NET_GRANT ? WQE_PUT_VALUE : WQE_PUT, KEY_ARENA, ticket);
+}
+
+/* What the queue's `completed` must reach before the task goes on, once it has posted those messages. */
+PORTABLE uint64_t messages_until(const struct task_view *view, uint64_t ticket, struct message_range range)
+{
+    return view->task->work.direct && range.count ? ticket + range.count : 0;
 }
 
 /* Where the message that comes back is signalled. Once all have come, the rank passes each to port_consume().
@@ -110,10 +165,9 @@ PORTABLE struct notice *local_notice(const struct task_view *view, uint32_t writ
 }
 
 /*
- * The last barrier follows all messages, so while there are any, every member is still needed. A cause that
- * says more replaces one that says less: a rank that found a mismatch may have left since.
+ * A cause that says more replaces one that says less: a rank that found a mismatch may have left since.
  */
-PORTABLE void node_inspect(const struct task_view *view, uint64_t departed, bool has_messages,
+PORTABLE void node_inspect(const struct task_view *view, uint64_t departed, bool needs_all,
                            struct notice *notice, uint32_t *waiting_for)
 {
     const struct task *task = view->task;
@@ -134,7 +188,7 @@ PORTABLE void node_inspect(const struct task_view *view, uint64_t departed, bool
         if (mailbox[WORD_FAILURE]) {
             system_fence();
             notice_copy(notice, local_notice(view, member, task->me));
-        } else if ((missing || has_messages) && (departed >> member & 1) && !notice->failure) {
+        } else if ((missing || needs_all) && (departed >> member & 1) && !notice->failure) {
             notice_of_failure(notice, view->port, failure_of_departure(view->port->status, member));
         }
     }
@@ -171,7 +225,7 @@ PORTABLE void replies_inspect(const struct task_view *view, const struct progres
         const struct message *message = schedule_messages(view->schedule) + index;
         uint32_t chunk = progress->iteration - (uint32_t)least(message->lag, progress->iteration);
         uint32_t rank = view->port->topology.partners[message->partner];
-        if (!progress_has_chunk(progress, view->task, chunk))
+        if (!message_has_chunk(view, progress, message, chunk))
             break;
         uint64_t departure = port_departure(view->port, rank);
         if (word_load(message_words(view, message, chunk) + message->partner))
@@ -195,7 +249,11 @@ PORTABLE bool messages_are_lost(const struct task_view *view, const struct progr
     notice->failure = 0;
     *waiting_for = view->task->me;
     replies_inspect(view, progress, notice, waiting_for);
-    node_inspect(view, departed, messages_active(view, progress).count, notice, waiting_for);
+    /* Where the last stage has a barrier, that follows all messages, so no member can have finished. */
+    node_inspect(view, departed,
+                 messages_active(view, progress).count &&
+                     view->schedule->barrier_lags << 1 >> view->schedule->depth,
+                 notice, waiting_for);
     for (uint32_t partner = 0; partner < topology->partner_count; partner++)
         if (topology->partners[partner] != NO_PARTNER && FAILURE_CAUSE(notice->failure) != FAILURE_MISMATCH)
             partner_inspect(view, partner, notice);

@@ -176,14 +176,6 @@ PORTABLE uint64_t p2p_op_chunk_bytes(const struct p2p_op *op)
     return least(op->transfer->bytes - op->transfer->moved, op->layout->slot_bytes);
 }
 
-PORTABLE bool port_has_completed(const struct port *port, uint64_t until)
-{
-    if (poll_load(&port->queue->completed) < until)
-        return false;
-    poll_acquire();
-    return true;
-}
-
 PORTABLE uint32_t lowest_bit(uint64_t bits)
 {
     uint32_t index = 0;

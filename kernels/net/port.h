@@ -52,6 +52,14 @@ PORTABLE bool port_reserve(const struct port *port, uint32_t count, uint64_t *fi
     return false;
 }
 
+PORTABLE bool port_has_completed(const struct port *port, uint64_t until)
+{
+    if (poll_load(&port->queue->completed) < until)
+        return false;
+    poll_acquire();
+    return true;
+}
+
 struct put {
     uint32_t peer;
     uint32_t from_key, to_key;

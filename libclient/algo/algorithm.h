@@ -16,6 +16,7 @@ struct team {
     const struct network_planner *network;
     uint32_t rails;     /* that carry data */
     uint32_t scattered; /* how many levels of the tree divide the data among their nodes */
+    bool direct;        /* the network may use registered buffers in place */
 };
 
 /* How the caller's element count becomes blocks. */

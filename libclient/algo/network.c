@@ -13,7 +13,8 @@ enum {
     LEAST_CELL = 16,
     MOST_WIDENING = 4,
     PAIR_STAGING_BYTES = 4096 * KIB,
-    BUFFERS_BYTES = 65536 * KIB
+    BUFFERS_BYTES = 65536 * KIB,
+    FORWARDING_BYTES = 16384 * KIB, /* what the buffers may grow to for the sake of AlltoAll */
 };
 
 const struct network_tuning network_tuning_cpu = {
@@ -23,6 +24,7 @@ const struct network_tuning network_tuning_cpu = {
     .oneshot_bytes = 64 * KIB,
     .rail_bytes = 32 * KIB,
     .channel_bytes = 128 * KIB,
+    .direct_bytes = 1024 * KIB,
 };
 
 const struct network_tuning network_tuning_gpu = {
@@ -32,6 +34,7 @@ const struct network_tuning network_tuning_gpu = {
     .oneshot_bytes = 64 * KIB,
     .rail_bytes = 32 * KIB,
     .channel_bytes = 64 * KIB,
+    .direct_bytes = 2048 * KIB,
 };
 
 static uint32_t share_count(uint64_t bytes, uint32_t each, uint32_t most)
@@ -62,13 +65,30 @@ static uint32_t region_blocks(const struct rank_map *rank_map, uint32_t level, e
     return (tree->radices[level] - 1 + (level == 0 && tree->extras)) * rank_map->most_held[level + 1];
 }
 
+/* Returns the size of each of an AlltoAll's two regions, which have a block of each rank of the other nodes.
+ */
+static uint32_t forwarding_fit(struct network_planner *network)
+{
+    const struct network_tuning *tuning = &network->tuning;
+    const struct rank_map *rank_map = network->rank_map;
+    uint32_t blocks = rank_map->ranks - rank_map->widest;
+
+    if (!rank_map_forwards(rank_map))
+        return 0;
+    network->forwarded_bytes = rank_map->widest == 1
+                                   ? tuning->chunk_bytes / blocks
+                                   : MIN(tuning->staging_bytes / rank_map->ranks,
+                                         FORWARDING_BYTES / (4 * tuning->channels * blocks));
+    return network->forwarded_bytes * blocks;
+}
+
 /* A leaf with an extra node's blocks is up to twice the average. Only a far wider node needs more room than
  * that. Where the buffers grow large, fewer channels get them. */
 static void regions_place(struct network_planner *network)
 {
     const struct node_tree *tree = &network->rank_map->tree;
     struct network_layout *layout = &network->layout;
-    uint32_t leaves = tree_leaves_before(tree, 0);
+    uint32_t leaves = tree_leaves_before(tree, 0), forwarded = forwarding_fit(network);
 
     network->block_bytes = UINT32_MAX;
     for (uint32_t level = 0; level <= tree->levels; level++) {
@@ -79,9 +99,18 @@ static void regions_place(struct network_planner *network)
             uint32_t blocks = region_blocks(network->rank_map, level, kind);
             uint32_t bytes = MAX(usual, LEAST_CELL * MOST_WIDENING * blocks);
             network->block_bytes = MIN(network->block_bytes, bytes / blocks);
+            bytes = MAX(bytes, level == 0 && (kind == REGION_INCOMING ||
+                                              (kind == REGION_OUTGOING && tree->levels == 1))
+                                   ? forwarded
+                                   : 0);
             network->regions[level][kind] = layout->buffer_bytes;
             layout->buffer_bytes += roundup(bytes, NET_REGION_UNIT);
         }
+    }
+    /* The next call may write level 0's outgoing region once that level's partners have answered. */
+    if (forwarded && tree->levels > 1) {
+        network->forwarded_from = layout->buffer_bytes;
+        layout->buffer_bytes += roundup(forwarded, NET_REGION_UNIT);
     }
     network->tuning.channels = layout->channels =
         share_count(BUFFERS_BYTES, 2 * layout->buffer_bytes, network->tuning.channels);
@@ -125,16 +154,21 @@ void network_address(const struct network_planner *network, struct work *work)
         work->signature.root = seat.member;
 }
 
+bool network_needs_transfers(const struct network_planner *network, const struct signature *signature)
+{
+    return signature->kind == OPERATION_ALL_TO_ALL ? !rank_map_forwards(network->rank_map)
+                                                   : signature->kind >= OPERATION_GATHER;
+}
+
 static const struct algorithm *algorithm_of(enum operation_kind kind)
 {
     static const struct algorithm *const by_kind[OPERATION_KIND_COUNT] = {
-        [OPERATION_ALL_REDUCE_BIAS] = &net_all_reduce_bias,
-        [OPERATION_REDUCE] = &net_reduce,
-        [OPERATION_REDUCE_SCATTER] = &net_reduce_scatter,
-        [OPERATION_ALL_GATHER] = &net_all_gather,
-        [OPERATION_BROADCAST] = &net_broadcast,
+        [OPERATION_ALL_REDUCE] = &net_all_reduce, [OPERATION_ALL_REDUCE_BIAS] = &net_all_reduce_bias,
+        [OPERATION_REDUCE] = &net_reduce,         [OPERATION_REDUCE_SCATTER] = &net_reduce_scatter,
+        [OPERATION_ALL_GATHER] = &net_all_gather, [OPERATION_BROADCAST] = &net_broadcast,
+        [OPERATION_ALL_TO_ALL] = &net_all_to_all,
     };
-    return by_kind[kind] ? by_kind[kind] : &net_all_reduce;
+    return by_kind[kind];
 }
 
 /* bf16 has the range of fp32, so its partial sums cannot overflow. Nodes of one rank in one join have none.
@@ -200,14 +234,17 @@ static void slices_cut(const struct network_planner *network, struct team *team,
 
     uint32_t cells = tree_leaves_before(tree, 0) / tree_leaves_before(tree, team->scattered);
     chunks_cut(work, cells, most / cells);
+    team->direct = work->stride >= tuning->direct_bytes && work->signature.kind != OPERATION_ALL_REDUCE_BIAS;
 }
 
+/* A message can be direct only if it is one block: its chunks of different blocks are not adjacent. */
 static void blocks_cut(const struct network_planner *network, struct team *team, struct work *work,
                        uint32_t channels)
 {
     const struct rank_map *rank_map = network->rank_map;
     const struct network_tuning *tuning = &network->tuning;
-    uint32_t on_rail = rank_map->rail_starts[1];
+    bool forwards = work->signature.kind == OPERATION_ALL_TO_ALL;
+    uint32_t on_rail = forwards ? rank_map->ranks : rank_map->rail_starts[1];
     uint32_t staged = signature_reduces(&work->signature) ? rank_map->ranks + rank_map->widest : 1 + on_rail;
     uint64_t most = network->block_bytes / work->widening;
 
@@ -217,14 +254,32 @@ static void blocks_cut(const struct network_planner *network, struct team *team,
     work->channels = (uint8_t)share_count(work->stride * on_rail, tuning->channel_bytes,
                                           share_count(work->stride, LEAST_CELL, channels));
     work->span = cut_into(work->stride, work->channels);
-    chunks_cut(work, 1, rank_map->widest > 1 ? MIN(most, tuning->staging_bytes / staged) : most);
+    if (rank_map->widest > 1)
+        most = MIN(most, tuning->staging_bytes / staged);
+    chunks_cut(work, 1, forwards ? network->forwarded_bytes : most);
+    team->direct = work->stride * on_rail >= tuning->direct_bytes &&
+                   (forwards ? rank_map->widest : rank_map->most_held[1]) == 1;
+}
+
+/* An input can be sent as it is if nothing is done to it first, and an output put into if it is gathered. */
+static uint8_t direct_buffers(const struct team *team, const struct work *work)
+{
+    enum operation_kind kind = (enum operation_kind)work->signature.kind;
+    bool sends = team->size == 1 && work->widening == 1 && work->signature.op != REDUCE_PREMUL_SUM &&
+                 kind != OPERATION_ALL_GATHER;
+    bool gathers = team->scattered && kind != OPERATION_REDUCE_SCATTER;
+
+    if (!team->direct || team->me >= team->rails)
+        return 0;
+    return (sends ? BUFFER_BIT(BUFFER_IN) : 0) | (gathers ? BUFFER_BIT(BUFFER_OUT) : 0);
 }
 
 struct plan network_cut(const struct network_planner *network, struct team team, struct work *work,
                         uint32_t channels)
 {
-    const struct algorithm *algorithm = algorithm_of((enum operation_kind)work->signature.kind);
-    bool has_data = work->signature.kind == algorithm->kind;
+    bool has_data = !network_needs_transfers(network, &work->signature);
+    const struct algorithm *algorithm =
+        algorithm_of(has_data ? (enum operation_kind)work->signature.kind : OPERATION_ALL_REDUCE);
 
     team.network = network;
     team.root = has_data ? work->signature.root : 0;
@@ -232,5 +287,6 @@ struct plan network_cut(const struct network_planner *network, struct team team,
     work->widening = (uint8_t)widening_of(network, &work->signature);
     (algorithm->cut == BLOCKS_SLICES ? slices_cut : blocks_cut)(network, &team, work,
                                                                 MIN(channels, network->tuning.channels));
+    work->direct = direct_buffers(&team, work);
     return (struct plan){algorithm, team, .ll = false};
 }

@@ -13,6 +13,7 @@ struct network_tuning {
     uint32_t oneshot_bytes; /* the most that a node receives at one level to spare a round */
     uint32_t rail_bytes;    /* a further rail is worth it for each this many bytes, */
     uint32_t channel_bytes; /* and a further channel for each this many on a rail */
+    uint32_t direct_bytes;  /* from this many on a rail, registered buffers are worth granting */
 };
 
 extern const struct network_tuning network_tuning_cpu, network_tuning_gpu;
@@ -27,7 +28,9 @@ struct network_planner {
     struct topology topology;
     struct network_layout layout;
     uint32_t regions[TREE_MAX_LEVELS + 1][NET_REGIONS]; /* offsets in a network buffer */
-    uint32_t block_bytes; /* for each rank's block, in the region that has the least */
+    uint32_t block_bytes;     /* for each rank's block, in the region that has the least */
+    uint32_t forwarded_bytes; /* for each block of an AlltoAll, if the rank map forwards those */
+    uint32_t forwarded_from;  /* the region that it sends from; it receives in that of level 0 */
     uint32_t arena_bytes, pool_bytes;
 };
 
@@ -39,9 +42,9 @@ void network_planner_init(struct network_planner *network, struct planner *plann
 /* Names the peer of a transfer as executors do: by its place on this node, if it is here. */
 void network_address(const struct network_planner *network, struct work *work);
 
-/*
- * As planner_cut() for a collective, and it sets the chunks too. Gather, Scatter and AlltoAll only compare
- * signatures: their data goes as transfers.
- */
+/* Whether a collective's schedule only compares signatures, while its data goes as transfers. */
+bool network_needs_transfers(const struct network_planner *network, const struct signature *signature);
+
+/* As planner_cut() for a collective. It sets the chunks too, and the buffers that could be direct. */
 struct plan network_cut(const struct network_planner *network, struct team team, struct work *work,
                         uint32_t channels);

@@ -245,16 +245,18 @@ static const struct schedule *schedule_emit(struct planner *planner, const struc
 static const struct schedule *schedule_find(struct planner *planner, const struct plan *plan)
 {
     const struct team *team = &plan->team;
-    uint32_t variant =
-        team->root << 12 | team->rails << 5 | team->scattered << 2 | (team->me != 0) << 1 | plan->ll;
+    uint32_t variant = team->root << 12 | team->direct << 10 | team->rails << 5 | team->scattered << 2 |
+                       (team->me != 0) << 1 | plan->ll;
     uint64_t key = (uint64_t)(uintptr_t)plan->algorithm << 32 | variant;
     const struct schedule *schedule = table_find(&planner->schedules, key);
 
     return schedule ? schedule : schedule_emit(planner, plan, key);
 }
 
-static bool work_buffers_overlap(const struct work *work, uint32_t ranks, uint32_t rank)
+static bool work_buffers_overlap(const struct planner *planner, const struct work *work)
 {
+    uint32_t ranks = planner->network ? planner->network->topology.ranks : planner->layout.ranks;
+    uint32_t rank = planner->network ? planner->network->topology.rank : planner->rank;
     uintptr_t in = (uintptr_t)work->in, out = (uintptr_t)work->out;
     return in < out + signature_output_bytes(&work->signature, ranks, rank) &&
            out < in + signature_input_bytes(&work->signature, ranks, rank);
@@ -270,12 +272,14 @@ bool planner_plan(struct planner *planner, struct work *work, uint32_t channels)
     work->schedule = schedule_find(planner, &plan);
     if (!work->schedule)
         return false;
+    if (plan.algorithm->clobbers_input && work_buffers_overlap(planner, work)) {
+        work->regions[0] = (struct region_id){0};
+        work->direct = 0;
+    }
     if (plan.team.network)
         return true;
 
     chunks_cut(planner, work);
-    if (plan.algorithm->clobbers_input && work_buffers_overlap(work, planner->layout.ranks, planner->rank))
-        work->regions[0] = (struct region_id){0};
     work->wait_us = wait_before_running_ahead(planner, work, plan.team.me);
     return true;
 }

@@ -113,12 +113,11 @@ static ncclResult_t blocks_add(const struct op_args *call, const struct work *wh
     return ncclSuccess;
 }
 
-/* Across nodes, Gather, Scatter and AlltoAll become sends and receives. */
 static ncclResult_t call_add_multi_node(const struct op_args *call, struct work *work)
 {
     if (call_is_transfer(call))
         return transfer_add(call, *work);
-    if (call->kind < OPERATION_GATHER || call->kind > OPERATION_ALL_TO_ALL)
+    if (call->kind > OPERATION_ALL_TO_ALL || !network_needs_transfers(call->comm->network, &work->signature))
         return group_add_work(call->comm, work, call->stream);
 
     ncclGroupStart();

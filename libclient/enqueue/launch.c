@@ -45,11 +45,14 @@ static void work_count(struct status_page *status, const struct work *work)
 static ncclResult_t work_prepare(struct ncclComm *comm, struct work *work, void *stream)
 {
     uint32_t ranks = (uint32_t)comm->ranks, rank = (uint32_t)comm->rank;
+    uint64_t in_bytes = work->in ? signature_input_bytes(&work->signature, ranks, rank) : 0;
+    uint64_t out_bytes = work->out ? signature_output_bytes(&work->signature, ranks, rank) : 0;
 
-    registry_lookup(comm->registry, work, work->in ? signature_input_bytes(&work->signature, ranks, rank) : 0,
-                    work->out ? signature_output_bytes(&work->signature, ranks, rank) : 0, stream);
+    registry_lookup(comm->registry, work, in_bytes, out_bytes, stream);
     if (!plan_cache_plan(&comm->resources->plans, comm->planner, work))
         return error_from_errno("cannot allocate a schedule");
+    if (work->direct)
+        registry_lookup_network(comm->registry, work, in_bytes, out_bytes, stream);
     work_count(comm->status, work);
     comm->may_have_backlog |= work->wait_us != 0;
     return ncclSuccess;

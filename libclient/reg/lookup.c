@@ -3,6 +3,7 @@
 
 #include "ipc/log.h"
 #include "ipc/settings.h"
+#include "kernels/net/layout.h"
 #include "kernels/task.h"
 #include "libclient/memory/deferred_free.h"
 #include "libclient/memory/heap.h"
@@ -198,6 +199,33 @@ void registry_lookup(struct registry *registry, struct work *work, uint64_t in_b
         return;
     work->regions[0] = lookup_buffer(registry, work, work->in, in_bytes, graph);
     work->regions[1] = lookup_buffer(registry, work, work->out, out_bytes, graph);
+}
+
+static bool net_address_find(struct registry *registry, const void *address, uint64_t size, uint64_t *found)
+{
+    const struct region *region = size ? launch_find(registry, address, size, false) : NULL;
+    uint64_t offset = region ? (uintptr_t)address - region->interval.begin : 0;
+
+    if (!region || !region->key || !NET_ADDRESS_FITS(offset))
+        return false;
+    *found = NET_ADDRESS(region->key, offset);
+    registry->net_until = UINT64_MAX;
+    return true;
+}
+
+void registry_lookup_network(struct registry *registry, struct work *work, uint64_t in_bytes,
+                             uint64_t out_bytes, void *stream)
+{
+    struct graph_regions *graph;
+    uint32_t wanted = work->direct;
+
+    work->direct = 0;
+    if (!registry->index_count || !graph_of_stream(registry, stream, &graph) || graph)
+        return;
+    if ((wanted & BUFFER_BIT(BUFFER_IN)) && net_address_find(registry, work->in, in_bytes, &work->net_in))
+        work->direct |= BUFFER_BIT(BUFFER_IN);
+    if ((wanted & BUFFER_BIT(BUFFER_OUT)) && net_address_find(registry, work->out, out_bytes, &work->net_out))
+        work->direct |= BUFFER_BIT(BUFFER_OUT);
 }
 
 void registry_launched(struct registry *registry)

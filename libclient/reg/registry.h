@@ -128,6 +128,11 @@ static inline bool registry_has_failed(const struct registry *registry)
 void registry_lookup(struct registry *registry, struct work *work, uint64_t in_bytes, uint64_t out_bytes,
                      void *stream);
 
+/* Follows that, for a planned collective. Keeps those of `work->direct` that have a network key, and sets
+ * their addresses. A captured call keeps none. */
+void registry_lookup_network(struct registry *registry, struct work *work, uint64_t in_bytes,
+                             uint64_t out_bytes, void *stream);
+
 /* Follows the last registry_lookup() of a launch, once the status page counts its works or it has failed. */
 void registry_launched(struct registry *registry);
 

@@ -101,6 +101,12 @@ void rank_map_clear(struct rank_map *rank_map)
     *rank_map = (struct rank_map){0};
 }
 
+uint32_t rank_map_node_partner(const struct rank_map *rank_map, uint32_t node)
+{
+    const struct node_tree *tree = &rank_map->tree;
+    return (tree->levels > 1 ? tree_partner_index(tree, tree->levels, 0) : 0) + node;
+}
+
 void topology_init(struct topology *topology, const struct rank_map *rank_map, uint32_t rank)
 {
     const struct node_tree *tree = &rank_map->tree;
@@ -131,5 +137,12 @@ void topology_init(struct topology *topology, const struct rank_map *rank_map, u
                 topology_member(topology, tree_partner(tree, own.node, level, digit), own.member);
             topology->places[index] = (uint8_t)place;
         }
+    }
+    for (uint32_t node = 0; node < rank_map->nodes && rank_map_forwards(rank_map); node++) {
+        uint32_t index = rank_map_node_partner(rank_map, node);
+        topology->partners[index] =
+            node == own.node ? NO_PARTNER : topology_member(topology, node, own.member);
+        topology->places[index] = (uint8_t)rank_map_node_partner(rank_map, own.node);
+        topology->partner_count = index + 1;
     }
 }

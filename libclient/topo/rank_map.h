@@ -5,6 +5,7 @@
 #include "libclient/topo/node_tree.h"
 
 #define MAX_RAILS 16
+#define MAX_FORWARDING_NODES 32
 
 struct rank_location {
     uint32_t node, member; /* `member` is the local rank */
@@ -33,6 +34,15 @@ uint32_t rank_map_served(const struct rank_map *rank_map, uint32_t node, uint32_
 
 /* The same for a leaf of the tree: its owner, and any extra node whose blocks travel with it. */
 uint32_t rank_map_leaf_blocks(const struct rank_map *rank_map, uint32_t leaf, uint32_t rail);
+
+/* Whether an AlltoAll keeps to the rails. Then every rank is on one, and has a partner on each other node. */
+static inline bool rank_map_forwards(const struct rank_map *rank_map)
+{
+    return rank_map->widest == rank_map->rails && rank_map->nodes <= MAX_FORWARDING_NODES;
+}
+
+/* Where that partner is among all. They follow those of the tree, unless that has them all in one join. */
+uint32_t rank_map_node_partner(const struct rank_map *rank_map, uint32_t node);
 
 /* Finds `rank`'s partners on other nodes. The topology points into the map's tables. */
 void topology_init(struct topology *topology, const struct rank_map *rank_map, uint32_t rank);

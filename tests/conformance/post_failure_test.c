@@ -143,6 +143,46 @@ Test(post_failure, nor_is_one_that_was_revoked)
     trio_run(transfer_fail, &(struct failed_transfer){.sender = 1, .is_warm = true, .revokes = true});
 }
 
+/* Rank 0 grants its output and gives up. Only then does rank 1 come, and find the grant. */
+static void gathering_fail(struct rank *rank)
+{
+    struct context context = context_open(rank);
+    char *buffer = rank->index ? context_take(&context, BYTES) : registered_buffer(&context, BYTES);
+    char *own = buffer + (size_t)rank->index * BYTES / 2;
+    pthread_t revoker;
+
+    CHECK_NCCL(ncclAllGather(own, buffer, BYTES / 2, ncclInt8, context.comm, NULL));
+    memset(buffer, DATA, BYTES);
+    if (rank->index == 0) {
+        CHECK(!pthread_create(&revoker, NULL, revoke_on_event, &context));
+        job_post(rank->job, EVENT_STOPPED);
+    } else {
+        job_await(rank->job, EVENT_STOPPED, 1);
+        clock_sleep(SETTLE_SECONDS);
+        job_post(rank->job, EVENT_STOPPED);
+        job_await(rank->job, EVENT_POISONED, 1);
+    }
+    CHECK(ncclAllGather(own, buffer, BYTES / 2, ncclInt8, context.comm, NULL) != ncclSuccess);
+    memset(buffer, POISON + rank->index, BYTES);
+    job_post(rank->job, EVENT_POISONED);
+    CHECK(rank->index || !pthread_join(revoker, NULL));
+    rank_barrier(rank);
+    clock_sleep(SETTLE_SECONDS);
+    buffer_expect(buffer, BYTES, POISON + rank->index);
+    comm_abort(&context);
+    if (rank->index)
+        context_give(&context, buffer);
+    else
+        CHECK_NCCL(ncclMemFree(buffer));
+    context_close(&context);
+}
+
+Test(post_failure, nor_is_the_output_of_a_collective)
+{
+    SKIP_STOPS_ON_GPU();
+    nodes_run(2, 2, gathering_fail);
+}
+
 Test(post_failure, a_send_that_failed_does_not_deliver_what_its_buffer_holds_later)
 {
     SKIP_STOPS_ON_GPU();

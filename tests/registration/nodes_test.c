@@ -88,7 +88,7 @@ static void mixes(struct rank *rank)
     void *handle = buffer_register(&context, &buffer);
 
     for (int mix = 0; mix < 4; mix++) {
-        struct test_case test = case_between(ALL_TO_ALL, 900 * KIB, (mix + rank->index / 2) & 1 ? &in : NULL,
+        struct test_case test = case_between(EXCHANGE, 900 * KIB, (mix + rank->index / 2) & 1 ? &in : NULL,
                                              mix & 2 ? &out : NULL);
         test.alignment = RAGGED;
         case_check(&context, &test);
@@ -106,6 +106,41 @@ Test(nodes, segments_registered_on_either_end_or_both)
 {
     SKIP_WITHOUT_SEGMENTS();
     nodes_run(mixes);
+}
+
+/* Each call is large enough for the network to use it in place. The last is deregistered meanwhile. */
+static void large_calls(struct rank *rank)
+{
+    static const enum collective collectives[] = {ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER,
+                                                  ALL_TO_ALL, BROADCAST,      REDUCE};
+    struct context context = context_open(rank);
+    struct buffer in = buffer_new(MEMORY_LIBRARY, 5 * MIB), out = buffer_new(MEMORY_LIBRARY, 5 * MIB);
+    void *handles[] = {buffer_register(&context, &in), buffer_register(&context, &out)};
+
+    for (size_t index = 0; index < 2 * sizeof collectives / sizeof *collectives; index++) {
+        struct test_case test = {.collective = collectives[index / 2]};
+        size_t plain = index % 2 ? (index / 2 + (size_t)rank->index) % 3 : 0;
+        test = case_between(test.collective, 4200 * KIB / case_blocks(&test, rank->count) + 4,
+                            plain == 1 ? NULL : &in, plain == 2 ? NULL : &out);
+        test.in_place = index % 4 == 1;
+        case_check(&context, &test);
+    }
+    struct test_case test = case_between(ALL_REDUCE, 4200 * KIB, &in, &out);
+    struct trial *trial = trial_open(&context, &test);
+    trial_enqueue(trial);
+    for (size_t index = 0; index < 2; index++)
+        CHECK_NCCL(ncclCommDeregister(context.comm, handles[index]));
+    trial_finish(trial);
+    context_close(&context);
+    buffer_free(&in);
+    buffer_free(&out);
+}
+
+Test(nodes, large_collectives_registered_on_some_ranks_or_all)
+{
+    nodes_run(large_calls);
+    job_finish(job_start(
+        &(struct job_options){.ranks = 3, .nodes = 3, .body = large_calls, .seconds = RUN_SECONDS}));
 }
 
 static void switched_off(struct rank *rank)

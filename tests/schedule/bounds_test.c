@@ -39,11 +39,12 @@ static void operand_check(const struct work *work, const struct schedule_operand
         uint64_t cells = operand->is_run ? (uint64_t)operand->cells
                                          : divide_up(work->chunk, work->net_cell) + operand->cells - 1;
         if (at->buffer == BUFFER_NET)
-            region_check(work, *at, cells);
+            region_check(work, *at, cells + (cells - 1) * at->holder);
         else if (at->buffer && is_staged)
             CHECK_FITS((at->cell + (uint64_t)operand->cells) * work->chunk <=
                        planner.layout.collective.staging_bytes);
-        CHECK_FITS(!at->listed || at->block + (uint32_t)operand->cells <= rank_map.ranks);
+        CHECK_FITS(!at->listed || at->buffer == BUFFER_NET ||
+                   at->block + (uint32_t)operand->cells <= rank_map.ranks);
     }
 }
 

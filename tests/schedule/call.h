@@ -37,7 +37,7 @@ struct origin {
 
 /* Every collective, and then OPERATION_SEND. */
 #define CALL_KINDS 10
-#define CALL_KINDS_ACROSS_NODES 6 /* the first, whose schedules carry their data there too */
+#define CALL_KINDS_ACROSS_NODES 7 /* the first, whose schedules can carry their data there too */
 extern const uint8_t call_kinds[CALL_KINDS];
 
 bool kind_reduces(uint8_t kind);

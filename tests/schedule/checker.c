@@ -35,6 +35,20 @@ static char *part_pointer(const struct part *part, int side)
     return part->footprint.bytes[side] || registered ? (char *)address : NULL;
 }
 
+/* As registry_lookup_network(). */
+static void work_find_keys(struct part *part)
+{
+    struct work *work = &part->work;
+
+    for (int side = SIDE_IN; side <= SIDE_OUT; side++) {
+        if (!part->footprint.bytes[side] || !(part->call->registered[side] >> part->rank->index % 64 & 1))
+            work->direct &= ~BUFFER_BIT(BUFFER_IN + side);
+        if (work->direct & BUFFER_BIT(BUFFER_IN + side))
+            *(side == SIDE_IN ? &work->net_in : &work->net_out) =
+                NET_ADDRESS(part_key(part, side), KEY_OFFSET);
+    }
+}
+
 static void work_plan(struct part *part)
 {
     struct planner *planner = &part->rank->planner;
@@ -50,6 +64,7 @@ static void work_plan(struct part *part)
     part->reorders = planner_cut(planner, (struct work[]){*work}, channels - first).algorithm->reorders;
     choice_force((struct choice){0});
     work->first_channel = (uint8_t)first;
+    work_find_keys(part);
     if (running->setup.mutate) {
         struct schedule *copy =
             memcpy(checker_allocate(SCHEDULE_MAX_BYTES), work->schedule, work->schedule->bytes);

@@ -5,7 +5,7 @@
  * order of steps, which is random, stands for all in which the same tasks run ahead. Signals order data. A
  * header is sent without a fence, so it orders only the reuse of what its sender has read, unless it comes
  * with the last signal of a task that ran ahead. A put reads and writes at any time from its posting to its
- * receipt.
+ * receipt, except that it has read a caller's buffer once it is complete.
  */
 #pragma once
 
@@ -32,10 +32,11 @@ struct outcome {
     enum fault fault;
     const char *reason;
 
-    uint64_t staged_bytes;             /* written to staging buffers */
-    uint64_t ll_bytes, pushed_bytes;   /* written to LL buffers, and to peers' outputs */
-    uint64_t most_sent, most_messages; /* by one rank to other nodes */
-    uint32_t detached, buffered;       /* tasks that ran ahead without the send buffer, and with it */
+    uint64_t staged_bytes;                 /* written to staging buffers */
+    uint64_t ll_bytes, pushed_bytes;       /* written to LL buffers, and to peers' outputs */
+    uint64_t most_sent, most_messages;     /* by one rank to other nodes */
+    uint64_t sent_direct, received_direct; /* from and into callers' buffers, by all ranks */
+    uint32_t detached, buffered;           /* tasks that ran ahead without the send buffer, and with it */
     uint32_t longest_backlog, most_pages;
 };
 

@@ -122,6 +122,13 @@ static uint64_t work_order(const struct work *work)
     return (uint64_t)work->is_remote << 41 | (uint64_t)work->signature.root << 8 | work->signature.kind;
 }
 
+/* The key has the bits of the address that the offset lacks. */
+static uint64_t net_address_of(const void *buffer)
+{
+    uint64_t address = (uintptr_t)buffer;
+    return NET_ADDRESS(address >> 32 << 4 | address % 16, address & 0xfffffff0);
+}
+
 void cluster_add(struct cluster *cluster, uint32_t rank, struct work work, bool registered)
 {
     struct resident *resident = &cluster->residents[rank];
@@ -136,6 +143,13 @@ void cluster_add(struct cluster *cluster, uint32_t rank, struct work work, bool 
         work.regions[0] = work.regions[1] = (struct region_id){0, GENERATION};
     }
     CHECK(planner_plan(&resident->planner, &work, MAX_CHANNELS));
+    work.direct = registered ? work.direct : 0;
+    if (!signature_output_bytes(&work.signature, cluster->rank_map->ranks, rank))
+        work.direct &= ~BUFFER_BIT(BUFFER_OUT);
+    if (work.direct & BUFFER_BIT(BUFFER_IN))
+        work.net_in = net_address_of(work.in);
+    if (work.direct & BUFFER_BIT(BUFFER_OUT))
+        work.net_out = net_address_of(work.out);
     for (; place > 0 && work_order(&resident->works[place - 1]) > work_order(&work); place--)
         resident->works[place] = resident->works[place - 1];
     resident->works[place] = work;
@@ -159,6 +173,8 @@ static char *key_resolve(const struct resident *resident, uint32_t key, uint64_t
 {
     if (key == CLUSTER_KEY_ANYWHERE)
         return (char *)offset;
+    if (key & KEY_OF_REGION)
+        return (char *)(((uint64_t)(key % KEY_OF_REGION) >> 4 << 32) + key % 16 + offset);
     CHECK(key == KEY_ARENA || key == KEY_POOL);
     CHECK(offset + size <= (key == KEY_POOL ? resident->network.pool_bytes : resident->network.arena_bytes));
     return (key == KEY_POOL ? resident->pool : resident->arena) + offset;
@@ -166,12 +182,14 @@ static char *key_resolve(const struct resident *resident, uint32_t key, uint64_t
 
 static void descriptor_execute(struct cluster *cluster, const struct resident *from, const struct wqe *put)
 {
-    CHECK(put->op == WQE_PUT && put->peer < cluster->rank_map->ranks);
+    CHECK(put->op <= WQE_PUT_VALUE && put->peer < cluster->rank_map->ranks);
     const struct resident *to = &cluster->residents[put->peer];
 
     CHECK(to->network.topology.node != from->network.topology.node);
     memcpy(key_resolve(to, put->remote_key, put->remote_offset, put->size),
-           key_resolve(from, put->local_key, put->local_offset, put->size), put->size);
+           put->op == WQE_PUT_VALUE ? (const char *)&put->local_offset
+                                    : key_resolve(from, put->local_key, put->local_offset, put->size),
+           put->size);
     if (put->local_key == CLUSTER_KEY_ANYWHERE && put->remote_key == CLUSTER_KEY_ANYWHERE)
         cluster->direct_bytes += put->size;
     if (put->signal_key) {

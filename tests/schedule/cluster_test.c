@@ -113,8 +113,11 @@ static struct call call_of_bytes(uint64_t most)
     static const uint8_t operators[] = {REDUCE_SUM, REDUCE_AVG, REDUCE_PREMUL_SUM};
     struct call call =
         call_draw(&chance, rank_map.ranks, call_kinds[random_below(&chance, CALL_KINDS_ACROSS_NODES)], 1);
-    bool by_rank =
-        call.signature.kind == OPERATION_REDUCE_SCATTER || call.signature.kind == OPERATION_ALL_GATHER;
+    if (call.signature.kind == OPERATION_ALL_TO_ALL && !rank_map_forwards(&rank_map))
+        call.signature.kind = OPERATION_ALL_GATHER;
+    bool by_rank = call.signature.kind == OPERATION_ALL_TO_ALL ||
+                   call.signature.kind == OPERATION_REDUCE_SCATTER ||
+                   call.signature.kind == OPERATION_ALL_GATHER;
 
     call.signature.type = TYPE_U8;
     call.signature.count = random_size(&chance, 1, by_rank ? most / rank_map.ranks + 40 : most) - 1;

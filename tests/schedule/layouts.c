@@ -33,6 +33,7 @@ struct network_tuning network_tuning_shrunken(const struct rank_map *rank_map, u
         .oneshot_bytes = 128 * room,
         .rail_bytes = 64,
         .channel_bytes = 64,
+        .direct_bytes = 100 * room,
     };
 }
 
@@ -42,7 +43,7 @@ uint64_t region_end(const struct network_planner *network, uint64_t offset)
         for (uint32_t kind = 0; kind < NET_REGIONS; kind++)
             if (network->regions[level][kind] > offset)
                 return network->regions[level][kind];
-    return network->layout.buffer_bytes;
+    return network->forwarded_from > offset ? network->forwarded_from : network->layout.buffer_bytes;
 }
 
 uint32_t join_width(uint32_t nodes, uint32_t count, uint32_t index)

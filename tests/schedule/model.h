@@ -18,6 +18,9 @@
 enum { ROW_MAPPED, ROW_UNMAPPED, ROW_COUNT };
 #define GENERATION 3
 
+/* Where each registered buffer lies within its network key. */
+#define KEY_OFFSET (5ull << 32)
+
 /* A rank's vector clocks on one channel. They hold the latest times that are known to be past. */
 struct channel {
     uint32_t *data;   /* by rank of the node: advanced by signals, */
@@ -137,6 +140,12 @@ static inline struct rank *job_peer(const struct job *job, uint32_t member)
     return rank_beside(job->rank, task_rank_of(&job->cpu.task, member));
 }
 
+/* Each buffer of each call has its own, so that a stale grant is caught. */
+static inline uint32_t part_key(const struct part *part, int side)
+{
+    return KEY_OF_REGION | (uint32_t)(random_mix(part->base + (uint64_t)side) % KEY_OF_REGION);
+}
+
 /* What the job has done so far is now in the past. */
 static inline uint32_t job_tick(const struct job *job)
 {
@@ -193,6 +202,7 @@ struct place place_of_staged(const struct job *job, const struct schedule_operan
                              const struct operand *operand, uint64_t bytes);
 struct place place_in_ll(const struct job *job, struct rank *owner, const char *pointer, uint64_t bytes);
 struct place place_in_pool(const struct job *job, struct rank *owner, uint64_t offset, uint64_t bytes);
+struct place place_of_key(const struct job *job, uint32_t key, uint64_t offset, uint64_t bytes);
 
 /* results.c */
 struct value value_reduce(struct reduction reduction, const struct value *sources, const uint64_t *scalars);

@@ -333,7 +333,7 @@ static void message_shorten(struct message *message)
 
 static void message_lengthen(struct message *message)
 {
-    message->cells += 64;
+    message->cells += 256;
 }
 
 static void message_delay(struct message *message)

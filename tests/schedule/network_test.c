@@ -31,7 +31,7 @@ static void job_open(uint32_t nodes, uint32_t fewest, uint32_t most, bool shuffl
 
 static bool is_by_rank(uint8_t kind)
 {
-    return kind == OPERATION_REDUCE_SCATTER || kind == OPERATION_ALL_GATHER;
+    return kind == OPERATION_REDUCE_SCATTER || kind == OPERATION_ALL_GATHER || kind == OPERATION_ALL_TO_ALL;
 }
 
 /* Most sizes suit every type, and so leave the choice of one to chance. */
@@ -168,12 +168,55 @@ Test(network, small_calls_take_a_round_for_each_level_and_large_ones_the_least_t
         uint64_t block = 2 * KIB;
         job_open(nodes, rails, rails, true);
         setup.network = network_tuning_shrunken(&rank_map, 1, 4);
-        setup.network.chunk_bytes = setup.network.staging_bytes = MIB;
+        setup.network.chunk_bytes = setup.network.staging_bytes = setup.network.direct_bytes = MIB;
 
         CHECK_EQ(pass_plain(OPERATION_ALL_REDUCE, 32).most_messages, layouts[index][1]);
         CHECK_EQ(pass_plain(OPERATION_ALL_REDUCE, block * nodes * rails).most_sent, 2 * block * (nodes - 1));
         CHECK_EQ(pass_plain(OPERATION_REDUCE_SCATTER, block).most_sent, block * (nodes - 1));
         CHECK_EQ(pass_plain(OPERATION_ALL_GATHER, block).most_sent, block * (nodes - 1));
+        CHECK_EQ(pass_plain(OPERATION_ALL_TO_ALL, block).most_sent, block * rails * (nodes - 1));
+        CHECK_EQ(pass_plain(OPERATION_ALL_TO_ALL, block).most_messages, nodes - 1);
+    }
+}
+
+Test(network, equal_nodes_forward_an_all_to_all)
+{
+    for (uint32_t nodes = 2; nodes <= MAX_FORWARDING_NODES; nodes += is_brief() ? 15 : 3) {
+        uint32_t size = nodes == 2 ? MAX_RAILS : 1 + nodes % 2 + nodes % 5 / 4;
+        job_open(nodes, size, size, true);
+        struct call calls[4];
+        for (size_t index = 0; index < LENGTH(calls); index++)
+            calls[index] =
+                draw_up_to(index == 1 ? OPERATION_ALL_REDUCE : OPERATION_ALL_TO_ALL, 100ull * rank_map.ranks);
+        CHECK(!network_needs_transfers(&(struct network_planner){.rank_map = &rank_map}, &calls->signature));
+        pass(calls, LENGTH(calls));
+    }
+}
+
+/* Each row has the nodes, their size, the call, and the blocks that a rank sends from, and receives into, its
+ * own buffers. An AllReduce has a block for each rank. */
+Test(network, registered_buffers_travel_in_place)
+{
+    static const uint32_t rows[][5] = {
+        {2, 1, OPERATION_ALL_REDUCE, 2, 0},     {4, 1, OPERATION_ALL_REDUCE, 6, 3},
+        {4, 2, OPERATION_ALL_REDUCE, 3, 3},     {16, 1, OPERATION_ALL_REDUCE, 28, 14},
+        {8, 1, OPERATION_ALL_GATHER, 7, 7},     {3, 4, OPERATION_ALL_GATHER, 2, 2},
+        {5, 1, OPERATION_REDUCE_SCATTER, 4, 0}, {12, 1, OPERATION_ALL_TO_ALL, 11, 11},
+    };
+    const uint64_t block = 4 * KIB;
+
+    for (size_t index = 0; index < LENGTH(rows); index++) {
+        const uint32_t *row = rows[index];
+        job_open(row[0], row[1], row[1], true);
+        setup.network.oneshot_bytes = 0;
+        struct call call =
+            call_plain((uint8_t)row[2], is_by_rank((uint8_t)row[2]) ? block : block * rank_map.ranks, 0);
+        call.registered[SIDE_IN] = call.registered[SIDE_OUT] = ALL_RANKS;
+        setup.network.chunk_bytes = setup.network.staging_bytes = MIB;
+        setup.network.channels = 1;
+        struct outcome outcome = pass(&call, 1);
+        CHECK_EQ(outcome.sent_direct, row[3] * block * rank_map.ranks);
+        CHECK_EQ(outcome.received_direct, row[4] * block * rank_map.ranks);
     }
 }
 

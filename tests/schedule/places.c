@@ -90,6 +90,20 @@ struct place place_in_pool(const struct job *job, struct rank *owner, uint64_t o
     return (struct place){&owner->pool, POOL_ADDRESS(owner->index) + offset, PLACE_POOL};
 }
 
+struct place place_of_key(const struct job *job, uint32_t key, uint64_t offset, uint64_t bytes)
+{
+    const struct part *part = job->part;
+    int side = key == part_key(part, SIDE_IN) ? SIDE_IN : SIDE_OUT;
+    uint64_t address = part->base + part->footprint.offsets[side] + offset - KEY_OFFSET;
+
+    if (key == KEY_POOL)
+        return place_in_pool(job, job->rank, offset, bytes);
+    if (key != part_key(part, side) || !(part->work.direct & BUFFER_BIT(BUFFER_IN + side)) ||
+        !part_holds(part, side, address, bytes))
+        place_reject("a buffer that the network may use", offset, bytes);
+    return (struct place){part->memory, address, PLACE_BUFFER};
+}
+
 static struct place place_in_region(const struct job *job, struct block_ref at, const char *pointer,
                                     uint64_t bytes)
 {
@@ -184,7 +198,7 @@ struct place place_of_source(const struct job *job, const struct schedule_operan
     uint64_t address = buffer_address(job, operand->source), bytes = operand->bytes;
     struct rank *owner = job_peer(job, entry->source.member);
 
-    if (entry->source.buffer == BUFFER_NET)
+    if (entry->source.buffer == BUFFER_NET && !location_is_direct(&job->cpu.view, entry->source))
         return place_in_region(job, entry->source, operand->source, bytes);
     if (operand->flags & OPERAND_FROM_LL)
         return place_in_ll(job, job->rank, operand->source, bytes);
@@ -208,7 +222,7 @@ struct place place_of_target(const struct job *job, const struct schedule_operan
 {
     uint64_t address = buffer_address(job, operand->target);
 
-    if (entry->target.buffer == BUFFER_NET)
+    if (entry->target.buffer == BUFFER_NET && !location_is_direct(&job->cpu.view, entry->target))
         return place_in_region(job, entry->target, operand->target, bytes);
     if (!part_holds(job->part, SIDE_OUT, address, bytes))
         place_reject("the output", address, bytes);

@@ -129,7 +129,7 @@ static void run_check(const struct part *part, uint64_t offset, uint64_t bytes, 
     }
 }
 
-/* Across nodes, the data of a Gather, Scatter or AlltoAll go as transfers, and are not the schedule's. */
+/* Data that go as transfers are not the schedule's. */
 static void output_check(const struct part *part, struct value reduced)
 {
     const struct call *call = part->call;
@@ -139,7 +139,7 @@ static void output_check(const struct part *part, struct value reduced)
         uint64_t sent = least(part->team[call->sender].work.signature.count, total);
         run_check(part, 0, sent, value_expected(part, 0, reduced));
         run_check(part, sent, total - sent, (struct value){0});
-    } else if (!running->setup.rank_map || call->signature.kind < OPERATION_GATHER) {
+    } else if (!running->setup.rank_map || !network_needs_transfers(&part->rank->network, &call->signature)) {
         for (uint32_t block = 0; block * size < total; block++)
             run_check(part, block * size, size, value_expected(part, block, reduced));
     }

@@ -66,11 +66,13 @@ static void emit(struct builder *builder, const struct team *team)
     uint32_t me = team->me;
 
     builder->schedule.cells = 1 + rail_blocks(rank_map, 0);
+    phases_grant(&phases);
     if (team->size > 1) {
         emit_barriers(builder, 0, 1);
-        emit_move(builder, MOVE_COPY, phases.lag++);
+        emit_move(builder, MOVE_COPY, 0);
         emit_input(builder, 0, me % team->rails, 0);
     }
+    phases.lag = team->size > 1 || team->direct;
     if (me < team->rails) {
         struct block_ref output = rail_output(rank_map, me, me);
         enter(&phases);

@@ -47,7 +47,8 @@ static void enter(struct phases *phases, struct parts parts)
     emit_move(builder, parts.giver == EVERYBODY ? MOVE_REDUCE : MOVE_COPY, phases->lag);
     for (uint32_t member = 0; member < team->size && me < team->rails; member++)
         if (includes(parts.giver, member))
-            emit_operand(builder, pulled_from(BUFFER_IN, me, member, me), phases_up_input(phases), NOWHERE);
+            emit_operand(builder, pulled_from(BUFFER_IN, me, member, me), phases_up_input(phases), NOWHERE)
+                ->is_copy = team->size == 1;
 }
 
 /* The buffer as which a rail stages its result: its output, if that has the result. */
@@ -108,6 +109,8 @@ static void steps_emit(struct builder *builder, const struct team *team, enum ph
                           goal == GOAL_TO_ROOT ? local_root(team) : EVERYBODY, adds_bias};
 
     builder->schedule.cells = team->rails;
+    if (team->scattered)
+        phases_grant(&phases);
     enter(&phases, parts);
     if (team->me < team->rails)
         cross(&phases, result_destination(&phases, parts));

@@ -4,4 +4,4 @@
 #include "libclient/algo/algorithm.h"
 
 extern const struct algorithm net_all_reduce, net_all_reduce_bias, net_reduce, net_broadcast;
-extern const struct algorithm net_reduce_scatter, net_all_gather;
+extern const struct algorithm net_reduce_scatter, net_all_gather, net_all_to_all;

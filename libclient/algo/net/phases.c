@@ -65,13 +65,18 @@ static struct block_ref region(const struct phases *phases, uint32_t level, enum
                                uint32_t cell)
 {
     bool is_down = kind == REGION_GATHERED, is_hop = level == tree_of(phases->team)->levels;
+    bool is_direct = phases->team->direct && level == 0 && kind != REGION_INCOMING;
 
     return (struct block_ref){.buffer = BUFFER_NET,
                               .block = phases->team->network->regions[level][kind] / NET_REGION_UNIT,
                               .member = phases->team->me,
                               .cell = cell,
+                              .listed = is_direct && phases->by_rank,
                               .exchange = 2 * level + is_down,
-                              .wide = !is_down && !is_hop};
+                              .wide = !is_down && !is_hop,
+                              .direct = !is_direct ? BUFFER_NONE
+                                        : is_down  ? BUFFER_OUT
+                                                   : BUFFER_IN};
 }
 
 /* Where this node keeps its piece of `level` in a region that has all it held before. */
@@ -91,6 +96,15 @@ struct schedule_operand *emit_run(struct builder *builder, struct block_ref sour
     return operand;
 }
 
+/* Ends a run, which is this node's piece of level 0, where the caller's buffers do. */
+static void run_clip(const struct phases *phases, struct schedule_operand *run)
+{
+    if (!phases->team->direct)
+        return;
+    run->slice = phases->by_rank ? 0 : phases->team->me;
+    run->piece = 1 + (phases->by_rank ? 0 : phases_held(phases, 1).first / run->cells);
+}
+
 static void message_add(const struct phases *phases, enum net_phase phase, uint32_t level, uint32_t digit,
                         struct message message)
 {
@@ -98,6 +112,16 @@ static void message_add(const struct phases *phases, enum net_phase phase, uint3
     message.phase = phase;
     message.partner = (uint8_t)tree_partner_index(tree_of(phases->team), level, digit);
     emit_message(phases->builder, message);
+}
+
+void phases_grant(const struct phases *phases)
+{
+    const struct node_tree *tree = tree_of(phases->team);
+    uint32_t node = own_node(phases), width = tree_width(tree, node, 0);
+
+    for (uint32_t step = 1; step < width && phases->team->direct && phases->team->me < phases->team->rails;
+         step++)
+        message_add(phases, NET_GRANT, 0, (tree_digit(tree, node, 0) + step) % width, (struct message){0});
 }
 
 struct block_ref phases_up_input(const struct phases *phases)
@@ -152,6 +176,8 @@ static void level_combine(const struct phases *phases, uint32_t level, struct de
                 : emit_operand(phases->builder, source, result.target, result.staged);
         operand->weight = node_weight(phases, partner, level);
         move->population += operand->weight;
+        if (operand->is_run && (level == 0 || result.target.direct))
+            run_clip(phases, operand);
     }
 }
 
@@ -205,9 +231,13 @@ void phases_down(struct phases *phases)
                         (struct message){piece, piece, .cells = needed ? cells : 0});
         }
         emit_move(phases->builder, MOVE_COPY, ++phases->lag);
-        if (level > 0 && width && node_needs(phases, node, level))
+        if (level == 0 || !width || !node_needs(phases, node, level))
+            continue;
+        struct schedule_operand *run =
             emit_run(phases->builder, region(phases, level, REGION_GATHERED, 0),
                      gathered_piece(phases, level - 1), phases_held(phases, level).count);
+        if (level == 1)
+            run_clip(phases, run);
     }
 }
 

@@ -6,6 +6,9 @@
  * which saves a round. Going *down*, the scattered levels gather the pieces again. Level 0 has the largest
  * messages and the nearest nodes. Each level takes one iteration, so all are busy at once on successive
  * chunks.
+ *
+ * In a `direct` call, the regions of level 0 stand for the caller's buffers: what goes up for the input, and
+ * what comes down for the output.
  */
 #pragma once
 
@@ -37,6 +40,9 @@ struct cells {
 
 /* Those that this node holds before `level`, counted from the rail's first. */
 struct cells phases_held(const struct phases *phases, uint32_t level);
+
+/* In a direct call that will go down the tree, the nodes of level 0 first grant each other their outputs. */
+void phases_grant(const struct phases *phases);
 
 /* Where the first phase takes them from, as partial results. */
 struct block_ref phases_up_input(const struct phases *phases);

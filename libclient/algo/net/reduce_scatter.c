@@ -8,7 +8,8 @@
  *   5. Each rail copies its own block to the output, and stages those of the other ranks that it serves.
  *   6. Those copy theirs to the output.
  *
- * A rank that is alone on its node has no steps 1 and 6.
+ * A rank that is alone on its node has no steps 1 and 6. If there is no extra node and every rank is on a
+ * rail, step 3 writes the output, and is the last.
  */
 #include "libclient/algo/net/net.h"
 #include "libclient/algo/net/phases.h"
@@ -52,7 +53,14 @@ static void enter(struct phases *phases)
         struct schedule_operand *operand = emit_run(builder, rail_input(rank_map, me, member, packs),
                                                     phases_up_input(phases), starts[me + 1] - starts[me]);
         operand->is_run = packs;
+        operand->is_copy = team->size == 1;
     }
+}
+
+/* Whether every leaf is one rank's block, which can then go straight to the output. */
+static bool leaves_are_blocks(const struct rank_map *rank_map)
+{
+    return rank_map->most_held[rank_map->tree.levels] == 1;
 }
 
 /* The results lie in a leaf: first the owner's, and then those of its extra node. */
@@ -83,6 +91,10 @@ static void emit(struct builder *builder, const struct team *team)
 
     builder->schedule.cells = rank_map->ranks + rank_map->widest;
     enter(&phases);
+    if (team->me < team->rails && leaves_are_blocks(rank_map)) {
+        phases_up(&phases, (struct destination){own(builder, BUFFER_OUT, 0), NOWHERE});
+        return;
+    }
     if (team->me < team->rails)
         cross(&phases);
     else
