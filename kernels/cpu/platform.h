@@ -31,16 +31,6 @@ PORTABLE uint64_t poll_load(const uint64_t *from)
     return word_load(from);
 }
 
-/* For x86, compilers emit this instruction only on request. The processors that lack it ignore it. */
-PORTABLE void prefetch_to_write(const void *address)
-{
-#if defined(__x86_64__)
-    __asm__ volatile("prefetchw (%0)" : : "r"(address));
-#else
-    __builtin_prefetch(address, 1);
-#endif
-}
-
 /* The loads and stores above carry the order themselves. */
 
 PORTABLE void poll_acquire(void)

@@ -78,8 +78,6 @@ static INLINE_CALLS uint32_t team_poll(struct cpu_task *self, uint64_t operation
         const uint64_t *mailbox = mailbox_at(&self->view, (uint32_t)member, operation);
         uint64_t *copy = self->mailboxes + member * MAILBOX_WORDS;
         uint32_t found = 0;
-        if (self->view.schedule->is_ll && (self->view.schedule->sources >> member & 1))
-            ll_prefetch(self, (uint32_t)member);
 #pragma GCC unroll 8
         for (uint32_t back = 1; back <= MAILBOX_WORDS; back++) {
             uint32_t index = back <= HEADER_WORDS ? HEADER_WORDS - back : WORD_FAILURE;
@@ -88,6 +86,8 @@ static INLINE_CALLS uint32_t team_poll(struct cpu_task *self, uint64_t operation
         }
         if (found & POLL_MISSING)
             self->waiting_for = task_rank_of(&self->task, (uint32_t)member);
+        else if (self->view.schedule->is_ll && (self->view.schedule->sources >> member & 1))
+            ll_prefetch(self, (uint32_t)member);
         flags |= found;
     }
     return flags;
@@ -275,25 +275,9 @@ static void task_release_ahead(struct cpu_rank *rank, struct cpu_task *self)
         backlog_signal(self->view.schedule, task->counters.operations, self->progress.buffered);
 }
 
-/* Starts to take the cache lines that a like call would write next, so that its stores need not wait. */
-static void next_operation_prefetch(const struct cpu_task *self)
-{
-    const struct task_view *view = &self->view;
-    uint64_t readers = view->schedule->is_ll && !self->progress.ahead ? view->schedule->readers : 0;
-
-    EACH_MEMBER (member, task_peers(&self->task))
-        prefetch_to_write(mailbox_to(view, (uint32_t)member));
-    EACH_MEMBER (member, readers) {
-        char *buffer = ll_buffer(view, self->task.me, (uint32_t)member);
-        prefetch_to_write(buffer);
-        if (self->task.length * LL_EXPANSION > CACHE_LINE)
-            prefetch_to_write(buffer + CACHE_LINE);
-    }
-}
-
 static enum cpu_progress task_end(struct cpu_rank *rank, struct cpu_task *self)
 {
-    struct task *task = &self->task;
+    const struct task *task = &self->task;
     uint64_t *zero_copy = &rank->environment.status->zero_copy;
 
     if (ll_wipe_due(task->counters.operations)) {
@@ -305,8 +289,7 @@ static enum cpu_progress task_end(struct cpu_rank *rank, struct cpu_task *self)
         task_release_ahead(rank, self);
     if (self->progress.zero_copy && !self->offers_cma && task->channel == task->work.first_channel)
         __atomic_store_n(zero_copy, __atomic_load_n(zero_copy, __ATOMIC_RELAXED) + 1, __ATOMIC_RELEASE);
-    *self->counters = task->counters = progress_counters(&self->view, &self->progress);
-    next_operation_prefetch(self);
+    *self->counters = progress_counters(&self->view, &self->progress);
     return CPU_DONE;
 }
 
