@@ -15,8 +15,9 @@ enum {
     MIN_BYTES = 32 << 10,
     ROUND_TRIP_US = 10,
     STRICT_MIN_BYTES = 2 << 20,
-    /* On one NIC. A held signal goes behind this much, and it covers a round trip of 40 us at 400 Gb/s. */
-    MAX_LOAD_BYTES = 2 << 20,
+    /* On one NIC. A held signal goes behind this much, so ranks must have more in flight, or all would wait.
+     */
+    MAX_LOAD_US = 3 * ROUND_TRIP_US,
 };
 
 /* Peers share these bits, which only makes them wait for each other. */
@@ -75,12 +76,17 @@ static const struct rma_import *spare_import(const struct rma_queue *queue, uint
     return import;
 }
 
+/* What one NIC sends in that time. */
+static uint64_t nic_bytes(const struct rma_queue *queue, uint32_t microseconds)
+{
+    return (uint64_t)queue->endpoint->nic_ref->iface->nic.megabits / 8 * microseconds;
+}
+
 /* A stripe on a spare NIC delays its signal by a round trip, so a shorter wait for the rank's own is better.
  */
 static uint64_t own_load(const struct rma_queue *queue)
 {
-    uint64_t round_trip_bytes =
-        MAX(queue->endpoint->nic_ref->iface->nic.megabits / 8 * ROUND_TRIP_US, MIN_BYTES);
+    uint64_t round_trip_bytes = MAX(nic_bytes(queue, ROUND_TRIP_US), MIN_BYTES);
     return queue->striping.loads[0] - MIN(queue->striping.loads[0], round_trip_bytes);
 }
 
@@ -107,7 +113,8 @@ bool stripe_choose(struct rma_queue *queue, struct transfer_route *route)
     if (!has_spare && !move->striped)
         return true;
     uint64_t awaited = relaxed ? striping->read_peers : striping->busy_peers;
-    if (least >= MAX_LOAD_BYTES || (!move->striped && awaited & peer_bit(queue->wqe.peer)))
+    if (least >= MAX(nic_bytes(queue, MAX_LOAD_US), STRIPE_BYTES + MIN_BYTES) ||
+        (!move->striped && awaited & peer_bit(queue->wqe.peer)))
         return false;
     if (best.spare)
         best.path = path_get(queue->endpoint->spares[best.spare - 1].nic, queue->link, best.remote->nic);
