@@ -83,7 +83,8 @@ PORTABLE void p2p_engine_start(struct p2p_engine *engine, const struct port *por
     uint32_t share = P2P_SLOTS / count;
 
     engine->works = works;
-    engine->transfers = (struct transfer *)(p2p_peers(port) + port->topology.ranks);
+    engine->transfers =
+        (struct transfer *)(p2p_peers(port) + port->layout.p2p.channels * port->topology.ranks);
     engine->first = index;
     engine->count = engine->slots_taken = engine->misses = 0;
     engine->slots = ~0u >> (P2P_SLOTS - share) << index * share;

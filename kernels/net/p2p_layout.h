@@ -1,6 +1,7 @@
 /*
  * The memory of sends and receives between nodes. The network arena has a control slot and eager buffers for
- * each rank of the job. The pool has the slots of large transfers.
+ * each rank of the job, and a further control slot for each further channel. The pool has the slots of large
+ * transfers.
  */
 #pragma once
 
@@ -9,6 +10,7 @@
 
 #define P2P_WINDOW 6 /* chunks of one transfer in flight */
 #define P2P_SLOTS 32 /* for each direction */
+#define P2P_MAX_CHANNELS(ranks) ((ranks) <= 8192 ? 4u : 1u)
 #define P2P_BITMAP_WORDS (BUFFERED_PAGES / 64)
 
 /* The signals from one peer. p2p_op.h gives their formats. */
@@ -31,6 +33,7 @@ static_assert(BUFFERED_PAGES % 64 == 0, "bitmaps are whole words");
 /* The same on all ranks. */
 struct p2p_layout {
     uint32_t slot_bytes, eager_bytes;
+    uint32_t channels;        /* among which a transfer is cut, if it is too large to be buffered */
     uint32_t controls, eager; /* offsets in the arena */
     uint32_t slots;           /* an offset in the pool */
 };
@@ -77,7 +80,8 @@ struct transfer {
 };
 
 struct p2p_state {
-    /* Followed by a p2p_peer for each rank, and then the transfers. It lives where graphs can advance it. */
+    /* Followed by a p2p_peer for each channel and rank, and then the transfers. It lives where graphs can
+     * advance it. */
     struct p2p_counters *counters;
     struct buffered_sends *buffer; /* without one, sends that are not eager wait for their receivers */
 };
@@ -85,11 +89,14 @@ struct p2p_state {
 /* The state starts as zeros. A launch has at most `max_works`. */
 PORTABLE size_t p2p_state_bytes(uint32_t ranks, uint32_t max_works)
 {
-    return sizeof(struct p2p_counters) + ranks * sizeof(struct p2p_peer) +
-           (2 * ranks < max_works ? 2 * ranks : max_works) * sizeof(struct transfer);
+    uint32_t peers = P2P_MAX_CHANNELS(ranks) * ranks;
+
+    return sizeof(struct p2p_counters) + peers * sizeof(struct p2p_peer) +
+           (2 * peers < max_works ? 2 * peers : max_works) * sizeof(struct transfer);
 }
 
-/* These two give offsets in the arena. `receives` is as the arena's owner sees it. */
+/* These two give offsets in the arena. `receives` is as the arena's owner sees it. Control slots go by
+ * channel, and then by rank. */
 
 PORTABLE uint32_t p2p_control_offset(const struct p2p_layout *layout, uint32_t peer)
 {

@@ -14,6 +14,9 @@
  *
  * A slot is granted only to a sender that is running, and a sender fills one of its own only once it has a
  * grant. So slots always come free again, however many peers share them.
+ *
+ * One thread block cannot copy at the rate of a fast NIC. So a transfer that is too large to be buffered may
+ * be one work for each of several channels. Each has a queue and a control slot, and moves its share.
  */
 #pragma once
 
@@ -103,14 +106,14 @@ PORTABLE struct p2p_op p2p_op_open(struct p2p_engine *engine, const struct port 
                                    struct transfer *transfer)
 {
     const struct work *work = &engine->works[transfer->work];
-    uint32_t rank = work->signature.root;
+    uint32_t rank = work->signature.root, index = work->first_channel * port->topology.ranks + rank;
     struct p2p_op op = {engine,
                         port,
                         &port->layout.p2p,
                         transfer,
                         work,
-                        &p2p_peers(port)[rank],
-                        (struct p2p_control *)(port->arena + p2p_control_offset(&port->layout.p2p, rank)),
+                        &p2p_peers(port)[index],
+                        (struct p2p_control *)(port->arena + p2p_control_offset(&port->layout.p2p, index)),
                         work->signature.count,
                         rank,
                         work->signature.kind == OPERATION_RECV};
@@ -120,7 +123,9 @@ PORTABLE struct p2p_op p2p_op_open(struct p2p_engine *engine, const struct port 
 /* The offset, in the peer's arena, of its counterpart of a word of this end's control slot. */
 PORTABLE uint64_t p2p_op_counterpart(const struct p2p_op *op, const uint64_t *word)
 {
-    return p2p_control_offset(op->layout, op->port->topology.rank) +
+    const struct topology *topology = &op->port->topology;
+
+    return p2p_control_offset(op->layout, op->work->first_channel * topology->ranks + topology->rank) +
            (uint64_t)((const char *)word - (const char *)op->control);
 }
 
@@ -160,14 +165,19 @@ PORTABLE uint32_t p2p_op_eager_offset(const struct p2p_op *op)
     return p2p_eager_offset(op->layout, op->rank, op->receives, p2p_op_parity(op));
 }
 
-/* Returns false if the two ends' sizes are a mismatch, which ends the transfer's progress. */
+/* Returns false if the two ends' sizes are a mismatch, which ends the transfer's progress. A channel's share
+ * then goes from `moved` to `bytes`. */
 PORTABLE bool p2p_op_agree(const struct p2p_op *op, uint64_t theirs)
 {
     bool agree = theirs == op->bytes || op->work->may_differ;
 
     op->transfer->bytes = agree ? least(op->bytes, theirs) : theirs;
-    if (!agree)
+    if (!agree) {
         op->transfer->stage = TRANSFER_MISMATCH;
+    } else if (op->work->channels > 1) {
+        op->transfer->moved = op->work->first_channel * op->work->stride;
+        op->transfer->bytes = least(op->bytes, op->transfer->moved + op->work->stride);
+    }
     return agree;
 }
 

@@ -126,7 +126,9 @@ PORTABLE bool recv_grant_slots(const struct p2p_op *op)
     uint32_t before = transfer->chunks_begun;
 
     while ((!transfer->chunks_begun ||
-            (uint64_t)transfer->chunks_begun * op->layout->slot_bytes < transfer->bytes) &&
+            transfer->moved +
+                    (uint64_t)(transfer->chunks_begun - transfer->chunks_done) * op->layout->slot_bytes <
+                transfer->bytes) &&
            recv_can_begin_chunk(op))
         recv_begin_chunk(op);
     if (transfer->chunks_begun == before)

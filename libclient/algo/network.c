@@ -15,6 +15,10 @@ enum {
     PAIR_STAGING_BYTES = 4096 * KIB,
     BUFFERS_BYTES = 65536 * KIB,
     FORWARDING_BYTES = 16384 * KIB, /* what the buffers may grow to for the sake of AlltoAll */
+
+    /* What the usual channels and chunks keep busy. */
+    CPU_MEGABITS = 25000,
+    GPU_MEGABITS = 400000,
 };
 
 const struct network_tuning network_tuning_cpu = {
@@ -36,6 +40,26 @@ const struct network_tuning network_tuning_gpu = {
     .channel_bytes = 64 * KIB,
     .direct_bytes = 2048 * KIB,
 };
+
+/*
+ * Faster NICs need more bytes in flight: first more channels, and then larger chunks. A rank moves about as
+ * much as all NICs of its node carry, so those count for the channels.
+ */
+struct network_tuning network_tuning_for(bool gpu, uint32_t channels, const struct rank_map *rank_map,
+                                         uint32_t megabits)
+{
+    struct network_tuning tuning = gpu ? network_tuning_gpu : network_tuning_cpu;
+    uint32_t enough = gpu ? GPU_MEGABITS : CPU_MEGABITS, usual = MIN(tuning.channels, channels);
+    uint32_t scale = megabits > 2 * enough ? 4 : megabits > enough ? 2 : 1;
+
+    tuning.megabits = megabits;
+    tuning.channels =
+        MIN((uint64_t)megabits * rank_map->rails > enough ? 2 * tuning.channels : tuning.channels, channels);
+    tuning.chunk_bytes *= MAX(scale * usual / tuning.channels, 1);
+    tuning.staging_bytes =
+        MIN(tuning.staging_bytes, (uint32_t)cut_down(COLLECTIVE_STAGING_BYTES / (2 * tuning.channels)));
+    return tuning;
+}
 
 static uint32_t share_count(uint64_t bytes, uint32_t each, uint32_t most)
 {
@@ -84,14 +108,14 @@ static uint32_t forwarding_fit(struct network_planner *network)
 
 /* A leaf with an extra node's blocks is up to twice the average. Only a far wider node needs more room than
  * that. Where the buffers grow large, fewer channels get them. */
-static void regions_place(struct network_planner *network)
+static void regions_place(struct network_planner *network, uint32_t budget)
 {
     const struct node_tree *tree = &network->rank_map->tree;
     struct network_layout *layout = &network->layout;
     uint32_t leaves = tree_leaves_before(tree, 0), forwarded = forwarding_fit(network);
 
     network->block_bytes = UINT32_MAX;
-    for (uint32_t level = 0; level <= tree->levels; level++) {
+    for (uint32_t level = 0; level < tree->levels + !rank_map_leaves_are_blocks(network->rank_map); level++) {
         uint64_t share = (uint64_t)tree_leaves_before(tree, level) * (level && tree->extras ? 2 : 1);
         uint32_t usual = (uint32_t)divide_up(network->tuning.chunk_bytes * share, leaves);
         usual = MAX(usual, level < tree->levels ? network->tuning.oneshot_bytes : 0);
@@ -113,7 +137,7 @@ static void regions_place(struct network_planner *network)
         layout->buffer_bytes += roundup(forwarded, NET_REGION_UNIT);
     }
     network->tuning.channels = layout->channels =
-        share_count(BUFFERS_BYTES, 2 * layout->buffer_bytes, network->tuning.channels);
+        share_count(budget, 2 * layout->buffer_bytes, network->tuning.channels);
 }
 
 /* A CPU alternates between channels to keep the network busy, which would gain a transfer within the node
@@ -123,13 +147,14 @@ void network_planner_init(struct network_planner *network, struct planner *plann
                           const struct rank_map *rank_map, uint32_t rank)
 {
     *network = (struct network_planner){*network_tuning, (enum partial_sums)tuning->partial_sums,
-                                        .rank_map = rank_map};
+                                        tuning->sizes_may_differ, .rank_map = rank_map};
     tuning_fit(&network->tuning, rank_map);
     topology_init(&network->topology, rank_map, rank);
-    regions_place(network);
+    regions_place(network, MAX(BUFFERS_BYTES, 8 * network_tuning->channels * network_tuning->chunk_bytes));
     network->arena_bytes = network_mailbox(network->layout.channels);
     network->pool_bytes = network_buffer(&network->layout, network->layout.channels, 0);
-    p2p_layout_init(&network->layout.p2p, rank_map->ranks, &network->arena_bytes, &network->pool_bytes);
+    p2p_layout_init(&network->layout.p2p, rank_map->ranks, network_tuning->megabits, &network->arena_bytes,
+                    &network->pool_bytes);
 
     uint32_t members = topology_node_size(&network->topology, network->topology.node);
     struct tuning local = *tuning;
@@ -152,6 +177,8 @@ void network_address(const struct network_planner *network, struct work *work)
     work->is_remote = seat.node != network->topology.node;
     if (!work->is_remote)
         work->signature.root = seat.member;
+    else if (!network->sizes_may_differ)
+        p2p_cut(&network->layout.p2p, work);
 }
 
 bool network_needs_transfers(const struct network_planner *network, const struct signature *signature)
@@ -245,7 +272,8 @@ static void blocks_cut(const struct network_planner *network, struct team *team,
     const struct network_tuning *tuning = &network->tuning;
     bool forwards = work->signature.kind == OPERATION_ALL_TO_ALL;
     uint32_t on_rail = forwards ? rank_map->ranks : rank_map->rail_starts[1];
-    uint32_t staged = signature_reduces(&work->signature) ? rank_map->ranks + rank_map->widest : 1 + on_rail;
+    uint32_t results = rank_map_leaves_are_blocks(rank_map) ? 0 : rank_map->widest;
+    uint32_t staged = signature_reduces(&work->signature) ? rank_map->ranks + results : 1 + on_rail;
     uint64_t most = network->block_bytes / work->widening;
 
     team->rails = rank_map->rails;

@@ -7,6 +7,7 @@
 
 /* What suits an executor across nodes. The ranks of a communicator must all use the same. */
 struct network_tuning {
+    uint32_t megabits; /* of a rank's NICs, or 0 without RDMA */
     uint32_t channels;
     uint32_t chunk_bytes;   /* at most, on one rail and channel, */
     uint32_t staging_bytes; /* and on all rails */
@@ -18,12 +19,17 @@ struct network_tuning {
 
 extern const struct network_tuning network_tuning_cpu, network_tuning_gpu;
 
+/* One of those, for at most that many channels, and for ranks whose RDMA NICs add up to `megabits`, or 0. */
+struct network_tuning network_tuning_for(bool gpu, uint32_t channels, const struct rank_map *rank_map,
+                                         uint32_t megabits);
+
 /* A network buffer has these for each level of the tree, and the first two for the hop of an extra node. */
 enum net_region { REGION_OUTGOING, REGION_INCOMING, REGION_GATHERED, NET_REGIONS };
 
 struct network_planner {
     struct network_tuning tuning; /* as fitted to the job */
     enum partial_sums partial_sums;
+    bool sizes_may_differ;
     const struct rank_map *rank_map;
     struct topology topology;
     struct network_layout layout;
@@ -39,7 +45,8 @@ void network_planner_init(struct network_planner *network, struct planner *plann
                           const struct tuning *tuning, const struct network_tuning *network_tuning,
                           const struct rank_map *rank_map, uint32_t rank);
 
-/* Names the peer of a transfer as executors do: by its place on this node, if it is here. */
+/* Names the peer of a transfer as executors do: by its place on this node, if it is here. Otherwise it sets
+ * the channels, as p2p_cut(). */
 void network_address(const struct network_planner *network, struct work *work);
 
 /* Whether a collective's schedule only compares signatures, while its data goes as transfers. */

@@ -90,7 +90,13 @@ static ncclResult_t transfer_add(const struct op_args *call, struct work work)
     work.signature.type = TYPE_U8;
     work.is_part = call->is_part || !call_is_transfer(call);
     network_address(call->comm->network, &work);
-    return group_add_work(call->comm, &work, call->stream);
+    if (work.channels <= 1)
+        return group_add_work(call->comm, &work, call->stream);
+
+    ncclResult_t result = ncclGroupStart();
+    for (; work.first_channel < work.channels && result == ncclSuccess; work.first_channel++)
+        result = group_add_work(call->comm, &work, call->stream);
+    return group_end_internal(result);
 }
 
 /* An empty collective goes first, to detect a rank that is making a different call. */

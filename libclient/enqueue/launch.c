@@ -140,8 +140,10 @@ static uint32_t queue_of(const struct ncclComm *comm, const struct work *work)
 
     uint32_t from = receives ? peer : me, to = receives ? me : peer;
     uint32_t distance = to > from ? to - from : to + ranks - from;
-    return work->is_remote ? 2 * comm->local_ranks + distance + !receives * ranks
-                           : distance + receives * ranks;
+    return work->is_remote
+               ? 2 * comm->local_ranks + (distance + !receives * ranks) * P2P_MAX_CHANNELS(ranks) +
+                     work->first_channel
+               : distance + receives * ranks;
 }
 
 struct sort_key {
@@ -186,7 +188,7 @@ static ncclResult_t ops_sort(const struct group_ops *ops, struct work *works, vo
             end++;
         works[at] = entry->work;
         works[at].queue_end = end;
-        works[at].signature.grouped = ops->count > 1;
+        works[at].signature.grouped = ops->count > MAX(entry->work.channels, 1);
         result = work_prepare(comm, &works[at], entry->stream);
     }
     device_leave(&scope);

@@ -45,12 +45,12 @@ ncclResult_t selections_compare(const struct ncclComm *comm, const uint64_t hash
 
 /* resources.c */
 
-/* Collective within the node: finds its links, and allocates and maps the arenas. Sets comm->planner and
- * comm->network. */
+/* Collective: opens any network, finds the node's links, and allocates and maps the arenas. Sets
+ * comm->planner and comm->network. */
 ncclResult_t resources_connect(struct ncclComm *comm, const struct tuning *tuning,
                                const struct access_policy *policy);
 
-/* Then opens the network, the registry and the engine. Waits for no peer. */
+/* Then opens the queue, the registry and the engine. Waits for no peer. */
 ncclResult_t resources_start(struct ncclComm *comm, const struct access_policy *policy);
 
 /* The `release` of struct comm_resources. Takes NULL. */
@@ -58,11 +58,11 @@ void resources_release(void *resources);
 
 /* net_resources.c. These set up comm->resources->net, in this order. */
 
-/* Sets up the planners for this node and for the network. */
-ncclResult_t net_resources_new(struct ncclComm *comm, const struct tuning *tuning);
+/* Collective: opens the network, and sets up the planners for it and for this node. */
+ncclResult_t net_resources_new(struct ncclComm *comm, const struct tuning *tuning, uint32_t transports);
 
-/* Opens the network, and shares the network arena and the queue with the daemon. Adds them to `engine`. */
-ncclResult_t net_resources_connect(struct ncclComm *comm, uint32_t transports, struct engine_setup *engine);
+/* Shares the network arena and the queue with the daemon. Adds them to `engine`. */
+ncclResult_t net_resources_connect(struct ncclComm *comm, struct engine_setup *engine);
 
 /* Allocates the pool: in device memory with GPUDirect, and otherwise in pinned host memory. */
 ncclResult_t net_resources_open_pool(struct net_resources *net, struct net_reg_context *net_context);

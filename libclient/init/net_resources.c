@@ -2,6 +2,7 @@
 #include "libclient/init/init.h"
 
 #include <stdlib.h>
+#include <sys/param.h>
 
 #include "ipc/log.h"
 #include "libclient/init/fallback.h"
@@ -10,9 +11,8 @@
 #include "libclient/reg/pages.h"
 #include "libclient/runtime/error.h"
 
-ncclResult_t net_resources_new(struct ncclComm *comm, const struct tuning *tuning)
+static ncclResult_t net_resources_open(struct ncclComm *comm, uint32_t transports)
 {
-    struct network_tuning network = comm->device->is_gpu ? network_tuning_gpu : network_tuning_cpu;
     struct net_resources *net = comm->resources->net = calloc(1, sizeof(*net));
 
     if (!net)
@@ -25,22 +25,38 @@ ncclResult_t net_resources_new(struct ncclComm *comm, const struct tuning *tunin
     free(nodes);
     if (!mapped)
         return error_from_errno("cannot allocate a table of %d ranks", comm->ranks);
+    TRY(network_open(comm->member, transports, &net->info));
+    return fallback_check(comm, &net->info);
+}
 
-    if (comm->device->is_gpu && tuning->channels < network.channels)
-        network.channels = tuning->channels;
+/* All ranks must cut calls alike, so the slowest NICs count. */
+ncclResult_t net_resources_new(struct ncclComm *comm, const struct tuning *tuning, uint32_t transports)
+{
+    ncclResult_t result = net_resources_open(comm, transports);
+    struct net_resources *net = comm->resources->net;
+    uint32_t megabits = result == ncclSuccess && net->info.rdma ? net->info.megabits : 0;
+    struct allgather *all;
+
+    TRY(bootstrap_allgather(comm, result,
+                            &(struct allgather_item){.data = &megabits, .size = sizeof megabits}, &all));
+    for (int rank = 0; rank < comm->ranks; rank++)
+        megabits = MIN(megabits, *(const uint32_t *)allgather_item(all, rank)->data);
+    allgather_free(all);
+
+    bool gpu = comm->device->is_gpu;
+    struct network_tuning network =
+        network_tuning_for(gpu, gpu ? tuning->channels : MAX_NETWORK_CHANNELS, &net->rank_map, megabits);
     network_planner_init(&net->planner, &comm->resources->planner, tuning, &network, &net->rank_map,
                          (uint32_t)comm->rank);
     comm->network = &net->planner;
     return ncclSuccess;
 }
 
-ncclResult_t net_resources_connect(struct ncclComm *comm, uint32_t transports, struct engine_setup *engine)
+ncclResult_t net_resources_connect(struct ncclComm *comm, struct engine_setup *engine)
 {
     struct net_resources *net = comm->resources->net;
     const struct topology *topology = &net->planner.topology;
 
-    TRY(network_open(comm->member, transports, &net->info));
-    TRY(fallback_check(comm, &net->info));
     TRY(pages_open_key(comm->member, net->device, KEY_ARENA, "ferry-network", net->planner.arena_bytes,
                        &net->arena));
     TRY(pages_open_key(comm->member, net->device, KEY_BUFFERED, "ferry-sends", sizeof(struct buffered_sends),

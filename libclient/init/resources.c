@@ -242,7 +242,7 @@ ncclResult_t resources_connect(struct ncclComm *comm, const struct tuning *tunin
     if (member_nodes(comm->member) == 1)
         planner_init(&resources->planner, tuning, comm->local_ranks, comm->local_rank);
     else
-        TRY(bootstrap_allgather_local(comm, net_resources_new(comm, tuning), NULL, NULL));
+        TRY(net_resources_new(comm, tuning, policy->transports));
     comm->planner = &resources->planner;
     TRY(links_discover(comm, policy));
     TRY(arenas_open(comm, policy));
@@ -270,7 +270,7 @@ ncclResult_t resources_start(struct ncclComm *comm, const struct access_policy *
         .device_regions = resources->regions.device_address,
     };
     if (resources->net)
-        TRY(net_resources_connect(comm, policy->transports, &engine));
+        TRY(net_resources_connect(comm, &engine));
 
     struct rma_setup rma = {
         .arenas = resources->arenas.addresses,

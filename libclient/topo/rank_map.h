@@ -35,6 +35,12 @@ uint32_t rank_map_served(const struct rank_map *rank_map, uint32_t node, uint32_
 /* The same for a leaf of the tree: its owner, and any extra node whose blocks travel with it. */
 uint32_t rank_map_leaf_blocks(const struct rank_map *rank_map, uint32_t leaf, uint32_t rail);
 
+/* Whether there is no extra node, and every rank is on a rail. */
+static inline bool rank_map_leaves_are_blocks(const struct rank_map *rank_map)
+{
+    return rank_map->most_held[rank_map->tree.levels] == 1;
+}
+
 /* Whether an AlltoAll keeps to the rails. Then every rank is on one, and has a partner on each other node. */
 static inline bool rank_map_forwards(const struct rank_map *rank_map)
 {

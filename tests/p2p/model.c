@@ -75,7 +75,7 @@ struct random *model_open(struct model_options options)
     CHECK(options.ranks <= MAX_RANKS && options.engines <= MAX_ENGINES);
     model.options = options;
     model.random = random_open(options.seed);
-    p2p_layout_init(&layout, options.ranks, &model.arena_bytes, &model.pool_bytes);
+    p2p_layout_init(&layout, options.ranks, options.megabits, &model.arena_bytes, &model.pool_bytes);
     if (!options.full_size) {
         layout.slot_bytes = 1536;
         layout.eager_bytes = 48;
@@ -126,6 +126,8 @@ static void call_add(struct rank_model *rank, struct signature signature, uint64
                                                              .is_remote = true,
                                                              .may_differ = model.options.sizes_may_differ},
                                                     .number = number};
+    if (!model.options.sizes_may_differ)
+        p2p_cut(&rank->port.layout.p2p, &rank->calls[rank->call_count - 1].work);
 }
 
 void model_send(uint32_t rank, uint32_t peer, uint64_t bytes, bool registered)
@@ -201,16 +203,22 @@ static void group_begin(struct rank_model *rank)
 {
     uint32_t count = 0, queues = 0, firsts[MAX_ENGINES], *links[MAX_ENGINES];
     uint32_t engines = (uint32_t)random_between(&model.random, 1, model.options.engines);
+    uint32_t channels = rank->port.layout.p2p.channels;
 
     do
         call_begin(rank, &rank->calls[rank->end++]);
     while (rank->end < rank->call_count && !rank->calls[rank->end - 1].ends_group);
-    CHECK(rank->end - rank->first <= MAX_GROUP);
-    for (uint32_t queue = 0; queue < 2 * model.options.ranks; queue++) {
-        uint32_t first = count, engine = queues % engines;
-        for (const struct call *call = rank->calls + rank->first; call < rank->calls + rank->end; call++)
-            if (2 * call->work.signature.root + (call->work.signature.kind == OPERATION_RECV) == queue)
-                rank->works[count++] = call->work;
+    for (uint32_t queue = 0; queue < 2 * model.options.ranks * channels; queue++) {
+        uint32_t first = count, engine = queues % engines, channel = queue % channels;
+        for (const struct call *call = rank->calls + rank->first; call < rank->calls + rank->end; call++) {
+            if (2 * call->work.signature.root + (call->work.signature.kind == OPERATION_RECV) !=
+                    queue / channels ||
+                (channel && channel >= call->work.channels))
+                continue;
+            CHECK(count < MAX_GROUP);
+            rank->works[count] = call->work;
+            rank->works[count++].first_channel = (uint8_t)channel;
+        }
         if (count == first)
             continue;
         rank->works[first].queue_end = count;

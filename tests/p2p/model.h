@@ -12,6 +12,7 @@ struct model_options {
     uint32_t ranks, engines;
     uint64_t seed;
     bool full_size, sizes_may_differ;
+    uint32_t megabits;
 };
 
 /* Replaces any earlier model. Returns its random numbers. */

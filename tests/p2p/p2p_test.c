@@ -120,6 +120,25 @@ Test(p2p, a_send_that_is_too_large_or_finds_no_room_waits_for_its_receiver)
     all_finish(3, 0);
 }
 
+Test(p2p, fast_nics_cut_a_large_transfer_among_channels)
+{
+    struct random *random =
+        model_open((struct model_options){2, 4, 0, .full_size = true, .megabits = 400000});
+
+    for (uint32_t index = 0; index < 8; index++) {
+        uint64_t bytes = index % 4 == 3 ? 100 * KIB : 8 * MIB + random_size(random, 1, MIB);
+        model_send(index / 5, !(index / 5), bytes, index & 1);
+        model_receive(!(index / 5), index / 5, bytes, index & 2);
+        model_end_group(index % 3 == 0);
+    }
+    all_finish(2, 100);
+    send_alone(0, 1, 9 * MIB, false);
+    receive_alone(1, 0, 9 * MIB + 1, false);
+    model_run(0);
+    CHECK_EQ(model_notice(1)->own.count, 9 * MIB + 1);
+    CHECK_EQ(model_notice(1)->peer.count, 9 * MIB);
+}
+
 /* The receiver stays behind, so that one list holds them all. */
 Test(p2p, more_sends_than_the_counters_hold)
 {

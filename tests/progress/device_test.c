@@ -101,6 +101,19 @@ Test(device, gives_the_share_of_line_rate)
     command_free(&bench);
 }
 
+/* Such NICs get more channels, larger chunks, and several channels for one send. */
+Test(device, carries_right_results_at_the_highest_rates)
+{
+    struct path program = build_path("emulated/bin/ferry-bench");
+    CHECK(!setenv("EMULATED_NICS", "400,400", 1) && !setenv("EMULATED_NIC_COPY", "1", 1) &&
+          !setenv("NCCL_IB_DISABLE", "0", 1) && !setenv("NCCL_NET", "IB", 1));
+    struct command bench = command_run(
+        (const char *const[]){program.text, "all_reduce,alltoall,sendrecv", "--nodes", "2", "--sizes", "9M",
+                              "-R", "0,1", "-n", "1", "-w", "0", "--repeats", "1", "--floor", "0", NULL});
+    CHECKF(bench.status == 0, "%s%s", bench.out, bench.err);
+    command_free(&bench);
+}
+
 Test(device, gives_the_rate_of_puts)
 {
     struct path program = build_path("emulated/bin/put-rate");

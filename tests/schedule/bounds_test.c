@@ -88,8 +88,10 @@ static void rank_check(uint32_t rank, bool gpu)
 {
     static const uint8_t types[] = {TYPE_F32, TYPE_F16, TYPE_E4M3};
 
-    network_planner_init(&network, &planner, gpu ? &tuning_gpu : &tuning_cpu,
-                         gpu ? &network_tuning_gpu : &network_tuning_cpu, &rank_map, rank);
+    struct network_tuning tuning =
+        network_tuning_for(gpu, MAX_NETWORK_CHANNELS, &rank_map, (uint32_t)random_below(&chance, 3) * 400000);
+
+    network_planner_init(&network, &planner, gpu ? &tuning_gpu : &tuning_cpu, &tuning, &rank_map, rank);
     uint64_t pool_bytes = 2ull * network.layout.channels * network.layout.buffer_bytes;
     CHECKF(network.layout.channels > 0 && pool_bytes <= network.pool_bytes &&
                network.pool_bytes <= POOL_BUDGET,

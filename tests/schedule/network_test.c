@@ -106,7 +106,8 @@ Test(network, real_tunings_over_several_chunks)
         struct call calls[CALL_KINDS_ACROSS_NODES];
         job_open(layout[0], layout[1], layout[2], true);
         nodes_use(&rank_map, index % 2 ? tuning_gpu : tuning_cpu,
-                  index % 2 ? network_tuning_gpu : network_tuning_cpu);
+                  network_tuning_for(index % 2, MAX_NETWORK_CHANNELS, &rank_map,
+                                     (uint32_t)(index / 2 % 3 * 500000)));
         pass_all_kinds(4 * MIB, 2);
         for (uint32_t kind = 0; kind < LENGTH(calls); kind++)
             calls[kind] =

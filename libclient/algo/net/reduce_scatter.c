@@ -57,12 +57,6 @@ static void enter(struct phases *phases)
     }
 }
 
-/* Whether every leaf is one rank's block, which can then go straight to the output. */
-static bool leaves_are_blocks(const struct rank_map *rank_map)
-{
-    return rank_map->most_held[rank_map->tree.levels] == 1;
-}
-
 /* The results lie in a leaf: first the owner's, and then those of its extra node. */
 static void cross(struct phases *phases)
 {
@@ -89,12 +83,13 @@ static void emit(struct builder *builder, const struct team *team)
     const struct rank_map *rank_map = team->network->rank_map;
     struct phases phases = {builder, team, .goal = GOAL_COMBINE, .by_rank = true};
 
-    builder->schedule.cells = rank_map->ranks + rank_map->widest;
+    builder->schedule.cells = rank_map->ranks;
     enter(&phases);
-    if (team->me < team->rails && leaves_are_blocks(rank_map)) {
+    if (rank_map_leaves_are_blocks(rank_map)) {
         phases_up(&phases, (struct destination){own(builder, BUFFER_OUT, 0), NOWHERE});
         return;
     }
+    builder->schedule.cells += rank_map->widest;
     if (team->me < team->rails)
         cross(&phases);
     else
