@@ -19,6 +19,7 @@ enum {
     LIMIT_REGION_SEGMENTS = 512, /* an importer holds all their descriptors at once */
     LIMIT_RANK_QUEUES = 128,
     LIMIT_RANK_BUSY_QUEUES = 256, /* with those that are closed and still have work in flight */
+    LIMIT_STALL_CHAIN = 8,        /* communicators through which a wait is followed */
     LIMIT_NIC_SETTINGS = 64,
     LIMIT_SETTING_BYTES = 1000,
 

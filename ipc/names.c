@@ -53,6 +53,7 @@ const char *failure_cause_text(unsigned cause)
         [FAILURE_DESCRIPTOR] = "asked for a one-sided operation on a rank, key or range that does not exist",
         [FAILURE_SKIPPED] = "skipped its operations in a group, after one on another communicator failed",
         [FAILURE_UNSERVED] = "could not copy or add for a one-sided operation on its memory",
+        [FAILURE_DEADLOCK] = "is in a deadlock",
     };
     return NAME_IN(texts, cause);
 }

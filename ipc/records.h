@@ -20,13 +20,15 @@
 
 enum record_ring { RING_EAGER, RING_REPLAYS, RING_COUNT };
 
-/* The last two fields and `peer` are those of the first collective, or else of the first operation. */
+/* `peer`, `kind` and `type` are those of the first collective, or else of the first operation. */
 struct launch_summary {
     uint64_t bytes; /* count times the type's size, over all operations */
     uint32_t peer;  /* the root of a collective; else as a status page holds a rank */
     uint16_t operations;
     uint8_t kind; /* enum operation_kind, or RECORD_ONE_SIDED */
-    uint8_t type;
+    uint8_t type : 7;
+    /* A rank that it does not name may end its wait, by freeing a send buffer or through a group's order. */
+    uint8_t involves_others : 1;
 };
 
 /* `entered` and `ended` are in ticks of the page's `clock_khz`. Until it is written, `ended` is the lesser.

@@ -105,6 +105,9 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
         .help = "With `NCCL_COMM_ID`, a text that all ranks share and that a rank must know to join."),
     ROW(FERRY_CONNECT_TIMEOUT, SECONDS, .reading = SETTING_READ_UNTIL_INIT, .max = 1000000, .fallback = "30",
         .help = "How long init tries to reach the daemon that made the unique id."),
+    ROW(FERRY_DEADLOCK_TIMEOUT, SECONDS, .max = 1000000, .fallback = "6",
+        .help = "How long ranks wait in a cycle that can never end, before their communicator fails. With 0 they "
+                "stay, for a debugger."),
     ROW(FERRY_EARLY_LAUNCH, SWITCH, .fallback = "1",
         .help = "On NVIDIA GPUs from Hopper on, whether the kernels of collectives and transfers are programmatic "
                 "dependent launches. In a captured graph those have edges that carry data."),
@@ -153,6 +156,8 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
         .help = "For the system daemon: the most ranks of one user, added up over all communicators."),
     ROW(FERRY_USER_REGISTRATIONS, NUMBER, .max = INT_MAX, .fallback = "1048576",
         .help = "For the system daemon: the most registered buffers, windows and network keys of one user."),
+    ROW(FERRY_WAIT_WARNING, SECONDS, .max = 1000000, .fallback = "30",
+        .help = "How long an operation waits without progress before Ferry prints the diagnosis. 0 is never."),
     ROW(FERRY_ZERO_COPY_WAIT, SECONDS, .max = 60,
         .help = "How much longer a sender waits for a late receiver on its node if its buffer is registered, before "
                 "it copies the data and runs ahead. Unset, 0.2 ms on a GPU and 2 ms on `host`."),

@@ -53,6 +53,8 @@ enum failure_cause {
     FAILURE_DESCRIPTOR,  /* the rank posted an invalid work queue entry */
     FAILURE_SKIPPED,     /* the rank left out part of a group, since another communicator had failed */
     FAILURE_UNSERVED,    /* the rank could not copy or add for a one-sided operation on its memory */
+    FAILURE_DEADLOCK,    /* the rank is in a cycle of waits, which the status page's detail describes */
+    FAILURE_CAUSES,
 };
 
 #define FAILURE_WORD(cause, rank) ((uint64_t)(cause) << 32 | (uint32_t)(rank))

@@ -47,6 +47,13 @@ char *must_format(const char *format, ...)
     return text;
 }
 
+void text_make_printable(char *text)
+{
+    for (char *at = text; *at; at++)
+        if (*at < ' ' || *at > '~')
+            *at = '?';
+}
+
 struct event *must_event(int fd, short what, event_callback_fn callback, void *argument)
 {
     struct event *event = event_new(node.events, fd, what, callback, argument);

@@ -30,6 +30,9 @@ char *must_copy(const char *text, size_t size);
 
 __attribute__((format(printf, 1, 2))) char *must_format(const char *format, ...);
 
+/* Replaces all but printable ASCII, in text that is for a terminal. */
+void text_make_printable(char *text);
+
 struct event *must_event(int fd, short what, event_callback_fn callback, void *argument);
 void event_arm(struct event *event, int milliseconds);
 

@@ -46,6 +46,7 @@ void comm_free(struct comm *comm)
     id_free(comm);
     missing_free(comm);
     free(comm->fail_seq.failed);
+    free(comm->stall.sentence);
     free(comm->homes);
     free(comm->name);
     free(comm->failure);
@@ -97,7 +98,9 @@ struct local_rank *local_rank_new(struct client *client, struct comm *comm, uint
                                       .since = monotonic_ms(),
                                       .backend = must_copy(join->backend, LIMIT_NAME_BYTES),
                                       .bus_id = must_copy(join->bus_id, LIMIT_NAME_BYTES),
-                                      .device = join->device};
+                                      .device = join->device,
+                                      .warning_ms = join->warning_ms,
+                                      .deadlock_ms = join->deadlock_ms};
     if (!comm->name && *join->name)
         comm->name = must_copy(join->name, LIMIT_NAME_BYTES);
     must(table_add(&client->local_ranks, local_rank->id, local_rank));

@@ -70,7 +70,7 @@ bool error_word_is_valid(uint64_t word, uint32_t ranks)
 {
     if (FAILURE_CAUSE(word) == FAILURE_MISMATCH)
         return (FAILURE_RANK(word) ^ RANK_OF_JOB) < ranks;
-    return FAILURE_CAUSE(word) >= FAILURE_PEER_ABORTED && FAILURE_CAUSE(word) <= FAILURE_UNSERVED &&
+    return FAILURE_CAUSE(word) >= FAILURE_PEER_ABORTED && FAILURE_CAUSE(word) < FAILURE_CAUSES &&
            FAILURE_RANK(word) < ranks;
 }
 

@@ -40,6 +40,7 @@ struct client {
     struct table segments; /* by serial */
     char *segment_refusal; /* why the last refused segment was not cached */
     struct remote_query *query;
+    bool long_waits;       /* some rank of it has `waits_long` */
     LIST_HEAD(, comm) ids; /* unique ids that it created, whose communicators have not formed */
     bool exiting;          /* it has announced an exit with status 0 */
 

@@ -28,3 +28,18 @@ uint32_t job_rank_of(const struct comm *comm, uint32_t rank)
 {
     return rank & RANK_OF_JOB ? rank & ~RANK_OF_JOB : comm->slots[rank % comm->local_size].rank;
 }
+
+static bool rank_is_alone_on_device(const struct local_rank *local_rank)
+{
+    const struct local_rank *other;
+    COMM_EACH_LOCAL_RANK (local_rank->comm, other)
+        if (other != local_rank && other->client == local_rank->client && other->device == local_rank->device)
+            return false;
+    return true;
+}
+
+bool ranks_share_device(const struct local_rank *one, const struct local_rank *other)
+{
+    return one->client == other->client && one->device == other->device && rank_is_alone_on_device(one) &&
+           rank_is_alone_on_device(other);
+}

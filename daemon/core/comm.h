@@ -21,6 +21,11 @@ struct local_rank {
     int device;
     struct timeline *timeline; /* daemon/recorder; NULL at first */
 
+    /* For server/stalls.c. */
+    int64_t warning_ms, deadlock_ms; /* as in Join */
+    bool waits_long;
+    uint64_t stalls; /* how often it has begun to */
+
     struct notification node_table; /* queued when a communicator of several nodes forms */
     uint32_t nodes_sent;
 
@@ -79,6 +84,15 @@ struct fail_seq {
     int64_t failed_since; /* when the latest failure became known */
 };
 
+/* The latest diagnosis of a long wait (server/stalls.c). It goes when the wait ends, and stays after a
+ * failure. */
+struct stall {
+    const char *verdict; /* NULL if there is none */
+    char *sentence;
+    uint32_t culprit; /* or UINT32_MAX */
+    struct stall_watch *watch;
+};
+
 struct comm {
     TAILQ_ENTRY(comm) link;
     uint64_t serial;                       /* ascending along `comms` */
@@ -108,6 +122,7 @@ struct comm {
     struct rank_home *homes; /* by rank; NULL unless some node has ranks of several jobs */
 
     struct fail_seq fail_seq;
+    struct stall stall;
 
     uint64_t round; /* allgathers completed */
     uint32_t ranks; /* on all nodes; 0 until the first has joined */
@@ -137,3 +152,7 @@ uint32_t global_rank(const struct local_rank *local_rank);
 
 /* Converts a rank from a status page, which is a slot unless it has RANK_OF_JOB. */
 uint32_t job_rank_of(const struct comm *comm, uint32_t rank);
+
+/* Whether two ranks of a process are the only ones of their communicators on one device. Then one's waits are
+ * taken to hold up the other. */
+bool ranks_share_device(const struct local_rank *one, const struct local_rank *other);

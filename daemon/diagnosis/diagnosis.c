@@ -3,6 +3,7 @@
 #include "daemon/diagnosis/diagnosis.h"
 
 #include <string.h>
+#include <sys/param.h>
 
 #define VISITING (NO_RANK - 1)
 #define UNVISITED (NO_RANK - 2)
@@ -209,6 +210,23 @@ static void cycle_classify(struct wait_graph *graph, struct diagnosis *diagnosis
     }
 }
 
+/* Prefers a straggler through which the waits lead back here. */
+static void comms_follow(const struct comm_snapshot *snapshot, struct diagnosis *diagnosis)
+{
+    for (uint32_t at = 0; at < diagnosis->culprit_count && !diagnosis->closes_cycle; at++) {
+        const struct rank_snapshot *state = &snapshot->ranks[diagnosis->culprits[at]];
+        uint32_t length = 0;
+        while (length < state->chain_length && state->chain[length] != snapshot->id)
+            length++;
+        diagnosis->closes_cycle = length && length < state->chain_length;
+        if (!length || (diagnosis->chain_length && !diagnosis->closes_cycle))
+            continue;
+        diagnosis->chain_length = MIN(length + 1, (uint32_t)LIMIT_STALL_CHAIN);
+        diagnosis->chain[0] = snapshot->id;
+        memcpy(diagnosis->chain + 1, state->chain, (diagnosis->chain_length - 1) * sizeof *state->chain);
+    }
+}
+
 /* No rank completes a collective before all have entered it. So if the named rank has not entered, no idle
  * rank has. If it has entered, the idle ranks may have completed. */
 static void straggler_classify(struct wait_graph *graph, struct diagnosis *diagnosis, struct chain_end end)
@@ -231,6 +249,8 @@ static void straggler_classify(struct wait_graph *graph, struct diagnosis *diagn
         diagnosis->verdict = VERDICT_SILENT;
     else
         diagnosis->verdict = all_stopped ? VERDICT_STOPPED : VERDICT_STRAGGLER;
+    if (diagnosis->verdict == VERDICT_STRAGGLER)
+        comms_follow(snapshot, diagnosis);
 }
 
 static void waiter_count(struct diagnosis *diagnosis, int64_t ms)

@@ -55,6 +55,14 @@ struct rank_snapshot {
     uint64_t backlog; /* operations enqueued and not completed */
     struct rank_wait wait;
     struct rank_failure failure; /* its own departure, or else its error word */
+
+    /* As in its RankReport. `progress` is 0 if that has none. */
+    uint64_t progress;
+    bool involves_others;
+    uint32_t chain_length;
+    uint64_t chain[LIMIT_STALL_CHAIN];
+
+    uint32_t rests; /* see deadlock.c */
 };
 
 struct comm_snapshot {
@@ -62,6 +70,7 @@ struct comm_snapshot {
     bool formed;
     int64_t stall_ms; /* a shorter wait is part of normal work */
     struct rank_snapshot *ranks;
+    uint64_t id;
 };
 
 enum verdict {
@@ -76,6 +85,7 @@ enum verdict {
     VERDICT_FAILED,
     VERDICT_SILENT,
     VERDICT_UNKNOWN,
+    VERDICT_COUNT,
 };
 
 struct diagnosis {
@@ -87,6 +97,12 @@ struct diagnosis {
     uint32_t waiters; /* ranks that wait for the culprits, directly or not */
     uint32_t others;  /* ranks that wait for something else */
     int64_t shortest_ms, longest_ms;
+
+    /* This communicator, the one in which a straggler is waiting, the one in which that one's is, and so on.
+     */
+    uint64_t chain[LIMIT_STALL_CHAIN];
+    uint32_t chain_length;
+    bool closes_cycle; /* the last one's straggler is waiting in this one */
 
     /* Ascending, but in a cycle each waits for the next. */
     uint32_t culprit_count;
@@ -103,6 +119,16 @@ bool rank_is_stalled(const struct comm_snapshot *snapshot, uint32_t rank);
 /* Whether nothing suggests that the rank has begun the operation of `wait`. */
 bool rank_is_outside(const struct rank_snapshot *state, const struct rank_wait *wait);
 
+/* deadlock.c */
+
+/* Notes which ranks are as they were in the snapshot before, of the same size. That may be NULL. */
+void snapshot_compare(struct comm_snapshot *snapshot, const struct rank_snapshot *earlier);
+
+bool verdict_is_cycle(enum verdict verdict);
+
+/* Whether the diagnosis is of a cycle that has lasted `ms`, and that the snapshots so far show cannot end. */
+bool deadlock_is_proven(const struct comm_snapshot *snapshot, const struct diagnosis *diagnosis, int64_t ms);
+
 /* format.c. Host names are copied unescaped, so the caller must escape the text. */
 
 enum { DIAGNOSIS_TEXT_BYTES = 1536 };
@@ -114,6 +140,9 @@ struct diagnosis_text {
 
 struct diagnosis_text diagnosis_format(const struct comm_snapshot *snapshot,
                                        const struct diagnosis *diagnosis);
+
+/* Adds the other communicators that the wait leads through, if any. */
+void diagnosis_append_chain(struct diagnosis_text *out, const struct diagnosis *diagnosis);
 
 /* Adds that `rank` waits in another communicator. */
 void diagnosis_append_other_comm(struct diagnosis_text *out, uint32_t rank, const struct rank_wait *wait,

@@ -343,6 +343,18 @@ struct diagnosis_text diagnosis_format(const struct comm_snapshot *snapshot,
     return out;
 }
 
+void diagnosis_append_chain(struct diagnosis_text *out, const struct diagnosis *diagnosis)
+{
+    if (diagnosis->chain_length < 2)
+        return;
+    append(out, "; %sthe straggler is itself waiting in communicator %016" PRIx64,
+           diagnosis->closes_cycle ? "possible deadlock: " : "", diagnosis->chain[1]);
+    for (uint32_t at = 2; at < diagnosis->chain_length; at++)
+        append(out, ", whose straggler waits in %016" PRIx64, diagnosis->chain[at]);
+    if (diagnosis->closes_cycle)
+        append(out, ", whose straggler waits in this one");
+}
+
 void diagnosis_append_other_comm(struct diagnosis_text *out, uint32_t rank, const struct rank_wait *wait,
                                  uint64_t comm)
 {

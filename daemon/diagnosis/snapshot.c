@@ -95,7 +95,7 @@ struct rank_snapshot rank_snapshot_read(const Ferry__CommReport *comm, const Fer
     bool has_page = page_read(rank, &page);
     /* A rank's thread may be in a set-up call while its kernel waits too. Report the longer wait. */
     struct rank_wait running = executor_wait_read(comm, &page), setup = setup_wait_read(comm, rank, &page);
-    return (struct rank_snapshot){
+    struct rank_snapshot state = {
         .presence = presence_read(comm, rank),
         .host = rank->pid || has_page ? host : NULL,
         .pid = rank->pid,
@@ -105,5 +105,10 @@ struct rank_snapshot rank_snapshot_read(const Ferry__CommReport *comm, const Fer
         .backlog = page.enqueued > page.completed ? page.enqueued - page.completed : 0,
         .wait = setup.type == WAIT_TYPE_NONE || running.ms > setup.ms ? running : setup,
         .failure = failure_read(comm, rank, &page),
+        .progress = rank->progress,
+        .involves_others = rank->involves_others,
     };
+    for (; state.chain_length < MIN(rank->n_chain, (size_t)LIMIT_STALL_CHAIN); state.chain_length++)
+        state.chain[state.chain_length] = rank->chain[state.chain_length];
+    return state;
 }

@@ -33,12 +33,15 @@ int64_t tick_clock_ns(const struct tick_clock *clock, uint64_t ticks);
 /* Adds the records that are new since the last call to the rank's timeline, which free() releases. */
 void timeline_update(struct local_rank *local_rank);
 
-/* These two update the timeline first. */
+/* These update the timeline first. */
 
 struct tick_clock timeline_clock(struct local_rank *local_rank);
 
 /* Nanoseconds that the rank has spent in operations. */
 uint64_t timeline_total(struct local_rank *local_rank);
+
+/* As in the summary of the launch that is running. */
+bool timeline_involves_others(struct local_rank *local_rank);
 
 /* ring.c */
 

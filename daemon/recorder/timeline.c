@@ -21,7 +21,8 @@ struct ring_cursor {
 struct timeline {
     struct tick_clock clock;
     bool on_gpu;
-    uint64_t newest; /* the latest ticks in any record */
+    uint64_t newest;      /* the latest ticks in any record */
+    bool involves_others; /* of that record */
     int64_t updated;
     struct ring_cursor cursors[RING_COUNT];
     uint64_t total;
@@ -95,6 +96,8 @@ static void ring_count(struct timeline *timeline, struct ring_cursor *cursor, co
         const struct record *record = &copy->records[at];
         int64_t entered = tick_clock_ns(&timeline->clock, record->entered);
         bool is_last = at + 1 == copy->count || !record[1].entered;
+        if (record->entered == timeline->newest)
+            timeline->involves_others = record->summary.involves_others;
         if (record_has_ended(record))
             time_count(timeline, cursor, entered, tick_clock_ns(&timeline->clock, record->ended), 1);
         else if (is_last && running && record->entered == timeline->newest)
@@ -157,4 +160,10 @@ uint64_t timeline_total(struct local_rank *local_rank)
 {
     timeline_update(local_rank);
     return local_rank->timeline->total;
+}
+
+bool timeline_involves_others(struct local_rank *local_rank)
+{
+    timeline_update(local_rank);
+    return local_rank->timeline->involves_others;
 }

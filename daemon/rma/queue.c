@@ -6,6 +6,8 @@
 #include <sys/mman.h>
 #include <sys/param.h>
 
+#include "daemon/rma/rma.h"
+
 /* One queue's share of a poll. */
 enum { STEPS_PER_POLL = 256, BYTES_PER_POLL = 1 << 20 };
 
@@ -115,6 +117,26 @@ static bool wqe_is_written(const struct rma_queue *queue)
 {
     return __atomic_load_n(&queue->page->slots[queue->taken % QUEUE_SLOTS].stamp, __ATOMIC_ACQUIRE) ==
            QUEUE_STAMP(queue->taken);
+}
+
+bool rma_rank_is_idle(const struct local_rank *local_rank, uint64_t *completed)
+{
+    struct rma_comm *rma = rma_comm_find(local_rank->comm);
+    const struct rma_queue *queue;
+    bool idle = true;
+
+    *completed = 0;
+    if (!rma)
+        return true;
+    rma_lock(rma);
+    TAILQ_FOREACH (queue, &rma->queues, entry) {
+        if (queue->endpoint->rank == global_rank(local_rank)) {
+            *completed += queue->completed;
+            idle &= queue->taken == queue->completed && !(queue->page && wqe_is_written(queue));
+        }
+    }
+    rma_unlock(rma);
+    return idle;
 }
 
 /* Returns whether a WQE is well formed, and zeroes the fields that its op does not use. */

@@ -12,7 +12,7 @@ bool error_cause_is_valid(const struct rma_comm *rma, uint64_t word)
     uint32_t cause = FAILURE_CAUSE(word), rank = FAILURE_RANK(word);
     if (cause == FAILURE_MISMATCH)
         return (rank ^ RANK_OF_JOB) < rma->ranks;
-    return cause >= FAILURE_PEER_ABORTED && cause <= FAILURE_UNSERVED && rank < rma->ranks;
+    return cause >= FAILURE_PEER_ABORTED && cause < FAILURE_CAUSES && rank < rma->ranks;
 }
 
 bool revoke_fails_link(struct rma_link *link, const struct rma_endpoint *endpoint,

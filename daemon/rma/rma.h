@@ -47,6 +47,9 @@ const char *rma_serve(struct client *client, const Ferry__NetworkCall *message, 
 void rma_report_nics(struct client *viewer, uint64_t cursor);
 void rma_report_queues(struct client *viewer, const struct local_rank *local_rank);
 
+/* Whether the rank's queues are empty. *completed is set to the work that they have done. */
+bool rma_rank_is_idle(const struct local_rank *local_rank, uint64_t *completed);
+
 enum { LINK_SAMPLES = 64 };
 
 /* Samples the totals of each pair of NICs that has carried something since the last call. */

@@ -67,6 +67,7 @@ static void peer_accept(const Ferry__PeerHello *hello, int socket)
         rank_table_serve(comm, hello, socket);
     else if (comm && (hello->purpose == FERRY__PEER_HELLO__PURPOSE__QUERY ||
                       hello->purpose == FERRY__PEER_HELLO__PURPOSE__RECORDS ||
+                      hello->purpose == FERRY__PEER_HELLO__PURPOSE__REQUEST ||
                       hello->purpose == FERRY__PEER_HELLO__PURPOSE__ROOT_QUERY))
         remote_query_answer(comm, hello, socket);
     else if (comm && hello->purpose == FERRY__PEER_HELLO__PURPOSE__DATA && rma_serves(comm))

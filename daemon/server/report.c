@@ -11,6 +11,8 @@
 #include "daemon/peer/handshake.h"
 #include "daemon/regcache/regions.h"
 #include "daemon/rma/rma.h"
+#include "daemon/server/stalls.h"
+#include "ipc/hash.h"
 #include "ipc/monotonic.h"
 #include "ipc/region_table.h"
 
@@ -21,7 +23,9 @@ enum {
 
 static_assert(PAGE_BUFFERS * (LIMIT_NAME_BYTES + LIMIT_REASON_BYTES + 128) < LIMIT_FRAME_BYTES,
               "a page of buffers fits in a frame");
-static_assert(LIMIT_LOCAL_RANKS * (sizeof(struct status_page) + 3 * LIMIT_NAME_BYTES) < LIMIT_FRAME_BYTES,
+static_assert(LIMIT_LOCAL_RANKS *
+                      (sizeof(struct status_page) + 3 * LIMIT_NAME_BYTES + 8 * LIMIT_STALL_CHAIN) <
+                  LIMIT_FRAME_BYTES,
               "a communicator fits in a frame");
 
 static bool local_rank_is_shown(const struct local_rank *local_rank, const struct client *viewer,
@@ -138,7 +142,7 @@ Ferry__RankReport *node_report_add(struct node_report *node_report, uint32_t ran
     return report;
 }
 
-static void local_rank_describe(const struct local_rank *local_rank, Ferry__RankReport *rank,
+static void local_rank_describe(struct local_rank *local_rank, Ferry__RankReport *rank,
                                 struct status_page *copy)
 {
     status_copy(local_rank->status, copy);
@@ -153,6 +157,13 @@ static void local_rank_describe(const struct local_rank *local_rank, Ferry__Rank
         rank->waited = (uint64_t)(monotonic_ms() - local_rank->since);
     rank->awaits = local_rank->contribution ? allgather_awaited(local_rank) : local_rank->comm->local_size;
     rank->has_awaits = rank->awaits < local_rank->comm->local_size;
+
+    uint64_t delivered;
+    if (local_rank->waits_long && rma_rank_is_idle(local_rank, &delivered)) {
+        rank->has_progress = rank->has_involves_others = true;
+        rank->progress = hash_word(hash_word(hash_word(0, copy->completed), copy->replays), delivered);
+        rank->involves_others = timeline_involves_others(local_rank);
+    }
 }
 
 /* A stopped rank cannot reconnect to a new daemon, so check that its pid has not been reused. */
@@ -172,16 +183,20 @@ void node_report_local(struct node_report *node_report, const struct comm *comm)
         rank->departure = slot->departure;
         rank->has_stopped = true;
         rank->stopped = slot_is_stopped(slot);
-        if (slot->local_rank)
-            local_rank_describe(slot->local_rank, rank, &node_report->pages[at]);
+        if (!slot->local_rank)
+            continue;
+        local_rank_describe(slot->local_rank, rank, &node_report->pages[at]);
+        rank->chain = node_report->chains[at];
+        rank->n_chain = stalls_chain(slot->local_rank, rank->chain);
     }
 }
 
-void node_report_emit(const struct comm *comm, bool with_records, piece_function *emit, void *context)
+void node_report_emit(const struct comm *comm, Ferry__PeerHello__Purpose purpose, piece_function *emit,
+                      void *context)
 {
     struct node_report local;
     struct local_rank *local_rank;
-    if (with_records) {
+    if (purpose == FERRY__PEER_HELLO__PURPOSE__RECORDS) {
         COMM_EACH_LOCAL_RANK (comm, local_rank)
             recorder_report_rank(local_rank, NODE_RECORDS / comm->present, emit, context);
         recorder_report_links(comm, emit, context);
@@ -209,9 +224,11 @@ static void comms_report(struct client *viewer, const Ferry__Query *query)
         client_reply(viewer, NOTIFICATION(REPORT, report, &(Ferry__Report)FERRY__REPORT__INIT));
         return;
     }
-    bool with_records = query->subject == FERRY__QUERY__SUBJECT__RECORDS;
-    node_report_emit(comm, with_records, report_send_piece, viewer);
-    remote_query_start(viewer, comm, with_records, comm->serial + 1);
+    Ferry__PeerHello__Purpose purpose = query->subject == FERRY__QUERY__SUBJECT__RECORDS
+                                            ? FERRY__PEER_HELLO__PURPOSE__RECORDS
+                                            : FERRY__PEER_HELLO__PURPOSE__QUERY;
+    node_report_emit(comm, purpose, report_send_piece, viewer);
+    remote_query_start(viewer, comm, purpose, comm->serial + 1);
 }
 
 /* The cursor encodes a rank's serial and a row. */

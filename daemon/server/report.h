@@ -12,6 +12,7 @@ struct node_report {
     Ferry__CommReport row;
     Ferry__RankReport ranks[LIMIT_LOCAL_RANKS], *list[LIMIT_LOCAL_RANKS];
     struct status_page pages[LIMIT_LOCAL_RANKS];
+    uint64_t chains[LIMIT_LOCAL_RANKS][LIMIT_STALL_CHAIN];
 };
 
 void node_report_start(struct node_report *node_report, const struct comm *comm, const char *host);
@@ -21,8 +22,9 @@ Ferry__RankReport *node_report_add(struct node_report *node_report, uint32_t ran
 /* Fills in the report with this node's ranks. */
 void node_report_local(struct node_report *node_report, const struct comm *comm);
 
-/* Emits all of this node's pieces, of which its ranks are the last. */
-void node_report_emit(const struct comm *comm, bool with_records, piece_function *emit, void *context);
+/* Emits all of this node's pieces for a query with that purpose, of which its ranks are the last. */
+void node_report_emit(const struct comm *comm, Ferry__PeerHello__Purpose purpose, piece_function *emit,
+                      void *context);
 
 /* Sends a client a report with `more` set. */
 void report_send_piece(void *viewer, Ferry__CommReport *row);
@@ -30,7 +32,8 @@ void report_send_piece(void *viewer, Ferry__CommReport *row);
 /* remote_query.c: asks a communicator's other nodes about their ranks. */
 
 /* Sends the viewer what is known of other nodes' ranks, then their replies, and then a report with `next`. */
-void remote_query_start(struct client *viewer, const struct comm *comm, bool with_records, uint64_t next);
+void remote_query_start(struct client *viewer, const struct comm *comm, Ferry__PeerHello__Purpose purpose,
+                        uint64_t next);
 bool remote_query_is_running(const struct client *viewer);
 void remote_query_forget(struct client *viewer);
 

@@ -13,6 +13,7 @@
 #include "daemon/regcache/segments.h"
 #include "daemon/rma/rma.h"
 #include "daemon/server/report.h"
+#include "daemon/server/stalls.h"
 #include "ipc/version.h"
 
 static const char *hello_serve(struct client *client, const Ferry__Hello *hello)
@@ -22,9 +23,7 @@ static const char *hello_serve(struct client *client, const Ferry__Hello *hello)
         snprintf(mismatch, sizeof mismatch,
                  "the client (Ferry %.32s) speaks protocol version %u, and the daemon (Ferry %s) version %d",
                  hello->release, hello->version, FERRY_VERSION, PROTOCOL_VERSION);
-        for (char *at = mismatch; *at; at++)
-            if (*at < ' ' || *at > '~')
-                *at = '?';
+        text_make_printable(mismatch);
         return mismatch;
     }
     client->said_hello = true;
@@ -56,6 +55,7 @@ static const char *request_serve(struct client *client, const Ferry__Request *re
         return missing_serve_query(client, request->find_missing);
     case FERRY__REQUEST__BODY_JOIN:
         recorder_watch();
+        stalls_watch();
         return bootstrap_serve_join(client, request->join, fds);
     case FERRY__REQUEST__BODY_LEAVE:
         guest_note_left(client, request->leave->member_id); /* it may have crossed the move */

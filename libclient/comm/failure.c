@@ -107,7 +107,8 @@ void failure_describe(const struct ncclComm *comm, uint64_t word, char text[stat
 
     if (mismatch_is_known(comm, word))
         mismatch_describe(comm, rank, text);
-    else if ((cause == FAILURE_UNREACHABLE || cause == FAILURE_MISMATCH) && *status_detail(comm->status))
+    else if ((cause == FAILURE_UNREACHABLE || cause == FAILURE_MISMATCH || cause == FAILURE_DEADLOCK) &&
+             *status_detail(comm->status))
         snprintf(text, ERROR_BYTES, "%s %s: %.255s", status_label(comm, rank).text, failure_cause_text(cause),
                  status_detail(comm->status));
     else
@@ -171,7 +172,8 @@ ncclResult_t failure_report(struct ncclComm *comm)
     failure_describe(comm, word, text);
     failure_ack_unless_deferred(comm);
 
-    ncclResult_t code = FAILURE_CAUSE(word) == FAILURE_MISMATCH ? ncclInvalidUsage : ncclRemoteError;
+    bool is_misuse = FAILURE_CAUSE(word) == FAILURE_MISMATCH || FAILURE_CAUSE(word) == FAILURE_DEADLOCK;
+    ncclResult_t code = is_misuse ? ncclInvalidUsage : ncclRemoteError;
     return atomic_exchange(&comm->failure_logged, true) ? error_repeat(code, text)
                                                         : error_set(code, "%s", text);
 }

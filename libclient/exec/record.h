@@ -3,6 +3,7 @@
 
 #include <sys/param.h>
 
+#include "ipc/buffered_sends.h"
 #include "ipc/monotonic.h"
 #include "kernels/gpu/launch.h"
 #include "kernels/one_sided.h"
@@ -16,13 +17,16 @@ static inline struct launch_record works_summarise(const struct work *works, uin
     for (const struct work *work = works; work < works + count; work++) {
         record.summary.bytes +=
             work->signature.count * element_bytes((enum element_type)work->signature.type);
+        record.summary.involves_others |= work->wait_us || work->is_ordered ||
+                                          (work->is_remote && work->signature.kind == OPERATION_SEND &&
+                                           work->signature.count <= BUFFERED_MAX_BYTES);
         if (work_family(work) == FAMILY_COLLECTIVE && record.collectives++ == 0)
             first = work;
     }
     record.summary.peer = first->signature.root | (first->is_remote ? RANK_OF_JOB : 0);
     record.summary.operations = (uint16_t)MIN(count, (uint32_t)UINT16_MAX);
     record.summary.kind = first->signature.kind;
-    record.summary.type = first->signature.type;
+    record.summary.type = first->signature.type & 0x7f;
     return record;
 }
 

@@ -13,6 +13,7 @@
 
 #include "ipc/log.h"
 #include "ipc/monotonic.h"
+#include "ipc/settings.h"
 #include "ipc/status_departure.h"
 #include "libclient/rpc/network.h"
 #include "libclient/rpc/session.h"
@@ -121,6 +122,9 @@ static Ferry__Join join_of(struct member *member)
     join.bus_id = member->bus_id;
     join.has_job = join.has_derived = join.derived = member->id.ancestor != 0;
     join.job = member->id.ancestor;
+    join.has_warning_ms = join.has_deadlock_ms = true;
+    join.warning_ms = (uint32_t)setting_int(SETTING_FERRY_WAIT_WARNING);
+    join.deadlock_ms = (uint32_t)setting_int(SETTING_FERRY_DEADLOCK_TIMEOUT);
     join.allgathers = member->allgathers;
     return join;
 }

@@ -118,7 +118,7 @@ Test(protocol, bad_joins_and_shares_are_refused)
 /* Cut to a byte, the cause would be FAILURE_NONE. */
 Test(protocol, an_unknown_cause_of_departure_counts_as_a_death)
 {
-    static const uint32_t causes[] = {FAILURE_UNSERVED + 1, 256};
+    static const uint32_t causes[] = {FAILURE_CAUSES, 256};
     static uint8_t key[PROTOCOL_SECRET_BYTES];
     Ferry__Peer peers[3], *list[3];
     uint64_t node;

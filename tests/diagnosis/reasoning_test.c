@@ -16,7 +16,7 @@ static struct diagnosis diagnosis;
 
 static void snapshot_reset(uint32_t size)
 {
-    snapshot = (struct comm_snapshot){size, true, 1000, ranks};
+    snapshot = (struct comm_snapshot){size, true, 1000, ranks, 1};
     for (uint32_t rank = 0; rank < size; rank++)
         ranks[rank] = (struct rank_snapshot){
             .presence = PRESENCE_HERE, .host = rank / 2 % 2 ? "b" : "a", .pid = 100 + (int)rank};
@@ -307,4 +307,56 @@ Test(reasoning, any_snapshot_gets_a_whole_sentence)
         for (uint32_t at = 0; at < diagnosis.culprit_count; at++)
             CHECK(diagnosis.culprits[at] < snapshot.size);
     }
+}
+
+/* Takes `count` more snapshots, in which each wait is a little longer. */
+static bool is_proven_after(int count)
+{
+    struct rank_snapshot earlier[4];
+    for (; count > 0; count--) {
+        memcpy(earlier, ranks, sizeof earlier);
+        for (uint32_t rank = 0; rank < snapshot.size; rank++) {
+            ranks[rank].wait.ms += ranks[rank].pid != 0;
+            ranks[rank].rests = 0;
+        }
+        snapshot_compare(&snapshot, earlier);
+    }
+    diagnosis_make(&snapshot, &diagnosis);
+    return deadlock_is_proven(&snapshot, &diagnosis, 6000);
+}
+
+static void pair_make(void)
+{
+    snapshot_reset(3);
+    waits(0, WAIT_TYPE_RECV, 1, LONG);
+    waits(1, WAIT_TYPE_RECV, 0, LONG);
+    ranks[0].progress = ranks[1].progress = ranks[2].progress = 7;
+}
+
+Test(reasoning, a_deadlock_is_proven_only_of_ranks_at_rest)
+{
+    pair_make();
+    CHECK(!is_proven_after(2) && is_proven_after(1));
+
+    pair_make();
+    ranks[1].progress = 0; /* its send is still on the network */
+    CHECK(!is_proven_after(9));
+
+    pair_make();
+    ranks[1].pid = 0; /* it is not polling */
+    CHECK(!is_proven_after(9));
+
+    pair_make();
+    ranks[1].wait.ms = 5000;
+    CHECK(!is_proven_after(9));
+
+    pair_make();
+    waits(1, WAIT_TYPE_SETUP, 0, LONG); /* another thread may send */
+    CHECK(!is_proven_after(9));
+
+    pair_make();
+    ranks[1].involves_others = true;
+    CHECK(!is_proven_after(9));
+    waits(2, WAIT_TYPE_RECV, 0, LONG);
+    CHECK(is_proven_after(3));
 }

@@ -95,6 +95,7 @@ static json_t *error_describe(const Ferry__CommReport *comm, uint64_t word)
         [FAILURE_DESCRIPTOR] = "wrote a bad descriptor",
         [FAILURE_SKIPPED] = "skipped part of a failed group",
         [FAILURE_UNSERVED] = "could not serve a one-sided operation",
+        [FAILURE_DEADLOCK] = "is in a deadlock",
     };
     if (!word)
         return json_null();
@@ -151,7 +152,7 @@ static bool entry_has_long_wait(const struct comm_entry *entry)
 }
 
 /* A rank that looks idle is often stuck in another communicator. Pid 0 is any that the daemon cannot see. */
-static void culprit_find_elsewhere(const struct comms_view *view, const struct comm_entry *own,
+static bool culprit_find_elsewhere(const struct comms_view *view, const struct comm_entry *own,
                                    uint32_t culprit, struct diagnosis_text *out)
 {
     const struct rank_snapshot *sought = &own->snapshot.ranks[culprit];
@@ -162,10 +163,11 @@ static void culprit_find_elsewhere(const struct comms_view *view, const struct c
             if (found->pid == sought->pid && rank_is_stalled(&entry->snapshot, rank) && found->host &&
                 strcmp(found->host, sought->host) == 0) {
                 diagnosis_append_other_comm(out, culprit, &found->wait, entry->id);
-                return;
+                return true;
             }
         }
     }
+    return false;
 }
 
 static json_t *entry_diagnose(const struct comms_view *view, const struct comm_entry *entry)
@@ -173,8 +175,9 @@ static json_t *entry_diagnose(const struct comms_view *view, const struct comm_e
     static struct diagnosis diagnosis;
     diagnosis_make(&entry->snapshot, &diagnosis);
     struct diagnosis_text out = diagnosis_format(&entry->snapshot, &diagnosis);
-    if (diagnosis.verdict == VERDICT_STRAGGLER)
-        culprit_find_elsewhere(view, entry, diagnosis.culprits[0], &out);
+    if (diagnosis.verdict == VERDICT_STRAGGLER &&
+        (!culprit_find_elsewhere(view, entry, diagnosis.culprits[0], &out) || diagnosis.closes_cycle))
+        diagnosis_append_chain(&out, &diagnosis);
 
     json_t *culprits = json_array();
     for (uint32_t at = 0; at < diagnosis.culprit_count; at++)
@@ -255,7 +258,7 @@ static struct comm_entry *entry_new(const Ferry__CommReport *comm, int64_t stall
     *entry = (struct comm_entry){.id = comm->id,
                                  .ranks = json_array(),
                                  .hosts = json_array(),
-                                 .snapshot = {size, comm->formed, stall_ms, states}};
+                                 .snapshot = {size, comm->formed, stall_ms, states, comm->id}};
     for (uint32_t rank = 0; rank < size; rank++)
         json_array_append_new(entry->ranks, json_null());
     entry_note_missing(entry, comm);
