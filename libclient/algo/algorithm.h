@@ -30,8 +30,13 @@ enum block_cut {
 struct algorithm_cost {
     double exchanges; /* within the node */
     double moved;     /* blocks that it reads */
-    double rounds;    /* between nodes */
-    double sent;      /* blocks, on one rail */
+
+    /* Across nodes. */
+    double pulled;   /* of `moved`, from other ranks of the node */
+    double spared;   /* of `moved`, if the buffers are registered */
+    double combined; /* of `moved`: partial results, which may be wider than the elements */
+    double rounds, messages;
+    double sent, sent_partials; /* blocks, and those of them that are partial results */
 };
 
 struct algorithm {

@@ -1,4 +1,7 @@
-/* A latency for each exchange of an algorithm, and a speed for the bytes that it moves. */
+/*
+ * Within a node, a latency for each exchange of an algorithm, and a speed for the bytes that it moves. Across
+ * nodes, one chunk goes through every stage, and the others follow at the pace of the slowest resource.
+ */
 #include "libclient/algo/cost.h"
 
 #include <sys/param.h>
@@ -12,53 +15,92 @@ struct duration {
     double waiting, moving;
 };
 
-/* Fitted to the plain buffers of docs/performance.json. */
-struct cost_rates cost_rates_for(bool gpu, uint32_t megabits, bool link_per_rank)
+struct cost_rates cost_rates_for(bool gpu, uint32_t megabits, bool rdma)
 {
     return (struct cost_rates){
         .exchange = gpu ? 1.0 : 0.4,
-        .channel_speed = gpu ? 30000 : 6000,
-        .message = 25,
+        .channel_speed = gpu ? 40000 : 6000,
+        .channels_share = !gpu,
+        .launch = gpu ? 4 : 0,
+        .least_chunk = gpu ? 4096 : 64,
+        .round = !rdma ? 25
+                 : gpu ? 12
+                       : 5,
+        .message = 0.15,
+        .slot = gpu ? 8 : 0,
+        .node_link_speed = 360000,
         .link_speed = (megabits ? megabits : UNKNOWN_LINK_MEGABITS) / 8.0,
-        .link_per_rank = link_per_rank,
+        .link_per_rank = rdma,
     };
 }
 
-static struct duration planned_duration(const struct cost *cost, struct work work)
+/* A channel moves, sends and waits in turn, so only the other channels keep the link busy meanwhile. */
+double cost_across_nodes(const struct cost_rates *rates, const struct plan *plan, const struct work *work,
+                         bool registered)
+{
+    struct algorithm_cost steps = plan->algorithm->cost(&plan->team);
+    double chunk = work->chunk, wider = work->widening - 1;
+    double chunks = work->chunk ? (double)divide_up(work->span, work->chunk) : 1;
+    double reads = steps.moved - (registered ? steps.spared : 0) + steps.combined * wider;
+    double moving = MAX(chunk, rates->least_chunk) * reads / rates->channel_speed;
+    double sent =
+        chunk * (steps.sent + steps.sent_partials * wider) * (rates->link_per_rank ? 1 : plan->team.rails);
+    double sending = MAX(sent / rates->link_speed, steps.messages * rates->message);
+    double exchange = steps.exchanges ? rates->exchange * plan->team.network->topology.widest : 0;
+
+    double first = moving + sending + steps.rounds * rates->round + steps.exchanges * exchange;
+    double of_channel = (chunks - 1) * (moving + sending + rates->round + exchange);
+    double pulling = rates->channels_share ? moving : chunk * steps.pulled / rates->node_link_speed;
+    double shared = (chunks * work->channels - 1) * MAX(sending, pulling);
+    return rates->launch + first + MAX(of_channel, shared);
+}
+
+static struct duration planned_duration(const struct cost *cost, struct work work, bool registered)
 {
     const struct cost_rates *rates = &cost->rates;
-    const struct network_planner *network = cost->planner->network;
     struct plan plan = planner_cut(cost->planner, &work, MAX_CHANNELS);
-    struct algorithm_cost steps = plan.algorithm->cost(&plan.team);
-    uint32_t team = plan.team.network ? network->topology.widest : plan.team.size;
-    double sent =
-        (double)work.stride * work.widening * steps.sent * (rates->link_per_rank ? 1 : plan.team.rails);
 
+    if (plan.team.network)
+        return (struct duration){0, cost_across_nodes(rates, &plan, &work, registered)};
+    struct algorithm_cost steps = plan.algorithm->cost(&plan.team);
     return (struct duration){
-        .waiting = rates->exchange * team * MAX(steps.exchanges, 1) + rates->message * steps.rounds,
-        .moving = (double)work.stride * steps.moved / (rates->channel_speed * work.channels) +
-                  sent / rates->link_speed,
+        .waiting = rates->exchange * plan.team.size * MAX(steps.exchanges, 1),
+        .moving = (double)work.stride * steps.moved / (rates->channel_speed * work.channels),
     };
+}
+
+/* A plain buffer is copied a slot at a time, by each channel for its share. */
+static struct duration remote_duration(const struct cost *cost, const struct work *work, bool registered)
+{
+    const struct cost_rates *rates = &cost->rates;
+    double bytes = (double)work->signature.count / MAX(work->channels, 1);
+    struct duration duration = {rates->launch + rates->round, bytes / rates->link_speed};
+
+    if (registered)
+        return duration;
+    double copying =
+        bytes * (1 / rates->channel_speed + rates->slot / cost->planner->network->layout.p2p.slot_bytes);
+    duration.moving = MAX(duration.moving, copying / (rates->channels_share ? 1 : MAX(work->channels, 1)));
+    return duration;
 }
 
 /* Transfers of one direction share their channels or their link, and wait side by side. */
-static void transfer_add(struct cost *cost, const struct work *work)
+static void transfer_add(struct cost *cost, const struct work *work, bool registered)
 {
     enum cost_path sends = work->is_remote ? PATH_REMOTE_SENDS : PATH_LOCAL_SENDS;
     double *time = &cost->times[sends + (work_family(work) == FAMILY_RECV)];
-    struct duration duration = {cost->rates.message, (double)work->signature.count / cost->rates.link_speed};
+    struct duration duration =
+        work->is_remote ? remote_duration(cost, work, registered) : planned_duration(cost, *work, false);
 
-    if (!work->is_remote)
-        duration = planned_duration(cost, *work);
     *time = MAX(*time, duration.waiting) + duration.moving;
 }
 
-void cost_add(struct cost *cost, const struct work *work)
+void cost_add(struct cost *cost, const struct work *work, bool registered)
 {
     if (work_family(work) != FAMILY_COLLECTIVE) {
-        transfer_add(cost, work);
+        transfer_add(cost, work, registered);
     } else {
-        struct duration duration = planned_duration(cost, *work);
+        struct duration duration = planned_duration(cost, *work, registered);
         cost->times[PATH_COLLECTIVES] += duration.waiting + duration.moving;
     }
 }

@@ -33,7 +33,8 @@ static void mailboxes_place(struct arena_layout *layout, uint32_t ring)
     layout->bytes = ARENA_MAILBOXES + count * ring * MAILBOX_BYTES;
 }
 
-struct arena_layout arena_layout_make(const struct tuning *tuning, uint32_t ranks, uint32_t pair_channels)
+struct arena_layout arena_layout_make(const struct tuning *tuning, uint32_t ranks, uint32_t pair_channels,
+                                      uint32_t staging_bytes)
 {
     struct arena_layout layout = {.ranks = ranks, .collective.channels = tuning->channels};
     struct channel_shape *collective = &layout.collective, *pair = &layout.pair;
@@ -56,7 +57,7 @@ struct arena_layout arena_layout_make(const struct tuning *tuning, uint32_t rank
     }
     collective->staging_bytes =
         parts_append(&layout, &collective->staging, collective->channels * 2, tuning->staging_bytes,
-                     peers ? COLLECTIVE_STAGING_BYTES : LONE_STAGING_BYTES);
+                     peers ? staging_bytes : LONE_STAGING_BYTES);
     if (!peers)
         return layout;
     pair->staging_bytes = parts_append(&layout, &pair->staging, pair->channels * peers * 2,

@@ -4,6 +4,7 @@
 #include <sys/param.h>
 
 #include "kernels/task.h"
+#include "libclient/algo/cost.h"
 #include "libclient/algo/layout.h"
 #include "libclient/algo/net/net.h"
 #include "libclient/algo/p2p_layout.h"
@@ -32,6 +33,7 @@ const struct network_tuning network_tuning_cpu = {
 };
 
 const struct network_tuning network_tuning_gpu = {
+    .gpu = true,
     .channels = 8,
     .chunk_bytes = 512 * KIB,
     .staging_bytes = 1024 * KIB,
@@ -41,23 +43,29 @@ const struct network_tuning network_tuning_gpu = {
     .direct_bytes = 2048 * KIB,
 };
 
+/* 1, 2 or 4. */
+static uint32_t scale_for(uint64_t megabits, uint64_t enough)
+{
+    return megabits > 2 * enough ? 4 : megabits > enough ? 2 : 1;
+}
+
 /*
  * Faster NICs need more bytes in flight: first more channels, and then larger chunks. A rank moves about as
- * much as all NICs of its node carry, so those count for the channels.
+ * much as all rails carry, so their sum counts for the channels, and for a GPU's staging.
  */
 struct network_tuning network_tuning_for(bool gpu, uint32_t channels, const struct rank_map *rank_map,
                                          uint32_t megabits)
 {
     struct network_tuning tuning = gpu ? network_tuning_gpu : network_tuning_cpu;
     uint32_t enough = gpu ? GPU_MEGABITS : CPU_MEGABITS, usual = MIN(tuning.channels, channels);
-    uint32_t scale = megabits > 2 * enough ? 4 : megabits > enough ? 2 : 1;
+    uint64_t on_rails = (uint64_t)megabits * rank_map->rails;
 
     tuning.megabits = megabits;
-    tuning.channels =
-        MIN((uint64_t)megabits * rank_map->rails > enough ? 2 * tuning.channels : tuning.channels, channels);
-    tuning.chunk_bytes *= MAX(scale * usual / tuning.channels, 1);
-    tuning.staging_bytes =
-        MIN(tuning.staging_bytes, (uint32_t)cut_down(COLLECTIVE_STAGING_BYTES / (2 * tuning.channels)));
+    tuning.channels = MIN(on_rails > enough ? 2 * tuning.channels : tuning.channels, channels);
+    tuning.chunk_bytes *= MAX(scale_for(megabits, enough) * usual / tuning.channels, 1);
+    if (gpu)
+        tuning.staging_bytes = (uint32_t)cut_down(tuning.staging_bytes * usual *
+                                                  scale_for(on_rails, 2 * enough) / tuning.channels);
     return tuning;
 }
 
@@ -68,7 +76,7 @@ static uint32_t share_count(uint64_t bytes, uint32_t each, uint32_t most)
 
 /* ReduceScatter stages a cell for every rank. In a job so large that this needs more room, fewer channels get
  * it. */
-static void tuning_fit(struct network_tuning *tuning, const struct rank_map *rank_map)
+static void tuning_fit(struct network_tuning *tuning, const struct rank_map *rank_map, uint32_t budget)
 {
     tuning->staging_bytes =
         (uint32_t)cut_into(MAX(tuning->staging_bytes, LEAST_CELL * (rank_map->ranks + rank_map->widest)), 1);
@@ -76,7 +84,7 @@ static void tuning_fit(struct network_tuning *tuning, const struct rank_map *ran
         tuning->chunk_bytes = MIN(tuning->chunk_bytes, tuning->staging_bytes / rank_map->rails);
     tuning->chunk_bytes =
         MAX(tuning->chunk_bytes, LEAST_CELL * MOST_WIDENING * tree_leaves_before(&rank_map->tree, 0));
-    tuning->channels = MIN(tuning->channels, COLLECTIVE_STAGING_BYTES / (2 * tuning->staging_bytes));
+    tuning->channels = MIN(tuning->channels, budget / (2 * tuning->staging_bytes));
 }
 
 /* How many ranks' blocks a region must hold, on the node that has the most. */
@@ -146,9 +154,12 @@ void network_planner_init(struct network_planner *network, struct planner *plann
                           const struct tuning *tuning, const struct network_tuning *network_tuning,
                           const struct rank_map *rank_map, uint32_t rank)
 {
+    uint32_t staging_bytes =
+        MAX(COLLECTIVE_STAGING_BYTES, 2 * network_tuning->channels * network_tuning->staging_bytes);
+
     *network = (struct network_planner){*network_tuning, (enum partial_sums)tuning->partial_sums,
                                         tuning->sizes_may_differ, .rank_map = rank_map};
-    tuning_fit(&network->tuning, rank_map);
+    tuning_fit(&network->tuning, rank_map, staging_bytes);
     topology_init(&network->topology, rank_map, rank);
     regions_place(network, MAX(BUFFERS_BYTES, 8 * network_tuning->channels * network_tuning->chunk_bytes));
     network->arena_bytes = network_mailbox(network->layout.channels);
@@ -164,7 +175,7 @@ void network_planner_init(struct network_planner *network, struct planner *plann
         MIN(tuning->pair_staging_bytes, PAIR_STAGING_BYTES / (members * local.channels));
     local.group_ll_bytes = 0;
     planner_init(planner, &local, members, rank_map->locations[rank].member);
-    planner->layout = arena_layout_make(&local, members, tuning->channels);
+    planner->layout = arena_layout_make(&local, members, tuning->channels, staging_bytes);
     planner->network = network;
 }
 
@@ -242,11 +253,39 @@ static void chunks_cut(struct work *work, uint32_t cells, uint64_t most)
     work->chunk = work->direct_chunk = work->net_cell * cells;
 }
 
-static void slices_cut(const struct network_planner *network, struct team *team, struct work *work,
-                       uint32_t channels)
+/* A slice's chunk has a cell for each node that the scattered levels reach. */
+static uint32_t slice_cells(const struct team *team)
 {
+    const struct node_tree *tree = &team->network->rank_map->tree;
+    return tree_leaves_before(tree, 0) / tree_leaves_before(tree, team->scattered);
+}
+
+/* Over many chunks, sparing a round can cost more in bytes. The NICs' rate says when. */
+static void levels_scatter_more(struct plan *plan, struct work *work, uint64_t most)
+{
+    const struct network_planner *network = plan->team.network;
+    const struct cost_rates rates = cost_rates_for(network->tuning.gpu, network->tuning.megabits, true);
+    double fastest = cost_across_nodes(&rates, plan, work, false);
+    struct plan other = *plan;
+    struct work cut = *work;
+
+    while (other.team.scattered++ < network->rank_map->tree.levels &&
+           most / slice_cells(&other.team) >= LEAST_CELL) {
+        chunks_cut(&cut, slice_cells(&other.team), most / slice_cells(&other.team));
+        double time = cost_across_nodes(&rates, &other, &cut, false);
+        if (time < fastest) {
+            fastest = time;
+            *plan = other;
+            *work = cut;
+        }
+    }
+}
+
+static void slices_cut(struct plan *plan, struct work *work, uint32_t channels)
+{
+    struct team *team = &plan->team;
+    const struct network_planner *network = team->network;
     const struct network_tuning *tuning = &network->tuning;
-    const struct node_tree *tree = &network->rank_map->tree;
     uint64_t most = tuning->chunk_bytes / work->widening;
 
     team->rails = share_count(work->total, tuning->rail_bytes, network->topology.rails);
@@ -257,17 +296,18 @@ static void slices_cut(const struct network_planner *network, struct team *team,
         most = MIN(most, tuning->staging_bytes / team->rails);
     if (work->signature.kind == OPERATION_ALL_REDUCE_BIAS && network->topology.rails == 1)
         most = MIN(most, MIN(tuning->staging_bytes, LONE_STAGING_BYTES / (2 * tuning->channels)));
-    team->scattered = levels_to_scatter(network, MIN(work->span, most), work->widening);
-
-    uint32_t cells = tree_leaves_before(tree, 0) / tree_leaves_before(tree, team->scattered);
-    chunks_cut(work, cells, most / cells);
     team->direct = work->stride >= tuning->direct_bytes && work->signature.kind != OPERATION_ALL_REDUCE_BIAS;
+    team->scattered = levels_to_scatter(network, MIN(work->span, most), work->widening);
+    chunks_cut(work, slice_cells(team), most / slice_cells(team));
+    if (tuning->megabits)
+        levels_scatter_more(plan, work, most);
 }
 
 /* A message can be direct only if it is one block: its chunks of different blocks are not adjacent. */
-static void blocks_cut(const struct network_planner *network, struct team *team, struct work *work,
-                       uint32_t channels)
+static void blocks_cut(struct plan *plan, struct work *work, uint32_t channels)
 {
+    struct team *team = &plan->team;
+    const struct network_planner *network = team->network;
     const struct rank_map *rank_map = network->rank_map;
     const struct network_tuning *tuning = &network->tuning;
     bool forwards = work->signature.kind == OPERATION_ALL_TO_ALL;
@@ -306,15 +346,16 @@ struct plan network_cut(const struct network_planner *network, struct team team,
                         uint32_t channels)
 {
     bool has_data = !network_needs_transfers(network, &work->signature);
-    const struct algorithm *algorithm =
-        algorithm_of(has_data ? (enum operation_kind)work->signature.kind : OPERATION_ALL_REDUCE);
+    struct plan plan = {
+        algorithm_of(has_data ? (enum operation_kind)work->signature.kind : OPERATION_ALL_REDUCE), team,
+        .ll = false};
 
-    team.network = network;
-    team.root = has_data ? work->signature.root : 0;
+    plan.team.network = network;
+    plan.team.root = has_data ? work->signature.root : 0;
     work->total = has_data ? signature_bytes(&work->signature) : 0;
     work->widening = (uint8_t)widening_of(network, &work->signature);
-    (algorithm->cut == BLOCKS_SLICES ? slices_cut : blocks_cut)(network, &team, work,
-                                                                MIN(channels, network->tuning.channels));
-    work->direct = direct_buffers(&team, work);
-    return (struct plan){algorithm, team, .ll = false};
+    (plan.algorithm->cut == BLOCKS_SLICES ? slices_cut : blocks_cut)(&plan, work,
+                                                                     MIN(channels, network->tuning.channels));
+    work->direct = direct_buffers(&plan.team, work);
+    return plan;
 }

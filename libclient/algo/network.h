@@ -7,6 +7,7 @@
 
 /* What suits an executor across nodes. The ranks of a communicator must all use the same. */
 struct network_tuning {
+    bool gpu;
     uint32_t megabits; /* of a rank's NICs, or 0 without RDMA */
     uint32_t channels;
     uint32_t chunk_bytes;   /* at most, on one rail and channel, */

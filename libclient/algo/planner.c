@@ -61,7 +61,8 @@ struct tuning tuning_for_gpu(const char *arch)
 
 void planner_init(struct planner *planner, const struct tuning *tuning, uint32_t ranks, uint32_t rank)
 {
-    *planner = (struct planner){*tuning, arena_layout_make(tuning, ranks, MAX_CHANNELS), .rank = rank};
+    *planner = (struct planner){
+        *tuning, arena_layout_make(tuning, ranks, MAX_CHANNELS, COLLECTIVE_STAGING_BYTES), .rank = rank};
     for (uint32_t place = 0; place < ranks; place++)
         planner->ring[place] = (uint8_t)place;
     selection_default(tuning->pushes, ranks, &planner->selection);

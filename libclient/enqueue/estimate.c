@@ -6,6 +6,8 @@
 #include "kernels/reduction.h"
 #include "libclient/algo/cost.h"
 #include "libclient/comm/resources.h"
+#include "libclient/enqueue/footprint.h"
+#include "libclient/reg/registry.h"
 
 static struct cost cost_start(const struct ncclComm *comm)
 {
@@ -18,6 +20,18 @@ static struct cost cost_start(const struct ncclComm *comm)
     };
 }
 
+/* A call that crosses nodes counts as registered on all ranks if it is on this one. */
+static bool work_is_registered(const struct ncclComm *comm, const struct work *work)
+{
+    struct footprint footprint = footprint_of_work(comm, work);
+
+    for (int at = FOOTPRINT_OUTPUT; at <= FOOTPRINT_INPUT; at++)
+        if (footprint.ranges[at].end &&
+            !registry_has_net_key(comm->registry, footprint.ranges[at].begin, footprint.ranges[at].end))
+            return false;
+    return true;
+}
+
 double estimate_ops(const struct group_ops *comm_ops, size_t count)
 {
     double longest = 0;
@@ -25,7 +39,8 @@ double estimate_ops(const struct group_ops *comm_ops, size_t count)
     for (const struct group_ops *ops = comm_ops; ops < comm_ops + count; ops++) {
         struct cost cost = cost_start(ops->comm);
         for (uint32_t index = 0; index < ops->count; index++)
-            cost_add(&cost, &ops->entries[index].work);
+            cost_add(&cost, &ops->entries[index].work,
+                     work_is_registered(ops->comm, &ops->entries[index].work));
         longest = MAX(longest, cost_microseconds(&cost));
     }
     return longest;
@@ -62,7 +77,7 @@ double estimate_one_sided(const struct rma_call *calls, size_t count)
         for (size_t index = first; index < count; index++) {
             struct work work = transfer_like(&calls[index].op);
             if (calls[index].comm == calls[first].comm)
-                cost_add(&cost, &work);
+                cost_add(&cost, &work, true);
         }
         longest = MAX(longest, cost_microseconds(&cost));
     }

@@ -228,6 +228,15 @@ void registry_lookup_network(struct registry *registry, struct work *work, uint6
         work->direct |= BUFFER_BIT(BUFFER_OUT);
 }
 
+bool registry_has_net_key(struct registry *registry, uint64_t begin, uint64_t end)
+{
+    pthread_mutex_lock(&registry->lock);
+    const struct region *region = region_find(registry, begin, end);
+    bool has_key = region && region->key;
+    pthread_mutex_unlock(&registry->lock);
+    return has_key;
+}
+
 void registry_launched(struct registry *registry)
 {
     if (!registry->in_launch)

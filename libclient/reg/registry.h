@@ -133,6 +133,9 @@ void registry_lookup(struct registry *registry, struct work *work, uint64_t in_b
 void registry_lookup_network(struct registry *registry, struct work *work, uint64_t in_bytes,
                              uint64_t out_bytes, void *stream);
 
+/* Whether the network can use all of [begin, end) in place. Any thread may ask. */
+bool registry_has_net_key(struct registry *registry, uint64_t begin, uint64_t end);
+
 /* Follows the last registry_lookup() of a launch, once the status page counts its works or it has failed. */
 void registry_launched(struct registry *registry);
 

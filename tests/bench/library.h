@@ -24,6 +24,7 @@
     X(ncclRedOpDestroy)                                                                                      \
     X(ncclGroupStart)                                                                                        \
     X(ncclGroupEnd)                                                                                          \
+    X(ncclGroupSimulateEnd)                                                                                  \
     X(ncclAllReduce)                                                                                         \
     X(ncclAllGather)                                                                                         \
     X(ncclReduceScatter)                                                                                     \

@@ -202,10 +202,11 @@ static json_t *cell_json(const struct row *row, int library, size_t place)
     const struct cell *cell = &row->cells[library][place];
     if (!cell->timing.seconds)
         return json_null();
-    return json_pack("{sf sf sf so si sf}", "time_us", cell->timing.seconds * 1e6, "algbw",
+    return json_pack("{sf sf sf so si sf so}", "time_us", cell->timing.seconds * 1e6, "algbw",
                      bandwidth(row, cell), "busbw", bandwidth(row, cell) * shape_bus_factor(&row->shape),
                      "wrong", cell->checked ? json_integer((json_int_t)cell->wrong) : json_null(),
-                     "iterations", cell->timing.iterations, "ratio", ratio(row, library, place));
+                     "iterations", cell->timing.iterations, "ratio", ratio(row, library, place),
+                     "estimate_us", cell->estimate_us ? json_real(cell->estimate_us) : json_null());
 }
 
 static json_t *row_json(const struct row *row, int library)

@@ -5,6 +5,7 @@
 
 struct cell {
     struct timing timing;
+    double estimate_us; /* Ferry's own, or 0 */
     bool checked;
     size_t wrong; /* over all ranks */
 };

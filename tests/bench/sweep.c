@@ -83,6 +83,16 @@ static struct call call_make(const struct sweep *sweep, const struct shape *shap
     return call;
 }
 
+static double call_estimate(const struct call *call)
+{
+    ncclSimInfo_t simulation = NCCL_SIM_INFO_INITIALIZER;
+
+    CALL(call->library, ncclGroupStart, );
+    call_enqueue(call);
+    CALL(call->library, ncclGroupSimulateEnd, &simulation);
+    return simulation.estimatedTime;
+}
+
 /* The checks come last, so that they take the path that was timed. */
 struct cell sweep_cell(struct sweep *sweep, const struct shape *shape, int library, enum place place)
 {
@@ -99,6 +109,7 @@ struct cell sweep_cell(struct sweep *sweep, const struct shape *shape, int libra
     pattern_fill(&call, ++sweep->seed);
     struct cell cell = {
         .timing = timing_measure(call_enqueue, &call, &sweep->workspaces[library].graphs[place]),
+        .estimate_us = library == 0 ? call_estimate(&call) : 0,
         .checked = options.checks > 0,
     };
     for (int i = 0; i < options.checks; i++) {

@@ -2,7 +2,7 @@
 # the rest are copies. Nothing of it is installed.
 EMULATED := $(BUILD)/emulated
 EMULATED_COPIES := $(addprefix $(EMULATED)/,bin/ferryctl bin/ferry-bench lib/libferry.so.1)
-EMULATED_TREE := $(EMULATED)/bin/ferryd $(EMULATED)/bin/put-rate $(EMULATED_COPIES)
+EMULATED_TREE := $(EMULATED)/bin/ferryd $(EMULATED)/bin/put-rate $(EMULATED)/bin/cluster-model $(EMULATED_COPIES)
 
 .PHONY: emulated_nic
 emulated_nic: $(EMULATED_TREE)
@@ -15,6 +15,10 @@ $(EMULATED)/bin/ferryd: $(call objects,$(filter-out $(CTL_SOURCES),$(call source
 $(EMULATED)/bin/put-rate: $(call objects,tests/emulated_nic/put_rate.c) $(BUILD)/client.a $(BUILD)/ipc.a
 	@mkdir -p $(@D)
 	$(LINK) -o $@ $^ -ljansson -l:libprotobuf-c.a
+
+$(EMULATED)/bin/cluster-model: $(call objects,tests/emulated_nic/cluster_model.c) $(BUILD)/client.a $(BUILD)/ipc.a
+	@mkdir -p $(@D)
+	$(LINK) -o $@ $^
 
 $(EMULATED_COPIES): $(EMULATED)/%: $(BUILD)/%
 	install -D $< $@

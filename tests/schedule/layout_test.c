@@ -61,7 +61,8 @@ static void walk_staging(struct walk *walk, uint32_t family, uint32_t readers)
 
 static void layout_check(struct tuning tuning, uint32_t ranks)
 {
-    const struct arena_layout layout = arena_layout_make(&tuning, ranks, MAX_CHANNELS);
+    const struct arena_layout layout =
+        arena_layout_make(&tuning, ranks, MAX_CHANNELS, COLLECTIVE_STAGING_BYTES);
     struct walk walk = {&layout, arena_signal(MAX_LOCAL_RANKS)};
 
     for (uint32_t family = 0; family < FAMILY_COUNT; family++)

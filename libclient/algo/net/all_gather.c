@@ -98,12 +98,15 @@ static void emit(struct builder *builder, const struct team *team)
 static struct algorithm_cost cost(const struct team *team)
 {
     const struct rank_map *rank_map = team->network->rank_map;
-    struct algorithm_cost down = phases_cost(team, false);
+    struct algorithm_cost cost = {.exchanges = rank_map->widest > 1 ? 2 : 0,
+                                  .moved = rank_map->ranks + 1,
+                                  .pulled = rank_map->ranks - rail_blocks(rank_map, 0),
+                                  .spared = team->direct ? rail_blocks(rank_map, 0) : 0,
+                                  .rounds =
+                                      !!rank_map->tree.extras + (team->direct && rank_map->widest == 1)};
 
-    return (struct algorithm_cost){.exchanges = rank_map->widest > 1 ? 2 : 0,
-                                   .moved = rank_map->ranks + 1,
-                                   .rounds = down.rounds + !!rank_map->tree.extras,
-                                   .sent = rail_blocks(rank_map, 0) * down.sent};
+    phases_add_cost(team, NET_DOWN, rail_blocks(rank_map, 0), &cost);
+    return cost;
 }
 
 const struct algorithm net_all_gather = {

@@ -122,13 +122,16 @@ static void steps_emit(struct builder *builder, const struct team *team, enum ph
 
 static struct algorithm_cost cost(const struct team *team)
 {
-    struct algorithm_cost up = phases_cost(team, true), down = phases_cost(team, false);
-    uint32_t widest = team->network->topology.widest;
+    uint32_t widest = team->network->topology.widest, others = team->rails - 1;
+    bool gathers = team->scattered;
+    struct algorithm_cost cost = {.exchanges = widest > 1 ? 2 : 0,
+                                  .moved = 2 * others + widest + gathers,
+                                  .pulled = others + widest - 1,
+                                  .spared = others + (team->direct ? (widest == 1) + gathers : 0)};
 
-    return (struct algorithm_cost){.exchanges = widest > 1 ? 2 : 0,
-                                   .moved = 2.0 * team->rails + widest + up.sent,
-                                   .rounds = up.rounds + down.rounds,
-                                   .sent = up.sent + down.sent};
+    phases_add_cost(team, NET_UP, 1, &cost);
+    phases_add_cost(team, NET_DOWN, 1, &cost);
+    return cost;
 }
 
 static void all_reduce_emit(struct builder *builder, const struct team *team)

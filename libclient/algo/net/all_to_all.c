@@ -141,7 +141,10 @@ static struct algorithm_cost cost(const struct team *team)
 
     return (struct algorithm_cost){.exchanges = team->size > 1,
                                    .moved = 2.0 * topology->ranks - topology->nodes + remote,
+                                   .pulled = topology->ranks - topology->nodes,
+                                   .spared = team->direct ? 2 * remote : topology->ranks - topology->nodes,
                                    .rounds = 1 + team->direct,
+                                   .messages = topology->nodes - 1,
                                    .sent = remote};
 }
 

@@ -258,16 +258,22 @@ void phases_hop(struct phases *phases, uint32_t first, uint32_t count)
     phases->lag++;
 }
 
-struct algorithm_cost phases_cost(const struct team *team, bool with_upper_levels)
+void phases_add_cost(const struct team *team, enum net_phase phase, double blocks,
+                     struct algorithm_cost *cost)
 {
     const struct node_tree *tree = tree_of(team);
-    struct algorithm_cost cost = {0};
-    double held = 1;
 
-    for (uint32_t level = 0; level < (with_upper_levels ? tree->levels : team->scattered); level++) {
-        held /= level < team->scattered ? tree->radices[level] : 1;
-        cost.rounds++;
-        cost.sent += held * (tree->radices[level] - 1 + (level == 0 && tree->extras));
+    for (uint32_t level = 0; level < (phase == NET_UP ? tree->levels : team->scattered); level++) {
+        uint32_t partners = tree->radices[level] - 1 + (level == 0 && tree->extras);
+        double piece = blocks / (level < team->scattered ? tree->radices[level] : 1);
+        cost->rounds++;
+        cost->messages += partners;
+        cost->sent += piece * partners;
+        if (phase == NET_UP) {
+            cost->sent_partials += piece * partners;
+            cost->combined += piece * (partners + 1);
+        }
+        cost->moved += phase == NET_UP ? piece * (partners + 1) : level ? blocks : 0;
+        blocks = piece;
     }
-    return cost;
 }

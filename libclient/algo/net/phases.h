@@ -64,5 +64,6 @@ void phases_hop(struct phases *phases, uint32_t first, uint32_t count);
 struct schedule_operand *emit_run(struct builder *builder, struct block_ref source, struct block_ref target,
                                   uint32_t cells);
 
-/* What one phase costs, in the units of the rail's data. */
-struct algorithm_cost phases_cost(const struct team *team, bool with_upper_levels);
+/* Adds what a phase costs on a rail that carries that many blocks. */
+void phases_add_cost(const struct team *team, enum net_phase phase, double blocks,
+                     struct algorithm_cost *cost);

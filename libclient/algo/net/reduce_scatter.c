@@ -109,13 +109,19 @@ static void emit(struct builder *builder, const struct team *team)
 static struct algorithm_cost cost(const struct team *team)
 {
     const struct rank_map *rank_map = team->network->rank_map;
-    struct algorithm_cost up = phases_cost(team, true);
-    double blocks = rank_map->rail_starts[1];
+    uint32_t blocks = rank_map->rail_starts[1];
+    bool packs = rank_map->widest > 1 && blocks > MOST_LOOSE_BLOCKS;
+    uint32_t staged = rank_map->ranks - (packs ? 0 : blocks);
+    struct algorithm_cost cost = {.exchanges = (rank_map->widest > 1) + (rank_map->widest > rank_map->rails),
+                                  .moved = staged + blocks * rank_map->widest,
+                                  .pulled = blocks * (rank_map->widest - 1),
+                                  .spared = packs                                   ? 0
+                                            : rank_map->widest == 1 && team->direct ? blocks
+                                                                                    : staged,
+                                  .rounds = !!rank_map->tree.extras};
 
-    return (struct algorithm_cost){.exchanges = rank_map->widest > 1 ? 2 : 0,
-                                   .moved = rank_map->ranks + blocks * (rank_map->widest + up.sent),
-                                   .rounds = up.rounds + !!rank_map->tree.extras,
-                                   .sent = blocks * up.sent};
+    phases_add_cost(team, NET_UP, blocks, &cost);
+    return cost;
 }
 
 const struct algorithm net_reduce_scatter = {
