@@ -51,7 +51,11 @@ def ferry_first(rank: int, size: int) -> None:
 
 def gloo_first(rank: int, size: int) -> None:
     os.environ["FERRY_BACKEND"] = "cuda"  # as for a preloaded libnccl.so.2
-    compare(dist.new_group(backend="ferry"), dist.group.WORLD)
+    dist.group.WORLD.bound_device_id = torch.device("cuda", 0)  # as after init_process_group(device_id=...)
+    ferry = dist.new_group(backend="ferry")
+    dist.group.WORLD.bound_device_id = None
+    dist.barrier(ferry)
+    compare(ferry, dist.group.WORLD)
 
 
 class Training(unittest.TestCase):

@@ -345,8 +345,7 @@ class ProcessGroupFerry(dist.ProcessGroup):
         self._description = description
 
     def _get_backend(self, device: torch.device) -> ProcessGroupFerry:
-        if device.type != "cpu":
-            raise RuntimeError(f'the "ferry" back end takes CPU tensors, and none on {device.type}')
+        """Also for a GPU: `new_group` asks about the default group's device, whatever the back end."""
         return self
 
     @property
