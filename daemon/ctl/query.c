@@ -32,15 +32,50 @@ static void location_from_path(const char *path, struct location *location)
     snprintf(location->name, sizeof location->name, "%.*s", (int)(end - file), file);
 }
 
-/* A job under a scheduler or NCCL_HOSTID has a socket that this shell's environment does not select. */
+/* Other daemons of the folder. A job under a scheduler or NCCL_HOSTID has one that this shell's environment
+ * does not select, and a killed one leaves its socket. */
+struct other_daemons {
+    size_t count, related;
+    char first[LOCATION_NAME_BYTES], first_related[LOCATION_NAME_BYTES];
+};
+
+/* A shell outside any job is related to all of its machine's, and a Slurm step to those of its job. */
+static bool is_related(const char *own, const char *other)
+{
+    const char *job = own + location_machine_length(own);
+    if (!location_is_sibling(own, other))
+        return false;
+    return !*job || (strncmp(job, "+step=", 6) == 0 &&
+                     strncmp(own, other, (size_t)(strchrnul(job, '.') + 1 - own)) == 0);
+}
+
+static struct other_daemons others_find(void)
+{
+    struct other_daemons others = {0};
+    struct location other = connection.location;
+    char errmsg[LOCATION_ERROR_BYTES];
+    glob_t found;
+    if (chdir(other.folder) != 0 || glob("*" PROTOCOL_SUFFIX ".sock", 0, NULL, &found) != 0)
+        return others;
+    snprintf(other.folder, sizeof other.folder, ".");
+    for (size_t i = 0; i < found.gl_pathc; i++) {
+        int length = (int)(strlen(found.gl_pathv[i]) - strlen(PROTOCOL_SUFFIX ".sock"));
+        snprintf(other.name, sizeof other.name, "%.*s", length, found.gl_pathv[i]);
+        int socket = location_connect(&other, errmsg);
+        if (socket < 0)
+            continue;
+        close(socket);
+        if (!others.count++)
+            memcpy(others.first, other.name, sizeof other.name);
+        if (is_related(connection.location.name, other.name) && !others.related++)
+            memcpy(others.first_related, other.name, sizeof other.name);
+    }
+    globfree(&found);
+    return others;
+}
+
 __attribute__((noreturn)) static void no_daemon_die(const char *errmsg, bool has_folder)
 {
-    static glob_t found;
-    if (chdir(connection.location.folder) == 0 && glob("*" PROTOCOL_SUFFIX ".sock", 0, NULL, &found) == 0)
-        for (size_t i = 0; i < found.gl_pathc; i++)
-            if (strcmp(found.gl_pathv[i], location_file(&connection.location, "sock").text) != 0)
-                die("%s; --socket chooses another, such as %s/%s", errmsg, connection.location.folder,
-                    found.gl_pathv[i]);
     char other[PATH_MAX];
     if (connection.location.kind == LOCATION_DEFAULT && location_find_other_version(other))
         die("%s; the daemon at %s is of another version, so use its own ferryctl", errmsg, other);
@@ -73,27 +108,31 @@ static Ferry__Notification *reply_receive(Ferry__Notification__BodyCase expected
     return notification;
 }
 
+static int connection_open(char *errmsg)
+{
+    if ((connection.socket = location_connect(&connection.location, errmsg)) < 0)
+        return connection.socket;
+    Ferry__Hello hello = hello_of(0);
+    frame_send(connection.socket, &REQUEST(HELLO, hello, &hello)->base, NULL, 0);
+    Ferry__Notification *welcome = reply_receive(FERRY__NOTIFICATION__BODY_WELCOME, errmsg);
+    if (!welcome)
+        return -EPROTO;
+    connection.welcome = welcome->welcome;
+    return 0;
+}
+
 int daemon_try_connect(const struct ctl_options *options, const struct daemon_connection **daemon,
                        char *errmsg)
 {
-    static Ferry__Notification *welcome;
     *daemon = &connection;
-    if (welcome)
+    if (connection.welcome)
         return 0;
     if (options->socket)
         location_from_path(options->socket, &connection.location);
     else if (location_find(&connection.location, errmsg) != 0)
         return -EINVAL;
     location_await_restore(&connection.location);
-    if ((connection.socket = location_connect(&connection.location, errmsg)) < 0)
-        return connection.socket;
-
-    Ferry__Hello hello = hello_of(0);
-    frame_send(connection.socket, &REQUEST(HELLO, hello, &hello)->base, NULL, 0);
-    if (!(welcome = reply_receive(FERRY__NOTIFICATION__BODY_WELCOME, errmsg)))
-        return -EPROTO;
-    connection.welcome = welcome->welcome;
-    return 0;
+    return connection_open(errmsg);
 }
 
 const struct daemon_connection *daemon_connect(const struct ctl_options *options)
@@ -101,6 +140,16 @@ const struct daemon_connection *daemon_connect(const struct ctl_options *options
     char errmsg[LOCATION_ERROR_BYTES];
     const struct daemon_connection *daemon;
     int result = daemon_try_connect(options, &daemon, errmsg);
+    if (result == -ECONNREFUSED) {
+        struct other_daemons others = others_find();
+        if (others.related == 1 && !options->socket) {
+            memcpy(connection.location.name, others.first_related, sizeof others.first_related);
+            result = connection_open(errmsg);
+        } else if (others.count) {
+            die("%s; --socket chooses another, such as %s/%s" PROTOCOL_SUFFIX ".sock", errmsg,
+                connection.location.folder, others.related ? others.first_related : others.first);
+        }
+    }
     if (result == -ENOENT || result == -ECONNREFUSED)
         no_daemon_die(errmsg, result == -ECONNREFUSED);
     if (result)

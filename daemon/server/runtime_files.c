@@ -1,15 +1,21 @@
 /* Creates the daemon's files, and recreates them if their folder is cleaned up. */
 #include "daemon/server/server.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/file.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "daemon/base/daemon.h"
+
+enum { KEEP_LOG_SECONDS = 24 * 60 * 60 };
 
 /* Only the lock's holder binds or unlinks the socket. The lock file stays, so all daemons lock one inode. */
 static struct {
@@ -81,6 +87,41 @@ static int socket_bind(char *errmsg)
     return result;
 }
 
+/* A daemon that has just opened the lock file will find it removed, and recreate it. */
+static void ended_daemon_remove(const struct location *location)
+{
+    int lock = openat(files.folder, location_file(location, "lock").text, O_RDWR | O_NOFOLLOW | O_CLOEXEC);
+    if (lock < 0)
+        return;
+    if (flock(lock, LOCK_EX | LOCK_NB) == 0) {
+        unlinkat(files.folder, location_file(location, "sock").text, 0);
+        unlinkat(files.folder, location_file(location, "log").text, 0);
+        unlinkat(files.folder, location_file(location, "lock").text, 0);
+    }
+    close(lock);
+}
+
+/* Each scheduled job has files of its own, and its daemon is killed with it, so later daemons remove them. */
+static void ended_daemons_remove(void)
+{
+    static const char suffix[] = PROTOCOL_SUFFIX ".log";
+    struct location other = files.location;
+    struct stat log;
+    DIR *folder = opendir(other.folder);
+    if (!folder)
+        return;
+    for (const struct dirent *entry; (entry = readdir(folder));) {
+        if (fnmatch("ferryd+*" PROTOCOL_SUFFIX ".log", entry->d_name, 0) != 0 ||
+            fstatat(files.folder, entry->d_name, &log, AT_SYMLINK_NOFOLLOW) != 0 ||
+            log.st_mtime > time(NULL) - KEEP_LOG_SECONDS)
+            continue;
+        snprintf(other.name, sizeof other.name, "%.*s", (int)(strlen(entry->d_name) - strlen(suffix)),
+                 entry->d_name);
+        ended_daemon_remove(&other);
+    }
+    closedir(folder);
+}
+
 int runtime_files_create(const struct location *location, char *errmsg)
 {
     files.location = *location;
@@ -89,8 +130,10 @@ int runtime_files_create(const struct location *location, char *errmsg)
     fstat(files.folder, &files.folder_status);
     location_await_restore(location);
     int result = lock_take(errmsg);
-    if (result == 0 && (result = socket_bind(errmsg)) >= 0)
+    if (result == 0 && (result = socket_bind(errmsg)) >= 0) {
         location_mark(location);
+        ended_daemons_remove();
+    }
     return result;
 }
 
