@@ -3,7 +3,7 @@
     torchrun --nproc-per-node 2 docs/examples/ddp_transformer.py
 
 The data is synthetic and seeded and the kernels are deterministic, so every run prints the same losses.
-Without a GPU it trains on the CPU, over Gloo.
+Without a GPU it trains on the CPU, over Ferry if its Python package is installed and otherwise over Gloo.
 """
 
 import argparse
@@ -83,7 +83,7 @@ def main() -> None:
         dist.init_process_group("nccl", device_id=device)
     else:
         device = torch.device("cpu")
-        dist.init_process_group("gloo")
+        dist.init_process_group("ferry" if hasattr(dist.Backend, "FERRY") else "gloo")
     train(device, steps)
     dist.destroy_process_group()
 
