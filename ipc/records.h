@@ -18,6 +18,10 @@
 /* The kind of a round of ncclPutSignal, ncclSignal and ncclWaitSignal calls. */
 #define RECORD_ONE_SIDED 0x80u
 
+/* The daemon reports the time in operations for the last few slices of this length. */
+#define TIMING_SLICES 4
+#define TIMING_SLICE_NS 2000000000L
+
 enum record_ring { RING_EAGER, RING_REPLAYS, RING_COUNT };
 
 /* `peer`, `kind` and `type` are those of the first collective, or else of the first operation. */

@@ -24,7 +24,6 @@ struct local_rank {
     /* For server/stalls.c. */
     int64_t warning_ms, deadlock_ms; /* as in Join */
     bool waits_long;
-    uint64_t stalls; /* how often it has begun to */
 
     struct notification node_table; /* queued when a communicator of several nodes forms */
     uint32_t nodes_sent;
@@ -123,6 +122,7 @@ struct comm {
 
     struct fail_seq fail_seq;
     struct stall stall;
+    uint64_t inside_ns, stalls; /* of this node's ranks: time in operations, and long waits */
 
     uint64_t round; /* allgathers completed */
     uint32_t ranks; /* on all nodes; 0 until the first has joined */

@@ -63,6 +63,9 @@ json_t *activities_get(const struct ctl_options *options);
 json_t *status_get(const struct ctl_options *options);
 json_t *usages_get(const struct ctl_options *options);
 
+/* commands/comms.c: by id, the diagnosis of each communicator that this node reports in its metrics. */
+json_t *diagnoses_get(const struct ctl_options *options);
+
 /* commands/run.c */
 
 /* Finds the library under NCCL's or RCCL's name, relative to this program. Returns whether it is readable. */

@@ -21,7 +21,7 @@ static void activities_on_page(const Ferry__Report *report, void *comms)
     for (size_t i = 0; i < report->n_activities; i++) {
         const Ferry__ActivityReport *comm = report->activities[i];
         /* clang-format off */
-        json_object_set_new(comms, key_of(comm->comm).text, json_pack("{ss so sI si si si sb sb sI sI si si si}",
+        json_object_set_new(comms, key_of(comm->comm).text, json_pack("{ss so sI si si si sb sb sI sI sf sI sf si si si}",
             "comm", key_of(comm->comm).text,
             "name", text_json(comm->name),
             "uid", (json_int_t)comm->uid,
@@ -32,6 +32,9 @@ static void activities_on_page(const Ferry__Report *report, void *comms)
             "failed", comm->failed,
             "operations", (json_int_t)(comm->operations & INT64_MAX),
             "zero_copy", (json_int_t)(comm->zero_copy & INT64_MAX),
+            "wait_seconds", (double)comm->inside / 1e9,
+            "stalls", (json_int_t)comm->stalls,
+            "waiting_seconds", (double)comm->waiting / 1e3,
             "put_bytes", 0, "get_bytes", 0, "in_flight", 0));
         /* clang-format on */
     }

@@ -85,6 +85,8 @@ enum verdict {
     VERDICT_FAILED,
     VERDICT_SILENT,
     VERDICT_UNKNOWN,
+    VERDICT_SLOW, /* this and the next need timings: see daemon/ctl/slow.h */
+    VERDICT_SLOW_LINK,
     VERDICT_COUNT,
 };
 

@@ -16,7 +16,8 @@ const char *verdict_name(enum verdict verdict)
         [VERDICT_RECV_CYCLE] = "recv_cycle", [VERDICT_DEADLOCK] = "deadlock",
         [VERDICT_NETWORK] = "network",       [VERDICT_FORMING] = "forming",
         [VERDICT_FAILED] = "failed",         [VERDICT_SILENT] = "silent",
-        [VERDICT_UNKNOWN] = "unknown",
+        [VERDICT_UNKNOWN] = "unknown",       [VERDICT_SLOW] = "slow",
+        [VERDICT_SLOW_LINK] = "slow_link",
     };
     return names[verdict];
 }

@@ -36,7 +36,7 @@ void recorder_watch(void)
     timer_ensure(&timer, on_sample, SAMPLE_MS);
 }
 
-static Ferry__CommReport piece_start(const struct comm *comm)
+Ferry__CommReport recorder_piece(const struct comm *comm)
 {
     Ferry__CommReport piece = FERRY__COMM_REPORT__INIT;
     struct timespec real;
@@ -158,7 +158,7 @@ void recorder_report_rank(struct local_rank *local_rank, uint32_t most_records, 
             list[records.n_records] = &rows[records.n_records];
             records.n_records++;
         }
-        Ferry__CommReport piece = piece_start(local_rank->comm);
+        Ferry__CommReport piece = recorder_piece(local_rank->comm);
         piece.n_records = 1;
         piece.records = &(Ferry__RankRecords *){&records};
         emit(context, &piece);
@@ -175,7 +175,7 @@ struct report_sink {
 static void link_report(void *context, Ferry__LinkReport *link)
 {
     struct report_sink *sink = context;
-    Ferry__CommReport piece = piece_start(sink->comm);
+    Ferry__CommReport piece = recorder_piece(sink->comm);
 
     piece.n_links = 1;
     piece.links = &link;

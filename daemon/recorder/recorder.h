@@ -19,7 +19,17 @@ void recorder_report_rank(struct local_rank *local_rank, uint32_t most_records, 
 /* Describes the latest traffic from this node's NICs. */
 void recorder_report_links(const struct comm *comm, piece_function *emit, void *context);
 
+/* A piece without contents. */
+Ferry__CommReport recorder_piece(const struct comm *comm);
+
+/* timings.c */
+
+/* Describes the devices of this node's ranks and their links, in slices that ended `age_ms` ago. */
+void recorder_report_timings(const struct comm *comm, uint32_t age_ms, piece_function *emit, void *context);
+
 /* timeline.c */
+
+enum { TIMELINE_BIN_NS = 20000000 };
 
 /* Converts the ticks of a rank's executor to CLOCK_MONOTONIC. */
 struct tick_clock {
@@ -30,15 +40,17 @@ struct tick_clock {
 
 int64_t tick_clock_ns(const struct tick_clock *clock, uint64_t ticks);
 
-/* Adds the records that are new since the last call to the rank's timeline, which free() releases. */
+/* Adds the records that are new since the last call to the rank's timeline, which free() releases, and to
+ * its communicator's `inside_ns`. */
 void timeline_update(struct local_rank *local_rank);
 
 /* These update the timeline first. */
 
 struct tick_clock timeline_clock(struct local_rank *local_rank);
 
-/* Nanoseconds that the rank has spent in operations. */
-uint64_t timeline_total(struct local_rank *local_rank);
+/* Sets the kinds of operation and the time in them, for slices from `start` on. `times->inside` must have
+ * room. Returns false if there were none. */
+bool timeline_slice(struct local_rank *local_rank, int64_t start, Ferry__CommTimes *times);
 
 /* As in the summary of the launch that is running. */
 bool timeline_involves_others(struct local_rank *local_rank);

@@ -5,8 +5,8 @@
 #include "daemon/recorder/recorder.h"
 
 enum {
-    BIN_NS = 20000000,
-    BINS = 512,
+    BIN_NS = TIMELINE_BIN_NS,
+    BINS = 640,
     DRIFT_PARTS = 10000, /* a GPU's clock gains or loses less than one part in this many */
 };
 
@@ -25,6 +25,7 @@ struct timeline {
     bool involves_others; /* of that record */
     int64_t updated;
     struct ring_cursor cursors[RING_COUNT];
+    int64_t last_collective, last_transfer; /* when one was last counted */
     uint64_t total;
     uint32_t bins[BINS]; /* by time / BIN_NS, modulo their number, up to that of `updated` */
 };
@@ -102,6 +103,8 @@ static void ring_count(struct timeline *timeline, struct ring_cursor *cursor, co
             time_count(timeline, cursor, entered, tick_clock_ns(&timeline->clock, record->ended), 1);
         else if (is_last && running && record->entered == timeline->newest)
             time_count(timeline, cursor, entered, timeline->updated, 1);
+        bool is_collective = record->summary.kind < OPERATION_SEND;
+        *(is_collective ? &timeline->last_collective : &timeline->last_transfer) = cursor->counted;
         cursor->next = copy->first + at + (record_has_ended(record) || !is_last);
     }
 }
@@ -131,6 +134,7 @@ void timeline_update(struct local_rank *local_rank)
     int64_t now = monotonic_ns();
     struct timeline *timeline = timeline_get(local_rank, now);
     int64_t before = timeline->updated;
+    uint64_t total = timeline->total;
     timeline->updated = now;
     timeline->clock.ns_per_tick = khz ? 1e6 / khz : 1;
     timeline->newest =
@@ -148,6 +152,7 @@ void timeline_update(struct local_rank *local_rank)
             gap_count(timeline, cursor, &copies[ring], before);
         ring_count(timeline, cursor, &copies[ring], !failed && (ring == RING_EAGER || waits));
     }
+    local_rank->comm->inside_ns += timeline->total - total;
 }
 
 struct tick_clock timeline_clock(struct local_rank *local_rank)
@@ -156,10 +161,32 @@ struct tick_clock timeline_clock(struct local_rank *local_rank)
     return local_rank->timeline->clock;
 }
 
-uint64_t timeline_total(struct local_rank *local_rank)
+/* A bin at either end counts in proportion. */
+static double time_between(const struct timeline *timeline, int64_t start, int64_t end)
 {
+    double sum = 0;
+
+    start = MAX(start, MAX(timeline->updated / BIN_NS - BINS + 1, 0) * BIN_NS);
+    for (int64_t at = start, until; at < end; at = until) {
+        until = MIN(end, (at / BIN_NS + 1) * BIN_NS);
+        sum += (double)timeline->bins[at / BIN_NS % BINS] * (double)(until - at) / BIN_NS;
+    }
+    return sum;
+}
+
+bool timeline_slice(struct local_rank *local_rank, int64_t start, Ferry__CommTimes *times)
+{
+    const struct timeline *timeline = local_rank->timeline;
+
+    if (!timeline || !timeline->total || MAX(timeline->last_collective, timeline->last_transfer) <= start)
+        return false;
     timeline_update(local_rank);
-    return local_rank->timeline->total;
+    times->has_collectives = timeline->last_collective > MAX(start, 0);
+    times->has_transfers = timeline->last_transfer > MAX(start, 0);
+    for (; times->n_inside < TIMING_SLICES; start += TIMING_SLICE_NS)
+        times->inside[times->n_inside++] =
+            (uint32_t)((time_between(timeline, start, start + TIMING_SLICE_NS) + 999) / 1000);
+    return true;
 }
 
 bool timeline_involves_others(struct local_rank *local_rank)

@@ -6,6 +6,8 @@
 #include "daemon/server/stalls.h"
 #include "daemon/server/survey.h"
 
+enum { FORWARD_RANKS = 2048 }; /* of a communicator whose timings are passed on, with no flow control */
+
 /* Lives as long as the viewer, so a silent node delays it only once, and not for each communicator. */
 struct remote_query {
     struct survey survey;
@@ -44,10 +46,32 @@ static struct survey *viewer_survey(struct client *viewer, uint64_t next)
     return &viewer->query->survey;
 }
 
-void remote_query_start(struct client *viewer, const struct comm *comm, Ferry__PeerHello__Purpose purpose,
-                        uint64_t next)
+static void forward_start(struct client *viewer, const struct comm *comm, Ferry__Forward *forward)
 {
-    survey_start(viewer_survey(viewer, next), comm, purpose, NULL);
+    const struct cluster *cluster = comm->cluster;
+    struct survey *survey = viewer_survey(viewer, 0);
+
+    if (cluster && forward->rank < comm->ranks && !cluster->gone[forward->rank] &&
+        cluster->node_of[forward->rank] != cluster->node)
+        survey_ask(survey, comm, cluster->node_of[forward->rank], PEER_MSG(FORWARD, forward, forward));
+    else
+        viewer_batch_ended(viewer, false);
+}
+
+void remote_query_start(struct client *viewer, const struct comm *comm, const Ferry__Query *query)
+{
+    Ferry__PeerHello__Purpose purpose = query->subject == FERRY__QUERY__SUBJECT__RECORDS
+                                            ? FERRY__PEER_HELLO__PURPOSE__RECORDS
+                                            : FERRY__PEER_HELLO__PURPOSE__QUERY;
+    if (query->forward) {
+        forward_start(viewer, comm, query->forward);
+        return;
+    }
+    struct survey *survey = viewer_survey(viewer, comm->serial + 1);
+    if (!query->cursor)
+        survey->asked = monotonic_ms();
+    node_report_emit(comm, purpose, (uint32_t)(monotonic_ms() - survey->asked), report_send_piece, viewer);
+    survey_start(survey, comm, purpose, NULL);
 }
 
 bool remote_query_is_running(const struct client *viewer)
@@ -76,12 +100,59 @@ struct peer_request {
     struct peer_conn *conn;
     uint64_t alias;
     uint32_t sender;
+    struct survey survey; /* for a `forward` */
 };
 
 static void request_free(struct peer_request *request)
 {
+    survey_clear(&request->survey);
     conn_close(request->conn, false);
     free(request);
+}
+
+static void forward_piece(void *owner, Ferry__CommReport *piece)
+{
+    const struct peer_request *request = owner;
+    if (piece->partial && (piece->n_devices || piece->n_rates))
+        conn_send_piece(request->conn, piece);
+}
+
+static void forward_batch_ended(void *owner, bool more)
+{
+    struct peer_request *request = owner;
+    Ferry__CommReport last = FERRY__COMM_REPORT__INIT;
+
+    if (more) {
+        survey_continue(&request->survey);
+        return;
+    }
+    last.name = "";
+    conn_send_piece(request->conn, &last);
+    request_free(request);
+}
+
+/* The sender has proved that it takes part in a communicator of the rank's process. */
+static const struct comm *forward_find(const struct comm *comm, const Ferry__Forward *forward)
+{
+    const struct local_rank *local_rank, *other;
+
+    COMM_EACH_LOCAL_RANK (comm, local_rank)
+        if (global_rank(local_rank) == forward->rank)
+            TABLE_EACH (&local_rank->client->local_ranks, other)
+                if (other->comm->id == forward->comm && other->comm->formed &&
+                    other->comm->ranks <= FORWARD_RANKS)
+                    return other->comm;
+    return NULL;
+}
+
+static void forward_serve(struct peer_request *request, const struct comm *comm)
+{
+    if (!comm) {
+        forward_batch_ended(request, false);
+        return;
+    }
+    recorder_report_timings(comm, (uint32_t)(monotonic_ms() - request->survey.asked), forward_piece, request);
+    survey_start(&request->survey, comm, FERRY__PEER_HELLO__PURPOSE__QUERY, NULL);
 }
 
 static const char *on_request(void *owner, Ferry__PeerMsg *message)
@@ -89,12 +160,16 @@ static const char *on_request(void *owner, Ferry__PeerMsg *message)
     struct peer_request *request = owner;
     struct comm *comm = comm_find(request->alias);
 
-    if (!comm || !comm->cluster)
-        return "it asked about a communicator that has ended";
+    if (!comm || !comm->cluster || survey_is_running(&request->survey))
+        return "it sent a request that cannot be served";
+    if (message->body_case == FERRY__PEER_MSG__BODY_FORWARD) {
+        forward_serve(request, forward_find(comm, message->forward));
+        return NULL;
+    }
     if (message->body_case != FERRY__PEER_MSG__BODY_STALL)
         return "it sent something other than a request";
     stalls_receive(comm, request->sender, message->stall);
-    node_report_emit(comm, FERRY__PEER_HELLO__PURPOSE__REQUEST, conn_send_piece, request->conn);
+    node_report_emit(comm, FERRY__PEER_HELLO__PURPOSE__REQUEST, 0, conn_send_piece, request->conn);
     request_free(request);
     return NULL;
 }
@@ -110,10 +185,13 @@ static void on_request_lost(void *owner, const struct conn_loss *loss)
 void remote_query_answer(const struct comm *comm, const Ferry__PeerHello *hello, int socket)
 {
     static const struct conn_handlers handlers = {on_request, on_request_lost};
+    static const struct survey_handlers forwarding = {forward_piece, forward_batch_ended};
 
     if (hello->purpose == FERRY__PEER_HELLO__PURPOSE__REQUEST) {
         struct peer_request *request = must_alloc(sizeof *request);
         *request = (struct peer_request){.alias = comm->alias, .sender = hello->node};
+        survey_init(&request->survey, &forwarding, request);
+        request->survey.asked -= hello->tag;
         request->conn = conn_accept(socket, hello, &comm->peer_config, &handlers, request);
         return;
     }
@@ -124,6 +202,6 @@ void remote_query_answer(const struct comm *comm, const Ferry__PeerHello *hello,
         joiner_describe(&report, comm, node_info);
         conn_send_piece(conn, &report.row);
     }
-    node_report_emit(comm, hello->purpose, conn_send_piece, conn);
+    node_report_emit(comm, hello->purpose, hello->tag, conn_send_piece, conn);
     conn_close(conn, false);
 }

@@ -18,6 +18,7 @@
 
 enum {
     PAGE_BUFFERS = 120,
+    SCRAPING_NODES = 16,    /* so many may all ask each other */
     NODE_RECORDS = 1 << 16, /* which stay well within a viewer's limit on unread replies */
 };
 
@@ -191,8 +192,8 @@ void node_report_local(struct node_report *node_report, const struct comm *comm)
     }
 }
 
-void node_report_emit(const struct comm *comm, Ferry__PeerHello__Purpose purpose, piece_function *emit,
-                      void *context)
+void node_report_emit(const struct comm *comm, Ferry__PeerHello__Purpose purpose, uint32_t age_ms,
+                      piece_function *emit, void *context)
 {
     struct node_report local;
     struct local_rank *local_rank;
@@ -200,6 +201,8 @@ void node_report_emit(const struct comm *comm, Ferry__PeerHello__Purpose purpose
         COMM_EACH_LOCAL_RANK (comm, local_rank)
             recorder_report_rank(local_rank, NODE_RECORDS / comm->present, emit, context);
         recorder_report_links(comm, emit, context);
+    } else if (purpose == FERRY__PEER_HELLO__PURPOSE__QUERY) {
+        recorder_report_timings(comm, age_ms, emit, context);
     }
     node_report_local(&local, comm);
     emit(context, &local.row);
@@ -214,21 +217,27 @@ void report_send_piece(void *viewer, Ferry__CommReport *row)
     client_reply(viewer, NOTIFICATION(REPORT, report, &report));
 }
 
+static bool comm_is_scraped_here(const struct comm *comm)
+{
+    const struct cluster *cluster = comm->cluster;
+    for (uint32_t other = 0; cluster && cluster->nodes > SCRAPING_NODES && other < cluster->node; other++)
+        if (cluster->node_info[other].live)
+            return false;
+    return comm->formed || comm->is_root;
+}
+
 static void comms_report(struct client *viewer, const Ferry__Query *query)
 {
     const struct comm *comm;
     TAILQ_FOREACH (comm, &comms, link)
-        if (comm->serial >= query->cursor && comm_is_shown(comm, viewer, query))
+        if (comm->serial >= query->cursor && comm_is_shown(comm, viewer, query) &&
+            (!query->scrapes || comm_is_scraped_here(comm)))
             break;
     if (!comm) {
         client_reply(viewer, NOTIFICATION(REPORT, report, &(Ferry__Report)FERRY__REPORT__INIT));
         return;
     }
-    Ferry__PeerHello__Purpose purpose = query->subject == FERRY__QUERY__SUBJECT__RECORDS
-                                            ? FERRY__PEER_HELLO__PURPOSE__RECORDS
-                                            : FERRY__PEER_HELLO__PURPOSE__QUERY;
-    node_report_emit(comm, purpose, report_send_piece, viewer);
-    remote_query_start(viewer, comm, purpose, comm->serial + 1);
+    remote_query_start(viewer, comm, query);
 }
 
 /* The cursor encodes a rank's serial and a row. */
@@ -273,6 +282,8 @@ static Ferry__ActivityReport activity_describe(const struct comm *comm)
     row.name = comm->name ? comm->name : "";
     row.ranks = comm->ranks;
     row.crosses = comm_crosses(comm);
+    row.inside = comm->inside_ns;
+    row.stalls = comm->stalls;
     const struct local_rank *local_rank;
     COMM_EACH_LOCAL_RANK (comm, local_rank) {
         struct status_page page;
@@ -281,6 +292,7 @@ static Ferry__ActivityReport activity_describe(const struct comm *comm)
             row.uid = local_rank->client->account.uid;
             row.pid = local_rank->client->pid;
         }
+        row.waiting = MAX(row.waiting, (uint64_t)rank_waited_ms(local_rank));
         row.failed |= page.error != 0;
         row.operations = MAX(row.operations, page.completed + page.replayed);
         row.zero_copy = MAX(row.zero_copy, page.zero_copy);

@@ -23,17 +23,17 @@ Ferry__RankReport *node_report_add(struct node_report *node_report, uint32_t ran
 void node_report_local(struct node_report *node_report, const struct comm *comm);
 
 /* Emits all of this node's pieces for a query with that purpose, of which its ranks are the last. */
-void node_report_emit(const struct comm *comm, Ferry__PeerHello__Purpose purpose, piece_function *emit,
-                      void *context);
+void node_report_emit(const struct comm *comm, Ferry__PeerHello__Purpose purpose, uint32_t age_ms,
+                      piece_function *emit, void *context);
 
 /* Sends a client a report with `more` set. */
 void report_send_piece(void *viewer, Ferry__CommReport *row);
 
 /* remote_query.c: asks a communicator's other nodes about their ranks. */
 
-/* Sends the viewer what is known of other nodes' ranks, then their replies, and then a report with `next`. */
-void remote_query_start(struct client *viewer, const struct comm *comm, Ferry__PeerHello__Purpose purpose,
-                        uint64_t next);
+/* Sends the viewer this node's report, what is known of other nodes' ranks, their replies, and then the end
+ * of the page. */
+void remote_query_start(struct client *viewer, const struct comm *comm, const Ferry__Query *query);
 bool remote_query_is_running(const struct client *viewer);
 void remote_query_forget(struct client *viewer);
 

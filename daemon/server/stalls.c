@@ -45,7 +45,7 @@ struct stall_watch {
 
 static LIST_HEAD(, stall_watch) watches;
 
-int64_t rank_waited_ms(const struct local_rank *local_rank)
+static int64_t executor_waited_ms(const struct local_rank *local_rank)
 {
     const struct status_page *page = local_rank->status;
     uint32_t khz = __atomic_load_n(&page->clock_khz, __ATOMIC_RELAXED);
@@ -57,14 +57,14 @@ int64_t rank_waited_ms(const struct local_rank *local_rank)
 }
 
 /* Also in a set-up call, unless that has a warning of its own. */
-static int64_t any_waited_ms(const struct local_rank *local_rank)
+int64_t rank_waited_ms(const struct local_rank *local_rank)
 {
     const struct status_page *page = local_rank->status;
     int64_t ms = (int64_t)(WAIT_TICKS(__atomic_load_n(&page->mapping, __ATOMIC_RELAXED)) / 1000000);
 
     if (local_rank->contribution && __atomic_load_n(&page->setup, __ATOMIC_RELAXED) != SETUP_OTHER)
         ms = monotonic_ms() - local_rank->since;
-    return MAX(ms, rank_waited_ms(local_rank));
+    return MAX(ms, executor_waited_ms(local_rank));
 }
 
 /* Settings that ask for an early answer shorten the usual times. */
@@ -77,7 +77,7 @@ static int64_t time_for(const struct local_rank *local_rank, int64_t usual, int6
 
 static bool waits_long(const struct local_rank *local_rank)
 {
-    return any_waited_ms(local_rank) > time_for(local_rank, LONG_WAIT_MS, 3);
+    return rank_waited_ms(local_rank) > time_for(local_rank, LONG_WAIT_MS, 3);
 }
 
 static const struct local_rank *waiter_find(const struct comm *comm)
@@ -235,7 +235,7 @@ static int64_t survey_conclude(struct comm *comm, struct stall_watch *watch, con
         diagnosis.waiters || diagnosis.verdict == VERDICT_FAILED ? diagnosis.verdict : VERDICT_HEALTHY;
     found.sentence = out.text;
     found.culprit = diagnosis.culprit_count ? diagnosis.culprits[0] : NO_RANK;
-    found.waited = MAX(diagnosis.longest_ms, waiter ? any_waited_ms(waiter) : 0);
+    found.waited = MAX(diagnosis.longest_ms, waiter ? rank_waited_ms(waiter) : 0);
     found.chain = diagnosis.chain;
     found.n_chain = diagnosis.chain_length;
     if (found.verdict != VERDICT_HEALTHY &&
@@ -286,7 +286,7 @@ static void survey_begin(const struct comm *comm, struct stall_watch *watch, int
                                              .id = comm->id};
     watch->role = ROLE_LEADER;
     watch->request = *PEER_MSG(STALL, stall, &watch->finding);
-    node_report_emit(comm, FERRY__PEER_HELLO__PURPOSE__REQUEST, on_piece, watch);
+    node_report_emit(comm, FERRY__PEER_HELLO__PURPOSE__REQUEST, 0, on_piece, watch);
     survey_start(&watch->survey, comm, FERRY__PEER_HELLO__PURPOSE__REQUEST, &watch->request);
 }
 
@@ -404,7 +404,7 @@ static void on_poll(int fd, short what, void *timer)
         local_rank->client->long_waits = false;
     TAILQ_FOREACH (local_rank, &local_ranks, link) {
         bool waits = local_rank->comm->formed && waits_long(local_rank);
-        local_rank->stalls += waits && !local_rank->waits_long;
+        local_rank->comm->stalls += waits && !local_rank->waits_long;
         local_rank->waits_long = waits;
         local_rank->client->long_waits |= waits;
         if (waits)

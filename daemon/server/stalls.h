@@ -14,5 +14,5 @@ void stalls_receive(struct comm *comm, uint32_t sender, const Ferry__Stall *stal
  * waiting, and so on. Returns how many, at most LIMIT_STALL_CHAIN. */
 size_t stalls_chain(const struct local_rank *local_rank, uint64_t *chain);
 
-/* How long the rank's executor has waited without progress, or 0. */
+/* How long the rank has waited without progress, or 0. */
 int64_t rank_waited_ms(const struct local_rank *local_rank);

@@ -86,6 +86,7 @@ static void node_query_start(struct survey *survey, struct connect_request reque
     static const struct conn_handlers handlers = {on_message, on_lost};
     if (table_find(&survey->silent, request.target))
         return;
+    request.tag = (uint32_t)(monotonic_ms() - survey->asked);
     request.timeout_ms = request.config.peer_ms = 2 * QUERY_TIMEOUT_MS;
     struct node_query *node_query = must_alloc(sizeof *node_query);
     *node_query = (struct node_query){.survey = survey, .identity = request.target};
@@ -175,6 +176,7 @@ void survey_ask(struct survey *survey, const struct comm *comm, uint32_t other, 
     survey->request = request;
     node_query_start(survey,
                      cluster_connect_request(comm->cluster, other, FERRY__PEER_HELLO__PURPOSE__REQUEST));
+    survey->request = NULL;
     batch_await(survey, QUERY_TIMEOUT_MS * 3 / 2);
 }
 
@@ -185,8 +187,10 @@ bool survey_is_running(const struct survey *survey)
 
 void survey_init(struct survey *survey, const struct survey_handlers *handlers, void *owner)
 {
-    *survey = (struct survey){
-        .handlers = handlers, .owner = owner, .deadline = must_event(-1, 0, on_deadline, survey)};
+    *survey = (struct survey){.handlers = handlers,
+                              .owner = owner,
+                              .asked = monotonic_ms(),
+                              .deadline = must_event(-1, 0, on_deadline, survey)};
 }
 
 void survey_clear(struct survey *survey)

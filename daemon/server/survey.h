@@ -18,7 +18,8 @@ struct survey {
     uint64_t alias; /* of the communicator */
     Ferry__PeerHello__Purpose purpose;
     const Ferry__PeerMsg *request;
-    uint32_t next_node;  /* where the next batch starts, or 0 if there is none */
+    int64_t asked;      /* in monotonic_ms(): where the nodes' slices of time end. The owner may change it. */
+    uint32_t next_node; /* where the next batch starts, or 0 if there is none */
     struct table silent; /* by identity: nodes that did not answer, and are not asked again */
 };
 

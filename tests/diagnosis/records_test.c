@@ -1,7 +1,5 @@
 /* What real jobs leave in their records, as a daemon reports them for all nodes. */
 #include <criterion/criterion.h>
-#include <stdarg.h>
-#include <stdlib.h>
 
 #include "daemon/ctl/ctl.h"
 #include "ipc/monotonic.h"
@@ -19,16 +17,6 @@ static struct job_records {
     size_t counts[RANKS];
     Ferry__LinkSample sent[RANKS];
 } found;
-
-/* For ferryctl's query.c. */
-void die(const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    vfprintf(stderr, format, arguments);
-    va_end(arguments);
-    abort();
-}
 
 static void piece_keep(const Ferry__Report *report, void *unused)
 {

@@ -4,8 +4,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "tests/diagnosis/metric.h"
 #include "tests/support/clock.h"
 #include "tests/support/context.h"
+#include "tests/support/ferryctl.h"
 #include "tests/support/sandbox.h"
 
 enum { RANKS = 4, SOON = 60, BUFFERED = 8 << 20, TOO_LARGE = 9 << 20 };
@@ -69,6 +71,18 @@ static void straggle(struct rank *rank)
     context_close(&context);
 }
 
+/* Rank 0 has waited in every round, so on any number of nodes the first has at least that many stalls. */
+static void metrics_check(int round)
+{
+    node_enter(0);
+    struct command metrics = ferryctl("metrics");
+    CHECK(metric_read(metrics.out, "ferry_comm_stalls_total") >= round);
+    CHECK(metric_read(metrics.out, "ferry_comm_waiting_seconds") >= LINGER_SECONDS);
+    CHECK(metric_read(metrics.out, "ferry_comm_wait_seconds_total") >= round * LINGER_SECONDS);
+    CHECK_CONTAINS(metrics.out, "name=\"a\\\\x1b[2J\\\\x0a%s\",verdict=\"straggler\",culprit=\"node");
+    command_free(&metrics);
+}
+
 static void warning_check(int nodes)
 {
     struct job *job = job_open(nodes, straggle, NULL);
@@ -78,6 +92,7 @@ static void warning_check(int nodes)
                  " (a?[2J?%%s) is stalled: rank %d on node node%d, pid %d, has not entered AllReduce #%d; ",
                  round, job_node(job, round), job_pid(job, round), round);
         line_await(round, expected);
+        metrics_check(round);
         job_post(job, EVENT_PROCEED);
     }
     job_finish(job);

@@ -35,6 +35,12 @@ static bool wire_is_up(const char *name)
     return up;
 }
 
+void wire_raise(const char *name)
+{
+    IP("link", "set", name, "up");
+    CHECK_EVENTUALLY(wire_is_up(name), 20);
+}
+
 void wire_add(struct rank *rank, const char *name, const char *address)
 {
     char peer[16];
@@ -49,8 +55,7 @@ void wire_add(struct rank *rank, const char *name, const char *address)
     } else {
         IP("address", "add", address, "dev", name);
     }
-    IP("link", "set", name, "up");
-    CHECK_EVENTUALLY(wire_is_up(name), 20);
+    wire_raise(name);
     rank_barrier(rank);
 }
 

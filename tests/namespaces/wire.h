@@ -16,4 +16,7 @@ void wire_make(struct rank *rank, const char *address);
 /* Collective too: one more pair between them. */
 void wire_add(struct rank *rank, const char *name, const char *address);
 
+/* Returns once the interface is up. */
+void wire_raise(const char *name);
+
 void tool_run(const char *const argv[]);

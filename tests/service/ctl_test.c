@@ -67,7 +67,8 @@ static void exposition_check(char *text)
 {
     regex_t sample;
     char type[128] = "";
-    CHECK(!regcomp(&sample, "^[a-z_]+(\\{([a-z]+=\"([^\"\\]|\\\\[\"\\n])*\",?)+\\})? [0-9]+$", REG_EXTENDED));
+    CHECK(!regcomp(&sample, "^[a-z_]+(\\{([a-z]+=\"([^\"\\]|\\\\[\"\\n])*\",?)+\\})? [0-9]+(\\.[0-9]+)?$",
+                   REG_EXTENDED));
     for (char *line = strtok(text, "\n"); line; line = strtok(NULL, "\n")) {
         if (sscanf(line, "# TYPE %127s", type) == 1 || strncmp(line, "# HELP ", 7) == 0)
             continue;

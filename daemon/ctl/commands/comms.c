@@ -5,10 +5,11 @@
 #include <sys/param.h>
 
 #include "daemon/ctl/ctl.h"
-#include "daemon/diagnosis/diagnosis.h"
+#include "daemon/ctl/slow.h"
+#include "ipc/monotonic.h"
 #include "ipc/names.h"
 
-enum { DEFAULT_STALL_MS = 1000 };
+enum { DEFAULT_STALL_MS = 1000, MOST_FORWARDS = 64, FOLLOW_MS = 1000 };
 
 /* One communicator, assembled from its nodes' reports. */
 struct comm_entry {
@@ -23,8 +24,10 @@ struct comms_view {
     struct listing listing;
     int64_t stall_ms;
     struct comm_entry *current;
-    /* From the first stalled communicator on, printing waits for the end, since one may explain another. */
+    /* From the first active communicator on, printing waits for the end, since one may explain another. */
     struct comm_entry *kept, **kept_end;
+    struct timings timings;
+    json_t *diagnoses; /* if not NULL, it collects them by id, and nothing is printed */
 };
 
 static const struct column columns[] = {
@@ -170,6 +173,12 @@ static bool culprit_find_elsewhere(const struct comms_view *view, const struct c
     return false;
 }
 
+static json_t *culprit_describe(const struct comm_entry *entry, uint32_t rank)
+{
+    const struct rank_snapshot *state = &entry->snapshot.ranks[rank];
+    return cause_describe(entry->id, rank, state->host, state->pid);
+}
+
 static json_t *entry_diagnose(const struct comms_view *view, const struct comm_entry *entry)
 {
     static struct diagnosis diagnosis;
@@ -183,15 +192,20 @@ static json_t *entry_diagnose(const struct comms_view *view, const struct comm_e
     for (uint32_t at = 0; at < diagnosis.culprit_count; at++)
         json_array_append_new(culprits, json_integer(diagnosis.culprits[at]));
     /* clang-format off */
-    return json_pack("{ss so so so so si so}",
+    json_t *described = json_pack("{ss so so so so si so sn so}",
         "verdict", verdict_name(diagnosis.verdict),
         "sentence", text_json(out.text),
         "culprits", culprits,
         "operation", text_json(wait_name(&diagnosis.wait)),
         "number", number_if(diagnosis.wait.number, diagnosis.wait.number),
         "waiters", (int)diagnosis.waiters,
-        "waited_seconds", seconds_if(diagnosis.waiters, diagnosis.longest_ms));
+        "waited_seconds", seconds_if(diagnosis.waiters, diagnosis.longest_ms),
+        "share",
+        "cause", diagnosis.culprit_count ? culprit_describe(entry, diagnosis.culprits[0]) : json_null());
     /* clang-format on */
+    if (diagnosis.verdict == VERDICT_HEALTHY)
+        slow_describe(&view->timings, entry->id, described);
+    return described;
 }
 
 /* Entries. */
@@ -216,8 +230,11 @@ static void entry_print(const struct comm_entry *entry, bool first)
 
 static void entry_show(struct comms_view *view, const struct comm_entry *entry)
 {
-    json_object_set_new(entry->comm, "diagnosis", entry_diagnose(view, entry));
-    if (view->listing.json)
+    json_t *diagnosis = entry_diagnose(view, entry);
+    json_object_set_new(entry->comm, "diagnosis", diagnosis);
+    if (view->diagnoses)
+        json_object_set(view->diagnoses, json_string_value(json_object_get(entry->comm, "comm")), diagnosis);
+    else if (view->listing.json)
         listing_add(&view->listing, json_incref(entry->comm));
     else
         entry_print(entry, view->listing.count++ == 0);
@@ -290,12 +307,13 @@ static void comms_on_page(const Ferry__Report *report, void *context)
         if (!view->current)
             view->current = entry_new(report->comms[i], view->stall_ms);
         entry_add(view->current, report->comms[i]);
+        timings_add(&view->timings, report->comms[i]);
     }
     struct comm_entry *entry = view->current;
     if (report->more || !entry)
         return;
     view->current = NULL;
-    if (view->kept || entry_has_long_wait(entry)) {
+    if (view->kept || view->timings.devices.count || entry_has_long_wait(entry)) {
         *view->kept_end = entry;
         view->kept_end = &entry->next;
     } else {
@@ -304,18 +322,90 @@ static void comms_on_page(const Ferry__Report *report, void *context)
     }
 }
 
-static void comms_run(const struct ctl_options *options)
+static void forwarded_on_page(const Ferry__Report *report, void *timings)
 {
-    struct comms_view view = {.listing.json = options->json,
-                              .stall_ms = options->patience_ms < 0 ? DEFAULT_STALL_MS : options->patience_ms,
-                              .kept_end = &view.kept};
-    daemon_query(options, FERRY__QUERY__SUBJECT__COMMS, comms_on_page, &view);
-    for (const struct comm_entry *entry = view.kept; entry; entry = entry->next)
-        entry_show(&view, entry);
-    for (struct comm_entry *entry = view.kept, *next; entry; entry = next) {
+    for (size_t i = 0; i < report->n_comms; i++)
+        timings_add(timings, report->comms[i]);
+}
+
+static void causes_find(struct timings *timings)
+{
+    slow_ranks_find(timings);
+    slow_links_find(timings);
+}
+
+/* Sets the query to the communicator that a peer spends most time in, of those not yet seen whole. */
+static bool forward_choose(const struct comms_view *view, Ferry__Query *query)
+{
+    struct timed_comm *chosen = NULL;
+    double most = 0;
+
+    for (const struct comm_entry *entry = view->kept; entry; entry = entry->next) {
+        const struct timed_comm *comm = table_find(&view->timings.comms, entry->id);
+        for (uint32_t at = 0; comm && at < comm->count && !cause_find(&view->timings, entry->id); at++) {
+            const struct timed_device *peer = comm->members[at]->device;
+            for (const struct timed_member *other = peer->members; other < peer->members + peer->member_count;
+                 other++) {
+                if (other->comm == comm || other->comm->count == other->comm->size ||
+                    other->comm->was_asked_for || slices_mean(other->inside) <= most)
+                    continue;
+                most = slices_mean(other->inside);
+                chosen = other->comm;
+                query->comm = entry->id;
+                query->forward->rank = comm->members[at]->rank;
+                query->forward->comm = chosen->id;
+            }
+        }
+    }
+    return chosen && (chosen->was_asked_for = true);
+}
+
+/* Peers may be waiting in communicators that this node has no part in. Their own nodes can ask about those.
+ */
+static void waits_follow(struct comms_view *view, struct ctl_options options)
+{
+    Ferry__Forward forward = FERRY__FORWARD__INIT;
+    int64_t deadline = monotonic_ms() + FOLLOW_MS;
+
+    options.filter.has_comm = true;
+    options.filter.forward = &forward;
+    for (int asked = 0;
+         asked < MOST_FORWARDS && monotonic_ms() < deadline && forward_choose(view, &options.filter); asked++)
+        daemon_query(&options, FERRY__QUERY__SUBJECT__COMMS, forwarded_on_page, &view->timings);
+    if (forward.comm)
+        causes_find(&view->timings);
+}
+
+static void comms_show(const struct ctl_options *options, struct comms_view *view)
+{
+    view->stall_ms = options->patience_ms < 0 ? DEFAULT_STALL_MS : options->patience_ms;
+    view->kept_end = &view->kept;
+    daemon_query(options, FERRY__QUERY__SUBJECT__COMMS, comms_on_page, view);
+    causes_find(&view->timings);
+    if (!options->filter.scrapes)
+        waits_follow(view, *options);
+    for (const struct comm_entry *entry = view->kept; entry; entry = entry->next)
+        entry_show(view, entry);
+    for (struct comm_entry *entry = view->kept, *next; entry; entry = next) {
         next = entry->next;
         entry_free(entry);
     }
+    timings_clear(&view->timings);
+}
+
+json_t *diagnoses_get(const struct ctl_options *options)
+{
+    struct ctl_options scraping = *options;
+    struct comms_view view = {.diagnoses = json_object()};
+    scraping.filter.has_scrapes = scraping.filter.scrapes = true;
+    comms_show(&scraping, &view);
+    return view.diagnoses;
+}
+
+static void comms_run(const struct ctl_options *options)
+{
+    struct comms_view view = {.listing.json = options->json};
+    comms_show(options, &view);
     listing_finish(&view.listing, "No communicators.");
 }
 

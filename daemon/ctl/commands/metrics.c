@@ -38,6 +38,16 @@ static const struct metric comm_metrics[] = {
     {"put_bytes", "comm_put_bytes_total", "Bytes that this node's ranks have put to other nodes."},
     {"get_bytes", "comm_get_bytes_total", "Bytes that this node's ranks have got from other nodes."},
     {"in_flight", "comm_descriptors_in_flight", "Network descriptors taken and not completed."},
+    {"wait_seconds", "comm_wait_seconds_total", "Time in operations, summed over this node's ranks."},
+    {"stalls", "comm_stalls_total", "Waits of this node's ranks that went 2 s without progress."},
+    {"waiting_seconds", "comm_waiting_seconds",
+     "The longest that a rank here has now gone without progress."},
+    {0},
+};
+
+static const struct metric verdict_metrics[] = {
+    {"has_verdict", "comm_verdict", "The verdict of ferryctl comms, and the host of its first culprit."},
+    {"share", "comm_lost_ratio", "The share of the time that a slow rank or link costs."},
     {0},
 };
 
@@ -72,14 +82,17 @@ static void label_print(const char *key, const json_t *value)
 static void line_print(const struct metric *metric, const json_t *row, const char *const *labels)
 {
     const json_t *value = json_object_get(row, metric->key);
-    if (!json_is_integer(value) && !json_is_boolean(value))
+    if (!json_is_number(value) && !json_is_boolean(value))
         return;
     printf("ferry_%s", metric->name);
     for (size_t i = 0; labels[i]; i++) {
         putchar(i ? ',' : '{');
         label_print(labels[i], json_object_get(row, labels[i]));
     }
-    printf("%s %lld\n", *labels ? "}" : "", json_integer_value(value) + json_is_true(value));
+    if (json_is_real(value))
+        printf("%s %.6f\n", *labels ? "}" : "", json_real_value(value));
+    else
+        printf("%s %lld\n", *labels ? "}" : "", json_integer_value(value) + json_is_true(value));
 }
 
 /* `rows` is an array or an object of them. */
@@ -110,14 +123,29 @@ static void daemon_print(json_t *status)
     json_decref(rows);
 }
 
+static void verdicts_add(json_t *comms, json_t *diagnoses)
+{
+    OBJECT_EACH (diagnoses, at) {
+        json_t *row = json_object_get(comms, json_object_iter_key(at)),
+               *diagnosis = json_object_iter_value(at);
+        json_object_update(row, diagnosis);
+        json_object_set_new(row, "has_verdict", json_true());
+        json_object_set(row, "culprit", json_object_get(json_object_get(diagnosis, "cause"), "host"));
+    }
+    json_decref(diagnoses);
+}
+
 /* Everything is fetched before printing, so that a failure leaves no partial scrape. */
 static void metrics_run(const struct ctl_options *options)
 {
     json_t *status = status_get(options), *usages = usages_get(options), *sample = sample_collect(options);
+    verdicts_add(json_object_get(sample, "comms"), diagnoses_get(options));
     daemon_print(status);
     metrics_print(user_metrics, usages, (const char *[]){"uid", "resource", NULL});
     metrics_print(comm_metrics, json_object_get(sample, "comms"),
                   (const char *[]){"comm", "uid", "name", NULL});
+    metrics_print(verdict_metrics, json_object_get(sample, "comms"),
+                  (const char *[]){"comm", "uid", "name", "verdict", "culprit", NULL});
     metrics_print(nic_metrics, json_object_get(sample, "nics"), (const char *[]){"nic", "transport", NULL});
     json_decref(usages);
     json_decref(sample);

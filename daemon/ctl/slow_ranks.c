@@ -1,0 +1,139 @@
+/*
+ * A rank is *late* if it spends less time in a communicator's operations than its peers, who wait for it.
+ * That may be because it waits in another. It is *slow* only if it also spends more time outside all
+ * operations.
+ */
+#include <math.h>
+#include <stdlib.h>
+#include <sys/param.h>
+
+#include "daemon/ctl/slow.h"
+
+/* Shares of all time. */
+static const double LEAST_EXCESS = 0.01, PLAIN_EXCESS = 0.1, LEAST_LATENESS = 0.002;
+
+static const double LEAST_SLOWDOWN = 0.025; /* of a peer's time outside */
+static const double LEAST_DEVIATIONS = 4;   /* median absolute deviations */
+
+/* What is usual among a communicator's members. */
+struct usual_times {
+    double inside[TIMING_SLICES], outside[TIMING_SLICES];
+    double least_excess; /* of a slow rank's time outside */
+};
+
+/* Of two members, the usual is the one that waits. */
+static struct usual_times usual_find(const struct timed_comm *comm)
+{
+    struct usual_times usual;
+    double *values = array_new(comm->count, sizeof *values);
+
+    for (int slice = 0; slice < TIMING_SLICES; slice++) {
+        for (uint32_t at = 0; at < comm->count; at++)
+            values[at] = -comm->members[at]->inside[slice];
+        usual.inside[slice] = -quantile(values, comm->count, 0.5);
+        for (uint32_t at = 0; at < comm->count; at++)
+            values[at] = comm->members[at]->device->outside[slice];
+        usual.outside[slice] = quantile(values, comm->count, 0.5);
+    }
+    for (uint32_t at = 0; at < comm->count; at++)
+        values[at] = fabs(slices_mean(comm->members[at]->device->outside) - slices_mean(usual.outside));
+    double spread = LEAST_DEVIATIONS * quantile(values, comm->count, 0.5);
+    usual.least_excess = MAX(MAX(LEAST_EXCESS, LEAST_SLOWDOWN * slices_mean(usual.outside)), spread);
+    free(values);
+    return usual;
+}
+
+/* Sorts the slices' differences. One long pause does not count, since the device runs no operation meanwhile.
+ */
+static void excess_find(const struct timed_device *device, const double *more, const double *less,
+                        double *excess)
+{
+    for (int slice = 0; slice < TIMING_SLICES; slice++)
+        excess[slice] = device->outside[slice] < 1 ? more[slice] - less[slice] : 0;
+    quantile(excess, TIMING_SLICES, 0);
+}
+
+/* Returns how much more time the device spends outside operations, or 0 unless that lasts. A small excess
+ * must show in every slice, since short pauses may fall into most by chance. */
+static double lasting_excess(const struct timed_device *device, const double *outside, double least)
+{
+    double excess[TIMING_SLICES];
+
+    excess_find(device, device->outside, outside, excess);
+    bool lasts = (excess[0] >= least * 2 / 3 && excess[1] >= least) || excess[1] >= MAX(least, PLAIN_EXCESS);
+    return lasts ? excess[2] : 0;
+}
+
+/* Returns the share of the time that the member costs, or 0 if it is not slow. */
+static double member_cost(const struct timed_member *member, const struct usual_times *usual)
+{
+    double excess = lasting_excess(member->device, usual->outside, usual->least_excess),
+           lateness[TIMING_SLICES];
+
+    excess_find(member->device, usual->inside, member->inside, lateness);
+    return lateness[2] >= LEAST_LATENESS ? MIN(excess, lateness[2]) : 0;
+}
+
+/* Ranks that send to each other, as the stages of a pipeline do, often have unequal work. */
+static bool members_may_differ(const struct timed_comm *comm)
+{
+    bool differ = false;
+
+    for (uint32_t at = 0; at < comm->count; at++) {
+        const struct timed_device *device = comm->members[at]->device;
+        for (struct timed_member *member = device->members; member < device->members + device->member_count;
+             member++) {
+            differ |= member->comm->has_transfers && member->comm->seen_from == comm;
+            member->comm->seen_from = comm;
+        }
+    }
+    return differ;
+}
+
+/* Whether no peer has as much work, as another replica of a heavy stage would. One that has not been heard of
+ * may. */
+static bool device_stands_alone(const struct timed_member *own, double least)
+{
+    const struct timed_device *device = own->device;
+
+    for (const struct timed_member *member = device->members; member < device->members + device->member_count;
+         member++) {
+        const struct timed_comm *comm = member->comm;
+        if (!comm->has_collectives && member != own)
+            continue;
+        if (comm->count < 2)
+            return false;
+        for (uint32_t at = 0; at < comm->count; at++)
+            if (comm->members[at] != member &&
+                lasting_excess(device, comm->members[at]->device->outside, least) <= 0)
+                return false;
+    }
+    return true;
+}
+
+static void comm_examine(struct timed_comm *comm)
+{
+    struct usual_times usual = usual_find(comm);
+    bool may_differ = members_may_differ(comm);
+
+    for (uint32_t at = 0; at < comm->count; at++) {
+        const struct timed_member *member = comm->members[at];
+        struct timed_device *device = member->device;
+        double cost = member_cost(member, &usual);
+        if (cost > 0 && (!may_differ || device_stands_alone(member, usual.least_excess))) {
+            device->is_slow = true;
+            cause_offer(comm, (struct slow_cause){.verdict = VERDICT_SLOW, .share = cost, .device = device});
+        }
+    }
+}
+
+void slow_ranks_find(struct timings *timings)
+{
+    struct timed_comm *comm;
+
+    TABLE_EACH (&timings->comms, comm)
+        comm->seen_from = NULL;
+    TABLE_EACH (&timings->comms, comm)
+        if (comm->count >= 2)
+            comm_examine(comm);
+}
