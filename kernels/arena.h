@@ -74,6 +74,7 @@ struct arena_layout {
 /* A channel's `parities`. The bits below these are for the exchanges with other nodes. */
 #define PARITY_STAGING_SHIFT 16
 #define PARITY_GROUP_SHIFT 17
+#define PARITY_OWED_DOWN (1u << 18) /* no parity: `owed` is for both phases */
 
 /* What a rank remembers of a channel between operations. It lives where graphs can advance it. */
 struct channel_counters {
@@ -81,7 +82,7 @@ struct channel_counters {
     uint32_t parities;
     uint32_t backlog; /* its last operations that ran ahead, and whose peers' headers it has yet to check */
     uint64_t skipped; /* collectives that were no operation of this channel, for the numbers in diagnoses */
-    uint64_t reserved;
+    uint64_t owed;    /* the signal that other nodes owe its last operation, or 0: see net/message.h */
 };
 
 PORTABLE uint32_t arena_channel_index(const struct arena_layout *layout, uint32_t family, uint32_t channel,

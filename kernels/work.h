@@ -65,8 +65,9 @@ struct work {
     uint8_t is_part : 1;   /* a transfer that carries a block of the collective called just before it */
     uint8_t is_ordered : 1; /* some works of its group depend on each other, so the last three fields apply */
     uint8_t may_differ : 1; /* a transfer whose other end may have another size */
-    uint8_t direct;         /* BUFFER_BITs of a collective that the network reads or writes in place */
-    uint32_t queue_end;     /* the index after this queue's last work */
+    uint8_t defers : 1; /* a collective that leaves other nodes' replies to its channel's next operation */
+    uint8_t direct;     /* BUFFER_BITs of a collective that the network reads or writes in place */
+    uint32_t queue_end; /* the index after this queue's last work */
 
     /* See dependency.h. The first two are the index of a collective plus one, or 0. */
     uint32_t after;  /* that must finish before this work starts */

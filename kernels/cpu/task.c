@@ -196,6 +196,30 @@ void cpu_task_open(struct cpu_rank *rank, struct cpu_task *self, const struct wo
     self->offers_cma = false;
 }
 
+static enum cpu_progress messages_inspect(struct cpu_rank *rank, struct cpu_task *self)
+{
+    struct notice notice;
+
+    if (!messages_are_lost(&self->view, &self->progress, rank->departed, &notice, &self->waiting_for))
+        return CPU_STUCK;
+    notice_record(&notice, self->view.port);
+    return CPU_FAILED;
+}
+
+/* Consumes the replies that the channel's last operation deferred, if all have come. */
+static bool owed_take(struct cpu_task *self)
+{
+    for (uint32_t index = 0; index < OWED_WORDS; index++)
+        if (owed_word(&self->view, index) &&
+            poll_load(owed_word(&self->view, index)) != self->task.counters.owed)
+            return false;
+    for (uint32_t index = 0; index < OWED_WORDS; index++)
+        if (owed_word(&self->view, index))
+            port_consume(owed_word(&self->view, index));
+    self->task.counters.owed = 0;
+    return true;
+}
+
 /* Checks the oldest operations that ran ahead, as far as their peers have come. */
 static enum cpu_progress backlog_check(struct cpu_rank *rank, struct cpu_task *self)
 {
@@ -206,7 +230,8 @@ static enum cpu_progress backlog_check(struct cpu_rank *rank, struct cpu_task *s
         memcpy(own_mailbox(self), mailbox_at(&self->view, task->me, operation), MAILBOX_BYTES);
         uint32_t flags = team_poll(self, operation, task_peers(task));
         if (flags & POLL_UNSATISFIED)
-            return team_inspect(rank, self, task_peers(task), flags);
+            return self->view.port ? messages_inspect(rank, self)
+                                   : team_inspect(rank, self, task_peers(task), flags);
     }
     return CPU_DONE;
 }
@@ -254,10 +279,17 @@ static bool sender_admit(struct cpu_rank *rank, struct cpu_task *self)
 
 static enum cpu_progress task_admit(struct cpu_rank *rank, struct cpu_task *self)
 {
+    if (self->task.counters.owed && !owed_take(self))
+        return messages_inspect(rank, self);
     if (backlog_check(rank, self) == CPU_FAILED)
         return CPU_FAILED;
-    if (self->task.work.wait_us ? !sender_admit(rank, self) : self->task.counters.backlog != 0)
+    if (self->task.work.wait_us && !self->view.port ? !sender_admit(rank, self)
+                                                    : self->task.counters.backlog != 0)
         return CPU_STUCK;
+    if (self->task.work.wait_us && self->view.port) {
+        self->progress.ahead = true;
+        own_header_make(self);
+    }
     progress_start(&self->progress, &self->task);
     if (!self->progress.ahead)
         header_send(rank, self, header_shareable(&self->view));
@@ -290,6 +322,8 @@ static enum cpu_progress task_end(struct cpu_rank *rank, struct cpu_task *self)
     if (self->progress.zero_copy && !self->offers_cma && task->channel == task->work.first_channel)
         __atomic_store_n(zero_copy, __atomic_load_n(zero_copy, __ATOMIC_RELAXED) + 1, __ATOMIC_RELEASE);
     *self->counters = progress_counters(&self->view, &self->progress);
+    if (task->work.defers)
+        replies_defer(&self->view, self->counters);
     return CPU_DONE;
 }
 
@@ -345,16 +379,6 @@ static enum cpu_progress task_move(struct cpu_rank *rank, struct cpu_task *self)
     return CPU_MOVED;
 }
 
-static enum cpu_progress messages_inspect(struct cpu_rank *rank, struct cpu_task *self)
-{
-    struct notice notice;
-
-    if (!messages_are_lost(&self->view, &self->progress, rank->departed, &notice, &self->waiting_for))
-        return CPU_STUCK;
-    notice_record(&notice, self->view.port);
-    return CPU_FAILED;
-}
-
 static enum cpu_progress task_post(struct cpu_rank *rank, struct cpu_task *self)
 {
     const struct task_view *view = &self->view;
@@ -391,12 +415,12 @@ static enum cpu_progress task_wait(struct cpu_rank *rank, struct cpu_task *self)
 {
     const struct task_view *view = &self->view;
     struct progress *progress = &self->progress;
-    uint64_t peers = progress_peers(view, progress);
+    uint64_t peers = progress->ahead ? 0 : progress_peers(view, progress);
     uint32_t flags = team_poll(self, self->task.counters.operations, peers);
 
     if (view->port &&
         ((flags & POLL_UNSATISFIED) || (self->until && !port_has_completed(view->port, self->until)) ||
-         !replies_take(view, progress)))
+         (!self->task.work.defers && !replies_take(view, progress))))
         return messages_inspect(rank, self);
     if (flags & POLL_UNSATISFIED)
         return team_inspect(rank, self, peers, flags);

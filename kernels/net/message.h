@@ -11,15 +11,24 @@
  * In a large call, some regions stand for the caller's buffers, and each rank uses those *directly* that its
  * daemon reaches. The first messages then *grant* the output, or say that there is none to put into. Such a
  * rank also waits for its own puts to land, since it may next overwrite their source or return it.
+ *
+ * A rank that only gives data to a small rooted call runs ahead. Within its node it does so as run_ahead.h
+ * says, but never through the send buffer. It *defers* the replies to its messages, which have one chunk and
+ * one level: the channel's next operation first takes the replies that are *owed*, and finds any mismatch.
+ * Until then, other ranks may finish the call too.
  */
 #pragma once
 
 #include "kernels/net/port.h"
 #include "kernels/operand.h"
 
-/* Partners are at most one operation apart, so one bit of its number tells which a signal belongs to. */
-#define SIGNAL_ODD (1ull << 63)
-#define SIGNAL_CHANNELS_SHIFT 56
+/* Partners are only a few operations apart, so the low bits of its number tell which a signal belongs to. */
+#define SIGNAL_OPERATION_SHIFT 61
+#define SIGNAL_CHANNELS_SHIFT 55
+
+/* A tree of one level has this many places for partners. Each may owe a reply in either phase. */
+#define OWING_PARTNERS 8
+#define OWED_WORDS (2 * OWING_PARTNERS)
 
 /* A call in one word, which is never 0. No memory holds a count that would not fit. */
 PORTABLE uint64_t message_signal(const struct task_view *view)
@@ -28,8 +37,8 @@ PORTABLE uint64_t message_signal(const struct task_view *view)
     const struct signature *signature = &work->signature;
     uint64_t size = signature_compared_count(signature) * view->port->topology.ranks + signature->root;
 
-    return (view->task->counters.operations & 1 ? SIGNAL_ODD : 0) |
-           (uint64_t)work->max_channels << SIGNAL_CHANNELS_SHIFT |
+    return view->task->counters.operations << SIGNAL_OPERATION_SHIFT |
+           least(work->max_channels, 2 * MAX_NETWORK_CHANNELS - 1) << SIGNAL_CHANNELS_SHIFT |
            ((size << 11 | (uint32_t)signature->op << 8 | (uint32_t)signature_compared_type(signature) << 4 |
              signature->kind) &
             ((1ull << SIGNAL_CHANNELS_SHIFT) - 1));
@@ -157,6 +166,27 @@ PORTABLE uint64_t *message_reply(const struct task_view *view, const struct prog
     return message_words(view, message, progress->iteration - message->lag) + message->partner;
 }
 
+/* Notes, in the counters that follow a task, what it is owed. */
+PORTABLE void replies_defer(const struct task_view *view, struct channel_counters *counters)
+{
+    counters->owed = message_signal(view);
+    counters->parities &= ~PARITY_OWED_DOWN;
+    counters->parities |= view->schedule->exchanges >> NET_DOWN & 1 ? PARITY_OWED_DOWN : 0;
+}
+
+/* Where a reply that is owed comes, or NULL. At level 0 each phase is the exchange of the same number. */
+PORTABLE uint64_t *owed_word(const struct task_view *view, uint32_t index)
+{
+    const struct topology *topology = &view->port->topology;
+    uint32_t phase = index / OWING_PARTNERS, partner = index % OWING_PARTNERS;
+    uint32_t parities = view->task->counters.parities;
+
+    if (phase > (parities & PARITY_OWED_DOWN ? NET_DOWN : NET_UP) || partner >= topology->partner_count ||
+        topology->partners[partner] == NO_PARTNER)
+        return NULL;
+    return &channel_mailbox(view)->signals[phase][~parities >> phase & 1][partner];
+}
+
 /* Where `writer` leaves a notice for `reader` of its node. No collective across nodes uses LL buffers. */
 PORTABLE struct notice *local_notice(const struct task_view *view, uint32_t writer, uint32_t reader)
 {
@@ -177,18 +207,21 @@ PORTABLE void node_inspect(const struct task_view *view, uint64_t departed, bool
         if (member == task->me)
             continue;
         bool missing = mailbox_check(view, member, MAILBOX_WORDS) & POLL_MISSING;
+        bool needed = missing || (needs_all && (uint32_t)mailbox[WORD_SIGNAL] != BARRIER_DONE);
         if (missing)
             *waiting_for = member;
         if (mailbox_disagrees(view, member)) {
             notice_of_mismatch(notice, view->port, member);
-            notice->own = task->work.signature;
+            notice->own = task->counters.backlog
+                              ? header_signature(view->mailboxes + (size_t)task->me * MAILBOX_WORDS)
+                              : task->work.signature;
             notice->peer = header_signature(mailbox);
             return;
         }
         if (mailbox[WORD_FAILURE]) {
             system_fence();
             notice_copy(notice, local_notice(view, member, task->me));
-        } else if ((missing || needs_all) && (departed >> member & 1) && !notice->failure) {
+        } else if (needed && (departed >> member & 1) && !notice->failure) {
             notice_of_failure(notice, view->port, failure_of_departure(view->port->status, member));
         }
     }
@@ -199,13 +232,15 @@ PORTABLE void partner_inspect(const struct task_view *view, uint32_t partner, st
 {
     const struct channel_mailbox *mailbox = channel_mailbox(view);
     const struct topology *topology = &view->port->topology;
-    uint64_t own = message_signal(view);
+    uint64_t owed = view->task->counters.owed, own = owed ? owed : message_signal(view);
 
     for (uint32_t index = 0; index < 2 * NET_PHASES; index++) {
         uint64_t signal = word_load(&mailbox->signals[index / 2][index % 2][partner]);
-        if (signal && signal != own && !((signal ^ own) & SIGNAL_ODD)) {
+        if (signal && signal != own && !((signal ^ own) >> SIGNAL_OPERATION_SHIFT)) {
             notice_of_mismatch(notice, view->port, RANK_OF_JOB | topology->partners[partner]);
             notice->own = view->task->work.signature;
+            if (owed)
+                signal_signature(owed, topology->ranks, &notice->own);
             signal_signature(signal, topology->ranks, &notice->peer);
             return;
         }
@@ -217,6 +252,19 @@ PORTABLE void partner_inspect(const struct task_view *view, uint32_t partner, st
         notice_copy(notice, &mailbox->notices[partner]);
 }
 
+PORTABLE void reply_inspect(const struct task_view *view, uint32_t partner, const uint64_t *word,
+                            struct notice *notice, uint32_t *waiting_for)
+{
+    uint32_t rank = view->port->topology.partners[partner];
+    uint64_t departure = port_departure(view->port, rank);
+
+    if (word_load(word))
+        return;
+    *waiting_for = RANK_OF_JOB | rank;
+    if (departure && !notice->failure)
+        notice_of_failure(notice, view->port, departure);
+}
+
 /* Looks at the next reply to each message, in this iteration or a later one. */
 PORTABLE void replies_inspect(const struct task_view *view, const struct progress *progress,
                               struct notice *notice, uint32_t *waiting_for)
@@ -224,15 +272,10 @@ PORTABLE void replies_inspect(const struct task_view *view, const struct progres
     for (uint32_t index = view->schedule->message_count; index-- > 0;) {
         const struct message *message = schedule_messages(view->schedule) + index;
         uint32_t chunk = progress->iteration - (uint32_t)least(message->lag, progress->iteration);
-        uint32_t rank = view->port->topology.partners[message->partner];
         if (!message_has_chunk(view, progress, message, chunk))
             break;
-        uint64_t departure = port_departure(view->port, rank);
-        if (word_load(message_words(view, message, chunk) + message->partner))
-            continue;
-        *waiting_for = RANK_OF_JOB | rank;
-        if (departure && !notice->failure)
-            notice_of_failure(notice, view->port, departure);
+        reply_inspect(view, message->partner, message_words(view, message, chunk) + message->partner, notice,
+                      waiting_for);
     }
 }
 
@@ -244,16 +287,22 @@ PORTABLE bool messages_are_lost(const struct task_view *view, const struct progr
                                 uint64_t departed, struct notice *notice, uint32_t *waiting_for)
 {
     const struct topology *topology = &view->port->topology;
+    const struct channel_counters *counters = &view->task->counters;
     uint64_t error = word_load(&view->port->status->error);
 
     notice->failure = 0;
     *waiting_for = view->task->me;
-    replies_inspect(view, progress, notice, waiting_for);
-    /* Where the last stage has a barrier, that follows all messages, so no member can have finished. */
-    node_inspect(view, departed,
-                 messages_active(view, progress).count &&
-                     view->schedule->barrier_lags << 1 >> view->schedule->depth,
-                 notice, waiting_for);
+    for (uint32_t index = 0; index < OWED_WORDS && counters->owed; index++)
+        if (owed_word(view, index))
+            reply_inspect(view, index % OWING_PARTNERS, owed_word(view, index), notice, waiting_for);
+    if (!counters->owed && !counters->backlog)
+        replies_inspect(view, progress, notice, waiting_for);
+
+    /* Where the last stage has a barrier, that follows all messages. Only a member that ran ahead is done. */
+    bool needs_all = !counters->backlog && messages_active(view, progress).count &&
+                     view->schedule->barrier_lags << 1 >> view->schedule->depth;
+    if (!counters->owed)
+        node_inspect(view, departed, needs_all, notice, waiting_for);
     for (uint32_t partner = 0; partner < topology->partner_count; partner++)
         if (topology->partners[partner] != NO_PARTNER && FAILURE_CAUSE(notice->failure) != FAILURE_MISMATCH)
             partner_inspect(view, partner, notice);
@@ -270,7 +319,7 @@ PORTABLE void messages_give_up(const struct task_view *view, struct notice *noti
     const struct port *port = view->port;
     struct channel_mailbox *mailbox = channel_mailbox(view);
 
-    notice->operation = task->counters.operations;
+    notice->operation = task->counters.operations - (task->counters.owed || task->counters.backlog);
     for (uint32_t member = 0; member < task->size; member++) {
         uint64_t *word = mailbox_to(view, member) + WORD_FAILURE;
         if (member == task->me || word_load(word))

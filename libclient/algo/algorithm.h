@@ -17,6 +17,7 @@ struct team {
     uint32_t rails;     /* that carry data */
     uint32_t scattered; /* how many levels of the tree divide the data among their nodes */
     bool direct;        /* the network may use registered buffers in place */
+    bool ahead;         /* ranks that only give data finish without those that take it */
 };
 
 /* How the caller's element count becomes blocks. */

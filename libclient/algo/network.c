@@ -114,6 +114,17 @@ static uint32_t forwarding_fit(struct network_planner *network)
     return network->forwarded_bytes * blocks;
 }
 
+/* What a region of level 0 needs for an AlltoAll, and for a call that runs ahead. */
+static uint32_t region_least_bytes(const struct network_planner *network, enum net_region kind,
+                                   uint32_t forwarded)
+{
+    const struct rank_map *rank_map = network->rank_map;
+
+    if (kind == REGION_INCOMING)
+        return MAX(forwarded, (rank_map->nodes - 1) * network->ahead_chunk);
+    return MAX(kind == REGION_OUTGOING && rank_map->tree.levels == 1 ? forwarded : 0, network->ahead_chunk);
+}
+
 /* A leaf with an extra node's blocks is up to twice the average. Only a far wider node needs more room than
  * that. Where the buffers grow large, fewer channels get them. */
 static void regions_place(struct network_planner *network, uint32_t budget)
@@ -131,10 +142,7 @@ static void regions_place(struct network_planner *network, uint32_t budget)
             uint32_t blocks = region_blocks(network->rank_map, level, kind);
             uint32_t bytes = MAX(usual, LEAST_CELL * MOST_WIDENING * blocks);
             network->block_bytes = MIN(network->block_bytes, bytes / blocks);
-            bytes = MAX(bytes, level == 0 && (kind == REGION_INCOMING ||
-                                              (kind == REGION_OUTGOING && tree->levels == 1))
-                                   ? forwarded
-                                   : 0);
+            bytes = MAX(bytes, level ? 0 : region_least_bytes(network, kind, forwarded));
             network->regions[level][kind] = layout->buffer_bytes;
             layout->buffer_bytes += roundup(bytes, NET_REGION_UNIT);
         }
@@ -161,6 +169,11 @@ void network_planner_init(struct network_planner *network, struct planner *plann
                                         tuning->sizes_may_differ, .rank_map = rank_map};
     tuning_fit(&network->tuning, rank_map, staging_bytes);
     topology_init(&network->topology, rank_map, rank);
+    if (rank_map->tree.levels == 1) {
+        network->ahead_bytes = tuning->root_ahead_bytes;
+        network->ahead_chunk = (uint32_t)(cut_into(network->ahead_bytes, network->tuning.channels) +
+                                          rank_map->nodes * cut_mask(network->ahead_bytes));
+    }
     regions_place(network, MAX(BUFFERS_BYTES, 8 * network_tuning->channels * network_tuning->chunk_bytes));
     network->arena_bytes = network_mailbox(network->layout.channels);
     network->pool_bytes = network_buffer(&network->layout, network->layout.channels, 0);
@@ -281,6 +294,16 @@ static void levels_scatter_more(struct plan *plan, struct work *work, uint64_t m
     }
 }
 
+static void slices_place(struct team *team, struct work *work, uint32_t rails, uint32_t channels)
+{
+    const struct network_tuning *tuning = &team->network->tuning;
+
+    team->rails = share_count(work->total, tuning->rail_bytes, rails);
+    work->stride = cut_into(work->total, team->rails);
+    work->channels = (uint8_t)share_count(work->stride, tuning->channel_bytes, channels);
+    work->span = cut_into(work->stride, work->channels);
+}
+
 static void slices_cut(struct plan *plan, struct work *work, uint32_t channels)
 {
     struct team *team = &plan->team;
@@ -288,10 +311,7 @@ static void slices_cut(struct plan *plan, struct work *work, uint32_t channels)
     const struct network_tuning *tuning = &network->tuning;
     uint64_t most = tuning->chunk_bytes / work->widening;
 
-    team->rails = share_count(work->total, tuning->rail_bytes, network->topology.rails);
-    work->stride = cut_into(work->total, team->rails);
-    work->channels = (uint8_t)share_count(work->stride, tuning->channel_bytes, channels);
-    work->span = cut_into(work->stride, work->channels);
+    slices_place(team, work, network->topology.rails, channels);
     if (network->topology.widest > 1)
         most = MIN(most, tuning->staging_bytes / team->rails);
     if (work->signature.kind == OPERATION_ALL_REDUCE_BIAS && network->topology.rails == 1)
@@ -329,6 +349,55 @@ static void blocks_cut(struct plan *plan, struct work *work, uint32_t channels)
                    (forwards ? rank_map->widest : rank_map->most_held[1]) == 1;
 }
 
+/* Takes further channels until each has one chunk. Returns false if that is never so. */
+static bool ahead_cut(struct team *team, struct work *work, uint32_t channels)
+{
+    const struct network_planner *network = team->network;
+    bool reduces = work->signature.kind == OPERATION_REDUCE;
+
+    slices_place(team, work, reduces ? 1 : network->topology.rails, channels);
+    for (uint32_t count = work->channels; count <= channels; count++) {
+        work->channels = (uint8_t)count;
+        work->span = cut_into(work->stride, work->channels);
+        team->scattered = reduces ? 0 : levels_to_scatter(network, work->span, 1);
+        chunks_cut(work, slice_cells(team), UINT32_MAX);
+        if (work->chunk * work->widening <= network->ahead_chunk &&
+            (network->topology.widest == 1 || work->chunk * team->rails <= network->tuning.staging_bytes))
+            return true;
+    }
+    return false;
+}
+
+/*
+ * Plans a rooted call so that its givers run ahead, if it can. A Reduce needs its root on a rail, which then
+ * waits for the other ranks of its node. Transfers run ahead by themselves.
+ */
+static bool ahead_plan(struct plan *plan, struct work *work, uint32_t channels)
+{
+    struct team *team = &plan->team;
+    const struct network_planner *network = team->network;
+    enum operation_kind kind = (enum operation_kind)work->signature.kind;
+    bool from_root = kind == OPERATION_BROADCAST || kind == OPERATION_SCATTER,
+         reduces = kind == OPERATION_REDUCE;
+    uint32_t root_member = network->rank_map->locations[work->signature.root].member;
+
+    if (!(from_root || reduces || kind == OPERATION_GATHER) || !network->ahead_bytes ||
+        signature_bytes(&work->signature) > network->ahead_bytes ||
+        (reduces && root_member >= network->topology.rails) || !ahead_cut(team, work, channels))
+        return false;
+    team->ahead = true;
+    if (reduces || kind == OPERATION_BROADCAST)
+        plan->algorithm = reduces ? &net_reduce_ahead : &net_broadcast_ahead;
+
+    bool gives = (network->topology.rank == work->signature.root) == from_root;
+    bool collects = reduces && team->me == root_member;
+    work->defers = gives && (collects || team->me < team->rails);
+    work->wait_us = gives && !collects && team->size > 1;
+    if (work->wait_us)
+        work->regions[0] = work->regions[1] = (struct region_id){0};
+    return true;
+}
+
 /* An input can be sent as it is if nothing is done to it first, and an output put into if it is gathered. */
 static uint8_t direct_buffers(const struct team *team, const struct work *work)
 {
@@ -354,8 +423,9 @@ struct plan network_cut(const struct network_planner *network, struct team team,
     plan.team.root = has_data ? work->signature.root : 0;
     work->total = has_data ? signature_bytes(&work->signature) : 0;
     work->widening = (uint8_t)widening_of(network, &work->signature);
-    (plan.algorithm->cut == BLOCKS_SLICES ? slices_cut : blocks_cut)(&plan, work,
-                                                                     MIN(channels, network->tuning.channels));
+    channels = MIN(channels, network->tuning.channels);
+    if (!ahead_plan(&plan, work, channels))
+        (plan.algorithm->cut == BLOCKS_SLICES ? slices_cut : blocks_cut)(&plan, work, channels);
     work->direct = direct_buffers(&plan.team, work);
     return plan;
 }

@@ -31,11 +31,14 @@ struct network_planner {
     struct network_tuning tuning; /* as fitted to the job */
     enum partial_sums partial_sums;
     bool sizes_may_differ;
+    uint32_t ahead_bytes; /* the largest block of a rooted call that runs ahead; 0 if the tree has several
+                             levels */
     const struct rank_map *rank_map;
     struct topology topology;
     struct network_layout layout;
     uint32_t regions[TREE_MAX_LEVELS + 1][NET_REGIONS]; /* offsets in a network buffer */
     uint32_t block_bytes;     /* for each rank's block, in the region that has the least */
+    uint32_t ahead_chunk;     /* the largest chunk of such a call */
     uint32_t forwarded_bytes; /* for each block of an AlltoAll, if the rank map forwards those */
     uint32_t forwarded_from;  /* the region that it sends from; it receives in that of level 0 */
     uint32_t arena_bytes, pool_bytes;
@@ -53,6 +56,7 @@ void network_address(const struct network_planner *network, struct work *work);
 /* Whether a collective's schedule only compares signatures, while its data goes as transfers. */
 bool network_needs_transfers(const struct network_planner *network, const struct signature *signature);
 
-/* As planner_cut() for a collective. It sets the chunks too, and the buffers that could be direct. */
+/* As planner_cut() for a collective. It sets the chunks too, and the buffers that could be direct, and
+ * whether the rank runs ahead. */
 struct plan network_cut(const struct network_planner *network, struct team team, struct work *work,
                         uint32_t channels);

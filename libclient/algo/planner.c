@@ -246,8 +246,8 @@ static const struct schedule *schedule_emit(struct planner *planner, const struc
 static const struct schedule *schedule_find(struct planner *planner, const struct plan *plan)
 {
     const struct team *team = &plan->team;
-    uint32_t variant = team->root << 12 | team->direct << 10 | team->rails << 5 | team->scattered << 2 |
-                       (team->me != 0) << 1 | plan->ll;
+    uint32_t variant = team->root << 12 | team->ahead << 11 | team->direct << 10 | team->rails << 5 |
+                       team->scattered << 2 | (team->me != 0) << 1 | plan->ll;
     uint64_t key = (uint64_t)(uintptr_t)plan->algorithm << 32 | variant;
     const struct schedule *schedule = table_find(&planner->schedules, key);
 

@@ -269,13 +269,19 @@ ncclResult_t comm_check_backlog(struct ncclComm *comm, bool *pending)
 {
     const struct planner *planner = comm->planner;
     const struct arenas *arenas = &comm->resources->arenas;
+    const struct net_resources *net = comm->resources->net;
+    struct port port = {.status = comm->status, .first_failure = &(uint64_t){0}};
 
     *pending = false;
     if (!comm->may_have_backlog || arenas->released ||
         __atomic_load_n(&comm->status->error, __ATOMIC_RELAXED))
         return ncclSuccess;
+    if (net) {
+        port.topology = net->planner.topology;
+        port.arena = net->arena.address;
+    }
     return backlog_check(&(struct backlog){comm->device, comm->status, &planner->layout, planner->rank,
                                            planner->tuning.sizes_may_differ, arenas->addresses[planner->rank],
-                                           comm->engines->counters(comm->engine)},
+                                           comm->engines->counters(comm->engine), net ? &port : NULL},
                          pending);
 }

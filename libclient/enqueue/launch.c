@@ -54,7 +54,7 @@ static ncclResult_t work_prepare(struct ncclComm *comm, struct work *work, void 
     if (work->direct)
         registry_lookup_network(comm->registry, work, in_bytes, out_bytes, stream);
     work_count(comm->status, work);
-    comm->may_have_backlog |= work->wait_us != 0;
+    comm->may_have_backlog |= work->wait_us || work->defers;
     return ncclSuccess;
 }
 

@@ -3,7 +3,7 @@
 #include "libclient/exec/backlog.h"
 
 #include "ipc/status_departure.h"
-#include "kernels/failure.h"
+#include "kernels/net/message.h"
 #include "libclient/runtime/error.h"
 #include "libclient/runtime/gpu.h"
 
@@ -46,6 +46,21 @@ static ncclResult_t peer_check(const struct backlog *backlog, const struct task 
     return ncclSuccess;
 }
 
+/* The replies lie in host memory, which stays while the communicator is suspended. */
+static void owed_check(const struct backlog *backlog, const struct task *task)
+{
+    const struct port *port = backlog->port;
+    const struct task_view view = {.task = task, .port = port};
+
+    for (uint32_t partner = 0; partner < port->topology.partner_count; partner++) {
+        struct notice notice = {0};
+        if (port->topology.partners[partner] != NO_PARTNER)
+            partner_inspect(&view, partner, &notice);
+        if (FAILURE_CAUSE(notice.failure) == FAILURE_MISMATCH)
+            notice_record(&notice, port);
+    }
+}
+
 static ncclResult_t channel_check(const struct backlog *backlog, struct signature signature, bool *pending)
 {
     struct task task = {.work.signature = signature, .layout = *backlog->layout};
@@ -55,6 +70,8 @@ static ncclResult_t channel_check(const struct backlog *backlog, struct signatur
     task_place(&task, &task.work, task.layout.ranks, backlog->rank, 0);
     TRY(words_read(backlog, &task.counters, backlog->counters + work_counters(&task.work, &task.layout, 0),
                    sizeof task.counters));
+    if (task.counters.owed)
+        owed_check(backlog, &task);
     if (!task.counters.backlog)
         return ncclSuccess;
     TRY(ring_read(backlog, &task, task.me, own));

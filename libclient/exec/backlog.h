@@ -5,9 +5,10 @@
 #include "nccl.h"
 
 struct device;
+struct port;
 struct status_page;
 
-/* The last two are as the rank's executor addresses them. */
+/* `arena` and `counters` are as the rank's executor addresses them. */
 struct backlog {
     struct device *device;
     struct status_page *status;
@@ -16,6 +17,7 @@ struct backlog {
     bool sizes_may_differ;
     const char *arena;
     const struct channel_counters *counters;
+    const struct port *port; /* as the host addresses it, with `first_failure`; NULL on one node */
 };
 
 /* The executor must be idle. A mismatch sets the error word. *pending says whether some peer has yet to come.

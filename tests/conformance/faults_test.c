@@ -64,8 +64,10 @@ static void mismatch_check(struct rank *rank, const struct mismatch *mismatch)
     ncclResult_t result = trial_call(trial, context.stream);
     bool is_transfer = mismatch->most.collective == TRANSFER;
     const struct test_case *own = rank->index == 2 ? &mismatch->last : &mismatch->most;
-    /* A sender or a root may finish before its peers have begun. A root's next collective then fails. */
-    if ((is_transfer || own->collective == BROADCAST) && rank->index == own->root && !result) {
+    /* A sender or a root may finish before its peers have begun, and across nodes so may a rank that hears
+     * only the root. Their next collective then fails. */
+    bool may_finish = rank->index == own->root || (!is_transfer && job_spans_nodes(rank->job));
+    if ((is_transfer || own->collective == BROADCAST) && may_finish && !result) {
         result = context_settle(&context, context.stream);
         if (!result && !is_transfer)
             result = element_sum(&context, ncclInt32);

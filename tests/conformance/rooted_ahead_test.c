@@ -1,7 +1,9 @@
-/* Within a node, a rank that only gives data to a small rooted collective finishes before its peers begin. */
+/* A rank that only gives data to a small rooted collective finishes before its peers begin. */
 #include "tests/conformance/conformance.h"
 
 #include "tests/support/gpu.h"
+
+#include <sys/param.h>
 
 TestSuite(rooted_ahead, .timeout = TEST_SECONDS);
 
@@ -37,12 +39,13 @@ static void sizes_check(struct rank *rank)
 {
     static const enum collective collectives[] = {BROADCAST, SCATTER, REDUCE, GATHER};
     struct context context = context_open(rank);
+    int most = *(const int *)rank->argument;
 
     for (size_t index = 0; index < LENGTH(collectives); index++) {
-        givers_first_check(&context, collectives[index], 12, gpu_is_emulated() ? 3 : MOST_CALLS);
-        givers_first_check(&context, collectives[index], 140 * KIB, 2);
+        givers_first_check(&context, collectives[index], 12, MIN(most, gpu_is_emulated() ? 3 : MOST_CALLS));
+        givers_first_check(&context, collectives[index], 140 * KIB, MIN(most, 2));
         if (!gpu_is_emulated())
-            givers_first_check(&context, collectives[index], MIB, 3);
+            givers_first_check(&context, collectives[index], MIB, MIN(most, 3));
         case_check(&context, &(struct test_case){ALL_REDUCE, ncclFloat32, .count = 40 * KIB});
     }
     context_close(&context);
@@ -50,7 +53,46 @@ static void sizes_check(struct rank *rank)
 
 Test(rooted_ahead, up_to_1_mib_and_several_calls)
 {
-    processes_run(3, sizes_check);
+    job_finish(job_start(&(struct job_options){
+        .ranks = 3, .body = sizes_check, .argument = &(int){MOST_CALLS}, .seconds = JOB_SECONDS}));
+}
+
+Test(rooted_ahead, and_one_call_across_nodes)
+{
+    SKIP_ON_GPU("no rooted call runs ahead across nodes");
+    for (int nodes = 2; nodes <= 3; nodes++)
+        job_finish(job_start(&(struct job_options){.ranks = nodes == 2 ? 4 : 3,
+                                                   .nodes = nodes,
+                                                   .body = sizes_check,
+                                                   .argument = &(int){1},
+                                                   .seconds = JOB_SECONDS}));
+}
+
+static void givers_leave(struct rank *rank)
+{
+    for (int round = 0; round < 4; round++) {
+        const struct test_case test = {round / 2 ? REDUCE : BROADCAST, ncclFloat32, .count = 20 * KIB,
+                                       .root = ROOT};
+        struct context context = context_open(rank);
+        struct trial *trial = trial_open(&context, &test);
+        bool gives = only_gives(&context, test.collective);
+
+        if (!gives)
+            rank_barrier(rank);
+        trial_enqueue(trial);
+        trial_finish(trial);
+        CHECK_NCCL(gives && round % 2 ? ncclCommAbort(context.comm) : ncclCommDestroy(context.comm));
+        context.comm = NULL;
+        if (gives)
+            rank_barrier(rank);
+        context_close(&context);
+    }
+}
+
+Test(rooted_ahead, whose_givers_may_destroy_or_abort_first)
+{
+    SKIP_ON_GPU("no rooted call runs ahead across nodes");
+    nodes_run(2, 4, givers_leave);
 }
 
 enum sequel { NEXT_COLLECTIVE, FINALIZE, DESTROY, SEQUELS };
@@ -64,6 +106,14 @@ static ncclResult_t sequel_take(struct context *context, enum sequel sequel)
     ncclResult_t result = ncclCommDestroy(context->comm);
     context->comm = NULL;
     return result;
+}
+
+/* Between nodes, what a rank has sent the other arrives before these. */
+static void signals_flush(struct context *context, char *memory)
+{
+    CHECK_NCCL(ncclSend(memory, 1, ncclInt8, !context->index, context->comm, context->stream));
+    CHECK_NCCL(ncclRecv(memory + 8, 1, ncclInt8, !context->index, context->comm, context->stream));
+    context_wait(context);
 }
 
 /* Each rank takes itself for the root, so neither reads the other's header during the call. */
@@ -80,6 +130,7 @@ static void two_roots_check(struct rank *rank)
             }
             rank_barrier(rank);
         }
+        signals_flush(&context, memory);
         CHECK_REFUSED(sequel_take(&context, sequel), ncclInvalidUsage, "disagree on the root");
         rank_barrier(rank);
         context_abort(&context);
@@ -89,4 +140,10 @@ static void two_roots_check(struct rank *rank)
 Test(rooted_ahead, two_roots_fail_the_next_collective_a_finalize_or_a_destroy)
 {
     processes_run(2, two_roots_check);
+}
+
+Test(rooted_ahead, so_do_two_on_different_nodes)
+{
+    SKIP_ON_GPU("no rooted call runs ahead across nodes");
+    nodes_run(2, 2, two_roots_check);
 }

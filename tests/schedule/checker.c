@@ -157,6 +157,7 @@ static void launch_add(struct launch *launch, struct job *job)
 static struct part *launch_add_call(struct launch *launch, const struct call *call)
 {
     struct part *team = checker_allocate(running->setup.ranks * sizeof(*team));
+    bool runs_ahead = false;
 
     for (uint32_t rank = 0; rank < running->setup.ranks; rank++) {
         struct part *part = &team[rank];
@@ -170,7 +171,11 @@ static struct part *launch_add_call(struct launch *launch, const struct call *ca
             job_init(part, index);
             launch_add(launch, &part->jobs[index]);
         }
+        runs_ahead |= running->setup.rank_map && work_family(&part->work) == FAMILY_COLLECTIVE &&
+                      (part->work.wait_us || part->work.defers);
     }
+    for (uint32_t rank = 0; rank < running->setup.ranks; rank++)
+        team[rank].may_finish = runs_ahead;
     return team;
 }
 
@@ -210,6 +215,7 @@ static enum cpu_progress job_step(struct launch *launch, struct job *job)
     } else if (progress == CPU_DONE) {
         job_check_end(job);
         job->state = JOB_DONE;
+        running->outcome.deferred += job->part->work.defers;
         running->outcome.buffered += job->cpu.progress.buffered != 0;
         running->outcome.detached += job->cpu.progress.ahead && !job->cpu.progress.buffered;
     }

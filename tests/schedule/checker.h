@@ -37,6 +37,7 @@ struct outcome {
     uint64_t most_sent, most_messages;     /* by one rank to other nodes */
     uint64_t sent_direct, received_direct; /* from and into callers' buffers, by all ranks */
     uint32_t detached, buffered;           /* tasks that ran ahead without the send buffer, and with it */
+    uint32_t deferred;                     /* tasks that left replies to the next */
     uint32_t longest_backlog, most_pages;
 };
 

@@ -49,6 +49,7 @@ static void resident_init(struct cluster *cluster, uint32_t rank, const struct n
     local.send_buffer_bytes = 4096;
     local.pair_staging_bytes = 1024;
     local.ring = 8;
+    local.root_ahead_bytes = 0;
     local.partial_sums = partial_sums;
     network_planner_init(&resident->network, &resident->planner, &local, tuning, cluster->rank_map, rank);
     resident->network.layout.p2p.slot_bytes = 64;

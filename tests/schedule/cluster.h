@@ -14,6 +14,7 @@
 struct cluster;
 
 /* `rank_map` must outlive it. */
+/* No rooted call runs ahead, so each failure shows in the call that has it. */
 struct cluster *cluster_new(const struct rank_map *rank_map, struct network_tuning tuning,
                             enum partial_sums partial_sums, struct random *random);
 void cluster_free(struct cluster *cluster);

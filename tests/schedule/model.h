@@ -75,6 +75,7 @@ struct part {
     uint64_t base;
     struct memory *memory; /* of its buffers */
     bool reorders, must_fail;
+    bool may_finish;  /* although it must fail: across nodes, some rank of its call runs ahead */
     struct job *jobs; /* from the first channel on */
 };
 

@@ -221,13 +221,45 @@ Test(network, registered_buffers_travel_in_place)
     }
 }
 
+Test(network, small_rooted_calls_run_ahead_on_up_to_8_nodes)
+{
+    static const uint8_t kinds[] = {OPERATION_BROADCAST, OPERATION_REDUCE,     OPERATION_SCATTER,
+                                    OPERATION_GATHER,    OPERATION_ALL_REDUCE, OPERATION_ALL_TO_ALL};
+    uint32_t deferred = 0, detached = 0;
+
+    for (int round = 0; round < rounds_of(100); round++) {
+        struct call calls[16];
+        job_open(2 + round % 7, 1 + round % 2, 1 + round % 2 + round % 3, true);
+        setup.tuning.root_ahead_bytes = 1024;
+        for (struct call *call = calls; call < calls + LENGTH(calls); call++)
+            *call = draw_up_to(kinds[random_below(&chance, LENGTH(kinds))], 1500);
+        struct outcome outcome = pass(calls, LENGTH(calls));
+        deferred += outcome.deferred;
+        detached += outcome.detached;
+    }
+    CHECK(deferred && detached);
+}
+
+Test(network, real_tunings_let_1_mib_run_ahead)
+{
+    for (uint32_t index = 0; index < (is_brief() ? 6 : 28); index++) {
+        uint32_t size = index / 2 % 2 ? 1 + index % 5 * 3 % 8 : 1;
+        job_open(8 - index / 4, size, size, true);
+        nodes_use(&rank_map, index % 2 ? tuning_gpu : tuning_cpu,
+                  network_tuning_for(index % 2, MAX_NETWORK_CHANNELS, &rank_map, index % 3 * 400000));
+        CHECK(pass_plain(OPERATION_BROADCAST, MIB).deferred && pass_plain(OPERATION_REDUCE, MIB).deferred);
+        CHECK(!pass_plain(OPERATION_BROADCAST, MIB + 1).deferred);
+    }
+}
+
 /* The mismatched ranks are any, or whole nodes, so that no node can tell by itself. */
 Test(network, every_rank_finds_a_mismatch)
 {
     for (int round = 0; round < rounds_of(300); round++) {
-        job_open(2 + round % 19, 1, 1 + round % 3, true);
-        struct call calls[2];
-        for (size_t index = 0; index < LENGTH(calls); index++)
+        job_open(2 + round % (round % 2 ? 19 : 4), 1, 1 + round % 3, true);
+        struct call calls[3] = {[2] = call_plain(OPERATION_ALL_REDUCE, 0, 0)};
+        setup.tuning.root_ahead_bytes = 1024;
+        for (size_t index = 0; index < 2; index++)
             calls[index] = draw_up_to(call_kinds[random_below(&chance, CALL_KINDS - 1)], 3000);
 
         uint64_t nodes = random_between(&chance, 1, (1u << rank_map.nodes) - 2), ranks = 0;

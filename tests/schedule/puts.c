@@ -31,7 +31,7 @@ static struct place put_check(const struct job *job, const struct wqe *put)
         return (struct place){0};
     if (put->remote_key == KEY_POOL)
         place_in_pool(job, to, put->remote_offset, put->size);
-    else if (job->part->must_fail)
+    else if (!signatures_match(&job->part->work.signature, &job->part->team[put->peer].work.signature))
         REJECT(FAULT_UNNOTICED, "it puts into a buffer of a rank that makes another call");
 
     struct place source = place_of_key(job, put->local_key, put->local_offset, put->size);

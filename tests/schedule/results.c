@@ -169,7 +169,7 @@ static bool part_is_done(const struct part *part)
  */
 static bool part_may_not_know(const struct part *part)
 {
-    if (running->cut_short)
+    if (running->cut_short || part->may_finish)
         return true;
     return part->jobs->cpu.progress.ahead &&
            (!part_is_done(part) || part->call->signature.kind == OPERATION_SEND);
@@ -199,7 +199,13 @@ static void failure_check(const struct part *part)
 void team_check(const struct part *team)
 {
     struct value reduced = {0};
+    bool failed = false;
 
+    for (const struct part *part = team; part < team + running->setup.ranks; part++)
+        failed |= part->rank && part->rank->cpu.environment.status->error;
+    running->current = team->jobs;
+    if (team->must_fail && team->may_finish && !failed)
+        REJECT(FAULT_UNNOTICED, "no rank finds that the calls differ, even in the next");
     if (team->call && kind_reduces(team->call->signature.kind))
         reduced = running->setup.rank_map ? nodes_result(team)
                                           : node_result(team, team->rank, team->call->signature.op, false);

@@ -158,7 +158,7 @@ void job_check_end(const struct job *job)
     uint32_t backlog =
         job->rank->cpu.counters[work_counters(&task->work, &task->layout, task->channel)].backlog;
 
-    if (job->part->must_fail && !job->cpu.progress.ahead)
+    if (job->part->must_fail && !job->cpu.progress.ahead && !job->part->may_finish)
         REJECT(FAULT_UNNOTICED, "it ends although the calls differ");
     if (job->is_spoilt)
         REJECT(FAULT_UNNOTICED, "it ends although a peer gave up while it used that peer's buffers");

@@ -118,6 +118,8 @@ static void steps_emit(struct builder *builder, const struct team *team, enum ph
         phases.lag += team->network->rank_map->tree.levels + team->scattered;
     if (team->size > 1 || adds_bias)
         leave(&phases, parts);
+    if (team->ahead && goal == GOAL_COMBINE && team->size > 1)
+        emit_barriers(builder, 0, builder->schedule.depth); /* as a rank that runs ahead counts them */
 }
 
 static struct algorithm_cost cost(const struct team *team)

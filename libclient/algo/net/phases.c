@@ -53,6 +53,14 @@ static bool node_covers_root(const struct phases *phases, uint32_t node, uint32_
     return root_node(phases) - first < count;
 }
 
+/* Whether it needs what comes down at `level`. */
+static bool node_needs(const struct phases *phases, uint32_t node, uint32_t level)
+{
+    if (phases->goal == GOAL_FROM_ROOT && phases->team->ahead)
+        return node != root_node(phases);
+    return phases->goal != GOAL_TO_ROOT || node_covers_root(phases, node, level);
+}
+
 static uint32_t node_weight(const struct phases *phases, uint32_t node, uint32_t level)
 {
     const uint32_t *starts = phases->team->network->topology.starts;
@@ -99,7 +107,7 @@ struct schedule_operand *emit_run(struct builder *builder, struct block_ref sour
 /* Ends a run, which is this node's piece of level 0, where the caller's buffers do. */
 static void run_clip(const struct phases *phases, struct schedule_operand *run)
 {
-    if (!phases->team->direct)
+    if (!phases->team->direct || !run->cells)
         return;
     run->slice = phases->by_rank ? 0 : phases->team->me;
     run->piece = 1 + (phases->by_rank ? 0 : phases_held(phases, 1).first / run->cells);
@@ -137,20 +145,21 @@ static struct block_ref region_incoming(const struct phases *phases, uint32_t le
 }
 
 /* Each node starts with another partner, so that not all send to the same one at once. */
-static void level_send_up(const struct phases *phases, uint32_t level)
+static void level_send_up(const struct phases *phases, uint32_t level, bool has_data)
 {
     const struct node_tree *tree = tree_of(phases->team);
     uint32_t node = own_node(phases), width = tree_width(tree, node, level),
              own = tree_digit(tree, node, level);
-    bool has_data = phases->goal != GOAL_FROM_ROOT || node_covers_root(phases, node, level);
 
     for (uint32_t step = 1; step < width; step++) {
         uint32_t digit = (own + step) % width;
-        struct cells piece = node_holds(phases, tree_partner(tree, node, level, digit), level + 1);
+        uint32_t partner = tree_partner(tree, node, level, digit);
+        struct cells piece = node_holds(phases, partner, level + 1);
+        bool needed = !phases->team->ahead || node_needs(phases, partner, level);
         message_add(phases, NET_UP, level, digit,
                     (struct message){region_piece(phases, level, REGION_OUTGOING, piece),
                                      region_incoming(phases, level, own, digit, piece.count),
-                                     .cells = has_data ? piece.count : 0});
+                                     .cells = has_data && needed ? piece.count : 0});
     }
 }
 
@@ -186,7 +195,8 @@ void phases_up(struct phases *phases, struct destination last)
     uint32_t levels = tree_of(phases->team)->levels;
 
     for (uint32_t level = 0; level < levels; level++) {
-        level_send_up(phases, level);
+        level_send_up(phases, level,
+                      phases->goal != GOAL_FROM_ROOT || node_covers_root(phases, own_node(phases), level));
         phases->lag++;
         level_combine(phases, level,
                       level + 1 == levels
@@ -210,9 +220,18 @@ struct block_ref phases_down_output(const struct phases *phases)
     return region(phases, 0, REGION_GATHERED, 0);
 }
 
-static bool node_needs(const struct phases *phases, uint32_t node, uint32_t level)
+static void level_send_down(const struct phases *phases, uint32_t level, struct block_ref from)
 {
-    return phases->goal != GOAL_TO_ROOT || node_covers_root(phases, node, level);
+    const struct node_tree *tree = tree_of(phases->team);
+    uint32_t node = own_node(phases), width = tree_width(tree, node, level);
+
+    for (uint32_t step = 1; step < width; step++) {
+        uint32_t digit = (tree_digit(tree, node, level) + step) % width;
+        bool needed = node_needs(phases, tree_partner(tree, node, level, digit), level);
+        message_add(phases, NET_DOWN, level, digit,
+                    (struct message){from, gathered_piece(phases, level),
+                                     .cells = needed ? phases_held(phases, level + 1).count : 0});
+    }
 }
 
 void phases_down(struct phases *phases)
@@ -221,17 +240,9 @@ void phases_down(struct phases *phases)
     uint32_t node = own_node(phases);
 
     for (uint32_t level = phases->team->scattered; level-- > 0;) {
-        uint32_t width = tree_width(tree, node, level), cells = phases_held(phases, level + 1).count;
-        struct block_ref piece = gathered_piece(phases, level);
-
-        for (uint32_t step = 1; step < width; step++) {
-            uint32_t digit = (tree_digit(tree, node, level) + step) % width;
-            bool needed = node_needs(phases, tree_partner(tree, node, level, digit), level);
-            message_add(phases, NET_DOWN, level, digit,
-                        (struct message){piece, piece, .cells = needed ? cells : 0});
-        }
+        level_send_down(phases, level, gathered_piece(phases, level));
         emit_move(phases->builder, MOVE_COPY, ++phases->lag);
-        if (level == 0 || !width || !node_needs(phases, node, level))
+        if (level == 0 || !tree_width(tree, node, level) || !node_needs(phases, node, level))
             continue;
         struct schedule_operand *run =
             emit_run(phases->builder, region(phases, level, REGION_GATHERED, 0),
@@ -239,6 +250,18 @@ void phases_down(struct phases *phases)
         if (level == 1)
             run_clip(phases, run);
     }
+}
+
+void phases_give(const struct phases *phases)
+{
+    level_send_up(phases, 0, true);
+    if (phases->team->scattered)
+        level_send_down(phases, 0, region_piece(phases, 0, REGION_OUTGOING, phases_held(phases, 1)));
+}
+
+void phases_contribute(const struct phases *phases, bool has_data)
+{
+    level_send_up(phases, 0, has_data);
 }
 
 struct block_ref phases_hop_region(const struct phases *phases, bool incoming, uint32_t cell)

@@ -56,6 +56,12 @@ struct block_ref phases_down_output(const struct phases *phases);
 
 void phases_down(struct phases *phases);
 
+/* In a tree of one level, the messages of both phases from a node that has all the data, and needs none. */
+void phases_give(const struct phases *phases);
+
+/* Likewise for the first phase, without its combining. The messages are empty unless `has_data`. */
+void phases_contribute(const struct phases *phases, bool has_data);
+
 /* The two regions for a leaf's cells, and the message from the first to the second of the hop partner. */
 struct block_ref phases_hop_region(const struct phases *phases, bool incoming, uint32_t cell);
 void phases_hop(struct phases *phases, uint32_t first, uint32_t count);
