@@ -16,7 +16,8 @@ enum bounce_op { BOUNCE_FETCH = 1, BOUNCE_STORE, BOUNCE_ADD };
 
 struct bounce_cmd {
     uint64_t offset;
-    uint64_t amount; /* bytes, or what to add */
+    uint64_t amount;                  /* bytes, or what to add */
+    uint64_t mark_offset, mark_value; /* of an add, which the rank marks in its ledger; or 0 */
     uint32_t key;
     uint8_t op; /* enum bounce_op */
     uint8_t slot;
@@ -24,4 +25,4 @@ struct bounce_cmd {
     uint8_t reserved;
 };
 
-static_assert(sizeof(struct bounce_cmd) == 24, "the layout is shared between releases");
+static_assert(sizeof(struct bounce_cmd) == 40, "the layout is shared between releases");

@@ -15,6 +15,8 @@
  * A put or a signal to a rank that has destroyed its communicator completes without effect.
  *
  * Memory is named by a *key*, which the rank that owns it chose, and an offset.
+ *
+ * Each WQE takes effect once, even if a link or a daemon is replaced under it. See ledger.h.
  */
 #pragma once
 
@@ -35,6 +37,8 @@
 #define KEY_POOL 4
 /* See buffered_sends.h. WQEs may name it even after its rank has left. */
 #define KEY_BUFFERED 5
+/* See ledger.h. It is a rank's first key, and no WQE may name it. */
+#define KEY_LEDGER 6
 #define KEY_FIRST_FREE 16
 /* Of a registered buffer, which a peer names only once a receive has granted it. */
 #define KEY_OF_REGION 0x40000000u
@@ -85,7 +89,9 @@ struct wqe {
 struct queue_page {
     /* Written by the rank, before it hands the queue over. */
     uint32_t version;
-    uint32_t reserved1[15];
+    uint32_t reserved0;
+    uint64_t origin; /* of its marks (ledger.h): random, so that an earlier queue's do not pass for them */
+    uint64_t reserved1[6];
 
     /* Written by the daemon. A failure also sets the error word of the rank's status page. */
     uint64_t completed;   /* every ticket below it; it stops at one that failed */
@@ -93,7 +99,8 @@ struct queue_page {
     uint32_t failure;     /* 0, or an errno value: then it executes nothing more */
     uint64_t taken;       /* no ticket from here on has had any effect */
     uint64_t error_cause; /* with `failure`: the error word that goes with it */
-    uint64_t reserved2[4];
+    uint64_t flushed;     /* the mark of its last flush, from an origin of 0 */
+    uint64_t reserved2[3];
 
     /* Written by the rank and its kernels. */
     struct wqe slots[QUEUE_SLOTS];

@@ -308,6 +308,11 @@ void workers_unlock(uint64_t set)
     }
 }
 
+void workers_stop(void)
+{
+    workers_lock(worker_count ? UINT64_MAX >> (64 - worker_count) : 0);
+}
+
 void worker_add(struct worker *worker, struct poller *poller)
 {
     struct poller *other;

@@ -57,6 +57,9 @@ uint64_t worker_bit(const struct worker *worker);
 void workers_lock(uint64_t set);
 void workers_unlock(uint64_t set);
 
+/* Before the daemon exits: stops every worker for good between two polls, so that no signal is cut short. */
+void workers_stop(void);
+
 /* Under the lock. */
 void worker_add(struct worker *worker, struct poller *poller);
 void worker_remove(struct worker *worker, struct poller *poller);

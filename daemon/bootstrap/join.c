@@ -9,6 +9,7 @@
 #include "daemon/base/secret.h"
 #include "daemon/bootstrap/membership.h"
 #include "daemon/bootstrap/rank_table.h"
+#include "daemon/bootstrap/resume.h"
 #include "daemon/bootstrap/root.h"
 #include "daemon/bootstrap/shared_node.h"
 #include "daemon/bootstrap/unique_id.h"
@@ -155,7 +156,7 @@ static enum failure_cause departure_clamp(uint32_t recorded)
 /*
  * A rank that has not reconnected may only be stopped. After their first allgather, its local peers know
  * whether it has exited, and record that in their status pages. Before that there is only its pid, which may
- * belong to another namespace.
+ * belong to another namespace. Across nodes, a live rank may also have given up a join that was not answered.
  */
 static bool slot_is_gone(struct comm *comm, uint32_t index, enum failure_cause *cause)
 {
@@ -170,8 +171,11 @@ static bool slot_is_gone(struct comm *comm, uint32_t index, enum failure_cause *
     }
     if (comm->round)
         return false;
-    return slot->started ? process_started(slot->pid) != slot->started
-                         : stopwatch_read(&comm->absence) > UNSEEN_ABSENCE_MS;
+    int64_t absent_ms = stopwatch_read(&comm->absence);
+    if (slot->started ? process_started(slot->pid) != slot->started : absent_ms > UNSEEN_ABSENCE_MS)
+        return true;
+    *cause = FAILURE_ABORTED;
+    return comm->cluster && absent_ms > LIMIT_RESTART_MS;
 }
 
 static void absences_check(int fd, short what, void *argument)
@@ -203,7 +207,8 @@ static bool local_group_is_valid(const Ferry__LocalGroup *local_group, uint32_t 
 }
 
 /* Rebuilds a formed communicator. Ranks may wait here if the last daemon exited before replying to all. */
-static void local_group_adopt(struct comm *comm, const Ferry__Join *join)
+static void local_group_adopt(struct comm *comm, const struct client *client, const Ferry__Join *join,
+                              int state_fd)
 {
     const Ferry__LocalGroup *local_group = join->local_group;
     struct rank_slot slots[LIMIT_LOCAL_RANKS];
@@ -219,7 +224,7 @@ static void local_group_adopt(struct comm *comm, const Ferry__Join *join)
     comm->resumed = true;
     memcpy(comm->key, local_group->key.data, sizeof comm->key);
     if (comm->local_size < comm->ranks)
-        cluster_start_isolated(comm);
+        cluster_resume(comm, client, join, state_fd);
     struct local_rank *local_rank;
     COMM_EACH_LOCAL_RANK (comm, local_rank)
         joined_send(local_rank);
@@ -240,7 +245,7 @@ static void local_group_merge(struct comm *comm, const Ferry__Join *join)
 
 /* Joining. */
 
-static struct comm *comm_for_join(const struct client *client, const Ferry__Join *join)
+static struct comm *comm_for_join(const struct client *client, const Ferry__Join *join, int state_fd)
 {
     struct comm *comm = comm_get(join->comm, join->secret.data, client->account.uid);
     if (comm && !comm->formed && join->local_group &&
@@ -255,7 +260,7 @@ static struct comm *comm_for_join(const struct client *client, const Ferry__Join
     if (!comm->local_size)
         comm->job = hash_word(join->has_job ? join->job : join->comm, client->account.uid);
     if (join->local_group)
-        local_group_adopt(comm, join);
+        local_group_adopt(comm, client, join, state_fd);
     return comm;
 }
 
@@ -397,7 +402,8 @@ static struct join_result join_admit(struct client *client, const Ferry__Join *j
         return REFUSE(REMOTE, "the daemon of another job on this node was lost before all ranks had joined");
     if (join->fetched && join->node == node.identity && !comm_find(comm_alias(join->comm, join->secret.data)))
         return REFUSE(USAGE, "rank 0's daemon does not know the communicator; %s", secret_must_match);
-    struct comm *comm = comm_for_join(client, join);
+    int state_fd = join->has_state_size && !fds->lost ? fds->list[fds->count - 1] : -1;
+    struct comm *comm = comm_for_join(client, join, state_fd);
     if (!comm)
         return REFUSE(USAGE, "the unique id is damaged");
     if (!comm->formed)
@@ -406,6 +412,8 @@ static struct join_result join_admit(struct client *client, const Ferry__Join *j
         comm->formed ? formed_check(comm, client, join) : forming_check(comm, client, join);
     if (result.text)
         return result;
+    if (comm->resumed && comm->cluster)
+        cluster_resume(comm, client, join, state_fd);
     if (!join->leave)
         return slot_take(comm, client, join, fds);
     local_group_merge(comm, join);
@@ -426,8 +434,8 @@ const char *bootstrap_serve_join(struct client *client, const Ferry__Join *join,
     for (size_t at = 0; at < join->n_spares; at++)
         if (at == PROTOCOL_SPARE_IDS || join->spares[at]->secret.len != PROTOCOL_SECRET_BYTES)
             return "a join with more than 2 spare ids, or a bad one";
-    if (!join->leave && !fds->lost && fds->count != 1)
-        return "a join without a status page";
+    if (!fds->lost && fds->count < (size_t)!join->leave + (join->has_state_size != 0))
+        return "a join without a status page, or without its state";
 
     struct join_result result = join_admit(client, join, fds);
     if (join->leave)

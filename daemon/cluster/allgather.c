@@ -87,10 +87,21 @@ static struct msg_batch contributions_pack(const struct allgather_state *allgath
     return batch;
 }
 
-/*
- * Returns whether the round has finished. Its result goes on every link, ahead of any later departure, so a
- * departure cuts no finished round short.
+/* The result goes on every link, ahead of any later departure, so a departure cuts no finished round short.
  */
+static void round_finish(struct cluster *cluster)
+{
+    struct allgather_state *allgather = cluster->allgather;
+    struct msg_batch result = contributions_pack(allgather);
+    control_links_send_all(cluster->control_links, &result, allgather->source);
+    contributions_free(&allgather->complete);
+    batch_free(&allgather->subtree_parts);
+    batch_free(&allgather->result);
+    *allgather = (struct allgather_state){
+        .round = allgather->round + 1, .complete = allgather->current, .result = result};
+}
+
+/* Returns whether the round has finished. */
 static bool round_advance(struct cluster *cluster)
 {
     struct allgather_state *allgather = cluster->allgather;
@@ -101,13 +112,7 @@ static bool round_advance(struct cluster *cluster)
     }
     if (allgather->current.count < cluster->comm->ranks)
         return false;
-    struct msg_batch result = contributions_pack(allgather);
-    control_links_send_all(cluster->control_links, &result, allgather->source);
-    contributions_free(&allgather->complete);
-    batch_free(&allgather->subtree_parts);
-    batch_free(&allgather->result);
-    *allgather = (struct allgather_state){
-        .round = allgather->round + 1, .complete = allgather->current, .result = result};
+    round_finish(cluster);
     return true;
 }
 
@@ -127,6 +132,25 @@ void allgather_nodes_free(struct allgather_state *allgather)
     free(allgather);
 }
 
+static bool part_is_valid(const struct comm *comm, const Ferry__AllgatherPart *part)
+{
+    return part->rank < comm->ranks && part->data.len <= limit_allgather_item_bytes(comm->ranks);
+}
+
+void allgather_nodes_restore(struct cluster *cluster, uint64_t rounds, const Ferry__ClusterState *state)
+{
+    struct allgather_state *allgather = cluster->allgather;
+    contributions_free(&allgather->current);
+    batch_free(&allgather->subtree_parts);
+    allgather->round = rounds - 1;
+    allgather->source = cluster->node;
+    for (size_t at = 0; at < state->n_last_result; at++)
+        if (part_is_valid(cluster->comm, state->last_result[at]))
+            contribution_record(cluster, state->last_result[at]->rank, state->last_result[at]->data);
+    round_finish(cluster);
+}
+
+/* A new daemon takes this node's parts too, since the next round may begin before its ranks are back. */
 const char *allgather_nodes_receive(struct cluster *cluster, uint32_t sender,
                                     const Ferry__AllgatherParts *parts)
 {
@@ -138,9 +162,9 @@ const char *allgather_nodes_receive(struct cluster *cluster, uint32_t sender,
         return "it sent data for a later allgather";
     for (size_t at = 0; at < parts->n_parts; at++) {
         const Ferry__AllgatherPart *part = parts->parts[at];
-        if (part->rank >= comm->ranks || part->data.len > limit_allgather_item_bytes(comm->ranks))
+        if (!part_is_valid(comm, part))
             return "it sent a contribution that is too large, or of a rank that does not exist";
-        if (cluster->node_of[part->rank] != cluster->node)
+        if (cluster->node_of[part->rank] != cluster->node || comm->resumed)
             contribution_record(cluster, part->rank, part->data);
         if (!cluster_subtree_has(cluster, cluster->node_of[part->rank]))
             allgather->source = sender;
@@ -389,6 +413,10 @@ const char *allgather_serve(struct client *client, const Ferry__AllgatherInput *
     if (comm->cluster && !message->local && message->data.len > limit_allgather_item_bytes(comm->ranks))
         return "an allgather contribution that is too large to cross nodes, where all together may have 16 "
                "MiB, or each 512 bytes";
+    /* Under a new daemon, the last result is restored whether or not a rank still needs it. */
+    if (comm->resumed && comm->cluster && !message->local && !message->received &&
+        message->crossings >= comm->cluster->allgather->round)
+        contributions_free(&comm->cluster->allgather->complete);
     local_rank->contribution = contribution_new(local_rank, message, fds);
     local_rank->since = monotonic_ms();
     if (message->round < comm->round && message->received)

@@ -47,6 +47,9 @@ void allgather_forget(struct local_rank *local_rank);
 const char *allgather_nodes_receive(struct cluster *cluster, uint32_t sender,
                                     const Ferry__AllgatherParts *parts);
 
+/* For a new daemon that knows of fewer `rounds` across nodes than a rank has had the results of. */
+void allgather_nodes_restore(struct cluster *cluster, uint64_t rounds, const Ferry__ClusterState *state);
+
 /* Sends what the node at the other end of a new link may lack. */
 void allgather_nodes_resend(const struct cluster *cluster, uint32_t other, struct peer_conn *conn);
 

@@ -7,10 +7,10 @@
 
 #include "daemon/cluster/allgather.h"
 #include "daemon/cluster/control_links.h"
-#include "daemon/cluster/data_sockets.h"
 #include "daemon/cluster/fail_seq.h"
 #include "ipc/log.h"
 #include "ipc/status_departure.h"
+#include "ipc/status_detail.h"
 
 static_assert(LIMIT_RANKS <= STATUS_MAX_RANKS, "a status page has room for every rank");
 
@@ -256,8 +256,26 @@ static void cluster_isolate(struct cluster *cluster, enum failure_cause cause, c
         must_format("host %s is cut off from the communicator's other nodes: %s", node.host, why);
 }
 
-/* Clients do not keep the node table, so one entry stands for all other nodes. */
-void cluster_start_isolated(struct comm *comm)
+void cluster_refuse(struct cluster *cluster, const char *refusal)
+{
+    const struct local_rank *local_rank;
+    COMM_EACH_LOCAL_RANK (cluster->comm, local_rank)
+        status_detail_write(local_rank->status, refusal);
+    cluster_isolate(cluster, FAILURE_UNREACHABLE, refusal);
+    allgather_advance(cluster->comm);
+}
+
+void cluster_restore_departures(struct cluster *cluster, ProtobufCBinaryData departures)
+{
+    for (uint32_t rank = 0; rank < cluster->comm->ranks && rank / 4 < departures.len; rank++) {
+        uint32_t how = departures.data[rank / 4] >> rank % 4 * 2 & 3;
+        if (how && cluster->node_of[rank] != cluster->node)
+            remote_departure_apply(cluster, rank, FAILURE_PEER_ABORTED + how - REMOTE_ABORTED, NULL);
+    }
+}
+
+/* One entry stands for all other nodes. */
+void cluster_start_isolated(struct comm *comm, const char *why)
 {
     struct cluster *cluster = cluster_new(comm, 2, 0);
     uint32_t *next = cluster->ranks_by_node;
@@ -271,7 +289,7 @@ void cluster_start_isolated(struct comm *comm)
         else
             rank_place(cluster, next++, 1, rank);
     cluster_fail(cluster, FAILURE_DAEMON_LOST, comm->slots[0].rank);
-    cluster_isolate(cluster, FAILURE_DAEMON_LOST, "its daemon was restarted");
+    cluster_isolate(cluster, FAILURE_DAEMON_LOST, why);
 }
 
 /* Other causes are not propagated. A mismatch's error word would hide its details from the other ranks. */
@@ -279,7 +297,7 @@ void cluster_note_link_error(struct comm *comm, uint64_t word)
 {
     struct cluster *cluster = comm->cluster;
     uint32_t cause = FAILURE_CAUSE(word), rank = FAILURE_RANK(word);
-    if (!cluster || cluster->link_error || cause < FAILURE_PEER_ABORTED || cause > FAILURE_UNREACHABLE ||
+    if (!cluster || cluster->link_error || cause < FAILURE_PEER_ABORTED || cause > FAILURE_DAEMON_LOST ||
         rank >= cluster->comm->ranks)
         return;
     cluster->link_error = word;
@@ -304,7 +322,7 @@ const char *cluster_receive_update(struct cluster *cluster, const Ferry__Failure
             continue;
         if (cluster->node_of[rank] != cluster->node)
             remote_departure_apply(cluster, rank, update->causes[at], NULL);
-        else if (!cluster->isolated)
+        else if (!cluster->isolated && (!cluster->comm->resumed || update->causes[at] >= FAILURE_UNREACHABLE))
             cluster_isolate(cluster, FAILURE_UNREACHABLE, "they had given it up as silent");
     }
     if (update->has_last_completable_seq && error_word_is_valid(update->seq_error, ranks))

@@ -1,6 +1,7 @@
 /* A communicator that has formed over several nodes: where its ranks are, and which of them are gone. */
 #pragma once
 
+#include "daemon/cluster/data_sockets.h"
 #include "daemon/cluster/tree.h"
 #include "daemon/core/comm.h"
 #include "daemon/peer/connection.h"
@@ -9,8 +10,9 @@ struct node_info {
     uint64_t identity;
     struct address address;
     struct alternates alternates;
-    uint32_t path;   /* on which this node last opened a control link to it (see struct connect_request) */
-    uint32_t resets; /* of control links in a row, with nothing received in between */
+    uint64_t started; /* of the latest daemon that this node has met there, or 0 */
+    uint32_t path;    /* on which this node last opened a control link to it (see struct connect_request) */
+    uint32_t resets;  /* of control links in a row, with nothing received in between */
     char *host;
     uint32_t *ranks, size; /* ascending */
     uint32_t live;         /* ranks that are not gone */
@@ -53,8 +55,8 @@ extern struct cluster_events {
     bool (*is_active)(const struct comm *comm);
     bool (*is_delivering)(const struct comm *comm, uint32_t rank);
     /* A data socket to the node is open, or could not be opened, or a local limit refused one. */
-    void (*connected)(struct comm *comm, uint32_t node, uint32_t tag, int socket);
-    void (*connect_failed)(struct comm *comm, uint32_t node, uint32_t tag, const char *why);
+    void (*connected)(struct comm *comm, const struct data_socket *socket);
+    void (*connect_failed)(struct comm *comm, const struct data_socket *socket, const char *why);
     void (*refused)(struct comm *comm, uint32_t node, const char *why);
     /* The node is lost, or has answered a probe after a silence. */
     void (*unreachable)(struct comm *comm, uint32_t node, const char *why);
@@ -72,8 +74,14 @@ static inline bool cluster_subtree_has(const struct cluster *cluster, uint32_t o
 /* For a communicator that has just formed. `own` is this node's index in `nodes`. */
 void cluster_start(struct comm *comm, Ferry__NodeInfo *const *nodes, size_t count, uint32_t own);
 
-/* For a communicator that formed under an earlier daemon. The other nodes count this one as lost. */
-void cluster_start_isolated(struct comm *comm);
+/* Follows that under a new daemon. `departures` is a copy of a status page's STATUS_REMOTE_DEPARTURES. */
+void cluster_restore_departures(struct cluster *cluster, ProtobufCBinaryData departures);
+
+/* For a communicator that formed under an earlier daemon, and cannot be resumed. */
+void cluster_start_isolated(struct comm *comm, const char *why);
+
+/* Gives up all other nodes, because a limit of this daemon keeps it from connecting to them. */
+void cluster_refuse(struct cluster *cluster, const char *refusal);
 
 /* Takes NULL. */
 void cluster_free(struct cluster *cluster);

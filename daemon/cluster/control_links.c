@@ -12,7 +12,7 @@
 
 enum {
     CONNECT_CHILDREN_MS = 300, /* after this, a node connects to the children that have not connected to it */
-    SUSPECT_MS = 400,
+    SUSPECT_MS = 400,          /* by which a silent link prolongs the wait for a suspect */
     SEARCH_FACTOR = 8, /* widens the search for live nodes after each silent one, since a rack may be down */
     MAX_WIDTH = 256,   /* of that search, which would otherwise connect to every node at once */
     RESET_DELAY_MS = 100, /* before replacing a link whose predecessor was reset at once too */
@@ -28,9 +28,9 @@ struct control_link {
 };
 
 /*
- * A node whose daemon has exited. Its ranks may have left normally, with the update lost in a change of
- * parents, as when a scheduler ends one node after another. So other nodes get SUSPECT_MS to report
- * that.
+ * A node whose daemon has exited. It is bypassed, and a link waits LIMIT_RESTART_MS for a new daemon. Its
+ * ranks may also have left normally, with the update lost in a change of parents, as when a scheduler ends
+ * one node after another. Other nodes then report that meanwhile.
  */
 struct suspect {
     struct control_links *links;
@@ -172,8 +172,21 @@ static void on_suspect_timeout(void *argument)
         }
     }
     table_remove(&suspect->links->suspects, suspect->node);
-    cluster_lose_node(suspect->links->cluster, suspect->node, suspect->why, false);
+    char *why = must_format("%s, and its daemon did not return", suspect->why);
+    cluster_lose_node(suspect->links->cluster, suspect->node, why, false);
+    free(why);
     suspect_free(suspect);
+}
+
+/* A connection to the node has been made. */
+static void node_note_answer(struct control_links *links, uint32_t other, uint64_t started)
+{
+    struct suspect *suspect = table_remove(&links->suspects, other);
+    node_note_daemon(links->cluster->comm, other, started);
+    if (!suspect)
+        return;
+    suspect_free(suspect);
+    links->first_live = MIN(links->first_live, other);
 }
 
 /* Whether the node has ranks, as far as is known, and its daemon may answer. */
@@ -208,43 +221,30 @@ static struct connect_request link_request(const struct control_links *links, ui
     return cluster_connect_request(links->cluster, other, FERRY__PEER_HELLO__PURPOSE__CONTROL);
 }
 
-/* Returns false once the node has done nothing but reset its links for the whole timeout. */
-static bool reset_recover(struct control_links *links, uint32_t other, bool heard)
+/* Returns false once the node's links have ended as soon as they were made, for `limit_ms`. */
+static bool link_replace(struct control_links *links, uint32_t other, const struct conn_loss *loss,
+                         struct connect_request request, int limit_ms)
 {
     struct node_info *node_info = &links->cluster->node_info[other];
-    struct connect_request request = link_request(links, other);
-    node_info->resets = heard ? 1 : node_info->resets + 1;
-    if (node_info->resets > (uint32_t)request.timeout_ms / RESET_DELAY_MS)
+    node_info->resets = loss->heard ? 1 : node_info->resets + 1;
+    if (node_info->resets > (uint32_t)limit_ms / RESET_DELAY_MS)
         return false;
     request.delay_ms = node_info->resets > 1 ? RESET_DELAY_MS : 0;
     if (!has_link_to(links, other))
-        control_link_connect(links, other, &request)->origin = LINK_AFTER_RESET;
+        control_link_connect(links, other, &request)->origin =
+            loss->connected ? LINK_AFTER_RESET : LINK_FIRST;
     return true;
 }
 
-/* A node reports its own ranks directly to its parent, which therefore need not wait for others to. */
-static void on_lost(void *owner, const struct conn_loss *loss)
+/* A close may be a reset too, and then the new link is made at once. */
+static bool suspect_add(struct control_links *links, uint32_t other, const struct conn_loss *loss,
+                        bool was_connected)
 {
-    struct control_link *link = owner;
-    struct control_links *links = link->links;
-    struct cluster *cluster = links->cluster;
-    uint32_t other = link->node;
-    bool was_connected = loss->connected || link->origin == LINK_AFTER_RESET;
-    control_link_free(link);
-    control_links_schedule(links);
-    children_connect_within(links, CONNECT_CHILDREN_MS);
-    if (!node_may_be_alive(links, other) ||
-        (loss->connected ? has_working_link_to(links, other) : has_link_to(links, other)) ||
-        (loss->reset && reset_recover(links, other, loss->heard)))
-        return;
-    if (loss->silent)
-        links->width = MIN(links->width * SEARCH_FACTOR, (uint32_t)MAX_WIDTH);
-    if (other > cluster->node && (loss->silent || !loss->connected))
-        children_connect_within(links, 0);
-    if (loss->silent || (was_connected && other > cluster->node)) {
-        cluster_lose_node(cluster, other, loss->why, loss->silent);
-        return;
-    }
+    struct connect_request request = link_request(links, other);
+    int wait_ms = MIN(request.timeout_ms, LIMIT_RESTART_MS);
+    request.retry = RETRY_FOR_RESTART;
+    if (!link_replace(links, other, loss, request, request.timeout_ms))
+        return false;
     struct suspect *suspect = must_alloc(sizeof *suspect);
     *suspect = (struct suspect){.links = links,
                                 .node = other,
@@ -252,7 +252,40 @@ static void on_lost(void *owner, const struct conn_loss *loss)
                                 .was_connected = was_connected};
     snprintf(suspect->why, sizeof suspect->why, "%s", loss->why);
     must(table_add(&links->suspects, other, suspect));
-    timeout_start(suspect->timer, SUSPECT_MS);
+    timeout_start(suspect->timer, wait_ms);
+    return true;
+}
+
+static void on_lost(void *owner, const struct conn_loss *loss)
+{
+    struct control_link *link = owner;
+    struct control_links *links = link->links;
+    struct cluster *cluster = links->cluster;
+    uint32_t other = link->node;
+    struct connect_request request = link_request(links, other);
+    struct suspect *suspect = table_find(&links->suspects, other);
+    bool was_connected = loss->connected || link->origin == LINK_AFTER_RESET;
+    control_link_free(link);
+    control_links_schedule(links);
+    children_connect_within(links, CONNECT_CHILDREN_MS);
+    if (suspect && !loss->connected && !loss->silent && !loss->refused)
+        snprintf(suspect->why, sizeof suspect->why, "%s", loss->why);
+    if (!node_may_be_alive(links, other) ||
+        (loss->connected ? has_working_link_to(links, other) : has_link_to(links, other)) ||
+        (loss->reset && link_replace(links, other, loss, request, request.timeout_ms)))
+        return;
+    if (loss->refused) {
+        if (!link_replace(links, other, loss, request, MIN(request.timeout_ms, LIMIT_RESTART_MS)))
+            cluster_refuse(cluster, loss->why);
+        return;
+    }
+    if (loss->silent)
+        links->width = MIN(links->width * SEARCH_FACTOR, (uint32_t)MAX_WIDTH);
+    if (other > cluster->node && (loss->silent || !loss->connected))
+        children_connect_within(links, 0);
+    bool may_return = !loss->silent && (loss->closed || !loss->connected);
+    if (!may_return || !suspect_add(links, other, loss, was_connected))
+        cluster_lose_node(cluster, other, loss->why, loss->silent);
 }
 
 static void on_silent(void *owner)
@@ -283,7 +316,7 @@ static void on_stalled(void *owner)
     control_link_connect(links, stalled->node, &request)->origin = LINK_AFTER_STALL;
 }
 
-static void on_connected(void *owner, uint32_t path)
+static void on_connected(void *owner, const struct connect_result *result)
 {
     static const char *const causes[] = {
         [LINK_FIRST] = "does not answer there",
@@ -292,7 +325,8 @@ static void on_connected(void *owner, uint32_t path)
     };
     const struct control_link *fresh = owner;
     struct control_links *links = fresh->links;
-    links->cluster->node_info[fresh->node].path = path;
+    uint32_t path = links->cluster->node_info[fresh->node].path = result->path;
+    node_note_answer(links, fresh->node, result->started);
     if (path || fresh->origin != LINK_FIRST)
         reconnect_warn(links->cluster->comm, fresh->node, causes[fresh->origin], path);
     for (struct control_link *link = LIST_FIRST(&links->list), *next; link; link = next) {
@@ -384,7 +418,8 @@ static void parent_connect(struct control_links *links)
     if (links->first_live == cluster->node)
         return;
     LIST_FOREACH (link, &links->list, link)
-        if (link->node < cluster->node && !cluster->node_info[link->node].lost && !conn_is_silent(link->conn))
+        if (link->node < cluster->node && !cluster->node_info[link->node].lost &&
+            !conn_is_silent(link->conn) && !table_find(&links->suspects, link->node))
             return;
     struct tree_path path = tree_path(cluster->nodes, cluster->node);
     uint32_t found = 0;
@@ -432,7 +467,9 @@ static void on_update(int fd, short what, void *argument)
         parent_connect(links);
     for (struct control_link *link = LIST_FIRST(&links->list), *next; link; link = next) {
         next = LIST_NEXT(link, link);
-        if (cluster->node_info[link->node].lost) {
+        bool awaits_departed =
+            !cluster->node_info[link->node].live && table_find(&links->suspects, link->node);
+        if (cluster->node_info[link->node].lost || awaits_departed) {
             control_link_close(link, !conn_is_connected(link->conn));
             continue;
         }
@@ -474,6 +511,7 @@ void control_links_free(struct control_links *links)
 void control_links_accept(struct comm *comm, const Ferry__PeerHello *hello, int socket)
 {
     if (comm->cluster) {
+        node_note_answer(comm->cluster->control_links, hello->node, hello->started);
         control_link_add(comm->cluster->control_links, hello->node,
                          conn_accept(socket, hello, &comm->peer_config, &handlers, NULL));
         control_links_schedule(comm->cluster->control_links);

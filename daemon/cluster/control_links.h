@@ -6,7 +6,8 @@
  * connects to children that have not connected to it, so that every live node is watched by another.
  *
  * A link that is reset or stalls is replaced, over another interface if need be. Each end starts a new link
- * by sending all that the other may lack, so no message needs an acknowledgement.
+ * by sending all that the other may lack, so no message needs an acknowledgement. That also serves a node
+ * whose daemon is restarted.
  *
  * A node whose own ranks are gone stays until its whole subtree's are, and a lower node has sent that back.
  * Otherwise nodes that leave together could drop each other's last updates.

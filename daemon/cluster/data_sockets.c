@@ -20,7 +20,7 @@ struct data_connect {
     LIST_ENTRY(data_connect) link;
     struct comm *comm;
     struct handshake *handshake;
-    uint32_t node, tag;
+    uint32_t node, tag, epoch;
 };
 
 struct comm_layout cluster_layout(const struct comm *comm)
@@ -30,6 +30,7 @@ struct comm_layout cluster_layout(const struct comm *comm)
                                 .nodes = cluster ? cluster->nodes : 1,
                                 .node = cluster ? cluster->node : 0,
                                 .node_of = cluster ? cluster->node_of : NULL,
+                                .gone = cluster ? cluster->gone : NULL,
                                 .job = comm->job,
                                 .timeout_ms = comm->peer_config.peer_ms,
                                 .interface = cluster ? comm->peer_config.interface : ""};
@@ -48,10 +49,12 @@ static void on_connected(void *context, const struct connect_result *result)
         cluster_events.recovered(connect.comm, connect.node);
         return;
     }
+    struct data_socket socket = {result->socket, connect.node, connect.tag, connect.epoch, result->started};
     if (result->socket >= 0) {
+        node_note_daemon(connect.comm, connect.node, result->started);
         if (result->path)
             reconnect_warn(connect.comm, connect.node, "does not answer there", result->path);
-        cluster_events.connected(connect.comm, connect.node, connect.tag, result->socket);
+        cluster_events.connected(connect.comm, &socket);
         return;
     }
     if (result->refused) {
@@ -60,26 +63,34 @@ static void on_connected(void *context, const struct connect_result *result)
     }
     const struct node_info *node_info = &connect.comm->cluster->node_info[connect.node];
     char *why = must_format("cannot connect to %s: %s", address_text(node_info->address).text, result->why);
-    cluster_events.connect_failed(connect.comm, connect.node, connect.tag, why);
+    cluster_events.connect_failed(connect.comm, &socket, why);
     free(why);
 }
 
-void data_socket_connect(struct comm *comm, uint32_t target, uint32_t tag)
+void data_socket_connect(struct comm *comm, uint32_t target, uint32_t tag, uint32_t epoch)
 {
     if (!cluster_events.is_active(comm))
         return;
     struct connect_request request =
         cluster_connect_request(comm->cluster, target, FERRY__PEER_HELLO__PURPOSE__DATA);
     request.tag = tag;
+    request.epoch = epoch;
+    request.retry = RETRY_FOR_RESTART;
     request.patience_ms =
         request.first_path ? ALTERNATE_PATIENCE_MS : MIN(DATA_PATIENCE_MS, request.timeout_ms / 4);
     request.first_path = 0;
     if (tag == TAG_PROBE)
         request.alternates = (struct alternates){0};
     struct data_connect *connect = must_alloc(sizeof *connect);
-    *connect = (struct data_connect){.comm = comm, .node = target, .tag = tag};
+    *connect = (struct data_connect){.comm = comm, .node = target, .tag = tag, .epoch = epoch};
     connect->handshake = handshake_connect(&request, on_connected, connect);
     LIST_INSERT_HEAD(&comm->data_connects, connect, link);
+}
+
+void data_socket_accept(struct comm *comm, const struct data_socket *socket)
+{
+    node_note_daemon(comm, socket->node, socket->started);
+    cluster_events.connected(comm, socket);
 }
 
 void data_connects_cancel(struct comm *comm)
@@ -153,6 +164,14 @@ void reconnect_warn(struct comm *comm, uint32_t other, const char *cause, uint32
         must_format("%s. The job goes on over a new connection to %s.", cause, address_text(address).text));
 }
 
+void node_note_daemon(struct comm *comm, uint32_t other, uint64_t started)
+{
+    struct node_info *node_info = &comm->cluster->node_info[other];
+    if (node_info->started && started > node_info->started)
+        reconnect_warn(comm, other, "had its daemon restarted", 0);
+    node_info->started = MAX(node_info->started, started);
+}
+
 void silence_warn(struct comm *comm, uint32_t silent_node)
 {
     const struct cluster *cluster = comm->cluster;
@@ -167,5 +186,5 @@ void silence_warn(struct comm *comm, uint32_t silent_node)
     LIST_FOREACH (connect, &comm->data_connects, link)
         if (connect->node == silent_node && connect->tag == TAG_PROBE)
             return;
-    data_socket_connect(comm, silent_node, TAG_PROBE);
+    data_socket_connect(comm, silent_node, TAG_PROBE, 0);
 }

@@ -7,6 +7,7 @@ struct comm_layout {
     uint32_t ranks, nodes;   /* of the whole communicator */
     uint32_t node;           /* this one; every daemon numbers them alike */
     const uint32_t *node_of; /* by rank, or NULL if there is one node */
+    const uint8_t *gone;     /* likewise: 0, or a cause from FAILURE_PEER_ABORTED on */
     uint64_t job;            /* equal for a communicator and its splits */
     int timeout_ms;          /* FERRY_PEER_TIMEOUT, if there are other nodes */
     const char *interface;   /* for data sockets, or empty */
@@ -15,12 +16,25 @@ struct comm_layout {
 /* The communicator must have formed. The caller copies what it keeps. */
 struct comm_layout cluster_layout(const struct comm *comm);
 
+/* A connection for the data plane. The cluster only passes on `tag` and `epoch`. */
+struct data_socket {
+    int fd;
+    uint32_t node, tag, epoch;
+    uint64_t started; /* of the daemon at the other end; a node's later daemon has a higher one */
+};
+
 /*
  * Opens an authenticated TCP connection to a node's daemon. Both daemons then get cluster_events.connected
  * with `tag`, or this one gets .connect_failed or .refused. Events come from the event loop, and only while
- * .is_active holds.
+ * .is_active holds. A daemon that is being restarted is waited for.
  */
-void data_socket_connect(struct comm *comm, uint32_t node, uint32_t tag);
+void data_socket_connect(struct comm *comm, uint32_t node, uint32_t tag, uint32_t epoch);
+
+/* Takes over an accepted socket. */
+void data_socket_accept(struct comm *comm, const struct data_socket *socket);
+
+/* Records which daemon a connection has reached, and warns if it is a new one. */
+void node_note_daemon(struct comm *comm, uint32_t node, uint64_t started);
 
 /* The data plane has failed a local rank, for which others may be waiting. Fails the other nodes too. */
 void cluster_note_link_error(struct comm *comm, uint64_t word);

@@ -104,6 +104,9 @@ static void local_rank_inspect(const struct local_rank *local_rank, int64_t now)
 
     if (comm->fail_seq.failed)
         memcpy(STATUS_FAILED_RANKS(local_rank->status), comm->fail_seq.failed, howmany(comm->ranks, 8));
+    /* Such a rank has no network, so work that others post for it would never end. */
+    if (word == FAILURE_WORD(FAILURE_DAEMON_LOST, global_rank(local_rank)))
+        cluster_note_link_error(comm, word);
     if (error_word_is_valid(word, comm->ranks)) {
         fail_seq_lower(comm, status_last_finished(local_rank->status), word);
         fail_seq_note_failed(comm, global_rank(local_rank));

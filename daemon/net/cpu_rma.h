@@ -5,16 +5,75 @@
 
 #include "daemon/net/transport.h"
 
-static inline bool cpu_write_value(void *address, uint64_t value, uint32_t size)
+/* A transfer's mark, as this node's CPU reaches it. */
+struct cpu_mark {
+    uint64_t *word, value;
+};
+
+/* For a change that has no mark, or whose mark encloses a later one. */
+#define NO_MARK (&(struct cpu_mark){0})
+
+/* Returns `mark`, or NULL for a bad address. */
+static inline const struct cpu_mark *cpu_mark_find(struct cpu_mark *mark, struct net_link *link,
+                                                   uint64_t export_id, uint64_t offset, uint64_t value)
 {
-    if (!address || (size != 4 && size != 8) || (uintptr_t)address % size)
+    *mark = (struct cpu_mark){value ? link->events->mark(link, export_id, offset) : NULL, value};
+    return mark->word || !value ? mark : NULL;
+}
+
+#define CPU_MARK(link, export_id, offset, value) cpu_mark_find(NO_MARK, link, export_id, offset, value)
+
+/*
+ * A daemon that is killed between this and mark_end() fails the job. So every page fault and cache miss is
+ * taken first, which leaves a few cycles.
+ */
+static inline struct cpu_mark mark_begin(const struct cpu_mark *mark, const void *address)
+{
+    struct cpu_mark begun = *mark;
+    if (begun.word) {
+        (void)*(const volatile char *)address;
+        __atomic_fetch_add(begun.word, 0, __ATOMIC_SEQ_CST);
+        __atomic_store_n(begun.word, begun.value - 1, __ATOMIC_RELAXED);
+    }
+    return begun;
+}
+
+static inline void mark_end(struct cpu_mark begun)
+{
+    if (begun.word)
+        __atomic_store_n(begun.word, begun.value, __ATOMIC_RELEASE);
+}
+
+static inline bool cpu_write_value(void *address, uint64_t value, uint32_t size, const struct cpu_mark *mark)
+{
+    if (!address || !mark || (size != 4 && size != 8) || (uintptr_t)address % size)
         return false;
+    struct cpu_mark begun = mark_begin(mark, address);
     if (size == 4)
         __atomic_store_n((uint32_t *)address, (uint32_t)value, __ATOMIC_RELEASE);
     else
         __atomic_store_n((uint64_t *)address, value, __ATOMIC_RELEASE);
+    mark_end(begun);
     return true;
 }
+
+static inline bool cpu_change_word(uint64_t *word, enum signal_op op, uint64_t value,
+                                   const struct cpu_mark *mark)
+{
+    if (op == SIGNAL_SET)
+        return cpu_write_value(word, value, sizeof value, mark);
+    if (!word || !mark || (uintptr_t)word % 8)
+        return false;
+    if (mark->word)
+        __atomic_fetch_add(word, 0, __ATOMIC_RELAXED); /* takes the line from whoever polls it */
+    struct cpu_mark begun = mark_begin(mark, word);
+    __atomic_fetch_add(word, value, __ATOMIC_RELEASE);
+    mark_end(begun);
+    return true;
+}
+
+#define TRANSFER_MARK(link, transfer)                                                                        \
+    CPU_MARK(link, (transfer)->mark.export_id, (transfer)->mark.offset, (transfer)->mark_value)
 
 /* Copies a transfer's data within this node. */
 static inline bool cpu_transfer(struct net_link *link, const struct net_transfer *transfer)
@@ -22,22 +81,12 @@ static inline bool cpu_transfer(struct net_link *link, const struct net_transfer
     void *remote =
         link->events->access(link, transfer->remote.export_id, transfer->remote.offset, transfer->size, NULL);
     if (!remote || transfer->kind == TRANSFER_VALUE)
-        return cpu_write_value(remote, transfer->value, transfer->size);
+        return cpu_write_value(remote, transfer->value, transfer->size,
+                               transfer->signal_op ? NO_MARK : TRANSFER_MARK(link, transfer));
     if (transfer->kind == TRANSFER_READ)
         memmove(transfer->local, remote, transfer->size);
     else
         memmove(remote, transfer->local, transfer->size);
-    return true;
-}
-
-static inline bool cpu_change_word(uint64_t *word, enum signal_op op, uint64_t value)
-{
-    if (!word || (uintptr_t)word % 8)
-        return false;
-    if (op == SIGNAL_SET)
-        __atomic_store_n(word, value, __ATOMIC_RELEASE);
-    else
-        __atomic_fetch_add(word, value, __ATOMIC_RELEASE);
     return true;
 }
 
@@ -46,5 +95,5 @@ static inline bool cpu_signal(struct net_link *link, const struct net_transfer *
 {
     const struct remote_ref *signal = &transfer->signal;
     return cpu_change_word(link->events->access(link, signal->export_id, signal->offset, 8, NULL),
-                           transfer->signal_op, transfer->signal_value);
+                           transfer->signal_op, transfer->signal_value, TRANSFER_MARK(link, transfer));
 }

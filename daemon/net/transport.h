@@ -124,6 +124,13 @@ struct net_transfer {
     struct remote_ref signal;
     uint64_t signal_value;
 
+    /*
+     * Unless 0, the value for a mark in the peer's ledger (ipc/ledger.h), which encloses the signal, or else
+     * the value. The export id of `mark` is that one's, and its offset is in the ledger.
+     */
+    uint64_t mark_value;
+    struct remote_ref mark;
+
     /* For the transport's use, from post() until the transfer is done. */
     struct net_transfer *next;
     uint64_t scratch[3];
@@ -171,6 +178,10 @@ struct transport_events {
     void *(*access)(struct net_link *link, uint64_t export_id, uint64_t offset, uint64_t size, void **hold);
     void (*release)(void *hold);
 
+    /* Resolves a transfer's `mark` for the CPU, until the transport returns. NULL if there is no such word.
+     */
+    uint64_t *(*mark)(struct net_link *link, uint64_t export_id, uint64_t offset);
+
     /* Returns the iface of a rank of this comm, or within the node of any, or NULL. It lasts as long as the
      * comm. */
     struct net_iface *(*rank_iface)(struct net_link *link, uint32_t rank);
@@ -186,6 +197,7 @@ struct net_link {
 /* A `reason` holds LIMIT_REASON_BYTES, and is filled in on failure. Optional entries may be NULL. */
 struct transport {
     const struct transport_info *info;
+    bool marks; /* it writes transfers' marks, without which no queue can resume one that it has lost */
 
     /* Optional. Returns how many it put in `nics`. */
     size_t (*nics)(struct nic *nics, size_t max);

@@ -36,7 +36,7 @@ struct peer_conn {
     char *failure;    /* the error that the `end` event will report */
     struct timeout *silence, *warning;
     const struct conn_watchers *watchers; /* or NULL */
-    bool holds_daemon, is_silent, was_reset, heard;
+    bool holds_daemon, is_silent, was_reset, was_closed, was_refused, heard;
 };
 
 static void daemon_hold(struct peer_conn *conn, bool held)
@@ -73,7 +73,9 @@ static void conn_lose(struct peer_conn *conn, const char *why, bool silent)
 {
     const struct conn_handlers *handlers = conn->handlers;
     void *owner = conn->owner;
-    struct conn_loss loss = {why, silent, conn_is_connected(conn), conn->was_reset, conn->heard};
+    struct conn_loss loss = {
+        why,        silent, conn_is_connected(conn), conn->was_reset, conn->was_closed, conn->was_refused,
+        conn->heard};
     conn_free(conn);
     if (handlers)
         handlers->lost(owner, &loss);
@@ -317,6 +319,7 @@ static void on_error(struct bufferevent *stream, short what, void *argument)
     conn->was_reset |= closed || errno == EPIPE || errno == ENOTCONN
                            ? !conn->heard
                            : errno == ECONNRESET || errno == ECONNABORTED;
+    conn->was_closed |= closed || errno == EPIPE;
     if (!(what & BEV_EVENT_WRITING))
         conn_lose(conn, closed ? "it closed the connection" : strerror(errno),
                   !closed && !conn->was_reset && errno != EPIPE);
@@ -358,6 +361,7 @@ static void conn_start(struct peer_conn *conn, int socket, uint32_t remote_timeo
     if (conn->handlers)
         event_arm(conn->heartbeat, MAX(heartbeat_ms, MIN_BEAT_MS));
     const char *refusal = peer_socket_charge(&conn->account);
+    conn->was_refused = refusal;
     if (refusal)
         conn_fail_later(conn, refusal);
 }
@@ -367,12 +371,13 @@ static void on_connected(void *context, const struct connect_result *result)
     struct peer_conn *conn = context;
     conn->handshake = NULL;
     if (result->socket < 0) {
+        conn->was_refused = result->refused;
         conn_lose(conn, result->why, result->silent);
         return;
     }
     conn_start(conn, result->socket, (uint32_t)result->timeout_ms);
     if (conn->handlers && conn->watchers)
-        conn->watchers->connected(conn->owner, result->path);
+        conn->watchers->connected(conn->owner, result);
 }
 
 struct peer_conn *conn_connect(const struct connect_request *request, const struct conn_handlers *handlers,

@@ -12,6 +12,8 @@ struct conn_loss {
     bool silent;    /* it timed out */
     bool connected; /* the handshake had completed */
     bool reset;     /* by the network or by either kernel, so the peer may be alive */
+    bool closed;    /* by the peer's daemon or its exit; or it was reset, if a write has seen that */
+    bool refused;   /* by one of this daemon's limits */
     bool heard;     /* something had arrived since the handshake */
 };
 
@@ -44,8 +46,8 @@ void conn_allow_unread(struct peer_conn *conn, size_t bytes);
 
 /* For an owner that replaces a connection before it fails. */
 struct conn_watchers {
-    /* An outgoing connection's handshake has completed, on that path of its request. */
-    void (*connected)(void *owner, uint32_t path);
+    /* An outgoing connection's handshake has completed. The socket stays the connection's. */
+    void (*connected)(void *owner, const struct connect_result *result);
     /* The peer's kernel has acknowledged nothing for another CONN_STALL_MS. A stopped daemon's still does. */
     void (*stalled)(void *owner);
     /* The peer has been silent for silence_warning_ms(). */

@@ -21,6 +21,7 @@ enum {
     PARK_MS = 250,
     FIRST_RETRY_MS = 5,
     LAST_RETRY_MS = 250,
+    RESTART_RETRY_MS = 40, /* a job waits */
     FRAME_BYTES = PEER_HEADER_BYTES + PEER_HANDSHAKE_BYTES,
 };
 
@@ -44,6 +45,8 @@ struct handshake {
     struct connect_request request;
     uint32_t path, paths;
     int timeout_ms, backoff_ms;
+    uint64_t started;
+    bool awaits_restart;
     char why[LIMIT_REASON_BYTES];
 
     /* Only for the acceptor. */
@@ -231,11 +234,29 @@ static void connector_miss(struct handshake *connector, bool retry, const char *
         stage_enter(connector, STAGE_BACKOFF, 0, 0);
 }
 
+/* The node answers, but without the communicator's daemon. That is no reason to take another path. */
+static void connector_await_restart(struct handshake *connector, const char *why)
+{
+    if (!connector->awaits_restart)
+        timeout_start(connector->deadline, MIN(connector->request.timeout_ms, LIMIT_RESTART_MS));
+    connector->awaits_restart = true;
+    connector->backoff_ms = MIN(connector->backoff_ms, RESTART_RETRY_MS);
+    connector_fail(connector, true, why);
+}
+
+static bool connector_may_see_restart(const struct handshake *connector)
+{
+    return connector->request.retry == RETRY_FOR_RESTART && !connector->path;
+}
+
 /* Only a closed port is a definite failure. Any other error may be an outage, even of the local interface. */
 static void connector_note_error(struct handshake *connector, int error)
 {
-    connector_miss(connector, connector->request.retry != RETRY_NEVER || error != ECONNREFUSED,
-                   strerror(error));
+    if (error == ECONNREFUSED && connector_may_see_restart(connector))
+        connector_await_restart(connector, strerror(error));
+    else
+        connector_miss(connector, connector->request.retry != RETRY_NEVER || error != ECONNREFUSED,
+                       strerror(error));
 }
 
 static int connector_patience_ms(const struct handshake *connector)
@@ -293,20 +314,24 @@ static void connector_send_hello(struct handshake *connector)
     hello.node = request->node;
     hello.tag = request->tag;
     hello.timeout_ms = (uint32_t)request->config.peer_ms;
+    hello.has_started = hello.has_epoch = true;
+    hello.started = (uint64_t)node.started;
+    hello.epoch = request->epoch;
     message_send(connector, &hello.base);
     stage_enter(connector, STAGE_CHALLENGE, EV_READ | EV_PERSIST, 0);
 }
 
 static void connector_rejected(struct handshake *connector, Ferry__Challenge__Reject reject)
 {
-    bool retries = connector->request.retry != RETRY_NEVER;
+    static const char unknown[] = "the daemon there does not know the communicator: it was restarted, or its "
+                                  "ranks gave up as it formed";
+    bool retries = connector->request.retry > RETRY_FOR_RESTART;
     if (reject == FERRY__CHALLENGE__REJECT__UNKNOWN && connector->request.retry == RETRY_FOREVER)
         timeout_start(connector->deadline, connector->request.timeout_ms + PARK_MS + LAST_RETRY_MS);
-    if (reject == FERRY__CHALLENGE__REJECT__UNKNOWN)
-        connector_fail(
-            connector, retries,
-            "the daemon there does not know the communicator: it was restarted, or its ranks gave up "
-            "as it formed");
+    if (reject == FERRY__CHALLENGE__REJECT__UNKNOWN && connector->request.retry == RETRY_FOR_RESTART)
+        connector_await_restart(connector, unknown);
+    else if (reject == FERRY__CHALLENGE__REJECT__UNKNOWN)
+        connector_fail(connector, retries, unknown);
     else if (reject == FERRY__CHALLENGE__REJECT__EARLY)
         connector_fail(connector, true, "the communicator has not formed there");
     else
@@ -329,6 +354,7 @@ static void connector_challenged(struct handshake *connector, const Ferry__Chall
         return;
     }
     connector->timeout_ms = (int)MIN(challenge->timeout_ms, (uint32_t)INT32_MAX);
+    connector->started = challenge->started;
     connector->stage = STAGE_AUTH;
     auth_send(connector, LABEL_CONNECTOR);
 }
@@ -352,6 +378,7 @@ static void connector_read(struct handshake *connector)
     else if (result == 0)
         connector_end(connector, (struct connect_result){.socket = socket_release(connector),
                                                          .timeout_ms = connector->timeout_ms,
+                                                         .started = connector->started,
                                                          .path = connector->path});
     peer_msg_free(message);
 }
@@ -395,6 +422,8 @@ static const uint8_t *acceptor_check(const Ferry__PeerHello *hello, Ferry__Chall
         secret = peer_events.find_secret(hello, &timeout_ms, &challenge->reject);
     challenge->has_reject = !secret;
     challenge->timeout_ms = (uint32_t)timeout_ms;
+    challenge->has_started = secret != NULL;
+    challenge->started = (uint64_t)node.started;
     return secret;
 }
 

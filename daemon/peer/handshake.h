@@ -20,20 +20,22 @@ struct connect_request {
     int delay_ms;    /* before the first attempt */
     uint64_t target, alias;
     uint8_t secret[PROTOCOL_SECRET_BYTES];
-    uint32_t node, tag;
+    uint32_t node, tag, epoch;
     struct peer_config config;
     int timeout_ms;
     enum {
         RETRY_NEVER,         /* fail if the port is closed, or the daemon does not know the communicator */
-        RETRY_UNTIL_TIMEOUT, /* retry in those cases */
+        RETRY_FOR_RESTART,   /* retry in those cases, for LIMIT_RESTART_MS */
+        RETRY_UNTIL_TIMEOUT, /* or for longer */
         RETRY_FOREVER,       /* and wait without limit for the daemon to learn of the communicator */
     } retry;
 };
 
 /* The result of handshake_connect(). Valid only during the callback. */
 struct connect_result {
-    int socket;     /* non-blocking, and owned by the callback; or -1 */
-    int timeout_ms; /* the peer's */
+    int socket;       /* non-blocking, and owned by the callback; or -1 */
+    int timeout_ms;   /* the peer's */
+    uint64_t started; /* the peer's, which tells one daemon of a node from the next */
     uint32_t path;
     const char *why;
     bool silent;  /* it timed out */

@@ -70,6 +70,14 @@ static bool node_info_is_valid(const Ferry__NodeInfo *node_info, size_t max)
                LIMIT_NODE_INFO_BYTES + node_info->n_ranks * LIMIT_RANK_INFO_BYTES;
 }
 
+bool nodes_are_valid(Ferry__NodeInfo *const *nodes, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        if (!node_info_is_valid(nodes[i], LIMIT_LOCAL_RANKS))
+            return false;
+    return true;
+}
+
 static bool peer_msg_is_valid(const Ferry__PeerMsg *message)
 {
     bool valid = true;
@@ -80,9 +88,7 @@ static bool peer_msg_is_valid(const Ferry__PeerMsg *message)
                joined->ranks <= LIMIT_RANKS && name_is_valid(joined->daemon);
     }
     case FERRY__PEER_MSG__BODY_RANK_TABLE:
-        for (size_t i = 0; i < message->rank_table->n_nodes; i++)
-            valid &= node_info_is_valid(message->rank_table->nodes[i], LIMIT_LOCAL_RANKS);
-        return valid &&
+        return nodes_are_valid(message->rank_table->nodes, message->rank_table->n_nodes) &&
                (!message->rank_table->has_salt || message->rank_table->salt.len == PROTOCOL_SECRET_BYTES);
     case FERRY__PEER_MSG__BODY_TABLE_SOURCE:
         return node_info_is_valid(message->table_source->parent, LIMIT_LOCAL_RANKS) &&

@@ -32,6 +32,9 @@ size_t peer_msg_pack(const ProtobufCMessage *message, uint8_t *frame);
 void *peer_msg_parse(const ProtobufCMessageDescriptor *type, const uint8_t *data, size_t size);
 void peer_msg_free(void *message);
 
+/* Whether each node's description is within the limits, as peer_msg_parse() checks. */
+bool nodes_are_valid(Ferry__NodeInfo *const *nodes, size_t count);
+
 /* Whether each rank is listed once, ascending within a node, and the nodes are sorted by first rank. */
 bool nodes_are_complete(Ferry__NodeInfo *const *nodes, size_t count, uint32_t ranks);
 

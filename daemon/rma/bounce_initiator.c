@@ -58,6 +58,12 @@ static void claim_begin(struct rma_queue *queue, bool own, Ferry__BounceRequest_
     request.offset = offset;
     request.amount = amount;
     request.own = own;
+    if (step == FERRY__BOUNCE_REQUEST__STEP__ADD) {
+        struct remote_ref mark;
+        request.has_mark_offset = request.has_mark_value = true;
+        request.mark_value = wqe_mark(queue, queue->operands.signal, &mark);
+        request.mark_offset = mark.offset;
+    }
     request_send(claim, &request);
 }
 

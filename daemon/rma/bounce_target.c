@@ -99,7 +99,11 @@ static const char *job_begin(struct rma_link *link, const Ferry__BounceRequest *
         .endpoint = endpoint,
         .id = message->id,
         .own = message->own && link_is_local(link),
-        .cmd = {.offset = message->offset, .amount = message->amount, .key = message->name->key},
+        .cmd = {.offset = message->offset,
+                .amount = message->amount,
+                .mark_offset = message->mark_offset,
+                .mark_value = message->mark_value,
+                .key = message->name->key},
     };
     if (message->step != FERRY__BOUNCE_REQUEST__STEP__RESERVE)
         job->cmd.op = message->step == FERRY__BOUNCE_REQUEST__STEP__ADD ? BOUNCE_ADD : BOUNCE_FETCH;
@@ -166,6 +170,14 @@ void bounce_clear_link(struct rma_link *link)
     table_free(&link->bounce_jobs);
     TABLE_EACH (&link->rma->endpoints, endpoint)
         slots_assign(endpoint);
+}
+
+bool bounce_has_cancelled(const struct rma_endpoint *endpoint)
+{
+    for (int slot = 0; slot < BOUNCE_SLOTS; slot++)
+        if (endpoint->slots[slot] && !endpoint->slots[slot]->link)
+            return true;
+    return false;
 }
 
 /* No results are sent. The initiators learn that the rank is gone. */

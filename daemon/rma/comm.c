@@ -7,15 +7,13 @@
 #include <sys/epoll.h>
 #include <unistd.h>
 
-#include "daemon/cluster/data_sockets.h"
 #include "daemon/rma/queue.h"
 #include "daemon/rma/rma.h"
 #include "ipc/status_departure.h"
 
 struct early_stream {
     SLIST_ENTRY(early_stream) entry;
-    uint32_t node, tag;
-    int socket;
+    struct data_socket socket;
 };
 
 /* By their communicators' addresses. */
@@ -79,6 +77,9 @@ struct rma_comm *rma_comm_get(struct comm *comm)
     for (const struct rank_slot *slot = comm->slots; slot < comm->slots + comm->local_size; slot++)
         if (slot->state == FERRY__RANK_REPORT__STATE__GONE)
             rma->gone[slot->rank] = gone_of(slot->departure);
+    for (uint32_t rank = 0; layout.gone && rank < rma->ranks; rank++)
+        if (layout.gone[rank] && layout.gone[rank] < FAILURE_UNREACHABLE)
+            rma->gone[rank] = layout.gone[rank];
     TAILQ_INIT(&rma->queues);
     must(table_add(&rma_comms, (uintptr_t)comm, rma));
     return rma;
@@ -105,7 +106,7 @@ void rma_unlock(struct rma_comm *rma)
 struct cluster_call {
     struct rma_comm *rma;
     enum { CALL_DIAL, CALL_WARN, CALL_WARN_RESET, CALL_FAIL } kind;
-    uint32_t node, tag;
+    uint32_t node, tag, epoch;
     uint64_t failure; /* an error word */
 };
 
@@ -119,7 +120,7 @@ static void cluster_call_run(void *argument)
     else if (call->rma->comm && call->kind == CALL_WARN_RESET)
         reconnect_warn(call->rma->comm, call->node, "had its data connection reset", 0);
     else if (call->rma->comm)
-        data_socket_connect(call->rma->comm, call->node, call->tag);
+        data_socket_connect(call->rma->comm, call->node, call->tag, call->epoch);
     rma_comm_put(call->rma);
     free(call);
 }
@@ -132,9 +133,19 @@ static void cluster_call_defer(struct cluster_call wanted)
     control_defer(cluster_call_run, call);
 }
 
-void rma_dial(struct rma_comm *rma, uint32_t node_index, uint32_t tag)
+void rma_dial(const struct rma_link *link, uint32_t tag)
 {
-    cluster_call_defer((struct cluster_call){rma, CALL_DIAL, node_index, tag, 0});
+    cluster_call_defer((struct cluster_call){
+        .rma = link->rma, .kind = CALL_DIAL, .node = link->node, .tag = tag, .epoch = link->epoch.number});
+}
+
+bool rma_can_dial(const struct rma_comm *rma)
+{
+    const struct rma_endpoint *endpoint;
+    TABLE_EACH (&rma->endpoints, endpoint)
+        if (endpoint->status || endpoint->delivering)
+            return true;
+    return false;
 }
 
 void rma_warn_silent(struct rma_comm *rma, uint32_t node_index)
@@ -166,33 +177,61 @@ void rma_refused(struct comm *comm, uint32_t node_index, const char *refusal)
     rma_unlock(rma);
 }
 
-static bool stream_charge(struct rma_comm *rma, uint32_t node_index)
+static const char *stream_charge(struct rma_comm *rma, uint32_t node_index)
 {
     const char *refusal = rma->streams[node_index] < LIMIT_LINK_STREAMS
                               ? account_charge(&rma->account, RESOURCE_DESCRIPTORS, 1)
                               : "a link may have at most 19 connections";
-    if (refusal)
-        rma_refused(rma->comm, node_index, refusal);
     rma->streams[node_index] += !refusal;
-    return !refusal;
+    return refusal;
 }
 
-void rma_connected(struct comm *comm, uint32_t node_index, uint32_t tag, int socket)
+static void streams_refund(struct rma_comm *rma, uint32_t node_index)
+{
+    account_refund(&rma->account, RESOURCE_DESCRIPTORS, rma->streams[node_index]);
+    rma->streams[node_index] = 0;
+}
+
+/* With the lock. A socket that replaces another keeps its charge. */
+static void socket_adopt(struct rma_comm *rma, const struct data_socket *socket)
+{
+    struct rma_link *link = link_for_socket(rma, socket);
+    if (!link)
+        return;
+    uint32_t tag = socket->tag == TAG_CONTROL_AGAIN && !link->epoch.has_streams ? TAG_CONTROL : socket->tag;
+    if (!link->epoch.has_streams)
+        streams_refund(rma, link->node);
+    link->epoch.has_streams = true;
+    const char *refusal = tag < TAG_END ? stream_charge(rma, link->node) : NULL;
+    if (refusal)
+        link_refuse(link, refusal);
+    link_adopt(link, tag, socket->fd);
+}
+
+static void early_stream_keep(struct rma_comm *rma, const struct data_socket *socket)
+{
+    const char *refusal = stream_charge(rma, socket->node);
+    if (refusal) {
+        rma_refused(rma->comm, socket->node, refusal);
+        close(socket->fd);
+        return;
+    }
+    struct early_stream *early = must_alloc(sizeof *early);
+    early->socket = *socket;
+    SLIST_INSERT_HEAD(&rma->early, early, entry);
+}
+
+void rma_connected(struct comm *comm, const struct data_socket *socket)
 {
     struct rma_comm *rma = rma_serves(comm) ? rma_comm_get(comm) : NULL;
-    bool known = rma && node_is_other(rma, node_index), has_link = known && rma->links[node_index];
-    if (tag == TAG_CONTROL_AGAIN && !has_link)
-        tag = TAG_CONTROL;
-    /* A replacement keeps the charge of the socket that it replaces. */
-    if (!known || (tag >= TAG_END ? !has_link : !stream_charge(rma, node_index))) {
-        close(socket);
+    bool opens_link = socket->tag < TAG_END || socket->tag == TAG_CONTROL_AGAIN;
+    if (!rma || !node_is_other(rma, socket->node) || (!opens_link && !rma->links[socket->node])) {
+        close(socket->fd);
     } else if (!rma->transport) {
-        struct early_stream *early = must_alloc(sizeof *early);
-        *early = (struct early_stream){.node = node_index, .tag = tag, .socket = socket};
-        SLIST_INSERT_HEAD(&rma->early, early, entry);
+        early_stream_keep(rma, socket);
     } else {
         rma_lock(rma);
-        link_adopt(link_get(rma, node_index, false), tag, socket);
+        socket_adopt(rma, socket);
         rma_unlock(rma);
     }
 }
@@ -203,9 +242,9 @@ static void early_streams_clear(struct rma_comm *rma)
     for (struct early_stream *early; (early = SLIST_FIRST(&rma->early)); free(early)) {
         SLIST_REMOVE_HEAD(&rma->early, entry);
         if (rma->transport)
-            link_adopt(link_get(rma, early->node, false), early->tag, early->socket);
+            socket_adopt(rma, &early->socket);
         else
-            close(early->socket);
+            close(early->socket.fd);
     }
 }
 
@@ -215,7 +254,9 @@ void rma_unreachable(struct comm *comm, uint32_t node_index, const char *why)
     if (!rma || !rma->transport || !node_is_other(rma, node_index))
         return;
     rma_lock(rma);
-    link_fail(link_get(rma, node_index, false), "%s", why);
+    struct rma_link *link = link_get(rma, node_index, false);
+    link_fail(link, "%s", why);
+    link->epoch.next = 0;
     rma_unlock(rma);
 }
 

@@ -16,6 +16,7 @@
 
 #include <pthread.h>
 
+#include "daemon/cluster/data_sockets.h"
 #include "daemon/core/comm.h"
 #include "daemon/net/transport.h"
 #include "ipc/bounce.h"
@@ -55,6 +56,7 @@ struct rma_memory {
     uint32_t misalignment; /* the owner's address, modulo 8 */
     enum memory_kind kind;
     struct rma_memory *spares[MAX_SPARES]; /* the same bytes as pinned for each spare NIC, or NULL */
+    struct rma_memory *ledger;             /* its rank's, referenced; or NULL */
     uint32_t charged_uses, extent_count;
     struct memory_extent extents[];
 };
@@ -81,6 +83,7 @@ struct rma_import {
     enum memory_kind kind;
     uint32_t extent_count;
     struct import_extent *extents;
+    struct import_extent ledger; /* of its rank; its size is 0 if there is none */
 };
 
 /* NICs. */
@@ -156,8 +159,19 @@ struct link_control {
 };
 
 /* A link is closing until each worker has closed its paths. Once broken, it waits briefly for a message that
- * explains the failure, and then reports it. */
-enum link_state { LINK_OPEN, LINK_FAILING, LINK_CLOSING, LINK_BROKEN, LINK_REPORTED };
+ * explains the failure, and then reports it. Or else it is replaced by a new one. */
+enum link_state { LINK_OPEN, LINK_FAILING, LINK_CLOSING, LINK_BROKEN, LINK_REPORTED, LINK_REPLACED };
+
+/* What resume.c needs to pair a link with the one at its other end, and to replace it. */
+struct link_epoch {
+    uint32_t number;
+    uint32_t next;     /* once it fails: the number of the link that is to replace it, or 0 for none */
+    uint64_t started;  /* of the daemon at the other end, once a socket has told; else 0 */
+    int64_t opened_ms; /* on the monotonic clock */
+    uint32_t futile;   /* the links just before it that ended at once, having received nothing */
+    bool has_streams;  /* those that the communicator counts for the node are its own */
+    struct rma_link *replaced;
+};
 
 struct rma_link {
     struct rma_comm *rma;
@@ -169,6 +183,7 @@ struct rma_link {
     char *why;
     uint64_t error_cause; /* an error word */
 
+    struct link_epoch epoch;
     struct link_control control;
     LIST_ENTRY(rma_link) pending; /* while it needs polling */
     bool is_pending;
@@ -238,7 +253,7 @@ struct rma_comm {
     struct table endpoints; /* by rank; closed ones stay */
     TAILQ_HEAD(, rma_queue) queues;
     SLIST_HEAD(, early_stream) early; /* sockets that arrived before any rank opened */
-    uint8_t *streams;                 /* by node: sockets charged for, which are refunded only at the end */
+    uint8_t *streams;                 /* by node: sockets charged for, until its link is replaced */
     char *refusal;                    /* why an early socket was refused */
 
     /* For leave.c, on the control thread. */
@@ -278,12 +293,15 @@ static inline void links_unlock(struct rma_comm *rma)
     pthread_mutex_unlock(&rma->links_lock);
 }
 
-/* Asks the control thread to dial the node. */
-void rma_dial(struct rma_comm *rma, uint32_t node, uint32_t tag);
+/* Asks the control thread to dial the link's node. */
+void rma_dial(const struct rma_link *link, uint32_t tag);
 
 /* Ask the control thread to warn that the node is silent, or that a connection to it has been replaced. */
 void rma_warn_silent(struct rma_comm *rma, uint32_t node);
 void rma_warn_reset(struct rma_comm *rma, uint32_t node);
+
+/* The cluster dials only for a node that has a rank, or is delivering one's messages. */
+bool rma_can_dial(const struct rma_comm *rma);
 
 /* Returns NULL if the rank has not opened, or has closed. */
 struct rma_endpoint *endpoint_find(const struct rma_comm *rma, uint32_t rank);
@@ -375,6 +393,12 @@ const struct memory_extent *memory_extent(const struct rma_memory *memory, uint6
 /* Returns NULL unless the range is host memory within one extent. */
 void *memory_address(const struct rma_memory *memory, uint64_t offset, uint64_t size);
 
+/* Returns NULL unless that is an aligned word of the ledger, which may be NULL. */
+static inline uint64_t *ledger_word(const struct rma_memory *ledger, uint64_t offset)
+{
+    return ledger && offset % 8 == 0 ? memory_address(ledger, offset, 8) : NULL;
+}
+
 /* Whether it is the application's memory, and a transport can access it without the rank's help. */
 static inline bool memory_is_exposed(const struct rma_memory *memory)
 {
@@ -388,6 +412,11 @@ enum { TAG_CONTROL = 0, TAG_TRANSPORT = 1, TAG_END = TAG_TRANSPORT + TRANSPORT_S
 /* Tags from TAG_END on are for sockets that replace lost ones: a transport's, or this. */
 #define TAG_CONTROL_AGAIN (UINT32_MAX - 1)
 
+static inline bool tag_is_control(uint32_t tag)
+{
+    return tag == TAG_CONTROL || tag == TAG_CONTROL_AGAIN;
+}
+
 #define LINK_MESSAGE(which, field, value)                                                                    \
     (&(Ferry__LinkMessage){.base = PROTOBUF_C_MESSAGE_INIT(&ferry__link_message__descriptor),                \
                            .body_case = FERRY__LINK_MESSAGE__BODY_##which,                                   \
@@ -395,6 +424,9 @@ enum { TAG_CONTROL = 0, TAG_TRANSPORT = 1, TAG_END = TAG_TRANSPORT + TRANSPORT_S
 
 /* Opens the link if need be, and then connects it if `dial` is set. */
 struct rma_link *link_get(struct rma_comm *rma, uint32_t node, bool dial);
+
+/* Under links_lock(). The caller enters it in rma->links. */
+struct rma_link *link_new(struct rma_comm *rma, uint32_t node, uint32_t epoch, bool dial);
 void link_adopt(struct rma_link *link, uint32_t tag, int socket);
 
 /* Returns NULL, or the protocol error. */
@@ -429,10 +461,33 @@ static inline bool link_reaches(const struct rma_link *link, const struct rma_me
     return memory->kind == MEMORY_HOST || (memory->kind == MEMORY_DMABUF && !link_is_local(link));
 }
 
+/* resume.c */
+
+/*
+ * Like link_fail(), for a fault that may pass. Once the link has closed, a new one replaces it, and queues
+ * repeat what they have lost. If that cannot be, the link fails with `why`.
+ */
+void link_resume(struct rma_link *link, const char *why);
+
+/* Under links_lock(). The other end has a link of that epoch. */
+void link_on_epoch(struct rma_link *link, uint32_t epoch);
+
+/* Under links_lock(), for a broken link. Returns whether it has been replaced. */
+bool link_try_replace(struct rma_link *link, bool dial);
+
+/*
+ * For the control thread, with the lock. Returns the link that a socket is for, which may replace the node's
+ * present one. Otherwise closes the socket, and returns NULL.
+ */
+struct rma_link *link_for_socket(struct rma_comm *rma, const struct data_socket *socket);
+
 /* control.c. Any thread may send. The rest are for the communicator's first worker, under links_lock(). */
 
 void link_send(struct rma_link *link, const Ferry__LinkMessage *message);
 void control_adopt(struct rma_link *link, int fd, bool replaces);
+
+/* For a socket that is about to be closed, since it was dialled for a link before that epoch. */
+void control_tell_epoch(int fd, uint32_t epoch);
 void control_flush(struct rma_link *link);
 
 /* The link must have a writer. */
@@ -465,9 +520,10 @@ uint64_t import_locate(const struct rma_import *import, uint64_t offset, struct 
 
 void key_caches_clear(struct rma_nic *nic);
 
-/* access() and release() of struct transport_events. */
+/* access(), release() and mark() of struct transport_events. */
 void *export_access(struct net_link *link, uint64_t export_id, uint64_t offset, uint64_t size, void **hold);
 void export_access_end(void *hold);
+uint64_t *export_mark(struct net_link *link, uint64_t export_id, uint64_t offset);
 
 /* The rest need links_lock(). */
 
@@ -510,6 +566,9 @@ const char *bounce_on_request(struct rma_link *link, const Ferry__BounceRequest 
 void bounce_on_doorbell(struct watch *watch, uint32_t events);
 void bounce_clear_link(struct rma_link *link);
 void bounce_clear_endpoint(struct rma_endpoint *endpoint);
+
+/* Whether the rank has yet to finish a command that nobody waits for any more. */
+bool bounce_has_cancelled(const struct rma_endpoint *endpoint);
 
 /* stats.c */
 

@@ -4,7 +4,7 @@
  *
  * Both ends may dial at once, so each writes to one socket and reads from two. If the one that it writes to
  * is reset, it takes another, and sends again all that has not been acknowledged. The receiver skips what it
- * has had. A socket that is closed in order fails the link.
+ * has had. If a socket is closed in order, the whole link is replaced (resume.c).
  */
 #include <endian.h>
 #include <errno.h>
@@ -64,6 +64,10 @@ static const char *message_take(struct rma_link *link, struct link_socket *from,
         from->position = message->restart;
         rma_warn_reset(link->rma, link->node);
         return from->position > control->received ? "a restart that skips messages" : NULL;
+    }
+    if (message->body_case == FERRY__LINK_MESSAGE__BODY_EPOCH) {
+        link_on_epoch(link, message->epoch);
+        return NULL;
     }
     if ((from->position += size) <= control->received)
         return NULL;
@@ -152,14 +156,10 @@ static void writer_start(struct link_socket *socket, bool restarts)
     link_schedule(link);
 }
 
-/* The cluster dials only for a node that has a rank, or is delivering one's messages. */
-static bool can_dial(const struct rma_comm *rma)
+void control_tell_epoch(int fd, uint32_t epoch)
 {
-    const struct rma_endpoint *endpoint;
-    TABLE_EACH (&rma->endpoints, endpoint)
-        if (endpoint->status || endpoint->delivering)
-            return true;
-    return false;
+    uint8_t bytes[32];
+    send(fd, bytes, message_pack(LINK_MESSAGE(EPOCH, epoch, epoch), bytes), MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
 /*
@@ -176,13 +176,13 @@ static void socket_lose(struct rma_link *link, struct link_socket *socket, int e
                         : !socket->was_read || socket->write_failed;
     socket_close(socket);
     if (!is_reset) {
-        link_fail(link, "%s", error ? strerrordesc_np(error) : "its daemon closed the connection");
+        link_resume(link, error ? strerrordesc_np(error) : "its daemon closed the connection");
     } else if (was_writer && link->state == LINK_OPEN) {
         control->was_reset = true;
         if (other->link && !other->was_written)
             writer_start(other, true);
-        else if (can_dial(link->rma) && control->redials++ < MAX_REDIALS)
-            rma_dial(link->rma, link->node, TAG_CONTROL_AGAIN);
+        else if (rma_can_dial(link->rma) && control->redials++ < MAX_REDIALS)
+            rma_dial(link, TAG_CONTROL_AGAIN);
         else
             link_fail(link, "its connection was closed or reset, and cannot be made again");
     }
@@ -224,14 +224,14 @@ void control_adopt(struct rma_link *link, int fd, bool replaces)
 }
 
 /* If both ends have dialled, one socket is enough. A daemon that only holds buffered sends takes no more. */
-void rma_connect_failed(struct comm *comm, uint32_t node_index, uint32_t tag, const char *why)
+void rma_connect_failed(struct comm *comm, const struct data_socket *socket, const char *why)
 {
     struct rma_comm *rma = rma_comm_find(comm);
     if (!rma || !rma->transport)
         return;
     rma_lock(rma);
-    struct rma_link *link = link_get(rma, node_index, false);
-    if (!link->control.writer || (tag != TAG_CONTROL && tag != TAG_CONTROL_AGAIN))
+    struct rma_link *link = link_get(rma, socket->node, false);
+    if (socket->epoch == link->epoch.number && (!link->control.writer || !tag_is_control(socket->tag)))
         link_fail(link, "%s", why);
     rma_unlock(rma);
 }

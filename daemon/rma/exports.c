@@ -7,6 +7,7 @@
 #include <sys/param.h>
 
 #include "daemon/rma/comm.h"
+#include "ipc/ledger.h"
 
 enum {
     RETRY_NS = 500000,   /* before looking up again a key that is not added yet */
@@ -43,8 +44,9 @@ static void import_request(struct rma_import *import)
 struct rma_import *import_get(struct rma_nic *nic, struct rma_link *link, uint32_t rank, uint32_t key)
 {
     struct rma_import *import = import_find(nic, rank, key);
-    if (import)
+    if (import && import->link == link)
         return import;
+    import_put(table_remove(&nic->imports, key_name(rank, key))); /* of a link that this one has replaced */
     if (!(import = table_find(&link->imports, key_name(rank, key)))) {
         import = must_alloc(sizeof *import);
         *import = (struct rma_import){.references = 1, .link = link, .rank = rank, .key = key};
@@ -102,22 +104,29 @@ uint64_t import_locate(const struct rma_import *import, uint64_t offset, struct 
     return extent->size - (offset - extent->start);
 }
 
+static bool extent_read(struct import_extent *extent, const Ferry__ExportExtent *sent, uint64_t start)
+{
+    *extent = (struct import_extent){.start = start, .size = sent->size, .address = sent->address};
+    if (!sent->size || sent->packed_rkey.len > PACKED_RKEY_BYTES)
+        return false;
+    if (sent->packed_rkey.len)
+        memcpy(extent->packed_rkey, sent->packed_rkey.data, sent->packed_rkey.len);
+    return true;
+}
+
 static const char *import_fill(struct rma_import *import, const Ferry__KeyExport *exported)
 {
     if (!exported->n_extents || exported->n_extents > LIMIT_REGION_SEGMENTS ||
         exported->kind > MEMORY_BOUNCED || exported->nic >= LIMIT_COMM_NICS)
         return "an export that is malformed, or has more than 512 segments";
     import->extents = must_alloc(exported->n_extents * sizeof *import->extents);
-    for (size_t i = 0; i < exported->n_extents; i++) {
-        const Ferry__ExportExtent *sent = exported->extents[i];
-        struct import_extent *extent = &import->extents[i];
-        *extent = (struct import_extent){.start = import->size, .size = sent->size, .address = sent->address};
-        if (!sent->size || sent->packed_rkey.len > PACKED_RKEY_BYTES ||
-            __builtin_add_overflow(import->size, sent->size, &import->size))
+    for (size_t i = 0; i < exported->n_extents; i++)
+        if (!extent_read(&import->extents[i], exported->extents[i], import->size) ||
+            __builtin_add_overflow(import->size, exported->extents[i]->size, &import->size))
             return "an export with a bad extent";
-        if (sent->packed_rkey.len)
-            memcpy(extent->packed_rkey, sent->packed_rkey.data, sent->packed_rkey.len);
-    }
+    if (exported->ledger && (!extent_read(&import->ledger, exported->ledger, 0) ||
+                             import->ledger.size < ledger_bytes(import->link->rma->ranks)))
+        return "an export with a bad ledger";
     if (import->next_spare && import->next_spare->size != import->size)
         return "exports of one key that differ in size";
     import->extent_count = (uint32_t)exported->n_extents;
@@ -182,17 +191,22 @@ void imports_forget_rank(struct rma_link *link, uint32_t rank)
 
 /* The exporter. */
 
+static Ferry__ExportExtent *extent_describe(Ferry__ExportExtent *sent, const struct memory_extent *extent)
+{
+    ferry__export_extent__init(sent);
+    sent->size = extent->size;
+    sent->address = extent->address;
+    if (extent->region)
+        sent->packed_rkey = (ProtobufCBinaryData){PACKED_RKEY_BYTES, extent->region->packed_rkey};
+    return sent;
+}
+
 static void export_send(struct rma_link *link, Ferry__KeyExport reply, const struct rma_memory *memory)
 {
-    Ferry__ExportExtent extents[LIMIT_REGION_SEGMENTS], *list[LIMIT_REGION_SEGMENTS];
-    for (uint32_t i = 0; i < memory->extent_count; i++) {
-        const struct memory_extent *extent = &memory->extents[i];
-        ferry__export_extent__init(list[i] = &extents[i]);
-        extents[i].size = extent->size;
-        extents[i].address = extent->address;
-        if (extent->region)
-            extents[i].packed_rkey = (ProtobufCBinaryData){PACKED_RKEY_BYTES, extent->region->packed_rkey};
-    }
+    Ferry__ExportExtent extents[LIMIT_REGION_SEGMENTS], *list[LIMIT_REGION_SEGMENTS], ledger;
+    for (uint32_t i = 0; i < memory->extent_count; i++)
+        list[i] = extent_describe(&extents[i], &memory->extents[i]);
+    reply.ledger = memory->ledger ? extent_describe(&ledger, memory->ledger->extents) : NULL;
     reply.state = FERRY__KEY_EXPORT__STATE__EXPORTED;
     reply.kind = link_reaches(link, memory) ? memory->kind : MEMORY_BOUNCED;
     reply.misalignment = memory->misalignment;
@@ -214,7 +228,8 @@ const char *exports_on_lookup(struct rma_link *link, const Ferry__KeyName *name)
     exported.name = &echo;
     if (!memory) {
         /* If the rank is gone, the peer has been told so before this answer. */
-        bool early = name->key == KEY_ARENA || (endpoint ? endpoint->resuming : rma->resumed);
+        bool early = name->key == KEY_ARENA ||
+                     (endpoint ? endpoint->resuming : rma->resumed && !rma->gone[name->rank]);
         exported.state = early ? FERRY__KEY_EXPORT__STATE__EARLY : FERRY__KEY_EXPORT__STATE__MISSING;
         link_send(link, LINK_MESSAGE(KEY_EXPORT, key_export, &exported));
         return NULL;
@@ -328,4 +343,11 @@ void export_access_end(void *hold)
     if (memory)
         memory->accesses--;
     memory_put(memory);
+}
+
+uint64_t *export_mark(struct net_link *net, uint64_t export_id, uint64_t offset)
+{
+    const struct rma_path *path = CONTAINER_OF(net, struct rma_path, net);
+    const struct rma_memory *memory = export_find(path->nic, path->link, export_id);
+    return memory ? ledger_word(memory->ledger, offset) : NULL;
 }

@@ -139,7 +139,10 @@ bool move_advance(struct rma_queue *queue)
         transfer->signal_op = wqe_signal_op(wqe);
         import_locate(move->operands.signal, wqe->signal_offset, &transfer->signal);
         transfer->signal_value = wqe->signal_add;
+        transfer->mark_value = wqe_mark(queue, move->operands.signal, &transfer->mark);
         move->operands.signal = NULL;
+    } else if (transfer->kind == TRANSFER_VALUE && queue->phase == QUEUE_MOVING) {
+        transfer->mark_value = wqe_mark(queue, route.remote, &transfer->mark);
     }
     op->ends_ticket = move->ends_ticket && move_is_posted(move);
     transfer_count(queue, route.path->nic, transfer);
@@ -168,7 +171,7 @@ static bool loss_resolve(struct rma_queue *queue, struct inflight_op *op)
     const struct net_transfer *transfer = &op->transfer;
     enum peer_action action = peer_action_for(queue, op->path->link, transfer->rank,
                                               transfer->kind == TRANSFER_READ, op->droppable);
-    for (uint32_t at = queue->first; action == ACTION_FAIL && at != queue->end; at++) {
+    for (uint32_t at = queue->first; action >= ACTION_FAIL && at != queue->end; at++) {
         queue->ops[at % QUEUE_MAX_INFLIGHT].ends_ticket = false;
         queue->ops[at % QUEUE_MAX_INFLIGHT].word = NULL;
     }
@@ -183,7 +186,8 @@ bool inflight_retire(struct rma_queue *queue)
         if (op->state != INFLIGHT_DONE && (op->state != INFLIGHT_LOST || !loss_resolve(queue, op)))
             break;
         if (op->word && !queue->stopped)
-            cpu_change_word(op->word, op->transfer.signal_op, op->transfer.signal_value);
+            cpu_change_word(op->word, op->transfer.signal_op, op->transfer.signal_value,
+                            &(struct cpu_mark){&queue->page->flushed, mark_of(0, queue->completed)});
         queue->completed += op->ends_ticket;
         queue->inflight_bytes -= op->transfer.size;
         operands_drop(&op->operands);

@@ -118,6 +118,11 @@ const char *link_serve(struct rma_link *link, const Ferry__LinkMessage *message)
         return bounce_on_result(link, message->bounce_result);
     case FERRY__LINK_MESSAGE__BODY_TRANSPORT:
         return paths_on_message(link, message);
+    case FERRY__LINK_MESSAGE__BODY_MARK_QUERY:
+        return replay_on_query(link, message->mark_query);
+    case FERRY__LINK_MESSAGE__BODY_MARK_REPLY:
+        replay_on_reply(link, message->mark_reply);
+        return NULL;
     default:
         return NULL;
     }
@@ -125,16 +130,17 @@ const char *link_serve(struct rma_link *link, const Ferry__LinkMessage *message)
 
 /* Opening. */
 
-static struct rma_link *link_new(struct rma_comm *rma, uint32_t node_index, bool dial)
+struct rma_link *link_new(struct rma_comm *rma, uint32_t node_index, uint32_t epoch, bool dial)
 {
     struct rma_link *link = must_alloc(sizeof *link);
-    *link = (struct rma_link){.rma = rma, .node = node_index};
+    *link = (struct rma_link){
+        .rma = rma, .node = node_index, .epoch = {.number = epoch, .opened_ms = monotonic_ms()}};
     must((link->control.output = evbuffer_new()));
     link->transport = rma->transport;
     if (link_is_local(link) && !(rma->transport->info->capabilities & TRANSPORT_CAP_NIC_ATOMICS))
         link->transport = transports[transport_choose(false, 0)];
     if (dial && !link_is_local(link))
-        rma_dial(rma, node_index, TAG_CONTROL);
+        rma_dial(link, TAG_CONTROL);
     for (uint32_t rank = rma->first_rank[rma->node]; rank < rma->ranks; rank = rma->next_rank[rank])
         if (rma->gone[rank])
             link_send_gone(link, rank);
@@ -148,7 +154,7 @@ struct rma_link *link_get(struct rma_comm *rma, uint32_t node_index, bool dial)
     if (!rma->links[node_index]) {
         links_lock(rma);
         if (!rma->links[node_index])
-            rma->links[node_index] = link_new(rma, node_index, dial);
+            rma->links[node_index] = link_new(rma, node_index, 0, dial);
         links_unlock(rma);
     }
     return rma->links[node_index];
@@ -156,7 +162,7 @@ struct rma_link *link_get(struct rma_comm *rma, uint32_t node_index, bool dial)
 
 void link_adopt(struct rma_link *link, uint32_t tag, int socket)
 {
-    bool is_control = tag == TAG_CONTROL || tag == TAG_CONTROL_AGAIN;
+    bool is_control = tag_is_control(tag);
     setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     if (link->state != LINK_OPEN || (!is_control && !link->transport->on_connect))
         close(socket);
@@ -204,15 +210,16 @@ void link_break(struct rma_link *link)
 
 void link_free(struct rma_link *link)
 {
-    if (!link)
-        return;
-    for (struct rma_path *path; (path = SLIST_FIRST(&link->paths)); free(path)) {
-        SLIST_REMOVE_HEAD(&link->paths, entry);
-        free(path->traffic.samples);
+    for (struct rma_link *replaced; link; link = replaced) {
+        replaced = link->epoch.replaced;
+        for (struct rma_path *path; (path = SLIST_FIRST(&link->paths)); free(path)) {
+            SLIST_REMOVE_HEAD(&link->paths, entry);
+            free(path->traffic.samples);
+        }
+        evbuffer_free(link->control.output);
+        free(link->why);
+        free(link);
     }
-    evbuffer_free(link->control.output);
-    free(link->why);
-    free(link);
 }
 
 /* Determines the cause of the failure. If the other node still has ranks, fails all local ranks with it. */
@@ -250,9 +257,9 @@ static enum poll_result link_poll(struct rma_link *link)
         control_flush(link);
     if (link->state != LINK_OPEN)
         link_close(link, link->rma->worker);
-    if (link->state == LINK_BROKEN)
+    if (link->state == LINK_BROKEN && !link_try_replace(link, true))
         link_report(link);
-    if (link->state == LINK_OPEN || link->state == LINK_REPORTED) {
+    if (link->state == LINK_OPEN || link->state >= LINK_REPORTED) {
         LIST_REMOVE(link, pending);
         link->rma->pending_count--;
         link->is_pending = false;

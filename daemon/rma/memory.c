@@ -343,6 +343,7 @@ static void memory_free(void *argument)
     struct rma_memory *memory = argument;
     for (int i = 0; i < MAX_SPARES; i++)
         memory_put(memory->spares[i]);
+    memory_put(memory->ledger);
     extents_clear(memory);
     free(memory);
 }

@@ -54,7 +54,7 @@ static void path_send(struct net_link *net, const void *bytes, size_t size)
 
 static void path_dial(struct net_link *net, uint32_t stream)
 {
-    rma_dial(path_of(net)->link->rma, net->node, TAG_TRANSPORT + stream);
+    rma_dial(path_of(net)->link, TAG_TRANSPORT + stream);
 }
 
 static struct net_iface *rank_iface(struct net_link *net, uint32_t rank)
@@ -76,6 +76,7 @@ static const struct transport_events path_events = {
     .dial = path_dial,
     .access = export_access,
     .release = export_access_end,
+    .mark = export_mark,
     .rank_iface = rank_iface,
 };
 
@@ -86,8 +87,9 @@ struct rma_path *path_get(struct rma_nic *nic, struct rma_link *link, uint32_t r
         remote = nic->index;
     uint64_t key = (uint64_t)link->node << 32 | remote;
     struct rma_path *path = table_find(&nic->paths, key);
-    if (path)
+    if (path && path->link == link)
         return path->closed ? NULL : path;
+    path = NULL;
     links_lock(link->rma);
     if (link->state == LINK_OPEN) {
         path = must_alloc(sizeof *path);
@@ -97,6 +99,7 @@ struct rma_path *path_get(struct rma_nic *nic, struct rma_link *link, uint32_t r
                                   .remote = remote,
                                   .traffic.opened = monotonic_ns()};
         SLIST_INSERT_HEAD(&link->paths, path, entry);
+        table_remove(&nic->paths, key); /* of a link that this one has replaced */
         must(table_add(&nic->paths, key, path));
     }
     links_unlock(link->rma);

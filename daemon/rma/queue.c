@@ -11,7 +11,7 @@
 /* One queue's share of a poll. */
 enum { STEPS_PER_POLL = 256, BYTES_PER_POLL = 1 << 20 };
 
-/* A queue from an earlier daemon resumes where that one stopped, unless a WQE was in progress. */
+/* A queue from an earlier daemon resumes where that one stopped, which may be just after a flush. */
 void queue_new(struct rma_endpoint *endpoint, uint32_t number, struct queue_page *page, bool polled)
 {
     struct rma_queue *queue = must_alloc(sizeof *queue);
@@ -19,11 +19,16 @@ void queue_new(struct rma_endpoint *endpoint, uint32_t number, struct queue_page
     queue->page = page;
     queue->number = number;
     queue->polled = polled;
-    queue->taken = queue->completed = __atomic_load_n(&page->completed, __ATOMIC_RELAXED);
+    queue->origin = __atomic_load_n(&page->origin, __ATOMIC_RELAXED);
+    uint64_t flushed = __atomic_load_n(&page->flushed, __ATOMIC_RELAXED);
+    queue->completed = __atomic_load_n(&page->completed, __ATOMIC_RELAXED);
+    queue->completed = MAX(queue->completed, flushed / 2);
+    __atomic_store_n(&page->completed, queue->completed, __ATOMIC_RELEASE);
     queue->failure = (int)__atomic_load_n(&page->failure, __ATOMIC_RELAXED);
     queue->stopped = queue->failure;
-    if (__atomic_load_n(&page->taken, __ATOMIC_RELAXED) != queue->taken)
-        queue_fail(queue, ECONNRESET, FAILURE_WORD(FAILURE_DAEMON_LOST, endpoint->rank));
+    replay_start(queue, __atomic_load_n(&page->taken, __ATOMIC_RELAXED));
+    if (flushed % 2)
+        replay_fail(queue, endpoint->rank);
     TAILQ_INSERT_TAIL(&endpoint->rma->queues, queue, entry);
     TAILQ_INSERT_TAIL(&endpoint->nic->queues, queue, of_nic);
 }
@@ -103,6 +108,10 @@ enum peer_action peer_action_for(struct rma_queue *queue, const struct rma_link 
     /* In this order, since a link is reported after the departures that explain it. */
     enum link_state state = link->state;
     enum failure_cause gone = link->rma->gone[rank];
+    if (state == LINK_REPLACED) {
+        queue->replay.due = true;
+        return ACTION_REPLAY;
+    }
     if (gone && !reads && (gone == FAILURE_PEER_LEFT || droppable))
         return ACTION_DROP;
     if (!gone && state != LINK_REPORTED)
@@ -139,6 +148,11 @@ bool rma_rank_is_idle(const struct local_rank *local_rank, uint64_t *completed)
     return idle;
 }
 
+static bool key_may_be_named(uint32_t key)
+{
+    return key != KEY_BOUNCE && key != KEY_LEDGER;
+}
+
 /* Returns whether a WQE is well formed, and zeroes the fields that its op does not use. */
 static bool wqe_normalize(struct wqe *wqe, uint32_t own_rank, uint32_t ranks)
 {
@@ -156,8 +170,8 @@ static bool wqe_normalize(struct wqe *wqe, uint32_t own_rank, uint32_t ranks)
         wqe->remote_key = 0;
     else if (!wqe->remote_key || (!is_value && !wqe->local_key))
         return false;
-    return wqe->peer < ranks && wqe->local_key != KEY_BOUNCE && wqe->remote_key != KEY_BOUNCE &&
-           wqe->signal_key != KEY_BOUNCE;
+    return wqe->peer < ranks && key_may_be_named(wqe->local_key) && key_may_be_named(wqe->remote_key) &&
+           key_may_be_named(wqe->signal_key);
 }
 
 /* The rank can change the slot at any time, so each word is read once, into the copy that is checked. */
@@ -171,7 +185,8 @@ static bool wqe_take(struct rma_queue *queue)
     queue->wqe = *(const volatile struct wqe *)&queue->page->slots[queue->taken % QUEUE_SLOTS];
     if (!wqe_normalize(&queue->wqe, queue->endpoint->rank, rma->ranks))
         return wqe_refuse(queue, EINVAL);
-    __atomic_store_n(&queue->page->taken, ++queue->taken, __ATOMIC_RELAXED);
+    if (++queue->taken > queue->replay.end)
+        __atomic_store_n(&queue->page->taken, queue->taken, __ATOMIC_RELAXED);
     queue->link = link_get(rma, rma->node_of[queue->wqe.peer], true);
     queue->phase = QUEUE_RESOLVING;
     return true;
@@ -203,7 +218,7 @@ static struct rma_import *wqe_look_up(struct rma_queue *queue, uint32_t key)
 static struct rma_import *wqe_import(struct rma_queue *queue, uint32_t key)
 {
     struct rma_import *import = import_find(queue->endpoint->nic, queue->wqe.peer, key);
-    return import ? import : wqe_look_up(queue, key);
+    return import && import->link == queue->link ? import : wqe_look_up(queue, key);
 }
 
 static bool range_fits(uint64_t offset, uint64_t size, uint64_t whole)
@@ -308,6 +323,12 @@ static bool wqe_outlives_peer(const struct rma_queue *queue)
     return held;
 }
 
+/* A flush is never replayed once it has signalled. */
+static bool wqe_may_have_landed(const struct rma_queue *queue)
+{
+    return queue->taken <= queue->replay.end && queue->phase == QUEUE_RESOLVING && queue->wqe.op != WQE_FLUSH;
+}
+
 static bool wqe_advance(struct rma_queue *queue)
 {
     const struct wqe *wqe = &queue->wqe;
@@ -317,6 +338,8 @@ static bool wqe_advance(struct rma_queue *queue)
     enum peer_action action = wqe_outlives_peer(queue) ? ACTION_SEND
                                                        : peer_action_for(queue, queue->link, wqe->peer, reads,
                                                                          wqe_is_droppable(wqe));
+    if (action == ACTION_SEND && wqe_may_have_landed(queue))
+        action = replay_action(queue);
     if (action != ACTION_SEND)
         return action == ACTION_DROP && wqe_finish(queue);
     if (queue->phase == QUEUE_RESOLVING)
@@ -344,14 +367,27 @@ static bool queue_step(struct rma_queue *queue)
     return worked;
 }
 
+/* A later WQE that has failed the queue will do so again. */
+static void queue_rewind(struct rma_queue *queue)
+{
+    uint64_t end = queue->taken - (queue->phase == QUEUE_RESOLVING);
+    wqe_release(queue);
+    replay_start(queue, end);
+    queue->failure = 0;
+}
+
 static bool queue_poll(struct rma_queue *queue)
 {
     int steps = inflight_retire(queue);
     steps += queue_may_hold(queue) && stripes_release(queue);
     queue->byte_budget = BYTES_PER_POLL * (1ul + queue->endpoint->spare_count);
-    while (!queue->failure && steps < STEPS_PER_POLL && queue_step(queue))
+    while (!queue->failure && !queue->replay.due && steps < STEPS_PER_POLL && queue_step(queue))
         steps++;
     steps += inflight_retire(queue);
+    if (queue->replay.due && queue_is_drained(queue) && !queue->stopped) {
+        queue_rewind(queue);
+        return true;
+    }
     if (queue->failure && queue_is_drained(queue)) {
         wqe_release(queue);
         if (!queue->stopped) {

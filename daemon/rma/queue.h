@@ -1,11 +1,12 @@
 /*
  * The daemon's side of a rank's work queue. queue.c takes and resolves WQEs, inflight.c posts and completes
- * their transfers, stripe.c spreads them over NICs, and bounce_initiator.c runs those that need a rank's
- * help.
+ * their transfers, stripe.c spreads them over NICs, bounce_initiator.c runs those that need a rank's help,
+ * and replay.c runs them again after a fault.
  */
 #pragma once
 
 #include "daemon/rma/comm.h"
+#include "ipc/ledger.h"
 
 enum { QUEUE_MAX_INFLIGHT = 256, STRIPE_BYTES = 256 << 10 };
 
@@ -65,13 +66,30 @@ struct bounce_path {
     struct rma_import *slots; /* the peer's bounce buffers */
 };
 
+/* The tickets that a queue takes a second time, because a link or the daemon was lost under them. */
+struct replay {
+    bool due;     /* the queue rewinds once nothing is in flight */
+    uint64_t end; /* no ticket from here on has had any effect before */
+    uint8_t known[QUEUE_SLOTS / 8], landed[QUEUE_SLOTS / 8]; /* by slot */
+
+    /* The question to the current WQE's peer. It is protected by links_lock(). */
+    struct mark_query {
+        uint64_t id; /* 0 if there is none */
+        const struct rma_link *link;
+        uint32_t rank;
+        int64_t answered; /* when, or 0 */
+        Ferry__MarkReply__State state;
+        uint64_t mark;
+    } query;
+};
+
 struct rma_queue {
     TAILQ_ENTRY(rma_queue) entry, of_nic;
     struct rma_endpoint *endpoint;
     struct queue_page *page; /* NULL once closed; the queue is freed when nothing is in flight */
     uint32_t number;
     bool polled;
-    uint64_t taken, completed;
+    uint64_t origin, taken, completed;
     bool orphaned; /* its rank has left */
     uint64_t last; /* if orphaned: the rank cannot have written this ticket or a later one */
 
@@ -88,6 +106,7 @@ struct rma_queue {
     struct rma_move move;
     struct striping striping;
     struct bounce_path bounce;
+    struct replay replay;
 
     /* What the queue was waiting for at the last timeout check, and for how long nothing has arrived. */
     struct {
@@ -134,9 +153,12 @@ void queue_fail(struct rma_queue *queue, int error, uint64_t error_cause);
 enum poll_result queues_poll(struct rma_nic *nic);
 enum poll_result queues_arm(struct rma_nic *nic, bool armed);
 
-enum peer_action { ACTION_SEND, ACTION_WAIT, ACTION_DROP, ACTION_FAIL };
+enum peer_action { ACTION_SEND, ACTION_WAIT, ACTION_DROP, ACTION_FAIL, ACTION_REPLAY };
 
-/* Decides what to do with work for a rank, from its state and its link's. ACTION_FAIL fails the queue. */
+/*
+ * Decides what to do with work for a rank, from its state and its link's. ACTION_FAIL fails the queue, and
+ * ACTION_REPLAY has it rewind.
+ */
 enum peer_action peer_action_for(struct rma_queue *queue, const struct rma_link *link, uint32_t rank,
                                  bool reads, bool droppable);
 
@@ -164,6 +186,31 @@ bool queues_expose(const struct rma_link *link, uint32_t rank);
 /* Hands the operation's transfer to its path's transport. */
 void inflight_post(const struct rma_queue *queue, struct inflight_op *op);
 void traffic_note_done(const struct inflight_op *op);
+
+/* replay.c */
+
+/* Takes the tickets from `completed` on again. Those before `end` may have had an effect. */
+void replay_start(struct rma_queue *queue, uint64_t end);
+
+/* For the current WQE, if it is before replay.end. ACTION_DROP means that it has landed. */
+enum peer_action replay_action(struct rma_queue *queue);
+
+/* Fails the queue, since it is not known whether a signal to the rank has landed. */
+void replay_fail(struct rma_queue *queue, uint32_t rank);
+
+/* These need links_lock(). */
+const char *replay_on_query(struct rma_link *link, const Ferry__MarkQuery *query);
+void replay_on_reply(const struct rma_link *link, const Ferry__MarkReply *reply);
+
+/* Where the current WQE is marked in the ledger of `target`'s rank, and with what. 0 for no mark. */
+static inline uint64_t wqe_mark(const struct rma_queue *queue, const struct rma_import *target,
+                                struct remote_ref *ref)
+{
+    uint64_t offset = ledger_offset(queue->endpoint->rma->ranks, queue->endpoint->rank, queue->number);
+    *ref = (struct remote_ref){target->export_id, offset, target->ledger.address + offset,
+                               target->ledger.packed_rkey};
+    return target->ledger.size ? mark_of(queue->origin, queue->taken - 1) : 0;
+}
 
 /* stripe.c */
 

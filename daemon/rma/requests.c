@@ -172,6 +172,10 @@ static const char *key_check(const struct rma_endpoint *endpoint, const Ferry__K
         return "the memory is empty, of an unknown kind, or in more than 512 segments";
     if (add->key == KEY_BOUNCE && (add->kind != MEMORY_HOST || add->size < BOUNCE_BYTES || add->address % 8))
         return "the bounce buffers are not at least 4 MiB of aligned host memory";
+    if (add->key == KEY_LEDGER && (endpoint->keys.count || add->kind != MEMORY_HOST || add->n_serials != 1 ||
+                                   add->size < ledger_bytes(endpoint->rma->ranks) || add->address % 8))
+        return "the ledger is not the rank's first key, or not one segment of aligned host memory with 1 KiB "
+               "for each rank";
     if (add->kind != MEMORY_HOST && !table_find(&endpoint->keys, KEY_BOUNCE))
         return "the rank has added no bounce buffers";
     return NULL;
@@ -199,6 +203,8 @@ static const char *key_enter(struct rma_request *call)
     call->reply.remark = call->reason;
     rma_lock(call->rma);
     memory->export_id = ++call->rma->serials;
+    if ((memory->ledger = table_find(&call->endpoint->keys, KEY_LEDGER)))
+        memory->ledger->references++;
     must(table_add(&call->endpoint->keys, memory->key, memory));
     rma_unlock(call->rma);
     return NULL;
@@ -265,7 +271,8 @@ static const char *key_add_serve(struct rma_request *call, const Ferry__KeyAdd *
 
 static void key_remove_serve(struct rma_request *call, uint32_t key)
 {
-    struct rma_memory *memory = key == KEY_BOUNCE ? NULL : table_remove(&call->endpoint->keys, key);
+    struct rma_memory *memory =
+        key == KEY_BOUNCE || key == KEY_LEDGER ? NULL : table_remove(&call->endpoint->keys, key);
     if (!memory)
         return;
     key_refund(call->account, memory);

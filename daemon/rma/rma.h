@@ -4,12 +4,12 @@
  */
 #pragma once
 
-#include "daemon/core/comm.h"
+#include "daemon/cluster/data_sockets.h"
 
 /* Cluster events, for a communicator that has formed. */
 
 /* Takes over a socket that either node dialled. The caller holds back any that arrive before forming. */
-void rma_connected(struct comm *comm, uint32_t node, uint32_t tag, int socket);
+void rma_connected(struct comm *comm, const struct data_socket *socket);
 
 /* A limit of this daemon refused a socket to the node. Fails the link, naming the limit. */
 void rma_refused(struct comm *comm, uint32_t node, const char *refusal);
@@ -21,7 +21,7 @@ void rma_extend_timeouts(struct comm *comm, uint32_t node);
 void rma_unreachable(struct comm *comm, uint32_t node, const char *why);
 
 /* The same for a dial that failed, if the link needs it. */
-void rma_connect_failed(struct comm *comm, uint32_t node, uint32_t tag, const char *why);
+void rma_connect_failed(struct comm *comm, const struct data_socket *socket, const char *why);
 
 /*
  * A rank that is not connected here is gone. `cause` is FAILURE_ABORTED, FAILURE_DIED, or FAILURE_NONE if it

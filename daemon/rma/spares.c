@@ -116,7 +116,7 @@ void spare_memory_new(struct rma_memory *memory, const struct rma_endpoint *endp
                       const Ferry__KeyAdd *add)
 {
     if (!memory->extent_count || memory->size < STRIPE_BYTES || add->key == KEY_BOUNCE ||
-        add->key == KEY_ARENA)
+        add->key == KEY_ARENA || add->key == KEY_LEDGER)
         return;
     for (uint32_t i = 0; i < endpoint->spare_count; i++)
         memory->spares[i] =

@@ -15,10 +15,21 @@
 static bool sender_is_peer(const struct comm *comm, const Ferry__PeerHello *hello)
 {
     const struct cluster *cluster = comm->cluster;
+    if (comm->resumed && hello->purpose == FERRY__PEER_HELLO__PURPOSE__TABLE)
+        return false; /* the salt is lost */
     if (!cluster)
         return hello->purpose == FERRY__PEER_HELLO__PURPOSE__CONTROL && comm->local_size &&
-               comm->local_size < comm->ranks && !comm->resumed;
+               comm->local_size < comm->ranks;
     return !cluster->isolated && hello->node < cluster->nodes && hello->node != cluster->node;
+}
+
+/* Under a new daemon, the first rank to come back may be one that has left. */
+static bool comm_awaits_ranks(const struct comm *comm)
+{
+    for (uint32_t index = 0; comm->resumed && !comm->present && index < comm->local_size; index++)
+        if (comm->slots[index].state == FERRY__RANK_REPORT__STATE__AWAITED)
+            return true;
+    return false;
 }
 
 /* Called again after authentication, since the communicator may have changed meanwhile. */
@@ -32,9 +43,12 @@ static struct comm *comm_for_hello(const Ferry__PeerHello *hello, Ferry__Challen
         return comm->is_root ? comm : NULL;
     if (hello->purpose == FERRY__PEER_HELLO__PURPOSE__ROOT_QUERY)
         return comm->bootstrap_root ? comm : NULL;
-    if (!comm->formed && !comm->failure)
+    bool is_early = comm->formed
+                        ? hello->purpose == FERRY__PEER_HELLO__PURPOSE__DATA && comm_awaits_ranks(comm)
+                        : !comm->failure;
+    if (is_early)
         *reject = FERRY__CHALLENGE__REJECT__EARLY;
-    return comm->formed && sender_is_peer(comm, hello) ? comm : NULL;
+    return comm->formed && !is_early && sender_is_peer(comm, hello) ? comm : NULL;
 }
 
 static const uint8_t *peer_find_secret(const Ferry__PeerHello *hello, int *timeout_ms,
@@ -71,7 +85,8 @@ static void peer_accept(const Ferry__PeerHello *hello, int socket)
                       hello->purpose == FERRY__PEER_HELLO__PURPOSE__ROOT_QUERY))
         remote_query_answer(comm, hello, socket);
     else if (comm && hello->purpose == FERRY__PEER_HELLO__PURPOSE__DATA && rma_serves(comm))
-        rma_connected(comm, hello->node, hello->tag, socket);
+        data_socket_accept(
+            comm, &(struct data_socket){socket, hello->node, hello->tag, hello->epoch, hello->started});
     else
         close(socket);
 }

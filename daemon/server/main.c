@@ -17,6 +17,7 @@
 #include "daemon/base/daemon.h"
 #include "daemon/base/lifetime.h"
 #include "daemon/base/systemd.h"
+#include "daemon/base/worker.h"
 #include "daemon/bootstrap/shared_node.h"
 #include "daemon/peer/listener.h"
 #include "daemon/server/server.h"
@@ -213,6 +214,7 @@ static void serve(int socket, bool has_files, const sigset_t *signals)
     listener_start(socket, has_files);
     systemd_ready();
     event_base_dispatch(node.events);
+    workers_stop();
     systemd_stopping();
     runtime_files_remove();
 }

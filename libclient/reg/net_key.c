@@ -1,11 +1,16 @@
 /* Registers a rank's network keys with the daemon, and copies for those that the daemon cannot reach. */
 #include "libclient/reg/net_key.h"
 
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/param.h>
+#include <unistd.h>
 
 #include "ipc/bounce.h"
 #include "ipc/hash.h"
+#include "ipc/ledger.h"
 #include "ipc/log.h"
 #include "ipc/settings.h"
 #include "libclient/rpc/network_state.h"
@@ -52,10 +57,11 @@ static bool key_announce(const struct member *member, struct net_key *key)
 
 static bool keys_announce(const struct member *member)
 {
-    struct net_key *key, *bounce = table_find(&member->network->keys, KEY_BOUNCE);
-    bool sent = key_announce(member, bounce);
+    struct net_key *key, *ledger = table_find(&member->network->keys, KEY_LEDGER),
+                         *bounce = table_find(&member->network->keys, KEY_BOUNCE);
+    bool sent = key_announce(member, ledger) && key_announce(member, bounce);
     TABLE_EACH (&member->network->keys, key)
-        sent = sent && (key == bounce || key_announce(member, key));
+        sent = sent && (key == ledger || key == bounce || key_announce(member, key));
     return sent;
 }
 
@@ -65,7 +71,8 @@ static bool key_bounce(struct network *network, const struct bounce_cmd *request
                          *bounce = table_find(&network->keys, KEY_BOUNCE);
     uint64_t size = request->op == BOUNCE_ADD ? 8 : request->amount;
     if (!key || !bounce || request->slot >= BOUNCE_SLOTS || size > BOUNCE_SLOT_BYTES ||
-        size > key->message.size || request->offset > key->message.size - size)
+        size > key->message.size || request->offset > key->message.size - size || request->mark_offset % 8 ||
+        request->mark_offset >= network->ledger_bytes)
         return false;
     struct bounce_ops ops = key->bounce;
     char *own = key->address + request->offset,
@@ -78,6 +85,9 @@ static bool key_bounce(struct network *network, const struct bounce_cmd *request
                     ? ops.copy(ops.context, own, slot, size)
                     : (uintptr_t)own % 8 == 0 && ops.add(ops.context, (uint64_t *)own, request->amount);
     pthread_mutex_lock(&session.lock);
+    /* No daemon reads the mark before this thread has answered, or announced the keys. */
+    if (done && request->mark_value)
+        __atomic_store_n(network->ledger + request->mark_offset / 8, request->mark_value, __ATOMIC_RELEASE);
     network->bouncing_key = 0;
     pthread_cond_broadcast(&session.changed);
     return done;
@@ -91,12 +101,26 @@ static void keys_close(struct network *network)
     TABLE_EACH (&network->keys, key)
         key_free(key);
     table_free(&network->keys);
+    munmap(network->ledger, network->ledger_bytes);
 }
 
 static const struct network_handlers handlers = {
     .announce = keys_announce, .bounce = key_bounce, .close = keys_close};
 
 /* Adding and removing. */
+
+/* A serial from a range that no allocation's is in. */
+static uint64_t serial_derive(uint64_t seed, uint64_t number)
+{
+    return hash_word(seed, number) | 3ull << 62;
+}
+
+ncclResult_t memfd_export(void *context, size_t index, struct segment_export *out)
+{
+    (void)index;
+    out->fd = fcntl(*(const int *)context, F_DUPFD_CLOEXEC, 0);
+    return out->fd < 0 ? error_from_errno("cannot share memory with the daemon") : ncclSuccess;
+}
 
 /* Returns NULL if memory has run out. */
 static struct net_key *key_new(const struct network *network, const struct net_key_params *params)
@@ -120,9 +144,9 @@ static struct net_key *key_new(const struct network *network, const struct net_k
     key->bounce = kind == MEMORY_HOST ? bounce_ops_cpu : params->bounce;
     for (size_t i = 0; i < count; i++) {
         key->segments[i] = params->segments[i];
-        /* A dma-buf is a second export of its segment, so it gets a serial from a range of its own. */
+        /* A dma-buf is a second export of its segment. */
         if (kind == MEMORY_DMABUF)
-            key->segments[i].serial = hash_word(0, key->segments[i].serial) | 3ull << 62;
+            key->segments[i].serial = serial_derive(0, key->segments[i].serial);
         key->message.serials[i] = key->segments[i].serial;
     }
     if (exports_ref(key->segments, count) == ncclSuccess)
@@ -139,7 +163,7 @@ static ncclResult_t key_send(struct member *member, struct net_key *key, const s
 
     while (!reply.arrived) {
         TRY(exports_send(member, key->segments, key->message.n_serials, params->export_segment,
-                         params->context, !member->network->info.between_nodes));
+                         params->context, true));
         TRY(network_wait_ready(member, false));
         TRY(network_request(member, NETWORK_CALL(KEY_ADD, key_add, &key->message), -1,
                             "register memory for the network", &reply));
@@ -163,14 +187,12 @@ static ncclResult_t key_send(struct member *member, struct net_key *key, const s
 /* The key enters the table first, since bounce requests for it can come before the daemon's reply. */
 static ncclResult_t key_add_locked(struct member *member, const struct net_key_params *params)
 {
-    TRY(network_wait_ready(member, false));
     struct network *network = member->network;
     if (table_find(&network->keys, params->key))
         return error_set(ncclInternalError, "key %u of rank %u is in use", params->key, member->rank);
     struct net_key *key = key_new(network, params);
     if (!key)
         return error_set(ncclSystemError, "cannot allocate a registration: out of memory");
-    network->handlers = &handlers;
     network->has_windows |= KEY_IS_WINDOW(params->key);
     ncclResult_t result = table_add(&network->keys, params->key, key)
                               ? key_send(member, key, params)
@@ -182,6 +204,44 @@ static ncclResult_t key_add_locked(struct member *member, const struct net_key_p
     return result;
 }
 
+/* Adds the ledger, unless that has been done. Other threads wait meanwhile, since it must come first. */
+static ncclResult_t ledger_add(struct member *member)
+{
+    TRY(network_wait_ready(member, false));
+    struct network *network = member->network;
+    const struct net_key *key;
+    while ((key = table_find(&network->keys, KEY_LEDGER)) && !key->accepted)
+        pthread_cond_wait(&session.changed, &session.lock);
+    if (key)
+        return ncclSuccess;
+    int fd;
+    size_t size = roundup(ledger_bytes(member->ranks), (size_t)getpagesize());
+    void *ledger = shared_page_new("ferry-ledger", size, &fd);
+    struct net_key_params params = {
+        .key = KEY_LEDGER,
+        .kind = MEMORY_HOST,
+        .address = ledger,
+        .size = size,
+        .base = (uintptr_t)ledger,
+        .segments = &(struct segment_info){serial_derive(session.process, member->number), size},
+        .segment_count = 1,
+        .export_segment = memfd_export,
+        .context = &fd,
+    };
+    ncclResult_t result = ledger ? key_add_locked(member, &params) : error_from_errno("cannot make a ledger");
+    if (fd >= 0)
+        close(fd);
+    pthread_cond_broadcast(&session.changed);
+    if (result == ncclSuccess) {
+        network->handlers = &handlers;
+        network->ledger = ledger;
+        network->ledger_bytes = size;
+    } else if (ledger) {
+        munmap(ledger, size);
+    }
+    return result;
+}
+
 ncclResult_t net_key_add(struct member *member, const struct net_key_params *params)
 {
     TRY(member_check_own(member));
@@ -189,7 +249,9 @@ ncclResult_t net_key_add(struct member *member, const struct net_key_params *par
         return error_set(ncclInternalError, "key %u of rank %u has no way to be bounced", params->key,
                          member->rank);
     pthread_mutex_lock(&session.lock);
-    ncclResult_t result = key_add_locked(member, params);
+    ncclResult_t result = ledger_add(member);
+    if (result == ncclSuccess)
+        result = key_add_locked(member, params);
     pthread_mutex_unlock(&session.lock);
     return result;
 }

@@ -41,6 +41,9 @@ struct net_key_params {
     struct bounce_ops bounce;
 };
 
+/* The `export_segment` of a key that is one whole memfd. Its context points to the descriptor. */
+ncclResult_t memfd_export(void *context, size_t index, struct segment_export *out);
+
 /*
  * Peers may use the key once this returns. A queue entry with an unknown key fails, except that it waits for
  * a peer's KEY_ARENA to be added.

@@ -36,13 +36,6 @@ ncclResult_t pages_share(struct device *device, struct pages *pages)
     return pages_pin(device, pages->address, pages->size, &pages->device_address);
 }
 
-static ncclResult_t pages_export(void *context, size_t index, struct segment_export *out)
-{
-    (void)index;
-    out->fd = fcntl(*(const int *)context, F_DUPFD_CLOEXEC, 0);
-    return out->fd < 0 ? error_from_errno("cannot share memory with the daemon") : ncclSuccess;
-}
-
 /* Closes the descriptor. After a success it sets *pages, and after a failure it frees them. */
 static ncclResult_t pages_finish(ncclResult_t result, struct device *device, const struct pages *made, int fd,
                                  struct pages *pages)
@@ -70,7 +63,7 @@ ncclResult_t pages_open_key(struct member *member, struct device *device, uint32
         .base = (uintptr_t)made.address,
         .segments = &(struct segment_info){serial_next(), made.size},
         .segment_count = 1,
-        .export_segment = pages_export,
+        .export_segment = memfd_export,
         .context = &fd,
     };
     ncclResult_t result = pages_share(device, &made);

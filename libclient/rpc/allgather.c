@@ -14,6 +14,7 @@ struct allgather {
     uint32_t gathered, local_peers; /* items received from all nodes, and from this node */
     int error;                      /* errno, if this process could not receive all of it */
     char failure[LIMIT_REASON_BYTES];
+    struct packed_state packed; /* the items, if they came from all nodes */
     struct frame_fds fds[LIMIT_LOCAL_RANKS];
     struct allgather_item items[];
 };
@@ -31,6 +32,7 @@ void allgather_free(struct allgather *all)
         free((void *)all->items[rank].data);
     for (uint32_t rank = 0; rank < all->local_peers; rank++)
         frame_fds_close(&all->fds[rank]);
+    state_clear(&all->packed);
     free(all);
 }
 
@@ -85,6 +87,11 @@ void allgather_on_global(struct connection *connection, const Ferry__AllgatherGl
     for (size_t i = 0; all && i < global->n_parts; i++)
         if (global->parts[i]->rank == all->gathered && all->gathered < all->size)
             result_copy(all, all->gathered++, global->parts[i]->data);
+    Ferry__ClusterState piece = FERRY__CLUSTER_STATE__INIT;
+    piece.n_last_result = global->n_parts;
+    piece.last_result = global->parts;
+    if (all)
+        state_append(&all->packed, &piece);
 }
 
 /* Acknowledge even a result that could not be stored, or the peers would wait forever. */
@@ -93,6 +100,10 @@ static void result_deliver(struct allgather *all, uint64_t number)
     struct member *member = table_find(&session.members, number);
     if (!member || !member->item)
         return;
+    if (!member->result && member->nodes > 1 && !member->allgather_is_local) {
+        member->crossings++;
+        state_replace(&member->kept_result, all ? &all->packed : &(struct packed_state){.is_short = true});
+    }
     if (all && !member->result) {
         atomic_fetch_add(&all->references, 1);
         member->result = all;
@@ -133,6 +144,8 @@ static bool item_send(const struct member *member)
     input.round = member->allgathers;
     input.data = (ProtobufCBinaryData){member->item->size, (uint8_t *)member->item->data};
     input.has_local = input.local = member->allgather_is_local;
+    input.has_crossings = true;
+    input.crossings = member->crossings;
     input.received = member->result != NULL;
     return connection_send(member->connection, REQUEST(ALLGATHER, allgather, &input), member->item->fds,
                            member->item->fd_count);

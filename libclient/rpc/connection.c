@@ -301,14 +301,15 @@ static int64_t connect_progress(struct connection *connection)
     if (connection->connecting.read_at && stopwatch_read(&connection->connecting) >= CONNECT_TIMEOUT_MS)
         connect_give_up(connection, ETIMEDOUT);
     if (connection->socket < 0 && !connection->wanted && !session.made_id && !session.members.count) {
-        connection->connecting = (struct stopwatch){0};
+        connection->connecting = connection->absence = (struct stopwatch){0};
         return NEVER;
     }
+    members_await_daemon(connection);
     if (connection->socket < 0 && now >= connection->retry_at) {
         stopwatch_read(&connection->connecting);
         connect_try(connection, now);
     }
-    return connection->socket < 0 ? connection->retry_at : now + CHECK_MS;
+    return connection->socket < 0 ? MIN(connection->retry_at, now + CHECK_MS) : now + CHECK_MS;
 }
 
 static int64_t connection_progress(struct connection *connection, struct pollfd *watch)
@@ -351,9 +352,10 @@ static void on_welcome(struct connection *connection, const Ferry__Welcome *welc
     connection->node = welcome->node;
     if (connection == &home_connection && !table_find(&session.own_nodes, connection->node))
         table_add(&session.own_nodes, connection->node, &session);
-    connection->connecting = (struct stopwatch){0};
+    connection->connecting = connection->absence = (struct stopwatch){0};
     connection->respawn_at = 0;
     members_announce(connection);
+    members_warn_resumed(connection);
     pthread_cond_broadcast(&session.changed);
 }
 

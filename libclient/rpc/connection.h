@@ -27,6 +27,7 @@ struct connection {
     struct location location;
     bool wanted;                 /* a call waits for the daemon */
     struct stopwatch connecting; /* times the current attempt; zeros if there is none */
+    struct stopwatch absence;    /* the time without a daemon; likewise */
     int64_t retry_at, respawn_at;
     char reason[LOCATION_ERROR_BYTES]; /* why the latest try failed */
 

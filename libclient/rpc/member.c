@@ -46,6 +46,9 @@ static void member_destroy(struct member *member)
     status_free(member);
     if (member->connection != &home_connection && --member->connection->guests == 0)
         session_wake();
+    state_clear(&member->kept_nodes);
+    state_clear(&member->kept_result);
+    state_clear(&member->kept_departures);
     free(member->homes);
     free(member->peers);
     free(member->node_table);
@@ -87,7 +90,7 @@ ncclResult_t member_check_own(const struct member *member)
                      "the communicator belongs to the process that this one was forked from");
 }
 
-/* Saves which local ranks have departed, to tell a restarted daemon. */
+/* Saves which ranks have departed, to tell a restarted daemon. */
 static void departures_copy(struct member *member)
 {
     uint64_t departed = __atomic_load_n(&member->status->departed, __ATOMIC_ACQUIRE);
@@ -96,6 +99,7 @@ static void departures_copy(struct member *member)
         if (member->local_peers[rank].departed)
             member->local_peers[rank].departure = member->status->departures[rank];
     }
+    state_keep_departures(member);
 }
 
 static Ferry__Leave leave_of(const struct member *member)
@@ -182,8 +186,14 @@ static bool rejoin_send(struct member *member)
     Ferry__Join join = join_of(member);
     join.local_group = &group;
     join.leave = member->state == MEMBER_LEFT ? &leave : NULL;
-    return connection_send(member->connection, REQUEST(JOIN, join, &join), &member->status_fd,
-                           join.leave ? 0 : 1);
+    Ferry__NetOptions options = net_options_read();
+    int fds[] = {member->status_fd, state_offer(member, &join)};
+    size_t first = join.leave != NULL, end = 1 + (fds[1] >= 0);
+    join.options = fds[1] >= 0 ? &options : NULL;
+    bool sent = connection_send(member->connection, REQUEST(JOIN, join, &join), fds + first, end - first);
+    if (fds[1] >= 0)
+        close(fds[1]);
+    return sent;
 }
 
 static bool member_announce(struct member *member)
@@ -205,10 +215,14 @@ static bool member_announce(struct member *member)
 void members_announce(const struct connection *connection)
 {
     struct member *member;
-    TABLE_EACH (&session.members, member)
-        if (member->connection == connection && !member_announce(member))
-            log_warn("cannot announce rank %u of communicator %s to the daemon: %m", member->rank,
-                     member->comm_id);
+    TABLE_EACH (&session.members, member) {
+        if (member->connection != connection || member_announce(member))
+            continue;
+        log_warn("cannot announce rank %u of communicator %s to the daemon: %m", member->rank,
+                 member->comm_id);
+        if (member->nodes > 1)
+            member_lose_daemon(member);
+    }
 }
 
 void member_fail_call(struct member *member, ncclResult_t call_result, const char *text)
@@ -219,7 +233,7 @@ void member_fail_call(struct member *member, ncclResult_t call_result, const cha
     pthread_cond_broadcast(&session.changed);
 }
 
-/* Other nodes treat this daemon's loss as final, so multi-node communicators cannot survive a restart. */
+/* Other nodes treat this daemon's loss as final until their communicator has formed. */
 void members_on_disconnect(const struct connection *connection)
 {
     struct member *member;
@@ -231,8 +245,6 @@ void members_on_disconnect(const struct connection *connection)
         if (member->state == MEMBER_JOINING && member->multi_node && !member->answered)
             member_fail_call(member, ncclRemoteError,
                              "this node's daemon was lost before all ranks had joined");
-        if (member->state == MEMBER_JOINED && member->nodes > 1)
-            status_set_error(member->status, FAILURE_WORD(FAILURE_DAEMON_LOST, member->rank));
     }
 }
 
@@ -278,6 +290,8 @@ void member_on_refusal(const Ferry__Refusal *refusal)
     if (member->state == MEMBER_JOINED && !member->item) {
         log_warn("the daemon refused rank %u of communicator %s: %s", member->rank, member->comm_id,
                  refusal->text);
+        if (member->nodes > 1)
+            member_lose_daemon(member);
         return;
     }
     member_fail_call(member,
@@ -431,6 +445,14 @@ static void leave_ack_await(uint64_t number)
         ;
 }
 
+/* Other nodes would take a process that exits before a daemon has heard of its leaving for a lost one. */
+static void daemon_await(const struct member *member)
+{
+    while (member->state == MEMBER_JOINED && member->nodes > 1 && !member->daemon_is_lost &&
+           !member->connection->connected)
+        pthread_cond_wait(&session.changed, &session.lock);
+}
+
 void member_free(struct member *member, bool aborted)
 {
     if (!member)
@@ -444,6 +466,8 @@ void member_free(struct member *member, bool aborted)
         pthread_mutex_lock(&session.lock);
         uint64_t number = member->number;
         bool has_local_peers = member->local_ranks > 1;
+        if (!aborted)
+            daemon_await(member);
         member->aborted = aborted;
         member_leave(member);
         if (aborted && has_local_peers)

@@ -82,11 +82,12 @@ ncclResult_t network_request(struct member *member, Ferry__NetworkCall *call, in
     return reply->refused ? error_set(ncclSystemError, "cannot %s: %s", action, reply->text) : result;
 }
 
-static void network_mark_lost(struct member *member)
+void network_fail(struct member *member)
 {
     uint64_t word = FAILURE_WORD(FAILURE_DAEMON_LOST, member->rank);
+    if (!member->network)
+        return;
     member->network->lost = true;
-    member->network->lost_at = member->network->lost_at ? member->network->lost_at : monotonic_ms();
     status_set_error(member->status, word);
     queues_fail(member->network, word);
 }
@@ -109,7 +110,7 @@ void network_on_reply(const Ferry__NetworkReply *message)
     struct member *member = table_find(&session.members, message->member_id);
     if (!message->call && member && member->network && !member->network->lost) {
         log_warn("the new daemon refused the network of rank %u: %s", member->rank, message->failure);
-        network_mark_lost(member);
+        network_fail(member);
     }
     struct reply *reply = session.replies;
     while (reply && reply->call != message->call)
@@ -304,8 +305,8 @@ void networks_on_disconnect(const struct connection *connection)
 {
     struct member *member;
     TABLE_EACH (&session.members, member)
-        if (member->connection == connection && member->network && member->network->info.between_nodes)
-            network_mark_lost(member);
+        if (member->connection == connection && member->network)
+            member->network->lost_at = monotonic_ms();
     pthread_cond_broadcast(&session.changed);
 }
 
@@ -313,16 +314,20 @@ void network_announce(struct member *member)
 {
     if (!member->network || member->network->lost)
         return;
-    Ferry__NicOptions options = FERRY__NIC_OPTIONS__INIT;
+    struct nic_options options;
+    nic_options_make(member, &options);
     Ferry__NetworkOpen open = FERRY__NETWORK_OPEN__INIT;
-    open.options = &options;
+    open.transports = 1u << member->network->info.transport;
+    open.options = &options.message;
     open.resuming = true;
+    uint64_t revoked = member->network->revoked;
     int doorbell = doorbell_open(member, member->network);
     if (doorbell < 0 || !network_send(member, NETWORK_CALL(OPEN, open, &open), doorbell) ||
+        (revoked && !network_send(member, NETWORK_CALL(REVOKE, revoke, revoked), -1)) ||
         (member->network->handlers && !member->network->handlers->announce(member)) ||
         !network_send(member, NETWORK_CALL(RESUMED, resumed, true), -1) || !queues_announce(member)) {
         log_warn("cannot announce the network of rank %u to the daemon: %m", member->rank);
-        network_mark_lost(member);
+        network_fail(member);
     }
     if (doorbell >= 0)
         close(doorbell);
@@ -367,12 +372,10 @@ static bool request_with_timeout(const struct member *member, Ferry__NetworkCall
 }
 
 /* The kernel may close a dead daemon's socket before its QPs, so the NIC can keep writing for a moment. */
-static void teardown_await(const struct member *member, struct network *network)
+static void teardown_await(const struct member *member, const struct network *network)
 {
-    if (!network->info.rdma || (!network->lost && member->connection->connected))
-        return;
-    network->lost_at = network->lost_at ? network->lost_at : monotonic_ms();
-    while (monotonic_ms() < network->lost_at + TEARDOWN_MS)
+    int64_t lost_at = member->connection->connected || network->lost ? network->lost_at : monotonic_ms();
+    while (network->info.rdma && lost_at && monotonic_ms() < lost_at + TEARDOWN_MS)
         sleep_unlocked();
 }
 
@@ -386,10 +389,12 @@ void network_revoke_access(struct member *member, uint64_t word, const char *det
     struct network *network = member->network;
     if (network && waits)
         drain_briefly(network);
+    if (network && !network->revoked)
+        network->revoked = word;
     if (network && !network->lost && !network->access_revoked &&
         request_with_timeout(member, call, waits ? NEVER : 0))
         network->access_revoked = true;
-    if (network && waits && !network->access_revoked)
+    if (network && waits)
         teardown_await(member, network);
     pthread_mutex_unlock(&session.lock);
 }

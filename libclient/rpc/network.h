@@ -3,7 +3,7 @@
  * (WQEs) to queues in shared memory, and the daemon executes them.
  *
  * All calls are thread-safe, but none may race with network_close(). They wait only for the local daemon. If
- * it is lost, a multi-node communicator's queues fail and its error word is set.
+ * it is lost, the next one resumes the queues. If none comes in time, they fail and the error word is set.
  */
 #pragma once
 

@@ -6,6 +6,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "ipc/hash.h"
 #include "ipc/names.h"
 #include "ipc/status_detail.h"
 #include "libclient/rpc/network_state.h"
@@ -37,11 +38,6 @@ static ncclResult_t queue_request(struct net_queue *queue)
                             "open a queue", &reply));
     }
     queue->granted = true;
-    /* Only single-node queues survive a daemon restart, so only they need to keep their descriptor. */
-    if (queue->member->network->info.between_nodes) {
-        close(queue->fd);
-        queue->fd = -1;
-    }
     return ncclSuccess;
 }
 
@@ -80,6 +76,7 @@ ncclResult_t queue_open(struct member *member, int fd, struct queue_page *page, 
     } else {
         made->page->version = QUEUE_VERSION;
         pthread_mutex_lock(&session.lock);
+        made->page->origin = hash_word(session.process, ++session.calls) >> 2;
         result = queue_add(made);
         pthread_mutex_unlock(&session.lock);
     }

@@ -29,8 +29,9 @@ struct network_handlers {
 
 struct network {
     struct network_info info;
-    bool lost;           /* its daemon was lost, and only a single-node network can be resumed */
-    int64_t lost_at;     /* or 0 */
+    bool lost;           /* its daemon was lost, and no other has resumed it */
+    int64_t lost_at;     /* when a daemon last was, or 0 */
+    uint64_t revoked;    /* the word of the first network_revoke_access(), for the next daemon; or 0 */
     bool access_revoked; /* the daemon has confirmed network_revoke_access() */
     bool drained;        /* drain_briefly() has run */
     bool has_windows;    /* it has ever had keys that peers may access at any time */
@@ -40,6 +41,8 @@ struct network {
     /* These belong to the handlers, which the first key sets. */
     const struct network_handlers *handlers;
     struct table keys;
+    uint64_t *ledger; /* the memory under KEY_LEDGER */
+    size_t ledger_bytes;
     uint32_t bouncing_key; /* or 0 */
     pthread_t bouncing_thread;
 };

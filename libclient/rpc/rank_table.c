@@ -55,6 +55,10 @@ void rank_table_on_nodes(const Ferry__NodeTable *table)
         return;
     for (size_t index = 0; index < table->n_nodes; index++)
         node_add(member, table->nodes[index]);
+    Ferry__ClusterState piece = FERRY__CLUSTER_STATE__INIT;
+    piece.n_nodes = table->n_nodes;
+    piece.nodes = table->nodes;
+    state_append(&member->kept_nodes, &piece);
 }
 
 /* The daemon sends no node table for one node. The entry has no address, so children stay local too. */

@@ -58,6 +58,13 @@ struct member_node {
     char host[LIMIT_NAME_BYTES];
 };
 
+/* Packed pieces of a ClusterState. */
+struct packed_state {
+    uint8_t *data;
+    size_t size;
+    bool is_short; /* memory ran out */
+};
+
 /* How this layer calls up to a rank's registry. All run on the service thread, and must wait for no peer. */
 struct member_handlers {
     /* For a notification about regions. It runs without the lock, and may take the descriptors. */
@@ -103,6 +110,11 @@ struct member {
     struct local_peer local_peers[LIMIT_LOCAL_RANKS];
     uint32_t local_rank, local_ranks;
     int wait_polls, setup_polls; /* for liveness.c: how long it has waited since a local peer departed */
+
+    /* For resume.c, if there are several nodes. */
+    struct packed_state kept_nodes, kept_result, kept_departures;
+    uint64_t crossings;  /* all-gathers across nodes whose results it has had */
+    bool daemon_is_lost; /* for good, so that its network has failed */
 
     /* The result of the current join or all-gather. */
     bool answered;
@@ -216,6 +228,27 @@ void rank_table_on_nodes(const Ferry__NodeTable *table);
 /* Completes a member's table of peers. On failure it fails the join, and returns false. */
 bool rank_table_finish(struct member *member, const Ferry__LocalGroup *group);
 
+/* resume.c. These need the lock. */
+
+void state_append(struct packed_state *state, const Ferry__ClusterState *piece);
+void state_replace(struct packed_state *state, const struct packed_state *from);
+void state_clear(struct packed_state *state);
+
+/* Copies the departures on other nodes from the status page, which a member that leaves does not keep. */
+void state_keep_departures(struct member *member);
+
+/* Returns a memfd with the state that a new daemon needs, and completes the join. -1 if there is none. */
+int state_offer(struct member *member, Ferry__Join *join);
+
+/* Fails a member of several nodes, and its network. */
+void member_lose_daemon(struct member *member);
+
+/* Call it often while the connection is down. Gives up the members that other nodes no longer wait for. */
+void members_await_daemon(struct connection *connection);
+
+/* Warns of a new daemon, if it has resumed a communicator of several nodes. */
+void members_warn_resumed(const struct connection *connection);
+
 /* member.c and allgather.c. The service thread calls these with the lock held. */
 
 void members_announce(const struct connection *connection);
@@ -263,5 +296,6 @@ void liveness_leave(struct member *member);
 
 void network_on_reply(const Ferry__NetworkReply *message);
 void networks_on_disconnect(const struct connection *connection);
+void network_fail(struct member *member);
 void network_announce(struct member *member);
 void networks_serve(void);

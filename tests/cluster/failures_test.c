@@ -153,11 +153,13 @@ static void lose_daemon(struct rank *rank)
     int victim = *(const int *)rank->argument;
     struct member *member = join_all(rank);
     const pid_t *daemons = daemons_share(rank);
-    if (rank->index == victim)
-        daemon_end(daemons[victim], SIGKILL);
+    int lock = rank->index == victim ? daemon_lock_out(daemons[victim], victim) : -1;
+    double start = clock_now();
     CHECK_EQ(error_await(member), FAILURE_WORD(FAILURE_DAEMON_LOST, victim));
+    CHECK(clock_now() - start < 10); /* not FERRY_PEER_TIMEOUT */
+    CHECK(lock < 0 || !close(lock));
     CHECK_FAILS(exchange_try(member), ncclRemoteError,
-                rank->index == victim ? "its daemon was restarted" : "lost its daemon");
+                rank->index == victim ? "its daemon was lost for too long" : "lost its daemon");
     if (rank->index != victim) {
         CHECK_EQ(remote_await(member, victim), REMOTE_DIED);
         survivors_go_on(rank, member, victim);
@@ -175,7 +177,7 @@ static void lose_daemon(struct rank *rank)
     member_free(member, true);
 }
 
-Test(failures, a_restarted_daemon_fails_old_communicators_and_serves_new)
+Test(failures, a_daemon_that_returns_too_late_fails_old_communicators_and_serves_new)
 {
     job_run_on(4, 4, lose_daemon, &(int){2});
 }
@@ -189,17 +191,17 @@ static void neighbours(struct rank *rank)
 {
     struct member *member = join_all(rank);
     const pid_t *daemons = daemons_share(rank);
-    if (rank->index == 3)
-        daemon_end(daemons[3], SIGKILL);
+    int lock = rank->index == 3 ? daemon_lock_out(daemons[3], 1) : -1;
     CHECK_EQ(FAILURE_CAUSE(error_await(member)), FAILURE_DAEMON_LOST);
     rank_barrier(rank);
+    CHECK(lock < 0 || !close(lock));
     if (rank->index == 2)
         CHECK_EQ(departure_await(member, 1), FAILURE_ABORTED);
     member_free(member, true);
     rank_barrier(rank);
 }
 
-Test(failures, a_restarted_daemon_still_reports_its_own_ranks)
+Test(failures, and_still_reports_its_own_ranks)
 {
     job_run_on(2, 4, neighbours, NULL);
 }

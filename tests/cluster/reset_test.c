@@ -28,7 +28,7 @@ static void reset_once(struct rank *rank)
     /* The new link watches the node as the old one did. */
     rank_barrier(rank);
     if (rank->index == 1)
-        daemon_end(daemons[1], SIGKILL);
+        daemon_lock_out(daemons[1], 1);
     CHECK_EQ(error_await(member), FAILURE_WORD(FAILURE_DAEMON_LOST, 1));
     member_free(member, true);
 }

@@ -31,8 +31,7 @@ struct loss {
 static void lose_daemons(struct rank *rank)
 {
     const struct loss *loss = rank->argument;
-    if (loss->silent)
-        setting_put("FERRY_PEER_TIMEOUT", "3");
+    setting_put("FERRY_PEER_TIMEOUT", "3");
     struct member *member = join_all(rank);
     exchange_check(member, rank->index, rank->count, 0);
     const pid_t *daemons = daemons_share(rank);
@@ -41,7 +40,7 @@ static void lose_daemons(struct rank *rank)
         daemon_stop(daemons[rank->index]);
     rank_barrier(rank);
     if (is_victim && !loss->silent)
-        daemon_end(daemons[rank->index], SIGKILL);
+        daemon_lock_out(daemons[rank->index], rank->index);
     for (int other = 0; !is_victim && other < NODES; other++)
         if (loss->victims >> other & 1)
             CHECK_EQ(remote_await(member, other), REMOTE_DIED);

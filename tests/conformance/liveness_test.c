@@ -28,23 +28,13 @@ static void daemon_kill(pid_t daemon)
     CHECK_EVENTUALLY(!process_alive(daemon), 20);
 }
 
-/* No other daemon starts while this process holds a lock in the place of the first one's. */
-static void daemon_lock_out(pid_t daemon)
-{
-    struct path other = sandbox_path("other.lock");
-    int lock = open(other.text, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-    CHECK(lock >= 0 && !flock(lock, LOCK_EX) && !kill(daemon, SIGSTOP));
-    CHECK(!rename(other.text, sandbox_path("ferryd+host=node0" PROTOCOL_SUFFIX ".lock").text));
-    daemon_kill(daemon);
-}
-
 static void trouble_make(const struct scenario *scenario, pid_t daemon)
 {
     struct rlimit limit;
     if (scenario->trouble == DAEMON_STOPPED) {
         daemon_stop(daemon);
     } else if (scenario->trouble == DAEMON_CANNOT_START) {
-        daemon_lock_out(daemon);
+        daemon_lock_out(daemon, 0);
     } else if (scenario->trouble == DESCRIPTORS_USED_UP) {
         CHECK(!getrlimit(RLIMIT_NOFILE, &limit));
         CHECK(!setrlimit(RLIMIT_NOFILE, &(struct rlimit){0, limit.rlim_max}) && !kill(daemon, SIGKILL));

@@ -350,36 +350,6 @@ Test(post_failure, a_mismatch_is_passed_on_by_ranks_that_abort_at_once)
     nodes_run(4, 4, hasty_abort_check);
 }
 
-static void restart_check(struct rank *rank)
-{
-    struct context world = context_open(rank),
-                   local = context_split(&world, job_node(rank->job, rank->index), 0);
-    pid_t daemon = ferryctl_daemon_pid();
-
-    context_exercise(&world);
-    rank_barrier(rank);
-    if (rank->index == 0) {
-        CHECK(!kill(daemon, SIGKILL));
-        CHECK_EVENTUALLY(!process_alive(daemon), JOB_SECONDS);
-    }
-    rank_barrier(rank);
-    ncclResult_t result = element_sum(&world, ncclInt8);
-    CHECK_REFUSED(outcome_await(&world, result), ncclRemoteError, "daemon");
-    rank_barrier(rank);
-    context_abort(&world);
-    context_exercise(&local);
-    context_close(&local);
-
-    world = context_open(rank);
-    context_exercise(&world);
-    context_close(&world);
-}
-
-Test(post_failure, a_lost_daemon_fails_only_communicators_that_span_nodes)
-{
-    trio_run(restart_check, NULL);
-}
-
 static void lonely_abort_check(struct rank *rank)
 {
     struct context context = context_open(rank);

@@ -34,17 +34,6 @@ Test(restart, communicators_reappear_and_ids_stay_good)
     job_run(3, carry_on, NULL);
 }
 
-/* Ends the daemon, and keeps any other from starting until the returned descriptor is closed. */
-static int outage_begin(void)
-{
-    pid_t daemon = ferryctl_daemon_pid();
-    struct path lock = sandbox_path("ferryd" PROTOCOL_SUFFIX ".lock"), other = sandbox_path("other.lock");
-    int fd = open(other.text, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-    CHECK(fd >= 0 && !flock(fd, LOCK_EX) && !kill(daemon, SIGSTOP) && !rename(other.text, lock.text));
-    daemon_end(daemon, SIGKILL);
-    return fd;
-}
-
 enum { WATCHER, LEFT_BEFORE, DIES, ABORTS, STOPPED, ROLES };
 enum { EVENT_OUTAGE, EVENT_ACTED, EVENT_END };
 
@@ -52,7 +41,7 @@ static void watch(struct rank *rank, struct member *member)
 {
     CHECK_EQ(departure_await(member, LEFT_BEFORE), FAILURE_NONE);
     job_stop(rank->job, STOPPED);
-    int outage = outage_begin();
+    int outage = daemon_lock_out(ferryctl_daemon_pid(), -1);
     job_kill(rank->job, DIES);
     job_post(rank->job, EVENT_OUTAGE);
     job_await(rank->job, EVENT_ACTED, 1);
@@ -99,7 +88,7 @@ static void keep_mappings(struct rank *rank)
         sharer_add(sharer, 1, 1);
         struct region *removed = sharer_add(sharer, 2, 1);
         CHECK_EVENTUALLY(sharer->mapped == 2, SOON);
-        int outage = outage_begin();
+        int outage = daemon_lock_out(ferryctl_daemon_pid(), -1);
         sharer_remove(sharer, removed);
         sharer_try(sharer, 3, 1, "private");
         CHECK(!close(outage));

@@ -182,12 +182,14 @@ static void transfer_land(struct emulated_link *link, const struct net_transfer 
                  rkey_of(&transfer->remote).inode;
     void *remote;
     if (transfer->kind == TRANSFER_VALUE)
-        cpu_write_value(remote_map(link, &transfer->remote, transfer->size), transfer->value, transfer->size);
+        cpu_write_value(remote_map(link, &transfer->remote, transfer->size), transfer->value, transfer->size,
+                        NO_MARK);
     else if (moves && (remote = remote_map(link, &transfer->remote, transfer->size)))
         memcpy(transfer->kind == TRANSFER_READ ? transfer->local : remote,
                transfer->kind == TRANSFER_READ ? remote : transfer->local, transfer->size);
     if (transfer->signal_op && link->state == LINK_READY)
-        cpu_change_word(remote_map(link, &transfer->signal, 8), transfer->signal_op, transfer->signal_value);
+        cpu_change_word(remote_map(link, &transfer->signal, 8), transfer->signal_op, transfer->signal_value,
+                        NO_MARK);
 }
 
 /* When the stage's next transfer is due, or INT64_MAX if it has none. */

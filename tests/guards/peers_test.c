@@ -297,7 +297,7 @@ Test(peers, a_failed_link_ends_an_exchange)
     link_open(0);
     share_send(1, 0);
     requests_settle(impostor.client);
-    close(control);
+    CHECK_EQ(send(control, &(uint32_t){UINT32_MAX}, sizeof(uint32_t), MSG_NOSIGNAL), sizeof(uint32_t));
     const char *text = wire_expect(impostor.client, FERRY__NOTIFICATION__BODY_REFUSAL)->refusal->text;
     CHECK_CONTAINS(text, "rank 0 ");
     CHECK_CONTAINS(text, "cannot be reached");

@@ -182,7 +182,7 @@ static void broken_body(struct rank *rank)
     }
     rank_barrier(rank);
     if (rank->index == 1)
-        daemon_end(ferryctl_daemon_pid(), SIGKILL);
+        daemon_lock_out(ferryctl_daemon_pid(), 1);
     else
         CHECK(writer_settle(&self->writer) && self->writer.page->completed == 1);
     rank_barrier(rank);

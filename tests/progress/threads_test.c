@@ -130,7 +130,7 @@ static void broken_body(struct rank *rank)
         word_await(&self->signals[0], 3);
     rank_barrier(rank);
     if (rank->index == 3)
-        daemon_end(ferryctl_daemon_pid(), SIGKILL);
+        daemon_lock_out(ferryctl_daemon_pid(), 1);
     if (rank->index < 3)
         CHECK(writer_settle(&self->writer) && rma_rank_error(self));
     rank_barrier(rank);

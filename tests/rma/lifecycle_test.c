@@ -259,15 +259,16 @@ Test(lifecycle, a_new_daemon_knows_who_is_gone)
     run_local(3, restart_alone_body, NULL);
 }
 
-/* Rank 0 has nothing in flight when rank 1's daemon dies, and must still be told. */
+/* Rank 0 has nothing in flight when rank 1's daemon is gone for good, and must still be told. */
 static void restart_across_body(struct rank *rank)
 {
+    setting_put("FERRY_PEER_TIMEOUT", "2");
     struct rma_rank *self = rma_rank_open(rank);
     writer_post(&self->writer, signal_of(!rank->index, 0));
     CHECK_EQ(writer_settle(&self->writer), 0);
     rank_barrier(rank);
     if (rank->index == 1)
-        daemon_end(ferryctl_daemon_pid(), SIGKILL);
+        daemon_lock_out(ferryctl_daemon_pid(), 1);
     CHECK_EVENTUALLY(rma_rank_error(self), SOON);
     CHECK_EQ(FAILURE_RANK(rma_rank_error(self)), 1);
     writer_post(&self->writer, get_of(!rank->index, 0, 0, 8));

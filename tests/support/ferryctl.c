@@ -1,12 +1,16 @@
 /* Runs ferryctl and parses its JSON, and stops the daemon that it finds. */
 #include "tests/support/ferryctl.h"
 
+#include "ipc/version.h"
 #include "tests/support/clock.h"
 #include "tests/support/process.h"
 #include "tests/support/sandbox.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
+#include <stdio.h>
+#include <sys/file.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -44,6 +48,34 @@ pid_t ferryctl_daemon_pid(void)
     pid_t pid = (pid_t)json_member_integer(status, "pid");
     json_decref(status);
     return pid;
+}
+
+static bool daemon_answers(void)
+{
+    struct command command = ferryctl("status");
+    bool answers = command.status == 0;
+    command_free(&command);
+    return answers;
+}
+
+pid_t ferryctl_daemon_await(void)
+{
+    CHECK_EVENTUALLY(daemon_answers(), 30);
+    return ferryctl_daemon_pid();
+}
+
+/* The new lock takes the place of the daemon's own while that is stopped, so that it cannot restore it. */
+int daemon_lock_out(pid_t daemon, int node)
+{
+    char name[64] = "ferryd" PROTOCOL_SUFFIX ".lock", other[80];
+    if (node >= 0)
+        snprintf(name, sizeof name, "ferryd+host=node%d" PROTOCOL_SUFFIX ".lock", node);
+    snprintf(other, sizeof other, "%s.other", name);
+    int lock = open(sandbox_path(other).text, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    CHECK(lock >= 0 && !flock(lock, LOCK_EX) && daemon > 1 && !kill(daemon, SIGSTOP));
+    CHECK(!rename(sandbox_path(other).text, sandbox_path(name).text) && !kill(daemon, SIGKILL));
+    CHECK_EVENTUALLY(!process_alive(daemon), 30);
+    return lock;
 }
 
 void daemon_stop(pid_t daemon)

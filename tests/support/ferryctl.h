@@ -17,6 +17,15 @@ json_t *ferryctl_parse(const char *const words[]);
 
 pid_t ferryctl_daemon_pid(void);
 
+/* The same, once a daemon answers after a restart. */
+pid_t ferryctl_daemon_await(void);
+
+/*
+ * Kills the daemon of an emulated node, or with -1 of the machine. No other starts there until the returned
+ * descriptor is closed.
+ */
+int daemon_lock_out(pid_t daemon, int node);
+
 /* Stops a daemon. Unlike a rank, it would outlive a failed test in that state, so a guard continues it then.
  */
 void daemon_stop(pid_t daemon);

@@ -1,4 +1,4 @@
-/* `ferryctl drain`: waits until no communicator is left that a daemon restart could fail. */
+/* `ferryctl drain`: waits until no communicator is left that needs the daemon to run. */
 #include <poll.h>
 #include <string.h>
 #include <unistd.h>

@@ -245,6 +245,7 @@ static struct net_iface *fabric_iface_open(const struct nic_request *request, ch
 
 const struct transport transport_libfabric = {
     .info = &transport_infos[TRANSPORT_LIBFABRIC],
+    .marks = true,
     .nics = fabric_nics,
     .iface_open = fabric_iface_open,
     .iface_close = fabric_iface_close,

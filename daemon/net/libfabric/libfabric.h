@@ -43,6 +43,7 @@ struct fabric_record {
     uint32_t size;
     uint64_t export_id, offset;
     uint64_t signal_export_id, signal_offset, signal_value;
+    uint64_t mark_offset, mark_value;
 };
 
 /* The contents of a region's packed_rkey. */
@@ -53,7 +54,7 @@ struct fabric_rkey {
     uint8_t reserved[5];
 };
 
-static_assert(sizeof(struct fabric_record) == 48, "the layout is shared between releases");
+static_assert(sizeof(struct fabric_record) == 64, "the layout is shared between releases");
 static_assert(sizeof(struct fabric_rkey) <= PACKED_RKEY_BYTES, "it must fit");
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "messages and keys are little-endian");
 

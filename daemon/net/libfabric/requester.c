@@ -178,7 +178,9 @@ static bool record_append(char *message, size_t *size, const struct net_transfer
                                    .offset = transfer->remote.offset,
                                    .signal_export_id = transfer->signal.export_id,
                                    .signal_offset = transfer->signal.offset,
-                                   .signal_value = transfer->signal_value};
+                                   .signal_value = transfer->signal_value,
+                                   .mark_offset = transfer->mark.offset,
+                                   .mark_value = transfer->mark_value};
     size_t padded = roundup(record.size, 8);
     if (!record.size && !record.signal_op)
         return true;

@@ -28,6 +28,7 @@ static void local_post(struct net_link *link, struct net_transfer *transfer)
 
 const struct transport transport_local = {
     .info = &transport_infos[TRANSPORT_LOCAL],
+    .marks = true,
     .iface_open = local_iface_open,
     .iface_close = local_iface_close,
     .post = local_post,

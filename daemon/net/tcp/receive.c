@@ -59,7 +59,9 @@ static const char *frame_begin(struct tcp_link *link)
         bytes = read->transfer->local;
     } else if (frame->op == FRAME_VALUE) {
         void *word = link->net->events->access(link->net, frame->export_id, frame->offset, frame->size, NULL);
-        if (!cpu_write_value(word, frame->value, frame->size))
+        if (!cpu_write_value(word, frame->value, frame->size,
+                             CPU_MARK(link->net, frame->export_id, frame->mark_offset,
+                                      frame->signal_op ? 0 : frame->mark_value)))
             return "a value for a word that was not exported to it";
     } else if (frame->size) {
         bytes =
@@ -84,9 +86,11 @@ static const char *frame_end(struct tcp_link *link)
         tcp_read_done(link);
         return NULL;
     }
-    if (frame->signal_op && !cpu_change_word(link->net->events->access(link->net, frame->signal_export_id,
-                                                                       frame->signal_offset, 8, NULL),
-                                             frame->signal_op, frame->signal_value))
+    if (frame->signal_op &&
+        !cpu_change_word(
+            link->net->events->access(link->net, frame->signal_export_id, frame->signal_offset, 8, NULL),
+            frame->signal_op, frame->signal_value,
+            CPU_MARK(link->net, frame->signal_export_id, frame->mark_offset, frame->mark_value)))
         return "a signal for a word that was not exported to it";
     link->recent_losses = 0;
     if (link->landed++ == link->landed_acked)

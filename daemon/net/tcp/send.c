@@ -60,7 +60,9 @@ static void transfer_pack(struct tcp_link *link, struct net_transfer *transfer)
                               .signal_export_id = transfer->signal.export_id,
                               .signal_offset = transfer->signal.offset,
                               .signal_value = transfer->signal_value,
-                              .value = transfer->kind == TRANSFER_VALUE ? transfer->value : 0};
+                              .value = transfer->kind == TRANSFER_VALUE ? transfer->value : 0,
+                              .mark_offset = transfer->mark.offset,
+                              .mark_value = transfer->mark_value};
     tx_add(link, frame, frame.op == FRAME_WRITE ? transfer->local : NULL)->transfer = transfer;
     link->reads_out += frame.op == FRAME_READ;
 }

@@ -353,6 +353,7 @@ static void tcp_link_close(struct net_link *net)
 
 const struct transport transport_tcp = {
     .info = &transport_infos[TRANSPORT_TCP],
+    .marks = true,
     .nics = tcp_nics,
     .iface_open = tcp_iface_open,
     .iface_close = tcp_iface_close,

@@ -30,9 +30,10 @@ struct tcp_frame {
     uint64_t export_id, offset;
     uint64_t signal_export_id, signal_offset, signal_value;
     uint64_t value;
+    uint64_t mark_offset, mark_value;
 };
 
-static_assert(sizeof(struct tcp_frame) == 64, "the layout is shared between releases");
+static_assert(sizeof(struct tcp_frame) == 80, "the layout is shared between releases");
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames are little-endian");
 
 /* An outgoing frame, kept until it is acknowledged. */

@@ -1,0 +1,137 @@
+/*
+ * Decides which WQEs a queue repeats after it has lost a link or its daemon, from its peers' ledgers
+ * (ipc/ledger.h). tests/model/resume.pml models this.
+ *
+ * A peer is asked over a link that has replaced the old one at both ends, or over one on which this queue has
+ * nothing in flight. So nothing from before can land after the answer.
+ */
+#include <errno.h>
+#include <sys/param.h>
+
+#include "daemon/rma/queue.h"
+#include "ipc/status_detail.h"
+
+enum { RETRY_MS = 1 };
+
+void replay_start(struct rma_queue *queue, uint64_t end)
+{
+    links_lock(queue->endpoint->rma);
+    queue->replay = (struct replay){.end = MIN(MAX(end, queue->replay.end), queue->completed + QUEUE_SLOTS)};
+    links_unlock(queue->endpoint->rma);
+    queue->taken = queue->completed;
+}
+
+/* The target's side. */
+
+/* A rank that has left still has one while its buffered sends are held. */
+static const struct rma_memory *ledger_find(const struct rma_endpoint *endpoint)
+{
+    const struct rma_memory *buffered = table_find(&endpoint->keys, KEY_BUFFERED);
+    return buffered ? buffered->ledger : table_find(&endpoint->keys, KEY_LEDGER);
+}
+
+const char *replay_on_query(struct rma_link *link, const Ferry__MarkQuery *query)
+{
+    const struct rma_comm *rma = link->rma;
+    if (query->rank >= rma->ranks || rma->node_of[query->rank] != rma->node)
+        return "a query for a rank of another node";
+    const struct rma_endpoint *endpoint = table_find(&rma->endpoints, query->rank);
+    const uint64_t *mark = endpoint ? ledger_word(ledger_find(endpoint), query->offset) : NULL;
+    Ferry__MarkReply reply = FERRY__MARK_REPLY__INIT;
+    reply.id = query->id;
+    if (!endpoint || (endpoint->status ? endpoint->resuming : !mark) || bounce_has_cancelled(endpoint))
+        reply.state = FERRY__MARK_REPLY__STATE__EARLY;
+    else if (mark)
+        reply.mark = __atomic_load_n(mark, __ATOMIC_ACQUIRE);
+    else if (endpoint->keys.count)
+        reply.state = FERRY__MARK_REPLY__STATE__UNKNOWN;
+    link_send(link, LINK_MESSAGE(MARK_REPLY, mark_reply, &reply));
+    return NULL;
+}
+
+/* The initiator's side. */
+
+void replay_on_reply(const struct rma_link *link, const Ferry__MarkReply *reply)
+{
+    struct rma_queue *queue;
+    TAILQ_FOREACH (queue, &link->rma->queues, entry) {
+        struct mark_query *query = &queue->replay.query;
+        if (query->link != link || query->id != reply->id)
+            continue;
+        query->answered = monotonic_ms();
+        query->state = reply->state;
+        query->mark = reply->mark;
+        nic_notify(queue->endpoint->nic, NEWS_ANY);
+    }
+}
+
+static void query_send(struct rma_queue *queue)
+{
+    struct rma_comm *rma = queue->endpoint->rma;
+    Ferry__MarkQuery query = FERRY__MARK_QUERY__INIT;
+    query.id = ++rma->serials;
+    query.rank = queue->wqe.peer;
+    query.offset = ledger_offset(rma->ranks, queue->endpoint->rank, queue->number);
+    queue->replay.query = (struct mark_query){.id = query.id, .link = queue->link, .rank = query.rank};
+    link_send(queue->link, LINK_MESSAGE(MARK_QUERY, mark_query, &query));
+}
+
+/* Returns false until the peer has answered. A question whose peer has left since is never answered. */
+static bool answer_take(struct rma_queue *queue, struct mark_query *answer)
+{
+    struct mark_query *query = &queue->replay.query;
+    links_lock(queue->endpoint->rma);
+    bool is_asked = query->id && query->rank == queue->wqe.peer;
+    bool is_early = query->state == FERRY__MARK_REPLY__STATE__EARLY;
+    bool has_answer = is_asked && query->answered && !is_early;
+    *answer = *query;
+    if (has_answer)
+        *query = (struct mark_query){0};
+    else if (!is_asked || (is_early && monotonic_ms() - query->answered >= RETRY_MS))
+        query_send(queue);
+    links_unlock(queue->endpoint->rma);
+    return has_answer;
+}
+
+/* Settles the rest of the replay for the current WQE's peer. Returns false if a signal was interrupted. */
+static bool mark_apply(struct rma_queue *queue, uint64_t mark)
+{
+    struct replay *replay = &queue->replay;
+    uint64_t first = queue->taken - 1, steps = mark - (mark_of(queue->origin, first) - 1);
+    bool is_recent = steps < 2 * (replay->end - first);
+    if (is_recent && steps % 2 == 0)
+        return false;
+    for (uint64_t ticket = first; ticket < replay->end; ticket++) {
+        uint32_t slot = ticket % QUEUE_SLOTS;
+        if (__atomic_load_n(&queue->page->slots[slot].peer, __ATOMIC_RELAXED) != queue->wqe.peer)
+            continue;
+        setbit(replay->known, slot);
+        if (is_recent && ticket - first <= steps / 2)
+            setbit(replay->landed, slot);
+    }
+    return true;
+}
+
+void replay_fail(struct rma_queue *queue, uint32_t rank)
+{
+    if (queue->endpoint->status)
+        status_detail_write(queue->endpoint->status,
+                            "a daemon or a link was lost, and it is not known whether a signal had landed");
+    queue_fail(queue, ECONNRESET, FAILURE_WORD(FAILURE_UNREACHABLE, rank));
+}
+
+enum peer_action replay_action(struct rma_queue *queue)
+{
+    uint32_t slot = (queue->taken - 1) % QUEUE_SLOTS;
+    struct mark_query answer;
+    if (!isset(queue->replay.known, slot)) {
+        if (!answer_take(queue, &answer))
+            return ACTION_WAIT;
+        if (!queue->link->transport->marks || answer.state != FERRY__MARK_REPLY__STATE__KNOWN ||
+            !mark_apply(queue, answer.mark)) {
+            replay_fail(queue, queue->wqe.peer);
+            return ACTION_FAIL;
+        }
+    }
+    return isset(queue->replay.landed, slot) ? ACTION_DROP : ACTION_SEND;
+}

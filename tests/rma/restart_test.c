@@ -1,0 +1,217 @@
+/* Daemons that are killed under queues with work in flight. */
+#include "ipc/ledger.h"
+#include "ipc/status_detail.h"
+#include "libclient/rpc/network_state.h"
+#include "tests/rma/rma_rank.h"
+#include "tests/support/brief.h"
+#include "tests/support/random.h"
+
+#include <errno.h>
+#include <stdatomic.h>
+
+TestSuite(restart, .timeout = TEST_SECONDS);
+
+static const char unknown[] = "it is not known whether a signal had landed";
+
+static void signal_check(struct rma_rank *self, uint64_t round)
+{
+    writer_post(&self->writer, signal_of(!self->rank->index, 0));
+    CHECK_EQ(writer_settle(&self->writer), 0);
+    rank_barrier(self->rank);
+    CHECK_EQ(self->signals[0], round);
+    rank_barrier(self->rank);
+}
+
+static void once_body(struct rank *rank)
+{
+    struct rma_rank *self = rma_rank_open(rank);
+    stderr_capture();
+    signal_check(self, 1);
+    if (rank->index == 1)
+        daemon_end(ferryctl_daemon_pid(), SIGKILL);
+    signal_check(self, 2);
+    CHECK_EVENTUALLY(stderr_count("had its daemon restarted. The job goes on"), SOON);
+    clock_sleep(0.2);
+    CHECK_EQ(stderr_count("WARN"), 1);
+    rma_rank_finish(self);
+}
+
+TEST_ACROSS(restart, gives_one_warning_and_no_error, 2, once_body)
+
+enum { SIZE = 4096, SET_WORD = 1, VALUE_WORD = 2, FLUSH_WORD = 3 };
+
+/* Four WQEs that must not be repeated, and a put after the last signal, which may be. */
+static void five_post(struct rma_rank *self)
+{
+    struct wqe set = signalling(put_of(1, 0, 0, SIZE), SET_WORD), value = put_of(1, 7, VALUE_WORD * 8ul, 8);
+    set.flags = WQE_SET_SIGNAL;
+    value.op = WQE_PUT_VALUE;
+    value.remote_key = KEY_ARENA;
+    writer_post(&self->writer, put_of(1, 0, SIZE, SIZE));
+    writer_post(&self->writer, set);
+    writer_post(&self->writer, signal_of(1, 0));
+    writer_post(&self->writer, value);
+    writer_post(&self->writer, put_of(1, 0, 2ul * SIZE, SIZE));
+    CHECK_EQ(writer_settle(&self->writer), 0);
+}
+
+/* As if the daemon had been killed before it heard that any WQE had landed. */
+static void daemon_kill_early(struct rma_rank *self)
+{
+    pid_t daemon = ferryctl_daemon_pid();
+    daemon_stop(daemon);
+    self->writer.page->completed = 0;
+    daemon_end(daemon, SIGKILL);
+}
+
+static void unheard_body(struct rank *rank)
+{
+    struct rma_rank *self = rma_rank_open(rank);
+    bool is_cut_short = rank->argument;
+    struct area area;
+    area_make(&area, MEMORY_HOST, 65536, 1);
+    area_add(self, &area, KEY_DATA);
+    bytes_fill(area.bytes, SIZE, 1);
+    stderr_capture();
+    rank_barrier(rank);
+    if (rank->index == 0)
+        five_post(self);
+    rank_barrier(rank);
+    if (rank->index == 1) {
+        memset(area.bytes, POISON, area.size);
+        self->signals[SET_WORD] = self->signals[VALUE_WORD] = 0;
+        self->member->network->ledger[ledger_offset(2, 0, 0) / 8] -= is_cut_short;
+    }
+    rank_barrier(rank);
+    if (rank->index == 0) {
+        daemon_kill_early(self);
+        CHECK_EQ(writer_settle(&self->writer), is_cut_short ? ECONNRESET : 0);
+        if (is_cut_short)
+            CHECK_FAILS(queue_report(self->writer.queue), ncclRemoteError, unknown);
+    }
+    rank_barrier(rank);
+    if (rank->index == 1) {
+        poison_check(area.bytes, 2ul * SIZE);
+        CHECK(self->signals[0] == 1 && !self->signals[SET_WORD] && !self->signals[VALUE_WORD]);
+        if (!is_cut_short)
+            bytes_check(area.bytes + 2ul * SIZE, SIZE, 1);
+    }
+    CHECK_EVENTUALLY(!rma_rank_error(self) == !is_cut_short, SOON);
+    rank_barrier(rank);
+    rma_rank_close(self, is_cut_short);
+    area_free(&area);
+}
+
+Test(restart, repeats_only_what_follows_the_last_signal_tcp)
+{
+    run_tcp(2, unheard_body, NULL);
+}
+
+Test(restart, repeats_only_what_follows_the_last_signal_local)
+{
+    run_local(2, unheard_body, NULL);
+}
+
+Test(restart, within_a_signal_fails_with_the_cause)
+{
+    run_tcp(2, unheard_body, "cut short");
+}
+
+static void flush_body(struct rank *rank)
+{
+    struct rma_rank *self = rma_rank_open(rank);
+    struct wqe flush = signal_of(0, FLUSH_WORD);
+    flush.op = WQE_FLUSH;
+    writer_post(&self->writer, signal_of(0, 0));
+    writer_post(&self->writer, flush);
+    CHECK_EQ(writer_settle(&self->writer), 0);
+    daemon_kill_early(self);
+    writer_post(&self->writer, flush);
+    CHECK_EQ(writer_settle(&self->writer), 0);
+    CHECK(self->signals[0] == 1 && self->signals[FLUSH_WORD] == 2);
+    rma_rank_finish(self);
+}
+
+Test(restart, repeats_no_flush)
+{
+    run_local(1, flush_body, NULL);
+}
+
+enum { PUTS = 24, BYTES = 200000, SOURCES = 4, TARGET = SOURCES * BYTES, FETCHED = TARGET + BYTES };
+
+/* Puts that overwrite each other, gets, and an add with each put. Some adds go through bounce buffers. */
+static void round_post(struct rma_rank *self, int peer, struct random *random)
+{
+    for (uint64_t put = 0; put < PUTS; put++) {
+        uint64_t size = put == PUTS - 1 ? BYTES : random_size(random, 1, BYTES);
+        struct wqe add = signal_of(peer, (int)put);
+        add.signal_key = KEY_OTHER;
+        if (put % 8 == 4)
+            writer_post(&self->writer, get_of(peer, put / 8 % SOURCES * BYTES, FETCHED, BYTES));
+        if (put % 4 == 1)
+            writer_post(&self->writer, add);
+        writer_post(&self->writer, signalling(put_of(peer, put % SOURCES * BYTES, TARGET, size), 0));
+        writer_post(&self->writer, signal_of((peer + 1) % self->rank->count, 1));
+    }
+}
+
+/* A kill that comes within a signal, which is rare, ends the job with that cause. */
+static bool job_has_failed(struct rma_rank *self)
+{
+    atomic_bool *is_explained = job_shared(self->rank->job), *has_failed = is_explained + 1;
+    if (strstr(status_detail(member_status(self->member)), unknown))
+        *is_explained = true;
+    if (rma_rank_error(self))
+        *has_failed = true;
+    rank_barrier(self->rank);
+    CHECKF(*is_explained || !*has_failed, "the error word is %#lx", rma_rank_error(self));
+    return *has_failed;
+}
+
+/* In each round some daemons are killed, and in every fourth all. A queue also serves a third rank. */
+static void storm_body(struct rank *rank)
+{
+    struct rma_rank *self = rma_rank_open(rank);
+    struct random random = random_open((uint64_t)rank->index);
+    struct area area, bounced;
+    unsigned peer = (unsigned)(rank->index + 1) % 3, source = (unsigned)(rank->index + 2) % 3;
+    area_make(&area, MEMORY_HOST, 2ul * MIB, 1);
+    area_make(&bounced, MEMORY_BOUNCED, PUTS * 8ul, 1);
+    area_add(self, &area, KEY_DATA);
+    area_add(self, &bounced, KEY_OTHER);
+    memset(bounced.bytes, 0, bounced.size);
+    stderr_capture();
+    for (unsigned round = 1; round <= (unsigned)rounds_of(12); round++) {
+        for (unsigned each = 0; each < SOURCES; each++)
+            bytes_fill(area.bytes + (size_t)each * BYTES, BYTES, round + each + 100 * (unsigned)rank->index);
+        bool kills = round % 4 == (unsigned)rank->index + 1 || (round % 4 == 0 && job_spans_nodes(rank->job));
+        pid_t daemon = kills ? ferryctl_daemon_pid() : 0;
+        rank_barrier(rank);
+        round_post(self, (int)peer, &random);
+        clock_sleep((double)random_below(&random, 3000) / 1e6);
+        if (kills)
+            daemon_end(daemon, SIGKILL);
+        CHECK_EVENTUALLY(__atomic_load_n(&self->signals[0], __ATOMIC_ACQUIRE) >= (uint64_t)round * PUTS ||
+                             rma_rank_error(self),
+                         SOON);
+        if (!rma_rank_error(self)) {
+            bytes_check(area.bytes + TARGET, BYTES, round + (PUTS - 1) % SOURCES + 100 * source);
+            memset(area.bytes + TARGET, POISON, BYTES);
+        }
+        CHECK_EVENTUALLY(self->writer.page->completed == self->writer.tickets || rma_rank_error(self), SOON);
+        if (job_has_failed(self))
+            break;
+        poison_check(area.bytes + TARGET, BYTES);
+        bytes_check(area.bytes + FETCHED, BYTES, round + (PUTS - 1) / 8 % SOURCES + 100 * peer);
+        CHECK(self->signals[0] == (uint64_t)round * PUTS && self->signals[1] == (uint64_t)round * PUTS);
+        for (unsigned put = 0; put < PUTS; put++)
+            CHECK_EQ(((const uint64_t *)bounced.bytes)[put], put % 4 == 1 ? round : 0);
+        ferryctl_daemon_await();
+        rank_barrier(rank);
+    }
+    rma_rank_close(self, rma_rank_error(self));
+    area_free(&area);
+    area_free(&bounced);
+}
+
+TEST_EVERYWHERE(restart, again_and_again_loses_no_put_and_repeats_nothing, 3, storm_body)
