@@ -83,14 +83,6 @@ static struct leftover daemon_inspect(int clients, bool restarted, pid_t *daemon
     return leftover;
 }
 
-static bool daemon_answers(void)
-{
-    struct command command = ferryctl("status");
-    bool answers = command.status == 0;
-    command_free(&command);
-    return answers;
-}
-
 /* A rank that has made an id starts another daemon when its own is killed. */
 static void node_audit(int node, int clients, pid_t original)
 {
@@ -99,7 +91,7 @@ static void node_audit(int node, int clients, pid_t original)
 
     node_enter(node);
     if (!original)
-        CHECK_EVENTUALLY(daemon_answers(), AUDIT_SECONDS);
+        ferryctl_daemon_await();
     for (double pause = 0.005;; pause *= pause < 0.5 ? 2 : 1) {
         struct leftover leftover = daemon_inspect(clients, !original, &daemon);
         if (!*leftover.text)
@@ -120,11 +112,11 @@ static void nodes_audit(struct job *job, const struct script *script, bool deser
             clients += script->node_of[rank] == node && rank_survives(script, rank);
             resident = script->node_of[rank] == node ? rank : resident;
         }
-        bool killed = script->fault == FAULT_DAEMON && script->node_of[script->victim] == node;
+        bool killed = script_kills_daemon(script, node);
         bool retires = script->trouble == TROUBLE_CLEAN_UP || script->trouble == TROUBLE_SIGNALS;
         if (retires && deserted && clients)
             CHECK_EVENTUALLY(!process_alive(shared->rank_states[resident].daemon), 5);
-        else if (retires && !clients)
+        else if ((retires || killed) && !clients)
             continue;
         else if (job_is_here(job, resident) && (clients || !deserted))
             node_audit(node, deserted ? 0 : clients, killed ? 0 : shared->rank_states[resident].daemon);

@@ -68,6 +68,9 @@ void campaign_rank_abort(struct campaign_rank *self, enum comm_role role);
 /* Fails unless the fault allows the current step to end with this error, and with the last error's words. */
 void error_judge(struct campaign_rank *self, ncclResult_t result);
 
+/* For a call that has succeeded. */
+void pause_note(struct campaign_rank *self);
+
 /* Fills the buffers of an operation that has failed, which are the application's again. */
 void poison_spread(struct campaign_rank *self, struct trial *trial);
 void poison_check(struct campaign_rank *self);

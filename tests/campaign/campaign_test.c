@@ -17,7 +17,7 @@ TestSuite(campaign, .timeout = 24 * 3600);
 enum { GUEST_SLOWNESS = 40 };
 
 struct seeds {
-    uint64_t first;
+    uint64_t first, step;
     size_t count;
 };
 
@@ -26,10 +26,11 @@ static struct seeds seeds_read(const char *otherwise)
     const char *given = getenv("CAMPAIGN_SEEDS"), *text = given ? given : otherwise;
     char *end;
     uint64_t first = strtoull(text, &end, 10), last = *end == '-' ? strtoull(end + 1, &end, 10) : first;
+    uint64_t step = *end == '/' ? strtoull(end + 1, &end, 10) : 1;
 
-    CHECKF(end != text && !*end && first <= last && last < 1ull << 32,
-           "CAMPAIGN_SEEDS is \"%s\", not a seed such as 17 or a range such as 1-1000", text);
-    return (struct seeds){first, last - first + 1};
+    CHECKF(end != text && !*end && step && first <= last && last < 1ull << 32,
+           "CAMPAIGN_SEEDS is \"%s\", not a seed such as 17 or a range such as 1-1000 or 3-998/5", text);
+    return (struct seeds){first, step, (last - first) / step + 1};
 }
 
 static long jobs_read(void)
@@ -70,7 +71,7 @@ static void seeds_run(struct seeds seeds, struct outcome *outcomes, bool cuts)
     long running = 0, jobs = jobs_read();
 
     for (size_t index = 0; index < seeds.count; index++) {
-        current = script_draw(seeds.first + index, 0);
+        current = script_draw(seeds.first + index * seeds.step, 0);
         outcomes[index].seed = current.seed;
         outcomes[index].fault = current.fault;
         outcomes[index].trouble = current.trouble;
@@ -106,7 +107,7 @@ Test(campaign, survives_its_seeds)
     fprintf(stderr, "%zu runs were clean, %zu failed and %zu were skipped.\n", counts[OUTCOME_CLEAN],
             counts[OUTCOME_FAILED], counts[OUTCOME_SKIPPED]);
     CHECKF(!counts[OUTCOME_FAILED], "%zu runs failed", counts[OUTCOME_FAILED]);
-    CHECKF(prompt, "most aborts, or most errors after a fault other than a cut, took over 1 s");
+    CHECKF(prompt, "most aborts, pauses for a daemon, or errors after a rank's fault took over 1 s");
     SKIP_IF(counts[OUTCOME_SKIPPED], "the other runs were clean, but cutting links takes root and iproute2");
 }
 
@@ -116,7 +117,7 @@ Test(campaign, and_over_rdma_between_guests)
     SKIP_IF(machine_count() < 2 || !nodes_use_rdma(), "it needs the NICs of two guests: see tests/vm/verbs");
     struct seeds seeds = seeds_read("90");
 
-    for (uint64_t seed = seeds.first; seed < seeds.first + seeds.count; seed++) {
+    for (uint64_t seed = seeds.first; seed < seeds.first + seeds.count * seeds.step; seed += seeds.step) {
         struct script script = script_draw(seed, 2);
         struct findings findings;
         script.delay *= GUEST_SLOWNESS;

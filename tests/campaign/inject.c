@@ -11,8 +11,23 @@
 static struct campaign_rank *victim;
 static timer_t timer;
 
+/* Ranks of a node name the same daemon, which may be gone by the second. */
+static void daemons_kill(const struct campaign_rank *self)
+{
+    const struct script *script = self->script;
+    unsigned done = 0;
+
+    for (int rank = 0; rank < script->ranks; rank++) {
+        int node = script->node_of[rank];
+        if (script_kills_daemon(script, node) && !(done >> node & 1))
+            CHECK(!kill(self->shared->rank_states[rank].daemon, SIGKILL));
+        done |= 1u << node;
+    }
+}
+
 static void fault_bring(struct campaign_rank *self)
 {
+    daemons_kill(self);
     switch (self->script->fault) {
     case FAULT_KILL:
         CHECK(self->script->trouble != TROUBLE_STOP || !kill(self->rank_state->daemon, SIGSTOP));
@@ -29,7 +44,6 @@ static void fault_bring(struct campaign_rank *self)
         sem_post(&self->alarm);
         break;
     case FAULT_DAEMON:
-        CHECK(!kill(self->rank_state->daemon, SIGKILL));
         break;
     default:
         wiring_cut(self->wiring);

@@ -6,7 +6,7 @@ static bool rank_stays(const struct campaign_rank *self, int rank, int beside)
 {
     const struct script *script = self->script;
     int lost = script->node_of[script->victim];
-    bool splits = script->fault == FAULT_DAEMON || script->fault == FAULT_CUT;
+    bool splits = script->fault == FAULT_CUT;
 
     return rank_survives(script, rank) && self->shared->rank_states[rank].can_shrink &&
            (!splits || (script->node_of[rank] == lost) == (script->node_of[beside] == lost));

@@ -29,7 +29,7 @@ static double seconds_draw(struct random *random, double low, double high)
 /* Every node gets a rank, and they are dealt in any order. */
 static void layout_draw(struct script *script, struct random *random, int nodes)
 {
-    int least = script->fault == FAULT_CUT ? 2 : 1;
+    int least = script->fault == FAULT_CUT || (script->fault == FAULT_DAEMON && draw(random, 2)) ? 2 : 1;
 
     script->nodes = nodes ? nodes : least + draw(random, MOST_NODES + 1 - least);
     script->ranks = (int)random_between(random, script->nodes > 2 ? 3 : 2, nodes ? 4 : MOST_RANKS);
@@ -129,8 +129,12 @@ static void lags_draw(struct script *script, struct random *random)
 
 static enum trouble trouble_choose(const struct script *script, int nodes)
 {
-    bool spares_daemons = script->fault != FAULT_DAEMON && script->fault != FAULT_CUT;
-    return nodes || !spares_daemons ? TROUBLE_NONE : script->seed / FAULTS % TROUBLES;
+    enum trouble trouble =
+        nodes || script->fault == FAULT_CUT ? TROUBLE_NONE : script->seed / FAULTS % TROUBLES;
+
+    if (script->fault == FAULT_DAEMON)
+        return trouble % 2 ? TROUBLE_KILL : TROUBLE_NONE;
+    return trouble == TROUBLE_KILL && script->fault != FAULT_KILL ? TROUBLE_NONE : trouble;
 }
 
 /* Any five seeds in a row have every fault. */
@@ -164,7 +168,7 @@ struct script script_draw(uint64_t seed, int nodes)
 struct script_name script_name(const struct script *script)
 {
     static const char *const troubles[TROUBLES] = {"", ", daemon stopped", ", folder removed",
-                                                   ", daemons signalled"};
+                                                   ", daemons signalled", ", daemons killed"};
     static const char *const recoveries[RECOVERIES] = {"restart", "shrink", "shrink with abort",
                                                        "revoke and shrink", "shrink and grow"};
     char layout[MOST_RANKS + 1] = "";

@@ -16,8 +16,11 @@ enum { MOST_RANKS = 6, MOST_NODES = 3, MOST_STEPS = 32, MOST_BLOCK_BYTES = 512 <
 
 enum fault { FAULT_KILL, FAULT_STOP, FAULT_ABORT, FAULT_DAEMON, FAULT_CUT, FAULTS };
 
-/* What also happens to the daemons, at the fault. It must change nothing for the ranks. */
-enum trouble { TROUBLE_NONE, TROUBLE_STOP, TROUBLE_CLEAN_UP, TROUBLE_SIGNALS, TROUBLES };
+/*
+ * What also happens to the daemons, at the fault. It must change nothing for the ranks, though an error may
+ * name a daemon that was killed with its rank. With FAULT_DAEMON, TROUBLE_KILL kills those of all nodes.
+ */
+enum trouble { TROUBLE_NONE, TROUBLE_STOP, TROUBLE_CLEAN_UP, TROUBLE_SIGNALS, TROUBLE_KILL, TROUBLES };
 
 /* No script aims at the last. */
 enum phase { PHASE_INIT, PHASE_SPLIT, PHASE_REGISTER, PHASE_OPERATE, PHASE_TEAR_DOWN, PHASE_BETWEEN, PHASES };
@@ -87,6 +90,13 @@ struct script script_draw(uint64_t seed, int nodes);
 static inline bool script_suspends(const struct script *script)
 {
     return script->fault == FAULT_STOP && script->trouble == TROUBLE_STOP;
+}
+
+static inline bool script_kills_daemon(const struct script *script, int node)
+{
+    bool is_victims = node == script->node_of[script->victim];
+    return script->fault == FAULT_DAEMON ? is_victims || script->trouble == TROUBLE_KILL
+                                         : is_victims && script->trouble == TROUBLE_KILL;
 }
 
 enum phase step_phase(const struct step *step);

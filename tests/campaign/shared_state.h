@@ -19,6 +19,7 @@ enum {
 struct findings {
     _Atomic enum phase phase;  /* of the victim's call when the fault came */
     double errors[MOST_RANKS]; /* from the fault, or from the call if that was later */
+    double pauses[MOST_RANKS]; /* the same for the longest call that succeeded */
     double aborts[MOST_RANKS];
     atomic_int results;    /* that were reported as success, and checked */
     atomic_int poisonings; /* of the buffers of a failed operation */
@@ -30,6 +31,7 @@ struct rank_state {
     atomic_int pid, daemon;
     atomic_int quit_step;   /* plus one: the step at which it gave up, or was killed */
     atomic_bool leaving;    /* it has begun to abort, revoke or destroy after the fault */
+    atomic_bool destroys;   /* it has come to a step that does */
     atomic_bool can_shrink; /* set before EVENT_SETTLED */
 };
 

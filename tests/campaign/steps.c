@@ -59,6 +59,7 @@ static ncclResult_t window_call(struct campaign_rank *self, ncclComm_t comm)
 
 static ncclResult_t destroy_call(struct campaign_rank *self, enum comm_role role)
 {
+    self->rank_state->destroys = true;
     self->is_open = self->is_open && role != WORLD;
     return ncclCommDestroy(__atomic_load_n(&self->comms[role], __ATOMIC_RELAXED));
 }
@@ -134,6 +135,8 @@ static bool step_take(struct campaign_rank *self, const struct step *step)
         __atomic_store_n(&self->comms[step->role], NULL, __ATOMIC_RELAXED);
     if (result)
         error_judge(self, result);
+    else
+        pause_note(self);
     if (trial && result) {
         self->world_has_failed = step->role == WORLD;
         poison_spread(self, trial);

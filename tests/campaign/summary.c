@@ -36,32 +36,46 @@ static int samples_compare(const void *one, const void *other)
     return (a > b) - (a < b);
 }
 
+/* The rows of the table of times. The first are the errors after each fault. */
+enum { ROW_STOPPED = FAULTS, ROW_EVICTED, ROW_ABORTS, ROW_PAUSES, ROW_ALL_PAUSES, ROWS };
+
+static const char *const labels[ROWS] = {[ROW_STOPPED] = "kill, daemon stopped",
+                                         [ROW_EVICTED] = "kill, daemon killed",
+                                         [ROW_ABORTS] = "ncclCommAbort",
+                                         [ROW_PAUSES] = "pause, one daemon",
+                                         [ROW_ALL_PAUSES] = "pause, all daemons"};
+
 /* Where a watchdog ended a wait, the errors of the other ranks time that watchdog. */
-static const double *times_of(const struct outcome *outcome, enum fault fault, bool daemon_stopped)
+static const double *times_of(const struct outcome *outcome, int row)
 {
     const struct findings *findings = &outcome->findings;
+    int error_row = (int)outcome->fault;
 
     if (outcome->state != OUTCOME_CLEAN)
         return NULL;
-    if (fault == FAULTS)
+    if (row == ROW_ABORTS)
         return findings->aborts;
+    if (outcome->fault == FAULT_DAEMON &&
+        row == (outcome->trouble == TROUBLE_KILL ? ROW_ALL_PAUSES : ROW_PAUSES))
+        return findings->pauses;
+    if (outcome->fault == FAULT_KILL && outcome->trouble == TROUBLE_KILL)
+        error_row = ROW_EVICTED;
     /* Ranks that have not met yet can hear of each other only from the daemon. */
-    if (daemon_stopped != (outcome->trouble == TROUBLE_STOP) ||
-        (daemon_stopped && findings->phase == PHASE_INIT))
-        return NULL;
-    return outcome->fault == fault && !findings->unheard ? findings->errors : NULL;
+    if (outcome->trouble == TROUBLE_STOP)
+        error_row = outcome->fault == FAULT_KILL && findings->phase != PHASE_INIT ? ROW_STOPPED : ROWS;
+    return row == error_row && !findings->unheard ? findings->errors : NULL;
 }
 
-/* Of the errors after one fault, or with FAULTS of all aborts. Returns whether most took over 1 s. */
-static bool times_print(const struct outcome *outcomes, size_t count, enum fault fault, bool daemon_stopped)
+/* Returns whether most took over 1 s. */
+static bool times_print(const struct outcome *outcomes, size_t count, int row)
 {
     struct sample *samples = calloc(count * MOST_RANKS, sizeof(*samples));
     size_t taken = 0, slow = 0;
-    const char *label = fault == FAULTS ? "ncclCommAbort" : daemon_stopped ? "kill, daemon stopped" : NULL;
+    const char *label = labels[row];
 
     CHECK(samples);
     for (const struct outcome *each = outcomes; each < outcomes + count; each++) {
-        const double *times = times_of(each, fault, daemon_stopped);
+        const double *times = times_of(each, row);
         for (int rank = 0; times && rank < MOST_RANKS; rank++) {
             if (times[rank] > 0)
                 samples[taken++] = (struct sample){times[rank] * 1e3, each->seed};
@@ -71,7 +85,7 @@ static bool times_print(const struct outcome *outcomes, size_t count, enum fault
     qsort(samples, taken, sizeof(*samples), samples_compare);
     if (taken)
         fprintf(stderr, "  %s%-*s%10zu%10zu%10.1f%10.1f%10.1f%10" PRIu64 "\n", label ? "" : "error after ",
-                label ? 20 : 8, label ? label : fault_names[fault], taken, slow,
+                label ? 20 : 8, label ? label : fault_names[row], taken, slow,
                 samples[taken / 2].milliseconds, samples[taken * 99 / 100].milliseconds,
                 samples[taken - 1].milliseconds, samples[taken - 1].seed);
     free(samples);
@@ -102,11 +116,11 @@ bool summary_print(const struct outcome *outcomes, size_t count)
     landings_print(outcomes, count);
     fprintf(stderr, "%-22s%10s%10s%10s%10s%10s%10s\n", "Milliseconds for", "ranks", "over 1 s", "median",
             "99%", "most", "its seed");
-    for (enum fault fault = 0; fault <= FAULTS; fault++)
-        if (times_print(outcomes, count, fault, false) && fault != FAULT_CUT)
+    /* A node that may yet return is waited for. */
+    for (int row = 0; row < ROWS; row++)
+        if (times_print(outcomes, count, row) && row != FAULT_CUT && row != FAULT_DAEMON &&
+            row != ROW_EVICTED)
             prompt = false;
-    if (times_print(outcomes, count, FAULT_KILL, true))
-        prompt = false;
     checks_print(outcomes, count);
     return prompt;
 }

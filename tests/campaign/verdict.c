@@ -51,10 +51,25 @@ static bool network_explains(const struct campaign_rank *self, ncclResult_t resu
            (strstr(text, "daemon") || strstr(text, "cannot be reached") || strstr(text, "is cut off"));
 }
 
+/* A rank that has destroyed its communicator leaves its buffered sends with its daemon alone. */
+static bool send_was_lost(const struct campaign_rank *self, ncclResult_t result, const char *text)
+{
+    for (int rank = 0; rank < self->rank->count; rank++)
+        if (text_names(self, text, rank) && script_kills_daemon(self->script, self->script->node_of[rank]))
+            return result == ncclRemoteError && self->shared->rank_states[rank].destroys;
+    return false;
+}
+
 static bool fault_explains(const struct campaign_rank *self, ncclResult_t result, const char *text)
 {
     const struct script *script = self->script;
 
+    /* Only a join cannot be resumed. */
+    if (script->fault == FAULT_DAEMON)
+        return step_joins(self) ? network_explains(self, result, text) : send_was_lost(self, result, text);
+    if (script->trouble == TROUBLE_KILL && network_explains(self, result, text) &&
+        (step_joins(self) || text_names(self, text, script->victim)))
+        return true;
     if (script->fault == FAULT_KILL || script->fault == FAULT_ABORT)
         return result == ncclRemoteError && text_names(self, text, script->victim) &&
                strstr(text, script->fault == FAULT_KILL ? "died" : "aborted");
@@ -98,6 +113,16 @@ void error_judge(struct campaign_rank *self, ncclResult_t result)
            "step %d (%s) gave %d (%s) %s the fault: %s", self->step, step_names[step->kind], result,
            ncclGetErrorString(result), shared->injected ? "after" : "before", text);
     shared->findings.errors[self->rank->index] = now - start;
+}
+
+void pause_note(struct campaign_rank *self)
+{
+    struct shared_state *shared = self->shared;
+    double *longest = &shared->findings.pauses[self->rank->index],
+           start = shared->injected_at > self->called_at ? shared->injected_at : self->called_at;
+
+    if (shared->injected && clock_now() - start > *longest)
+        *longest = clock_now() - start;
 }
 
 /* Peers that still read the input must then fail too, and not take the poison for data. */
