@@ -37,9 +37,11 @@ struct join_result {
 const char id_already_used[] = "this unique id's communicator has already formed; each needs a new id";
 const char secret_must_match[] = "with NCCL_COMM_ID, all ranks must have the same FERRY_COMM_SECRET";
 
-static void joined_send(const struct local_rank *local_rank)
+static void joined_send(struct local_rank *local_rank)
 {
     struct comm *comm = local_rank->comm;
+    if (comm->cluster && !comm->cluster->isolated)
+        rank_table_post(local_rank);
     Ferry__Peer peers[LIMIT_LOCAL_RANKS], *list[LIMIT_LOCAL_RANKS];
     for (uint32_t index = 0; index < comm->local_size; index++) {
         list[index] = &peers[index];
@@ -123,11 +125,8 @@ void bootstrap_form(struct comm *comm, Ferry__NodeInfo *const *nodes, size_t cou
     if (size && count > 1)
         cluster_start(comm, nodes, count, own);
     struct local_rank *local_rank;
-    COMM_EACH_LOCAL_RANK (comm, local_rank) {
-        if (count > 1)
-            rank_table_post(local_rank);
+    COMM_EACH_LOCAL_RANK (comm, local_rank)
         joined_send(local_rank);
-    }
     join_finish(comm);
 }
 

@@ -7,6 +7,7 @@
 
 #include "daemon/base/lifetime.h"
 #include "daemon/base/secret.h"
+#include "daemon/base/timeout.h"
 #include "daemon/bootstrap/join.h"
 #include "daemon/bootstrap/missing.h"
 #include "daemon/bootstrap/rank_table.h"
@@ -34,6 +35,8 @@ struct bootstrap_root {
     struct table by_rank;    /* joining nodes */
     uint64_t *joined;        /* a bit for each rank */
     struct rank_home *homes; /* by rank; NULL until ranks have been moved */
+    struct table absent;     /* by rank: why it fails the join, unless its node reports it again in time */
+    struct timeout *absence;
     uint32_t node_count;
     bool spans; /* another node has connected, which keeps the daemon running */
 };
@@ -100,6 +103,11 @@ static void root_free(struct bootstrap_root *root, const struct comm *comm)
     }
     if (root->spans)
         lifetime_hold(false);
+    char *text;
+    TABLE_EACH (&root->absent, text)
+        free(text);
+    table_free(&root->absent);
+    timeout_free(root->absence);
     table_free(&root->by_rank);
     free(root->homes);
     free(root->joined);
@@ -138,12 +146,10 @@ static void homes_record(struct bootstrap_root *root, const struct joining_node 
     }
 }
 
-/* Its ranks count as missing until they have joined at the server. */
-static void joiner_move(struct joining_node *joiner, const struct joining_node *server)
+/* Its ranks count as missing again. */
+static void joiner_drop_ranks(struct joining_node *joiner)
 {
     struct bootstrap_root *root = joiner->comm->bootstrap_root;
-    homes_record(root, server);
-    homes_record(root, joiner);
     while (joiner->node_info.n_ranks) {
         Ferry__RankInfo *rank_info = joiner->node_info.ranks[--joiner->node_info.n_ranks];
         table_remove(&root->by_rank, rank_info->rank);
@@ -151,6 +157,15 @@ static void joiner_move(struct joining_node *joiner, const struct joining_node *
         free(rank_info);
     }
     root->node_count--;
+}
+
+/* Its ranks must join at the server. */
+static void joiner_move(struct joining_node *joiner, const struct joining_node *server)
+{
+    struct bootstrap_root *root = joiner->comm->bootstrap_root;
+    homes_record(root, server);
+    homes_record(root, joiner);
+    joiner_drop_ranks(joiner);
     joiner->has_moved = true;
     if (joiner->conn)
         conn_send(joiner->conn, PEER_MSG(MOVE_TO, move_to, server->daemon));
@@ -248,6 +263,9 @@ static char *rank_joined_check(const struct joining_node *joiner, const Ferry__R
             "pid %d) says %u",
             first->node_info.ranks[0]->rank, first->node_info.host, first->node_info.ranks[0]->pid,
             comm->ranks, rank_info->rank, joined->node->host, rank_info->pid, joined->ranks);
+    if (comm->bootstrap_root->joined && joined->ranks != comm->ranks)
+        return must_format("ranks disagree on nranks: rank %u (host %s, pid %d) says %u, and others said %u",
+                           rank_info->rank, joined->node->host, rank_info->pid, joined->ranks, comm->ranks);
     if (rival)
         return must_format("rank %u was taken twice, by pid %d on host %s and by pid %d on host %s",
                            rank_info->rank, joiner_find_rank(rival, rank_info->rank)->pid,
@@ -293,9 +311,47 @@ static void joiner_add_rank(struct joining_node *joiner, const Ferry__RankJoined
     root->joined[rank_info->rank / 64] |= UINT64_C(1) << rank_info->rank % 64;
 }
 
+static void on_absence(void *argument)
+{
+    struct comm *comm = argument;
+    const char *text = table_next(&comm->bootstrap_root->absent, &(struct table_cursor){0});
+    if (text)
+        bootstrap_fail(comm, FERRY__REFUSAL__KIND__REMOTE, must_format("%s", text));
+}
+
+static char *joiner_describe_loss(const struct joining_node *joiner, size_t at, const char *why)
+{
+    return must_format("rank %u (host %s, pid %d) lost its daemon before all ranks had joined: %s",
+                       joiner->node_info.ranks[at]->rank, joiner->node_info.host,
+                       joiner->node_info.ranks[at]->pid, why);
+}
+
+/* Frees a node whose daemon may be restarting, and gives its ranks time to be reported again. */
+static void joiner_await(struct joining_node *joiner, const char *why)
+{
+    struct comm *comm = joiner->comm;
+    struct bootstrap_root *root = comm->bootstrap_root;
+    for (size_t at = 0; at < joiner->node_info.n_ranks; at++)
+        must(table_add(&root->absent, joiner->node_info.ranks[at]->rank,
+                       joiner_describe_loss(joiner, at, why)));
+    if (!root->absence)
+        root->absence = timeout_new(on_absence, comm);
+    timeout_start(root->absence, MIN(comm->peer_config.peer_ms, LIMIT_RESTART_MS));
+    conn_close(joiner->conn, true);
+    joiner_drop_ranks(joiner);
+    joiner_free(joiner);
+}
+
 static void root_add_rank(struct joining_node *joiner, const Ferry__RankJoined *joined)
 {
     struct comm *comm = joiner->comm;
+    const Ferry__RankInfo *rank_info = joined->node->ranks[0];
+    struct joining_node *earlier = table_find(&comm->bootstrap_root->by_rank, rank_info->rank);
+    if (earlier && earlier != joiner && earlier->conn && !comm->bootstrap_root->homes &&
+        earlier->node_info.identity == joined->node->identity &&
+        joiner_find_rank(earlier, rank_info->rank)->process == rank_info->process)
+        joiner_await(earlier, "it connected again");
+    free(table_remove(&comm->bootstrap_root->absent, rank_info->rank));
     char *error = rank_joined_check(joiner, joined);
     if (error) {
         bootstrap_fail(comm, FERRY__REFUSAL__KIND__USAGE, error);
@@ -343,12 +399,12 @@ static void on_lost(void *owner, const struct conn_loss *loss)
     struct joining_node *joiner = owner;
     struct comm *comm = joiner->comm;
     joiner->conn = NULL;
+    if (joiner->node_info.n_ranks && (loss->closed || loss->reset) && !comm->bootstrap_root->homes) {
+        joiner_await(joiner, loss->why);
+        return;
+    }
     if (joiner->node_info.n_ranks) {
-        bootstrap_fail(
-            comm, FERRY__REFUSAL__KIND__REMOTE,
-            must_format("rank %u (host %s, pid %d) lost its daemon before all ranks had joined: %s",
-                        joiner->node_info.ranks[0]->rank, joiner->node_info.host,
-                        joiner->node_info.ranks[0]->pid, loss->why));
+        bootstrap_fail(comm, FERRY__REFUSAL__KIND__REMOTE, joiner_describe_loss(joiner, 0, loss->why));
         return;
     }
     if (joiner->has_moved) {
@@ -358,7 +414,7 @@ static void on_lost(void *owner, const struct conn_loss *loss)
         return;
     }
     joiner_free(joiner);
-    if (LIST_EMPTY(&comm->bootstrap_root->joiners))
+    if (LIST_EMPTY(&comm->bootstrap_root->joiners) && !comm->bootstrap_root->absent.count)
         root_end(comm);
     id_update(comm);
 }

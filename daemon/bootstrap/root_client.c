@@ -10,6 +10,8 @@
 #include "daemon/bootstrap/shared_node.h"
 #include "daemon/cluster/cluster.h"
 
+enum { MAX_LOSSES = 8 };
+
 struct root_client {
     struct peer_conn *conn;   /* to the root; NULL if that was lost after it had named a parent */
     struct peer_conn *parent; /* while the table is fetched from there */
@@ -18,7 +20,9 @@ struct root_client {
     Ferry__NodeInfo **nodes; /* the rank table so far */
     size_t count;
     char *creator;
-    bool fetched; /* see Join */
+    bool fetched, again; /* see Join */
+    char *loss;          /* why the root was last lost, or NULL */
+    uint32_t losses;     /* in a row, with nothing heard */
 };
 
 static size_t nodes_most(const struct comm *comm)
@@ -38,6 +42,7 @@ static void root_client_free(struct root_client *state)
     rank_table_discard(state);
     free(state->nodes);
     free(state->creator);
+    free(state->loss);
     free(state);
 }
 
@@ -142,7 +147,12 @@ static const char *on_message(void *owner, Ferry__PeerMsg *message)
         return "it sent a message out of turn";
     conn_close(comm->root_client->conn, true);
     comm->root_client->conn = NULL;
-    bootstrap_fail(comm, message->refusal->kind, must_format("%s", message->refusal->text));
+    if ((comm->root_client->again || comm->root_client->loss) &&
+        strcmp(message->refusal->text, id_already_used) == 0)
+        bootstrap_fail(comm, FERRY__REFUSAL__KIND__REMOTE,
+                       must_format("this node's daemon was lost or cut off while the communicator formed"));
+    else
+        bootstrap_fail(comm, message->refusal->kind, must_format("%s", message->refusal->text));
     return NULL;
 }
 
@@ -173,14 +183,37 @@ char *root_describe_unreachable(const struct connect_request *request, const cha
     return text;
 }
 
+static void on_lost(void *owner, const struct conn_loss *loss);
+
+static const struct conn_handlers root_handlers = {on_message, on_lost};
+
+/* Reports all ranks again, to a root that may be restarting. Returns false if the join cannot go on. */
+static bool root_reconnect(struct comm *comm, const struct conn_loss *loss)
+{
+    struct root_client *state = comm->root_client;
+    state->losses = loss->heard ? 1 : state->losses + 1;
+    if (!(loss->closed || loss->reset) || state->has_source || state->count || !comm->present ||
+        state->losses > MAX_LOSSES)
+        return false;
+    free(state->loss);
+    state->loss = must_copy(loss->why, LIMIT_REASON_BYTES);
+    state->request.retry = RETRY_FOR_RESTART;
+    state->request.timeout_ms = MIN(comm->peer_config.peer_ms, LIMIT_RESTART_MS);
+    state->conn = conn_connect(&state->request, &root_handlers, comm);
+    const struct local_rank *local_rank;
+    COMM_EACH_LOCAL_RANK (comm, local_rank)
+        root_client_add_rank(local_rank);
+    return true;
+}
+
 static void on_lost(void *owner, const struct conn_loss *loss)
 {
     struct comm *comm = owner;
     struct root_client *state = comm->root_client;
     state->conn = NULL;
-    if (state->parent)
+    if (state->parent || root_reconnect(comm, loss))
         return;
-    if (loss->connected)
+    if (loss->connected || state->loss || state->again)
         bootstrap_fail(comm, FERRY__REFUSAL__KIND__REMOTE,
                        must_format("the root daemon at %s was lost before all ranks had joined: %s",
                                    address_text(state->request.address).text, loss->why));
@@ -195,7 +228,6 @@ static void on_lost(void *owner, const struct conn_loss *loss)
 
 void root_client_open(struct comm *comm, const Ferry__Join *join)
 {
-    static const struct conn_handlers handlers = {on_message, on_lost};
     if (comm->root_client)
         return;
     comm->ranks = join->ranks;
@@ -206,7 +238,8 @@ void root_client_open(struct comm *comm, const Ferry__Join *join)
                                       .alias = comm->alias,
                                       .config = comm->peer_config,
                                       .timeout_ms = comm->peer_config.connect_ms,
-                                      .retry = join->derived   ? RETRY_FOREVER
+                                      .retry = join->again     ? RETRY_FOR_RESTART
+                                               : join->derived ? RETRY_FOREVER
                                                : join->fetched ? RETRY_NEVER
                                                                : RETRY_UNTIL_TIMEOUT};
     /* A root that the job has reached before is not misconfigured, so this can only be an outage. */
@@ -221,8 +254,9 @@ void root_client_open(struct comm *comm, const Ferry__Join *join)
     state->request = request;
     state->creator = creator_describe(join->creator);
     state->fetched = join->fetched;
+    state->again = join->again;
     state->nodes = must_alloc(nodes_most(comm) * sizeof(Ferry__NodeInfo *));
-    state->conn = conn_connect(&request, &handlers, comm);
+    state->conn = conn_connect(&request, &root_handlers, comm);
 }
 
 struct connect_request root_query_request(const struct comm *comm)

@@ -156,6 +156,7 @@ static bool join_send(struct member *member)
     join.creator = member->id.ancestor ? NULL : &creator;
     join.has_fetched = join.fetched = member->id_is_fetched;
     join.has_guest = join.guest = member->connection != &home_connection;
+    join.has_again = join.again = member->multi_node;
     join.n_spares = member->spare_id_count;
     join.spares = list;
     member->id_is_fetched = false;
@@ -233,7 +234,7 @@ void member_fail_call(struct member *member, ncclResult_t call_result, const cha
     pthread_cond_broadcast(&session.changed);
 }
 
-/* Other nodes treat this daemon's loss as final until their communicator has formed. */
+/* A join is sent again, unless the table of nodes had begun to arrive: then other nodes are past it. */
 void members_on_disconnect(const struct connection *connection)
 {
     struct member *member;
@@ -242,9 +243,9 @@ void members_on_disconnect(const struct connection *connection)
             continue;
         if (member->handlers)
             member->handlers->disconnected(member->context);
-        if (member->state == MEMBER_JOINING && member->multi_node && !member->answered)
+        if (member->state == MEMBER_JOINING && member->nodes && !member->answered)
             member_fail_call(member, ncclRemoteError,
-                             "this node's daemon was lost before all ranks had joined");
+                             "this node's daemon was lost while the communicator formed");
     }
 }
 

@@ -96,14 +96,20 @@ static bool member_may_resume(const struct member *member, const struct connecti
            !member->daemon_is_lost;
 }
 
+/* A join is given up sooner than other nodes do so, since it would never hear from them again. */
 void members_await_daemon(struct connection *connection)
 {
+    int64_t absent_ms = stopwatch_read(&connection->absence);
+    int64_t limit_ms = MIN(setting_int(SETTING_FERRY_PEER_TIMEOUT), LIMIT_RESTART_MS);
     struct member *member;
-    if (stopwatch_read(&connection->absence) < MIN(setting_int(SETTING_FERRY_PEER_TIMEOUT), LIMIT_RESTART_MS))
-        return;
-    TABLE_EACH (&session.members, member)
-        if (member_may_resume(member, connection))
+    TABLE_EACH (&session.members, member) {
+        if (absent_ms >= limit_ms && member_may_resume(member, connection))
             member_lose_daemon(member);
+        else if (absent_ms >= limit_ms / 2 && member->connection == connection &&
+                 member->state == MEMBER_JOINING && member->multi_node && !member->answered)
+            member_fail_call(member, ncclRemoteError,
+                             "this node's daemon was lost before all ranks had joined");
+    }
 }
 
 void members_warn_resumed(const struct connection *connection)

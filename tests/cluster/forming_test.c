@@ -186,18 +186,22 @@ struct mishap {
 static void interrupt(struct rank *rank)
 {
     const struct mishap *mishap = rank->argument;
+    setting_put("FERRY_PEER_TIMEOUT", "2");
     ncclUniqueId id = id_share(rank), unused;
     CHECK_OK(unique_id_make(&unused));
     const pid_t *daemons = daemons_share(rank);
     if (rank->index < 3) {
         CHECK_FAILS(join_try(&id, rank->index, 4, NULL), ncclRemoteError, mishap->told[rank->index]);
+        job_post(rank->job, 0);
         return;
     }
     CHECK_EVENTUALLY(ranks_joining() == 3, SOON);
-    if (mishap->of_daemon)
-        daemon_end(daemons[mishap->victim], SIGKILL);
-    else
+    if (mishap->of_daemon) {
+        daemon_lock_out(daemons[mishap->victim], mishap->victim);
+        job_await(rank->job, 0, 3);
+    } else {
         job_kill(rank->job, mishap->victim);
+    }
 }
 
 static void mishap_run(struct mishap mishap)

@@ -156,3 +156,44 @@ Test(restart, fails_with_the_cause_if_the_port_is_taken)
 {
     job_run_on(2, 2, lose_port, NULL);
 }
+
+/* Ranks 0 to 3 wait on three nodes for rank 4, which is on the root's. It kills the daemons in `argument`. */
+static void join_meanwhile(struct rank *rank)
+{
+    struct member *member;
+    ncclUniqueId id = id_share(rank), unused;
+    CHECK_OK(unique_id_make(&unused));
+    const pid_t *daemons = daemons_share(rank);
+    if (rank->index == 4) {
+        CHECK_EVENTUALLY(ranks_joining() == 4, SOON);
+        for (int node = 0; node < 3; node++)
+            if (*(const int *)rank->argument >> node & 1)
+                daemon_end(daemons[node], SIGKILL);
+        ferryctl_daemon_await();
+        CHECK_EVENTUALLY(ranks_joining() == 4, SOON);
+    }
+    CHECK_OK(join_try(&id, rank->index, 5, &member));
+    exchange_check(member, rank->index, 5, 0);
+    member_free(member, false);
+}
+
+static void join_run(int victims)
+{
+    job_finish(job_start(&(struct job_options){
+        .ranks = 5, .body = join_meanwhile, .argument = &victims, .node_of = (const int[]){0, 1, 2, 1, 0}}));
+}
+
+Test(restart, spares_a_join_that_waits)
+{
+    join_run(1 << 1);
+}
+
+Test(restart, so_does_that_of_its_root)
+{
+    join_run(1 << 0);
+}
+
+Test(restart, and_of_all_its_daemons)
+{
+    join_run(7);
+}
