@@ -114,8 +114,9 @@ static long pod_start(int pod, const char *settings)
     return strtol(shell(0, "cat /proc/%d/task/%d/children", outside, outside), NULL, 10);
 }
 
-/* The cable is made in one pod, once both daemons run, and an end is moved to the other. */
-static void pods_start(const char *settings)
+/* The cable is made in one pod, once both daemons run, and an end is moved to the other, whose pid it
+ * returns. */
+static long pods_start(const char *settings)
 {
     long pods[2] = {pod_start(0, ""), pod_start(1, settings)};
     shell(0, "nsenter -n -t %ld sh -ec 'ip link add nic0 type veth peer nic1; ip link set nic1 netns %ld'",
@@ -129,6 +130,7 @@ static void pods_start(const char *settings)
             SOON);
     /* Copies, since other users may be unable to reach the build tree. */
     shell(0, "cp \"$TREE\"/{helpers/rank,lib/libferry.so.1} . && chmod 755 . job/pod? && chmod 777 job");
+    return pods[1];
 }
 
 static pid_t pod_rank_start(int rank, uid_t uid)
@@ -152,6 +154,24 @@ Test(containers, daemons_in_pods_use_the_nics_that_were_moved_there)
     shell(0, "touch job/stop");
     for (int rank = 0; rank < 2; rank++)
         CHECKF(shell_wait(ranks[rank]) == 0, "%s", shell(0, "cat output?"));
+}
+
+/* A shell stands in for systemd. A split that a restart interrupts would fail. */
+Test(containers, a_job_across_pods_outlives_a_system_daemon)
+{
+    static const char *const signals[] = {"TERM", "KILL"};
+    long pod = pods_start("sh -c 'while :; do \"$@\"; done' sh");
+    shell(0, "touch job/no_splits");
+    pid_t ranks[2] = {pod_rank_start(0, 60001), pod_rank_start(1, 60001)};
+    rounds_await("job");
+    for (int each = 0; each < 2; each++) {
+        container_signal((pid_t)pod, signals[each]);
+        rounds_await("job");
+    }
+    shell(0, "touch job/stop");
+    for (int rank = 0; rank < 2; rank++)
+        CHECKF(shell_wait(ranks[rank]) == 0, "%s", shell(0, "cat output?"));
+    CHECK_CONTAINS(shell(0, "cat output0"), "had its daemon restarted");
 }
 
 static void pod_job_run(uid_t uid, int status)

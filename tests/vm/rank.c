@@ -5,7 +5,7 @@
  *
  * Rank 0 leaves the id in FOLDER, and the number of finished rounds in FOLDER/rounds. The job ends after a
  * round in which FOLDER/stop existed. A round registers, reduces and deregisters, and some make a
- * communicator too.
+ * communicator too, unless FOLDER/no_splits exists.
  */
 #include <err.h>
 #include <nccl.h>
@@ -66,7 +66,7 @@ static void round_run(ncclComm_t comm, int *kept, int round)
     sum_check(comm, fresh, plain, round + 1);
     CALL(ncclCommDeregister(comm, handle));
     CALL(ncclMemFree(fresh));
-    if (round % ROUNDS_PER_SPLIT == 0) {
+    if (round % ROUNDS_PER_SPLIT == 0 && access("no_splits", F_OK) != 0) {
         ncclComm_t child;
         CALL(ncclCommSplit(comm, 0, rank, &child, NULL));
         sum_check(child, plain, kept, round + 2);
