@@ -10,7 +10,7 @@
  *
  * In a large call, some regions stand for the caller's buffers, and each rank uses those *directly* that its
  * daemon reaches. The first messages then *grant* the output, or say that there is none to put into. Such a
- * rank also waits for its own puts to land, since it may next overwrite their source or return it.
+ * rank also waits for its own puts to land, before it overwrites their source or returns it.
  *
  * A rank that only gives data to a small rooted call runs ahead. Within its node it does so as run_ahead.h
  * says, but never through the send buffer. It *defers* the replies to its messages, which have one chunk and
@@ -63,6 +63,7 @@ PORTABLE struct channel_mailbox *channel_mailbox(const struct task_view *view)
 /* Those of an iteration. */
 struct message_range {
     uint32_t first, count;
+    bool are_last; /* no later iteration has any */
 };
 
 /* A grant goes only with the first chunk. */
@@ -82,16 +83,19 @@ PORTABLE bool message_is_active(const struct task_view *view, const struct progr
 PORTABLE struct message_range messages_active(const struct task_view *view, const struct progress *progress)
 {
     const struct message *messages = schedule_messages(view->schedule);
-    struct message_range range = {0, 0};
+    struct message_range range = {0, 0, false};
 
     for (uint32_t index = 0; index < view->schedule->message_count; index++) {
         if (messages[index].lag > progress->iteration)
-            break;
+            return range;
         if (message_is_active(view, progress, messages + index))
             range.count++;
         else
             range.first++;
     }
+    if (range.count)
+        range.are_last = !progress_has_chunk(
+            progress, view->task, progress->iteration + 1 - messages[view->schedule->message_count - 1].lag);
     return range;
 }
 
@@ -152,10 +156,16 @@ PORTABLE void message_post(const struct task_view *view, const struct progress *
     port_write(port, &put, message->phase == NET_GRANT ? WQE_PUT_VALUE : WQE_PUT, KEY_ARENA, ticket);
 }
 
-/* What the queue's `completed` must reach before the task goes on, once it has posted those messages. */
+/*
+ * What the queue's `completed` must reach before the task goes on, once it has posted those messages. Polling
+ * that is slow, and it matters only after the last, unless the next move overwrites their source.
+ */
 PORTABLE uint64_t messages_until(const struct task_view *view, uint64_t ticket, struct message_range range)
 {
-    return view->task->work.direct && range.count ? ticket + range.count : 0;
+    const struct work *work = &view->task->work;
+    bool overwrites = work->in == work->out && !(view->schedule->exchanges >> NET_DOWN & 1);
+
+    return work->direct && range.count && (range.are_last || overwrites) ? ticket + range.count : 0;
 }
 
 /* Where the message that comes back is signalled. Once all have come, the rank passes each to port_consume().

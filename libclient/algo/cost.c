@@ -19,15 +19,16 @@ struct cost_rates cost_rates_for(bool gpu, uint32_t megabits, bool rdma)
 {
     return (struct cost_rates){
         .exchange = gpu ? 1.0 : 0.4,
-        .channel_speed = gpu ? 40000 : 6000,
+        .channel_speed = gpu ? 50000 : 6000,
         .channels_share = !gpu,
-        .launch = gpu ? 4 : 0,
+        .launch = gpu ? 7 : 0,
+        .iteration = gpu ? 5 : 0,
         .least_chunk = gpu ? 4096 : 64,
         .round = !rdma ? 25
                  : gpu ? 12
                        : 5,
         .message = 0.15,
-        .slot = gpu ? 8 : 0,
+        .slot = gpu ? 7 : 0,
         .node_link_speed = 360000,
         .link_speed = (megabits ? megabits : UNKNOWN_LINK_MEGABITS) / 8.0,
         .link_per_rank = rdma,
@@ -48,8 +49,9 @@ double cost_across_nodes(const struct cost_rates *rates, const struct plan *plan
     double sending = MAX(sent / rates->link_speed, steps.messages * rates->message);
     double exchange = steps.exchanges ? rates->exchange * plan->team.network->topology.widest : 0;
 
-    double first = moving + sending + steps.rounds * rates->round + steps.exchanges * exchange;
-    double of_channel = (chunks - 1) * (moving + sending + rates->round + exchange);
+    double first = moving + sending + steps.rounds * (rates->iteration + rates->round) +
+                   steps.exchanges * (rates->iteration + exchange);
+    double of_channel = (chunks - 1) * (moving + sending + rates->iteration + rates->round);
     double pulling = rates->channels_share ? moving : chunk * steps.pulled / rates->node_link_speed;
     double shared = (chunks * work->channels - 1) * MAX(sending, pulling);
     return rates->launch + first + MAX(of_channel, shared);
@@ -74,12 +76,13 @@ static struct duration remote_duration(const struct cost *cost, const struct wor
 {
     const struct cost_rates *rates = &cost->rates;
     double bytes = (double)work->signature.count / MAX(work->channels, 1);
-    struct duration duration = {rates->launch + rates->round, bytes / rates->link_speed};
+    const struct network_planner *network = cost->planner->network;
+    bool is_eager = bytes <= network->layout.p2p.eager_bytes;
+    struct duration duration = {rates->launch + (is_eager ? 1 : 2) * rates->round, bytes / rates->link_speed};
 
-    if (registered)
+    if (registered || is_eager)
         return duration;
-    double copying =
-        bytes * (1 / rates->channel_speed + rates->slot / cost->planner->network->layout.p2p.slot_bytes);
+    double copying = bytes * (1 / rates->channel_speed + rates->slot / network->layout.p2p.slot_bytes);
     duration.moving = MAX(duration.moving, copying / (rates->channels_share ? 1 : MAX(work->channels, 1)));
     return duration;
 }

@@ -12,6 +12,7 @@ struct cost_rates {
     /* Between nodes. */
     double launch;
     double least_chunk;     /* a shorter one takes as long to move */
+    double iteration;       /* of a collective, beside its moves and waits */
     double round;           /* from posting a message to seeing the partner's */
     double message;         /* what each takes of a progress thread */
     double slot;            /* what a send or a receive takes for each slot, beside its copy */

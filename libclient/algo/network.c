@@ -15,7 +15,8 @@ enum {
     MOST_WIDENING = 4,
     PAIR_STAGING_BYTES = 4096 * KIB,
     BUFFERS_BYTES = 65536 * KIB,
-    FORWARDING_BYTES = 16384 * KIB, /* what the buffers may grow to for the sake of AlltoAll */
+    FORWARDING_BYTES =
+        16384 * KIB, /* what the buffers may grow to for AlltoAll; twice that without staging */
 
     /* What the usual channels and chunks keep busy. */
     CPU_MEGABITS = 25000,
@@ -103,14 +104,15 @@ static uint32_t forwarding_fit(struct network_planner *network)
 {
     const struct network_tuning *tuning = &network->tuning;
     const struct rank_map *rank_map = network->rank_map;
-    uint32_t blocks = rank_map->ranks - rank_map->widest;
+    uint32_t blocks = rank_map->ranks - rank_map->widest, room = FORWARDING_BYTES / (4 * tuning->channels);
 
     if (!rank_map_forwards(rank_map))
         return 0;
-    network->forwarded_bytes = rank_map->widest == 1
-                                   ? tuning->chunk_bytes / blocks
-                                   : MIN(tuning->staging_bytes / rank_map->ranks,
-                                         FORWARDING_BYTES / (4 * tuning->channels * blocks));
+    if (rank_map->widest == 1)
+        network->forwarded_bytes =
+            MIN(2 * tuning->chunk_bytes / rank_map->nodes, MAX(tuning->chunk_bytes, 2 * room) / blocks);
+    else
+        network->forwarded_bytes = MIN(tuning->staging_bytes / rank_map->ranks, room / blocks);
     return network->forwarded_bytes * blocks;
 }
 

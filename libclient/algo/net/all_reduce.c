@@ -127,7 +127,7 @@ static struct algorithm_cost cost(const struct team *team)
     uint32_t widest = team->network->topology.widest, others = team->rails - 1;
     bool gathers = team->scattered;
     struct algorithm_cost cost = {.exchanges = widest > 1 ? 2 : 0,
-                                  .moved = 2 * others + widest + gathers,
+                                  .moved = 2 * others + reduction_cost(1, widest) + gathers,
                                   .pulled = others + widest - 1,
                                   .spared = others + (team->direct ? (widest == 1) + gathers : 0)};
 

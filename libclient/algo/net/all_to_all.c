@@ -13,6 +13,9 @@
 #include "libclient/algo/net/net.h"
 #include "libclient/algo/net/phases.h"
 
+/* Up to this many ranks, each block has an operand of its own, which a GPU resolves sooner than a row. */
+enum { MOST_RANKS_WITHOUT_ROWS = 16 };
+
 /* Nodes go by their *place* on a rail, which is that of their ranks in the topology's `order`. */
 struct exchange {
     struct builder *builder;
@@ -73,6 +76,12 @@ static void region_copy(const struct exchange *exchange, enum net_region kind, u
     const struct team *team = exchange->team;
 
     emit_move(exchange->builder, MOVE_COPY, lag);
+    if (exchange->nodes * team->size <= MOST_RANKS_WITHOUT_ROWS) {
+        for (uint32_t place = 0; place < exchange->nodes; place++)
+            for (uint32_t step = 0; step < team->size; step++)
+                rows_copy(exchange, kind, team_after(team, step), place, place != exchange->place);
+        return;
+    }
     for (uint32_t step = 0; step < team->size; step++)
         rows_copy(exchange, kind, team_after(team, step), 0, exchange->place);
     emit_move(exchange->builder, MOVE_COPY, lag);

@@ -294,9 +294,9 @@ void phases_add_cost(const struct team *team, enum net_phase phase, double block
         cost->sent += piece * partners;
         if (phase == NET_UP) {
             cost->sent_partials += piece * partners;
-            cost->combined += piece * (partners + 1);
+            cost->combined += reduction_cost(piece, partners + 1);
         }
-        cost->moved += phase == NET_UP ? piece * (partners + 1) : level ? blocks : 0;
+        cost->moved += phase == NET_UP ? reduction_cost(piece, partners + 1) : level ? blocks : 0;
         blocks = piece;
     }
 }

@@ -70,6 +70,12 @@ void phases_hop(struct phases *phases, uint32_t first, uint32_t count);
 struct schedule_operand *emit_run(struct builder *builder, struct block_ref source, struct block_ref target,
                                   uint32_t cells);
 
+/* In blocks copied. A reduction writes less than it reads, and takes about half as long for each source. */
+static inline double reduction_cost(double blocks, uint32_t sources)
+{
+    return sources > 1 ? blocks * sources / 2 : blocks;
+}
+
 /* Adds what a phase costs on a rail that carries that many blocks. */
 void phases_add_cost(const struct team *team, enum net_phase phase, double blocks,
                      struct algorithm_cost *cost);

@@ -34,8 +34,9 @@ static void emit(struct builder *builder, const struct team *team)
 static struct algorithm_cost cost(const struct team *team)
 {
     uint32_t widest = team->network->topology.widest;
-    struct algorithm_cost cost = {
-        .exchanges = widest > 1 ? 2 : 0, .moved = widest + (widest > 1), .pulled = widest - 1};
+    struct algorithm_cost cost = {.exchanges = widest > 1 ? 2 : 0,
+                                  .moved = reduction_cost(1, widest) + (widest > 1),
+                                  .pulled = widest - 1};
 
     phases_add_cost(team, NET_UP, 1, &cost);
     return cost;

@@ -113,7 +113,7 @@ static struct algorithm_cost cost(const struct team *team)
     bool packs = rank_map->widest > 1 && blocks > MOST_LOOSE_BLOCKS;
     uint32_t staged = rank_map->ranks - (packs ? 0 : blocks);
     struct algorithm_cost cost = {.exchanges = (rank_map->widest > 1) + (rank_map->widest > rank_map->rails),
-                                  .moved = staged + blocks * rank_map->widest,
+                                  .moved = staged + reduction_cost(blocks, rank_map->widest),
                                   .pulled = blocks * (rank_map->widest - 1),
                                   .spared = packs                                   ? 0
                                             : rank_map->widest == 1 && team->direct ? blocks
