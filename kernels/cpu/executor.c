@@ -102,6 +102,17 @@ const struct channel_counters *cpu_executor_counters(const struct cpu_executor *
     return executor->rank.counters;
 }
 
+size_t cpu_executor_outstanding_sends(const struct cpu_executor *executor)
+{
+    const struct cpu_environment *environment = &executor->rank.environment;
+    size_t count = environment->port ? cpu_p2p_outstanding(environment->port) : 0;
+
+    for (uint32_t peer = 0; peer < environment->layout->ranks; peer++)
+        count +=
+            executor->rank.counters[arena_channel_index(environment->layout, FAMILY_SEND, 0, peer)].backlog;
+    return count;
+}
+
 static void channel_open(struct cpu_executor *executor, struct cpu_channel *channel)
 {
     if (channel->running)

@@ -41,3 +41,6 @@ void cpu_executor_wake(struct cpu_executor *executor);
 
 /* As many as arena_counter_count() says. */
 const struct channel_counters *cpu_executor_counters(const struct cpu_executor *executor);
+
+/* Between batches. Within the node, it counts a send until a later one to that peer has seen it received. */
+size_t cpu_executor_outstanding_sends(const struct cpu_executor *executor);

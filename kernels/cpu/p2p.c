@@ -23,3 +23,15 @@ enum cpu_progress cpu_p2p_step(struct p2p_engine *engine, const struct port *por
     notice_record(&notice, port);
     return CPU_FAILED;
 }
+
+size_t cpu_p2p_outstanding(const struct port *port)
+{
+    const uint64_t *starts = port->p2p.counters->extent_starts;
+    size_t count = 0;
+
+    for (uint32_t page = 0; (page = bitmap_find(starts, page, true)) < BUFFERED_PAGES; page++) {
+        const struct buffered_extent *extent = &port->p2p.buffer->extents[page];
+        count += word_load(&extent->acknowledged) != word_load(&extent->receiver);
+    }
+    return count;
+}

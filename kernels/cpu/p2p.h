@@ -6,3 +6,6 @@
 
 /* After CPU_FAILED the error word is set, and the caller gives up. */
 enum cpu_progress cpu_p2p_step(struct p2p_engine *engine, const struct port *port);
+
+/* The extents of buffered sends that their receivers have yet to fetch. Each send has one or more. */
+size_t cpu_p2p_outstanding(const struct port *port);

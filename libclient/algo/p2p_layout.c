@@ -4,9 +4,9 @@
 
 enum {
     SLOT_BYTES = 128 << 10,
-    MAX_EAGER_BYTES = 64 << 10,
-    EAGER_BUDGET = 2 << 20,    /* divided among the ranks */
-    CHANNEL_MEGABITS = 100000, /* about what one thread block moves through slots of that size */
+    MAX_EAGER_BYTES = (64 << 10) + 128, /* a caller may put a header of its own before a round size */
+    EAGER_BUDGET = 2 << 20,             /* divided among the ranks */
+    CHANNEL_MEGABITS = 100000,          /* about what one thread block moves through slots of that size */
 };
 
 void p2p_layout_init(struct p2p_layout *layout, uint32_t ranks, uint32_t megabits, uint32_t *arena_bytes,

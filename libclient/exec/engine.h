@@ -69,6 +69,9 @@ struct engine_table {
     /* As its executor addresses them. */
     const struct channel_counters *(*counters)(const struct engine *engine);
 
+    /* For ferryCommOutstandingSends(), under the launch lock. A GPU has no such function. */
+    size_t (*outstanding_sends)(const struct engine *engine);
+
     /* Makes waiting operations check the error word, which another thread has just set. */
     void (*wake)(struct engine *engine);
 

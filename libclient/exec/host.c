@@ -159,6 +159,11 @@ static const struct channel_counters *host_counters(const struct engine *engine)
     return cpu_executor_counters(((const struct host_engine *)engine)->executor);
 }
 
+static size_t host_outstanding_sends(const struct engine *engine)
+{
+    return cpu_executor_outstanding_sends(((const struct host_engine *)engine)->executor);
+}
+
 static void host_wake(struct engine *engine)
 {
     cpu_executor_wake(host_of(engine)->executor);
@@ -176,6 +181,7 @@ const struct engine_table engine_host = {
     .run = host_run,
     .idle = host_idle,
     .counters = host_counters,
+    .outstanding_sends = host_outstanding_sends,
     .wake = host_wake,
     .close = host_close,
 };

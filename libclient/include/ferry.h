@@ -13,6 +13,10 @@ extern "C" {
  * that choose a GPU. Another copy in the process, such as a preloaded libnccl.so.2, is not affected. */
 ncclResult_t ferryUseHost(void);
 
+/* On the host back end, gives an upper bound on this rank's finished sends that count as outstanding, since
+ * they ran ahead of their receivers. It waits for no peer, and so tells whether a further send could. */
+ncclResult_t ferryCommOutstandingSends(ncclComm_t comm, size_t *count);
+
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }

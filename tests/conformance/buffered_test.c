@@ -7,6 +7,7 @@
 #include "tests/support/machine.h"
 #include "tests/support/process.h"
 
+#include <ferry.h>
 #include <signal.h>
 
 TestSuite(buffered, .timeout = TEST_SECONDS);
@@ -90,6 +91,48 @@ Test(buffered, two_ranks_may_both_send_first)
 {
     processes_run(2, crossing_check);
     nodes_run(2, 2, crossing_check);
+}
+
+static size_t outstanding(const struct context *context)
+{
+    size_t count;
+
+    CHECK_NCCL(ferryCommOutstandingSends(context->comm, &count));
+    return count;
+}
+
+static void outstanding_check(struct rank *rank)
+{
+    enum { SENDS = 5, BYTES = 100 * KIB };
+    struct context context = context_open(rank);
+    char *memory = context_take(&context, BYTES);
+
+    CHECK_REFUSED(ferryCommOutstandingSends(context.comm, NULL), ncclInvalidArgument, "count");
+    for (int number = 0; number < SENDS && rank->index == 0; number++) {
+        CHECK_EQ(outstanding(&context), (size_t)number);
+        message_send(&context, memory, 1, number, BYTES);
+    }
+    rank_barrier(rank);
+    for (int number = 0; number < SENDS && rank->index == 1; number++)
+        message_receive(&context, memory, 0, number, BYTES);
+
+    /* The reply follows the acknowledgements, and the last send sees what has been received. */
+    if (rank->index == 0) {
+        message_receive(&context, memory, 1, 0, 1);
+        message_send(&context, memory, 1, 0, 1);
+    } else {
+        message_send(&context, memory, 0, 0, 1);
+        message_receive(&context, memory, 0, 0, 1);
+    }
+    CHECK(outstanding(&context) <= 1);
+    context_close(&context);
+}
+
+Test(buffered, a_sender_can_ask_how_many_are_outstanding)
+{
+    SKIP_ON_GPU("only the host back end can tell");
+    job_run_on(1, 2, outstanding_check, NULL);
+    nodes_run(2, 2, outstanding_check);
 }
 
 /* Rank 0's send may wait while its receive does, but no longer. */

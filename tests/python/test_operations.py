@@ -1,5 +1,6 @@
 """Every call of torch.distributed on the "ferry" back end, on one node and two."""
 
+import time
 import unittest
 
 import ranks
@@ -174,6 +175,32 @@ def transfers(rank: int, size: int) -> None:
         assert_close(second, data(2, 2))
 
 
+def small_transfers(rank: int, size: int) -> None:
+    after, before = (rank + 1) % size, (rank - 1) % size
+    for index, count in enumerate([1, 256, 257, 257, 257, 0, 16384, 16384, 16384, 16385, 5, 5]):
+        received = torch.empty(count)
+        receive = dist.irecv(received, before)
+        dist.send(data(rank + index, count), after)
+        if index % 3 == 0:
+            receive.get_future().wait()
+        while index % 3 == 1 and not receive.is_completed():
+            time.sleep(0.001)
+        receive.wait()
+        assert_close(received, data(before + index, count))
+
+    # More than can run ahead. The receiver posts only the last, and does not look at it until they have ended.
+    sends = [dist.isend(data(tag, 2), after, tag=tag) for tag in range(100)]
+    dist.barrier()
+    pairs = torch.empty(100, 2)
+    last = dist.irecv(pairs[99], before, tag=99)
+    for work in sends:
+        work.wait()
+    last.wait()
+    for tag in range(99):
+        dist.recv(pairs[tag], before, tag=tag)
+    assert_close(pairs, torch.stack([data(tag, 2) for tag in range(100)]))
+
+
 def subgroups(rank: int, size: int) -> None:
     ends, alone = dist.new_group([0, size - 1]), dist.new_group([1])
     tensor = torch.tensor([rank + 1.0])
@@ -188,7 +215,7 @@ def subgroups(rank: int, size: int) -> None:
 
 
 def everything(rank: int, size: int) -> None:
-    for case in (reductions, moves, awkward_tensors, asynchronous, transfers, subgroups):
+    for case in (reductions, moves, awkward_tensors, asynchronous, transfers, small_transfers, subgroups):
         case(rank, size)
     dist.barrier()
 

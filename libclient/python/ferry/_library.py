@@ -62,6 +62,7 @@ _declare("ncclAlltoAll", *_BUFFERS, *_QUEUE)
 _declare("ncclAlltoAllv", *[c_void_p] * 6, c_int, *_QUEUE)
 _declare("ncclSend", c_void_p, c_size_t, c_int, c_int, *_QUEUE)
 _declare("ncclRecv", c_void_p, c_size_t, c_int, c_int, *_QUEUE)
+lib.ferryCommOutstandingSends.argtypes = (c_void_p, c_void_p)
 lib.ferryUseHost()
 
 
@@ -70,6 +71,12 @@ def is_in_progress(comm: c_void_p) -> bool:
     state = c_int()
     lib.ncclCommGetAsyncError(comm, ctypes.byref(state))
     return _check(state.value) == IN_PROGRESS
+
+
+def can_run_ahead(comm: c_void_p) -> bool:
+    """Whether a send of a few MiB would finish without its receiver, whatever the size of the one before it."""
+    count = c_size_t()
+    return not lib.ferryCommOutstandingSends(comm, ctypes.byref(count)) and count.value <= 1
 
 
 class Group:

@@ -55,8 +55,13 @@ class Work(dist.Work):
         finally:
             self._pending.release()
 
+    def hurry(self) -> None:
+        """Precedes any look at the work but a plain wait, which runs it."""
+
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if not timeout:
+        if timeout:
+            self.hurry()
+        else:
             self._queue.help(self)
         if self._finisher != threading.get_ident():
             if not self._pending.acquire(timeout=timeout.total_seconds() if timeout else -1):
@@ -66,6 +71,7 @@ class Work(dist.Work):
         return True
 
     def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
+        self.hurry()
         ended: torch.futures.Future[None] = torch.futures.Future()
         # C++ callers, such as DDP, would take what set_exception() stores for a result. They see what then() raises.
         future = ended.then(lambda _: self.result())
@@ -82,10 +88,11 @@ class Work(dist.Work):
         return self._outputs
 
     def is_completed(self) -> bool:
+        self.hurry()
         return self.done
 
     def is_success(self) -> bool:
-        return self.done and self._error is None
+        return self.is_completed() and self._error is None
 
     def exception(self) -> BaseException | None:
         return self._error
@@ -127,10 +134,13 @@ class Queue:
             while not work.done and self._step(blocking=True):
                 pass
         elif asynchronous:
-            self._wake()
+            self.start_asynchronous(work)
         else:
             self.help(work)
         return work
+
+    def start_asynchronous(self, work: Any) -> None:
+        self.wake()
 
     def drain(self) -> None:
         while self._step(blocking=True):
@@ -140,9 +150,9 @@ class Queue:
         """Runs the queue up to `work`, unless another thread is running it."""
         while not work.done:
             if not self._step(blocking=False):
-                return self._wake()
+                return self.wake()
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         if self._thread is None:
             with self.lock:
                 if self._thread is None:
@@ -250,6 +260,7 @@ class Queue:
             comm, self.comm = self.comm, Comm()
         if comm:
             (lib.ncclCommDestroy if idle else lib.ncclCommAbort)(comm)
+        self._wakes.put(True)  # for work that was put off
         self._wakes.put(False)
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join()

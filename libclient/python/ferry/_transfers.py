@@ -1,20 +1,24 @@
 """Sends and receives that advance independently of each other and of collectives, and are matched by tag.
 
-Each direction between two ranks has its own communicator, made at its first use. A message is a header and then
-the data. One that comes before its receive was posted is kept in a buffer.
+Each direction between two ranks has its own communicator, made at its first use. A message is a frame, and then
+the data unless the frame holds them. One that comes before its receive was posted is kept in a buffer.
+
+Waking a thread takes longer than moving a frame. So the caller itself sends one if that cannot block, and a lone
+receive of one is put off until somebody wants its result.
 """
 
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ferry._library import UINT8, Group, lib
+from ferry._library import UINT8, can_run_ahead, lib
 from ferry._queue import Comm, Queue, Work
-from ferry._tensors import check
+from ferry._tensors import bind, check
 
 SENDER, RECEIVER = 0, 1
 
@@ -23,11 +27,63 @@ class Header(ctypes.Structure):
     _fields_ = [("tag", ctypes.c_int64), ("bytes", ctypes.c_uint64)]
 
 
-def send(comm: Comm, tensor: torch.Tensor, tag: int) -> None:
-    header = Header(tag, tensor.nbytes)
-    with Group():
-        lib.ncclSend(ctypes.byref(header), ctypes.sizeof(header), UINT8, RECEIVER, comm, None)
-        lib.ncclSend(tensor.data_ptr(), header.bytes, UINT8, RECEIVER, comm, None)
+HEADER_BYTES = ctypes.sizeof(Header)
+
+
+class Frame:
+    """A header, and room for data. Both ends know its size: it fits the last message, if that was a repeat."""
+
+    LEAST_ROOM, MOST_ROOM = 1 << 10, 256 << 10
+
+    def __init__(self) -> None:
+        self.room = self.LEAST_ROOM
+        self._memory = ctypes.create_string_buffer(HEADER_BYTES + self.MOST_ROOM)
+        self.header = Header.from_buffer(self._memory)
+        self.data = ctypes.addressof(self._memory) + HEADER_BYTES
+        self._last = 0
+
+    def move(self, function: Callable[..., object], peer: int, comm: Comm) -> bool:
+        """Sends or receives it. Returns whether it holds the data."""
+        room = self.room
+        function(self.data - HEADER_BYTES, HEADER_BYTES + room, UINT8, peer, comm, None)
+        size, last = self.header.bytes, self._last
+        self.room = size if size == last and self.LEAST_ROOM < size <= self.MOST_ROOM else self.LEAST_ROOM
+        self._last = size
+        return bool(size <= room)
+
+
+class Send(Work):
+    def __init__(self, queue: Sender, tensor: torch.Tensor, tag: int) -> None:
+        super().__init__(
+            queue, bind(lambda comm, inputs, _: queue.send(comm, inputs[0], tag), [tensor], []), [tensor]
+        )
+        self.size = tensor.nbytes
+
+
+class Sender(Queue):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._frame = Frame()
+
+    def send(self, comm: Comm, tensor: torch.Tensor, tag: int) -> None:
+        frame, size = self._frame, tensor.nbytes
+        frame.header.tag, frame.header.bytes = tag, size
+        if size <= frame.room:
+            ctypes.memmove(frame.data, tensor.data_ptr(), size)
+        if not frame.move(lib.ncclSend, RECEIVER, comm):
+            lib.ncclSend(tensor.data_ptr(), size, UINT8, RECEIVER, comm, None)
+
+    def start_asynchronous(self, work: Send) -> None:
+        if work.size <= self._frame.room and self._connected and self._turn.acquire(blocking=False):
+            try:
+                # The queue may have moved on before this thread had the turn.
+                is_next = bool(self.works) and self.works[0] is work
+                if is_next and work.size <= self._frame.room and can_run_ahead(self.comm):
+                    self._step(blocking=True)
+            finally:
+                self._turn.release()
+        if not work.done:
+            self.wake()
 
 
 class Receive(Work):
@@ -35,6 +91,12 @@ class Receive(Work):
         super().__init__(queue, lambda comm: None, [tensor])
         self.tensor, self.tag, self.source = tensor, tag, source
         self.is_dense = check([tensor])
+        self.is_put_off = False
+
+    def hurry(self) -> None:
+        if self.is_put_off:
+            self.is_put_off = False
+            self._queue.wake()
 
     def _source_rank(self) -> int:
         return self.source
@@ -56,6 +118,19 @@ class Receiver(Queue):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._early: list[tuple[int, torch.Tensor]] = []  # tags and data, in the order of their arrival
+        self._frame = Frame()
+
+    def start_asynchronous(self, work: Receive) -> None:
+        if self._connected and len(self.works) == 1 and work.tensor.nbytes <= self._frame.room:
+            work.is_put_off = True
+        else:
+            self.wake()
+
+    def check_time(self) -> None:
+        """A sender that has no room left to run ahead may be waiting for a receive that was put off."""
+        super().check_time()
+        for receive in self.works.copy():
+            receive.hurry()
 
     def post(self, receive: Receive) -> Work:
         with self.lock:
@@ -73,18 +148,23 @@ class Receiver(Queue):
     def _posted(self, tag: int) -> Receive | None:
         return next((receive for receive in self.works if receive.tag == tag), None)
 
+    def _take_data(self, tensor: torch.Tensor, is_framed: bool) -> None:
+        if is_framed:
+            ctypes.memmove(tensor.data_ptr(), self._frame.data, tensor.nbytes)
+        else:
+            lib.ncclRecv(tensor.data_ptr(), tensor.nbytes, UINT8, SENDER, self.comm, None)
+
     def run_next(self) -> Work | None:
         """Takes one message, which need not be for the first receive, or for any."""
-        header = Header()
-        lib.ncclRecv(ctypes.byref(header), ctypes.sizeof(header), UINT8, SENDER, self.comm, None)
+        header, is_framed = self._frame.header, self._frame.move(lib.ncclRecv, SENDER, self.comm)
         with self.lock:
             receive = self._posted(header.tag)
         if receive is not None and receive.is_dense:
             receive.check_size(header.bytes)
-            lib.ncclRecv(receive.tensor.data_ptr(), header.bytes, UINT8, SENDER, self.comm, None)
+            self._take_data(receive.tensor, is_framed)
         else:
             data = torch.empty(header.bytes, dtype=torch.uint8, device="cpu")
-            lib.ncclRecv(data.data_ptr(), header.bytes, UINT8, SENDER, self.comm, None)
+            self._take_data(data, is_framed)
             with self.lock:
                 receive = self._posted(header.tag)
                 if receive is None:

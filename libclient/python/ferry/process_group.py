@@ -18,11 +18,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ferry import _transfers
 from ferry._library import MAX, UINT8, Group, lib
 from ferry._queue import Comm, Queue, Work
 from ferry._tensors import BITWISE_OPERATORS, Body, Reduction, bind, bitwise_all_reduce, check_match
-from ferry._transfers import RECEIVER, SENDER, Receive, Receiver
+from ferry._transfers import RECEIVER, SENDER, Receive, Receiver, Send, Sender
 
 Tensors = list[Tensor]
 
@@ -295,14 +294,13 @@ class ProcessGroupFerry(dist.ProcessGroup):
                 if not self._close.alive:
                     raise dist.DistBackendError("Ferry: the process group has been destroyed")
                 if name not in self._queues:
-                    kind, parent = Queue if side == SENDER else Receiver, self._collectives
+                    kind, parent = Sender if side == SENDER else Receiver, self._collectives
                     self._queues[name] = kind(self._store, name, side, 2, parent.timeout, parent)
         return self._queues[name]
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> Work:
-        queue: Queue = self._transfer_queue(peer, SENDER)
-        run = bind(lambda comm, inputs, _: _transfers.send(comm, inputs[0], tag), tensors, [])
-        return queue.add(Work(queue, run, tensors), asynchronous=True)
+        queue: Sender = self._transfer_queue(peer, SENDER)
+        return queue.add(Send(queue, tensors[0], tag), asynchronous=True)
 
     def recv(self, tensors: Tensors, peer: int, tag: int) -> Work:
         queue: Receiver = self._transfer_queue(peer, RECEIVER)
