@@ -25,12 +25,17 @@ PORTABLE uint32_t family_of_peer(uint32_t family)
 }
 
 /* The mailbox that this rank writes for `member`. */
-PORTABLE uint64_t *mailbox_to(const struct task_view *view, uint32_t member)
+PORTABLE uint64_t *mailbox_for(const struct task_view *view, uint32_t member, uint64_t operation)
 {
     const struct task *task = view->task;
-    uint32_t offset = arena_mailbox(&task->layout, family_of_peer(task->family), task->channel, task->rank,
-                                    task->counters.operations);
+    uint32_t offset =
+        arena_mailbox(&task->layout, family_of_peer(task->family), task->channel, task->rank, operation);
     return (uint64_t *)(view->arenas[task_rank_of(task, member)] + offset);
+}
+
+PORTABLE uint64_t *mailbox_to(const struct task_view *view, uint32_t member)
+{
+    return mailbox_for(view, member, view->task->counters.operations);
 }
 
 PORTABLE uint64_t *mailbox_at(const struct task_view *view, uint32_t member, uint64_t operation)
@@ -99,22 +104,14 @@ PORTABLE uint64_t signal_word(uint64_t operation, uint32_t barrier)
     return (operation + 1) << 32 | barrier;
 }
 
-/* One word of a header that shares no buffer. `flags` are this rank's own. */
-PORTABLE uint64_t header_word(const struct work *work, uint64_t operation, uint32_t index, uint32_t flags,
-                              uint64_t scalar)
+/* What one word of a header has of the call alone. */
+PORTABLE uint64_t header_draft(const struct work *work, uint32_t index, uint64_t scalar)
 {
-    uint64_t value = 0;
+    uint64_t count = signature_compared_count(&work->signature);
+    uint64_t call = scalar >> HEADER_TAG_SHIFT << CALL_SCALAR_SHIFT | header_call(work);
 
-    if (index == WORD_SIGNAL)
-        return signal_word(operation, 0);
-    if (index == WORD_COUNT)
-        value = signature_compared_count(&work->signature);
-    else if (index == WORD_CALL)
-        value = (uint64_t)flags << CALL_FLAGS_SHIFT | scalar >> HEADER_TAG_SHIFT << CALL_SCALAR_SHIFT |
-                header_call(work);
-    else if (index == WORD_SCALAR)
-        value = HEADER_VALUE(scalar);
-    return header_tagged(operation, value);
+    return (index == WORD_COUNT ? count : 0) | (index == WORD_CALL ? call : 0) |
+           (index == WORD_SCALAR ? HEADER_VALUE(scalar) : 0);
 }
 
 /* The buffer whose address a word of the header carries, or BUFFER_NONE. */
@@ -123,39 +120,54 @@ PORTABLE uint32_t word_buffer(uint32_t index)
     return index == WORD_IN ? BUFFER_IN : index == WORD_OUT ? BUFFER_OUT : BUFFER_NONE;
 }
 
+/* The reader's address of a word's buffer, given its word of the region table. */
+PORTABLE uint64_t header_address(const struct work *work, uint32_t index, uint64_t peer_word)
+{
+    return (uint64_t)(index == WORD_IN ? work->in : work->out) + (uint64_t)REGION_PEER_OFFSET(peer_word);
+}
+
+PORTABLE uint64_t header_finish(const struct task_view *view, const struct progress *progress, uint32_t index,
+                                uint64_t draft, uint64_t address)
+{
+    uint64_t operation = view->task->counters.operations;
+    uint64_t flags = (uint64_t)progress_own_flags(progress, view->schedule) << CALL_FLAGS_SHIFT;
+
+    if (index == WORD_SIGNAL)
+        return signal_word(operation, progress->ahead ? BARRIER_DONE : 0);
+    return header_tagged(operation, draft) | (index == WORD_CALL ? flags : 0) |
+           (index == WORD_IN ? progress->buffered : 0) |
+           (progress->zero_copy & BUFFER_BIT(word_buffer(index)) ? address : 0);
+}
+
 /* One word of a task's header. `peer_word` is the reader's, in the region table, for that word's buffer. */
 PORTABLE uint64_t task_header_word(const struct task_view *view, const struct progress *progress,
                                    uint32_t index, uint64_t peer_word)
 {
     const struct task *task = view->task;
-    uint64_t operation = task->counters.operations;
-    uint64_t word = header_word(&task->work, operation, index, progress_own_flags(progress, view->schedule),
-                                task->scalar);
-
-    if (index == WORD_SIGNAL && progress->ahead)
-        return signal_word(operation, BARRIER_DONE);
-    if (index == WORD_IN && progress->buffered)
-        return word | progress->buffered;
-    if (progress->zero_copy & BUFFER_BIT(word_buffer(index)))
-        word |= (uint64_t)(index == WORD_IN ? task->work.in : task->work.out) +
-                (uint64_t)REGION_PEER_OFFSET(peer_word);
-    return word;
+    return header_finish(view, progress, index, header_draft(&task->work, index, task->scalar),
+                         header_address(&task->work, index, peer_word));
 }
 
-/* What one word of a peer's mailbox means to a wait that expects `own`. A wait ORs this over all words. */
+/* Whether a wait that expects `own` must read that word of a peer's mailbox again. */
+PORTABLE bool header_is_missing(uint32_t index, uint64_t own, uint64_t word)
+{
+    return ((index == WORD_SIGNAL) & ((int64_t)(word - own) < 0)) |
+           ((index < WORD_SIGNAL) & ((word ^ own) >> HEADER_TAG_SHIFT != 0));
+}
+
+/* What the word means to that wait, which ORs this over all words. A GPU checks all at once, so it has no
+ * branches. */
 PORTABLE uint32_t header_check(uint32_t index, uint64_t own, uint64_t word, bool sizes_may_differ)
 {
-    if (index == WORD_FAILURE)
-        return word ? POLL_GAVE_UP : 0;
-    if (index == WORD_SIGNAL)
-        return (int64_t)(word - own) < 0 ? POLL_MISSING : 0;
-    if ((word ^ own) >> HEADER_TAG_SHIFT)
-        return POLL_MISSING;
-    if (index == WORD_COUNT)
-        return word != own && !sizes_may_differ ? POLL_MISMATCH : 0;
-    if (index == WORD_CALL)
-        return CALL_COMPARED(word ^ own) ? (uint32_t)POLL_MISMATCH : (uint8_t)(word >> CALL_FLAGS_SHIFT);
-    return index == WORD_GROUP && word != own ? POLL_OTHER_GROUP : 0;
+    bool mismatch = ((index == WORD_COUNT) & (word != own) & !sizes_may_differ) |
+                    ((index == WORD_CALL) & (CALL_COMPARED(word ^ own) != 0));
+    uint32_t flags = (index == WORD_CALL ? (uint8_t)(word >> CALL_FLAGS_SHIFT) : 0) |
+                     (index == WORD_GROUP && word != own ? POLL_OTHER_GROUP : 0) |
+                     (index == WORD_FAILURE && word ? POLL_GAVE_UP : 0);
+
+    return header_is_missing(index, own, word) ? (uint32_t)POLL_MISSING
+           : mismatch                          ? (uint32_t)POLL_MISMATCH
+                                               : flags;
 }
 
 /* The same for the first `words` of what the last wait read from one member. */

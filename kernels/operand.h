@@ -13,12 +13,12 @@ enum operand_flag {
     OPERAND_STAGES = 32,
 };
 
-/* One that has nothing to do is all zeros. */
+/* One that has nothing to do has no bytes and no flags. */
 struct operand {
     const char *source;
     char *target;    /* or NULL */
     char *staged;    /* a staging buffer, the send buffer, a peer's LL buffer or output, or NULL */
-    uint64_t scalar; /* of the source's owner, or the weight of a partial result */
+    uint64_t scalar; /* of the source's owner in a pre-multiplied sum, or the weight of a partial result */
     uint32_t bytes;  /* of the source */
     uint16_t flags;
     uint16_t member; /* the source's owner */
@@ -74,8 +74,8 @@ PORTABLE char *location_ll(const struct task_view *view, struct block_ref at, ui
            (at.buffer == BUFFER_IN ? 0 : LL_EXPANSION * view->task->work.chunk);
 }
 
-PORTABLE char *location_staging(const struct task_view *view, struct block_ref at, struct position position,
-                                uint32_t parity)
+/* In the first of the two buffers. */
+PORTABLE char *location_staging(const struct task_view *view, struct block_ref at, struct position position)
 {
     const struct task *task = view->task;
     uint32_t rank = task_rank_of(task, at.holder), reader = 0;
@@ -84,7 +84,7 @@ PORTABLE char *location_staging(const struct task_view *view, struct block_ref a
         reader = task_rank_of(task, 1);
         reader -= reader > rank;
     }
-    return view->arenas[rank] + arena_staging(&task->layout, task->family, task->channel, reader, parity) +
+    return view->arenas[rank] + arena_staging(&task->layout, task->family, task->channel, reader, 0) +
            (size_t)(at.cell + position.row) * task->work.chunk;
 }
 
@@ -142,52 +142,17 @@ PORTABLE char *location_own(const struct task_view *view, struct block_ref at, s
     return (char *)buffer + location_offset(view, at, position);
 }
 
-PORTABLE void operand_find_source(const struct task_view *view, const struct progress *progress,
-                                  struct block_ref at, struct position position, struct operand *operand)
+/* The bytes of elements in this channel's part of block `slice`. */
+PORTABLE uint64_t part_bytes(const struct task *task, uint32_t slice)
 {
-    const struct task *task = view->task;
-    const uint64_t *header = view->mailboxes + (size_t)at.member * MAILBOX_WORDS;
-    uint64_t address = at.buffer > BUFFER_OUT ? 0 : HEADER_VALUE(header[WORD_IN + at.buffer - BUFFER_IN]);
-
-    if (at.member == task->me && at.buffer != BUFFER_TEMP) {
-        operand->source = location_own(view, at, position);
-    } else if (address && (header[WORD_CALL] >> CALL_FLAGS_SHIFT & POLL_BUFFERED)) {
-        operand->source = location_buffered(view, at.member, address, at, position);
-    } else if (address) {
-        operand->source = (const char *)(address + location_offset(view, at, position));
-    } else if (view->schedule->is_ll) {
-        operand->source = location_ll(view, at, at.member, task->me);
-        operand->flags |= OPERAND_FROM_LL | OPERAND_UNALIGNED;
-    } else {
-        operand->source = location_staging(view, at, position, progress_staging_parity(task, progress) ^ 1);
-    }
+    uint64_t start = least(slice * task->work.stride + task->begin, task->work.total);
+    return least(task->length, task->work.total - start);
 }
 
-PORTABLE void operand_find_staged(const struct task_view *view, const struct progress *progress,
-                                  struct block_ref at, struct position position, struct operand *operand)
+/* And in one of its chunks. */
+PORTABLE uint32_t chunk_bytes(const struct progress *progress, uint64_t part, uint64_t done)
 {
-    const struct task *task = view->task;
-
-    if (progress->buffered) {
-        operand->staged = location_buffered(view, task->me, progress->buffered, at, position);
-    } else if (view->schedule->is_ll) {
-        operand->staged = at.member == task->me ? NULL : location_ll(view, at, task->me, at.member);
-        operand->flags |= OPERAND_TO_LL | OPERAND_UNALIGNED;
-    } else if (at.buffer == BUFFER_OUT && at.member != task->me &&
-               progress_pushes(progress, view->schedule)) {
-        uint64_t address = HEADER_VALUE(view->mailboxes[at.member * MAILBOX_WORDS + WORD_OUT]);
-        operand->staged = (char *)(address + location_offset(view, at, position));
-    } else if (!(progress->zero_copy & BUFFER_BIT(at.buffer))) {
-        operand->staged = location_staging(view, at, position, progress_staging_parity(task, progress));
-    }
-}
-
-/* The bytes of elements in a chunk of block `slice`. */
-PORTABLE uint32_t chunk_bytes(const struct task *task, const struct progress *progress, uint32_t slice,
-                              uint64_t done)
-{
-    uint64_t start = least(slice * task->work.stride + task->begin + done, task->work.total);
-    return (uint32_t)least(least(progress->chunk, task->length - done), task->work.total - start);
+    return (uint32_t)least(progress->chunk, part - least(done, part));
 }
 
 /* How much of a run that begins `before` bytes into a chunk lies within it. */
@@ -196,54 +161,173 @@ PORTABLE uint32_t run_bytes(uint32_t chunk, uint32_t before, uint32_t run)
     return (uint32_t)least(run, chunk - least(chunk, before));
 }
 
-PORTABLE uint32_t operand_bytes(const struct task_view *view, const struct progress *progress,
-                                const struct schedule_operand *entry, uint64_t done)
+/* The size of a source that may be in the network buffer. */
+PORTABLE uint32_t net_source_bytes(const struct task *task, const struct schedule_operand *entry,
+                                   uint32_t chunk)
 {
-    uint32_t chunk = chunk_bytes(view->task, progress, entry->slice, done);
-    uint32_t run = entry->cells * view->task->work.net_cell;
+    uint32_t run = entry->cells * task->work.net_cell;
+    uint32_t bytes = !entry->is_run ? chunk
+                     : entry->piece ? run_bytes(chunk, (entry->piece - 1) * run, run)
+                                    : run;
 
-    if (!view->port || !entry->is_run)
-        return chunk;
-    return entry->piece ? run_bytes(chunk, (entry->piece - 1) * run, run) : run;
+    return bytes * (entry->source.wide ? task->work.widening : 1);
 }
 
-/* `iteration` is the current one, or during a wait that is not the first, the next. */
+/*
+ * What is known of an operand before its task starts. Within a node that serves for every chunk, so little is
+ * left to do once the headers have come.
+ */
+struct placed_operand {
+    char *source, *target, *staged; /* in the caller's buffers, or in the first staging buffer; or NULL */
+    uint64_t offset;                /* of its block in a peer's buffers */
+    uint64_t bytes;
+    uint16_t source_word, push_word; /* of the mailboxes, which may give those buffers' addresses; or 0 */
+    uint8_t lag;
+    uint8_t when;       /* enum operand_condition */
+    uint8_t staged_bit; /* the BUFFER_BIT of what it stages */
+    uint8_t source_is_own : 1, is_copy : 1;
+};
+
+PORTABLE struct placed_operand operand_place(const struct task_view *view,
+                                             const struct schedule_operand *entry, struct position position)
+{
+    const struct block_ref source = entry->source, staged = entry->staged;
+    bool is_own = source.member == view->task->me && source.buffer != BUFFER_TEMP;
+    bool may_be_zero_copy = !is_own && source.buffer <= BUFFER_OUT;
+    bool may_push = staged.buffer == BUFFER_OUT && staged.member != view->task->me;
+    const struct placed_operand placed = {
+        is_own ? location_own(view, source, position) : location_staging(view, source, position),
+        entry->target.buffer ? location_own(view, entry->target, position) : NULL,
+        staged.buffer ? location_staging(view, staged, position) : NULL,
+        is_own ? 0 : location_offset(view, source, position),
+        part_bytes(view->task, entry->slice),
+        (uint16_t)(may_be_zero_copy ? source.member * MAILBOX_WORDS + WORD_IN + source.buffer - BUFFER_IN
+                                    : 0),
+        (uint16_t)(may_push ? staged.member * MAILBOX_WORDS + WORD_OUT : 0),
+        (uint8_t)entry->lag,
+        (uint8_t)entry->when,
+        (uint8_t)BUFFER_BIT(staged.buffer),
+        is_own,
+        entry->is_copy != 0,
+    };
+    return placed;
+}
+
+/* Puts LL buffers and send buffers in the place of staging buffers, and finds the scalar. */
+PORTABLE void operand_amend(const struct task_view *view, const struct progress *progress,
+                            const struct schedule_operand *entry, const struct placed_operand *placed,
+                            struct position position, struct operand *operand)
+{
+    const struct task *task = view->task;
+    const struct block_ref source = entry->source, staged = entry->staged;
+    const uint64_t *header = view->mailboxes + (size_t)source.member * MAILBOX_WORDS;
+
+    if (placed->source_word && (header[WORD_CALL] >> CALL_FLAGS_SHIFT & POLL_BUFFERED)) {
+        operand->source =
+            location_buffered(view, source.member, HEADER_VALUE(header[WORD_IN]), source, position);
+    } else if (!placed->source_is_own && view->schedule->is_ll) {
+        operand->source = location_ll(view, source, source.member, task->me);
+        operand->flags |= OPERAND_FROM_LL | OPERAND_UNALIGNED;
+    }
+    if (staged.buffer && progress->buffered) {
+        operand->staged = location_buffered(view, task->me, progress->buffered, staged, position);
+    } else if (staged.buffer && view->schedule->is_ll) {
+        operand->staged =
+            staged.member == task->me ? NULL : location_ll(view, staged, task->me, staged.member);
+        operand->flags |= OPERAND_TO_LL | OPERAND_UNALIGNED;
+    }
+    operand->scalar = entry->weight               ? (uint64_t)entry->weight
+                      : source.member == task->me ? task->scalar
+                                                  : header_scalar(header);
+}
+
+/* The condition that does not hold. */
+PORTABLE uint32_t operand_excluded(const struct progress *progress)
+{
+    return progress->zero_copy & BUFFER_BIT(BUFFER_IN) ? WHEN_INPUT_STAGED : WHEN_INPUT_ZERO_COPY;
+}
+
+/* The operand of a chunk, `further` bytes after the placed one, if its peers stage everything. */
+PORTABLE struct operand operand_advance(const struct task_view *view, const struct progress *progress,
+                                        const struct placed_operand *placed, uint64_t done, uint64_t further)
+{
+    const struct task *task = view->task;
+    uint32_t second = arena_shape(&task->layout, task->family)->staging_bytes;
+    uint32_t filled = progress_staging_parity(task, progress) ? second : 0;
+    uint32_t bytes = chunk_bytes(progress, placed->bytes, done);
+    const struct operand operand = {
+        placed->source + (placed->source_is_own ? further : second - filled),
+        placed->target + (placed->target ? further : 0),
+        placed->staged && !(progress->zero_copy & placed->staged_bit) ? placed->staged + filled : NULL,
+        0,
+        placed->when == operand_excluded(progress) ? 0 : bytes,
+        0,
+        0,
+    };
+    return operand;
+}
+
+/* Takes the addresses of the peers' buffers that it reads and pushes to, where those are not 0. */
+PORTABLE void operand_share(struct operand *operand, uint64_t offset, uint64_t source, uint64_t pushed)
+{
+    operand->source = source ? (const char *)(source + offset) : operand->source;
+    operand->staged = pushed ? (char *)(pushed + offset) : operand->staged;
+}
+
+PORTABLE void operand_finish(struct operand *operand, bool is_copy)
+{
+    operand->target = is_copy && operand->target == operand->source ? NULL : operand->target;
+    operand->bytes = (uintptr_t)operand->target | (uintptr_t)operand->staged ? operand->bytes : 0;
+    operand->flags = operand->bytes ? (uint16_t)(operand->flags | operand_flags(operand)) : 0;
+}
+
+/* Whether a task's operands may need operand_amend(), even if no input is buffered. */
+PORTABLE bool task_needs_amending(const struct task_view *view)
+{
+    return view->port || (view->schedule->is_ll | (view->task->work.signature.op == REDUCE_PREMUL_SUM));
+}
+
+/* `placed` is of the first chunk within a node, and otherwise of this one. */
+PORTABLE struct operand operand_locate(const struct task_view *view, const struct progress *progress,
+                                       const struct schedule_operand *entry,
+                                       const struct placed_operand *placed, struct position position)
+{
+    uint64_t further = view->port ? 0 : position.done;
+    struct operand operand = operand_advance(view, progress, placed, position.done, further);
+    bool pushes = placed->push_word && progress_pushes(progress, view->schedule);
+
+    if (view->port)
+        operand.bytes = net_source_bytes(view->task, entry, operand.bytes);
+    operand_share(&operand, placed->offset + further,
+                  placed->source_word ? HEADER_VALUE(view->mailboxes[placed->source_word]) : 0,
+                  pushes ? HEADER_VALUE(view->mailboxes[placed->push_word]) : 0);
+    if (RARELY(task_needs_amending(view) | progress->buffered | (progress->flags & POLL_BUFFERED)))
+        operand_amend(view, progress, entry, placed, position, &operand);
+    operand.member = entry->source.member;
+    operand_finish(&operand, placed->is_copy);
+    return operand;
+}
+
+PORTABLE struct position position_of(const struct progress *progress, uint32_t iteration, uint32_t lag,
+                                     uint32_t row)
+{
+    const struct position position = {iteration - lag, row, (uint64_t)(iteration - lag) * progress->chunk};
+    return position;
+}
+
+/* Places and locates. An operand that has nothing to do is all zeros. */
 PORTABLE struct operand operand_resolve(const struct task_view *view, const struct progress *progress,
                                         const struct schedule_operand *entry, uint32_t iteration,
                                         uint32_t row)
 {
-    const struct task *task = view->task;
     const struct operand none = {NULL, NULL, NULL, 0, 0, 0, 0};
-    const struct position position = {iteration - entry->lag, row,
-                                      (uint64_t)(iteration - entry->lag) * progress->chunk};
-    uint32_t excluded =
-        progress->zero_copy & BUFFER_BIT(BUFFER_IN) ? WHEN_INPUT_STAGED : WHEN_INPUT_ZERO_COPY;
-    struct operand operand = none;
+    const struct position position = position_of(progress, iteration, entry->lag, row), first = {0, 0, 0};
 
-    if (!lag_is_active(view, progress, iteration, entry->lag) || entry->when == excluded ||
-        row >= entry->cells)
+    if (!lag_is_active(view, progress, iteration, entry->lag) || row >= entry->cells)
         return none;
-    operand.bytes = operand_bytes(view, progress, entry, position.done);
-    if (operand.bytes == 0)
-        return none;
-    operand_find_source(view, progress, entry->source, position, &operand);
-    if (entry->target.buffer)
-        operand.target = location_own(view, entry->target, position);
-    if (entry->staged.buffer)
-        operand_find_staged(view, progress, entry->staged, position, &operand);
-    if (entry->is_copy && operand.target == operand.source)
-        operand.target = NULL;
-    if (!operand.target && !operand.staged)
-        return none;
-
-    operand.bytes *= view->port && entry->source.wide ? task->work.widening : 1;
-    operand.member = entry->source.member;
-    operand.scalar = entry->weight ? (uint64_t)entry->weight
-                     : entry->source.member == task->me
-                         ? task->scalar
-                         : header_scalar(view->mailboxes + operand.member * MAILBOX_WORDS);
-    operand.flags |= (uint16_t)operand_flags(&operand);
-    return operand;
+    const struct placed_operand placed = operand_place(view, entry, view->port ? position : first);
+    const struct operand operand = operand_locate(view, progress, entry, &placed, position);
+    return operand.bytes ? operand : none;
 }
 
 /*
@@ -257,7 +341,7 @@ PORTABLE struct reduction move_reduction(const struct task_view *view, const str
     const struct schedule_operand *first = schedule_operands(view->schedule) + move->first;
     struct reduction reduction = {work->signature.type, work->signature.op, move->count, 0, CONVERT_NOTHING};
 
-    if (move->kind == MOVE_ADD || (move->kind == MOVE_COMBINE && reduction.op == REDUCE_PREMUL_SUM))
+    if ((move->kind == MOVE_ADD) | ((move->kind == MOVE_COMBINE) & (reduction.op == REDUCE_PREMUL_SUM)))
         reduction.op = REDUCE_SUM;
     if (view->port && reduction.op == REDUCE_AVG && reduction.type < TYPE_F16 && first->target.wide)
         reduction.op = REDUCE_SUM;
@@ -269,15 +353,14 @@ PORTABLE struct reduction move_reduction(const struct task_view *view, const str
         reduction.type = TYPE_F32;
     if (move->kind == MOVE_COPY)
         reduction.conversion = CONVERT_NOTHING;
-    if (move->kind == MOVE_COPY ||
-        (move->count == 1 && reduction.op != REDUCE_PREMUL_SUM && !reduction.conversion))
+    if ((move->kind == MOVE_COPY) |
+        ((move->count == 1) & (reduction.op != REDUCE_PREMUL_SUM) & !reduction.conversion))
         reduction.sources = 0;
     return reduction;
 }
 
 /* Whether each operand of a reduction stages the result in a place of its own. */
-PORTABLE bool move_stages_each(const struct task_view *view, const struct progress *progress,
-                               const struct move *move)
+PORTABLE bool move_stages_each(const struct move *move, bool pushes)
 {
-    return move->stages_each || (move->stages && progress_pushes(progress, view->schedule));
+    return (move->stages_each != 0) | ((move->stages != 0) & pushes);
 }

@@ -17,6 +17,8 @@
 #define RELAXED_STORE(word, value) __atomic_store_n(word, value, __ATOMIC_RELAXED)
 #endif
 
+#define RARELY(condition) __builtin_expect(!!(condition), 0)
+
 /* `bits` is not 0. */
 PORTABLE uint32_t highest_bit(uint64_t bits)
 {

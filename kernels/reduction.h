@@ -57,21 +57,11 @@ struct reduction {
 
 PORTABLE unsigned element_bytes(enum element_type type)
 {
-    switch (type) {
-    case TYPE_F16:
-    case TYPE_BF16:
-        return 2;
-    case TYPE_I32:
-    case TYPE_U32:
-    case TYPE_F32:
-        return 4;
-    case TYPE_I64:
-    case TYPE_U64:
-    case TYPE_F64:
-        return 8;
-    default:
-        return 1;
-    }
+    const unsigned two = 1u << TYPE_F16 | 1u << TYPE_BF16;
+    const unsigned four = 1u << TYPE_I32 | 1u << TYPE_U32 | 1u << TYPE_F32;
+    const unsigned eight = 1u << TYPE_I64 | 1u << TYPE_U64 | 1u << TYPE_F64;
+
+    return 1u << (((two | eight) >> type & 1) + 2 * ((four | eight) >> type & 1));
 }
 
 PORTABLE bool type_accumulates_wider(uint32_t type)

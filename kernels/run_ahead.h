@@ -39,12 +39,11 @@ PORTABLE uint64_t admission_peers(const struct task_view *view)
     return task_peers(view->task) & (view->task->counters.backlog ? ~0ull : view->schedule->readers);
 }
 
-/* A registered input is worth a wait, since punctual readers take it in place. */
+/* Unless it has a backlog. A registered input is worth a wait, since punctual readers take it in place. */
 PORTABLE bool task_fits_staging(const struct task_view *view)
 {
     const struct task *task = view->task;
-    return task->work.wait_us && !task->counters.backlog && task->length <= task->work.chunk &&
-           !header_shareable(view);
+    return task->work.wait_us && task->length <= task->work.chunk && !header_shareable(view);
 }
 
 /* A reader that has left or failed will not come, and a task that waits for it reports that. */

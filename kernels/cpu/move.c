@@ -130,7 +130,8 @@ bool cpu_move(const struct task_view *view, const struct progress *progress, con
         if (!reduction.sources)
             operands_copy(operands, move->count, flag);
         else if (operands->bytes)
-            operands_reduce(operands, reduction, move_stages_each(view, progress, move), flag);
+            operands_reduce(operands, reduction,
+                            move_stages_each(move, progress_pushes(progress, view->schedule)), flag);
     }
     return true;
 }

@@ -259,7 +259,7 @@ static bool sender_admit(struct cpu_rank *rank, struct cpu_task *self)
 
     if (!task_readers_are_present(&self->view, rank->departed | failed))
         return !task->counters.backlog;
-    bool fits = task_fits_staging(&self->view);
+    bool fits = !task->counters.backlog && task_fits_staging(&self->view);
     if (!task->counters.backlog && (!fits || self->offers_cma)) {
         own_header_make(self);
         if (!(team_poll(self, task->counters.operations, admission_peers(&self->view)) & POLL_MISSING))

@@ -1,7 +1,7 @@
 /* Starts a task: checks its channel's backlog, and settles whether it runs ahead. See kernels/run_ahead.h. */
 #pragma once
 
-#include "kernels/gpu/team.cuh"
+#include "kernels/gpu/header.cuh"
 #include "kernels/run_ahead.h"
 
 /* Polls between a sender's looks at the clock. */
@@ -14,18 +14,24 @@ PORTABLE struct channel_counters *task_counters(const Block &block)
 }
 
 /* Polls for the headers that admission looks at. */
-PORTABLE uint32_t admission_poll(Block &block, const struct progress &progress, uint32_t polls)
+PORTABLE uint32_t admission_poll(Block &block, const HeaderDraft &draft, uint32_t polls)
 {
     const struct task_view view = block_view(block);
-    uint64_t operation = admission_operation(view.task), peers = admission_peers(&view);
+    const struct task *task = view.task;
+    uint64_t operation = admission_operation(task);
+    uint32_t flags = 0;
 
-    if (!view.task->counters.backlog)
-        header_expect(block, progress, 0, 0);
-    else if (thread_member() == view.task->me)
-        block.shared.mailboxes[thread_index()] =
-            word_load(mailbox_at(&view, view.task->me, operation) + thread_word());
-    block_sync();
-    return block_vote(block, team_poll(block, operation, peers, polls));
+    if (thread_member() < task->size) {
+        uint64_t expected = task->counters.backlog
+                                ? word_load(mailbox_at(&view, task->me, operation) + thread_word())
+                                : header_keep(block, {}, draft, 0);
+        if (thread_member() == task->me)
+            block.shared.mailboxes[thread_index()] = expected;
+        else
+            flags = mailbox_poll(block, draft.inbox + ring_slot(block, operation), admission_peers(&view),
+                                 expected, polls);
+    }
+    return block_vote(block, flags);
 }
 
 /* Only the first thread's `since` counts. In units of 16 ticks, 32 bits hold a minute. */
@@ -58,20 +64,20 @@ PORTABLE uint32_t send_buffer_try(Block &block)
 }
 
 /* Unless the block is `alone` with this queue, it yields rather than spin. */
-PORTABLE Outcome task_admit(Block &block, ResumeState &state, bool alone)
+PORTABLE Outcome task_admit(Block &block, struct progress &progress, uint32_t &misses,
+                            const HeaderDraft &draft, bool alone)
 {
     const struct task_view view = block_view(block);
-    struct progress &progress = state.progress;
     bool may_run_ahead = view.task->work.wait_us;
     uint32_t polls = !alone ? 1 : may_run_ahead ? SENDER_POLLS : WAIT_POLLS;
 
     for (;;) {
         uint32_t backlog = view.task->counters.backlog;
-        progress.ahead = task_fits_staging(&view);
+        progress.ahead = !backlog && task_fits_staging(&view);
         if (progress.ahead || (!backlog && !may_run_ahead))
             break;
 
-        uint32_t flags = admission_poll(block, progress, polls);
+        uint32_t flags = admission_poll(block, draft, polls);
         if (!backlog && !(flags & POLL_MISSING))
             break;
         if (!(flags & POLL_UNSATISFIED)) {
@@ -87,27 +93,39 @@ PORTABLE Outcome task_admit(Block &block, ResumeState &state, bool alone)
             if (progress.ahead || !backlog)
                 break;
         }
-        if (wait_has_failed(block, state, admission_peers(&view), flags, polls))
+        if (wait_has_failed(block, progress, admission_peers(&view), flags, polls, misses))
             return OUTCOME_FAILED;
         if (!alone)
             return OUTCOME_YIELDED;
     }
-    wait_end(block, state);
-    progress_start(&progress, view.task);
+    wait_end(block, misses);
     return OUTCOME_DONE;
 }
 
-/* After its moves and a block barrier, a task that runs ahead sends its header, and keeps a copy. */
-PORTABLE void task_release_ahead(Block &block, struct progress &progress)
+/*
+ * After its moves and a block barrier, a task that runs ahead sends its header, and keeps a copy. Returns
+ * whether its peers' headers were there already, in which case it leaves nothing to check.
+ */
+PORTABLE bool task_release_ahead(Block &block, const struct progress &progress)
 {
     const struct task_view view = block_view(block);
     uint64_t operation = view.task->counters.operations;
+    uint32_t flags = 0;
 
-    if (thread_serves_peer(view.task) && (progress.buffered || !view.schedule->is_ll))
-        system_fence();
-    header_send(block, progress, 0, 0);
-    if (thread_member() == view.task->me && thread_word() < HEADER_WORDS)
-        word_store(mailbox_at(&view, view.task->me, operation) + thread_word(),
-                   thread_word() == WORD_SIGNAL ? backlog_signal(view.schedule, operation, progress.buffered)
-                                                : task_header_word(&view, &progress, thread_word(), 0));
+    if (thread_member() < view.task->size) {
+        uint64_t word = thread_expects(block);
+        uint64_t kept =
+            thread_word() == WORD_SIGNAL ? backlog_signal(view.schedule, operation, progress.buffered) : word;
+        uint64_t *inbox = block.shared.inboxes[thread_member()] + thread_word();
+        if (thread_member() != view.task->me) {
+            uint64_t theirs = word_load(inbox);
+            if (progress.buffered || !view.schedule->is_ll)
+                system_fence();
+            header_send(block, word, BARRIER_DONE, false);
+            flags = header_check(thread_word(), kept, theirs, view.task->work.may_differ);
+        } else if (thread_word() < HEADER_WORDS) {
+            word_store(inbox, kept);
+        }
+    }
+    return !block_vote(block, flags & POLL_UNSATISFIED) && !view.task->counters.backlog;
 }

@@ -1,4 +1,9 @@
-/* What the threads of a block share, and how they agree. */
+/*
+ * What the threads of a block share, and how they agree.
+ *
+ * An instruction that all threads run takes about 3 ns, and a small call only a few microseconds. So each
+ * piece of bookkeeping is left to few threads, and pieces that are due together to different groups.
+ */
 #pragma once
 
 #include "kernels/gpu/platform.cuh"
@@ -13,15 +18,31 @@ constexpr uint32_t ROW_OPERANDS = 128;
 
 static_assert(GPU_THREADS >= MAX_LOCAL_RANKS * MAILBOX_WORDS, "each word of each mailbox has a thread");
 
-/* A queue's place, which the block keeps here while it runs another queue, or moves data. */
+/* A queue's place, which the block keeps here while it runs another. */
 struct ResumeState {
     struct progress progress;
-    uint32_t misses; /* how long it has been polling since it last looked for failures */
+    uint32_t misses; /* how long it has been polling since it last looked for failures: the first thread's */
     uint16_t work;   /* its index */
     uint16_t channel;
 };
 
-struct Shared {
+enum IterationFlag {
+    ITERATION_SIGNALS = 1,
+    ITERATION_WAITS = 2,
+    ITERATION_IS_LAST = 4,
+    ITERATION_LEARNS = 8,    /* its wait brings the headers into the block */
+    ITERATION_PREPARES = 16, /* the next one is prepared during that wait, if need be on a guess */
+};
+
+/* What one thread works out for the whole block about the current iteration. */
+struct Iteration {
+    uint64_t peers; /* that it signals and waits for */
+    uint32_t barrier;
+    uint32_t flags;                  /* IterationFlags */
+    struct progress moving, waiting; /* during its moves, and after them */
+};
+
+struct alignas(16) Shared {
     struct task task;
     uint64_t failure;  /* an error word, once a task of this block has failed */
     uint64_t departed; /* read before the last look at the mailboxes */
@@ -29,14 +50,22 @@ struct Shared {
     uint32_t votes[3];
     uint32_t stops; /* tells the threads that poll for LL words to give up */
     uint32_t has_entered;
+    uint32_t work; /* the index of the task's */
+    Iteration iteration;
     struct wait_status wait;
     struct notice notice;
     char *arenas[MAX_LOCAL_RANKS];
+    uint64_t *outboxes[MAX_LOCAL_RANKS], *inboxes[MAX_LOCAL_RANKS]; /* the task's mailboxes, by member */
+    uint64_t program[LAUNCH_INLINE_BYTES / 8];
     uint64_t mailboxes[MAX_LOCAL_RANKS * MAILBOX_WORDS];
-    uint64_t schedule[SCHEDULE_MAX_BYTES / 8];
-    /* A copy reads, and ignores, up to 7 operands past its own. */
-    struct operand operands[SCHEDULE_MAX_OPERANDS + ROW_OPERANDS + 8];
+    alignas(16) uint64_t schedule[SCHEDULE_MAX_BYTES / 8];
     ResumeState queues[MAX_QUEUES];
+    /* A copy reads, and ignores, up to 7 operands past its own. */
+    struct operand operands[SCHEDULE_MAX_OPERANDS + 8];
+    union alignas(16) {
+        struct operand rows[ROW_OPERANDS + 8];               /* across nodes */
+        struct placed_operand placed[SCHEDULE_MAX_OPERANDS]; /* within one */
+    };
 };
 
 /* Each thread has its own, with the same values. `port` and `ll_only` are constant in each kernel. */
@@ -72,14 +101,29 @@ PORTABLE struct task_view block_view(const Block &block)
             shared.task.family == FAMILY_COLLECTIVE ? block.port : nullptr};
 }
 
-PORTABLE const char *launch_program(const struct launch &launch)
+/* A block with several tasks has a copy, which is quicker to read. */
+PORTABLE const char *block_program(const Block &block)
 {
-    return (const char *)(launch.is_preloaded ? launch.context.preloaded : launch.program);
+    const struct launch &launch = block.launch;
+    return (const char *)(launch.has_one_task_each ? launch.program
+                          : launch.is_preloaded    ? block.context.preloaded
+                                                   : block.shared.program);
 }
 
-PORTABLE struct launch_queue launch_queue_at(const struct launch &launch, uint32_t index)
+PORTABLE struct launch_queue launch_queue_at(const struct launch &launch, const char *program, uint32_t index)
 {
-    return ((const struct launch_queue *)(launch_program(launch) + launch.queues))[index];
+    return ((const struct launch_queue *)(program + launch.queues))[index];
+}
+
+/* The queue that this block serves, if no block serves two. */
+PORTABLE uint32_t block_only_queue(const struct launch &launch, const char *program)
+{
+    const struct launch_queue *queues = (const struct launch_queue *)(program + launch.queues);
+    uint32_t index = 0;
+
+    while (block_index() >= queues[index].first_block + queues[index].blocks)
+        index++;
+    return index;
 }
 
 /* This block's first channel of a queue. It has none unless that is below `queue.blocks`. */

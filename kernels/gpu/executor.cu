@@ -6,26 +6,28 @@
 
 KERNEL(ncclKernel_ferry_run, struct launch)
 {
-    SHARED Shared shared;
+    SHARED Shared storage;
+    Shared &shared = shared_pin(storage);
     const struct launch &launch = KERNEL_ARGUMENT(struct launch);
     Block block = {shared, launch, launch.context, nullptr, false, 0};
 
     profile_start();
     block_open(block);
-    arenas_fetch(block);
-    queues_run(block, launch.group && group_agree(block));
+    program_fetch(block);
+    queues_run(block, RARELY(launch.group) && group_agree(block));
     block_close(block);
 }
 
 KERNEL(ncclKernel_ferry_ll, struct launch)
 {
-    SHARED Shared shared;
+    SHARED Shared storage;
+    Shared &shared = shared_pin(storage);
     const struct launch &launch = KERNEL_ARGUMENT(struct launch);
     Block block = {shared, launch, launch.context, nullptr, true, 0};
 
     block_open(block);
-    if (!ll_run(block)) {
-        block_sync();
+    if (!(launch.group ? ll_group_run(block) : ll_run(block))) {
+        program_fetch(block);
         queues_run(block, 0);
     }
     block_close(block);
@@ -34,7 +36,8 @@ KERNEL(ncclKernel_ferry_ll, struct launch)
 /* A block alternates between its queues and its p2p engine. */
 KERNEL(ncclKernel_ferry_network, struct network_launch)
 {
-    SHARED Shared shared;
+    SHARED Shared storage;
+    Shared &shared = shared_pin(storage);
     SHARED NetworkShared network;
     const struct network_launch &whole = KERNEL_ARGUMENT(struct network_launch);
     const struct launch &launch = whole.launch;
@@ -46,13 +49,14 @@ KERNEL(ncclKernel_ferry_network, struct network_launch)
 
     profile_start();
     block_open(block);
-    arenas_fetch(block);
+    program_fetch(block);
     if (carrying) {
+        block_sync();
         predecessor_await();
         if (thread_index() == 0) {
             shared.failure = word_load(&launch.context.counters->failure);
             block_enter(block);
-            p2p_engine_start(&network.p2p, &whole.port, (const struct work *)launch_program(launch),
+            p2p_engine_start(&network.p2p, &whole.port, (const struct work *)block_program(block),
                              partition.firsts[engine], engine, partition.p2p_engines);
         }
         block_sync();

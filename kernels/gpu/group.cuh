@@ -18,17 +18,26 @@ enum Decision { DECISION_APART, DECISION_WAITING, DECISION_TOGETHER };
 /* For block 0. It may have sent the same header before. After a failure, `shared.failure` says so. */
 PORTABLE bool group_offer(Block &block)
 {
-    ResumeState state = {};
-    uint32_t flags = 0;
+    const struct task *task = &block.shared.task;
+    ResumeState &saved = block.shared.queues[0];
+    struct progress progress = {};
+    uint32_t votes = 0;
 
     task_fetch(block, 0, 0);
-    block_sync();
-    if (block.shared.failure || ll_wipe_due(block.shared.task.counters.operations) ||
-        task_start(block, state, true, block.launch.group) != OUTCOME_DONE)
+    if (thread_index() == 0)
+        saved.misses = 0;
+    HeaderDraft draft = task_open(block, false).draft;
+    if (block.shared.failure || ll_wipe_due(task->counters.operations) ||
+        task_admit(block, progress, saved.misses, draft, true) != OUTCOME_DONE)
         return false;
-    state.progress.phase = TASK_WAITING;
+    draft.word |= thread_word() == WORD_GROUP ? block.launch.group : 0;
+    if (thread_member() < task->size) {
+        uint64_t word = header_keep(block, progress, draft, 0);
+        if (thread_member() != task->me)
+            header_send(block, word, 0, false);
+    }
     block_sync();
-    return task_wait(block, state, true, flags) == OUTCOME_DONE && !(flags & POLL_OTHER_GROUP);
+    return iteration_wait(block, saved, true, votes) == OUTCOME_DONE && !(votes & POLL_OTHER_GROUP);
 }
 
 /* For block 0, which may change channel 0's counters after its next barrier: the others have read them. */
@@ -63,6 +72,7 @@ PORTABLE bool group_await(const Block &block)
 PORTABLE void group_count(const Block &block, struct channel_counters counters, uint32_t flipped_parities)
 {
     counters.operations++;
+    counters.backlog = 0;
     counters.parities ^= flipped_parities;
     counters.skipped += (uint64_t)block.launch.group_skipped;
     block.context.channels[0] = counters;
@@ -80,7 +90,7 @@ PORTABLE bool group_agree(Block &block)
     }
     bool together = group_offer(block);
     group_decide(block, together);
-    if (together && thread_index() == 0)
+    if (together && thread_index() == COUNTING_THREAD)
         group_count(block, block.shared.task.counters, 0);
     block_sync();
     return together;

@@ -14,7 +14,7 @@
 #define GPU_PRELOAD_KERNEL "ncclKernel_ferry_preload"
 
 #define LAUNCH_MAX_WORKS 32768
-#define LAUNCH_INLINE_BYTES 3072
+#define LAUNCH_INLINE_BYTES 2944
 #define LAUNCH_MAX_BYTES (LAUNCH_MAX_WORKS * sizeof(struct work) + (256 << 10))
 #define PRELOAD_BYTES 3824
 
@@ -73,14 +73,16 @@ struct launch {
     uint32_t work_count;
     uint16_t queue_count, blocks;
     uint32_t queues; /* their offset in the program */
-    uint16_t is_preloaded;
-    uint16_t shares_blocks; /* some block serves several queues */
+    uint8_t is_preloaded;
+    uint8_t shares_blocks;     /* some block serves several queues */
+    uint8_t has_one_task_each; /* for every block, and it is not preloaded */
 
     /* If not 0, the only queue has collectives that run as one if all ranks have this digest: see group.cuh.
      */
     uint64_t group;
     int64_t group_skipped; /* what that adds to channel 0's count of skipped collectives */
 
+    char *ll_arenas[LL_MAX_MEMBERS]; /* the first of `context.arenas`, which are quicker to read here */
     uint64_t program[LAUNCH_INLINE_BYTES / 8];
 };
 

@@ -3,32 +3,41 @@
 
 #include "kernels/gpu/team.cuh"
 
-/* A barrier must follow. */
-PORTABLE void arenas_fetch(Block &block)
-{
-    uint32_t index = thread_index() - 2 * GROUP_THREADS;
+/* The last thread that serves no header in the small-message kernel, and so the least likely to have work. */
+constexpr uint32_t ENTRY_THREAD = GPU_THREADS - 1 - LL_MAX_MEMBERS * MAILBOX_WORDS;
 
-    if (index < block.context.layout.ranks)
-        block.shared.arenas[index] = block.context.arenas[index];
-}
+/* It reads and writes the counters of each task, and then tells the host that the block has ended. */
+constexpr uint32_t COUNTING_THREAD = 3 * GROUP_THREADS;
 
 /* A barrier must follow. The kernel may have started early, so this reads nothing that an earlier one writes.
  */
 PORTABLE void block_open(Block &block)
 {
-    const struct launch_context &context = block.context;
     Shared &shared = block.shared;
-    uint32_t index = thread_index() - 3 * GROUP_THREADS;
 
     if (block.launch.is_preloaded)
         predecessor_await();
-    if (thread_index() == 0) {
+    if (thread_index() == ENTRY_THREAD) {
         shared.failure = shared.departed = shared.notice.failure = 0;
         shared.votes[0] = shared.votes[1] = shared.votes[2] = shared.stops = shared.has_entered = 0;
         shared.wait.shown = 0;
-    } else if (index < sizeof(context.layout) / 4) {
-        ((uint32_t *)&shared.task.layout)[index] = ((const uint32_t *)&context.layout)[index];
     }
+}
+
+/* A block with several tasks copies the program, since arguments are slow to read at a varying address. */
+PORTABLE void program_fetch(Block &block)
+{
+    const struct launch &launch = block.launch;
+
+    if (launch.has_one_task_each || launch.is_preloaded)
+        return;
+
+    /* Threads that read different arguments take turns, unless the compiler cannot tell them from memory. */
+    const uint64_t *program = launch.blocks ? launch.program : block.context.preloaded;
+    static_assert(sizeof launch.program / 8 <= GPU_THREADS, "each word has a thread");
+    if (thread_index() < sizeof launch.program / 8)
+        block.shared.program[thread_index()] = program[thread_index()];
+    block_sync();
 }
 
 /* For one thread, on entry, so that the writes to the host are over when the kernel ends. */
@@ -118,8 +127,18 @@ PORTABLE void completion_count(const struct launch &launch)
 PORTABLE void block_close(const Block &block)
 {
     predecessor_await();
-    if (thread_index() == 0 && block.shared.failure)
+    if (thread_index() != COUNTING_THREAD)
+        return;
+    if (RARELY(block.shared.failure))
         failure_hold(block);
-    else if (thread_index() == 0)
+    else
         completion_count(block.launch);
+}
+
+/* The same after a block's only task has ended well. This is quicker than the way out of all loops. */
+PORTABLE void block_close_well(const Block &block)
+{
+    if (thread_index() == COUNTING_THREAD)
+        completion_count(block.launch);
+    thread_exit();
 }

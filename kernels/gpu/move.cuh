@@ -22,9 +22,14 @@ PORTABLE void operands_move(Block &block, const struct operand *operands, uint32
     Move move = {operands, count, 0, false, stages_each};
     uint32_t flags = 0;
 
-    for (uint32_t index = 0; index < count; index++) {
-        flags |= operands[index].flags;
-        move.longest = operands[index].bytes > move.longest ? operands[index].bytes : move.longest;
+#pragma unroll 1
+    for (uint32_t first = 0; first < count; first += 4) {
+#pragma unroll
+        for (uint32_t index = first; index < first + 4; index++) {
+            uint32_t its_flags = operands[index].flags, bytes = operands[index].bytes;
+            flags |= index < count ? its_flags : 0;
+            move.longest = index < count && bytes > move.longest ? bytes : move.longest;
+        }
     }
     move.tails = !block.ll_only && !(flags & OPERAND_UNALIGNED) && move.longest;
     if (move.tails && !reduction.sources)

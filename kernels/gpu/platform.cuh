@@ -2,6 +2,7 @@
  * The few primitives in which HIP and CUDA differ. Nothing above them knows the width of a wavefront.
  *
  *   thread_index                  opaque, so that what follows from it takes no registers across the moves
+ *   shared_pin                    the same reference, which the compiler keeps and does not work out again
  *   device_add, device_swap_if    relaxed atomics among this GPU's blocks, which return the old value
  *   word_load, word_store         relaxed, at system scope
  *   system_fence                  releases and acquires at system scope
@@ -13,6 +14,7 @@
  *   vectors_prefetch              may start to bring one or more whole vectors into this GPU's cache
  *   predecessor_await             in a kernel that starts early, waits until the one before it has ended
  *   successor_admit               once all blocks have called it, the next kernel may start early
+ *   thread_exit                   for all threads of a block together
  *   KERNEL_END_RELEASES           other GPUs see what earlier kernels of the stream wrote, without a fence
  */
 #pragma once

@@ -22,6 +22,14 @@ PORTABLE uint32_t block_index()
     return blockIdx.x;
 }
 
+/* From Hopper on, an address in shared memory comes from a special register that is slow to read. */
+template <typename T>
+PORTABLE T &shared_pin(T &variable)
+{
+    uint32_t address = __shfl_sync(~0u, (uint32_t)__cvta_generic_to_shared(&variable), 0);
+    return *(T *)__builtin_assume_aligned(__cvta_shared_to_generic(address), alignof(T));
+}
+
 PORTABLE void block_sync()
 {
     __syncthreads();
@@ -181,6 +189,12 @@ PORTABLE uint64_t wall_clock()
 PORTABLE void nap()
 {
     __nanosleep(10000);
+}
+
+PORTABLE void thread_exit()
+{
+    asm volatile("exit;");
+    __builtin_unreachable();
 }
 
 PORTABLE void stream_fault()

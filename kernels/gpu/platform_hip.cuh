@@ -39,6 +39,12 @@ PORTABLE uint32_t block_index()
     return __builtin_amdgcn_workgroup_id_x();
 }
 
+template <typename T>
+PORTABLE T &shared_pin(T &variable)
+{
+    return variable;
+}
+
 /* Waits for this wavefront's accesses and cache operations. On later architectures the fences do. */
 PORTABLE void accesses_drain()
 {
@@ -62,6 +68,11 @@ PORTABLE void predecessor_await()
 
 PORTABLE void successor_admit()
 {
+}
+
+PORTABLE void thread_exit()
+{
+    __builtin_amdgcn_endpgm();
 }
 
 PORTABLE void shared_or(uint32_t *word, uint32_t bits)

@@ -1,55 +1,66 @@
 /* Each block serves its channels of a launch's queues round-robin, so that no queue waits for another. */
 #pragma once
 
-#include "kernels/dependency.h"
 #include "kernels/gpu/task.cuh"
 
-/* Whether a task of the ordered work `index` must wait for other works. A failure in any block ends that. */
-PORTABLE bool task_is_blocked(Block &block, uint32_t index)
+struct TaskPlace {
+    uint32_t work, channel;
+};
+
+/* This block's first task at `place` or after it. There is none if its work is the queue's end. */
+PORTABLE TaskPlace task_find(const Block &block, struct launch_queue queue, TaskPlace place)
 {
-    const struct work *works = (const struct work *)block.context.preloaded;
-    return block_vote(block, thread_index() == 0 && !block.shared.failure && !work_may_start(works, index));
+    const struct work *works = (const struct work *)block_program(block);
+
+    while (place.work != queue.end && !work_has_channel(works + place.work, place.channel)) {
+        bool passed = place.channel >= works[place.work].first_channel;
+        place = {place.work + passed,
+                 passed ? block_first_channel(block.launch, queue) : place.channel + queue.blocks};
+    }
+    return place;
 }
 
 /*
- * Takes a queue as far as it goes. Returns whether it has ended, or given up. A block with several channels
- * of a work takes them in rising order, so the first unfinished one is running on every rank, whatever its
- * grid.
+ * Takes a queue as far as it goes, from `place`. Returns whether it has ended, or given up. A block with
+ * several channels of a work takes them in rising order, so the first unfinished one is running on every
+ * rank, whatever its grid.
  */
-PORTABLE bool queue_advance(Block &block, uint32_t index, ResumeState &state, bool alone)
+PORTABLE bool queue_advance(Block &block, uint32_t index, TaskPlace place, bool resumes, bool alone)
 {
-    const struct work &fetched = block.shared.task.work;
+    const struct launch &launch = block.launch;
+    Shared &shared = block.shared;
 
-    for (;;) {
-        const struct launch_queue queue = launch_queue_at(block.launch, index);
-        const struct work &work = ((const struct work *)launch_program(block.launch))[state.work];
-        if (state.work == queue.end)
-            return true;
-        if (!work_has_channel(&work, state.channel)) {
-            bool passed = state.channel >= work.first_channel;
-            state.channel =
-                (uint16_t)(passed ? block_first_channel(block.launch, queue) : state.channel + queue.blocks);
-            state.work += passed;
-            continue;
+    for (;; resumes = false) {
+        bool ends_launch = alone;
+        if (!launch.has_one_task_each) {
+            const struct launch_queue queue = launch_queue_at(launch, block_program(block), index);
+            place = task_find(block, queue, place);
+            if (place.work == queue.end)
+                return true;
+            ends_launch = alone && place.work + 1 == queue.end &&
+                          !work_has_channel((const struct work *)block_program(block) + place.work,
+                                            place.channel + queue.blocks);
         }
-        task_fetch(block, state.work, state.channel);
-        block_sync();
-        if (fetched.is_ordered && state.progress.phase == TASK_NEW && task_is_blocked(block, state.work))
-            return false;
-        state.channel += queue.blocks;
-        bool ends_launch = alone && state.work + 1 == queue.end && !work_has_channel(&fetched, state.channel);
-        Outcome outcome = task_run(block, state, alone, ends_launch);
-        bool ordered = fetched.is_ordered;
-        if (outcome == OUTCOME_YIELDED)
-            state.channel = (uint16_t)block.shared.task.channel;
+        task_fetch(block, place.work, place.channel);
+        Outcome outcome = task_run(block, shared.queues[index], resumes, alone, ends_launch);
+        if (launch.has_one_task_each && outcome == OUTCOME_DONE && alone)
+            block_close_well(block);
+
+        /* Reading these again spares the moves their registers. */
+        bool ordered = shared.task.work.is_ordered;
+        place = {shared.work, shared.task.channel};
+        if (outcome == OUTCOME_YIELDED && thread_index() == 0) {
+            shared.queues[index].work = (uint16_t)place.work;
+            shared.queues[index].channel = (uint16_t)place.channel;
+        }
         block_sync();
         if (outcome != OUTCOME_DONE)
             return outcome == OUTCOME_FAILED;
         if (ordered && thread_index() == 0)
-            work_task_finish((struct work *)block.context.preloaded, state.work);
-        if (ends_launch)
+            work_task_finish((struct work *)block.context.preloaded, place.work);
+        if (ends_launch || launch.has_one_task_each)
             return true;
-        state.progress = {};
+        place.channel += launch_queue_at(launch, block_program(block), index).blocks;
     }
 }
 
@@ -57,24 +68,25 @@ PORTABLE bool queue_advance(Block &block, uint32_t index, ResumeState &state, bo
 PORTABLE uint32_t queues_visit(Block &block, uint32_t first, bool starting, bool alone)
 {
     constexpr uint16_t ENDED = UINT16_MAX;
+    const struct launch &launch = block.launch;
     uint32_t unfinished = 0;
 
-    for (uint32_t index = first; index < first + block.launch.queue_count; index++) {
-        const struct launch_queue queue = launch_queue_at(block.launch, index);
-        uint32_t channel = block_first_channel(block.launch, queue);
-        if (channel >= queue.blocks)
+    for (uint32_t index = first; index < first + launch.queue_count; index++) {
+        const struct launch_queue queue = launch.has_one_task_each
+                                              ? launch_queue_at(launch, (const char *)launch.program, index)
+                                              : launch_queue_at(launch, block_program(block), index);
+        TaskPlace place = {queue.first, block_first_channel(launch, queue)};
+        if (place.channel >= queue.blocks)
+            continue;
+        if (RARELY(!starting))
+            place = {block.shared.queues[index].work, block.shared.queues[index].channel};
+        if (place.work == ENDED)
             continue;
 
-        ResumeState state = {{}, 0, queue.first, (uint16_t)channel};
-        if (!starting)
-            state = block.shared.queues[index];
-        if (state.work == ENDED)
-            continue;
-        if (queue_advance(block, index, state, alone))
-            state.work = ENDED;
-        unfinished += state.work != ENDED;
-        if (thread_index() == 0)
-            block.shared.queues[index] = state;
+        if (!queue_advance(block, index, place, !starting, alone))
+            unfinished++;
+        else if (thread_index() == 0)
+            block.shared.queues[index].work = ENDED;
     }
     return unfinished;
 }

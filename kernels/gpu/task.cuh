@@ -1,282 +1,106 @@
 /*
  * Runs one task in one block, an iteration at a time.
  *
- * Between moves the threads divide the work. The first serve the mailboxes, those from MESSAGE_THREAD on a
- * message each, and the last resolve an operand each, if they can during the wait before its iteration.
+ * Between moves the threads divide the work. The first serve the mailboxes, one describes the iteration, and
+ * the last resolve an operand each, if they can during the wait before its iteration. The task's progress is
+ * in shared memory, so that the moves have all registers.
  */
 #pragma once
 
+#include "kernels/dependency.h"
 #include "kernels/gpu/admit.cuh"
+#include "kernels/gpu/iteration.cuh"
 #include "kernels/gpu/lifetime.cuh"
-#include "kernels/gpu/move.cuh"
-#include "kernels/profile.h"
+#include "kernels/gpu/wait.cuh"
 
-constexpr uint32_t MESSAGE_THREAD = 4 * GROUP_THREADS;
-constexpr uint32_t LANDING_THREAD = 3 * GROUP_THREADS; /* waits for a direct task's own puts */
+/* Beside BUFFER_BITs, a task's first vote says whether it needs task_start_slowly(). */
+constexpr uint32_t VOTE_UNUSUAL = 1u << 31;
 
-/* Signals of messages are in host memory, where a poll takes longer. */
-constexpr uint32_t MESSAGE_POLLS = 256;
+/* In place of poll flags, the votes of a task that has started say whether its first iteration has moves. */
+constexpr uint32_t VOTE_MOVES = 1;
 
-static_assert(MESSAGE_THREAD + SCHEDULE_MAX_MESSAGES <= GPU_THREADS, "each message has a thread");
-
-/* Groups fetch different parts, so that the block waits for memory as seldom as it can. A barrier must
- * follow. */
+/* Copies a task to shared memory. The kernel may have started early, and this needs nothing of its
+ * predecessor. */
 PORTABLE void task_fetch(Block &block, uint32_t index, uint32_t channel)
 {
-    const struct launch_context &context = block.context;
-    const char *program = launch_program(block.launch);
+    const char *program = block_program(block);
     const struct work &work = ((const struct work *)program)[index];
+    const auto placed = block.launch.has_one_task_each
+                            ? ((const struct work *)block.launch.program)[index].placed
+                            : work.placed;
     Shared &shared = block.shared;
-    uint32_t word = thread_index() - GROUP_THREADS;
+    uint32_t word = thread_index() - GROUP_THREADS, rank = word - GROUP_THREADS;
 
-    if (thread_index() == 0)
-        task_place(&shared.task, &work, context.layout.ranks, context.rank, channel);
-    if (word < sizeof(work) / 8)
-        ((uint64_t *)&shared.task.work)[word] = ((const uint64_t *)&work)[word];
-    for (word = GPU_THREADS - 1 - thread_index(); word < work.placed.bytes / 8; word += GPU_THREADS)
-        shared.schedule[word] = ((const uint64_t *)(program + work.placed.offset))[word];
-
-    predecessor_await();
     if (thread_index() == 0) {
-        uint64_t failure = word_load(&context.counters->failure);
-        shared.task.counters = context.channels[work_counters(&work, &context.layout, channel)];
-        shared.task.scalar = work_scalar(work);
-        shared.failure = shared.failure ? shared.failure : failure;
+        const struct work copy = work;
+        shared.work = index;
+        task_place(&shared.task, &copy, block.context.layout.ranks, block.context.rank, channel);
+    } else if (word < sizeof(work) / 8) {
+        ((uint64_t *)&shared.task.work)[word] = ((const uint64_t *)&work)[word];
+    } else if (rank < block.context.layout.ranks) {
+        shared.arenas[rank] = block.context.arenas[rank];
+    } else if (thread_index() == COUNTING_THREAD) {
+        shared.task.layout = block.context.layout;
+    }
+#pragma unroll 1
+    for (word = GPU_THREADS - 1 - thread_index(); word < placed.bytes / 8; word += GPU_THREADS)
+        shared.schedule[word] = ((const uint64_t *)(program + placed.offset))[word];
+    block_sync();
+}
+
+/* For one thread. */
+PORTABLE void first_iteration_describe(Block &block, bool ahead, uint32_t buffered)
+{
+    struct progress progress = {};
+
+    progress.ahead = ahead;
+    progress.buffered = buffered;
+    progress_start(&progress, &block.shared.task);
+    block.shared.iteration = iteration_describe(block, progress);
+}
+
+/* For the counting thread. Returns its vote. */
+PORTABLE uint32_t counters_fetch(Block &block)
+{
+    const struct task_view view = block_view(block);
+    Shared &shared = block.shared;
+    const struct work &work = shared.task.work;
+    uint64_t failure = word_load(&block.context.counters->failure);
+    const struct channel_counters counters = *task_counters(block);
+    bool waits_to_start = work.is_ordered || (work.wait_us && !task_fits_staging(&view));
+
+    shared.task.scalar = work_scalar(work);
+    shared.task.counters = counters;
+    failure = shared.failure = shared.failure ? shared.failure : failure;
+    return (waits_to_start | (failure != 0) | (counters.backlog != 0) | ll_wipe_due(counters.operations))
+               ? VOTE_UNUSUAL
+               : 0;
+}
+
+struct Opening {
+    HeaderDraft draft;
+    uint32_t zero_copy;
+    bool is_unusual;
+};
+
+/* Reads what earlier tasks have left. While the block waits for that, it does all that it can without. */
+PORTABLE Opening task_open(Block &block, bool starts)
+{
+    const struct task_view view = block_view(block);
+    uint32_t shareable = starts ? header_shareable(&view) : 0, votes = 0;
+
+    operands_place(block);
+    if (thread_index() == EARLY_DESCRIBING_THREAD)
+        first_iteration_describe(block, task_fits_staging(&view), 0);
+    predecessor_await();
+    if (thread_index() == COUNTING_THREAD)
+        votes = counters_fetch(block);
+    else if (thread_index() == ENTRY_THREAD)
         block_enter(block);
-    }
-}
 
-/* A block barrier must follow. */
-PORTABLE void operands_resolve(Block &block, const struct progress &progress, uint32_t iteration)
-{
-    const struct task_view view = block_view(block);
-    uint32_t index = GPU_THREADS - 1 - thread_index();
-
-    if (index >= view.schedule->operand_count)
-        return;
-    const struct schedule_operand *entry = schedule_operands(view.schedule) + index;
-    const struct operand operand = block.shared.operands[index] =
-        operand_resolve(&view, &progress, entry, iteration, 0);
-
-    /* During a wait, memory would be idle. */
-    bool prefetches = iteration != progress.iteration && (progress.flags & POLL_STAGES) &&
-                      entry->source.buffer == BUFFER_IN && entry->source.member == view.task->me;
-    if (prefetches && operand.bytes >= VECTOR_BYTES && !(operand.flags & OPERAND_UNALIGNED))
-        vectors_prefetch(operand.source, whole_vectors(operand.bytes));
-}
-
-/* Resolves as many rows as fit, from `first_row` on, after the schedule's own operands. Returns how many. */
-PORTABLE uint32_t rows_resolve(Block &block, const struct progress &progress, const struct move *move,
-                               uint32_t first_row)
-{
-    const struct task_view view = block_view(block);
-    uint32_t rows = minifloat_min(move->rows - first_row, ROW_OPERANDS / move->count);
-
-    block_sync();
-    if (thread_index() < rows * move->count)
-        block.shared.operands[SCHEDULE_MAX_OPERANDS + thread_index()] = operand_resolve(
-            &view, &progress, schedule_operands(view.schedule) + move->first + thread_index() % move->count,
-            progress.iteration, first_row + thread_index() / move->count);
-    block_sync();
-    return rows;
-}
-
-/* The rows of a copy go all at once. */
-PORTABLE void move_make(Block &block, const struct progress &progress, const struct move *move)
-{
-    const struct task_view view = block_view(block);
-
-#pragma unroll 1
-    for (uint32_t row = 0, resolved = 0, end = 0; row < (block.port ? move->rows : 1);) {
-        const struct reduction reduction = move_reduction(&view, move);
-        uint32_t first = move->first, rows = 1;
-        if (block.port && move->rows > 1) {
-            if (row == end) {
-                resolved = row;
-                end = row + rows_resolve(block, progress, move, row);
-            }
-            first = SCHEDULE_MAX_OPERANDS + (row - resolved) * move->count;
-            rows = reduction.sources ? 1 : end - row;
-        }
-        row += rows;
-        operands_move(block, block.shared.operands + first, rows * move->count, reduction,
-                      move_stages_each(&view, &progress, move));
-    }
-}
-
-/* Makes the iteration's moves. Returns whether they wrote something for peers that is yet to be released. */
-PORTABLE bool moves_make(Block &block, const struct progress &progress)
-{
-    const struct task_view view = block_view(block);
-    bool staged = false;
-
-#pragma unroll 1
-    for (uint32_t index = 0; index < view.schedule->move_count; index++) {
-        const struct move *move = schedule_moves(view.schedule) + index;
-        if (!lag_is_active(&view, &progress, progress.iteration, move->lag))
-            continue;
-        /* Here the fence overlaps with the move, and does not wait for its stores. */
-        if (staged && !move->stages) {
-            block_sync();
-            if (thread_signals(task_peers(view.task)))
-                system_fence();
-        }
-        move_make(block, progress, move);
-        staged = move->stages;
-        profile_note(PHASE_MOVE + minifloat_min(move->lag, 2));
-    }
-    return staged;
-}
-
-/* Returns false if the queue has no room for the iteration's messages. */
-PORTABLE bool messages_post(Block &block, const struct progress &progress)
-{
-    const struct task_view view = block_view(block);
-    const struct message_range range = messages_active(&view, &progress);
-    uint32_t index = thread_index() - MESSAGE_THREAD;
-
-    if (!range.count)
-        return true;
-    if (block_vote(block, index == 0 && !port_reserve(view.port, range.count, &block.shared.ticket)))
-        return false;
-    if (index < range.count)
-        message_post(&view, &progress, schedule_messages(view.schedule) + range.first + index,
-                     block.shared.ticket + index);
-    return true;
-}
-
-/* This thread's reply in the current iteration, or NULL. */
-PORTABLE uint64_t *thread_reply(const struct task_view &view, const struct progress &progress)
-{
-    uint32_t index = thread_index() - MESSAGE_THREAD;
-
-    if (!view.port || index >= view.schedule->message_count)
-        return nullptr;
-    const struct message *message = schedule_messages(view.schedule) + index;
-    return message_is_active(&view, &progress, message) ? message_reply(&view, &progress, message) : nullptr;
-}
-
-/* For one thread, once the iteration's messages have been posted. */
-PORTABLE uint32_t landing_poll(Block &block, const struct progress &progress, uint32_t polls)
-{
-    const struct task_view view = block_view(block);
-    uint64_t until = messages_until(&view, block.shared.ticket, messages_active(&view, &progress));
-
-    while (until && !port_has_completed(view.port, until))
-        if (!--polls)
-            return POLL_MISSING;
-    return 0;
-}
-
-PORTABLE uint32_t reply_poll(const struct task_view &view, const uint64_t *reply, uint32_t polls)
-{
-    uint64_t word;
-
-    do
-        word = poll_load(reply);
-    while (!word && --polls);
-    if (word != message_signal(&view))
-        return word ? POLL_MISMATCH : POLL_MISSING;
-    poll_acquire();
-    return 0;
-}
-
-/* Posts the iteration's messages, and waits for its signals and replies. Sets `flags` to the headers'. */
-PORTABLE Outcome task_wait(Block &block, ResumeState &state, bool alone, uint32_t &flags)
-{
-    const struct task_view view = block_view(block);
-    struct progress &progress = state.progress;
-    uint64_t peers = progress_peers(&view, &progress);
-    uint64_t *reply = thread_reply(view, progress);
-
-    for (;;) {
-        if (progress.phase == TASK_POSTING && (!view.port || messages_post(block, progress)))
-            progress.phase = TASK_WAITING;
-        uint32_t polls = !alone || progress.phase == TASK_POSTING ? 1
-                         : view.port                              ? MESSAGE_POLLS
-                                                                  : WAIT_POLLS;
-        flags = team_poll(block, view.task->counters.operations, peers, polls);
-        if (reply)
-            flags |= reply_poll(view, reply, polls);
-        if (view.port && thread_index() == LANDING_THREAD && view.task->work.direct)
-            flags |= landing_poll(block, progress, polls);
-        flags = block_vote(block, flags);
-        if (progress.phase == TASK_WAITING && !(flags & POLL_UNSATISFIED))
-            break;
-        if (wait_has_failed(block, state, peers, flags, polls))
-            return OUTCOME_FAILED;
-        if (!alone)
-            return OUTCOME_YIELDED;
-    }
-    if (reply)
-        word_store(reply, 0);
-    wait_end(block, state);
-    return OUTCOME_DONE;
-}
-
-/* An iteration up to its wait. Returns whether it has one. `ends_launch` says that no other task follows. */
-PORTABLE bool iteration_begin(Block &block, struct progress &progress, bool resolved, bool ends_launch)
-{
-    const struct task_view view = block_view(block);
-    bool first = progress.iteration == 0;
-    bool moves = !first || view.port || !(progress_own_flags(&progress, view.schedule) == POLL_IN_PLACE);
-
-    if (moves && !resolved) {
-        operands_resolve(block, progress, progress.iteration);
-        block_sync();
-    }
-    profile_note(PHASE_RESOLVE);
-    bool releasing = (moves && moves_make(block, progress)) || (first && !KERNEL_END_RELEASES);
-    bool signals = !progress.ahead && progress_reach_barrier(&view, &progress);
-    uint64_t signal = signal_word(view.task->counters.operations, progress_barrier(&view, &progress));
-
-    if (ends_launch && progress_is_last(&view, &progress))
-        successor_admit();
-    if (signals && thread_index() == view.task->me * MAILBOX_WORDS + WORD_SIGNAL)
-        block.shared.mailboxes[thread_index()] = signal;
-    block_sync();
-    profile_note(PHASE_FENCE);
-    if (signals && !block.shared.failure)
-        team_send(block, progress_peers(&view, &progress), WORD_SIGNAL, signal, releasing);
-    if (first && view.schedule->pushes && !moves) {
-        block_sync(); /* see pushes_await() */
-        if (thread_serves_peer(view.task) && thread_word() == WORD_FAILURE)
-            store_load_fence();
-    }
-    progress.phase = TASK_POSTING;
-    return signals || (!progress_is_last(&view, &progress) && !progress.ahead && (first || view.port));
-}
-
-/* A task that resumes is at a wait. */
-PORTABLE Outcome task_advance(Block &block, ResumeState &state, bool alone, bool ends_launch)
-{
-    const struct task_view view = block_view(block);
-    struct progress &progress = state.progress;
-
-    for (bool resolved = false;;) {
-        bool waits = true, resumes = progress.phase != TASK_MOVING;
-        uint32_t flags = 0;
-
-        if (!resumes)
-            waits = iteration_begin(block, progress, resolved, ends_launch);
-        if (view.schedule->is_ll && block.shared.failure)
-            return OUTCOME_FAILED;
-        bool last = progress_is_last(&view, &progress);
-        resolved = waits && !last && !resumes && progress.flags;
-        if (resolved)
-            operands_resolve(block, progress, progress.iteration + 1);
-        Outcome outcome = waits ? task_wait(block, state, alone, flags) : OUTCOME_DONE;
-        profile_note(PHASE_WAIT);
-        if (outcome != OUTCOME_DONE || last)
-            return outcome;
-        if (view.task->work.may_differ && waits && !progress.flags) {
-            block_sync();
-            if (thread_index() == 0)
-                transfer_shorten(&block.shared.task, block.shared.mailboxes);
-            block_sync();
-        }
-        progress_advance(&view, &progress, flags);
-    }
+    const HeaderDraft draft = header_begin(block, shareable);
+    votes = block_vote(block, votes | draft.unmapped);
+    return {draft, shareable & ~votes, (votes & VOTE_UNUSUAL) != 0};
 }
 
 PORTABLE void bytes_wipe(char *buffer, uint32_t bytes)
@@ -288,74 +112,222 @@ PORTABLE void bytes_wipe(char *buffer, uint32_t bytes)
 
 /* Peers write this rank's group LL buffers again as soon as they have its header, so those are wiped first.
  */
-PORTABLE Outcome task_start(Block &block, ResumeState &state, bool alone, uint64_t group)
+PORTABLE void group_buffers_wipe(Block &block)
 {
-    const struct task_view view = block_view(block);
-    const struct task *task = view.task;
-    Outcome outcome = task_admit(block, state, alone);
+    const struct task *task = &block.shared.task;
 
-    if (outcome != OUTCOME_DONE)
-        return outcome;
     if (ll_wipe_due(task->counters.operations) && task->family == FAMILY_COLLECTIVE && task->channel == 0) {
-        bytes_wipe(view.arenas[task->rank] + task->layout.group_ll,
+        bytes_wipe(block.shared.arenas[task->rank] + task->layout.group_ll,
                    2 * task->size * task->layout.group_ll_bytes);
         block_sync();
     }
-    if (!state.progress.ahead)
-        header_send(block, state.progress, header_shareable(&view), group);
-    header_expect(block, state.progress, 0, group);
-    profile_note(PHASE_ENTRY);
+}
+
+/* Whether a task of an ordered work must wait for other works. */
+PORTABLE bool task_is_blocked(Block &block)
+{
+    const struct work *works = (const struct work *)block.context.preloaded;
+    return block_vote(block, thread_index() == 0 && !work_may_start(works, block.shared.work));
+}
+
+/* For a task that may have to wait before it starts. */
+PORTABLE Outcome task_start_slowly(Block &block, ResumeState &saved, bool resumes, const HeaderDraft &draft,
+                                   bool alone)
+{
+    struct progress progress = {};
+    Outcome outcome = OUTCOME_YIELDED;
+
+    if (resumes)
+        progress = saved.progress;
+    if (!block.shared.task.work.is_ordered || progress.phase != TASK_NEW || !task_is_blocked(block))
+        outcome = task_admit(block, progress, saved.misses, draft, alone);
+    if (outcome == OUTCOME_YIELDED && thread_index() == 0)
+        saved.progress = progress;
+    if (outcome != OUTCOME_DONE)
+        return outcome;
+    group_buffers_wipe(block);
+    if (progress.ahead == block.shared.iteration.moving.ahead && !progress.buffered)
+        return OUTCOME_DONE;
+    block_sync();
+    if (thread_index() == DESCRIBING_THREAD)
+        first_iteration_describe(block, progress.ahead, progress.buffered);
+    block_sync();
     return OUTCOME_DONE;
 }
 
-PORTABLE void task_end(Block &block, struct progress &progress)
+/* Sends the header, unless the task runs ahead, and prepares the first iteration. Returns the block's votes.
+ */
+PORTABLE uint32_t task_start(Block &block, const Opening &opening)
+{
+    const struct task_view view = block_view(block);
+    Iteration &iteration = block.shared.iteration;
+    struct progress progress = {};
+    uint32_t votes = 0;
+
+    progress.ahead = iteration.moving.ahead;
+    progress.buffered = iteration.moving.buffered;
+    progress.chunk = iteration.moving.chunk;
+    progress.zero_copy = progress.ahead ? 0 : (uint8_t)opening.zero_copy;
+
+    /* With nothing to stage, the header is the whole iteration. */
+    bool moves = view.port || (!view.schedule->depth | ((view.schedule->staged & ~progress.zero_copy) != 0));
+    if (thread_member() < view.task->size) {
+        uint32_t barrier = iteration.waiting.barriers;
+        uint64_t word = header_keep(block, progress, opening.draft, barrier);
+        if ((thread_member() != view.task->me) & !progress.ahead)
+            header_send(block, word, moves ? 0 : barrier, !moves & (barrier != 0));
+    }
+    if (thread_index() == COUNTING_THREAD)
+        iteration.moving.zero_copy = iteration.waiting.zero_copy = progress.zero_copy;
+    if (moves && thread_operand() < view.schedule->operand_count)
+        votes = operand_prepare(block, progress);
+    votes = block_vote(block, votes);
+    if (progress.zero_copy && view.task->channel == view.task->work.first_channel)
+        zero_copy_count(block.context, view.task->work, progress.zero_copy);
+    profile_note(PHASE_ENTRY);
+    return votes | (moves ? VOTE_MOVES : 0);
+}
+
+PORTABLE void transfer_settle_length(Block &block)
+{
+    block_sync();
+    if (thread_index() == 0)
+        transfer_shorten(&block.shared.task, block.shared.mailboxes);
+    block_sync();
+    operands_place(block);
+}
+
+/* A task resumes at a wait. A transfer must know its length to see whether that is its last. */
+PORTABLE void task_resume(Block &block, const struct progress progress, const HeaderDraft &draft)
+{
+    const struct task_view view = block_view(block);
+
+    if (view.task->work.may_differ && progress.flags) {
+        if (thread_member() < view.task->size)
+            header_keep(block, progress, draft, 0);
+        if (thread_serves_peer(view.task))
+            mailbox_poll(block, block.shared.inboxes[thread_member()], 0, 0, 1);
+        transfer_settle_length(block);
+    }
+    if (thread_member() < view.task->size)
+        header_keep(block, progress, draft, progress_barrier(&view, &progress));
+    if (thread_index() == DESCRIBING_THREAD)
+        block.shared.iteration = {progress_peers(&view, &progress), progress_barrier(&view, &progress),
+                                  ITERATION_WAITS | ITERATION_LEARNS |
+                                      (progress_is_last(&view, &progress) ? ITERATION_IS_LAST : 0u),
+                                  progress, progress};
+    block_sync();
+}
+
+/* Ends the described iteration, which has these `flags`. Prepares and describes the next, if any, and sets
+ * its `votes`. */
+PORTABLE Outcome iteration_end(Block &block, ResumeState &saved, uint32_t flags, bool alone, uint32_t &votes)
+{
+    const struct task_view view = block_view(block);
+    bool is_steady = (flags & (ITERATION_WAITS | ITERATION_LEARNS | ITERATION_PREPARES)) ==
+                     (ITERATION_WAITS | ITERATION_PREPARES);
+    uint32_t learnt = 0;
+    Iteration next = {};
+
+    if (is_steady)
+        inputs_prefetch(block);
+    if (is_steady && thread_index() == EARLY_DESCRIBING_THREAD)
+        next = iteration_describe(block, iteration_next(block, 0));
+    for (;; flags = ITERATION_PREPARES) {
+        votes = 0;
+        if ((flags & ITERATION_PREPARES) && thread_operand() < view.schedule->operand_count) {
+            if (block_keeps_places(block) && (flags & ITERATION_LEARNS))
+                votes = operand_guess(block, alone ? WAIT_POLLS : 1);
+            else
+                votes = operand_prepare(block, iteration_next(block, learnt));
+        }
+        if (!(flags & ITERATION_WAITS)) {
+            votes = block_vote(block, votes);
+            break;
+        }
+        Outcome outcome = iteration_wait(block, saved, alone, votes);
+        profile_note(PHASE_WAIT);
+        if (outcome != OUTCOME_DONE || (flags & ITERATION_IS_LAST))
+            return outcome;
+        learnt = votes & VOTE_POLL_FLAGS;
+        if ((flags & ITERATION_PREPARES) && !guess_was_wrong(votes))
+            break;
+        if (RARELY(view.task->work.may_differ && !block.shared.iteration.waiting.flags))
+            transfer_settle_length(block);
+    }
+    if (is_steady && thread_index() == EARLY_DESCRIBING_THREAD)
+        iteration_set(block, next);
+    else if (!is_steady && thread_index() == DESCRIBING_THREAD)
+        iteration_set(block, iteration_describe(block, iteration_next(block, learnt)));
+    return OUTCOME_DONE;
+}
+
+/* Goes on from the moves of the described iteration if `votes` say so, and otherwise from its wait. */
+PORTABLE Outcome task_advance(Block &block, ResumeState &saved, uint32_t votes, bool alone, bool ends_launch)
+{
+    const struct task_view view = block_view(block);
+    uint32_t flags = block.shared.iteration.flags;
+
+    for (bool moves = votes & VOTE_MOVES;; moves = true) {
+        if (moves) {
+            flags = iteration_run(block, votes, ends_launch);
+            if (RARELY(block.shared.failure))
+                return OUTCOME_FAILED;
+            if ((flags & (ITERATION_WAITS | ITERATION_IS_LAST)) == ITERATION_IS_LAST)
+                return OUTCOME_DONE;
+        }
+        Outcome outcome = iteration_end(block, saved, flags, alone, votes);
+        if (outcome != OUTCOME_DONE || (flags & ITERATION_IS_LAST))
+            return outcome;
+        if (ends_launch & !view.port & (view.task->length <= SHORT_TASK_BYTES))
+            successor_admit();
+    }
+}
+
+PORTABLE void task_end(Block &block)
 {
     const struct task_view view = block_view(block);
     const struct task *task = view.task;
+    const struct progress &progress = block.shared.iteration.waiting;
 
-    for (uint32_t member = 0; member < task->size && ll_wipe_due(task->counters.operations); member++)
-        bytes_wipe(ll_buffer(&view, member, task->me), ll_wipe_bytes(task, member));
-    if (progress.ahead)
-        task_release_ahead(block, progress);
-    if (thread_index() == 0)
-        *task_counters(block) = progress_counters(&view, &progress);
+    if (RARELY(ll_wipe_due(task->counters.operations)))
+        for (uint32_t member = 0; member < task->size; member++)
+            bytes_wipe(ll_buffer(&view, member, task->me), ll_wipe_bytes(task, member));
+    bool is_checked = progress.ahead && task_release_ahead(block, progress);
+    if (thread_index() == COUNTING_THREAD) {
+        struct channel_counters counters = progress_counters(&view, &progress);
+        counters.backlog -= is_checked;
+        *task_counters(block) = counters;
+    }
     profile_print(task->work, task->counters.operations, progress.zero_copy);
 }
 
-/* A transfer that resumes at its last wait must know its length to see that. */
-PORTABLE void task_resume(Block &block, const struct progress &progress)
+/* Runs the fetched task, which `saved` says more of if it `resumes`, or then yields. The next may be fetched
+ * after a barrier. */
+PORTABLE Outcome task_run(Block &block, ResumeState &saved, bool resumes, bool alone, bool ends_launch)
 {
-    const struct task_view view = block_view(block);
+    bool starts = !resumes || saved.progress.phase <= TASK_ADMITTING;
+    const Opening opening = task_open(block, starts);
+    Outcome outcome = OUTCOME_DONE;
+    uint32_t votes = 0;
 
-    header_expect(block, progress, 0, 0);
-    block_sync();
-    if (view.task->work.may_differ && progress.flags) {
-        team_poll(block, view.task->counters.operations, 0, 1);
-        block_sync();
-        if (thread_index() == 0)
-            transfer_shorten(&block.shared.task, block.shared.mailboxes);
-        block_sync();
+    if (!resumes && thread_index() == 0)
+        saved.misses = 0;
+    if (RARELY(opening.is_unusual | resumes)) {
+        if (!starts)
+            task_resume(block, saved.progress, opening.draft);
+        if (block.shared.failure)
+            outcome = OUTCOME_FAILED;
+        else if (starts)
+            outcome = task_start_slowly(block, saved, resumes, opening.draft, alone);
     }
-    if (thread_index() == 0)
-        block.shared.mailboxes[view.task->me * MAILBOX_WORDS + WORD_SIGNAL] =
-            signal_word(view.task->counters.operations, progress_barrier(&view, &progress));
-    block_sync();
-}
-
-/* Runs the fetched task on from `state`. The next may be fetched after a barrier. */
-PORTABLE Outcome task_run(Block &block, ResumeState &state, bool alone, bool ends_launch)
-{
-    Outcome outcome = block.shared.failure ? OUTCOME_FAILED : OUTCOME_DONE;
-
-    if (outcome == OUTCOME_DONE && state.progress.phase <= TASK_ADMITTING)
-        outcome = task_start(block, state, alone, 0);
-    else if (outcome == OUTCOME_DONE)
-        task_resume(block, state.progress);
+    if (outcome == OUTCOME_DONE && starts)
+        votes = task_start(block, opening);
     if (outcome == OUTCOME_DONE)
-        outcome = task_advance(block, state, alone, ends_launch);
-    if (outcome == OUTCOME_FAILED)
-        task_give_up(block, state.progress);
+        outcome = task_advance(block, saved, votes, alone, ends_launch);
     if (outcome == OUTCOME_DONE)
-        task_end(block, state.progress);
+        task_end(block);
+    else if (outcome == OUTCOME_FAILED)
+        task_give_up(block, block.shared.iteration.waiting);
     return outcome;
 }

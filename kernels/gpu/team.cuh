@@ -19,137 +19,70 @@ PORTABLE uint32_t thread_word()
 
 PORTABLE bool thread_serves_peer(const struct task *task)
 {
-    return thread_member() < task->size && thread_member() != task->me;
+    uint32_t member = thread_member();
+    return (member < task->size) & (member != task->me);
 }
 
-/* The word that says where `rank` has mapped a region: from the device's copy if it is there. */
-PORTABLE uint64_t peer_word_find(const struct launch_context &context, struct region_id region, uint32_t rank)
+/* How many words the mailbox of `operation` is from the first of its ring. */
+PORTABLE uint32_t ring_slot(const Block &block, uint64_t operation)
 {
-    uint32_t index = region_row(region, context.layout.ranks) + 1 + rank;
-    uint64_t word = word_load(context.peer_words + index);
-
-    if (!region_owns(region, word)) {
-        word = word_load(context.regions + index);
-        if (region_owns(region, word))
-            word_store(context.peer_words + index, word);
-    }
-    return word;
-}
-
-/* Counts in device memory and copies to the host, as not every bus has atomics. */
-PORTABLE void region_count_use(const struct launch_context &context, struct region_id region)
-{
-    uint32_t row = region_row(region, context.layout.ranks);
-    uint64_t seen = word_load(context.peer_words + row), expected;
-
-    do {
-        expected = seen;
-        seen = device_swap_if(context.peer_words + row, expected, region_used(region, expected));
-    } while (seen != expected);
-    word_store(context.regions + row, region_used(region, expected));
-}
-
-/* For a work's first channel, by threads of the middle groups, which have the least else to do. */
-PORTABLE void zero_copy_count(const struct launch_context &context, const struct work &work,
-                              uint32_t zero_copy)
-{
-    uint32_t buffer = thread_index() / GROUP_THREADS - 2;
-
-    if (!zero_copy || buffer > BUFFER_OUT || thread_index() % GROUP_THREADS != 0)
-        return;
-    if (buffer == BUFFER_NONE)
-        word_store(&context.status->zero_copy, device_add(&context.counters->zero_copy, 1) + 1);
-    else if (zero_copy & BUFFER_BIT(buffer))
-        region_count_use(context, work.regions[buffer - BUFFER_IN]);
+    return ((uint32_t)operation & (block.context.layout.ring - 1)) * MAILBOX_WORDS;
 }
 
 PORTABLE uint64_t work_scalar(const struct work &work)
 {
-    if (!work.scalar_is_address)
+    if (!RARELY(work.scalar_is_address))
         return work.scalar;
 
     uint64_t bits = 0;
+    predecessor_await();
 #pragma unroll 1
     for (uint32_t i = 0; i < element_bytes((enum element_type)work.signature.type); i++)
         bits |= (uint64_t)global<uint8_t>((const void *)work.scalar)[i] << 8 * i;
     return bits;
 }
 
-/* Makes this rank's header what the next wait expects, with that barrier. A block barrier must follow. */
-PORTABLE void header_expect(Block &block, const struct progress &progress, uint32_t barrier, uint64_t group)
-{
-    const struct task_view view = block_view(block);
-
-    if (thread_member() != view.task->me)
-        return;
-    uint64_t word = task_header_word(&view, &progress, thread_word(), 0);
-    block.shared.mailboxes[thread_index()] = thread_word() == WORD_SIGNAL
-                                                 ? signal_word(view.task->counters.operations, barrier)
-                                                 : word | (thread_word() == WORD_GROUP ? group : 0);
-}
-
-/* Settles which of the `shareable` buffers are zero-copy, and sends the header. */
-PORTABLE void header_send(Block &block, struct progress &progress, uint32_t shareable, uint64_t group)
-{
-    const struct task_view view = block_view(block);
-    const struct task *task = view.task;
-    uint64_t peer_word = 0;
-
-    if (shareable) {
-        uint32_t buffer = word_buffer(thread_word()), unmapped = 0;
-        if (thread_serves_peer(task) && (shareable & BUFFER_BIT(buffer))) {
-            struct region_id region = task->work.regions[buffer - BUFFER_IN];
-            peer_word = peer_word_find(block.context, region, task_rank_of(task, thread_member()));
-            unmapped = region_owns(region, peer_word) ? 0 : BUFFER_BIT(buffer);
-        }
-        progress.zero_copy = (uint8_t)(shareable & ~block_vote(block, unmapped));
-    }
-    if (thread_serves_peer(task) && thread_word() < HEADER_WORDS)
-        word_store(mailbox_to(&view, thread_member()) + thread_word(),
-                   task_header_word(&view, &progress, thread_word(), peer_word) |
-                       (thread_word() == WORD_GROUP ? group : 0));
-    if (task->channel == task->work.first_channel)
-        zero_copy_count(block.context, task->work, progress.zero_copy);
-}
-
 /* The first threads signal a peer each. They are neighbours, so that the hardware fences once for all. */
 PORTABLE bool thread_signals(uint64_t peers)
 {
-    return thread_index() < MAX_LOCAL_RANKS && (peers >> thread_index() & 1);
+    uint32_t member = thread_index();
+    return (member < MAX_LOCAL_RANKS) & (peers >> member % MAX_LOCAL_RANKS & 1);
 }
 
-/* Follows a block barrier. `releasing` also makes what the block wrote visible to those peers. */
-PORTABLE void team_send(Block &block, uint64_t peers, enum mailbox_word index, uint64_t word, bool releasing)
+/* For those threads, after a block barrier. `releasing` also makes what the block wrote visible to the peer.
+ */
+PORTABLE void signal_send(Block &block, enum mailbox_word index, uint64_t word, bool releasing)
 {
-    const struct task_view view = block_view(block);
+    uint64_t *outbox = block.shared.outboxes[thread_index()];
 
-    if (!thread_signals(peers))
-        return;
-    uint64_t *mailbox = mailbox_to(&view, thread_index());
     if (releasing)
         system_fence();
-    word_store(mailbox + index, word);
+    word_store(outbox + index, word);
+}
+
+/* What a wait expects in this thread's word of a mailbox. A barrier must have followed header_keep(). */
+PORTABLE uint64_t thread_expects(const Block &block)
+{
+    return block.shared.mailboxes[block.shared.task.me * MAILBOX_WORDS + thread_word()];
 }
 
 /*
- * Reads this thread's word of the team's mailboxes for `operation`, up to `polls` times, and returns its
- * flags. Words of other members than `peers` are only copied.
+ * For the threads that serve a peer. Reads this thread's word of `mailbox` up to `polls` times, and returns
+ * its flags. Words of other members than `peers` are only copied.
  */
-PORTABLE uint32_t team_poll(Block &block, uint64_t operation, uint64_t peers, uint32_t polls)
+PORTABLE uint32_t mailbox_poll(Block &block, const uint64_t *mailbox, uint64_t peers, uint64_t expected,
+                               uint32_t polls)
 {
-    const struct task_view view = block_view(block);
-    uint32_t index = thread_word(), flags;
+    uint32_t index = thread_word();
+    bool awaited = peers >> thread_member() & 1, sizes_may_differ = block.shared.task.work.may_differ;
+    uint64_t word;
 
-    if (!thread_serves_peer(view.task))
-        return 0;
-    const uint64_t *from = mailbox_at(&view, thread_member(), operation) + index;
-    uint64_t own = view.mailboxes[view.task->me * MAILBOX_WORDS + index], word;
-    bool awaited = peers >> thread_member() & 1, sizes_may_differ = view.task->work.may_differ;
-    do {
-        word = poll_load(from);
-        flags = awaited ? header_check(index, own, word, sizes_may_differ) : 0;
-    } while (flags == POLL_MISSING && --polls);
-    if ((index == WORD_SIGNAL && !flags && (uint32_t)own) || (flags & POLL_BUFFERED))
+    do
+        word = poll_load(mailbox + index);
+    while (header_is_missing(index, expected, word) && awaited && --polls);
+
+    uint32_t flags = awaited ? header_check(index, expected, word, sizes_may_differ) : 0;
+    if ((index == WORD_SIGNAL && !flags && (uint32_t)expected) || (flags & POLL_BUFFERED))
         poll_acquire();
     block.shared.mailboxes[thread_index()] = word;
     return flags;
@@ -197,23 +130,23 @@ PORTABLE void wait_inspect(Block &block, const struct progress &progress, uint64
  * Follows `polls` polls that were not satisfied, with their flags. Returns whether the task has failed. A
  * round of few polls counts for more, since the block may do much else between two.
  */
-PORTABLE bool wait_has_failed(Block &block, ResumeState &state, uint64_t peers, uint32_t flags,
-                              uint32_t polls)
+PORTABLE bool wait_has_failed(Block &block, const struct progress &progress, uint64_t peers, uint32_t flags,
+                              uint32_t polls, uint32_t &misses)
 {
-    state.misses += 4 * polls;
-    if (state.misses < WAIT_POLLS && !(flags & POLL_MISMATCH))
-        return false;
-    state.misses = 0;
-    if (thread_index() == 0)
-        wait_inspect(block, state.progress, peers);
+    if (thread_index() == 0 && ((misses += 4 * polls) >= WAIT_POLLS || (flags & POLL_MISMATCH))) {
+        misses = 0;
+        wait_inspect(block, progress, peers);
+    }
     return block_vote(block, thread_index() == 0 && block.shared.failure);
 }
 
-PORTABLE void wait_end(Block &block, ResumeState &state)
+PORTABLE void wait_end(Block &block, uint32_t &misses)
 {
-    state.misses = 0;
-    if (thread_index() == 0)
-        wait_status_end(&block.shared.wait, block.context.status);
+    if (thread_index() == 0) {
+        misses = 0;
+        if (RARELY(block.shared.wait.shown))
+            wait_status_end(&block.shared.wait, block.context.status);
+    }
 }
 
 /*
@@ -247,9 +180,12 @@ PORTABLE void task_give_up(Block &block, const struct progress &progress)
     const struct task_view view = block_view(block);
     Shared &shared = block.shared;
 
+    if (thread_member() < view.task->size)
+        shared.outboxes[thread_member()] = mailbox_to(&view, thread_member());
     block_sync();
     if (!view.port) {
-        team_send(block, task_peers(view.task), WORD_FAILURE, shared.failure, true);
+        if (thread_signals(task_peers(view.task)))
+            signal_send(block, WORD_FAILURE, shared.failure, true);
     } else if (thread_index() == 0) {
         if (shared.notice.failure != shared.failure)
             notice_of_status(&shared.notice, view.port, shared.failure);

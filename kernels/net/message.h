@@ -115,7 +115,7 @@ PORTABLE uint64_t message_bytes(const struct task_view *view, const struct progr
     uint32_t bytes = message->cells * task->work.net_cell;
 
     if (from.direct)
-        bytes = run_bytes(chunk_bytes(task, progress, from.listed ? 0 : task->me, done),
+        bytes = run_bytes(chunk_bytes(progress, part_bytes(task, from.listed ? 0 : task->me), done),
                           from.listed ? 0 : from.cell * task->work.net_cell, bytes);
     return (uint64_t)bytes * (from.wide ? task->work.widening : 1);
 }

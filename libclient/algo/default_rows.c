@@ -78,13 +78,18 @@ const struct tuning_row default_rows[] = {
     ROW("*",   SLOW,  2,  MOST, ALL_TO_ALL,     INF,     "oneshot", SIMPLE, 0),
     ROW("*",   SLOW,  3,  MOST, BROADCAST,      INF,     "twoshot", SIMPLE, 0),
 
+    ROW("*",   ALL,   2,  2,    ALL_REDUCE,     128 * K, "oneshot", ANY,    0),
+    ROW("*",   ALL,   3,  5,    ALL_REDUCE,     32 * K,  "oneshot", ANY,    0),
+    ROW("*",   ALL,   6,  9,    ALL_REDUCE,     16 * K,  "oneshot", ANY,    0),
+    ROW("*",   ALL,   10, 16,   ALL_REDUCE,     8 * K,   "oneshot", ANY,    0),
+    ROW("*",   ALL,   2,  2,    ALL_REDUCE,     256 * K, "twoshot", LL,     0),
+    ROW("*",   ALL,   3,  3,    ALL_REDUCE,     192 * K, "twoshot", LL,     0),
+    ROW("*",   ALL,   4,  16,   ALL_REDUCE,     256 * K, "twoshot", ANY,    0),
+
     /* A GPU reads at most 1 MiB from its peers to spare an exchange. */
     ROW("*",   ALL,   2,  2,    ALL_REDUCE,     1 * M,   "oneshot", ANY,    0),
     ROW("*",   ALL,   3,  3,    ALL_REDUCE,     512 * K, "oneshot", ANY,    0),
-    ROW("*",   ALL,   4,  5,    ALL_REDUCE,     256 * K, "oneshot", ANY,    0),
-    ROW("*",   ALL,   6,  9,    ALL_REDUCE,     128 * K, "oneshot", ANY,    0),
-    ROW("*",   ALL,   10, 17,   ALL_REDUCE,     64 * K,  "oneshot", ANY,    0),
-    ROW("*",   ALL,   18, MOST, ALL_REDUCE,     16 * K,  "oneshot", ANY,    0),
+    ROW("*",   ALL,   17, MOST, ALL_REDUCE,     16 * K,  "oneshot", ANY,    0),
     ROW("*",   ALL,   2,  MOST, ALL_REDUCE,     INF,     "twoshot", SIMPLE, 0),
     ROW("*",   ALL,   3,  3,    BROADCAST,      512 * K, "oneshot", ANY,    0),
     ROW("*",   ALL,   4,  5,    BROADCAST,      256 * K, "oneshot", ANY,    0),

@@ -51,7 +51,8 @@ struct arena_layout arena_layout_make(const struct tuning *tuning, uint32_t rank
                                         tuning->ll_bytes, peers ? COLLECTIVE_LL_BUDGET : 0);
     if (peers) {
         pair->ll_bytes =
-            parts_append(&layout, &pair->ll, pair->channels * ranks * 2, tuning->ll_bytes, PAIR_LL_BUDGET);
+            parts_append(&layout, &pair->ll, pair->channels * ranks * 2,
+                         MIN(tuning->ll_bytes, LL_EXPANSION * tuning->ll_span_bytes), PAIR_LL_BUDGET);
         layout.group_ll_bytes =
             parts_append(&layout, &layout.group_ll, ranks * 2, tuning->group_ll_bytes, GROUP_LL_BUDGET);
     }

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <sys/param.h>
 
+#include "kernels/gpu/launch.h"
 #include "kernels/task.h"
 #include "libclient/algo/layout.h"
 #include "libclient/algo/network.h"
@@ -26,6 +27,7 @@ const struct tuning tuning_cpu = {
     TUNING_OF_ALL,
     .channels = 1,
     .ll_bytes = 64 * KIB,
+    .ll_span_bytes = 32 * KIB,
     .ll_message_bytes = 64,
     .channel_ll_bytes = 1,
     .channel_bytes = 1,
@@ -37,13 +39,14 @@ const struct tuning tuning_cpu = {
 const struct tuning tuning_gpu = {
     TUNING_OF_ALL,
     .channels = 32,
-    .ll_bytes = 8 * KIB,
+    .ll_bytes = 16 * KIB,
+    .ll_span_bytes = GPU_THREADS * LL_UNIT_BYTES,
     .group_ll_bytes = 256 * KIB,
     .ll_message_bytes = 128 * KIB,
     .pushes = 1,
     .channel_ll_bytes = 2 * KIB,
     .channel_bytes = 8 * KIB,
-    .wait_us = 15,
+    .wait_us = 50,
     .wait_bytes_per_us = 256 * KIB,
     .registered_wait_us = 200,
 };
@@ -175,6 +178,7 @@ static struct plan node_cut(const struct planner *planner, struct work *work, ui
     /* Among many ranks the LL buffers are short. Simple's spans shrink with them, so that a call which
      * outgrows LL keeps its channels. */
     uint32_t room = shape->ll_bytes / (LL_EXPANSION * (plan.algorithm->cut == BLOCKS_OF_COUNT ? 1 : 2));
+    room = MIN(room, planner->tuning.ll_span_bytes);
     if (choice.ll && plan.algorithm->has_ll && room) {
         channels_cut(work, MIN(planner->tuning.channel_ll_bytes, room), most);
         plan.ll = work->span <= room;

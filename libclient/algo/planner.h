@@ -21,6 +21,7 @@ struct tuning {
     uint32_t pair_staging_bytes; /* and for one of a transfer */
     uint32_t send_buffer_bytes;
     uint32_t ring;                 /* at most */
+    uint32_t ll_span_bytes;        /* the most that a channel takes of a block as LL words */
     uint32_t ll_message_bytes;     /* the most that a rank sends to one peer as LL words */
     uint32_t rows_choose_protocol; /* 1 unless that limit replaces the selection table's protocols */
     uint32_t pushes; /* 1 for an executor that no signal can stop between a check and a write to a peer */

@@ -99,6 +99,8 @@ static ncclResult_t engine_prepare(struct engine *engine, const struct engine_se
         .rank = setup->planner->rank,
         .ticks_per_us = (uint32_t)divide_up((uint64_t)device->wall_clock_khz, 1000),
     };
+    for (uint32_t rank = 0; rank < least(context->layout.ranks, LL_MAX_MEMBERS); rank++)
+        engine->arguments.launch.ll_arenas[rank] = setup->arenas[rank];
     setup->status->clock_khz = (uint32_t)device->wall_clock_khz;
     if (setup->port)
         engine->arguments.port = *setup->port;

@@ -85,9 +85,11 @@ static ncclResult_t schedule_place(struct gpu_program *program, uint32_t index)
 static bool work_is_small(const struct planner *planner, const struct work *work)
 {
     const struct schedule *schedule = work->schedule;
+    bool has_two_shots = work->signature.kind == OPERATION_ALL_REDUCE && schedule->depth == 2 &&
+                         work->total % LL_UNIT_BYTES == 0;
 
-    return !planner->network && schedule->is_ll && schedule->depth == 1 && !work->is_ordered &&
-           (work_family(work) != FAMILY_COLLECTIVE || planner->layout.ranks <= LL_MAX_MEMBERS) &&
+    return !planner->network && schedule->is_ll && (schedule->depth == 1 || has_two_shots) &&
+           !work->is_ordered && planner->layout.ranks <= LL_MAX_MEMBERS &&
            ((uintptr_t)work->in | (uintptr_t)work->out | work->stride) % 4 == 0 &&
            (!schedule->reduces || reduction_sums_common_floats(work->signature.type, work->signature.op));
 }
@@ -98,7 +100,8 @@ static uint32_t group_units_place(const struct planner *planner, struct work *wo
     uint64_t units = 0;
 
     for (struct work *work = works; work < works + count; work++) {
-        if (!work_is_small(planner, work) || work->signature.op == REDUCE_PREMUL_SUM)
+        if (!work_is_small(planner, work) || work->schedule->depth > 1 ||
+            work->signature.op == REDUCE_PREMUL_SUM)
             return 0;
         work->first_unit = (uint32_t)roundup(units, GROUP_UNITS_ALIGNMENT);
         units = work->first_unit + divide_up(work->stride, LL_UNIT_BYTES);
@@ -215,18 +218,23 @@ static void queues_make(const struct work *works, uint32_t count, uint32_t most_
     launch->blocks = (uint16_t)MIN(assigned, most_blocks);
 }
 
+static bool blocks_have_one_task(const struct work *works, const struct launch *launch)
+{
+    uint32_t channels = 0;
+
+    for (const struct work *work = works; work < works + launch->work_count; work++)
+        channels += work->channels;
+    return launch->work_count == launch->queue_count && channels == launch->blocks;
+}
+
 /* Without a group, the small-message kernel needs a block for each channel of each work. */
 static bool works_are_small(const struct planner *planner, const struct work *works,
                             const struct launch *launch)
 {
-    uint32_t channels = 0;
-
-    for (const struct work *work = works; work < works + launch->work_count; work++) {
+    for (const struct work *work = works; work < works + launch->work_count; work++)
         if (work->is_remote || !work_is_small(planner, work) || work->span > GPU_THREADS * LL_UNIT_BYTES)
             return false;
-        channels += work->channels;
-    }
-    return launch->work_count == launch->queue_count && channels == launch->blocks;
+    return blocks_have_one_task(works, launch);
 }
 
 ncclResult_t gpu_program_build(struct gpu_program *program, struct planner *planner, const struct work *works,
@@ -261,6 +269,8 @@ ncclResult_t gpu_program_build(struct gpu_program *program, struct planner *plan
             TRY(schedule_place(program, index));
 
     launch->is_preloaded = program->size > sizeof launch->program || works->is_ordered;
+    launch->has_one_task_each =
+        !launch->is_preloaded && !launch->group && blocks_have_one_task(works, launch);
     if (!launch->is_preloaded)
         memcpy(launch->program, program->bytes, program->size);
     return ncclSuccess;

@@ -36,7 +36,8 @@ static uint32_t destinations_find(const struct job *job, const struct row *row, 
                                   uint32_t count, uint64_t bytes, struct place *places)
 {
     const struct operand *operands = row->operands + first;
-    bool stages_each = count > 1 && move_stages_each(&job->cpu.view, &job->cpu.progress, row->move);
+    bool stages_each =
+        count > 1 && move_stages_each(row->move, progress_pushes(&job->cpu.progress, job->cpu.view.schedule));
     uint32_t found = 0;
 
     if (operands->target)

@@ -1,0 +1,108 @@
+/*
+ * Sends a task's header, a word from each thread that serves a mailbox. They draft it while the block waits
+ * for its counters.
+ */
+#pragma once
+
+#include "kernels/gpu/team.cuh"
+
+struct HeaderDraft {
+    uint64_t word;
+    uint64_t address;         /* of the word's buffer, for the thread's peer */
+    uint64_t *outbox, *inbox; /* the first of each ring */
+    uint32_t unmapped;        /* the buffer's BUFFER_BIT if the peer has not mapped it */
+};
+
+/* Counts in device memory and copies to the host, as not every bus has atomics. */
+PORTABLE void region_count_use(const struct launch_context &context, struct region_id region)
+{
+    uint32_t row = region_row(region, context.layout.ranks);
+    uint64_t seen = word_load(context.peer_words + row), expected;
+
+    do {
+        expected = seen;
+        seen = device_swap_if(context.peer_words + row, expected, region_used(region, expected));
+    } while (seen != expected);
+    word_store(context.regions + row, region_used(region, expected));
+}
+
+/* For a work's first channel, by threads of the middle groups, which have the least else to do. */
+PORTABLE void zero_copy_count(const struct launch_context &context, const struct work &work,
+                              uint32_t zero_copy)
+{
+    uint32_t buffer = thread_index() / GROUP_THREADS - 2;
+
+    if (!zero_copy || buffer > BUFFER_OUT || thread_index() % GROUP_THREADS != 0)
+        return;
+    if (buffer == BUFFER_NONE)
+        word_store(&context.status->zero_copy, device_add(&context.counters->zero_copy, 1) + 1);
+    else if (zero_copy & BUFFER_BIT(buffer))
+        region_count_use(context, work.regions[buffer - BUFFER_IN]);
+}
+
+/* Follows predecessor_await(). Where a peer has mapped a buffer is in the device's copy of the region table,
+ * once a kernel has seen it in the host's. */
+PORTABLE HeaderDraft header_begin(const Block &block, uint32_t shareable)
+{
+    const struct launch_context &context = block.context;
+    const struct task_view view = block_view(block);
+    const struct task *task = view.task;
+    uint32_t member = thread_member(), buffer = word_buffer(thread_word());
+
+    if (member >= task->size)
+        return {};
+    bool shares = (member != task->me) & ((shareable & BUFFER_BIT(buffer)) != 0);
+    struct region_id region = task->work.regions[buffer == BUFFER_OUT];
+    uint32_t index = region_row(region, context.layout.ranks) + 1 + task_rank_of(task, member);
+    uint64_t peer_word = shares ? word_load(context.peer_words + index) : 0;
+    HeaderDraft draft = {header_draft(&task->work, thread_word(), work_scalar(task->work)), 0,
+                         mailbox_for(&view, member, 0), mailbox_at(&view, member, 0), 0};
+
+    if (RARELY(shares & !region_owns(region, peer_word))) {
+        peer_word = word_load(context.regions + index);
+        if (region_owns(region, peer_word))
+            word_store(context.peer_words + index, peer_word);
+        else
+            draft.unmapped = BUFFER_BIT(buffer);
+    }
+    draft.address = header_address(&task->work, thread_word(), peer_word);
+    return draft;
+}
+
+/*
+ * For the threads that serve mailboxes. Returns this thread's word of the header, with the signal for
+ * `barrier`. That is also what the next wait expects of the peers, so it is kept as this rank's mailbox.
+ */
+PORTABLE uint64_t header_keep(Block &block, const struct progress &progress, const HeaderDraft &draft,
+                              uint32_t barrier)
+{
+    const struct task_view view = block_view(block);
+    uint32_t slot = ring_slot(block, view.task->counters.operations);
+    uint64_t word = header_finish(&view, &progress, thread_word(), draft.word, draft.address) |
+                    (thread_word() == WORD_SIGNAL ? barrier : 0);
+
+    block.shared.outboxes[thread_member()] = draft.outbox + slot;
+    block.shared.inboxes[thread_member()] = draft.inbox + slot;
+    if (thread_member() == view.task->me)
+        block.shared.mailboxes[thread_index()] = word;
+    return word;
+}
+
+/*
+ * For the threads that serve a peer. `opens` says that `barrier` lets it use this rank's buffers, although
+ * the task has made no move. The signal is sent by the thread that then reads the peer's WORD_FAILURE: see
+ * pushes_await().
+ */
+PORTABLE void header_send(Block &block, uint64_t word, uint32_t barrier, bool opens)
+{
+    const struct task_view view = block_view(block);
+    bool signals = thread_word() == WORD_FAILURE;
+
+    if (signals && opens && !KERNEL_END_RELEASES)
+        system_fence();
+    if (thread_word() != WORD_SIGNAL)
+        word_store(block.shared.outboxes[thread_member()] + thread_word() - signals,
+                   signals ? signal_word(view.task->counters.operations, barrier) : word);
+    if (signals && opens && view.schedule->pushes)
+        store_load_fence();
+}
