@@ -178,15 +178,20 @@ static void on_suspect_timeout(void *argument)
     suspect_free(suspect);
 }
 
-/* A connection to the node has been made. */
-static void node_note_answer(struct control_links *links, uint32_t other, uint64_t started)
+static void suspect_clear(struct control_links *links, uint32_t other)
 {
     struct suspect *suspect = table_remove(&links->suspects, other);
-    node_note_daemon(links->cluster->comm, other, started);
     if (!suspect)
         return;
     suspect_free(suspect);
     links->first_live = MIN(links->first_live, other);
+}
+
+/* A connection to the node has been made. */
+static void node_note_answer(struct control_links *links, uint32_t other, uint64_t started)
+{
+    node_note_daemon(links->cluster->comm, other, started);
+    suspect_clear(links, other);
 }
 
 /* Whether the node has ranks, as far as is known, and its daemon may answer. */
@@ -268,7 +273,9 @@ static void on_lost(void *owner, const struct conn_loss *loss)
     control_link_free(link);
     control_links_schedule(links);
     children_connect_within(links, CONNECT_CHILDREN_MS);
-    if (suspect && !loss->connected && !loss->silent && !loss->refused)
+    if (loss->refused)
+        suspect_clear(links, other); /* nothing is known of it */
+    else if (suspect && !loss->connected && !loss->silent)
         snprintf(suspect->why, sizeof suspect->why, "%s", loss->why);
     if (!node_may_be_alive(links, other) ||
         (loss->connected ? has_working_link_to(links, other) : has_link_to(links, other)) ||

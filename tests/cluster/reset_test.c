@@ -1,6 +1,9 @@
 /* Control connections that are reset under a healthy job. */
+#include "ipc/status_detail.h"
 #include "tests/cluster/nodes.h"
 #include "tests/support/random.h"
+
+#include <sys/resource.h>
 
 TestSuite(reset, .timeout = TEST_SECONDS);
 
@@ -36,6 +39,64 @@ static void reset_once(struct rank *rank)
 Test(reset, gives_one_warning_and_no_error, .init = reset_require)
 {
     job_run_on(2, 2, reset_once, NULL);
+}
+
+static void close_once(struct rank *rank)
+{
+    struct member *member = join_all(rank);
+    exchange_check(member, rank->index, rank->count, 0);
+    stderr_capture();
+    rank_barrier(rank);
+    CHECK(rank->index || connections_shut_down(ferryctl_daemon_pid()) > 0);
+    rank_barrier(rank);
+    exchange_check(member, rank->index, rank->count, 1);
+    CHECK_EQ(error_word(member), 0);
+    rank_barrier(rank);
+    member_free(member, false);
+}
+
+Test(reset, that_looks_like_a_close_loses_no_node, .init = reset_require)
+{
+    job_run_on(3, 3, close_once, NULL);
+}
+
+/* Node 1's daemon has no descriptor for a new link, briefly or for good. */
+static void run_short(struct rank *rank)
+{
+    bool lasts = rank->argument;
+    setting_put("FERRY_PEER_TIMEOUT", lasts ? "2" : "20");
+    struct member *member = join_all(rank);
+    exchange_check(member, rank->index, rank->count, 0);
+    const pid_t *daemons = daemons_share(rank);
+    struct rlimit limit;
+    stderr_capture();
+    if (rank->index == 1) {
+        CHECK(!prlimit(daemons[1], RLIMIT_NOFILE, NULL, &limit));
+        CHECK(!prlimit(daemons[1], RLIMIT_NOFILE, &(struct rlimit){3, limit.rlim_max}, NULL));
+        CHECK(connections_reset(daemons[1], UINT64_MAX) > 0);
+        if (lasts) {
+            CHECK_EQ(error_await(member), FAILURE_WORD(FAILURE_UNREACHABLE, 0));
+            CHECK_CONTAINS(status_detail(member_status(member)), "descriptors");
+            CHECK_FAILS(exchange_try(member), ncclRemoteError, "host node1 is cut off");
+        } else {
+            clock_sleep(0.7);
+        }
+        CHECK(!prlimit(daemons[1], RLIMIT_NOFILE, &limit, NULL));
+    }
+    rank_barrier(rank);
+    if (!lasts)
+        exchange_check(member, rank->index, rank->count, 1);
+    member_free(member, lasts);
+}
+
+Test(reset, outlasts_a_brief_lack_of_descriptors, .init = reset_require)
+{
+    job_run_on(2, 2, run_short, NULL);
+}
+
+Test(reset, blames_a_lasting_one_on_this_daemon, .init = reset_require)
+{
+    job_run_on(2, 2, run_short, "lasts");
 }
 
 enum { NODES = 12, ROUNDS = 200, EVENT_DONE = 0 };

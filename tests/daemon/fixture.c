@@ -123,7 +123,7 @@ void reset_require(void)
         cr_skip_test("reaching into a daemon's sockets takes root");
 }
 
-int connections_reset(pid_t daemon, uint64_t chosen)
+static int connections_end(pid_t daemon, uint64_t chosen, bool resets)
 {
     int process = (int)syscall(SYS_pidfd_open, daemon, 0), count = 0;
     CHECKF(process >= 0, "cannot open the daemon: %m");
@@ -134,11 +134,23 @@ int connections_reset(pid_t daemon, uint64_t chosen)
             continue;
         if (!getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof(info)}) &&
             info.tcpi_state == TCP_ESTABLISHED)
-            count += !connect(fd, &(struct sockaddr){.sa_family = AF_UNSPEC}, sizeof(struct sockaddr));
+            count +=
+                !(resets ? connect(fd, &(struct sockaddr){.sa_family = AF_UNSPEC}, sizeof(struct sockaddr))
+                         : shutdown(fd, SHUT_RDWR));
         close(fd);
     }
     close(process);
     return count;
+}
+
+int connections_reset(pid_t daemon, uint64_t chosen)
+{
+    return connections_end(daemon, chosen, true);
+}
+
+int connections_shut_down(pid_t daemon)
+{
+    return connections_end(daemon, UINT64_MAX, false);
 }
 
 void users_prepare(void)

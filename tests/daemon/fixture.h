@@ -64,6 +64,9 @@ pid_t daemon_start(const char *option);
 int connections_reset(pid_t daemon, uint64_t chosen);
 void reset_require(void);
 
+/* The same for all of them, so that both ends see a close, as they do once a write has taken the reset. */
+int connections_shut_down(pid_t daemon);
+
 /* Starts a system daemon in the sandbox, and opens that to all. Skips the test unless it runs as root. */
 void users_prepare(void);
 
