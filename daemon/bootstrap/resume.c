@@ -5,31 +5,76 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/param.h>
 
 #include "daemon/bootstrap/shared_node.h"
 #include "daemon/bootstrap/unique_id.h"
 #include "daemon/cluster/allgather.h"
 #include "ipc/log.h"
 
-static size_t state_most_bytes(uint32_t ranks)
+/* Moves a piece's items into `state`. Returns false unless it has some, and they are within the limits. */
+static bool piece_take(Ferry__ClusterState *state, Ferry__ClusterState *piece, uint32_t ranks)
 {
-    enum { FRAMING_BYTES = 32 };
-    return (size_t)ranks * (LIMIT_NODE_INFO_BYTES + LIMIT_RANK_INFO_BYTES +
-                            limit_allgather_item_bytes(ranks) + FRAMING_BYTES);
+    bool valid =
+        (piece->n_nodes || piece->n_last_result || (piece->has_departures && !state->has_departures)) &&
+        !piece->base.n_unknown_fields && nodes_are_valid(piece->nodes, piece->n_nodes) &&
+        piece->n_nodes <= MIN(ranks, (uint32_t)LIMIT_NODES) - state->n_nodes &&
+        piece->n_last_result <= ranks - state->n_last_result;
+    for (size_t at = 0; valid && at < piece->n_last_result; at++)
+        valid = !piece->last_result[at]->base.n_unknown_fields &&
+                allgather_part_fits(piece->last_result[at], ranks);
+    if (!valid)
+        return false;
+    for (size_t at = 0; at < piece->n_nodes; at++)
+        state->nodes[state->n_nodes++] = piece->nodes[at];
+    for (size_t at = 0; at < piece->n_last_result; at++)
+        state->last_result[state->n_last_result++] = piece->last_result[at];
+    piece->n_nodes = piece->n_last_result = 0;
+    if (piece->has_departures && !state->has_departures) {
+        state->has_departures = true;
+        state->departures = piece->departures;
+        piece->departures.data = NULL;
+    }
+    return true;
 }
 
-/* The rank can change the file at any time, so a copy is parsed. Returns NULL, or a message to free. */
+/* The rank can change the file at any time, so each piece is copied first. Returns its length, or 0. */
+static size_t piece_read(Ferry__ClusterState *state, const uint8_t *file, size_t left, uint32_t ranks)
+{
+    static uint8_t copy[LIMIT_FRAME_BYTES];
+    uint32_t size;
+    if (left < sizeof size)
+        return 0;
+    memcpy(&size, file, sizeof size);
+    if (size > sizeof copy || size > left - sizeof size)
+        return 0;
+    Ferry__ClusterState *piece =
+        ferry__cluster_state__unpack(NULL, size, memcpy(copy, file + sizeof size, size));
+    bool taken = piece && piece_take(state, piece, ranks);
+    peer_msg_free(piece);
+    return taken ? sizeof size + size : 0;
+}
+
+/* Returns NULL, or all pieces as one message to free. */
 static Ferry__ClusterState *state_read(const Ferry__Join *join, int fd)
 {
-    size_t size = join->state_size;
-    void *mapped = fd >= 0 && size <= state_most_bytes(join->ranks) ? sealed_map(fd, size, false) : NULL;
-    if (!mapped)
+    size_t size = join->state_size, at = 0;
+    size_t most = (size_t)join->ranks *
+                  (LIMIT_NODE_INFO_BYTES + LIMIT_RANK_INFO_BYTES + limit_allgather_item_bytes(join->ranks));
+    uint8_t *file = fd >= 0 && size <= 2 * most ? sealed_map(fd, size, false) : NULL;
+    if (!file)
         return NULL;
-    uint8_t *copy = memcpy(must_alloc(size), mapped, size);
-    munmap(mapped, size);
-    Ferry__ClusterState *state = ferry__cluster_state__unpack(NULL, size, copy);
-    free(copy);
-    return state;
+    Ferry__ClusterState *state = must_alloc(sizeof *state);
+    ferry__cluster_state__init(state);
+    state->nodes = must_alloc(join->ranks * sizeof(Ferry__NodeInfo *));
+    state->last_result = must_alloc(join->ranks * sizeof(Ferry__AllgatherPart *));
+    for (size_t length = 1; at < size && length; at += length)
+        length = piece_read(state, file + at, size - at, join->ranks);
+    munmap(file, size);
+    if (at == size)
+        return state;
+    peer_msg_free(state);
+    return NULL;
 }
 
 static bool node_is_this(const struct comm *comm, const Ferry__NodeInfo *info)
@@ -44,8 +89,7 @@ static bool node_is_this(const struct comm *comm, const Ferry__NodeInfo *info)
 static size_t own_index(const struct comm *comm, const Ferry__ClusterState *state)
 {
     size_t own = 0;
-    if (state->n_nodes > LIMIT_NODES || !nodes_are_valid(state->nodes, state->n_nodes) ||
-        !nodes_are_complete(state->nodes, state->n_nodes, comm->ranks))
+    if (!nodes_are_complete(state->nodes, state->n_nodes, comm->ranks))
         return state->n_nodes;
     while (own < state->n_nodes && !node_is_this(comm, state->nodes[own]))
         own++;

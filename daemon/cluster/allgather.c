@@ -132,11 +132,6 @@ void allgather_nodes_free(struct allgather_state *allgather)
     free(allgather);
 }
 
-static bool part_is_valid(const struct comm *comm, const Ferry__AllgatherPart *part)
-{
-    return part->rank < comm->ranks && part->data.len <= limit_allgather_item_bytes(comm->ranks);
-}
-
 void allgather_nodes_restore(struct cluster *cluster, uint64_t rounds, const Ferry__ClusterState *state)
 {
     struct allgather_state *allgather = cluster->allgather;
@@ -145,8 +140,7 @@ void allgather_nodes_restore(struct cluster *cluster, uint64_t rounds, const Fer
     allgather->round = rounds - 1;
     allgather->source = cluster->node;
     for (size_t at = 0; at < state->n_last_result; at++)
-        if (part_is_valid(cluster->comm, state->last_result[at]))
-            contribution_record(cluster, state->last_result[at]->rank, state->last_result[at]->data);
+        contribution_record(cluster, state->last_result[at]->rank, state->last_result[at]->data);
     round_finish(cluster);
 }
 
@@ -162,7 +156,7 @@ const char *allgather_nodes_receive(struct cluster *cluster, uint32_t sender,
         return "it sent data for a later allgather";
     for (size_t at = 0; at < parts->n_parts; at++) {
         const Ferry__AllgatherPart *part = parts->parts[at];
-        if (!part_is_valid(comm, part))
+        if (!allgather_part_fits(part, comm->ranks))
             return "it sent a contribution that is too large, or of a rank that does not exist";
         if (cluster->node_of[part->rank] != cluster->node || comm->resumed)
             contribution_record(cluster, part->rank, part->data);

@@ -47,6 +47,11 @@ void allgather_forget(struct local_rank *local_rank);
 const char *allgather_nodes_receive(struct cluster *cluster, uint32_t sender,
                                     const Ferry__AllgatherParts *parts);
 
+static inline bool allgather_part_fits(const Ferry__AllgatherPart *part, uint32_t ranks)
+{
+    return part->rank < ranks && part->data.len <= limit_allgather_item_bytes(ranks);
+}
+
 /* For a new daemon that knows of fewer `rounds` across nodes than a rank has had the results of. */
 void allgather_nodes_restore(struct cluster *cluster, uint64_t rounds, const Ferry__ClusterState *state);
 

@@ -23,9 +23,10 @@ static uint8_t *state_grow(struct packed_state *state, size_t size)
 
 void state_append(struct packed_state *state, const Ferry__ClusterState *piece)
 {
-    uint8_t *room = state_grow(state, ferry__cluster_state__get_packed_size(piece));
+    uint32_t size = (uint32_t)ferry__cluster_state__get_packed_size(piece);
+    uint8_t *room = state_grow(state, sizeof size + size);
     if (room)
-        ferry__cluster_state__pack(piece, room);
+        ferry__cluster_state__pack(piece, mempcpy(room, &size, sizeof size));
 }
 
 void state_clear(struct packed_state *state)

@@ -58,7 +58,7 @@ struct member_node {
     char host[LIMIT_NAME_BYTES];
 };
 
-/* Packed pieces of a ClusterState. */
+/* Packed pieces of a ClusterState. Each fits a frame, and follows its size as a uint32_t. */
 struct packed_state {
     uint8_t *data;
     size_t size;
