@@ -320,6 +320,10 @@ void rma_note_departure(struct comm *comm, uint32_t rank, enum failure_cause cau
     rma_lock(rma);
     if (!rma->gone[rank])
         rma->gone[rank] = gone_of(cause);
+    /* It is local if it did not come back to this daemon. Its keys must not go missing before the news. */
+    for (uint32_t i = 0; rma->node_of[rank] == rma->node && i < rma->nodes; i++)
+        if (rma->links[i])
+            link_send_gone(rma->links[i], rank);
     rma_unlock(rma);
 }
 

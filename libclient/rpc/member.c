@@ -446,14 +446,6 @@ static void leave_ack_await(uint64_t number)
         ;
 }
 
-/* Other nodes would take a process that exits before a daemon has heard of its leaving for a lost one. */
-static void daemon_await(const struct member *member)
-{
-    while (member->state == MEMBER_JOINED && member->nodes > 1 && !member->daemon_is_lost &&
-           !member->connection->connected)
-        pthread_cond_wait(&session.changed, &session.lock);
-}
-
 void member_free(struct member *member, bool aborted)
 {
     if (!member)
@@ -468,7 +460,7 @@ void member_free(struct member *member, bool aborted)
         uint64_t number = member->number;
         bool has_local_peers = member->local_ranks > 1;
         if (!aborted)
-            daemon_await(member);
+            member_await_daemon(member);
         member->aborted = aborted;
         member_leave(member);
         if (aborted && has_local_peers)

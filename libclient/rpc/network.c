@@ -411,6 +411,8 @@ void network_close(struct member *member, bool aborted)
             drain_briefly(network);
         else
             drain_await(network, MAX(setting_int(SETTING_FERRY_PEER_TIMEOUT), LEAST_DRAIN_MS));
+        if (!aborted)
+            member_await_daemon(member);
         member->network = NULL;
         if (!network->lost)
             request_with_timeout(member, NETWORK_CALL(CLOSE, close, aborted),

@@ -97,6 +97,12 @@ static bool member_may_resume(const struct member *member, const struct connecti
            !member->daemon_is_lost;
 }
 
+void member_await_daemon(const struct member *member)
+{
+    while (member_may_resume(member, member->connection) && !member->connection->connected)
+        pthread_cond_wait(&session.changed, &session.lock);
+}
+
 /* A join is given up sooner than other nodes do so, since it would never hear from them again. */
 void members_await_daemon(struct connection *connection)
 {
