@@ -10,7 +10,7 @@ $(BUILD)/bin/ferryd: $(call objects,$(filter-out $(CTL_SOURCES),$(call sources,d
 
 $(BUILD)/bin/ferryctl: $(call objects,$(CTL_SOURCES) $(call sources,daemon/diagnosis)) $(BUILD)/ipc.a
 	@mkdir -p $(@D)
-	$(LINK) -o $@ $^ -ljansson -l:libprotobuf-c.a
+	$(LINK) -o $@ $^ -ljansson -lm -l:libprotobuf-c.a
 
 $(call objects,$(wildcard daemon/ctl/commands/doctor*.c)): $(BUILD)/stamp/backends
 $(call objects,$(wildcard daemon/ctl/commands/doctor*.c)): private INCLUDES += -DBUILT_BACKENDS='"$(BUILT_BACKENDS)"'

@@ -52,15 +52,11 @@ static void variable_append(char ids[static PATH_MAX], const char *name, const c
 
 /* One scheduler may run inside another's job, so all count. Only Grid Engine's JOB_ID is too common a name.
  */
-static void name_choose(char *name)
+bool location_job(char ids[static PATH_MAX])
 {
     static const char *const others[] = {"PBS_JOBID",  "LSB_JOBID", "LSB_JOBINDEX",       "FLUX_JOB_ID",
                                          "OAR_JOB_ID", "PJM_JOBID", "_CONDOR_SCRATCH_DIR"};
-    const char *host = setting_text(SETTING_NCCL_HOSTID);
-    char ids[PATH_MAX] = "";
-    snprintf(name, LOCATION_NAME_BYTES, "ferryd");
-    if (host)
-        name_add(name, "host", host);
+    *ids = '\0';
     variable_append(ids, "SLURM_JOB_ID", NULL);
     bool is_step = *ids;
     if (is_step)
@@ -71,6 +67,17 @@ static void name_choose(char *name)
         variable_append(ids, "JOB_ID", NULL);
         variable_append(ids, "SGE_TASK_ID", NULL);
     }
+    return is_step;
+}
+
+static void name_choose(char *name)
+{
+    const char *host = setting_text(SETTING_NCCL_HOSTID);
+    char ids[PATH_MAX];
+    bool is_step = location_job(ids);
+    snprintf(name, LOCATION_NAME_BYTES, "ferryd");
+    if (host)
+        name_add(name, "host", host);
     if (*ids)
         name_add(name, is_step ? "step" : "job", ids);
 }

@@ -49,6 +49,9 @@ void location_mark(const struct location *location);
 /* If the location is marked and its socket was removed, waits up to 2 s for the daemon to make a new one. */
 void location_await_restore(const struct location *location);
 
+/* The scheduler's ids for this process's job, such as "4711.0", or "". Returns whether it is a Slurm step. */
+bool location_job(char ids[static PATH_MAX]);
+
 /* The length of a daemon's name without the part that names its job. */
 size_t location_machine_length(const char *name);
 

@@ -114,6 +114,10 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
     ROW(FERRY_ERROR_GRACE, SECONDS, .max = 1000000, .fallback = "10",
         .help = "How long a failed GPU operation waits for the application to read the error or abort, before "
                 "Ferry prints the cause and faults the stream."),
+    ROW(FERRY_HISTORY_BYTES, SIZE, .max = 1LL << 40, .fallback = "128M",
+        .help = "The daemon removes a user's oldest jobs from `ferryctl history` beyond this size. 0 records none."),
+    ROW(FERRY_HISTORY_DAYS, NUMBER, .min = 1, .max = 36500, .fallback = "30",
+        .help = "The daemon removes older jobs from `ferryctl history`."),
     ROW(FERRY_PACKET_BYTES, SIZE, .max = 1 << 30,
         .help = "The largest message to one peer that uses the LL protocol. Unset, the selection table decides."),
     ROW(FERRY_PARTIAL_SUMS, CHOICE, .words = partial_sums, .fallback = "auto",

@@ -23,6 +23,8 @@ struct idle_comms {
     size_t count;
 };
 
+struct rank_events rank_events;
+
 static struct table idle_by_uid;
 static uint64_t serials;
 
@@ -123,12 +125,14 @@ struct local_rank *local_rank_new(struct client *client, struct comm *comm, uint
             status_mark_departed(local_rank->status, index, comm->slots[index].departure);
     if (comm->cluster)
         cluster_replay_failures(comm->cluster, local_rank);
+    rank_events.joined(local_rank, join->ranks);
     return local_rank;
 }
 
 void local_rank_free(struct local_rank *local_rank)
 {
     struct comm *comm = local_rank->comm;
+    rank_events.leaving(local_rank);
     rma_forget(local_rank, comm->slots[local_rank->slot].departure);
     notification_cancel(&local_rank->node_table);
     allgather_forget(local_rank);

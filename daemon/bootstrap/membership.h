@@ -3,6 +3,12 @@
 
 #include "daemon/core/comm.h"
 
+/* Filled in by daemon/server. A leaving rank still has its slot and its status page. */
+extern struct rank_events {
+    void (*joined)(struct local_rank *local_rank, uint32_t ranks);
+    void (*leaving)(struct local_rank *local_rank);
+} rank_events;
+
 struct comm *comm_new(uint64_t id, const uint8_t *secret, uid_t uid);
 
 /* Finds or creates a communicator. Returns NULL if the alias belongs to another, which takes a damaged id. */

@@ -24,6 +24,7 @@ struct ctl_options {
     int64_t patience_ms;             /* negative for the default */
     uint64_t count;                  /* 0 for no end */
     enum abi abi;
+    const char *job;  /* or NULL */
     char **arguments; /* a program and its arguments */
 };
 
@@ -34,6 +35,8 @@ enum command_flag {
     TAKES_PROGRAM = 1 << 3, /* --as, and further words */
     TEXT_ONLY = 1 << 4,     /* no --json */
     TAKES_PATIENCE = 1 << 5,
+    TAKES_JOB = 1 << 6,
+    NO_SOCKET = 1 << 7,
 };
 
 struct command {
@@ -43,12 +46,16 @@ struct command {
 };
 
 extern const struct command status_command, comms_command, buffers_command, nics_command, queues_command,
-    users_command, top_command, metrics_command, doctor_command, drain_command, run_command, settings_command;
+    users_command, top_command, metrics_command, doctor_command, drain_command, run_command, settings_command,
+    history_command, trace_command;
 
 /* main.c */
 
 /* Prints the message, made safe for a terminal, and exits with status 1. */
 __attribute__((noreturn, format(printf, 1, 2))) void die(const char *format, ...);
+
+/* The same, but it returns. */
+__attribute__((format(printf, 1, 2))) void warn(const char *format, ...);
 
 /* sample.c */
 
@@ -105,6 +112,9 @@ size_t text_clean(const char *text, bool escape, char clean[CELL_BYTES]);
 /* A JSON string of any bytes: those that are not UTF-8 become U+FFFD. NULL gives null. */
 json_t *text_json(const char *text);
 __attribute__((format(printf, 1, 2))) json_t *text_format(const char *format, ...);
+
+/* Objects have all their members, and unknown values are null. */
+json_t *number_if(bool known, uint64_t number);
 
 /* Writes `text` with escapes for all that a terminal would not simply show. */
 void text_print(FILE *file, const char *text);

@@ -12,19 +12,9 @@
 enum { EXIT_USAGE = 2 };
 
 static const struct command *const commands[] = {
-    &status_command,
-    &comms_command,
-    &buffers_command,
-    &nics_command,
-    &queues_command,
-    &users_command,
-    &top_command,
-    &metrics_command,
-    &doctor_command,
-    &drain_command,
-    &settings_command,
-    &run_command,
-    NULL,
+    &status_command, &comms_command,  &history_command,  &trace_command, &buffers_command,
+    &nics_command,   &queues_command, &users_command,    &top_command,   &metrics_command,
+    &doctor_command, &drain_command,  &settings_command, &run_command,   NULL,
 };
 
 __attribute__((format(printf, 1, 0))) static void complain(const char *format, va_list arguments)
@@ -34,6 +24,14 @@ __attribute__((format(printf, 1, 0))) static void complain(const char *format, v
     fputs("ferryctl: ", stderr);
     text_print(stderr, text);
     fputc('\n', stderr);
+}
+
+void warn(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    complain(format, arguments);
+    va_end(arguments);
 }
 
 void die(const char *format, ...)
@@ -58,6 +56,7 @@ __attribute__((noreturn, format(printf, 1, 2))) static void usage_error(const ch
 static void help_print(void)
 {
     puts("Usage: ferryctl COMMAND [OPTION]...\n"
+         "       ferryctl history|trace [JOB] [OPTION]...\n"
          "       ferryctl run [--as FORM] -- PROGRAM [ARGUMENT]...\n"
          "Shows what this node's Ferry daemon knows.\n\nCommands:");
     for (const struct command *const *command = commands; *command; command++)
@@ -72,7 +71,8 @@ static void help_print(void)
          "  --count N      top: end after this many views\n"
          "  --timeout S    drain: fail after this many seconds\n"
          "  --as NAME      run: preload Ferry as nccl or as rccl, whatever the program needs\n"
-         "  --help, --version");
+         "  --help, --version\n\n"
+         "JOB is the id of a job or of one of its communicators, a scheduler's job or step, or a pod.");
 }
 
 static uint64_t number_parse(const char *text, int base, uint64_t max, const char *complaint)
@@ -172,7 +172,7 @@ static void options_check(const struct ctl_options *options, const struct comman
         usage_error("`%s` does not take --as", command->name);
     if (options->json && flags & TEXT_ONLY)
         usage_error("`%s` does not take --json", command->name);
-    if (options->socket && flags & TAKES_PROGRAM)
+    if (options->socket && flags & NO_SOCKET)
         usage_error("`%s` does not take --socket; FERRY_RUNTIME_DIR chooses a job's daemon", command->name);
 }
 
@@ -190,6 +190,10 @@ int main(int argc, char **argv)
     const struct command *command = NULL;
     /* Options end at the second word, so that those of a program to run are left to it. */
     for (int option; (option = getopt_long(argc, argv, "-:h", known, NULL)) != -1;) {
+        if (option == 1 && command && command->flags & TAKES_JOB && !options.job) {
+            options.job = optarg;
+            continue;
+        }
         if (option == 1 && command) {
             optind--;
             break;
@@ -203,6 +207,8 @@ int main(int argc, char **argv)
         usage_error("no command was given");
     if (!command)
         command = command_find(argv[optind++]);
+    if (command->flags & TAKES_JOB && !options.job && optind < argc)
+        options.job = argv[optind++];
     options.arguments = argv + optind;
     options_check(&options, command);
 

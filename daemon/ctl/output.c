@@ -70,6 +70,11 @@ json_t *text_format(const char *format, ...)
     return text_json(text);
 }
 
+json_t *number_if(bool known, uint64_t number)
+{
+    return known ? json_integer((json_int_t)number) : json_null();
+}
+
 void text_print(FILE *file, const char *text)
 {
     char clean[CELL_BYTES];

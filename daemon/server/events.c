@@ -3,6 +3,7 @@
 
 #include <unistd.h>
 
+#include "daemon/bootstrap/membership.h"
 #include "daemon/bootstrap/missing.h"
 #include "daemon/bootstrap/rank_table.h"
 #include "daemon/bootstrap/root.h"
@@ -10,6 +11,7 @@
 #include "daemon/cluster/control_links.h"
 #include "daemon/regcache/segments.h"
 #include "daemon/rma/rma.h"
+#include "daemon/server/history.h"
 #include "daemon/server/report.h"
 
 static bool sender_is_peer(const struct comm *comm, const Ferry__PeerHello *hello)
@@ -104,5 +106,6 @@ void events_install(void)
                                              .recovered = rma_extend_timeouts,
                                              .rank_gone = rma_note_departure,
                                              .missing_ranks = missing_receive};
+    rank_events = (struct rank_events){history_note_join, history_note_departure};
     segment_mapping_release = mapping_put;
 }

@@ -20,6 +20,7 @@
 #include "daemon/base/worker.h"
 #include "daemon/bootstrap/shared_node.h"
 #include "daemon/peer/listener.h"
+#include "daemon/server/history.h"
 #include "daemon/server/server.h"
 #include "ipc/hash.h"
 #include "ipc/log.h"
@@ -202,7 +203,7 @@ static void on_signal(int fd, short what, void *argument)
 }
 
 /* Clients are not closed at exit, because that would report each rank to its peers as dead. */
-static void serve(int socket, bool has_files, const sigset_t *signals)
+static void serve(const struct location *location, int socket, bool has_files, const sigset_t *signals)
 {
     must((node.events = event_base_new()));
     int signalled = signalfd(-1, signals, SFD_CLOEXEC | SFD_NONBLOCK);
@@ -211,11 +212,13 @@ static void serve(int socket, bool has_files, const sigset_t *signals)
     must(event_add(must_event(signalled, EV_READ | EV_PERSIST, on_signal, NULL), NULL) == 0);
     events_install();
     lifetime_start();
+    history_start(location);
     listener_start(socket, has_files);
     systemd_ready();
     event_base_dispatch(node.events);
     workers_stop();
     systemd_stopping();
+    history_stop();
     runtime_files_remove();
 }
 
@@ -271,6 +274,6 @@ int main(int argc, char **argv)
     }
     if (options.detach)
         detach();
-    serve(socket, has_files, &signals);
+    serve(&location, socket, has_files, &signals);
     return EXIT_SUCCESS;
 }

@@ -12,6 +12,7 @@
 #include "daemon/regcache/regions.h"
 #include "daemon/regcache/segments.h"
 #include "daemon/rma/rma.h"
+#include "daemon/server/history.h"
 #include "daemon/server/report.h"
 #include "daemon/server/stalls.h"
 #include "ipc/version.h"
@@ -28,6 +29,7 @@ static const char *hello_serve(struct client *client, const Ferry__Hello *hello)
     }
     client->said_hello = true;
     client->process = hello->process;
+    history_note_hello(client, hello);
 
     Ferry__Welcome welcome = FERRY__WELCOME__INIT;
     welcome.release = FERRY_VERSION;
@@ -93,6 +95,7 @@ static void requests_forget(struct client *client)
     guests_forget(client);
     ids_forget(client);
     segments_forget(client);
+    history_forget(client);
 }
 
 const struct client_handlers request_handlers = {request_serve, requests_forget};

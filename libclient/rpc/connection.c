@@ -105,6 +105,7 @@ ncclResult_t session_connect(const struct member *member, uint64_t *failures)
         return error_set(ncclSystemError, "%s", reason);
     other_version_warn(connection);
     spawn_save_environment();
+    process_prepare();
     TRY(session_start());
     connection->wanted = true;
     connection->retry_at = 0;
@@ -250,7 +251,7 @@ static void connect_give_up(struct connection *connection, int error)
 
 static void hello_send(struct connection *connection)
 {
-    Ferry__Hello hello = hello_of(session.process);
+    Ferry__Hello hello = process_hello();
     frame_send(connection->socket, &REQUEST(HELLO, hello, &hello)->base, NULL, 0);
     snprintf(connection->reason, sizeof connection->reason,
              "the daemon at %.512s/%s did not answer within %d s", connection->location.folder,

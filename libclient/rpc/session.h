@@ -181,6 +181,12 @@ ncclResult_t session_connect(const struct member *member, uint64_t *failures);
 ncclResult_t session_wait(const struct member *member, uint64_t failures);
 ncclResult_t session_wait_until(const struct member *member, uint64_t failures, int64_t until);
 
+/* process.c. These need the lock. */
+
+/* Reads the environment, so it must run on an application's thread. */
+void process_prepare(void);
+Ferry__Hello process_hello(void);
+
 /* spawn.c */
 
 /* Copies the environment for spawn_daemon(), since the application may change it while that runs. */

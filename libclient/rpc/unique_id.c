@@ -7,14 +7,13 @@
 
 #include "ipc/hash.h"
 #include "ipc/log.h"
-#include "ipc/monotonic.h"
 #include "ipc/settings.h"
 #include "libclient/rpc/session.h"
 #include "libclient/runtime/error.h"
 
 #define ID_MAGIC {'F', 'e', 'r', 'r', 'y', 'I', 'D'}
 
-enum { ID_VERSION = 1, EXIT_LOCK_MS = 100, MOST_SECRET_BYTES = 4096 };
+enum { ID_VERSION = 1, MOST_SECRET_BYTES = 4096 };
 
 static_assert(sizeof(struct unique_id) == sizeof(ncclUniqueId), "the layout is shared between releases");
 
@@ -123,27 +122,6 @@ static ncclResult_t id_request_run(struct id_request *request)
     return ncclSuccess;
 }
 
-/* Reports a clean exit, since the daemon cannot see exit statuses. It only tries the lock, because a signal
- * handler may call exit() while that is held. */
-static void on_exit_notify(int status, void *argument)
-{
-    (void)argument;
-    int64_t until = monotonic_ms() + EXIT_LOCK_MS;
-    while (status == 0 && monotonic_ms() < until) {
-        if (pthread_mutex_trylock(&session.lock) == 0) {
-            connection_send(&home_connection, REQUEST(EXITING, exiting, true), NULL, 0);
-            pthread_mutex_unlock(&session.lock);
-            return;
-        }
-        sched_yield();
-    }
-}
-
-static void exit_handler_install(void)
-{
-    on_exit(on_exit_notify, NULL);
-}
-
 static ncclResult_t id_randomize(struct unique_id *fields)
 {
     *fields = (struct unique_id){.magic = ID_MAGIC, .version = ID_VERSION};
@@ -164,8 +142,6 @@ static ncclResult_t id_make(bool listens, ncclUniqueId *id)
 
 ncclResult_t unique_id_make(ncclUniqueId *id)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, exit_handler_install);
     return id_make(true, id);
 }
 

@@ -22,7 +22,8 @@ _ferryctl() {
     *:buffers | *:queues) choices="--json --socket --pid --comm" ;;
     *:top) choices="--json --socket --interval --count" ;;
     *:drain) choices="--socket --timeout" ;;
-    *:metrics) choices="--socket" ;;
+    *:history) choices="--json" ;;
+    *:metrics | *:trace) choices="--socket" ;;
     *:run) choices="--as --" ;;
     *) choices="--json --socket" ;;
     esac

@@ -6,7 +6,7 @@ VERSION := $(shell sed -n 's/^.define FERRY_VERSION "\(.*\)"/\1/p' ipc/version.h
 PROTOCOL := $(shell sed -n 's/^.define PROTOCOL_VERSION //p' ipc/version.h)
 ROOT = $(DESTDIR)$(PREFIX)
 
-MANUAL := $(wildcard docs/*.* docs/*/*.md docs/examples/*.py docs/examples/*.yml docs/examples/device/*)
+MANUAL := $(wildcard docs/*.* docs/*/*.md docs/*/*.png docs/examples/*.py docs/examples/*.yml docs/examples/device/*)
 
 # Each is SOURCE:TARGET, with the target under the prefix. A source named *.in has its @WORDS@ filled in.
 INSTALLED_TEXTS = \

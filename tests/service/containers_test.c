@@ -208,3 +208,24 @@ Test(containers, mappings_are_limited)
 {
     network_limit_check("FERRY_USER_MAPPINGS=0", "FERRY_USER_MAPPINGS");
 }
+
+/* Without FERRY_RUNTIME_DIR. The container's /tmp is its home, and the second job runs as another user. */
+Test(containers, history_goes_to_the_usual_state_folders)
+{
+    shell(
+        0,
+        "chmod 755 . && cat >script <<'END'\n"
+        "set -e; ip link set lo up\n"
+        "listed() { for _ in $(seq 600); do $1 ferryctl history | grep -q \"$2\" && return; sleep 0.1; done; "
+        "false; }\n"
+        "rank private 0 1 && listed env 'root  *rank .*completed'\n"
+        "ls /tmp/.local/state/ferry/history-0/*.history\n"
+        "ferryd --system --detach\n"
+        "alice='setpriv --reuid 60001 --regid 60001 --clear-groups env HOME=/nowhere'\n"
+        "$alice rank system 0 1 && listed \"$alice\" '60001  *rank .*completed'\n"
+        "ls /var/lib/ferry/history-60001/*.history\n"
+        "test $($alice ferryctl history | wc -l) = 2 && test $(ferryctl history | wc -l) = 3\n"
+        "END");
+    shell(0, "mkdir -m 777 private system && touch {private,system}/stop");
+    shell(0, CONTAINER " \"$PWD\" bash script");
+}

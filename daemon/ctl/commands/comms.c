@@ -105,12 +105,6 @@ static json_t *error_describe(const Ferry__CommReport *comm, uint64_t word)
     return text_format("rank %u %s", error_rank(comm, word), NAME_IN(verbs, (unsigned)FAILURE_CAUSE(word)));
 }
 
-/* Every rank's JSON object has every member. Unknown values are null. */
-static json_t *number_if(bool known, uint64_t number)
-{
-    return known ? json_integer((json_int_t)number) : json_null();
-}
-
 static json_t *seconds_if(bool known, int64_t ms)
 {
     return known ? json_integer(ms / 1000) : json_null();

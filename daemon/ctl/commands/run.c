@@ -104,4 +104,4 @@ static void run_run(const struct ctl_options *options)
 }
 
 const struct command run_command = {"run", "run a program on Ferry in place of its NCCL or RCCL",
-                                    TAKES_PROGRAM | TEXT_ONLY, run_run};
+                                    TAKES_PROGRAM | NO_SOCKET | TEXT_ONLY, run_run};
