@@ -29,13 +29,13 @@ static struct job *job_open(int nodes, void (*body)(struct rank *rank), const vo
     return job_start(&(struct job_options){RANKS, body, argument, 150, .nodes = nodes});
 }
 
-/* Waits until the ranks have printed that many lines in all, of which one has `part`. */
+/* Waits until the ranks have printed that many diagnoses in all, of which one has `part`. */
 static void line_await(int lines, const char *part)
 {
     CHECK_EVENTUALLY(stderr_count(" is stalled: ") >= lines, SOON);
     clock_sleep(LINGER_SECONDS);
     CHECK_EQ(stderr_count(part), 1);
-    CHECK_EQ(stderr_count("\n"), lines);
+    CHECK_EQ(stderr_count(" is stalled: "), lines);
 }
 
 static ncclResult_t reduce(struct context *context, void *data)
