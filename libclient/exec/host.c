@@ -16,6 +16,8 @@ enum {
     YIELD_NS = 300000,       /* how long to go on yielding */
     SLEEP_NS = 20000000,     /* the daemon writes the status page without waking this thread */
     SHORT_SLEEP_NS = 200000, /* for events with no wake-up: the network, and a thread's other engines */
+    /* An operation of so few elements reads the clock only after its first step, while its peers answer. */
+    QUICK_COUNT = 1024,
 };
 
 /* What a `struct engine *` points to for this back end. */
@@ -24,7 +26,8 @@ struct host_engine {
     struct status_page *status;
     struct net_queue *queue; /* NULL on one node */
     atomic_bool running;
-    bool contended; /* the last yield ran another thread, so spinning would only delay a peer */
+    bool is_recorded; /* the running batch */
+    bool contended;   /* the last yield ran another thread, so spinning would only delay a peer */
 };
 
 /* The time since the last progress. */
@@ -95,11 +98,19 @@ static void counter_add(uint64_t *counter, uint64_t amount)
     __atomic_store_n(counter, __atomic_load_n(counter, __ATOMIC_RELAXED) + amount, __ATOMIC_RELEASE);
 }
 
-static void batch_start(const struct batch *batch)
+static void batch_record(const struct batch *batch)
 {
     struct launch_record record = works_summarise(batch->works, batch->work_count);
 
     record_begin(host_of(batch->engine)->status, &record, true);
+    host_of(batch->engine)->is_recorded = true;
+}
+
+static void batch_start(const struct batch *batch)
+{
+    host_of(batch->engine)->is_recorded = false;
+    if (batch->work_count > 1 || batch->works->signature.count > QUICK_COUNT)
+        batch_record(batch);
     atomic_store_explicit(&host_of(batch->engine)->running, true, memory_order_relaxed);
     counter_add(&host_of(batch->engine)->status->enqueued, batch->work_count);
     cpu_executor_start(host_of(batch->engine)->executor, batch->works, batch->work_count);
@@ -108,8 +119,12 @@ static void batch_start(const struct batch *batch)
 /* Returns whether the batch has ended. */
 static bool batch_note(const struct batch *batch, enum cpu_progress progress)
 {
+    bool is_first_step = !host_of(batch->engine)->is_recorded;
+
+    if (is_first_step)
+        batch_record(batch);
     if (progress == CPU_DONE) {
-        record_end(host_of(batch->engine)->status);
+        record_end(host_of(batch->engine)->status, is_first_step);
         counter_add(&host_of(batch->engine)->status->completed, batch->work_count);
     } else if (progress != CPU_FAILED) {
         return false;

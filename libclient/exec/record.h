@@ -62,9 +62,10 @@ static inline void record_cancel(struct status_page *status)
     __atomic_store_n(&status->launches, status->launches - 1, __ATOMIC_RELEASE);
 }
 
-/* For the latest launch, if it ran on this thread. */
-static inline void record_end(struct status_page *status)
+/* For the latest launch, if it ran on this thread. One that ends `at_once` has only just read the clock. */
+static inline void record_end(struct status_page *status, bool at_once)
 {
-    __atomic_store_n(&RECORD_AT(status, RING_EAGER, status->launches - 1)->ended, (uint64_t)monotonic_ns(),
+    struct record *record = RECORD_AT(status, RING_EAGER, status->launches - 1);
+    __atomic_store_n(&record->ended, at_once ? record->entered + 1 : (uint64_t)monotonic_ns(),
                      __ATOMIC_RELAXED);
 }

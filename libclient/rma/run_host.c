@@ -58,7 +58,7 @@ static bool runner_step(struct runner *runner, struct rma_batch *batch)
     if (runner->cursor.landing && runner->cursor.started != started)
         queue_ring(batch->rma->queue);
     if (done) {
-        record_end(status);
+        record_end(status, false);
         __atomic_fetch_add(&status->completed, round->count, __ATOMIC_RELEASE);
         round->count = 0;
         runner->cursor = (struct rma_cursor){0};
