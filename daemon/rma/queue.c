@@ -132,12 +132,13 @@ bool rma_rank_is_idle(const struct local_rank *local_rank, uint64_t *completed)
 {
     struct rma_comm *rma = rma_comm_find(local_rank->comm);
     const struct rma_queue *queue;
-    bool idle = true;
 
     *completed = 0;
     if (!rma)
-        return true;
+        return !local_rank->comm->cluster;
     rma_lock(rma);
+    const struct rma_endpoint *endpoint = endpoint_find(rma, global_rank(local_rank));
+    bool idle = endpoint ? !endpoint->resuming : !local_rank->comm->cluster;
     TAILQ_FOREACH (queue, &rma->queues, entry) {
         if (queue->endpoint->rank == global_rank(local_rank)) {
             *completed += queue->completed;

@@ -47,7 +47,8 @@ const char *rma_serve(struct client *client, const Ferry__NetworkCall *message, 
 void rma_report_nics(struct client *viewer, uint64_t cursor);
 void rma_report_queues(struct client *viewer, const struct local_rank *local_rank);
 
-/* Whether the rank's queues are empty. *completed is set to the work that they have done. */
+/* Whether the rank's queues are empty, and not still to be reopened after a restart.
+ * *completed is set to the work that they have done. */
 bool rma_rank_is_idle(const struct local_rank *local_rank, uint64_t *completed);
 
 enum { LINK_SAMPLES = 64 };
