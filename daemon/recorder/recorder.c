@@ -7,6 +7,7 @@
 
 enum {
     SAMPLE_MS = 100,
+    SAMPLE_BUDGET_MS = 10, /* since clients choose how much there is to read */
     LINK_SAMPLE_EVERY = 2,
     PIECE_RECORDS = 512,
     MOST_LINKS = 256,
@@ -14,15 +15,30 @@ enum {
 
 static_assert(PIECE_RECORDS * 96 < LIMIT_FRAME_BYTES - 2048, "a piece of records fits in a frame");
 
+/* Goes on where the last call ran out of time. */
+static void ranks_sample(void)
+{
+    static uint64_t first;
+    int64_t deadline = monotonic_ms() + SAMPLE_BUDGET_MS;
+    struct local_rank *local_rank;
+
+    TAILQ_FOREACH (local_rank, &local_ranks, link) {
+        if (local_rank->serial < first)
+            continue;
+        if (monotonic_ms() > deadline)
+            break;
+        timeline_update(local_rank);
+    }
+    first = local_rank ? local_rank->serial : 0;
+}
+
 static void on_sample(int fd, short what, void *timer)
 {
     static unsigned turns;
     (void)fd, (void)what;
-    struct local_rank *local_rank;
     const struct comm *comm;
 
-    TAILQ_FOREACH (local_rank, &local_ranks, link)
-        timeline_update(local_rank);
+    ranks_sample();
     if (++turns % LINK_SAMPLE_EVERY == 0)
         TAILQ_FOREACH (comm, &comms, link)
             rma_sample_links(comm);
