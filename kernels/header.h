@@ -70,22 +70,25 @@ PORTABLE uint64_t region_used(struct region_id region, uint64_t word)
     return REGION_USES(region.generation, (region_owns(region, word) ? REGION_USES_COUNT(word) : 0) + 1);
 }
 
+static_assert(STATUS_MAX_RANKS << 12 == 1 << 29 && 29 + SELECTED_BITS + 7 <= CALL_SCALAR_SHIFT,
+              "the fields of a call fit");
+
 /* The two ends of a transfer agree on its size alone. */
 PORTABLE uint64_t header_call(const struct work *work)
 {
     const struct signature *signature = &work->signature;
     if (work_family(work) != FAMILY_COLLECTIVE)
         return 0;
-    return (uint64_t)work->max_channels << 32 | signature->root << 12 | (uint32_t)signature->op << 8 |
-           (uint32_t)signature_compared_type(signature) << 4 | signature->kind;
+    return ((uint64_t)work->max_channels << SELECTED_BITS | work->selected) << 29 | signature->root << 12 |
+           (uint32_t)signature->op << 8 | (uint32_t)signature_compared_type(signature) << 4 | signature->kind;
 }
 
 PORTABLE struct signature header_signature(const uint64_t *header)
 {
     uint32_t call = (uint32_t)header[WORD_CALL];
     struct signature signature = {
-        HEADER_VALUE(header[WORD_COUNT]), call >> 12, (uint8_t)(call & 15), (uint8_t)(call >> 4 & 15),
-        (uint8_t)(call >> 8 & 15),        0};
+        HEADER_VALUE(header[WORD_COUNT]), call >> 12 & (STATUS_MAX_RANKS - 1), (uint8_t)(call & 15),
+        (uint8_t)(call >> 4 & 15),        (uint8_t)(call >> 8 & 15),           0};
     return signature;
 }
 

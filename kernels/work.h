@@ -7,6 +7,7 @@
 
 /* Counts and addresses must fit in a header word. */
 #define WORK_MAX_BYTES (1ull << 55)
+#define SELECTED_BITS 4
 
 /* A send to, or a receive from, another node: see net/p2p_op.h. */
 struct remote_choice {
@@ -67,6 +68,7 @@ struct work {
     uint8_t may_differ : 1; /* a transfer whose other end may have another size */
     uint8_t defers : 1; /* a collective that leaves other nodes' replies to its channel's next operation */
     uint8_t direct;     /* BUFFER_BITs of a collective that the network reads or writes in place */
+    uint8_t selected;   /* by the call's config, in SELECTED_BITS; 0 leaves the choice to the table */
     uint32_t queue_end; /* the index after this queue's last work */
 
     /* See dependency.h. The first two are the index of a collective plus one, or 0. */

@@ -140,6 +140,8 @@ static void channels_cut(struct work *work, uint32_t channel_bytes, uint32_t mos
 static struct choice choice_make(const struct planner *planner, const struct work *work,
                                  const struct team *team)
 {
+    if (work->selected)
+        return select_for_call(work->signature.kind, work->selected);
     if (team->size > 1 || work->signature.kind == OPERATION_ALL_REDUCE_BIAS)
         return select_choice(planner, &work->signature);
     return (struct choice){.algorithm = work->signature.op == REDUCE_PREMUL_SUM ? &alone_scale : &alone_copy};

@@ -169,11 +169,26 @@ static bool filters_allow(const struct selection_filters *filters, const struct 
                             name_index(filters, algorithm->name));
 }
 
+/* In bytes moved. */
+static double cost_at(const struct algorithm *algorithm, uint32_t ranks, uint64_t size)
+{
+    const double exchange_bytes = 256 << 10;
+    struct algorithm_cost cost = algorithm->cost(&(struct team){.size = ranks});
+    double block =
+        (double)size / (algorithm->cut == BLOCKS_OF_COUNT ? blocks_in_size(algorithm->kind, ranks) : ranks);
+
+    return cost.exchanges * exchange_bytes + cost.moved * block;
+}
+
+double select_cost(const struct algorithm *algorithm, uint32_t ranks, const struct signature *signature)
+{
+    return cost_at(algorithm, ranks, signature_bytes(signature) * blocks_in_size(signature->kind, ranks));
+}
+
 /* The allowed algorithm that costs least at `size`, if possible one that keeps the order of sums. */
 static uint8_t cheapest_allowed(const struct selection_filters *filters, uint32_t kind, uint32_t ranks,
                                 uint64_t size)
 {
-    const double exchange_bytes = 256 << 10;
     uint8_t best = NO_ALGORITHM;
     double least_cost = 0;
 
@@ -182,10 +197,7 @@ static uint8_t cheapest_allowed(const struct selection_filters *filters, uint32_
         if (algorithm->kind != kind || !algorithm_suits(algorithm, ranks) ||
             !filters_allow(filters, algorithm))
             continue;
-        struct algorithm_cost cost = algorithm->cost(&(struct team){.size = ranks});
-        double block =
-            (double)size / (algorithm->cut == BLOCKS_OF_COUNT ? blocks_in_size(kind, ranks) : ranks);
-        double total = cost.exchanges * exchange_bytes + cost.moved * block;
+        double total = cost_at(algorithm, ranks, size);
         if (best == NO_ALGORITHM || algorithm->reorders < algorithms[best]->reorders ||
             (algorithm->reorders == algorithms[best]->reorders && total < least_cost)) {
             best = index;
@@ -257,6 +269,11 @@ static void filters_note(const struct selection_filters *filters, const struct s
                  overrides->protocols);
 }
 
+static bool list_restricts(const struct name_list *list)
+{
+    return !list->excludes || list->names;
+}
+
 /* The selection. */
 
 static bool ranges_choose_alike(const struct selection_range *one, const struct selection_range *other)
@@ -314,6 +331,8 @@ ncclResult_t selection_resolve(const struct selection_key *key, const struct sel
     filters_note(&filters, overrides, key->ranks, notes);
     for (uint32_t kind = 0; kind < OPERATION_KIND_COUNT; kind++) {
         made.starts[kind] = made.count;
+        if (list_restricts(&filters.algorithms.lists[kind]) || list_restricts(&filters.protocols.lists[kind]))
+            made.filtered |= 1u << kind;
         for (uint64_t size = 0; collective_is_tunable(kind);) {
             struct selection_range range = range_resolve(key, overrides, &filters, kind, size, notes);
             if (size > 0 && ranges_choose_alike(&range, &made.ranges[made.count - 1]))
@@ -398,4 +417,14 @@ struct choice select_choice(const struct planner *planner, const struct signatur
     uint64_t to_each_peer = choice.algorithm->cut == BLOCKS_SLICES ? 2 * bytes / ranks : bytes;
     choice.ll = protocol ? protocol == TUNING_PROTOCOL_LL : to_each_peer <= planner->tuning.ll_message_bytes;
     return choice;
+}
+
+struct choice select_for_call(uint32_t kind, uint8_t selected)
+{
+    const struct algorithm *const *algorithm = algorithms;
+
+    for (uint32_t skipped = 0; *algorithm; algorithm++)
+        if ((*algorithm)->kind == kind && ++skipped == selected >> 1)
+            break;
+    return (struct choice){*algorithm, .ll = selected & 1};
 }

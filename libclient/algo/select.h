@@ -24,6 +24,7 @@ struct selection_range {
 struct selection {
     struct selection_key key;
     uint16_t starts[OPERATION_KIND_COUNT], count; /* in `ranges`. A collective's last ends at UINT64_MAX. */
+    uint16_t filtered; /* a bit for each collective for which NCCL_ALGO or NCCL_PROTO has a list */
     struct selection_range ranges[SELECTION_MAX_RANGES];
 };
 
@@ -66,6 +67,15 @@ struct choice {
 
 /* For a collective of several ranks, or a transfer between two. */
 struct choice select_choice(const struct planner *planner, const struct signature *signature);
+
+/* A work's `selected` counts the algorithms of its collective from 1, above a bit for LL. */
+enum { SELECTED_FIRST = 2 };
+
+/* What such a `selected` stands for. Its algorithm is NULL past the last. */
+struct choice select_for_call(uint32_t kind, uint8_t selected);
+
+/* Ranks the algorithms where the table does not. */
+double select_cost(const struct algorithm *algorithm, uint32_t ranks, const struct signature *signature);
 
 /* default_rows.c */
 extern const struct tuning_row default_rows[];

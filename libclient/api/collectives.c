@@ -1,6 +1,7 @@
 /* Collectives, sends and receives. Each call is validated, becomes a `struct work`, and goes to enqueue/. */
 #include "ipc/log.h"
 #include "kernels/reduction.h"
+#include "libclient/algo/call_selection.h"
 #include "libclient/algo/network.h"
 #include "libclient/api/redop.h"
 #include "libclient/comm/failure.h"
@@ -130,6 +131,24 @@ static ncclResult_t call_add_multi_node(const struct op_args *call, struct work 
     return group_end_internal(blocks_add(call, work));
 }
 
+static ncclResult_t call_select(const struct op_args *call, const struct call_config *config,
+                                struct work *work)
+{
+    char failure[SELECTION_NOTE_BYTES / 2];
+
+    if (!config->algorithms ||
+        call_selection_apply(call->comm->planner, config->algorithms, work, failure, sizeof failure))
+        return ncclSuccess;
+    if (config->forces_algorithms)
+        return error_set(
+            ncclInvalidArgument,
+            "%s: config.algSelection is \"%.100s\", and %s; with config.forceAlgSelection 0, Ferry chooses",
+            call->name, config->algorithms, failure);
+    log_info(LOG_TUNING, "%s: config.algSelection \"%.100s\" is ignored: %s", call->name, config->algorithms,
+             failure);
+    return ncclSuccess;
+}
+
 /* The event is recorded before the launch, as NCCL does where the driver has no launch completion events. */
 static ncclResult_t call_configure(const struct op_args *call, struct work *work)
 {
@@ -138,6 +157,7 @@ static ncclResult_t call_configure(const struct op_args *call, struct work *work
 
     TRY(call_config_read(call->config, call->name, &config));
     work->max_channels = config.max_channels;
+    TRY(call_select(call, &config, work));
     if (!config.launch_event || !call->comm->device->is_gpu)
         return ncclSuccess;
     TRY(device_enter(call->comm->device, &scope));

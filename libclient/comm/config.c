@@ -152,13 +152,6 @@ void config_inherit(const struct comm_config *parent, struct comm_config *config
     network_override(config);
 }
 
-/* The table chooses for every call, so not even Ring can be promised. An item with ^, "all but", admits the
- * algorithms that only Ferry has. */
-static bool selection_is_satisfied(const char *selection)
-{
-    return !selection || !selection[strspn(selection, " \t,")] || strchr(selection, '^');
-}
-
 ncclResult_t call_config_read(const ncclCollConfig_t *given, const char *call, struct call_config *config)
 {
     ncclCollConfig_t full = NCCL_COLLCONFIG_INITIALIZER;
@@ -169,14 +162,11 @@ ncclResult_t call_config_read(const ncclCollConfig_t *given, const char *call, s
     memcpy(&full, given, MIN(given->size, sizeof full));
     TRY(value_check(call, "forceAlgSelection", full.forceAlgSelection, 0, 1));
     TRY(value_check(call, "CTAPolicy", full.CTAPolicy, 0, 3));
-    if (full.forceAlgSelection && !selection_is_satisfied(full.algSelection))
-        return error_set(ncclInvalidArgument,
-                         "%s: config.algSelection is \"%s\", and Ferry cannot choose an algorithm for one "
-                         "call; set config.forceAlgSelection to 0",
-                         call, full.algSelection);
 
     /* Like NCCL, this takes any number of blocks. */
     config->max_channels = full.maxCTAs > 0 && full.maxCTAs <= INT8_MAX ? (uint8_t)full.maxCTAs : 0;
+    config->algorithms = full.algSelection;
+    config->forces_algorithms = full.forceAlgSelection;
     config->launch_event = full.launchCompletionEvent;
     return ncclSuccess;
 }

@@ -22,8 +22,10 @@ ncclResult_t config_read(const ncclConfig_t *given, const char *call, struct com
 void config_inherit(const struct comm_config *parent, struct comm_config *config);
 
 struct call_config {
-    uint8_t max_channels; /* 0 for no limit */
-    void *launch_event;   /* or NULL */
+    uint8_t max_channels;   /* 0 for no limit */
+    void *launch_event;     /* or NULL */
+    const char *algorithms; /* the same */
+    bool forces_algorithms;
 };
 
 /* Takes the structure of any release of NCCL. */

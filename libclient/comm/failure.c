@@ -84,7 +84,8 @@ static void mismatch_describe(const struct ncclComm *comm, uint32_t finder, char
     enum field field = field_that_differs(own, theirs);
     char numbers[2][NUMBER_BYTES];
     if (field == FIELD_ROOT && own->root == theirs->root) {
-        snprintf(text, ERROR_BYTES, "%s: ranks disagree on the call's config.maxCTAs: %s and %s",
+        snprintf(text, ERROR_BYTES,
+                 "%s: ranks disagree on the call's config.maxCTAs or config.algSelection: %s and %s",
                  operation_name(own->kind), me.text, peer.text);
         return;
     }

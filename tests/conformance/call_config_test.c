@@ -1,7 +1,14 @@
 /* The collectives that take an ncclCollConfig_t, and the fields that NCCL 2.31 added to ncclConfig_t. */
 #include "tests/conformance/conformance.h"
 
-TestSuite(call_config, .timeout = TEST_SECONDS);
+/* These would outrank a call's selection. */
+static void filters_unset(void)
+{
+    unsetenv("NCCL_ALGO");
+    unsetenv("NCCL_PROTO");
+}
+
+TestSuite(call_config, .init = filters_unset, .timeout = TEST_SECONDS);
 
 static const ncclCollConfig_t fresh = NCCL_COLLCONFIG_INITIALIZER;
 
@@ -104,7 +111,10 @@ static void refusals_check(struct rank *rank)
     CHECK_FIELD_REFUSED(size, 56, "NCCL_COLLCONFIG_INITIALIZER");
     CHECK_FIELD_REFUSED(forceAlgSelection, 2, "forceAlgSelection");
     CHECK_FIELD_REFUSED(CTAPolicy, 4, "CTAPolicy");
-    CHECK_FIELD_REFUSED(algSelection, "Ring", "cannot choose an algorithm for one call");
+    CHECK_FIELD_REFUSED(algSelection, "Ring,Rong", "no algorithm is named \"Rong\"");
+    CHECK_FIELD_REFUSED(algSelection, "Ring,^", "no algorithm is named");
+    CHECK_FIELD_REFUSED(algSelection, "Ring+Tree", "has only");
+    CHECK_FIELD_REFUSED(algSelection, "SYMK_LL", "has only");
     CHECK_FIELD_REFUSED(algSelection, "NVLS", "\"NVLS\"");
     config.forceAlgSelection = 0;
     configured_check(&context, ALL_REDUCE, 100, &config);
@@ -131,9 +141,12 @@ static void disagreement_check(struct rank *rank)
     ncclCollConfig_t config = fresh;
     struct trial *trial = trial_open(&context, &test);
 
-    config.maxCTAs = 1 + rank->index;
+    if (rank->argument)
+        config.algSelection = rank->index ? "Ring" : "Push";
+    else
+        config.maxCTAs = 1 + rank->index;
     CHECK_REFUSED(outcome_await(&context, configured_call(&context, &test, trial, &config)), ncclInvalidUsage,
-                  "maxCTAs");
+                  rank->argument ? "algSelection" : "maxCTAs");
     rank_barrier(rank);
     CHECK_DEVICE(device_stream_synchronize(context.stream));
     trial_close(trial);
@@ -144,6 +157,90 @@ Test(call_config, ranks_that_disagree_on_the_blocks_fail)
 {
     processes_run(2, disagreement_check);
     nodes_run(2, 2, disagreement_check);
+}
+
+Test(call_config, ranks_that_disagree_on_the_algorithm_fail)
+{
+    job_run_on(1, 2, disagreement_check, "");
+}
+
+/* Whether the ranks added in rank order, as all but a ring do. Only then does the 1 vanish from every sum. */
+static bool sums_in_rank_order(struct context *context, const char *selection)
+{
+    enum { COUNT = 96 };
+    float values[COUNT], *memory = context_take(context, sizeof values);
+    ncclCollConfig_t config = fresh;
+    bool all_zero = true;
+
+    for (int index = 0; index < COUNT; index++)
+        values[index] = (float[]){1, 1e30F, -1e30F}[context->index];
+    context_upload(context, memory, values, sizeof values);
+    config.algSelection = selection;
+    CHECK_NCCL(ncclAllReduceConfig(memory, memory, COUNT, ncclFloat, ncclSum, context->comm, context->stream,
+                                   &config));
+    context_download(context, values, memory, sizeof values);
+    context_give(context, memory);
+    for (int index = 0; index < COUNT; index++)
+        all_zero &= values[index] == 0;
+    return all_zero;
+}
+
+static void selection_check(struct rank *rank)
+{
+    static const struct {
+        const char *text;
+        enum collective collective;
+    } selections[] = {{"oneshot_ll", ALL_REDUCE}, {"twoshot_ll", ALL_REDUCE},   {"push", ALL_REDUCE},
+                      {"ring", ALL_GATHER},       {"^oneshot", REDUCE_SCATTER}, {"twoshot", REDUCE},
+                      {"twoshot", BROADCAST},     {"push", ALL_TO_ALL}};
+    struct context context = context_open(rank);
+    void *never_read = context_take(&context, 4);
+    ncclCollConfig_t config = fresh;
+
+    CHECK(sums_in_rank_order(&context, " "));
+    CHECK(!sums_in_rank_order(&context, "RING"));
+    CHECK(sums_in_rank_order(&context, "^OneShot"));
+    CHECK(!sums_in_rank_order(&context, " nvls, ^one + ^two + ^push,"));
+    CHECK(sums_in_rank_order(&context, "Ring,Push"));
+    for (size_t index = 0; index < LENGTH(selections); index++) {
+        config.algSelection = selections[index].text;
+        configured_check(&context, selections[index].collective, 1001, &config);
+    }
+
+    /* A ring would narrow the partial sums, and LL has no room. */
+    config.algSelection = "Ring";
+    CHECK_REFUSED(ncclAllReduceConfig(never_read, never_read, 1, ncclHalf, ncclSum, context.comm,
+                                      context.stream, &config),
+                  ncclInvalidArgument,
+                  "only oneshot_Simple oneshot_LL twoshot_Simple twoshot_LL push_Simple;");
+    config.algSelection = "OneShot_LL";
+    CHECK_REFUSED(ncclAllReduceConfig(never_read, never_read, 64 * MIB, ncclInt, ncclSum, context.comm,
+                                      context.stream, &config),
+                  ncclInvalidArgument, "only oneshot_Simple twoshot_Simple");
+    context_close(&context);
+
+    setenv("NCCL_ALGO", "allreduce:twoshot", 1);
+    context = context_open(rank);
+    CHECK(sums_in_rank_order(&context, "Ring"));
+    context_close(&context);
+}
+
+static void selection_across_check(struct rank *rank)
+{
+    struct context context = context_open(rank);
+    void *word = context_take(&context, 4);
+    ncclCollConfig_t config;
+
+    CHECK_FIELD_REFUSED(algSelection, "Ring", "across nodes");
+    config.algSelection = "Ring,Tree";
+    configured_check(&context, ALL_REDUCE, 100, &config);
+    context_close(&context);
+}
+
+Test(call_config, a_call_can_select_its_algorithm)
+{
+    job_run_on(1, 3, selection_check, NULL);
+    nodes_run(2, 2, selection_across_check);
 }
 
 static void communicator_check(struct rank *rank)
