@@ -9,7 +9,7 @@
 enum { IDLE_MS = 10000, FIRST_CLIENT_MS = 1000 /* for the process that started the daemon to connect */ };
 
 static struct event *idle;
-static size_t holds;
+static size_t holds, deliveries;
 static int64_t stay_until;
 static bool exiting, has_served;
 
@@ -45,6 +45,17 @@ void lifetime_hold(bool held)
 bool lifetime_is_held(void)
 {
     return holds;
+}
+
+void lifetime_hold_delivery(bool held)
+{
+    deliveries = held ? deliveries + 1 : deliveries - 1;
+    lifetime_hold(held);
+}
+
+bool lifetime_is_delivering(void)
+{
+    return deliveries;
 }
 
 void lifetime_exit_when_idle(void)

@@ -9,6 +9,10 @@ void lifetime_start(void);
 void lifetime_hold(bool held);
 bool lifetime_is_held(void);
 
+/* The same, for data of departed ranks that other nodes do not have yet. */
+void lifetime_hold_delivery(bool held);
+bool lifetime_is_delivering(void);
+
 /* Exits as soon as nothing holds the daemon. */
 void lifetime_exit_when_idle(void);
 

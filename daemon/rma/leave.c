@@ -27,7 +27,7 @@ static void checks_start(struct rma_comm *rma)
 {
     if (!rma->leave_timer) {
         rma->leave_timer = must_event(-1, EV_PERSIST, on_check, rma);
-        lifetime_hold(true);
+        lifetime_hold_delivery(true);
     }
     event_arm(rma->leave_timer, rma->holding && !rma->delivering ? HOLDING_CHECK_MS : CHECK_MS);
 }
@@ -38,7 +38,7 @@ static void checks_stop(struct rma_comm *rma)
         return;
     event_free(rma->leave_timer);
     rma->leave_timer = NULL;
-    lifetime_hold(false);
+    lifetime_hold_delivery(false);
 }
 
 static void keys_drop(struct rma_endpoint *endpoint, uint32_t first)

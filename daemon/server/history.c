@@ -287,6 +287,15 @@ void history_start(const struct location *location)
         tick = must_event(-1, 0, on_tick, NULL);
 }
 
+bool history_is_ending(void)
+{
+    const struct kept_job *job;
+    TABLE_EACH (&jobs, job)
+        if (!job->present && (job->changed || history_file_is_busy(job->file)))
+            return true;
+    return false;
+}
+
 static bool job_await_disk(const struct kept_job *job, int64_t deadline)
 {
     while (history_file_is_busy(job->file) && monotonic_ms() < deadline)

@@ -9,6 +9,9 @@
 
 void history_start(const struct location *location);
 
+/* Whether a job has ended, and that is not on the disk yet. */
+bool history_is_ending(void);
+
 /* Writes what has changed, and waits briefly for the disk. */
 void history_stop(void);
 

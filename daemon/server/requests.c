@@ -53,6 +53,8 @@ static const char *request_serve(struct client *client, const Ferry__Request *re
     case FERRY__REQUEST__BODY_EXITING:
         client->exiting = request->exiting;
         return NULL;
+    case FERRY__REQUEST__BODY_EXIT_WAIT:
+        return exit_wait_serve(client, request->exit_wait);
     case FERRY__REQUEST__BODY_FIND_MISSING:
         return missing_serve_query(client, request->find_missing);
     case FERRY__REQUEST__BODY_JOIN:
@@ -91,6 +93,7 @@ static const char *request_serve(struct client *client, const Ferry__Request *re
 static void requests_forget(struct client *client)
 {
     remote_query_forget(client);
+    exit_wait_forget(client);
     bootstrap_forget(client);
     guests_forget(client);
     ids_forget(client);

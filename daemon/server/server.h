@@ -11,6 +11,10 @@ void events_install(void);
  * daemon's files if they are removed, and the daemon then exits once its clients have closed. */
 void listener_start(int socket, bool watch_files);
 
+/* exit_wait.c */
+const char *exit_wait_serve(struct client *client, bool for_sends);
+void exit_wait_forget(const struct client *client);
+
 /* requests.c */
 extern const struct client_handlers request_handlers;
 

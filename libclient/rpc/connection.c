@@ -10,6 +10,7 @@
 
 #include "ipc/log.h"
 #include "ipc/monotonic.h"
+#include "libclient/rpc/exit_wait.h"
 #include "libclient/rpc/session.h"
 #include "libclient/runtime/error.h"
 
@@ -415,6 +416,8 @@ static void message_dispatch_locked(struct connection *connection, const Ferry__
         allgather_on_local(connection, message->allgather_local, fds);
     else if (message->body_case == FERRY__NOTIFICATION__BODY_ALLGATHER_DONE)
         allgather_on_done(message->allgather_done);
+    else if (message->body_case == FERRY__NOTIFICATION__BODY_MAY_EXIT)
+        exit_wait_on_done();
     else if (message->body_case == FERRY__NOTIFICATION__BODY_NETWORK)
         network_on_reply(message->network);
 }

@@ -13,6 +13,7 @@
 #include "ipc/monotonic.h"
 #include "ipc/settings_table.h"
 #include "ipc/status_departure.h"
+#include "libclient/rpc/exit_wait.h"
 #include "libclient/rpc/network_state.h"
 #include "libclient/runtime/error.h"
 
@@ -285,6 +286,8 @@ ncclResult_t network_open(struct member *member, uint32_t transports, struct net
     ncclResult_t result = open_request(member, network, transports);
     if (result == ncclSuccess) {
         member->network = network;
+        if (member->nodes > 1)
+            exit_wait_note_network();
         *info = network->info;
     } else {
         doorbell_close(network);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "ipc/monotonic.h"
+#include "libclient/rpc/exit_wait.h"
 #include "libclient/rpc/session.h"
 
 enum { EXIT_LOCK_MS = 100 };
@@ -18,6 +19,7 @@ static void on_exit_notify(int status, void *argument)
     int64_t until = monotonic_ms() + EXIT_LOCK_MS;
     while (status == 0 && monotonic_ms() < until) {
         if (pthread_mutex_trylock(&session.lock) == 0) {
+            exit_wait_note_success();
             connection_send(&home_connection, REQUEST(EXITING, exiting, true), NULL, 0);
             const struct member *member;
             TABLE_EACH (&session.members, member)
