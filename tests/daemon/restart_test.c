@@ -1,6 +1,7 @@
 /* A new daemon's state is rebuilt from its clients. */
 #include "tests/daemon/sharer.h"
 
+#include "tests/daemon/wire.h"
 #include "tests/support/random.h"
 
 #include <fcntl.h>
@@ -142,4 +143,61 @@ Test(restart, no_join_exchange_or_registration_fails_when_the_daemon_is_killed_a
     }
     job_post(job, EVENT_END);
     job_finish(job);
+}
+
+/* Rank 0 of two rejoins only to leave, so that its one descriptor is the state. */
+static void rejoin_with_state(const void *bytes, size_t size, uint64_t claimed)
+{
+    static uint8_t key[PROTOCOL_SECRET_BYTES];
+    uint64_t node;
+    int socket = wire_hello(&node), file = memfd_marked(4096, 0);
+    Ferry__Peer peer = FERRY__PEER__INIT, *peers = &peer;
+    Ferry__LocalGroup group = FERRY__LOCAL_GROUP__INIT;
+    Ferry__Leave leave = FERRY__LEAVE__INIT;
+    Ferry__Join join = wire_join(node);
+    peer.process = 1;
+    peer.host = "";
+    group.key = (ProtobufCBinaryData){sizeof key, key};
+    group.n_peers = 1;
+    group.peers = &peers;
+    join.ranks = 2;
+    join.local_group = &group;
+    join.leave = &leave;
+    join.has_state_size = join.has_crossings = true;
+    join.state_size = claimed;
+    join.crossings = 1;
+    CHECK_EQ(pwrite(file, bytes, size, 0), size);
+    wire_send(socket, REQUEST(JOIN, join, &join), file);
+    CHECK_EQ(wire_expect(socket, FERRY__NOTIFICATION__BODY_LEFT)->left, join.member_id);
+    CHECK(!close(file) && !close(socket));
+}
+
+static void bad_states(struct rank *rank)
+{
+    (void)rank;
+    static const struct {
+        uint8_t bytes[24];
+        uint64_t claimed;
+    } states[] = {
+        {{0}, 0},
+        {{0}, 3},                                                     /* ends within a size */
+        {{0}, 4096},                                                  /* empty pieces */
+        {{0}, 8192},                                                  /* past the file */
+        {{0}, UINT64_MAX},                                            /* past the limit */
+        {{0xff, 0xff, 0xff, 0xff}, 8},                                /* a piece past the file */
+        {{2, 0, 0, 0, 0x0a, 0}, 6},                                   /* a node without its fields */
+        {{6, 0, 0, 0, 0x12, 4, 0x08, 2, 0x12, 0}, 10},                /* the result of a third rank */
+        {{3, 0, 0, 0, 0x1a, 1, 0xff, 3, 0, 0, 0, 0x1a, 1, 0xff}, 14}, /* departures twice */
+        {{3, 0, 0, 0, 0x1a, 1, 0xff}, 7},                             /* and no nodes */
+    };
+    pid_t daemon = daemon_start(NULL);
+    for (size_t at = 0; at < sizeof states / sizeof *states; at++)
+        rejoin_with_state(states[at].bytes, sizeof states[at].bytes, states[at].claimed);
+    CHECK_EQ(ferryctl_daemon_pid(), daemon);
+    CHECK_EQ(status_number("peer_dialled"), 0);
+}
+
+Test(restart, a_damaged_state_resumes_nothing)
+{
+    job_run(1, bad_states, NULL);
 }
