@@ -136,7 +136,7 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
         .help = "The TCP ports at which a private daemon may listen for other nodes. Unset, the kernel chooses one."),
     ROW(FERRY_REQUIRE, SET, .words = requirements,
         .help = "Fast paths whose absence fails init instead of slowing the job: an RDMA NIC, GPUDirect, peer "
-                "access between GPUs."),
+                "access between GPUs. The first also forbids failover to TCP."),
     ROW(FERRY_RUNTIME_DIR, TEXT,
         .help = "The folder of a private daemon. Unset, Ferry uses the system daemon if there is one, else a "
                 "private one in a folder of this user's."),

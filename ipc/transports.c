@@ -26,3 +26,11 @@ int transport_find(const char *nccl_name)
                 return kind;
     return -1;
 }
+
+uint32_t transports_with(enum transport_capability capability)
+{
+    uint32_t kinds = 0;
+    for (int kind = 0; kind < TRANSPORT_COUNT; kind++)
+        kinds |= (uint32_t)((transport_infos[kind].capabilities & capability) != 0) << kind;
+    return kinds;
+}

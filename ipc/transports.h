@@ -41,5 +41,8 @@ extern const struct transport_info transport_infos[TRANSPORT_COUNT];
 const char *transport_name(unsigned kind);
 const char *transport_label(unsigned kind);
 
+/* A bit for each kind that has the capability. */
+uint32_t transports_with(enum transport_capability capability);
+
 /* Returns the kind that a value of NCCL_NET or netName asks for, or -1. */
 int transport_find(const char *nccl_name);

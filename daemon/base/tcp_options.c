@@ -48,6 +48,14 @@ uint32_t socket_idle_ms(int socket)
     return MIN(info.tcpi_last_data_recv, info.tcpi_last_ack_recv);
 }
 
+bool socket_is_stalled(int socket)
+{
+    enum { STALL_MS = 400 };
+    struct tcp_info info = {0};
+    getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
+    return (info.tcpi_retransmits || info.tcpi_probes) && info.tcpi_last_ack_recv >= STALL_MS;
+}
+
 bool socket_is_flushed(int socket)
 {
     int bytes = 0;

@@ -14,5 +14,8 @@ void socket_end_probes(int socket);
 /* The time since data or an acknowledgement was last received. */
 uint32_t socket_idle_ms(int socket);
 
+/* Whether the kernel retransmits or probes in vain. A peer that is merely stopped still acknowledges. */
+bool socket_is_stalled(int socket);
+
 /* Whether the other end's kernel has acknowledged all that was written. */
 bool socket_is_flushed(int socket);

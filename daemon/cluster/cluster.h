@@ -10,9 +10,12 @@ struct node_info {
     uint64_t identity;
     struct address address;
     struct alternates alternates;
-    uint64_t started; /* of the latest daemon that this node has met there, or 0 */
-    uint32_t path;    /* on which this node last opened a control link to it (see struct connect_request) */
-    uint32_t resets;  /* of control links in a row, with nothing received in between */
+    uint64_t started;   /* of the latest daemon that this node has met there, or 0 */
+    uint32_t path;      /* on which this node last opened a control link to it (see struct connect_request) */
+    uint32_t resets;    /* of control links in a row, with nothing received in between */
+    uint32_t data_path; /* on which its data sockets are dialled first */
+    int64_t
+        quiet_until; /* until then, reconnecting only returns to its first address, and gives no warning */
     char *host;
     uint32_t *ranks, size; /* ascending */
     uint32_t live;         /* ranks that are not gone */
@@ -61,6 +64,8 @@ extern struct cluster_events {
     /* The node is lost, or has answered a probe after a silence. */
     void (*unreachable)(struct comm *comm, uint32_t node, const char *why);
     void (*recovered)(struct comm *comm, uint32_t node);
+    /* An address of the node has answered. Returns whether the data sockets are being replaced. */
+    bool (*rerouted)(struct comm *comm, uint32_t node, enum route_action action, bool fails_over);
     void (*rank_gone)(struct comm *comm, uint32_t rank, enum failure_cause cause);
     /* Handles a message from another node. Returns NULL, or the protocol error. */
     const char *(*missing_ranks)(struct comm *comm, uint32_t sender, const Ferry__MissingRanks *message);

@@ -484,7 +484,7 @@ static void on_update(int fd, short what, void *argument)
         if (!cluster->node_info[cluster->node].live)
             conn_flush_before_exit(link->conn);
     }
-    if (!is_needed)
+    if (!is_needed && !cluster_events.is_active(cluster->comm))
         cluster_free(cluster);
 }
 

@@ -36,11 +36,24 @@ void data_socket_accept(struct comm *comm, const struct data_socket *socket);
 /* Records which daemon a connection has reached, and warns if it is a new one. */
 void node_note_daemon(struct comm *comm, uint32_t node, uint64_t started);
 
+enum route_action { ROUTE_NOTE, ROUTE_IF_STALLED, ROUTE_RECONNECT };
+
+/*
+ * For sockets to the node that have stalled. Finds an address of it that answers, for both ends' next data
+ * sockets, and then calls cluster_events.rerouted. If that is an alternate, it does so again once the first
+ * address answers.
+ */
+void data_route_search(struct comm *comm, uint32_t node);
+bool data_route_is_alternate(const struct comm *comm, uint32_t node);
+
 /* The data plane has failed a local rank, for which others may be waiting. Fails the other nodes too. */
 void cluster_note_link_error(struct comm *comm, uint64_t word);
 
 /* cluster_events.is_delivering has become false for the rank. */
 void cluster_note_delivered(struct comm *comm, uint32_t rank);
+
+/* cluster_events.is_active has become false. */
+void cluster_note_idle(struct comm *comm);
 
 /* Cancels the connects in progress, unless the data plane is still active for the communicator. */
 void data_connects_cancel(struct comm *comm);
@@ -53,3 +66,6 @@ void silence_warn(struct comm *comm, uint32_t silent_node);
 
 /* Likewise warns that a new connection on `path` has got round a fault. `cause` follows the node's name. */
 void reconnect_warn(struct comm *comm, uint32_t node, const char *cause, uint32_t path);
+
+/* The same for RDMA, and once for all the nodes that one NIC has lost. Takes over `predicate`. */
+void failover_warn(struct comm *comm, uint32_t node, char *predicate);

@@ -62,6 +62,9 @@ __attribute__((format(printf, 1, 2))) void warn(const char *format, ...);
 /* The current counters, for top and metrics: `comms` and `nics` hold rows by id and by name. */
 json_t *sample_collect(const struct ctl_options *options);
 
+/* Adds to an integer member. */
+void counter_add(json_t *row, const char *key, uint64_t amount);
+
 /* Just the `comms`, without their traffic. */
 json_t *activities_get(const struct ctl_options *options);
 

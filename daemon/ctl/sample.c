@@ -21,7 +21,7 @@ static void activities_on_page(const Ferry__Report *report, void *comms)
     for (size_t i = 0; i < report->n_activities; i++) {
         const Ferry__ActivityReport *comm = report->activities[i];
         /* clang-format off */
-        json_object_set_new(comms, key_of(comm->comm).text, json_pack("{ss so sI si si si sb sb sI sI sf sI sf si si si}",
+        json_object_set_new(comms, key_of(comm->comm).text, json_pack("{ss so sI si si si sb sb sI sI sf sI sf sI sI si si si}",
             "comm", key_of(comm->comm).text,
             "name", text_json(comm->name),
             "uid", (json_int_t)comm->uid,
@@ -35,12 +35,14 @@ static void activities_on_page(const Ferry__Report *report, void *comms)
             "wait_seconds", (double)comm->inside / 1e9,
             "stalls", (json_int_t)comm->stalls,
             "waiting_seconds", (double)comm->waiting / 1e3,
+            "failovers", (json_int_t)comm->failovers,
+            "degraded_paths", (json_int_t)comm->degraded_paths,
             "put_bytes", 0, "get_bytes", 0, "in_flight", 0));
         /* clang-format on */
     }
 }
 
-static void counter_add(json_t *row, const char *key, uint64_t amount)
+void counter_add(json_t *row, const char *key, uint64_t amount)
 {
     json_t *counter = json_object_get(row, key);
     json_integer_set(counter, json_integer_value(counter) + (json_int_t)amount);
@@ -62,12 +64,14 @@ static void nics_on_page(const Ferry__Report *report, void *nics)
     for (size_t i = 0; i < report->n_nics; i++) {
         const Ferry__NicReport *nic = report->nics[i];
         /* clang-format off */
-        json_object_set_new_nocheck(nics, nic->name, json_pack("{so ss sb sI sI}",
+        json_object_set_new_nocheck(nics, nic->name, json_pack("{so ss sb sI sI sI sI}",
             "nic", text_json(nic->name),
             "transport", transport_name(nic->transport),
             "up", nic->up,
             "put_bytes", (json_int_t)nic->put_bytes,
-            "get_bytes", (json_int_t)nic->get_bytes));
+            "get_bytes", (json_int_t)nic->get_bytes,
+            "failovers", (json_int_t)nic->failovers,
+            "degraded_paths", (json_int_t)nic->degraded_paths));
         /* clang-format on */
     }
 }

@@ -81,12 +81,10 @@ static void gpu_locate(const char *sysfs, const char *bus_id, char *path, uint32
         *path = '\0';
 }
 
-size_t candidate_choose(const char *sysfs, const struct candidate *candidates, size_t count,
-                        const char *bus_id, uint32_t local_rank, uint32_t shift)
+/* Returns `avoided` only if there is no other. */
+static size_t nearest_choose(const char *sysfs, const struct candidate *candidates, size_t count,
+                             const char *gpu, uint32_t turn, size_t avoided)
 {
-    char gpu[PATH_MAX];
-    uint32_t ordinal = local_rank;
-    gpu_locate(sysfs, bus_id, gpu, &ordinal);
     const struct candidate *fastest = candidates;
     for (size_t i = 0; i < count; i++)
         if (candidates[i].megabits > fastest->megabits)
@@ -97,14 +95,24 @@ size_t candidate_choose(const char *sysfs, const struct candidate *candidates, s
     for (size_t i = 0; i < count; i++) {
         uint64_t cost = (uint64_t)distance_measure(sysfs, gpu, candidates[i].device) << 32 |
                         (UINT32_MAX - candidates[i].megabits);
-        if (candidates[i].ethernet != fastest->ethernet || cost > least)
+        if (candidates[i].ethernet != fastest->ethernet || cost > least || i == avoided)
             continue;
         if (cost < least)
             equal_count = 0;
         least = cost;
         equals[equal_count++] = i;
     }
-    return equal_count ? equals[(ordinal + shift) % equal_count] : 0;
+    return equal_count ? equals[turn % equal_count] : avoided;
+}
+
+size_t candidate_choose(const char *sysfs, const struct candidate *candidates, size_t count,
+                        const char *bus_id, uint32_t local_rank, uint32_t shift, bool backup)
+{
+    char gpu[PATH_MAX];
+    uint32_t ordinal = local_rank;
+    gpu_locate(sysfs, bus_id, gpu, &ordinal);
+    size_t best = nearest_choose(sysfs, candidates, count, gpu, ordinal + shift, count);
+    return backup ? nearest_choose(sysfs, candidates, count, gpu, ordinal, best) : best;
 }
 
 /* Returns the part of a real path from its root complex on, or NULL if no bridge leads to the function. */

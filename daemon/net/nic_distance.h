@@ -18,10 +18,11 @@ struct candidate {
 /*
  * Returns the index of the best of one or more ports. Among those with the fastest port's link layer, that is
  * the nearest to the GPU, and then the fastest. Ties go round-robin to GPUs in PCI order, or without a GPU to
- * local ranks, and then `shift` places on. `sysfs` is "/sys" except in tests.
+ * local ranks, and then `shift` places on. A `backup` is the best of the others, if any. `sysfs` is "/sys"
+ * except in tests.
  */
 size_t candidate_choose(const char *sysfs, const struct candidate *candidates, size_t count,
-                        const char *bus_id, uint32_t local_rank, uint32_t shift);
+                        const char *bus_id, uint32_t local_rank, uint32_t shift, bool backup);
 
 /* The path between a device and a GPU, or PATH_LEVEL_NONE if sysfs does not tell, as in many guests. */
 enum path_level device_gpu_path(const char *sysfs, const char *device, const char *bus_id);

@@ -35,6 +35,7 @@ enum {
     TRANSFER_MAX_BYTES = 4 << 20,
     TRANSPORT_MESSAGE_BYTES = 4096,
     TRANSPORT_STREAMS = 64,
+    TRANSPORT_STREAM_END = 1 << 16,
 };
 
 /* A row of `ferryctl nics`. */
@@ -54,6 +55,7 @@ struct nic_request {
     const char *bus_id;    /* of its GPU, or empty */
     uint32_t local_rank;   /* to spread ranks over equally near NICs */
     uint32_t shift;        /* asks for the NIC this many places further round those, in place of the best */
+    bool backup;           /* asks for the best NIC but the best, if there is one */
     const char *interface; /* the network interface of the communicator's sockets */
     int traffic_class;     /* from its ncclConfig_t, or negative */
     int timeout_ms;        /* FERRY_PEER_TIMEOUT: an outage that is shorter must not fail a link */
@@ -109,7 +111,7 @@ struct net_transfer {
     enum { TRANSFER_WRITE, TRANSFER_VALUE, TRANSFER_READ } kind;
     uint32_t queue, rank;
     struct net_iface *iface; /* of the rank that posts it */
-    uint32_t size;           /* at most TRANSFER_MAX_BYTES; 0 only for a write that signals */
+    uint32_t size;           /* at most TRANSFER_MAX_BYTES; 0 only for a write that signals, or a probe */
 
     /* This node's side, unless `size` is 0 or it is TRANSFER_VALUE. */
     void *local; /* NULL in a dma-buf */
@@ -123,6 +125,7 @@ struct net_transfer {
     enum signal_op signal_op;
     struct remote_ref signal;
     uint64_t signal_value;
+    bool adds_by_cpu; /* the peer's CPU adds to its words, so no NIC may */
 
     /*
      * Unless 0, the value for a mark in the peer's ledger (ipc/ledger.h), which encloses the signal, or else
@@ -155,7 +158,10 @@ struct transport_events {
     /* The link is closed after this poll, and the work that needed it fails. */
     __attribute__((format(printf, 2, 3))) void (*fail)(struct net_link *link, const char *format, ...);
 
-    /* The same when a limit of this daemon is the cause. The local ranks' errors then name the limit. */
+    /* A NIC or the network has failed transfers, which are then never done. Another way may be found. */
+    void (*lose)(struct net_link *link, const char *cause);
+
+    /* As fail(), when a limit of this daemon is the cause. The local ranks' errors then name the limit. */
     void (*refuse)(struct net_link *link, const char *refusal);
 
     /* Warns the job that the link has lost a connection, and goes on over a new one. */
@@ -166,7 +172,8 @@ struct transport_events {
 
     /*
      * Without TRANSPORT_CAP_RDMA: opens another authenticated socket, which the caller numbers. From
-     * TRANSPORT_STREAMS to 2^31 it is not charged, so both ends must close it unless it replaces a lost one.
+     * TRANSPORT_STREAMS to TRANSPORT_STREAM_END it is not charged, so both ends must close it unless it
+     * replaces a lost one.
      */
     void (*dial)(struct net_link *link, uint32_t stream);
 
@@ -191,6 +198,12 @@ struct net_link {
     const struct transport_events *events;
     struct net_comm *comm;
     uint32_t node;
+    /*
+     * With TRANSPORT_CAP_RDMA: it tests the way to the other end, and accesses no memory. Its one transfer
+     * has no data and no signal, though `signal` names memory there. That is done once it has been
+     * acknowledged.
+     */
+    bool is_probe;
     void *state; /* the transport's */
 };
 
@@ -233,6 +246,11 @@ struct transport {
 
     /* Optional. The time since anything was received. Without it, only completions count as activity. */
     uint32_t (*idle_ms)(struct net_link *link);
+
+    /* Optional, for a transport that dials. Whether one of its sockets is stalled, and to replace them all.
+     */
+    bool (*is_stalled)(struct net_link *link);
+    void (*redial)(struct net_link *link);
 
     /* Optional. Whether every transfer that has landed here has been acknowledged to its sender. Once the
      * last rank has left, this is called until it holds, and then the link closes (daemon/rma/leave.c). */

@@ -262,7 +262,7 @@ static void connector_note_error(struct handshake *connector, int error)
 static int connector_patience_ms(const struct handshake *connector)
 {
     if (connector->paths == 1)
-        return 0;
+        return connector->request.patience_ms;
     if (connector->path)
         return ALTERNATE_PATIENCE_MS;
     return connector->request.patience_ms ? connector->request.patience_ms : PATIENCE_MS;

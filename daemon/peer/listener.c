@@ -69,6 +69,13 @@ static struct address address_of(const struct sockaddr *name)
     return address;
 }
 
+struct address address_of_peer(int socket)
+{
+    struct sockaddr_storage name = {0};
+    getpeername(socket, (struct sockaddr *)&name, &(socklen_t){sizeof name});
+    return address_of((struct sockaddr *)&name);
+}
+
 static bool hosts_equal(struct address one, struct address other)
 {
     return one.family == other.family && memcmp(one.ip, other.ip, sizeof one.ip) == 0;

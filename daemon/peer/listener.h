@@ -40,5 +40,8 @@ struct address_text address_text(struct address address);
 /* Lists the oldest first. Returns how many are open. */
 size_t peer_listeners_list(struct address_text texts[static MAX_PEER_LISTENERS]);
 
+/* Has no family if the socket is not connected. */
+struct address address_of_peer(int socket);
+
 /* A link-local address is taken to be on `interface`. Returns the size of *name. */
 socklen_t address_to_sockaddr(struct address address, const char *interface, struct sockaddr_storage *name);

@@ -13,7 +13,8 @@ static struct rma_link *extent_link(const struct rma_comm *rma, const struct buf
         __atomic_load_n(&extent->acknowledged, __ATOMIC_RELAXED) == receiver)
         return NULL;
     struct rma_link *link = rma->links[rma->node_of[receiver - 1]];
-    return link && link->state == LINK_OPEN && !link_is_local(link) ? link : NULL;
+    bool lasts = link && (link->state == LINK_OPEN || (link->epoch.next && link->state < LINK_REPORTED));
+    return lasts && !link_is_local(link) ? link : NULL;
 }
 
 bool buffered_try_release(struct rma_endpoint *endpoint)

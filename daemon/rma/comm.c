@@ -7,7 +7,7 @@
 #include <sys/epoll.h>
 #include <unistd.h>
 
-#include "daemon/rma/queue.h"
+#include "daemon/rma/failover.h"
 #include "daemon/rma/rma.h"
 #include "ipc/status_departure.h"
 
@@ -105,7 +105,7 @@ void rma_unlock(struct rma_comm *rma)
 
 struct cluster_call {
     struct rma_comm *rma;
-    enum { CALL_DIAL, CALL_WARN, CALL_WARN_RESET, CALL_FAIL } kind;
+    enum { CALL_DIAL, CALL_WARN, CALL_WARN_RESET, CALL_REROUTE, CALL_FAILOVER, CALL_FAIL } kind;
     uint32_t node, tag, epoch;
     uint64_t failure; /* an error word */
 };
@@ -119,6 +119,10 @@ static void cluster_call_run(void *argument)
         silence_warn(call->rma->comm, call->node);
     else if (call->rma->comm && call->kind == CALL_WARN_RESET)
         reconnect_warn(call->rma->comm, call->node, "had its data connection reset", 0);
+    else if (call->rma->comm && call->kind == CALL_REROUTE)
+        data_route_search(call->rma->comm, call->node);
+    else if (call->rma->comm && call->kind == CALL_FAILOVER)
+        failover_run(call->rma);
     else if (call->rma->comm)
         data_socket_connect(call->rma->comm, call->node, call->tag, call->epoch);
     rma_comm_put(call->rma);
@@ -143,9 +147,19 @@ bool rma_can_dial(const struct rma_comm *rma)
 {
     const struct rma_endpoint *endpoint;
     TABLE_EACH (&rma->endpoints, endpoint)
-        if (endpoint->status || endpoint->delivering)
+        if (endpoint->status || endpoint->delivering || endpoint->holding)
             return true;
     return false;
+}
+
+void rma_reroute(struct rma_comm *rma, uint32_t node_index)
+{
+    cluster_call_defer((struct cluster_call){.rma = rma, .kind = CALL_REROUTE, .node = node_index});
+}
+
+void rma_failover_wake(struct rma_comm *rma)
+{
+    cluster_call_defer((struct cluster_call){.rma = rma, .kind = CALL_FAILOVER});
 }
 
 void rma_warn_silent(struct rma_comm *rma, uint32_t node_index)
@@ -332,6 +346,7 @@ void rma_comm_detach(struct rma_comm *rma)
     if (rma->comm)
         table_remove(&rma_comms, (uintptr_t)rma->comm);
     rma->comm = NULL;
+    failover_stop(rma);
 }
 
 void rma_comm_end(struct rma_comm *rma)
@@ -344,6 +359,7 @@ void rma_comm_end(struct rma_comm *rma)
                 link_break(rma->links[i]);
         for (uint32_t i = 0; i < rma->nic_count; i++)
             paths_take_messages(rma->nics[i]);
+        failover_end(rma);
         while (!TAILQ_EMPTY(&rma->queues))
             queue_free(TAILQ_FIRST(&rma->queues));
         for (uint32_t i = 0; i < rma->nic_count; i++)
@@ -358,11 +374,12 @@ void rma_comm_end(struct rma_comm *rma)
     TABLE_EACH (&rma->endpoints, endpoint) {
         endpoint->nic_ref->traffic->ranks--;
         nic_ref_put(endpoint->nic_ref);
-        for (uint32_t i = 0; i < endpoint->spare_count; i++)
+        for (uint32_t i = 0; i <= BACKUP; i++)
             nic_ref_put(endpoint->spares[i].nic_ref);
         free(endpoint->details);
         free(endpoint);
     }
+    nic_ref_put(rma->fallback);
     table_free(&rma->endpoints);
     free(rma->node_of);
     free(rma->first_rank);

@@ -23,8 +23,11 @@
 #include "ipc/monotonic.h"
 #include "proto/network.pb-c.h"
 
-/* Besides its own, a rank may use this many spare NICs, which no other rank needs. */
-enum { MAX_SPARES = 7 };
+/*
+ * Besides its own, a rank may stripe over this many spare NICs, which no other rank needs. One more spare is
+ * its backup, which may be any other NIC, and is used only after a failure (failover.h).
+ */
+enum { MAX_SPARES = 7, BACKUP = MAX_SPARES, BACKUP_SHIFT = 1000 };
 
 /* Memory. */
 
@@ -55,7 +58,7 @@ struct rma_memory {
     uint64_t size;
     uint32_t misalignment; /* the owner's address, modulo 8 */
     enum memory_kind kind;
-    struct rma_memory *spares[MAX_SPARES]; /* the same bytes as pinned for each spare NIC, or NULL */
+    struct rma_memory *spares[BACKUP + 1]; /* the same bytes as pinned for each spare NIC, or NULL */
     struct rma_memory *ledger;             /* its rank's, referenced; or NULL */
     uint32_t charged_uses, extent_count;
     struct memory_extent extents[];
@@ -98,6 +101,7 @@ enum nic_news {
 
 struct rma_nic {
     struct net_comm net;
+    struct net_comm fallback; /* for TCP, once a path needs it */
     struct poller poller;
     struct rma_comm *rma;
     uint32_t index;
@@ -128,15 +132,48 @@ struct path_traffic {
     struct path_samples *samples; /* the control thread's; NULL at first */
 };
 
+enum path_kind {
+    PATH_MAIN,
+    PATH_FALLBACK, /* over TCP, in place of RDMA */
+    PATH_PROBE,    /* which this end has opened to test the two NICs */
+    PATH_PROBED,   /* the other end's */
+};
+
 struct rma_path {
     struct net_link net;
+    const struct transport *transport;
     struct rma_link *link;
     struct rma_nic *nic;
     uint32_t remote; /* the index of the NIC at its other end */
+    enum path_kind kind;
     bool closed;
     struct path_traffic traffic;
+    uint32_t charged; /* sockets of a fallback */
     SLIST_ENTRY(rma_path) entry;
+
+    uint64_t completions;
+    char *fault; /* why it will complete nothing more, or NULL */
+    struct {
+        int64_t checked, ms;
+        uint64_t completions;
+    } stall; /* for timeout.c */
+
+    struct {
+        uint64_t serial;
+        struct net_transfer transfer;
+        struct import_extent target;
+    } probe;
 };
+
+/* What carries the traffic between two NICs, the best first. Only a pair of spares can do without. */
+enum way { WAY_OWN, WAY_BACKUPS, WAY_OWN_BACKUP, WAY_PEERS_BACKUP, WAY_TCP, WAY_NONE };
+
+struct detour {
+    uint32_t nic, remote;
+    enum way way;
+};
+
+enum adds_mode { ADDS_BY_NIC, ADDS_PAUSED, ADDS_BY_CPU };
 
 struct link_socket {
     struct watch watch;
@@ -170,6 +207,7 @@ struct link_epoch {
     int64_t opened_ms; /* on the monotonic clock */
     uint32_t futile;   /* the links just before it that ended at once, having received nothing */
     bool has_streams;  /* those that the communicator counts for the node are its own */
+    bool is_asked_for; /* the other end has the next link already */
     struct rma_link *replaced;
 };
 
@@ -182,6 +220,22 @@ struct rma_link {
     int64_t broken_at;
     char *why;
     uint64_t error_cause; /* an error word */
+
+    /* See failover.h. If one detour is TCP, all the link's traffic takes that. */
+    struct detour *detours;
+    uint32_t detour_count;
+    bool over_tcp;
+    _Atomic bool draining;
+    struct link_drain {
+        int left_ms;
+        bool sent, received;
+    } drain;
+    uint64_t pong;
+    struct {
+        _Atomic enum adds_mode mode; /* of this end's */
+        _Atomic bool asked;
+        bool has_paused, peer_has_paused;
+    } adds;
 
     struct link_epoch epoch;
     struct link_control control;
@@ -206,8 +260,9 @@ struct rma_endpoint {
     uint32_t rank;
     struct nic_ref *nic_ref;
     struct rma_nic *nic;
-    struct spare_nic spares[MAX_SPARES];
-    uint32_t spare_count;
+    struct spare_nic spares[BACKUP + 1];
+    uint32_t spare_count; /* not counting the backup */
+    bool backup_reaches_gpu;
     struct status_page *status; /* NULL once it is closed */
     bool resuming;
     bool delivering;               /* it is closed, but its queues are still draining */
@@ -256,6 +311,16 @@ struct rma_comm {
     uint8_t *streams;                 /* by node: sockets charged for, until its link is replaced */
     char *refusal;                    /* why an early socket was refused */
 
+    /* See failover.h. */
+    int failover_ms;          /* FERRY_FAILOVER_TIME, or 0 if there is no failover */
+    struct nic_ref *fallback; /* TCP, if RDMA traffic may move there */
+    LIST_HEAD(, failover) failovers;
+    _Atomic uint64_t failover_count;
+    enum adds_mode adds; /* to this node's ranks */
+    struct event *failover_timer;
+    int64_t failover_ticked;
+    int failover_tick_ms;
+
     /* For leave.c, on the control thread. */
     uint32_t delivering, holding; /* endpoints */
     struct event *leave_timer;
@@ -296,11 +361,15 @@ static inline void links_unlock(struct rma_comm *rma)
 /* Asks the control thread to dial the link's node. */
 void rma_dial(const struct rma_link *link, uint32_t tag);
 
+/* Ask the control thread for data_route_search(), or failover_run(). */
+void rma_reroute(struct rma_comm *rma, uint32_t node);
+void rma_failover_wake(struct rma_comm *rma);
+
 /* Ask the control thread to warn that the node is silent, or that a connection to it has been replaced. */
 void rma_warn_silent(struct rma_comm *rma, uint32_t node);
 void rma_warn_reset(struct rma_comm *rma, uint32_t node);
 
-/* The cluster dials only for a node that has a rank, or is delivering one's messages. */
+/* The cluster dials only for a node that has a rank, or what one has left behind. */
 bool rma_can_dial(const struct rma_comm *rma);
 
 /* Returns NULL if the rank has not opened, or has closed. */
@@ -335,6 +404,12 @@ void nics_notify(struct rma_comm *rma, enum nic_news news);
 /* `request` is the one that gave the endpoint its own NIC. */
 void spares_open(struct rma_endpoint *endpoint, struct nic_request request);
 
+/* Prepares for failover, with a backup NIC, and with TCP if the ranks offer that. */
+void backups_open(struct rma_endpoint *endpoint, struct nic_request request, const Ferry__NetworkOpen *open);
+
+/* Any worker may call this. NULL unless the NIC is one of the rank's spares. */
+const struct spare_nic *endpoint_spare(const struct rma_endpoint *endpoint, const struct rma_nic *nic);
+
 /* The first three follow their namesakes in memory.c, and the last precedes memory_finish(). */
 void spare_memory_new(struct rma_memory *memory, const struct rma_endpoint *endpoint, struct client *client,
                       const Ferry__KeyAdd *add);
@@ -345,7 +420,27 @@ void spare_memory_finish(struct rma_memory *memory, bool wanted);
 /* path.c */
 
 /* For the NIC's worker. Opens the path if need be, or returns NULL if the link has failed. */
-struct rma_path *path_get(struct rma_nic *nic, struct rma_link *link, uint32_t remote);
+struct rma_path *path_open(struct rma_nic *nic, struct rma_link *link, uint32_t remote, enum path_kind kind);
+
+static inline struct rma_path *path_get(struct rma_nic *nic, struct rma_link *link, uint32_t remote)
+{
+    return path_open(nic, link, remote, PATH_MAIN);
+}
+
+/* Some memory of a rank, as one of its NICs reaches it. It may have been removed since. */
+struct probe_target {
+    bool is_known;
+    uint32_t rank, nic;
+    struct import_extent extent;
+};
+
+/* For the control thread. Opens a new path, and posts one empty transfer. */
+struct rma_path *path_probe(const struct spare_nic *from, struct rma_link *link,
+                            const struct probe_target *target);
+void path_close(struct rma_path *path);
+
+/* For the control thread. Takes over a socket that a transport has dialled. */
+void paths_adopt(struct rma_link *link, uint32_t tag, int socket);
 
 /* Under links_lock(). Closes those of one worker, or with NULL all. Returns whether none is left open. */
 bool paths_close(struct rma_link *link, const struct worker *worker);
@@ -455,10 +550,16 @@ static inline bool link_is_local(const struct rma_link *link)
     return link->node == link->rma->node;
 }
 
+static inline bool link_reaches_gpu(const struct rma_link *link, bool has_backup)
+{
+    return !link_is_local(link) && !link->over_tcp && (has_backup || !link->detour_count);
+}
+
 /* Whether the link's transport can move the memory's bytes, with no help from its owner. */
 static inline bool link_reaches(const struct rma_link *link, const struct rma_memory *memory)
 {
-    return memory->kind == MEMORY_HOST || (memory->kind == MEMORY_DMABUF && !link_is_local(link));
+    return memory->kind == MEMORY_HOST ||
+           (memory->kind == MEMORY_DMABUF && link_reaches_gpu(link, memory->spares[BACKUP]));
 }
 
 /* resume.c */
@@ -505,6 +606,14 @@ static inline uint64_t key_name(uint32_t rank, uint32_t key)
 static inline struct rma_import *import_find(const struct rma_nic *nic, uint32_t rank, uint32_t key)
 {
     return table_find(&nic->imports, key_name(rank, key));
+}
+
+/* The same memory as its rank's backup NIC reaches it, or NULL. */
+static inline const struct rma_import *import_backup(const struct rma_import *import)
+{
+    while (import && import->shift != BACKUP_SHIFT)
+        import = import->next_spare;
+    return import;
 }
 
 void import_free(struct rma_import *import);
@@ -557,6 +666,9 @@ bool revoke_fails_link(struct rma_link *link, const struct rma_endpoint *endpoin
 /* Call on every poll. */
 void link_timeouts_check(struct rma_nic *nic);
 
+/* Under links_lock(). Starts the search for another route if a socket that the worker serves is stalled. */
+void link_check_sockets(struct rma_link *link, const struct worker *worker);
+
 /* For a link that nothing waits on. Fails it once repeated calls have found it silent for the timeout. */
 void link_probe(struct rma_link *link, struct stopwatch *silence);
 
@@ -577,6 +689,7 @@ struct nic_traffic {
     struct nic_traffic *next;
     char *nic;
     uint64_t put_bytes, get_bytes;
+    _Atomic uint64_t failovers;
     _Atomic size_t ranks; /* endpoints whose own NIC it is */
 };
 

@@ -171,12 +171,10 @@ static void socket_lose(struct rma_link *link, struct link_socket *socket, int e
     struct link_control *control = &link->control;
     struct link_socket *other = &control->sockets[socket == control->sockets];
     bool was_writer = socket == control->writer;
-    bool is_reset = error
-                        ? error == ECONNRESET || error == ECONNABORTED || error == EPIPE || error == ENOTCONN
-                        : !socket->was_read || socket->write_failed;
+    bool is_reset = error || !socket->was_read || socket->write_failed;
     socket_close(socket);
     if (!is_reset) {
-        link_resume(link, error ? strerrordesc_np(error) : "its daemon closed the connection");
+        link_resume(link, "its daemon closed the connection");
     } else if (was_writer && link->state == LINK_OPEN) {
         control->was_reset = true;
         if (other->link && !other->was_written)
@@ -223,7 +221,7 @@ void control_adopt(struct rma_link *link, int fd, bool replaces)
         writer_start(socket, replaces || control->was_reset);
 }
 
-/* If both ends have dialled, one socket is enough. A daemon that only holds buffered sends takes no more. */
+/* If both ends have dialled, one socket is enough. */
 void rma_connect_failed(struct comm *comm, const struct data_socket *socket, const char *why)
 {
     struct rma_comm *rma = rma_comm_find(comm);

@@ -133,7 +133,9 @@ static const char *import_fill(struct rma_import *import, const Ferry__KeyExport
     exports_charge(import->link, import->extent_count - 1);
     import->export_id = exported->export_id;
     import->nic = exported->nic;
-    import->kind = exported->kind;
+    bool is_reached =
+        exported->kind != MEMORY_DMABUF || link_reaches_gpu(import->link, import_backup(import));
+    import->kind = is_reached ? exported->kind : MEMORY_BOUNCED;
     import->misalignment = exported->misalignment % 8;
     import->state = IMPORT_READY;
     return NULL;
@@ -145,8 +147,8 @@ static const char *spare_import_add(struct rma_import *import, const Ferry__KeyE
     int count = 0;
     for (const struct rma_import *spare = import->next_spare; spare; spare = spare->next_spare)
         count++;
-    if (count == MAX_SPARES)
-        return "more than 8 exports of one key";
+    if (count > MAX_SPARES)
+        return "more than 9 exports of one key";
     struct rma_import *spare = must_alloc(sizeof *spare);
     *spare = (struct rma_import){
         .references = 1, .link = import->link, .shift = exported->shift, .next_spare = import->next_spare};
@@ -201,12 +203,13 @@ static Ferry__ExportExtent *extent_describe(Ferry__ExportExtent *sent, const str
     return sent;
 }
 
-static void export_send(struct rma_link *link, Ferry__KeyExport reply, const struct rma_memory *memory)
+static void export_send(struct rma_link *link, Ferry__KeyExport reply, const struct rma_memory *memory,
+                        const struct rma_memory *marks)
 {
     Ferry__ExportExtent extents[LIMIT_REGION_SEGMENTS], *list[LIMIT_REGION_SEGMENTS], ledger;
     for (uint32_t i = 0; i < memory->extent_count; i++)
         list[i] = extent_describe(&extents[i], &memory->extents[i]);
-    reply.ledger = memory->ledger ? extent_describe(&ledger, memory->ledger->extents) : NULL;
+    reply.ledger = marks ? extent_describe(&ledger, marks->extents) : NULL;
     reply.state = FERRY__KEY_EXPORT__STATE__EXPORTED;
     reply.kind = link_reaches(link, memory) ? memory->kind : MEMORY_BOUNCED;
     reply.misalignment = memory->misalignment;
@@ -243,15 +246,17 @@ const char *exports_on_lookup(struct rma_link *link, const Ferry__KeyName *name)
     }
     exported.export_id = memory->export_id;
     exported.has_nic = exported.has_shift = true;
-    for (uint32_t i = 0; i < endpoint->spare_count && !link_is_local(link); i++) {
+    for (uint32_t i = 0; i <= BACKUP && !link_is_local(link); i++) {
+        const struct rma_memory *marks = memory->ledger ? memory->ledger->spares[i] : NULL;
+        if (!memory->spares[i] || (i == BACKUP && memory->ledger && !marks))
+            continue;
         exported.nic = endpoint->spares[i].nic->index;
         exported.shift = endpoint->spares[i].shift;
-        if (memory->spares[i])
-            export_send(link, exported, memory->spares[i]);
+        export_send(link, exported, memory->spares[i], marks);
     }
     exported.nic = endpoint->nic->index;
     exported.shift = 0;
-    export_send(link, exported, memory);
+    export_send(link, exported, memory, memory->ledger);
     return NULL;
 }
 

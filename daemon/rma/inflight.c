@@ -2,7 +2,7 @@
 #include <sys/param.h>
 
 #include "daemon/net/cpu_rma.h"
-#include "daemon/rma/queue.h"
+#include "daemon/rma/failover.h"
 
 enum {
     MAX_INFLIGHT_BYTES = 32 << 20,
@@ -71,7 +71,8 @@ static void transfer_cut(struct net_transfer *transfer, struct rma_move *move,
     move->left -= size;
 }
 
-static void transfer_count(struct rma_queue *queue, struct rma_nic *nic, const struct net_transfer *transfer)
+static void transfer_count(struct rma_queue *queue, const struct transfer_route *route,
+                           const struct net_transfer *transfer)
 {
     bool reads = transfer->kind == TRANSFER_READ;
     queue->byte_budget -= MIN(queue->byte_budget, transfer->size);
@@ -81,7 +82,13 @@ static void transfer_count(struct rma_queue *queue, struct rma_nic *nic, const s
         queue->local_bytes += transfer->size;
     } else if (transfer->size) {
         *(reads ? &queue->get_bytes : &queue->put_bytes) += transfer->size;
-        *(reads ? &nic->get_bytes : &nic->put_bytes) += transfer->size;
+        struct rma_nic *nic = route->path->nic;
+        struct nic_traffic *traffic = route->nic_ref->traffic;
+        if (route->way == WAY_TCP)
+            __atomic_fetch_add(reads ? &traffic->get_bytes : &traffic->put_bytes, transfer->size,
+                               __ATOMIC_RELAXED);
+        else
+            *(reads ? &nic->get_bytes : &nic->put_bytes) += transfer->size;
     }
 }
 
@@ -95,16 +102,29 @@ static bool route_choose(struct rma_queue *queue, struct transfer_route *route)
 {
     const struct rma_operands *operands = &queue->move.operands;
     struct rma_import *target = queue->move.left ? operands->remote : operands->signal;
+    const struct rma_endpoint *endpoint = queue->endpoint;
+    struct rma_link *link = queue->link;
+    *route = (struct transfer_route){
+        .way = link->detour_count ? link_way(link, endpoint->nic->index, target->nic) : WAY_OWN,
+        .nic_ref = endpoint->nic_ref,
+        .local = operands->local,
+        .remote = operands->remote,
+        .signal = operands->signal};
+    bool adds = operands->signal && wqe_signal_op(&queue->wqe) == SIGNAL_ADD &&
+                link->transport->info->capabilities & TRANSPORT_CAP_NIC_ATOMICS;
+    if (link->draining ||
+        (adds && !adds_may_post(link, route->way == WAY_TCP || way_leaves_peers_nic(route->way))))
+        return false;
+    if (route->way != WAY_OWN)
+        return detour_choose(queue, target, route);
     if (!target->path)
-        target->path = path_get(queue->endpoint->nic, queue->link, target->nic);
-    *route =
-        (struct transfer_route){.path = target->path, .local = operands->local, .remote = operands->remote};
-    return route->path && (!queue->endpoint->spare_count || stripe_choose(queue, route));
+        target->path = path_get(endpoint->nic, link, target->nic);
+    route->path = target->path;
+    return route->path && (!endpoint->spare_count || stripe_choose(queue, route));
 }
 
 bool move_advance(struct rma_queue *queue)
 {
-    const struct rma_endpoint *endpoint = queue->endpoint;
     struct rma_move *move = &queue->move;
     const struct wqe *wqe = &queue->wqe;
     bool reads = move->left && wqe->op == WQE_GET;
@@ -127,7 +147,7 @@ bool move_advance(struct rma_queue *queue)
                                                               : TRANSFER_WRITE;
     transfer->queue = queue->number;
     transfer->rank = wqe->peer;
-    transfer->iface = (route.spare ? endpoint->spares[route.spare - 1].nic_ref : endpoint->nic_ref)->iface;
+    transfer->iface = route.nic_ref->iface;
     transfer->value = wqe->local_offset;
     transfer->flushes = route.spare;
     if (move->left)
@@ -137,15 +157,16 @@ bool move_advance(struct rma_queue *queue)
                                                   : TRANSFER_MAX_BYTES);
     if (!move->left && move->operands.signal && !(is_stripe && blocked)) {
         transfer->signal_op = wqe_signal_op(wqe);
-        import_locate(move->operands.signal, wqe->signal_offset, &transfer->signal);
+        import_locate(route.signal, wqe->signal_offset, &transfer->signal);
         transfer->signal_value = wqe->signal_add;
-        transfer->mark_value = wqe_mark(queue, move->operands.signal, &transfer->mark);
+        transfer->adds_by_cpu = queue->link->adds.mode == ADDS_BY_CPU;
+        transfer->mark_value = wqe_mark(queue, route.signal, &transfer->mark);
         move->operands.signal = NULL;
     } else if (transfer->kind == TRANSFER_VALUE && queue->phase == QUEUE_MOVING) {
         transfer->mark_value = wqe_mark(queue, route.remote, &transfer->mark);
     }
     op->ends_ticket = move->ends_ticket && move_is_posted(move);
-    transfer_count(queue, route.path->nic, transfer);
+    transfer_count(queue, &route, transfer);
     if (blocked && !is_stripe)
         op->state = INFLIGHT_HELD;
     else
@@ -159,6 +180,7 @@ void transfer_done(struct net_transfer *transfer)
 {
     struct inflight_op *op = CONTAINER_OF(transfer, struct inflight_op, transfer);
     op->state = INFLIGHT_DONE;
+    op->path->completions++;
     if (op->posted)
         traffic_note_done(op);
 }
@@ -209,6 +231,19 @@ void queues_note_break(const struct rma_path *path)
                 op->state = INFLIGHT_LOST;
         }
     }
+}
+
+bool queues_have_unfinished(const struct rma_link *link, bool (*test)(const struct inflight_op *op))
+{
+    const struct rma_queue *queue;
+    TAILQ_FOREACH (queue, &link->rma->queues, entry) {
+        for (uint32_t at = queue->first; at != queue->end; at++) {
+            const struct inflight_op *op = &queue->ops[at % QUEUE_MAX_INFLIGHT];
+            if (op->state < INFLIGHT_DONE && op->path->link == link && test(op))
+                return true;
+        }
+    }
+    return false;
 }
 
 bool queues_expose(const struct rma_link *link, uint32_t rank)

@@ -115,7 +115,7 @@ bool rma_is_delivering(const struct comm *comm, uint32_t rank)
 bool rma_serves(const struct comm *comm)
 {
     const struct rma_comm *rma = rma_comm_find(comm);
-    return comm->present || (rma && rma->delivering);
+    return comm->present || (rma && (rma->delivering || rma->holding));
 }
 
 static bool delivery_try_end(struct rma_endpoint *endpoint)
@@ -140,11 +140,14 @@ static bool delivery_try_end(struct rma_endpoint *endpoint)
 static void rma_comm_try_end(struct rma_comm *rma)
 {
     bool flushed = true;
-    rma_comm_detach(rma);
+    struct comm *comm = rma->comm;
     if (rma->holding) {
         checks_start(rma);
         return;
     }
+    rma_comm_detach(rma);
+    if (comm)
+        cluster_note_idle(comm);
     rma_lock(rma);
     for (uint32_t i = 0; flushed && i < rma->nodes; i++)
         flushed = !rma->links[i] || link_is_flushed(rma->links[i]);

@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 #include "daemon/base/thread.h"
-#include "daemon/rma/queue.h"
+#include "daemon/rma/failover.h"
 #include "ipc/log.h"
 #include "ipc/status_detail.h"
 
@@ -94,7 +94,8 @@ static const char *error_cause_receive(struct rma_link *link, uint64_t word, con
     return NULL;
 }
 
-/* Unknown messages are ignored, as are empty probes. */
+/* Unknown messages are ignored. An empty one is a probe: the other end waits, perhaps for a stalled socket.
+ */
 const char *link_serve(struct rma_link *link, const Ferry__LinkMessage *message)
 {
     switch (message->body_case) {
@@ -123,6 +124,23 @@ const char *link_serve(struct rma_link *link, const Ferry__LinkMessage *message)
     case FERRY__LINK_MESSAGE__BODY_MARK_REPLY:
         replay_on_reply(link, message->mark_reply);
         return NULL;
+    case FERRY__LINK_MESSAGE__BODY_PING:
+        link_send(link, LINK_MESSAGE(PONG, pong, message->ping));
+        return NULL;
+    case FERRY__LINK_MESSAGE__BODY_PONG:
+        link->pong = message->pong;
+        return NULL;
+    case FERRY__LINK_MESSAGE__BODY_REROUTE:
+        return detour_on_message(link, message->reroute);
+    case FERRY__LINK_MESSAGE__BODY_DRAINED:
+        link->drain.received = true;
+        return NULL;
+    case FERRY__LINK_MESSAGE__BODY_ADDS:
+        adds_on_message(link, message->adds);
+        return NULL;
+    case FERRY__LINK_MESSAGE__BODY__NOT_SET:
+        link_check_sockets(link, link->rma->worker);
+        return NULL;
     default:
         return NULL;
     }
@@ -139,6 +157,8 @@ struct rma_link *link_new(struct rma_comm *rma, uint32_t node_index, uint32_t ep
     link->transport = rma->transport;
     if (link_is_local(link) && !(rma->transport->info->capabilities & TRANSPORT_CAP_NIC_ATOMICS))
         link->transport = transports[transport_choose(false, 0)];
+    detours_copy(link);
+    adds_announce(link);
     if (dial && !link_is_local(link))
         rma_dial(link, TAG_CONTROL);
     for (uint32_t rank = rma->first_rank[rma->node]; rank < rma->ranks; rank = rma->next_rank[rank])
@@ -164,12 +184,12 @@ void link_adopt(struct rma_link *link, uint32_t tag, int socket)
 {
     bool is_control = tag_is_control(tag);
     setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
-    if (link->state != LINK_OPEN || (!is_control && !link->transport->on_connect))
+    if (link->state != LINK_OPEN)
         close(socket);
     else if (is_control)
         control_adopt(link, socket, tag == TAG_CONTROL_AGAIN);
     else
-        link->transport->on_connect(&path_get(link->rma->nics[0], link, 0)->net, tag - TAG_TRANSPORT, socket);
+        paths_adopt(link, tag, socket);
 }
 
 /* Closing. */
@@ -181,7 +201,8 @@ bool link_is_flushed(struct rma_link *link)
         return true;
     struct rma_path *path;
     SLIST_FOREACH (path, &link->paths, entry)
-        if (link->transport->acks_are_sent && !link->transport->acks_are_sent(&path->net))
+        if (path->kind < PATH_PROBE && path->transport->acks_are_sent &&
+            !path->transport->acks_are_sent(&path->net))
             return false;
     return control_is_flushed(link);
 }
@@ -215,7 +236,9 @@ void link_free(struct rma_link *link)
         for (struct rma_path *path; (path = SLIST_FIRST(&link->paths)); free(path)) {
             SLIST_REMOVE_HEAD(&link->paths, entry);
             free(path->traffic.samples);
+            free(path->fault);
         }
+        free(link->detours);
         evbuffer_free(link->control.output);
         free(link->why);
         free(link);

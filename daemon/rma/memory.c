@@ -341,7 +341,7 @@ bool memory_finish(struct rma_memory *memory, const char *reason)
 static void memory_free(void *argument)
 {
     struct rma_memory *memory = argument;
-    for (int i = 0; i < MAX_SPARES; i++)
+    for (int i = 0; i <= BACKUP; i++)
         memory_put(memory->spares[i]);
     memory_put(memory->ledger);
     extents_clear(memory);

@@ -53,6 +53,7 @@ static enum poll_result nic_poll(struct rma_nic *nic)
     traffic_add(&nic->traffic->put_bytes, &nic->put_bytes);
     traffic_add(&nic->traffic->get_bytes, &nic->get_bytes);
     bool moved = rma->transport->progress && rma->transport->progress(&nic->net);
+    moved |= nic->fallback.state && rma->fallback->transport->progress(&nic->fallback);
     link_timeouts_check(nic);
     enum poll_result links = nic->index == 0 && rma->pending_count ? links_poll(rma) : POLLER_IDLE;
     if (news_take(nic, NEWS_FAILURE)) {
@@ -67,7 +68,8 @@ static enum poll_result nic_arm(struct rma_nic *nic, bool armed)
 {
     const struct rma_comm *rma = nic->rma;
     enum poll_result result = queues_arm(nic, armed);
-    if (armed && ((rma->transport->arm && !rma->transport->arm(&nic->net)) || nic->news))
+    if (armed && ((rma->transport->arm && !rma->transport->arm(&nic->net)) ||
+                  (nic->fallback.state && !rma->fallback->transport->arm(&nic->fallback)) || nic->news))
         return POLLER_BUSY;
     bool waits = nic->net.needs_polling || (nic->index == 0 && rma->pending_count);
     return waits ? MAX(result, POLLER_WAITING) : result;
@@ -157,6 +159,8 @@ void nic_free(struct rma_nic *nic)
 {
     if (nic->rma->transport->comm_close)
         nic->rma->transport->comm_close(&nic->net);
+    if (nic->fallback.state)
+        nic->rma->fallback->transport->comm_close(&nic->fallback);
     if (!nic->is_spare)
         worker_remove(nic->net.worker, &nic->poller);
     account_close(&nic->net.account);

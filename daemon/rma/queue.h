@@ -27,9 +27,11 @@ struct rma_move {
 /* The way that one transfer of a move takes. */
 struct transfer_route {
     uint32_t spare; /* 0 for the rank's own NIC, or one more than the spare's index */
+    enum way way;
     struct rma_path *path;
+    const struct nic_ref *nic_ref;
     const struct rma_memory *local;
-    const struct rma_import *remote;
+    const struct rma_import *remote, *signal;
 };
 
 /* A queue's unfinished operations, while it may have to hold some. They are counted anew in each poll. */
@@ -115,6 +117,13 @@ struct rma_queue {
         int64_t ms, extended_ms;
     } silence;
 
+    /* Where it last stalled, and on how many links before that one at the same WQE. */
+    struct {
+        const struct rma_link *link;
+        uint64_t completed;
+        unsigned strikes;
+    } stall;
+
     uint64_t put_bytes, get_bytes, local_bytes, signals;
     uint64_t byte_budget; /* for this poll */
     uint64_t inflight_bytes;
@@ -177,6 +186,9 @@ bool move_is_posted(const struct rma_move *move);
 void transfer_done(struct net_transfer *transfer);
 bool inflight_retire(struct rma_queue *queue);
 void queues_note_break(const struct rma_path *path);
+
+/* For the control thread. Whether an operation on the link that passes the test has yet to complete. */
+bool queues_have_unfinished(const struct rma_link *link, bool (*test)(const struct inflight_op *op));
 
 /* Whether the link has yet to finish a put from the buffers of the rank's application, or a get into them. */
 bool queues_expose(const struct rma_link *link, uint32_t rank);

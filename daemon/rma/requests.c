@@ -122,6 +122,7 @@ static const char *open_serve(struct rma_request *call, const Ferry__NetworkOpen
     call->endpoint->resuming = open->resuming;
     rma_unlock(rma);
     spares_open(call->endpoint, request);
+    backups_open(call->endpoint, request, open);
     call->nic = nic_describe(&nic_ref->iface->nic, kind);
     call->nic.megabits *= 1 + call->endpoint->spare_count;
     call->reply.nic = &call->nic;

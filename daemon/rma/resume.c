@@ -28,6 +28,7 @@ void link_on_epoch(struct rma_link *link, uint32_t epoch)
     if (epoch <= link->epoch.number)
         return;
     link_resume(link, "it has replaced the link");
+    link->epoch.is_asked_for = true;
     if (link->epoch.next)
         link->epoch.next = MAX(link->epoch.next, epoch);
 }
@@ -44,8 +45,10 @@ bool link_try_replace(struct rma_link *link, bool dial)
 {
     struct rma_comm *rma = link->rma;
     bool is_futile = !link->control.received && monotonic_ms() - link->epoch.opened_ms < FUTILE_MS;
+    /* A node with no rank is worth it only if it has asked or agreed, since it has sends to deliver. */
+    bool is_wanted = link->draining || link->epoch.is_asked_for || node_has_rank(rma, link->node);
     if (!link->epoch.next || link->error_cause || (is_futile && link->epoch.futile == MAX_FUTILE) ||
-        !node_has_rank(rma, link->node) || !rma_can_dial(rma))
+        !is_wanted || !rma_can_dial(rma))
         return false;
     struct rma_link *fresh = link_new(rma, link->node, link->epoch.next, dial);
     fresh->epoch.futile = is_futile ? link->epoch.futile + 1 : 0;

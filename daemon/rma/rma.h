@@ -17,6 +17,9 @@ void rma_refused(struct comm *comm, uint32_t node, const char *refusal);
 /* A silent node has accepted a new connection. Gives waiting queues time for TCP to retransmit. */
 void rma_extend_timeouts(struct comm *comm, uint32_t node);
 
+/* As in struct cluster_events. */
+bool rma_rerouted(struct comm *comm, uint32_t node, enum route_action action, bool fails_over);
+
 /* The node is silent or has lost its daemon. Fails what is in flight to it. */
 void rma_unreachable(struct comm *comm, uint32_t node, const char *why);
 
@@ -36,7 +39,7 @@ void rma_forget(struct local_rank *local_rank, enum failure_cause cause);
 /* Whether a local rank that has left still has messages in flight. The cluster is told when they land. */
 bool rma_is_delivering(const struct comm *comm, uint32_t rank);
 
-/* Whether the communicator has a local rank that is present or still delivering. */
+/* Whether the communicator has a local rank that is present, or whose messages or buffered sends remain. */
 bool rma_serves(const struct comm *comm);
 
 /* Requests and reports. */
@@ -59,6 +62,9 @@ void rma_sample_links(const struct comm *comm);
 /* Describes each such pair with its last LINK_SAMPLES samples. A report lasts only for the call. */
 void rma_visit_links(const struct comm *comm, void (*visit)(void *context, Ferry__LinkReport *link),
                      void *context);
+
+/* Returns static storage, or NULL if there has been no failover. */
+Ferry__PathsReport *rma_report_paths(const struct comm *comm);
 
 /* Drops a segment's reference to its mapping, if any. */
 struct segment_mapping;

@@ -2,8 +2,11 @@
  * Deals a node's idle NICs to its ranks, and pins their memory there. stripe.c sends over them.
  *
  * A rank gets only NICs that are as near to its GPU and as fast as its own. A farther one would add nothing,
- * since the GPU's PCIe link is the limit, and it may belong to another network.
+ * since the GPU's PCIe link is the limit, and it may belong to another network. Only its backup may be that.
  */
+#include <sys/resource.h>
+#include <unistd.h>
+
 #include "daemon/rma/queue.h"
 #include "ipc/log.h"
 
@@ -110,22 +113,88 @@ void spares_open(struct rma_endpoint *endpoint, struct nic_request request)
     }
 }
 
+/* Pinning everything twice must not cost a healthy job its own NIC. */
+static bool locked_memory_is_unlimited(void)
+{
+    struct rlimit limit;
+    return geteuid() == 0 || (getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur == RLIM_INFINITY);
+}
+
+/* The usual limit would rule out the backup on most machines, where each GPU shares a switch with one NIC. */
+static void backup_add(struct rma_endpoint *endpoint, struct nic_request request,
+                       const Ferry__NicOptions *options)
+{
+    struct rma_comm *rma = endpoint->rma;
+    char reason[LIMIT_REASON_BYTES];
+    request.backup = true;
+    struct nic_ref *nic_ref = nic_ref_open(rma->kind, &request, reason);
+    rma_lock(rma);
+    struct rma_nic *nic = nic_ref && nic_ref->traffic != endpoint->nic_ref->traffic &&
+                                  rma->nic_count + rma->comm->local_size < LIMIT_COMM_NICS
+                              ? nic_add_spare(endpoint->nic, nic_ref, reason)
+                              : NULL;
+    if (nic)
+        endpoint->spares[BACKUP] = (struct spare_nic){nic_ref, nic, BACKUP_SHIFT};
+    rma_unlock(rma);
+    if (!nic) {
+        nic_ref_put(nic_ref);
+        return;
+    }
+    const struct nic *backup = &nic_ref->iface->nic;
+    endpoint->backup_reaches_gpu =
+        backup->reaches_gpu &&
+        backup->gpu_path <= (options->has_gdr_level ? options->gdr_level : PATH_LEVEL_PHB);
+    log_info(LOG_NET, "rank %u has %s as its backup", endpoint->rank, backup->name);
+}
+
+/* The node's first rank decides for the communicator. */
+void backups_open(struct rma_endpoint *endpoint, struct nic_request request, const Ferry__NetworkOpen *open)
+{
+    struct rma_comm *rma = endpoint->rma;
+    if (!transport_has_paths(rma->transport) || !rma->transport->marks)
+        return;
+    if (rma->endpoints.count == 1) {
+        int kind = transport_choose(true, open->transports & ~transports_with(TRANSPORT_CAP_RDMA));
+        struct nic_ref *fallback =
+            kind < 0 ? NULL : nic_ref_open(kind, &request, (char[LIMIT_REASON_BYTES]){0});
+        rma_lock(rma);
+        rma->failover_ms = nic_request_number(&request, SETTING_FERRY_FAILOVER_TIME);
+        rma->fallback = fallback;
+        rma_unlock(rma);
+    }
+    if (rma->failover_ms && locked_memory_is_unlimited())
+        backup_add(endpoint, request, open->options);
+}
+
+const struct spare_nic *endpoint_spare(const struct rma_endpoint *endpoint, const struct rma_nic *nic)
+{
+    for (int i = 0; i <= BACKUP; i++)
+        if (endpoint->spares[i].nic == nic)
+            return &endpoint->spares[i];
+    return NULL;
+}
+
 /* Memory. */
 
 void spare_memory_new(struct rma_memory *memory, const struct rma_endpoint *endpoint, struct client *client,
                       const Ferry__KeyAdd *add)
 {
-    if (!memory->extent_count || memory->size < STRIPE_BYTES || add->key == KEY_BOUNCE ||
-        add->key == KEY_ARENA || add->key == KEY_LEDGER)
-        return;
-    for (uint32_t i = 0; i < endpoint->spare_count; i++)
-        memory->spares[i] =
-            memory_new(client, endpoint->spares[i].nic_ref, add, (char[LIMIT_REASON_BYTES]){0});
+    bool has_backup =
+        memory->kind == MEMORY_HOST ? endpoint->spares[BACKUP].nic != NULL : endpoint->backup_reaches_gpu;
+    bool is_striped = memory->size >= STRIPE_BYTES && add->key != KEY_BOUNCE && add->key != KEY_ARENA &&
+                      add->key != KEY_LEDGER;
+    for (uint32_t i = 0; i <= BACKUP && memory->extent_count; i++) {
+        Ferry__KeyAdd own = *add;
+        own.ordered &= i != BACKUP; /* which holds only for the NIC that the rank knows of */
+        if (i == BACKUP ? has_backup : is_striped && i < endpoint->spare_count)
+            memory->spares[i] =
+                memory_new(client, endpoint->spares[i].nic_ref, &own, (char[LIMIT_REASON_BYTES]){0});
+    }
 }
 
 bool spare_memory_lacks_pins(const struct rma_memory *memory)
 {
-    for (int i = 0; i < MAX_SPARES; i++)
+    for (int i = 0; i <= BACKUP; i++)
         if (memory->spares[i] && memory_lacks_pins(memory->spares[i]))
             return true;
     return false;
@@ -133,14 +202,14 @@ bool spare_memory_lacks_pins(const struct rma_memory *memory)
 
 void spare_memory_pin(struct rma_memory *memory)
 {
-    for (int i = 0; i < MAX_SPARES; i++)
+    for (int i = 0; i <= BACKUP; i++)
         if (memory->spares[i])
             memory_pin(memory->spares[i], (char[LIMIT_REASON_BYTES]){0});
 }
 
 void spare_memory_finish(struct rma_memory *memory, bool wanted)
 {
-    for (int i = 0; i < MAX_SPARES; i++) {
+    for (int i = 0; i <= BACKUP; i++) {
         struct rma_memory *spare = memory->spares[i];
         if (spare &&
             !(wanted && spare->extent_count && !memory_lacks_pins(spare) && memory_finish(spare, ""))) {

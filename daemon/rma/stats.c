@@ -1,11 +1,13 @@
-/* Counts bytes by NIC, and describes NICs and queues for ferryctl. */
+/* Counts bytes by NIC, and describes NICs, paths and queues for ferryctl. */
+#include <stdio.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "daemon/cluster/data_sockets.h"
-#include "daemon/rma/queue.h"
+#include "daemon/rma/failover.h"
 #include "daemon/rma/rma.h"
 
-enum { PAGE_NICS = 64, MAX_NICS = 1024 };
+enum { PAGE_NICS = 64, MAX_NICS = 1024, MAX_DETOURS = 8 };
 
 static struct nic_traffic *counted;
 
@@ -27,6 +29,59 @@ struct nic_traffic *traffic_get(const char *nic)
     return counted = traffic;
 }
 
+struct degraded {
+    const struct rma_comm *rma;
+    const char *only;
+    char (*texts)[LIMIT_REASON_BYTES];
+    uint32_t count;
+};
+
+static void degraded_add(struct degraded *degraded, const char *nic, uint32_t other, const char *way)
+{
+    if (degraded->only && strcmp(degraded->only, nic) != 0)
+        return;
+    if (degraded->texts && degraded->count < MAX_DETOURS)
+        snprintf(degraded->texts[degraded->count], LIMIT_REASON_BYTES,
+                 "from %s to the node of rank %u: over %s", nic, degraded->rma->first_rank[other], way);
+    degraded->count++;
+}
+
+/* Counts the paths that avoid that NIC, or with NULL any. With `texts`, also describes the first of them. */
+static uint32_t degraded_count(const struct comm *comm, const char *nic, char (*texts)[LIMIT_REASON_BYTES])
+{
+    struct rma_comm *rma = rma_comm_find(comm);
+    struct degraded degraded = {rma, nic, texts, 0};
+    const struct failover *failover;
+    if (!rma || !rma->failover_count)
+        return 0;
+    for (uint32_t other = 0; other < rma->nodes; other++)
+        if (data_route_is_alternate(comm, other))
+            degraded_add(&degraded, comm->peer_config.interface, other, "an alternate interface");
+    links_lock(rma);
+    LIST_FOREACH (failover, &rma->failovers, entry)
+        if (failover->detour.way != WAY_OWN)
+            degraded_add(&degraded, rma->nics[failover->detour.nic]->traffic->nic, failover->node,
+                         way_name(failover->detour.way));
+    links_unlock(rma);
+    return degraded.count;
+}
+
+Ferry__PathsReport *rma_report_paths(const struct comm *comm)
+{
+    static char texts[MAX_DETOURS][LIMIT_REASON_BYTES], *list[MAX_DETOURS];
+    static Ferry__PathsReport report;
+    const struct rma_comm *rma = rma_comm_find(comm);
+    if (!rma || !rma->failover_count)
+        return NULL;
+    ferry__paths_report__init(&report);
+    report.failovers = rma->failover_count;
+    report.degraded = degraded_count(comm, NULL, texts);
+    report.detours = list;
+    for (; report.n_detours < MIN(report.degraded, MAX_DETOURS); report.n_detours++)
+        list[report.n_detours] = texts[report.n_detours];
+    return &report;
+}
+
 Ferry__NicReport nic_describe(struct nic *nic, enum transport_kind kind)
 {
     const struct nic_traffic *traffic = traffic_find(nic->name);
@@ -43,6 +98,11 @@ Ferry__NicReport nic_describe(struct nic *nic, enum transport_kind kind)
     report.gpu_path = nic->gpu_path;
     report.put_bytes = traffic ? __atomic_load_n(&traffic->put_bytes, __ATOMIC_RELAXED) : 0;
     report.get_bytes = traffic ? __atomic_load_n(&traffic->get_bytes, __ATOMIC_RELAXED) : 0;
+    report.has_failovers = report.has_degraded_paths = true;
+    report.failovers = traffic ? traffic->failovers : 0;
+    for (const struct comm *comm = TAILQ_FIRST(&comms); comm && report.failovers;
+         comm = TAILQ_NEXT(comm, link))
+        report.degraded_paths += degraded_count(comm, nic->name, NULL);
     return report;
 }
 

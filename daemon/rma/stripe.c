@@ -9,7 +9,7 @@
  */
 #include <sys/param.h>
 
-#include "daemon/rma/queue.h"
+#include "daemon/rma/failover.h"
 
 enum {
     MIN_BYTES = 32 << 10,
@@ -73,7 +73,7 @@ static const struct rma_import *spare_import(const struct rma_queue *queue, uint
     const struct rma_import *import = operands->remote->next_spare;
     while (import && import->shift != spare->shift)
         import = import->next_spare;
-    return import;
+    return import && link_way(queue->link, spare->nic->index, import->nic) == WAY_OWN ? import : NULL;
 }
 
 /* What one NIC sends in that time. */
@@ -106,8 +106,10 @@ bool stripe_choose(struct rma_queue *queue, struct transfer_route *route)
         has_spare |= import != NULL;
         if (import && striping->loads[i + 1] < least) {
             least = striping->loads[i + 1];
-            best = (struct transfer_route){
-                .spare = i + 1, .local = move->operands.local->spares[i], .remote = import};
+            best = (struct transfer_route){.spare = i + 1,
+                                           .nic_ref = queue->endpoint->spares[i].nic_ref,
+                                           .local = move->operands.local->spares[i],
+                                           .remote = import};
         }
     }
     if (!has_spare && !move->striped)

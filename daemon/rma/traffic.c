@@ -36,7 +36,7 @@ void inflight_post(const struct rma_queue *queue, struct inflight_op *op)
         if (is_large && traffic->large++ == 0)
             traffic->busy_since = op->posted;
     }
-    op->path->link->transport->post(&op->path->net, &op->transfer);
+    op->path->transport->post(&op->path->net, &op->transfer);
 }
 
 void traffic_note_done(const struct inflight_op *op)

@@ -104,6 +104,7 @@ void events_install(void)
                                              .refused = rma_refused,
                                              .unreachable = rma_unreachable,
                                              .recovered = rma_extend_timeouts,
+                                             .rerouted = rma_rerouted,
                                              .rank_gone = rma_note_departure,
                                              .missing_ranks = missing_receive};
     rank_events = (struct rank_events){history_note_join, history_note_departure};

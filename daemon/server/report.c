@@ -178,6 +178,7 @@ static bool slot_is_stopped(const struct rank_slot *slot)
 void node_report_local(struct node_report *node_report, const struct comm *comm)
 {
     node_report_start(node_report, comm, node.host);
+    node_report->row.paths = rma_report_paths(comm);
     for (uint32_t at = 0; at < comm->local_size; at++) {
         const struct rank_slot *slot = &comm->slots[at];
         Ferry__RankReport *rank = node_report_add(node_report, slot->rank, slot->pid, slot->state);
@@ -278,6 +279,10 @@ static bool comm_crosses(const struct comm *comm)
 static Ferry__ActivityReport activity_describe(const struct comm *comm)
 {
     Ferry__ActivityReport row = FERRY__ACTIVITY_REPORT__INIT;
+    const Ferry__PathsReport *paths = rma_report_paths(comm);
+    row.has_failovers = row.has_degraded_paths = true;
+    row.failovers = paths ? paths->failovers : 0;
+    row.degraded_paths = paths ? paths->degraded : 0;
     row.comm = comm->id;
     row.name = comm->name ? comm->name : "";
     row.ranks = comm->ranks;

@@ -43,20 +43,21 @@ ncclResult_t transport_offer_make(struct ncclComm *comm, struct transport_offer 
     if (demands_rdma(demand) && !(transports >> demand & 1))
         return error_set(ncclInvalidUsage, "%s asks for the network \"%s\", but %s", config->network_source,
                          config->network, network_probe_reason(comm->member, &lack));
-    *offer = (struct transport_offer){transports, demand};
+    *offer = (struct transport_offer){transports, demand, setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_RDMA};
     return ncclSuccess;
 }
 
 ncclResult_t transport_offers_reconcile(const struct ncclComm *comm, const struct allgather *all,
                                         size_t offset, uint32_t *transports)
 {
-    uint32_t common = UINT32_MAX;
+    uint32_t common = UINT32_MAX, rdma = transports_with(TRANSPORT_CAP_RDMA), requires_rdma = 0;
     int demanding = -1, demand = -1;
     struct transport_offer offer;
 
     for (int rank = comm->ranks - 1; rank >= 0; rank--) {
         memcpy(&offer, (const char *)allgather_item(all, rank)->data + offset, sizeof offer);
         common &= offer.transports;
+        requires_rdma |= offer.requires_rdma;
         if (demands_rdma(offer.demand)) {
             demanding = rank;
             demand = offer.demand;
@@ -72,6 +73,7 @@ ncclResult_t transport_offers_reconcile(const struct ncclComm *comm, const struc
                 by_choice ? "asks for" : "can use no RDMA NIC:",
                 by_choice ? transport_infos[offer.demand].nccl_names[0] : "run `ferryctl nics` there");
     }
-    *transports = common;
+    /* The daemon may move RDMA traffic to any other transport that is left. */
+    *transports = requires_rdma && (common & rdma) ? common & rdma : common;
     return ncclSuccess;
 }

@@ -5,8 +5,9 @@
 
 /* What a rank tells the others. */
 struct transport_offer {
-    uint32_t transports; /* a bit for each transport_kind */
-    int32_t demand;      /* the kind that NCCL_NET or netName asks for, or -1 */
+    uint32_t transports;    /* a bit for each transport_kind */
+    int32_t demand;         /* the kind that NCCL_NET or netName asks for, or -1 */
+    uint32_t requires_rdma; /* FERRY_REQUIRE */
 };
 
 /* For a joined rank. As in NCCL, it fails if the network that is asked for is not there, also on one node. */

@@ -204,6 +204,8 @@ static void nic_options_make(const struct member *member, struct nic_options *op
 {
     ferry__nic_options__init(&options->message);
     options->message.traffic_class = member->traffic_class - 1;
+    options->message.has_gdr_level = setting_is_set(SETTING_NCCL_NET_GDR_LEVEL);
+    options->message.gdr_level = (uint32_t)setting_int(SETTING_NCCL_NET_GDR_LEVEL);
     options->message.settings = options->list;
     char *at = options->texts;
     for (enum setting setting = 0; setting < SETTING_COUNT; setting++) {

@@ -28,6 +28,8 @@ static void settings_put(const struct script *script)
 {
     variable_put("TEST_SEED", (double)script->seed);
     variable_put("FERRY_TCP_STRIPES", script->striped ? 2 : 0);
+    if (machine_count() > 1 && script->fault == FAULT_CUT)
+        variable_put("FERRY_FAILOVER_TIME", 0);
     variable_put("NCCL_IB_TIMEOUT", 17);
     variable_put("NCCL_IB_RETRY_CNT", 4);
     bool patient = script->brief || (script->fault == FAULT_ABORT && script->trouble == TROUBLE_STOP);

@@ -6,6 +6,7 @@
 #include "tests/support/gpu.h"
 #include "tests/support/machine.h"
 #include "tests/support/process.h"
+#include "tests/support/reset.h"
 
 #include <ferry.h>
 #include <signal.h>
@@ -306,7 +307,7 @@ Test(buffered, a_send_survives_a_suspension)
 /* Rank 0 sends to the last rank, and leaves. */
 
 enum leaving { BY_DESTROY, BY_ABORT, BY_DEATH };
-enum sequel { RECEIVER_RECEIVES, RECEIVER_LEAVES, RECEIVER_DIES, DAEMON_DIES, DAEMON_STOPS };
+enum sequel { RECEIVER_RECEIVES, RECEIVER_LEAVES, RECEIVER_DIES, DAEMON_DIES, DAEMON_STOPS, LINK_RESETS };
 
 struct departure {
     enum leaving leaving;
@@ -354,8 +355,10 @@ static void receiver_follow(struct context *context, char *memory, enum sequel s
         CHECK(sees_sender);
         daemon_stop(daemon);
     }
-    for (int index = 0; index < (sequel == RECEIVER_RECEIVES ? 4 : 1); index++)
+    for (int index = 0; index < (sequel == RECEIVER_RECEIVES || sequel == LINK_RESETS ? 4 : 1); index++) {
+        CHECK(sequel != LINK_RESETS || connections_reset(daemon, UINT64_MAX) || index);
         message_receive(context, memory, 0, index, departure_bytes(index));
+    }
     if (sequel == RECEIVER_RECEIVES && sees_sender)
         CHECK_EVENTUALLY(process_mapping_count(daemon, "ferry-sends") == others, SECONDS);
     if (sequel != RECEIVER_LEAVES)
@@ -433,6 +436,13 @@ Test(buffered, and_a_destroy_whether_or_not_the_node_has_other_ranks)
 {
     departure_run((struct departure){BY_DESTROY, RECEIVER_RECEIVES, "01"});
     departure_run((struct departure){BY_DESTROY, RECEIVER_RECEIVES, "110"});
+}
+
+Test(buffered, and_resets_of_the_link_after_that)
+{
+    SKIP_IF(geteuid() != 0, "reaching into a daemon's sockets takes root");
+    departure_run((struct departure){BY_DESTROY, LINK_RESETS, "01"});
+    departure_run((struct departure){BY_DESTROY, LINK_RESETS, "10"});
 }
 
 Test(buffered, the_daemon_drops_sends_whose_receiver_has_left)

@@ -5,7 +5,6 @@
 
 #include <fcntl.h>
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -121,36 +120,6 @@ void reset_require(void)
 {
     if (geteuid() != 0)
         cr_skip_test("reaching into a daemon's sockets takes root");
-}
-
-static int connections_end(pid_t daemon, uint64_t chosen, bool resets)
-{
-    int process = (int)syscall(SYS_pidfd_open, daemon, 0), count = 0;
-    CHECKF(process >= 0, "cannot open the daemon: %m");
-    for (int number = 0; number < 128; number++) {
-        struct tcp_info info;
-        int fd = chosen >> number % 64 & 1 ? (int)syscall(SYS_pidfd_getfd, process, number, 0) : -1;
-        if (fd < 0)
-            continue;
-        if (!getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof(info)}) &&
-            info.tcpi_state == TCP_ESTABLISHED)
-            count +=
-                !(resets ? connect(fd, &(struct sockaddr){.sa_family = AF_UNSPEC}, sizeof(struct sockaddr))
-                         : shutdown(fd, SHUT_RDWR));
-        close(fd);
-    }
-    close(process);
-    return count;
-}
-
-int connections_reset(pid_t daemon, uint64_t chosen)
-{
-    return connections_end(daemon, chosen, true);
-}
-
-int connections_shut_down(pid_t daemon)
-{
-    return connections_end(daemon, UINT64_MAX, false);
 }
 
 void users_prepare(void)

@@ -6,6 +6,7 @@
 #include "tests/support/ferryctl.h"
 #include "tests/support/job.h"
 #include "tests/support/process.h"
+#include "tests/support/reset.h"
 #include "tests/support/sandbox.h"
 
 #include <criterion/criterion.h>
@@ -57,15 +58,8 @@ void daemon_end(pid_t daemon, int signal);
 /* Runs `ferryd --detach` with one more option, or NULL, and returns its pid. */
 pid_t daemon_start(const char *option);
 
-/*
- * Disconnects established TCP sockets of one of the test's own daemons, so that both ends see a reset: those
- * whose number, modulo 64, is a bit of `chosen`. Returns how many. reset_require() skips a test that may not.
- */
-int connections_reset(pid_t daemon, uint64_t chosen);
+/* Skips a test that may not call connections_reset(). */
 void reset_require(void);
-
-/* The same for all of them, so that both ends see a close, as they do once a write has taken the reset. */
-int connections_shut_down(pid_t daemon);
 
 /* Starts a system daemon in the sandbox, and opens that to all. Skips the test unless it runs as root. */
 void users_prepare(void);

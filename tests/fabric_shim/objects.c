@@ -184,6 +184,9 @@ static int domain_open(struct fid_fabric *fabric, struct fi_info *info, struct f
         return -FI_EACCES;
     struct domain *domain = calloc(1, sizeof *domain);
     domain->random = 1;
+    const char *down = getenv("FABRIC_SHIM_DOWN");
+    if (down)
+        snprintf(domain->down_file, sizeof domain->down_file, "%s%s", down, info->domain_attr->name);
     REQUIRE(real_fabric_ops->domain(fabric, tcp, fid, domain) == 0);
     OPS_REPLACE((*fid)->fid.ops, real_domain_fid_ops, ops->close = domain_close);
     OPS_REPLACE((*fid)->ops, real_domain_ops, ops->endpoint = endpoint_open, ops->cq_open = cq_open);
@@ -194,6 +197,8 @@ static int domain_open(struct fid_fabric *fabric, struct fi_info *info, struct f
 static int trywait(struct fid_fabric *fabric, struct fid **fids, int count)
 {
     REQUIRE(!acts_as("efa"));
+    if (domain_is_down(fids[0]->context))
+        return -FI_ENETDOWN;
     return operations_are_held(fids[0]->context) ? -FI_EAGAIN : real_fabric_ops->trywait(fabric, fids, count);
 }
 

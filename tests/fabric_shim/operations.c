@@ -211,6 +211,8 @@ ssize_t shim_cq_read(struct fid_cq *cq, void *entries, size_t max)
     struct domain *domain = cq->fid.context;
     size_t count = 0;
     REQUIRE(domain->endpoint);
+    if (domain_is_down(domain))
+        return -FI_EAGAIN;
     completions_collect(cq);
     for (struct operation **at = &domain->operations, *operation; (operation = *at);) {
         if (operation->state == STATE_HELD && chance(domain, 3)) {
@@ -251,4 +253,6 @@ void operations_drop(struct domain *domain)
 {
     for (struct operation *operation; (operation = domain->operations); free(operation))
         domain->operations = operation->next;
+    domain->transmits = 0;
+    domain->error.err = 0;
 }

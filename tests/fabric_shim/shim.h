@@ -8,6 +8,9 @@
  *
  * None has atomics or ordering, nor FI_HMEM, which needs a GPU runtime. The real library's objects are handed
  * out with some of their operations replaced. A domain has one endpoint.
+ *
+ * A NIC is cut off while a file exists that is named FABRIC_SHIM_DOWN and then as the NIC is. What it has
+ * been sent meanwhile arrives afterwards, if its endpoint is still open.
  */
 #pragma once
 
@@ -18,6 +21,7 @@
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #define REQUIRE(condition)                                                                                   \
     ((condition) ? (void)0 : (fprintf(stderr, "the libfabric shim requires %s\n", #condition), abort()))
@@ -46,6 +50,7 @@ struct domain {
     struct operation *operations;
     unsigned transmits;
     struct fi_cq_err_entry error;
+    char down_file[512]; /* or empty */
 };
 
 extern struct real_ops {
@@ -61,6 +66,11 @@ ssize_t shim_readmsg(struct fid_ep *endpoint, const struct fi_msg_rma *message, 
 ssize_t shim_writemsg(struct fid_ep *endpoint, const struct fi_msg_rma *message, uint64_t flags);
 ssize_t shim_cq_read(struct fid_cq *cq, void *entries, size_t max);
 ssize_t shim_cq_readerr(struct fid_cq *cq, struct fi_cq_err_entry *entry, uint64_t flags);
+
+static inline bool domain_is_down(const struct domain *domain)
+{
+    return *domain->down_file && access(domain->down_file, F_OK) == 0;
+}
 
 /* Whether a poll has work that no descriptor announces. */
 bool operations_are_held(const struct domain *domain);

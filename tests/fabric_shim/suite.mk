@@ -7,4 +7,4 @@ $(FABRIC_SHIM): $(call objects,$(call sources,tests/fabric_shim))
 	@mkdir -p $(@D)
 	$(LINK) -shared -o $@ -Wl,-Bsymbolic $^
 
-$(BUILD)/tests/compat $(BUILD)/tests/libfabric: | $(FABRIC_SHIM)
+$(BUILD)/tests/campaign $(BUILD)/tests/compat $(BUILD)/tests/libfabric $(BUILD)/tests/rma: | $(FABRIC_SHIM)

@@ -114,7 +114,7 @@ static void write_post(const struct mr *mr, char *to, const char *from, size_t s
 
 static bool write_step(struct device *device, uint64_t random)
 {
-    if (!device->write_count)
+    if (!device->write_count || device->nic->congested)
         return false;
     size_t index = random % device->write_count;
     for (size_t earlier = index; earlier-- > 0;)
@@ -157,6 +157,8 @@ static enum ibv_wc_status request_run(const struct qp *qp, const struct request 
         peer->pkey_index != qp->pkey_index || peer->receive.dest_qp_num != qp->ibv.qp_num ||
         !path_leads(qp, peer) || !path_leads(peer, qp))
         return IBV_WC_RETRY_EXC_ERR;
+    if (!wr->num_sge)
+        return IBV_WC_SUCCESS;
     bool adds = wr->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD, reads = wr->opcode == IBV_WR_RDMA_READ;
     uint32_t size = request->sge.length, rkey = adds ? wr->wr.atomic.rkey : wr->wr.rdma.rkey;
     char *local = wr->send_flags & IBV_SEND_INLINE
@@ -193,11 +195,35 @@ static void request_complete(struct qp *qp)
         (struct ibv_wc){.wr_id = request->wr.wr_id, .status = request->status};
 }
 
+static bool qp_is_cut_off(const struct qp *qp)
+{
+    struct ibv_context *far = qps[qp->receive.dest_qp_num].ibv.context;
+    return device_of(qp->ibv.context)->nic->down || (far && device_of(far)->nic->down);
+}
+
+/* The responder has received, and still executes, whatever a later request has passed. No ack comes back. */
+static void qp_cut_off(struct qp *qp)
+{
+    uint32_t received = qp->end;
+    while (received != qp->first && !qp->requests[(received - 1) % qp->depth].done)
+        received--;
+    for (uint32_t at = qp->first; at != qp->end; at++) {
+        struct request *request = &qp->requests[at % qp->depth];
+        if (at < received && !request->done)
+            request_run(qp, request);
+        request->done = true;
+        request->status = at == qp->first ? IBV_WC_RETRY_EXC_ERR : IBV_WC_WR_FLUSH_ERR;
+    }
+    qp->ibv.state = IBV_QPS_ERR;
+}
+
 /* A write without a fence may pass reads and atomics. */
 static bool qp_step(struct qp *qp, bool passes)
 {
     if (qp->first == qp->end)
         return false;
+    if (qp->ibv.state == IBV_QPS_RTS && qp_is_cut_off(qp))
+        qp_cut_off(qp);
     struct request *request = &qp->requests[qp->first % qp->depth];
     if (request->done) {
         request_complete(qp);

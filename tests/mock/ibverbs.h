@@ -14,6 +14,8 @@ struct mock_nic {
     const char *name;
     bool ethernet, lacks_atomics;
     bool gpu_orders; /* writes to a dma-buf land before later ones to host memory */
+    bool congested;  /* writes land only when something pushes them */
+    bool down;       /* its cable is cut, which only the peers' retries show */
     uint16_t lid;
     uint32_t speed_ex;
     uint32_t ece_options;        /* 0 if it has no ECE */

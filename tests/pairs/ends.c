@@ -120,6 +120,12 @@ static void on_refuse(struct net_link *link, const char *refusal)
     ((struct link_end *)link)->refused = true;
 }
 
+static void on_lose(struct net_link *link, const char *cause)
+{
+    on_fail(link, "%s", cause);
+    ((struct link_end *)link)->lost = true;
+}
+
 static void on_send(struct net_link *link, const void *bytes, size_t size)
 {
     struct message *message = must_alloc(sizeof *message + size);
@@ -136,6 +142,11 @@ static void *on_access(struct net_link *link, uint64_t export_id, uint64_t offse
     return export_id <= EXPORT_DATA && offset <= MEMORY_BYTES - size
                ? (export_id == EXPORT_DATA ? own->data : own->signals).bytes + offset
                : NULL;
+}
+
+static uint64_t *on_mark(struct net_link *link, uint64_t export_id, uint64_t offset)
+{
+    return on_access(link, export_id, offset, 8, NULL);
 }
 
 static struct net_iface *on_rank_iface(struct net_link *link, uint32_t rank)
@@ -205,6 +216,8 @@ static struct link_end *link_end_open(struct test_node *own, const struct test_n
 {
     static const struct transport_events events = {.done = on_done,
                                                    .fail = on_fail,
+                                                   .lose = on_lose,
+                                                   .mark = on_mark,
                                                    .refuse = on_refuse,
                                                    .send = on_send,
                                                    .access = on_access,
@@ -253,6 +266,8 @@ void nodes_close(void)
         transport_verbs.region_close(own->data.region);
         transport_verbs.region_close(own->signals.region);
         transport_verbs.iface_close(own->iface);
+        munmap(own->data.bytes, MEMORY_BYTES);
+        munmap(own->signals.bytes, MEMORY_BYTES);
     }
     for (size_t i = 0; i < nic_count; i++)
         CHECK(!nics[i]->qps && !nics[i]->cqs && !nics[i]->mrs);

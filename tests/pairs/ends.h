@@ -29,7 +29,7 @@ struct link_end {
     struct test_node *node;
     struct link_end *peer;
     char failure[2 * LIMIT_REASON_BYTES]; /* the first, or "" */
-    bool refused;
+    bool refused, lost;
 };
 
 struct test_transfer {

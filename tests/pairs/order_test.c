@@ -176,10 +176,12 @@ static void overwrites_check(const char *settings, enum signal_op op, uint32_t s
         transfers[0].net.signal_op = op;
         transfers[0].net.signal_value = 1;
         transfers[1] = write_of(end, 0, size);
+        nics[2].congested = true;
         for (int i = 0; i < 2; i++) {
             transport_verbs.post(&end->net, &transfers[i].net);
             CHECK((i == 0 && round % 2) || !*transfer_await(end, &transfers[i]));
         }
+        nics[2].congested = false;
         while (mock_step(random_next(&random)))
             ;
         CHECKF(memcmp(peer->bytes, own->bytes, size) == 0, "the earlier transfer has landed last");

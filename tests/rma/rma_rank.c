@@ -35,10 +35,15 @@ enum transport_kind rma_rank_transport(void)
 
 struct rma_rank *rma_rank_open(struct rank *rank)
 {
+    return rma_rank_open_with(rank, 0);
+}
+
+struct rma_rank *rma_rank_open_with(struct rank *rank, uint32_t transports)
+{
     struct rma_rank *self = calloc(1, sizeof *self);
     self->rank = rank;
     self->member = join_all(rank);
-    CHECK_OK(network_open(self->member, 1 << rma_rank_transport(), &self->info));
+    CHECK_OK(network_open(self->member, transports | 1u << rma_rank_transport(), &self->info));
     CHECK_EQ(self->info.transport, job_spans_nodes(rank->job) ? rma_rank_transport() : TRANSPORT_LOCAL);
     writer_open(&self->writer, self->member, false);
     area_make(&self->arena, MEMORY_HOST, 65536, 1);

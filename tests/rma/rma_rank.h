@@ -60,6 +60,8 @@ enum transport_kind rma_rank_transport(void);
 
 /* Collective: joins, and opens the network with one queue, an arena of zeros and bounce buffers. */
 struct rma_rank *rma_rank_open(struct rank *rank);
+/* The same, and also offers those transports. */
+struct rma_rank *rma_rank_open_with(struct rank *rank, uint32_t transports);
 void rma_rank_close(struct rma_rank *self, bool aborted);
 
 /* Collective: closes once all have come here, and checks that no error was raised. */

@@ -149,7 +149,7 @@ static void server_make(void)
 static const char *nic_choose(const struct candidate *candidates, size_t count, const char *bus_id,
                               uint32_t rank)
 {
-    return candidates[candidate_choose(sandbox_dir(), candidates, count, bus_id, rank, 0)].device;
+    return candidates[candidate_choose(sandbox_dir(), candidates, count, bus_id, rank, 0, false)].device;
 }
 
 static const struct candidate by_distance[] = {
@@ -175,8 +175,9 @@ Test(choice, gpus_of_one_switch_take_a_nic_each_whatever_their_ranks, .init = se
 Test(choice, a_shift_goes_round_the_equally_near_nics_only, .init = server_make)
 {
     for (uint32_t shift = 0; shift < 4; shift++)
-        CHECK_EQ(candidate_choose(sandbox_dir(), by_distance, COUNT(by_distance), "0000:0b:00.0", 0, shift),
-                 5 - shift % 2);
+        CHECK_EQ(
+            candidate_choose(sandbox_dir(), by_distance, COUNT(by_distance), "0000:0b:00.0", 0, shift, false),
+            5 - shift % 2);
 }
 
 Test(choice, ranks_without_a_known_gpu_take_the_fastest_nics_in_turn, .init = server_make)

@@ -178,9 +178,10 @@ static void interface_restore(void)
 }
 
 /* The daemons can still talk over eth0, so only the NIC can tell that the link is gone. */
-Test(faults, a_link_that_goes_down_fails_the_operation_and_is_then_avoided, .fini = interface_restore)
+Test(faults, without_failover_a_dead_link_fails_the_operation_and_is_then_avoided, .fini = interface_restore)
 {
     SKIP_UNLESS_IN_GUESTS();
+    setenv("FERRY_FAILOVER_TIME", "0", 1);
     setenv("NCCL_IB_TIMEOUT", "17", 1);
     setenv("NCCL_IB_RETRY_CNT", "4", 1);
     struct job *job = job_start(

@@ -62,11 +62,13 @@ static void resources_check(struct rank *rank)
     context_reduce(&job);
     CHECK_EQ(resources_count("qp"), 3);
     CHECK_EQ(resources_count("cq"), 1);
+    int nics = resources_count("pd"); /* its own, and any backup */
+    CHECK(nics == 2 || (nics == 1 && machine_count() == 1));
     struct context split = context_split(&job, 0, -rank->index);
     context_reduce(&split);
-    CHECK_EQ(resources_count("pd"), 1);
+    CHECK_EQ(resources_count("pd"), nics);
     struct context other = context_open(rank);
-    CHECK_EQ(resources_count("pd"), 2);
+    CHECK_EQ(resources_count("pd"), 2 * nics);
     rank_barrier(rank);
     context_close(&other);
     context_close(&split);

@@ -216,6 +216,16 @@ static void entry_print(const struct comm_entry *entry, bool first)
         if (snapshot->ranks[rank].stopped)
             json_object_set_new(json_array_get(entry->ranks, rank), "state", json_string("stopped"));
     table_print(entry->ranks, columns, "  ");
+    const json_t *detours = json_object_get(entry->comm, "detours");
+    json_int_t failovers = json_integer_value(json_object_get(entry->comm, "failovers"));
+    if (failovers)
+        printf("  Failovers: %lld. Degraded paths: %lld.\n", failovers,
+               json_integer_value(json_object_get(entry->comm, "degraded_paths")));
+    for (size_t at = 0; at < json_array_size(detours); at++) {
+        fputs("    ", stdout);
+        text_print(stdout, json_string_value(json_array_get(detours, at)));
+        putchar('\n');
+    }
     fputs("  ", stdout);
     text_print(stdout,
                json_string_value(json_object_get(json_object_get(entry->comm, "diagnosis"), "sentence")));
@@ -273,10 +283,20 @@ static struct comm_entry *entry_new(const Ferry__CommReport *comm, int64_t stall
     for (uint32_t rank = 0; rank < size; rank++)
         json_array_append_new(entry->ranks, json_null());
     entry_note_missing(entry, comm);
-    entry->comm = json_pack("{so so ss si so}", "comm", text_format("%016" PRIx64, comm->id), "name",
-                            text_json(comm->name), "state", comm->formed ? "formed" : "forming", "nranks",
-                            (int)size, "ranks", entry->ranks);
+    entry->comm =
+        json_pack("{so so ss si so si si s[]}", "comm", text_format("%016" PRIx64, comm->id), "name",
+                  text_json(comm->name), "state", comm->formed ? "formed" : "forming", "nranks", (int)size,
+                  "ranks", entry->ranks, "failovers", 0, "degraded_paths", 0, "detours");
     return entry;
+}
+
+static void entry_add_paths(struct comm_entry *entry, const char *host, const Ferry__PathsReport *paths)
+{
+    counter_add(entry->comm, "failovers", paths->failovers);
+    counter_add(entry->comm, "degraded_paths", paths->degraded);
+    for (size_t at = 0; at < paths->n_detours; at++)
+        json_array_append_new(json_object_get(entry->comm, "detours"),
+                              text_format("host %s, %s", host ? host : "", paths->detours[at]));
 }
 
 /* The root's list repeats this node's ranks in less detail. After it ends, unlisted ranks are absent. */
@@ -284,6 +304,8 @@ static void entry_add(struct comm_entry *entry, const Ferry__CommReport *comm)
 {
     json_t *host = text_json(comm->host);
     json_array_append_new(entry->hosts, host);
+    if (comm->paths)
+        entry_add_paths(entry, comm->host, comm->paths);
     for (size_t at = 0; at < comm->n_ranks; at++) {
         uint32_t rank = comm->ranks[at]->rank;
         if (rank < entry->snapshot.size &&

@@ -38,6 +38,8 @@ static const struct metric comm_metrics[] = {
     {"put_bytes", "comm_put_bytes_total", "Bytes that this node's ranks have put to other nodes."},
     {"get_bytes", "comm_get_bytes_total", "Bytes that this node's ranks have got from other nodes."},
     {"in_flight", "comm_descriptors_in_flight", "Network descriptors taken and not completed."},
+    {"failovers", "comm_failovers_total", "Moves of traffic from this node to another NIC or interface."},
+    {"degraded_paths", "comm_degraded_paths", "Paths from this node that avoid their own NIC or interface."},
     {"wait_seconds", "comm_wait_seconds_total", "Time in operations, summed over this node's ranks."},
     {"stalls", "comm_stalls_total", "Waits of this node's ranks that went 2 s without progress."},
     {"waiting_seconds", "comm_waiting_seconds",
@@ -55,6 +57,8 @@ static const struct metric nic_metrics[] = {
     {"up", "nic_up", "Whether the port is up."},
     {"put_bytes", "nic_put_bytes_total", "Bytes put through the NIC."},
     {"get_bytes", "nic_get_bytes_total", "Bytes got through the NIC."},
+    {"failovers", "nic_failovers_total", "Moves of traffic away from the NIC."},
+    {"degraded_paths", "nic_degraded_paths", "Paths that avoid the NIC."},
     {0},
 };
 

@@ -15,6 +15,8 @@ static const struct column nic_columns[] = {
     {"gpu_direct", "GPUDIRECT", false},
     {"put_bytes", "BYTES PUT", true},
     {"get_bytes", "BYTES GOT", true},
+    {"failovers", "FAILOVERS", true},
+    {"degraded_paths", "DEGRADED", true},
     {0},
 };
 
@@ -40,7 +42,7 @@ static void nics_on_page(const Ferry__Report *report, void *listing)
     for (size_t i = 0; i < report->n_nics; i++) {
         const Ferry__NicReport *nic = report->nics[i];
         /* clang-format off */
-        listing_add(listing, json_pack("{so ss so ss so so sb sI sI}",
+        listing_add(listing, json_pack("{so ss so ss so so sb sI sI sI sI}",
             "name", text_json(nic->name),
             "transport", transport_name(nic->transport),
             "provider", text_json(nic->provider),
@@ -49,7 +51,9 @@ static void nics_on_page(const Ferry__Report *report, void *listing)
             "megabits", nic->megabits ? json_integer(nic->megabits) : json_null(),
             "gpu_direct", nic->reaches_gpu,
             "put_bytes", (json_int_t)nic->put_bytes,
-            "get_bytes", (json_int_t)nic->get_bytes));
+            "get_bytes", (json_int_t)nic->get_bytes,
+            "failovers", (json_int_t)nic->failovers,
+            "degraded_paths", (json_int_t)nic->degraded_paths));
         /* clang-format on */
     }
 }

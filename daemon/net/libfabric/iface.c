@@ -179,9 +179,10 @@ static int endpoint_open(struct fabric_iface *iface)
 }
 
 /* The provider's queues bound the operations, so that it never overruns its completion queue. */
-static bool ops_prepare(struct fabric_iface *iface, char *reason)
+static void ops_reset(struct fabric_iface *iface)
 {
-    must((iface->buffers = aligned_alloc((size_t)getpagesize(), BUFFER_BYTES)));
+    SLIST_INIT(&iface->unposted);
+    SLIST_INIT(&iface->spare);
     size_t receives = MIN(iface->info->rx_attr->size, (size_t)FABRIC_RECEIVES);
     size_t transmits = MIN(iface->info->tx_attr->size, (size_t)FABRIC_TRANSMITS);
     for (size_t i = 0; i < receives + transmits; i++) {
@@ -193,9 +194,36 @@ static bool ops_prepare(struct fabric_iface *iface, char *reason)
         else
             SLIST_INSERT_HEAD(&iface->spare, op, entry);
     }
+}
+
+static bool ops_prepare(struct fabric_iface *iface, char *reason)
+{
+    must((iface->buffers = aligned_alloc((size_t)getpagesize(), BUFFER_BYTES)));
+    ops_reset(iface);
     struct region_request request = {.address = iface->buffers, .size = BUFFER_BYTES};
     return (iface->buffer_region =
                 region_new(iface, &request, FI_SEND | FI_RECV | FI_READ | FI_WRITE, reason));
+}
+
+static void queues_close(struct fabric_iface *iface)
+{
+    if (iface->cq)
+        fi_close(&iface->cq->fid);
+    if (iface->av)
+        fi_close(&iface->av->fid);
+    iface->cq = NULL;
+    iface->av = NULL;
+}
+
+/* The old completion queue may still name operations. */
+void fabric_endpoint_reopen(struct fabric_iface *iface)
+{
+    if (regions_are_bound(iface))
+        return;
+    queues_close(iface);
+    ops_reset(iface);
+    if (endpoint_open(iface))
+        fabric_endpoint_close(iface);
 }
 
 static void fabric_iface_close(struct net_iface *net)
@@ -204,10 +232,7 @@ static void fabric_iface_close(struct net_iface *net)
     fabric_endpoint_close(iface);
     if (iface->buffer_region)
         fabric_region_close(&iface->buffer_region->net);
-    if (iface->cq)
-        fi_close(&iface->cq->fid);
-    if (iface->av)
-        fi_close(&iface->av->fid);
+    queues_close(iface);
     if (iface->domain)
         fi_close(&iface->domain->fid);
     if (iface->fabric)

@@ -104,7 +104,6 @@ struct fabric_iface {
     struct watch watch; /* its fd is -1 if the provider has none to wait on */
     struct table connections;
     TAILQ_HEAD(, fabric_connection) active;
-    int64_t closed_at;
 };
 
 struct fabric_link {
@@ -124,6 +123,8 @@ struct fabric_connection {
     uint64_t token, remote_token;
     fi_addr_t address;
     bool responds, ready, active;
+    bool lost;                  /* it does nothing more */
+    bool stopped, peer_stopped; /* the endpoint at that end has been closed */
 
     /* A requester's transfers in the order posted. Each cursor is the next for its stage, or NULL. */
     struct net_transfer *first, *last, *to_move, *to_flush, *to_send;
@@ -164,6 +165,9 @@ struct fi_info *fabric_nic_choose(const struct nic_request *request, struct net_
 /* Afterwards the provider accesses no memory, neither for this node nor for a peer. */
 void fabric_endpoint_close(struct fabric_iface *iface);
 
+/* Opens a new endpoint, with a new address, unless the regions were bound to the old one. */
+void fabric_endpoint_reopen(struct fabric_iface *iface);
+
 /* progress.c */
 
 bool fabric_comm_open(struct net_comm *comm, struct net_iface *iface, char *reason);
@@ -174,12 +178,13 @@ bool fabric_arm(struct net_comm *comm);
 /* Has the comm poll the iface from now on. */
 void fabric_attach(struct net_comm *comm, struct fabric_iface *iface);
 
-/* Closes an attached iface's endpoint. The links that use it fail a little later. */
+/* Closes an attached iface's endpoint. Its connections are lost, and their other ends are told. */
 void fabric_stop(struct fabric_iface *iface);
 
 void fabric_activate(struct fabric_connection *connection, bool active);
 
-/* Takes the first spare op if `result` says that the provider has accepted it. Fails the link on an error. */
+/* Takes the first spare op if `result` says that the provider has accepted it. An error loses the connection.
+ */
 bool fabric_op_posted(struct fabric_connection *connection, struct net_transfer *transfer, ssize_t result);
 
 /* Sends the first spare op's buffer, after filling in its header. Returns whether it was accepted. */
@@ -197,6 +202,8 @@ bool fabric_link_finish(struct net_link *link);
 void fabric_link_check_closing(struct net_link *link);
 
 void fabric_fail(struct net_link *link, const char *what, const char *detail);
+void fabric_lose(struct fabric_connection *connection, const char *what, const char *detail);
+void fabric_note_stopped(struct fabric_connection *connection);
 
 static inline struct fabric_link *fabric_link_of(const struct fabric_connection *connection)
 {

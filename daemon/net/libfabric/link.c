@@ -2,7 +2,8 @@
  * Opens a link's connections when transfers need them, and closes them.
  *
  * RMA cannot be cancelled, and an endpoint cannot shut out one peer. So before a node closes a link, each end
- * finishes what it has in flight and says so. If a link closes without that, so do its endpoints.
+ * finishes what it has in flight and says so. If a link closes without that, so do its endpoints. Their
+ * other links are lost too, and the next connection opens a new endpoint.
  */
 #include <stdlib.h>
 #include <string.h>
@@ -11,6 +12,8 @@
 #include "daemon/base/daemon.h"
 #include "daemon/net/libfabric/libfabric.h"
 #include "proto/libfabric.pb-c.h"
+
+static const char stopped_cause[] = "a libfabric endpoint was closed to stop the transfers of another link";
 
 void fabric_link_open(struct net_link *link)
 {
@@ -30,6 +33,26 @@ static void control_send(struct net_link *link, const Ferry__FabricMessage *mess
     link->events->send(link, packed, ferry__fabric_message__pack(message, packed));
 }
 
+void fabric_lose(struct fabric_connection *connection, const char *what, const char *detail)
+{
+    char *cause = must_format("%s%s", what, detail);
+    connection->lost = true;
+    connection->link->events->lose(connection->link, cause);
+    free(cause);
+}
+
+void fabric_note_stopped(struct fabric_connection *connection)
+{
+    Ferry__FabricMessage message = FERRY__FABRIC_MESSAGE__INIT;
+    message.has_stopped = true;
+    message.stopped = connection->remote_token;
+    if (connection->ready && !connection->stopped)
+        control_send(connection->link, &message);
+    connection->stopped = true;
+    connection->in_flight = 0;
+    fabric_lose(connection, stopped_cause, "");
+}
+
 /* Opening. */
 
 static struct fabric_connection *connection_new(struct net_link *link, struct net_iface *net)
@@ -38,6 +61,10 @@ static struct fabric_connection *connection_new(struct net_link *link, struct ne
     struct fabric_iface *iface = CONTAINER_OF(net, struct fabric_iface, net);
     struct fabric_connection *connection = must_alloc(sizeof *connection);
     *connection = (struct fabric_connection){.link = link, .iface = iface};
+    if (!iface->endpoint)
+        fabric_endpoint_reopen(iface);
+    if (!iface->endpoint)
+        fabric_note_stopped(connection);
     must(getrandom(&connection->token, sizeof(uint64_t), 0) == sizeof(uint64_t));
     must(table_add(&iface->connections, connection->token, connection));
     LIST_INSERT_HEAD(&state->connections, connection, of_link);
@@ -92,7 +119,8 @@ void fabric_post(struct net_link *link, struct net_transfer *transfer)
         Ferry__FabricMessage offer = FERRY__FABRIC_MESSAGE__INIT;
         offer.has_rank = true;
         offer.rank = transfer->rank;
-        end_send(connection, offer);
+        if (!connection->lost)
+            end_send(connection, offer);
     }
     requester_add(connection, transfer);
 }
@@ -112,7 +140,7 @@ static void offer_receive(struct net_link *link, const Ferry__FabricMessage *off
     Ferry__FabricMessage answer = FERRY__FABRIC_MESSAGE__INIT;
     answer.has_answers = true;
     answer.answers = offer->end->token;
-    if (connection->iface->endpoint && end_receive(connection, offer->end))
+    if (!connection->lost && end_receive(connection, offer->end))
         end_send(connection, answer);
 }
 
@@ -125,8 +153,20 @@ static void answer_receive(struct net_link *link, const Ferry__FabricMessage *an
             break;
     if (!connection)
         fabric_fail(link, "it sent an answer to no offer", "");
-    else if (connection->iface->endpoint)
+    else if (!connection->lost)
         end_receive(connection, answer->end);
+}
+
+static void stop_receive(struct net_link *link, uint64_t token)
+{
+    struct fabric_link *state = link->state;
+    struct fabric_connection *connection;
+    LIST_FOREACH (connection, &state->connections, of_link) {
+        if (connection->token == token) {
+            connection->peer_stopped = true;
+            fabric_lose(connection, stopped_cause, "");
+        }
+    }
 }
 
 void fabric_on_message(struct net_link *link, const void *data, size_t size)
@@ -135,6 +175,8 @@ void fabric_on_message(struct net_link *link, const void *data, size_t size)
     Ferry__FabricMessage *message = ferry__fabric_message__unpack(NULL, size, data);
     if (!message) {
         fabric_fail(link, "it sent a message about endpoints that does not parse", "");
+    } else if (message->has_stopped) {
+        stop_receive(link, message->stopped);
     } else if (!message->end) {
         state->closing = state->received_close = true;
         fabric_link_check_closing(link);
@@ -155,7 +197,8 @@ void fabric_link_check_closing(struct net_link *link)
         return;
     const struct fabric_connection *connection;
     LIST_FOREACH (connection, &state->connections, of_link)
-        if (connection->in_flight || connection->first != connection->to_move)
+        if (connection->in_flight || (!connection->stopped && !connection->peer_stopped &&
+                                      (connection->lost || connection->first != connection->to_move)))
             return;
     control_send(link, &(Ferry__FabricMessage)FERRY__FABRIC_MESSAGE__INIT);
     state->sent_close = true;
@@ -178,7 +221,9 @@ void fabric_link_close(struct net_link *link)
     struct fabric_link *state = link->state;
     for (struct fabric_connection *connection; (connection = LIST_FIRST(&state->connections));
          free(connection)) {
-        if (connection->in_flight || (connection->responds && connection->ready && !state->received_close))
+        bool is_exposed = connection->responds && connection->ready && !state->received_close &&
+                          !connection->stopped && !connection->peer_stopped && !link->is_probe;
+        if (connection->in_flight || is_exposed)
             fabric_stop(connection->iface);
         LIST_REMOVE(connection, of_link);
         fabric_activate(connection, false);

@@ -186,8 +186,8 @@ static struct fi_info *info_choose(struct fi_info *infos, const struct nic_reque
     }
     if (!count)
         return NULL;
-    size_t best =
-        candidate_choose("/sys", candidates, count, request->bus_id, request->local_rank, request->shift);
+    size_t best = candidate_choose("/sys", candidates, count, request->bus_id, request->local_rank,
+                                   request->shift, request->backup);
     struct fi_info *copy = libfabric.dupinfo(listed[usable[best]]);
     must(copy);
     net->nic = nics[usable[best]];

@@ -4,14 +4,9 @@
 #include <sys/epoll.h>
 
 #include "daemon/base/daemon.h"
-#include "daemon/base/thread.h"
 #include "daemon/net/libfabric/libfabric.h"
 
-enum {
-    COMPLETIONS_PER_POLL = 64,
-    /* The link that stopped an endpoint must report its error before the others that fail with it. */
-    STOP_GRACE_MS = 500,
-};
+enum { COMPLETIONS_PER_POLL = 64 };
 
 struct fabric_comm {
     SLIST_HEAD(, fabric_iface) ifaces;
@@ -56,7 +51,9 @@ void fabric_stop(struct fabric_iface *iface)
         return;
     worker_watch(iface->comm->worker, &iface->watch, 0);
     fabric_endpoint_close(iface);
-    iface->closed_at = worker_now(iface->comm->worker);
+    struct fabric_connection *connection;
+    TABLE_EACH (&iface->connections, connection)
+        fabric_note_stopped(connection);
 }
 
 void fabric_activate(struct fabric_connection *connection, bool active)
@@ -73,7 +70,7 @@ void fabric_activate(struct fabric_connection *connection, bool active)
 bool fabric_op_posted(struct fabric_connection *connection, struct net_transfer *transfer, ssize_t result)
 {
     if (result && result != -FI_EAGAIN)
-        fabric_fail(connection->link, "libfabric refused an operation: ", libfabric.strerror((int)-result));
+        fabric_lose(connection, "libfabric refused an operation: ", libfabric.strerror((int)-result));
     if (result)
         return false;
     struct fabric_op *op = SLIST_FIRST(&connection->iface->spare);
@@ -98,11 +95,11 @@ bool fabric_message_send(struct fabric_connection *connection, uint64_t number, 
     return fabric_op_posted(connection, NULL, fi_sendmsg(iface->endpoint, &message, FI_COMPLETION));
 }
 
-static void iface_fail(struct fabric_iface *iface, const char *what, const char *detail)
+static void iface_lose(struct fabric_iface *iface, const char *what, const char *detail)
 {
     struct fabric_connection *connection;
     TABLE_EACH (&iface->connections, connection)
-        fabric_fail(connection->link, what, detail);
+        fabric_lose(connection, what, detail);
 }
 
 static void receives_post(struct fabric_iface *iface)
@@ -111,7 +108,7 @@ static void receives_post(struct fabric_iface *iface)
         ssize_t result = fi_recv(iface->endpoint, op->buffer, FABRIC_MESSAGE_BYTES,
                                  iface->buffer_region->descriptor, FI_ADDR_UNSPEC, &op->context);
         if (result && result != -FI_EAGAIN)
-            iface_fail(iface, "libfabric refused a receive buffer: ", libfabric.strerror((int)-result));
+            iface_lose(iface, "libfabric refused a receive buffer: ", libfabric.strerror((int)-result));
         if (result)
             return;
         SLIST_REMOVE_HEAD(&iface->unposted, entry);
@@ -127,7 +124,7 @@ static void message_receive(struct fabric_iface *iface, const char *bytes, size_
         return;
     memcpy(&header, bytes, sizeof header);
     struct fabric_connection *connection = table_find(&iface->connections, header.token);
-    if (!connection || fabric_link_of(connection)->failed)
+    if (!connection || connection->lost || fabric_link_of(connection)->failed)
         return;
     size -= sizeof header;
     const char *error = connection->responds
@@ -149,7 +146,7 @@ static void op_complete(struct fabric_iface *iface, void *context, size_t size, 
     }
     struct fabric_connection *connection = table_find(&iface->connections, op->token);
     if (connection && error)
-        fabric_fail(connection->link, "a transfer over libfabric failed: ", error);
+        fabric_lose(connection, "a transfer over libfabric failed: ", error);
     if (connection && op->transfer)
         requester_complete(connection, op->transfer);
     SLIST_INSERT_HEAD(&iface->spare, op, entry);
@@ -171,7 +168,7 @@ static bool completions_take(struct fabric_iface *iface)
             op_complete(iface, entry.known.op_context, 0, libfabric.strerror(entry.known.err));
     }
     if (count < 0 && count != -FI_EAGAIN)
-        iface_fail(iface, "libfabric's completion queue cannot be read: ", libfabric.strerror((int)-count));
+        iface_lose(iface, "libfabric's completion queue cannot be read: ", libfabric.strerror((int)-count));
     return count > 0;
 }
 
@@ -183,7 +180,9 @@ static bool connections_advance(struct fabric_iface *iface)
     for (struct fabric_connection *connection = TAILQ_FIRST(&iface->active), *next; connection;
          connection = next) {
         next = TAILQ_NEXT(connection, of_iface);
-        if (!fabric_link_of(connection)->failed)
+        if (connection->lost)
+            fabric_activate(connection, false);
+        else if (!fabric_link_of(connection)->failed)
             worked |= connection->responds ? responder_advance(connection) : requester_advance(connection);
     }
     /* While operations are short, connections take turns to be first. */
@@ -205,8 +204,6 @@ bool fabric_progress(struct net_comm *comm)
             worked |= completions_take(iface);
             receives_post(iface);
             worked |= connections_advance(iface);
-        } else if (worker_now(comm->worker) - iface->closed_at > STOP_GRACE_MS * NS_PER_MS) {
-            iface_fail(iface, "a libfabric endpoint was closed to stop the transfers of another link", "");
         }
     }
     return worked;
@@ -219,11 +216,10 @@ bool fabric_arm(struct net_comm *comm)
     struct fabric_iface *iface;
     comm->needs_polling = false;
     SLIST_FOREACH (iface, &state->ifaces, of_comm) {
-        if (!iface->connections.count)
+        if (!iface->connections.count || !iface->endpoint)
             continue;
-        int result = iface->endpoint && iface->watch.fd >= 0
-                         ? fi_trywait(iface->fabric, &(struct fid *){&iface->cq->fid}, 1)
-                         : -FI_ENOSYS;
+        int result = iface->watch.fd >= 0 ? fi_trywait(iface->fabric, &(struct fid *){&iface->cq->fid}, 1)
+                                          : -FI_ENOSYS;
         if (result == -FI_EAGAIN)
             return false;
         if (!result)

@@ -182,7 +182,7 @@ static bool record_append(char *message, size_t *size, const struct net_transfer
                                    .mark_offset = transfer->mark.offset,
                                    .mark_value = transfer->mark_value};
     size_t padded = roundup(record.size, 8);
-    if (!record.size && !record.signal_op)
+    if (transfer->size && !record.size && !record.signal_op)
         return true;
     if (*size + sizeof record + padded > FABRIC_MESSAGE_BYTES)
         return false;

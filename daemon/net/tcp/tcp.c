@@ -14,7 +14,7 @@
 #include "daemon/base/thread.h"
 #include "ipc/settings_table.h"
 
-enum { STRIPE_ALIGNMENT = 4096, EPOCHS = 1 << 20 };
+enum { STRIPE_ALIGNMENT = 4096, EPOCHS = TRANSPORT_STREAM_END / TRANSPORT_STREAMS - 1 };
 
 struct tcp_iface {
     struct net_iface net;
@@ -206,6 +206,22 @@ static uint32_t tcp_idle_ms(struct net_link *net)
     return least;
 }
 
+static bool tcp_is_stalled(struct net_link *net)
+{
+    const struct tcp_link *link = net->state;
+    bool stalled = link->ready && socket_is_stalled(link->stream.fd);
+    for (uint32_t i = 0; link->ready && i < link->stripe_count; i++)
+        stalled = stalled || socket_is_stalled(link->stripes[i]->socket.fd);
+    return stalled;
+}
+
+static void tcp_redial(struct net_link *net)
+{
+    struct tcp_link *link = net->state;
+    if (link->stripes_known && !link->resuming)
+        tcp_reconnect(link);
+}
+
 static bool tcp_acks_are_sent(struct net_link *net)
 {
     const struct tcp_link *link = net->state;
@@ -365,6 +381,8 @@ const struct transport transport_tcp = {
     .link_close = tcp_link_close,
     .post = tcp_post,
     .idle_ms = tcp_idle_ms,
+    .is_stalled = tcp_is_stalled,
+    .redial = tcp_redial,
     .acks_are_sent = tcp_acks_are_sent,
     .on_message = tcp_on_message,
     .on_connect = tcp_on_connect,

@@ -50,6 +50,8 @@ void connection_send_add(struct verbs_connection *connection, const struct net_t
     add.export_id = transfer->signal.export_id;
     add.offset = transfer->signal.offset;
     add.value = transfer->signal_value;
+    add.mark_offset = transfer->mark.offset;
+    add.mark_value = transfer->mark_value;
     Ferry__VerbsMessage message = message_make(connection, FERRY__VERBS_MESSAGE__BODY_ADD);
     message.add = &add;
     verbs_send(connection->link, &message);
@@ -73,6 +75,12 @@ void connection_fail(struct verbs_connection *connection, const char *reason)
     connection->link->events->fail(connection->link, "%s", reason);
 }
 
+static void connection_lose(struct verbs_connection *connection, const char *reason)
+{
+    connection_stop(connection, reason);
+    connection->link->events->lose(connection->link, reason);
+}
+
 void connection_report_error(struct verbs_connection *connection, const char *cause)
 {
     const struct verbs_nic *nic = connection->iface->domain->nic;
@@ -83,7 +91,7 @@ void connection_report_error(struct verbs_connection *connection, const char *ca
     snprintf(reason, sizeof reason, "RDMA from %.48s to its peer %.48s failed: %s%s",
              connection->iface->net.nic.name, connection->qps.remote->offer->nic, cause,
              down ? "; this node's port is down" : "");
-    connection_fail(connection, reason);
+    connection_lose(connection, reason);
 }
 
 /* Connecting. */
@@ -120,7 +128,7 @@ static bool connection_open_qps(struct verbs_connection *connection, uint32_t co
     char reason[LIMIT_REASON_BYTES];
     if (connection_charge(connection, count) &&
         !qp_set_open(&connection->qps, connection->iface, connection->link->comm, count, reason))
-        connection_fail(connection, reason);
+        connection_lose(connection, reason);
     return connection->state != CONNECTION_FAILED;
 }
 
@@ -129,7 +137,7 @@ bool connection_need_flush_qp(struct verbs_connection *connection, uint32_t port
     char reason[LIMIT_REASON_BYTES];
     if (!connection->qps.flush_qps[port] && connection_charge(connection, 1) &&
         !qp_set_add_flush_qp(&connection->qps, port, reason))
-        connection_fail(connection, reason);
+        connection_lose(connection, reason);
     return connection->state != CONNECTION_FAILED;
 }
 
@@ -182,7 +190,7 @@ static void connection_on_connected(struct verbs_connection *connection)
 {
     char reason[LIMIT_REASON_BYTES];
     if (!qp_set_connect_finish(&connection->qps, reason)) {
-        connection_fail(connection, reason);
+        connection_lose(connection, reason);
     } else if (link_offers(connection->link)) {
         Ferry__VerbsMessage ready = message_make(connection, FERRY__VERBS_MESSAGE__BODY_READY);
         if (!link_loops_back(connection->link))
@@ -277,8 +285,7 @@ void verbs_post(struct net_link *link, struct net_transfer *transfer)
         connection = connection_new(link, iface, remote_id);
     transfers_add(connection, transfer);
     connection_activate(connection, true);
-    if (connection->state == CONNECTION_NEW &&
-        (!loops || (transfer->signal_op == SIGNAL_ADD && iface->domain->atomics)))
+    if (connection->state == CONNECTION_NEW && (!loops || adds_by_loopback(iface, transfer)))
         connection_begin(connection, transfer);
 }
 
@@ -315,7 +322,7 @@ static bool add_receive(struct verbs_connection *connection, const Ferry__VerbsA
     struct net_link *link = connection->link;
     Ferry__VerbsMessage added = message_make(connection, FERRY__VERBS_MESSAGE__BODY_ADDED);
     if (!cpu_change_word(link->events->access(link, add->export_id, add->offset, 8, NULL), SIGNAL_ADD,
-                         add->value, NO_MARK))
+                         add->value, CPU_MARK(link, add->export_id, add->mark_offset, add->mark_value)))
         return false;
     verbs_send(link, &added);
     return true;
@@ -358,10 +365,14 @@ void verbs_on_message(struct net_link *link, const void *data, size_t size)
 {
     Ferry__VerbsMessage *message = ferry__verbs_message__unpack(NULL, size, data);
     struct verbs_connection *connection = message ? connection_accept(link, message) : NULL;
-    if (message && message->body_case == FERRY__VERBS_MESSAGE__BODY_REFUSAL)
-        link->events->fail(link, "its daemon says: %.200s", message->refusal);
-    else if (!connection || !message_serve(connection, message))
+    if (message && message->body_case == FERRY__VERBS_MESSAGE__BODY_REFUSAL) {
+        char reason[LIMIT_REASON_BYTES];
+        snprintf(reason, sizeof reason, "its daemon says: %.200s", message->refusal);
+        link->events->lose(link, reason);
+    } else if (!connection ||
+               !(message_serve(connection, message) || connection->state == CONNECTION_FAILED)) {
         link->events->fail(link, "it sent a message about queue pairs that is bad or out of place");
+    }
     if (!connection || connection->qps.remote != message)
         ferry__verbs_message__free_unpacked(message, NULL);
 }

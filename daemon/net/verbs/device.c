@@ -376,7 +376,7 @@ struct verbs_nic *verbs_nic_choose(const struct nic_request *request, struct ver
     }
     const char *sysfs = choice.nics[0].ports[0]->device->sysfs;
     size_t best = candidate_choose(sysfs, choice.candidates, choice.count, request->bus_id,
-                                   request->local_rank, request->shift);
+                                   request->local_rank, request->shift, request->backup);
     *reason = '\0';
     memcpy(iface->states, choice.states[best], sizeof iface->states);
     verbs_nic_describe(&choice.nics[best], iface->states, &iface->net.nic);

@@ -17,6 +17,9 @@
  * Two ports of a card need not keep their writes in order. So a stripe waits for a flush of the first QP if
  * that has written its bytes, and the other QPs flush their own writes.
  *
+ * The two writes of a mark enclose their signal in one chain, so that few moments leave it in doubt. A
+ * responder executes writes and atomics in the order received, so the second needs no fence.
+ *
  * For a NIC without atomics, an add is a flush read of its word, and then a message to the other daemon.
  */
 #include <stdio.h>
@@ -30,9 +33,10 @@
 enum {
     STRIPE_BYTES = 32 << 10, /* at least */
     STRIPE_ALIGNMENT = 4096,
-    CHAIN_LENGTH = 3, /* data, flush, signal */
+    CHAIN_LENGTH = 5, /* data, flush, and a signal between two marks */
 };
 
+static_assert(CHAIN_LENGTH < _Alignof(struct net_transfer), "a wr_id has room for a chain's length");
 static_assert(2 * MAX_QPS <= SEND_DEPTH, "all stripes of a transfer fit, with their flushes");
 
 /* The words of a transfer's scratch. */
@@ -48,6 +52,7 @@ struct wr_chain {
     int length;
     struct ibv_send_wr requests[CHAIN_LENGTH];
     struct ibv_sge sges[CHAIN_LENGTH];
+    uint64_t opening_mark;
 };
 
 static void span_add(struct address_span *span, uint64_t start, uint64_t size)
@@ -92,7 +97,8 @@ static bool needs_flush(const struct verbs_connection *connection, const uint8_t
 
 static bool adds_by_message(const struct net_transfer *transfer)
 {
-    return transfer->signal_op == SIGNAL_ADD && !rkey_unpack(transfer->signal.packed_rkey).takes_atomics;
+    return transfer->signal_op == SIGNAL_ADD &&
+           (transfer->adds_by_cpu || !rkey_unpack(transfer->signal.packed_rkey).takes_atomics);
 }
 
 /* Work requests. */
@@ -149,15 +155,40 @@ static void chain_add_range(struct wr_chain *chain, uint32_t offset, uint32_t si
         ->send_flags = inlined ? IBV_SEND_INLINE : 0;
 }
 
-/* A value may be a flag, and only a fence keeps a write behind reads and atomics. */
-static void chain_add_value(struct wr_chain *chain, const struct remote_ref *word, const uint64_t *value,
-                            uint32_t size)
+static void chain_add_inline(struct wr_chain *chain, const struct remote_ref *word, const uint64_t *value,
+                             uint32_t size, bool fenced)
 {
-    struct verbs_connection *connection = chain->connection;
     chain_add_rdma(chain, IBV_WR_RDMA_WRITE, (struct ibv_sge){(uintptr_t)value, size, 0}, word->address,
                    word->packed_rkey)
-        ->send_flags =
-        IBV_SEND_INLINE | (connection->flush_unfenced || connection->signal_unfenced ? IBV_SEND_FENCE : 0);
+        ->send_flags = IBV_SEND_INLINE | (fenced ? IBV_SEND_FENCE : 0);
+}
+
+/* Takes the fence, if any, so that the signal follows at once. Returns whether the signal still needs it. */
+static bool chain_open_mark(struct wr_chain *chain, bool fenced)
+{
+    const struct net_transfer *transfer = chain->transfer;
+    chain->opening_mark = transfer->mark_value - 1;
+    if (transfer->mark_value)
+        chain_add_inline(chain, &transfer->mark, &chain->opening_mark, 8, fenced);
+    return fenced && !transfer->mark_value;
+}
+
+static void chain_close_mark(struct wr_chain *chain)
+{
+    const struct net_transfer *transfer = chain->transfer;
+    if (transfer->mark_value)
+        chain_add_inline(chain, &transfer->mark, &transfer->mark_value, 8, false);
+}
+
+/* A value may be a flag, and only a fence keeps a write behind reads and atomics. */
+static void chain_add_value(struct wr_chain *chain, const struct remote_ref *word, const uint64_t *value,
+                            uint32_t size, bool marked)
+{
+    struct verbs_connection *connection = chain->connection;
+    bool fenced = connection->flush_unfenced || connection->signal_unfenced;
+    chain_add_inline(chain, word, value, size, marked ? chain_open_mark(chain, fenced) : fenced);
+    if (marked)
+        chain_close_mark(chain);
     connection->flush_unfenced = connection->signal_unfenced = false;
 }
 
@@ -172,15 +203,16 @@ static void chain_add_atomic(struct wr_chain *chain)
     struct verbs_connection *connection = chain->connection;
     const struct net_transfer *transfer = chain->transfer;
     if (!connection->iface->domain->atomics) {
-        connection_report_error(connection,
-                                "only the peer has atomics: set FERRY_IB_ATOMICS=0 for all ranks");
+        connection_fail(connection, "only the peer's NIC has atomics: set FERRY_IB_ATOMICS=0 for all ranks");
         return;
     }
+    bool fenced = chain_open_mark(chain, connection->flush_unfenced);
     struct ibv_send_wr *request = chain_add(chain, IBV_WR_ATOMIC_FETCH_AND_ADD, sink_sge(chain, 8));
-    request->send_flags = connection->flush_unfenced ? IBV_SEND_FENCE : 0;
+    request->send_flags = fenced ? IBV_SEND_FENCE : 0;
     request->wr.atomic.remote_addr = transfer->signal.address;
     request->wr.atomic.rkey = rkey_unpack(transfer->signal.packed_rkey).keys[0];
     request->wr.atomic.compare_add = transfer->signal_value;
+    chain_close_mark(chain);
     connection->flush_unfenced = false;
     connection->signal_unfenced = true;
 }
@@ -199,10 +231,9 @@ static void chain_post(struct wr_chain *chain)
     chain->transfer->scratch[CHAINS_IN_FLIGHT]++;
     int error = ibv_post_send(chain->qp, chain->requests, &refused);
     if (error) {
-        char reason[LIMIT_REASON_BYTES];
-        snprintf(reason, sizeof reason, "%s refused a work request: %s", connection->iface->net.nic.name,
-                 strerror(error));
-        connection_fail(connection, reason);
+        char cause[LIMIT_REASON_BYTES];
+        snprintf(cause, sizeof cause, "a work request was refused: %s", strerror(error));
+        connection_report_error(connection, cause);
     }
 }
 
@@ -314,7 +345,7 @@ static void chain_add_data(struct wr_chain *chain)
         chain_add_range(chain, 0, transfer->size);
         return;
     }
-    chain_add_value(chain, &transfer->remote, &transfer->value, transfer->size);
+    chain_add_value(chain, &transfer->remote, &transfer->value, transfer->size, !transfer->signal_op);
     if (needs_flush(chain->connection, transfer->remote.packed_rkey)) {
         chain_add_flush(chain, transfer->remote.address + transfer->size, transfer->remote.packed_rkey);
         chain->connection->flush_unfenced = true;
@@ -352,11 +383,15 @@ static bool rest_post(struct verbs_connection *connection, struct net_transfer *
     if (transfer->signal_op == SIGNAL_SET && spans_ports(connection))
         span_add(&connection->unflushed_signals, transfer->signal.address, 8);
     if (transfer->signal_op == SIGNAL_SET)
-        chain_add_value(&chain, &transfer->signal, &transfer->signal_value, 8);
+        chain_add_value(&chain, &transfer->signal, &transfer->signal_value, 8, true);
     else if (by_message)
         chain_add_flush(&chain, transfer->signal.address + 8, transfer->signal.packed_rkey);
     else if (transfer->signal_op == SIGNAL_ADD)
         chain_add_atomic(&chain);
+    else if (connection->link->is_probe)
+        chain_add_rdma(&chain, IBV_WR_RDMA_WRITE, (struct ibv_sge){0}, transfer->signal.address,
+                       transfer->signal.packed_rkey)
+            ->num_sge = 0;
     chain_post(&chain);
     bool flushes = transfer->kind == TRANSFER_READ && needs_flush(connection, transfer->region->packed_rkey);
     transfer->scratch[STAGE] = by_message ? STAGE_ADD_DUE : flushes ? STAGE_FLUSH_DUE : STAGE_SENT;
@@ -367,7 +402,7 @@ static bool rest_post(struct verbs_connection *connection, struct net_transfer *
 /* Within the node the CPU does all but the NIC's atomics, once the earlier of those have completed. */
 static bool local_post(struct verbs_connection *connection, struct net_transfer *transfer)
 {
-    bool by_nic = transfer->signal_op == SIGNAL_ADD && connection->iface->domain->atomics;
+    bool by_nic = adds_by_loopback(connection->iface, transfer);
     if ((by_nic && (connection->state != CONNECTION_READY || !has_room(connection, 1))) ||
         ((transfer->size || !by_nic) && connection->in_flight))
         return false;

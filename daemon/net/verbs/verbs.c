@@ -186,6 +186,7 @@ static struct net_region *verbs_region_open(struct net_iface *iface, const struc
 
 const struct transport transport_verbs = {
     .info = &transport_infos[TRANSPORT_VERBS],
+    .marks = true,
     .nics = verbs_nics_describe,
     .iface_open = verbs_iface_open,
     .iface_close = verbs_iface_close,

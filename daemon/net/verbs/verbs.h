@@ -241,7 +241,7 @@ void verbs_on_message(struct net_link *link, const void *data, size_t size);
 void verbs_send(struct net_link *link, const Ferry__VerbsMessage *message);
 void connection_fail(struct verbs_connection *connection, const char *reason);
 
-/* Fails a connection that has been established. */
+/* For a connection that has been established: reports it as lost. */
 void connection_report_error(struct verbs_connection *connection, const char *cause);
 
 /* Makes a port's flush QP if it has none. Returns false if that has failed the connection. */
@@ -253,6 +253,11 @@ void connection_send_add(struct verbs_connection *connection, const struct net_t
 static inline bool link_loops_back(const struct net_link *link)
 {
     return link->node == link->comm->node;
+}
+
+static inline bool adds_by_loopback(const struct verbs_iface *iface, const struct net_transfer *transfer)
+{
+    return transfer->signal_op == SIGNAL_ADD && iface->domain->atomics && !transfer->adds_by_cpu;
 }
 
 /* transfer.c */
