@@ -1,5 +1,6 @@
-/* Runs the seeds that CAMPAIGN_SEEDS names, CAMPAIGN_JOBS at a time. See docs/internals/testing.md. */
+/* Faults of ranks, daemons and links, at any moment of a job. See docs/internals/testing.md. */
 #include "tests/campaign/run.h"
+#include "tests/campaign/seeds.h"
 #include "tests/campaign/summary.h"
 #include "tests/campaign/wiring.h"
 #include "tests/conformance/conformance.h"
@@ -7,84 +8,35 @@
 
 #include <inttypes.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 /* Each run has a deadline of its own. */
 TestSuite(campaign, .timeout = 24 * 3600);
 
 enum { GUEST_SLOWNESS = 40 };
 
-struct seeds {
-    uint64_t first, step;
-    size_t count;
-};
-
-static struct seeds seeds_read(const char *otherwise)
+static void seed_conduct(uint64_t seed, void *argument)
 {
-    const char *given = getenv("CAMPAIGN_SEEDS"), *text = given ? given : otherwise;
-    char *end;
-    uint64_t first = strtoull(text, &end, 10), last = *end == '-' ? strtoull(end + 1, &end, 10) : first;
-    uint64_t step = *end == '/' ? strtoull(end + 1, &end, 10) : 1;
+    struct outcome *outcome = argument;
+    struct script script = script_draw(seed, 0);
 
-    CHECKF(end != text && !*end && step && first <= last && last < 1ull << 32,
-           "CAMPAIGN_SEEDS is \"%s\", not a seed such as 17 or a range such as 1-1000 or 3-998/5", text);
-    return (struct seeds){first, step, (last - first) / step + 1};
-}
-
-static long jobs_read(void)
-{
-    const char *text = getenv("CAMPAIGN_JOBS");
-    long jobs = text ? strtol(text, NULL, 10) : 8;
-
-    CHECKF(jobs > 0, "CAMPAIGN_JOBS is \"%s\", not a number of runs", text);
-    return jobs;
-}
-
-static struct script current;
-
-static void run_fail(const char *message)
-{
-    fprintf(stderr, "CAMPAIGN_SEEDS=%" PRIu64 " failed (%s):\n%s\n", current.seed, script_name(&current).text,
-            message);
-    _exit(1);
-}
-
-static void run_start(struct outcome *outcome)
-{
-    pid_t child = fork();
-
-    CHECK(child >= 0);
-    if (child > 0)
-        return;
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
-    check_redirect(run_fail);
-    run_conduct(&current, &outcome->findings);
+    run_conduct(&script, &outcome->findings);
     outcome->state = OUTCOME_CLEAN;
-    _exit(0);
 }
 
-/* Runs the seeds that cut a link, or all the others. Each has a process, for its settings and namespaces. */
+/* Skips the seeds that cut a link, unless it `cuts`. */
 static void seeds_run(struct seeds seeds, struct outcome *outcomes, bool cuts)
 {
-    long running = 0, jobs = jobs_read();
-
     for (size_t index = 0; index < seeds.count; index++) {
-        current = script_draw(seeds.first + index * seeds.step, 0);
-        outcomes[index].seed = current.seed;
-        outcomes[index].fault = current.fault;
-        outcomes[index].trouble = current.trouble;
-        if (current.fault == FAULT_CUT && !cuts) {
+        struct script script = script_draw(seed_at(seeds, index), 0);
+        outcomes[index].seed = script.seed;
+        outcomes[index].fault = script.fault;
+        outcomes[index].trouble = script.trouble;
+        if (script.fault == FAULT_CUT && !cuts)
             outcomes[index].state = OUTCOME_SKIPPED;
-            continue;
-        }
-        if (running++ >= jobs)
-            CHECK(wait(NULL) > 0);
-        run_start(&outcomes[index]);
+        else
+            seed_start(script.seed, script_name(&script).text, seed_conduct, &outcomes[index]);
     }
-    while (wait(NULL) > 0)
-        ;
+    seeds_await();
 }
 
 Test(campaign, survives_its_seeds)
@@ -96,8 +48,8 @@ Test(campaign, survives_its_seeds)
 
     CHECK(outcomes != MAP_FAILED);
     if (seeds.count == 1) {
-        current = script_draw(seeds.first, 0);
-        fprintf(stderr, "Seed %" PRIu64 ": %s\n", current.seed, script_name(&current).text);
+        struct script script = script_draw(seeds.first, 0);
+        fprintf(stderr, "Seed %" PRIu64 ": %s\n", script.seed, script_name(&script).text);
     }
     seeds_run(seeds, outcomes, wiring_is_possible());
     bool prompt = summary_print(outcomes, seeds.count);

@@ -129,6 +129,23 @@ struct wiring wiring_open(const struct script *script)
     return wiring;
 }
 
+void wiring_add_spare(struct wiring *wiring)
+{
+    int hall = room_here();
+    ip_run("link add annex type bridge\nlink set annex up");
+    for (int node = 0; node < wiring->nodes; node++) {
+        ip_run("link add spareport%d type veth peer name wire2 netns /proc/%d/fd/%d\n"
+               "link set spareport%d master annex up",
+               node, getpid(), wiring->rooms[node], node);
+        wiring_enter(wiring, node);
+        ip_run("address add 198.51.100.%d/24 dev wire2\nlink set wire2 up", node + 1);
+        carrier_await("wire2");
+        CHECK(!setns(hall, CLONE_NEWNET));
+    }
+    close(hall);
+    snprintf(wiring->spare_port, sizeof(wiring->spare_port), "spare%.10s", wiring->port);
+}
+
 void wiring_close(const struct wiring *wiring)
 {
     for (int node = 0; node < wiring->nodes; node++)
@@ -141,9 +158,9 @@ void wiring_enter(const struct wiring *wiring, int node)
     CHECK(node >= wiring->nodes || !setns(wiring->rooms[node], CLONE_NEWNET));
 }
 
-static void port_switch(const struct wiring *wiring, bool up)
+void wiring_switch(const struct wiring *wiring, const char *interface, bool up)
 {
-    struct ifreq request = interface_read(wiring->socket, wiring->port);
+    struct ifreq request = interface_read(wiring->socket, interface);
     request.ifr_flags = (short)(up ? request.ifr_flags | IFF_UP : request.ifr_flags & ~IFF_UP);
     CHECK(!ioctl(wiring->socket, SIOCSIFFLAGS, &request));
 }
@@ -162,7 +179,7 @@ void wiring_cut(const struct wiring *wiring)
     if (wiring->far_node >= 0)
         barrier_switch(wiring, SIOCADDRT);
     else
-        port_switch(wiring, false);
+        wiring_switch(wiring, wiring->port, false);
 }
 
 void wiring_heal(const struct wiring *wiring)
@@ -170,7 +187,7 @@ void wiring_heal(const struct wiring *wiring)
     if (wiring->far_node >= 0)
         barrier_switch(wiring, SIOCDELRT);
     else
-        port_switch(wiring, true);
+        wiring_switch(wiring, wiring->port, true);
     carrier_await(wiring->port);
     carriers_await(wiring, true);
 }

@@ -10,6 +10,7 @@ struct wiring {
     int socket;            /* in the namespace of `port`, or for a partial cut in the victim's */
     int far_node;          /* as in the script */
     char port[16];         /* the interface that joins the victim's node to the others */
+    char spare_port[16];   /* the same after wiring_add_spare() */
 };
 
 /* Whether this process may make namespaces. */
@@ -18,6 +19,12 @@ bool wiring_is_possible(void);
 /* Moves the caller into a namespace of its own, unless this is a guest. */
 struct wiring wiring_open(const struct script *script);
 void wiring_close(const struct wiring *wiring);
+
+/* Joins the namespaces by a second bridge, and lets the ranks use it. */
+void wiring_add_spare(struct wiring *wiring);
+
+/* Sets `port`, `spare_port` or a guest's interface up or down. */
+void wiring_switch(const struct wiring *wiring, const char *interface, bool up);
 
 /* For a rank, before it starts a thread. */
 void wiring_enter(const struct wiring *wiring, int node);
