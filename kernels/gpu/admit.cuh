@@ -68,7 +68,7 @@ PORTABLE Outcome task_admit(Block &block, struct progress &progress, uint32_t &m
                             const HeaderDraft &draft, bool alone)
 {
     const struct task_view view = block_view(block);
-    bool may_run_ahead = view.task->work.wait_us;
+    bool may_run_ahead = view.task->work.wait_us && !view.port; /* also through the send buffer */
     uint32_t polls = !alone ? 1 : may_run_ahead ? SENDER_POLLS : WAIT_POLLS;
 
     for (;;) {

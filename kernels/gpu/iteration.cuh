@@ -101,18 +101,24 @@ PORTABLE void inputs_prefetch(const Block &block)
         vectors_prefetch(placed.source + done, bytes);
 }
 
+/* Across nodes, a task that runs ahead still has a wait, in which it only posts its messages. */
+PORTABLE uint64_t iteration_peers(const struct task_view &view, const struct progress &progress)
+{
+    return view.port && progress.ahead ? 0 : progress_peers(&view, &progress);
+}
+
 PORTABLE Iteration iteration_describe(const Block &block, const struct progress &progress)
 {
     const struct task_view view = block_view(block);
     struct progress waiting = progress;
     bool is_last = progress_is_last(&view, &progress);
     bool signals = !progress.ahead && progress_reach_barrier(&view, &waiting);
-    bool waits = signals || (!is_last && !progress.ahead && (progress.iteration == 0 || view.port));
+    bool waits = signals || (!is_last && (view.port || (!progress.ahead && progress.iteration == 0)));
     bool learns = waits && !progress.flags;
     bool guesses = block_keeps_places(block) && !task_needs_amending(&view) && !view.task->work.may_differ;
 
     waiting.phase = TASK_POSTING;
-    return {progress_peers(&view, &progress), progress_barrier(&view, &waiting),
+    return {iteration_peers(view, progress), progress_barrier(&view, &waiting),
             (signals ? ITERATION_SIGNALS : 0u) | (waits ? ITERATION_WAITS : 0u) |
                 (is_last ? ITERATION_IS_LAST : 0u) | (learns ? ITERATION_LEARNS : 0u) |
                 (!is_last && (!learns || guesses) ? ITERATION_PREPARES : 0u),

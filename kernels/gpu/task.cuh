@@ -67,7 +67,8 @@ PORTABLE uint32_t counters_fetch(Block &block)
     const struct work &work = shared.task.work;
     uint64_t failure = word_load(&block.context.counters->failure);
     const struct channel_counters counters = *task_counters(block);
-    bool waits_to_start = work.is_ordered || (work.wait_us && !task_fits_staging(&view));
+    bool waits_to_start =
+        work.is_ordered || (work.wait_us && !task_fits_staging(&view)) || (view.port && counters.owed);
 
     shared.task.scalar = work_scalar(work);
     shared.task.counters = counters;
@@ -140,6 +141,10 @@ PORTABLE Outcome task_start_slowly(Block &block, ResumeState &saved, bool resume
     if (resumes)
         progress = saved.progress;
     if (!block.shared.task.work.is_ordered || progress.phase != TASK_NEW || !task_is_blocked(block))
+        outcome = block.port && block.shared.task.counters.owed
+                      ? owed_take(block, progress, saved.misses, alone)
+                      : OUTCOME_DONE;
+    if (outcome == OUTCOME_DONE)
         outcome = task_admit(block, progress, saved.misses, draft, alone);
     if (outcome == OUTCOME_YIELDED && thread_index() == 0)
         saved.progress = progress;
@@ -212,7 +217,7 @@ PORTABLE void task_resume(Block &block, const struct progress progress, const He
     if (thread_member() < view.task->size)
         header_keep(block, progress, draft, progress_barrier(&view, &progress));
     if (thread_index() == DESCRIBING_THREAD)
-        block.shared.iteration = {progress_peers(&view, &progress), progress_barrier(&view, &progress),
+        block.shared.iteration = {iteration_peers(view, progress), progress_barrier(&view, &progress),
                                   ITERATION_WAITS | ITERATION_LEARNS |
                                       (progress_is_last(&view, &progress) ? ITERATION_IS_LAST : 0u),
                                   progress, progress};
@@ -297,6 +302,8 @@ PORTABLE void task_end(Block &block)
     if (thread_index() == COUNTING_THREAD) {
         struct channel_counters counters = progress_counters(&view, &progress);
         counters.backlog -= is_checked;
+        if (view.port && task->work.defers)
+            replies_defer(&view, &counters);
         *task_counters(block) = counters;
     }
     profile_print(task->work, task->counters.operations, progress.zero_copy);

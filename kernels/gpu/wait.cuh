@@ -1,7 +1,7 @@
 /* The end of an iteration: posts its messages, and waits for its signals and replies. */
 #pragma once
 
-#include "kernels/gpu/team.cuh"
+#include "kernels/gpu/admit.cuh"
 
 /* The threads from here on serve a message each. */
 constexpr uint32_t MESSAGE_THREAD = 4 * GROUP_THREADS;
@@ -34,7 +34,7 @@ PORTABLE uint64_t *thread_reply(const struct task_view &view, const struct progr
 {
     uint32_t index = thread_index() - MESSAGE_THREAD;
 
-    if (!view.port || index >= view.schedule->message_count)
+    if (!view.port || index >= view.schedule->message_count || view.task->work.defers)
         return nullptr;
     const struct message *message = schedule_messages(view.schedule) + index;
     return message_is_active(&view, &progress, message) ? message_reply(&view, &progress, message) : nullptr;
@@ -52,14 +52,14 @@ PORTABLE uint32_t landing_poll(Block &block, const struct progress &progress, ui
     return 0;
 }
 
-PORTABLE uint32_t reply_poll(const struct task_view &view, const uint64_t *reply, uint32_t polls)
+PORTABLE uint32_t reply_poll(const uint64_t *reply, uint64_t expected, uint32_t polls)
 {
     uint64_t word;
 
     do
         word = poll_load(reply);
     while (!word && --polls);
-    if (word != message_signal(&view))
+    if (word != expected)
         return word ? POLL_MISMATCH : POLL_MISSING;
     poll_acquire();
     return 0;
@@ -82,7 +82,7 @@ PORTABLE Outcome iteration_wait(Block &block, ResumeState &saved, bool alone, ui
             flags = mailbox_poll(block, block.shared.inboxes[thread_member()], iteration.peers,
                                  thread_expects(block), polls);
         if (reply)
-            flags |= reply_poll(view, reply, polls);
+            flags |= reply_poll(reply, message_signal(&view), polls);
         if (view.port && thread_index() == LANDING_THREAD && view.task->work.direct)
             flags |= landing_poll(block, progress, polls);
         votes = block_vote(block, own | flags);
@@ -101,5 +101,27 @@ PORTABLE Outcome iteration_wait(Block &block, ResumeState &saved, bool alone, ui
     if (reply)
         word_store(reply, 0);
     wait_end(block, saved.misses);
+    return OUTCOME_DONE;
+}
+
+/* Before a task starts, consumes the replies that its channel's last operation deferred. */
+PORTABLE Outcome owed_take(Block &block, const struct progress &progress, uint32_t &misses, bool alone)
+{
+    const struct task_view view = block_view(block);
+    uint32_t index = thread_index() - MESSAGE_THREAD, polls = alone ? MESSAGE_POLLS : 1;
+    uint64_t *reply = index < OWED_WORDS ? owed_word(&view, index) : nullptr;
+
+    while (uint32_t flags =
+               block_vote(block, reply ? reply_poll(reply, view.task->counters.owed, polls) : 0)) {
+        if (wait_has_failed(block, progress, 0, flags, polls, misses))
+            return OUTCOME_FAILED;
+        if (!alone)
+            return OUTCOME_YIELDED;
+    }
+    if (reply)
+        word_store(reply, 0);
+    if (thread_index() == 0)
+        task_counters(block)->owed = block.shared.task.counters.owed = 0;
+    block_sync();
     return OUTCOME_DONE;
 }

@@ -46,9 +46,7 @@ ncclResult_t net_resources_new(struct ncclComm *comm, const struct tuning *tunin
     bool gpu = comm->device->is_gpu;
     struct network_tuning network =
         network_tuning_for(gpu, gpu ? tuning->channels : MAX_NETWORK_CHANNELS, &net->rank_map, megabits);
-    struct tuning local = *tuning;
-    local.root_ahead_bytes = gpu ? 0 : local.root_ahead_bytes; /* its kernels defer no replies */
-    network_planner_init(&net->planner, &comm->resources->planner, &local, &network, &net->rank_map,
+    network_planner_init(&net->planner, &comm->resources->planner, tuning, &network, &net->rank_map,
                          (uint32_t)comm->rank);
     comm->network = &net->planner;
     return ncclSuccess;

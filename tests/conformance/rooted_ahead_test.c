@@ -59,7 +59,6 @@ Test(rooted_ahead, up_to_1_mib_and_several_calls)
 
 Test(rooted_ahead, and_one_call_across_nodes)
 {
-    SKIP_ON_GPU("no rooted call runs ahead across nodes");
     for (int nodes = 2; nodes <= 3; nodes++)
         job_finish(job_start(&(struct job_options){.ranks = nodes == 2 ? 4 : 3,
                                                    .nodes = nodes,
@@ -91,7 +90,6 @@ static void givers_leave(struct rank *rank)
 
 Test(rooted_ahead, whose_givers_may_destroy_or_abort_first)
 {
-    SKIP_ON_GPU("no rooted call runs ahead across nodes");
     nodes_run(2, 4, givers_leave);
 }
 
@@ -144,6 +142,5 @@ Test(rooted_ahead, two_roots_fail_the_next_collective_a_finalize_or_a_destroy)
 
 Test(rooted_ahead, so_do_two_on_different_nodes)
 {
-    SKIP_ON_GPU("no rooted call runs ahead across nodes");
     nodes_run(2, 2, two_roots_check);
 }
