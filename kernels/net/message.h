@@ -157,8 +157,9 @@ PORTABLE void message_post(const struct task_view *view, const struct progress *
 }
 
 /*
- * What the queue's `completed` must reach before the task goes on, once it has posted those messages. Polling
- * that is slow, and it matters only after the last, unless the next move overwrites their source.
+ * What the queue's `completed` must reach before the task goes on, once it has posted those messages. That
+ * ties it to other channels' puts, so it waits only after the last, unless the next move overwrites their
+ * source.
  */
 PORTABLE uint64_t messages_until(const struct task_view *view, uint64_t ticket, struct message_range range)
 {

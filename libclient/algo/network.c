@@ -44,10 +44,9 @@ const struct network_tuning network_tuning_gpu = {
     .direct_bytes = 2048 * KIB,
 };
 
-/* 1, 2 or 4. */
-static uint32_t scale_for(uint64_t megabits, uint64_t enough)
+static uint32_t scale_for(uint64_t megabits, uint64_t doubles_above, uint64_t quadruples_above)
 {
-    return megabits > 2 * enough ? 4 : megabits > enough ? 2 : 1;
+    return megabits > quadruples_above ? 4 : megabits > doubles_above ? 2 : 1;
 }
 
 /*
@@ -63,10 +62,10 @@ struct network_tuning network_tuning_for(bool gpu, uint32_t channels, const stru
 
     tuning.megabits = megabits;
     tuning.channels = MIN(on_rails > enough ? 2 * tuning.channels : tuning.channels, channels);
-    tuning.chunk_bytes *= MAX(scale_for(megabits, enough) * usual / tuning.channels, 1);
+    tuning.chunk_bytes *= MAX(scale_for(megabits, enough, 2 * enough) * usual / tuning.channels, 1);
     if (gpu)
-        tuning.staging_bytes = (uint32_t)cut_down(tuning.staging_bytes * usual *
-                                                  scale_for(on_rails, 2 * enough) / tuning.channels);
+        tuning.staging_bytes = (uint32_t)cut_down(
+            tuning.staging_bytes * usual * scale_for(on_rails, enough / 2, 4 * enough) / tuning.channels);
     return tuning;
 }
 
