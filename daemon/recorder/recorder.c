@@ -55,16 +55,14 @@ void recorder_watch(void)
 Ferry__CommReport recorder_piece(const struct comm *comm)
 {
     Ferry__CommReport piece = FERRY__COMM_REPORT__INIT;
-    struct timespec real;
 
-    clock_gettime(CLOCK_REALTIME, &real);
     piece.id = comm->id;
     piece.name = comm->name ? comm->name : "";
     piece.formed = comm->formed;
     piece.size = comm->ranks;
     piece.host = node.host;
     piece.monotonic = monotonic_ns();
-    piece.realtime = (int64_t)real.tv_sec * 1000000000 + real.tv_nsec;
+    piece.realtime = realtime_ns();
     piece.has_size = piece.has_partial = piece.partial = piece.has_monotonic = piece.has_realtime = true;
     return piece;
 }

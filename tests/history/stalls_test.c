@@ -137,3 +137,36 @@ Test(stalls, an_init_names_the_rank_that_never_joined)
     json_decref(list);
     job_free(job);
 }
+
+/* Rank 0 waits for rank 1, which waits in another communicator for rank 2. */
+static void chaining_run(struct rank *rank)
+{
+    ncclComm_t world = comm_open(rank, NULL), pair;
+    CHECK_NCCL(ncclCommSplit(world, rank->index ? 0 : NCCL_SPLIT_NOCOLOR, 0, &pair, NULL));
+    if (rank->index == 0)
+        CHECK_NCCL(ncclRecv(&(char){0}, 1, ncclChar, 1, world, NULL));
+    if (rank->index == 1) {
+        job_await(rank->job, EVENT_READY, 1);
+        all_reduce_repeat(pair, 1);
+    }
+    job_await(rank->job, EVENT_PROCEED, 1);
+}
+
+Test(stalls, the_one_at_the_end_of_a_chain_is_named_though_it_is_the_later)
+{
+    struct job *job = job_start(&(struct job_options){.ranks = 3, .body = chaining_run, .nodes = 1});
+    char expected[128];
+    CHECK_EVENTUALLY(files_say("straggler", 1), SOON);
+    job_post(job, EVENT_READY);
+    CHECK_EVENTUALLY(files_say("has not entered AllReduce #1", 1), SOON);
+    all_kill(job, 1, 3);
+    json_t *list = history_await(1, 3);
+    CHECK_NUMBER(list, "0/diagnosis/pid", job_pid(job, 2));
+    snprintf(expected, sizeof expected, "in %s, rank 1 on node node0, pid %d, has not entered",
+             json_string_value(json_at(list, "0/comms/1/comm")), job_pid(job, 2));
+    struct command command = ferryctl("history");
+    CHECK_CONTAINS(command.out, expected);
+    command_free(&command);
+    json_decref(list);
+    job_free(job);
+}

@@ -203,11 +203,21 @@ static const char *member_text(const json_t *object, const char *key)
     return json_string_value(json_object_get(object, key));
 }
 
+/* A sentence has the rank numbers of its own communicator, which may not be the job's. */
+static json_t *sentence_format(const json_t *row, const char *key)
+{
+    const json_t *diagnosis = json_object_get(row, key);
+    const char *comm = member_text(diagnosis, "comm"), *sentence = member_text(diagnosis, "sentence");
+    return comm && strcmp(comm, member_text(row, "job")) != 0 ? text_format("in %s, %s", comm, sentence)
+                                                              : text_json(sentence);
+}
+
 static void job_add_cells(json_t *row, const struct recorded_job *job)
 {
     json_object_set_new(row, "when", time_json(job->written, true));
     json_object_set(row, "where", json_object_get(row, job->scheduler_job ? "scheduler_job" : "pod"));
-    json_object_set(row, "sentence", json_object_get(json_object_get(row, "diagnosis"), "sentence"));
+    json_object_set_new(row, "sentence", sentence_format(row, "diagnosis"));
+    json_object_set_new(row, "then", sentence_format(row, "first_failure"));
 }
 
 static json_t *operation_format(const json_t *before, const json_t *operation)
@@ -245,7 +255,7 @@ static void rank_add_cells(json_t *rank)
 static void job_print(json_t *row, const struct recorded_job *job)
 {
     json_t *comms = comms_describe(job), *rows = json_pack("[o]", row), *comm, *rank;
-    const char *failure = member_text(json_object_get(row, "first_failure"), "sentence");
+    const char *failure = member_text(row, "then");
     size_t at, index;
     table_print(rows, job_columns, "");
     if (failure && json_object_get(row, "first_failure") != json_object_get(row, "diagnosis")) {
