@@ -114,6 +114,17 @@ Test(device, carries_right_results_at_the_highest_rates)
     command_free(&bench);
 }
 
+Test(device, the_manual_has_the_cost_models_table)
+{
+    struct path program = build_path("emulated/bin/cluster-model");
+    struct command model = command_run((const char *const[]){program.text, NULL});
+    char *page = file_read(SOURCE_TREE "/docs/reference/network-performance.md");
+    CHECKF(model.status == 0 && strstr(model.out, "| 16384 |"), "%s", model.err);
+    CHECK_CONTAINS(page, model.out);
+    free(page);
+    command_free(&model);
+}
+
 Test(device, gives_the_rate_of_puts)
 {
     struct path program = build_path("emulated/bin/put-rate");
