@@ -26,6 +26,7 @@ enum {
 const struct tuning tuning_cpu = {
     TUNING_OF_ALL,
     .channels = 1,
+    .split_chunk_bytes = 128 * KIB,
     .ll_bytes = 64 * KIB,
     .ll_span_bytes = 32 * KIB,
     .ll_message_bytes = 64,
@@ -214,6 +215,9 @@ static void chunks_cut(const struct planner *planner, struct work *work)
     }
     if (schedule->pushes)
         room = MIN(room, PUSHING_CHUNK);
+    /* Nothing overlaps the staging of the first chunk, or the reading of the last. */
+    if (planner->tuning.split_chunk_bytes && schedule->depth == 1 && !work->may_differ && work->span > room)
+        room = MIN(room, planner->tuning.split_chunk_bytes);
     work->chunk = schedule->depth == 0 ? LARGEST_CHUNK : room;
     work->direct_chunk = schedule->depth - schedule->pushes <= 1 ? LARGEST_CHUNK : room;
 }

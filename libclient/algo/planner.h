@@ -19,6 +19,7 @@ struct tuning {
     uint32_t group_ll_bytes;     /* of that for one peer and a group, */
     uint32_t staging_bytes;      /* of the staging buffer for one channel of a collective, */
     uint32_t pair_staging_bytes; /* and for one of a transfer */
+    uint32_t split_chunk_bytes;  /* if not 0, the largest chunk of one exchange that needs several anyway */
     uint32_t send_buffer_bytes;
     uint32_t ring;                 /* at most */
     uint32_t ll_span_bytes;        /* the most that a channel takes of a block as LL words */
