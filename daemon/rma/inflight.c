@@ -28,14 +28,17 @@ void operands_drop(struct rma_operands *operands)
     *operands = (struct rma_operands){0};
 }
 
-/* Copying zeros compiles to a few vector stores, and setting them to a slow string instruction. */
+/* Copying up to 256 zeros compiles to vector stores. Setting them, or copying more, is a slow instruction. */
 static struct inflight_op *inflight_add(struct rma_queue *queue)
 {
     static struct inflight_op zeros;
+    static_assert(sizeof zeros.transfer <= 256 && offsetof(struct inflight_op, path) == sizeof zeros.transfer,
+                  "two copies cover it");
     if (queue->end - queue->first == QUEUE_MAX_INFLIGHT)
         return NULL;
     struct inflight_op *op = &queue->ops[queue->end++ % QUEUE_MAX_INFLIGHT];
-    *op = zeros;
+    op->transfer = zeros.transfer;
+    memcpy(&op->path, &zeros.path, sizeof zeros - offsetof(struct inflight_op, path));
     return op;
 }
 
