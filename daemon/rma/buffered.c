@@ -5,15 +5,16 @@
 #include "daemon/rma/comm.h"
 #include "ipc/buffered_sends.h"
 
-/* The link to the rank that may still fetch the extent, or NULL. The extent is untrusted. */
-static struct rma_link *extent_link(const struct rma_comm *rma, const struct buffered_extent *extent)
+/* The link to the rank that may still fetch the extent, or NULL. A new daemon has yet to open it. The extent
+ * is untrusted. */
+static struct rma_link *extent_link(struct rma_comm *rma, const struct buffered_extent *extent)
 {
     uint64_t receiver = __atomic_load_n(&extent->receiver, __ATOMIC_RELAXED);
     if (!receiver || receiver > rma->ranks || rma->gone[receiver - 1] ||
         __atomic_load_n(&extent->acknowledged, __ATOMIC_RELAXED) == receiver)
         return NULL;
-    struct rma_link *link = rma->links[rma->node_of[receiver - 1]];
-    bool lasts = link && (link->state == LINK_OPEN || (link->epoch.next && link->state < LINK_REPORTED));
+    struct rma_link *link = link_get(rma, rma->node_of[receiver - 1], true);
+    bool lasts = link->state == LINK_OPEN || (link->epoch.next && link->state < LINK_REPORTED);
     return lasts && !link_is_local(link) ? link : NULL;
 }
 

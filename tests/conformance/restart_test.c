@@ -123,3 +123,31 @@ Test(restart, spares_buffered_sends_and_puts)
 {
     nodes_run(2, RANKS, transfers_check);
 }
+
+/* Only the sender's memory has the send when its daemon dies, and it then leaves at once. */
+static void leaving_check(struct rank *rank)
+{
+    struct context context = context_open(rank);
+    char *memory = context_take(&context, BYTES);
+
+    stderr_capture();
+    CHECK_DEVICE(device_memset_async(memory, 7 + rank->index, BYTES, context.stream));
+    if (rank->index == 0) {
+        CHECK_NCCL(ncclSend(memory, BYTES, ncclUint8, 1, context.comm, context.stream));
+        context_wait(&context);
+        victim_kill(ferryctl_daemon_pid());
+        context_close(&context);
+    }
+    rank_barrier(rank);
+    if (rank->index == 1) {
+        CHECK_NCCL(ncclRecv(memory, BYTES, ncclUint8, 0, context.comm, context.stream));
+        context_wait(&context);
+        bytes_expect(&context, memory, 7);
+        context_close(&context);
+    }
+}
+
+Test(restart, and_the_send_of_a_rank_that_leaves_meanwhile)
+{
+    nodes_run(2, 2, leaving_check);
+}
