@@ -6,6 +6,7 @@
  * before, and is bound to the first daemon that it meets. A socket is dialled for one epoch, and the end that
  * is behind closes its link before it reads from that socket.
  */
+#include <event2/buffer.h>
 #include <sys/param.h>
 #include <unistd.h>
 
@@ -17,6 +18,8 @@ enum { MAX_FUTILE = 32, FUTILE_MS = 1000 };
 void link_resume(struct rma_link *link, const char *why)
 {
     links_lock(link->rma);
+    if (link->state == LINK_OPEN && link->epoch.number >= LIMIT_LINK_EPOCHS)
+        link_fail(link, "%s, and a link may be replaced at most %d times", why, LIMIT_LINK_EPOCHS);
     if (link->state == LINK_OPEN && !link_is_local(link))
         link->epoch.next = link->epoch.number + 1;
     link_fail(link, "%s", why);
@@ -55,6 +58,7 @@ bool link_try_replace(struct rma_link *link, bool dial)
     fresh->epoch.replaced = link;
     rma->links[link->node] = fresh;
     link->state = LINK_REPLACED;
+    evbuffer_drain(link->control.output, evbuffer_get_length(link->control.output));
     nics_notify(rma, NEWS_ANY);
     return true;
 }
