@@ -47,11 +47,9 @@ PORTABLE bool task_fits_staging(const struct task_view *view)
 }
 
 /* A reader that has left or failed will not come, and a task that waits for it reports that. */
-PORTABLE bool task_readers_are_present(const struct task_view *view, uint64_t gone)
+PORTABLE bool work_readers_are_present(const struct work *work, const struct schedule *schedule, uint64_t gone)
 {
-    const struct task *task = view->task;
-    return !(gone &
-             (task->family == FAMILY_SEND ? 1ull << task->work.signature.root : view->schedule->readers));
+    return !(gone & (work_family(work) == FAMILY_SEND ? 1ull << work->signature.root : schedule->readers));
 }
 
 /* What this rank's copy of its header expects of its peers: that they have read all it staged. */

@@ -257,7 +257,7 @@ static bool sender_admit(struct cpu_rank *rank, struct cpu_task *self)
     struct send_buffer_part *part = &rank->send_buffer[send_buffer_part_of(task)];
     uint64_t failed = __atomic_load_n(&rank->environment.status->failed, __ATOMIC_RELAXED);
 
-    if (!task_readers_are_present(&self->view, rank->departed | failed))
+    if (!work_readers_are_present(&task->work, self->view.schedule, rank->departed | failed))
         return !task->counters.backlog;
     bool fits = !task->counters.backlog && task_fits_staging(&self->view);
     if (!task->counters.backlog && (!fits || self->offers_cma)) {

@@ -5,7 +5,7 @@
  */
 #include <string.h>
 
-#include "kernels/task.h"
+#include "kernels/run_ahead.h"
 #include "libclient/exec/gpu.h"
 #include "libclient/exec/record.h"
 #include "libclient/rpc/network.h"
@@ -88,6 +88,17 @@ static ncclResult_t batch_build(const struct batch *batch, uint32_t most_blocks)
     return ncclSuccess;
 }
 
+/* A kernel does not look at the status page before it stages and runs ahead, so it is told here not to. */
+static void batch_hold_senders(const struct batch *batch)
+{
+    const struct status_page *status = batch->engine->status;
+    uint64_t gone = __atomic_load_n(&status->departed, __ATOMIC_RELAXED) | __atomic_load_n(&status->failed, __ATOMIC_RELAXED);
+
+    for (struct work *work = batch->works; gone && work < batch->works + batch->work_count; work++)
+        if (work->wait_us && !work->is_remote && !work_readers_are_present(work, work->schedule, gone))
+            work->wait_us = 0;
+}
+
 /* Across nodes the grid is not cut for other communicators: it is small, and the network needs all of it. */
 static ncclResult_t batch_prepare(const struct batch *batch)
 {
@@ -95,6 +106,7 @@ static ncclResult_t batch_prepare(const struct batch *batch)
     const struct launch *launch = &engine->arguments.launch;
     uint32_t channels = launch->context.layout.collective.channels;
 
+    batch_hold_senders(batch);
     TRY(batch_build(batch, channels));
     uint32_t blocks = gpu_share_claim(&engine->share, engine->queue ? channels : launch->blocks,
                                       engine->stream, &engine->capture);
