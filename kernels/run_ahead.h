@@ -47,7 +47,8 @@ PORTABLE bool task_fits_staging(const struct task_view *view)
 }
 
 /* A reader that has left or failed will not come, and a task that waits for it reports that. */
-PORTABLE bool work_readers_are_present(const struct work *work, const struct schedule *schedule, uint64_t gone)
+PORTABLE bool work_readers_are_present(const struct work *work, const struct schedule *schedule,
+                                       uint64_t gone)
 {
     return !(gone & (work_family(work) == FAMILY_SEND ? 1ull << work->signature.root : schedule->readers));
 }

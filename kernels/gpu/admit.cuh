@@ -57,7 +57,8 @@ PORTABLE uint32_t send_buffer_try(Block &block)
     if (thread_index() < SEND_BUFFER_PAGES)
         send_buffer_reclaim(&view, part, thread_index());
     else if (thread_index() == SEND_BUFFER_PAGES)
-        gone = !work_readers_are_present(&view.task->work, view.schedule, word_load(&status->departed) | word_load(&status->failed));
+        gone = !work_readers_are_present(&view.task->work, view.schedule,
+                                         word_load(&status->departed) | word_load(&status->failed));
     if (block_vote(block, gone))
         return 0;
     return block_vote(block, thread_index() == 0 ? send_buffer_take(&view, part) : 0);

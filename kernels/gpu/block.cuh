@@ -42,6 +42,25 @@ struct Iteration {
     struct progress moving, waiting; /* during its moves, and after them */
 };
 
+/* The code that suits a move's aligned vectors. */
+enum Routine : uint8_t {
+    ROUTINE_COPY,
+    ROUTINE_FEW_F32,
+    ROUTINE_FEW_BF16,
+    ROUTINE_FEW_F16,
+    ROUTINE_MANY,
+    ROUTINE_NONE
+};
+
+/* What is known of a move before its task starts. */
+struct alignas(16) PlacedMove {
+    uint32_t votes; /* any of which says that it has work in an iteration */
+    float scale;
+    uint16_t first, count;
+    Routine routine;
+    bool stages, stages_each, stages_each_if_pushing;
+};
+
 struct alignas(16) Shared {
     struct task task;
     uint64_t failure;  /* an error word, once a task of this block has failed */
@@ -59,6 +78,7 @@ struct alignas(16) Shared {
     uint64_t program[LAUNCH_INLINE_BYTES / 8];
     uint64_t mailboxes[MAX_LOCAL_RANKS * MAILBOX_WORDS];
     alignas(16) uint64_t schedule[SCHEDULE_MAX_BYTES / 8];
+    PlacedMove moves[SCHEDULE_MAX_MOVES];
     ResumeState queues[MAX_QUEUES];
     /* A copy reads, and ignores, up to 7 operands past its own. */
     struct operand operands[SCHEDULE_MAX_OPERANDS + 8];

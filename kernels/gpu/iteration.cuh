@@ -13,14 +13,24 @@ constexpr uint32_t SHORT_TASK_BYTES = 128 << 10;
 
 /*
  * The votes of a wait have its flags. Above them, the threads that have prepared the next iteration name the
- * flags that would make their guess wrong, and say whether it pushes and which lags have work in it.
+ * flags that would make their guess wrong, and say whether it pushes. Then come the operands' flags: those of
+ * size and alignment for all together, and the two destinations by lag.
  */
-constexpr uint32_t VOTE_POLL_FLAGS = 0xff, VOTE_UNEXPECTED_SHIFT = 8, VOTE_GUESS_FAILED = 1u << 16;
-constexpr uint32_t VOTE_PUSHES = 1u << 17, VOTE_FIRST_LAG = 18;
+constexpr uint32_t VOTE_POLL_FLAGS = 0xff, VOTE_UNEXPECTED_SHIFT = 4, VOTE_GUESS_FAILED = 1u << 11;
+constexpr uint32_t VOTE_PUSHES = 1u << 12, VOTE_SHAPE_SHIFT = 11, VOTE_LAG_SHIFT = 12, VOTED_LAGS = 8;
+constexpr uint32_t VOTES_OF_TARGETS = 0x55550000;
+constexpr uint32_t GUESSED_FLAGS = POLL_IN_PLACE | POLL_STAGES | POLL_BUFFERED;
+constexpr uint32_t SHAPE_FLAGS = OPERAND_UNALIGNED | OPERAND_HAS_TAIL,
+                   DESTINATION_FLAGS = OPERAND_HAS_TARGET | OPERAND_STAGES;
 
-PORTABLE uint32_t lag_vote(uint32_t lag)
+static_assert(GUESSED_FLAGS << VOTE_UNEXPECTED_SHIFT == 0x700 && SHAPE_FLAGS << VOTE_SHAPE_SHIFT == 0x6000 &&
+                  DESTINATION_FLAGS << VOTE_LAG_SHIFT == 0x30000,
+              "the votes do not overlap");
+
+/* The last lags share theirs. */
+PORTABLE uint32_t lag_votes(uint32_t lag, uint32_t flags)
 {
-    return 1u << minifloat_min(VOTE_FIRST_LAG + lag, 31);
+    return (flags & DESTINATION_FLAGS) << (VOTE_LAG_SHIFT + 2 * minifloat_min(lag, VOTED_LAGS - 1));
 }
 
 /* The last threads serve an operand each. */
@@ -35,13 +45,27 @@ PORTABLE bool block_keeps_places(const Block &block)
     return !block.port && !block.ll_only;
 }
 
-PORTABLE void operands_place(Block &block)
+/* Threads of the middle groups place a move each. */
+PORTABLE void schedule_place(Block &block)
 {
     const struct task_view view = block_view(block);
+    uint32_t index = thread_index() - 4 * GROUP_THREADS;
 
     if (block_keeps_places(block) && thread_operand() < view.schedule->operand_count) {
         const struct schedule_operand entry = schedule_operands(view.schedule)[thread_operand()];
         block.shared.placed[thread_operand()] = operand_place(&view, &entry, {});
+    }
+    if (index < view.schedule->move_count) {
+        const struct move *move = schedule_moves(view.schedule) + index;
+        const struct reduction reduction = move_reduction(&view, move);
+        block.shared.moves[index] = {lag_votes(move->lag, DESTINATION_FLAGS),
+                                     reduction_scale(reduction),
+                                     move->first,
+                                     move->count,
+                                     routine_choose(reduction),
+                                     move->stages != 0,
+                                     move_stages_each(move, false),
+                                     move_stages_each(move, true)};
     }
 }
 
@@ -52,10 +76,11 @@ PORTABLE uint32_t operand_publish(Block &block, const struct progress &progress,
     const struct task_view view = block_view(block);
 
     /* Across nodes, only the first row has been resolved. */
-    bool has_work =
-        block.port ? lag_is_active(&view, &progress, progress.iteration, lag) : operand.bytes != 0;
+    bool may_have_work = block.port && lag_is_active(&view, &progress, progress.iteration, lag);
     block.shared.operands[thread_operand()] = operand;
-    return (has_work ? lag_vote(lag) : 0) | (progress_pushes(&progress, view.schedule) ? VOTE_PUSHES : 0);
+    return lag_votes(lag, may_have_work ? DESTINATION_FLAGS : operand.flags) |
+           (operand.flags & SHAPE_FLAGS) << VOTE_SHAPE_SHIFT |
+           (progress_pushes(&progress, view.schedule) ? VOTE_PUSHES : 0);
 }
 
 /* Resolves this thread's operand for the iteration of `progress`. Returns its vote. */
@@ -163,7 +188,6 @@ PORTABLE uint64_t address_await(const Block &block, const uint64_t *word, uint32
  */
 PORTABLE uint32_t operand_guess(Block &block, uint32_t polls)
 {
-    constexpr uint32_t KINDS = POLL_IN_PLACE | POLL_STAGES | POLL_BUFFERED;
     const struct task_view view = block_view(block);
     const Shared &shared = block.shared;
     const struct placed_operand placed = shared.placed[thread_operand()];
@@ -189,12 +213,12 @@ PORTABLE uint32_t operand_guess(Block &block, uint32_t polls)
     operand_finish(&operand, placed.is_copy);
     bool failed = (reads & !source) | (pushes & !pushed) | (view.task->size == 1);
     return operand_publish(block, next, operand, placed.lag) | (failed ? VOTE_GUESS_FAILED : 0) |
-           (KINDS & ~next.flags) << VOTE_UNEXPECTED_SHIFT;
+           (GUESSED_FLAGS & ~next.flags) << VOTE_UNEXPECTED_SHIFT;
 }
 
 PORTABLE bool guess_was_wrong(uint32_t votes)
 {
-    return votes & (VOTE_GUESS_FAILED | (votes >> VOTE_UNEXPECTED_SHIFT & VOTE_POLL_FLAGS));
+    return votes & (VOTE_GUESS_FAILED | (votes >> VOTE_UNEXPECTED_SHIFT & GUESSED_FLAGS));
 }
 
 /* Resolves as many rows as fit, from `first_row` on, after the schedule's own operands. Returns how many. */
@@ -214,25 +238,33 @@ PORTABLE uint32_t rows_resolve(Block &block, const struct move *move, uint32_t f
 }
 
 /* The rows of a copy go all at once. */
-PORTABLE void move_make(Block &block, const struct move *move, bool pushes)
+PORTABLE void move_make(Block &block, uint32_t index, const PlacedMove &placed, uint32_t votes)
 {
     const struct task_view view = block_view(block);
+    const struct move *move = schedule_moves(view.schedule) + index;
+    bool stages_each = votes & VOTE_PUSHES ? placed.stages_each_if_pushing : placed.stages_each;
+    uint32_t own = votes & placed.votes;
+    uint32_t flags = (votes >> VOTE_SHAPE_SHIFT & SHAPE_FLAGS) |
+                     (own & VOTES_OF_TARGETS ? OPERAND_HAS_TARGET : 0) |
+                     (own & ~VOTES_OF_TARGETS ? OPERAND_STAGES : 0);
 
 #pragma unroll 1
     for (uint32_t row = 0, resolved = 0, end = 0; row < (block.port ? move->rows : 1);) {
-        const struct reduction reduction = move_reduction(&view, move);
-        const struct operand *first = block.shared.operands + move->first;
+        const struct operand *first = block.shared.operands + placed.first;
         uint32_t rows = 1;
         if (block.port && move->rows > 1) {
             if (row == end) {
                 resolved = row;
                 end = row + rows_resolve(block, move, row);
             }
-            first = block.shared.rows + (row - resolved) * move->count;
-            rows = reduction.sources ? 1 : end - row;
+            first = block.shared.rows + (row - resolved) * placed.count;
+            rows = placed.routine == ROUTINE_COPY ? end - row : 1;
         }
         row += rows;
-        operands_move(block, first, rows * move->count, reduction, move_stages_each(move, pushes));
+        if (block.port || RARELY(flags & OPERAND_UNALIGNED))
+            flags = operands_flags(first, rows * placed.count);
+        operands_move(block, first, rows * placed.count, flags, placed.routine, placed.scale, stages_each,
+                      [&] { return move_reduction(&view, move); });
     }
 }
 
@@ -244,18 +276,18 @@ PORTABLE bool moves_make(Block &block, uint32_t votes)
 
 #pragma unroll 1
     for (uint32_t index = 0; index < view.schedule->move_count; index++) {
-        const struct move *move = schedule_moves(view.schedule) + index;
-        if (!(votes & lag_vote(move->lag)))
+        const PlacedMove placed = block.shared.moves[index];
+        if (!(votes & placed.votes))
             continue;
         /* Here the fence overlaps with the move, and does not wait for its stores. */
-        if (staged & !move->stages) {
+        if (staged & !placed.stages) {
             block_sync();
             if (thread_index() < view.task->size)
                 system_fence();
         }
-        move_make(block, move, votes & VOTE_PUSHES);
-        staged = move->stages;
-        profile_note(PHASE_MOVE + minifloat_min(move->lag, 2));
+        staged = placed.stages;
+        move_make(block, index, placed, votes);
+        profile_note(PHASE_MOVE + minifloat_min(schedule_moves(view.schedule)[index].lag, 2));
     }
     return staged;
 }

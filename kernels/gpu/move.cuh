@@ -5,39 +5,85 @@
 #include "kernels/gpu/vector_copy.cuh"
 #include "kernels/gpu/vector_sum.cuh"
 
-PORTABLE void copy_aligned(const Move &move, uint32_t flags)
+PORTABLE Routine routine_choose(const struct reduction &reduction)
 {
-    if (move.count == 1 && (flags & OPERAND_STAGES) && (flags & OPERAND_HAS_TARGET))
-        return copy_rows<1, TO_BOTH>(move.operands, 1, move.longest);
-    if (flags & OPERAND_STAGES)
-        copy_vectors<TO_STAGED>(move.operands, move.count, move.longest);
-    if (flags & OPERAND_HAS_TARGET)
-        copy_vectors<TO_TARGET>(move.operands, move.count, move.longest);
+    if (!reduction.sources)
+        return ROUTINE_COPY;
+    if (!reduction_sums_common_floats(reduction.type, reduction.op))
+        return ROUTINE_NONE;
+    if (reduction.op == REDUCE_PREMUL_SUM || reduction_divisor(reduction) != 1 || reduction.population ||
+        reduction.conversion || reduction.sources > 8)
+        return ROUTINE_MANY;
+    return reduction.type == TYPE_F32    ? ROUTINE_FEW_F32
+           : reduction.type == TYPE_BF16 ? ROUTINE_FEW_BF16
+                                         : ROUTINE_FEW_F16;
 }
 
-/* `operands` are in shared memory. */
-PORTABLE void operands_move(Block &block, const struct operand *operands, uint32_t count,
-                            const struct reduction &reduction, bool stages_each)
+PORTABLE void copy_aligned(const struct operand *operands, uint32_t count, uint32_t flags)
 {
-    Move move = {operands, count, 0, false, stages_each};
+    constexpr uint32_t BOTH = OPERAND_STAGES | OPERAND_HAS_TARGET;
+
+    if (count == 1 && (operands->flags & BOTH) == BOTH)
+        return copy_rows<1, TO_BOTH>(operands, 1);
+    if (flags & OPERAND_STAGES)
+        copy_vectors<TO_STAGED>(operands, count);
+    if (flags & OPERAND_HAS_TARGET)
+        copy_vectors<TO_TARGET>(operands, count);
+}
+
+PORTABLE void sum_plainly(const struct operand *operands, uint32_t count, Routine routine, float scale,
+                          bool stages_each)
+{
+    if (routine == ROUTINE_FEW_F32)
+        sum_few_of<F32>(operands, count, scale, stages_each);
+    else if (routine == ROUTINE_FEW_BF16)
+        sum_few_of<BF16>(operands, count, scale, stages_each);
+    else
+        sum_few_of<F16>(operands, count, scale, stages_each);
+}
+
+PORTABLE void sum_aligned(const struct operand *operands, const struct reduction &reduction, bool stages_each)
+{
+    if (reduction.type == TYPE_F32 || reduction.conversion == CONVERT_FROM_F32)
+        sum_many_of<F32>(operands, reduction, stages_each);
+    else if (reduction.type == TYPE_BF16)
+        sum_many_of<BF16>(operands, reduction, stages_each);
+    else
+        sum_many_of<F16>(operands, reduction, stages_each);
+}
+
+/*
+ * `operands` are in shared memory, and `flags` has at least all of theirs. Only the rarer routines call
+ * `reduction_of`.
+ */
+template <typename ReductionOf>
+PORTABLE void operands_move(Block &block, const struct operand *operands, uint32_t count, uint32_t flags,
+                            Routine routine, float scale, bool stages_each, ReductionOf reduction_of)
+{
+    if (block.ll_only || (flags & OPERAND_UNALIGNED))
+        routine = ROUTINE_NONE;
+    if (routine == ROUTINE_COPY)
+        copy_aligned(operands, count, flags);
+    else if (routine == ROUTINE_MANY)
+        sum_aligned(operands, reduction_of(), stages_each);
+    else if (routine != ROUTINE_NONE && Workers<false>::include_me())
+        sum_plainly(operands, count, routine, scale, stages_each);
+    if (!RARELY(routine == ROUTINE_NONE || (flags & OPERAND_HAS_TAIL)))
+        return;
+
+    Move move = {operands, count, routine == ROUTINE_NONE ? 0 : VECTOR_BYTES, routine != ROUTINE_NONE,
+                 stages_each};
+#pragma unroll 1
+    for (uint32_t index = 0; !move.tails && index < count; index++)
+        move.longest = operands[index].bytes > move.longest ? operands[index].bytes : move.longest;
+    move_any(block, move, reduction_of());
+}
+
+PORTABLE uint32_t operands_flags(const struct operand *operands, uint32_t count)
+{
     uint32_t flags = 0;
 
-#pragma unroll 1
-    for (uint32_t first = 0; first < count; first += 4) {
-#pragma unroll
-        for (uint32_t index = first; index < first + 4; index++) {
-            uint32_t its_flags = operands[index].flags, bytes = operands[index].bytes;
-            flags |= index < count ? its_flags : 0;
-            move.longest = index < count && bytes > move.longest ? bytes : move.longest;
-        }
-    }
-    move.tails = !block.ll_only && !(flags & OPERAND_UNALIGNED) && move.longest;
-    if (move.tails && !reduction.sources)
-        copy_aligned(move, flags);
-    if (move.tails && reduction.sources)
-        move.tails = sum_vectors(operands, reduction, stages_each);
-    if (move.tails)
-        move.longest = flags & OPERAND_HAS_TAIL ? VECTOR_BYTES : 0;
-    if (move.longest)
-        move_any(block, move, reduction);
+    for (uint32_t index = 0; index < count; index++)
+        flags |= operands[index].flags;
+    return flags;
 }

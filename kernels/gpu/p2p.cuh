@@ -37,7 +37,8 @@ PORTABLE bool p2p_visit(NetBlock &net)
         uint32_t need = block_vote(net.block, thread_index() == 0 ? p2p_progress(net) : 0);
         if (need != NEED_MOVE)
             return need == NEED_TIME;
-        operands_move(net.block, operand, 1, {}, false);
+        operands_move(net.block, operand, 1, operand->flags, ROUTINE_COPY, 1, false,
+                      [] { return reduction{}; });
         block_sync();
     }
 }

@@ -26,8 +26,12 @@ PORTABLE uint32_t block_index()
 template <typename T>
 PORTABLE T &shared_pin(T &variable)
 {
-    uint32_t address = __shfl_sync(~0u, (uint32_t)__cvta_generic_to_shared(&variable), 0);
+#if __CUDA_ARCH__ >= 900
+    uint32_t address = __reduce_or_sync(~0u, (uint32_t)__cvta_generic_to_shared(&variable));
     return *(T *)__builtin_assume_aligned(__cvta_shared_to_generic(address), alignof(T));
+#else
+    return variable;
+#endif
 }
 
 PORTABLE void block_sync()

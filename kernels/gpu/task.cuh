@@ -90,7 +90,7 @@ PORTABLE Opening task_open(Block &block, bool starts)
     const struct task_view view = block_view(block);
     uint32_t shareable = starts ? header_shareable(&view) : 0, votes = 0;
 
-    operands_place(block);
+    schedule_place(block);
     if (thread_index() == EARLY_DESCRIBING_THREAD)
         first_iteration_describe(block, task_fits_staging(&view), 0);
     predecessor_await();
@@ -199,7 +199,7 @@ PORTABLE void transfer_settle_length(Block &block)
     if (thread_index() == 0)
         transfer_shorten(&block.shared.task, block.shared.mailboxes);
     block_sync();
-    operands_place(block);
+    schedule_place(block);
 }
 
 /* A task resumes at a wait. A transfer must know its length to see whether that is its last. */

@@ -10,12 +10,12 @@ enum CopyTo { TO_TARGET = 1, TO_STAGED = 2, TO_BOTH = 3 };
  * will be read again soon, and should stay in the cache in place of its source.
  */
 template <uint32_t OPERANDS, CopyTo TO>
-PORTABLE void copy_rows(const struct operand *operands, uint32_t count, uint32_t longest)
+PORTABLE void copy_rows(const struct operand *operands, uint32_t count)
 {
     using Copiers = Workers<TO != TO_TARGET>;
     constexpr uint32_t ROW = Copiers::ROW, DEPTH = FITTED_LOADS / OPERANDS;
     const char *sources[OPERANDS];
-    int32_t ends[OPERANDS];
+    int32_t ends[OPERANDS], longest = 0;
     Vector vectors[OPERANDS][DEPTH] = {};
 
     if (!Copiers::include_me())
@@ -26,9 +26,10 @@ PORTABLE void copy_rows(const struct operand *operands, uint32_t count, uint32_t
         const char *to = TO & TO_STAGED ? operand.staged : operand.target;
         sources[i] = operand.source;
         ends[i] = i < count && to ? (int32_t)whole_vectors(operand.bytes) : 0;
+        longest = ends[i] > longest ? ends[i] : longest;
     }
 #pragma unroll 1
-    for (uint32_t at = Copiers::my_start(); at < longest; at += DEPTH * ROW) {
+    for (uint32_t at = Copiers::my_start(); at < (uint32_t)longest; at += DEPTH * ROW) {
 #pragma unroll
         for (uint32_t i = 0; i < OPERANDS * DEPTH; i++) {
             uint32_t operand = i / DEPTH, row = i % DEPTH;
@@ -53,19 +54,18 @@ PORTABLE void copy_rows(const struct operand *operands, uint32_t count, uint32_t
     }
 }
 
-/* No operand has more than `longest` bytes. This reads, and ignores, operands past `count` up to a multiple
- * of 8. */
+/* This reads, and ignores, operands past `count` up to a multiple of 8. */
 template <CopyTo TO>
-PORTABLE void copy_vectors(const struct operand *operands, uint32_t count, uint32_t longest)
+PORTABLE void copy_vectors(const struct operand *operands, uint32_t count)
 {
     if (count == 1)
-        copy_rows<1, TO>(operands, count, longest);
+        copy_rows<1, TO>(operands, count);
     else if (count == 2)
-        copy_rows<2, TO>(operands, count, longest);
+        copy_rows<2, TO>(operands, count);
     else if (count <= 4)
-        copy_rows<4, TO>(operands, count, longest);
+        copy_rows<4, TO>(operands, count);
     else
 #pragma unroll 1
         for (uint32_t first = 0; first < count; first += 8)
-            copy_rows<8, TO>(operands + first, count - first, longest);
+            copy_rows<8, TO>(operands + first, count - first);
 }

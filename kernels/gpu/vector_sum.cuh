@@ -78,12 +78,10 @@ PORTABLE Vector sums_pack(const Sums<Format> &sums)
 
 /* Up to SOURCES operands with one scale and no divisor, whose addresses stay in registers. */
 template <typename Format, uint32_t SOURCES>
-PORTABLE void sum_few(const struct operand *operands, const struct reduction &reduction, bool stages_each)
+PORTABLE void sum_few(const struct operand *operands, uint32_t count, float scale, bool stages_each)
 {
     constexpr uint32_t ROW = Workers<false>::ROW, DEPTH = (FITTED_LOADS + SOURCES - 1) / SOURCES;
-    uint32_t bytes = whole_vectors(operands->bytes),
-             readers = stages_each ? reduction.sources : !!operands->staged;
-    float scale = reduction_scale(reduction);
+    uint32_t bytes = whole_vectors(operands->bytes), readers = stages_each ? count : !!operands->staged;
     const char *sources[SOURCES];
     char *target = operands->target;
     Vector vectors[DEPTH][SOURCES] = {};
@@ -95,8 +93,7 @@ PORTABLE void sum_few(const struct operand *operands, const struct reduction &re
     for (uint32_t at = Workers<false>::my_start(); at < bytes; at += DEPTH * ROW) {
 #pragma unroll
         for (uint32_t i = 0; i < DEPTH * SOURCES; i++)
-            if ((i % SOURCES <= SOURCES / 2 || i % SOURCES < reduction.sources) &&
-                i / SOURCES * ROW < bytes - at)
+            if ((i % SOURCES <= SOURCES / 2 || i % SOURCES < count) && i / SOURCES * ROW < bytes - at)
                 vectors[i / SOURCES][i % SOURCES] =
                     vector_load(sources[i % SOURCES] + at + i / SOURCES * ROW);
 #pragma unroll
@@ -107,7 +104,7 @@ PORTABLE void sum_few(const struct operand *operands, const struct reduction &re
             sums_clear(sums);
 #pragma unroll
             for (uint32_t i = 0; i < SOURCES; i++)
-                if (i <= SOURCES / 2 || i < reduction.sources)
+                if (i <= SOURCES / 2 || i < count)
                     sums_add_few(sums, vectors[row][i], scale);
             vectors[row][0] = sums_pack(sums);
             if (target)
@@ -204,38 +201,23 @@ PORTABLE void sum_many(const struct operand *operands, const struct reduction &r
 }
 
 template <typename Format>
-PORTABLE void sum_vectors_of(const struct operand *operands, const struct reduction &reduction,
-                             bool stages_each)
+PORTABLE void sum_few_of(const struct operand *operands, uint32_t count, float scale, bool stages_each)
 {
-    bool plain = reduction.op != REDUCE_PREMUL_SUM && reduction_divisor(reduction) == 1 &&
-                 !reduction.population && !reduction.conversion && reduction.sources <= 8;
-
-    if (!plain && reduction.sources <= 2)
-        sum_many<Format, 2>(operands, reduction, stages_each);
-    else if (!plain && reduction.sources <= 4)
-        sum_many<Format, 4>(operands, reduction, stages_each);
-    else if (!plain)
-        sum_many<Format, 8>(operands, reduction, stages_each);
-    else if (!Workers<false>::include_me())
-        return;
-    else if (reduction.sources == 2)
-        sum_few<Format, 2>(operands, reduction, stages_each);
-    else if (reduction.sources <= 4)
-        sum_few<Format, 4>(operands, reduction, stages_each);
+    if (count == 2)
+        sum_few<Format, 2>(operands, count, scale, stages_each);
+    else if (count <= 4)
+        sum_few<Format, 4>(operands, count, scale, stages_each);
     else
-        sum_few<Format, 8>(operands, reduction, stages_each);
+        sum_few<Format, 8>(operands, count, scale, stages_each);
 }
 
-/* Returns false, having done nothing, for other types and operators. */
-PORTABLE bool sum_vectors(const struct operand *operands, const struct reduction &reduction, bool stages_each)
+template <typename Format>
+PORTABLE void sum_many_of(const struct operand *operands, const struct reduction &reduction, bool stages_each)
 {
-    if (!reduction_sums_common_floats(reduction.type, reduction.op))
-        return false;
-    if (reduction.type == TYPE_F32 || reduction.conversion == CONVERT_FROM_F32)
-        sum_vectors_of<F32>(operands, reduction, stages_each);
-    else if (reduction.type == TYPE_BF16)
-        sum_vectors_of<BF16>(operands, reduction, stages_each);
+    if (reduction.sources <= 2)
+        sum_many<Format, 2>(operands, reduction, stages_each);
+    else if (reduction.sources <= 4)
+        sum_many<Format, 4>(operands, reduction, stages_each);
     else
-        sum_vectors_of<F16>(operands, reduction, stages_each);
-    return true;
+        sum_many<Format, 8>(operands, reduction, stages_each);
 }

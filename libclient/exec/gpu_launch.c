@@ -92,7 +92,8 @@ static ncclResult_t batch_build(const struct batch *batch, uint32_t most_blocks)
 static void batch_hold_senders(const struct batch *batch)
 {
     const struct status_page *status = batch->engine->status;
-    uint64_t gone = __atomic_load_n(&status->departed, __ATOMIC_RELAXED) | __atomic_load_n(&status->failed, __ATOMIC_RELAXED);
+    uint64_t gone = __atomic_load_n(&status->departed, __ATOMIC_RELAXED) |
+                    __atomic_load_n(&status->failed, __ATOMIC_RELAXED);
 
     for (struct work *work = batch->works; gone && work < batch->works + batch->work_count; work++)
         if (work->wait_us && !work->is_remote && !work_readers_are_present(work, work->schedule, gone))
