@@ -38,6 +38,7 @@ FAMILIES = {
     "late": "a late peer",
     "setup": "",
     "nodes": "",
+    "pause": "",
     "host": "",
 }
 
@@ -92,6 +93,7 @@ def call_name(row: Record) -> str:
 def run_name(run: Record) -> str:
     nodes = f" on {run['emulated_nodes']} emulated nodes" if run["emulated_nodes"] else ""
     purpose = f"{run['blocks']} blocks" if "blocks" in run else FAMILIES[run["family"]]
+    purpose = f"after {run['pause_ms']} ms" if "pause_ms" in run else purpose
     parts = [f"{run['ranks']} ranks{nodes}", run["backend"], "graphs" if run["graph"] else "eager", purpose]
     return ", ".join(filter(None, parts))
 

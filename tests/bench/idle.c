@@ -1,8 +1,10 @@
 /* Reads the daemon's CPU clock around a pause. */
 #include "tests/bench/idle.h"
 
+#include "tests/bench/options.h"
 #include "tests/bench/report.h"
 #include "tests/bench/team.h"
+#include "tests/bench/timing.h"
 #include "tests/support/clock.h"
 
 #include <fcntl.h>
@@ -15,7 +17,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { SETTLE_SECONDS = 2, IDLE_SECONDS = 4 };
+enum { SETTLE_SECONDS = 5, IDLE_SECONDS = 3 };
 
 /* What the ferryctl beside this program says of this rank's daemon, or NULL. */
 static json_t *daemon_status(void)
@@ -66,10 +68,12 @@ void idle_time(void)
 
     team_step("idling");
     clockid_t clock = daemon_clock();
+    struct device_graph *graph = options.graph_launches ? timing_graph_make(libraries) : NULL;
     clock_sleep(SETTLE_SECONDS);
     double used = clock_read(clock), start = clock_now();
     clock_sleep(IDLE_SECONDS);
     figure.values[0] = team_combine(100 * (clock_read(clock) - used) / (clock_now() - start));
+    device_graph_free(graph);
     for (int i = 1; i < MAX_LIBRARIES; i++)
         figure.values[i] = NAN;
     report_figures("idle", &figure, 1);

@@ -50,6 +50,7 @@ static const char usage[] =
     "  -G, --cudagraph N         capture the calls, and launch the graph N times in a repeat (0)\n"
     "  -z, --blocking 0|1        wait for each call (0)\n"
     "      --late MS             the last rank starts each repeat this late, and -n is 1 (0)\n"
+    "      --pause MS            all ranks pause this long before each repeat, and -n is 1 (0)\n"
     "  -C, --report_cputime 0|1  time only the enqueueing (0)\n"
     "  -a, --average N           0 rank 0's time, 1 the mean, 2 the fastest, 3 the slowest (3)\n"
     "  -c, --check N             checked calls for each figure (1)\n"
@@ -303,6 +304,7 @@ static const struct flag {
     {'G', "cudagraph", .integer = &options.graph_launches, 0, MILLION},
     {'z', "blocking", .integer = &options.blocking, 0, 1},
     {0, "late", .integer = &options.late_ms, 0, MILLION},
+    {0, "pause", .integer = &options.pause_ms, 0, MILLION},
     {'C', "report_cputime", .integer = &options.cpu_time, 0, 1},
     {'a', "average", .integer = &options.average, AVERAGE_RANK_0, AVERAGE_SLOWEST},
     {'c', "check", .integer = &options.checks, 0, MILLION},
@@ -432,7 +434,7 @@ void options_parse(int argc, char **argv)
         usage_fail("-z 1 waits for each call, which a graph (-G) cannot do");
     if (options.registration && !options.registration_bytes)
         usage_fail("register needs an -e of at least 1");
-    if (options.late_ms && !options.iterations)
+    if ((options.late_ms || options.pause_ms) && !options.iterations)
         options.iterations = 1;
     if (options.collectives.count)
         sizes_complete();

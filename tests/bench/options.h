@@ -36,7 +36,7 @@ struct options {
     int iterations; /* 0 to fit the budget */
     int warmups;    /* -1 to fit the budget */
     int repeats, graph_launches, checks, cycles, unalign, average, blocking, cpu_time, floor;
-    int budget_ms, late_ms, timeout_s;
+    int budget_ms, late_ms, pause_ms, timeout_s;
 
     int ranks; /* 0 unless --ranks was given */
     int nodes, port;

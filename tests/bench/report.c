@@ -99,6 +99,8 @@ void report_title(void)
            options.cpu_time ? ", enqueueing only" : "");
     if (options.late_ms)
         printf("# The last rank starts %d ms late\n", options.late_ms);
+    if (options.pause_ms)
+        printf("# All ranks pause for %d ms first\n", options.pause_ms);
     for (const struct library *library = libraries; library < libraries + options.library_count; library++) {
         printf("# %s: %s, version %d", library->name, library->path, library->version);
         for (int i = 0; i < library->choice->setting_count; i++)
@@ -212,12 +214,13 @@ static json_t *cell_json(const struct row *row, int library, size_t place)
 static json_t *row_json(const struct row *row, int library)
 {
     const struct shape *shape = &row->shape;
-    json_t *object = json_pack("{ss sI sI ss ss si si si ss sb so}", "name", shape->collective->name, "size",
-                               (json_int_t)shape_bytes(shape), "count", (json_int_t)shape->count, "type",
-                               types[shape->type].name, "redop", operator_name(shape), "root", shape->root,
-                               "group", shape->group, "late_ms", options.late_ms, "buffers",
-                               memory_names[shape->memory], "graph", options.graph_launches > 0, "floor_us",
-                               row->floor_seconds ? json_real(row->floor_seconds * 1e6) : json_null());
+    json_t *object =
+        json_pack("{ss sI sI ss ss si si si si ss sb so}", "name", shape->collective->name, "size",
+                  (json_int_t)shape_bytes(shape), "count", (json_int_t)shape->count, "type",
+                  types[shape->type].name, "redop", operator_name(shape), "root", shape->root, "group",
+                  shape->group, "late_ms", options.late_ms, "pause_ms", options.pause_ms, "buffers",
+                  memory_names[shape->memory], "graph", options.graph_launches > 0, "floor_us",
+                  row->floor_seconds ? json_real(row->floor_seconds * 1e6) : json_null());
     for (size_t place = 0; place < PLACES; place++)
         json_object_set_new(object, place_keys[place], cell_json(row, library, place));
     return object;

@@ -7,8 +7,8 @@ from cells import Cell, Record, all_cells_of, call_name, run_name
 
 KIB = 1 << 10
 
-# Capped blocks and late peers only have to lose no cell.
-DOUBLED_FAMILIES = ("collectives", "sizes", "eager", "groups", "premul", "ranks16")
+# Capped blocks, late peers and pauses only have to lose no cell.
+DOUBLED_FAMILIES = ("collectives", "sizes", "eager", "groups", "premul", "ranks16", "nodes")
 
 
 def cell_name(cell: Cell) -> str:
@@ -39,6 +39,17 @@ def over_one_call(cells: list[Cell]) -> Iterator[tuple[float, str]]:
     singles = {key(cell): cell.ours for cell in cells if "group" not in cell.row}
     groups = (cell for cell in cells if "group" in cell.row and key(cell) in singles)
     return ((cell.ours / singles[key(cell)], cell_name(cell)) for cell in groups)
+
+
+def beyond_back_to_back(cells: list[Cell]) -> Iterator[tuple[float, str]]:
+    """How many microseconds longer a call takes after a pause."""
+
+    def key(cell: Cell) -> tuple[object, ...]:
+        return cell.run["ranks"], cell.run["emulated_nodes"], cell.row["call"], cell.row["type"], cell.size
+
+    busy = {key(cell): cell.ours for cell in cells if cell.run["family"] == "nodes"}
+    paused = (cell for cell in cells if "pause_ms" in cell.run and key(cell) in busy)
+    return ((cell.ours - busy[key(cell)], cell_name(cell)) for cell in paused)
 
 
 def doubled(family: str, cells: list[Cell]) -> list[str]:
@@ -82,6 +93,7 @@ def verdicts(runs: list[Record]) -> Iterator[list[str]]:
     yield bounded(
         "A group of up to 128 KiB: at most 1.5 times one call of its size", 1.5, over_one_call(small)
     )
+    yield bounded("After a pause: at most 20 µs more than back to back", 20, beyond_back_to_back(gpu))
     yield bounded("1 KiB at 8 ranks: 4.5 µs", 4.5, ((cell.ours, cell_name(cell)) for cell in smallest))
     yield bounded("256 MiB, zero-copy: at most 1.15 times the copy floor", 1.15, over(largest, "floor"))
     yield bounded("A communicator: at most 64 MiB of GPU memory for each rank", 64, memory)

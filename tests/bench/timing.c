@@ -95,6 +95,13 @@ static void graph_launch(const struct batch *batch, int count)
     }
 }
 
+/* A sleep would end at another time on each rank. */
+static void pause_spin(void)
+{
+    for (double end = clock_now() + options.pause_ms / 1e3; clock_now() < end;)
+        team_halt_if_failed();
+}
+
 /* This rank's seconds for one call. Ranks leave a barrier over sockets tens of microseconds apart, so a small
  * AllReduce lines them up. An untimed launch hides the latency of the first timed one. */
 static double batch_time(const struct batch *batch)
@@ -104,6 +111,10 @@ static double batch_time(const struct batch *batch)
     ranks_sum(library, library->comm);
     if (batch->graph)
         graph_launch(batch, 1);
+    if (options.pause_ms) {
+        stream_finish(library, library->comm);
+        pause_spin();
+    }
     if (options.late_ms && team.rank == team.size - 1) {
         stream_finish(library, library->comm);
         clock_sleep(options.late_ms / 1e3);
@@ -175,6 +186,18 @@ struct timing timing_measure(void (*enqueue)(const struct call *call), const str
     for (int i = 0; i < options.repeats; i++)
         seconds[i] = team_combine(batch_time(&batch));
     return (struct timing){fmax(median(seconds, options.repeats), 1e-12), batch.iterations};
+}
+
+struct device_graph *timing_graph_make(const struct library *library)
+{
+    struct device_graph *graph;
+
+    device_require(device_capture_begin(stream));
+    ranks_sum(library, library->comm);
+    device_require(device_capture_end(stream, &graph));
+    device_require(device_graph_launch(graph, stream));
+    stream_finish(library, library->comm);
+    return graph;
 }
 
 void timing_run_once(const struct call *call)

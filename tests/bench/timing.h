@@ -16,6 +16,9 @@ void timing_close(void);
 /* Runs a one-element AllReduce to its end, and unless -c is 0, fails if it miscounts the ranks. */
 void timing_count_ranks(const struct library *library, ncclComm_t comm);
 
+/* Returns a graph of that AllReduce, which has run once. */
+struct device_graph *timing_graph_make(const struct library *library);
+
 /* Times `enqueue(call)`. With -G the new graph replaces `*graph` once it has been captured, so that buffers
  * which were registered for the old one stay registered. */
 struct timing timing_measure(void (*enqueue)(const struct call *call), const struct call *call,

@@ -91,8 +91,9 @@ void tune_prepare(void)
     if (!options.sizes.count || options.sizes.count > MAX_SIZES)
         usage_fail("tune takes 1 to %d sizes above 0, not %d", MAX_SIZES, options.sizes.count);
     if (options.init || options.idle || options.registration || options.library_count > 1 ||
-        options.nodes > 1 || options.json || options.json_path || options.late_ms || options.cpu_time)
-        usage_fail("tune cannot go with init, register, idle, --lib, --nodes, --late, -C or JSON");
+        options.nodes > 1 || options.json || options.json_path || options.late_ms || options.pause_ms ||
+        options.cpu_time)
+        usage_fail("tune cannot go with init, register, idle, --lib, --nodes, --late, --pause, -C or JSON");
     if (options.types.count > 1 || options.memories.count > 1 || options.roots.count > 1 ||
         options.operators.count > 1 || options.operators.items[0] != ncclSum || options.groups.count > 1 ||
         options.groups.items[0] > 1)

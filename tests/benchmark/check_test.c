@@ -1,6 +1,7 @@
 /* ferry-bench passes a right library, and catches one that is wrong, fails, dies or hangs. */
 #include "tests/benchmark/bench.h"
 #include "tests/support/check.h"
+#include "tests/support/clock.h"
 
 #include <criterion/criterion.h>
 
@@ -44,6 +45,18 @@ Test(check, a_collective_waits_for_a_late_rank)
                                        0);
     CHECK_EQ(row_number(row, "out_of_place", "iterations"), 1);
     CHECK(row_number(row, "out_of_place", "time_us") > 10e3);
+}
+
+Test(check, a_pause_comes_before_each_repeat)
+{
+    double start = clock_now();
+    const json_t *row = json_array_get(
+        shell_json(
+            0, "$BENCH all_reduce --ranks 2 --sizes 1K --pause 200 --repeats 3 --floor 0 --place out --json"),
+        0);
+    CHECK(clock_now() - start >= 3 * 0.2);
+    CHECK_EQ(row_number(row, "out_of_place", "iterations"), 1);
+    CHECK_EQ(json_integer_value(json_object_get(row, "pause_ms")), 200);
 }
 
 Test(check, sends_and_receives_stand_in_for_missing_calls)
