@@ -65,6 +65,7 @@ struct work {
     uint8_t is_remote : 1; /* a transfer whose peer is on another node, and so named by its rank in the job */
     uint8_t is_part : 1;   /* a transfer that carries a block of the collective called just before it */
     uint8_t is_ordered : 1; /* some works of its group depend on each other, so the last three fields apply */
+    uint8_t avoids_ll : 1;  /* for the planner */
     uint8_t may_differ : 1; /* a transfer whose other end may have another size */
     uint8_t defers : 1; /* a collective that leaves other nodes' replies to its channel's next operation */
     uint8_t direct;     /* BUFFER_BITs of a collective that the network reads or writes in place */

@@ -77,6 +77,8 @@ KERNEL(ncclKernel_ferry_preload, struct preload)
     const struct preload &preload = KERNEL_ARGUMENT(struct preload);
 
     static_assert(sizeof(preload.words) <= 8 * GPU_THREADS, "a thread copies one word");
+    predecessor_await();
+    successor_admit();
     if (thread_index() < preload.count)
         preload.to[thread_index()] = preload.words[thread_index()];
 }

@@ -7,17 +7,41 @@ struct TaskPlace {
     uint32_t work, channel;
 };
 
-/* This block's first task at `place` or after it. There is none if its work is the queue's end. */
-PORTABLE TaskPlace task_find(const Block &block, struct launch_queue queue, TaskPlace place)
+/* The first of `channel` and every `blocks`-th after it that is not below the work's. */
+PORTABLE uint32_t channel_from(const struct work &work, uint32_t channel, uint32_t blocks)
 {
-    const struct work *works = (const struct work *)block_program(block);
+    while (channel < work.first_channel)
+        channel += blocks;
+    return channel;
+}
 
-    while (place.work != queue.end && !work_has_channel(works + place.work, place.channel)) {
-        bool passed = place.channel >= works[place.work].first_channel;
-        place = {place.work + passed,
-                 passed ? block_first_channel(block.launch, queue) : place.channel + queue.blocks};
+/*
+ * This block's first task at `place` or after it. There is none if its work is the queue's end. Most works
+ * may be other blocks', and in device memory, so threads look at many at once.
+ */
+PORTABLE TaskPlace task_find(Block &block, struct launch_queue queue, TaskPlace place)
+{
+    constexpr uint32_t AT_ONCE = 32;
+    const struct work *works = (const struct work *)block_program(block);
+    uint32_t first_channel = block_first_channel(block.launch, queue);
+
+    if (place.work == queue.end || work_has_channel(works + place.work, place.channel))
+        return place;
+    for (uint32_t first = place.work; first < queue.end; first += AT_ONCE) {
+        uint32_t index = first + thread_index();
+        bool has_task =
+            thread_index() < AT_ONCE && index < queue.end &&
+            work_has_channel(works + index,
+                             channel_from(works[index], index == place.work ? place.channel : first_channel,
+                                          queue.blocks));
+        uint32_t found = block_vote(block, has_task ? 1u << thread_index() : 0);
+        if (found) {
+            index = first + highest_bit(found & -found);
+            return {index, channel_from(works[index], index == place.work ? place.channel : first_channel,
+                                        queue.blocks)};
+        }
     }
-    return place;
+    return {queue.end, 0};
 }
 
 /*

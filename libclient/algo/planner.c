@@ -182,7 +182,7 @@ static struct plan node_cut(const struct planner *planner, struct work *work, ui
      * outgrows LL keeps its channels. */
     uint32_t room = shape->ll_bytes / (LL_EXPANSION * (plan.algorithm->cut == BLOCKS_OF_COUNT ? 1 : 2));
     room = MIN(room, planner->tuning.ll_span_bytes);
-    if (choice.ll && plan.algorithm->has_ll && room) {
+    if (choice.ll && !work->avoids_ll && plan.algorithm->has_ll && room) {
         channels_cut(work, MIN(planner->tuning.channel_ll_bytes, room), most);
         plan.ll = work->span <= room;
     }

@@ -108,7 +108,7 @@ static ncclResult_t engine_prepare(struct engine *engine, const struct engine_se
     if (!setup->port)
         TRY(gpu_kernel_find(device, GPU_LL_KERNEL, 0, &engine->small));
     TRY(gpu_kernel_find(device, GPU_PRELOAD_KERNEL, 0, &engine->preload));
-    engine->run.starts_early = engine->small.starts_early =
+    engine->run.starts_early = engine->small.starts_early = engine->preload.starts_early =
         engine->run.can_start_early && setting_int(SETTING_FERRY_EARLY_LAUNCH);
     TRY(gpu_event_new(device, &engine->join));
     memory_divide(engine);

@@ -146,7 +146,8 @@ static uint64_t group_bytes(const struct work *works, uint32_t count)
     return bytes;
 }
 
-/* Appends the works again, each planned for a share of the channels that suits its size. */
+/* Appends the works again, each planned for a share of the channels that suits its size. The executor is
+ * quicker without LL. */
 static ncclResult_t group_spread(struct gpu_program *program, struct planner *planner,
                                  const struct work *works, uint32_t count, struct launch *launch)
 {
@@ -156,6 +157,7 @@ static ncclResult_t group_spread(struct gpu_program *program, struct planner *pl
     launch->group_skipped = -1;
     for (uint32_t index = 0; index < count; index++) {
         struct work work = works[index];
+        work.avoids_ll = true;
         if (!planner_plan(planner, &work, (uint32_t)MAX(channels * MIN(work.total, UINT32_MAX) / bytes, 1)))
             return error_from_errno("cannot allocate a schedule");
         work.first_channel = (uint8_t)(next + work.channels <= channels ? next : 0);
