@@ -309,9 +309,11 @@ PORTABLE bool messages_are_lost(const struct task_view *view, const struct progr
     if (!counters->owed && !counters->backlog)
         replies_inspect(view, progress, notice, waiting_for);
 
-    /* Where the last stage has a barrier, that follows all messages. Only a member that ran ahead is done. */
-    bool needs_all = !counters->backlog && messages_active(view, progress).count &&
-                     view->schedule->barrier_lags << 1 >> view->schedule->depth;
+    /* Where a barrier follows all messages, only a member that ran ahead is done. */
+    const struct schedule *schedule = view->schedule;
+    bool needs_all =
+        !counters->backlog && messages_active(view, progress).count &&
+        schedule->barrier_lags >> schedule_messages(schedule)[schedule->message_count - 1].lag >> 1;
     if (!counters->owed)
         node_inspect(view, departed, needs_all, notice, waiting_for);
     for (uint32_t partner = 0; partner < topology->partner_count; partner++)

@@ -1,6 +1,8 @@
 /* A rank that only gives data to a small rooted collective finishes before its peers begin. */
 #include "tests/conformance/conformance.h"
 
+#include "tests/support/clock.h"
+
 #include "tests/support/gpu.h"
 
 #include <sys/param.h>
@@ -143,4 +145,22 @@ Test(rooted_ahead, two_roots_fail_the_next_collective_a_finalize_or_a_destroy)
 Test(rooted_ahead, so_do_two_on_different_nodes)
 {
     nodes_run(2, 2, two_roots_check);
+}
+
+/* Rank 0 waits for the late node's reply. Rank 2 is neither the root nor a rail, so it may finish and leave.
+ */
+static void bystander_check(struct rank *rank)
+{
+    struct context context = context_open(rank);
+
+    if (rank->index == 3)
+        clock_sleep(0.5);
+    case_check(&context, &(struct test_case){BROADCAST, ncclInt8, .count = 100 * KIB, .root = 1});
+    context_close(&context);
+}
+
+Test(rooted_ahead, a_rank_that_has_left_is_not_needed_for_a_reply)
+{
+    job_finish(job_start(&(struct job_options){
+        .ranks = 4, .body = bystander_check, .node_of = (const int[]){0, 0, 0, 1}, .seconds = JOB_SECONDS}));
 }
