@@ -6,7 +6,6 @@
 #include <sys/param.h>
 
 #include "daemon/base/daemon.h"
-#include "ipc/log.h"
 
 enum {
     URGENT_TICK_MS = 10,
@@ -52,8 +51,7 @@ static void target_copy(struct probe_target *target, const struct rma_import *im
     target->extent = import->extents[0];
 }
 
-/* Takes what to probe from a ready import, if one of its NICs is the pair's. Returns whether with a backup.
- */
+/* Takes what to probe from an import, if one of its NICs is the pair's. Returns whether with a backup. */
 static bool targets_take(struct failover *failover, const struct rma_import *import)
 {
     const struct rma_import *own = import, *backup = import_backup(import);
@@ -123,8 +121,7 @@ static const struct rma_endpoint *endpoint_on(const struct rma_nic *nic, const s
     return NULL;
 }
 
-/* While its traffic flows, only better ways are probed. A restart of the peer's daemon changes the targets.
- */
+/* While its traffic flows, only better ways are probed. The targets change if the peer restarts. */
 static void round_start(struct failover *failover, struct rma_link *link)
 {
     struct rma_nic *nic = link->rma->nics[failover->detour.nic];

@@ -113,7 +113,7 @@ static bool route_choose(struct rma_queue *queue, struct transfer_route *route)
         .local = operands->local,
         .remote = operands->remote,
         .signal = operands->signal};
-    bool adds = operands->signal && wqe_signal_op(&queue->wqe) == SIGNAL_ADD &&
+    bool adds = (!queue->move.left || operands->signal) && wqe_signal_op(&queue->wqe) == SIGNAL_ADD &&
                 link->transport->info->capabilities & TRANSPORT_CAP_NIC_ATOMICS;
     if (link->draining ||
         (adds && !adds_may_post(link, route->way == WAY_TCP || way_leaves_peers_nic(route->way))))

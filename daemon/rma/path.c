@@ -293,8 +293,9 @@ const char *paths_on_message(struct rma_link *link, const Ferry__LinkMessage *me
                               (message->path_kind <= PATH_PROBED && transport_has_paths(link->transport));
     if (!link->transport->on_message || !has_kind || bytes.len > TRANSPORT_MESSAGE_BYTES)
         return "a message for another transport, or of more than 4096 bytes";
+    /* A probe may name a NIC that this node's earlier daemon had. */
     if (message->to_nic >= rma->nic_count || message->from_nic >= LIMIT_COMM_NICS)
-        return "a message for a NIC that is not there";
+        return message->path_kind == PATH_PROBED ? NULL : "a message for a NIC that is not there";
     struct rma_nic *nic = rma->nics[message->to_nic];
     struct path_message header = {.link = link,
                                   .remote = message->from_nic,

@@ -63,7 +63,7 @@ Test(failover, a_mark_tells_what_has_landed_wherever_the_cable_is_cut, .init = n
         for (uint64_t i = *mark / 2; i < TRANSFERS; i++)
             CHECK(!transfers[i].done);
         CHECK(cut % 3 || nics[0].atomics == atomics);
-        in_doubt += *mark % 2;
+        in_doubt += *mark % 2 == 1;
         midway += *mark && *signal < TRANSFERS;
         nics[1].down = false;
         nodes_close();
