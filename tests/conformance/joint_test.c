@@ -80,6 +80,36 @@ Test(joint, a_rank_may_be_late)
     processes_run(2, lateness_check);
 }
 
+/* The root has yet to check its peers' headers when its group begins, which takes several blocks. */
+static void backlog_check(struct rank *rank)
+{
+    static const struct test_case broadcast = {BROADCAST, ncclFloat32, .count = 16};
+    static const struct test_case sum = {ALL_REDUCE, ncclFloat32, ncclSum, .count = 1500};
+    struct context context = context_open(rank);
+
+    for (size_t ahead = 1; ahead <= 2; ahead++) {
+        struct trial *trials[4];
+        for (size_t index = 0; index < ahead + 2; index++)
+            trials[index] = trial_open(&context, index < ahead ? &broadcast : &sum);
+        if (context.index == 1)
+            clock_sleep(gpu_is_emulated() ? 1 : 0.05);
+        for (size_t index = 0; index < ahead; index++)
+            trial_enqueue(trials[index]);
+        CHECK_NCCL(ncclGroupStart());
+        trial_enqueue(trials[ahead]);
+        trial_enqueue(trials[ahead + 1]);
+        CHECK_NCCL(ncclGroupEnd());
+        for (size_t index = 0; index < ahead + 2; index++)
+            trial_finish(trials[index]);
+    }
+    context_close(&context);
+}
+
+Test(joint, a_group_may_follow_calls_that_ran_ahead)
+{
+    processes_run(2, backlog_check);
+}
+
 static void mismatch_check(struct rank *rank)
 {
     for (size_t bytes = 64; bytes <= 64 * KIB; bytes *= KIB) {

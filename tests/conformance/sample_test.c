@@ -37,3 +37,24 @@ Test(sample, matches_the_reference_at_8_ranks)
 {
     processes_run(8, sample_check);
 }
+
+/* A GPU's small-message kernel takes these in two shots. Their last slices are short. */
+static void two_shots_check(struct rank *rank)
+{
+    static const struct test_case tests[] = {
+        {ALL_REDUCE, ncclFloat32, ncclSum, .count = 10002},
+        {ALL_REDUCE, ncclBfloat16, ncclAvg, .count = 20004, .in_place = true, .replays = 2},
+        {ALL_REDUCE, ncclFloat16, PREMUL_DEVICE, .count = 24 * KIB},
+    };
+    struct context context = context_open(rank);
+
+    for (size_t index = 0; index < LENGTH(tests); index++)
+        case_check(&context, &tests[index]);
+    context_close(&context);
+}
+
+Test(sample, a_sum_of_two_shots_matches_it)
+{
+    setenv("NCCL_ALGO", "allreduce:twoshot", 1);
+    processes_run(3, two_shots_check);
+}

@@ -54,7 +54,8 @@ def main() -> None:
     on_cpus = dist.new_group(backend="gloo")
     rows = {kib: size_time(kib, on_cpus) for kib in SIZES_KIB}
     if dist.get_rank() == 0:
-        print(f"| KiB, {dist.get_world_size()} ranks | all_reduce, µs | One shot | Two shots |\n|---|---|---|---|")
+        print(f"| KiB, {dist.get_world_size()} ranks | all_reduce, µs | One shot | Two shots |")
+        print("|---" * 4 + "|")
         for kib, times in rows.items():
             print(f"| {kib} | " + " | ".join(f"{time:.1f}" for time in times) + " |")
     dist.destroy_process_group()
