@@ -11,6 +11,7 @@
 enum { TIMEOUT_SECONDS = 10 };
 
 static struct daemon_connection connection;
+static Ferry__Notification *welcome; /* owns the connection's */
 
 /* NAME.sock stands for this version's NAME.vN.sock, so that a script needs no change when N does. */
 static void location_from_path(const char *path, struct location *location)
@@ -114,8 +115,7 @@ static int connection_open(char *errmsg)
         return connection.socket;
     Ferry__Hello hello = hello_of(0);
     frame_send(connection.socket, &REQUEST(HELLO, hello, &hello)->base, NULL, 0);
-    Ferry__Notification *welcome = reply_receive(FERRY__NOTIFICATION__BODY_WELCOME, errmsg);
-    if (!welcome)
+    if (!(welcome = reply_receive(FERRY__NOTIFICATION__BODY_WELCOME, errmsg)))
         return -EPROTO;
     connection.welcome = welcome->welcome;
     return 0;
@@ -125,7 +125,7 @@ int daemon_try_connect(const struct ctl_options *options, const struct daemon_co
                        char *errmsg)
 {
     *daemon = &connection;
-    if (connection.welcome)
+    if (welcome)
         return 0;
     if (options->socket)
         location_from_path(options->socket, &connection.location);
