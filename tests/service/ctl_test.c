@@ -95,6 +95,18 @@ Test(ctl, metrics_are_well_formed_and_count)
     reducing_stop(job);
 }
 
+Test(ctl, promtool_accepts_the_metrics_and_the_alerts)
+{
+    program_require("promtool");
+    struct job *job = reducing_start(2);
+    shell(0, "ferryctl metrics >metrics && grep '^ferry_comm_verdict{' metrics && promtool check metrics "
+             "<metrics");
+    reducing_stop(job);
+    shell(0, "promtool check rules --lint-fatal \"$SOURCES/docs/examples/alerts.yml\"");
+    shell(0, "for name in $(grep -o 'ferry_[a-z_]*' \"$SOURCES/docs/examples/alerts.yml\"); do "
+             "grep \"^# TYPE $name \" metrics || exit; done");
+}
+
 Test(ctl, drain_waits_for_a_job_across_nodes_and_not_for_one_within)
 {
     struct job *within = reducing_start(1);
