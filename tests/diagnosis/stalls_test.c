@@ -155,17 +155,18 @@ static void deadlock(struct rank *rank)
 
 static void deadlocks_check(int nodes)
 {
+    stalls_prepare();
     CHECK(!setenv("FERRY_WAIT_WARNING", "0", 1));
     for (enum cycle cycle = 0; cycle < CYCLES; cycle++)
         job_finish(job_open(nodes, deadlock, &cycle));
 }
 
-Test(stalls, a_cycle_fails_every_rank_on_one_node)
+Test(faults, a_cycle_fails_every_rank_on_one_node)
 {
     deadlocks_check(1);
 }
 
-Test(stalls, a_cycle_fails_every_rank_on_four)
+Test(faults, a_cycle_fails_every_rank_on_four)
 {
     deadlocks_check(RANKS);
 }
