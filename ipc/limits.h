@@ -56,9 +56,6 @@ enum {
     LIMIT_PENDING_CONNECTIONS = 2048, /* callers that have yet to prove themselves */
 };
 
-/* How long a communicator that spans nodes waits for a daemon that has ended to be back. */
-#define LIMIT_RESTART_MS 4000
-
 /* An eighth of the daemon's address space. */
 #define LIMIT_CLIENT_MAPPED_BYTES (1ull << 44)
 

@@ -137,6 +137,9 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
     ROW(FERRY_REQUIRE, SET, .words = requirements,
         .help = "Fast paths whose absence fails init instead of slowing the job: an RDMA NIC, GPUDirect, peer "
                 "access between GPUs. The first also forbids failover to TCP."),
+    ROW(FERRY_RESTART_TIMEOUT, SECONDS, .reading = SETTING_READ_UNTIL_INIT, .max = 1000000, .fallback = "4",
+        .help = "How long a job that spans nodes waits for a daemon that has ended to be back, up to "
+                "`FERRY_PEER_TIMEOUT`. A node that is evicted is named only after this."),
     ROW(FERRY_RUNTIME_DIR, TEXT,
         .help = "The folder of a private daemon. Unset, Ferry uses the system daemon if there is one, else a "
                 "private one in a folder of this user's."),

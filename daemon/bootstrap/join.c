@@ -174,7 +174,7 @@ static bool slot_is_gone(struct comm *comm, uint32_t index, enum failure_cause *
     if (slot->started ? process_started(slot->pid) != slot->started : absent_ms > UNSEEN_ABSENCE_MS)
         return true;
     *cause = FAILURE_ABORTED;
-    return comm->cluster && absent_ms > LIMIT_RESTART_MS;
+    return comm->cluster && absent_ms > comm->peer_config.restart_ms;
 }
 
 static void absences_check(int fd, short what, void *argument)

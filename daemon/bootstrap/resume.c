@@ -119,7 +119,7 @@ static char *cluster_restart(struct comm *comm, uid_t uid, const Ferry__Join *jo
 {
     size_t own = state ? own_index(comm, state) : 0;
     if (!state || own == state->n_nodes || !join->options)
-        return must_format("its daemon was lost for too long");
+        return must_format("its daemon was lost for too long (FERRY_RESTART_TIMEOUT)");
     if (state->nodes[own]->identity != node.identity)
         return must_format("its daemon was restarted in a new folder or network namespace");
     char *errmsg = listen_again(comm, uid, join, state->nodes[own]);

@@ -336,7 +336,7 @@ static void joiner_await(struct joining_node *joiner, const char *why)
                        joiner_describe_loss(joiner, at, why)));
     if (!root->absence)
         root->absence = timeout_new(on_absence, comm);
-    timeout_start(root->absence, MIN(comm->peer_config.peer_ms, LIMIT_RESTART_MS));
+    timeout_start(root->absence, comm->peer_config.restart_ms);
     conn_close(joiner->conn, true);
     joiner_drop_ranks(joiner);
     joiner_free(joiner);

@@ -198,7 +198,7 @@ static bool root_reconnect(struct comm *comm, const struct conn_loss *loss)
     free(state->loss);
     state->loss = must_copy(loss->why, LIMIT_REASON_BYTES);
     state->request.retry = RETRY_FOR_RESTART;
-    state->request.timeout_ms = MIN(comm->peer_config.peer_ms, LIMIT_RESTART_MS);
+    state->request.timeout_ms = comm->peer_config.restart_ms;
     state->conn = conn_connect(&state->request, &root_handlers, comm);
     const struct local_rank *local_rank;
     COMM_EACH_LOCAL_RANK (comm, local_rank)

@@ -28,7 +28,7 @@ struct control_link {
 };
 
 /*
- * A node whose daemon has exited. It is bypassed, and a link waits LIMIT_RESTART_MS for a new daemon. Its
+ * A node whose daemon has exited. It is bypassed, and a link waits restart_ms for a new daemon. Its
  * ranks may also have left normally, with the update lost in a change of parents, as when a scheduler ends
  * one node after another. Other nodes then report that meanwhile.
  */
@@ -172,7 +172,8 @@ static void on_suspect_timeout(void *argument)
         }
     }
     table_remove(&suspect->links->suspects, suspect->node);
-    char *why = must_format("%s, and its daemon did not return", suspect->why);
+    char *why = must_format("%s, and its daemon did not return within %g s (FERRY_RESTART_TIMEOUT)",
+                            suspect->why, suspect->links->cluster->comm->peer_config.restart_ms / 1e3);
     cluster_lose_node(suspect->links->cluster, suspect->node, why, false);
     free(why);
     suspect_free(suspect);
@@ -246,7 +247,6 @@ static bool suspect_add(struct control_links *links, uint32_t other, const struc
                         bool was_connected)
 {
     struct connect_request request = link_request(links, other);
-    int wait_ms = MIN(request.timeout_ms, LIMIT_RESTART_MS);
     request.retry = RETRY_FOR_RESTART;
     if (!link_replace(links, other, loss, request, request.timeout_ms))
         return false;
@@ -257,7 +257,7 @@ static bool suspect_add(struct control_links *links, uint32_t other, const struc
                                 .was_connected = was_connected};
     snprintf(suspect->why, sizeof suspect->why, "%s", loss->why);
     must(table_add(&links->suspects, other, suspect));
-    timeout_start(suspect->timer, wait_ms);
+    timeout_start(suspect->timer, request.config.restart_ms);
     return true;
 }
 
@@ -282,7 +282,7 @@ static void on_lost(void *owner, const struct conn_loss *loss)
         (loss->reset && link_replace(links, other, loss, request, request.timeout_ms)))
         return;
     if (loss->refused) {
-        if (!link_replace(links, other, loss, request, MIN(request.timeout_ms, LIMIT_RESTART_MS)))
+        if (!link_replace(links, other, loss, request, request.config.restart_ms))
             cluster_refuse(cluster, loss->why);
         return;
     }

@@ -55,6 +55,7 @@ struct peer_config {
     struct alternates alternates; /* without ports until peer_listen_alternates() */
     uint16_t first_port, last_port;
     int connect_ms, peer_ms; /* FERRY_CONNECT_TIMEOUT and FERRY_PEER_TIMEOUT */
+    int restart_ms;          /* FERRY_RESTART_TIMEOUT, but at most the last */
 };
 
 /* A unique id, at its root, and every node's listeners (bootstrap/unique_id.h). */

@@ -238,7 +238,8 @@ static void connector_miss(struct handshake *connector, bool retry, const char *
 static void connector_await_restart(struct handshake *connector, const char *why)
 {
     if (!connector->awaits_restart)
-        timeout_start(connector->deadline, MIN(connector->request.timeout_ms, LIMIT_RESTART_MS));
+        timeout_start(connector->deadline,
+                      MIN(connector->request.timeout_ms, connector->request.config.restart_ms));
     connector->awaits_restart = true;
     connector->backoff_ms = MIN(connector->backoff_ms, RESTART_RETRY_MS);
     connector_fail(connector, true, why);

@@ -25,7 +25,7 @@ struct connect_request {
     int timeout_ms;
     enum {
         RETRY_NEVER,         /* fail if the port is closed, or the daemon does not know the communicator */
-        RETRY_FOR_RESTART,   /* retry in those cases, for LIMIT_RESTART_MS */
+        RETRY_FOR_RESTART,   /* retry in those cases, for config.restart_ms */
         RETRY_UNTIL_TIMEOUT, /* or for longer */
         RETRY_FOREVER,       /* and wait without limit for the daemon to learn of the communicator */
     } retry;

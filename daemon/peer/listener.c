@@ -412,7 +412,8 @@ char *peer_listen(const Ferry__NetOptions *options, uid_t uid, struct address pr
         .first_port = node.system ? node.port : (uint16_t)MIN(options->first_port, UINT16_MAX),
         .last_port = node.system ? node.port : (uint16_t)MIN(options->last_port, UINT16_MAX),
         .connect_ms = timeout_clamp(options->connect_timeout),
-        .peer_ms = timeout_clamp(options->peer_timeout)};
+        .peer_ms = timeout_clamp(options->peer_timeout),
+        .restart_ms = timeout_clamp(MIN(options->restart_timeout, options->peer_timeout))};
     char *errmsg = interface_choose(options, previous, config, bad_settings);
     return errmsg ? errmsg : port_choose(previous, config, listener);
 }

@@ -107,7 +107,8 @@ void member_await_daemon(const struct member *member)
 void members_await_daemon(struct connection *connection)
 {
     int64_t absent_ms = stopwatch_read(&connection->absence);
-    int64_t limit_ms = MIN(setting_int(SETTING_FERRY_PEER_TIMEOUT), LIMIT_RESTART_MS);
+    int64_t limit_ms =
+        MIN(setting_int(SETTING_FERRY_PEER_TIMEOUT), setting_int(SETTING_FERRY_RESTART_TIMEOUT));
     struct member *member;
     TABLE_EACH (&session.members, member) {
         if (absent_ms >= limit_ms && member_may_resume(member, connection))

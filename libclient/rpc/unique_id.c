@@ -35,6 +35,8 @@ Ferry__NetOptions net_options_read(void)
     options.last_port = (uint16_t)setting_int(SETTING_FERRY_PORT_RANGE);
     options.connect_timeout = (uint32_t)setting_int(SETTING_FERRY_CONNECT_TIMEOUT);
     options.peer_timeout = (uint32_t)setting_int(SETTING_FERRY_PEER_TIMEOUT);
+    options.has_restart_timeout = true;
+    options.restart_timeout = (uint32_t)setting_int(SETTING_FERRY_RESTART_TIMEOUT);
     options.has_preferred_subnet = session.fixed_address.family;
     options.preferred_subnet =
         (ProtobufCBinaryData){sizeof session.fixed_address, (uint8_t *)&session.fixed_address};

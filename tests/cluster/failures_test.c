@@ -151,6 +151,7 @@ static void survivors_go_on(struct rank *rank, struct member *parent, int exclud
 static void lose_daemon(struct rank *rank)
 {
     int victim = *(const int *)rank->argument;
+    setting_put("FERRY_RESTART_TIMEOUT", "1");
     struct member *member = join_all(rank);
     const pid_t *daemons = daemons_share(rank);
     int lock = rank->index == victim ? daemon_lock_out(daemons[victim], victim) : -1;

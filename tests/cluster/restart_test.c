@@ -132,6 +132,27 @@ Test(restart, is_told_from_an_eviction)
     job_run_on(3, 3, evict, NULL);
 }
 
+static void return_late(struct rank *rank)
+{
+    setting_put("FERRY_RESTART_TIMEOUT", "60");
+    struct member *member = join_all(rank);
+    const pid_t *daemons = daemons_share(rank);
+    stderr_capture();
+    if (rank->index == 1) {
+        int lock = daemon_lock_out(daemons[1], 1);
+        clock_sleep(4.5);
+        CHECK(!close(lock));
+    }
+    exchange_check(member, rank->index, rank->count, 0);
+    CHECK_EQ(error_word(member), 0);
+    member_free(member, false);
+}
+
+Test(restart, may_take_as_long_as_the_setting_says)
+{
+    job_run_on(2, 2, return_late, NULL);
+}
+
 static void lose_port(struct rank *rank)
 {
     setting_put("FERRY_PEER_TIMEOUT", "3");
