@@ -12,14 +12,12 @@ wheels_unpack() {
         mv "$1.partial" "$1"
 }
 
-# kernel_unpack FOLDER: Debian's kernel, for the guests of tests/vm. It is not installed on this machine.
-kernel_unpack() {
+# deb_unpack FOLDER PACKAGE: for one that must not be installed on this machine.
+deb_unpack() {
     [[ ! -d $1 ]] || return 0
     rm -rf "$1.partial"
     mkdir -p "$1.partial"
-    local package
-    package=$(apt-cache depends linux-image-amd64 | awk '/Depends: linux-image/ { print $2 }')
-    (cd "$1.partial" && apt-get -qq -o APT::Sandbox::User="$(id -un)" download "$package" &&
+    (cd "$1.partial" && apt-get -qq -o APT::Sandbox::User="$(id -un)" download "$2" &&
         dpkg-deb -x ./*.deb . && rm ./*.deb) && mv "$1.partial" "$1"
 }
 
@@ -35,8 +33,13 @@ wheels_unpack "$TOOLS/nccl-2.32.7" nvidia-nccl-cu13==2.32.7 &
 nccl_download=$!
 export TEST_NCCL_INCLUDE=$TOOLS/nccl-2.32.7/nvidia/nccl/include
 
-kernel_unpack "$TOOLS/kernel"
+# Debian's kernel, for the guests of tests/vm.
+deb_unpack "$TOOLS/kernel" "$(apt-cache depends linux-image-amd64 | awk '/Depends: linux-image/ { print $2 }')"
 export GUEST_KERNEL=$TOOLS/kernel
+
+# promtool, for tests/service. Installing the package would start a server.
+deb_unpack "$TOOLS/prometheus" prometheus
+PATH=$PATH:$TOOLS/prometheus/usr/bin
 
 # Debian's HIP headers are too old. Triton's wheel carries those of HIP 7.1.
 wheels_unpack "$TOOLS/triton-3.6.0" triton==3.6.0
