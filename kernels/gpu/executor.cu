@@ -30,6 +30,9 @@ KERNEL(ncclKernel_ferry_ll, struct launch)
         program_fetch(block);
         queues_run(block, 0);
     }
+    /* The host takes an eager launch's count to mean that its buffers are free. */
+    if (launch.completed)
+        block_sync();
     block_close(block);
 }
 

@@ -46,7 +46,7 @@ PORTABLE bool block_keeps_places(const Block &block)
 }
 
 /* Threads of the middle groups place a move each. */
-PORTABLE void schedule_place(Block &block)
+PORTABLE void steps_place(Block &block)
 {
     const struct task_view view = block_view(block);
     uint32_t index = thread_index() - 4 * GROUP_THREADS;

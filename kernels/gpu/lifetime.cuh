@@ -24,18 +24,19 @@ PORTABLE void block_open(Block &block)
     }
 }
 
-/* A block with several tasks copies the program, since arguments are slow to read at a varying address. */
+/* A block with several tasks copies the program, since arguments are slow to read at a varying address. It
+ * may then vote. */
 PORTABLE void program_fetch(Block &block)
 {
     const struct launch &launch = block.launch;
 
-    if (launch.has_one_task_each || launch.is_preloaded)
+    if (launch.has_one_task_each)
         return;
 
     /* Threads that read different arguments take turns, unless the compiler cannot tell them from memory. */
     const uint64_t *program = launch.blocks ? launch.program : block.context.preloaded;
     static_assert(sizeof launch.program / 8 <= GPU_THREADS, "each word has a thread");
-    if (thread_index() < sizeof launch.program / 8)
+    if (!launch.is_preloaded && thread_index() < sizeof launch.program / 8)
         block.shared.program[thread_index()] = program[thread_index()];
     block_sync();
 }

@@ -6,8 +6,7 @@
  *   1. Read the channel's counters, and the thread's unit of the input for each reader.
  *   2. Send the header and the units.
  *   3. Poll for the peers' units and headers.
- *   4. Copy or sum the units into the output. An AllReduce of two shots first exchanges the sums in the same
- * way.
+ *   4. Copy or sum the units into the output. An AllReduce of two shots first exchanges the sums, too.
  *
  * Its messages are the executor's, so each rank may run either. It writes no output before step 4, and
  * sending the same words twice is harmless, so whenever a wait goes badly the executor starts the work
@@ -278,15 +277,21 @@ PORTABLE uint32_t ll_exchange(Block &block, const LlPart &part, struct channel_c
     return ll_exchange_of<GROUP, LL_MAX_MEMBERS>(block, part, counters, agreed);
 }
 
-/* Once a group has been agreed on, only the end of a peer or of this rank can keep its units from coming. */
-PORTABLE bool ll_group_has_failed(Block &block, uint32_t missing)
+/* Once a group has been agreed on, only a failure can keep its units from coming. */
+PORTABLE bool ll_group_has_failed(Block &block, uint64_t operation, uint32_t missing)
 {
     struct status_page *status = block.context.status;
     Shared &shared = block.shared;
 
     if (thread_index() == 0) {
         uint64_t lost = shared.departed & missing;
-        shared.failure = lost ? failure_of_departure(status, highest_bit(lost)) : word_load(&status->error);
+        uint64_t failure = lost ? failure_of_departure(status, highest_bit(lost)) : word_load(&status->error);
+        for (uint32_t left = missing; left && !failure; left &= left - 1) {
+            const uint64_t *ring =
+                ll_mailbox_word(block, block.context.rank, FAMILY_COLLECTIVE, 0, highest_bit(left & -left));
+            failure = word_load(ring + ring_slot(block, operation) + WORD_FAILURE);
+        }
+        shared.failure = failure;
         shared.departed = word_load(&status->departed);
         system_fence();
     }
@@ -294,10 +299,10 @@ PORTABLE bool ll_group_has_failed(Block &block, uint32_t missing)
 }
 
 /* After an exchange that did not end: returns whether the group still runs as one. */
-PORTABLE bool ll_group_goes_on(Block &block, uint32_t votes, bool agreed)
+PORTABLE bool ll_group_goes_on(Block &block, uint64_t operation, uint32_t votes, bool agreed)
 {
     if (agreed)
-        return !ll_group_has_failed(block, votes);
+        return !ll_group_has_failed(block, operation, votes & (VOTE_STOPPED - 1));
     if (block_index() != 0)
         return !(votes & VOTE_STOPPED);
     program_fetch(block);
@@ -320,7 +325,7 @@ PORTABLE bool ll_group_run(Block &block)
         uint32_t votes = ll_exchange<true>(block, part, counters, agreed);
         if (!votes)
             break;
-        if (!ll_group_goes_on(block, votes, agreed))
+        if (!ll_group_goes_on(block, counters.operations, votes, agreed))
             return false;
         if (thread_index() == 0)
             block.shared.stops = false;

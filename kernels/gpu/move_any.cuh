@@ -41,7 +41,7 @@ PORTABLE bool ll_has_flag(const Vector &words, uint32_t flag)
     return words.words[1] == flag && words.words[3] == flag;
 }
 
-/* Starts loading a unit, as two LL words with `flag`. Any other flag leaves it to unit_await(). */
+/* Starts loading a unit, as two LL words with `flag`. Any other flag leaves it to ll_await(). */
 PORTABLE Vector unit_prefetch(const struct operand &operand, uint32_t at, uint32_t flag)
 {
     if (at < operand.bytes && (operand.flags & OPERAND_FROM_LL))

@@ -67,8 +67,7 @@ PORTABLE uint32_t counters_fetch(Block &block)
     const struct work &work = shared.task.work;
     uint64_t failure = word_load(&block.context.counters->failure);
     const struct channel_counters counters = *task_counters(block);
-    bool waits_to_start =
-        work.is_ordered || (work.wait_us && !task_fits_staging(&view)) || (view.port && counters.owed);
+    bool waits_to_start = (work.wait_us && !task_fits_staging(&view)) || (view.port && counters.owed);
 
     shared.task.scalar = work_scalar(work);
     shared.task.counters = counters;
@@ -90,7 +89,7 @@ PORTABLE Opening task_open(Block &block, bool starts)
     const struct task_view view = block_view(block);
     uint32_t shareable = starts ? header_shareable(&view) : 0, votes = 0;
 
-    schedule_place(block);
+    steps_place(block);
     if (thread_index() == EARLY_DESCRIBING_THREAD)
         first_iteration_describe(block, task_fits_staging(&view), 0);
     predecessor_await();
@@ -124,11 +123,13 @@ PORTABLE void group_buffers_wipe(Block &block)
     }
 }
 
-/* Whether a task of an ordered work must wait for other works. */
+/* Whether a task of an ordered work must wait for other works. A failure in any block ends that. */
 PORTABLE bool task_is_blocked(Block &block)
 {
     const struct work *works = (const struct work *)block.context.preloaded;
-    return block_vote(block, thread_index() == 0 && !work_may_start(works, block.shared.work));
+    return block_vote(block, thread_index() == 0 && !block.shared.failure &&
+                                 !word_load(&block.context.counters->failure) &&
+                                 !work_may_start(works, block.shared.work));
 }
 
 /* For a task that may have to wait before it starts. */
@@ -136,14 +137,12 @@ PORTABLE Outcome task_start_slowly(Block &block, ResumeState &saved, bool resume
                                    bool alone)
 {
     struct progress progress = {};
-    Outcome outcome = OUTCOME_YIELDED;
+    Outcome outcome = OUTCOME_DONE;
 
     if (resumes)
         progress = saved.progress;
-    if (!block.shared.task.work.is_ordered || progress.phase != TASK_NEW || !task_is_blocked(block))
-        outcome = block.port && block.shared.task.counters.owed
-                      ? owed_take(block, progress, saved.misses, alone)
-                      : OUTCOME_DONE;
+    if (block.port && block.shared.task.counters.owed)
+        outcome = owed_take(block, progress, saved.misses, alone);
     if (outcome == OUTCOME_DONE)
         outcome = task_admit(block, progress, saved.misses, draft, alone);
     if (outcome == OUTCOME_YIELDED && thread_index() == 0)
@@ -199,7 +198,7 @@ PORTABLE void transfer_settle_length(Block &block)
     if (thread_index() == 0)
         transfer_shorten(&block.shared.task, block.shared.mailboxes);
     block_sync();
-    schedule_place(block);
+    steps_place(block);
 }
 
 /* A task resumes at a wait. A transfer must know its length to see whether that is its last. */
@@ -314,12 +313,19 @@ PORTABLE void task_end(Block &block)
 PORTABLE Outcome task_run(Block &block, ResumeState &saved, bool resumes, bool alone, bool ends_launch)
 {
     bool starts = !resumes || saved.progress.phase <= TASK_ADMITTING;
-    const Opening opening = task_open(block, starts);
     Outcome outcome = OUTCOME_DONE;
     uint32_t votes = 0;
 
     if (!resumes && thread_index() == 0)
         saved.misses = 0;
+    /* An earlier work may write even the scalar, so this comes before all reading. */
+    if (RARELY(block.shared.task.work.is_ordered) && (!resumes || saved.progress.phase == TASK_NEW) &&
+        task_is_blocked(block)) {
+        if (thread_index() == 0)
+            saved.progress = {};
+        return OUTCOME_YIELDED;
+    }
+    const Opening opening = task_open(block, starts);
     if (RARELY(opening.is_unusual | resumes)) {
         if (!starts)
             task_resume(block, saved.progress, opening.draft);

@@ -144,6 +144,9 @@ static void operand_summarize(struct builder *builder, struct move *move, struct
                              .block;
     if (!operand->is_run)
         move->rows = MAX(move->rows, (uint32_t)operand->cells);
+    /* An executor finds a pushed block beside the source. */
+    assert(!schedule->pushes || staged.buffer != BUFFER_OUT ||
+           (staged.member == source.member && staged.block == source.block));
     if (staged.buffer) {
         schedule->staged |= BUFFER_BIT(staged.buffer);
         move->stages = true;

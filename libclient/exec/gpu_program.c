@@ -17,7 +17,7 @@ enum {
     SPREAD_MAX_WORKS = 1024,
 };
 
-enum group_mode { GROUP_APART, GROUP_ONE_EXCHANGE, GROUP_SIDE_BY_SIDE };
+enum group_mode { GROUP_ONE_EXCHANGE = 1, GROUP_SIDE_BY_SIDE };
 
 struct placement {
     uint64_t serial;

@@ -329,3 +329,32 @@ Test(dependencies, hold_between_a_collective_and_a_put)
 {
     processes_run(2, put_check);
 }
+
+static void scalar_check(struct rank *rank)
+{
+    enum { COUNT = 64 * KIB };
+    static float host[COUNT];
+    struct context context = context_open(rank);
+    float *scalar = context_take(&context, sizeof *scalar), *values = context_take(&context, sizeof host);
+    ncclRedOp_t op;
+
+    for (size_t at = 0; at < COUNT; at++)
+        host[at] = 1;
+    context_upload(&context, scalar, host, sizeof *scalar);
+    context_upload(&context, values, host, sizeof host);
+    CHECK_NCCL(ncclRedOpCreatePreMulSum(&op, scalar, ncclFloat32, ncclScalarDevice, context.comm));
+    CHECK_NCCL(ncclGroupStart());
+    CHECK_NCCL(ncclAllReduce(scalar, scalar, 1, ncclFloat32, ncclSum, context.comm, context.stream));
+    CHECK_NCCL(ncclAllReduce(values, values, COUNT, ncclFloat32, op, context.comm, context.stream));
+    CHECK_NCCL(ncclGroupEnd());
+    context_download(&context, host, values, sizeof host);
+    for (size_t at = 0; at < COUNT; at++)
+        CHECK_EQ((int)host[at], 4);
+    CHECK_NCCL(ncclRedOpDestroy(op, context.comm));
+    context_close(&context);
+}
+
+Test(dependencies, hold_for_a_scalar_that_an_earlier_call_writes)
+{
+    processes_run(2, scalar_check);
+}
