@@ -435,13 +435,18 @@ static void member_leave(struct member *member)
     }
 }
 
+static bool member_is_connected(uint64_t number)
+{
+    const struct member *member = table_find(&session.members, number);
+    return member && member->connection->connected;
+}
+
 /* The daemon acknowledges an abort once no local peer is writing to this rank's windows. */
 static void leave_ack_await(uint64_t number)
 {
     int64_t until = monotonic_ms() + LEAVE_ACK_MS;
     struct timespec deadline = {until / 1000, until % 1000 * 1000000};
-    const struct member *member;
-    while ((member = table_find(&session.members, number)) && member->connection->connected &&
+    while (member_is_connected(number) &&
            !pthread_cond_clockwait(&session.changed, &session.lock, CLOCK_MONOTONIC, &deadline))
         ;
 }
@@ -459,12 +464,16 @@ void member_free(struct member *member, bool aborted)
         pthread_mutex_lock(&session.lock);
         uint64_t number = member->number;
         bool has_local_peers = member->local_ranks > 1;
-        if (!aborted)
-            member_await_daemon(member);
+        bool leaves_nodes = !aborted && member->nodes > 1;
         member->aborted = aborted;
         member_leave(member);
-        if (aborted && has_local_peers)
+        if ((aborted && has_local_peers) || leaves_nodes)
             leave_ack_await(number);
+        /* A daemon that is being killed still takes the request, and the process may exit next. */
+        if (leaves_nodes && !member_is_connected(number)) {
+            member_await_daemon(number);
+            leave_ack_await(number);
+        }
         pthread_mutex_unlock(&session.lock);
     }
 }

@@ -417,7 +417,7 @@ void network_close(struct member *member, bool aborted)
         else
             drain_await(network, MAX(setting_int(SETTING_FERRY_PEER_TIMEOUT), LEAST_DRAIN_MS));
         if (!aborted)
-            member_await_daemon(member);
+            member_await_daemon(member->number);
         member->network = NULL;
         if (!network->lost)
             request_with_timeout(member, NETWORK_CALL(CLOSE, close, aborted),

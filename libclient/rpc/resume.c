@@ -97,18 +97,27 @@ static bool member_may_resume(const struct member *member, const struct connecti
            !member->daemon_is_lost;
 }
 
-void member_await_daemon(const struct member *member)
+static int64_t restart_limit_ms(void)
 {
-    while (member_may_resume(member, member->connection) && !member->connection->connected)
-        pthread_cond_wait(&session.changed, &session.lock);
+    return MIN(setting_int(SETTING_FERRY_PEER_TIMEOUT), setting_int(SETTING_FERRY_RESTART_TIMEOUT));
+}
+
+void member_await_daemon(uint64_t number)
+{
+    int64_t until = monotonic_ms() + restart_limit_ms();
+    struct timespec deadline = {until / 1000, until % 1000 * 1000000};
+    const struct member *member;
+    while ((member = table_find(&session.members, number)) && member->nodes > 1 && !member->daemon_is_lost &&
+           !member->connection->connected &&
+           !pthread_cond_clockwait(&session.changed, &session.lock, CLOCK_MONOTONIC, &deadline))
+        ;
 }
 
 /* A join is given up sooner than other nodes do so, since it would never hear from them again. */
 void members_await_daemon(struct connection *connection)
 {
     int64_t absent_ms = stopwatch_read(&connection->absence);
-    int64_t limit_ms =
-        MIN(setting_int(SETTING_FERRY_PEER_TIMEOUT), setting_int(SETTING_FERRY_RESTART_TIMEOUT));
+    int64_t limit_ms = restart_limit_ms();
     struct member *member;
     TABLE_EACH (&session.members, member) {
         if (absent_ms >= limit_ms && member_may_resume(member, connection))

@@ -253,7 +253,7 @@ void member_lose_daemon(struct member *member);
  * Waits while a member of several nodes has no daemon, but may yet get one. A rank that leaves needs one to
  * hold its buffered sends, and to tell other nodes that it was not lost.
  */
-void member_await_daemon(const struct member *member);
+void member_await_daemon(uint64_t number);
 
 /* Call it often while the connection is down. Gives up the members that other nodes no longer wait for. */
 void members_await_daemon(struct connection *connection);

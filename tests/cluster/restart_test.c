@@ -158,12 +158,15 @@ static void lose_port(struct rank *rank)
     setting_put("FERRY_PEER_TIMEOUT", "3");
     struct member *member = join_all(rank);
     int squatter = -1;
+    exchange_check(member, rank->index, rank->count, 0);
+    rank_barrier(rank);
     if (rank->index == 1) {
         struct sockaddr_in address = {AF_INET, htons((uint16_t)daemon_port()), {htonl(INADDR_LOOPBACK)}, {0}};
         int lock = daemon_lock_out(ferryctl_daemon_pid(), 1);
         squatter = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
         CHECK(squatter >= 0 && !setsockopt(squatter, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)));
-        CHECK(!bind(squatter, (struct sockaddr *)&address, sizeof address) && !listen(squatter, 1));
+        CHECK_EVENTUALLY(!bind(squatter, (struct sockaddr *)&address, sizeof address), SOON);
+        CHECK(!listen(squatter, 1));
         close(lock);
     }
     CHECK_EQ(error_await(member), FAILURE_WORD(FAILURE_DAEMON_LOST, 1));
