@@ -69,7 +69,7 @@ done
 
 if [[ $(make -s backends BACKENDS=) == *"Left out cuda"* ]]; then
     wheels_unpack "$TOOLS/cuda-13.0" nvidia-cuda-nvcc==13.0.88 nvidia-cuda-crt==13.0.88 nvidia-nvvm==13.0.88 \
-        nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85
+        nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85 nvidia-nvtx==13.0.85
     export NVCC=$TOOLS/cuda-13.0/nvidia/cu13/bin/nvcc
 fi
 
