@@ -164,11 +164,16 @@ static void fault_switch(const struct network_run *run, pid_t daemon, bool up)
         wiring_switch(&run->wiring, run->wiring.spare_port, up);
 }
 
-/* Returns the longest round since the last call. */
-static double rounds_await(struct progress *progress)
+/* Returns the longest round since the last call. A job that has stopped reports why. */
+static double rounds_await(struct job *job)
 {
+    struct progress *progress = job_shared(job);
     uint64_t until = progress->rounds + SAMPLE_ROUNDS;
-    CHECK_EVENTUALLY(progress->rounds >= until, STEP_SECONDS);
+    for (double start = clock_now(); progress->rounds < until; clock_sleep(0.005)) {
+        if ((progress->stop = clock_now() - start > STEP_SECONDS))
+            job_wait(job);
+        CHECKF(!progress->stop, "the job has paused for over %d s", STEP_SECONDS);
+    }
     return (double)__atomic_exchange_n((uint64_t *)&progress->longest_us, 0, __ATOMIC_RELAXED) / 1e6;
 }
 
@@ -192,19 +197,19 @@ static void reports_check(void)
     command_free(&metrics);
 }
 
-static void fault_conduct(const struct network_run *run, struct progress *progress, struct pauses *pauses)
+static void fault_conduct(const struct network_run *run, struct job *job, struct pauses *pauses)
 {
     bool is_outage = run->fault == OUTAGE || run->fault == RDMA_OUTAGE;
     double outage = is_outage ? 2.5 + (double)(run->script.seed % 10) / 10 : 0;
     node_enter(run->script.node_of[run->script.victim]);
-    rounds_await(progress);
+    rounds_await(job);
     pid_t daemon = ferryctl_daemon_pid();
-    rounds_await(progress);
+    rounds_await(job);
     fault_switch(run, daemon, false);
     clock_sleep(outage);
     if (is_outage)
         fault_switch(run, daemon, true);
-    pauses->at_fault = rounds_await(progress) - outage;
+    pauses->at_fault = rounds_await(job) - outage;
     if (!is_outage && run->fault != RESET) {
         reports_check();
         fault_switch(run, daemon, true);
@@ -213,7 +218,7 @@ static void fault_conduct(const struct network_run *run, struct progress *progre
     for (; rows_sum("comms", "degraded_paths"); clock_sleep(0.2))
         CHECKF(clock_now() - start < STEP_SECONDS, "the traffic has not returned");
     pauses->until_return = clock_now() - start;
-    pauses->at_return = rounds_await(progress);
+    pauses->at_return = rounds_await(job);
 }
 
 static void network_conduct(uint64_t seed, enum network_fault fault, struct pauses *pauses)
@@ -243,7 +248,7 @@ static void network_conduct(uint64_t seed, enum network_fault fault, struct paus
                                                       .seconds = RUN_SECONDS});
     struct progress *progress = job_shared(job);
     if (job_is_here(job, run.script.victim)) {
-        fault_conduct(&run, progress, pauses);
+        fault_conduct(&run, job, pauses);
         progress->stop = true;
     }
     job_wait(job);
