@@ -28,6 +28,7 @@ struct data_connect {
     struct comm *comm;
     struct handshake *handshake;
     uint32_t node, tag, epoch;
+    uint32_t first_path;
     int64_t began;
 };
 
@@ -107,10 +108,12 @@ static void route_note_result(const struct data_connect *connect, const struct c
     enum route_action action = was_long                     ? ROUTE_RECONNECT
                                : tag_is_route(connect->tag) ? ROUTE_IF_STALLED
                                                             : ROUTE_NOTE;
-    if (result->socket >= 0 && (action != ROUTE_NOTE || result->path))
+    /* A dial that was sent to an alternate says nothing of the first address, which may be in use again. */
+    bool has_news = action != ROUTE_NOTE || (result->path && result->path != connect->first_path);
+    if (result->socket >= 0 && has_news)
         route_take(connect->comm, connect->node, result->path, action);
     if (data_route_is_alternate(connect->comm, connect->node) &&
-        (connect->tag == TAG_RETURN ? result->silent : result->socket >= 0 && result->path))
+        (connect->tag == TAG_RETURN ? result->silent : result->socket >= 0 && result->path && has_news))
         connect_once(connect->comm, connect->node, TAG_RETURN);
 }
 
@@ -168,13 +171,19 @@ void data_socket_connect(struct comm *comm, uint32_t target, uint32_t tag, uint3
         request.alternates = (struct alternates){0};
     if (tag == TAG_PROBE || tag_is_route(tag))
         request.first_path = 0;
+    if (tag == TAG_RETURN)
+        request.delay_ms = REDIAL_MS; /* the move to the alternate must be over */
     if (!request.alternates.list[0].family)
         request.patience_ms = REDIAL_MS;
     else if (tag == TAG_REROUTE)
         request.patience_ms = ALTERNATE_PATIENCE_MS;
     struct data_connect *connect = must_alloc(sizeof *connect);
-    *connect = (struct data_connect){
-        .comm = comm, .node = target, .tag = tag, .epoch = epoch, .began = monotonic_ms()};
+    *connect = (struct data_connect){.comm = comm,
+                                     .node = target,
+                                     .tag = tag,
+                                     .epoch = epoch,
+                                     .first_path = request.first_path,
+                                     .began = monotonic_ms()};
     connect->handshake = handshake_connect(&request, on_connected, connect);
     LIST_INSERT_HEAD(&comm->data_connects, connect, link);
 }
