@@ -89,12 +89,12 @@ rank_start() {
     ranks+=($!)
 }
 
-# Sets `rounds`. A slow or suspended init may warn, and anything else that a rank prints is its end.
+# Sets `rounds`. A slow or suspended job may warn that it waits, and anything else that a rank prints is its end.
 job_read() {
     local output line
     for output in "$GUEST_FOLDER/$1"/output*; do
         [[ ! -s $output ]] || while read -r line; do
-            [[ $line == *'is still waiting for'* ]] || fail "job $1 ended: $line"
+            [[ $line =~ is\ still\ waiting|The\ job\ waits ]] || fail "job $1 ended: $line"
         done <"$output"
     done
     rounds=0
