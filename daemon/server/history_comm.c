@@ -123,8 +123,8 @@ static void failure_note(struct kept_comm *kept, const struct local_rank *leavin
     struct comm_snapshot snapshot = {.size = kept->stored.size,
                                      .formed = true,
                                      .ranks = must_alloc(kept->stored.size * sizeof *snapshot.ranks)};
-    node_report_emit(comm, FERRY__PEER_HELLO__PURPOSE__QUERY, 0, on_waits, kept);
-    node_report_emit(comm, FERRY__PEER_HELLO__PURPOSE__QUERY, 0, on_snapshot, &snapshot);
+    node_report_emit(comm, FERRY__PEER_HELLO__PURPOSE__REQUEST, 0, on_waits, kept);
+    node_report_emit(comm, FERRY__PEER_HELLO__PURPOSE__REQUEST, 0, on_snapshot, &snapshot);
     struct rank_snapshot *state = leaving ? &snapshot.ranks[global_rank(leaving)] : NULL;
     if (state)
         state->failure = (struct rank_failure){
@@ -195,7 +195,7 @@ bool kept_comm_diagnose(struct kept_comm *kept)
 void kept_comm_read(struct kept_comm *kept, uint32_t most_records)
 {
     struct local_rank *local_rank;
-    node_report_emit(kept->comm, FERRY__PEER_HELLO__PURPOSE__QUERY, 0, on_waits, kept);
+    node_report_emit(kept->comm, FERRY__PEER_HELLO__PURPOSE__REQUEST, 0, on_waits, kept);
     links_read(kept, most_records);
     forming_note(kept);
     COMM_EACH_LOCAL_RANK (kept->comm, local_rank) {
