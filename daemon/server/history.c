@@ -8,13 +8,15 @@
 #include <sys/param.h>
 #include <unistd.h>
 
-#include "ipc/hash.h"
+#include "daemon/recorder/recorder.h"
+#include "ipc/history_file.h"
 
 enum {
     TICK_MS = 250,
     FIRST_WRITE_MS = 1000, /* later writes are a quarter of the job's age apart */
     LONGEST_PAUSE_MS = 60000,
     STOP_MS = 1000,
+    TIMED_MS = TIMING_SLICES * TIMING_SLICE_NS / 1000000,
 
     /* Records of one rank. All nodes may write to one home folder, so a large job gets fewer. */
     BRIEF_RECORDS = 64,
@@ -38,8 +40,9 @@ struct kept_job {
     uint32_t present, most_present, largest; /* ranks: connected; the most at once; of one communicator */
     size_t ended_comms, ended_bytes;
     int64_t started, due;
-    bool changed;   /* since the last write, in a way that cannot wait until `due` */
-    bool lingering; /* its end has been written, and a process may yet make another communicator */
+    int64_t timings_due; /* until then, `stored.timings` stay as they are */
+    bool changed;        /* since the last write, in a way that cannot wait until `due` */
+    bool lingering;      /* its end has been written, and a process may yet make another communicator */
 };
 
 /* What a client's hello said. */
@@ -84,7 +87,8 @@ static struct kept_job *job_new(const struct local_rank *local_rank, const struc
                              .stored = FERRY__HISTORY__INIT,
                              .largest = 1,
                              .started = monotonic_ms(),
-                             .due = monotonic_ms() + FIRST_WRITE_MS};
+                             .due = monotonic_ms() + FIRST_WRITE_MS,
+                             .timings_due = monotonic_ms() + TIMED_MS / 2};
     TAILQ_INIT(&job->comms);
     job->stored.host = node.host;
     job->stored.uid = uid;
@@ -139,11 +143,46 @@ static void job_free(struct kept_job *job)
     free(job->stored.program);
     free(job->stored.scheduler_job);
     free(job->stored.pod);
+    free(job->stored.timings.data);
     free(job);
+}
+
+static void on_timings(void *bytes, Ferry__CommReport *piece)
+{
+    Ferry__HistoryTimings timings = FERRY__HISTORY_TIMINGS__INIT;
+    timings.n_pieces = 1;
+    timings.pieces = &piece;
+    must(packed_append(bytes, &timings.base));
+}
+
+/* A device's timings cover all its communicators, so one that brings no new device is left out. */
+static void job_read_timings(struct kept_job *job)
+{
+    struct table devices = {0};
+    struct kept_comm *kept;
+    const struct local_rank *local_rank;
+    job->stored.timings.len = 0;
+    TAILQ_FOREACH (kept, &job->comms, link) {
+        size_t known = devices.count;
+        if (!kept->comm || !kept->comm->formed)
+            continue;
+        COMM_EACH_LOCAL_RANK (kept->comm, local_rank) {
+            uint64_t key = hash_word((uintptr_t)local_rank->client, (uint64_t)local_rank->device);
+            if (!table_find(&devices, key))
+                must(table_add(&devices, key, kept));
+        }
+        if (devices.count > known)
+            recorder_report_timings(kept->comm, 0, on_timings, &job->stored.timings);
+    }
+    table_free(&devices);
+    job->stored.has_timings = job->stored.has_timed = job->stored.timings.len != 0;
+    job->stored.timed = realtime_ns();
 }
 
 static void job_write(struct kept_job *job)
 {
+    if (job->present && monotonic_ms() >= job->timings_due)
+        job_read_timings(job);
     Ferry__History history = job->stored;
     struct kept_comm *kept;
     uint32_t most_records = MIN(job_most_records(job), BRIEF_RECORDS);
@@ -244,6 +283,11 @@ void history_note_departure(struct local_rank *local_rank)
     if (local_rank->comm->slots[local_rank->slot].departure && !process->has_failed) {
         process->has_failed = true;
         process_diagnose(local_rank->client);
+    }
+    /* A rank's timings go with it, so those from before the first of several departures are kept. */
+    if (monotonic_ms() >= job->timings_due) {
+        job_read_timings(job);
+        job->timings_due = monotonic_ms() + TIMED_MS;
     }
     kept_comm_remove(kept, local_rank, job_most_records(job));
     running_jobs -= --job->present == 0;

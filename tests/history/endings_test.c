@@ -112,6 +112,54 @@ Test(endings, the_first_rank_that_failed_is_named_and_not_those_that_followed)
     job_free(job);
 }
 
+/* Rank 2 takes six times as long for a step, for 7 s. With an argument, rank 0 then dies. */
+static void dawdling_run(struct rank *rank)
+{
+    ncclComm_t world = comm_open(rank, NULL), pair;
+    CHECK_NCCL(ncclCommSplit(world, rank->index / 2, 0, &pair, NULL));
+    for (int step = 0; step < 24; step++) {
+        clock_sleep(rank->index == 2 ? 0.3 : 0.05);
+        all_reduce_repeat(pair, 1);
+        all_reduce_repeat(world, 1);
+    }
+    rank_barrier(rank);
+    if (rank->argument && rank->index == 0)
+        job_kill(rank->job, 0);
+    ncclCommDestroy(pair);
+    ncclCommDestroy(world);
+}
+
+static void slow_rank_check(bool dies)
+{
+    char expected[128];
+    struct job *job = job_start(
+        &(struct job_options){.ranks = 4, .body = dawdling_run, .argument = dies ? "" : NULL, .nodes = 2});
+    job_wait(job);
+    json_t *list = history_await(1, 4);
+    CHECK_TEXT(list, "0/diagnosis/verdict", (dies ? "failed" : "slow"));
+    CHECK_TEXT(list, "0/slow/verdict", "slow");
+    CHECK_NUMBER(list, "0/slow/pid", job_pid(job, 2));
+    CHECK(json_real_value(json_at(list, "0/slow/share")) > 0.2);
+    snprintf(expected, sizeof expected,
+             "%srank 2 on node node1, pid %d, is slow: ", dies ? "\nBefore that: " : "completed  ",
+             job_pid(job, 2));
+    struct command command = ferryctl("history", json_string_value(json_at(list, "0/job")));
+    CHECK_CONTAINS(command.out, expected);
+    command_free(&command);
+    json_decref(list);
+    job_free(job);
+}
+
+Test(endings, a_slow_rank_is_the_diagnosis_of_a_job_that_completed)
+{
+    slow_rank_check(false);
+}
+
+Test(endings, a_slow_rank_is_named_beside_a_failure)
+{
+    slow_rank_check(true);
+}
+
 static void mismatching_run(struct rank *rank)
 {
     float values[VALUES] = {0};

@@ -6,6 +6,7 @@
 #include <time.h>
 
 #include "daemon/ctl/jobs.h"
+#include "daemon/ctl/slow.h"
 #include "ipc/names.h"
 
 enum {
@@ -43,6 +44,11 @@ static json_t *time_json(int64_t ns, bool local)
 static json_t *id_json(const struct recorded_comm *comm)
 {
     return text_format("%016" PRIx64, comm->stored->id);
+}
+
+static const char *member_text(const json_t *object, const char *key)
+{
+    return json_string_value(json_object_get(object, key));
 }
 
 /* Causes. */
@@ -107,6 +113,51 @@ static json_t *diagnosis_describe(const struct recorded_comm *comm, const Ferry_
         "host", text_json(culprit ? culprit->part->history->host : NULL),
         "pid", number_if(culprit && culprit->stored->pid, culprit ? (uint64_t)culprit->stored->pid : 0));
     /* clang-format on */
+}
+
+/* Returns when the latest were read. A part's that are much older may be of another phase of the job. */
+static int64_t timings_collect(const struct recorded_job *job, struct timings *timings)
+{
+    int64_t latest = 0;
+    for (size_t at = 0; at < job->part_count; at++)
+        latest = MAX(latest, job->parts[at]->history->timed);
+    for (size_t at = job->part_count; at-- > 0;) {
+        const Ferry__History *history = job->parts[at]->history;
+        if (!history->timings.len || history->timed < latest - TIMING_SLICES * TIMING_SLICE_NS)
+            continue;
+        Ferry__HistoryTimings *stored =
+            ferry__history_timings__unpack(NULL, history->timings.len, history->timings.data);
+        for (size_t index = 0; stored && index < stored->n_pieces; index++)
+            timings_add(timings, stored->pieces[index]);
+        ferry__history_timings__free_unpacked(stored, NULL);
+    }
+    return latest;
+}
+
+/* What `ferryctl comms` would have said at the end, of the largest communicator that has the culprit. */
+static json_t *slowness_describe(const struct recorded_job *job)
+{
+    struct timings timings = {0};
+    Ferry__HistoryDiagnosis diagnosis = {.time = timings_collect(job, &timings)};
+    json_t *described = json_null();
+    slow_ranks_find(&timings);
+    slow_links_find(&timings);
+    for (size_t at = 0; at < job->comm_count && !diagnosis.has_culprit; at++) {
+        json_t *live = json_pack("{s[]}", "culprits");
+        slow_describe(&timings, job->comms[at]->stored->id, live);
+        const json_t *culprit = json_array_get(json_object_get(live, "culprits"), 0);
+        if (culprit) {
+            diagnosis.has_culprit = true;
+            diagnosis.culprit = (uint32_t)json_integer_value(culprit);
+            diagnosis.verdict = (char *)member_text(live, "verdict");
+            diagnosis.sentence = (char *)member_text(live, "sentence");
+            described = diagnosis_describe(job->comms[at], &diagnosis);
+            json_object_set(described, "share", json_object_get(live, "share"));
+        }
+        json_decref(live);
+    }
+    timings_clear(&timings);
+    return described;
 }
 
 /* Ranks. */
@@ -176,11 +227,12 @@ static json_t *job_describe(const struct recorded_job *job)
 {
     const struct recorded_comm *failed = first_failure_find(job),
                                *stalled = failed || job->is_unfinished ? first_stall_find(job, failed) : NULL;
-    json_t *failure = diagnosis_describe(failed, failed ? failed->failure : NULL);
+    json_t *failure = diagnosis_describe(failed, failed ? failed->failure : NULL),
+           *slow = stalled ? json_null() : slowness_describe(job);
     uid_t uid = job->parts[0]->history->uid;
     const struct passwd *user = getpwuid(uid);
     /* clang-format off */
-    return json_pack("{so so so so so so so so so ss so so}",
+    return json_pack("{so so so so so so so so so ss so so so}",
         "job", id_json(job->comms[0]),
         "started", time_json(job->started, false),
         "ended", time_json(job->written, false),
@@ -191,17 +243,13 @@ static json_t *job_describe(const struct recorded_job *job)
         "pod", text_json(job->pod),
         "nranks", number_if(true, job->comms[0]->stored->size),
         "ending", job->is_unfinished ? "killed" : !failed ? "completed" : failed->failure->aborted ? "aborted" : "failed",
-        "diagnosis", stalled ? diagnosis_describe(stalled, stalled->stall) : json_incref(failure),
-        "first_failure", failure);
+        "diagnosis", stalled ? diagnosis_describe(stalled, stalled->stall) : json_incref(failed ? failure : slow),
+        "first_failure", failure,
+        "slow", slow);
     /* clang-format on */
 }
 
 /* Text. */
-
-static const char *member_text(const json_t *object, const char *key)
-{
-    return json_string_value(json_object_get(object, key));
-}
 
 /* A sentence has the rank numbers of its own communicator, which may not be the job's. */
 static json_t *sentence_format(const json_t *row, const char *key)
@@ -218,6 +266,7 @@ static void job_add_cells(json_t *row, const struct recorded_job *job)
     json_object_set(row, "where", json_object_get(row, job->scheduler_job ? "scheduler_job" : "pod"));
     json_object_set_new(row, "sentence", sentence_format(row, "diagnosis"));
     json_object_set_new(row, "then", sentence_format(row, "first_failure"));
+    json_object_set_new(row, "before", sentence_format(row, "slow"));
 }
 
 static json_t *operation_format(const json_t *before, const json_t *operation)
@@ -252,17 +301,24 @@ static void rank_add_cells(json_t *rank)
                                               : text_json(member_text(rank, "waiting")));
 }
 
+/* Prints a sentence that the table does not have. */
+static void sentence_print(const json_t *row, const char *lead, const char *key)
+{
+    const char *sentence = member_text(row, key);
+    if (!sentence || json_equal(json_object_get(row, key), json_object_get(row, "sentence")))
+        return;
+    fputs(lead, stdout);
+    text_print(stdout, sentence);
+    putchar('\n');
+}
+
 static void job_print(json_t *row, const struct recorded_job *job)
 {
     json_t *comms = comms_describe(job), *rows = json_pack("[o]", row), *comm, *rank;
-    const char *failure = member_text(row, "then");
     size_t at, index;
     table_print(rows, job_columns, "");
-    if (failure && json_object_get(row, "first_failure") != json_object_get(row, "diagnosis")) {
-        fputs("Then ", stdout);
-        text_print(stdout, failure);
-        putchar('\n');
-    }
+    sentence_print(row, "Then ", "then");
+    sentence_print(row, "Before that: ", "before");
     json_array_foreach(comms, at, comm)
     {
         const char *name = member_text(comm, "name");
