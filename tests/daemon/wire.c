@@ -52,8 +52,10 @@ static int wire_receive(int socket, const Ferry__Notification **notification)
 const Ferry__Notification *wire_next(int socket)
 {
     const Ferry__Notification *notification;
-    int result = wire_receive(socket, &notification);
-    CHECKF(result == 0, "no notice came: %s", strerror(-result));
+    do {
+        int result = wire_receive(socket, &notification);
+        CHECKF(result == 0, "no notice came: %s", strerror(-result));
+    } while (notification->body_case == FERRY__NOTIFICATION__BODY_WARNING); /* as of a silent node */
     return notification;
 }
 
