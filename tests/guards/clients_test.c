@@ -336,6 +336,16 @@ static void scribble(struct rank *rank)
 Test(clients, one_that_scribbles_on_its_queue_and_other_pages)
 {
     beside_run(2, scribble);
+    json_t *jobs = ferryctl_json("history");
+    CHECK(json_array_size(jobs));
+    for (size_t at = 0; at < json_array_size(jobs); at++) {
+        struct command command = ferryctl("trace", json_member_string(json_array_get(jobs, at), "job"));
+        json_t *trace = json_loads(command.out, 0, NULL);
+        CHECKF(command.status == 0 && trace, "ferryctl trace gave %d: %s", command.status, command.err);
+        json_decref(trace);
+        command_free(&command);
+    }
+    json_decref(jobs);
 }
 
 struct holes {
