@@ -94,7 +94,7 @@ job_read() {
     local output line
     for output in "$GUEST_FOLDER/$1"/output*; do
         [[ ! -s $output ]] || while read -r line; do
-            [[ $line =~ is\ still\ waiting|The\ job\ waits ]] || fail "job $1 ended: $line"
+            [[ $line =~ is\ still\ waiting|is\ stalled:|The\ job\ waits ]] || fail "job $1 ended: $line"
         done <"$output"
     done
     rounds=0
