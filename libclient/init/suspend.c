@@ -10,6 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/param.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -159,13 +160,29 @@ static ncclResult_t arenas_find_unreceived(struct ncclComm *comm)
     return ncclSuccess;
 }
 
+/* A collective that ran ahead across nodes has its data in the pools of ranks that have yet to call it. */
+static ncclResult_t pools_find_unreceived(struct ncclComm *comm, ncclResult_t result)
+{
+    uint64_t calls = MAX(__atomic_load_n(&comm->status->collectives, __ATOMIC_RELAXED), 1);
+    struct allgather *all;
+
+    if (!comm->resources->net || comm->device->is_gpu)
+        return result;
+    TRY(bootstrap_allgather(comm, result, &(struct allgather_item){.data = &calls, .size = sizeof calls},
+                            &all));
+    for (int rank = 0; rank < comm->ranks; rank++)
+        comm->resources->arenas.kept |= *(const uint64_t *)allgather_item(all, rank)->data != calls;
+    allgather_free(all);
+    return ncclSuccess;
+}
+
 /* A GPU frees an arena only when every rank has unmapped it, so end with a barrier. */
 ncclResult_t comm_suspend(struct ncclComm *comm)
 {
     if (comm->suspended)
         return error_set(ncclInvalidUsage, "ncclCommSuspend: comm is suspended already");
     TRY(work_stop(comm));
-    ncclResult_t result = arenas_find_unreceived(comm);
+    ncclResult_t result = pools_find_unreceived(comm, arenas_find_unreceived(comm));
     TRY(bootstrap_allgather(comm, result == ncclSuccess ? memory_release(comm) : result, NULL, NULL));
     log_info(LOG_INIT | LOG_ALLOC, "comm %p rank %d is suspended, and has given back %zu KiB", (void *)comm,
              comm->rank,

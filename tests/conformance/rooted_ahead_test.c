@@ -95,6 +95,32 @@ Test(rooted_ahead, whose_givers_may_destroy_or_abort_first)
     nodes_run(2, 4, givers_leave);
 }
 
+static void suspension_check(struct rank *rank)
+{
+    struct context context = context_open(rank);
+
+    for (int round = 0; round < 2; round++) {
+        const struct test_case test = {round ? REDUCE : BROADCAST, ncclFloat32, .count = 20 * KIB,
+                                       .root = ROOT};
+        struct trial *trial = trial_open(&context, &test);
+
+        if (only_gives(&context, test.collective))
+            trial_enqueue(trial);
+        CHECK_NCCL(ncclCommSuspend(context.comm, NCCL_SUSPEND_MEM));
+        CHECK_NCCL(ncclCommResume(context.comm));
+        if (!only_gives(&context, test.collective))
+            trial_enqueue(trial);
+        trial_finish(trial);
+    }
+    context_close(&context);
+}
+
+Test(rooted_ahead, whose_data_survive_a_suspension)
+{
+    nodes_run(2, 2, suspension_check);
+    nodes_run(2, 4, suspension_check);
+}
+
 enum sequel { NEXT_COLLECTIVE, FINALIZE, DESTROY, SEQUELS };
 
 static ncclResult_t sequel_take(struct context *context, enum sequel sequel)
