@@ -4,6 +4,7 @@
 
 #include "ipc/status_departure.h"
 #include "kernels/net/message.h"
+#include "libclient/rpc/network.h"
 #include "libclient/runtime/error.h"
 #include "libclient/runtime/gpu.h"
 
@@ -46,12 +47,16 @@ static ncclResult_t peer_check(const struct backlog *backlog, const struct task 
     return ncclSuccess;
 }
 
-/* The replies lie in host memory, which stays while the communicator is suspended. */
+/*
+ * The replies lie in host memory, which stays while the communicator is suspended. A rank looks once its own
+ * messages have landed, so of two partners that disagree, at least one sees it.
+ */
 static void owed_check(const struct backlog *backlog, const struct task *task)
 {
     const struct port *port = backlog->port;
     const struct task_view view = {.task = task, .port = port};
 
+    network_drain(backlog->member);
     for (uint32_t partner = 0; partner < port->topology.partner_count; partner++) {
         struct notice notice = {0};
         if (port->topology.partners[partner] != NO_PARTNER)

@@ -5,6 +5,7 @@
 #include "nccl.h"
 
 struct device;
+struct member;
 struct port;
 struct status_page;
 
@@ -18,6 +19,7 @@ struct backlog {
     const char *arena;
     const struct channel_counters *counters;
     const struct port *port; /* as the host addresses it, with `first_failure`; NULL on one node */
+    struct member *member;
 };
 
 /* The executor must be idle. A mismatch sets the error word. *pending says whether some peer has yet to come.

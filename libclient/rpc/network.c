@@ -405,6 +405,21 @@ void network_revoke_access(struct member *member, uint64_t word, const char *det
 }
 
 /* The drain is bounded, since an outage delays WQEs for FERRY_PEER_TIMEOUT, and a stopped peer forever. */
+static void drain_fully(struct network *network)
+{
+    if (!network->drain_timed_out)
+        drain_await(network, MAX(setting_int(SETTING_FERRY_PEER_TIMEOUT), LEAST_DRAIN_MS));
+    network->drain_timed_out = !queues_are_drained(network);
+}
+
+void network_drain(struct member *member)
+{
+    pthread_mutex_lock(&session.lock);
+    if (member->network)
+        drain_fully(member->network);
+    pthread_mutex_unlock(&session.lock);
+}
+
 void network_close(struct member *member, bool aborted)
 {
     if (member->forks != session.forks)
@@ -415,7 +430,7 @@ void network_close(struct member *member, bool aborted)
         if (aborted)
             drain_briefly(network);
         else
-            drain_await(network, MAX(setting_int(SETTING_FERRY_PEER_TIMEOUT), LEAST_DRAIN_MS));
+            drain_fully(network);
         if (!aborted)
             member_await_daemon(member->number);
         member->network = NULL;

@@ -39,6 +39,9 @@ ncclResult_t network_open(struct member *member, uint32_t transports, struct net
 /* As network_open() gave it. */
 enum path_level network_gpu_path(const struct member *member);
 
+/* Waits for posted WQEs to complete, as network_close() does. */
+void network_drain(struct member *member);
+
 /*
  * Closes the member's queues and removes its keys. Without `aborted`, it first waits for posted WQEs to
  * complete. With it, the daemon finishes only those on the library's own memory. Later puts and signals to

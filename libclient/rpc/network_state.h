@@ -29,12 +29,13 @@ struct network_handlers {
 
 struct network {
     struct network_info info;
-    bool lost;           /* its daemon was lost, and no other has resumed it */
-    int64_t lost_at;     /* when a daemon last was, or 0 */
-    uint64_t revoked;    /* the word of the first network_revoke_access(), for the next daemon; or 0 */
-    bool access_revoked; /* the daemon has confirmed network_revoke_access() */
-    bool drained;        /* drain_briefly() has run */
-    bool has_windows;    /* it has ever had keys that peers may access at any time */
+    bool lost;            /* its daemon was lost, and no other has resumed it */
+    int64_t lost_at;      /* when a daemon last was, or 0 */
+    uint64_t revoked;     /* the word of the first network_revoke_access(), for the next daemon; or 0 */
+    bool access_revoked;  /* the daemon has confirmed network_revoke_access() */
+    bool drained;         /* drain_briefly() has run */
+    bool drain_timed_out; /* so the next drain does not wait again */
+    bool has_windows;     /* it has ever had keys that peers may access at any time */
     int doorbell;
     struct net_queue *queues[LIMIT_RANK_QUEUES];
 

@@ -173,6 +173,30 @@ Test(rooted_ahead, so_do_two_on_different_nodes)
     nodes_run(2, 2, two_roots_check);
 }
 
+/* Both leave while their messages are on the way, so only one is sure to have the other's. */
+static void hasty_roots_check(struct rank *rank)
+{
+    enum { EVENT_NOTICED };
+
+    for (enum sequel sequel = FINALIZE; sequel <= DESTROY; sequel++) {
+        struct context context = context_open(rank);
+        void *memory = context_take(&context, 16);
+
+        rank_barrier(rank);
+        CHECK_NCCL(ncclBroadcast(memory, memory, 4, ncclFloat32, rank->index, context.comm, context.stream));
+        if (sequel_take(&context, sequel) == ncclInvalidUsage)
+            job_post(rank->job, EVENT_NOTICED + (int)sequel);
+        rank_barrier(rank);
+        CHECK(job_posted(rank->job, EVENT_NOTICED + (int)sequel) > 0);
+        context_abort(&context);
+    }
+}
+
+Test(rooted_ahead, even_if_they_leave_at_once)
+{
+    nodes_run(2, 2, hasty_roots_check);
+}
+
 /* Rank 0 waits for the late node's reply. Rank 2 is neither the root nor a rail, so it may finish and leave.
  */
 static void bystander_check(struct rank *rank)
