@@ -161,6 +161,25 @@ Test(order, adds_within_a_node_take_the_way_of_other_nodes_adds, .init = cards_a
     nodes_close();
 }
 
+/* Each takes three work requests. */
+Test(order, more_marked_adds_within_a_node_than_a_queue_pair_holds, .init = cards_add)
+{
+    static struct test_transfer adds[SEND_DEPTH];
+    struct test_node *node = node_open_plain(0, "NCCL_IB_HCA=a");
+    struct link_end *end = link_between(node, node);
+    for (uint64_t i = 0; i < SEND_DEPTH; i++) {
+        adds[i] = write_of(end, 0, 0);
+        transfer_signal(end, &adds[i], SIGNAL_ADD, 1);
+        adds[i].net.mark = write_of(end, 0, 8).net.remote;
+        adds[i].net.mark_value = 2 * (i + 1);
+        transport_verbs.post(&end->net, &adds[i].net);
+    }
+    const char *failure = transfer_await(end, &adds[SEND_DEPTH - 1]);
+    CHECKF(!*failure, "%s", failure);
+    CHECK_EQ(*(uint64_t *)node->signals.bytes, SEND_DEPTH);
+    nodes_close();
+}
+
 /* A striped write covers what a transfer before it, which may be done, has written or signalled. */
 static void overwrites_check(const char *settings, enum signal_op op, uint32_t size)
 {

@@ -403,7 +403,7 @@ static bool rest_post(struct verbs_connection *connection, struct net_transfer *
 static bool local_post(struct verbs_connection *connection, struct net_transfer *transfer)
 {
     bool by_nic = adds_by_loopback(connection->iface, transfer);
-    if ((by_nic && (connection->state != CONNECTION_READY || !has_room(connection, 1))) ||
+    if ((by_nic && (connection->state != CONNECTION_READY || !has_room(connection, CHAIN_LENGTH))) ||
         ((transfer->size || !by_nic) && connection->in_flight))
         return false;
     if ((transfer->size && !cpu_transfer(connection->link, transfer)) ||
