@@ -102,6 +102,14 @@ static bool wqe_refuse(struct rma_queue *queue, int error)
     return false;
 }
 
+static bool link_is_resuming(const struct rma_link *link)
+{
+    links_lock(link->rma);
+    bool resuming = link->epoch.next && link->state != LINK_REPORTED;
+    links_unlock(link->rma);
+    return resuming;
+}
+
 enum peer_action peer_action_for(struct rma_queue *queue, const struct rma_link *link, uint32_t rank,
                                  bool reads, bool droppable)
 {
@@ -112,6 +120,9 @@ enum peer_action peer_action_for(struct rma_queue *queue, const struct rma_link 
         queue->replay.due = true;
         return ACTION_REPLAY;
     }
+    /* The next link may still reach the buffered sends of a rank that is gone. */
+    if (gone && state != LINK_OPEN && link_is_resuming(link))
+        return ACTION_WAIT;
     if (gone && !reads && (gone == FAILURE_PEER_LEFT || droppable))
         return ACTION_DROP;
     if (!gone && state != LINK_REPORTED)

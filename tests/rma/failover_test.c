@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <fcntl.h>
 
+#include "ipc/buffered_sends.h"
 #include "tests/fabric_shim/use.h"
 #include "tests/rma/rma_rank.h"
 #include "tests/support/machine.h"
@@ -189,4 +190,55 @@ Test(failover, delivers_the_last_signal_of_a_rank_that_has_left)
     CHECK(!setenv("NCCL_NET", "Libfabric", 1));
     shim_use("efa");
     job_run_on(2, 2, departure_body, NULL);
+}
+
+/* Keeps a get waiting at almost any time. */
+static void buffered_fetch(struct rma_rank *self, int times)
+{
+    struct wqe get = get_of(1, offsetof(struct buffered_sends, pages), 0, 64);
+    get.local_key = KEY_ARENA;
+    get.remote_key = KEY_BUFFERED;
+    while (times--) {
+        memset(self->arena.bytes, 0, 64);
+        writer_post(&self->writer, get);
+        CHECK_EQ(writer_settle(&self->writer), 0);
+        bytes_check(self->arena.bytes, 64, 1);
+        clock_sleep(0.002);
+    }
+}
+
+static void buffered_body(struct rank *rank)
+{
+    CHECK(!setenv("FABRIC_SHIM_DOWN", sandbox_path(rank->index ? "down1." : "down0.").text, 1));
+    struct rma_rank *self = rma_rank_open(rank);
+    struct area area;
+    area_make(&area, MEMORY_HOST, sizeof(struct buffered_sends), 1);
+    struct buffered_sends *sends = memset(area.bytes, 0, sizeof sends->extents);
+    sends->extents[0].receiver = rank->index == 1;
+    bytes_fill((unsigned char *)sends->pages[0], 64, 1);
+    area_add(self, &area, KEY_BUFFERED);
+    stderr_capture();
+    rank_barrier(rank);
+    if (rank->index == 1)
+        rma_rank_close(self, false);
+    rank_barrier(rank);
+    if (rank->index == 0) {
+        buffered_fetch(self, 1);
+        nics_switch(1, false);
+        buffered_fetch(self, 1);
+        CHECK(nics_sum("libfabric", "degraded_paths"));
+        nics_switch(1, true);
+        CHECK_EVENTUALLY((buffered_fetch(self, 200), !nics_sum("libfabric", "degraded_paths")), 30);
+        buffered_fetch(self, 1);
+        rma_rank_close(self, false);
+    }
+    area_free(&area);
+}
+
+Test(failover, fetches_the_buffered_send_of_a_rank_that_has_left_while_traffic_returns)
+{
+    CHECK(!setenv("NCCL_NET", "Libfabric", 1) && !setenv("FERRY_POLL_TIME", "0", 1));
+    CHECK(!setenv("FERRY_NICS_PER_RANK", "1", 1));
+    shim_use("efa");
+    job_run_on(2, 2, buffered_body, NULL);
 }
