@@ -109,7 +109,7 @@ static char *listen_again(struct comm *comm, uid_t uid, const Ferry__Join *join,
         return errmsg;
     }
     id_set_listener(comm, listener);
-    comm->peer_config.alternates = alternates_read(own->alternates);
+    comm->peer_config.alternates = alternates_of_host(alternates_read(own->alternates));
     peer_listen_alternates(&comm->peer_config, comm->id_state.alternate_listeners);
     return NULL;
 }

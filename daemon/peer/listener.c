@@ -180,6 +180,23 @@ static void alternates_choose(const struct ifaddrs *all, const Ferry__NetOptions
     }
 }
 
+struct alternates alternates_of_host(struct alternates claimed)
+{
+    struct alternates kept = {0};
+    struct ifaddrs *all;
+    if (getifaddrs(&all) != 0)
+        return kept;
+    for (uint32_t at = 0, count = 0; at < alternates_count(&claimed); at++) {
+        const struct ifaddrs *each = all;
+        while (each && !hosts_equal(address_of(each->ifa_addr), claimed.list[at]))
+            each = each->ifa_next;
+        if (each)
+            kept.list[count++] = address_of(each->ifa_addr);
+    }
+    freeifaddrs(all);
+    return kept;
+}
+
 static char *interface_choose(const Ferry__NetOptions *options, struct address previous,
                               struct peer_config *config, bool *bad_settings)
 {

@@ -13,6 +13,9 @@ enum { SYSTEM_PORT = 28470, MAX_PEER_LISTENERS = LIMIT_ADDRESSES };
 char *peer_listen(const Ferry__NetOptions *options, uid_t uid, struct address previous,
                   struct peer_config *config, struct peer_listener **listener, bool *bad_settings);
 
+/* Keeps those of a client's addresses that an interface has, even one that is down. */
+struct alternates alternates_of_host(struct alternates claimed);
+
 /* For a communicator that spans nodes. Listens at the config's alternates, and drops those where it cannot.
  */
 void peer_listen_alternates(struct peer_config *config,

@@ -1,9 +1,11 @@
 /* A new daemon's state is rebuilt from its clients. */
 #include "tests/daemon/sharer.h"
 
+#include "ipc/address.h"
 #include "tests/daemon/wire.h"
 #include "tests/support/random.h"
 
+#include <arpa/inet.h>
 #include <fcntl.h>
 #include <sys/file.h>
 
@@ -154,7 +156,10 @@ static void rejoin_with_state(const void *bytes, size_t size, uint64_t claimed)
     Ferry__Peer peer = FERRY__PEER__INIT, *peers = &peer;
     Ferry__LocalGroup group = FERRY__LOCAL_GROUP__INIT;
     Ferry__Leave leave = FERRY__LEAVE__INIT;
+    Ferry__NetOptions options = FERRY__NET_OPTIONS__INIT;
     Ferry__Join join = wire_join(node);
+    options.interfaces = "lo";
+    join.options = &options;
     peer.process = 1;
     peer.host = "";
     group.key = (ProtobufCBinaryData){sizeof key, key};
@@ -200,4 +205,54 @@ static void bad_states(struct rank *rank)
 Test(restart, a_damaged_state_resumes_nothing)
 {
     job_run(1, bad_states, NULL);
+}
+
+/* Both nodes of the state are at the port of the test's own daemon. Returns where that listens afterwards. */
+static char *rejoin_with_alternate(uint16_t port)
+{
+    struct address first = {.family = 4, .port = htons(port), .ip = {127, 0, 0, 1}};
+    struct address alternate = {.family = 4, .port = htons(port), .ip = {127, 0, 0, 2}};
+    Ferry__RankInfo ranks[2], *rank_list[] = {&ranks[0], &ranks[1]};
+    Ferry__NodeInfo nodes[2], *node_list[] = {&nodes[0], &nodes[1]};
+    uint64_t identity;
+    CHECK(!close(wire_hello(&identity)));
+    for (uint32_t at = 0; at < 2; at++) {
+        ferry__rank_info__init(&ranks[at]);
+        ferry__node_info__init(&nodes[at]);
+        ranks[at].rank = at;
+        nodes[at].identity = identity + at;
+        nodes[at].host = "";
+        nodes[at].address = (ProtobufCBinaryData){sizeof first, (uint8_t *)&first};
+        nodes[at].n_ranks = 1;
+        nodes[at].ranks = &rank_list[at];
+    }
+    nodes[0].has_alternates = true;
+    nodes[0].alternates = (ProtobufCBinaryData){sizeof alternate, (uint8_t *)&alternate};
+    Ferry__ClusterState piece = FERRY__CLUSTER_STATE__INIT;
+    piece.n_nodes = 2;
+    piece.nodes = node_list;
+    uint32_t state[64];
+    state[0] = (uint32_t)ferry__cluster_state__pack(&piece, (uint8_t *)&state[1]);
+    rejoin_with_state(state, sizeof *state + state[0], sizeof *state + state[0]);
+    json_t *status = ferryctl_json("status");
+    char *listening = strdup(json_member_string(status, "listening"));
+    json_decref(status);
+    return listening;
+}
+
+/* A system daemon never closes a listener, and all users share its limit on them. */
+static void foreign_alternate(struct rank *rank)
+{
+    (void)rank;
+    daemon_start("--system");
+    char *before = rejoin_with_alternate(0);
+    char *after = rejoin_with_alternate((uint16_t)strtoul(strrchr(before, ' '), NULL, 10));
+    CHECKF(strcmp(before, after) == 0, "it listens at %s", after);
+    free(before);
+    free(after);
+}
+
+Test(restart, a_state_opens_no_port_at_an_address_that_no_interface_has)
+{
+    job_run(1, foreign_alternate, NULL);
 }
