@@ -5,7 +5,6 @@
  */
 #include "daemon/ctl/timeline.h"
 
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -36,12 +35,16 @@ static int double_compare(const void *a, const void *b)
     return COMPARE(*(const double *)a, *(const double *)b);
 }
 
-/* Finds what to add to the row's times. Returns false if it shares no such collective with the reference. */
-static bool shift_estimate(const struct job_timeline *timeline, const struct timeline_row *reference,
-                           const struct timeline_row *row, double *shift)
+/* What collectives say of the shift of one clock. */
+struct shift_evidence {
+    double *gaps;
+    size_t count;
+    double least, most; /* unless `count` is 0 */
+};
+
+static void evidence_add(const struct job_timeline *timeline, const struct timeline_row *reference,
+                         const struct timeline_row *row, struct shift_evidence *evidence)
 {
-    double *gaps = zeroed((row->records->n_records + 1) * sizeof *gaps), least = -INFINITY, most = INFINITY;
-    size_t count = 0;
     for (size_t at = 0, other = 0; at < row->records->n_records && other < reference->records->n_records;) {
         const Ferry__Record *own = row->records->records[at], *theirs = reference->records->records[other];
         if (!record_synchronises(theirs) || (record_synchronises(own) && theirs->number < own->number)) {
@@ -54,16 +57,26 @@ static bool shift_estimate(const struct job_timeline *timeline, const struct tim
             continue;
         double ended = row_time(timeline, row, own->ended),
                their_end = row_time(timeline, reference, theirs->ended);
-        gaps[count++] = their_end - ended;
-        least = MAX(least, row_time(timeline, reference, theirs->entered) - ended);
-        most = MIN(most, their_end - row_time(timeline, row, own->entered));
+        double least = row_time(timeline, reference, theirs->entered) - ended,
+               most = their_end - row_time(timeline, row, own->entered);
+        evidence->least = evidence->count ? MAX(evidence->least, least) : least;
+        evidence->most = evidence->count ? MIN(evidence->most, most) : most;
+        *APPEND(evidence->gaps, evidence->count) = their_end - ended;
     }
-    qsort(gaps, count, sizeof *gaps, double_compare);
+}
+
+/* Frees the evidence. Returns false if there was none. */
+static bool shift_estimate(struct shift_evidence *evidence, double *shift)
+{
+    if (!evidence->count)
+        return false;
+    qsort(evidence->gaps, evidence->count, sizeof *evidence->gaps, double_compare);
+    *shift = evidence->gaps[evidence->count / 2];
     /* If the clocks have drifted, no offset is within all bounds. */
-    if (count)
-        *shift = least <= most ? MIN(MAX(gaps[count / 2], least), most) : gaps[count / 2];
-    free(gaps);
-    return count > 0;
+    if (evidence->least <= evidence->most)
+        *shift = MIN(MAX(*shift, evidence->least), evidence->most);
+    free(evidence->gaps);
+    return true;
 }
 
 /* The communicator's row with the most records, among those whose node is placed; or NULL. */
@@ -81,15 +94,23 @@ static const struct timeline_row *reference_find(const struct job_timeline *time
 /* Places the nodes that share a collective with one that is placed. Returns whether there were any. */
 static bool nodes_align(struct job_timeline *timeline)
 {
-    bool found = false;
+    struct shift_evidence *evidence = zeroed(timeline->node_count * sizeof *evidence);
     const struct timeline_row *reference = NULL;
+    bool found = false;
+
     for (const struct timeline_row *row = timeline->rows; row < timeline->rows + timeline->row_count; row++) {
-        struct timeline_node *node = &timeline->nodes[row->node];
         if (row->rank == row->comm->ranks)
             reference = reference_find(timeline, row);
-        if (reference && !node->is_placed && shift_estimate(timeline, reference, row, &node->shift))
-            found = node->is_placed = node->is_aligned = timeline->nodes[reference->node].is_aligned = true;
+        if (!reference || timeline->nodes[row->node].is_placed)
+            continue;
+        size_t before = evidence[row->node].count;
+        evidence_add(timeline, reference, row, &evidence[row->node]);
+        timeline->nodes[reference->node].is_aligned |= evidence[row->node].count > before;
     }
+    for (size_t at = 0; at < timeline->node_count; at++)
+        if (shift_estimate(&evidence[at], &timeline->nodes[at].shift))
+            found = timeline->nodes[at].is_placed = timeline->nodes[at].is_aligned = true;
+    free(evidence);
     return found;
 }
 
@@ -99,8 +120,10 @@ static void gpu_rows_align(struct job_timeline *timeline)
     for (struct timeline_row *row = timeline->rows; row < timeline->rows + timeline->row_count; row++) {
         if (row->rank == row->comm->ranks)
             reference = reference_find(timeline, row);
+        struct shift_evidence evidence = {0};
         if (reference && row != reference && strcmp(row->rank->stored->backend, "host") != 0)
-            shift_estimate(timeline, reference, row, &row->shift);
+            evidence_add(timeline, reference, row, &evidence);
+        shift_estimate(&evidence, &row->shift);
     }
 }
 
