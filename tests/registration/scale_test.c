@@ -1,6 +1,7 @@
 /* Many registrations, one after the other and at once. */
 #include "tests/registration/registration.h"
 
+#include "ipc/records.h"
 #include "tests/support/brief.h"
 #include "tests/support/clock.h"
 #include "tests/support/ferryctl.h"
@@ -80,6 +81,8 @@ static void cycles(struct context *context)
     cycles_run(context, rounds_of(COUNT));
     CHECK(counter_total("zero_copy") >= rounds_of(COUNT) / 4);
     usage_check_flat("the rank", getpid(), rank_before);
+    /* As each rank's ring of records fills, the daemon reads it, and copies it for the history. */
+    daemon_before.resident_bytes += 2 * (size_t)context->count * RECORD_SLOTS * sizeof(struct record);
     usage_check_flat("the daemon", daemon, daemon_before);
     if (device_backend() != DEVICE_HOST)
         CHECK_EVENTUALLY(device_free_memory(&free_now) && free_now + 64 * MIB > free_before, 10);
