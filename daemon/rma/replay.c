@@ -18,7 +18,29 @@ void replay_start(struct rma_queue *queue, uint64_t end)
     links_lock(queue->endpoint->rma);
     queue->replay = (struct replay){.end = MIN(MAX(end, queue->replay.end), queue->completed + QUEUE_SLOTS)};
     links_unlock(queue->endpoint->rma);
-    queue->taken = queue->completed;
+    queue->taken = queue->gets_end = queue->completed;
+}
+
+/* Two keys of the application may name the same memory. */
+static bool remotes_may_overlap(const struct wqe *a, const struct wqe *b)
+{
+    if (a->remote_key != b->remote_key)
+        return a->remote_key >= KEY_FIRST_FREE && b->remote_key >= KEY_FIRST_FREE;
+    return a->remote_offset < b->remote_offset + b->size && b->remote_offset < a->remote_offset + a->size;
+}
+
+/* A get whose data has arrived is still repeated, unless all WQEs before it have completed too. */
+bool replay_blocks_put(const struct rma_queue *queue)
+{
+    const struct wqe *put = &queue->wqe;
+    if (put->op == WQE_GET || !put->size)
+        return false;
+    for (uint64_t ticket = queue->completed; ticket < queue->gets_end; ticket++) {
+        const struct wqe *get = &queue->page->slots[ticket % QUEUE_SLOTS];
+        if (get->op == WQE_GET && get->peer == put->peer && remotes_may_overlap(get, put))
+            return true;
+    }
+    return false;
 }
 
 /* The target's side. */

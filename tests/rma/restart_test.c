@@ -137,6 +137,49 @@ Test(restart, repeats_no_flush)
     run_local(1, flush_body, NULL);
 }
 
+static struct wqe in_arenas(struct wqe wqe)
+{
+    wqe.local_key = wqe.remote_key = KEY_ARENA;
+    return wqe;
+}
+
+/* The get has its data, but cannot complete before the put to rank 2, whose daemon is stopped. */
+static void overwritten_body(struct rank *rank)
+{
+    enum { OLD = 5, NEW = 6 };
+    struct rma_rank *self = rma_rank_open(rank);
+    pid_t daemon = ferryctl_daemon_pid();
+    self->signals[1] = rank->index ? OLD : NEW;
+    stderr_capture();
+    if (rank->index == 0)
+        writer_post(&self->writer, in_arenas(put_of(2, 8, 16, 8)));
+    CHECK_EQ(writer_settle(&self->writer), 0);
+    rank_barrier(rank);
+    if (rank->index == 2)
+        daemon_stop(daemon);
+    rank_barrier(rank);
+    if (rank->index == 0) {
+        writer_post(&self->writer, in_arenas(put_of(2, 8, 16, 8)));
+        writer_post(&self->writer, in_arenas(get_of(1, 8, 16, 8)));
+        writer_post(&self->writer, in_arenas(put_of(1, 8, 8, 8)));
+        word_await(&self->signals[2], OLD);
+        clock_sleep(0.1);
+        daemon_end(daemon, SIGKILL);
+    }
+    rank_barrier(rank);
+    CHECK(rank->index != 2 || !kill(daemon, SIGCONT));
+    CHECK_EQ(writer_settle(&self->writer), 0);
+    rank_barrier(rank);
+    CHECK(rank->index != 0 || self->signals[2] == OLD);
+    CHECK(rank->index != 1 || self->signals[1] == NEW);
+    rma_rank_finish(self);
+}
+
+Test(restart, lets_no_get_see_a_later_put)
+{
+    job_run_on(3, 3, overwritten_body, NULL);
+}
+
 enum { PUTS = 24, BYTES = 200000, SOURCES = 4, TARGET = SOURCES * BYTES, FETCHED = TARGET + BYTES };
 
 /* Puts that overwrite each other, gets, and an add with each put. Some adds go through bounce buffers. */
