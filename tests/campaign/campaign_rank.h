@@ -65,6 +65,9 @@ void campaign_rank_abort(struct campaign_rank *self, enum comm_role role);
 
 /* verdict.c */
 
+/* Whether the fault itself can end the current step with this error. */
+bool fault_explains(const struct campaign_rank *self, ncclResult_t result, const char *text);
+
 /* Fails unless the fault allows the current step to end with this error, and with the last error's words. */
 void error_judge(struct campaign_rank *self, ncclResult_t result);
 

@@ -15,12 +15,17 @@ static bool step_joins(const struct campaign_rank *self)
     return step->kind == STEP_INIT || step->kind == STEP_SPLIT;
 }
 
-static bool text_names(const struct campaign_rank *self, const char *text, int rank)
+static bool text_has_process(const struct campaign_rank *self, const char *text, int rank)
 {
     char label[64];
     snprintf(label, sizeof(label), " (host node%d, pid %d)", self->script->node_of[rank],
              self->shared->rank_states[rank].pid);
-    return strstr(text, "rank ") && strstr(text, label);
+    return strstr(text, label);
+}
+
+static bool text_names(const struct campaign_rank *self, const char *text, int rank)
+{
+    return strstr(text, "rank ") && text_has_process(self, text, rank);
 }
 
 static bool role_spans_nodes(const struct campaign_rank *self, enum comm_role role)
@@ -60,7 +65,7 @@ static bool send_was_lost(const struct campaign_rank *self, ncclResult_t result,
     return false;
 }
 
-static bool fault_explains(const struct campaign_rank *self, ncclResult_t result, const char *text)
+bool fault_explains(const struct campaign_rank *self, ncclResult_t result, const char *text)
 {
     const struct script *script = self->script;
 
@@ -70,6 +75,10 @@ static bool fault_explains(const struct campaign_rank *self, ncclResult_t result
     if (script->trouble == TROUBLE_KILL && network_explains(self, result, text) &&
         (step_joins(self) || text_names(self, text, script->victim)))
         return true;
+    /* A process that dies before it joins has no rank yet. */
+    if (script->fault == FAULT_KILL && self->step == 0 && strstr(text, "the process that made the unique id"))
+        return result == ncclRemoteError && text_has_process(self, text, script->victim) &&
+               strstr(text, "died");
     if (script->fault == FAULT_KILL || script->fault == FAULT_ABORT)
         return result == ncclRemoteError && text_names(self, text, script->victim) &&
                strstr(text, script->fault == FAULT_KILL ? "died" : "aborted");
