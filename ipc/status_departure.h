@@ -41,6 +41,14 @@ static inline uint64_t status_last_finished(const struct status_page *page)
            __atomic_load_n(&page->replayed, __ATOMIC_ACQUIRE);
 }
 
+/* Whether a set-up call failed, and the rank has enqueued nothing since. That sets no error word, since the
+ * cause may lie outside the communicator, and the call may have succeeded on other ranks. */
+static inline bool status_stopped_at_setup(const struct status_page *page)
+{
+    return __atomic_load_n(&page->setup_failed, __ATOMIC_ACQUIRE) ==
+           __atomic_load_n(&page->enqueued, __ATOMIC_ACQUIRE) + 1;
+}
+
 /* Whether the executor has waited `ms` for one peer to send, receive or signal. Sets *rank to that peer, in
  * the status page's encoding. */
 static inline bool status_waits_for_peer(const struct status_page *page, uint32_t ms, uint32_t *rank)

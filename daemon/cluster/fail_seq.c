@@ -81,14 +81,16 @@ void fail_seq_note_departure(const struct local_rank *local_rank, enum failure_c
                        FAILURE_WORD(failure_cause_remote(cause), global_rank(local_rank)));
 }
 
-/* A rank's error word as other ranks read it, or 0. A revoke propagates only once a rank is lost. */
+/* A rank's error word as other ranks read it, or 0. A revoke or a failed set-up call propagates only once a
+ * rank is lost. */
 static uint64_t error_to_propagate(const struct local_rank *local_rank)
 {
     const struct comm *comm = local_rank->comm;
     uint64_t word = __atomic_load_n(&local_rank->status->error, __ATOMIC_ACQUIRE);
     enum failure_cause cause = FAILURE_CAUSE(word);
 
-    if (word == FAILURE_WORD(FAILURE_ABORTED, local_rank->slot))
+    if (word == FAILURE_WORD(FAILURE_ABORTED, local_rank->slot) ||
+        (!word && status_stopped_at_setup(local_rank->status)))
         return FAILURE_CAUSE(comm->fail_seq.word) == FAILURE_PEER_LEFT ? 0 : comm->fail_seq.word;
     if (cause == FAILURE_MISMATCH)
         return FAILURE_WORD(cause, RANK_OF_JOB | job_rank_of(comm, FAILURE_RANK(word)));
@@ -110,9 +112,9 @@ static void local_rank_inspect(const struct local_rank *local_rank, int64_t now)
     if (error_word_is_valid(word, comm->ranks)) {
         fail_seq_lower(comm, status_last_finished(local_rank->status), word);
         fail_seq_note_failed(comm, global_rank(local_rank));
-    } else if (comm->fail_seq.word && wait_cannot_end(comm, local_rank->status, now)) {
-        status_set_error(local_rank->status, comm->fail_seq.word);
     }
+    if (comm->fail_seq.word && wait_cannot_end(comm, local_rank->status, now))
+        status_set_error(local_rank->status, comm->fail_seq.word);
 }
 
 /* A kernel that fails cannot tell the daemon, so the pages are polled. */

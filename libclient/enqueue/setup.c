@@ -27,6 +27,18 @@ struct chain {
     struct chain *next;
 };
 
+/* Peers on which the call succeeded go on, and must not wait forever for this rank. */
+static ncclResult_t call_run(struct setup_call *call)
+{
+    struct status_page *status = call->comm->status;
+    ncclResult_t result = call->run(call);
+
+    if (result == ncclRemoteError && call->comm->state == COMM_ACTIVE)
+        __atomic_store_n(&status->setup_failed, __atomic_load_n(&status->enqueued, __ATOMIC_RELAXED) + 1,
+                         __ATOMIC_RELEASE);
+    return result;
+}
+
 /* After a failure, the remaining calls are finished without being run. */
 static ncclResult_t calls_run(struct setup_call *calls, ncclResult_t result)
 {
@@ -34,7 +46,7 @@ static ncclResult_t calls_run(struct setup_call *calls, ncclResult_t result)
         struct ncclComm *comm = call->comm;
         next = call->next;
         if (result == ncclSuccess)
-            result = call->run(call);
+            result = call_run(call);
         if (call->finish)
             call->finish(call, result);
         else

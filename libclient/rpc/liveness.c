@@ -108,8 +108,11 @@ static bool local_peer_has_failed(const struct local_peer *local_peer)
 static bool member_waits_for_failed(const struct member *member)
 {
     uint32_t rank;
-    return status_waits_for_peer(member->status, TRANSFER_WAIT_MS, &rank) && rank < member->local_ranks &&
-           local_peer_has_failed(&member->local_peers[rank]);
+    if (!status_waits_for_peer(member->status, TRANSFER_WAIT_MS, &rank) || rank >= member->local_ranks)
+        return false;
+    const struct local_peer *local_peer = &member->local_peers[rank];
+    return local_peer_has_failed(local_peer) ||
+           (local_peer->status && status_stopped_at_setup(local_peer->status));
 }
 
 static void member_poll(struct member *member)

@@ -169,6 +169,48 @@ Test(faults, closed_descriptors_hide_no_death)
     scenario_run((struct scenario){DESCRIPTORS_CLOSED, DIES, IN_COLLECTIVE, false});
 }
 
+/* The survivor's call fails and it makes no other. The slow rank, which never needs the victim, waits for it.
+ */
+static void failed_setup_check(struct rank *rank)
+{
+    const struct scenario *scenario = rank->argument;
+    struct context context = context_open(rank);
+    pid_t daemon = rank->index == SLOW && scenario->ending == DIES ? ferryctl_daemon_pid() : 0;
+    char label[64];
+    void *buffer;
+    CHECK_NCCL(ncclMemAlloc(&buffer, 4 * KIB));
+    rank_barrier(rank);
+    snprintf(label, sizeof label, "rank %d (host node%d, pid %d)", VICTIM, job_node(rank->job, VICTIM),
+             job_pid(rank->job, VICTIM));
+    if (rank->index == VICTIM) {
+        victim_end(&context, scenario);
+    } else if (rank->index == SURVIVOR) {
+        CHECK_REFUSED(survivor_wait(&context, scenario, buffer), ncclRemoteError, label);
+    } else {
+        if (daemon)
+            daemon_stop(daemon);
+        job_post(rank->job, EVENT_READY);
+        ncclResult_t result = ncclRecv(buffer, KIB, ncclInt8, SURVIVOR, context.comm, context.stream);
+        CHECK_REFUSED(outcome_await(&context, result), ncclRemoteError, label);
+        CHECK(!daemon || !kill(daemon, SIGCONT));
+        job_post(rank->job, EVENT_REPORTED);
+    }
+    job_await(rank->job, EVENT_REPORTED, 1);
+    CHECK_NCCL(ncclMemFree(buffer));
+    context_abort(&context);
+}
+
+Test(faults, a_failed_split_ends_a_receive_on_another_node)
+{
+    job_run_on(3, 3, failed_setup_check, &(struct scenario){.ending = ABORTS, .wait = IN_SPLIT});
+}
+
+Test(faults, a_failed_window_ends_a_receive_beside_a_stopped_daemon)
+{
+    job_run_on(1, 3, failed_setup_check,
+               &(struct scenario){DAEMON_STOPPED, DIES, IN_WINDOW_REGISTRATION, true});
+}
+
 /* The rank's forked child ends meanwhile, which is not the rank's death either. */
 static void stopped_rank_check(struct rank *rank)
 {
