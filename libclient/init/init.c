@@ -68,11 +68,14 @@ static void comm_leave(struct ncclComm *comm, bool aborted)
     if (!member)
         return;
 
-    network_close(member, aborted); /* first, or a late put would fail on a removed key */
+    struct net_resources *net = comm->resources ? comm->resources->net : NULL;
+    if (!aborted && net && net_resources_have_sends(net))
+        network_confirm_daemon(member); /* only it has them from here on */
+    network_close(member, aborted);     /* first, or a late put would fail on a removed key */
     rma_close(comm->rma);
     registry_close(comm->registry);
-    if (comm->resources && comm->resources->net)
-        net_deregister(comm->resources->net->net_reg);
+    if (net)
+        net_deregister(net->net_reg);
     member_free(member, aborted);
 }
 

@@ -66,3 +66,6 @@ ncclResult_t net_resources_connect(struct ncclComm *comm, struct engine_setup *e
 
 /* Allocates the pool: in device memory with GPUDirect, and otherwise in pinned host memory. */
 ncclResult_t net_resources_open_pool(struct net_resources *net, struct net_reg_context *net_context);
+
+/* Whether a send to another node has finished, and is yet to be fetched. */
+bool net_resources_have_sends(const struct net_resources *net);

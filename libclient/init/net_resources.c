@@ -97,3 +97,15 @@ ncclResult_t net_resources_open_pool(struct net_resources *net, struct net_reg_c
     net->port.pool = net->host_pool.device_address;
     return ncclSuccess;
 }
+
+bool net_resources_have_sends(const struct net_resources *net)
+{
+    const struct buffered_sends *sends = net->buffered.address;
+    for (uint32_t page = 0; sends && page < BUFFERED_PAGES; page++) {
+        const struct buffered_extent *extent = &sends->extents[page];
+        uint64_t receiver = __atomic_load_n(&extent->receiver, __ATOMIC_RELAXED);
+        if (receiver && __atomic_load_n(&extent->acknowledged, __ATOMIC_RELAXED) != receiver)
+            return true;
+    }
+    return false;
+}

@@ -420,6 +420,26 @@ void network_drain(struct member *member)
     pthread_mutex_unlock(&session.lock);
 }
 
+/* A daemon that is being killed still looks connected, and takes requests. This one changes nothing. */
+void network_confirm_daemon(struct member *member)
+{
+    if (member->forks != session.forks)
+        return;
+    pthread_mutex_lock(&session.lock);
+    const struct connection *connection = member->connection;
+    for (;;) {
+        member_await_daemon(member->number);
+        uint64_t epoch = connection->epoch;
+        if (!member->network || member->network->lost || !connection->connected)
+            break;
+        request_with_timeout(member, NETWORK_CALL(RESUMED, resumed, true),
+                             setting_int(SETTING_FERRY_RESTART_TIMEOUT));
+        if (connection->connected && connection->epoch == epoch)
+            break;
+    }
+    pthread_mutex_unlock(&session.lock);
+}
+
 void network_close(struct member *member, bool aborted)
 {
     if (member->forks != session.forks)

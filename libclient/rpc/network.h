@@ -42,6 +42,9 @@ enum path_level network_gpu_path(const struct member *member);
 /* Waits for posted WQEs to complete, as network_close() does. */
 void network_drain(struct member *member);
 
+/* Waits, for FERRY_RESTART_TIMEOUT at a time, until a daemon that has the member's keys has answered. */
+void network_confirm_daemon(struct member *member);
+
 /*
  * Closes the member's queues and removes its keys. Without `aborted`, it first waits for posted WQEs to
  * complete. With it, the daemon finishes only those on the library's own memory. Later puts and signals to

@@ -124,22 +124,40 @@ Test(restart, spares_buffered_sends_and_puts)
     nodes_run(2, RANKS, transfers_check);
 }
 
-/* Only the sender's memory has the send when its daemon dies, and it then leaves at once. */
-static void leaving_check(struct rank *rank)
+enum victim { SENDERS_BEFORE, SENDERS_DURING, RECEIVERS_AFTER };
+
+/* Whose daemon dies, and when, relative to the sender's destroy. A stopped one looks like one that is dying.
+ */
+static void leaving_check(struct rank *rank, enum victim victim)
 {
     struct context context = context_open(rank);
     char *memory = context_take(&context, BYTES);
+    pid_t *daemons = job_shared(rank->job);
 
     stderr_capture();
+    daemons[rank->index] = ferryctl_daemon_pid();
     CHECK_DEVICE(device_memset_async(memory, 7 + rank->index, BYTES, context.stream));
     if (rank->index == 0) {
         CHECK_NCCL(ncclSend(memory, BYTES, ncclUint8, 1, context.comm, context.stream));
         context_wait(&context);
-        victim_kill(ferryctl_daemon_pid());
+        if (victim == SENDERS_BEFORE)
+            victim_kill(daemons[0]);
+        if (victim == SENDERS_DURING) {
+            clock_sleep(0.1); /* so that the destroy has no WQE to wait for */
+            daemon_stop(daemons[0]);
+        }
+    }
+    rank_barrier(rank);
+    if (rank->index == 0) {
         context_close(&context);
+    } else if (victim == SENDERS_DURING) {
+        clock_sleep(0.1);
+        victim_kill(daemons[0]);
     }
     rank_barrier(rank);
     if (rank->index == 1) {
+        if (victim == RECEIVERS_AFTER)
+            victim_kill(daemons[1]);
         CHECK_NCCL(ncclRecv(memory, BYTES, ncclUint8, 0, context.comm, context.stream));
         context_wait(&context);
         bytes_expect(&context, memory, 7);
@@ -147,7 +165,32 @@ static void leaving_check(struct rank *rank)
     }
 }
 
+static void leaves_after_check(struct rank *rank)
+{
+    leaving_check(rank, SENDERS_BEFORE);
+}
+
 Test(restart, and_the_send_of_a_rank_that_leaves_meanwhile)
 {
-    nodes_run(2, 2, leaving_check);
+    nodes_run(2, 2, leaves_after_check);
+}
+
+static void leaves_during_check(struct rank *rank)
+{
+    leaving_check(rank, SENDERS_DURING);
+}
+
+Test(restart, or_has_yet_to_notice_the_loss)
+{
+    nodes_run(2, 2, leaves_during_check);
+}
+
+static void has_left_check(struct rank *rank)
+{
+    leaving_check(rank, RECEIVERS_AFTER);
+}
+
+Test(restart, or_has_left_another_node)
+{
+    nodes_run(2, 2, has_left_check);
 }
