@@ -322,7 +322,7 @@ static enum cpu_progress task_end(struct cpu_rank *rank, struct cpu_task *self)
     if (self->progress.zero_copy && !self->offers_cma && task->channel == task->work.first_channel)
         __atomic_store_n(zero_copy, __atomic_load_n(zero_copy, __ATOMIC_RELAXED) + 1, __ATOMIC_RELEASE);
     *self->counters = progress_counters(&self->view, &self->progress);
-    if (task->work.defers)
+    if (self->view.port && task->work.defers)
         replies_defer(&self->view, self->counters);
     return CPU_DONE;
 }

@@ -4,11 +4,13 @@
 #include "tests/support/check.h"
 
 #include <dirent.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #ifdef __SANITIZE_ADDRESS__
@@ -100,8 +102,12 @@ char process_state(pid_t pid)
 
 bool process_alive(pid_t pid)
 {
-    char state = process_state(pid);
-    return state && state != 'Z' && state != 'X';
+    struct pollfd ended = {(int)syscall(SYS_pidfd_open, pid, 0), POLLIN, 0};
+    if (ended.fd < 0)
+        return false;
+    bool alive = poll(&ended, 1, 0) != 1;
+    close(ended.fd);
+    return alive;
 }
 
 /* A change of user clears both settings: one lets it read its own /proc, and one ends it with the test. */

@@ -22,7 +22,7 @@ int process_mapping_count(pid_t pid, const char *name);
 /* The letter that ps shows, or 0 if there is no such process. */
 char process_state(pid_t pid);
 
-/* A zombie is not alive. */
+/* A zombie is not alive, but only once all its threads have ended and so closed its sockets. */
 bool process_alive(pid_t pid);
 
 /* A whole file as a string, which the caller frees. NULL if it cannot be opened. */
