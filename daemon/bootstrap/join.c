@@ -156,6 +156,7 @@ static enum failure_cause departure_clamp(uint32_t recorded)
  * A rank that has not reconnected may only be stopped. After their first allgather, its local peers know
  * whether it has exited, and record that in their status pages. Before that there is only its pid, which may
  * belong to another namespace. Across nodes, a live rank may also have given up a join that was not answered.
+ * Once its local peers have left, there is again only its pid, and other nodes still wait for the news.
  */
 static bool slot_is_gone(struct comm *comm, uint32_t index, enum failure_cause *cause)
 {
@@ -168,10 +169,14 @@ static bool slot_is_gone(struct comm *comm, uint32_t index, enum failure_cause *
         *cause = departure_clamp(__atomic_load_n(&local_rank->status->departures[index], __ATOMIC_RELAXED));
         return true;
     }
-    if (comm->round)
+    if (comm->round && comm->present)
         return false;
     int64_t absent_ms = stopwatch_read(&comm->absence);
-    if (slot->started ? process_started(slot->pid) != slot->started : absent_ms > UNSEEN_ABSENCE_MS)
+    bool has_ended =
+        slot->started ? process_started(slot->pid) != slot->started : absent_ms > UNSEEN_ABSENCE_MS;
+    if (comm->round)
+        return has_ended && absent_ms > comm->peer_config.restart_ms;
+    if (has_ended)
         return true;
     *cause = FAILURE_ABORTED;
     return comm->cluster && absent_ms > comm->peer_config.restart_ms;
@@ -181,8 +186,9 @@ static void absences_check(int fd, short what, void *argument)
 {
     (void)fd, (void)what;
     struct comm *comm;
-    TAILQ_FOREACH (comm, &comms, link)
-        for (uint32_t index = 0; comm->formed && index < comm->local_size; index++) {
+    TABLE_EACH (&comms_by_alias, comm)
+        for (uint32_t index = 0; comm->formed && (comm->present || comm->cluster) && index < comm->local_size;
+             index++) {
             if (comm->slots[index].state != FERRY__RANK_REPORT__STATE__AWAITED)
                 continue;
             enum failure_cause cause;

@@ -111,6 +111,37 @@ Test(restart, lets_a_rank_leave_and_exit_meanwhile)
     job_run_on(2, 2, leave_meanwhile, NULL);
 }
 
+/* Rank 2 dies while its node has no daemon, and after rank 1 has left, so that no rank there notices. */
+static void die_unnoticed(struct rank *rank)
+{
+    struct member *member = join_all(rank);
+    const pid_t *daemons = daemons_share(rank);
+    exchange_check(member, rank->index, rank->count, 0);
+    stderr_capture();
+    rank_barrier(rank);
+    if (rank->index == 1) {
+        CHECK(!kill(job_pid(rank->job, 2), SIGSTOP));
+        CHECK_EVENTUALLY(process_state(job_pid(rank->job, 2)) == 'T', SOON);
+        daemon_end(daemons[1], SIGKILL);
+        member_free(member, false);
+        job_kill(rank->job, 2);
+        job_await(rank->job, EVENT_DONE, 1);
+    } else if (rank->index == 2) {
+        job_await(rank->job, EVENT_DONE, 1);
+    } else {
+        CHECK_EQ(remote_await(member, 2), REMOTE_DIED);
+        CHECK_EQ(error_word(member), 0);
+        member_free(member, false);
+        job_post(rank->job, EVENT_DONE);
+    }
+}
+
+Test(restart, reports_a_rank_that_dies_before_it_is_back)
+{
+    job_finish(job_start(
+        &(struct job_options){.ranks = 3, .body = die_unnoticed, .node_of = (const int[]){0, 1, 1}}));
+}
+
 /* The ranks and their daemon are killed together, as by a scheduler. */
 static void evict(struct rank *rank)
 {
