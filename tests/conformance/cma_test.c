@@ -15,7 +15,7 @@ enum { EVENT_READING, EVENT_GONE, EVENT_FAILED };
 /* What the kernel does. In another pid namespace, a peer's pid may be the reader's own. */
 static enum kernel { KERNEL_READS, KERNEL_REFUSES, KERNEL_READS_OTHER, KERNEL_READS_PART } kernel;
 static struct rank *delayed; /* its reads wait for EVENT_GONE */
-static unsigned reads;
+static _Atomic unsigned reads;
 
 /* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name) */
 __attribute__((visibility("default"))) ssize_t process_vm_readv(pid_t pid, const struct iovec *to,
