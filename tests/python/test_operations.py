@@ -201,6 +201,29 @@ def small_transfers(rank: int, size: int) -> None:
     assert_close(pairs, torch.stack([data(tag, 2) for tag in range(100)]))
 
 
+def receives_from_callbacks(rank: int, size: int) -> None:
+    """Each message is sent only when the receiver asks for it."""
+    if rank == 1:
+        for index in range(3):
+            dist.recv(torch.empty(1), 0)
+            dist.send(data(index, 2), 0)
+    elif rank == 0:
+        pairs, works = torch.empty(3, 2), []
+
+        def receive_more(_: object) -> None:
+            second = dist.irecv(pairs[1], 1).get_future()
+            dist.send(torch.empty(1), 1)
+            second.wait()
+            works.append(dist.irecv(pairs[2], 1))
+
+        posted = dist.irecv(pairs[0], 1).get_future().then(receive_more)
+        dist.send(torch.empty(1), 1)
+        posted.wait()
+        dist.send(torch.empty(1), 1)
+        works[0].wait()
+        assert_close(pairs, torch.stack([data(index, 2) for index in range(3)]))
+
+
 def subgroups(rank: int, size: int) -> None:
     ends, alone = dist.new_group([0, size - 1]), dist.new_group([1])
     tensor = torch.tensor([rank + 1.0])
@@ -215,7 +238,8 @@ def subgroups(rank: int, size: int) -> None:
 
 
 def everything(rank: int, size: int) -> None:
-    for case in (reductions, moves, awkward_tensors, asynchronous, transfers, small_transfers, subgroups):
+    collectives = (reductions, moves, awkward_tensors, asynchronous)
+    for case in (*collectives, transfers, small_transfers, receives_from_callbacks, subgroups):
         case(rank, size)
     dist.barrier()
 

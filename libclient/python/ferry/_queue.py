@@ -46,9 +46,12 @@ class Work(dist.Work):
 
     def finish(self, error: BaseException | None) -> None:
         """Runs the futures' callbacks, so the caller must not hold the queue's lock."""
-        self._finisher = threading.get_ident()
         with self._queue.lock:
             self.run, self._error, self.done = None, error, True
+        self.call_back()
+
+    def call_back(self) -> None:
+        self._finisher = threading.get_ident()
         try:
             while self._futures:
                 self._futures.pop().set_result(None)

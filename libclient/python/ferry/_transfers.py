@@ -10,6 +10,7 @@ receive of one is put off until somebody wants its result.
 from __future__ import annotations
 
 import ctypes
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -97,6 +98,13 @@ class Receive(Work):
         if self.is_put_off:
             self.is_put_off = False
             self._queue.wake()
+
+    def call_back(self) -> None:
+        """Callbacks get a thread, so that a receive which one posts neither blocks it nor waits for its end."""
+        if self._futures:
+            threading.Thread(target=super().call_back, name="ferry-callback", daemon=True).start()
+        else:
+            super().call_back()
 
     def _source_rank(self) -> int:
         return self.source
