@@ -1,4 +1,4 @@
-# Ferry's system daemon on every node. A job's pod mounts the same hostPath at /run/ferry.
+# Ferry's system daemon on every node. A job's pod mounts the same hostPath at /run/ferry, with readOnly: true.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -13,8 +13,8 @@ spec:
       labels: {app: ferryd}
     spec:
       hostNetwork: true
-      # Optional. Without it, ranks' pids show as 0.
-      hostPID: true
+      # Shows ranks' pids instead of 0, but lets the daemon see and signal the node's processes of uid 0.
+      # hostPID: true
       automountServiceAccountToken: false
       # For preStop, which waits for jobs.
       terminationGracePeriodSeconds: 86400
@@ -28,13 +28,15 @@ spec:
           command: [ferryd, --system]
           env:
             - {name: NCCL_DEBUG, value: WARN}
-          # For RDMA, ask for the NICs by your device plugin's name for them.
-          # resources:
-          #   limits: {rdma/hca: 1}
+          resources:
+            requests: {cpu: 1, memory: 1Gi}
+            # For RDMA, ask for the NICs by your device plugin's name for them.
+            # limits: {rdma/hca: 1}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL], add: [IPC_LOCK]}
+            seccompProfile: {type: RuntimeDefault}
           readinessProbe:
             exec: {command: [ferryctl, status]}
             timeoutSeconds: 15
