@@ -48,7 +48,8 @@ struct user_list users = STAILQ_HEAD_INITIALIZER(users);
 
 static struct table by_uid;
 static size_t user_max[RESOURCE_CACHE_DESCRIPTORS];
-static size_t descriptors, descriptor_limit;
+static _Atomic size_t descriptors; /* progress threads refund those of fallback paths */
+static size_t descriptor_limit;
 static _Thread_local char refusal[LIMIT_REASON_BYTES];
 
 static size_t user_max_choose(enum resource resource)

@@ -31,7 +31,7 @@ static inline struct cpu_mark mark_begin(const struct cpu_mark *mark, const void
 {
     struct cpu_mark begun = *mark;
     if (begun.word) {
-        (void)*(const volatile char *)address;
+        (void)__atomic_load_n((const volatile char *)address, __ATOMIC_RELAXED);
         __atomic_fetch_add(begun.word, 0, __ATOMIC_SEQ_CST);
         __atomic_store_n(begun.word, begun.value - 1, __ATOMIC_RELAXED);
     }
