@@ -2,8 +2,8 @@
  * The built-in rows of the selection table. None has an algorithm that reorders sums, so a node's results are
  * the same at every size.
  *
- * The rows for `memory` were measured, on one Hopper GPU and on CPUs. The others come from a model, in which a
- * further exchange costs as much as 700 KiB of a GPU's traffic on NVSwitch, 150 KiB on each link of a mesh,
+ * The rows for `memory` were measured, on one Hopper GPU and on CPUs. The others come from a model, in which
+ * a further exchange costs as much as 700 KiB of a GPU's traffic on NVSwitch, 150 KiB on each link of a mesh,
  * and 64 KiB on PCIe.
  */
 #include "libclient/algo/select.h"
