@@ -14,14 +14,17 @@
 /* 16 MiB, and room for 256 sends to round up to whole pages and to reserve one more. */
 #define BUFFERED_PAGES (4096 + 2 * 256)
 
+/* The 16-bit count of that rank's buffered sends tells this use of an extent from the next. */
+#define BUFFERED_RECEIVER(rank, count) ((uint64_t)(uint16_t)(count) << 32 | ((rank) + 1))
+#define BUFFERED_RANK(receiver) ((uint32_t)(receiver) - 1)
+
 struct buffered_extent {
     /* Written by the sender. */
     uint64_t description; /* for the receiver: see kernels/net/p2p_buffer.h */
-    uint64_t receiver;    /* its rank plus one, once the pages are filled; else 0 */
+    uint64_t receiver;    /* BUFFERED_RECEIVER(), once the pages are filled; else 0 */
 
-    /* Set to `receiver` by that rank, once it has the data. */
-    uint64_t acknowledged;
-    uint64_t reserved;
+    /* A set_signal. That rank sets it to `receiver`, once it has the data. */
+    uint64_t acknowledged, acknowledged_mark;
 };
 
 struct buffered_sends {

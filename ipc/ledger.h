@@ -3,13 +3,14 @@
  * links and daemons.
  *
  * No signal may be repeated: an add would count twice, and a word that is set may have been cleared by its
- * reader since. Nor may a put be repeated once a later signal has released its buffer. So the ledger has a
- * *mark* for each queue of each rank, which names the queue's last ticket whose signal has landed here. A
- * value with no signal counts as one. After a fault, the queue skips the WQEs up to that one, and repeats the
- * rest.
+ * reader since. Nor may a put be repeated once a later signal has released its buffer. So each signal leaves
+ * a *mark* that names its ticket. After a fault, the queue skips the WQEs up to the last whose mark has
+ * landed, and repeats the rest.
  *
- * A signal and its mark cannot change in one step. So the mark is first set to one less than its value. If it
- * is found like that, nobody can know whether the signal has landed, and the queue fails.
+ * The library's signals carry their marks with them (struct set_signal). GIN's adds, and values with no
+ * signal, have no room for one, so the ledger has a word for each queue of each rank. That cannot change in
+ * one step with the add, so it is first set to one less than the mark. If it is found like that, nobody can
+ * know whether the add has landed, and the queue fails.
  */
 #pragma once
 

@@ -63,13 +63,18 @@ enum wqe_op {
     WQE_PUT = 1,   /* complete once it has landed; `size` may be 0 */
     WQE_PUT_VALUE, /* the same, for the low 4 or 8 bytes of `local_offset`; aligned and atomic */
     WQE_GET,       /* complete once it is visible here */
-    WQE_FLUSH,     /* complete once all earlier ones are; its signal is this rank's own */
+    WQE_FLUSH,     /* complete once all earlier ones are; it adds to a word of this rank's own */
 };
 
 enum wqe_flag {
-    /* The signal word, which must be in host memory, is set to `signal_add`. That needs no atomics of a NIC.
-     */
+    /* The signal is a set_signal, whose value becomes `signal_add`. That needs no atomics of a NIC. */
     WQE_SET_SIGNAL = 1,
+};
+
+/* In host memory, aligned to its size, and set by only one queue. Both words land in one write. */
+struct set_signal {
+    uint64_t value;
+    uint64_t mark; /* see ledger.h; only daemons touch it */
 };
 
 struct wqe {

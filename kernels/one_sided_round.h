@@ -30,7 +30,7 @@ PORTABLE bool rma_post(const struct rma_round *round, const struct rma_op *op, s
     uint64_t *sent = &round->tallies[op->peer].sent, count = word_load(sent) + (op->kind == RMA_POST);
     struct ferry_descriptor descriptor = {
         op->from,   op->to,
-        op->amount, round->rank * sizeof(uint64_t),
+        op->amount, round->rank * sizeof(struct set_signal),
         count,      op->from_key,
         op->to_key, op->kind == RMA_POST ? (uint32_t)KEY_SIGNALS : 0,
         op->peer,   (uint32_t)FERRY_PUT | FERRY_SET_SIGNAL,

@@ -1,6 +1,7 @@
 /* Writes, reads and signals that the CPU does on exported memory. Each returns false for a bad address. */
 #pragma once
 
+#include <stdatomic.h>
 #include <string.h>
 
 #include "daemon/net/transport.h"
@@ -57,11 +58,8 @@ static inline bool cpu_write_value(void *address, uint64_t value, uint32_t size,
     return true;
 }
 
-static inline bool cpu_change_word(uint64_t *word, enum signal_op op, uint64_t value,
-                                   const struct cpu_mark *mark)
+static inline bool cpu_add(uint64_t *word, uint64_t value, const struct cpu_mark *mark)
 {
-    if (op == SIGNAL_SET)
-        return cpu_write_value(word, value, sizeof value, mark);
     if (!word || !mark || (uintptr_t)word % 8)
         return false;
     if (mark->word)
@@ -70,6 +68,26 @@ static inline bool cpu_change_word(uint64_t *word, enum signal_op op, uint64_t v
     __atomic_fetch_add(word, value, __ATOMIC_RELEASE);
     mark_end(begun);
     return true;
+}
+
+/* It is one instruction, so a daemon that is killed has stored both words or neither. */
+static inline bool cpu_set(struct set_signal *signal, uint64_t value, uint64_t mark)
+{
+    typedef uint64_t pair __attribute__((vector_size(sizeof *signal), may_alias));
+    if (!signal || (uintptr_t)signal % sizeof *signal)
+        return false;
+    atomic_thread_fence(memory_order_release);
+    *(volatile pair *)signal = (pair){value, mark};
+    return true;
+}
+
+/* Takes the signal and the mark of a net_transfer. */
+static inline bool cpu_signal_at(struct net_link *link, enum signal_op op, uint64_t export_id,
+                                 uint64_t offset, uint64_t value, uint64_t mark_offset, uint64_t mark_value)
+{
+    void *signal = link->events->access(link, export_id, offset, signal_bytes(op), NULL);
+    return op == SIGNAL_SET ? cpu_set(signal, value, mark_value)
+                            : cpu_add(signal, value, CPU_MARK(link, export_id, mark_offset, mark_value));
 }
 
 #define TRANSFER_MARK(link, transfer)                                                                        \
@@ -93,7 +111,6 @@ static inline bool cpu_transfer(struct net_link *link, const struct net_transfer
 /* Applies a transfer's signal within this node. */
 static inline bool cpu_signal(struct net_link *link, const struct net_transfer *transfer)
 {
-    const struct remote_ref *signal = &transfer->signal;
-    return cpu_change_word(link->events->access(link, signal->export_id, signal->offset, 8, NULL),
-                           transfer->signal_op, transfer->signal_value, TRANSFER_MARK(link, transfer));
+    return cpu_signal_at(link, transfer->signal_op, transfer->signal.export_id, transfer->signal.offset,
+                         transfer->signal_value, transfer->mark.offset, transfer->mark_value);
 }

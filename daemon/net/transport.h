@@ -102,6 +102,11 @@ struct remote_ref {
 
 enum signal_op { SIGNAL_NONE, SIGNAL_ADD, SIGNAL_SET };
 
+static inline uint32_t signal_bytes(enum signal_op op)
+{
+    return op == SIGNAL_SET ? sizeof(struct set_signal) : sizeof(uint64_t);
+}
+
 /*
  * Transfers from one queue to one rank must take effect in the order posted, and a signal after its own data.
  * Only writes to a `relaxed` region are exempt. The RMA layer itself keeps a write from passing a read.
@@ -121,15 +126,16 @@ struct net_transfer {
     struct remote_ref remote;
     bool flushes; /* a signal may follow on another NIC, so a write is done only once it is in memory */
 
-    /* An atomic change of a 64-bit word of the peer's host memory. Reads never have one. */
+    /* An add to a 64-bit word of the peer's host memory, or a set_signal there. Reads never have one. */
     enum signal_op signal_op;
     struct remote_ref signal;
     uint64_t signal_value;
     bool adds_by_cpu; /* the peer's CPU adds to its words, so no NIC may */
 
     /*
-     * Unless 0, the value for a mark in the peer's ledger (ipc/ledger.h), which encloses the signal, or else
-     * the value. The export id of `mark` is that one's, and its offset is in the ledger.
+     * SIGNAL_SET writes this with its value, all or nothing. Otherwise, unless 0, it is for a word of the
+     * peer's ledger (ipc/ledger.h), and encloses the add, or else the value. The export id of `mark` is that
+     * one's, and its offset is in the ledger.
      */
     uint64_t mark_value;
     struct remote_ref mark;

@@ -10,10 +10,11 @@
 static struct rma_link *extent_link(struct rma_comm *rma, const struct buffered_extent *extent)
 {
     uint64_t receiver = __atomic_load_n(&extent->receiver, __ATOMIC_RELAXED);
-    if (!receiver || receiver > rma->ranks || rma->gone[receiver - 1] ||
+    uint32_t rank = BUFFERED_RANK(receiver);
+    if (rank >= rma->ranks || rma->gone[rank] ||
         __atomic_load_n(&extent->acknowledged, __ATOMIC_RELAXED) == receiver)
         return NULL;
-    struct rma_link *link = link_get(rma, rma->node_of[receiver - 1], true);
+    struct rma_link *link = link_get(rma, rma->node_of[rank], true);
     bool lasts = link->state == LINK_OPEN || (link->epoch.next && link->state < LINK_REPORTED);
     return lasts && !link_is_local(link) ? link : NULL;
 }

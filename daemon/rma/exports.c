@@ -136,7 +136,7 @@ static const char *import_fill(struct rma_import *import, const Ferry__KeyExport
     bool is_reached =
         exported->kind != MEMORY_DMABUF || link_reaches_gpu(import->link, import_backup(import));
     import->kind = is_reached ? exported->kind : MEMORY_BOUNCED;
-    import->misalignment = exported->misalignment % 8;
+    import->misalignment = exported->misalignment % 16;
     import->state = IMPORT_READY;
     return NULL;
 }

@@ -211,8 +211,8 @@ bool inflight_retire(struct rma_queue *queue)
         if (op->state != INFLIGHT_DONE && (op->state != INFLIGHT_LOST || !loss_resolve(queue, op)))
             break;
         if (op->word && !queue->stopped)
-            cpu_change_word(op->word, op->transfer.signal_op, op->transfer.signal_value,
-                            &(struct cpu_mark){&queue->page->flushed, mark_of(0, queue->completed)});
+            cpu_add(op->word, op->transfer.signal_value,
+                    &(struct cpu_mark){&queue->page->flushed, mark_of(0, queue->completed)});
         queue->completed += op->ends_ticket;
         queue->inflight_bytes -= op->transfer.size;
         operands_drop(&op->operands);

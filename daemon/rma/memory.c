@@ -293,7 +293,7 @@ struct rma_memory *memory_new(struct client *client, struct nic_ref *nic_ref, co
     *memory = (struct rma_memory){.references = 1,
                                   .key = add->key,
                                   .size = add->size,
-                                  .misalignment = add->address % 8,
+                                  .misalignment = add->address % 16,
                                   .kind = add->kind};
     if (memory->kind != MEMORY_BOUNCED && !extents_fill(memory, client, nic_ref, add, reason))
         extents_clear(memory);

@@ -169,7 +169,8 @@ static bool key_may_be_named(uint32_t key)
 static bool wqe_normalize(struct wqe *wqe, uint32_t own_rank, uint32_t ranks)
 {
     bool is_value = wqe->op == WQE_PUT_VALUE;
-    if (wqe->op < WQE_PUT || wqe->op > WQE_FLUSH || wqe->flags > WQE_SET_SIGNAL ||
+    if (wqe->op < WQE_PUT || wqe->op > WQE_FLUSH ||
+        wqe->flags > (wqe->op == WQE_FLUSH ? 0 : WQE_SET_SIGNAL) ||
         (is_value && wqe->size != 4 && wqe->size != 8))
         return false;
     if (wqe->op == WQE_FLUSH) {
@@ -251,7 +252,7 @@ static bool operands_fit(const struct rma_operands *operands, const struct wqe *
     return (!operands->local || range_fits(wqe->local_offset, wqe->size, operands->local->size)) &&
            (!remote || range_fits(wqe->remote_offset, wqe->size, remote->size)) &&
            (!remote || wqe->op != WQE_PUT_VALUE || word_fits(wqe->remote_offset, wqe->size, remote)) &&
-           (!signal || word_fits(wqe->signal_offset, 8, signal));
+           (!signal || word_fits(wqe->signal_offset, signal_bytes(wqe_signal_op(wqe)), signal));
 }
 
 static bool operands_are_direct(const struct rma_queue *queue)
@@ -309,7 +310,6 @@ static bool flush_mark(struct rma_queue *queue)
     if (!op)
         return false;
     op->word = word;
-    op->transfer.signal_op = wqe_signal_op(wqe);
     op->transfer.signal_value = wqe->signal_add;
     op->operands.local = memory;
     operands_hold(&op->operands);

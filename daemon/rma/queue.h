@@ -81,7 +81,7 @@ struct replay {
         uint32_t rank;
         int64_t answered; /* when, or 0 */
         Ferry__MarkReply__State state;
-        uint64_t mark;
+        uint64_t mark, signal_mark;
     } query;
 };
 
@@ -218,7 +218,7 @@ void replay_fail(struct rma_queue *queue, uint32_t rank);
 const char *replay_on_query(struct rma_link *link, const Ferry__MarkQuery *query);
 void replay_on_reply(const struct rma_link *link, const Ferry__MarkReply *reply);
 
-/* Where the current WQE is marked in the ledger of `target`'s rank, and with what. 0 for no mark. */
+/* The current WQE's mark, and its place in the ledger of `target`'s rank. 0 if that has no ledger. */
 static inline uint64_t wqe_mark(const struct rma_queue *queue, const struct rma_import *target,
                                 struct remote_ref *ref)
 {

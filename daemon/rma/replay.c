@@ -1,14 +1,16 @@
 /*
- * Decides which WQEs a queue repeats after it has lost a link or its daemon, from its peers' ledgers
+ * Decides which WQEs a queue repeats after it has lost a link or its daemon, from the marks at its peers
  * (ipc/ledger.h). tests/model/resume.pml models this.
  *
  * A peer is asked over a link that has replaced the old one at both ends, or over one on which this queue has
  * nothing in flight. So nothing from before can land after the answer.
  */
 #include <errno.h>
+#include <stdlib.h>
 #include <sys/param.h>
 
 #include "daemon/rma/queue.h"
+#include "ipc/buffered_sends.h"
 #include "ipc/status_detail.h"
 
 enum { RETRY_MS = 1 };
@@ -52,6 +54,25 @@ static const struct rma_memory *ledger_find(const struct rma_endpoint *endpoint)
     return buffered ? buffered->ledger : table_find(&endpoint->keys, KEY_LEDGER);
 }
 
+/* An extent serves one receiver after another, so its mark may be gone. It is freed only after this ack. */
+static bool ack_has_landed(const struct rma_memory *memory, const Ferry__MarkQuery__Signal *ack)
+{
+    const struct buffered_extent *extent =
+        memory_address(memory, ack->offset - offsetof(struct buffered_extent, acknowledged), sizeof *extent);
+    return extent && (__atomic_load_n(&extent->acknowledged, __ATOMIC_ACQUIRE) == ack->value ||
+                      __atomic_load_n(&extent->receiver, __ATOMIC_ACQUIRE) != ack->value);
+}
+
+static bool signal_has_landed(const struct rma_endpoint *endpoint, const Ferry__MarkQuery__Signal *asked)
+{
+    const struct rma_memory *memory = table_find(&endpoint->keys, asked->key);
+    const struct set_signal *signal = memory ? memory_address(memory, asked->offset, sizeof *signal) : NULL;
+    if (!signal || (uintptr_t)signal % sizeof *signal)
+        return false;
+    return asked->key == KEY_BUFFERED ? ack_has_landed(memory, asked)
+                                      : __atomic_load_n(&signal->mark, __ATOMIC_ACQUIRE) == asked->mark;
+}
+
 const char *replay_on_query(struct rma_link *link, const Ferry__MarkQuery *query)
 {
     const struct rma_comm *rma = link->rma;
@@ -67,6 +88,9 @@ const char *replay_on_query(struct rma_link *link, const Ferry__MarkQuery *query
         reply.mark = __atomic_load_n(mark, __ATOMIC_ACQUIRE);
     else if (endpoint->keys.count)
         reply.state = FERRY__MARK_REPLY__STATE__UNKNOWN;
+    for (size_t at = query->n_signals; mark && at-- && !reply.signal_mark;)
+        if (signal_has_landed(endpoint, query->signals[at]))
+            reply.signal_mark = query->signals[at]->mark;
     link_send(link, LINK_MESSAGE(MARK_REPLY, mark_reply, &reply));
     return NULL;
 }
@@ -83,6 +107,7 @@ void replay_on_reply(const struct rma_link *link, const Ferry__MarkReply *reply)
         query->answered = monotonic_ms();
         query->state = reply->state;
         query->mark = reply->mark;
+        query->signal_mark = reply->signal_mark;
         nic_notify(queue->endpoint->nic, NEWS_ANY);
     }
 }
@@ -94,8 +119,24 @@ static void query_send(struct rma_queue *queue)
     query.id = ++rma->serials;
     query.rank = queue->wqe.peer;
     query.offset = ledger_offset(rma->ranks, queue->endpoint->rank, queue->number);
+    uint64_t first = queue->taken - 1, count = queue->replay.end - first;
+    Ferry__MarkQuery__Signal *signals = must_alloc(count * sizeof *signals);
+    query.signals = must_alloc(count * sizeof(Ferry__MarkQuery__Signal *));
+    for (uint64_t ticket = first; ticket < queue->replay.end; ticket++) {
+        const struct wqe *wqe = &queue->page->slots[ticket % QUEUE_SLOTS];
+        if (wqe->peer != query.rank || !wqe->signal_key || wqe_signal_op(wqe) != SIGNAL_SET)
+            continue;
+        Ferry__MarkQuery__Signal *signal = query.signals[query.n_signals++] = &signals[ticket - first];
+        ferry__mark_query__signal__init(signal);
+        signal->key = wqe->signal_key;
+        signal->offset = wqe->signal_offset;
+        signal->value = wqe->signal_add;
+        signal->mark = mark_of(queue->origin, ticket);
+    }
     queue->replay.query = (struct mark_query){.id = query.id, .link = queue->link, .rank = query.rank};
     link_send(queue->link, LINK_MESSAGE(MARK_QUERY, mark_query, &query));
+    free(query.signals);
+    free(signals);
 }
 
 /* Returns false until the peer has answered. A question whose peer has left since is never answered. */
@@ -115,20 +156,27 @@ static bool answer_take(struct rma_queue *queue, struct mark_query *answer)
     return has_answer;
 }
 
-/* Settles the rest of the replay for the current WQE's peer. Returns false if a signal was interrupted. */
-static bool mark_apply(struct rma_queue *queue, uint64_t mark)
+/* Twice the number of tickets, from the current one on, that a mark covers. 0 if it is an older one. */
+static uint64_t mark_steps(const struct rma_queue *queue, uint64_t mark)
+{
+    uint64_t first = queue->taken - 1, steps = mark - (mark_of(queue->origin, first) - 2);
+    return steps <= 2 * (queue->replay.end - first) ? steps : 0;
+}
+
+/* Settles the rest of the replay for the current WQE's peer. Returns false if an add was interrupted. */
+static bool marks_apply(struct rma_queue *queue, const struct mark_query *answer)
 {
     struct replay *replay = &queue->replay;
-    uint64_t first = queue->taken - 1, steps = mark - (mark_of(queue->origin, first) - 1);
-    bool is_recent = steps < 2 * (replay->end - first);
-    if (is_recent && steps % 2 == 0)
+    uint64_t first = queue->taken - 1, steps = mark_steps(queue, answer->mark);
+    steps = MAX(steps, mark_steps(queue, answer->signal_mark));
+    if (steps % 2)
         return false;
     for (uint64_t ticket = first; ticket < replay->end; ticket++) {
         uint32_t slot = ticket % QUEUE_SLOTS;
         if (__atomic_load_n(&queue->page->slots[slot].peer, __ATOMIC_RELAXED) != queue->wqe.peer)
             continue;
         setbit(replay->known, slot);
-        if (is_recent && ticket - first <= steps / 2)
+        if (ticket - first < steps / 2)
             setbit(replay->landed, slot);
     }
     return true;
@@ -150,7 +198,7 @@ enum peer_action replay_action(struct rma_queue *queue)
         if (!answer_take(queue, &answer))
             return ACTION_WAIT;
         if (!queue->link->transport->marks || answer.state != FERRY__MARK_REPLY__STATE__KNOWN ||
-            !mark_apply(queue, answer.mark)) {
+            !marks_apply(queue, &answer)) {
             replay_fail(queue, queue->wqe.peer);
             return ACTION_FAIL;
         }

@@ -59,9 +59,10 @@ struct notice {
 };
 
 struct channel_mailbox {
-    uint64_t signals[NET_PHASES][2][MAX_PARTNERS]; /* by phase, parity and partner: the sender's call */
-    uint64_t noticed[MAX_PARTNERS];
+    struct set_signal signals[NET_PHASES][2][MAX_PARTNERS]; /* by phase, parity and partner: its call */
+    struct set_signal noticed[MAX_PARTNERS];
     uint64_t grants[MAX_PARTNERS]; /* the NET_ADDRESS() of each partner's output, or 0 */
+    uint64_t reserved[12];
     struct notice notices[MAX_PARTNERS];
     struct notice outgoing;
 };

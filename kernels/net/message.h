@@ -100,7 +100,8 @@ PORTABLE struct message_range messages_active(const struct task_view *view, cons
 }
 
 /* The signal words, by partner, of a message's exchange for one chunk. */
-PORTABLE uint64_t *message_words(const struct task_view *view, const struct message *message, uint32_t chunk)
+PORTABLE struct set_signal *message_words(const struct task_view *view, const struct message *message,
+                                          uint32_t chunk)
 {
     uint32_t parity = ((view->task->counters.parities >> message->to.exchange) + chunk) & 1;
     return channel_mailbox(view)->signals[message->phase][parity];
@@ -174,7 +175,7 @@ PORTABLE uint64_t messages_until(const struct task_view *view, uint64_t ticket, 
 PORTABLE uint64_t *message_reply(const struct task_view *view, const struct progress *progress,
                                  const struct message *message)
 {
-    return message_words(view, message, progress->iteration - message->lag) + message->partner;
+    return &message_words(view, message, progress->iteration - message->lag)[message->partner].value;
 }
 
 /* Notes, in the counters that follow a task, what it is owed. */
@@ -195,7 +196,7 @@ PORTABLE uint64_t *owed_word(const struct task_view *view, uint32_t index)
     if (phase > (parities & PARITY_OWED_DOWN ? NET_DOWN : NET_UP) || partner >= topology->partner_count ||
         topology->partners[partner] == NO_PARTNER)
         return NULL;
-    return &channel_mailbox(view)->signals[phase][~parities >> phase & 1][partner];
+    return &channel_mailbox(view)->signals[phase][~parities >> phase & 1][partner].value;
 }
 
 /* Where `writer` leaves a notice for `reader` of its node. No collective across nodes uses LL buffers. */
@@ -246,7 +247,7 @@ PORTABLE void partner_inspect(const struct task_view *view, uint32_t partner, st
     uint64_t owed = view->task->counters.owed, own = owed ? owed : message_signal(view);
 
     for (uint32_t index = 0; index < 2 * NET_PHASES; index++) {
-        uint64_t signal = word_load(&mailbox->signals[index / 2][index % 2][partner]);
+        uint64_t signal = word_load(&mailbox->signals[index / 2][index % 2][partner].value);
         if (signal && signal != own && !((signal ^ own) >> SIGNAL_OPERATION_SHIFT)) {
             notice_of_mismatch(notice, view->port, RANK_OF_JOB | topology->partners[partner]);
             notice->own = view->task->work.signature;
@@ -256,7 +257,7 @@ PORTABLE void partner_inspect(const struct task_view *view, uint32_t partner, st
             return;
         }
     }
-    if (!word_load(&mailbox->noticed[partner]))
+    if (!word_load(&mailbox->noticed[partner].value))
         return;
     system_fence();
     if (word_load(&mailbox->notices[partner].operation) <= view->task->counters.operations)
@@ -285,8 +286,8 @@ PORTABLE void replies_inspect(const struct task_view *view, const struct progres
         uint32_t chunk = progress->iteration - (uint32_t)least(message->lag, progress->iteration);
         if (!message_has_chunk(view, progress, message, chunk))
             break;
-        reply_inspect(view, message->partner, message_words(view, message, chunk) + message->partner, notice,
-                      waiting_for);
+        reply_inspect(view, message->partner, &message_words(view, message, chunk)[message->partner].value,
+                      notice, waiting_for);
     }
 }
 

@@ -72,9 +72,10 @@ PORTABLE void buffer_sweep(const struct port *port)
         if ((page = bitmap_find(counters->extent_starts, page, true)) == BUFFERED_PAGES)
             break;
         const struct buffered_extent *extent = &port->p2p.buffer->extents[page];
-        uint32_t receiver = (uint32_t)word_load(&extent->receiver);
-        if (receiver && (word_load(&extent->acknowledged) == receiver || port_departure(port, receiver - 1)))
-            buffer_free_extent(port, page, &p2p_peers(port)[receiver - 1]);
+        uint64_t receiver = word_load(&extent->receiver);
+        uint32_t rank = BUFFERED_RANK(receiver);
+        if (receiver && (word_load(&extent->acknowledged) == receiver || port_departure(port, rank)))
+            buffer_free_extent(port, page, &p2p_peers(port)[rank]);
         else
             misses++;
     }

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "ipc/buffered_sends.h"
+#include "ipc/queue.h"
 #include "kernels/portable.h"
 
 #define P2P_WINDOW 6 /* chunks of one transfer in flight */
@@ -13,21 +14,22 @@
 #define P2P_MAX_CHANNELS(ranks) ((ranks) <= 8192 ? 4u : 1u)
 #define P2P_BITMAP_WORDS (BUFFERED_PAGES / 64)
 
-/* The signals from one peer. p2p_op.h gives their formats. */
+/* The signals from one peer, each laid out as a set_signal. p2p_op.h gives their formats. */
 struct p2p_control {
     /* From its sends. */
-    uint64_t headers[2]; /* by parity: the size, plus one */
-    uint64_t arrived;    /* chunks */
-    uint64_t buffered;
+    struct set_signal headers[2];   /* by parity: the size, plus one */
+    uint64_t arrived, arrived_mark; /* chunks */
+    uint64_t buffered, buffered_mark;
 
     /* From its receives. */
-    uint64_t ready;
-    uint64_t grant, high_offset;
+    uint64_t ready, ready_mark;
+    uint64_t grant, grant_mark;
+    uint64_t high_offset, high_offset_mark;
 
-    uint64_t failure; /* an error word */
+    uint64_t failure, failure_mark; /* an error word */
 };
 
-static_assert(sizeof(struct p2p_control) == 64, "it is a cache line");
+static_assert(sizeof(struct p2p_control) == 128, "peers share no cache line");
 static_assert(BUFFERED_PAGES % 64 == 0, "bitmaps are whole words");
 
 /* The same on all ranks. */

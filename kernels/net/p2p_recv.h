@@ -5,7 +5,7 @@
 
 PORTABLE uint64_t *recv_header(const struct p2p_op *op)
 {
-    return &op->control->headers[p2p_op_parity(op)];
+    return &op->control->headers[p2p_op_parity(op)].value;
 }
 
 /*
@@ -225,7 +225,8 @@ PORTABLE enum p2p_result recv_end_extent(const struct p2p_op *op)
     struct transfer *transfer = op->transfer;
     uint64_t word =
         op->peer->next_page * sizeof(struct buffered_extent) + offsetof(struct buffered_extent, acknowledged);
-    struct put acknowledgement = {op->rank, 0, 0, 0, 0, 0, word, op->port->topology.rank + 1};
+    uint64_t receiver = BUFFERED_RECEIVER(op->port->topology.rank, op->peer->fetched);
+    struct put acknowledgement = {op->rank, 0, 0, 0, 0, 0, word, receiver};
 
     if (!port_has_room(op->port))
         return P2P_STUCK;

@@ -85,7 +85,7 @@ PORTABLE enum p2p_result send_announce(const struct p2p_op *op)
                       p2p_op_eager_offset(op),
                       p2p_eager_offset(op->layout, op->port->topology.rank, true, parity),
                       p2p_op_is_eager(op) ? op->bytes : 0,
-                      p2p_op_counterpart(op, &op->control->headers[parity]),
+                      p2p_op_counterpart(op, &op->control->headers[parity].value),
                       op->bytes + 1};
 
     if (!port_has_room(op->port))
@@ -224,7 +224,8 @@ PORTABLE enum p2p_result send_end_extent(const struct p2p_op *op)
     struct transfer *transfer = op->transfer;
 
     system_fence();
-    word_store(&op->port->p2p.buffer->extents[transfer->page].receiver, op->rank + 1);
+    word_store(&op->port->p2p.buffer->extents[transfer->page].receiver,
+               BUFFERED_RECEIVER(op->rank, op->peer->buffered + 1));
     transfer->moved += extent_bytes(transfer->description, transfer->moved);
     transfer->page = EXTENT_NEXT(transfer->description);
     return p2p_op_enter(op, transfer->moved < op->bytes ? SEND_EXTENT : SEND_BUFFERED);

@@ -31,7 +31,7 @@ ncclResult_t rma_open(struct ncclComm *comm, const struct rma_setup *setup, stru
     if (!comm_spans_nodes(comm) || setup->off_by >= 0)
         return ncclSuccess;
     return pages_open_key(comm->member, comm->device, KEY_SIGNALS, "ferry-signals",
-                          (size_t)comm->ranks * sizeof(uint64_t), &rma->signals);
+                          (size_t)comm->ranks * sizeof(struct set_signal), &rma->signals);
 }
 
 ncclResult_t rma_open_network(struct rma *rma)
@@ -134,8 +134,9 @@ ncclResult_t rma_resolve_wait(struct rma_call *call, uint64_t signals)
     TRY(call_place_peer(call, "ncclWaitSignal"));
     op->kind = RMA_WAIT;
     op->amount = signals;
-    op->signal = op->local_peer == RMA_REMOTE ? (uint64_t *)comm->rma->signals.device_address + op->peer
-                                              : arena_word(comm, comm->local_rank, op->local_peer);
+    op->signal = op->local_peer == RMA_REMOTE
+                     ? &((struct set_signal *)comm->rma->signals.device_address)[op->peer].value
+                     : arena_word(comm, comm->local_rank, op->local_peer);
     return ncclSuccess;
 }
 

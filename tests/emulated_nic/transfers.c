@@ -187,9 +187,13 @@ static void transfer_land(struct emulated_link *link, const struct net_transfer 
     else if (moves && (remote = remote_map(link, &transfer->remote, transfer->size)))
         memcpy(transfer->kind == TRANSFER_READ ? transfer->local : remote,
                transfer->kind == TRANSFER_READ ? remote : transfer->local, transfer->size);
-    if (transfer->signal_op && link->state == LINK_READY)
-        cpu_change_word(remote_map(link, &transfer->signal, 8), transfer->signal_op, transfer->signal_value,
-                        NO_MARK);
+    if (!transfer->signal_op || link->state != LINK_READY)
+        return;
+    void *signal = remote_map(link, &transfer->signal, signal_bytes(transfer->signal_op));
+    if (transfer->signal_op == SIGNAL_SET)
+        cpu_set(signal, transfer->signal_value, transfer->mark_value);
+    else
+        cpu_add(signal, transfer->signal_value, NO_MARK);
 }
 
 /* When the stage's next transfer is due, or INT64_MAX if it has none. */

@@ -11,7 +11,7 @@ TestSuite(responder, .timeout = 20);
 
 enum { EXPORT_ID = 7 };
 
-static uint64_t words[4];
+static _Alignas(16) uint64_t words[4];
 
 /* The rest of the daemon. */
 

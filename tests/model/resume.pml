@@ -4,7 +4,8 @@
  *
  * In each round the rank posts a put, and then a signal that releases the peer's buffer. The model shows that
  * every signal lands once and after its data, that no put lands in a buffer that was released, and that the
- * job ends. It may fail only if a daemon was killed within a signal.
+ * job ends. With ADD it may fail, but only if a daemon was killed within a signal. Without, the signal is a
+ * set_signal, which lands with its mark.
  *
  * Only the sender dials here, and one socket stands for all of a link's.
  */
@@ -143,8 +144,13 @@ inline target_receive(socket)
     if
     :: kind == QUERY -> back[socket] ! REPLY, mark
     :: kind == WQE && value % 2 == 0 -> buffer = value / 2; back[socket] ! ACK, value
+#ifdef ADD
     /* mark_begin() */
     :: else -> mark = MARK(value) - 1; signal_ticket = value; signal_step = 1
+#else
+    /* cpu_set() */
+    :: else -> assert(!signal); signal = true; mark = MARK(value); back[socket] ! ACK, value
+#endif
     fi;
     kind = 0; value = 0
 }

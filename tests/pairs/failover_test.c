@@ -2,6 +2,8 @@
 #include "tests/pairs/ends.h"
 #include "tests/support/random.h"
 
+#include <sys/param.h>
+
 TestSuite(failover, .timeout = TEST_SECONDS);
 
 enum { TRANSFERS = 24, TILE_BYTES = 40000, MARK_OFFSET = 64, CUTS = 150 };
@@ -43,7 +45,7 @@ Test(failover, a_mark_tells_what_has_landed_wherever_the_cable_is_cut, .init = n
             link_between(node_open_plain(0, "NCCL_IB_HCA=a"),
                          node_open(1, "NCCL_IB_HCA=b", (struct region_request){.relaxed = true}, cut % 2));
         const struct test_node *peer = end->peer->node;
-        const uint64_t *signal = (uint64_t *)peer->signals.bytes, *mark = signal + MARK_OFFSET / 8;
+        const uint64_t *signal = (uint64_t *)peer->signals.bytes, *ledger = signal + MARK_OFFSET / 8;
         uint64_t atomics = nics[0].atomics;
         write_check(end, 8);
         memset(peer->signals.bytes, 0, 8);
@@ -57,14 +59,16 @@ Test(failover, a_mark_tells_what_has_landed_wherever_the_cable_is_cut, .init = n
         link_end_close(end->peer);
         while (mock_step(random_next(&random)))
             ;
-        CHECKF(*signal == *mark / 2 || (*mark % 2 && *signal == *mark / 2 + 1), "signal %lu, mark %lu",
-               *signal, *mark);
+        uint64_t mark = MAX(*ledger, ((const struct set_signal *)signal)->mark);
+        CHECKF(*signal == mark / 2 || (mark % 2 && *signal == mark / 2 + 1), "signal %lu, mark %lu", *signal,
+               mark);
+        CHECK(mark % 2 == 0 || transfers[mark / 2].net.signal_op == SIGNAL_ADD);
         CHECK(memcmp(peer->data.bytes, end->node->data.bytes, *signal * TILE_BYTES) == 0);
-        for (uint64_t i = *mark / 2; i < TRANSFERS; i++)
+        for (uint64_t i = mark / 2; i < TRANSFERS; i++)
             CHECK(!transfers[i].done);
         CHECK(cut % 3 || nics[0].atomics == atomics);
-        in_doubt += *mark % 2 == 1;
-        midway += *mark && *signal < TRANSFERS;
+        in_doubt += mark % 2 == 1;
+        midway += mark && *signal < TRANSFERS;
         nics[1].down = false;
         nodes_close();
     }

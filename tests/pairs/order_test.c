@@ -187,7 +187,7 @@ static void overwrites_check(const char *settings, enum signal_op op, uint32_t s
     const struct test_memory *own = &end->node->data, *peer = &end->peer->node->data;
     struct random random = random_open(3);
     for (int round = 0; round < 200; round++) {
-        uint32_t word = 8 * (uint32_t)random_below(&random, size / 8);
+        uint32_t word = 16 * (uint32_t)random_below(&random, size / 16);
         random_fill(&random, own->bytes, size + 8);
         transfers[0] = write_of(end, size, op ? 0 : 8);
         transfers[0].net.remote = transfers[0].net.signal = write_of(end, word, 8).net.remote;

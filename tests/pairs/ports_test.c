@@ -25,7 +25,7 @@ Test(ports, of_one_card_share_large_transfers, .init = cards_add)
     write_check(end->peer, MEMORY_BYTES);
     for (int i = 0; i < 4; i++) {
         CHECK_EQ(nics[i].qps, 1);
-        CHECK_EQ(nics[i].bytes_written, MEMORY_BYTES / 2 + (i % 2 ? 0 : 8));
+        CHECK_EQ(nics[i].bytes_written, MEMORY_BYTES / 2 + (i % 2 ? 0 : sizeof(struct set_signal)));
     }
     struct nic rows[16];
     CHECK_EQ(transport_verbs.nics(rows, 16), 7);

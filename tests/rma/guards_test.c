@@ -19,6 +19,7 @@ static const struct {
     {{.op = 0}, EINVAL},
     {{.op = WQE_FLUSH + 1}, EINVAL},
     {PUT(.size = 8, .flags = WQE_SET_SIGNAL << 1), EINVAL},
+    {{.op = WQE_FLUSH, .flags = WQE_SET_SIGNAL, .signal_key = KEY_ARENA}, EINVAL},
     {PUT(.size = 8, .peer = 2), EINVAL},
     {PUT(.size = 8, .signal_key = KEY_BOUNCE), EINVAL},
     {{.op = WQE_GET, .size = 8, .remote_key = KEY_DATA}, EINVAL},
@@ -35,6 +36,7 @@ static const struct {
     {PUT(.size = 8, .signal_key = KEY_ARENA, .signal_offset = 4), ERANGE},
     {PUT(.size = 8, .signal_key = KEY_ARENA, .signal_offset = 65536), ERANGE},
     {PUT(.size = 8, .signal_key = KEY_DATA, .signal_offset = 8, .signal_add = 1), ERANGE},
+    {PUT(.size = 8, .flags = WQE_SET_SIGNAL, .signal_key = KEY_ARENA, .signal_offset = 8), ERANGE},
     {VALUE(.size = 8, .remote_offset = 8), ERANGE},
     {{.op = WQE_FLUSH, .signal_key = KEY_ARENA, .signal_offset = 65536}, ERANGE},
 };

@@ -126,13 +126,11 @@ static void set_body(struct rank *rank)
         writer_write(&self->writer, signal_of(peer, 0));
         writer_write(&self->writer, put_of(peer, 0, MIB, MIB - 100));
         writer_write(&self->writer, setting(put_of(peer, MIB - 100, 2ul * MIB - 100, 100), 0, value));
-        writer_write(&self->writer, setting(signal_of(rank->index, 0), 1, value));
-        writer_post(&self->writer, setting((struct wqe){.op = WQE_FLUSH}, 2, value));
+        writer_post(&self->writer, setting(signal_of(rank->index, 0), 2, value));
         word_await(&self->signals[0], value);
         bytes_check(area.bytes + MIB, MIB, (unsigned)round);
         CHECK_EQ(writer_settle(&self->writer), 0);
-        for (int word = 0; word < 3; word++)
-            CHECK_EQ(self->signals[word], value);
+        CHECK(self->signals[0] == value && self->signals[2] == value);
         rank_barrier(rank);
     }
     if (rank->index == 0) {

@@ -1,4 +1,5 @@
 /* Daemons that are killed under queues with work in flight. */
+#include "ipc/buffered_sends.h"
 #include "ipc/ledger.h"
 #include "ipc/status_detail.h"
 #include "libclient/rpc/network_state.h"
@@ -38,7 +39,7 @@ static void once_body(struct rank *rank)
 
 TEST_ACROSS(restart, gives_one_warning_and_no_error, 2, once_body)
 
-enum { SIZE = 4096, SET_WORD = 1, VALUE_WORD = 2, FLUSH_WORD = 3 };
+enum { SIZE = 4096, VALUE_WORD = 1, SET_WORD = 2, FLUSH_WORD = 4 };
 
 /* Four WQEs that must not be repeated, and a put after the last signal, which may be. */
 static void five_post(struct rma_rank *self)
@@ -112,9 +113,88 @@ Test(restart, repeats_only_what_follows_the_last_signal_local)
     run_local(2, unheard_body, NULL);
 }
 
-Test(restart, within_a_signal_fails_with_the_cause)
+Test(restart, within_a_value_or_an_add_fails_with_the_cause)
 {
     run_tcp(2, unheard_body, "cut short");
+}
+
+/* A set_signal leaves the ledger alone, so no moment leaves it in doubt. The second is taken not to land. */
+static void sets_body(struct rank *rank)
+{
+    struct rma_rank *self = rma_rank_open(rank);
+    struct set_signal *signals = (struct set_signal *)self->signals;
+    struct area area;
+    area_make(&area, MEMORY_HOST, 65536, 1);
+    area_add(self, &area, KEY_DATA);
+    bytes_fill(area.bytes, SIZE, 1);
+    stderr_capture();
+    rank_barrier(rank);
+    for (int i = 0; i < 2 && rank->index == 0; i++) {
+        struct wqe set = signalling(put_of(1, 0, (uint64_t)i * SIZE, SIZE), 2 * i);
+        set.flags = WQE_SET_SIGNAL;
+        writer_post(&self->writer, set);
+    }
+    CHECK_EQ(writer_settle(&self->writer), 0);
+    rank_barrier(rank);
+    if (rank->index == 1) {
+        CHECK_EQ(self->member->network->ledger[ledger_offset(2, 0, 0) / 8], 0);
+        memset(area.bytes, POISON, area.size);
+        signals[0].value = 0;
+        signals[1] = (struct set_signal){0};
+    }
+    rank_barrier(rank);
+    if (rank->index == 0)
+        daemon_kill_early(self);
+    CHECK_EQ(writer_settle(&self->writer), 0);
+    rank_barrier(rank);
+    if (rank->index == 1) {
+        CHECK(signals[0].value == 0 && signals[1].value == 1);
+        poison_check(area.bytes, SIZE);
+        bytes_check(area.bytes + SIZE, SIZE, 1);
+    }
+    rma_rank_finish(self);
+    area_free(&area);
+}
+
+TEST_EVERYWHERE(restart, always_knows_whether_a_signal_was_set, 2, sets_body)
+
+/* The first extent has since gone to another receiver, and then to this one again. */
+static void acks_body(struct rank *rank)
+{
+    struct rma_rank *self = rma_rank_open(rank);
+    struct area area;
+    area_make(&area, MEMORY_HOST, sizeof(struct buffered_sends), 1);
+    struct buffered_extent *extents = memset(area.bytes, 0, BUFFERED_PAGES * sizeof *extents);
+    area_add(self, &area, KEY_BUFFERED);
+    stderr_capture();
+    rank_barrier(rank);
+    for (uint64_t i = 0; i < 2 && rank->index == 0; i++)
+        writer_post(&self->writer, (struct wqe){.op = WQE_PUT,
+                                                .flags = WQE_SET_SIGNAL,
+                                                .peer = 1,
+                                                .signal_key = KEY_BUFFERED,
+                                                .signal_offset = (uint64_t)((char *)&extents[i].acknowledged -
+                                                                            (char *)extents),
+                                                .signal_add = BUFFERED_RECEIVER(0, i + 1)});
+    CHECK_EQ(writer_settle(&self->writer), 0);
+    rank_barrier(rank);
+    if (rank->index == 1) {
+        extents[0] = (struct buffered_extent){.receiver = BUFFERED_RECEIVER(0, 3)};
+        extents[1] = (struct buffered_extent){.receiver = BUFFERED_RECEIVER(0, 2)};
+    }
+    rank_barrier(rank);
+    if (rank->index == 0)
+        daemon_kill_early(self);
+    CHECK_EQ(writer_settle(&self->writer), 0);
+    rank_barrier(rank);
+    CHECK(!extents[0].acknowledged && extents[1].acknowledged == extents[1].receiver);
+    rma_rank_finish(self);
+    area_free(&area);
+}
+
+Test(restart, repeats_only_an_acknowledgement_that_is_awaited)
+{
+    run_tcp(2, acks_body, NULL);
 }
 
 static void flush_body(struct rank *rank)

@@ -27,9 +27,8 @@ static const char *record_apply(struct net_link *link, const struct fabric_recor
             return "a write to memory that is not exported to it, or a value that is not aligned";
     }
     if (record->signal_op &&
-        !cpu_change_word(link->events->access(link, record->signal_export_id, record->signal_offset, 8, NULL),
-                         record->signal_op, record->signal_value,
-                         CPU_MARK(link, record->signal_export_id, record->mark_offset, record->mark_value)))
+        !cpu_signal_at(link, record->signal_op, record->signal_export_id, record->signal_offset,
+                       record->signal_value, record->mark_offset, record->mark_value))
         return "a signal to a word that is not exported to it, or not aligned";
     return NULL;
 }

@@ -87,10 +87,8 @@ static const char *frame_end(struct tcp_link *link)
         return NULL;
     }
     if (frame->signal_op &&
-        !cpu_change_word(
-            link->net->events->access(link->net, frame->signal_export_id, frame->signal_offset, 8, NULL),
-            frame->signal_op, frame->signal_value,
-            CPU_MARK(link->net, frame->signal_export_id, frame->mark_offset, frame->mark_value)))
+        !cpu_signal_at(link->net, frame->signal_op, frame->signal_export_id, frame->signal_offset,
+                       frame->signal_value, frame->mark_offset, frame->mark_value))
         return "a signal for a word that was not exported to it";
     link->recent_losses = 0;
     if (link->landed++ == link->landed_acked)

@@ -321,8 +321,8 @@ static bool add_receive(struct verbs_connection *connection, const Ferry__VerbsA
 {
     struct net_link *link = connection->link;
     Ferry__VerbsMessage added = message_make(connection, FERRY__VERBS_MESSAGE__BODY_ADDED);
-    if (!cpu_change_word(link->events->access(link, add->export_id, add->offset, 8, NULL), SIGNAL_ADD,
-                         add->value, CPU_MARK(link, add->export_id, add->mark_offset, add->mark_value)))
+    if (!cpu_signal_at(link, SIGNAL_ADD, add->export_id, add->offset, add->value, add->mark_offset,
+                       add->mark_value))
         return false;
     verbs_send(link, &added);
     return true;

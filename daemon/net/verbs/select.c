@@ -84,7 +84,7 @@ static const struct provider providers[] = {
 
 const struct provider *provider_find(const char *sysfs, const char *device)
 {
-    static const struct provider other = {.name = "generic", .inline_bytes = 8};
+    static const struct provider other = {.name = "generic", .inline_bytes = 16};
     char link[PATH_MAX], path[PATH_MAX];
     snprintf(link, sizeof link, "%s/class/infiniband/%s/device/driver", sysfs, device);
     const char *driver = realpath(link, path) ? strrchr(path, '/') + 1 : "";

@@ -38,7 +38,7 @@ const struct ibv_gid_entry *gid_choose(const struct ibv_gid_entry *table, size_t
 struct provider {
     const char *name;      /* which also starts its devices' names, unless udev renames them */
     const char *driver;    /* of the PCI function */
-    uint32_t inline_bytes; /* at least 8: writes up to this size are sent inline */
+    uint32_t inline_bytes; /* at least 16: writes up to this size are sent inline */
 };
 
 const struct provider *provider_find(const char *sysfs, const char *device);

@@ -17,8 +17,9 @@
  * Two ports of a card need not keep their writes in order. So a stripe waits for a flush of the first QP if
  * that has written its bytes, and the other QPs flush their own writes.
  *
- * The two writes of a mark enclose their signal in one chain, so that few moments leave it in doubt. A
- * responder executes writes and atomics in the order received, so the second needs no fence.
+ * A set_signal is one packet, so no fault parts its value from its mark. The two writes of a ledger's mark
+ * enclose their add in one chain, so that few moments leave it in doubt. A responder executes writes and
+ * atomics in the order received, so the second needs no fence.
  *
  * For a NIC without atomics, an add is a flush read of its word, and then a message to the other daemon.
  */
@@ -33,7 +34,7 @@
 enum {
     STRIPE_BYTES = 32 << 10, /* at least */
     STRIPE_ALIGNMENT = 4096,
-    CHAIN_LENGTH = 5, /* data, flush, and a signal between two marks */
+    CHAIN_LENGTH = 5, /* data, flush, and an add between two marks */
 };
 
 static_assert(CHAIN_LENGTH < _Alignof(struct net_transfer), "a wr_id has room for a chain's length");
@@ -53,6 +54,7 @@ struct wr_chain {
     struct ibv_send_wr requests[CHAIN_LENGTH];
     struct ibv_sge sges[CHAIN_LENGTH];
     uint64_t opening_mark;
+    struct set_signal signal;
 };
 
 static void span_add(struct address_span *span, uint64_t start, uint64_t size)
@@ -155,7 +157,7 @@ static void chain_add_range(struct wr_chain *chain, uint32_t offset, uint32_t si
         ->send_flags = inlined ? IBV_SEND_INLINE : 0;
 }
 
-static void chain_add_inline(struct wr_chain *chain, const struct remote_ref *word, const uint64_t *value,
+static void chain_add_inline(struct wr_chain *chain, const struct remote_ref *word, const void *value,
                              uint32_t size, bool fenced)
 {
     chain_add_rdma(chain, IBV_WR_RDMA_WRITE, (struct ibv_sge){(uintptr_t)value, size, 0}, word->address,
@@ -181,7 +183,7 @@ static void chain_close_mark(struct wr_chain *chain)
 }
 
 /* A value may be a flag, and only a fence keeps a write behind reads and atomics. */
-static void chain_add_value(struct wr_chain *chain, const struct remote_ref *word, const uint64_t *value,
+static void chain_add_value(struct wr_chain *chain, const struct remote_ref *word, const void *value,
                             uint32_t size, bool marked)
 {
     struct verbs_connection *connection = chain->connection;
@@ -262,7 +264,8 @@ static bool transfers_share_order(const struct net_transfer *one, const struct n
 
 static bool covers_signal(const struct net_transfer *transfer, const struct net_transfer *earlier)
 {
-    struct address_span word = {earlier->signal.address, earlier->signal.address + 8};
+    struct address_span word = {earlier->signal.address,
+                                earlier->signal.address + signal_bytes(earlier->signal_op)};
     return earlier->signal_op && span_overlaps(word, transfer->remote.address, transfer->size);
 }
 
@@ -375,15 +378,16 @@ static bool rest_post(struct verbs_connection *connection, struct net_transfer *
         return false;
     struct wr_chain chain;
     chain_begin(&chain, connection, transfer, 0);
+    chain.signal = (struct set_signal){transfer->signal_value, transfer->mark_value};
     bool has_data = transfer->size && transfer->scratch[STAGE] == STAGE_NEW;
     if (has_data)
         chain_add_data(&chain);
     if (has_data && transfer->kind != TRANSFER_READ && spans_ports(connection))
         span_add(&connection->unflushed_data, transfer->remote.address, transfer->size);
     if (transfer->signal_op == SIGNAL_SET && spans_ports(connection))
-        span_add(&connection->unflushed_signals, transfer->signal.address, 8);
+        span_add(&connection->unflushed_signals, transfer->signal.address, sizeof chain.signal);
     if (transfer->signal_op == SIGNAL_SET)
-        chain_add_value(&chain, &transfer->signal, &transfer->signal_value, 8, true);
+        chain_add_value(&chain, &transfer->signal, &chain.signal, sizeof chain.signal, false);
     else if (by_message)
         chain_add_flush(&chain, transfer->signal.address + 8, transfer->signal.packed_rkey);
     else if (transfer->signal_op == SIGNAL_ADD)
