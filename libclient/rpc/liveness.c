@@ -105,14 +105,17 @@ static bool local_peer_has_failed(const struct local_peer *local_peer)
     return local_peer->status && __atomic_load_n(&local_peer->status->error, __ATOMIC_ACQUIRE);
 }
 
+static bool local_peer_has_stopped(const struct local_peer *local_peer)
+{
+    return local_peer_has_failed(local_peer) ||
+           (local_peer->status && status_stopped_at_setup(local_peer->status));
+}
+
 static bool member_waits_for_failed(const struct member *member)
 {
     uint32_t rank;
-    if (!status_waits_for_peer(member->status, TRANSFER_WAIT_MS, &rank) || rank >= member->local_ranks)
-        return false;
-    const struct local_peer *local_peer = &member->local_peers[rank];
-    return local_peer_has_failed(local_peer) ||
-           (local_peer->status && status_stopped_at_setup(local_peer->status));
+    return status_waits_for_peer(member->status, TRANSFER_WAIT_MS, &rank) && rank < member->local_ranks &&
+           local_peer_has_stopped(&member->local_peers[rank]);
 }
 
 static void member_poll(struct member *member)
@@ -311,7 +314,7 @@ static uint64_t local_peer_process(const struct member *member, uint32_t local_r
 static bool local_peer_has_finished(const struct member *member, uint32_t local_rank)
 {
     enum failure_cause cause;
-    return local_peer_has_failed(&member->local_peers[local_rank]) ||
+    return local_peer_has_stopped(&member->local_peers[local_rank]) ||
            local_peer_has_departed(member, local_rank, &cause);
 }
 

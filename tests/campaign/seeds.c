@@ -11,9 +11,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+enum { PROGRESS_SEEDS = 50 };
+
 static uint64_t current_seed;
 static const char *current_name;
-static long running;
+static long started;
 
 struct seeds seeds_read(const char *otherwise)
 {
@@ -44,8 +46,10 @@ static void run_fail(const char *message)
 
 void seed_start(uint64_t seed, const char *name, void (*run)(uint64_t seed, void *argument), void *argument)
 {
-    if (running++ >= jobs_read())
+    if (started++ >= jobs_read())
         CHECK(wait(NULL) > 0);
+    if (started % PROGRESS_SEEDS == 0)
+        fprintf(stderr, "Starting seed %" PRIu64 "\n", seed);
     pid_t child = fork();
     CHECK(child >= 0);
     if (child > 0)
@@ -62,5 +66,5 @@ void seeds_await(void)
 {
     while (wait(NULL) > 0)
         ;
-    running = 0;
+    started = 0;
 }

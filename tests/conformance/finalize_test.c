@@ -66,6 +66,29 @@ Test(finalize, fails_an_operation_that_still_needs_the_rank)
     nodes_run(1, 2, needed_rank_check);
 }
 
+/* Rank 1 keeps the communicator, as if to shrink it. Rank 0 stands for one whose call had succeeded. */
+static void failed_split_check(struct rank *rank)
+{
+    struct context context = context_open(rank);
+
+    rank_barrier(rank);
+    if (rank->index == 0) {
+        job_await(rank->job, EVENT_LATE_CALL, 1);
+        CHECK_NCCL(ncclCommFinalize(context.comm));
+        job_post(rank->job, EVENT_FINALIZED);
+    } else if (rank->index == 1) {
+        CHECK_REFUSED(ncclCommSplit(context.comm, 0, 0, &(ncclComm_t){0}, NULL), ncclRemoteError, "aborted");
+        job_post(rank->job, EVENT_LATE_CALL);
+        job_await(rank->job, EVENT_FINALIZED, 1);
+    }
+    context_abort(&context);
+}
+
+Test(finalize, waits_for_no_rank_whose_split_has_failed)
+{
+    nodes_run(1, 3, failed_split_check);
+}
+
 static void one_thread_check(struct rank *rank)
 {
     int devices[2] = {context_choose_device(0), context_choose_device(1)};
