@@ -23,7 +23,7 @@ bool buffered_try_release(struct rma_endpoint *endpoint)
 {
     struct rma_memory *memory = table_find(&endpoint->keys, KEY_BUFFERED);
     const struct buffered_sends *sends =
-        memory->misalignment ? NULL : memory_address(memory, 0, sizeof *sends);
+        memory->address % 8 ? NULL : memory_address(memory, 0, sizeof *sends);
     for (; sends && endpoint->held_extent < BUFFERED_PAGES; endpoint->held_extent++) {
         struct rma_link *link = extent_link(endpoint->rma, &sends->extents[endpoint->held_extent]);
         if (link) {

@@ -56,7 +56,7 @@ struct rma_memory {
     uint32_t rank, key;
     uint64_t export_id; /* never reused in the communicator */
     uint64_t size;
-    uint32_t misalignment; /* the owner's address, modulo 16 */
+    uint64_t address; /* the owner's */
     enum memory_kind kind;
     struct rma_memory *spares[BACKUP + 1]; /* the same bytes as pinned for each spare NIC, or NULL */
     struct rma_memory *ledger;             /* its rank's, referenced; or NULL */

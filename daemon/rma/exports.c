@@ -212,7 +212,7 @@ static void export_send(struct rma_link *link, Ferry__KeyExport reply, const str
     reply.ledger = marks ? extent_describe(&ledger, marks->extents) : NULL;
     reply.state = FERRY__KEY_EXPORT__STATE__EXPORTED;
     reply.kind = link_reaches(link, memory) ? memory->kind : MEMORY_BOUNCED;
-    reply.misalignment = memory->misalignment;
+    reply.misalignment = memory->address % 16;
     reply.n_extents = memory->extent_count;
     reply.extents = list;
     link_send(link, LINK_MESSAGE(KEY_EXPORT, key_export, &reply));

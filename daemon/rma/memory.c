@@ -290,11 +290,8 @@ struct rma_memory *memory_new(struct client *client, struct nic_ref *nic_ref, co
                               char *reason)
 {
     struct rma_memory *memory = must_alloc(sizeof *memory + (add->n_serials + 1) * sizeof *memory->extents);
-    *memory = (struct rma_memory){.references = 1,
-                                  .key = add->key,
-                                  .size = add->size,
-                                  .misalignment = add->address % 16,
-                                  .kind = add->kind};
+    *memory = (struct rma_memory){
+        .references = 1, .key = add->key, .size = add->size, .address = add->address, .kind = add->kind};
     if (memory->kind != MEMORY_BOUNCED && !extents_fill(memory, client, nic_ref, add, reason))
         extents_clear(memory);
     return memory;

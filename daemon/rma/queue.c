@@ -200,8 +200,7 @@ static bool wqe_take(struct rma_queue *queue)
         return wqe_refuse(queue, EINVAL);
     if (++queue->taken > queue->replay.end)
         __atomic_store_n(&queue->page->taken, queue->taken, __ATOMIC_RELAXED);
-    if (queue->wqe.op == WQE_GET)
-        queue->gets_end = queue->taken;
+    *(queue->wqe.op == WQE_GET ? &queue->gets_end : &queue->puts_end) = queue->taken;
     queue->link = link_get(rma, rma->node_of[queue->wqe.peer], true);
     queue->phase = QUEUE_RESOLVING;
     return true;
@@ -357,7 +356,7 @@ static bool wqe_advance(struct rma_queue *queue)
     if (action != ACTION_SEND)
         return action == ACTION_DROP && wqe_finish(queue);
     if (queue->phase == QUEUE_RESOLVING)
-        return (queue->gets_end <= queue->completed || !replay_blocks_put(queue)) && wqe_resolve(queue);
+        return !replay_blocks(queue) && wqe_resolve(queue);
     if (queue->phase == QUEUE_BOUNCING && queue->orphaned)
         return wqe_refuse(queue, ECANCELED);
     if (queue->phase == QUEUE_BOUNCING)

@@ -92,9 +92,9 @@ struct rma_queue {
     uint32_t number;
     bool polled;
     uint64_t origin, taken, completed;
-    uint64_t gets_end; /* one more than the ticket of the last get taken */
-    bool orphaned;     /* its rank has left */
-    uint64_t last;     /* if orphaned: the rank cannot have written this ticket or a later one */
+    uint64_t gets_end, puts_end; /* one more than the ticket of the last of each that was taken */
+    bool orphaned;               /* its rank has left */
+    uint64_t last;               /* if orphaned: the rank cannot have written this ticket or a later one */
 
     /* A failure is published once the WQEs before it have completed. */
     int failure;
@@ -208,8 +208,15 @@ void replay_start(struct rma_queue *queue, uint64_t end);
 /* For the current WQE, if it is before replay.end. ACTION_DROP means that it has landed. */
 enum peer_action replay_action(struct rma_queue *queue);
 
-/* Whether the current WQE must wait, since it may overwrite the source of a get that could be repeated. */
-bool replay_blocks_put(const struct rma_queue *queue);
+bool replay_overwrites_source(const struct rma_queue *queue);
+
+/* Whether the current WQE must wait, since it may overwrite the source of one that could be repeated. */
+static inline bool replay_blocks(const struct rma_queue *queue)
+{
+    uint64_t sources_end = queue->wqe.op == WQE_GET ? queue->puts_end : queue->gets_end;
+    return (sources_end > queue->completed || queue->wqe.peer == queue->endpoint->rank) &&
+           replay_overwrites_source(queue);
+}
 
 /* Fails the queue, since it is not known whether a signal to the rank has landed. */
 void replay_fail(struct rma_queue *queue, uint32_t rank);

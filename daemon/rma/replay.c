@@ -20,26 +20,48 @@ void replay_start(struct rma_queue *queue, uint64_t end)
     links_lock(queue->endpoint->rma);
     queue->replay = (struct replay){.end = MIN(MAX(end, queue->replay.end), queue->completed + QUEUE_SLOTS)};
     links_unlock(queue->endpoint->rma);
-    queue->taken = queue->gets_end = queue->completed;
+    queue->taken = queue->gets_end = queue->puts_end = queue->completed;
 }
 
-/* Two keys of the application may name the same memory. */
-static bool remotes_may_overlap(const struct wqe *a, const struct wqe *b)
+/* The source or the destination of a WQE. */
+struct wqe_side {
+    bool is_own; /* it is this rank's memory */
+    uint32_t key;
+    uint64_t offset, size;
+};
+
+static struct wqe_side side_of(const struct rma_queue *queue, const struct wqe *wqe, bool is_source)
 {
-    if (a->remote_key != b->remote_key)
-        return a->remote_key >= KEY_FIRST_FREE && b->remote_key >= KEY_FIRST_FREE;
-    return a->remote_offset < b->remote_offset + b->size && b->remote_offset < a->remote_offset + a->size;
+    if (is_source != (wqe->op == WQE_GET))
+        return (struct wqe_side){true, wqe->local_key, wqe->local_offset, wqe->size};
+    return (struct wqe_side){wqe->peer == queue->endpoint->rank, wqe->remote_key, wqe->remote_offset,
+                             wqe->size};
 }
 
-/* A get whose data has arrived is still repeated, unless all WQEs before it have completed too. */
-bool replay_blocks_put(const struct rma_queue *queue)
+/* Two keys of the application may name the same memory. Only this rank's addresses are known. */
+static bool sides_may_overlap(const struct rma_queue *queue, struct wqe_side a, struct wqe_side b)
 {
-    const struct wqe *put = &queue->wqe;
-    if (put->op == WQE_GET || !put->size)
+    if (a.is_own != b.is_own || (a.key != b.key && MIN(a.key, b.key) < KEY_FIRST_FREE))
         return false;
-    for (uint64_t ticket = queue->completed; ticket < queue->gets_end; ticket++) {
-        const struct wqe *get = &queue->page->slots[ticket % QUEUE_SLOTS];
-        if (get->op == WQE_GET && get->peer == put->peer && remotes_may_overlap(get, put))
+    if (a.key != b.key) {
+        const struct rma_memory *one = table_find(&queue->endpoint->keys, a.key),
+                                *other = table_find(&queue->endpoint->keys, b.key);
+        if (!a.is_own || !one || !other)
+            return true;
+        a.offset += one->address;
+        b.offset += other->address;
+    }
+    return a.offset < b.offset + b.size && b.offset < a.offset + a.size;
+}
+
+/* A WQE whose data has arrived is still repeated, unless all before it have completed too. */
+bool replay_overwrites_source(const struct rma_queue *queue)
+{
+    struct wqe_side destination = side_of(queue, &queue->wqe, false);
+    for (uint64_t ticket = queue->completed; destination.size && ticket < queue->taken - 1; ticket++) {
+        const struct wqe *earlier = &queue->page->slots[ticket % QUEUE_SLOTS];
+        if ((earlier->op == WQE_PUT || earlier->op == WQE_GET) && earlier->peer == queue->wqe.peer &&
+            earlier->size && sides_may_overlap(queue, side_of(queue, earlier, true), destination))
             return true;
     }
     return false;

@@ -223,26 +223,45 @@ static struct wqe in_arenas(struct wqe wqe)
     return wqe;
 }
 
-/* The get has its data, but cannot complete before the put to rank 2, whose daemon is stopped. */
+enum { OLD = 5, NEW = 6 };
+
+/* The first copies word 1 to word 2 of a rank, and the second overwrites its source with word 3. */
+struct overwrite {
+    bool first_gets, second_gets;
+    int peer;
+};
+
+static struct wqe word_move(int peer, bool gets, uint64_t from, uint64_t to)
+{
+    return in_arenas((gets ? get_of : put_of)(peer, 8 * from, 8 * to, 8));
+}
+
+/* The first has landed, but cannot complete before the put to rank 2, whose daemon is stopped. */
 static void overwritten_body(struct rank *rank)
 {
-    enum { OLD = 5, NEW = 6 };
+    const struct overwrite *pair = rank->argument;
     struct rma_rank *self = rma_rank_open(rank);
     pid_t daemon = ferryctl_daemon_pid();
-    self->signals[1] = rank->index ? OLD : NEW;
+    int source = pair->first_gets ? pair->peer : 0, destination = pair->first_gets ? 0 : pair->peer;
+    self->signals[1] = OLD;
+    self->signals[3] = NEW;
     stderr_capture();
     if (rank->index == 0)
-        writer_post(&self->writer, in_arenas(put_of(2, 8, 16, 8)));
+        writer_post(&self->writer, word_move(2, false, 1, 2));
     CHECK_EQ(writer_settle(&self->writer), 0);
     rank_barrier(rank);
     if (rank->index == 2)
         daemon_stop(daemon);
     rank_barrier(rank);
     if (rank->index == 0) {
-        writer_post(&self->writer, in_arenas(put_of(2, 8, 16, 8)));
-        writer_post(&self->writer, in_arenas(get_of(1, 8, 16, 8)));
-        writer_post(&self->writer, in_arenas(put_of(1, 8, 8, 8)));
+        writer_post(&self->writer, word_move(2, false, 3, 2));
+        writer_post(&self->writer, word_move(pair->peer, pair->first_gets, 1, 2));
+        writer_post(&self->writer, word_move(pair->peer, pair->second_gets, 3, 1));
+    }
+    if (rank->index == destination)
         word_await(&self->signals[2], OLD);
+    rank_barrier(rank);
+    if (rank->index == 0) {
         clock_sleep(0.1);
         daemon_end(daemon, SIGKILL);
     }
@@ -250,14 +269,24 @@ static void overwritten_body(struct rank *rank)
     CHECK(rank->index != 2 || !kill(daemon, SIGCONT));
     CHECK_EQ(writer_settle(&self->writer), 0);
     rank_barrier(rank);
-    CHECK(rank->index != 0 || self->signals[2] == OLD);
-    CHECK(rank->index != 1 || self->signals[1] == NEW);
+    CHECK(rank->index != destination || self->signals[2] == OLD);
+    CHECK(rank->index != source || self->signals[1] == NEW);
     rma_rank_finish(self);
 }
 
 Test(restart, lets_no_get_see_a_later_put)
 {
-    job_run_on(3, 3, overwritten_body, NULL);
+    job_run_on(3, 3, overwritten_body, &(struct overwrite){.first_gets = true, .peer = 1});
+}
+
+Test(restart, lets_no_put_see_a_later_get)
+{
+    job_run_on(3, 3, overwritten_body, &(struct overwrite){.second_gets = true, .peer = 1});
+}
+
+Test(restart, lets_no_put_to_the_own_rank_see_a_later_one)
+{
+    job_run_on(3, 3, overwritten_body, &(struct overwrite){0});
 }
 
 enum { PUTS = 24, BYTES = 200000, SOURCES = 4, TARGET = SOURCES * BYTES, FETCHED = TARGET + BYTES };
