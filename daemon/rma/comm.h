@@ -691,6 +691,11 @@ struct nic_traffic {
     uint64_t put_bytes, get_bytes;
     _Atomic uint64_t failovers;
     _Atomic size_t ranks; /* endpoints whose own NIC it is */
+    struct {
+        pthread_mutex_t lock;
+        int64_t ns, updated;
+        int paths;
+    } share; /* see traffic.c */
 };
 
 struct nic_traffic *traffic_get(const char *nic);

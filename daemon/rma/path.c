@@ -180,6 +180,7 @@ void path_close(struct rma_path *path)
     if (path->transport->link_close)
         path->transport->link_close(&path->net);
     account_refund(&path->nic->net.account, RESOURCE_DESCRIPTORS, path->charged);
+    traffic_note_closed(path);
     queues_note_break(path);
 }
 

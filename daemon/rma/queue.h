@@ -199,6 +199,7 @@ bool queues_expose(const struct rma_link *link, uint32_t rank);
 /* Hands the operation's transfer to its path's transport. */
 void inflight_post(const struct rma_queue *queue, struct inflight_op *op);
 void traffic_note_done(const struct inflight_op *op);
+void traffic_note_closed(struct rma_path *path);
 
 /* replay.c */
 

@@ -26,6 +26,7 @@ struct nic_traffic *traffic_get(const char *nic)
         return traffic;
     traffic = must_alloc(sizeof *traffic);
     *traffic = (struct nic_traffic){.next = counted, .nic = must_copy(nic, LIMIT_NAME_BYTES)};
+    pthread_mutex_init(&traffic->share.lock, NULL);
     return counted = traffic;
 }
 

@@ -1,4 +1,6 @@
 /* Measures each path's bytes, rate and delay, and keeps samples of them. */
+#include <sys/param.h>
+
 #include "daemon/rma/queue.h"
 #include "daemon/rma/rma.h"
 
@@ -23,18 +25,39 @@ static void total_add(uint64_t *total, uint64_t amount)
     __atomic_store_n(total, *total + amount, __ATOMIC_RELAXED);
 }
 
+/*
+ * Paths share their NIC's rate, so its time is divided equally among those with a large transfer in flight.
+ * Returns the time that a path would have got so far if it had always had one.
+ */
+static int64_t share_advance(struct nic_traffic *nic, int64_t now, int more_paths)
+{
+    pthread_mutex_lock(&nic->share.lock);
+    if (nic->share.paths && now > nic->share.updated)
+        nic->share.ns += (now - nic->share.updated) / nic->share.paths;
+    nic->share.updated = MAX(nic->share.updated, now);
+    nic->share.paths += more_paths;
+    int64_t ns = nic->share.ns;
+    pthread_mutex_unlock(&nic->share.lock);
+    return ns;
+}
+
+static bool op_is_large(const struct inflight_op *op)
+{
+    return op->transfer.size >= LARGE_BYTES && !link_is_local(op->path->link);
+}
+
 void inflight_post(const struct rma_queue *queue, struct inflight_op *op)
 {
     struct path_traffic *traffic = &op->path->traffic;
-    bool is_large = op->transfer.size >= LARGE_BYTES;
+    bool is_large = op_is_large(op);
 
     total_add(&traffic->totals.bytes, op->transfer.size);
     if (traffic->posted++ % TIMED_EVERY == 0 || is_large) {
         __atomic_store_n(&traffic->rank, queue->endpoint->rank, __ATOMIC_RELAXED);
         __atomic_store_n(&traffic->peer, op->transfer.rank, __ATOMIC_RELAXED);
         op->posted = monotonic_ns();
-        if (is_large && traffic->large++ == 0)
-            traffic->busy_since = op->posted;
+        if (is_large && !op->path->closed && traffic->large++ == 0)
+            traffic->busy_since = share_advance(op->path->nic->traffic, op->posted, 1);
     }
     op->path->transport->post(&op->path->net, &op->transfer);
 }
@@ -46,12 +69,19 @@ void traffic_note_done(const struct inflight_op *op)
 
     total_add(&traffic->totals.timed, 1);
     total_add(&traffic->totals.delay, (uint64_t)(now - op->posted));
-    if (op->transfer.size < LARGE_BYTES)
+    if (!op_is_large(op) || !traffic->large)
         return;
-    total_add(&traffic->totals.busy, (uint64_t)(now - traffic->busy_since));
+    int64_t share = share_advance(op->path->nic->traffic, now, --traffic->large ? 0 : -1);
+    total_add(&traffic->totals.busy, (uint64_t)(share - traffic->busy_since));
     total_add(&traffic->totals.busy_bytes, op->transfer.size);
-    traffic->busy_since = now;
-    traffic->large--;
+    traffic->busy_since = share;
+}
+
+void traffic_note_closed(struct rma_path *path)
+{
+    if (path->traffic.large)
+        share_advance(path->nic->traffic, monotonic_ns(), -1);
+    path->traffic.large = 0;
 }
 
 static void paths_visit(const struct comm *comm, void (*visit)(struct rma_path *path, void *context),
