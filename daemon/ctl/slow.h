@@ -20,7 +20,7 @@ struct timed_device {
     uint64_t comm; /* its largest, by which it is named */
     uint32_t rank, size;
     double outside[TIMING_SLICES]; /* any operation; less than 0 if they overlap much */
-    bool is_slow;
+    bool is_suspect, is_slow;
     uint32_t member_count;
     struct timed_member *members;
 };
@@ -30,6 +30,13 @@ struct timed_member {
     struct timed_comm *comm;
     uint32_t rank;
     double inside[TIMING_SLICES];
+    double cost; /* the share of the time that its peers lose, if it is a suspect */
+};
+
+/* What is usual among a communicator's members. */
+struct usual_times {
+    double inside[TIMING_SLICES], outside[TIMING_SLICES];
+    double least_excess; /* of a slow rank's time outside */
 };
 
 struct slow_cause {
@@ -50,28 +57,44 @@ struct timed_comm {
     uint32_t count; /* of members that have been heard of, and were active */
     struct timed_member **members;
     struct table links;
+    struct table senders; /* the NICs, by the links' `from` */
 
     /* Communicators that share devices hold each other up. They form a tree, whose root has the cause. */
     struct timed_comm *parent;
     struct slow_cause cause;
 
-    const struct timed_comm *seen_from; /* for slow_ranks.c */
-    bool was_asked_for;                 /* by a forward */
+    bool was_asked_for; /* by a forward */
+
+    /* For slow_ranks.c. */
+    struct usual_times usual;
+    bool may_differ;
+    const struct timed_comm *seen_from;
+};
+
+enum side { SIDE_SENDING, SIDE_RECEIVING, SIDES };
+
+struct timed_nic {
+    char name[LIMIT_NAME_BYTES]; /* empty if it has only been heard of as a receiver */
+
+    /* For slow_links.c. */
+    struct nic_side {
+        double busy[TIMING_SLICES], usual[TIMING_SLICES], bytes;
+    } sides[SIDES];
+    bool was_examined;
 };
 
 struct timed_link {
     struct timed_comm *comm;
-    char nic[LIMIT_NAME_BYTES];
-    uint32_t rank, peer, from, to;
+    struct timed_nic *nics[SIDES];
+    uint32_t rank, peer, to;
     double busy[TIMING_SLICES], bytes[TIMING_SLICES], total_busy, total_bytes;
-
-    double usual; /* the time for a byte on links like it, or 0 if there are none */
-    bool is_slow;
+    double usual; /* the time for a byte on links like it */
 };
 
 /* All zeros is empty. */
 struct timings {
     struct table devices, comms; /* by id */
+    struct table nics;           /* by a hash of host and name */
     size_t link_count;
 };
 
@@ -80,6 +103,9 @@ struct timings {
 /* Takes what is new among a piece's `devices` and `rates`. */
 void timings_add(struct timings *timings, const Ferry__CommReport *piece);
 void timings_clear(struct timings *timings);
+
+/* Only its own node knows a NIC's name, so call this once all has been added. */
+struct timed_nic *receiver_find(struct timings *timings, const struct timed_link *link);
 
 /* Keeps the cause, if it is the costliest of those that hold up the communicator. */
 void cause_offer(struct timed_comm *comm, struct slow_cause cause);

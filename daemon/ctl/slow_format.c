@@ -26,6 +26,8 @@ static void print_device(FILE *out, const struct timed_device *device, uint64_t 
 
 static void print_link(FILE *out, const struct slow_cause *cause, uint64_t comm)
 {
+    int decimals = cause->rate < 1e8;
+
     fprintf(out, "%s %s%s of ", cause->is_nic ? "the links of" : "a link from",
             cause->nic ? "NIC " : "the NIC", cause->nic ? cause->nic : "");
     print_device(out, cause->device, comm);
@@ -33,8 +35,9 @@ static void print_link(FILE *out, const struct slow_cause *cause, uint64_t comm)
         fprintf(out, ", to ");
         print_device(out, cause->peer, comm);
     }
-    fprintf(out, ", %s slow: %.0f MB/s against %.0f on similar links, which costs %.1f%% of the time",
-            cause->is_nic ? "are" : "is", cause->rate / 1e6, cause->usual_rate / 1e6, 100 * cause->share);
+    fprintf(out, ", %s slow: %.*f MB/s against %.*f on similar links, which costs %.1f%% of the time",
+            cause->is_nic ? "are" : "is", decimals, cause->rate / 1e6, decimals, cause->usual_rate / 1e6,
+            100 * cause->share);
 }
 
 json_t *cause_describe(uint64_t comm, uint32_t rank, const char *host, int pid)

@@ -1,31 +1,30 @@
 /*
- * A link is slow if a byte keeps it busy for longer than it does links like it: those that carry about as
- * much for communicators of the same size. If slow links share a NIC, that is the cause.
+ * A link's *usual* time for a byte is that of links like it: those that carry about as much for communicators
+ * of the same size. One link's time says little, since it depends on what else uses its two NICs. So each
+ * *side* of a NIC, sending or receiving, is judged by the sum over its links.
  */
 #include <stdlib.h>
+#include <string.h>
 #include <sys/param.h>
 
 #include "daemon/ctl/slow.h"
 
+enum { MOST_SUSPECTS = 8 };
+
 static const double ALIKE = 1.25;         /* a greater ratio of bytes sets links apart */
-static const double LEAST_RATIO = 1.5;    /* to the usual time for a byte */
-static const double LEAST_CONTRAST = 1.3; /* the same in a slice, and to most links that are not to blame */
+static const double LEAST_RATIO = 1.5;    /* to the median side, leaving out the suspect's links */
+static const double LEAST_CONTRAST = 1.3; /* the same in a slice, and to nearly all of those sides */
+static const double NEARLY_ALL = 0.9;
 static const double LEAST_SHARE = 0.02;
 
-static double link_ratio(const struct timed_link *link)
-{
-    return link->total_busy / link->total_bytes / link->usual;
-}
+struct link_list {
+    struct timed_link **links;
+    size_t count;
+    const struct table *nics;
+    double *values; /* room for two for each link */
+};
 
-/* The time that it loses, as a share of a typical slice. */
-static double link_loss(const struct timed_link *link)
-{
-    double losses[TIMING_SLICES];
-
-    for (int slice = 0; slice < TIMING_SLICES; slice++)
-        losses[slice] = link->busy[slice] - link->bytes[slice] * link->usual;
-    return MIN(quantile(losses, TIMING_SLICES, 0.75), 1);
-}
+/* Links. */
 
 static int link_compare(const void *left, const void *right)
 {
@@ -36,20 +35,96 @@ static int link_compare(const void *left, const void *right)
 }
 
 /* In a small communicator most links can end at the slow NIC, so the usual is among the fastest. */
-static void alike_compare(struct timed_link **links, size_t count, double *values)
+static void usual_times_find(const struct link_list *list)
 {
-    for (size_t at = 0; at < count; at++)
-        values[at] = links[at]->total_busy / links[at]->total_bytes;
-    double usual = quantile(values, count, 0.25);
+    struct timed_link **links = list->links;
 
-    for (size_t at = 0; at < count; at++) {
-        struct timed_link *link = links[at];
-        int slow_slices = 0;
-        link->usual = usual;
-        for (int slice = 0; slice < TIMING_SLICES; slice++)
-            slow_slices += link->busy[slice] > LEAST_CONTRAST * usual * link->bytes[slice];
-        link->is_slow = slow_slices >= TIMING_SLICES - 1 && link_ratio(link) >= LEAST_RATIO;
+    qsort(links, list->count, sizeof(struct timed_link *), link_compare);
+    for (size_t first = 0, end = 1; first < list->count; first = end++) {
+        while (end < list->count && links[end]->comm->size == links[first]->comm->size &&
+               links[end]->total_bytes <= ALIKE * links[end - 1]->total_bytes)
+            end++;
+        for (size_t at = first; at < end; at++)
+            list->values[at - first] = links[at]->total_busy / links[at]->total_bytes;
+        double usual = quantile(list->values, end - first, 0.25);
+        for (size_t at = first; at < end; at++)
+            links[at]->usual = usual;
     }
+}
+
+static bool link_ends_at(const struct timed_link *link, const struct timed_nic *nic)
+{
+    return link->nics[SIDE_SENDING] == nic || link->nics[SIDE_RECEIVING] == nic;
+}
+
+static double link_loss(const struct timed_link *link, double norm)
+{
+    return link->total_busy - norm * link->usual * link->total_bytes;
+}
+
+/* Sides. `norm` is the ratio of busy to usual time that counts as healthy. */
+
+static void sides_sum(const struct link_list *list, const struct timed_nic *except)
+{
+    struct timed_nic *nic;
+
+    TABLE_EACH (list->nics, nic)
+        memset(nic->sides, 0, sizeof nic->sides);
+    for (size_t at = 0; at < list->count; at++) {
+        const struct timed_link *link = list->links[at];
+        for (enum side end = 0; end < SIDES && !link_ends_at(link, except); end++) {
+            struct nic_side *side = &link->nics[end]->sides[end];
+            side->bytes += link->total_bytes;
+            for (int slice = 0; slice < TIMING_SLICES; slice++) {
+                side->busy[slice] += link->busy[slice];
+                side->usual[slice] += link->usual * link->bytes[slice];
+            }
+        }
+    }
+}
+
+static double side_ratio(const struct nic_side *side)
+{
+    return slices_mean(side->busy) / slices_mean(side->usual);
+}
+
+/* The time that it loses, as a share of a typical slice. */
+static double side_loss(const struct nic_side *side, double norm)
+{
+    double losses[TIMING_SLICES];
+
+    for (int slice = 0; slice < TIMING_SLICES; slice++)
+        losses[slice] = side->busy[slice] - norm * side->usual[slice];
+    return MIN(quantile(losses, TIMING_SLICES, 0.75), 1);
+}
+
+static bool side_is_slow(const struct nic_side *side, double norm, double high)
+{
+    int slow_slices = 0;
+
+    for (int slice = 0; slice < TIMING_SLICES; slice++)
+        slow_slices += side->busy[slice] > LEAST_CONTRAST * norm * side->usual[slice];
+    return slow_slices >= TIMING_SLICES - 1 && side_loss(side, norm) >= LEAST_SHARE &&
+           side_ratio(side) >= MAX(LEAST_RATIO * norm, LEAST_CONTRAST * high);
+}
+
+/* Suspects. */
+
+/* A slow NIC slows its neighbours' sides too, but it loses most. */
+static struct timed_nic *suspect_choose(const struct link_list *list)
+{
+    struct timed_nic *nic, *suspect = NULL;
+    double most = 0;
+
+    sides_sum(list, NULL);
+    TABLE_EACH (list->nics, nic) {
+        double loss = side_loss(&nic->sides[SIDE_SENDING], 1) + side_loss(&nic->sides[SIDE_RECEIVING], 1);
+        if (!nic->was_examined && loss > most) {
+            most = loss;
+            suspect = nic;
+        }
+    }
+    return suspect;
 }
 
 static const struct timed_device *device_of(const struct timed_comm *comm, uint32_t rank)
@@ -60,73 +135,85 @@ static const struct timed_device *device_of(const struct timed_comm *comm, uint3
     return NULL;
 }
 
-/* How many slow links of a communicator, to or from other NICs than `except`, end at a NIC. */
-static size_t slow_count(const struct timed_comm *comm, uint32_t nic, uint32_t except)
+/* Slow links with just one other NIC do not show which of the two is at fault. */
+static void suspect_blame(const struct link_list *list, const struct timed_nic *suspect, enum side end,
+                          const struct nic_side *side, double norm)
 {
-    const struct timed_link *link;
-    size_t count = 0;
+    const struct timed_link *worst = NULL;
+    double rate = side->bytes / slices_mean(side->busy) / (TIMING_SLICES * (TIMING_SLICE_NS / 1e9));
+    struct slow_cause cause = {.verdict = VERDICT_SLOW_LINK,
+                               .share = side_loss(side, norm),
+                               .rate = rate,
+                               .usual_rate = rate * side_ratio(side) / norm};
 
-    TABLE_EACH (&comm->links, link)
-        count += link->is_slow &&
-                 ((link->from == nic && link->to != except) || (link->to == nic && link->from != except));
-    return count;
+    for (size_t at = 0; at < list->count; at++) {
+        const struct timed_link *link = list->links[at];
+        if (link->nics[end] == suspect && (!worst || link_loss(link, norm) > link_loss(worst, norm)))
+            worst = link;
+    }
+    for (size_t at = 0; worst && at < list->count; at++) {
+        const struct timed_link *link = list->links[at];
+        cause.is_nic |= link_ends_at(link, suspect) && !link_ends_at(link, worst->nics[!end]) &&
+                        link_loss(link, LEAST_CONTRAST * norm) > 0;
+    }
+    if (!worst)
+        return;
+    enum side named = cause.is_nic ? end : SIDE_SENDING;
+    cause.nic = *worst->nics[named]->name ? worst->nics[named]->name : NULL;
+    cause.device = device_of(worst->comm, named == SIDE_SENDING ? worst->rank : worst->peer);
+    cause.peer = cause.is_nic ? NULL : device_of(worst->comm, worst->peer);
+    for (size_t at = 0; cause.device && at < list->count; at++)
+        if (list->links[at]->nics[end] == suspect && link_loss(list->links[at], norm) > 0)
+            cause_offer(list->links[at]->comm, cause);
 }
 
-/* Starts from the link that loses most. */
-static void alike_examine(struct timed_link **links, size_t count, double *values)
+/* The links of a NIC that is to blame leave the list. */
+static void suspect_examine(struct link_list *list, struct timed_nic *suspect)
 {
-    const struct timed_link *worst = NULL, *link;
-    size_t others = 0;
+    const struct timed_nic own = *suspect, *nic;
+    size_t others = 0, kept = 0;
+    bool is_slow = false;
 
-    alike_compare(links, count, values);
-    for (size_t at = 0; at < count; at++)
-        if (links[at]->is_slow && (!worst || link_loss(links[at]) > link_loss(worst)))
-            worst = links[at];
-    if (!worst || link_loss(worst) < LEAST_SHARE)
-        return;
+    suspect->was_examined = true;
+    sides_sum(list, suspect);
+    TABLE_EACH (list->nics, nic)
+        for (enum side end = 0; end < SIDES; end++)
+            if (nic->sides[end].bytes > 0)
+                list->values[others++] = side_ratio(&nic->sides[end]);
+    double norm = others ? quantile(list->values, others, 0.5) : 1;
+    double high = others ? quantile(list->values, others, NEARLY_ALL) : 1;
 
-    struct timed_comm *comm = worst->comm;
-    size_t at_sender = slow_count(comm, worst->from, worst->to),
-           at_receiver = slow_count(comm, worst->to, worst->from);
-    uint32_t nic = at_receiver > at_sender ? worst->to : worst->from;
-    for (size_t at = 0; at < count; at++)
-        if (links[at]->from != nic && links[at]->to != nic)
-            values[others++] = link_ratio(links[at]);
-    if (others && link_ratio(worst) < LEAST_CONTRAST * quantile(values, others, 0.75))
-        return;
-
-    double rate = worst->total_bytes / worst->total_busy / (TIMING_SLICE_NS / 1e9);
-    struct slow_cause cause = {.verdict = VERDICT_SLOW_LINK,
-                               .share = link_loss(worst),
-                               .device = device_of(comm, nic == worst->from ? worst->rank : worst->peer),
-                               .is_nic = at_sender || at_receiver,
-                               .rate = rate,
-                               .usual_rate = rate * link_ratio(worst)};
-    cause.peer = cause.is_nic ? NULL : device_of(comm, worst->peer);
-    TABLE_EACH (&comm->links, link)
-        cause.nic = link->from == nic ? link->nic : cause.nic;
-    if (cause.device)
-        cause_offer(comm, cause);
+    /* If both are slow, the sending side has the exact figures: senders' waits for a receiver overlap. */
+    for (enum side end = 0; end < SIDES && !is_slow; end++)
+        if ((is_slow = side_is_slow(&own.sides[end], norm, high)))
+            suspect_blame(list, suspect, end, &own.sides[end], norm);
+    for (size_t at = 0; at < list->count; at++)
+        if (!is_slow || !link_ends_at(list->links[at], suspect))
+            list->links[kept++] = list->links[at];
+    list->count = kept;
 }
 
 void slow_links_find(struct timings *timings)
 {
-    struct timed_link **links = array_new(timings->link_count, sizeof(struct timed_link *)), *link;
-    double *values = array_new(timings->link_count, sizeof *values);
+    struct link_list list = {.links = array_new(timings->link_count, sizeof(struct timed_link *)),
+                             .nics = &timings->nics,
+                             .values = array_new(SIDES * timings->link_count, sizeof(double))};
     const struct timed_comm *comm;
-    size_t count = 0;
+    struct timed_link *link;
+    struct timed_nic *nic;
 
-    TABLE_EACH (&timings->comms, comm)
-        TABLE_EACH (&comm->links, link)
+    TABLE_EACH (&timings->comms, comm) {
+        TABLE_EACH (&comm->links, link) {
+            link->nics[SIDE_RECEIVING] = receiver_find(timings, link);
             if (link->total_bytes > 0 && link->total_busy > 0)
-                links[count++] = link;
-    qsort(links, count, sizeof(struct timed_link *), link_compare);
-    for (size_t first = 0, end = 1; first < count; first = end++) {
-        while (end < count && links[end]->comm->size == links[first]->comm->size &&
-               links[end]->total_bytes <= ALIKE * links[end - 1]->total_bytes)
-            end++;
-        alike_examine(links + first, end - first, values);
+                list.links[list.count++] = link;
+        }
     }
-    free(values);
-    free(links);
+    TABLE_EACH (&timings->nics, nic)
+        nic->was_examined = false;
+    usual_times_find(&list);
+    for (int examined = 0; examined < MOST_SUSPECTS && (nic = suspect_choose(&list)); examined++)
+        suspect_examine(&list, nic);
+    free(list.values);
+    free(list.links);
 }

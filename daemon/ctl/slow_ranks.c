@@ -1,7 +1,7 @@
 /*
  * A rank is *late* if it spends less time in a communicator's operations than its peers, who wait for it.
  * That may be because it waits in another. It is *slow* only if it also spends more time outside all
- * operations.
+ * operations, in the judgement of each communicator whose ranks do the same work.
  */
 #include <math.h>
 #include <stdlib.h>
@@ -14,12 +14,6 @@ static const double LEAST_EXCESS = 0.01, PLAIN_EXCESS = 0.1, LEAST_LATENESS = 0.
 
 static const double LEAST_SLOWDOWN = 0.025; /* of a peer's time outside */
 static const double LEAST_DEVIATIONS = 4;   /* median absolute deviations */
-
-/* What is usual among a communicator's members. */
-struct usual_times {
-    double inside[TIMING_SLICES], outside[TIMING_SLICES];
-    double least_excess; /* of a slow rank's time outside */
-};
 
 /* Of two members, the usual is the one that waits. */
 static struct usual_times usual_find(const struct timed_comm *comm)
@@ -113,22 +107,51 @@ static bool device_stands_alone(const struct timed_member *own, double least)
 
 static void comm_examine(struct timed_comm *comm)
 {
-    struct usual_times usual = usual_find(comm);
-    bool may_differ = members_may_differ(comm);
-
+    comm->usual = usual_find(comm);
+    comm->may_differ = members_may_differ(comm);
     for (uint32_t at = 0; at < comm->count; at++) {
-        const struct timed_member *member = comm->members[at];
-        struct timed_device *device = member->device;
-        double cost = member_cost(member, &usual);
-        if (cost > 0 && (!may_differ || device_stands_alone(member, usual.least_excess))) {
-            device->is_slow = true;
-            cause_offer(comm, (struct slow_cause){.verdict = VERDICT_SLOW, .share = cost, .device = device});
+        struct timed_member *member = comm->members[at];
+        double cost = member_cost(member, &comm->usual);
+        if (cost > 0 && (!comm->may_differ || device_stands_alone(member, comm->usual.least_excess))) {
+            member->cost = cost;
+            member->device->is_suspect = true;
         }
     }
 }
 
+/* Whether the device is about as fast as its peers. They prove nothing if half are suspects too,
+ * as the ranks of a slow node are. */
+static bool comm_clears(const struct timed_comm *comm, const struct timed_device *device)
+{
+    double excess[TIMING_SLICES];
+    uint32_t suspects = 0;
+
+    if (comm->count < 2 || !comm->has_collectives || comm->may_differ)
+        return false;
+    excess_find(device, device->outside, comm->usual.outside, excess);
+    if (fabs(excess[1]) >= LEAST_SLOWDOWN * slices_mean(comm->usual.outside))
+        return false;
+    for (uint32_t at = 0; at < comm->count; at++)
+        suspects += comm->members[at]->device != device && comm->members[at]->device->is_suspect;
+    return 2 * suspects < comm->count - 1;
+}
+
+static void suspect_examine(struct timed_device *device)
+{
+    const struct timed_member *member, *end = device->members + device->member_count;
+
+    for (member = device->members; member < end; member++)
+        if (comm_clears(member->comm, device))
+            return;
+    device->is_slow = true;
+    for (member = device->members; member < end; member++)
+        cause_offer(member->comm,
+                    (struct slow_cause){.verdict = VERDICT_SLOW, .share = member->cost, .device = device});
+}
+
 void slow_ranks_find(struct timings *timings)
 {
+    struct timed_device *device;
     struct timed_comm *comm;
 
     TABLE_EACH (&timings->comms, comm)
@@ -136,4 +159,7 @@ void slow_ranks_find(struct timings *timings)
     TABLE_EACH (&timings->comms, comm)
         if (comm->count >= 2)
             comm_examine(comm);
+    TABLE_EACH (&timings->devices, device)
+        if (device->is_suspect)
+            suspect_examine(device);
 }

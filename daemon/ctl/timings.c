@@ -1,9 +1,11 @@
 /* Gathers the nodes' timings by device, communicator and link. */
 #include <stdlib.h>
+#include <string.h>
 #include <sys/param.h>
 
 #include "daemon/ctl/ctl.h"
 #include "daemon/ctl/slow.h"
+#include "ipc/hash.h"
 
 static const double SLICE_US = TIMING_SLICE_NS / 1e3;
 
@@ -126,7 +128,24 @@ static void device_add(struct timings *timings, const Ferry__CommReport *piece,
     device_name(device, piece->id, times->rank, piece->size);
 }
 
-static void link_add(struct timings *timings, const Ferry__LinkRate *rate)
+static struct timed_nic *nic_get(struct timings *timings, uint64_t key, const char *name)
+{
+    struct timed_nic *nic = table_find(&timings->nics, key);
+
+    if (!nic) {
+        nic = entry_add(&timings->nics, key, sizeof *nic);
+        snprintf(nic->name, sizeof nic->name, "%s", name);
+    }
+    return nic;
+}
+
+struct timed_nic *receiver_find(struct timings *timings, const struct timed_link *link)
+{
+    struct timed_nic *nic = table_find(&link->comm->senders, link->to);
+    return nic ? nic : nic_get(timings, hash_word(link->comm->id, link->to), "");
+}
+
+static void link_add(struct timings *timings, const char *host, const Ferry__LinkRate *rate)
 {
     struct timed_comm *comm = table_find(&timings->comms, rate->comm);
     uint64_t key = (uint64_t)rate->from << 32 | rate->to;
@@ -135,9 +154,12 @@ static void link_add(struct timings *timings, const Ferry__LinkRate *rate)
         rate->n_bytes != TIMING_SLICES)
         return;
     struct timed_link *link = entry_add(&comm->links, key, sizeof *link);
+    uint64_t name = hash_bytes(hash_bytes(0, host, strlen(host) + 1), rate->nic, strlen(rate->nic));
+    struct timed_nic *nic = nic_get(timings, name, rate->nic);
     *link = (struct timed_link){
-        .comm = comm, .rank = rate->rank, .peer = rate->peer, .from = rate->from, .to = rate->to};
-    snprintf(link->nic, sizeof link->nic, "%s", rate->nic);
+        .comm = comm, .nics = {nic}, .rank = rate->rank, .peer = rate->peer, .to = rate->to};
+    if (!table_find(&comm->senders, rate->from) && !table_add(&comm->senders, rate->from, nic))
+        die("out of memory");
     for (int slice = 0; slice < TIMING_SLICES; slice++) {
         link->total_busy += link->busy[slice] = rate->busy[slice] / SLICE_US;
         link->total_bytes += link->bytes[slice] = (double)rate->bytes[slice];
@@ -150,7 +172,7 @@ void timings_add(struct timings *timings, const Ferry__CommReport *piece)
     for (size_t at = 0; at < piece->n_devices; at++)
         device_add(timings, piece, piece->devices[at]);
     for (size_t at = 0; at < piece->n_rates; at++)
-        link_add(timings, piece->rates[at]);
+        link_add(timings, piece->host ? piece->host : "", piece->rates[at]);
 }
 
 void timings_clear(struct timings *timings)
@@ -158,6 +180,7 @@ void timings_clear(struct timings *timings)
     struct timed_device *device;
     struct timed_comm *comm;
     struct timed_link *link;
+    struct timed_nic *nic;
 
     TABLE_EACH (&timings->devices, device) {
         free(device->members);
@@ -167,9 +190,13 @@ void timings_clear(struct timings *timings)
         TABLE_EACH (&comm->links, link)
             free(link);
         table_free(&comm->links);
+        table_free(&comm->senders);
         free(comm->members);
         free(comm);
     }
+    TABLE_EACH (&timings->nics, nic)
+        free(nic);
+    table_free(&timings->nics);
     table_free(&timings->devices);
     table_free(&timings->comms);
     timings->link_count = 0;

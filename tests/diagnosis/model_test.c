@@ -204,13 +204,15 @@ static void link_report(struct timings *timings, int rank, enum direction direct
     Ferry__LinkRate rate = FERRY__LINK_RATE__INIT;
     uint32_t busy[TIMING_SLICES];
     uint64_t bytes[TIMING_SLICES];
+    char nic[16];
 
     for (int slice = 0; slice < TIMING_SLICES; slice++) {
         busy[slice] = (uint32_t)(1e6 * slice_of(model.ranks[rank].busy[direction], last_bin, slice));
         bytes[slice] = (uint64_t)slice_of(model.ranks[rank].bytes[direction], last_bin, slice);
     }
     rate.comm = comm_of(rank, axis);
-    rate.nic = "nic";
+    snprintf(nic, sizeof nic, "nic%d", rank);
+    rate.nic = nic;
     rate.from = rate.rank = (uint32_t)place_of(rank, axis);
     rate.to = rate.peer = (uint32_t)place_of(peer_of(rank, direction), axis);
     rate.n_busy = rate.n_bytes = TIMING_SLICES;
