@@ -128,6 +128,9 @@ static struct net_iface *iface_open(const struct nic_request *request, char *rea
         return NULL;
     }
     uint32_t index = (request->local_rank + request->shift) % nics->count;
+    const char *wanted = nic_request_text(request, "NCCL_IB_HCA");
+    for (uint32_t at = 0; wanted && at < nics->count; at++)
+        index = strcmp(list[at].name, wanted) == 0 ? at : index;
     struct emulated_iface *iface = must_alloc(sizeof *iface);
     *iface = (struct emulated_iface){{.nic = list[index], .domain = &nics->list[index]}, &nics->list[index]};
     const char *sysfs = getenv("EMULATED_NIC_SYSFS");

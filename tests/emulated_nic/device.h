@@ -10,6 +10,7 @@
  *                       latency is one way, and 3 by default.
  *   EMULATED_NIC_COPY   if set, payloads are moved too, so that results can be checked
  *   EMULATED_NIC_SYSFS  a folder with one for each NIC, which stands for its PCI device
+ * The NICs are emu0, emu1 and so on, and a rank's NCCL_IB_HCA may name one.
  */
 #pragma once
 
