@@ -38,8 +38,8 @@ enum {
     LIMIT_COMM_NICS = LIMIT_LOCAL_RANKS,
     LIMIT_COMM_EXPORTS = 1 << 21, /* segments of keys, lent and borrowed */
     LIMIT_LINK_STREAMS = 19,      /* a wire from each end, and TCP's stream with its stripes */
-    LIMIT_LINK_EPOCHS = 1 << 14,  /* links that have been replaced stay until their communicator ends */
-    LIMIT_LINK_READS = 1024,      /* unanswered */
+    LIMIT_LINK_EPOCHS = 1 << 30,
+    LIMIT_LINK_READS = 1024, /* unanswered */
     LIMIT_LINK_BOUNCES = 4 * LIMIT_LOCAL_RANKS * LIMIT_RANK_QUEUES,
     LIMIT_LINK_UNREAD_BYTES = 32 << 20,
     LIMIT_LINK_CONNECTIONS = 32 * 32, /* over RDMA: from each of one node's NICs to each of another's */

@@ -366,6 +366,8 @@ void rma_comm_end(struct rma_comm *rma)
             key_caches_clear(rma->nics[i]);
         for (uint32_t i = 0; i < rma->nodes; i++)
             link_free(rma->links[i]);
+        for (struct rma_link *link; (link = SLIST_FIRST(&rma->replaced)); link_free(link))
+            SLIST_REMOVE_HEAD(&rma->replaced, epoch.entry);
         for (uint32_t i = 0; i < rma->nic_count; i++)
             nic_free(rma->nics[i]);
     }

@@ -208,7 +208,7 @@ struct link_epoch {
     uint32_t futile;   /* the links just before it that ended at once, having received nothing */
     bool has_streams;  /* those that the communicator counts for the node are its own */
     bool is_asked_for; /* the other end has the next link already */
-    struct rma_link *replaced;
+    SLIST_ENTRY(rma_link) entry; /* once it has been replaced */
 };
 
 struct rma_link {
@@ -303,6 +303,7 @@ struct rma_comm {
     uint64_t workers;                  /* the set of theirs */
     struct worker *worker;             /* the first NIC's, which also serves the links' control sockets */
     struct rma_link *_Atomic *links;   /* by node, made on first use */
+    SLIST_HEAD(replaced_links, rma_link) replaced; /* until nothing refers to them */
     LIST_HEAD(, rma_link) pending;
     _Atomic size_t pending_count;
     struct table endpoints; /* by rank; closed ones stay */
@@ -438,6 +439,7 @@ struct probe_target {
 struct rma_path *path_probe(const struct spare_nic *from, struct rma_link *link,
                             const struct probe_target *target);
 void path_close(struct rma_path *path);
+void path_free(struct rma_path *path);
 
 /* For the control thread. Takes over a socket that a transport has dialled. */
 void paths_adopt(struct rma_link *link, uint32_t tag, int socket);
@@ -581,6 +583,10 @@ bool link_try_replace(struct rma_link *link, bool dial);
  * present one. Otherwise closes the socket, and returns NULL.
  */
 struct rma_link *link_for_socket(struct rma_comm *rma, const struct data_socket *socket);
+
+/* For the control thread, with the lock. Frees the replaced links that it can. Returns whether any is left.
+ */
+bool links_sweep(struct rma_comm *rma);
 
 /* control.c. Any thread may send. The rest are for the communicator's first worker, under links_lock(). */
 

@@ -6,7 +6,7 @@
 #include "daemon/rma/failover.h"
 #include "ipc/log.h"
 
-/* A signal that is cut off may be neither known to have landed nor not, so a return waits for all. */
+/* An add that is cut off may be neither known to have landed nor not, so a return waits for all. */
 enum { FAILOVER_DRAIN_MS = 150, RETURN_DRAIN_MS = 5000 };
 
 const char *way_name(enum way way)
@@ -95,6 +95,7 @@ static void switch_begin(struct failover *failover, struct rma_link *link, enum 
     free(failover->cause);
     failover->cause = cause;
     failover->detour.way = way;
+    failover->is_new = true;
     failover->rest_ms = 0;
     int limit_ms = cause ? FAILOVER_DRAIN_MS : RETURN_DRAIN_MS;
     link->drain.left_ms = link->draining ? MIN(link->drain.left_ms, limit_ms) : limit_ms;

@@ -92,19 +92,25 @@ void failover_note_stall(const struct rma_queue *queue, const struct inflight_op
     links_unlock(rma);
 }
 
-/* If the NIC itself has failed, its other paths need not stall one after another. */
-static void other_paths_suspect(struct rma_nic *nic)
+static void path_suspect(struct rma_path *path)
+{
+    struct rma_link *link = path->link;
+    if (path->kind != PATH_MAIN || path->closed || link->draining || link_is_local(link))
+        return;
+    struct failover *failover = failover_get(link->rma, link->node, path->nic->index, path->remote);
+    if (!failover->stalled && failover->detour.way == WAY_OWN) {
+        stall_note(failover, path);
+        failover->is_guess = true;
+    }
+}
+
+/* If the NIC at either end has failed, the link's other paths there need not stall one after another. */
+static void neighbours_suspect(const struct rma_path *stalled)
 {
     struct rma_path *path;
-    TABLE_EACH (&nic->paths, path) {
-        if (path->kind != PATH_MAIN || path->closed || path->link->draining || link_is_local(path->link))
-            continue;
-        struct failover *failover = failover_get(nic->rma, path->link->node, nic->index, path->remote);
-        if (!failover->stalled && failover->detour.way == WAY_OWN) {
-            stall_note(failover, path);
-            failover->is_guess = true;
-        }
-    }
+    SLIST_FOREACH (path, &stalled->link->paths, entry)
+        if (path->nic == stalled->nic || path->remote == stalled->remote)
+            path_suspect(path);
 }
 
 /* Probes. */
@@ -147,6 +153,8 @@ static void round_start(struct failover *failover, struct rma_link *link)
         if (local->nic && target->is_known)
             failover->probes[way] = path_probe(local, link, target);
     }
+    if (failover->stalled && failover->is_new && !failover->is_guess && !link->detour_count)
+        neighbours_suspect(failover->stalled);
     failover->link = link;
     failover->is_new = false;
     failover->round_ms = failover->proven_ms = 0;
@@ -264,8 +272,10 @@ static void ranks_warn(const struct failover *failover, struct rma_comm *rma)
                   must_format("cannot be reached from %s: %s. The job goes on over %s%s%s.",
                               nic->traffic->nic, is_down ? "its port is down" : failover->cause,
                               way_name(way), backup ? " " : "", backup ? backup->traffic->nic : ""));
-    if (way_leaves_own_nic(way))
-        other_paths_suspect(nic);
+    struct rma_path *path;
+    TABLE_EACH (&nic->paths, path)
+        if (way_leaves_own_nic(way))
+            path_suspect(path);
 }
 
 /* The timer. */
@@ -286,7 +296,10 @@ static int failover_advance(struct failover *failover, struct rma_comm *rma, int
         failover_free(failover);
         return INT_MAX;
     }
-    if (link->state != LINK_OPEN || link->draining || (!failover->stalled && failover->detour.way == WAY_OWN))
+    /* A round that is under way may add its detour to those for which the link drains. */
+    bool may_join = failover->stalled && failover->link == link && !failover->is_new && !link->drain.sent;
+    if (link->state != LINK_OPEN || (link->draining && !may_join) ||
+        (!failover->stalled && failover->detour.way == WAY_OWN))
         round_end(failover);
     else
         round_advance(failover, link, elapsed_ms);
@@ -316,6 +329,8 @@ void failover_run(struct rma_comm *rma)
             next_ms = URGENT_TICK_MS;
         }
     }
+    if (links_sweep(rma))
+        next_ms = MIN(next_ms, TICK_MS);
     if (adds_advance(rma))
         next_ms = URGENT_TICK_MS;
     rma_unlock(rma);

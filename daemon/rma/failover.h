@@ -37,7 +37,7 @@ struct failover {
     struct rma_path *stalled;
     uint64_t completions;
     bool is_guess;    /* it has not stalled, but another path of its NIC has */
-    bool is_new;      /* no round has started since */
+    bool is_new;      /* no round has started since that, or since the detour was chosen */
     unsigned strikes; /* links on which its queue has already stalled at the same WQE */
 
     /* The current round of probes. Its time runs from the answer to a ping. */

@@ -261,7 +261,7 @@ bool queues_expose(const struct rma_link *link, uint32_t rank)
                 memory_is_exposed(op->operands.local))
                 return true;
         }
-        if (queue->link == link && queue->operands.local && memory_is_exposed(queue->operands.local))
+        if (queue->operands.local && queue->link == link && memory_is_exposed(queue->operands.local))
             return true;
     }
     return false;

@@ -231,18 +231,16 @@ void link_break(struct rma_link *link)
 
 void link_free(struct rma_link *link)
 {
-    for (struct rma_link *replaced; link; link = replaced) {
-        replaced = link->epoch.replaced;
-        for (struct rma_path *path; (path = SLIST_FIRST(&link->paths)); free(path)) {
-            SLIST_REMOVE_HEAD(&link->paths, entry);
-            free(path->traffic.samples);
-            free(path->fault);
-        }
-        free(link->detours);
-        evbuffer_free(link->control.output);
-        free(link->why);
-        free(link);
+    if (!link)
+        return;
+    for (struct rma_path *path; (path = SLIST_FIRST(&link->paths));) {
+        SLIST_REMOVE_HEAD(&link->paths, entry);
+        path_free(path);
     }
+    free(link->detours);
+    evbuffer_free(link->control.output);
+    free(link->why);
+    free(link);
 }
 
 /* Determines the cause of the failure. If the other node still has ranks, fails all local ranks with it. */

@@ -184,6 +184,16 @@ void path_close(struct rma_path *path)
     queues_note_break(path);
 }
 
+void path_free(struct rma_path *path)
+{
+    uint64_t key = path_key(path->link, path->remote, path->kind);
+    if (table_find(&path->nic->paths, key) == path)
+        table_remove(&path->nic->paths, key);
+    free(path->traffic.samples);
+    free(path->fault);
+    free(path);
+}
+
 bool paths_close(struct rma_link *link, const struct worker *worker)
 {
     bool all = true;

@@ -113,14 +113,15 @@ struct rma_queue {
 
     /* What the queue was waiting for at the last timeout check, and for how long nothing has arrived. */
     struct {
-        const struct rma_link *link;
-        uint32_t first;
+        const struct rma_link *link; /* only to compare with: it may have been freed */
+        uint32_t node, first;
         int64_t ms, extended_ms;
     } silence;
 
     /* Where it last stalled, and on how many links before that one at the same WQE. */
     struct {
-        const struct rma_link *link;
+        bool is_known;
+        uint32_t node, epoch;
         uint64_t completed;
         unsigned strikes;
     } stall;

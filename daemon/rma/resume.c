@@ -6,11 +6,10 @@
  * before, and is bound to the first daemon that it meets. A socket is dialled for one epoch, and the end that
  * is behind closes its link before it reads from that socket.
  */
-#include <event2/buffer.h>
 #include <sys/param.h>
 #include <unistd.h>
 
-#include "daemon/rma/comm.h"
+#include "daemon/rma/failover.h"
 
 /* A node that takes sockets and drops them is given up after this many links, each as short as this. */
 enum { MAX_FUTILE = 32, FUTILE_MS = 1000 };
@@ -55,11 +54,11 @@ bool link_try_replace(struct rma_link *link, bool dial)
         return false;
     struct rma_link *fresh = link_new(rma, link->node, link->epoch.next, dial);
     fresh->epoch.futile = is_futile ? link->epoch.futile + 1 : 0;
-    fresh->epoch.replaced = link;
+    SLIST_INSERT_HEAD(&rma->replaced, link, epoch.entry);
     rma->links[link->node] = fresh;
     link->state = LINK_REPLACED;
-    evbuffer_drain(link->control.output, evbuffer_get_length(link->control.output));
     nics_notify(rma, NEWS_ANY);
+    rma_failover_wake(rma);
     return true;
 }
 
@@ -86,4 +85,48 @@ struct rma_link *link_for_socket(struct rma_comm *rma, const struct data_socket 
         control_tell_epoch(socket->fd, link->epoch.number);
     close(socket->fd);
     return NULL;
+}
+
+/* Freeing. */
+
+static bool queue_uses(const struct rma_queue *queue, const struct rma_link *link)
+{
+    for (uint32_t at = queue->first; at != queue->end; at++) {
+        const struct rma_path *path = queue->ops[at % QUEUE_MAX_INFLIGHT].path;
+        if (path && path->link == link)
+            return true;
+    }
+    return queue->phase != QUEUE_EMPTY && queue->link == link;
+}
+
+static bool link_is_used(const struct rma_link *link)
+{
+    const struct rma_comm *rma = link->rma;
+    const struct rma_queue *queue;
+    const struct failover *failover;
+    bool used = link->is_pending;
+    for (uint32_t i = 0; i < rma->nic_count; i++)
+        used |= !STAILQ_EMPTY(&rma->nics[i]->inbox);
+    TAILQ_FOREACH (queue, &rma->queues, entry)
+        used |= queue_uses(queue, link);
+    LIST_FOREACH (failover, &rma->failovers, entry)
+        used |= failover->link == link || (failover->stalled && failover->stalled->link == link);
+    return used;
+}
+
+bool links_sweep(struct rma_comm *rma)
+{
+    struct rma_link *link = SLIST_FIRST(&rma->replaced);
+    for (uint32_t i = 0; link && i < rma->nic_count; i++)
+        if (rma->nics[i]->news & NEWS_KEYS)
+            key_caches_clear(rma->nics[i]);
+    SLIST_INIT(&rma->replaced);
+    for (struct rma_link *next; link; link = next) {
+        next = SLIST_NEXT(link, epoch.entry);
+        if (link_is_used(link))
+            SLIST_INSERT_HEAD(&rma->replaced, link, epoch.entry);
+        else
+            link_free(link);
+    }
+    return !SLIST_EMPTY(&rma->replaced);
 }

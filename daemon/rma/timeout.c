@@ -16,7 +16,9 @@
 enum { MIN_CHECKS = 16, MAX_PERIOD_MS = 100, PROBE_IDLE_MS = 500 };
 
 enum {
-    CONNECT_FACTOR = 6, /* a path's first transfer also waits for its connection, in a crowd at init */
+    /* A path's first transfer also waits for its connection, which on a new link may be one of a crowd. */
+    CONNECT_FACTOR = 2,
+    CROWD_FACTOR = 6,
     /* Without failover: a link that has closed a libfabric endpoint reports first, then its other links. */
     FAULT_GRACE_MS = 500,
 };
@@ -113,6 +115,7 @@ static void queue_check(struct rma_queue *queue, int period_ms, int64_t elapsed_
     struct rma_link *link = link_awaited(queue);
     bool stalled = link && queue->silence.link == link && queue->silence.first == queue->first;
     queue->silence.link = link;
+    queue->silence.node = link ? link->node : 0;
     queue->silence.first = queue->first;
     /* A rank that is gone cannot be the cause of a wait, and its node may have no heartbeats any more. */
     bool awaits_daemon = stalled && !path_awaited(queue) && rma->gone[queue->wqe.peer];
@@ -142,18 +145,24 @@ static bool path_is_stalled(struct rma_path *path, int64_t last_check, int64_t n
     }
     if (!rma->failover_ms)
         return path->fault && path->stall.ms >= FAULT_GRACE_MS;
-    bool connects = !path->completions && !path->link->epoch.number;
-    return path->fault || path->stall.ms >= (int64_t)rma->failover_ms * (connects ? CONNECT_FACTOR : 1);
+    const struct link_epoch *epoch = &path->link->epoch;
+    int64_t limit_ms = rma->failover_ms;
+    if (!path->completions && !epoch->number)
+        limit_ms *=
+            monotonic_ms() - epoch->opened_ms < CROWD_FACTOR * limit_ms ? CROWD_FACTOR : CONNECT_FACTOR;
+    return path->fault || path->stall.ms >= limit_ms;
 }
 
 /* For the queue's oldest stalled operation. Returns on how many links before it has stalled there. */
 static unsigned strikes_count(struct rma_queue *queue, const struct rma_link *link)
 {
-    if (queue->stall.completed != queue->completed || !queue->stall.link)
+    if (queue->stall.completed != queue->completed || !queue->stall.is_known)
         queue->stall.strikes = 0;
-    else if (queue->stall.link != link && queue->stall.link->node == link->node)
+    else if (queue->stall.epoch != link->epoch.number && queue->stall.node == link->node)
         queue->stall.strikes++;
-    queue->stall.link = link;
+    queue->stall.is_known = true;
+    queue->stall.node = link->node;
+    queue->stall.epoch = link->epoch.number;
     queue->stall.completed = queue->completed;
     return queue->stall.strikes;
 }
@@ -198,7 +207,7 @@ void rma_extend_timeouts(struct comm *comm, uint32_t node_index)
         return;
     rma_lock(rma);
     TAILQ_FOREACH (queue, &rma->queues, entry)
-        if (queue->silence.link && queue->silence.link->node == node_index)
+        if (queue->silence.link && queue->silence.node == node_index)
             queue->silence.extended_ms = queue->silence.ms * (100 + SILENCE_RECOVERY_PERCENT) / 100;
     rma_unlock(rma);
 }

@@ -59,6 +59,31 @@ Test(reset, often_spares_an_end_that_only_serves_gets)
     run_tcp(2, one_way_body, "gets");
 }
 
+/* A connection that is closed in order has its link replaced. Each would leave over 1 KiB behind. */
+static void replaced_body(struct rank *rank)
+{
+    enum { WARM_UP = 100, REPLACEMENTS = 500 };
+    struct rma_rank *self = rma_rank_open(rank);
+    pid_t daemon = ferryctl_daemon_pid();
+    size_t before = 0;
+    stderr_capture();
+    for (int round = 0; rank->index == 0 && round < WARM_UP + rounds_of(REPLACEMENTS); round++) {
+        writer_post(&self->writer, signal_of(1, 0));
+        CHECK_EQ(writer_settle(&self->writer), 0);
+        before = round > WARM_UP ? before : process_usage(daemon).resident_bytes;
+        connections_shut_down(daemon);
+    }
+    size_t after = process_usage(daemon).resident_bytes;
+    CHECKF(rank->index || rounds_of(REPLACEMENTS) < REPLACEMENTS || after < before + REPLACEMENTS * 512ul,
+           "the daemon has grown by %zu KiB", (after - before) >> 10);
+    rma_rank_finish(self);
+}
+
+Test(reset, leaves_no_replaced_link_behind)
+{
+    run_tcp(2, replaced_body, NULL);
+}
+
 /*
  * Each round has puts that overwrite each other, gets, and an add with each put. Some go through bounce
  * buffers, whose messages keep the control socket busy. Meanwhile both ranks reset some of their daemon's
