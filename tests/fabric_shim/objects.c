@@ -103,14 +103,22 @@ static int region_open(struct fid *fid, const struct fi_mr_attr *attributes, uin
         region->bytes = attributes->mr_iov->iov_base;
         region->start = (uintptr_t)region->bytes;
     }
-    uint64_t key = region->key = (acts_as("cxi") ? 0 : region->start >> PAGE_SHIFT << KEY_PAGE_SHIFT) |
-                                 (region->on_gpu ? KEY_ON_GPU : 0) | ++serials % KEY_ON_GPU;
+    uint64_t key = region->key = acts_as("cxi")
+                                     ? attributes->requested_key
+                                     : region->start >> PAGE_SHIFT << KEY_PAGE_SHIFT |
+                                           (region->on_gpu ? KEY_ON_GPU : 0) | ++serials % KEY_ON_GPU;
+    REQUIRE(!acts_as("cxi") || key < KEY_ON_GPU);
     struct {
         struct fi_mr_attr known;
         void *newer[4];
     } real = {
         .known = {&(struct iovec){region->bytes, region->size}, 1, region->access, .requested_key = key}};
-    REQUIRE(real_mr_ops->regattr(fid, &real.known, 0, &region->real) == 0);
+    int result = real_mr_ops->regattr(fid, &real.known, 0, &region->real);
+    REQUIRE(!result || (result == -FI_ENOKEY && acts_as("cxi")));
+    if (result) {
+        free(region);
+        return result;
+    }
     region->fid = (struct fid_mr){{FI_CLASS_MR, NULL, &ops}, region, acts_as("cxi") ? FI_KEY_NOTAVAIL : key};
     *mr = &region->fid;
     return 0;
@@ -251,6 +259,7 @@ static struct fi_info *info_make(int index, const char *provider, uint64_t mr_mo
     info->caps = capabilities;
     info->mode = FI_CONTEXT2;
     info->domain_attr->mr_mode = (int)mr_mode;
+    info->domain_attr->mr_key_size = acts_as("cxi") ? 3 : 8; /* which keeps below KEY_ON_GPU */
     info->ep_attr->max_msg_size = MAX_RMA_BYTES;
     info->tx_attr->size = info->rx_attr->size = QUEUE_SIZE;
     return info;
@@ -273,7 +282,9 @@ EXPORTED int fi_getinfo(uint32_t version, const char *node, const char *service,
 {
     const char *provider = acts_as("cxi") ? "cxi" : "efa", *fabric = hints->fabric_attr->name;
     uint64_t mr_mode =
-        FI_MR_ALLOCATED | FI_MR_PROV_KEY | (acts_as("cxi") ? FI_MR_ENDPOINT : FI_MR_LOCAL | FI_MR_VIRT_ADDR);
+        FI_MR_ALLOCATED | (acts_as("cxi") ? FI_MR_ENDPOINT : FI_MR_PROV_KEY | FI_MR_LOCAL | FI_MR_VIRT_ADDR);
+    REQUIRE(strcmp(hints->fabric_attr->prov_name, "cxi") != 0 ||
+            !(hints->domain_attr->mr_mode & FI_MR_PROV_KEY));
     REQUIRE(!node && !service && !flags && !getenv("FI_PROVIDER") && !getenv("SLINGSHOT_VNIS"));
     if (strcmp(hints->fabric_attr->prov_name, provider) != 0 || (fabric && !acts_as(fabric)) ||
         ~(uint64_t)hints->domain_attr->mr_mode & mr_mode || !(hints->mode & FI_CONTEXT2) ||

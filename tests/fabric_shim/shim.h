@@ -4,7 +4,7 @@
  * FABRIC_SHIM chooses it:
  *   efa-direct  FI_CONTEXT2, FI_MR_LOCAL, virtual addresses, its own keys, and memfds as dma-bufs
  *   efa         the same without dma-bufs, and with no descriptor to wait on
- *   cxi         regions bound to an endpoint, offsets for addresses, and FABRIC_SHIM_AUTH=SERVICE:VNI
+ *   cxi         regions bound to an endpoint, offsets, the caller's keys, and FABRIC_SHIM_AUTH=SERVICE:VNI
  *
  * None has atomics or ordering, nor FI_HMEM, which needs a GPU runtime. The real library's objects are handed
  * out with some of their operations replaced. A domain has one endpoint.

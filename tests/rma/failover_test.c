@@ -15,7 +15,7 @@ struct fault {
     const char *provider;
     enum memory_kind kind;
     unsigned nics; /* a bit for each that fails: the rank's own, and the other */
-    bool allows_tcp, returns;
+    bool allows_tcp;
     const char *warning; /* or NULL if the job is to fail */
 };
 
@@ -113,8 +113,7 @@ static void fault_body(struct rank *rank)
     CHECK_EQ(nics_sum("tcp", "put_bytes") > 0, strstr(fault->warning, "TCP") != NULL);
     rank_barrier(rank);
     nics_switch(rank->index == 1 ? fault->nics : 0, true);
-    CHECK_EVENTUALLY(!fault->returns || (clock_sleep(0.2), !nics_sum("verbs libfabric", "degraded_paths")),
-                     30);
+    CHECK_EVENTUALLY((clock_sleep(0.2), !nics_sum("verbs libfabric", "degraded_paths")), 30);
     long long over_tcp = nics_sum("tcp", "put_bytes");
     round_run(self, &area, round, 0);
     CHECK_EQ(nics_sum("tcp", "put_bytes"), over_tcp);
@@ -136,37 +135,37 @@ static void fault_run(struct fault fault)
 
 Test(failover, takes_the_backup_nic_and_returns)
 {
-    fault_run((struct fault){"efa-direct", machine_count() > 1 ? MEMORY_HOST : MEMORY_DMABUF, 1, false, true,
+    fault_run((struct fault){"efa-direct", machine_count() > 1 ? MEMORY_HOST : MEMORY_DMABUF, 1, false,
                              "over the backup NIC"});
 }
 
 Test(failover, takes_tcp_and_returns)
 {
-    fault_run((struct fault){"efa-direct", machine_count() > 1 ? MEMORY_HOST : MEMORY_DMABUF, 3, true, true,
-                             "over TCP"});
+    fault_run(
+        (struct fault){"efa-direct", machine_count() > 1 ? MEMORY_HOST : MEMORY_DMABUF, 3, true, "over TCP"});
 }
 
 Test(failover, does_without_a_nic_that_it_striped_over)
 {
     CHECK(!setenv("FERRY_NICS_PER_RANK", "2", 1));
-    fault_run((struct fault){"efa", MEMORY_HOST, 2, true, true, "over the rank's other NICs"});
+    fault_run((struct fault){"efa", MEMORY_HOST, 2, true, "over the rank's other NICs"});
 }
 
-Test(failover, stays_on_the_backup_if_regions_were_bound_to_the_endpoint)
+Test(failover, returns_even_if_regions_were_bound_to_the_endpoint)
 {
-    fault_run((struct fault){"cxi", MEMORY_HOST, 1, true, false, "over the backup NIC"});
+    fault_run((struct fault){"cxi", MEMORY_HOST, 1, true, "over the backup NIC"});
 }
 
 Test(failover, fails_at_the_timeout_if_tcp_is_forbidden)
 {
     CHECK(!setenv("FERRY_PEER_TIMEOUT", "3", 1));
-    fault_run((struct fault){"efa", MEMORY_HOST, 3, false, false, NULL});
+    fault_run((struct fault){"efa", MEMORY_HOST, 3, false, NULL});
 }
 
 Test(failover, or_if_it_is_turned_off)
 {
     CHECK(!setenv("FERRY_PEER_TIMEOUT", "3", 1) && !setenv("FERRY_FAILOVER_TIME", "0", 1));
-    fault_run((struct fault){"efa", MEMORY_HOST, 1, true, false, NULL});
+    fault_run((struct fault){"efa", MEMORY_HOST, 1, true, NULL});
 }
 
 static void departure_body(struct rank *rank)

@@ -43,26 +43,49 @@ static bool call_succeeds(const struct fabric_iface *iface, int result, const ch
 
 /* Regions. */
 
-/* A key is all that guards a region, so it is random unless the provider chooses it. */
-static int mr_register(struct fabric_iface *iface, const struct region_request *request, uint64_t access,
-                       struct fid_mr **mr)
+static int mr_register(struct fabric_region *region)
 {
+    const struct region_request *request = &region->request;
     struct iovec range = {request->address, request->size};
     struct mr_dmabuf dmabuf = {request->fd, request->offset, request->size, (void *)REGION_ORIGIN};
-    struct mr_attributes attributes = {
-        .known = {.mr_iov = request->address ? &range : (void *)&dmabuf, .iov_count = 1, .access = access}};
-    size_t key_size = MIN(iface->info->domain_attr->mr_key_size, sizeof(uint64_t));
+    struct mr_attributes attributes = {.known = {.mr_iov = request->address ? &range : (void *)&dmabuf,
+                                                 .iov_count = 1,
+                                                 .access = region->access,
+                                                 .requested_key = region->key}};
+    struct fid_mr *mr;
+    int result =
+        fi_mr_regattr(region->iface->domain, &attributes.known, request->address ? 0 : MR_DMABUF, &mr);
+    region->mr = result ? NULL : mr;
+    region->descriptor = result ? NULL : fi_mr_desc(mr);
+    return result;
+}
+
+/* A key is all that guards a region, so it is random unless the provider chooses it. */
+static int mr_register_anew(struct fabric_region *region)
+{
+    size_t key_size = MIN(region->iface->info->domain_attr->mr_key_size, sizeof(uint64_t));
     int result = -FI_ENOKEY;
     for (int attempt = 0; result == -FI_ENOKEY && attempt < KEY_ATTEMPTS; attempt++) {
-        must(getrandom(&attributes.known.requested_key, key_size, 0) == (ssize_t)key_size);
-        result = fi_mr_regattr(iface->domain, &attributes.known, request->address ? 0 : MR_DMABUF, mr);
+        must(getrandom(&region->key, key_size, 0) == (ssize_t)key_size);
+        result = mr_register(region);
     }
     return result;
+}
+
+static int mr_bind(struct fabric_region *region)
+{
+    int result = fi_mr_bind(region->mr, &region->iface->endpoint->fid, 0);
+    return result ? result : fi_mr_enable(region->mr);
 }
 
 static bool regions_are_bound(const struct fabric_iface *iface)
 {
     return iface->info->domain_attr->mr_mode & FI_MR_ENDPOINT;
+}
+
+static bool keys_are_own(const struct fabric_iface *iface)
+{
+    return !(iface->info->domain_attr->mr_mode & FI_MR_PROV_KEY);
 }
 
 /* A region that is bound is closed under the lock, since it keeps its endpoint from closing. */
@@ -81,26 +104,24 @@ static void fabric_region_close(struct net_region *net)
     free(region);
 }
 
-/* Once the endpoint is closed nothing uses a region, but its rank must not get a different error for that. */
+/* Without an endpoint, a region waits for the next to be bound. */
 static struct fabric_region *region_new(struct fabric_iface *iface, const struct region_request *request,
                                         uint64_t access, char *reason)
 {
     char action[64];
     snprintf(action, sizeof action, "pin %" PRIu64 " KiB of %s memory", request->size >> 10,
              request->address ? "host" : "GPU");
-    struct fid_mr *mr;
-    if (!call_succeeds(iface, mr_register(iface, request, access, &mr), action, reason))
-        return NULL;
-    struct fabric_region *region = must_alloc(sizeof *region);
     uint64_t base = REGION_ORIGIN + request->offset,
              start = request->address ? (uintptr_t)request->address : base;
-    int result = 0;
+    struct fabric_region *region = must_alloc(sizeof *region);
+    *region = (struct fabric_region){.net.base = base, .iface = iface, .request = *request, .access = access};
+    if (!call_succeeds(iface, mr_register_anew(region), action, reason)) {
+        free(region);
+        return NULL;
+    }
     pthread_mutex_lock(&iface->lock);
-    if (regions_are_bound(iface) && iface->endpoint && !(result = fi_mr_bind(mr, &iface->endpoint->fid, 0)))
-        result = fi_mr_enable(mr);
-    *region =
-        (struct fabric_region){.net.base = base, .iface = iface, .mr = mr, .descriptor = fi_mr_desc(mr)};
-    struct fabric_rkey rkey = {.key = fi_mr_key(mr),
+    int result = regions_are_bound(iface) && iface->endpoint ? mr_bind(region) : 0;
+    struct fabric_rkey rkey = {.key = keys_are_own(iface) ? region->key : fi_mr_key(region->mr),
                                .shift =
                                    (iface->info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? start : 0) - base,
                                .on_gpu = !request->address,
@@ -215,14 +236,28 @@ static void queues_close(struct fabric_iface *iface)
     iface->av = NULL;
 }
 
+/* Under the lock. Only host memory is ever bound. */
+static int regions_bind(struct fabric_iface *iface)
+{
+    int result = 0;
+    for (struct fabric_region *region = LIST_FIRST(&iface->regions); region && !result;
+         region = LIST_NEXT(region, entry))
+        if (region->mr || !(result = mr_register(region)))
+            result = mr_bind(region);
+    return result;
+}
+
 /* The old completion queue may still name operations. */
 void fabric_endpoint_reopen(struct fabric_iface *iface)
 {
-    if (regions_are_bound(iface))
+    if (regions_are_bound(iface) && !keys_are_own(iface))
         return;
     queues_close(iface);
     ops_reset(iface);
-    if (endpoint_open(iface))
+    pthread_mutex_lock(&iface->lock);
+    bool failed = endpoint_open(iface) || (regions_are_bound(iface) && regions_bind(iface));
+    pthread_mutex_unlock(&iface->lock);
+    if (failed)
         fabric_endpoint_close(iface);
 }
 

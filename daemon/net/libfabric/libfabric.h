@@ -74,6 +74,8 @@ struct fabric_region {
     struct fabric_iface *iface;
     struct fid_mr *mr; /* NULL once it has been closed with its endpoint */
     void *descriptor;
+    struct region_request request; /* to register it again, if it is host memory */
+    uint64_t access, key;
 };
 
 struct fabric_iface {
@@ -165,7 +167,7 @@ struct fi_info *fabric_nic_choose(const struct nic_request *request, struct net_
 /* Afterwards the provider accesses no memory, neither for this node nor for a peer. */
 void fabric_endpoint_close(struct fabric_iface *iface);
 
-/* Opens a new endpoint, with a new address, unless the regions were bound to the old one. */
+/* Tries to open a new endpoint, with a new address. Regions keep their keys. */
 void fabric_endpoint_reopen(struct fabric_iface *iface);
 
 /* progress.c */

@@ -71,8 +71,10 @@ static struct fi_info *infos_query(const struct query *query)
     hints->domain_attr->threading = FI_THREAD_SAFE;
     hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
     hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
-    hints->domain_attr->mr_mode =
-        FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
+    /* cxi binds regions to their endpoint. They keep their keys on a new one only if this end chooses them.
+     */
+    hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_ENDPOINT |
+                                  (provider_is(query->provider, "cxi") ? 0 : FI_MR_PROV_KEY);
     hints->fabric_attr->prov_name = must_copy(query->provider, strcspn(query->provider, ",") + 1);
     hints->fabric_attr->name = query->fabric ? must_copy(query->fabric, LIMIT_NAME_BYTES) : NULL;
     int error = libfabric.getinfo(libfabric.version, NULL, NULL, 0, hints, &infos);
