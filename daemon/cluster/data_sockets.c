@@ -47,6 +47,9 @@ struct comm_layout cluster_layout(const struct comm *comm)
 
 /* Routes. */
 
+/* The identities of the nodes that the data of some communicator last reached at an alternate. */
+static struct table rerouted_nodes;
+
 static bool tag_is_route(uint32_t tag)
 {
     return tag == TAG_REROUTE || tag == TAG_RETURN;
@@ -76,6 +79,9 @@ static void route_take(struct comm *comm, uint32_t target, uint32_t path, enum r
     struct node_info *node_info = &comm->cluster->node_info[target];
     bool moves = path != node_info->data_path;
     node_info->data_path = path;
+    table_remove(&rerouted_nodes, node_info->identity);
+    if (path)
+        must(table_add(&rerouted_nodes, node_info->identity, &rerouted_nodes));
     if (moves)
         node_info->quiet_until = path ? 0 : monotonic_ms() + 2 * REDIAL_MS;
     if (action == ROUTE_IF_STALLED && moves)
@@ -164,8 +170,9 @@ void data_socket_connect(struct comm *comm, uint32_t target, uint32_t tag, uint3
     request.tag = tag;
     request.epoch = epoch;
     request.retry = RETRY_FOR_RESTART;
-    request.patience_ms =
-        request.first_path ? ALTERNATE_PATIENCE_MS : MIN(DATA_PATIENCE_MS, request.timeout_ms / 4);
+    /* A new daemon does not know whether the last one had given up the first address. */
+    bool is_doubted = request.first_path || comm->resumed || table_find(&rerouted_nodes, request.target);
+    request.patience_ms = is_doubted ? ALTERNATE_PATIENCE_MS : MIN(DATA_PATIENCE_MS, request.timeout_ms / 4);
     request.first_path = comm->cluster->node_info[target].data_path;
     if (tag == TAG_PROBE || tag == TAG_RETURN)
         request.alternates = (struct alternates){0};

@@ -116,16 +116,18 @@ static bool interface_shares_subnet(const struct ifaddrs *interface, struct addr
     return own.family == other.family && mask.family && !address_is_link_local(other);
 }
 
-/* Lower is better. Negative if the settings exclude the address. */
+/* Lower is better. Negative if the settings exclude the address. `previous` counts even while it is down. */
 static int interface_score(const struct ifaddrs *interface, const Ferry__NetOptions *options,
                            struct address previous, uid_t uid)
 {
     static const char *const order[] = {"ib", "^docker,lo,virbr", "docker", "lo", "virbr"};
-    struct address address = interface_address(interface, uid);
-    if (!address.family || (options->family && options->family != address.family) ||
+    struct address address = address_of(interface->ifa_addr);
+    bool is_previous = hosts_equal(address, previous);
+    if (!address.family || (!is_previous && !interface_address(interface, uid).family) ||
+        (options->family && options->family != address.family) ||
         (options->interfaces && !filter_matches(options->interfaces, interface->ifa_name)))
         return -1;
-    if (hosts_equal(address, previous))
+    if (is_previous)
         return 0;
     int kind = 0;
     while (!options->interfaces && !filter_matches(order[kind], interface->ifa_name))
@@ -210,7 +212,7 @@ static char *interface_choose(const Ferry__NetOptions *options, struct address p
         if (score < 0 || (best >= 0 && score >= best))
             continue;
         best = score;
-        config->address = interface_address(each, config->uid);
+        config->address = address_of(each->ifa_addr);
         snprintf(config->interface, sizeof config->interface, "%s", each->ifa_name);
         is_loopback = each->ifa_flags & IFF_LOOPBACK;
     }

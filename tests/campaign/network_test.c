@@ -49,8 +49,7 @@ struct pauses {
 
 struct progress {
     _Atomic uint64_t rounds, longest_us;
-    _Atomic bool stop;
-    _Atomic int warned;
+    _Atomic bool stop, warned;
 };
 
 static bool uses_rdma(enum network_fault fault)
@@ -124,11 +123,12 @@ static void rank_run(struct rank *rank)
             progress->longest_us = MAX(progress->longest_us, (uint64_t)((clock_now() - start) * 1e6));
             progress->rounds++;
         }
+        if (!progress->warned && stderr_count(kinds[run->fault].warning))
+            progress->warned = true;
         /* A job is busy when the fault comes, and then leaves the CPUs to the other runs. */
         if (round > 3ul * SAMPLE_ROUNDS)
             clock_sleep(0.02);
     }
-    progress->warned += stderr_count(kinds[run->fault].warning);
     CHECK(stderr_count("WARN") < run->script.nodes);
     CHECK(run->fault != RDMA_OUTAGE || !stderr_count("TCP"));
     CHECK_NCCL(ncclCommWindowDeregister(context.comm, window));
@@ -219,6 +219,9 @@ static void fault_conduct(const struct network_run *run, struct job *job, struct
         CHECKF(clock_now() - start < STEP_SECONDS, "the traffic has not returned");
     pauses->until_return = clock_now() - start;
     pauses->at_return = rounds_await(job);
+    /* TCP may get over an outage by itself, a little before the search for another route ends. */
+    for (const struct progress *progress = job_shared(job); !progress->warned; clock_sleep(0.05))
+        CHECKF(clock_now() - start < STEP_SECONDS, "no rank was told \"%s\"", kinds[run->fault].warning);
 }
 
 static void network_conduct(uint64_t seed, enum network_fault fault, struct pauses *pauses)
@@ -252,7 +255,6 @@ static void network_conduct(uint64_t seed, enum network_fault fault, struct paus
         progress->stop = true;
     }
     job_wait(job);
-    CHECKF(progress->warned, "no rank was told \"%s\"", kinds[fault].warning);
     job_free(job);
     if (is_wired)
         wiring_close(&run.wiring);

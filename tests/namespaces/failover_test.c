@@ -6,6 +6,7 @@
 #include "tests/support/sandbox.h"
 
 #include <criterion/criterion.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -77,6 +78,54 @@ Test(failover, control_links_move_to_another_interface_with_one_warning)
 Test(failover, whichever_node_loses_its_own)
 {
     job_run_on(2, 2, lose_wire, &(int){1});
+}
+
+static void sum_check(struct rank *rank, ncclComm_t comm)
+{
+    int sum = rank->index + 1;
+    CHECK_NCCL(ncclAllReduce(&sum, &sum, 1, ncclInt32, ncclSum, comm, NULL));
+    CHECK_EQ(sum, 3);
+}
+
+/* The argument has a bit for each node whose daemon is killed, once node 1 has lost its first interface. */
+static void restart_without_wire(struct rank *rank)
+{
+    ncclComm_t comm = comm_open(rank, NULL), child;
+    pid_t daemon = ferryctl_daemon_pid();
+    sum_check(rank, comm);
+    stderr_capture();
+    rank_barrier(rank);
+    if (rank->index == 1)
+        IP("link", "set", "wire", "down");
+    rank_barrier(rank);
+    sum_check(rank, comm);
+    rank_barrier(rank);
+    if (*(const int *)rank->argument >> rank->index & 1)
+        CHECK(!kill(daemon, SIGKILL));
+    rank_barrier(rank);
+    double t0 = clock_now(); // DBG
+    sum_check(rank, comm);
+    printf("pause %d %f\n", *(const int *)rank->argument, clock_now() - t0); // DBG
+    CHECK_NCCL(ncclCommSplit(comm, 0, 0, &child, NULL));
+    sum_check(rank, child);
+    printf("split %d %f\n", *(const int *)rank->argument, clock_now() - t0); // DBG
+    CHECK_NCCL(ncclCommDestroy(child));
+    CHECK_NCCL(ncclCommDestroy(comm));
+}
+
+Test(failover, survives_a_restart_on_the_node_whose_first_interface_is_down)
+{
+    job_run_on(2, 2, restart_without_wire, &(int){1 << 1});
+}
+
+Test(failover, or_on_the_other)
+{
+    job_run_on(2, 2, restart_without_wire, &(int){1 << 0});
+}
+
+Test(failover, or_on_both)
+{
+    job_run_on(2, 2, restart_without_wire, &(int){3});
 }
 
 static void restrict_interfaces(struct rank *rank)
