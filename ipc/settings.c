@@ -15,7 +15,7 @@ static struct setting_value defaults[SETTING_COUNT];
 static _Atomic(struct setting_value *) from_files[SETTING_COUNT], latest[SETTING_COUNT], fixed[SETTING_COUNT];
 static _Atomic(struct setting_value *) newest; /* keeps every value reachable */
 static pthread_once_t loaded = PTHREAD_ONCE_INIT;
-static atomic_bool init_begun;
+static atomic_bool init_begun, uncached[SETTING_COUNT];
 
 static void value_parse(const struct setting_row *row, struct setting_value *value, const char *text)
 {
@@ -98,6 +98,29 @@ static void environment_load(int setting)
     errno = saved_errno;
 }
 
+static bool list_has(const char *list, const char *word)
+{
+    static const char separators[] = ", \t";
+
+    for (size_t length; *(list += strspn(list, separators)); list += length)
+        if ((length = strcspn(list, separators)) == strlen(word) && strncasecmp(list, word, length) == 0)
+            return true;
+    return false;
+}
+
+/* A process cannot move to another node, and NCCL does not know Ferry's own settings. */
+static void uncached_load(void)
+{
+    const char *list = latest[SETTING_NCCL_NO_CACHE]->text;
+
+    for (int setting = 0; setting < SETTING_COUNT; setting++) {
+        const struct setting_row *row = &setting_rows[setting];
+        uncached[setting] = list && row->reading == SETTING_READ_UNTIL_USE && !setting_is_ferrys(row) &&
+                            setting != SETTING_NCCL_HOSTID &&
+                            (list_has(list, "ALL") || list_has(list, row->name));
+    }
+}
+
 static void settings_load(void)
 {
     for (int setting = 0; setting < SETTING_COUNT; setting++) {
@@ -108,6 +131,7 @@ static void settings_load(void)
     files_load(0, SETTING_COUNT);
     for (int setting = 0; setting < SETTING_COUNT; setting++)
         environment_load(setting);
+    uncached_load();
 }
 
 struct setting_value *setting_peek(enum setting setting)
@@ -126,7 +150,7 @@ static const struct setting_value *value_use(enum setting setting)
     struct setting_value *value = setting_peek(setting);
     enum setting_reading reading = setting_rows[setting].reading;
     if (reading == SETTING_READ_ALWAYS || (reading == SETTING_READ_UNTIL_INIT && !init_begun) ||
-        value_fails_init(value))
+        uncached[setting] || value_fails_init(value))
         return value;
     return atomic_compare_exchange_strong(&fixed[setting], &first, value) ? value : first;
 }
@@ -196,5 +220,6 @@ void setting_reload(enum setting setting)
 void settings_reload(void)
 {
     range_reload(0, SETTING_COUNT);
+    uncached_load();
     settings_report_reset();
 }

@@ -232,6 +232,9 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
     ROW(NCCL_NET_GDR_LEVEL, CHOICE, .words = gdr_levels, .fallback = "P2C",
         .help = "How far a NIC may be from a GPU and still access its memory: never, across one PCIe switch, across "
                 "several, also across the CPU if the GPU has a C2C link, across any one CPU, or at any distance."),
+    ROW(NCCL_NO_CACHE, TEXT,
+        .help = "`NCCL_*` settings to read again for each communicator or registration, between commas, or `ALL`. "
+                "It is read at the first call, and cannot name `NCCL_HOSTID` or `NCCL_SOCKET_*`."),
     ROW(NCCL_P2P_DISABLE, SWITCH, .fallback = "0", .excess = SETTING_EXCESS_IGNORED,
         .help = "Keeps GPUs from mapping each other's memory, so that data passes through pinned host memory."),
     ROW(NCCL_P2P_LEVEL, CHOICE, .words = p2p_levels, .fallback = "SYS",

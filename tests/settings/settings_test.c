@@ -293,6 +293,29 @@ Test(settings, the_first_use_fixes_a_setting)
     cr_expect_eq(setting_int(SETTING_NCCL_MAX_CTAS), 3);
 }
 
+static void uncached_expect(const char *list, bool max_follows, bool min_follows)
+{
+    variable_set("NCCL_NO_CACHE", list);
+    for (int round = 0; round < 2; round++) {
+        static const char *const names[] = {"NCCL_MAX_CTAS", "NCCL_MIN_CTAS", "NCCL_HOSTID",
+                                            "FERRY_ERROR_GRACE"};
+        for (size_t at = 0; at < sizeof names / sizeof *names; at++)
+            setenv(names[at], round ? "4" : "3", 1);
+        settings_refresh();
+        cr_expect_eq(setting_int(SETTING_NCCL_MAX_CTAS), 3 + (round && max_follows), "with %s", list);
+        cr_expect_eq(setting_int(SETTING_NCCL_MIN_CTAS), 3 + (round && min_follows), "with %s", list);
+        cr_expect_str_eq(setting_text(SETTING_NCCL_HOSTID), "3");
+        cr_expect_eq(setting_int(SETTING_FERRY_ERROR_GRACE), 3000);
+    }
+}
+
+Test(settings, nccl_no_cache_names_those_that_follow_the_environment)
+{
+    uncached_expect("NCCL_CROSS_NIC, NCCL_MAX_CTAS,NCCL_MIN_CTA,FERRY_ERROR_GRACE", true, false);
+    uncached_expect("all", true, true);
+    uncached_expect(",", false, false);
+}
+
 Test(settings, some_are_read_until_init_and_some_always)
 {
     static const char *const texts[] = {"first", "second", "third"};
