@@ -5,8 +5,8 @@
 #include "daemon/rma/rma.h"
 
 enum {
-    LARGE_BYTES = 16 << 10, /* a smaller transfer says little about a link's rate */
-    TIMED_EVERY = 32,       /* of the smaller transfers, which cannot afford to read the clock */
+    LARGE_BYTES = 4 << 10, /* a smaller transfer says little about a link's rate */
+    TIMED_EVERY = 32,      /* of the smaller transfers, to keep them cheap */
 };
 
 struct path_sample {
@@ -41,6 +41,12 @@ static int64_t share_advance(struct nic_traffic *nic, int64_t now, int more_path
     return ns;
 }
 
+/* The start of its worker's round, which costs no reading of the clock. */
+static int64_t path_now(const struct rma_path *path)
+{
+    return worker_now(path->nic->net.worker);
+}
+
 static bool op_is_large(const struct inflight_op *op)
 {
     return op->transfer.size >= LARGE_BYTES && !link_is_local(op->path->link);
@@ -55,7 +61,7 @@ void inflight_post(const struct rma_queue *queue, struct inflight_op *op)
     if (traffic->posted++ % TIMED_EVERY == 0 || is_large) {
         __atomic_store_n(&traffic->rank, queue->endpoint->rank, __ATOMIC_RELAXED);
         __atomic_store_n(&traffic->peer, op->transfer.rank, __ATOMIC_RELAXED);
-        op->posted = monotonic_ns();
+        op->posted = path_now(op->path);
         if (is_large && !op->path->closed && traffic->large++ == 0)
             traffic->busy_since = share_advance(op->path->nic->traffic, op->posted, 1);
     }
@@ -65,7 +71,7 @@ void inflight_post(const struct rma_queue *queue, struct inflight_op *op)
 void traffic_note_done(const struct inflight_op *op)
 {
     struct path_traffic *traffic = &op->path->traffic;
-    int64_t now = monotonic_ns();
+    int64_t now = path_now(op->path);
 
     total_add(&traffic->totals.timed, 1);
     total_add(&traffic->totals.delay, (uint64_t)(now - op->posted));
@@ -80,7 +86,7 @@ void traffic_note_done(const struct inflight_op *op)
 void traffic_note_closed(struct rma_path *path)
 {
     if (path->traffic.large)
-        share_advance(path->nic->traffic, monotonic_ns(), -1);
+        share_advance(path->nic->traffic, path_now(path), -1);
     path->traffic.large = 0;
 }
 

@@ -17,12 +17,12 @@
 #include "tests/support/ferryctl.h"
 #include "tests/support/random.h"
 
-enum { ACTIVATION_BYTES = 32 << 10, GRADIENT_BYTES_PER_NIC = 256 << 10 };
+enum { ACTIVATION_BYTES = 32 << 10, GRADIENT_BYTES_PER_NIC = 128 << 10 };
 enum { WAITING_SLACK_NS = 2000000, JOB_SECONDS = 3600 };
 enum { EVENT_STEPPED };
 
 /* So slow that a transfer takes much longer than a busy machine's delays. */
-static const double NIC_GBPS = 0.05;
+static const double NIC_GBPS = 0.025;
 static const double FORWARD_SECONDS = 0.2; /* of a stage, for all microbatches */
 
 struct shared {

@@ -2,11 +2,17 @@
 #include <criterion/criterion.h>
 
 #include "daemon/rma/queue.h"
-#include "tests/support/clock.h"
+#include "tests/support/check.h"
 
 TestSuite(traffic, .timeout = 10);
 
-enum { PAUSE_NS = 20000000 };
+static int64_t now = 1;
+
+int64_t worker_now(const struct worker *worker)
+{
+    (void)worker;
+    return now;
+}
 
 /* Only the sampling of paths needs these two. */
 struct rma_comm *rma_comm_find(const struct comm *comm)
@@ -35,22 +41,22 @@ Test(traffic, paths_share_their_nics_time_until_they_close)
     struct rma_link link = {.rma = &rma, .node = 1};
     struct rma_path one = {.transport = &transport, .link = &link, .nic = &nic}, other = one;
     struct inflight_op first = {.path = &one, .transfer.size = 1 << 20}, second = first;
-    int64_t start = monotonic_ns();
 
     second.path = &other;
     inflight_post(&queue, &first);
+    now += 100;
     inflight_post(&queue, &second);
-    clock_sleep(PAUSE_NS / 1e9);
+    now += 1000;
     traffic_note_done(&first);
+    now += 10;
     traffic_note_done(&second);
-    uint64_t busy = one.traffic.totals.busy;
-    cr_assert_geq(busy, PAUSE_NS / 2);
-    cr_assert_leq(busy + other.traffic.totals.busy, (uint64_t)(monotonic_ns() - start));
+    CHECK_EQ(one.traffic.totals.busy, 600);
+    CHECK_EQ(other.traffic.totals.busy, 510);
 
     inflight_post(&queue, &second);
     traffic_note_closed(&other);
     inflight_post(&queue, &first);
-    clock_sleep(PAUSE_NS / 1e9);
+    now += 1000;
     traffic_note_done(&first);
-    cr_assert_geq(one.traffic.totals.busy - busy, PAUSE_NS);
+    CHECK_EQ(one.traffic.totals.busy, 1600);
 }
