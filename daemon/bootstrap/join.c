@@ -56,6 +56,8 @@ static void joined_send(struct local_rank *local_rank)
     }
     Ferry__LocalGroup local_group = FERRY__LOCAL_GROUP__INIT;
     local_group.key = (ProtobufCBinaryData){sizeof comm->key, comm->key};
+    local_group.has_salt = true;
+    local_group.salt = (ProtobufCBinaryData){sizeof comm->salt, comm->salt};
     local_group.n_peers = comm->local_size;
     local_group.peers = list;
     Ferry__Joined joined = FERRY__JOINED__INIT;
@@ -104,6 +106,15 @@ static void join_finish(struct comm *comm)
     handshakes_resume(comm->alias);
 }
 
+static void absences_check(int fd, short what, void *argument);
+
+static void absences_watch(void)
+{
+    static struct event *timer;
+    timer_ensure(&timer, absences_check, ABSENCE_CHECK_MS);
+}
+
+/* If the last daemon had reported this node's ranks, the table may come before all of them are back. */
 void bootstrap_form(struct comm *comm, Ferry__NodeInfo *const *nodes, size_t count, const uint8_t *salt)
 {
     struct rank_slot slots[LIMIT_LOCAL_RANKS];
@@ -118,6 +129,8 @@ void bootstrap_form(struct comm *comm, Ferry__NodeInfo *const *nodes, size_t cou
         slots[at] = (struct rank_slot){.rank = info->rank, .process = info->process, .pid = info->pid};
     }
     comm_set_final_slots(comm, slots, size);
+    if ((comm->resumed = comm->present < size))
+        absences_watch();
     if (size)
         homes_keep(comm, nodes, count);
     memcpy(comm->salt, salt, sizeof comm->salt);
@@ -223,10 +236,13 @@ static void local_group_adopt(struct comm *comm, const struct client *client, co
             .rank = peer->rank, .process = peer->process, .pid = peer->pid, .started = peer->started};
     }
     comm_set_final_slots(comm, slots, (uint32_t)local_group->n_peers);
+    comm->resumed = true;
     root_end(comm);
     root_client_end(comm);
     comm->ranks = join->ranks;
-    comm->resumed = true;
+    comm->is_root = join->node == node.identity;
+    if (local_group->salt.len == sizeof comm->salt)
+        memcpy(comm->salt, local_group->salt.data, sizeof comm->salt);
     memcpy(comm->key, local_group->key.data, sizeof comm->key);
     if (comm->local_size < comm->ranks)
         cluster_resume(comm, client, join, state_fd);
@@ -244,8 +260,7 @@ static void local_group_merge(struct comm *comm, const Ferry__Join *join)
         if (peer->has_departure && comm->slots[index].state == FERRY__RANK_REPORT__STATE__AWAITED)
             slot_mark_gone(comm, index, departure_clamp(peer->departure));
     }
-    static struct event *timer;
-    timer_ensure(&timer, absences_check, ABSENCE_CHECK_MS);
+    absences_watch();
 }
 
 /* Joining. */

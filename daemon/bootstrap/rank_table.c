@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "daemon/base/lifetime.h"
+#include "daemon/bootstrap/root.h"
 #include "daemon/bootstrap/shared_node.h"
 #include "daemon/cluster/cluster.h"
 
@@ -136,7 +137,7 @@ static Ferry__NodeInfo **piece_describe(const struct cluster *cluster, uint32_t 
     return node_list;
 }
 
-void rank_table_serve(const struct comm *comm, const Ferry__PeerHello *hello, int socket)
+static void conn_close_with_table(struct peer_conn *conn, const struct comm *comm)
 {
     const struct cluster *cluster = comm->cluster;
     struct msg_batch batch = {0};
@@ -144,10 +145,63 @@ void rank_table_serve(const struct comm *comm, const Ferry__PeerHello *hello, in
         Ferry__NodeInfo **nodes = piece_describe(cluster, (uint32_t)first, &size);
         piece_pack(&batch, nodes, size, first + size == cluster->nodes ? comm->salt : NULL);
     }
-    struct peer_conn *conn = conn_accept(socket, hello, &comm->peer_config, NULL, NULL);
     conn_send_batch(conn, &batch);
     conn_close(conn, false);
     batch_free(&batch);
+}
+
+void rank_table_serve(const struct comm *comm, const Ferry__PeerHello *hello, int socket)
+{
+    conn_close_with_table(conn_accept(socket, hello, &comm->peer_config, NULL, NULL), comm);
+}
+
+/* It may outlast the communicator. */
+struct late_node {
+    uint64_t alias;
+    struct peer_conn *conn;
+};
+
+static bool table_may_be_awaited(const struct comm *comm)
+{
+    return comm && comm->cluster && !comm->cluster->isolated && !comm->round;
+}
+
+/* The id's secret is not enough, since the table gives away the key. No application sees a `process`. */
+static bool table_lists(const struct cluster *cluster, const Ferry__NodeInfo *info)
+{
+    uint32_t rank = info->ranks[0]->rank;
+    return rank < cluster->comm->ranks && !cluster->gone[rank] &&
+           cluster->processes[rank] == info->ranks[0]->process &&
+           cluster->node_info[cluster->node_of[rank]].identity == info->identity;
+}
+
+static const char *on_late_message(void *owner, Ferry__PeerMsg *message)
+{
+    struct late_node *late = owner;
+    const struct comm *comm = comm_find(late->alias);
+    if (message->body_case == FERRY__PEER_MSG__BODY_RANK_JOINED && table_may_be_awaited(comm) &&
+        table_lists(comm->cluster, message->rank_joined->node))
+        conn_close_with_table(late->conn, comm);
+    else
+        conn_close_with_refusal(late->conn, NULL);
+    free(late);
+    return NULL;
+}
+
+static void on_late_lost(void *owner, const struct conn_loss *loss)
+{
+    (void)loss;
+    free(owner);
+}
+
+bool rank_table_accept_late(const struct comm *comm, const Ferry__PeerHello *hello, int socket)
+{
+    static const struct conn_handlers handlers = {on_late_message, on_late_lost};
+    if (!table_may_be_awaited(comm))
+        return false;
+    struct late_node *late = must_alloc(sizeof *late);
+    *late = (struct late_node){comm->alias, conn_accept(socket, hello, &comm->peer_config, &handlers, late)};
+    return true;
 }
 
 /* The cluster outlasts its local ranks. */

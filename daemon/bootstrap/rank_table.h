@@ -14,5 +14,11 @@ void rank_table_distribute(Ferry__NodeInfo **nodes, struct peer_conn **conns, ui
 /* Takes over the socket of a child that fetches the table. The communicator has a cluster. */
 void rank_table_serve(const struct comm *comm, const Ferry__PeerHello *hello, int socket);
 
+/*
+ * For a root that has formed. Until the first all-gather, a node may join again because a daemon or a
+ * connection was lost with the table. Returns whether it has taken over the socket.
+ */
+bool rank_table_accept_late(const struct comm *comm, const Ferry__PeerHello *hello, int socket);
+
 /* Queues the table for a local rank. It is packed only as fast as the rank reads it. */
 void rank_table_post(struct local_rank *local_rank);

@@ -97,11 +97,12 @@ static size_t own_index(const struct comm *comm, const Ferry__ClusterState *stat
 }
 
 /* Other nodes know only the old address. Returns NULL, or a message for the caller to free. */
-static char *listen_again(struct comm *comm, uid_t uid, const Ferry__Join *join, const Ferry__NodeInfo *own)
+static char *listen_again(struct comm *comm, uid_t uid, const Ferry__NetOptions *options,
+                          const Ferry__NodeInfo *own)
 {
     struct address address = address_read(own->address);
     struct peer_listener *listener = NULL;
-    char *errmsg = peer_listen(join->options, uid, address, &comm->peer_config, &listener, &(bool){0});
+    char *errmsg = peer_listen(options, uid, address, &comm->peer_config, &listener, &(bool){0});
     if (!errmsg && memcmp(&comm->peer_config.address, &address, sizeof address) != 0)
         errmsg = must_format("its new daemon cannot listen at %s", address_text(address).text);
     if (errmsg) {
@@ -114,6 +115,18 @@ static char *listen_again(struct comm *comm, uid_t uid, const Ferry__Join *join,
     return NULL;
 }
 
+char *listen_as_listed(struct comm *comm, const Ferry__NodeInfo *own)
+{
+    struct peer_config config = comm->peer_config;
+    Ferry__NetOptions options = FERRY__NET_OPTIONS__INIT;
+    options.first_port = config.first_port;
+    options.last_port = config.last_port;
+    options.connect_timeout = (uint32_t)config.connect_ms;
+    options.peer_timeout = (uint32_t)config.peer_ms;
+    options.restart_timeout = (uint32_t)config.restart_ms;
+    return listen_again(comm, config.uid, &options, own);
+}
+
 static char *cluster_restart(struct comm *comm, uid_t uid, const Ferry__Join *join,
                              const Ferry__ClusterState *state)
 {
@@ -122,7 +135,7 @@ static char *cluster_restart(struct comm *comm, uid_t uid, const Ferry__Join *jo
         return must_format("its daemon was lost for too long (FERRY_RESTART_TIMEOUT)");
     if (state->nodes[own]->identity != node.identity)
         return must_format("its daemon was restarted in a new folder or network namespace");
-    char *errmsg = listen_again(comm, uid, join, state->nodes[own]);
+    char *errmsg = listen_again(comm, uid, join->options, state->nodes[own]);
     if (errmsg)
         return errmsg;
     homes_keep(comm, state->nodes, state->n_nodes);

@@ -64,11 +64,21 @@ void rank_joined_describe(const struct local_rank *local_rank, struct rank_joine
 void conn_close_with_refusal(struct peer_conn *conn, const struct comm *comm)
 {
     Ferry__Refusal refusal = FERRY__REFUSAL__INIT;
-    refusal.kind = comm->formed ? FERRY__REFUSAL__KIND__USAGE : comm->failure_kind;
-    refusal.text = comm->formed ? (char *)id_already_used : comm->failure;
+    bool is_used = !comm || comm->formed;
+    refusal.kind = is_used ? FERRY__REFUSAL__KIND__USAGE : comm->failure_kind;
+    refusal.text = is_used ? (char *)id_already_used : comm->failure;
     if (conn && refusal.text)
         conn_send(conn, PEER_MSG(REFUSAL, refusal, &refusal));
     conn_close(conn, false);
+}
+
+/* If an earlier daemon turns out to have formed it, the other end connects again and is sent the table. */
+void conn_end_join(struct peer_conn *conn, const struct comm *comm)
+{
+    if (comm->resumed)
+        conn_close(conn, false);
+    else
+        conn_close_with_refusal(conn, comm);
 }
 
 static struct joining_node *joiner_new(struct comm *comm)
@@ -98,7 +108,7 @@ static void root_free(struct bootstrap_root *root, const struct comm *comm)
 {
     for (struct joining_node *joiner = LIST_FIRST(&root->joiners), *next; joiner; joiner = next) {
         next = LIST_NEXT(joiner, link);
-        conn_close_with_refusal(joiner->conn, comm);
+        conn_end_join(joiner->conn, comm);
         joiner_free(joiner);
     }
     if (root->spans)
@@ -422,6 +432,8 @@ static void on_lost(void *owner, const struct conn_loss *loss)
 void root_accept(struct comm *comm, const Ferry__PeerHello *hello, int socket)
 {
     static const struct conn_handlers handlers = {on_message, on_lost};
+    if (rank_table_accept_late(comm, hello, socket))
+        return;
     if (comm->formed || comm->failure) {
         conn_close_with_refusal(conn_accept(socket, hello, &comm->peer_config, NULL, NULL), comm);
         return;

@@ -68,5 +68,8 @@ struct rank_joined_msg {
 };
 void rank_joined_describe(const struct local_rank *local_rank, struct rank_joined_msg *joined);
 
-/* Sends the communicator's `failure`, if any, and closes. */
+/* Sends the communicator's `failure`, if any, and closes. NULL stands for one that has ended. */
 void conn_close_with_refusal(struct peer_conn *conn, const struct comm *comm);
+
+/* Likewise, for a connection that has taken part in the join. */
+void conn_end_join(struct peer_conn *conn, const struct comm *comm);

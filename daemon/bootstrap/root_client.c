@@ -6,6 +6,7 @@
 #include "daemon/base/timeout.h"
 #include "daemon/bootstrap/join.h"
 #include "daemon/bootstrap/missing.h"
+#include "daemon/bootstrap/resume.h"
 #include "daemon/bootstrap/root.h"
 #include "daemon/bootstrap/shared_node.h"
 #include "daemon/cluster/cluster.h"
@@ -51,18 +52,19 @@ void root_client_end(struct comm *comm)
 {
     if (!comm->root_client)
         return;
-    conn_close_with_refusal(comm->root_client->conn, comm);
+    conn_end_join(comm->root_client->conn, comm);
     root_client_free(comm->root_client);
     comm->root_client = NULL;
 }
 
-static bool rank_table_lists_here(const struct root_client *state, uint32_t rank)
+/* Returns the rank's node, if that is this one. */
+static const Ferry__NodeInfo *rank_table_find_own(const struct root_client *state, uint32_t rank)
 {
     for (size_t index = 0; index < state->count; index++)
         for (size_t at = 0; at < state->nodes[index]->n_ranks; at++)
             if (state->nodes[index]->ranks[at]->rank == rank)
-                return state->nodes[index]->identity == node.identity;
-    return false;
+                return state->nodes[index]->identity == node.identity ? state->nodes[index] : NULL;
+    return NULL;
 }
 
 static const char *rank_table_receive(struct comm *comm, Ferry__RankTable *rank_table)
@@ -75,9 +77,17 @@ static const char *rank_table_receive(struct comm *comm, Ferry__RankTable *rank_
     rank_table->n_nodes = 0;
     if (!rank_table->has_salt)
         return NULL;
-    if (!nodes_are_complete(state->nodes, state->count, comm->ranks) ||
-        !rank_table_lists_here(state, comm->slots[0].rank))
+    const Ferry__NodeInfo *own = rank_table_find_own(state, comm->slots[0].rank);
+    if (!own || !nodes_are_complete(state->nodes, state->count, comm->ranks))
         return "it sent a list of ranks that does not add up";
+    char *errmsg = state->again ? listen_as_listed(comm, own) : NULL;
+    if (errmsg) {
+        bootstrap_fail(
+            comm, FERRY__REFUSAL__KIND__REMOTE,
+            must_format("this node's daemon was lost while the communicator formed, and %s", errmsg));
+        free(errmsg);
+        return NULL;
+    }
     comm->root_client = NULL;
     conn_close(state->conn, false);
     bootstrap_form(comm, state->nodes, state->count, rank_table->salt.data);
@@ -92,6 +102,8 @@ static const char *on_parent_message(void *owner, Ferry__PeerMsg *message)
                : "it sent a message out of turn";
 }
 
+static bool root_reconnect(struct comm *comm, const struct conn_loss *loss);
+
 /* With the root's table the communicator still forms, and its control links then name what has failed. */
 static void on_parent_lost(void *owner, const struct conn_loss *loss)
 {
@@ -101,7 +113,7 @@ static void on_parent_lost(void *owner, const struct conn_loss *loss)
     rank_table_discard(state);
     if (state->conn)
         conn_send(state->conn, PEER_MSG(TABLE_WANTED, table_wanted, true));
-    else
+    else if (!root_reconnect(comm, &(struct conn_loss){.why = loss->why, .closed = true}))
         bootstrap_fail(
             comm, FERRY__REFUSAL__KIND__REMOTE,
             must_format("the root daemon at %s and another were lost as the communicator formed: %s",
@@ -192,9 +204,10 @@ static bool root_reconnect(struct comm *comm, const struct conn_loss *loss)
 {
     struct root_client *state = comm->root_client;
     state->losses = loss->heard ? 1 : state->losses + 1;
-    if (!(loss->closed || loss->reset) || state->has_source || state->count || !comm->present ||
-        state->losses > MAX_LOSSES)
+    if (!(loss->closed || loss->reset) || !comm->present || state->losses > MAX_LOSSES)
         return false;
+    rank_table_discard(state);
+    state->has_source = false;
     free(state->loss);
     state->loss = must_copy(loss->why, LIMIT_REASON_BYTES);
     state->request.retry = RETRY_FOR_RESTART;

@@ -17,8 +17,6 @@
 static bool sender_is_peer(const struct comm *comm, const Ferry__PeerHello *hello)
 {
     const struct cluster *cluster = comm->cluster;
-    if (comm->resumed && hello->purpose == FERRY__PEER_HELLO__PURPOSE__TABLE)
-        return false; /* the salt is lost */
     if (!cluster)
         return hello->purpose == FERRY__PEER_HELLO__PURPOSE__CONTROL && comm->local_size &&
                comm->local_size < comm->ranks;

@@ -181,6 +181,8 @@ static bool rejoin_send(struct member *member)
     }
     Ferry__LocalGroup group = FERRY__LOCAL_GROUP__INIT;
     group.key = (ProtobufCBinaryData){sizeof member->key, member->key};
+    group.has_salt = true;
+    group.salt = (ProtobufCBinaryData){sizeof member->salt, member->salt};
     group.n_peers = member->local_ranks;
     group.peers = list;
     Ferry__Leave leave = leave_of(member);
@@ -234,7 +236,7 @@ void member_fail_call(struct member *member, ncclResult_t call_result, const cha
     pthread_cond_broadcast(&session.changed);
 }
 
-/* A join is sent again, unless the table of nodes had begun to arrive: then other nodes are past it. */
+/* A join is sent again, and the new daemon sends the whole table of nodes. */
 void members_on_disconnect(const struct connection *connection)
 {
     struct member *member;
@@ -243,9 +245,10 @@ void members_on_disconnect(const struct connection *connection)
             continue;
         if (member->handlers)
             member->handlers->disconnected(member->context);
-        if (member->state == MEMBER_JOINING && member->nodes && !member->answered)
-            member_fail_call(member, ncclRemoteError,
-                             "this node's daemon was lost while the communicator formed");
+        if (member->state == MEMBER_JOINING && !member->answered) {
+            member->nodes = 0;
+            state_clear(&member->kept_nodes);
+        }
     }
 }
 
@@ -258,6 +261,8 @@ void member_on_joined(const Ferry__Joined *joined)
         !rank_table_finish(member, group))
         return;
     memcpy(member->key, group->key.data, sizeof member->key);
+    if (group->salt.len == sizeof member->salt)
+        memcpy(member->salt, group->salt.data, sizeof member->salt);
     member->state = MEMBER_JOINED;
     member->answered = true;
     pthread_cond_broadcast(&session.changed);

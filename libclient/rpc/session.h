@@ -97,7 +97,7 @@ struct member {
     int device;
     char name[LIMIT_NAME_BYTES], backend[LIMIT_NAME_BYTES], bus_id[LIMIT_NAME_BYTES];
     char comm_id[17];
-    uint8_t key[PROTOCOL_SECRET_BYTES];
+    uint8_t key[PROTOCOL_SECRET_BYTES], salt[PROTOCOL_SECRET_BYTES];
 
     ncclResult_t (*check)(void *context); /* see member_watch(); NULL once the join is over */
     void *check_context;

@@ -69,9 +69,8 @@ bool fault_explains(const struct campaign_rank *self, ncclResult_t result, const
 {
     const struct script *script = self->script;
 
-    /* Only a join cannot be resumed. */
     if (script->fault == FAULT_DAEMON)
-        return step_joins(self) ? network_explains(self, result, text) : send_was_lost(self, result, text);
+        return send_was_lost(self, result, text);
     if (script->trouble == TROUBLE_KILL && network_explains(self, result, text) &&
         (step_joins(self) || text_names(self, text, script->victim)))
         return true;

@@ -232,23 +232,60 @@ static void join_meanwhile(struct rank *rank)
     member_free(member, false);
 }
 
-static void join_run(int victims)
+static void join_run(void (*body)(struct rank *rank), int victims)
 {
     job_finish(job_start(&(struct job_options){
-        .ranks = 5, .body = join_meanwhile, .argument = &victims, .node_of = (const int[]){0, 1, 2, 1, 0}}));
+        .ranks = 5, .body = body, .argument = &victims, .node_of = (const int[]){0, 1, 2, 1, 0}}));
 }
 
 Test(restart, spares_a_join_that_waits)
 {
-    join_run(1 << 1);
+    join_run(join_meanwhile, 1 << 1);
 }
 
 Test(restart, so_does_that_of_its_root)
 {
-    join_run(1 << 0);
+    join_run(join_meanwhile, 1 << 0);
 }
 
 Test(restart, and_of_all_its_daemons)
 {
-    join_run(7);
+    join_run(join_meanwhile, 7);
+}
+
+/* Node 1's daemon has reported its ranks, and is stopped before the table comes. Rank 3 is slow to return. */
+static void join_ends_meanwhile(struct rank *rank)
+{
+    struct member *member;
+    ncclUniqueId id = id_share(rank), unused;
+    CHECK_OK(unique_id_make(&unused));
+    const pid_t *daemons = daemons_share(rank);
+    stderr_capture();
+    if (rank->index == 4) {
+        CHECK_EVENTUALLY(ranks_joining() == 4, SOON);
+        daemon_stop(daemons[1]);
+    }
+    CHECK_OK(join_try(&id, rank->index, 5, &member));
+    if (rank->index == 4) {
+        CHECK(!kill(job_pid(rank->job, 3), SIGSTOP));
+        if (*(const int *)rank->argument & 1)
+            daemon_end(daemons[0], SIGKILL);
+        daemon_end(daemons[1], SIGKILL);
+        job_await(rank->job, EVENT_DONE, 3);
+        CHECK(!kill(job_pid(rank->job, 3), SIGCONT));
+    } else {
+        job_post(rank->job, EVENT_DONE);
+    }
+    exchange_check(member, rank->index, 5, 0);
+    member_free(member, false);
+}
+
+Test(restart, spares_a_join_that_has_just_ended)
+{
+    join_run(join_ends_meanwhile, 1 << 1);
+}
+
+Test(restart, even_with_that_of_its_root)
+{
+    join_run(join_ends_meanwhile, 1 << 0 | 1 << 1);
 }
