@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <sys/socket.h>
 
-#include "daemon/rma/comm.h"
+#include "daemon/rma/link.h"
 
 enum {
     POOL_SLOTS = BOUNCE_SLOTS / 2,

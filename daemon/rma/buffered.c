@@ -2,7 +2,7 @@
  * Holds a departed rank's buffered sends until each has been received, or its receiver has left or cannot be
  * reached. Receivers read and acknowledge them through the links, so this only watches.
  */
-#include "daemon/rma/comm.h"
+#include "daemon/rma/exports.h"
 #include "ipc/buffered_sends.h"
 
 /* The link to the rank that may still fetch the extent, or NULL. A new daemon has yet to open it. The extent

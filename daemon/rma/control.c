@@ -16,7 +16,7 @@
 #include <unistd.h>
 
 #include "daemon/base/tcp_options.h"
-#include "daemon/rma/comm.h"
+#include "daemon/rma/link.h"
 #include "daemon/rma/rma.h"
 
 enum {

@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/param.h>
 
-#include "daemon/rma/comm.h"
+#include "daemon/rma/exports.h"
 #include "ipc/ledger.h"
 
 enum {

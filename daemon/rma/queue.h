@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "daemon/rma/comm.h"
+#include "daemon/rma/exports.h"
 #include "ipc/ledger.h"
 
 enum { QUEUE_MAX_INFLIGHT = 256, STRIPE_BYTES = 256 << 10 };
