@@ -1,7 +1,6 @@
 /* Links whose connections are reset under a healthy job. */
-#include "tests/rma/rma_rank.h"
+#include "tests/rma/storm.h"
 #include "tests/support/brief.h"
-#include "tests/support/random.h"
 
 TestSuite(reset, .timeout = TEST_SECONDS, .init = reset_require);
 
@@ -84,61 +83,29 @@ Test(reset, leaves_no_replaced_link_behind)
     run_tcp(2, replaced_body, NULL);
 }
 
-/*
- * Each round has puts that overwrite each other, gets, and an add with each put. Some go through bounce
- * buffers, whose messages keep the control socket busy. Meanwhile both ranks reset some of their daemon's
- * connections.
- */
+/* In each round both ranks reset some of their daemon's connections, and in every fourth all. */
 static void storm_body(struct rank *rank)
 {
-    enum { PUTS = 48, SIZE = 300000, SOURCES = 4, TARGET = SOURCES * SIZE, FETCHED = TARGET + SIZE };
-    struct rma_rank *self = rma_rank_open(rank);
-    struct random random = random_open((uint64_t)rank->index);
-    struct area area, bounced;
+    struct storm storm = storm_open(rank);
     pid_t daemon = ferryctl_daemon_pid();
-    int peer = !rank->index, resets = 0;
-    area_make(&area, MEMORY_HOST, 2ul * MIB, 1);
-    area_make(&bounced, MEMORY_BOUNCED, PUTS * 8ul, 1);
-    area_add(self, &area, KEY_DATA);
-    area_add(self, &bounced, KEY_OTHER);
-    memset(bounced.bytes, 0, bounced.size);
+    int resets = 0;
     stderr_capture();
-    for (unsigned round = 1; round <= (unsigned)rounds_of(40); round++) {
-        for (unsigned source = 0; source < SOURCES; source++)
-            bytes_fill(area.bytes + (size_t)source * SIZE, SIZE,
-                       round + source + 100 * (unsigned)rank->index);
-        rank_barrier(rank);
-        for (uint64_t put = 0; put < PUTS; put++) {
-            uint64_t size = put == PUTS - 1 ? SIZE : random_size(&random, 1, SIZE);
-            struct wqe add = signal_of(peer, (int)put);
-            add.signal_key = KEY_OTHER;
-            if (put % 8 == 4)
-                writer_post(&self->writer, get_of(peer, put / 8 % SOURCES * SIZE, FETCHED, SIZE));
-            if (put % 2)
-                writer_post(&self->writer, add);
-            writer_post(&self->writer, signalling(put_of(peer, put % SOURCES * SIZE, TARGET, size), 0));
-        }
+    while (storm.round < (unsigned)rounds_of(40)) {
+        storm_post(&storm);
         for (int i = 0; i < 2; i++) {
-            clock_sleep((double)random_below(&random, 3000) / 1e6);
-            uint64_t chosen = random_next(&random);
-            resets += connections_reset(daemon, round % 4 ? chosen & random_next(&random) : UINT64_MAX);
+            uint64_t chosen = random_next(&storm.random);
+            resets +=
+                connections_reset(daemon, storm.round % 4 ? chosen & random_next(&storm.random) : UINT64_MAX);
+            clock_sleep((double)random_below(&storm.random, 3000) / 1e6);
         }
-        CHECK_EVENTUALLY(__atomic_load_n(&self->signals[0], __ATOMIC_ACQUIRE) >= (uint64_t)round * PUTS ||
-                             rma_rank_error(self),
-                         SOON);
-        CHECK_EQ(rma_rank_error(self), 0);
-        bytes_check(area.bytes + TARGET, SIZE, round + (PUTS - 1) % SOURCES + 100 * (unsigned)peer);
-        CHECK_EQ(writer_settle(&self->writer), 0);
-        bytes_check(area.bytes + FETCHED, SIZE, round + (PUTS - 1) / 8 % SOURCES + 100 * (unsigned)peer);
+        storm_await(&storm);
+        CHECK_EQ(rma_rank_error(storm.self), 0);
         rank_barrier(rank);
-        CHECK_EQ(self->signals[0], round * PUTS);
-        for (unsigned put = 0; put < PUTS; put++)
-            CHECK_EQ(((const uint64_t *)bounced.bytes)[put], put % 2 * round);
+        storm_check(&storm);
     }
     CHECK(resets > 0);
-    rma_rank_finish(self);
-    area_free(&area);
-    area_free(&bounced);
+    rma_rank_finish(storm.self);
+    storm_free(&storm);
 }
 
 TEST_ACROSS(reset, again_and_again_loses_no_put_and_repeats_no_add, 2, storm_body)

@@ -3,9 +3,8 @@
 #include "ipc/ledger.h"
 #include "ipc/status_detail.h"
 #include "libclient/rpc/network_state.h"
-#include "tests/rma/rma_rank.h"
+#include "tests/rma/storm.h"
 #include "tests/support/brief.h"
-#include "tests/support/random.h"
 
 #include <errno.h>
 #include <stdatomic.h>
@@ -289,25 +288,7 @@ Test(restart, lets_no_put_to_the_own_rank_see_a_later_one)
     job_run_on(3, 3, overwritten_body, &(struct overwrite){0});
 }
 
-enum { PUTS = 24, BYTES = 200000, SOURCES = 4, TARGET = SOURCES * BYTES, FETCHED = TARGET + BYTES };
-
-/* Puts that overwrite each other, gets, and an add with each put. Some adds go through bounce buffers. */
-static void round_post(struct rma_rank *self, int peer, struct random *random)
-{
-    for (uint64_t put = 0; put < PUTS; put++) {
-        uint64_t size = put == PUTS - 1 ? BYTES : random_size(random, 1, BYTES);
-        struct wqe add = signal_of(peer, (int)put);
-        add.signal_key = KEY_OTHER;
-        if (put % 8 == 4)
-            writer_post(&self->writer, get_of(peer, put / 8 % SOURCES * BYTES, FETCHED, BYTES));
-        if (put % 4 == 1)
-            writer_post(&self->writer, add);
-        writer_post(&self->writer, signalling(put_of(peer, put % SOURCES * BYTES, TARGET, size), 0));
-        writer_post(&self->writer, signal_of((peer + 1) % self->rank->count, 1));
-    }
-}
-
-/* A kill that comes within a signal, which is rare, ends the job with that cause. */
+/* A kill that comes within an add, which is rare, ends the job with that cause. */
 static bool job_has_failed(struct rma_rank *self)
 {
     atomic_bool *is_explained = job_shared(self->rank->job), *has_failed = is_explained + 1;
@@ -320,50 +301,26 @@ static bool job_has_failed(struct rma_rank *self)
     return *has_failed;
 }
 
-/* In each round some daemons are killed, and in every fourth all. A queue also serves a third rank. */
+/* In each round some daemons are killed, and in every fourth all. */
 static void storm_body(struct rank *rank)
 {
-    struct rma_rank *self = rma_rank_open(rank);
-    struct random random = random_open((uint64_t)rank->index);
-    struct area area, bounced;
-    unsigned peer = (unsigned)(rank->index + 1) % 3, source = (unsigned)(rank->index + 2) % 3;
-    area_make(&area, MEMORY_HOST, 2ul * MIB, 1);
-    area_make(&bounced, MEMORY_BOUNCED, PUTS * 8ul, 1);
-    area_add(self, &area, KEY_DATA);
-    area_add(self, &bounced, KEY_OTHER);
-    memset(bounced.bytes, 0, bounced.size);
+    struct storm storm = storm_open(rank);
     stderr_capture();
-    for (unsigned round = 1; round <= (unsigned)rounds_of(12); round++) {
-        for (unsigned each = 0; each < SOURCES; each++)
-            bytes_fill(area.bytes + (size_t)each * BYTES, BYTES, round + each + 100 * (unsigned)rank->index);
-        bool kills = round % 4 == (unsigned)rank->index + 1 || (round % 4 == 0 && job_spans_nodes(rank->job));
+    for (int round = 1; round <= rounds_of(12); round++) {
+        bool kills = round % 4 == rank->index + 1 || (round % 4 == 0 && job_spans_nodes(rank->job));
         pid_t daemon = kills ? ferryctl_daemon_pid() : 0;
-        rank_barrier(rank);
-        round_post(self, (int)peer, &random);
-        clock_sleep((double)random_below(&random, 3000) / 1e6);
+        storm_post(&storm);
         if (kills)
             daemon_end(daemon, SIGKILL);
-        CHECK_EVENTUALLY(__atomic_load_n(&self->signals[0], __ATOMIC_ACQUIRE) >= (uint64_t)round * PUTS ||
-                             rma_rank_error(self),
-                         SOON);
-        if (!rma_rank_error(self)) {
-            bytes_check(area.bytes + TARGET, BYTES, round + (PUTS - 1) % SOURCES + 100 * source);
-            memset(area.bytes + TARGET, POISON, BYTES);
-        }
-        CHECK_EVENTUALLY(self->writer.page->completed == self->writer.tickets || rma_rank_error(self), SOON);
-        if (job_has_failed(self))
+        storm_await(&storm);
+        if (job_has_failed(storm.self))
             break;
-        poison_check(area.bytes + TARGET, BYTES);
-        bytes_check(area.bytes + FETCHED, BYTES, round + (PUTS - 1) / 8 % SOURCES + 100 * peer);
-        CHECK(self->signals[0] == (uint64_t)round * PUTS && self->signals[1] == (uint64_t)round * PUTS);
-        for (unsigned put = 0; put < PUTS; put++)
-            CHECK_EQ(((const uint64_t *)bounced.bytes)[put], put % 4 == 1 ? round : 0);
+        storm_check(&storm);
         ferryctl_daemon_await();
         rank_barrier(rank);
     }
-    rma_rank_close(self, rma_rank_error(self));
-    area_free(&area);
-    area_free(&bounced);
+    rma_rank_close(storm.self, rma_rank_error(storm.self));
+    storm_free(&storm);
 }
 
 TEST_EVERYWHERE(restart, again_and_again_loses_no_put_and_repeats_nothing, 3, storm_body)
