@@ -171,8 +171,10 @@ PORTABLE float half_decode(uint32_t bits)
     return (float)__builtin_bit_cast(_Float16, (uint16_t)bits);
 }
 
+/* LLVM 22 would fold a product into the conversion by adding zero to it, which loses the sign of a zero. */
 PORTABLE uint32_t half_encode(float value)
 {
+    asm("" : "+v"(value));
     return __builtin_bit_cast(uint16_t, (_Float16)value);
 }
 
