@@ -8,8 +8,10 @@
 const char *operation_name(unsigned kind)
 {
     static const char *const names[OPERATION_KIND_COUNT] = {
-        "none",   "AllReduce", "AllReduceWithBias", "Reduce",    "ReduceScatter", "AllGather", "Broadcast",
-        "Gather", "Scatter",   "AlltoAll",          "AlltoAllv", "Send",          "Recv",
+        "none",   "AllReduce",     "AllReduceWithBias", "AllReduceRmsNorm",
+        "Reduce", "ReduceScatter", "AllGather",         "Broadcast",
+        "Gather", "Scatter",       "AlltoAll",          "AlltoAllv",
+        "Send",   "Recv",
     };
     return NAME_IN(names, kind);
 }

@@ -13,6 +13,7 @@ enum operation_kind {
     OPERATION_NONE,
     OPERATION_ALL_REDUCE,
     OPERATION_ALL_REDUCE_BIAS,
+    OPERATION_ALL_REDUCE_NORM,
     OPERATION_REDUCE,
     OPERATION_REDUCE_SCATTER,
     OPERATION_ALL_GATHER,
@@ -29,7 +30,7 @@ enum operation_kind {
 /* What all ranks must agree on for one operation. */
 struct signature {
     uint64_t count;  /* elements, as passed to the call */
-    uint32_t root;   /* the peer, for a send or a receive */
+    uint32_t root;   /* the peer, for a send or a receive; the hidden size, for an AllReduceRmsNorm */
     uint8_t kind;    /* enum operation_kind */
     uint8_t type;    /* numbered as ncclDataType_t */
     uint8_t op;      /* numbered as ncclRedOp_t; 5 is any pre-multiplied sum */

@@ -3,6 +3,9 @@ HIP_ARCHS ?= gfx90a gfx942 gfx950 gfx1100 gfx1201
 # Other NVIDIA GPUs, from Turing on, compile the PTX when they first load it.
 CUDA_ARCHS ?= $(if $(HAVE_CUDA),$(filter 80 90 100 120,$(subst sm_,,$(shell $(NVCC) --list-gpu-code))))
 
+# Its square root is then an instruction, so the library needs no libm.
+$(BUILD)/obj/kernels/cpu/norm.o: private ALL_CFLAGS += -O3 -fno-math-errno
+
 IMAGE_FOLDER := $(BUILD)/gen/images
 IMAGE_SOURCES := $(wildcard kernels/*.h kernels/net/*.h kernels/include/*/*.h kernels/gpu/*.h kernels/gpu/*.cuh) ipc/buffered_sends.h ipc/queue.h ipc/records.h ipc/status_page.h ipc/region_table.h
 HIP_IMAGES := $(if $(HAVE_HIP),$(HIP_ARCHS))

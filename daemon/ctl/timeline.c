@@ -26,7 +26,7 @@ static bool record_synchronises(const Ferry__Record *record)
 {
     unsigned kind = record->kind;
     return record->has_number && record->has_entered && record->has_ended &&
-           (kind == OPERATION_ALL_REDUCE || kind == OPERATION_ALL_REDUCE_BIAS ||
+           ((kind >= OPERATION_ALL_REDUCE && kind <= OPERATION_ALL_REDUCE_NORM) ||
             kind == OPERATION_REDUCE_SCATTER || kind == OPERATION_ALL_GATHER || kind == OPERATION_ALL_TO_ALL);
 }
 

@@ -218,8 +218,9 @@ static void append_call(struct diagnosis_text *out, const struct signature *call
     append(out, "%s", type_name(call->type));
     if (call->op != other->op)
         append(out, " with %s", operator_name(call->op));
-    if (call->root != other->root)
-        append(out, " with root %u", call->root);
+    if (call->root != other->root && call->kind == other->kind)
+        append(out, " with %s %u", call->kind == OPERATION_ALL_REDUCE_NORM ? "hidden size" : "root",
+               call->root);
 }
 
 static void append_failure(struct diagnosis_text *out, const struct comm_snapshot *snapshot,

@@ -67,7 +67,7 @@ void tuning_row_format(const struct tuning_row *row, char *text, size_t size);
 /* The others have one algorithm, or run as sends and receives. */
 static inline bool collective_is_tunable(uint32_t kind)
 {
-    return kind >= OPERATION_ALL_REDUCE && kind <= OPERATION_ALL_TO_ALL && kind != OPERATION_ALL_REDUCE_BIAS;
+    return kind == OPERATION_ALL_REDUCE || (kind >= OPERATION_REDUCE && kind <= OPERATION_ALL_TO_ALL);
 }
 
 /* Ignores case, and the _ or - that may join the words of `typed`. */

@@ -3,6 +3,7 @@
 #include "kernels/reduction.h"
 #include "libclient/algo/call_selection.h"
 #include "libclient/algo/network.h"
+#include "libclient/api/buffers.h"
 #include "libclient/api/redop.h"
 #include "libclient/comm/failure.h"
 #include "libclient/enqueue/group.h"
@@ -50,29 +51,16 @@ static ncclResult_t call_check_values(const struct op_args *call)
     return ncclSuccess;
 }
 
-static ncclResult_t buffer_check(const struct op_args *call, const void *buffer, const char *name)
-{
-    if (!buffer)
-        return error_set(ncclInvalidArgument, "%s: %s is NULL", call->name, name);
-    if (runtime_cannot_reach(buffer))
-        return error_set(
-            ncclInvalidArgument,
-            "%s: %s %p is not host memory, and Ferry runs on its host back end; for device memory, "
-            "set FERRY_BACKEND to hip or cuda",
-            call->name, name, buffer);
-    return ncclSuccess;
-}
-
 static ncclResult_t call_check_buffers(const struct op_args *call, const struct signature *signature)
 {
     const struct ncclComm *comm = call->comm;
 
     if (signature_input_bytes(signature, (uint32_t)comm->ranks, (uint32_t)comm->rank))
-        TRY(buffer_check(call, call->in, "sendbuff"));
+        TRY(buffer_check(call->name, call->in, "sendbuff"));
     if (signature_output_bytes(signature, (uint32_t)comm->ranks, (uint32_t)comm->rank))
-        TRY(buffer_check(call, call->out, "recvbuff"));
+        TRY(buffer_check(call->name, call->out, "recvbuff"));
     if (call->kind == OPERATION_ALL_REDUCE_BIAS && call->count)
-        TRY(buffer_check(call, call->bias, "acc"));
+        TRY(buffer_check(call->name, call->bias, "acc"));
     return ncclSuccess;
 }
 

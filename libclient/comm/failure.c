@@ -89,9 +89,10 @@ static void mismatch_describe(const struct ncclComm *comm, uint32_t finder, char
                  operation_name(own->kind), me.text, peer.text);
         return;
     }
+    bool is_hidden = field == FIELD_ROOT && own->kind == OPERATION_ALL_REDUCE_NORM;
     snprintf(text, ERROR_BYTES, "%s: ranks disagree on the %s: %s has %s, and %s has %s",
-             operation_name(own->kind), fields[field], me.text, field_value(field, own, numbers[0]),
-             peer.text, field_value(field, theirs, numbers[1]));
+             operation_name(own->kind), is_hidden ? "hidden size" : fields[field], me.text,
+             field_value(field, own, numbers[0]), peer.text, field_value(field, theirs, numbers[1]));
 }
 
 /* Whether this rank has the details: it found the mismatch itself, or they came with a remote failure. */

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "kernels/norm.h"
 #include "kernels/reduction.h"
 
 /* The highest mark of the calls that cover all of a node's leaves, and of those that cover any. */
@@ -37,6 +38,19 @@ struct footprint footprint_of_work(const struct ncclComm *comm, const struct wor
         footprint.ranges[at].end = ranges[at][0] ? ranges[at][0] + ranges[at][1] : 0;
     }
     return footprint;
+}
+
+struct footprint footprint_of_norm(const struct work *work, const struct norm *norm)
+{
+    uint64_t bytes = signature_bytes(&work->signature);
+
+    return (struct footprint){{
+        [FOOTPRINT_SECOND_OUTPUT] = {(uintptr_t)norm->residual_out, (uintptr_t)norm->residual_out + bytes},
+        [FOOTPRINT_OUTPUT] = {(uintptr_t)norm->out, (uintptr_t)norm->out + bytes},
+        [FOOTPRINT_INPUT] = {(uintptr_t)work->in, (uintptr_t)work->in + bytes},
+        [FOOTPRINT_BIAS] = {(uintptr_t)norm->residual, (uintptr_t)norm->residual + bytes},
+        [FOOTPRINT_SCALAR] = {(uintptr_t)norm->weight, (uintptr_t)norm->weight + bytes / norm->rows},
+    }};
 }
 
 struct mark mark_higher(struct mark a, struct mark b)
@@ -130,7 +144,7 @@ void footprint_index_add(struct footprint_index *index, enum footprint_set set,
         size_t low = index->leaves + footprint->ranges[at].begin,
                high = index->leaves + footprint->ranges[at].end;
         if (low < high)
-            tree_add(index->nodes + tree_offset(index, set, at == FOOTPRINT_OUTPUT), low, high, mark);
+            tree_add(index->nodes + tree_offset(index, set, at <= FOOTPRINT_OUTPUT), low, high, mark);
     }
 }
 
@@ -144,7 +158,7 @@ struct mark footprint_index_find(const struct footprint_index *index, enum footp
                high = index->leaves + footprint->ranges[at].end;
         if (low < high)
             found = tree_find(index->nodes + tree_offset(index, set, true), low, high, found);
-        if (low < high && at == FOOTPRINT_OUTPUT)
+        if (low < high && at <= FOOTPRINT_OUTPUT)
             found = tree_find(index->nodes + tree_offset(index, set, false), low, high, found);
     }
     return found;

@@ -3,9 +3,16 @@
 
 #include "libclient/comm/comm.h"
 
-enum { FOOTPRINT_OUTPUT, FOOTPRINT_INPUT, FOOTPRINT_BIAS, FOOTPRINT_SCALAR, FOOTPRINT_RANGES };
+enum {
+    FOOTPRINT_SECOND_OUTPUT,
+    FOOTPRINT_OUTPUT,
+    FOOTPRINT_INPUT,
+    FOOTPRINT_BIAS,
+    FOOTPRINT_SCALAR,
+    FOOTPRINT_RANGES
+};
 
-/* Only the output is written. */
+/* Only the outputs are written. */
 struct footprint {
     struct {
         uint64_t begin, end;
@@ -13,6 +20,9 @@ struct footprint {
 };
 
 struct footprint footprint_of_work(const struct ncclComm *comm, const struct work *work);
+
+struct norm;
+struct footprint footprint_of_norm(const struct work *work, const struct norm *norm);
 
 /* The value stored for a call; lookups return the maximum. Level 0 means no call. */
 struct mark {

@@ -79,20 +79,31 @@ static void *array_reserve(void *array, size_t count, size_t size)
     return full ? reallocarray(array, count ? 2 * count : FIRST_CAPACITY, size) : array;
 }
 
-ncclResult_t group_add_work(struct ncclComm *comm, struct work *work, void *stream)
+static ncclResult_t group_append(struct group *group, struct ncclComm *comm, const struct group_op *entry)
 {
-    struct group *group = &open_group;
-
-    if (group->depth == 0)
-        return launch_one(comm, work, stream);
-
     struct group_ops *ops = group_ops_for(group, comm);
     struct group_op *entries = ops ? array_reserve(ops->entries, ops->count, sizeof *entries) : NULL;
+
     if (!entries)
         return group_record_error(error_from_errno("cannot add an operation to the group"));
     ops->entries = entries;
-    entries[ops->count++] = (struct group_op){*work, stream, group->call_count++};
+    entries[ops->count] = *entry;
+    entries[ops->count++].position = group->call_count++;
     return ncclSuccess;
+}
+
+ncclResult_t group_add_work(struct ncclComm *comm, struct work *work, void *stream)
+{
+    if (!group_is_open())
+        return launch_one(comm, work, stream);
+    return group_append(&open_group, comm, &(struct group_op){.work = *work, .stream = stream});
+}
+
+ncclResult_t group_add_norm(struct ncclComm *comm, struct work *work, const struct norm *norm, void *stream)
+{
+    ncclGroupStart();
+    return group_end_internal(
+        group_append(&open_group, comm, &(struct group_op){.work = *work, .stream = stream, .norm = *norm}));
 }
 
 ncclResult_t group_add_one_sided(struct rma_call *call)

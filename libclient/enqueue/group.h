@@ -35,6 +35,10 @@ ncclResult_t group_add_setup(struct setup_call *call);
 /* Launches a validated operation, or adds it to the open group. The caller has a reference to `comm`. */
 ncclResult_t group_add_work(struct ncclComm *comm, struct work *work, void *stream);
 
+/* The same for an AllReduceRmsNorm, of which `work` is the plain AllReduce. */
+struct norm;
+ncclResult_t group_add_norm(struct ncclComm *comm, struct work *work, const struct norm *norm, void *stream);
+
 /* The same for a one-sided call. It takes over the call's references to windows. */
 struct rma_call;
 ncclResult_t group_add_one_sided(struct rma_call *call);

@@ -17,6 +17,7 @@
 #include "libclient/comm/failure.h"
 #include "libclient/comm/resources.h"
 #include "libclient/enqueue/dependencies.h"
+#include "libclient/enqueue/norm.h"
 #include "libclient/reg/registry.h"
 #include "libclient/runtime/error.h"
 #include "libclient/runtime/runtime.h"
@@ -58,6 +59,16 @@ static ncclResult_t work_prepare(struct ncclComm *comm, struct work *work, void 
     return ncclSuccess;
 }
 
+static ncclResult_t norm_prepare(struct ncclComm *comm, struct work *work, struct norm *norm, void *stream)
+{
+    if (norm_fuse(comm, work, norm))
+        work_count(comm->status, work);
+    else
+        TRY(work_prepare(comm, work, stream));
+    norm_sign(comm, work, norm);
+    return ncclSuccess;
+}
+
 /* On a GPU the operations have only been enqueued, so a later call reports their failure. */
 static ncclResult_t launch_result(struct ncclComm *comm)
 {
@@ -66,7 +77,7 @@ static ncclResult_t launch_result(struct ncclComm *comm)
 
 ncclResult_t launch_one(struct ncclComm *comm, struct work *work, void *stream)
 {
-    struct batch batch = {comm->engine, work, 1, &stream, 1, NULL};
+    struct batch batch = {comm->engine, work, 1, &stream, 1, NULL, NULL};
     struct device_scope scope;
 
     if (is_to_self(comm, work, OPERATION_SEND) || is_to_self(comm, work, OPERATION_RECV))
@@ -183,13 +194,15 @@ static ncclResult_t ops_sort(const struct group_ops *ops, struct work *works, vo
     TRY(device_enter(comm->device, &scope));
     ncclResult_t result = ncclSuccess;
     for (uint32_t at = 0, end = 0; at < batch->work_count && result == ncclSuccess; at++) {
-        const struct group_op *entry = &ops->entries[keys[at].index];
+        struct group_op *entry = &ops->entries[keys[at].index];
         while (end < batch->work_count && keys[end].queue <= keys[at].queue)
             end++;
         works[at] = entry->work;
         works[at].queue_end = end;
         works[at].signature.grouped = ops->count > MAX(entry->work.channels, 1);
-        result = work_prepare(comm, &works[at], entry->stream);
+        batch->norm = entry->norm.rows ? &entry->norm : NULL;
+        result = batch->norm ? norm_prepare(comm, &works[at], &entry->norm, entry->stream)
+                             : work_prepare(comm, &works[at], entry->stream);
     }
     device_leave(&scope);
     TRY(result);
@@ -233,7 +246,8 @@ static ncclResult_t batches_run(const struct group_ops *comm_ops, size_t count, 
         works += ops_size(&comm_ops[index]);
         streams += ops_size(&comm_ops[index]);
     }
-    return comm_ops->comm->engines->run(batches, count);
+    TRY(comm_ops->comm->engines->run(batches, count));
+    return norms_finish(comm_ops, batches, count);
 }
 
 ncclResult_t launch_group(struct group_ops *comm_ops, size_t count)

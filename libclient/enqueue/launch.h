@@ -1,12 +1,14 @@
 /* Plans validated operations and passes them to the engines. A `struct work` is one operation. */
 #pragma once
 
+#include "kernels/norm.h"
 #include "libclient/comm/comm.h"
 
 struct group_op {
     struct work work;
     void *stream;
-    size_t position; /* among all calls of the group */
+    size_t position;  /* among all calls of the group */
+    struct norm norm; /* without rows, unless the work is the sum of an AllReduceRmsNorm */
 };
 
 /* A group's operations on one communicator, in call order. */

@@ -2,7 +2,8 @@
  * Splits a group into phases. A call goes into a later phase than any earlier call on another communicator
  * whose buffers it conflicts with, unless both are transfers (sends or receives). Collectives and one-sided
  * calls keep their call order. Calls that wait for each other must share a phase: one collective on all ranks
- * that this thread drives, and all transfers of one communicator.
+ * that this thread drives, and all transfers of one communicator. An AllReduceRmsNorm shares its phase with
+ * no other call of its rank.
  */
 #include "libclient/enqueue/phases.h"
 
@@ -30,7 +31,8 @@ struct phased_call {
     struct group_op *entry;
     struct rma_call *one_sided;
     struct phase_slot *slot;
-    uint32_t communicator; /* the same for all its ranks */
+    const struct phase_slot *after; /* must have an earlier phase, or NULL */
+    uint32_t communicator;          /* the same for all its ranks */
     bool is_transfer;
 };
 
@@ -80,7 +82,11 @@ static size_t ops_list(struct phasing *phasing, struct group_ops *ops, size_t co
                                  .slot = slots + (is_transfer ? 0 : collectives),
                                  .communicator = (uint32_t)communicator,
                                  .is_transfer = is_transfer};
-        phasing->footprints[entry->position] = footprint_of_work(ops->comm, &entry->work);
+        if (is_collective && collectives > 1 && (entry->norm.rows || entry[-1].norm.rows))
+            phasing->calls[entry->position].after = slots + collectives - 1;
+        phasing->footprints[entry->position] = entry->norm.rows
+                                                   ? footprint_of_norm(&entry->work, &entry->norm)
+                                                   : footprint_of_work(ops->comm, &entry->work);
     }
     return 1 + collectives;
 }
@@ -129,6 +135,7 @@ static bool phases_raise(const struct phasing *phasing, uint32_t pass, uint32_t 
         if (call->entry && !call->is_transfer)
             found = mark_higher(found, footprint_index_find(phasing->index, SET_OF_TRANSFERS, footprint));
         uint32_t phase = MAX(found.level + (found.owner != call->communicator), visited ? 1 : current);
+        phase = MAX(phase, call->after ? call->after->phase + 1 : 0);
         again |= visited && phase > call->slot->phase;
         phase = MAX(phase, call->slot->phase);
         *call->slot = (struct phase_slot){phase, pass};
@@ -261,6 +268,24 @@ static ncclResult_t phases_assign_and_run(struct phasing *phasing)
     return last == 1 ? calls_run(phasing->group) : phases_cut(phasing);
 }
 
+/* Sets *mixed if an AllReduceRmsNorm is not alone. Cutting a group at one could part a send from its receive.
+ */
+static ncclResult_t norms_check(const struct group_ops *ops, bool *mixed)
+{
+    bool has_norm = false, has_transfer = false;
+
+    for (const struct group_op *entry = ops->entries; entry < ops->entries + ops->count; entry++) {
+        has_norm |= entry->norm.rows != 0;
+        has_transfer |= work_family(&entry->work) != FAMILY_COLLECTIVE && !entry->work.is_part;
+    }
+    if (has_norm && has_transfer)
+        return error_set(
+            ncclInvalidUsage,
+            "ferryAllReduceRmsNorm cannot share a group with sends or receives of its communicator");
+    *mixed |= has_norm && ops->count > 1;
+    return ncclSuccess;
+}
+
 ncclResult_t phases_run(const struct group_calls *group)
 {
     struct phasing phasing = {.group = group, .count = group->one_sided_count};
@@ -268,6 +293,7 @@ ncclResult_t phases_run(const struct group_calls *group)
 
     for (const struct group_ops *ops = group->comm_ops; ops < group->comm_ops + group->comm_count; ops++) {
         phasing.count += ops->count;
+        TRY(norms_check(ops, &mixed));
         mixed |= ops != group->comm_ops && !ops_share_communicator(ops, group->comm_ops);
     }
     if (!mixed)

@@ -11,6 +11,7 @@
 struct channel_counters;
 struct engine;
 struct device;
+struct norm;
 struct port;
 struct net_queue;
 
@@ -40,7 +41,8 @@ struct batch {
     uint32_t work_count;
     void *const *streams; /* the distinct streams of the calls, one at least */
     uint32_t stream_count;
-    void *own_calls; /* for gpu_engine_run_with(), in place of works */
+    void *own_calls;         /* for gpu_engine_run_with(), in place of works */
+    const struct norm *norm; /* if its only work is an AllReduceRmsNorm */
 };
 
 /* `streams` is the batch's own array, with room for one more. */

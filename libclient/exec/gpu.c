@@ -7,6 +7,7 @@
 #include "ipc/settings.h"
 #include "kernels/run_ahead.h"
 #include "libclient/algo/network.h"
+#include "libclient/exec/gpu_norm.h"
 #include "libclient/memory/shared_alloc.h"
 #include "libclient/rpc/service.h"
 #include "libclient/runtime/error.h"
@@ -110,6 +111,7 @@ static ncclResult_t engine_prepare(struct engine *engine, const struct engine_se
     TRY(gpu_kernel_find(device, GPU_PRELOAD_KERNEL, 0, &engine->preload));
     engine->run.starts_early = engine->small.starts_early = engine->preload.starts_early =
         engine->run.can_start_early && setting_int(SETTING_FERRY_EARLY_LAUNCH);
+    TRY(gpu_norm_open(engine));
     TRY(gpu_event_new(device, &engine->join));
     memory_divide(engine);
     TRY(private_alloc(device, engine->memory_bytes, &engine->memory));

@@ -12,9 +12,10 @@ struct engine {
     struct device *device;
     struct status_page *status;
     struct planner *planner;
-    struct net_queue *queue;        /* NULL on one node */
-    struct gpu_kernel run, preload; /* across nodes, `run` is the network's kernel */
-    struct gpu_kernel small;        /* only on one node */
+    struct net_queue *queue;                  /* NULL on one node */
+    struct gpu_kernel run, preload;           /* across nodes, `run` is the network's kernel */
+    struct gpu_kernel small;                  /* only on one node */
+    struct gpu_kernel fused_norm, local_norm; /* the first only on one node */
     struct network_launch
         arguments; /* of which the kernels of one node take `launch`, whose context is set once */
     struct gpu_program program;

@@ -7,6 +7,7 @@
 
 #include "kernels/run_ahead.h"
 #include "libclient/exec/gpu.h"
+#include "libclient/exec/gpu_norm.h"
 #include "libclient/exec/record.h"
 #include "libclient/rpc/network.h"
 #include "libclient/runtime/error.h"
@@ -140,9 +141,12 @@ static ncclResult_t batch_launch(const struct batch *batch)
     }
     gpu_share_launched(&engine->share);
 
+    void *event = engine->capture.active ? NULL : engine->order.event;
     ncclResult_t result =
-        gpu_launch(engine->program.is_small ? &engine->small : &engine->run, launch->blocks, GPU_THREADS,
-                   &engine->arguments, engine->stream, engine->capture.active ? NULL : engine->order.event);
+        batch->norm && !batch->norm->sum
+            ? gpu_norm_launch_fused(batch, event)
+            : gpu_launch(engine->program.is_small ? &engine->small : &engine->run, launch->blocks,
+                         GPU_THREADS, &engine->arguments, engine->stream, event);
     if (result != ncclSuccess && launch->completed) {
         record_cancel(engine->status);
         __atomic_store_n(enqueued, before, __ATOMIC_RELEASE);

@@ -70,6 +70,7 @@ Test(library, exports_every_function_under_both_names)
             cr_expect(function && function == dlsym(library, alias), "%s: %s", form->path, alias + 1);
         }
         cr_expect(dlsym(library, "ncclResetDebugInitInternal"));
+        cr_expect(dlsym(library, "ferryAllReduceRmsNorm"));
         cr_expect_eq(dlsym(library, DUMP_SYMBOL) != NULL, form->is_rccl);
     }
 }
@@ -80,7 +81,7 @@ Test(library, exports_nothing_else)
         cr_assert(command_run("nm -D --defined-only -P %s", form->path), "%s", command_output);
         for (char *line = strtok(command_output, "\n"); line; line = strtok(NULL, "\n"))
             cr_expect(starts_with(line, "nccl") || starts_with(line, "pnccl") ||
-                          starts_with(line, DUMP_SYMBOL) ||
+                          starts_with(line, DUMP_SYMBOL) || starts_with(line, "ferryAllReduceRmsNorm ") ||
                           (form == forms && strncasecmp(line, "ferry", 5) == 0),
                       "%s: %s", form->path, line);
     }
@@ -91,7 +92,7 @@ Test(library, only_libferry_has_versions_and_its_list_is_whole)
     cr_assert(command_run("nm -D --defined-only -j %s %s | grep -c @; true", forms[1].path, forms[2].path));
     cr_expect_str_eq(command_output, "0\n");
     cr_assert(command_run(
-        "{ nm -D --defined-only -j %s | sed -n '/^ferry/!s/@@FERRY_.*//p'; nm -D --defined-only -j %s; }"
+        "{ nm -D --defined-only -j %s | sed -n '/^ferry[^A]/!s/@@FERRY_.*//p'; nm -D --defined-only -j %s; }"
         " | sort | uniq -u",
         forms[0].path, forms[1].path));
     cr_expect_str_empty(command_output, "libclient/libferry.map lacks:\n%s", command_output);

@@ -1,5 +1,6 @@
 /* What real jobs leave in their records, as a daemon reports them for all nodes. */
 #include <criterion/criterion.h>
+#include <ferry.h>
 
 #include "daemon/ctl/ctl.h"
 #include "ipc/monotonic.h"
@@ -156,6 +157,28 @@ Test(records, local_calls_are_listed)
 Test(records, network_calls_are_listed)
 {
     calls_check(2);
+}
+
+/* On a GPU, the first takes one kernel and the second two. */
+static void norms_make(struct rank *rank)
+{
+    struct context context = context_open(rank);
+    float *data = context_take(&context, sizeof *data * 3 * COUNT), *residual = data + COUNT;
+
+    for (size_t hidden = 8; hidden <= COUNT; hidden *= COUNT / 8)
+        CHECK_NCCL(ferryAllReduceRmsNorm(data, residual, residual + COUNT, residual, data, 1, hidden, 1,
+                                         ncclFloat32, context.comm, context.stream));
+    rank_finish(&context);
+}
+
+Test(records, fused_norms_are_listed)
+{
+    records_fetch(1, norms_make);
+    for (int rank = 0; rank < RANKS; rank++) {
+        CHECK_EQ(found.counts[rank], 2);
+        record_check(&found.ranks[rank][0], OPERATION_ALL_REDUCE_NORM, 8 * sizeof(float), 1, -1);
+        record_check(&found.ranks[rank][1], OPERATION_ALL_REDUCE_NORM, COUNT * sizeof(float), 2, -1);
+    }
 }
 
 enum { MANY = RECORD_SLOTS + 100 };
