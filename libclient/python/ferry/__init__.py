@@ -1,4 +1,4 @@
-"""Ferry's libraries, headers and programs, and its `torch.distributed` back end for CPU tensors."""
+"""Ferry's libraries, headers and programs, its `torch.distributed` back end for CPU tensors, and `ferry.ops`."""
 
 from pathlib import Path
 from typing import Any

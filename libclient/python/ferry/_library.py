@@ -1,7 +1,8 @@
 """libferry through ctypes, on its host back end. A call releases the GIL, and returns with its result."""
 
 import ctypes
-from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
+import functools
+from ctypes import c_char_p, c_float, c_int, c_size_t, c_uint, c_void_p
 
 from torch.distributed import DistBackendError
 
@@ -25,52 +26,58 @@ class Config(ctypes.Structure):
 
 NON_BLOCKING = Config(ctypes.sizeof(Config), 0xCAFEBEEF, 21400, 0)
 
-lib = ctypes.CDLL(str(PREFIX / "lib" / "libferry.so.1"))
-lib.ncclGetLastError.restype = c_char_p
-
-
-def _check(result: int) -> int:
-    if result and result != IN_PROGRESS:
-        raise DistBackendError(f"Ferry: {lib.ncclGetLastError(None).decode(errors='replace')}")
-    return result
-
-
-def _declare(name: str, *arguments: type) -> None:
-    function = getattr(lib, name)
-    function.argtypes = arguments
-    function.restype = _check
-
-
 _BUFFERS = (c_void_p, c_void_p, c_size_t, c_int)  # input, output, count and type
 _QUEUE = (c_void_p, c_void_p)  # communicator and stream
 
-_declare("ferryUseHost")
-_declare("ncclGetUniqueId", c_void_p)
-_declare("ncclCommInitRankConfig", c_void_p, c_int, UniqueId, c_int, c_void_p)
-_declare("ncclCommGetAsyncError", c_void_p, c_void_p)
-_declare("ncclRedOpCreatePreMulSum", c_void_p, c_void_p, c_int, c_int, c_void_p)
-_declare("ncclRedOpDestroy", c_int, c_void_p)
-_declare("ncclGroupStart")
-_declare("ncclGroupEnd")
-_declare("ncclAllReduce", *_BUFFERS, c_int, *_QUEUE)
-_declare("ncclReduce", *_BUFFERS, c_int, c_int, *_QUEUE)
-_declare("ncclReduceScatter", *_BUFFERS, c_int, *_QUEUE)
-_declare("ncclAllGather", *_BUFFERS, *_QUEUE)
-_declare("ncclBroadcast", *_BUFFERS, c_int, *_QUEUE)
-_declare("ncclGather", *_BUFFERS, c_int, *_QUEUE)
-_declare("ncclAlltoAll", *_BUFFERS, *_QUEUE)
-_declare("ncclAlltoAllv", *[c_void_p] * 6, c_int, *_QUEUE)
-_declare("ncclSend", c_void_p, c_size_t, c_int, c_int, *_QUEUE)
-_declare("ncclRecv", c_void_p, c_size_t, c_int, c_int, *_QUEUE)
+# The functions that raise their errors.
+_ARGUMENTS: dict[str, list[type]] = {
+    "ncclGetUniqueId": [c_void_p],
+    "ncclCommInitRank": [c_void_p, c_int, UniqueId, c_int],
+    "ncclCommInitRankConfig": [c_void_p, c_int, UniqueId, c_int, c_void_p],
+    "ncclCommGetAsyncError": [c_void_p, c_void_p],
+    "ncclRedOpCreatePreMulSum": [c_void_p, c_void_p, c_int, c_int, c_void_p],
+    "ncclRedOpDestroy": [c_int, c_void_p],
+    "ncclGroupStart": [],
+    "ncclGroupEnd": [],
+    "ncclAllReduce": [*_BUFFERS, c_int, *_QUEUE],
+    "ncclReduce": [*_BUFFERS, c_int, c_int, *_QUEUE],
+    "ncclReduceScatter": [*_BUFFERS, c_int, *_QUEUE],
+    "ncclAllGather": [*_BUFFERS, *_QUEUE],
+    "ncclBroadcast": [*_BUFFERS, c_int, *_QUEUE],
+    "ncclGather": [*_BUFFERS, c_int, *_QUEUE],
+    "ncclAlltoAll": [*_BUFFERS, *_QUEUE],
+    "ncclAlltoAllv": [*[c_void_p] * 6, c_int, *_QUEUE],
+    "ncclSend": [c_void_p, c_size_t, c_int, c_int, *_QUEUE],
+    "ncclRecv": [c_void_p, c_size_t, c_int, c_int, *_QUEUE],
+    "ferryAllReduceRmsNorm": [*[c_void_p] * 5, c_size_t, c_size_t, c_float, c_int, *_QUEUE],
+}
+
+
+def load(path: str) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(PREFIX / "lib" / path))
+    library.ncclGetLastError.restype = c_char_p
+    for name, arguments in _ARGUMENTS.items():
+        function = getattr(library, name)
+        function.argtypes, function.restype = arguments, functools.partial(_check, library)
+    return library
+
+
+def _check(library: ctypes.CDLL, result: int) -> int:
+    if result and result != IN_PROGRESS:
+        raise DistBackendError(f"Ferry: {library.ncclGetLastError(None).decode(errors='replace')}")
+    return result
+
+
+lib = load("libferry.so.1")
 lib.ferryCommOutstandingSends.argtypes = (c_void_p, c_void_p)
-lib.ferryUseHost()
+_check(lib, lib.ferryUseHost())
 
 
 def is_in_progress(comm: c_void_p) -> bool:
     """Raises the communicator's error, if it has one."""
     state = c_int()
     lib.ncclCommGetAsyncError(comm, ctypes.byref(state))
-    return _check(state.value) == IN_PROGRESS
+    return _check(lib, state.value) == IN_PROGRESS
 
 
 def can_run_ahead(comm: c_void_p) -> bool:

@@ -28,6 +28,11 @@ LONGEST_POLL_SECONDS = 0.02
 WATCH_SECONDS = 0.1
 
 
+def id_key(store: dist.Store, name: str, rank: int) -> str:
+    """A new key for a unique id. A store may outlive a group, and still hold the id of an earlier one of that name."""
+    return f"{name}/id{store.add(f'{name}/{rank}', 1)}"
+
+
 class Work(dist.Work):
     """One operation. `run` takes the communicator, and keeps the tensors alive until it has ended."""
 
@@ -222,8 +227,7 @@ class Queue:
             pause = min(2 * pause, LONGEST_POLL_SECONDS)
 
     def _connect(self) -> None:
-        # A store may outlive a group, and still hold the id of an earlier one of that name.
-        key = f"{self._name}/id{self._store.add(f'{self._name}/{self._rank}', 1)}"
+        key = id_key(self._store, self._name, self._rank)
         unique_id = UniqueId()
         if self._rank == 0:
             lib.ncclGetUniqueId(ctypes.byref(unique_id))

@@ -10,7 +10,7 @@ import itertools
 import math
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -53,7 +53,11 @@ class ProcessGroupFerry(dist.ProcessGroup):
         self._collectives = Queue(store, "ferry", rank, size, timeout.total_seconds())
         self._queues = {"": self._collectives}
         self._close = weakref.finalize(self, _close, self._queues)
-        self._add(lambda comm, inputs, outputs: None, [], [], asynchronous=False).wait()
+        self.run_in_order(lambda comm: None)
+
+    def run_in_order(self, call: Callable[[Comm], object]) -> None:
+        """Gives `call` the communicator once the earlier collectives have ended."""
+        self._collectives.add(Work(self._collectives, call, []), asynchronous=False).wait()
 
     def _add(self, body: Body, inputs: Tensors, outputs: Tensors, asynchronous: bool) -> Work:
         return self._collectives.add(
