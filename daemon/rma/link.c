@@ -169,14 +169,12 @@ struct rma_link *link_new(struct rma_comm *rma, uint32_t node_index, uint32_t ep
     return link;
 }
 
-struct rma_link *link_get(struct rma_comm *rma, uint32_t node_index, bool dial)
+struct rma_link *link_open_first(struct rma_comm *rma, uint32_t node_index, bool dial)
 {
-    if (!rma->links[node_index]) {
-        links_lock(rma);
-        if (!rma->links[node_index])
-            rma->links[node_index] = link_new(rma, node_index, 0, dial);
-        links_unlock(rma);
-    }
+    links_lock(rma);
+    if (!rma->links[node_index])
+        rma->links[node_index] = link_new(rma, node_index, 0, dial);
+    links_unlock(rma);
     return rma->links[node_index];
 }
 

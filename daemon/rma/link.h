@@ -179,8 +179,14 @@ static inline bool tag_is_control(uint32_t tag)
                            .body_case = FERRY__LINK_MESSAGE__BODY_##which,                                   \
                            .field = (value)})
 
+struct rma_link *link_open_first(struct rma_comm *rma, uint32_t node, bool dial);
+
 /* Opens the link if need be, and then connects it if `dial` is set. */
-struct rma_link *link_get(struct rma_comm *rma, uint32_t node, bool dial);
+static inline struct rma_link *link_get(struct rma_comm *rma, uint32_t node_index, bool dial)
+{
+    struct rma_link *link = rma->links[node_index];
+    return link ? link : link_open_first(rma, node_index, dial);
+}
 
 /* Under links_lock(). The caller enters it in rma->links. */
 struct rma_link *link_new(struct rma_comm *rma, uint32_t node, uint32_t epoch, bool dial);

@@ -210,7 +210,7 @@ static bool wqe_take(struct rma_queue *queue)
  * Returns NULL while the lookup is pending, and fails the queue if the key does not exist. Another thread may
  * just have learnt that the link or the rank is gone, which the next poll then finds.
  */
-static struct rma_import *wqe_look_up(struct rma_queue *queue, uint32_t key)
+__attribute__((cold)) static struct rma_import *wqe_look_up(struct rma_queue *queue, uint32_t key)
 {
     struct rma_link *link = queue->link;
     struct rma_import *ready = NULL;
@@ -342,15 +342,23 @@ static bool wqe_may_have_landed(const struct rma_queue *queue)
     return queue->taken <= queue->replay.end && queue->phase == QUEUE_RESOLVING && queue->wqe.op != WQE_FLUSH;
 }
 
+static enum peer_action wqe_action(struct rma_queue *queue)
+{
+    const struct wqe *wqe = &queue->wqe;
+    const struct rma_link *link = queue->link;
+    if ((link->state == LINK_OPEN && !link->rma->gone[wqe->peer]) || wqe_outlives_peer(queue))
+        return ACTION_SEND;
+    bool reads = wqe->op == WQE_GET && !bounce_has_moved(&queue->bounce);
+    return peer_action_for(queue, link, wqe->peer, reads, wqe_is_droppable(wqe));
+}
+
 static bool wqe_advance(struct rma_queue *queue)
 {
     const struct wqe *wqe = &queue->wqe;
     if (!wqe->size && !wqe->signal_key)
         return wqe_finish(queue);
-    bool reads = wqe->op == WQE_GET && !bounce_has_moved(&queue->bounce), finished = false;
-    enum peer_action action = wqe_outlives_peer(queue) ? ACTION_SEND
-                                                       : peer_action_for(queue, queue->link, wqe->peer, reads,
-                                                                         wqe_is_droppable(wqe));
+    bool finished = false;
+    enum peer_action action = wqe_action(queue);
     if (action == ACTION_SEND && wqe_may_have_landed(queue))
         action = replay_action(queue);
     if (action != ACTION_SEND)
