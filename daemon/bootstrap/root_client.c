@@ -21,9 +21,9 @@ struct root_client {
     Ferry__NodeInfo **nodes; /* the rank table so far */
     size_t count;
     char *creator;
-    bool fetched, again; /* see Join */
-    char *loss;          /* why the root was last lost, or NULL */
-    uint32_t losses;     /* in a row, with nothing heard */
+    bool fetched, derived, again; /* see Join */
+    char *loss;                   /* why the root was last lost, or NULL */
+    uint32_t losses;              /* in a row, with nothing heard */
 };
 
 static size_t nodes_most(const struct comm *comm)
@@ -226,6 +226,9 @@ static void on_lost(void *owner, const struct conn_loss *loss)
     state->conn = NULL;
     if (state->parent || root_reconnect(comm, loss))
         return;
+    /* The root may never have heard of this node. Its ranks would wait, unless the parent tells them. */
+    if (loss->silent && !loss->connected && state->derived)
+        clusters_lose_daemon(comm->job, state->request.target, loss->why);
     if (loss->connected || state->loss || state->again)
         bootstrap_fail(comm, FERRY__REFUSAL__KIND__REMOTE,
                        must_format("the root daemon at %s was lost before all ranks had joined: %s",
@@ -267,6 +270,7 @@ void root_client_open(struct comm *comm, const Ferry__Join *join)
     state->request = request;
     state->creator = creator_describe(join->creator);
     state->fetched = join->fetched;
+    state->derived = join->derived;
     state->again = join->again;
     state->nodes = must_alloc(nodes_most(comm) * sizeof(Ferry__NodeInfo *));
     state->conn = conn_connect(&request, &root_handlers, comm);

@@ -123,6 +123,15 @@ bool clusters_use_address(uid_t uid, struct address address)
     return false;
 }
 
+void clusters_lose_daemon(uint64_t job, uint64_t identity, const char *why)
+{
+    const struct comm *comm;
+    TAILQ_FOREACH (comm, &comms, link)
+        for (uint32_t index = 0; comm->job == job && comm->cluster && index < comm->cluster->nodes; index++)
+            if (index != comm->cluster->node && comm->cluster->node_info[index].identity == identity)
+                cluster_lose_node(comm->cluster, index, why, true);
+}
+
 const struct node_info *clusters_find_daemon(uid_t uid, uint64_t identity)
 {
     const struct comm *comm;

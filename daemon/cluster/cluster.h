@@ -103,6 +103,9 @@ const char *cluster_receive_update(struct cluster *cluster, const Ferry__Failure
 /* Marks a node as lost, unless all its ranks are gone already. */
 void cluster_lose_node(struct cluster *cluster, uint32_t lost, const char *why, bool silent);
 
+/* Likewise for a silent daemon, in each communicator of the job. */
+void clusters_lose_daemon(uint64_t job, uint64_t identity, const char *why);
+
 /* Whether a healthy multi-node communicator of that user uses this local address. */
 bool clusters_use_address(uid_t uid, struct address address);
 

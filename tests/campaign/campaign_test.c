@@ -63,6 +63,20 @@ Test(campaign, survives_its_seeds)
     SKIP_IF(counts[OUTCOME_SKIPPED], "the other runs were clean, but cutting links takes root and iproute2");
 }
 
+/* Each cuts two of three nodes apart as a split begins, so that one never reaches the child's root. */
+Test(campaign, ends_a_split_that_a_node_cannot_join)
+{
+    SKIP_IF(machine_count() > 1, "it makes its own nodes");
+    SKIP_IF(!wiring_is_possible(), "making network namespaces takes root and iproute2");
+    struct outcome *outcomes =
+        mmap(NULL, 2 * sizeof *outcomes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+
+    CHECK(outcomes != MAP_FAILED);
+    seeds_run((struct seeds){.first = 8294, .step = 27254 - 8294, .count = 2}, outcomes, true);
+    CHECK(outcomes[0].state == OUTCOME_CLEAN && outcomes[1].state == OUTCOME_CLEAN);
+    munmap(outcomes, 2 * sizeof *outcomes);
+}
+
 /* Two guests go through the runs in step, as the two nodes. Their clocks differ, so nothing is timed. */
 Test(campaign, and_over_rdma_between_guests)
 {

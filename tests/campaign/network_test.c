@@ -20,7 +20,11 @@
 /* Each run has a deadline of its own. */
 TestSuite(network, .timeout = 24 * 3600);
 
-enum { RUN_SECONDS = 180, STEP_SECONDS = 30, WINDOW_BYTES = 1 << 18, SAMPLE_ROUNDS = 10 };
+enum { RUN_SECONDS = 180, WINDOW_BYTES = 1 << 18 };
+
+/* Guests are many times slower. */
+#define STEP_SECONDS (machine_count() > 1 ? 120 : 30)
+#define SAMPLE_ROUNDS (machine_count() > 1 ? 3ul : 10ul)
 
 enum network_fault { RESET, INTERFACE, OUTAGE, ONE_NIC, ALL_NICS, RDMA_OUTAGE, NETWORK_FAULTS };
 
@@ -126,7 +130,7 @@ static void rank_run(struct rank *rank)
         if (!progress->warned && stderr_count(kinds[run->fault].warning))
             progress->warned = true;
         /* A job is busy when the fault comes, and then leaves the CPUs to the other runs. */
-        if (round > 3ul * SAMPLE_ROUNDS)
+        if (round > 3 * SAMPLE_ROUNDS)
             clock_sleep(0.02);
     }
     CHECK(stderr_count("WARN") < run->script.nodes);

@@ -52,6 +52,10 @@ static bool network_explains(const struct campaign_rank *self, ncclResult_t resu
         return joins && strstr(text, "root daemon at");
     if (joins && self->script->fault == FAULT_CUT && strstr(text, "NCCL_SOCKET_IFNAME=wire"))
         return true; /* an interface without a carrier is not offered */
+    /* The answer that a rank has missed may be gone with those that had it, and have finished. */
+    for (int rank = 0; joins && self->script->fault == FAULT_CUT && rank < self->rank->count; rank++)
+        if (text_names(self, text, rank) && self->shared->rank_states[rank].destroys && strstr(text, " left"))
+            return result == ncclRemoteError;
     return result == ncclRemoteError &&
            (strstr(text, "daemon") || strstr(text, "cannot be reached") || strstr(text, "is cut off"));
 }
