@@ -69,6 +69,8 @@ enum wqe_op {
 enum wqe_flag {
     /* The signal is a set_signal, whose value becomes `signal_add`. That needs no atomics of a NIC. */
     WQE_SET_SIGNAL = 1,
+    /* The rank does not wait for it to complete, so its acknowledgement may wait for a reply to carry it. */
+    WQE_DELAY_ACK = 2,
 };
 
 /* In host memory, aligned to its size, and set by only one queue. Both words land in one write. */

@@ -124,7 +124,9 @@ struct net_transfer {
     uint64_t local_address; /* relative to the same origin as the region's `base` */
     uint64_t value;         /* for TRANSFER_VALUE: 4 or 8 aligned bytes, written atomically */
     struct remote_ref remote;
-    bool flushes; /* a signal may follow on another NIC, so a write is done only once it is in memory */
+    bool flushes;    /* a signal may follow on another NIC, so a write is done only once it is in memory */
+    bool relaxed;    /* it is a write to a `relaxed` region */
+    bool delays_ack; /* nobody waits for it to be done */
 
     /* An add to a 64-bit word of the peer's host memory, or a set_signal there. Reads never have one. */
     enum signal_op signal_op;

@@ -153,6 +153,8 @@ bool move_advance(struct rma_queue *queue)
     transfer->iface = route.nic_ref->iface;
     transfer->value = wqe->local_offset;
     transfer->flushes = route.spare;
+    transfer->relaxed = queue->phase == QUEUE_MOVING && wqe->op == WQE_PUT && KEY_IS_RELAXED(wqe->remote_key);
+    transfer->delays_ack = queue->phase == QUEUE_MOVING && wqe->flags & WQE_DELAY_ACK;
     if (move->left)
         transfer_cut(transfer, move, &route,
                      is_stripe                    ? STRIPE_BYTES

@@ -170,7 +170,7 @@ static bool wqe_normalize(struct wqe *wqe, uint32_t own_rank, uint32_t ranks)
 {
     bool is_value = wqe->op == WQE_PUT_VALUE;
     if (wqe->op < WQE_PUT || wqe->op > WQE_FLUSH ||
-        wqe->flags > (wqe->op == WQE_FLUSH ? 0 : WQE_SET_SIGNAL) ||
+        wqe->flags > (wqe->op == WQE_FLUSH ? 0 : WQE_SET_SIGNAL | WQE_DELAY_ACK) ||
         (is_value && wqe->size != 4 && wqe->size != 8))
         return false;
     if (wqe->op == WQE_FLUSH) {

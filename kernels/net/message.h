@@ -121,8 +121,8 @@ PORTABLE uint64_t message_bytes(const struct task_view *view, const struct progr
     return (uint64_t)bytes * (from.wide ? task->work.widening : 1);
 }
 
-PORTABLE void message_post(const struct task_view *view, const struct progress *progress,
-                           const struct message *message, uint64_t ticket)
+PORTABLE struct put message_put(const struct task_view *view, const struct progress *progress,
+                                const struct message *message)
 {
     const struct work *work = &view->task->work;
     const struct port *port = view->port;
@@ -154,7 +154,16 @@ PORTABLE void message_post(const struct task_view *view, const struct progress *
         put.to = port_offset(port, grants + place);
         put.bytes = sizeof *grants;
     }
-    port_write(port, &put, message->phase == NET_GRANT ? WQE_PUT_VALUE : WQE_PUT, KEY_ARENA, ticket);
+    return put;
+}
+
+PORTABLE void message_post(const struct task_view *view, const struct progress *progress,
+                           const struct message *message, uint64_t ticket)
+{
+    const struct put put = message_put(view, progress, message);
+
+    port_write(view->port, &put, message->phase == NET_GRANT ? WQE_PUT_VALUE : WQE_PUT,
+               view->task->work.direct ? 0 : WQE_DELAY_ACK, KEY_ARENA, ticket);
 }
 
 /*

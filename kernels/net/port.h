@@ -69,8 +69,8 @@ struct put {
 };
 
 /* Releases all that the block did before its last barrier. For a get too, `from` is this rank's side. */
-PORTABLE void port_write(const struct port *port, const struct put *put, enum wqe_op op, uint32_t signal_key,
-                         uint64_t ticket)
+PORTABLE void port_write(const struct port *port, const struct put *put, enum wqe_op op, uint32_t flags,
+                         uint32_t signal_key, uint64_t ticket)
 {
     static_assert(offsetof(struct wqe, local_key) == 40 && offsetof(struct wqe, signal_key) == 48 &&
                       offsetof(struct wqe, op) == 56 && offsetof(struct wqe, stamp) == 60,
@@ -85,7 +85,7 @@ PORTABLE void port_write(const struct port *port, const struct put *put, enum wq
     word_store(words + 5, (uint64_t)put->to_key << 32 | put->from_key);
     word_store(words + 6, (uint64_t)put->peer << 32 | signal_key);
     system_fence();
-    word_store(words + 7, (uint64_t)QUEUE_STAMP(ticket) << 32 | WQE_SET_SIGNAL << 8 | op);
+    word_store(words + 7, (uint64_t)QUEUE_STAMP(ticket) << 32 | (WQE_SET_SIGNAL | flags) << 8 | op);
 }
 
 /* The same with a ticket of its own. Returns the queue's `completed` once it has landed. */
@@ -94,7 +94,7 @@ PORTABLE uint64_t port_post(const struct port *port, const struct put *put, enum
 {
     uint64_t ticket = device_add(&port->counters->tickets, 1);
 
-    port_write(port, put, op, signal_key, ticket);
+    port_write(port, put, op, 0, signal_key, ticket);
     return ticket + 1;
 }
 

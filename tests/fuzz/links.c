@@ -78,7 +78,7 @@ static void frame_write(uint32_t index, struct tcp_frame frame)
     frame.landed = stream ? stream->landed : 0;
     size_t size =
         frame.op == FRAME_WRITE || frame.op == FRAME_READ_RESPONSE ? MIN(frame.size, MOST_PAYLOAD) : 0;
-    size_t each = frame.striped && tcp_stripes ? roundup(howmany(size, tcp_stripes), 4096) : 0;
+    size_t each = frame.stripes ? roundup(howmany(size, frame.stripes), 4096) : 0;
     script_scribble(&frame, sizeof frame);
     peer_write(stream, &frame, sizeof frame);
     peer_write(stream, payload, each ? 0 : size);
@@ -91,11 +91,11 @@ static void frame_hear(struct peer *peer, const struct tcp_frame *frame)
     CHECK(frame->op >= FRAME_ACK && frame->op <= FRAME_READ_RESPONSE);
     reached.frames |= 1u << frame->op;
     peer->skip =
-        (frame->op == FRAME_WRITE || frame->op == FRAME_READ_RESPONSE) && !frame->striped ? frame->size : 0;
+        (frame->op == FRAME_WRITE || frame->op == FRAME_READ_RESPONSE) && !frame->stripes ? frame->size : 0;
     peer->landed += frame->op == FRAME_WRITE || frame->op == FRAME_VALUE;
     if (nodes.mood != MOOD_SILENT && frame->op == FRAME_READ)
         frame_write(peer->node,
-                    (struct tcp_frame){FRAME_READ_RESPONSE, .striped = tcp_stripes && frame->size >= 256,
+                    (struct tcp_frame){FRAME_READ_RESPONSE, .stripes = frame->size >= 256 ? tcp_stripes : 0,
                                        .size = frame->size});
 }
 
@@ -231,7 +231,8 @@ void node_frame(void)
     uint8_t form = script_byte();
     struct tcp_frame frame = {.op = FRAME_ACK + form % 16 % 5,
                               .signal_op = form >> 4 & 1 ? SIGNAL_ADD + (form >> 5 & 1) : SIGNAL_NONE,
-                              .striped = form >= 0xc0};
+                              .stripes = form >= 0xc0 ? MAX(tcp_stripes, 1) : 0,
+                              .relaxed = form >= 0xe0};
     frame.size = (uint32_t)script_number();
     frame.export_id = export_id_pick(index);
     frame.offset = script_number();

@@ -18,7 +18,7 @@ static const struct {
 } bad[] = {
     {{.op = 0}, EINVAL},
     {{.op = WQE_FLUSH + 1}, EINVAL},
-    {PUT(.size = 8, .flags = WQE_SET_SIGNAL << 1), EINVAL},
+    {PUT(.size = 8, .flags = WQE_DELAY_ACK << 1), EINVAL},
     {{.op = WQE_FLUSH, .flags = WQE_SET_SIGNAL, .signal_key = KEY_ARENA}, EINVAL},
     {PUT(.size = 8, .peer = 2), EINVAL},
     {PUT(.size = 8, .signal_key = KEY_BOUNCE), EINVAL},

@@ -146,6 +146,38 @@ static void set_body(struct rank *rank)
 
 TEST_EVERYWHERE(moves, set_a_signal_in_host_memory, 2, set_body)
 
+/* Short puts follow long ones on other stripes, and may pass them. Their signals may not. */
+static void relaxed_body(struct rank *rank)
+{
+    enum { PUTS = 120, SLOT = 64 << 10 };
+    static const size_t sizes[] = {SLOT, 4096, 4097, 9000, 100, SLOT - 1, 4096};
+    struct rma_rank *self = rma_rank_open(rank);
+    struct area area;
+    area_make(&area, MEMORY_HOST, (size_t)PUTS * SLOT, 1);
+    area_add(self, &area, KEY_POOL);
+    for (unsigned i = 0; i < PUTS && rank->index == 0; i++)
+        bytes_fill(area.bytes + (size_t)i * SLOT, SLOT, i);
+    rank_barrier(rank);
+    for (unsigned i = 0; i < PUTS; i++) {
+        size_t at = (size_t)i * SLOT, size = sizes[i % (i < PUTS / 2 ? 4 : 7)];
+        struct wqe put = signalling(put_of(1, at, at, size), 0);
+        put.local_key = put.remote_key = KEY_POOL;
+        put.flags = WQE_DELAY_ACK;
+        if (rank->index == 0) {
+            (i + 1 < PUTS ? writer_write : writer_post)(&self->writer, put);
+        } else {
+            word_await(&self->signals[0], i + 1);
+            bytes_check(area.bytes + at, size, i);
+            poison_check(area.bytes + at + size, SLOT - size);
+        }
+    }
+    CHECK_EQ(writer_settle(&self->writer), 0);
+    rma_rank_finish(self);
+    area_free(&area);
+}
+
+TEST_ACROSS(moves, relaxed_puts_precede_their_signals, 2, relaxed_body)
+
 Test(moves, cross_ipv6)
 {
     char *addresses = file_read("/proc/net/if_inet6");

@@ -9,8 +9,10 @@
 
 enum {
     BYTES_PER_POLL = 512 << 10,
-    /* An ack waits this long for an outgoing frame to carry it. */
+    /* An ack waits this long for an outgoing frame to carry it, or longer if its sender does not wait for it.
+     */
     ACK_DELAY_NS = 10000,
+    LONG_ACK_DELAY_NS = 100000,
 };
 
 static const char *frame_check(const struct tcp_link *link, const struct tcp_frame *frame)
@@ -20,7 +22,7 @@ static const char *frame_check(const struct tcp_link *link, const struct tcp_fra
         frame->signal_op > SIGNAL_SET ||
         (frame->signal_op && frame->op != FRAME_WRITE && frame->op != FRAME_VALUE))
         return "a frame of a bad kind or size (at most 4 MiB)";
-    if (frame->striped && (!has_payload || !frame->size || !link->stripe_count))
+    if (frame->stripes > link->stripe_count || (frame->stripes && (!has_payload || !frame->size)))
         return "stripes where there can be none";
     if (frame->landed < link->writes_landed || frame->landed > link->writes_sent)
         return "an acknowledgement for what was not sent";
@@ -41,9 +43,15 @@ static const char *read_serve(struct tcp_link *link, const struct tcp_frame *fra
     return NULL;
 }
 
-static const char *frame_begin(struct tcp_link *link)
+static bool frame_may_begin(const struct tcp_link *link, const struct tcp_frame *frame)
 {
-    const struct tcp_frame *frame = &link->frame;
+    uint32_t ahead = link->landing_end - link->landing_first;
+    return !ahead || frame->op == FRAME_ACK ||
+           (frame->op == FRAME_WRITE && frame->stripes && frame->relaxed && ahead < TCP_MAX_LANDING);
+}
+
+static const char *frame_begin(struct tcp_link *link, const struct tcp_frame *frame)
+{
     const struct tx_frame *read = STAILQ_FIRST(&link->reads);
     const char *reason = frame_check(link, frame);
     if (reason)
@@ -53,6 +61,7 @@ static const char *frame_begin(struct tcp_link *link)
         return frame->op == FRAME_READ ? read_serve(link, frame) : NULL;
 
     char *bytes = NULL;
+    void *hold = NULL;
     if (frame->op == FRAME_READ_RESPONSE) {
         if (!read || read->frame.size != frame->size)
             return "a response to no read";
@@ -64,24 +73,23 @@ static const char *frame_begin(struct tcp_link *link)
                                       frame->signal_op ? 0 : frame->mark_value)))
             return "a value for a word that was not exported to it";
     } else if (frame->size) {
-        bytes =
-            link->net->events->access(link->net, frame->export_id, frame->offset, frame->size, &link->hold);
+        bytes = link->net->events->access(link->net, frame->export_id, frame->offset, frame->size, &hold);
         if (!bytes)
             return "a write to memory that was not exported to it";
     }
-    link->payload = (struct stripe_io){bytes, bytes && !frame->striped ? frame->size : 0};
-    link->in_payload = true;
-    if (frame->striped)
-        stripes_post(link, false, bytes, frame->size);
+    struct rx_frame *rx = &link->landing[link->landing_end++ % TCP_MAX_LANDING];
+    *rx = (struct rx_frame){*frame, hold, 0};
+    link->payload = (struct stripe_io){bytes, bytes && !frame->stripes ? frame->size : 0, NULL};
+    if (frame->stripes)
+        stripes_post(link, false, frame, bytes, &rx->ios);
     return NULL;
 }
 
 static const char *frame_end(struct tcp_link *link)
 {
-    const struct tcp_frame *frame = &link->frame;
-    link->in_payload = false;
-    link->net->events->release(link->hold);
-    link->hold = NULL;
+    const struct rx_frame *rx = &link->landing[link->landing_first++ % TCP_MAX_LANDING];
+    const struct tcp_frame *frame = &rx->frame;
+    link->net->events->release(rx->hold);
     if (frame->op == FRAME_READ_RESPONSE) {
         tcp_read_done(link);
         return NULL;
@@ -91,8 +99,9 @@ static const char *frame_end(struct tcp_link *link)
                        frame->signal_value, frame->mark_offset, frame->mark_value))
         return "a signal for a word that was not exported to it";
     link->recent_losses = 0;
-    if (link->landed++ == link->landed_acked)
-        link->ack_due = worker_now(link->net->comm->worker) + ACK_DELAY_NS;
+    int64_t due =
+        worker_now(link->net->comm->worker) + (frame->delays_ack ? LONG_ACK_DELAY_NS : ACK_DELAY_NS);
+    link->ack_due = link->landed++ == link->landed_acked ? due : MIN(due, link->ack_due);
     return NULL;
 }
 
@@ -104,28 +113,49 @@ static void payload_advance(struct tcp_link *link, size_t size)
     link->payload.left -= size;
 }
 
-const char *tcp_parse(struct tcp_link *link)
+bool tcp_has_stripes_in(const struct tcp_link *link)
+{
+    const struct rx_frame *rx = &link->landing[link->landing_first % TCP_MAX_LANDING];
+    return link->landing_first != link->landing_end && rx->frame.stripes &&
+           !__atomic_load_n(&rx->ios, __ATOMIC_SEQ_CST);
+}
+
+/* Returns NULL, or the protocol error. */
+static const char *frames_execute(struct tcp_link *link)
 {
     const char *reason = NULL;
+    link->awaits_stripes = false;
     while (!reason) {
-        if (link->in_payload) {
-            size_t size = MIN(link->payload.left, link->end - link->start);
-            if (size)
-                memcpy(link->payload.at, link->input + link->start, size);
-            payload_advance(link, size);
-            link->start += size;
-            if (link->payload.left || (link->frame.striped && !tcp_has_stripes_in(link)))
-                break;
-            reason = frame_end(link);
-        } else if (link->end - link->start >= sizeof link->frame) {
-            memcpy(&link->frame, link->input + link->start, sizeof link->frame);
-            link->start += sizeof link->frame;
-            reason = frame_begin(link);
-        } else {
+        size_t size = MIN(link->payload.left, link->end - link->start);
+        if (size)
+            memcpy(link->payload.at, link->input + link->start, size);
+        payload_advance(link, size);
+        link->start += size;
+        if (link->payload.left)
             break;
+
+        const struct rx_frame *oldest = &link->landing[link->landing_first % TCP_MAX_LANDING];
+        if (link->landing_first != link->landing_end && !__atomic_load_n(&oldest->ios, __ATOMIC_SEQ_CST)) {
+            reason = frame_end(link);
+            continue;
         }
+        struct tcp_frame frame;
+        if (link->end - link->start < sizeof frame)
+            break;
+        memcpy(&frame, link->input + link->start, sizeof frame);
+        if ((link->awaits_stripes = !frame_may_begin(link, &frame)))
+            break;
+        link->start += sizeof frame;
+        reason = frame_begin(link, &frame);
     }
     return reason;
+}
+
+void tcp_execute(struct tcp_link *link)
+{
+    const char *reason = frames_execute(link);
+    if (reason)
+        tcp_fail(link, "it sent", reason);
 }
 
 /* Returns how many bytes it read, and sets *drained if the socket is empty. */
@@ -153,10 +183,8 @@ void tcp_receive(struct tcp_link *link)
 {
     bool drained = false;
     for (size_t total = 0; !link->failed; total += stream_read(link, &drained)) {
-        const char *reason = tcp_parse(link);
-        if (reason)
-            tcp_fail(link, "it sent", reason);
-        if (reason || drained || total >= BYTES_PER_POLL || tcp_awaits_stripes(link))
+        tcp_execute(link);
+        if (link->failed || drained || total >= BYTES_PER_POLL || link->awaits_stripes)
             return;
     }
 }

@@ -2,12 +2,27 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <sys/socket.h>
 
 #include "daemon/base/daemon.h"
 #include "daemon/net/tcp/tcp.h"
 
 enum { MAX_VECTORS = 128, BYTES_PER_POLL = 512 << 10 };
+
+/* Each thread's part should be worth a system call, so smaller payloads take fewer stripes, in rotation. */
+static void stripes_choose(struct tcp_link *link, struct tcp_frame *frame)
+{
+    struct tcp_comm *comm = link->comm;
+    uint32_t count = MIN(frame->size / comm->stripe_bytes, link->stripe_count);
+    for (uint32_t i = 0; i < count; i++)
+        if (stripe_stream_unfinished(&link->stripes[(comm->next_stripe + i) % link->stripe_count]->out) ==
+            STRIPE_RING_SIZE)
+            return;
+    frame->stripes = (uint8_t)count;
+    frame->first_stripe = count ? comm->next_stripe % link->stripe_count : 0;
+    comm->next_stripe += count;
+}
 
 static struct tx_frame *tx_add(struct tcp_link *link, struct tcp_frame frame, char *bytes)
 {
@@ -17,11 +32,10 @@ static struct tx_frame *tx_add(struct tcp_link *link, struct tcp_frame frame, ch
     else
         tx = must_alloc(sizeof *tx);
     *tx = (struct tx_frame){.frame = frame, .bytes = bytes};
-    if (bytes && link->stripe_count && frame.size >= link->comm->stripe_bytes &&
-        link->stripes[0]->out.posted - stripes_finished(link, true) < STRIPE_RING_SIZE) {
-        tx->frame.striped = true;
-        tx->ios = stripes_post(link, true, bytes, frame.size);
-    }
+    if (bytes)
+        stripes_choose(link, &tx->frame);
+    if (tx->frame.stripes)
+        stripes_post(link, true, &tx->frame, bytes, &tx->ios);
     STAILQ_INSERT_TAIL(&link->unsent, tx, entry);
     return tx;
 }
@@ -54,6 +68,8 @@ static void transfer_pack(struct tcp_link *link, struct net_transfer *transfer)
         [TRANSFER_WRITE] = FRAME_WRITE, [TRANSFER_VALUE] = FRAME_VALUE, [TRANSFER_READ] = FRAME_READ};
     struct tcp_frame frame = {.op = ops[transfer->kind],
                               .signal_op = transfer->signal_op,
+                              .relaxed = transfer->relaxed,
+                              .delays_ack = transfer->delays_ack,
                               .size = transfer->size,
                               .export_id = transfer->remote.export_id,
                               .offset = transfer->remote.offset,
@@ -80,7 +96,7 @@ void tcp_read_done(struct tcp_link *link)
 
 static size_t tx_inline_bytes(const struct tx_frame *tx)
 {
-    return tx->bytes && !tx->frame.striped ? tx->frame.size : 0;
+    return tx->bytes && !tx->frame.stripes ? tx->frame.size : 0;
 }
 
 static void vector_add(struct msghdr *message, void *bytes, size_t size, size_t *skip)
@@ -98,7 +114,7 @@ static struct tx_list *tx_next_list(struct tcp_link *link, struct tx_frame *tx)
         return &link->reads;
     if (op != FRAME_ACK && op != FRAME_READ_RESPONSE)
         return &link->writes;
-    if (tx->ios)
+    if (tx->frame.stripes)
         return &link->responses;
     link->net->events->release(tx->hold);
     tx->hold = NULL;
@@ -165,20 +181,20 @@ bool tcp_send(struct tcp_link *link)
 }
 
 /* The peer's ack is not enough: a stripe thread may still be reading the payload. */
-static bool first_is_sent(const struct tcp_link *link, const struct tx_list *list)
+static bool first_is_sent(const struct tx_list *list)
 {
     const struct tx_frame *tx = STAILQ_FIRST(list);
-    return tx && (!tx->ios || tx->ios <= stripes_finished(link, true));
+    return tx && !__atomic_load_n(&tx->ios, __ATOMIC_SEQ_CST);
 }
 
 bool tcp_complete(struct tcp_link *link)
 {
     bool any = false;
-    for (; link->writes_done < link->writes_landed && first_is_sent(link, &link->writes); any = true) {
+    for (; link->writes_done < link->writes_landed && first_is_sent(&link->writes); any = true) {
         tx_recycle(link, &link->writes);
         link->writes_done++;
     }
-    for (; first_is_sent(link, &link->responses); any = true)
+    for (; first_is_sent(&link->responses); any = true)
         tx_recycle(link, &link->responses);
     return any;
 }

@@ -34,18 +34,18 @@ static bool stream_progress(struct stripe_stream *stream)
     struct stripe_io *io = &stream->ios[stream->finished % STRIPE_RING_SIZE];
     size_t max = MIN(io->left, BYTES_PER_POLL);
     /* NOLINTBEGIN(clang-analyzer-unix.BlockInCriticalSection): it does not wait. */
-    ssize_t size = !max            ? 0
-                   : stream->sends ? send(stream->socket, io->at, max, MSG_DONTWAIT | MSG_NOSIGNAL)
-                                   : recv(stream->socket, io->at, max, MSG_DONTWAIT);
+    ssize_t size = stream->sends ? send(stream->socket, io->at, max, MSG_DONTWAIT | MSG_NOSIGNAL)
+                                 : recv(stream->socket, io->at, max, MSG_DONTWAIT);
     /* NOLINTEND(clang-analyzer-unix.BlockInCriticalSection) */
     if (size < 0 && errno == EAGAIN)
         return false;
-    if (max && size <= 0) {
+    if (size <= 0) {
         __atomic_store_n(&stream->error, size ? errno : ECONNRESET, __ATOMIC_SEQ_CST);
     } else {
         io->at += size;
         if ((io->left -= (size_t)size))
             return true;
+        __atomic_fetch_sub(io->unfinished, 1, __ATOMIC_SEQ_CST);
         __atomic_store_n(&stream->finished, stream->finished + 1, __ATOMIC_SEQ_CST);
     }
     worker_wake(stream->worker);
@@ -155,9 +155,9 @@ void stripe_stream_detach(struct stripe_stream *stream)
     stream->thread = NULL;
 }
 
-void stripe_stream_post(struct stripe_stream *stream, char *at, size_t size)
+void stripe_stream_post(struct stripe_stream *stream, struct stripe_io io)
 {
-    stream->ios[stream->posted % STRIPE_RING_SIZE] = (struct stripe_io){at, size};
+    stream->ios[stream->posted % STRIPE_RING_SIZE] = io;
     __atomic_store_n(&stream->posted, stream->posted + 1, __ATOMIC_SEQ_CST);
     stripe_thread_wake(stream->thread);
 }

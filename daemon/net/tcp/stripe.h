@@ -13,6 +13,7 @@ enum { MAX_STRIPES = 16, STRIPE_RING_SIZE = 128 };
 struct stripe_io {
     char *at;
     size_t left;
+    uint32_t *unfinished; /* decremented when it ends; atomic */
 };
 
 /* One direction of a stripe's socket. A worker posts I/Os to the ring, and a stripe thread runs them. */
@@ -35,4 +36,9 @@ bool stripe_stream_attach(struct stripe_stream *stream, uint32_t stripe, bool se
 void stripe_stream_detach(struct stripe_stream *stream);
 
 /* The caller must have fewer than STRIPE_RING_SIZE I/Os unfinished. */
-void stripe_stream_post(struct stripe_stream *stream, char *at, size_t size);
+void stripe_stream_post(struct stripe_stream *stream, struct stripe_io io);
+
+static inline uint64_t stripe_stream_unfinished(const struct stripe_stream *stream)
+{
+    return stream->posted - __atomic_load_n(&stream->finished, __ATOMIC_SEQ_CST);
+}

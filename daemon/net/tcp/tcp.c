@@ -93,35 +93,27 @@ static struct stripe_stream *stream_of(const struct tcp_link *link, uint32_t str
     return sends ? &link->stripes[stripe]->out : &link->stripes[stripe]->in;
 }
 
-uint64_t stripes_post(struct tcp_link *link, bool sends, char *bytes, size_t size)
+void stripes_post(struct tcp_link *link, bool sends, const struct tcp_frame *frame, char *bytes,
+                  uint32_t *ios)
 {
-    size_t each = roundup(howmany(size, link->stripe_count), STRIPE_ALIGNMENT);
-    for (uint32_t i = 0; i < link->stripe_count; i++) {
-        size_t start = MIN(i * each, size);
-        stripe_stream_post(stream_of(link, i, sends), bytes + start, MIN(each, size - start));
-    }
-    return stream_of(link, 0, sends)->posted;
-}
-
-uint64_t stripes_finished(const struct tcp_link *link, bool sends)
-{
-    uint64_t least = UINT64_MAX;
-    for (uint32_t i = 0; i < link->stripe_count; i++) {
-        uint64_t finished = __atomic_load_n(&stream_of(link, i, sends)->finished, __ATOMIC_SEQ_CST);
-        least = MIN(least, finished);
-    }
-    return least;
+    size_t each = roundup(howmany(frame->size, frame->stripes), STRIPE_ALIGNMENT);
+    *ios = (uint32_t)howmany(frame->size, each);
+    for (size_t i = 0; i * each < frame->size; i++)
+        stripe_stream_post(stream_of(link, (frame->first_stripe + i) % link->stripe_count, sends),
+                           (struct stripe_io){bytes + i * each, MIN(each, frame->size - i * each), ios});
 }
 
 /* Notes whether a stripe has failed. Returns whether any stripe I/O is unfinished. */
 static bool stripes_check(struct tcp_link *link)
 {
+    bool unfinished = false;
     for (uint32_t i = 0; i < 2 * link->stripe_count; i++) {
-        int error = __atomic_load_n(&stream_of(link, i / 2, i % 2)->error, __ATOMIC_SEQ_CST);
+        const struct stripe_stream *stream = stream_of(link, i / 2, i % 2);
+        int error = __atomic_load_n(&stream->error, __ATOMIC_SEQ_CST);
         link->lost = error ? error : link->lost;
+        unfinished |= stripe_stream_unfinished(stream) != 0;
     }
-    return tcp_awaits_stripes(link) ||
-           (link->stripe_count && stripes_finished(link, true) != link->stripes[0]->out.posted);
+    return unfinished;
 }
 
 /* Progress. */
@@ -147,9 +139,9 @@ static void on_stream(struct watch *watch, uint32_t events)
 
 static bool link_progress(struct tcp_link *link)
 {
-    bool striping = stripes_check(link), worked = tcp_has_stripes_in(link);
+    bool striping = stripes_check(link), worked = !link->failed && tcp_has_stripes_in(link);
     if (worked)
-        tcp_receive(link);
+        tcp_execute(link);
     worked |= !link->failed && tcp_send(link);
     worked |= tcp_complete(link);
     if (link->lost) {
@@ -157,7 +149,7 @@ static bool link_progress(struct tcp_link *link)
         return true;
     }
     worker_watch(link->net->comm->worker, &link->stream,
-                 (tcp_awaits_stripes(link) ? 0 : EPOLLIN) | (link->blocked ? EPOLLOUT : 0));
+                 (link->awaits_stripes ? 0 : EPOLLIN) | (link->blocked ? EPOLLOUT : 0));
     if (!worked && !striping && (link->blocked || link->landed == link->landed_acked)) {
         LIST_REMOVE(link, entry);
         link->is_active = false;
@@ -338,10 +330,10 @@ void streams_close(struct tcp_link *link)
         close(link->stream.fd);
     if (link->is_active)
         LIST_REMOVE(link, entry);
-    link->net->events->release(link->hold);
+    while (link->landing_first != link->landing_end)
+        link->net->events->release(link->landing[link->landing_first++ % TCP_MAX_LANDING].hold);
     link->stream.fd = -1;
-    link->hold = NULL;
-    link->ready = link->is_active = link->blocked = link->in_payload = false;
+    link->ready = link->is_active = link->blocked = link->awaits_stripes = false;
     link->sent_bytes = link->start = link->end = link->payload.left = 0;
 }
 

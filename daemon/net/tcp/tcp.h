@@ -1,10 +1,11 @@
 /*
  * The TCP transport's wire format and state.
  *
- * A link has one main stream of frames, which the receiver executes strictly in order, and optional stripe
- * streams. A small payload follows its frame, and a large one is split evenly over the stripes. Payloads go
- * directly between the socket and the ranks' memory. Every frame names memory that is already mapped, so a
- * receiver only ever waits for bytes.
+ * A link has one main stream of frames, which the receiver executes in order, and optional stripe streams. A
+ * small payload follows its frame, and a large one is split evenly over some of the stripes. Only the striped
+ * payload of a relaxed write may start to land before the frames ahead of it have ended. Payloads go directly
+ * between the socket and the ranks' memory. Every frame names memory that is already mapped, so a receiver
+ * only ever waits for bytes.
  */
 #pragma once
 
@@ -15,16 +16,19 @@ enum {
     TCP_VERSION = 2,
     TCP_MAX_READS = LIMIT_LINK_READS,
     TCP_INPUT_BYTES = 8192, /* read-ahead; payload that falls in it costs an extra copy */
+    TCP_MAX_LANDING = 32,
 };
 
 static_assert(3 + MAX_STRIPES <= LIMIT_LINK_STREAMS, "a link has room for all its streams");
+static_assert(TCP_MAX_LANDING <= (int)STRIPE_RING_SIZE, "a stripe has room for an I/O of each");
 
 enum frame_op { FRAME_ACK = 1, FRAME_WRITE, FRAME_VALUE, FRAME_READ, FRAME_READ_RESPONSE };
 
 struct tcp_frame {
     uint8_t op;        /* enum frame_op */
     uint8_t signal_op; /* enum signal_op */
-    uint8_t striped, reserved;
+    uint8_t stripes;   /* that carry the payload, or 0 if it follows */
+    uint8_t first_stripe : 6, relaxed : 1, delays_ack : 1;
     uint32_t size;
     uint64_t landed; /* cumulative ack: how many of the other end's writes and values have landed */
     uint64_t export_id, offset;
@@ -41,12 +45,19 @@ struct tx_frame {
     STAILQ_ENTRY(tx_frame) entry;
     struct tcp_frame frame;
     char *bytes;
-    uint64_t ios;                  /* if striped: it is sent once each stripe has finished this many I/Os */
+    uint32_t ios;                  /* that its stripes have yet to finish; atomic */
     struct net_transfer *transfer; /* NULL for an ack or a read response */
     void *hold;                    /* of a read response */
 };
 
 STAILQ_HEAD(tx_list, tx_frame);
+
+/* An incoming frame, until its payload has landed. */
+struct rx_frame {
+    struct tcp_frame frame;
+    void *hold;
+    uint32_t ios; /* as in a tx_frame */
+};
 
 struct stripe {
     struct watch socket; /* for errors, which nobody else sees while it has no I/O */
@@ -56,6 +67,7 @@ struct stripe {
 
 struct tcp_comm {
     uint32_t stripes, stripe_bytes;
+    uint32_t next_stripe;         /* of all links, which share the stripes' threads */
     LIST_HEAD(, tcp_link) active; /* links with work other than waiting for their socket */
 };
 
@@ -87,10 +99,10 @@ struct tcp_link {
     uint32_t reads_out, responses_out;
 
     /* Receiving. */
-    bool in_payload; /* the payload of `frame` is being received */
-    struct tcp_frame frame;
-    struct stripe_io payload; /* what remains of it on the main stream */
-    void *hold;
+    struct rx_frame landing[TCP_MAX_LANDING]; /* a ring; a frame that is not striped is alone in it */
+    uint32_t landing_first, landing_end;
+    bool awaits_stripes;      /* the next frame in `input` cannot begin until some of those have ended */
+    struct stripe_io payload; /* what remains of one on the main stream */
     uint64_t landed, landed_acked;
     int64_t ack_due;
     size_t start, end;
@@ -114,11 +126,9 @@ void streams_dial(struct tcp_link *link);
 void streams_close(struct tcp_link *link);
 void streams_try_start(struct tcp_link *link);
 
-/* Splits bytes over the stripes of one direction. Returns how many I/Os each stripe has then been given. */
-uint64_t stripes_post(struct tcp_link *link, bool sends, char *bytes, size_t size);
-
-/* The number of I/Os that every stripe of one direction has finished. */
-uint64_t stripes_finished(const struct tcp_link *link, bool sends);
+/* Gives each of a frame's stripes its part of the payload, and counts the unfinished ones in *ios. */
+void stripes_post(struct tcp_link *link, bool sends, const struct tcp_frame *frame, char *bytes,
+                  uint32_t *ios);
 
 /* reconnect.c */
 
@@ -152,18 +162,11 @@ void tx_list_free(struct tcp_link *link, struct tx_list *list);
 
 /* receive.c */
 
-/* Executes the untrusted frames in `input`. Returns NULL, or the protocol error. */
-const char *tcp_parse(struct tcp_link *link);
+/* Executes the untrusted frames in `input`, and ends those whose payloads have landed. */
+void tcp_execute(struct tcp_link *link);
 
 /* Reads from the main stream, and executes the frames. */
 void tcp_receive(struct tcp_link *link);
 
-static inline bool tcp_awaits_stripes(const struct tcp_link *link)
-{
-    return link->in_payload && link->frame.striped;
-}
-
-static inline bool tcp_has_stripes_in(const struct tcp_link *link)
-{
-    return tcp_awaits_stripes(link) && stripes_finished(link, false) == link->stripes[0]->in.posted;
-}
+/* Whether the oldest frame's stripes have finished, so that tcp_execute() has work. */
+bool tcp_has_stripes_in(const struct tcp_link *link);
