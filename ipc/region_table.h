@@ -6,7 +6,8 @@
  * words:
  *
  *   word 0      written by the executor: REGION_USES(), how many operations used the buffer in place
- *   word 1 + i  written by the service thread: REGION_PEER_WORD(), once local rank i has mapped it
+ *   word 1 + i  written by the service thread: REGION_PEER_WORD(), once local rank i has mapped it. The
+ *               owner's own word is set for as long as graphs may use the region's network key.
  *
  * A GPU caches each peer word that it has found set. So a word is cleared in both places, and peers keep
  * their mappings until every operation that may have seen it has ended.

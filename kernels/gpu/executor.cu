@@ -4,6 +4,7 @@
 #include "kernels/gpu/one_sided.cuh"
 #include "kernels/gpu/p2p.cuh"
 #include "kernels/gpu/queues.cuh"
+#include "kernels/gpu/unrolled.cuh"
 
 KERNEL(ncclKernel_ferry_run, struct launch)
 {
@@ -54,6 +55,11 @@ KERNEL(ncclKernel_ferry_network, struct network_launch)
     profile_start();
     block_open(block);
     program_fetch(block);
+    UnrolledEnd end = whole.unrolled ? unrolled_run(block, whole.unrolled) : UNROLLED_NOT_STARTED;
+    if (end == UNROLLED_DONE)
+        block_close_well(block);
+    if (whole.checks_keys)
+        revoked_keys_drop(block);
     if (carrying) {
         block_sync();
         predecessor_await();
@@ -65,7 +71,7 @@ KERNEL(ncclKernel_ferry_network, struct network_launch)
         }
         block_sync();
     }
-    for (bool starting = true; unfinished || carrying; starting = false) {
+    for (bool starting = end != UNROLLED_WAITING; unfinished || carrying; starting = false) {
         if (carrying)
             carrying = p2p_visit(net);
         if (unfinished)

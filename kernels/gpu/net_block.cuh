@@ -21,6 +21,32 @@ struct NetBlock {
     const struct port &port;
 };
 
+/*
+ * Follows program_fetch(). Makes works of the block's copy stage the buffers whose keys have been revoked. A
+ * block decides once, so none of its tasks changes its way midway, and channels need not agree.
+ */
+PORTABLE void revoked_keys_drop(Block &block)
+{
+    const struct launch_context &context = block.context;
+
+    if (thread_index() < block.launch.work_count) {
+        struct work *work = (struct work *)block.shared.program + thread_index();
+        uint32_t revoked = 0;
+#pragma unroll
+        for (uint32_t side = 0; side < 2; side++) {
+            const struct region_id region = work->regions[side];
+            const uint64_t *own =
+                context.regions + region_row(region, context.layout.ranks) + 1 + context.rank;
+            if (region.generation && !region_owns(region, word_load(own)))
+                revoked |= BUFFER_BIT(BUFFER_IN + side);
+        }
+        work->direct &= ~revoked;
+        if (work->is_remote && revoked)
+            work->remote.key = 0;
+    }
+    block_sync();
+}
+
 /* These two are for the first thread. */
 
 PORTABLE void wait_hide(NetBlock &net)

@@ -8,6 +8,7 @@
 #include "kernels/run_ahead.h"
 #include "libclient/exec/gpu.h"
 #include "libclient/exec/gpu_norm.h"
+#include "libclient/exec/gpu_unroll.h"
 #include "libclient/exec/record.h"
 #include "libclient/rpc/network.h"
 #include "libclient/runtime/error.h"
@@ -75,6 +76,29 @@ static ncclResult_t program_preload(const struct engine *engine)
     return ncclSuccess;
 }
 
+/*
+ * Each block of a replay checks the network keys in its own copy of the program. Blocks share a preloaded
+ * one, so that stages. An eager transfer would gain nothing for the time that the check takes.
+ */
+static void captured_keys_prepare(struct engine *engine)
+{
+    struct network_launch *arguments = &engine->arguments;
+    struct launch *launch = &arguments->launch;
+    struct work *works =
+        (struct work *)(launch->is_preloaded ? engine->program.bytes : (char *)launch->program);
+
+    arguments->checks_keys = false;
+    for (struct work *work = works; engine->capture.active && work < works + launch->work_count; work++) {
+        if (launch->is_preloaded)
+            work->direct = 0;
+        if (work->is_remote &&
+            (launch->is_preloaded || work->signature.count <= arguments->port.layout.p2p.eager_bytes))
+            work->remote.key = 0;
+        arguments->checks_keys |= work->is_remote ? work->remote.key != 0 : work->direct != 0;
+    }
+    launch->has_one_task_each &= !arguments->checks_keys;
+}
+
 /* Builds the program for at most that many blocks. Across nodes, it adds those of the p2p engines. */
 static ncclResult_t batch_build(const struct batch *batch, uint32_t most_blocks)
 {
@@ -86,6 +110,11 @@ static ncclResult_t batch_build(const struct batch *batch, uint32_t most_blocks)
     TRY(gpu_program_build(&engine->program, engine->planner, batch->works, batch->work_count,
                           partition->remote, most_blocks, launch));
     launch->blocks = (uint16_t)least(launch->blocks + partition->p2p_engines, most_blocks);
+    if (!engine->queue)
+        return ncclSuccess;
+    gpu_unroll(&engine->arguments, engine->program.size, engine->planner->network, launch->ll_arenas,
+               batch->works);
+    captured_keys_prepare(engine);
     return ncclSuccess;
 }
 

@@ -87,7 +87,7 @@ static void region_revoke(struct registry *registry, struct region *region, stru
     region->next_revoked = *revoked;
     *revoked = region;
     region_unindex(registry, region);
-    for (uint32_t rank = 0; region->shared && rank < registry->setup.local_ranks; rank++)
+    for (uint32_t rank = 0; region->id.generation && rank < registry->setup.local_ranks; rank++)
         __atomic_store_n(region_peer_offsets(registry, region) + rank, 0, __ATOMIC_RELEASE);
 }
 

@@ -1,7 +1,7 @@
 /*
  * A captured graph keeps references to its regions until it is destroyed, or until they are revoked because
- * their memory is freed. A replay runs no host code, so revoking clears the peer offsets, and kernels then
- * stage.
+ * their memory is freed. A replay runs no host code, so revoking clears the region's words in the
+ * table, and kernels then stage.
  */
 #pragma once
 

@@ -112,20 +112,6 @@ static struct region *work_find(struct registry *registry, const struct work *wo
     return region;
 }
 
-static struct region *lookup_eager(struct registry *registry, struct work *work, const void *address,
-                                   uint64_t size)
-{
-    struct region *region = work_find(registry, work, address, size, false);
-
-    if (region && work->is_remote) {
-        work->remote.key = region->key;
-        work->span = (uintptr_t)address - region->interval.begin;
-    }
-    if (region && work->is_remote && region->key)
-        registry->net_until = UINT64_MAX;
-    return region;
-}
-
 static void staging_log(const struct registry *registry, const char *side, const void *address, uint64_t size)
 {
     log_info(LOG_REG,
@@ -155,7 +141,7 @@ static struct region *lookup_window_for_graph(struct registry *registry, const s
 
 /*
  * No replay can check that its buffers still have the pages that peers mapped. So a graph uses only
- * memory whose freeing the library sees. It gets no network key, which could not be revoked from its kernels.
+ * memory whose freeing the library sees.
  */
 static struct region *lookup_for_graph(struct registry *registry, const struct work *work,
                                        const void *address, uint64_t size, struct graph_regions *graph)
@@ -175,6 +161,18 @@ static struct region *lookup_for_graph(struct registry *registry, const struct w
     return added ? region : NULL;
 }
 
+/* Returns whether the network can use the region in place, and if so notes that it may. */
+static bool key_take(struct registry *registry, const struct region *region, bool captured)
+{
+    if (captured ? !region_has_key_for_graphs(region) : !region->key)
+        return false;
+    if (captured)
+        registry->graphs_have_keys = true;
+    else
+        registry->net_until = UINT64_MAX;
+    return true;
+}
+
 static struct region_id lookup_buffer(struct registry *registry, struct work *work, const void *address,
                                       uint64_t size, struct graph_regions *graph)
 {
@@ -182,8 +180,12 @@ static struct region_id lookup_buffer(struct registry *registry, struct work *wo
         return (struct region_id){0};
 
     const struct region *region = graph ? lookup_for_graph(registry, work, address, size, graph)
-                                        : lookup_eager(registry, work, address, size);
-    return region && region->shared ? region->id : (struct region_id){0};
+                                        : work_find(registry, work, address, size, false);
+    if (region && work->is_remote && key_take(registry, region, graph)) {
+        work->remote.key = region->key;
+        work->span = (uintptr_t)address - region->interval.begin;
+    }
+    return region && (region->shared || (graph && region->key)) ? region->id : (struct region_id){0};
 }
 
 void registry_lookup(struct registry *registry, struct work *work, uint64_t in_bytes, uint64_t out_bytes,
@@ -201,15 +203,21 @@ void registry_lookup(struct registry *registry, struct work *work, uint64_t in_b
     work->regions[1] = lookup_buffer(registry, work, work->out, out_bytes, graph);
 }
 
-static bool net_address_find(struct registry *registry, const void *address, uint64_t size, uint64_t *found)
+/* A captured call may use only the region that its graph keeps. */
+static bool net_address_find(struct registry *registry, const void *address, uint64_t size,
+                             const struct region_id *captured, uint64_t *found)
 {
-    const struct region *region = size ? launch_find(registry, address, size, false) : NULL;
-    uint64_t offset = region ? (uintptr_t)address - region->interval.begin : 0;
+    const struct region *region = size && !captured ? launch_find(registry, address, size, false) : NULL;
 
-    if (!region || !region->key || !NET_ADDRESS_FITS(offset))
+    if (captured) {
+        pthread_mutex_lock(&registry->lock);
+        region = region_by_id(registry, *captured);
+        pthread_mutex_unlock(&registry->lock);
+    }
+    uint64_t offset = region ? (uintptr_t)address - region->interval.begin : 0;
+    if (!region || !NET_ADDRESS_FITS(offset) || !key_take(registry, region, captured))
         return false;
     *found = NET_ADDRESS(region->key, offset);
-    registry->net_until = UINT64_MAX;
     return true;
 }
 
@@ -220,11 +228,13 @@ void registry_lookup_network(struct registry *registry, struct work *work, uint6
     uint32_t wanted = work->direct;
 
     work->direct = 0;
-    if (!registry->index_count || !graph_of_stream(registry, stream, &graph) || graph)
+    if (!registry->index_count || !graph_of_stream(registry, stream, &graph))
         return;
-    if ((wanted & BUFFER_BIT(BUFFER_IN)) && net_address_find(registry, work->in, in_bytes, &work->net_in))
+    if ((wanted & BUFFER_BIT(BUFFER_IN)) &&
+        net_address_find(registry, work->in, in_bytes, graph ? &work->regions[0] : NULL, &work->net_in))
         work->direct |= BUFFER_BIT(BUFFER_IN);
-    if ((wanted & BUFFER_BIT(BUFFER_OUT)) && net_address_find(registry, work->out, out_bytes, &work->net_out))
+    if ((wanted & BUFFER_BIT(BUFFER_OUT)) &&
+        net_address_find(registry, work->out, out_bytes, graph ? &work->regions[1] : NULL, &work->net_out))
         work->direct |= BUFFER_BIT(BUFFER_OUT);
 }
 
@@ -258,5 +268,6 @@ void registry_launched(struct registry *registry)
 bool registry_net_is_using_buffers(const struct registry *registry)
 {
     return registry &&
-           registry->net_until > __atomic_load_n(&registry->setup.status->completed, __ATOMIC_ACQUIRE);
+           (registry->graphs_have_keys ||
+            registry->net_until > __atomic_load_n(&registry->setup.status->completed, __ATOMIC_ACQUIRE));
 }

@@ -245,6 +245,9 @@ void region_share(struct registry *registry, struct region *region, const char *
         pthread_mutex_unlock(&session.lock);
     }
     region->shared = !why_staged && setup->local_ranks > 1;
+    if (region_has_key_for_graphs(region))
+        __atomic_store_n(region_peer_offsets(registry, region) + setup->member->local_rank,
+                         REGION_PEER_WORD(region->id.generation, 0), __ATOMIC_RELEASE);
     if (region->shared)
         log_info(LOG_REG,
                  "rank %d IPC register buffer %#" PRIx64 " size %" PRIu64 " numSegments %zu (%s, %s)",
@@ -292,11 +295,16 @@ bool regions_announce(const struct registry *registry)
 
 /* Replies. One can cross the region's removal, so its generation is checked. */
 
+struct region *region_by_id(const struct registry *registry, struct region_id id)
+{
+    if (id.row >= registry->row_count || registry->rows[id.row].generation != id.generation)
+        return NULL;
+    return registry->rows[id.row].region;
+}
+
 static struct region *region_by_name(const struct registry *registry, const Ferry__RegionName *name)
 {
-    if (name->row >= registry->row_count || registry->rows[name->row].generation != name->generation)
-        return NULL;
-    return registry->rows[name->row].region;
+    return region_by_id(registry, (struct region_id){name->row, name->generation});
 }
 
 uint64_t *region_peer_offsets(const struct registry *registry, const struct region *region)

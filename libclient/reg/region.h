@@ -43,6 +43,12 @@ struct region {
     struct region *next; /* in the registry's `in_launch` or `retired` */
 };
 
+/* A replay looks in the region's row to see whether the key has been revoked. */
+static inline bool region_has_key_for_graphs(const struct region *region)
+{
+    return region->key && region->id.generation;
+}
+
 /* These are called without the registry's lock. */
 
 /* region_new(), and region_share() as far as the settings allow. For a buffer or a graph's operand. */
@@ -76,6 +82,9 @@ const char *region_failure(const struct region *region);
 /* A region, or a window's region, in which operations may use all of [begin, end); or NULL. */
 struct region *region_find(const struct registry *registry, uint64_t begin, uint64_t end);
 struct region *region_find_window(const struct registry *registry, uint64_t begin, uint64_t end);
+
+/* NULL if its row has passed on. */
+struct region *region_by_id(const struct registry *registry, struct region_id id);
 
 /* The words of its row that hold each local rank's offset. */
 uint64_t *region_peer_offsets(const struct registry *registry, const struct region *region);

@@ -63,6 +63,7 @@ struct registry {
     /* The network may touch a buffer until this many operations have completed. UINT64_MAX during a launch
      * that uses a network key. */
     _Atomic uint64_t net_until;
+    _Atomic bool graphs_have_keys; /* or at any time, once a captured call has had a key */
 
     /* Only for the service thread: the segments of the import request that is arriving. */
     struct shared_segment *received;
@@ -117,7 +118,7 @@ static inline bool registry_has_failed(const struct registry *registry)
 
 /*
  * Sets `work->regions` to the regions that hold its input and output, and keeps them until
- * registry_launched(). A length may be 0. An eager transfer with another node also gets its buffer's network
+ * registry_launched(). A length may be 0. A transfer with another node also gets its buffer's network
  * key, if it has one. Whatever goes wrong, the buffer is merely staged.
  *
  * If `stream` is being captured, only windows and ncclMemAlloc()'s memory count. They are kept for the graph,
@@ -129,7 +130,7 @@ void registry_lookup(struct registry *registry, struct work *work, uint64_t in_b
                      void *stream);
 
 /* Follows that, for a planned collective. Keeps those of `work->direct` that have a network key, and sets
- * their addresses. A captured call keeps none. */
+ * their addresses. */
 void registry_lookup_network(struct registry *registry, struct work *work, uint64_t in_bytes,
                              uint64_t out_bytes, void *stream);
 

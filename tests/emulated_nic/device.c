@@ -91,6 +91,7 @@ bool peer_file_map(struct peer_file *file, int pid, int fd, uint64_t inode)
 
 static struct emulated_nics *nics;
 static int nics_fd;
+static bool maps_dmabufs;
 
 static void nics_make(void)
 {
@@ -111,7 +112,7 @@ static size_t nics_describe(struct nic *list, size_t max)
         list[i] = (struct nic){.provider = "emulated",
                                .megabits = (uint32_t)(8000 / nics->list[i].out.ns_per_byte + 0.5),
                                .up = true,
-                               .reaches_gpu = !copies_payloads};
+                               .reaches_gpu = !copies_payloads || maps_dmabufs};
         snprintf(list[i].name, sizeof list[i].name, "emu%zu", i);
     }
     return count;
@@ -144,31 +145,43 @@ static void iface_close(struct net_iface *iface)
     free(iface);
 }
 
+static void region_close(struct net_region *net)
+{
+    struct emulated_region *region = CONTAINER_OF(net, struct emulated_region, net);
+    if (region->file.bytes)
+        munmap(region->file.bytes, region->file.size);
+    if (region->dmabuf >= 0)
+        close(region->dmabuf);
+    free(region);
+}
+
 static struct net_region *region_open(struct net_iface *iface, const struct region_request *request,
                                       char *reason)
 {
     const struct emulated_nic *nic = iface->domain;
     struct emulated_rkey rkey = {.pid = getpid(), .nics_fd = nics_fd, .nic = (uint32_t)(nic - nics->list)};
+    struct emulated_region *region = must_alloc(sizeof *region);
+    struct stat status = {0};
+    *region = (struct emulated_region){.net.base = request->offset, .dmabuf = -1};
     if (request->address) {
-        struct stat status;
         pthread_mutex_lock(&mapped_files_lock);
         rkey.fd = mapped_file_find(request->address)->fd;
         pthread_mutex_unlock(&mapped_files_lock);
-        if (fstat(rkey.fd, &status) != 0) {
-            snprintf(reason, LIMIT_REASON_BYTES, "%s", accounts_out_of_descriptors());
-            return NULL;
-        }
-        rkey.inode = status.st_ino;
+    } else if (maps_dmabufs) {
+        rkey.fd = region->dmabuf = fcntl(request->fd, F_DUPFD_CLOEXEC, 0);
     }
-    struct net_region *region = must_alloc(sizeof *region);
-    region->base = request->offset;
-    memcpy(region->packed_rkey, &rkey, sizeof rkey);
-    return region;
-}
-
-static void region_close(struct net_region *region)
-{
-    free(region);
+    if ((request->address || maps_dmabufs) &&
+        (fstat(rkey.fd, &status) != 0 ||
+         (!request->address && !peer_file_map(&region->file, rkey.pid, rkey.fd, 0)))) {
+        snprintf(reason, LIMIT_REASON_BYTES, "%s",
+                 rkey.fd < 0 ? accounts_out_of_descriptors() : "the emulated NIC cannot map this dma-buf");
+        region_close(&region->net);
+        return NULL;
+    }
+    rkey.inode = status.st_ino;
+    region->file.size = (size_t)status.st_size;
+    memcpy(region->net.packed_rkey, &rkey, sizeof rkey);
+    return &region->net;
 }
 
 /* Its adds are the CPU's, so signals within the node do not need it. */
@@ -191,5 +204,8 @@ __attribute__((constructor)) static void verbs_replace(void)
                                                 .link_close = emulated_link_close,
                                                 .post = emulated_post,
                                                 .on_message = emulated_on_message};
-    copies_payloads = getenv("EMULATED_NIC_COPY");
+    const char *copy = getenv("EMULATED_NIC_COPY");
+    copies_payloads = copy;
+    maps_dmabufs = copy && strcmp(copy, "gpu") == 0;
+    payload_log = getenv("EMULATED_NIC_LOG");
 }

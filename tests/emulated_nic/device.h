@@ -8,7 +8,10 @@
  * It reads the daemon's environment:
  *   EMULATED_NICS       the node's NICs, between commas, each as GBPS[/RECEIVING_GBPS][@MICROSECONDS]. The
  *                       latency is one way, and 3 by default.
- *   EMULATED_NIC_COPY   if set, payloads are moved too, so that results can be checked
+ *   EMULATED_NIC_COPY   if set, payloads are moved too, so that results can be checked. With `gpu` it also
+ *                       takes dma-bufs, which it must be able to map, as it can those of emulated AMD GPUs.
+ *   EMULATED_NIC_LOG    a file that gets a line for each payload moved: "from BYTES to BYTES", the sizes of
+ *                       the two files that it is in
  *   EMULATED_NIC_SYSFS  a folder with one for each NIC, which stands for its PCI device
  * The NICs are emu0, emu1 and so on, and a rank's NCCL_IB_HCA may name one.
  */
@@ -20,7 +23,7 @@
 
 /* A region's packed_rkey. Its addresses are offsets in its file. */
 struct emulated_rkey {
-    uint64_t inode; /* or 0 for GPU memory */
+    uint64_t inode; /* or 0 for GPU memory that is not mapped */
     int32_t pid, fd;
     int32_t nics_fd; /* of that daemon's struct emulated_nics */
     uint32_t nic;
@@ -37,6 +40,12 @@ struct peer_file {
     size_t size;
 };
 
+struct emulated_region {
+    struct net_region net;
+    int dmabuf;            /* or -1 */
+    struct peer_file file; /* with a dma-buf, mapped; otherwise only its size */
+};
+
 /* device.c */
 
 /* Takes only the file with that inode, unless it is 0. Returns false with errno. */
@@ -45,6 +54,7 @@ bool peer_file_map(struct peer_file *file, int pid, int fd, uint64_t inode);
 /* transfers.c */
 
 extern bool copies_payloads;
+extern const char *payload_log; /* or NULL */
 
 bool emulated_comm_open(struct net_comm *comm, struct net_iface *iface, char *reason);
 void emulated_comm_close(struct net_comm *comm);

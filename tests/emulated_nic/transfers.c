@@ -19,6 +19,7 @@ enum {
 enum { STAGE_ARRIVE, STAGE_LAND, STAGE_COMPLETE, STAGES };
 
 bool copies_payloads;
+const char *payload_log;
 
 struct emulated_comm {
     struct watch timer;
@@ -176,17 +177,30 @@ void emulated_post(struct net_link *net, struct net_transfer *transfer)
         link->next[stage] = link->next[stage] ? link->next[stage] : transfer;
 }
 
+static void payload_move(struct emulated_link *link, const struct net_transfer *transfer)
+{
+    const struct peer_file *own = &CONTAINER_OF(transfer->region, struct emulated_region, net)->file;
+    char *local = own->bytes ? own->bytes + transfer->local_address : transfer->local, *remote;
+    uint64_t inode = rkey_of(&transfer->remote).inode;
+    bool reads = transfer->kind == TRANSFER_READ;
+    if (!local || !inode || !(remote = remote_map(link, &transfer->remote, transfer->size)))
+        return;
+    memcpy(reads ? local : remote, reads ? remote : local, transfer->size);
+    FILE *log = payload_log ? fopen(payload_log, "ae") : NULL;
+    if (log) {
+        const struct peer_file *peers = table_find(&link->files, inode);
+        fprintf(log, "from %zu to %zu\n", (reads ? peers : own)->size, (reads ? own : peers)->size);
+        fclose(log);
+    }
+}
+
 static void transfer_land(struct emulated_link *link, const struct net_transfer *transfer)
 {
-    bool moves = (copies_payloads || transfer->size <= CONTROL_BYTES) && transfer->size && transfer->local &&
-                 rkey_of(&transfer->remote).inode;
-    void *remote;
     if (transfer->kind == TRANSFER_VALUE)
         cpu_write_value(remote_map(link, &transfer->remote, transfer->size), transfer->value, transfer->size,
                         NO_MARK);
-    else if (moves && (remote = remote_map(link, &transfer->remote, transfer->size)))
-        memcpy(transfer->kind == TRANSFER_READ ? transfer->local : remote,
-               transfer->kind == TRANSFER_READ ? remote : transfer->local, transfer->size);
+    else if (transfer->size && (copies_payloads || transfer->size <= CONTROL_BYTES))
+        payload_move(link, transfer);
     if (!transfer->signal_op || link->state != LINK_READY)
         return;
     void *signal = remote_map(link, &transfer->signal, signal_bytes(transfer->signal_op));

@@ -3,17 +3,6 @@
 
 #include <dirent.h>
 
-void emulated_node_start(int node, const char *nics)
-{
-    sandbox_open();
-    CHECK(!setenv("NCCL_IB_DISABLE", "0", 1) && !setenv("EMULATED_NICS", nics, 1));
-    node_enter(node);
-    struct path program = build_path("emulated/bin/ferryd");
-    struct command command = command_run((const char *const[]){program.text, "--detach", NULL});
-    CHECKF(command.status == 0, "the daemon failed: %s", command.err);
-    command_free(&command);
-}
-
 void emulated_run(const char *nics, int ranks, void (*body)(struct rank *rank), const void *argument)
 {
     CHECK(!setenv("EMULATED_NIC_COPY", "1", 1));

@@ -2,11 +2,9 @@
 #pragma once
 
 #include "tests/rma/rma_rank.h"
+#include "tests/support/emulated_node.h"
 
-/* Starts a node's daemon with these EMULATED_NICS. It moves payloads if EMULATED_NIC_COPY is set. */
-void emulated_node_start(int node, const char *nics);
-
-/* Runs a job on two such nodes, which move payloads. */
+/* Runs a job on two emulated nodes with these EMULATED_NICS, which move payloads. */
 void emulated_run(const char *nics, int ranks, void (*body)(struct rank *rank), const void *argument);
 
 enum { MAX_THREADS = 64 };

@@ -7,16 +7,6 @@
 
 TestSuite(graphs, .timeout = TEST_SECONDS, .init = log_keep);
 
-static struct device_graph *trial_capture(struct context *context, struct trial *trial)
-{
-    struct device_graph *graph = NULL;
-
-    CHECK_DEVICE(device_capture_begin(context->stream));
-    trial_enqueue(trial);
-    CHECK_DEVICE(device_capture_end(context->stream, &graph));
-    return graph;
-}
-
 static bool replay_lends(struct context *context, struct trial *trial, struct device_graph *graph)
 {
     long long before = counter_total("zero_copy");

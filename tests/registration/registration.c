@@ -198,3 +198,13 @@ bool halves_lend(struct context *context, const struct buffer *buffer)
 
     return case_lends(context, &test);
 }
+
+struct device_graph *trial_capture(struct context *context, struct trial *trial)
+{
+    struct device_graph *graph = NULL;
+
+    CHECK_DEVICE(device_capture_begin(context->stream));
+    trial_enqueue(trial);
+    CHECK_DEVICE(device_capture_end(context->stream, &graph));
+    return graph;
+}

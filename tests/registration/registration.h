@@ -77,3 +77,6 @@ bool case_lends(struct context *context, const struct test_case *test);
 
 /* The same for a large AllReduce from the first half of `buffer` into the second. */
 bool halves_lend(struct context *context, const struct buffer *buffer);
+
+/* A graph of the trial's call. */
+struct device_graph *trial_capture(struct context *context, struct trial *trial);
