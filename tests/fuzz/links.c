@@ -4,7 +4,7 @@
 #include <sys/param.h>
 
 #include "daemon/net/tcp/tcp.h"
-#include "daemon/rma/comm.h"
+#include "daemon/rma/link.h"
 #include "tests/fuzz/nodes.h"
 
 enum { MOST_PAYLOAD = 1 << 17 };
