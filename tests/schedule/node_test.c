@@ -111,6 +111,20 @@ Test(node, cpu_at_every_boundary)
         pass_all_boundaries(tuning_cpu, 64, LINK_MEMORY, 8 * KIB);
 }
 
+/* Each rank counts the barriers of an operation that ran ahead by its own schedule's depth. */
+Test(node, the_empty_collective_is_as_deep_on_every_rank)
+{
+    static struct planner planner;
+
+    for (uint32_t rank = 0; rank < 4; rank++) {
+        struct work work = {.signature.kind = OPERATION_ALL_TO_ALL_V};
+        planner_init(&planner, &tuning_gpu, 4, rank);
+        CHECK(planner_plan(&planner, &work, 1));
+        CHECK_EQ(work.schedule->depth, 1);
+        planner_clear(&planner);
+    }
+}
+
 Test(node, gpu_at_every_boundary)
 {
     static const uint32_t channels[] = {1, 5, 8, 32, MAX_CHANNELS};

@@ -1,5 +1,5 @@
 /*
- * A send and its receive.
+ * A send and its receive. It also serves as the empty collective of an AlltoAllv, with many receivers.
  *
  *   0. The sender stages its input.
  *   1. The receiver copies it to the output.
@@ -15,7 +15,7 @@ static void emit(struct builder *builder, const struct team *team)
 {
     emit_barriers(builder, 0, 1);
 
-    emit_move(builder, MOVE_COPY, team->me);
+    emit_move(builder, MOVE_COPY, team->me != 0);
     if (team->me == 0)
         emit_input(builder, 0, 1, 0);
     else
