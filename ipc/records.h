@@ -18,6 +18,9 @@
 /* The kind of a round of ncclPutSignal, ncclSignal and ncclWaitSignal calls. */
 #define RECORD_ONE_SIDED 0x80u
 
+/* The copy engines read no clock, so their records have this for both times. */
+#define RECORD_UNTIMED 1
+
 /* The daemon reports the time in operations for the last few slices of this length. */
 #define TIMING_SLICES 4
 #define TIMING_SLICE_NS 2000000000L

@@ -65,7 +65,7 @@ static bool word_parse(const struct setting_word *words, const char *text, size_
 
 static bool set_parse(const struct setting_word *words, const char *text, long long *value)
 {
-    static const char separators[] = ", \t";
+    static const char separators[] = ",| \t";
     bool valid = true;
     *value = 0;
     for (text += strspn(text, separators); *text; text += strspn(text, separators)) {

@@ -47,6 +47,16 @@ static const struct setting_word requirements[] = {
     {0},
 };
 
+static const struct setting_word stream_waits[] = {
+    WORD("auto", STREAM_WAITS_AUTO), WORD("always", STREAM_WAITS_ALWAYS), WORD("never", STREAM_WAITS_NEVER), {0},
+};
+
+/* The bits of ncclConfig_t's CTAPolicy. */
+static const struct setting_word cta_policies[] = {
+    WORD("DEFAULT", 0), WORD("EFFICIENCY", 1), WORD("ZERO", 2), ALIAS("0", 0), ALIAS("1", 1), ALIAS("2", 2),
+    {0},
+};
+
 static const struct setting_word families[] = {
     WORD("AF_INET", 4), WORD("AF_INET6", 6),
     {0},
@@ -143,6 +153,9 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
     ROW(FERRY_RUNTIME_DIR, TEXT,
         .help = "The folder of a private daemon. Unset, Ferry uses the system daemon if there is one, else a "
                 "private one in a folder of this user's."),
+    ROW(FERRY_STREAM_WAITS, CHOICE, .words = stream_waits, .fallback = "auto",
+        .help = "Whether a kernel that waits for a peer of its node gives up its multiprocessors. With `auto` it does in "
+                "a large operation whose peers have been late, and always among processes that take turns on one GPU."),
     ROW(FERRY_TUNING_FILE, TEXT, .reading = SETTING_READ_ALWAYS,
         .help = "A file whose rows override the choice of algorithms within a node, as `ferry-bench tune` writes it."),
     ROW(FERRY_USER_CONNECTIONS, NUMBER, .max = INT_MAX, .fallback = "1024",
@@ -176,6 +189,9 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
         .help = "The `HOST:PORT` of rank 0's node. Every rank can then call `ncclGetUniqueId` itself."),
     ROW(NCCL_CONF_FILE, TEXT,
         .help = "A conf file to read in place of `~/.nccl.conf` and `~/.rccl.conf`. Only the environment sets it."),
+    ROW(NCCL_CTA_POLICY, SET, .words = cta_policies,
+        .help = "With `ZERO`, operations that reduce nothing run on the copy engines. Overrides `CTAPolicy` in the "
+                "configurations of communicators and calls."),
     ROW(NCCL_CUMEM_ENABLE, SWITCH, .fallback = "1",
         .help = "Whether Ferry uses the GPU runtime's virtual memory API. With HIP it does so only if this is "
                 "set, and from HIP 7.14."),

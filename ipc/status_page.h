@@ -92,7 +92,8 @@ struct status_page {
     uint64_t copies_until; /* it may be writing to local peers' windows while `completed` is less */
     uint64_t launches;     /* eager ones: see records.h */
     uint64_t setup_failed; /* `enqueued` plus one, when a set-up call last gave ncclRemoteError; or 0 */
-    uint64_t reserved1[2];
+    uint64_t zero_copy_enqueued; /* as `zero_copy`, for operations on the copy engines */
+    uint64_t reserved1;
 
     /* Written by the rank's executor. */
     uint64_t completed;   /* of `enqueued` */

@@ -68,7 +68,8 @@ struct work {
     uint8_t avoids_ll : 1;  /* for the planner */
     uint8_t may_differ : 1; /* a transfer whose other end may have another size */
     uint8_t defers : 1; /* a collective that leaves other nodes' replies to its channel's next operation */
-    uint8_t direct;     /* BUFFER_BITs of a collective that the network reads or writes in place */
+    uint8_t on_copy_engines : 1; /* before planning: if they can take it */
+    uint8_t direct;              /* BUFFER_BITs of a collective that the network reads or writes in place */
     uint8_t selected;   /* by the call's config, in SELECTED_BITS; 0 leaves the choice to the table */
     uint32_t queue_end; /* the index after this queue's last work */
 
@@ -77,6 +78,12 @@ struct work {
     uint32_t before; /* that waits for this transfer, or that it is a part of */
     uint64_t unfinished;
 };
+
+/* Whether its header rings the peers' doorbells: see gpu/park.cuh. */
+PORTABLE bool work_is_large(const struct work *work)
+{
+    return work->total >= 2 << 20;
+}
 
 PORTABLE uint64_t least(uint64_t a, uint64_t b)
 {

@@ -120,6 +120,8 @@ static Ferry__Record merge_take(struct ring_merge *merge)
     row.entered = tick_clock_ns(&merge->clock, record->entered);
     row.has_ended = record_has_ended(record);
     row.ended = tick_clock_ns(&merge->clock, record->ended);
+    if (record->entered == RECORD_UNTIMED)
+        row.entered = row.ended = row.enqueued;
     merge->collectives[ring] = record->collectives;
     return row;
 }
@@ -130,7 +132,7 @@ static void clock_tighten(struct tick_clock *clock, const struct ring_copy *eage
     int64_t least = INT64_MAX;
 
     for (const struct record *record = eager->records; record < eager->records + eager->count; record++)
-        if (record->entered && record->enqueued <= (uint64_t)clock->ns + UINT32_MAX)
+        if (record->entered > RECORD_UNTIMED && record->enqueued <= (uint64_t)clock->ns + UINT32_MAX)
             least = MIN(least, tick_clock_ns(clock, record->entered) - (int64_t)record->enqueued);
     if (least != INT64_MAX)
         clock->ns -= least;

@@ -114,6 +114,7 @@ static void status_copy(const struct status_page *page, struct status_page *copy
         uint64_t word = __atomic_load_n((const uint64_t *)((const char *)page + at), __ATOMIC_RELAXED);
         __builtin_memcpy((char *)copy + at, &word, sizeof word);
     }
+    copy->zero_copy += copy->zero_copy_enqueued;
 }
 
 void node_report_start(struct node_report *node_report, const struct comm *comm, const char *host)

@@ -96,7 +96,7 @@ PORTABLE Outcome task_admit(Block &block, struct progress &progress, uint32_t &m
         }
         if (wait_has_failed(block, progress, admission_peers(&view), flags, polls, misses))
             return OUTCOME_FAILED;
-        if (!alone)
+        if (!alone || block_may_yield(block))
             return OUTCOME_YIELDED;
     }
     wait_end(block, misses);

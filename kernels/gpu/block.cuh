@@ -61,6 +61,12 @@ struct alignas(16) PlacedMove {
     bool stages, stages_each, stages_each_if_pushing;
 };
 
+/* How long a block that may park has been as it is. */
+struct Stall {
+    uint64_t state, since;
+    bool has_moved; /* in this round */
+};
+
 struct alignas(16) Shared {
     struct task task;
     uint64_t failure;  /* an error word, once a task of this block has failed */
@@ -72,6 +78,7 @@ struct alignas(16) Shared {
     uint32_t work; /* the index of the task's */
     Iteration iteration;
     struct wait_status wait;
+    Stall stall;
     struct notice notice;
     char *arenas[MAX_LOCAL_RANKS];
     uint64_t *outboxes[MAX_LOCAL_RANKS], *inboxes[MAX_LOCAL_RANKS]; /* the task's mailboxes, by member */
@@ -112,6 +119,12 @@ PORTABLE uint32_t block_vote(Block &block, uint32_t bits)
         votes[ballot == 0 ? 2 : ballot - 1] = 0;
     block.ballot = ballot == 2 ? 0 : ballot + 1;
     return votes[ballot];
+}
+
+/* Whether it leaves a wait even if it has no other queue, since it may park. */
+PORTABLE bool block_may_yield(const Block &block)
+{
+    return !block.port && !block.ll_only && RARELY(block.launch.round & ROUND_PARKS);
 }
 
 PORTABLE struct task_view block_view(const Block &block)

@@ -4,6 +4,7 @@
 #include "kernels/gpu/one_sided.cuh"
 #include "kernels/gpu/p2p.cuh"
 #include "kernels/gpu/queues.cuh"
+#include "kernels/gpu/stream_ops.cuh"
 #include "kernels/gpu/unrolled.cuh"
 
 KERNEL(ncclKernel_ferry_run, struct launch)
@@ -16,8 +17,12 @@ KERNEL(ncclKernel_ferry_run, struct launch)
     profile_start();
     block_open(block);
     program_fetch(block);
+    if (RARELY(launch.round))
+        round_begin(block);
     queues_run(block, RARELY(launch.group) && group_agree(block));
     block_close(block);
+    if (RARELY(launch.round) && thread_index() == COUNTING_THREAD)
+        round_leave(block, false, EXIT_MOVED);
 }
 
 KERNEL(ncclKernel_ferry_ll, struct launch)
@@ -91,4 +96,9 @@ KERNEL(ncclKernel_ferry_preload, struct preload)
     successor_admit();
     if (thread_index() < preload.count)
         preload.to[thread_index()] = preload.words[thread_index()];
+}
+
+KERNEL(ncclKernel_ferry_stream_ops, struct stream_ops)
+{
+    stream_ops_run(KERNEL_ARGUMENT(struct stream_ops));
 }

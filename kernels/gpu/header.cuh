@@ -105,4 +105,13 @@ PORTABLE void header_send(Block &block, uint64_t word, uint32_t barrier, bool op
                    signals ? signal_word(view.task->counters.operations, barrier) : word);
     if (signals && opens && view.schedule->pushes)
         store_load_fence();
+
+    /* The peer parks only after it has looked for the header for much longer than a store can be late. */
+    const struct task *task = view.task;
+    if (signals && !block.port && !block.ll_only && work_is_large(&task->work) &&
+        task->channel == task->work.first_channel) {
+        uint32_t peer = task_rank_of(task, thread_member());
+        doorbell_ring(block.context, peer, family_of_peer(task->family));
+        word_store(&block.context.flags[peer].any_doorbell, 1);
+    }
 }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "ipc/records.h"
-#include "kernels/arena.h"
+#include "kernels/flag_page.h"
 #include "kernels/work.h"
 
 #define GPU_THREADS 512
@@ -14,7 +14,7 @@
 #define GPU_PRELOAD_KERNEL "ncclKernel_ferry_preload"
 
 #define LAUNCH_MAX_WORKS 32768
-#define LAUNCH_INLINE_BYTES 2944
+#define LAUNCH_INLINE_BYTES 2928
 #define LAUNCH_MAX_BYTES (LAUNCH_MAX_WORKS * sizeof(struct work) + (256 << 10))
 #define PRELOAD_BYTES 3824
 
@@ -22,12 +22,35 @@
 #define LL_UNIT_BYTES 8
 #define LL_MAX_MEMBERS 16
 
+/* Of the current round: see park.cuh. The masks are by family, with a bit for each peer. */
+struct park_counters {
+    uint64_t exits;
+    uint64_t blocked[FAMILY_SENT]; /* queues, of which the collectives' has bit 0 */
+    uint64_t awaited[FAMILY_SENT]; /* doorbells that will ring for them */
+};
+
+/* What a block leaves for its next round. The states of the launch's queues follow. */
+struct parked_block {
+    uint64_t state, wait_since;
+    uint32_t wait_shown, is_parked;
+};
+
+#define PARKED_QUEUE_BYTES 28
+
+PORTABLE uint32_t parked_block_bytes(uint32_t ranks)
+{
+    return (uint32_t)sizeof(struct parked_block) + (2 + 2 * ranks) * PARKED_QUEUE_BYTES;
+}
+
+enum round_flag { ROUND_ANY = 1, ROUND_RESUMES = 2, ROUND_PARKS = 4 };
+
 struct gpu_counters {
     uint64_t failure; /* the error word of the first task that failed: no later one starts */
     uint64_t replayed, zero_copy;
     uint64_t replays, replayed_collectives, replay_ended; /* for their records */
     uint64_t finished_blocks;                             /* of the eager launch that is running */
     uint64_t decisions[MAX_CHANNELS];                     /* by block: see group.cuh */
+    struct park_counters parking;
 };
 
 /* Channel c of a queue runs in block first_block + c % blocks, modulo the grid. */
@@ -49,10 +72,13 @@ struct launch_context {
     uint64_t *preloaded;
     struct status_page *status; /* in host memory, as is `regions` */
     uint64_t *regions;
+    struct rank_flags *flags; /* NULL across nodes */
+    char *parked;
     uint64_t grace; /* FERRY_ERROR_GRACE, in ticks of the device's wall clock */
     struct arena_layout layout;
     uint32_t rank;
-    uint32_t ticks_per_us;
+    uint16_t ticks_per_us;
+    uint16_t takes_turns;
 };
 
 /* What a kernel needs for its record. An eager one uses only `slot`, and a replayed one only the rest. */
@@ -76,6 +102,7 @@ struct launch {
     uint8_t is_preloaded;
     uint8_t shares_blocks;     /* some block serves several queues */
     uint8_t has_one_task_each; /* for every block, and it is not preloaded */
+    uint8_t round;             /* 0 unless it is launched in rounds: enum round_flag */
 
     /* If not 0, the only queue has collectives that run as one if all ranks have this digest: see group.cuh.
      */

@@ -1,6 +1,7 @@
 /* Each block serves its channels of a launch's queues round-robin, so that no queue waits for another. */
 #pragma once
 
+#include "kernels/gpu/park.cuh"
 #include "kernels/gpu/task.cuh"
 
 struct TaskPlace {
@@ -91,7 +92,6 @@ PORTABLE bool queue_advance(Block &block, uint32_t index, TaskPlace place, bool 
 /* One turn for each queue from `first` on that this block serves. Returns how many have more to do. */
 PORTABLE uint32_t queues_visit(Block &block, uint32_t first, bool starting, bool alone)
 {
-    constexpr uint16_t ENDED = UINT16_MAX;
     const struct launch &launch = block.launch;
     uint32_t unfinished = 0;
 
@@ -104,13 +104,13 @@ PORTABLE uint32_t queues_visit(Block &block, uint32_t first, bool starting, bool
             continue;
         if (RARELY(!starting))
             place = {block.shared.queues[index].work, block.shared.queues[index].channel};
-        if (place.work == ENDED)
+        if (place.work == QUEUE_ENDED)
             continue;
 
         if (!queue_advance(block, index, place, !starting, alone))
             unfinished++;
         else if (thread_index() == 0)
-            block.shared.queues[index].work = ENDED;
+            block.shared.queues[index].work = QUEUE_ENDED;
     }
     return unfinished;
 }
@@ -118,13 +118,15 @@ PORTABLE uint32_t queues_visit(Block &block, uint32_t first, bool starting, bool
 /* `first` is 0, or 1 for the queue of a group that runs as one. */
 PORTABLE void queues_run(Block &block, uint32_t first)
 {
-    bool alone = !block.launch.shares_blocks;
+    bool alone = !block.launch.shares_blocks && !(block_may_yield(block) && block.context.takes_turns);
 
-    for (bool starting = true;; starting = false) {
+    for (bool starting = block.ll_only || !(block.launch.round & ROUND_RESUMES);; starting = false) {
         uint32_t unfinished = queues_visit(block, first, starting, alone);
         if (!unfinished)
             return;
-        alone = unfinished == 1;
         block_sync();
+        if (block_may_yield(block))
+            block_may_park(block);
+        alone = unfinished == 1 && !(block_may_yield(block) && block.context.takes_turns);
     }
 }

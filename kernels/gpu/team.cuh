@@ -88,6 +88,25 @@ PORTABLE uint32_t mailbox_poll(Block &block, const uint64_t *mailbox, uint64_t p
     return flags;
 }
 
+/* Wakes `peer` if it has parked a queue of `family`, as it sees that, for this rank. */
+PORTABLE void doorbell_ring(const struct launch_context &context, uint32_t peer, uint32_t family)
+{
+    word_store(&context.flags[peer].doorbells[family][context.rank], 1);
+}
+
+/* For ranks that take turns. Only news wakes a peer that waits for any doorbell, or two would wake each
+ * other. */
+PORTABLE void doorbells_ring_all(const struct launch_context &context, bool has_news)
+{
+#pragma unroll 1
+    for (uint32_t peer = 0; peer < context.layout.ranks; peer++) {
+        for (uint32_t family = 0; family < FAMILY_SENT && peer != context.rank; family++)
+            doorbell_ring(context, peer, family);
+        if (has_news && peer != context.rank)
+            word_store(&context.flags[peer].any_doorbell, 1);
+    }
+}
+
 /* The first block of a communicator to fail sets the error word, unless the host has. For one thread. */
 PORTABLE void failure_record(const Block &block, uint64_t failure, const uint32_t *culprit)
 {
@@ -122,6 +141,8 @@ PORTABLE void wait_inspect(Block &block, const struct progress &progress, uint64
         shared.failure = shared.notice.failure;
     }
     wait_status_show_task(&shared.wait, status, view.task, culprit, wall_clock());
+    if (!block.port && block.context.takes_turns)
+        doorbells_ring_all(block.context, true);
     shared.departed = word_load(&status->departed);
     system_fence();
 }
@@ -144,8 +165,12 @@ PORTABLE void wait_end(Block &block, uint32_t &misses)
 {
     if (thread_index() == 0) {
         misses = 0;
-        if (RARELY(block.shared.wait.shown))
+        if (RARELY(block.shared.wait.shown)) {
+            if (!block.port && !block.ll_only && work_is_large(&block.shared.task.work))
+                word_store(&block.context.flags[block.context.rank].late,
+                           wall_clock() - block.shared.wait.since);
             wait_status_end(&block.shared.wait, block.context.status);
+        }
     }
 }
 

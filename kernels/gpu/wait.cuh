@@ -10,6 +10,9 @@ constexpr uint32_t LANDING_THREAD = 3 * GROUP_THREADS; /* waits for a direct tas
 /* Signals of messages are in host memory, where a poll takes longer. */
 constexpr uint32_t MESSAGE_POLLS = 256;
 
+/* A block that may park looks at the clock after this many. */
+constexpr uint32_t PARKING_POLLS = 32;
+
 static_assert(MESSAGE_THREAD + SCHEDULE_MAX_MESSAGES <= GPU_THREADS, "each message has a thread");
 
 /* Returns false if the queue has no room for the iteration's messages. */
@@ -76,7 +79,10 @@ PORTABLE Outcome iteration_wait(Block &block, ResumeState &saved, bool alone, ui
 
     for (uint32_t own = votes;;) {
         has_posted = has_posted || messages_post(block, progress);
-        uint32_t polls = !alone || !has_posted ? 1 : view.port ? MESSAGE_POLLS : WAIT_POLLS;
+        uint32_t polls = !alone || !has_posted    ? 1
+                         : view.port              ? MESSAGE_POLLS
+                         : block_may_yield(block) ? PARKING_POLLS
+                                                  : WAIT_POLLS;
         uint32_t flags = 0;
         if (thread_serves_peer(view.task))
             flags = mailbox_poll(block, block.shared.inboxes[thread_member()], iteration.peers,
@@ -90,7 +96,7 @@ PORTABLE Outcome iteration_wait(Block &block, ResumeState &saved, bool alone, ui
             break;
         if (wait_has_failed(block, progress, iteration.peers, votes, polls, saved.misses))
             return OUTCOME_FAILED;
-        if (alone)
+        if (alone && !block_may_yield(block))
             continue;
         if (thread_index() == 0) {
             saved.progress = progress;

@@ -2,6 +2,8 @@
 
 #include <sys/param.h>
 
+#include "kernels/flag_page.h"
+
 /* With the collectives' staging and the send buffer, these add up to 56 MiB at most. */
 enum {
     MAILBOX_BUDGET = 5 << 20,
@@ -33,8 +35,8 @@ static void mailboxes_place(struct arena_layout *layout, uint32_t ring)
     layout->bytes = ARENA_MAILBOXES + count * ring * MAILBOX_BYTES;
 }
 
-struct arena_layout arena_layout_make(const struct tuning *tuning, uint32_t ranks, uint32_t pair_channels,
-                                      uint32_t staging_bytes)
+static struct arena_layout kernel_parts_place(const struct tuning *tuning, uint32_t ranks,
+                                              uint32_t pair_channels, uint32_t staging_bytes)
 {
     struct arena_layout layout = {.ranks = ranks, .collective.channels = tuning->channels};
     struct channel_shape *collective = &layout.collective, *pair = &layout.pair;
@@ -69,4 +71,50 @@ struct arena_layout arena_layout_make(const struct tuning *tuning, uint32_t rank
     layout.page_bytes = parts_append(&layout, &layout.send_buffer, pages,
                                      (uint32_t)cut_into(tuning->send_buffer_bytes, pages), UINT32_MAX);
     return layout;
+}
+
+uint32_t copy_layout_slot(const struct copy_layout *layout, uint32_t reader, uint32_t slot)
+{
+    uint32_t small = MIN(slot, COPY_SMALL_SLOTS);
+    return layout->slots + (reader * COPY_SMALL_SLOTS + small) * layout->small_slot_bytes +
+           (reader * COPY_LARGE_SLOTS + slot - small) * layout->large_slot_bytes;
+}
+
+/* The large slots for each of 7 peers hold a send that runs ahead. More peers share as much. */
+static struct copy_layout copy_parts_place(const struct tuning *tuning, uint32_t ranks, uint32_t start)
+{
+    uint32_t staging = ranks > 1 ? tuning->copy_staging_bytes : 0;
+    uint32_t large =
+        tuning->copy_staging_bytes && tuning_copies_transfers(tuning)
+            ? tuning->send_ahead_bytes / COPY_LARGE_SLOTS / (uint32_t)divide_up(MAX(ranks, 2) - 1, 7)
+            : 0;
+
+    return (struct copy_layout){
+        .collective = {.channels = 1, .staging = start, .staging_bytes = staging / 2},
+        .slots = start + staging,
+        .small_slot_bytes = (uint32_t)cut_down(large / COPY_SMALL_SLOTS),
+        .large_slot_bytes = (uint32_t)cut_down(large),
+    };
+}
+
+static uint32_t copy_parts_bytes(const struct tuning *tuning, uint32_t ranks)
+{
+    const struct copy_layout layout = copy_parts_place(tuning, ranks, 0);
+    return copy_layout_slot(&layout, ranks - 1, 0);
+}
+
+struct arena_layout arena_layout_make(const struct tuning *tuning, uint32_t ranks, uint32_t pair_channels,
+                                      uint32_t staging_bytes)
+{
+    struct arena_layout layout = kernel_parts_place(tuning, ranks, pair_channels, staging_bytes);
+
+    layout.bytes += copy_parts_bytes(tuning, ranks);
+    return layout;
+}
+
+struct copy_layout copy_layout_make(const struct planner *planner)
+{
+    uint32_t ranks = planner->layout.ranks;
+    return copy_parts_place(&planner->tuning, ranks,
+                            planner->layout.bytes - copy_parts_bytes(&planner->tuning, ranks));
 }

@@ -21,7 +21,7 @@ enum {
 #define TUNING_OF_ALL                                                                                        \
     .staging_bytes = 256 * KIB, .pair_staging_bytes = 256 * KIB, .send_buffer_bytes = 16 * MIB,              \
     .ring = MAX_MAILBOX_RING, .partial_sums = PARTIAL_SUMS_AUTO, .send_ahead_bytes = 8 * MIB,                \
-    .root_ahead_bytes = MIB, .rows_choose_protocol = 1
+    .root_ahead_bytes = MIB, .rows_choose_protocol = 1, .run_at_once = 1
 
 const struct tuning tuning_cpu = {
     TUNING_OF_ALL,
@@ -65,11 +65,33 @@ struct tuning tuning_for_gpu(const char *arch)
 
 void planner_init(struct planner *planner, const struct tuning *tuning, uint32_t ranks, uint32_t rank)
 {
-    *planner = (struct planner){
-        *tuning, arena_layout_make(tuning, ranks, MAX_CHANNELS, COLLECTIVE_STAGING_BYTES), .rank = rank};
+    uint32_t staging_bytes = tuning->run_at_once ? COLLECTIVE_STAGING_BYTES : TURN_STAGING_BYTES;
+
+    *planner = (struct planner){*tuning, arena_layout_make(tuning, ranks, MAX_CHANNELS, staging_bytes),
+                                .rank = rank};
     for (uint32_t place = 0; place < ranks; place++)
         planner->ring[place] = (uint8_t)place;
     selection_default(tuning->pushes, ranks, &planner->selection);
+}
+
+void planner_init_for_copies(struct planner *planner, const struct planner *kernels,
+                             const struct copy_layout *copies)
+{
+    *planner = (struct planner){kernels->tuning, kernels->layout, .rank = kernels->rank};
+    planner->tuning.pushes = planner->tuning.copy_staging_bytes = 0;
+    planner->layout.collective = copies->collective;
+    selection_default(true, planner->layout.ranks, &planner->selection);
+}
+
+bool planner_chooses_copies(const struct planner *planner, const struct work *work)
+{
+    if (!planner->tuning.copy_staging_bytes || work->selected)
+        return false;
+    if (work_family(work) != FAMILY_COLLECTIVE)
+        return tuning_copies_transfers(&planner->tuning);
+    return collective_only_copies(work->signature.kind) &&
+           (work->on_copy_engines ||
+            (planner->layout.ranks > 1 && select_choice(planner, &work->signature).copies));
 }
 
 void planner_clear(struct planner *planner)
@@ -213,7 +235,7 @@ static void chunks_cut(const struct planner *planner, struct work *work)
         work->chunk = work->direct_chunk = (uint32_t)work->span;
         return;
     }
-    if (schedule->pushes)
+    if (schedule->pushes && planner->tuning.run_at_once)
         room = MIN(room, PUSHING_CHUNK);
     /* Nothing overlaps the staging of the first chunk, or the reading of the last. */
     if (planner->tuning.split_chunk_bytes && schedule->depth == 1 && !work->may_differ && work->span > room)
@@ -232,6 +254,8 @@ static uint32_t wait_before_running_ahead(const struct planner *planner, const s
     if (schedule->staged != BUFFER_BIT(BUFFER_IN) || (schedule->sources & ~(1ull << me)) ||
         work->total > most)
         return 0;
+    if (!tuning->run_at_once)
+        return 1; /* no reader can come meanwhile */
     return tuning->wait_us + (uint32_t)work->total / tuning->wait_bytes_per_us +
            (work->regions[0].generation && !schedule->is_ll ? tuning->registered_wait_us : 0);
 }
@@ -275,6 +299,7 @@ static bool work_buffers_overlap(const struct planner *planner, const struct wor
 
 bool planner_plan(struct planner *planner, struct work *work, uint32_t channels)
 {
+    work->on_copy_engines = planner_chooses_copies(planner, work);
     if (work->is_remote) {
         work->may_differ = planner->tuning.sizes_may_differ;
         return true;

@@ -32,6 +32,11 @@ struct tuning {
     uint32_t sizes_may_differ; /* 1 if a send and its receive may */
     uint32_t partial_sums;     /* enum partial_sums */
 
+    uint32_t run_at_once;        /* 0 if the ranks' kernels take turns on a GPU */
+    uint32_t streams_may_wait;   /* 1 unless a waiting stream would hold up others */
+    uint32_t zero_ctas;          /* 1 if all that can runs on the copy engines */
+    uint32_t copy_staging_bytes; /* of both staging buffers of the copy engines; 0 if they cannot be used */
+
     /* The largest send that runs ahead of its receiver, and the largest block of a rooted collective. */
     uint32_t send_ahead_bytes, root_ahead_bytes;
     /* It first waits this long, a microsecond more for each so many bytes, and longer still if registered. */
@@ -54,6 +59,14 @@ struct planner {
 };
 
 void planner_init(struct planner *planner, const struct tuning *tuning, uint32_t ranks, uint32_t rank);
+
+/* For the collectives that `kernels` leaves to the copy engines. */
+struct copy_layout;
+void planner_init_for_copies(struct planner *planner, const struct planner *kernels,
+                             const struct copy_layout *copies);
+
+/* Whether the copy engines take a work that has not been planned. */
+bool planner_chooses_copies(const struct planner *planner, const struct work *work);
 
 /* Frees the schedules. It also takes a planner that is all zeros. */
 void planner_clear(struct planner *planner);

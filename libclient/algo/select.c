@@ -65,6 +65,11 @@ ncclResult_t selection_check_file(const struct tuning_file *file)
             return error_set(ncclInvalidArgument,
                              "%s:%u: the %s algorithm of %s has no LL protocol; use Simple", file->path,
                              row->line, algorithms[found]->name, collective);
+        if (row->protocol == TUNING_PROTOCOL_COPY && row->collective &&
+            !collective_only_copies(row->collective))
+            return error_set(ncclInvalidArgument,
+                             "%s:%u: the copy engines cannot reduce, so %s has no Copy protocol", file->path,
+                             row->line, collective);
         if (found != NO_ALGORITHM || !row->algorithm[0])
             continue;
         for (uint8_t index = 0; algorithms[index]; index++)
@@ -293,14 +298,15 @@ static struct selection_range range_resolve(const struct selection_key *key,
     unsigned line = file ? rows_apply(file->rows, file->count, key, kind, size, &range) : 0;
 
     range.algorithm = range.algorithm == NO_ALGORITHM ? usual.algorithm : range.algorithm;
-    range.protocol = overrides->has_ll_limit ? TUNING_PROTOCOL_ANY
-                     : range.protocol        ? range.protocol
-                                             : usual.protocol;
+    range.protocol = overrides->has_ll_limit && range.protocol != TUNING_PROTOCOL_COPY ? TUNING_PROTOCOL_ANY
+                     : range.protocol                                                  ? range.protocol
+                                                                                       : usual.protocol;
     range.channels = range.channels ? range.channels : usual.channels;
     bool filtered = filters_apply(filters, kind, key->ranks, usual.algorithm, &range);
     const struct algorithm *algorithm = algorithms[range.algorithm];
     range.substitute = algorithm->supports ? usual.algorithm : range.algorithm;
-    if (!algorithm->has_ll && !algorithm->supports)
+    if (range.protocol == TUNING_PROTOCOL_COPY ? !collective_only_copies(kind)
+                                               : !algorithm->has_ll && !algorithm->supports)
         range.protocol = TUNING_PROTOCOL_SIMPLE;
 
     /* Two operands give the same sum in either order. */
@@ -386,7 +392,9 @@ void selection_log(const struct selection *selection)
         row.collective = algorithms[range->algorithm]->kind;
         row.sizes = (struct tuning_range){row.sizes.last == UINT64_MAX ? 0 : row.sizes.last, range->last};
         snprintf(row.algorithm, sizeof row.algorithm, "%s", algorithms[range->algorithm]->name);
-        row.protocol = algorithms[range->algorithm]->has_ll ? range->protocol : TUNING_PROTOCOL_SIMPLE;
+        row.protocol = algorithms[range->algorithm]->has_ll || range->protocol == TUNING_PROTOCOL_COPY
+                           ? range->protocol
+                           : TUNING_PROTOCOL_SIMPLE;
         row.channels = range->channels;
         tuning_row_format(&row, text, sizeof text);
         log_info(LOG_TUNING, "%s", text);
@@ -416,6 +424,7 @@ struct choice select_choice(const struct planner *planner, const struct signatur
 
     uint64_t to_each_peer = choice.algorithm->cut == BLOCKS_SLICES ? 2 * bytes / ranks : bytes;
     choice.ll = protocol ? protocol == TUNING_PROTOCOL_LL : to_each_peer <= planner->tuning.ll_message_bytes;
+    choice.copies = protocol == TUNING_PROTOCOL_COPY;
     return choice;
 }
 

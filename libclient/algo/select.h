@@ -62,6 +62,7 @@ void selection_log(const struct selection *selection);
 struct choice {
     const struct algorithm *algorithm;
     bool ll;               /* if the algorithm has that protocol, and the data fit the LL buffers */
+    bool copies;           /* on the copy engines, if the communicator can use them */
     uint32_t max_channels; /* 0 for as many as the communicator has */
 };
 

@@ -15,7 +15,7 @@
 
 enum { COLUMNS = 8, MAX_CHANNELS_NAMED = 1024, FIELD_BYTES = 64 };
 
-const char *const tuning_protocol_names[TUNING_PROTOCOLS] = {"*", "LL", "Simple"};
+const char *const tuning_protocol_names[TUNING_PROTOCOLS] = {"*", "LL", "Simple", "Copy"};
 
 bool names_match(const char *typed, const char *known)
 {
@@ -158,7 +158,7 @@ static const struct tuning_column {
      "allreduce, reduce, reducescatter, allgather, broadcast, gather, scatter or alltoall"},
     {"sizes", sizes_parse, "a range of bytes such as 0-64K, 64K-1M or 1M-inf"},
     {"algorithm", algorithm_parse, "a name such as oneshot"},
-    {"protocol", protocol_parse, "LL or Simple"},
+    {"protocol", protocol_parse, "LL, Simple or Copy"},
     {"channels", channels_parse, "a number from 1 to 1024"},
 };
 

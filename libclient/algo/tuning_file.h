@@ -17,7 +17,13 @@
 enum { TUNING_FILE_VERSION = 1, TUNING_FILE_MAX_BYTES = 1 << 20, TUNING_NAME_BYTES = 32 };
 enum { TUNING_ANY_LINKS = (1 << LINK_KINDS) - 1 };
 
-enum tuning_protocol { TUNING_PROTOCOL_ANY, TUNING_PROTOCOL_LL, TUNING_PROTOCOL_SIMPLE, TUNING_PROTOCOLS };
+enum tuning_protocol {
+    TUNING_PROTOCOL_ANY,
+    TUNING_PROTOCOL_LL,
+    TUNING_PROTOCOL_SIMPLE,
+    TUNING_PROTOCOL_COPY, /* the copy engines, where they can be used, and otherwise Simple */
+    TUNING_PROTOCOLS,
+};
 
 extern const char *const tuning_protocol_names[TUNING_PROTOCOLS];
 
@@ -68,6 +74,11 @@ void tuning_row_format(const struct tuning_row *row, char *text, size_t size);
 static inline bool collective_is_tunable(uint32_t kind)
 {
     return kind == OPERATION_ALL_REDUCE || (kind >= OPERATION_REDUCE && kind <= OPERATION_ALL_TO_ALL);
+}
+
+static inline bool collective_only_copies(uint32_t kind)
+{
+    return kind >= OPERATION_ALL_GATHER && kind <= OPERATION_ALL_TO_ALL;
 }
 
 /* Ignores case, and the _ or - that may join the words of `typed`. */

@@ -145,6 +145,7 @@ static ncclResult_t call_configure(const struct op_args *call, struct work *work
 
     TRY(call_config_read(call->config, call->name, &config));
     work->max_channels = config.max_channels;
+    work->on_copy_engines = config.has_policy ? config.zero_ctas : work->on_copy_engines;
     TRY(call_select(call, &config, work));
     if (!config.launch_event || !call->comm->device->is_gpu)
         return ncclSuccess;
@@ -165,6 +166,7 @@ static ncclResult_t call_add(const struct op_args *call)
         .out = call->out,
         .bias = call->bias,
         .is_part = call->is_part,
+        .on_copy_engines = call->comm->planner->tuning.zero_ctas != 0,
         .signature = {call->count, (uint32_t)call->root, call->kind, call->type, (uint8_t)call->op, 0},
     };
     if (call_is_transfer(call)) {

@@ -21,7 +21,9 @@ static ncclResult_t answer_make(const struct ncclComm *comm, struct signature si
     *answer = (struct selection_answer){
         .key = planner->selection.key,
         .most_channels = planner->tuning.channels,
-        .protocol = plan.ll ? TUNING_PROTOCOL_LL : TUNING_PROTOCOL_SIMPLE,
+        .protocol = planner_chooses_copies(planner, &work) ? TUNING_PROTOCOL_COPY
+                    : plan.ll                              ? TUNING_PROTOCOL_LL
+                                                           : TUNING_PROTOCOL_SIMPLE,
         .channels = work.channels,
         .channel_limit = limit ? limit : planner->tuning.channels,
     };

@@ -283,6 +283,6 @@ ncclResult_t comm_check_backlog(struct ncclComm *comm, bool *pending)
     return backlog_check(&(struct backlog){comm->device, comm->status, &planner->layout, planner->rank,
                                            planner->tuning.sizes_may_differ, arenas->addresses[planner->rank],
                                            comm->engines->counters(comm->engine), net ? &port : NULL,
-                                           comm->member},
+                                           comm->member, comm->resources->flags.address},
                          pending);
 }

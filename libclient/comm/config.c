@@ -136,6 +136,7 @@ ncclResult_t config_read(const ncclConfig_t *given, const char *call, struct com
 
     settings_note_init();
     config->blocking = setting_or(SETTING_NCCL_COMM_BLOCKING, full.blocking) != 0;
+    config->zero_ctas = setting_or(SETTING_NCCL_CTA_POLICY, MAX(full.CTAPolicy, 0)) & NCCL_CTA_POLICY_ZERO;
     blocks_bound(&full, config);
     config->traffic_class = full.trafficClass;
     snprintf(config->name, sizeof config->name, "%s", full.commName ? full.commName : "");
@@ -165,6 +166,8 @@ ncclResult_t call_config_read(const ncclCollConfig_t *given, const char *call, s
 
     /* Like NCCL, this takes any number of blocks. */
     config->max_channels = full.maxCTAs > 0 && full.maxCTAs <= INT8_MAX ? (uint8_t)full.maxCTAs : 0;
+    config->has_policy = full.CTAPolicy != NCCL_CONFIG_UNDEF_INT && !setting_is_set(SETTING_NCCL_CTA_POLICY);
+    config->zero_ctas = config->has_policy && (full.CTAPolicy & NCCL_CTA_POLICY_ZERO);
     config->algorithms = full.algSelection;
     config->forces_algorithms = full.forceAlgSelection;
     config->launch_event = full.launchCompletionEvent;

@@ -8,6 +8,7 @@
 
 struct comm_config {
     bool blocking;
+    bool zero_ctas; /* NCCL_CTA_POLICY_ZERO */
     int min_blocks, max_blocks;
     int traffic_class; /* negative for the default */
     char name[LIMIT_NAME_BYTES];
@@ -26,6 +27,7 @@ struct call_config {
     void *launch_event;     /* or NULL */
     const char *algorithms; /* the same */
     bool forces_algorithms;
+    bool has_policy, zero_ctas;
 };
 
 /* Takes the structure of any release of NCCL. */

@@ -84,9 +84,11 @@ static void mismatch_describe(const struct ncclComm *comm, uint32_t finder, char
     enum field field = field_that_differs(own, theirs);
     char numbers[2][NUMBER_BYTES];
     if (field == FIELD_ROOT && own->root == theirs->root) {
-        snprintf(text, ERROR_BYTES,
-                 "%s: ranks disagree on the call's config.maxCTAs or config.algSelection: %s and %s",
-                 operation_name(own->kind), me.text, peer.text);
+        snprintf(
+            text, ERROR_BYTES,
+            "%s: ranks disagree on the call's config.maxCTAs or config.algSelection, on its CTAPolicy, or on "
+            "whether it is captured: %s and %s",
+            operation_name(own->kind), me.text, peer.text);
         return;
     }
     bool is_hidden = field == FIELD_ROOT && own->kind == OPERATION_ALL_REDUCE_NORM;

@@ -41,6 +41,7 @@ struct comm_resources {
     struct planner planner;
     struct plan_cache plans; /* under the communicator's `launch_lock` */
     struct pages status, regions;
+    struct pages flags; /* the flag page, on a GPU and one node */
     int regions_fd;
     struct registry *registry;
     struct rma *rma;

@@ -9,7 +9,7 @@
 /* The same on all ranks. */
 static bool comm_can_fuse(const struct ncclComm *comm)
 {
-    return comm->device->is_gpu && !comm->network && comm->ranks > 1;
+    return comm->device->is_gpu && !comm->network && comm->ranks > 1 && comm->planner->tuning.run_at_once;
 }
 
 /* A row's sum must not depend on its place in the batch, even if the user has selected a ring. */

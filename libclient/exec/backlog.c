@@ -3,6 +3,7 @@
 #include "libclient/exec/backlog.h"
 
 #include "ipc/status_departure.h"
+#include "kernels/flag_page.h"
 #include "kernels/net/message.h"
 #include "libclient/rpc/network.h"
 #include "libclient/runtime/error.h"
@@ -93,5 +94,9 @@ ncclResult_t backlog_check(const struct backlog *backlog, bool *pending)
     for (uint32_t peer = 0; peer < backlog->layout->ranks; peer++)
         if (peer != backlog->rank)
             TRY(channel_check(backlog, (struct signature){.root = peer, .kind = OPERATION_SEND}, pending));
+    for (uint32_t peer = 0; backlog->flags && peer < backlog->layout->ranks; peer++)
+        for (uint32_t slot = 0; slot < COPY_SLOTS; slot++)
+            *pending |=
+                __atomic_load_n(&backlog->flags[peer].slots[backlog->rank][slot], __ATOMIC_RELAXED) != 0;
     return ncclSuccess;
 }

@@ -7,6 +7,7 @@
 struct device;
 struct member;
 struct port;
+struct rank_flags;
 struct status_page;
 
 /* `arena` and `counters` are as the rank's executor addresses them. */
@@ -20,6 +21,7 @@ struct backlog {
     const struct channel_counters *counters;
     const struct port *port; /* as the host addresses it, with `first_failure`; NULL on one node */
     struct member *member;
+    const struct rank_flags *flags; /* the flag page, or NULL */
 };
 
 /* The executor must be idle. A mismatch sets the error word. *pending says whether some peer has yet to come.

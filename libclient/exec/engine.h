@@ -14,6 +14,7 @@ struct device;
 struct norm;
 struct port;
 struct net_queue;
+struct rank_flags;
 
 /* All of it, and all that it points to, outlives the engine. */
 struct engine_setup {
@@ -25,6 +26,8 @@ struct engine_setup {
     uint64_t *regions; /* the region table */
     /* The same two as the executor addresses them: pinned, on a GPU. */
     void *device_status, *device_regions;
+    /* The flag page, for the host and for the GPU. NULL on `host`, and across nodes. */
+    struct rank_flags *flags, *device_flags;
 
     /*
      * NULL on one node. The engine copies the port, in which it supplies the status page, the counters and
@@ -79,6 +82,10 @@ struct engine_table {
 
     /* Makes kernels that have yet to start fail with that error word at once. `host` has no such function. */
     ncclResult_t (*cancel)(struct engine *engine);
+
+    /* Faults a stream that has waited too long for its failure to be read. Kernels do that themselves, and
+     * `host` has no such function. */
+    void (*fault_if_due)(struct engine *engine);
 
     /* Does not block. Calls `released`, now or later and on any thread, once no kernel or graph can access
      * the memory in the engine_setup. */

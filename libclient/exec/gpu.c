@@ -7,6 +7,7 @@
 #include "ipc/settings.h"
 #include "kernels/run_ahead.h"
 #include "libclient/algo/network.h"
+#include "libclient/exec/copy.h"
 #include "libclient/exec/gpu_norm.h"
 #include "libclient/memory/shared_alloc.h"
 #include "libclient/rpc/service.h"
@@ -38,6 +39,8 @@ static bool engine_busy(void *engine)
 static void engine_free(struct engine *engine)
 {
     deferred_free_watch_remove(&engine->watch);
+    stream_watch_remove(&engine->stream_watch);
+    copy_executor_free(engine->copier, engine->device);
     gpu_share_remove(&engine->share);
     gpu_order_close(&engine->order);
     gpu_event_free(engine->device, engine->join);
@@ -74,8 +77,10 @@ static void memory_divide(struct engine *engine)
         memory_take(engine, context->layout.pair.channels * sizeof(struct send_buffer_part));
     context->peer_words = memory_take(engine, REGION_TABLE_BYTES(ranks));
     context->preloaded = memory_take(engine, LAUNCH_MAX_BYTES);
-    if (!engine->queue)
+    if (!engine->queue) {
+        context->parked = memory_take(engine, (size_t)MAX_CHANNELS * parked_block_bytes(ranks));
         return;
+    }
 
     struct port *port = &engine->arguments.port;
     port->status = context->status;
@@ -87,6 +92,21 @@ static void memory_divide(struct engine *engine)
     port->topology.order = port->topology.members + port->topology.ranks;
 }
 
+/* A rank that may use the copy engines must tell its peers of a failure even before it has. */
+static ncclResult_t streams_prepare(struct engine *engine, const struct engine_setup *setup)
+{
+    const struct planner *planner = setup->planner;
+
+    engine->stream_watch = (struct stream_watch){.status = setup->status,
+                                                 .flags = setup->flags,
+                                                 .rank = planner->rank,
+                                                 .ranks = planner->layout.ranks};
+    TRY(gpu_kernel_find(setup->device, GPU_STREAM_OPS_KERNEL, 0, &engine->stream_ops_kernel));
+    engine->stream_ops = setup->device->has_stream_ops ? NULL : &engine->stream_ops_kernel;
+    TRY(copy_executor_new(setup, &engine->copier));
+    return planner->tuning.zero_ctas ? stream_watch_add(&engine->stream_watch) : ncclSuccess;
+}
+
 static ncclResult_t engine_prepare(struct engine *engine, const struct engine_setup *setup)
 {
     struct device *device = setup->device;
@@ -95,10 +115,12 @@ static ncclResult_t engine_prepare(struct engine *engine, const struct engine_se
     *context = (struct launch_context){
         .status = setup->device_status,
         .regions = setup->device_regions,
+        .flags = setup->device_flags,
+        .takes_turns = !setup->planner->tuning.run_at_once,
         .grace = (uint64_t)setting_int(SETTING_FERRY_ERROR_GRACE) * (uint64_t)device->wall_clock_khz,
         .layout = setup->planner->layout,
         .rank = setup->planner->rank,
-        .ticks_per_us = (uint32_t)divide_up((uint64_t)device->wall_clock_khz, 1000),
+        .ticks_per_us = (uint16_t)divide_up((uint64_t)device->wall_clock_khz, 1000),
     };
     for (uint32_t rank = 0; rank < least(context->layout.ranks, LL_MAX_MEMBERS); rank++)
         engine->arguments.launch.ll_arenas[rank] = setup->arenas[rank];
@@ -112,6 +134,8 @@ static ncclResult_t engine_prepare(struct engine *engine, const struct engine_se
     engine->run.starts_early = engine->small.starts_early = engine->preload.starts_early =
         engine->run.can_start_early && setting_int(SETTING_FERRY_EARLY_LAUNCH);
     TRY(gpu_norm_open(engine));
+    if (setup->flags)
+        TRY(streams_prepare(engine, setup));
     TRY(gpu_event_new(device, &engine->join));
     memory_divide(engine);
     TRY(private_alloc(device, engine->memory_bytes, &engine->memory));
@@ -157,10 +181,18 @@ static const struct channel_counters *engine_counters(const struct engine *engin
     return engine->arguments.launch.context.channels;
 }
 
-/* Kernels poll the status page themselves. */
+/* Running kernels poll the status page themselves. */
 static void engine_wake(struct engine *engine)
 {
     (void)engine;
+    stream_watch_wake();
+}
+
+static void engine_fault_if_due(struct engine *engine)
+{
+    if (engine->stream_watch.must_fault &&
+        !__atomic_exchange_n(&engine->status->trapped, 1, __ATOMIC_RELAXED))
+        (void)gpu_fault(engine->device, &engine->stream_ops_kernel);
 }
 
 /* A kernel reads the status page only during a long wait, but checks this word of device memory on entry. */
@@ -236,6 +268,7 @@ const struct engine_table engine_gpu = {
     .counters = engine_counters,
     .wake = engine_wake,
     .cancel = engine_cancel,
+    .fault_if_due = engine_fault_if_due,
     .close = engine_close,
     .device_bytes = engine_device_bytes,
 };

@@ -4,8 +4,10 @@
 #include "kernels/gpu/network.h"
 #include "libclient/exec/engine.h"
 #include "libclient/exec/gpu_order.h"
+#include "libclient/exec/gpu_park.h"
 #include "libclient/exec/gpu_program.h"
 #include "libclient/exec/gpu_share.h"
+#include "libclient/exec/stream_watch.h"
 #include "libclient/memory/deferred_free.h"
 
 struct engine {
@@ -21,6 +23,13 @@ struct engine {
     struct gpu_program program;
     void *memory; /* one device allocation, for everything in the launch context but host pages */
     size_t memory_bytes;
+
+    /* Only on one node. */
+    struct gpu_kernel stream_ops_kernel;
+    const struct gpu_kernel *stream_ops; /* that one, unless the device needs none */
+    struct stream_watch stream_watch;
+    struct copy_executor *copier;
+    struct gpu_parking parking;
 
     struct gpu_order order;
     struct gpu_share share;
@@ -44,6 +53,9 @@ ncclResult_t gpu_engine_copy_peer_offsets(struct engine *engine, uint32_t row, c
 
 /* The `run` of engine_gpu. */
 ncclResult_t gpu_engine_run(struct batch *batches, size_t count);
+
+/* Launches a part of the current batch, on the engine's stream. */
+ncclResult_t gpu_kernels_run(const struct batch *batch);
 
 typedef ncclResult_t stage_function(const struct batch *batch);
 

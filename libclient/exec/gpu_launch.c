@@ -6,8 +6,10 @@
 #include <string.h>
 
 #include "kernels/run_ahead.h"
+#include "libclient/exec/copy.h"
 #include "libclient/exec/gpu.h"
 #include "libclient/exec/gpu_norm.h"
+#include "libclient/exec/gpu_park.h"
 #include "libclient/exec/gpu_unroll.h"
 #include "libclient/exec/record.h"
 #include "libclient/rpc/network.h"
@@ -138,6 +140,7 @@ static ncclResult_t batch_prepare(const struct batch *batch)
     uint32_t channels = launch->context.layout.collective.channels;
 
     batch_hold_senders(batch);
+    engine->program.parks = !(batch->norm && !batch->norm->sum) && gpu_park_wanted(batch);
     TRY(batch_build(batch, channels));
     uint32_t blocks = gpu_share_claim(&engine->share, engine->queue ? channels : launch->blocks,
                                       engine->stream, &engine->capture);
@@ -153,10 +156,23 @@ static ncclResult_t batch_gather(const struct batch *batch)
     for (uint32_t index = 0; index < batch->stream_count; index++)
         TRY(stream_follow(engine, engine->stream, batch->streams[index]));
     TRY(gpu_order_before(&engine->order, engine->stream, &engine->capture));
-    return batch->works ? batch_prepare(batch) : ncclSuccess;
+    return batch->works && !batch_uses_copy_engines(batch) ? batch_prepare(batch) : ncclSuccess;
 }
 
-static ncclResult_t batch_launch(const struct batch *batch)
+static ncclResult_t program_launch(const struct batch *batch, void *event)
+{
+    const struct engine *engine = batch->engine;
+
+    if (batch->norm && !batch->norm->sum)
+        return gpu_norm_launch_fused(batch, event);
+    if (engine->program.parks)
+        return gpu_park_launch(batch, &engine->run, event);
+    return gpu_launch(engine->program.is_small ? &engine->small : &engine->run,
+                      engine->arguments.launch.blocks, GPU_THREADS, &engine->arguments, engine->stream,
+                      event);
+}
+
+static ncclResult_t kernel_launch(const struct batch *batch)
 {
     struct engine *engine = batch->engine;
     struct launch *launch = &engine->arguments.launch;
@@ -170,12 +186,7 @@ static ncclResult_t batch_launch(const struct batch *batch)
     }
     gpu_share_launched(&engine->share);
 
-    void *event = engine->capture.active ? NULL : engine->order.event;
-    ncclResult_t result =
-        batch->norm && !batch->norm->sum
-            ? gpu_norm_launch_fused(batch, event)
-            : gpu_launch(engine->program.is_small ? &engine->small : &engine->run, launch->blocks,
-                         GPU_THREADS, &engine->arguments, engine->stream, event);
+    ncclResult_t result = program_launch(batch, engine->capture.active ? NULL : engine->order.event);
     if (result != ncclSuccess && launch->completed) {
         record_cancel(engine->status);
         __atomic_store_n(enqueued, before, __ATOMIC_RELEASE);
@@ -183,6 +194,23 @@ static ncclResult_t batch_launch(const struct batch *batch)
         queue_ring(engine->queue);
     }
     return result;
+}
+
+ncclResult_t gpu_kernels_run(const struct batch *batch)
+{
+    TRY(batch_prepare(batch));
+    return kernel_launch(batch);
+}
+
+static ncclResult_t batch_launch(const struct batch *batch)
+{
+    copy_calls_log(batch);
+    return batch_uses_copy_engines(batch) ? copy_batch_begin(batch) : kernel_launch(batch);
+}
+
+static ncclResult_t batch_advance(const struct batch *batch)
+{
+    return copy_batch_is_open(batch->engine->copier) ? copy_batch_advance(batch) : ncclSuccess;
 }
 
 static ncclResult_t batch_mark(const struct batch *batch)
@@ -219,6 +247,20 @@ static ncclResult_t stage_run(stage_function *stage, const struct batch *batches
     return ncclSuccess;
 }
 
+/* Takes the batches that use the copy engines in turn, until all have been enqueued or have failed. */
+static ncclResult_t batches_finish(const struct batch *batches, size_t count, ncclResult_t result)
+{
+    for (size_t open = 0; open < count;) {
+        if (!copy_batch_is_open(batches[open].engine->copier)) {
+            open++;
+            continue;
+        }
+        ncclResult_t advanced = stage_run(batch_advance, batches, &(size_t){count});
+        result = result == ncclSuccess ? advanced : result;
+    }
+    return result;
+}
+
 /* Launched kernels are recorded even if a later launch fails, since their memory must outlive them. */
 static ncclResult_t stages_run(const struct batch *batches, size_t count, stage_function *launch)
 {
@@ -226,6 +268,7 @@ static ncclResult_t stages_run(const struct batch *batches, size_t count, stage_
     TRY(stage_run(batch_check, batches, &count));
     TRY(stage_run(batch_gather, batches, &count));
     ncclResult_t result = stage_run(launch, batches, &count);
+    result = batches_finish(batches, count, result);
     TRY(stage_run(batch_mark, batches, &count));
     TRY(stage_run(batch_scatter, batches, &count));
     return result;

@@ -251,8 +251,8 @@ ncclResult_t gpu_program_build(struct gpu_program *program, struct planner *plan
     launch->group = 0;
     TRY(program_append(program, works, count * sizeof *works));
     queues_make(works, local, most_blocks, queues, launch);
-    program->is_small = works_are_small(planner, works, launch);
-    if (group_may_be_offered(planner, works, count))
+    program->is_small = !program->parks && works_are_small(planner, works, launch);
+    if (!program->parks && group_may_be_offered(planner, works, count))
         TRY(group_offer(program, planner, works, most_blocks, launch, &group_blocks));
 
     uint32_t placed = (uint32_t)(program->size / sizeof *works), queue_count = launch->queue_count;
@@ -272,7 +272,7 @@ ncclResult_t gpu_program_build(struct gpu_program *program, struct planner *plan
 
     launch->is_preloaded = program->size > sizeof launch->program || works->is_ordered;
     launch->has_one_task_each =
-        !launch->is_preloaded && !launch->group && blocks_have_one_task(works, launch);
+        !launch->is_preloaded && !launch->group && !program->parks && blocks_have_one_task(works, launch);
     if (!launch->is_preloaded)
         memcpy(launch->program, program->bytes, program->size);
     return ncclSuccess;

@@ -11,6 +11,7 @@ struct gpu_program {
     char *bytes;
     size_t size, capacity;
     bool is_small;           /* the small-message kernel runs it */
+    bool parks;              /* set by the caller: it is launched in rounds, of the general kernel */
     uint64_t serial;         /* of the launch */
     struct table placements; /* by the address of a schedule */
 };

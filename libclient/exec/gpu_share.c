@@ -4,6 +4,9 @@
 #include <pthread.h>
 #include <sys/param.h>
 
+/* CUDA has 8 by default and HIP 4, and the application needs some. */
+enum { MOST_WAITING_STREAMS = 3 };
+
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct gpu_share *shares;
 
@@ -64,4 +67,18 @@ uint32_t gpu_share_claim(struct gpu_share *share, uint32_t wanted, void *stream,
 void gpu_share_launched(struct gpu_share *share)
 {
     __atomic_store_n(&share->launching, false, __ATOMIC_RELEASE);
+}
+
+bool gpu_share_claim_queue(struct gpu_share *share)
+{
+    uint32_t waiting = 0;
+
+    pthread_mutex_lock(&lock);
+    for (const struct gpu_share *other = shares; other; other = other->next)
+        waiting += other->device == share->device && other->stream != share->stream &&
+                   __atomic_load_n(&other->status->completed, __ATOMIC_RELAXED) < other->waits_until;
+    if (waiting < MOST_WAITING_STREAMS)
+        share->waits_until = share->status->enqueued;
+    pthread_mutex_unlock(&lock);
+    return waiting < MOST_WAITING_STREAMS;
 }

@@ -19,7 +19,8 @@ struct gpu_share {
     uint32_t blocks;
     uint64_t capture_id; /* or 0 */
     void *stream;
-    bool launching; /* its status page does not count the launch yet */
+    bool launching;       /* its status page does not count the launch yet */
+    uint64_t waits_until; /* its stream may wait while the page's `completed` is less */
     struct gpu_share *next;
 };
 
@@ -33,3 +34,7 @@ void gpu_share_remove(struct gpu_share *share);
 uint32_t gpu_share_claim(struct gpu_share *share, uint32_t wanted, void *stream,
                          const struct gpu_capture *capture);
 void gpu_share_launched(struct gpu_share *share);
+
+/* A waiting stream holds a hardware queue, of which there are few. Returns whether the eager launch that the
+ * status page has just counted may. */
+bool gpu_share_claim_queue(struct gpu_share *share);

@@ -56,6 +56,15 @@ static inline void record_begin(struct status_page *status, struct launch_record
     __atomic_store_n(&status->launches, number + 1, __ATOMIC_RELEASE);
 }
 
+static inline void record_begin_untimed(struct status_page *status, struct launch_record *launch)
+{
+    record_begin(status, launch, false);
+
+    struct record *record = RECORD_AT(status, RING_EAGER, launch->slot);
+    __atomic_store_n(&record->ended, RECORD_UNTIMED, __ATOMIC_RELAXED);
+    __atomic_store_n(&record->entered, RECORD_UNTIMED, __ATOMIC_RELEASE);
+}
+
 /* For the latest launch, if it could not be enqueued. */
 static inline void record_cancel(struct status_page *status)
 {

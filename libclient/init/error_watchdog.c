@@ -66,6 +66,7 @@ static int watchdog_poll(void)
     pthread_mutex_lock(&lock);
     for (struct ncclComm *comm = watched; comm; comm = comm->next_watched) {
         comm->warned = comm->warned || comm_warn(comm, grace);
+        comm->engines->fault_if_due(comm->engine);
         comm_check_trap(comm);
     }
     bool more = watched != NULL;

@@ -43,7 +43,7 @@ struct rank_info {
     uint32_t multiprocessors;
     uint32_t gpu_sharers; /* in the parent */
     uint8_t p2p_level;
-    bool forbids_peer_access, requires_peer_access, forbids_gin;
+    bool forbids_peer_access, requires_peer_access, forbids_gin, takes_turns;
     char windows_off_by[24]; /* a setting's name, or empty */
     struct transport_offer network;
     struct tuning tuning;
@@ -129,6 +129,7 @@ static void rank_info_make(const struct ncclComm *comm, struct rank_info *own)
     own->forbids_peer_access = setting_int(SETTING_NCCL_P2P_DISABLE) || own->p2p_level == P2P_LEVEL_LOC;
     own->requires_peer_access = setting_int(SETTING_FERRY_REQUIRE) & REQUIRE_P2P;
     own->forbids_gin = gin_disabled_reason();
+    own->takes_turns = device->takes_turns;
     if (windows_disabled_by())
         snprintf(own->windows_off_by, sizeof own->windows_off_by, "%s", windows_disabled_by());
 
@@ -143,6 +144,7 @@ static void rank_info_make(const struct ncclComm *comm, struct rank_info *own)
         own->tuning.channels = (uint32_t)comm->config.max_blocks;
     if (setting_is_set(SETTING_FERRY_ZERO_COPY_WAIT))
         own->tuning.registered_wait_us = (uint32_t)setting_int(SETTING_FERRY_ZERO_COPY_WAIT) * 1000;
+    stream_tuning_offer(comm, &own->tuning);
 }
 
 static const struct rank_info *rank_info_of(const struct allgather *all, int rank)
@@ -240,6 +242,17 @@ static struct tuning tuning_of(const struct ncclComm *comm, const struct allgath
     return tuning;
 }
 
+/* For one node. The threads of one process do not take turns. */
+static bool ranks_take_turns(const struct ncclComm *comm, const struct allgather *all)
+{
+    for (int rank = 0; rank < comm->ranks; rank++)
+        for (int other = 0; other < rank && rank_info_of(all, rank)->takes_turns; other++)
+            if (gpu_key(all, rank) == gpu_key(all, other) &&
+                member_peer(comm->member, rank)->process != member_peer(comm->member, other)->process)
+                return true;
+    return false;
+}
+
 static ncclResult_t rank_infos_reconcile(struct ncclComm *comm, const struct allgather *all,
                                          struct tuning *tuning, struct access_policy *policy)
 {
@@ -271,6 +284,8 @@ static ncclResult_t rank_infos_reconcile(struct ncclComm *comm, const struct all
     for (uint32_t peer = 0; peer < comm->local_ranks; peer++)
         policy->several_gpus |= memcmp(rank_info_of(all, comm->local_to_rank[peer])->uuid, comm->device->uuid,
                                        DEVICE_UUID_BYTES) != 0;
+    if (!tuning->run_at_once || (tuning->streams_may_wait && ranks_take_turns(comm, all)))
+        stream_tuning_take_turns(tuning);
     comm->gpu_sharers = sharers_of(all, counts, comm->rank);
     if (comm->device->is_gpu)
         sharing_warn(comm, all, counts[comm->rank]);

@@ -43,6 +43,14 @@ ncclResult_t selection_set_up(struct ncclComm *comm, const char *arch);
 /* For a communicator on one node: fails unless all ranks have the same selection_hash(). */
 ncclResult_t selections_compare(const struct ncclComm *comm, const uint64_t hashes[LIMIT_LOCAL_RANKS]);
 
+/* stream_tuning.c */
+
+/* Sets what a rank's tuning says of stream operations and copy engines, before the ranks compare theirs. */
+void stream_tuning_offer(const struct ncclComm *comm, struct tuning *tuning);
+
+/* Fits the agreed tuning to ranks that take turns on a GPU. */
+void stream_tuning_take_turns(struct tuning *tuning);
+
 /* resources.c */
 
 /* Collective: opens any network, finds the node's links, and allocates and maps the arenas. Sets

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "ipc/log.h"
+#include "kernels/flag_page.h"
 #include "libclient/comm/failure.h"
 #include "libclient/exec/gpu.h"
 #include "libclient/memory/mapping.h"
@@ -69,6 +70,7 @@ void resources_release(void *opaque)
     }
     pages_drop(resources->device, &resources->status);
     pages_drop(resources->device, &resources->regions);
+    pages_drop(resources->device, &resources->flags);
     if (resources->regions_fd >= 0)
         close(resources->regions_fd);
     free(resources);
@@ -233,6 +235,27 @@ static ncclResult_t arenas_open(struct ncclComm *comm, const struct access_polic
     return placement.failed ? arenas_fall_back(comm, policy, &placement) : ncclSuccess;
 }
 
+static ncclResult_t flag_page_share(struct ncclComm *comm)
+{
+    struct pages *pages = &comm->resources->flags;
+    size_t bytes = comm->local_ranks * sizeof(struct rank_flags);
+    struct allgather *all;
+    int fd = -1;
+
+    ncclResult_t result = comm->local_rank == 0 ? pages_make(pages, "ferry-flags", bytes, &fd) : ncclSuccess;
+    result = bootstrap_allgather_local(comm, result,
+                                       &(struct allgather_item){.fds = &fd, .fd_count = fd >= 0}, &all);
+    if (fd >= 0)
+        close(fd);
+    TRY(result);
+
+    const struct allgather_item *first = allgather_item(all, 0);
+    if (comm->local_rank != 0)
+        result = pages_map(pages, first->fd_count ? first->fds[0] : -1, bytes);
+    allgather_free(all);
+    return result == ncclSuccess ? pages_share(comm->device, pages) : result;
+}
+
 ncclResult_t resources_connect(struct ncclComm *comm, const struct tuning *tuning,
                                const struct access_policy *policy)
 {
@@ -248,7 +271,7 @@ ncclResult_t resources_connect(struct ncclComm *comm, const struct tuning *tunin
     TRY(arenas_open(comm, policy));
     links_classify(&resources->links);
     memcpy(resources->planner.ring, resources->links.ring, comm->local_ranks);
-    return ncclSuccess;
+    return comm->device->is_gpu && !resources->net ? flag_page_share(comm) : ncclSuccess;
 }
 
 ncclResult_t resources_start(struct ncclComm *comm, const struct access_policy *policy)
@@ -268,6 +291,8 @@ ncclResult_t resources_start(struct ncclComm *comm, const struct access_policy *
         .regions = resources->regions.address,
         .device_status = resources->status.device_address,
         .device_regions = resources->regions.device_address,
+        .flags = resources->flags.address,
+        .device_flags = resources->flags.device_address,
     };
     if (resources->net)
         TRY(net_resources_connect(comm, &engine));
@@ -293,6 +318,7 @@ ncclResult_t resources_start(struct ncclComm *comm, const struct access_policy *
         .table = resources->regions.address,
         .table_fd = resources->regions_fd,
         .status = comm->status,
+        .spoiled = engine.flags ? &engine.flags[comm->local_rank].spoiled : NULL,
         .no_peer_access = resources->no_peer_access[0] ? resources->no_peer_access : NULL,
         .without_peer_access = links_without_peer_access(&resources->links, comm->local_rank),
         .net_context = resources->net ? gin_net_reg_context(resources->rma) : NULL,

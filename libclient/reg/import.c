@@ -146,14 +146,20 @@ void import_receive(struct registry *registry, const Ferry__Import *request, str
 
 /*
  * Needs the lock. Only a live owner can tell that no operation reads the region any more, so the import of an
- * owner that has left stays mapped until imports_free().
+ * owner that has left stays mapped until imports_free(). So does any once a copy may have been left behind by
+ * an owner that failed.
  */
 static void mark_dropped(struct registry *registry, struct import *import)
 {
+    const struct registry_setup *setup = &registry->setup;
+
     if (!import || import->dropped)
         return;
     import->dropped = true;
-    if (__atomic_load_n(&registry->setup.status->departed, __ATOMIC_ACQUIRE) >> import->owner & 1)
+    if (__atomic_load_n(&setup->status->departed, __ATOMIC_ACQUIRE) >> import->owner & 1)
+        return;
+    if (setup->spoiled && (__atomic_load_n(setup->spoiled, __ATOMIC_ACQUIRE) ||
+                           __atomic_load_n(&setup->status->error, __ATOMIC_ACQUIRE)))
         return;
     import->next = registry->dropped;
     registry->dropped = import;

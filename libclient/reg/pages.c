@@ -31,6 +31,17 @@ ncclResult_t pages_make(struct pages *pages, const char *name, size_t size, int 
     return ncclSuccess;
 }
 
+ncclResult_t pages_map(struct pages *pages, int fd, size_t size)
+{
+    size = size_round_up(size, GRANULE);
+
+    void *address = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (address == MAP_FAILED)
+        return error_from_errno("cannot map %zu bytes of another rank's shared memory", size);
+    *pages = (struct pages){.address = address, .size = size};
+    return ncclSuccess;
+}
+
 ncclResult_t pages_share(struct device *device, struct pages *pages)
 {
     return pages_pin(device, pages->address, pages->size, &pages->device_address);

@@ -13,6 +13,9 @@ struct pages {
 /* Maps a new memfd of zeros, sealed against shrinking. The caller closes *fd, which only success sets. */
 ncclResult_t pages_make(struct pages *pages, const char *name, size_t size, int *fd);
 
+/* Maps the `size` bytes that another rank made. */
+ncclResult_t pages_map(struct pages *pages, int fd, size_t size);
+
 /* Pins them, so that the device's kernels can reach them. */
 ncclResult_t pages_share(struct device *device, struct pages *pages);
 

@@ -36,6 +36,7 @@ struct registry_setup {
     uint64_t *table;          /* the region table (ipc/region_table.h), zeroed */
     int table_fd;             /* its memfd, sealed against shrinking */
     struct status_page *status;
+    const uint64_t *spoiled;             /* this rank's word in the flag page, or NULL */
     const char *no_peer_access;          /* NULL, or why some local ranks cannot map each other's memory */
     uint64_t without_peer_access;        /* a bit for each that has no peer access with this one */
     struct net_reg_context *net_context; /* NULL on one node */

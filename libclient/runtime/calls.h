@@ -67,6 +67,8 @@ struct gpu_calls {
     bool (*stream_wait)(void *stream);
     bool (*fill)(void *to, unsigned char byte, size_t size, void *stream);
     bool (*copy)(void *to, const void *from, size_t size, void *stream);
+    /* Only for a device that `has_stream_ops`. */
+    bool (*stream_ops)(const struct stream_ops *list, void *stream);
 
     bool (*event_new)(void **event);
     bool (*event_free)(void *event);

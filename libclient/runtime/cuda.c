@@ -3,6 +3,7 @@
 #include <cudaTypedefs.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "ipc/settings.h"
@@ -28,7 +29,7 @@ _Static_assert((int)CU_STREAM_CAPTURE_MODE_RELAXED == GPU_CAPTURE_RELAXED, "the 
     X(cuMemAddressFree) X(cuMemMap) X(cuMemUnmap) X(cuMemSetAccess) X(cuMemGetAccess) \
     X(cuMemGetAllocationPropertiesFromHandle) X(cuPointerGetAttribute) X(cuMemGetAddressRange) \
     X(cuGraphAddEventRecordNode) X(cuGraphAddEventWaitNode) X(cuStreamCreateWithPriority) \
-    X(cuMemGetHandleForAddressRange) X(cuFuncSetAttribute) X(cuDriverGetVersion)
+    X(cuMemGetHandleForAddressRange) X(cuFuncSetAttribute) X(cuDriverGetVersion) X(cuStreamBatchMemOp)
 
 static struct {
     FUNCTIONS(LIBRARY_FIELD)
@@ -72,6 +73,19 @@ static int attribute(int ordinal, CUdevice_attribute which)
     return api.cuDeviceGetAttribute(&value, which, ordinal) == CUDA_SUCCESS ? value : 0;
 }
 
+/* Drivers before 12.3 do not say whether MPS is on, and then it may be. */
+static void describe_scheduling(struct device *device)
+{
+    enum { ATTRIBUTE_MPS_ENABLED = 133, USUAL_CONNECTIONS = 8 };
+    const char *connections = getenv("CUDA_DEVICE_MAX_CONNECTIONS");
+    int has_mps = 1;
+
+    api.cuDeviceGetAttribute(&has_mps, (CUdevice_attribute)ATTRIBUTE_MPS_ENABLED, device->ordinal);
+    device->takes_turns = !has_mps;
+    device->has_stream_ops = attribute(device->ordinal, CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS);
+    device->streams_share = connections && strtol(connections, NULL, 10) < USUAL_CONNECTIONS;
+}
+
 static bool describe(struct device *device)
 {
     int ordinal = device->ordinal;
@@ -93,6 +107,7 @@ static bool describe(struct device *device)
                       attribute(ordinal, CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES);
     device->vmm = attribute(ordinal, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) &&
                   attribute(ordinal, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
+    describe_scheduling(device);
     return true;
 }
 
@@ -244,6 +259,24 @@ static bool fill(void *to, unsigned char byte, size_t size, void *stream)
 static bool copy(void *to, const void *from, size_t size, void *stream)
 {
     return CALL(cuMemcpyAsync, (CUdeviceptr)to, (CUdeviceptr)from, size, stream);
+}
+
+static bool stream_ops(const struct stream_ops *list, void *stream)
+{
+    CUstreamBatchMemOpParams ops[STREAM_MAX_OPS];
+
+    memset(ops, 0, list->count * sizeof *ops);
+    for (size_t index = 0; index < list->count; index++) {
+        const struct stream_op *op = &list->ops[index];
+        if (op->kind == STREAM_WAIT)
+            ops[index].waitValue = (struct CUstreamMemOpWaitValueParams_st){
+                CU_STREAM_MEM_OP_WAIT_VALUE_64, (CUdeviceptr)op->word, .value64 = op->value,
+                .flags = CU_STREAM_WAIT_VALUE_EQ};
+        else
+            ops[index].writeValue = (struct CUstreamMemOpWriteValueParams_st){
+                CU_STREAM_MEM_OP_WRITE_VALUE_64, (CUdeviceptr)op->word, .value64 = op->value};
+    }
+    return CALL(cuStreamBatchMemOp, stream, (unsigned)list->count, ops, 0);
 }
 
 static bool event_new(void **event)
@@ -569,6 +602,7 @@ const struct gpu_calls cuda_calls = {
     .vmm_by_default = true,
     .open = cuda_open,
     .stream_follow = stream_follow,
+    .stream_ops = stream_ops,
     .capture_query = capture_query,
     .capture_wait = capture_wait,
     .capture_record = capture_record,

@@ -98,6 +98,22 @@ ncclResult_t gpu_launch(const struct gpu_kernel *kernel, unsigned blocks, unsign
     return cause_report("launch %u blocks of %u threads on stream %p", blocks, threads, stream);
 }
 
+ncclResult_t gpu_stream_ops(const struct gpu_kernel *kernel, const struct stream_ops *list, void *stream,
+                            void *event)
+{
+    if (kernel)
+        return gpu_launch(kernel, 1, 1, list, stream, event);
+    return outcome(gpu_calls->stream_ops(list, stream) && (!event || gpu_calls->event_record(event, stream)),
+                   "enqueue writes and waits");
+}
+
+ncclResult_t gpu_stream_copy(void *to, const void *from, size_t size, void *stream)
+{
+    if (gpu_calls->copy(to, from, size, stream))
+        return ncclSuccess;
+    return cause_report("enqueue a copy of %zu bytes from %p to %p", size, from, to);
+}
+
 static bool own_stream(const struct device *device, void **stream)
 {
     void **slot = &streams[device->ordinal];
@@ -126,6 +142,17 @@ ncclResult_t gpu_copy(struct device *device, void *to, const void *from, size_t 
     bool done = own_stream(device, &stream) && gpu_calls->copy(to, from, size, stream) &&
                 gpu_calls->stream_wait(stream);
     return leave_with(&scope, done, "copy memory");
+}
+
+ncclResult_t gpu_fault(struct device *device, const struct gpu_kernel *kernel)
+{
+    struct stream_ops list = {1, {{.kind = STREAM_FAULT}}};
+    struct device_scope scope;
+    void *stream;
+    TRY(device_enter_relaxed(device, &scope));
+    bool done =
+        own_stream(device, &stream) && gpu_calls->launch(kernel, 1, 1, (void *[]){&list}, stream, NULL);
+    return leave_with(&scope, done, "fault the device");
 }
 
 static void handle_free(const struct device *device, bool (*destroy)(void *handle), void *handle)

@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#include "kernels/gpu/stream_ops.h"
 #include "libclient/runtime/runtime.h"
 
 struct gpu_kernel {
@@ -40,6 +41,14 @@ void gpu_kernels_log(const struct device *device);
  */
 ncclResult_t gpu_launch(const struct gpu_kernel *kernel, unsigned blocks, unsigned threads,
                         const void *parameter, void *stream, void *event);
+
+/* Enqueues the list, in `kernel` unless that is NULL. `event` is as for gpu_launch(). */
+ncclResult_t gpu_stream_ops(const struct gpu_kernel *kernel, const struct stream_ops *list, void *stream,
+                            void *event);
+ncclResult_t gpu_stream_copy(void *to, const void *from, size_t size, void *stream);
+
+/* Makes all of the process's work on the device fail. `kernel` is the one for stream operations. */
+ncclResult_t gpu_fault(struct device *device, const struct gpu_kernel *kernel);
 
 /* These two have finished when they return. They use a stream of their own, which waits for no other. */
 ncclResult_t gpu_fill(struct device *device, void *to, unsigned char byte, size_t size);

@@ -28,6 +28,9 @@ struct device {
     bool vmm;                /* virtual memory that can be exported works, and NCCL_CUMEM_ENABLE allows it */
     bool orders_rdma;        /* reads of host memory do not pass a NIC's earlier writes over PCIe */
     bool has_c2c;            /* it is joined to its CPU by NVLink-C2C */
+    bool has_stream_ops;     /* its streams write and wait for words without a kernel, also in graphs */
+    bool takes_turns;        /* it runs the kernels of one process at a time */
+    bool streams_share;      /* its streams have been given fewer hardware queues than usual */
     _Atomic bool incoherent; /* set by an allocation that found no memory fit for flags */
 };
 

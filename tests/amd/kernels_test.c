@@ -90,3 +90,23 @@ Test(kernels, small_calls_and_groups_take_the_small_message_kernel)
     hip_shim_use("7.14");
     ranks_run(2, choices_check);
 }
+
+static void copies_check(struct context *context)
+{
+    const struct test_case tests[] = {
+        {ALL_GATHER, ncclUint8, .count = 1000},  {ALL_TO_ALL, ncclUint8, .count = 1000},
+        {BROADCAST, ncclUint8, .count = 1000},   {GATHER, ncclUint8, .count = 1000},
+        {SCATTER, ncclUint8, .count = 1000},     {SHIFT, ncclUint8, .count = 1000, .root = 1},
+        {ALL_REDUCE, ncclFloat32, .count = 256},
+    };
+
+    launches_expect(context, (struct batch){tests, 6, .grouped = false}, 0, 0);
+    launches_expect(context, (struct batch){tests, 7, .grouped = true}, 1, 0);
+}
+
+Test(kernels, with_the_zero_policy_only_reductions_take_one)
+{
+    hip_shim_use("7.14");
+    setenv("NCCL_CTA_POLICY", "ZERO", 1);
+    ranks_run(2, copies_check);
+}

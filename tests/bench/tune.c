@@ -196,6 +196,12 @@ static int candidates_list(const struct tuner *tuner, size_t collective,
                 candidates[count++] = row;
         }
     }
+    if (collective_only_copies(row.collective) && count < MAX_CANDIDATES - 1) {
+        row = candidates[0];
+        snprintf(row.algorithm, sizeof(row.algorithm), "%s", node->rivals[0].name);
+        row.protocol = TUNING_PROTOCOL_COPY;
+        candidates[count++] = row;
+    }
     candidates[count++] = candidates[0];
     return count;
 }

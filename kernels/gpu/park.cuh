@@ -1,0 +1,234 @@
+/*
+ * Lets a launch give up its multiprocessors while it waits.
+ *
+ * The host launches the kernel several times, and between two *rounds* the stream waits for the rank's
+ * doorbells in the flag page. A block that makes no progress *parks*: it saves its queues and exits, and goes
+ * on in the next round. The last block to exit rings the doorbells that the launch does not need. Nothing
+ * parks in the last round, so a doorbell that rings too early costs only time.
+ *
+ * Where ranks run at once, a launch sleeps only until the first header of a large operation, whose sender
+ * rings. Where they take turns on one GPU, it sleeps in any wait, and every round rings its peers.
+ */
+#pragma once
+
+#include "kernels/gpu/lifetime.cuh"
+
+/* How long a block waits before it parks. The longest is for one that cannot sleep, and parks only so that
+ * the launch's parked blocks get their next round. */
+constexpr uint32_t TURN_PATIENCE_US = 4, LATE_PATIENCE_US = 40, RESTLESS_PATIENCE_US = 1000;
+
+/* What a round adds to `exits` for each block. */
+constexpr uint64_t EXIT_ANY = 1, EXIT_RESTLESS = 1 << 8, EXIT_MOVED = 1 << 16, EXIT_NEEDS_ANY = 1 << 24;
+
+constexpr uint16_t QUEUE_ENDED = UINT16_MAX;
+
+static_assert(sizeof(ResumeState) == PARKED_QUEUE_BYTES, "the host allocates them");
+
+PORTABLE struct parked_block *parked_block_of(const Block &block)
+{
+    return (struct parked_block *)(block.context.parked +
+                                   block_index() * parked_block_bytes(block.context.layout.ranks));
+}
+
+PORTABLE void mask_add(uint64_t *mask, uint64_t bits)
+{
+    for (uint64_t seen = 0, expected = 1; bits && seen != expected;) {
+        expected = seen;
+        seen = device_swap_if(mask, expected, expected | bits);
+    }
+}
+
+/* For one thread of the last block. One blocked queue needs all of its missing peers, and several need any.
+ */
+PORTABLE void round_end(const Block &block, uint64_t exits)
+{
+    const struct launch_context &context = block.context;
+    struct park_counters *counters = &context.counters->parking;
+    struct rank_flags *own = context.flags + context.rank;
+    uint64_t blocked[FAMILY_SENT], awaited[FAMILY_SENT];
+    uint32_t queues = 0;
+    bool sleeps = !(uint8_t)(exits / EXIT_RESTLESS);
+
+    system_fence();
+    for (uint32_t family = 0; family < FAMILY_SENT; family++) {
+        blocked[family] = word_load(&counters->blocked[family]);
+        awaited[family] = word_load(&counters->awaited[family]);
+        queues += (blocked[family] != 0) + ((blocked[family] & (blocked[family] - 1)) != 0);
+        sleeps &= family == FAMILY_COLLECTIVE ? !blocked[family] || awaited[family]
+                                              : blocked[family] == awaited[family];
+        counters->blocked[family] = counters->awaited[family] = 0;
+    }
+    counters->exits = 0;
+    if (context.takes_turns)
+        doorbells_ring_all(context, (uint8_t)(exits / EXIT_MOVED));
+    if (!(block.launch.round & ROUND_PARKS))
+        return;
+
+    sleeps &= queues != 0;
+    bool needs_any = sleeps && (queues > 1 || exits / EXIT_NEEDS_ANY);
+    for (uint32_t family = 0; family < FAMILY_SENT; family++)
+#pragma unroll 1
+        for (uint32_t peer = 0; peer < context.layout.ranks; peer++)
+            if (!sleeps || needs_any || !(awaited[family] >> peer & 1))
+                word_store(&own->doorbells[family][peer], 1);
+    if (!needs_any)
+        word_store(&own->any_doorbell, 1);
+    if (sleeps)
+        word_store(&own->parked, 1);
+}
+
+/* For one thread, as its block's last act in a round. */
+PORTABLE void round_leave(const Block &block, bool is_parked, uint64_t exits)
+{
+    parked_block_of(block)->is_parked = is_parked;
+    if (is_parked)
+        system_fence();
+    exits += EXIT_ANY;
+    exits += device_add(&block.context.counters->parking.exits, exits);
+    if ((uint8_t)exits == block.launch.blocks)
+        round_end(block, exits);
+}
+
+/* Follows program_fetch(). A block that finished in an earlier round does not return. */
+PORTABLE void round_begin(Block &block)
+{
+    const struct parked_block *parked = parked_block_of(block);
+    bool resumes = block.launch.round & ROUND_RESUMES;
+    Shared &shared = block.shared;
+
+    predecessor_await();
+    if (resumes && !block_vote(block, thread_index() == 0 && parked->is_parked)) {
+        if (thread_index() == 0)
+            round_leave(block, false, 0);
+        thread_exit();
+    }
+    if (resumes && thread_index() < block.launch.queue_count)
+        shared.queues[thread_index()] = ((const ResumeState *)(parked + 1))[thread_index()];
+    if (thread_index() == GPU_THREADS - 1) {
+        shared.stall = {resumes ? parked->state : 0, wall_clock(), false};
+        if (resumes) {
+            shared.wait = {parked->wait_since, parked->wait_shown};
+            shared.has_entered = true;
+        }
+    }
+    block_sync();
+}
+
+/* Why a block's queues have not ended. */
+struct Blockage {
+    uint64_t state; /* changes whenever one of them moves */
+    uint64_t blocked[FAMILY_SENT], awaited[FAMILY_SENT];
+    uint64_t exits;
+};
+
+/* The peers whose words the task that last ran is waiting for. */
+PORTABLE uint64_t peers_missing(const Block &block)
+{
+    const struct task_view view = block_view(block);
+    uint64_t missing = 0;
+
+#pragma unroll 1
+    for (uint32_t member = 0; member < view.task->size; member++)
+        if (mailbox_check(&view, member, MAILBOX_WORDS) & POLL_MISSING)
+            missing |= 1ull << member;
+    return missing & block.shared.iteration.peers;
+}
+
+/* Only the first channel's header rings, and it surely comes only if no earlier work of the queue is open. */
+PORTABLE void blockage_add(const Block &block, struct launch_queue queue, const ResumeState &saved,
+                           Blockage &blockage)
+{
+    const struct work *work = (const struct work *)block_program(block) + saved.work;
+    const struct progress &progress = saved.progress;
+    uint32_t family = work_family(work);
+    bool is_waiting = progress.phase == TASK_WAITING, takes_turns = block.context.takes_turns;
+    bool may_sleep = takes_turns
+                         ? progress.phase != TASK_NEW || !work->is_ordered
+                         : is_waiting && !progress.flags && saved.work == queue.first && work_is_large(work);
+    uint64_t peer = family == FAMILY_COLLECTIVE ? 1 : 1ull << work->signature.root, awaited = peer;
+
+    /* If another queue ran last, several are blocked, and then any doorbell will do. */
+    if (family == FAMILY_COLLECTIVE && is_waiting && block.shared.task.family == FAMILY_COLLECTIVE)
+        awaited = peers_missing(block);
+    if (!may_sleep || (!takes_turns && saved.channel != work->first_channel))
+        awaited = 0;
+    for (uint32_t each = 0; each < FAMILY_SENT; each++) {
+        blockage.blocked[each] |= each == family ? peer : 0;
+        blockage.awaited[each] |= each == family ? awaited : 0;
+    }
+    blockage.exits |= !may_sleep ? EXIT_RESTLESS : is_waiting ? 0 : EXIT_NEEDS_ANY;
+    blockage.state += (((uint64_t)saved.work * MAX_CHANNELS + saved.channel) << 32) +
+                      progress.iteration * 8ull + progress.phase + 1;
+}
+
+PORTABLE Blockage blockage_find(const Block &block)
+{
+    Blockage blockage = {};
+
+#pragma unroll 1
+    for (uint32_t index = 0; index < block.launch.queue_count; index++) {
+        const struct launch_queue queue = launch_queue_at(block.launch, block_program(block), index);
+        const ResumeState &saved = block.shared.queues[index];
+        if (block_first_channel(block.launch, queue) >= queue.blocks)
+            continue;
+        if (saved.work == QUEUE_ENDED)
+            blockage.state += 1ull << 55;
+        else
+            blockage_add(block, queue, saved, blockage);
+    }
+    return blockage;
+}
+
+/* A block that is not its work's first parks soon only after that one, or it would hold up a peer that is
+ * merely slow to get all its multiprocessors. */
+PORTABLE uint32_t patience_us(const Block &block, const Blockage &blockage)
+{
+    uint64_t awaited = 0;
+
+    if (block.context.takes_turns)
+        return TURN_PATIENCE_US;
+    for (uint32_t family = 0; family < FAMILY_SENT; family++)
+        awaited |= blockage.awaited[family] | word_load(&block.context.counters->parking.awaited[family]);
+    return awaited && !(blockage.exits & EXIT_RESTLESS) ? LATE_PATIENCE_US : RESTLESS_PATIENCE_US;
+}
+
+/* For the first thread. Only a running kernel finds a failure, so none parks once a rank has failed or left.
+ */
+PORTABLE bool block_try_parking(Block &block)
+{
+    const struct launch_context &context = block.context;
+    const Blockage blockage = blockage_find(block);
+    Shared &shared = block.shared;
+    struct parked_block *parked = parked_block_of(block);
+    struct status_page *status = context.status;
+    uint64_t now = wall_clock();
+
+    if (blockage.state != shared.stall.state)
+        shared.stall = {blockage.state, now, true};
+    if (now - shared.stall.since < (uint64_t)patience_us(block, blockage) * context.ticks_per_us ||
+        (word_load(&status->error) | word_load(&status->departed) | word_load(&status->failed)))
+        return false;
+
+    uint64_t missing = peers_missing(block) & task_peers(&shared.task);
+    wait_status_show_task(&shared.wait, status, &shared.task,
+                          task_rank_of(&shared.task, missing ? highest_bit(missing) : !shared.task.me), now);
+    parked->state = blockage.state;
+    parked->wait_since = shared.wait.since;
+    parked->wait_shown = shared.wait.shown;
+#pragma unroll 1
+    for (uint32_t index = 0; index < block.launch.queue_count; index++)
+        ((ResumeState *)(parked + 1))[index] = shared.queues[index];
+    for (uint32_t family = 0; family < FAMILY_SENT; family++) {
+        mask_add(&context.counters->parking.blocked[family], blockage.blocked[family]);
+        mask_add(&context.counters->parking.awaited[family], blockage.awaited[family]);
+    }
+    round_leave(block, true, blockage.exits | (shared.stall.has_moved ? EXIT_MOVED : 0));
+    return true;
+}
+
+/* After a turn of all its queues that left some unfinished, and a barrier. Returns unless the block parks. */
+PORTABLE void block_may_park(Block &block)
+{
+    if (block_vote(block, thread_index() == 0 && block_try_parking(block)))
+        thread_exit();
+}
