@@ -42,6 +42,7 @@ struct rma_nic {
     struct rma_comm *rma;
     uint32_t index;
     bool is_spare;                 /* then it has no queues, and is polled with its rank's NIC */
+    bool is_cut_off;               /* for failover.c: no probe from it or its backup has got through lately */
     struct rma_nic *next_spare;    /* the list of those */
     struct nic_traffic *traffic;   /* which identifies the NIC */
     uint64_t put_bytes, get_bytes; /* not yet added to that */

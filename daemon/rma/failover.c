@@ -113,6 +113,14 @@ static void neighbours_suspect(const struct rma_path *stalled)
             path_suspect(path);
 }
 
+/* Nor need the paths of this node's NIC to other nodes. */
+static void nic_suspect(struct rma_nic *nic)
+{
+    struct rma_path *path;
+    TABLE_EACH (&nic->paths, path)
+        path_suspect(path);
+}
+
 /* Probes. */
 
 /* Returns a rank that uses the NIC, and sets which of its spares that is, or NULL for its own. */
@@ -197,11 +205,20 @@ static void stall_decide(struct failover *failover, struct rma_link *link, int e
 {
     const struct rma_comm *rma = link->rma;
     const struct rma_path *path = failover->stalled;
-    bool may_improve, is_spare = rma->nics[failover->detour.nic]->is_spare;
+    struct rma_nic *nic = rma->nics[failover->detour.nic];
+    bool may_improve, is_spare = nic->is_spare;
     enum way best = round_best(failover, &may_improve), way = best;
     int patience_ms = best == WAY_TCP ? rma->failover_ms : rma->failover_ms / 2;
-    if (failover->is_guess &&
-        (best == WAY_OWN || (best == WAY_TCP && (!may_improve || failover->round_ms >= patience_ms)))) {
+    bool may_take_tcp = best == WAY_TCP && rma->fallback && !is_spare;
+    int before_ms = failover->round_ms - elapsed_ms, doubt_ms = rma->failover_ms / 4;
+    if (may_take_tcp && !failover->is_guess && before_ms < doubt_ms && failover->round_ms >= doubt_ms) {
+        nic->is_cut_off = true;
+        nic_suspect(nic);
+    }
+    /* Probes to many nodes may only be slow. So a guess takes TCP only if none of them has got through. */
+    nic->is_cut_off &= best == WAY_TCP;
+    bool finds_none = best == WAY_TCP && (!may_improve || failover->round_ms >= patience_ms);
+    if (failover->is_guess && (best == WAY_OWN || (finds_none && !(may_take_tcp && nic->is_cut_off)))) {
         failover->stalled = NULL;
         return;
     }
@@ -272,10 +289,8 @@ static void ranks_warn(const struct failover *failover, struct rma_comm *rma)
                   must_format("cannot be reached from %s: %s. The job goes on over %s%s%s.",
                               nic->traffic->nic, is_down ? "its port is down" : failover->cause,
                               way_name(way), backup ? " " : "", backup ? backup->traffic->nic : ""));
-    struct rma_path *path;
-    TABLE_EACH (&nic->paths, path)
-        if (way_leaves_own_nic(way))
-            path_suspect(path);
+    if (way_leaves_own_nic(way))
+        nic_suspect(nic);
 }
 
 /* The timer. */
