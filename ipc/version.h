@@ -1,7 +1,7 @@
 /* The version of this release. */
 #pragma once
 
-#define FERRY_VERSION "0.1.0"
+#define FERRY_VERSION "0.2.0"
 
 /* Of the messages and shared layouts between a client and its daemon. It is part of the socket's name. */
 #define PROTOCOL_VERSION 3
