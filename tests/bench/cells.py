@@ -36,6 +36,8 @@ FAMILIES = {
     "ranks16": "",
     "blocks": "",
     "late": "a late peer",
+    "copies": "copy engines",
+    "turns": "without MPS",
     "setup": "",
     "nodes": "",
     "pause": "",
