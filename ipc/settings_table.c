@@ -154,7 +154,7 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
         .help = "The folder of a private daemon. Unset, Ferry uses the system daemon if there is one, else a "
                 "private one in a folder of this user's."),
     ROW(FERRY_STREAM_WAITS, CHOICE, .words = stream_waits, .fallback = "auto",
-        .help = "Whether a kernel that waits for a peer of its node gives up its multiprocessors. With `auto` it does in "
+        .help = "Whether a kernel that waits for a peer gives up its multiprocessors. With `auto` it does in "
                 "a large operation whose peers have been late, and always among processes that take turns on one GPU."),
     ROW(FERRY_TUNING_FILE, TEXT, .reading = SETTING_READ_ALWAYS,
         .help = "A file whose rows override the choice of algorithms within a node, as `ferry-bench tune` writes it."),

@@ -103,7 +103,7 @@ struct status_page {
     uint64_t failed_wait; /* as WAIT_OTHER, for a rank that has failed: no other wait may hide that one */
     uint64_t trapped;     /* a failed kernel has waited for FERRY_ERROR_GRACE, and is faulting its stream */
     uint64_t replays;     /* launches from graphs: see records.h */
-    uint64_t reserved2;
+    uint64_t late; /* the ticks of the last long wait in a large operation, until the host takes them */
 
     /* Written by the executor once a wait has gone on for long; `waiting.kind` is 0 again when it ends. */
     struct signature waiting;

@@ -32,8 +32,6 @@ struct rank_flags {
      */
     uint64_t doorbells[FAMILY_SENT][MAX_LOCAL_RANKS], any_doorbell;
     uint64_t parked; /* written by its kernel */
-    uint64_t
-        late; /* the same: the ticks of the last long wait in a large operation, until the host reads it */
 
     /* For the copy engines. A peer writes its COPY_TAG() in these two, and this rank's stream clears it. */
     uint64_t barriers[COPY_BARRIERS][MAX_LOCAL_RANKS];

@@ -124,7 +124,7 @@ PORTABLE uint32_t block_vote(Block &block, uint32_t bits)
 /* Whether it leaves a wait even if it has no other queue, since it may park. */
 PORTABLE bool block_may_yield(const Block &block)
 {
-    return !block.port && !block.ll_only && RARELY(block.launch.round & ROUND_PARKS);
+    return !block.ll_only && RARELY(block.launch.round & ROUND_PARKS);
 }
 
 PORTABLE struct task_view block_view(const Block &block)

@@ -21,8 +21,7 @@ KERNEL(ncclKernel_ferry_run, struct launch)
         round_begin(block);
     queues_run(block, RARELY(launch.group) && group_agree(block));
     block_close(block);
-    if (RARELY(launch.round) && thread_index() == COUNTING_THREAD)
-        round_leave(block, false, EXIT_MOVED);
+    round_finish(block);
 }
 
 KERNEL(ncclKernel_ferry_ll, struct launch)
@@ -60,6 +59,8 @@ KERNEL(ncclKernel_ferry_network, struct network_launch)
     profile_start();
     block_open(block);
     program_fetch(block);
+    if (RARELY(launch.round))
+        round_begin(block);
     UnrolledEnd end = whole.unrolled ? unrolled_run(block, whole.unrolled) : UNROLLED_NOT_STARTED;
     if (end == UNROLLED_DONE)
         block_close_well(block);
@@ -76,15 +77,18 @@ KERNEL(ncclKernel_ferry_network, struct network_launch)
         }
         block_sync();
     }
-    for (bool starting = end != UNROLLED_WAITING; unfinished || carrying; starting = false) {
+    for (bool starting = end != UNROLLED_WAITING && !(launch.round & ROUND_RESUMES), stalls = false;
+         unfinished || carrying; starting = false) {
         if (carrying)
             carrying = p2p_visit(net);
         if (unfinished)
-            unfinished =
-                queues_visit(block, 0, starting, !carrying && (unfinished == 1 || !launch.shares_blocks));
+            unfinished = queues_visit(block, 0, starting,
+                                      !carrying && !stalls && (unfinished == 1 || !launch.shares_blocks));
         block_sync();
+        stalls = unfinished && block_may_park(block);
     }
     block_close(block);
+    round_finish(block);
 }
 
 KERNEL(ncclKernel_ferry_preload, struct preload)

@@ -31,7 +31,7 @@ struct park_counters {
 
 /* What a block leaves for its next round. The states of the launch's queues follow. */
 struct parked_block {
-    uint64_t state, wait_since;
+    uint64_t state, ticket, wait_since;
     uint32_t wait_shown, is_parked;
 };
 

@@ -8,6 +8,8 @@
  *
  * Where ranks run at once, a launch sleeps only until the first header of a large operation, whose sender
  * rings. Where they take turns on one GPU, it sleeps in any wait, and every round rings its peers.
+ *
+ * Across nodes nobody rings. The first block stays for the late peer, and parks last, once that has come.
  */
 #pragma once
 
@@ -15,7 +17,8 @@
 
 /* How long a block waits before it parks. The longest is for one that cannot sleep, and parks only so that
  * the launch's parked blocks get their next round. */
-constexpr uint32_t TURN_PATIENCE_US = 4, LATE_PATIENCE_US = 40, RESTLESS_PATIENCE_US = 1000;
+constexpr uint32_t TURN_PATIENCE_US = 4, LATE_PATIENCE_US = 40, NETWORK_PATIENCE_US = 200,
+                   RESTLESS_PATIENCE_US = 1000;
 
 /* What a round adds to `exits` for each block. */
 constexpr uint64_t EXIT_ANY = 1, EXIT_RESTLESS = 1 << 8, EXIT_MOVED = 1 << 16, EXIT_NEEDS_ANY = 1 << 24;
@@ -59,9 +62,9 @@ PORTABLE void round_end(const Block &block, uint64_t exits)
         counters->blocked[family] = counters->awaited[family] = 0;
     }
     counters->exits = 0;
-    if (context.takes_turns)
+    if (!block.port && context.takes_turns)
         doorbells_ring_all(context, (uint8_t)(exits / EXIT_MOVED));
-    if (!(block.launch.round & ROUND_PARKS))
+    if (block.port || !(block.launch.round & ROUND_PARKS))
         return;
 
     sleeps &= queues != 0;
@@ -108,6 +111,7 @@ PORTABLE void round_begin(Block &block)
         shared.stall = {resumes ? parked->state : 0, wall_clock(), false};
         if (resumes) {
             shared.wait = {parked->wait_since, parked->wait_shown};
+            shared.ticket = parked->ticket;
             shared.has_entered = true;
         }
     }
@@ -148,7 +152,8 @@ PORTABLE void blockage_add(const Block &block, struct launch_queue queue, const 
     uint64_t peer = family == FAMILY_COLLECTIVE ? 1 : 1ull << work->signature.root, awaited = peer;
 
     /* If another queue ran last, several are blocked, and then any doorbell will do. */
-    if (family == FAMILY_COLLECTIVE && is_waiting && block.shared.task.family == FAMILY_COLLECTIVE)
+    if (!block.port && family == FAMILY_COLLECTIVE && is_waiting &&
+        block.shared.task.family == FAMILY_COLLECTIVE)
         awaited = peers_missing(block);
     if (!may_sleep || (!takes_turns && saved.channel != work->first_channel))
         awaited = 0;
@@ -192,43 +197,80 @@ PORTABLE uint32_t patience_us(const Block &block, const Blockage &blockage)
     return awaited && !(blockage.exits & EXIT_RESTLESS) ? LATE_PATIENCE_US : RESTLESS_PATIENCE_US;
 }
 
-/* For the first thread. Only a running kernel finds a failure, so none parks once a rank has failed or left.
- */
-PORTABLE bool block_try_parking(Block &block)
+enum Verdict { BLOCK_MOVES, BLOCK_STALLS, BLOCK_PARKS };
+
+/* Only a running kernel finds a failure, so none parks once a rank has failed or left. */
+PORTABLE Verdict node_verdict(Block &block, const Blockage &blockage, uint32_t stalled_us)
 {
-    const struct launch_context &context = block.context;
+    struct status_page *status = block.context.status;
+    const struct task *task = &block.shared.task;
+
+    if (stalled_us < patience_us(block, blockage) ||
+        (word_load(&status->error) | word_load(&status->departed) | word_load(&status->failed)))
+        return block.context.takes_turns ? BLOCK_STALLS : BLOCK_MOVES;
+
+    uint64_t missing = peers_missing(block) & task_peers(task);
+    wait_status_show_task(&block.shared.wait, status, task,
+                          task_rank_of(task, missing ? highest_bit(missing) : !task->me), wall_clock());
+    return BLOCK_PARKS;
+}
+
+/* The others park only while the first block stalls too, or once one has. One slow channel is no reason. */
+PORTABLE Verdict network_verdict(const Block &block, uint32_t stalled_us)
+{
+    struct park_counters *counters = &block.context.counters->parking;
+    bool is_stalled = stalled_us >= NETWORK_PATIENCE_US, some_parked = word_load(counters->blocked);
+
+    if (block_index() != 0)
+        return is_stalled && (some_parked || word_load(counters->awaited)) ? BLOCK_PARKS : BLOCK_MOVES;
+    word_store(counters->awaited, is_stalled);
+    return is_stalled ? BLOCK_STALLS : some_parked ? BLOCK_PARKS : BLOCK_MOVES;
+}
+
+/* For the first thread. */
+PORTABLE Verdict block_try_parking(Block &block)
+{
+    struct park_counters *counters = &block.context.counters->parking;
     const Blockage blockage = blockage_find(block);
     Shared &shared = block.shared;
     struct parked_block *parked = parked_block_of(block);
-    struct status_page *status = context.status;
     uint64_t now = wall_clock();
 
     if (blockage.state != shared.stall.state)
         shared.stall = {blockage.state, now, true};
-    if (now - shared.stall.since < (uint64_t)patience_us(block, blockage) * context.ticks_per_us ||
-        (word_load(&status->error) | word_load(&status->departed) | word_load(&status->failed)))
-        return false;
+    uint32_t stalled_us = (uint32_t)least(now - shared.stall.since, UINT32_MAX) / block.context.ticks_per_us;
+    Verdict verdict =
+        block.port ? network_verdict(block, stalled_us) : node_verdict(block, blockage, stalled_us);
+    if (verdict != BLOCK_PARKS)
+        return verdict;
 
-    uint64_t missing = peers_missing(block) & task_peers(&shared.task);
-    wait_status_show_task(&shared.wait, status, &shared.task,
-                          task_rank_of(&shared.task, missing ? highest_bit(missing) : !shared.task.me), now);
-    parked->state = blockage.state;
-    parked->wait_since = shared.wait.since;
-    parked->wait_shown = shared.wait.shown;
+    *parked = {blockage.state, shared.ticket, shared.wait.since, shared.wait.shown, true};
 #pragma unroll 1
     for (uint32_t index = 0; index < block.launch.queue_count; index++)
         ((ResumeState *)(parked + 1))[index] = shared.queues[index];
     for (uint32_t family = 0; family < FAMILY_SENT; family++) {
-        mask_add(&context.counters->parking.blocked[family], blockage.blocked[family]);
-        mask_add(&context.counters->parking.awaited[family], blockage.awaited[family]);
+        mask_add(&counters->blocked[family], blockage.blocked[family]);
+        mask_add(&counters->awaited[family], block.port ? 0 : blockage.awaited[family]);
     }
     round_leave(block, true, blockage.exits | (shared.stall.has_moved ? EXIT_MOVED : 0));
-    return true;
+    return BLOCK_PARKS;
 }
 
-/* After a turn of all its queues that left some unfinished, and a barrier. Returns unless the block parks. */
-PORTABLE void block_may_park(Block &block)
+/* After a turn of all its queues that left some unfinished, and a barrier. Unless the block parks, returns
+ * whether it should yield at every wait. */
+PORTABLE bool block_may_park(Block &block)
 {
-    if (block_vote(block, thread_index() == 0 && block_try_parking(block)))
+    if (!block_may_yield(block))
+        return false;
+    uint32_t verdict = block_vote(block, thread_index() == 0 ? block_try_parking(block) : BLOCK_MOVES);
+    if (verdict == BLOCK_PARKS)
         thread_exit();
+    return verdict == BLOCK_STALLS;
+}
+
+/* Follows block_close(). */
+PORTABLE void round_finish(const Block &block)
+{
+    if (RARELY(block.launch.round) && thread_index() == COUNTING_THREAD)
+        round_leave(block, false, EXIT_MOVED);
 }

@@ -125,8 +125,6 @@ PORTABLE void queues_run(Block &block, uint32_t first)
         if (!unfinished)
             return;
         block_sync();
-        if (block_may_yield(block))
-            block_may_park(block);
-        alone = unfinished == 1 && !(block_may_yield(block) && block.context.takes_turns);
+        alone = !block_may_park(block) && unfinished == 1;
     }
 }

@@ -166,9 +166,8 @@ PORTABLE void wait_end(Block &block, uint32_t &misses)
     if (thread_index() == 0) {
         misses = 0;
         if (RARELY(block.shared.wait.shown)) {
-            if (!block.port && !block.ll_only && work_is_large(&block.shared.task.work))
-                word_store(&block.context.flags[block.context.rank].late,
-                           wall_clock() - block.shared.wait.since);
+            if (!block.ll_only && work_is_large(&block.shared.task.work))
+                word_store(&block.context.status->late, wall_clock() - block.shared.wait.since);
             wait_status_end(&block.shared.wait, block.context.status);
         }
     }

@@ -12,6 +12,7 @@ enum {
     GROUP_LL_BUDGET = 2 << 20,
     PAIR_STAGING_BUDGET = 10 << 20,
     PAIR_LEAST_STAGING = 40 << 10,
+    SMALL_SLOT_BYTES = 64 << 10,
 };
 
 /* Appends `count` parts of `most` bytes each, or smaller ones if the budget says so. Returns their size. */
@@ -80,19 +81,20 @@ uint32_t copy_layout_slot(const struct copy_layout *layout, uint32_t reader, uin
            (reader * COPY_LARGE_SLOTS + slot - small) * layout->large_slot_bytes;
 }
 
-/* The large slots for each of 7 peers hold a send that runs ahead. More peers share as much. */
+/* The large slots for each of 7 peers hold a send that runs ahead. Fewer peers get larger ones, in which
+ * fewer copies move a message. */
 static struct copy_layout copy_parts_place(const struct tuning *tuning, uint32_t ranks, uint32_t start)
 {
     uint32_t staging = ranks > 1 ? tuning->copy_staging_bytes : 0;
-    uint32_t large =
-        tuning->copy_staging_bytes && tuning_copies_transfers(tuning)
-            ? tuning->send_ahead_bytes / COPY_LARGE_SLOTS / (uint32_t)divide_up(MAX(ranks, 2) - 1, 7)
-            : 0;
+    uint32_t share = tuning->copy_staging_bytes && tuning_copies_transfers(tuning)
+                         ? 7 * tuning->send_ahead_bytes / (MAX(ranks, 2) - 1)
+                         : 0;
+    uint32_t large = MIN(share / COPY_LARGE_SLOTS, tuning->send_ahead_bytes);
 
     return (struct copy_layout){
         .collective = {.channels = 1, .staging = start, .staging_bytes = staging / 2},
         .slots = start + staging,
-        .small_slot_bytes = (uint32_t)cut_down(large / COPY_SMALL_SLOTS),
+        .small_slot_bytes = (uint32_t)cut_down(MIN(large / COPY_SMALL_SLOTS, SMALL_SLOT_BYTES)),
         .large_slot_bytes = (uint32_t)cut_down(large),
     };
 }

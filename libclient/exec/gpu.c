@@ -77,10 +77,9 @@ static void memory_divide(struct engine *engine)
         memory_take(engine, context->layout.pair.channels * sizeof(struct send_buffer_part));
     context->peer_words = memory_take(engine, REGION_TABLE_BYTES(ranks));
     context->preloaded = memory_take(engine, LAUNCH_MAX_BYTES);
-    if (!engine->queue) {
-        context->parked = memory_take(engine, (size_t)MAX_CHANNELS * parked_block_bytes(ranks));
+    context->parked = memory_take(engine, (size_t)MAX_CHANNELS * parked_block_bytes(ranks));
+    if (!engine->queue)
         return;
-    }
 
     struct port *port = &engine->arguments.port;
     port->status = context->status;

@@ -2,6 +2,7 @@
 
 #include <sys/param.h>
 
+#include "ipc/status_departure.h"
 #include "libclient/exec/gpu.h"
 #include "libclient/exec/stream_writer.h"
 #include "libclient/runtime/error.h"
@@ -39,9 +40,8 @@ static bool batch_has_large_work(const struct batch *batch)
 static bool credit_take(struct engine *engine)
 {
     struct gpu_parking *parking = &engine->parking;
-    uint64_t *late = &engine->stream_watch.flags[engine->stream_watch.rank].late;
-    uint64_t late_us =
-        __atomic_exchange_n(late, 0, __ATOMIC_RELAXED) / engine->arguments.launch.context.ticks_per_us;
+    uint64_t late_us = __atomic_exchange_n(&engine->status->late, 0, __ATOMIC_RELAXED) /
+                       engine->arguments.launch.context.ticks_per_us;
 
     parking->credit = (uint32_t)MIN(parking->credit + late_us / WAIT_FOR_ROUND_US, MOST_CREDIT);
     if (engine->capture.active) {
@@ -61,7 +61,11 @@ bool gpu_park_wanted(const struct batch *batch)
     struct engine *engine = batch->engine;
     const struct tuning *tuning = &engine->planner->tuning;
 
-    if (!engine->stream_watch.flags || engine->stream_watch.ranks == 1)
+    if (engine->queue)
+        return tuning->streams_may_wait && batch->work_count == 1 &&
+               work_family(batch->works) == FAMILY_COLLECTIVE && batch->works->channels > 1 &&
+               !engine->capture.active && batch_has_large_work(batch) && credit_take(engine);
+    if (engine->stream_watch.ranks == 1)
         return false;
     if (!tuning->run_at_once)
         return true;
@@ -75,6 +79,8 @@ static uint32_t rounds_count(const struct batch *batch)
     struct engine *engine = batch->engine;
     uint64_t waits = 0, channels = 0;
 
+    if (engine->queue)
+        return 2;
     for (uint32_t first = 0; first < batch->work_count; first = batch->works[first].queue_end)
         channels += queue_channels(batch->works, first);
     for (const struct work *work = batch->works; work < batch->works + batch->work_count; work++)
@@ -110,20 +116,23 @@ ncclResult_t gpu_park_launch(const struct batch *batch, const struct gpu_kernel 
     struct engine *engine = batch->engine;
     struct launch *launch = &engine->arguments.launch;
     struct stream_writer stream;
-    ncclResult_t result = stream_watch_add(&engine->stream_watch);
+    ncclResult_t result = engine->queue ? ncclSuccess : stream_watch_add(&engine->stream_watch);
 
     stream_open(&stream, engine->stream_ops, engine->stream);
     for (uint32_t round = 0, rounds = rounds_count(batch); round < rounds && result == ncclSuccess; round++) {
         bool is_last = round + 1 == rounds;
-        if (round > 0)
+        if (round > 0 && !engine->queue)
             doorbells_enqueue(batch, &stream, true);
-        if (!is_last)
+        if (!is_last && !engine->queue)
             doorbells_enqueue(batch, &stream, false);
         launch->round = ROUND_ANY | (round > 0 ? ROUND_RESUMES : 0) | (is_last ? 0 : ROUND_PARKS);
         result = stream_flush(&stream, NULL);
         if (result == ncclSuccess)
             result = gpu_launch(kernel, launch->blocks, GPU_THREADS, &engine->arguments, engine->stream,
                                 is_last ? event : NULL);
+        /* The rounds that are in the stream could park for good. */
+        if (result != ncclSuccess && round > 0)
+            status_set_error(engine->status, FAILURE_WORD(FAILURE_ABORTED, launch->context.rank));
     }
     launch->round = 0;
     return result;

@@ -193,8 +193,8 @@ static void failure_serve(struct stream_watch *watch, uint64_t error, int64_t no
     int64_t grace = setting_int(SETTING_FERRY_ERROR_GRACE);
 
     STORE(&own->failure, error);
-    for (const uint64_t *word = own->positions; word < own->positions + COPY_BRANCHES; word++) {
-        uint64_t position = LOAD(word);
+    for (uint32_t branch = 0; branch < COPY_BRANCHES; branch++) {
+        uint64_t position = LOAD(&own->positions[branch]);
         if (!position)
             continue;
         for (uint32_t peer = 0; !watch->has_spoiled && peer < watch->ranks; peer++)

@@ -284,7 +284,8 @@ static ncclResult_t rank_infos_reconcile(struct ncclComm *comm, const struct all
     for (uint32_t peer = 0; peer < comm->local_ranks; peer++)
         policy->several_gpus |= memcmp(rank_info_of(all, comm->local_to_rank[peer])->uuid, comm->device->uuid,
                                        DEVICE_UUID_BYTES) != 0;
-    if (!tuning->run_at_once || (tuning->streams_may_wait && ranks_take_turns(comm, all)))
+    if (!tuning->run_at_once ||
+        (tuning->streams_may_wait && member_nodes(comm->member) == 1 && ranks_take_turns(comm, all)))
         stream_tuning_take_turns(tuning);
     comm->gpu_sharers = sharers_of(all, counts, comm->rank);
     if (comm->device->is_gpu)

@@ -1,4 +1,5 @@
-/* Decides how a communicator uses stream operations and copy engines. Both need the flag page of one node. */
+/* Decides how a communicator uses stream operations and copy engines. Most uses need the flag page of one
+ * node. */
 #include "libclient/init/init.h"
 
 #include "ipc/log.h"
@@ -27,13 +28,13 @@ void stream_tuning_offer(const struct ncclComm *comm, struct tuning *tuning)
 
     if (!comm->device->is_gpu)
         return;
+    tuning->streams_may_wait = waits != STREAM_WAITS_NEVER && !comm->device->streams_share;
     if (member_nodes(comm->member) > 1) {
         if (comm->config.zero_ctas && comm->rank == 0 && !atomic_exchange(&told, true))
             log_always("NCCL_CTA_POLICY_ZERO has no effect on a communicator that spans nodes.");
         return;
     }
     tuning->run_at_once = waits != STREAM_WAITS_ALWAYS;
-    tuning->streams_may_wait = waits != STREAM_WAITS_NEVER && !comm->device->streams_share;
     tuning->zero_ctas = comm->config.zero_ctas;
     tuning->copy_staging_bytes =
         tuning->zero_ctas || tuning_file_chooses_copies() ? COPY_STAGING_BYTES : LEAST_COPY_STAGING_BYTES;

@@ -1,6 +1,8 @@
 /* Which kernel a call takes, and the ways through one that only emulation can force. */
 #include "tests/amd/amd.h"
 
+#include "tests/support/sandbox.h"
+
 TestSuite(kernels, .timeout = TEST_SECONDS);
 
 /* Several chunks of one channel, the last of them short. */
@@ -109,4 +111,19 @@ Test(kernels, with_the_zero_policy_only_reductions_take_one)
     hip_shim_use("7.14");
     setenv("NCCL_CTA_POLICY", "ZERO", 1);
     ranks_run(2, copies_check);
+}
+
+static void tuned_check(struct context *context)
+{
+    const struct test_case tests[] = {{ALL_GATHER, ncclUint8, .count = 1000},
+                                      {GATHER, ncclUint8, .count = 1000}};
+
+    launches_expect(context, (struct batch){tests, 2, .grouped = false}, 1, 0);
+}
+
+Test(kernels, a_tuning_file_may_choose_the_copy_engines)
+{
+    hip_shim_use("7.14");
+    tuning_file_set("tuning", "* * * allgather * * copy *");
+    ranks_run(2, tuned_check);
 }

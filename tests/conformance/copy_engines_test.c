@@ -51,6 +51,28 @@ Test(copy_engines, give_right_results_eager_in_graphs_and_in_groups_with_kernels
     processes_run(3, operations_check);
 }
 
+/* Its staging is small, so even this takes several chunks. */
+static void one_call_check(struct rank *rank)
+{
+    struct context context = context_open(rank);
+    const struct test_case test = BYTES(ALL_TO_ALL, 600 * KIB + 1, .in_place = false);
+    struct trial *trial = trial_open(&context, &test);
+    ncclCollConfig_t config = NCCL_COLLCONFIG_INITIALIZER;
+
+    config.CTAPolicy = NCCL_CTA_POLICY_ZERO;
+    CHECK_NCCL(ncclAlltoAllConfig(trial_buffer(trial, SIDE_INPUT), trial_buffer(trial, SIDE_OUTPUT),
+                                  test.count, test.type, context.comm, context.stream, &config));
+    trial_finish(trial);
+    context_exercise(&context);
+    context_close(&context);
+}
+
+Test(copy_engines, one_call_may_choose_them)
+{
+    unsetenv("NCCL_CTA_POLICY");
+    processes_run(2, one_call_check);
+}
+
 /* As in a pipeline, whose last stage answers only once it has received. */
 static void pipeline_check(struct rank *rank)
 {

@@ -397,7 +397,7 @@ static void abort_note(int signal)
 static void unread_check(struct rank *rank)
 {
     struct context context = context_open(rank);
-    struct trial *trial = trial_open(&context, &(struct test_case)FLOATS(ALL_REDUCE, 4));
+    struct trial *trial = trial_open(&context, &(struct test_case)FLOATS(ALL_GATHER, 4));
     if (rank->index == 1) {
         job_await(rank->job, EVENT_CALLING, 1);
         trial_close(trial);
@@ -428,5 +428,7 @@ Test(faults, an_error_that_is_never_read_faults_the_stream)
 {
     SKIP_ON_HOST("on host a call returns its error");
     setenv("FERRY_ERROR_GRACE", "0.3", 1);
+    processes_run(2, unread_check);
+    setenv("NCCL_CTA_POLICY", "ZERO", 1);
     processes_run(2, unread_check);
 }

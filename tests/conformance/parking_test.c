@@ -68,6 +68,23 @@ Test(parking, so_do_all_among_ranks_that_take_turns)
     processes_run(3, lateness_check);
 }
 
+static void nodes_check(struct rank *rank)
+{
+    struct context context = context_open(rank);
+
+    for (int round = 0; round < (gpu_is_emulated() ? 2 : 6); round++) {
+        const struct test_case test =
+            FLOATS(round < 2 ? ALL_GATHER : ALL_REDUCE, gpu_is_emulated() ? 2 * MIB : 33 * MIB);
+        late_check(&context, &test, 1, 1);
+    }
+    context_close(&context);
+}
+
+Test(parking, so_do_collectives_across_nodes)
+{
+    nodes_run(2, gpu_is_emulated() ? 2 : 4, nodes_check);
+}
+
 static void draws_check(struct rank *rank)
 {
     struct context context = context_open(rank);

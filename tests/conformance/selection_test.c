@@ -10,13 +10,6 @@
 
 TestSuite(selection, .init = sandbox_open, .timeout = 120);
 
-static void tuning_file_set(const char *name, const char *rows)
-{
-    FILE *file = fopen(sandbox_path(name).text, "w");
-    CHECK(file && fprintf(file, "ferry-tuning 1\n%s\n", rows) > 0 && fclose(file) == 0);
-    setenv("FERRY_TUNING_FILE", sandbox_path(name).text, 1);
-}
-
 static void algorithm_check(struct context *context, uint32_t kind, const char *name, struct test_case test)
 {
     struct selection_answer answer;

@@ -124,3 +124,10 @@ int stderr_count(const char *text)
 {
     return file_count(stderr_path().text, text);
 }
+
+void tuning_file_set(const char *name, const char *rows)
+{
+    FILE *file = fopen(sandbox_path(name).text, "w");
+    CHECK(file && fprintf(file, "ferry-tuning 1\n%s\n", rows) > 0 && fclose(file) == 0);
+    setenv("FERRY_TUNING_FILE", sandbox_path(name).text, 1);
+}

@@ -31,3 +31,6 @@ struct path build_path(const char *name);
 /* Sends this process's stderr to a file, in which stderr_count() counts a text. */
 void stderr_capture(void);
 int stderr_count(const char *text);
+
+/* Writes a tuning file with these rows in the sandbox, and has the jobs that follow use it. */
+void tuning_file_set(const char *name, const char *rows);

@@ -56,6 +56,18 @@ static const char *choice_for(uint32_t kind, ncclDataType_t type, uint64_t block
     return text;
 }
 
+Test(select, only_collectives_that_reduce_nothing_take_the_copy_protocol)
+{
+    override("* * * * 1M-inf * copy *\n", NULL, NULL);
+    CHECK(select_choice(&planner, &(struct signature){M, .kind = OPERATION_BROADCAST}).copies);
+    CHECK(!select_choice(&planner, &(struct signature){K, .kind = OPERATION_BROADCAST}).copies);
+    CHECK(!select_choice(&planner, &(struct signature){M, .kind = OPERATION_ALL_REDUCE}).copies);
+    CHECK_EQ(resolve((struct selection_key){"sm_90", LINK_SWITCH, 8}, "* * * reduce * * Copy *\n",
+                     (struct selection_overrides){0}),
+             ncclInvalidArgument);
+    CHECK_CONTAINS(error_text(), "file:2: the copy engines cannot reduce");
+}
+
 #define expect_choice(kind, block_bytes, text)                                                               \
     cr_expect_str_eq(choice_for(OPERATION_##kind, ncclFloat32, block_bytes), text)
 

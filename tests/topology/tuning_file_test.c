@@ -102,7 +102,7 @@ Test(tuning_file, a_mistake_is_named_with_its_line)
         {TOP "* * * * 0-65.536 * * *", "field 5, sizes"},
         {TOP "* * * * 1.000-2.000 * * *", "field 5, sizes"},
         {TOP "* * * * 0-000000000000000000000000000000000000000000000000000000000000000001 * * *", "field 5"},
-        {TOP "* * * * * * LL128 *", "field 7, protocol; use *, or LL or Simple"},
+        {TOP "* * * * * * LL128 *", "field 7, protocol; use *, or LL, Simple or Copy"},
         {TOP "* * * * * * * 0", "field 8, channels"},
         {TOP "* * * * * tree * *", "tuning:2: Ferry has no algorithm \"tree\"; use oneshot, twoshot, "},
         {TOP "* * * gather * ring * *", "Gather has no algorithm \"ring\"; use oneshot, or *"},
