@@ -56,18 +56,14 @@ class Matmuls:
             time.sleep(LATE_SECONDS if dist.get_rank() else 0)
             call()
 
-        return statistics.median(
-            self.run(before, nothing, False) for _ in range(REPEATS)
-        )
+        return statistics.median(self.run(before, nothing, False) for _ in range(REPEATS))
 
     def beside_traffic(self, call: Call) -> float:
         def between() -> None:
             for _ in range(GATHERS_EACH):
                 call()
 
-        return statistics.median(
-            self.run(nothing, between, True) for _ in range(REPEATS)
-        )
+        return statistics.median(self.run(nothing, between, True) for _ in range(REPEATS))
 
 
 def nothing() -> None:
@@ -90,9 +86,7 @@ def waits_time(on_cpus: dist.ProcessGroup) -> dict[str, float]:
 
 def gather_buffers() -> tuple[torch.Tensor, torch.Tensor]:
     part = torch.ones(32 * MIB, dtype=torch.uint8, device="cuda")
-    return torch.empty(
-        len(part) * dist.get_world_size(), dtype=torch.uint8, device="cuda"
-    ), part
+    return torch.empty(len(part) * dist.get_world_size(), dtype=torch.uint8, device="cuda"), part
 
 
 def traffic_time(on_cpus: dist.ProcessGroup) -> dict[str, float]:
@@ -102,29 +96,23 @@ def traffic_time(on_cpus: dist.ProcessGroup) -> dict[str, float]:
     allocator: Any = nccl_allocator()
     pool = torch.cuda.MemPool(allocator[0])
     with torch.cuda.use_mem_pool(pool):
-        registered = gather_buffers()
+        registered = list(gather_buffers())
     backend.register_mem_pool(pool, True)
     times = {
         "alone": matmuls.beside_traffic(nothing),
         "plain copies": matmuls.beside_traffic(
             lambda: [block.copy_(part) for block in whole.split(len(part))]
         ),
-        "AllGathers": matmuls.beside_traffic(
-            lambda: dist.all_gather_into_tensor(whole, part)
-        ),
-        "AllGathers in windows": matmuls.beside_traffic(
-            lambda: dist.all_gather_into_tensor(*registered)
-        ),
+        "AllGathers": matmuls.beside_traffic(lambda: dist.all_gather_into_tensor(whole, part)),
+        "AllGathers in windows": matmuls.beside_traffic(lambda: dist.all_gather_into_tensor(*registered)),
     }
     backend.deregister_mem_pool(pool)
-    del registered  # before its pool
+    registered.clear()  # before its pool
     return times
 
 
 def main() -> None:
-    device = torch.device(
-        "cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
-    )
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     torch.cuda.set_device(device)
     dist.init_process_group("nccl", device_id=device)
     on_cpus = dist.new_group(backend="gloo")
