@@ -126,6 +126,7 @@ struct net_transfer {
     struct remote_ref remote;
     bool flushes;    /* a signal may follow on another NIC, so a write is done only once it is in memory */
     bool relaxed;    /* it is a write to a `relaxed` region */
+    bool from_pool;  /* its source is no memory of the application, so it may be read after a failure */
     bool delays_ack; /* nobody waits for it to be done */
 
     /* An add to a 64-bit word of the peer's host memory, or a set_signal there. Reads never have one. */

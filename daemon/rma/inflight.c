@@ -154,6 +154,7 @@ bool move_advance(struct rma_queue *queue)
     transfer->value = wqe->local_offset;
     transfer->flushes = route.spare;
     transfer->relaxed = queue->phase == QUEUE_MOVING && wqe->op == WQE_PUT && KEY_IS_RELAXED(wqe->remote_key);
+    transfer->from_pool = queue->phase == QUEUE_MOVING && wqe->local_key == KEY_POOL;
     transfer->delays_ack = queue->phase == QUEUE_MOVING && wqe->flags & WQE_DELAY_ACK;
     if (move->left)
         transfer_cut(transfer, move, &route,

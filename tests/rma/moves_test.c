@@ -1,5 +1,6 @@
 /* What WQEs move, and in which order, over each transport and kind of memory. */
 #include <errno.h>
+#include <signal.h>
 
 #include "tests/rma/rma_rank.h"
 
@@ -177,6 +178,42 @@ static void relaxed_body(struct rank *rank)
 }
 
 TEST_ACROSS(moves, relaxed_puts_precede_their_signals, 2, relaxed_body)
+
+/* Stripes send the pool's pages through a pipe, and must take back what a full socket refuses. */
+static void full_body(struct rank *rank)
+{
+    enum { SIZE = 24 * MIB };
+    struct rma_rank *self = rma_rank_open(rank);
+    struct area area;
+    area_make(&area, MEMORY_HOST, SIZE, 1);
+    area_add(self, &area, KEY_POOL);
+    pid_t daemon = ferryctl_daemon_pid();
+    if (rank->index == 0)
+        bytes_fill(area.bytes, SIZE, 1);
+    for (uint64_t round = 1; round <= 2; round++) {
+        struct wqe put = signalling(put_of(1, 0, 0, round == 1 ? 8 : SIZE), 0);
+        put.local_key = put.remote_key = KEY_POOL;
+        CHECK(rank->index == 0 || round == 1 || !kill(daemon, SIGSTOP));
+        rank_barrier(rank);
+        if (rank->index == 0) {
+            writer_post(&self->writer, put);
+            CHECK_EQ(writer_settle(&self->writer), 0);
+        } else {
+            clock_sleep(0.1);
+            CHECK(!kill(daemon, SIGCONT));
+            word_await(&self->signals[0], round);
+        }
+        rank_barrier(rank);
+    }
+    bytes_check(area.bytes, SIZE, 1);
+    rma_rank_finish(self);
+    area_free(&area);
+}
+
+Test(moves, fill_the_sockets_of_a_stopped_daemon)
+{
+    run_striped(2, full_body, NULL);
+}
 
 Test(moves, cross_ipv6)
 {

@@ -79,9 +79,9 @@ static const char *frame_begin(struct tcp_link *link, const struct tcp_frame *fr
     }
     struct rx_frame *rx = &link->landing[link->landing_end++ % TCP_MAX_LANDING];
     *rx = (struct rx_frame){*frame, hold, 0};
-    link->payload = (struct stripe_io){bytes, bytes && !frame->stripes ? frame->size : 0, NULL};
+    link->payload = (struct stripe_io){bytes, bytes && !frame->stripes ? frame->size : 0, NULL, false};
     if (frame->stripes)
-        stripes_post(link, false, frame, bytes, &rx->ios);
+        stripes_post(link, false, frame, bytes, &rx->ios, false);
     return NULL;
 }
 

@@ -10,11 +10,15 @@
 
 enum { MAX_VECTORS = 128, BYTES_PER_POLL = 512 << 10 };
 
-/* Each thread's part should be worth a system call, so smaller payloads take fewer stripes, in rotation. */
-static void stripes_choose(struct tcp_link *link, struct tcp_frame *frame)
+/* Each thread's part should be worth a system call, so smaller payloads take fewer stripes, in rotation.
+ * Waking a thread at each end takes longer than sending one such part that has nothing behind it. */
+static void stripes_choose(struct tcp_link *link, struct tcp_frame *frame, bool is_alone)
 {
     struct tcp_comm *comm = link->comm;
     uint32_t count = MIN(frame->size / comm->stripe_bytes, link->stripe_count);
+    if (count == 1 && frame->size < 2ul * comm->stripe_bytes && is_alone &&
+        stripe_stream_sleeps(&link->stripes[comm->next_stripe % link->stripe_count]->out))
+        return;
     for (uint32_t i = 0; i < count; i++)
         if (stripe_stream_unfinished(&link->stripes[(comm->next_stripe + i) % link->stripe_count]->out) ==
             STRIPE_RING_SIZE)
@@ -24,18 +28,19 @@ static void stripes_choose(struct tcp_link *link, struct tcp_frame *frame)
     comm->next_stripe += count;
 }
 
-static struct tx_frame *tx_add(struct tcp_link *link, struct tcp_frame frame, char *bytes)
+static struct tx_frame *tx_add(struct tcp_link *link, struct tcp_frame frame, char *bytes,
+                               struct net_transfer *transfer)
 {
     struct tx_frame *tx = STAILQ_FIRST(&link->spare);
     if (tx)
         STAILQ_REMOVE_HEAD(&link->spare, entry);
     else
         tx = must_alloc(sizeof *tx);
-    *tx = (struct tx_frame){.frame = frame, .bytes = bytes};
+    *tx = (struct tx_frame){.frame = frame, .bytes = bytes, .transfer = transfer};
     if (bytes)
-        stripes_choose(link, &tx->frame);
+        stripes_choose(link, &tx->frame, transfer && !transfer->next && STAILQ_EMPTY(&link->unsent));
     if (tx->frame.stripes)
-        stripes_post(link, true, &tx->frame, bytes, &tx->ios);
+        stripes_post(link, true, &tx->frame, bytes, &tx->ios, transfer && transfer->from_pool);
     STAILQ_INSERT_TAIL(&link->unsent, tx, entry);
     return tx;
 }
@@ -79,13 +84,13 @@ static void transfer_pack(struct tcp_link *link, struct net_transfer *transfer)
                               .value = transfer->kind == TRANSFER_VALUE ? transfer->value : 0,
                               .mark_offset = transfer->mark.offset,
                               .mark_value = transfer->mark_value};
-    tx_add(link, frame, frame.op == FRAME_WRITE ? transfer->local : NULL)->transfer = transfer;
+    tx_add(link, frame, frame.op == FRAME_WRITE ? transfer->local : NULL, transfer);
     link->reads_out += frame.op == FRAME_READ;
 }
 
 void tcp_respond(struct tcp_link *link, char *bytes, uint32_t size, void *hold)
 {
-    tx_add(link, (struct tcp_frame){.op = FRAME_READ_RESPONSE, .size = size}, bytes)->hold = hold;
+    tx_add(link, (struct tcp_frame){.op = FRAME_READ_RESPONSE, .size = size}, bytes, NULL)->hold = hold;
 }
 
 void tcp_read_done(struct tcp_link *link)
@@ -165,7 +170,7 @@ bool tcp_send(struct tcp_link *link)
         link->backlog_end = &link->backlog;
     if (STAILQ_EMPTY(&link->unsent) && link->landed != link->landed_acked &&
         worker_now(link->net->comm->worker) >= link->ack_due)
-        tx_add(link, (struct tcp_frame){.op = FRAME_ACK}, NULL);
+        tx_add(link, (struct tcp_frame){.op = FRAME_ACK}, NULL, NULL);
     if (STAILQ_EMPTY(&link->unsent) || link->blocked)
         return false;
     struct iovec vectors[MAX_VECTORS];

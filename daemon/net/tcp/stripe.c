@@ -2,6 +2,7 @@
 #include "daemon/net/tcp/stripe.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
 #include <sched.h>
@@ -14,7 +15,7 @@
 #include "daemon/base/daemon.h"
 #include "daemon/base/thread.h"
 
-enum { BYTES_PER_POLL = 1 << 20, MAX_POLLED = 256 };
+enum { BYTES_PER_POLL = 1 << 20, PIPE_BYTES = 512 << 10, MAX_POLLED = 256 };
 
 struct stripe_thread {
     pthread_mutex_t lock; /* protects the list, and is held while a socket is used */
@@ -22,6 +23,8 @@ struct stripe_thread {
     LIST_HEAD(, stripe_stream) streams;
     int wakeup;
     bool sleeping;
+    bool has_pipe; /* for sending in place */
+    int pipe[2], null;
 };
 
 static bool stream_has_work(const struct stripe_stream *stream)
@@ -29,13 +32,50 @@ static bool stream_has_work(const struct stripe_stream *stream)
     return !stream->error && __atomic_load_n(&stream->posted, __ATOMIC_SEQ_CST) != stream->finished;
 }
 
+/* Without a pipe, the thread copies what it sends. */
+static void pipe_open(struct stripe_thread *thread)
+{
+    if ((thread->null = open("/dev/null", O_WRONLY | O_CLOEXEC)) < 0)
+        return;
+    if ((thread->has_pipe = pipe2(thread->pipe, O_CLOEXEC) == 0))
+        fcntl(thread->pipe[1], F_SETPIPE_SZ, PIPE_BYTES);
+    else
+        close(thread->null);
+}
+
+/*
+ * As send(), but the socket takes references to the pages in place of a copy. All streams share the pipe, so
+ * what the socket has no room for is dropped from it.
+ */
+static ssize_t send_in_place(struct stripe_stream *stream, char *at, size_t size)
+{
+    const struct stripe_thread *thread = stream->thread;
+    if (stream->was_full && poll(&(struct pollfd){stream->socket, POLLOUT, 0}, 1, 0) == 0) {
+        errno = EAGAIN;
+        return -1;
+    }
+    ssize_t piped = vmsplice(thread->pipe[1], &(struct iovec){at, size}, 1, SPLICE_F_NONBLOCK);
+    if (piped <= 0) /* as under some containers' seccomp filters */
+        return send(stream->socket, at, size, MSG_DONTWAIT | MSG_NOSIGNAL);
+    ssize_t sent = splice(thread->pipe[0], NULL, stream->socket, NULL, (size_t)piped, SPLICE_F_NONBLOCK);
+    ssize_t left = piped - MAX(sent, 0);
+    int error = errno;
+    stream->was_full = left;
+    for (ssize_t dropped; left; left -= dropped)
+        must((dropped = splice(thread->pipe[0], NULL, thread->null, NULL, (size_t)left, 0)) > 0);
+    errno = error;
+    return sent;
+}
+
 static bool stream_progress(struct stripe_stream *stream)
 {
     struct stripe_io *io = &stream->ios[stream->finished % STRIPE_RING_SIZE];
     size_t max = MIN(io->left, BYTES_PER_POLL);
     /* NOLINTBEGIN(clang-analyzer-unix.BlockInCriticalSection): it does not wait. */
-    ssize_t size = stream->sends ? send(stream->socket, io->at, max, MSG_DONTWAIT | MSG_NOSIGNAL)
-                                 : recv(stream->socket, io->at, max, MSG_DONTWAIT);
+    ssize_t size = !stream->sends ? recv(stream->socket, io->at, max, MSG_DONTWAIT)
+                   : io->in_place && stream->thread->has_pipe
+                       ? send_in_place(stream, io->at, max)
+                       : send(stream->socket, io->at, max, MSG_DONTWAIT | MSG_NOSIGNAL);
     /* NOLINTEND(clang-analyzer-unix.BlockInCriticalSection) */
     if (size < 0 && errno == EAGAIN)
         return false;
@@ -138,6 +178,8 @@ bool stripe_stream_attach(struct stripe_stream *stream, uint32_t stripe, bool se
     stream->socket = socket;
     stream->sends = sends;
     stripe_thread_lock(thread);
+    if (sends && !thread->has_pipe)
+        pipe_open(thread);
     LIST_INSERT_HEAD(&thread->streams, stream, entry);
     pthread_mutex_unlock(&thread->lock);
     return true;
@@ -153,6 +195,11 @@ void stripe_stream_detach(struct stripe_stream *stream)
     pthread_mutex_unlock(&stream->thread->lock);
     stripe_thread_wake(stream->thread);
     stream->thread = NULL;
+}
+
+bool stripe_stream_sleeps(const struct stripe_stream *stream)
+{
+    return __atomic_load_n(&stream->thread->sleeping, __ATOMIC_RELAXED);
 }
 
 void stripe_stream_post(struct stripe_stream *stream, struct stripe_io io)

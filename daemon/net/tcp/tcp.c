@@ -94,13 +94,14 @@ static struct stripe_stream *stream_of(const struct tcp_link *link, uint32_t str
 }
 
 void stripes_post(struct tcp_link *link, bool sends, const struct tcp_frame *frame, char *bytes,
-                  uint32_t *ios)
+                  uint32_t *ios, bool in_place)
 {
     size_t each = roundup(howmany(frame->size, frame->stripes), STRIPE_ALIGNMENT);
     *ios = (uint32_t)howmany(frame->size, each);
     for (size_t i = 0; i * each < frame->size; i++)
-        stripe_stream_post(stream_of(link, (frame->first_stripe + i) % link->stripe_count, sends),
-                           (struct stripe_io){bytes + i * each, MIN(each, frame->size - i * each), ios});
+        stripe_stream_post(
+            stream_of(link, (frame->first_stripe + i) % link->stripe_count, sends),
+            (struct stripe_io){bytes + i * each, MIN(each, frame->size - i * each), ios, in_place});
 }
 
 /* Notes whether a stripe has failed. Returns whether any stripe I/O is unfinished. */

@@ -128,7 +128,7 @@ void streams_try_start(struct tcp_link *link);
 
 /* Gives each of a frame's stripes its part of the payload, and counts the unfinished ones in *ios. */
 void stripes_post(struct tcp_link *link, bool sends, const struct tcp_frame *frame, char *bytes,
-                  uint32_t *ios);
+                  uint32_t *ios, bool in_place);
 
 /* reconnect.c */
 
