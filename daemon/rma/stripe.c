@@ -15,9 +15,8 @@ enum {
     MIN_BYTES = 32 << 10,
     ROUND_TRIP_US = 10,
     STRICT_MIN_BYTES = 2 << 20,
-    /* On one NIC. A held signal goes behind this much, so ranks must have more in flight, or all would wait.
-     */
-    MAX_LOAD_US = 3 * ROUND_TRIP_US,
+    /* On one NIC: more than a round trip, but a held signal goes behind this much while its rank waits. */
+    MAX_LOAD_US = 3 * ROUND_TRIP_US / 2,
 };
 
 /* Peers share these bits, which only makes them wait for each other. */
@@ -82,12 +81,11 @@ static uint64_t nic_bytes(const struct rma_queue *queue, uint32_t microseconds)
     return (uint64_t)queue->endpoint->nic_ref->iface->nic.megabits / 8 * microseconds;
 }
 
-/* A stripe on a spare NIC delays its signal by a round trip, so a shorter wait for the rank's own is better.
- */
+/* The first stripe on a spare NIC delays signals by a round trip, so a shorter wait for the own is better. */
 static uint64_t own_load(const struct rma_queue *queue)
 {
-    uint64_t round_trip_bytes = MAX(nic_bytes(queue, ROUND_TRIP_US), MIN_BYTES);
-    return queue->striping.loads[0] - MIN(queue->striping.loads[0], round_trip_bytes);
+    uint64_t round_trip_bytes = queue->striping.blocked_peers ? 0 : nic_bytes(queue, ROUND_TRIP_US);
+    return queue->striping.loads[0] - MIN(queue->striping.loads[0], MAX(round_trip_bytes, MIN_BYTES));
 }
 
 bool stripe_choose(struct rma_queue *queue, struct transfer_route *route)
