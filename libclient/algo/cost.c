@@ -9,7 +9,10 @@
 #include "kernels/reduction.h"
 #include "kernels/task.h"
 
-enum { UNKNOWN_LINK_MEGABITS = 25000 };
+enum {
+    UNKNOWN_LINK_MEGABITS = 25000,
+    MOST_UNROLLED_STEPS = 24, /* about what fits a launch's arguments */
+};
 
 struct duration {
     double waiting, moving;
@@ -21,21 +24,33 @@ struct cost_rates cost_rates_for(bool gpu, uint32_t megabits, bool rdma)
         .exchange = gpu ? 1.0 : 0.4,
         .channel_speed = gpu ? 50000 : 6000,
         .channels_share = !gpu,
-        .launch = gpu ? 7 : 0,
-        .iteration = gpu ? 5 : 0,
+        .launch = gpu ? 4.5 : 0,
+        .iteration = gpu ? 4 : 0,
         .least_chunk = gpu ? 4096 : 64,
-        .round = !rdma ? 25
-                 : gpu ? 12
+        .round = !rdma ? 14
+                 : gpu ? 6
                        : 5,
+        .posting = gpu ? 1 : 0,
         .message = 0.15,
         .slot = gpu ? 7 : 0,
+        .memory_speed = 3000000,
+        .sharers = 1,
         .node_link_speed = 360000,
         .link_speed = (megabits ? megabits : UNKNOWN_LINK_MEGABITS) / 8.0,
         .link_per_rank = rdma,
     };
 }
 
-/* A channel moves, sends and waits in turn, so only the other channels keep the link busy meanwhile. */
+/* Kernels of more than two processes delay each other's launches and fences. */
+static double launch_time(const struct cost_rates *rates)
+{
+    return rates->launch * (rates->sharers > 2 ? 2.5 : 1);
+}
+
+/*
+ * A channel moves, sends and waits in turn, so only the other channels keep the link busy meanwhile. The
+ * first and the last moves of all channels fall together, and so share the memory.
+ */
 double cost_across_nodes(const struct cost_rates *rates, const struct plan *plan, const struct work *work,
                          bool registered)
 {
@@ -43,18 +58,29 @@ double cost_across_nodes(const struct cost_rates *rates, const struct plan *plan
     double chunk = work->chunk, wider = work->widening - 1;
     double chunks = work->chunk ? (double)divide_up(work->span, work->chunk) : 1;
     double reads = steps.moved - (registered ? steps.spared : 0) + steps.combined * wider;
-    double moving = MAX(chunk, rates->least_chunk) * reads / rates->channel_speed;
+    double speed = MIN(rates->channel_speed, rates->memory_speed / (2.0 * rates->sharers * work->channels));
+    double moving = MAX(chunk, rates->least_chunk) * reads / speed;
     double sent =
         chunk * (steps.sent + steps.sent_partials * wider) * (rates->link_per_rank ? 1 : plan->team.rails);
     double sending = MAX(sent / rates->link_speed, steps.messages * rates->message);
     double exchange = steps.exchanges ? rates->exchange * plan->team.network->topology.widest : 0;
 
-    double first = moving + sending + steps.rounds * (rates->iteration + rates->round) +
-                   steps.exchanges * (rates->iteration + exchange);
-    double of_channel = (chunks - 1) * (moving + sending + rates->iteration + rates->round);
+    /* Where the givers wait for no data, their next call overlaps with what this one has sent. */
+    bool overlaps = steps.rounds == 1 && (plan->team.ahead || work->signature.kind == OPERATION_BROADCAST);
+    bool is_unrolled = chunks * work->channels == 1 && !(overlaps && plan->team.ahead) &&
+                       steps.moved + steps.messages <= MOST_UNROLLED_STEPS;
+    double iteration = is_unrolled ? 0 : rates->iteration;
+    double working = moving + steps.messages * rates->posting;
+    double kernel = launch_time(rates) + working + (1 + 2 * steps.rounds) * iteration +
+                    steps.exchanges * (iteration + exchange);
+    double of_channel = (chunks - 1) * (working + sending + 2 * iteration + rates->round);
     double pulling = rates->channels_share ? moving : chunk * steps.pulled / rates->node_link_speed;
     double shared = (chunks * work->channels - 1) * MAX(sending, pulling);
-    return rates->launch + first + MAX(of_channel, shared);
+    double latency = sending + steps.rounds * rates->round;
+
+    if (overlaps)
+        return MAX(kernel + of_channel, latency + 2 * iteration + shared);
+    return kernel + latency + MAX(of_channel, shared);
 }
 
 static struct duration planned_duration(const struct cost *cost, struct work work, bool registered)
@@ -78,12 +104,18 @@ static struct duration remote_duration(const struct cost *cost, const struct wor
     double bytes = (double)work->signature.count / MAX(work->channels, 1);
     const struct network_planner *network = cost->planner->network;
     bool is_eager = bytes <= network->layout.p2p.eager_bytes;
-    struct duration duration = {rates->launch + (is_eager ? 1 : 2) * rates->round, bytes / rates->link_speed};
+    double round = rates->round + rates->iteration;
+    struct duration duration = {launch_time(rates) + rates->iteration + (is_eager ? 1 : 2) * round,
+                                bytes / rates->link_speed};
 
-    if (registered || is_eager)
+    if (registered && !is_eager)
         return duration;
-    double copying = bytes * (1 / rates->channel_speed + rates->slot / network->layout.p2p.slot_bytes);
-    duration.moving = MAX(duration.moving, copying / (rates->channels_share ? 1 : MAX(work->channels, 1)));
+    double first = MIN(bytes, network->layout.p2p.slot_bytes), slots = bytes / MAX(first, 1);
+    double copying = first / rates->channel_speed + (is_eager ? 0 : rates->slot);
+    duration.waiting += (is_eager ? 2 : 1) * copying;
+    duration.moving =
+        MAX(duration.moving,
+            is_eager ? 0 : slots * copying / (rates->channels_share ? 1 : MAX(work->channels, 1)));
     return duration;
 }
 

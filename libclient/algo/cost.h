@@ -12,10 +12,13 @@ struct cost_rates {
     /* Between nodes. */
     double launch;
     double least_chunk;     /* a shorter one takes as long to move */
-    double iteration;       /* of a collective, beside its moves and waits */
+    double iteration;       /* of the executor's bookkeeping; a round has two, and an unrolled call none */
     double round;           /* from posting a message to seeing the partner's */
+    double posting;         /* what each message takes of its channel */
     double message;         /* what each takes of a progress thread */
     double slot;            /* what a send or a receive takes for each slot, beside its copy */
+    double memory_speed;    /* of reads and writes together, */
+    uint32_t sharers;       /* for this many ranks on the device */
     double node_link_speed; /* of what a rank pulls from the others of its node */
     double link_speed;
     bool link_per_rank; /* or else a node's ranks share one */

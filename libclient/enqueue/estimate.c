@@ -13,11 +13,12 @@ static struct cost cost_start(const struct ncclComm *comm)
 {
     const struct net_resources *net = comm->resources->net;
     const struct network_info *link = net ? &net->info : &(struct network_info){0};
+    struct cost cost = {.planner = comm->planner,
+                        .rates = cost_rates_for(comm->device->is_gpu, link->megabits, link->rdma)};
 
-    return (struct cost){
-        .planner = comm->planner,
-        .rates = cost_rates_for(comm->device->is_gpu, link->megabits, link->rdma),
-    };
+    if (comm->device->is_gpu)
+        cost.rates.sharers = MAX(comm->gpu_sharers, 1);
+    return cost;
 }
 
 /* A call that crosses nodes counts as registered on all ranks if it is on this one. */
