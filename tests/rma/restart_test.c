@@ -64,16 +64,21 @@ static void daemon_kill_early(struct rma_rank *self)
     daemon_end(daemon, SIGKILL);
 }
 
+static void data_prepare(struct rma_rank *self, struct rank *rank, struct area *area)
+{
+    area_make(area, MEMORY_HOST, 65536, 1);
+    area_add(self, area, KEY_DATA);
+    bytes_fill(area->bytes, SIZE, 1);
+    stderr_capture();
+    rank_barrier(rank);
+}
+
 static void unheard_body(struct rank *rank)
 {
     struct rma_rank *self = rma_rank_open(rank);
     bool is_cut_short = rank->argument;
     struct area area;
-    area_make(&area, MEMORY_HOST, 65536, 1);
-    area_add(self, &area, KEY_DATA);
-    bytes_fill(area.bytes, SIZE, 1);
-    stderr_capture();
-    rank_barrier(rank);
+    data_prepare(self, rank, &area);
     if (rank->index == 0)
         five_post(self);
     rank_barrier(rank);
@@ -123,11 +128,7 @@ static void sets_body(struct rank *rank)
     struct rma_rank *self = rma_rank_open(rank);
     struct set_signal *signals = (struct set_signal *)self->signals;
     struct area area;
-    area_make(&area, MEMORY_HOST, 65536, 1);
-    area_add(self, &area, KEY_DATA);
-    bytes_fill(area.bytes, SIZE, 1);
-    stderr_capture();
-    rank_barrier(rank);
+    data_prepare(self, rank, &area);
     for (int i = 0; i < 2 && rank->index == 0; i++) {
         struct wqe set = signalling(put_of(1, 0, (uint64_t)i * SIZE, SIZE), 2 * i);
         set.flags = WQE_SET_SIGNAL;
