@@ -13,7 +13,21 @@
 static const double LEAST_EXCESS = 0.01, PLAIN_EXCESS = 0.1, LEAST_LATENESS = 0.002;
 
 static const double LEAST_SLOWDOWN = 0.025; /* of a peer's time outside */
-static const double LEAST_DEVIATIONS = 4;   /* median absolute deviations */
+static const double LEAST_DEVIATIONS = 5;   /* median absolute deviations */
+static const double LEAST_NOISES = 2;
+
+/* How much members' excess over the usual time outside varies from slice to slice. */
+static double noise_find(const struct timed_comm *comm, const double *usual, double *values)
+{
+    for (uint32_t at = 0; at < comm->count; at++) {
+        const double *outside = comm->members[at]->device->outside;
+        double excess = slices_mean(outside) - slices_mean(usual);
+        values[at] = 0;
+        for (int slice = 0; slice < TIMING_SLICES; slice++)
+            values[at] += fabs(outside[slice] - usual[slice] - excess) / TIMING_SLICES;
+    }
+    return quantile(values, comm->count, 0.75);
+}
 
 /* Of two members, the usual is the one that waits. */
 static struct usual_times usual_find(const struct timed_comm *comm)
@@ -32,7 +46,9 @@ static struct usual_times usual_find(const struct timed_comm *comm)
     for (uint32_t at = 0; at < comm->count; at++)
         values[at] = fabs(slices_mean(comm->members[at]->device->outside) - slices_mean(usual.outside));
     double spread = LEAST_DEVIATIONS * quantile(values, comm->count, 0.5);
-    usual.least_excess = MAX(MAX(LEAST_EXCESS, LEAST_SLOWDOWN * slices_mean(usual.outside)), spread);
+    double noise = LEAST_NOISES * noise_find(comm, usual.outside, values);
+    usual.least_excess =
+        MAX(MAX(LEAST_EXCESS, LEAST_SLOWDOWN * slices_mean(usual.outside)), MAX(spread, noise));
     free(values);
     return usual;
 }

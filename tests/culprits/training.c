@@ -36,7 +36,7 @@ struct trainer {
     struct context tensor, pipeline, data;
     struct random random;
     int microbatches;
-    double speed;
+    double speed, overslept;
     char *buffer;
 };
 
@@ -51,6 +51,7 @@ static double between(struct random *random, double low, double high)
     return low + (high - low) * (double)(random_next(random) >> 11) * 0x1p-53;
 }
 
+/* What a busy machine adds to one sleep is taken off the next, so that only the seed makes a rank slow. */
 static void compute(struct trainer *self, double seconds)
 {
     const struct shared *shared = job_shared(self->rank->job);
@@ -58,7 +59,9 @@ static void compute(struct trainer *self, double seconds)
 
     seconds *= self->speed * between(&self->random, 0.98, 1.02) * (1 + shared->slowdowns[self->rank->index]);
     prctl(PR_SET_TIMERSLACK, 1);
-    clock_sleep(seconds + pause);
+    double end = clock_now() + seconds + pause - self->overslept;
+    clock_sleep(MAX(seconds + pause - self->overslept, 0));
+    self->overslept = clock_now() - end;
     prctl(PR_SET_TIMERSLACK, WAITING_SLACK_NS);
 }
 

@@ -3,7 +3,7 @@
  * place of computing:
  *
  *   ranks' speeds differ by up to 1.5%, and pipeline stages' work by up to 20%;
- *   each computation varies by 4%, besides what the machine adds;
+ *   each computation varies by 4%;
  *   each rank pauses for up to 0.1 s about once a minute.
  */
 #pragma once
