@@ -128,6 +128,8 @@ const struct setting_row setting_rows[SETTING_COUNT] = {
         .help = "The daemon removes a user's oldest jobs from `ferryctl history` beyond this size. 0 records none."),
     ROW(FERRY_HISTORY_DAYS, NUMBER, .min = 1, .max = 36500, .fallback = "30",
         .help = "The daemon removes older jobs from `ferryctl history`."),
+    ROW(FERRY_KERNEL_NAMES, SWITCH, .fallback = "1",
+        .help = "Whether kernels are named after their collective, for profilers. That loads each seven times."),
     ROW(FERRY_PACKET_BYTES, SIZE, .max = 1 << 30,
         .help = "The largest message to one peer that uses the LL protocol. Unset, the selection table decides."),
     ROW(FERRY_PARTIAL_SUMS, CHOICE, .words = partial_sums, .fallback = "auto",

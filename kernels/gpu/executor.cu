@@ -7,7 +7,7 @@
 #include "kernels/gpu/stream_ops.cuh"
 #include "kernels/gpu/unrolled.cuh"
 
-KERNEL(ncclKernel_ferry_run, struct launch)
+KERNEL(ncclKernel_AnyCollective_ferry_run, struct launch)
 {
     SHARED Shared storage;
     Shared &shared = shared_pin(storage);
@@ -24,7 +24,7 @@ KERNEL(ncclKernel_ferry_run, struct launch)
     round_finish(block);
 }
 
-KERNEL(ncclKernel_ferry_ll, struct launch)
+KERNEL(ncclKernel_AnyCollective_ferry_ll, struct launch)
 {
     SHARED Shared storage;
     Shared &shared = shared_pin(storage);
@@ -43,7 +43,7 @@ KERNEL(ncclKernel_ferry_ll, struct launch)
 }
 
 /* A block alternates between its queues and its p2p engine. */
-KERNEL(ncclKernel_ferry_network, struct network_launch)
+KERNEL(ncclKernel_AnyCollective_ferry_network, struct network_launch)
 {
     SHARED Shared storage;
     Shared &shared = shared_pin(storage);

@@ -4,7 +4,7 @@
 struct gpu_image {
     const char *backend; /* "cuda" or "hip" */
     const char *arch;    /* such as "gfx942"; empty if the image serves every device of its back end */
-    const void *data;
+    const void *data, *end;
 };
 
 /* Ends with a row of zeros. */

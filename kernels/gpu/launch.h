@@ -9,8 +9,8 @@
 #define GPU_THREADS 512
 
 /* Holistic Trace Analysis takes a kernel for communication only if its name starts as these do. */
-#define GPU_RUN_KERNEL "ncclKernel_ferry_run"
-#define GPU_LL_KERNEL "ncclKernel_ferry_ll"
+#define GPU_RUN_KERNEL "ncclKernel_AnyCollective_ferry_run"
+#define GPU_LL_KERNEL "ncclKernel_AnyCollective_ferry_ll"
 #define GPU_PRELOAD_KERNEL "ncclKernel_ferry_preload"
 
 #define LAUNCH_MAX_WORKS 32768

@@ -5,7 +5,7 @@
 #include "kernels/net/layout.h"
 #include "kernels/net/work_partition.h"
 
-#define GPU_NETWORK_KERNEL "ncclKernel_ferry_network"
+#define GPU_NETWORK_KERNEL "ncclKernel_AnyCollective_ferry_network"
 
 /* The p2p engines run in the last blocks. */
 struct network_launch {

@@ -165,11 +165,13 @@ static ncclResult_t program_launch(const struct batch *batch, void *event)
 
     if (batch->norm && !batch->norm->sum)
         return gpu_norm_launch_fused(batch, event);
+    const struct gpu_kernel kernel =
+        gpu_kernel_for(engine->program.is_small && !engine->program.parks ? &engine->small : &engine->run,
+                       engine->arguments.launch.record.summary.kind);
     if (engine->program.parks)
-        return gpu_park_launch(batch, &engine->run, event);
-    return gpu_launch(engine->program.is_small ? &engine->small : &engine->run,
-                      engine->arguments.launch.blocks, GPU_THREADS, &engine->arguments, engine->stream,
-                      event);
+        return gpu_park_launch(batch, &kernel, event);
+    return gpu_launch(&kernel, engine->arguments.launch.blocks, GPU_THREADS, &engine->arguments,
+                      engine->stream, event);
 }
 
 static ncclResult_t kernel_launch(const struct batch *batch)

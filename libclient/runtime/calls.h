@@ -38,6 +38,7 @@ struct gpu_calls {
     const char *name;
     bool unmap_waits;         /* whether vmm_unmap, too, waits for every running kernel */
     bool vmm_by_default;      /* whether VMM is used if NCCL_CUMEM_ENABLE is not set */
+    bool module_keeps_image;  /* whether a module goes on referring to what it was loaded from */
     const char *empty_kernel; /* the name of a kernel that capture_record needs, or NULL */
 
     /* Loads and starts the runtime. */

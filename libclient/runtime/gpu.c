@@ -2,11 +2,14 @@
 #include "libclient/runtime/gpu.h"
 
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "ipc/hash.h"
 #include "ipc/log.h"
 #include "ipc/settings.h"
+#include "ipc/table.h"
 #include "kernels/gpu/images.h"
 #include "libclient/runtime/calls.h"
 #include "libclient/runtime/error.h"
@@ -14,6 +17,7 @@
 /* Loading a module may wait for running kernels, so it has a lock that copies do not need. */
 static pthread_mutex_t module_lock = PTHREAD_MUTEX_INITIALIZER, stream_lock = PTHREAD_MUTEX_INITIALIZER;
 static void *modules[GPU_MAX_DEVICES], *streams[GPU_MAX_DEVICES];
+static struct labelled_modules labelled_modules[GPU_MAX_DEVICES];
 
 /* In bytes, under `module_lock`. */
 static struct peak {
@@ -33,13 +37,14 @@ static ncclResult_t leave_with(const struct device_scope *scope, bool succeeded,
     return result;
 }
 
-static bool module_load(const struct device *device, void **module)
+static const struct gpu_image *image_find(const struct device *device)
 {
     for (const struct gpu_image *image = gpu_images; image->backend; image++)
         if (strcmp(image->backend, device->backend) == 0 &&
             (!image->arch[0] || strcmp(image->arch, device->arch) == 0))
-            return gpu_calls->module_load(image->data, module);
-    return cause_set(ncclSystemError, "this library was built with no kernels for %s", device->arch);
+            return image;
+    cause_set(ncclSystemError, "this library was built with no kernels for %s", device->arch);
+    return NULL;
 }
 
 /* Checks a kernel's shared memory against the limit that the runtime reports, if it reports one. */
@@ -60,16 +65,59 @@ static bool kernel_admit(const struct device *device, const struct gpu_kernel *k
     return gpu_calls->kernel_configure(kernel, (int)setting_int(SETTING_NCCL_L1_SHARED_MEMORY_CARVEOUT));
 }
 
+/* Remembers what it finds, since that takes many calls. */
+static bool labelled_find(const struct device *device, const char *name, struct gpu_kernel *kernel)
+{
+    static struct table known;
+    uint64_t key =
+        hash_bytes(hash_word(kernel->dynamic_bytes, (uint64_t)device->ordinal), name, strlen(name));
+    struct gpu_kernel *kept = table_find(&known, key);
+
+    if (kept) {
+        *kernel = *kept;
+        return true;
+    }
+    for (enum kernel_label label = 0; label < KERNEL_LABELS; label++) {
+        char labelled[128];
+        snprintf(labelled, sizeof labelled, "%s", name);
+        kernel_label_write(labelled, strlen(labelled), label);
+        if (!gpu_calls->kernel_find(labelled_modules[device->ordinal].modules[label], labelled, kernel) ||
+            !kernel_admit(device, kernel))
+            return false;
+        kernel->labelled[label] = kernel->function;
+    }
+    if ((kept = malloc(sizeof *kept)) && table_add(&known, key, kept))
+        *kept = *kernel;
+    else
+        free(kept);
+    return true;
+}
+
+static bool kernel_load(const struct device *device, const char *name, struct gpu_kernel *kernel)
+{
+    const struct gpu_image *image = image_find(device);
+    void **module = &modules[device->ordinal];
+
+    if (!image)
+        return false;
+    if (strstr(name, ANY_COLLECTIVE) && setting_int(SETTING_FERRY_KERNEL_NAMES)) {
+        if (!labelled_modules_load(image, &labelled_modules[device->ordinal]))
+            return false;
+        if (!labelled_modules[device->ordinal].are_missing)
+            return labelled_find(device, name, kernel);
+    }
+    return (*module || gpu_calls->module_load(image->data, module)) &&
+           gpu_calls->kernel_find(*module, name, kernel) && kernel_admit(device, kernel);
+}
+
 ncclResult_t gpu_kernel_find(struct device *device, const char *name, unsigned dynamic_bytes,
                              struct gpu_kernel *kernel)
 {
     struct device_scope scope;
     struct gpu_kernel found = {.dynamic_bytes = dynamic_bytes};
-    void **module = &modules[device->ordinal];
     TRY(device_enter_relaxed(device, &scope));
     pthread_mutex_lock(&module_lock);
-    bool ready = (*module || module_load(device, module)) && gpu_calls->kernel_find(*module, name, &found) &&
-                 kernel_admit(device, &found);
+    bool ready = kernel_load(device, name, &found);
     pthread_mutex_unlock(&module_lock);
     device_leave(&scope);
     if (!ready)

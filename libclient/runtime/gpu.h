@@ -7,10 +7,12 @@
 #pragma once
 
 #include "kernels/gpu/stream_ops.h"
+#include "libclient/runtime/kernel_names.h"
 #include "libclient/runtime/runtime.h"
 
 struct gpu_kernel {
     void *function;
+    void *labelled[KERNEL_LABELS]; /* the same under each collective's name, if its own has ANY_COLLECTIVE */
     int max_threads;
     int registers;
     int shared_bytes;       /* static */
@@ -30,6 +32,16 @@ struct gpu_kernel {
  */
 ncclResult_t gpu_kernel_find(struct device *device, const char *name, unsigned dynamic_bytes,
                              struct gpu_kernel *kernel);
+
+/* The kernel as profilers should see it when it runs that operation. */
+static inline struct gpu_kernel gpu_kernel_for(const struct gpu_kernel *kernel, enum operation_kind kind)
+{
+    struct gpu_kernel labelled = *kernel;
+    void *function = kernel->labelled[kernel_label_of(kind)];
+
+    labelled.function = function ? function : kernel->function;
+    return labelled;
+}
 
 /* Logs the largest use of stack and of shared memory among the kernels found so far. */
 void gpu_kernels_log(const struct device *device);

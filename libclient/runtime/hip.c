@@ -515,6 +515,7 @@ static bool inspect(void *address, struct gpu_memory *memory)
 const struct gpu_calls hip_calls = {
     .name = "hip",
     .unmap_waits = true,
+    .module_keeps_image = true,
     .empty_kernel = "ncclKernel_ferry_empty",
     .open = hip_open,
     .stream_follow = hip_stream_follow,

@@ -1,6 +1,8 @@
 /* Which kernel a call takes, and the ways through one that only emulation can force. */
 #include "tests/amd/amd.h"
 
+#include <stdio.h>
+
 #include "tests/support/sandbox.h"
 
 TestSuite(kernels, .timeout = TEST_SECONDS);
@@ -60,14 +62,52 @@ Test(kernels, a_registered_input_that_no_peer_has_mapped_is_staged)
     ranks_run(2, unmapped);
 }
 
+static const struct {
+    enum collective collective;
+    const char *label;
+} labels[] = {{ALL_REDUCE, "AllReduce____"}, {ALL_GATHER, "AllGather____"}, {REDUCE_SCATTER, "ReduceScatter"},
+              {BROADCAST, "Broadcast____"},  {REDUCE, "Reduce_______"},     {ALL_TO_ALL, "AlltoAll_____"},
+              {SHIFT, "SendRecv_____"}};
+enum { LABELS = sizeof labels / sizeof *labels };
+
+static uint64_t labelled_count(const char *label, const char *kernel)
+{
+    char name[64];
+    snprintf(name, sizeof name, "ncclKernel_%s_ferry_%s", label, kernel);
+    return hip_shim.calls(name);
+}
+
+static uint64_t launches_count(const char *kernel)
+{
+    uint64_t count = 0;
+    for (int at = 0; at < LABELS; at++)
+        count += labelled_count(labels[at].label, kernel);
+    return count;
+}
+
+static void names_check(struct context *context)
+{
+    for (int at = 0; at < LABELS; at++) {
+        const char *label = labels[at].label;
+        uint64_t before = labelled_count(label, "ll");
+        case_check(context, &(struct test_case){labels[at].collective, ncclFloat32, .count = 64, .root = 1});
+        CHECKF(labelled_count(label, "ll") == before + 1, "no kernel ran as %s", label);
+    }
+}
+
+Test(kernels, are_named_after_their_collective)
+{
+    hip_shim_use("7.14");
+    ranks_run(2, names_check);
+}
+
 static void launches_expect(struct context *context, struct batch batch, uint64_t small, uint64_t other)
 {
-    uint64_t small_before = hip_shim.calls("ncclKernel_ferry_ll"),
-             other_before = hip_shim.calls("ncclKernel_ferry_run");
+    uint64_t small_before = launches_count("ll"), other_before = launches_count("run");
 
     batch_check(context, batch);
-    CHECK_EQ(hip_shim.calls("ncclKernel_ferry_ll") - small_before, small);
-    CHECK_EQ(hip_shim.calls("ncclKernel_ferry_run") - other_before, other);
+    CHECK_EQ(launches_count("ll") - small_before, small);
+    CHECK_EQ(launches_count("run") - other_before, other);
 }
 
 static void choices_check(struct context *context)
