@@ -17,8 +17,9 @@ groups:
         annotations:
           summary: "Communicator {{ $labels.comm }} has failed, and its job has not ended"
 
+      # A single scrape can miss a culprit, which must not start the 10 minutes again.
       - alert: FerrySlowRank
-        expr: max by (culprit) (ferry_comm_lost_ratio{verdict="slow"}) > 0.03
+        expr: max by (culprit) (max_over_time(ferry_comm_lost_ratio{verdict="slow"}[3m])) > 0.03
         for: 10m
         labels:
           severity: warning
@@ -26,7 +27,7 @@ groups:
           summary: "A rank on {{ $labels.culprit }} costs its job {{ $value | humanizePercentage }} of the time"
 
       - alert: FerrySlowLink
-        expr: max by (culprit) (ferry_comm_lost_ratio{verdict="slow_link"}) > 0.03
+        expr: max by (culprit) (max_over_time(ferry_comm_lost_ratio{verdict="slow_link"}[3m])) > 0.03
         for: 10m
         labels:
           severity: warning
