@@ -55,7 +55,7 @@ PORTABLE char *ll_buffer(const struct task_view *view, uint32_t writer, uint32_t
 /* How much of a member's LL buffer this rank wipes. A sender has none: that one is for its receives. */
 PORTABLE uint32_t ll_wipe_bytes(const struct task *task, uint32_t member)
 {
-    if (task->family == FAMILY_SEND || (task->family == FAMILY_RECV && member == task->me))
+    if (member == task->me || task->family == FAMILY_SEND)
         return 0;
     return arena_shape(&task->layout, task->family)->ll_bytes;
 }

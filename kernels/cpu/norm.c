@@ -22,30 +22,31 @@ FOR_ONE_TYPE void element_store(enum element_type type, float value, char *to, s
         ((uint16_t *)to)[index] = (uint16_t)(type == TYPE_BF16 ? bf16_encode(value) : f16_encode(value));
 }
 
-FOR_ONE_TYPE float squares_add(enum element_type type, const char *from, size_t count)
+/* Overwrites `values`, which has room for one more. */
+static float pairs_add(float *values, size_t count)
 {
-    float sum = 0;
-
-    for (size_t index = 0; index < count; index++)
-        sum += element_load(type, from, index) * element_load(type, from, index);
-    return sum;
+    for (; count > 1; count = (count + 1) / 2) {
+        values[count] = 0;
+        for (size_t index = 0; index < (count + 1) / 2; index++)
+            values[index] = values[2 * index] + values[2 * index + 1];
+    }
+    return values[0];
 }
 
-FOR_ONE_TYPE float row_total(enum element_type type, const char *row, size_t hidden)
+FOR_ONE_TYPE float part_total(enum element_type type, const char *part, size_t count)
 {
-    size_t per_vector = NORM_VECTOR_BYTES / element_bytes(type), vectors = hidden / per_vector;
-    float lanes[NORM_LANES] = {0}, total = 0;
+    enum { AT_ONCE = 512 };
+    float squares[AT_ONCE + 1], sums[NORM_PART_BYTES / 2 / AT_ONCE + 1];
+    size_t sum_count = 0;
 
-    for (size_t first = 0; first < vectors; first += NORM_LANES)
-        for (size_t lane = 0; lane < least(NORM_LANES, vectors - first); lane++)
-            lanes[lane] += squares_add(type, row + (first + lane) * NORM_VECTOR_BYTES, per_vector);
-    lanes[vectors % NORM_LANES] += squares_add(type, row + vectors * NORM_VECTOR_BYTES, hidden % per_vector);
-
-    for (size_t lane = NORM_COLUMNS; lane < NORM_LANES; lane++)
-        lanes[lane % NORM_COLUMNS] += lanes[lane];
-    for (size_t column = 0; column < NORM_COLUMNS; column++)
-        total += lanes[column];
-    return total;
+    for (size_t first = 0; first < count; first += AT_ONCE) {
+        size_t taken = least(count - first, AT_ONCE);
+        for (size_t index = 0; index < taken; index++)
+            squares[index] =
+                element_load(type, part, first + index) * element_load(type, part, first + index);
+        sums[sum_count++] = pairs_add(squares, taken);
+    }
+    return pairs_add(sums, sum_count);
 }
 
 FOR_ONE_TYPE void rows_run(enum element_type type, const struct norm norm)
@@ -59,7 +60,11 @@ FOR_ONE_TYPE void rows_run(enum element_type type, const struct norm norm)
                           element_load(type, norm.sum + at, index) +
                               element_load(type, norm.residual + at, index),
                           row, index);
-        float scale = norm_scale(&norm, row_total(type, row, norm.hidden));
+        float total = 0;
+        for (size_t done = 0; done < row_bytes; done += NORM_PART_BYTES)
+            total +=
+                part_total(type, row + done, least(row_bytes - done, NORM_PART_BYTES) / element_bytes(type));
+        float scale = norm_scale(&norm, total);
         for (size_t index = 0; index < norm.hidden; index++)
             element_store(type,
                           element_load(type, row, index) * scale * element_load(type, norm.weight, index),

@@ -1,6 +1,7 @@
 /* The GPU executor's kernels, for CUDA and HIP. */
 #include "kernels/gpu/ll.cuh"
-#include "kernels/gpu/norm.cuh"
+#include "kernels/gpu/norm_ll.cuh"
+#include "kernels/gpu/norm_staged.cuh"
 #include "kernels/gpu/one_sided.cuh"
 #include "kernels/gpu/p2p.cuh"
 #include "kernels/gpu/queues.cuh"

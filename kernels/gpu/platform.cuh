@@ -14,6 +14,7 @@
  *   vectors_prefetch              may start to bring one or more whole vectors into this GPU's cache
  *   predecessor_await             in a kernel that starts early, waits until the one before it has ended
  *   successor_admit               once all blocks have called it, the next kernel may start early
+ *   warp_swap                     the value of the thread whose index differs in that bit, within a warp
  *   thread_exit                   for all threads of a block together
  *   KERNEL_END_RELEASES           other GPUs see what earlier kernels of the stream wrote, without a fence
  */
@@ -21,6 +22,9 @@
 
 #include "kernels/gpu/launch.h"
 #include "kernels/minifloat.h"
+
+/* A wavefront has one or two. */
+constexpr uint32_t WARP_THREADS = 32;
 
 struct Vector {
     uint32_t words[4];

@@ -53,6 +53,11 @@ PORTABLE void successor_admit()
 #endif
 }
 
+PORTABLE float warp_swap(float value, uint32_t bit)
+{
+    return __shfl_xor_sync(~0u, value, bit);
+}
+
 PORTABLE void shared_or(uint32_t *word, uint32_t bits)
 {
     atomicOr(word, bits);

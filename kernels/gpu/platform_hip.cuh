@@ -75,6 +75,12 @@ PORTABLE void thread_exit()
     __builtin_amdgcn_endpgm();
 }
 
+PORTABLE float warp_swap(float value, uint32_t bit)
+{
+    uint32_t lane = __builtin_amdgcn_mbcnt_hi(~0u, __builtin_amdgcn_mbcnt_lo(~0u, 0));
+    return f32_decode(__builtin_amdgcn_ds_bpermute((lane ^ bit) * 4, f32_encode(value)));
+}
+
 PORTABLE void shared_or(uint32_t *word, uint32_t bits)
 {
     __hip_atomic_fetch_or(word, bits, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);

@@ -40,7 +40,7 @@ const struct tuning tuning_cpu = {
 const struct tuning tuning_gpu = {
     TUNING_OF_ALL,
     .channels = 32,
-    .ll_bytes = 32 * KIB,
+    .ll_bytes = 16 * KIB,
     .ll_span_bytes = GPU_THREADS * LL_UNIT_BYTES,
     .group_ll_bytes = 256 * KIB,
     .ll_message_bytes = 128 * KIB,

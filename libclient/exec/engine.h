@@ -44,8 +44,8 @@ struct batch {
     uint32_t work_count;
     void *const *streams; /* the distinct streams of the calls, one at least */
     uint32_t stream_count;
-    void *own_calls;         /* for gpu_engine_run_with(), in place of works */
-    const struct norm *norm; /* if its only work is an AllReduceRmsNorm */
+    void *own_calls;   /* for gpu_engine_run_with(), in place of works */
+    struct norm *norm; /* if its only work is an AllReduceRmsNorm */
 };
 
 /* `streams` is the batch's own array, with room for one more. */

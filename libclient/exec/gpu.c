@@ -8,7 +8,6 @@
 #include "kernels/run_ahead.h"
 #include "libclient/algo/network.h"
 #include "libclient/exec/copy.h"
-#include "libclient/exec/gpu_norm.h"
 #include "libclient/memory/shared_alloc.h"
 #include "libclient/rpc/service.h"
 #include "libclient/runtime/error.h"
@@ -77,6 +76,7 @@ static void memory_divide(struct engine *engine)
         memory_take(engine, context->layout.pair.channels * sizeof(struct send_buffer_part));
     context->peer_words = memory_take(engine, REGION_TABLE_BYTES(ranks));
     context->preloaded = memory_take(engine, LAUNCH_MAX_BYTES);
+    engine->norm.segments = memory_take(engine, sizeof(struct norm_segments));
     context->parked = memory_take(engine, (size_t)MAX_CHANNELS * parked_block_bytes(ranks));
     if (!engine->queue)
         return;

@@ -3,6 +3,7 @@
 
 #include "kernels/gpu/network.h"
 #include "libclient/exec/engine.h"
+#include "libclient/exec/gpu_norm.h"
 #include "libclient/exec/gpu_order.h"
 #include "libclient/exec/gpu_park.h"
 #include "libclient/exec/gpu_program.h"
@@ -14,10 +15,10 @@ struct engine {
     struct device *device;
     struct status_page *status;
     struct planner *planner;
-    struct net_queue *queue;                  /* NULL on one node */
-    struct gpu_kernel run, preload;           /* across nodes, `run` is the network's kernel */
-    struct gpu_kernel small;                  /* only on one node */
-    struct gpu_kernel fused_norm, local_norm; /* the first only on one node */
+    struct net_queue *queue;        /* NULL on one node */
+    struct gpu_kernel run, preload; /* across nodes, `run` is the network's kernel */
+    struct gpu_kernel small;        /* only on one node */
+    struct gpu_norm norm;
     struct network_launch
         arguments; /* of which the kernels of one node take `launch`, whose context is set once */
     struct gpu_program program;

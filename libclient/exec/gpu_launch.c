@@ -8,7 +8,6 @@
 #include "kernels/run_ahead.h"
 #include "libclient/exec/copy.h"
 #include "libclient/exec/gpu.h"
-#include "libclient/exec/gpu_norm.h"
 #include "libclient/exec/gpu_park.h"
 #include "libclient/exec/gpu_unroll.h"
 #include "libclient/exec/record.h"
@@ -163,7 +162,7 @@ static ncclResult_t program_launch(const struct batch *batch, void *event)
 {
     const struct engine *engine = batch->engine;
 
-    if (batch->norm && !batch->norm->sum)
+    if (batch->norm && gpu_norm_can_fuse(batch))
         return gpu_norm_launch_fused(batch, event);
     const struct gpu_kernel kernel =
         gpu_kernel_for(engine->program.is_small && !engine->program.parks ? &engine->small : &engine->run,

@@ -1,13 +1,21 @@
 /* Launches the kernels of AllReduceRmsNorm. */
 #pragma once
 
-#include "kernels/norm.h"
+#include "kernels/gpu/norm.h"
 #include "libclient/exec/engine.h"
+#include "libclient/runtime/gpu.h"
+
+struct gpu_norm {
+    struct gpu_kernel ll, staged; /* only on one node */
+    struct gpu_kernel local;
+    struct norm_segments *segments;
+};
 
 /* Loads them, after the executor's. */
 ncclResult_t gpu_norm_open(struct engine *engine);
 
-/* In place of the executor's kernel, with the launch that has been prepared for that. */
+/* Once the batch's launch has been prepared. If so, the second takes the place of the executor's kernel. */
+bool gpu_norm_can_fuse(const struct batch *batch);
 ncclResult_t gpu_norm_launch_fused(const struct batch *batch, void *event);
 
 /* Enqueues the local kernel of each batch, after its AllReduce. It changes the batches. */

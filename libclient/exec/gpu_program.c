@@ -85,7 +85,7 @@ static ncclResult_t schedule_place(struct gpu_program *program, uint32_t index)
 static bool work_is_small(const struct planner *planner, const struct work *work)
 {
     const struct schedule *schedule = work->schedule;
-    bool has_two_shots = work->signature.kind == OPERATION_ALL_REDUCE && schedule->depth == 2 &&
+    bool has_two_shots = work->signature.kind <= OPERATION_ALL_REDUCE_NORM && schedule->depth == 2 &&
                          work->total % LL_UNIT_BYTES == 0;
 
     return !planner->network && schedule->is_ll && (schedule->depth == 1 || has_two_shots) &&

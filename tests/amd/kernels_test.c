@@ -1,6 +1,7 @@
 /* Which kernel a call takes, and the ways through one that only emulation can force. */
 #include "tests/amd/amd.h"
 
+#include <ferry.h>
 #include <stdio.h>
 
 #include "tests/support/sandbox.h"
@@ -166,4 +167,31 @@ Test(kernels, a_tuning_file_may_choose_the_copy_engines)
     hip_shim_use("7.14");
     tuning_file_set("tuning", "* * * allgather * * copy *");
     ranks_run(2, tuned_check);
+}
+
+static void norm_expect(struct context *context, size_t rows, size_t hidden, const char *kernel)
+{
+    float *data = context_take(context, 3 * rows * hidden * sizeof *data), *residual = data + rows * hidden;
+    uint64_t before = hip_shim.calls(kernel);
+
+    CHECK_NCCL(ferryAllReduceRmsNorm(data, residual, residual + rows * hidden, residual, data, rows, hidden,
+                                     1, ncclFloat32, context->comm, context->stream));
+    context_wait(context);
+    CHECK_EQ(hip_shim.calls(kernel) - before, 1);
+    context_give(context, data);
+}
+
+static void norms_check(struct context *context)
+{
+    norm_expect(context, 1, 1024, "ncclKernel_AllReduceRmsNorm_ferry_ll");
+    norm_expect(context, 5, 1023, "ncclKernel_AllReduceRmsNorm_ferry_staged");
+    CHECK_EQ(hip_shim.calls("ncclKernel_AllReduceRmsNorm_ferry_local"), 0);
+    norm_expect(context, 1, 9000, "ncclKernel_AllReduceRmsNorm_ferry_local");
+}
+
+Test(kernels, a_norm_takes_one_kernel_unless_its_rows_are_long)
+{
+    hip_shim_use("7.14");
+    setenv("NCCL_MAX_CTAS", "2", 1);
+    ranks_run(2, norms_check);
 }

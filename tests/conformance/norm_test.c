@@ -95,39 +95,34 @@ static float value_at(const struct call *call, int buffer, size_t index)
     return (float)element_decode(call->shape.type, element_read(call->shape.type, call->host[buffer], index));
 }
 
-/* In the order that kernels/norm.h states. */
-static float squares_sum(const struct call *call, size_t first)
+/* In the order that kernels/norm.h states, for `count` elements from `first`, of which those from `end` are
+ * zero. */
+static float squares_sum(const struct call *call, size_t first, size_t count, size_t end)
 {
-    size_t per_vector = 16 / element_format(call->shape.type)->bytes, hidden = call->shape.hidden;
-    float lanes[512] = {0}, columns[32] = {0}, total = 0;
-
-    for (size_t vector = 0; vector * per_vector < hidden; vector++) {
-        float sum = 0;
-        for (size_t at = vector * per_vector; at < (vector + 1) * per_vector && at < hidden; at++) {
-            float value = value_at(call, RESIDUAL_OUT, first + at);
-            sum += value * value;
-        }
-        lanes[vector % LENGTH(lanes)] += sum;
-    }
-    for (size_t lane = 0; lane < LENGTH(lanes); lane++)
-        columns[lane % LENGTH(columns)] += lanes[lane];
-    for (size_t column = 0; column < LENGTH(columns); column++)
-        total += columns[column];
-    return total;
+    if (first >= end)
+        return 0;
+    if (count > 1)
+        return squares_sum(call, first, count / 2, end) +
+               squares_sum(call, first + count / 2, count / 2, end);
+    float value = value_at(call, RESIDUAL_OUT, first);
+    return value * value;
 }
 
 /* Each row by itself, from the sum. */
 static void results_compute(struct call *call)
 {
     ncclDataType_t type = call->shape.type;
-    size_t hidden = call->shape.hidden;
+    size_t hidden = call->shape.hidden, part = 16 * KIB / element_format(type)->bytes;
 
     for (size_t first = 0; first < call->shape.rows * hidden; first += hidden) {
         for (size_t at = first; at < first + hidden; at++)
             element_write(type,
                           element_encode(type, value_at(call, INPUT, at) + value_at(call, RESIDUAL, at)), at,
                           call->host[RESIDUAL_OUT]);
-        float scale = 1 / sqrtf(squares_sum(call, first) / (float)hidden + EPSILON);
+        float total = 0;
+        for (size_t at = first; at < first + hidden; at += part)
+            total += squares_sum(call, at, part, first + hidden);
+        float scale = 1 / sqrtf(total / (float)hidden + EPSILON);
         for (size_t at = 0; at < hidden; at++)
             element_write(type,
                           element_encode(type, value_at(call, RESIDUAL_OUT, first + at) * scale *
@@ -170,14 +165,14 @@ static void shape_check(struct context *context, struct shape shape)
     call_finish(&call);
 }
 
-/* With two channels these take LL, one chunk, two chunks, and the plain AllReduce. */
+/* With two channels, a GPU takes the first four as LL words, and the next three through staging. */
 static void shapes_check(struct rank *rank)
 {
     static const struct shape shapes[] = {
-        {ncclBfloat16, 1, 8192, APART, false},   {ncclFloat16, 3, 2880, IN_PLACE, true},
-        {ncclFloat32, 1, 1, CROSSED, false},     {ncclFloat32, 3, 5001, IN_PLACE, false},
-        {ncclBfloat16, 9, 5120, CROSSED, false}, {ncclFloat16, 83, 40, IN_PLACE, false},
-        {ncclBfloat16, 150, 23, APART, true},    {ncclFloat16, 2, 16392, CROSSED, false},
+        {ncclBfloat16, 1, 4096, APART, false},   {ncclFloat16, 3, 1344, IN_PLACE, true},
+        {ncclFloat32, 1, 1, CROSSED, false},     {ncclFloat32, 5, 1152, CROSSED, false},
+        {ncclBfloat16, 9, 5120, CROSSED, false}, {ncclFloat16, 23, 1001, IN_PLACE, false},
+        {ncclFloat32, 3, 4096, APART, true},     {ncclFloat16, 2, 16392, CROSSED, false},
     };
     struct context context = context_open(rank);
 
@@ -195,6 +190,7 @@ Test(norm, matches_the_reference_at_2_ranks)
 Test(norm, matches_the_reference_at_3_ranks)
 {
     setenv("NCCL_MAX_CTAS", "2", 1);
+    setenv("NCCL_ALGO", "allreduce:twoshot", 1);
     processes_run(3, shapes_check);
 }
 
