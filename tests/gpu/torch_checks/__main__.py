@@ -5,6 +5,7 @@ import dataclasses
 import importlib.util
 import os
 import re
+import shutil
 import sys
 import tempfile
 import time
@@ -31,7 +32,9 @@ def parser_make() -> argparse.ArgumentParser:
     parser.add_argument("cases", nargs="*", metavar="CASE", help="what to run (default: all)")
     kind = parser.add_mutually_exclusive_group()
     kind.add_argument("--faults", action="store_true", help="kill a rank during training; not under MPS")
-    kind.add_argument("--benchmark", action="store_true", help="time training steps on Ferry and on NCCL")
+    kind.add_argument(
+        "--benchmark", action="store_true", help="time training and decoding on Ferry and on NCCL"
+    )
     parser.add_argument("--ranks", type=int, choices=(2, 4, 8), default=2, help="for the benchmark")
     parser.add_argument(
         "--nccl",
@@ -77,7 +80,11 @@ def setup_make(arguments: argparse.Namespace, folder: Path) -> Setup:
     library = build / "lib/ferry" / ("librccl.so.1" if hip else "libnccl.so.2")
     if not arguments.gloo and not library.exists():
         sys.exit(f"there is no {library}; run make")
+    # The Python package, as a wheel lays it out.
+    package = shutil.copytree(TREE / "libclient/python/ferry", folder / "python/ferry")
+    (package / "lib").symlink_to(build / "lib")
     ferry = {
+        "PYTHONPATH": f"{package.parent}:{os.environ['PYTHONPATH']}",
         "LD_PRELOAD": "" if arguments.gloo else str(library),
         "FERRY_BACKEND": "hip" if hip else "cuda",
         "FERRY_RUNTIME_DIR": str(folder),

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import os
 from typing import Any
 
 import torch
@@ -33,7 +32,7 @@ def nccl_allocator() -> tuple[object, ...]:
 
     PyTorch offers its own, `mem_allocator`, only on GPUs that have multicast.
     """
-    library = ctypes.CDLL(os.environ["LD_PRELOAD"])
+    library = ctypes.CDLL(None)  # whichever PyTorch uses
 
     @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p)
     def allocate(size: int, _device: int, _stream: int) -> int | None:

@@ -35,7 +35,7 @@ CHECKS = (
         + ("abort", "shrink", "shrink_abort"),
         CROWDED,
     ),
-    Set("models", ("ddp", "fsdp2"), CROWDED),
+    Set("models", ("ddp", "fsdp2", "rms_norm"), CROWDED),
     Set(
         "expandable",
         ("expandable_segments", "graph_after_remap", "tensor_parallel"),
@@ -56,7 +56,7 @@ FAULTS = (
 
 def benchmarks(ranks: int) -> tuple[Set, ...]:
     settings = SURVIVE | {"NCCL_MAX_CTAS": str(min(32, 128 // ranks))}
-    return tuple(
-        Set(name, ("ddp_step", "fsdp2_step"), settings, ranks, on_nccl=name == "NCCL")
-        for name in ("Ferry", "NCCL")
+    cases = "ddp_step", "fsdp2_step", "fsdp2_overlap", "pipeline_step", "decode"
+    return Set("Ferry", (*cases, "norm_cost"), settings, ranks), Set(
+        "NCCL", cases, settings, ranks, on_nccl=True
     )

@@ -66,7 +66,7 @@ class Rank:
             self.meet()
             yield
 
-    def group_open(self) -> None:
+    def group_open(self, options: object = None) -> None:
         self.meet()
         dist.init_process_group(
             "nccl" if self.on_gpu else "gloo",
@@ -74,6 +74,7 @@ class Rank:
             rank=self.index,
             world_size=self.count,
             timeout=GROUP_TIMEOUT,
+            pg_options=options,
             device_id=self.device if self.on_gpu else None,
         )
 

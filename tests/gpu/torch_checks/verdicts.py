@@ -97,12 +97,21 @@ def fault(ranks: list[Account]) -> str:
     return times
 
 
-def benchmark(on_ferry: list[Account], on_nccl: list[Account]) -> str:
-    medians, parts = [], []
-    for name, ranks in ("Ferry", on_ferry), ("NCCL", on_nccl):
-        statuses_check(ranks)
-        times = ranks[0].facts["step_ms"]
-        low, median, high = statistics.quantiles(times, n=4)
-        medians.append(median)
-        parts.append(f"{name} {median:.2f} ms (quartiles {low:.2f} to {high:.2f}, {len(times)} steps)")
-    return f"{', '.join(parts)}, NCCL / Ferry {medians[1] / medians[0]:.2f}; {on_ferry[0].facts['note']}"
+def benchmark(on_ferry: list[Account], on_nccl: list[Account] | None = None) -> str:
+    """Compares Ferry's first mode with NCCL's best."""
+    if on_nccl is None:
+        return plain(on_ferry)
+    statuses_check(on_ferry)
+    statuses_check(on_nccl)
+    lines = []
+    for title in on_ferry[0].facts["step_ms"]:
+        ours, theirs = (ranks[0].facts["step_ms"][title] for ranks in (on_ferry, on_nccl))
+        ratio = min(map(statistics.median, theirs.values())) / statistics.median(next(iter(ours.values())))
+        lines.append(f"{title}: NCCL / Ferry {ratio:.2f}")
+        for name, modes in ("Ferry", ours), ("NCCL", theirs):
+            for mode, times in modes.items():
+                low, median, high = statistics.quantiles(times, n=4)
+                lines.append(
+                    f"  {name}, {mode}: {median:.2f} ms (quartiles {low:.2f} to {high:.2f}, {len(times)} steps)"
+                )
+    return "\n  ".join(lines)

@@ -18,7 +18,7 @@ from .daemon import ferry_use_check, ferryctl
 from .rank import Rank, SetEnded
 from .verdicts import Skipped
 
-MODULES = ("operations", "training", "memory", "endings", "faults", "benchmark")
+MODULES = ("operations", "training", "memory", "endings", "faults", "benchmark", "inference")
 CASE_SECONDS = float(os.environ.get("TEST_CASE_SECONDS", 60))
 LEAVING_SECONDS = 5
 
