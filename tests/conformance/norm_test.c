@@ -165,7 +165,8 @@ static void shape_check(struct context *context, struct shape shape)
     call_finish(&call);
 }
 
-/* With two channels, a GPU takes the first four as LL words, and the next three through staging. */
+/* With two channels, a GPU takes the first of these as LL words, later ones through staging, and the last in
+ * two kernels. */
 static void shapes_check(struct rank *rank)
 {
     static const struct shape shapes[] = {
@@ -184,6 +185,13 @@ static void shapes_check(struct rank *rank)
 Test(norm, matches_the_reference_at_2_ranks)
 {
     setenv("NCCL_MAX_CTAS", "2", 1);
+    processes_run(2, shapes_check);
+}
+
+Test(norm, matches_the_reference_where_ranks_take_turns)
+{
+    SKIP_ON_HOST("the host back end has no streams");
+    setenv("FERRY_STREAM_WAITS", "always", 1);
     processes_run(2, shapes_check);
 }
 
@@ -281,6 +289,7 @@ static void replays_check(struct rank *rank)
 Test(norm, replays_from_a_graph)
 {
     SKIP_ON_HOST("the host back end has no graphs");
+    setenv("NCCL_MAX_CTAS", "2", 1);
     processes_run(3, replays_check);
 }
 
@@ -417,15 +426,18 @@ static const struct failure {
     const char *text;
 } failures[] = {
     {{ncclBfloat16, .rows = 2, .hidden = 64}, OTHER_SHAPE, 1, 128, "hidden size"},
-    {{ncclBfloat16, .rows = 20, .hidden = 64}, OTHER_SHAPE, 1, 64, "count"},
+    {{ncclBfloat16, .rows = 8, .hidden = 2048}, OTHER_SHAPE, 1, 2048, "count"},
     {{ncclFloat32, .rows = 1, .hidden = 9000}, PLAIN_SUM, 1, 9000, "AllReduceRmsNorm"},
-    {{ncclFloat16, .rows = 1, .hidden = 64}, LEAVES, 1, 64, "destroyed the communicator"},
+    {{ncclFloat16, .rows = 1, .hidden = 2048}, LEAVES, 1, 64, "destroyed the communicator"},
+    {{ncclFloat16, .rows = 8, .hidden = 2048}, LEAVES, 1, 64, "destroyed the communicator"},
     {{ncclFloat32, .rows = 1, .hidden = 9000}, LEAVES, 1, 64, "destroyed the communicator"},
 };
 
+/* Nodes do not compare the hidden size. */
 static void failures_check(struct rank *rank)
 {
-    for (const struct failure *failure = failures; failure < failures + LENGTH(failures); failure++) {
+    for (const struct failure *failure = failures + job_spans_nodes(rank->job);
+         failure < failures + LENGTH(failures); failure++) {
         struct context context = context_open(rank);
         struct shape other = {failure->shape.type, .rows = failure->rows, .hidden = failure->hidden};
         struct call call = call_open(&context, rank->index ? other : failure->shape);
@@ -458,6 +470,7 @@ static void failures_check(struct rank *rank)
 
 Test(norm, a_failure_ends_it_and_nothing_is_written)
 {
-    job_run_on(1, 2, failures_check, NULL);
+    setenv("NCCL_MAX_CTAS", "2", 1);
     job_run_on(1, 3, failures_check, NULL);
+    job_run_on(2, 2, failures_check, NULL);
 }
