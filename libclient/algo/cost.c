@@ -44,7 +44,7 @@ struct cost_rates cost_rates_for(bool gpu, uint32_t megabits, bool rdma)
 /* Kernels of more than two processes delay each other's launches and fences. */
 static double launch_time(const struct cost_rates *rates)
 {
-    return rates->launch * (rates->sharers > 2 ? 2.5 : 1);
+    return rates->launch * (1 + 0.75 * (MIN(MAX(rates->sharers, 2), 4) - 2));
 }
 
 /*
@@ -63,16 +63,17 @@ double cost_across_nodes(const struct cost_rates *rates, const struct plan *plan
     double sent =
         chunk * (steps.sent + steps.sent_partials * wider) * (rates->link_per_rank ? 1 : plan->team.rails);
     double sending = MAX(sent / rates->link_speed, steps.messages * rates->message);
-    double exchange = steps.exchanges ? rates->exchange * plan->team.network->topology.widest : 0;
+    double exchange = rates->exchange * plan->team.network->topology.widest;
 
     /* Where the givers wait for no data, their next call overlaps with what this one has sent. */
     bool overlaps = steps.rounds == 1 && (plan->team.ahead || work->signature.kind == OPERATION_BROADCAST);
     bool is_unrolled = chunks * work->channels == 1 && !(overlaps && plan->team.ahead) &&
                        steps.moved + steps.messages <= MOST_UNROLLED_STEPS;
+    double exchanges = overlaps && plan->team.ahead ? 0 : steps.exchanges;
     double iteration = is_unrolled ? 0 : rates->iteration;
     double working = moving + steps.messages * rates->posting;
     double kernel = launch_time(rates) + working + (1 + 2 * steps.rounds) * iteration +
-                    steps.exchanges * (iteration + exchange);
+                    exchanges * (iteration + exchange);
     double of_channel = (chunks - 1) * (working + sending + 2 * iteration + rates->round);
     double pulling = rates->channels_share ? moving : chunk * steps.pulled / rates->node_link_speed;
     double shared = (chunks * work->channels - 1) * MAX(sending, pulling);
