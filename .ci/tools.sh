@@ -61,6 +61,11 @@ export TEST_TORCH_PYTHON=$TOOLS/torch-2.14.1/bin/python TEST_WHEEL_LIBRARIES=$TO
 [[ -x $TEST_TORCH_PYTHON ]] || micromamba create -q -y -p "$TOOLS/torch-2.14.1" -c conda-forge pytorch-cpu=2.14.1 numpy pip
 [[ -d $TEST_WHEEL_LIBRARIES ]] || micromamba create -q -y -p "$TOOLS/libevent-2.1.12" -c conda-forge --no-deps libevent=2.1.12
 
+# Holistic Trace Analysis, for tests/profilers, without the notebook server that it asks for.
+export TEST_HTA=$TOOLS/hta-0.5.0
+wheels_unpack "$TEST_HTA" holistictraceanalysis==0.5.0 numpy==2.4.6 pandas==3.1.2 plotly==7.3.0 narwhals==2.31.0 \
+    networkx==3.6.1 packaging psutil pydot pyparsing python-dateutil pyyaml
+
 # Programs that are built for RCCL, for tests/abi.
 export TEST_RCCL_CLIENTS=$TOOLS/rccl-clients
 for client in rocm-bindings-systems==10.0.0.0.1.2 jax-rocm7-pjrt==0.12.0 cupy-rocm-7-0==14.2.0; do
