@@ -6,8 +6,8 @@
  */
 #pragma once
 
+#include "kernels/gpu/placement.h"
 #include "kernels/gpu/platform.cuh"
-#include "kernels/operand.h"
 #include "kernels/wait_status.h"
 
 /* A block is this many groups of threads, each of which can serve every member of a team at once. */
@@ -42,23 +42,20 @@ struct Iteration {
     struct progress moving, waiting; /* during its moves, and after them */
 };
 
-/* The code that suits a move's aligned vectors. */
-enum Routine : uint8_t {
-    ROUTINE_COPY,
-    ROUTINE_FEW_F32,
-    ROUTINE_FEW_BF16,
-    ROUTINE_FEW_F16,
-    ROUTINE_MANY,
-    ROUTINE_NONE
-};
+/* All that an operand of a lone task needs in each iteration, so that it can be read at once. Its addresses
+ * are those of the first chunk, when the first staging buffer is being filled. */
+struct alignas(16) SettledOperand {
+    const char *source;
+    char *target, *staged;
+    uint64_t bytes; /* of all chunks */
 
-/* What is known of a move before its task starts. */
-struct alignas(16) PlacedMove {
-    uint32_t votes; /* any of which says that it has work in an iteration */
-    float scale;
-    uint16_t first, count;
-    Routine routine;
-    bool stages, stages_each, stages_each_if_pushing;
+    /* The distance between the two staging buffers, or 0 for an address that is in neither. */
+    uint32_t source_flip, staged_flip;
+    uint32_t chunk, lag;
+    uint32_t flags; /* enum operand_flag */
+    uint32_t votes; /* in an iteration in which it has a chunk */
+    uint32_t depth; /* of the task */
+    uint32_t prefetches;
 };
 
 /* How long a block that may park has been as it is. */
@@ -85,13 +82,14 @@ struct alignas(16) Shared {
     uint64_t program[LAUNCH_INLINE_BYTES / 8];
     uint64_t mailboxes[MAX_LOCAL_RANKS * MAILBOX_WORDS];
     alignas(16) uint64_t schedule[SCHEDULE_MAX_BYTES / 8];
-    PlacedMove moves[SCHEDULE_MAX_MOVES];
+    alignas(16) struct placed_move moves[SCHEDULE_MAX_MOVES];
     ResumeState queues[MAX_QUEUES];
     /* A copy reads, and ignores, up to 7 operands past its own. */
     struct operand operands[SCHEDULE_MAX_OPERANDS + 8];
     union alignas(16) {
         struct operand rows[ROW_OPERANDS + 8];               /* across nodes */
         struct placed_operand placed[SCHEDULE_MAX_OPERANDS]; /* within one */
+        SettledOperand settled[LONE_MAX_OPERANDS];           /* of a lone task */
     };
 };
 

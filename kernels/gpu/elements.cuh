@@ -1,9 +1,8 @@
 /* The arithmetic of kernels/reduction.h on packed elements. */
 #pragma once
 
+#include "kernels/gpu/placement.h"
 #include "kernels/gpu/platform.cuh"
-#include "kernels/minifloat.h"
-#include "kernels/reduction.h"
 
 /* Each format's decode() ignores the bits above the element. */
 #define FLOAT_FORMAT(name, width, decoder, encoder)                                                          \
@@ -27,28 +26,9 @@ FLOAT_FORMAT(E4M3, 8, (FP8_IS_FNUZ ? e4m3fnuz_decode : e4m3_decode),
 FLOAT_FORMAT(E5M2, 8, (FP8_IS_FNUZ ? e5m2fnuz_decode : e5m2_decode),
              (FP8_IS_FNUZ ? e5m2fnuz_encode : e5m2_encode));
 
-PORTABLE uint32_t reduction_terms(const struct reduction &reduction)
-{
-    return reduction.population ? reduction.population : reduction.sources;
-}
-
 PORTABLE float reduction_weigh(const struct reduction &reduction, float scale, uint64_t scalar)
 {
     return reduction.population ? scale * (float)(uint32_t)scalar : scale;
-}
-
-/* The factor of each source of an average, a sum or any other operator but the pre-multiplied sum. */
-PORTABLE float reduction_scale(const struct reduction &reduction)
-{
-    if (reduction.op != REDUCE_AVG)
-        return 1;
-    return f32_decode(0x7f000000u - f32_encode((float)average_scale(reduction_terms(reduction))));
-}
-
-/* What the scaled sum is divided by: 1 unless it is an average of other than a power of two. */
-PORTABLE float reduction_divisor(const struct reduction &reduction)
-{
-    return reduction.op == REDUCE_AVG ? (float)reduction_terms(reduction) * reduction_scale(reduction) : 1;
 }
 
 template <typename Real>

@@ -1,5 +1,6 @@
 /* The GPU executor's kernels, for CUDA and HIP. */
 #include "kernels/gpu/ll.cuh"
+#include "kernels/gpu/lone.cuh"
 #include "kernels/gpu/norm_ll.cuh"
 #include "kernels/gpu/norm_staged.cuh"
 #include "kernels/gpu/one_sided.cuh"
@@ -23,6 +24,20 @@ KERNEL(ncclKernel_AnyCollective_ferry_run, struct launch)
     queues_run(block, RARELY(launch.group) && group_agree(block));
     block_close(block);
     round_finish(block);
+}
+
+KERNEL(ncclKernel_AnyCollective_ferry_lone, struct launch)
+{
+    SHARED Shared storage;
+    Shared &shared = shared_pin(storage);
+    const struct launch &launch = KERNEL_ARGUMENT(struct launch);
+    Block block = {shared, launch, launch.context, nullptr, false, 0};
+
+    profile_start();
+    block_open(block);
+    lone_run(block);
+    task_give_up(block, block.shared.iteration.waiting);
+    block_close(block);
 }
 
 KERNEL(ncclKernel_AnyCollective_ferry_ll, struct launch)
@@ -64,7 +79,7 @@ KERNEL(ncclKernel_AnyCollective_ferry_network, struct network_launch)
         round_begin(block);
     UnrolledEnd end = whole.unrolled ? unrolled_run(block, whole.unrolled) : UNROLLED_NOT_STARTED;
     if (end == UNROLLED_DONE)
-        block_close_well(block);
+        block_close_well(block, COUNTING_THREAD);
     if (whole.checks_keys)
         revoked_keys_drop(block);
     if (carrying) {

@@ -40,32 +40,51 @@ PORTABLE void zero_copy_count(const struct launch_context &context, const struct
         region_count_use(context, work.regions[buffer - BUFFER_IN]);
 }
 
-/* Follows predecessor_await(). Where a peer has mapped a buffer is in the device's copy of the region table,
- * once a kernel has seen it in the host's. */
-PORTABLE HeaderDraft header_begin(const Block &block, uint32_t shareable)
+/* For the threads that serve mailboxes. The word of the device's region table that their word of the header
+ * needs, or NULL. */
+PORTABLE uint64_t *header_peer_word(const Block &block, uint32_t shareable)
 {
-    const struct launch_context &context = block.context;
-    const struct task_view view = block_view(block);
-    const struct task *task = view.task;
+    const struct task *task = &block.shared.task;
     uint32_t member = thread_member(), buffer = word_buffer(thread_word());
 
-    if (member >= task->size)
-        return {};
-    bool shares = (member != task->me) & ((shareable & BUFFER_BIT(buffer)) != 0);
-    struct region_id region = task->work.regions[buffer == BUFFER_OUT];
-    uint32_t index = region_row(region, context.layout.ranks) + 1 + task_rank_of(task, member);
-    uint64_t peer_word = shares ? word_load(context.peer_words + index) : 0;
-    HeaderDraft draft = {header_draft(&task->work, thread_word(), work_scalar(task->work)), 0,
-                         mailbox_for(&view, member, 0), mailbox_at(&view, member, 0), 0};
+    if ((member == task->me) | !(shareable & BUFFER_BIT(buffer)))
+        return nullptr;
+    return block.context.peer_words +
+           region_row(task->work.regions[buffer == BUFFER_OUT], block.context.layout.ranks) + 1 +
+           task_rank_of(task, member);
+}
 
-    if (RARELY(shares & !region_owns(region, peer_word))) {
-        peer_word = word_load(context.regions + index);
+/* Takes `peer_word`, read from `copy` after predecessor_await(). The device's table has it only once a kernel
+ * has seen it in the host's. */
+PORTABLE void header_locate(const Block &block, uint64_t *copy, uint64_t peer_word, HeaderDraft &draft)
+{
+    const struct launch_context &context = block.context;
+    struct region_id region = block.shared.task.work.regions[thread_word() == WORD_OUT];
+
+    if (RARELY(!region_owns(region, peer_word))) {
+        peer_word = word_load(context.regions + (copy - context.peer_words));
         if (region_owns(region, peer_word))
-            word_store(context.peer_words + index, peer_word);
+            word_store(copy, peer_word);
         else
-            draft.unmapped = BUFFER_BIT(buffer);
+            draft.unmapped = BUFFER_BIT(word_buffer(thread_word()));
     }
-    draft.address = header_address(&task->work, thread_word(), peer_word);
+    draft.address += (uint64_t)REGION_PEER_OFFSET(peer_word);
+}
+
+/* Follows predecessor_await(). */
+PORTABLE HeaderDraft header_begin(const Block &block, uint32_t shareable)
+{
+    const struct task_view view = block_view(block);
+    const struct work &work = view.task->work;
+    uint32_t member = thread_member();
+
+    if (member >= view.task->size)
+        return {};
+    HeaderDraft draft = {header_draft(&work, thread_word(), work_scalar(work)),
+                         header_address(&work, thread_word(), 0), mailbox_for(&view, member, 0),
+                         mailbox_at(&view, member, 0), 0};
+    if (uint64_t *copy = header_peer_word(block, shareable))
+        header_locate(block, copy, word_load(copy), draft);
     return draft;
 }
 
@@ -93,25 +112,31 @@ PORTABLE uint64_t header_keep(Block &block, const struct progress &progress, con
  * the task has made no move. The signal is sent by the thread that then reads the peer's WORD_FAILURE: see
  * pushes_await().
  */
-PORTABLE void header_send(Block &block, uint64_t word, uint32_t barrier, bool opens)
+PORTABLE void header_send_to(Block &block, uint64_t *outbox, uint64_t operation, uint64_t word,
+                             uint32_t barrier, bool opens)
 {
-    const struct task_view view = block_view(block);
     bool signals = thread_word() == WORD_FAILURE;
 
     if (signals && opens && !KERNEL_END_RELEASES)
         system_fence();
     if (thread_word() != WORD_SIGNAL)
-        word_store(block.shared.outboxes[thread_member()] + thread_word() - signals,
-                   signals ? signal_word(view.task->counters.operations, barrier) : word);
-    if (signals && opens && view.schedule->pushes)
+        word_store(outbox + thread_word() - signals, signals ? signal_word(operation, barrier) : word);
+    if (signals && opens && block_view(block).schedule->pushes)
         store_load_fence();
 
     /* The peer parks only after it has looked for the header for much longer than a store can be late. */
-    const struct task *task = view.task;
+    const struct task *task = &block.shared.task;
     if (signals && !block.port && !block.ll_only && work_is_large(&task->work) &&
         task->channel == task->work.first_channel) {
         uint32_t peer = task_rank_of(task, thread_member());
         doorbell_ring(block.context, peer, family_of_peer(task->family));
         word_store(&block.context.flags[peer].any_doorbell, 1);
     }
+}
+
+/* The same after header_keep(). */
+PORTABLE void header_send(Block &block, uint64_t word, uint32_t barrier, bool opens)
+{
+    header_send_to(block, block.shared.outboxes[thread_member()], block.shared.task.counters.operations, word,
+                   barrier, opens);
 }

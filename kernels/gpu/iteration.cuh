@@ -17,21 +17,14 @@ constexpr uint32_t SHORT_TASK_BYTES = 128 << 10;
  * size and alignment for all together, and the two destinations by lag.
  */
 constexpr uint32_t VOTE_POLL_FLAGS = 0xff, VOTE_UNEXPECTED_SHIFT = 4, VOTE_GUESS_FAILED = 1u << 11;
-constexpr uint32_t VOTE_PUSHES = 1u << 12, VOTE_SHAPE_SHIFT = 11, VOTE_LAG_SHIFT = 12, VOTED_LAGS = 8;
+constexpr uint32_t VOTE_PUSHES = 1u << 12, VOTE_SHAPE_SHIFT = 11;
 constexpr uint32_t VOTES_OF_TARGETS = 0x55550000;
 constexpr uint32_t GUESSED_FLAGS = POLL_IN_PLACE | POLL_STAGES | POLL_BUFFERED;
-constexpr uint32_t SHAPE_FLAGS = OPERAND_UNALIGNED | OPERAND_HAS_TAIL,
-                   DESTINATION_FLAGS = OPERAND_HAS_TARGET | OPERAND_STAGES;
+constexpr uint32_t SHAPE_FLAGS = OPERAND_UNALIGNED | OPERAND_HAS_TAIL;
 
 static_assert(GUESSED_FLAGS << VOTE_UNEXPECTED_SHIFT == 0x700 && SHAPE_FLAGS << VOTE_SHAPE_SHIFT == 0x6000 &&
                   DESTINATION_FLAGS << VOTE_LAG_SHIFT == 0x30000,
               "the votes do not overlap");
-
-/* The last lags share theirs. */
-PORTABLE uint32_t lag_votes(uint32_t lag, uint32_t flags)
-{
-    return (flags & DESTINATION_FLAGS) << (VOTE_LAG_SHIFT + 2 * minifloat_min(lag, VOTED_LAGS - 1));
-}
 
 /* The last threads serve an operand each. */
 PORTABLE uint32_t thread_operand()
@@ -55,18 +48,8 @@ PORTABLE void steps_place(Block &block)
         const struct schedule_operand entry = schedule_operands(view.schedule)[thread_operand()];
         block.shared.placed[thread_operand()] = operand_place(&view, &entry, {});
     }
-    if (index < view.schedule->move_count) {
-        const struct move *move = schedule_moves(view.schedule) + index;
-        const struct reduction reduction = move_reduction(&view, move);
-        block.shared.moves[index] = {lag_votes(move->lag, DESTINATION_FLAGS),
-                                     reduction_scale(reduction),
-                                     move->first,
-                                     move->count,
-                                     routine_choose(reduction),
-                                     move->stages != 0,
-                                     move_stages_each(move, false),
-                                     move_stages_each(move, true)};
-    }
+    if (index < view.schedule->move_count)
+        block.shared.moves[index] = move_place(&view, schedule_moves(view.schedule) + index);
 }
 
 /* Returns this thread's vote. */
@@ -238,7 +221,7 @@ PORTABLE uint32_t rows_resolve(Block &block, const struct move *move, uint32_t f
 }
 
 /* The rows of a copy go all at once. */
-PORTABLE void move_make(Block &block, uint32_t index, const PlacedMove &placed, uint32_t votes)
+PORTABLE void move_make(Block &block, uint32_t index, const struct placed_move &placed, uint32_t votes)
 {
     const struct task_view view = block_view(block);
     const struct move *move = schedule_moves(view.schedule) + index;
@@ -268,19 +251,20 @@ PORTABLE void move_make(Block &block, uint32_t index, const PlacedMove &placed, 
     }
 }
 
-/* Returns whether the moves wrote something for peers that is yet to be released. */
-PORTABLE bool moves_make(Block &block, uint32_t votes)
+/* Returns whether the moves wrote something for peers that is yet to be released. If a signal may follow,
+ * it `releases` that as early as it can. */
+PORTABLE bool moves_make(Block &block, uint32_t votes, bool releases)
 {
     const struct task_view view = block_view(block);
     bool staged = false;
 
 #pragma unroll 1
     for (uint32_t index = 0; index < view.schedule->move_count; index++) {
-        const PlacedMove placed = block.shared.moves[index];
+        const struct placed_move placed = block.shared.moves[index];
         if (!(votes & placed.votes))
             continue;
         /* Here the fence overlaps with the move, and does not wait for its stores. */
-        if (staged & !placed.stages) {
+        if (staged & !placed.stages & releases) {
             block_sync();
             if (thread_index() < view.task->size)
                 system_fence();
@@ -301,7 +285,7 @@ PORTABLE uint32_t iteration_run(Block &block, uint32_t votes, bool ends_launch)
     const Iteration &iteration = block.shared.iteration;
 
     profile_note(PHASE_RESOLVE);
-    bool releasing = moves_make(block, votes);
+    bool releasing = moves_make(block, votes, true);
     block_sync();
     profile_note(PHASE_FENCE);
 

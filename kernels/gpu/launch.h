@@ -10,6 +10,7 @@
 
 /* Holistic Trace Analysis takes a kernel for communication only if its name starts as these do. */
 #define GPU_RUN_KERNEL "ncclKernel_AnyCollective_ferry_run"
+#define GPU_LONE_KERNEL "ncclKernel_AnyCollective_ferry_lone"
 #define GPU_LL_KERNEL "ncclKernel_AnyCollective_ferry_ll"
 #define GPU_PRELOAD_KERNEL "ncclKernel_ferry_preload"
 

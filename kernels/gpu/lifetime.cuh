@@ -137,9 +137,18 @@ PORTABLE void block_close(const Block &block)
 }
 
 /* The same after a block's only task has ended well. This is quicker than the way out of all loops. */
-PORTABLE void block_close_well(const Block &block)
+PORTABLE void block_close_well(const Block &block, uint32_t counting_thread)
 {
-    if (thread_index() == COUNTING_THREAD)
+    if (thread_index() == counting_thread)
         completion_count(block.launch);
     thread_exit();
+}
+
+/* The same where no barrier has followed its last move. The host takes an eager launch's count to mean that
+ * its buffers are free. */
+PORTABLE void block_leave(const Block &block, uint32_t counting_thread)
+{
+    if (block.launch.completed)
+        block_sync();
+    block_close_well(block, counting_thread);
 }

@@ -5,20 +5,6 @@
 #include "kernels/gpu/vector_copy.cuh"
 #include "kernels/gpu/vector_sum.cuh"
 
-PORTABLE Routine routine_choose(const struct reduction &reduction)
-{
-    if (!reduction.sources)
-        return ROUTINE_COPY;
-    if (!reduction_sums_common_floats(reduction.type, reduction.op))
-        return ROUTINE_NONE;
-    if (reduction.op == REDUCE_PREMUL_SUM || reduction_divisor(reduction) != 1 || reduction.population ||
-        reduction.conversion || reduction.sources > 8)
-        return ROUTINE_MANY;
-    return reduction.type == TYPE_F32    ? ROUTINE_FEW_F32
-           : reduction.type == TYPE_BF16 ? ROUTINE_FEW_BF16
-                                         : ROUTINE_FEW_F16;
-}
-
 PORTABLE void copy_aligned(const struct operand *operands, uint32_t count, uint32_t flags)
 {
     constexpr uint32_t BOTH = OPERAND_STAGES | OPERAND_HAS_TARGET;
@@ -31,7 +17,7 @@ PORTABLE void copy_aligned(const struct operand *operands, uint32_t count, uint3
         copy_vectors<TO_TARGET>(operands, count);
 }
 
-PORTABLE void sum_plainly(const struct operand *operands, uint32_t count, Routine routine, float scale,
+PORTABLE void sum_plainly(const struct operand *operands, uint32_t count, uint32_t routine, float scale,
                           bool stages_each)
 {
     if (routine == ROUTINE_FEW_F32)
@@ -40,6 +26,17 @@ PORTABLE void sum_plainly(const struct operand *operands, uint32_t count, Routin
         sum_few_of<BF16>(operands, count, scale, stages_each);
     else
         sum_few_of<F16>(operands, count, scale, stages_each);
+}
+
+PORTABLE void sum_premultiplied(const struct operand *operands, uint32_t count, uint32_t type,
+                                bool stages_each)
+{
+    if (type == TYPE_F32)
+        sum_few_of<F32, true>(operands, count, 0, stages_each);
+    else if (type == TYPE_BF16)
+        sum_few_of<BF16, true>(operands, count, 0, stages_each);
+    else
+        sum_few_of<F16, true>(operands, count, 0, stages_each);
 }
 
 PORTABLE void sum_aligned(const struct operand *operands, const struct reduction &reduction, bool stages_each)
@@ -58,7 +55,7 @@ PORTABLE void sum_aligned(const struct operand *operands, const struct reduction
  */
 template <typename ReductionOf>
 PORTABLE void operands_move(Block &block, const struct operand *operands, uint32_t count, uint32_t flags,
-                            Routine routine, float scale, bool stages_each, ReductionOf reduction_of)
+                            uint32_t routine, float scale, bool stages_each, ReductionOf reduction_of)
 {
     if (block.ll_only || (flags & OPERAND_UNALIGNED))
         routine = ROUTINE_NONE;
@@ -66,8 +63,10 @@ PORTABLE void operands_move(Block &block, const struct operand *operands, uint32
         copy_aligned(operands, count, flags);
     else if (routine == ROUTINE_MANY)
         sum_aligned(operands, reduction_of(), stages_each);
-    else if (routine != ROUTINE_NONE && Workers<false>::include_me())
+    else if (routine < ROUTINE_FEW_PREMULTIPLIED && Workers<false>::include_me())
         sum_plainly(operands, count, routine, scale, stages_each);
+    else if (routine == ROUTINE_FEW_PREMULTIPLIED && Workers<false>::include_me())
+        sum_premultiplied(operands, count, reduction_of().type, stages_each);
     if (!RARELY(routine == ROUTINE_NONE || (flags & OPERAND_HAS_TAIL)))
         return;
 
@@ -83,6 +82,7 @@ PORTABLE uint32_t operands_flags(const struct operand *operands, uint32_t count)
 {
     uint32_t flags = 0;
 
+#pragma unroll 1
     for (uint32_t index = 0; index < count; index++)
         flags |= operands[index].flags;
     return flags;

@@ -6,6 +6,7 @@
  *   device_add, device_swap_if    relaxed atomics among this GPU's blocks, which return the old value
  *   word_load, word_store         relaxed, at system scope
  *   system_fence                  releases and acquires at system scope
+ *   word_release                  a store that releases at system scope, which may be quicker than that fence
  *   store_load_fence              also orders earlier stores before later loads
  *   poll_load, poll_acquire       together, an acquiring load at system scope
  *   ll_load, ll_store             two such words side by side, each whole but in no order

@@ -85,6 +85,11 @@ PORTABLE void word_store(uint64_t *to, uint64_t word)
     asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(to), "l"(word) : "memory");
 }
 
+PORTABLE void word_release(uint64_t *to, uint64_t word)
+{
+    asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(to), "l"(word) : "memory");
+}
+
 PORTABLE void system_fence()
 {
     asm volatile("fence.acq_rel.sys;" ::: "memory");

@@ -116,6 +116,12 @@ PORTABLE void system_fence()
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
 }
 
+PORTABLE void word_release(uint64_t *to, uint64_t word)
+{
+    system_fence();
+    word_store(to, word);
+}
+
 /* The stores in question are at system scope, so they are visible once they have been acknowledged. */
 PORTABLE void store_load_fence()
 {

@@ -69,7 +69,7 @@ PORTABLE bool queue_advance(Block &block, uint32_t index, TaskPlace place, bool 
         task_fetch(block, place.work, place.channel);
         Outcome outcome = task_run(block, shared.queues[index], resumes, alone, ends_launch);
         if (launch.has_one_task_each && outcome == OUTCOME_DONE && alone)
-            block_close_well(block);
+            block_close_well(block, COUNTING_THREAD);
 
         /* Reading these again spares the moves their registers. */
         bool ordered = shared.task.work.is_ordered;

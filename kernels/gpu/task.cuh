@@ -288,15 +288,23 @@ PORTABLE Outcome task_advance(Block &block, ResumeState &saved, uint32_t votes, 
     }
 }
 
+PORTABLE void ll_buffers_wipe(const Block &block)
+{
+    const struct task_view view = block_view(block);
+    const struct task *task = view.task;
+
+    if (RARELY(ll_wipe_due(task->counters.operations)))
+        for (uint32_t member = 0; member < task->size; member++)
+            bytes_wipe(ll_buffer(&view, member, task->me), ll_wipe_bytes(task, member));
+}
+
 PORTABLE void task_end(Block &block)
 {
     const struct task_view view = block_view(block);
     const struct task *task = view.task;
     const struct progress &progress = block.shared.iteration.waiting;
 
-    if (RARELY(ll_wipe_due(task->counters.operations)))
-        for (uint32_t member = 0; member < task->size; member++)
-            bytes_wipe(ll_buffer(&view, member, task->me), ll_wipe_bytes(task, member));
+    ll_buffers_wipe(block);
     bool is_checked = progress.ahead && task_release_ahead(block, progress);
     if (thread_index() == COUNTING_THREAD) {
         struct channel_counters counters = progress_counters(&view, &progress);

@@ -56,8 +56,9 @@ PORTABLE void signal_send(Block &block, enum mailbox_word index, uint64_t word, 
     uint64_t *outbox = block.shared.outboxes[thread_index()];
 
     if (releasing)
-        system_fence();
-    word_store(outbox + index, word);
+        word_release(outbox + index, word);
+    else
+        word_store(outbox + index, word);
 }
 
 /* What a wait expects in this thread's word of a mailbox. A barrier must have followed header_keep(). */

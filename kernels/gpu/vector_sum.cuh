@@ -76,8 +76,9 @@ PORTABLE Vector sums_pack(const Sums<Format> &sums)
     return vector;
 }
 
-/* Up to SOURCES operands with one scale and no divisor, whose addresses stay in registers. */
-template <typename Format, uint32_t SOURCES>
+/* Up to SOURCES operands with no divisor, whose addresses stay in registers. They share `scale` unless they
+ * are PREMULTIPLIED. */
+template <typename Format, uint32_t SOURCES, bool PREMULTIPLIED>
 PORTABLE void sum_few(const struct operand *operands, uint32_t count, float scale, bool stages_each)
 {
     constexpr uint32_t ROW = Workers<false>::ROW, DEPTH = (FITTED_LOADS + SOURCES - 1) / SOURCES;
@@ -103,9 +104,14 @@ PORTABLE void sum_few(const struct operand *operands, uint32_t count, float scal
             Sums<Format> sums;
             sums_clear(sums);
 #pragma unroll
-            for (uint32_t i = 0; i < SOURCES; i++)
-                if (i <= SOURCES / 2 || i < count)
+            for (uint32_t i = 0; i < SOURCES; i++) {
+                if (i > SOURCES / 2 && i >= count)
+                    continue;
+                if (PREMULTIPLIED)
+                    sums_add(sums, vectors[row][i], Format::decode((uint32_t)operands[i].scalar));
+                else
                     sums_add_few(sums, vectors[row][i], scale);
+            }
             vectors[row][0] = sums_pack(sums);
             if (target)
                 vector_store_last(target + at + row * ROW, vectors[row][0]);
@@ -200,15 +206,15 @@ PORTABLE void sum_many(const struct operand *operands, const struct reduction &r
     }
 }
 
-template <typename Format>
+template <typename Format, bool PREMULTIPLIED = false>
 PORTABLE void sum_few_of(const struct operand *operands, uint32_t count, float scale, bool stages_each)
 {
     if (count == 2)
-        sum_few<Format, 2>(operands, count, scale, stages_each);
+        sum_few<Format, 2, PREMULTIPLIED>(operands, count, scale, stages_each);
     else if (count <= 4)
-        sum_few<Format, 4>(operands, count, scale, stages_each);
+        sum_few<Format, 4, PREMULTIPLIED>(operands, count, scale, stages_each);
     else
-        sum_few<Format, 8>(operands, count, scale, stages_each);
+        sum_few<Format, 8, PREMULTIPLIED>(operands, count, scale, stages_each);
 }
 
 template <typename Format>

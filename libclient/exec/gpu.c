@@ -127,11 +127,13 @@ static ncclResult_t engine_prepare(struct engine *engine, const struct engine_se
     if (setup->port)
         engine->arguments.port = *setup->port;
     TRY(gpu_kernel_find(device, setup->port ? GPU_NETWORK_KERNEL : GPU_RUN_KERNEL, 0, &engine->run));
-    if (!setup->port)
+    if (!setup->port) {
+        TRY(gpu_kernel_find(device, GPU_LONE_KERNEL, 0, &engine->lone));
         TRY(gpu_kernel_find(device, GPU_LL_KERNEL, 0, &engine->small));
+    }
     TRY(gpu_kernel_find(device, GPU_PRELOAD_KERNEL, 0, &engine->preload));
-    engine->run.starts_early = engine->small.starts_early = engine->preload.starts_early =
-        engine->run.can_start_early && setting_int(SETTING_FERRY_EARLY_LAUNCH);
+    engine->run.starts_early = engine->lone.starts_early = engine->small.starts_early =
+        engine->preload.starts_early = engine->run.can_start_early && setting_int(SETTING_FERRY_EARLY_LAUNCH);
     TRY(gpu_norm_open(engine));
     if (setup->flags)
         TRY(streams_prepare(engine, setup));

@@ -17,7 +17,7 @@ struct engine {
     struct planner *planner;
     struct net_queue *queue;        /* NULL on one node */
     struct gpu_kernel run, preload; /* across nodes, `run` is the network's kernel */
-    struct gpu_kernel small;        /* only on one node */
+    struct gpu_kernel lone, small;  /* only on one node */
     struct gpu_norm norm;
     struct network_launch
         arguments; /* of which the kernels of one node take `launch`, whose context is set once */

@@ -161,12 +161,13 @@ static ncclResult_t batch_gather(const struct batch *batch)
 static ncclResult_t program_launch(const struct batch *batch, void *event)
 {
     const struct engine *engine = batch->engine;
+    const struct gpu_kernel *kernels[] = {
+        [KERNEL_RUN] = &engine->run, [KERNEL_LONE] = &engine->lone, [KERNEL_LL] = &engine->small};
 
     if (batch->norm && gpu_norm_can_fuse(batch))
         return gpu_norm_launch_fused(batch, event);
     const struct gpu_kernel kernel =
-        gpu_kernel_for(engine->program.is_small && !engine->program.parks ? &engine->small : &engine->run,
-                       engine->arguments.launch.record.summary.kind);
+        gpu_kernel_for(kernels[engine->program.kernel], engine->arguments.launch.record.summary.kind);
     if (engine->program.parks)
         return gpu_park_launch(batch, &kernel, event);
     return gpu_launch(&kernel, engine->arguments.launch.blocks, GPU_THREADS, &engine->arguments,

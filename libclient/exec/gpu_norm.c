@@ -35,8 +35,7 @@ bool gpu_norm_can_fuse(const struct batch *batch)
 {
     const struct gpu_program *program = &batch->engine->program;
 
-    return !batch->norm->sum ||
-           (program->is_small && !program->parks && ll_can_normalise(batch->works, batch->norm));
+    return !batch->norm->sum || (program->kernel == KERNEL_LL && ll_can_normalise(batch->works, batch->norm));
 }
 
 ncclResult_t gpu_norm_launch_fused(const struct batch *batch, void *event)

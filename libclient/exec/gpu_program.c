@@ -6,7 +6,8 @@
 #include <sys/param.h>
 
 #include "ipc/hash.h"
-#include "kernels/header.h"
+#include "kernels/gpu/placement.h"
+#include "kernels/run_ahead.h"
 #include "libclient/runtime/error.h"
 
 enum {
@@ -191,7 +192,7 @@ static ncclResult_t group_offer(struct gpu_program *program, struct planner *pla
     first->regions[0] = first->regions[1] = (struct region_id){0};
     first->wait_us = 0;
     launch->group = group_digest(works, count, mode);
-    program->is_small = mode == GROUP_ONE_EXCHANGE;
+    program->kernel = mode == GROUP_ONE_EXCHANGE ? KERNEL_LL : KERNEL_RUN;
     return ncclSuccess;
 }
 
@@ -239,6 +240,83 @@ static bool works_are_small(const struct planner *planner, const struct work *wo
     return blocks_have_one_task(works, launch);
 }
 
+static size_t lone_bytes(const struct schedule *schedule)
+{
+    return schedule->bytes + sizeof(struct placed_task) + schedule->move_count * sizeof(struct placed_move) +
+           schedule->operand_count * sizeof(struct placed_operand);
+}
+
+/* The view's task has the number before the first, whose tags are 0. */
+static struct placed_task lone_task_place(const struct task_view *view)
+{
+    const struct task *task = view->task;
+    bool ahead = task_fits_staging(view);
+    struct placed_task placed = {
+        .first = {.ahead = ahead, .zero_copy = ahead ? 0 : (uint8_t)header_shareable(view)},
+        .outbox = arena_mailbox(&task->layout, family_of_peer(task->family), 0, task->rank, 0),
+        .inbox = arena_mailbox(&task->layout, task->family, 0, 0, 0),
+        .own_mailbox = mailbox_from(task, task->me, 0),
+        .counters = work_counters(&task->work, &task->layout, 0),
+        .first_rank = task_rank_of(task, !task->me) - !task->me,
+        .awaits_readers = task->work.wait_us && !ahead,
+    };
+
+    progress_start(&placed.first, task);
+    placed.stages = (view->schedule->staged & ~placed.first.zero_copy) != 0;
+    placed.shares = !placed.stages && (placed.first.zero_copy || task->work.regions[1].generation);
+    for (uint32_t index = 0; index < MAILBOX_WORDS; index++)
+        placed.header[index] = task_header_word(view, &placed.first, index, 0);
+    return placed;
+}
+
+/* Appends the schedule of a work, and all that can be worked out from it here. */
+static ncclResult_t lone_place(struct gpu_program *program, uint32_t index, const struct launch *launch)
+{
+    struct task task = {.work = program_works(program)[index],
+                        .layout = launch->context.layout,
+                        .counters.operations = UINT64_MAX,
+                        .scalar = program_works(program)[index].scalar};
+    const struct schedule *schedule = task.work.schedule;
+    const struct task_view view = {.task = &task, .schedule = schedule, .arenas = launch->ll_arenas};
+
+    program_works(program)[index].placed.offset = (uint32_t)program->size;
+    program_works(program)[index].placed.bytes = (uint32_t)lone_bytes(schedule);
+    task_place(&task, &task.work, task.layout.ranks, launch->context.rank, 0);
+    const struct placed_task placed = lone_task_place(&view);
+    TRY(program_append(program, schedule, schedule->bytes));
+    TRY(program_append(program, &placed, sizeof placed));
+    for (uint32_t at = 0; at < schedule->move_count; at++) {
+        const struct placed_move move = move_place(&view, schedule_moves(schedule) + at);
+        TRY(program_append(program, &move, sizeof move));
+    }
+    task.length = task.work.stride;
+    for (uint32_t at = 0; at < schedule->operand_count; at++) {
+        const struct placed_operand operand =
+            operand_place(&view, schedule_operands(schedule) + at, (struct position){0});
+        TRY(program_append(program, &operand, sizeof operand));
+    }
+    return ncclSuccess;
+}
+
+/* Whether each block has one task that lone.cuh can run, and the arguments have room for what that needs. */
+static bool works_are_lone(const struct gpu_program *program, const struct planner *planner,
+                           const struct work *works, const struct launch *launch)
+{
+    size_t size = program->size;
+
+    if (planner->network || planner->layout.ranks > LL_MAX_MEMBERS || !blocks_have_one_task(works, launch))
+        return false;
+    for (const struct work *work = works; work < works + launch->work_count; work++) {
+        const struct schedule *schedule = work->schedule;
+        if (schedule->is_ll || !schedule->operand_count || !schedule->depth ||
+            schedule->barrier_lags != (1ull << schedule->depth) - 1 || ~schedule->neighbours ||
+            work->may_differ || work->is_ordered || work->scalar_is_address)
+            return false;
+        size += lone_bytes(schedule);
+    }
+    return size <= sizeof launch->program;
+}
+
 ncclResult_t gpu_program_build(struct gpu_program *program, struct planner *planner, const struct work *works,
                                uint32_t count, uint32_t local, uint32_t most_blocks, struct launch *launch)
 {
@@ -251,7 +329,7 @@ ncclResult_t gpu_program_build(struct gpu_program *program, struct planner *plan
     launch->group = 0;
     TRY(program_append(program, works, count * sizeof *works));
     queues_make(works, local, most_blocks, queues, launch);
-    program->is_small = !program->parks && works_are_small(planner, works, launch);
+    program->kernel = !program->parks && works_are_small(planner, works, launch) ? KERNEL_LL : KERNEL_RUN;
     if (!program->parks && group_may_be_offered(planner, works, count))
         TRY(group_offer(program, planner, works, most_blocks, launch, &group_blocks));
 
@@ -261,14 +339,20 @@ ncclResult_t gpu_program_build(struct gpu_program *program, struct planner *plan
         queues[queue_count++] =
             (struct launch_queue){(uint16_t)count, (uint16_t)placed, 0, (uint8_t)group_blocks, 0};
     }
-    if (program->is_small && launch->group)
+    if (program->kernel == KERNEL_LL && launch->group)
         queues[0].blocks = (uint8_t)MIN(queues[0].blocks, launch->blocks = (uint16_t)group_blocks);
     launch->blocks = (uint16_t)MAX(launch->blocks, group_blocks);
     launch->queues = (uint32_t)program->size;
     TRY(program_append(program, queues, queue_count * sizeof *queues));
-    for (uint32_t index = 0; index < placed; index++)
-        if (!program_works(program)[index].is_remote)
+    if (program->kernel == KERNEL_RUN && !launch->group && !program->parks &&
+        works_are_lone(program, planner, works, launch))
+        program->kernel = KERNEL_LONE;
+    for (uint32_t index = 0; index < placed; index++) {
+        if (program->kernel == KERNEL_LONE)
+            TRY(lone_place(program, index, launch));
+        else if (!program_works(program)[index].is_remote)
             TRY(schedule_place(program, index));
+    }
 
     launch->is_preloaded = program->size > sizeof launch->program || works->is_ordered;
     launch->has_one_task_each =

@@ -6,11 +6,13 @@
 #include "libclient/algo/planner.h"
 #include "nccl.h"
 
+enum program_kernel { KERNEL_RUN, KERNEL_LONE, KERNEL_LL };
+
 /* It keeps its memory from one launch to the next. All zeros is an empty one. */
 struct gpu_program {
     char *bytes;
     size_t size, capacity;
-    bool is_small;           /* the small-message kernel runs it */
+    enum program_kernel kernel;
     bool parks;              /* set by the caller: it is launched in rounds, of the general kernel */
     uint64_t serial;         /* of the launch */
     struct table placements; /* by the address of a schedule */

@@ -102,13 +102,18 @@ Test(kernels, are_named_after_their_collective)
     ranks_run(2, names_check);
 }
 
-static void launches_expect(struct context *context, struct batch batch, uint64_t small, uint64_t other)
+struct launches {
+    uint64_t small, lone, general;
+};
+
+static void launches_expect(struct context *context, struct batch batch, struct launches expected)
 {
-    uint64_t small_before = launches_count("ll"), other_before = launches_count("run");
+    const struct launches before = {launches_count("ll"), launches_count("lone"), launches_count("run")};
 
     batch_check(context, batch);
-    CHECK_EQ(launches_count("ll") - small_before, small);
-    CHECK_EQ(launches_count("run") - other_before, other);
+    CHECK_EQ(launches_count("ll") - before.small, expected.small);
+    CHECK_EQ(launches_count("lone") - before.lone, expected.lone);
+    CHECK_EQ(launches_count("run") - before.general, expected.general);
 }
 
 static void choices_check(struct context *context)
@@ -122,13 +127,14 @@ static void choices_check(struct context *context)
         {ALL_REDUCE, ncclFloat32, .count = 64 * KIB},
     };
 
-    launches_expect(context, (struct batch){tests, 4, .grouped = false}, 4, 0);
-    launches_expect(context, (struct batch){tests + 4, 2, .grouped = false}, 0, 2);
-    launches_expect(context, (struct batch){tests, 2, .grouped = true}, 1, 0);
-    launches_expect(context, (struct batch){tests + 4, 2, .grouped = true}, 0, 1);
+    launches_expect(context, (struct batch){tests, 4, .grouped = false}, (struct launches){.small = 4});
+    launches_expect(context, (struct batch){tests + 4, 2, .grouped = false},
+                    (struct launches){.lone = 1, .general = 1});
+    launches_expect(context, (struct batch){tests, 2, .grouped = true}, (struct launches){.small = 1});
+    launches_expect(context, (struct batch){tests + 4, 2, .grouped = true}, (struct launches){.general = 1});
 }
 
-Test(kernels, small_calls_and_groups_take_the_small_message_kernel)
+Test(kernels, calls_and_groups_take_the_kernels_that_suit_them)
 {
     hip_shim_use("7.14");
     ranks_run(2, choices_check);
@@ -143,8 +149,8 @@ static void copies_check(struct context *context)
         {ALL_REDUCE, ncclFloat32, .count = 256},
     };
 
-    launches_expect(context, (struct batch){tests, 6, .grouped = false}, 0, 0);
-    launches_expect(context, (struct batch){tests, 7, .grouped = true}, 1, 0);
+    launches_expect(context, (struct batch){tests, 6, .grouped = false}, (struct launches){0});
+    launches_expect(context, (struct batch){tests, 7, .grouped = true}, (struct launches){.small = 1});
 }
 
 Test(kernels, with_the_zero_policy_only_reductions_take_one)
@@ -159,7 +165,7 @@ static void tuned_check(struct context *context)
     const struct test_case tests[] = {{ALL_GATHER, ncclUint8, .count = 1000},
                                       {GATHER, ncclUint8, .count = 1000}};
 
-    launches_expect(context, (struct batch){tests, 2, .grouped = false}, 1, 0);
+    launches_expect(context, (struct batch){tests, 2, .grouped = false}, (struct launches){.small = 1});
 }
 
 Test(kernels, a_tuning_file_may_choose_the_copy_engines)
