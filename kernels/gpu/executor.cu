@@ -48,13 +48,12 @@ KERNEL(ncclKernel_AnyCollective_ferry_ll, struct launch)
     Block block = {shared, launch, launch.context, nullptr, true, 0};
 
     block_open(block);
-    if (!(launch.group ? ll_group_run(block) : ll_run(block))) {
-        program_fetch(block);
-        queues_run(block, 0);
-    }
-    /* The host takes an eager launch's count to mean that its buffers are free. */
-    if (launch.completed)
-        block_sync();
+    if (!launch.group)
+        ll_run<true>(block);
+    else if (ll_group_run(block))
+        block_leave(block, COUNTING_THREAD);
+    program_fetch(block);
+    queues_run(block, 0);
     block_close(block);
 }
 

@@ -108,7 +108,9 @@ struct launch {
     /* If not 0, the only queue has collectives that run as one if all ranks have this digest: see group.cuh.
      */
     uint64_t group;
-    int64_t group_skipped; /* what that adds to channel 0's count of skipped collectives */
+    int16_t group_skipped; /* what that adds to channel 0's count of skipped collectives */
+
+    uint8_t planned_members; /* the size of each work's team if the host has made their ll_plans, or 0 */
 
     char *ll_arenas[LL_MAX_MEMBERS]; /* the first of `context.arenas`, which are quicker to read here */
     uint64_t program[LAUNCH_INLINE_BYTES / 8];

@@ -19,7 +19,7 @@
 
 constexpr uint32_t LL_FAST_POLLS = 512;
 
-constexpr uint32_t LL_BACKLOG_POLLS = 128;
+constexpr uint32_t LL_BACKLOG_POLLS = 128, LL_SENDER_POLLS = 4;
 
 /* Votes have a bit for each member whose units are missing, and these. */
 constexpr uint32_t VOTE_STOPPED = 1u << LL_MAX_MEMBERS, VOTE_UNSENT = VOTE_STOPPED << 1,
@@ -30,11 +30,16 @@ PORTABLE bool ll_serves_peer(const LlTask &task)
     return ll_header_member() < task.size && ll_header_member() != task.me;
 }
 
+PORTABLE uint32_t ll_ring_slot(const LlTask &task, uint64_t operation)
+{
+    return ((uint32_t)operation & (task.ring - 1)) * MAILBOX_WORDS;
+}
+
 /* For the threads that serve a peer. Returns the flags of their word. */
-PORTABLE uint32_t ll_header_poll(const Block &block, const LlHeader &header, uint64_t operation, uint64_t own,
+PORTABLE uint32_t ll_header_poll(const Block &block, const LlPart &part, uint64_t operation, uint64_t own,
                                  uint32_t polls)
 {
-    const uint64_t *from = header.from + ring_slot(block, operation);
+    const uint64_t *from = part.header.from + ll_ring_slot(part.task, operation);
     uint64_t word;
 
     do
@@ -50,8 +55,9 @@ PORTABLE bool ll_backlog_check(Block &block, const LlPart &part, uint64_t operat
     uint32_t flags = 0;
 
     if (ll_serves_peer(part.task))
-        flags = ll_header_poll(block, part.header, operation,
-                               word_load(part.header.kept + ring_slot(block, operation)), LL_BACKLOG_POLLS);
+        flags = ll_header_poll(block, part, operation,
+                               word_load(part.header.kept + ll_ring_slot(part.task, operation)),
+                               LL_BACKLOG_POLLS);
     return !block_vote(block, flags & POLL_UNSATISFIED);
 }
 
@@ -63,17 +69,15 @@ PORTABLE uint64_t ll_header_send(const Block &block, const LlPart &part, uint64_
     uint64_t word = is_signal ? signal_word(operation, 0) : header_tagged(operation, part.header.word);
 
     if (thread_word() < HEADER_WORDS && (!is_own || task.runs_ahead))
-        word_store(part.header.to + ring_slot(block, operation),
+        word_store(part.header.to + ll_ring_slot(task, operation),
                    word | (is_signal && !is_own && task.runs_ahead ? BARRIER_DONE : 0));
     if (is_own)
         block.shared.mailboxes[task.me * MAILBOX_WORDS + thread_word()] = word;
     return word;
 }
 
-/*
- * For the threads that serve a peer. Returns their votes. A sender looks once, or not at all if it was ahead
- * last time too, and leaves the rest to the next operation.
- */
+/* For the threads that serve a peer. Returns their votes. A sender looks only for a moment, and leaves the
+ * rest to the next operation. */
 template <bool GROUP>
 PORTABLE uint32_t ll_headers_await(const Block &block, const LlPart &part,
                                    const struct channel_counters &counters, uint64_t own)
@@ -81,11 +85,10 @@ PORTABLE uint32_t ll_headers_await(const Block &block, const LlPart &part,
     constexpr uint32_t STOPPING = POLL_UNSATISFIED | POLL_BUFFERED | (GROUP ? POLL_OTHER_GROUP : 0);
 
     if (part.task.runs_ahead)
-        return counters.backlog ||
-                       (STOPPING & ll_header_poll(block, part.header, counters.operations, own, 1))
+        return STOPPING & ll_header_poll(block, part, counters.operations, own, LL_SENDER_POLLS)
                    ? VOTE_READER_LATE
                    : 0;
-    if (!(STOPPING & ll_header_poll(block, part.header, counters.operations, own, LL_FAST_POLLS)))
+    if (!(STOPPING & ll_header_poll(block, part, counters.operations, own, LL_FAST_POLLS)))
         return 0;
     *(volatile uint32_t *)&block.shared.stops = true;
     return VOTE_STOPPED;
@@ -97,35 +100,46 @@ PORTABLE void ll_unit_store(const LlUnit &unit, char *to, const Vector &words)
     *global<uint32_t>(to) = words.words[0];
 }
 
-/* Returns the sum as the words of a unit. */
+/* Leaves the sums of a unit's elements in the first of `values`. */
 template <typename Format, uint32_t MEMBERS>
-PORTABLE Vector ll_sum_of(const Block &block, const LlUnit &unit, uint32_t size, const Vector *taken)
+PORTABLE void ll_add(const Block &block, const LlUnit &unit, uint32_t size, const Vector *taken,
+                     float *values)
 {
-    const struct reduction reduction = {unit.type, unit.op, size, 0, CONVERT_NOTHING};
-    float scale = reduction_scale(reduction);
     Sums<Format> sums;
 
     sums_clear(sums);
 #pragma unroll
     for (uint32_t member = 0; member < MEMBERS; member++) {
-        if (unit.op == REDUCE_PREMUL_SUM)
-            scale = Format::decode((uint32_t)block.shared.mailboxes[member * MAILBOX_WORDS + WORD_SCALAR]);
-        if (member < size)
-            sums_add(sums, {{taken[member].words[0], taken[member].words[2], 0, 0}}, scale);
+        float scalar = Format::decode((uint32_t)block.shared.mailboxes[member * MAILBOX_WORDS + WORD_SCALAR]);
+        if (member < 2 || member < size)
+            sums_add(sums, {{taken[member].words[0], taken[member].words[2], 0, 0}},
+                     unit.op == REDUCE_PREMUL_SUM ? scalar : unit.scale);
     }
-    sums_divide(sums, reduction_divisor(reduction));
-    Vector sum = sums_pack(sums);
-    return {{sum.words[0], 0, sum.words[1], 0}};
+#pragma unroll
+    for (uint32_t i = 0; i < 4; i++)
+        values[i] = i < sums.COUNT / 2 ? sums.values[i] : 0;
 }
 
+/* Returns the sum as the words of a unit. */
 template <uint32_t MEMBERS>
 PORTABLE Vector ll_sum(const Block &block, const LlUnit &unit, uint32_t size, const Vector *taken)
 {
+    Sums<F32> sums;
+    const float *values = sums.values;
+
     if (unit.type == TYPE_F32)
-        return ll_sum_of<F32, MEMBERS>(block, unit, size, taken);
+        ll_add<F32, MEMBERS>(block, unit, size, taken, sums.values);
+    else if (unit.type == TYPE_BF16)
+        ll_add<BF16, MEMBERS>(block, unit, size, taken, sums.values);
+    else
+        ll_add<F16, MEMBERS>(block, unit, size, taken, sums.values);
+    if (MEMBERS > 2)
+        sums_divide(sums, unit.divisor);
+    if (unit.type == TYPE_F32)
+        return {{word_encode(F32(), values), 0, word_encode(F32(), values + 1), 0}};
     if (unit.type == TYPE_BF16)
-        return ll_sum_of<BF16, MEMBERS>(block, unit, size, taken);
-    return ll_sum_of<F16, MEMBERS>(block, unit, size, taken);
+        return {{word_encode(BF16(), values), 0, word_encode(BF16(), values + 2), 0}};
+    return {{word_encode(F16(), values), 0, word_encode(F16(), values + 2), 0}};
 }
 
 template <uint32_t MEMBERS>
@@ -144,7 +158,7 @@ PORTABLE uint32_t ll_units_exchange(const Block &block, const LlPart &part, uint
 {
     const LlUnit &unit = part.unit;
     char *const *arenas = block.launch.ll_arenas;
-    const char *from = arenas[block.context.rank] + (unit.from + parity * unit.pitch);
+    const char *from = arenas[part.task.rank] + (unit.from + parity * unit.pitch);
     uint32_t to = unit.to + parity * unit.pitch;
     uint32_t awaited = unit.sources & ~(1u << part.task.me), missing = awaited;
     uint64_t flag = ll_flag(operation);
@@ -210,8 +224,8 @@ PORTABLE uint32_t ll_exchange_of(Block &block, const LlPart &part, struct channe
 
     predecessor_await();
     if (!agreed) {
-        counters = block.context.channels[part.task.counters];
-        failure = word_load(&block.context.counters->failure);
+        counters = *part.task.counters;
+        failure = word_load(part.task.failure);
     }
     if (inputs) {
 #pragma unroll
@@ -222,6 +236,8 @@ PORTABLE uint32_t ll_exchange_of(Block &block, const LlPart &part, struct channe
             }
         }
     }
+    if (!GROUP)
+        block_sync(); /* that block_open() needs, while the loads are on their way */
     if (thread_index() == ENTRY_THREAD)
         block_enter(block);
     bool going = agreed || (!ll_wipe_due(counters.operations) && counters.backlog <= heads);
@@ -253,28 +269,27 @@ PORTABLE uint32_t ll_exchange_of(Block &block, const LlPart &part, struct channe
         group_decide(block, true);
     successor_admit();
     Vector sum = {};
-    if (unit.sources && unit.reduces)
+    if (unit.sources && unit.scale != 0)
         sum = ll_sum<MEMBERS>(block, unit, part.task.size, units);
     if (!GROUP && part.task.results)
         return ll_second_shot<MEMBERS>(block, part, counters.operations, sum);
-    if (unit.sources && unit.reduces)
+    if (unit.sources && unit.scale != 0)
         ll_unit_store(unit, unit.out, sum);
     else if (unit.sources)
         ll_copy<MEMBERS>(unit, units);
     return votes;
 }
 
-template <bool GROUP>
-PORTABLE uint32_t ll_exchange(Block &block, const LlPart &part, struct channel_counters &counters,
-                              bool agreed)
+PORTABLE uint32_t ll_group_exchange(Block &block, const LlPart &part, struct channel_counters &counters,
+                                    bool agreed)
 {
     if (part.task.size <= 2)
-        return ll_exchange_of<GROUP, 2>(block, part, counters, agreed);
+        return ll_exchange_of<true, 2>(block, part, counters, agreed);
     if (part.task.size <= 4)
-        return ll_exchange_of<GROUP, 4>(block, part, counters, agreed);
+        return ll_exchange_of<true, 4>(block, part, counters, agreed);
     if (part.task.size <= 8)
-        return ll_exchange_of<GROUP, 8>(block, part, counters, agreed);
-    return ll_exchange_of<GROUP, LL_MAX_MEMBERS>(block, part, counters, agreed);
+        return ll_exchange_of<true, 8>(block, part, counters, agreed);
+    return ll_exchange_of<true, LL_MAX_MEMBERS>(block, part, counters, agreed);
 }
 
 /* Once a group has been agreed on, only a failure can keep its units from coming. */
@@ -287,9 +302,10 @@ PORTABLE bool ll_group_has_failed(Block &block, uint64_t operation, uint32_t mis
         uint64_t lost = shared.departed & missing;
         uint64_t failure = lost ? failure_of_departure(status, highest_bit(lost)) : word_load(&status->error);
         for (uint32_t left = missing; left && !failure; left &= left - 1) {
-            const uint64_t *ring =
-                ll_mailbox_word(block, block.context.rank, FAMILY_COLLECTIVE, 0, highest_bit(left & -left));
-            failure = word_load(ring + ring_slot(block, operation) + WORD_FAILURE);
+            uint32_t mailbox = arena_mailbox(&block.context.layout, FAMILY_COLLECTIVE, 0,
+                                             highest_bit(left & -left), operation);
+            failure = word_load((const uint64_t *)(block.launch.ll_arenas[block.context.rank] + mailbox) +
+                                WORD_FAILURE);
         }
         shared.failure = failure;
         shared.departed = word_load(&status->departed);
@@ -311,8 +327,7 @@ PORTABLE bool ll_group_goes_on(Block &block, uint64_t operation, uint32_t votes,
     return together;
 }
 
-/* These two return whether the block is done. If not, the executor must run the launch's queues. */
-
+/* Returns whether the block is done. If not, the executor must run the launch's queues. */
 PORTABLE bool ll_group_run(Block &block)
 {
     struct channel_counters counters;
@@ -322,7 +337,7 @@ PORTABLE bool ll_group_run(Block &block)
         const LlPart part = block.launch.is_preloaded
                                 ? ll_part_in_group(block, (const char *)block.context.preloaded)
                                 : ll_part_in_group(block, (const char *)block.launch.program);
-        uint32_t votes = ll_exchange<true>(block, part, counters, agreed);
+        uint32_t votes = ll_group_exchange(block, part, counters, agreed);
         if (!votes)
             break;
         if (!ll_group_goes_on(block, counters.operations, votes, agreed))
@@ -338,19 +353,44 @@ PORTABLE bool ll_group_run(Block &block)
     return true;
 }
 
+/* These two return as ll_group_run() does. If the exchange is all that a block has to do, it ENDS there. */
+
+template <bool ENDS, uint32_t MEMBERS>
+PORTABLE bool ll_part_run(Block &block, const LlPart &part)
+{
+    struct channel_counters counters;
+    uint32_t votes = ll_exchange_of<false, MEMBERS>(block, part, counters, false);
+
+    if (RARELY(votes & ~VOTE_READER_LATE))
+        return false;
+    if (thread_index() == ENTRY_THREAD) {
+        part.task.counters->operations = counters.operations + 1;
+        part.task.counters->backlog = votes != 0;
+    }
+    if (ENDS)
+        block_leave(block, ENTRY_THREAD);
+    return true;
+}
+
+/* A launch that goes on afterwards must have been planned by the host. */
+template <bool ENDS>
 PORTABLE bool ll_run(Block &block)
 {
-    const LlPart part = ll_part_find(block);
-    struct channel_counters counters;
+    const struct launch &launch = block.launch;
+    uint32_t members = launch.planned_members;
 
-    block_sync();
-    uint32_t votes = ll_exchange<false>(block, part, counters, false);
-    if (votes & ~VOTE_READER_LATE)
-        return false;
-    if (thread_index() == COUNTING_THREAD) {
-        struct channel_counters *kept = block.context.channels + part.task.counters;
-        kept->operations = counters.operations + 1;
-        kept->backlog = votes != 0;
-    }
-    return true;
+    if (members == 2)
+        return ll_part_run<ENDS, 2>(block, ll_part_from_host<2>(block));
+    if (members > 2 && members <= 4)
+        return ll_part_run<ENDS, 4>(block, ll_part_from_host<4>(block));
+    if (members > 4 && members <= 8)
+        return ll_part_run<ENDS, 8>(block, ll_part_from_host<8>(block));
+
+    const LlPart part = members || !ENDS ? ll_part_from_host<LL_MAX_MEMBERS>(block)
+                        : launch.is_preloaded
+                            ? ll_part_in_queues(block, (const char *)block.context.preloaded)
+                            : ll_part_in_queues(block, (const char *)launch.program);
+    if (ENDS && part.task.size == 2)
+        return ll_part_run<ENDS, 2>(block, part);
+    return ll_part_run<ENDS, LL_MAX_MEMBERS>(block, part);
 }

@@ -149,7 +149,7 @@ KERNEL(ncclKernel_AllReduceRmsNorm_ferry_ll, struct fused_norm_launch)
     __builtin_assume(launch.work_count == 1 && launch.has_one_task_each && !launch.is_preloaded);
     block_open(block);
     const Piece piece = piece_place(whole, work);
-    if (RARELY(!ll_run(block))) {
+    if (RARELY(!ll_run<false>(block))) {
         task_fetch(block, 0, block_index());
         has_sum = task_run(block, shared.queues[0], false, true, false) == OUTCOME_DONE;
     }

@@ -104,3 +104,80 @@ struct placed_task {
     uint8_t shares;      /* it has none, and its peers will probably be zero-copy */
     uint8_t awaits_readers;
 };
+
+/* What the small-message kernel needs of a work, for channel 0 and parity 0. */
+struct ll_plan {
+    struct channel_counters *counters;
+    const uint64_t *failure;
+    const char *in;
+    char *out;
+    uint32_t channels, ranks;
+    uint32_t span, stride, total, in_stride, out_stride;
+    uint32_t readers, sources; /* a bit for each member */
+    uint32_t size, me, rank;
+    uint32_t first_rank; /* a peer's rank is this plus its number in the team */
+    uint32_t runs_ahead;
+
+    /* The offsets of the LL buffers that this rank writes, and of the first member's here. */
+    uint32_t to, from;
+    uint32_t pitch;   /* from one buffer to the next: a member has two */
+    uint32_t results; /* in an AllReduce of two shots: how far behind the inputs its LL words are; or 0 */
+
+    uint32_t outbox, inbox, own_mailbox; /* as in placed_task */
+    uint32_t ring;
+    uint64_t count, call, scalar; /* the header's words that are not 0, without tags */
+    uint32_t type, op;
+    float scale, divisor; /* of a sum; 0 for a copy */
+};
+
+/* The host makes those of the first works if it can, and puts them at the end of the arguments. */
+#define LL_HOST_PLANS 2
+#define LL_PLANS_OFFSET (LAUNCH_INLINE_BYTES - LL_HOST_PLANS * sizeof(struct ll_plan))
+
+PORTABLE struct ll_plan ll_plan_make(const struct launch_context *context, const struct work *work,
+                                     const struct schedule *schedule, uint64_t scalar)
+{
+    const struct arena_layout *layout = &context->layout;
+    const struct reduction sum = {work->signature.type, work->signature.op, layout->ranks, 0,
+                                  CONVERT_NOTHING};
+    uint32_t family = work_family(work), rank = context->rank, peer = work->signature.root;
+    uint32_t is_pair = family != FAMILY_COLLECTIVE, me = is_pair ? family == FAMILY_RECV : rank;
+    uint32_t first_rank = is_pair ? peer - !me : 0, stride = (uint32_t)work->stride;
+    const struct ll_plan plan = {
+        context->channels + work_counters(work, layout, 0),
+        &context->counters->failure,
+        work->in,
+        work->out,
+        work->channels,
+        layout->ranks,
+        (uint32_t)work->span,
+        stride,
+        (uint32_t)work->total,
+        schedule->input_strided ? stride : 0,
+        schedule->output_strided ? stride : 0,
+        (uint32_t)schedule->readers,
+        (uint32_t)schedule->sources,
+        is_pair ? 2 : layout->ranks,
+        me,
+        rank,
+        first_rank,
+        work->wait_us != 0,
+        arena_ll(layout, family, 0, rank, 0),
+        arena_ll(layout, family, 0, first_rank, 0),
+        arena_shape(layout, family)->ll_bytes,
+        schedule->depth == 2 ? LL_EXPANSION * work->chunk : 0,
+        arena_mailbox(layout, family_of_peer(family), 0, rank, 0),
+        arena_mailbox(layout, family, 0, 0, 0),
+        family == FAMILY_SEND ? arena_mailbox(layout, FAMILY_SENT, 0, peer, 0)
+                              : arena_mailbox(layout, family, 0, rank, 0),
+        layout->ring,
+        header_draft(work, WORD_COUNT, scalar),
+        header_draft(work, WORD_CALL, scalar),
+        header_draft(work, WORD_SCALAR, scalar),
+        sum.type,
+        sum.op,
+        schedule->reduces ? reduction_scale(sum) : 0,
+        schedule->reduces ? reduction_divisor(sum) : 0,
+    };
+    return plan;
+}

@@ -33,9 +33,8 @@ static bool ll_can_normalise(const struct work *work, const struct norm *norm)
 
 bool gpu_norm_can_fuse(const struct batch *batch)
 {
-    const struct gpu_program *program = &batch->engine->program;
-
-    return !batch->norm->sum || (program->kernel == KERNEL_LL && ll_can_normalise(batch->works, batch->norm));
+    return !batch->norm->sum ||
+           (batch->engine->arguments.launch.planned_members && ll_can_normalise(batch->works, batch->norm));
 }
 
 ncclResult_t gpu_norm_launch_fused(const struct batch *batch, void *event)

@@ -164,7 +164,7 @@ static ncclResult_t group_spread(struct gpu_program *program, struct planner *pl
         work.first_channel = (uint8_t)(next + work.channels <= channels ? next : 0);
         next = work.first_channel + work.channels;
         work.queue_end = count;
-        launch->group_skipped += work.first_channel != 0;
+        launch->group_skipped = (int16_t)(launch->group_skipped + (work.first_channel != 0));
         TRY(program_append(program, &work, sizeof work));
     }
     return ncclSuccess;
@@ -179,7 +179,7 @@ static ncclResult_t group_offer(struct gpu_program *program, struct planner *pla
     enum group_mode mode = GROUP_ONE_EXCHANGE;
 
     *blocks = group_units_place(planner, program_works(program), count);
-    launch->group_skipped = count - 1;
+    launch->group_skipped = (int16_t)(count - 1);
     if (*blocks == 0 || *blocks > most_blocks) {
         *blocks = 0;
         if (count > SPREAD_MAX_WORKS || group_bytes(works, count) / count > SPREAD_MAX_BYTES ||
@@ -238,6 +238,25 @@ static bool works_are_small(const struct planner *planner, const struct work *wo
         if (work->is_remote || !work_is_small(planner, work) || work->span > GPU_THREADS * LL_UNIT_BYTES)
             return false;
     return blocks_have_one_task(works, launch);
+}
+
+/* Plans a lone small work, or two between pairs of ranks. Returns the size of their teams, or 0. */
+static uint8_t ll_plans_place(const struct gpu_program *program, const struct work *works,
+                              struct launch *launch)
+{
+    struct ll_plan plans[LL_HOST_PLANS] = {0};
+    uint32_t count = launch->work_count;
+
+    if (count > LL_HOST_PLANS || launch->group || program->size > LL_PLANS_OFFSET)
+        return 0;
+    for (uint32_t index = 0; index < count; index++) {
+        plans[index] =
+            ll_plan_make(&launch->context, works + index, works[index].schedule, works[index].scalar);
+        if (works[index].scalar_is_address || (count > 1 && plans[index].size != 2))
+            return 0;
+    }
+    memcpy((char *)launch->program + LL_PLANS_OFFSET, plans, count * sizeof *plans);
+    return (uint8_t)plans->size;
 }
 
 static size_t lone_bytes(const struct schedule *schedule)
@@ -359,5 +378,6 @@ ncclResult_t gpu_program_build(struct gpu_program *program, struct planner *plan
         !launch->is_preloaded && !launch->group && !program->parks && blocks_have_one_task(works, launch);
     if (!launch->is_preloaded)
         memcpy(launch->program, program->bytes, program->size);
+    launch->planned_members = program->kernel == KERNEL_LL ? ll_plans_place(program, works, launch) : 0;
     return ncclSuccess;
 }
