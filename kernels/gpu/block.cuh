@@ -58,6 +58,17 @@ struct alignas(16) SettledOperand {
     uint32_t prefetches;
 };
 
+/* A part of each block of a work: see staged_group.cuh. */
+struct GroupPiece {
+    const char *in;
+    char *out;
+    uint32_t in_stride, out_stride;
+    int32_t bytes;             /* from here to the end of the block */
+    uint16_t readers, sources; /* a bit for each rank, this one included */
+    uint8_t type, op;
+    bool reduces;
+};
+
 /* How long a block that may park has been as it is. */
 struct Stall {
     uint64_t state, since;
@@ -85,7 +96,10 @@ struct alignas(16) Shared {
     alignas(16) struct placed_move moves[SCHEDULE_MAX_MOVES];
     ResumeState queues[MAX_QUEUES];
     /* A copy reads, and ignores, up to 7 operands past its own. */
-    struct operand operands[SCHEDULE_MAX_OPERANDS + 8];
+    union {
+        struct operand operands[SCHEDULE_MAX_OPERANDS + 8];
+        GroupPiece pieces[GROUP_MAX_BLOCK_PIECES];
+    };
     union alignas(16) {
         struct operand rows[ROW_OPERANDS + 8];               /* across nodes */
         struct placed_operand placed[SCHEDULE_MAX_OPERANDS]; /* within one */

@@ -6,6 +6,7 @@
 #include "kernels/gpu/one_sided.cuh"
 #include "kernels/gpu/p2p.cuh"
 #include "kernels/gpu/queues.cuh"
+#include "kernels/gpu/staged_group.cuh"
 #include "kernels/gpu/stream_ops.cuh"
 #include "kernels/gpu/unrolled.cuh"
 
@@ -21,7 +22,11 @@ KERNEL(ncclKernel_AnyCollective_ferry_run, struct launch)
     program_fetch(block);
     if (RARELY(launch.round))
         round_begin(block);
-    queues_run(block, RARELY(launch.group) && group_agree(block));
+    GroupOutcome outcome = launch.group ? group_run(block) : GROUP_APART;
+    if (launch.group)
+        block_sync();
+    if (outcome != GROUP_DONE)
+        queues_run(block, outcome == GROUP_SIDE_BY_SIDE);
     block_close(block);
     round_finish(block);
 }

@@ -4,8 +4,8 @@
  * Ranks may group their calls differently, so each *offers* its group: the header of the first collective
  * carries a digest of them all. Every rank sees the same headers, so all decide alike. If they agree, that
  * exchange counts as one operation of channel 0, and the group runs in the small-message kernel's one
- * exchange, or side by side on different channels. If not, the first collective goes on as if nothing had
- * happened.
+ * exchange, in one through the staging buffers (staged_group.cuh), or side by side on different channels. If
+ * not, the first collective goes on as if nothing had happened.
  *
  * Block 0 makes the offer. Each other block sets its word of `decisions` to WAITING, and block 0 answers.
  */
@@ -74,24 +74,6 @@ PORTABLE void group_count(const Block &block, struct channel_counters counters, 
     counters.operations++;
     counters.backlog = 0;
     counters.parities ^= flipped_parities;
-    counters.skipped += (uint64_t)block.launch.group_skipped;
+    counters.skipped += (uint64_t)(int64_t)block.launch.group_skipped;
     block.context.channels[0] = counters;
-}
-
-/* Returns whether the group's collectives run side by side. */
-PORTABLE bool group_agree(Block &block)
-{
-    if (block_index() != 0) {
-        predecessor_await();
-        if (thread_index() == 0)
-            group_arrive(block);
-        block_sync();
-        return block_vote(block, thread_index() == 0 && group_await(block));
-    }
-    bool together = group_offer(block);
-    group_decide(block, together);
-    if (together && thread_index() == COUNTING_THREAD)
-        group_count(block, block.shared.task.counters, 0);
-    block_sync();
-    return together;
 }

@@ -45,6 +45,16 @@ PORTABLE uint32_t parked_block_bytes(uint32_t ranks)
 
 enum round_flag { ROUND_ANY = 1, ROUND_RESUMES = 2, ROUND_PARKS = 4 };
 
+/* See staged_group.cuh. */
+#define GROUP_PIECE_BYTES 2048
+#define GROUP_MAX_BLOCK_PIECES 64 /* staged by a block: beyond that, pipelining or zero-copy is as quick */
+
+/* Whether the input has a block for each rank. */
+PORTABLE bool kind_sends_blocks(uint32_t kind)
+{
+    return kind == OPERATION_REDUCE_SCATTER || kind == OPERATION_ALL_TO_ALL || kind == OPERATION_SCATTER;
+}
+
 struct gpu_counters {
     uint64_t failure; /* the error word of the first task that failed: no later one starts */
     uint64_t replayed, zero_copy;
@@ -109,6 +119,8 @@ struct launch {
      */
     uint64_t group;
     int16_t group_skipped; /* what that adds to channel 0's count of skipped collectives */
+    uint16_t pieces;       /* if it runs in one exchange through the staging buffers: see staged_group.cuh */
+    uint8_t block_pieces, piece_cells;
 
     uint8_t planned_members; /* the size of each work's team if the host has made their ll_plans, or 0 */
 

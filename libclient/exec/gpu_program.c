@@ -14,11 +14,9 @@ enum {
     GROUP_UNITS_ALIGNMENT = 32, /* keeps a warp within one work */
 
     /* Collectives that are larger on average fill the GPU one at a time, and gain nothing side by side. */
-    SPREAD_MAX_BYTES = 2 << 20,
+    SPREAD_MAX_BYTES = 4 << 20,
     SPREAD_MAX_WORKS = 1024,
 };
-
-enum group_mode { GROUP_ONE_EXCHANGE = 1, GROUP_SIDE_BY_SIDE };
 
 struct placement {
     uint64_t serial;
@@ -82,17 +80,25 @@ static ncclResult_t schedule_place(struct gpu_program *program, uint32_t index)
     return ncclSuccess;
 }
 
+/* Whether it suits the code that takes whole words, and sums only the common floats. */
+static bool work_is_plain(const struct planner *planner, const struct work *work)
+{
+    return !planner->network && !work->is_ordered && planner->layout.ranks <= LL_MAX_MEMBERS &&
+           ((uintptr_t)work->in | (uintptr_t)work->out | work->stride | work->total) % 4 == 0 &&
+           (!signature_reduces(&work->signature) ||
+            reduction_sums_common_floats(work->signature.type, work->signature.op));
+}
+
+static bool work_has_two_shots(const struct work *work)
+{
+    return work->signature.kind <= OPERATION_ALL_REDUCE_NORM && work->schedule->depth == 2;
+}
+
 /* Whether the small-message kernel can take it. */
 static bool work_is_small(const struct planner *planner, const struct work *work)
 {
-    const struct schedule *schedule = work->schedule;
-    bool has_two_shots = work->signature.kind <= OPERATION_ALL_REDUCE_NORM && schedule->depth == 2 &&
-                         work->total % LL_UNIT_BYTES == 0;
-
-    return !planner->network && schedule->is_ll && (schedule->depth == 1 || has_two_shots) &&
-           !work->is_ordered && planner->layout.ranks <= LL_MAX_MEMBERS &&
-           ((uintptr_t)work->in | (uintptr_t)work->out | work->stride) % 4 == 0 &&
-           (!schedule->reduces || reduction_sums_common_floats(work->signature.type, work->signature.op));
+    return work->schedule->is_ll && work_is_plain(planner, work) &&
+           (work->schedule->depth == 1 || (work_has_two_shots(work) && work->total % LL_UNIT_BYTES == 0));
 }
 
 /* Lays the works' units in one row. Returns how many blocks that takes, or 0 if it cannot be done. */
@@ -112,6 +118,46 @@ static uint32_t group_units_place(const struct planner *planner, struct work *wo
     return (uint32_t)divide_up(units, GPU_THREADS);
 }
 
+/* One shot has each rank read all of an AllReduce from every peer. Among more than two, that is worth it only
+ * for so few `bytes` that latency counts, and then the table chooses LL. */
+static bool one_shot_is_cheap(const struct planner *planner, uint64_t bytes)
+{
+    const struct signature whole = {.count = bytes, .kind = OPERATION_ALL_REDUCE, .type = TYPE_U8};
+    return !bytes || planner->layout.ranks == 2 || select_choice(planner, &whole).ll;
+}
+
+/*
+ * Cuts a group into pieces for one exchange through the staging buffers, and sets how many `blocks` take
+ * them. Returns false unless they fit, and their works were to be pulled, at about the same cost.
+ */
+static bool group_pieces_cut(const struct planner *planner, struct work *works, uint32_t most_blocks,
+                             struct launch *launch, uint32_t *blocks)
+{
+    uint64_t pieces = 0, in_two_shots = 0;
+    uint32_t cells = 1;
+
+    for (struct work *work = works; work < works + launch->work_count; work++) {
+        const struct schedule *schedule = work->schedule;
+        if (!work_is_plain(planner, work) || (schedule->depth != 1 && !work_has_two_shots(work)) ||
+            (schedule->staged & BUFFER_BIT(BUFFER_TEMP)) || work->signature.op == REDUCE_PREMUL_SUM)
+            return false;
+        work->first_unit = (uint32_t)pieces;
+        pieces += divide_up(work->total, GROUP_PIECE_BYTES);
+        in_two_shots += schedule->depth == 1 ? 0 : work->total;
+        cells = kind_sends_blocks(work->signature.kind) ? planner->layout.ranks : cells;
+    }
+    uint64_t each = divide_up(pieces, most_blocks);
+    if (!each || each * cells > GROUP_MAX_BLOCK_PIECES ||
+        each * cells * GROUP_PIECE_BYTES > planner->layout.collective.staging_bytes ||
+        !one_shot_is_cheap(planner, in_two_shots))
+        return false;
+    launch->pieces = (uint16_t)pieces;
+    launch->block_pieces = (uint8_t)each;
+    launch->piece_cells = (uint8_t)cells;
+    *blocks = (uint32_t)divide_up(pieces, each);
+    return true;
+}
+
 /* An offer waits for every rank, so a group in which some rank could run ahead throughout makes none. */
 static bool group_may_be_offered(const struct planner *planner, const struct work *works, uint32_t count)
 {
@@ -129,9 +175,10 @@ static bool group_may_be_offered(const struct planner *planner, const struct wor
     return waits_for_all;
 }
 
-static uint64_t group_digest(const struct work *works, uint32_t count, enum group_mode mode)
+/* `shape` is what else the ranks must agree on. */
+static uint64_t group_digest(const struct work *works, uint32_t count, uint32_t shape)
 {
-    uint64_t digest = mode;
+    uint64_t digest = shape + 1;
 
     for (const struct work *work = works; work < works + count; work++)
         digest = hash_word(hash_word(digest, signature_compared_count(&work->signature)), header_call(work));
@@ -176,23 +223,22 @@ static ncclResult_t group_offer(struct gpu_program *program, struct planner *pla
                                 uint32_t *blocks)
 {
     uint32_t count = launch->work_count;
-    enum group_mode mode = GROUP_ONE_EXCHANGE;
+    uint32_t small_blocks = group_units_place(planner, program_works(program), count);
+    bool is_small = small_blocks && small_blocks <= most_blocks;
 
-    *blocks = group_units_place(planner, program_works(program), count);
+    *blocks = is_small ? small_blocks : 0;
     launch->group_skipped = (int16_t)(count - 1);
-    if (*blocks == 0 || *blocks > most_blocks) {
-        *blocks = 0;
+    if (!is_small && !group_pieces_cut(planner, program_works(program), most_blocks, launch, blocks)) {
         if (count > SPREAD_MAX_WORKS || group_bytes(works, count) / count > SPREAD_MAX_BYTES ||
             planner->layout.collective.channels == 1)
             return ncclSuccess;
-        mode = GROUP_SIDE_BY_SIDE;
         TRY(group_spread(program, planner, works, count, launch));
     }
     struct work *first = program_works(program);
     first->regions[0] = first->regions[1] = (struct region_id){0};
     first->wait_us = 0;
-    launch->group = group_digest(works, count, mode);
-    program->kernel = mode == GROUP_ONE_EXCHANGE ? KERNEL_LL : KERNEL_RUN;
+    launch->group = group_digest(works, count, *blocks << 8 | launch->block_pieces);
+    program->kernel = is_small ? KERNEL_LL : KERNEL_RUN;
     return ncclSuccess;
 }
 
@@ -345,7 +391,7 @@ ncclResult_t gpu_program_build(struct gpu_program *program, struct planner *plan
     program->size = 0;
     program->serial++;
     launch->work_count = count;
-    launch->group = 0;
+    launch->group = launch->pieces = launch->block_pieces = 0;
     TRY(program_append(program, works, count * sizeof *works));
     queues_make(works, local, most_blocks, queues, launch);
     program->kernel = !program->parks && works_are_small(planner, works, launch) ? KERNEL_LL : KERNEL_RUN;

@@ -28,7 +28,7 @@ static void groups_check(struct rank *rank)
 {
     static const struct {
         size_t count, bytes;
-    } groups[] = {{2, 64}, {8, 4 * KIB}, {MOST_CALLS, 200}, {3, 40 * KIB}, {5, 300 * KIB}};
+    } groups[] = {{2, 64}, {8, 4 * KIB}, {MOST_CALLS, 200}, {3, 40 * KIB}, {24, 20 * KIB}, {5, 300 * KIB}};
     struct context context = context_open(rank);
     struct random random = random_open(1);
     struct test_case tests[MOST_CALLS];
@@ -37,6 +37,11 @@ static void groups_check(struct rank *rank)
         size_t count = groups[index].count;
         cases_draw(&random, context.count, tests, count, groups[index].bytes);
         batch_check(&context, (struct batch){tests, count, true, index % 2 ? 2 : 0});
+
+        /* Floats that are aligned to words only. */
+        for (size_t each = 0; each < count; each++)
+            tests[each].alignment = tests[each].type == ncclFloat32 ? RAGGED : ALIGNED;
+        batch_check(&context, (struct batch){tests, count, .grouped = true});
 
         /* Then one rank makes no group, or one that it cannot run in the same way. */
         batch_check(&context, (struct batch){tests, count > 8 ? 8 : count, .grouped = context.index != 1});
@@ -51,7 +56,7 @@ Test(joint, groups_match_the_reference_whether_or_not_ranks_agree)
     processes_run(3, groups_check);
 }
 
-/* The small-message kernel polls only for a moment, and must then go on with the same group. */
+/* An offer polls only for a moment, and must then go on with the same group, of LL words or staged. */
 static void lateness_check(struct rank *rank)
 {
     struct context context = context_open(rank);
@@ -59,8 +64,10 @@ static void lateness_check(struct rank *rank)
     struct test_case tests[4];
     struct trial *trials[LENGTH(tests)];
 
-    for (int late = 0; late < context.count; late++) {
+    for (int turn = 0; turn < 2 * context.count; turn++) {
+        int late = turn / 2;
         cases_draw(&random, context.count, tests, LENGTH(tests), 6 * KIB);
+        tests[0].count += turn % 2 ? 48 * KIB : 0;
         for (size_t index = 0; index < LENGTH(tests); index++)
             trials[index] = trial_open(&context, &tests[index]);
         if (context.index == late)
@@ -83,11 +90,13 @@ Test(joint, a_rank_may_be_late)
 /* The root has yet to check its peers' headers when its group begins, which takes several blocks. */
 static void backlog_check(struct rank *rank)
 {
-    static const struct test_case broadcast = {BROADCAST, ncclFloat32, .count = 16};
-    static const struct test_case sum = {ALL_REDUCE, ncclFloat32, ncclSum, .count = 1500};
     struct context context = context_open(rank);
 
-    for (size_t ahead = 1; ahead <= 2; ahead++) {
+    /* The larger calls are staged, in the same buffers. */
+    for (size_t turn = 0; turn < 4; turn++) {
+        const struct test_case broadcast = {BROADCAST, ncclFloat32, .count = turn < 2 ? 16 : 40000};
+        const struct test_case sum = {ALL_REDUCE, ncclFloat32, ncclSum, .count = turn < 2 ? 1500 : 20000};
+        size_t ahead = 1 + turn % 2;
         struct trial *trials[4];
         for (size_t index = 0; index < ahead + 2; index++)
             trials[index] = trial_open(&context, index < ahead ? &broadcast : &sum);
