@@ -54,7 +54,7 @@ def window_open(rank: Rank, elements: int) -> Iterator[Allocate]:
     def allocate(shape: Sequence[int]) -> Tensor:
         nonlocal rest
         piece, rest = rest[: math.prod(shape)], rest[math.prod(shape) :]
-        return piece.view(shape).data  # with a version counter of its own
+        return torch.from_dlpack(piece.view(shape))  # FSDP2 takes a buffer to start its storage
 
     yield allocate
     rank.synchronize()
