@@ -209,7 +209,6 @@ PORTABLE void rows_normalise(Format format, const struct local_norm_launch &laun
                             norm_is_aligned(norm, norm.sum)};
     uint32_t turn = 0;
 
-    predecessor_await();
     successor_admit();
     bool has_failed = *global<uint64_t>(launch.failure) != 0;
     for (uint64_t at = block_index() * row_bytes; at < norm.rows * row_bytes;

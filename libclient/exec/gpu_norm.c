@@ -15,7 +15,9 @@ ncclResult_t gpu_norm_open(struct engine *engine)
         TRY(gpu_kernel_find(engine->device, GPU_STAGED_NORM_KERNEL, 0, &norm->staged));
     }
     TRY(gpu_kernel_find(engine->device, GPU_LOCAL_NORM_KERNEL, 0, &norm->local));
-    norm->ll.starts_early = norm->staged.starts_early = norm->local.starts_early = engine->run.starts_early;
+    /* The local kernel's grid may fill the GPU. If that waited for the AllReduce, it could keep out a peer
+     * that has parked, and that the AllReduce waits for. */
+    norm->ll.starts_early = norm->staged.starts_early = engine->run.starts_early;
     return ncclSuccess;
 }
 

@@ -173,7 +173,7 @@ static void shapes_check(struct rank *rank)
         {ncclBfloat16, 1, 4096, APART, false},   {ncclFloat16, 3, 1344, IN_PLACE, true},
         {ncclFloat32, 1, 1, CROSSED, false},     {ncclFloat32, 5, 1152, CROSSED, false},
         {ncclBfloat16, 9, 5120, CROSSED, false}, {ncclFloat16, 23, 1001, IN_PLACE, false},
-        {ncclFloat32, 3, 4096, APART, true},     {ncclFloat16, 2, 16392, CROSSED, false},
+        {ncclFloat32, 3, 4096, APART, true},     {ncclFloat16, 2, 16391, CROSSED, false},
     };
     struct context context = context_open(rank);
 
