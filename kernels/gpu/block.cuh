@@ -139,6 +139,19 @@ PORTABLE bool block_may_yield(const Block &block)
     return !block.ll_only && RARELY(block.launch.round & ROUND_PARKS);
 }
 
+/* In place of a digest, which is odd: the writer may park. */
+constexpr uint64_t GROUP_OF_ROUNDS = 2;
+
+/*
+ * Lets the next kernel start early, unless the headers' `flags` say that a rank may park. On a GPU that ranks
+ * share, that kernel could take the multiprocessors which the parked one needs, while it waits for this.
+ */
+PORTABLE void successor_admit_unless_parking(uint32_t round, uint32_t flags)
+{
+    if (!(round | (flags & POLL_OTHER_GROUP)))
+        successor_admit();
+}
+
 PORTABLE struct task_view block_view(const Block &block)
 {
     const Shared &shared = block.shared;

@@ -83,6 +83,8 @@ PORTABLE HeaderDraft header_begin(const Block &block, uint32_t shareable)
     HeaderDraft draft = {header_draft(&work, thread_word(), work_scalar(work)),
                          header_address(&work, thread_word(), 0), mailbox_for(&view, member, 0),
                          mailbox_at(&view, member, 0), 0};
+    if (!block.ll_only && RARELY(block.launch.round) && thread_word() == WORD_GROUP)
+        draft.word = GROUP_OF_ROUNDS;
     if (uint64_t *copy = header_peer_word(block, shareable))
         header_locate(block, copy, word_load(copy), draft);
     return draft;

@@ -295,6 +295,6 @@ PORTABLE uint32_t iteration_run(Block &block, uint32_t votes, bool ends_launch)
                     block.shared.mailboxes[block.shared.task.me * MAILBOX_WORDS + WORD_SIGNAL],
                     releasing || (!KERNEL_END_RELEASES && iteration.moving.iteration == 0));
     if (ends_launch && (flags & ITERATION_IS_LAST))
-        successor_admit();
+        successor_admit_unless_parking(block.launch.round, iteration.moving.flags);
     return flags;
 }

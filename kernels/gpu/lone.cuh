@@ -419,12 +419,12 @@ PORTABLE bool lone_iterate(Block &block, uint32_t votes)
     for (uint32_t iteration = 0;; iteration++) {
         bool is_last = votes & VOTE_IS_LAST, is_ahead = is_last && iteration == 0;
         if (votes & VOTE_ENDS_SOON)
-            successor_admit();
+            successor_admit_unless_parking(0, votes);
         if (is_last && iteration && thread_index() == LONE_COUNTING_THREAD)
             lone_count(block, iteration, votes & VOTE_POLL_FLAGS, false);
         bool releasing = (iteration || (votes & VOTE_MOVES)) && moves_make(block, votes, !is_ahead);
         if (is_last)
-            successor_admit();
+            successor_admit_unless_parking(0, votes);
         if (is_ahead)
             lone_end_ahead(block);
         if (is_last && !(votes & POLL_IN_PLACE))

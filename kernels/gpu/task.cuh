@@ -263,6 +263,7 @@ PORTABLE Outcome iteration_end(Block &block, ResumeState &saved, uint32_t flags,
         iteration_set(block, next);
     else if (!is_steady && thread_index() == DESCRIBING_THREAD)
         iteration_set(block, iteration_describe(block, iteration_next(block, learnt)));
+    votes |= learnt & POLL_OTHER_GROUP;
     return OUTCOME_DONE;
 }
 
@@ -284,7 +285,7 @@ PORTABLE Outcome task_advance(Block &block, ResumeState &saved, uint32_t votes, 
         if (outcome != OUTCOME_DONE || (flags & ITERATION_IS_LAST))
             return outcome;
         if (ends_launch & !view.port & (view.task->length <= SHORT_TASK_BYTES))
-            successor_admit();
+            successor_admit_unless_parking(block.launch.round, votes);
     }
 }
 
