@@ -262,7 +262,7 @@ PORTABLE uint32_t lone_start(Block &block)
         shared.task.scalar = view.task->work.scalar;
         shared.iteration.moving = shared.iteration.waiting = placed.first;
         predecessor_await();
-        counters = *kept;
+        counters = {kept->operations, kept->parities, kept->backlog, kept->skipped, kept->owed};
         uint64_t failure = shared.failure = word_load(first_failure);
         if ((failure != 0) | (counters.backlog + awaits_readers > 1) | ll_wipe_due(counters.operations))
             votes = VOTE_NOT_ADMITTED;
@@ -275,10 +275,11 @@ PORTABLE uint32_t lone_start(Block &block)
     votes = block_vote(block, votes);
 
     bool is_unusual = RARELY(votes & VOTE_POLL_FLAGS);
-    /* Otherwise lone_peer_is_late() has checked it. */
-    counters.backlog = is_unusual ? counters.backlog : 0;
+    /* Otherwise lone_peer_is_late() has checked the backlog. Copying the whole struct takes scratch on
+     * gfx950. */
     if (thread_index() == COUNTING_THREAD)
-        shared.task.counters = counters;
+        shared.task.counters = {counters.operations, counters.parities, is_unusual ? counters.backlog : 0,
+                                counters.skipped, counters.owed};
     if (is_unusual)
         return lone_start_slowly(block, votes);
     if (serves_mailbox)

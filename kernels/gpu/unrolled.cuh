@@ -57,11 +57,15 @@ PORTABLE bool unrolled_open(Block &block, UnrolledTask &task)
         block_enter(block);
     if (thread_operand() < task.unrolled.operand_count) {
         const auto &each = task.at<struct unrolled_operand>(task.unrolled.operands, thread_operand());
-        struct operand operand = each.operand;
-        operand.source += shift_bytes(each.source, task.counters.parities);
-        operand.target += shift_bytes(each.target, task.counters.parities);
-        operand.staged += shift_bytes(each.staged, task.counters.parities);
-        block.shared.operands[thread_operand()] = operand;
+        const struct operand &operand = each.operand;
+        block.shared.operands[thread_operand()] = {
+            operand.source + shift_bytes(each.source, task.counters.parities),
+            operand.target + shift_bytes(each.target, task.counters.parities),
+            operand.staged + shift_bytes(each.staged, task.counters.parities),
+            operand.scalar,
+            operand.bytes,
+            operand.flags,
+            operand.member};
     }
     return !block_vote(block, unusual);
 }
