@@ -379,13 +379,24 @@ static enum cpu_progress task_move(struct cpu_rank *rank, struct cpu_task *self)
     return CPU_MOVED;
 }
 
+static bool sources_are_intact(const struct cpu_task *self)
+{
+    uint64_t failures = 0;
+
+    __atomic_thread_fence(__ATOMIC_ACQUIRE);
+    EACH_MEMBER (member, self->progress.flags & POLL_IN_PLACE ? task_peers(&self->task) : 0)
+        failures |= word_load(mailbox_at(&self->view, (uint32_t)member, self->task.counters.operations) +
+                              WORD_FAILURE);
+    return !failures;
+}
+
 static enum cpu_progress task_post(struct cpu_rank *rank, struct cpu_task *self)
 {
     const struct task_view *view = &self->view;
     struct message_range range = messages_active(view, &self->progress);
     uint64_t ticket = 0;
 
-    if (range.count && !port_reserve(view->port, range.count, &ticket)) {
+    if (range.count && (!sources_are_intact(self) || !port_reserve(view->port, range.count, &ticket))) {
         team_poll(self, self->task.counters.operations, task_peers(&self->task));
         return messages_inspect(rank, self);
     }

@@ -15,7 +15,7 @@ constexpr uint32_t PARKING_POLLS = 32;
 
 static_assert(MESSAGE_THREAD + SCHEDULE_MAX_MESSAGES <= GPU_THREADS, "each message has a thread");
 
-/* Returns false if the queue has no room for the iteration's messages. */
+/* Returns false if the queue has no room for the iteration's messages, or a source has given up. */
 PORTABLE bool messages_post(Block &block, const struct progress &progress)
 {
     const struct task_view view = block_view(block);
@@ -24,6 +24,10 @@ PORTABLE bool messages_post(Block &block, const struct progress &progress)
 
     if (!range.count)
         return true;
+    if ((progress.flags & POLL_IN_PLACE) &&
+        block_vote(block, thread_serves_peer(view.task) && thread_word() == WORD_FAILURE &&
+                              word_load(block.shared.inboxes[thread_member()] + WORD_FAILURE)))
+        return false;
     if (block_vote(block, index == 0 && !port_reserve(view.port, range.count, &block.shared.ticket)))
         return false;
     if (index < range.count)

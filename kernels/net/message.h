@@ -8,6 +8,9 @@
  * sees a call that is not its own, or that partner waits at an earlier step. Hence nobody finishes a call
  * that another makes differently. A channel that fails sends a notice to all its partners and to its node.
  *
+ * A member that gave up may have reused a buffer while it was read in place. So between its moves and its
+ * messages a rank looks for that, since other nodes would take what it sends for a result.
+ *
  * In a large call, some regions stand for the caller's buffers, and each rank uses those *directly* that its
  * daemon reaches. The first messages then *grant* the output, or say that there is none to put into. Such a
  * rank also waits for its own puts to land, before it overwrites their source or returns it.

@@ -7,6 +7,7 @@
 
 #include <pthread.h>
 #include <signal.h>
+#include <sys/mman.h>
 
 TestSuite(post_failure, .timeout = TEST_SECONDS);
 
@@ -380,4 +381,64 @@ static void lonely_abort_check(struct rank *rank)
 Test(post_failure, an_abort_returns_while_every_peer_and_the_daemon_are_stopped)
 {
     trio_run(lonely_abort_check, NULL);
+}
+
+enum { READ_BYTES = 32 * KIB };
+
+static struct {
+    struct job *job;
+    char *input;
+} reader;
+
+static void reader_pause(int signal)
+{
+    (void)signal;
+    job_post(reader.job, EVENT_STOPPED);
+    job_await(reader.job, EVENT_POISONED, 1);
+    mprotect(reader.input, READ_BYTES, PROT_READ | PROT_WRITE);
+}
+
+static void *abort_under_reader(void *context)
+{
+    job_await(((struct context *)context)->rank->job, EVENT_STOPPED, 1);
+    CHECK_NCCL(ncclCommAbort(((struct context *)context)->comm));
+    return NULL;
+}
+
+/* A page fault stops rank 0 as it begins to reduce its node's inputs. Rank 2 then aborts, and reuses its own.
+ */
+static void reused_input_check(struct rank *rank)
+{
+    struct context context = context_open(rank);
+    char *input = registered_buffer(&context, 32 * MIB), *output = context_take(&context, READ_BYTES);
+    pthread_t watchdog;
+
+    memset(input, DATA, READ_BYTES);
+    clock_sleep(SETTLE_SECONDS);
+    rank_barrier(rank);
+    if (rank->index == 0) {
+        reader.job = rank->job;
+        reader.input = input;
+        CHECK(!sigaction(SIGSEGV, &(struct sigaction){.sa_handler = reader_pause}, NULL));
+        CHECK(!mprotect(input, READ_BYTES, PROT_NONE));
+    }
+    CHECK(rank->index != 2 || !pthread_create(&watchdog, NULL, abort_under_reader, &context));
+    ncclResult_t result = ncclAllReduce(input, output, READ_BYTES, ncclInt8, ncclMax, context.comm, NULL);
+    if (result == ncclSuccess)
+        buffer_expect(output, READ_BYTES, DATA);
+    if (rank->index == 2) {
+        CHECK(!pthread_join(watchdog, NULL));
+        context.comm = NULL;
+        memset(input, POISON, READ_BYTES);
+        job_post(rank->job, EVENT_POISONED);
+    }
+    rank_barrier(rank);
+    context_abort(&context);
+    CHECK_NCCL(ncclMemFree(input));
+}
+
+Test(post_failure, no_other_node_gets_what_was_read_from_a_rank_that_gave_up)
+{
+    SKIP_ON_GPU("only host memory can stop its reader");
+    trio_run(reused_input_check, NULL);
 }
