@@ -73,8 +73,9 @@ def bad_arguments(rank: int, size: int) -> None:
         expect.assertRaisesRegex(ValueError, text, all_reduce_rms_norm, *arguments)
     normed, _ = all_reduce_rms_norm(input, residual, weight.requires_grad_(), EPS)
     expect.assertRaisesRegex(RuntimeError, "no autograd formula", normed.sum().backward)
+    input, residual, weight = tensors_make(rank, (4, 4) if rank else (2, 8), torch.float32)
     with expect.assertRaisesRegex(dist.DistBackendError, "disagree on the hidden size|found a mismatch"):
-        all_reduce_rms_norm(*tensors_make(rank, (4, 4) if rank else (2, 8), torch.float32), EPS)
+        all_reduce_rms_norm(input, residual, weight, EPS)
 
 
 class Norm(unittest.TestCase):
