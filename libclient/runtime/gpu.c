@@ -95,12 +95,13 @@ static bool labelled_find(const struct device *device, const char *name, struct 
 
 static bool kernel_load(const struct device *device, const char *name, struct gpu_kernel *kernel)
 {
-    const struct gpu_image *image = image_find(device);
     void **module = &modules[device->ordinal];
+    bool is_labelled = strstr(name, ANY_COLLECTIVE) && setting_int(SETTING_FERRY_KERNEL_NAMES);
+    const struct gpu_image *image = NULL;
 
-    if (!image)
+    if ((is_labelled || !*module) && !(image = image_find(device)))
         return false;
-    if (strstr(name, ANY_COLLECTIVE) && setting_int(SETTING_FERRY_KERNEL_NAMES)) {
+    if (is_labelled) {
         if (!labelled_modules_load(image, &labelled_modules[device->ordinal]))
             return false;
         if (!labelled_modules[device->ordinal].are_missing)
