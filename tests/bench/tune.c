@@ -9,6 +9,7 @@
 #include "tests/bench/team.h"
 #include "tests/bench/tune_file.h"
 #include "tests/support/clock.h"
+#include "tests/support/device.h"
 
 #include <dlfcn.h>
 #include <errno.h>
@@ -196,7 +197,8 @@ static int candidates_list(const struct tuner *tuner, size_t collective,
                 candidates[count++] = row;
         }
     }
-    if (collective_only_copies(row.collective) && count < MAX_CANDIDATES - 1) {
+    if (device_backend() != DEVICE_HOST && collective_only_copies(row.collective) &&
+        count < MAX_CANDIDATES - 1) {
         row = candidates[0];
         snprintf(row.algorithm, sizeof(row.algorithm), "%s", node->rivals[0].name);
         row.protocol = TUNING_PROTOCOL_COPY;
