@@ -126,11 +126,12 @@ PORTABLE void header_send_to(Block &block, uint64_t *outbox, uint64_t operation,
     if (signals && opens && block_view(block).schedule->pushes)
         store_load_fence();
 
-    /* The peer parks only after it has looked for the header for much longer than a store can be late. */
+    /* A peer sleeps only if it has not seen that signal, so the ring must follow it. */
     const struct task *task = &block.shared.task;
     if (signals && !block.port && !block.ll_only && work_is_large(&task->work) &&
         task->channel == task->work.first_channel) {
         uint32_t peer = task_rank_of(task, thread_member());
+        system_fence();
         doorbell_ring(block.context, peer, family_of_peer(task->family));
         word_store(&block.context.flags[peer].any_doorbell, 1);
     }

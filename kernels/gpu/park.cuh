@@ -84,8 +84,7 @@ PORTABLE void round_end(const Block &block, uint64_t exits)
 PORTABLE void round_leave(const Block &block, bool is_parked, uint64_t exits)
 {
     parked_block_of(block)->is_parked = is_parked;
-    if (is_parked)
-        system_fence();
+    system_fence();
     exits += EXIT_ANY;
     exits += device_add(&block.context.counters->parking.exits, exits);
     if ((uint8_t)exits == block.launch.blocks)
@@ -138,6 +137,27 @@ PORTABLE uint64_t peers_missing(const Block &block)
     return missing & block.shared.iteration.peers;
 }
 
+/* Those of `peers` that have not begun a work's first channel. Any other has rung already, perhaps before the
+ * doorbell was cleared, though its data may still be on the way. */
+PORTABLE uint64_t peers_absent(const Block &block, const struct work *work, uint64_t peers)
+{
+    const struct launch_context &context = block.context;
+    uint64_t operation =
+        context.channels[work_counters(work, &context.layout, work->first_channel)].operations;
+    uint64_t absent = 0;
+
+#pragma unroll 1
+    for (uint32_t peer = 0; peer < context.layout.ranks; peer++) {
+        const char *mailbox =
+            block.shared.arenas[context.rank] +
+            arena_mailbox(&context.layout, work_family(work), work->first_channel, peer, operation);
+        if ((peers >> peer & 1) && header_is_missing(WORD_SIGNAL, signal_word(operation, 0),
+                                                     word_load((const uint64_t *)mailbox + WORD_SIGNAL)))
+            absent |= 1ull << peer;
+    }
+    return absent;
+}
+
 /* Only the first channel's header rings, and it surely comes only if no earlier work of the queue is open. */
 PORTABLE void blockage_add(const Block &block, struct launch_queue queue, const ResumeState &saved,
                            Blockage &blockage)
@@ -151,12 +171,14 @@ PORTABLE void blockage_add(const Block &block, struct launch_queue queue, const 
                          : is_waiting && !progress.flags && saved.work == queue.first && work_is_large(work);
     uint64_t peer = family == FAMILY_COLLECTIVE ? 1 : 1ull << work->signature.root, awaited = peer;
 
-    /* If another queue ran last, several are blocked, and then any doorbell will do. */
-    if (!block.port && family == FAMILY_COLLECTIVE && is_waiting &&
-        block.shared.task.family == FAMILY_COLLECTIVE)
-        awaited = peers_missing(block);
-    if (!may_sleep || (!takes_turns && saved.channel != work->first_channel))
+    if (block.port || !may_sleep || (!takes_turns && saved.channel != work->first_channel))
         awaited = 0;
+    else if (!takes_turns)
+        awaited =
+            peers_absent(block, work, family == FAMILY_COLLECTIVE ? ~(1ull << block.context.rank) : peer);
+    /* If another queue ran last, several are blocked, and then any doorbell will do. */
+    else if (family == FAMILY_COLLECTIVE && is_waiting && block.shared.task.family == FAMILY_COLLECTIVE)
+        awaited = peers_missing(block);
     for (uint32_t each = 0; each < FAMILY_SENT; each++) {
         blockage.blocked[each] |= each == family ? peer : 0;
         blockage.awaited[each] |= each == family ? awaited : 0;
@@ -250,7 +272,7 @@ PORTABLE Verdict block_try_parking(Block &block)
         ((ResumeState *)(parked + 1))[index] = shared.queues[index];
     for (uint32_t family = 0; family < FAMILY_SENT; family++) {
         mask_add(&counters->blocked[family], blockage.blocked[family]);
-        mask_add(&counters->awaited[family], block.port ? 0 : blockage.awaited[family]);
+        mask_add(&counters->awaited[family], blockage.awaited[family]);
     }
     round_leave(block, true, blockage.exits | (shared.stall.has_moved ? EXIT_MOVED : 0));
     return BLOCK_PARKS;

@@ -62,7 +62,26 @@ Test(parking, large_operations_go_on_when_a_late_peer_comes)
     processes_run(gpu_is_emulated() ? 2 : 3, lateness_check);
 }
 
-Test(parking, so_do_all_among_ranks_that_take_turns)
+/* With a second round, and a peer that comes first but whose data are slow. */
+static void slow_peer_check(struct rank *rank)
+{
+    struct context context = context_open(rank);
+    const struct test_case test = FLOATS(ALL_GATHER, 2 * MIB);
+
+    late_check(&context, &test, 1, 1);
+    for (int round = 0; round < 3; round++)
+        case_check(&context, &test);
+    context_close(&context);
+}
+
+Test(parking, a_peer_that_has_rung_is_not_waited_for_in_the_stream)
+{
+    setenv("EMULATOR_STALLS", "12", 1);
+    setenv("NCCL_MAX_CTAS", "1", 1);
+    processes_run(2, slow_peer_check);
+}
+
+Test(parking, all_operations_go_on_among_ranks_that_take_turns)
 {
     setenv("FERRY_STREAM_WAITS", "always", 1);
     processes_run(3, lateness_check);
@@ -80,7 +99,7 @@ static void nodes_check(struct rank *rank)
     context_close(&context);
 }
 
-Test(parking, so_do_collectives_across_nodes)
+Test(parking, collectives_across_nodes_go_on_too)
 {
     nodes_run(2, gpu_is_emulated() ? 2 : 4, nodes_check);
 }
