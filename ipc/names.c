@@ -3,7 +3,7 @@
 
 #include <errno.h>
 
-#include "ipc/records.h"
+#include "ipc/status_page.h"
 
 const char *operation_name(unsigned kind)
 {
@@ -14,11 +14,6 @@ const char *operation_name(unsigned kind)
         "Send",   "Recv",
     };
     return NAME_IN(names, kind);
-}
-
-const char *record_kind_name(unsigned kind)
-{
-    return kind == RECORD_ONE_SIDED ? "OneSided" : operation_name(kind);
 }
 
 const char *type_name(unsigned type)

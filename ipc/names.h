@@ -8,9 +8,6 @@ const char *operation_name(unsigned kind);
 const char *type_name(unsigned type);
 const char *operator_name(unsigned op);
 
-/* For the `kind` of a record. */
-const char *record_kind_name(unsigned kind);
-
 /* Describes an error word's cause, as a phrase that can follow "rank 2". */
 const char *failure_cause_text(unsigned cause);
 

@@ -235,11 +235,18 @@ void records_free(Ferry__RankRecords *records)
     ferry__rank_records__free_unpacked(records, NULL);
 }
 
+const char *record_kind_name(const Ferry__Record *record)
+{
+    const ProtobufCEnumValue *kind =
+        protobuf_c_enum_descriptor_get_value(&ferry__record__kind__descriptor, (int)record->kind);
+    return kind ? kind->name : "unknown";
+}
+
 json_t *record_describe(const Ferry__Record *record)
 {
     /* clang-format off */
     return json_pack("{ss so ss so so so sb}",
-        "operation", record_kind_name(record->kind),
+        "operation", record_kind_name(record),
         "number", number_if(record->has_number, record->number),
         "type", type_name(record->type),
         "bytes", number_if(true, record->bytes),

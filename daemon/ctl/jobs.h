@@ -89,6 +89,8 @@ const struct recorded_rank *recorded_rank_find(const struct recorded_comm *comm,
 Ferry__RankRecords *records_unpack(const struct recorded_rank *rank);
 void records_free(Ferry__RankRecords *records);
 
+const char *record_kind_name(const Ferry__Record *record);
+
 /* All that a record says, but for its times. */
 json_t *record_describe(const Ferry__Record *record);
 

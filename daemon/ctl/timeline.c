@@ -9,8 +9,6 @@
 #include <string.h>
 #include <sys/param.h>
 
-#include "ipc/status_page.h"
-
 double node_time(const struct job_timeline *timeline, size_t node, const struct job_part *part, int64_t time)
 {
     uint64_t since = (uint64_t)part_realtime(part, time) - (uint64_t)timeline->job->written;
@@ -24,10 +22,17 @@ double row_time(const struct job_timeline *timeline, const struct timeline_row *
 
 static bool record_synchronises(const Ferry__Record *record)
 {
-    unsigned kind = record->kind;
-    return record->has_number && record->has_entered && record->has_ended &&
-           ((kind >= OPERATION_ALL_REDUCE && kind <= OPERATION_ALL_REDUCE_NORM) ||
-            kind == OPERATION_REDUCE_SCATTER || kind == OPERATION_ALL_GATHER || kind == OPERATION_ALL_TO_ALL);
+    switch (record->kind) {
+    case FERRY__RECORD__KIND__AllReduce:
+    case FERRY__RECORD__KIND__AllReduceWithBias:
+    case FERRY__RECORD__KIND__AllReduceRmsNorm:
+    case FERRY__RECORD__KIND__ReduceScatter:
+    case FERRY__RECORD__KIND__AllGather:
+    case FERRY__RECORD__KIND__AlltoAll:
+        return record->has_number && record->has_entered && record->has_ended;
+    default:
+        return false;
+    }
 }
 
 static int double_compare(const void *a, const void *b)

@@ -4,6 +4,7 @@
 #include <sys/param.h>
 
 #include "daemon/rma/rma.h"
+#include "ipc/names.h"
 
 enum {
     SAMPLE_MS = 100,
@@ -97,6 +98,13 @@ static bool kind_has_root(unsigned kind)
            kind == OPERATION_SCATTER;
 }
 
+static Ferry__Record__Kind kind_to_store(unsigned kind)
+{
+    const ProtobufCEnumValue *stored = protobuf_c_enum_descriptor_get_value_by_name(
+        &ferry__record__kind__descriptor, kind == RECORD_ONE_SIDED ? "OneSided" : operation_name(kind));
+    return stored ? (Ferry__Record__Kind)stored->value : FERRY__RECORD__KIND__unknown;
+}
+
 static Ferry__Record merge_take(struct ring_merge *merge)
 {
     enum record_ring ring = merge_choose(merge);
@@ -105,7 +113,7 @@ static Ferry__Record merge_take(struct ring_merge *merge)
     bool is_collective = summary->kind < OPERATION_SEND;
     Ferry__Record row = FERRY__RECORD__INIT;
 
-    row.kind = summary->kind;
+    row.kind = kind_to_store(summary->kind);
     row.type = summary->type;
     row.bytes = summary->bytes;
     row.operations = summary->operations;

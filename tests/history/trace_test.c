@@ -222,8 +222,9 @@ static void file_make(const struct made_node *node)
 
 Test(trace, aligns_clocks_that_are_seconds_apart)
 {
-    file_make(&(struct made_node){"a", 0, 5000L * MS, 0, OPERATION_ALL_REDUCE, 0, 7L * MS});
-    file_make(&(struct made_node){"b", 1, 77777L * MS, -3210L * MS, OPERATION_ALL_REDUCE, 6L * MS, 7L * MS});
+    file_make(&(struct made_node){"a", 0, 5000L * MS, 0, FERRY__RECORD__KIND__AllReduce, 0, 7L * MS});
+    file_make(&(struct made_node){"b", 1, 77777L * MS, -3210L * MS, FERRY__RECORD__KIND__AllReduce, 6L * MS,
+                                  7L * MS});
     json_t *trace = trace_get(NULL);
     CHECK_NEAR(number_at(slice_find(trace, "rank 0", 5), "ts"), 50000);
     CHECK_NEAR(number_at(slice_find(trace, "rank 1", 5), "ts"), 56000);
@@ -233,8 +234,9 @@ Test(trace, aligns_clocks_that_are_seconds_apart)
 
 Test(trace, marks_a_node_that_shares_no_synchronising_collective)
 {
-    file_make(&(struct made_node){"a", 0, 0, 0, OPERATION_BROADCAST, 0, MS});
-    file_make(&(struct made_node){"b", 1, 900L * MS, 2L * MS, OPERATION_BROADCAST, 4L * MS, 5L * MS});
+    file_make(&(struct made_node){"a", 0, 0, 0, FERRY__RECORD__KIND__Broadcast, 0, MS});
+    file_make(
+        &(struct made_node){"b", 1, 900L * MS, 2L * MS, FERRY__RECORD__KIND__Broadcast, 4L * MS, 5L * MS});
     json_t *trace = trace_get(NULL);
     name_find(trace, "b (by its own clock)");
     CHECK_NEAR(number_at(slice_find(trace, "rank 1", 0), "ts"), 6000);
@@ -244,7 +246,7 @@ Test(trace, marks_a_node_that_shares_no_synchronising_collective)
 Test(trace, adds_up_the_links_of_a_nic)
 {
     static const double expected[][3] = {{0, 8, 4}, {10000, 32, 6}, {20000, 24, 8}, {30000, 0, 0}};
-    file_make(&(struct made_node){"a", 0, 5000L * MS, 0, OPERATION_ALL_REDUCE, 0, MS});
+    file_make(&(struct made_node){"a", 0, 5000L * MS, 0, FERRY__RECORD__KIND__AllReduce, 0, MS});
     json_t *trace = trace_get(NULL), *event;
     size_t at, count = 0;
     json_array_foreach(json_at(trace, "traceEvents"), at, event)

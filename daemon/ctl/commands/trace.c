@@ -69,7 +69,7 @@ static void launches_add(struct trace *trace, const struct timeline_row *row, in
             record->has_entered && !record->has_ended && is_last && (!record->replayed || rank->waiting);
         double begin =
             row_time(&trace->timeline, row, record->has_entered ? record->entered : record->enqueued);
-        json_t *args = record_describe(record), *name = json_string(record_kind_name(record->kind));
+        json_t *args = record_describe(record), *name = json_string(record_kind_name(record));
         if (record->has_entered && record->has_enqueued)
             json_object_set_new(
                 args, "queued_us",
