@@ -124,12 +124,13 @@ static void calls_check(int nodes)
     for (int rank = 0; rank < RANKS; rank++) {
         const Ferry__Record *records = found.ranks[rank], *group = &records[1 + REPLAYS];
         CHECK_EQ(found.counts[rank], REPLAYS + 4);
-        record_check(&records[0], OPERATION_ALL_REDUCE, COUNT * sizeof(int), 1, -1);
+        record_check(&records[0], FERRY__RECORD__KIND__AllReduce, COUNT * sizeof(int), 1, -1);
         for (int round = 1; round <= REPLAYS; round++)
-            record_check(&records[round], OPERATION_ALL_REDUCE, 8, 1 + (uint64_t)round, -1);
-        CHECK(group->operations == 2 && (group->kind == OPERATION_SEND || group->kind == OPERATION_RECV));
+            record_check(&records[round], FERRY__RECORD__KIND__AllReduce, 8, 1 + (uint64_t)round, -1);
+        CHECK(group->operations == 2 &&
+              (group->kind == FERRY__RECORD__KIND__Send || group->kind == FERRY__RECORD__KIND__Recv));
         record_check(group, group->kind, 24, 0, 1 - rank);
-        record_check(group + 1, OPERATION_BROADCAST, 10, 2 + REPLAYS, 1);
+        record_check(group + 1, FERRY__RECORD__KIND__Broadcast, 10, 2 + REPLAYS, 1);
         CHECK_EQ(group[1].type, ncclFloat16);
         record_check(group + 2, RECORD_ONE_SIDED, 0, 0, 1 - rank);
 
@@ -176,8 +177,9 @@ Test(records, fused_norms_are_listed)
     records_fetch(1, norms_make);
     for (int rank = 0; rank < RANKS; rank++) {
         CHECK_EQ(found.counts[rank], 2);
-        record_check(&found.ranks[rank][0], OPERATION_ALL_REDUCE_NORM, 8 * sizeof(float), 1, -1);
-        record_check(&found.ranks[rank][1], OPERATION_ALL_REDUCE_NORM, COUNT * sizeof(float), 2, -1);
+        record_check(&found.ranks[rank][0], FERRY__RECORD__KIND__AllReduceRmsNorm, 8 * sizeof(float), 1, -1);
+        record_check(&found.ranks[rank][1], FERRY__RECORD__KIND__AllReduceRmsNorm, COUNT * sizeof(float), 2,
+                     -1);
     }
 }
 
