@@ -12,6 +12,7 @@ _Static_assert((int)hipStreamCaptureModeRelaxed == GPU_CAPTURE_RELAXED, "the rel
 enum {
     /* Before 6.2, a graph's user objects end with it even if an instance of it lives on. */
     FIRST_VERSION = 6 * 10000000 + 2 * 100000,
+    FIRST_VERSION_THAT_CLOSES = 7 * 10000000, /* see legacy_close() */
     /* Before 7.14, hipMemMap() can deadlock, and VMM memory may be cached whatever was asked for. */
     FIRST_VERSION_WITH_VMM = 7 * 10000000 + 14 * 100000,
     ALLOCATION_UNCACHED = 0x40000000, /* hipMemAllocationTypeUncached, which HIP 6's headers lack */
@@ -336,9 +337,11 @@ static bool legacy_free(void *memory)
     return CALL(hipFree, memory);
 }
 
+/* HIP 6's own close unmaps the address before it forgets it. If another thread's allocation gets the address
+ * in between, HIP takes it for the memory that it has just freed. hipFree() does both in the right order. */
 static bool legacy_close(void *memory)
 {
-    return CALL(hipIpcCloseMemHandle, memory);
+    return version < FIRST_VERSION_THAT_CLOSES ? legacy_free(memory) : CALL(hipIpcCloseMemHandle, memory);
 }
 
 static bool host_unpin(void *pages)

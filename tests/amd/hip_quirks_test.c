@@ -35,6 +35,24 @@ Test(hip_quirks, the_last_error_of_hip_7_is_the_applications)
     job_run(2, sticky_check, NULL);
 }
 
+static void closing_check(struct rank *rank)
+{
+    struct context context = context_open(rank);
+
+    case_check(&context, &small);
+    context_close(&context);
+    int opened = hip_shim.calls("hipIpcOpenMemHandle");
+    CHECK(opened > 0);
+    CHECK_EVENTUALLY(hip_shim.calls("hipFree") >= opened + hip_shim.calls("hipExtMallocWithFlags"), 20);
+    CHECK_EQ(hip_shim.calls("hipIpcCloseMemHandle"), 0);
+}
+
+Test(hip_quirks, hip_6_frees_a_peers_memory_because_closing_it_races_with_allocations)
+{
+    hip_shim_use("6.3");
+    job_run(2, closing_check, NULL);
+}
+
 /* Ending a communicator asks whether its last launch has ended. */
 static void streams_check(struct context *context)
 {
