@@ -97,18 +97,18 @@ static bool kernel_load(const struct device *device, const char *name, struct gp
 {
     void **module = &modules[device->ordinal];
     bool is_labelled = strstr(name, ANY_COLLECTIVE) && setting_int(SETTING_FERRY_KERNEL_NAMES);
-    const struct gpu_image *image = NULL;
+    const struct gpu_image *image;
 
-    if ((is_labelled || !*module) && !(image = image_find(device)))
-        return false;
     if (is_labelled) {
-        if (!labelled_modules_load(image, &labelled_modules[device->ordinal]))
+        if (!(image = image_find(device)) ||
+            !labelled_modules_load(image, &labelled_modules[device->ordinal]))
             return false;
         if (!labelled_modules[device->ordinal].are_missing)
             return labelled_find(device, name, kernel);
     }
-    return (*module || gpu_calls->module_load(image->data, module)) &&
-           gpu_calls->kernel_find(*module, name, kernel) && kernel_admit(device, kernel);
+    if (!*module && (!(image = image_find(device)) || !gpu_calls->module_load(image->data, module)))
+        return false;
+    return gpu_calls->kernel_find(*module, name, kernel) && kernel_admit(device, kernel);
 }
 
 ncclResult_t gpu_kernel_find(struct device *device, const char *name, unsigned dynamic_bytes,

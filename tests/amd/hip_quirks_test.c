@@ -41,7 +41,7 @@ static void closing_check(struct rank *rank)
 
     case_check(&context, &small);
     context_close(&context);
-    int opened = hip_shim.calls("hipIpcOpenMemHandle");
+    uint64_t opened = hip_shim.calls("hipIpcOpenMemHandle");
     CHECK(opened > 0);
     CHECK_EVENTUALLY(hip_shim.calls("hipFree") >= opened + hip_shim.calls("hipExtMallocWithFlags"), 20);
     CHECK_EQ(hip_shim.calls("hipIpcCloseMemHandle"), 0);
