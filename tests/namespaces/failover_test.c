@@ -103,12 +103,9 @@ static void restart_without_wire(struct rank *rank)
     if (*(const int *)rank->argument >> rank->index & 1)
         CHECK(!kill(daemon, SIGKILL));
     rank_barrier(rank);
-    double t0 = clock_now(); // DBG
     sum_check(rank, comm);
-    printf("pause %d %f\n", *(const int *)rank->argument, clock_now() - t0); // DBG
     CHECK_NCCL(ncclCommSplit(comm, 0, 0, &child, NULL));
     sum_check(rank, child);
-    printf("split %d %f\n", *(const int *)rank->argument, clock_now() - t0); // DBG
     CHECK_NCCL(ncclCommDestroy(child));
     CHECK_NCCL(ncclCommDestroy(comm));
 }
