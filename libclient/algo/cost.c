@@ -67,9 +67,10 @@ double cost_across_nodes(const struct cost_rates *rates, const struct plan *plan
 
     /* Where the givers wait for no data, their next call overlaps with what this one has sent. */
     bool overlaps = steps.rounds == 1 && (plan->team.ahead || work->signature.kind == OPERATION_BROADCAST);
-    bool is_unrolled = chunks * work->channels == 1 && !(overlaps && plan->team.ahead) &&
-                       steps.moved + steps.messages <= MOST_UNROLLED_STEPS;
-    double exchanges = overlaps && plan->team.ahead ? 0 : steps.exchanges;
+    bool runs_ahead = overlaps && plan->team.ahead;
+    bool is_unrolled =
+        chunks * work->channels == 1 && !runs_ahead && steps.moved + steps.messages <= MOST_UNROLLED_STEPS;
+    double exchanges = runs_ahead ? 0 : steps.exchanges;
     double iteration = is_unrolled ? 0 : rates->iteration;
     double working = moving + steps.messages * rates->posting;
     double kernel = launch_time(rates) + working + (1 + 2 * steps.rounds) * iteration +

@@ -40,7 +40,7 @@ static ncclResult_t buffers_check(const void *in, const struct norm *norm)
     static const char *const names[BUFFERS] = {"residualOut", "normOut", "sendbuff", "residual", "weight"};
     const char *buffers[BUFFERS] = {norm->residual_out, norm->out, in, norm->residual, norm->weight};
     unsigned element = element_bytes((enum element_type)norm->type);
-    uint64_t row_bytes = norm->hidden * element, bytes = norm->rows * row_bytes;
+    uint64_t row_bytes = norm_row_bytes(norm), bytes = norm->rows * row_bytes;
 
     for (int at = 0; at < BUFFERS; at++) {
         uintptr_t begin = (uintptr_t)buffers[at], end = begin + (at == WEIGHT ? row_bytes : bytes);

@@ -49,7 +49,7 @@ struct footprint footprint_of_norm(const struct work *work, const struct norm *n
         [FOOTPRINT_OUTPUT] = {(uintptr_t)norm->out, (uintptr_t)norm->out + bytes},
         [FOOTPRINT_INPUT] = {(uintptr_t)work->in, (uintptr_t)work->in + bytes},
         [FOOTPRINT_BIAS] = {(uintptr_t)norm->residual, (uintptr_t)norm->residual + bytes},
-        [FOOTPRINT_SCALAR] = {(uintptr_t)norm->weight, (uintptr_t)norm->weight + bytes / norm->rows},
+        [FOOTPRINT_SCALAR] = {(uintptr_t)norm->weight, (uintptr_t)norm->weight + norm_row_bytes(norm)},
     }};
 }
 
